@@ -1,0 +1,47 @@
+"""The errors that dtx raises on purpose. Each carries the exit status of the command line."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class DtxError(Exception):
+    """Base of every error that dtx reports without a traceback."""
+
+    status = 3
+
+
+class InputError(DtxError):
+    """A file, flag or value from the user is wrong."""
+
+    status = 2
+
+
+class ModelError(InputError):
+    """The model is damaged, or holds something that dtx cannot shard."""
+
+
+class SpecError(InputError):
+    """The spec has faults. `faults` lists them all, each with its line."""
+
+    def __init__(self, faults: Sequence[str]) -> None:
+        self.faults = tuple(faults)
+        listed = "".join(f"\n  {fault}" for fault in self.faults)
+        super().__init__(self.faults[0] if len(self.faults) == 1 else f"{len(self.faults)} faults in the spec:{listed}")
+
+
+class ValidationError(DtxError):
+    """The expanded model does not give the original's results."""
+
+    status = 1
+
+
+class RunError(DtxError):
+    """A disk, a worker or TensorFlow failed while dtx was working."""
+
+
+def nearest(word: str, known: Iterable[str], count: int = 3) -> str:
+    """A sentence that offers the known names most like `word`; empty if there are none."""
+    close = difflib.get_close_matches(word, sorted(known), count, cutoff=0.3)
+    return f" Nearest: {', '.join(close)}." if close else ""

@@ -1,0 +1,1 @@
+"""Graphs, values and symbolic sizes. Knows neither protobuf nor TensorFlow."""

@@ -1,0 +1,63 @@
+"""Element types, numbered as TensorFlow numbers them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+class DType(enum.Enum):
+    float32 = 1
+    float64 = 2
+    int32 = 3
+    uint8 = 4
+    int16 = 5
+    int8 = 6
+    string = 7
+    complex64 = 8
+    int64 = 9
+    bool = 10
+    qint8 = 11
+    quint8 = 12
+    qint32 = 13
+    bfloat16 = 14
+    qint16 = 15
+    quint16 = 16
+    uint16 = 17
+    complex128 = 18
+    float16 = 19
+    resource = 20
+    variant = 21
+    uint32 = 22
+    uint64 = 23
+    float8_e5m2 = 24
+    float8_e4m3fn = 25
+    float8_e4m3fnuz = 26
+    float8_e4m3b11fnuz = 27
+    float8_e5m2fnuz = 28
+    int4 = 29
+    uint4 = 30
+
+    def __str__(self) -> str:
+        return self.name
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """Strings and handles are Python objects, which makes each count as 8 bytes."""
+        if self.name in ("string", "resource", "variant"):
+            return np.dtype(object)
+        return np.dtype(getattr(ml_dtypes, self.name, self.name.removeprefix("q")))
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+
+FLOATS = frozenset(dtype for dtype in DType if "float" in dtype.name)
+INTEGERS = frozenset(dtype for dtype in DType if dtype.name.startswith(("int", "uint")))
+INDICES = frozenset({DType.int32, DType.int64})
+HANDLES = frozenset({DType.resource, DType.variant})

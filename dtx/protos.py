@@ -1,0 +1,62 @@
+"""TensorFlow's protobuf messages, loaded without importing TensorFlow, which takes seconds."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import types
+from typing import Any
+
+from dtx.errors import RunError
+
+_MODULES = {
+    "attr_value": "framework.attr_value_pb2",
+    "graph": "framework.graph_pb2",
+    "node_def": "framework.node_def_pb2",
+    "op_def": "framework.op_def_pb2",
+    "tensor": "framework.tensor_pb2",
+    "meta_graph": "protobuf.meta_graph_pb2",
+    "saved_model": "protobuf.saved_model_pb2",
+    "tensor_bundle": "protobuf.tensor_bundle_pb2",
+}
+
+
+def tensorflow_folder() -> str:
+    """Where the TensorFlow package is installed."""
+    found = importlib.util.find_spec("tensorflow")
+    if found is None or not found.submodule_search_locations:
+        raise RunError("TensorFlow is not installed. Install it with: pip install tensorflow")
+    return next(path for path in found.submodule_search_locations if path.endswith("tensorflow"))
+
+
+def _import_all() -> dict[str, Any]:
+    return {name: importlib.import_module(f"tensorflow.core.{path}") for name, path in _MODULES.items()}
+
+
+def _load() -> dict[str, Any]:
+    if "tensorflow" in sys.modules:
+        return _import_all()
+    # An empty stand-in package keeps the real __init__ from running. It is withdrawn afterwards, so
+    # that a later `import tensorflow` starts afresh. Hand messages to TensorFlow as bytes.
+    stand_in = types.ModuleType("tensorflow")
+    stand_in.__path__ = [tensorflow_folder()]
+    sys.modules["tensorflow"] = stand_in
+    try:
+        return _import_all()
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "tensorflow"]:
+            del sys.modules[name]
+
+
+_loaded = _load()
+AttrValue: Any = _loaded["attr_value"].AttrValue
+GraphDef: Any = _loaded["graph"].GraphDef
+NodeDef: Any = _loaded["node_def"].NodeDef
+OpList: Any = _loaded["op_def"].OpList
+TensorProto: Any = _loaded["tensor"].TensorProto
+MetaGraphDef: Any = _loaded["meta_graph"].MetaGraphDef
+AssetFileDef: Any = _loaded["meta_graph"].AssetFileDef
+SavedModel: Any = _loaded["saved_model"].SavedModel
+BundleHeaderProto: Any = _loaded["tensor_bundle"].BundleHeaderProto
+BundleEntryProto: Any = _loaded["tensor_bundle"].BundleEntryProto

@@ -1,0 +1,1 @@
+"""Meshes, layouts, block arithmetic and the cost of transfers. Pure: no graphs."""
