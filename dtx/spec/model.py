@@ -1,0 +1,70 @@
+"""What a spec holds. A line of None means a flag, and line 0 a spec that was given as a mapping."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from dtx.sharding.layout import Layout
+from dtx.sharding.mesh import Mesh
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The layout asked for whatever `key` matches."""
+
+    key: str
+    layout: Layout
+    line: int
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes given for the inputs that `key` matches. None leaves a size as it is."""
+
+    key: str
+    sizes: tuple[int | None, ...]
+    line: int | None
+
+
+@dataclass(frozen=True)
+class Limit(Generic[T]):
+    value: T
+    line: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What `dtx check` enforces. Sizes are in bytes."""
+
+    max_communication: Limit[int] | None = None
+    max_device_weights: Limit[int] | None = None
+    max_device_memory: Limit[int] | None = None
+    max_replicated_variable: Limit[int] | None = None
+    max_collectives: Limit[int] | None = None
+    allow_fallbacks: Limit[bool] | None = None
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A parsed spec. An entry with a fault is left out, and described in `faults`."""
+
+    path: Path | None = None
+    mesh: Mesh | None = None
+    shapes: tuple[Sizes, ...] = ()
+    samples: tuple[Sizes, ...] = ()
+    inputs: tuple[Pin, ...] = ()
+    variables: tuple[Pin, ...] = ()
+    tensors: tuple[Pin, ...] = ()
+    outputs: tuple[Pin, ...] = ()
+    limits: Limits = Limits()
+    faults: tuple[str, ...] = ()
+
+    def where(self, line: int | None) -> str:
+        """The place to name in a message about an entry."""
+        if line is None:
+            return "the command line"
+        return f"{self.path}:{line}" if self.path and line else "the spec"
