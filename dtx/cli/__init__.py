@@ -1,0 +1,59 @@
+"""The command line. Its modules import the rest of dtx only inside a command, so that --help is instant."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from dtx.errors import DtxError, RunError
+
+_INTERRUPTED = 128 + signal.SIGINT
+_CLOSED_PIPE = 128 + signal.SIGPIPE
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run one command and exit with its status."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        status = _run([word for word in words if word != "--debug"], debug="--debug" in words)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = _CLOSED_PIPE
+    sys.exit(status)
+
+
+def _run(words: list[str], debug: bool) -> int:
+    from dtx.cli import console
+    from dtx.cli.app import app
+
+    try:
+        app(words, prog_name="dtx")
+    except SystemExit as stop:
+        # Typer and rich answer a closed pipe with status 1, which here means a failed check.
+        if isinstance(stop.__context__, BrokenPipeError):
+            raise stop.__context__ from None
+        return int(stop.code or 0)
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if debug:
+            traceback.print_exc()
+        console.error(_describe(error))
+        return error.status if isinstance(error, DtxError) else RunError.status
+    return 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, (DtxError, OSError)):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    return f"a bug in dtx: {type(error).__name__}: {error}\nRun again with --debug for the traceback."

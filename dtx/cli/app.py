@@ -1,0 +1,42 @@
+"""The commands of dtx, in the order that --help lists them."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from dtx.cli import expand
+from dtx.version import __version__
+
+app = typer.Typer(
+    name="dtx",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"dtx {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+    # Declared for --help and completion only: `main` takes it from anywhere on the line.
+    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
+) -> None:
+    """Shard an exported TensorFlow model over a mesh of devices.
+
+    Exit status: 0 success, 1 a check or a validation failed, 2 bad input or usage, 3 a failure at run time.
+    """
+
+
+app.command()(expand.expand)

@@ -1,0 +1,149 @@
+"""Write files and folders so that they appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import glob
+import json
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dtx.errors import InputError, RunError
+
+_STAGE_MARK = ".dtx-staging-"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def check_destination(out: Path, force: bool, sources: Sequence[Path]) -> None:
+    """Raise InputError unless dtx may put a new folder at `out`."""
+    with _writing(out):
+        check_outside(out, sources)
+        target = _real(out)
+        if Path.cwd().is_relative_to(target):
+            raise InputError(f"{out} is or holds the current folder. Choose a new folder with -o.")
+        if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+            return
+        if not _written_by_dtx(target):
+            raise InputError(f"{out} exists and dtx did not write it, so it is never replaced. Choose another with -o.")
+        if not force:
+            raise InputError(f"{out} exists. Pass --force to replace it, or choose another folder with -o.")
+
+
+def check_outside(path: Path, sources: Sequence[Path]) -> None:
+    """Raise InputError if writing `path` would change one of `sources`."""
+    target = _real(path)
+    for source in sources:
+        whole = _real(source.parent if source.name in ("saved_model.pb", "saved_model.pbtxt") else source)
+        if target.is_relative_to(whole) or whole.is_relative_to(target):
+            relation = "is" if target == whole else "lies inside" if target.is_relative_to(whole) else "holds"
+            raise InputError(f"{path} {relation} {source}, which dtx only reads. Write somewhere else.")
+
+
+@contextlib.contextmanager
+def staged_folder(out: Path, force: bool, sources: Sequence[Path]) -> Iterator[Path]:
+    """An empty folder to fill, which takes the place of `out` if the block ends without an error."""
+    target = _real(out)
+    with _writing(out):
+        check_destination(out, force, sources)
+        _clear_leftovers(target)
+        with staging_area(target) as stage:
+            (stage / "new").mkdir()
+            yield stage / "new"
+            check_destination(out, force, sources)
+            _swap_in(stage, target)
+
+
+@contextlib.contextmanager
+def staging_area(target: Path) -> Iterator[Path]:
+    """A temporary folder beside `target`, on the same disk. It is locked for as long as it is in use."""
+    with _writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        stage = Path(tempfile.mkdtemp(prefix=f".{target.name}{_STAGE_MARK}", dir=target.parent))
+        with _lock(stage):
+            try:
+                yield stage
+            finally:
+                _discard(stage, target)
+
+
+def write_atomically(path: Path, data: bytes | str) -> None:
+    """Replace the file at `path` in one step. Text is written as UTF-8."""
+    content = data.encode() if isinstance(data, str) else data
+    with _writing(path):
+        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+            path.write_bytes(content)
+            return
+        target = _real(path)
+        partial = target.with_name(f".{target.name}{_STAGE_MARK}{secrets.token_hex(4)}")
+        try:
+            partial.write_bytes(content)
+            if target.exists():
+                shutil.copymode(target, partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _written_by_dtx(folder: Path) -> bool:
+    try:
+        report = json.loads((folder / "report.json").read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(report, dict) and {"format", "mesh"} <= report.keys() and (folder / "devices").is_dir()
+
+
+def _swap_in(stage: Path, target: Path) -> None:
+    if target.exists():
+        exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+        if exchange and exchange(_AT_FDCWD, bytes(stage / "new"), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+            return
+        # This system cannot exchange two folders in one step. `_discard` undoes a stop between the two.
+        target.rename(stage / "old")
+    (stage / "new").rename(target)
+
+
+def _discard(stage: Path, target: Path) -> None:
+    if (stage / "old").exists() and (stage / "new").exists() and not target.exists():
+        (stage / "old").rename(target)
+    shutil.rmtree(stage, ignore_errors=True)
+
+
+def _clear_leftovers(target: Path) -> None:
+    """Remove what killed runs left. A run that is still going holds the lock on its folder."""
+    for stage in target.parent.glob(f".{glob.escape(target.name)}{_STAGE_MARK}*"):
+        with contextlib.suppress(OSError), _lock(stage) as held:
+            if held:
+                _discard(stage, target)
+
+
+@contextlib.contextmanager
+def _lock(folder: Path) -> Iterator[bool]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        held = False
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = True
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}. Nothing was changed there.") from error
