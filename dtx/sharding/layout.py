@@ -132,6 +132,6 @@ def _parse_axes(entry: Any) -> Axes:
     if entry is None or (isinstance(entry, str) and entry.lower() in _NOT_SHARDED):
         return ()
     names = entry if isinstance(entry, (list, tuple)) else [entry]
-    if not all(isinstance(name, str) for name in names):
+    if not all(isinstance(name, str) and name.lower() not in (*_NOT_SHARDED, _REST) for name in names):
         raise InputError(f"{entry!r} is not an axis: write an axis name, a list of them, or null")
     return tuple(names)

@@ -107,7 +107,8 @@ class _Parser:
                 self.fault(node.line, f"unknown section {key!r}.{_choices(key, _SECTIONS)}")
         entries = {name: self._entries(name, sections.get(name)) for name in _SECTIONS if name != "mesh"}
         written = sections.get("mesh", Node(None, 0))
-        chosen = self._mesh(written.plain() or None, written.line)
+        has_mesh = written.value not in (None, {}, [])
+        chosen = self._mesh(written.plain(), written.line) if has_mesh else None
         if mesh is not None:
             chosen = self._mesh(tree.from_python(mesh).plain(), None)
         spec = replace(
@@ -121,7 +122,7 @@ class _Parser:
             outputs=self._pins(entries["outputs"], chosen),
             limits=self._limits(entries["limits"]),
         )
-        if chosen is None and (mesh is not None or written.value):
+        if chosen is None and (mesh is not None or has_mesh):
             raise SpecError(self._listed())
         return replace(spec, faults=self._listed())
 
@@ -139,8 +140,7 @@ class _Parser:
                 return Mesh.parse(written)
             if isinstance(written, dict):
                 return Mesh(written)
-            if written is not None:
-                raise InputError("bad mesh: write the axes and their sizes, as in {data: 2, model: 4}")
+            raise InputError("bad mesh: write the axes and their sizes, as in {data: 2, model: 4}")
         return None
 
     def _pins(self, entries: dict[str, Node], mesh: Mesh | None) -> tuple[Pin, ...]:
