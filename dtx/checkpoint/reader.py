@@ -72,6 +72,9 @@ class Checkpoint:
     def __contains__(self, key: object) -> bool:
         return key in self._keys
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
     def keys(self) -> list[str]:
         return list(self._keys)
 

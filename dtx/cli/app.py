@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dtx.cli import expand
+from dtx.cli import expand, gather, run, validate, worker
 from dtx.version import __version__
 
 app = typer.Typer(
@@ -40,3 +40,7 @@ def _options(
 
 
 app.command()(expand.expand)
+app.command()(validate.validate)
+app.command()(run.run)
+app.command()(gather.gather)
+app.command()(worker.worker)

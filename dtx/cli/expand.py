@@ -2,12 +2,15 @@
 
 import enum
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from dtx.cli import console, options
+from dtx.cli.validate import validate_and_print
+from dtx.errors import InputError, RunError
 
 
 class DeviceType(enum.StrEnum):
@@ -37,6 +40,12 @@ def expand(
     from dtx import api
 
     out = out or _default_out(model)
+    if inputs and validate:
+        from dtx.files import check_outside
+        from dtx.runtime.arrays import read_arrays
+
+        check_outside(out, [inputs])
+        read_arrays(inputs)  # so that a bad file is refused before the long work
     with console.progress() as progress:
         report = api.expand(
             model,
@@ -54,6 +63,12 @@ def expand(
             progress=progress,
         )
     _print_summary(report, out)
+    if validate:
+        try:
+            validate_and_print(out, inputs=inputs, allow_unsafe_ops=allow_unsafe_ops)
+        except (InputError, RunError):
+            console.warn(f"{out} is written but not validated. Go on with: dtx validate {shlex.quote(str(out))}")
+            raise
 
 
 def _default_out(model: Path) -> Path:

@@ -37,6 +37,23 @@ Inputs = Annotated[
 AllowUnsafeOps = Annotated[
     bool, Option("--allow-unsafe-ops", help="Run a model even if it has ops that write files or call Python.")
 ]
+Original = Annotated[
+    Path | None, Option("--model", metavar="MODEL", help="The original, if it is no longer where it was expanded from.")
+]
+
+Workers = Annotated[
+    int | None, Option("--workers", metavar="N", help="Start N local worker processes and run on them.")
+]
+Cluster = Annotated[
+    str | None,
+    Option("--cluster", metavar="FILE", help="A JSON file of the workers' addresses, or TF_CONFIG for that variable."),
+]
+TrustNetwork = Annotated[
+    bool, Option("--trust-network", help="Accept that workers run whatever anyone who reaches their ports sends.")
+]
+Timeout = Annotated[
+    float, Option("--timeout", metavar="SECONDS", min=0.1, max=1e6, help="How long a worker may stay silent.")
+]
 
 
 def split_tags(tags: str | None) -> list[str] | None:

@@ -1,0 +1,94 @@
+"""dtx validate"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from dtx.cli import console, options
+
+_MAX_LISTED = 8
+
+
+def validate(
+    out: options.Out,
+    model: options.Original = None,
+    inputs: options.Inputs = None,
+    steps: Annotated[int, Option(metavar="N", min=1, help="Calls of a signature that updates variables.")] = 3,
+    tolerance: Annotated[
+        float | None, Option(metavar="X", min=0, help="The relative error to allow. Default: by dtype.")
+    ] = None,
+    as_json: options.Json = False,
+    allow_unsafe_ops: options.AllowUnsafeOps = False,
+    workers: options.Workers = None,
+    cluster: options.Cluster = None,
+    trust_network: options.TrustNetwork = False,
+    timeout: options.Timeout = 60,
+) -> None:
+    """Run an expanded model against the original."""
+    validate_and_print(
+        out,
+        as_json,
+        model=model,
+        inputs=inputs,
+        steps=steps,
+        tolerance=tolerance,
+        allow_unsafe_ops=allow_unsafe_ops,
+        workers=workers,
+        cluster=cluster,
+        trust_network=trust_network,
+        timeout=timeout,
+    )
+
+
+def validate_and_print(out: Path, as_json: bool = False, **arguments: Any) -> None:
+    """Print the result even if it is a failure, whose ValidationError then goes on."""
+    results: list[dict[str, Any]] = []
+    try:
+        with console.progress() as progress:
+            progress("Starting TensorFlow")
+            from dtx import api
+            from dtx.runtime import validation
+
+            validation.validate(out, expand=api.expand, progress=progress, on_result=results.append, **arguments)
+    finally:
+        for result in results:
+            print(json.dumps(result, indent=1)) if as_json else _print_result(result)
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    names = (Column(title, overflow="fold") for title in ("signature", "result"))
+    numbers = (Column(title, justify="right") for title in ("error", "tolerance"))
+    table = Table(*names, *numbers, "", box=None, pad_edge=False)
+    skipped = {(entry["signature"], entry["name"]) for entry in result["not_compared"]}
+    for signature, found in result["signatures"].items():
+        rows = [(key, measure, (signature, key) in skipped) for key, measure in found["outputs"].items()]
+        variables = {
+            name: m for name, m in found["variables"].items() if not m["passed"] or (signature, name) not in skipped
+        }
+        rows += [(name, measure, False) for name, measure in variables.items() if not measure["passed"]][:_MAX_LISTED]
+        if passed := [measure for measure in variables.values() if measure["passed"]]:
+            label = f"{len(passed)} variable{'s' * (len(passed) > 1)} after {found['calls']} calls"
+            rows.append((label, max(passed, key=lambda measure: measure["error"]), False))
+        for name, measure, partly in rows:
+            verdict = Text("partly", "yellow") if partly else Text("ok", "green")
+            error = "-" if measure["error"] is None else f"{measure['error']:.1e}" if measure["error"] else "0"
+            allowed = f"{measure['tolerance']:.0e}" if measure["tolerance"] else "exact"
+            table.add_row(signature, name, error, allowed, verdict if measure["passed"] else Text("differs", "red"))
+    stdout = console.stdout()
+    if table.rows:
+        stdout.print(table)
+    for warning in result["warnings"]:
+        console.warn(warning)
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for entry in result["not_compared"]:
+        by_reason.setdefault((entry["signature"], entry["reason"]), []).append(entry["name"])
+    for (signature, reason), listed in by_reason.items():
+        more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
+        console.warn(f"not compared in {signature}: {', '.join(listed[:_MAX_LISTED])}{more}: {reason}")
+    if result["passed"]:
+        stdout.print(Text.assemble(("Validation passed", "bold green"), f" on {result['ran_on']}."))

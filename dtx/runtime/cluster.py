@@ -1,0 +1,176 @@
+"""Worker processes: where they are, whether they answer, and starting local ones."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dtx.errors import InputError, RunError
+
+DEFAULT_TIMEOUT = 60.0
+TF_CONFIG = "TF_CONFIG"
+
+_JOBS = ("chief", "worker")
+_ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w-]{1,63}(\.[\w-]{1,63})*):(?P<port>[0-9]{1,5})", re.ASCII)
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_RETRY_SECONDS = 0.2
+
+
+def require_trust(trust_network: bool) -> None:
+    if not trust_network:
+        raise InputError(
+            "TensorFlow's workers listen on every network interface, whatever address they are given, and run any "
+            "graph that they are sent, without authentication or encryption. Whoever can reach their ports can run "
+            "code as you. If only people you trust can, pass --trust-network."
+        )
+
+
+@dataclass(frozen=True)
+class Task:
+    job: str
+    index: int
+    address: str
+
+    @property
+    def device(self) -> str:
+        return f"/job:{self.job}/replica:0/task:{self.index}"
+
+    def __str__(self) -> str:
+        return f"{self.job} {self.index} ({self.address})"
+
+
+def read_cluster(source: str | Path) -> tuple[list[Task], Task | None]:
+    """The tasks in a JSON file or in the variable TF_CONFIG, and the one that it names as this process."""
+    example = 'Write {"worker": ["host1:2222", "host2:2222"]}.'
+    try:
+        if str(source) == TF_CONFIG and TF_CONFIG not in os.environ:
+            raise InputError(f"the variable {TF_CONFIG} is not set. Set it, or name a file with --cluster.")
+        written = json.loads(os.environ[TF_CONFIG] if str(source) == TF_CONFIG else Path(source).read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read the cluster {source}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the cluster {source} is not JSON: {error}. {example}") from error
+    jobs: Any = written.get("cluster", written) if isinstance(written, dict) else None
+    if not isinstance(jobs, dict) or not all(isinstance(listed, list) for listed in jobs.values()):
+        raise InputError(f"the cluster {source} does not list addresses by job. {example}")
+    if others := [job for job in jobs if job not in _JOBS]:
+        raise InputError(f"the cluster {source} has the job {others[0]!r}; dtx uses only chief and worker. {example}")
+    tasks = [Task(job, index, address) for job in _JOBS for index, address in enumerate(jobs.get(job, []))]
+    for task in tasks:
+        found = _ADDRESS.fullmatch(task.address) if isinstance(task.address, str) else None
+        if not found or not 0 < int(found["port"]) < 1 << 16:
+            raise InputError(f"the cluster {source} has the address {task.address!r}, not HOST:PORT. {example}")
+    if len({task.address for task in tasks}) < max(len(tasks), 1):
+        raise InputError(f"the cluster {source} must list at least one address, and each only once. {example}")
+    own = written.get("task")
+    named = (own.get("type"), own.get("index")) if isinstance(own, dict) else None
+    return tasks, next((task for task in tasks if (task.job, task.index) == named), None)
+
+
+class Cluster:
+    """Workers as a client sees them. `processes` are those that this process started, with their logs."""
+
+    def __init__(
+        self, tasks: Sequence[Task], timeout: float, processes: Sequence[tuple[subprocess.Popen[bytes], Path]] = ()
+    ) -> None:
+        self.tasks = tasks
+        self._timeout = timeout
+        self._processes = dict(zip(tasks, processes, strict=False))
+        self._seen: set[Task] = set()
+
+    @property
+    def target(self) -> str:
+        return f"grpc://{self.tasks[0].address}"
+
+    def check(self) -> None:
+        """Raise RunError, naming it, if a worker has died or stays silent for the timeout.
+
+        TensorFlow's own timeout would also end a step that is only long, and does not say who is at fault.
+        """
+        for task in self.tasks:
+            deadline = time.monotonic() + self._timeout
+            while (error := _greet(task.address, max(deadline - time.monotonic(), _RETRY_SECONDS))) is not None:
+                self._check_process(task)
+                if task in self._seen and isinstance(error, ConnectionRefusedError):
+                    raise RunError(f"{task} has stopped. Start it again with dtx worker.")
+                if time.monotonic() >= deadline:
+                    state = "is frozen or cut off" if task in self._seen else "has not started, or cannot be reached"
+                    raise RunError(f"{task} {state}: no answer in {self._timeout:g} s. Set that time with --timeout.")
+                time.sleep(_RETRY_SECONDS)
+            self._seen.add(task)
+
+    def _check_process(self, task: Task) -> None:
+        if task in self._processes:
+            process, log = self._processes[task]
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(_RETRY_SECONDS)
+                how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+                last_words = log.read_text(errors="replace").strip().splitlines()[-1:]
+                raise RunError(": ".join([f"{task} {how}", *last_words]))
+
+
+def _greet(address: str, timeout: float) -> OSError | None:
+    """None if a gRPC server answers. A connection alone proves nothing: the kernel accepts it for a frozen one."""
+    host, _, port = address.rpartition(":")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), timeout) as connection:
+            connection.sendall(_HTTP2_GREETING)
+            return None if connection.recv(1) else ConnectionResetError()
+    except OSError as error:
+        return error
+
+
+@contextlib.contextmanager
+def connect(
+    devices: int, workers: int | None, cluster: str | Path | None, trust_network: bool, timeout: float
+) -> Iterator[Cluster | None]:
+    """The running workers of `cluster`, or `workers` new local ones. None if neither is asked for."""
+    if workers is None and cluster is None:
+        yield None
+        return
+    if workers is not None and cluster is not None:
+        raise InputError("give --workers to start local workers, or --cluster for running ones, but not both")
+    if workers is not None and not 1 <= workers <= devices:
+        raise InputError(f"--workers must be from 1 to {devices}, the number of devices in the mesh")
+    require_trust(trust_network)
+    with contextlib.ExitStack() as stack:
+        if cluster is not None:
+            connected = Cluster(read_cluster(cluster)[0], timeout)
+        else:
+            assert workers is not None
+            connected = _start_local(workers, -(-devices // workers), timeout, stack)
+        connected.check()
+        yield connected
+
+
+def _start_local(count: int, devices_each: int, timeout: float, stack: contextlib.ExitStack) -> Cluster:
+    with contextlib.ExitStack() as reserved:
+        sockets = [reserved.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        tasks = [Task("worker", index, f"127.0.0.1:{held.getsockname()[1]}") for index, held in enumerate(sockets)]
+    logs = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dtx-")))
+    environment = os.environ | {TF_CONFIG: json.dumps({"worker": [task.address for task in tasks]})}
+    processes = []
+    for task in tasks:
+        command = [sys.executable, "-P", "-m", "dtx", "worker", "--trust-network", "--stop-with-stdin"]
+        command += ["--task", str(task.index), "--devices", str(devices_each)]
+        log = logs / f"{task.index}.log"
+        with log.open("wb") as stderr:
+            # A worker stops when its stdin closes, so even a kill of this process leaves none behind.
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=stderr, env=environment
+            )
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        processes.append((process, log))
+    return Cluster(tasks, timeout, processes)

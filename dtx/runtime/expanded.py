@@ -1,0 +1,105 @@
+"""Load an expanded model onto local devices or onto a cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from dtx.runtime.channels_first import transpose_channels_first
+from dtx.runtime.cluster import Cluster
+from dtx.runtime.folder import Folder
+from dtx.runtime.graphs import all_nodes
+from dtx.runtime.program import Program, session_config
+from dtx.runtime.quiet import tf
+from dtx.runtime.recipe import Recipe
+
+_DEVICE = re.compile(r"(CPU|GPU):(\d+)$")
+
+
+def linked_recipe(folder: Folder, allow_unsafe_ops: bool) -> Recipe:
+    """saved_model.pb."""
+    return _pruned(_whole_recipe(folder), folder, allow_unsafe_ops)
+
+
+def device_files_recipe(folder: Folder, allow_unsafe_ops: bool) -> Recipe:
+    """host.pb and devices/*.pb, whose nodes have the names that they have in saved_model.pb."""
+    return _pruned(replace(_whole_recipe(folder), graph=folder.device_graphs()), folder, allow_unsafe_ops)
+
+
+def _whole_recipe(folder: Folder) -> Recipe:
+    names = [name + suffix for name in folder.signatures for suffix in ("", "_shards")]
+    return Recipe.of_saved_model(folder.meta_graph(), folder.path, names)
+
+
+def _pruned(recipe: Recipe, folder: Folder, allow_unsafe_ops: bool) -> Recipe:
+    handles = [variable.node(device) for variable in folder.variables.values() for device in range(folder.mesh.devices)]
+    return recipe.pruned(allow_unsafe_ops, handles)
+
+
+class Expanded(Program):
+    where: str  # such as "4 logical CPU devices"
+    notes: list[str]  # how what runs differs from the files
+
+
+@contextlib.contextmanager
+def open_expanded(
+    folder: Folder, recipe: Recipe, cluster: Cluster | None = None, optimise: bool = False
+) -> Iterator[Expanded]:
+    """The recipe, which is edited to suit the devices at hand, loaded and started."""
+    count = folder.mesh.devices
+    local_gpus = folder.on_gpus and not cluster and len(tf.config.list_physical_devices("GPU")) >= count
+    with Expanded(session_config(count, count if local_gpus else 0, optimise), cluster) as program:
+        if cluster:
+            place, on_gpus = _cluster_placement(cluster, program.devices(), count, folder.on_gpus)
+            program.where = f"{_counted(count, 'device')} in {_counted(len(cluster.tasks), 'worker')}"
+        else:
+            on_gpus = local_gpus
+            place = lambda kind, device: f"/job:localhost/replica:0/task:0/device:{kind}:{device}"  # noqa: E731
+            program.where = _counted(count, "GPU" if on_gpus else "logical CPU device")
+        _place(recipe.graph, place, on_gpus)
+        program.notes = []
+        if folder.on_gpus and not on_gpus:
+            program.notes.append(f"the model is placed on {_counted(count, 'GPU')}, but ran on CPUs for lack of them")
+        if not on_gpus and transpose_channels_first(recipe.graph):
+            program.notes.append("channels-first ops have no CPU kernels, so they ran through transposes")
+        program.load(recipe)
+        yield program
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _cluster_placement(
+    cluster: Cluster, available: list[str], count: int, wants_gpus: bool
+) -> tuple[Callable[[str, int], str], bool]:
+    """Each worker takes a run of neighbouring devices. With too few of its own, some share one."""
+    owned = {
+        (task, kind): sorted(name for name in available if name.startswith(f"{task.device}/device:{kind}:"))
+        for task in cluster.tasks
+        for kind in ("CPU", "GPU")
+    }
+
+    def place(kind: str, device: int) -> str:
+        devices = owned[cluster.tasks[device * len(cluster.tasks) // count], kind]
+        return devices[device % len(devices)]
+
+    return place, wants_gpus and all(owned.values())
+
+
+def _place(graph: Any, place: Callable[[str, int], str], on_gpus: bool) -> None:
+    def moved(device: str) -> str:
+        found = _DEVICE.search(device)
+        return place(found[1] if on_gpus else "CPU", int(found[2])) if found else place("CPU", 0)
+
+    for node in graph.node:
+        node.device = node.device or "CPU:0"
+    for node in all_nodes(graph):
+        if node.device:
+            node.device = moved(node.device)
+        if node.op in ("Send", "Recv"):
+            for end in ("send_device", "recv_device"):
+                node.attr[end].s = moved(node.attr[end].s.decode()).encode()

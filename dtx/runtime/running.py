@@ -1,0 +1,120 @@
+"""Call an expanded model on inputs from files, and keep its outputs and its state."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dtx.checkpoint import CheckpointWriter
+from dtx.errors import InputError
+from dtx.files import check_destination, check_outside, staged_folder
+from dtx.runtime import weights
+from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_keys, write_arrays
+from dtx.runtime.cluster import DEFAULT_TIMEOUT, connect
+from dtx.runtime.expanded import linked_recipe, open_expanded
+from dtx.runtime.folder import Folder, Signature, write_report
+from dtx.runtime.graphs import all_nodes
+from dtx.runtime.program import Program, Rejected
+
+_TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove")
+
+
+@dataclass(frozen=True)
+class Ran:
+    signature: str
+    calls: int
+    where: str
+    outputs: Arrays  # of the last call
+    warnings: list[str]
+
+
+def run(
+    out: Path,
+    inputs: Sequence[Path] = (),
+    outputs: Path | None = None,
+    *,
+    signature: str | None = None,
+    steps: int = 1,
+    save_state: Path | None = None,
+    force: bool = False,
+    allow_unsafe_ops: bool = False,
+    workers: int | None = None,
+    cluster: str | Path | None = None,
+    trust_network: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Ran:
+    """Call a signature on each file of `inputs` in turn, `steps` times over."""
+    folder = Folder(out)
+    shards = signature is not None and signature.endswith("_shards") and signature not in folder.signatures
+    chosen = folder.signature(signature.removesuffix("_shards") if signature and shards else signature)
+    name = chosen.name + "_shards" * shards
+    if chosen.inputs and not inputs:
+        raise InputError(f"{name} takes {', '.join(chosen.inputs)}. Give them with --inputs FILE.npz.")
+    for path in inputs:  # A bad file must not stop a long run halfway.
+        _read(path, folder, chosen)
+    if outputs:
+        check_outside(outputs, [folder.model, *inputs])
+        if outputs.is_dir() or not outputs.parent.is_dir():
+            raise InputError(f"cannot write {outputs}: give the name of a file in a folder that exists")
+    sources = [folder.model, *inputs, *([outputs] if outputs else [])]
+    if save_state:
+        check_destination(save_state, force, sources if save_state.resolve() == out.resolve() else [*sources, out])
+    recipe = linked_recipe(folder, allow_unsafe_ops)
+
+    progress("Loading the model")
+    with contextlib.ExitStack() as stack:
+        connected = stack.enter_context(connect(folder.mesh.devices, workers, cluster, trust_network, timeout))
+        if not connected:  # Workers check their own blocks as they read them.
+            weights.verify_blocks(folder)
+        program = stack.enter_context(open_expanded(folder, recipe, connected, optimise=True))
+        calls: list[Path | None] = [*inputs] * steps or [None] * steps
+        for number, file in enumerate(calls, 1):
+            progress(f"Call {number} of {len(calls)}")
+            try:
+                (results,) = program.call([name], _read(file, folder, chosen) if file else {})
+            except Rejected as error:
+                raise InputError(f"call {number} of {name} fails on {file or 'no inputs'}: {error}") from error
+        if save_state:
+            progress("Saving the state")
+            with staged_folder(save_state, force, sources) as stage:
+                _save(program, folder, chosen, stage)
+    if outputs:
+        write_arrays(outputs, results)
+    warnings = list(program.notes)
+    if save_state and any(node.op.startswith(_TABLE_WRITES) for node in all_nodes(recipe.graph)):
+        warnings.append("changes to lookup tables are not part of the saved state; only variables are")
+    if chosen.updates and not save_state:
+        warnings.append(f"{name} updated variables, which were not kept. Keep them with --save-state FOLDER.")
+    return Ran(name, len(calls), program.where, results, warnings)
+
+
+def _read(path: Path, folder: Folder, signature: Signature) -> Arrays:
+    arrays = read_arrays(path)
+    refuse_unknown_keys(arrays, list(folder.signatures.values()), path)
+    return as_inputs(arrays, signature, path)
+
+
+def _save(program: Program, folder: Folder, signature: Signature, stage: Path) -> None:
+    """Fill `stage` with a copy of the expanded model that holds the variables as they are now."""
+    for name in ("saved_model.pb", "host.pb", "devices", "assets"):
+        if (source := folder.path / name).exists():
+            shutil.copytree(source, stage / name) if source.is_dir() else shutil.copyfile(source, stage / name)
+    stored = weights.checkpoint_of(folder.path)
+    updated = {
+        variable.block_key(folder.mesh, device): variable.node(device)
+        for variable in (folder.variables[name] for name in signature.updates)
+        for device in reversed(range(folder.mesh.devices))
+        if program.has_variable(variable.node(device))
+    }
+    with CheckpointWriter(stage / "variables" / "variables") as writer:
+        for key in stored or ():
+            assert stored is not None
+            entry = stored.entry(key)
+            value = program.read([updated[key]])[updated[key]] if key in updated else stored.read(key)
+            writer.add(key, entry.dtype, value.shape, [value])
+    trained = bool(signature.updates or folder.report.get("trained"))
+    write_report(stage, folder.report | {"validation": None, "trained": trained})

@@ -1,0 +1,26 @@
+"""One process of a cluster. It holds no model of its own: a client sends it the graphs of its devices."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from dtx.errors import RunError
+from dtx.runtime.cluster import Task
+
+
+def start_server(tasks: Sequence[Task], own: Task, devices: int) -> Any:
+    """Start serving in the background, for as long as the process lives."""
+    try:  # TensorFlow would share a port that is taken, or fail without saying why.
+        socket.create_server(("", int(own.address.rpartition(":")[2]))).close()
+    except OSError as error:
+        raise RunError(f"{own} cannot listen on its port: {error.strerror}") from error
+    from dtx.runtime.quiet import tf
+
+    jobs = {task.job: [peer.address for peer in tasks if peer.job == task.job] for task in tasks}
+    config = tf.compat.v1.ConfigProto(device_count={"CPU": devices})
+    try:
+        return tf.distribute.Server(jobs, own.job, own.index, "grpc", config)
+    except tf.errors.OpError as error:
+        raise RunError(f"{own} cannot start: {error.message}") from error
