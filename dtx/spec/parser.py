@@ -209,7 +209,7 @@ def _parse_limit(key: str, written: Any) -> int:
             raise InputError(f"{written!r} is neither true nor false")
         return _TRUTHS[str(written).lower()]
     if key == "max_collectives":
-        if type(written) is not int or written < 0:
+        if not re.fullmatch(r"[0-9]{1,18}", str(written)):
             raise InputError(f"{written!r} is not a count: write a whole number, 0 or more")
-        return written
+        return int(written)
     return parse_size(written)

@@ -20,7 +20,7 @@ from dtx.sharding.layout import Layout
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
-_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,24}")
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,24}(\.0)?")
 _BARE_QUESTION_MARK = re.compile(r"([\[,] *)\?(?= *[,\]])")  # [?, 128], which YAML takes for a key
 _TOO_DEEP = f"the spec is nested more than {bounds.MAX_SPEC_DEPTH} levels deep"
 
@@ -54,21 +54,24 @@ def from_python(value: Any, depth: int = 0) -> Node:
 
 def from_yaml(text: str, name: str, fault: Callable[[int, str], None]) -> Node:
     """Parse one document. Duplicate keys go to `fault`; what is not YAML raises SpecError."""
-    tidy = _BARE_QUESTION_MARK.sub(r"\1~", text.removeprefix("\ufeff").expandtabs(4))
+    tidy = _BARE_QUESTION_MARK.sub(r"\1~", text.removeprefix("\ufeff").replace("\xa0", " ").expandtabs(4))
     try:
         return _Builder(yaml.parse(tidy, _LOADER), name, fault).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        written = "".join(text.splitlines()[line : line + 1])
-        raise SpecError([f"{name}:{line + 1}: not valid YAML: {error.problem}.{_hint(written)}"]) from error
+        cause = f"not valid YAML: {error.problem}.{_hint(text.splitlines(), line)}"
+        raise SpecError([f"{name}:{line + 1}: {cause}"]) from error
     except (yaml.YAMLError, UnicodeError) as error:
         raise SpecError([f"{name}: not a text file: {str(error).splitlines()[0]}"]) from error
 
 
-def _hint(line: str) -> str:
+def _hint(lines: list[str], at: int) -> str:
+    line = "".join(lines[at : at + 1]).strip()
     if re.search(r"(^|[{,])\s*\*", line):
         return ' Put a key that starts with * in quotes, as in "*/kernel".'
-    return " Indent with spaces, not tabs." if "\t" in line else ""
+    if any(earlier.lstrip(" ").startswith("\t") for earlier in lines[: at + 1]):
+        return " Indent with spaces, not tabs."
+    return f" The line reads: {line[:80]}" if line else ""
 
 
 class _Builder:
@@ -154,4 +157,6 @@ def _scalar(event: Any) -> str | int | None:
     text: str = event.value
     if event.style or event.tag == "tag:yaml.org,2002:str":
         return text
-    return None if text in _NULLS else int(text.replace("_", "")) if _INTEGER.fullmatch(text) else text
+    return (
+        None if text in _NULLS else int(text.replace("_", "").removesuffix(".0")) if _INTEGER.fullmatch(text) else text
+    )
