@@ -1,0 +1,39 @@
+"""Shard an exported TensorFlow model over a mesh of devices.
+
+The names in `__all__` are the whole public API. Everything else is internal, and may change.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dtx.errors import DtxError, InputError, ModelError, RunError, SpecError, ValidationError
+from dtx.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from dtx.api import analyze, expand, validate
+    from dtx.sharding.layout import Layout
+    from dtx.sharding.mesh import Mesh
+
+__all__ = [
+    "DtxError",
+    "InputError",
+    "Layout",
+    "Mesh",
+    "ModelError",
+    "RunError",
+    "SpecError",
+    "ValidationError",
+    "analyze",
+    "expand",
+    "validate",
+]
+_HOMES = {"Layout": "dtx.sharding.layout", "Mesh": "dtx.sharding.mesh"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `dtx --help` need not wait for NumPy."""
+    if name not in __all__:
+        raise AttributeError(f"module 'dtx' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES.get(name, "dtx.api")), name)

@@ -1,0 +1,97 @@
+"""The jobs of dtx as Python functions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dtx.errors import InputError
+from dtx.files import check_destination, staged_folder
+from dtx.load.model import load_model
+from dtx.lowering.writing import write_model
+from dtx.planning.analysis import Analysis, analyze_shapes
+from dtx.planning.plan import Plan, make_plan
+from dtx.report.document import build_report
+from dtx.spec import Spec, read_spec
+
+Report = dict[str, Any]
+MeshLike = str | Mapping[str, int] | None
+SpecLike = str | Path | Mapping[str, Any] | None
+SizesLike = Sequence[str] | Mapping[str, Sequence[int | None]]
+
+
+def load_analysis(
+    model: str | Path,
+    spec: Spec,
+    signatures: Sequence[str] = (),
+    fetch: Sequence[str] = (),
+    tags: Sequence[str] | None = None,
+) -> Analysis:
+    return analyze_shapes(load_model(model, signatures, fetch, tags), spec)
+
+
+def load_plan(
+    model: str | Path,
+    *,
+    mesh: MeshLike = None,
+    spec: SpecLike = None,
+    signatures: Sequence[str] = (),
+    shapes: SizesLike = (),
+    samples: SizesLike = (),
+    fetch: Sequence[str] = (),
+    tags: Sequence[str] | None = None,
+) -> Plan:
+    parsed = read_spec(spec, mesh, shapes, samples)
+    return make_plan(load_analysis(model, parsed, signatures, fetch, tags), parsed)
+
+
+def analyze(model: str | Path, **options: Any) -> Report:
+    """Plan a model without writing or running anything, and return the report.
+
+    The options are `mesh`, `spec`, `signatures`, `shapes`, `samples`, `fetch` and `tags`, as on the command line.
+    """
+    return build_report(load_plan(model, **options), fetch=tuple(options.get("fetch", ())))
+
+
+def expand(
+    model: str | Path,
+    out: str | Path,
+    *,
+    device_type: str = "cpu",
+    force: bool = False,
+    validate: bool = True,
+    progress: Callable[[str], None] = lambda message: None,
+    **options: Any,
+) -> Report:
+    """Shard a model into the folder `out`, validate the result, and return the report.
+
+    The other options are those of `analyze`.
+    """
+    if device_type not in ("cpu", "gpu"):
+        raise InputError(f"unknown device type {device_type!r}: use cpu or gpu")
+    progress("Planning")
+    plan = load_plan(model, **options)
+    out, sources = Path(out), [plan.model.path]
+    check_destination(out, force, sources)
+    report = build_report(plan, device_type, tuple(options.get("fetch", ())))
+    with staged_folder(out, force, sources) as folder:
+        write_model(plan, folder, device_type, progress)
+        (folder / "report.json").write_text(json.dumps(report, indent=1) + "\n")
+    if validate:
+        report["validation"] = _validate(out)
+    return report
+
+
+def validate(
+    out: str | Path, model: str | Path | None = None, inputs: str | Path | None = None, **options: Any
+) -> Report:
+    """Run an expanded model against the original. Raises ValidationError if they differ."""
+    from dtx.runtime import validation  # This imports TensorFlow.
+
+    paths = [None if path is None else Path(path) for path in (model, inputs)]
+    return validation.validate(Path(out), *paths, expand=expand, **options)
+
+
+_validate = validate  # `expand` has an option of that name.

@@ -1,0 +1,142 @@
+"""Dataflow graphs with structured control flow."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx.ir.dims import Dim, Shape, symbols
+from dtx.ir.dtypes import DType
+
+PartialShape = tuple[int | None, ...] | None
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor. A variable's handle carries the variable's shape, and a list the shape of its items."""
+
+    name: str
+    dtype: DType
+    shape: Shape | None = None  # None: not even the rank is known
+    producer: Node | None = None
+    constant: NDArray[Any] | None = None  # may hold Dims, and None for elements not known
+    held: DType | None = None  # what a variable or a list holds
+    declared: PartialShape = None  # the shape that the export states
+    list_origin: Node | None = None  # the op that made this list
+    list_length: Dim | None = None
+    anchored: set[str] = field(default_factory=set)  # the kinds of symbol that are read from it
+
+    @property
+    def dims(self) -> Shape:
+        return self.shape or ()
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether every element is a constant, or follows from sizes."""
+        return self.constant is not None and not (
+            self.constant.dtype == object and any(item is None for item in self.constant.flat)
+        )
+
+    def anchors(self) -> Iterator[Value]:
+        """The tensors from which this one's sizes and symbolic elements are read at run time."""
+        symbolic = self.constant is not None and self.constant.dtype == object and self.dtype != DType.string
+        elements = np.ravel(self.constant) if symbolic and self.constant is not None else ()
+        return (symbol.anchor for symbol in symbols([*self.dims, *elements]) if symbol.kind != "input")
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{'[*]' if self.shape is None else list(self.shape)}"
+
+
+class Effect(enum.IntEnum):
+    NONE = 0
+    READS = 1  # depends on state, but may be dropped if its results are unused
+    WRITES = 2
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One op. `While` has the regions (condition, body); `Case` has one region for each branch."""
+
+    name: str
+    op: str
+    inputs: list[Value]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    outputs: list[Value] = field(default_factory=list)
+    controls: list[Node] = field(default_factory=list)  # must run first
+    regions: list[Graph] = field(default_factory=list)
+    effect: Effect = Effect.NONE
+
+    def add_output(self, dtype: DType, shape: Shape | None = None) -> Value:
+        name = f"{self.name}:{len(self.outputs)}" if self.outputs else self.name
+        self.outputs.append(Value(name, dtype, shape, self))
+        return self.outputs[-1]
+
+    def __repr__(self) -> str:
+        return f"{self.name} = {self.op}({', '.join(value.name for value in self.inputs)})"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Nodes in an order in which they can run. A region may use the values of the graphs around it."""
+
+    args: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def graphs(self) -> Iterator[Graph]:
+        yield self
+        for node in self.nodes:
+            for region in node.regions:
+                yield from region.graphs()
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, each after the nodes of its regions."""
+        for node in self.nodes:
+            for region in node.regions:
+                yield from region.walk()
+            yield node
+
+    def uses(self) -> Counter[Value]:
+        counts = Counter(value for node in self.walk() for value in node.inputs)
+        counts.update(value for graph in self.graphs() for value in graph.results)
+        return counts
+
+    def replace(self, replacements: Mapping[Value, Value]) -> None:
+        def final(value: Value) -> Value:
+            while value in replacements:
+                value = replacements[value]
+            return value
+
+        for graph in self.graphs() if replacements else ():
+            graph.results = [final(value) for value in graph.results]
+            for node in graph.nodes:
+                node.inputs = [final(value) for value in node.inputs]
+
+
+def constant_node(name: str, array: NDArray[Any], dtype: DType) -> Node:
+    node = Node(name, "Const", [], {"value": array, "dtype": dtype})
+    node.add_output(dtype, array.shape).constant = array
+    return node
+
+
+def verify(graph: Graph, outer: Iterable[Value]) -> None:
+    """Fail, as on a bug in dtx, unless every value is defined before it is used."""
+    defined = {*outer, *graph.args}
+    for node in graph.nodes:
+        for value in node.inputs:
+            assert value in defined, f"{node.name} uses {value.name} before it is defined"
+        for region in node.regions:
+            verify(region, defined)
+        defined.update(node.outputs)
+    for value in graph.results:
+        assert value in defined, f"the result {value.name} is not defined"

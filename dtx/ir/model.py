@@ -1,0 +1,74 @@
+"""A whole model: its signatures, and the weights and tables that they share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dtx.ir.dims import Dim
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Graph, Node, PartialShape, Value
+
+
+@dataclass(eq=False)
+class Weight:
+    """A variable, or a constant large enough to be sharded like one."""
+
+    names: tuple[str, ...]  # all that a spec may call it; the first is shown
+    handle: Value
+    source_node: str
+    checkpoint_key: str | None = None
+    checkpoint_offset: tuple[int, ...] = ()  # where a part of a partitioned variable starts
+    array: NDArray[Any] | None = None  # a constant's value
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def dtype(self) -> DType:
+        assert self.handle.held is not None
+        return self.handle.held
+
+
+@dataclass(eq=False)
+class Function:
+    """A signature. Its graph's arguments and results are its inputs and outputs, in the order of their keys."""
+
+    name: str
+    graph: Graph
+    input_keys: list[str]
+    output_keys: list[str]
+    method: str = ""
+    output_shapes: list[PartialShape] = field(default_factory=list)  # as the export states them
+    equalities: list[tuple[Dim, Dim, str]] = field(default_factory=list)  # checked on each call; with the op's name
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return dict(zip(self.input_keys, self.graph.args, strict=True))
+
+
+@dataclass(eq=False)
+class Model:
+    path: Path
+    functions: list[Function]
+    weights: list[Weight]
+    initializer: Function | None = None  # fills the tables; its input keys are files under assets/
+    resources: list[Node] = field(default_factory=list)  # ops that make tables and other shared state
+    library: list[bytes] = field(default_factory=list)  # serialized functions that ops name in their attributes
+    producer: int = 0  # the GraphDef version, on which some kernels' behaviour depends
+    tags: list[str] | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def all_functions(self) -> list[Function]:
+        return [*self.functions, *filter(None, [self.initializer])]
+
+    @property
+    def shared(self) -> list[Value]:
+        """The values that every function may use."""
+        handles = [value for node in self.resources for value in node.outputs]
+        return [*(weight.handle for weight in self.weights), *handles]

@@ -1,0 +1,1 @@
+"""From a SavedModel or a GraphDef to the IR."""

@@ -1,0 +1,277 @@
+"""Turning NodeDefs into IR nodes, with every call inlined."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dtx import bounds
+from dtx.errors import ModelError
+from dtx.ir.attrs import RawAttr
+from dtx.ir.dtypes import FLOATS, DType
+from dtx.ir.graph import Effect, Graph, Node, Value, constant_node
+from dtx.ir.model import Weight
+from dtx.load.attributes import read_attr, read_dtype, read_shape, read_tensor
+from dtx.load.op_catalog import OpCatalog, OpInfo
+from dtx.load.ordering import needed_in_order, split_edge
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_CALL_NAME = re.compile(r"(^|(?<=/))(Stateful)?PartitionedCall(_\d+)?/")
+_COPIES = ("PlaceholderWithDefault", "RefIdentity", "CopyToMesh", "Snapshot", "DebugIdentityV2")
+_VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
+_ONLY_READ = re.compile(
+    r"ReadVariableOp|ResourceGather(Nd)?|Var(IsInitializedOp|iableShape)|IsVariableInitialized"
+    r"|LookupTable(Find|Size|Export)V2|Random\w+|\w*TruncatedNormal|Multinomial"
+)
+WEIGHT_BYTES = 16_384  # in a SavedModel, a constant of this size is sharded as a weight
+
+
+@dataclass
+class _Body:
+    """One graph or function body, while it is being read."""
+
+    graph: Graph
+    prefix: str = ""
+    functions: tuple[str, ...] = ()  # the calls that lead here
+    pivots: Sequence[Node] = ()  # the call's control inputs
+    values: dict[str, Value] = field(default_factory=dict)
+    nodes: dict[str, list[Node]] = field(default_factory=dict)
+
+    def value(self, edge: str, user: str) -> Value:
+        found = self.values.get(edge) or self.values.get(f"{edge}:0")
+        if found is None:
+            raise ModelError(f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again.")
+        return found
+
+
+class Importer:
+    """Reads the parts of one export. Weights and tables are made once and shared by all parts."""
+
+    def __init__(self, meta_graph: Any, is_bare_graph: bool) -> None:
+        self._definitions = {node.name: node for node in meta_graph.graph_def.node}
+        self._library = {function.signature.name: function for function in meta_graph.graph_def.library.function}
+        self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list)
+        self._is_bare_graph = is_bare_graph
+        self._taken: dict[str, int] = {}
+        self._count = 0
+        self.weights: dict[tuple[str, ...], Weight] = {}
+        self.resources: dict[str, Node] = {}
+        self.references: set[Value] = set()  # handles of TF1 variables, which ops use as values
+
+    def read(self, feeds: Mapping[str, Value], fetches: Sequence[str], targets: Sequence[str] = ()) -> Graph:
+        """The part of the export that computes `fetches` and runs `targets`, given the tensors in `feeds`."""
+        self._taken, self._count = dict.fromkeys((value.name for value in feeds.values()), 0), 0
+        body = _Body(Graph(list(feeds.values())))
+        body.values = {edge if ":" in edge else f"{edge}:0": value for edge, value in feeds.items()}
+        self._read_nodes(self._definitions, [*fetches, *(f"^{name}" for name in targets)], body)
+        body.graph.results = [body.value(edge, "the signature") for edge in fetches]
+        return body.graph
+
+    def functions_named_by(self, nodes: Iterable[Node]) -> list[bytes]:
+        """The serialized functions that these nodes need at run time."""
+        raw = (attr for node in nodes for attr in node.attrs.values() if isinstance(attr, RawAttr))
+        pending, found = [name for attr in raw for name in attr.functions], {}
+        while pending:
+            if (name := pending.pop()) in self._library and name not in found:
+                found[name] = self._library[name].SerializeToString(deterministic=True)
+                for node in self._library[name].node_def:
+                    pending += [node.op, *(f.name for a in node.attr.values() for f in (a.func, *a.list.func))]
+        return [found[name] for name in sorted(found)]
+
+    def _read_nodes(self, definitions: Mapping[str, Any], roots: Sequence[str], body: _Body) -> None:
+        ordered = needed_in_order(definitions, roots, body.values)
+        self._count += len(ordered)
+        if self._count > bounds.MAX_NODES:
+            raise ModelError(f"the model has over {bounds.MAX_NODES:,} nodes once its calls are inlined: the limit")
+        for definition in ordered:
+            start = len(body.graph.nodes)
+            try:
+                results = self._read_node(definition, body)
+            except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+                cause = f"{type(error).__name__}: {error}"
+                raise ModelError(f"node {definition.name} is damaged ({cause}). Export the model again.") from error
+            body.nodes[definition.name] = [node for node in body.graph.nodes[start:] if node.effect]
+            body.nodes[definition.name] += body.graph.nodes[start:][-1:]
+            for slot, (label, value) in enumerate(results):
+                body.values.setdefault(f"{definition.name}:{label if body.functions else slot}", value)
+        for definition in ordered:
+            if definition.op in ("Merge", "RefMerge"):  # A loop's back edge exists only now.
+                edges = [edge for edge in definition.input if not edge.startswith("^")]
+                body.nodes[definition.name][-1].inputs = [body.value(edge, definition.name) for edge in edges]
+
+    def _read_node(self, definition: Any, body: _Body) -> list[tuple[str, Value]]:
+        op, name = definition.op, _CALL_NAME.sub("", body.prefix + definition.name)
+        if op == "Const":
+            return [("output:0", self._read_constant(definition, name, body))]
+        if op in _VARIABLES:
+            return [("resource:0" if op == "VarHandleOp" else "ref:0", self._variable(definition, body))]
+        edges = [edge for edge in definition.input if not edge.startswith("^")]
+        inputs = [] if op in ("Merge", "RefMerge") else [body.value(edge, definition.name) for edge in edges]
+        controls = self._controls(definition, body)
+        if op in self._library:
+            labels = [f"{arg.name}:0" for arg in self._library[op].signature.output_arg]
+            return list(zip(labels, self._inline(op, inputs, body.graph, f"{name}/", body, controls), strict=True))
+        if op in _CALLS or op == "IdentityN":
+            function = definition.attr["f"].func.name if op in _CALLS else None
+            results = self._inline(function, inputs, body.graph, f"{name}/", body, controls) if function else inputs
+            if op == "IdentityN":
+                results = [self._copy(name, value, body, controls) for value in results]
+            return [(f"output:{at}", value) for at, value in enumerate(results)]
+        if op == "Placeholder":
+            raise ModelError(f"the outputs need the placeholder {name}, which is not an input of the signature")
+        info = self._op_info(op, name)
+        attrs = info.defaults | {key: read_attr(attr) for key, attr in definition.attr.items() if key[:1] != "_"}
+        results_types = info.results(attrs)
+        if not inputs and [dtype for _, dtype in results_types] == [DType.resource] and info.stateful:
+            return [(results_types[0][0], self._resource(op, name, attrs))]
+        node = Node(self._unique(name), op, inputs, attrs, controls=controls)
+        for _, dtype in results_types:
+            node.add_output(dtype)
+        if "_output_shapes" in definition.attr:
+            for value, shape in zip(node.outputs, definition.attr["_output_shapes"].list.shape, strict=False):
+                value.declared = read_shape(shape)
+        self._classify(node, info, body)
+        body.graph.nodes.append(node)
+        return [(label, value) for (label, _), value in zip(results_types, node.outputs, strict=True)]
+
+    def _controls(self, definition: Any, body: _Body) -> list[Node]:
+        names = [split_edge(edge)[0] for edge in definition.input if edge.startswith("^")]
+        return [*body.pivots, *(node for name in names for node in body.nodes.get(name, ()))]
+
+    def _op_info(self, op: str, name: str) -> OpInfo:
+        if op == "XlaCallModule":
+            raise ModelError(
+                f"{name} is an XlaCallModule: a compiled XLA program that dtx cannot look into. Shard it where it "
+                "was made (jax.sharding), or export the model from TensorFlow ops (Keras with KERAS_BACKEND=tensorflow)."
+            )
+        if (info := self._catalog.get(op)) is None:
+            raise ModelError(unregistered_op(op, name))
+        return info
+
+    def _classify(self, node: Node, info: OpInfo, body: _Body) -> None:
+        kind = node.op.removeprefix("Stateless")
+        if kind == "While":
+            node.op = "While"
+            node.regions = [self._region(node, node.attrs[key].functions[0], body) for key in ("cond", "body")]
+            node.attrs = {}
+        elif kind in ("If", "Case"):
+            listed = [node.attrs[key] for key in (("branches",) if kind == "Case" else ("then_branch", "else_branch"))]
+            node.op, node.attrs = kind, {}
+            node.regions = [self._region(node, function, body) for attr in listed for function in attr.functions]
+            node.inputs = node.inputs[:1]
+        elif node.op in _COPIES:
+            node.op, node.attrs = "Identity", {"T": node.outputs[0].dtype}
+        elif _ONLY_READ.fullmatch(node.op) and (info.stateful or info.references):
+            node.effect = Effect.READS
+        elif node.op != "DisableCopyOnRead" and not node.op.startswith("Ref") and (info.stateful or info.references):
+            node.effect = Effect.WRITES
+        if info.references and not node.op.startswith("Ref") and node.op != "Identity":
+            node.attrs["_references"] = info.references
+
+    def _region(self, node: Node, function: str, body: _Body) -> Graph:
+        region = Graph()
+        if node.op == "While":
+            region.args = [Value(self._unique(f"{node.name}/carried"), value.dtype) for value in node.outputs]
+        operands = region.args if node.op == "While" else node.inputs[1:]
+        region.results = self._inline(function, operands, region, body.prefix, body, ())
+        return region
+
+    def _inline(
+        self, name: str, operands: Sequence[Value], graph: Graph, prefix: str, caller: _Body, pivots: Sequence[Node]
+    ) -> list[Value]:
+        if name not in self._library:
+            raise ModelError(f"the model calls the function {name}, which it does not hold. Export it again.")
+        if name in caller.functions:
+            raise ModelError(f"the function {name} calls itself. dtx inlines every call; write it as a loop.")
+        if len(caller.functions) >= bounds.MAX_CALL_DEPTH:
+            raise ModelError(f"calls are nested more than {bounds.MAX_CALL_DEPTH} deep at {name}: the limit")
+        function = self._library[name]
+        body = _Body(graph, prefix, (*caller.functions, name), pivots)
+        body.values = {arg.name: value for arg, value in zip(function.signature.input_arg, operands, strict=True)}
+        results = [function.ret[arg.name] for arg in function.signature.output_arg]
+        targets = [f"^{node}" for _, node in sorted(function.control_ret.items())]
+        self._read_nodes({node.name: node for node in function.node_def}, [*results, *targets], body)
+        return [body.value(edge, name) for edge in results]
+
+    def _copy(self, name: str, value: Value, body: _Body, controls: list[Node]) -> Value:
+        node = Node(self._unique(name), "Identity", [value], {"T": value.dtype}, controls=controls)
+        body.graph.nodes.append(node)
+        return node.add_output(value.dtype)
+
+    def _read_constant(self, definition: Any, name: str, body: _Body) -> Value:
+        name, dtype = self._unique(name), read_dtype(definition.attr["dtype"].type)
+        array = read_tensor(definition.attr["value"].tensor)
+        if array is None:
+            node = Node(name, "Const", [], {"dtype": dtype, "value": read_attr(definition.attr["value"])})
+            node.add_output(dtype).declared = read_shape(definition.attr["value"].tensor.tensor_shape)
+        elif array.size > bounds.MAX_FOLDED_ELEMENTS and not any(array.strides):
+            parts = [
+                constant_node(self._unique(f"{name}/shape"), np.array(array.shape, np.int64), DType.int64),
+                constant_node(self._unique(f"{name}/value"), np.array(array.flat[0], dtype.numpy), dtype),
+            ]
+            body.graph.nodes += parts
+            node = Node(name, "Fill", [part.outputs[0] for part in parts], {"T": dtype, "index_type": DType.int64})
+            node.add_output(dtype)
+        elif self._is_weight(array, dtype):
+            key = (*body.functions[-1:], definition.name)
+            if key not in self.weights:
+                handle = Value(name, DType.resource, array.shape, held=dtype)
+                self.weights[key] = Weight((name,), handle, definition.name, array=array)
+            node = read_node(name, self.weights[key].handle)
+        else:
+            node = constant_node(name, array, dtype)
+        node.controls = self._controls(definition, body)
+        body.graph.nodes.append(node)
+        return node.outputs[0]
+
+    def _is_weight(self, array: Any, dtype: DType) -> bool:
+        if dtype == DType.string:
+            return False
+        return bool(array.nbytes >= WEIGHT_BYTES or (self._is_bare_graph and dtype in FLOATS and array.size > 2))
+
+    def _variable(self, definition: Any, body: _Body) -> Value:
+        shared_name = definition.attr["shared_name"].s.decode(errors="replace")
+        key = (definition.name,) if not body.functions else (shared_name or definition.name,)
+        if key not in self.weights:
+            declared = read_shape(definition.attr["shape"].shape)
+            sizes = tuple(size for size in declared or () if size is not None)
+            shape = sizes if sizes == declared else None
+            held = read_dtype(definition.attr["dtype"].type)
+            handle = Value(key[0], DType.resource, shape, held=held, declared=declared)
+            self.weights[key] = Weight(key, handle, definition.name)
+            if definition.op != "VarHandleOp":
+                self.references.add(handle)
+        return self.weights[key].handle
+
+    def _resource(self, op: str, name: str, attrs: dict[str, Any]) -> Value:
+        key = attrs.get("shared_name") or name
+        if key not in self.resources:
+            self.resources[key] = Node(name, op, [], attrs)
+            self.resources[key].add_output(DType.resource)
+        return self.resources[key].outputs[0]
+
+    def _unique(self, name: str) -> str:
+        base = name
+        while name in self._taken:
+            self._taken[base] += 1
+            name = f"{base}_{self._taken[base]}"
+        self._taken[name] = 0
+        return name
+
+
+def read_node(name: str, handle: Value) -> Node:
+    assert handle.held is not None
+    node = Node(name, "ReadVariableOp", [handle], {"dtype": handle.held}, effect=Effect.READS)
+    node.add_output(handle.held).declared = handle.declared
+    return node
+
+
+def unregistered_op(op: str, name: str) -> str:
+    return (
+        f"{name} is a {op} op, which this TensorFlow does not have. If it is a custom op, export the model without "
+        "it (for example, keep tokenising outside); if it is newer, upgrade TensorFlow."
+    )

@@ -1,0 +1,63 @@
+"""Which NodeDefs a result needs, and in what order they can run."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
+
+from dtx.errors import ModelError
+
+_BACK_EDGES = ("NextIteration", "RefNextIteration")
+
+
+def split_edge(edge: str) -> tuple[str, str]:
+    name, _, slot = edge.removeprefix("^").partition(":")
+    return name, slot
+
+
+def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given: Container[str]) -> list[Any]:
+    """The nodes behind `roots`, up to the tensors `given`. They keep the file's order where the edges allow."""
+
+    def producers(edges: Sequence[str], user: str) -> Iterator[str]:
+        for edge in edges:
+            name = split_edge(edge)[0]
+            if (
+                edge not in given
+                and name not in given
+                and ((edge != name and edge[0] != "^") or f"{name}:0" not in given)
+            ):
+                if name not in definitions:
+                    raise ModelError(
+                        f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again."
+                    )
+                yield name
+
+    before: dict[str, list[str]] = {}
+    pending = list(producers(roots, "the signature"))
+    while pending:
+        if (name := pending.pop()) not in before:
+            before[name] = list(producers(definitions[name].input, name))
+            pending += before[name]
+
+    ordered: list[Any] = []
+    finished: dict[str, bool] = {}
+    for start in definitions:
+        if start not in before or start in finished:
+            continue
+        finished[start] = False
+        path = [(start, iter(before[start]))]
+        while path:
+            name, rest = path[-1]
+            for earlier in rest:
+                if definitions[earlier].op in _BACK_EDGES or finished.get(earlier):
+                    continue
+                if earlier in finished:
+                    raise ModelError(f"the graph has a cycle through {earlier} that is not a loop. Export it again.")
+                finished[earlier] = False
+                path.append((earlier, iter(before[earlier])))
+                break
+            else:
+                finished[name] = True
+                ordered.append(definitions[name])
+                path.pop()
+    return ordered

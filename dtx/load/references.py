@@ -1,0 +1,54 @@
+"""TF1's reference variables, rewritten as resource variables."""
+
+from __future__ import annotations
+
+from dtx.errors import ModelError
+from dtx.ir.graph import Graph, Node, Value
+from dtx.load.importer import read_node
+
+
+def replace_references(graph: Graph, handles: set[Value]) -> None:
+    """Read a variable where an op uses it as a value, and make the ops that change it take its handle."""
+    aliases = {handle: handle for handle in handles}
+
+    def rewrite(region: Graph) -> None:
+        nodes: list[Node] = []
+
+        def as_value(value: Value, user: str) -> Value:
+            if value not in aliases:
+                return value
+            nodes.append(read_node(f"{user}/read_{len(nodes)}", aliases[value]))
+            return nodes[-1].outputs[0]
+
+        for node in region.nodes:
+            count = node.attrs.pop("_references", 0)
+            if any(value not in aliases for value in node.inputs[:count]):
+                raise ModelError(
+                    f"{node.name} ({node.op}) changes TF1 state that is not a variable. Export the model again "
+                    "after tf.compat.v1.enable_resource_variables(), with the V2 form of this op."
+                )
+            changed = [aliases[value] for value in node.inputs[:count]]
+            node.inputs = changed + [as_value(value, node.name) for value in node.inputs[count:]]
+            if changed and _to_resource_op(node):
+                aliases[node.outputs.pop()] = changed[0]
+            for inner in node.regions:
+                rewrite(inner)
+            nodes.append(node)
+        region.results = [as_value(value, value.name.replace(":", "_")) for value in region.results]
+        region.nodes = nodes
+
+    rewrite(graph)
+
+
+def _to_resource_op(node: Node) -> bool:
+    """Rename the op and its attributes; say whether its result was the variable itself."""
+    if node.op == "IsVariableInitialized":
+        node.op, node.attrs = "VarIsInitializedOp", {}
+        return False
+    if node.op.startswith("Assign"):
+        node.op, node.attrs = f"{node.op}VariableOp", {"dtype": node.attrs["T"]}
+    elif node.op.startswith("Scatter") and not node.op.startswith("ScatterNd"):
+        node.op, node.attrs = f"Resource{node.op}", {"dtype": node.attrs["T"], "Tindices": node.attrs["Tindices"]}
+    else:
+        node.op = f"Resource{node.op}"
+    return node.op != "ResourceCountUpTo"

@@ -1,0 +1,109 @@
+"""Where each variable's value is stored, and the names that it answers to."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Graph, Node, Value
+from dtx.ir.model import Weight
+from dtx.ir.passes import source
+from dtx.load.importer import Importer, read_node
+from dtx.load.ordering import split_edge
+
+_VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+_UNNAMED = re.compile(r"(Variable|variable)(_\d+)?")
+
+
+def read_restore_graph(importer: Importer, meta_graph: Any) -> Graph:
+    saver = meta_graph.saver_def
+    if not saver.restore_op_name:
+        return Graph()
+    return importer.read({saver.filename_tensor_name: Value("checkpoint", DType.string)}, [], [saver.restore_op_name])
+
+
+def _stored_at(value: Value) -> tuple[str, tuple[int, ...]] | None:
+    """The checkpoint key that a restored tensor comes from, and its offset if it is a slice."""
+    value = source(value)
+    if (node := value.producer) is None or node.op != "RestoreV2":
+        return None
+    keys, slices = (source(operand).constant for operand in node.inputs[1:3])
+    if keys is None or slices is None:
+        return None
+    at = node.outputs.index(value)
+    extents = slices[at].decode().split()[-1].split(":") if slices[at] else []  # as in "100 8 50,50:-"
+    return keys[at].decode(), tuple(0 if extent == "-" else int(extent.split(",")[0]) for extent in extents)
+
+
+def locate_values(weights: list[Weight], restore: Graph, meta_graph: Any) -> None:
+    """Give each variable the checkpoint key that the export's own restore op would read."""
+    stored = {
+        node.inputs[0].name: place
+        for node in restore.walk()
+        if node.op in ("AssignVariableOp", "Assign") and (place := _stored_at(node.inputs[1]))
+    }
+    for live, twin in _twins(meta_graph):
+        if twin in stored:
+            stored.setdefault(live, stored[twin])
+    for weight in weights:
+        if weight.array is None and weight.handle.name in stored:
+            weight.checkpoint_key, weight.checkpoint_offset = stored[weight.handle.name]
+
+
+def _twins(meta_graph: Any) -> Iterator[tuple[str, str]]:
+    """Keras 3 restores some variables into a second handle, tied to the live one only by its initializer."""
+    for node in meta_graph.graph_def.node:
+        if node.op == "ReadVariableOp" and node.name.endswith("/Initializer/ReadVariableOp") and node.input:
+            yield split_edge(node.input[0])[0], node.name.removesuffix("/Initializer/ReadVariableOp")
+
+
+def restored_tables(restore: Graph, used: set[Value]) -> tuple[list[Weight], list[Node]]:
+    """Weights for the saved contents of mutable tables, and the nodes that load them."""
+    weights, nodes = [], []
+    for node in restore.walk():
+        if node.op != "LookupTableImportV2" or source(node.inputs[0]) not in used:
+            continue
+        operands = [source(node.inputs[0])]
+        for value in node.inputs[1:]:
+            if place := _stored_at(value):
+                handle = Value(place[0], DType.resource, held=value.dtype)
+                weights.append(Weight((place[0].replace("/.ATTRIBUTES", ""),), handle, value.name, place[0]))
+                nodes.append(read_node(f"restore/{len(nodes)}", handle))
+                operands.append(nodes[-1].outputs[0])
+        if len(operands) == len(node.inputs):
+            nodes.append(Node(f"restore/{len(nodes)}", node.op, operands, node.attrs, effect=node.effect))
+    return weights, nodes
+
+
+def name_weights(weights: list[Weight], meta_graph: Any) -> None:
+    """Add each variable's object-graph name and checkpoint path, and put the most telling name first."""
+    objects = _object_names(meta_graph)
+    handles = {weight.name for weight in weights}
+    claims = Counter(objects.get(weight.name) for weight in weights)
+    shown: set[str] = set()
+    for weight in weights:
+        handle, path = weight.name, (weight.checkpoint_key or "").removesuffix(_VALUE_SUFFIX)
+        in_object = objects.get(handle, "")
+        names = [in_object, handle, path] if claims[in_object] == 1 else [handle, path, in_object]
+        names = [name for name in dict.fromkeys(names) if name == handle or (name and name not in handles)]
+        names.sort(key=lambda name: (name in shown, bool(_UNNAMED.fullmatch(name))))
+        while names[0] in shown:  # Constants of different functions can have one name.
+            names[0] += "_"
+        weight.names = tuple(names)
+        shown.add(weight.name)
+
+
+def _object_names(meta_graph: Any) -> dict[str, str]:
+    """A call's last operands are the objects that its function captured."""
+    objects, names = meta_graph.object_graph_def, {}
+    for node in meta_graph.graph_def.node:
+        if "f" in node.attr and node.attr["f"].func.name in objects.concrete_functions:
+            captured = objects.concrete_functions[node.attr["f"].func.name].bound_inputs
+            edges = [edge for edge in node.input if not edge.startswith("^")]
+            for edge, index in zip(reversed(edges), reversed(captured), strict=False):
+                if 0 <= index < len(objects.nodes) and objects.nodes[index].HasField("variable"):
+                    names[split_edge(edge)[0]] = objects.nodes[index].variable.name
+    return names

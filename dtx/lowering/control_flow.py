@@ -1,0 +1,125 @@
+"""Loops and branches across devices.
+
+A functional While has one device of its own, through which its carried tensors would travel. So both
+are written with Enter, Merge, Switch and NextIteration, each on the device that holds the tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Effect
+from dtx.lowering.transport import Blocks
+from dtx.spmd.device_graph import Scope
+from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.program import Control, Sharded
+
+if TYPE_CHECKING:
+    from dtx.lowering.devices import ProgramLowering
+
+_PARALLEL_TURNS = 10  # TensorFlow's default
+
+
+def lower_loop(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks], scope: Scope) -> list[Blocks]:
+    node, (condition, body) = step.node, step.programs
+    devices = range(lowering.mesh.devices)
+    outer = lowering.emitter(0, scope, node)
+    frame = lowering.graph.unique(f"{outer.name}/frame")
+    testing, running = Scope(scope), Scope(scope)
+
+    def enter(inner: Scope, is_constant: bool, ref: Ref, device: int) -> Ref:
+        attrs = {"frame_name": frame, "is_constant": is_constant, "parallel_iterations": _PARALLEL_TURNS}
+        entered = outer.on(device).op("Enter", ref, **attrs)
+        entered.node.scope = inner
+        return entered
+
+    testing.admit, running.admit = (functools.partial(enter, inner, True) for inner in (testing, running))
+
+    # Each device carries a token. It marks the turns there, and orders the effects of one before the next.
+    tokens = [outer.on(device).op("Identity", 0) for device in devices]
+    for token in tokens:
+        token.node.controls += lowering.before(node, token.device)
+    merges = [
+        [
+            outer.on(device, testing).op("Merge", *[enter(testing, False, blocks[device], device)] * 2)
+            for device in devices
+        ]
+        for blocks in (tokens, *inputs)
+    ]
+    testing.pivots = {device: merges[0][device].node for device in devices}
+    lowering.blocks |= zip(condition.args, merges[1:], strict=True)
+    tested = lowering.run(condition, testing, node)
+    leader = outer.on(0, testing)
+    verdict = leader.op("Identity", _truth(leader, lowering.blocks[condition.results[0]][0], condition.results[0]))
+    go_on = leader.op("LoopCond", verdict)  # A frame has only one; TensorFlow tells the other devices.
+    switches = [[outer.on(ref.device, testing).typed("Switch", ref, go_on) for ref in blocks] for blocks in merges]
+    for switch, end in zip(switches[0], tested, strict=True):
+        switch.controls.append(end)
+    for switch in (switch for row in switches for switch in row):
+        switch.scope = running
+
+    carried = [[outer.on(each.device, running).op("Identity", Ref(each, 1)) for each in row] for row in switches]
+    running.pivots = {device: carried[0][device].node for device in devices}
+    lowering.blocks |= zip(body.args, carried[1:], strict=True)
+    for value, blocks in zip(body.args, carried[1:], strict=True):
+        lowering.annotate(value, blocks)
+    ends = lowering.run(body, running, node)
+    for row, results in zip(merges, (carried[0], *(lowering.blocks[value] for value in body.results)), strict=True):
+        for device in devices:
+            again = outer.on(device, running).op("NextIteration", results[device])
+            again.node.controls += [ends[device]] if row is merges[0] else []
+            row[device].node.inputs[1] = again
+
+    exits = [[outer.on(each.device, running).op("Exit", Ref(each, 0)) for each in row] for row in switches]
+    for ref in (ref for row in exits for ref in row):
+        ref.node.scope = scope
+    if node.effect != Effect.NONE:
+        for token in exits[0]:
+            lowering.record_effect(node, outer.on(token.device).typed("Identity", token))
+    return exits[1:]
+
+
+def lower_branches(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks], scope: Scope) -> list[Blocks]:
+    node, devices = step.node, range(lowering.mesh.devices)
+    outer = lowering.emitter(0, scope, node)
+    tests = [_tests(outer.on(device), step, inputs[0][device]) for device in devices]
+    for device in devices:
+        for test in tests[device]:
+            test.node.controls += lowering.before(node, device)
+    scopes = [
+        outer.branch_scope({device: tests[device][at] for device in devices}, 1) for at in range(len(step.programs))
+    ]
+    results, tokens = [], []
+    for program, inner in zip(step.programs, scopes, strict=True):
+        ends = lowering.run(program, inner, node)
+        results.append([lowering.blocks[value] for value in program.results])
+        tokens.append([outer.on(device, inner).op("Identity", Ref(inner.pivots[device])) for device in devices])
+        for token, end in zip(tokens[-1], ends, strict=True):
+            token.node.controls.append(end)
+
+    def merged(sides: Sequence[Blocks]) -> Blocks:
+        return [outer.on(device).merge([blocks[device] for blocks in sides], scopes) for device in devices]
+
+    for token in merged(tokens) if node.effect != Effect.NONE else ():
+        lowering.record_effect(node, outer.on(token.device).typed("Identity", token))
+    return [merged(sides) for sides in zip(*results, strict=True)]
+
+
+def _truth(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:
+    if value.dtype == DType.bool and value.shape == ():
+        return ref
+    return Ref(emitter.node("ToBool", [ref], {"T": ref.dtype}, [DType.bool]))
+
+
+def _tests(emitter: Emitter, step: Control, choice: Ref) -> list[Ref]:
+    """For each branch, whether it is taken. An index out of range takes the last."""
+    if step.node.op == "If":
+        tests = [emitter.op("Identity", _truth(emitter, choice, step.inputs[0]))]
+    else:
+        tests = [emitter.op("Equal", choice, index) for index in range(len(step.programs) - 1)]
+    never = emitter.constant(False, DType.bool)
+    earlier = functools.reduce(functools.partial(emitter.op, "LogicalOr"), tests) if tests else never
+    return [*tests, emitter.op("LogicalNot", earlier)]

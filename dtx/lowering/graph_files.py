@@ -1,0 +1,113 @@
+"""The linked SavedModel, and the same nodes as one GraphDef for each device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dtx import protos
+from dtx.ir.dtypes import DType
+from dtx.ir.model import Model
+from dtx.load.model import INIT_SIGNATURE
+from dtx.lowering.linking import Endpoint, Linked
+from dtx.lowering.placement import Placement
+from dtx.lowering.serialize import write_node, write_shape
+from dtx.spmd.device_graph import HOST, DeviceNode, device_prefix
+from dtx.spmd.emitter import Ref
+
+_CHECKPOINT_V2 = 2
+
+
+def _edge(ref: Ref) -> str:
+    return ref.name if ref.slot else ref.node.name
+
+
+def _new_graph(graph: Any, model: Model) -> Any:
+    graph.versions.producer = model.producer
+    for function in model.library:
+        graph.library.function.add().ParseFromString(function)
+    return graph
+
+
+def saved_model(linked: Linked, model: Model, placement: Placement) -> Any:
+    """A MetaGraph with placed variables, a restore op and no variable collections.
+
+    That is the one form for which `tf.saved_model.load` leaves each variable on its device.
+    """
+    saved = protos.SavedModel(saved_model_schema_version=1)
+    meta_graph = saved.meta_graphs.add()
+    meta_graph.meta_info_def.tags.append("serve")
+    meta_graph.meta_info_def.stripped_default_attrs = True
+    graph = _new_graph(meta_graph.graph_def, model)
+    for node in linked.nodes:
+        edges = [*map(_edge, node.inputs), *(f"^{control.name}" for control in dict.fromkeys(node.controls))]
+        write_node(graph.node.add(), node.name, node.op, edges, placement.of(node), node.attrs)
+    for name, signature in linked.signatures.items():
+        definition = meta_graph.signature_def[name]
+        definition.method_name = signature.method
+        for infos, endpoints in ((definition.inputs, signature.inputs), (definition.outputs, signature.outputs)):
+            for key, endpoint in endpoints.items():
+                _write_tensor_info(infos[key], endpoint)
+    saver = meta_graph.saver_def
+    saver.filename_tensor_name, saver.save_tensor_name = linked.saver.filename.name, linked.saver.save.name
+    saver.restore_op_name, saver.version = linked.saver.restore.name, _CHECKPOINT_V2
+    if linked.initializer:
+        meta_graph.signature_def[INIT_SIGNATURE].outputs[INIT_SIGNATURE].name = linked.initializer.name
+    for filename, ref in linked.assets:
+        meta_graph.asset_file_def.add(filename=filename).tensor_info.name = ref.name
+    return saved
+
+
+def _write_tensor_info(info: Any, endpoint: Endpoint) -> None:
+    ref, shape = endpoint
+    info.name, info.dtype = ref.name, ref.dtype.value
+    write_shape(info.tensor_shape, shape)
+
+
+class DeviceFiles:
+    """Splits the linked graph, putting a Send and a Recv in the place of each edge that crosses."""
+
+    def __init__(self, linked: Linked, graph: Any, model: Model, placement: Placement, devices: int) -> None:
+        self.graphs = {device: _new_graph(protos.GraphDef(), model) for device in (HOST, *range(devices))}
+        self._placement = placement
+        self._received: dict[tuple[str, int], str] = {}
+        for node, proto in zip(linked.nodes, graph.node, strict=True):
+            copy = self.graphs[node.device].node.add()
+            copy.CopyFrom(proto)
+            if any(other.device != node.device for other in (*node.inputs, *node.controls)):
+                controls = [f"^{self._signal(control, node.device)}" for control in dict.fromkeys(node.controls)]
+                copy.input[:] = [*(self._tensor(ref, node.device) for ref in node.inputs), *controls]
+
+    def _tensor(self, ref: Ref, device: int) -> str:
+        return _edge(ref) if ref.device == device else self._cross(ref.node, _edge(ref), ref.dtype, device)
+
+    def _signal(self, node: DeviceNode, device: int) -> str:
+        """A control edge crosses as an empty tensor."""
+        if node.device == device:
+            return node.name
+        name = f"{node.name}/signal_to_{device_prefix(device)}"
+        if (name, device) not in self._received:
+            proto = self.graphs[node.device].node.add()
+            write_node(proto, name, "Const", [f"^{node.name}"], self._placement.of(node), {"dtype": DType.float32})
+            proto.attr["value"].tensor.dtype = DType.float32.value
+            write_shape(proto.attr["value"].tensor.tensor_shape, (0,))
+        return self._cross(node, name, DType.float32, device)
+
+    def _cross(self, node: DeviceNode, edge: str, dtype: DType, device: int) -> str:
+        if (edge, device) not in self._received:
+            key = f"transfer_{len(self._received)}"
+            sender, receiver = self._placement.of(node), self._placement.of_device(device)
+            ends = {"send_device": f"/job:localhost/replica:0/task:0{sender}", "send_device_incarnation": 1}
+            ends |= {"recv_device": f"/job:localhost/replica:0/task:0{receiver}", "tensor_name": key}
+            write_node(
+                self.graphs[node.device].node.add(),
+                f"{device_prefix(node.device)}/send/{key}",
+                "Send",
+                [edge],
+                sender,
+                ends | {"T": dtype},
+            )
+            pivot = node.scope.pivots.get(device)  # In a loop or a branch, wait only when it runs.
+            name = self._received[edge, device] = f"{device_prefix(device)}/receive/{key}"
+            controls = [f"^{pivot.name}"] if pivot else []
+            write_node(self.graphs[device].node.add(), name, "Recv", controls, receiver, ends | {"tensor_type": dtype})
+        return self._received[edge, device]

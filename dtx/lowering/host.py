@@ -1,0 +1,73 @@
+"""The host's part of a signature: checking the inputs, cutting them into blocks, and joining the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from dtx.ir import dims
+from dtx.ir.attrs import ShapeAttr
+from dtx.ir.dims import Symbol
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Value
+from dtx.ir.model import Function
+from dtx.lowering.devices import node_name
+from dtx.lowering.transport import Blocks, Fetcher, received
+from dtx.sharding.ranges import need_of
+from dtx.sharding.tiling import Tiling
+from dtx.spmd.device_graph import HOST, DeviceNode
+from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.program import Sharded, held_as
+
+
+def placeholder(host: Emitter, value: Value) -> Ref:
+    attrs = {"dtype": value.dtype, "shape": ShapeAttr(value.declared)}
+    return Ref(host.node("Placeholder", [], attrs, [value.dtype], node_name(f"{host.name}/{value.name}")))
+
+
+def read_sizes(host: Emitter, fed: Mapping[Value, Ref]) -> dict[Symbol, Ref]:
+    """The dynamic sizes, each read from the input that it is named after."""
+    symbols = dict.fromkeys(symbol for value in fed for symbol in dims.symbols(value.dims))
+    shapes = {value: _ranked_shape(host, value, fed[value]) for value in dict.fromkeys(s.anchor for s in symbols)}
+    return {symbol: host.op("GatherV2", shapes[symbol.anchor], symbol.index, 0) for symbol in symbols}
+
+
+def _ranked_shape(host: Emitter, value: Value, ref: Ref) -> Ref:
+    ranked = host.op("EnsureShape", ref, shape=ShapeAttr((None,) * value.rank))
+    return host.op("Shape", ranked, out_type=DType.int32)
+
+
+def check_inputs(host: Emitter, function: Function, fed: Mapping[Value, Ref]) -> list[DeviceNode]:
+    """Fail the call unless the inputs have the sizes that the plan relies on."""
+    checks = []
+    for value, ref in fed.items():
+        if value.shape is not None:
+            actual, expected = host.op("Shape", ref, out_type=DType.int32), host.ints(value.shape, DType.int32)
+            same = host.op("Equal", actual, expected, incompatible_shape_error=False)
+            ranks = host.op("Equal", host.op("Size", actual, out_type=DType.int32), value.rank)
+            holds = host.op("LogicalAnd", host.op("All", host.op("Reshape", same, [-1]), 0), ranks)
+            message = (
+                f"input {value.name} must have the shape {list(value.shape)} that this model was expanded for; it has"
+            )
+            checks.append(host.assertion(holds, message, [actual]))
+    for first, second, op in function.equalities:
+        sizes = [host.ints(first, DType.int32), host.ints(second, DType.int32)]
+        message = (
+            f"{op} needs the sizes {first} and {second} to be equal. To broadcast one, expand with --shape. They are"
+        )
+        checks.append(host.assertion(host.op("Equal", *sizes), message, sizes))
+    return checks
+
+
+def cut(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[DeviceNode]) -> Blocks:
+    """Give each device its own block of an input, once the checks have passed."""
+    mesh = host.mesh
+    checked = host.op("Identity", ref)
+    checked.node.controls += checks
+    needs = {dim: need_of(cuts, value.dims[dim], mesh) for dim, cuts in enumerate(value.tiling.dims) if cuts}
+    fetcher = Fetcher(host, held_as(value, Tiling.whole(value.rank)), [checked] * mesh.devices, needs, ())
+    return [received(host.on(device), fetcher.fetch(HOST, device, device)) for device in range(mesh.devices)]
+
+
+def join(host: Emitter, value: Sharded, blocks: Blocks) -> Ref:
+    needs = {dim: need_of((), value.dims[dim], host.mesh) for dim, cuts in enumerate(value.tiling.dims) if cuts}
+    return Fetcher(host, value, blocks, needs, value.tiling.axes).fetch(HOST, 0, 0)

@@ -1,0 +1,123 @@
+"""All signatures on all devices, linked into one graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dtx.ir import dims
+from dtx.ir.graph import Node, PartialShape, Value
+from dtx.lowering import host as hosting
+from dtx.lowering.devices import ProgramLowering, node_name
+from dtx.lowering.transport import Blocks, EdgeTransport
+from dtx.lowering.variables import Saver, add_saver, declare_resources
+from dtx.planning.plan import FunctionPlan, Plan
+from dtx.spmd.device_graph import HOST, DeviceGraph, DeviceNode
+from dtx.spmd.emitter import Emitter, Ref
+
+Endpoint = tuple[Ref, PartialShape]
+
+
+@dataclass
+class Signature:
+    method: str
+    inputs: dict[str, Endpoint]
+    outputs: dict[str, Endpoint] = field(default_factory=dict)
+
+
+@dataclass
+class Linked:
+    nodes: list[DeviceNode]
+    signatures: dict[str, Signature]
+    saver: Saver
+    initializer: DeviceNode | None
+    assets: list[tuple[str, Ref]]
+
+
+def scopes(plan: Plan) -> dict[str, str]:
+    """The part of node names that tells the signatures apart."""
+    names = DeviceGraph(plan.mesh)
+    for taken in ("weights", "resources", "saver", "init"):
+        names.unique(taken)
+    return {each.function.name: names.unique(node_name(each.function.name)) for each in plan.signatures}
+
+
+def link(plan: Plan, token: str) -> Linked:
+    graph = DeviceGraph(plan.mesh)
+    handles = declare_resources(graph, plan, token)
+    saver = add_saver(graph, plan, handles)
+    signatures: dict[str, Signature] = {}
+    unfinished = []
+    for each, scope in zip(plan.signatures, scopes(plan).values(), strict=True):
+        call = _Call(graph, each, handles, scope)
+        signatures[each.function.name], signatures[f"{each.function.name}_shards"] = call.signatures()
+        unfinished += call.lowering.unfinished
+    roots = [saver.restore, saver.save.node]
+    roots += [ref.node for each in signatures.values() for ref, _ in (*each.inputs.values(), *each.outputs.values())]
+    initializer, assets = None, []
+    if plan.initializer:
+        call = _Call(graph, plan.initializer, handles, "init")
+        initializer = call.host.typed("NoOp")
+        initializer.controls += call.ends
+        assets = list(zip(plan.initializer.function.input_keys, call.fed.values(), strict=True))
+        roots += [initializer, *(ref.node for _, ref in assets)]
+
+    # A device may not use all that a collective brings it. It still receives it, so that the plan's
+    # traffic is the traffic of the run.
+    live = _reachable(roots, set())
+    unused = [(node, end) for node, end in unfinished if node not in live and end in live]
+    for node, end in unused:
+        end.controls.append(node)
+    _reachable((node for node, _ in unused), live)
+    return Linked([node for node in graph.nodes if node in live], signatures, saver, initializer, assets)
+
+
+def _reachable(roots: Iterable[DeviceNode], live: set[DeviceNode]) -> set[DeviceNode]:
+    pending = list(roots)
+    while pending:
+        if (node := pending.pop()) not in live:
+            live.add(node)
+            pending += [*(ref.node for ref in node.inputs), *node.controls]
+    return live
+
+
+class _Call:
+    """One signature, from its placeholders to each device's results."""
+
+    def __init__(self, graph: DeviceGraph, plan: FunctionPlan, handles: dict[Value, Blocks], scope: str) -> None:
+        function, program = plan.function, plan.partitioned.program
+        graph.top.shared.clear()  # Symbols mean something else in each signature.
+        self.plan, self.host = plan, Emitter(graph, HOST, graph.top, scope)
+        self.lowering = lowering = ProgramLowering(graph, plan.partitioned, scope, EdgeTransport())
+        self.fed = {value: hosting.placeholder(self.host, value) for value in function.graph.args}
+        lowering.input_sizes = hosting.read_sizes(self.host, self.fed)
+        self.checks = hosting.check_inputs(self.host, function, self.fed)
+        for value, blocks in handles.items():
+            lowering.blocks[plan.partitioned.held[value]] = blocks
+            lowering.annotate(plan.partitioned.held[value], blocks)
+        for held, ref in zip(program.args, self.fed.values(), strict=True):
+            lowering.blocks[held] = hosting.cut(self.host, held, ref, self.checks)
+            lowering.annotate(held, lowering.blocks[held])
+        self.ends = lowering.run(program, graph.top, Node("done", "NoOp", []))
+
+    def signatures(self) -> tuple[Signature, Signature]:
+        """The signature as the model had it, and the one that returns each device's blocks."""
+        function, host = self.plan.function, self.host
+        inputs = {key: (self.fed[value], value.declared) for key, value in function.inputs.items()}
+        whole, shards = Signature(function.method, inputs), Signature(function.method, inputs)
+        done = host.typed("NoOp")
+        done.controls += [*self.ends, *self.checks]
+
+        def endpoint(key: str, ref: Ref) -> Ref:
+            node = host.node("Identity", [ref], {"T": ref.dtype}, [ref.dtype], node_name(f"{host.name}/outputs/{key}"))
+            node.controls.append(done)
+            return Ref(node)
+
+        results = zip(function.output_keys, self.plan.partitioned.program.results, function.output_shapes, strict=True)
+        for key, value, declared in results:
+            blocks = self.lowering.blocks[value]
+            whole.outputs[key] = (endpoint(key, hosting.join(host, value, blocks)), declared)
+            for device, ref in enumerate(blocks):
+                shape = None if value.shape is None else tuple(dims.static(value.local_shape(host.mesh, device)))
+                shards.outputs[f"{key}_{device}"] = (endpoint(f"{key}_{device}", ref), shape)
+        return whole, shards

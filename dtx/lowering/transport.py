@@ -1,0 +1,169 @@
+"""Collectives as ordinary edges between placed nodes. TensorFlow's runtime moves the data.
+
+Its own collective ops do not serve on CPU: they crash on empty blocks, take no uneven ones, lack
+several types, and break on a new batch size or on concurrent calls.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from dtx.ir.dtypes import FLOATS, INTEGERS, DType
+from dtx.sharding.mesh import Axes
+from dtx.sharding.ranges import Need, Run, stretches
+from dtx.sharding.tiling import Reducer, axes_of
+from dtx.spmd.collectives import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, Merge, Relayout
+from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.program import Sharded
+
+Blocks = list[Ref]  # one for each device
+_PAIRWISE = {
+    Reducer.ADD: "AddV2",
+    Reducer.MEAN: "AddV2",
+    Reducer.MUL: "Mul",
+    Reducer.MIN: "Minimum",
+    Reducer.MAX: "Maximum",
+    Reducer.ANY: "LogicalOr",
+    Reducer.ALL: "LogicalAnd",
+}
+
+
+class Transport(Protocol):
+    """How collectives become nodes. One for NCCL would implement this."""
+
+    def lower(self, step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]: ...
+
+
+class EdgeTransport:
+    def lower(self, step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
+        if isinstance(step, (Relayout, Exchange)):
+            return [self._fetch(step, inputs[0], emitter)]
+        if isinstance(step, AllReduce):
+            reducer = step.inputs[0].tiling.reducer
+            return self._through_leader(step.axes, inputs, lambda e, parts: [reduce(e, reducer, parts[0])], emitter)
+        if isinstance(step, Combine):
+            return self._through_leader(step.axes, inputs, step.merge, emitter)
+        if isinstance(step, Carry):
+            return [self._carry(step, inputs[0], emitter)]
+        assert isinstance(step, Broadcast)
+        return [[received(emitter.on(device), inputs[0][0]) for device in range(emitter.mesh.devices)]]
+
+    def _fetch(self, step: Relayout | Exchange, blocks: Blocks, emitter: Emitter) -> Blocks:
+        mesh, source = emitter.mesh, step.inputs[0]
+        summed = step.summed if isinstance(step, Relayout) else ()
+        fetcher = Fetcher(emitter, source, blocks, step.needs(mesh), step.axes)
+        results = []
+        for device in range(mesh.devices):
+            partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
+            parts = [fetcher.fetch(device, device, partner) for partner in partners]
+            receiver = emitter.on(device)
+            results.append(received(receiver, reduce(receiver, source.tiling.reducer, parts)))
+        return results
+
+    def _through_leader(self, axes: Axes, inputs: Sequence[Blocks], merge: Merge, emitter: Emitter) -> list[Blocks]:
+        results: dict[int, list[Ref]] = {}
+        for group in emitter.mesh.groups(axes):
+            merged = merge(emitter.on(group[0]), [[blocks[device] for device in group] for blocks in inputs])
+            results |= {device: [received(emitter.on(device), ref) for ref in merged] for device in group}
+        return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
+
+    def _carry(self, step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:
+        results = list(totals)
+        for group in emitter.mesh.groups(step.axes):
+            order = group[::-1] if step.reverse else group
+            running = totals[order[0]]
+            for device in order[1:]:
+                results[device] = received(emitter.on(device), running)
+                running = step.merge(emitter.on(device), [[results[device], totals[device]]])[0]
+        return results
+
+
+def received(emitter: Emitter, ref: Ref) -> Ref:
+    """The tensor on the emitter's device."""
+    return ref if ref.device == emitter.device else emitter.op("Identity", ref)
+
+
+def reduce(emitter: Emitter, reducer: Reducer | None, parts: Sequence[Ref]) -> Ref:
+    if len(parts) == 1 or reducer is None:
+        return parts[0]
+    dtype = parts[0].dtype
+    if reducer in (Reducer.ADD, Reducer.MEAN) and dtype in (DType.float16, DType.bfloat16) and len(parts) > 2:
+        return emitter.cast(reduce(emitter, reducer, [emitter.cast(part, DType.float32) for part in parts]), dtype)
+    if reducer in (Reducer.ADD, Reducer.MEAN) and dtype in FLOATS:
+        result = emitter.op("AddN", *parts)
+    else:
+        result = functools.reduce(functools.partial(emitter.op, _PAIRWISE[reducer]), parts)
+    if reducer == Reducer.MEAN:
+        return emitter.op("Div" if dtype in INTEGERS else "RealDiv", result, emitter.constant(len(parts), dtype))
+    return result
+
+
+class _Piece(NamedTuple):
+    block: int | None  # along the axes that split this dimension; None is the receiver's own
+    run: Run | None  # in that block's own indices; None is all of it
+
+
+class Fetcher:
+    """The one primitive behind relayouts, halos and slices: bring a device a range of global indices."""
+
+    def __init__(
+        self, emitter: Emitter, source: Sharded, blocks: Blocks, needs: Mapping[int, Need], crossing: Axes
+    ) -> None:
+        self._emitter, self._mesh = emitter, emitter.mesh
+        self._source, self._blocks, self._needs, self._crossing = source, blocks, needs, crossing
+        self._cut: dict[tuple[int, tuple[Run | None, ...]], Ref] = {}
+        self._pieces = functools.cache(self._find_pieces)
+
+    def fetch(self, receiver: int, device: int, partner: int) -> Ref:
+        """Put together, on `receiver`, the block that `device` needs, from the devices around `partner`."""
+        mesh, dims = self._mesh, list(self._needs)
+        places = [
+            (dim, mesh.index(device, self._needs[dim].axes), mesh.index(partner, self._staying(dim))) for dim in dims
+        ]
+        pieces = list(itertools.starmap(self._pieces, places))
+
+        def assemble(chosen: tuple[_Piece, ...]) -> Ref:
+            if len(chosen) < len(dims):
+                parts = [assemble((*chosen, piece)) for piece in pieces[len(chosen)]]
+                return self._emitter.on(receiver).concat(parts, dims[len(chosen)])
+            sender = partner
+            for dim, piece in zip(dims, chosen, strict=True):
+                if piece.block is not None:
+                    sender = mesh.moved(sender, axes_of(self._source.tiling.dims[dim]), piece.block)
+            return self._select(sender, tuple(piece.run for piece in chosen), receiver)
+
+        return assemble(())
+
+    def _staying(self, dim: int) -> Axes:
+        return tuple(axis for axis in axes_of(self._source.tiling.dims[dim]) if axis not in self._crossing)
+
+    def _find_pieces(self, dim: int, needer: int, staying: int) -> list[_Piece]:
+        mesh, cuts, size = self._mesh, self._source.tiling.dims[dim], self._source.dims[dim]
+        held = stretches(cuts, size, mesh) or ()
+        once = len(held) == mesh.ways(axes_of(cuts))
+        held = tuple(
+            s for s in held if mesh.index(mesh.moved(0, axes_of(cuts), s.block), self._staying(dim)) == staying
+        )
+        pieces = []
+        for run in self._needs[dim].runs[needer]:
+            for stretch in held if run.step > 0 else reversed(held):
+                common = run if not cuts else stretch.run if run == Run(0, size) else run.within(stretch.run)
+                if common.count != 0:
+                    local = Run(common.start - stretch.run.start + stretch.offset, common.count, common.step)
+                    pieces.append(_Piece(stretch.block, None if once and common == stretch.run else local))
+        return pieces or [_Piece(None, Run(0, 0))]
+
+    def _select(self, sender: int, runs: tuple[Run | None, ...], receiver: int) -> Ref:
+        block = self._blocks[sender]
+        if not any(runs) and block.device == receiver:
+            return block
+        if (sender, runs) not in self._cut:
+            # Each step sends nodes of its own, so that what TensorFlow moves is what the plan counts.
+            emitter = self._emitter.on(block.device)
+            wanted = {dim: run for dim, run in zip(self._needs, runs, strict=True) if run is not None}
+            piece = emitter.select(block, self._source.rank, wanted) if wanted else emitter.op("Identity", block)
+            self._cut[sender, runs] = piece
+        return self._cut[sender, runs]

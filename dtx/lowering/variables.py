@@ -1,0 +1,98 @@
+"""Each device's weights and tables, and the ops that restore and save them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dtx.ir import dims
+from dtx.ir.attrs import ShapeAttr
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Value
+from dtx.ir.model import Weight
+from dtx.lowering.devices import node_name
+from dtx.lowering.transport import Blocks, received
+from dtx.planning.fallback import is_replicated_resource
+from dtx.planning.plan import Plan
+from dtx.spmd.device_graph import HOST, DeviceGraph, DeviceNode
+from dtx.spmd.emitter import Emitter, Ref
+
+
+@dataclass(frozen=True)
+class Saver:
+    filename: Ref
+    restore: DeviceNode
+    save: Ref
+
+
+def handle_names(plan: Plan) -> dict[Weight, str]:
+    """The name of each weight's VarHandleOp, below the device's own prefix."""
+    graph = DeviceGraph(plan.mesh)
+    return {weight: graph.unique(node_name(f"weights/{weight.name}")) for weight in plan.model.weights}
+
+
+def block_key(plan: Plan, weight: Weight, device: int) -> str:
+    return f"{weight.name}/block_{plan.mesh.index(device, plan.layout(weight.handle).axes)}"
+
+
+def first_holders(plan: Plan, weight: Weight) -> list[int]:
+    """For each block of a weight, the first device that holds it."""
+    return plan.mesh.groups(plan.layout(weight.handle).axes)[0]
+
+
+def stored_weights(plan: Plan) -> Iterator[Weight]:
+    return (weight for weight in plan.model.weights if weight.array is not None or weight.checkpoint_key is not None)
+
+
+def declare_resources(graph: DeviceGraph, plan: Plan, token: str) -> dict[Value, Blocks]:
+    """`token` keeps the state of two expanded models apart when one process loads both."""
+    emitters = [Emitter(graph, device, graph.top, "") for device in range(plan.mesh.devices)]
+    handles: dict[Value, Blocks] = {}
+    for weight, name in handle_names(plan).items():
+        value, handles[weight.handle] = weight.handle, []
+        for emitter in emitters:
+            local = plan.layouts.of(value).local_shape(value.dims, plan.mesh, emitter.device)
+            shape = ShapeAttr(value.declared if value.shape is None else tuple(dims.static(local)))
+            node = emitter.node("VarHandleOp", [], {"dtype": weight.dtype, "shape": shape}, [DType.resource], name)
+            handles[value].append(Ref(node))
+    for resource in plan.model.resources:
+        holders = emitters if is_replicated_resource(resource) else emitters[:1]
+        name = node_name(f"resources/{resource.name}")
+        refs = [Ref(each.node(resource.op, [], resource.attrs, [DType.resource], name)) for each in holders]
+        handles[resource.outputs[0]] = refs * (len(emitters) // len(holders))
+    for node, _ in (ref for refs in handles.values() for ref in refs):
+        if node.op == "VarHandleOp" or "shared_name" in node.attrs:
+            node.attrs["shared_name"] = f"dtx_{token}/{node.name}"
+    return handles
+
+
+def add_saver(graph: DeviceGraph, plan: Plan, handles: dict[Value, Blocks]) -> Saver:
+    """Each device reads its own blocks from the checkpoint, and no others."""
+    host = Emitter(graph, HOST, graph.top, "saver")
+    filename = host.op("Placeholder", dtype=DType.string, shape=ShapeAttr(()))
+    restore, weights = host.typed("NoOp"), list(stored_weights(plan))
+    dtypes = [weight.dtype for weight in weights]
+    for device in range(plan.mesh.devices if weights else 0):
+        emitter = host.on(device)
+        keys = _key_operands(emitter, [block_key(plan, weight, device) for weight in weights])
+        restored = emitter.node("RestoreV2", [received(emitter, filename), *keys], {"dtypes": dtypes}, dtypes)
+        done = emitter.typed("NoOp")
+        for slot, weight in enumerate(weights):
+            done.controls.append(emitter.typed("AssignVariableOp", handles[weight.handle][device], Ref(restored, slot)))
+        restore.controls.append(done)
+
+    blocks = [(weight, device) for weight in weights for device in first_holders(plan, weight)]
+    values = [host.on(d).op("ReadVariableOp", handles[w.handle][d], dtype=w.dtype) for w, d in blocks]
+    save = host.op("Identity", filename)
+    if blocks:
+        keys = _key_operands(host, [block_key(plan, *block) for block in blocks])
+        attrs = {"dtypes": [ref.dtype for ref in values]}
+        save.node.controls.append(host.node("SaveV2", [filename, *keys, *values], attrs, []))
+    return Saver(filename, restore, save)
+
+
+def _key_operands(emitter: Emitter, keys: list[str]) -> list[Ref]:
+    names = np.array([key.encode() for key in keys], object)
+    return [emitter.constant(names, DType.string), emitter.constant([b""] * len(keys), DType.string)]

@@ -1,0 +1,127 @@
+"""What a program costs each device in one call: bytes sent, arithmetic and memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Node
+from dtx.sharding.traffic import Meter, PerDevice
+from dtx.spmd.collectives import Collective
+from dtx.spmd.program import Compute, Control, Program, Sharded, Step
+
+
+@dataclass(frozen=True)
+class Transfer:
+    step: Collective
+    sent: PerDevice  # bytes, over all repeats
+    repeats: int  # turns of the loops around it
+
+    @property
+    def bytes(self) -> int:
+        return int(self.sent.sum())
+
+
+@dataclass(frozen=True)
+class Costs:
+    transfers: list[Transfer]
+    sent: PerDevice
+    flops: PerDevice
+    peak: PerDevice  # of live activations, without weights
+    largest_at_peak: list[tuple[Sharded, int]]  # on the fullest device
+    unknown_loops: list[Node]  # counted as one turn
+
+    @property
+    def communication(self) -> int:
+        return int(self.sent.sum())
+
+
+def measure(program: Program, meter: Meter) -> Costs:
+    steps = list(executed(program, meter))
+    flops = sum((_flops(step, meter) * repeats for step, repeats in steps if isinstance(step, Compute)), meter.zeros())
+    transfers = _transfers(program, meter)
+    loops = [step for step, _ in steps if isinstance(step, Control) and step.node.op == "While"]
+    peak, largest = _peak(program, meter)
+    sent = sum((transfer.sent for transfer in transfers), meter.zeros())
+    return Costs(transfers, sent, flops, peak, largest, [step.node for step in loops if step.trips is None])
+
+
+def traffic(program: Program, meter: Meter) -> int:
+    return sum(transfer.bytes for transfer in _transfers(program, meter))
+
+
+def executed(program: Program, meter: Meter, repeats: int = 1) -> Iterator[tuple[Step, int]]:
+    """Each step, and how often it runs. Of several branches, the one that moves the most counts."""
+    for step in program.steps:
+        yield step, repeats
+        if isinstance(step, Control) and step.node.op == "While":
+            turns = 1 if step.trips is None else meter.size(step.trips)
+            yield from executed(step.programs[0], meter, repeats * (turns + 1))
+            yield from executed(step.programs[1], meter, repeats * turns)
+        elif step.regions:
+            yield from executed(
+                max(step.regions, key=lambda each: (traffic(each, meter), len(each.steps))), meter, repeats
+            )
+
+
+def _transfers(program: Program, meter: Meter) -> list[Transfer]:
+    steps = ((step, repeats) for step, repeats in executed(program, meter) if isinstance(step, Collective))
+    transfers = (Transfer(step, step.sent(meter) * repeats, repeats) for step, repeats in steps)
+    return [transfer for transfer in transfers if transfer.sent.any()]
+
+
+def _flops(step: Compute, meter: Meter) -> PerDevice:
+    if step.flops is not None:
+        return step.flops(meter)
+    tensors = [value for value in (*step.inputs, *step.outputs) if value.dtype not in (DType.resource, DType.variant)]
+    if step.view or not step.inputs or not tensors or step.node.op == "ReadVariableOp":
+        return meter.zeros()
+    return np.max([meter.elements(value.dims, value.tiling, value.ragged) for value in tensors], 0)  # type: ignore[no-any-return]
+
+
+def _peak(program: Program, meter: Meter) -> tuple[PerDevice, list[tuple[Sharded, int]]]:
+    """Run the steps in order, and free each tensor after its last use. Views and weights take no new memory."""
+    owner: dict[Sharded, Sharded | None] = {value: value for value in program.args}
+    last_use: dict[Sharded | None, int] = {}
+    for at, step in enumerate(program.steps):
+        inner = [value for region in step.regions for each in region.walk() for value in each.inputs]
+        last_use |= {owner.get(value): at for value in (*step.inputs, *inner)}
+        for value in step.outputs:
+            is_view = isinstance(step, Compute) and step.view
+            owner[value] = owner.get(step.inputs[0]) if is_view else value
+            last_use[owner[value]] = at
+    last_use |= {owner.get(value): len(program.steps) for value in (*program.results, *program.args)}
+    freed = defaultdict(list)
+    for value, at in last_use.items():
+        freed[at].append(value)
+
+    sizes = {value: value.local_bytes(meter) for value in program.args}
+    live = sum(sizes.values(), meter.zeros())
+    peak, highest, at_peak = live, int(live.max()), dict(sizes)
+    for at, step in enumerate(program.steps):
+        for value in step.outputs:
+            if owner[value] is value and value.dtype != DType.resource:
+                sizes[value] = value.local_bytes(meter)
+                live = live + sizes[value]
+        during = live + _scratch(step, meter)
+        peak = np.maximum(peak, during)
+        if during.max() > highest:
+            highest, at_peak = int(during.max()), dict(sizes)
+        for value in freed[at]:
+            live = live - sizes.pop(value, 0)  # type: ignore[arg-type]
+    fullest = int(peak.argmax())
+    return peak, sorted(((value, int(size[fullest])) for value, size in at_peak.items()), key=lambda pair: -pair[1])[
+        :10
+    ]
+
+
+def _scratch(step: Step, meter: Meter) -> PerDevice | int:
+    """Memory that a step needs only while it runs."""
+    if step.regions:
+        carried = sum(value.local_bytes(meter) for value in step.regions[-1].args)  # Already counted as its results.
+        return np.maximum(np.max([_peak(region, meter)[0] for region in step.regions], 0) - carried, 0)  # type: ignore[no-any-return]
+    return 0

@@ -1,0 +1,170 @@
+"""Expanding one op: choosing how to split its labels, and adding the steps for that choice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Node
+from dtx.planning.reductions import REDUCTIONS, natural_assignment
+from dtx.rules import declare
+from dtx.rules.expansion import Expansion
+from dtx.rules.factors import Assignment, Factors, bind
+from dtx.sharding.tiling import Tiling, axes_of
+from dtx.spmd.builder import Builder, narrowed
+from dtx.spmd.program import Sharded
+
+
+@dataclass
+class Site:
+    """An op with its operands as they are held, and the layouts asked of its results."""
+
+    node: Node
+    factors: Factors
+    operands: dict[int, Sharded]
+    asked: Sequence[Tiling] = ()
+    views: dict[int, Tiling] = field(default_factory=dict)  # a pending operand counts as what it will become
+    open_results: bool = False  # the results may yet gain cuts
+
+    def __post_init__(self) -> None:
+        self.views = {at: value.tiling.settled for at, value in self.operands.items()} | self.views
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to run an op whose tensors disagree."""
+
+    operands: tuple[Tiling | None, ...]
+    bytes: int
+    chosen: bool
+
+
+class Expander:
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self.mesh = builder, builder.mesh
+        self.options: dict[Node, list[Option]] = {}
+
+    def expand(self, site: Site) -> Sequence[Sharded]:
+        passing = self._passing(site)
+        return passing.default() if passing else self.run(site, self.choose(site))
+
+    def choose(self, site: Site) -> Assignment:
+        """The split of the labels that moves the fewest bytes. Among equals, the one that divides the work most."""
+        if site.node.op in REDUCTIONS:
+            return natural_assignment(site.factors, site.operands, site.views, site.asked, self.builder.meter)
+        candidates = list({tuple(sorted(each.items(), key=str)): each for each in self._candidates(site)}.values())
+        if len(candidates) == 1:
+            return candidates[0]
+        prices = [self.price(site, candidate) for candidate in candidates]
+        shares = [self.mesh.ways(a for cuts in candidate.values() for a in axes_of(cuts)) for candidate in candidates]
+        best = min(range(len(candidates)), key=lambda at: (prices[at], -shares[at]))
+        self.options[site.node] = [
+            Option(tuple(self._operand_tilings(site, candidate)), price, at == best)
+            for at, (candidate, price) in enumerate(zip(candidates, prices, strict=True))
+        ]
+        return candidates[best]
+
+    def price(self, site: Site, assignment: Assignment) -> int:
+        """Bytes moved to run the op so, and to deliver its results."""
+        with self.builder.region() as trial:
+            for at, result in enumerate(self.run(site, assignment)):
+                asked = site.asked[at] if site.asked else result.tiling.settled
+                asked = narrowed(asked, result.tiling, result.dims) if site.open_results else asked
+                trial.results.append(self.builder.relayout(result, asked))
+        trial.remove_dead_steps(set())
+        return self.builder.traffic(trial)
+
+    def run(self, site: Site, assignment: Assignment) -> Sequence[Sharded]:
+        """Relayout the operands as the assignment asks, and run the op. The results keep their natural layouts."""
+        tilings = self._operand_tilings(site, assignment)
+        given = {at: self.builder.relayout(site.operands[at], t) for at, t in enumerate(tilings) if t is not None}
+        signature = site.factors.signature
+        if signature.copies:
+            return [given[0]]
+        expansion = Expansion(self.builder, site.node, site.factors, assignment, given, self._expand_part)
+        if signature.expand is None or (signature.special and assignment.keys().isdisjoint(signature.special)):
+            return expansion.default()
+        results = signature.expand(expansion)
+        return [results] if isinstance(results, Sharded) else results
+
+    def fits_variables(self, site: Site) -> bool:
+        """Whether the op can work on its variables as they are split."""
+        tilings = self._operand_tilings(site, self._locked(site)[0])
+        return all(tilings[at] == value.tiling for at, value in site.operands.items() if value.dtype == DType.resource)
+
+    def _operand_tilings(self, site: Site, assignment: Assignment) -> list[Tiling | None]:
+        return [
+            None if uses is None else site.factors.write(uses, value.rank, assignment, self.mesh)
+            for uses, value in zip(site.factors.operands, site.node.inputs, strict=True)
+        ]
+
+    def _locked(self, site: Site) -> tuple[Assignment, set[object]]:
+        """A variable cannot be relaid, so its splits are given, and so is that its other labels stay whole."""
+        factors = site.factors
+        held = [(factors.operands[at] or [], v) for at, v in site.operands.items() if v.dtype == DType.resource]
+        given = factors.merge((factors.read(uses, value.tiling, self.mesh) for uses, value in held), self.mesh)[0]
+        return given, {label for uses, _ in held for use in uses for label in use.labels}
+
+    def _candidates(self, site: Site) -> Iterator[Assignment]:
+        factors, mesh = site.factors, self.mesh
+        given, locked = self._locked(site)
+        tensors = [(uses, site.views[at]) for at, uses in enumerate(factors.operands) if uses]
+        tensors += zip(factors.results, site.asked, strict=False)
+        wishes = [factors.read(uses, tiling, mesh) for uses, tiling in tensors]
+        wishes = [{label: cuts for label, cuts in wish.items() if label not in locked} for wish in wishes]
+        merged, conflict = factors.merge([given, *wishes], mesh)
+        yield merged
+        costly = {*factors.signature.reduce, *factors.signature.special} - locked
+        unshared = any(
+            label in costly and wish.get(label, ()) != merged.get(label, ())
+            for (uses, _), wish in zip(tensors, wishes, strict=True)
+            for use in uses
+            for label in use.labels
+        )
+        if site.open_results and not conflict:
+            return
+        if conflict:
+            for lead in filter(None, wishes):
+                yield factors.merge([given, lead, *wishes], mesh)[0]
+                yield factors.merge([given, lead, *reversed(wishes)], mesh)[0]
+        if unshared:
+            free = [{label: cuts for label, cuts in wish.items() if label not in costly} for wish in wishes]
+            yield factors.merge([given, *free], mesh)[0]
+
+    def _passing(self, site: Site) -> Expansion | None:
+        """If the op is linear in its pending operands and makes nothing larger, the reduction can wait."""
+        factors, meter = site.factors, self.builder.meter
+        linear = [at for at, dims in enumerate(factors.signature.operands) if isinstance(dims, Sequence)]
+        tilings = [site.operands[at].tiling for at in linear]
+        if not site.asked or not tilings or tilings[0].reducer not in factors.signature.linear:
+            return None
+        if len({(tiling.pending, tiling.reducer) for tiling in tilings}) > 1:
+            return None
+        wishes = (factors.read(factors.operands[at] or [], site.operands[at].tiling, self.mesh) for at in linear)
+        assignment = factors.merge(wishes, self.mesh)[0]
+        needed = self._operand_tilings(site, assignment)
+        if any(needed[at] != site.operands[at].tiling.settled for at in linear):
+            return None
+        if not assignment.keys().isdisjoint(factors.signature.special):
+            return None
+        sizes = [meter.elements(v.dims, Tiling.whole(v.rank))[0] for v in (*site.node.outputs, *site.node.inputs)]
+        if sum(sizes[: len(site.asked)]) > sum(sizes[len(site.asked) + at] for at in linear):
+            return None
+        given = {
+            at: site.operands[at] if at in linear else self.builder.relayout(site.operands[at], tiling)
+            for at, tiling in enumerate(needed)
+            if tiling is not None
+        }
+        return Expansion(self.builder, site.node, factors, assignment, given, self._expand_part, tilings[0])
+
+    def _expand_part(self, node: Node) -> Sequence[Sharded]:
+        """Expand one of the ops into which a rule decomposes its own."""
+        factors = bind(declare(node), node, lambda a, b: a)
+        for value, shape in zip(node.outputs, factors.shapes, strict=True):
+            value.shape = tuple(size for size in shape or () if size is not None)
+        operands = {at: value for at, value in enumerate(node.inputs) if isinstance(value, Sharded)}
+        site = Site(node, factors, operands)
+        results = self.run(site, self.choose(site))
+        self.options.pop(node, None)
+        return results

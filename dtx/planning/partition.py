@@ -1,0 +1,144 @@
+"""Turning a graph and its layouts into the program that all devices run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dtx.errors import ModelError
+from dtx.ir import passes
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Graph, Node, Value
+from dtx.ir.model import Function
+from dtx.planning.analysis import Analysis
+from dtx.planning.expander import Expander, Option, Site
+from dtx.planning.fallback import Fallback, WholeRunner
+from dtx.planning.loops import trip_count
+from dtx.planning.pins import Pinned
+from dtx.planning.propagation import Layouts
+from dtx.planning.reductions import REDUCTIONS, produces_directly
+from dtx.sharding.tiling import Tiling
+from dtx.sharding.traffic import Meter
+from dtx.spmd.builder import Builder
+from dtx.spmd.program import Control, Program, Sharded, held_as
+
+
+@dataclass
+class Partitioned:
+    program: Program
+    held: dict[Value, Sharded]  # each tensor of the model, as its op leaves it or as it is pinned
+    anchors: dict[tuple[Value, str], Sharded]  # where the devices read each kind of symbol
+    fallbacks: list[Fallback]
+    options: dict[Node, list[Option]]  # the conflicts, and how each was settled
+
+
+class Partitioner:
+    def __init__(self, analysis: Analysis, layouts: Layouts, pins: Mapping[Value, Pinned], meter: Meter) -> None:
+        self._analysis, self._layouts, self._pins = analysis, layouts, pins
+        self._builder = Builder(meter)
+        self._expander = Expander(self._builder)
+        self._whole = WholeRunner(self._builder)
+        self._held = {value: held_as(value, layouts.of(value)) for value in analysis.model.shared}
+        self._anchors: dict[tuple[Value, str], Sharded] = {}
+        self._reads: dict[Value, Sharded] = {}
+
+    def run(self, function: Function, outputs: Mapping[str, Value]) -> Partitioned:
+        graph, program = function.graph, self._builder.program
+        self._uses, self._written = graph.uses(), passes.written_resources(graph)
+        self._builder.node = Node("inputs", "Input", [])
+        program.args = [held_as(value, self._layouts.of(value)) for value in graph.args]
+        self._graph(graph, program.args)
+        for (key, output), result in zip(outputs.items(), graph.results, strict=True):
+            self._builder.node = result.producer or Node(key, "Output", [])
+            program.results.append(self._builder.relayout(self._held[result], self._layouts.of(output)))
+        program.remove_dead_steps({*self._anchors.values()})
+        return Partitioned(program, self._held, self._anchors, self._whole.fallbacks, self._expander.options)
+
+    def _graph(self, graph: Graph, args: Sequence[Sharded] = ()) -> None:
+        for value, held in zip(graph.args, args, strict=True):
+            self._define(value, held)
+        for node in graph.nodes:
+            self._builder.node = node
+            results = self._control(node) if node.regions else self._op(node)
+            for value, held in zip(node.outputs, results, strict=True):
+                self._define(value, held)
+
+    def _define(self, value: Value, held: Sharded) -> None:
+        builder, asked = self._builder, self._layouts.of(value)
+        if "size" in value.anchored:
+            self._anchors[value, "size"] = held
+        # A pending reduction waits for its only user, which may need less of it, or pass it on.
+        if value in self._pins or (held.tiling.pending and self._uses[value] > 1):
+            is_reduction = value.producer is not None and value.producer.op in REDUCTIONS
+            if is_reduction and not produces_directly(held.tiling, asked):
+                held = builder.relayout(held, held.tiling.settled)
+            held = builder.relayout(held, asked)
+        if "element" in value.anchored:
+            self._anchors[value, "element"] = builder.relayout(held, Tiling.whole(held.rank))
+        self._held[value] = held
+
+    def _op(self, node: Node) -> Sequence[Sharded]:
+        operands = {at: self._held[value] for at, value in enumerate(node.inputs)}
+        factors = self._analysis.factors.get(node)
+        if factors is None or self._whole.is_solitary(operands.values()):
+            return self._whole.run(node, list(operands.values()), self._analysis.fallbacks.get(node, "it runs once"))
+        if factors.signature.copies:
+            return [operands[0]]
+        views = {at: self._layouts.of(node.inputs[at]) for at, held in operands.items() if held.tiling.pending}
+        site = Site(node, factors, operands, [self._layouts.of(value) for value in node.outputs], views)
+        if node.effect and not self._expander.fits_variables(site):
+            return self._whole.run(node, list(operands.values()), "it cannot work on its variables as they are split")
+        if node.op == "ReadVariableOp" and node.inputs[0] not in self._written and node.outputs[0].shape is not None:
+            return [self._read_once(site)]
+        return self._expander.expand(site)
+
+    def _read_once(self, site: Site) -> Sharded:
+        """A variable that the call does not change is read, and gathered if need be, once for all its uses."""
+        handle = site.node.inputs[0]
+        if handle not in self._reads:
+            with self._builder.region() as read:
+                self._reads[handle] = self._expander.expand(site)[0]
+            for step in read.steps:
+                self._builder.add(step, outermost=True)
+        return self._reads[handle]
+
+    def _control(self, node: Node) -> Sequence[Sharded]:
+        builder = self._builder
+        if any(value.dtype == DType.resource for value in node.outputs):
+            raise ModelError(f"{node.name} picks among variables or tables at run time, which dtx cannot follow")
+        for value in passes.used_values(node):
+            if value in self._held and self._held[value].tiling.pending:  # Else it might be reduced in every turn.
+                self._held[value] = builder.relayout(self._held[value], self._layouts.of(value))
+        if node.op != "While":
+            index = self._whole_value(node.inputs[0])
+            tilings = [self._layouts.of(value) for value in node.outputs]
+            programs = [self._region(node, region, (), tilings) for region in node.regions]
+            results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
+            return builder.add(Control(node, [index], results, programs)).outputs
+        condition, body = node.regions
+        tilings = [self._layouts.of(value) for value in body.args]
+        operands = [self._deliver(value, tiling) for value, tiling in zip(node.inputs, tilings, strict=True)]
+        programs = [
+            self._region(node, condition, tilings, [Tiling.whole(condition.results[0].rank)]),
+            self._region(node, body, tilings, tilings),
+        ]
+        results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
+        return builder.add(Control(node, operands, results, programs, trip_count(node))).outputs
+
+    def _region(self, node: Node, region: Graph, given: Sequence[Tiling], asked: Sequence[Tiling]) -> Program:
+        args = [held_as(value, tiling) for value, tiling in zip(region.args, given, strict=True)]
+        with self._builder.region(args, repeats=node.op == "While") as program:
+            self._graph(region, args)
+            self._builder.node = node
+            program.results = [
+                self._deliver(value, tiling) for value, tiling in zip(region.results, asked, strict=True)
+            ]
+        return program
+
+    def _deliver(self, value: Value, tiling: Tiling) -> Sharded:
+        """`tiling` is that of a loop's or a branch's result, whose rank may be unknown."""
+        return self._builder.relayout(self._held[value], tiling) if tiling.axes else self._whole_value(value)
+
+    def _whole_value(self, value: Value) -> Sharded:
+        held = self._held[value]
+        return self._builder.relayout(held, Tiling.whole(held.rank))

@@ -1,0 +1,237 @@
+"""Inferring every tensor's layout from those that are pinned."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dtx.ir import dims, passes
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Node, Value
+from dtx.ir.model import Function
+from dtx.planning.analysis import Analysis
+from dtx.planning.expander import Expander, Site
+from dtx.planning.pins import Pinned
+from dtx.rules.factors import Assignment, Factors, Use, bind
+from dtx.rules.operands import labels
+from dtx.rules.signature import Signature
+from dtx.sharding.mesh import Axes, Mesh
+from dtx.sharding.ranges import MAX_RUNS
+from dtx.sharding.tiling import Cuts, Tiling, axes_of, contiguous, split_of, with_cut
+from dtx.sharding.traffic import Meter
+from dtx.spmd.builder import Builder
+from dtx.spmd.program import held_as
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A tensor is split over `axes` because `source` is, and `node` ties the two."""
+
+    axes: Axes
+    node: Node
+    source: Value
+    forward: bool
+
+
+@dataclass
+class Layouts:
+    tilings: dict[Value, Tiling] = field(default_factory=dict)
+    reasons: dict[Value, list[Reason]] = field(default_factory=dict)
+    had_conflicts: bool = False
+
+    def of(self, value: Value) -> Tiling:
+        return self.tilings.get(value) or Tiling.whole(value.rank)
+
+
+@dataclass(eq=False)
+class Tie:
+    """An op, or a link between a tensor and what it becomes in a loop, a branch or an output."""
+
+    node: Node
+    factors: Factors | None  # None: the op runs whole
+    meter: Meter
+    is_link: bool = False
+
+    def tensors(self) -> list[tuple[Value, list[Use]]]:
+        if self.factors is None:
+            return []
+        uses = (*self.factors.operands, *self.factors.results)
+        return [
+            (value, each) for value, each in zip((*self.node.inputs, *self.node.outputs), uses, strict=True) if each
+        ]
+
+    @property
+    def passes_through(self) -> bool:
+        signature = self.factors.signature if self.factors else None
+        return signature is not None and not signature.reduce and not signature.special and signature.flops is None
+
+
+def ties_of(analysis: Analysis, function: Function, outputs: Mapping[str, Value], meter: Meter) -> Iterator[Tie]:
+    def link(name: str, source: Value, target: Value) -> Tie:
+        node = Node(name, "Identity", [source], outputs=[target])
+        if source.shape is None or target.shape is None:
+            return Tie(node, None, meter, is_link=True)
+        changing = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims, strict=True)) if a != b]
+        signature = Signature([labels(source)], [labels(source)], whole=changing, copies=True)
+        return Tie(node, bind(signature, node, lambda a, b: None), meter, is_link=True)
+
+    def walk(nodes: Sequence[Node]) -> Iterator[Tie]:
+        for node in nodes:
+            if not node.regions:
+                yield Tie(node, analysis.factors.get(node), meter)
+            elif node.op == "While":
+                condition, body = node.regions
+                yield from (link(node.name, *pair) for pair in zip(node.inputs, body.args, strict=True))
+                yield from (link(node.name, *pair) for pair in zip(body.args, condition.args, strict=True))
+                yield from walk([*condition.nodes, *body.nodes])
+                yield from (link(node.name, *pair) for pair in zip(body.results, body.args, strict=True))
+                yield from (link(node.name, *pair) for pair in zip(body.args, node.outputs, strict=True))
+            else:
+                for region in node.regions:
+                    yield from walk(region.nodes)
+                    yield from (link(node.name, *pair) for pair in zip(region.results, node.outputs, strict=True))
+
+    yield from walk(function.graph.nodes)
+    for (key, output), result in zip(outputs.items(), function.graph.results, strict=True):
+        yield link(key, result, output)
+
+
+class Propagation:
+    """Spreads cuts across ties until nothing changes. Cuts are only ever added, so it ends."""
+
+    def __init__(
+        self, analysis: Analysis, ties: Sequence[Tie], pins: Mapping[Value, Pinned], outputs: set[Value], mesh: Mesh
+    ) -> None:
+        self._ties, self._pins, self._outputs = ties, pins, outputs
+        self._mesh = mesh
+        functions = analysis.model.all_functions
+        self._fed = {value for function in functions for value in function.graph.args}
+        self._fed |= {weight.handle for weight in analysis.model.weights}
+        self._written = {handle for function in functions for handle in passes.written_resources(function.graph)}
+        self._tensors = {tie: tie.tensors() for tie in ties}
+        self._touching: dict[Value, list[Tie]] = defaultdict(list)
+        for tie, tensors in self._tensors.items():
+            for value, _ in tensors:
+                self._touching[value].append(tie)
+        self._layouts = Layouts()
+
+    def run(self, forward_first: bool) -> Layouts:
+        """Ops that only pass a layout through go first, or else everything goes forward first."""
+        self._layouts = Layouts({v: Tiling.of(pin.layout, v.dims, self._mesh) for v, pin in self._pins.items()})
+        if forward_first:
+            self._settle(self._ties, backward=False)
+        else:
+            self._settle([tie for tie in self._ties if tie.passes_through], backward=True)
+        self._settle(self._ties, backward=True)
+        self._relax()
+        return self._layouts
+
+    def _settle(self, ties: Sequence[Tie], backward: bool) -> None:
+        allowed = set(ties)
+        stale = {tie for value, tiling in self._layouts.tilings.items() if tiling.axes for tie in self._touching[value]}
+        while stale & allowed:
+            for tie in (*ties, *reversed(ties)):
+                if tie in stale:
+                    for value in self._spread(tie, backward):
+                        stale.update(self._touching[value])
+                    stale.remove(tie)
+
+    def _spread(self, tie: Tie, backward: bool) -> list[Value]:
+        factors, layouts, tensors = tie.factors, self._layouts, self._tensors[tie]
+        assert factors is not None
+        wishes = [factors.read(uses, layouts.of(value), self._mesh) for value, uses in tensors]
+        assignment, conflict = factors.merge(wishes, self._mesh)
+        if conflict:
+            layouts.had_conflicts = True
+            assignment = self._settle_conflict(tie, factors) or assignment
+        changed = []
+        for value, uses in tensors if assignment else ():
+            is_result = value in tie.node.outputs
+            if value in self._pins or value.is_known or not (backward or is_result):
+                continue
+            before = layouts.of(value)
+            after = self._grown(value, before, factors.write(uses, value.rank, assignment, self._mesh))
+            if after != before:
+                gained = tuple(axis for axis in after.axes if axis not in before.axes)
+                sources = (
+                    other
+                    for (other, _), wish in zip(tensors, wishes, strict=True)
+                    if other is not value and any(gained[0] in axes_of(cuts) for cuts in wish.values())
+                )
+                layouts.tilings[value] = after
+                layouts.reasons.setdefault(value, []).append(Reason(gained, tie.node, next(sources, value), is_result))
+                changed.append(value)
+        return changed
+
+    def _settle_conflict(self, tie: Tie, factors: Factors) -> Assignment | None:
+        builder = Builder(tie.meter)
+        builder.node = tie.node
+        operands = {at: held_as(value, self._layouts.of(value)) for at, value in enumerate(tie.node.inputs)}
+        site = Site(tie.node, factors, operands, [self._layouts.of(v) for v in tie.node.outputs], open_results=True)
+        expander = Expander(builder)
+        return expander.choose(site) if expander.fits_variables(site) else None
+
+    def _grown(self, value: Value, tiling: Tiling, offered: Tiling) -> Tiling:
+        for dim, (size, cuts) in enumerate(zip(value.dims, offered.dims, strict=True)):
+            if not cuts or any(symbol.anchor is value and symbol.kind == "size" for symbol in dims.symbols([size])):
+                continue  # Devices learn such a size from their own copy of this tensor.
+            if value in self._outputs and not self._can_be_written(cuts, size):
+                cuts = contiguous(cuts, size, self._mesh)
+            for cut in cuts:
+                if cut in tiling.dims[dim]:
+                    continue
+                wider = with_cut(tiling.dims[dim], cut, size) if {*cut.axes}.isdisjoint(tiling.axes) else None
+                is_boundary = value in self._fed or value in self._outputs
+                if wider is None or (is_boundary and not self._can_be_written(wider, size)):
+                    break
+                tiling = tiling.with_dim(dim, wider)
+        return tiling
+
+    def _can_be_written(self, cuts: Cuts, size: dims.Dim) -> bool:
+        split = split_of(cuts, size, self._mesh)
+        return split is not None and split.groups <= MAX_RUNS
+
+    def _relax(self) -> None:
+        """Take back a cut that only flowed backward, unless every user of the tensor wants it.
+
+        Such a tensor can be had whole for nothing, and slicing it is free, whereas gathering it is not.
+        """
+        layouts = self._layouts
+        forced = {value: {*layouts.of(value).axes} for value in (*self._pins, *self._written, *self._outputs)}
+        users: dict[Value, list[Tie]] = defaultdict(list)
+        for tie in self._ties:
+            incoming = {axis for value in tie.node.inputs for axis in forced.get(value, ())}
+            for value in tie.node.outputs:
+                axes = {*layouts.of(value).axes}
+                forced.setdefault(value, axes if tie.is_link else axes & incoming)
+            for value in tie.node.inputs:
+                users[value].append(tie)
+        for value in (*(value for tie in reversed(self._ties) for value in tie.node.outputs), *self._fed):
+            tiling = layouts.of(value)
+            if {*tiling.axes} <= (fixed := forced.get(value, set())):
+                continue
+            wanted = [self._wanted(tie, value, forced) for tie in users[value]]
+            kept = [
+                tuple(c for c in cuts if fixed & {*c.axes} or all(w is None or c in w.dims[dim] for w in wanted))
+                for dim, cuts in enumerate(tiling.dims)
+            ]
+            if value in self._fed:
+                kept = [
+                    cuts if self._can_be_written(cuts, size) else ()
+                    for cuts, size in zip(kept, value.dims, strict=True)
+                ]
+            layouts.tilings[value] = Tiling(tuple(kept))
+
+    def _wanted(self, tie: Tie, value: Value, forced: Mapping[Value, set[str]]) -> Tiling | None:
+        """The layout in which an op would take this operand if it could have any; None if it does not read it."""
+        factors, node = tie.factors, tie.node
+        if factors is None:
+            return Tiling.whole(value.rank)
+        if (own := factors.operands[node.inputs.index(value)]) is None or not (node.outputs or node.effect):
+            return None
+        others = [(v, uses) for v, uses in reversed(self._tensors[tie]) if v in node.outputs or forced.get(v)]
+        assignment = factors.merge((factors.read(u, self._layouts.of(v), self._mesh) for v, u in others), self._mesh)[0]
+        if value.dtype == DType.resource or (value.producer and value.producer.op == "ReadVariableOp"):
+            assignment = {label: cuts for label, cuts in assignment.items() if label not in factors.signature.special}
+        return factors.write(own, value.rank, assignment, self._mesh)

@@ -1,0 +1,160 @@
+"""A Signature bound to the shapes of one node. It translates between tilings and splits of labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from dtx.ir.dims import Dim, product
+from dtx.ir.graph import Node, Value
+from dtx.rules.signature import UNUSED, Dims, Label, Resized, RunsWhole, Signature, Whole
+from dtx.sharding.mesh import Mesh
+from dtx.sharding.tiling import Cuts, Tiling, axes_of, compose, contiguous, project, with_cut
+
+Assignment: TypeAlias = dict[Label, Cuts]
+# Asked whether two sizes of one label are equal. Answers with the size, or with None if they may differ.
+Assume: TypeAlias = Callable[[Dim, Dim], "Dim | None"]
+
+
+class Use(NamedTuple):
+    """One dimension of an operand or result: its labels, major first, and their sizes there."""
+
+    dim: int
+    labels: tuple[Label, ...]
+    sizes: tuple[Dim, ...]
+    in_result: bool = False
+
+
+@dataclass
+class Factors:
+    signature: Signature
+    operands: list[list[Use] | None]  # None: unused
+    results: list[list[Use]]
+    shapes: list[list[Dim | None] | None]  # of the results
+    sizes: dict[Label, Dim]
+    whole: set[Label]
+    ranged: set[Label]  # these are assigned as cuts of a nominal size, since each tensor has a size of its own
+
+    def read(self, uses: Iterable[Use], tiling: Tiling, mesh: Mesh) -> Assignment:
+        """The splits of labels that a tensor's tiling stands for, or comes nearest to."""
+        found: Assignment = {}
+        for dim, labels, sizes, in_result in uses:
+            if not (cuts := tiling.dims[dim]):
+                continue
+            parts = [cuts] if len(labels) == 1 else project(cuts, sizes)[0]
+            usable = [at for at, label in enumerate(labels) if label not in self.whole]
+            if usable and not in_result and not any(parts[at] for at in usable):
+                # As with 12 heads on 8 devices: moving to a split of the major label beats gathering.
+                major = next((at for at in usable if sizes[at] != 1), usable[0])
+                parts[major] = contiguous(cuts, sizes[major], mesh)
+            for label, part in zip(labels, parts, strict=True):
+                if part and label not in self.whole and label not in found:
+                    found[label] = contiguous(part, mesh.devices, mesh) if label in self.ranged else part
+        return found
+
+    def write(self, uses: Iterable[Use], rank: int, assignment: Assignment, mesh: Mesh) -> Tiling:
+        """The tiling that a tensor has when the labels are split so."""
+        dims: list[Cuts] = [()] * rank
+        for dim, labels, sizes, _ in uses if assignment else ():
+            parts = [
+                contiguous(cuts, size, mesh) if (cuts := assignment.get(label, ())) and label in self.ranged else cuts
+                for label, size in zip(labels, sizes, strict=True)
+            ]
+            dims[dim] = parts[0] if len(parts) == 1 else compose(parts, sizes)
+        return Tiling(tuple(dims))
+
+    def result_tiling(self, index: int, rank: int, assignment: Assignment, mesh: Mesh) -> Tiling:
+        """A result's natural tiling, with the reduction that is pending if a reduced label is split."""
+        tiling = self.write(self.results[index], rank, assignment, mesh)
+        kept = {label for use in self.results[index] for label in use.labels}
+        reduced = [label for label in assignment if label in self.signature.reduce and label not in kept]
+        if not reduced:
+            return tiling
+        pending = mesh.ordered(axis for label in reduced for axis in axes_of(assignment[label]))
+        return Tiling(tiling.dims, pending, self.signature.reduce[reduced[0]])
+
+    def merge(self, proposals: Iterable[Assignment], mesh: Mesh) -> tuple[Assignment, bool]:
+        """Every cut that agrees with those before it, and whether any did not."""
+        merged: Assignment = {}
+        used: set[str] = set()
+        conflict = False
+        for proposal in proposals:
+            for label, cuts in proposal.items():
+                size = mesh.devices if label in self.ranged else self.sizes[label]
+                for cut in cuts:
+                    if cut in (held := merged.get(label, ())):
+                        continue
+                    wider = with_cut(held, cut, size) if used.isdisjoint(cut.axes) else None
+                    if wider is None or (label in self.ranged and wider != contiguous(wider, size, mesh)):
+                        conflict = True
+                        break
+                    merged[label] = wider
+                    used.update(cut.axes)
+        return merged, conflict
+
+
+def bind(signature: Signature, node: Node, assume: Assume) -> Factors:
+    factors = Factors(signature, [], [], [], dict(signature.sizes), set(signature.whole), set())
+    factors.ranged.update(signature.ranged, signature.special)
+    unsure: set[Label] = set()
+    declared = [*signature.operands, *[None] * (len(node.inputs) - len(signature.operands))]
+    for value, dims in zip(node.inputs, declared, strict=True):
+        factors.operands.append(None if dims is UNUSED else _bind_operand(factors, value, dims, assume, unsure))
+    for dims in signature.results:
+        factors.results.append(_bind_result(factors, dims, unsure))
+    if signature.results:
+        kept = {label for uses in factors.results for use in uses for label in use.labels}
+        factors.whole.update(factors.sizes.keys() - kept - {*signature.reduce, *signature.special})
+    for uses in filter(None, [*factors.operands, *factors.results]):
+        labels = [label for use in uses for label in use.labels]
+        factors.whole.update(label for label in labels if labels.count(label) > 1)  # a diagonal
+    return factors
+
+
+def _bind_operand(factors: Factors, value: Value, dims: Dims | None, assume: Assume, unsure: set[Label]) -> list[Use]:
+    if dims is not None and len(dims) != value.rank:
+        raise RunsWhole(f"{value.name} has rank {value.rank}, not {len(dims)}")
+    uses = []
+    for dim, (entry, size) in enumerate(zip(dims or (), value.dims, strict=False)):
+        if isinstance(entry, Whole):
+            continue
+        if isinstance(entry, tuple):
+            uses.append(Use(dim, entry, tuple(factors.sizes[label] for label in entry)))
+            continue
+        label = entry.label if isinstance(entry, Resized) else entry
+        uses.append(Use(dim, (label,), (size,)))
+        known = factors.sizes.setdefault(label, size)
+        if isinstance(entry, Resized) or known != size:
+            factors.ranged.add(label)
+        if not isinstance(entry, Resized) and known != size:
+            if (agreed := assume(known, size)) is not None:
+                factors.sizes[label] = agreed
+                continue
+            factors.whole.add(label)
+            if isinstance(size, int):
+                factors.sizes[label] = size
+            elif factors.signature.broadcasts and not isinstance(known, int):
+                unsure.add(label)
+    return uses
+
+
+def _bind_result(factors: Factors, dims: Dims | None, unsure: set[Label]) -> list[Use]:
+    uses: list[Use] = []
+    shape: list[Dim | None] = []
+    for dim, entry in enumerate(dims or ()):
+        if isinstance(entry, Whole):
+            shape.append(entry.size)
+            continue
+        if isinstance(entry, Resized):
+            assert entry.size is not None
+            factors.ranged.add(entry.label)
+            factors.sizes.setdefault(entry.label, entry.size)
+            uses.append(Use(dim, (entry.label,), (entry.size,), in_result=True))
+        else:
+            labels = entry if isinstance(entry, tuple) else (entry,)
+            uses.append(Use(dim, labels, tuple(factors.sizes[label] for label in labels), in_result=True))
+        known = unsure.isdisjoint(uses[-1].labels) or isinstance(product(uses[-1].sizes), int)
+        shape.append(product(uses[-1].sizes) if known else None)
+    factors.shapes.append(None if dims is None else shape)
+    return uses

@@ -1,0 +1,167 @@
+"""TensorLists. A list has the shape and the layout of its items, so each device keeps a list of its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dtx.ir import dims
+from dtx.ir.dims import Dim, Shape
+from dtx.ir.dtypes import HANDLES, DType
+from dtx.ir.graph import Node, Value
+from dtx.rules.expansion import Local
+from dtx.rules.operands import labels
+from dtx.rules.signature import UNUSED, WHOLE, Dims, RunsWhole, Signature, Unused, Whole, rule
+from dtx.spmd.emitter import Ref
+
+_EMPTY = ("TensorListReserve", "EmptyTensorList")
+_FROM_ROWS = ("TensorListFromTensor", "TensorListScatterV2")
+# The operand that is stored, and how many of its leading dimensions count the items.
+_WRITERS = {"TensorListSetItem": (2, 0), "TensorListPushBack": (1, 0), "TensorListScatterIntoExistingList": (1, 1)}
+
+
+class ListShapes:
+    """Learns the shape of each list's items from what is put into it, over repeated passes of shape inference."""
+
+    def __init__(self) -> None:
+        self._items: dict[Node, Shape | None] = {}  # by the op that makes the list; None: the items differ
+        self._has_news = False
+
+    def take_news(self) -> bool:
+        had_news, self._has_news = self._has_news, False
+        return had_news
+
+    def prepare(self, node: Node) -> None:
+        if node.op in (*_EMPTY, *_FROM_ROWS):
+            is_nested = node.attrs["element_dtype"] in HANDLES
+            node.outputs[0].shape = None if is_nested else self._items.get(node, _stated_items(node))
+        elif node.op in _WRITERS:
+            at, skipped = _WRITERS[node.op]
+            item = node.inputs[at]
+            self._learn(node.inputs[0], None if item.shape is None or item.dtype in HANDLES else item.shape[skipped:])
+
+    def finish(self, node: Node) -> None:
+        if not node.outputs or (made := node.outputs[0]).dtype != DType.variant:
+            return
+        if node.op in (*_EMPTY, *_FROM_ROWS):
+            made.held, made.list_origin, made.list_length = node.attrs["element_dtype"], node, _stated_length(node)
+        elif node.inputs and node.inputs[0].dtype == DType.variant and node.op != "TensorListGetItem":
+            source = node.inputs[0]
+            made.held, made.list_origin = source.held, source.list_origin
+            keeps_length = node.op in ("Identity", "TensorListSetItem", "ZerosLike", "AddN")
+            may_grow = node.attrs.get("resize_if_index_out_of_bounds")
+            made.list_length = source.list_length if keeps_length and not may_grow else None
+
+    def meet(self, values: Sequence[Value]) -> None:
+        """These lists stand for one another: in two turns of a loop, or in two branches."""
+        shapes = {value.shape for value in values if value.dtype == DType.variant and not self._is_blank(value)}
+        for value in values if shapes else ():
+            self._learn(value, next(iter(shapes)) if len(shapes) == 1 else None)
+
+    def _is_blank(self, value: Value) -> bool:
+        origin = value.list_origin
+        return origin is not None and origin not in self._items and origin.outputs[0].shape is None
+
+    def _learn(self, value: Value, item: Shape | None) -> None:
+        origin = value.list_origin
+        if origin is None or self._items.get(origin, ()) is None:
+            return
+        if self._is_blank(value):
+            self._items[origin] = item if item is not None and dims.from_inputs(item) else None
+        elif self._items.get(origin, origin.outputs[0].shape) != item:
+            self._items[origin] = None
+        else:
+            return
+        self._has_news = True
+
+
+def _stated_items(node: Node) -> Shape | None:
+    if node.op in _FROM_ROWS:
+        return None if node.inputs[0].shape is None else node.inputs[0].shape[1:]
+    stated = node.inputs[0]
+    sizes = stated.constant.tolist() if stated.constant is not None and stated.is_known and stated.rank else [-1]
+    return None if -1 in sizes else tuple(sizes)
+
+
+def _stated_length(node: Node) -> Dim | None:
+    if node.op == "TensorListFromTensor":
+        return node.inputs[0].dims[0] if node.inputs[0].rank else None
+    count = node.inputs[1].constant
+    return count.item() if node.op == "TensorListReserve" and count is not None else None
+
+
+def _with_item_shape(
+    at: int, operands: Sequence[Dims | Unused | None], results: Sequence[Dims], stacked: int = 0
+) -> Signature:
+    """The operand at `at` states the items' shape. Each device states that of its own blocks."""
+
+    def emit(device: Local) -> list[Ref]:
+        return device.changed({at: device.shape()[stacked:]})
+
+    return Signature([*operands, *[None] * (at - len(operands)), UNUSED], results, emit=emit)
+
+
+def _items_of(node: Node) -> Shape:
+    if (shape := node.outputs[0].shape) is None:
+        raise RunsWhole("its items' shapes differ, or are not known")
+    return shape
+
+
+@rule(" ".join(_EMPTY))
+def empty_list(node: Node) -> Signature:
+    signature = _with_item_shape(0, [], [labels(len(_items_of(node)))])
+    signature.sizes = dict(enumerate(_items_of(node)))
+    return signature
+
+
+@rule(" ".join(_FROM_ROWS))
+def list_from_rows(node: Node) -> Signature:
+    item = labels(len(_items_of(node)))
+    return _with_item_shape(1 if node.op == "TensorListFromTensor" else 2, [[WHOLE, *item]], [item])
+
+
+@rule(" ".join(_WRITERS))
+def store(node: Node) -> Signature:
+    (at, stacked), item = _WRITERS[node.op], labels(node.inputs[0])
+    if node.inputs[at].dims[stacked:] != node.inputs[0].dims:
+        raise RunsWhole("its items' shapes differ")
+    return Signature([item, *[None] * (at - 1), [*[WHOLE] * stacked, *item]], [item], view=True)
+
+
+@rule("TensorListGetItem")
+def get_item(node: Node) -> Signature:
+    return _with_item_shape(2, [labels(node.inputs[0])], [labels(node.inputs[0])])
+
+
+@rule("TensorListPopBack")
+def pop_back(node: Node) -> Signature:
+    return _with_item_shape(1, [labels(node.inputs[0])], [labels(node.inputs[0])] * 2)
+
+
+@rule("TensorListGather")
+def gather_items(node: Node) -> Signature:
+    item = labels(node.inputs[0])
+    return _with_item_shape(2, [item, ["index"]], [["index", *item]], stacked=1)
+
+
+@rule("TensorListStack")
+def stack(node: Node) -> Signature:
+    item, stated = labels(node.inputs[0]), node.attrs["num_elements"]
+    return _with_item_shape(
+        1, [item], [[Whole(node.inputs[0].list_length if stated < 0 else stated), *item]], stacked=1
+    )
+
+
+@rule("TensorListResize")
+def resize(node: Node) -> Signature:
+    return Signature([labels(node.inputs[0])], [labels(node.inputs[0])])
+
+
+@rule("TensorListLength")
+def length(node: Node) -> Signature:
+    return Signature([labels(node.inputs[0])], [[]], special=range(node.inputs[0].rank))
+
+
+@rule("TensorListElementShape")
+def element_shape(node: Node) -> Signature:
+    shape = node.inputs[0].dims
+    return Signature([UNUSED], [[Whole(len(shape))]], emit=lambda device: device.ints(shape, node.outputs[0].dtype))

@@ -1,0 +1,74 @@
+"""Helpers for rules: reading constant operands, and labelling dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from dtx.ir.dims import Dim, Shape, Symbol, is_unit
+from dtx.ir.graph import Value
+from dtx.rules.signature import UNUSED, WHOLE, Entry, Label, Misfit, RunsWhole, Unused
+
+
+def labels(value: Value | int) -> list[Entry]:
+    """A label for each dimension: its position."""
+    return list(range(value if isinstance(value, int) else value.rank))
+
+
+def named(prefix: str, count: int) -> list[Entry]:
+    return [f"{prefix}{at}" for at in range(count)]
+
+
+def plain(entries: Sequence[Entry]) -> list[Label]:
+    return [entry for entry in entries if isinstance(entry, (str, int))]
+
+
+def replaced(entries: Sequence[Entry], changes: dict[int, Entry]) -> list[Entry]:
+    return [changes.get(dim, entry) for dim, entry in enumerate(entries)]
+
+
+def elements(value: Value) -> list[Dim]:
+    """An integer operand's elements. One that is known only at run time becomes a symbol."""
+    if value.shape is None or not all(isinstance(size, int) for size in value.shape):
+        raise RunsWhole(f"the length of {value.name} is not known")
+    count = math.prod(size for size in value.shape if isinstance(size, int))
+    known = [None] * count if value.constant is None else value.constant.ravel().tolist()
+    return [Symbol(value, at, "element").dim if item is None else item for at, item in enumerate(known)]
+
+
+def integers(value: Value) -> list[int]:
+    """The elements of an operand that must be constant."""
+    items = [None] if value.constant is None else value.constant.ravel().tolist()
+    if not all(isinstance(item, int) for item in items):
+        raise RunsWhole(f"{value.name} is known only at run time")
+    return items  # type: ignore[return-value]
+
+
+def rebuilt(value: Value) -> Unused | None:
+    """How to declare an operand whose `elements` the rule writes anew for each device."""
+    return UNUSED if value.is_known else None
+
+
+def axis_in(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Misfit(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return axis % rank
+
+
+def axis_of(value: Value, rank: int) -> int:
+    return axis_in(integers(value)[0], rank)
+
+
+def axes_in(value: Value, rank: int) -> list[int]:
+    return sorted({axis_in(axis, rank) for axis in integers(value)})
+
+
+def broadcast(shapes: Sequence[Shape]) -> tuple[list[list[Entry]], list[Entry]]:
+    """Labels for operands that broadcast, and for their result. A dimension that is stretched shares none."""
+    rank = max(map(len, shapes))
+    wide = {rank - len(shape) + dim for shape in shapes for dim, size in enumerate(shape) if not is_unit(size)}
+
+    def entry(label: int, size: Dim) -> Entry:
+        return WHOLE if label in wide and is_unit(size) else label
+
+    return [[entry(rank - len(shape) + dim, size) for dim, size in enumerate(shape)] for shape in shapes], labels(rank)

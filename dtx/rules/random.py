@@ -1,0 +1,69 @@
+"""Random numbers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Effect, Node
+from dtx.rules.expansion import Expansion, Local
+from dtx.rules.operands import elements, labels, rebuilt
+from dtx.rules.signature import Signature, Whole, rule
+from dtx.sharding.tiling import Tiling
+from dtx.spmd.collectives import Broadcast
+from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.program import Compute, Sharded
+
+_STATELESS_TWINS = {
+    "RandomUniform": "StatelessRandomUniform",
+    "RandomUniformInt": "StatelessRandomUniformInt",
+    "RandomStandardNormal": "StatelessRandomNormal",
+    "TruncatedNormal": "StatelessTruncatedNormal",
+}
+_RANDOM = re.compile(r"Random\w+|\w*TruncatedNormal|Multinomial|\w+CandidateSampler|SampleDistortedBoundingBox\w*")
+
+
+def is_stateful_random(node: Node) -> bool:
+    return node.effect != Effect.NONE and bool(_RANDOM.fullmatch(node.op))
+
+
+@rule("StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformFullInt StatelessRandomNormal")
+@rule("StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2 StatelessRandomNormalV2")
+@rule("StatelessTruncatedNormal StatelessTruncatedNormalV2")
+def stateless(node: Node) -> Signature:
+    """Each device draws the whole tensor and keeps its block. Only that gives the original's numbers."""
+    return Signature([], [[Whole(size) for size in elements(node.inputs[0])]])
+
+
+@rule("StatelessRandomGetKeyCounter StatelessRandomGetAlg RngReadAndSkip")
+def generator_state(node: Node) -> Signature:
+    sizes = {"StatelessRandomGetKeyCounter": [[1], [2]], "StatelessRandomGetAlg": [[]], "RngReadAndSkip": [[3]]}
+    return Signature([], [[Whole(size) for size in shape] for shape in sizes[node.op]])
+
+
+@rule(" ".join(_STATELESS_TWINS))
+def stateful(node: Node) -> Signature:
+    """Device 0 draws one seed for each call. Replicas of a block derive the same numbers, other blocks others."""
+    sizes, dtype = elements(node.inputs[0]), node.outputs[0].dtype
+
+    def draw_seed(device: Emitter, _: list[Ref]) -> Ref:
+        limits = [device.ints(limit, DType.int64) for limit in (0, 2**62)]
+        seeds = {key: node.attrs[key] for key in ("seed", "seed2")}
+        return Ref(device.stateful(device.typed("RandomUniformInt", [2], *limits, **seeds)))
+
+    def emit(device: Local) -> Ref:
+        block = device.mesh.index(device.device, device.results[0].tiling.axes)
+        seed = device.op("AddV2", device.inputs[0], device.ints([0, block], DType.int64))
+        operands = [device.ints(device.shape(), DType.int64), seed, *list(device.inputs.values())[1:]]
+        attrs = {"dtype": dtype, "T": DType.int64, "Tseed": DType.int64}
+        return Ref(device.node(_STATELESS_TWINS[node.op], operands, attrs, [dtype], device.name))
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        seed = op.tensor(DType.int64, (2,), Tiling.whole(1))
+        op.builder.add(Compute(node, [], [seed], draw_seed, Effect.READS, once=True))
+        shared = op.builder.add(Broadcast(node, [seed], [replace(seed)], tuple(op.mesh))).outputs[0]
+        return op.local(emit, [shared, *(value for at, value in op.given.items() if at)])
+
+    return Signature([rebuilt(node.inputs[0])], [labels(len(sizes))], dict(enumerate(sizes)), expand=expand)

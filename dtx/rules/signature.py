@@ -1,0 +1,106 @@
+"""The one declaration that each op has: how the dimensions of its operands and results correspond.
+
+Dimensions that carry the same label are split alike. From that follow the result's shape, both
+directions of propagation, and the expansion: relayout the operands, and run the op on each block.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from dtx.ir.dims import Dim
+from dtx.ir.graph import Node
+from dtx.sharding.tiling import Reducer
+
+if TYPE_CHECKING:
+    from dtx.rules.expansion import Expansion, Local
+    from dtx.spmd.emitter import Ref
+    from dtx.spmd.program import Sharded
+
+Label: TypeAlias = str | int
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A dimension that is never split. A result states its size, or None if only the run can tell."""
+
+    size: Dim | None = None
+
+
+@dataclass(frozen=True)
+class Resized:
+    """A labelled dimension whose size differs between tensors, as along a window. A result states its size."""
+
+    label: Label
+    size: Dim | None = None
+
+
+class Unused(enum.Enum):
+    """An operand that `emit` does not read, such as a shape that it rebuilds for each device."""
+
+    UNUSED = enum.auto()
+
+
+UNUSED = Unused.UNUSED
+WHOLE = Whole()
+Entry: TypeAlias = Label | tuple[Label, ...] | Whole | Resized  # a tuple is a product of labels, major first
+Dims: TypeAlias = Sequence[Entry]
+EmitHook: TypeAlias = "Callable[[Local], Sequence[Ref] | Ref]"
+ExpandHook: TypeAlias = "Callable[[Expansion], Sequence[Sharded] | Sharded]"
+ANY_REDUCER = frozenset(Reducer)
+SUMS = frozenset({Reducer.ADD})
+
+
+@dataclass
+class Signature:
+    operands: Sequence[Dims | Unused | None]  # None: needed whole. Operands left out at the end are None.
+    results: Sequence[Dims | None]  # None: of unknown rank
+    sizes: Mapping[Label, Dim] = field(default_factory=dict)  # of labels that no operand's dimension gives
+    reduce: Mapping[Label, Reducer] = field(default_factory=dict)  # splitting these leaves a pending reduction
+    whole: Collection[Label] = ()
+    emit: EmitHook | None = None  # the op on one device, if that is not the op unchanged
+    ranged: Collection[Label] = ()  # `emit` asks for the range of these, so their blocks must be contiguous
+    expand: ExpandHook | None = None  # replaces the default expansion where a `special` label is split
+    special: Collection[Label] = ()
+    linear: Collection[Reducer] = ()  # pending reductions that may pass through
+    broadcasts: bool = False  # unequal dynamic sizes may mean that one of them is 1
+    fragile: bool = False  # the kernel fails on empty blocks
+    copies: bool = False  # the result is the first operand itself
+    view: bool = False  # the result shares the first operand's memory
+    flops: Dim | None = None  # of the whole op; one for each element by default
+    indexes: tuple[int, Dim] | None = None  # this operand holds indices below this size
+
+    @classmethod
+    def parse(cls, equation: str, **options: Any) -> Signature:
+        """From one letter for each dimension, as in `mk,kn->mn`."""
+        operands, _, results = equation.partition("->")
+        return cls([list(each) for each in operands.split(",")], [list(each) for each in results.split(",")], **options)
+
+
+class RunsWhole(Exception):
+    """Raised by a rule that cannot shard this use of its op. The message says why."""
+
+
+class Misfit(Exception):
+    """Raised where TensorFlow would refuse the op too: an axis out of range, or sizes that differ."""
+
+
+Rule: TypeAlias = Callable[[Node], Signature]
+RULES: dict[str, Rule] = {}
+ANY_RANK: set[str] = set()  # ops whose rule also takes operands of unknown rank
+
+
+def rule(ops: str, any_rank: bool = False) -> Callable[[Rule], Rule]:
+    """Declare the rule of these op types, separated by white space."""
+
+    def register(function: Rule) -> Rule:
+        for op in ops.split():
+            assert op not in RULES, f"{op} has two rules"
+            RULES[op] = function
+        ANY_RANK.update(ops.split() if any_rank else ())
+        return function
+
+    return register

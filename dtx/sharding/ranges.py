@@ -1,0 +1,98 @@
+"""Ranges of global indices: which a device holds, which it needs, and where the two meet."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from dtx.ir.dims import Dim, ceil_divide, clamp, quotient, total
+from dtx.sharding.mesh import Axes, Mesh
+from dtx.sharding.tiling import Cuts, axes_of, block_range
+
+MAX_RUNS = 256  # for one block; each run costs a few nodes
+
+
+@dataclass(frozen=True)
+class Run:
+    """The indices start, start + step, ...; `count` of them."""
+
+    start: Dim
+    count: Dim
+    step: int = 1
+
+    @classmethod
+    def between(cls, start: Dim, stop: Dim) -> Run:
+        return cls(start, stop - start)
+
+    @property
+    def stop(self) -> Dim:
+        return self.start + self.count * self.step
+
+    def within(self, held: Run) -> Run:
+        """The part of this run that lies in an ascending run of step 1."""
+        if self.step > 0:
+            first, last = held.start - self.start, held.stop - self.start
+        else:
+            first, last = self.start - held.stop + 1, self.start - held.start + 1
+        first, last = (clamp(ceil_divide(end, abs(self.step)), 0, self.count) for end in (first, last))
+        return Run(self.start + first * self.step, last - first, self.step)
+
+
+@dataclass(frozen=True)
+class Need:
+    """For each block along `axes`, the indices of one dimension that it is to hold, in order."""
+
+    axes: Axes
+    runs: tuple[tuple[Run, ...], ...]
+
+    def of(self, mesh: Mesh, device: int) -> tuple[Run, ...]:
+        return self.runs[mesh.index(device, self.axes)]
+
+    def count(self, mesh: Mesh, device: int) -> Dim:
+        return total(run.count for run in self.of(mesh, device))
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive indices that one block holds, from its own position `offset` on."""
+
+    run: Run
+    block: int
+    offset: Dim
+
+
+@functools.lru_cache(maxsize=1024)
+def stretches(cuts: Cuts, size: Dim, mesh: Mesh) -> tuple[Stretch, ...] | None:
+    """The whole dimension in ascending order; None if the stretches are too many, or dynamic in number."""
+    found, ways = [(Run(0, size), 0)], 1
+    for cut in cuts:
+        period, parts = size // cut.outer, mesh.ways(cut.axes)
+        ranges = [block_range(cut.extent(size), parts, index) for index in range(parts)]
+        repeats = [quotient(run.count, period) for run, _ in found]
+        counts = [count for count in repeats if isinstance(count, int)]
+        if len(counts) < len(repeats) or sum(counts) > MAX_RUNS * ways:
+            return None
+        found = [
+            (Run(run.start + period * repeat + start * cut.inner, (stop - start) * cut.inner), block * parts + index)
+            for (run, block), count in zip(found, counts, strict=True)
+            for repeat in range(count)
+            for index, (start, stop) in enumerate(ranges)
+        ]
+        ways *= parts
+    offsets: list[Dim] = [0] * ways
+    result = []
+    for run, block in found:
+        result.append(Stretch(run, block, offsets[block]))
+        offsets[block] += run.count
+    return tuple(result)
+
+
+@functools.lru_cache(maxsize=1024)
+def need_of(cuts: Cuts, size: Dim, mesh: Mesh) -> Need:
+    """The indices that each block holds under these cuts."""
+    runs: list[list[Run]] = [[] for _ in range(mesh.ways(axes_of(cuts)))]
+    found = stretches(cuts, size, mesh)
+    assert found is not None, "relayouts go through a view in which the stretches can be listed"
+    for stretch in found:
+        runs[stretch.block].append(stretch.run)
+    return Need(axes_of(cuts), tuple(map(tuple, runs)))

@@ -1,0 +1,122 @@
+"""Counting elements, for all devices at once, at a sample of the dynamic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx.ir.dims import Dim, Sample, Shape, evaluate
+from dtx.sharding.mesh import Axes, Mesh
+from dtx.sharding.ranges import Need, need_of
+from dtx.sharding.tiling import Cut, Cuts, Tiling, axes_of
+
+PerDevice = NDArray[np.int64]
+
+
+class Meter:
+    """Measures blocks and transfers. Results are cached and must not be changed."""
+
+    def __init__(self, mesh: Mesh, sample: Sample) -> None:
+        self.mesh, self.sample = mesh, sample
+        self._places = dict(zip(mesh, np.indices(tuple(mesh.values())).reshape(len(mesh), -1), strict=True))
+        self._sizes: dict[Dim, int] = {}
+        self._counts: dict[tuple[Any, ...], PerDevice] = {}
+
+    def size(self, dim: Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        if dim not in self._sizes:
+            self._sizes[dim] = evaluate(dim, self.sample)
+        return self._sizes[dim]
+
+    def zeros(self) -> PerDevice:
+        return np.zeros(self.mesh.devices, np.int64)
+
+    def index(self, axes: Axes) -> PerDevice:
+        """Each device's place along these axes."""
+        index = self.zeros()
+        for axis in axes:
+            index = index * self.mesh[axis] + self._places[axis]
+        return index
+
+    def elements(self, shape: Shape, tiling: Tiling, needs: Mapping[int, Need] | None = None) -> PerDevice:
+        """How many elements each device holds. `needs` overrides the tiling of some dimensions."""
+        key = (shape, tiling.dims, *(needs or {}).items())
+        if key not in self._counts:
+            counts = self.zeros() + 1
+            for dim, (size, cuts) in enumerate(zip(shape, tiling.dims, strict=True)):
+                need = needs.get(dim) if needs else None
+                counts = counts * (self._local_sizes(cuts, size) if need is None else self._needed_sizes(need))
+            self._counts[key] = counts
+        return self._counts[key]
+
+    def relayout(self, shape: Shape, source: Tiling, target: Tiling, summed: Axes = ()) -> PerDevice:
+        """Elements that each device sends so that all hold `target`, from every partner along `summed`."""
+        key = (shape, source.dims, target.dims, summed)
+        if key not in self._counts:
+            needs = {
+                dim: self._need(wanted, size)
+                for dim, (size, held, wanted) in enumerate(zip(shape, source.dims, target.dims, strict=True))
+                if held != wanted
+            }
+            self._counts[key] = self.exchange(shape, source, needs, summed)
+        return self._counts[key]
+
+    def exchange(self, shape: Shape, source: Tiling, needs: Mapping[int, Need], summed: Axes = ()) -> PerDevice:
+        """Elements that each device sends so that every device gets the indices that it needs.
+
+        A device is served by those that agree with it on every axis that does not split a changed
+        dimension. The sum over a sender's receivers then factors into one sum for each dimension.
+        """
+        varying = {*summed, *(axis for dim in needs for axis in axes_of(source.dims[dim]))}
+        untouched = tuple(1 if dim in needs else size for dim, size in enumerate(shape))
+        base = self.elements(untouched, Tiling(tuple(() if d in needs else c for d, c in enumerate(source.dims))))
+        supplied = base * self.mesh.ways(varying.difference(*(need.axes for need in needs.values())))
+        kept = base
+        for dim, need in needs.items():
+            held = self._need(source.dims[dim], shape[dim])
+            overlap = self._overlap(held, need)
+            sender = self.index(held.axes)
+            kept = kept * overlap[sender, self.index(need.axes)]
+            table = overlap.reshape(-1, *(self.mesh[axis] for axis in need.axes))
+            table = table.sum(tuple(at + 1 for at, axis in enumerate(need.axes) if axis in varying))
+            supplied = supplied * table[(sender, *(self._places[axis] for axis in need.axes if axis not in varying))]
+        return supplied - kept
+
+    def _need(self, cuts: Cuts, size: Dim) -> Need:
+        sampled = tuple(Cut(cut.axes, self.size(cut.outer), self.size(cut.inner)) for cut in cuts)
+        return need_of(sampled, self.size(size), self.mesh)
+
+    def _local_sizes(self, cuts: Cuts, size: Dim) -> PerDevice | int:
+        whole = max(self.size(size), 0)
+        sizes: Any = whole
+        for cut in cuts if whole else ():
+            extent = max(whole // max(self.size(cut.outer) * self.size(cut.inner), 1), 1)
+            step = -(-extent // self.mesh.ways(cut.axes))
+            sizes = sizes // extent * np.clip(extent - self.index(cut.axes) * step, 0, step)
+        return sizes  # type: ignore[no-any-return]
+
+    def _needed_sizes(self, need: Need) -> PerDevice:
+        sizes = np.array([sum(self.size(run.count) for run in runs) for runs in need.runs], np.int64)
+        return sizes[self.index(need.axes)]
+
+    def _columns(self, need: Need) -> Sequence[NDArray[np.int64]]:
+        rows = [
+            (self.size(run.start), self.size(run.count), run.step, block)
+            for block, runs in enumerate(need.runs)
+            for run in runs
+        ]
+        return list(np.array(rows, np.int64).reshape(-1, 4).T)
+
+    def _overlap(self, held: Need, need: Need) -> NDArray[np.int64]:
+        """For each holding block and each needing block, the indices that they have in common."""
+        low, length, _, holder = (column[:, None] for column in self._columns(held))
+        start, count, step, needer = self._columns(need)
+        start, step = np.minimum(start, start + (count - 1) * step), np.abs(step)
+        first, last = (np.clip(-((start - end) // step), 0, np.maximum(count, 0)) for end in (low, low + length))
+        cells = (holder * len(need.runs) + needer).ravel()
+        table = np.bincount(cells, (last - first).ravel(), len(held.runs) * len(need.runs))
+        return table.astype(np.int64).reshape(len(held.runs), len(need.runs))

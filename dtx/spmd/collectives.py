@@ -1,0 +1,220 @@
+"""The steps that move data between devices. Each checks its shapes, and knows the bytes that it sends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from dtx.ir.dtypes import DType
+from dtx.sharding.mesh import Axes, Mesh
+from dtx.sharding.ranges import Need, need_of
+from dtx.sharding.tiling import Reducer, Tiling, axes_of
+from dtx.sharding.traffic import Meter, PerDevice
+from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.program import Sharded, Step
+
+# Merges the tensors of a group's members, given in block order, into the results.
+Merge = Callable[[Emitter, list[list[Ref]]], Sequence[Ref]]
+
+
+@dataclass(eq=False)
+class Collective(Step):
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
+    @property
+    def axes(self) -> Axes:
+        """Data moves among the devices that differ only along these axes."""
+        raise NotImplementedError
+
+    def sent(self, meter: Meter) -> PerDevice:
+        """The bytes that each device sends."""
+        raise NotImplementedError
+
+    def _require(self, condition: bool, expectation: str) -> None:
+        if not condition:
+            raise ValueError(f"{self.kind} of {self.inputs[0].name}: {expectation}")
+
+    def _check_same_tensor(self) -> None:
+        source, result = self.inputs[0], self.outputs[0]
+        ranks = {source.rank, len(source.tiling.dims), len(result.tiling.dims)}
+        self._require(len(ranks) == 1, "both layouts must have the tensor's rank")
+        self._require((source.shape, source.dtype) == (result.shape, result.dtype), "the global type must not change")
+
+    def _check_reduction(self) -> None:
+        source = self.inputs[0]
+        self._require(bool(source.tiling.pending), "the operand must have a pending reduction")
+        logical = source.tiling.reducer in (Reducer.ANY, Reducer.ALL)
+        self._require(logical == (source.dtype == DType.bool), "Any and All reduce bool, and nothing else does")
+
+
+@dataclass(eq=False)
+class Relayout(Collective):
+    """From any layout to any other. Each device is sent only what it lacks."""
+
+    def __post_init__(self) -> None:
+        self._check_same_tensor()
+        self.check(self.inputs[0].tiling, self.outputs[0].tiling)
+
+    def check(self, source: Tiling, target: Tiling) -> None:
+        self._require(source.pending == target.pending, "it cannot finish a reduction")
+
+    def needs(self, mesh: Mesh) -> Mapping[int, Need]:
+        source, target = self.inputs[0], self.outputs[0]
+        triples = zip(source.dims, source.tiling.dims, target.tiling.dims, strict=True)
+        return {dim: need_of(new, size, mesh) for dim, (size, old, new) in enumerate(triples) if old != new}
+
+    @property
+    def summed(self) -> Axes:
+        return tuple(axis for axis in self.inputs[0].tiling.pending if axis not in self.outputs[0].tiling.pending)
+
+    @property
+    def axes(self) -> Axes:
+        pairs = zip(self.inputs[0].tiling.dims, self.outputs[0].tiling.dims, strict=True)
+        return (*(axis for old, new in pairs for cut in old if cut not in new for axis in cut.axes), *self.summed)
+
+    def sent(self, meter: Meter) -> PerDevice:
+        source = self.inputs[0]
+        return meter.relayout(source.dims, source.tiling, self.outputs[0].tiling, self.summed) * source.dtype.size
+
+
+class AllScatter(Relayout):
+    """Only adds sharding: each device keeps a part of what it has."""
+
+    def check(self, source: Tiling, target: Tiling) -> None:
+        super().check(source, target)
+        self._require(source.contains(target), "it can only add sharding")
+
+    def sent(self, meter: Meter) -> PerDevice:
+        return meter.zeros()
+
+
+class AllGather(Relayout):
+    """Only removes sharding."""
+
+    def check(self, source: Tiling, target: Tiling) -> None:
+        super().check(source, target)
+        self._require(target.contains(source), "it can only remove sharding")
+
+
+class AllToAll(Relayout):
+    """Moves sharding between dimensions."""
+
+    def check(self, source: Tiling, target: Tiling) -> None:
+        super().check(source, target)
+        self._require(set(source.axes) == set(target.axes), "both layouts must use the same axes")
+
+
+class ReduceScatter(Relayout):
+    """Finishes a reduction over the axes that the result is split by."""
+
+    def check(self, source: Tiling, target: Tiling) -> None:
+        self._check_reduction()
+        self._require(bool(self.summed) and set(self.summed) <= set(target.axes), "the reduced axes must split it")
+
+
+def relayout_kind(source: Tiling, target: Tiling) -> type[Relayout]:
+    if source.pending != target.pending:
+        return ReduceScatter
+    if source.contains(target):
+        return AllScatter
+    if target.contains(source):
+        return AllGather
+    return AllToAll if set(source.axes) == set(target.axes) else Relayout
+
+
+@dataclass(eq=False)
+class Exchange(Collective):
+    """Brings each device the global indices in its result's `ragged`: halos, slices and the like."""
+
+    purpose: str = "Exchange"
+
+    @property
+    def kind(self) -> str:
+        return self.purpose
+
+    def needs(self, mesh: Mesh) -> Mapping[int, Need]:
+        return self.outputs[0].ragged
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(axis for dim in self.outputs[0].ragged for axis in axes_of(self.inputs[0].tiling.dims[dim]))
+
+    def sent(self, meter: Meter) -> PerDevice:
+        source = self.inputs[0]
+        return meter.exchange(source.dims, source.tiling, self.outputs[0].ragged) * source.dtype.size
+
+
+@dataclass(eq=False)
+class AllReduce(Collective):
+    """Finishes a pending reduction, and gives every device of each group the result."""
+
+    def __post_init__(self) -> None:
+        self._check_same_tensor()
+        self._check_reduction()
+        self._require(self.inputs[0].tiling.settled == self.outputs[0].tiling, "the split must not change")
+
+    @property
+    def axes(self) -> Axes:
+        return self.inputs[0].tiling.pending
+
+    def sent(self, meter: Meter) -> PerDevice:
+        return _through_leader(self, self.inputs, meter)
+
+
+@dataclass(eq=False)
+class Combine(Collective):
+    """An all-reduce of several tensors with a reducer of its own, such as the choice among candidates."""
+
+    over: Axes
+    merge: Merge
+    contributed: int  # how many of the inputs each member sends; the leader has the others already
+
+    @property
+    def axes(self) -> Axes:
+        return self.over
+
+    def sent(self, meter: Meter) -> PerDevice:
+        return _through_leader(self, self.inputs[: self.contributed], meter)
+
+
+@dataclass(eq=False)
+class Carry(Collective):
+    """An exclusive scan of block totals, handed from each block to the next. The first block keeps its own."""
+
+    over: Axes
+    reverse: bool
+    merge: Merge
+
+    @property
+    def axes(self) -> Axes:
+        return self.over
+
+    def sent(self, meter: Meter) -> PerDevice:
+        last = 0 if self.reverse else meter.mesh.ways(self.over) - 1
+        return self.inputs[0].local_bytes(meter) * (meter.index(self.over) != last)  # type: ignore[no-any-return]
+
+
+@dataclass(eq=False)
+class Broadcast(Collective):
+    """Gives all devices the result of an op that ran once."""
+
+    over: Axes
+
+    @property
+    def axes(self) -> Axes:
+        return self.over
+
+    def sent(self, meter: Meter) -> PerDevice:
+        sent = meter.zeros()
+        sent[0] = self.inputs[0].local_bytes(meter)[0] * (meter.mesh.devices - 1)
+        return sent
+
+
+def _through_leader(step: Collective, contributions: Sequence[Sharded], meter: Meter) -> PerDevice:
+    def size(values: Sequence[Sharded]) -> PerDevice:
+        return sum((value.local_bytes(meter) for value in values), meter.zeros())
+
+    leads = meter.index(step.axes) == 0
+    return size(contributions) * ~leads + size(step.outputs) * leads * (meter.mesh.ways(step.axes) - 1)  # type: ignore[no-any-return]

@@ -1,0 +1,121 @@
+"""Sharded tensors, and the steps that compute on them without moving data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dtx.ir.dims import Dim, Shape
+from dtx.ir.graph import Effect, Node, Value
+from dtx.sharding.mesh import Mesh
+from dtx.sharding.ranges import Need
+from dtx.sharding.tiling import Tiling, local_size
+from dtx.sharding.traffic import Meter, PerDevice
+from dtx.spmd.emitter import Emitter, Ref
+
+
+@dataclass(eq=False, repr=False)
+class Sharded(Value):
+    """A global tensor as the devices hold it. `producer` is the op of the model that it stems from."""
+
+    tiling: Tiling = field(default_factory=lambda: Tiling(()))
+    ragged: Mapping[int, Need] = field(default_factory=dict)  # dimensions that hold halos or candidates
+
+    def local_shape(self, mesh: Mesh, device: int) -> Shape:
+        return tuple(
+            self.ragged[dim].count(mesh, device) if dim in self.ragged else local_size(cuts, size, mesh, device)
+            for dim, (size, cuts) in enumerate(zip(self.dims, self.tiling.dims, strict=True))
+        )
+
+    def local_bytes(self, meter: Meter) -> PerDevice:
+        items = 1 if self.list_length is None else meter.size(self.list_length)
+        return meter.elements(self.dims, self.tiling, self.ragged) * ((self.held or self.dtype).size * items)
+
+
+def held_as(value: Value, tiling: Tiling) -> Sharded:
+    """The same tensor under a tiling."""
+    return Sharded(
+        value.name,
+        value.dtype,
+        value.shape,
+        value.producer,
+        value.constant,
+        value.held,
+        list_length=value.list_length,
+        tiling=tiling,
+    )
+
+
+@dataclass(eq=False)
+class Step:
+    node: Node  # the op of the model that this step serves
+    inputs: Sequence[Sharded]
+    outputs: Sequence[Sharded]
+
+    @property
+    def regions(self) -> Sequence[Program]:
+        return ()
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.NONE
+
+
+Emit = Callable[[Emitter, list[Ref]], Sequence[Ref] | Ref]
+
+
+@dataclass(eq=False)
+class Compute(Step):
+    """Each device works on its own blocks."""
+
+    emit: Emit
+    state: Effect = Effect.NONE
+    once: bool = False  # device 0 alone runs it
+    fragile: bool = False  # the kernel fails on empty blocks
+    view: bool = False  # the result shares the operand's memory
+    flops: Callable[[Meter], PerDevice] | None = None
+
+    @property
+    def effect(self) -> Effect:
+        return self.state
+
+
+@dataclass(eq=False)
+class Control(Step):
+    """A `While`, whose regions are its condition and its body, or a `Case` with its branches."""
+
+    programs: Sequence[Program]
+    trips: Dim | None = None  # of a loop, if it can be told
+
+    @property
+    def regions(self) -> Sequence[Program]:
+        return self.programs
+
+    @property
+    def effect(self) -> Effect:
+        return self.node.effect
+
+
+@dataclass(eq=False)
+class Program:
+    args: list[Sharded] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    results: list[Sharded] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.steps:
+            for region in step.regions:
+                yield from region.walk()
+            yield step
+
+    def remove_dead_steps(self, live: set[Sharded]) -> None:
+        """Drop the steps behind unused results of decompositions, and behind operands that no device reads."""
+        live.update(self.results)
+        kept = []
+        for step in reversed(self.steps):
+            if step.effect == Effect.WRITES or step.regions or any(v in live or v.anchored for v in step.outputs):
+                kept.append(step)
+                live.update(step.inputs)
+                for region in step.regions:
+                    region.remove_dead_steps(live)
+        self.steps = kept[::-1]
