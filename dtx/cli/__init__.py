@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ _CLOSED_PIPE = 128 + signal.SIGPIPE
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit with its status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash a terminal that cannot show it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run([word for word in words if word != "--debug"], debug="--debug" in words)
         sys.stdout.flush()

@@ -79,6 +79,28 @@ def _default_out(model: Path) -> Path:
 
 
 def _print_summary(report: dict[str, Any], out: Path) -> None:
-    for warning in report.get("warnings", ()):
+    from rich.table import Column, Table
+
+    sizes = (Column(title, justify="right") for title in ("collectives", "traffic per call", "peak per device"))
+    table = Table(Column("signature", overflow="fold"), *sizes, box=None, pad_edge=False)
+    for name, plan in report["signatures"].items():
+        traffic, peak = _size(plan["communication_bytes"]), _size(plan["peak_device_bytes"])
+        table.add_row(name, str(len(plan["collectives"])), traffic, peak)
+    mesh, weights = ",".join(f"{axis}={size}" for axis, size in report["mesh"].items()), report["device_weight_bytes"]
+    print(f"Wrote {out} for the mesh {mesh}, with up to {_size(max(weights))} of weights on a device.")
+    console.stdout().print(table)
+    assumed = {
+        f"{key}={','.join(map(str, given['sample_shape']))}"
+        for plan in report["signatures"].values()
+        for key, given in plan["inputs"].items()
+        if None in (given["shape"] or ())
+    }
+    if assumed:
+        console.stdout().print(f"Sizes stay dynamic; the figures assume {' '.join(sorted(assumed))}.")
+    for warning in report["warnings"]:
         console.warn(warning["message"])
-    print(f"Wrote {out}")
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

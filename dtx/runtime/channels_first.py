@@ -42,7 +42,7 @@ def _rewrite(node: Any, nodes: Any, in_function: bool) -> None:
     last = _CHANNELS_LAST[first]
     order = [first.index(letter) for letter in last]
     operands, result = _ROLES[node.op].split(">")
-    element = protos.AttrValue(type=node.attr["T"].type or DType.float32.value)
+    element = protos.AttrValue(type=node.attr["T"].type if "T" in node.attr else DType.float32.value)
     int32 = protos.AttrValue(type=DType.int32.value)
 
     def add(suffix: str, op: str, inputs: list[str], output: str, **attrs: Any) -> str:

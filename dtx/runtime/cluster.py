@@ -86,7 +86,7 @@ class Cluster:
     ) -> None:
         self.tasks = tasks
         self._timeout = timeout
-        self._processes = dict(zip(tasks, processes, strict=False))
+        self.processes = dict(zip(tasks, processes, strict=False))
         self._seen: set[Task] = set()
 
     @property
@@ -111,8 +111,8 @@ class Cluster:
             self._seen.add(task)
 
     def _check_process(self, task: Task) -> None:
-        if task in self._processes:
-            process, log = self._processes[task]
+        if task in self.processes:
+            process, log = self.processes[task]
             with contextlib.suppress(subprocess.TimeoutExpired):
                 status = process.wait(_RETRY_SECONDS)
                 how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"

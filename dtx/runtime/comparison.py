@@ -109,7 +109,7 @@ class Expectation:
             return Difference(math.inf, self.tolerance, problem=problem)
         same = np.asarray((got == want) | ((got != got) & (want != want)))
         if same.all() or not self.tolerance:
-            return Difference(np.count_nonzero(~same) / max(same.size, 1), self.tolerance)
+            return Difference(int(np.count_nonzero(~same)) / max(same.size, 1), self.tolerance)
         got, want = _wide(got[~same]), _wide(want[~same])
         if not (np.isfinite(got).all() and np.isfinite(want).all()):
             return Difference(math.inf, self.tolerance, problem="its NaNs or infinities are not the original's")

@@ -32,6 +32,7 @@ def first_divergence(
 ) -> tuple[str, Difference] | None:
     """The first tensor of the report that differs in this call; None if the search finds none."""
     signature = trial.signature
+    ranked = {key: given for key, given in signature.inputs.items() if given.shape is not None}
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         try:
             expand(
@@ -39,8 +40,8 @@ def first_divergence(
                 Path(scratch, "whole"),
                 mesh={"whole": 1},
                 signatures=[signature.name],
-                shapes={key: given.shape for key, given in signature.inputs.items() if given.shape is not None},
-                samples={key: given.sample_shape for key, given in signature.inputs.items()},
+                shapes={key: given.shape for key, given in ranked.items()},
+                samples={key: given.sample_shape for key, given in ranked.items()},
                 fetch=folder.fetch,
                 tags=folder.tags,
                 validate=False,

@@ -16,6 +16,8 @@ from dtx.ir.dtypes import DType
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 
+_UNKNOWN_RANK_SAMPLE = (4, 4)
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -130,7 +132,7 @@ class Folder:
         return Variable(**self._tensor(entry), name=name, checkpoint_offset=offset, **origin)
 
     def _input(self, entry: dict[str, Any]) -> Input:
-        sample_shape = tuple(map(int, entry["sample_shape"]))
+        sample_shape = _UNKNOWN_RANK_SAMPLE if entry["sample_shape"] is None else tuple(map(int, entry["sample_shape"]))
         return Input(**self._tensor(entry), sample_shape=sample_shape, index_limit=entry["index_limit"])
 
     def _signature(self, name: str, entry: dict[str, Any]) -> Signature:
