@@ -1,0 +1,1 @@
+"""Searching for the layouts with the lowest estimated step time."""

@@ -1,0 +1,198 @@
+"""The ways to split each op and each tensor, read off the rules' declarations."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypeVar
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from dtx.ir import dims
+from dtx.ir.dims import Dim
+from dtx.ir.graph import Node, Value
+from dtx.planning.propagation import Tie
+from dtx.rules.factors import Assignment, Factors
+from dtx.rules.signature import Label
+from dtx.search.scope import Scope
+from dtx.sharding.layout import Split
+from dtx.sharding.mesh import Axes
+from dtx.sharding.ranges import MAX_RUNS
+from dtx.sharding.tiling import Cut, Cuts, Tiling, axes_of, compose, cuts_of, project, with_cut
+from dtx.sharding.traffic import Meter
+
+MAX_VIEWS = 6  # of one dimension
+CACHE_LINE = 128  # bytes
+
+K = TypeVar("K")
+View: TypeAlias = Cut  # without axes: the extent of a dimension that may be split
+Places: TypeAlias = Mapping[str, Hashable]  # the label or the dimension that each axis splits
+_PLAIN = Cut(())
+
+
+class Candidates:
+    """With `settled` axes, only the options that keep those axes where `earlier` has them."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._mesh = scope, scope.mesh
+        self.axes = tuple(axis for axis, size in scope.mesh.items() if size > 1)
+        self.settled: Axes = ()
+        self.earlier: dict[Node | Value, Places] = {}
+        self._orders = {frozenset(s.axes): s.axes for pin in scope.pins.values() for s in pin.layout.splits}
+        self._alike = DisjointSet()  # of dimensions and labels that are one and the same index
+        self._views: dict[Hashable, list[View]] = defaultdict(lambda: [_PLAIN])
+        self._changing: set[tuple[Value, int]] = set()  # between the turns of a loop, or between branches
+        self._cache: dict[Hashable, list[dict[Hashable, Cuts]]] = {}
+        self._find_views()
+
+    def labels(self, tie: Tie) -> list[Label]:
+        """Those that can be split."""
+        factors = tie.factors
+        if factors is None:
+            return []
+        used = dict.fromkeys(label for _, uses in tie.tensors() for use in uses for label in use.labels)
+        return [label for label in used if label not in factors.whole and _extent(factors, label, tie.meter) > 1]
+
+    def assignments(self, tie: Tie) -> list[Assignment]:
+        factors = tie.factors
+        if factors is None:
+            return [{}]
+        ranged = [label for label in self.labels(tie) if label in factors.ranged]
+        places = {
+            label: (_extent(factors, label, tie.meter), (_PLAIN,))
+            if label in ranged
+            else (factors.sizes[label], self._views_of((tie.node, label), factors.sizes[label]))
+            for label in self.labels(tie)
+        }
+        found = [
+            each | {label: cuts_of(Split(axes_of(each[label])), self._mesh.devices, self._mesh) for label in nominal}
+            for each in self._splits(tie.node, places, tie.meter)
+            for nominal in [[label for label in ranged if label in each]]
+        ]
+        found = [each for each in found if not self._shreds_rows(tie, factors, each)] or [{}]
+        for value, uses in tie.tensors():  # A pin may ask for what no candidate offers, such as empty blocks.
+            source = value.producer.inputs[0] if value.producer and value.producer.op == "ReadVariableOp" else value
+            if source in self._scope.pins:
+                tiling = Tiling.of(self._scope.pins[source].layout, value.dims, self._mesh)
+                asked = factors.merge([factors.read(uses, tiling, self._mesh)], self._mesh)[0]
+                found += [] if asked in found else [asked]
+        return found
+
+    def tilings(self, value: Value, meter: Meter) -> list[Tiling]:
+        places = {
+            dim: (size, self._views_of((value, dim), size))
+            for dim, size in enumerate(value.dims)
+            if dims.from_inputs([size]) and (value, dim) not in self._changing
+        }
+        found = self._splits(value, places, meter)
+        return [Tiling(tuple(each.get(dim, ()) for dim in range(value.rank))) for each in found]
+
+    def _shreds_rows(self, tie: Tie, factors: Factors, assignment: Assignment) -> bool:
+        """Whether a lookup would fetch pieces of rows that are shorter than a cache line.
+
+        Memory serves whole lines, so such pieces waste most of its bandwidth, which the estimate does not see.
+        """
+        table = tie.node.inputs[0] if tie.node.inputs else None
+        if table is None or not factors.signature.indexes or not factors.signature.reduce or not factors.operands[0]:
+            return False
+        uses = factors.operands[0]
+        indexed = [use.dim for use in uses if not factors.signature.reduce.keys().isdisjoint(use.labels)]
+        start = max(indexed, default=table.rank) + 1
+        row = Tiling(factors.write(uses, table.rank, assignment, self._mesh).dims[start:])
+        size = int(tie.meter.elements(table.dims[start:], row).max()) * (table.held or table.dtype).size
+        return bool(row.axes) and size < CACHE_LINE
+
+    def _splits(
+        self, owner: Node | Value, places: Mapping[K, tuple[Dim, Sequence[View]]], meter: Meter
+    ) -> list[dict[K, Cuts]]:
+        """Every way to give each axis to one view of one place, or to none. The first splits nothing."""
+        earlier = self.earlier.get(owner, {})
+        slots = [(place, view) for place, (_, views) in places.items() for view in views]
+        offers = tuple(
+            tuple(slot for slot in slots if axis in earlier and slot[0] == earlier[axis]) or (None,)
+            if axis in self.settled
+            else (None, *slots)
+            for axis in self.axes
+        )
+        key = (offers, *places.items())
+        if key not in self._cache:
+            found = (self._split(choice, places, meter) for choice in itertools.product(*offers))
+            unique = {frozenset(each.items()): each for options in found for each in options}
+            self._cache[key] = list(unique.values()) or [{}]  # type: ignore[assignment]
+        return self._cache[key]  # type: ignore[return-value]
+
+    def _split(
+        self, choice: Sequence[tuple[K, View] | None], places: Mapping[K, tuple[Dim, Sequence[View]]], meter: Meter
+    ) -> Iterator[dict[K, Cuts]]:
+        """The cuts for one choice, unless they overlap or there are more blocks than indices."""
+        split: dict[K, Cuts] = {}
+        for slot in dict.fromkeys(filter(None, choice)):
+            (place, view), size = slot, places[slot[0]][0]
+            axes = tuple(axis for axis, chosen in zip(self.axes, choice, strict=True) if chosen == slot)
+            extent = view.extent(size)
+            if meter.size(extent) < self._mesh.ways(axes):
+                return
+            cuts = cuts_of(Split(self._orders.get(frozenset(axes), axes)), extent, self._mesh)
+            for cut in compose([(), cuts, ()], [view.outer, extent, view.inner]):
+                if (wider := with_cut(split.get(place, ()), cut, size)) is None:
+                    return
+                split[place] = wider
+        yield split
+
+    def _views_of(self, index: Hashable, size: Dim) -> tuple[View, ...]:
+        views = self._views[self._root(index)]
+        # Blocks of a dynamic product that ignore its factors would be lost at the next reshape.
+        is_product = not isinstance(size, int) and any(view.outer == 1 for view in views[1:])
+        return tuple(views[is_product:])
+
+    def _root(self, index: Hashable) -> Hashable:
+        self._alike.add(index)
+        return self._alike[index]  # type: ignore[no-any-return]
+
+    def _find_views(self) -> None:
+        """Where an op sees a dimension as a product, each factor is a view of it, wherever else it occurs."""
+        products = []
+        for tie in self._scope.ties:
+            for value, uses in tie.tensors():
+                assert tie.factors is not None
+                for use in uses:
+                    if len(use.labels) > 1:
+                        products.append((tie.node, tie.factors, value, use))
+                    elif use.labels[0] in tie.factors.whole:
+                        self._changing |= {(value, use.dim)} if tie.is_link and use.in_result else set()
+                    elif use.labels[0] not in tie.factors.ranged:
+                        self._alike.merge(self._root((value, use.dim)), self._root((tie.node, use.labels[0])))
+        for value, pin in self._scope.pins.items():
+            for dim, split in enumerate(pin.layout.splits):
+                self._offer((value, dim), Cut((), split.groups))
+        growing = True
+        while growing:
+            growing = False
+            for node, factors, value, use in products:
+                for at, label in enumerate(use.labels):
+                    if label in factors.whole or use.sizes[at] == 1:
+                        continue
+                    for view in list(self._views[self._root((node, label))]):
+                        parts = [(view,) if each == at else () for each in range(len(use.labels))]
+                        growing |= self._offer((value, use.dim), compose(parts, use.sizes)[0])
+                    for view in list(self._views[self._root((value, use.dim))]):
+                        for part in project((view,), use.sizes)[0][at] if label not in factors.ranged else ():
+                            growing |= self._offer((node, label), part)
+
+    def _offer(self, index: Hashable, view: View) -> bool:
+        views = self._views[self._root(index)]
+        if view in views or len(views) >= MAX_VIEWS or (isinstance(view.outer, int) and view.outer > MAX_RUNS):
+            return False
+        views.append(view)
+        return True
+
+
+def _extent(factors: Factors, label: Label, meter: Meter) -> int:
+    """The label's size at the sample; 0 if only the run can tell."""
+    size = factors.sizes[label]
+    if label in factors.ranged:  # It has a size of its own in each tensor.
+        uses = (use for each in (*factors.operands, *factors.results) for use in each or ())
+        sizes = [use.sizes[use.labels.index(label)] for use in uses if label in use.labels]
+        return max(map(meter.size, sizes)) if dims.from_inputs(sizes) else 0
+    return meter.size(size) if dims.from_inputs([size]) else 0

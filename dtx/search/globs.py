@@ -1,0 +1,52 @@
+"""Short keys for a spec: one glob for the tensors of a repeated layer."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+T = TypeVar("T", bound=Hashable)
+_NUMBER = re.compile(r"_?[0-9]+")
+_KEPT_PARTS = 2  # of a path, so that a key still says what it is for
+
+
+def family(name: str) -> str:
+    """The same for a name in each copy of a layer."""
+    return _NUMBER.sub("", name)
+
+
+def shorten(wanted: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> dict[str, T]:
+    """Keys that give each name its value, and match nothing else. `aliases` has all the names of everything."""
+    owners = defaultdict(set)
+    for name, names in aliases.items():
+        for alias in names:
+            owners[alias].add(name)
+
+    @functools.cache
+    def matched(pattern: str) -> frozenset[str]:
+        return frozenset(name for alias in fnmatch.filter(owners, pattern) for name in owners[alias])
+
+    keys, left = {}, set(wanted)
+    for name, value in wanted.items():
+        if name in left:
+            safe = [each for each in _patterns(name) if all(wanted.get(other) == value for other in matched(each))]
+            shared = [each for each in safe if len(matched(each) & left) > 1]
+            key = max(shared, key=lambda each: (len(matched(each) & left), -len(each)), default=name)
+            keys[key] = value
+            left -= matched(key) if shared else {name}
+    return keys
+
+
+def _patterns(name: str) -> Iterator[str]:
+    """The name and its tails, with all numbers left open, or one, or none."""
+    parts = glob.escape(name).split("/")
+    tails = ("/".join(["*", *parts[start:]]) for start in range(1, len(parts) - _KEPT_PARTS + 1))
+    for tail in ("/".join(parts), *tails):
+        yield tail
+        yield from (f"{tail[: number.start()]}*{tail[number.end() :]}" for number in _NUMBER.finditer(tail))
+        yield _NUMBER.sub("*", tail)

@@ -1,0 +1,115 @@
+"""The search on one mesh: solve, pin, plan for real, and solve again if the real plan is over a limit."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from dtx.search.candidates import Candidates
+from dtx.search.formulation import Formulation
+from dtx.search.pinning import Attempt, Pinner
+from dtx.search.pricing import Pricer
+from dtx.search.problem import Budget
+from dtx.search.rates import Rates
+from dtx.search.repeats import representatives
+from dtx.search.scope import Scope
+from dtx.search.solver import Program, Solution
+
+JOINT_AXES = 2  # the most that one program places; the options of an op multiply with each
+_RETRIES = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    pinner: Pinner
+    attempt: Attempt  # the fastest that fits, or else the smallest
+    bound: float  # seconds that no candidate within the limits beats
+
+
+class MeshSearch:
+    def __init__(self, scope: Scope, rates: Rates, budget: Budget, deadline: float) -> None:
+        self._scope, self._rates, self._budget, self._deadline = scope, rates, budget, deadline
+        self._candidates, self._pricer = Candidates(scope), Pricer(rates)
+        self.timed_out = False
+
+    def run(self) -> Outcome | None:
+        """None if the time ran out before anything was found."""
+        is_joint = len(self._candidates.axes) <= JOINT_AXES
+        if not is_joint:
+            self._place_all_but_last()
+        self._formulate()
+        first = solution = self._solve(lambda left: self._program.fastest(self._budget, left))
+        budget, tried = self._budget, []
+        for _ in range(_RETRIES):
+            if solution is None:
+                break
+            tried.append(self._realize(solution, self._budget))
+            if tried[-1][1].fits:
+                break
+            budget = _tightened(budget, solution, tried[-1][1])
+            solution = self._solve(lambda left, budget=budget: self._program.fastest(budget, left))  # type: ignore[misc]
+        if not any(attempt.fits for _, attempt in tried):
+            tried += self._smallest()
+        if not tried:
+            return None
+        pinner, attempt = min(tried, key=lambda pair: pair[1].rank)
+        return Outcome(pinner, attempt, first.bound if first and is_joint else self._even_share(attempt))
+
+    def _formulate(self) -> None:
+        self._formulation = Formulation(self._scope, self._candidates, self._pricer, self._budget.memory is not None)
+        problem = self._formulation.problem
+        self._program = Program(problem, representatives(problem, merge_layers=not self._formulation.is_small))
+
+    def _solve(self, solver: Callable[[float], Solution | None]) -> Solution | None:
+        solution = solver(0.75 * (self._deadline - time.monotonic()))  # The rest is for finding the pins.
+        self.timed_out |= self._program.timed_out
+        return solution
+
+    def _realize(self, solution: Solution, budget: Budget) -> tuple[Pinner, Attempt]:
+        pinner = Pinner(self._formulation, solution, self._rates, budget)
+        attempt = pinner.realize(self._deadline)
+        self.timed_out |= pinner.timed_out
+        return pinner, attempt
+
+    def _least(self, budget: Budget) -> Solution | None:
+        """The choices that come nearest to limits that cannot be met."""
+        leanest = None if budget.memory is None else self._solve(lambda t: self._program.leanest(budget.weights, t))
+        return leanest or self._solve(self._program.lightest)
+
+    def _smallest(self) -> list[tuple[Pinner, Attempt]]:
+        if (solution := self._least(self._budget)) is None:
+            return []
+        # With a limit that nothing meets, the pins are the same whichever limit was asked for.
+        _, attempt = self._realize(solution, replace(self._budget, memory=self._budget.memory and 0))
+        pinner = Pinner(self._formulation, solution, self._rates, self._budget)
+        return [(pinner, pinner.attempt(attempt.pins))]
+
+    def _place_all_but_last(self) -> None:
+        """With many axes, place the largest first, one at a time, each within its share of the limits."""
+        candidates, mesh = self._candidates, self._scope.mesh
+        axes = sorted(candidates.axes, key=lambda axis: -mesh[axis])
+        for count in range(1, len(axes)):
+            candidates.settled = (*axes[: count - 1], *axes[count:])
+            ways = mesh.ways(axes[count:])
+            share = Budget(*(limit and limit * ways for limit in (self._budget.weights, self._budget.memory)))
+            self._formulate()
+            solution = self._solve(lambda left, share=share: self._program.fastest(share, left))  # type: ignore[misc]
+            if solution := solution or self._least(share):
+                candidates.earlier = self._formulation.places(solution.choices)
+        candidates.settled = tuple(axes[:-1])
+
+    def _even_share(self, attempt: Attempt) -> float:
+        """The bound that needs no solver: the model's declared arithmetic, spread evenly, with nothing sent."""
+        declared = ((tie, tie.factors.signature.flops) for tie in self._scope.ties if tie.factors)
+        flops = sum(tie.meter.size(count) for tie, count in declared if count is not None)
+        return min(flops / self._scope.mesh.devices / self._rates.flops, attempt.seconds)
+
+
+def _tightened(budget: Budget, solution: Solution, attempt: Attempt) -> Budget:
+    """Ask for as much less as the real plan was over."""
+    weights, memory = attempt.excess
+    return Budget(
+        int(solution.weights) - weights if weights else budget.weights,
+        int(solution.memory) - memory if memory else budget.memory,
+    )

@@ -1,0 +1,193 @@
+"""From the solver's choices to few pins that make the planner take the same ones."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from dtx.ir.dtypes import HANDLES
+from dtx.ir.graph import Value
+from dtx.planning.pins import tensor_names
+from dtx.planning.plan import Plan, make_plan
+from dtx.search.formulation import Formulation
+from dtx.search.globs import family
+from dtx.search.problem import Budget
+from dtx.search.rates import Rates
+from dtx.search.solver import GAP, Solution
+from dtx.sharding.layout import Layout
+from dtx.sharding.ranges import MAX_RUNS
+from dtx.sharding.tiling import Tiling
+from dtx.spec import Pin, Spec
+
+_ROUNDS = 8  # of adding pins
+_PRUNING_WORK = 40_000  # ops planned while taking pins away again; a count, so that timing cannot change the result
+
+Key = tuple[str, str]  # a section of the spec, and an exact name
+Pins = Mapping[Key, Layout]
+
+
+def weight_bytes(plan: Plan) -> int:
+    return int(plan.device_weight_bytes().max())
+
+
+def memory_bytes(plan: Plan) -> int:
+    weights = plan.device_weight_bytes()
+    return max(int((signature.costs.peak + weights).max()) for signature in plan.signatures)
+
+
+def excess(plan: Plan, budget: Budget) -> tuple[int, int]:
+    """The bytes of weights and of memory by which a plan is over."""
+    weights = 0 if budget.weights is None else weight_bytes(plan) - budget.weights
+    memory = 0 if budget.memory is None else memory_bytes(plan) - budget.memory
+    return max(weights, 0), max(memory, 0)
+
+
+def with_pins(spec: Spec, pins: Pins) -> Spec:
+    sections = {name: [*getattr(spec, name)] for name in ("inputs", "variables", "tensors", "outputs")}
+    for (section, name), layout in pins.items():
+        sections[section].append(Pin(name, layout, 0))
+    return replace(spec, **{name: tuple(entries) for name, entries in sections.items()})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """Pins, and the plan that they really give."""
+
+    pins: Pins
+    plan: Plan
+    excess: tuple[int, int]
+    seconds: float
+
+    @property
+    def fits(self) -> bool:
+        return not any(self.excess)
+
+    @property
+    def rank(self) -> tuple[tuple[int, int], float]:
+        return self.excess, self.seconds
+
+
+class Pinner:
+    def __init__(self, formulation: Formulation, solution: Solution, rates: Rates, budget: Budget) -> None:
+        self._formulation, self._scope, self._solution = formulation, formulation.scope, solution
+        self._rates, self._budget = rates, budget
+        self._weights = {weight.handle: weight.name for weight in reversed(self._scope.analysis.model.weights)}
+        self._goals = self._tensor_goals()
+        self.timed_out = False
+
+    def attempt(self, pins: Pins) -> Attempt:
+        plan = make_plan(self._scope.analysis, with_pins(self._scope.spec, pins))
+        return Attempt(pins, plan, excess(plan, self._budget), self._rates.step_seconds(plan))
+
+    def realize(self, deadline: float) -> Attempt:
+        """Start from the inputs, the outputs and the split matrices, and pin whatever then comes out otherwise."""
+        pins = self._ends() | {
+            ("variables", name): layout
+            for handle, name in self._weights.items()
+            if (layout := self._chosen(handle)) and layout.axes and sum(size != 1 for size in handle.dims) > 1
+        }
+        best = latest = self.attempt(pins)
+        for left in reversed(range(_ROUNDS)):
+            if (best.fits and best.seconds <= self._solution.seconds * (1 + GAP)) or self._is_late(deadline):
+                break
+            more = self._stray_weights(latest) or (left and self._stray_tensors(latest, first_only=left > 1))
+            if not (more := more or self._inferred_otherwise(latest)):
+                break
+            latest = self.attempt({**latest.pins, **more})
+            best = min(best, latest, key=lambda each: each.rank)
+        return best
+
+    def prune(self, attempt: Attempt, deadline: float) -> Attempt:
+        """Take away the pins that propagation makes up for, a family of names at a time, by halving."""
+        families = defaultdict(list)
+        for key in attempt.pins:
+            families[key[0], family(key[1])].append(key)
+        sections = ("tensors", "variables")
+        queue = [[keys for (section, _), keys in families.items() if section == each] for each in sections]
+        small = [keys for keys in queue[1] if all(self._is_minor(attempt.pins[key]) for key in keys)]
+        queue, goal = [batch for batch in (queue[0], small) if batch], attempt
+        for _ in range(max(_PRUNING_WORK // max(len(self._scope.ties), 500), 2)):
+            if not queue or self._is_late(deadline):
+                break
+            batch = queue.pop(0)
+            dropped = {key for keys in batch for key in keys}
+            trial = self.attempt({key: layout for key, layout in attempt.pins.items() if key not in dropped})
+            if trial.rank <= (goal.excess, goal.seconds * (1 + GAP)):
+                attempt = trial
+            elif len(batch) > 1:
+                queue += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+        return attempt
+
+    @staticmethod
+    def _is_minor(layout: Layout) -> bool:
+        """A split matrix stays pinned even if it could be inferred: it is what a reader looks for."""
+        return not layout.axes or len(layout.splits) == 1
+
+    def _is_late(self, deadline: float) -> bool:
+        self.timed_out |= time.monotonic() > deadline
+        return self.timed_out
+
+    def _chosen(self, value: Value) -> Layout | None:
+        """None if the user has pinned it."""
+        if value not in self._formulation.boundary:
+            return None
+        decision, layouts = self._formulation.boundary[value]
+        return layouts[self._solution.choices[decision]]
+
+    def _ends(self) -> dict[Key, Layout]:
+        return {
+            (section, key): layout
+            for part in self._scope.parts
+            for section, values in (("inputs", part.function.inputs), ("outputs", part.outputs))
+            for key, value in values.items()
+            if (layout := self._chosen(value))
+        }
+
+    def _stray_weights(self, attempt: Attempt) -> Pins:
+        held, choices = self._formulation.held, self._solution.choices
+        return {
+            ("variables", name): layout
+            for handle, name in self._weights.items()
+            if (layout := self._chosen(handle)) and attempt.plan.layouts.of(handle) != held[handle].at(choices)
+        }
+
+    def _tensor_goals(self) -> dict[Value, tuple[Tiling, Layout]]:
+        """What to pin each tensor to, if a spec can write it and no namesake in another signature differs."""
+        formulation, choices, goals = self._formulation, self._solution.choices, {}
+        namesakes = defaultdict(list)
+        for value in tensor_names(self._scope.analysis):
+            namesakes[value.name].append(value)
+            is_free = value not in self._scope.pins and value not in formulation.constants
+            if not is_free or value not in formulation.held or not value.rank or value.dtype in HANDLES:
+                continue
+            tiling = formulation.held[value].at(choices)
+            wanted = {each.at(choices) for each in formulation.wanted[value]}
+            if len(wanted) == 1 and (tiling.pending or (value.producer and value.producer.op == "ReadVariableOp")):
+                tiling = wanted.pop()
+            layout = None if tiling.pending else tiling.layout(value.dims, self._scope.mesh)
+            if layout and all(split.groups <= MAX_RUNS for split in layout.splits):
+                goals[value] = tiling, layout
+        agreed = (each for each in namesakes.values() if len({v in goals and goals[v][1] for v in each}) == 1)
+        return {value: goals[value] for each in agreed for value in each if value in goals}
+
+    def _stray_tensors(self, attempt: Attempt, first_only: bool) -> Pins:
+        """Those that the plan holds otherwise; with `first_only`, not those that may only follow such a one."""
+        actual = {v: held.tiling for each in attempt.plan.signatures for v, held in each.partitioned.held.items()}
+        strays, following = [], set()
+        for value in (value for tie in self._scope.ties for value in tie.node.outputs):
+            held = self._formulation.held.get(value)
+            if held is None or value not in actual or value.producer is None or value in attempt.plan.pins:
+                continue
+            goal = self._goals.get(value)
+            if actual[value] not in (held.at(self._solution.choices), goal and goal[0]):
+                follows = not following.isdisjoint(value.producer.inputs)
+                strays += [value] if goal and not (first_only and follows) else []
+                following |= {value} if goal or follows else set()
+        return {("tensors", value.name): self._goals[value][1] for value in strays}
+
+    def _inferred_otherwise(self, attempt: Attempt) -> Pins:
+        """The last resort: a tensor may be held as chosen, and still be asked of its op in another layout."""
+        of = attempt.plan.layouts.of
+        return {("tensors", value.name): layout for value, (goal, layout) in self._goals.items() if of(value) != goal}

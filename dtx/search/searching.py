@@ -1,0 +1,132 @@
+"""The whole search: over the meshes, and then to a spec whose costs are those of planning it afresh."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from dtx.errors import DtxError, InputError, RunError, SpecError, nearest
+from dtx.planning.analysis import Analysis
+from dtx.planning.plan import NO_MESH, Plan, make_plan
+from dtx.search import writing
+from dtx.search.meshes import meshes_of
+from dtx.search.on_mesh import MeshSearch, Outcome
+from dtx.search.pinning import Pins, excess
+from dtx.search.problem import Budget
+from dtx.search.rates import Rates
+from dtx.search.scope import make_scope
+from dtx.search.solver import GAP
+from dtx.sharding.mesh import Mesh
+from dtx.spec import Limit, Spec, parse_spec
+
+TIME_LIMIT = 120.0  # seconds
+
+
+class NothingFits(DtxError):
+    """No layouts are within the limits. The message gives the least that would do."""
+
+    status = 1
+
+
+@dataclass(frozen=True)
+class Found:
+    text: str  # the spec
+    plan: Plan  # of that text
+    summary: list[str]  # the text's opening comment
+    gap: float  # the plan's estimate is at most this share above that of the best candidate
+    timed_out: bool
+    assumed: list[str]  # the samples that the user did not state, as INPUT=SIZES
+
+
+def search(
+    load: Callable[[Spec], Analysis],
+    spec: Spec,
+    budget: Budget = Budget(),  # noqa: B008
+    rates: Rates = Rates(),  # noqa: B008
+    devices: int | None = None,
+    time_limit: float = TIME_LIMIT,
+    progress: Callable[[str], None] = lambda doing: None,
+) -> Found:
+    """The fastest layouts that keep what `spec` pins. `budget` overrides the spec's limits on memory."""
+    spec, budget = _with_limits(spec, budget)
+    meshes = _meshes(spec, devices, rates)
+    has_samples = bool(spec.samples)
+    progress("Reading the model")
+    analysis = load(spec)
+    deadline = time.monotonic() + time_limit
+    outcomes: dict[Mesh, Outcome] = {}
+    scopes, timed_out = {}, False
+    for done, mesh in enumerate(meshes):
+        progress(f"Searching on the mesh {mesh}")
+        scopes[mesh] = make_scope(analysis, spec, mesh)
+        spec = replace(spec, samples=scopes[mesh].spec.samples)  # All meshes are priced at the same sizes.
+        share = (deadline - time.monotonic()) / (len(meshes) - done)
+        searcher = MeshSearch(scopes[mesh], rates, budget, time.monotonic() + share)
+        if outcome := searcher.run():
+            outcomes[mesh] = outcome
+        timed_out |= searcher.timed_out
+    fitting = {mesh: outcome for mesh, outcome in outcomes.items() if outcome.attempt.fits}
+    if not fitting and timed_out:
+        raise RunError(f"no layouts that fit were found in {time_limit:g} s. Raise --time-limit, or pin more.")
+    if not outcomes:
+        raise InputError("no layouts agree with the pins: ops that update variables together need them split alike")
+    if not fitting:
+        smallest = min(outcomes.values(), key=lambda outcome: outcome.attempt.rank)
+        raise NothingFits(writing.shortfall(smallest.attempt.plan, budget))
+
+    fastest = min(outcome.attempt.seconds for outcome in fitting.values())
+    mesh, best = next(item for item in fitting.items() if item[1].attempt.seconds <= fastest * (1 + GAP))
+    progress("Shortening the spec")
+    pins = best.pinner.prune(best.attempt, deadline).pins
+    timed_out |= best.pinner.timed_out
+    body, plan = _planned_afresh(load, analysis, scopes[mesh].spec, pins, budget)
+    seconds, bound = rates.step_seconds(plan), min(outcome.bound for outcome in fitting.values())
+    gap = max(1 - bound / seconds, 0) if seconds else 0
+    summary = [*writing.cost_lines(plan, rates)]
+    summary += [f"Meshes: {'; '.join(_verdict(each, outcomes.get(each)) for each in meshes)}."] if devices else []
+    summary += [f"By this estimate, no candidate is more than {writing.percent(gap)} faster."]
+    summary += ["The time limit stopped the search, so another run may give other layouts."] if timed_out else []
+    assumed = [] if has_samples else [f"{each.key}={','.join(map(str, each.sizes))}" for each in spec.samples]
+    return Found(writing.comment(summary) + body, plan, summary, gap, timed_out, assumed)
+
+
+def _with_limits(spec: Spec, budget: Budget) -> tuple[Spec, Budget]:
+    weights = spec.limits.max_device_weights if budget.weights is None else Limit(budget.weights, 0)
+    memory = spec.limits.max_device_memory if budget.memory is None else Limit(budget.memory, 0)
+    limits = replace(spec.limits, max_device_weights=weights, max_device_memory=memory)
+    return replace(spec, limits=limits), Budget(weights.value if weights else None, memory.value if memory else None)
+
+
+def _meshes(spec: Spec, devices: int | None, rates: Rates) -> list[Mesh]:
+    for axis in rates.axis_bandwidths:
+        if spec.mesh and axis not in spec.mesh:
+            raise InputError(
+                f"--bandwidth names the axis {axis!r}, but the mesh is {spec.mesh}.{nearest(axis, spec.mesh)}"
+            )
+    if devices is not None:
+        return meshes_of(devices, spec, rates)
+    if spec.mesh is None:
+        raise SpecError([f"{NO_MESH}, or let dtx choose one with --devices 8", *spec.faults])
+    return [spec.mesh]
+
+
+def _planned_afresh(
+    load: Callable[[Spec], Analysis], analysis: Analysis, spec: Spec, pins: Pins, budget: Budget
+) -> tuple[str, Plan]:
+    """A key under `tensors` can keep the analysis from fusing ops, so a glob there must be tried on a new one."""
+    for use_globs in (True, False):
+        text = writing.spec_text(spec, pins, analysis, use_globs)
+        written = parse_spec(text, "the spec that was found")
+        plan = make_plan(load(written) if len(written.tensors) > len(spec.tensors) else analysis, written)
+        if not any(excess(plan, budget)):
+            return text, plan
+    raise NothingFits(writing.shortfall(plan, budget))
+
+
+def _verdict(mesh: Mesh, outcome: Outcome | None) -> str:
+    if outcome is None:
+        return f"{mesh} gave no result"
+    return (
+        f"{mesh} takes {writing.duration(outcome.attempt.seconds)}" if outcome.attempt.fits else f"{mesh} does not fit"
+    )

@@ -1,0 +1,179 @@
+"""The integer program, solved by HiGHS.
+
+Each option of a decision is a 0/1 variable. Two decisions that share a cost have a variable for each pair of
+options, whose sums by row and by column must equal the options' own. That makes every cost linear.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize, sparse
+
+from dtx.errors import RunError
+from dtx.search.problem import Budget, Choices, Decision, Problem, Table, Term
+
+GAP = 1e-3  # the solver stops when it has proved to be this near the optimum
+_SCALE = 1e4  # the size of a typical cost or limit, well above the solver's tolerances
+_OPTIMAL, _STOPPED, _INFEASIBLE = range(3)
+
+Key = tuple[Decision, ...]
+Sums = dict[Key, Table]
+
+
+@dataclass(frozen=True)
+class Solution:
+    choices: Choices
+    seconds: float
+    bound: float  # no choices within the budget take less
+    weights: float
+    memory: float
+
+
+class Program:
+    def __init__(self, problem: Problem, representatives: Mapping[Decision, Decision]) -> None:
+        self._representatives = representatives
+        self._order = {decision: at for at, decision in enumerate(dict.fromkeys(representatives.values()))}
+        self._seconds, self._weights = self._summed(problem.seconds), self._summed(problem.weights)
+        self._inputs = self._summed(problem.inputs)
+        self._moments = [self._summed([*moment, *problem.weights]) for moment in problem.moments]
+        self.timed_out = False
+        self._lay_out()
+
+    def fastest(self, budget: Budget, time_limit: float) -> Solution | None:
+        """None if nothing fits, or if nothing was found in time."""
+        limits = [(self._weights, budget.weights), *((moment, budget.memory) for moment in self._moments)]
+        return self._solve([(sums, limit) for sums, limit in limits if limit is not None], [], time_limit)
+
+    def lightest(self, time_limit: float) -> Solution | None:
+        """The fastest choices among those with the fewest bytes of weights."""
+        least = sum(table.min() for table in self._weights.values())
+        return self._solve([(self._weights, least)], [], time_limit) or self._solve([], [self._weights], time_limit)
+
+    def leanest(self, weights: int | None, time_limit: float) -> Solution | None:
+        """The choices with the lowest peak of memory."""
+        return self._solve([] if weights is None else [(self._weights, weights)], self._moments, time_limit)
+
+    def _summed(self, terms: Iterable[Term]) -> Sums:
+        """One table for each representative, and for each pair of them."""
+        sums: Sums = {}
+        for term in terms:
+            key, table = tuple(self._representatives[decision] for decision in term.decisions), term.table
+            if len(key) == 2 and key[0] is key[1]:
+                key, table = key[:1], np.diagonal(table)
+            elif len(key) == 2 and 1 in table.shape:
+                key, table = (key[table.shape[0] == 1],), table.ravel()
+            elif len(key) == 2 and self._order[key[0]] > self._order[key[1]]:
+                key, table = key[::-1], table.T
+            sums[key] = sums.get(key, 0) + table
+        return sums
+
+    def _lay_out(self) -> None:
+        """Number the variables, and tie those of pairs to those of options."""
+        tables = defaultdict(list)
+        for sums in (self._seconds, *self._moments):
+            for key, table in sums.items():
+                tables[key].append(table)
+        self._cells: dict[Key, tuple[int, tuple[NDArray[np.intp], ...]]] = {}  # the first variable, and each one's cell
+        entries, count = [], 0
+        for decision, row in self._order.items():
+            self._cells[decision,] = count, (np.arange(decision.count),)
+            entries.append((np.full(decision.count, row), count + np.arange(decision.count), np.ones(decision.count)))
+            count += decision.count
+        self._options, rows = count, len(self._order)
+        for key in (key for key in tables if len(key) == 2):
+            # Options that cost the same against every option of the other decision share their variables.
+            sides = [_distinct(np.hstack([t.T if side else t for t in tables[key]])) for side in (0, 1)]
+            cells = np.nonzero(np.isfinite(sum(tables[key])[np.ix_(sides[0][0], sides[1][0])]))  # type: ignore[index]
+            self._cells[key] = count, tuple(firsts[cell] for (firsts, _), cell in zip(sides, cells, strict=True))
+            for decision, (firsts, groups), cell in zip(key, sides, cells, strict=True):
+                options = self._cells[decision,][0] + np.arange(decision.count)
+                entries.append((rows + cell, count + np.arange(len(cell)), np.ones(len(cell))))
+                entries.append((rows + groups, options, -np.ones(decision.count)))
+                rows += len(firsts)
+            count += len(cells[0])
+        self.variables = count
+        row, column, value = map(np.concatenate, zip(*entries, strict=True))
+        totals = np.arange(rows) < len(self._order)
+        matrix = sparse.csr_matrix((value, (row, column)), shape=(rows, count + 1))
+        self._structure = optimize.LinearConstraint(matrix, totals, totals)
+
+    def _vector(self, sums: Sums) -> Table:
+        """Coefficients of all variables. The last one is the peak, where that is minimised."""
+        vector = np.zeros(self.variables + 1)
+        for key, table in sums.items():
+            start, cells = self._cells[key]
+            vector[start : start + len(cells[0])] = table[cells]
+        return vector
+
+    def _solve(self, limits: Sequence[tuple[Sums, float]], peaks: Sequence[Sums], time_limit: float) -> Solution | None:
+        """Minimise the highest of `peaks` if there are any, and else the time."""
+        seconds = self._vector(self._seconds)
+        upper = np.isfinite(seconds).astype(float)
+        seconds[upper == 0] = 0
+        unit = (_floor(self._seconds) or seconds.max() or 1) / _SCALE
+        objective = np.minimum(seconds / unit, _SCALE**3)
+        rows = [sparse.csr_matrix(self._vector(sums) * (_SCALE / max(limit, 1))) for sums, limit in limits]
+        ceilings = [_SCALE * (limit + 0.5) / max(limit, 1) for _, limit in limits]
+        if peaks:
+            floor = max(max(map(_floor, peaks)), 1)
+            for sums in peaks:
+                rows.append(sparse.csr_matrix(np.append(self._vector(sums)[:-1] * (_SCALE / floor), -1)))
+            ceilings += [0] * len(peaks)
+            objective *= 1 / max(objective.max(), 1)  # Time only breaks ties.
+            objective[-1], upper[-1] = 1, np.inf
+        bounded = [optimize.LinearConstraint(sparse.vstack(rows), -np.inf, ceilings)] if rows else []
+        result = optimize.milp(
+            objective,
+            constraints=[self._structure, *bounded],
+            integrality=np.arange(self.variables + 1) < self._options,
+            bounds=optimize.Bounds(0, upper),
+            options={"time_limit": max(time_limit, 0), "mip_rel_gap": GAP},
+        )
+        if result.status not in (_OPTIMAL, _STOPPED, _INFEASIBLE):
+            raise RunError(f"the solver failed: {result.message}")
+        self.timed_out |= result.status == _STOPPED
+        if result.x is None:
+            return None
+        chosen = {d: int(result.x[self._cells[d,][0] :][: d.count].argmax()) for d in self._order}
+        self._break_ties(chosen, [*peaks, *(sums for sums, _ in limits)])
+        return Solution(
+            {decision: chosen[first] for decision, first in self._representatives.items()},
+            _total(self._seconds, chosen),
+            _floor(self._seconds) if peaks else max(result.mip_dual_bound * unit, _floor(self._seconds)),
+            _total(self._weights, chosen),
+            max((_total(moment, chosen) for moment in self._moments), default=0),
+        )
+
+    def _break_ties(self, chosen: dict[Decision, int], limited: Sequence[Sums]) -> None:
+        """Slicing is free, so a weight or an input may be whole for no reason. Take the smallest that is no worse."""
+        touching = defaultdict(list)
+        for at, sums in enumerate((self._seconds, *limited)):
+            for key, table in sums.items():
+                for decision in key:
+                    touching[decision].append((at, key, table))
+        for (decision,), sizes in (self._weights | self._inputs).items():
+            costs = np.zeros((len(limited) + 1, decision.count))
+            for at, key, table in touching[decision]:
+                costs[at] += table[tuple(slice(None) if each is decision else chosen[each] for each in key)]
+            no_worse = np.flatnonzero((costs <= costs[:, [chosen[decision]]] * (1 + 1e-9)).all(0))
+            chosen[decision] = int(no_worse[sizes[no_worse].argmin()])
+
+
+def _distinct(table: Table) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The first row of each group of equal rows, and each row's group."""
+    numbers: dict[bytes, int] = {}
+    groups = np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in table])
+    return np.unique(groups, return_index=True)[1], groups
+
+
+def _total(sums: Sums, chosen: Choices) -> float:
+    return sum(Term(key, table).at(chosen) for key, table in sums.items())
+
+
+def _floor(sums: Sums) -> float:
+    return float(sum(table.min() for table in sums.values()))

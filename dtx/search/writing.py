@@ -1,0 +1,131 @@
+"""The spec that a search writes, and what it says when nothing fits."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+
+from dtx.planning.analysis import Analysis
+from dtx.planning.pins import tensor_names
+from dtx.planning.plan import Plan
+from dtx.search.globs import shorten
+from dtx.search.pinning import Pins, excess, memory_bytes, weight_bytes
+from dtx.search.problem import Budget
+from dtx.search.rates import Rates
+from dtx.sharding.layout import Layout
+from dtx.spec import Sizes, Spec, match
+
+HEADER = "# Layouts found by dtx plan."
+_PLAIN_KEY = re.compile(r"(?!(?i:null|none)$)[A-Za-z_][\w./-]*", re.ASCII)
+_LISTED = 5  # tensors that stand in the way
+
+
+def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True) -> str:
+    """All that `spec` holds, and the pins."""
+    assert spec.mesh is not None
+    model = analysis.model
+    aliases: dict[str, Mapping[str, Sequence[str]]] = {
+        "variables": {weight.name: weight.names for weight in model.weights},
+        "tensors": {value.name: names for value, names in tensor_names(analysis).items()},
+    }
+    # Flags beat the spec, which a file cannot say, so each input is given by its own key.
+    keys = {key: [key] for function in model.functions for key in function.input_keys}
+    shapes = [replace(entry, key=key) for key, entry in match(spec.shapes, keys, "input", spec, []).items()]
+    sections = {"shapes": _sizes(shapes), "samples": _sizes(spec.samples)}
+    for section in ("inputs", "variables", "tensors", "outputs"):
+        found = {name: layout for (where, name), layout in pins.items() if where == section}
+        found = shorten(found, aliases[section]) if use_globs and section in aliases else found
+        sections[section] = [f"{_key(pin.key)}: {_layout(pin.layout)}  # given" for pin in getattr(spec, section)]
+        sections[section] += [f"{_key(key)}: {_layout(layout)}" for key, layout in sorted(found.items(), key=_natural)]
+    limits = ((field.name, getattr(spec.limits, field.name)) for field in fields(spec.limits))
+    sections["limits"] = [f"{name}: {_limit(name, limit.value)}" for name, limit in limits if limit]
+    lines = [f"mesh: {{{', '.join(f'{axis}: {size}' for axis, size in spec.mesh.items())}}}"]
+    for section, entries in sections.items():
+        lines += [f"{section}:", *(f"  {entry}" for entry in entries)] if entries else []
+    return "\n".join(lines) + "\n"
+
+
+def cost_lines(plan: Plan, rates: Rates) -> Iterator[str]:
+    yield f"On the fullest device: {size(weight_bytes(plan))} of weights, {size(memory_bytes(plan))} at the peak."
+    for signature in plan.signatures:
+        costs = signature.costs
+        count = sum(transfer.repeats for transfer in costs.transfers)
+        yield (
+            f"{_key(signature.function.name)}: about {duration(rates.seconds(costs))} a call; "
+            f"{costs.flops.max():.3g} FLOPs a device; {costs.communication:,} bytes in {count} collective{'s' * (count != 1)}."
+        )
+    bandwidths = ", ".join(f"{rates.along(axis) / 1e9:g} GB/s along {axis}" for axis in plan.mesh)
+    yield f"Rates: {rates.flops:g} FLOP/s; {bandwidths}; {duration(rates.latency)} a collective."
+
+
+def comment(lines: Sequence[str]) -> str:
+    wrapped = (textwrap.fill(line, 118, initial_indent="# ", subsequent_indent="#   ") for line in lines)
+    return "\n".join([HEADER, *wrapped]) + "\n"
+
+
+def shortfall(plan: Plan, budget: Budget) -> str:
+    """Why even the smallest plan does not fit."""
+    weights = {weight: int(plan.weight_bytes(weight).max()) for weight in plan.model.weights}
+    given = {pin.key for pin in plan.spec.variables if pin.line}
+    sizes = Counter[str]()
+    for weight, count in weights.items():
+        pin = plan.pins.get(weight.handle)
+        cause = f", pinned at {plan.spec.where(pin.line)}" if pin and pin.key in given else ""
+        sizes[f"weight {weight.name} {_layout(plan.layout(weight.handle))}{cause}"] = count
+    if excess(plan, budget)[0]:
+        what, option, limit, least = "weights", "--max-device-weights", budget.weights, weight_bytes(plan)
+        ways_out = "use more devices"
+    else:
+        what, option, limit, least = "memory", "--max-device-memory", budget.memory, memory_bytes(plan)
+        ways_out = "use more devices or smaller inputs"
+        fullest = max(plan.signatures, key=lambda each: each.costs.peak.max())
+        for value, count in fullest.costs.largest_at_peak:
+            sizes[f"tensor {value.name} {value.tiling.describe(value.dims, plan.mesh)}"] += count
+    listed = "".join(f"\n  {size(count):>10}  {name}" for name, count in sizes.most_common(_LISTED))
+    return (
+        f"no layouts fit in {size(limit or 0)} of {what} a device. The least found is {size(least)}, on the mesh "
+        f"{plan.mesh}. The largest on the fullest device are:{listed}\nPass {option} {least}, or {ways_out}."
+    )
+
+
+def size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us"))
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def percent(share: float) -> str:
+    """Rounded up, since it is a bound."""
+    return f"{math.ceil(round(share * 1000, 3)) / 10:g}%"
+
+
+def _key(name: str) -> str:
+    return name if _PLAIN_KEY.fullmatch(name) else json.dumps(name, ensure_ascii=not name.isprintable())
+
+
+def _layout(layout: Layout) -> str:
+    return str(layout) if layout.axes else "replicated"
+
+
+def _sizes(entries: Sequence[Sizes]) -> list[str]:
+    return [f"{_key(entry.key)}: {json.dumps(entry.sizes)}" for entry in entries]
+
+
+def _limit(name: str, value: int) -> str:
+    if name in ("allow_fallbacks", "max_collectives") or not value:
+        return json.dumps(value)
+    units = (("GiB", 2**30), ("MiB", 2**20), ("GB", 10**9), ("MB", 10**6), ("KiB", 2**10), ("", 1))
+    return next(f"{value // scale}{unit}" for unit, scale in units if value % scale == 0)
+
+
+def _natural(entry: tuple[str, Layout]) -> str:
+    return re.sub("[0-9]+", lambda number: number[0].zfill(8), entry[0])
