@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from dtx.load.model import load_model
 from dtx.lowering.writing import write_model
 from dtx.planning.analysis import Analysis, analyze_shapes
 from dtx.planning.plan import Plan, make_plan
-from dtx.report.document import build_report
+from dtx.report.document import build_report, write_report
 from dtx.spec import Spec, read_spec
 
 Report = dict[str, Any]
@@ -78,7 +77,7 @@ def expand(
     report = build_report(plan, device_type, tuple(options.get("fetch", ())))
     with staged_folder(out, force, sources) as folder:
         write_model(plan, folder, device_type, progress)
-        (folder / "report.json").write_text(json.dumps(report, indent=1) + "\n")
+        write_report(folder, report)
     if validate:
         report["validation"] = _validate(out)
     return report

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dtx.cli import expand, gather, run, validate, worker
+from dtx.cli import expand, gather, inspect, plan, run, validate, worker
 from dtx.version import __version__
 
 app = typer.Typer(
@@ -40,6 +40,8 @@ def _options(
 
 
 app.command()(expand.expand)
+app.command()(plan.plan)
+app.add_typer(inspect.app, name="inspect")
 app.command()(validate.validate)
 app.command()(run.run)
 app.command()(gather.gather)

@@ -2,37 +2,50 @@
 
 from __future__ import annotations
 
-import posixpath
-from typing import Any
+import json
+from pathlib import Path
 
+from dtx.files import write_atomically
 from dtx.ir import dims, passes
 from dtx.ir.dtypes import HANDLES
 from dtx.ir.graph import Value
+from dtx.ir.model import Weight
 from dtx.lowering.linking import scopes
 from dtx.lowering.variables import handle_names
 from dtx.planning import dataflow
 from dtx.planning.costs import Transfer
 from dtx.planning.plan import FunctionPlan, Plan
+from dtx.report.advice import advise
+from dtx.report.causes import Tracer
+from dtx.report.html import render_html
+from dtx.report.names import layer_of
+from dtx.report.wording import Json
+from dtx.sharding.mesh import Axes
 from dtx.sharding.tiling import Tiling
 from dtx.spmd.program import Sharded
 from dtx.version import __version__
 
 FORMAT = 1
-Json = dict[str, Any]
+_COPIES = ("ReadVariableOp", "Identity", "Cast", "Reshape", "Transpose")
 
 
 def build_report(plan: Plan, device_type: str = "cpu", fetch: tuple[str, ...] = ()) -> Json:
-    return _Writer(plan).report(device_type, fetch)
+    tracer = Tracer(plan)
+    report = _Writer(plan, tracer).report(device_type, fetch)
+    report["warnings"] = advise(plan, report, tracer)
+    return report
 
 
-def layer_of(name: str) -> str:
-    """The scope in which a node was made, which for Keras is its layer."""
-    return posixpath.dirname(name) or name
+def write_report(folder: Path, report: Json) -> None:
+    """Write report.json and report.html, which always show the same."""
+    page = render_html(report)
+    write_atomically(folder / "report.json", json.dumps(report, indent=1) + "\n")
+    write_atomically(folder / "report.html", page)
 
 
 class _Writer:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._mesh = plan, plan.mesh
+    def __init__(self, plan: Plan, tracer: Tracer) -> None:
+        self._plan, self._mesh, self._tracer = plan, plan.mesh, tracer
         self._random = dataflow.random_values(plan.analysis)
         self._limits = dataflow.index_limits(plan.analysis)
         self._weights = plan.device_weight_bytes()
@@ -41,6 +54,7 @@ class _Writer:
         plan, model = self._plan, self._plan.model
         source = {
             "model": str(model.path.resolve()),
+            "spec": None if plan.spec.path is None else str(plan.spec.path),
             "tags": model.tags,
             "fetch": list(fetch),
             "device_type": device_type,
@@ -49,6 +63,7 @@ class _Writer:
             weight.name: self._boundary(weight.handle, plan.signatures[0])
             | {
                 "dtype": str(weight.dtype),
+                "bytes": self._whole_bytes(weight),
                 "device_bytes": int(plan.weight_bytes(weight).max()),
                 "names": list(weight.names),
                 "handle": handle,
@@ -72,11 +87,16 @@ class _Writer:
             "validation": None,
         }
 
+    def _whole_bytes(self, weight: Weight) -> int:
+        handle, meter = weight.handle, self._plan.signatures[0].meter
+        return int(meter.elements(handle.dims, Tiling.whole(handle.rank))[0]) * weight.dtype.size
+
     def _signature(self, plan: FunctionPlan, scopes: dict[str, str]) -> Json:
         function, costs, held = plan.function, plan.costs, plan.partitioned.held
         written = passes.written_resources(function.graph)
         top = set(function.graph.nodes)
         weights = {weight.handle: weight.name for weight in self._plan.model.weights}
+        named = {value.name: value for value in held if value not in weights}
         return {
             "scope": scopes[function.name],
             "inputs": {
@@ -98,7 +118,7 @@ class _Writer:
                 for value in node.outputs
                 if value.dtype not in HANDLES and not value.is_known
             },
-            "collectives": [self._transfer(transfer, plan, weights) for transfer in costs.transfers],
+            "collectives": [self._transfer(transfer, named, weights) for transfer in costs.transfers],
             "fallbacks": [
                 {"node": each.node.name, "op": each.node.op, "reason": each.reason, "sharded": each.sharded}
                 for each in plan.partitioned.fallbacks
@@ -110,8 +130,14 @@ class _Writer:
             "device_activation_bytes": costs.peak.tolist(),
             "device_flops": costs.flops.tolist(),
             "device_sent_bytes": costs.sent.tolist(),
-            "largest_at_peak": [{"tensor": value.name, "bytes": size} for value, size in costs.largest_at_peak],
+            "largest_at_peak": [
+                {"tensor": value.name, "bytes": size, "causes": self._causes(named.get(value.name), value.tiling.axes)}
+                for value, size in costs.largest_at_peak
+            ],
         }
+
+    def _causes(self, value: Value | None, axes: Axes, *others: Value) -> list[Json]:
+        return self._tracer.causes([*filter(None, [value]), *others], axes)
 
     def _sizes(self, value: Value, tiling: Tiling, plan: FunctionPlan) -> Json:
         known = value.shape is not None
@@ -134,25 +160,34 @@ class _Writer:
         return self._sizes(value, held.tiling, plan) | {
             "layout": None if layout is None else layout.to_json(),
             "described": held.tiling.describe(held.dims, self._mesh),
+            "device_bytes": int(held.local_bytes(plan.meter).max()),
             "pending": list(held.tiling.pending),
             "random": value in self._random,
         }
 
-    def _transfer(self, transfer: Transfer, plan: FunctionPlan, weights: dict[Value, str]) -> Json:
+    def _transfer(self, transfer: Transfer, named: dict[str, Value], weights: dict[Value, str]) -> Json:
         step = transfer.step
         source, result = step.inputs[0], step.outputs[0]
-        reader = source.producer
         return {
             "kind": step.kind,
             "axes": list(self._mesh.ordered(step.axes)),
             "bytes": transfer.bytes,
             "repeats": transfer.repeats,
             "tensor": source.name,
-            "weight": weights.get(reader.inputs[0]) if reader and reader.op == "ReadVariableOp" else None,
+            "weight": _weight_behind(source, weights),
             "shape": dims.static(source.dims),
             "from": source.tiling.describe(source.dims, self._mesh),
             "to": result.tiling.describe(result.dims, self._mesh),
+            "whole": result.tiling.is_whole and not result.ragged and not source.tiling.pending,
+            "causes": self._causes(named.get(source.name), step.axes, *step.node.inputs, *step.node.outputs),
             "node": step.node.name,
             "op": step.node.op,
             "layer": layer_of(step.node.name),
         }
+
+
+def _weight_behind(value: Value, weights: dict[Value, str]) -> str | None:
+    """The weight that a tensor is a copy of, in whatever type or arrangement."""
+    while value.producer is not None and value.producer.op in _COPIES:
+        value = value.producer.inputs[0]
+    return weights.get(value)

@@ -1,0 +1,121 @@
+"""Following a split back to the pin that it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dtx.ir.graph import Node, Value
+from dtx.planning.plan import Plan
+from dtx.report.wording import Json
+from dtx.sharding.tiling import Tiling
+
+_MOST_CAUSES = 4
+
+
+class Link(NamedTuple):
+    """`target` is split, or awaits a reduction, because `source` is split and `node` ties the two."""
+
+    source: Value
+    node: Node
+    target: Value
+    forward: bool
+
+
+class Tracer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        functions = [*plan.signatures, *filter(None, [plan.initializer])]
+        self._held = {value: held for each in functions for value, held in each.partitioned.held.items()}
+        self._named = {weight.handle: ("variable", weight.name) for weight in plan.model.weights}
+        self._outputs: dict[Value, list[Value]] = {}
+        for each in plan.signatures:
+            self._named |= {value: ("input", key) for key, value in each.function.inputs.items()}
+            for (key, output), result in zip(each.outputs.items(), each.function.graph.results, strict=True):
+                self._named[output] = ("output", key)
+                self._outputs.setdefault(result, []).append(output)
+        self._roots: dict[tuple[Value, str], tuple[int, Value] | None] = {}
+
+    def name(self, value: Value) -> tuple[str, str]:
+        """What kind of thing a value is, and its name in a spec."""
+        return self._named.get(value, ("tensor", value.name))
+
+    def tiling(self, value: Value) -> Tiling:
+        """How the devices really hold a value."""
+        return self._held[value].tiling if value in self._held else self._plan.layouts.of(value)
+
+    def described(self, value: Value) -> str:
+        if value in self._plan.pins:
+            return str(self._plan.pins[value].layout)
+        return self.tiling(value).describe(value.dims, self._plan.mesh)
+
+    def pin(self, value: Value) -> Json:
+        pinned, (kind, name) = self._plan.pins[value], self.name(value)
+        layout = str(pinned.layout)
+        return {"kind": kind, "name": name, "layout": layout, "origin": pinned.origin, "spec_line": pinned.line}
+
+    def chain(self, value: Value, axis: str) -> list[Link]:
+        """The way by which an axis reached a value, from its start."""
+        links, seen = [], {value}
+        while (link := self._link(value, axis)) and link.source not in seen:
+            links.append(link)
+            seen.add(value := link.source)
+        return links[::-1]
+
+    def causes(self, values: Iterable[Value], axes: Iterable[str]) -> list[Json]:
+        """The pins that put these values on or off these axes: the nearest first, and one for each spec line."""
+        values = [each for value in values for each in (value, *self._outputs.get(value, ()))]
+        found = [(0, value) for value in values if value in self._plan.pins]
+        for axis in axes:
+            starts = (start for value in values for start in self._reduced(value, axis))
+            found += filter(None, (self._root(start, axis) for start in starts))
+        by_line: dict[object, Value] = {}
+        for _, value in sorted(found, key=lambda pair: pair[0]):
+            by_line.setdefault(self._plan.pins[value].line or value, value)
+        return [self.pin(value) for value in list(by_line.values())[:_MOST_CAUSES]]
+
+    def _has(self, value: Value, axis: str) -> bool:
+        tiling = self.tiling(value)
+        return axis in tiling.axes or axis in tiling.pending or axis in self._plan.layouts.of(value).axes
+
+    def _reduced(self, value: Value, axis: str) -> Iterator[Value]:
+        """The value itself; for a partial result, the operands of the op that began the reduction."""
+        if axis not in self.tiling(value).pending:
+            yield from [value] if self._has(value, axis) else []
+            return
+        while node := value.producer:
+            partial = [each for each in node.inputs if axis in self.tiling(each).pending]
+            if not partial:
+                yield from (each for each in node.inputs if self._has(each, axis))
+                return
+            value = partial[0]
+
+    def _link(self, value: Value, axis: str) -> Link | None:
+        pins, layouts = self._plan.pins, self._plan.layouts
+        if value in pins:
+            return None
+        reason = next((each for each in layouts.reasons.get(value, ()) if axis in each.axes), None)
+        if reason and axis not in self.tiling(value).pending:
+            # A reason names the source of its first axis only.
+            others = (reason.source, *reason.node.inputs, *reason.node.outputs)
+            named = reason.source if axis == reason.axes[0] and reason.source is not value else None
+            if source := named or next((o for o in others if o is not value and self._has(o, axis)), None):
+                return Link(source, reason.node, value, reason.forward)
+        if value.producer is None:
+            return None
+        # The last operand of a product is its weight, which is the shorter way to a pin.
+        source = next((each for each in reversed(value.producer.inputs) if self._has(each, axis)), None)
+        return source and Link(source, value.producer, value, True)
+
+    def _root(self, value: Value, axis: str) -> tuple[int, Value] | None:
+        """The pin at the start of a chain, and how far away it is. Each link is followed once in all."""
+        path = []
+        while (value, axis) not in self._roots:
+            self._roots[value, axis] = (0, value) if value in self._plan.pins else None
+            if link := self._link(value, axis):
+                path.append(value)
+                value = link.source
+        root = self._roots[value, axis]
+        for each in reversed(path):
+            root = self._roots[each, axis] = root and (root[0] + 1, root[1])
+        return root
