@@ -12,7 +12,7 @@ from dtx.errors import DtxError, InputError, ModelError, RunError, SpecError, Va
 from dtx.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from dtx.api import analyze, expand, validate
+    from dtx.api import analyze, check, expand, validate
     from dtx.sharding.layout import Layout
     from dtx.sharding.mesh import Mesh
 
@@ -26,6 +26,7 @@ __all__ = [
     "SpecError",
     "ValidationError",
     "analyze",
+    "check",
     "expand",
     "validate",
 ]

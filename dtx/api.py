@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from dtx.errors import InputError
-from dtx.files import check_destination, staged_folder
+from dtx.files import check_destination, check_outside, staged_folder
 from dtx.load.model import load_model
 from dtx.lowering.writing import write_model
 from dtx.planning.analysis import Analysis, analyze_shapes
 from dtx.planning.plan import Plan, make_plan
+from dtx.report.check import check_report
 from dtx.report.document import build_report, write_report
 from dtx.spec import Spec, read_spec
 
@@ -52,6 +53,21 @@ def analyze(model: str | Path, **options: Any) -> Report:
     The options are `mesh`, `spec`, `signatures`, `shapes`, `samples`, `fetch` and `tags`, as on the command line.
     """
     return build_report(load_plan(model, **options), fetch=tuple(options.get("fetch", ())))
+
+
+def check(model: str | Path, *, baseline: str | Path | None = None, update: bool = False, **options: Any) -> Report:
+    """Hold a plan to the limits in its spec and to a baseline, which `update` records instead.
+
+    Returns what `dtx check --format json` prints, with the verdict under "passed". The other options are
+    those of `analyze`.
+    """
+    if update and baseline is None:
+        raise InputError("--update needs the file to write: add --baseline plan.json")
+    path = None if baseline is None else Path(baseline)
+    if path and update:
+        check_outside(path, [Path(model)])
+    plan = load_plan(model, **options)
+    return check_report(build_report(plan), plan.spec.limits, path, update)
 
 
 def expand(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dtx.cli import expand, gather, inspect, plan, run, validate, worker
+from dtx.cli import check, expand, explain, gather, init, inspect, plan, run, validate, worker
 from dtx.version import __version__
 
 app = typer.Typer(
@@ -41,8 +41,13 @@ def _options(
 
 app.command()(expand.expand)
 app.command()(plan.plan)
+app.command()(init.init)
 app.add_typer(inspect.app, name="inspect")
+app.command()(explain.explain)
+app.command()(check.check)
+app.command()(check.diff)
 app.command()(validate.validate)
 app.command()(run.run)
 app.command()(gather.gather)
 app.command()(worker.worker)
+app.command()(init.schema)

@@ -5,17 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from dtx.cli import options
-from dtx.cli.showing import plan_options, show, show_json, warn
+from dtx.cli.showing import All, Match, plan_options, show, show_json, warn
 from dtx.errors import InputError, nearest
 
 Source = Annotated[
     Path, Argument(metavar="MODEL|OUT", help="A model to plan, or a folder that dtx expand wrote.", show_default=False)
 ]
-Match = Annotated[str | None, Option("--match", metavar="GLOB", help="Only the names that this matches.")]
-All = Annotated[bool, Option("--all", help="List everything, and fold no repeated layers.")]
 
 
 def layouts(

@@ -5,12 +5,17 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from dtx.cli import console, options
 
 if TYPE_CHECKING:
     from dtx.report.wording import Json, Line
+
+Match = Annotated[str | None, Option("--match", metavar="GLOB", help="Only the names that this matches.")]
+All = Annotated[bool, Option("--all", help="List everything, and fold no repeated layers.")]
 
 
 def plan_options(

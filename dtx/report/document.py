@@ -16,7 +16,7 @@ from dtx.planning import dataflow
 from dtx.planning.costs import Transfer
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.advice import advise
-from dtx.report.causes import Tracer
+from dtx.report.causes import COPIES, Tracer
 from dtx.report.html import render_html
 from dtx.report.names import layer_of
 from dtx.report.wording import Json
@@ -26,7 +26,6 @@ from dtx.spmd.program import Sharded
 from dtx.version import __version__
 
 FORMAT = 1
-_COPIES = ("ReadVariableOp", "Identity", "Cast", "Reshape", "Transpose")
 
 
 def build_report(plan: Plan, device_type: str = "cpu", fetch: tuple[str, ...] = ()) -> Json:
@@ -188,6 +187,6 @@ class _Writer:
 
 def _weight_behind(value: Value, weights: dict[Value, str]) -> str | None:
     """The weight that a tensor is a copy of, in whatever type or arrangement."""
-    while value.producer is not None and value.producer.op in _COPIES:
+    while value.producer is not None and value.producer.op in COPIES:
         value = value.producer.inputs[0]
     return weights.get(value)

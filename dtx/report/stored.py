@@ -30,13 +30,14 @@ def read_stored(path: Path) -> Json:
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(*paths: Path) -> Iterator[None]:
     """Within this block, a missing key or a wrong type is the fault of the stored document."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise InputError(f"{path} is damaged or from another version of dtx: {cause}. {_way_out(path)}") from error
+        names = " or ".join(map(str, paths))
+        raise InputError(f"{names} is damaged or from another version of dtx: {cause}. {_way_out(paths[0])}") from error
 
 
 def _way_out(path: Path) -> str:

@@ -115,8 +115,7 @@ def summary(report: Json) -> list[Line]:
         ]
         for name, plan in report["signatures"].items()
     ]
-    head = ["signature", "weights/device", "peak/device", "work/device", "traffic", "collectives"]
-    return [*table(head, rows, range(1, 6)), Line(wording.assumptions(report["signatures"].values()))]
+    return [*table(wording.COST_HEAD, rows, range(1, 6)), Line(wording.assumptions(report["signatures"].values()))]
 
 
 def device_costs(report: Json) -> list[Line]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dtx.sharding.layout import Layout
 
 Json = dict[str, Any]
+COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
 
 
 class Line(NamedTuple):
