@@ -146,7 +146,7 @@ class Importer:
         if op == "XlaCallModule":
             raise ModelError(
                 f"{name} is an XlaCallModule: a compiled XLA program that dtx cannot look into. Shard it where it "
-                "was made (jax.sharding), or export the model from TensorFlow ops (Keras with KERAS_BACKEND=tensorflow)."
+                "was made (jax.sharding), or export it from TensorFlow ops (for Keras, set KERAS_BACKEND=tensorflow)."
             )
         if (info := self._catalog.get(op)) is None:
             raise ModelError(unregistered_op(op, name))

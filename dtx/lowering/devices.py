@@ -12,7 +12,7 @@ from dtx.ir.dims import Symbol
 from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Effect, Node
 from dtx.lowering.control_flow import lower_branches, lower_loop
-from dtx.lowering.transport import Blocks, Transport, received
+from dtx.lowering.transport import Blocks, Transport
 from dtx.planning.partition import Partitioned
 from dtx.spmd.collectives import Collective
 from dtx.spmd.device_graph import DeviceGraph, DeviceNode, Scope
@@ -82,6 +82,8 @@ class ProgramLowering:
             if step.effect != Effect.NONE:
                 emitter.after = [*self.before(step.node, device), *self._effects[step.node][device][-1:]]
             results.append(_run_block(step, emitter, [blocks[device] for blocks in inputs]))
+            if step.effect != Effect.NONE and not emitter.effects:  # An empty block's part still keeps the order.
+                emitter.stateful(emitter.typed("NoOp"))
             self._effects[step.node][device] += emitter.effects
         return [list(blocks) * (self.mesh.devices if step.once else 1) for blocks in zip(*results, strict=True)]
 
@@ -104,7 +106,7 @@ class ProgramLowering:
 
     def _read_symbol(self, symbol: Symbol, emitter: Emitter) -> Ref:
         if symbol.kind == "input":
-            return received(emitter.on(emitter.device, self.graph.top), self.input_sizes[symbol])
+            return emitter.on(emitter.device, self.graph.top).received(self.input_sizes[symbol])
         anchor = symbol.anchor
         held = anchor if isinstance(anchor, Sharded) else self._partitioned.anchors[anchor, symbol.kind]
         block = self.blocks[held][max(emitter.device, 0)]
@@ -114,7 +116,7 @@ class ProgramLowering:
             if symbol.kind == "size"
             else holder.op("Reshape", block, [-1])
         )
-        return received(emitter, holder.op("GatherV2", vector, symbol.index, 0))
+        return emitter.received(holder.op("GatherV2", vector, symbol.index, 0))
 
 
 def _run_block(step: Compute, emitter: Emitter, refs: list[Ref]) -> list[Ref]:

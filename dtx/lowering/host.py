@@ -11,7 +11,7 @@ from dtx.ir.dtypes import DType
 from dtx.ir.graph import Value
 from dtx.ir.model import Function
 from dtx.lowering.devices import node_name
-from dtx.lowering.transport import Blocks, Fetcher, received
+from dtx.lowering.transport import Blocks, Fetcher
 from dtx.sharding.ranges import need_of
 from dtx.sharding.tiling import Tiling
 from dtx.spmd.device_graph import HOST, DeviceNode
@@ -65,7 +65,7 @@ def cut(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[DeviceNode]) -
     checked.node.controls += checks
     needs = {dim: need_of(cuts, value.dims[dim], mesh) for dim, cuts in enumerate(value.tiling.dims) if cuts}
     fetcher = Fetcher(host, held_as(value, Tiling.whole(value.rank)), [checked] * mesh.devices, needs, ())
-    return [received(host.on(device), fetcher.fetch(HOST, device, device)) for device in range(mesh.devices)]
+    return [host.on(device).received(fetcher.fetch(HOST, device, device)) for device in range(mesh.devices)]
 
 
 def join(host: Emitter, value: Sharded, blocks: Blocks) -> Ref:

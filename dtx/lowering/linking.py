@@ -77,7 +77,10 @@ def _reachable(roots: Iterable[DeviceNode], live: set[DeviceNode]) -> set[Device
     while pending:
         if (node := pending.pop()) not in live:
             live.add(node)
-            pending += [*(ref.node for ref in node.inputs), *node.controls]
+            before = [*(ref.node for ref in node.inputs), *node.controls]
+            # In the device's own file, a Recv waits for its scope's pivot.
+            remote = [other.scope.pivots.get(node.device) for other in before if other.device != node.device]
+            pending += [*before, *filter(None, remote)]
     return live
 
 

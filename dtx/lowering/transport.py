@@ -49,7 +49,7 @@ class EdgeTransport:
         if isinstance(step, Carry):
             return [self._carry(step, inputs[0], emitter)]
         assert isinstance(step, Broadcast)
-        return [[received(emitter.on(device), inputs[0][0]) for device in range(emitter.mesh.devices)]]
+        return [[emitter.on(device).received(inputs[0][0]) for device in range(emitter.mesh.devices)]]
 
     def _fetch(self, step: Relayout | Exchange, blocks: Blocks, emitter: Emitter) -> Blocks:
         mesh, source = emitter.mesh, step.inputs[0]
@@ -60,14 +60,14 @@ class EdgeTransport:
             partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
             parts = [fetcher.fetch(device, device, partner) for partner in partners]
             receiver = emitter.on(device)
-            results.append(received(receiver, reduce(receiver, source.tiling.reducer, parts)))
+            results.append(receiver.received(reduce(receiver, source.tiling.reducer, parts)))
         return results
 
     def _through_leader(self, axes: Axes, inputs: Sequence[Blocks], merge: Merge, emitter: Emitter) -> list[Blocks]:
         results: dict[int, list[Ref]] = {}
         for group in emitter.mesh.groups(axes):
             merged = merge(emitter.on(group[0]), [[blocks[device] for device in group] for blocks in inputs])
-            results |= {device: [received(emitter.on(device), ref) for ref in merged] for device in group}
+            results |= {device: [emitter.on(device).received(ref) for ref in merged] for device in group}
         return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
 
     def _carry(self, step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:
@@ -76,14 +76,9 @@ class EdgeTransport:
             order = group[::-1] if step.reverse else group
             running = totals[order[0]]
             for device in order[1:]:
-                results[device] = received(emitter.on(device), running)
+                results[device] = emitter.on(device).received(running)
                 running = step.merge(emitter.on(device), [[results[device], totals[device]]])[0]
         return results
-
-
-def received(emitter: Emitter, ref: Ref) -> Ref:
-    """The tensor on the emitter's device."""
-    return ref if ref.device == emitter.device else emitter.op("Identity", ref)
 
 
 def reduce(emitter: Emitter, reducer: Reducer | None, parts: Sequence[Ref]) -> Ref:

@@ -13,7 +13,7 @@ from dtx.ir.dtypes import DType
 from dtx.ir.graph import Value
 from dtx.ir.model import Weight
 from dtx.lowering.devices import node_name
-from dtx.lowering.transport import Blocks, received
+from dtx.lowering.transport import Blocks
 from dtx.planning.fallback import is_replicated_resource
 from dtx.planning.plan import Plan
 from dtx.spmd.device_graph import HOST, DeviceGraph, DeviceNode
@@ -77,7 +77,7 @@ def add_saver(graph: DeviceGraph, plan: Plan, handles: dict[Value, Blocks]) -> S
     for device in range(plan.mesh.devices if weights else 0):
         emitter = host.on(device)
         keys = _key_operands(emitter, [block_key(plan, weight, device) for weight in weights])
-        restored = emitter.node("RestoreV2", [received(emitter, filename), *keys], {"dtypes": dtypes}, dtypes)
+        restored = emitter.node("RestoreV2", [emitter.received(filename), *keys], {"dtypes": dtypes}, dtypes)
         done = emitter.typed("NoOp")
         for slot, weight in enumerate(weights):
             done.controls.append(emitter.typed("AssignVariableOp", handles[weight.handle][device], Ref(restored, slot)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from dtx.sharding.tiling import Cuts, Tiling, axes_of, contiguous, split_of, wit
 from dtx.sharding.traffic import Meter
 from dtx.spmd.builder import Builder
 from dtx.spmd.program import held_as
+
+_PASSING, _COMPUTING, _CONFLICTED = range(3)
 
 
 @dataclass(frozen=True)
@@ -114,41 +117,61 @@ class Propagation:
         for tie, tensors in self._tensors.items():
             for value, _ in tensors:
                 self._touching[value].append(tie)
+        self._kept_whole = {
+            value
+            for tie in ties
+            for at, value in enumerate(tie.node.inputs)
+            if value.dtype == DType.resource and not (tie.factors and tie.factors.operands[at])
+        }
         self._layouts = Layouts()
 
     def run(self, forward_first: bool) -> Layouts:
-        """Ops that only pass a layout through go first, or else everything goes forward first."""
+        """With `forward_first`, nothing flows backward until all that can has flowed forward."""
         self._layouts = Layouts({v: Tiling.of(pin.layout, v.dims, self._mesh) for v, pin in self._pins.items()})
         if forward_first:
-            self._settle(self._ties, backward=False)
-        else:
-            self._settle([tie for tie in self._ties if tie.passes_through], backward=True)
-        self._settle(self._ties, backward=True)
+            self._settle(backward=False)
+        self._settle(backward=True)
         self._relax()
         return self._layouts
 
-    def _settle(self, ties: Sequence[Tie], backward: bool) -> None:
-        allowed = set(ties)
-        stale = {tie for value, tiling in self._layouts.tilings.items() if tiling.axes for tie in self._touching[value]}
-        while stale & allowed:
-            for tie in (*ties, *reversed(ties)):
-                if tie in stale:
-                    for value in self._spread(tie, backward):
-                        stale.update(self._touching[value])
-                    stale.remove(tie)
+    def _settle(self, backward: bool) -> None:
+        """Ops that only pass a layout through go first. Conflicts go last, when the most is known around them."""
+        places = {tie: at for at, tie in enumerate(self._ties)}
+        queue: list[tuple[int, int]] = []
+        queued: set[tuple[int, int]] = set()
 
-    def _spread(self, tie: Tie, backward: bool) -> list[Value]:
+        def enqueue(tie: Tie, turn: int) -> None:
+            if (entry := (turn, places[tie])) not in queued:
+                queued.add(entry)
+                heapq.heappush(queue, entry)
+
+        changed: Sequence[Value] | None = [value for value, tiling in self._layouts.tilings.items() if tiling.axes]
+        while True:
+            for tie in (tie for value in changed or () for tie in self._touching[value]):
+                enqueue(tie, _PASSING if tie.passes_through else _COMPUTING)
+            if not queue:
+                return
+            queued.remove(entry := heapq.heappop(queue))
+            tie = self._ties[entry[1]]
+            changed = self._spread(tie, backward, may_decide=entry[0] == _CONFLICTED)
+            if changed is None:
+                enqueue(tie, _CONFLICTED)
+
+    def _spread(self, tie: Tie, backward: bool, may_decide: bool) -> list[Value] | None:
+        """The tensors that gained cuts; None if there is a conflict that must wait."""
         factors, layouts, tensors = tie.factors, self._layouts, self._tensors[tie]
         assert factors is not None
         wishes = [factors.read(uses, layouts.of(value), self._mesh) for value, uses in tensors]
         assignment, conflict = factors.merge(wishes, self._mesh)
         if conflict:
             layouts.had_conflicts = True
+            if not may_decide:
+                return None
             assignment = self._settle_conflict(tie, factors) or assignment
         changed = []
         for value, uses in tensors if assignment else ():
             is_result = value in tie.node.outputs
-            if value in self._pins or value.is_known or not (backward or is_result):
+            if value in self._pins or value in self._kept_whole or value.is_known or not (backward or is_result):
                 continue
             before = layouts.of(value)
             after = self._grown(value, before, factors.write(uses, value.rank, assignment, self._mesh))

@@ -12,7 +12,7 @@ from dtx.planning.pins import Pinned
 from dtx.sharding.mesh import Mesh
 
 BATCH = 8
-LENGTHS = (32, 64, 128, 256, 16, 8, 224, 384, 4, 2, 1)  # tried in turn, until the model's ops accept one
+LENGTHS = (32, 64, 48, 96, 60, 128, 256, 16, 8, 224, 384, 4, 2, 1)  # tried in turn, until the model's ops accept one
 LARGE_BATCH = 256
 
 

@@ -121,6 +121,8 @@ def _bind_operand(factors: Factors, value: Value, dims: Dims | None, assume: Ass
             continue
         if isinstance(entry, tuple):
             uses.append(Use(dim, entry, tuple(factors.sizes[label] for label in entry)))
+            if product(uses[-1].sizes) != size and assume(size, product(uses[-1].sizes)) is None:
+                factors.whole.update(entry)
             continue
         label = entry.label if isinstance(entry, Resized) else entry
         uses.append(Use(dim, (label,), (size,)))

@@ -24,10 +24,12 @@ class ListShapes:
 
     def __init__(self) -> None:
         self._items: dict[Node, Shape | None] = {}  # by the op that makes the list; None: the items differ
-        self._has_news = False
+        self._learned: set[Node] = set()  # in this pass; the lists' values do not show it yet
+        self._gave_up = False
 
     def take_news(self) -> bool:
-        had_news, self._has_news = self._has_news, False
+        had_news = bool(self._learned) or self._gave_up
+        self._learned, self._gave_up = set(), False
         return had_news
 
     def prepare(self, node: Node) -> None:
@@ -65,13 +67,11 @@ class ListShapes:
         origin = value.list_origin
         if origin is None or self._items.get(origin, ()) is None:
             return
-        if self._is_blank(value):
-            self._items[origin] = item if item is not None and dims.from_inputs(item) else None
-        elif self._items.get(origin, origin.outputs[0].shape) != item:
-            self._items[origin] = None
-        else:
-            return
-        self._has_news = True
+        if self._is_blank(value) and item is not None and dims.from_inputs(item):
+            self._items[origin] = item
+            self._learned.add(origin)
+        elif not self._learned and (item is None or origin.outputs[0].shape != item):  # Else the next pass may agree.
+            self._items[origin], self._gave_up = None, True
 
 
 def _stated_items(node: Node) -> Shape | None:

@@ -84,6 +84,18 @@ class _Factoring:
                 spans[side] *= self._keep_whole(side)
 
 
+def _namesakes(source: Shape, target: Shape) -> dict[int, int]:
+    """Pairs the dimensions where one input takes the sizes of another, as a mask takes those of its tokens."""
+    before, after = ([(dim, size) for dim, size in enumerate(shape) if size != 1] for shape in (source, target))
+    differing = [tuple(map(dims.as_symbol, (a, b))) for (_, a), (_, b) in zip(before, after, strict=False) if a != b]
+    alike = all(a and b and a.kind == b.kind == "input" and a.index == b.index for a, b in differing)
+    return (
+        {new: old for (old, _), (new, _) in zip(before, after, strict=False)}
+        if differing and alike and len(before) == len(after)
+        else {}
+    )
+
+
 @rule("Reshape", any_rank=True)
 def reshape(node: Node) -> Signature:
     value, asked = node.inputs[0], elements(node.inputs[1])
@@ -100,6 +112,10 @@ def reshape(node: Node) -> Signature:
     differing = [dim for dim, (a, b) in enumerate(zip(value.shape, target, strict=False)) if a != b]
     if len(target) == value.rank and len(differing) == 1:  # Two names for one size.
         source = result = replaced(labels(value), {differing[0]: Resized(differing[0], target[differing[0]])})
+    elif pairs := _namesakes(value.shape, target):
+        source = [dim if dim in pairs.values() else WHOLE for dim in range(value.rank)]
+        result = [pairs.get(dim, Whole(1)) for dim in range(len(target))]
+        signature.sizes = {label: target[dim] for dim, label in pairs.items()}
     else:
         factoring = _Factoring(value.shape, target)
         source, result = factoring.entries(0), factoring.entries(1)

@@ -68,7 +68,7 @@ def stretches(cuts: Cuts, size: Dim, mesh: Mesh) -> tuple[Stretch, ...] | None:
     for cut in cuts:
         period, parts = size // cut.outer, mesh.ways(cut.axes)
         ranges = [block_range(cut.extent(size), parts, index) for index in range(parts)]
-        repeats = [quotient(run.count, period) for run, _ in found]
+        repeats = [cut.outer if run.count == size else quotient(run.count, period) for run, _ in found]
         counts = [count for count in repeats if isinstance(count, int)]
         if len(counts) < len(repeats) or sum(counts) > MAX_RUNS * ways:
             return None

@@ -56,6 +56,8 @@ class Meter:
     def relayout(self, shape: Shape, source: Tiling, target: Tiling, summed: Axes = ()) -> PerDevice:
         """Elements that each device sends so that all hold `target`, from every partner along `summed`."""
         key = (shape, source.dims, target.dims, summed)
+        if min(map(self.size, shape), default=1) <= 0:
+            return self.zeros()
         if key not in self._counts:
             needs = {
                 dim: self._need(wanted, size)
@@ -71,6 +73,8 @@ class Meter:
         A device is served by those that agree with it on every axis that does not split a changed
         dimension. The sum over a sender's receivers then factors into one sum for each dimension.
         """
+        if min(map(self.size, shape), default=1) <= 0:
+            return self.zeros()
         varying = {*summed, *(axis for dim in needs for axis in axes_of(source.dims[dim]))}
         untouched = tuple(1 if dim in needs else size for dim, size in enumerate(shape))
         base = self.elements(untouched, Tiling(tuple(() if d in needs else c for d, c in enumerate(source.dims))))

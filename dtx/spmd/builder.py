@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -206,7 +207,7 @@ def _common_view(old: Cuts, new: Cuts, size: Dim, mesh: Mesh) -> list[Dim] | Non
             reached = size // cut.inner if cut.extent(size) == mesh.ways(cut.axes) else None
     breaks = [each for each in breaks if each != 1]
     breaks.sort(key=functools.cmp_to_key(lambda a, b: 1 if quotient(b, a) is None else -1))
-    steps = [quotient(after, before) for before, after in zip([1, *breaks], [*breaks, size], strict=True)]
-    sizes = [step for step in steps if step is not None]
-    fits = len(sizes) == len(steps) > 1 and not any(project(cuts, sizes)[1] for cuts in (old, new))
-    return sizes if fits else None
+    if not breaks or any(quotient(after, before) is None for before, after in itertools.pairwise(breaks)):
+        return None
+    sizes = [after // before for before, after in itertools.pairwise([1, *breaks, size])]
+    return None if any(project(cuts, sizes)[1] for cuts in (old, new)) else sizes

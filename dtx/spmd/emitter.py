@@ -64,9 +64,15 @@ class Emitter:
             return ref
         if (ref, self.device) not in scope.admitted:
             assert scope.parent and scope.admit, f"{ref.name} is used outside its loop or branch"
-            outer = self.on(self.device, scope.parent).admit(ref)
+            around = self.on(self.device, scope.parent)
+            # TensorFlow would move a Switch to its operand's device, and send the predicate there.
+            outer = around.admit(around.received(ref))
             scope.admitted[ref, self.device] = scope.admit(outer, self.device)
         return scope.admitted[ref, self.device]
+
+    def received(self, ref: Ref) -> Ref:
+        """The tensor on this device."""
+        return ref if ref.device == self.device else self.op("Identity", ref)
 
     def stateful(self, node: DeviceNode) -> DeviceNode:
         """Order a node after the effects that precede this step, and record it as one."""

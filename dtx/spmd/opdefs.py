@@ -10,13 +10,12 @@ from dtx.ir.dtypes import DType
 # "attribute of each input -> type of each result". `-` is an input of fixed type, and `T*N` a list
 # of inputs whose length is N. A result is an attribute's name or a type's.
 _FORMS = {
-    "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Round Conj ZerosLike AddV2 Sub Mul RealDiv Div FloorDiv FloorMod
-        Maximum Minimum SquaredDifference Squeeze EnsureShape Enter Exit NextIteration
-        MaxPool MaxPool3D AvgPool AvgPool3D""",
-    "T -> bool": "Equal NotEqual Less LessEqual Greater GreaterEqual IsFinite",
+    "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div FloorDiv FloorMod
+        Maximum Minimum Squeeze EnsureShape Enter Exit NextIteration MaxPool MaxPool3D AvgPool AvgPool3D""",
+    "T -> bool": "Equal Less Greater GreaterEqual IsFinite",
     "- -> bool": "LogicalAnd LogicalOr LogicalNot LoopCond",
     "- T -> T": "SelectV2",
-    "T Tidx -> T": "Sum Prod Max Min Mean Cumsum Cumprod CumulativeLogsumexp ReverseV2",
+    "T Tidx -> T": "Sum Prod Max Min Mean Cumsum Cumprod CumulativeLogsumexp",
     "- Tidx -> bool": "Any All",
     "T Tidx -> output_type": "ArgMax ArgMin",
     "T -> out_type": "Shape Size",
@@ -25,8 +24,6 @@ _FORMS = {
     "T Tshape -> T": "Reshape",
     "T Tperm -> T": "Transpose",
     "T Tdim -> T": "ExpandDims",
-    "T Tmultiples -> T": "Tile",
-    "T Tidx - -> T": "BroadcastTo",
     "T Index -> T": "Slice StridedSlice",
     "T Tpaddings - -> T": "Pad PadV2",
     "index_type T -> T": "Fill",
@@ -39,7 +36,6 @@ _FORMS = {
     "TI - T -> T": "OneHot",
     "Tparams Tindices Taxis -> Tparams": "GatherV2",
     "T Tindices Tnumsegments -> T": "UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin UnsortedSegmentMax",
-    "Index - - - T -> T": "StridedSliceGrad",
     "T Tout -> Tout": "RandomUniformInt",
     "- -> dtype": "ReadVariableOp VarHandleOp Placeholder",
     "- dtype ->": "AssignVariableOp",
