@@ -101,6 +101,8 @@ def test_expand_run_gather_and_a_failed_validation(model, tmp_path, capsys):
     out, command = tmp_path / "out", ["expand", model, "--mesh", "data=2", "-o", tmp_path / "out", "--no-validate"]
     assert dtx(capsys, *command)[0] == 0 and report_of(out)["validation"] is None
     assert [dtx(capsys, *command, *flags)[0] for flags in ([], ["--force"])] == [2, 0]
+    (out / "spec.yaml").touch()
+    assert dtx(capsys, *command, "--force", "--spec", out / "spec.yaml")[0] == 2 and (out / "spec.yaml").exists()
 
     np.savez(tmp_path / "in.npz", x=normal(3, 5))
     status, printed, _ = dtx(capsys, "run", out, "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "y.npz")

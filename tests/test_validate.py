@@ -51,8 +51,10 @@ def failure(out, **arguments):
 
 
 def test_a_right_model_passes_and_the_report_says_so(out):
+    page = (out / "report.html").read_text()
     result = validate(out)
     assert report_of(out)["validation"] == result
+    assert result["ran_on"] not in page and result["ran_on"] in (out / "report.html").read_text()
     assert (result["passed"], result["ran_on"], result["warnings"]) == (True, "4 logical CPU devices", [])
     assert result["signatures"][S]["calls"] == 3
     assert result["signatures"][S]["outputs"]["y"]["error"] < result["signatures"][S]["outputs"]["y"]["tolerance"]
@@ -78,12 +80,13 @@ def test_a_dropped_all_reduce_is_traced_to_the_first_tensor_after_it(out):
     assert result["signatures"][S]["outputs"]["y"]["error"] > 0.01
 
 
-def test_a_wrong_replica_is_caught_though_the_joined_output_is_right(out):
-    def edit(node):
-        if node.op == "Tanh" and node.name.startswith("device_3/"):
-            node.op = "Sin"
+def break_device_3(node):
+    if node.op == "Tanh" and node.name.startswith("device_3/"):
+        node.op = "Sin"
 
-    edit_linked(out, edit)
+
+def test_a_wrong_replica_is_caught_though_the_joined_output_is_right(out):
+    edit_linked(out, break_device_3)
     found = failure(out)["first_divergence"]
     assert (found["tensor"], found["op"], found["device"]) == ("squash", "Tanh", 3)
 
@@ -163,6 +166,15 @@ def test_rounding_noise_in_the_original_is_not_taken_for_a_fault(tmp_path):
     result = checked(export(tmp_path / "m", centred, {"x": ([300, 50], "float32")}))
     assert result["passed"] and "rounding alone" in result["not_compared"][0]["reason"]
     assert not failure(tmp_path / "out", tolerance=1e-4)["signatures"][S]["passed"]
+
+
+def test_rounding_noise_is_not_taken_for_the_first_divergence(tmp_path):
+    def centred(_, x):
+        return {"y": tf.tanh(x + tf.reduce_sum(x - tf.reduce_mean(x, 0), 0), name="squash")}
+
+    out = expand(export(tmp_path / "m", centred, {"x": ([30, 50], "float32")}), tmp_path / "out", mesh="data=4")
+    edit_linked(out, break_device_3)
+    assert failure(out)["first_divergence"]["tensor"] == "squash"
 
 
 def test_variables_are_compared_after_several_steps(tmp_path):

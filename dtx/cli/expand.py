@@ -38,13 +38,12 @@ def expand(
 ) -> None:
     """Shard a model, write the result and validate it."""
     from dtx import api
+    from dtx.files import check_outside
+    from dtx.runtime.arrays import read_arrays
 
     out = out or _default_out(model)
+    check_outside(out, [file for file in (spec, inputs) if file])  # --force would remove them
     if inputs and validate:
-        from dtx.files import check_outside
-        from dtx.runtime.arrays import read_arrays
-
-        check_outside(out, [inputs])
         read_arrays(inputs)  # so that a bad file is refused before the long work
     with console.progress() as progress:
         report = api.expand(
@@ -81,13 +80,15 @@ def _default_out(model: Path) -> Path:
 def _print_summary(report: dict[str, Any], out: Path) -> None:
     from rich.table import Column, Table
 
+    from dtx.report.wording import size
+
     sizes = (Column(title, justify="right") for title in ("collectives", "traffic per call", "peak per device"))
     table = Table(Column("signature", overflow="fold"), *sizes, box=None, pad_edge=False)
     for name, plan in report["signatures"].items():
-        traffic, peak = _size(plan["communication_bytes"]), _size(plan["peak_device_bytes"])
+        traffic, peak = size(plan["communication_bytes"]), size(plan["peak_device_bytes"])
         table.add_row(name, str(len(plan["collectives"])), traffic, peak)
     mesh, weights = ",".join(f"{axis}={size}" for axis, size in report["mesh"].items()), report["device_weight_bytes"]
-    print(f"Wrote {out} for the mesh {mesh}, with up to {_size(max(weights))} of weights on a device.")
+    print(f"Wrote {out} for the mesh {mesh}, with up to {size(max(weights))} of weights on a device.")
     console.stdout().print(table)
     assumed = {
         f"{key}={','.join(map(str, given['sample_shape']))}"
@@ -99,8 +100,3 @@ def _print_summary(report: dict[str, Any], out: Path) -> None:
         console.stdout().print(f"Sizes stay dynamic; the figures assume {' '.join(sorted(assumed))}.")
     for warning in report["warnings"]:
         console.warn(warning["message"])
-
-
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

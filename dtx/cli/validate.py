@@ -61,6 +61,8 @@ def _print_result(result: dict[str, Any]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
+    from dtx.report.wording import counted, listed, printable
+
     names = (Column(title, overflow="fold") for title in ("signature", "result"))
     numbers = (Column(title, justify="right") for title in ("error", "tolerance"))
     table = Table(*names, *numbers, "", box=None, pad_edge=False)
@@ -70,15 +72,19 @@ def _print_result(result: dict[str, Any]) -> None:
         variables = {
             name: m for name, m in found["variables"].items() if not m["passed"] or (signature, name) not in skipped
         }
-        rows += [(name, measure, False) for name, measure in variables.items() if not measure["passed"]][:_MAX_LISTED]
+        failed = [(name, measure, False) for name, measure in variables.items() if not measure["passed"]]
+        rows += failed[:_MAX_LISTED]
+        if rest := [measure for _, measure, _ in failed[_MAX_LISTED:]]:
+            rows.append((counted(len(rest), "more variable"), max(rest, key=lambda m: m["error"] or 0), False))
         if passed := [measure for measure in variables.values() if measure["passed"]]:
-            label = f"{len(passed)} variable{'s' * (len(passed) > 1)} after {found['calls']} calls"
+            label = f"{counted(len(passed), 'variable')} after {counted(found['calls'], 'call')}"
             rows.append((label, max(passed, key=lambda measure: measure["error"]), False))
         for name, measure, partly in rows:
             verdict = Text("partly", "yellow") if partly else Text("ok", "green")
             error = "-" if measure["error"] is None else f"{measure['error']:.1e}" if measure["error"] else "0"
             allowed = f"{measure['tolerance']:.0e}" if measure["tolerance"] else "exact"
-            table.add_row(signature, name, error, allowed, verdict if measure["passed"] else Text("differs", "red"))
+            verdict = verdict if measure["passed"] else Text("differs", "red")
+            table.add_row(printable(signature), printable(name), error, allowed, verdict)
     stdout = console.stdout()
     if table.rows:
         stdout.print(table)
@@ -87,8 +93,7 @@ def _print_result(result: dict[str, Any]) -> None:
     by_reason: dict[tuple[str, str], list[str]] = {}
     for entry in result["not_compared"]:
         by_reason.setdefault((entry["signature"], entry["reason"]), []).append(entry["name"])
-    for (signature, reason), listed in by_reason.items():
-        more = f" and {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
-        console.warn(f"not compared in {signature}: {', '.join(listed[:_MAX_LISTED])}{more}: {reason}")
+    for (signature, reason), skipped_names in by_reason.items():
+        console.warn(f"not compared in {signature}: {listed(skipped_names, _MAX_LISTED)}: {reason}")
     if result["passed"]:
         stdout.print(Text.assemble(("Validation passed", "bold green"), f" on {result['ran_on']}."))

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from dtx.errors import InputError, nearest
 from dtx.files import write_atomically
 from dtx.ir.dtypes import FLOATS, DType
+from dtx.report.wording import shape_text
 from dtx.runtime.folder import Signature
 
 Arrays = dict[str, NDArray[Any]]
@@ -63,11 +64,11 @@ def as_inputs(arrays: Arrays, signature: Signature, origin: Path) -> Arrays:
     """The arrays that a signature takes, in its dtypes. Every misfit is listed in one InputError."""
     inputs, faults = {}, []
     for key, expected in signature.inputs.items():
-        wanted = f"{expected.dtype} {_shown(expected.shape)}"
+        wanted = f"{expected.dtype} {shape_text(expected.shape)}"
         if key not in arrays:
             faults.append(f"{key} is missing; it must be {wanted}")
         elif not _fits(arrays[key].shape, expected.shape):
-            faults.append(f"{key} has the shape {_shown(arrays[key].shape)}; it must be {wanted}")
+            faults.append(f"{key} has the shape {shape_text(arrays[key].shape)}; it must be {wanted}")
         elif (converted := _converted(arrays[key], expected.dtype)) is None:
             faults.append(f"{key} is {arrays[key].dtype}; it must be {wanted}")
         else:
@@ -75,10 +76,6 @@ def as_inputs(arrays: Arrays, signature: Signature, origin: Path) -> Arrays:
     if faults:
         raise InputError("\n  ".join([f"{origin} does not fit the signature {signature.name}:", *faults]))
     return inputs
-
-
-def _shown(shape: tuple[int | None, ...] | None) -> str:
-    return "of any shape" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...] | None) -> bool:

@@ -18,6 +18,7 @@ from dtx.runtime.arrays import Arrays
 from dtx.runtime.comparison import Difference
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.folder import Folder, Signature
+from dtx.runtime.noise import is_noise, jitter_inputs, jitter_weights
 from dtx.runtime.program import Program, Rejected
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.trials import Trial
@@ -49,27 +50,34 @@ def first_divergence(
             whole = Folder(Path(scratch, "whole"))
             # The same ops have already run in the original.
             with open_expanded(whole, linked_recipe(whole, True)) as truth, open_expanded(folder, recipe) as sharded:
-                return _search(folder, sharded, truth, whole.signatures[signature.name], trial, call)
+                return _search(folder, sharded, whole, truth, trial, call)
         except (DtxError, Rejected):
             return None
 
 
 def _search(
-    folder: Folder, sharded: Program, truth: Program, unsharded: Signature, trial: Trial, call: int
+    folder: Folder, sharded: Program, whole: Folder, truth: Program, trial: Trial, call: int
 ) -> tuple[str, Difference] | None:
-    tensors = trial.signature.tensors
+    tensors, unsharded = trial.signature.tensors, whole.signatures[trial.signature.name]
     blocks, wholes = _locate(sharded.recipe.graph, trial.signature), _locate(truth.recipe.graph, unsharded)
     names = [name for name in tensors if name in blocks and name in wholes]
     for start in range(0, len(names), _TENSORS_PER_STEP):
         batch = names[start : start + _TENSORS_PER_STEP]
-        want = _fetch(truth, trial, call, [wholes[name][0] for name in batch])
-        got = _fetch(sharded, trial, call, [edge for name in batch for edge in blocks[name].values()])
-        for name in batch:
-            layout = tensors[name].layout
+        calls, wanted = trial.inputs[: call + 1], [wholes[name][0] for name in batch]
+        want = _fetch(truth, trial, calls, wanted)
+        got = _fetch(sharded, trial, calls, [edge for name in batch for edge in blocks[name].values()])
+        jittered: Arrays = {}
+        for name, tensor in zip(batch, wanted, strict=True):
+            layout, expected = tensors[name].layout, trial.expect(tensors[name], want[tensor])
             assert layout is not None
             held = {device: got[edge] for device, edge in blocks[name].items()}
-            difference = trial.expect(tensors[name], want[wholes[name][0]]).blocks(held, layout, folder.mesh)
-            if not difference.passed:
+            if (difference := expected.blocks(held, layout, folder.mesh)).passed:
+                continue
+            if not jittered:  # Some tensors, such as the mean of centred values, are nothing but rounding.
+                jitter_weights(truth, {variable.node(0): variable for variable in whole.variables.values()})
+                jittered = _fetch(truth, trial, jitter_inputs(trial.signature, calls), wanted)
+                truth.restore()
+            if not is_noise(difference, expected.whole(jittered[tensor]).error):
                 return name, difference
     return None
 
@@ -87,10 +95,13 @@ def _locate(graph: Any, signature: Signature) -> dict[str, dict[int, str]]:
     return found
 
 
-def _fetch(program: Program, trial: Trial, call: int, tensors: list[str]) -> Arrays:
-    name = trial.signature.name
-    if trial.variables:
-        program.restore()
-        for inputs in trial.inputs[:call]:
-            program.call([name], inputs)
-    return program.fetch([name], trial.inputs[call], tensors)
+def _fetch(program: Program, trial: Trial, calls: list[Arrays], tensors: list[str]) -> Arrays:
+    """The tensors in the last of the calls. Variables that the calls update are put back."""
+    names = [trial.signature.name]
+    if not trial.variables:
+        return program.fetch(names, calls[-1], tensors)
+    for inputs in calls[:-1]:
+        program.call(names, inputs)
+    fetched = program.fetch(names, calls[-1], tensors)
+    program.restore()
+    return fetched

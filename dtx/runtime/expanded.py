@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from dtx.report.wording import counted
 from dtx.runtime.channels_first import transpose_channels_first
 from dtx.runtime.cluster import Cluster
 from dtx.runtime.folder import Folder
@@ -54,23 +55,19 @@ def open_expanded(
     with Expanded(session_config(count, count if local_gpus else 0, optimise), cluster) as program:
         if cluster:
             place, on_gpus = _cluster_placement(cluster, program.devices(), count, folder.on_gpus)
-            program.where = f"{_counted(count, 'device')} in {_counted(len(cluster.tasks), 'worker')}"
+            program.where = f"{counted(count, 'device')} in {counted(len(cluster.tasks), 'worker')}"
         else:
             on_gpus = local_gpus
             place = lambda kind, device: f"/job:localhost/replica:0/task:0/device:{kind}:{device}"  # noqa: E731
-            program.where = _counted(count, "GPU" if on_gpus else "logical CPU device")
+            program.where = counted(count, "GPU" if on_gpus else "logical CPU device")
         _place(recipe.graph, place, on_gpus)
         program.notes = []
         if folder.on_gpus and not on_gpus:
-            program.notes.append(f"the model is placed on {_counted(count, 'GPU')}, but ran on CPUs for lack of them")
+            program.notes.append(f"the model is placed on {counted(count, 'GPU')}, but ran on CPUs for lack of them")
         if not on_gpus and transpose_channels_first(recipe.graph):
             program.notes.append("channels-first ops have no CPU kernels, so they ran through transposes")
         program.load(recipe)
         yield program
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _cluster_placement(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ from google.protobuf.message import DecodeError
 
 from dtx import protos
 from dtx.errors import InputError, ModelError, nearest
-from dtx.files import write_atomically
 from dtx.ir.dtypes import DType
+from dtx.report.document import write_report
+from dtx.report.stored import blaming, read_stored
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 
@@ -69,21 +69,26 @@ class Folder:
         if not file.is_file():
             cause = "has no report.json" if path.exists() else "does not exist"
             raise InputError(f"{path} {cause}. Give a folder that dtx expand wrote.")
-        try:
-            self.report: dict[str, Any] = json.loads(file.read_bytes())
-            if self.report["format"] != 1:
-                raise ValueError(f"it has format {self.report['format']!r}, and this dtx reads format 1")
-            self.mesh = Mesh(self.report["mesh"])
-            source = self.report["source"]
-            self.model = Path(source["model"])
-            self.tags: list[str] | None = source["tags"] and list(source["tags"])
-            self.fetch: list[str] = list(source["fetch"])
-            self.on_gpus: bool = source["device_type"] == "gpu"
-            self.variables = {name: self._variable(name, entry) for name, entry in self.report["variables"].items()}
-            self.signatures = {name: self._signature(name, entry) for name, entry in self.report["signatures"].items()}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, InputError) as error:
-            cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-            raise InputError(f"cannot read {file}: {cause}. Expand the model again.") from error
+        self.report = read_stored(path)
+        with blaming(file):
+            try:
+                self._read(self.report)
+            except InputError as error:  # a bad mesh or layout
+                raise ValueError(error) from error
+
+    def _read(self, report: dict[str, Any]) -> None:
+        self.mesh = Mesh(report["mesh"])
+        source = report["source"]
+        self.model = Path(source["model"])
+        self.tags: list[str] | None = source["tags"] and list(source["tags"])
+        self.fetch: list[str] = list(source["fetch"])
+        self.on_gpus: bool = source["device_type"] == "gpu"
+        self.variables = {name: self._variable(name, entry) for name, entry in report["variables"].items()}
+        self.signatures = {name: self._signature(name, entry) for name, entry in report["signatures"].items()}
+
+    def write_report(self, destination: Path, **changes: Any) -> None:
+        with blaming(self.path / "report.json"):
+            write_report(destination, self.report | changes)
 
     def signature(self, name: str | None) -> Signature:
         """The signature of this name; by default serving_default, or the only one."""
@@ -144,7 +149,3 @@ class Folder:
             {key: Tensor(**self._tensor(item)) for key, item in entry["tensors"].items()},
             tuple(self.variables[updated].name for updated in entry["updates"]),
         )
-
-
-def write_report(path: Path, report: dict[str, Any]) -> None:
-    write_atomically(path / "report.json", json.dumps(report, indent=1) + "\n")

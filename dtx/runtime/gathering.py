@@ -116,14 +116,22 @@ def _bands(
         rows = range(top, min(top + step, shape[0]))
         band = _rows(base, key, rows) if base else np.empty((len(rows), *shape[1:]), dtype.numpy)
         for block in blocks:
-            columns = np.ix_(*(np.fromiter(itertools.chain(*spans), int) for spans in block.ranges[1:]))
+            columns = _index(block.ranges[1:])
             for group, span in enumerate(block.ranges[0]):
                 start, stop = max(span.start, rows.start), min(span.stop, rows.stop)
                 if start < stop:
                     shift = group * len(span) - span.start
-                    place: Any = (slice(start - top, stop - top), *columns)
-                    band[place] = _rows(stored, block.key, range(start + shift, stop + shift))
+                    band[start - top : stop - top, *columns] = _rows(
+                        stored, block.key, range(start + shift, stop + shift)
+                    )
         yield band
+
+
+def _index(ranges: list[list[range]]) -> tuple[Any, ...]:
+    """Slices where each dimension is one run, since they copy many times faster than index arrays."""
+    if all(len(spans) == 1 for spans in ranges):
+        return tuple(slice(span.start, span.stop) for (span,) in ranges)
+    return np.ix_(*(np.fromiter(itertools.chain(*spans), int) for spans in ranges))
 
 
 def _rows(checkpoint: Checkpoint, key: str, rows: range) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from dtx.runtime import weights
 from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_keys, write_arrays
 from dtx.runtime.cluster import DEFAULT_TIMEOUT, connect
 from dtx.runtime.expanded import linked_recipe, open_expanded
-from dtx.runtime.folder import Folder, Signature, write_report
+from dtx.runtime.folder import Folder, Signature
 from dtx.runtime.graphs import all_nodes
 from dtx.runtime.program import Program, Rejected
 
@@ -117,4 +117,4 @@ def _save(program: Program, folder: Folder, signature: Signature, stage: Path) -
             value = program.read([updated[key]])[updated[key]] if key in updated else stored.read(key)
             writer.add(key, entry.dtype, value.shape, [value])
     trained = bool(signature.updates or folder.report.get("trained"))
-    write_report(stage, folder.report | {"validation": None, "trained": trained})
+    folder.write_report(stage, validation=None, trained=trained)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,7 +50,7 @@ def vocabulary(recipe: Recipe) -> list[bytes]:
     for node in nodes:
         if node.op == "Const" and node.name not in not_words and node.attr["value"].tensor.tensor_shape.dim:
             words += node.attr["value"].tensor.string_val[:_WORDS_PER_SOURCE]
-    for path in recipe.initialise.feeds.values():
+    for path in filter(os.path.isfile, recipe.initialise.feeds.values()):
         with open(path, "rb") as asset:
             words += [line.strip() for line in itertools.islice(asset, _WORDS_PER_SOURCE)]
     return sorted(set(words))

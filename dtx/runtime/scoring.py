@@ -9,13 +9,13 @@ from typing import Any
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.comparison import Difference, worst
 from dtx.runtime.folder import Variable
+from dtx.runtime.noise import NOISE_FACTOR, is_noise
 from dtx.runtime.program import Program, Rejected
 from dtx.runtime.trials import Trial
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 
 _REPLICATED = Layout(rest=0)
-_NOISE_FACTOR = 4
 
 
 @dataclass
@@ -56,8 +56,8 @@ class Score:
         }
         for found, noises in ((self.outputs, output_noise), (self.variables, variable_noise)):
             for name, noise in noises.items():
-                if name in found and 0 < found[name].tolerance < found[name].error <= _NOISE_FACTOR * noise < 1e30:
-                    found[name] = replace(found[name], tolerance=_NOISE_FACTOR * noise)
+                if name in found and is_noise(found[name], noise):
+                    found[name] = replace(found[name], tolerance=NOISE_FACTOR * noise)
                     yield name, noise
 
     def to_json(self) -> dict[str, Any]:

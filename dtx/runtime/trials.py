@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +15,7 @@ from dtx.runtime import samples
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.comparison import Expectation, is_inexact, tolerance_for
 from dtx.runtime.folder import Folder, Signature, Tensor, Variable
+from dtx.runtime.noise import jitter_inputs, jitter_weights
 from dtx.runtime.program import Program, Rejected
 
 _FLAT = 1e-3  # outputs that move less than this with the inputs prove little
@@ -78,18 +78,8 @@ class Recorder:
 
     def jittered(self, trial: Trial) -> Trial:
         """The trial again, with inputs and weights moved by one rounding step: the original's own noise."""
-        floats = [v.source_node for v in self._folder.variables.values() if is_inexact(v.dtype)]
-        weights = self._original.read(filter(self._original.has_variable, floats))
-        self._original.write({node: self._jitter(value) for node, value in weights.items()})
-        inexact = {key for key, described in trial.signature.inputs.items() if is_inexact(described.dtype)}
-        calls = [{k: self._jitter(v) if k in inexact else v for k, v in inputs.items()} for inputs in trial.inputs]
-        return self._replay(trial, calls)
-
-    def _jitter(self, array: NDArray[Any]) -> NDArray[Any]:
-        # Whole numbers are left alone: they are often masks or indices, which do not round.
-        whole = np.round(array.real.astype(np.float64)) == array
-        steps = np.where(whole, 0, self._rng.choice([-1.0, 1.0], array.shape))
-        return np.asarray(array * (1 + steps * float(ml_dtypes.finfo(array.dtype).eps))).astype(array.dtype)
+        jitter_weights(self._original, {each.source_node: each for each in self._folder.variables.values()})
+        return self._replay(trial, jitter_inputs(trial.signature, trial.inputs))
 
     def _replay(self, trial: Trial, calls: list[Arrays]) -> Trial:
         try:

@@ -13,7 +13,7 @@ from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_ke
 from dtx.runtime.cluster import DEFAULT_TIMEOUT, Cluster, connect
 from dtx.runtime.divergence import Expand, first_divergence
 from dtx.runtime.expanded import device_files_recipe, linked_recipe, open_expanded
-from dtx.runtime.folder import Folder, Variable, write_report
+from dtx.runtime.folder import Folder, Variable
 from dtx.runtime.original import open_original
 from dtx.runtime.samples import vocabulary
 from dtx.runtime.scoring import Score, score
@@ -54,7 +54,7 @@ def validate(
         result = validator.run(given, connected)
     result["inputs"] = None if inputs is None else Path(inputs).name
     try:
-        write_report(folder.path, folder.report | {"validation": result})
+        folder.write_report(folder.path, validation=result)
     except RunError as error:
         result["warnings"].append(f"the result is not recorded: {error}")
     on_result(result)
