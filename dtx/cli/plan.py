@@ -21,18 +21,18 @@ MaxMemory = Annotated[
 ]
 MaxWeights = Annotated[str | None, Option("--max-device-weights", metavar="SIZE", help="For the weights alone.")]
 Flops = Annotated[
-    float | None, Option("--flops", metavar="RATE", help="A device's arithmetic in a second. Default: 20e12.")
+    float | None, Option("--flops", metavar="RATE", help="A device's arithmetic in a second. Default: 10e12.")
 ]
 Bandwidths = Annotated[
     list[str] | None,
     Option(
         "--bandwidth",
         metavar="[AXIS=]SIZE",
-        help="What a device sends in a second, along one axis or all. Repeatable. Default: 25GB.",
+        help="What a device sends in a second, along one axis or all. Repeatable. Default: 10GB.",
     ),
 ]
 Latency = Annotated[
-    float | None, Option("--latency", metavar="MICROSECONDS", help="The cost of starting a collective. Default: 10.")
+    float | None, Option("--latency", metavar="MICROSECONDS", help="The cost of starting a collective. Default: 5.")
 ]
 TimeLimit = Annotated[
     float | None, Option("--time-limit", metavar="SECONDS", help="Then take the best found so far. Default: 120.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dtx.search.candidates import Candidates
@@ -31,7 +30,11 @@ class MeshSearch:
     def __init__(self, scope: Scope, rates: Rates, budget: Budget, deadline: float) -> None:
         self._scope, self._rates, self._budget, self._deadline = scope, rates, budget, deadline
         self._candidates, self._pricer = Candidates(scope), Pricer(rates)
-        self.timed_out = False
+        self._stages: list[Program | Pinner] = []
+
+    @property
+    def timed_out(self) -> bool:
+        return any(stage.timed_out for stage in self._stages)
 
     def run(self) -> Outcome | None:
         """None if the time ran out before anything was found."""
@@ -39,7 +42,7 @@ class MeshSearch:
         if not is_joint:
             self._place_all_but_last()
         self._formulate()
-        first = solution = self._solve(lambda left: self._program.fastest(self._budget, left))
+        first = solution = self._program.fastest(self._budget, self._stop())
         budget, tried = self._budget, []
         for _ in range(_RETRIES):
             if solution is None:
@@ -48,7 +51,7 @@ class MeshSearch:
             if tried[-1][1].fits:
                 break
             budget = _tightened(budget, solution, tried[-1][1])
-            solution = self._solve(lambda left, budget=budget: self._program.fastest(budget, left))  # type: ignore[misc]
+            solution = self._program.fastest(budget, self._stop(), thorough=False)
         if not any(attempt.fits for _, attempt in tried):
             tried += self._smallest()
         if not tried:
@@ -60,22 +63,21 @@ class MeshSearch:
         self._formulation = Formulation(self._scope, self._candidates, self._pricer, self._budget.memory is not None)
         problem = self._formulation.problem
         self._program = Program(problem, representatives(problem, merge_layers=not self._formulation.is_small))
+        self._stages.append(self._program)
 
-    def _solve(self, solver: Callable[[float], Solution | None]) -> Solution | None:
-        solution = solver(0.75 * (self._deadline - time.monotonic()))  # The rest is for finding the pins.
-        self.timed_out |= self._program.timed_out
-        return solution
+    def _stop(self) -> float:
+        """When the solver must stop, so that some time is left for finding the pins."""
+        return self._deadline - (self._deadline - time.monotonic()) / 4
 
     def _realize(self, solution: Solution, budget: Budget) -> tuple[Pinner, Attempt]:
         pinner = Pinner(self._formulation, solution, self._rates, budget)
-        attempt = pinner.realize(self._deadline)
-        self.timed_out |= pinner.timed_out
-        return pinner, attempt
+        self._stages.append(pinner)
+        return pinner, pinner.realize(self._deadline)
 
     def _least(self, budget: Budget) -> Solution | None:
         """The choices that come nearest to limits that cannot be met."""
-        leanest = None if budget.memory is None else self._solve(lambda t: self._program.leanest(budget.weights, t))
-        return leanest or self._solve(self._program.lightest)
+        leanest = None if budget.memory is None else self._program.leanest(budget.weights, self._stop())
+        return leanest or self._program.lightest(self._stop())
 
     def _smallest(self) -> list[tuple[Pinner, Attempt]]:
         if (solution := self._least(self._budget)) is None:
@@ -94,7 +96,7 @@ class MeshSearch:
             ways = mesh.ways(axes[count:])
             share = Budget(*(limit and limit * ways for limit in (self._budget.weights, self._budget.memory)))
             self._formulate()
-            solution = self._solve(lambda left, share=share: self._program.fastest(share, left))  # type: ignore[misc]
+            solution = self._program.fastest(share, self._stop(), thorough=False)
             if solution := solution or self._least(share):
                 candidates.earlier = self._formulation.places(solution.choices)
         candidates.settled = tuple(axes[:-1])

@@ -13,9 +13,10 @@ from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan, make_plan
 from dtx.search.formulation import Formulation
 from dtx.search.globs import family
+from dtx.search.highs import GAP
 from dtx.search.problem import Budget
 from dtx.search.rates import Rates
-from dtx.search.solver import GAP, Solution
+from dtx.search.solver import Solution
 from dtx.sharding.layout import Layout
 from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Tiling

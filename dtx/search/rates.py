@@ -13,14 +13,14 @@ from dtx.planning.plan import Plan
 
 @dataclass(frozen=True)
 class Rates:
-    flops: float = 20e12  # of one device, in a second
-    bandwidth: float = 25e9  # bytes that one device sends in a second
-    latency: float = 10e-6  # seconds for each collective
+    flops: float = 10e12  # of one device, in a second
+    bandwidth: float = 10e9  # bytes that one device sends in a second
+    latency: float = 5e-6  # seconds for each collective
     axis_bandwidths: Mapping[str, float] = field(default_factory=dict)  # where an axis has its own
 
     def __post_init__(self) -> None:
         if not all(1 <= rate < math.inf for rate in (self.flops, self.bandwidth, *self.axis_bandwidths.values())):
-            raise InputError("--flops and --bandwidth must be at least 1, as in --flops 20e12 --bandwidth 25GB")
+            raise InputError("--flops and --bandwidth must be at least 1, as in --flops 10e12 --bandwidth 10GB")
         if not 0 <= self.latency < math.inf:
             raise InputError("--latency must be 0 or more microseconds")
 

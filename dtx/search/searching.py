@@ -10,13 +10,13 @@ from dtx.errors import DtxError, InputError, RunError, SpecError, nearest
 from dtx.planning.analysis import Analysis
 from dtx.planning.plan import NO_MESH, Plan, make_plan
 from dtx.search import writing
+from dtx.search.highs import GAP
 from dtx.search.meshes import meshes_of
 from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
 from dtx.search.rates import Rates
 from dtx.search.scope import make_scope
-from dtx.search.solver import GAP
 from dtx.sharding.mesh import Mesh
 from dtx.spec import Limit, Spec, parse_spec
 
@@ -34,7 +34,7 @@ class Found:
     text: str  # the spec
     plan: Plan  # of that text
     summary: list[str]  # the text's opening comment
-    gap: float  # the plan's estimate is at most this share above that of the best candidate
+    gap: float  # the best candidate would save at most this share of the plan's estimate
     timed_out: bool
     assumed: list[str]  # the samples that the user did not state, as INPUT=SIZES
 
@@ -85,7 +85,7 @@ def search(
     gap = max(1 - bound / seconds, 0) if seconds else 0
     summary = [*writing.cost_lines(plan, rates)]
     summary += [f"Meshes: {'; '.join(_verdict(each, outcomes.get(each)) for each in meshes)}."] if devices else []
-    summary += [f"By this estimate, no candidate is more than {writing.percent(gap)} faster."]
+    summary += [f"By this estimate, the best of all candidates would save at most {writing.percent(max(gap, GAP))}."]
     summary += ["The time limit stopped the search, so another run may give other layouts."] if timed_out else []
     assumed = [] if has_samples else [f"{each.key}={','.join(map(str, each.sizes))}" for each in spec.samples]
     return Found(writing.comment(summary) + body, plan, summary, gap, timed_out, assumed)

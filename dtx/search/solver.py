@@ -1,4 +1,4 @@
-"""The integer program, solved by HiGHS.
+"""A Problem as an integer program.
 
 Each option of a decision is a 0/1 variable. Two decisions that share a cost have a variable for each pair of
 options, whose sums by row and by column must equal the options' own. That makes every cost linear.
@@ -12,14 +12,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import optimize, sparse
+from scipy import sparse
 
-from dtx.errors import RunError
+from dtx.search.highs import IntegerProgram, minimize
 from dtx.search.problem import Budget, Choices, Decision, Problem, Table, Term
 
-GAP = 1e-3  # the solver stops when it has proved to be this near the optimum
+_EFFORT, _LOW_EFFORT = 16_000, 8_000  # variables
 _SCALE = 1e4  # the size of a typical cost or limit, well above the solver's tolerances
-_OPTIMAL, _STOPPED, _INFEASIBLE = range(3)
 
 Key = tuple[Decision, ...]
 Sums = dict[Key, Table]
@@ -44,19 +43,20 @@ class Program:
         self.timed_out = False
         self._lay_out()
 
-    def fastest(self, budget: Budget, time_limit: float) -> Solution | None:
+    def fastest(self, budget: Budget, deadline: float, thorough: bool = True) -> Solution | None:
         """None if nothing fits, or if nothing was found in time."""
         limits = [(self._weights, budget.weights), *((moment, budget.memory) for moment in self._moments)]
-        return self._solve([(sums, limit) for sums, limit in limits if limit is not None], [], time_limit)
+        given = [(sums, limit) for sums, limit in limits if limit is not None]
+        return self._solve(given, [], deadline, _EFFORT if thorough else _LOW_EFFORT)
 
-    def lightest(self, time_limit: float) -> Solution | None:
+    def lightest(self, deadline: float) -> Solution | None:
         """The fastest choices among those with the fewest bytes of weights."""
         least = sum(table.min() for table in self._weights.values())
-        return self._solve([(self._weights, least)], [], time_limit) or self._solve([], [self._weights], time_limit)
+        return self._solve([(self._weights, least)], [], deadline) or self._solve([], [self._weights], deadline)
 
-    def leanest(self, weights: int | None, time_limit: float) -> Solution | None:
+    def leanest(self, weights: int | None, deadline: float) -> Solution | None:
         """The choices with the lowest peak of memory."""
-        return self._solve([] if weights is None else [(self._weights, weights)], self._moments, time_limit)
+        return self._solve([] if weights is None else [(self._weights, weights)], self._moments, deadline)
 
     def _summed(self, terms: Iterable[Term]) -> Sums:
         """One table for each representative, and for each pair of them."""
@@ -98,9 +98,8 @@ class Program:
             count += len(cells[0])
         self.variables = count
         row, column, value = map(np.concatenate, zip(*entries, strict=True))
-        totals = np.arange(rows) < len(self._order)
-        matrix = sparse.csr_matrix((value, (row, column)), shape=(rows, count + 1))
-        self._structure = optimize.LinearConstraint(matrix, totals, totals)
+        self._totals = (np.arange(rows) < len(self._order)).astype(float)
+        self._equal = sparse.csc_matrix((value, (row, column)), shape=(rows, count + 1))
 
     def _vector(self, sums: Sums) -> Table:
         """Coefficients of all variables. The last one is the peak, where that is minimised."""
@@ -110,41 +109,33 @@ class Program:
             vector[start : start + len(cells[0])] = table[cells]
         return vector
 
-    def _solve(self, limits: Sequence[tuple[Sums, float]], peaks: Sequence[Sums], time_limit: float) -> Solution | None:
+    def _solve(
+        self, limits: Sequence[tuple[Sums, float]], peaks: Sequence[Sums], deadline: float, effort: int = _LOW_EFFORT
+    ) -> Solution | None:
         """Minimise the highest of `peaks` if there are any, and else the time."""
         seconds = self._vector(self._seconds)
-        upper = np.isfinite(seconds).astype(float)
-        seconds[upper == 0] = 0
-        unit = (_floor(self._seconds) or seconds.max() or 1) / _SCALE
-        objective = np.minimum(seconds / unit, _SCALE**3)
-        rows = [sparse.csr_matrix(self._vector(sums) * (_SCALE / max(limit, 1))) for sums, limit in limits]
+        slowest = seconds[np.isfinite(seconds)].max() or 1
+        unit = slowest if peaks else max(_floor(self._seconds), slowest / _SCALE) / _SCALE  # or time only breaks ties
+        objective = seconds / unit
+        objective[-1] = 1
+        rows = [self._vector(sums) * (_SCALE / max(limit, 1)) for sums, limit in limits]
         ceilings = [_SCALE * (limit + 0.5) / max(limit, 1) for _, limit in limits]
-        if peaks:
-            floor = max(max(map(_floor, peaks)), 1)
-            for sums in peaks:
-                rows.append(sparse.csr_matrix(np.append(self._vector(sums)[:-1] * (_SCALE / floor), -1)))
-            ceilings += [0] * len(peaks)
-            objective *= 1 / max(objective.max(), 1)  # Time only breaks ties.
-            objective[-1], upper[-1] = 1, np.inf
-        bounded = [optimize.LinearConstraint(sparse.vstack(rows), -np.inf, ceilings)] if rows else []
-        result = optimize.milp(
-            objective,
-            constraints=[self._structure, *bounded],
-            integrality=np.arange(self.variables + 1) < self._options,
-            bounds=optimize.Bounds(0, upper),
-            options={"time_limit": max(time_limit, 0), "mip_rel_gap": GAP},
-        )
-        if result.status not in (_OPTIMAL, _STOPPED, _INFEASIBLE):
-            raise RunError(f"the solver failed: {result.message}")
-        self.timed_out |= result.status == _STOPPED
-        if result.x is None:
+        for sums in peaks:
+            rows.append(np.append(self._vector(sums)[:-1] * (_SCALE / max(*map(_floor, peaks), 1)), -1))
+            ceilings.append(0)
+        limited = sparse.csc_matrix(np.reshape(rows, (-1, len(objective))))
+        is_integer = np.arange(len(objective)) < self._options
+        program = IntegerProgram(objective, is_integer, self._equal, self._totals, limited, np.array(ceilings))
+        answer = minimize(program, effort, deadline)
+        self.timed_out |= answer.timed_out
+        if answer.x is None:
             return None
-        chosen = {d: int(result.x[self._cells[d,][0] :][: d.count].argmax()) for d in self._order}
+        chosen = {d: int(answer.x[self._cells[d,][0] :][: d.count].argmax()) for d in self._order}
         self._break_ties(chosen, [*peaks, *(sums for sums, _ in limits)])
         return Solution(
             {decision: chosen[first] for decision, first in self._representatives.items()},
             _total(self._seconds, chosen),
-            _floor(self._seconds) if peaks else max(result.mip_dual_bound * unit, _floor(self._seconds)),
+            _floor(self._seconds) if peaks else max(answer.bound * unit, _floor(self._seconds)),
             _total(self._weights, chosen),
             max((_total(moment, chosen) for moment in self._moments), default=0),
         )
