@@ -12,6 +12,7 @@ from dtx.load.model import load_model
 from dtx.lowering.writing import write_model
 from dtx.planning.analysis import Analysis, analyze_shapes
 from dtx.planning.plan import Plan, make_plan
+from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.report.check import check_report
 from dtx.report.document import build_report, write_report
 from dtx.spec import Spec, read_spec
@@ -42,9 +43,10 @@ def load_plan(
     samples: SizesLike = (),
     fetch: Sequence[str] = (),
     tags: Sequence[str] | None = None,
+    topology: Topology = ONE_PROCESS,
 ) -> Plan:
     parsed = read_spec(spec, mesh, shapes, samples)
-    return make_plan(load_analysis(model, parsed, signatures, fetch, tags), parsed)
+    return make_plan(load_analysis(model, parsed, signatures, fetch, tags), parsed, topology)
 
 
 def analyze(model: str | Path, **options: Any) -> Report:
@@ -75,6 +77,7 @@ def expand(
     out: str | Path,
     *,
     device_type: str = "cpu",
+    processes: int = 1,
     force: bool = False,
     validate: bool = True,
     progress: Callable[[str], None] = lambda message: None,
@@ -84,15 +87,13 @@ def expand(
 
     The other options are those of `analyze`.
     """
-    if device_type not in ("cpu", "gpu"):
-        raise InputError(f"unknown device type {device_type!r}: use cpu or gpu")
     progress("Planning")
-    plan = load_plan(model, **options)
-    out, sources = Path(out), [plan.model.path]
+    plan = load_plan(model, topology=Topology(processes, device_type), **options)
+    out, sources = Path(out), [plan.model.path, *filter(None, [plan.spec.path])]
     check_destination(out, force, sources)
     report = build_report(plan, device_type, tuple(options.get("fetch", ())))
     with staged_folder(out, force, sources) as folder:
-        write_model(plan, folder, device_type, progress)
+        write_model(plan, folder, progress)
         write_report(folder, report)
     if validate:
         report["validation"] = _validate(out)

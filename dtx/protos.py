@@ -13,7 +13,7 @@ from dtx.errors import RunError
 _MODULES = {
     "attr_value": "framework.attr_value_pb2",
     "graph": "framework.graph_pb2",
-    "node_def": "framework.node_def_pb2",
+    "kernel_def": "framework.kernel_def_pb2",
     "op_def": "framework.op_def_pb2",
     "tensor": "framework.tensor_pb2",
     "meta_graph": "protobuf.meta_graph_pb2",
@@ -52,7 +52,7 @@ def _load() -> dict[str, Any]:
 _loaded = _load()
 AttrValue: Any = _loaded["attr_value"].AttrValue
 GraphDef: Any = _loaded["graph"].GraphDef
-NodeDef: Any = _loaded["node_def"].NodeDef
+KernelList: Any = _loaded["kernel_def"].KernelList
 OpList: Any = _loaded["op_def"].OpList
 TensorProto: Any = _loaded["tensor"].TensorProto
 MetaGraphDef: Any = _loaded["meta_graph"].MetaGraphDef

@@ -32,6 +32,9 @@ def expand(
     fetch: options.Fetch = None,
     tags: options.Tags = None,
     device_type: Annotated[DeviceType, Option(help="The kind of device to place the graphs on.")] = DeviceType.cpu,
+    processes: Annotated[
+        int, Option(min=1, metavar="N", help="The number of processes that will run it. Decides how large sums travel.")
+    ] = 1,
     validate: Annotated[bool, Option(help="Run the result against the original.")] = True,
     inputs: options.Inputs = None,
     allow_unsafe_ops: options.AllowUnsafeOps = False,
@@ -57,6 +60,7 @@ def expand(
             fetch=fetch or (),
             tags=options.split_tags(tags),
             device_type=device_type.value,
+            processes=processes,
             force=force,
             validate=False,
             progress=progress,

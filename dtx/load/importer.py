@@ -20,6 +20,7 @@ from dtx.load.op_catalog import OpCatalog, OpInfo
 from dtx.load.ordering import needed_in_order, split_edge
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_WITH_BODIES = ("PartitionedCall", "While", "If", "Case")
 _CALL_NAME = re.compile(r"(^|(?<=/))(Stateful)?PartitionedCall(_\d+)?/")
 _COPIES = ("PlaceholderWithDefault", "RefIdentity", "CopyToMesh", "Snapshot", "DebugIdentityV2")
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
@@ -57,14 +58,14 @@ class Importer:
         self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list)
         self._is_bare_graph = is_bare_graph
         self._taken: dict[str, int] = {}
-        self._count = 0
+        self._sizes: dict[str, int] = {}
         self.weights: dict[tuple[str, ...], Weight] = {}
         self.resources: dict[str, Node] = {}
         self.references: set[Value] = set()  # handles of TF1 variables, which ops use as values
 
     def read(self, feeds: Mapping[str, Value], fetches: Sequence[str], targets: Sequence[str] = ()) -> Graph:
         """The part of the export that computes `fetches` and runs `targets`, given the tensors in `feeds`."""
-        self._taken, self._count = dict.fromkeys((value.name for value in feeds.values()), 0), 0
+        self._taken = dict.fromkeys((value.name for value in feeds.values()), 0)
         body = _Body(Graph(list(feeds.values())))
         body.values = {edge if ":" in edge else f"{edge}:0": value for edge, value in feeds.items()}
         self._read_nodes(self._definitions, [*fetches, *(f"^{name}" for name in targets)], body)
@@ -82,10 +83,20 @@ class Importer:
                     pending += [node.op, *(f.name for a in node.attr.values() for f in (a.func, *a.list.func))]
         return [found[name] for name in sorted(found)]
 
+    def _inlined_size(self, definition: Any, depth: int = 0) -> int:
+        """How many nodes this one becomes. Calls that multiply are thus refused before any is inlined."""
+        called = [definition.op, *(f.name for attr in definition.attr.values() for f in (attr.func, *attr.list.func))]
+        for name in called if depth <= bounds.MAX_CALL_DEPTH else ():
+            if name in self._library and name not in self._sizes:
+                self._sizes[name] = 0  # A function that calls itself is refused when it is inlined.
+                nodes = self._library[name].node_def
+                calls = (node for node in nodes if node.op in self._library or node.op.endswith(_WITH_BODIES))
+                self._sizes[name] = len(nodes) + sum(self._inlined_size(node, depth + 1) for node in calls)
+        return 1 + sum(self._sizes.get(name, 0) for name in called)
+
     def _read_nodes(self, definitions: Mapping[str, Any], roots: Sequence[str], body: _Body) -> None:
         ordered = needed_in_order(definitions, roots, body.values)
-        self._count += len(ordered)
-        if self._count > bounds.MAX_NODES:
+        if not body.functions and sum(map(self._inlined_size, ordered)) > bounds.MAX_NODES:
             raise ModelError(f"the model has over {bounds.MAX_NODES:,} nodes once its calls are inlined: the limit")
         for definition in ordered:
             start = len(body.graph.nodes)
@@ -126,6 +137,7 @@ class Importer:
         info = self._op_info(op, name)
         attrs = info.defaults | {key: read_attr(attr) for key, attr in definition.attr.items() if key[:1] != "_"}
         results_types = info.results(attrs)
+        info.check(attrs, len(edges))
         if not inputs and [dtype for _, dtype in results_types] == [DType.resource] and info.stateful:
             return [(results_types[0][0], self._resource(op, name, attrs))]
         node = Node(self._unique(name), op, inputs, attrs, controls=controls)

@@ -115,7 +115,10 @@ def _initializer(importer: Importer, meta_graph: Any) -> Function:
     assets = dict(_assets(meta_graph))
     feeds = {tensor: Value(f"asset_{at}", DType.string, declared=()) for at, tensor in enumerate(assets)}
     graph = importer.read(feeds, [], [split_edge(target)[0] for target in targets])
-    return Function(INIT_SIGNATURE, graph, list(assets.values()), [])
+    files = {name: feeds[tensor] for tensor, name in assets.items()}
+    graph.replace({feeds[tensor]: files[name] for tensor, name in assets.items() if feeds[tensor] is not files[name]})
+    graph.args = list(files.values())
+    return Function(INIT_SIGNATURE, graph, list(files), [])
 
 
 def _assets(meta_graph: Any) -> Iterator[tuple[str, str]]:

@@ -53,8 +53,14 @@ class _Structurer:
         self.replacements: dict[Value, Value] = {}
         self._of_node: dict[Node, Context] = {}
         self._of_value: dict[Value, Context] = {}
-        for node in graph.nodes:
-            self._place(node)
+        self._after: dict[Node, Context] = {}  # of what has a control edge from the node
+        self._outside: dict[Hashable, Context] = {}  # of each frame and each predicate
+        settled = None
+        while settled != self._outside:
+            settled = dict(self._outside)
+            self._of_value.clear()
+            for node in graph.nodes:
+                self._place(node)
         for value in graph.results:
             if self._of_value.get(value) and value.producer:
                 _unsupported(value.producer, "an output is computed in only one branch")
@@ -62,7 +68,10 @@ class _Structurer:
     def _place(self, node: Node) -> None:
         """Find the loops and branches around a node from those around its inputs."""
         around = [self._of_value.get(value, ()) for value in used_values(node)]
-        context = max([*around, *(self._of_node.get(control, ()) for control in node.controls), ()], key=len)
+        context = max([*around, *(self._after.get(control, ()) for control in node.controls), ()], key=len)
+        if node.op in ("Enter", "Switch"):  # One that takes a loop's invariant does not show how deep it lies.
+            key = node.attrs["frame_name"] if node.op == "Enter" else node.inputs[1]
+            context = self._outside[key] = max(self._outside.get(key, ()), context, key=len)
         results = [context] * len(node.outputs)
         if node.op == "Enter":
             context = (*context, _Level("loop", node.attrs["frame_name"]))
@@ -74,7 +83,7 @@ class _Structurer:
         elif node.op == "Switch":
             results = [(*context, _Level("branch", self._predicate(node.inputs[1]), side)) for side in (0, 1)]
             self.replacements |= dict.fromkeys(node.outputs, node.inputs[0])
-        self._of_node[node] = context
+        self._of_node[node], self._after[node] = context, min([context, *results], key=len)
         self._of_value |= zip(node.outputs, results, strict=True)
 
     def _predicate(self, value: Value) -> Value:
@@ -107,22 +116,25 @@ class _Structurer:
             return item
 
         for node in nodes:
-            level = self._of_node[node][depth]
-            inner = [value for value in used_values(node) if len(self._of_value.get(value, ())) > depth]
-            links: list[Hashable] = [level] if level.kind == "loop" else []
-            links += [value.producer for value in inner if value.producer and value.producer.op != "Switch"]
-            links += [self._predicate(value).producer for value in inner if self._is_nested_switch(value, depth)]
-            links += [control for control in node.controls if len(self._of_node.get(control, ())) > depth]
-            for link in links:
-                if not isinstance(link, Node) or self._of_node.get(link, ())[depth : depth + 1]:
-                    leaders[leader(link)] = leader(node)
+            context = self._of_node[node]
+            predicates = [level.key for level in context[depth + 1 :] if isinstance(level.key, Value)]
+            links: list[Hashable] = [self._maker(value, depth) for value in (*used_values(node), *predicates)]
+            links += [control for control in node.controls if len(self._after.get(control, ())) > depth]
+            for link in filter(None, [context[depth]] if context[depth].kind == "loop" else links):
+                leaders[leader(link)] = leader(node)
         groups = defaultdict(list)
         for node in nodes:
             groups[leader(node)].append(node)
         return list(groups.values())
 
-    def _is_nested_switch(self, value: Value, depth: int) -> bool:
-        return value in self.replacements and len(self._of_value[value]) > depth + 1
+    def _maker(self, value: Value, depth: int) -> Node | None:
+        """The node inside a branch at this depth that makes a value; None if the value comes from outside."""
+        while len(self._of_value.get(value, ())) > depth:
+            assert value.producer is not None
+            if value.producer.op != "Switch" or _is_loop_switch(value.producer):
+                return value.producer
+            value = value.producer.inputs[0]
+        return None
 
     def _branch(self, members: list[Node], depth: int) -> Node:
         merges = [node for node in members if node.op == "Merge" and len(self._of_node[node]) == depth + 1]

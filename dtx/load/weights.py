@@ -62,7 +62,8 @@ def _twins(meta_graph: Any) -> Iterator[tuple[str, str]]:
 
 def restored_tables(restore: Graph, used: set[Value]) -> tuple[list[Weight], list[Node]]:
     """Weights for the saved contents of mutable tables, and the nodes that load them."""
-    weights, nodes = [], []
+    weights: list[Weight] = []
+    nodes: list[Node] = []
     for node in restore.walk():
         if node.op != "LookupTableImportV2" or source(node.inputs[0]) not in used:
             continue

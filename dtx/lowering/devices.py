@@ -14,7 +14,8 @@ from dtx.ir.graph import Effect, Node
 from dtx.lowering.control_flow import lower_branches, lower_loop
 from dtx.lowering.transport import Blocks, Transport
 from dtx.planning.partition import Partitioned
-from dtx.spmd.collectives import Collective
+from dtx.sharding.mesh import Axes
+from dtx.spmd.collectives import AllReduce, Collective
 from dtx.spmd.device_graph import DeviceGraph, DeviceNode, Scope
 from dtx.spmd.emitter import Emitter, Ref
 from dtx.spmd.program import Compute, Control, Program, Sharded
@@ -56,18 +57,31 @@ class ProgramLowering:
         """Lower the steps. Returns, for each device, a node that runs after all its effects."""
         arrivals: list[DeviceNode] = []
         for step in program.steps:
+            if step.outputs and step.outputs[0] in self.blocks:
+                continue  # It travelled with an earlier all-reduce.
+            outputs, emitter = step.outputs, self.emitter(0, scope, step.node)
+            leaders = program.led.get(outputs[0], ()) if outputs else ()
             inputs = [self.blocks[value] for value in step.inputs]
-            if isinstance(step, Collective):
-                results = self._transport.lower(step, inputs, self.emitter(0, scope, step.node))
-                arrivals += [ref.node for blocks in results for ref in blocks] if step.axes else []
+            if isinstance(step, AllReduce) and len(step.batch) > 1:
+                outputs = [each.outputs[0] for each in step.batch]
+                results = self._transport.all_reduce(
+                    step.batch, [self.blocks[s.inputs[0]] for s in step.batch], emitter
+                )
+            elif isinstance(step, Collective):
+                results = self._transport.lower(step, inputs, emitter)
             elif isinstance(step, Control):
                 results = (lower_loop if step.node.op == "While" else lower_branches)(self, step, inputs, scope)
             else:
                 assert isinstance(step, Compute)
-                results = self._compute(step, inputs, scope)
-            for value, blocks in zip(step.outputs, results, strict=True):
+                results = self._compute(step, inputs, scope, tuple(self.mesh) if step.once else leaders)
+            for value, blocks in zip(outputs, results, strict=True):
+                if isinstance(step, Collective) or leaders:  # Those of these nodes that nothing uses are dropped.
+                    blocks = [emitter.on(device).received(ref) for device, ref in enumerate(blocks)]
                 self.blocks[value] = blocks
                 self.annotate(value, blocks)
+                if isinstance(step, Collective) and step.axes and not leaders:
+                    arrivals += [ref.node for ref in blocks]
+            arrivals += [ref.node for v in step.inputs if v in program.led and not leaders for ref in self.blocks[v]]
         writers = dict.fromkeys(step.node for step in program.steps if step.effect == Effect.WRITES)
         ends = [self.emitter(device, scope, owner).typed("NoOp") for device in range(self.mesh.devices)]
         for end in ends:
@@ -75,17 +89,19 @@ class ProgramLowering:
         self.unfinished += [(node, ends[node.device]) for node in arrivals if node.scope is scope]
         return ends
 
-    def _compute(self, step: Compute, inputs: Sequence[Blocks], scope: Scope) -> list[Blocks]:
-        results = []
-        for device in range(1 if step.once else self.mesh.devices):
+    def _compute(self, step: Compute, inputs: Sequence[Blocks], scope: Scope, skipped: Axes) -> list[Blocks]:
+        """Along the axes `skipped`, only the first device works."""
+        workers = [self.mesh.moved(device, skipped, 0) for device in range(self.mesh.devices)]
+        results = {}
+        for device in dict.fromkeys(workers):
             emitter = self.emitter(device, scope, step.node)
             if step.effect != Effect.NONE:
                 emitter.after = [*self.before(step.node, device), *self._effects[step.node][device][-1:]]
-            results.append(_run_block(step, emitter, [blocks[device] for blocks in inputs]))
+            results[device] = _run_block(step, emitter, [blocks[device] for blocks in inputs])
             if step.effect != Effect.NONE and not emitter.effects:  # An empty block's part still keeps the order.
                 emitter.stateful(emitter.typed("NoOp"))
             self._effects[step.node][device] += emitter.effects
-        return [list(blocks) * (self.mesh.devices if step.once else 1) for blocks in zip(*results, strict=True)]
+        return [list(blocks) for blocks in zip(*(results[worker] for worker in workers), strict=True)]
 
     def annotate(self, value: Sharded, blocks: Blocks) -> None:
         """Note the global shape, the layout and the local shape on the nodes that hold a tensor."""

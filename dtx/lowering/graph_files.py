@@ -73,7 +73,7 @@ class DeviceFiles:
         for node, proto in zip(linked.nodes, graph.node, strict=True):
             copy = self.graphs[node.device].node.add()
             copy.CopyFrom(proto)
-            if any(other.device != node.device for other in (*node.inputs, *node.controls)):
+            if any(other.device != node.device for other in (*(ref.node for ref in node.inputs), *node.controls)):
                 controls = [f"^{self._signal(control, node.device)}" for control in dict.fromkeys(node.controls)]
                 copy.input[:] = [*(self._tensor(ref, node.device) for ref in node.inputs), *controls]
 
@@ -95,7 +95,7 @@ class DeviceFiles:
     def _cross(self, node: DeviceNode, edge: str, dtype: DType, device: int) -> str:
         if (edge, device) not in self._received:
             key = f"transfer_{len(self._received)}"
-            sender, receiver = self._placement.of(node), self._placement.of_device(device)
+            sender, receiver = self._placement.of(node), self._placement.of_tensor(device, dtype)
             ends = {"send_device": f"/job:localhost/replica:0/task:0{sender}", "send_device_incarnation": 1}
             ends |= {"recv_device": f"/job:localhost/replica:0/task:0{receiver}", "tensor_name": key}
             write_node(

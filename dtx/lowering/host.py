@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from dtx.ir import dims
 from dtx.ir.attrs import ShapeAttr
 from dtx.ir.dims import Symbol
@@ -22,6 +24,11 @@ from dtx.spmd.program import Sharded, held_as
 def placeholder(host: Emitter, value: Value) -> Ref:
     attrs = {"dtype": value.dtype, "shape": ShapeAttr(value.declared)}
     return Ref(host.node("Placeholder", [], attrs, [value.dtype], node_name(f"{host.name}/{value.name}")))
+
+
+def asset(host: Emitter, filename: str) -> Ref:
+    attrs = {"dtype": DType.string, "value": np.array(filename.encode(), object)}
+    return Ref(host.node("Const", [], attrs, [DType.string], f"{host.name}/asset"))
 
 
 def read_sizes(host: Emitter, fed: Mapping[Value, Ref]) -> dict[Symbol, Ref]:

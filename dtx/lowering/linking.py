@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from dtx.ir import dims
 from dtx.ir.graph import Node, PartialShape, Value
+from dtx.load.model import INIT_SIGNATURE
 from dtx.lowering import host as hosting
 from dtx.lowering.devices import ProgramLowering, node_name
 from dtx.lowering.transport import Blocks, EdgeTransport
@@ -92,7 +93,13 @@ class _Call:
         graph.top.shared.clear()  # Symbols mean something else in each signature.
         self.plan, self.host = plan, Emitter(graph, HOST, graph.top, scope)
         self.lowering = lowering = ProgramLowering(graph, plan.partitioned, scope, EdgeTransport())
-        self.fed = {value: hosting.placeholder(self.host, value) for value in function.graph.args}
+        # A loader feeds the assets' paths, but `tf.saved_model.load` refuses a placeholder for one.
+        self.fed = {
+            value: hosting.asset(self.host, key)
+            if function.name == INIT_SIGNATURE
+            else hosting.placeholder(self.host, value)
+            for key, value in function.inputs.items()
+        }
         lowering.input_sizes = hosting.read_sizes(self.host, self.fed)
         self.checks = hosting.check_inputs(self.host, function, self.fed)
         for value, blocks in handles.items():

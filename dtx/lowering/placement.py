@@ -2,15 +2,75 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from dtx.errors import InputError
+from dtx.ir.dtypes import DType
+from dtx.load.attributes import read_attr
+from dtx.load.registry import installed_kernels, installed_ops
 from dtx.spmd.device_graph import HOST, DeviceNode
+
+_HOST_DEVICE = "/device:CPU:0"
 
 
 class Placement:
-    def __init__(self, device_type: str) -> None:
-        self._kind = device_type.upper()
+    """On GPUs, strings and the ops that have no GPU kernel stay on the CPU."""
 
-    def of_device(self, device: int) -> str:
-        return "/device:CPU:0" if device == HOST else f"/device:{self._kind}:{device}"
+    def __init__(self, device_type: str, nodes: Sequence[DeviceNode] = ()) -> None:
+        self._kind = device_type.upper()
+        self._on_cpu = _cpu_only(nodes) if device_type == "gpu" else set()
 
     def of(self, node: DeviceNode) -> str:
-        return self.of_device(node.device)
+        return _HOST_DEVICE if node.device == HOST or node in self._on_cpu else f"/device:{self._kind}:{node.device}"
+
+    def of_tensor(self, device: int, dtype: DType) -> str:
+        stays = device == HOST or (self._kind == "GPU" and dtype == DType.string)
+        return _HOST_DEVICE if stays else f"/device:{self._kind}:{device}"
+
+
+def _cpu_only(nodes: Sequence[DeviceNode]) -> set[DeviceNode]:
+    kernels = defaultdict(list)
+    for kernel in installed_kernels():
+        if kernel.device_type in ("GPU", "DEFAULT") and not kernel.label:
+            kernels[kernel.op].append(kernel)
+    if "MatMul" not in kernels:
+        raise InputError(
+            "--device-type gpu needs TensorFlow's list of GPU kernels, and this build has none. "
+            "Expand with the `tensorflow` package for Linux; that needs no GPU."
+        )
+    pending = [
+        node
+        for node in nodes
+        if DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs), node.attrs.get("dtype"))
+        or not any(_accepts(kernel, node) for kernel in kernels[node.op])
+    ]
+    partners = defaultdict(list)  # A variable or a table must be where all the ops on it are.
+    for node in nodes:
+        for handle in (ref.node for ref in node.inputs if ref.dtype == DType.resource):
+            partners[node].append(handle)
+            partners[handle].append(node)
+    found: set[DeviceNode] = set()
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += partners[node]
+    return found
+
+
+def _accepts(kernel: Any, node: DeviceNode) -> bool:
+    for constraint in kernel.constraint:
+        if constraint.name in node.attrs:
+            value = node.attrs[constraint.name]
+        else:
+            value = next(read_attr(a.default_value) for a in installed_ops()[node.op].attr if a.name == constraint.name)
+        allowed = constraint.allowed_values.list
+        for item in value if isinstance(value, list) else [value]:
+            if (
+                (item.value not in allowed.type)
+                if isinstance(item, DType)
+                else item not in read_attr(constraint.allowed_values)
+            ):
+                return False
+    return True

@@ -11,10 +11,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from dtx.ir import dims
+from dtx.ir.dims import Dim
 from dtx.ir.dtypes import FLOATS, INTEGERS, DType
 from dtx.sharding.mesh import Axes
 from dtx.sharding.ranges import Need, Run, stretches
-from dtx.sharding.tiling import Reducer, axes_of
+from dtx.sharding.tiling import Reducer, axes_of, block_range
 from dtx.spmd.collectives import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, Merge, Relayout
 from dtx.spmd.emitter import Emitter, Ref
 from dtx.spmd.program import Sharded
@@ -32,9 +34,15 @@ _PAIRWISE = {
 
 
 class Transport(Protocol):
-    """How collectives become nodes. One for NCCL would implement this."""
+    """How collectives become nodes. One for NCCL would implement this.
+
+    A block of a result may be left on another device. It is sent where it is used.
+    """
 
     def lower(self, step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]: ...
+
+    def all_reduce(self, steps: Sequence[AllReduce], inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
+        """Several all-reduces of one type over the same groups, as one."""
 
 
 class EdgeTransport:
@@ -42,14 +50,53 @@ class EdgeTransport:
         if isinstance(step, (Relayout, Exchange)):
             return [self._fetch(step, inputs[0], emitter)]
         if isinstance(step, AllReduce):
-            reducer = step.inputs[0].tiling.reducer
-            return self._through_leader(step.axes, inputs, lambda e, parts: [reduce(e, reducer, parts[0])], emitter)
+            return self.all_reduce([step], inputs, emitter)
         if isinstance(step, Combine):
             return self._through_leader(step.axes, inputs, step.merge, emitter)
         if isinstance(step, Carry):
             return [self._carry(step, inputs[0], emitter)]
         assert isinstance(step, Broadcast)
-        return [[emitter.on(device).received(inputs[0][0]) for device in range(emitter.mesh.devices)]]
+        return [inputs[0]]
+
+    def all_reduce(self, steps: Sequence[AllReduce], inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
+        mesh, axes, reducer = emitter.mesh, steps[0].axes, steps[0].inputs[0].tiling.reducer
+
+        def at_leader(operands: Sequence[Blocks]) -> list[Blocks]:
+            return self._through_leader(
+                axes, operands, lambda leader, parts: [reduce(leader, reducer, parts[0])], emitter
+            )
+
+        if len(steps) == 1 and not steps[0].is_spread:
+            return at_leader(inputs)
+        devices = [emitter.on(device) for device in range(mesh.devices)]
+        shapes = [[step.inputs[0].local_shape(mesh, each.device) for step in steps] for each in devices]
+        counts = [[dims.product(shape) for shape in own] for own in shapes]
+        flat = [
+            each.concat([each.op("Reshape", blocks[each.device], [-1]) for blocks in inputs], 0) for each in devices
+        ]
+        if steps[0].is_spread:
+            totals = self._spread(steps[0], flat, [own[0] for own in counts], devices)
+        else:
+            totals = at_leader([flat])[0]
+        results = []
+        for each, total, sizes, own in zip(devices, totals, counts, shapes, strict=True):
+            parts = each.split(total, sizes) if len(steps) > 1 else [total]
+            results.append([each.op("Reshape", part, shape) for part, shape in zip(parts, own, strict=True)])
+        return [list(blocks) for blocks in zip(*results, strict=True)]
+
+    def _spread(self, step: AllReduce, vectors: Blocks, counts: Sequence[Dim], devices: Sequence[Emitter]) -> Blocks:
+        """Each member of a group reduces one part of the vector, and hands that to the others."""
+        results = list(vectors)
+        for group in devices[0].mesh.groups(step.axes):
+            ranges = [block_range(counts[group[0]], len(group), index) for index in range(len(group))]
+            parts = [
+                devices[device].split(vectors[device], [stop - start for start, stop in ranges]) for device in group
+            ]
+            columns = zip(group, zip(*parts, strict=True), strict=True)
+            totals = [reduce(devices[device], step.inputs[0].tiling.reducer, column) for device, column in columns]
+            for device in group:
+                results[device] = devices[device].concat(totals, 0)
+        return results
 
     def _fetch(self, step: Relayout | Exchange, blocks: Blocks, emitter: Emitter) -> Blocks:
         mesh, source = emitter.mesh, step.inputs[0]
@@ -59,15 +106,14 @@ class EdgeTransport:
         for device in range(mesh.devices):
             partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
             parts = [fetcher.fetch(device, device, partner) for partner in partners]
-            receiver = emitter.on(device)
-            results.append(receiver.received(reduce(receiver, source.tiling.reducer, parts)))
+            results.append(reduce(emitter.on(device), source.tiling.reducer, parts))
         return results
 
     def _through_leader(self, axes: Axes, inputs: Sequence[Blocks], merge: Merge, emitter: Emitter) -> list[Blocks]:
         results: dict[int, list[Ref]] = {}
         for group in emitter.mesh.groups(axes):
             merged = merge(emitter.on(group[0]), [[blocks[device] for device in group] for blocks in inputs])
-            results |= {device: [emitter.on(device).received(ref) for ref in merged] for device in group}
+            results |= dict.fromkeys(group, list(merged))
         return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
 
     def _carry(self, step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:
@@ -114,18 +160,18 @@ class Fetcher:
 
     def fetch(self, receiver: int, device: int, partner: int) -> Ref:
         """Put together, on `receiver`, the block that `device` needs, from the devices around `partner`."""
-        mesh, dims = self._mesh, list(self._needs)
+        mesh, changed = self._mesh, list(self._needs)
         places = [
-            (dim, mesh.index(device, self._needs[dim].axes), mesh.index(partner, self._staying(dim))) for dim in dims
+            (dim, mesh.index(device, self._needs[dim].axes), mesh.index(partner, self._staying(dim))) for dim in changed
         ]
         pieces = list(itertools.starmap(self._pieces, places))
 
         def assemble(chosen: tuple[_Piece, ...]) -> Ref:
-            if len(chosen) < len(dims):
+            if len(chosen) < len(changed):
                 parts = [assemble((*chosen, piece)) for piece in pieces[len(chosen)]]
-                return self._emitter.on(receiver).concat(parts, dims[len(chosen)])
+                return self._emitter.on(receiver).concat(parts, changed[len(chosen)])
             sender = partner
-            for dim, piece in zip(dims, chosen, strict=True):
+            for dim, piece in zip(changed, chosen, strict=True):
                 if piece.block is not None:
                     sender = mesh.moved(sender, axes_of(self._source.tiling.dims[dim]), piece.block)
             return self._select(sender, tuple(piece.run for piece in chosen), receiver)

@@ -25,13 +25,14 @@ from dtx.spmd.device_graph import HOST
 _LEAST_NODE_BYTES = 150  # a node's name, op, device, inputs and shapes
 
 
-def write_model(plan: Plan, folder: Path, device_type: str, progress: Callable[[str], None]) -> None:
+def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> None:
     _refuse_oversized(_least_graph_bytes(plan), plan)
-    model, placement = plan.model, Placement(device_type)
+    model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
     checkpoint = Checkpoint(model.path / "variables" / "variables") if needs_checkpoint else None
     progress("Writing the device graphs")
     linked = link(plan, _token(plan, checkpoint))
+    placement = Placement(plan.topology.device_type, linked.nodes)
     saved = saved_model(linked, model, placement)
     _refuse_oversized(sum(node.ByteSize() + 4 for node in saved.meta_graphs[0].graph_def.node), plan)
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))

@@ -148,7 +148,8 @@ def _range(node: Node, *_: Array) -> Any:
 
 
 def _stitch(node: Node, *arrays: Array) -> Any:
-    count, merged = len(arrays) // 2, {}
+    count = len(arrays) // 2
+    merged: dict[int, Any] = {}
     for indices, places, data in zip(node.inputs[:count], arrays, arrays[count:], strict=False):
         if places.shape != data.shape:
             return None

@@ -14,6 +14,7 @@ from dtx.planning.partition import Partitioned, Partitioner
 from dtx.planning.pins import Pinned, output_values, resolve_pins
 from dtx.planning.propagation import Layouts, Propagation, ties_of
 from dtx.planning.samples import choose_samples
+from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 from dtx.sharding.traffic import Meter, PerDevice
@@ -40,6 +41,7 @@ class Plan:
     layouts: Layouts
     signatures: list[FunctionPlan]
     initializer: FunctionPlan | None
+    topology: Topology
 
     @property
     def model(self) -> Model:
@@ -59,7 +61,7 @@ class Plan:
         return sum(map(self.weight_bytes, self.model.weights), self.signatures[0].meter.zeros())
 
 
-def make_plan(analysis: Analysis, spec: Spec) -> Plan:
+def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) -> Plan:
     """Raises SpecError with every fault of the spec."""
     model, mesh = analysis.model, spec.mesh
     faults = [*spec.faults, *analysis.faults]
@@ -89,9 +91,13 @@ def make_plan(analysis: Analysis, spec: Spec) -> Plan:
     best = attempt(forward_first=False)
     if best[1].had_conflicts and best[0]:
         best = min(best, attempt(forward_first=True), key=lambda each: each[0])
+    for partitioned, meter in zip(best[2], meters, strict=True):
+        schedule(partitioned.program, meter, topology)
     planned = [
         FunctionPlan(function, ends, partitioned, meter, costs.measure(partitioned.program, meter))
         for function, ends, partitioned, meter in zip(functions, outputs, best[2], meters, strict=True)
     ]
     count = len(model.functions)
-    return Plan(analysis, spec, mesh, pins, best[1], planned[:count], planned[count] if model.initializer else None)
+    return Plan(
+        analysis, spec, mesh, pins, best[1], planned[:count], planned[count] if model.initializer else None, topology
+    )

@@ -97,6 +97,9 @@ class _Inference:
             if isinstance(error, Misfit) and not self._regions:
                 raise ModelError(_describe_misfit(node, str(error))) from None
             self.annotations.fallbacks[node] = str(error)
+        except (IndexError, KeyError, ValueError, TypeError, ZeroDivisionError) as error:
+            # The op is odd or damaged. Left as it is, it does just what it does in the original.
+            self.annotations.fallbacks[node] = f"its rule does not fit it ({type(error).__name__}: {error})"
         for value, shape in zip(node.outputs, shapes, strict=True):
             value.shape = _completed(value, shape)
             value.constant = value.constant if node.op == "Const" else None

@@ -7,7 +7,7 @@ from dtx.ir.dtypes import DType
 from dtx.ir.graph import Node
 from dtx.rules.expansion import Expansion
 from dtx.rules.operands import broadcast, labels, replaced
-from dtx.rules.signature import SUMS, WHOLE, Entry, Misfit, RunsWhole, Signature, Whole, rule
+from dtx.rules.signature import SUMS, WHOLE, Entry, Label, Misfit, RunsWhole, Signature, Whole, rule
 from dtx.sharding.tiling import Reducer
 from dtx.spmd.program import Sharded
 
@@ -94,7 +94,7 @@ def bias_add(node: Node) -> Signature:
 
 @rule("BiasAddGrad")
 def bias_add_grad(node: Node) -> Signature:
-    summed = {dim: Reducer.ADD for dim in range(node.inputs[0].rank) if dim != _channel(node)}
+    summed: dict[Label, Reducer] = {dim: Reducer.ADD for dim in range(node.inputs[0].rank) if dim != _channel(node)}
     return Signature([labels(node.inputs[0])], [[_channel(node)]], reduce=summed, linear=SUMS, fragile=True)
 
 

@@ -93,7 +93,7 @@ class Expansion:
             size = self.factors.sizes[label]
             tiling = self.factors.write([Use(0, (label,), (size,))], 1, {label: cuts}, self.mesh)
             shares *= meter.elements((size,), tiling) / max(meter.size(size), 1)
-        return np.rint(shares).astype(np.int64)
+        return np.asarray(np.rint(shares), np.int64)
 
     def apply(self, op: str, *operands: Sharded | Dim | Sequence[Dim], **attrs: Any) -> Sharded:
         """A global op on sharded tensors, expanded by its own rule. Numbers become int32 constants."""

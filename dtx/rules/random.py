@@ -39,8 +39,8 @@ def stateless(node: Node) -> Signature:
 
 @rule("StatelessRandomGetKeyCounter StatelessRandomGetAlg RngReadAndSkip")
 def generator_state(node: Node) -> Signature:
-    sizes = {"StatelessRandomGetKeyCounter": [[1], [2]], "StatelessRandomGetAlg": [[]], "RngReadAndSkip": [[3]]}
-    return Signature([], [[Whole(size) for size in shape] for shape in sizes[node.op]])
+    lengths = {"StatelessRandomGetKeyCounter": (1, 2), "RngReadAndSkip": (3,)}
+    return Signature([], [[Whole(length)] for length in lengths.get(node.op, ())] or [[]])
 
 
 @rule(" ".join(_STATELESS_TWINS))

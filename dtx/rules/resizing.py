@@ -159,7 +159,7 @@ def resize_gradient(node: Node) -> Signature:
         return op.local(emit, [op.fetch(op.given[0], wanted, "Halo")])
 
     operands = [_image(after), UNUSED if is_bilinear else rebuilt(node.inputs[1])]
-    return Signature(operands, [_image(before)], emit=emit, expand=expand, special=_SPATIAL, fragile=True)  # type: ignore[arg-type]
+    return Signature(operands, [_image(before)], emit=emit, expand=expand, special=_SPATIAL, fragile=True)
 
 
 @rule("ResizeBicubic ResizeArea")

@@ -51,7 +51,7 @@ def scatter_nd(node: Node) -> Signature:
         return device.changed({**own_updates(device, 0, 1, depth), 2: device.shape()})
 
     operands = [[*picks, WHOLE], picks + labels(len(sizes))[depth:], rebuilt(node.inputs[2])]
-    signature = Signature(operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=emit, ranged=range(depth))  # type: ignore[arg-type]
+    signature = Signature(operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=emit, ranged=range(depth))
     if node.outputs[0].dtype not in (DType.bool, DType.string):
         signature.reduce = dict.fromkeys(plain(picks), Reducer.ADD)
     signature.fragile = True
@@ -106,7 +106,7 @@ def unsorted_segment(node: Node) -> Signature:
     merged: dict[Label, Reducer] = dict.fromkeys(range(ids.rank), _SEGMENT_REDUCERS[node.op.partition("Segment")[2]])
     result: list[Entry] = [Resized("segment", count), *entries[ids.rank :]]
     operands = [entries, entries[: ids.rank], rebuilt(node.inputs[2])]
-    return Signature(operands, [result], reduce=merged, emit=emit, indexes=(1, count))  # type: ignore[arg-type]
+    return Signature(operands, [result], reduce=merged, emit=emit, indexes=(1, count))
 
 
 @rule("SegmentSum SegmentProd SegmentMin SegmentMax SegmentMean")

@@ -93,7 +93,9 @@ class Geometry:
             for dim, width in zip(spatial, widths, strict=True)
         }
         self.special = [dim for dim, window in self.windows.items() if not window.is_pointwise]
-        self.unpadded = {"padding": "VALID"} | ({"explicit_paddings": []} if "explicit_paddings" in attrs else {})
+        self.unpadded: dict[str, Any] = {"padding": "VALID"} | (
+            {"explicit_paddings": []} if "explicit_paddings" in attrs else {}
+        )
 
     def image(self, channel: Entry, is_output: bool = False) -> list[Entry]:
         """The labels of the op's input, or of its output."""

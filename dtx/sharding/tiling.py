@@ -138,11 +138,14 @@ def project(cuts: Cuts, sizes: Sequence[Dim]) -> tuple[list[Cuts], Cuts]:
     parts: list[Cuts] = [() for _ in sizes]
     lost: Cuts = ()
     for cut in cuts:
+        fits = []
         for at in range(len(sizes)):
             outer, inner = quotient(cut.outer, product(sizes[:at])), quotient(cut.inner, product(sizes[at + 1 :]))
             if outer is not None and inner is not None and quotient(sizes[at], outer * inner) is not None:
-                parts[at] += (Cut(cut.axes, outer, inner),)
-                break
+                fits.append((at, Cut(cut.axes, outer, inner)))
+        if fits:  # Only an extent of 1 fits in several places.
+            at, own = min(fits, key=lambda fit: (fit[1].outer != 1, fit[1].inner != 1))
+            parts[at] += (own,)
         else:
             lost += (cut,)
     return parts, lost

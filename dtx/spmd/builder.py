@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -206,7 +205,7 @@ def _common_view(old: Cuts, new: Cuts, size: Dim, mesh: Mesh) -> list[Dim] | Non
                 breaks.append(cut.outer)
             reached = size // cut.inner if cut.extent(size) == mesh.ways(cut.axes) else None
     breaks = [each for each in breaks if each != 1]
-    breaks.sort(key=functools.cmp_to_key(lambda a, b: 1 if quotient(b, a) is None else -1))
+    breaks = sorted(breaks, key=lambda each: sum(quotient(each, other) is not None for other in breaks))
     if not breaks or any(quotient(after, before) is None for before, after in itertools.pairwise(breaks)):
         return None
     sizes = [after // before for before, after in itertools.pairwise([1, *breaks, size])]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from dtx.ir.dtypes import DType
 from dtx.sharding.mesh import Axes, Mesh
@@ -150,6 +152,9 @@ class Exchange(Collective):
 class AllReduce(Collective):
     """Finishes a pending reduction, and gives every device of each group the result."""
 
+    is_spread: bool = False  # each device reduces one part, rather than the first device all
+    batch: list[AllReduce] = field(default_factory=list)  # those that travel together, this one included
+
     def __post_init__(self) -> None:
         self._check_same_tensor()
         self._check_reduction()
@@ -160,7 +165,13 @@ class AllReduce(Collective):
         return self.inputs[0].tiling.pending
 
     def sent(self, meter: Meter) -> PerDevice:
-        return _through_leader(self, self.inputs, meter)
+        if not self.is_spread:
+            return _through_leader(self, self.inputs, meter)
+        value, ways = self.inputs[0], meter.mesh.ways(self.axes)
+        count = meter.elements(value.dims, value.tiling)
+        step = -(-count // ways)
+        own = np.clip(count - meter.index(self.axes) * step, 0, step)
+        return (count + own * (ways - 2)) * value.dtype.size  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False)

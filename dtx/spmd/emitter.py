@@ -125,11 +125,15 @@ class Emitter:
 
     def fill(self, shape: Sequence[Dim], value: Any, dtype: DType) -> Ref:
         if 0 in shape and all(isinstance(size, int) for size in shape):
-            return self.constant(np.empty(shape, dtype.numpy), dtype)  # type: ignore[arg-type]
+            return self.constant(np.empty(shape, dtype.numpy), dtype)
         return self.op("Fill", shape, self.constant(b"" if dtype == DType.string else value, dtype))
 
     def concat(self, refs: Sequence[Ref], dim: int) -> Ref:
         return refs[0] if len(refs) == 1 else self.op("ConcatV2", *refs, dim)
+
+    def split(self, ref: Ref, sizes: Sequence[Dim]) -> list[Ref]:
+        """The parts of a vector."""
+        return self.ops("SplitV", ref, self.ints(sizes, DType.int64), 0, num_split=len(sizes))
 
     def select(self, ref: Ref, rank: int, runs: Mapping[int, Run]) -> Ref:
         """The elements at these local indices; the other dimensions stay whole."""

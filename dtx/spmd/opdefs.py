@@ -22,6 +22,7 @@ _FORMS = {
     "T -> int64": "Where",
     "SrcT -> DstT": "Cast",
     "T Tshape -> T": "Reshape",
+    "T Tlen - -> T": "SplitV",
     "T Tperm -> T": "Transpose",
     "T Tdim -> T": "ExpandDims",
     "T Index -> T": "Slice StridedSlice",
@@ -58,4 +59,5 @@ def type_op(op: str, inputs: Sequence[DType], attrs: Mapping[str, Any]) -> tuple
         count = len(inputs) - len(operands) + 1
         typed["N"], operands, inputs = count, ["T", *operands[1:]], inputs[count - 1 :]
     typed |= {name: dtype for name, dtype in zip(operands, inputs, strict=False) if name != "-"} | dict(attrs)
+    results = results * typed.get("num_split", 1)
     return typed, [DType.resource if op == "VarHandleOp" else typed.get(name) or DType[name] for name in results]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dtx.ir.dims import Dim, Shape
 from dtx.ir.graph import Effect, Node, Value
-from dtx.sharding.mesh import Mesh
+from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.ranges import Need
 from dtx.sharding.tiling import Tiling, local_size
 from dtx.sharding.traffic import Meter, PerDevice
@@ -101,6 +101,7 @@ class Program:
     args: list[Sharded] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     results: list[Sharded] = field(default_factory=list)
+    led: dict[Sharded, Axes] = field(default_factory=dict)  # computed only by the first device along these axes
 
     def walk(self) -> Iterator[Step]:
         for step in self.steps:

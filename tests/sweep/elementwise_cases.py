@@ -1,4 +1,4 @@
-"""Elementwise ops, contractions and linear algebra. Sizes are prime, and 3 or 5 on four devices leaves a block empty."""
+"""Elementwise ops, contractions and linear algebra. On four devices, a size of 3 or 5 leaves a block empty."""
 
 import numpy as np
 import tensorflow as tf

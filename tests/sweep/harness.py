@@ -18,6 +18,7 @@ from dtx.lowering.graph_files import saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.placement import Placement
 from dtx.planning.plan import make_plan
+from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.sharding.layout import Layout
 from dtx.spec import read_spec
 
@@ -177,6 +178,7 @@ class Bench:
     reference: Callable | None = None
     dynamic: tuple = ()
     seed: int = 0
+    topology: Topology = ONE_PROCESS
 
     def __post_init__(self):
         rng = np.random.default_rng(self.seed)
@@ -195,7 +197,7 @@ class Bench:
 
     def plan(self, mesh, **sections):
         samples = {key: list(value.shape) for key, value in self.feed.items()}
-        return make_plan(self.analysis, read_spec({**sections, "samples": samples}, mesh))
+        return make_plan(self.analysis, read_spec({**sections, "samples": samples}, mesh), self.topology)
 
     def run(self, mesh, compare=True, feed=None, **sections):
         """Shard, run and compare. `sections` are those of a spec."""
@@ -260,9 +262,10 @@ def assert_traffic_is_reported(outcome):
     """Sizes that depend on data are estimated, and a loop's predicate is not counted."""
     plan = outcome.plan.signatures[0]
     nodes = list(plan.function.graph.walk())
-    if not any(node.regions or any(value.anchored for value in node.outputs) for node in nodes):
-        if not any("element" in value.anchored for value in plan.function.graph.args):
-            assert outcome.moved == plan.costs.communication
+    anchors = [value for node in nodes for value in node.outputs if value.anchored]
+    anchors += [value for value in plan.function.graph.args if "element" in value.anchored]
+    if not anchors and not any(node.regions for node in nodes):
+        assert outcome.moved == plan.costs.communication
 
 
 def sweep(case, rounds=2):

@@ -1,0 +1,133 @@
+"""Deciding how a program runs, once it is settled what it moves. Nothing here changes the bytes moved."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from dtx.errors import InputError
+from dtx.ir import dims
+from dtx.ir.dtypes import HANDLES
+from dtx.ir.graph import Effect
+from dtx.sharding.mesh import Axes, Mesh
+from dtx.sharding.traffic import Meter
+from dtx.spmd.collectives import AllReduce
+from dtx.spmd.program import Compute, Program, Sharded, Step
+
+SMALL_BYTES = 64 * 1024  # below this, a transfer's latency outweighs its size
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The devices are dealt out to the processes in equal, consecutive runs."""
+
+    processes: int = 1
+    device_type: str = "cpu"
+
+    def __post_init__(self) -> None:
+        if self.device_type not in ("cpu", "gpu"):
+            raise InputError(f"unknown device type {self.device_type!r}: use cpu or gpu")
+        if self.processes < 1:
+            raise InputError(f"the number of processes must be 1 or more, not {self.processes}")
+
+    def shares_memory(self, mesh: Mesh, axes: Axes) -> bool:
+        """Whether the devices of each group can hand one another a tensor without copying it."""
+        if self.device_type != "cpu" or self.processes == 1:
+            return self.device_type == "cpu"
+        return all(
+            len({device * self.processes // mesh.devices for device in group}) == 1 for group in mesh.groups(axes)
+        )
+
+
+ONE_PROCESS = Topology()
+
+
+def schedule(program: Program, meter: Meter, topology: Topology) -> None:
+    """Summing on one device is quickest in shared memory. Elsewhere that device would carry the group's traffic."""
+    reductions = [step for step in program.steps if isinstance(step, AllReduce)]
+    is_shared = {axes: topology.shares_memory(meter.mesh, axes) for axes in {step.axes for step in reductions}}
+    for step in reductions:
+        step.is_spread = not is_shared[step.axes] and not _is_small(step, meter)
+    for axes in sorted(axes for axes, shared in is_shared.items() if shared):
+        _leave_to_leaders(program, [step for step in reductions if step.axes == axes], meter)
+    _merge_small(program, [step for step in reductions if _is_small(step, meter)])
+    for region in (region for step in program.steps for region in step.regions):
+        schedule(region, meter, topology)
+
+
+def _is_small(step: AllReduce, meter: Meter) -> bool:
+    return int(step.inputs[0].local_bytes(meter).max()) < SMALL_BYTES
+
+
+def _used(step: Step) -> Iterable[Sharded]:
+    yield from step.inputs
+    for region in step.regions:
+        yield from (*region.results, *(value for inner in region.steps for value in _used(inner)))
+
+
+def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Meter) -> None:
+    """Do replicated work that follows a sum only where the sum is, and send on its result instead.
+
+    In a tensor-parallel transformer that is every bias, residual and normalisation.
+    """
+    axes, sums = reductions[0].axes, {step.outputs[0] for step in reductions}
+    users: dict[Sharded, list[Step | None]] = defaultdict(list)
+    for value in program.results:
+        users[value].append(None)
+    led, followers = set(sums), []
+    for step in program.steps:
+        for value in _used(step):
+            users[value].append(step)
+        if not led.isdisjoint(step.inputs) and _is_replicated(step, axes, program):
+            followers.append(step)
+            led.update(step.outputs)
+    inside = set(followers)
+    for step in reversed(followers):  # Several views of one tensor would each be sent.
+        if isinstance(step, Compute) and step.view and not any(u in inside for v in step.outputs for u in users[v]):
+            inside.remove(step)
+            led.difference_update(step.outputs)
+
+    def sizes(values: Iterable[Sharded]) -> Counter[object]:
+        return Counter((dims.product(v.dims) * v.dtype.size, v.local_bytes(meter).tobytes()) for v in values)
+
+    makers = {value: [step] for step in inside for value in step.outputs}
+    while led:
+        pending, part = [next(iter(led))], set()
+        while pending:
+            if (value := pending.pop()) in led:
+                led.remove(value)
+                part.add(value)
+                steps = [user for user in users[value] if user and user in inside] + makers.get(value, [])
+                pending += [other for step in steps for other in (*step.inputs, *step.outputs)]
+        sent = [value for value in part if any(user not in inside for user in users[value])]
+        if sizes(sent) == sizes(part & sums) and not any(value.anchored for value in part):
+            program.led |= dict.fromkeys(part, axes)
+
+
+def _is_replicated(step: Step, axes: Axes, program: Program) -> bool:
+    if not isinstance(step, Compute) or step.effect != Effect.NONE or step.flops is not None:
+        return False
+    return all(
+        value.dtype not in HANDLES
+        and value not in program.led
+        and not value.ragged
+        and {*axes}.isdisjoint(value.tiling.axes)
+        and not value.tiling.pending
+        for value in (*step.inputs, *step.outputs)
+    )
+
+
+def _merge_small(program: Program, small: list[AllReduce]) -> None:
+    """Let small all-reduces whose operands are ready at the same time travel as one."""
+    made_at = {value: at for at, step in enumerate(program.steps) for value in step.outputs}
+    batches: dict[object, tuple[int, list[AllReduce]]] = {}
+    for step in small:
+        value = step.inputs[0]
+        if step.outputs[0] in program.led or not all(isinstance(size, int) for size in value.dims):
+            continue
+        key = (step.axes, value.dtype, value.tiling.reducer)
+        if key not in batches or made_at.get(value, -1) >= batches[key][0]:
+            batches[key] = (made_at[step.outputs[0]], [])
+        step.batch = batches[key][1]
+        step.batch.append(step)
