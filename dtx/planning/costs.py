@@ -14,6 +14,8 @@ from dtx.sharding.traffic import Meter, PerDevice
 from dtx.spmd.collectives import Collective
 from dtx.spmd.program import Compute, Control, Program, Sharded, Step
 
+_INDEXING = ("ResourceGather", "ResourceScatter", "ResourceSparse")
+
 
 @dataclass(frozen=True)
 class Transfer:
@@ -87,36 +89,63 @@ def _peak(program: Program, meter: Meter) -> tuple[PerDevice, list[tuple[Sharded
     """Run the steps in order, and free each tensor after its last use. Views and weights take no new memory."""
     owner: dict[Sharded, Sharded | None] = {value: value for value in program.args}
     last_use: dict[Sharded | None, int] = {}
+    indexed = {value for step in program.walk() if step.node.op.startswith(_INDEXING) for value in step.inputs}
     for at, step in enumerate(program.steps):
         inner = [value for region in step.regions for each in region.walk() for value in each.inputs]
         last_use |= {owner.get(value): at for value in (*step.inputs, *inner)}
         for value in step.outputs:
-            is_view = isinstance(step, Compute) and step.view
-            owner[value] = owner.get(step.inputs[0]) if is_view else value
+            owner[value] = owner.get(step.inputs[0]) if _is_view(step, indexed) else value
             last_use[owner[value]] = at
     last_use |= {owner.get(value): len(program.steps) for value in (*program.results, *program.args)}
     freed = defaultdict(list)
-    for value, at in last_use.items():
-        freed[at].append(value)
+    for buffer, at in last_use.items():
+        if buffer is not None:
+            freed[at].append(buffer)
 
     sizes = {value: value.local_bytes(meter) for value in program.args}
+    born = dict.fromkeys(program.args, -1)
     live = sum(sizes.values(), meter.zeros())
-    peak, highest, at_peak = live, int(live.max()), dict(sizes)
+    peak, highest, moment = live, int(live.max()), -1
     for at, step in enumerate(program.steps):
+        if reused := _overwritten(step, [value for value in step.inputs if last_use[owner.get(value)] == at], owner):
+            freed[at].remove(reused)
+            last_use[reused] = at - 1
+            live = live - sizes[reused]
         for value in step.outputs:
             if owner[value] is value and value.dtype != DType.resource:
-                sizes[value] = value.local_bytes(meter)
+                sizes[value], born[value] = value.local_bytes(meter), at
                 live = live + sizes[value]
         during = live + _scratch(step, meter)
         peak = np.maximum(peak, during)
         if during.max() > highest:
-            highest, at_peak = int(during.max()), dict(sizes)
+            highest, moment = int(during.max()), at
         for value in freed[at]:
-            live = live - sizes.pop(value, 0)  # type: ignore[arg-type]
+            live = live - sizes.get(value, 0)
     fullest = int(peak.argmax())
-    return peak, sorted(((value, int(size[fullest])) for value, size in at_peak.items()), key=lambda pair: -pair[1])[
-        :10
-    ]
+    at_peak = [(value, int(size[fullest])) for value, size in sizes.items() if born[value] <= moment <= last_use[value]]
+    return peak, sorted(at_peak, key=lambda pair: -pair[1])[:10]
+
+
+def _is_view(step: Step, indexed: set[Sharded]) -> bool:
+    """Once a variable has been indexed, TensorFlow copies it for every read of the whole."""
+    if not isinstance(step, Compute):
+        return False
+    if step.view:
+        return step.inputs[0].dtype != DType.resource or step.inputs[0] not in indexed
+    return step.node.op == "Pack" and len(step.node.inputs) == len(step.inputs) == 1
+
+
+def _overwritten(step: Step, ending: list[Sharded], owner: dict[Sharded, Sharded | None]) -> Sharded | None:
+    """TensorFlow lets an elementwise op write over an operand of its result's size that nothing else needs."""
+    if not isinstance(step, Compute) or step.view or step.flops is not None or len(step.outputs) != 1:
+        return None
+    result = step.outputs[0]
+    for value in ending:
+        buffer = owner.get(value)
+        alike = (value.shape, value.dtype, value.tiling.dims) == (result.shape, result.dtype, result.tiling.dims)
+        if alike and buffer is not None and DType.resource not in (buffer.dtype, value.dtype):
+            return buffer
+    return None
 
 
 def _scratch(step: Step, meter: Meter) -> PerDevice | int:
