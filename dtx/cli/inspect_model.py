@@ -24,7 +24,10 @@ def shapes(
     tags: options.Tags = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the global shape of every tensor."""
+    """Show the global shape of every tensor.
+
+    Constants are left out, unless --all or --match asks for them.
+    """
     from dtx.files import check_outside, write_atomically
     from dtx.load.model import load_model
     from dtx.report import annotated, inventory
@@ -44,7 +47,7 @@ def shapes(
     elif annotate and match is None and not everything:
         print(f"Wrote {annotate}: {len(graph.node):,} nodes and {len(graph.library.function):,} functions.")
     else:
-        show(inventory.shape_lines(found, fold=not everything))
+        show(inventory.shape_lines(found, fold=not everything, constants=everything or match is not None))
 
 
 def names(

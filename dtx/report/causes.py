@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dtx.ir.graph import Node, Value
@@ -57,10 +57,18 @@ class Tracer:
 
     def chain(self, value: Value, axis: str) -> list[Link]:
         """The way by which an axis reached a value, from its start."""
-        links, seen = [], {value}
+        links: list[Link] = []
+        seen = {value}
+        places: dict[str, int] = {}
         while (link := self._link(value, axis)) and link.source not in seen:
-            links.append(link)
             seen.add(value := link.source)
+            at = places.setdefault(link.node.name, len(links))
+            if at < len(links) and links[at].node.name == link.node.name and link.node is not links[at].node:
+                # The same op in another signature, reached by way of a shared weight: leave out the detour.
+                links[at:] = [links[at]._replace(source=link.source)]
+            else:
+                places[link.node.name] = len(links)
+                links.append(link)
         return links[::-1]
 
     def causes(self, values: Iterable[Value], axes: Iterable[str]) -> list[Json]:
@@ -79,17 +87,21 @@ class Tracer:
         tiling = self.tiling(value)
         return axis in tiling.axes or axis in tiling.pending or axis in self._plan.layouts.of(value).axes
 
-    def _reduced(self, value: Value, axis: str) -> Iterator[Value]:
-        """The value itself; for a partial result, the operands of the op that began the reduction."""
-        if axis not in self.tiling(value).pending:
-            yield from [value] if self._has(value, axis) else []
-            return
-        while node := value.producer:
-            partial = [each for each in node.inputs if axis in self.tiling(each).pending]
-            if not partial:
-                yield from (each for each in node.inputs if self._has(each, axis))
-                return
-            value = partial[0]
+    def reducer(self, value: Value, axes: Iterable[str]) -> Node | None:
+        """For a partial result, the op that began the reduction, which later ops may have passed on."""
+        for axis in (axis for axis in axes if axis in self.tiling(value).pending):
+            while node := value.producer:
+                partial = [each for each in node.inputs if axis in self.tiling(each).pending]
+                # An operand may have been reduced for this op, which then began a reduction of its own.
+                if not partial or any(axis in self.tiling(each).axes for each in node.inputs):
+                    return node
+                value = partial[0]
+        return None
+
+    def _reduced(self, value: Value, axis: str) -> list[Value]:
+        """What is split over an axis: the value itself, or the operands of the op that began its reduction."""
+        node = self.reducer(value, [axis])
+        return [each for each in (node.inputs if node else [value]) if self._has(each, axis)]
 
     def _link(self, value: Value, axis: str) -> Link | None:
         pins, layouts = self._plan.pins, self._plan.layouts
@@ -106,7 +118,7 @@ class Tracer:
             return None
         # The last operand of a product is its weight, which is the shorter way to a pin.
         source = next((each for each in reversed(value.producer.inputs) if self._has(each, axis)), None)
-        return source and Link(source, value.producer, value, True)
+        return Link(source, value.producer, value, True) if source else None
 
     def _root(self, value: Value, axis: str) -> tuple[int, Value] | None:
         """The pin at the start of a chain, and how far away it is. Each link is followed once in all."""

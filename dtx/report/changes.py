@@ -28,7 +28,7 @@ def compare(old: Json, new: Json, report: Json | None = None) -> list[Finding]:
     weights = report["variables"] if report else {}
     found += _layouts("weight", old["variables"], new["variables"], weights)
     for finding in _cost("weights", "weights on the fullest device", "device_weight_bytes", old, new):
-        found.append(replace(finding, details=largest(_grown_weights(old, new, weights))))
+        found.append(replace(finding, details=largest(_grown_weights(old, new, weights), _more)))
     for name in sorted({*old["signatures"], *new["signatures"]}):
         if name not in new["signatures"]:
             found.append(Finding("note", "signature", f"the signature {name} is gone"))
@@ -57,6 +57,14 @@ def paired(old: Json, new: Json, traits: Callable[[Json], Hashable] = lambda ent
     return {name: pairs.get(name, name) for name in new if name in pairs or (name in old and name not in taken)}
 
 
+def _more(amount: int) -> str:
+    return f"+{size(amount)}"
+
+
+def _less(amount: int) -> str:
+    return f"-{size(amount)}"
+
+
 def _layouts(kind: str, old: Json, new: Json, pinned: Json) -> Iterator[Finding]:
     pairs = paired(old, new, type_text)
 
@@ -71,7 +79,7 @@ def _layouts(kind: str, old: Json, new: Json, pinned: Json) -> Iterator[Finding]
             before, after, line = traits[group[0]]
             yield f"{kind} {label(group)} was {before}, and is {after}", line
         if rest := [label(group) for group in groups[_MOST_GROUPS:]]:
-            yield f"so did these {kind}s change: {listed(rest)}", None
+            yield f"more {kind}s changed: {listed(rest)}", None
 
     yield from (Finding("error", "layout", *change) for change in changes(layout_text))
     yield from (Finding("note", "shape", *change) for change in changes(type_text))
@@ -101,7 +109,7 @@ def _grown_weights(old: Json, new: Json, pinned: Json) -> Iterator[Share]:
     pairs = paired(old["variables"], new["variables"], type_text)
     for name in new["variables"]:
         if (growth := block(new, name) - (block(old, pairs[name]) if name in pairs else 0)) > 0:
-            yield Share(name, "more than before", growth, lines_of([pinned.get(name, {})]))
+            yield Share(name, f"weight {layout_text(new['variables'][name])}", growth, lines_of([pinned.get(name, {})]))
 
 
 def _signature(old: Json, new: Json, plan: Json | None) -> Iterator[Finding]:
@@ -117,9 +125,9 @@ def _signature(old: Json, new: Json, plan: Json | None) -> Iterator[Finding]:
                 "error", "sizes", f"costs assumed {name} as {before}, and now as {after}: they do not compare"
             )
     for finding in _cost("traffic", "traffic in one call", "communication_bytes", old, new):
-        yield replace(
-            finding, details=largest(_moved(old["traffic"], new["traffic"], plan, finding.severity == "error"))
-        )
+        rose = finding.severity == "error"
+        shares = _moved(old["traffic"], new["traffic"], plan, rose)
+        yield replace(finding, details=largest(shares, _more if rose else _less))
     for finding in _cost("memory", "peak memory on the fullest device", "peak_device_bytes", old, new):
         yield replace(finding, details=largest(peak_shares(plan)[:3]) if plan and finding.severity == "error" else ())
     yield from _cost("collectives", "collectives in one call", "collectives", old, new, "{:,}".format, guarded=False)
@@ -139,10 +147,13 @@ def _moved(old: Json, new: Json, plan: Json | None, rose: bool) -> Iterator[Shar
     for transfer in plan["collectives"] if plan else ():
         causes[transfer["layer"]] += transfer["causes"]
     kept = set(pairs.values())
-    sides = [(layer, old[pairs[layer]] if layer in pairs else {}, new[layer]) for layer in new]
-    for layer, before, after in (*sides, *((layer, old[layer], {}) for layer in old if layer not in kept)):
+    sides: list[tuple[str, Json, Json]] = [
+        (layer, old[pairs[layer]] if layer in pairs else {}, new[layer]) for layer in new
+    ]
+    sides += [(layer, old[layer], {}) for layer in old if layer not in kept]
+    for layer, before, after in sides:
         change = sum(after.values()) - sum(before.values())
         if change and (change > 0) == rose:
             kinds = [" and ".join(each) or "nothing" for each in (before, after)]
-            what = f"{'more' if rose else 'less'}: was {kinds[0]}, is {kinds[1]}"
+            what = f"which had {kinds[0]}, and has {kinds[1]}"
             yield Share(layer, what, abs(change), lines_of(causes[layer]))

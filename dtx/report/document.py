@@ -167,6 +167,8 @@ class _Writer:
     def _transfer(self, transfer: Transfer, named: dict[str, Value], weights: dict[Value, str]) -> Json:
         step = transfer.step
         source, result = step.inputs[0], step.outputs[0]
+        moved = named.get(source.name)
+        cause = (self._tracer.reducer(moved, step.axes) if moved and source.tiling.pending else None) or step.node
         return {
             "kind": step.kind,
             "axes": list(self._mesh.ordered(step.axes)),
@@ -178,7 +180,9 @@ class _Writer:
             "from": source.tiling.describe(source.dims, self._mesh),
             "to": result.tiling.describe(result.dims, self._mesh),
             "whole": result.tiling.is_whole and not result.ragged and not source.tiling.pending,
-            "causes": self._causes(named.get(source.name), step.axes, *step.node.inputs, *step.node.outputs),
+            "causes": self._causes(moved, step.axes, *step.node.inputs, *step.node.outputs),
+            "cause_node": cause.name,
+            "cause_op": cause.op,
             "node": step.node.name,
             "op": step.node.op,
             "layer": layer_of(step.node.name),

@@ -11,7 +11,7 @@ from dtx.planning.analysis import match_sizes
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.planning.samples import choose_samples
 from dtx.report.causes import COPIES, Link, Tracer
-from dtx.report.names import matches
+from dtx.report.names import folded, matches
 from dtx.report.tables import no_match
 from dtx.report.wording import Json, Line, assumptions, counted, listed, size, transfer_text, type_text
 from dtx.sharding.traffic import Meter
@@ -29,7 +29,10 @@ def explain(plan: Plan, report: Json, name: str) -> Json:
     tiling = tracer.tiling(value)
     pinned = value in plan.pins
     axes = () if pinned else (*tiling.axes, *tiling.pending)
-    chains = {axis: tracer.chain(value, axis) for axis in axes}
+    # For a whole tensor, the story is that of the operand whose split ends here.
+    split = value if pinned or axes else _split_operand(tracer, value) or value
+    held = tracer.tiling(split)
+    chains = {axis: tracer.chain(split, axis) for axis in (() if pinned else (*held.axes, *held.pending))}
     near = _ops_around(function, value)
     on_the_way = dict.fromkeys([*(link.node for chain in chains.values() for link in chain), *near])
     near_names = {node.name for node in near}
@@ -41,10 +44,10 @@ def explain(plan: Plan, report: Json, name: str) -> Json:
         "layout": tracer.described(value),
         "pin": tracer.pin(value) if pinned else None,
         "whole_because": None if pinned or axes else _why_whole(plan, tracer, function, value),
-        "chains": [_chain(plan, tracer, value, axis, links) for axis, links in chains.items()],
+        "chains": [_chain(plan, tracer, split, axis, links) for axis, links in chains.items()],
         "conflicts": list(_conflicts(plan, tracer, on_the_way)),
         "transfers": [
-            each for each in signature["collectives"] if each["node"] in near_names or each["tensor"] == name
+            each for each in signature["collectives"] if each["node"] in near_names or each["tensor"] == split.name
         ],
         "assumptions": assumptions([signature]),
     }
@@ -67,8 +70,8 @@ def _find(plan: Plan, asked: str) -> tuple[FunctionPlan, Value]:
     fitting = [asked] if asked in known else [n for n in known if matches([n], asked) or n.endswith(f"/{asked}")]
     if not fitting:
         raise no_match(asked, known)
-    if len({known[name] for name in fitting}) > 1:
-        raise InputError(f"{asked!r} fits {len(fitting):,} names; give one of them: {listed(fitting, 6)}")
+    if len({known[name][1] for name in fitting}) > 1:
+        raise InputError(f"{asked!r} fits {len(fitting):,} names; give one of them: {listed(folded(fitting), 6)}")
     return known[fitting[0]]
 
 
@@ -84,6 +87,11 @@ def _ops_around(function: FunctionPlan, value: Value) -> list[Node]:
     return nodes
 
 
+def _split_operand(tracer: Tracer, value: Value) -> Value | None:
+    operands = value.producer.inputs if value.producer and not value.is_known else ()
+    return next((operand for operand in operands if not tracer.tiling(operand).is_whole), None)
+
+
 def _why_whole(plan: Plan, tracer: Tracer, function: FunctionPlan, value: Value) -> str:
     node = value.producer
     if value.is_known:
@@ -96,10 +104,9 @@ def _why_whole(plan: Plan, tracer: Tracer, function: FunctionPlan, value: Value)
     if reasons := plan.layouts.reasons.get(value):
         offer = f"{reasons[0].node.name} would take it split over {', '.join(reasons[0].axes)}"
         return f"{offer}, but it can be had whole, and slicing it there is free, whereas gathering it is not"
-    for operand in node.inputs if node else ():
-        if not tracer.tiling(operand).is_whole:
-            held = f"{tracer.name(operand)[1]} is {tracer.described(operand)}"
-            return f"its operand {held}, but that is reduced or gathered on the way; explain the operand for more"
+    if operand := _split_operand(tracer, value):
+        held = f"{tracer.name(operand)[1]} is {tracer.described(operand)}"
+        return f"its operand {held}, which is reduced or gathered on the way"
     return "no split from the spec reaches it"
 
 
@@ -170,9 +177,10 @@ def explanation_lines(found: Json, spec: str | None, everything: bool = False) -
         lines += [Line(f"It is given: {_pin_text(found['pin'], spec)}."), Line()]
     if found["whole_because"]:
         lines += [Line(f"It is whole on every device: {found['whole_because']}."), Line()]
+    goal = "that operand" if found["whole_because"] else "it"
     for chain in found["chains"]:
         start = _pin_text(chain["pin"], spec) if chain["pin"] else f"it begins at {chain['start']}"
-        lines += [Line(f"How the axis {chain['axis']} reaches it", "bold"), Line(f"  {start}")]
+        lines += [Line(f"How the axis {chain['axis']} reaches {goal}", "bold"), Line(f"  {start}")]
         lines += [*_step_lines(chain["steps"], everything), Line()]
     for conflict in found["conflicts"]:
         lines += [*_conflict_lines(conflict), Line()]

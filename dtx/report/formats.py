@@ -120,7 +120,7 @@ def junit(result: Json) -> str:
             failure.text = "\n".join(printable(line.text) for line in lines)
     ElementTree.SubElement(suite, "system-out").text = "\n".join(printable(line.text) for line in text(result))
     ElementTree.indent(root)
-    return ElementTree.tostring(root, "us-ascii", xml_declaration=True).decode()
+    return str(ElementTree.tostring(root, "us-ascii", xml_declaration=True), "ascii")
 
 
 def markdown(result: Json) -> str:

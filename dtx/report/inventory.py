@@ -59,9 +59,10 @@ def _type(entry: Json) -> str:
     return f"{entry['dtype']}{shape_text(entry['sizes'])}"
 
 
-def shape_lines(found: Json, fold: bool) -> list[Line]:
+def shape_lines(found: Json, fold: bool, constants: bool) -> list[Line]:
     def rows(kind: str, entries: Json) -> list[Line]:
         cells = {name: (entry.get("op", ""), _type(entry)) for name, entry in entries.items()}
+        cells = {name: row for name, row in cells.items() if constants or row[0] != "Const"}
         return named_table([kind, "op" * (kind == "tensor"), "global shape"], cells, fold) if cells else []
 
     tables = {

@@ -58,7 +58,7 @@ def peak_shares(plan: Json) -> list[Share]:
 
 def _transfer_shares(plan: Json, key: str) -> list[Share]:
     return [
-        Share(each["layer"], f"{transfer_text(each)} at {each['op']}", each[key], lines_of(each["causes"]))
+        Share(each["layer"], f"{transfer_text(each)} for {each['cause_op']}", each[key], lines_of(each["causes"]))
         for each in plan["collectives"]
     ]
 

@@ -16,7 +16,7 @@ from dtx.report.causes import COPIES
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _LOOKUPS = ("ResourceGather", "GatherV2", "Gather")
 _NORMALIZERS = ("Mean", "FusedBatchNormV3")
-_LARGE_ELEMENTS = 2**20  # a table or an unpaired kernel costs a collective of its own, so it must be worth one
+_LARGE_ELEMENTS = 10**6  # a table or an unpaired kernel costs a collective of its own, so it must be worth one
 
 
 class Role(NamedTuple):

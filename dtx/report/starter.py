@@ -109,6 +109,8 @@ class _Starter:
             yield f"# Tensor parallelism over {self._weight_axis}. Biases and scales follow their kernels."
         elif not self._weight_axis:
             yield "# The weights stay whole. For tensor parallelism, run dtx init with an axis called model."
+        else:
+            yield f"# No weight suits the usual tensor-parallel split. dtx plan can find a use for {self._weight_axis}."
         yield from ("variables:", *_aligned([*split, *whole]))
 
     def _layout(self, weight: Weight, role: Role) -> Layout:

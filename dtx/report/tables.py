@@ -17,12 +17,12 @@ _SECTIONS = ("inputs", "outputs", "tensors")
 Rows = Mapping[str, tuple[str, ...]]
 
 
-def named_table(head: Sequence[str], rows: Rows, fold: bool, right: Sequence[int] = ()) -> list[Line]:
-    """With `fold`, repeated layers share a row, and long names stand under a heading for their scope."""
+def named_table(head: Sequence[str], rows: Rows, fold: bool) -> list[Line]:
+    """With `fold`, repeated layers share a row, and long names of weights stand under a heading for their scope."""
     if not fold:
-        return table(head, ([name, *cells] for name, cells in rows.items()), right)
+        return table(head, ([name, *cells] for name, cells in rows.items()))
     groups = [(label(group), len(group), rows[group[0]]) for group in repeats(rows, rows.__getitem__)]
-    nested = any(len(name) > _LONG_NAME for name, _, _ in groups)
+    nested = head[0] == "weight" and any(len(name) > _LONG_NAME for name, _, _ in groups)
     scopes: dict[str, list[Sequence[str]]] = defaultdict(list)
     for name, count, cells in groups:
         parts = name.split("/")
@@ -31,7 +31,7 @@ def named_table(head: Sequence[str], rows: Rows, fold: bool, right: Sequence[int
     lines: list[Sequence[str] | Line] = []
     for scope, members in scopes.items():
         lines += [Line(f"{scope}/", "cyan"), *members] if scope else members
-    return table(head, lines, right)
+    return table(head, lines)
 
 
 def per_signature(tables: Mapping[str, list[Line]]) -> Iterator[Line]:
@@ -154,7 +154,15 @@ def _transfers(plan: Json, everything: bool) -> list[Line]:
     def cells(key: str) -> tuple[str, ...]:
         each = transfers[key]
         lines = ", ".join(str(cause["spec_line"]) for cause in each["causes"] if cause["spec_line"])
-        return size(each["bytes"]), each["kind"], ", ".join(each["axes"]), lines, each["op"], each["from"], each["to"]
+        return (
+            size(each["bytes"]),
+            each["kind"],
+            ", ".join(each["axes"]),
+            lines,
+            each["cause_op"],
+            each["from"],
+            each["to"],
+        )
 
     rows: list[Sequence[str] | Line] = []
     for group in [[key] for key in transfers] if everything else repeats(transfers, cells):
@@ -162,7 +170,7 @@ def _transfers(plan: Json, everything: bool) -> list[Line]:
         rows.append([moved, str(len(group)), *columns, label([transfers[key]["layer"] for key in group])])
         what = f"weight {shape_text(first['shape'])}" if first["weight"] else shape_text(first["shape"])
         turns = f", in {first['repeats']:,} turns of a loop" if first["repeats"] > 1 else ""
-        node = f" at {first['node']}" if everything else ""
+        node = f" for {first['cause_node']}" if everything else ""
         rows.append(Line(f"{'':12}{what}: {source}{f' -> {target}' * (source != target)}{turns}{node}", "dim"))
     kinds: Counter[str] = Counter()
     for each in transfers.values():

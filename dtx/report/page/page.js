@@ -4,6 +4,7 @@
 const report = JSON.parse(document.getElementById("data").textContent);
 const PAGE_ROWS = 200;
 const FEW_LAYERS = 24;
+const ONE_DECIMAL = new Intl.NumberFormat("en", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven", useGrouping: false });
 const byId = (id) => document.getElementById(id);
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
@@ -21,11 +22,12 @@ const svg = (tag, attributes, ...children) =>
 function scaled(value, base, units) {
   let power = 0;
   while (value >= base ** (power + 1) && power < units.length - 1) power++;
-  return `${power ? (value / base ** power).toFixed(1) : value} ${units[power]}`;
+  return `${power ? ONE_DECIMAL.format(value / base ** power) : value} ${units[power]}`;
 }
 const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 const flops = (total) => scaled(total, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
 const bar = (kind, share) => html("span", { class: `bar ${kind}`, style: `width:${(share || 0) * 99}%` });
+const breakable = (name) => name.split(/(?<=\/)/).flatMap((part) => [part, html("wbr", {})]);
 const note = (text) => html("p", { class: "faint" }, text);
 
 // `columns` holds a title and a class for each column.
@@ -87,7 +89,7 @@ function drawMemory() {
 }
 
 function drawTraffic(id, totals) {
-  const rows = totals.map(([name, bytes]) => [name, bar("traffic", bytes / totals[0][1]), size(bytes)]);
+  const rows = totals.map(([name, bytes]) => [breakable(name), bar("traffic", bytes / totals[0][1]), size(bytes)]);
   const columns = [["", "name"], ["", "bars"], ["", "number"]];
   byId(id).replaceChildren(rows.length ? table(columns, rows) : note("Nothing moves between devices."));
 }
@@ -139,7 +141,10 @@ function drawTensors() {
     const text = row.slice(0, -1).join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   });
-  const rows = found.slice(0, rowLimit).map((row) => [...row.slice(0, -1), row.at(-1) === null ? "" : size(row.at(-1))]);
+  const rows = found.slice(0, rowLimit).map(([name, ...cells]) => {
+    const bytes = cells.pop();
+    return [breakable(name), ...cells, bytes === null ? "" : size(bytes)];
+  });
   const columns = [["name", "name"], ["op"], ["global"], ["layout"], ["on device 0"], ["from"], ["block", "number"]];
   byId("tensors").replaceChildren(table(columns, rows));
   byId("shown").textContent = `${rows.length} shown, ${found.length} found, of ${all.length}.`;
