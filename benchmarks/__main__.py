@@ -1,0 +1,79 @@
+"""Measure dtx beside its peers, and print the figures as Markdown. Exit status 1 means that a target was missed."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks import commands, scaling, steps, streaming, traffic
+from benchmarks.measuring import GIB, BenchmarkError, Row, markdown
+
+# Each takes an empty folder to work in, and the folder of the pretrained models.
+TARGETS: dict[str, Callable[[Path, Path], list[Row]]] = {
+    "startup": commands.startup,
+    "devices": commands.many_devices,
+    "nodes": scaling.measure,
+    "step": steps.measure,
+    "memory": streaming.measure,
+    "wide": commands.wide_mesh,
+}
+NAMES = [*TARGETS, "traffic"]
+
+
+def machine() -> str:
+    processor = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB
+    versions = [f"Python {platform.python_version()}"]
+    for package in ("dtx", "tensorflow", "tensorflow-cpu", "jax"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    return f"{processor}, {os.cpu_count()} cores, {memory:.0f} GiB, {platform.system()}; {', '.join(versions)}."
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; default: all")
+    parser.add_argument(
+        "--models",
+        type=Path,
+        default=Path("models"),
+        metavar="DIR",
+        help="holds distilbert and distilgpt2, which are downloaded there if missing; default: %(default)s",
+    )
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in NAMES]:
+        parser.error(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(NAMES)}")
+
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    rows: list[Row] = []
+    tables, failed = [], False
+    for name in dict.fromkeys(arguments.names or NAMES):
+        print(f"Measuring {name}", file=sys.stderr, flush=True)
+        try:
+            with tempfile.TemporaryDirectory(prefix="dtx-benchmark-") as folder:
+                if name == "traffic":
+                    tables.append(traffic.table(Path(folder)))
+                else:
+                    rows += TARGETS[name](Path(folder), arguments.models)
+        except BenchmarkError as error:
+            print(f"error: {name}: {error}", file=sys.stderr)
+            failed = True
+    if rows:
+        cells = [(r.what, r.measured, r.peer, r.result, r.target, "yes" if r.holds else "**no**") for r in rows]
+        tables.insert(0, markdown(("What", "dtx", "Beside", "Result", "Target", "Holds"), cells))
+    print(machine(), *tables, sep="\n\n")
+    return 3 if failed else 0 if all(row.holds for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,52 @@
+"""The bytes that a compiled XLA program sends between devices, if each collective runs as a ring."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from benchmarks.measuring import BenchmarkError
+
+_COLLECTIVE = re.compile(r"= (?P<result>[^=]+?) (?P<op>(?:ragged-)?(?:all|collective)-[a-z-]+|reduce-scatter)\(")
+
+
+def traffic(hlo: str, devices: int) -> int:
+    total = 0.0
+    for line in re.sub(r"/\*.*?\*/", "", hlo).splitlines():
+        if found := _COLLECTIVE.search(line):
+            if " while(" in hlo:
+                raise BenchmarkError("cannot count the collectives of an XLA program with a loop")
+            total += _results_sent(found["op"], line, devices) * _bytes(found["result"])
+    return round(total)
+
+
+def _results_sent(op: str, line: str, devices: int) -> float:
+    """What all devices send together, as a multiple of one device's result."""
+    if op == "collective-permute":
+        pairs = re.findall(r"\{(\d+),(\d+)\}", line.partition("source_target_pairs=")[2].partition(" ")[0])
+        return sum(source != target for source, target in pairs)
+    group = _group_size(line, devices)
+    others = (group - 1) / group
+    shares = {"all-reduce": 2 * others, "all-gather": others, "all-to-all": others, "reduce-scatter": group - 1}
+    if op not in shares:
+        raise BenchmarkError(f"cannot count XLA's {op}")
+    return devices * shares[op]
+
+
+def _group_size(line: str, devices: int) -> int:
+    groups = line.partition("replica_groups=")[2]
+    if groups.startswith("{}"):
+        return devices
+    if listed := re.match(r"\{\{([\d,]+)\}", groups):
+        return listed[1].count(",") + 1
+    if reshaped := re.match(r"\[\d+,(\d+)\]<=", groups):
+        return int(reshaped[1])
+    if named := re.match(r"mesh\[(.*?)\].*? \{([\w', ]*)\}", groups):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", named[1]))
+        return math.prod(int(sizes[axis]) for axis in re.findall(r"'(\w+)'", named[2]))
+    raise BenchmarkError(f"cannot read XLA's device groups in: {line.strip()}")
+
+
+def _bytes(result: str) -> int:
+    arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)  # `pred` alone has no width in its name
+    return sum(int(bits or 8) // 8 * math.prod(map(int, filter(None, sizes.split(",")))) for bits, sizes in arrays)

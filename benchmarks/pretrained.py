@@ -1,0 +1,68 @@
+"""Download a pretrained model from Hugging Face, and export it as a SavedModel in the folder DIR."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import sys
+from pathlib import Path
+
+from benchmarks.measuring import BenchmarkError, isolated
+from dtx.errors import DtxError
+from dtx.files import staging_area
+
+MODELS = {
+    "distilbert": ("distilbert/distilbert-base-uncased", "TFDistilBertForMaskedLM"),
+    "distilgpt2": ("distilbert/distilgpt2", "TFGPT2LMHeadModel"),
+}
+
+
+def find(name: str, models: Path) -> Path:
+    """The model's folder in `models`, exported first if it is missing."""
+    if not (models / name / "saved_model.pb").exists():
+        isolated(export, name, models / name)
+    return models / name
+
+
+def export(name: str, folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BenchmarkError(f"{folder} exists. Remove it, or name a new folder.")
+    if missing := [each for each in ("transformers", "tf_keras") if not importlib.util.find_spec(each)]:
+        raise BenchmarkError(f"exporting {name} needs {' and '.join(missing)}: pip install -e '.[benchmark]'")
+    repository, architecture = MODELS[name]
+    print(f"Exporting {repository} to {folder}", file=sys.stderr, flush=True)
+    importlib.import_module("dtx.runtime.quiet")
+    import huggingface_hub
+    import safetensors.numpy
+    import transformers
+    from transformers import modeling_tf_pytorch_utils as conversion
+
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(repository)
+        weights = safetensors.numpy.load_file(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+    except OSError as error:
+        raise BenchmarkError(f"cannot download {repository}: {error}") from None
+    # `from_pretrained` of transformers 4 cannot read the files of safetensors 0.8, so the weights go in as arrays.
+    model = getattr(transformers, architecture)(config)
+    model.build_in_name_scope()
+    conversion.load_pytorch_state_dict_in_tf2_model(model, weights)
+    with staging_area(folder) as stage:
+        model.save_pretrained(stage, saved_model=True)
+        (stage / "saved_model" / "1").replace(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained", description=__doc__)
+    parser.add_argument("name", choices=MODELS)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a new folder, which will hold saved_model.pb")
+    arguments = parser.parse_args()
+    try:
+        export(arguments.name, arguments.folder)
+    except (BenchmarkError, DtxError) as error:
+        parser.exit(2, f"error: {error}\n")
+    print(f"Wrote {arguments.folder}")
+
+
+if __name__ == "__main__":
+    main()
