@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from dtx.errors import InputError
 from dtx.ir import dims
 from dtx.ir.dims import Dim
 from dtx.ir.graph import Node, Value
@@ -16,7 +17,7 @@ from dtx.planning.propagation import Tie
 from dtx.rules.factors import Assignment, Factors
 from dtx.rules.signature import Label
 from dtx.search.scope import Scope
-from dtx.sharding.layout import Split
+from dtx.sharding.layout import Layout, Split
 from dtx.sharding.mesh import Axes
 from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Cut, Cuts, Tiling, axes_of, compose, cuts_of, project, with_cut
@@ -43,7 +44,7 @@ class Candidates:
         self._alike = DisjointSet()  # of dimensions and labels that are one and the same index
         self._views: dict[Hashable, list[View]] = defaultdict(lambda: [_PLAIN])
         self._changing: set[tuple[Value, int]] = set()  # between the turns of a loop, or between branches
-        self._cache: dict[Hashable, list[dict[Hashable, Cuts]]] = {}
+        self._cache: dict[Hashable, list[dict[Any, Cuts]]] = {}
         self._find_views()
 
     def labels(self, tie: Tie) -> list[Label]:
@@ -88,6 +89,18 @@ class Candidates:
         found = self._splits(value, places, meter)
         return [Tiling(tuple(each.get(dim, ()) for dim in range(value.rank))) for each in found]
 
+    def layouts(self, values: Sequence[Value], meter: Meter) -> list[Layout]:
+        """Those that a spec can write, and that fit all of these tensors."""
+        found = []
+        for tiling in self.tilings(values[0], meter):
+            layout = tiling.layout(values[0].dims, self._mesh)
+            if layout is not None and all(split.groups <= MAX_RUNS for split in layout.splits):
+                kept = max((dim + 1 for dim, split in enumerate(layout.splits) if split.axes), default=0)
+                is_open = not kept or len({value.rank for value in values}) > 1
+                layout = Layout(layout.splits[:kept], kept) if is_open else layout
+                found += [layout] if all(_fits(layout, value) for value in values) else []
+        return found or [Layout(rest=0)]
+
     def _shreds_rows(self, tie: Tie, factors: Factors, assignment: Assignment) -> bool:
         """Whether a lookup would fetch pieces of rows that are shorter than a cache line.
 
@@ -119,8 +132,8 @@ class Candidates:
         if key not in self._cache:
             found = (self._split(choice, places, meter) for choice in itertools.product(*offers))
             unique = {frozenset(each.items()): each for options in found for each in options}
-            self._cache[key] = list(unique.values()) or [{}]  # type: ignore[assignment]
-        return self._cache[key]  # type: ignore[return-value]
+            self._cache[key] = list(unique.values()) or [{}]
+        return self._cache[key]
 
     def _split(
         self, choice: Sequence[tuple[K, View] | None], places: Mapping[K, tuple[Dim, Sequence[View]]], meter: Meter
@@ -196,3 +209,11 @@ def _extent(factors: Factors, label: Label, meter: Meter) -> int:
         sizes = [use.sizes[use.labels.index(label)] for use in uses if label in use.labels]
         return max(map(meter.size, sizes)) if dims.from_inputs(sizes) else 0
     return meter.size(size) if dims.from_inputs([size]) else 0
+
+
+def _fits(layout: Layout, value: Value) -> bool:
+    try:
+        layout.for_shape(dims.static(value.dims))
+    except InputError:
+        return False
+    return True

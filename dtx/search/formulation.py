@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dtx.errors import InputError
 from dtx.ir import dims, passes
 from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Graph, Node, Value
@@ -22,7 +21,6 @@ from dtx.search.pricing import Pricer, local_bytes, op_kind, operand_tilings, te
 from dtx.search.problem import Choices, Decision, Problem, Table, Term
 from dtx.search.scope import Part, Scope
 from dtx.sharding.layout import Layout
-from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Tiling, axes_of
 from dtx.sharding.traffic import Meter
 
@@ -59,7 +57,7 @@ class Formulation:
         self._options: dict[Node, tuple[Decision, list[Option]]] = {}
         self._ranks: dict[Decision, int] = {}
         self._fixed = self._decide("", "fixed", 1)
-        self._same: dict[Value, Value] = {}  # other names of one tensor
+        self.same: dict[Value, Value] = {}  # other names of one tensor
         self._add_boundary()
         for part in scope.parts:
             self._add_signature(part, with_memory)
@@ -102,26 +100,17 @@ class Formulation:
             if first in self.scope.pins:
                 self.held |= {value: self._pinned(value) for value, _ in members}
             else:
-                layouts = self._layouts([value for value, _ in members], meter)
+                layouts = self._candidates.layouts([value for value, _ in members], meter)
                 decision = self._decide(key, (role, tensor_kind(first, meter), *layouts), len(layouts))
                 for value, _ in members:
-                    tilings = [Tiling.of(_fit(layout, value), value.dims, self._mesh) for layout in layouts]
+                    tilings = [
+                        Tiling.of(layout.for_shape(dims.static(value.dims)), value.dims, self._mesh)
+                        for layout in layouts
+                    ]
                     self.held[value], self.boundary[value] = Held(decision, tilings), (decision, layouts)
             if role != "output":
                 terms = self.problem.weights if role == "weight" else self.problem.inputs
                 terms.append(self._size(first, self.held[first], meter))
-
-    def _layouts(self, values: Sequence[Value], meter: Meter) -> list[Layout]:
-        """Those that a spec can write, and that fit all of these tensors."""
-        found = []
-        for tiling in self._candidates.tilings(values[0], meter):
-            layout = tiling.layout(values[0].dims, self._mesh)
-            if layout is not None and all(split.groups <= MAX_RUNS for split in layout.splits):
-                kept = max((dim + 1 for dim, split in enumerate(layout.splits) if split.axes), default=0)
-                is_open = not kept or len({value.rank for value in values}) > 1
-                layout = Layout(layout.splits[:kept], kept) if is_open else layout
-                found += [layout] if all(_fits(layout, value) for value in values) else []
-        return found or [Layout(rest=0)]
 
     def _size(self, value: Value, held: Held, meter: Meter) -> Term:
         return Term((held.decision,), local_bytes(value, held.tilings, meter))
@@ -144,7 +133,7 @@ class Formulation:
             self._serve(value, demands)
         if self._live:
             for value in (*graph.args, *graph.results):
-                self._live.use(self._same.get(value, value))
+                self._live.use(self.same.get(value, value))
             self.problem.moments += self._live.peaks()
 
     def _count_turns(self, graph: Graph, turns: int) -> None:
@@ -156,15 +145,15 @@ class Formulation:
                 self._count_turns(region, turns * (1 if trips is None else max(self._meter.size(trips), 1)))
             if node.op == "While":
                 for others in (node.regions[0].args, node.outputs):
-                    self._same.update(zip(others, node.regions[1].args, strict=True))
+                    self.same.update(zip(others, node.regions[1].args, strict=True))
 
     def _held(self, value: Value) -> Held:
-        value = self._same.get(value, value)
+        value = self.same.get(value, value)
         return self.held.get(value) or Held(self._fixed, [Tiling.whole(value.rank)])
 
     def _add_link(self, tie: Tie) -> None:
         source, target = tie.node.inputs[0], tie.node.outputs[0]
-        if target in self._same:
+        if target in self.same:
             return
         if target not in self.held:
             is_pinned = target in self.scope.pins
@@ -183,8 +172,9 @@ class Formulation:
         ):
             first = self._reads.setdefault(node.inputs[0], node.outputs[0])
             if first is not node.outputs[0]:  # A variable that does not change is read, and gathered, once.
-                self._same[node.outputs[0]] = first
+                self.same[node.outputs[0]] = first
                 return
+            self._turns[first] = 1
         decision, options = self._options[node] = self._choose(tie)
         seconds = self._pricer.ops(tie, [assignment for assignment, _ in options])
         self._cost((decision,), seconds * self._turns[node])
@@ -237,7 +227,8 @@ class Formulation:
         for at, (value, uses) in enumerate(zip(node.inputs, factors.operands, strict=True)):
             held = self._held(value)
             covers = uses and labels <= {label for use in uses for label in use.labels}
-            if covers and held.decision.count > 1 and (linear or not held.may_be_pending):
+            is_outside = value.dtype not in HANDLES and self._turns.get(value) != self._turns[node]  # of this loop
+            if covers and not is_outside and held.decision.count > 1 and (linear or not held.may_be_pending):
                 leads.append((value.dtype in HANDLES, self._ranks[held.decision], at))
         return max(leads)[2] if leads else None
 
@@ -297,10 +288,10 @@ class Formulation:
             if viewed is None:
                 self._live.define(value, self._size(value, self.held[value], self._meter))
             else:
-                self._live.alias(value, self._same.get(viewed, viewed))
+                self._live.alias(value, self.same.get(viewed, viewed))
 
     def _demand(self, value: Value, wanted: Held) -> None:
-        value = self._same.get(value, value)
+        value = self.same.get(value, value)
         self.wanted[value].append(wanted)
         if value not in self.constants:
             self._demands[value].append(wanted)
@@ -351,15 +342,3 @@ class Formulation:
 def _term(decisions: tuple[Decision, ...], table: Table) -> Term:
     is_one = len(decisions) == 2 and decisions[0] is decisions[1]
     return Term(decisions[:1], np.diagonal(table)) if is_one else Term(decisions, table)
-
-
-def _fit(layout: Layout, value: Value) -> Layout:
-    return layout.for_shape(dims.static(value.dims))
-
-
-def _fits(layout: Layout, value: Value) -> bool:
-    try:
-        _fit(layout, value)
-    except InputError:
-        return False
-    return True

@@ -7,7 +7,11 @@ and the smallest that was left out bounds what any other answer could gain.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +35,7 @@ class IntegerProgram:
 
     objective: Table  # infinite for a variable that must be 0
     is_integer: NDArray[np.bool_]
+    upper: Table  # what no optimum exceeds; the relaxation does without, so that no reduced cost is negative
     equal: sparse.csc_matrix
     totals: Table
     limited: sparse.csc_matrix
@@ -45,6 +50,21 @@ class Answer:
     timed_out: bool = False
 
 
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """HiGHS prints stray lines whatever its options say, and standard output may be the spec."""
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as sink:
+            os.dup2(sink.fileno(), 1)
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@_silenced()
 def minimize(program: IntegerProgram, effort: int, deadline: float) -> Answer:
     """`effort` is the most variables to take up in looking for a better answer than the first."""
     allowed = np.flatnonzero(np.isfinite(program.objective))
@@ -67,8 +87,8 @@ def minimize(program: IntegerProgram, effort: int, deadline: float) -> Answer:
     def within(margin: float) -> int:
         return int(np.searchsorted(reduced[:-1], margin + _TOLERANCE, "right"))
 
-    def solve(count: int, presolve: bool = True) -> Answer:
-        answer = _restricted(program, np.sort(allowed[order[:count]]), deadline, presolve)
+    def solve(count: int) -> Answer:
+        answer = _restricted(program, np.sort(allowed[order[:count]]), deadline)
         bound = max(min(answer.bound, relaxed.fun + reduced[count]), relaxed.fun)
         return Answer(answer.x, answer.value, bound, answer.timed_out)
 
@@ -79,22 +99,23 @@ def minimize(program: IntegerProgram, effort: int, deadline: float) -> Answer:
     wider = min(within(first.value - relaxed.fun), effort)
     if first.timed_out or wider <= count or first.value <= first.bound * (1 + GAP):
         return first
-    second = solve(wider, presolve=False)  # On a wide program it takes longer than it saves.
+    second = solve(wider)
     best = second if second.value < first.value else first
     return Answer(best.x, best.value, max(first.bound, second.bound), second.timed_out)
 
 
-def _restricted(program: IntegerProgram, kept: NDArray[np.intp], deadline: float, presolve: bool = True) -> Answer:
+def _restricted(program: IntegerProgram, kept: NDArray[np.intp], deadline: float) -> Answer:
     """The best answer in which all other variables are 0."""
     result: Any = optimize.milp(
         program.objective[kept],
         integrality=program.is_integer[kept],
-        bounds=optimize.Bounds(0, np.inf),
+        bounds=optimize.Bounds(0, program.upper[kept]),
         constraints=[
             optimize.LinearConstraint(program.equal[:, kept], program.totals, program.totals),
             optimize.LinearConstraint(program.limited[:, kept], -np.inf, program.ceilings),
         ],
-        options={"time_limit": _left(deadline), "mip_rel_gap": GAP, "node_limit": _NODES, "presolve": presolve},
+        # Presolve gains little here, and HiGHS 1.12 can loop in it for ever, past the time limit.
+        options={"time_limit": _left(deadline), "mip_rel_gap": GAP, "node_limit": _NODES, "presolve": False},
     )
     if result.status == _INFEASIBLE:
         return Answer(bound=np.inf)

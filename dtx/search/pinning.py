@@ -22,7 +22,7 @@ from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Tiling
 from dtx.spec import Pin, Spec
 
-_ROUNDS = 8  # of adding pins
+_ROUNDS = 6  # of adding pins, for each kind of goal
 _PRUNING_WORK = 40_000  # ops planned while taking pins away again; a count, so that timing cannot change the result
 
 Key = tuple[str, str]  # a section of the spec, and an exact name
@@ -75,7 +75,7 @@ class Pinner:
         self._formulation, self._scope, self._solution = formulation, formulation.scope, solution
         self._rates, self._budget = rates, budget
         self._weights = {weight.handle: weight.name for weight in reversed(self._scope.analysis.model.weights)}
-        self._goals = self._tensor_goals()
+        self._goals: dict[Value, tuple[Tiling, Layout]] = {}
         self.timed_out = False
 
     def attempt(self, pins: Pins) -> Attempt:
@@ -89,16 +89,29 @@ class Pinner:
             for handle, name in self._weights.items()
             if (layout := self._chosen(handle)) and layout.axes and sum(size != 1 for size in handle.dims) > 1
         }
-        best = latest = self.attempt(pins)
-        for left in reversed(range(_ROUNDS)):
-            if (best.fits and best.seconds <= self._solution.seconds * (1 + GAP)) or self._is_late(deadline):
-                break
-            more = self._stray_weights(latest) or (left and self._stray_tensors(latest, first_only=left > 1))
-            if not (more := more or self._inferred_otherwise(latest)):
-                break
-            latest = self.attempt({**latest.pins, **more})
-            best = min(best, latest, key=lambda each: each.rank)
-        return best
+        best = first = self.attempt(pins)
+        for as_used in (True, False):
+            self._goals, latest = self._tensor_goals(as_used), first
+            for left in reversed(range(_ROUNDS)):
+                if (best.fits and best.seconds <= self._solution.seconds * (1 + GAP)) or self._is_late(deadline):
+                    return best
+                more = self._stray_weights(latest) or (left and self._stray_tensors(latest, first_only=left > 1))
+                if not (more := more or self._inferred_otherwise(latest)):
+                    break
+                latest = self.attempt({**latest.pins, **more})
+                best = min(best, latest, key=lambda each: each.rank)
+        return min(best, self._unaided(), key=lambda each: each.rank)
+
+    def _unaided(self) -> Attempt:
+        """What the user's spec gives without a search. The result should never be worse."""
+        plan, inferred = self.attempt({}).plan, defaultdict(set)
+        for signature in plan.signatures:
+            for section, values in (("inputs", signature.function.inputs), ("outputs", signature.outputs)):
+                for key, value in values.items():
+                    inferred[section, key].add(plan.layout(value))
+        return self.attempt(
+            {key: inferred[key].pop() if len(inferred[key]) == 1 else each for key, each in self._ends().items()}
+        )
 
     def prune(self, attempt: Attempt, deadline: float) -> Attempt:
         """Take away the pins that propagation makes up for, a family of names at a time, by halving."""
@@ -154,18 +167,23 @@ class Pinner:
             if (layout := self._chosen(handle)) and attempt.plan.layouts.of(handle) != held[handle].at(choices)
         }
 
-    def _tensor_goals(self) -> dict[Value, tuple[Tiling, Layout]]:
-        """What to pin each tensor to, if a spec can write it and no namesake in another signature differs."""
+    def _tensor_goals(self, as_used: bool) -> dict[Value, tuple[Tiling, Layout]]:
+        """What to pin each tensor to, if a spec can write it and no namesake in another signature differs.
+
+        A tensor that is relaid can be pinned as its op leaves it, or as it is used. Each steers one of the two ops.
+        """
         formulation, choices, goals = self._formulation, self._solution.choices, {}
         namesakes = defaultdict(list)
         for value in tensor_names(self._scope.analysis):
             namesakes[value.name].append(value)
+            first = formulation.same.get(value, value)
             is_free = value not in self._scope.pins and value not in formulation.constants
-            if not is_free or value not in formulation.held or not value.rank or value.dtype in HANDLES:
+            if not is_free or first not in formulation.held or not value.rank or value.dtype in HANDLES:
                 continue
-            tiling = formulation.held[value].at(choices)
-            wanted = {each.at(choices) for each in formulation.wanted[value]}
-            if len(wanted) == 1 and (tiling.pending or (value.producer and value.producer.op == "ReadVariableOp")):
+            tiling = formulation.held[first].at(choices)
+            wanted = {each.at(choices) for each in formulation.wanted[first]}
+            is_read = value.producer is not None and value.producer.op == "ReadVariableOp"
+            if len(wanted) == 1 and (as_used or is_read or tiling.pending):
                 tiling = wanted.pop()
             layout = None if tiling.pending else tiling.layout(value.dims, self._scope.mesh)
             if layout and all(split.groups <= MAX_RUNS for split in layout.splits):
@@ -176,9 +194,9 @@ class Pinner:
     def _stray_tensors(self, attempt: Attempt, first_only: bool) -> Pins:
         """Those that the plan holds otherwise; with `first_only`, not those that may only follow such a one."""
         actual = {v: held.tiling for each in attempt.plan.signatures for v, held in each.partitioned.held.items()}
-        strays, following = [], set()
+        strays, following = [], set[Value]()
         for value in (value for tie in self._scope.ties for value in tie.node.outputs):
-            held = self._formulation.held.get(value)
+            held = self._formulation.held.get(self._formulation.same.get(value, value))
             if held is None or value not in actual or value.producer is None or value in attempt.plan.pins:
                 continue
             goal = self._goals.get(value)

@@ -65,9 +65,9 @@ def _split_over(mesh: Mesh, value: Value) -> Pinned:
 def _samples(parts: list[Part]) -> tuple[Sizes, ...]:
     """The sizes that are priced, for each input key on which the signatures agree."""
     shapes = defaultdict(set)
-    dynamic = {}
     for part in parts:
         for key, value in part.function.inputs.items():
             shapes[key].add(tuple(map(part.meter.size, value.dims)))
-            dynamic |= {} if all(isinstance(size, int) for size in value.dims) else {key: None}
-    return tuple(Sizes(key, *shapes[key], 0) for key in dynamic if len(shapes[key]) == 1)
+    inputs = (item for part in parts for item in part.function.inputs.items())
+    dynamic = dict.fromkeys(key for key, value in inputs if not all(isinstance(size, int) for size in value.dims))
+    return tuple(Sizes(key, shapes[key].pop(), 0) for key in dynamic if len(shapes[key]) == 1)

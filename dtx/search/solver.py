@@ -97,9 +97,9 @@ class Program:
                 rows += len(firsts)
             count += len(cells[0])
         self.variables = count
-        row, column, value = map(np.concatenate, zip(*entries, strict=True))
+        in_row, in_column, value = map(np.concatenate, zip(*entries, strict=True))
         self._totals = (np.arange(rows) < len(self._order)).astype(float)
-        self._equal = sparse.csc_matrix((value, (row, column)), shape=(rows, count + 1))
+        self._equal = sparse.csc_matrix((value, (in_row, in_column)), shape=(rows, count + 1))
 
     def _vector(self, sums: Sums) -> Table:
         """Coefficients of all variables. The last one is the peak, where that is minimised."""
@@ -125,7 +125,8 @@ class Program:
             ceilings.append(0)
         limited = sparse.csc_matrix(np.reshape(rows, (-1, len(objective))))
         is_integer = np.arange(len(objective)) < self._options
-        program = IntegerProgram(objective, is_integer, self._equal, self._totals, limited, np.array(ceilings))
+        upper = np.append(np.ones(self.variables), max((np.abs(row).sum() for row in rows), default=0))
+        program = IntegerProgram(objective, is_integer, upper, self._equal, self._totals, limited, np.array(ceilings))
         answer = minimize(program, effort, deadline)
         self.timed_out |= answer.timed_out
         if answer.x is None:

@@ -57,7 +57,8 @@ def cost_lines(plan: Plan, rates: Rates) -> Iterator[str]:
         count = sum(transfer.repeats for transfer in costs.transfers)
         yield (
             f"{_key(signature.function.name)}: about {duration(rates.seconds(costs))} a call; "
-            f"{costs.flops.max():.3g} FLOPs a device; {costs.communication:,} bytes in {count} collective{'s' * (count != 1)}."
+            f"{costs.flops.max():.3g} FLOPs a device; "
+            f"{costs.communication:,} bytes in {count} collective{'s' * (count != 1)}."
         )
     bandwidths = ", ".join(f"{rates.along(axis) / 1e9:g} GB/s along {axis}" for axis in plan.mesh)
     yield f"Rates: {rates.flops:g} FLOP/s; {bandwidths}; {duration(rates.latency)} a collective."
