@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dtx.cli import check, expand, explain, gather, init, inspect, plan, run, validate, worker
+from dtx.cli import check, example, expand, explain, gather, init, inspect, plan, run, validate, worker
 from dtx.version import __version__
 
 app = typer.Typer(
@@ -39,6 +39,7 @@ def _options(
     """
 
 
+app.command()(example.example)
 app.command()(expand.expand)
 app.command()(plan.plan)
 app.command()(init.init)
