@@ -1,6 +1,6 @@
 """Compare the estimate of peak live activations with a traced run.
 
-    python benchmarks/memory_estimate.py OUT [OUT ...]
+    python -m benchmarks.memory_estimate OUT [OUT ...]
 
 Each signature of each expanded model runs once at its sample sizes, with no graph optimiser. TensorFlow
 records when each op's buffers are taken and freed, and the peak of their sum on a device is the measure.

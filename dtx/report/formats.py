@@ -138,7 +138,7 @@ def markdown(result: Json) -> str:
     lines = [f"### {_verdict(result)}", "", f"Mesh {code(mesh_text(result['mesh']))}", ""]
     lines += [row([*COST_HEAD]), row(["---", *["---:"] * 5])]
     lines += [row([code(name).replace("|", "\\|"), *cells]) for name, *cells in _cost_rows(result)]
-    lines += ["", code(result["assumptions"].replace("`", "")), ""]
+    lines += ["", code(result["assumptions"]), ""]
     for finding in result["findings"]:
         place = f", spec line {finding['spec_line']}" if finding["spec_line"] else ""
         message = code(_message(finding, len(result["signatures"])))

@@ -85,7 +85,7 @@ def assumptions(signatures: Iterable[Json]) -> str:
             is_dynamic = entry["shape"] is None or None in entry["shape"]
             (dynamic if is_dynamic else fixed)[f"{key}={sizes or 'scalar'}"] = None
     if dynamic:
-        sentence = f"Costs assume {' '.join(dynamic)}; change that under `samples` or with --sample."
+        sentence = f"Costs assume {' '.join(dynamic)}; set other sizes with --sample, or as the spec's samples."
     else:
         sentence = f"Costs are for the fixed sizes {' '.join(fixed)}." if fixed else "The model has no inputs."
     return sentence + (f" Loops of unknown length count as one turn: {listed(loops)}." if loops else "")
