@@ -48,7 +48,7 @@ limits:
 
 
 def sample_tokens() -> NDArray[np.int32]:
-    return np.random.default_rng(0).integers(0, _VOCABULARY, (4, 16), np.int32)
+    return np.random.default_rng(7).integers(0, _VOCABULARY, (4, 16), np.int32)
 
 
 def export(path: Path) -> None:
