@@ -1,0 +1,95 @@
+# bash completion for dtx. Written by `python -m scripts.describe_cli`. Do not edit.
+
+_dtx() {
+    local current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
+    local command=dtx word options words paths
+    # bash splits --format=json into three words.
+    if [[ $current == = ]]; then
+        current=
+    elif [[ $previous == = ]]; then
+        previous=${COMP_WORDS[COMP_CWORD - 2]}
+        [[ $previous == -* ]] || return 0
+    fi
+    for word in "${COMP_WORDS[@]:1:COMP_CWORD-1}"; do
+        case "$command $word" in
+            'dtx example') command+=" $word" ;;
+            'dtx expand') command+=" $word" ;;
+            'dtx plan') command+=" $word" ;;
+            'dtx init') command+=" $word" ;;
+            'dtx explain') command+=" $word" ;;
+            'dtx check') command+=" $word" ;;
+            'dtx diff') command+=" $word" ;;
+            'dtx validate') command+=" $word" ;;
+            'dtx run') command+=" $word" ;;
+            'dtx gather') command+=" $word" ;;
+            'dtx worker') command+=" $word" ;;
+            'dtx schema') command+=" $word" ;;
+            'dtx inspect') command+=" $word" ;;
+            'dtx inspect layouts') command+=" $word" ;;
+            'dtx inspect collectives') command+=" $word" ;;
+            'dtx inspect costs') command+=" $word" ;;
+            'dtx inspect shapes') command+=" $word" ;;
+            'dtx inspect names') command+=" $word" ;;
+            'dtx inspect ops') command+=" $word" ;;
+        esac
+    done
+    case $command in
+        'dtx') words='example expand plan init explain check diff validate run gather worker schema inspect' paths='' options='--version --debug -h --help' ;;
+        'dtx example') words='' paths='yes' options='--debug -h --help' ;;
+        'dtx expand') words='' paths='yes' options='--mesh --spec -o --out --force --signature --shape --sample --fetch --tags --device-type --processes --validate --no-validate --inputs --allow-unsafe-ops --debug -h --help' ;;
+        'dtx plan') words='' paths='yes' options='--mesh --devices --spec -o --out --force --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --signature --shape --sample --fetch --tags --debug -h --help' ;;
+        'dtx init') words='' paths='yes' options='--mesh --signature --shape --sample --fetch --tags --debug -h --help' ;;
+        'dtx explain') words='' paths='yes' options='--mesh --spec --all --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
+        'dtx check') words='' paths='yes' options='--mesh --spec --baseline --update --format --signature --shape --sample --fetch --tags --debug -h --help' ;;
+        'dtx diff') words='' paths='yes' options='--json --debug -h --help' ;;
+        'dtx validate') words='' paths='yes' options='--model --inputs --steps --tolerance --json --allow-unsafe-ops --workers --cluster --trust-network --timeout --debug -h --help' ;;
+        'dtx run') words='' paths='yes' options='--inputs --outputs --signature --steps --save-state --force --allow-unsafe-ops --workers --cluster --trust-network --timeout --debug -h --help' ;;
+        'dtx gather') words='' paths='yes' options='-o --out --model --state --force --debug -h --help' ;;
+        'dtx worker') words='' paths='' options='--cluster --task --devices --trust-network --stop-with-stdin --debug -h --help' ;;
+        'dtx schema') words='spec report' paths='' options='--debug -h --help' ;;
+        'dtx inspect') words='layouts collectives costs shapes names ops' paths='' options='--debug -h --help' ;;
+        'dtx inspect layouts') words='' paths='yes' options='--mesh --spec --match --all --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
+        'dtx inspect collectives') words='' paths='yes' options='--mesh --spec --all --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
+        'dtx inspect costs') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
+        'dtx inspect shapes') words='' paths='yes' options='--annotate --match --all --spec --signature --shape --fetch --tags --json --debug -h --help' ;;
+        'dtx inspect names') words='' paths='yes' options='--match --signature --fetch --tags --json --debug -h --help' ;;
+        'dtx inspect ops') words='' paths='yes' options='--signature --fetch --tags --json --debug -h --help' ;;
+    esac
+    case "$command $previous" in
+        'dtx expand --mesh' | 'dtx expand --signature' | 'dtx expand --shape' | 'dtx expand --sample' | 'dtx expand --fetch' | 'dtx expand --tags' | 'dtx expand --processes') words='' paths='' ;;
+        'dtx expand --spec' | 'dtx expand -o' | 'dtx expand --out' | 'dtx expand --inputs') words='' paths='yes' ;;
+        'dtx expand --device-type') words='cpu gpu' paths='' ;;
+        'dtx plan --mesh' | 'dtx plan --devices' | 'dtx plan --max-device-memory' | 'dtx plan --max-device-weights' | 'dtx plan --flops' | 'dtx plan --bandwidth' | 'dtx plan --latency' | 'dtx plan --time-limit' | 'dtx plan --signature' | 'dtx plan --shape' | 'dtx plan --sample' | 'dtx plan --fetch' | 'dtx plan --tags') words='' paths='' ;;
+        'dtx plan --spec' | 'dtx plan -o' | 'dtx plan --out') words='' paths='yes' ;;
+        'dtx init --mesh' | 'dtx init --signature' | 'dtx init --shape' | 'dtx init --sample' | 'dtx init --fetch' | 'dtx init --tags') words='' paths='' ;;
+        'dtx explain --mesh' | 'dtx explain --signature' | 'dtx explain --shape' | 'dtx explain --sample' | 'dtx explain --fetch' | 'dtx explain --tags') words='' paths='' ;;
+        'dtx explain --spec') words='' paths='yes' ;;
+        'dtx check --mesh' | 'dtx check --signature' | 'dtx check --shape' | 'dtx check --sample' | 'dtx check --fetch' | 'dtx check --tags') words='' paths='' ;;
+        'dtx check --spec' | 'dtx check --baseline') words='' paths='yes' ;;
+        'dtx check --format') words='text json github junit markdown' paths='' ;;
+        'dtx validate --model' | 'dtx validate --inputs' | 'dtx validate --cluster') words='' paths='yes' ;;
+        'dtx validate --steps' | 'dtx validate --tolerance' | 'dtx validate --workers' | 'dtx validate --timeout') words='' paths='' ;;
+        'dtx run --inputs' | 'dtx run --outputs' | 'dtx run --save-state' | 'dtx run --cluster') words='' paths='yes' ;;
+        'dtx run --signature' | 'dtx run --steps' | 'dtx run --workers' | 'dtx run --timeout') words='' paths='' ;;
+        'dtx gather -o' | 'dtx gather --out' | 'dtx gather --model' | 'dtx gather --state') words='' paths='yes' ;;
+        'dtx worker --cluster') words='' paths='yes' ;;
+        'dtx worker --task' | 'dtx worker --devices') words='' paths='' ;;
+        'dtx inspect layouts --mesh' | 'dtx inspect layouts --match' | 'dtx inspect layouts --signature' | 'dtx inspect layouts --shape' | 'dtx inspect layouts --sample' | 'dtx inspect layouts --fetch' | 'dtx inspect layouts --tags') words='' paths='' ;;
+        'dtx inspect layouts --spec') words='' paths='yes' ;;
+        'dtx inspect collectives --mesh' | 'dtx inspect collectives --signature' | 'dtx inspect collectives --shape' | 'dtx inspect collectives --sample' | 'dtx inspect collectives --fetch' | 'dtx inspect collectives --tags') words='' paths='' ;;
+        'dtx inspect collectives --spec') words='' paths='yes' ;;
+        'dtx inspect costs --mesh' | 'dtx inspect costs --signature' | 'dtx inspect costs --shape' | 'dtx inspect costs --sample' | 'dtx inspect costs --fetch' | 'dtx inspect costs --tags') words='' paths='' ;;
+        'dtx inspect costs --spec') words='' paths='yes' ;;
+        'dtx inspect shapes --annotate' | 'dtx inspect shapes --spec') words='' paths='yes' ;;
+        'dtx inspect shapes --match' | 'dtx inspect shapes --signature' | 'dtx inspect shapes --shape' | 'dtx inspect shapes --fetch' | 'dtx inspect shapes --tags') words='' paths='' ;;
+        'dtx inspect names --match' | 'dtx inspect names --signature' | 'dtx inspect names --fetch' | 'dtx inspect names --tags') words='' paths='' ;;
+        'dtx inspect ops --signature' | 'dtx inspect ops --fetch' | 'dtx inspect ops --tags') words='' paths='' ;;
+        *) [[ $current == -* ]] && words=$options paths= ;;
+    esac
+    COMPREPLY=()
+    while IFS= read -r word; do COMPREPLY+=("$word"); done < <(compgen -W "$words" -- "$current")
+    [[ $paths ]] && compopt -o default 2>/dev/null
+    return 0
+}
+
+complete -F _dtx dtx
