@@ -1,0 +1,21 @@
+# dtx for a CI job. See docs/install.md.
+FROM python:3.13-slim AS build
+
+# tensorflow-cpu is much the smaller, but has no build for ARM. There, pass --build-arg TENSORFLOW=tensorflow.
+ARG TENSORFLOW=tensorflow-cpu
+WORKDIR /src
+COPY pyproject.toml README.md ./
+COPY dtx dtx
+RUN sed -i "s/\"tensorflow>/\"${TENSORFLOW}>/" pyproject.toml \
+    && python -m venv /opt/dtx \
+    && /opt/dtx/bin/pip install --no-cache-dir .
+
+FROM python:3.13-slim
+
+RUN useradd --create-home --uid 1000 dtx && install -d -o dtx -g dtx /data
+COPY --from=build /opt/dtx /opt/dtx
+ENV PATH=/opt/dtx/bin:$PATH
+USER 1000
+WORKDIR /data
+ENTRYPOINT ["dtx"]
+CMD ["--help"]
