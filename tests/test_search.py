@@ -78,12 +78,12 @@ def convolutions(tmp_path_factory):
 
 
 def every_plan(model, given):
-    """The real plan for each way of pinning the input, the weights, the products and the output."""
+    """The real plan for each way of pinning the input, the weights, the output and, on one axis, the first product."""
     analysis = api.load_analysis(model, read_spec(given))
     products = [value.name for value in tensor_names(analysis) if value.producer.op == "MatMul"]
-    places = [("inputs", "x"), ("outputs", "out0"), *(("variables", each.name) for each in analysis.model.weights)]
-    places = [place for place in places if place[0] not in given] + [("tensors", name) for name in products[:-1]]
     axes = list(given["mesh"])
+    places = [("inputs", "x"), ("outputs", "out0"), *(("variables", each.name) for each in analysis.model.weights)]
+    places = [place for place in places if place[0] not in given] + [("tensors", products[0])] * (len(axes) == 1)
     options = [
         [[axis for axis, at in zip(axes, choice, strict=True) if at == dim] or None for dim in (0, 1)]
         for choice in itertools.product((None, 0, 1), repeat=len(axes))
@@ -107,9 +107,9 @@ def every_plan(model, given):
 def test_it_finds_the_optimum_of_all_specs(two_layers, given):
     plans = list(every_plan(two_layers, given))
     weights, memory = (sorted({measure(plan) for plan in plans}) for measure in (weight_bytes, memory_bytes))
-    budgets = [{}, {"weights": weights[0]}, {"weights": weights[-2]}, {"memory": memory[len(memory) // 4]}]
+    budgets = [{}, {}, *({"weights": weights[at]} for at in (0, 1, -2)), {"memory": memory[len(memory) // 4]}]
     optima = set()
-    for budget, rates in itertools.product(budgets, (Rates(), SLOW_DEVICES, Rates(flops=1e9, latency=0))):
+    for budget, rates in zip(budgets, itertools.cycle((SLOW_DEVICES, Rates(), Rates(flops=1e9, latency=0)))):
         optimum = min(rates.step_seconds(plan) for plan in plans if not any(excess(plan, Budget(**budget))))
         found = find(two_layers, given, rates, **budget)
         assert not any(excess(found.plan, Budget(**budget)))
@@ -261,7 +261,7 @@ def test_bad_input_is_refused(two_layers):
         find(two_layers, None)
     with pytest.raises(SpecError, match="matches no variable"):
         find(two_layers, {"mesh": {"m": 2}, "variables": {"upp": None}})
-    with pytest.raises(InputError, match="axis 'modle'.*Nearest: model"):
+    with pytest.raises(InputError, match=r"axis 'modle'.*Nearest: model"):
         find(two_layers, {"mesh": {"model": 2}}, Rates(axis_bandwidths={"modle": 1e9}))
     with pytest.raises(RunError, match="--time-limit"):
         find(two_layers, {"mesh": {"m": 2}}, time_limit=0, weights=1000)

@@ -110,8 +110,11 @@ def find_layouts(
     samples: Sequence[str],
     fetch: Sequence[str],
     tags: Sequence[str] | None,
+    processes: int = 1,
+    device_type: str = "cpu",
 ) -> "Found":
     from dtx import api
+    from dtx.planning.scheduling import Topology
     from dtx.search.problem import Budget
     from dtx.search.rates import Rates
     from dtx.search.searching import TIME_LIMIT, search
@@ -138,6 +141,7 @@ def find_layouts(
         devices,
         time_limit or TIME_LIMIT,
         progress,
+        Topology(processes, device_type),
     )
 
 

@@ -26,6 +26,7 @@ from dtx.sharding.traffic import Meter
 
 SMALL_MODEL = 24  # ops in a signature; up to here every op has a decision of its own
 _SMALL_TABLE = 2**16  # elements; what is made of constants and no larger is computed whole
+_INDEXING = ("ResourceGather", "ResourceScatter", "ResourceSparse")
 
 Option = tuple[Assignment, Tiling | None]  # and the pending reduction that passes through the op
 
@@ -120,6 +121,8 @@ class Formulation:
         self._meter, self._uses, self._written = part.meter, graph.uses(), passes.written_resources(graph)
         self._turns: dict[Node | Value, int] = {}
         self._count_turns(graph, 1)
+        # TensorFlow copies such a variable for every read of the whole.
+        self._indexed = {node.inputs[0] for node in graph.walk() if node.op.startswith(_INDEXING)}
         self._reads: dict[Value, Value] = {}
         self._demands: dict[Value, list[Held]] = defaultdict(list)
         self._live = Liveness() if with_memory else None
@@ -132,6 +135,7 @@ class Formulation:
         for value, demands in self._demands.items():
             self._serve(value, demands)
         if self._live:
+            self._live.advance()
             for value in (*graph.args, *graph.results):
                 self._live.use(self.same.get(value, value))
             self.problem.moments += self._live.peaks()
@@ -182,9 +186,13 @@ class Formulation:
         for at, value in enumerate(node.inputs):
             if tilings := [each for need in needs if (each := need[at]) is not None]:
                 self._demand(value, Held(decision, tilings))
+        is_view = factors is not None and (factors.signature.view or factors.signature.copies)
+        is_view = is_view and node.inputs[0] not in self._indexed
+        if self._live and factors and not is_view and factors.signature.flops is None and len(node.outputs) == 1:
+            result = node.outputs[0]
+            self._live.may_overwrite(v for v in node.inputs if (v.shape, v.dtype) == (result.shape, result.dtype))
         for at, value in enumerate(node.outputs):
             self.held[value] = Held(decision, [self._result(tie, at, option) for option in options])
-            is_view = factors is not None and (factors.signature.view or factors.signature.copies)
             self._keep(value, node.inputs[0] if is_view else None)
             self._finish(value)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,11 @@ class Liveness:
         self._now = 0
         self._spans: list[_Span] = []
         self._owners: dict[Value, _Span] = {}
+        self._overwrites: dict[int, list[_Span]] = {}
+
+    def may_overwrite(self, operands: Iterable[Value]) -> None:
+        """This op's result takes the place of the first of these that is not used again."""
+        self._overwrites[self._now] = [self._owners[value] for value in operands if value in self._owners]
 
     def advance(self) -> None:
         self._now += 1
@@ -52,6 +58,9 @@ class Liveness:
 
     def peaks(self) -> list[list[Term]]:
         """The fullest moments if nothing is split, and if all is. Repeated layers give equal ones, kept once."""
+        for at, spans in self._overwrites.items():
+            if ending := next((span for span in spans if span.last == at), None):
+                ending.last -= 1
         totals = np.zeros((self._now + 1, 2))
         for span in self._spans:
             totals[span.first : span.last + 1] += span.size.table.max(), span.size.table.min()

@@ -82,6 +82,9 @@ class MeshSearch:
     def _smallest(self) -> list[tuple[Pinner, Attempt]]:
         if (solution := self._least(self._budget)) is None:
             return []
+        if self._budget.memory is not None and solution.weights <= (self._budget.weights or solution.weights):
+            as_lean = Budget(self._budget.weights, int(solution.memory))
+            solution = self._program.fastest(as_lean, self._stop(), thorough=False) or solution
         # With a limit that nothing meets, the pins are the same whichever limit was asked for.
         _, attempt = self._realize(solution, replace(self._budget, memory=self._budget.memory and 0))
         pinner = Pinner(self._formulation, solution, self._rates, self._budget)

@@ -23,7 +23,8 @@ from dtx.sharding.tiling import Tiling
 from dtx.spec import Pin, Spec
 
 _ROUNDS = 6  # of adding pins, for each kind of goal
-_PRUNING_WORK = 40_000  # ops planned while taking pins away again; a count, so that timing cannot change the result
+_NEAR = 0.99  # the solver's sum of live tensors leaves out halos and other scratch
+_PRUNING_WORK = 30_000  # ops planned while taking pins away again; a count, so that timing cannot change the result
 
 Key = tuple[str, str]  # a section of the spec, and an exact name
 Pins = Mapping[Key, Layout]
@@ -79,7 +80,7 @@ class Pinner:
         self.timed_out = False
 
     def attempt(self, pins: Pins) -> Attempt:
-        plan = make_plan(self._scope.analysis, with_pins(self._scope.spec, pins))
+        plan = make_plan(self._scope.analysis, with_pins(self._scope.spec, pins), self._scope.topology)
         return Attempt(pins, plan, excess(plan, self._budget), self._rates.step_seconds(plan))
 
     def realize(self, deadline: float) -> Attempt:
@@ -93,7 +94,7 @@ class Pinner:
         for as_used in (True, False):
             self._goals, latest = self._tensor_goals(as_used), first
             for left in reversed(range(_ROUNDS)):
-                if (best.fits and best.seconds <= self._solution.seconds * (1 + GAP)) or self._is_late(deadline):
+                if self._is_as_solved(best) or self._is_late(deadline):
                     return best
                 more = self._stray_weights(latest) or (left and self._stray_tensors(latest, first_only=left > 1))
                 if not (more := more or self._inferred_otherwise(latest)):
@@ -101,6 +102,13 @@ class Pinner:
                 latest = self.attempt({**latest.pins, **more})
                 best = min(best, latest, key=lambda each: each.rank)
         return min(best, self._unaided(), key=lambda each: each.rank)
+
+    def _is_as_solved(self, attempt: Attempt) -> bool:
+        """As fast as the solution, and within the limits, or else as near to them as it is."""
+        solution, limits = self._solution, (self._budget.weights, self._budget.memory)
+        sizes = zip((solution.weights, solution.memory), limits, attempt.excess, strict=True)
+        is_small = all(not over or (limit or 0) < size >= ((limit or 0) + over) * _NEAR for size, limit, over in sizes)
+        return is_small and attempt.seconds <= solution.seconds * (1 + GAP)
 
     def _unaided(self) -> Attempt:
         """What the user's spec gives without a search. The result should never be worse."""

@@ -12,6 +12,7 @@ from dtx.planning.analysis import Analysis, match_sizes, raise_faults
 from dtx.planning.pins import Pinned, output_values, resolve_pins
 from dtx.planning.propagation import Tie, ties_of
 from dtx.planning.samples import choose_samples
+from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.sharding.layout import Layout, Split
 from dtx.sharding.mesh import Mesh
 from dtx.sharding.traffic import Meter
@@ -35,13 +36,14 @@ class Scope:
     mesh: Mesh
     pins: Mapping[Value, Pinned]
     parts: list[Part]
+    topology: Topology
 
     @property
     def ties(self) -> list[Tie]:
         return [tie for part in self.parts for tie in part.ties]
 
 
-def make_scope(analysis: Analysis, spec: Spec, mesh: Mesh) -> Scope:
+def make_scope(analysis: Analysis, spec: Spec, mesh: Mesh, topology: Topology = ONE_PROCESS) -> Scope:
     """Raises SpecError with every fault of the spec."""
     model, faults = analysis.model, [*spec.faults, *analysis.faults]
     outputs = [output_values(function) for function in model.functions]
@@ -55,7 +57,9 @@ def make_scope(analysis: Analysis, spec: Spec, mesh: Mesh) -> Scope:
         widest = {value: _split_over(mesh, value) for value in function.graph.args if value.rank}
         meter = Meter(mesh, choose_samples(function, stated, widest | pins, mesh)[0])
         parts.append(Part(function, ends, meter, list(ties_of(analysis, function, ends, meter))))
-    return Scope(analysis, replace(spec, mesh=mesh, samples=_samples(parts) or spec.samples), mesh, pins, parts)
+    return Scope(
+        analysis, replace(spec, mesh=mesh, samples=_samples(parts) or spec.samples), mesh, pins, parts, topology
+    )
 
 
 def _split_over(mesh: Mesh, value: Value) -> Pinned:

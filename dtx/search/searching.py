@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from dtx.errors import DtxError, InputError, RunError, SpecError, nearest
 from dtx.planning.analysis import Analysis
 from dtx.planning.plan import NO_MESH, Plan, make_plan
+from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.search import writing
 from dtx.search.highs import GAP
 from dtx.search.meshes import meshes_of
@@ -16,7 +17,7 @@ from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
 from dtx.search.rates import Rates
-from dtx.search.scope import make_scope
+from dtx.search.scope import Scope, make_scope
 from dtx.sharding.mesh import Mesh
 from dtx.spec import Limit, Spec, parse_spec
 
@@ -47,6 +48,7 @@ def search(
     devices: int | None = None,
     time_limit: float = TIME_LIMIT,
     progress: Callable[[str], None] = lambda doing: None,
+    topology: Topology = ONE_PROCESS,
 ) -> Found:
     """The fastest layouts that keep what `spec` pins. `budget` overrides the spec's limits on memory."""
     spec, budget = _with_limits(spec, budget)
@@ -59,7 +61,7 @@ def search(
     scopes, timed_out = {}, False
     for done, mesh in enumerate(meshes):
         progress(f"Searching on the mesh {mesh}")
-        scopes[mesh] = make_scope(analysis, spec, mesh)
+        scopes[mesh] = make_scope(analysis, spec, mesh, topology)
         spec = replace(spec, samples=scopes[mesh].spec.samples)  # All meshes are priced at the same sizes.
         share = (deadline - time.monotonic()) / (len(meshes) - done)
         searcher = MeshSearch(scopes[mesh], rates, budget, time.monotonic() + share)
@@ -80,7 +82,7 @@ def search(
     progress("Shortening the spec")
     pins = best.pinner.prune(best.attempt, deadline).pins
     timed_out |= best.pinner.timed_out
-    body, plan = _planned_afresh(load, analysis, scopes[mesh].spec, pins, budget)
+    body, plan = _planned_afresh(load, scopes[mesh], pins, budget)
     seconds, bound = rates.step_seconds(plan), min(outcome.bound for outcome in fitting.values())
     gap = max(1 - bound / seconds, 0) if seconds else 0
     summary = [*writing.cost_lines(plan, rates)]
@@ -111,14 +113,15 @@ def _meshes(spec: Spec, devices: int | None, rates: Rates) -> list[Mesh]:
     return [spec.mesh]
 
 
-def _planned_afresh(
-    load: Callable[[Spec], Analysis], analysis: Analysis, spec: Spec, pins: Pins, budget: Budget
-) -> tuple[str, Plan]:
+def _planned_afresh(load: Callable[[Spec], Analysis], scope: Scope, pins: Pins, budget: Budget) -> tuple[str, Plan]:
     """A key under `tensors` can keep the analysis from fusing ops, so a glob there must be tried on a new one."""
+    spec, analysis = scope.spec, scope.analysis
     for use_globs in (True, False):
         text = writing.spec_text(spec, pins, analysis, use_globs)
         written = parse_spec(text, "the spec that was found")
-        plan = make_plan(load(written) if len(written.tensors) > len(spec.tensors) else analysis, written)
+        plan = make_plan(
+            load(written) if len(written.tensors) > len(spec.tensors) else analysis, written, scope.topology
+        )
         if not any(excess(plan, budget)):
             return text, plan
     raise NothingFits(writing.shortfall(plan, budget))

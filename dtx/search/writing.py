@@ -13,6 +13,7 @@ from dataclasses import fields, replace
 from dtx.planning.analysis import Analysis
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan
+from dtx.report.wording import counted, flops, size
 from dtx.search.globs import shorten
 from dtx.search.pinning import Pins, excess, memory_bytes, weight_bytes
 from dtx.search.problem import Budget
@@ -57,11 +58,11 @@ def cost_lines(plan: Plan, rates: Rates) -> Iterator[str]:
         count = sum(transfer.repeats for transfer in costs.transfers)
         yield (
             f"{_key(signature.function.name)}: about {duration(rates.seconds(costs))} a call; "
-            f"{costs.flops.max():.3g} FLOPs a device; "
-            f"{costs.communication:,} bytes in {count} collective{'s' * (count != 1)}."
+            f"{flops(int(costs.flops.max()))} a device; "
+            f"{costs.communication:,} bytes in {counted(count, 'collective')}."
         )
     bandwidths = ", ".join(f"{rates.along(axis) / 1e9:g} GB/s along {axis}" for axis in plan.mesh)
-    yield f"Rates: {rates.flops:g} FLOP/s; {bandwidths}; {duration(rates.latency)} a collective."
+    yield f"Rates: {flops(int(rates.flops))}/s; {bandwidths}; {duration(rates.latency)} a collective."
 
 
 def comment(lines: Sequence[str]) -> str:
@@ -92,11 +93,6 @@ def shortfall(plan: Plan, budget: Budget) -> str:
         f"no layouts fit in {size(limit or 0)} of {what} a device. The least found is {size(least)}, on the mesh "
         f"{plan.mesh}. The largest on the fullest device are:{listed}\nPass {option} {least}, or {ways_out}."
     )
-
-
-def size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
 
 
 def duration(seconds: float) -> str:
