@@ -7,8 +7,8 @@ import tensorflow as tf
 from dtx import protos
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Node
-from dtx.lowering.serialize import write_node
 from dtx.lowering.transport import EdgeTransport
+from dtx.serialize import write_node
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 from dtx.sharding.tiling import Reducer, Tiling
@@ -19,7 +19,8 @@ from dtx.spmd.program import Sharded
 from tests.sweep.harness import Bench, F, In, assert_close, random_layout
 
 MESH, SHAPE, NODE = Mesh({"x": 2, "y": 3}), (5, 4), Node("test", "Identity", [])
-NUMBERS = ["float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+NUMBERS = ["float16", "bfloat16", "float32", "float64"]
+NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 NUMPY = {"Add": np.sum, "Mul": np.prod, "Min": np.min, "Max": np.max, "Any": np.any, "All": np.all, "Mean": np.mean}
 
 

@@ -10,7 +10,7 @@ from dtx.ir.model import Model
 from dtx.load.model import INIT_SIGNATURE
 from dtx.lowering.linking import Endpoint, Linked
 from dtx.lowering.placement import Placement
-from dtx.lowering.serialize import write_node, write_shape
+from dtx.serialize import write_node, write_shape
 from dtx.spmd.device_graph import HOST, DeviceNode, device_prefix
 from dtx.spmd.emitter import Ref
 

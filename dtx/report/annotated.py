@@ -13,9 +13,9 @@ from dtx.ir.graph import Effect, Graph, Node, Value
 from dtx.ir.model import Model
 from dtx.load.op_catalog import OpCatalog
 from dtx.lowering.devices import node_name
-from dtx.lowering.serialize import write_node, write_shape
 from dtx.planning.analysis import match_sizes, raise_faults
 from dtx.planning.shapes import annotate
+from dtx.serialize import write_node, write_shape
 from dtx.spec import Spec
 
 _SHAPES = "_global_shape"
