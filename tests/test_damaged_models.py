@@ -74,7 +74,7 @@ def test_truncated_files(model, name):
 def test_paths_that_hold_no_model(model, tmp_path):
     refused(tmp_path / "modle", "does not exist. Nearest: model")
     refused(model / "variables", "holds no saved_model.pb")
-    with pytest.raises(dtx.InputError, match="Did you mean .*model"):
+    with pytest.raises(dtx.InputError, match=r"Did you mean .*model"):
         dtx.analyze(tmp_path, mesh="x=2")
     (tmp_path / "net.keras").write_bytes(b"PK")
     refused(tmp_path / "net.keras", r"load_model\(.*\).export")

@@ -150,7 +150,9 @@ def test_gradients_through_a_loop_and_a_branch(tmp_path):
         return loss
 
     model = export(tmp_path / "m", step, {"x": [None, 4]}, {"w": normal(4, 4)})
-    agree(model, expand(model)[0], *({"x": sign * normal(5, 4)} for sign in (1, -1, 1)))
+    out, report = expand(model)
+    assert (main(report)["fallbacks"], {each["kind"] for each in main(report)["collectives"]}) == ([], {"AllReduce"})
+    agree(model, out, *({"x": sign * normal(5, 4)} for sign in (1, -1, 1)))
 
 
 def test_tf1_variables_branches_and_loops(tf1):
@@ -265,12 +267,13 @@ def test_compiled_and_uninlined_functions_are_opened(tmp_path):
 
 
 def test_relayout_ops_are_pins(tmp_path):
-    layout = "sharding_specs:unsharded,x, mesh:|x=2|0,1|0,1|/job:localhost/replica:0/task:0/device:CPU:0,/job:localhost/replica:0/task:0/device:CPU:1"
+    devices = ",".join(f"/job:localhost/replica:0/task:0/device:CPU:{at}" for at in range(2))
+    layout = f"sharding_specs:unsharded,x, mesh:|x=2|0,1|0,1|{devices}"
     model = export(tmp_path / "m", lambda x: gen_dtensor_ops.relayout(x + 1, layout) * 2, {"x": [3, 4]})
     out, report = expand(model, "x=2")
     assert main(report)["inputs"]["x"]["layout"] == [None, "x"]
     assert_close(call(out, x=normal(3, 4))["out0"], (normal(3, 4) + 1) * 2)
-    with pytest.raises(dtx.SpecError, match="Relayout.*unknown axis 'x'"):
+    with pytest.raises(dtx.SpecError, match=r"Relayout.*unknown axis 'x'"):
         expand(model, "y=2")
 
 

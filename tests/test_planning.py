@@ -164,6 +164,25 @@ def test_an_op_without_a_rule_runs_whole_and_is_reported():
     assert outcome.fallbacks == ["RGBToHSV"]
 
 
+def test_the_ops_after_a_fallback_are_split_again(tmp_path):
+    with tf.Graph().as_default() as graph:  # A frozen graph states no shapes of its own.
+        x = tf.compat.v1.placeholder(tf.float32, (None, 3), "x")
+        tf.tanh(tf.raw_ops.RGBToHSV(images=x), "y")
+    tf.io.write_graph(graph, str(tmp_path), "graph.pb", as_text=False)
+    for outputs, layout in ({}, ["data", None]), ({"y": "replicated"}, [None, None]):
+        spec = {"inputs": {"x": ["data", None]}, "outputs": outputs}
+        plan = dtx.analyze(tmp_path / "graph.pb", mesh="data=2", spec=spec)["signatures"]["serving_default"]
+        assert ([each["op"] for each in plan["fallbacks"]], plan["outputs"]["y"]["layout"]) == (["RGBToHSV"], layout)
+        assert plan["communication_bytes"] == 8 * 3 * 4
+
+
+def test_a_pinned_tensor_is_really_held_so():
+    bench = Bench(lambda x: tf.tanh(tf.tanh(x, "middle")), [F(4, 4)])
+    rows = ["x", None]
+    outcome = bench.run({"x": 2}, inputs={"a0": rows}, tensors={"middle": [None, "x"]}, outputs={"out0": rows})
+    assert outcome.kinds == ["AllToAll", "AllToAll"]
+
+
 def test_an_axis_known_only_at_run_time_falls_back_and_one_out_of_range_is_an_error(tmp_path):
     assert Bench(tf.cumsum, [F(5, 3), N(high=2)]).run({"x": 2}, inputs={"a0": ["x", None]}).fallbacks == ["Cumsum"]
     model = export(tmp_path, lambda x: tf.cumsum(x, 2), {"x": None})

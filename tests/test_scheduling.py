@@ -51,7 +51,7 @@ def test_no_device_carries_a_group_that_spans_processes(processes, is_spread):
 
 def test_small_sums_travel_together():
     def sums(*tensors):
-        return [tf.reduce_sum(each, 0) for each in tensors] + [tf.reduce_sum(tensors[0] - tf.reduce_mean(tensors[0]))]
+        return [tf.reduce_sum(each, 0) for each in tensors] + [tf.reduce_sum(tensors[0] * tf.reduce_mean(tensors[0]))]
 
     bench = Bench(sums, [F(8, 2), F(8), F(8, 3, 2)], topology=Topology(processes=4))
     outcome = bench.run({"x": 4}, inputs={"*": ["x", "..."]})

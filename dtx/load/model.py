@@ -15,9 +15,10 @@ from dtx.ir.model import Function, Model
 from dtx.load import weights
 from dtx.load.attributes import read_dtype, read_shape
 from dtx.load.importer import Importer
+from dtx.load.optionals import replace_optionals
 from dtx.load.ordering import split_edge
 from dtx.load.reading import Export, read_export
-from dtx.load.references import replace_references
+from dtx.load.references import gather_from_reads, replace_references
 from dtx.load.v1_control_flow import structure_control_flow
 
 INIT_SIGNATURE = "__saved_model_init_op"
@@ -44,6 +45,7 @@ def load_model(
     model.weights = [weight for weight in importer.weights.values() if weight.handle in used]
     model.resources = [node for node in importer.resources.values() if node.outputs[0] in used]
     _attach_checkpoint(model, importer, meta_graph, used)
+    gather_from_reads(model)
     for function in model.all_functions:
         verify(function.graph, model.shared)
     model.library = importer.functions_named_by(node for each in model.all_functions for node in each.graph.walk())
@@ -58,7 +60,14 @@ def _choose(offered: list[str], asked: Sequence[str]) -> list[str]:
     for name in asked:
         if name not in offered:
             raise InputError(f"the model has no signature {name!r}. It has: {', '.join(offered)}.")
-    return [name for name in offered if not asked or name in asked]
+    chosen = [name for name in offered if not asked or name in asked]
+    for name in chosen:
+        if f"{name}_shards" in chosen:
+            raise ModelError(
+                f"dtx adds a signature {name}_shards, and the model has one: it may be expanded already. "
+                "Give the original model, or choose among the signatures with --signature."
+            )
+    return chosen
 
 
 def _signature(importer: Importer, name: str, meta_graph: Any) -> Function:
@@ -138,6 +147,7 @@ def _canonicalize(graph: Graph, importer: Importer) -> None:
     replace_references(graph, importer.references)
     passes.capture_invariants(graph)
     passes.remove_dead_code(graph)
+    replace_optionals(graph)
 
 
 def _attach_checkpoint(model: Model, importer: Importer, meta_graph: Any, used: set[Value]) -> None:

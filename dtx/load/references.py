@@ -1,14 +1,19 @@
-"""TF1's reference variables, rewritten as resource variables."""
+"""Bringing the uses of variables into one form."""
 
 from __future__ import annotations
 
+import numpy as np
+
 from dtx.errors import ModelError
-from dtx.ir.graph import Graph, Node, Value
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Effect, Graph, Node, Value, constant_node
+from dtx.ir.model import Model
+from dtx.ir.passes import written_resources
 from dtx.load.importer import read_node
 
 
 def replace_references(graph: Graph, handles: set[Value]) -> None:
-    """Read a variable where an op uses it as a value, and make the ops that change it take its handle."""
+    """Read a TF1 variable where an op uses it as a value, and make the ops that change it take its handle."""
     aliases = {handle: handle for handle in handles}
 
     def rewrite(region: Graph) -> None:
@@ -52,3 +57,27 @@ def _to_resource_op(node: Node) -> bool:
     else:
         node.op = f"Resource{node.op}"
     return node.op != "ResourceCountUpTo"
+
+
+def gather_from_reads(model: Model) -> None:
+    """Look up rows in a plain read of a variable that nothing changes.
+
+    After one ResourceGather, TensorFlow copies a variable on every read, as a tied embedding's in each call.
+    """
+    written = {handle for function in model.all_functions for handle in written_resources(function.graph)}
+    for graph in (graph for function in model.functions for graph in function.graph.graphs()):
+        nodes = []
+        for node in graph.nodes:
+            batch = node.attrs.get("batch_dims", 0)
+            if node.op == "ResourceGather" and node.inputs[0].held and node.inputs[0] not in written and batch >= 0:
+                nodes.append(read := read_node(f"{node.name}/read", node.inputs[0]))
+                nodes.append(axis := constant_node(f"{node.name}/axis", np.array(batch, np.int32), DType.int32))
+                node.op, node.effect, node.inputs = (
+                    "GatherV2",
+                    Effect.NONE,
+                    [*read.outputs, node.inputs[1], *axis.outputs],
+                )
+                types = {"Tparams": node.attrs["dtype"], "Tindices": node.attrs["Tindices"], "Taxis": DType.int32}
+                node.attrs = {"batch_dims": batch, **types}
+            nodes.append(node)
+        graph.nodes = nodes

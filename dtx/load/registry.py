@@ -1,4 +1,4 @@
-"""The ops and kernels of the installed TensorFlow. Asking takes seconds, so the answers are kept in the user's cache."""
+"""The ops and kernels of the installed TensorFlow. Asking takes seconds, so the answers are cached on disk."""
 
 from __future__ import annotations
 

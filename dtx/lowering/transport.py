@@ -110,10 +110,10 @@ class EdgeTransport:
         return results
 
     def _through_leader(self, axes: Axes, inputs: Sequence[Blocks], merge: Merge, emitter: Emitter) -> list[Blocks]:
-        results: dict[int, list[Ref]] = {}
+        results: dict[int, Sequence[Ref]] = {}
         for group in emitter.mesh.groups(axes):
             merged = merge(emitter.on(group[0]), [[blocks[device] for device in group] for blocks in inputs])
-            results |= dict.fromkeys(group, list(merged))
+            results |= dict.fromkeys(group, merged)
         return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
 
     def _carry(self, step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:

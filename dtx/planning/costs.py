@@ -79,8 +79,9 @@ def _transfers(program: Program, meter: Meter) -> list[Transfer]:
 def _flops(step: Compute, meter: Meter) -> PerDevice:
     if step.flops is not None:
         return step.flops(meter)
-    tensors = [value for value in (*step.inputs, *step.outputs) if value.dtype not in (DType.resource, DType.variant)]
-    if step.view or not step.inputs or not tensors or step.node.op == "ReadVariableOp":
+    touched = step.outputs if "Gather" in step.node.op else (*step.inputs, *step.outputs)
+    tensors = [value for value in touched if value.dtype not in (DType.resource, DType.variant)]
+    if step.view or not step.inputs or not tensors:
         return meter.zeros()
     return np.max([meter.elements(value.dims, value.tiling, value.ragged) for value in tensors], 0)  # type: ignore[no-any-return]
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from dtx.ir import dims
 from dtx.ir.attrs import ShapeAttr
-from dtx.ir.dtypes import DType
+from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Effect, Node
 from dtx.sharding.tiling import Tiling
 from dtx.spmd.builder import Builder
@@ -64,7 +65,7 @@ class WholeRunner:
             reads = [
                 device.stateful(device.typed("ReadVariableOp", refs[at], dtype=inputs[at].dtype)) for at in changed
             ]
-            return [*(Ref(added, slot) for slot in range(len(results))), *map(Ref, reads)]
+            return [*(_with_shape(device, Ref(added, slot), v) for slot, v in enumerate(results)), *map(Ref, reads)]
 
         used = [self._once.get(value, value) for value in inputs] if once else inputs
         builder.add(Compute(node, used, [*results, *updated], emit, node.effect, once))
@@ -94,3 +95,13 @@ class WholeRunner:
             return []
 
         self._builder.add(Compute(node, [handle, value], [], emit, Effect.WRITES))
+
+
+def _with_shape(device: Emitter, ref: Ref, value: Sharded) -> Ref:
+    """A dynamic size of such an op is inferred from trials, so the call fails if it turns out otherwise."""
+    sizes = {dim: size for dim, size in enumerate(value.dims) if any(s.kind == "input" for s in dims.symbols([size]))}
+    if not sizes or value.dtype in HANDLES:
+        return ref
+    actual = device.op("GatherV2", device.op("Shape", ref, out_type=DType.int32), list(sizes), 0)
+    message = f"{value.name} does not have the shape {list(value.dims)}; expand the model with --shape"
+    return device.checked(ref, device.op("Equal", actual, list(sizes.values())), message)

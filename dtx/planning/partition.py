@@ -72,7 +72,7 @@ class Partitioner:
             is_reduction = value.producer is not None and value.producer.op in REDUCTIONS
             if is_reduction and not produces_directly(held.tiling, asked):
                 held = builder.relayout(held, held.tiling.settled)
-            held = builder.relayout(held, asked)
+            held = (builder.pin if value in self._pins else builder.relayout)(held, asked)
         if "element" in value.anchored:
             self._anchors[value, "element"] = builder.relayout(held, Tiling.whole(held.rank))
         self._held[value] = held

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dtx.ir import dims, passes
-from dtx.ir.dtypes import DType
+from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Node, Value
 from dtx.ir.model import Function
 from dtx.planning.analysis import Analysis
@@ -16,7 +17,7 @@ from dtx.planning.expander import Expander, Site
 from dtx.planning.pins import Pinned
 from dtx.rules.factors import Assignment, Factors, Use, bind
 from dtx.rules.operands import labels
-from dtx.rules.signature import Signature
+from dtx.rules.signature import Signature, Whole
 from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Cuts, Tiling, axes_of, contiguous, split_of, with_cut
@@ -55,6 +56,7 @@ class Tie:
     factors: Factors | None  # None: the op runs whole
     meter: Meter
     is_link: bool = False
+    resumes: bool = False  # after an op that runs whole, its result may take up its operand's split again
 
     def tensors(self) -> list[tuple[Value, list[Use]]]:
         if self.factors is None:
@@ -83,6 +85,7 @@ def ties_of(analysis: Analysis, function: Function, outputs: Mapping[str, Value]
         for node in nodes:
             if not node.regions:
                 yield Tie(node, analysis.factors.get(node), meter)
+                yield from () if node in analysis.factors else _resumptions(node, meter)
             elif node.op == "While":
                 condition, body = node.regions
                 yield from (link(node.name, *pair) for pair in zip(node.inputs, body.args, strict=True))
@@ -98,6 +101,20 @@ def ties_of(analysis: Analysis, function: Function, outputs: Mapping[str, Value]
     yield from walk(function.graph.nodes)
     for (key, output), result in zip(outputs.items(), function.graph.results, strict=True):
         yield link(key, result, output)
+
+
+def _resumptions(node: Node, meter: Meter) -> Iterator[Tie]:
+    """Slicing is free, so the ops after a fallback need not run whole too."""
+    for operand, result in itertools.product(node.inputs[:2], node.outputs):
+        pairs = enumerate(zip(operand.dims, result.dims, strict=False))
+        shared = [dim for dim, (before, after) in pairs if before == after]
+        if shared and not {operand.dtype, result.dtype} & HANDLES:
+            link = Node(node.name, node.op, [operand], outputs=[result])
+            entries = (
+                [dim if dim in shared else Whole(size) for dim, size in enumerate(v.dims)] for v in (operand, result)
+            )
+            signature = Signature([next(entries)], [next(entries)])
+            yield Tie(link, bind(signature, link, lambda a, b: None), meter, resumes=True)
 
 
 class Propagation:
@@ -163,7 +180,7 @@ class Propagation:
         assert factors is not None
         wishes = [factors.read(uses, layouts.of(value), self._mesh) for value, uses in tensors]
         assignment, conflict = factors.merge(wishes, self._mesh)
-        if conflict:
+        if conflict and not tie.resumes:
             layouts.had_conflicts = True
             if not may_decide:
                 return None
@@ -171,7 +188,12 @@ class Propagation:
         changed = []
         for value, uses in tensors if assignment else ():
             is_result = value in tie.node.outputs
-            if value in self._pins or value in self._kept_whole or value.is_known or not (backward or is_result):
+            if (
+                value in self._pins
+                or value in self._kept_whole
+                or value.is_known
+                or not (is_result or (backward and not tie.resumes))
+            ):
                 continue
             before = layouts.of(value)
             after = self._grown(value, before, factors.write(uses, value.rank, assignment, self._mesh))
@@ -224,7 +246,7 @@ class Propagation:
         forced = {value: {*layouts.of(value).axes} for value in (*self._pins, *self._written, *self._outputs)}
         users: dict[Value, list[Tie]] = defaultdict(list)
         for tie in self._ties:
-            incoming = {axis for value in tie.node.inputs for axis in forced.get(value, ())}
+            incoming = {axis for value in tie.node.inputs if tie.factors for axis in forced.get(value, ())}
             for value in tie.node.outputs:
                 axes = {*layouts.of(value).axes}
                 forced.setdefault(value, axes if tie.is_link else axes & incoming)

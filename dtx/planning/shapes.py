@@ -12,9 +12,10 @@ from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Graph, Node, PartialShape, Value
 from dtx.ir.model import Function
 from dtx.planning.folding import fold
+from dtx.planning.probing import probe_shapes
 from dtx.rules import declare
 from dtx.rules.factors import Factors, bind
-from dtx.rules.lists import ListShapes
+from dtx.rules.lists import ListShapes, is_empty_list
 from dtx.rules.signature import Misfit, RunsWhole
 
 
@@ -97,6 +98,7 @@ class _Inference:
             if isinstance(error, Misfit) and not self._regions:
                 raise ModelError(_describe_misfit(node, str(error))) from None
             self.annotations.fallbacks[node] = str(error)
+            shapes = shapes if isinstance(error, Misfit) else probe_shapes(node)
         except (IndexError, KeyError, ValueError, TypeError, ZeroDivisionError) as error:
             # The op is odd or damaged. Left as it is, it does just what it does in the original.
             self.annotations.fallbacks[node] = f"its rule does not fit it ({type(error).__name__}: {error})"
@@ -156,7 +158,7 @@ class _Inference:
                 shape = _join(shape, result.shape)
             if shape is not None:
                 shape = [None if any(s.anchor in inner for s in dims.symbols([size])) else size for size in shape]
-            _copy_type(value, results[0], shape)
+            _copy_type(value, next((result for result in results if not is_empty_list(result)), results[0]), shape)
             lengths = {result.list_length for result in results}
             value.list_length = lengths.pop() if len(lengths) == 1 and dims.from_inputs(filter(None, lengths)) else None
             self._lists.meet(results)

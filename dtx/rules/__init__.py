@@ -47,8 +47,11 @@ FAMILIES = (
     state,
     lists,
 )
-# These need no rule: the loader turns them into variables, copies, inlined bodies and regions.
-STRUCTURAL = ("VarHandleOp", "IdentityN", "While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase")
+# These need no rule: the loader turns them into variables, copies, regions and lists.
+STRUCTURAL = (
+    *("VarHandleOp", "IdentityN", "While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase"),
+    *("OptionalFromValue", "OptionalNone", "OptionalGetValue", "OptionalHasValue"),
+)
 
 
 def supported_ops() -> list[str]:

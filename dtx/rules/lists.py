@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from dtx.ir import dims
 from dtx.ir.dims import Dim, Shape
-from dtx.ir.dtypes import HANDLES, DType
+from dtx.ir.dtypes import HANDLES, INDICES, DType
 from dtx.ir.graph import Node, Value
+from dtx.ir.passes import source
 from dtx.rules.expansion import Local
 from dtx.rules.operands import labels
 from dtx.rules.signature import UNUSED, WHOLE, Dims, RunsWhole, Signature, Unused, Whole, rule
@@ -26,6 +30,7 @@ class ListShapes:
         self._items: dict[Node, Shape | None] = {}  # by the op that makes the list; None: the items differ
         self._learned: set[Node] = set()  # in this pass; the lists' values do not show it yet
         self._gave_up = False
+        self._constants: dict[Node, NDArray[Any] | None] = {}  # what every item is, as with a gradient's saved shapes
 
     def take_news(self) -> bool:
         had_news = bool(self._learned) or self._gave_up
@@ -44,20 +49,37 @@ class ListShapes:
     def finish(self, node: Node) -> None:
         if not node.outputs or (made := node.outputs[0]).dtype != DType.variant:
             return
+        origin = node.inputs[0].list_origin if node.inputs else None
+        if origin and origin.op == "EmptyTensorList" and node.op == "TensorListPopBack":
+            node.outputs[1].constant = self._constants.get(origin) if node.outputs[1].shape is not None else None
+        elif origin and origin.op == "EmptyTensorList" and node.op != "Identity":
+            self._learn_constant(origin, node.inputs[1] if node.op == "TensorListPushBack" else None)
         if node.op in (*_EMPTY, *_FROM_ROWS):
             made.held, made.list_origin, made.list_length = node.attrs["element_dtype"], node, _stated_length(node)
         elif node.inputs and node.inputs[0].dtype == DType.variant and node.op != "TensorListGetItem":
-            source = node.inputs[0]
-            made.held, made.list_origin = source.held, source.list_origin
+            given = node.inputs[0]
+            made.held, made.list_origin = given.held, given.list_origin
             keeps_length = node.op in ("Identity", "TensorListSetItem", "ZerosLike", "AddN")
             may_grow = node.attrs.get("resize_if_index_out_of_bounds")
-            made.list_length = source.list_length if keeps_length and not may_grow else None
+            made.list_length = given.list_length if keeps_length and not may_grow else None
 
     def meet(self, values: Sequence[Value]) -> None:
         """These lists stand for one another: in two turns of a loop, or in two branches."""
         shapes = {value.shape for value in values if value.dtype == DType.variant and not self._is_blank(value)}
         for value in values if shapes else ():
             self._learn(value, next(iter(shapes)) if len(shapes) == 1 else None)
+        origins = dict.fromkeys(value.list_origin for value in values if not is_empty_list(value))
+        for origin in filter(None, origins) if len(origins) > 1 else ():
+            self._learn_constant(origin, None)
+
+    def _learn_constant(self, origin: Node, item: Value | None) -> None:
+        is_fixed = item is not None and item.dtype in INDICES and item.is_known and not any(item.anchors())
+        constant = item.constant if item is not None and is_fixed else None
+        known = self._constants.get(origin)
+        if origin not in self._constants and (constant is not None or not self._learned):
+            self._constants[origin] = constant
+        elif known is not None and (constant is None or constant.tolist() != known.tolist()):
+            self._constants[origin], self._gave_up = None, True
 
     def _is_blank(self, value: Value) -> bool:
         origin = value.list_origin
@@ -72,6 +94,10 @@ class ListShapes:
             self._learned.add(origin)
         elif not self._learned and (item is None or origin.outputs[0].shape != item):  # Else the next pass may agree.
             self._items[origin], self._gave_up = None, True
+
+
+def is_empty_list(value: Value) -> bool:
+    return (maker := source(value).producer) is not None and maker.op == "EmptyTensorList"
 
 
 def _stated_items(node: Node) -> Shape | None:

@@ -10,7 +10,7 @@ from dtx.ir.graph import Node, Value
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.gathering import own_indices
 from dtx.rules.operands import elements, labels, named, plain, rebuilt
-from dtx.rules.signature import WHOLE, Dims, Entry, Label, Resized, RunsWhole, Signature, rule
+from dtx.rules.signature import WHOLE, Dims, Entry, Label, Resized, RunsWhole, Signature, Whole, rule
 from dtx.sharding.tiling import Reducer, Tiling
 from dtx.spmd.emitter import Operand, Ref
 from dtx.spmd.program import Sharded
@@ -107,6 +107,16 @@ def unsorted_segment(node: Node) -> Signature:
     result: list[Entry] = [Resized("segment", count), *entries[ids.rank :]]
     operands = [entries, entries[: ids.rank], rebuilt(node.inputs[2])]
     return Signature(operands, [result], reduce=merged, emit=emit, indexes=(1, count))
+
+
+@rule("DenseBincount")
+def bincount(node: Node) -> Signature:
+    """A matrix is counted by rows. No weights are given as an empty tensor."""
+    values, weights = node.inputs[0], node.inputs[2]
+    entries, count = labels(values), elements(node.inputs[1])[0]
+    merged: dict[Label, Reducer] = {values.rank - 1: Reducer.MAX if node.attrs["binary_output"] else Reducer.ADD}
+    operands = [entries, None, None if 0 in weights.dims else entries]
+    return Signature(operands, [[*entries[:-1], Whole(count)]], reduce=merged, indexes=(0, count))
 
 
 @rule("SegmentSum SegmentProd SegmentMin SegmentMax SegmentMean")

@@ -51,7 +51,7 @@ class Recorder:
         self._folder = folder
         self._steps = steps
         self._tolerance = tolerance
-        self._rng = np.random.default_rng(0)
+        self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
 
     def record(self, signature: Signature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]) -> Trial:
         variables = [self._folder.variables[name] for name in signature.updates]

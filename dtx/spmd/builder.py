@@ -78,6 +78,12 @@ class Builder:
         self._frames += inner
         return result
 
+    def pin(self, value: Sharded, tiling: Tiling) -> Sharded:
+        """Like `relayout`, but later steps must start from the result, and not from an earlier copy."""
+        result = self.relayout(value, tiling)
+        self._originals.pop(result, None)
+        return result
+
     def exchange(self, value: Sharded, needs: Mapping[int, Need], purpose: str) -> Sharded:
         """A tensor whose blocks hold the indices in `needs`, taken from whichever copy of `value` is nearest."""
         tiling = value.tiling

@@ -139,5 +139,9 @@ CASES = [
             *each(f"Segment{kind}", X, N(5, high=7, make=np.sort), splits="pf"),
         ]
     ),
+    Case("DenseBincount", "fp", lambda i, w: op("DenseBincount")(i, 4, w), [N(5, 13), X]),
+    Case(
+        "DenseBincount of presence", "p", lambda i: op("DenseBincount", binary_output=True)(i, 7, tf.zeros(0)), [N(5)]
+    ),
     *each("SegmentMean", X, N(5, high=7, make=np.sort), splits="pf"),
 ]

@@ -185,6 +185,12 @@ def branches(x, index):
     return [tf.switch_case(index + k, [lambda: x + 1, lambda: x[::-1], lambda: tf.nn.softmax(x)]) for k in range(4)]
 
 
+def optional(x, index):
+    maybe = tf.cond(index < 1, lambda: raw.OptionalFromValue(components=[x]), raw.OptionalNone)
+    value = raw.OptionalGetValue(optional=maybe, output_types=[x.dtype], output_shapes=[x.shape])
+    return value, raw.OptionalHasValue(optional=maybe)
+
+
 def effects_in_control_flow(x, index):
     handle = variable(x)
 
@@ -272,6 +278,7 @@ CASES = [
     Case("new lists", "wff", new_lists, [F(3, 5, 7)]),
     Case("recurrent loop", "wfp", traced(recurrent), [F(3, 5, 7), F(7, 7)]),
     Case("nested control flow", "pp", traced(nested), [X]),
+    Case("optionals", "ff", traced(optional), [X, N(high=1)]),
     Case("branches", "pp", traced(branches), [X, N(high=1)]),
     Case("effects in control flow", "ff", effects_in_control_flow, [X, N(high=1)], dynamic=False),
 ]

@@ -1,0 +1,98 @@
+"""The shapes of an op that has no rule, asked of TensorFlow's own shape functions. No op is run.
+
+Without them, one such op would hide the batch size, or even the rank, from all the ops after it.
+TensorFlow is slow to start and noisy, so it gets a process of its own, and only when it is needed.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import TypeAlias
+
+from dtx import protos
+from dtx.ir import dims
+from dtx.ir.attrs import RawAttr, ShapeAttr
+from dtx.ir.dims import Dim
+from dtx.ir.dtypes import HANDLES
+from dtx.ir.graph import Node
+from dtx.serialize import write_node
+
+Shapes: TypeAlias = "list[list[Dim | None] | None]"
+_SERVER = """
+import json, sys
+import tensorflow as tf
+for line in sys.stdin:
+    try:
+        with tf.Graph().as_default():
+            graph = tf.compat.v1.GraphDef.FromString(bytes.fromhex(line))
+            (op,) = tf.import_graph_def(graph, return_elements=["op"])
+        answer = [None if t.shape.rank is None else t.shape.as_list() for t in op.outputs]
+    except Exception:
+        answer = None
+    print(json.dumps(answer), flush=True)
+"""
+_PROBES = (840, 1320)  # sizes with many divisors, so that most ops accept them
+
+
+def probe_shapes(node: Node) -> Shapes:
+    """A result's size is static where TensorFlow says so, and an operand's where it follows that in two trials."""
+    unknown: Shapes = [None] * len(node.outputs)
+    is_settled = all(v.dtype in HANDLES or (v.declared is not None and None not in v.declared) for v in node.outputs)
+    has_body = any(isinstance(attr, RawAttr) for attr in node.attrs.values())
+    if is_settled or has_body or any(v.shape is None or v.dtype in HANDLES for v in node.inputs):
+        return unknown
+    dynamic = list(dict.fromkeys(size for value in node.inputs for size in value.dims if not isinstance(size, int)))
+    general = _infer(node, lambda size: None)
+    trials = [_infer(node, lambda size, base=base: base * (dynamic.index(size) + 1)) for base in _PROBES]  # type: ignore[misc]
+    followed = {tuple(base * (at + 1) for base in _PROBES): size for at, size in enumerate(dynamic)}
+
+    def size_of(result: int, dim: int, stated: int | None) -> Dim | None:
+        tried = tuple(shapes[result][dim] for shapes in trials if shapes and shapes[result])  # type: ignore[index]
+        return followed.get(tried) if stated is None else stated  # type: ignore[arg-type]
+
+    return [
+        None if shape is None else [size_of(result, dim, size) for dim, size in enumerate(shape)]
+        for result, shape in enumerate(general or unknown)  # type: ignore[arg-type]
+    ]
+
+
+def _infer(node: Node, number: Callable[[Dim], int | None]) -> list[list[int | None] | None] | None:
+    graph = protos.GraphDef()
+    graph.versions.producer = 1000  # Older versions read a scalar's shape as unknown.
+    for at, value in enumerate(node.inputs):
+        if value.is_known and value.constant is not None and not any(dims.symbols(value.constant.flat)):
+            op, attrs = "Const", {"value": value.constant}
+        else:
+            shape = tuple(size if isinstance(size, int) else number(size) for size in value.dims)
+            op, attrs = "Placeholder", {"shape": ShapeAttr(shape)}  # type: ignore[dict-item]
+        write_node(graph.node.add(), f"operand_{at}", op, [], "", {**attrs, "dtype": value.dtype})
+    write_node(graph.node.add(), "op", node.op, [each.name for each in graph.node[:-1]], "", node.attrs)
+    return _ask(graph.SerializeToString(deterministic=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _ask(graph: bytes) -> list[list[int | None] | None] | None:
+    server = _server()
+    assert server.stdin and server.stdout
+    try:
+        server.stdin.write(graph.hex().encode() + b"\n")
+        return json.loads(server.stdout.readline())  # type: ignore[no-any-return]
+    except (OSError, ValueError):  # A shape function crashed on this node. The next gets a new process.
+        _server.cache_clear()
+        return None
+
+
+@functools.cache
+def _server() -> subprocess.Popen[bytes]:
+    pipe = subprocess.PIPE
+    server = subprocess.Popen(
+        [sys.executable, "-P", "-c", _SERVER], 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+    )
+    atexit.register(server.wait)
+    atexit.register(server.kill)
+    return server
