@@ -143,8 +143,8 @@ def test_a_large_batch_is_split_and_nothing_moves(convolutions):
 
 
 def test_one_large_image_is_split_in_space(convolutions):
-    found = find(convolutions, {"mesh": {"a": 4}, "shapes": {"image": [1, 2048, 1024, 3]}}, Rates())
-    assert "a" in input_layout(found.plan, "image")[1:3]
+    found = find(convolutions, {"mesh": {"a": 4}, "shapes": {"image": [1, 1024, 1024, 3]}}, Rates())
+    assert input_layout(found.plan, "image") == [None, "a", None, None]
     assert set(kinds(found.plan)) == {"Halo"}
 
 
@@ -277,3 +277,5 @@ def test_globs_match_only_what_they_should():
         "*/a[[]0]/kernel": "a[0]",
     }
     assert shorten({names[0]: 1}, aliases) == {names[0]: 1}
+    layers = {f"net/layer_{at}/add": at == 5 for at in range(6)}
+    assert shorten(layers, {name: [name] for name in layers}) == {"*/layer*/add": False, "net/layer_5/add": True}

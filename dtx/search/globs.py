@@ -31,14 +31,22 @@ def shorten(wanted: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> di
     def matched(pattern: str) -> frozenset[str]:
         return frozenset(name for alias in fnmatch.filter(owners, pattern) for name in owners[alias])
 
-    keys, left = {}, set(wanted)
+    keys: dict[str, T] = {}
+    left = set(wanted)
+
+    def saving(pattern: str, value: T) -> int:
+        """In lines. A name with another value then needs a line of its own, which beats the glob."""
+        others = {name for name in matched(pattern) if wanted[name] != value}
+        return len(matched(pattern) & left - others) - 1 - 2 * len(others)
+
     for name, value in wanted.items():
         if name in left:
-            safe = [each for each in _patterns(name) if all(wanted.get(other) == value for other in matched(each))]
-            shared = [each for each in safe if len(matched(each) & left) > 1]
-            key = max(shared, key=lambda each: (len(matched(each) & left), -len(each)), default=name)
-            keys[key] = value
-            left -= matched(key) if shared else {name}
+            safe = (pattern for pattern in _patterns(name) if matched(pattern) <= wanted.keys())
+            savings = {pattern: saving(pattern, value) for pattern in safe}
+            key = max(savings, key=lambda pattern: (savings[pattern], -len(pattern)), default=name)
+            key, covered = (key, matched(key)) if savings.get(key, 0) > 0 else (name, {name})
+            keys |= {key: value} | {other: wanted[other] for other in sorted(covered) if wanted[other] != value}
+            left -= covered
     return keys
 
 

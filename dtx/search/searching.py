@@ -86,7 +86,11 @@ def search(
     seconds, bound = rates.step_seconds(plan), min(outcome.bound for outcome in fitting.values())
     gap = max(1 - bound / seconds, 0) if seconds else 0
     summary = [*writing.cost_lines(plan, rates)]
-    summary += [f"Meshes: {'; '.join(_verdict(each, outcomes.get(each)) for each in meshes)}."] if devices else []
+    summary += (
+        [f"For one call of each signature: {'; '.join(_verdict(each, outcomes.get(each)) for each in meshes)}."]
+        if devices
+        else []
+    )
     summary += [f"By this estimate, the best of all candidates would save at most {writing.percent(max(gap, GAP))}."]
     summary += ["The time limit stopped the search, so another run may give other layouts."] if timed_out else []
     assumed = [] if has_samples else [f"{each.key}={','.join(map(str, each.sizes))}" for each in spec.samples]

@@ -19,6 +19,7 @@ from dtx.search.problem import Budget, Choices, Decision, Problem, Table, Term
 
 _EFFORT, _LOW_EFFORT = 16_000, 8_000  # variables
 _SCALE = 1e4  # the size of a typical cost or limit, well above the solver's tolerances
+_NUDGE = 1e-3  # at that scale
 
 Key = tuple[Decision, ...]
 Sums = dict[Key, Table]
@@ -118,6 +119,8 @@ class Program:
         unit = slowest if peaks else max(_floor(self._seconds), slowest / _SCALE) / _SCALE  # or time only breaks ties
         objective = seconds / unit
         objective[-1] = 1
+        # Among equals the earlier option wins, so that an image is cut into rows rather than columns.
+        objective[: self._options] += _NUDGE * np.concatenate([np.arange(d.count) / d.count for d in self._order])
         rows = [self._vector(sums) * (_SCALE / max(limit, 1)) for sums, limit in limits]
         ceilings = [_SCALE * (limit + 0.5) / max(limit, 1) for _, limit in limits]
         for sums in peaks:
@@ -136,7 +139,9 @@ class Program:
         return Solution(
             {decision: chosen[first] for decision, first in self._representatives.items()},
             _total(self._seconds, chosen),
-            _floor(self._seconds) if peaks else max(answer.bound * unit, _floor(self._seconds)),
+            _floor(self._seconds)
+            if peaks
+            else max((answer.bound - _NUDGE * len(self._order)) * unit, _floor(self._seconds)),
             _total(self._weights, chosen),
             max((_total(moment, chosen) for moment in self._moments), default=0),
         )
