@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import signal
@@ -19,6 +20,7 @@ _CLOSED_PIPE = 128 + signal.SIGPIPE
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit with its status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    gc.set_threshold(200_000)  # Graphs are many long-lived objects; at the default, a third of planning is collection.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash a terminal that cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

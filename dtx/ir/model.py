@@ -61,7 +61,6 @@ class Model:
     library: list[bytes] = field(default_factory=list)  # serialized functions that ops name in their attributes
     producer: int = 0  # the GraphDef version, on which some kernels' behaviour depends
     tags: list[str] | None = None
-    warnings: list[str] = field(default_factory=list)
 
     @property
     def all_functions(self) -> list[Function]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Effect, Graph, Node, Value
 
+Item = TypeVar("Item")
 _GUARDS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
@@ -15,6 +17,15 @@ def source(value: Value) -> Value:
     while value.producer is not None and value.producer.op == "Identity":
         value = value.producer.inputs[0]
     return value
+
+
+def reachable(starts: Iterable[Item], following: Mapping[Item, Iterable[Item]]) -> set[Item]:
+    reached, pending = set(), list(starts)
+    while pending:
+        if (item := pending.pop()) not in reached:
+            reached.add(item)
+            pending += following.get(item, ())
+    return reached
 
 
 def used_values(node: Node) -> Iterator[Value]:

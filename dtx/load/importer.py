@@ -15,6 +15,7 @@ from dtx.ir.attrs import RawAttr
 from dtx.ir.dtypes import FLOATS, DType
 from dtx.ir.graph import Effect, Graph, Node, Value, constant_node
 from dtx.ir.model import Weight
+from dtx.ir.names import Names
 from dtx.load.attributes import read_attr, read_dtype, read_shape, read_tensor
 from dtx.load.op_catalog import OpCatalog, OpInfo
 from dtx.load.ordering import needed_in_order, split_edge
@@ -57,7 +58,7 @@ class Importer:
         self._library = {function.signature.name: function for function in meta_graph.graph_def.library.function}
         self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list)
         self._is_bare_graph = is_bare_graph
-        self._taken: dict[str, int] = {}
+        self._names = Names()
         self._sizes: dict[str, int] = {}
         self.weights: dict[tuple[str, ...], Weight] = {}
         self.resources: dict[str, Node] = {}
@@ -65,7 +66,7 @@ class Importer:
 
     def read(self, feeds: Mapping[str, Value], fetches: Sequence[str], targets: Sequence[str] = ()) -> Graph:
         """The part of the export that computes `fetches` and runs `targets`, given the tensors in `feeds`."""
-        self._taken = dict.fromkeys((value.name for value in feeds.values()), 0)
+        self._names = Names(value.name for value in feeds.values())
         body = _Body(Graph(list(feeds.values())))
         body.values = {edge if ":" in edge else f"{edge}:0": value for edge, value in feeds.items()}
         self._read_nodes(self._definitions, [*fetches, *(f"^{name}" for name in targets)], body)
@@ -140,7 +141,7 @@ class Importer:
         info.check(attrs, len(edges))
         if not inputs and [dtype for _, dtype in results_types] == [DType.resource] and info.stateful:
             return [(results_types[0][0], self._resource(op, name, attrs))]
-        node = Node(self._unique(name), op, inputs, attrs, controls=controls)
+        node = Node(self._names.unique(name), op, inputs, attrs, controls=controls)
         for _, dtype in results_types:
             node.add_output(dtype)
         if "_output_shapes" in definition.attr:
@@ -187,7 +188,7 @@ class Importer:
     def _region(self, node: Node, function: str, body: _Body) -> Graph:
         region = Graph()
         if node.op == "While":
-            region.args = [Value(self._unique(f"{node.name}/carried"), value.dtype) for value in node.outputs]
+            region.args = [Value(self._names.unique(f"{node.name}/carried"), value.dtype) for value in node.outputs]
         operands = region.args if node.op == "While" else node.inputs[1:]
         region.results = self._inline(function, operands, region, body.prefix, body, ())
         return region
@@ -210,20 +211,20 @@ class Importer:
         return [body.value(edge, name) for edge in results]
 
     def _copy(self, name: str, value: Value, body: _Body, controls: list[Node]) -> Value:
-        node = Node(self._unique(name), "Identity", [value], {"T": value.dtype}, controls=controls)
+        node = Node(self._names.unique(name), "Identity", [value], {"T": value.dtype}, controls=controls)
         body.graph.nodes.append(node)
         return node.add_output(value.dtype)
 
     def _read_constant(self, definition: Any, name: str, body: _Body) -> Value:
-        name, dtype = self._unique(name), read_dtype(definition.attr["dtype"].type)
+        name, dtype = self._names.unique(name), read_dtype(definition.attr["dtype"].type)
         array = read_tensor(definition.attr["value"].tensor)
         if array is None:
             node = Node(name, "Const", [], {"dtype": dtype, "value": read_attr(definition.attr["value"])})
             node.add_output(dtype).declared = read_shape(definition.attr["value"].tensor.tensor_shape)
         elif array.size > bounds.MAX_FOLDED_ELEMENTS and not any(array.strides):
             parts = [
-                constant_node(self._unique(f"{name}/shape"), np.array(array.shape, np.int64), DType.int64),
-                constant_node(self._unique(f"{name}/value"), np.array(array.flat[0], dtype.numpy), dtype),
+                constant_node(self._names.unique(f"{name}/shape"), np.array(array.shape, np.int64), DType.int64),
+                constant_node(self._names.unique(f"{name}/value"), np.array(array.flat[0], dtype.numpy), dtype),
             ]
             body.graph.nodes += parts
             node = Node(name, "Fill", [part.outputs[0] for part in parts], {"T": dtype, "index_type": DType.int64})
@@ -265,14 +266,6 @@ class Importer:
             self.resources[key] = Node(name, op, [], attrs)
             self.resources[key].add_output(DType.resource)
         return self.resources[key].outputs[0]
-
-    def _unique(self, name: str) -> str:
-        base = name
-        while name in self._taken:
-            self._taken[base] += 1
-            name = f"{base}_{self._taken[base]}"
-        self._taken[name] = 0
-        return name
 
 
 def read_node(name: str, handle: Value) -> Node:

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from dtx.ir import passes
 from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Graph, Node, Value, constant_node
 
@@ -31,23 +32,13 @@ def replace_optionals(graph: Graph) -> None:
     leaving = {*graph.results, *(v for node in graph.walk() if node.op == "While" for v in node.regions[1].results)}
     held: dict[Node, DType] = {}
     for start in (node for node in graph.walk() if node.op == "OptionalFromValue" and node not in held):
-        values, pending = set(), list(start.outputs)
-        while pending:
-            if (value := pending.pop()) not in values:
-                values.add(value)
-                pending += aliases[value]
-        makers = {value.producer for value in values}
-        readers = {node for value in values for node in users[value] if node.op != "Identity"}
-        makers = {node for node in makers if node is None or node.op not in ("Identity", "If", "Case")}
-        dtypes = {tuple(v.dtype for v in node.inputs) for node in makers if node and node.op == "OptionalFromValue"}
+        same, dtype = passes.reachable(start.outputs, aliases), start.inputs[0].dtype
+        makers = {v.producer for v in same if v.producer is None or v.producer.op not in ("Identity", "If", "Case")}
+        readers = {node for value in same for node in users[value] if node.op != "Identity"}
         is_closed = all(node and node.op in _MAKERS for node in makers) and all(node.op in _READERS for node in readers)
-        if (
-            is_closed
-            and not values & leaving
-            and dtypes == {(start.inputs[0].dtype,)}
-            and start.inputs[0].dtype not in HANDLES
-        ):
-            held |= dict.fromkeys(filter(None, makers | readers), start.inputs[0].dtype)
+        contents = {tuple(v.dtype for v in node.inputs) for node in makers if node and node.inputs}
+        if is_closed and same.isdisjoint(leaving) and contents == {(dtype,)} and dtype not in HANDLES:
+            held |= dict.fromkeys(filter(None, makers | readers), dtype)
     for each in graph.graphs() if held else ():
         each.nodes = [
             new for node in each.nodes for new in (_as_list_ops(node, held[node]) if node in held else [node])

@@ -27,7 +27,7 @@ def lower_loop(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks
     node, (condition, body) = step.node, step.programs
     devices = range(lowering.mesh.devices)
     outer = lowering.emitter(0, scope, node)
-    frame = lowering.graph.unique(f"{outer.name}/frame")
+    frame = lowering.graph.names.unique(f"{outer.name}/frame")
     testing, running = Scope(scope), Scope(scope)
 
     def enter(inner: Scope, is_constant: bool, ref: Ref, device: int) -> Ref:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from dtx.ir import dims
 from dtx.ir.graph import Node, PartialShape, Value
+from dtx.ir.names import Names
 from dtx.load.model import INIT_SIGNATURE
 from dtx.lowering import host as hosting
 from dtx.lowering.devices import ProgramLowering, node_name
@@ -37,9 +38,7 @@ class Linked:
 
 def scopes(plan: Plan) -> dict[str, str]:
     """The part of node names that tells the signatures apart."""
-    names = DeviceGraph(plan.mesh)
-    for taken in ("weights", "resources", "saver", "init"):
-        names.unique(taken)
+    names = Names(("weights", "resources", "saver", "init", "send", "receive"))
     return {each.function.name: names.unique(node_name(each.function.name)) for each in plan.signatures}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from dtx.errors import InputError
 from dtx.ir.dtypes import DType
+from dtx.ir.passes import reachable
 from dtx.load.attributes import read_attr
 from dtx.load.registry import installed_kernels, installed_ops
 from dtx.spmd.device_graph import HOST, DeviceNode
@@ -40,7 +41,7 @@ def _cpu_only(nodes: Sequence[DeviceNode]) -> set[DeviceNode]:
             "--device-type gpu needs TensorFlow's list of GPU kernels, and this build has none. "
             "Expand with the `tensorflow` package for Linux; that needs no GPU."
         )
-    pending = [
+    unplaceable = [
         node
         for node in nodes
         if DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs), node.attrs.get("dtype"))
@@ -51,12 +52,7 @@ def _cpu_only(nodes: Sequence[DeviceNode]) -> set[DeviceNode]:
         for handle in (ref.node for ref in node.inputs if ref.dtype == DType.resource):
             partners[node].append(handle)
             partners[handle].append(node)
-    found: set[DeviceNode] = set()
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += partners[node]
-    return found
+    return reachable(unplaceable, partners)
 
 
 def _accepts(kernel: Any, node: DeviceNode) -> bool:

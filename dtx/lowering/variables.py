@@ -12,6 +12,7 @@ from dtx.ir.attrs import ShapeAttr
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Value
 from dtx.ir.model import Weight
+from dtx.ir.names import Names
 from dtx.lowering.devices import node_name
 from dtx.lowering.transport import Blocks
 from dtx.planning.fallback import is_replicated_resource
@@ -29,8 +30,8 @@ class Saver:
 
 def handle_names(plan: Plan) -> dict[Weight, str]:
     """The name of each weight's VarHandleOp, below the device's own prefix."""
-    graph = DeviceGraph(plan.mesh)
-    return {weight: graph.unique(node_name(f"weights/{weight.name}")) for weight in plan.model.weights}
+    names = Names()
+    return {weight: names.unique(node_name(f"weights/{weight.name}")) for weight in plan.model.weights}
 
 
 def block_key(plan: Plan, weight: Weight, device: int) -> str:

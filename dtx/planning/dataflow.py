@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from dtx.ir.dtypes import INTEGERS, DType
 from dtx.ir.graph import Effect, Node, Value
+from dtx.ir.passes import reachable
 from dtx.planning.analysis import Analysis
 from dtx.rules.random import is_stateful_random
 
@@ -30,12 +31,7 @@ def _reach(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> set
     following = defaultdict(list)
     for source, target in edges:
         following[source].append(target)
-    reached, pending = set(), list(starts)
-    while pending:
-        if (value := pending.pop()) not in reached:
-            reached.add(value)
-            pending += following[value]
-    return reached
+    return reachable(starts, following)
 
 
 def _nodes(analysis: Analysis) -> list[Node]:

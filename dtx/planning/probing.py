@@ -11,7 +11,7 @@ import functools
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import TypeAlias
 
 from dtx import protos
@@ -46,31 +46,37 @@ def probe_shapes(node: Node) -> Shapes:
     has_body = any(isinstance(attr, RawAttr) for attr in node.attrs.values())
     if is_settled or has_body or any(v.shape is None or v.dtype in HANDLES for v in node.inputs):
         return unknown
-    dynamic = list(dict.fromkeys(size for value in node.inputs for size in value.dims if not isinstance(size, int)))
-    general = _infer(node, lambda size: None)
-    trials = [_infer(node, lambda size, base=base: base * (dynamic.index(size) + 1)) for base in _PROBES]  # type: ignore[misc]
-    followed = {tuple(base * (at + 1) for base in _PROBES): size for at, size in enumerate(dynamic)}
+    dynamic: list[Dim] = list(
+        dict.fromkeys(size for value in node.inputs for size in value.dims if not isinstance(size, int))
+    )
+    if (general := _infer(node, {})) is None:
+        return unknown
+    numberings = [{size: base * (at + 1) for at, size in enumerate(dynamic)} for base in _PROBES]
+    trials = [shapes for numbers in numberings if (shapes := _infer(node, numbers))]
+    followed: dict[object, Dim] = {tuple(numbers[size] for numbers in numberings): size for size in dynamic}
 
-    def size_of(result: int, dim: int, stated: int | None) -> Dim | None:
-        tried = tuple(shapes[result][dim] for shapes in trials if shapes and shapes[result])  # type: ignore[index]
-        return followed.get(tried) if stated is None else stated  # type: ignore[arg-type]
+    def size_of(result: int, dim: int) -> Dim | None:
+        return followed.get(tuple(shape[dim] for shapes in trials if (shape := shapes[result])))
 
     return [
-        None if shape is None else [size_of(result, dim, size) for dim, size in enumerate(shape)]
-        for result, shape in enumerate(general or unknown)  # type: ignore[arg-type]
+        None if shape is None else [size_of(result, dim) if size is None else size for dim, size in enumerate(shape)]
+        for result, shape in enumerate(general)
     ]
 
 
-def _infer(node: Node, number: Callable[[Dim], int | None]) -> list[list[int | None] | None] | None:
+def _infer(node: Node, numbers: Mapping[Dim, int]) -> list[list[int | None] | None] | None:
+    """TensorFlow's shapes for these values of the dynamic sizes; None if it refuses the node."""
     graph = protos.GraphDef()
     graph.versions.producer = 1000  # Older versions read a scalar's shape as unknown.
     for at, value in enumerate(node.inputs):
+        attrs: dict[str, object] = {"dtype": value.dtype}
         if value.is_known and value.constant is not None and not any(dims.symbols(value.constant.flat)):
-            op, attrs = "Const", {"value": value.constant}
+            attrs["value"] = value.constant
         else:
-            shape = tuple(size if isinstance(size, int) else number(size) for size in value.dims)
-            op, attrs = "Placeholder", {"shape": ShapeAttr(shape)}  # type: ignore[dict-item]
-        write_node(graph.node.add(), f"operand_{at}", op, [], "", {**attrs, "dtype": value.dtype})
+            attrs["shape"] = ShapeAttr(
+                tuple(size if isinstance(size, int) else numbers.get(size) for size in value.dims)
+            )
+        write_node(graph.node.add(), f"operand_{at}", "Const" if "value" in attrs else "Placeholder", [], "", attrs)
     write_node(graph.node.add(), "op", node.op, [each.name for each in graph.node[:-1]], "", node.attrs)
     return _ask(graph.SerializeToString(deterministic=True))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ class Meter:
         self._places = dict(zip(mesh, np.indices(tuple(mesh.values())).reshape(len(mesh), -1), strict=True))
         self._sizes: dict[Dim, int] = {}
         self._counts: dict[tuple[Any, ...], PerDevice] = {}
+        self._overlap = functools.lru_cache(maxsize=16)(self._count_overlap)  # These grow with the devices squared.
 
     def size(self, dim: Dim) -> int:
         if isinstance(dim, int):
@@ -115,12 +117,13 @@ class Meter:
         ]
         return list(np.array(rows, np.int64).reshape(-1, 4).T)
 
-    def _overlap(self, held: Need, need: Need) -> NDArray[np.int64]:
+    def _count_overlap(self, held: Need, need: Need) -> NDArray[np.int64]:
         """For each holding block and each needing block, the indices that they have in common."""
         low, length, _, holder = (column[:, None] for column in self._columns(held))
         start, count, step, needer = self._columns(need)
         start, step = np.minimum(start, start + (count - 1) * step), np.abs(step)
-        first, last = (np.clip(-((start - end) // step), 0, np.maximum(count, 0)) for end in (low, low + length))
+        offsets = (end - start if step.max(initial=1) == 1 else -((start - end) // step) for end in (low, low + length))
+        first, last = (np.clip(offset, 0, np.maximum(count, 0)) for offset in offsets)
         cells = (holder * len(need.runs) + needer).ravel()
         table = np.bincount(cells, (last - first).ravel(), len(held.runs) * len(need.runs))
         return table.astype(np.int64).reshape(len(held.runs), len(need.runs))

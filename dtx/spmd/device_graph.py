@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dtx.ir.dims import Symbol
 from dtx.ir.dtypes import DType
+from dtx.ir.names import Names
 from dtx.sharding.mesh import Mesh
 
 if TYPE_CHECKING:
@@ -64,15 +65,7 @@ class DeviceGraph:
         self.nodes: list[DeviceNode] = []
         self.top = Scope()
         self.read_symbol: Callable[[Symbol, Emitter], Ref]  # set for each signature
-        self._taken: dict[str, int] = {}
-
-    def unique(self, name: str) -> str:
-        base = name
-        while name in self._taken:
-            self._taken[base] += 1
-            name = f"{base}_{self._taken[base]}"
-        self._taken[name] = 0
-        return name
+        self.names = Names()
 
 
 def device_prefix(device: int) -> str:

@@ -50,7 +50,7 @@ class Emitter:
     ) -> DeviceNode:
         """Add a node exactly as given."""
         admitted = [self.admit(ref) for ref in inputs]
-        unique = self.graph.unique(f"{device_prefix(self.device)}/{name or f'{self.name}/{op}'}")
+        unique = self.graph.names.unique(f"{device_prefix(self.device)}/{name or f'{self.name}/{op}'}")
         node = DeviceNode(unique, op, self.device, admitted, dict(attrs), list(dtypes), self.scope)
         if self.scope.parent is not None and not any(ref.node.scope is self.scope for ref in inputs):
             node.controls.append(self.scope.pivots[self.device])  # Else it would run when the scope does not.
