@@ -24,7 +24,6 @@ def advise(plan: Plan, report: Json, tracer: Tracer) -> list[Json]:
     """Each warning has a `code`, a `message` and a `spec_line`, which may be null."""
     blocks = list(_unbalanced_blocks(plan, tracer))
     found = [
-        *(_warning("model", message) for message in plan.model.warnings),
         *_unused_axes(plan),
         *_replicated_weights(plan, report),
         *_gathered_weights(report),
