@@ -230,6 +230,16 @@ def test_meshes_are_compared(two_layers):
     assert list(map(str, named)) == ["fast=4", "slow=4", "fast=2,slow=2"]
 
 
+def test_signatures_share_the_entries_of_one_key(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(normal(16, 64), name="w")
+    serve = tf.function(lambda x: {"y": x[:, :16] @ module.w + x[:, -16:] @ module.w}, autograph=False)
+    signatures = {f"s{n}": serve.get_concrete_function(tf.TensorSpec([None, n], name="x")) for n in (24, 32)}
+    tf.saved_model.save(module, str(tmp_path), signatures=signatures)
+    found = find(tmp_path, {"mesh": {"a": 4}, "samples": {"x": [512, None]}})
+    assert "samples:\n  x: [512, null]\ninputs:\n  x: [a, null]\n" in found.text
+
+
 def test_a_loop_is_priced_by_its_turns(tmp_path):
     def model(x, w):
         return tf.while_loop(lambda at, _: at < 50, lambda at, y: (at + 1, tf.tanh(y @ w)), (0, x))[1]

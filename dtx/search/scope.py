@@ -67,11 +67,15 @@ def _split_over(mesh: Mesh, value: Value) -> Pinned:
 
 
 def _samples(parts: list[Part]) -> tuple[Sizes, ...]:
-    """The sizes that are priced, for each input key on which the signatures agree."""
+    """The sizes that are priced, as far as the signatures that share an input key agree on them."""
     shapes = defaultdict(set)
     for part in parts:
         for key, value in part.function.inputs.items():
             shapes[key].add(tuple(map(part.meter.size, value.dims)))
     inputs = (item for part in parts for item in part.function.inputs.items())
     dynamic = dict.fromkeys(key for key, value in inputs if not all(isinstance(size, int) for size in value.dims))
-    return tuple(Sizes(key, shapes[key].pop(), 0) for key in dynamic if len(shapes[key]) == 1)
+    return tuple(
+        Sizes(key, tuple(sizes[0] if len({*sizes}) == 1 else None for sizes in zip(*shapes[key], strict=True)), 0)
+        for key in dynamic
+        if len({*map(len, shapes[key])}) == 1
+    )

@@ -19,7 +19,7 @@ from dtx.search.problem import Budget, Choices, Decision, Problem, Table, Term
 
 _EFFORT, _LOW_EFFORT = 16_000, 8_000  # variables
 _SCALE = 1e4  # the size of a typical cost or limit, well above the solver's tolerances
-_NUDGE = 1e-3  # at that scale
+_NUDGE, _INPUT_NUDGE = 1e-3, 2e-2  # at that scale
 
 Key = tuple[Decision, ...]
 Sums = dict[Key, Table]
@@ -119,8 +119,11 @@ class Program:
         unit = slowest if peaks else max(_floor(self._seconds), slowest / _SCALE) / _SCALE  # or time only breaks ties
         objective = seconds / unit
         objective[-1] = 1
-        # Among equals the earlier option wins, so that an image is cut into rows rather than columns.
-        objective[: self._options] += _NUDGE * np.concatenate([np.arange(d.count) / d.count for d in self._order])
+        # Among equals, inputs are small, and the earlier option wins: an image is cut into rows, not columns.
+        nudges = {(d,): _NUDGE * np.arange(d.count) / d.count for d in self._order}
+        nudges |= {key: _INPUT_NUDGE * sizes / max(sizes.max(), 1) for key, sizes in self._inputs.items()}
+        objective += self._vector(nudges)
+        nudged = sum(table.max() for table in nudges.values())
         rows = [self._vector(sums) * (_SCALE / max(limit, 1)) for sums, limit in limits]
         ceilings = [_SCALE * (limit + 0.5) / max(limit, 1) for _, limit in limits]
         for sums in peaks:
@@ -139,9 +142,7 @@ class Program:
         return Solution(
             {decision: chosen[first] for decision, first in self._representatives.items()},
             _total(self._seconds, chosen),
-            _floor(self._seconds)
-            if peaks
-            else max((answer.bound - _NUDGE * len(self._order)) * unit, _floor(self._seconds)),
+            _floor(self._seconds) if peaks else max((answer.bound - nudged) * unit, _floor(self._seconds)),
             _total(self._weights, chosen),
             max((_total(moment, chosen) for moment in self._moments), default=0),
         )
