@@ -117,10 +117,10 @@ class Program:
         seconds = self._vector(self._seconds)
         slowest = seconds[np.isfinite(seconds)].max() or 1
         unit = slowest if peaks else max(_floor(self._seconds), slowest / _SCALE) / _SCALE  # or time only breaks ties
-        objective = seconds / unit
+        objective: Table = seconds / unit
         objective[-1] = 1
         # Among equals, inputs are small, and the earlier option wins: an image is cut into rows, not columns.
-        nudges = {(d,): _NUDGE * np.arange(d.count) / d.count for d in self._order}
+        nudges: Sums = {(d,): _NUDGE * np.arange(d.count) / d.count for d in self._order}
         nudges |= {key: _INPUT_NUDGE * sizes / max(sizes.max(), 1) for key, sizes in self._inputs.items()}
         objective += self._vector(nudges)
         nudged = sum(table.max() for table in nudges.values())
