@@ -22,8 +22,8 @@ TARGETS: dict[str, Callable[[Path, Path], list[Row]]] = {
     "devices": commands.many_devices,
     "nodes": scaling.measure,
     "step": steps.measure,
-    "memory": streaming.measure,
     "wide": commands.wide_mesh,
+    "memory": streaming.measure,  # last, since the disk stays busy after it
 }
 NAMES = [*TARGETS, "traffic"]
 
@@ -55,6 +55,7 @@ def main() -> int:
         parser.error(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(NAMES)}")
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or a clone would be compiled anew by every command
     rows: list[Row] = []
     tables, failed = [], False
     for name in dict.fromkeys(arguments.names or NAMES):

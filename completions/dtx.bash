@@ -36,7 +36,7 @@ _dtx() {
     case $command in
         'dtx') words='example expand plan init explain check diff validate run gather worker schema inspect' paths='' options='--version --debug -h --help' ;;
         'dtx example') words='' paths='yes' options='--debug -h --help' ;;
-        'dtx expand') words='' paths='yes' options='--mesh --spec -o --out --force --signature --shape --sample --fetch --tags --device-type --processes --validate --no-validate --inputs --allow-unsafe-ops --debug -h --help' ;;
+        'dtx expand') words='' paths='yes' options='--mesh --spec -o --out --force --signature --shape --sample --fetch --tags --device-type --processes --validate --no-validate --inputs --allow-unsafe-ops --auto --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --debug -h --help' ;;
         'dtx plan') words='' paths='yes' options='--mesh --devices --spec -o --out --force --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --signature --shape --sample --fetch --tags --debug -h --help' ;;
         'dtx init') words='' paths='yes' options='--mesh --signature --shape --sample --fetch --tags --debug -h --help' ;;
         'dtx explain') words='' paths='yes' options='--mesh --spec --all --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
@@ -56,7 +56,7 @@ _dtx() {
         'dtx inspect ops') words='' paths='yes' options='--signature --fetch --tags --json --debug -h --help' ;;
     esac
     case "$command $previous" in
-        'dtx expand --mesh' | 'dtx expand --signature' | 'dtx expand --shape' | 'dtx expand --sample' | 'dtx expand --fetch' | 'dtx expand --tags' | 'dtx expand --processes') words='' paths='' ;;
+        'dtx expand --mesh' | 'dtx expand --signature' | 'dtx expand --shape' | 'dtx expand --sample' | 'dtx expand --fetch' | 'dtx expand --tags' | 'dtx expand --processes' | 'dtx expand --devices' | 'dtx expand --max-device-memory' | 'dtx expand --max-device-weights' | 'dtx expand --flops' | 'dtx expand --bandwidth' | 'dtx expand --latency' | 'dtx expand --time-limit') words='' paths='' ;;
         'dtx expand --spec' | 'dtx expand -o' | 'dtx expand --out' | 'dtx expand --inputs') words='' paths='yes' ;;
         'dtx expand --device-type') words='cpu gpu' paths='' ;;
         'dtx plan --mesh' | 'dtx plan --devices' | 'dtx plan --max-device-memory' | 'dtx plan --max-device-weights' | 'dtx plan --flops' | 'dtx plan --bandwidth' | 'dtx plan --latency' | 'dtx plan --time-limit' | 'dtx plan --signature' | 'dtx plan --shape' | 'dtx plan --sample' | 'dtx plan --fetch' | 'dtx plan --tags') words='' paths='' ;;
