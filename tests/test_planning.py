@@ -228,6 +228,15 @@ def test_a_loop_whose_tensor_grows():
     )
 
 
+def test_sizes_that_are_built_from_one_another_stay_small():
+    def function(x):
+        for _ in range(40):
+            x = tf.concat([x[:, -2:], x[:, :-1:2], x[:, 1::2]], 1)[:, : tf.shape(x)[1]]
+        return x
+
+    assert Bench(function, [F(5, 7)], dynamic=(5, 7)).run({"x": 2}, inputs={"a0": ["x", None]}).moved == 0
+
+
 def test_the_plan_does_not_grow_with_the_mesh(mlp):
     plans = [api.load_plan(mlp, mesh={"x": devices}, spec={"variables": {"up": [None, "x"]}}) for devices in (2, 1024)]
     assert len({len(plan.signatures[0].partitioned.program.steps) for plan in plans}) == 1

@@ -6,6 +6,7 @@ minima and maxima of other Dims. Arithmetic keeps a normal form, so equal forms 
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -17,6 +18,7 @@ Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Sample: TypeAlias = "Mapping[Symbol, int]"
 UNSAMPLED_SIZE = 8  # costs assume this for a size that depends on data
+_LONGEST_TEXT = 160
 
 
 class Atom:
@@ -53,6 +55,9 @@ class Call(Atom):
     def __init__(self, function: Literal["div", "min", "max"], left: Dim, right: Dim) -> None:
         self.function, self.left, self.right = function, left, right
         self.text = f"{function}({left}, {right})"
+        if len(self.text) > _LONGEST_TEXT:  # Sizes that are built from one another would double it at each op.
+            self.text = f"size_{hashlib.blake2s(self.text.encode(errors='replace'), digest_size=10).hexdigest()}"
+        self.symbols = tuple(dict.fromkeys(symbols((left, right))))
         (a_low, a_high), (b_low, b_high) = interval(left), interval(right)
         if function == "div":
             self.low, self.high = (0, a_high) if a_low >= 0 and b_low >= 0 else (-math.inf, math.inf)
@@ -250,16 +255,20 @@ def substitute(dim: Dim, meaning: Callable[[Symbol], Dim]) -> Dim:
     if isinstance(dim, int):
         return dim
 
-    def value(atom: Atom) -> Dim:
-        if isinstance(atom, Call):
-            return _FUNCTIONS[atom.function](substitute(atom.left, meaning), substitute(atom.right, meaning))
-        assert isinstance(atom, Symbol)
-        return meaning(atom)
+    known: dict[Atom, Dim] = {}
 
-    result: Dim = 0
-    for atoms, scale in dim.terms:
-        result = result + product(map(value, atoms)) * scale
-    return result
+    def of_atom(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return meaning(atom)
+        assert isinstance(atom, Call)
+        if atom not in known:
+            known[atom] = _FUNCTIONS[atom.function](of_dim(atom.left), of_dim(atom.right))
+        return known[atom]
+
+    def of_dim(each: Dim) -> Dim:
+        return total(product(map(of_atom, atoms)) * scale for atoms, scale in terms(each))
+
+    return of_dim(dim)
 
 
 def evaluate(dim: Dim, sample: Sample) -> int:
@@ -274,13 +283,14 @@ def symbols(dims: Iterable[object]) -> Iterator[Symbol]:
         if isinstance(dim, Expr):
             for atom in (atom for atoms, _ in dim.terms for atom in atoms):
                 if isinstance(atom, Call):
-                    yield from symbols((atom.left, atom.right))
+                    yield from atom.symbols
                 elif isinstance(atom, Symbol):
                     yield atom
 
 
 def as_symbol(dim: Dim) -> Symbol | None:
-    return next((symbol for symbol in symbols([dim]) if symbol.dim == dim), None)
+    (atoms, scale), *others = terms(dim) or [((), 0)]
+    return atoms[0] if not others and scale == 1 and len(atoms) == 1 and isinstance(atoms[0], Symbol) else None
 
 
 def from_inputs(dims: Iterable[Dim]) -> bool:
@@ -290,7 +300,7 @@ def from_inputs(dims: Iterable[Dim]) -> bool:
 
 def is_unit(dim: Dim) -> bool:
     """Whether a size is 1, or is 1 for all but empty inputs, as that of `x[:, :1]` is."""
-    if isinstance(dim, int):
+    if isinstance(dim, int) or as_symbol(dim):
         return dim == 1
     return all(substitute(dim, lambda _, probe=probe: probe) == 1 for probe in (7, 64, 10**9))  # type: ignore[misc]
 

@@ -6,7 +6,6 @@ import enum
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -50,7 +49,11 @@ class DType(enum.Enum):
         """Strings and handles are Python objects, which makes each count as 8 bytes."""
         if self.name in ("string", "resource", "variant"):
             return np.dtype(object)
-        return np.dtype(getattr(ml_dtypes, self.name, self.name.removeprefix("q")))
+        if hasattr(np, plain := self.name.removeprefix("q")) or plain == "bool":
+            return np.dtype(plain)
+        import ml_dtypes  # It can take a second to import, and few models need it.
+
+        return np.dtype(getattr(ml_dtypes, self.name))
 
     @property
     def size(self) -> int:

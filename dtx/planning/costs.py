@@ -14,7 +14,7 @@ from dtx.sharding.traffic import Meter, PerDevice
 from dtx.spmd.collectives import Collective
 from dtx.spmd.program import Compute, Control, Program, Sharded, Step
 
-_INDEXING = ("ResourceGather", "ResourceScatter", "ResourceSparse")
+INDEXING = ("ResourceGather", "ResourceScatter", "ResourceSparse")  # After these, TensorFlow copies on reading.
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _peak(program: Program, meter: Meter) -> tuple[PerDevice, list[tuple[Sharded
     """Run the steps in order, and free each tensor after its last use. Views and weights take no new memory."""
     owner: dict[Sharded, Sharded | None] = {value: value for value in program.args}
     last_use: dict[Sharded | None, int] = {}
-    indexed = {value for step in program.walk() if step.node.op.startswith(_INDEXING) for value in step.inputs}
+    indexed = {value for step in program.walk() if step.node.op.startswith(INDEXING) for value in step.inputs}
     for at, step in enumerate(program.steps):
         inner = [value for region in step.regions for each in region.walk() for value in each.inputs]
         last_use |= {owner.get(value): at for value in (*step.inputs, *inner)}

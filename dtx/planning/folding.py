@@ -28,7 +28,7 @@ _OF_SHAPES: dict[str, Callable[[Sequence[Dim]], Any]] = {
     "Size": dims.product,
     "Rank": len,
 }
-_FOLDED_TYPES = (*INDICES, DType.bool, DType.float32)
+_FOLDED_TYPES = (*INDICES, DType.bool, DType.float32, DType.float64)
 _EXACT_ON_FLOATS = {"AddV2": np.add, "Sub": np.subtract, "Mul": np.multiply, "RealDiv": np.divide}
 _EXACT_ON_FLOATS |= {"Floor": np.floor, "Ceil": np.ceil}  # type: ignore[dict-item]
 
@@ -106,12 +106,15 @@ def _negated(answer: bool | None) -> bool | None:
     return None if answer is None else not answer
 
 
-def _reduction(function: Callable[[Any, Any], Any], start: Any) -> Callable[..., Any]:
+def _reduction(function: Callable[[Any, Any], Any], of_nothing: Any) -> Callable[..., Any]:
     def reduce(node: Node, array: Array, _: Array) -> Any:
         if any(item is None for item in array.flat):
             return None
-        axes = tuple(integers(node.inputs[1]))
-        return np.frompyfunc(function, 2, 1, identity=start).reduce(array, axes, keepdims=node.attrs["keep_dims"])
+        if not array.size:
+            return np.full(_array(node.outputs[0]).shape, of_nothing, object)
+        for axis in integers(node.inputs[1]):
+            array = np.frompyfunc(function, 2, 1).reduce(array, axis, keepdims=True)
+        return _reshaped(node, array)
 
     return reduce
 
@@ -202,6 +205,7 @@ _FOLDERS: dict[str, Callable[..., Any]] = {
     "Sub": _each(operator.sub),
     "Mul": _each(operator.mul),
     "Neg": _each(operator.neg),
+    "Abs": _each(lambda item: dims.maximum(item, -item)),
     "FloorDiv": _each(operator.floordiv),
     "FloorMod": _each(operator.mod),
     "Maximum": _each(dims.maximum),
@@ -218,6 +222,8 @@ _FOLDERS: dict[str, Callable[..., Any]] = {
     "AddN": _each(lambda *items: functools.reduce(operator.add, items)),
     "Prod": _reduction(operator.mul, 1),
     "Sum": _reduction(operator.add, 0),
+    "Min": _reduction(dims.minimum, None),
+    "Max": _reduction(dims.maximum, None),
     "All": _reduction(operator.and_, True),
     "Any": _reduction(operator.or_, False),
     "Cast": _cast,

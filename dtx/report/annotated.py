@@ -11,6 +11,7 @@ from dtx.ir.attrs import RawAttr, ShapeAttr
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Effect, Graph, Node, Value
 from dtx.ir.model import Model
+from dtx.ir.names import Names
 from dtx.load.op_catalog import OpCatalog
 from dtx.lowering.devices import node_name
 from dtx.planning.analysis import match_sizes, raise_faults
@@ -84,15 +85,10 @@ class _Writer:
         self._catalog = OpCatalog(protos.OpList())
         self._edges: dict[Value, str] = {}
         self._names: dict[Node, str] = {}
-        self._taken: dict[str, int] = {}
+        self._taken = Names()
 
     def unique(self, wanted: str) -> str:
-        name = base = node_name(wanted).lstrip("_-/") or "node"
-        while name in self._taken:
-            self._taken[base] += 1
-            name = f"{base}_{self._taken[base]}"
-        self._taken[name] = 0
-        return name
+        return self._taken.unique(node_name(wanted).lstrip("_-/") or "node")
 
     def write(self, name: str, op: str, inputs: Iterable[str], attrs: Mapping[str, Any], made: Sequence[Value]) -> None:
         write_node(self._target.add(), name, op, inputs, "", {**attrs, _SHAPES: [_shape(value) for value in made]})

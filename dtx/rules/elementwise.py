@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dtx.ir.attrs import ShapeAttr
+from dtx.ir.dims import from_inputs, is_unit, symbols
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Node
 from dtx.rules.expansion import Expansion
@@ -29,9 +30,16 @@ _BROADCASTING = """
 """
 
 
+def _may_not_broadcast(node: Node) -> bool:
+    """Python's == gives a scalar, and no error, on shapes that do not fit."""
+    pairs = zip(*(reversed(value.dims) for value in node.inputs), strict=False)
+    unequal = [pair for pair in pairs if pair[0] != pair[1] and not any(map(is_unit, pair))]
+    return any(not from_inputs(pair) or not any(symbols(pair)) for pair in unequal)
+
+
 @rule(_UNARY + _BROADCASTING + "Add AddV2 AddN Sub Neg")
 def elementwise(node: Node) -> Signature:
-    if node.attrs.get("incompatible_shape_error") is False and len({value.shape for value in node.inputs}) > 1:
+    if node.attrs.get("incompatible_shape_error") is False and _may_not_broadcast(node):
         raise RunsWhole("the shape of its result depends on whether its operands' shapes fit")
     if any(value.dtype == DType.variant for value in node.inputs) and len({v.shape for v in node.inputs}) > 1:
         raise RunsWhole("its lists hold items of different shapes")

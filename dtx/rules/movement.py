@@ -18,7 +18,7 @@ _PROBE = 1009  # a stand-in for dynamic sizes, to tell which of two products is 
 def _target_shape(asked: Sequence[Dim], count: Dim) -> Shape:
     """Resolve the -1 of a Reshape, which may be known only at run time."""
     free = [int(size == -1) if dims.at_most(0, size) or size == -1 else _is_negative(size) for size in asked]
-    others = dims.product(size + 2 * flag for size, flag in zip(asked, free, strict=True))
+    others = dims.product(dims.maximum(size, -size) if flag else size for size, flag in zip(asked, free, strict=True))
     if (
         isinstance(count, int)
         and isinstance(others, int)
@@ -27,7 +27,10 @@ def _target_shape(asked: Sequence[Dim], count: Dim) -> Shape:
         raise Misfit(f"{count} elements do not fit the shape {list(asked)}")
     rest = dims.quotient(count, others)
     rest = count // dims.maximum(others, 1) if rest is None else rest
-    return tuple(size + flag * (rest + 1) for size, flag in zip(asked, free, strict=True))
+    sizes = (size + flag * (rest + 1) for size, flag in zip(asked, free, strict=True))
+    return tuple(
+        size if isinstance(flag, int) else dims.maximum(size, 0) for size, flag in zip(sizes, free, strict=True)
+    )
 
 
 def _is_negative(size: Dim) -> Dim:

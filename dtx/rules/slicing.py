@@ -40,12 +40,11 @@ def _run_of(span: slice, size: Dim) -> Run:
     step = span.step
     if step == 0:
         raise Misfit("a stride must not be 0")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-    defaults = (low, high) if step > 0 else (high, low)
-    start, stop = (
-        default if end is None else dims.clamp(_from_start(end, size), low, high)
-        for end, default in zip((span.start, span.stop), defaults, strict=True)
-    )
+    # Each end is clamped on one side only: beyond the other, the count is 0 anyway.
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    inward, outward = (dims.maximum, dims.minimum) if step > 0 else (dims.minimum, dims.maximum)
+    start = first if span.start is None else inward(_from_start(span.start, size), first)
+    stop = last if span.stop is None else outward(_from_start(span.stop, size), last)
     return Run(start, dims.maximum(dims.ceil_divide((stop - start) * (1 if step > 0 else -1), abs(step)), 0), step)
 
 

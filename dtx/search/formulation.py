@@ -11,6 +11,7 @@ import numpy as np
 from dtx.ir import dims, passes
 from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Graph, Node, Value
+from dtx.planning.costs import INDEXING
 from dtx.planning.loops import trip_count
 from dtx.planning.propagation import Tie
 from dtx.planning.reductions import REDUCTIONS
@@ -26,7 +27,6 @@ from dtx.sharding.traffic import Meter
 
 SMALL_MODEL = 24  # ops in a signature; up to here every op has a decision of its own
 _SMALL_TABLE = 2**16  # elements; what is made of constants and no larger is computed whole
-_INDEXING = ("ResourceGather", "ResourceScatter", "ResourceSparse")
 
 Option = tuple[Assignment, Tiling | None]  # and the pending reduction that passes through the op
 
@@ -122,7 +122,7 @@ class Formulation:
         self._turns: dict[Node | Value, int] = {}
         self._count_turns(graph, 1)
         # TensorFlow copies such a variable for every read of the whole.
-        self._indexed = {node.inputs[0] for node in graph.walk() if node.op.startswith(_INDEXING)}
+        self._indexed = {node.inputs[0] for node in graph.walk() if node.op.startswith(INDEXING)}
         self._reads: dict[Value, Value] = {}
         self._demands: dict[Value, list[Held]] = defaultdict(list)
         self._live = Liveness() if with_memory else None

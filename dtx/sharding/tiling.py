@@ -9,6 +9,7 @@ equal placements compare equal, and [x] is visibly contained in [[x, y]].
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -168,6 +169,7 @@ def block_range(size: Dim, ways: int, index: int) -> tuple[Dim, Dim]:
     return start, stop
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def local_size(cuts: Cuts, size: Dim, mesh: Mesh, device: int) -> Dim:
     result = size
     for cut in cuts:

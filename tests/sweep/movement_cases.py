@@ -18,6 +18,13 @@ def set_slice(x, y):
     return raw.TensorStridedSliceUpdate(input=x, value=y, **attrs)
 
 
+def size_arithmetic(x):
+    shape = tf.shape(x)
+    folded = [f(shape - 7) for f in (tf.reduce_min, tf.reduce_max, tf.reduce_sum, tf.reduce_prod, tf.abs)]
+    others = [tf.reduce_prod(shape[:0]), (3 - shape) // 4, (3 - shape) % 4, tf.where(shape > 0, shape, -1)[::-1]]
+    return [x[:, : tf.reduce_min(shape)], *folded, *others]
+
+
 def distinct_pairs(values):
     return np.stack(np.divmod(np.random.default_rng(0).permutation(35)[: len(values)], 7), 1)
 
@@ -26,6 +33,7 @@ PAIRS = N(11, 2, make=distinct_pairs)
 CASES = [
     Case("Fill", "ff", lambda x: x + tf.fill(tf.shape(x), 2.0), [X]),
     Case("Range", "ff", lambda x: x + tf.cast(tf.range(3, 3 - 2 * tf.shape(x)[1], -2), tf.float32), [X]),
+    Case("arithmetic on sizes", "fp", size_arithmetic, [X]),
     Case("Range of floats", "ff", lambda x: x + tf.range(0, 1.3, 0.1), [X], dynamic=(5,)),
     Case("Range to a run-time limit", "f", lambda x, n: x[:, None] * tf.range(n), [N(5), N(low=3)]),
     Case("BroadcastTo", "ffw", lambda x: tf.broadcast_to(x, [2, tf.shape(x)[0], tf.shape(x)[1], 3]), [F(5, 7, 1)]),
