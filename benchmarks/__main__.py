@@ -65,7 +65,9 @@ def main() -> int:
                 if name == "traffic":
                     tables.append(traffic.table(Path(folder)))
                 else:
-                    rows += TARGETS[name](Path(folder), arguments.models)
+                    for row in TARGETS[name](Path(folder), arguments.models):
+                        print(f"  {row.what}: {row.result or row.measured}", file=sys.stderr, flush=True)
+                        rows.append(row)
         except BenchmarkError as error:
             print(f"error: {name}: {error}", file=sys.stderr)
             failed = True
