@@ -237,6 +237,12 @@ def test_sizes_that_are_built_from_one_another_stay_small():
     assert Bench(function, [F(5, 7)], dynamic=(5, 7)).run({"x": 2}, inputs={"a0": ["x", None]}).moved == 0
 
 
+def test_two_models_with_the_same_names_keep_their_sizes_apart():
+    for _ in range(2):
+        bench = Bench(lambda x: tf.where(x > 0) + 1, [F(9)])
+        assert bench.run({"x": 2}, outputs={"out0": ["x", None]}).moved == 0
+
+
 def test_the_plan_does_not_grow_with_the_mesh(mlp):
     plans = [api.load_plan(mlp, mesh={"x": devices}, spec={"variables": {"up": [None, "x"]}}) for devices in (2, 1024)]
     assert len({len(plan.signatures[0].partitioned.program.steps) for plan in plans}) == 1

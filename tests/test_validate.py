@@ -30,7 +30,8 @@ v1 = tf.compat.v1
 @pytest.fixture(scope="module")
 def pristine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mlp")
-    return expand(export_mlp(folder / "model"), folder / "out", MLP_SPEC)
+    # Across processes each replica does its own work, which some tests then spoil.
+    return expand(export_mlp(folder / "model"), folder / "out", MLP_SPEC, processes=4)
 
 
 @pytest.fixture

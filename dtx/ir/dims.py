@@ -22,14 +22,15 @@ _LONGEST_TEXT = 160
 
 
 class Atom:
-    """A factor of a polynomial's term. Its text identifies it."""
+    """A factor of a polynomial's term. Its text identifies it, within one graph."""
 
     text: str
+    anchors: tuple[Value, ...]  # tells apart the namesakes of two graphs, which share caches
     low: float
     high: float
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.text == other.text
+        return isinstance(other, Atom) and self.text == other.text and self.anchors == other.anchors
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -44,6 +45,7 @@ class Symbol(Atom):
 
     def __init__(self, anchor: Value, index: int, kind: Literal["input", "size", "element"]) -> None:
         self.anchor, self.index, self.kind = anchor, index, kind
+        self.anchors = (anchor,)
         anchor.anchored.add(kind)
         self.text = f"{anchor.name}{'.shape' if kind == 'size' else '.flat' if kind == 'element' else ''}[{index}]"
         self.low, self.high = -math.inf if kind == "element" else 0, math.inf
@@ -58,6 +60,7 @@ class Call(Atom):
         if len(self.text) > _LONGEST_TEXT:  # Sizes that are built from one another would double it at each op.
             self.text = f"size_{hashlib.blake2s(self.text.encode(errors='replace'), digest_size=10).hexdigest()}"
         self.symbols = tuple(dict.fromkeys(symbols((left, right))))
+        self.anchors = tuple(symbol.anchor for symbol in self.symbols)
         (a_low, a_high), (b_low, b_high) = interval(left), interval(right)
         if function == "div":
             self.low, self.high = (0, a_high) if a_low >= 0 and b_low >= 0 else (-math.inf, math.inf)

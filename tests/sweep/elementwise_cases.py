@@ -66,7 +66,10 @@ CASES = [
     *each("BiasAdd BiasAddV1", F(5, 3, 7), F(7), splits="fff"),
     Case("BiasAdd channels first", "fff", op("BiasAdd", data_format="NCHW"), [F(5, 3, 7), F(3)]),
     *each("BiasAddGrad", F(5, 3, 7), splits="ppf"),
-    Case("Python's ==", "ff", tf.function(lambda a, b: [a == 0, a != b]), [N(5, 7), N(7)]),
+    *(
+        Case(f"{name} as == writes it", "ff", op(name, incompatible_shape_error=False), [N(5, 7), N(7)])
+        for name in ("Equal", "NotEqual")
+    ),
     Case("AddN", "ff", lambda a, b: raw.AddN(inputs=[a, b, a]), [F(5, 7), F(5, 7)]),
     Case("IdentityN", "ff", lambda a, b: raw.IdentityN(input=[a, b]), [F(5, 7), N(3)]),
     Case("StringJoin", "ff", lambda a, b: tf.strings.join([a, b], "-"), [TEXT, In((), "string")]),
