@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dtx.collector import rarely_collecting
 from dtx.errors import InputError
 from dtx.files import check_destination, check_outside, staged_folder
 from dtx.load.model import load_model
@@ -49,6 +50,7 @@ def load_plan(
     return make_plan(load_analysis(model, parsed, signatures, fetch, tags), parsed, topology)
 
 
+@rarely_collecting()
 def analyze(model: str | Path, **options: Any) -> Report:
     """Plan a model without writing or running anything, and return the report.
 
@@ -57,6 +59,7 @@ def analyze(model: str | Path, **options: Any) -> Report:
     return build_report(load_plan(model, **options), fetch=tuple(options.get("fetch", ())))
 
 
+@rarely_collecting()
 def check(model: str | Path, *, baseline: str | Path | None = None, update: bool = False, **options: Any) -> Report:
     """Hold a plan to the limits in its spec and to a baseline, which `update` records instead.
 
@@ -72,6 +75,7 @@ def check(model: str | Path, *, baseline: str | Path | None = None, update: bool
     return check_report(build_report(plan), plan.spec.limits, path, update)
 
 
+@rarely_collecting()
 def expand(
     model: str | Path,
     out: str | Path,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import os
 import signal
@@ -11,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from dtx.collector import rarely_collecting
 from dtx.errors import DtxError, RunError
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -20,7 +20,6 @@ _CLOSED_PIPE = 128 + signal.SIGPIPE
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit with its status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    gc.set_threshold(200_000)  # Graphs are many long-lived objects; at the default, a third of planning is collection.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash a terminal that cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -35,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(status)
 
 
+@rarely_collecting()
 def _run(words: list[str], debug: bool) -> int:
     from dtx.cli import console
     from dtx.cli.app import app
