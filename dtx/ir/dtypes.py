@@ -53,7 +53,8 @@ class DType(enum.Enum):
             return np.dtype(plain)
         import ml_dtypes  # It can take a second to import, and few models need it.
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+        return np.dtype(scalar)
 
     @property
     def size(self) -> int:

@@ -22,11 +22,11 @@ from dtx.lowering.variables import block_key, first_holders, stored_weights
 from dtx.planning.plan import Plan
 from dtx.spmd.device_graph import HOST
 
-_LEAST_NODE_BYTES = 150  # a node's name, op, device, inputs and shapes
+_NODE_BYTES = 280  # its op, device, prefixes and shapes. Its name comes on top, about three times.
 
 
 def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> None:
-    _refuse_oversized(_least_graph_bytes(plan), plan)
+    _refuse_oversized(estimate_graph_bytes(plan), plan)
     model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
     checkpoint = Checkpoint(model.path / "variables" / "variables") if needs_checkpoint else None
@@ -61,16 +61,18 @@ def _token(plan: Plan, checkpoint: Checkpoint | None) -> str:
     return digest.hexdigest()[:16]
 
 
-def _least_graph_bytes(plan: Plan) -> int:
+def estimate_graph_bytes(plan: Plan) -> int:
+    """Lowering for thousands of devices takes long, so a graph that cannot fit is refused on this estimate."""
     steps = [step for each in plan.signatures for step in each.partitioned.program.walk()]
     constants = sum(v.constant.nbytes for step in steps for v in step.outputs if v.constant is not None)
-    return (len(steps) * _LEAST_NODE_BYTES + constants) * plan.mesh.devices
+    names = [step.node.name for step in steps] + [weight.name for weight in plan.model.weights] * 2
+    return (sum(_NODE_BYTES + 3 * len(name) for name in names) + constants) * plan.mesh.devices
 
 
 def _refuse_oversized(size: int, plan: Plan) -> None:
     if size > bounds.MAX_GRAPH_BYTES:
         raise InputError(
-            f"the graph for {plan.mesh.devices:,} devices would take at least {size / 2**30:.1f} GiB, and protobuf "
+            f"the graph for {plan.mesh.devices:,} devices would take about {size / 2**30:.1f} GiB, and protobuf "
             "cannot hold more than 2 GiB. Use fewer devices, or expand fewer signatures with --signature."
         )
 
