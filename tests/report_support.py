@@ -4,9 +4,6 @@ import functools
 import tempfile
 from pathlib import Path
 
-import pytest
-
-from dtx.cli import main
 from fixtures.guarded.build_model import export
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "guarded"
@@ -28,10 +25,3 @@ def spec_file(folder, text=SPEC):
 
 def line_of(text, part):
     return next(at for at, line in enumerate(text.splitlines(), 1) if part in line)
-
-
-def dtx(capsys, *words):
-    """The status, stdout and stderr of a command, run in this process."""
-    with pytest.raises(SystemExit) as stop:
-        main([str(word) for word in words])
-    return stop.value.code, *capsys.readouterr()

@@ -3,12 +3,10 @@
 import json
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 from dtx import api, protos
 from dtx.checkpoint import Checkpoint, CheckpointWriter
-from dtx.cli import main
 
 MLP_SPEC = {
     "mesh": {"data": 2, "model": 2},
@@ -77,10 +75,3 @@ def edit_weight(out, key, edit):
     with CheckpointWriter(out / "variables/variables") as writer:
         for name, (dtype, value) in tensors.items():
             writer.add(name, dtype, value.shape, [value])
-
-
-def dtx(capsys, *words):
-    """The status, stdout and stderr of a command, run in this process."""
-    with pytest.raises(SystemExit) as stop:
-        main([str(word) for word in words])
-    return stop.value.code, *capsys.readouterr()

@@ -1,7 +1,10 @@
-"""Building small models for tests."""
+"""Building small models for tests, and running commands."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
+
+from dtx.cli import main
 
 
 def export(path, function, inputs, variables=None):
@@ -28,3 +31,10 @@ def call(model, signature="serving_default", **inputs):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def dtx(capsys, *words):
+    """The status, stdout and stderr of a command, run in this process."""
+    with pytest.raises(SystemExit) as stop:
+        main([str(word) for word in words])
+    return stop.value.code, *capsys.readouterr()

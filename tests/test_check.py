@@ -15,8 +15,8 @@ import yaml
 
 import dtx as package
 from dtx.rules.signature import RULES
-from tests.report_support import COLUMNS, FIXTURE, NO_LIMITS, SPEC, dtx, line_of, spec_file, transformer
-from tests.support import export, normal
+from tests.report_support import COLUMNS, FIXTURE, NO_LIMITS, SPEC, line_of, spec_file, transformer
+from tests.support import dtx, export, normal
 
 ODD_NAME = "<b>&`x`|[red]%,::error::\n@all\x1b"
 

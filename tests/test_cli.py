@@ -13,7 +13,8 @@ from dtx import api
 from dtx.cli.app import app
 from dtx.errors import RunError
 from dtx.version import __version__
-from tests.runtime_support import MLP_SPEC, dtx, edit_weight, export_mlp, normal, report_of
+from tests.runtime_support import MLP_SPEC, edit_weight, export_mlp, normal, report_of
+from tests.support import dtx
 
 
 @pytest.fixture(scope="module")

@@ -16,8 +16,8 @@ from dtx.report import names
 from dtx.report.document import build_report
 from dtx.report.explanation import explain, explanation_lines
 from dtx.rules.signature import RULES
-from tests.report_support import COLUMNS, FIXTURE, SPEC, dtx, line_of, spec_file, transformer
-from tests.support import export, normal
+from tests.report_support import COLUMNS, FIXTURE, SPEC, line_of, spec_file, transformer
+from tests.support import dtx, export, normal
 
 PLANNED = ("--spec", FIXTURE / "spec.yaml")
 

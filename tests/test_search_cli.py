@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from dtx import api
 from dtx.spec import read_spec
-from tests.runtime_support import dtx
-from tests.support import export, normal
+from tests.support import dtx, export, normal
 
 LIMITED = ("--mesh", "y=4", "--max-device-weights", "4KiB", "--sample", "x=4,16")
 

@@ -1,0 +1,128 @@
+"""What a release wrote still opens whole, and what was written against it still works."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import dtx as package
+from fixtures.released import record
+from tests.support import call, dtx
+
+RELEASES = sorted(file.parent for file in Path(record.__file__).parent.glob("*/commands.json"))
+
+
+@pytest.fixture(autouse=True, params=RELEASES, ids=lambda folder: folder.name)
+def release(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
+
+
+def read(file):
+    return json.loads(Path(file).read_text())
+
+
+def within(later, released):
+    """`later` without the keys that were added since."""
+    if isinstance(later, dict) and isinstance(released, dict):
+        return {key: within(value, released[key]) for key, value in later.items() if key in released}
+    if isinstance(later, list) and isinstance(released, list) and len(later) == len(released):
+        return [within(*pair) for pair in zip(later, released, strict=True)]
+    return later
+
+
+def assert_same_arrays(got, file):
+    want = np.load(file)
+    assert set(got) == set(want)
+    for key in want:
+        np.testing.assert_allclose(got[key], want[key], rtol=1e-4, atol=1e-4)
+
+
+def test_every_command_and_flag_is_still_there():
+    now = record.surface()
+    for command, lines in read("commands.json").items():
+        assert [line for line in now[command] if line in lines or "required" in line] == lines, command
+
+
+@pytest.mark.parametrize("words", [words for words, file in record.COMMANDS.items() if str(file).endswith(".json")])
+def test_printed_json_keeps_its_keys_and_values(words, capsys):
+    status, out, _ = dtx(capsys, *words.split())
+    released = read(record.COMMANDS[words])
+    assert status == 0 and within(json.loads(out), released) == released
+
+
+@pytest.mark.parametrize("words", ["spec.yaml", "starter.yaml", "found.yaml --signature train"])
+def test_specs_still_plan(words, capsys):
+    assert dtx(capsys, "check", "model", "--spec", *words.split())[0] == 0
+
+
+@pytest.mark.parametrize("folder", ["out", "trained"])
+def test_reports_open_whole(folder, capsys):
+    released = read(f"{folder}/report.json")
+    assert within(json.loads(dtx(capsys, "inspect", "layouts", folder, "--json")[1]), released) == released
+    assert [dtx(capsys, "inspect", view, folder)[0] for view in ("layouts", "collectives", "costs")] == [0, 0, 0]
+
+
+def test_the_folder_validates_and_runs(capsys):
+    released = read("out/report.json") | {"validation": None}
+    assert dtx(capsys, "validate", "out", "--model", "model", "--inputs", "inputs.npz")[0] == 0
+    assert within(read("out/report.json"), released) | {"validation": None} == released
+    assert dtx(capsys, "run", "out", "--inputs", "inputs.npz", "--outputs", "now.npz")[0] == 0
+    assert_same_arrays(np.load("now.npz"), "outputs.npz")
+    assert dtx(capsys, "expand", "model", "--spec", "spec.yaml", "-o", "out", "--force", "--no-validate")[0] == 0
+
+
+def test_the_saved_state_runs_trains_on_and_gathers(capsys):
+    assert dtx(capsys, "run", "trained", "--inputs", "inputs.npz", "--outputs", "now.npz")[0] == 0
+    assert_same_arrays(np.load("now.npz"), "trained-outputs.npz")
+    train = ["--signature", "train", "--inputs", "inputs.npz", "--save-state", "more"]
+    assert dtx(capsys, "run", "trained", *train)[0] == 0 and read("more/report.json")["trained"]
+    assert dtx(capsys, "gather", "more", "--model", "model", "-o", "weights")[0] == 0
+    original = tf.saved_model.load("model")
+    for _ in range(4):
+        original.signatures["train"](x=np.load("inputs.npz")["x"])
+    gathered = tf.train.load_variable("weights", "down/.ATTRIBUTES/VARIABLE_VALUE")
+    np.testing.assert_allclose(gathered, original.down, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("check model --spec spec.yaml --baseline plan.json", 0),
+        ("check model --spec spec.yaml --baseline out/report.json", 0),
+        ("check model --spec spec.yaml --baseline plan.json --mesh data=2,model=2", 1),
+        ("plan model --mesh model=2 --signature train --max-device-weights 8", 1),
+        ("validate trained --model model", 1),
+        ("check model --spec inputs.npz", 2),
+        ("expand model --spec spec.yaml -o out", 2),
+        ("check model --spec spec.yaml --baseline spec.yaml/plan.json --update", 3),
+    ],
+)
+def test_exit_statuses(words, status, capsys):
+    assert dtx(capsys, *words.split())[0] == status
+
+
+def test_python_calls():
+    options = {"mesh": package.Mesh.parse("model=2,data=2"), "spec": "spec.yaml", "fetch": (), "tags": ["serve"]}
+    options |= {"signatures": ["serving_default", "train"], "shapes": {"x": [None, 4]}, "samples": ["x=6,4"]}
+    released = read("out/report.json") | {"validation": None}
+    report = package.analyze("model", **options)
+    assert json.loads(json.dumps(report)) == report
+    assert within(report, released) | {"source": released["source"]} == released
+    assert package.check("model", baseline="plan.json", update=False, **options)["passed"]
+
+    said = []
+    flags = {"validate": True, "force": False, "device_type": "cpu", "processes": 2, "progress": said.append}
+    assert package.expand("model", "new", **flags, **options)["validation"]["passed"] and said
+    assert_same_arrays(call("new", **np.load("inputs.npz")), "outputs.npz")
+    result = package.validate("out", "model", "inputs.npz", steps=2, tolerance=1e-3, allow_unsafe_ops=False)
+    assert result == read("out/report.json")["validation"] and result["signatures"]["train"]["calls"] == 2
+
+    assert package.Layout.parse(["data", None]).block(np.eye(4), package.Mesh({"data": 2}), 1).shape == (2, 4)
+    with pytest.raises(package.ValidationError):
+        package.validate("trained", model="model")
+    with pytest.raises(package.SpecError) as error:
+        package.analyze("model", mesh={"data": 2}, spec={"inputs": {"z": None}})
+    assert len(error.value.faults) == 1 and isinstance(error.value, package.InputError)
