@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dtx.analysis.analysis import Analysis, analyze_shapes
+from dtx.checking.verdict import check_report
 from dtx.collector import rarely_collecting
 from dtx.errors import InputError
 from dtx.files import check_destination, check_outside, staged_folder
 from dtx.load.model import load_model
-from dtx.lowering.writing import write_model
-from dtx.planning.analysis import Analysis, analyze_shapes
+from dtx.output.writing import write_model
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.scheduling import ONE_PROCESS, Topology
-from dtx.report.check import check_report
-from dtx.report.document import build_report, write_report
+from dtx.report.building import build_report, write_report
 from dtx.spec import Spec, read_spec
 
 Report = dict[str, Any]
@@ -108,7 +108,7 @@ def validate(
     out: str | Path, model: str | Path | None = None, inputs: str | Path | None = None, **options: Any
 ) -> Report:
     """Run an expanded model against the original. Raises ValidationError if they differ."""
-    from dtx.runtime import validation  # This imports TensorFlow.
+    from dtx.validation import validating as validation
 
     paths = [None if path is None else Path(path) for path in (model, inputs)]
     return validation.validate(Path(out), *paths, expand=expand, **options)

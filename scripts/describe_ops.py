@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 from dtx.rules import FAMILIES, STRUCTURAL, supported_ops
-from dtx.rules.signature import RULES
+from dtx.rules.declaration import RULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 _INTRODUCTION = """\

@@ -33,11 +33,11 @@ def scenario(folder):
     with connect(4, 2, None, True, 120) as local:
         import numpy as np
 
+        from dtx.output.folder import Folder
         from dtx.runtime.cluster import Cluster
         from dtx.runtime.expanded import linked_recipe, open_expanded
-        from dtx.runtime.folder import Folder
         from dtx.runtime.running import run
-        from dtx.runtime.validation import validate
+        from dtx.validation.validating import validate
 
         file = folder / "cluster.json"
         file.write_text(json.dumps({"worker": [task.address for task in local.tasks]}))

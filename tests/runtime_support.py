@@ -5,8 +5,9 @@ import json
 import numpy as np
 import tensorflow as tf
 
-from dtx import api, protos
-from dtx.checkpoint import Checkpoint, CheckpointWriter
+from dtx import api
+from dtx.tf import protos
+from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 
 MLP_SPEC = {
     "mesh": {"data": 2, "model": 2},

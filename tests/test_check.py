@@ -14,7 +14,7 @@ import tensorflow as tf
 import yaml
 
 import dtx as package
-from dtx.rules.signature import RULES
+from dtx.rules.declaration import RULES
 from tests.report_support import COLUMNS, FIXTURE, NO_LIMITS, SPEC, line_of, spec_file, transformer
 from tests.support import dtx, export, normal
 

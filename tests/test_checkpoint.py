@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx.checkpoint import Checkpoint, CheckpointWriter, reader
-from dtx.checkpoint.table import read_table, write_table
 from dtx.errors import ModelError
 from dtx.ir.dtypes import DType
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
+from dtx.tf.checkpoint import Checkpoint, CheckpointWriter, reader
+from dtx.tf.checkpoint.table import read_table, write_table
 
 NUMBERS = np.arange(-30, 180).reshape(5, 6, 7)
 KINDS = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64", "uint8", "bool", "complex64"]

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dtx.checkpoint import Checkpoint
 from dtx.errors import InputError, RunError
 from dtx.runtime.cluster import Cluster, Task, connect, read_cluster
+from dtx.tf.checkpoint import Checkpoint
 from tests.runtime_support import expand, export_trainer
 
 ISOLATED = ["unshare", "--map-root-user", "--net"]

@@ -4,18 +4,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx import protos
+from dtx.emit.emitter import DeviceGraph, Emitter
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Node
+from dtx.ir.verifier import Malformed
 from dtx.lowering.transport import EdgeTransport
-from dtx.serialize import write_node
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 from dtx.sharding.tiling import Reducer, Tiling
 from dtx.spmd.collectives import AllGather, AllReduce, AllScatter, AllToAll, ReduceScatter
-from dtx.spmd.device_graph import DeviceGraph
-from dtx.spmd.emitter import Emitter
 from dtx.spmd.program import Sharded
+from dtx.spmd.verifier import verify_step
+from dtx.tf import protos
+from dtx.tf.serialize import write_node
 from tests.sweep.harness import Bench, F, In, assert_close, random_layout
 
 MESH, SHAPE, NODE = Mesh({"x": 2, "y": 3}), (5, 4), Node("test", "Identity", [])
@@ -58,19 +59,19 @@ def test_reductions_over_groups(kind, layout, reducer):
 @pytest.mark.parametrize(
     ("kind", "source", "target", "message"),
     [
-        (AllScatter, held(["x", None]), held([None, None]), "only add sharding"),
-        (AllGather, held([None, None]), held(["x", None]), "only remove sharding"),
+        (AllScatter, held(["x", None]), held([None, None]), "call for AllGather"),
+        (AllGather, held([None, None]), held(["x", None]), "call for AllScatter"),
         (AllGather, held(["x", None]), held([None], shape=(5,)), "rank"),
         (AllScatter, held([None], shape=(5,)), held(["x", None]), "rank"),
-        (AllToAll, held(["x", None]), held([None, "y"]), "same axes"),
+        (AllToAll, held(["x", None]), held([None, "y"]), "call for Relayout"),
         (AllReduce, held([None, None]), held([None, None]), "pending"),
         (AllReduce, held([None, None], pending=("x",), reducer=Reducer.ANY), held([None, None]), "bool"),
         (ReduceScatter, held([None, None], pending=("x",), reducer=Reducer.ADD), held(["y", None]), "reduced axes"),
     ],
 )
 def test_shape_rules(kind, source, target, message):
-    with pytest.raises(ValueError, match=message):
-        kind(NODE, [source], [target])
+    with pytest.raises(Malformed, match=message):
+        verify_step(kind(NODE, [source], [target]))
 
 
 def test_every_type_moves():

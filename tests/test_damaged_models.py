@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 
 import dtx
-from dtx import api, bounds, protos
-from dtx.lowering.writing import estimate_graph_bytes
+from dtx import api, bounds
+from dtx.output.writing import estimate_graph_bytes
+from dtx.tf import protos
 from tests.support import export, normal
 
 

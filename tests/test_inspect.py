@@ -12,10 +12,10 @@ import yaml
 import dtx as package
 from benchmarks.memory_estimate import traced_peaks
 from dtx.api import load_plan
+from dtx.inspection.explanation import explain, explanation_lines
 from dtx.report import names
-from dtx.report.document import build_report
-from dtx.report.explanation import explain, explanation_lines
-from dtx.rules.signature import RULES
+from dtx.report.building import build_report
+from dtx.rules.declaration import RULES
 from tests.report_support import COLUMNS, FIXTURE, SPEC, line_of, spec_file, transformer
 from tests.support import dtx, export, normal
 

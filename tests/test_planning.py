@@ -5,11 +5,12 @@ import pytest
 import tensorflow as tf
 
 import dtx
-from dtx import api, protos
+from dtx import api
 from dtx.ir import dims
 from dtx.ir.dims import Symbol
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Value
+from dtx.tf import protos
 from tests.support import export, normal
 from tests.sweep.harness import Bench, F, N, op, read_after, variable
 

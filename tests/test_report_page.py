@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 import pytest
 
 import dtx
-from dtx.report.html import layer_graph, render_html
+from dtx.report.render.html import layer_graph, render_html
 from tests.report_support import FIXTURE, transformer
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")

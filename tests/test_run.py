@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx.checkpoint import Checkpoint, reader
 from dtx.errors import InputError
+from dtx.output.folder import Folder
+from dtx.output.gathering import gather
 from dtx.runtime.expanded import linked_recipe, open_expanded
-from dtx.runtime.folder import Folder
-from dtx.runtime.gathering import gather
 from dtx.runtime.running import run
+from dtx.tf.checkpoint import Checkpoint, reader
 from tests.runtime_support import MLP_SPEC, expand, export, export_mlp, export_trainer, normal
 
 S = "serving_default"

@@ -6,9 +6,9 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import dtx
-from dtx import protos
 from dtx.lowering.linking import link
 from dtx.planning.scheduling import Topology
+from dtx.tf import protos
 from tests.support import export, normal
 from tests.sweep.harness import Bench, F, assert_traffic_is_reported
 

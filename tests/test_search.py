@@ -9,30 +9,32 @@ import tensorflow as tf
 from dtx import api
 from dtx.errors import InputError, RunError, SpecError
 from dtx.planning.pins import tensor_names
-from dtx.planning.plan import make_plan
+from dtx.planning.plan import Plan, make_plan
+from dtx.planning.setting import make_setting
+from dtx.planning.timing import Rates
 from dtx.search.candidates import Candidates
 from dtx.search.formulation import Formulation
-from dtx.search.globs import shorten
 from dtx.search.highs import GAP
 from dtx.search.meshes import meshes_of
-from dtx.search.pinning import excess, memory_bytes, weight_bytes
+from dtx.search.pinning import excess
 from dtx.search.pricing import Pricer
 from dtx.search.problem import Budget, Decision, Problem, Term
-from dtx.search.rates import Rates
 from dtx.search.repeats import representatives
-from dtx.search.scope import make_scope
 from dtx.search.searching import NothingFits, search
-from dtx.search.solver import Program
+from dtx.search.solver import Solver
 from dtx.spec import parse_spec, read_spec
+from dtx.spec.globs import shorten
 from tests.support import export, normal
 
 SLOW_DEVICES = Rates(flops=1e9)  # so that splitting the work of a tiny model pays
 
 
 def find(model, spec, rates=SLOW_DEVICES, devices=None, time_limit=600, **budget):
-    return search(
+    found = search(
         lambda each: api.load_analysis(model, each), read_spec(spec), Budget(**budget), rates, devices, time_limit
     )
+    assert found.bound <= found.seconds * (1 + 1e-6), "the search prices something otherwise than the planner"
+    return found
 
 
 def layouts(plan):
@@ -106,14 +108,14 @@ def every_plan(model, given):
 )
 def test_it_finds_the_optimum_of_all_specs(two_layers, given):
     plans = list(every_plan(two_layers, given))
-    weights, memory = (sorted({measure(plan) for plan in plans}) for measure in (weight_bytes, memory_bytes))
+    weights, memory = (sorted({measure(plan) for plan in plans}) for measure in (Plan.most_weights, Plan.most_memory))
     budgets = [{}, {}, *({"weights": weights[at]} for at in (0, 1, -2)), {"memory": memory[len(memory) // 4]}]
     optima = set()
     for budget, rates in zip(budgets, itertools.cycle((SLOW_DEVICES, Rates(), Rates(flops=1e9, latency=0)))):
-        optimum = min(rates.step_seconds(plan) for plan in plans if not any(excess(plan, Budget(**budget))))
+        optimum = min(plan.seconds(rates) for plan in plans if not any(excess(plan, Budget(**budget))))
         found = find(two_layers, given, rates, **budget)
         assert not any(excess(found.plan, Budget(**budget)))
-        assert rates.step_seconds(found.plan) <= optimum * (1 + GAP), (budget, rates)
+        assert found.seconds <= optimum * (1 + GAP), (budget, rates)
         optima.add(optimum)
     assert len(optima) > 3
 
@@ -130,7 +132,7 @@ def test_the_solver_agrees_with_enumeration_on_random_tables(seed):
     every = [dict(zip(decisions, each, strict=True)) for each in np.ndindex(*(d.count for d in decisions))]
     fitting = [each for each in every if sum(term.at(each) for term in weights) <= limit]
     optimum = min(sum(term.at(each) for term in seconds) for each in fitting)
-    solution = Program(problem, representatives(problem, False)).fastest(Budget(limit), np.inf)
+    solution = Solver(problem, representatives(problem, False)).fastest(Budget(limit), np.inf)
     assert solution.choices in fitting
     assert solution.seconds == pytest.approx(optimum)
     assert optimum * (1 - 2 * GAP) <= solution.bound <= optimum * (1 + 1e-9)
@@ -169,9 +171,9 @@ def test_repeated_layers_share_decisions_and_globs(blocks):
     assert len(found.plan.spec.variables) == 2 and not found.plan.spec.tensors
     assert kinds(found.plan) == ["AllReduce"] * 12
 
-    scope = make_scope(found.plan.analysis, read_spec(spec), found.plan.mesh)
-    problem = Formulation(scope, Candidates(scope), Pricer(Rates()), with_memory=False).problem
-    assert len(problem.decisions) < len(scope.ties)
+    setting = make_setting(found.plan.analysis, read_spec(spec), searching=True)
+    problem = Formulation(setting, Candidates(setting), Pricer(Rates()), with_memory=False).problem
+    assert len(problem.decisions) < len(setting.ties)
     assert len(set(representatives(problem, merge_layers=True).values())) < len(problem.decisions) / 2
 
 
@@ -191,7 +193,7 @@ def test_pins_shapes_and_limits_are_kept(blocks):
         }
     assert layouts(found.plan)["net/block_3/fused/kernel"] == [None, None]
     assert layouts(found.plan)["net/block_5/out/kernel"] == [None, "m"]
-    assert weight_bytes(found.plan) <= after.limits.max_device_weights.value == 200 * 1024
+    assert found.plan.most_weights() <= after.limits.max_device_weights.value == 200 * 1024
     assert (after.limits.max_collectives.value, after.limits.allow_fallbacks.value) == (99, False)
     assert after.shapes[0].sizes == (2, None)
 
@@ -201,7 +203,7 @@ def test_the_comments_give_the_costs_of_planning_the_spec_anew(blocks, tmp_path)
     (tmp_path / "found.yaml").write_text(found.text)
     signature = api.analyze(blocks, spec=tmp_path / "found.yaml")["signatures"]["serving_default"]
     assert f" {signature['communication_bytes']:,} bytes in {len(signature['collectives'])} collectives" in found.text
-    assert signature["peak_device_bytes"] == memory_bytes(found.plan) <= 300_000
+    assert signature["peak_device_bytes"] == found.plan.most_memory() <= 300_000
     assert find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000).text == found.text
 
 
@@ -214,9 +216,9 @@ def test_the_slow_axis_carries_no_traffic(two_layers):
 
 def test_three_axes_are_placed_in_turn(two_layers):
     found = find(two_layers, {"mesh": {"a": 2, "b": 2, "c": 2}, "samples": {"x": [64, 24]}}, weights=13824 // 8)
-    assert weight_bytes(found.plan) == 13824 // 8
+    assert found.plan.most_weights() == 13824 // 8
     assert found.plan.signatures[0].costs.flops.max() == 2 * 64 * (24 * 96 + 96 * 12) / 8
-    assert 0 < found.gap < 1
+    assert 0 < found.bound < found.seconds
 
 
 def test_meshes_are_compared(two_layers):
@@ -255,7 +257,7 @@ def test_the_least_that_fits_is_named_and_fits(two_layers, limit):
     with pytest.raises(NothingFits, match=r"weight up \[") as error:
         find(two_layers, spec, **{limit: 1000})
     least = int(str(error.value).partition(f"Pass --max-device-{limit} ")[2].partition(",")[0])
-    measure = {"weights": weight_bytes, "memory": memory_bytes}[limit]
+    measure = {"weights": Plan.most_weights, "memory": Plan.most_memory}[limit]
     assert measure(find(two_layers, spec, **{limit: least}).plan) == least
     assert least <= min(map(measure, every_plan(two_layers, spec)))
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx import api, protos
+from dtx import api
 from dtx.errors import InputError, ModelError, ValidationError
-from dtx.runtime.validation import validate
+from dtx.tf import protos
+from dtx.validation.validating import validate
 from tests.runtime_support import (
     MLP_SPEC,
     edit_linked,

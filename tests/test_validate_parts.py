@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx import protos
 from dtx.errors import InputError, ModelError
 from dtx.ir.dtypes import DType
+from dtx.output.folder import Input, Signature
 from dtx.runtime.arrays import as_inputs, read_arrays, write_arrays
-from dtx.runtime.channels_first import transpose_channels_first
-from dtx.runtime.comparison import Expectation, tolerance_for
-from dtx.runtime.folder import Input, Signature
-from dtx.runtime.graphs import Dependencies, all_nodes, refuse_unsafe_ops
-from dtx.runtime.program import Program, session_config
 from dtx.runtime.recipe import Endpoints, Recipe
-from dtx.runtime.samples import Style, make_inputs, other_shapes, sample_shapes
+from dtx.runtime.session import Session, session_config
+from dtx.tf import protos
+from dtx.tf.channels_first import transpose_channels_first
+from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
+from dtx.validation.comparison import Expectation, tolerance_for
+from dtx.validation.samples import Style, make_inputs, other_shapes, sample_shapes
 
 HERE = Path("here")
 
@@ -187,7 +187,7 @@ def windows(first):
 
 
 def result_of(graph):
-    with Program(session_config()) as program:
+    with Session(session_config()) as program:
         program.load(Recipe(HERE, graph, {"s": Endpoints({}, {"y": "result:0"})}))
         return program.call(["s"], {})[0]["y"]
 

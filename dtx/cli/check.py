@@ -37,7 +37,7 @@ def check(
     input, an output or a weight; more traffic or memory; a new op that runs whole.
     """
     from dtx import api
-    from dtx.report import formats
+    from dtx.checking import formats
 
     keywords = plan_options(mesh, spec, signatures, shapes, samples, fetch, tags)
     result = api.check(model, baseline=baseline, update=update, **keywords)
@@ -52,11 +52,12 @@ def diff(
     as_json: options.Json = False,
 ) -> None:
     """Show what changed between two plans."""
-    from dtx.report.baseline import read_summary
-    from dtx.report.changes import compare
-    from dtx.report.formats import finding_lines
+    from dtx.checking.baseline import read_summary
+    from dtx.checking.changes import compare
+    from dtx.checking.formats import finding_lines
     from dtx.report.stored import blaming
-    from dtx.report.wording import Line, assumptions
+    from dtx.report.wording import assumptions
+    from dtx.text import Line
 
     before, after = read_summary(old), read_summary(new)
     with blaming(old, new):

@@ -29,7 +29,7 @@ def example(
     Nothing is downloaded. DIR gets the model, a commented spec, sample inputs and the sharded result. A second
     run keeps the first three as you left them, and shards the model again.
     """
-    from dtx.runtime.example import ExampleFolder
+    from dtx.example.folder import ExampleFolder
 
     files = ExampleFolder(folder)
     files.claim()

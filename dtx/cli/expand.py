@@ -54,7 +54,7 @@ def expand(
     """Shard a model, write the result and validate it."""
     from dtx import api
     from dtx.files import check_destination, check_outside, write_atomically
-    from dtx.report.document import write_report
+    from dtx.report.building import write_report
     from dtx.runtime.arrays import read_arrays
 
     out = out or _default_out(model)
@@ -74,14 +74,23 @@ def expand(
         raise InputError("--devices, the limits and the rates steer the search for layouts. Add --auto.")
     given: dict[str, Any] = {"mesh": mesh, "spec": spec, "shapes": shapes or (), "samples": samples or ()}
     common: dict[str, Any] = {"signatures": signatures or (), "fetch": fetch or (), "tags": options.split_tags(tags)}
-    common |= {"device_type": device_type.value, "processes": processes}
     with console.progress() as progress, contextlib.ExitStack() as stack:
         if auto:
             check_destination(out, force, [model])  # before the long work
             found = plan.find_layouts(model, progress, **given, **common, **searching)
             given = {"spec": Path(stack.enter_context(tempfile.TemporaryDirectory()), FOUND_SPEC)}
             write_atomically(given["spec"], found.text)
-        report = api.expand(model, out, **given, **common, force=force, validate=False, progress=progress)
+        report = api.expand(
+            model,
+            out,
+            **given,
+            **common,
+            device_type=device_type.value,
+            processes=processes,
+            force=force,
+            validate=False,
+            progress=progress,
+        )
     _print_summary(report, out)
     if auto:
         write_atomically(out / FOUND_SPEC, found.text)
@@ -106,7 +115,7 @@ def _default_out(model: Path) -> Path:
 def _print_summary(report: dict[str, Any], out: Path) -> None:
     from rich.table import Column, Table
 
-    from dtx.report.wording import size
+    from dtx.text import size
 
     sizes = (Column(title, justify="right") for title in ("collectives", "traffic per call", "peak per device"))
     table = Table(Column("signature", overflow="fold"), *sizes, box=None, pad_edge=False)

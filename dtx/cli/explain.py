@@ -30,8 +30,8 @@ def explain(
 ) -> None:
     """Say why a tensor has its layout."""
     from dtx import api
-    from dtx.report import explanation
-    from dtx.report.document import build_report
+    from dtx.inspection import explanation
+    from dtx.report.building import build_report
 
     plan = api.load_plan(model, **plan_options(mesh, spec, signatures, shapes, samples, fetch, tags))
     report = build_report(plan)

@@ -20,7 +20,7 @@ def gather(
     force: Annotated[bool, Option("--force", help="Replace an existing checkpoint.")] = False,
 ) -> None:
     """Join the weights into a checkpoint of the original."""
-    from dtx.runtime import gathering
+    from dtx.output import gathering
 
     with console.progress() as progress:
         gathered = gathering.gather(out, prefix, model, state, force, progress)

@@ -29,8 +29,8 @@ def init(
     the first other axis.
     """
     from dtx import api
-    from dtx.report.starter import starter_spec
     from dtx.spec import read_spec
+    from dtx.starter.writing import starter_spec
 
     given = read_spec(None, mesh, shapes or (), samples or ())
     analysis = api.load_analysis(model, given, signatures or (), fetch or (), options.split_tags(tags))

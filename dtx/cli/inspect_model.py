@@ -29,8 +29,8 @@ def shapes(
     Constants are left out, unless --all or --match asks for them.
     """
     from dtx.files import check_outside, write_atomically
+    from dtx.inspection import annotated, inventory
     from dtx.load.model import load_model
-    from dtx.report import annotated, inventory
     from dtx.spec import read_spec
 
     if annotate:
@@ -60,7 +60,7 @@ def names(
 ) -> None:
     """List every name that a spec may use."""
     from dtx import api
-    from dtx.report import inventory
+    from dtx.inspection import inventory
     from dtx.spec import Spec
 
     analysis = api.load_analysis(model, Spec(), signatures or (), fetch or (), options.split_tags(tags))
@@ -79,7 +79,7 @@ def ops(
 ) -> None:
     """List the op types that have a sharding rule."""
     from dtx import api
-    from dtx.report import inventory
+    from dtx.inspection import inventory
     from dtx.rules import supported_ops
     from dtx.spec import Spec
 

@@ -33,7 +33,7 @@ def layouts(
 
     If --match leaves one tensor, draw which device holds which block of it.
     """
-    from dtx.report import tables
+    from dtx.report.render import tables
 
     with _report(source, plan_options(mesh, spec, signatures, shapes, samples, fetch, tags)) as report:
         if as_json:
@@ -55,7 +55,7 @@ def collectives(
     as_json: options.Json = False,
 ) -> None:
     """Show each transfer and its cause, largest first."""
-    from dtx.report import tables
+    from dtx.report.render import tables
 
     with _report(source, plan_options(mesh, spec, signatures, shapes, samples, fetch, tags)) as report:
         if not as_json:
@@ -76,7 +76,7 @@ def costs(
     as_json: options.Json = False,
 ) -> None:
     """Show each device's weights, peak memory, work and traffic."""
-    from dtx.report import tables
+    from dtx.report.render import tables
 
     with _report(source, plan_options(mesh, spec, signatures, shapes, samples, fetch, tags)) as report:
         if not as_json:

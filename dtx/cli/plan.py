@@ -110,13 +110,10 @@ def find_layouts(
     samples: Sequence[str],
     fetch: Sequence[str],
     tags: Sequence[str] | None,
-    processes: int = 1,
-    device_type: str = "cpu",
 ) -> "Found":
     from dtx import api
-    from dtx.planning.scheduling import Topology
+    from dtx.planning.timing import Rates
     from dtx.search.problem import Budget
-    from dtx.search.rates import Rates
     from dtx.search.searching import TIME_LIMIT, search
     from dtx.spec import read_spec
 
@@ -141,7 +138,6 @@ def find_layouts(
         devices,
         time_limit or TIME_LIMIT,
         progress,
-        Topology(processes, device_type),
     )
 
 

@@ -12,7 +12,8 @@ from typer import Option
 from dtx.cli import console, options
 
 if TYPE_CHECKING:
-    from dtx.report.wording import Json, Line
+    from dtx.report.wording import Json
+    from dtx.text import Line
 
 Match = Annotated[str | None, Option("--match", metavar="GLOB", help="Only the names that this matches.")]
 All = Annotated[bool, Option("--all", help="List everything, and fold no repeated layers.")]
@@ -35,7 +36,7 @@ def plan_options(
 def show(lines: Iterable[Line]) -> None:
     from rich.text import Text
 
-    from dtx.report.wording import printable
+    from dtx.text import printable
 
     out = console.stdout()
     if out.is_terminal:

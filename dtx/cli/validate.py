@@ -49,7 +49,7 @@ def validate_and_print(out: Path, as_json: bool = False, **arguments: Any) -> No
         with console.progress() as progress:
             progress("Starting TensorFlow")
             from dtx import api
-            from dtx.runtime import validation
+            from dtx.validation import validating as validation
 
             validation.validate(out, expand=api.expand, progress=progress, on_result=results.append, **arguments)
     finally:
@@ -61,7 +61,7 @@ def _print_result(result: dict[str, Any]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from dtx.report.wording import counted, listed, printable
+    from dtx.text import counted, listed, printable
 
     names = (Column(title, overflow="fold") for title in ("signature", "result"))
     numbers = (Column(title, justify="right") for title in ("error", "tolerance"))

@@ -9,10 +9,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Literal, TypeAlias
-
-if TYPE_CHECKING:
-    from dtx.ir.graph import Value
+from typing import Literal, TypeAlias
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -21,11 +18,18 @@ UNSAMPLED_SIZE = 8  # costs assume this for a size that depends on data
 _LONGEST_TEXT = 160
 
 
+class Anchor:
+    """A tensor, as far as sizes know it: what a symbol is read from at run time."""
+
+    name: str
+    anchored: set[str]  # the kinds of symbol that are read from it
+
+
 class Atom:
     """A factor of a polynomial's term. Its text identifies it, within one graph."""
 
     text: str
-    anchors: tuple[Value, ...]  # tells apart the namesakes of two graphs, which share caches
+    anchors: tuple[Anchor, ...]  # tells apart the namesakes of two graphs, which share caches
     low: float
     high: float
 
@@ -43,7 +47,7 @@ class Atom:
 class Symbol(Atom):
     """A number read from `anchor` at run time: the size of one dimension, or one of its elements."""
 
-    def __init__(self, anchor: Value, index: int, kind: Literal["input", "size", "element"]) -> None:
+    def __init__(self, anchor: Anchor, index: int, kind: Literal["input", "size", "element"]) -> None:
         self.anchor, self.index, self.kind = anchor, index, kind
         self.anchors = (anchor,)
         anchor.anchored.add(kind)

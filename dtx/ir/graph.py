@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir.dims import Dim, Shape, symbols
+from dtx.ir.dims import Anchor, Dim, Shape, symbols
 from dtx.ir.dtypes import DType
 
 PartialShape = tuple[int | None, ...] | None
+CONSTANT = "Const"
 
 
 @dataclass(eq=False, repr=False)
-class Value:
+class Value(Anchor):
     """A tensor. A variable's handle carries the variable's shape, and a list the shape of its items."""
 
     name: str
@@ -30,7 +31,7 @@ class Value:
     declared: PartialShape = None  # the shape that the export states
     list_origin: Node | None = None  # the op that made this list
     list_length: Dim | None = None
-    anchored: set[str] = field(default_factory=set)  # the kinds of symbol that are read from it
+    anchored: set[str] = field(default_factory=set)
 
     @property
     def dims(self) -> Shape:
@@ -51,7 +52,7 @@ class Value:
         """The tensors from which this one's sizes and symbolic elements are read at run time."""
         symbolic = self.constant is not None and self.constant.dtype == object and self.dtype != DType.string
         elements = np.ravel(self.constant) if symbolic and self.constant is not None else ()
-        return (symbol.anchor for symbol in symbols([*self.dims, *elements]) if symbol.kind != "input")
+        return (cast(Value, each.anchor) for each in symbols([*self.dims, *elements]) if each.kind != "input")
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}{'[*]' if self.shape is None else list(self.shape)}"
@@ -65,7 +66,10 @@ class Effect(enum.IntEnum):
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One op. `While` has the regions (condition, body); `Case` has one region for each branch."""
+    """One op. The IR knows only `Const`, `Identity` and the ops with regions; rules know the others.
+
+    `While` has the regions (condition, body), `If` (then, else), and `Case` one for each index.
+    """
 
     name: str
     op: str
@@ -75,6 +79,26 @@ class Node:
     controls: list[Node] = field(default_factory=list)  # must run first
     regions: list[Graph] = field(default_factory=list)
     effect: Effect = Effect.NONE
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op == CONSTANT
+
+    @property
+    def is_copy(self) -> bool:
+        return self.op == "Identity"
+
+    @property
+    def is_loop(self) -> bool:
+        return self.op == "While"
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether it chooses its region by an index, and not by a predicate."""
+        return self.op == "Case"
+
+    def region_name(self, at: int) -> str:
+        return f"case {at}" if self.is_indexed else (("condition", "body") if self.is_loop else ("then", "else"))[at]
 
     def add_output(self, dtype: DType, shape: Shape | None = None) -> Value:
         name = f"{self.name}:{len(self.outputs)}" if self.outputs else self.name
@@ -124,19 +148,6 @@ class Graph:
 
 
 def constant_node(name: str, array: NDArray[Any], dtype: DType) -> Node:
-    node = Node(name, "Const", [], {"value": array, "dtype": dtype})
+    node = Node(name, CONSTANT, [], {"value": array, "dtype": dtype})
     node.add_output(dtype, array.shape).constant = array
     return node
-
-
-def verify(graph: Graph, outer: Iterable[Value]) -> None:
-    """Fail, as on a bug in dtx, unless every value is defined before it is used."""
-    defined = {*outer, *graph.args}
-    for node in graph.nodes:
-        for value in node.inputs:
-            assert value in defined, f"{node.name} uses {value.name} before it is defined"
-        for region in node.regions:
-            verify(region, defined)
-        defined.update(node.outputs)
-    for value in graph.results:
-        assert value in defined, f"the result {value.name} is not defined"

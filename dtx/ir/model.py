@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dtx.ir.dims import Dim
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Graph, Node, PartialShape, Value
+from dtx.ir.passes import written_resources
 
 
 @dataclass(eq=False)
@@ -71,3 +72,8 @@ class Model:
         """The values that every function may use."""
         handles = [value for node in self.resources for value in node.outputs]
         return [*(weight.handle for weight in self.weights), *handles]
+
+    @property
+    def written(self) -> set[Value]:
+        """The variables and tables that some function changes."""
+        return {handle for function in self.all_functions for handle in written_resources(function.graph)}

@@ -16,19 +16,16 @@ from dtx.ir.dtypes import FLOATS, DType
 from dtx.ir.graph import Effect, Graph, Node, Value, constant_node
 from dtx.ir.model import Weight
 from dtx.ir.names import Names
-from dtx.load.attributes import read_attr, read_dtype, read_shape, read_tensor
-from dtx.load.op_catalog import OpCatalog, OpInfo
 from dtx.load.ordering import needed_in_order, split_edge
+from dtx.rules import Trait, has
+from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor
+from dtx.tf.op_catalog import OpCatalog, OpInfo
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _WITH_BODIES = ("PartitionedCall", "While", "If", "Case")
 _CALL_NAME = re.compile(r"(^|(?<=/))(Stateful)?PartitionedCall(_\d+)?/")
 _COPIES = ("PlaceholderWithDefault", "RefIdentity", "CopyToMesh", "Snapshot", "DebugIdentityV2")
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
-_ONLY_READ = re.compile(
-    r"ReadVariableOp|ResourceGather(Nd)?|Var(IsInitializedOp|iableShape)|IsVariableInitialized"
-    r"|LookupTable(Find|Size|Export)V2|Random\w+|\w*TruncatedNormal|Multinomial"
-)
 WEIGHT_BYTES = 16_384  # in a SavedModel, a constant of this size is sharded as a weight
 
 
@@ -56,7 +53,7 @@ class Importer:
     def __init__(self, meta_graph: Any, is_bare_graph: bool) -> None:
         self._definitions = {node.name: node for node in meta_graph.graph_def.node}
         self._library = {function.signature.name: function for function in meta_graph.graph_def.library.function}
-        self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list)
+        self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list, meta_graph.graph_def.versions.producer)
         self._is_bare_graph = is_bare_graph
         self._names = Names()
         self._sizes: dict[str, int] = {}
@@ -178,10 +175,8 @@ class Importer:
             node.inputs = node.inputs[:1]
         elif node.op in _COPIES:
             node.op, node.attrs = "Identity", {"T": node.outputs[0].dtype}
-        elif _ONLY_READ.fullmatch(node.op) and (info.stateful or info.references):
-            node.effect = Effect.READS
-        elif node.op != "DisableCopyOnRead" and not node.op.startswith("Ref") and (info.stateful or info.references):
-            node.effect = Effect.WRITES
+        elif (info.stateful or info.references) and not node.op.startswith("Ref") and not has(node, Trait.ONLY_HINTS):
+            node.effect = Effect.READS if has(node, Trait.ONLY_READS) else Effect.WRITES
         if info.references and not node.op.startswith("Ref") and node.op != "Identity":
             node.attrs["_references"] = info.references
 

@@ -6,20 +6,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dtx import protos
 from dtx.errors import InputError, ModelError, nearest
 from dtx.ir import passes
 from dtx.ir.dtypes import DType
-from dtx.ir.graph import Graph, Value, verify
+from dtx.ir.graph import Graph, Value
 from dtx.ir.model import Function, Model
+from dtx.ir.verifier import verify_graph
 from dtx.load import weights
-from dtx.load.attributes import read_dtype, read_shape
 from dtx.load.importer import Importer
 from dtx.load.optionals import replace_optionals
 from dtx.load.ordering import split_edge
-from dtx.load.reading import Export, read_export
 from dtx.load.references import gather_from_reads, replace_references
 from dtx.load.v1_control_flow import structure_control_flow
+from dtx.tf import protos
+from dtx.tf.attributes import read_dtype, read_shape
+from dtx.tf.exports import Export, read_export
 
 INIT_SIGNATURE = "__saved_model_init_op"
 _NOT_RESULTS = ("Placeholder", "Const", "NoOp", "Assert", "VariableV2", "VarHandleOp")
@@ -45,9 +46,11 @@ def load_model(
     model.weights = [weight for weight in importer.weights.values() if weight.handle in used]
     model.resources = [node for node in importer.resources.values() if node.outputs[0] in used]
     _attach_checkpoint(model, importer, meta_graph, used)
-    gather_from_reads(model)
+    written = model.written
+    for function in model.functions:
+        gather_from_reads(function.graph, written)
     for function in model.all_functions:
-        verify(function.graph, model.shared)
+        verify_graph(function.graph)
     model.library = importer.functions_named_by(node for each in model.all_functions for node in each.graph.walk())
     model.producer = meta_graph.graph_def.versions.producer
     model.tags = None if export.is_bare_graph else list(meta_graph.meta_info_def.tags)
@@ -158,9 +161,8 @@ def _attach_checkpoint(model: Model, importer: Importer, meta_graph: Any, used: 
     contents, loaders = weights.restored_tables(restore, used)
     model.weights += contents
     model.initializer.graph.nodes[:0] = loaders
-    assigned = {handle for function in model.all_functions for handle in passes.written_resources(function.graph)}
     initialized = (
-        passes.written_resources(model.initializer.graph) if meta_graph.saver_def.restore_op_name else assigned
+        passes.written_resources(model.initializer.graph) if meta_graph.saver_def.restore_op_name else model.written
     )
     for weight in model.weights:
         if weight.array is None and weight.checkpoint_key is None and weight.handle not in initialized:

@@ -12,11 +12,13 @@ import numpy as np
 from dtx.ir import passes
 from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Graph, Node, Value, constant_node
+from dtx.ir.verifier import a_pass
 
 _MAKERS = ("OptionalFromValue", "OptionalNone")
 _READERS = ("OptionalGetValue", "OptionalHasValue")
 
 
+@a_pass
 def replace_optionals(graph: Graph) -> None:
     """Only those of one tensor are rewritten, and only if no other kind of op sees them."""
     users: dict[Value, list[Node]] = defaultdict(list)
@@ -32,7 +34,7 @@ def replace_optionals(graph: Graph) -> None:
     leaving = {*graph.results, *(v for node in graph.walk() if node.op == "While" for v in node.regions[1].results)}
     held: dict[Node, DType] = {}
     for start in (node for node in graph.walk() if node.op == "OptionalFromValue" and node not in held):
-        same, dtype = passes.reachable(start.outputs, aliases), start.inputs[0].dtype
+        same, dtype = passes.reachable(start.outputs, aliases.__getitem__), start.inputs[0].dtype
         makers = {v.producer for v in same if v.producer is None or v.producer.op not in ("Identity", "If", "Case")}
         readers = {node for value in same for node in users[value] if node.op != "Identity"}
         is_closed = all(node and node.op in _MAKERS for node in makers) and all(node.op in _READERS for node in readers)

@@ -7,11 +7,11 @@ import numpy as np
 from dtx.errors import ModelError
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Effect, Graph, Node, Value, constant_node
-from dtx.ir.model import Model
-from dtx.ir.passes import written_resources
+from dtx.ir.verifier import a_pass
 from dtx.load.importer import read_node
 
 
+@a_pass
 def replace_references(graph: Graph, handles: set[Value]) -> None:
     """Read a TF1 variable where an op uses it as a value, and make the ops that change it take its handle."""
     aliases = {handle: handle for handle in handles}
@@ -59,13 +59,13 @@ def _to_resource_op(node: Node) -> bool:
     return node.op != "ResourceCountUpTo"
 
 
-def gather_from_reads(model: Model) -> None:
+@a_pass
+def gather_from_reads(top: Graph, written: set[Value]) -> None:
     """Look up rows in a plain read of a variable that nothing changes.
 
     After one ResourceGather, TensorFlow copies a variable on every read, as a tied embedding's in each call.
     """
-    written = {handle for function in model.all_functions for handle in written_resources(function.graph)}
-    for graph in (graph for function in model.functions for graph in function.graph.graphs()):
+    for graph in top.graphs():
         nodes = []
         for node in graph.nodes:
             batch = node.attrs.get("batch_dims", 0)

@@ -14,6 +14,7 @@ from dtx.errors import ModelError
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Graph, Node, Value, constant_node
 from dtx.ir.passes import source, used_values
+from dtx.ir.verifier import a_pass
 
 _PRIMITIVES = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 
@@ -29,6 +30,7 @@ class _Level(NamedTuple):
 Context = tuple[_Level, ...]
 
 
+@a_pass
 def structure_control_flow(graph: Graph) -> None:
     for each in list(graph.graphs()):
         for node in each.nodes:

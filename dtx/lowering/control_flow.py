@@ -7,27 +7,25 @@ are written with Enter, Merge, Switch and NextIteration, each on the device that
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
+from dtx.emit.emitter import Emitter, Ref
+from dtx.emit.nodes import DeviceNode, Scope
 from dtx.ir.dtypes import DType
-from dtx.ir.graph import Effect
+from dtx.ir.graph import Effect, Node
+from dtx.lowering.context import Context
 from dtx.lowering.transport import Blocks
-from dtx.spmd.device_graph import Scope
-from dtx.spmd.emitter import Emitter, Ref
-from dtx.spmd.program import Control, Sharded
+from dtx.spmd.program import Branch, Loop, Program, Sharded
 
-if TYPE_CHECKING:
-    from dtx.lowering.devices import ProgramLowering
-
+Lower = Callable[[Context, Program, Scope, Node], list[DeviceNode]]  # a region
 _PARALLEL_TURNS = 10  # TensorFlow's default
 
 
-def lower_loop(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks], scope: Scope) -> list[Blocks]:
-    node, (condition, body) = step.node, step.programs
-    devices = range(lowering.mesh.devices)
-    outer = lowering.emitter(0, scope, node)
-    frame = lowering.graph.names.unique(f"{outer.name}/frame")
+def lower_loop(context: Context, step: Loop, inputs: Sequence[Blocks], scope: Scope, lower: Lower) -> list[Blocks]:
+    node, (condition, body) = step.node, step.regions
+    devices = range(context.mesh.devices)
+    outer = context.emitter(0, scope, node)
+    frame = context.graph.names.unique(f"{outer.name}/frame")
     testing, running = Scope(scope), Scope(scope)
 
     def enter(inner: Scope, is_constant: bool, ref: Ref, device: int) -> Ref:
@@ -41,7 +39,7 @@ def lower_loop(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks
     # Each device carries a token. It marks the turns there, and orders the effects of one before the next.
     tokens = [outer.on(device).op("Identity", 0) for device in devices]
     for token in tokens:
-        token.node.controls += lowering.before(node, token.device)
+        token.node.controls += context.before(node, token.device)
     merges = [
         [
             outer.on(device, testing).op("Merge", *[enter(testing, False, blocks[device], device)] * 2)
@@ -50,10 +48,10 @@ def lower_loop(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks
         for blocks in (tokens, *inputs)
     ]
     testing.pivots = {device: merges[0][device].node for device in devices}
-    lowering.blocks |= zip(condition.args, merges[1:], strict=True)
-    tested = lowering.run(condition, testing, node)
+    context.blocks |= zip(condition.args, merges[1:], strict=True)
+    tested = lower(context, condition, testing, node)
     leader = outer.on(0, testing)
-    verdict = leader.op("Identity", _truth(leader, lowering.blocks[condition.results[0]][0], condition.results[0]))
+    verdict = leader.op("Identity", _truth(leader, context.blocks[condition.results[0]][0], condition.results[0]))
     go_on = leader.op("LoopCond", verdict)  # A frame has only one; TensorFlow tells the other devices.
     switches = [[outer.on(ref.device, testing).typed("Switch", ref, go_on) for ref in blocks] for blocks in merges]
     for switch, end in zip(switches[0], tested, strict=True):
@@ -63,11 +61,11 @@ def lower_loop(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks
 
     carried = [[outer.on(each.device, running).op("Identity", Ref(each, 1)) for each in row] for row in switches]
     running.pivots = {device: carried[0][device].node for device in devices}
-    lowering.blocks |= zip(body.args, carried[1:], strict=True)
+    context.blocks |= zip(body.args, carried[1:], strict=True)
     for value, blocks in zip(body.args, carried[1:], strict=True):
-        lowering.annotate(value, blocks)
-    ends = lowering.run(body, running, node)
-    for row, results in zip(merges, (carried[0], *(lowering.blocks[value] for value in body.results)), strict=True):
+        context.annotate(value, blocks)
+    ends = lower(context, body, running, node)
+    for row, results in zip(merges, (carried[0], *(context.blocks[value] for value in body.results)), strict=True):
         for device in devices:
             again = outer.on(device, running).op("NextIteration", results[device])
             again.node.controls += [ends[device]] if row is merges[0] else []
@@ -78,24 +76,26 @@ def lower_loop(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks
         ref.node.scope = scope
     if node.effect != Effect.NONE:
         for token in exits[0]:
-            lowering.record_effect(node, outer.on(token.device).typed("Identity", token))
+            context.effects[node][token.device].append(outer.on(token.device).typed("Identity", token))
     return exits[1:]
 
 
-def lower_branches(lowering: ProgramLowering, step: Control, inputs: Sequence[Blocks], scope: Scope) -> list[Blocks]:
-    node, devices = step.node, range(lowering.mesh.devices)
-    outer = lowering.emitter(0, scope, node)
+def lower_branches(
+    context: Context, step: Branch, inputs: Sequence[Blocks], scope: Scope, lower: Lower
+) -> list[Blocks]:
+    node, devices = step.node, range(context.mesh.devices)
+    outer = context.emitter(0, scope, node)
     tests = [_tests(outer.on(device), step, inputs[0][device]) for device in devices]
     for device in devices:
         for test in tests[device]:
-            test.node.controls += lowering.before(node, device)
+            test.node.controls += context.before(node, device)
     scopes = [
-        outer.branch_scope({device: tests[device][at] for device in devices}, 1) for at in range(len(step.programs))
+        outer.branch_scope({device: tests[device][at] for device in devices}, 1) for at in range(len(step.regions))
     ]
     results, tokens = [], []
-    for program, inner in zip(step.programs, scopes, strict=True):
-        ends = lowering.run(program, inner, node)
-        results.append([lowering.blocks[value] for value in program.results])
+    for program, inner in zip(step.regions, scopes, strict=True):
+        ends = lower(context, program, inner, node)
+        results.append([context.blocks[value] for value in program.results])
         tokens.append([outer.on(device, inner).op("Identity", Ref(inner.pivots[device])) for device in devices])
         for token, end in zip(tokens[-1], ends, strict=True):
             token.node.controls.append(end)
@@ -104,7 +104,7 @@ def lower_branches(lowering: ProgramLowering, step: Control, inputs: Sequence[Bl
         return [outer.on(device).merge([blocks[device] for blocks in sides], scopes) for device in devices]
 
     for token in merged(tokens) if node.effect != Effect.NONE else ():
-        lowering.record_effect(node, outer.on(token.device).typed("Identity", token))
+        context.effects[node][token.device].append(outer.on(token.device).typed("Identity", token))
     return [merged(sides) for sides in zip(*results, strict=True)]
 
 
@@ -114,12 +114,12 @@ def _truth(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:
     return Ref(emitter.node("ToBool", [ref], {"T": ref.dtype}, [DType.bool]))
 
 
-def _tests(emitter: Emitter, step: Control, choice: Ref) -> list[Ref]:
+def _tests(emitter: Emitter, step: Branch, choice: Ref) -> list[Ref]:
     """For each branch, whether it is taken. An index out of range takes the last."""
-    if step.node.op == "If":
+    if not step.node.is_indexed:
         tests = [emitter.op("Identity", _truth(emitter, choice, step.inputs[0]))]
     else:
-        tests = [emitter.op("Equal", choice, index) for index in range(len(step.programs) - 1)]
+        tests = [emitter.op("Equal", choice, index) for index in range(len(step.regions) - 1)]
     never = emitter.constant(False, DType.bool)
     earlier = functools.reduce(functools.partial(emitter.op, "LogicalOr"), tests) if tests else never
     return [*tests, emitter.op("LogicalNot", earlier)]

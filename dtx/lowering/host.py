@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dtx.emit.emitter import Emitter, Ref
+from dtx.emit.nodes import HOST, DeviceNode
 from dtx.ir import dims
 from dtx.ir.attrs import ShapeAttr
-from dtx.ir.dims import Symbol
+from dtx.ir.dims import Anchor, Symbol
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Value
 from dtx.ir.model import Function
-from dtx.lowering.devices import node_name
+from dtx.lowering.context import node_name
 from dtx.lowering.transport import Blocks, Fetcher
 from dtx.sharding.ranges import need_of
 from dtx.sharding.tiling import Tiling
-from dtx.spmd.device_graph import HOST, DeviceNode
-from dtx.spmd.emitter import Emitter, Ref
 from dtx.spmd.program import Sharded, held_as
 
 
@@ -34,7 +34,10 @@ def asset(host: Emitter, filename: str) -> Ref:
 def read_sizes(host: Emitter, fed: Mapping[Value, Ref]) -> dict[Symbol, Ref]:
     """The dynamic sizes, each read from the input that it is named after."""
     symbols = dict.fromkeys(symbol for value in fed for symbol in dims.symbols(value.dims))
-    shapes = {value: _ranked_shape(host, value, fed[value]) for value in dict.fromkeys(s.anchor for s in symbols)}
+    anchors = {symbol.anchor for symbol in symbols}
+    shapes: dict[Anchor, Ref] = {
+        value: _ranked_shape(host, value, ref) for value, ref in fed.items() if value in anchors
+    }
     return {symbol: host.op("GatherV2", shapes[symbol.anchor], symbol.index, 0) for symbol in symbols}
 
 

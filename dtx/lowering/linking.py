@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from dtx.emit.emitter import DeviceGraph, Emitter, Ref
+from dtx.emit.nodes import HOST, DeviceNode
 from dtx.ir import dims
 from dtx.ir.graph import Node, PartialShape, Value
 from dtx.ir.names import Names
+from dtx.ir.passes import reachable
 from dtx.load.model import INIT_SIGNATURE
 from dtx.lowering import host as hosting
-from dtx.lowering.devices import ProgramLowering, node_name
+from dtx.lowering.context import Context, node_name
+from dtx.lowering.devices import lower_program
 from dtx.lowering.transport import Blocks, EdgeTransport
 from dtx.lowering.variables import Saver, add_saver, declare_resources
 from dtx.planning.plan import FunctionPlan, Plan
-from dtx.spmd.device_graph import HOST, DeviceGraph, DeviceNode
-from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.verifier import verify_program
 
 Endpoint = tuple[Ref, PartialShape]
 
 
 @dataclass
-class Signature:
+class EntryPoint:
     method: str
     inputs: dict[str, Endpoint]
     outputs: dict[str, Endpoint] = field(default_factory=dict)
@@ -30,7 +32,7 @@ class Signature:
 @dataclass
 class Linked:
     nodes: list[DeviceNode]
-    signatures: dict[str, Signature]
+    signatures: dict[str, EntryPoint]
     saver: Saver
     initializer: DeviceNode | None
     assets: list[tuple[str, Ref]]
@@ -46,12 +48,12 @@ def link(plan: Plan, token: str) -> Linked:
     graph = DeviceGraph(plan.mesh)
     handles = declare_resources(graph, plan, token)
     saver = add_saver(graph, plan, handles)
-    signatures: dict[str, Signature] = {}
+    signatures: dict[str, EntryPoint] = {}
     unfinished = []
     for each, scope in zip(plan.signatures, scopes(plan).values(), strict=True):
         call = _Call(graph, each, handles, scope)
         signatures[each.function.name], signatures[f"{each.function.name}_shards"] = call.signatures()
-        unfinished += call.lowering.unfinished
+        unfinished += call.context.unfinished
     roots = [saver.restore, saver.save.node]
     roots += [ref.node for each in signatures.values() for ref, _ in (*each.inputs.values(), *each.outputs.values())]
     initializer, assets = None, []
@@ -64,24 +66,19 @@ def link(plan: Plan, token: str) -> Linked:
 
     # A device may not use all that a collective brings it. It still receives it, so that the plan's
     # traffic is the traffic of the run.
-    live = _reachable(roots, set())
+    live = reachable(roots, _awaited)
     unused = [(node, end) for node, end in unfinished if node not in live and end in live]
     for node, end in unused:
         end.controls.append(node)
-    _reachable((node for node, _ in unused), live)
+    live |= reachable((node for node, _ in unused), lambda node: () if node in live else _awaited(node))
     return Linked([node for node in graph.nodes if node in live], signatures, saver, initializer, assets)
 
 
-def _reachable(roots: Iterable[DeviceNode], live: set[DeviceNode]) -> set[DeviceNode]:
-    pending = list(roots)
-    while pending:
-        if (node := pending.pop()) not in live:
-            live.add(node)
-            before = [*(ref.node for ref in node.inputs), *node.controls]
-            # In the device's own file, a Recv waits for its scope's pivot.
-            remote = [other.scope.pivots.get(node.device) for other in before if other.device != node.device]
-            pending += [*before, *filter(None, remote)]
-    return live
+def _awaited(node: DeviceNode) -> list[DeviceNode]:
+    before = [*(ref.node for ref in node.inputs), *node.controls]
+    # In the device's own file, a Recv waits for its scope's pivot.
+    remote = [other.scope.pivots.get(node.device) for other in before if other.device != node.device]
+    return [*before, *filter(None, remote)]
 
 
 class _Call:
@@ -89,9 +86,10 @@ class _Call:
 
     def __init__(self, graph: DeviceGraph, plan: FunctionPlan, handles: dict[Value, Blocks], scope: str) -> None:
         function, program = plan.function, plan.partitioned.program
+        verify_program(program)
         graph.top.shared.clear()  # Symbols mean something else in each signature.
         self.plan, self.host = plan, Emitter(graph, HOST, graph.top, scope)
-        self.lowering = lowering = ProgramLowering(graph, plan.partitioned, scope, EdgeTransport())
+        self.context = context = Context(graph, plan.partitioned, scope, EdgeTransport())
         # A loader feeds the assets' paths, but `tf.saved_model.load` refuses a placeholder for one.
         self.fed = {
             value: hosting.asset(self.host, key)
@@ -99,21 +97,21 @@ class _Call:
             else hosting.placeholder(self.host, value)
             for key, value in function.inputs.items()
         }
-        lowering.input_sizes = hosting.read_sizes(self.host, self.fed)
+        context.input_sizes = hosting.read_sizes(self.host, self.fed)
         self.checks = hosting.check_inputs(self.host, function, self.fed)
         for value, blocks in handles.items():
-            lowering.blocks[plan.partitioned.held[value]] = blocks
-            lowering.annotate(plan.partitioned.held[value], blocks)
+            context.blocks[plan.partitioned.held[value]] = blocks
+            context.annotate(plan.partitioned.held[value], blocks)
         for held, ref in zip(program.args, self.fed.values(), strict=True):
-            lowering.blocks[held] = hosting.cut(self.host, held, ref, self.checks)
-            lowering.annotate(held, lowering.blocks[held])
-        self.ends = lowering.run(program, graph.top, Node("done", "NoOp", []))
+            context.blocks[held] = hosting.cut(self.host, held, ref, self.checks)
+            context.annotate(held, context.blocks[held])
+        self.ends = lower_program(context, program, graph.top, Node("done", "NoOp", []))
 
-    def signatures(self) -> tuple[Signature, Signature]:
+    def signatures(self) -> tuple[EntryPoint, EntryPoint]:
         """The signature as the model had it, and the one that returns each device's blocks."""
         function, host = self.plan.function, self.host
         inputs = {key: (self.fed[value], value.declared) for key, value in function.inputs.items()}
-        whole, shards = Signature(function.method, inputs), Signature(function.method, inputs)
+        whole, shards = EntryPoint(function.method, inputs), EntryPoint(function.method, inputs)
         done = host.typed("NoOp")
         done.controls += [*self.ends, *self.checks]
 
@@ -124,7 +122,7 @@ class _Call:
 
         results = zip(function.output_keys, self.plan.partitioned.program.results, function.output_shapes, strict=True)
         for key, value, declared in results:
-            blocks = self.lowering.blocks[value]
+            blocks = self.context.blocks[value]
             whole.outputs[key] = (endpoint(key, hosting.join(host, value, blocks)), declared)
             for device, ref in enumerate(blocks):
                 shape = None if value.shape is None else tuple(dims.static(value.local_shape(host.mesh, device)))

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from dtx.emit.nodes import HOST, DeviceNode
 from dtx.errors import InputError
 from dtx.ir.dtypes import DType
 from dtx.ir.passes import reachable
-from dtx.load.attributes import read_attr
-from dtx.load.registry import installed_kernels, installed_ops
-from dtx.spmd.device_graph import HOST, DeviceNode
+from dtx.tf.attributes import read_attr
+from dtx.tf.registry import installed_kernels, installed_ops
 
 _HOST_DEVICE = "/device:CPU:0"
 
@@ -52,7 +52,7 @@ def _cpu_only(nodes: Sequence[DeviceNode]) -> set[DeviceNode]:
         for handle in (ref.node for ref in node.inputs if ref.dtype == DType.resource):
             partners[node].append(handle)
             partners[handle].append(node)
-    return reachable(unplaceable, partners)
+    return reachable(unplaceable, partners.__getitem__)
 
 
 def _accepts(kernel: Any, node: DeviceNode) -> bool:

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from dtx.emit.emitter import Emitter, Ref
 from dtx.ir import dims
 from dtx.ir.dims import Dim
 from dtx.ir.dtypes import FLOATS, INTEGERS, DType
+from dtx.rules import declare
 from dtx.sharding.mesh import Axes
 from dtx.sharding.ranges import Need, Run, stretches
 from dtx.sharding.tiling import Reducer, axes_of, block_range
-from dtx.spmd.collectives import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, Merge, Relayout
-from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.collectives import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, Relayout
 from dtx.spmd.program import Sharded
 
 Blocks = list[Ref]  # one for each device
+Merge = Callable[[Emitter, list[list[Ref]]], Sequence[Ref]]
 _PAIRWISE = {
     Reducer.ADD: "AddV2",
     Reducer.MEAN: "AddV2",
@@ -52,7 +54,7 @@ class EdgeTransport:
         if isinstance(step, AllReduce):
             return self.all_reduce([step], inputs, emitter)
         if isinstance(step, Combine):
-            return self._through_leader(step.axes, inputs, step.merge, emitter)
+            return self._through_leader(step.axes, inputs, _merge_of(step), emitter)
         if isinstance(step, Carry):
             return [self._carry(step, inputs[0], emitter)]
         assert isinstance(step, Broadcast)
@@ -117,14 +119,20 @@ class EdgeTransport:
         return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
 
     def _carry(self, step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:
-        results = list(totals)
+        results, merge = list(totals), _merge_of(step)
         for group in emitter.mesh.groups(step.axes):
             order = group[::-1] if step.reverse else group
             running = totals[order[0]]
             for device in order[1:]:
                 results[device] = emitter.on(device).received(running)
-                running = step.merge(emitter.on(device), [[results[device], totals[device]]])[0]
+                running = merge(emitter.on(device), [[results[device], totals[device]]])[0]
         return results
+
+
+def _merge_of(step: Combine | Carry) -> Merge:
+    merge = declare(step.node).merge
+    assert merge is not None, f"the rule of {step.node.op} has no merge"
+    return lambda device, members: merge(device, step.outputs, members)
 
 
 def reduce(emitter: Emitter, reducer: Reducer | None, parts: Sequence[Ref]) -> Ref:

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dtx.emit.emitter import DeviceGraph, Emitter, Ref
+from dtx.emit.nodes import HOST, DeviceNode
 from dtx.ir import dims
 from dtx.ir.attrs import ShapeAttr
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Value
 from dtx.ir.model import Weight
 from dtx.ir.names import Names
-from dtx.lowering.devices import node_name
+from dtx.lowering.context import node_name
 from dtx.lowering.transport import Blocks
-from dtx.planning.fallback import is_replicated_resource
 from dtx.planning.plan import Plan
-from dtx.spmd.device_graph import HOST, DeviceGraph, DeviceNode
-from dtx.spmd.emitter import Emitter, Ref
+from dtx.rules import Trait, has
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,15 @@ def declare_resources(graph: DeviceGraph, plan: Plan, token: str) -> dict[Value,
         for emitter in emitters:
             local = plan.layouts.of(value).local_shape(value.dims, plan.mesh, emitter.device)
             shape = ShapeAttr(value.declared if value.shape is None else tuple(dims.static(local)))
-            node = emitter.node("VarHandleOp", [], {"dtype": weight.dtype, "shape": shape}, [DType.resource], name)
-            handles[value].append(Ref(node))
+            attrs = {"dtype": weight.dtype, "shape": shape, "shared_name": ""}
+            handles[value].append(Ref(emitter.node("VarHandleOp", [], attrs, [DType.resource], name)))
     for resource in plan.model.resources:
-        holders = emitters if is_replicated_resource(resource) else emitters[:1]
+        holders = emitters if has(resource, Trait.PER_DEVICE) else emitters[:1]
         name = node_name(f"resources/{resource.name}")
         refs = [Ref(each.node(resource.op, [], resource.attrs, [DType.resource], name)) for each in holders]
         handles[resource.outputs[0]] = refs * (len(emitters) // len(holders))
     for node, _ in (ref for refs in handles.values() for ref in refs):
-        if node.op == "VarHandleOp" or "shared_name" in node.attrs:
+        if "shared_name" in node.attrs:
             node.attrs["shared_name"] = f"dtx_{token}/{node.name}"
     return handles
 

@@ -1,1 +1,1 @@
-"""From a model and a spec to a Plan: shapes, propagation, and the program that the devices run."""
+"""From an analysed model and a spec to a Plan: layouts, the program that the devices run, and its costs."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from dtx.ir.dtypes import DType
+from dtx.ir.dims import Dim
+from dtx.ir.dtypes import HANDLES
 from dtx.ir.graph import Node
+from dtx.planning.liveness import Timeline
+from dtx.rules import Trait, has
 from dtx.sharding.traffic import Meter, PerDevice
 from dtx.spmd.collectives import Collective
-from dtx.spmd.program import Compute, Control, Program, Sharded, Step
+from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step
 
-INDEXING = ("ResourceGather", "ResourceScatter", "ResourceSparse")  # After these, TensorFlow copies on reading.
+_LISTED_AT_PEAK = 10
 
 
 @dataclass(frozen=True)
@@ -43,115 +46,53 @@ class Costs:
 
 
 def measure(program: Program, meter: Meter) -> Costs:
-    steps = list(executed(program, meter))
-    flops = sum((_flops(step, meter) * repeats for step, repeats in steps if isinstance(step, Compute)), meter.zeros())
-    transfers = _transfers(program, meter)
-    loops = [step for step, _ in steps if isinstance(step, Control) and step.node.op == "While"]
-    peak, largest = _peak(program, meter)
+    steps = _heaviest_run(program, meter).steps
+    work = sum((flops(step, meter) * repeats for step, repeats in steps if isinstance(step, Compute)), meter.zeros())
+    moving = (Transfer(step, step.sent(meter) * n, n) for step, n in steps if isinstance(step, Collective))
+    transfers = [transfer for transfer in moving if transfer.sent.any()]
     sent = sum((transfer.sent for transfer in transfers), meter.zeros())
-    return Costs(transfers, sent, flops, peak, largest, [step.node for step in loops if step.trips is None])
+    peak, largest = Timeline(program).peak(meter)
+    unknown = [step.node for step, _ in steps if isinstance(step, Loop) and step.trips is None]
+    return Costs(transfers, sent, work, peak, largest[:_LISTED_AT_PEAK], unknown)
 
 
 def traffic(program: Program, meter: Meter) -> int:
-    return sum(transfer.bytes for transfer in _transfers(program, meter))
+    return _heaviest_run(program, meter).bytes
 
 
-def executed(program: Program, meter: Meter, repeats: int = 1) -> Iterator[tuple[Step, int]]:
-    """Each step, and how often it runs. Of several branches, the one that moves the most counts."""
+def turns(trips: Dim | None, meter: Meter) -> tuple[int, int]:
+    """How often a loop runs its condition, and its body."""
+    count = 1 if trips is None else meter.size(trips)
+    return count + 1, count
+
+
+class _Run(NamedTuple):
+    steps: list[tuple[Step, int]]  # with how often each runs
+    bytes: int
+
+
+def _heaviest_run(program: Program, meter: Meter) -> _Run:
+    """Of several branches, the one that moves the most counts."""
+    steps, moved = [], 0
     for step in program.steps:
-        yield step, repeats
-        if isinstance(step, Control) and step.node.op == "While":
-            turns = 1 if step.trips is None else meter.size(step.trips)
-            yield from executed(step.programs[0], meter, repeats * (turns + 1))
-            yield from executed(step.programs[1], meter, repeats * turns)
-        elif step.regions:
-            yield from executed(
-                max(step.regions, key=lambda each: (traffic(each, meter), len(each.steps))), meter, repeats
-            )
+        steps.append((step, 1))
+        moved += int(step.sent(meter).sum()) if isinstance(step, Collective) else 0
+        runs = [_heaviest_run(region, meter) for region in step.regions]
+        repeats: Sequence[int] = turns(step.trips, meter) if isinstance(step, Loop) else ()
+        if isinstance(step, Branch):
+            heaviest = max(range(len(runs)), key=lambda at: (runs[at].bytes, len(step.regions[at].steps)))
+            runs, repeats = [runs[heaviest]], [1]
+        for run, count in zip(runs, repeats, strict=True):
+            steps += [(inner, times * count) for inner, times in run.steps]
+            moved += run.bytes * count
+    return _Run(steps, moved)
 
 
-def _transfers(program: Program, meter: Meter) -> list[Transfer]:
-    steps = ((step, repeats) for step, repeats in executed(program, meter) if isinstance(step, Collective))
-    transfers = (Transfer(step, step.sent(meter) * repeats, repeats) for step, repeats in steps)
-    return [transfer for transfer in transfers if transfer.sent.any()]
-
-
-def _flops(step: Compute, meter: Meter) -> PerDevice:
-    if step.flops is not None:
-        return step.flops(meter)
-    touched = step.outputs if "Gather" in step.node.op else (*step.inputs, *step.outputs)
-    tensors = [value for value in touched if value.dtype not in (DType.resource, DType.variant)]
+def flops(step: Compute, meter: Meter) -> PerDevice:
+    if step.work is not None:
+        return step.work.shares(meter)
+    touched = step.outputs if has(step.node, Trait.PICKS) else (*step.inputs, *step.outputs)
+    tensors = [value for value in touched if value.dtype not in HANDLES]
     if step.view or not step.inputs or not tensors:
         return meter.zeros()
     return np.max([meter.elements(value.dims, value.tiling, value.ragged) for value in tensors], 0)  # type: ignore[no-any-return]
-
-
-def _peak(program: Program, meter: Meter) -> tuple[PerDevice, list[tuple[Sharded, int]]]:
-    """Run the steps in order, and free each tensor after its last use. Views and weights take no new memory."""
-    owner: dict[Sharded, Sharded | None] = {value: value for value in program.args}
-    last_use: dict[Sharded | None, int] = {}
-    indexed = {value for step in program.walk() if step.node.op.startswith(INDEXING) for value in step.inputs}
-    for at, step in enumerate(program.steps):
-        inner = [value for region in step.regions for each in region.walk() for value in each.inputs]
-        last_use |= {owner.get(value): at for value in (*step.inputs, *inner)}
-        for value in step.outputs:
-            owner[value] = owner.get(step.inputs[0]) if _is_view(step, indexed) else value
-            last_use[owner[value]] = at
-    last_use |= {owner.get(value): len(program.steps) for value in (*program.results, *program.args)}
-    freed = defaultdict(list)
-    for buffer, at in last_use.items():
-        if buffer is not None:
-            freed[at].append(buffer)
-
-    sizes = {value: value.local_bytes(meter) for value in program.args}
-    born = dict.fromkeys(program.args, -1)
-    live = sum(sizes.values(), meter.zeros())
-    peak, highest, moment = live, int(live.max()), -1
-    for at, step in enumerate(program.steps):
-        if reused := _overwritten(step, [value for value in step.inputs if last_use[owner.get(value)] == at], owner):
-            freed[at].remove(reused)
-            last_use[reused] = at - 1
-            live = live - sizes[reused]
-        for value in step.outputs:
-            if owner[value] is value and value.dtype != DType.resource:
-                sizes[value], born[value] = value.local_bytes(meter), at
-                live = live + sizes[value]
-        during = live + _scratch(step, meter)
-        peak = np.maximum(peak, during)
-        if during.max() > highest:
-            highest, moment = int(during.max()), at
-        for value in freed[at]:
-            live = live - sizes.get(value, 0)
-    fullest = int(peak.argmax())
-    at_peak = [(value, int(size[fullest])) for value, size in sizes.items() if born[value] <= moment <= last_use[value]]
-    return peak, sorted(at_peak, key=lambda pair: -pair[1])[:10]
-
-
-def _is_view(step: Step, indexed: set[Sharded]) -> bool:
-    """Once a variable has been indexed, TensorFlow copies it for every read of the whole."""
-    if not isinstance(step, Compute):
-        return False
-    if step.view:
-        return step.inputs[0].dtype != DType.resource or step.inputs[0] not in indexed
-    return step.node.op == "Pack" and len(step.node.inputs) == len(step.inputs) == 1
-
-
-def _overwritten(step: Step, ending: list[Sharded], owner: dict[Sharded, Sharded | None]) -> Sharded | None:
-    """TensorFlow lets an elementwise op write over an operand of its result's size that nothing else needs."""
-    if not isinstance(step, Compute) or step.view or step.flops is not None or len(step.outputs) != 1:
-        return None
-    result = step.outputs[0]
-    for value in ending:
-        buffer = owner.get(value)
-        alike = (value.shape, value.dtype, value.tiling.dims) == (result.shape, result.dtype, result.tiling.dims)
-        if alike and buffer is not None and DType.resource not in (buffer.dtype, value.dtype):
-            return buffer
-    return None
-
-
-def _scratch(step: Step, meter: Meter) -> PerDevice | int:
-    """Memory that a step needs only while it runs."""
-    if step.regions:
-        carried = sum(value.local_bytes(meter) for value in step.regions[-1].args)  # Already counted as its results.
-        return np.maximum(np.max([_peak(region, meter)[0] for region in step.regions], 0) - carried, 0)  # type: ignore[no-any-return]
-    return 0

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Node
-from dtx.planning.reductions import REDUCTIONS, natural_assignment
-from dtx.rules import declare
+from dtx.planning.policies import linear_operands, passing_assignment
+from dtx.planning.reductions import natural_assignment
+from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import Expansion
-from dtx.rules.factors import Assignment, Factors, bind
+from dtx.rules.factors import Factors, bind
 from dtx.sharding.tiling import Tiling, axes_of
 from dtx.spmd.builder import Builder, narrowed
+from dtx.spmd.kernels import Assignment
 from dtx.spmd.program import Sharded
 
 
@@ -51,7 +53,7 @@ class Expander:
 
     def choose(self, site: Site) -> Assignment:
         """The split of the labels that moves the fewest bytes. Among equals, the one that divides the work most."""
-        if site.node.op in REDUCTIONS:
+        if has(site.node, Trait.REDUCES):
             return natural_assignment(site.factors, site.operands, site.views, site.asked, self.builder.meter)
         candidates = list({tuple(sorted(each.items(), key=str)): each for each in self._candidates(site)}.values())
         if len(candidates) == 1:
@@ -79,13 +81,13 @@ class Expander:
         """Relayout the operands as the assignment asks, and run the op. The results keep their natural layouts."""
         tilings = self._operand_tilings(site, assignment)
         given = {at: self.builder.relayout(site.operands[at], t) for at, t in enumerate(tilings) if t is not None}
-        signature = site.factors.signature
-        if signature.copies:
+        rule = site.factors.rule
+        if rule.copies:
             return [given[0]]
-        expansion = Expansion(self.builder, site.node, site.factors, assignment, given, self._expand_part)
-        if signature.expand is None or (signature.special and assignment.keys().isdisjoint(signature.special)):
+        expansion = self._expansion(site, assignment, given)
+        if rule.expand is None or (rule.special and assignment.keys().isdisjoint(rule.special)):
             return expansion.default()
-        results = signature.expand(expansion)
+        results = rule.expand(expansion)
         return [results] if isinstance(results, Sharded) else results
 
     def fits_variables(self, site: Site) -> bool:
@@ -94,10 +96,15 @@ class Expander:
         return all(tilings[at] == value.tiling for at, value in site.operands.items() if value.dtype == DType.resource)
 
     def _operand_tilings(self, site: Site, assignment: Assignment) -> list[Tiling | None]:
-        return [
-            None if uses is None else site.factors.write(uses, value.rank, assignment, self.mesh)
-            for uses, value in zip(site.factors.operands, site.node.inputs, strict=True)
-        ]
+        return site.factors.operand_tilings(site.node, assignment, self.mesh)
+
+    def _expansion(
+        self, site: Site, assignment: Assignment, given: dict[int, Sharded], passing: Tiling | None = None
+    ) -> Expansion:
+        node, factors, rule = site.node, site.factors, site.factors.rule
+        natural = factors.result_tilings(node, assignment, self.mesh, passing)
+        manner = (rule.fragile, rule.view, factors.work(assignment, self.mesh))
+        return Expansion(self.builder, node, assignment, factors.sizes, given, natural, self._expand_part, *manner)
 
     def _locked(self, site: Site) -> tuple[Assignment, set[object]]:
         """A variable cannot be relaid, so its splits are given, and so is that its other labels stay whole."""
@@ -115,7 +122,7 @@ class Expander:
         wishes = [{label: cuts for label, cuts in wish.items() if label not in locked} for wish in wishes]
         merged, conflict = factors.merge([given, *wishes], mesh)
         yield merged
-        costly = {*factors.signature.reduce, *factors.signature.special} - locked
+        costly = {*factors.rule.reduce, *factors.rule.special} - locked
         unshared = any(
             label in costly and wish.get(label, ()) != merged.get(label, ())
             for (uses, _), wish in zip(tensors, wishes, strict=True)
@@ -133,30 +140,17 @@ class Expander:
             yield factors.merge([given, *free], mesh)[0]
 
     def _passing(self, site: Site) -> Expansion | None:
-        """If the op is linear in its pending operands and makes nothing larger, the reduction can wait."""
-        factors, meter = site.factors, self.builder.meter
-        linear = [at for at, dims in enumerate(factors.signature.operands) if isinstance(dims, Sequence)]
-        tilings = [site.operands[at].tiling for at in linear]
-        if not site.asked or not tilings or tilings[0].reducer not in factors.signature.linear:
+        if not any(value.tiling.pending for value in site.operands.values()):
             return None
-        if len({(tiling.pending, tiling.reducer) for tiling in tilings}) > 1:
-            return None
-        wishes = (factors.read(factors.operands[at] or [], site.operands[at].tiling, self.mesh) for at in linear)
-        assignment = factors.merge(wishes, self.mesh)[0]
-        needed = self._operand_tilings(site, assignment)
-        if any(needed[at] != site.operands[at].tiling.settled for at in linear):
-            return None
-        if not assignment.keys().isdisjoint(factors.signature.special):
-            return None
-        sizes = [meter.elements(v.dims, Tiling.whole(v.rank))[0] for v in (*site.node.outputs, *site.node.inputs)]
-        if sum(sizes[: len(site.asked)]) > sum(sizes[len(site.asked) + at] for at in linear):
+        linear = {at: site.operands[at].tiling for at in linear_operands(site.node, site.factors, self.builder.meter)}
+        if (assignment := passing_assignment(site.node, site.factors, linear, self.mesh)) is None:
             return None
         given = {
             at: site.operands[at] if at in linear else self.builder.relayout(site.operands[at], tiling)
-            for at, tiling in enumerate(needed)
+            for at, tiling in enumerate(self._operand_tilings(site, assignment))
             if tiling is not None
         }
-        return Expansion(self.builder, site.node, factors, assignment, given, self._expand_part, tilings[0])
+        return self._expansion(site, assignment, given, next(iter(linear.values())))
 
     def _expand_part(self, node: Node) -> Sequence[Sharded]:
         """Expand one of the ops into which a rule decomposes its own."""

@@ -5,29 +5,34 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
 from dtx.ir import passes
+from dtx.ir.dims import Anchor
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Graph, Node, Value
 from dtx.ir.model import Function
-from dtx.planning.analysis import Analysis
+from dtx.ir.verifier import a_pass
 from dtx.planning.expander import Expander, Option, Site
 from dtx.planning.fallback import Fallback, WholeRunner
-from dtx.planning.loops import trip_count
 from dtx.planning.pins import Pinned
+from dtx.planning.policies import Usage
 from dtx.planning.propagation import Layouts
-from dtx.planning.reductions import REDUCTIONS, produces_directly
+from dtx.planning.reductions import produces_directly
+from dtx.rules import Trait, has
+from dtx.rules.loops import trip_count
 from dtx.sharding.tiling import Tiling
 from dtx.sharding.traffic import Meter
 from dtx.spmd.builder import Builder
-from dtx.spmd.program import Control, Program, Sharded, held_as
+from dtx.spmd.program import Branch, Loop, Program, Sharded, held_as
 
 
 @dataclass
 class Partitioned:
     program: Program
     held: dict[Value, Sharded]  # each tensor of the model, as its op leaves it or as it is pinned
-    anchors: dict[tuple[Value, str], Sharded]  # where the devices read each kind of symbol
+    needed: set[Sharded]  # those that something reads
+    anchors: dict[tuple[Anchor, str], Sharded]  # where the devices read each kind of symbol
     fallbacks: list[Fallback]
     options: dict[Node, list[Option]]  # the conflicts, and how each was settled
 
@@ -39,20 +44,20 @@ class Partitioner:
         self._expander = Expander(self._builder)
         self._whole = WholeRunner(self._builder)
         self._held = {value: held_as(value, layouts.of(value)) for value in analysis.model.shared}
-        self._anchors: dict[tuple[Value, str], Sharded] = {}
+        self._anchors: dict[tuple[Anchor, str], Sharded] = {}
         self._reads: dict[Value, Sharded] = {}
 
     def run(self, function: Function, outputs: Mapping[str, Value]) -> Partitioned:
         graph, program = function.graph, self._builder.program
-        self._uses, self._written = graph.uses(), passes.written_resources(graph)
+        self._usage = Usage(graph, self._pins)
         self._builder.node = Node("inputs", "Input", [])
         program.args = [held_as(value, self._layouts.of(value)) for value in graph.args]
         self._graph(graph, program.args)
         for (key, output), result in zip(outputs.items(), graph.results, strict=True):
             self._builder.node = result.producer or Node(key, "Output", [])
             program.results.append(self._builder.relayout(self._held[result], self._layouts.of(output)))
-        program.remove_dead_steps({*self._anchors.values()})
-        return Partitioned(program, self._held, self._anchors, self._whole.fallbacks, self._expander.options)
+        needed = _prune(program, {*self._anchors.values()})
+        return Partitioned(program, self._held, needed, self._anchors, self._whole.fallbacks, self._expander.options)
 
     def _graph(self, graph: Graph, args: Sequence[Sharded] = ()) -> None:
         for value, held in zip(graph.args, args, strict=True):
@@ -67,10 +72,8 @@ class Partitioner:
         builder, asked = self._builder, self._layouts.of(value)
         if "size" in value.anchored:
             self._anchors[value, "size"] = held
-        # A pending reduction waits for its only user, which may need less of it, or pass it on.
-        if value in self._pins or (held.tiling.pending and self._uses[value] > 1):
-            is_reduction = value.producer is not None and value.producer.op in REDUCTIONS
-            if is_reduction and not produces_directly(held.tiling, asked):
+        if self._usage.is_relaid_at_once(value, bool(held.tiling.pending)):
+            if has(value.producer, Trait.REDUCES) and not produces_directly(held.tiling, asked):
                 held = builder.relayout(held, held.tiling.settled)
             held = (builder.pin if value in self._pins else builder.relayout)(held, asked)
         if "element" in value.anchored:
@@ -82,18 +85,17 @@ class Partitioner:
         factors = self._analysis.factors.get(node)
         if factors is None or self._whole.is_solitary(operands.values()):
             return self._whole.run(node, list(operands.values()), self._analysis.fallbacks.get(node, "it runs once"))
-        if factors.signature.copies:
+        if factors.rule.copies:
             return [operands[0]]
         views = {at: self._layouts.of(node.inputs[at]) for at, held in operands.items() if held.tiling.pending}
         site = Site(node, factors, operands, [self._layouts.of(value) for value in node.outputs], views)
         if node.effect and not self._expander.fits_variables(site):
             return self._whole.run(node, list(operands.values()), "it cannot work on its variables as they are split")
-        if node.op == "ReadVariableOp" and node.inputs[0] not in self._written and node.outputs[0].shape is not None:
+        if self._usage.is_read_once(node):
             return [self._read_once(site)]
         return self._expander.expand(site)
 
     def _read_once(self, site: Site) -> Sharded:
-        """A variable that the call does not change is read, and gathered if need be, once for all its uses."""
         handle = site.node.inputs[0]
         if handle not in self._reads:
             with self._builder.region() as read:
@@ -109,12 +111,12 @@ class Partitioner:
         for value in passes.used_values(node):
             if value in self._held and self._held[value].tiling.pending:  # Else it might be reduced in every turn.
                 self._held[value] = builder.relayout(self._held[value], self._layouts.of(value))
-        if node.op != "While":
+        if not node.is_loop:
             index = self._whole_value(node.inputs[0])
             tilings = [self._layouts.of(value) for value in node.outputs]
             programs = [self._region(node, region, (), tilings) for region in node.regions]
             results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
-            return builder.add(Control(node, [index], results, programs)).outputs
+            return builder.add(Branch(node, [index], results, effect=node.effect, regions=programs)).outputs
         condition, body = node.regions
         tilings = [self._layouts.of(value) for value in body.args]
         operands = [self._deliver(value, tiling) for value, tiling in zip(node.inputs, tilings, strict=True)]
@@ -123,11 +125,13 @@ class Partitioner:
             self._region(node, body, tilings, tilings),
         ]
         results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
-        return builder.add(Control(node, operands, results, programs, trip_count(node))).outputs
+        return builder.add(
+            Loop(node, operands, results, trip_count(node), effect=node.effect, regions=programs)
+        ).outputs
 
     def _region(self, node: Node, region: Graph, given: Sequence[Tiling], asked: Sequence[Tiling]) -> Program:
         args = [held_as(value, tiling) for value, tiling in zip(region.args, given, strict=True)]
-        with self._builder.region(args, repeats=node.op == "While") as program:
+        with self._builder.region(args, repeats=node.is_loop) as program:
             self._graph(region, args)
             self._builder.node = node
             program.results = [
@@ -142,3 +146,9 @@ class Partitioner:
     def _whole_value(self, value: Value) -> Sharded:
         held = self._held[value]
         return self._builder.relayout(held, Tiling.whole(held.rank))
+
+
+@a_pass
+def _prune(program: Program, needed: set[Sharded]) -> set[Sharded]:
+    program.remove_dead_steps(needed)
+    return needed

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError
 from dtx.ir import dims
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Value
 from dtx.ir.model import Function
-from dtx.planning.analysis import Analysis
+from dtx.rules import Trait, has
 from dtx.sharding.layout import Layout, Split
 from dtx.sharding.mesh import Mesh
 from dtx.sharding.ranges import MAX_RUNS
@@ -83,7 +84,7 @@ def _relayout_ops(analysis: Analysis, mesh: Mesh, faults: list[str]) -> dict[Val
     """The layouts that a DTensor program wrote into its graph."""
     pins = {}
     for node in (node for function in analysis.model.functions for node in function.graph.walk()):
-        if node.op == "Relayout" and "sharding_specs:match" not in node.attrs["layout"]:
+        if has(node, Trait.STATES_LAYOUT) and "sharding_specs:match" not in node.attrs["layout"]:
             try:
                 layout = Layout.parse(node.attrs["layout"])
                 layout.check_axes(mesh)

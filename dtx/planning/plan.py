@@ -5,30 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from dtx.analysis.analysis import Analysis
 from dtx.ir.graph import Value
-from dtx.ir.model import Function, Model, Weight
+from dtx.ir.model import Model, Weight
 from dtx.planning import costs
-from dtx.planning.analysis import Analysis, match_sizes, raise_faults
 from dtx.planning.costs import Costs
 from dtx.planning.partition import Partitioned, Partitioner
-from dtx.planning.pins import Pinned, output_values, resolve_pins
-from dtx.planning.propagation import Layouts, Propagation, ties_of
-from dtx.planning.samples import choose_samples
+from dtx.planning.pins import Pinned
+from dtx.planning.propagation import Layouts, Propagation
 from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
+from dtx.planning.setting import Part, make_setting
+from dtx.planning.timing import Rates
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
-from dtx.sharding.traffic import Meter, PerDevice
+from dtx.sharding.traffic import PerDevice
 from dtx.spec import Spec
-
-NO_MESH = "no mesh: give one with --mesh data=2,model=4, or under `mesh` in the spec"
 
 
 @dataclass(frozen=True)
-class FunctionPlan:
-    function: Function
-    outputs: dict[str, Value]
+class FunctionPlan(Part):
     partitioned: Partitioned
-    meter: Meter  # at the sample sizes
     costs: Costs
 
 
@@ -60,44 +56,41 @@ class Plan:
     def device_weight_bytes(self) -> PerDevice:
         return sum(map(self.weight_bytes, self.model.weights), self.signatures[0].meter.zeros())
 
+    def most_weights(self) -> int:
+        """Bytes on the fullest device."""
+        return int(self.device_weight_bytes().max())
+
+    def most_memory(self, *signatures: FunctionPlan) -> int:
+        """Weights and peak activations on the fullest device, in these signatures or in any."""
+        weights = self.device_weight_bytes()
+        return max(int((each.costs.peak + weights).max()) for each in signatures or self.signatures)
+
+    def seconds(self, rates: Rates, *signatures: FunctionPlan) -> float:
+        """For one call of each of these signatures, or of each that there is."""
+        return sum(rates.seconds(each.partitioned.program, each.meter) for each in signatures or self.signatures)
+
 
 def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) -> Plan:
     """Raises SpecError with every fault of the spec."""
-    model, mesh = analysis.model, spec.mesh
-    faults = [*spec.faults, *analysis.faults]
-    raise_faults([NO_MESH, *faults] if mesh is None else [])
-    assert mesh is not None
-    functions = model.all_functions
-    outputs = [output_values(function) for function in functions]
-    pins = resolve_pins(analysis, outputs, spec, mesh, faults)
-    stated = match_sizes(spec.samples, model, spec, faults)
-    raise_faults(faults)
-
-    samples = [choose_samples(function, stated, pins, mesh) for function in functions]
-    meters = [Meter(mesh, sample) for sample, _ in samples]
-    deciders = [
-        own if large == own.sample else Meter(mesh, large) for own, (_, large) in zip(meters, samples, strict=True)
-    ]
-    parts = list(zip(functions, outputs, deciders, strict=True))
-    ties = [tie for part in parts for tie in ties_of(analysis, *part)]
-    propagation = Propagation(analysis, ties, pins, {value for each in outputs for value in each.values()}, mesh)
+    setting = make_setting(analysis, spec)
+    parts, pins = setting.parts, setting.pins
+    outputs = {value for part in parts for value in part.outputs.values()}
+    propagation = Propagation(analysis, setting.ties, pins, outputs, setting.mesh)
 
     def attempt(forward_first: bool) -> tuple[int, Layouts, list[Partitioned]]:
         layouts = propagation.run(forward_first)
-        results = [Partitioner(analysis, layouts, pins, meter).run(function, ends) for function, ends, meter in parts]
-        return sum(costs.traffic(each.program, m) for each, m in zip(results, deciders, strict=True)), layouts, results
+        results = [Partitioner(analysis, layouts, pins, p.decider).run(p.function, p.outputs) for p in parts]
+        moved = sum(costs.traffic(each.program, part.decider) for each, part in zip(results, parts, strict=True))
+        return moved, layouts, results
 
     # Where layouts conflict, the order of propagation decides where data moves. Both orders are priced.
     best = attempt(forward_first=False)
     if best[1].had_conflicts and best[0]:
         best = min(best, attempt(forward_first=True), key=lambda each: each[0])
-    for partitioned, meter in zip(best[2], meters, strict=True):
-        schedule(partitioned.program, meter, topology)
-    planned = [
-        FunctionPlan(function, ends, partitioned, meter, costs.measure(partitioned.program, meter))
-        for function, ends, partitioned, meter in zip(functions, outputs, best[2], meters, strict=True)
-    ]
-    count = len(model.functions)
-    return Plan(
-        analysis, spec, mesh, pins, best[1], planned[:count], planned[count] if model.initializer else None, topology
-    )
+    planned = []
+    for part, partitioned in zip(parts, best[2], strict=True):
+        schedule(partitioned.program, part.meter, topology)
+        measured = costs.measure(partitioned.program, part.meter)
+        planned.append(FunctionPlan(**vars(part), partitioned=partitioned, costs=measured))
+    initializer = planned.pop() if analysis.model.initializer else None
+    return Plan(analysis, spec, setting.mesh, pins, best[1], planned, initializer, topology)

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import heapq
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dtx.ir import dims, passes
-from dtx.ir.dtypes import HANDLES, DType
+from dtx.analysis.analysis import Analysis
+from dtx.ir import dims
+from dtx.ir.dtypes import DType
 from dtx.ir.graph import Node, Value
-from dtx.ir.model import Function
-from dtx.planning.analysis import Analysis
 from dtx.planning.expander import Expander, Site
 from dtx.planning.pins import Pinned
-from dtx.rules.factors import Assignment, Factors, Use, bind
-from dtx.rules.operands import labels
-from dtx.rules.signature import Signature, Whole
+from dtx.planning.ties import Tie
+from dtx.rules import Trait, has
+from dtx.rules.factors import Factors
 from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Cuts, Tiling, axes_of, contiguous, split_of, with_cut
-from dtx.sharding.traffic import Meter
 from dtx.spmd.builder import Builder
+from dtx.spmd.kernels import Assignment
 from dtx.spmd.program import held_as
 
 _PASSING, _COMPUTING, _CONFLICTED = range(3)
@@ -48,75 +46,6 @@ class Layouts:
         return self.tilings.get(value) or Tiling.whole(value.rank)
 
 
-@dataclass(eq=False)
-class Tie:
-    """An op, or a link between a tensor and what it becomes in a loop, a branch or an output."""
-
-    node: Node
-    factors: Factors | None  # None: the op runs whole
-    meter: Meter
-    is_link: bool = False
-    resumes: bool = False  # after an op that runs whole, its result may take up its operand's split again
-
-    def tensors(self) -> list[tuple[Value, list[Use]]]:
-        if self.factors is None:
-            return []
-        uses = (*self.factors.operands, *self.factors.results)
-        return [
-            (value, each) for value, each in zip((*self.node.inputs, *self.node.outputs), uses, strict=True) if each
-        ]
-
-    @property
-    def passes_through(self) -> bool:
-        signature = self.factors.signature if self.factors else None
-        return signature is not None and not signature.reduce and not signature.special and signature.flops is None
-
-
-def ties_of(analysis: Analysis, function: Function, outputs: Mapping[str, Value], meter: Meter) -> Iterator[Tie]:
-    def link(name: str, source: Value, target: Value) -> Tie:
-        node = Node(name, "Identity", [source], outputs=[target])
-        if source.shape is None or target.shape is None:
-            return Tie(node, None, meter, is_link=True)
-        changing = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims, strict=True)) if a != b]
-        signature = Signature([labels(source)], [labels(source)], whole=changing, copies=True)
-        return Tie(node, bind(signature, node, lambda a, b: None), meter, is_link=True)
-
-    def walk(nodes: Sequence[Node]) -> Iterator[Tie]:
-        for node in nodes:
-            if not node.regions:
-                yield Tie(node, analysis.factors.get(node), meter)
-                yield from () if node in analysis.factors else _resumptions(node, meter)
-            elif node.op == "While":
-                condition, body = node.regions
-                yield from (link(node.name, *pair) for pair in zip(node.inputs, body.args, strict=True))
-                yield from (link(node.name, *pair) for pair in zip(body.args, condition.args, strict=True))
-                yield from walk([*condition.nodes, *body.nodes])
-                yield from (link(node.name, *pair) for pair in zip(body.results, body.args, strict=True))
-                yield from (link(node.name, *pair) for pair in zip(body.args, node.outputs, strict=True))
-            else:
-                for region in node.regions:
-                    yield from walk(region.nodes)
-                    yield from (link(node.name, *pair) for pair in zip(region.results, node.outputs, strict=True))
-
-    yield from walk(function.graph.nodes)
-    for (key, output), result in zip(outputs.items(), function.graph.results, strict=True):
-        yield link(key, result, output)
-
-
-def _resumptions(node: Node, meter: Meter) -> Iterator[Tie]:
-    """Slicing is free, so the ops after a fallback need not run whole too."""
-    for operand, result in itertools.product(node.inputs[:2], node.outputs):
-        pairs = enumerate(zip(operand.dims, result.dims, strict=False))
-        shared = [dim for dim, (before, after) in pairs if before == after]
-        if shared and not {operand.dtype, result.dtype} & HANDLES:
-            link = Node(node.name, node.op, [operand], outputs=[result])
-            entries = (
-                [dim if dim in shared else Whole(size) for dim, size in enumerate(v.dims)] for v in (operand, result)
-            )
-            signature = Signature([next(entries)], [next(entries)])
-            yield Tie(link, bind(signature, link, lambda a, b: None), meter, resumes=True)
-
-
 class Propagation:
     """Spreads cuts across ties until nothing changes. Cuts are only ever added, so it ends."""
 
@@ -128,7 +57,7 @@ class Propagation:
         functions = analysis.model.all_functions
         self._fed = {value for function in functions for value in function.graph.args}
         self._fed |= {weight.handle for weight in analysis.model.weights}
-        self._written = {handle for function in functions for handle in passes.written_resources(function.graph)}
+        self._written = analysis.model.written
         self._tensors = {tie: tie.tensors() for tie in ties}
         self._touching: dict[Value, list[Tie]] = defaultdict(list)
         for tie, tensors in self._tensors.items():
@@ -277,6 +206,6 @@ class Propagation:
             return None
         others = [(v, uses) for v, uses in reversed(self._tensors[tie]) if v in node.outputs or forced.get(v)]
         assignment = factors.merge((factors.read(u, self._layouts.of(v), self._mesh) for v, u in others), self._mesh)[0]
-        if value.dtype == DType.resource or (value.producer and value.producer.op == "ReadVariableOp"):
-            assignment = {label: cuts for label, cuts in assignment.items() if label not in factors.signature.special}
+        if value.dtype == DType.resource or has(value.producer, Trait.READS_VARIABLE):
+            assignment = {label: cuts for label, cuts in assignment.items() if label not in factors.rule.special}
         return factors.write(own, value.rank, assignment, self._mesh)

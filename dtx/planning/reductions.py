@@ -1,60 +1,14 @@
-"""Decomposing reductions, so that what moves between devices is the small result and not the operand."""
+"""Laying reductions out so that what moves between devices is the small result and not the operand."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Graph, Node, Value, constant_node
-from dtx.rules.factors import Assignment, Factors
-from dtx.rules.operands import axes_in, integers
-from dtx.rules.signature import Misfit, RunsWhole
+from dtx.rules.factors import Factors
 from dtx.sharding.tiling import Tiling
 from dtx.sharding.traffic import Meter
+from dtx.spmd.kernels import Assignment
 from dtx.spmd.program import Sharded
-
-_PLAIN = ("Sum", "Prod", "Min", "Max", "Mean", "Any", "All", "EuclideanNorm")
-REDUCTIONS = (*_PLAIN, "XlaVariadicReduceV2")
-
-
-def reduce_before_transpose(graph: Graph, is_pinned: Callable[[Value], bool]) -> bool:
-    """Rewrite Reduce(Transpose(x)) as Transpose(Reduce(x)). Shapes must be inferred again if this is true."""
-    uses, changed = graph.uses(), False
-    for each in graph.graphs():
-        nodes = []
-        for node in each.nodes:
-            transpose = node.inputs[0].producer if node.op in _PLAIN else None
-            if (
-                transpose
-                and transpose.op == "Transpose"
-                and uses[node.inputs[0]] == 1
-                and not is_pinned(node.inputs[0])
-            ):
-                before = _swap(node, transpose)
-                changed |= bool(before)
-                nodes += before
-            nodes.append(node)
-        each.nodes = nodes
-    return changed
-
-
-def _swap(node: Node, transpose: Node) -> list[Node]:
-    """Make `node` the Transpose, and return the nodes that now precede it."""
-    try:
-        order = [dim % len(integers(transpose.inputs[1])) for dim in integers(transpose.inputs[1])]
-        reduced = [order[axis] for axis in axes_in(node.inputs[1], len(order))]
-    except (RunsWhole, Misfit):
-        return []
-    kept = [dim for dim in order if node.attrs["keep_dims"] or dim not in reduced]
-    axes = constant_node(f"{node.name}/axes", np.array(reduced, np.int32), DType.int32)
-    perm = constant_node(f"{node.name}/perm", np.array([sorted(kept).index(d) for d in kept], np.int32), DType.int32)
-    attrs, dtype = node.attrs | {"Tidx": DType.int32}, node.outputs[0].dtype
-    reduction = Node(f"{node.name}/before_transpose", node.op, [transpose.inputs[0], axes.outputs[0]], attrs)
-    node.op, node.attrs = "Transpose", {"T": dtype, "Tperm": DType.int32}
-    node.inputs = [reduction.add_output(dtype), perm.outputs[0]]
-    return [axes, perm, reduction]
 
 
 def natural_assignment(

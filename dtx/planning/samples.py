@@ -8,7 +8,7 @@ from dtx.ir import dims
 from dtx.ir.dims import Symbol
 from dtx.ir.graph import PartialShape, Value
 from dtx.ir.model import Function
-from dtx.planning.pins import Pinned
+from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 
 BATCH = 8
@@ -17,7 +17,7 @@ LARGE_BATCH = 256
 
 
 def choose_samples(
-    function: Function, stated: Mapping[Value, PartialShape], pins: Mapping[Value, Pinned], mesh: Mesh
+    function: Function, stated: Mapping[Value, PartialShape], layouts: Mapping[Value, Layout], mesh: Mesh
 ) -> tuple[dict[Symbol, int], dict[Symbol, int]]:
     """The sample for costs, and the one by which conflicts are settled.
 
@@ -29,7 +29,7 @@ def choose_samples(
     for value in function.graph.args:
         for dim, size in enumerate(value.dims):
             if symbol := dims.as_symbol(size):
-                blocks = mesh.ways(pins[value].layout.splits[dim].axes) if value in pins else 1
+                blocks = mesh.ways(layouts[value].splits[dim].axes) if value in layouts else 1
                 ways[symbol] = max(ways.get(symbol, 1), blocks)
                 if (sizes := stated.get(value)) and (number := sizes[dim]) is not None:
                     given[symbol] = number

@@ -10,6 +10,7 @@ from dtx.errors import InputError
 from dtx.ir import dims
 from dtx.ir.dtypes import HANDLES
 from dtx.ir.graph import Effect
+from dtx.ir.verifier import a_pass
 from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.traffic import Meter
 from dtx.spmd.collectives import AllReduce
@@ -43,8 +44,14 @@ class Topology:
 ONE_PROCESS = Topology()
 
 
+@a_pass
 def schedule(program: Program, meter: Meter, topology: Topology) -> None:
     """Summing on one device is quickest in shared memory. Elsewhere that device would carry the group's traffic."""
+    for each in (program, *(region for step in program.walk() for region in step.regions)):
+        _schedule_region(each, meter, topology)
+
+
+def _schedule_region(program: Program, meter: Meter, topology: Topology) -> None:
     reductions = [step for step in program.steps if isinstance(step, AllReduce)]
     is_shared = {axes: topology.shares_memory(meter.mesh, axes) for axes in {step.axes for step in reductions}}
     for step in reductions:
@@ -52,8 +59,6 @@ def schedule(program: Program, meter: Meter, topology: Topology) -> None:
     for axes in sorted(axes for axes, shared in is_shared.items() if shared):
         _leave_to_leaders(program, [step for step in reductions if step.axes == axes], meter)
     _merge_small(program, [step for step in reductions if _is_small(step, meter)])
-    for region in (region for step in program.steps for region in step.regions):
-        schedule(region, meter, topology)
 
 
 def _is_small(step: AllReduce, meter: Meter) -> bool:
@@ -76,10 +81,11 @@ def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Mete
     for value in program.results:
         users[value].append(None)
     led, followers = set(sums), []
+    taken = {value for step in program.steps if step.leaders for value in step.outputs}  # along other axes
     for step in program.steps:
         for value in _used(step):
             users[value].append(step)
-        if not led.isdisjoint(step.inputs) and _is_replicated(step, axes, program):
+        if not led.isdisjoint(step.inputs) and _is_replicated(step, axes, taken):
             followers.append(step)
             led.update(step.outputs)
     inside = set(followers)
@@ -91,26 +97,27 @@ def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Mete
     def sizes(values: Iterable[Sharded]) -> Counter[object]:
         return Counter((dims.product(v.dims) * v.dtype.size, v.local_bytes(meter).tobytes()) for v in values)
 
-    makers = {value: [step] for step in inside for value in step.outputs}
+    makers = {value: step for step in (*inside, *reductions) for value in step.outputs}
     while led:
         pending, part = [next(iter(led))], set()
         while pending:
             if (value := pending.pop()) in led:
                 led.remove(value)
                 part.add(value)
-                steps = [user for user in users[value] if user and user in inside] + makers.get(value, [])
+                steps = [step for step in (*users[value], makers[value]) if step and step in inside]
                 pending += [other for step in steps for other in (*step.inputs, *step.outputs)]
         sent = [value for value in part if any(user not in inside for user in users[value])]
         if sizes(sent) == sizes(part & sums) and not any(value.anchored for value in part):
-            program.led |= dict.fromkeys(part, axes)
+            for value in part:
+                makers[value].leaders = axes
 
 
-def _is_replicated(step: Step, axes: Axes, program: Program) -> bool:
-    if not isinstance(step, Compute) or step.effect != Effect.NONE or step.flops is not None:
+def _is_replicated(step: Step, axes: Axes, taken: set[Sharded]) -> bool:
+    if not isinstance(step, Compute) or step.effect != Effect.NONE or step.work is not None:
         return False
     return all(
         value.dtype not in HANDLES
-        and value not in program.led
+        and value not in taken
         and not value.ragged
         and {*axes}.isdisjoint(value.tiling.axes)
         and not value.tiling.pending
@@ -124,7 +131,7 @@ def _merge_small(program: Program, small: list[AllReduce]) -> None:
     batches: dict[object, tuple[int, list[AllReduce]]] = {}
     for step in small:
         value = step.inputs[0]
-        if step.outputs[0] in program.led or not all(isinstance(size, int) for size in value.dims):
+        if step.leaders or not all(isinstance(size, int) for size in value.dims):
             continue
         key = (step.axes, value.dtype, value.tiling.reducer)
         if key not in batches or made_at.get(value, -1) >= batches[key][0]:

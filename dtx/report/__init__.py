@@ -1,1 +1,1 @@
-"""Showing a plan: as JSON, in the terminal and as HTML; checking it, and comparing two."""
+"""A plan as a typed document: declared, built and read back."""

@@ -10,9 +10,10 @@ from dtx.ir import dims
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Tracer
 from dtx.report.names import folded
-from dtx.report.wording import Json, assumptions, counted, listed, size
+from dtx.report.wording import Json, assumptions
 from dtx.spmd.collectives import ReduceScatter, Relayout
 from dtx.spmd.program import Compute, Sharded
+from dtx.text import counted, listed, size
 
 LARGE_WEIGHT = 16 * 2**20
 SMALL_TRANSFER = 64 * 2**10  # gathering a bias or a scale is not worth a warning
@@ -107,7 +108,7 @@ def _returns(plan: FunctionPlan) -> Iterator[tuple[Relayout, Relayout]]:
                 yield there, step
             else:
                 left[step.outputs[0]] = step
-        elif isinstance(step, Compute) and step.flops is None:
+        elif isinstance(step, Compute) and step.work is None:
             for result in step.outputs:
                 alike = [value for value in step.inputs if value.dims == result.dims]
                 if alike and all(value in left and value.tiling == result.tiling for value in alike):

@@ -10,7 +10,6 @@ from dtx.planning.plan import Plan
 from dtx.report.wording import Json
 from dtx.sharding.tiling import Tiling
 
-COPIES = ("ReadVariableOp", "Identity", "Cast", "Reshape", "Transpose")  # these keep every element
 _MOST_CAUSES = 4
 
 

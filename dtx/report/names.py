@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from dtx.report.wording import spans
+from dtx.text import spans
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
 _SUFFIX = re.compile(r"(.*?)(?:_([0-9]{1,18}))?", re.DOTALL)

@@ -2,48 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from dtx.sharding.layout import Layout
+from dtx.text import listed, shape_text
 
 Json = dict[str, Any]
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
-
-
-class Line(NamedTuple):
-    """Plain text, in which nothing is markup, and a style of rich's for the whole of it."""
-
-    text: str = ""
-    style: str = ""
-
-
-def printable(text: str) -> str:
-    """One line without control characters, whatever a model calls its parts."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
-
-
-def flops(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 5)
-    return f"{count / 1000**power:.1f} {' kMGTP'[power]}FLOP" if power else f"{count} FLOP"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(items: Iterable[str], most: int = 3) -> str:
-    every = list(items)
-    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
-
-
-def shape_text(shape: Sequence[int | str | None] | None) -> str:
-    return "[*]" if shape is None else f"[{', '.join('?' if each is None else str(each) for each in shape)}]"
 
 
 def type_text(entry: Json) -> str:
@@ -62,17 +28,6 @@ def transfer_text(transfer: Json) -> str:
     return f"{transfer['kind']} over {', '.join(transfer['axes'])}"
 
 
-def spans(numbers: Iterable[int], through: str = "-") -> list[str]:
-    """0, 1, 2, 5 as 0-2 and 5."""
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return [part for run in runs for part in ([f"{run[0]}{through}{run[-1]}"] if len(run) > 2 else map(str, run))]
-
-
 def assumptions(signatures: Iterable[Json]) -> str:
     """The sentence that goes with any cost of these signatures."""
     dynamic: dict[str, None] = {}
@@ -89,15 +44,3 @@ def assumptions(signatures: Iterable[Json]) -> str:
     else:
         sentence = f"Costs are for the fixed sizes {' '.join(fixed)}." if fixed else "The model has no inputs."
     return sentence + (f" Loops of unknown length count as one turn: {listed(loops)}." if loops else "")
-
-
-def table(head: Sequence[str], rows: Iterable[Sequence[str] | Line], right: Collection[int] = ()) -> list[Line]:
-    """Aligned columns that are never cut, so that names can be copied. A Line among the rows spans them all."""
-    cells = [row if isinstance(row, Line) else [printable(cell) for cell in row] for row in (head, *rows)]
-    widths = [max(map(len, column)) for column in zip(*(row for row in cells if isinstance(row, list)), strict=True)]
-
-    def aligned(row: list[str], style: str) -> Line:
-        padded = (cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row))
-        return Line("  ".join(padded).rstrip(), style)
-
-    return [row if isinstance(row, Line) else aligned(row, "" if at else "bold") for at, row in enumerate(cells)]

@@ -1,52 +1,18 @@
-"""One declaration for each op type, in one module for each family."""
+"""All that dtx knows of single ops: one rule for each, their traits, and the engine that applies them."""
 
 from __future__ import annotations
 
-from dtx.ir.graph import Node
-from dtx.rules import (
-    contraction,
-    convolution,
-    creation,
-    elementwise,
-    gathering,
-    linalg,
-    lists,
-    movement,
-    normalization,
-    pooling,
-    random,
-    rearranging,
-    reduction,
-    resizing,
-    scan,
-    scattering,
-    selection,
-    slicing,
-    state,
-)
-from dtx.rules.signature import ANY_RANK, RULES, RunsWhole, Signature
+import importlib
+import pkgutil
 
-FAMILIES = (
-    elementwise,
-    contraction,
-    linalg,
-    reduction,
-    selection,
-    scan,
-    normalization,
-    convolution,
-    pooling,
-    resizing,
-    creation,
-    movement,
-    slicing,
-    rearranging,
-    gathering,
-    scattering,
-    random,
-    state,
-    lists,
-)
+from dtx.ir.graph import Node
+from dtx.rules import ops
+from dtx.rules.declaration import RULES, Rule, RunsWhole
+from dtx.rules.traits import Trait, has
+
+__all__ = ["FAMILIES", "STRUCTURAL", "Trait", "declare", "has", "supported_ops"]
+
+FAMILIES = [importlib.import_module(each.name) for each in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")]
 # These need no rule: the loader turns them into variables, copies, regions and lists.
 STRUCTURAL = (
     *("VarHandleOp", "IdentityN", "While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase"),
@@ -58,11 +24,11 @@ def supported_ops() -> list[str]:
     return sorted([*RULES, *STRUCTURAL])
 
 
-def declare(node: Node) -> Signature:
+def declare(node: Node) -> Rule:
     """Raises RunsWhole, with the reason, if the op cannot be sharded."""
     if node.op not in RULES:
         raise RunsWhole("it has no sharding rule")
-    for value in () if node.op in ANY_RANK else node.inputs:
+    for value in () if has(node, Trait.ANY_RANK) else node.inputs:
         if value.shape is None:
             raise RunsWhole(f"the shape of {value.name} is not known")
     return RULES[node.op](node)

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from dtx.emit.emitter import Emitter, Operand, Ref
+from dtx.emit.opdefs import type_op
 from dtx.ir.dims import Dim, Expr, Shape
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Effect, Node
-from dtx.rules.factors import Assignment, Factors, Use
-from dtx.rules.signature import EmitHook, Label
 from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.ranges import Need, Run
 from dtx.sharding.tiling import Tiling, axes_of, block_range
-from dtx.sharding.traffic import Meter, PerDevice
 from dtx.spmd.builder import Builder
-from dtx.spmd.emitter import Emitter, Operand, Ref
-from dtx.spmd.opdefs import type_op
+from dtx.spmd.kernels import Assignment, ByRule, Constant, Label, Work
 from dtx.spmd.program import Compute, Sharded, held_as
+
+EmitHook: TypeAlias = "Callable[[Local], Sequence[Ref] | Ref]"
 
 
 @dataclass
@@ -29,11 +29,14 @@ class Expansion:
 
     builder: Builder
     node: Node
-    factors: Factors
     assignment: Assignment
+    sizes: Mapping[Label, Dim]
     given: Mapping[int, Sharded]  # by position; unused operands are absent
+    natural: Sequence[Tiling]  # of its results
     partition: Callable[[Node], Sequence[Sharded]]  # expands a new op whose operands are Sharded
-    passing: Tiling | None = None  # a pending reduction that passes through
+    fragile: bool
+    view: bool
+    work: Work | None
 
     @property
     def mesh(self) -> Mesh:
@@ -45,55 +48,38 @@ class Expansion:
     def blocks(self, label: Label, size: Dim | None = None) -> list[Run]:
         """The range of each block of a label, in a tensor where it has this size."""
         ways = self.mesh.ways(self.axes(label))
-        whole = self.factors.sizes[label] if size is None else size
+        whole = self.sizes[label] if size is None else size
         return [Run.between(*block_range(whole, ways, index)) for index in range(ways)]
 
     def result(self, index: int = 0) -> Sharded:
         """A new tensor of the type of one of the op's results, in its natural layout."""
-        value = self.node.outputs[index]
-        tiling = self.factors.result_tiling(index, value.rank, self.assignment, self.mesh)
-        if self.passing:
-            tiling = Tiling(tiling.dims, self.mesh.ordered(tiling.pending + self.passing.pending), self.passing.reducer)
-        return held_as(value, tiling)
+        return held_as(self.node.outputs[index], self.natural[index])
 
     def tensor(self, dtype: DType, shape: Shape, tiling: Tiling, ragged: Mapping[int, Need] | None = None) -> Sharded:
         return Sharded(f"{self.node.name}/part", dtype, shape, self.node, tiling=tiling, ragged=ragged or {})
 
     def default(self) -> Sequence[Sharded]:
         """Run the op, or its `emit`, on each device's blocks."""
-        return self.local(self.factors.signature.emit or Local.unchanged, self.given)
+        return self.local(None, self.given)
+
+    def kernel(self, part: EmitHook | None, positions: Iterable[int] = ()) -> ByRule:
+        return ByRule(part.__name__ if part else "", self.assignment, self.sizes, tuple(positions))
 
     def local(
         self,
-        emit: EmitHook,
+        part: EmitHook | None,
         inputs: Mapping[int, Sharded] | Sequence[Sharded],
         results: Sequence[Sharded] | None = None,
         fragile: bool | None = None,
     ) -> Sequence[Sharded]:
-        """A step on each device. Without `results` it is the op's main step, and gives the op's results."""
-        signature, is_main = self.factors.signature, results is None
-        operands = dict(inputs) if isinstance(inputs, Mapping) else dict(enumerate(inputs))
+        """One of the rule's `parts` on each device. Without `results` it is the main step, and gives the op's."""
+        operands = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs))
         outputs = [self.result(at) for at in range(len(self.node.outputs))] if results is None else results
-
-        def on_device(emitter: Emitter, refs: list[Ref]) -> Sequence[Ref] | Ref:
-            inputs = dict(zip(operands, refs, strict=True))
-            return emit(Local(**vars(emitter), expansion=self, inputs=inputs, operands=operands, results=outputs))
-
-        step = Compute(self.node, list(operands.values()), outputs, on_device)
-        step.fragile = signature.fragile if fragile is None else fragile
-        if is_main:
-            step.state, step.view = self.node.effect, signature.view
-            step.flops = None if signature.flops is None else self._flops
+        step = Compute(self.node, list(operands.values()), outputs, self.kernel(part, operands))
+        step.fragile = self.fragile if fragile is None else fragile
+        if results is None:
+            step.effect, step.view, step.work = self.node.effect, self.view, self.work
         return self.builder.add(step).outputs
-
-    def _flops(self, meter: Meter) -> PerDevice:
-        """The op's arithmetic, shared out as its labels are."""
-        shares = np.full(self.mesh.devices, float(meter.size(self.factors.signature.flops or 0)))
-        for label, cuts in self.assignment.items():
-            size = self.factors.sizes[label]
-            tiling = self.factors.write([Use(0, (label,), (size,))], 1, {label: cuts}, self.mesh)
-            shares *= meter.elements((size,), tiling) / max(meter.size(size), 1)
-        return np.asarray(np.rint(shares), np.int64)
 
     def apply(self, op: str, *operands: Sharded | Dim | Sequence[Dim], **attrs: Any) -> Sharded:
         """A global op on sharded tensors, expanded by its own rule. Numbers become int32 constants."""
@@ -110,11 +96,7 @@ class Expansion:
         result.constant = (
             None if symbolic and dtype != DType.int32 else array if symbolic else array.astype(dtype.numpy)
         )
-
-        def emit(device: Local) -> Ref:
-            return device.cast(device.ints(array, DType.int64), dtype) if symbolic else device.constant(array, dtype)
-
-        return self.local(emit, [], [result], fragile=False)[0]
+        return self.builder.add(Compute(self.node, [], [result], Constant(array))).outputs[0]
 
     def cast(self, value: Sharded, dtype: DType) -> Sharded:
         return value if value.dtype == dtype else self.apply("Cast", value, DstT=dtype)
@@ -135,10 +117,14 @@ class Expansion:
 class Local(Emitter):
     """One device's part of a step."""
 
-    expansion: Expansion
-    inputs: Mapping[int, Ref] = field(default_factory=dict)
-    operands: Mapping[int, Sharded] = field(default_factory=dict)
-    results: Sequence[Sharded] = ()
+    origin: Node  # the op that the step serves
+    kernel: ByRule
+    inputs: Mapping[int, Ref]
+    operands: Mapping[int, Sharded]
+    results: Sequence[Sharded]
+
+    def axes(self, label: Label) -> Axes:
+        return axes_of(self.kernel.assignment.get(label, ()))
 
     def shape(self, result: int = 0) -> Shape:
         """This device's shape of a result."""
@@ -148,16 +134,16 @@ class Local(Emitter):
         return self.operands[position].local_shape(self.mesh, self.device)
 
     def block(self, label: Label) -> int:
-        return self.mesh.index(self.device, self.expansion.axes(label))
+        return self.mesh.index(self.device, self.axes(label))
 
     def range(self, label: Label, size: Dim | None = None) -> Run:
         """This device's global indices of a ranged label, in a tensor where it has this size."""
-        whole = self.expansion.factors.sizes[label] if size is None else size
-        return Run.between(*block_range(whole, self.mesh.ways(self.expansion.axes(label)), self.block(label)))
+        whole = self.kernel.sizes[label] if size is None else size
+        return Run.between(*block_range(whole, self.mesh.ways(self.axes(label)), self.block(label)))
 
     def same(self, *operands: Operand, **attrs: Any) -> list[Ref]:
         """The model's own op on these operands, with some attributes changed."""
-        node = self.expansion.node
+        node = self.origin
         refs = [
             operand if isinstance(operand, Ref) else self.ints(operand, original.dtype)
             for operand, original in zip(operands, node.inputs, strict=True)
@@ -170,7 +156,7 @@ class Local(Emitter):
     def changed(self, replacements: Mapping[int, Operand], **attrs: Any) -> list[Ref]:
         """The model's own op, with the operands at some positions replaced."""
         operands = {**self.inputs, **replacements}
-        return self.same(*(operands[at] for at in range(len(self.expansion.node.inputs))), **attrs)
+        return self.same(*(operands[at] for at in range(len(self.origin.inputs))), **attrs)
 
     def unchanged(self) -> list[Ref]:
         return self.changed({})

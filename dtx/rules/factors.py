@@ -1,4 +1,4 @@
-"""A Signature bound to the shapes of one node. It translates between tilings and splits of labels."""
+"""A Rule bound to the shapes of one node. It translates between tilings and splits of labels."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 from dtx.ir.dims import Dim, product
 from dtx.ir.graph import Node, Value
-from dtx.rules.signature import UNUSED, Dims, Label, Resized, RunsWhole, Signature, Whole
+from dtx.rules.declaration import UNUSED, Dims, Resized, Rule, RunsWhole, Whole
 from dtx.sharding.mesh import Mesh
 from dtx.sharding.tiling import Cuts, Tiling, axes_of, compose, contiguous, project, with_cut
+from dtx.spmd.kernels import Assignment, Label, Work
 
-Assignment: TypeAlias = dict[Label, Cuts]
 # Asked whether two sizes of one label are equal. Answers with the size, or with None if they may differ.
 Assume: TypeAlias = Callable[[Dim, Dim], "Dim | None"]
 
@@ -28,7 +28,7 @@ class Use(NamedTuple):
 
 @dataclass
 class Factors:
-    signature: Signature
+    rule: Rule
     operands: list[list[Use] | None]  # None: unused
     results: list[list[Use]]
     shapes: list[list[Dim | None] | None]  # of the results
@@ -64,15 +64,29 @@ class Factors:
             dims[dim] = parts[0] if len(parts) == 1 else compose(parts, sizes)
         return Tiling(tuple(dims))
 
-    def result_tiling(self, index: int, rank: int, assignment: Assignment, mesh: Mesh) -> Tiling:
-        """A result's natural tiling, with the reduction that is pending if a reduced label is split."""
-        tiling = self.write(self.results[index], rank, assignment, mesh)
-        kept = {label for use in self.results[index] for label in use.labels}
-        reduced = [label for label in assignment if label in self.signature.reduce and label not in kept]
-        if not reduced:
-            return tiling
-        pending = mesh.ordered(axis for label in reduced for axis in axes_of(assignment[label]))
-        return Tiling(tiling.dims, pending, self.signature.reduce[reduced[0]])
+    def operand_tilings(self, node: Node, assignment: Assignment, mesh: Mesh) -> list[Tiling | None]:
+        """None for an operand that the op does not read."""
+        pairs = zip(self.operands, node.inputs, strict=True)
+        return [None if uses is None else self.write(uses, value.rank, assignment, mesh) for uses, value in pairs]
+
+    def result_tilings(self, node: Node, assignment: Assignment, mesh: Mesh, passing: Tiling | None) -> list[Tiling]:
+        """The natural ones. A reduction is pending if a reduced label is split, or if one passes through."""
+        tilings = []
+        for uses, value in zip(self.results, node.outputs, strict=True):
+            kept = {label for use in uses for label in use.labels}
+            reduced = [label for label in assignment if label in self.rule.reduce and label not in kept]
+            pending = [axis for label in reduced for axis in axes_of(assignment[label])]
+            pending += passing.pending if passing else ()
+            reducer = passing.reducer if passing else self.rule.reduce[reduced[0]] if reduced else None
+            tiling = self.write(uses, value.rank, assignment, mesh)
+            tilings.append(Tiling(tiling.dims, mesh.ordered(pending), reducer) if reducer else tiling)
+        return tilings
+
+    def work(self, assignment: Assignment, mesh: Mesh) -> Work | None:
+        if self.rule.flops is None:
+            return None
+        uses = [Use(dim, (label,), (self.sizes[label],)) for dim, label in enumerate(assignment)]
+        return Work(self.rule.flops, tuple(use.sizes[0] for use in uses), self.write(uses, len(uses), assignment, mesh))
 
     def merge(self, proposals: Iterable[Assignment], mesh: Mesh) -> tuple[Assignment, bool]:
         """Every cut that agrees with those before it, and whether any did not."""
@@ -94,18 +108,18 @@ class Factors:
         return merged, conflict
 
 
-def bind(signature: Signature, node: Node, assume: Assume) -> Factors:
-    factors = Factors(signature, [], [], [], dict(signature.sizes), set(signature.whole), set())
-    factors.ranged.update(signature.ranged, signature.special)
+def bind(rule: Rule, node: Node, assume: Assume) -> Factors:
+    factors = Factors(rule, [], [], [], dict(rule.sizes), set(rule.whole), set())
+    factors.ranged.update(rule.ranged, rule.special)
     unsure: set[Label] = set()
-    declared = [*signature.operands, *[None] * (len(node.inputs) - len(signature.operands))]
-    for value, dims in zip(node.inputs, declared, strict=True):
+    operands = [*rule.operands, *[None] * (len(node.inputs) - len(rule.operands))]
+    for value, dims in zip(node.inputs, operands, strict=True):
         factors.operands.append(None if dims is UNUSED else _bind_operand(factors, value, dims, assume, unsure))
-    for dims in signature.results:
+    for dims in rule.results:
         factors.results.append(_bind_result(factors, dims, unsure))
-    if signature.results:
+    if rule.results:
         kept = {label for uses in factors.results for use in uses for label in use.labels}
-        factors.whole.update(factors.sizes.keys() - kept - {*signature.reduce, *signature.special})
+        factors.whole.update(factors.sizes.keys() - kept - {*rule.reduce, *rule.special})
     for uses in filter(None, [*factors.operands, *factors.results]):
         labels = [label for use in uses for label in use.labels]
         factors.whole.update(label for label in labels if labels.count(label) > 1)  # a diagonal
@@ -136,7 +150,7 @@ def _bind_operand(factors: Factors, value: Value, dims: Dims | None, assume: Ass
             factors.whole.add(label)
             if isinstance(size, int):
                 factors.sizes[label] = size
-            elif factors.signature.broadcasts and not isinstance(known, int):
+            elif factors.rule.broadcasts and not isinstance(known, int):
                 unsure.add(label)
     return uses
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from dtx.ir.dims import Dim, Shape, Symbol, is_unit
 from dtx.ir.graph import Value
-from dtx.rules.signature import UNUSED, WHOLE, Entry, Label, Misfit, RunsWhole, Unused
+from dtx.rules.declaration import UNUSED, WHOLE, Entry, Misfit, RunsWhole, Unused
+from dtx.spmd.kernels import Label
 
 
 def labels(value: Value | int) -> list[Entry]:

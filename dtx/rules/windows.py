@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dtx.emit.emitter import Emitter, Ref
 from dtx.ir import dims
 from dtx.ir.dims import Dim
+from dtx.rules.declaration import Entry, Resized
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.signature import Entry, Resized
 from dtx.sharding.ranges import Run
-from dtx.spmd.emitter import Emitter, Ref
 from dtx.spmd.program import Sharded
 
 
@@ -142,9 +142,7 @@ class Geometry:
         spans = self.spans(device, backward)
         amounts = {dim: overhang(span, self.windows[dim].size) for dim, span in spans.items()}
         if backward:  # A gradient op checks sizes exactly, so inputs that no window reaches must go.
-            unsplit = {
-                d: s.within(Run(0, self.windows[d].size)) for d, s in spans.items() if not device.expansion.axes(d)
-            }
+            unsplit = {d: s.within(Run(0, self.windows[d].size)) for d, s in spans.items() if not device.axes(d)}
             ref = device.select(ref, self.rank, {d: s for d, s in unsplit.items() if s.count != self.windows[d].size})
         return pad(device, ref, self.rank, amounts, value)
 

@@ -1,1 +1,1 @@
-"""Run, validate and serve expanded models. The only package that imports TensorFlow proper."""
+"""Loading and running an expanded model, here or on a cluster."""

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from dtx.errors import InputError, nearest
 from dtx.files import write_atomically
 from dtx.ir.dtypes import FLOATS, DType
-from dtx.report.wording import shape_text
-from dtx.runtime.folder import Signature
+from dtx.output.folder import Signature
+from dtx.text import shape_text
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from dtx.report.wording import counted
-from dtx.runtime.channels_first import transpose_channels_first
+from dtx.output.folder import Folder
 from dtx.runtime.cluster import Cluster
-from dtx.runtime.folder import Folder
-from dtx.runtime.graphs import all_nodes
-from dtx.runtime.program import Program, session_config
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Recipe
+from dtx.runtime.session import Session, session_config
+from dtx.text import counted
+from dtx.tf.channels_first import transpose_channels_first
+from dtx.tf.graphs import all_nodes
 
 _DEVICE = re.compile(r"(CPU|GPU):(\d+)$")
 
@@ -40,7 +40,7 @@ def _pruned(recipe: Recipe, folder: Folder, allow_unsafe_ops: bool) -> Recipe:
     return recipe.pruned(allow_unsafe_ops, handles)
 
 
-class Expanded(Program):
+class Expanded(Session):
     where: str  # such as "4 logical CPU devices"
     notes: list[str]  # how what runs differs from the files
 
@@ -52,22 +52,22 @@ def open_expanded(
     """The recipe, which is edited to suit the devices at hand, loaded and started."""
     count = folder.mesh.devices
     local_gpus = folder.on_gpus and not cluster and len(tf.config.list_physical_devices("GPU")) >= count
-    with Expanded(session_config(count, count if local_gpus else 0, optimise), cluster) as program:
+    with Expanded(session_config(count, count if local_gpus else 0, optimise), cluster) as session:
         if cluster:
-            place, on_gpus = _cluster_placement(cluster, program.devices(), count, folder.on_gpus)
-            program.where = f"{counted(count, 'device')} in {counted(len(cluster.tasks), 'worker')}"
+            place, on_gpus = _cluster_placement(cluster, session.devices(), count, folder.on_gpus)
+            session.where = f"{counted(count, 'device')} in {counted(len(cluster.tasks), 'worker')}"
         else:
             on_gpus = local_gpus
             place = lambda kind, device: f"/job:localhost/replica:0/task:0/device:{kind}:{device}"  # noqa: E731
-            program.where = counted(count, "GPU" if on_gpus else "logical CPU device")
+            session.where = counted(count, "GPU" if on_gpus else "logical CPU device")
         _place(recipe.graph, place, on_gpus)
-        program.notes = []
+        session.notes = []
         if folder.on_gpus and not on_gpus:
-            program.notes.append(f"the model is placed on {counted(count, 'GPU')}, but ran on CPUs for lack of them")
+            session.notes.append(f"the model is placed on {counted(count, 'GPU')}, but ran on CPUs for lack of them")
         if not on_gpus and transpose_channels_first(recipe.graph):
-            program.notes.append("channels-first ops have no CPU kernels, so they ran through transposes")
-        program.load(recipe)
-        yield program
+            session.notes.append("channels-first ops have no CPU kernels, so they ran through transposes")
+        session.load(recipe)
+        yield session
 
 
 def _cluster_placement(

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dtx import protos
 from dtx.errors import ModelError
-from dtx.runtime.graphs import Dependencies, refuse_unsafe_ops
+from dtx.tf import protos
+from dtx.tf.graphs import Dependencies, refuse_unsafe_ops
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 
 
 @dataclass(frozen=True)
-class Step:
+class Action:
     """Ops to run, and the paths to feed them."""
 
     targets: tuple[str, ...] = ()
@@ -35,8 +35,8 @@ class Recipe:
     origin: Path
     graph: Any
     signatures: dict[str, Endpoints]
-    restore: Step = field(default_factory=Step)
-    initialise: Step = field(default_factory=Step)
+    restore: Action = field(default_factory=Action)
+    initialise: Action = field(default_factory=Action)
 
     @classmethod
     def of_saved_model(cls, meta_graph: Any, folder: Path, signatures: Iterable[str]) -> Recipe:
@@ -49,11 +49,11 @@ class Recipe:
             defined = meta_graph.signature_def[name]
             sides = (defined.inputs, defined.outputs)
             endpoints[name] = Endpoints(*({key: info.name for key, info in side.items()} for side in sides))
-        saver, restore = meta_graph.saver_def, Step()
+        saver, restore = meta_graph.saver_def, Action()
         prefix = folder.absolute() / "variables" / "variables"
         if saver.restore_op_name and Path(f"{prefix}.index").exists():
-            restore = Step((saver.restore_op_name,), {saver.filename_tensor_name: str(prefix)})
-        initialise = Step(_init_ops(meta_graph), _assets(meta_graph, folder))
+            restore = Action((saver.restore_op_name,), {saver.filename_tensor_name: str(prefix)})
+        initialise = Action(_init_ops(meta_graph), _assets(meta_graph, folder))
         return cls(folder, meta_graph.graph_def, endpoints, restore, initialise)
 
     def pruned(self, allow_unsafe_ops: bool, keep: Iterable[str] = ()) -> Recipe:

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dtx.checkpoint import CheckpointWriter
 from dtx.errors import InputError
 from dtx.files import check_destination, check_outside, staged_folder
-from dtx.runtime import weights
+from dtx.output import weights
+from dtx.output.folder import Folder, Signature
 from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_keys, write_arrays
 from dtx.runtime.cluster import DEFAULT_TIMEOUT, connect
 from dtx.runtime.expanded import linked_recipe, open_expanded
-from dtx.runtime.folder import Folder, Signature
-from dtx.runtime.graphs import all_nodes
-from dtx.runtime.program import Program, Rejected
+from dtx.runtime.session import Rejected, Session
+from dtx.tf.checkpoint import CheckpointWriter
+from dtx.tf.graphs import all_nodes
 
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove")
 
@@ -70,26 +70,26 @@ def run(
         connected = stack.enter_context(connect(folder.mesh.devices, workers, cluster, trust_network, timeout))
         if not connected:  # Workers check their own blocks as they read them.
             weights.verify_blocks(folder)
-        program = stack.enter_context(open_expanded(folder, recipe, connected, optimise=True))
+        session = stack.enter_context(open_expanded(folder, recipe, connected, optimise=True))
         calls: list[Path | None] = [*inputs] * steps or [None] * steps
         for number, file in enumerate(calls, 1):
             progress(f"Call {number} of {len(calls)}")
             try:
-                (results,) = program.call([name], _read(file, folder, chosen) if file else {})
+                (results,) = session.call([name], _read(file, folder, chosen) if file else {})
             except Rejected as error:
                 raise InputError(f"call {number} of {name} fails on {file or 'no inputs'}: {error}") from error
         if save_state:
             progress("Saving the state")
             with staged_folder(save_state, force, sources) as stage:
-                _save(program, folder, chosen, stage)
+                _save(session, folder, chosen, stage)
     if outputs:
         write_arrays(outputs, results)
-    warnings = list(program.notes)
+    warnings = list(session.notes)
     if save_state and any(node.op.startswith(_TABLE_WRITES) for node in all_nodes(recipe.graph)):
         warnings.append("changes to lookup tables are not part of the saved state; only variables are")
     if chosen.updates and not save_state:
         warnings.append(f"{name} updated variables, which were not kept. Keep them with --save-state FOLDER.")
-    return Ran(name, len(calls), program.where, results, warnings)
+    return Ran(name, len(calls), session.where, results, warnings)
 
 
 def _read(path: Path, folder: Folder, signature: Signature) -> Arrays:
@@ -98,7 +98,7 @@ def _read(path: Path, folder: Folder, signature: Signature) -> Arrays:
     return as_inputs(arrays, signature, path)
 
 
-def _save(program: Program, folder: Folder, signature: Signature, stage: Path) -> None:
+def _save(session: Session, folder: Folder, signature: Signature, stage: Path) -> None:
     """Fill `stage` with a copy of the expanded model that holds the variables as they are now."""
     for name in ("saved_model.pb", "host.pb", "devices", "assets"):
         if (source := folder.path / name).exists():
@@ -108,13 +108,13 @@ def _save(program: Program, folder: Folder, signature: Signature, stage: Path) -
         variable.block_key(folder.mesh, device): variable.node(device)
         for variable in (folder.variables[name] for name in signature.updates)
         for device in reversed(range(folder.mesh.devices))
-        if program.has_variable(variable.node(device))
+        if session.has_variable(variable.node(device))
     }
     with CheckpointWriter(stage / "variables" / "variables") as writer:
         for key in stored or ():
             assert stored is not None
             entry = stored.entry(key)
-            value = program.read([updated[key]])[updated[key]] if key in updated else stored.read(key)
+            value = session.read([updated[key]])[updated[key]] if key in updated else stored.read(key)
             writer.add(key, entry.dtype, value.shape, [value])
     trained = bool(signature.updates or folder.report.get("trained"))
     folder.write_report(stage, validation=None, trained=trained)

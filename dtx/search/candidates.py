@@ -13,15 +13,16 @@ from dtx.errors import InputError
 from dtx.ir import dims
 from dtx.ir.dims import Dim
 from dtx.ir.graph import Node, Value
-from dtx.planning.propagation import Tie
-from dtx.rules.factors import Assignment, Factors
-from dtx.rules.signature import Label
-from dtx.search.scope import Scope
+from dtx.planning.setting import Setting
+from dtx.planning.ties import Tie
+from dtx.rules import Trait, has
+from dtx.rules.factors import Factors
 from dtx.sharding.layout import Layout, Split
 from dtx.sharding.mesh import Axes
 from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Cut, Cuts, Tiling, axes_of, compose, cuts_of, project, with_cut
 from dtx.sharding.traffic import Meter
+from dtx.spmd.kernels import Assignment, Label
 
 MAX_VIEWS = 6  # of one dimension
 CACHE_LINE = 128  # bytes
@@ -35,12 +36,12 @@ _PLAIN = Cut(())
 class Candidates:
     """With `settled` axes, only the options that keep those axes where `earlier` has them."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope, self._mesh = scope, scope.mesh
-        self.axes = tuple(axis for axis, size in scope.mesh.items() if size > 1)
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._mesh = setting, setting.mesh
+        self.axes = tuple(axis for axis, size in setting.mesh.items() if size > 1)
         self.settled: Axes = ()
         self.earlier: dict[Node | Value, Places] = {}
-        self._orders = {frozenset(s.axes): s.axes for pin in scope.pins.values() for s in pin.layout.splits}
+        self._orders = {frozenset(s.axes): s.axes for pin in setting.pins.values() for s in pin.layout.splits}
         self._alike = DisjointSet()  # of dimensions and labels that are one and the same index
         self._views: dict[Hashable, list[View]] = defaultdict(lambda: [_PLAIN])
         self._changing: set[tuple[Value, int]] = set()  # between the turns of a loop, or between branches
@@ -73,9 +74,9 @@ class Candidates:
         ]
         found = [each for each in found if not self._shreds_rows(tie, factors, each)] or [{}]
         for value, uses in tie.tensors():  # A pin may ask for what no candidate offers, such as empty blocks.
-            source = value.producer.inputs[0] if value.producer and value.producer.op == "ReadVariableOp" else value
-            if source in self._scope.pins:
-                tiling = Tiling.of(self._scope.pins[source].layout, value.dims, self._mesh)
+            source = value.producer.inputs[0] if value.producer and has(value.producer, Trait.READS_VARIABLE) else value
+            if source in self._setting.pins:
+                tiling = Tiling.of(self._setting.pins[source].layout, value.dims, self._mesh)
                 asked = factors.merge([factors.read(uses, tiling, self._mesh)], self._mesh)[0]
                 found += [] if asked in found else [asked]
         return found
@@ -107,10 +108,10 @@ class Candidates:
         Memory serves whole lines, so such pieces waste most of its bandwidth, which the estimate does not see.
         """
         table = tie.node.inputs[0] if tie.node.inputs else None
-        if table is None or not factors.signature.indexes or not factors.signature.reduce or not factors.operands[0]:
+        if table is None or not factors.rule.indexes or not factors.rule.reduce or not factors.operands[0]:
             return False
         uses = factors.operands[0]
-        indexed = [use.dim for use in uses if not factors.signature.reduce.keys().isdisjoint(use.labels)]
+        indexed = [use.dim for use in uses if not factors.rule.reduce.keys().isdisjoint(use.labels)]
         start = max(indexed, default=table.rank) + 1
         row = Tiling(factors.write(uses, table.rank, assignment, self._mesh).dims[start:])
         size = int(tie.meter.elements(table.dims[start:], row).max()) * (table.held or table.dtype).size
@@ -166,7 +167,7 @@ class Candidates:
     def _find_views(self) -> None:
         """Where an op sees a dimension as a product, each factor is a view of it, wherever else it occurs."""
         products = []
-        for tie in self._scope.ties:
+        for tie in (tie for tie in self._setting.ties if not tie.resumes):
             for value, uses in tie.tensors():
                 assert tie.factors is not None
                 for use in uses:
@@ -176,7 +177,7 @@ class Candidates:
                         self._changing |= {(value, use.dim)} if tie.is_link and use.in_result else set()
                     elif use.labels[0] not in tie.factors.ranged:
                         self._alike.merge(self._root((value, use.dim)), self._root((tie.node, use.labels[0])))
-        for value, pin in self._scope.pins.items():
+        for value, pin in self._setting.pins.items():
             for dim, split in enumerate(pin.layout.splits):
                 self._offer((value, dim), Cut((), split.groups))
         growing = True

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dtx.ir import dims, passes
+from dtx.ir import dims
 from dtx.ir.dtypes import HANDLES, DType
-from dtx.ir.graph import Graph, Node, Value
-from dtx.planning.costs import INDEXING
-from dtx.planning.loops import trip_count
-from dtx.planning.propagation import Tie
-from dtx.planning.reductions import REDUCTIONS
-from dtx.rules.factors import Assignment
+from dtx.ir.graph import Node, Value
+from dtx.planning.partition import Partitioner
+from dtx.planning.policies import Usage, linear_operands, passing_assignment
+from dtx.planning.propagation import Layouts
+from dtx.planning.setting import Part, Setting
+from dtx.planning.ties import Nest, Tie, runs_of
+from dtx.rules import Trait, has
 from dtx.search.candidates import Candidates, Places
-from dtx.search.liveness import Liveness
-from dtx.search.pricing import Pricer, local_bytes, op_kind, operand_tilings, tensor_kind
+from dtx.search.moments import Moments
+from dtx.search.pricing import Pricer, local_bytes, op_kind, tensor_kind
 from dtx.search.problem import Choices, Decision, Problem, Table, Term
-from dtx.search.scope import Part, Scope
 from dtx.sharding.layout import Layout
 from dtx.sharding.tiling import Tiling, axes_of
 from dtx.sharding.traffic import Meter
+from dtx.spmd.kernels import Assignment
 
 SMALL_MODEL = 24  # ops in a signature; up to here every op has a decision of its own
 _SMALL_TABLE = 2**16  # elements; what is made of constants and no larger is computed whole
@@ -47,9 +49,9 @@ class Held:
 
 
 class Formulation:
-    def __init__(self, scope: Scope, candidates: Candidates, pricer: Pricer, with_memory: bool) -> None:
-        self.scope, self._candidates, self._pricer, self._mesh = scope, candidates, pricer, scope.mesh
-        self.is_small = all(sum(t.node.op != "Const" for t in part.ties) <= SMALL_MODEL for part in scope.parts)
+    def __init__(self, setting: Setting, candidates: Candidates, pricer: Pricer, with_memory: bool) -> None:
+        self.setting, self._candidates, self._pricer, self._mesh = setting, candidates, pricer, setting.mesh
+        self.is_small = all(sum(not t.node.is_constant for t in part.ties) <= SMALL_MODEL for part in setting.parts)
         self.problem = Problem()
         self.held: dict[Value, Held] = {}
         self.wanted: dict[Value, list[Held]] = defaultdict(list)  # by the ops that use it
@@ -58,9 +60,11 @@ class Formulation:
         self._options: dict[Node, tuple[Decision, list[Option]]] = {}
         self._ranks: dict[Decision, int] = {}
         self._fixed = self._decide("", "fixed", 1)
-        self.same: dict[Value, Value] = {}  # other names of one tensor
+        self.same: dict[Value, Value] = {}  # later reads of a variable, and the first
+        self.slack = 0.0  # seconds that the ops without a decision of their own might save by being split further
+        self.floor = 0.0  # seconds, if all work were spread evenly and nothing sent
         self._add_boundary()
-        for part in scope.parts:
+        for part in setting.parts:
             self._add_signature(part, with_memory)
 
     def places(self, choices: Choices) -> dict[Node | Value, Places]:
@@ -84,13 +88,13 @@ class Formulation:
         return Held(self._decide(value.name, kind, len(tilings)), tilings)
 
     def _pinned(self, value: Value) -> Held:
-        return Held(self._fixed, [Tiling.of(self.scope.pins[value].layout, value.dims, self._mesh)])
+        return Held(self._fixed, [Tiling.of(self.setting.pins[value].layout, value.dims, self._mesh)])
 
     def _add_boundary(self) -> None:
         """A spec has one entry for each key, so inputs or outputs of one name share a decision."""
-        parts = self.scope.parts
+        parts = self.setting.parts
         groups: dict[tuple[str, str], list[tuple[Value, Meter]]] = defaultdict(list)
-        for weight in self.scope.analysis.model.weights:
+        for weight in self.setting.analysis.model.weights:
             groups["weight", weight.name].append((weight.handle, parts[0].meter))
         for part in parts:
             for role, values in (("input", part.function.inputs), ("output", part.outputs)):
@@ -98,7 +102,7 @@ class Formulation:
                     groups[role, key].append((value, part.meter))
         for (role, key), members in groups.items():
             first, meter = members[0]
-            if first in self.scope.pins:
+            if first in self.setting.pins:
                 self.held |= {value: self._pinned(value) for value, _ in members}
             else:
                 layouts = self._candidates.layouts([value for value, _ in members], meter)
@@ -117,84 +121,82 @@ class Formulation:
         return Term((held.decision,), local_bytes(value, held.tilings, meter))
 
     def _add_signature(self, part: Part, with_memory: bool) -> None:
-        graph = part.function.graph
-        self._meter, self._uses, self._written = part.meter, graph.uses(), passes.written_resources(graph)
-        self._turns: dict[Node | Value, int] = {}
-        self._count_turns(graph, 1)
-        # TensorFlow copies such a variable for every read of the whole.
-        self._indexed = {node.inputs[0] for node in graph.walk() if node.op.startswith(INDEXING)}
+        self._meter, self._usage = part.meter, Usage(part.function.graph, self.setting.pins)
+        # The planner's own program for one layout shows what is computed at all, and for how long it is kept.
+        self._unsplit = Partitioner(self.setting.analysis, Layouts(), {}, part.meter).run(part.function, part.outputs)
+        self._computed = {step.node for step in self._unsplit.program.walk()}
+        self._moments = Moments(self._unsplit) if with_memory else None
+        self._nests: dict[Value, Nest] = defaultdict(tuple)  # where each tensor is made
         self._reads: dict[Value, Value] = {}
-        self._demands: dict[Value, list[Held]] = defaultdict(list)
-        self._live = Liveness() if with_memory else None
-        for value in graph.args:
-            self._keep(value)
-        for tie in part.ties:
-            if self._live:
-                self._live.advance()
+        self._fetches: dict[tuple[Value, int, float], Node] = {}
+        self._deciding: set[Node] = set()
+        self._demands: dict[Value, list[tuple[Held, Nest]]] = defaultdict(list)
+        for tie in (tie for tie in part.ties if not tie.resumes):
+            if self._moments:
+                self._moments.reach(None if tie.is_link and tie.node.outputs[0] in part.outputs.values() else tie.node)
             self._add_link(tie) if tie.is_link else self._add_op(tie)
         for value, demands in self._demands.items():
             self._serve(value, demands)
-        if self._live:
-            self._live.advance()
-            for value in (*graph.args, *graph.results):
-                self._live.use(self.same.get(value, value))
-            self.problem.moments += self._live.peaks()
-
-    def _count_turns(self, graph: Graph, turns: int) -> None:
-        self._turns |= dict.fromkeys(graph.args, turns)
-        for node in graph.nodes:
-            self._turns |= dict.fromkeys((node, *node.outputs), turns)
-            trips = trip_count(node) if node.op == "While" else None
-            for region in node.regions:
-                self._count_turns(region, turns * (1 if trips is None else max(self._meter.size(trips), 1)))
-            if node.op == "While":
-                for others in (node.regions[0].args, node.outputs):
-                    self.same.update(zip(others, node.regions[1].args, strict=True))
+        if self._moments:
+            self.problem.moments += self._moments.fullest(lambda v: self._size(v, self._held(v), part.meter))
 
     def _held(self, value: Value) -> Held:
         value = self.same.get(value, value)
         return self.held.get(value) or Held(self._fixed, [Tiling.whole(value.rank)])
 
     def _add_link(self, tie: Tie) -> None:
-        source, target = tie.node.inputs[0], tie.node.outputs[0]
-        if target in self.same:
-            return
+        (source,), (target,) = tie.node.inputs, tie.node.outputs
+        self._nests[target] = tie.target_nest or ()
+        if tie.carries:
+            self.held[target] = self._held(source)
+            return self._finish(target)
         if target not in self.held:
-            is_pinned = target in self.scope.pins
+            is_pinned = target in self.setting.pins
             tilings = self._candidates.tilings(target, self._meter)
             self.held[target] = self._pinned(target) if is_pinned else self._hold(target, tilings)
-            self._keep(target)
-        held = self.held[target]
-        self._demand(source, held if tie.factors else Held(self._fixed, [Tiling.whole(source.rank)]))
+        wanted = self.held[target] if tie.factors else Held(self._fixed, [Tiling.whole(source.rank)])
+        self._demand(source, wanted, tie.nest)
 
     def _add_op(self, tie: Tie) -> None:
         node, factors = tie.node, tie.factors
-        if (
-            node.op == "ReadVariableOp"
-            and node.inputs[0] not in self._written
-            and node.outputs[0] not in self.scope.pins
-        ):
-            first = self._reads.setdefault(node.inputs[0], node.outputs[0])
-            if first is not node.outputs[0]:  # A variable that does not change is read, and gathered, once.
+        if self._usage.is_read_once(node) and node.outputs[0] not in self.setting.pins:
+            if (first := self._reads.setdefault(node.inputs[0], node.outputs[0])) is not node.outputs[0]:
                 self.same[node.outputs[0]] = first
                 return
-            self._turns[first] = 1
+        else:
+            self._nests |= dict.fromkeys(node.outputs, tie.nest)
         decision, options = self._options[node] = self._choose(tie)
-        seconds = self._pricer.ops(tie, [assignment for assignment, _ in options])
-        self._cost((decision,), seconds * self._turns[node])
+        if node in self._computed:
+            self._price(tie, decision, options)
         needs = [self._operands(tie, option) for option in options]
-        for at, value in enumerate(node.inputs):
+        for at, value in enumerate(node.inputs if node in self._computed or (factors and factors.rule.copies) else ()):
             if tilings := [each for need in needs if (each := need[at]) is not None]:
-                self._demand(value, Held(decision, tilings))
-        is_view = factors is not None and (factors.signature.view or factors.signature.copies)
-        is_view = is_view and node.inputs[0] not in self._indexed
-        if self._live and factors and not is_view and factors.signature.flops is None and len(node.outputs) == 1:
-            result = node.outputs[0]
-            self._live.may_overwrite(v for v in node.inputs if (v.shape, v.dtype) == (result.shape, result.dtype))
-        for at, value in enumerate(node.outputs):
-            self.held[value] = Held(decision, [self._result(tie, at, option) for option in options])
-            self._keep(value, node.inputs[0] if is_view else None)
+                self._demand(value, Held(decision, tilings), tie.nest)
+        results = [self._results(tie, option) for option in options]
+        for value, tilings in zip(node.outputs, map(list, zip(*results, strict=True)), strict=True):
+            self.held[value] = Held(decision, tilings)
             self._finish(value)
+
+    def _price(self, tie: Tie, decision: Decision, options: Sequence[Option]) -> None:
+        node, runs = tie.node, runs_of(tie.nest)
+        needed = tuple(self._unsplit.held[value] in self._unsplit.needed for value in node.outputs)
+        whole, *prices = self._pricer.ops(tie, [{}, *(assignment for assignment, _ in options)], needed)
+        self._cost((decision,), np.array([price.seconds for price in prices]), runs)
+        self.floor += whole.seconds * runs / self._mesh.devices
+        if tie.factors and node not in self._deciding:
+            self.slack += whole.seconds * runs * (1 - 1 / self._mesh.devices)
+        for at in dict.fromkeys(fetch.operand for price in prices for fetch in price.fetches):
+            value = self.same.get(node.inputs[at], node.inputs[at])
+            source = self._held(value)
+            table = np.zeros((len(source.tilings), len(prices)))
+            for column, fetch in ((n, each) for n, price in enumerate(prices) for each in price.fetches):
+                # Ops share a fetch that they both need, so only the first that may need one is charged for it.
+                if fetch.operand == at and self._fetches.setdefault((value, fetch.tiling, fetch.seconds), node) is node:
+                    # Nothing need move for a tensor that is whole, but no input is to be fed whole to save a halo.
+                    is_fed = fetch.is_halo and value in self.boundary
+                    split = [is_fed or not fetch.axes.isdisjoint((*t.axes, *t.pending)) for t in source.tilings]
+                    table[split, column] += fetch.seconds
+            self._cost((source.decision, decision), table, runs)
 
     def _choose(self, tie: Tie) -> tuple[Decision, list[Option]]:
         node, factors = tie.node, tie.factors
@@ -203,109 +205,91 @@ class Formulation:
             return self._fixed, [({}, None)]
         if factors is None:
             return self._fixed, [({}, None)]
-        if (at := self._lead(tie)) is not None:
+        linear = self._linear_operands(tie)
+
+        def passing(tiling: Tiling) -> list[Option]:
+            found = passing_assignment(node, factors, {linear[0]: tiling}, self._mesh) if linear else None
+            return [] if found is None else [(found, tiling)]
+
+        if (at := self._lead(tie, linear)) is not None:
             held = self._held(node.inputs[at])
             wishes = {tiling: factors.read(factors.operands[at] or [], tiling, self._mesh) for tiling in held.tilings}
-            followed = {tiling: factors.merge([wish], self._mesh)[0] for tiling, wish in wishes.items()}
-            return held.decision, [
-                (followed[t], t if self._passes(tie, t, followed[t]) else None) for t in held.tilings
-            ]
-        assignments = self._candidates.assignments(tie)
-        options: list[Option] = [(assignment, None) for assignment in assignments]
-        if linear := self._linear_operands(tie):
-            for tiling in dict.fromkeys(self._held(node.inputs[linear[0]]).tilings):
-                wish = factors.merge([factors.read(factors.operands[linear[0]] or [], tiling, self._mesh)], self._mesh)
-                options += [(wish[0], tiling)] if self._passes(tie, tiling, wish[0]) else []
-        shape = tuple(self._pricer.number(self._result(tie, 0, each), self._meter) for each in options if node.outputs)
+            followed = {t: passing(t) or [(factors.merge([wish], self._mesh)[0], None)] for t, wish in wishes.items()}
+            return held.decision, [followed[tiling][0] for tiling in held.tilings]
+        options: list[Option] = [(assignment, None) for assignment in self._candidates.assignments(tie)]
+        for tiling in dict.fromkeys(self._held(node.inputs[linear[0]]).tilings) if linear else ():
+            options += passing(tiling)
+        shape = tuple(self._pricer.number(t, self._meter) for each in options for t in self._results(tie, each)[:1])
+        self._deciding.add(node)
         return self._decide(node.name, (op_kind(tie), shape), len(options)), options
 
     def _is_small(self, value: Value) -> bool:
         return value.is_known or self._meter.size(dims.product(value.dims)) <= _SMALL_TABLE
 
-    def _lead(self, tie: Tie) -> int | None:
+    def _lead(self, tie: Tie, linear: list[int]) -> int | None:
         """The operand whose layout the op takes over: of those that have all its labels, the one decided last."""
         node, factors = tie.node, tie.factors
         assert factors is not None
-        if node.op == "ReadVariableOp":
+        if has(node, Trait.READS_VARIABLE):
             return 0
-        linear = self._linear_operands(tie)
-        if self.is_small or factors.signature.flops is not None or len(linear) > 1:
+        if self.is_small or factors.rule.flops is not None or len(linear) > 1:
             return None
         labels, leads = {*self._candidates.labels(tie)}, []
         for at, (value, uses) in enumerate(zip(node.inputs, factors.operands, strict=True)):
             held = self._held(value)
             covers = uses and labels <= {label for use in uses for label in use.labels}
-            is_outside = value.dtype not in HANDLES and self._turns.get(value) != self._turns[node]  # of this loop
+            is_outside = value.dtype not in HANDLES and self._hoisted(value, tie.nest) != tie.nest
             if covers and not is_outside and held.decision.count > 1 and (linear or not held.may_be_pending):
                 leads.append((value.dtype in HANDLES, self._ranks[held.decision], at))
         return max(leads)[2] if leads else None
 
     def _linear_operands(self, tie: Tie) -> list[int]:
-        """The operands whose pending reductions may wait until after the op, if all of them have one."""
-        node, factors = tie.node, tie.factors
-        if factors is None or not node.outputs or not (factors.signature.linear or factors.signature.copies):
-            return []
-        linear = [at for at, entries in enumerate(factors.signature.operands) if isinstance(entries, Sequence)]
-        operands = [node.inputs[at] for at in linear]
-        before, after = (sum(self._meter.size(dims.product(v.dims)) for v in each) for each in (operands, node.outputs))
-        return linear if after <= before and all(self._held(value).may_be_pending for value in operands) else []
-
-    def _passes(self, tie: Tie, tiling: Tiling, assignment: Assignment) -> bool:
-        if not tiling.pending or tie.factors is None or not (linear := self._linear_operands(tie)):
-            return False
-        signature = tie.factors.signature
-        is_linear = signature.copies or tiling.reducer in signature.linear
-        fits = operand_tilings(tie, assignment)[linear[0]] == tiling.settled
-        return is_linear and fits and assignment.keys().isdisjoint(signature.special)
+        """Those whose pending reductions may wait until after the op, if all of them may have one."""
+        linear = linear_operands(tie.node, tie.factors, self._meter) if tie.factors else []
+        return linear if all(self._held(tie.node.inputs[at]).may_be_pending for at in linear) else []
 
     def _operands(self, tie: Tie, option: Option) -> list[Tiling | None]:
-        tilings, passing = operand_tilings(tie, option[0]), option[1]
+        tilings, passing = list(tie.operand_tilings(option[0])), option[1]
         for at in self._linear_operands(tie) if passing else ():
             if passing and (tiling := tilings[at]):
                 tilings[at] = Tiling(tiling.dims, passing.pending, passing.reducer)
         return tilings
 
-    def _result(self, tie: Tie, at: int, option: Option) -> Tiling:
-        (assignment, passing), rank = option, tie.node.outputs[at].rank
-        tiling = tie.factors.result_tiling(at, rank, assignment, self._mesh) if tie.factors else Tiling.whole(rank)
-        if passing:
-            return Tiling(tiling.dims, self._mesh.ordered(tiling.pending + passing.pending), passing.reducer)
-        return tiling
+    def _results(self, tie: Tie, option: Option) -> list[Tiling]:
+        if tie.factors is None:
+            return [Tiling.whole(value.rank) for value in tie.node.outputs]
+        return tie.factors.result_tilings(tie.node, option[0], self._mesh, option[1])
 
     def _finish(self, value: Value) -> None:
-        """As in the planner, a result is relaid at once if it is pinned, or pending and used more than once."""
         natural = self.held[value]
-        if value in self.scope.pins:
-            finished = self._pinned(value)
-        elif not natural.may_be_pending or self._uses[value] <= 1:
+        if not self._usage.is_relaid_at_once(value, natural.may_be_pending):
             return
-        elif value.producer and value.producer.op in REDUCTIONS and not self.is_small:
-            finished = Held(natural.decision, [tiling.settled for tiling in natural.tilings])
+        settled = [tiling.settled for tiling in natural.tilings]
+        if value in self.setting.pins:
+            finished = self._pinned(value)
+        elif has(value.producer, Trait.REDUCES) and not self.is_small:
+            finished = Held(natural.decision, settled)
         else:
-            settled = [tiling.settled for tiling in natural.tilings]
             finished = self._hold(value, [*self._candidates.tilings(value, self._meter), *settled])
-        self._move(value, natural, [finished])
+        self._move(value, natural, [(finished, self._nests[value])])
         self.held[value] = finished
         self.constants.discard(value)
-        if self._live:
-            self._live.add_scratch(self._copy(value, finished, natural))
-        self._keep(value)
+        if self._moments:
+            self._moments.add_scratch(self._copy(value, finished, natural))
 
-    def _keep(self, value: Value, viewed: Value | None = None) -> None:
-        if self._live and value.dtype != DType.resource:
-            if viewed is None:
-                self._live.define(value, self._size(value, self.held[value], self._meter))
-            else:
-                self._live.alias(value, self.same.get(viewed, viewed))
+    def _hoisted(self, value: Value, nest: Nest) -> Nest:
+        """Where a relayout for a user in `nest` is made: before the loops that do not change the tensor."""
+        while len(nest) > len(self._nests[self.same.get(value, value)]) and nest[-1].repeats:
+            nest = nest[:-1]
+        return nest
 
-    def _demand(self, value: Value, wanted: Held) -> None:
+    def _demand(self, value: Value, wanted: Held, nest: Nest) -> None:
         value = self.same.get(value, value)
         self.wanted[value].append(wanted)
         if value not in self.constants:
-            self._demands[value].append(wanted)
-        if self._live and value.dtype != DType.resource:
-            self._live.use(value)
-            self._live.add_scratch(self._copy(value, self._held(value), wanted))
+            self._demands[value].append((wanted, self._hoisted(value, nest)))
+        if self._moments and value.dtype != DType.resource:
+            self._moments.add_scratch(self._copy(value, self._held(value), wanted))
 
     def _copy(self, value: Value, source: Held, target: Held) -> Term:
         """The bytes of a second copy, where the two layouts differ."""
@@ -313,21 +297,22 @@ class Formulation:
         table = np.not_equal.outer(rows, columns) * local_bytes(value, target.tilings, self._meter)
         return _term((source.decision, target.decision), table)
 
-    def _serve(self, value: Value, demands: Sequence[Held]) -> None:
+    def _serve(self, value: Value, demands: Sequence[tuple[Held, Nest]]) -> None:
         """Ops that want one tensor in one layout share its relayout, so they are served from a common copy."""
         source = self._held(value)
-        counts = Counter(each.decision for each in demands if each.decision is not source.decision)
-        if len(counts) > 1 and value.dtype not in HANDLES and not any(each.may_be_pending for each in demands):
-            others = [each for each in demands if each.decision in counts]
-            tilings = [tiling.settled for each in (source, *others) for tiling in each.tilings]
-            if any(tiling.axes or tiling.pending for tiling in source.tilings):
-                common = self._hold(value, tilings)
-                self._move(value, common, others)
-                demands = [common, *(each for each in demands if each.decision not in counts)]
+        others = [(each, nest) for each, nest in demands if each.decision is not source.decision]
+        may_share = value.dtype not in HANDLES and not any(each.may_be_pending for each, _ in demands)
+        is_split = any(not tiling.is_whole for tiling in source.tilings)
+        if may_share and is_split and len({each.decision for each, _ in others}) > 1:
+            tilings = [tiling.settled for each in (source, *(each for each, _ in others)) for tiling in each.tilings]
+            common, nests = self._hold(value, tilings), zip(*(nest for _, nest in others), strict=False)
+            around = tuple(regions[0] for regions in itertools.takewhile(lambda each: len({*each}) == 1, nests))
+            self._move(value, common, others)
+            demands = [(common, around), *(each for each in demands if each[0].decision is source.decision)]
         self._move(value, source, demands)
 
-    def _move(self, value: Value, source: Held, targets: Sequence[Held]) -> None:
-        for at, target in enumerate(targets):
+    def _move(self, value: Value, source: Held, targets: Sequence[tuple[Held, Nest]]) -> None:
+        for at, (target, nest) in enumerate(targets):
             if target.decision is source.decision:
                 pairs = zip(source.tilings, target.tilings, strict=True)
                 table = np.diag(
@@ -338,11 +323,13 @@ class Formulation:
             if value.dtype == DType.resource and source.decision is self._fixed and source.tilings[0].axes:
                 whole = [not tiling.axes for tiling in target.tilings]  # The op runs on a copy of the variable.
                 table[0, whole] = self._pricer.gathers(value, source.tilings[0], self._meter)
-            for earlier in (each for each in targets[:at] if each.decision is target.decision):
-                table[:, [a == b for a, b in zip(earlier.tilings, target.tilings, strict=True)]] = 0
-            self._cost((source.decision, target.decision), table * self._turns.get(value, 1))
+            for earlier, made in targets[:at]:
+                if earlier.decision is target.decision and made == nest[: len(made)]:
+                    table[:, [a == b for a, b in zip(earlier.tilings, target.tilings, strict=True)]] = 0
+            self._cost((source.decision, target.decision), table, runs_of(nest))
 
-    def _cost(self, decisions: tuple[Decision, ...], table: Table) -> None:
+    def _cost(self, decisions: tuple[Decision, ...], table: Table, runs: float) -> None:
+        table = np.multiply(table, runs, out=table.astype(float), where=np.isfinite(table))  # Even 0 runs need a way.
         if table.any():
             self.problem.seconds.append(_term(decisions, table))
 

@@ -6,7 +6,7 @@ import itertools
 import math
 
 from dtx.errors import InputError
-from dtx.search.rates import Rates
+from dtx.planning.timing import Rates
 from dtx.sharding.mesh import Mesh
 from dtx.spec import Spec
 

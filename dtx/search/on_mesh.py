@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, replace
 
+from dtx.planning.setting import Setting
+from dtx.planning.timing import Rates
 from dtx.search.candidates import Candidates
 from dtx.search.formulation import Formulation
 from dtx.search.pinning import Attempt, Pinner
 from dtx.search.pricing import Pricer
 from dtx.search.problem import Budget
-from dtx.search.rates import Rates
 from dtx.search.repeats import representatives
-from dtx.search.scope import Scope
-from dtx.search.solver import Program, Solution
+from dtx.search.solver import Solution, Solver
 
 JOINT_AXES = 2  # the most that one program places; the options of an op multiply with each
 _RETRIES = 4
@@ -27,10 +27,10 @@ class Outcome:
 
 
 class MeshSearch:
-    def __init__(self, scope: Scope, rates: Rates, budget: Budget, deadline: float) -> None:
-        self._scope, self._rates, self._budget, self._deadline = scope, rates, budget, deadline
-        self._candidates, self._pricer = Candidates(scope), Pricer(rates)
-        self._stages: list[Program | Pinner] = []
+    def __init__(self, setting: Setting, rates: Rates, budget: Budget, deadline: float) -> None:
+        self._setting, self._rates, self._budget, self._deadline = setting, rates, budget, deadline
+        self._candidates, self._pricer = Candidates(setting), Pricer(rates)
+        self._stages: list[Solver | Pinner] = []
 
     @property
     def timed_out(self) -> bool:
@@ -42,7 +42,7 @@ class MeshSearch:
         if not is_joint:
             self._place_all_but_last()
         self._formulate()
-        first = solution = self._program.fastest(self._budget, self._stop())
+        first = solution = self._solver.fastest(self._budget, self._stop())
         budget, tried = self._budget, []
         for _ in range(_RETRIES):
             if solution is None:
@@ -51,19 +51,20 @@ class MeshSearch:
             if tried[-1][1].fits:
                 break
             budget = _tightened(budget, solution, tried[-1][1])
-            solution = self._program.fastest(budget, self._stop(), thorough=False)
+            solution = self._solver.fastest(budget, self._stop(), thorough=False)
         if not any(attempt.fits for _, attempt in tried):
             tried += self._smallest()
         if not tried:
             return None
         pinner, attempt = min(tried, key=lambda pair: pair[1].rank)
-        return Outcome(pinner, attempt, first.bound if first and is_joint else self._even_share(attempt))
+        solved = first.bound - self._formulation.slack if first and is_joint else 0
+        return Outcome(pinner, attempt, max(solved, self._formulation.floor))
 
     def _formulate(self) -> None:
-        self._formulation = Formulation(self._scope, self._candidates, self._pricer, self._budget.memory is not None)
+        self._formulation = Formulation(self._setting, self._candidates, self._pricer, self._budget.memory is not None)
         problem = self._formulation.problem
-        self._program = Program(problem, representatives(problem, merge_layers=not self._formulation.is_small))
-        self._stages.append(self._program)
+        self._solver = Solver(problem, representatives(problem, merge_layers=not self._formulation.is_small))
+        self._stages.append(self._solver)
 
     def _stop(self) -> float:
         """When the solver must stop, so that some time is left for finding the pins."""
@@ -76,15 +77,15 @@ class MeshSearch:
 
     def _least(self, budget: Budget) -> Solution | None:
         """The choices that come nearest to limits that cannot be met."""
-        leanest = None if budget.memory is None else self._program.leanest(budget.weights, self._stop())
-        return leanest or self._program.lightest(self._stop())
+        leanest = None if budget.memory is None else self._solver.leanest(budget.weights, self._stop())
+        return leanest or self._solver.lightest(self._stop())
 
     def _smallest(self) -> list[tuple[Pinner, Attempt]]:
         if (solution := self._least(self._budget)) is None:
             return []
         if self._budget.memory is not None and solution.weights <= (self._budget.weights or solution.weights):
             as_lean = Budget(self._budget.weights, int(solution.memory))
-            solution = self._program.fastest(as_lean, self._stop(), thorough=False) or solution
+            solution = self._solver.fastest(as_lean, self._stop(), thorough=False) or solution
         # With a limit that nothing meets, the pins are the same whichever limit was asked for.
         _, attempt = self._realize(solution, replace(self._budget, memory=self._budget.memory and 0))
         pinner = Pinner(self._formulation, solution, self._rates, self._budget)
@@ -92,23 +93,17 @@ class MeshSearch:
 
     def _place_all_but_last(self) -> None:
         """With many axes, place the largest first, one at a time, each within its share of the limits."""
-        candidates, mesh = self._candidates, self._scope.mesh
+        candidates, mesh = self._candidates, self._setting.mesh
         axes = sorted(candidates.axes, key=lambda axis: -mesh[axis])
         for count in range(1, len(axes)):
             candidates.settled = (*axes[: count - 1], *axes[count:])
             ways = mesh.ways(axes[count:])
             share = Budget(*(limit and limit * ways for limit in (self._budget.weights, self._budget.memory)))
             self._formulate()
-            solution = self._program.fastest(share, self._stop(), thorough=False)
+            solution = self._solver.fastest(share, self._stop(), thorough=False)
             if solution := solution or self._least(share):
                 candidates.earlier = self._formulation.places(solution.choices)
         candidates.settled = tuple(axes[:-1])
-
-    def _even_share(self, attempt: Attempt) -> float:
-        """The bound that needs no solver: the model's declared arithmetic, spread evenly, with nothing sent."""
-        declared = ((tie, tie.factors.signature.flops) for tie in self._scope.ties if tie.factors)
-        flops = sum(tie.meter.size(count) for tie, count in declared if count is not None)
-        return min(flops / self._scope.mesh.devices / self._rates.flops, attempt.seconds)
 
 
 def _tightened(budget: Budget, solution: Solution, attempt: Attempt) -> Budget:

@@ -11,16 +11,17 @@ from dtx.ir.dtypes import HANDLES
 from dtx.ir.graph import Value
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan, make_plan
+from dtx.planning.timing import Rates
+from dtx.rules import Trait, has
 from dtx.search.formulation import Formulation
-from dtx.search.globs import family
 from dtx.search.highs import GAP
 from dtx.search.problem import Budget
-from dtx.search.rates import Rates
 from dtx.search.solver import Solution
 from dtx.sharding.layout import Layout
 from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Tiling
 from dtx.spec import Pin, Spec
+from dtx.spec.globs import family
 
 _ROUNDS = 6  # of adding pins, for each kind of goal
 _NEAR = 0.99  # the solver's sum of live tensors leaves out halos and other scratch
@@ -30,19 +31,10 @@ Key = tuple[str, str]  # a section of the spec, and an exact name
 Pins = Mapping[Key, Layout]
 
 
-def weight_bytes(plan: Plan) -> int:
-    return int(plan.device_weight_bytes().max())
-
-
-def memory_bytes(plan: Plan) -> int:
-    weights = plan.device_weight_bytes()
-    return max(int((signature.costs.peak + weights).max()) for signature in plan.signatures)
-
-
 def excess(plan: Plan, budget: Budget) -> tuple[int, int]:
     """The bytes of weights and of memory by which a plan is over."""
-    weights = 0 if budget.weights is None else weight_bytes(plan) - budget.weights
-    memory = 0 if budget.memory is None else memory_bytes(plan) - budget.memory
+    weights = 0 if budget.weights is None else plan.most_weights() - budget.weights
+    memory = 0 if budget.memory is None else plan.most_memory() - budget.memory
     return max(weights, 0), max(memory, 0)
 
 
@@ -73,15 +65,15 @@ class Attempt:
 
 class Pinner:
     def __init__(self, formulation: Formulation, solution: Solution, rates: Rates, budget: Budget) -> None:
-        self._formulation, self._scope, self._solution = formulation, formulation.scope, solution
+        self._formulation, self._setting, self._solution = formulation, formulation.setting, solution
         self._rates, self._budget = rates, budget
-        self._weights = {weight.handle: weight.name for weight in reversed(self._scope.analysis.model.weights)}
+        self._weights = {weight.handle: weight.name for weight in reversed(self._setting.analysis.model.weights)}
         self._goals: dict[Value, tuple[Tiling, Layout]] = {}
         self.timed_out = False
 
     def attempt(self, pins: Pins) -> Attempt:
-        plan = make_plan(self._scope.analysis, with_pins(self._scope.spec, pins), self._scope.topology)
-        return Attempt(pins, plan, excess(plan, self._budget), self._rates.step_seconds(plan))
+        plan = make_plan(self._setting.analysis, with_pins(self._setting.spec, pins))
+        return Attempt(pins, plan, excess(plan, self._budget), plan.seconds(self._rates))
 
     def realize(self, deadline: float) -> Attempt:
         """Start from the inputs, the outputs and the split matrices, and pin whatever then comes out otherwise."""
@@ -130,7 +122,7 @@ class Pinner:
         queue = [[keys for (section, _), keys in families.items() if section == each] for each in sections]
         small = [keys for keys in queue[1] if all(self._is_minor(attempt.pins[key]) for key in keys)]
         queue, goal = [batch for batch in (queue[0], small) if batch], attempt
-        for _ in range(max(_PRUNING_WORK // max(len(self._scope.ties), 500), 2)):
+        for _ in range(max(_PRUNING_WORK // max(len(self._setting.ties), 500), 2)):
             if not queue or self._is_late(deadline):
                 break
             batch = queue.pop(0)
@@ -161,7 +153,7 @@ class Pinner:
     def _ends(self) -> dict[Key, Layout]:
         return {
             (section, key): layout
-            for part in self._scope.parts
+            for part in self._setting.parts
             for section, values in (("inputs", part.function.inputs), ("outputs", part.outputs))
             for key, value in values.items()
             if (layout := self._chosen(value))
@@ -182,18 +174,18 @@ class Pinner:
         """
         formulation, choices, goals = self._formulation, self._solution.choices, {}
         namesakes = defaultdict(list)
-        for value in tensor_names(self._scope.analysis):
+        for value in tensor_names(self._setting.analysis):
             namesakes[value.name].append(value)
             first = formulation.same.get(value, value)
-            is_free = value not in self._scope.pins and value not in formulation.constants
+            is_free = value not in self._setting.pins and value not in formulation.constants
             if not is_free or first not in formulation.held or not value.rank or value.dtype in HANDLES:
                 continue
             tiling = formulation.held[first].at(choices)
             wanted = {each.at(choices) for each in formulation.wanted[first]}
-            is_read = value.producer is not None and value.producer.op == "ReadVariableOp"
+            is_read = has(value.producer, Trait.READS_VARIABLE)
             if len(wanted) == 1 and (as_used or is_read or tiling.pending):
                 tiling = wanted.pop()
-            layout = None if tiling.pending else tiling.layout(value.dims, self._scope.mesh)
+            layout = None if tiling.pending else tiling.layout(value.dims, self._setting.mesh)
             if layout and all(split.groups <= MAX_RUNS for split in layout.splits):
                 goals[value] = tiling, layout
         agreed = (each for each in namesakes.values() if len({v in goals and goals[v][1] for v in each}) == 1)
@@ -203,7 +195,7 @@ class Pinner:
         """Those that the plan holds otherwise; with `first_only`, not those that may only follow such a one."""
         actual = {v: held.tiling for each in attempt.plan.signatures for v, held in each.partitioned.held.items()}
         strays, following = [], set[Value]()
-        for value in (value for tie in self._scope.ties for value in tie.node.outputs):
+        for value in (value for tie in self._setting.ties if not tie.resumes for value in tie.node.outputs):
             held = self._formulation.held.get(self._formulation.same.get(value, value))
             if held is None or value not in actual or value.producer is None or value in attempt.plan.pins:
                 continue

@@ -2,42 +2,60 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from dtx.ir.dtypes import HANDLES
 from dtx.ir.graph import Node, Value
-from dtx.planning import costs
 from dtx.planning.expander import Expander, Site
-from dtx.planning.propagation import Tie
-from dtx.rules.factors import Assignment
+from dtx.planning.fallback import WholeRunner
+from dtx.planning.ties import Tie
+from dtx.planning.timing import Rates
 from dtx.search.problem import Table
-from dtx.search.rates import Rates
 from dtx.sharding.tiling import Cuts, Tiling
 from dtx.sharding.traffic import Meter
 from dtx.spmd.builder import Builder
+from dtx.spmd.collectives import Exchange
+from dtx.spmd.kernels import Assignment
 from dtx.spmd.program import held_as
 
 _SMALL_CONSTANT = 64  # elements; larger ones are data, and do not steer their op
 
 
+class Fetch(NamedTuple):
+    """An exchange of an operand's blocks."""
+
+    operand: int
+    tiling: int  # by its number
+    axes: set[str]
+    is_halo: bool
+    seconds: float
+
+
+class Price(NamedTuple):
+    seconds: float
+    fetches: list[Fetch]  # on top of that
+
+
 class Pricer:
     def __init__(self, rates: Rates) -> None:
         self._rates = rates
-        self._ops: dict[Hashable, dict[Hashable, float]] = {}
+        self._ops: dict[Hashable, dict[Hashable, Price]] = {}
         self._moves: dict[Hashable, dict[tuple[int, int], float]] = {}
         self._numbers: dict[Hashable, int] = {}
 
-    def ops(self, tie: Tie, assignments: Sequence[Assignment]) -> Table:
-        """Seconds for the op itself under each assignment: its arithmetic, its halos and the like."""
-        known = self._ops.setdefault(op_kind(tie), {})
+    def ops(self, tie: Tie, assignments: Sequence[Assignment], needed: tuple[bool, ...]) -> list[Price]:
+        """Of the op itself under each assignment. `needed` says which of its results are used."""
+        known = self._ops.setdefault((op_kind(tie), needed), {})
         keys = [frozenset((label, _sampled(c, tie.meter)) for label, c in each.items()) for each in assignments]
         for key, assignment in zip(keys, assignments, strict=True):
             if key not in known:
-                known[key] = self._op(tie, assignment)
-        return np.array([known[key] for key in keys])
+                known[key] = self._op(tie, assignment, needed)
+        return [known[key] for key in keys]
 
     def moves(self, value: Value, sources: Sequence[Tiling], targets: Sequence[Tiling], meter: Meter) -> Table:
         """Seconds for the relayout from each source to each target."""
@@ -55,19 +73,25 @@ class Pricer:
         key = (tuple(_sampled(cuts, meter) for cuts in tiling.dims), tiling.pending, tiling.reducer)
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _op(self, tie: Tie, assignment: Assignment) -> float:
-        if tie.factors is None or tie.factors.signature.copies or tie.node.op == "Const":
-            return 0.0
-        builder = Builder(tie.meter)
-        builder.node = tie.node
-        tilings = operand_tilings(tie, assignment)
-        operands = {
-            at: held_as(value, tiling or Tiling.whole(value.rank))
-            for at, (value, tiling) in enumerate(zip(tie.node.inputs, tilings, strict=True))
-        }
-        builder.program.results = list(Expander(builder).run(Site(tie.node, tie.factors, operands), assignment))
-        builder.program.remove_dead_steps(set())
-        return self._rates.seconds(costs.measure(builder.program, tie.meter))
+    def _op(self, tie: Tie, assignment: Assignment, needed: tuple[bool, ...]) -> Price:
+        node, meter, builder = tie.node, tie.meter, Builder(tie.meter)
+        builder.node = node
+        pairs = zip(node.inputs, tie.operand_tilings(assignment), strict=True)
+        operands = [held_as(value, tiling or Tiling.whole(value.rank)) for value, tiling in pairs]
+        if tie.factors is None:
+            results = WholeRunner(builder).run(node, operands, "")
+        else:
+            results = Expander(builder).run(Site(node, tie.factors, dict(enumerate(operands))), assignment)
+        builder.program.remove_dead_steps(set(itertools.compress(results, needed)))
+        seconds, fetches = 0.0, []
+        for step in builder.program.steps:
+            taken = self._rates.step_seconds(step, meter)
+            if isinstance(step, Exchange) and (source := step.inputs[0]) in operands:
+                number = self.number(source.tiling, meter)
+                fetches.append(Fetch(operands.index(source), number, {*step.axes}, step.purpose == "Halo", taken))
+            else:
+                seconds += taken
+        return Price(seconds, fetches)
 
     def _move(self, value: Value, source: Tiling, target: Tiling, meter: Meter) -> float:
         if source == target:
@@ -79,22 +103,12 @@ class Pricer:
         builder = Builder(meter)
         builder.node = Node(value.name, "Identity", [])
         builder.relayout(held_as(value, source), target)
-        return self._rates.seconds(costs.measure(builder.program, meter))
+        return self._rates.seconds(builder.program, meter)
 
     def gathers(self, handle: Value, source: Tiling, meter: Meter) -> float:
         """Seconds to make a whole copy of a split variable."""
         assert handle.held is not None
         return self._move(replace(handle, dtype=handle.held), source, Tiling.whole(handle.rank), meter)
-
-
-def operand_tilings(tie: Tie, assignment: Assignment) -> list[Tiling | None]:
-    """None for an operand that the op does not read."""
-    if (factors := tie.factors) is None:
-        return [Tiling.whole(value.rank) for value in tie.node.inputs]
-    return [
-        None if uses is None else factors.write(uses, value.rank, assignment, tie.meter.mesh)
-        for uses, value in zip(factors.operands, tie.node.inputs, strict=True)
-    ]
 
 
 def local_bytes(value: Value, tilings: Sequence[Tiling], meter: Meter) -> Table:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from dtx.analysis.analysis import Analysis
 from dtx.errors import DtxError, InputError, RunError, SpecError, nearest
-from dtx.planning.analysis import Analysis
-from dtx.planning.plan import NO_MESH, Plan, make_plan
-from dtx.planning.scheduling import ONE_PROCESS, Topology
+from dtx.ir import dims
+from dtx.planning.plan import Plan, make_plan
+from dtx.planning.setting import NO_MESH, Setting, make_setting
+from dtx.planning.timing import Rates
 from dtx.search import writing
 from dtx.search.highs import GAP
 from dtx.search.meshes import meshes_of
 from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
-from dtx.search.rates import Rates
-from dtx.search.scope import Scope, make_scope
 from dtx.sharding.mesh import Mesh
-from dtx.spec import Limit, Spec, parse_spec
+from dtx.spec import Limit, Sizes, Spec, parse_spec
 
 TIME_LIMIT = 120.0  # seconds
 
@@ -35,7 +36,8 @@ class Found:
     text: str  # the spec
     plan: Plan  # of that text
     summary: list[str]  # the text's opening comment
-    gap: float  # the best candidate would save at most this share of the plan's estimate
+    seconds: float  # the plan's estimate
+    bound: float  # no candidate takes less
     timed_out: bool
     assumed: list[str]  # the samples that the user did not state, as INPUT=SIZES
 
@@ -48,7 +50,6 @@ def search(
     devices: int | None = None,
     time_limit: float = TIME_LIMIT,
     progress: Callable[[str], None] = lambda doing: None,
-    topology: Topology = ONE_PROCESS,
 ) -> Found:
     """The fastest layouts that keep what `spec` pins. `budget` overrides the spec's limits on memory."""
     spec, budget = _with_limits(spec, budget)
@@ -58,13 +59,14 @@ def search(
     analysis = load(spec)
     deadline = time.monotonic() + time_limit
     outcomes: dict[Mesh, Outcome] = {}
-    scopes, timed_out = {}, False
+    settings, timed_out = {}, False
     for done, mesh in enumerate(meshes):
         progress(f"Searching on the mesh {mesh}")
-        scopes[mesh] = make_scope(analysis, spec, mesh, topology)
-        spec = replace(spec, samples=scopes[mesh].spec.samples)  # All meshes are priced at the same sizes.
+        setting = make_setting(analysis, replace(spec, mesh=mesh), searching=True)
+        spec = replace(spec, samples=_priced_sizes(setting) or spec.samples)  # All meshes are priced at the same.
+        settings[mesh] = replace(setting, spec=replace(spec, mesh=mesh))
         share = (deadline - time.monotonic()) / (len(meshes) - done)
-        searcher = MeshSearch(scopes[mesh], rates, budget, time.monotonic() + share)
+        searcher = MeshSearch(settings[mesh], rates, budget, time.monotonic() + share)
         if outcome := searcher.run():
             outcomes[mesh] = outcome
         timed_out |= searcher.timed_out
@@ -82,19 +84,18 @@ def search(
     progress("Shortening the spec")
     pins = best.pinner.prune(best.attempt, deadline).pins
     timed_out |= best.pinner.timed_out
-    body, plan = _planned_afresh(load, scopes[mesh], pins, budget)
-    seconds, bound = rates.step_seconds(plan), min(outcome.bound for outcome in fitting.values())
-    gap = max(1 - bound / seconds, 0) if seconds else 0
+    body, plan = _planned_afresh(load, settings[mesh], pins, budget)
+    seconds, bound = plan.seconds(rates), min(outcome.bound for outcome in fitting.values())
     summary = [*writing.cost_lines(plan, rates)]
     summary += (
         [f"For one call of each signature: {'; '.join(_verdict(each, outcomes.get(each)) for each in meshes)}."]
         if devices
         else []
     )
-    summary += [f"By this estimate, the best of all candidates would save at most {writing.percent(max(gap, GAP))}."]
+    summary += [writing.distance(seconds, bound)]
     summary += ["The time limit stopped the search, so another run may give other layouts."] if timed_out else []
     assumed = [] if has_samples else [f"{each.key}={','.join(map(str, each.sizes))}" for each in spec.samples]
-    return Found(writing.comment(summary) + body, plan, summary, gap, timed_out, assumed)
+    return Found(writing.comment(summary) + body, plan, summary, seconds, bound, timed_out, assumed)
 
 
 def _with_limits(spec: Spec, budget: Budget) -> tuple[Spec, Budget]:
@@ -117,15 +118,27 @@ def _meshes(spec: Spec, devices: int | None, rates: Rates) -> list[Mesh]:
     return [spec.mesh]
 
 
-def _planned_afresh(load: Callable[[Spec], Analysis], scope: Scope, pins: Pins, budget: Budget) -> tuple[str, Plan]:
+def _priced_sizes(setting: Setting) -> tuple[Sizes, ...]:
+    """Of the dynamic inputs, as far as the signatures that share a key agree on them."""
+    shapes, dynamic = defaultdict(set), dict[str, None]()
+    for part in setting.parts:
+        for key, value in part.function.inputs.items():
+            shapes[key].add(tuple(map(part.meter.size, value.dims)))
+            dynamic |= {key: None} if None in dims.static(value.dims) else {}
+    return tuple(
+        Sizes(key, tuple(sizes[0] if len({*sizes}) == 1 else None for sizes in zip(*shapes[key], strict=True)), 0)
+        for key in dynamic
+        if len({*map(len, shapes[key])}) == 1
+    )
+
+
+def _planned_afresh(load: Callable[[Spec], Analysis], setting: Setting, pins: Pins, budget: Budget) -> tuple[str, Plan]:
     """A key under `tensors` can keep the analysis from fusing ops, so a glob there must be tried on a new one."""
-    spec, analysis = scope.spec, scope.analysis
+    spec, analysis = setting.spec, setting.analysis
     for use_globs in (True, False):
         text = writing.spec_text(spec, pins, analysis, use_globs)
         written = parse_spec(text, "the spec that was found")
-        plan = make_plan(
-            load(written) if len(written.tensors) > len(spec.tensors) else analysis, written, scope.topology
-        )
+        plan = make_plan(load(written) if len(written.tensors) > len(spec.tensors) else analysis, written)
         if not any(excess(plan, budget)):
             return text, plan
     raise NothingFits(writing.shortfall(plan, budget))

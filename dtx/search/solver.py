@@ -34,7 +34,7 @@ class Solution:
     memory: float
 
 
-class Program:
+class Solver:
     def __init__(self, problem: Problem, representatives: Mapping[Decision, Decision]) -> None:
         self._representatives = representatives
         self._order = {decision: at for at, decision in enumerate(dict.fromkeys(representatives.values()))}

@@ -10,19 +10,21 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 
-from dtx.planning.analysis import Analysis
+from dtx.analysis.analysis import Analysis
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan
-from dtx.report.wording import counted, flops, size
-from dtx.search.globs import shorten
-from dtx.search.pinning import Pins, excess, memory_bytes, weight_bytes
+from dtx.planning.timing import Rates
+from dtx.search.highs import GAP
+from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
-from dtx.search.rates import Rates
 from dtx.sharding.layout import Layout
 from dtx.spec import Sizes, Spec, match
+from dtx.spec.globs import shorten
+from dtx.text import counted, flops, size
 
 HEADER = "# Layouts found by dtx plan."
 _PLAIN_KEY = re.compile(r"(?!(?i:null|none)$)[A-Za-z_][\w./-]*", re.ASCII)
+_ROUNDING = 1e-6
 _LISTED = 5  # tensors that stand in the way
 
 
@@ -52,12 +54,12 @@ def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True
 
 
 def cost_lines(plan: Plan, rates: Rates) -> Iterator[str]:
-    yield f"On the fullest device: {size(weight_bytes(plan))} of weights, {size(memory_bytes(plan))} at the peak."
+    yield f"On the fullest device: {size(plan.most_weights())} of weights, {size(plan.most_memory())} at the peak."
     for signature in plan.signatures:
         costs = signature.costs
         count = sum(transfer.repeats for transfer in costs.transfers)
         yield (
-            f"{_key(signature.function.name)}: about {duration(rates.seconds(costs))} a call; "
+            f"{_key(signature.function.name)}: about {duration(plan.seconds(rates, signature))} a call; "
             f"{flops(int(costs.flops.max()))} a device; "
             f"{costs.communication:,} bytes in {counted(count, 'collective')}."
         )
@@ -80,10 +82,10 @@ def shortfall(plan: Plan, budget: Budget) -> str:
         cause = f", pinned at {plan.spec.where(pin.line)}" if pin and pin.key in given else ""
         sizes[f"weight {weight.name} {_layout(plan.layout(weight.handle))}{cause}"] = count
     if excess(plan, budget)[0]:
-        what, option, limit, least = "weights", "--max-device-weights", budget.weights, weight_bytes(plan)
+        what, option, limit, least = "weights", "--max-device-weights", budget.weights, plan.most_weights()
         ways_out = "use more devices"
     else:
-        what, option, limit, least = "memory", "--max-device-memory", budget.memory, memory_bytes(plan)
+        what, option, limit, least = "memory", "--max-device-memory", budget.memory, plan.most_memory()
         ways_out = "use more devices or smaller inputs"
         fullest = max(plan.signatures, key=lambda each: each.costs.peak.max())
         for value, count in fullest.costs.largest_at_peak:
@@ -100,9 +102,13 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def percent(share: float) -> str:
-    """Rounded up, since it is a bound."""
-    return f"{math.ceil(round(share * 1000, 3)) / 10:g}%"
+def distance(seconds: float, bound: float) -> str:
+    """From the plan's estimate to the solver's lower bound."""
+    if bound > seconds * (1 + _ROUNDING):
+        return f"The plan beats the candidates' bound of {duration(bound)}, so how near it is to the best is unknown."
+    share = max(1 - bound / seconds if seconds else 0, GAP)  # The solver proves no less.
+    percent = math.ceil(round(share * 1000, 3)) / 10  # up, since it is a bound
+    return f"By this estimate, the best of all candidates would save at most {percent:g}%."
 
 
 def _key(name: str) -> str:

@@ -16,7 +16,7 @@ from dtx.sharding.ranges import Need, need_of, stretches
 from dtx.sharding.tiling import Cuts, Tiling, axes_of, project, with_cut
 from dtx.sharding.traffic import Meter
 from dtx.spmd.collectives import AllReduce, Collective, Exchange, relayout_kind
-from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.kernels import Primitive
 from dtx.spmd.program import Compute, Program, Sharded, Step, held_as
 
 AnyStep = TypeVar("AnyStep", bound=Step)
@@ -160,11 +160,7 @@ class Builder:
 
     def _reshape(self, value: Sharded, shape: Shape, tiling: Tiling) -> Sharded:
         result = replace(held_as(value, tiling), shape=shape, constant=None)
-
-        def emit(device: Emitter, refs: list[Ref]) -> Ref:
-            return device.op("Reshape", refs[0], result.local_shape(self.mesh, device.device))
-
-        return self.add(Compute(self.node, [value], [result], emit, view=True)).outputs[0]
+        return self.add(Compute(self.node, [value], [result], Primitive.RESHAPE, view=True)).outputs[0]
 
     def _convert_list(self, items: Sharded, target: Tiling) -> Sharded:
         """Stack the items, relayout that tensor, and take it apart again."""
@@ -175,17 +171,9 @@ class Builder:
         )
         length = Symbol(stacked, 0, "size").dim if items.list_length is None else items.list_length
         stacked.shape = (length, *items.dims)
-
-        def stack(device: Emitter, refs: list[Ref]) -> Ref:
-            shape = items.local_shape(self.mesh, device.device)
-            return device.op("TensorListStack", refs[0], shape, element_dtype=dtype)
-
-        def unstack(device: Emitter, refs: list[Ref]) -> Ref:
-            return device.op("TensorListFromTensor", refs[0], result.local_shape(self.mesh, device.device))
-
-        self.add(Compute(self.node, [items], [stacked], stack))
+        self.add(Compute(self.node, [items], [stacked], Primitive.STACK))
         moved = self._move(stacked, Tiling(((), *target.dims)))
-        return self.add(Compute(self.node, [moved], [result], unstack)).outputs[0]
+        return self.add(Compute(self.node, [moved], [result], Primitive.UNSTACK)).outputs[0]
 
 
 def narrowed(tiling: Tiling, target: Tiling, shape: Shape) -> Tiling:

@@ -1,22 +1,17 @@
-"""The steps that move data between devices. Each checks its shapes, and knows the bytes that it sends."""
+"""The steps that move data between devices. Each knows the bytes that it sends."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from dtx.ir.dtypes import DType
 from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.ranges import Need, need_of
-from dtx.sharding.tiling import Reducer, Tiling, axes_of
+from dtx.sharding.tiling import Tiling, axes_of
 from dtx.sharding.traffic import Meter, PerDevice
-from dtx.spmd.emitter import Emitter, Ref
 from dtx.spmd.program import Sharded, Step
-
-# Merges the tensors of a group's members, given in block order, into the results.
-Merge = Callable[[Emitter, list[list[Ref]]], Sequence[Ref]]
 
 
 @dataclass(eq=False)
@@ -34,33 +29,10 @@ class Collective(Step):
         """The bytes that each device sends."""
         raise NotImplementedError
 
-    def _require(self, condition: bool, expectation: str) -> None:
-        if not condition:
-            raise ValueError(f"{self.kind} of {self.inputs[0].name}: {expectation}")
-
-    def _check_same_tensor(self) -> None:
-        source, result = self.inputs[0], self.outputs[0]
-        ranks = {source.rank, len(source.tiling.dims), len(result.tiling.dims)}
-        self._require(len(ranks) == 1, "both layouts must have the tensor's rank")
-        self._require((source.shape, source.dtype) == (result.shape, result.dtype), "the global type must not change")
-
-    def _check_reduction(self) -> None:
-        source = self.inputs[0]
-        self._require(bool(source.tiling.pending), "the operand must have a pending reduction")
-        logical = source.tiling.reducer in (Reducer.ANY, Reducer.ALL)
-        self._require(logical == (source.dtype == DType.bool), "Any and All reduce bool, and nothing else does")
-
 
 @dataclass(eq=False)
 class Relayout(Collective):
     """From any layout to any other. Each device is sent only what it lacks."""
-
-    def __post_init__(self) -> None:
-        self._check_same_tensor()
-        self.check(self.inputs[0].tiling, self.outputs[0].tiling)
-
-    def check(self, source: Tiling, target: Tiling) -> None:
-        self._require(source.pending == target.pending, "it cannot finish a reduction")
 
     def needs(self, mesh: Mesh) -> Mapping[int, Need]:
         source, target = self.inputs[0], self.outputs[0]
@@ -84,10 +56,6 @@ class Relayout(Collective):
 class AllScatter(Relayout):
     """Only adds sharding: each device keeps a part of what it has."""
 
-    def check(self, source: Tiling, target: Tiling) -> None:
-        super().check(source, target)
-        self._require(source.contains(target), "it can only add sharding")
-
     def sent(self, meter: Meter) -> PerDevice:
         return meter.zeros()
 
@@ -95,25 +63,13 @@ class AllScatter(Relayout):
 class AllGather(Relayout):
     """Only removes sharding."""
 
-    def check(self, source: Tiling, target: Tiling) -> None:
-        super().check(source, target)
-        self._require(target.contains(source), "it can only remove sharding")
-
 
 class AllToAll(Relayout):
     """Moves sharding between dimensions."""
 
-    def check(self, source: Tiling, target: Tiling) -> None:
-        super().check(source, target)
-        self._require(set(source.axes) == set(target.axes), "both layouts must use the same axes")
-
 
 class ReduceScatter(Relayout):
     """Finishes a reduction over the axes that the result is split by."""
-
-    def check(self, source: Tiling, target: Tiling) -> None:
-        self._check_reduction()
-        self._require(bool(self.summed) and set(self.summed) <= set(target.axes), "the reduced axes must split it")
 
 
 def relayout_kind(source: Tiling, target: Tiling) -> type[Relayout]:
@@ -155,11 +111,6 @@ class AllReduce(Collective):
     is_spread: bool = False  # each device reduces one part, rather than the first device all
     batch: list[AllReduce] = field(default_factory=list)  # those that travel together, this one included
 
-    def __post_init__(self) -> None:
-        self._check_same_tensor()
-        self._check_reduction()
-        self._require(self.inputs[0].tiling.settled == self.outputs[0].tiling, "the split must not change")
-
     @property
     def axes(self) -> Axes:
         return self.inputs[0].tiling.pending
@@ -175,47 +126,37 @@ class AllReduce(Collective):
 
 
 @dataclass(eq=False)
-class Combine(Collective):
-    """An all-reduce of several tensors with a reducer of its own, such as the choice among candidates."""
-
+class _OverAxes(Collective):
     over: Axes
-    merge: Merge
-    contributed: int  # how many of the inputs each member sends; the leader has the others already
 
     @property
     def axes(self) -> Axes:
         return self.over
+
+
+@dataclass(eq=False)
+class Combine(_OverAxes):
+    """An all-reduce of several tensors by its rule's `merge`, such as the choice among candidates."""
+
+    contributed: int  # how many of the inputs each member sends; the leader has the others already
 
     def sent(self, meter: Meter) -> PerDevice:
         return _through_leader(self, self.inputs[: self.contributed], meter)
 
 
 @dataclass(eq=False)
-class Carry(Collective):
-    """An exclusive scan of block totals, handed from each block to the next. The first block keeps its own."""
+class Carry(_OverAxes):
+    """An exclusive scan of block totals by its rule's `merge`, from block to block. The first keeps its own."""
 
-    over: Axes
     reverse: bool
-    merge: Merge
-
-    @property
-    def axes(self) -> Axes:
-        return self.over
 
     def sent(self, meter: Meter) -> PerDevice:
         last = 0 if self.reverse else meter.mesh.ways(self.over) - 1
         return self.inputs[0].local_bytes(meter) * (meter.index(self.over) != last)  # type: ignore[no-any-return]
 
 
-@dataclass(eq=False)
-class Broadcast(Collective):
+class Broadcast(_OverAxes):
     """Gives all devices the result of an op that ran once."""
-
-    over: Axes
-
-    @property
-    def axes(self) -> Axes:
-        return self.over
 
     def sent(self, meter: Meter) -> PerDevice:
         sent = meter.zeros()

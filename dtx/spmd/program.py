@@ -1,9 +1,9 @@
-"""Sharded tensors, and the steps that compute on them without moving data."""
+"""Sharded tensors, and the steps that compute on them without moving data. A step is plain data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 
 from dtx.ir.dims import Dim, Shape
 from dtx.ir.graph import Effect, Node, Value
@@ -11,7 +11,7 @@ from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.ranges import Need
 from dtx.sharding.tiling import Tiling, local_size
 from dtx.sharding.traffic import Meter, PerDevice
-from dtx.spmd.emitter import Emitter, Ref
+from dtx.spmd.kernels import Kernel, Work
 
 
 @dataclass(eq=False, repr=False)
@@ -51,49 +51,32 @@ class Step:
     node: Node  # the op of the model that this step serves
     inputs: Sequence[Sharded]
     outputs: Sequence[Sharded]
-
-    @property
-    def regions(self) -> Sequence[Program]:
-        return ()
-
-    @property
-    def effect(self) -> Effect:
-        return Effect.NONE
-
-
-Emit = Callable[[Emitter, list[Ref]], Sequence[Ref] | Ref]
+    _: KW_ONLY
+    effect: Effect = Effect.NONE
+    regions: Sequence[Program] = ()
+    leaders: Axes = ()  # along these axes only the first device has the results, until another needs them
 
 
 @dataclass(eq=False)
 class Compute(Step):
     """Each device works on its own blocks."""
 
-    emit: Emit
-    state: Effect = Effect.NONE
+    kernel: Kernel
     once: bool = False  # device 0 alone runs it
     fragile: bool = False  # the kernel fails on empty blocks
     view: bool = False  # the result shares the operand's memory
-    flops: Callable[[Meter], PerDevice] | None = None
-
-    @property
-    def effect(self) -> Effect:
-        return self.state
+    work: Work | None = None  # by default, one operation for each element
 
 
 @dataclass(eq=False)
-class Control(Step):
-    """A `While`, whose regions are its condition and its body, or a `Case` with its branches."""
+class Loop(Step):
+    """Its regions are its condition and its body."""
 
-    programs: Sequence[Program]
-    trips: Dim | None = None  # of a loop, if it can be told
+    trips: Dim | None  # if it can be told
 
-    @property
-    def regions(self) -> Sequence[Program]:
-        return self.programs
 
-    @property
-    def effect(self) -> Effect:
-        return self.node.effect
+class Branch(Step):
+    """Its one input chooses among its regions."""
 
 
 @dataclass(eq=False)
@@ -101,7 +84,6 @@ class Program:
     args: list[Sharded] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     results: list[Sharded] = field(default_factory=list)
-    led: dict[Sharded, Axes] = field(default_factory=dict)  # computed only by the first device along these axes
 
     def walk(self) -> Iterator[Step]:
         for step in self.steps:

@@ -1,0 +1,123 @@
+"""Everything about a model that does not depend on the mesh or the layouts."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dtx.analysis.effects import order_effects
+from dtx.analysis.shapes import annotate, taken_branch
+from dtx.errors import SpecError
+from dtx.ir import passes
+from dtx.ir.graph import Graph, Node, PartialShape, Value
+from dtx.ir.model import Function, Model
+from dtx.ir.verifier import a_pass, verify_graph
+from dtx.rules import declare
+from dtx.rules.factors import Factors, bind
+from dtx.rules.rewrites import fuse_into_convolutions, reduce_before_transpose
+from dtx.spec import Sizes, Spec, match
+
+
+@dataclass
+class Analysis:
+    """A model with its shapes inferred and its shape arithmetic folded. Many plans can be made from one."""
+
+    model: Model
+    factors: dict[Node, Factors]
+    fallbacks: dict[Node, str]  # why each op without factors runs whole
+    folded: dict[Function, list[Value]]  # tensors that no device computes, such as those of shape arithmetic
+    faults: list[str]  # in the spec's `shapes`
+
+
+def analyze_shapes(model: Model, spec: Spec) -> Analysis:
+    """Annotates `model` in place."""
+    analysis = Analysis(model, {}, {}, {}, [])
+    fixed = match_sizes(spec.shapes, model, spec, analysis.faults)
+    for function in model.all_functions:
+        graph = function.graph
+        inputs = {value: fixed.get(value, value.declared) for value in graph.args}
+        annotations = annotate(function, inputs)
+        is_pinned = functools.partial(_is_named, spec)
+        if (
+            _splice_taken_branches(graph)
+            | reduce_before_transpose(graph, is_pinned)
+            | fuse_into_convolutions(graph, is_pinned)
+        ):
+            passes.remove_dead_code(graph)
+            annotations = annotate(function, inputs)
+        analysis.factors |= annotations.factors
+        analysis.fallbacks |= annotations.fallbacks
+        before = [value for node in graph.walk() for value in node.outputs]
+        _replace_known(graph, analysis)
+        passes.remove_dead_code(graph)
+        order_effects(graph)
+        verify_graph(graph)
+        after = {value for node in graph.walk() for value in node.outputs}
+        analysis.folded[function] = [value for value in before if value not in after]
+    return analysis
+
+
+def match_sizes(entries: Sequence[Sizes], model: Model, spec: Spec, faults: list[str]) -> dict[Value, PartialShape]:
+    """The shapes of the inputs that these entries name."""
+    names = {value: [key] for function in model.functions for key, value in function.inputs.items()}
+    shapes: dict[Value, PartialShape] = {}
+    for value, entry in match(entries, names, "input", spec, faults).items():
+        declared = (None,) * len(entry.sizes) if value.declared is None else value.declared
+        pairs = list(zip(entry.sizes, declared, strict=False))
+        if len(declared) != len(entry.sizes) or any(None not in (new, old) and new != old for new, old in pairs):
+            stated = ", ".join("?" if size is None else str(size) for size in declared)
+            fault = f"{spec.where(entry.line)}: the sizes given for {value.name} do not fit its shape [{stated}]"
+            faults += [] if fault in faults else [fault]
+        else:
+            shapes[value] = tuple(old if new is None else new for new, old in pairs)
+    return shapes
+
+
+def raise_faults(faults: Sequence[str]) -> None:
+    if faults:
+        raise SpecError(list(dict.fromkeys(faults)))
+
+
+def _is_named(spec: Spec, value: Value) -> bool:
+    return any(fnmatch.fnmatchcase(value.name, pin.key.removesuffix(":0")) for pin in spec.tensors)
+
+
+@a_pass
+def _splice_taken_branches(graph: Graph) -> bool:
+    replacements: dict[Value, Value] = {}
+
+    def spliced(nodes: list[Node]) -> list[Node]:
+        result = []
+        for node in nodes:
+            if branch := taken_branch(node):
+                result += spliced(branch.nodes)
+                replacements.update(zip(node.outputs, branch.results, strict=True))
+                continue
+            for region in node.regions:
+                region.nodes = spliced(region.nodes)
+            result.append(node)
+        return result
+
+    count = sum(1 for _ in graph.walk())
+    graph.nodes = spliced(graph.nodes)
+    graph.replace(replacements)
+    return sum(1 for _ in graph.walk()) < count
+
+
+@a_pass
+def _replace_known(graph: Graph, analysis: Analysis) -> None:
+    """Turn each tensor whose elements are all known into a Const, which may hold symbolic sizes."""
+    for each in graph.graphs():
+        nodes = []
+        for node in each.nodes:
+            if node.is_constant or not node.outputs or not all(value.is_known for value in node.outputs):
+                nodes.append(node)
+                continue
+            for value in node.outputs:
+                attrs = {"value": value.constant, "dtype": value.dtype}
+                value.producer = constant = Node(value.name.replace(":", "_"), "Const", [], attrs, [value])
+                analysis.factors[constant] = bind(declare(constant), constant, lambda a, b: None)
+                nodes.append(constant)
+        each.nodes = nodes

@@ -1,0 +1,111 @@
+"""Asking TensorFlow's own shape functions about an op that has no rule, or that its rule fails on. No op is run.
+
+Without its shapes, one such op would hide the batch size, or even the rank, from all the ops after it.
+TensorFlow is slow to start and noisy, so it gets a process of its own, and only when it is needed.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from dtx.ir import dims
+from dtx.ir.attrs import RawAttr, ShapeAttr
+from dtx.ir.dims import Dim
+from dtx.ir.dtypes import HANDLES
+from dtx.ir.graph import Node
+from dtx.tf import protos
+from dtx.tf.serialize import write_node
+
+Shapes: TypeAlias = "list[list[Dim | None] | None]"
+_Answer: TypeAlias = list[list[int | None] | None] | str | None  # shapes, a refusal, or None after a crash
+
+_SERVER = """
+import json, sys
+import tensorflow as tf
+for line in sys.stdin:
+    try:
+        with tf.Graph().as_default():
+            graph = tf.compat.v1.GraphDef.FromString(bytes.fromhex(line))
+            (op,) = tf.import_graph_def(graph, return_elements=["op"])
+        answer = [None if t.shape.rank is None else t.shape.as_list() for t in op.outputs]
+    except Exception as error:
+        answer = str(error)
+    print(json.dumps(answer), flush=True)
+"""
+_PROBES = (840, 1320)  # sizes with many divisors, so that most ops accept them
+
+
+def probe_shapes(node: Node) -> Shapes:
+    """A result's size is static where TensorFlow says so, and an operand's where it follows that in two trials."""
+    unknown: Shapes = [None] * len(node.outputs)
+    is_settled = all(v.dtype in HANDLES or (v.declared is not None and None not in v.declared) for v in node.outputs)
+    has_body = any(isinstance(attr, RawAttr) for attr in node.attrs.values())
+    if is_settled or has_body or any(v.shape is None or v.dtype in HANDLES for v in node.inputs):
+        return unknown
+    dynamic: list[Dim] = list(
+        dict.fromkeys(size for value in node.inputs for size in value.dims if not isinstance(size, int))
+    )
+    if not isinstance(general := _infer(node, {}), list):
+        return unknown
+    numberings = [{size: base * (at + 1) for at, size in enumerate(dynamic)} for base in _PROBES]
+    trials = [shapes for numbers in numberings if isinstance(shapes := _infer(node, numbers), list)]
+    followed: dict[object, Dim] = {tuple(numbers[size] for numbers in numberings): size for size in dynamic}
+
+    def size_of(result: int, dim: int) -> Dim | None:
+        return followed.get(tuple(shape[dim] for shapes in trials if (shape := shapes[result])))
+
+    return [
+        None if shape is None else [size_of(result, dim) if size is None else size for dim, size in enumerate(shape)]
+        for result, shape in enumerate(general)
+    ]
+
+
+def refusal(node: Node) -> str:
+    """Why TensorFlow would not build this op on these operands; empty if it would."""
+    answer = _infer(node, {})
+    return answer.partition(" for '{{")[0].strip().partition("\n")[0] if isinstance(answer, str) else ""
+
+
+def _infer(node: Node, numbers: Mapping[Dim, int]) -> _Answer:
+    """TensorFlow's shapes for these values of the dynamic sizes."""
+    graph = protos.GraphDef()
+    graph.versions.producer = 1000  # Older versions read a scalar's shape as unknown.
+    for at, value in enumerate(node.inputs):
+        attrs: dict[str, object] = {"dtype": value.dtype}
+        if value.is_known and value.constant is not None and not any(dims.symbols(value.constant.flat)):
+            attrs["value"] = value.constant
+        else:
+            sizes = tuple(size if isinstance(size, int) else numbers.get(size) for size in value.dims)
+            attrs["shape"] = ShapeAttr(None if value.shape is None else () if value.dtype in HANDLES else sizes)
+        write_node(graph.node.add(), f"operand_{at}", "Const" if "value" in attrs else "Placeholder", [], "", attrs)
+    write_node(graph.node.add(), "op", node.op, [each.name for each in graph.node[:-1]], "", node.attrs)
+    return _ask(graph.SerializeToString(deterministic=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _ask(graph: bytes) -> _Answer:
+    server = _server()
+    assert server.stdin and server.stdout
+    try:
+        server.stdin.write(graph.hex().encode() + b"\n")
+        return json.loads(server.stdout.readline())  # type: ignore[no-any-return]
+    except (OSError, ValueError):  # A shape function crashed on this node. The next gets a new process.
+        _server.cache_clear()
+        return None
+
+
+@functools.cache
+def _server() -> subprocess.Popen[bytes]:
+    pipe = subprocess.PIPE
+    server = subprocess.Popen(
+        [sys.executable, "-P", "-c", _SERVER], 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+    )
+    atexit.register(server.wait)
+    atexit.register(server.kill)
+    return server

@@ -1,0 +1,236 @@
+"""Giving every tensor its global shape, and every op its factors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dtx.analysis.probing import probe_shapes, refusal
+from dtx.errors import ModelError
+from dtx.ir import dims
+from dtx.ir.dims import Dim, Shape, Symbol
+from dtx.ir.dtypes import HANDLES, DType
+from dtx.ir.graph import Graph, Node, PartialShape, Value
+from dtx.ir.model import Function
+from dtx.rules import declare
+from dtx.rules.declaration import Misfit, RunsWhole
+from dtx.rules.factors import Factors, bind
+from dtx.rules.folding import fold
+from dtx.rules.ops.lists import ListShapes, is_empty_list
+
+
+@dataclass
+class Annotations:
+    factors: dict[Node, Factors] = field(default_factory=dict)
+    fallbacks: dict[Node, str] = field(default_factory=dict)  # why each op without factors runs whole
+
+
+def annotate(function: Function, inputs: Mapping[Value, PartialShape]) -> Annotations:
+    """Infer shapes from those of the inputs.
+
+    Where an op needs two dynamic sizes to be equal, one input's size is named after the other's and the
+    pass starts again. What remains goes into `function.equalities`. Both are checked on every call.
+    """
+    renamed: dict[Symbol, Dim] = {}
+
+    def meaning(dim: Dim) -> Dim:
+        return dims.substitute(dim, lambda symbol: meaning(renamed[symbol]) if symbol in renamed else symbol.dim)
+
+    lists = ListShapes()
+    while True:
+        for value, shape in inputs.items():
+            sizes = (Symbol(value, at, "input").dim if size is None else size for at, size in enumerate(shape or ()))
+            value.shape = None if shape is None else tuple(map(meaning, sizes))
+        inference = _Inference(lists)
+        inference.graph(function.graph)
+        known = len(renamed)
+        for first, second, _ in inference.equalities:
+            for keep, drop in (map(meaning, pair) for pair in ((first, second), (second, first))):
+                if (symbol := dims.as_symbol(drop)) and symbol not in dims.symbols([keep]):
+                    renamed[symbol] = keep
+                    break
+        if len(renamed) > known:
+            lists = ListShapes()
+        elif not lists.take_news():
+            function.equalities = list({(a, b): (a, b, op) for a, b, op in reversed(inference.equalities)}.values())
+            return inference.annotations
+
+
+def taken_branch(node: Node) -> Graph | None:
+    """The only branch that can run, if the predicate is a constant."""
+    choice = node.inputs[0].constant if node.regions and not node.is_loop else None
+    if choice is None or choice.ndim or choice.dtype == object:
+        return None
+    index = int(choice) if node.is_indexed else int(not choice)
+    return node.regions[index if 0 <= index < len(node.regions) else -1]
+
+
+@dataclass
+class _Changes:
+    """What a loop's body changes of a tensor that it carries."""
+
+    rank: bool = False
+    sizes: set[int] = field(default_factory=set)
+    length: bool = False  # of a list
+
+    def kept(self, shape: Shape | None) -> list[Dim | None] | None:
+        return None if shape is None or self.rank else [None if at in self.sizes else s for at, s in enumerate(shape)]
+
+    def note(self, entry: Value, result: Value) -> bool:
+        """Whether this is news."""
+        before = (self.kept(entry.shape), self.length)
+        joined = _join(before[0], result.shape)
+        self.rank |= joined is None
+        self.sizes.update(at for at, size in enumerate(joined or ()) if size is None)
+        self.length |= entry.list_length not in (None, result.list_length)
+        return before != (joined, self.length)
+
+
+class _Inference:
+    def __init__(self, lists: ListShapes) -> None:
+        self.annotations = Annotations()
+        self.equalities: list[tuple[Dim, Dim, str]] = []
+        self._lists = lists
+        self._regions: list[Node] = []  # the ops around the current node
+        self._changing: dict[Value, _Changes] = defaultdict(_Changes)  # by a loop's result
+        self._is_settled = True  # no loop has given up a size in this pass over the outermost one
+
+    def graph(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if node.is_loop:
+                self._loop(node)
+            elif branch := taken_branch(node):
+                self.graph(branch)
+                for value, result in zip(node.outputs, branch.results, strict=True):
+                    _copy_type(value, result, result.shape)
+                    value.constant = result.constant
+            elif node.regions:
+                self._branches(node)
+            else:
+                self._op(node)
+
+    def _op(self, node: Node) -> None:
+        self.annotations.factors.pop(node, None)
+        self.annotations.fallbacks.pop(node, None)
+        shapes: Sequence[Sequence[Dim | None] | None] = [None] * len(node.outputs)
+        try:
+            factors = self._factors(node)
+            self.annotations.factors[node], shapes = factors, factors.shapes
+        except (RunsWhole, Misfit) as error:
+            if isinstance(error, Misfit) and not self._regions:
+                raise ModelError(_describe_misfit(node, str(error))) from None
+            self.annotations.fallbacks[node] = str(error)
+            shapes = shapes if isinstance(error, Misfit) else probe_shapes(node)
+        for value, shape in zip(node.outputs, shapes, strict=True):
+            value.shape = _completed(value, shape)
+            value.constant = value.constant if node.is_constant else None
+        for value, array in zip(node.outputs, fold(node), strict=False):
+            if array is not None:
+                value.constant, value.shape = array, array.shape
+        if node.outputs and all(value.is_known for value in node.outputs):
+            self.annotations.fallbacks.pop(node, None)
+        self._lists.finish(node)
+
+    def _factors(self, node: Node) -> Factors:
+        """A rule may rely on operands that TensorFlow accepts. If it fails on those, that is a bug, and goes on up."""
+        try:
+            self._lists.prepare(node)
+            return bind(declare(node), node, lambda a, b: self._assume(a, b, node))
+        except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+            if cause := refusal(node):
+                raise Misfit(cause) from error
+            error.add_note(f"in the rule of {node.op}, at {node.name}")
+            raise
+
+    def _assume(self, a: Dim, b: Dim, node: Node) -> Dim | None:
+        if isinstance(a, int) and isinstance(b, int):
+            raise Misfit(f"the sizes {a} and {b} must be equal")
+        if not dims.from_inputs((a, b)) or not all(each.is_loop for each in self._regions):
+            return None  # Only the run can tell, or the branch may not be taken.
+        self.equalities.append((a, b, node.name))
+        return min(a, b, key=lambda dim: (not isinstance(dim, int), len(str(dim))))
+
+    def _region(self, node: Node, region: Graph) -> None:
+        self._regions.append(node)
+        self.graph(region)
+        self._regions.pop()
+
+    def _loop(self, node: Node) -> None:
+        """Only the outermost loop goes round until nothing changes. If each did, nesting would multiply the passes."""
+        if any(each.is_loop for each in self._regions):
+            return self._turn(node)
+        known, self._is_settled = len(self.equalities), False
+        while not self._is_settled:
+            del self.equalities[known:]
+            self._is_settled = True
+            self._turn(node)
+
+    def _turn(self, node: Node) -> None:
+        """Take the carried shapes to be those on entry, and give up the sizes that the body changes."""
+        condition, body = node.regions
+        changes = [self._changing[value] for value in node.outputs]
+
+        def carry(*copies: list[Value]) -> None:
+            for operand, change, *values in zip(node.inputs, changes, *copies, strict=True):
+                for value in values:
+                    _copy_type(value, operand, change.kept(operand.shape))
+                    value.list_length = None if change.length else operand.list_length
+
+        carry(condition.args, body.args)
+        self._region(node, body)
+        news = list(map(_Changes.note, changes, node.inputs, body.results))
+        self._is_settled &= not any(news)
+        carry(node.outputs)
+        if not any(news):
+            for operand, result in zip(node.inputs, body.results, strict=True):
+                self._lists.meet([operand, result])
+            self._region(node, condition)
+
+    def _branches(self, node: Node) -> None:
+        for region in node.regions:
+            self._region(node, region)
+        inner = {v for region in node.regions for each in region.walk() for v in each.outputs}
+        for at, value in enumerate(node.outputs):
+            results = [region.results[at] for region in node.regions]
+            shape: Sequence[Dim | None] | None = results[0].shape
+            for result in results:
+                shape = _join(shape, result.shape)
+            if shape is not None:
+                shape = [None if any(s.anchor in inner for s in dims.symbols([size])) else size for size in shape]
+            _copy_type(value, next((result for result in results if not is_empty_list(result)), results[0]), shape)
+            lengths = {result.list_length for result in results}
+            value.list_length = lengths.pop() if len(lengths) == 1 and dims.from_inputs(filter(None, lengths)) else None
+            self._lists.meet(results)
+
+
+def _join(first: Sequence[Dim | None] | None, second: Shape | None) -> list[Dim | None] | None:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return [a if a == b else None for a, b in zip(first, second, strict=True)]
+
+
+def _copy_type(value: Value, model: Value, shape: Sequence[Dim | None] | None) -> None:
+    value.shape, value.constant = _completed(value, shape), None
+    value.held, value.list_origin, value.list_length = model.held, model.list_origin, model.list_length
+
+
+def _completed(value: Value, shape: Sequence[Dim | None] | None) -> Shape | None:
+    """Fill the gaps from what the export states, or else with sizes that are read at run time."""
+    if value.dtype in HANDLES:
+        known = tuple(size for size in shape or () if size is not None)
+        return known if shape is not None and len(known) == len(shape) and value.dtype == DType.variant else None
+    shape = value.declared if shape is None else shape
+    if shape is None:
+        return None
+    stated = value.declared if value.declared and len(value.declared) == len(shape) else [None] * len(shape)
+    sizes = [other if size is None else size for size, other in zip(shape, stated, strict=True)]
+    return tuple(Symbol(value, at, "size").dim if size is None else size for at, size in enumerate(sizes))
+
+
+def _describe_misfit(node: Node, cause: str) -> str:
+    shapes = ", ".join(str(list(value.dims)) for value in node.inputs[:4])
+    return (
+        f"{node.name} ({node.op}) cannot run on operands of shape {shapes}: {cause}. "
+        "Check any sizes given with --shape or under `shapes`; otherwise the model itself is at fault."
+    )

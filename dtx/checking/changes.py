@@ -1,0 +1,160 @@
+"""What changed between two plans. A change that a check must not let pass is an error; any other is a note."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+from dtx.checking.findings import Finding, Share, largest, lines_of, merged
+from dtx.checking.limits import peak_shares
+from dtx.ir.dtypes import DType
+from dtx.report.names import folded, label, natural, repeats, stem
+from dtx.report.wording import Json, layout_text, mesh_text, type_text
+from dtx.sharding.layout import Layout
+from dtx.sharding.mesh import Mesh
+from dtx.text import flops, listed, shape_text, size
+
+_MOST_GROUPS = 12
+
+
+def compare(old: Json, new: Json, report: Json | None = None) -> list[Finding]:
+    """`old` and `new` are summaries. The report behind `new`, if given, adds the spec's lines."""
+    found = []
+    if list(old["mesh"].items()) != list(new["mesh"].items()):
+        found.append(
+            Finding("error", "mesh", f"the mesh was {mesh_text(old['mesh'])}, and is {mesh_text(new['mesh'])}")
+        )
+    weights = report["variables"] if report else {}
+    found += _layouts("weight", old["variables"], new["variables"], weights)
+    for finding in _cost("weights", "weights on the fullest device", "device_weight_bytes", old, new):
+        found.append(replace(finding, details=largest(_grown_weights(old, new, weights), _more)))
+    for name in sorted({*old["signatures"], *new["signatures"]}):
+        if name not in new["signatures"]:
+            found.append(Finding("note", "signature", f"the signature {name} is gone"))
+        elif name not in old["signatures"]:
+            found.append(Finding("error", "signature", f"the signature {name} is new, so its costs are not recorded"))
+        else:
+            plan = report["signatures"][name] if report else None
+            changes = _signature(old["signatures"][name], new["signatures"][name], plan)
+            found += (replace(finding, signatures=(name,)) for finding in changes)
+    return sorted(merged(found), key=lambda finding: finding.severity != "error")
+
+
+def paired(old: Json, new: Json, traits: Callable[[Json], Hashable] = lambda entry: None) -> dict[str, str]:
+    """The old name of each new one that has one.
+
+    Keras numbers its layers by a counter of the process, so dense_1 of one export may be dense_7 of the
+    next. Names that differ only in their numbers are therefore paired in order, if they are as many.
+    """
+    groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, entries in enumerate((old, new)):
+        for name in sorted(entries, key=natural):
+            groups[stem(name), traits(entries[name])][side].append(name)
+    even = [(after, before) for before, after in groups.values() if len(before) == len(after)]
+    pairs = {name: former for names in even for name, former in zip(*names, strict=True)}
+    taken = set(pairs.values())
+    return {name: pairs.get(name, name) for name in new if name in pairs or (name in old and name not in taken)}
+
+
+def _more(amount: int) -> str:
+    return f"+{size(amount)}"
+
+
+def _less(amount: int) -> str:
+    return f"-{size(amount)}"
+
+
+def _layouts(kind: str, old: Json, new: Json, pinned: Json) -> Iterator[Finding]:
+    pairs = paired(old, new, type_text)
+
+    def changes(describe: Callable[[Json], str]) -> Iterator[tuple[str, int | None]]:
+        traits = {
+            name: (describe(old[former]), describe(new[name]), pinned.get(name, {}).get("spec_line"))
+            for name, former in pairs.items()
+        }
+        groups = repeats((name for name in traits if traits[name][0] != traits[name][1]), traits.__getitem__)
+        groups.sort(key=lambda group: not traits[group[0]][2])  # A pinned one is the cause; the rest follow.
+        for group in groups[:_MOST_GROUPS]:
+            before, after, line = traits[group[0]]
+            yield f"{kind} {label(group)} was {before}, and is {after}", line
+        if rest := [label(group) for group in groups[_MOST_GROUPS:]]:
+            yield f"more {kind}s changed: {listed(rest)}", None
+
+    yield from (Finding("error", "layout", *change) for change in changes(layout_text))
+    yield from (Finding("note", "shape", *change) for change in changes(type_text))
+    kept = set(pairs.values())
+    for fate, names in (("new", [n for n in new if n not in pairs]), ("gone", [n for n in old if n not in kept])):
+        if names:
+            yield Finding("note", f"{kind}s-{fate}", f"{kind}s that are {fate}: {listed(folded(names))}")
+
+
+def _cost(
+    code: str, subject: str, key: str, old: Json, new: Json, unit: Callable[[int], str] = size, guarded: bool = True
+) -> Iterator[Finding]:
+    before, after = old[key], new[key]
+    if change := after - before:
+        share = f", {change / before:+.1%}" if before else ""
+        way = f"{'rose' if change > 0 else 'fell'} from {unit(before)} to {unit(after)}"
+        message = f"{subject} {way} (by {unit(abs(change))}{share})"
+        yield Finding("error" if guarded and change > 0 else "note", code, message)
+
+
+def _grown_weights(old: Json, new: Json, pinned: Json) -> Iterator[Share]:
+    def block(summary: Json, name: str) -> int:
+        entry = summary["variables"][name]
+        shape = Layout.parse(entry["layout"]).local_shape(entry["shape"] or (), Mesh(summary["mesh"]), 0)
+        return math.prod(shape) * DType[entry["dtype"]].size
+
+    pairs = paired(old["variables"], new["variables"], type_text)
+    for name in new["variables"]:
+        if (growth := block(new, name) - (block(old, pairs[name]) if name in pairs else 0)) > 0:
+            yield Share(name, f"weight {layout_text(new['variables'][name])}", growth, lines_of([pinned.get(name, {})]))
+
+
+def _signature(old: Json, new: Json, plan: Json | None) -> Iterator[Finding]:
+    for kind in ("input", "output"):
+        yield from _layouts(kind, old[f"{kind}s"], new[f"{kind}s"], plan[f"{kind}s"] if plan else {})
+    for name, former in paired(old["inputs"], new["inputs"]).items():
+        before, after = (
+            shape_text(old["inputs"][former]["sample_shape"]),
+            shape_text(new["inputs"][name]["sample_shape"]),
+        )
+        if before != after:
+            yield Finding(
+                "error", "sizes", f"costs assumed {name} as {before}, and now as {after}: they do not compare"
+            )
+    for finding in _cost("traffic", "traffic in one call", "communication_bytes", old, new):
+        rose = finding.severity == "error"
+        shares = _moved(old["traffic"], new["traffic"], plan, rose)
+        yield replace(finding, details=largest(shares, _more if rose else _less))
+    for finding in _cost("memory", "peak memory on the fullest device", "peak_device_bytes", old, new):
+        yield replace(finding, details=largest(peak_shares(plan)[:3]) if plan and finding.severity == "error" else ())
+    yield from _cost("collectives", "collectives in one call", "collectives", old, new, "{:,}".format, guarded=False)
+    yield from _cost("work", "work on the busiest device", "device_flops", old, new, flops, guarded=False)
+    pairs = paired(old["fallbacks"], new["fallbacks"], str)
+    added = (name for name, op in new["fallbacks"].items() if name not in pairs or old["fallbacks"][pairs[name]] != op)
+    for group in repeats(added, new["fallbacks"].get):
+        yield Finding("error", "fallback", f"{label(group)} ({new['fallbacks'][group[0]]}) now runs whole")
+    if gone := sorted({*old["fallbacks"]} - {*pairs.values()}):
+        yield Finding("note", "fallback", f"no longer run whole: {listed(folded(gone))}")
+
+
+def _moved(old: Json, new: Json, plan: Json | None, rose: bool) -> Iterator[Share]:
+    """The layers whose traffic went the way that the total did."""
+    pairs = paired(old, new)
+    causes: dict[str, list[Json]] = defaultdict(list)
+    for transfer in plan["collectives"] if plan else ():
+        causes[transfer["layer"]] += transfer["causes"]
+    kept = set(pairs.values())
+    sides: list[tuple[str, Json, Json]] = [
+        (layer, old[pairs[layer]] if layer in pairs else {}, new[layer]) for layer in new
+    ]
+    sides += [(layer, old[layer], {}) for layer in old if layer not in kept]
+    for layer, before, after in sides:
+        change = sum(after.values()) - sum(before.values())
+        if change and (change > 0) == rose:
+            kinds = [" and ".join(each) or "nothing" for each in (before, after)]
+            what = f"which had {kinds[0]}, and has {kinds[1]}"
+            yield Share(layer, what, abs(change), lines_of(causes[layer]))

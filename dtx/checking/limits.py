@@ -1,0 +1,108 @@
+"""Holding a plan to the `limits` of its spec."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from dtx.checking.findings import Finding, Share, largest, lines_of
+from dtx.report.wording import Json, layout_text, transfer_text
+from dtx.spec import Limit, Limits
+from dtx.text import counted, size
+
+
+@dataclass(frozen=True)
+class _Measure:
+    subject: str
+    amount: int
+    shares: list[Share]
+    signature: str | None = None
+
+
+def enforce(limits: Limits, report: Json) -> tuple[list[Json], list[Finding]]:
+    """A verdict for each limit that is set, and a finding for each that is broken."""
+    verdicts, findings = [], []
+    for name, limit in vars(limits).items():
+        if limit is None:
+            continue
+        measures, unit = _MEASURES[name]
+        taken = list(measures(report, limit))
+        worst = max(taken, key=lambda each: each.amount)
+        allowed = 0 if name == "allow_fallbacks" else limit.value
+        passed = worst.amount <= allowed or (name == "allow_fallbacks" and limit.value)
+        if name == "allow_fallbacks":
+            text = f"{worst.subject}: {worst.amount}, and {'they are' if limit.value else 'none is'} allowed"
+        else:
+            margin = f"{unit(worst.amount - allowed)} over" if not passed else "within"
+            share = f" (+{worst.amount / allowed - 1:.1%})" if allowed and not passed else ""
+            text = f"{worst.subject}: {unit(worst.amount)}, {margin} the limit of {unit(allowed)}{share}"
+        verdicts.append({"name": name, "limit": limit.value, "actual": worst.amount, "passed": passed, "text": text})
+        if not passed:
+            broken = tuple(each.signature for each in taken if each.signature and each.amount > allowed)
+            findings.append(Finding("error", name, text, limit.line, largest(worst.shares, unit), broken))
+    return verdicts, findings
+
+
+def _weight_shares(report: Json) -> dict[str, Share]:
+    return {
+        name: Share(name, f"weight {layout_text(entry)}", entry["device_bytes"], lines_of([entry]))
+        for name, entry in report["variables"].items()
+    }
+
+
+def peak_shares(plan: Json) -> list[Share]:
+    return [
+        Share(each["tensor"], "live at the peak", each["bytes"], lines_of(each["causes"]))
+        for each in plan["largest_at_peak"]
+    ]
+
+
+def _transfer_shares(plan: Json, key: str) -> list[Share]:
+    return [
+        Share(each["layer"], f"{transfer_text(each)} for {each['cause_op']}", each[key], lines_of(each["causes"]))
+        for each in plan["collectives"]
+    ]
+
+
+def _traffic(report: Json, _: Limit[int]) -> Iterator[_Measure]:
+    for name, plan in report["signatures"].items():
+        yield _Measure("traffic in one call", plan["communication_bytes"], _transfer_shares(plan, "bytes"), name)
+
+
+def _collectives(report: Json, _: Limit[int]) -> Iterator[_Measure]:
+    for name, plan in report["signatures"].items():
+        shares = _transfer_shares(plan, "repeats")
+        yield _Measure("collectives in one call", sum(share.amount for share in shares), shares, name)
+
+
+def _weights(report: Json, _: Limit[int]) -> Iterator[_Measure]:
+    shares = list(_weight_shares(report).values())
+    yield _Measure("weights on the fullest device", max(report["device_weight_bytes"]), shares)
+
+
+def _memory(report: Json, _: Limit[int]) -> Iterator[_Measure]:
+    for name, plan in report["signatures"].items():
+        shares = [*_weight_shares(report).values(), *peak_shares(plan)]
+        yield _Measure("peak memory on the fullest device", plan["peak_device_bytes"], shares, name)
+
+
+def _replicated(report: Json, limit: Limit[int]) -> Iterator[_Measure]:
+    whole = [s for name, s in _weight_shares(report).items() if s.amount == report["variables"][name]["bytes"]]
+    most = max((share.amount for share in whole), default=0)
+    yield _Measure("the largest replicated weight", most, [share for share in whole if share.amount > limit.value])
+
+
+def _fallbacks(report: Json, _: Limit[int]) -> Iterator[_Measure]:
+    for name, plan in report["signatures"].items():
+        shares = [Share(each["node"], f"{each['op']}, as {each['reason']}", 1) for each in plan["fallbacks"]]
+        yield _Measure("ops that run whole", len(shares), shares, name)
+
+
+_MEASURES: dict[str, tuple[Callable[[Json, Limit[int]], Iterator[_Measure]], Callable[[int], str]]] = {
+    "max_communication": (_traffic, size),
+    "max_device_weights": (_weights, size),
+    "max_device_memory": (_memory, size),
+    "max_replicated_variable": (_replicated, size),
+    "max_collectives": (_collectives, "{:,}".format),
+    "allow_fallbacks": (_fallbacks, lambda count: counted(count, "op")),
+}

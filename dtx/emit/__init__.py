@@ -1,0 +1,1 @@
+"""Writing the nodes of single devices."""

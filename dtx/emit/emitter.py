@@ -1,0 +1,231 @@
+"""Writing the ops of one device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dtx.emit.nodes import DeviceNode, Ref, Scope, device_prefix
+from dtx.emit.opdefs import type_op
+from dtx.ir import dims
+from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
+from dtx.ir.dtypes import DType
+from dtx.ir.names import Names
+from dtx.sharding.mesh import Mesh
+from dtx.sharding.ranges import Run
+
+__all__ = ["DeviceGraph", "Emitter", "Operand", "Ref"]
+
+Operand: TypeAlias = "Ref | Dim | Sequence[Dim] | Sequence[Sequence[Dim]]"  # numbers become integer tensors
+_CALL_OPS = {"div": "FloorDiv", "min": "Minimum", "max": "Maximum"}
+
+
+def _index_type(values: Sequence[Dim]) -> DType:
+    return DType.int64 if any(isinstance(value, int) and abs(value) >= 2**31 for value in values) else DType.int32
+
+
+class DeviceGraph:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.nodes: list[DeviceNode] = []
+        self.top = Scope()
+        self.read_symbol: Callable[[Symbol, Emitter], Ref]  # set for each signature
+        self.names = Names()
+
+
+@dataclass
+class Emitter:
+    """Adds nodes to one device, in one scope, named after the op of the model that they serve."""
+
+    graph: DeviceGraph
+    device: int
+    scope: Scope
+    name: str
+    after: Sequence[DeviceNode] = ()  # control inputs of the ops with effects
+    effects: list[DeviceNode] = field(default_factory=list)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.graph.mesh
+
+    def on(self, device: int, scope: Scope | None = None) -> Emitter:
+        return Emitter(self.graph, device, scope or self.scope, self.name)
+
+    def node(
+        self, op: str, inputs: Sequence[Ref], attrs: Mapping[str, Any], dtypes: Sequence[DType], name: str = ""
+    ) -> DeviceNode:
+        """Add a node exactly as given."""
+        admitted = [self.admit(ref) for ref in inputs]
+        unique = self.graph.names.unique(f"{device_prefix(self.device)}/{name or f'{self.name}/{op}'}")
+        node = DeviceNode(unique, op, self.device, admitted, dict(attrs), list(dtypes), self.scope)
+        if self.scope.parent is not None and not any(ref.node.scope is self.scope for ref in inputs):
+            node.controls.append(self.scope.pivots[self.device])  # Else it would run when the scope does not.
+        self.graph.nodes.append(node)
+        return node
+
+    def admit(self, ref: Ref) -> Ref:
+        """The tensor as this scope sees it."""
+        scope = self.scope
+        if ref.node.scope is scope:
+            return ref
+        if (ref, self.device) not in scope.admitted:
+            assert scope.parent and scope.admit, f"{ref.name} is used outside its loop or branch"
+            around = self.on(self.device, scope.parent)
+            # TensorFlow would move a Switch to its operand's device, and send the predicate there.
+            outer = around.admit(around.received(ref))
+            scope.admitted[ref, self.device] = scope.admit(outer, self.device)
+        return scope.admitted[ref, self.device]
+
+    def received(self, ref: Ref) -> Ref:
+        """The tensor on this device."""
+        return ref if ref.device == self.device else self.op("Identity", ref)
+
+    def stateful(self, node: DeviceNode) -> DeviceNode:
+        """Order a node after the effects that precede this step, and record it as one."""
+        node.controls += [*self.after, *self.effects[-1:]]
+        if self.scope.parent is not None:
+            node.controls.append(self.scope.pivots[self.device])
+        self.effects.append(node)
+        return node
+
+    def ops(self, op: str, *operands: Operand, **attrs: Any) -> list[Ref]:
+        """Add one of the ops of `opdefs`; its type attributes follow from the operands."""
+        node = self.typed(op, *operands, **attrs)
+        return [Ref(node, slot) for slot in range(len(node.dtypes))]
+
+    def op(self, op: str, *operands: Operand, **attrs: Any) -> Ref:
+        return Ref(self.typed(op, *operands, **attrs))
+
+    def typed(self, op: str, *operands: Operand, **attrs: Any) -> DeviceNode:
+        inputs = [operand if isinstance(operand, Ref) else self.ints(operand) for operand in operands]
+        return self.node(op, inputs, *type_op(op, [ref.dtype for ref in inputs], attrs))
+
+    def constant(self, value: Any, dtype: DType) -> Ref:
+        array = np.asarray(value, dtype.numpy)
+
+        def make() -> Ref:
+            return Ref(self.node("Const", [], {"value": array, "dtype": dtype}, [dtype]))
+
+        if array.size > 64:
+            return make()
+        return self._shared((dtype, array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()), make)
+
+    def ints(self, values: Any, dtype: DType | None = None) -> Ref:
+        """An integer tensor, computed at run time where its elements are dynamic."""
+        array = np.array(values, object)
+        items = list(array.flat)
+        dtype = dtype or _index_type(items)
+        if not any(isinstance(item, Expr) for item in items):
+            return self.constant(array, dtype)
+        if array.ndim == 0:
+            return self._shared((items[0], dtype), lambda: self._polynomial(items[0], dtype))
+        key = (array.shape, *items, dtype)
+        return self._shared(key, lambda: self.op("Pack", *(self.ints(row, dtype) for row in array)))
+
+    def cast(self, ref: Ref, dtype: DType) -> Ref:
+        return ref if ref.dtype == dtype else self.op("Cast", ref, DstT=dtype)
+
+    def number(self, dim: Dim, dtype: DType) -> Ref:
+        """A size as a scalar of any type."""
+        return self.constant(dim, dtype) if isinstance(dim, int) else self.cast(self.ints(dim, DType.int64), dtype)
+
+    def fill(self, shape: Sequence[Dim], value: Any, dtype: DType) -> Ref:
+        if 0 in shape and all(isinstance(size, int) for size in shape):
+            return self.constant(np.empty(shape, dtype.numpy), dtype)
+        return self.op("Fill", shape, self.constant(b"" if dtype == DType.string else value, dtype))
+
+    def concat(self, refs: Sequence[Ref], dim: int) -> Ref:
+        return refs[0] if len(refs) == 1 else self.op("ConcatV2", *refs, dim)
+
+    def split(self, ref: Ref, sizes: Sequence[Dim]) -> list[Ref]:
+        """The parts of a vector."""
+        return self.ops("SplitV", ref, self.ints(sizes, DType.int64), 0, num_split=len(sizes))
+
+    def select(self, ref: Ref, rank: int, runs: Mapping[int, Run]) -> Ref:
+        """The elements at these local indices; the other dimensions stay whole."""
+        if not runs:
+            return ref
+        starts: list[Dim] = [0] * rank
+        sizes: list[Dim] = [-1] * rank
+        for dim, run in runs.items():
+            lowest = run.start if run.step > 0 else run.start + (run.count - 1) * run.step
+            # Slice refuses an empty run that starts out of range.
+            starts[dim] = lowest * dims.minimum(run.count, 1)
+            sizes[dim] = run.count if abs(run.step) == 1 else dims.maximum((run.count - 1) * abs(run.step) + 1, 0)
+        index = _index_type([*starts, *sizes])
+        ref = self.op("Slice", ref, self.ints(starts, index), self.ints(sizes, index))
+        steps = [runs[dim].step if dim in runs else 1 for dim in range(rank)]
+        if set(steps) == {1}:
+            return ref
+        everything = (1 << rank) - 1
+        return self.op("StridedSlice", ref, [0] * rank, [0] * rank, steps, begin_mask=everything, end_mask=everything)
+
+    def checked(self, ref: Ref, holds: Ref, message: str) -> Ref:
+        """`ref`, once every element of `holds` is known to be true."""
+        everywhere = self.op("All", self.op("Reshape", holds, [-1]), 0)
+        result = self.op("Identity", ref)
+        result.node.controls.append(self.assertion(everywhere, message, []))
+        return result
+
+    def assertion(self, holds: Ref, message: str, shown: Sequence[Ref]) -> DeviceNode:
+        data = [self.constant(message.encode(errors="replace"), DType.string), *shown]
+        return self.node("Assert", [holds, *data], {"T": [ref.dtype for ref in data], "summarize": 8}, [])
+
+    def if_positive(
+        self, size: Dim, then: Callable[[Emitter], Sequence[Ref]], otherwise: Callable[[Emitter], Sequence[Ref]]
+    ) -> list[Ref]:
+        """Branch, on this device alone, on whether a size is above zero."""
+        if isinstance(size, int):
+            return list((then if size > 0 else otherwise)(self))
+        taken = self.op("Greater", size, 0)
+        scopes = [self.branch_scope({self.device: taken}, side) for side in (1, 0)]
+        sides = [make(self.on(self.device, scope)) for make, scope in zip((then, otherwise), scopes, strict=True)]
+        return [self.merge(list(refs), scopes) for refs in zip(*sides, strict=True)]
+
+    def branch_scope(self, predicates: Mapping[int, Ref], side: int) -> Scope:
+        """A scope that runs where each device's predicate equals `side`."""
+        scope = Scope(self.scope)
+
+        def admit(ref: Ref, device: int) -> Ref:
+            outer = self.on(device)
+            switch = outer.node("Switch", [predicates[device]], {"T": ref.dtype}, [ref.dtype] * 2)
+            switch.inputs.insert(0, ref)
+            switch.scope = scope
+            return Ref(switch, side)
+
+        scope.admit = admit
+        for device, predicate in predicates.items():
+            inner = self.on(device, scope)
+            scope.pivots[device] = inner.typed("Identity", admit(self.on(device).admit(predicate), device))
+        return scope
+
+    def merge(self, refs: Sequence[Ref], scopes: Sequence[Scope]) -> Ref:
+        """Whichever of these tensors, one from each branch, was computed."""
+        node = self.node("Merge", [], {"T": refs[0].dtype, "N": len(refs)}, [refs[0].dtype, DType.int32])
+        node.inputs = [self.on(self.device, scope).admit(ref) for ref, scope in zip(refs, scopes, strict=True)]
+        node.controls.clear()
+        return Ref(node)
+
+    def _shared(self, key: Hashable, make: Callable[[], Ref]) -> Ref:
+        known = self.scope.shared
+        if (self.device, key) not in known:
+            known[self.device, key] = make()
+        return known[self.device, key]  # type: ignore[no-any-return]
+
+    def _polynomial(self, dim: Expr, dtype: DType) -> Ref:
+        def term(atoms: Sequence[Atom], scale: int) -> Ref:
+            factors = [self._shared((atom, dtype), functools.partial(self._atom, atom, dtype)) for atom in atoms]
+            factors += [self.constant(scale, dtype)] if scale != 1 or not atoms else []
+            return functools.reduce(functools.partial(self.op, "Mul"), factors)
+
+        return functools.reduce(functools.partial(self.op, "AddV2"), [term(*each) for each in dim.terms])
+
+    def _atom(self, atom: Atom, dtype: DType) -> Ref:
+        if isinstance(atom, Call):
+            return self.op(_CALL_OPS[atom.function], self.ints(atom.left, dtype), self.ints(atom.right, dtype))
+        assert isinstance(atom, Symbol)
+        return self.cast(self.graph.read_symbol(atom, self), dtype)

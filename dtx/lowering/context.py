@@ -1,0 +1,79 @@
+"""What the steps of one signature share while they are lowered: tensors, effects and sizes."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from dtx.emit.emitter import DeviceGraph, Emitter, Ref
+from dtx.emit.nodes import DeviceNode, Scope
+from dtx.ir import dims
+from dtx.ir.attrs import ShapeAttr
+from dtx.ir.dims import Symbol
+from dtx.ir.dtypes import HANDLES, DType
+from dtx.ir.graph import Node
+from dtx.lowering.transport import Blocks, Transport
+from dtx.planning.partition import Partitioned
+from dtx.spmd.program import Sharded
+
+
+def node_name(name: str) -> str:
+    """`name` with only the characters that TensorFlow allows in a node's."""
+    return re.sub(r"[^A-Za-z0-9_./-]", "_", name)
+
+
+class Context:
+    """At the start, `blocks` must hold the inputs and the model's shared resources."""
+
+    def __init__(self, graph: DeviceGraph, partitioned: Partitioned, prefix: str, transport: Transport) -> None:
+        self.graph, self.mesh, self.prefix = graph, graph.mesh, prefix
+        self.blocks: dict[Sharded, Blocks] = {}
+        self.input_sizes: Mapping[Symbol, Ref] = {}
+        self.unfinished: list[tuple[DeviceNode, DeviceNode]] = []  # a received tensor, and its scope's last node
+        self._partitioned, self.transport = partitioned, transport
+        self.effects: dict[Node, dict[int, list[DeviceNode]]] = defaultdict(lambda: defaultdict(list))
+        self._names = {held: value.name for value, held in reversed(partitioned.held.items())}
+        graph.read_symbol = self._read_symbol
+
+    def emitter(self, device: int, scope: Scope, node: Node) -> Emitter:
+        return Emitter(self.graph, device, scope, node_name(f"{self.prefix}/{node.name}"))
+
+    def before(self, node: Node, device: int) -> list[DeviceNode]:
+        """The nodes that an op's effect on this device must wait for: the controls' own, or else device 0's."""
+        return [
+            last
+            for control in node.controls
+            for last in (self.effects[control].get(device) or self.effects[control][0])[-1:]
+        ]
+
+    def annotate(self, value: Sharded, blocks: Blocks) -> None:
+        """Note the global shape, the layout and the local shape on the nodes that hold a tensor."""
+        known = value.shape is not None
+        whole = ShapeAttr(tuple(dims.static(value.dims)) if known else None)
+        layout = value.tiling.describe(value.dims, self.mesh) if not value.ragged else "ragged"
+        for device, (node, slot) in enumerate(blocks):
+            attrs, count = node.attrs, len(node.dtypes)
+            if node.device != device or attrs.get("_layout", [""] * count)[slot]:
+                continue
+            attrs.setdefault("_global_shape", [ShapeAttr(None)] * count)[slot] = whole
+            attrs.setdefault("_layout", [""] * count)[slot] = layout
+            if known and value.dtype not in HANDLES and not node.routes:
+                local = ShapeAttr(tuple(dims.static(value.local_shape(self.mesh, device))))
+                attrs.setdefault("_output_shapes", [ShapeAttr(None)] * count)[slot] = local
+            if value in self._names:
+                attrs.setdefault("_tensors", [""] * count)[slot] = self._names[value]
+
+    def _read_symbol(self, symbol: Symbol, emitter: Emitter) -> Ref:
+        if symbol.kind == "input":
+            return emitter.on(emitter.device, self.graph.top).received(self.input_sizes[symbol])
+        anchor = symbol.anchor
+        held = anchor if isinstance(anchor, Sharded) else self._partitioned.anchors[anchor, symbol.kind]
+        block = self.blocks[held][max(emitter.device, 0)]
+        holder = emitter.on(block.device)
+        vector = (
+            holder.op("Shape", block, out_type=DType.int64)
+            if symbol.kind == "size"
+            else holder.op("Reshape", block, [-1])
+        )
+        return emitter.received(holder.op("GatherV2", vector, symbol.index, 0))

@@ -1,0 +1,113 @@
+"""Writing one device's nodes for a local step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from dtx.emit.emitter import Emitter, Ref
+from dtx.ir import dims
+from dtx.ir.attrs import ShapeAttr
+from dtx.ir.dtypes import HANDLES, DType
+from dtx.ir.graph import Effect, Value
+from dtx.rules import declare
+from dtx.rules.expansion import EmitHook, Local
+from dtx.spmd.kernels import ByRule, Constant, Primitive, RunWhole
+from dtx.spmd.program import Compute, Sharded
+
+Emit = Callable[[Emitter, list[Ref]], Sequence[Ref] | Ref]
+_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow makes a new resource for each use of this name
+
+
+def writer_of(step: Compute) -> Emit:
+    match step.kernel:
+        case ByRule(part):
+            return partial(_by_rule, step, step.kernel, declare(step.node).hook(part))
+        case RunWhole(copied):
+            return partial(_whole, step, copied)
+        case Constant(elements) if any(dims.symbols(elements.flat)):
+            return lambda device, _: device.cast(device.ints(elements, DType.int64), step.outputs[0].dtype)
+        case Constant(elements):
+            return lambda device, _: device.constant(elements, step.outputs[0].dtype)
+    return partial(_primitive, step)
+
+
+def _by_rule(step: Compute, kernel: ByRule, hook: EmitHook, device: Emitter, refs: list[Ref]) -> Sequence[Ref] | Ref:
+    inputs = dict(zip(kernel.positions, refs, strict=True))
+    operands = dict(zip(kernel.positions, step.inputs, strict=True))
+    return hook(
+        Local(**vars(device), origin=step.node, kernel=kernel, inputs=inputs, operands=operands, results=step.outputs)
+    )
+
+
+def _primitive(step: Compute, device: Emitter, refs: list[Ref]) -> Sequence[Ref] | Ref:
+    assert isinstance(step.kernel, Primitive)
+    op = step.kernel.value
+    match step.kernel:
+        case Primitive.ASSIGN:
+            device.stateful(device.typed(op, *refs))
+            return []
+        case Primitive.READ:
+            return Ref(device.stateful(device.typed(op, *refs, dtype=step.outputs[0].dtype)))
+        case Primitive.STACK:
+            item = step.inputs[0].local_shape(device.mesh, device.device)
+            return device.op(op, *refs, item, element_dtype=step.outputs[0].dtype)
+    return device.op(op, *refs, step.outputs[0].local_shape(device.mesh, device.device))
+
+
+def _whole(step: Compute, copied: Sequence[int], device: Emitter, refs: list[Ref]) -> list[Ref]:
+    """After the op's own results come the new values of the variables that it changed."""
+    node, operands = step.node, list(refs)
+    results = step.outputs[: len(node.outputs)]
+    for at in copied:
+        operands[at] = device.op("VarHandleOp", dtype=refs[at].dtype, shape=ShapeAttr(None), shared_name=_ANONYMOUS)
+        device.stateful(device.typed("AssignVariableOp", operands[at], refs[at]))
+    added = device.node(node.op, operands, node.attrs, [value.dtype for value in results], device.name)
+    if node.effect != Effect.NONE:
+        device.stateful(added)
+    changed = copied if node.effect == Effect.WRITES else ()
+    reads = [device.stateful(device.typed("ReadVariableOp", operands[at], dtype=refs[at].dtype)) for at in changed]
+    return [*(_with_shape(device, Ref(added, slot), value) for slot, value in enumerate(results)), *map(Ref, reads)]
+
+
+def _with_shape(device: Emitter, ref: Ref, value: Sharded) -> Ref:
+    """A dynamic size of such an op is inferred from trials, so the call fails if it turns out otherwise."""
+    sizes = {dim: size for dim, size in enumerate(value.dims) if any(s.kind == "input" for s in dims.symbols([size]))}
+    if not sizes or value.dtype in HANDLES:
+        return ref
+    actual = device.op("GatherV2", device.op("Shape", ref, out_type=DType.int32), list(sizes), 0)
+    message = f"{value.name} does not have the shape {list(value.dims)}; expand the model with --shape"
+    return device.checked(ref, device.op("Equal", actual, list(sizes.values())), message)
+
+
+def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) -> list[Ref]:
+    """Emit one device's part of a step, or spare it the op where its block is empty."""
+    mesh, device = emitter.mesh, emitter.device
+
+    def run(inner: Emitter) -> list[Ref]:
+        results = emit(inner, refs)
+        return [results] if isinstance(results, Ref) else list(results)
+
+    def skip(inner: Emitter) -> list[Ref]:
+        return [inner.fill(v.local_shape(mesh, device), 0, v.dtype) for v in step.outputs]
+
+    def split_sizes(value: Sharded) -> list[dims.Dim]:
+        pairs = enumerate(zip(value.local_shape(mesh, device), value.tiling.dims, strict=True))
+        return [size for dim, (size, cuts) in pairs if cuts or dim in value.ragged]
+
+    if step.effect != Effect.NONE or any(
+        v.dtype in HANDLES or v.shape is None or _is_sized_by_data(v) for v in step.outputs
+    ):
+        return run(emitter)
+    if step.outputs and all(0 in split_sizes(value) for value in step.outputs):
+        return skip(emitter)
+    if not step.fragile:
+        return run(emitter)
+    sizes = dict.fromkeys(size for value in (*step.inputs, *step.outputs) for size in split_sizes(value))
+    least = dims.product(dims.minimum(size, 1) for size in sizes if not dims.at_most(1, size))
+    return emitter.if_positive(least, run, skip)
+
+
+def _is_sized_by_data(value: Sharded) -> bool:
+    anchors = (symbol.anchor for symbol in dims.symbols(value.dims) if symbol.kind == "size")
+    return any(isinstance(anchor, Value) and anchor.producer is value.producer for anchor in anchors)

@@ -1,0 +1,117 @@
+"""Writing the graphs, the weights and the assets of an expanded model into a folder."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dtx import bounds
+from dtx.emit.nodes import HOST
+from dtx.errors import InputError, ModelError
+from dtx.ir import dims
+from dtx.ir.model import Weight
+from dtx.lowering.graph_files import DeviceFiles, saved_model
+from dtx.lowering.linking import link
+from dtx.lowering.placement import Placement
+from dtx.lowering.variables import block_key, first_holders, stored_weights
+from dtx.planning.plan import Plan
+from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
+
+_NODE_BYTES = 280  # its op, device, prefixes and shapes. Its name comes on top, about three times.
+
+
+def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> None:
+    _refuse_oversized(estimate_graph_bytes(plan), plan)
+    model = plan.model
+    needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
+    checkpoint = Checkpoint(model.path / "variables" / "variables") if needs_checkpoint else None
+    progress("Writing the device graphs")
+    linked = link(plan, _token(plan, checkpoint))
+    placement = Placement(plan.topology.device_type, linked.nodes)
+    saved = saved_model(linked, model, placement)
+    _refuse_oversized(sum(node.ByteSize() + 4 for node in saved.meta_graphs[0].graph_def.node), plan)
+    (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))
+    (folder / "devices").mkdir()
+    files = DeviceFiles(linked, saved.meta_graphs[0].graph_def, model, placement, plan.mesh.devices)
+    for device, graph in files.graphs.items():
+        path = folder / "host.pb" if device == HOST else folder / "devices" / f"{device}.pb"
+        path.write_bytes(graph.SerializeToString(deterministic=True))
+    _copy_assets(model.path / "assets", folder / "assets", [name for name, _ in linked.assets])
+    (folder / "variables").mkdir()
+    with CheckpointWriter(folder / "variables" / "variables") as writer:
+        weights = list(stored_weights(plan))
+        for count, weight in enumerate(weights, 1):
+            progress(f"Writing weights, {count} of {len(weights)}")
+            for device in first_holders(plan, weight):
+                writer.add(block_key(plan, weight, device), weight.dtype, *_block(plan, weight, device, checkpoint))
+
+
+def _token(plan: Plan, checkpoint: Checkpoint | None) -> str:
+    """The same for the same weights and plan, so that expanding again gives the same files."""
+    digest = hashlib.sha256(checkpoint.fingerprint if checkpoint else b"")
+    digest.update(f"{plan.mesh} {plan.model.path.resolve()}".encode(errors="replace"))
+    for weight in plan.model.weights:
+        digest.update(f"{weight.name} {plan.layout(weight.handle)}".encode())
+        digest.update(b"" if weight.array is None else weight.array.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def estimate_graph_bytes(plan: Plan) -> int:
+    """Lowering for thousands of devices takes long, so a graph that cannot fit is refused on this estimate."""
+    steps = [step for each in plan.signatures for step in each.partitioned.program.walk()]
+    constants = sum(v.constant.nbytes for step in steps for v in step.outputs if v.constant is not None)
+    names = [step.node.name for step in steps] + [weight.name for weight in plan.model.weights] * 2
+    return (sum(_NODE_BYTES + 3 * len(name) for name in names) + constants) * plan.mesh.devices
+
+
+def _refuse_oversized(size: int, plan: Plan) -> None:
+    if size > bounds.MAX_GRAPH_BYTES:
+        raise InputError(
+            f"the graph for {plan.mesh.devices:,} devices would take about {size / 2**30:.1f} GiB, and protobuf "
+            "cannot hold more than 2 GiB. Use fewer devices, or expand fewer signatures with --signature."
+        )
+
+
+def _block(
+    plan: Plan, weight: Weight, device: int, checkpoint: Checkpoint | None
+) -> tuple[tuple[int, ...], Iterable[NDArray[Any]]]:
+    layout = plan.layout(weight.handle)
+    if weight.array is not None:
+        block = layout.block(weight.array, plan.mesh, device)
+        return block.shape, [block]
+    assert checkpoint is not None and weight.checkpoint_key is not None
+    entry = checkpoint.entry(weight.checkpoint_key)
+    if weight.handle.shape is None:
+        return entry.shape, checkpoint.read_block(weight.checkpoint_key, [[range(size)] for size in entry.shape])
+    shape = tuple(size or 0 for size in dims.static(weight.handle.dims))
+    if entry.dtype != weight.dtype or (entry.shape != shape and not weight.checkpoint_offset):
+        raise ModelError(
+            f"the checkpoint holds {entry.dtype}{list(entry.shape)} for {weight.name}, but the graph needs "
+            f"{weight.dtype}{list(shape)}. The two are not from one export; export the model again."
+        )
+    offsets = weight.checkpoint_offset or (0,) * len(shape)
+    ranges = [
+        [range(each.start + offset, each.stop + offset) for each in split.ranges(size, plan.mesh, device)]
+        for split, size, offset in zip(layout.splits, shape, offsets, strict=True)
+    ]
+    return layout.local_shape(shape, plan.mesh, device), checkpoint.read_block(weight.checkpoint_key, ranges)
+
+
+def _copy_assets(source: Path, target: Path, names: Iterable[str]) -> None:
+    target.mkdir()
+    for name in dict.fromkeys(names):
+        path = source / name
+        if not path.exists():
+            raise ModelError(f"the asset {path} is missing. Copy the model's whole folder, or export it again.")
+        for entry in (path, *path.rglob("*")):
+            if not entry.resolve().is_relative_to(source.parent.resolve()):
+                raise ModelError(
+                    f"the asset {entry} is a link that leads outside the model. Put the file itself there."
+                )
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copytree(path, target / name) if path.is_dir() else shutil.copyfile(path, target / name)

@@ -1,0 +1,54 @@
+"""Choices that the planner always makes alike. The search prices by these too, so the two agree."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+
+from dtx.ir import dims, passes
+from dtx.ir.graph import Graph, Node, Value
+from dtx.rules import Trait, has
+from dtx.rules.factors import Factors
+from dtx.sharding.mesh import Mesh
+from dtx.sharding.tiling import Tiling
+from dtx.sharding.traffic import Meter
+from dtx.spmd.kernels import Assignment
+
+
+def linear_operands(node: Node, factors: Factors, meter: Meter) -> list[int]:
+    """The operands whose pending reductions could wait until after the op, which must make nothing larger."""
+    if not node.outputs or not (factors.rule.linear or factors.rule.copies):
+        return []
+    linear = [at for at, entries in enumerate(factors.rule.operands) if isinstance(entries, Sequence)]
+    sides = ([node.inputs[at] for at in linear], node.outputs)
+    before, after = (sum(meter.size(dims.product(value.dims)) for value in values) for values in sides)
+    return linear if after <= before else []
+
+
+def passing_assignment(node: Node, factors: Factors, held: Mapping[int, Tiling], mesh: Mesh) -> Assignment | None:
+    """The split under which the op takes its linear operands as they are `held`, if their reductions can wait."""
+    pending = {(tiling.pending, tiling.reducer) for tiling in held.values()}
+    if len(pending) != 1 or not (reducer := pending.pop()[1]):
+        return None
+    if not factors.rule.copies and reducer not in factors.rule.linear:
+        return None
+    wishes = (factors.read(factors.operands[at] or [], tiling, mesh) for at, tiling in held.items())
+    assignment = factors.merge(wishes, mesh)[0]
+    needed = factors.operand_tilings(node, assignment, mesh)
+    fits = all(needed[at] == tiling.settled for at, tiling in held.items())
+    return assignment if fits and assignment.keys().isdisjoint(factors.rule.special) else None
+
+
+class Usage:
+    """What follows from how one signature uses its tensors."""
+
+    def __init__(self, graph: Graph, pins: Container[Value]) -> None:
+        self._uses, self._written, self._pins = graph.uses(), passes.written_resources(graph), pins
+
+    def is_read_once(self, node: Node) -> bool:
+        """A variable that the call does not change is read, and gathered if need be, once for all its uses."""
+        is_read = has(node, Trait.READS_VARIABLE)
+        return is_read and node.inputs[0] not in self._written and node.outputs[0].shape is not None
+
+    def is_relaid_at_once(self, value: Value, is_pending: bool) -> bool:
+        """A pending reduction waits for its only user, which may need less of it, or pass it on."""
+        return value in self._pins or (is_pending and self._uses[value] > 1)

@@ -1,0 +1,68 @@
+"""What planning and the search both start from: the pins, the sizes to price, and where layouts meet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dtx.analysis.analysis import Analysis, match_sizes, raise_faults
+from dtx.ir.graph import Value
+from dtx.ir.model import Function
+from dtx.planning.pins import Pinned, output_values, resolve_pins
+from dtx.planning.samples import choose_samples
+from dtx.planning.ties import Tie, ties_of
+from dtx.sharding.layout import Layout, Split
+from dtx.sharding.mesh import Mesh
+from dtx.sharding.traffic import Meter
+from dtx.spec import Spec
+
+NO_MESH = "no mesh: give one with --mesh data=2,model=4, or under `mesh` in the spec"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One function."""
+
+    function: Function
+    outputs: dict[str, Value]
+    meter: Meter  # at the sample sizes
+    decider: Meter  # at the sizes by which conflicts are settled
+    ties: list[Tie]
+
+
+@dataclass(frozen=True)
+class Setting:
+    analysis: Analysis
+    spec: Spec
+    mesh: Mesh
+    pins: Mapping[Value, Pinned]
+    parts: list[Part]
+
+    @property
+    def ties(self) -> list[Tie]:
+        return [tie for part in self.parts for tie in part.ties]
+
+
+def make_setting(analysis: Analysis, spec: Spec, searching: bool = False) -> Setting:
+    """Raises SpecError with every fault of the spec. For a search, no input is split by default, and any may be."""
+    model, mesh = analysis.model, spec.mesh
+    faults = [*spec.faults, *analysis.faults]
+    raise_faults([NO_MESH, *faults] if mesh is None else [])
+    assert mesh is not None
+    functions = model.functions if searching else model.all_functions
+    outputs = [output_values(function) for function in functions]
+    pins = resolve_pins(analysis, outputs, spec, mesh, faults)
+    stated = match_sizes(spec.samples, model, spec, faults)
+    raise_faults(faults)
+    layouts = {value: pin.layout for value, pin in pins.items()}
+    if searching:  # The default batch is rounded up so that all devices could share it.
+        pins = {value: pin for value, pin in pins.items() if pin.origin != "default"}
+        free = (value for function in functions for value in function.graph.args if value.rank and value not in pins)
+        layouts |= {value: Layout((Split(tuple(mesh)), *[Split()] * (value.rank - 1))) for value in free}
+    parts = []
+    for function, ends in zip(functions, outputs, strict=True):
+        sample, large = choose_samples(function, stated, layouts, mesh)
+        meter = Meter(mesh, sample)
+        decider = meter if searching or large == sample else Meter(mesh, large)
+        parts.append(Part(function, ends, meter, decider, list(ties_of(analysis, function, ends, decider))))
+    return Setting(analysis, spec, mesh, pins, parts)

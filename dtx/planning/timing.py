@@ -1,0 +1,50 @@
+"""The estimate of a call's time, and the rates behind it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dtx.errors import InputError
+from dtx.ir.graph import Node
+from dtx.planning import costs
+from dtx.rules.loops import trip_count
+from dtx.sharding.traffic import Meter
+from dtx.spmd.collectives import Collective
+from dtx.spmd.program import Compute, Program, Step
+
+
+@dataclass(frozen=True)
+class Rates:
+    flops: float = 10e12  # of one device, in a second
+    bandwidth: float = 10e9  # bytes that one device sends in a second
+    latency: float = 5e-6  # seconds for each collective
+    axis_bandwidths: Mapping[str, float] = field(default_factory=dict)  # where an axis has its own
+
+    def __post_init__(self) -> None:
+        if not all(1 <= rate < math.inf for rate in (self.flops, self.bandwidth, *self.axis_bandwidths.values())):
+            raise InputError("--flops and --bandwidth must be at least 1, as in --flops 10e12 --bandwidth 10GB")
+        if not 0 <= self.latency < math.inf:
+            raise InputError("--latency must be 0 or more microseconds")
+
+    def along(self, axis: str) -> float:
+        return self.axis_bandwidths.get(axis, self.bandwidth)
+
+    def seconds(self, program: Program, meter: Meter) -> float:
+        """Nothing overlaps, so the time of a program is the sum of its steps', and can be priced piece by piece."""
+        return sum(self.step_seconds(step, meter) for step in program.steps)
+
+    def step_seconds(self, step: Step, meter: Meter) -> float:
+        if isinstance(step, Compute):
+            return int(costs.flops(step, meter).max()) / self.flops
+        if isinstance(step, Collective):
+            bandwidth = min(map(self.along, step.axes), default=self.bandwidth)
+            return (sent := float(step.sent(meter).mean())) and self.latency + sent / bandwidth
+        pairs = zip(step.regions, expected_runs(step.node, meter), strict=True)
+        return sum(runs * self.seconds(region, meter) for region, runs in pairs)
+
+
+def expected_runs(node: Node, meter: Meter) -> Sequence[float]:
+    """Of each of a node's regions. Branches are taken to be equally likely, so that a search minds them all."""
+    return costs.turns(trip_count(node), meter) if node.is_loop else [1 / len(node.regions)] * len(node.regions)

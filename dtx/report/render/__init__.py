@@ -1,0 +1,1 @@
+"""The report for people: in a terminal, and as a page."""

@@ -1,0 +1,111 @@
+"""The one declaration that each op has: how the dimensions of its operands and results correspond.
+
+Dimensions that carry the same label are split alike. From that follow the result's shape, both
+directions of propagation, and the expansion: relayout the operands, and run the op on each block.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from dtx.emit.emitter import Emitter, Ref
+from dtx.ir.dims import Dim
+from dtx.ir.graph import Node
+from dtx.rules.expansion import EmitHook, Expansion, Local
+from dtx.rules.traits import Trait, mark
+from dtx.sharding.tiling import Reducer
+from dtx.spmd.kernels import Label
+from dtx.spmd.program import Sharded
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A dimension that is never split. A result states its size, or None if only the run can tell."""
+
+    size: Dim | None = None
+
+
+@dataclass(frozen=True)
+class Resized:
+    """A labelled dimension whose size differs between tensors, as along a window. A result states its size."""
+
+    label: Label
+    size: Dim | None = None
+
+
+class Unused(enum.Enum):
+    """An operand that `emit` does not read, such as a shape that it rebuilds for each device."""
+
+    UNUSED = enum.auto()
+
+
+UNUSED = Unused.UNUSED
+WHOLE = Whole()
+Entry: TypeAlias = Label | tuple[Label, ...] | Whole | Resized  # a tuple is a product of labels, major first
+Dims: TypeAlias = Sequence[Entry]
+ExpandHook: TypeAlias = Callable[[Expansion], Sequence[Sharded] | Sharded]
+# Given a collective's results, and for each of its operands the members' blocks in order, makes those results.
+MergeHook: TypeAlias = Callable[[Emitter, Sequence[Sharded], list[list[Ref]]], Sequence[Ref]]
+
+ANY_REDUCER = frozenset(Reducer)
+SUMS = frozenset({Reducer.ADD})
+
+
+@dataclass
+class Rule:
+    operands: Sequence[Dims | Unused | None]  # None: needed whole. Operands left out at the end are None.
+    results: Sequence[Dims | None]  # None: of unknown rank
+    sizes: Mapping[Label, Dim] = field(default_factory=dict)  # of labels that no operand's dimension gives
+    reduce: Mapping[Label, Reducer] = field(default_factory=dict)  # splitting these leaves a pending reduction
+    whole: Collection[Label] = ()
+    emit: EmitHook | None = None  # the op on one device, if that is not the op unchanged
+    ranged: Collection[Label] = ()  # `emit` asks for the range of these, so their blocks must be contiguous
+    expand: ExpandHook | None = None  # replaces the default expansion where a `special` label is split
+    special: Collection[Label] = ()
+    parts: Sequence[EmitHook] = ()  # what `expand` has devices run. A step holds only the name of one.
+    merge: MergeHook | None = None  # for the Combine or the Carry that `expand` adds
+    linear: Collection[Reducer] = ()  # pending reductions that may pass through
+    broadcasts: bool = False  # unequal dynamic sizes may mean that one of them is 1
+    fragile: bool = False  # the kernel fails on empty blocks
+    copies: bool = False  # the result is the first operand itself
+    view: bool = False  # the result shares the first operand's memory
+    flops: Dim | None = None  # of the whole op; one for each element by default
+    indexes: tuple[int, Dim] | None = None  # this operand holds indices below this size
+
+    def hook(self, name: str) -> EmitHook:
+        """What a step calls by this name; without one, the op itself."""
+        return {part.__name__: part for part in self.parts}[name] if name else self.emit or Local.unchanged
+
+    @classmethod
+    def parse(cls, equation: str, **options: Any) -> Rule:
+        """From one letter for each dimension, as in `mk,kn->mn`."""
+        operands, _, results = equation.partition("->")
+        return cls([list(each) for each in operands.split(",")], [list(each) for each in results.split(",")], **options)
+
+
+class RunsWhole(Exception):
+    """Raised by a rule that cannot shard this use of its op. The message says why."""
+
+
+class Misfit(Exception):
+    """Raised where TensorFlow would refuse the op too: an axis out of range, or sizes that differ."""
+
+
+Declare: TypeAlias = Callable[[Node], Rule]
+RULES: dict[str, Declare] = {}
+
+
+def rule(ops: str, traits: Trait = Trait.NONE) -> Callable[[Declare], Declare]:
+    """Declare the rule and the traits of these op types, separated by white space."""
+
+    def register(function: Declare) -> Declare:
+        for op in ops.split():
+            assert op not in RULES, f"{op} has two rules"
+            RULES[op] = function
+        mark(ops, traits)
+        return function
+
+    return register

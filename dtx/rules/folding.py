@@ -1,0 +1,248 @@
+"""Evaluating shape arithmetic while planning. Elements may be Dims, or None where only the run can tell."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx import bounds
+from dtx.ir import dims
+from dtx.ir.dims import Dim, Expr
+from dtx.ir.dtypes import HANDLES, INDICES, DType
+from dtx.ir.graph import Node, Value
+from dtx.rules.declaration import RunsWhole
+from dtx.rules.operands import integers
+from dtx.rules.ops.slicing import slice_items
+
+Array = NDArray[Any]
+_OF_SHAPES: dict[str, Callable[[Sequence[Dim]], Any]] = {
+    "Shape": list,
+    "ShapeN": list,
+    "VariableShape": list,
+    "Size": dims.product,
+    "Rank": len,
+}
+_FOLDED_TYPES = (*INDICES, DType.bool, DType.float32, DType.float64)
+_EXACT_ON_FLOATS = {"AddV2": np.add, "Sub": np.subtract, "Mul": np.multiply, "RealDiv": np.divide}
+_EXACT_ON_FLOATS |= {"Floor": np.floor, "Ceil": np.ceil}  # type: ignore[dict-item]
+
+
+def fold(node: Node) -> list[Array | None]:
+    """What is known of each result's elements; an empty list if nothing is."""
+    if not node.outputs or node.outputs[0].dtype not in _FOLDED_TYPES:
+        return []
+    if node.op in _OF_SHAPES:
+        shapes = [() if v.dtype in HANDLES and node.op != "VariableShape" else v.shape for v in node.inputs]
+        results = [None if shape is None else _OF_SHAPES[node.op](shape) for shape in shapes]
+    elif node.op == "TensorListLength":
+        results = [node.inputs[0].list_length]
+    elif node.op in _FOLDERS and any(value.constant is not None for value in node.inputs):
+        try:
+            result = _fold_floats(node) if _has_floats(node) else _FOLDERS[node.op](node, *map(_array, node.inputs))
+        except (RunsWhole, ArithmeticError, IndexError, ValueError):
+            return []  # TensorFlow will compute it, or say what is wrong with it.
+        results = result if isinstance(result, list) else [result]
+    else:
+        return []
+    return [_stored(result, value.dtype) for result, value in zip(results, node.outputs, strict=False)]
+
+
+def _array(value: Value) -> Array:
+    shape = [size for size in value.dims if isinstance(size, int)]
+    if value.shape is None or len(shape) < value.rank or math.prod(shape) > bounds.MAX_FOLDED_ELEMENTS:
+        raise RunsWhole("too large to fold")
+    return np.full(shape, None, object) if value.constant is None else value.constant.astype(object)
+
+
+def _stored(result: Any, dtype: DType) -> Array | None:
+    array = np.array(result, object)
+    items = list(array.flat)
+    if len(items) > bounds.MAX_FOLDED_ELEMENTS or (items and all(item is None for item in items)):
+        return None
+    if any(item is None or isinstance(item, Expr) for item in items):
+        return array
+    if dtype in INDICES:  # Integers wrap, as they do in TensorFlow.
+        return np.array([int(item) % 2**64 for item in items], np.uint64).astype(dtype.numpy).reshape(array.shape)
+    return array.astype(dtype.numpy)
+
+
+def _has_floats(node: Node) -> bool:
+    return any(value.dtype not in (*INDICES, DType.bool) for value in (*node.inputs, *node.outputs))
+
+
+def _fold_floats(node: Node) -> Any:
+    """Sizes pass through floats where an image is resized by a factor. Only exact operations are folded."""
+    arrays = [value.constant for value in node.inputs if value.constant is not None and value.constant.dtype != object]
+    if len(arrays) < len(node.inputs) or any(a.size > 4 or not np.isfinite(a).all() for a in arrays):
+        return None
+    with np.errstate(all="raise"):
+        if node.op in ("Cast", "Identity") and node.inputs[0].dtype in _FOLDED_TYPES:
+            return arrays[0].astype(node.outputs[0].dtype.numpy)
+        return _EXACT_ON_FLOATS[node.op](*arrays) if node.op in _EXACT_ON_FLOATS else None
+
+
+def _each(function: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(*items: Any) -> Any:
+        return None if any(item is None for item in items) else function(*items)
+
+    return lambda node, *arrays: np.frompyfunc(guarded, len(arrays), 1)(*arrays)
+
+
+def _less(a: Dim, b: Dim) -> bool | None:
+    return True if dims.at_most(a + 1, b) else False if dims.at_most(b, a) else None
+
+
+def _equal(a: Dim, b: Dim) -> bool | None:
+    return True if a == b else False if _less(a, b) or _less(b, a) else None
+
+
+def _negated(answer: bool | None) -> bool | None:
+    return None if answer is None else not answer
+
+
+def _reduction(function: Callable[[Any, Any], Any], of_nothing: Any) -> Callable[..., Any]:
+    def reduce(node: Node, array: Array, _: Array) -> Any:
+        if any(item is None for item in array.flat):
+            return None
+        if not array.size:
+            return np.full(_array(node.outputs[0]).shape, of_nothing, object)
+        for axis in integers(node.inputs[1]):
+            array = np.frompyfunc(function, 2, 1).reduce(array, axis, keepdims=True)
+        return _reshaped(node, array)
+
+    return reduce
+
+
+def _cast(node: Node, array: Array) -> Any:
+    to_bool = node.outputs[0].dtype == DType.bool
+    return _each(lambda item: _negated(_equal(item, 0)) if to_bool else item + 0)(node, array)
+
+
+def _reshaped(node: Node, array: Array, *_: Array) -> Any:
+    return array.reshape(_array(node.outputs[0]).shape)
+
+
+def _strided_slice(node: Node, array: Array, *_: Array) -> Any:
+    begin, end, strides = map(integers, node.inputs[1:])
+    return array[tuple(slice_items(node.attrs, begin, end, strides))]
+
+
+def _slice(node: Node, array: Array, *_: Array) -> Any:
+    pairs = zip(integers(node.inputs[1]), integers(node.inputs[2]), strict=True)
+    return array[tuple(slice(start, None if size < 0 else start + size) for start, size in pairs)]
+
+
+def _gather(node: Node, array: Array, indices: Array, _: Array) -> Any:
+    picked = integers(node.inputs[1])
+    if node.attrs["batch_dims"] or min(picked, default=0) < 0:
+        return None
+    return np.take(array, np.reshape(np.array(picked, int), indices.shape), integers(node.inputs[2])[0])
+
+
+def _range(node: Node, *_: Array) -> Any:
+    indices = range(*(integers(value)[0] for value in node.inputs))
+    return np.array(indices, object) if len(indices) <= bounds.MAX_FOLDED_ELEMENTS else None
+
+
+def _stitch(node: Node, *arrays: Array) -> Any:
+    count = len(arrays) // 2
+    merged: dict[int, Any] = {}
+    for indices, places, data in zip(node.inputs[:count], arrays, arrays[count:], strict=False):
+        if places.shape != data.shape:
+            return None
+        merged |= dict(zip(integers(indices), data.flat, strict=True))
+    return np.array([merged.get(at) for at in range(max(merged) + 1)], object)
+
+
+def _list_diff(node: Node, *_: Array) -> Any:
+    kept = [(item, at) for at, item in enumerate(integers(node.inputs[0])) if item not in integers(node.inputs[1])]
+    return [np.array([pair[side] for pair in kept], object) for side in (0, 1)]
+
+
+def _concat_offset(node: Node, _: Array, *shapes: Array) -> Any:
+    axis, offsets = integers(node.inputs[0])[0], [np.zeros(len(shape), object) for shape in shapes]
+    for before, offset, shape in zip(offsets, offsets[1:], shapes, strict=False):
+        offset[axis] = None if shape[axis] is None or before[axis] is None else before[axis] + shape[axis]
+    return offsets
+
+
+def _broadcast_pairs(first: Array, second: Array) -> list[tuple[Any, Any]]:
+    rank = max(len(first), len(second))
+    pairs = list(zip(*([1] * (rank - len(shape)) + list(shape) for shape in (first, second)), strict=True))
+    if any(a is None or b is None or not (a == b or dims.is_unit(a) or dims.is_unit(b)) for a, b in pairs):
+        raise RunsWhole("the sizes may or may not broadcast")
+    return pairs
+
+
+def _gradient_axes(node: Node, first: Array, second: Array) -> Any:
+    pairs = _broadcast_pairs(first, second)
+    if list(first) == list(second):
+        return [np.array([], object)] * 2
+    return [np.array([at for at, pair in enumerate(pairs) if dims.is_unit(pair[side])], object) for side in (0, 1)]
+
+
+def _select(node: Node, *arrays: Array) -> Any:
+    if node.op == "Select" and arrays[0].ndim not in (0, arrays[1].ndim):
+        return None
+    return np.frompyfunc(lambda test, a, b: None if test is None else a if test else b, 3, 1)(*arrays)
+
+
+def _fill(node: Node, _: Array, item: Array) -> Any:
+    return np.broadcast_to(item, _array(node.outputs[0]).shape)
+
+
+_FOLDERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze", "EnsureShape"), _reshaped),
+    **dict.fromkeys(("Add", "AddV2"), _each(operator.add)),
+    **dict.fromkeys(("Select", "SelectV2"), _select),
+    **dict.fromkeys(("RealDiv", "Floor", "Ceil"), lambda *_: None),
+    "Sub": _each(operator.sub),
+    "Mul": _each(operator.mul),
+    "Neg": _each(operator.neg),
+    "Abs": _each(lambda item: dims.maximum(item, -item)),
+    "FloorDiv": _each(operator.floordiv),
+    "FloorMod": _each(operator.mod),
+    "Maximum": _each(dims.maximum),
+    "Minimum": _each(dims.minimum),
+    "Equal": _each(_equal),
+    "NotEqual": _each(lambda a, b: _negated(_equal(a, b))),
+    "Less": _each(_less),
+    "Greater": _each(lambda a, b: _less(b, a)),
+    "LessEqual": _each(lambda a, b: _negated(_less(b, a))),
+    "GreaterEqual": _each(lambda a, b: _negated(_less(a, b))),
+    "LogicalAnd": _each(operator.and_),
+    "LogicalOr": _each(operator.or_),
+    "LogicalNot": _each(operator.not_),
+    "AddN": _each(lambda *items: functools.reduce(operator.add, items)),
+    "Prod": _reduction(operator.mul, 1),
+    "Sum": _reduction(operator.add, 0),
+    "Min": _reduction(dims.minimum, None),
+    "Max": _reduction(dims.maximum, None),
+    "All": _reduction(operator.and_, True),
+    "Any": _reduction(operator.or_, False),
+    "Cast": _cast,
+    "Fill": _fill,
+    "Range": _range,
+    "Slice": _slice,
+    "StridedSlice": _strided_slice,
+    "GatherV2": _gather,
+    "DynamicStitch": _stitch,
+    "ListDiff": _list_diff,
+    "ConcatOffset": _concat_offset,
+    "BroadcastGradientArgs": _gradient_axes,
+    "BroadcastArgs": lambda _, *shapes: np.array([b if dims.is_unit(a) else a for a, b in _broadcast_pairs(*shapes)]),
+    "InvertPermutation": lambda node, _: np.argsort(integers(node.inputs[0])),
+    "Pack": lambda node, *arrays: np.stack(arrays, node.attrs["axis"]),
+    "Unpack": lambda node, array: list(np.moveaxis(array, node.attrs["axis"], 0)),
+    "ConcatV2": lambda node, *arrays: np.concatenate(arrays[:-1], integers(node.inputs[-1])[0]),
+    "Split": lambda node, _, array: np.split(array, len(node.outputs), integers(node.inputs[0])[0]),
+    "Transpose": lambda node, array, _: array.transpose(integers(node.inputs[1])),
+    "ReverseV2": lambda node, array, _: np.flip(array, tuple(integers(node.inputs[1]))),
+    "ZerosLike": lambda _, array: np.zeros(array.shape, object),
+}

@@ -1,0 +1,48 @@
+"""Matrix products. Splitting a contracted dimension leaves a pending sum."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dtx.ir import dims
+from dtx.ir.dims import Dim
+from dtx.ir.graph import Node
+from dtx.rules.declaration import Entry, Rule, RunsWhole, rule
+from dtx.rules.operands import broadcast, plain
+from dtx.rules.traits import Trait
+from dtx.sharding.tiling import Reducer
+from dtx.spmd.kernels import Label
+
+
+def _contract(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[Entry]) -> Rule:
+    sizes: dict[Label, Dim] = {}
+    for value, entries in zip(node.inputs, operands, strict=True):
+        sizes |= {
+            label: size for label, size in zip(entries, value.dims, strict=False) if isinstance(label, (str, int))
+        }
+    summed = {label: Reducer.ADD for label in sizes if label not in plain(result)}
+    flops = dims.product(sizes.values()) * len(operands)
+    return Rule(operands, [result], reduce=summed, broadcasts=True, flops=flops)
+
+
+@rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3", Trait.MULTIPLIES)
+def matmul(node: Node) -> Rule:
+    a = "km" if node.attrs.get("transpose_a") or node.attrs.get("adj_x") else "mk"
+    b = "nk" if node.attrs.get("transpose_b") or node.attrs.get("adj_y") else "kn"
+    (left, right), batch = broadcast([value.dims[:-2] for value in node.inputs])
+    return _contract(node, [[*left, *a], [*right, *b]], [*batch, *"mn"])
+
+
+@rule("Einsum", Trait.MULTIPLIES)
+def einsum(node: Node) -> Rule:
+    written, _, output = node.attrs["equation"].replace(" ", "").partition("->")
+    terms = [term.partition("...") for term in written.split(",")]
+    if len(terms) != len(node.inputs):
+        raise RunsWhole("its equation does not fit its operands")
+    pairs = zip(node.inputs, terms, strict=True)
+    middles, batch = broadcast(
+        [v.dims[len(head) : v.rank - len(tail)] if dots else () for v, (head, dots, tail) in pairs]
+    )
+    head, dots, tail = output.partition("...")
+    operands = [[*before, *middle, *after] for (before, _, after), middle in zip(terms, middles, strict=True)]
+    return _contract(node, operands, [*head, *(batch if dots else ()), *tail])

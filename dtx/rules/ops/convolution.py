@@ -1,0 +1,119 @@
+"""Convolutions and their gradients, split by batch, by space or by channels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dtx.emit.emitter import Operand, Ref
+from dtx.ir import dims
+from dtx.ir.dims import Dim
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Node, Value
+from dtx.rules.declaration import UNUSED, Entry, Rule, Unused, Whole, rule
+from dtx.rules.expansion import Expansion, Local
+from dtx.rules.operands import elements, rebuilt
+from dtx.rules.windows import Geometry
+from dtx.sharding.tiling import Reducer
+from dtx.spmd.kernels import Label
+from dtx.spmd.program import Sharded
+
+# These take a tensor only for its shape. Each is written as its twin, which takes the sizes.
+_TWINS = {
+    "Conv2DBackpropInputV2": "Conv2DBackpropInput",
+    "Conv2DBackpropFilterV2": "Conv2DBackpropFilter",
+    "Conv3DBackpropInput": "Conv3DBackpropInputV2",
+    "Conv3DBackpropFilter": "Conv3DBackpropFilterV2",
+}
+
+
+class _Convolution(Geometry):
+    """The labels of the input `x`, the filter `f` and the output `y`, whichever of them is the result."""
+
+    def __init__(self, node: Node, image: Sequence[Dim], kernel: Sequence[Dim]) -> None:
+        super().__init__(node.attrs, image, kernel[:-2], node.attrs["strides"])
+        self.sizes: dict[Label, Dim] = {"in": kernel[-2], "out": kernel[-1]}
+        groups = dims.quotient(image[self.channel], kernel[-2])
+        source: Entry = "in"
+        target: Entry = "out"
+        filter_target: Entry = "out"
+        if node.op.startswith("Depthwise"):
+            target = ("in", "out")
+        elif isinstance(groups, int) and groups > 1:
+            self.sizes |= {"group": groups, "out": kernel[-1] // groups}
+            source, target, filter_target = ("group", "in"), ("group", "out"), ("group", "out")
+        self.x, self.y = self.image(source), self.image(target, is_output=True)
+        self.f: list[Entry] = [*map(Whole, kernel[:-2]), "in", filter_target]
+        flops = dims.product([2, image[0], *kernel, *(window.count for window in self.windows.values())])
+        self.options: dict[str, Any] = {"special": self.special, "fragile": True, "flops": flops}
+
+
+def _sizes_of(node: Node, value: Value) -> tuple[list[Dim], Unused | None]:
+    return (list(value.dims), UNUSED) if node.op in _TWINS else (elements(value), rebuilt(value))
+
+
+def _gradient(device: Local, *operands: Operand, **attrs: object) -> Ref:
+    node = device.origin
+    if node.op not in _TWINS:
+        return device.same(*operands, **attrs)[0]
+    refs = [each if isinstance(each, Ref) else device.ints(each, DType.int32) for each in operands]
+    return Ref(device.node(_TWINS[node.op], refs, node.attrs | attrs, [node.outputs[0].dtype], device.name))
+
+
+@rule("Conv2D Conv3D DepthwiseConv2dNative")
+def convolution(node: Node) -> Rule:
+    c = _Convolution(node, node.inputs[0].dims, node.inputs[1].dims)
+
+    def windowed(device: Local) -> list[Ref]:
+        return device.same(c.padded(device, device.inputs[0]), device.inputs[1], **c.unpadded)
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        return op.local(windowed, [c.with_halo(op, op.given[0]), op.given[1]])
+
+    summed: dict[Label, Reducer] = {"in": Reducer.ADD}
+    return Rule([c.x, c.f], [c.y], c.sizes, summed, expand=expand, parts=[windowed], **c.options)
+
+
+@rule("Conv2DBackpropInput Conv2DBackpropInputV2 Conv3DBackpropInput Conv3DBackpropInputV2")
+@rule("DepthwiseConv2dNativeBackpropInput")
+def input_gradient(node: Node) -> Rule:
+    """This is also the transposed convolution."""
+    image, sizes_operand = _sizes_of(node, node.inputs[0])
+    kernel, batch = node.inputs[1].dims, node.inputs[2].dims[0]
+    if len(image) == 2:  # Only height and width are given.
+        image.insert(0 if node.attrs["data_format"] == "NCHW" else 2, kernel[-2])
+        image.insert(0, batch)
+    c = _Convolution(node, [batch, *image[1:]], kernel)
+
+    def unsplit(device: Local) -> Ref:
+        return _gradient(device, device.shape(), device.inputs[1], device.inputs[2])
+
+    def windowed(device: Local) -> Ref:
+        return c.cropped(device, _gradient(device, c.span_shape(device), *device.inputs.values(), **c.unpadded))
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        return op.local(windowed, [op.given[1], c.with_touching(op, op.given[2])])
+
+    summed: dict[Label, Reducer] = {"out": Reducer.ADD}
+    operands = [sizes_operand, c.f, c.y]
+    return Rule(operands, [c.x], c.sizes, summed, emit=unsplit, expand=expand, parts=[windowed], **c.options)
+
+
+@rule("Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv3DBackpropFilter Conv3DBackpropFilterV2")
+@rule("DepthwiseConv2dNativeBackpropFilter")
+def filter_gradient(node: Node) -> Rule:
+    kernel, sizes_operand = _sizes_of(node, node.inputs[1])
+    c = _Convolution(node, node.inputs[0].dims, kernel)
+
+    def unsplit(device: Local) -> Ref:
+        return _gradient(device, device.inputs[0], device.shape(), device.inputs[2])
+
+    def windowed(device: Local) -> Ref:
+        return _gradient(device, c.padded(device, device.inputs[0]), device.shape(), device.inputs[1], **c.unpadded)
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        return op.local(windowed, [c.with_halo(op, op.given[0]), op.given[2]])
+
+    summed: dict[Label, Reducer] = dict.fromkeys((0, *c.windows), Reducer.ADD)
+    operands = [c.x, sizes_operand, c.y]
+    return Rule(operands, [c.f], c.sizes, summed, emit=unsplit, expand=expand, parts=[windowed], **c.options)

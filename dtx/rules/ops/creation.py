@@ -1,0 +1,124 @@
+"""Ops that make a tensor from sizes or from little else. Each device makes only its own block."""
+
+from __future__ import annotations
+
+import math
+
+from dtx.emit.emitter import Ref
+from dtx.ir import dims
+from dtx.ir.attrs import RawAttr
+from dtx.ir.dtypes import INDICES, DType
+from dtx.ir.graph import Node
+from dtx.rules.declaration import WHOLE, Entry, Misfit, Resized, Rule, Whole, rule
+from dtx.rules.expansion import Local
+from dtx.rules.operands import axis_in, elements, integers, labels, rebuilt
+from dtx.rules.traits import Trait
+
+
+@rule("Const", Trait.SHAPE_ONLY)
+def constant(node: Node) -> Rule:
+    array, dtype = node.attrs["value"], node.outputs[0].dtype
+    if isinstance(array, RawAttr):
+        return Rule([], [None])
+
+    def emit(device: Local) -> Ref:
+        return (
+            device.ints(array, dtype) if dtype in INDICES and array.dtype == object else device.constant(array, dtype)
+        )
+
+    return Rule([], [[Whole(size) for size in array.shape]], emit=emit)
+
+
+@rule("Shape ShapeN VariableShape Size Rank", Trait.ANY_RANK | Trait.SHAPE_ONLY)
+def shape(node: Node) -> Rule:
+    """These are folded from the global shape. They run, on a whole operand, only where its rank is unknown."""
+    return Rule([], [[] if node.op in ("Size", "Rank") else [WHOLE]] * len(node.outputs))
+
+
+@rule("BroadcastArgs BroadcastGradientArgs ConcatOffset InvertPermutation ListDiff", Trait.SHAPE_ONLY)
+def of_index_vectors(node: Node) -> Rule:
+    same_length = node.op in ("ConcatOffset", "InvertPermutation")
+    return Rule([], [[Whole(node.inputs[-1].dims[0] if same_length else None)]] * len(node.outputs))
+
+
+@rule("Fill")
+def fill(node: Node) -> Rule:
+    sizes = elements(node.inputs[0])
+    emit = lambda device: device.changed({0: device.shape()})  # noqa: E731
+    return Rule([rebuilt(node.inputs[0])], [labels(len(sizes))], dict(enumerate(sizes)), emit=emit)
+
+
+@rule("BroadcastTo")
+def broadcast_to(node: Node) -> Rule:
+    value, sizes = node.inputs[0], elements(node.inputs[1])
+    offset = len(sizes) - value.rank
+    if offset < 0:
+        raise Misfit("the target has fewer dimensions than the operand")
+    operand: list[Entry] = [
+        WHOLE if dims.is_unit(size) and size != sizes[offset + dim] else offset + dim
+        for dim, size in enumerate(value.dims)
+    ]
+
+    def emit(device: Local) -> list[Ref]:
+        return device.changed({1: device.shape()})
+
+    return Rule([operand, rebuilt(node.inputs[1])], [labels(len(sizes))], dict(enumerate(sizes)), emit=emit)
+
+
+@rule("Range")
+def arange(node: Node) -> Rule:
+    if node.outputs[0].dtype not in INDICES or not node.inputs[2].is_known:
+        known = [
+            value.constant for value in node.inputs if value.constant is not None and value.constant.dtype != object
+        ]
+        count = math.ceil(abs((known[1] - known[0]) / known[2])) if len(known) == 3 and known[2] else None
+        return Rule([], [[Whole(count)]])  # Floats would round otherwise if they started elsewhere.
+    (start,), (limit,), (step,) = elements(node.inputs[0]), elements(node.inputs[1]), integers(node.inputs[2])
+    if step == 0:
+        raise Misfit("the step must not be 0")
+    size = dims.maximum(dims.ceil_divide((limit - start) * (1 if step > 0 else -1), abs(step)), 0)
+
+    def emit(device: Local) -> list[Ref]:
+        block = device.range(0)
+        return device.same(start + block.start * step, start + block.stop * step, step)
+
+    return Rule([rebuilt(value) for value in node.inputs], [[Resized(0, size)]], emit=emit)
+
+
+@rule("OneHot")
+def one_hot(node: Node) -> Rule:
+    indices, depth = node.inputs[0], elements(node.inputs[1])[0]
+    result = labels(indices)
+    result.insert(axis_in(node.attrs["axis"], indices.rank + 1), Resized("depth", depth))
+
+    def emit(device: Local) -> list[Ref]:
+        block = device.range("depth")
+        if block.start == 0:
+            return device.changed({1: block.count})
+        own = device.op("Sub", device.cast(device.inputs[0], DType.int64), device.ints(block.start, DType.int64))
+        return device.changed({0: own, 1: block.count}, TI=DType.int64)
+
+    return Rule([labels(indices), rebuilt(node.inputs[1])], [result], emit=emit, indexes=(0, depth))
+
+
+@rule("SparseToDense", Trait.SHAPE_ONLY)
+def sparse_to_dense(node: Node) -> Rule:
+    return Rule([], [[Whole(size) for size in elements(node.inputs[1])]])
+
+
+@rule("Where", Trait.SHAPE_ONLY)
+def where(node: Node) -> Rule:
+    return Rule([], [[WHOLE, Whole(node.inputs[0].rank)]])
+
+
+@rule("Unique UniqueWithCounts", Trait.SHAPE_ONLY)
+def unique(node: Node) -> Rule:
+    return Rule([], [[WHOLE], [Whole(node.inputs[0].dims[0])], [WHOLE]][: len(node.outputs)])
+
+
+@rule("DynamicStitch")
+def dynamic_stitch(node: Node) -> Rule:
+    count = len(node.inputs) // 2
+    inner = labels(node.inputs[count].rank - node.inputs[0].rank)
+    data = [[*[WHOLE] * indices.rank, *inner] for indices in node.inputs[:count]]
+    return Rule([*[None] * count, *data], [[WHOLE, *inner]])

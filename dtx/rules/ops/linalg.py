@@ -1,0 +1,89 @@
+"""Batched linear algebra and Fourier transforms. Each matrix or signal stays whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from dtx.emit.emitter import Ref
+from dtx.ir import dims
+from dtx.ir.dims import Dim
+from dtx.ir.graph import Node
+from dtx.rules.declaration import WHOLE, Entry, Rule, RunsWhole, Whole, rule
+from dtx.rules.expansion import Local
+from dtx.rules.operands import broadcast, elements, integers, labels
+
+
+def _batched(node: Node, cores: Sequence[int], results: Sequence[Sequence[Dim]]) -> Rule:
+    """`cores` says how many trailing dimensions of each operand make up one item."""
+    batch = labels(node.inputs[0].rank - cores[0])
+    operands = [[*batch, *[WHOLE] * core] for core in cores]
+    return Rule(operands, [[*batch, *map(Whole, sizes)] for sizes in results], fragile=True)
+
+
+def _inner(node: Node, m: Dim, n: Dim) -> tuple[Dim, Dim]:
+    """The numbers of left and of right singular vectors."""
+    return (m, n) if node.attrs["full_matrices"] else (dims.minimum(m, n),) * 2
+
+
+_RESULTS: dict[str, Callable[[Node, Dim, Dim], list[list[Dim]]]] = {
+    **dict.fromkeys(
+        ("Cholesky", "MatrixInverse", "MatrixSquareRoot", "MatrixLogarithm", "MatrixBandPart"), lambda _, m, n: [[m, n]]
+    ),
+    "MatrixDeterminant": lambda _, m, n: [[]],
+    "LogMatrixDeterminant": lambda _, m, n: [[], []],
+    "Lu": lambda _, m, n: [[m, n], [m]],
+    "Qr": lambda node, m, n: [[m, _inner(node, m, n)[0]], [_inner(node, m, n)[0], n]],
+    "Svd": lambda node, m, n: [[dims.minimum(m, n)], [m, _inner(node, m, n)[0]], [n, _inner(node, m, n)[1]]],
+    "SelfAdjointEigV2": lambda _, m, n: [[m], [m, n]],
+}
+
+
+@rule(" ".join(_RESULTS))
+def of_matrices(node: Node) -> Rule:
+    declared = _batched(node, [2], _RESULTS[node.op](node, *node.inputs[0].dims[-2:]))
+    if node.attrs.get("compute_uv") is False or node.attrs.get("compute_v") is False:
+        declared.results = [declared.results[0], *[None] * (len(node.outputs) - 1)]  # placeholders, never read
+        declared.fragile = False
+    return declared
+
+
+@rule("MatrixSolve MatrixTriangularSolve MatrixSolveLs")
+def solve(node: Node) -> Rule:
+    """Each column of the right-hand side is a system of its own."""
+    (left, right), batch = broadcast([value.dims[:-2] for value in node.inputs[:2]])
+    operands: list[list[Entry]] = [[*left, WHOLE, WHOLE], [*right, WHOLE, "column"]]
+    return Rule(operands, [[*batch, Whole(node.inputs[0].dims[-1]), "column"]], broadcasts=True, fragile=True)
+
+
+@rule("MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3")
+def main_diagonal(node: Node) -> Rule:
+    shape = node.inputs[0].dims
+    if any(integers(node.inputs[2 if node.op == "MatrixSetDiagV3" else 1])):
+        raise RunsWhole("only the main diagonal is sharded")
+    if node.op == "MatrixDiagPartV3":
+        return _batched(node, [2], [[dims.minimum(*shape[-2:])]])
+    if node.op == "MatrixSetDiagV3":
+        return _batched(node, [2, 1], [shape[-2:]])
+    if integers(node.inputs[2]) + integers(node.inputs[3]) != [-1, -1]:
+        raise RunsWhole("only square results are sharded")
+    return _batched(node, [1], [[shape[-1], shape[-1]]])
+
+
+@rule("DiagPart")
+def diag_part(node: Node) -> Rule:
+    half = node.inputs[0].rank // 2
+
+    def emit(device: Local) -> list[Ref]:
+        columns = {half + dim: device.range(dim) for dim in range(half)}
+        return device.same(device.select(device.inputs[0], 2 * half, columns))
+
+    return Rule([[*labels(half), *[WHOLE] * half]], [labels(half)], emit=emit, ranged=range(half))
+
+
+@rule("FFT FFT2D FFT3D IFFT IFFT2D IFFT3D RFFT RFFT2D RFFT3D IRFFT IRFFT2D IRFFT3D")
+def fourier(node: Node) -> Rule:
+    rank = int(node.op[-2]) if node.op.endswith("D") else 1
+    sizes = elements(node.inputs[1]) if "RFFT" in node.op else list(node.inputs[0].dims[-rank:])
+    if node.op.startswith("RFFT"):
+        sizes[-1] = (sizes[-1] // 2 + 1) * dims.minimum(sizes[-1], 1)
+    return _batched(node, [rank], [sizes])

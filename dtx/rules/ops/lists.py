@@ -1,0 +1,193 @@
+"""TensorLists. A list has the shape and the layout of its items, so each device keeps a list of its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dtx.emit.emitter import Ref
+from dtx.ir import dims
+from dtx.ir.dims import Dim, Shape
+from dtx.ir.dtypes import HANDLES, INDICES, DType
+from dtx.ir.graph import Node, Value
+from dtx.ir.passes import source
+from dtx.rules.declaration import UNUSED, WHOLE, Dims, Rule, RunsWhole, Unused, Whole, rule
+from dtx.rules.expansion import Local
+from dtx.rules.operands import labels
+
+_EMPTY = ("TensorListReserve", "EmptyTensorList")
+_FROM_ROWS = ("TensorListFromTensor", "TensorListScatterV2")
+# The operand that is stored, and how many of its leading dimensions count the items.
+_WRITERS = {"TensorListSetItem": (2, 0), "TensorListPushBack": (1, 0), "TensorListScatterIntoExistingList": (1, 1)}
+
+
+class ListShapes:
+    """Learns the shape of each list's items from what is put into it, over repeated passes of shape inference."""
+
+    def __init__(self) -> None:
+        self._items: dict[Node, Shape | None] = {}  # by the op that makes the list; None: the items differ
+        self._learned: set[Node] = set()  # in this pass; the lists' values do not show it yet
+        self._gave_up = False
+        self._constants: dict[Node, NDArray[Any] | None] = {}  # what every item is, as with a gradient's saved shapes
+
+    def take_news(self) -> bool:
+        had_news = bool(self._learned) or self._gave_up
+        self._learned, self._gave_up = set(), False
+        return had_news
+
+    def prepare(self, node: Node) -> None:
+        if node.op in (*_EMPTY, *_FROM_ROWS):
+            is_nested = node.attrs["element_dtype"] in HANDLES
+            node.outputs[0].shape = None if is_nested else self._items.get(node, _stated_items(node))
+        elif node.op in _WRITERS:
+            at, skipped = _WRITERS[node.op]
+            item = node.inputs[at]
+            self._learn(node.inputs[0], None if item.shape is None or item.dtype in HANDLES else item.shape[skipped:])
+
+    def finish(self, node: Node) -> None:
+        if not node.outputs or (made := node.outputs[0]).dtype != DType.variant:
+            return
+        origin = node.inputs[0].list_origin if node.inputs else None
+        if origin and origin.op == "EmptyTensorList" and node.op == "TensorListPopBack":
+            node.outputs[1].constant = self._constants.get(origin) if node.outputs[1].shape is not None else None
+        elif origin and origin.op == "EmptyTensorList" and node.op != "Identity":
+            self._learn_constant(origin, node.inputs[1] if node.op == "TensorListPushBack" else None)
+        if node.op in (*_EMPTY, *_FROM_ROWS):
+            made.held, made.list_origin, made.list_length = node.attrs["element_dtype"], node, _stated_length(node)
+        elif node.inputs and node.inputs[0].dtype == DType.variant and node.op != "TensorListGetItem":
+            given = node.inputs[0]
+            made.held, made.list_origin = given.held, given.list_origin
+            keeps_length = node.op in ("Identity", "TensorListSetItem", "ZerosLike", "AddN")
+            may_grow = node.attrs.get("resize_if_index_out_of_bounds")
+            made.list_length = given.list_length if keeps_length and not may_grow else None
+
+    def meet(self, values: Sequence[Value]) -> None:
+        """These lists stand for one another: in two turns of a loop, or in two branches."""
+        shapes = {value.shape for value in values if value.dtype == DType.variant and not self._is_blank(value)}
+        for value in values if shapes else ():
+            self._learn(value, next(iter(shapes)) if len(shapes) == 1 else None)
+        origins = dict.fromkeys(value.list_origin for value in values if not is_empty_list(value))
+        for origin in filter(None, origins) if len(origins) > 1 else ():
+            self._learn_constant(origin, None)
+
+    def _learn_constant(self, origin: Node, item: Value | None) -> None:
+        is_fixed = item is not None and item.dtype in INDICES and item.is_known and not any(item.anchors())
+        constant = item.constant if item is not None and is_fixed else None
+        known = self._constants.get(origin)
+        if origin not in self._constants and (constant is not None or not self._learned):
+            self._constants[origin] = constant
+        elif known is not None and (constant is None or constant.tolist() != known.tolist()):
+            self._constants[origin], self._gave_up = None, True
+
+    def _is_blank(self, value: Value) -> bool:
+        origin = value.list_origin
+        return origin is not None and origin not in self._items and origin.outputs[0].shape is None
+
+    def _learn(self, value: Value, item: Shape | None) -> None:
+        origin = value.list_origin
+        if origin is None or self._items.get(origin, ()) is None:
+            return
+        if self._is_blank(value) and item is not None and dims.from_inputs(item):
+            self._items[origin] = item
+            self._learned.add(origin)
+        elif not self._learned and (item is None or origin.outputs[0].shape != item):  # Else the next pass may agree.
+            self._items[origin], self._gave_up = None, True
+
+
+def is_empty_list(value: Value) -> bool:
+    return (maker := source(value).producer) is not None and maker.op == "EmptyTensorList"
+
+
+def _stated_items(node: Node) -> Shape | None:
+    if node.op in _FROM_ROWS:
+        return None if node.inputs[0].shape is None else node.inputs[0].shape[1:]
+    stated = node.inputs[0]
+    sizes = stated.constant.tolist() if stated.constant is not None and stated.is_known and stated.rank else [-1]
+    return None if -1 in sizes else tuple(sizes)
+
+
+def _stated_length(node: Node) -> Dim | None:
+    if node.op == "TensorListFromTensor":
+        return node.inputs[0].dims[0] if node.inputs[0].rank else None
+    count = node.inputs[1].constant
+    return count.item() if node.op == "TensorListReserve" and count is not None else None
+
+
+def _with_item_shape(
+    at: int, operands: Sequence[Dims | Unused | None], results: Sequence[Dims], stacked: int = 0
+) -> Rule:
+    """The operand at `at` states the items' shape. Each device states that of its own blocks."""
+
+    def emit(device: Local) -> list[Ref]:
+        return device.changed({at: device.shape()[stacked:]})
+
+    return Rule([*operands, *[None] * (at - len(operands)), UNUSED], results, emit=emit)
+
+
+def _items_of(node: Node) -> Shape:
+    if (shape := node.outputs[0].shape) is None:
+        raise RunsWhole("its items' shapes differ, or are not known")
+    return shape
+
+
+@rule(" ".join(_EMPTY))
+def empty_list(node: Node) -> Rule:
+    declared = _with_item_shape(0, [], [labels(len(_items_of(node)))])
+    declared.sizes = dict(enumerate(_items_of(node)))
+    return declared
+
+
+@rule(" ".join(_FROM_ROWS))
+def list_from_rows(node: Node) -> Rule:
+    item = labels(len(_items_of(node)))
+    return _with_item_shape(1 if node.op == "TensorListFromTensor" else 2, [[WHOLE, *item]], [item])
+
+
+@rule(" ".join(_WRITERS))
+def store(node: Node) -> Rule:
+    (at, stacked), item = _WRITERS[node.op], labels(node.inputs[0])
+    if node.inputs[at].dims[stacked:] != node.inputs[0].dims:
+        raise RunsWhole("its items' shapes differ")
+    return Rule([item, *[None] * (at - 1), [*[WHOLE] * stacked, *item]], [item], view=True)
+
+
+@rule("TensorListGetItem")
+def get_item(node: Node) -> Rule:
+    return _with_item_shape(2, [labels(node.inputs[0])], [labels(node.inputs[0])])
+
+
+@rule("TensorListPopBack")
+def pop_back(node: Node) -> Rule:
+    return _with_item_shape(1, [labels(node.inputs[0])], [labels(node.inputs[0])] * 2)
+
+
+@rule("TensorListGather")
+def gather_items(node: Node) -> Rule:
+    item = labels(node.inputs[0])
+    return _with_item_shape(2, [item, ["index"]], [["index", *item]], stacked=1)
+
+
+@rule("TensorListStack")
+def stack(node: Node) -> Rule:
+    item, stated = labels(node.inputs[0]), node.attrs["num_elements"]
+    return _with_item_shape(
+        1, [item], [[Whole(node.inputs[0].list_length if stated < 0 else stated), *item]], stacked=1
+    )
+
+
+@rule("TensorListResize")
+def resize(node: Node) -> Rule:
+    return Rule([labels(node.inputs[0])], [labels(node.inputs[0])])
+
+
+@rule("TensorListLength")
+def length(node: Node) -> Rule:
+    return Rule([labels(node.inputs[0])], [[]], special=range(node.inputs[0].rank))
+
+
+@rule("TensorListElementShape")
+def element_shape(node: Node) -> Rule:
+    shape = node.inputs[0].dims
+    return Rule([UNUSED], [[Whole(len(shape))]], emit=lambda device: device.ints(shape, node.outputs[0].dtype))

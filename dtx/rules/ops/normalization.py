@@ -1,0 +1,156 @@
+"""Softmax, cross-entropy and batch normalisation. Along a split dimension, only their statistics move."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dtx.emit.emitter import Ref
+from dtx.ir import dims
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Node
+from dtx.rules.declaration import UNUSED, Dims, Rule, Whole, rule
+from dtx.rules.expansion import Expansion, Local
+from dtx.rules.operands import broadcast, labels
+from dtx.rules.ops.gathering import checked_indices
+from dtx.rules.ops.reduction import HALVES
+from dtx.rules.traits import Trait
+from dtx.spmd.program import Sharded
+
+
+def _softmax_parts(op: Expansion, logits: Sharded) -> tuple[Sharded, Sharded, Sharded]:
+    """The logits less their maximum, the exponentials of that, and their sum."""
+    shifted = op.apply("Sub", logits, op.apply("Max", logits, -1, keep_dims=True))
+    powers = op.apply("Exp", shifted)
+    return shifted, powers, op.settled(op.apply("Sum", powers, -1, keep_dims=True))
+
+
+@rule("Softmax LogSoftmax")
+def softmax(node: Node) -> Rule:
+    value = node.inputs[0]
+
+    def expand(op: Expansion) -> Sharded:
+        shifted, powers, total = _softmax_parts(op, op.given[0])
+        if node.op == "Softmax":
+            return op.apply("RealDiv", powers, total)
+        return op.apply("Sub", shifted, op.apply("Log", total))
+
+    return Rule([labels(value)], [labels(value)], special=[value.rank - 1], expand=expand)
+
+
+@rule("SoftmaxCrossEntropyWithLogits")
+def cross_entropy(node: Node) -> Rule:
+    def expand(op: Expansion) -> list[Sharded]:
+        shifted, powers, total = _softmax_parts(op, op.given[0])
+        losses = op.apply("Mul", op.given[1], op.apply("Sub", op.apply("Log", total), shifted))
+        return [op.apply("Sum", losses, -1), op.apply("Sub", op.apply("RealDiv", powers, total), op.given[1])]
+
+    operands, result = broadcast([value.dims for value in node.inputs])
+    whole = () if operands[0] == result else [1]
+    return Rule(operands, [[0], result], whole=whole, special=[1], expand=expand, broadcasts=True, fragile=True)
+
+
+@rule("SparseSoftmaxCrossEntropyWithLogits")
+def sparse_cross_entropy(node: Node) -> Rule:
+    classes, dtype = node.inputs[0].dims[1], node.inputs[0].dtype
+
+    def check(device: Local) -> Ref:
+        return checked_indices(device, device.inputs[0], classes)
+
+    def expand(op: Expansion) -> list[Sharded]:
+        shifted, powers, total = _softmax_parts(op, op.given[0])
+        given = op.given[1]
+        targets = op.local(check, [given], [op.tensor(given.dtype, given.dims, given.tiling)], fragile=False)[0]
+        chosen = op.apply("OneHot", targets, classes, *(op.constant(b, DType.bool) for b in (True, False)), axis=-1)
+        losses = op.apply("SelectV2", chosen, op.apply("Sub", op.apply("Log", total), shifted), op.constant(0, dtype))
+        return [
+            op.apply("Sum", losses, -1),
+            op.apply("Sub", op.apply("RealDiv", powers, total), op.cast(chosen, dtype)),
+        ]
+
+    return Rule.parse("bc,b->b,bc", special="c", expand=expand, parts=[check], fragile=True, indexes=(1, classes))
+
+
+class _Channels:
+    """Moves between an image and its per-channel statistics."""
+
+    def __init__(self, node: Node) -> None:
+        image = node.inputs[0]
+        self.dim = 1 if node.attrs["data_format"][1] == "C" else image.rank - 1
+        self.others = [dim for dim in range(image.rank) if dim != self.dim]
+        self.count = dims.product(image.dims[dim] for dim in self.others)
+        self._shape = [size if dim == self.dim else 1 for dim, size in enumerate(image.dims)]
+
+    def spread(self, op: Expansion, vector: Sharded) -> Sharded:
+        return op.apply("Reshape", vector, self._shape)
+
+    def scaled(self, op: Expansion, image: Sharded, vector: Sharded) -> Sharded:
+        return op.apply("Mul", image, self.spread(op, vector))
+
+
+def _widened(op: Expansion, value: Sharded) -> Sharded:
+    return op.cast(value, DType.float32) if value.dtype in HALVES else value
+
+
+def _inverse_deviation(op: Expansion, variance: Sharded) -> Sharded:
+    return op.apply("Rsqrt", op.apply("AddV2", variance, op.constant(op.node.attrs["epsilon"], variance.dtype)))
+
+
+@rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", Trait.NORMALIZES)
+def batch_norm(node: Node) -> Rule:
+    channels, image = _Channels(node), labels(node.inputs[0])
+    training, momentum = node.attrs["is_training"], node.attrs["exponential_avg_factor"]
+
+    def only_image(device: Local) -> Ref:
+        return device.unchanged()[0]
+
+    def expand(op: Expansion) -> list[Sharded]:
+        reserve = [op.constant(0, DType.float32)] * (len(node.outputs) - 5)
+        if not training:  # On an empty block the kernel would report NaN statistics.
+            return [*op.local(only_image, op.given, [op.result()]), *[op.given[3], op.given[4]] * 2, *reserve]
+        x = _widened(op, op.given[0])
+        mean = op.settled(op.apply("Mean", x, channels.others))
+        centred = op.apply("Sub", x, channels.spread(op, mean))
+        variance = op.settled(op.apply("Mean", op.apply("Square", centred), channels.others))
+        scaled = channels.scaled(op, centred, op.apply("Mul", op.given[1], _inverse_deviation(op, variance)))
+        y = op.cast(op.apply("AddV2", scaled, channels.spread(op, op.given[2])), node.outputs[0].dtype)
+        sizes = [op.constant(size, x.dtype) for size in (channels.count, dims.maximum(channels.count - 1, 1))]
+        running = [mean, op.apply("Mul", variance, op.apply("RealDiv", *sizes))]
+        for at in range(2 if momentum != 1 else 0):
+            old = op.apply("Mul", op.given[3 + at], op.constant(1 - momentum, x.dtype))
+            running[at] = op.apply("AddV2", old, op.apply("Mul", running[at], op.constant(momentum, x.dtype)))
+        return [y, *running, mean, variance, *reserve]
+
+    vector: Dims = [channels.dim]
+    estimates = None if training and momentum == 1 else vector  # They may be empty then.
+    results = [image, *[vector] * 4, []][: len(node.outputs)]
+    operands = [image, vector, vector, estimates, estimates]
+    return Rule(operands, results, special=channels.others, expand=expand, parts=[only_image], fragile=True)
+
+
+@rule("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3")
+def batch_norm_grad(node: Node) -> Rule:
+    channels, image = _Channels(node), labels(node.inputs[0])
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        upstream, inverse = _widened(op, op.given[0]), _inverse_deviation(op, op.given[4])
+        normal = channels.scaled(
+            op, op.apply("Sub", _widened(op, op.given[1]), channels.spread(op, op.given[3])), inverse
+        )
+        of_offset = op.apply("Sum", upstream, channels.others)
+        of_scale = op.apply("Sum", op.apply("Mul", upstream, normal), channels.others)
+        if node.attrs["is_training"]:
+            of_offset, of_scale = op.settled(of_offset), op.settled(of_scale)
+            through = op.apply("AddV2", channels.scaled(op, normal, of_scale), channels.spread(op, of_offset))
+            upstream = op.apply(
+                "Sub", upstream, op.apply("RealDiv", through, op.constant(channels.count, through.dtype))
+            )
+        of_x = op.cast(channels.scaled(op, upstream, op.apply("Mul", op.given[2], inverse)), node.outputs[0].dtype)
+        return [of_x, of_scale, of_offset, *[op.constant([], of_scale.dtype)] * 2]
+
+    def emit(device: Local) -> list[Ref]:
+        return device.changed({5: device.constant(0, DType.float32)} if len(node.inputs) > 5 else {})
+
+    vector: Dims = [channels.dim]
+    operands = [image, image, vector, vector, vector, UNUSED][: len(node.inputs)]
+    results = [image, vector, vector, [Whole(0)], [Whole(0)]]
+    return Rule(operands, results, emit=emit, special=channels.others, expand=expand, fragile=True)  # type: ignore[arg-type]

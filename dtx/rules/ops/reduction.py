@@ -1,0 +1,100 @@
+"""Reductions. Each device reduces its block, and the rest is a pending reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dtx.emit.emitter import Emitter, Ref
+from dtx.ir import dims
+from dtx.ir.dtypes import INTEGERS, DType
+from dtx.ir.graph import Node
+from dtx.rules.declaration import Entry, Rule, Whole, rule
+from dtx.rules.expansion import Expansion, Local
+from dtx.rules.operands import axes_in, axis_in, labels
+from dtx.rules.traits import Trait
+from dtx.sharding.tiling import Reducer
+from dtx.spmd.collectives import Combine
+from dtx.spmd.program import Sharded
+
+_REDUCERS = {"Sum": "Add", "Prod": "Mul", "Min": "Min", "Max": "Max", "Any": "Any", "All": "All", "Mean": "Add"}
+HALVES = (DType.float16, DType.bfloat16)
+
+
+def _remaining(node: Node, axes: Sequence[int]) -> list[Entry]:
+    keep = node.attrs.get("keep_dims", False)
+    return [Whole(1) if dim in axes else dim for dim in range(node.inputs[0].rank) if keep or dim not in axes]
+
+
+@rule("Sum Prod Min Max Any All", Trait.REDUCES)
+def reduction(node: Node) -> Rule:
+    axes, reducer = axes_in(node.inputs[1], node.inputs[0].rank), Reducer(_REDUCERS[node.op])
+    return Rule(
+        [labels(node.inputs[0])], [_remaining(node, axes)], reduce=dict.fromkeys(axes, reducer), linear=[reducer]
+    )
+
+
+@rule("Mean", Trait.REDUCES | Trait.NORMALIZES)
+def mean(node: Node) -> Rule:
+    """A sum over the global count, so that uneven and empty blocks weigh what they should."""
+    value, keep = node.inputs[0], node.attrs.get("keep_dims", False)
+    axes = axes_in(node.inputs[1], value.rank)
+    count = dims.product(value.dims[axis] for axis in axes)
+
+    def emit(device: Local) -> Sequence[Ref] | Ref:
+        if not any(device.axes(axis) for axis in axes):
+            return device.unchanged()
+        wide = device.cast(device.inputs[0], DType.float32 if value.dtype in HALVES else value.dtype)
+        share = device.op("RealDiv", device.op("Sum", wide, axes, keep_dims=keep), device.number(count, wide.dtype))
+        return device.cast(share, value.dtype)
+
+    def truncated(op: Expansion) -> Sharded:
+        wide = op.cast(op.given[0], DType.uint64 if value.dtype == DType.uint64 else DType.int64)
+        total = op.settled(op.apply("Sum", wide, axes, keep_dims=keep))
+        return op.cast(op.apply("Div", total, op.constant(count, wide.dtype)), value.dtype)
+
+    declared = reduction(node)
+    if value.dtype in INTEGERS:
+        return Rule(declared.operands, declared.results, special=axes, expand=truncated)
+    declared.emit = emit
+    return declared
+
+
+@rule("EuclideanNorm", Trait.REDUCES)
+def euclidean_norm(node: Node) -> Rule:
+    axes = axes_in(node.inputs[1], node.inputs[0].rank)
+
+    def expand(op: Expansion) -> Sharded:
+        value = op.given[0]
+        squares = op.apply("Mul", value, op.apply("Conj", value) if "complex" in value.dtype.name else value)
+        return op.apply("Sqrt", op.apply("Sum", squares, axes, keep_dims=node.attrs["keep_dims"]))
+
+    whole = axes if node.inputs[0].dtype in INTEGERS else ()
+    return Rule([labels(node.inputs[0])], [_remaining(node, axes)], whole=whole, special=axes, expand=expand)
+
+
+@rule("L2Loss")
+def l2_loss(node: Node) -> Rule:
+    return Rule([labels(node.inputs[0])], [[]], reduce=dict.fromkeys(range(node.inputs[0].rank), Reducer.ADD))
+
+
+@rule("XlaVariadicReduceV2", Trait.REDUCES)
+def variadic_reduce(node: Node) -> Rule:
+    """Reduce each block, then reduce the blocks' results with the same function."""
+    count, rank = len(node.outputs), node.inputs[0].rank
+    axes = [axis_in(axis, rank) for axis in node.attrs["dimensions_to_reduce"]]
+
+    def merge(device: Emitter, _: Sequence[Sharded], members: list[list[Ref]]) -> list[Ref]:
+        stacks = [device.op("Pack", *refs) for refs in members[:count]]
+        operands = [*stacks, *(refs[0] for refs in members[count:])]
+        added = device.node(
+            node.op, operands, node.attrs | {"dimensions_to_reduce": [0]}, [ref.dtype for ref in stacks]
+        )
+        return [Ref(added, slot) for slot in range(count)]
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        over = tuple(axis for dim in axes for axis in op.axes(dim))
+        starts = [op.given[count + at] for at in range(count)]
+        results = [op.result(at) for at in range(count)]
+        return op.builder.add(Combine(node, [*op.default(), *starts], results, over, count)).outputs
+
+    return Rule([labels(rank)] * count, [_remaining(node, axes)] * count, special=axes, expand=expand, merge=merge)

@@ -1,0 +1,54 @@
+"""Cumulative ops. Along a split axis, each block scans itself, and only the totals move."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from dtx.emit.emitter import Emitter, Ref
+from dtx.ir.graph import Node
+from dtx.rules.declaration import Rule, rule
+from dtx.rules.expansion import Expansion, Local
+from dtx.rules.operands import axis_of, labels
+from dtx.sharding.ranges import Need, Run
+from dtx.spmd.collectives import Carry
+from dtx.spmd.program import Sharded
+
+_FOLDS = {"Cumsum": "Sum", "Cumprod": "Prod"}
+
+
+@rule("Cumsum Cumprod CumulativeLogsumexp")
+def scan(node: Node) -> Rule:
+    rank, reverse = node.inputs[0].rank, node.attrs["reverse"]
+    axis = axis_of(node.inputs[1], rank)
+
+    def fold(device: Emitter, ref: Ref) -> Ref:
+        if node.op in _FOLDS:
+            return device.op(_FOLDS[node.op], ref, axis, keep_dims=True)
+        paddings = [[int(dim == axis), 0] for dim in range(rank)]
+        padded = device.op("PadV2", ref, paddings, device.constant(-math.inf, ref.dtype))
+        return device.select(device.op(node.op, padded, axis, reverse=True), rank, {axis: Run(0, 1)})
+
+    def total(device: Local) -> Ref:
+        return fold(device, device.inputs[0])
+
+    def merge(device: Emitter, _: Sequence[Sharded], members: list[list[Ref]]) -> list[Ref]:
+        return [fold(device, device.concat(members[0], axis))]
+
+    def finish(device: Local) -> Sequence[Ref] | Ref:
+        block, carry = device.inputs[0], device.inputs[1]
+        if device.block(axis) == (device.mesh.ways(device.axes(axis)) - 1 if reverse else 0):
+            return device.same(block, axis)
+        # Scanning on from the carry keeps the original's order of operations within the block.
+        scanned = device.same(device.concat([block, carry] if reverse else [carry, block], axis), axis)[0]
+        return device.select(scanned, rank, {axis: Run(int(not reverse), device.shape()[axis])})
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        value, over = op.given[0], op.axes(axis)
+        one_each = {axis: Need(over, ((Run(0, 1),),) * op.mesh.ways(over))}
+        totals, carries = (op.tensor(value.dtype, value.dims, value.tiling, one_each) for _ in range(2))
+        op.local(total, [value], [totals])
+        op.builder.add(Carry(node, [totals], [carries], over, reverse))
+        return op.local(finish, [value, carries])
+
+    return Rule([labels(rank)], [labels(rank)], special=[axis], expand=expand, parts=[total, finish], merge=merge)

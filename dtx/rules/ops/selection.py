@@ -1,0 +1,114 @@
+"""ArgMax, ArgMin and TopK. Along a split axis, only each block's candidates move."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from dtx.emit.emitter import Emitter, Ref
+from dtx.ir import dims
+from dtx.ir.dims import Dim
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Node
+from dtx.rules.declaration import Rule, Whole, rule
+from dtx.rules.expansion import Expansion, Local
+from dtx.rules.operands import axis_of, elements, labels
+from dtx.sharding.ranges import Need, Run
+from dtx.spmd.collectives import Combine
+from dtx.spmd.program import Sharded
+
+# Given values and a count, the positions of that many best along the last dimension, the earliest of equals first.
+Best = Callable[[Emitter, Ref, Dim], Ref]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The `count` best values along the last dimension, which carries `label`, and their global indices.
+
+    The candidates are joined in block order, so a tie goes to the lowest index, as in TensorFlow.
+    """
+
+    label: int
+    last: int
+    count: Dim
+    best: Best
+
+    def declared(self, base: Rule) -> Rule:
+        return replace(base, special=[self.label], parts=[self.propose], merge=self.merge, fragile=True)
+
+    def among(self, op: Expansion, value: Sharded) -> Sequence[Sharded]:
+        over, size, tiling = op.axes(self.label), value.dims[-1], value.tiling
+        types = (value.dtype, DType.int64 if isinstance(size, int) and size >= 2**31 else DType.int32)
+        offered = Need(over, tuple((Run(0, dims.minimum(self.count, b.count)),) for b in op.blocks(self.label)))
+        candidates = [op.tensor(dtype, value.dims, tiling, {self.last: offered}) for dtype in types]
+        results = [op.tensor(dtype, (*value.dims[:-1], self.count), tiling.with_dim(self.last, ())) for dtype in types]
+        proposed = op.local(self.propose, [value], candidates, fragile=True)
+        return op.builder.add(Combine(op.node, proposed, results, over, len(proposed))).outputs
+
+    def propose(self, device: Local) -> list[Ref]:
+        positions = device.cast(self.best(device, device.inputs[0], device.shape()[-1]), device.results[1].dtype)
+        start = device.ints(device.range(self.label).start, positions.dtype)
+        return [self._take(device, device.inputs[0], positions), device.op("AddV2", positions, start)]
+
+    def merge(self, leader: Emitter, results: Sequence[Sharded], members: list[list[Ref]]) -> list[Ref]:
+        shape = results[0].local_shape(leader.mesh, leader.device)
+
+        def decide(device: Emitter) -> list[Ref]:
+            joined = [device.concat(refs, self.last) for refs in members]
+            positions = self.best(device, joined[0], self.count)
+            return [self._take(device, ref, positions) for ref in joined]
+
+        return leader.if_positive(dims.product(shape), decide, lambda d: [d.fill(shape, 0, v.dtype) for v in results])
+
+    def _take(self, device: Emitter, ref: Ref, positions: Ref) -> Ref:
+        return device.op("GatherV2", ref, positions, self.last, batch_dims=self.last)
+
+
+@rule("ArgMax ArgMin")
+def arg_extreme(node: Node) -> Rule:
+    rank = node.inputs[0].rank
+    axis = axis_of(node.inputs[1], rank)
+    others = [dim for dim in range(rank) if dim != axis]
+
+    def best(device: Emitter, values: Ref, _: Dim) -> Ref:
+        return device.op("ExpandDims", device.op(node.op, values, rank - 1, output_type=DType.int64), -1)
+
+    def expand(op: Expansion) -> Sharded:
+        value = op.given[0] if axis == rank - 1 else op.apply("Transpose", op.given[0], [*others, axis])
+        indices = op.apply("Squeeze", choice.among(op, value)[1], squeeze_dims=[rank - 1])
+        return op.cast(indices, node.outputs[0].dtype)
+
+    choice = _Choice(axis, rank - 1, 1, best)
+    return choice.declared(Rule([labels(rank)], [others], expand=expand))
+
+
+@rule("TopKV2")
+def top_k(node: Node) -> Rule:
+    last, count = node.inputs[0].rank - 1, elements(node.inputs[1])[0]
+
+    def best(device: Emitter, values: Ref, wanted: Dim) -> Ref:
+        return device.ops("TopKV2", values, wanted)[1]
+
+    def expand(op: Expansion) -> list[Sharded]:
+        values, indices = choice.among(op, op.given[0])
+        return [values, op.cast(indices, node.outputs[1].dtype)]
+
+    whole = () if node.attrs["sorted"] else [last]  # The order of an unsorted result depends on the whole row.
+    results = [[*labels(last), Whole(count)]] * 2
+    choice = _Choice(last, last, count, best)
+    return choice.declared(Rule([labels(last + 1)], results, whole=whole, expand=expand))
+
+
+@rule("InTopKV2")
+def in_top_k(node: Node) -> Rule:
+    def expand(op: Expansion) -> Sharded:
+        scores, targets, k = op.given[0], op.given[1], op.given[2]
+        chosen = op.apply(
+            "OneHot", targets, scores.dims[1], *(op.constant(b, DType.bool) for b in (True, False)), axis=-1
+        )
+        own = op.apply("Sum", op.apply("SelectV2", chosen, scores, op.constant(0, scores.dtype)), 1, keep_dims=True)
+        better = op.apply("Sum", op.cast(op.apply("Greater", scores, own), k.dtype), 1)
+        decidable = op.apply("LogicalAnd", op.apply("Any", chosen, 1), op.apply("All", op.apply("IsFinite", scores), 1))
+        return op.apply("LogicalAnd", op.apply("Less", better, k), decidable)
+
+    return Rule.parse("bc,b->b", special="c", expand=expand, indexes=(1, node.inputs[0].dims[1]))

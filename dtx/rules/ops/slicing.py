@@ -1,0 +1,210 @@
+"""Slices, their gradients and assignments to them. Along a split dimension, only the chosen indices move."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dtx.emit.emitter import Ref
+from dtx.ir import dims
+from dtx.ir.dims import Dim, Shape
+from dtx.ir.graph import Node, Value
+from dtx.rules.declaration import Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
+from dtx.rules.expansion import Expansion, Local
+from dtx.rules.operands import elements, integers, labels, rebuilt
+from dtx.sharding.ranges import Run
+from dtx.sharding.tiling import Tiling
+from dtx.spmd.kernels import Primitive
+from dtx.spmd.program import Compute, Sharded
+
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+
+
+def slice_items(
+    attrs: Mapping[str, Any], begin: Sequence[Dim], end: Sequence[Dim], strides: Sequence[int]
+) -> list[Any]:
+    """A StridedSlice as the items of a Python subscript."""
+    items: list[Any] = []
+    for at, (start, stop, step) in enumerate(zip(begin, end, strides, strict=True)):
+        no_start, no_stop, is_ellipsis, is_new, is_index = (attrs[mask] >> at & 1 for mask in _MASKS)
+        span = slice(None if no_start else start, None if no_stop else stop, step)
+        items.append(Ellipsis if is_ellipsis else None if is_new else start if is_index else span)
+    return items
+
+
+def _from_start(index: Dim, size: Dim) -> Dim:
+    return index + size * dims.clamp(-index, 0, 1)
+
+
+def _run_of(span: slice, size: Dim) -> Run:
+    step = span.step
+    if step == 0:
+        raise Misfit("a stride must not be 0")
+    # Each end is clamped on one side only: beyond the other, the count is 0 anyway.
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    inward, outward = (dims.maximum, dims.minimum) if step > 0 else (dims.minimum, dims.maximum)
+    start = first if span.start is None else inward(_from_start(span.start, size), first)
+    stop = last if span.stop is None else outward(_from_start(span.stop, size), last)
+    return Run(start, dims.maximum(dims.ceil_divide((stop - start) * (1 if step > 0 else -1), abs(step)), 0), step)
+
+
+@dataclass
+class _Selection:
+    """Which indices of a tensor a slice takes, and the labels of the two. A label is the tensor's dimension."""
+
+    shape: Shape
+    runs: dict[int, Run]  # for the dimensions that are not taken whole
+    taken: list[Entry]
+
+    @property
+    def source(self) -> list[Entry]:
+        return [Resized(dim, size) if dim in self.runs else dim for dim, size in enumerate(self.shape)]
+
+    @classmethod
+    def strided(cls, node: Node, shape: Shape) -> _Selection:
+        begin, end, strides = node.inputs[1:4]
+        items = slice_items(node.attrs, elements(begin), elements(end), integers(strides))
+        at = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
+        missing = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
+        if missing < 0:
+            raise Misfit(f"it has more indices than the {len(shape)} dimensions")
+        selection, sizes = cls(shape, {}, []), iter(enumerate(shape))
+        for item in [*items[:at], *[slice(None, None, 1)] * missing, *items[at + 1 :]]:
+            if item is None:
+                selection.taken.append(Whole(1))
+                continue
+            dim, size = next(sizes)
+            if isinstance(item, slice):
+                selection.add(dim, _run_of(item, size))
+            elif isinstance(item, int) and isinstance(size, int) and not -size <= item < size:
+                raise Misfit(f"index {item} is out of range for the size {size}")
+            else:
+                selection.runs[dim] = Run(_from_start(item, size), 1)
+        return selection
+
+    def add(self, dim: int, run: Run) -> None:
+        if run == Run(0, self.shape[dim]):
+            self.taken.append(dim)
+        else:
+            self.runs[dim] = run
+            self.taken.append(Resized(dim, run.count))
+
+    def is_dropped(self, dim: int) -> bool:
+        return dim in self.runs and Resized(dim, self.runs[dim].count) not in self.taken
+
+    def take(self, device: Local) -> Ref:
+        unsplit = {dim: run for dim, run in self.runs.items() if not device.axes(dim)}
+        # The Reshape also fails the call, as the original would, where a run-time index is out of range.
+        return device.op("Reshape", device.select(device.inputs[0], len(self.shape), unsplit), device.shape())
+
+    def expand(self, op: Expansion) -> Sequence[Sharded]:
+        wanted = {}
+        for dim, run in self.runs.items():
+            blocks = [Run(0, 1)] * len(op.blocks(dim)) if self.is_dropped(dim) else op.blocks(dim, run.count)
+            if op.axes(dim):
+                wanted[dim] = (dim, [[Run(run.start + b.start * run.step, b.count, run.step)] for b in blocks])
+        return op.local(self.take, [op.fetch(op.given[0], wanted)])
+
+    def landing(self, dim: int, block: Run) -> tuple[Run, Run]:
+        """The positions in the slice that fall into a block of the tensor, and where in the block, ascending."""
+        run = self.runs[dim]
+        if run.step < 0:
+            run = Run(run.start + (run.count - 1) * run.step, run.count, -run.step)
+        inside = run.within(block)
+        first = (inside.start - run.start) // run.step
+        positions = (
+            Run(first, inside.count) if self.runs[dim].step > 0 else Run(run.count - 1 - first, inside.count, -1)
+        )
+        return positions, Run((inside.start - block.start) * dims.minimum(inside.count, 1), inside.count, run.step)
+
+    def deliver(self, op: Expansion, part: Sharded) -> Sharded:
+        """Bring each block of the tensor the elements of a slice-shaped `part` that land in it."""
+        places = {entry.label if isinstance(entry, Resized) else entry: at for at, entry in enumerate(self.taken)}
+        tiling = Tiling(tuple(part.tiling.dims[places[d]] if d in places else () for d in range(len(self.shape))))
+        shape = tuple(self.runs[dim].count if dim in self.runs else size for dim, size in enumerate(self.shape))
+        dense = op.tensor(part.dtype, shape, tiling)
+        op.builder.add(Compute(op.node, [part], [dense], Primitive.RESHAPE))
+        blocks = {dim: op.blocks(dim, self.shape[dim]) for dim in self.runs}
+        return op.fetch(dense, {dim: (dim, [[self.landing(dim, b)[0]] for b in runs]) for dim, runs in blocks.items()})
+
+    def local_bounds(self, device: Local) -> tuple[list[Dim], list[Dim], list[int], dict[str, int]]:
+        """Begin, end, strides and masks with which this device's block takes what `deliver` brought."""
+        runs = [
+            self.landing(dim, device.range(dim, size))[1] if dim in self.runs else Run(0, 0)
+            for dim, size in enumerate(self.shape)
+        ]
+        whole = sum(1 << dim for dim in range(len(runs)) if dim not in self.runs)
+        masks = dict.fromkeys(_MASKS, 0) | {"begin_mask": whole, "end_mask": whole}
+        return [run.start for run in runs], [run.stop for run in runs], [run.step for run in runs], masks
+
+
+@rule("StridedSlice")
+def strided_slice(node: Node) -> Rule:
+    s = _Selection.strided(node, node.inputs[0].dims)
+    return Rule([s.source], [s.taken], special=list(s.runs), expand=s.expand, parts=[s.take])
+
+
+@rule("Slice")
+def plain_slice(node: Node) -> Rule:
+    value = node.inputs[0]
+    s = _Selection(value.dims, {}, [])
+    starts, counts = elements(node.inputs[1]), elements(node.inputs[2])
+    for dim, (size, start, count) in enumerate(zip(value.dims, starts, counts, strict=True)):
+        run = Run(start, count + (size - start + 1) * dims.clamp(-count, 0, 1))
+        if dims.at_most(start, -1) or dims.at_most(size + 1, run.stop):
+            raise Misfit(f"the range from {start} to {run.stop} does not lie within the size {size}")
+        s.add(dim, run)
+    operands = [s.source, *map(rebuilt, node.inputs[1:])]
+    return Rule(operands, [s.taken], emit=s.take, special=list(s.runs), expand=s.expand, parts=[s.take])
+
+
+@rule("StridedSliceGrad")
+def strided_slice_gradient(node: Node) -> Rule:
+    s = _Selection.strided(node, tuple(elements(node.inputs[0])))
+
+    def landed(device: Local) -> list[Ref]:
+        begin, end, strides, masks = s.local_bounds(device)
+        return device.same(device.shape(), begin, end, strides, device.inputs[0], **masks)
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        return op.local(landed, [s.deliver(op, op.given[4])])
+
+    def unsplit(device: Local) -> list[Ref]:
+        return device.changed({0: device.shape()})
+
+    operands = [rebuilt(node.inputs[0]), None, None, None, s.taken]
+    return Rule(
+        operands,
+        [s.source],
+        dict(enumerate(s.shape)),
+        emit=unsplit,
+        special=list(s.runs),
+        expand=expand,
+        parts=[landed],
+    )
+
+
+@rule("TensorStridedSliceUpdate ResourceStridedSliceAssign")
+def strided_slice_update(node: Node) -> Rule:
+    target, part = node.inputs[0], node.inputs[4]
+    s = _Selection.strided(node, target.dims)
+    _require_same_shape(s, part)
+
+    def landed(device: Local) -> list[Ref]:
+        begin, end, strides, masks = s.local_bounds(device)
+        return device.same(device.inputs[0], begin, end, strides, device.inputs[1], **masks)
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        return op.local(landed, [op.given[0], s.deliver(op, op.given[4])])
+
+    results = [s.source] * len(node.outputs)
+    return Rule(
+        [labels(target), None, None, None, s.taken], results, special=list(s.runs), expand=expand, parts=[landed]
+    )
+
+
+def _require_same_shape(selection: _Selection, part: Value) -> None:
+    sizes = [selection.shape[e] if isinstance(e, int) else getattr(e, "size", None) for e in selection.taken]
+    if tuple(sizes) != part.shape:
+        raise RunsWhole("its value is broadcast over the slice")

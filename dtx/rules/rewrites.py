@@ -1,0 +1,95 @@
+"""Rewrites of neighbouring ops after which less has to move. Each says whether shapes must be inferred again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from dtx.ir.dims import Dim
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Graph, Node, Value, constant_node
+from dtx.ir.verifier import a_pass
+from dtx.rules.declaration import Misfit, RunsWhole
+from dtx.rules.operands import axes_in, integers
+
+_REDUCTIONS = ("Sum", "Prod", "Min", "Max", "Mean", "Any", "All", "EuclideanNorm")
+
+
+@a_pass
+def fuse_into_convolutions(graph: Graph, is_pinned: Callable[[Value], bool]) -> bool:
+    """Fold Pad, or SpaceToBatchND and BatchToSpaceND, into a Conv2D, so that one halo exchange serves."""
+    uses, changed = graph.uses(), False
+
+    def sole_producer(value: Value, op: str) -> Node | None:
+        fits = value.producer is not None and value.producer.op == op and uses[value] == 1 and not is_pinned(value)
+        return value.producer if fits else None
+
+    for node in graph.walk():
+        if _is_unpadded_convolution(node) and (pad := sole_producer(node.inputs[0], "Pad")):
+            amounts = _known(pad.inputs[1])
+            if amounts and not any(amounts[:2] + amounts[6:]):
+                changed |= _become(node, node, pad, amounts, node.attrs["dilations"])
+        elif node.op == "BatchToSpaceND" and (conv := sole_producer(node.inputs[0], "Conv2D")):
+            spread = sole_producer(conv.inputs[0], "SpaceToBatchND")
+            if spread and _is_unpadded_convolution(conv) and {*conv.attrs["strides"], *conv.attrs["dilations"]} == {1}:
+                steps, paddings, crops = _known(spread.inputs[1]), _known(spread.inputs[2]), _known(node.inputs[2])
+                if len(steps) == 2 and steps == _known(node.inputs[1]) and paddings and crops:
+                    amounts = [padding - crop for padding, crop in zip(paddings, crops, strict=True)]
+                    changed |= _become(node, conv, spread, [0, 0, *amounts, 0, 0], [1, *steps, 1])
+    return changed
+
+
+def _is_unpadded_convolution(node: Node) -> bool:
+    return node.op == "Conv2D" and node.attrs["padding"] == "VALID" and node.attrs["data_format"] == "NHWC"
+
+
+def _known(value: Value) -> list[Dim]:
+    return value.constant.ravel().tolist() if value.constant is not None and value.is_known else []
+
+
+def _become(node: Node, conv: Node, first: Node, amounts: list[Dim], dilations: list[Dim]) -> bool:
+    if not all(isinstance(number, int) and number >= 0 for number in (*amounts, *dilations)):
+        return False
+    node.op, node.inputs = "Conv2D", [first.inputs[0], conv.inputs[1]]
+    node.attrs = conv.attrs | {"padding": "EXPLICIT", "explicit_paddings": amounts, "dilations": dilations}
+    return True
+
+
+@a_pass
+def reduce_before_transpose(graph: Graph, is_pinned: Callable[[Value], bool]) -> bool:
+    """Rewrite Reduce(Transpose(x)) as Transpose(Reduce(x))."""
+    uses, changed = graph.uses(), False
+    for each in graph.graphs():
+        nodes = []
+        for node in each.nodes:
+            transpose = node.inputs[0].producer if node.op in _REDUCTIONS else None
+            if (
+                transpose
+                and transpose.op == "Transpose"
+                and uses[node.inputs[0]] == 1
+                and not is_pinned(node.inputs[0])
+            ):
+                before = _swap(node, transpose)
+                changed |= bool(before)
+                nodes += before
+            nodes.append(node)
+        each.nodes = nodes
+    return changed
+
+
+def _swap(node: Node, transpose: Node) -> list[Node]:
+    """Make `node` the Transpose, and return the nodes that now precede it."""
+    try:
+        order = [dim % len(integers(transpose.inputs[1])) for dim in integers(transpose.inputs[1])]
+        reduced = [order[axis] for axis in axes_in(node.inputs[1], len(order))]
+    except (RunsWhole, Misfit):
+        return []
+    kept = [dim for dim in order if node.attrs["keep_dims"] or dim not in reduced]
+    axes = constant_node(f"{node.name}/axes", np.array(reduced, np.int32), DType.int32)
+    perm = constant_node(f"{node.name}/perm", np.array([sorted(kept).index(d) for d in kept], np.int32), DType.int32)
+    attrs, dtype = node.attrs | {"Tidx": DType.int32}, node.outputs[0].dtype
+    reduction = Node(f"{node.name}/before_transpose", node.op, [transpose.inputs[0], axes.outputs[0]], attrs)
+    node.op, node.attrs = "Transpose", {"T": dtype, "Tperm": DType.int32}
+    node.inputs = [reduction.add_output(dtype), perm.outputs[0]]
+    return [axes, perm, reduction]

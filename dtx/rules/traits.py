@@ -1,0 +1,59 @@
+"""What an op type is, whatever its operands. Passes ask for a trait, and never for an op by name."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from fnmatch import fnmatchcase
+
+from dtx.ir.graph import Node
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    # Of its rule.
+    ANY_RANK = enum.auto()  # it also takes operands of unknown rank
+    SHAPE_ONLY = enum.auto()  # it gives the results' shapes and splits nothing, so every device runs all of the op
+    # Of its effects. An op that TensorFlow calls stateful is taken to write, unless it only reads or hints.
+    ONLY_READS = enum.auto()
+    ONLY_HINTS = enum.auto()  # it changes no result
+    RANDOM = enum.auto()
+    CHECKS = enum.auto()  # it is there to fail the call, and no later write may pass it
+    READS_VARIABLE = enum.auto()  # its result is all of the variable
+    INDEXES_VARIABLE = enum.auto()  # after it, TensorFlow copies the variable for every read of the whole
+    PER_DEVICE = enum.auto()  # each device has its own copy of the resource that it makes
+    WRITES_TABLE = enum.auto()
+    # Of what it computes.
+    KEEPS_ELEMENTS = enum.auto()  # its result is its first operand, in another type or arrangement at most
+    CONVERTS = enum.auto()
+    STATES_LAYOUT = enum.auto()  # its attribute `layout` pins its result
+    REDUCES = enum.auto()  # along axes that it is given, to a result that is cheaper to move than the operand
+    NORMALIZES = enum.auto()  # it takes statistics over a layer's features
+    MULTIPLIES = enum.auto()  # matrices
+    PICKS = enum.auto()  # it touches only the elements that it returns
+    LOOKS_UP = enum.auto()  # rows of its first operand
+    DIVIDES = enum.auto()  # its results are parts of one operand
+
+
+_NAMED: dict[str, Trait] = {}
+_GLOBS: list[tuple[str, Trait]] = []
+
+
+def mark(ops: str, traits: Trait) -> None:
+    """Give traits to op types or globs of them, separated by white space. They need have no rule."""
+    for op in ops.split():
+        if "*" in op:
+            _GLOBS.append((op, traits))
+        else:
+            _NAMED[op] = _NAMED.get(op, Trait.NONE) | traits
+    _traits_of.cache_clear()
+
+
+def has(op: Node | str | None, trait: Trait) -> bool:
+    return op is not None and trait in _traits_of(op if isinstance(op, str) else op.op)
+
+
+@functools.cache
+def _traits_of(op: str) -> frozenset[Trait]:
+    matched = (traits for pattern, traits in _GLOBS if fnmatchcase(op, pattern))
+    return frozenset(trait for traits in (_NAMED.get(op, Trait.NONE), *matched) for trait in traits)

@@ -1,0 +1,182 @@
+"""A model loaded into a TensorFlow session of its own, which leaves the process's global state alone."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx.errors import ModelError, RunError
+from dtx.runtime.arrays import Arrays
+from dtx.runtime.cluster import Cluster
+from dtx.runtime.quiet import tf
+from dtx.runtime.recipe import Action, Recipe
+from dtx.tf.graphs import Dependencies
+
+T = TypeVar("T")
+
+_WATCH_SECONDS = 1.0
+_CLOSE_SECONDS = 2.0
+_ENVIRONMENT_FAILURES = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
+
+
+class Rejected(Exception):
+    """TensorFlow raised an error in a call. Whose fault that is depends on the caller."""
+
+    def __init__(self, error: Any) -> None:
+        super().__init__(_cause(error))
+        self.node: str = error.node_def.name if error.node_def else ""
+
+
+def _cause(error: Exception) -> str:
+    """TensorFlow's message without its stack traces and markers."""
+    text = str(getattr(error, "message", error)).partition("Original stack trace")[0]
+    if found := re.search(r"^Node: '(.*)'\n(?:\d+ root error.*\n)?(.*)", text, re.MULTILINE):
+        text = f"{found[2]} (at {found[1]})"
+    lines = re.sub(r"\{\{\w+ ([^}]*)\}\}", r"\1", text.removeprefix("Graph execution error:")).strip().splitlines()
+    return " ".join(line.strip() for line in lines[:3])[:600]
+
+
+def session_config(cpus: int = 1, gpus: int = 0, optimise: bool = False) -> Any:
+    config = tf.compat.v1.ConfigProto(device_count={"CPU": cpus, "GPU": gpus}, isolate_session_state=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = not optimise
+    return config
+
+
+class Session:
+    """A context manager. `handles` maps a variable's node in the model's file to its node here, if they differ."""
+
+    def __init__(self, config: Any, cluster: Cluster | None = None) -> None:
+        self.graph = tf.Graph()
+        self.handles: dict[str, str] = {}
+        self._cluster = cluster
+        self._session = tf.compat.v1.Session(cluster.target if cluster else "", self.graph, config)
+        self._readers: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Closing cancels a step that still runs. It never returns if a worker is frozen.
+        concurrent.futures.wait([_in_background(self._session.close)], _CLOSE_SECONDS)
+
+    def devices(self) -> list[str]:
+        return [device.name for device in self._wait(self._session.list_devices)]
+
+    def load(self, recipe: Recipe) -> None:
+        """Import the recipe's graph and start it."""
+        try:
+            with self.graph.as_default():
+                tf.import_graph_def(tf.compat.v1.GraphDef.FromString(recipe.graph.SerializeToString()), name="")
+        except (ValueError, tf.errors.OpError) as error:
+            raise ModelError(f"TensorFlow cannot load {recipe.origin}: {_cause(error)}") from error
+        self.start(recipe)
+
+    def start(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._dependencies = Dependencies(recipe.graph, recipe.origin)
+        self.restore()
+        self._take(recipe.initialise)
+
+    def restore(self) -> None:
+        """Put the variables back as the checkpoint has them."""
+        self._take(self.recipe.restore)
+
+    def _take(self, step: Action) -> None:
+        try:
+            if step.targets:
+                self._run([*step.targets, *self._dependencies.sends(step.targets)], step.feeds)
+        except Rejected as error:
+            if self._cluster:
+                shared = f"Every worker must be able to read {self.recipe.origin.absolute()}."
+                raise RunError(f"the workers cannot load the model: {error}\n{shared}") from error
+            raise ModelError(f"TensorFlow cannot load {self.recipe.origin}: {error}") from error
+
+    def call(self, signatures: Sequence[str], inputs: Arrays) -> list[Arrays]:
+        """The outputs of signatures that take the same inputs, from one step."""
+        wanted = [self.recipe.signatures[name].outputs for name in signatures]
+        values = self.fetch(signatures, inputs, [tensor for outputs in wanted for tensor in outputs.values()])
+        return [{key: values[tensor] for key, tensor in outputs.items()} for outputs in wanted]
+
+    def fetch(self, signatures: Sequence[str], inputs: Arrays, tensors: Sequence[str]) -> Arrays:
+        """Any tensors that follow from the inputs of these signatures, by name."""
+        fed = [self.recipe.signatures[name].inputs for name in signatures]
+        feeds = {names[key]: value for names in fed for key, value in inputs.items()}
+        values, _ = self._run([list(tensors), self._dependencies.sends(tensors)], feeds)
+        return dict(zip(tensors, map(_as_array, values), strict=True))
+
+    def has_variable(self, node: str) -> bool:
+        found = self._dependencies.nodes.get(node)
+        return node in self.handles or (found is not None and found.op in ("VarHandleOp", "VariableV2", "Variable"))
+
+    def read(self, nodes: Iterable[str]) -> Arrays:
+        """The present values of variables, by the names of their nodes."""
+        readers = {node: self._reader(node) for node in nodes}
+        return {node: _as_array(value) for node, value in self._run(readers, {}).items()}
+
+    def _reader(self, node: str) -> Any:
+        if node not in self._readers:
+            variable = self.graph.get_operation_by_name(self.handles.get(node, node))
+            value = variable.outputs[0]
+            if variable.type == "VarHandleOp":
+                with self.graph.as_default(), tf.device(variable.device):
+                    value = tf.raw_ops.ReadVariableOp(resource=value, dtype=variable.get_attr("dtype"))
+            self._readers[node] = value
+        return self._readers[node]
+
+    def write(self, values: Arrays) -> None:
+        """Assign variables, by the names of their nodes."""
+        assignments, feeds = [], {}
+        with self.graph.as_default():
+            for node, value in values.items():
+                variable = self.graph.get_operation_by_name(self.handles.get(node, node))
+                fed = tf.compat.v1.placeholder(variable.get_attr("dtype"))
+                feeds[fed] = value
+                if variable.type == "VarHandleOp":
+                    assignments.append(tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=fed))
+                else:
+                    assignments.append(tf.raw_ops.Assign(ref=variable.outputs[0], value=fed).op)
+        self._run(assignments, feeds)
+
+    def _run(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
+        return self._wait(lambda: self._session.run(fetches, feeds))
+
+    def _wait(self, work: Callable[[], T]) -> T:
+        """Work in another thread, so that this one can take Ctrl-C and watch the workers."""
+        future = _in_background(work)
+        while not concurrent.futures.wait([future], _WATCH_SECONDS).done:
+            if self._cluster:
+                self._cluster.check()
+        try:
+            return future.result()
+        except tf.errors.OpError as error:
+            if self._cluster:
+                self._cluster.check()
+            if error.error_code in (getattr(tf.errors, name) for name in _ENVIRONMENT_FAILURES):
+                raise RunError(f"TensorFlow failed: {_cause(error)}") from error
+            raise Rejected(error) from error
+        except ValueError as error:  # the session checks the shapes of what it is fed
+            raise Rejected(tf.errors.InvalidArgumentError(None, None, str(error))) from error
+
+
+def _in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Unlike an executor's threads, this one does not keep the process from ending."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    return np.asarray(value, object if isinstance(value, bytes) else None)

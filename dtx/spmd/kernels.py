@@ -1,0 +1,66 @@
+"""What a local step has each device run. These only name it; lowering writes the nodes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx.ir.dims import Dim, Shape
+from dtx.sharding.tiling import Cuts, Tiling
+from dtx.sharding.traffic import Meter, PerDevice
+
+Label: TypeAlias = str | int
+Assignment: TypeAlias = dict[Label, Cuts]
+
+
+@dataclass(frozen=True)
+class ByRule:
+    """The step's op on each device's blocks, as its rule writes it."""
+
+    part: str  # one of the rule's `parts`; empty for the op itself
+    assignment: Assignment
+    sizes: Mapping[Label, Dim]
+    positions: tuple[int, ...]  # under which the rule finds the step's inputs
+
+
+@dataclass(frozen=True)
+class RunWhole:
+    """The step's op, unchanged, on whole operands."""
+
+    copied: tuple[int, ...] = ()  # these inputs are the values of split variables; the op gets a temporary variable
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    elements: NDArray[Any]  # numbers, or Dims
+
+
+class Primitive(enum.Enum):
+    """Ops that dtx adds. Their inputs and results say all about them."""
+
+    RESHAPE = "Reshape"
+    STACK = "TensorListStack"
+    UNSTACK = "TensorListFromTensor"
+    READ = "ReadVariableOp"
+    ASSIGN = "AssignVariableOp"
+
+
+Kernel: TypeAlias = ByRule | RunWhole | Constant | Primitive
+
+
+@dataclass(frozen=True)
+class Work:
+    """An op's arithmetic, shared out as a tensor with a dimension for each split label would be."""
+
+    flops: Dim
+    shape: Shape
+    tiling: Tiling
+
+    def shares(self, meter: Meter) -> PerDevice:
+        whole = max(int(meter.elements(self.shape, Tiling.whole(len(self.shape)))[0]), 1)
+        return np.asarray(np.rint(meter.elements(self.shape, self.tiling) / whole * meter.size(self.flops)), np.int64)

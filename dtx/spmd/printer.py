@@ -1,0 +1,78 @@
+"""A Program as text, with a line for each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from dtx.ir import dims
+from dtx.sharding.traffic import Meter
+from dtx.spmd.collectives import Collective
+from dtx.spmd.kernels import ByRule, Primitive, RunWhole
+from dtx.spmd.program import Compute, Loop, Program, Sharded, Step
+from dtx.text import Line, counted, shape_text, size
+
+
+class Printer:
+    """Tensors in `names`, such as inputs and weights, go by those. The others are numbered as they are made."""
+
+    def __init__(self, meter: Meter, names: Mapping[Sharded, str], shows: Callable[[Step], bool] | None = None) -> None:
+        self._meter, self._names, self._shows = meter, dict(names), shows
+        self._named = len(names)
+
+    def lines(self, program: Program, head: str, indent: str = "") -> list[Line]:
+        """With `shows`, only those steps, inside their loops and branches; nothing if there is none."""
+        first = Line(f"{indent}{head}({self._defined(program.args)})", "" if indent else "bold")
+        steps = [line for step in program.steps for line in self._step(step, f"{indent}  ")]
+        last = Line(f"{indent}  return {self._used(program.results)}".rstrip())
+        return [first, *steps, last] if self._shows is None else steps and [first, *steps]
+
+    def _step(self, step: Step, indent: str) -> list[Line]:
+        call = f"{_title(step)}({self._used(step.inputs)})"
+        inner = [
+            line
+            for at, region in enumerate(step.regions)
+            for line in self.lines(region, step.node.region_name(at), f"{indent}  ")
+        ]
+        results = f"{self._defined(step.outputs)} = " if step.outputs else ""
+        if self._shows and not inner and not self._shows(step):
+            return []
+        text = f"{indent}{results}{call}  # {'; '.join([*self._notes(step), step.node.name])}"
+        return [Line(text, "yellow" if isinstance(step, Collective) and step.axes else ""), *inner]
+
+    def _notes(self, step: Step) -> Iterator[str]:
+        if isinstance(step, Collective):
+            yield f"moves {size(int(step.sent(self._meter).sum()))}"
+        elif step.outputs:
+            yield f"{size(int(sum(value.local_bytes(self._meter).max() for value in step.outputs)))} a device"
+        if isinstance(step, Loop):
+            yield "turns unknown" if step.trips is None else counted(self._meter.size(step.trips), "turn")
+        if isinstance(step, Compute):
+            yield from ["runs whole"] * isinstance(step.kernel, RunWhole) + ["on device 0"] * step.once
+        if step.leaders:
+            yield f"on the first device along {', '.join(step.leaders)}"
+
+    def _name(self, value: Sharded) -> str:
+        return self._names.setdefault(value, f"%{len(self._names) - self._named}")
+
+    def _layout(self, value: Sharded) -> str:
+        text = f" {value.tiling.describe(value.dims, self._meter.mesh)}" if not value.tiling.is_whole else ""
+        return f"{text} ragged" if value.ragged else text
+
+    def _used(self, values: Iterable[Sharded]) -> str:
+        return ", ".join(self._name(value) + self._layout(value) for value in values)
+
+    def _defined(self, values: Iterable[Sharded]) -> str:
+        def typed(value: Sharded) -> str:
+            element = f"list of {value.held}" if value.held else value.dtype
+            return f"{element}{shape_text(None if value.shape is None else dims.static(value.dims))}"
+
+        return ", ".join(f"{self._name(value)}: {typed(value)}{self._layout(value)}" for value in values)
+
+
+def _title(step: Step) -> str:
+    if isinstance(step, Collective):
+        return f"{step.kind}[{', '.join(dict.fromkeys(step.axes))}]" if step.axes else step.kind
+    kernel = step.kernel if isinstance(step, Compute) else RunWhole()
+    if isinstance(kernel, ByRule):
+        return f"{step.node.op}.{kernel.part.strip('_')}" if kernel.part else step.node.op
+    return kernel.value if isinstance(kernel, Primitive) else step.node.op if isinstance(kernel, RunWhole) else "Const"

@@ -1,0 +1,64 @@
+"""What holds of every Program between two passes. One that breaks it shows a bug in dtx."""
+
+from __future__ import annotations
+
+from dtx.ir.dtypes import DType
+from dtx.ir.graph import Node
+from dtx.ir.verifier import Definitions, require
+from dtx.sharding.tiling import Reducer
+from dtx.spmd.collectives import AllReduce, Relayout, relayout_kind
+from dtx.spmd.kernels import RunWhole
+from dtx.spmd.program import Branch, Compute, Loop, Program, Step
+
+
+def verify_program(program: Program, owner: Node | None = None, around: Definitions | None = None) -> None:
+    known = around or Definitions()
+    known.define(program.args, owner)
+    for step in program.steps:
+        # All-reduces that travel together do so at the first of them.
+        known.use([v for each in (step.batch if isinstance(step, AllReduce) else ()) for v in each.inputs], step.node)
+        known.use(step.inputs, step.node)
+        for region in step.regions:
+            verify_program(region, step.node, known)
+        known.define(step.outputs, step.node)
+        verify_step(step)
+    known.use(program.results, owner)
+    require(not any(value.tiling.pending for value in program.results), owner, "a result is still to be reduced")
+    known.visible.difference_update(program.args, *(step.outputs for step in program.steps))
+
+
+def verify_step(step: Step) -> None:
+    node = step.node
+    for value in (*step.inputs, *step.outputs):
+        tiling, axes = value.tiling, (*value.tiling.axes, *value.tiling.pending)
+        require(len(tiling.dims) == value.rank, node, f"the layout of {value.name} must have its rank")
+        require(len(axes) == len(set(axes)), node, f"the layout of {value.name} uses an axis twice")
+        require(bool(tiling.pending) == bool(tiling.reducer), node, "a pending reduction needs axes and a reducer")
+        is_logical = tiling.reducer in (Reducer.ANY, Reducer.ALL)
+        require(not tiling.pending or is_logical == (value.dtype == DType.bool), node, "only Any and All reduce bool")
+    pending = {axis for value in step.inputs for axis in value.tiling.pending}
+    if isinstance(step, (Relayout, AllReduce)):
+        (source,), (result,) = step.inputs, step.outputs
+        require((source.shape, source.dtype) == (result.shape, result.dtype), node, "a transfer changes no type")
+        if isinstance(step, Relayout):
+            kind = relayout_kind(source.tiling, result.tiling)
+            require(type(step) is kind, node, f"these layouts call for {kind.__name__}, not {step.kind}")
+            require({*step.summed} <= {*result.tiling.axes}, node, "the reduced axes must split the result")
+        else:
+            require(pending and source.tiling.settled == result.tiling, node, "it must finish what is pending, only")
+    else:
+        kept = {axis for value in step.outputs for axis in value.tiling.pending}
+        require(pending <= kept, node, "it takes a partial result for a finished one")
+    if isinstance(step, Compute) and isinstance(step.kernel, RunWhole):
+        require(all(value.tiling.is_whole for value in step.inputs), node, "it needs whole operands")
+    if isinstance(step, (Loop, Branch)):
+        choice, alike = step.inputs, [region.results for region in step.regions]
+        if isinstance(step, Loop):
+            condition, body = step.regions
+            choice, alike = condition.results, [[*step.inputs], condition.args, body.args, body.results]
+        require(len(choice) == 1 and choice[0].tiling.is_whole, node, "every device must know which way to go")
+        # A whole tensor may differ in rank between turns or branches.
+        splits = {tuple(v.tiling.axes and v.tiling for v in values) for values in (step.outputs, *alike)}
+        require(len(splits) == 1, node, "its regions must keep the layouts of its results")
+    split = {axis for value in step.outputs for axis in value.tiling.axes}
+    require(split.isdisjoint(step.leaders), node, "only replicated work can be left to one device")

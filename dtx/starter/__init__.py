@@ -1,0 +1,1 @@
+"""The first spec for a model."""

@@ -1,0 +1,1 @@
+"""TensorFlow's formats, each written down once: protos, op definitions, checkpoints and SavedModel conventions."""

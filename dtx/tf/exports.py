@@ -1,0 +1,86 @@
+"""Finding and parsing the file that holds a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+
+from dtx.errors import InputError, ModelError, nearest
+from dtx.tf import protos
+
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path  # a SavedModel's folder, or a GraphDef's file
+    meta_graph: Any
+    is_bare_graph: bool
+
+
+def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
+    if path.name in _SAVED_MODEL_FILES and path.is_file():
+        path = path.parent
+    if path.suffix in (".keras", ".h5", ".hdf5") and path.exists():
+        raise ModelError(
+            f"{path} is a Keras file, which holds no graph. Export it as a SavedModel first:\n"
+            f"  python -c \"import keras; keras.saving.load_model('{path}').export('{path.stem}')\""
+        )
+    if path.is_file():
+        meta_graph = protos.MetaGraphDef()
+        _parse(path, meta_graph.graph_def)
+        if not meta_graph.graph_def.node:
+            raise ModelError(f"{path} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt.")
+        return Export(path, meta_graph, is_bare_graph=True)
+    file = next((path / name for name in _SAVED_MODEL_FILES if (path / name).is_file()), None)
+    if file is None:
+        raise InputError(_describe_absence(path))
+    return Export(path, _choose_meta_graph(_parse(file, protos.SavedModel()), tags, file), is_bare_graph=False)
+
+
+def _describe_absence(path: Path) -> str:
+    if not path.is_dir():
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        return f"no model at {path}: the path does not exist.{nearest(path.name, neighbours)}"
+    inside = sorted(str(file.parent if file.name in _SAVED_MODEL_FILES else file) for file in _model_files(path))
+    hint = f" Did you mean {' or '.join(inside[:3])}?" if inside else " Give the folder that the export wrote."
+    return f"{path} holds no saved_model.pb.{hint}"
+
+
+def _model_files(folder: Path) -> list[Path]:
+    patterns = ("*.pb", "*.pbtxt", "*.keras", "*.h5", "*/saved_model.pb", "*/*/saved_model.pb")
+    return [file for pattern in patterns for file in folder.glob(pattern)]
+
+
+def _parse(file: Path, message: Any) -> Any:
+    try:
+        if file.suffix in (".pbtxt", ".txt"):
+            text_format.Parse(file.read_text(encoding="utf-8-sig"), message, allow_unknown_field=True)
+        else:
+            message.ParseFromString(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    except (DecodeError, text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
+        kind = message.DESCRIPTOR.name
+        raise ModelError(
+            f"{file} is truncated, corrupt or not a {kind} ({str(error)[:120]}). Export or copy the model again."
+        ) from None
+    return message
+
+
+def _choose_meta_graph(saved_model: Any, tags: Sequence[str] | None, file: Path) -> Any:
+    graphs = list(saved_model.meta_graphs)
+    if not graphs:
+        raise ModelError(f"{file} holds no graph: it is empty or damaged. Export or copy the model again.")
+    chosen = [graph for graph in graphs if set(graph.meta_info_def.tags) == set(tags or ["serve"])]
+    if not chosen and not tags:
+        chosen = [graph for graph in graphs if "serve" in graph.meta_info_def.tags] or graphs
+    if len(chosen) != 1:
+        offered = "; ".join(",".join(graph.meta_info_def.tags) for graph in graphs)
+        raise InputError(f"choose one of the model's tag sets with --tags: {offered}")
+    return chosen[0]

@@ -1,0 +1,120 @@
+"""What of a GraphDef runs, and whether it is safe to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dtx.errors import InputError, ModelError
+from dtx.tf import protos
+
+_UNSAFE = {
+    "calls Python": r"PyFunc|PyFuncStateless|EagerPyFunc",
+    "writes files": (
+        r"WriteFile|Save|SaveSlices|SaveV2|MergeV2Checkpoints|CreateSummary\w+Writer|Write\w*Summary|ImportEvent"
+        r"|(Experimental)?DatasetToTFRecord|(Cache|Save|Snapshot\w*|DistributedSave)Dataset\w*|DistributedSave"
+        r"|Debug(Identity|NanCount|NumericSummary)\w*|FileSystemSetConfiguration"
+    ),
+    "opens connections": r"(Try)?Rpc\w*|DataServiceDataset\w*|RegisterDataset\w*",
+    "runs a graph that dtx cannot inspect": r"DatasetFromGraph",
+    "ends the process": r"Abort",
+}
+_HARMLESS_STREAMS = re.compile(rb"|stdout|stderr|log\(\w+\)")
+
+
+def node_name(edge: str) -> str:
+    return edge.removeprefix("^").partition(":")[0]
+
+
+def all_nodes(graph: Any) -> Iterator[Any]:
+    """The nodes of a graph and of its functions."""
+    yield from graph.node
+    for function in graph.library.function:
+        yield from function.node_def
+
+
+class Dependencies:
+    """Follows data and control edges backward, and from each Recv to its Send."""
+
+    def __init__(self, graph: Any, origin: Path) -> None:
+        self._graph = graph
+        self._origin = origin
+        self.nodes = {node.name: node for node in graph.node}
+        self._sends = {node.attr["tensor_name"].s: node.name for node in graph.node if node.op == "Send"}
+        self._functions = {function.signature.name: function for function in graph.library.function}
+
+    def reach(self, roots: Iterable[str]) -> set[str]:
+        """The names of the nodes that run when these tensors or ops are asked for."""
+        reached: set[str] = set()
+        pending = list(map(node_name, roots))
+        while pending:
+            if (name := pending.pop()) in reached:
+                continue
+            if name not in self.nodes:
+                raise ModelError(f"{self._origin} is damaged: it has no node {name!r}")
+            reached.add(name)
+            node = self.nodes[name]
+            pending.extend(map(node_name, node.input))
+            if node.op == "Recv":
+                if node.attr["tensor_name"].s not in self._sends:
+                    raise ModelError(f"{self._origin} is damaged: nothing sends what {name!r} waits for")
+                pending.append(self._sends[node.attr["tensor_name"].s])
+        return reached
+
+    def sends(self, roots: Iterable[str]) -> list[str]:
+        """The Send ops that must run in the same step as these tensors or ops."""
+        return sorted(name for name in self.reach(roots) if self.nodes[name].op == "Send") if self._sends else []
+
+    def pruned(self, roots: Iterable[str], functions: Iterable[str] = ()) -> Any:
+        """A graph of only what these tensors, ops and functions need."""
+        reached = self.reach(roots)
+        graph = protos.GraphDef(versions=self._graph.versions)
+        graph.node.extend(node for name, node in self.nodes.items() if name in reached)
+        for node in graph.node:
+            node.attr.pop("_class", None)  # it may name a node that is gone
+        gradients = {entry.function_name: entry for entry in self._graph.library.gradient}
+        called: set[str] = set()
+        pending = [*functions, *(name for node in graph.node for name in _mentioned(node))]
+        while pending:
+            if (name := pending.pop()) in self._functions and name not in called:
+                called.add(name)
+                graph.library.function.append(self._functions[name])
+                pending.extend(callee for node in self._functions[name].node_def for callee in _mentioned(node))
+                if name in gradients:
+                    graph.library.gradient.append(gradients[name])
+                    pending.append(gradients[name].gradient_func)
+        return graph
+
+
+def _mentioned(node: Any) -> Iterator[str]:
+    """Every name by which a node could call a function."""
+    yield node.op
+    pending = list(node.attr.values())
+    while pending:
+        value = pending.pop()
+        for function in [value.func] if value.HasField("func") else value.list.func:
+            yield function.name
+            pending.extend(function.attr.values())
+
+
+def refuse_unsafe_ops(graph: Any, origin: Path) -> None:
+    """Raise InputError if running the graph could reach outside the process."""
+    examples: dict[str, Any] = {}
+    for node in all_nodes(graph):
+        if node.op != "PrintV2" or not _prints_to_console(node):
+            examples.setdefault(node.op, node)
+    found = [
+        f"\n  {node.name} ({op}) {effect}"
+        for op, node in examples.items()
+        for effect, pattern in _UNSAFE.items()
+        if re.fullmatch(pattern, "WriteFile" if op == "PrintV2" else op)
+    ]
+    if found:
+        raise InputError(f"{origin} was not run. If you trust it, pass --allow-unsafe-ops.{''.join(found)}")
+
+
+def _prints_to_console(node: Any) -> bool:
+    stream = node.attr.get("output_stream")
+    return stream is None or (stream.HasField("s") and _HARMLESS_STREAMS.fullmatch(stream.s) is not None)

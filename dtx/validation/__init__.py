@@ -1,0 +1,1 @@
+"""Comparing an expanded model with its original, and finding where they part."""

@@ -1,0 +1,107 @@
+"""Find the first tensor at which an expanded model leaves the original.
+
+TensorFlow cannot fetch from inside the original's functions, so the model is expanded again for one
+device. That flat graph names its tensors as the sharded one does.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dtx.errors import DtxError
+from dtx.ir.dtypes import HANDLES
+from dtx.output.folder import Folder, Signature
+from dtx.runtime.arrays import Arrays
+from dtx.runtime.expanded import linked_recipe, open_expanded
+from dtx.runtime.recipe import Recipe
+from dtx.runtime.session import Rejected, Session
+from dtx.validation.comparison import Difference
+from dtx.validation.noise import is_noise, jitter_inputs, jitter_weights
+from dtx.validation.trials import Trial
+
+Expand = Callable[..., Any]
+
+_TENSORS_PER_STEP = 128  # bounds the memory that fetched activations take
+
+
+def first_divergence(
+    folder: Folder, recipe: Recipe, model: Path, trial: Trial, call: int, expand: Expand
+) -> tuple[str, Difference] | None:
+    """The first tensor of the report that differs in this call; None if the search finds none."""
+    signature = trial.signature
+    ranked = {key: given for key, given in signature.inputs.items() if given.shape is not None}
+    with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
+        try:
+            expand(
+                model,
+                Path(scratch, "whole"),
+                mesh={"whole": 1},
+                signatures=[signature.name],
+                shapes={key: given.shape for key, given in ranked.items()},
+                samples={key: given.sample_shape for key, given in ranked.items()},
+                fetch=folder.fetch,
+                tags=folder.tags,
+                validate=False,
+            )
+            whole = Folder(Path(scratch, "whole"))
+            # The same ops have already run in the original.
+            with open_expanded(whole, linked_recipe(whole, True)) as truth, open_expanded(folder, recipe) as sharded:
+                return _search(folder, sharded, whole, truth, trial, call)
+        except (DtxError, Rejected):
+            return None
+
+
+def _search(
+    folder: Folder, sharded: Session, whole: Folder, truth: Session, trial: Trial, call: int
+) -> tuple[str, Difference] | None:
+    tensors, unsharded = trial.signature.tensors, whole.signatures[trial.signature.name]
+    blocks, wholes = _locate(sharded.recipe.graph, trial.signature), _locate(truth.recipe.graph, unsharded)
+    names = [name for name in tensors if name in blocks and name in wholes]
+    for start in range(0, len(names), _TENSORS_PER_STEP):
+        batch = names[start : start + _TENSORS_PER_STEP]
+        calls, wanted = trial.inputs[: call + 1], [wholes[name][0] for name in batch]
+        want = _fetch(truth, trial, calls, wanted)
+        got = _fetch(sharded, trial, calls, [edge for name in batch for edge in blocks[name].values()])
+        jittered: Arrays = {}
+        for name, tensor in zip(batch, wanted, strict=True):
+            layout, expected = tensors[name].layout, trial.expect(tensors[name], want[tensor])
+            assert layout is not None
+            held = {device: got[edge] for device, edge in blocks[name].items()}
+            if (difference := expected.blocks(held, layout, folder.mesh)).passed:
+                continue
+            if not jittered:  # Some tensors, such as the mean of centred values, are nothing but rounding.
+                jitter_weights(truth, {variable.node(0): variable for variable in whole.variables.values()})
+                jittered = _fetch(truth, trial, jitter_inputs(trial.signature, calls), wanted)
+                truth.restore()
+            if not is_noise(difference, expected.whole(jittered[tensor]).error):
+                return name, difference
+    return None
+
+
+def _locate(graph: Any, signature: Signature) -> dict[str, dict[int, str]]:
+    """For each tensor that can be compared, the graph's name for its block on each device."""
+    found: dict[str, dict[int, str]] = defaultdict(dict)
+    for node in graph.node:
+        device, _, rest = node.name.removeprefix("device_").partition("/")
+        if "_tensors" in node.attr and device.isdigit() and rest.startswith(signature.scope.rstrip("/") + "/"):
+            for slot, name in enumerate(label.decode() for label in node.attr["_tensors"].list.s):
+                tensor = signature.tensors.get(name)
+                if tensor and tensor.layout is not None and not tensor.random and tensor.dtype not in HANDLES:
+                    found[name][int(device)] = f"{node.name}:{slot}"
+    return found
+
+
+def _fetch(session: Session, trial: Trial, calls: list[Arrays], tensors: list[str]) -> Arrays:
+    """The tensors in the last of the calls. Variables that the calls update are put back."""
+    names = [trial.signature.name]
+    if not trial.variables:
+        return session.fetch(names, calls[-1], tensors)
+    for inputs in calls[:-1]:
+        session.call(names, inputs)
+    fetched = session.fetch(names, calls[-1], tensors)
+    session.restore()
+    return fetched

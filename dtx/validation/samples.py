@@ -1,0 +1,87 @@
+"""Made-up inputs that a model is likely to accept."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx.ir.dtypes import FLOATS, DType
+from dtx.output.folder import Input, Signature
+from dtx.runtime.arrays import Arrays
+from dtx.runtime.recipe import Recipe
+from dtx.tf.graphs import all_nodes
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_WORDS_PER_SOURCE = 64
+
+
+class Style(enum.Enum):
+    """Kinds of input, from the most telling to the most widely accepted."""
+
+    VARIED = enum.auto()  # normal floats, small integers, the model's own words
+    POSITIVE = enum.auto()  # floats in (0, 1), integers 0 and 1, digits
+    PLAIN = enum.auto()  # floats in (0, 1), ones, empty strings
+
+
+def sample_shapes(signature: Signature) -> Shapes:
+    return {key: described.sample_shape for key, described in signature.inputs.items()}
+
+
+def other_shapes(signature: Signature) -> Shapes:
+    """The sample shapes with a dynamic batch made one larger, so that its blocks are uneven."""
+    return {
+        key: (shape[0] + 1, *shape[1:]) if (signature.inputs[key].shape or ())[:1] == (None,) else shape
+        for key, shape in sample_shapes(signature).items()
+    }
+
+
+def vocabulary(recipe: Recipe) -> list[bytes]:
+    """Words that the model's lookup tables may know: from its string constants and its assets."""
+    nodes = list(all_nodes(recipe.graph))
+    not_words = {edge.partition(":")[0] for node in nodes if node.op.startswith("Restore") for edge in node.input}
+    words: list[bytes] = []
+    for node in nodes:
+        if node.op == "Const" and node.name not in not_words and node.attr["value"].tensor.tensor_shape.dim:
+            words += node.attr["value"].tensor.string_val[:_WORDS_PER_SOURCE]
+    for path in filter(os.path.isfile, recipe.initialise.feeds.values()):
+        with open(path, "rb") as asset:
+            words += [line.strip() for line in itertools.islice(asset, _WORDS_PER_SOURCE)]
+    return sorted(set(words))
+
+
+def make_inputs(
+    signature: Signature, shapes: Shapes, style: Style, words: Sequence[bytes], rng: np.random.Generator
+) -> Arrays:
+    return {
+        key: np.asarray(_values(key, described, shapes[key], style, words, rng)).astype(described.dtype.numpy)
+        for key, described in signature.inputs.items()
+    }
+
+
+def _values(
+    key: str, described: Input, shape: tuple[int, ...], style: Style, words: Sequence[bytes], rng: np.random.Generator
+) -> NDArray[Any]:
+    dtype = described.dtype
+    if dtype is DType.string:
+        choices = {Style.VARIED: [*words, b"some other words"], Style.POSITIVE: [b"0", b"1", b"2"], Style.PLAIN: [b""]}
+        return np.asarray(rng.choice(np.array(choices[style], object), shape), object)
+    if "mask" in key.lower() and shape:
+        # Ones, then padding. No row is all padding.
+        return np.arange(shape[-1]) < rng.integers(shape[-1] // 2, max(shape[-1], 1), (*shape[:-1], 1)) + 1
+    if dtype.numpy.kind == "c":
+        return rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
+    if dtype in FLOATS:
+        return rng.standard_normal(shape) if style is Style.VARIED else rng.uniform(0.1, 0.9, shape)
+    if style is Style.PLAIN:
+        return np.full(shape, described.index_limit != 1)
+    if dtype is DType.bool:
+        return rng.integers(0, 2, shape)
+    largest = described.index_limit or (256 if dtype is DType.uint8 else 8)
+    return rng.integers(0, min(largest, 2 if style is Style.POSITIVE else np.iinfo(dtype.numpy).max + 1), shape)

@@ -1,0 +1,159 @@
+"""The calls that validation makes, and what the original answers to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx.errors import InputError
+from dtx.output.folder import Folder, Signature, Tensor, Variable
+from dtx.runtime.arrays import Arrays
+from dtx.runtime.session import Rejected, Session
+from dtx.validation import samples
+from dtx.validation.comparison import Expectation, is_inexact, tolerance_for
+from dtx.validation.noise import jitter_inputs, jitter_weights
+
+_FLAT = 1e-3  # outputs that move less than this with the inputs prove little
+
+
+@dataclass
+class Trial:
+    """Calls of one signature in order, starting from the checkpoint."""
+
+    signature: Signature
+    tolerance: float
+    variables: list[Variable]  # those that it updates
+    inputs: list[Arrays] = field(default_factory=list)
+    outputs: list[Arrays] = field(default_factory=list)
+    before: Arrays = field(default_factory=dict)  # by source node
+    after: Arrays = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def expect(self, tensor: Tensor, value: NDArray[Any], before: NDArray[Any] | None = None) -> Expectation:
+        return Expectation(value, self.tolerance if is_inexact(tensor.dtype) else 0.0, before)
+
+    @property
+    def certain_calls(self) -> int:
+        """How many calls can be compared. Once random numbers are in the state, the two models part ways."""
+        return 1 if any(variable.random for variable in self.variables) else len(self.inputs)
+
+
+class Recorder:
+    """Chooses inputs that the original accepts, and records its answers."""
+
+    def __init__(self, original: Session, folder: Folder, steps: int, tolerance: float | None) -> None:
+        self._original = original
+        self._folder = folder
+        self._steps = steps
+        self._tolerance = tolerance
+        self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
+
+    def record(self, signature: Signature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]) -> Trial:
+        variables = [self._folder.variables[name] for name in signature.updates]
+        tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
+        tolerance = tolerance_for(tensor.dtype for tensor in tensors) if self._tolerance is None else self._tolerance
+        trial = Trial(signature, tolerance, variables)
+        if given:
+            try:
+                calls = [(given[0], self._probe(signature, given[0]))]
+            except Rejected as error:
+                raise InputError(f"the original model rejects the inputs in {given[1]}: {error}") from error
+            shapes = {key: array.shape for key, array in given[0].items()}
+            contrast = next((call for _, call in self._accepted(signature, shapes, words, [])), None)
+        else:
+            calls = self._make_up(signature, words)
+            contrast = calls[1] if len(calls) > 1 else None
+        trial.warnings = list(_weaknesses(trial, calls[0][1], contrast[1] if contrast else None))
+        trial.inputs, trial.outputs = [inputs for inputs, _ in calls], [outputs for _, outputs in calls]
+        if not variables:
+            return trial
+        trial.inputs = [trial.inputs[step % len(calls)] for step in range(self._steps)]
+        trial.before = self._state(trial)
+        return self._replay(trial, trial.inputs)
+
+    def jittered(self, trial: Trial) -> Trial:
+        """The trial again, with inputs and weights moved by one rounding step: the original's own noise."""
+        jitter_weights(self._original, {each.source_node: each for each in self._folder.variables.values()})
+        return self._replay(trial, jitter_inputs(trial.signature, trial.inputs))
+
+    def _replay(self, trial: Trial, calls: list[Arrays]) -> Trial:
+        try:
+            outputs = [self._original.call([trial.signature.name], inputs)[0] for inputs in calls]
+            return replace(trial, outputs=outputs, after=self._state(trial))
+        except Rejected as error:
+            raise InputError(
+                f"the original model fails when {trial.signature.name} is called again: {error}"
+            ) from error
+        finally:
+            self._original.restore()
+
+    def _state(self, trial: Trial) -> Arrays:
+        return self._original.read(filter(self._original.has_variable, (v.source_node for v in trial.variables)))
+
+    def _probe(self, signature: Signature, inputs: Arrays) -> Arrays:
+        try:
+            return self._original.call([signature.name], inputs)[0]
+        finally:
+            if signature.updates:
+                self._original.restore()
+
+    def _accepted(
+        self,
+        signature: Signature,
+        shapes: samples.Shapes,
+        words: Sequence[bytes],
+        rejections: list[Rejected],
+        styles: Sequence[samples.Style] = tuple(samples.Style),
+    ) -> Iterator[tuple[samples.Style, tuple[Arrays, Arrays]]]:
+        for style in styles:
+            inputs = samples.make_inputs(signature, shapes, style, words, self._rng)
+            try:
+                yield style, (inputs, self._probe(signature, inputs))
+            except Rejected as error:
+                rejections.append(error)
+
+    def _make_up(self, signature: Signature, words: Sequence[bytes]) -> list[tuple[Arrays, Arrays]]:
+        """Two calls at the sample sizes and, where the batch is dynamic, one at another size."""
+        shapes, other = samples.sample_shapes(signature), samples.other_shapes(signature)
+        rejections: list[Rejected] = []
+        best = None
+        for style, call in self._accepted(signature, shapes, words, rejections):
+            if not (has_nans := any(map(_has_nans, call[1].values()))) or best is None:
+                best = style, call
+            if not has_nans:
+                break
+        if best is None:
+            raise InputError(
+                f"the original model rejects the inputs that dtx made up for {signature.name}: {rejections[0]}\n"
+                "Give real ones with --inputs FILE.npz."
+            )
+        calls = [best[1]]
+        for sizes in [shapes] if other == shapes else [shapes, other]:
+            calls += [call for _, call in self._accepted(signature, sizes, words, rejections, [best[0]])]
+        return calls
+
+
+def _has_nans(array: NDArray[Any]) -> bool:
+    return bool(np.any(array != array))
+
+
+def _weaknesses(trial: Trial, outputs: Arrays, contrast: Arrays | None) -> Iterator[str]:
+    """Why agreement on these outputs would prove little."""
+    signature = trial.signature
+    certain = {key: tensor for key, tensor in signature.outputs.items() if not tensor.random}
+    for key in certain:
+        if _has_nans(outputs[key]):
+            yield f"the original gives NaN in {key} of {signature.name}. Try other inputs with --inputs."
+    if contrast is None or not certain or not signature.inputs or signature.updates:
+        return
+    moves = (trial.expect(tensor, outputs[key]).whole(contrast[key]) for key, tensor in certain.items())
+    if all(move.error <= (move.tolerance and max(move.tolerance, _FLAT)) for move in moves):
+        yield (
+            f"the outputs of {signature.name} hardly depend on its inputs, so their agreement proves little. "
+            "Use trained weights, or real inputs with --inputs."
+        )

@@ -1,0 +1,16 @@
+"""Every graph and every program that a test makes is verified after each pass."""
+
+from dtx.ir.graph import Graph
+from dtx.ir.verifier import WATCHERS, verify_graph
+from dtx.spmd.verifier import verify_program
+
+
+def verify(name, unit):
+    try:
+        (verify_graph if isinstance(unit, Graph) else verify_program)(unit)
+    except Exception as error:
+        error.add_note(f"after the pass {name}")
+        raise
+
+
+WATCHERS.append(verify)
