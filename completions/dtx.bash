@@ -28,6 +28,7 @@ _dtx() {
             'dtx inspect layouts') command+=" $word" ;;
             'dtx inspect collectives') command+=" $word" ;;
             'dtx inspect costs') command+=" $word" ;;
+            'dtx inspect program') command+=" $word" ;;
             'dtx inspect shapes') command+=" $word" ;;
             'dtx inspect names') command+=" $word" ;;
             'dtx inspect ops') command+=" $word" ;;
@@ -36,30 +37,31 @@ _dtx() {
     case $command in
         'dtx') words='example expand plan init explain check diff validate run gather worker schema inspect' paths='' options='--version --debug -h --help' ;;
         'dtx example') words='' paths='yes' options='--debug -h --help' ;;
-        'dtx expand') words='' paths='yes' options='--mesh --spec -o --out --force --signature --shape --sample --fetch --tags --device-type --processes --validate --no-validate --inputs --allow-unsafe-ops --auto --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --debug -h --help' ;;
-        'dtx plan') words='' paths='yes' options='--mesh --devices --spec -o --out --force --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --signature --shape --sample --fetch --tags --debug -h --help' ;;
+        'dtx expand') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags -o --out --force --device-type --processes --validate --no-validate --inputs --allow-unsafe-ops --auto --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --debug -h --help' ;;
+        'dtx plan') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit -o --out --force --debug -h --help' ;;
         'dtx init') words='' paths='yes' options='--mesh --signature --shape --sample --fetch --tags --debug -h --help' ;;
-        'dtx explain') words='' paths='yes' options='--mesh --spec --all --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
-        'dtx check') words='' paths='yes' options='--mesh --spec --baseline --update --format --signature --shape --sample --fetch --tags --debug -h --help' ;;
+        'dtx explain') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --all --json --debug -h --help' ;;
+        'dtx check') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --baseline --update --format --debug -h --help' ;;
         'dtx diff') words='' paths='yes' options='--json --debug -h --help' ;;
         'dtx validate') words='' paths='yes' options='--model --inputs --steps --tolerance --json --allow-unsafe-ops --workers --cluster --trust-network --timeout --debug -h --help' ;;
         'dtx run') words='' paths='yes' options='--inputs --outputs --signature --steps --save-state --force --allow-unsafe-ops --workers --cluster --trust-network --timeout --debug -h --help' ;;
         'dtx gather') words='' paths='yes' options='-o --out --model --state --force --debug -h --help' ;;
         'dtx worker') words='' paths='' options='--cluster --task --devices --trust-network --stop-with-stdin --debug -h --help' ;;
-        'dtx schema') words='spec report' paths='' options='--debug -h --help' ;;
-        'dtx inspect') words='layouts collectives costs shapes names ops' paths='' options='--debug -h --help' ;;
-        'dtx inspect layouts') words='' paths='yes' options='--mesh --spec --match --all --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
-        'dtx inspect collectives') words='' paths='yes' options='--mesh --spec --all --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
+        'dtx schema') words='spec report baseline' paths='' options='--debug -h --help' ;;
+        'dtx inspect') words='layouts collectives costs program shapes names ops' paths='' options='--debug -h --help' ;;
+        'dtx inspect layouts') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --match --all --json --debug -h --help' ;;
+        'dtx inspect collectives') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --all --json --debug -h --help' ;;
         'dtx inspect costs') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --json --debug -h --help' ;;
-        'dtx inspect shapes') words='' paths='yes' options='--annotate --match --all --spec --signature --shape --fetch --tags --json --debug -h --help' ;;
-        'dtx inspect names') words='' paths='yes' options='--match --signature --fetch --tags --json --debug -h --help' ;;
-        'dtx inspect ops') words='' paths='yes' options='--signature --fetch --tags --json --debug -h --help' ;;
+        'dtx inspect program') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --match --debug -h --help' ;;
+        'dtx inspect shapes') words='' paths='yes' options='--spec --signature --shape --fetch --tags --annotate --match --all --json --debug -h --help' ;;
+        'dtx inspect names') words='' paths='yes' options='--signature --fetch --tags --match --json --debug -h --help' ;;
+        'dtx inspect ops') words='' paths='yes' options='--signature --fetch --tags --shape-only --json --debug -h --help' ;;
     esac
     case "$command $previous" in
         'dtx expand --mesh' | 'dtx expand --signature' | 'dtx expand --shape' | 'dtx expand --sample' | 'dtx expand --fetch' | 'dtx expand --tags' | 'dtx expand --processes' | 'dtx expand --devices' | 'dtx expand --max-device-memory' | 'dtx expand --max-device-weights' | 'dtx expand --flops' | 'dtx expand --bandwidth' | 'dtx expand --latency' | 'dtx expand --time-limit') words='' paths='' ;;
         'dtx expand --spec' | 'dtx expand -o' | 'dtx expand --out' | 'dtx expand --inputs') words='' paths='yes' ;;
         'dtx expand --device-type') words='cpu gpu' paths='' ;;
-        'dtx plan --mesh' | 'dtx plan --devices' | 'dtx plan --max-device-memory' | 'dtx plan --max-device-weights' | 'dtx plan --flops' | 'dtx plan --bandwidth' | 'dtx plan --latency' | 'dtx plan --time-limit' | 'dtx plan --signature' | 'dtx plan --shape' | 'dtx plan --sample' | 'dtx plan --fetch' | 'dtx plan --tags') words='' paths='' ;;
+        'dtx plan --mesh' | 'dtx plan --signature' | 'dtx plan --shape' | 'dtx plan --sample' | 'dtx plan --fetch' | 'dtx plan --tags' | 'dtx plan --devices' | 'dtx plan --max-device-memory' | 'dtx plan --max-device-weights' | 'dtx plan --flops' | 'dtx plan --bandwidth' | 'dtx plan --latency' | 'dtx plan --time-limit') words='' paths='' ;;
         'dtx plan --spec' | 'dtx plan -o' | 'dtx plan --out') words='' paths='yes' ;;
         'dtx init --mesh' | 'dtx init --signature' | 'dtx init --shape' | 'dtx init --sample' | 'dtx init --fetch' | 'dtx init --tags') words='' paths='' ;;
         'dtx explain --mesh' | 'dtx explain --signature' | 'dtx explain --shape' | 'dtx explain --sample' | 'dtx explain --fetch' | 'dtx explain --tags') words='' paths='' ;;
@@ -74,15 +76,17 @@ _dtx() {
         'dtx gather -o' | 'dtx gather --out' | 'dtx gather --model' | 'dtx gather --state') words='' paths='yes' ;;
         'dtx worker --cluster') words='' paths='yes' ;;
         'dtx worker --task' | 'dtx worker --devices') words='' paths='' ;;
-        'dtx inspect layouts --mesh' | 'dtx inspect layouts --match' | 'dtx inspect layouts --signature' | 'dtx inspect layouts --shape' | 'dtx inspect layouts --sample' | 'dtx inspect layouts --fetch' | 'dtx inspect layouts --tags') words='' paths='' ;;
+        'dtx inspect layouts --mesh' | 'dtx inspect layouts --signature' | 'dtx inspect layouts --shape' | 'dtx inspect layouts --sample' | 'dtx inspect layouts --fetch' | 'dtx inspect layouts --tags' | 'dtx inspect layouts --match') words='' paths='' ;;
         'dtx inspect layouts --spec') words='' paths='yes' ;;
         'dtx inspect collectives --mesh' | 'dtx inspect collectives --signature' | 'dtx inspect collectives --shape' | 'dtx inspect collectives --sample' | 'dtx inspect collectives --fetch' | 'dtx inspect collectives --tags') words='' paths='' ;;
         'dtx inspect collectives --spec') words='' paths='yes' ;;
         'dtx inspect costs --mesh' | 'dtx inspect costs --signature' | 'dtx inspect costs --shape' | 'dtx inspect costs --sample' | 'dtx inspect costs --fetch' | 'dtx inspect costs --tags') words='' paths='' ;;
         'dtx inspect costs --spec') words='' paths='yes' ;;
-        'dtx inspect shapes --annotate' | 'dtx inspect shapes --spec') words='' paths='yes' ;;
-        'dtx inspect shapes --match' | 'dtx inspect shapes --signature' | 'dtx inspect shapes --shape' | 'dtx inspect shapes --fetch' | 'dtx inspect shapes --tags') words='' paths='' ;;
-        'dtx inspect names --match' | 'dtx inspect names --signature' | 'dtx inspect names --fetch' | 'dtx inspect names --tags') words='' paths='' ;;
+        'dtx inspect program --mesh' | 'dtx inspect program --signature' | 'dtx inspect program --shape' | 'dtx inspect program --sample' | 'dtx inspect program --fetch' | 'dtx inspect program --tags' | 'dtx inspect program --match') words='' paths='' ;;
+        'dtx inspect program --spec') words='' paths='yes' ;;
+        'dtx inspect shapes --spec' | 'dtx inspect shapes --annotate') words='' paths='yes' ;;
+        'dtx inspect shapes --signature' | 'dtx inspect shapes --shape' | 'dtx inspect shapes --fetch' | 'dtx inspect shapes --tags' | 'dtx inspect shapes --match') words='' paths='' ;;
+        'dtx inspect names --signature' | 'dtx inspect names --fetch' | 'dtx inspect names --tags' | 'dtx inspect names --match') words='' paths='' ;;
         'dtx inspect ops --signature' | 'dtx inspect ops --fetch' | 'dtx inspect ops --tags') words='' paths='' ;;
         *) [[ $current == -* ]] && words=$options paths= ;;
     esac

@@ -1,40 +1,22 @@
-"""The jobs of dtx as Python functions."""
+"""The jobs of dtx as Python functions. They take the options of the command line, and return plain dicts."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dtx.analysis.analysis import Analysis, analyze_shapes
-from dtx.checking.verdict import check_report
+from msgspec import to_builtins
+
+from dtx.checking.verdict import check_plan
 from dtx.collector import rarely_collecting
-from dtx.errors import InputError
-from dtx.files import check_destination, check_outside, staged_folder
-from dtx.load.model import load_model
-from dtx.output.writing import write_model
-from dtx.planning.plan import Plan, make_plan
-from dtx.planning.scheduling import ONE_PROCESS, Topology
-from dtx.report.building import build_report, write_report
-from dtx.spec import Spec, read_spec
-
-Report = dict[str, Any]
-MeshLike = str | Mapping[str, int] | None
-SpecLike = str | Path | Mapping[str, Any] | None
-SizesLike = Sequence[str] | Mapping[str, Sequence[int | None]]
+from dtx.output.writing import write_folder
+from dtx.planning.request import MeshLike, Request, SizesLike, SpecLike
+from dtx.planning.scheduling import Topology
+from dtx.report.building import build_report
+from dtx.runtime.cluster import DEFAULT_TIMEOUT, Workers
 
 
-def load_analysis(
-    model: str | Path,
-    spec: Spec,
-    signatures: Sequence[str] = (),
-    fetch: Sequence[str] = (),
-    tags: Sequence[str] | None = None,
-) -> Analysis:
-    return analyze_shapes(load_model(model, signatures, fetch, tags), spec)
-
-
-def load_plan(
+@rarely_collecting()
+def analyze(
     model: str | Path,
     *,
     mesh: MeshLike = None,
@@ -44,35 +26,32 @@ def load_plan(
     samples: SizesLike = (),
     fetch: Sequence[str] = (),
     tags: Sequence[str] | None = None,
-    topology: Topology = ONE_PROCESS,
-) -> Plan:
-    parsed = read_spec(spec, mesh, shapes, samples)
-    return make_plan(load_analysis(model, parsed, signatures, fetch, tags), parsed, topology)
+) -> dict[str, Any]:
+    """Plan a model without writing or running anything, and return the report."""
+    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
+    return dict(to_builtins(build_report(request.plan())))
 
 
 @rarely_collecting()
-def analyze(model: str | Path, **options: Any) -> Report:
-    """Plan a model without writing or running anything, and return the report.
-
-    The options are `mesh`, `spec`, `signatures`, `shapes`, `samples`, `fetch` and `tags`, as on the command line.
-    """
-    return build_report(load_plan(model, **options), fetch=tuple(options.get("fetch", ())))
-
-
-@rarely_collecting()
-def check(model: str | Path, *, baseline: str | Path | None = None, update: bool = False, **options: Any) -> Report:
+def check(
+    model: str | Path,
+    *,
+    mesh: MeshLike = None,
+    spec: SpecLike = None,
+    signatures: Sequence[str] = (),
+    shapes: SizesLike = (),
+    samples: SizesLike = (),
+    fetch: Sequence[str] = (),
+    tags: Sequence[str] | None = None,
+    baseline: str | Path | None = None,
+    update: bool = False,
+) -> dict[str, Any]:
     """Hold a plan to the limits in its spec and to a baseline, which `update` records instead.
 
-    Returns what `dtx check --format json` prints, with the verdict under "passed". The other options are
-    those of `analyze`.
+    Returns what `dtx check --format json` prints, with the verdict under "passed".
     """
-    if update and baseline is None:
-        raise InputError("--update needs the file to write: add --baseline plan.json")
-    path = None if baseline is None else Path(baseline)
-    if path and update:
-        check_outside(path, [Path(model)])
-    plan = load_plan(model, **options)
-    return check_report(build_report(plan), plan.spec.limits, path, update)
+    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
+    return dict(to_builtins(check_plan(request, _path(baseline), update)))
 
 
 @rarely_collecting()
@@ -80,38 +59,55 @@ def expand(
     model: str | Path,
     out: str | Path,
     *,
+    mesh: MeshLike = None,
+    spec: SpecLike = None,
+    signatures: Sequence[str] = (),
+    shapes: SizesLike = (),
+    samples: SizesLike = (),
+    fetch: Sequence[str] = (),
+    tags: Sequence[str] | None = None,
     device_type: str = "cpu",
     processes: int = 1,
     force: bool = False,
     validate: bool = True,
-    progress: Callable[[str], None] = lambda message: None,
-    **options: Any,
-) -> Report:
-    """Shard a model into the folder `out`, validate the result, and return the report.
-
-    The other options are those of `analyze`.
-    """
-    progress("Planning")
-    plan = load_plan(model, topology=Topology(processes, device_type), **options)
-    out, sources = Path(out), [plan.model.path, *filter(None, [plan.spec.path])]
-    check_destination(out, force, sources)
-    report = build_report(plan, device_type, tuple(options.get("fetch", ())))
-    with staged_folder(out, force, sources) as folder:
-        write_model(plan, folder, progress)
-        write_report(folder, report)
-    if validate:
-        report["validation"] = _validate(out)
-    return report
+    progress: Callable[[str], None] = lambda doing: None,
+) -> dict[str, Any]:
+    """Shard a model into the folder `out`, validate the result, and return the report."""
+    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
+    report = write_folder(request, Path(out), Topology(processes, device_type), force, progress)
+    return dict(to_builtins(report), validation=_validate(out) if validate else None)
 
 
 def validate(
-    out: str | Path, model: str | Path | None = None, inputs: str | Path | None = None, **options: Any
-) -> Report:
-    """Run an expanded model against the original. Raises ValidationError if they differ."""
-    from dtx.validation import validating as validation
+    out: str | Path,
+    model: str | Path | None = None,
+    inputs: str | Path | None = None,
+    *,
+    steps: int = 3,
+    tolerance: float | None = None,
+    allow_unsafe_ops: bool = False,
+    workers: int | None = None,
+    cluster: str | Path | None = None,
+    trust_network: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Callable[[str], None] = lambda doing: None,
+    on_result: Callable[[dict[str, Any]], None] = lambda result: None,
+) -> dict[str, Any]:
+    """Run an expanded model against the original, and return what its report then holds under "validation".
 
-    paths = [None if path is None else Path(path) for path in (model, inputs)]
-    return validation.validate(Path(out), *paths, expand=expand, **options)
+    If they differ, ValidationError is raised once the report is written and `on_result` has seen the result.
+    """
+    from dtx.validation.validating import Validator
+
+    validator = Validator(Path(out), _path(model), steps, tolerance, allow_unsafe_ops, progress)
+    result = validator.run(_path(inputs), Workers(workers, cluster, trust_network, timeout))
+    on_result(plain := dict(to_builtins(result)))
+    validator.raise_if_failed(result)
+    return plain
 
 
 _validate = validate  # `expand` has an option of that name.
+
+
+def _path(given: str | Path | None) -> Path | None:
+    return None if given is None else Path(given)

@@ -11,6 +11,11 @@ class DtxError(Exception):
 
     status = 3
 
+    def __init__(self, message: object = "", *details: object) -> None:
+        """Each detail is a line of its own. A line break within either is a user's text, and is shown escaped."""
+        self.lines = [str(message), *(f"  {detail}" for detail in details)]
+        super().__init__("\n".join(self.lines))
+
 
 class InputError(DtxError):
     """A file, flag or value from the user is wrong."""
@@ -27,8 +32,7 @@ class SpecError(InputError):
 
     def __init__(self, faults: Sequence[str]) -> None:
         self.faults = tuple(faults)
-        listed = "".join(f"\n  {fault}" for fault in self.faults)
-        super().__init__(self.faults[0] if len(self.faults) == 1 else f"{len(self.faults)} faults in the spec:{listed}")
+        super().__init__(*[f"{len(faults)} faults in the spec:"] * (len(faults) != 1), *faults)
 
 
 class ValidationError(DtxError):

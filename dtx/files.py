@@ -16,8 +16,14 @@ from pathlib import Path
 
 from dtx.errors import InputError, RunError
 
+MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _STAGE_MARK = ".dtx-staging-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def model_folder(path: Path) -> Path:
+    """A SavedModel may be named by its graph's file. Any other path stays as it is."""
+    return path.parent if path.name in MODEL_FILES else path
 
 
 def check_destination(out: Path, force: bool, sources: Sequence[Path]) -> None:
@@ -39,10 +45,17 @@ def check_outside(path: Path, sources: Sequence[Path]) -> None:
     """Raise InputError if writing `path` would change one of `sources`."""
     target = _real(path)
     for source in sources:
-        whole = _real(source.parent if source.name in ("saved_model.pb", "saved_model.pbtxt") else source)
+        whole = _real(model_folder(source))
         if target.is_relative_to(whole) or whole.is_relative_to(target):
             relation = "is" if target == whole else "lies inside" if target.is_relative_to(whole) else "holds"
             raise InputError(f"{path} {relation} {source}, which dtx only reads. Write somewhere else.")
+
+
+def check_file_destination(path: Path, sources: Sequence[Path]) -> None:
+    """Raise InputError, before any long work, unless dtx may put a file at `path`."""
+    check_outside(path, sources)
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: give the name of a file in a folder that exists")
 
 
 @contextlib.contextmanager

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
+
+Json = dict[str, Any]
+_RUNNER_COMMAND = re.compile(r"^ *::|##\[")  # A CI runner obeys `::error::` and `##[error]` in its log.
 
 
 class Line(NamedTuple):
@@ -14,8 +21,9 @@ class Line(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """One line without control characters, whatever a model calls its parts."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """One line that neither a terminal nor a CI runner acts on, whatever a model calls its parts."""
+    text = text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return _RUNNER_COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):x}", text)
 
 
 def size(count: int) -> str:
@@ -62,3 +70,8 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str] | Line], right: Coll
         return Line("  ".join(padded).rstrip(), style)
 
     return [row if isinstance(row, Line) else aligned(row, "" if at else "bold") for at, row in enumerate(cells)]
+
+
+def json_text(document: object) -> str:
+    """In ASCII, so that no name holds a control character."""
+    return json.dumps(msgspec.to_builtins(document), indent=1)

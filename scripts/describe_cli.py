@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import inspect
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,11 +55,15 @@ _HELP = Parameter(("-h", "--help"), "", "Show the help and exit.")
 
 
 def describe(command: Any, words: tuple[str, ...] = ()) -> Command:
-    hints = typing.get_type_hints(inspect.unwrap(command.callback)) if command.callback else {}
+    hints = {name: each.annotation for name, each in _signature(command).items()}
     parameters = [_parameter(each, hints[each.name]) for each in command.params if not each.hidden]
     children = [describe(child, (*words, name)) for name, child in getattr(command, "commands", {}).items()]
     arguments, options = [p for p in parameters if not p.flags], [p for p in parameters if p.flags]
     return Command(words, inspect.cleandoc(command.help or ""), arguments, options, children)
+
+
+def _signature(command: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(command.callback, eval_str=True).parameters if command.callback else {}
 
 
 def _parameter(given: Any, hint: Any) -> Parameter:

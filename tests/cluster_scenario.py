@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from dtx.errors import RunError
-from dtx.runtime.cluster import connect
+from dtx.runtime.cluster import Workers
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
@@ -30,20 +30,20 @@ def failure_of(work):
 
 def scenario(folder):
     seen = {}
-    with connect(4, 2, None, True, 120) as local:
+    with Workers(2, None, True, 120).connect(4) as local:
         import numpy as np
 
+        from dtx import validate
         from dtx.output.folder import Folder
         from dtx.runtime.cluster import Cluster
         from dtx.runtime.expanded import linked_recipe, open_expanded
         from dtx.runtime.running import run
-        from dtx.validation.validating import validate
 
         file = folder / "cluster.json"
         file.write_text(json.dumps({"worker": [task.address for task in local.tasks]}))
         seen["validation"] = validate(folder / "out", cluster=file, trust_network=True)
         np.savez(folder / "in.npz", **(inputs := {"x": np.ones((3, 5), np.float32)}))
-        for name, where in (("local", {}), ("cluster", {"cluster": file, "trust_network": True})):
+        for name, where in (("local", {}), ("cluster", {"workers": Workers(cluster=file, trust_network=True)})):
             run(folder / "out", [folder / "in.npz"], steps=2, save_state=folder / name, **where)
 
         out, processes = Folder(folder / "out"), [process for process, _ in local.processes.values()]

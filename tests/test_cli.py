@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import yaml
 
-from dtx import api
 from dtx.cli.app import app
 from dtx.errors import RunError
+from dtx.planning.request import Request
 from dtx.version import __version__
 from tests.runtime_support import MLP_SPEC, edit_weight, export_mlp, normal, report_of
 from tests.support import dtx
@@ -62,7 +62,7 @@ def test_failures_have_a_status_and_no_traceback(error, status, message, capsys,
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(api, "expand", fail)
+    monkeypatch.setattr(Request, "plan", fail)
     assert dtx(capsys, "expand", "model") == (status, "", message)
 
 

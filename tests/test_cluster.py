@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from dtx.errors import InputError, RunError
-from dtx.runtime.cluster import Cluster, Task, connect, read_cluster
+from dtx.runtime.cluster import Cluster, Task, Workers, read_cluster
 from dtx.tf.checkpoint import Checkpoint
 from tests.runtime_support import expand, export_trainer
 
@@ -82,7 +82,7 @@ def test_a_worker_that_never_started_is_named():
 def test_nothing_starts_without_trust_or_with_bad_flags(workers, cluster, cause, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)
     monkeypatch.setattr(subprocess, "Popen", None)
-    with pytest.raises(InputError, match=cause), connect(4, workers, cluster, False, 1):
+    with pytest.raises(InputError, match=cause), Workers(workers, cluster, False, 1).connect(4):
         pass
 
 

@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 
 import dtx
-from dtx import api, bounds
+from dtx import bounds
 from dtx.output.writing import estimate_graph_bytes
+from dtx.planning.request import Request
 from dtx.tf import protos
 from tests.support import export, normal
 
@@ -105,7 +106,7 @@ def test_the_size_of_the_graph_is_known_roughly_before_it_is_built(tmp_path):
 
     model = export(tmp_path / "m", layers, {"x": [None, 4]}, {"w": normal(4, 4)})
     dtx.expand(model, tmp_path / "out", mesh="x=16", validate=False)
-    estimate = estimate_graph_bytes(api.load_plan(model, mesh="x=16"))
+    estimate = estimate_graph_bytes(Request(model, mesh="x=16").plan())
     assert 0.6 < estimate / (tmp_path / "out/saved_model.pb").stat().st_size < 1.4
 
 

@@ -11,8 +11,8 @@ import yaml
 
 import dtx as package
 from benchmarks.memory_estimate import traced_peaks
-from dtx.api import load_plan
 from dtx.inspection.explanation import explain, explanation_lines
+from dtx.planning.request import Request
 from dtx.report import names
 from dtx.report.building import build_report
 from dtx.rules.declaration import RULES
@@ -201,7 +201,7 @@ def test_explain_shows_how_a_conflict_was_settled(tmp_path, capsys):
 
 
 def test_explain_has_an_answer_for_every_name(tmp_path, capsys):
-    plan = load_plan(transformer(), spec=spec_file(tmp_path, COLUMNS))
+    plan = Request(transformer(), spec=spec_file(tmp_path, COLUMNS)).plan()
     report = build_report(plan)
     found = json.loads(dtx(capsys, "inspect", "names", transformer(), "--json")[1])
     for name in (*found["variables"], *found["signatures"]["serving_default"]["tensors"]):
@@ -232,7 +232,7 @@ def test_reports_follow_the_schema(out, capsys):
     jsonschema.validate(report, schema)
     jsonschema.validate(package.analyze(transformer(), mesh="data=2,spare=2"), schema)
     plan, described = report["signatures"]["serving_default"], schema["$defs"]
-    assert set(report) <= set(schema["properties"]) and set(plan) == set(described["signature"]["properties"])
-    assert set(plan["collectives"][0]) == set(described["collective"]["properties"])
+    assert set(report) <= set(schema["properties"]) and set(plan) == set(described["Signature"]["properties"])
+    assert set(plan["collectives"][0]) == set(described["Transfer"]["properties"])
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(report | {"mesh": {"data": "2"}}, schema)

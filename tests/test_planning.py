@@ -5,11 +5,11 @@ import pytest
 import tensorflow as tf
 
 import dtx
-from dtx import api
 from dtx.ir import dims
 from dtx.ir.dims import Symbol
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Value
+from dtx.planning.request import Request
 from dtx.tf import protos
 from tests.support import export, normal
 from tests.sweep.harness import Bench, F, N, op, read_after, variable
@@ -245,5 +245,5 @@ def test_two_models_with_the_same_names_keep_their_sizes_apart():
 
 
 def test_the_plan_does_not_grow_with_the_mesh(mlp):
-    plans = [api.load_plan(mlp, mesh={"x": devices}, spec={"variables": {"up": [None, "x"]}}) for devices in (2, 1024)]
+    plans = [Request(mlp, {"x": devices}, {"variables": {"up": [None, "x"]}}).plan() for devices in (2, 1024)]
     assert len({len(plan.signatures[0].partitioned.program.steps) for plan in plans}) == 1

@@ -1,6 +1,7 @@
 """What a release wrote still opens whole, and what was written against it still works."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -43,7 +44,13 @@ def assert_same_arrays(got, file):
 def test_every_command_and_flag_is_still_there():
     now = record.surface()
     for command, lines in read("commands.json").items():
-        assert [line for line in now[command] if line in lines or "required" in line] == lines, command
+        choices = {"", *re.findall(r"\|\w+", " ".join(lines))}  # More may be added.
+        offered = [
+            "".join(p for p in re.split(r"(\|\w+)", line) if p in choices or p[0] != "|") for line in now[command]
+        ]
+        kept = [line for line in offered if line in lines or "required" in line]
+        assert sorted(kept) == sorted(lines), command
+        assert [line for line in kept if line[0] != "-"] == [line for line in lines if line[0] != "-"], command
 
 
 @pytest.mark.parametrize("words", [words for words, file in record.COMMANDS.items() if str(file).endswith(".json")])

@@ -8,8 +8,10 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
+from msgspec import convert, to_builtins
 
 import dtx
+from dtx.report.document import Compared, Divergence, Match, Report, Signature, Validation
 from dtx.report.render.html import layer_graph, render_html
 from tests.report_support import FIXTURE, transformer
 
@@ -29,7 +31,7 @@ class Page(HTMLParser):
     def __init__(self, folder, report, fragment=""):
         super().__init__()
         self.tags, self.texts, self._open = set(), {}, []
-        (folder / "report.html").write_text(render_html(report))
+        (folder / "report.html").write_text(render_html(convert(report, Report)))
         flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync dump-dom"
         flags += " disable-component-update" + " no-sandbox" * (os.geteuid() == 0)
         command = [BROWSER, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder / 'profile'}"]
@@ -58,7 +60,7 @@ def test_expand_writes_a_page_that_refers_to_nothing(tmp_path):
 
 def test_the_graph_of_layers_holds_all_traffic(report):
     plan = report["signatures"]["serving_default"]
-    graph = layer_graph(plan)
+    graph = layer_graph(convert(plan, Signature))
     names = [layer["name"] for layer in graph["layers"]]
     edges = {(names[source], names[target]) for source, target in graph["edges"]}
     assert {("tokens", "embedding"), ("embedding", "block_0"), ("block_0", "block_1")} <= edges
@@ -82,12 +84,9 @@ def test_every_section_is_drawn_and_the_search_narrows_the_table(tmp_path, repor
 def test_names_stay_text_and_a_failed_validation_shows(tmp_path, report):
     renamed = json.loads(json.dumps(report).replace("block_0", ODD_NAME))
     renamed["warnings"] = [{"code": "model", "message": ODD_NAME, "spec_line": None}]
-    outputs = {"features": {"passed": False, "error": float("inf"), "tolerance": 1e-4}}
-    renamed["validation"] = {
-        "passed": False,
-        "signatures": {"serving_default": {"outputs": outputs, "variables": {}}},
-        "first_divergence": {"message": ODD_NAME},
-    }
+    outputs = {"features": {"passed": False, "error": None, "tolerance": 1e-4}}
+    compared = Compared(False, 1, convert(outputs, dict[str, Match]), {})
+    renamed["validation"] = to_builtins(Validation(False, "", {"s": compared}, [], [], Divergence(ODD_NAME), None))
     page = Page(tmp_path, renamed)
     assert "img" not in page.tags and "failed" in page.texts["summary"]
     for section in ("warnings", "by-layer", "graph", "tensors", "validation"):

@@ -10,6 +10,7 @@ from dtx import api
 from dtx.errors import InputError, RunError, SpecError
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan, make_plan
+from dtx.planning.request import Request
 from dtx.planning.setting import make_setting
 from dtx.planning.timing import Rates
 from dtx.search.candidates import Candidates
@@ -30,9 +31,7 @@ SLOW_DEVICES = Rates(flops=1e9)  # so that splitting the work of a tiny model pa
 
 
 def find(model, spec, rates=SLOW_DEVICES, devices=None, time_limit=600, **budget):
-    found = search(
-        lambda each: api.load_analysis(model, each), read_spec(spec), Budget(**budget), rates, devices, time_limit
-    )
+    found = search(Request(model).analyze, read_spec(spec), Budget(**budget), rates, devices, time_limit)
     assert found.bound <= found.seconds * (1 + 1e-6), "the search prices something otherwise than the planner"
     return found
 
@@ -81,7 +80,7 @@ def convolutions(tmp_path_factory):
 
 def every_plan(model, given):
     """The real plan for each way of pinning the input, the weights, the output and, on one axis, the first product."""
-    analysis = api.load_analysis(model, read_spec(given))
+    analysis = Request(model).analyze(read_spec(given))
     products = [value.name for value in tensor_names(analysis) if value.producer.op == "MatMul"]
     axes = list(given["mesh"])
     places = [("inputs", "x"), ("outputs", "out0"), *(("variables", each.name) for each in analysis.model.weights)]

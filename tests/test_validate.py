@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx import api
+from dtx import validate
 from dtx.errors import InputError, ModelError, ValidationError
 from dtx.tf import protos
-from dtx.validation.validating import validate
 from tests.runtime_support import (
     MLP_SPEC,
     edit_linked,
@@ -46,7 +45,7 @@ def checked(model, spec=None, **arguments):
 
 def failure(out, **arguments):
     with pytest.raises(ValidationError) as error:
-        validate(out, expand=api.expand, **arguments)
+        validate(out, **arguments)
     result = report_of(out)["validation"]
     assert not result["passed"] and result["first_divergence"]["tensor"] in str(error.value)
     return result
@@ -115,7 +114,7 @@ def test_a_report_that_lacks_a_key_is_bad_input(out):
     report = report_of(out)
     del report["signatures"][S]["inputs"]["x"]["dtype"]
     (out / "report.json").write_text(json.dumps(report))
-    with pytest.raises(InputError, match="'dtype' is missing"):
+    with pytest.raises(InputError, match="missing required field `dtype`"):
         validate(out)
 
 

@@ -4,6 +4,7 @@ import io
 import pickle
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 from dtx.errors import InputError, ModelError
 from dtx.ir.dtypes import DType
-from dtx.output.folder import Input, Signature
+from dtx.report.document import Input
 from dtx.runtime.arrays import as_inputs, read_arrays, write_arrays
 from dtx.runtime.recipe import Endpoints, Recipe
 from dtx.runtime.session import Session, session_config
@@ -27,10 +28,10 @@ HERE = Path("here")
 
 def signature(**inputs):
     described = {
-        key: Input(shape, DType[dtype], None, False, "", tuple(size or 6 for size in shape), *limit or [None])
+        key: Input(dtype, [*shape], [size or 6 for size in shape], None, "spec", 0, *limit or [None], splits=None)
         for key, (dtype, shape, *limit) in inputs.items()
     }
-    return Signature("s", "s", described, {}, {}, ())
+    return SimpleNamespace(name="s", inputs=described)
 
 
 def test_error_is_relative_to_the_largest_magnitude():
@@ -51,7 +52,7 @@ def test_mask_values_do_not_hide_errors_beside_them():
 def test_nans_shapes_and_dtypes_must_be_the_same(got):
     expected = Expectation(np.array([1.0, np.nan]), 1e-4)
     assert expected.whole(np.array([1.0, np.nan])).passed
-    assert expected.whole(got).to_json()["error"] is None and not expected.whole(got).passed
+    assert expected.whole(got).match().error is None and not expected.whole(got).passed
 
 
 def test_integers_and_strings_must_be_equal():
@@ -159,7 +160,7 @@ def test_unsafe_ops_are_found_in_nested_functions(effect, cause):
 
 @pytest.mark.parametrize("name", ["../other", "/other"])
 def test_assets_cannot_lead_outside_the_model(name):
-    with pytest.raises(ModelError, match="leads outside"):
+    with pytest.raises(ModelError, match="lies outside"):
         Recipe.of_saved_model(protos.MetaGraphDef(asset_file_def=[{"filename": name}]), HERE, [])
 
 

@@ -4,45 +4,57 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from dtx.checking.findings import Finding, Share, largest, lines_of, merged
 from dtx.checking.limits import peak_shares
-from dtx.ir.dtypes import DType
-from dtx.report.names import folded, label, natural, repeats, stem
-from dtx.report.wording import Json, layout_text, mesh_text, type_text
-from dtx.sharding.layout import Layout
+from dtx.report.baseline import Baseline, Recorded
+from dtx.report.document import (
+    Cause,
+    Laid,
+    Placed,
+    Report,
+    Signature,
+)
+from dtx.report.names import folded, label, natural, repeats
 from dtx.sharding.mesh import Mesh
+from dtx.spec.globs import stem
 from dtx.text import flops, listed, shape_text, size
 
+T = TypeVar("T")
+_Traffic = Mapping[str, Mapping[str, int]]
 _MOST_GROUPS = 12
 
 
-def compare(old: Json, new: Json, report: Json | None = None) -> list[Finding]:
-    """`old` and `new` are summaries. The report behind `new`, if given, adds the spec's lines."""
-    found = []
-    if list(old["mesh"].items()) != list(new["mesh"].items()):
+def compare(old: Baseline, new: Baseline, report: Report | None = None) -> list[Finding]:
+    """The report behind `new`, if given, adds the spec's lines."""
+    found, change = [], f"the mesh was {Mesh(old.mesh)}, and is {Mesh(new.mesh)}"
+    if old.mesh == new.mesh and len(new.mesh) > 1 and [] in (old.mesh_order, new.mesh_order):
         found.append(
-            Finding("error", "mesh", f"the mesh was {mesh_text(old['mesh'])}, and is {mesh_text(new['mesh'])}")
+            Finding("note", "mesh", "the order of the mesh's axes is not compared: a formatter sorted it away")
         )
-    weights = report["variables"] if report else {}
-    found += _layouts("weight", old["variables"], new["variables"], weights)
-    for finding in _cost("weights", "weights on the fullest device", "device_weight_bytes", old, new):
+    elif Mesh(old.mesh) != Mesh(new.mesh):
+        found.append(Finding("error", "mesh", change))
+    weights = report.variables if report else {}
+    found += _layouts("weight", old.variables, new.variables, weights)
+    for finding in _cost("weights", "weights on the fullest device", old.device_weight_bytes, new.device_weight_bytes):
         found.append(replace(finding, details=largest(_grown_weights(old, new, weights), _more)))
-    for name in sorted({*old["signatures"], *new["signatures"]}):
-        if name not in new["signatures"]:
+    for name in sorted({*old.signatures, *new.signatures}):
+        if name not in new.signatures:
             found.append(Finding("note", "signature", f"the signature {name} is gone"))
-        elif name not in old["signatures"]:
+        elif name not in old.signatures:
             found.append(Finding("error", "signature", f"the signature {name} is new, so its costs are not recorded"))
         else:
-            plan = report["signatures"][name] if report else None
-            changes = _signature(old["signatures"][name], new["signatures"][name], plan)
-            found += (replace(finding, signatures=(name,)) for finding in changes)
+            plan = report.signatures[name] if report else None
+            changes = _signature(old.signatures[name], new.signatures[name], plan)
+            found += (replace(finding, signatures=[name]) for finding in changes)
     return sorted(merged(found), key=lambda finding: finding.severity != "error")
 
 
-def paired(old: Json, new: Json, traits: Callable[[Json], Hashable] = lambda entry: None) -> dict[str, str]:
+def paired(old: Mapping[str, T], new: Mapping[str, T], traits: Callable[[T], Hashable] = type) -> dict[str, str]:
     """The old name of each new one that has one.
 
     Keras numbers its layers by a counter of the process, so dense_1 of one export may be dense_7 of the
@@ -66,12 +78,14 @@ def _less(amount: int) -> str:
     return f"-{size(amount)}"
 
 
-def _layouts(kind: str, old: Json, new: Json, pinned: Json) -> Iterator[Finding]:
-    pairs = paired(old, new, type_text)
+def _layouts(
+    kind: str, old: Mapping[str, Laid], new: Mapping[str, Laid], pinned: Mapping[str, Placed]
+) -> Iterator[Finding]:
+    pairs = paired(old, new, Laid.type_text)
 
-    def changes(describe: Callable[[Json], str]) -> Iterator[tuple[str, int | None]]:
+    def changes(describe: Callable[[Laid], str]) -> Iterator[tuple[str, int | None]]:
         traits = {
-            name: (describe(old[former]), describe(new[name]), pinned.get(name, {}).get("spec_line"))
+            name: (describe(old[former]), describe(new[name]), max(lines_of([pinned.get(name)]), default=None))
             for name, former in pairs.items()
         }
         groups = repeats((name for name in traits if traits[name][0] != traits[name][1]), traits.__getitem__)
@@ -82,8 +96,8 @@ def _layouts(kind: str, old: Json, new: Json, pinned: Json) -> Iterator[Finding]
         if rest := [label(group) for group in groups[_MOST_GROUPS:]]:
             yield f"more {kind}s changed: {listed(rest)}", None
 
-    yield from (Finding("error", "layout", *change) for change in changes(layout_text))
-    yield from (Finding("note", "shape", *change) for change in changes(type_text))
+    yield from (Finding("error", "layout", *change) for change in changes(Laid.layout_text))
+    yield from (Finding("note", "shape", *change) for change in changes(Laid.type_text))
     kept = set(pairs.values())
     for fate, names in (("new", [n for n in new if n not in pairs]), ("gone", [n for n in old if n not in kept])):
         if names:
@@ -91,9 +105,8 @@ def _layouts(kind: str, old: Json, new: Json, pinned: Json) -> Iterator[Finding]
 
 
 def _cost(
-    code: str, subject: str, key: str, old: Json, new: Json, unit: Callable[[int], str] = size, guarded: bool = True
+    code: str, subject: str, before: int, after: int, unit: Callable[[int], str] = size, guarded: bool = True
 ) -> Iterator[Finding]:
-    before, after = old[key], new[key]
     if change := after - before:
         share = f", {change / before:+.1%}" if before else ""
         way = f"{'rose' if change > 0 else 'fell'} from {unit(before)} to {unit(after)}"
@@ -101,56 +114,52 @@ def _cost(
         yield Finding("error" if guarded and change > 0 else "note", code, message)
 
 
-def _grown_weights(old: Json, new: Json, pinned: Json) -> Iterator[Share]:
-    def block(summary: Json, name: str) -> int:
-        entry = summary["variables"][name]
-        shape = Layout.parse(entry["layout"]).local_shape(entry["shape"] or (), Mesh(summary["mesh"]), 0)
-        return math.prod(shape) * DType[entry["dtype"]].size
+def _grown_weights(old: Baseline, new: Baseline, pinned: Mapping[str, Placed]) -> Iterator[Share]:
+    def block(summary: Baseline, name: str) -> int:
+        entry = summary.variables[name]
+        shape = [size or 0 for size in entry.shape or [1] * len(entry.layout.splits)]
+        return math.prod(entry.layout.local_shape(shape, Mesh(summary.mesh), 0)) * entry.dtype.size
 
-    pairs = paired(old["variables"], new["variables"], type_text)
-    for name in new["variables"]:
+    pairs = paired(old.variables, new.variables, Laid.type_text)
+    for name, entry in new.variables.items():
         if (growth := block(new, name) - (block(old, pairs[name]) if name in pairs else 0)) > 0:
-            yield Share(name, f"weight {layout_text(new['variables'][name])}", growth, lines_of([pinned.get(name, {})]))
+            yield Share(name, f"weight {entry.layout_text()}", growth, lines_of([pinned.get(name)]))
 
 
-def _signature(old: Json, new: Json, plan: Json | None) -> Iterator[Finding]:
-    for kind in ("input", "output"):
-        yield from _layouts(kind, old[f"{kind}s"], new[f"{kind}s"], plan[f"{kind}s"] if plan else {})
-    for name, former in paired(old["inputs"], new["inputs"]).items():
-        before, after = (
-            shape_text(old["inputs"][former]["sample_shape"]),
-            shape_text(new["inputs"][name]["sample_shape"]),
-        )
+def _signature(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator[Finding]:
+    yield from _layouts("input", old.inputs, new.inputs, plan.inputs if plan else {})
+    yield from _layouts("output", old.outputs, new.outputs, plan.outputs if plan else {})
+    for name, former in paired(old.inputs, new.inputs).items():
+        before, after = shape_text(old.inputs[former].sample_shape), shape_text(new.inputs[name].sample_shape)
         if before != after:
-            yield Finding(
-                "error", "sizes", f"costs assumed {name} as {before}, and now as {after}: they do not compare"
-            )
-    for finding in _cost("traffic", "traffic in one call", "communication_bytes", old, new):
+            message = f"costs assumed {name} as {before}, and now as {after}: they do not compare"
+            yield Finding("error", "sizes", message)
+    for finding in _cost("traffic", "traffic in one call", old.communication_bytes, new.communication_bytes):
         rose = finding.severity == "error"
-        shares = _moved(old["traffic"], new["traffic"], plan, rose)
+        shares = _moved(old.traffic, new.traffic, plan, rose)
         yield replace(finding, details=largest(shares, _more if rose else _less))
-    for finding in _cost("memory", "peak memory on the fullest device", "peak_device_bytes", old, new):
-        yield replace(finding, details=largest(peak_shares(plan)[:3]) if plan and finding.severity == "error" else ())
-    yield from _cost("collectives", "collectives in one call", "collectives", old, new, "{:,}".format, guarded=False)
-    yield from _cost("work", "work on the busiest device", "device_flops", old, new, flops, guarded=False)
-    pairs = paired(old["fallbacks"], new["fallbacks"], str)
-    added = (name for name, op in new["fallbacks"].items() if name not in pairs or old["fallbacks"][pairs[name]] != op)
-    for group in repeats(added, new["fallbacks"].get):
-        yield Finding("error", "fallback", f"{label(group)} ({new['fallbacks'][group[0]]}) now runs whole")
-    if gone := sorted({*old["fallbacks"]} - {*pairs.values()}):
+    for finding in _cost("memory", "peak memory on the fullest device", old.peak_device_bytes, new.peak_device_bytes):
+        yield replace(finding, details=largest(peak_shares(plan)[:3]) if plan and finding.severity == "error" else [])
+    yield from _cost(
+        "collectives", "collectives in one call", old.collectives, new.collectives, "{:,}".format, guarded=False
+    )
+    yield from _cost("work", "work on the busiest device", old.device_flops, new.device_flops, flops, guarded=False)
+    pairs = paired(old.fallbacks, new.fallbacks, str)
+    added = (name for name, op in new.fallbacks.items() if name not in pairs or old.fallbacks[pairs[name]] != op)
+    for group in repeats(added, new.fallbacks.get):
+        yield Finding("error", "fallback", f"{label(group)} ({new.fallbacks[group[0]]}) now runs whole")
+    if gone := sorted({*old.fallbacks} - {*pairs.values()}):
         yield Finding("note", "fallback", f"no longer run whole: {listed(folded(gone))}")
 
 
-def _moved(old: Json, new: Json, plan: Json | None, rose: bool) -> Iterator[Share]:
+def _moved(old: _Traffic, new: _Traffic, plan: Signature | None, rose: bool) -> Iterator[Share]:
     """The layers whose traffic went the way that the total did."""
     pairs = paired(old, new)
-    causes: dict[str, list[Json]] = defaultdict(list)
-    for transfer in plan["collectives"] if plan else ():
-        causes[transfer["layer"]] += transfer["causes"]
+    causes: dict[str, list[Cause]] = defaultdict(list)
+    for transfer in plan.collectives if plan else ():
+        causes[transfer.layer] += transfer.causes
     kept = set(pairs.values())
-    sides: list[tuple[str, Json, Json]] = [
-        (layer, old[pairs[layer]] if layer in pairs else {}, new[layer]) for layer in new
-    ]
+    sides = [(layer, old[pairs[layer]] if layer in pairs else {}, new[layer]) for layer in new]
     sides += [(layer, old[layer], {}) for layer in old if layer not in kept]
     for layer, before, after in sides:
         change = sum(after.values()) - sum(before.values())

@@ -2,89 +2,89 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from xml.etree import ElementTree
 
-from dtx.report.wording import COST_HEAD, Json, mesh_text
-from dtx.text import Line, counted, flops, printable, size, table
+from dtx.checking.findings import Finding
+from dtx.checking.verdict import Verdict
+from dtx.report.wording import COST_HEAD, cost_rows
+from dtx.sharding.mesh import Mesh
+from dtx.text import Line, counted, json_text, printable, table
 
 _STYLES = {"error": "bold red", "warning": "yellow", "note": ""}
 _IN_PROPERTIES = "%\r\n:,"
 
 
-def _cost_rows(result: Json) -> Iterator[list[str]]:
-    for name, plan in result["signatures"].items():
-        sizes = size(result["device_weight_bytes"]), size(plan["peak_device_bytes"])
-        yield [name, *sizes, flops(plan["device_flops"]), size(plan["communication_bytes"]), str(plan["collectives"])]
+def _cost_rows(result: Verdict) -> list[list[str]]:
+    return cost_rows(result.device_weight_bytes, result.signatures)
 
 
-def _message(finding: Json, signatures: int) -> str:
+def _message(finding: Finding, signatures: int) -> str:
     """Signatures are named only where the finding does not hold for all of them."""
-    some = finding["signatures"] if len(finding["signatures"]) < signatures else []
-    return f"{finding['message']}{f' [in {_comma(some)}]' if some else ''}"
+    some = finding.signatures if len(finding.signatures) < signatures else []
+    return f"{finding.message}{f' [in {_comma(some)}]' if some else ''}"
 
 
-def _comma(items: list[object]) -> str:
+def _comma(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
-def _details(finding: Json) -> Iterator[str]:
-    for detail in finding["details"]:
-        lines = detail["spec_lines"]
-        yield detail["text"] + (f" (spec line{'s' * (len(lines) > 1)} {_comma(lines)})" if lines else "")
+def _details(finding: Finding) -> Iterator[str]:
+    for detail in finding.details:
+        lines = detail.spec_lines
+        yield detail.text + (f" (spec line{'s' * (len(lines) > 1)} {_comma(lines)})" if lines else "")
 
 
-def finding_lines(finding: Json, spec: str | None, signatures: int, graded: bool = True) -> list[Line]:
-    place = f"{spec}:{finding['spec_line']}: " if spec and finding["spec_line"] else ""
-    grade = f"{finding['severity']}: " if graded else ""
-    head = f"{place}{grade}{finding['code']}: {_message(finding, signatures)}"
-    return [Line(head, _STYLES[finding["severity"]]), *(Line(f"    {text}") for text in _details(finding))]
+def finding_lines(finding: Finding, spec: str | None, signatures: int, graded: bool = True) -> list[Line]:
+    place = f"{spec}:{finding.spec_line}: " if spec and finding.spec_line else ""
+    grade = f"{finding.severity}: " if graded else ""
+    head = f"{place}{grade}{finding.code}: {_message(finding, signatures)}"
+    return [Line(head, _STYLES[finding.severity]), *(Line(f"    {text}") for text in _details(finding))]
 
 
-def _verdict(result: Json) -> str:
-    counts = {kind: sum(each["severity"] == kind for each in result["findings"]) for kind in ("error", "warning")}
+def _verdict(result: Verdict) -> str:
+    counts = {kind: sum(each.severity == kind for each in result.findings) for kind in ("error", "warning")}
     found = " with " + " and ".join(counted(n, kind) for kind, n in counts.items() if n) if any(counts.values()) else ""
-    return f"dtx check {'passed' if result['passed'] else 'failed'}{found}"
+    return f"dtx check {'passed' if result.passed else 'failed'}{found}"
 
 
-def _next_step(result: Json) -> str:
-    baseline = result["baseline"]
+def _next_step(result: Verdict) -> str:
+    baseline = result.baseline
     if baseline is None:
         guard = "add --baseline plan.json --update to record this plan, or set `limits` in the spec"
-        return "" if result["limits"] else f"Nothing is guarded yet: {guard}."
-    if baseline["updated"]:
+        return "" if result.limits else f"Nothing is guarded yet: {guard}."
+    if baseline.updated:
         return (
-            f"Recorded {baseline['path']}. Commit it, and have CI run this command without --update "
+            f"Recorded {baseline.path}. Commit it, and have CI run this command without --update "
             "(with --format github, junit or markdown, as suits)."
         )
-    if not baseline["passed"]:
-        return f"The plan differs from {baseline['path']}. If that is meant, run this again with --update."
-    if baseline["changed"]:
-        return f"The plan is no worse than {baseline['path']}. Run this again with --update to hold on to that."
-    return f"The plan is the one in {baseline['path']}."
+    if not baseline.passed:
+        return f"The plan differs from {baseline.path}. If that is meant, run this again with --update."
+    if baseline.changed:
+        return f"The plan is no worse than {baseline.path}. Run this again with --update to hold on to that."
+    return f"The plan is the one in {baseline.path}."
 
 
-def text(result: Json) -> list[Line]:
-    lines = [Line(f"Mesh {mesh_text(result['mesh'])}"), *table(COST_HEAD, _cost_rows(result), range(1, 6))]
-    lines += [Line(result["assumptions"]), Line()]
-    said = [Line(f"ok: {each['name']}: {each['text']}") for each in result["limits"] if each["passed"]]
-    for finding in result["findings"]:
-        said += finding_lines(finding, result["spec"], len(result["signatures"]))
-    verdict = Line(f"{_verdict(result)}.", "bold green" if result["passed"] else "bold red")
+def text(result: Verdict) -> list[Line]:
+    lines = [Line(f"Mesh {Mesh(result.mesh)}"), *table(COST_HEAD, _cost_rows(result), range(1, 6))]
+    lines += [Line(result.assumptions), Line()]
+    said = [Line(f"ok: {each.name}: {each.text}") for each in result.limits if each.passed]
+    for finding in result.findings:
+        said += finding_lines(finding, result.spec, len(result.signatures))
+    verdict = Line(f"{_verdict(result)}.", "bold green" if result.passed else "bold red")
     return [*lines, *said, *[Line()] * bool(said), verdict, *map(Line, filter(None, [_next_step(result)]))]
 
 
-def github(result: Json) -> str:
+def github(result: Verdict) -> str:
     """Workflow commands, which put each finding on its line of the spec."""
 
     def escaped(words: str, special: str = "%\r\n") -> str:
         return "".join(f"%{ord(char):02X}" if char in special else char for char in words)
 
     def command(level: str, title: str, line: int | None, lines: list[str]) -> str:
-        properties = {"file": os.path.relpath(result["spec"], root), "line": str(line or 1)} if result["spec"] else {}
+        properties = {"file": os.path.relpath(result.spec, root), "line": str(line or 1)} if result.spec else {}
         listed = ",".join(
             f"{key}={escaped(value, _IN_PROPERTIES)}" for key, value in (properties | {"title": title}).items()
         )
@@ -92,39 +92,37 @@ def github(result: Json) -> str:
 
     root = os.environ.get("GITHUB_WORKSPACE") or os.curdir  # GitHub looks a file up from the repository's root.
     commands = []
-    for finding in result["findings"]:
-        causes = [line for detail in finding["details"] for line in detail["spec_lines"]]
-        line = finding["spec_line"] or next(iter(causes), None)
-        lines = [_message(finding, len(result["signatures"])), *_details(finding)]
-        commands.append(command(finding["severity"].replace("note", "notice"), f"dtx {finding['code']}", line, lines))
-    closing = [result["assumptions"], *filter(None, [_next_step(result)])]
+    for finding in result.findings:
+        causes = [line for detail in finding.details for line in detail.spec_lines]
+        line = finding.spec_line or next(iter(causes), None)
+        lines = [_message(finding, len(result.signatures)), *_details(finding)]
+        commands.append(command(finding.severity.replace("note", "notice"), f"dtx {finding.code}", line, lines))
+    closing = [result.assumptions, *filter(None, [_next_step(result)])]
     return "\n".join([*commands, f"::notice title={_verdict(result)}::" + escaped("\n".join(map(printable, closing)))])
 
 
-def junit(result: Json) -> str:
+def junit(result: Verdict) -> str:
     """One test case for each limit, and one for the baseline."""
-    limits = [each["name"] for each in result["limits"]]
-    errors = [finding for finding in result["findings"] if finding["severity"] == "error"]
-    cases = {name: [each for each in errors if each["code"] == name] for name in limits}
-    if result["baseline"] or not cases:
-        cases["baseline" if result["baseline"] else "plan"] = [each for each in errors if each["code"] not in limits]
+    limits = [each.name for each in result.limits]
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    cases = {name: [each for each in errors if each.code == name] for name in limits}
+    if result.baseline or not cases:
+        cases["baseline" if result.baseline else "plan"] = [each for each in errors if each.code not in limits]
     counts = {"tests": str(len(cases)), "failures": str(sum(map(bool, cases.values())))}
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", {"name": "dtx check", "errors": "0"} | counts)
     for name, failures in cases.items():
         case = ElementTree.SubElement(suite, "testcase", classname="dtx.check", name=name)
         if failures:
-            lines = (
-                line for each in failures for line in finding_lines(each, result["spec"], len(result["signatures"]))
-            )
-            failure = ElementTree.SubElement(case, "failure", message=printable(failures[0]["message"]))
+            lines = (line for each in failures for line in finding_lines(each, result.spec, len(result.signatures)))
+            failure = ElementTree.SubElement(case, "failure", message=printable(failures[0].message))
             failure.text = "\n".join(printable(line.text) for line in lines)
     ElementTree.SubElement(suite, "system-out").text = "\n".join(printable(line.text) for line in text(result))
     ElementTree.indent(root)
     return str(ElementTree.tostring(root, "us-ascii", xml_declaration=True), "ascii")
 
 
-def markdown(result: Json) -> str:
+def markdown(result: Verdict) -> str:
     """For a comment on a pull request."""
 
     def code(words: str) -> str:
@@ -136,25 +134,21 @@ def markdown(result: Json) -> str:
     def row(cells: list[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    lines = [f"### {_verdict(result)}", "", f"Mesh {code(mesh_text(result['mesh']))}", ""]
+    lines = [f"### {_verdict(result)}", "", f"Mesh {code(str(Mesh(result.mesh)))}", ""]
     lines += [row([*COST_HEAD]), row(["---", *["---:"] * 5])]
     lines += [row([code(name).replace("|", "\\|"), *cells]) for name, *cells in _cost_rows(result)]
-    lines += ["", code(result["assumptions"]), ""]
-    for finding in result["findings"]:
-        place = f", spec line {finding['spec_line']}" if finding["spec_line"] else ""
-        message = code(_message(finding, len(result["signatures"])))
-        lines.append(f"- **{finding['severity']}** ({code(finding['code'])}{place}): {message}")
+    lines += ["", code(result.assumptions), ""]
+    for finding in result.findings:
+        place = f", spec line {finding.spec_line}" if finding.spec_line else ""
+        message = code(_message(finding, len(result.signatures)))
+        lines.append(f"- **{finding.severity}** ({code(finding.code)}{place}): {message}")
         lines += [f"  - {code(detail)}" for detail in _details(finding)]
-    lines += [f"- ok ({code(each['name'])}): {each['text']}" for each in result["limits"] if each["passed"]]
+    lines += [f"- ok ({code(each.name)}): {each.text}" for each in result.limits if each.passed]
     step = _next_step(result)
-    if result["baseline"]:
-        before, _, after = step.partition(f" {result['baseline']['path']}")
-        step = f"{before} {code(result['baseline']['path'])}{after}"
+    if result.baseline:
+        before, _, after = step.partition(f" {result.baseline.path}")
+        step = f"{before} {code(result.baseline.path)}{after}"
     return "\n".join([*lines, "", step]).rstrip()
 
 
-def as_json(result: Json) -> str:
-    return json.dumps(result, indent=1)
-
-
-WRITERS = {"json": as_json, "github": github, "junit": junit, "markdown": markdown}
+WRITERS = {"json": json_text, "github": github, "junit": junit, "markdown": markdown}

@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from dtx.checking.findings import Finding, Share, largest, lines_of
-from dtx.report.wording import Json, layout_text, transfer_text
+from dtx.report.document import (
+    Report,
+    Signature,
+)
 from dtx.spec import Limit, Limits
 from dtx.text import counted, size
 
 
-@dataclass(frozen=True)
-class _Measure:
+class Held(Struct):
+    """How a plan fares against one limit."""
+
+    name: str
+    limit: int
+    actual: int
+    passed: bool
+    text: str
+
+
+class _Measure(Struct):
     subject: str
     amount: int
     shares: list[Share]
     signature: str | None = None
 
 
-def enforce(limits: Limits, report: Json) -> tuple[list[Json], list[Finding]]:
+def enforce(limits: Limits, report: Report) -> tuple[list[Held], list[Finding]]:
     """A verdict for each limit that is set, and a finding for each that is broken."""
     verdicts, findings = [], []
     for name, limit in vars(limits).items():
@@ -36,69 +49,65 @@ def enforce(limits: Limits, report: Json) -> tuple[list[Json], list[Finding]]:
             margin = f"{unit(worst.amount - allowed)} over" if not passed else "within"
             share = f" (+{worst.amount / allowed - 1:.1%})" if allowed and not passed else ""
             text = f"{worst.subject}: {unit(worst.amount)}, {margin} the limit of {unit(allowed)}{share}"
-        verdicts.append({"name": name, "limit": limit.value, "actual": worst.amount, "passed": passed, "text": text})
+        verdicts.append(Held(name, limit.value, worst.amount, passed, text))
         if not passed:
-            broken = tuple(each.signature for each in taken if each.signature and each.amount > allowed)
-            findings.append(Finding("error", name, text, limit.line, largest(worst.shares, unit), broken))
+            broken = [each.signature for each in taken if each.signature and each.amount > allowed]
+            findings.append(Finding("error", name, text, limit.line or None, largest(worst.shares, unit), broken))
     return verdicts, findings
 
 
-def _weight_shares(report: Json) -> dict[str, Share]:
+def _weight_shares(report: Report) -> dict[str, Share]:
     return {
-        name: Share(name, f"weight {layout_text(entry)}", entry["device_bytes"], lines_of([entry]))
-        for name, entry in report["variables"].items()
+        name: Share(name, f"weight {entry.layout_text()}", entry.device_bytes, lines_of([entry]))
+        for name, entry in report.variables.items()
     }
 
 
-def peak_shares(plan: Json) -> list[Share]:
+def peak_shares(plan: Signature) -> list[Share]:
+    return [Share(each.tensor, "live at the peak", each.bytes, lines_of(each.causes)) for each in plan.largest_at_peak]
+
+
+def _transfer_shares(plan: Signature, key: str) -> list[Share]:
     return [
-        Share(each["tensor"], "live at the peak", each["bytes"], lines_of(each["causes"]))
-        for each in plan["largest_at_peak"]
+        Share(each.layer, f"{each} for {each.cause_op}", getattr(each, key), lines_of(each.causes))
+        for each in plan.collectives
     ]
 
 
-def _transfer_shares(plan: Json, key: str) -> list[Share]:
-    return [
-        Share(each["layer"], f"{transfer_text(each)} for {each['cause_op']}", each[key], lines_of(each["causes"]))
-        for each in plan["collectives"]
-    ]
+def _traffic(report: Report, _: Limit[int]) -> Iterator[_Measure]:
+    for name, plan in report.signatures.items():
+        yield _Measure("traffic in one call", plan.communication_bytes, _transfer_shares(plan, "bytes"), name)
 
 
-def _traffic(report: Json, _: Limit[int]) -> Iterator[_Measure]:
-    for name, plan in report["signatures"].items():
-        yield _Measure("traffic in one call", plan["communication_bytes"], _transfer_shares(plan, "bytes"), name)
+def _collectives(report: Report, _: Limit[int]) -> Iterator[_Measure]:
+    for name, plan in report.signatures.items():
+        yield _Measure("collectives in one call", plan.collective_count, _transfer_shares(plan, "repeats"), name)
 
 
-def _collectives(report: Json, _: Limit[int]) -> Iterator[_Measure]:
-    for name, plan in report["signatures"].items():
-        shares = _transfer_shares(plan, "repeats")
-        yield _Measure("collectives in one call", sum(share.amount for share in shares), shares, name)
-
-
-def _weights(report: Json, _: Limit[int]) -> Iterator[_Measure]:
+def _weights(report: Report, _: Limit[int]) -> Iterator[_Measure]:
     shares = list(_weight_shares(report).values())
-    yield _Measure("weights on the fullest device", max(report["device_weight_bytes"]), shares)
+    yield _Measure("weights on the fullest device", max(report.device_weight_bytes), shares)
 
 
-def _memory(report: Json, _: Limit[int]) -> Iterator[_Measure]:
-    for name, plan in report["signatures"].items():
+def _memory(report: Report, _: Limit[int]) -> Iterator[_Measure]:
+    for name, plan in report.signatures.items():
         shares = [*_weight_shares(report).values(), *peak_shares(plan)]
-        yield _Measure("peak memory on the fullest device", plan["peak_device_bytes"], shares, name)
+        yield _Measure("peak memory on the fullest device", plan.peak_device_bytes, shares, name)
 
 
-def _replicated(report: Json, limit: Limit[int]) -> Iterator[_Measure]:
-    whole = [s for name, s in _weight_shares(report).items() if s.amount == report["variables"][name]["bytes"]]
+def _replicated(report: Report, limit: Limit[int]) -> Iterator[_Measure]:
+    whole = [s for name, s in _weight_shares(report).items() if s.amount == report.variables[name].bytes]
     most = max((share.amount for share in whole), default=0)
     yield _Measure("the largest replicated weight", most, [share for share in whole if share.amount > limit.value])
 
 
-def _fallbacks(report: Json, _: Limit[int]) -> Iterator[_Measure]:
-    for name, plan in report["signatures"].items():
-        shares = [Share(each["node"], f"{each['op']}, as {each['reason']}", 1) for each in plan["fallbacks"]]
+def _fallbacks(report: Report, _: Limit[int]) -> Iterator[_Measure]:
+    for name, plan in report.signatures.items():
+        shares = [Share(each.node, f"{each.op}, as {each.reason}", 1) for each in plan.fallbacks]
         yield _Measure("ops that run whole", len(shares), shares, name)
 
 
-_MEASURES: dict[str, tuple[Callable[[Json, Limit[int]], Iterator[_Measure]], Callable[[int], str]]] = {
+_MEASURES: dict[str, tuple[Callable[[Report, Limit[int]], Iterator[_Measure]], Callable[[int], str]]] = {
     "max_communication": (_traffic, size),
     "max_device_weights": (_weights, size),
     "max_device_memory": (_memory, size),

@@ -1,59 +1,83 @@
-"""The verdict of `dtx check`, as plain data."""
+"""The verdict of `dtx check`."""
 
-from __future__ import annotations
-
-from dataclasses import replace
 from pathlib import Path
 
-from dtx.checking.baseline import read_summary, summarize, write_baseline
+from msgspec import Struct
+from msgspec.structs import replace
+
 from dtx.checking.changes import compare
 from dtx.checking.findings import Finding
-from dtx.checking.limits import enforce
+from dtx.checking.limits import Held, enforce
 from dtx.errors import InputError
-from dtx.report.stored import blaming
-from dtx.report.wording import Json, assumptions
-from dtx.spec import Limits
+from dtx.files import check_outside
+from dtx.planning.request import Request
+from dtx.report.baseline import Baseline, Figures, Recorded, summarize, write_baseline
+from dtx.report.building import build_report
+from dtx.report.document import Report
+from dtx.report.stored import read_baseline
+from dtx.report.wording import assumptions
 
 
-def check_report(report: Json, limits: Limits, baseline: Path | None = None, update: bool = False) -> Json:
-    summary = summarize(report)
-    verdicts, findings = enforce(limits, report)
-    recorded = None
+class SampledFigures(Figures):
+    sample_shapes: dict[str, list[int] | None]
+
+
+class Guarded(Struct):
+    """How a plan fares against its baseline."""
+
+    path: str
+    updated: bool
+    passed: bool
+    changed: bool
+
+
+class Verdict(Struct):
+    passed: bool
+    spec: str | None
+    mesh: dict[str, int]
+    device_weight_bytes: int
+    signatures: dict[str, SampledFigures]
+    assumptions: str
+    limits: list[Held]
+    baseline: Guarded | None
+    findings: list[Finding]
+
+
+def check_plan(request: Request, baseline: Path | None, update: bool) -> Verdict:
+    """Hold a plan to the limits in its spec and to a baseline, which `update` records instead."""
+    if update:
+        if baseline is None:
+            raise InputError("--update needs the file to write: add --baseline plan.json")
+        check_outside(baseline, [Path(request.model)])
+    plan = request.plan()
+    report = build_report(plan)
+    summary, guarded = summarize(report), None
+    limits, findings = enforce(plan.spec.limits, report)
     if baseline is not None:
         changes = _changes(baseline, summary, report, update)
         if update:
             write_baseline(baseline, summary)
             changes = [replace(change, severity="note") for change in changes]
-        passed = all(change.severity != "error" for change in changes)
-        recorded = {"path": str(baseline), "updated": update, "passed": passed, "changed": bool(changes)}
+        guarded = Guarded(str(baseline), update, all(each.severity != "error" for each in changes), bool(changes))
         findings = [*changes, *findings]
-    findings += [Finding("warning", each["code"], each["message"], each["spec_line"]) for each in report["warnings"]]
+    findings += [Finding("warning", each.code, each.message, each.spec_line) for each in report.warnings]
     findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
-    figures = ("communication_bytes", "collectives", "peak_device_bytes", "device_flops")
-    return {
-        "passed": all(finding.severity != "error" for finding in findings),
-        "spec": report["source"]["spec"],
-        "mesh": report["mesh"],
-        "device_weight_bytes": summary["device_weight_bytes"],
-        "signatures": {
-            name: {key: plan[key] for key in figures}
-            | {"sample_shapes": {key: entry["sample_shape"] for key, entry in plan["inputs"].items()}}
-            for name, plan in summary["signatures"].items()
-        },
-        "assumptions": assumptions(report["signatures"].values()),
-        "limits": verdicts,
-        "baseline": recorded,
-        "findings": [finding.to_json() for finding in findings],
-    }
+    passed = all(finding.severity != "error" for finding in findings)
+    figures = {name: _figures(each) for name, each in summary.signatures.items()}
+    weights, assumed = summary.device_weight_bytes, assumptions(report.signatures.values())
+    return Verdict(passed, report.source.spec, report.mesh, weights, figures, assumed, limits, guarded, findings)
 
 
-def _changes(baseline: Path, summary: Json, report: Json, update: bool) -> list[Finding]:
+def _figures(plan: Recorded) -> SampledFigures:
+    shapes = {key: entry.sample_shape for key, entry in plan.inputs.items()}
+    return SampledFigures(plan.communication_bytes, plan.collectives, plan.peak_device_bytes, plan.device_flops, shapes)
+
+
+def _changes(baseline: Path, summary: Baseline, report: Report, update: bool) -> list[Finding]:
     if not update and not baseline.exists():
         raise InputError(f"there is no baseline at {baseline}. Record one by adding --update, and commit it.")
     try:
-        old = read_summary(baseline)
-        with blaming(baseline):
-            return compare(old, summary, report)
+        return compare(read_baseline(baseline), summary, report)
     except InputError:
         if update:  # A missing or damaged baseline is what --update is there to mend.
             return []

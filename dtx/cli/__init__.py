@@ -49,16 +49,14 @@ def _run(words: list[str], debug: bool) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
-        if debug:
-            traceback.print_exc()
-        console.error(_describe(error))
+        console.error(*_describe(error), *(traceback.format_exc().splitlines() if debug else ()))
         return error.status if isinstance(error, DtxError) else RunError.status
     return 0
 
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, (DtxError, OSError)):
-        return str(error)
-    if isinstance(error, MemoryError):
-        return "out of memory"
-    return f"a bug in dtx: {type(error).__name__}: {error}\nRun again with --debug for the traceback."
+def _describe(error: Exception) -> list[str]:
+    if isinstance(error, DtxError):
+        return error.lines
+    if isinstance(error, (OSError, MemoryError)):
+        return [str(error) if isinstance(error, OSError) else "out of memory"]
+    return [f"a bug in dtx: {type(error).__name__}: {error}", "Run again with --debug for the traceback."]

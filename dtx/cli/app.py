@@ -6,7 +6,21 @@ from typing import Annotated
 
 import typer
 
-from dtx.cli import check, example, expand, explain, gather, init, inspect, plan, run, validate, worker
+from dtx.cli import (
+    check,
+    console,
+    example,
+    expand,
+    explain,
+    gather,
+    init,
+    inspect_model,
+    inspect_plan,
+    plan,
+    run,
+    validate,
+    worker,
+)
 from dtx.version import __version__
 
 app = typer.Typer(
@@ -21,7 +35,7 @@ app = typer.Typer(
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"dtx {__version__}")
+        console.show(f"dtx {__version__}")
         raise typer.Exit
 
 
@@ -39,16 +53,14 @@ def _options(
     """
 
 
-app.command()(example.example)
-app.command()(expand.expand)
-app.command()(plan.plan)
-app.command()(init.init)
-app.add_typer(inspect.app, name="inspect")
-app.command()(explain.explain)
-app.command()(check.check)
-app.command()(check.diff)
-app.command()(validate.validate)
-app.command()(run.run)
-app.command()(gather.gather)
-app.command()(worker.worker)
-app.command()(init.schema)
+inspect = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Look at a model or a plan, without running it."
+)
+for view in (*inspect_plan.COMMANDS, *inspect_model.COMMANDS):
+    inspect.command()(view)
+app.add_typer(inspect, name="inspect")
+for command in (
+    *(example.example, expand.expand, plan.plan, init.init, explain.explain, check.check, check.diff),
+    *(validate.validate, run.run, gather.gather, worker.worker, init.schema),
+):
+    app.command()(command)

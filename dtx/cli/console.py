@@ -1,49 +1,32 @@
-"""Results go to stdout; progress, warnings and errors to stderr.
-
-The consoles read no markup, so names from a model or a spec stay text. Style with `rich.text.Text`.
-"""
-
-from __future__ import annotations
+"""All that dtx prints. Results go to stdout; progress, warnings and errors to stderr."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
-
-def _console(stderr: bool) -> Console:
-    from rich.console import Console
-
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+from dtx.text import Line, json_text, printable
 
 
-def stdout() -> Console:
-    return _console(stderr=False)
+def show(lines: Iterable[Line | str] | str) -> None:
+    _write([Line(line) if isinstance(line, str) else line for line in ([lines] if isinstance(lines, str) else lines)])
 
 
-def stderr() -> Console:
-    return _console(stderr=True)
+def show_document(text: str) -> None:
+    """For a file in some format, whose writer has escaped the names in it as that format needs."""
+    sys.stdout.write(text.removesuffix("\n") + "\n")
 
 
-def warn(message: str) -> None:
-    _labelled("warning", "bold yellow", message)
+def show_json(document: object) -> None:
+    show_document(json_text(document))
 
 
-def error(message: str) -> None:
-    _labelled("error", "bold red", message)
+def warn(*messages: str) -> None:
+    _write([Line(f"warning: {message}", "yellow") for message in messages], stderr=True)
 
 
-def _labelled(label: str, style: str, message: str) -> None:
-    from rich.text import Text
-
-    # Lines are left whole, so that paths can be copied and logs searched.
-    stderr().print(Text.assemble((f"{label}: ", style), _printable(message)), soft_wrap=True)
-
-
-def _printable(message: str) -> str:
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in message)
+def error(message: str, *details: str) -> None:
+    _write([Line(f"error: {message}", "bold red"), *map(Line, details)], stderr=True)
 
 
 @contextlib.contextmanager
@@ -51,9 +34,25 @@ def progress() -> Iterator[Callable[[str], None]]:
     """Yields a function that says what is being done: beside a spinner on a terminal, and nowhere in a pipe."""
     from rich.text import Text
 
-    console = stderr()
-    if not console.is_terminal:
+    if not (console := _console(stderr=True)).is_terminal:
         yield lambda _: None
         return
     with console.status("") as status:
-        yield lambda doing: status.update(Text(_printable(doing)))
+        yield lambda doing: status.update(Text(printable(doing)))
+
+
+def _console(stderr: bool) -> Any:
+    from rich.console import Console
+
+    return Console(stderr=stderr)
+
+
+def _write(lines: list[Line], stderr: bool = False) -> None:
+    """Lines are left whole, so that paths can be copied and logs searched."""
+    from rich.text import Text
+
+    if (console := _console(stderr)).is_terminal and lines:
+        console.print(Text("\n").join(Text(printable(text), style) for text, style in lines), soft_wrap=True)
+    else:
+        console.file.write("".join(f"{printable(text)}\n" for text, _ in lines))
+    console.file.flush()

@@ -41,11 +41,10 @@ def example(
         (files.spec, "how to shard it"),
         (files.inputs, "a batch of tokens"),
     )
-    for path, what in sources:
-        print(f"Wrote {path}: {what}" if path in written else f"Kept {path}")
-    print()
-    expand(files.model, spec=files.spec, out=files.out, force=True, validate=False)
+    console.show([*(f"Wrote {path}: {what}" if path in written else f"Kept {path}" for path, what in sources), ""])
+    expand(model=files.model, spec=files.spec, out=files.out, force=True, validate=False)
     files.record_out()
-    print()
+    console.show("")
     validate_and_print(files.out, inputs=files.inputs)
-    print(_NEXT.format(report=files.out / "report.html", folder=shlex.quote(str(folder))))
+    places = {"report": files.out / "report.html", "folder": shlex.quote(str(folder))}
+    console.show(line.format(**places) for line in _NEXT.splitlines())

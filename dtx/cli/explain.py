@@ -5,9 +5,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dtx.cli import options
-from dtx.cli.showing import plan_options, show, show_json
+from dtx.cli.console import show, show_json
 
 
+@options.grouped()
 def explain(
     model: options.Model,
     tensor: Annotated[
@@ -18,22 +19,14 @@ def explain(
             show_default=False,
         ),
     ],
-    mesh: options.Mesh = None,
-    spec: options.Spec = None,
+    planning: options.Planning,
     everything: Annotated[bool, Option("--all", help="Show every op on the way.")] = False,
-    signatures: options.Signatures = None,
-    shapes: options.Shapes = None,
-    samples: options.Samples = None,
-    fetch: options.Fetch = None,
-    tags: options.Tags = None,
     as_json: options.Json = False,
 ) -> None:
     """Say why a tensor has its layout."""
-    from dtx import api
     from dtx.inspection import explanation
     from dtx.report.building import build_report
 
-    plan = api.load_plan(model, **plan_options(mesh, spec, signatures, shapes, samples, fetch, tags))
-    report = build_report(plan)
+    report = build_report(plan := planning.request(model).plan())
     found = explanation.explain(plan, report, tensor)
-    show_json(found) if as_json else show(explanation.explanation_lines(found, report["source"]["spec"], everything))
+    show_json(found) if as_json else show(explanation.explanation_lines(found, report.source.spec, everything))

@@ -24,6 +24,5 @@ def gather(
 
     with console.progress() as progress:
         gathered = gathering.gather(out, prefix, model, state, force, progress)
-    for warning in gathered.warnings:
-        console.warn(warning)
-    print(f"Wrote {prefix}: {gathered.joined} joined from blocks, {gathered.copied} copied from the original.")
+    console.warn(*gathered.warnings)
+    console.show(f"Wrote {prefix}: {gathered.joined} joined from blocks, {gathered.copied} copied from the original.")

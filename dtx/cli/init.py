@@ -6,41 +6,42 @@ from typing import Annotated
 
 from typer import Argument
 
-from dtx.cli import options
+from dtx.cli import console, options
 
 
 class Document(enum.StrEnum):
     spec = "spec"
     report = "report"
+    baseline = "baseline"
 
 
+@options.grouped(without=("spec",))
 def init(
     model: options.Model,
-    mesh: options.Mesh = None,
-    signatures: options.Signatures = None,
-    shapes: options.Shapes = None,
-    samples: options.Samples = None,
-    fetch: options.Fetch = None,
-    tags: options.Tags = None,
+    planning: options.Planning,
 ) -> None:
     """Print a starter spec with the model's own names.
 
     Weights are split over the axis called model, or else over the last of several. The batch is split over
     the first other axis.
     """
-    from dtx import api
-    from dtx.spec import read_spec
     from dtx.starter.writing import starter_spec
 
-    given = read_spec(None, mesh, shapes or (), samples or ())
-    analysis = api.load_analysis(model, given, signatures or (), fetch or (), options.split_tags(tags))
-    flags = {"--signature": signatures, "--fetch": fetch, "--tags": tags and [tags]}
+    request = planning.request(model)
+    flags = {"--signature": planning.signatures, "--fetch": planning.fetch, "--tags": planning.tags and [planning.tags]}
     words = [word for flag, values in flags.items() for value in values or () for word in (flag, value)]
-    print(starter_spec(analysis, given, shlex.join([str(model), *words])))
+    given = request.read_spec()
+    console.show_document(starter_spec(request.analyze(given), given, shlex.join([str(model), *words])))
 
 
 def schema(document: Annotated[Document, Argument(show_default=False)]) -> None:
-    """Print the JSON Schema of a spec or of report.json."""
+    """Print the JSON Schema of a spec, of report.json or of a baseline."""
     from importlib import resources
 
-    print(resources.files("dtx").joinpath("schemas", f"{document}.schema.json").read_text("utf-8"), end="")
+    from dtx.report.baseline import Baseline
+    from dtx.report.document import Report
+    from dtx.report.stored import schema_of
+
+    if document == Document.spec:
+        return console.show_document(resources.files("dtx").joinpath("schemas", "spec.schema.json").read_text("utf-8"))
+    console.show_json(schema_of(Report if document == Document.report else Baseline))

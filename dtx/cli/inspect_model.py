@@ -6,22 +6,19 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dtx.cli import options
-from dtx.cli.showing import All, Match, show, show_json
+from dtx.cli.console import show, show_json
 
 
+@options.grouped(without=("mesh", "samples"))
 def shapes(
     model: options.Model,
+    planning: options.Planning,
     annotate: Annotated[
         Path | None,
         Option(metavar="FILE", help="Write the inlined GraphDef with _global_shape attributes, as .pb or .pbtxt."),
     ] = None,
-    match: Match = None,
-    everything: All = False,
-    spec: options.Spec = None,
-    signatures: options.Signatures = None,
-    shapes: options.Shapes = None,
-    fetch: options.Fetch = None,
-    tags: options.Tags = None,
+    match: options.Match = None,
+    everything: options.All = False,
     as_json: options.Json = False,
 ) -> None:
     """Show the global shape of every tensor.
@@ -30,13 +27,11 @@ def shapes(
     """
     from dtx.files import check_outside, write_atomically
     from dtx.inspection import annotated, inventory
-    from dtx.load.model import load_model
-    from dtx.spec import read_spec
 
     if annotate:
-        check_outside(annotate, [model, *filter(None, [spec])])
-    loaded = load_model(model, signatures or (), fetch or (), options.split_tags(tags))
-    annotated.infer_shapes(loaded, read_spec(spec, shapes=shapes or ()))
+        check_outside(annotate, [model, *filter(None, [planning.spec])])
+    request = planning.request(model)
+    annotated.infer_shapes(loaded := request.load(), request.read_spec())
     found = inventory.inventory(loaded, {}, match)
     if annotate:
         graph = annotated.annotated_graph(loaded)
@@ -45,45 +40,50 @@ def shapes(
     if as_json:
         show_json(found)
     elif annotate and match is None and not everything:
-        print(f"Wrote {annotate}: {len(graph.node):,} nodes and {len(graph.library.function):,} functions.")
+        show(f"Wrote {annotate}: {len(graph.node):,} nodes and {len(graph.library.function):,} functions.")
     else:
         show(inventory.shape_lines(found, fold=not everything, constants=everything or match is not None))
 
 
+@options.grouped(without=("mesh", "spec", "shapes", "samples"))
 def names(
     model: options.Model,
-    match: Match = None,
-    signatures: options.Signatures = None,
-    fetch: options.Fetch = None,
-    tags: options.Tags = None,
+    planning: options.Planning,
+    match: options.Match = None,
     as_json: options.Json = False,
 ) -> None:
     """List every name that a spec may use."""
-    from dtx import api
     from dtx.inspection import inventory
     from dtx.spec import Spec
 
-    analysis = api.load_analysis(model, Spec(), signatures or (), fetch or (), options.split_tags(tags))
+    analysis = planning.request(model).analyze(Spec())
     found = inventory.inventory(analysis.model, analysis.folded, match)
     show_json(found) if as_json else show(inventory.name_lines(found))
 
 
+@options.grouped(without=("mesh", "spec", "shapes", "samples"))
 def ops(
     model: Annotated[
-        Path | None, Argument(metavar="[MODEL]", help="List this model's op types that have none.", show_default=False)
+        Path | None, Argument(metavar="[MODEL]", help="List this model's ops that do not shard.", show_default=False)
     ] = None,
-    signatures: options.Signatures = None,
-    fetch: options.Fetch = None,
-    tags: options.Tags = None,
+    *,
+    planning: options.Planning,
+    shape_only: Annotated[bool, Option("--shape-only", help="Only the ops whose rule splits nothing.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """List the op types that have a sharding rule."""
-    from dtx import api
+    """List the op types that have a rule.
+
+    Most shard. Those marked "shape only" have a rule for the shapes of their results, and every device runs all of
+    them. For a MODEL, --json lists its op types that have no rule, or with --shape-only those that have only that.
+    """
     from dtx.inspection import inventory
-    from dtx.rules import supported_ops
     from dtx.spec import Spec
 
-    if model is None:
-        return show_json(supported_ops()) if as_json else print("\n".join(supported_ops()))
-    analysis = api.load_analysis(model, Spec(), signatures or (), fetch or (), options.split_tags(tags))
-    show_json(sorted(inventory.ops_without_rule(analysis))) if as_json else show(inventory.op_lines(analysis))
+    analysis = planning.request(model).analyze(Spec()) if model else None
+    types = inventory.op_types(analysis, shape_only)
+    if as_json:
+        return show_json(types)
+    show(inventory.op_lines(analysis) if analysis and not shape_only else inventory.marked(types))
+
+
+COMMANDS = (shapes, names, ops)

@@ -1,32 +1,29 @@
-"""dtx inspect layouts, collectives and costs"""
+"""dtx inspect layouts, collectives, costs and program"""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
-from dtx.cli import options
-from dtx.cli.showing import All, Match, plan_options, show, show_json, warn
+from dtx.cli import console, options
+from dtx.cli.console import show, show_json
 from dtx.errors import InputError, nearest
+
+if TYPE_CHECKING:
+    from dtx.report.document import Report
 
 Source = Annotated[
     Path, Argument(metavar="MODEL|OUT", help="A model to plan, or a folder that dtx expand wrote.", show_default=False)
 ]
 
 
+@options.grouped()
 def layouts(
     source: Source,
-    mesh: options.Mesh = None,
-    spec: options.Spec = None,
-    match: Match = None,
-    everything: All = False,
-    signatures: options.Signatures = None,
-    shapes: options.Shapes = None,
-    samples: options.Samples = None,
-    fetch: options.Fetch = None,
-    tags: options.Tags = None,
+    planning: options.Planning,
+    match: options.Match = None,
+    everything: options.All = False,
     as_json: options.Json = False,
 ) -> None:
     """Show each tensor's layout, and its global and local shape.
@@ -35,83 +32,82 @@ def layouts(
     """
     from dtx.report.render import tables
 
-    with _report(source, plan_options(mesh, spec, signatures, shapes, samples, fetch, tags)) as report:
-        if as_json:
-            show_json(report if match is None else tables.select(report, match))
-        else:
-            show(tables.layouts(report, match, everything))
+    report = _report(source, planning)
+    if as_json:
+        show_json(report if match is None else tables.select(report, match))
+    else:
+        show(tables.layouts(report, match, everything))
+    _warn(report)
 
 
+@options.grouped()
 def collectives(
-    source: Source,
-    mesh: options.Mesh = None,
-    spec: options.Spec = None,
-    everything: All = False,
-    signatures: options.Signatures = None,
-    shapes: options.Shapes = None,
-    samples: options.Samples = None,
-    fetch: options.Fetch = None,
-    tags: options.Tags = None,
-    as_json: options.Json = False,
+    source: Source, planning: options.Planning, everything: options.All = False, as_json: options.Json = False
 ) -> None:
     """Show each transfer and its cause, largest first."""
     from dtx.report.render import tables
 
-    with _report(source, plan_options(mesh, spec, signatures, shapes, samples, fetch, tags)) as report:
-        if not as_json:
-            return show(tables.collectives(report, everything))
-        plans = _figures(report, "communication_bytes", "collectives")
-        show_json({name: plan | {"collectives": tables.largest_first(plan["collectives"])} for name, plan in plans})
+    report = _report(source, planning)
+    for plan in report.signatures.values():
+        plan.collectives.sort(key=lambda transfer: -transfer.bytes)
+    figures = _figures(report, "communication_bytes", "collectives")
+    show_json(dict(figures)) if as_json else show(tables.collectives(report, everything))
+    _warn(report)
 
 
-def costs(
-    source: Source,
-    mesh: options.Mesh = None,
-    spec: options.Spec = None,
-    signatures: options.Signatures = None,
-    shapes: options.Shapes = None,
-    samples: options.Samples = None,
-    fetch: options.Fetch = None,
-    tags: options.Tags = None,
-    as_json: options.Json = False,
-) -> None:
+@options.grouped()
+def costs(source: Source, planning: options.Planning, as_json: options.Json = False) -> None:
     """Show each device's weights, peak memory, work and traffic."""
     from dtx.report.render import tables
 
-    with _report(source, plan_options(mesh, spec, signatures, shapes, samples, fetch, tags)) as report:
-        if not as_json:
-            return show(tables.device_costs(report))
-        plans = _figures(report, "device_activation_bytes", "device_flops", "device_sent_bytes", "largest_at_peak")
-        show_json({name: {"device_weight_bytes": report["device_weight_bytes"]} | plan for name, plan in plans})
+    report = _report(source, planning)
+    plans = _figures(report, "device_activation_bytes", "device_flops", "device_sent_bytes", "largest_at_peak")
+    figures = {name: {"device_weight_bytes": report.device_weight_bytes} | plan for name, plan in plans}
+    show_json(figures) if as_json else show(tables.device_costs(report))
+    _warn(report)
 
 
-def _figures(report: dict[str, Any], *keys: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, plan in report["signatures"].items():
-        assumed = {key: entry["sample_shape"] for key, entry in plan["inputs"].items()}
-        yield name, {"sample_shapes": assumed} | {key: plan[key] for key in ("loops_counted_once", *keys)}
+@options.grouped()
+def program(model: options.Model, planning: options.Planning, match: options.Match = None) -> None:
+    """List the steps that every device takes, in order.
+
+    Each line has a step's results, its operands, their layouts, the bytes that it holds or moves, and its node.
+    --match keeps the steps whose node, op or kind of collective it matches.
+    """
+    from dtx.inspection.listing import program_lines
+    from dtx.report.stored import is_stored
+
+    if is_stored(model):
+        raise InputError(f"{model} holds a plan's results, but not its steps. Give the original model and its spec.")
+    show(program_lines(planning.request(model).plan(), match))
 
 
-@contextlib.contextmanager
-def _report(source: Path, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    from dtx.report.stored import blaming, is_stored, read_stored
+COMMANDS = (layouts, collectives, costs, program)
+
+
+def _figures(report: "Report", *keys: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, plan in report.signatures.items():
+        assumed = {key: entry.sample_shape for key, entry in plan.inputs.items()}
+        yield name, {"sample_shapes": assumed} | {key: getattr(plan, key) for key in ("loops_counted_once", *keys)}
+
+
+def _report(source: Path, planning: options.Planning) -> "Report":
+    from dtx.report.stored import is_stored, read_report
 
     if not is_stored(source):
-        from dtx import api
+        from dtx.report.building import build_report
 
-        yield (report := api.analyze(source, **keywords))
-        warn(report)
-        return
-    asked = keywords.pop("signatures")
-    if given := [key for key, value in keywords.items() if value]:
+        return build_report(planning.request(source).plan())
+    if given := [key for key, value in vars(planning).items() if value and key != "signatures"]:
         raise InputError(f"{source} is planned already, so it takes no {' or '.join(given)}. Give the original model.")
-    report = read_stored(source)
-    if "dtx_baseline" in report:
-        raise InputError(
-            f"{source} is a baseline, which only dtx check and dtx diff read. Give the model and its spec."
-        )
-    with blaming(source):
-        for name in asked:
-            if name not in report["signatures"]:
-                raise InputError(f"{source} has no signature {name!r}.{nearest(name, report['signatures'])}")
-        yield report | {"signatures": {name: report["signatures"][name] for name in asked or report["signatures"]}}
-        warn(report)
+    report = read_report(source)
+    for name in planning.signatures or ():
+        if name not in report.signatures:
+            raise InputError(f"{source} has no signature {name!r}.{nearest(name, report.signatures)}")
+    report.signatures = {name: report.signatures[name] for name in planning.signatures or report.signatures}
+    return report
+
+
+def _warn(report: "Report") -> None:
+    for each in report.warnings:
+        console.warn(f"{report.source.spec}:{each.spec_line}: {each.message}" if each.spec_line else each.message)

@@ -6,8 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from dtx.cli import console, options
+from dtx.text import table
 
 
+@options.grouped()
 def run(
     out: options.Out,
     inputs: Annotated[
@@ -23,14 +25,10 @@ def run(
     ] = None,
     force: Annotated[bool, Option("--force", help="Let --save-state replace a folder that dtx wrote.")] = False,
     allow_unsafe_ops: options.AllowUnsafeOps = False,
-    workers: options.Workers = None,
-    cluster: options.Cluster = None,
-    trust_network: options.TrustNetwork = False,
-    timeout: options.Timeout = 60,
+    *,
+    where: options.Running,
 ) -> None:
     """Run an expanded model on inputs from a file."""
-    from rich.table import Column, Table
-
     with console.progress() as progress:
         progress("Starting TensorFlow")
         from dtx.runtime import running
@@ -44,19 +42,12 @@ def run(
             save_state=save_state,
             force=force,
             allow_unsafe_ops=allow_unsafe_ops,
-            workers=workers,
-            cluster=cluster,
-            trust_network=trust_network,
-            timeout=timeout,
+            workers=where.on(),
             progress=progress,
         )
-    table = Table(Column("output", overflow="fold"), "dtype", "shape", "value", box=None, pad_edge=False)
-    for key, array in sorted(ran.outputs.items()):
-        dtype = "string" if array.dtype.hasobject else str(array.dtype)
-        table.add_row(key, dtype, str(list(array.shape)), "" if array.ndim else str(array[()]))
-    console.stdout().print(table)
-    for warning in ran.warnings:
-        console.warn(warning)
-    print(f"Called {ran.signature} {'once' if ran.calls == 1 else f'{ran.calls} times'} on {ran.where}.")
-    for written in filter(None, (outputs, save_state)):
-        print(f"Wrote {written}")
+    types = {key: "string" if array.dtype.hasobject else str(array.dtype) for key, array in ran.outputs.items()}
+    rows = ([key, types[key], str([*a.shape]), "" if a.ndim else str(a[()])] for key, a in sorted(ran.outputs.items()))
+    console.show(table(["output", "dtype", "shape", "value"], rows))
+    console.warn(*ran.warnings)
+    console.show(f"Called {ran.signature} {'once' if ran.calls == 1 else f'{ran.calls} times'} on {ran.where}.")
+    console.show(f"Wrote {written}" for written in (outputs, save_state) if written)

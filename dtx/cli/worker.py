@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from dtx import bounds
-from dtx.cli import options
+from dtx.cli import console, options
 from dtx.errors import InputError
 
 
@@ -39,7 +39,7 @@ def worker(
     # TensorFlow's server cannot be shut down, and holds nothing that needs it.
     signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
     server = start_server(tasks, own, devices)  # noqa: F841
-    print(f"{own} is ready.", flush=True)
+    console.show(f"{own} is ready.")
     threading.Event().wait()
 
 

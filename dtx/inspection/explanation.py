@@ -9,22 +9,23 @@ from dtx.errors import InputError
 from dtx.ir.graph import Node, Value
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Link, Tracer
+from dtx.report.document import Cause, Report
 from dtx.report.names import folded, matches
 from dtx.report.render.tables import no_match
-from dtx.report.wording import Json, assumptions, transfer_text, type_text
+from dtx.report.wording import assumptions
 from dtx.rules import Trait, has
-from dtx.text import Line, counted, listed, size
+from dtx.text import Json, Line, counted, listed, size
 
 _FEW_STEPS = 8
 
 
-def explain(plan: Plan, report: Json, name: str) -> Json:
+def explain(plan: Plan, report: Report, name: str) -> Json:
     """`name` is that of an input, an output, a weight or a tensor, or a glob or an ending that fits just one."""
     tracer = Tracer(plan)
     function, value = _find(plan, name)
     kind, name = tracer.name(value)
-    signature = report["signatures"][function.function.name]
-    entries = report["variables"] if kind == "variable" else signature[f"{kind}s"]
+    signature = report.signatures[function.function.name]
+    entries = report.variables if kind == "variable" else getattr(signature, f"{kind}s")
     tiling = tracer.tiling(value)
     pinned = value in plan.pins
     axes = () if pinned else (*tiling.axes, *tiling.pending)
@@ -39,15 +40,13 @@ def explain(plan: Plan, report: Json, name: str) -> Json:
         "name": name,
         "kind": kind,
         "signature": function.function.name,
-        "type": type_text(entries[name]) if name in entries else repr(value).rpartition(": ")[2],
+        "type": entries[name].type_text() if name in entries else repr(value).rpartition(": ")[2],
         "layout": tracer.described(value),
         "pin": tracer.pin(value) if pinned else None,
         "whole_because": None if pinned or axes else _why_whole(plan, tracer, function, value),
         "chains": [_chain(plan, tracer, split, axis, links) for axis, links in chains.items()],
         "conflicts": list(_conflicts(plan, tracer, on_the_way)),
-        "transfers": [
-            each for each in signature["collectives"] if each["node"] in near_names or each["tensor"] == split.name
-        ],
+        "transfers": [each for each in signature.collectives if each.node in near_names or each.tensor == split.name],
         "assumptions": assumptions([signature]),
     }
 
@@ -161,12 +160,10 @@ def _wish(plan: Plan, tracer: Tracer, role: str, value: Value) -> Json:
     return {"role": role, "name": value.name, "layout": tiling.describe(value.dims, plan.mesh), "causes": causes}
 
 
-def _pin_text(pin: Json, spec: str | None) -> str:
-    source = f"{spec}:{pin['spec_line']}" if spec and pin["spec_line"] else "the spec"
-    who = {"default": "the default, for lack of a spec,", "model": "a Relayout op in the model"}.get(
-        pin["origin"], source
-    )
-    return f"{who} pins the {pin['kind']} {pin['name']} to {pin['layout']}"
+def _pin_text(pin: Cause, spec: str | None) -> str:
+    source = f"{spec}:{pin.spec_line}" if spec and pin.spec_line else "the spec"
+    who = {"default": "the default, for lack of a spec,", "model": "a Relayout op in the model"}.get(pin.origin, source)
+    return f"{who} pins the {pin.kind} {pin.name} to {pin.layout}"
 
 
 def explanation_lines(found: Json, spec: str | None, everything: bool = False) -> list[Line]:
@@ -187,8 +184,8 @@ def explanation_lines(found: Json, spec: str | None, everything: bool = False) -
     if found["transfers"]:
         lines.append(Line("Data that moves at the ops that make and use it", "bold"))
         for each in found["transfers"]:
-            moved = f"{size(each['bytes'])}, {transfer_text(each)}"
-            lines.append(Line(f"  {moved}: {each['weight'] or each['tensor']}, {each['from']} -> {each['to']}"))
+            moved = f"{size(each.bytes)}, {each}"
+            lines.append(Line(f"  {moved}: {each.weight or each.tensor}, {each.before} -> {each.after}"))
         lines += [Line(found["assumptions"]), Line()]
     return lines[:-1]
 
@@ -210,7 +207,7 @@ def _step_lines(steps: list[Json], everything: bool) -> Iterator[Line]:
 def _conflict_lines(conflict: Json) -> Iterator[Line]:
     yield Line(f"Conflict at {conflict['node']} ({conflict['op']})", "bold")
     for each in conflict["tensors"]:
-        lines = [str(cause["spec_line"]) for cause in each["causes"] if cause["spec_line"]]
+        lines = [str(cause.spec_line) for cause in each["causes"] if cause.spec_line]
         cause = f", from spec line {', '.join(lines)}" if lines else ""
         yield Line(f"  the {each['role']} {each['name']} is {each['layout']}{cause}")
     sizes = " ".join(f"{key}={','.join(map(str, shape))}" for key, shape in conflict["priced_at"].items())

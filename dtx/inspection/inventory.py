@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node, Value
+from dtx.ir.graph import Value
 from dtx.ir.model import Function, Model
 from dtx.report.names import matches, natural
 from dtx.report.render.tables import named_table, no_match, per_signature
-from dtx.report.wording import Json
-from dtx.rules import supported_ops
-from dtx.text import Line, counted, shape_text, table
+from dtx.rules import Trait, has, supported_ops
+from dtx.text import Json, Line, counted, shape_text, table
+
+_SHAPE_ONLY = "its rule is shape only"
 
 
 def _entry(value: Value) -> Json:
@@ -90,22 +91,33 @@ def name_lines(found: Json) -> list[Line]:
     return lines
 
 
-def ops_without_rule(analysis: Analysis) -> Counter[str]:
-    known = set(supported_ops())
-    return Counter(node.op for node in _whole_nodes(analysis) if node.op not in known)
+def op_types(analysis: Analysis | None, shape_only: bool) -> list[str]:
+    """All that have a rule, or those of a model that have none; with `shape_only`, those whose rule splits nothing."""
+    if analysis is None:
+        return [op for op in supported_ops() if has(op, Trait.SHAPE_ONLY) or not shape_only]
+    wanted = {op for op, reason in _unsharded(analysis) if reason == _SHAPE_ONLY or not shape_only}
+    return sorted(wanted if shape_only else wanted - {*supported_ops()})
 
 
-def _whole_nodes(analysis: Analysis) -> list[Node]:
-    """Shape arithmetic is folded by now, so it needs no rule."""
-    nodes = (node for function in analysis.model.functions for node in function.graph.walk())
-    return [node for node in nodes if node in analysis.fallbacks]
+def marked(ops: list[str]) -> list[str]:
+    return [f"{op}  (shape only)" if has(op, Trait.SHAPE_ONLY) else op for op in ops]
+
+
+def _unsharded(analysis: Analysis) -> Counter[tuple[str, str]]:
+    """Op types, each with a reason. Constants and arithmetic on shapes are folded, so they need no rule."""
+    return Counter(
+        (node.op, analysis.fallbacks.get(node, _SHAPE_ONLY))
+        for function in analysis.model.functions
+        for node in function.graph.walk()
+        if node in analysis.fallbacks or (has(node, Trait.SHAPE_ONLY) and not all(v.is_known for v in node.outputs))
+    )
 
 
 def op_lines(analysis: Analysis) -> list[Line]:
     types = {node.op for function in analysis.model.functions for node in function.graph.walk()}
-    missing = len(ops_without_rule(analysis))
+    missing = len(op_types(analysis, shape_only=False))
     lines = [Line(f"The model has {counted(len(types), 'op type')}; {missing or 'none'} without a sharding rule.")]
-    if whole := Counter((node.op, analysis.fallbacks[node]) for node in _whole_nodes(analysis)):
+    if whole := _unsharded(analysis):
         rows = ([op, str(count), reason] for (op, reason), count in sorted(whole.items()))
         lines += [Line("These run whole, on gathered operands:"), *table(["op", "nodes", "because"], rows, (1,))]
     return lines

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,7 @@ class Model:
     library: list[bytes] = field(default_factory=list)  # serialized functions that ops name in their attributes
     producer: int = 0  # the GraphDef version, on which some kernels' behaviour depends
     tags: list[str] | None = None
+    fetch: Sequence[str] = ()  # the outputs that were asked of a bare GraphDef
 
     @property
     def all_functions(self) -> list[Function]:

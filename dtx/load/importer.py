@@ -16,9 +16,10 @@ from dtx.ir.dtypes import FLOATS, DType
 from dtx.ir.graph import Effect, Graph, Node, Value, constant_node
 from dtx.ir.model import Weight
 from dtx.ir.names import Names
-from dtx.load.ordering import needed_in_order, split_edge
+from dtx.load.ordering import needed_in_order
 from dtx.rules import Trait, has
 from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor
+from dtx.tf.conventions import split_edge
 from dtx.tf.op_catalog import OpCatalog, OpInfo
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")

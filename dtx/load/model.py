@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from dtx.errors import InputError, ModelError, nearest
@@ -15,15 +15,14 @@ from dtx.ir.verifier import verify_graph
 from dtx.load import weights
 from dtx.load.importer import Importer
 from dtx.load.optionals import replace_optionals
-from dtx.load.ordering import split_edge
 from dtx.load.references import gather_from_reads, replace_references
 from dtx.load.v1_control_flow import structure_control_flow
-from dtx.tf import protos
+from dtx.tf import conventions
 from dtx.tf.attributes import read_dtype, read_shape
+from dtx.tf.conventions import INIT_SIGNATURE, split_edge
 from dtx.tf.exports import Export, read_export
 
-INIT_SIGNATURE = "__saved_model_init_op"
-_NOT_RESULTS = ("Placeholder", "Const", "NoOp", "Assert", "VariableV2", "VarHandleOp")
+_NOT_RESULTS = ("Placeholder", "Const", "NoOp", "Assert", *conventions.VARIABLE_OPS)
 
 
 def load_model(
@@ -39,7 +38,7 @@ def load_model(
         _graph_function(importer, export, fetch) if export.is_bare_graph else _signature(importer, name, meta_graph)
         for name in _choose([name for name in offered if not name.startswith("__saved_model_")], signatures)
     ]
-    model = Model(export.path, functions, [], _initializer(importer, meta_graph))
+    model = Model(export.path, functions, [], _initializer(importer, meta_graph), fetch=fetch)
     for function in model.all_functions:
         _canonicalize(function.graph, importer)
     used = {value for function in model.all_functions for node in function.graph.walk() for value in node.inputs}
@@ -118,31 +117,13 @@ def _placeholder_shape(node: Any) -> tuple[int | None, ...] | None:
 
 
 def _initializer(importer: Importer, meta_graph: Any) -> Function:
-    if INIT_SIGNATURE in meta_graph.signature_def:
-        targets = [info.name for info in meta_graph.signature_def[INIT_SIGNATURE].outputs.values()]
-    else:
-        collections = [key for key in ("saved_model_main_op", "legacy_init_op") if key in meta_graph.collection_def]
-        collections = collections or [key for key in ("table_initializer",) if key in meta_graph.collection_def]
-        targets = [name for key in collections[:1] for name in meta_graph.collection_def[key].node_list.value]
-    assets = dict(_assets(meta_graph))
+    targets, assets = conventions.init_ops(meta_graph), dict(conventions.assets(meta_graph))
     feeds = {tensor: Value(f"asset_{at}", DType.string, declared=()) for at, tensor in enumerate(assets)}
     graph = importer.read(feeds, [], [split_edge(target)[0] for target in targets])
     files = {name: feeds[tensor] for tensor, name in assets.items()}
     graph.replace({feeds[tensor]: files[name] for tensor, name in assets.items() if feeds[tensor] is not files[name]})
     graph.args = list(files.values())
     return Function(INIT_SIGNATURE, graph, list(files), [])
-
-
-def _assets(meta_graph: Any) -> Iterator[tuple[str, str]]:
-    listed = list(meta_graph.asset_file_def)
-    if not listed and "saved_model_assets" in meta_graph.collection_def:
-        packed = meta_graph.collection_def["saved_model_assets"].any_list.value
-        listed = [protos.AssetFileDef.FromString(item.value) for item in packed]
-    for asset in listed:
-        name = PurePosixPath(asset.filename.replace("\\", "/"))
-        if name.is_absolute() or ".." in name.parts or not name.parts:
-            raise ModelError(f"the asset {asset.filename!r} lies outside the model's assets folder; dtx refuses it")
-        yield asset.tensor_info.name, asset.filename
 
 
 def _canonicalize(graph: Graph, importer: Importer) -> None:

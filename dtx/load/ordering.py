@@ -6,13 +6,9 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from dtx.errors import ModelError
+from dtx.tf.conventions import split_edge
 
 _BACK_EDGES = ("NextIteration", "RefNextIteration")
-
-
-def split_edge(edge: str) -> tuple[str, str]:
-    name, _, slot = edge.removeprefix("^").partition(":")
-    return name, slot
 
 
 def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given: Container[str]) -> list[Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from dtx.ir.dtypes import DType
@@ -12,7 +11,7 @@ from dtx.ir.graph import Graph, Node, Value
 from dtx.ir.model import Weight
 from dtx.ir.passes import source
 from dtx.load.importer import Importer, read_node
-from dtx.load.ordering import split_edge
+from dtx.tf.conventions import split_edge, twins
 
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 _UNNAMED = re.compile(r"(Variable|variable)(_\d+)?")
@@ -45,19 +44,12 @@ def locate_values(weights: list[Weight], restore: Graph, meta_graph: Any) -> Non
         for node in restore.walk()
         if node.op in ("AssignVariableOp", "Assign") and (place := _stored_at(node.inputs[1]))
     }
-    for live, twin in _twins(meta_graph):
+    for live, twin in twins(meta_graph):
         if twin in stored:
             stored.setdefault(live, stored[twin])
     for weight in weights:
         if weight.array is None and weight.handle.name in stored:
             weight.checkpoint_key, weight.checkpoint_offset = stored[weight.handle.name]
-
-
-def _twins(meta_graph: Any) -> Iterator[tuple[str, str]]:
-    """Keras 3 restores some variables into a second handle, tied to the live one only by its initializer."""
-    for node in meta_graph.graph_def.node:
-        if node.op == "ReadVariableOp" and node.name.endswith("/Initializer/ReadVariableOp") and node.input:
-            yield split_edge(node.input[0])[0], node.name.removesuffix("/Initializer/ReadVariableOp")
 
 
 def restored_tables(restore: Graph, used: set[Value]) -> tuple[list[Weight], list[Node]]:

@@ -13,7 +13,7 @@ from dtx.ir.attrs import ShapeAttr
 from dtx.ir.dims import Symbol
 from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.graph import Node
-from dtx.lowering.transport import Blocks, Transport
+from dtx.lowering.transport import Blocks
 from dtx.planning.partition import Partitioned
 from dtx.spmd.program import Sharded
 
@@ -26,12 +26,12 @@ def node_name(name: str) -> str:
 class Context:
     """At the start, `blocks` must hold the inputs and the model's shared resources."""
 
-    def __init__(self, graph: DeviceGraph, partitioned: Partitioned, prefix: str, transport: Transport) -> None:
+    def __init__(self, graph: DeviceGraph, partitioned: Partitioned, prefix: str) -> None:
         self.graph, self.mesh, self.prefix = graph, graph.mesh, prefix
         self.blocks: dict[Sharded, Blocks] = {}
         self.input_sizes: Mapping[Symbol, Ref] = {}
         self.unfinished: list[tuple[DeviceNode, DeviceNode]] = []  # a received tensor, and its scope's last node
-        self._partitioned, self.transport = partitioned, transport
+        self._partitioned = partitioned
         self.effects: dict[Node, dict[int, list[DeviceNode]]] = defaultdict(lambda: defaultdict(list))
         self._names = {held: value.name for value, held in reversed(partitioned.held.items())}
         graph.read_symbol = self._read_symbol

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from dtx.emit.nodes import DeviceNode, Scope
 from dtx.ir.graph import Effect, Node
+from dtx.lowering import transport
 from dtx.lowering.context import Context
 from dtx.lowering.control_flow import lower_branches, lower_loop
 from dtx.lowering.kernels import write_block, writer_of
@@ -26,11 +27,9 @@ def lower_program(context: Context, program: Program, scope: Scope, owner: Node)
         inputs = [context.blocks[value] for value in step.inputs]
         if isinstance(step, AllReduce) and len(step.batch) > 1:
             outputs = [each.outputs[0] for each in step.batch]
-            results = context.transport.all_reduce(
-                step.batch, [context.blocks[s.inputs[0]] for s in step.batch], emitter
-            )
+            results = transport.all_reduce(step.batch, [context.blocks[s.inputs[0]] for s in step.batch], emitter)
         elif isinstance(step, Collective):
-            results = context.transport.lower(step, inputs, emitter)
+            results = transport.lower(step, inputs, emitter)
         elif isinstance(step, Loop):
             results = lower_loop(context, step, inputs, scope, lower_program)
         elif isinstance(step, Branch):

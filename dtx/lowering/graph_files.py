@@ -8,10 +8,10 @@ from dtx.emit.emitter import Ref
 from dtx.emit.nodes import HOST, DeviceNode, device_prefix
 from dtx.ir.dtypes import DType
 from dtx.ir.model import Model
-from dtx.load.model import INIT_SIGNATURE
 from dtx.lowering.linking import Endpoint, Linked
 from dtx.lowering.placement import Placement
 from dtx.tf import protos
+from dtx.tf.conventions import INIT_SIGNATURE
 from dtx.tf.serialize import write_node, write_shape
 
 _CHECKPOINT_V2 = 2

@@ -10,14 +10,14 @@ from dtx.ir import dims
 from dtx.ir.graph import Node, PartialShape, Value
 from dtx.ir.names import Names
 from dtx.ir.passes import reachable
-from dtx.load.model import INIT_SIGNATURE
 from dtx.lowering import host as hosting
 from dtx.lowering.context import Context, node_name
 from dtx.lowering.devices import lower_program
-from dtx.lowering.transport import Blocks, EdgeTransport
+from dtx.lowering.transport import Blocks
 from dtx.lowering.variables import Saver, add_saver, declare_resources
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.spmd.verifier import verify_program
+from dtx.tf.conventions import INIT_SIGNATURE
 
 Endpoint = tuple[Ref, PartialShape]
 
@@ -89,7 +89,7 @@ class _Call:
         verify_program(program)
         graph.top.shared.clear()  # Symbols mean something else in each signature.
         self.plan, self.host = plan, Emitter(graph, HOST, graph.top, scope)
-        self.context = context = Context(graph, plan.partitioned, scope, EdgeTransport())
+        self.context = context = Context(graph, plan.partitioned, scope)
         # A loader feeds the assets' paths, but `tf.saved_model.load` refuses a placeholder for one.
         self.fed = {
             value: hosting.asset(self.host, key)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from dtx.emit.emitter import Emitter, Ref
 from dtx.ir import dims
@@ -35,98 +35,86 @@ _PAIRWISE = {
 }
 
 
-class Transport(Protocol):
-    """How collectives become nodes. One for NCCL would implement this.
+def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
+    """A block of a result may be left on another device. It is sent where it is used."""
+    if isinstance(step, (Relayout, Exchange)):
+        return [_fetch(step, inputs[0], emitter)]
+    if isinstance(step, AllReduce):
+        return all_reduce([step], inputs, emitter)
+    if isinstance(step, Combine):
+        return _through_leader(step.axes, inputs, _merge_of(step), emitter)
+    if isinstance(step, Carry):
+        return [_carry(step, inputs[0], emitter)]
+    assert isinstance(step, Broadcast)
+    return [inputs[0]]
 
-    A block of a result may be left on another device. It is sent where it is used.
-    """
 
-    def lower(self, step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]: ...
+def all_reduce(steps: Sequence[AllReduce], inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
+    """Several all-reduces of one type over the same groups, as one."""
+    mesh, axes, reducer = emitter.mesh, steps[0].axes, steps[0].inputs[0].tiling.reducer
 
-    def all_reduce(self, steps: Sequence[AllReduce], inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
-        """Several all-reduces of one type over the same groups, as one."""
+    def at_leader(operands: Sequence[Blocks]) -> list[Blocks]:
+        return _through_leader(axes, operands, lambda leader, parts: [reduce(leader, reducer, parts[0])], emitter)
+
+    if len(steps) == 1 and not steps[0].is_spread:
+        return at_leader(inputs)
+    devices = [emitter.on(device) for device in range(mesh.devices)]
+    shapes = [[step.inputs[0].local_shape(mesh, each.device) for step in steps] for each in devices]
+    counts = [[dims.product(shape) for shape in own] for own in shapes]
+    flat = [each.concat([each.op("Reshape", blocks[each.device], [-1]) for blocks in inputs], 0) for each in devices]
+    if steps[0].is_spread:
+        totals = _spread(steps[0], flat, [own[0] for own in counts], devices)
+    else:
+        totals = at_leader([flat])[0]
+    results = []
+    for each, total, sizes, own in zip(devices, totals, counts, shapes, strict=True):
+        parts = each.split(total, sizes) if len(steps) > 1 else [total]
+        results.append([each.op("Reshape", part, shape) for part, shape in zip(parts, own, strict=True)])
+    return [list(blocks) for blocks in zip(*results, strict=True)]
 
 
-class EdgeTransport:
-    def lower(self, step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
-        if isinstance(step, (Relayout, Exchange)):
-            return [self._fetch(step, inputs[0], emitter)]
-        if isinstance(step, AllReduce):
-            return self.all_reduce([step], inputs, emitter)
-        if isinstance(step, Combine):
-            return self._through_leader(step.axes, inputs, _merge_of(step), emitter)
-        if isinstance(step, Carry):
-            return [self._carry(step, inputs[0], emitter)]
-        assert isinstance(step, Broadcast)
-        return [inputs[0]]
+def _spread(step: AllReduce, vectors: Blocks, counts: Sequence[Dim], devices: Sequence[Emitter]) -> Blocks:
+    """Each member of a group reduces one part of the vector, and hands that to the others."""
+    results = list(vectors)
+    for group in devices[0].mesh.groups(step.axes):
+        ranges = [block_range(counts[group[0]], len(group), index) for index in range(len(group))]
+        parts = [devices[device].split(vectors[device], [stop - start for start, stop in ranges]) for device in group]
+        columns = zip(group, zip(*parts, strict=True), strict=True)
+        totals = [reduce(devices[device], step.inputs[0].tiling.reducer, column) for device, column in columns]
+        for device in group:
+            results[device] = devices[device].concat(totals, 0)
+    return results
 
-    def all_reduce(self, steps: Sequence[AllReduce], inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
-        mesh, axes, reducer = emitter.mesh, steps[0].axes, steps[0].inputs[0].tiling.reducer
 
-        def at_leader(operands: Sequence[Blocks]) -> list[Blocks]:
-            return self._through_leader(
-                axes, operands, lambda leader, parts: [reduce(leader, reducer, parts[0])], emitter
-            )
+def _fetch(step: Relayout | Exchange, blocks: Blocks, emitter: Emitter) -> Blocks:
+    mesh, source = emitter.mesh, step.inputs[0]
+    summed = step.summed if isinstance(step, Relayout) else ()
+    fetcher = Fetcher(emitter, source, blocks, step.needs(mesh), step.axes)
+    results = []
+    for device in range(mesh.devices):
+        partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
+        parts = [fetcher.fetch(device, device, partner) for partner in partners]
+        results.append(reduce(emitter.on(device), source.tiling.reducer, parts))
+    return results
 
-        if len(steps) == 1 and not steps[0].is_spread:
-            return at_leader(inputs)
-        devices = [emitter.on(device) for device in range(mesh.devices)]
-        shapes = [[step.inputs[0].local_shape(mesh, each.device) for step in steps] for each in devices]
-        counts = [[dims.product(shape) for shape in own] for own in shapes]
-        flat = [
-            each.concat([each.op("Reshape", blocks[each.device], [-1]) for blocks in inputs], 0) for each in devices
-        ]
-        if steps[0].is_spread:
-            totals = self._spread(steps[0], flat, [own[0] for own in counts], devices)
-        else:
-            totals = at_leader([flat])[0]
-        results = []
-        for each, total, sizes, own in zip(devices, totals, counts, shapes, strict=True):
-            parts = each.split(total, sizes) if len(steps) > 1 else [total]
-            results.append([each.op("Reshape", part, shape) for part, shape in zip(parts, own, strict=True)])
-        return [list(blocks) for blocks in zip(*results, strict=True)]
 
-    def _spread(self, step: AllReduce, vectors: Blocks, counts: Sequence[Dim], devices: Sequence[Emitter]) -> Blocks:
-        """Each member of a group reduces one part of the vector, and hands that to the others."""
-        results = list(vectors)
-        for group in devices[0].mesh.groups(step.axes):
-            ranges = [block_range(counts[group[0]], len(group), index) for index in range(len(group))]
-            parts = [
-                devices[device].split(vectors[device], [stop - start for start, stop in ranges]) for device in group
-            ]
-            columns = zip(group, zip(*parts, strict=True), strict=True)
-            totals = [reduce(devices[device], step.inputs[0].tiling.reducer, column) for device, column in columns]
-            for device in group:
-                results[device] = devices[device].concat(totals, 0)
-        return results
+def _through_leader(axes: Axes, inputs: Sequence[Blocks], merge: Merge, emitter: Emitter) -> list[Blocks]:
+    results: dict[int, Sequence[Ref]] = {}
+    for group in emitter.mesh.groups(axes):
+        merged = merge(emitter.on(group[0]), [[blocks[device] for device in group] for blocks in inputs])
+        results |= dict.fromkeys(group, merged)
+    return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
 
-    def _fetch(self, step: Relayout | Exchange, blocks: Blocks, emitter: Emitter) -> Blocks:
-        mesh, source = emitter.mesh, step.inputs[0]
-        summed = step.summed if isinstance(step, Relayout) else ()
-        fetcher = Fetcher(emitter, source, blocks, step.needs(mesh), step.axes)
-        results = []
-        for device in range(mesh.devices):
-            partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
-            parts = [fetcher.fetch(device, device, partner) for partner in partners]
-            results.append(reduce(emitter.on(device), source.tiling.reducer, parts))
-        return results
 
-    def _through_leader(self, axes: Axes, inputs: Sequence[Blocks], merge: Merge, emitter: Emitter) -> list[Blocks]:
-        results: dict[int, Sequence[Ref]] = {}
-        for group in emitter.mesh.groups(axes):
-            merged = merge(emitter.on(group[0]), [[blocks[device] for device in group] for blocks in inputs])
-            results |= dict.fromkeys(group, merged)
-        return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
-
-    def _carry(self, step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:
-        results, merge = list(totals), _merge_of(step)
-        for group in emitter.mesh.groups(step.axes):
-            order = group[::-1] if step.reverse else group
-            running = totals[order[0]]
-            for device in order[1:]:
-                results[device] = emitter.on(device).received(running)
-                running = merge(emitter.on(device), [[results[device], totals[device]]])[0]
-        return results
+def _carry(step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:
+    results, merge = list(totals), _merge_of(step)
+    for group in emitter.mesh.groups(step.axes):
+        order = group[::-1] if step.reverse else group
+        running = totals[order[0]]
+        for device in order[1:]:
+            results[device] = emitter.on(device).received(running)
+            running = merge(emitter.on(device), [[results[device], totals[device]]])[0]
+    return results
 
 
 def _merge_of(step: Combine | Carry) -> Merge:

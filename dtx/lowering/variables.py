@@ -35,7 +35,7 @@ def handle_names(plan: Plan) -> dict[Weight, str]:
 
 
 def block_key(plan: Plan, weight: Weight, device: int) -> str:
-    return f"{weight.name}/block_{plan.mesh.index(device, plan.layout(weight.handle).axes)}"
+    return plan.layout(weight.handle).block_key(weight.name, plan.mesh, device)
 
 
 def first_holders(plan: Plan, weight: Weight) -> list[int]:

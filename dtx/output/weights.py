@@ -11,10 +11,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dtx.errors import InputError
-from dtx.output.folder import Folder, Variable
+from dtx.files import model_folder
+from dtx.output.folder import Folder
+from dtx.report.document import Variable
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 from dtx.tf.checkpoint import Checkpoint
+from dtx.tf.conventions import checkpoint_prefix, has_checkpoint
 
 
 @dataclass(frozen=True)
@@ -33,15 +36,25 @@ def find_model(folder: Folder, model: Path | None) -> Path:
     path = model or folder.model
     if not path.exists():
         raise InputError(f"the original model {path} does not exist. Say where it is with --model.")
-    return path.parent if path.name in ("saved_model.pb", "saved_model.pbtxt") else path
+    return model_folder(path)
 
 
 def checkpoint_of(model: Path) -> Checkpoint | None:
-    return Checkpoint(model / "variables" / "variables") if (model / "variables/variables.index").exists() else None
+    return Checkpoint(checkpoint_prefix(model)) if has_checkpoint(model) else None
 
 
 def whole(shape: Sequence[int]) -> list[list[range]]:
     return [[range(size)] for size in shape]
+
+
+def block_ranges(
+    layout: Layout, shape: Sequence[int], offsets: Sequence[int], mesh: Mesh, device: int
+) -> list[list[range]]:
+    """A device's indices in the original's tensor, where a partition of a variable starts at `offsets`."""
+    return [
+        [range(span.start + offset, span.stop + offset) for span in split.ranges(size, mesh, device)]
+        for split, size, offset in zip(layout.for_shape(shape).splits, shape, offsets or [0] * len(shape), strict=True)
+    ]
 
 
 def stored_shape(variable: Variable, stored: Checkpoint, mesh: Mesh) -> tuple[int, ...]:
@@ -53,14 +66,8 @@ def stored_shape(variable: Variable, stored: Checkpoint, mesh: Mesh) -> tuple[in
 def blocks_of(variable: Variable, stored: Checkpoint, mesh: Mesh) -> Iterator[Block]:
     """Each distinct block that is not empty."""
     shape = stored_shape(variable, stored, mesh)
-    layout = (variable.layout or Layout(rest=0)).for_shape(shape)
-    dims = list(zip(layout.splits, shape, variable.checkpoint_offset or [0] * len(shape), strict=True))
-    for index in range(mesh.ways(layout.axes)):
-        device = mesh.moved(0, layout.axes, index)
-        ranges = [
-            [range(span.start + offset, span.stop + offset) for span in split.ranges(size, mesh, device)]
-            for split, size, offset in dims
-        ]
+    for device in mesh.groups(variable.layout.axes)[0]:
+        ranges = block_ranges(variable.layout, shape, variable.checkpoint_offset, mesh, device)
         if all((block := Block(variable.block_key(mesh, device), device, ranges)).shape):
             yield block
 

@@ -1,4 +1,4 @@
-"""Writing the graphs, the weights and the assets of an expanded model into a folder."""
+"""Writing an expanded model's folder: its graphs, weights, assets and report."""
 
 from __future__ import annotations
 
@@ -13,23 +13,46 @@ from numpy.typing import NDArray
 from dtx import bounds
 from dtx.emit.nodes import HOST
 from dtx.errors import InputError, ModelError
+from dtx.files import staged_folder
 from dtx.ir import dims
 from dtx.ir.model import Weight
 from dtx.lowering.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.placement import Placement
 from dtx.lowering.variables import block_key, first_holders, stored_weights
+from dtx.output.folder import write_report
+from dtx.output.weights import block_ranges, whole
 from dtx.planning.plan import Plan
+from dtx.planning.request import Request
+from dtx.planning.scheduling import ONE_PROCESS, Topology
+from dtx.report.building import build_report
+from dtx.report.document import Report
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
+from dtx.tf.conventions import checkpoint_prefix
 
 _NODE_BYTES = 280  # its op, device, prefixes and shapes. Its name comes on top, about three times.
+
+
+def write_folder(
+    request: Request,
+    out: Path,
+    topology: Topology = ONE_PROCESS,
+    force: bool = False,
+    progress: Callable[[str], None] = lambda doing: None,
+) -> Report:
+    progress("Planning")
+    plan = request.plan(topology)
+    with staged_folder(out, force, [plan.model.path, *filter(None, [plan.spec.path])]) as folder:
+        write_model(plan, folder, progress)
+        write_report(folder, report := build_report(plan))
+    return report
 
 
 def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> None:
     _refuse_oversized(estimate_graph_bytes(plan), plan)
     model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
-    checkpoint = Checkpoint(model.path / "variables" / "variables") if needs_checkpoint else None
+    checkpoint = Checkpoint(checkpoint_prefix(model.path)) if needs_checkpoint else None
     progress("Writing the device graphs")
     linked = link(plan, _token(plan, checkpoint))
     placement = Placement(plan.topology.device_type, linked.nodes)
@@ -42,8 +65,7 @@ def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> No
         path = folder / "host.pb" if device == HOST else folder / "devices" / f"{device}.pb"
         path.write_bytes(graph.SerializeToString(deterministic=True))
     _copy_assets(model.path / "assets", folder / "assets", [name for name, _ in linked.assets])
-    (folder / "variables").mkdir()
-    with CheckpointWriter(folder / "variables" / "variables") as writer:
+    with CheckpointWriter(checkpoint_prefix(folder)) as writer:
         weights = list(stored_weights(plan))
         for count, weight in enumerate(weights, 1):
             progress(f"Writing weights, {count} of {len(weights)}")
@@ -87,18 +109,14 @@ def _block(
     assert checkpoint is not None and weight.checkpoint_key is not None
     entry = checkpoint.entry(weight.checkpoint_key)
     if weight.handle.shape is None:
-        return entry.shape, checkpoint.read_block(weight.checkpoint_key, [[range(size)] for size in entry.shape])
+        return entry.shape, checkpoint.read_block(weight.checkpoint_key, whole(entry.shape))
     shape = tuple(size or 0 for size in dims.static(weight.handle.dims))
     if entry.dtype != weight.dtype or (entry.shape != shape and not weight.checkpoint_offset):
         raise ModelError(
             f"the checkpoint holds {entry.dtype}{list(entry.shape)} for {weight.name}, but the graph needs "
             f"{weight.dtype}{list(shape)}. The two are not from one export; export the model again."
         )
-    offsets = weight.checkpoint_offset or (0,) * len(shape)
-    ranges = [
-        [range(each.start + offset, each.stop + offset) for each in split.ranges(size, plan.mesh, device)]
-        for split, size, offset in zip(layout.splits, shape, offsets, strict=True)
-    ]
+    ranges = block_ranges(layout, shape, weight.checkpoint_offset, plan.mesh, device)
     return layout.local_shape(shape, plan.mesh, device), checkpoint.read_block(weight.checkpoint_key, ranges)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError
@@ -21,7 +22,7 @@ from dtx.spec import Pin, Spec, match
 @dataclass(frozen=True)
 class Pinned:
     layout: Layout  # with one entry for each dimension
-    origin: str  # "spec", "model" for a Relayout op, or "default"
+    origin: Literal["spec", "model", "default"]  # "model" is a Relayout op
     key: str = ""
     line: int | None = None
 

@@ -9,8 +9,13 @@ from collections.abc import Iterable, Iterator
 from dtx.ir import dims
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Tracer
+from dtx.report.document import (
+    Advice,
+    Cause,
+    Report,
+)
 from dtx.report.names import folded
-from dtx.report.wording import Json, assumptions
+from dtx.report.wording import assumptions
 from dtx.spmd.collectives import ReduceScatter, Relayout
 from dtx.spmd.program import Compute, Sharded
 from dtx.text import counted, listed, size
@@ -21,62 +26,57 @@ IMBALANCE = 1.3  # the largest share, over the mean
 _IMBALANCED_FLOPS = 10**6  # below this, the few ops that run once tip the balance
 
 
-def advise(plan: Plan, report: Json, tracer: Tracer) -> list[Json]:
-    """Each warning has a `code`, a `message` and a `spec_line`, which may be null."""
+def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
     blocks = list(_unbalanced_blocks(plan, tracer))
     found = [
         *_unused_axes(plan),
         *_replicated_weights(plan, report),
         *_gathered_weights(report),
         *_round_trips(plan, tracer),
-        *(blocks or _unbalanced_work(report)),
+        *(blocks or itertools.islice(_unbalanced_work(report), 1)),
         *_gathering_fallbacks(report),
     ]
-    return list({warning["message"]: warning for warning in found}.values())
+    return list({warning.message: warning for warning in found}.values())
 
 
-def _warning(code: str, message: str, line: int | None = None) -> Json:
-    return {"code": code, "message": message, "spec_line": line or None}
+def _first_line(causes: Iterable[Cause]) -> int | None:
+    return next((cause.spec_line for cause in causes if cause.spec_line), None)
 
 
-def _first_line(causes: Iterable[Json]) -> int | None:
-    return next((cause["spec_line"] for cause in causes if cause["spec_line"]), None)
-
-
-def _unused_axes(plan: Plan) -> Iterator[Json]:
+def _unused_axes(plan: Plan) -> Iterator[Advice]:
     used = {axis for tiling in plan.layouts.tilings.values() for axis in tiling.axes}
     for axis, count in plan.mesh.items():
         if count > 1 and axis not in used:
-            yield _warning(
+            yield Advice(
                 "unused-axis",
                 f"nothing is split over the axis {axis}, so {count} devices repeat each other's work. "
                 "Use it in a layout, or take it out of the mesh.",
             )
 
 
-def _replicated_weights(plan: Plan, report: Json) -> Iterator[Json]:
+def _replicated_weights(plan: Plan, report: Report) -> Iterator[Advice]:
     large = {
-        name: entry["bytes"]
-        for name, entry in report["variables"].items()
-        if entry["device_bytes"] == entry["bytes"] >= LARGE_WEIGHT and entry["origin"] == "inferred"
+        name: entry.bytes
+        for name, entry in report.variables.items()
+        if entry.device_bytes == entry.bytes >= LARGE_WEIGHT and entry.origin == "inferred"
     }
     if large and plan.mesh.devices > 1 and plan.spec.limits.max_replicated_variable is None:
         names = listed(folded(sorted(large, key=lambda name: -large[name])))
-        yield _warning(
+        yield Advice(
             "replicated-weight",
             f"every device holds all of {names} ({size(sum(large.values()))}). "
             "Split it under `variables`, or pin it there as replicated if that is meant.",
         )
 
 
-def _gathered_weights(report: Json) -> Iterator[Json]:
+def _gathered_weights(report: Report) -> Iterator[Advice]:
     by_line: dict[int | None, dict[str, int]] = defaultdict(dict)
-    for transfer in (each for plan in report["signatures"].values() for each in plan["collectives"]):
-        if transfer["weight"] and transfer["whole"] and transfer["bytes"] >= SMALL_TRANSFER:
-            line = report["variables"][transfer["weight"]]["spec_line"] or _first_line(transfer["causes"])
-            by_line[line][transfer["weight"]] = transfer["bytes"]
+    for transfer in (each for plan in report.signatures.values() for each in plan.collectives):
+        if transfer.weight and transfer.whole and transfer.bytes >= SMALL_TRANSFER:
+            line = report.variables[transfer.weight].spec_line or _first_line(transfer.causes)
+            by_line[line][transfer.weight] = transfer.bytes
     for line, weights in by_line.items():
-        yield _warning(
+        yield Advice(
             "gathered-weight",
             f"{listed(folded(weights))} is split, but gathered whole in every call ({size(sum(weights.values()))}). "
             "Unless that is to save memory, replicate it or split it to suit the op that reads it; see dtx explain.",
@@ -84,7 +84,7 @@ def _gathered_weights(report: Json) -> Iterator[Json]:
         )
 
 
-def _round_trips(plan: Plan, tracer: Tracer) -> Iterator[Json]:
+def _round_trips(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
     by_line: dict[int | None, dict[str, str]] = defaultdict(dict)
     for there, back in (pair for each in plan.signatures for pair in _returns(each)):
         ends = [*there.node.outputs, *back.node.inputs]
@@ -94,7 +94,7 @@ def _round_trips(plan: Plan, tracer: Tracer) -> Iterator[Json]:
     for line, trips in by_line.items():
         name, way = next(iter(trips.items()))
         others = f" So do {counted(len(trips) - 1, 'other')}." if len(trips) > 1 else ""
-        yield _warning("round-trip", f"{name} moves {way}.{others} Keep one layout through those ops.", line)
+        yield Advice("round-trip", f"{name} moves {way}.{others} Keep one layout through those ops.", line)
 
 
 def _returns(plan: FunctionPlan) -> Iterator[tuple[Relayout, Relayout]]:
@@ -115,17 +115,17 @@ def _returns(plan: FunctionPlan) -> Iterator[tuple[Relayout, Relayout]]:
                     left[result] = left[alike[0]]
 
 
-def _unbalanced_blocks(plan: Plan, tracer: Tracer) -> Iterator[Json]:
+def _unbalanced_blocks(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
     found: dict[tuple[int | None, int, int, int], list[str]] = defaultdict(list)
     for value, pin in plan.pins.items():
         for dim, (split, length) in enumerate(zip(pin.layout.splits, dims.static(value.dims), strict=False)):
             ways, part = plan.mesh.ways(split.axes), (length or 0) // split.groups
             if part and -(-part // ways) * ways >= IMBALANCE * part:
-                found[pin.line, dim, part, ways].append(tracer.name(value)[1])
+                found[pin.line or None, dim, part, ways].append(tracer.name(value)[1])
     for (line, dim, part, ways), names in found.items():
         step = -(-part // ways)
         empty = ways - -(-part // step)
-        yield _warning(
+        yield Advice(
             "unbalanced",
             f"dimension {dim} of {listed(folded(dict.fromkeys(names)))} is {part} split {ways} ways: the largest block "
             f"is {step * ways / part:.1f} times the mean{f', and {empty} of them hold nothing' if empty else ''}. "
@@ -134,24 +134,21 @@ def _unbalanced_blocks(plan: Plan, tracer: Tracer) -> Iterator[Json]:
         )
 
 
-def _unbalanced_work(report: Json) -> Iterator[Json]:
-    def uneven() -> Iterator[Json]:
-        for name, plan in report["signatures"].items():
-            work = plan["device_flops"]
-            if max(work) >= _IMBALANCED_FLOPS and (ratio := max(work) * len(work) / sum(work)) >= IMBALANCE:
-                yield _warning(
-                    "unbalanced",
-                    f"in {name}, device {work.index(max(work))} does {ratio:.1f} times the mean arithmetic, since "
-                    f"some sizes do not divide by their axes. {assumptions([plan])}",
-                )
-
-    return itertools.islice(uneven(), 1)
+def _unbalanced_work(report: Report) -> Iterator[Advice]:
+    for name, plan in report.signatures.items():
+        work = plan.device_flops
+        if max(work) >= _IMBALANCED_FLOPS and (ratio := max(work) * len(work) / sum(work)) >= IMBALANCE:
+            yield Advice(
+                "unbalanced",
+                f"in {name}, device {work.index(max(work))} does {ratio:.1f} times the mean arithmetic, since "
+                f"some sizes do not divide by their axes. {assumptions([plan])}",
+            )
 
 
-def _gathering_fallbacks(report: Json) -> Iterator[Json]:
+def _gathering_fallbacks(report: Report) -> Iterator[Advice]:
     by_op: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for fallback in (each for plan in report["signatures"].values() for each in plan["fallbacks"]):
-        if fallback["sharded"]:
-            by_op[fallback["op"], fallback["reason"]][fallback["node"]] = None
+    for fallback in (each for plan in report.signatures.values() for each in plan.fallbacks):
+        if fallback.sharded:
+            by_op[fallback.op, fallback.reason][fallback.node] = None
     for (op, reason), nodes in by_op.items():
-        yield _warning("fallback", f"{op} runs whole on gathered operands, as {reason}: {listed(folded(nodes))}.")
+        yield Advice("fallback", f"{op} runs whole on gathered operands, as {reason}: {listed(folded(nodes))}.")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dtx.ir.graph import Node, Value
 from dtx.planning.plan import Plan
-from dtx.report.wording import Json
+from dtx.report.document import Cause, Kind
 from dtx.sharding.tiling import Tiling
 
 _MOST_CAUSES = 4
@@ -27,7 +27,7 @@ class Tracer:
         self._plan = plan
         functions = [*plan.signatures, *filter(None, [plan.initializer])]
         self._held = {value: held for each in functions for value, held in each.partitioned.held.items()}
-        self._named = {weight.handle: ("variable", weight.name) for weight in plan.model.weights}
+        self._named: dict[Value, tuple[Kind, str]] = {w.handle: ("variable", w.name) for w in plan.model.weights}
         self._outputs: dict[Value, list[Value]] = {}
         for each in plan.signatures:
             self._named |= {value: ("input", key) for key, value in each.function.inputs.items()}
@@ -36,7 +36,7 @@ class Tracer:
                 self._outputs.setdefault(result, []).append(output)
         self._roots: dict[tuple[Value, str], tuple[int, Value] | None] = {}
 
-    def name(self, value: Value) -> tuple[str, str]:
+    def name(self, value: Value) -> tuple[Kind, str]:
         """What kind of thing a value is, and its name in a spec."""
         return self._named.get(value, ("tensor", value.name))
 
@@ -49,10 +49,9 @@ class Tracer:
             return str(self._plan.pins[value].layout)
         return self.tiling(value).describe(value.dims, self._plan.mesh)
 
-    def pin(self, value: Value) -> Json:
-        pinned, (kind, name) = self._plan.pins[value], self.name(value)
-        layout = str(pinned.layout)
-        return {"kind": kind, "name": name, "layout": layout, "origin": pinned.origin, "spec_line": pinned.line}
+    def pin(self, value: Value) -> Cause:
+        pinned = self._plan.pins[value]
+        return Cause(*self.name(value), str(pinned.layout), pinned.origin, pinned.line)
 
     def chain(self, value: Value, axis: str) -> list[Link]:
         """The way by which an axis reached a value, from its start."""
@@ -70,7 +69,7 @@ class Tracer:
                 links.append(link)
         return links[::-1]
 
-    def causes(self, values: Iterable[Value], axes: Iterable[str]) -> list[Json]:
+    def causes(self, values: Iterable[Value], axes: Iterable[str]) -> list[Cause]:
         """The pins that put these values on or off these axes: the nearest first, and one for each spec line."""
         values = [each for value in values for each in (value, *self._outputs.get(value, ()))]
         found = [(0, value) for value in values if value in self._plan.pins]

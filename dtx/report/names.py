@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+from dtx.spec.globs import stem
 from dtx.text import spans
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
@@ -22,11 +23,6 @@ def layer_of(name: str) -> str:
     """The scope in which a node was made, which for Keras is its layer."""
     scope, count = _OP_SCOPE.subn("", name)
     return (scope if count else name.rpartition("/")[0]) or name
-
-
-def stem(name: str) -> str:
-    """The same for dense/kernel and dense_3/kernel."""
-    return re.sub(r"_?[0-9]+", "", name)
 
 
 def natural(name: str) -> list[list[str | int]]:

@@ -1,14 +1,17 @@
-"""Reading back a report or a baseline."""
+"""Reports and baselines as files: reading them back, and their schemas."""
 
-from __future__ import annotations
-
-import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from dtx.errors import InputError
-from dtx.report.wording import Json
+from dtx.ir.dtypes import DType
+from dtx.report.baseline import MARK, Baseline, summarize
+from dtx.report.document import Laid, Report, Sampled
+from dtx.sharding.mesh import Mesh
 
 
 def is_stored(path: Path) -> bool:
@@ -16,31 +19,83 @@ def is_stored(path: Path) -> bool:
     return (path / "report.json").is_file() if path.is_dir() else path.suffix == ".json"
 
 
-def read_stored(path: Path) -> Json:
-    file = path / "report.json" if path.is_dir() else path
-    try:
-        document = json.loads(file.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not JSON ({error}). {_way_out(path)}") from error
-    if not isinstance(document, dict) or document.get("format", document.get("dtx_baseline")) != 1:
-        raise InputError(f"{file} is not a report or a baseline of format 1. {_way_out(path)}")
+def read_report(path: Path) -> Report:
+    if isinstance(document := _read(path), Baseline):
+        raise InputError(f"{path} is a baseline, which only dtx check and dtx diff read. Give the model and its spec.")
     return document
 
 
-@contextlib.contextmanager
-def blaming(*paths: Path) -> Iterator[None]:
-    """Within this block, a missing key or a wrong type is the fault of the stored document."""
+def read_baseline(path: Path) -> Baseline:
+    """From a baseline, a report.json or the folder around one."""
+    return document if isinstance(document := _read(path), Baseline) else summarize(document)
+
+
+def schema_of(kind: type[Report | Baseline]) -> dict[str, Any]:
+    parts = msgspec.json.schema(kind)["$defs"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **parts.pop(kind.__name__), "$defs": parts}
+
+
+def _read(path: Path) -> Report | Baseline:
+    file = path / "report.json" if path.is_dir() else path
+    record = "Record a baseline with: dtx check MODEL --spec SPEC --baseline FILE --update"
+    way_out = "Expand the model again." if file.name == "report.json" else record
     try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        names = " or ".join(map(str, paths))
-        raise InputError(f"{names} is damaged or from another version of dtx: {cause}. {_way_out(paths[0])}") from error
+        written = json.loads(file.read_bytes(), parse_float=_number)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not JSON ({error}). {way_out}") from error
+    if not isinstance(written, dict) or written.get("format", written.get(MARK)) != 1:
+        raise InputError(f"{file} is not a report or a baseline of format 1. {way_out}")
+    if "mesh_order" not in written and list(written) == sorted(written):
+        written["mesh_order"] = []  # It has only its keys for the order of the axes, and a formatter sorted those.
+    try:
+        document = msgspec.convert(written, Baseline) if MARK in written else msgspec.convert(written, Report)
+        _check(document)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise InputError(f"{file} is damaged: {error}. {way_out}") from error
+    return document
 
 
-def _way_out(path: Path) -> str:
-    if path.is_dir() or path.name == "report.json":
-        return "Expand the model again."
-    return "Record a baseline with: dtx check MODEL --spec SPEC --baseline FILE --update"
+def _number(text: str) -> float:
+    """JSON has one kind of number, so a formatter may write 4 as 4.0."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def _check(document: Report | Baseline) -> None:
+    """What types cannot say: that the parts fit the mesh and one another. It also puts the mesh's axes in order."""
+    order = document.mesh_order or list(document.mesh)
+    _require(sorted(order) == sorted(document.mesh), "mesh_order", "Expected the axes of the mesh")
+    document.mesh = {axis: document.mesh[axis] for axis in order}
+    key = "mesh"
+    try:
+        mesh = Mesh(document.mesh)
+        for key, entry in _entries(document):
+            _require(entry.dtype_name in DType.__members__, f"{key}.dtype", f"Unknown type {entry.dtype_name!r}")
+            entry.layout.check_axes(mesh)
+            for shape in (entry.shape, entry.sample_shape if isinstance(entry, Sampled) else None):
+                if shape is not None:
+                    entry.layout.for_shape([size or 0 for size in shape])
+    except InputError as error:
+        _require(False, key, str(error))
+    if isinstance(document, Report):
+        figures = {"device_weight_bytes": document.device_weight_bytes}
+        for name, plan in document.signatures.items():
+            for each in ("device_activation_bytes", "device_flops", "device_sent_bytes"):
+                figures[f"signatures[{name!r}].{each}"] = getattr(plan, each)
+            _require({*plan.updates} <= {*document.variables}, f"signatures[{name!r}].updates", "Expected variables")
+        for key, numbers in figures.items():
+            _require(len(numbers) == mesh.devices, key, "Expected a figure for each device")
+
+
+def _entries(document: Report | Baseline) -> Iterator[tuple[str, Laid]]:
+    yield from ((f"variables[{name!r}]", entry) for name, entry in document.variables.items())
+    for name, plan in document.signatures.items():
+        for section in ("inputs", "outputs", "tensors"):
+            for key, entry in getattr(plan, section, {}).items():
+                yield f"signatures[{name!r}].{section}[{key!r}]", entry
+
+
+def _require(holds: bool, key: str, cause: str) -> None:
+    if not holds:
+        raise ValueError(f"{cause} - at `$.{key}`")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import re
 import tokenize
 import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +17,13 @@ from numpy.typing import NDArray
 from dtx.errors import InputError, nearest
 from dtx.files import write_atomically
 from dtx.ir.dtypes import FLOATS, DType
-from dtx.output.folder import Signature
+from dtx.ir.names import Names
+from dtx.output.folder import NamedSignature
 from dtx.text import shape_text
 
 Arrays = dict[str, NDArray[Any]]
 
+_PATH = re.compile(r"^/|^[A-Za-z]:[^0-9]|\\|(^|/)\.\./")
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
@@ -40,27 +44,34 @@ def read_arrays(path: Path) -> Arrays:
         raise InputError(f"{path} is damaged or is not an .npz file: {error}. {advice}") from error
 
 
-def write_arrays(path: Path, arrays: Arrays) -> None:
-    """Strings are stored as bytes, and number types that NumPy lacks, such as bfloat16, as float32."""
-    content = io.BytesIO()
+def write_arrays(path: Path, arrays: Arrays) -> list[str]:
+    """Strings are stored as bytes, and number types that NumPy lacks, such as bfloat16, as float32.
+
+    A key that would lead out of the folder in which the file is unzipped is percent-encoded. Returns a note on each.
+    """
+    content, names = io.BytesIO(), Names(arrays)
+    renamed = {key: names.unique(quote(key, safe="")) for key in arrays if _PATH.search(key) or not key.isprintable()}
     # Not np.savez, which takes the keys `file` and `allow_pickle` for its own arguments.
     with zipfile.ZipFile(content, "w") as archive:
         for key, array in arrays.items():
             if array.dtype.hasobject or array.dtype.isbuiltin == 2:
                 array = array.astype(bytes if array.dtype.hasobject else np.float32)
-            with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+            with archive.open(f"{renamed.get(key, key)}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, array, allow_pickle=False)
     write_atomically(path, content.getvalue())
+    return [
+        f"the output {key} is no safe name in a zip file, so it is stored as {name}" for key, name in renamed.items()
+    ]
 
 
-def refuse_unknown_keys(arrays: Arrays, signatures: list[Signature], origin: Path) -> None:
+def refuse_unknown_keys(arrays: Arrays, signatures: list[NamedSignature], origin: Path) -> None:
     known = {key for signature in signatures for key in signature.inputs}
     for key in sorted(arrays.keys() - known):
         advice = nearest(key, known) or f" Its inputs are: {', '.join(sorted(known)) or 'none'}."
         raise InputError(f"{origin} holds {key!r}, which is not an input of the model.{advice}")
 
 
-def as_inputs(arrays: Arrays, signature: Signature, origin: Path) -> Arrays:
+def as_inputs(arrays: Arrays, signature: NamedSignature, origin: Path) -> Arrays:
     """The arrays that a signature takes, in its dtypes. Every misfit is listed in one InputError."""
     inputs, faults = {}, []
     for key, expected in signature.inputs.items():
@@ -74,11 +85,11 @@ def as_inputs(arrays: Arrays, signature: Signature, origin: Path) -> Arrays:
         else:
             inputs[key] = converted
     if faults:
-        raise InputError("\n  ".join([f"{origin} does not fit the signature {signature.name}:", *faults]))
+        raise InputError(f"{origin} does not fit the signature {signature.name}:", *faults)
     return inputs
 
 
-def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...] | None) -> bool:
+def _fits(shape: tuple[int, ...], expected: list[int | None] | None) -> bool:
     if expected is None:
         return True
     return len(shape) == len(expected) and all(want in (None, size) for size, want in zip(shape, expected, strict=True))

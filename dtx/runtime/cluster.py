@@ -131,27 +131,34 @@ def _greet(address: str, timeout: float) -> OSError | None:
         return error
 
 
-@contextlib.contextmanager
-def connect(
-    devices: int, workers: int | None, cluster: str | Path | None, trust_network: bool, timeout: float
-) -> Iterator[Cluster | None]:
-    """The running workers of `cluster`, or `workers` new local ones. None if neither is asked for."""
-    if workers is None and cluster is None:
-        yield None
-        return
-    if workers is not None and cluster is not None:
-        raise InputError("give --workers to start local workers, or --cluster for running ones, but not both")
-    if workers is not None and not 1 <= workers <= devices:
-        raise InputError(f"--workers must be from 1 to {devices}, the number of devices in the mesh")
-    require_trust(trust_network)
-    with contextlib.ExitStack() as stack:
-        if cluster is not None:
-            connected = Cluster(read_cluster(cluster)[0], timeout)
-        else:
-            assert workers is not None
-            connected = _start_local(workers, -(-devices // workers), timeout, stack)
-        connected.check()
-        yield connected
+@dataclass(frozen=True)
+class Workers:
+    """Where to run: on the running workers of `cluster`, on `count` new local ones, or else in this process."""
+
+    count: int | None = None
+    cluster: str | Path | None = None
+    trust_network: bool = False
+    timeout: float = DEFAULT_TIMEOUT
+
+    @contextlib.contextmanager
+    def connect(self, devices: int) -> Iterator[Cluster | None]:
+        if self.count is not None and self.cluster is not None:
+            raise InputError("give --workers to start local workers, or --cluster for running ones, but not both")
+        if self.count is not None and not 1 <= self.count <= devices:
+            raise InputError(f"--workers must be from 1 to {devices}, the number of devices in the mesh")
+        with contextlib.ExitStack() as stack:
+            connected = None
+            if self.count or self.cluster is not None:
+                require_trust(self.trust_network)
+                if self.count:
+                    connected = _start_local(self.count, -(-devices // self.count), self.timeout, stack)
+                else:
+                    connected = Cluster(read_cluster(self.cluster or "")[0], self.timeout)
+                connected.check()
+            yield connected
+
+
+HERE = Workers()
 
 
 def _start_local(count: int, devices_each: int, timeout: float, stack: contextlib.ExitStack) -> Cluster:

@@ -97,6 +97,5 @@ def _place(graph: Any, place: Callable[[str, int], str], on_gpus: bool) -> None:
     for node in all_nodes(graph):
         if node.device:
             node.device = moved(node.device)
-        if node.op in ("Send", "Recv"):
-            for end in ("send_device", "recv_device"):
-                node.attr[end].s = moved(node.attr[end].s.decode()).encode()
+        for end in filter(node.attr.__contains__, ("send_device", "recv_device")):
+            node.attr[end].s = moved(node.attr[end].s.decode()).encode()

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dtx.errors import ModelError
-from dtx.tf import protos
+from dtx.tf import conventions
 from dtx.tf.graphs import Dependencies, refuse_unsafe_ops
-
-_INIT_SIGNATURE = "__saved_model_init_op"
 
 
 @dataclass(frozen=True)
@@ -50,10 +48,11 @@ class Recipe:
             sides = (defined.inputs, defined.outputs)
             endpoints[name] = Endpoints(*({key: info.name for key, info in side.items()} for side in sides))
         saver, restore = meta_graph.saver_def, Action()
-        prefix = folder.absolute() / "variables" / "variables"
-        if saver.restore_op_name and Path(f"{prefix}.index").exists():
+        if saver.restore_op_name and conventions.has_checkpoint(folder):
+            prefix = conventions.checkpoint_prefix(folder.absolute())
             restore = Action((saver.restore_op_name,), {saver.filename_tensor_name: str(prefix)})
-        initialise = Action(_init_ops(meta_graph), _assets(meta_graph, folder))
+        files = {tensor: str(folder.absolute() / "assets" / name) for tensor, name in conventions.assets(meta_graph)}
+        initialise = Action(tuple(conventions.init_ops(meta_graph)), files)
         return cls(folder, meta_graph.graph_def, endpoints, restore, initialise)
 
     def pruned(self, allow_unsafe_ops: bool, keep: Iterable[str] = ()) -> Recipe:
@@ -68,23 +67,3 @@ class Recipe:
         if not allow_unsafe_ops:
             refuse_unsafe_ops(graph, self.origin)
         return replace(self, graph=graph)
-
-
-def _init_ops(meta_graph: Any) -> tuple[str, ...]:
-    if _INIT_SIGNATURE in meta_graph.signature_def:
-        return tuple(info.name for info in meta_graph.signature_def[_INIT_SIGNATURE].outputs.values())
-    for key in ("saved_model_main_op", "legacy_init_op"):
-        if key in meta_graph.collection_def:
-            return tuple(meta_graph.collection_def[key].node_list.value)
-    return ()
-
-
-def _assets(meta_graph: Any, folder: Path) -> dict[str, str]:
-    assets = list(meta_graph.asset_file_def)
-    if not assets and "saved_model_assets" in meta_graph.collection_def:
-        packed = meta_graph.collection_def["saved_model_assets"].any_list.value
-        assets = [protos.AssetFileDef.FromString(item.value) for item in packed]
-    for asset in assets:
-        if Path(asset.filename).is_absolute() or ".." in Path(asset.filename).parts:
-            raise ModelError(f"{folder} names the asset {asset.filename!r}, which leads outside its folder")
-    return {asset.tensor_info.name: str(folder.absolute() / "assets" / asset.filename) for asset in assets}

@@ -8,18 +8,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dtx.errors import InputError
-from dtx.files import check_destination, check_outside, staged_folder
+from dtx.files import check_destination, check_file_destination, staged_folder
 from dtx.output import weights
-from dtx.output.folder import Folder, Signature
+from dtx.output.folder import Folder, NamedSignature, write_report
+from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_keys, write_arrays
-from dtx.runtime.cluster import DEFAULT_TIMEOUT, connect
+from dtx.runtime.cluster import HERE, Workers
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.session import Rejected, Session
 from dtx.tf.checkpoint import CheckpointWriter
+from dtx.tf.conventions import checkpoint_prefix
 from dtx.tf.graphs import all_nodes
-
-_TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove")
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,7 @@ def run(
     save_state: Path | None = None,
     force: bool = False,
     allow_unsafe_ops: bool = False,
-    workers: int | None = None,
-    cluster: str | Path | None = None,
-    trust_network: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
+    workers: Workers = HERE,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Ran:
     """Call a signature on each file of `inputs` in turn, `steps` times over."""
@@ -57,9 +56,7 @@ def run(
     for path in inputs:  # A bad file must not stop a long run halfway.
         _read(path, folder, chosen)
     if outputs:
-        check_outside(outputs, [folder.model, *inputs])
-        if outputs.is_dir() or not outputs.parent.is_dir():
-            raise InputError(f"cannot write {outputs}: give the name of a file in a folder that exists")
+        check_file_destination(outputs, [folder.model, *inputs])
     sources = [folder.model, *inputs, *([outputs] if outputs else [])]
     if save_state:
         check_destination(save_state, force, sources if save_state.resolve() == out.resolve() else [*sources, out])
@@ -67,7 +64,7 @@ def run(
 
     progress("Loading the model")
     with contextlib.ExitStack() as stack:
-        connected = stack.enter_context(connect(folder.mesh.devices, workers, cluster, trust_network, timeout))
+        connected = stack.enter_context(workers.connect(folder.mesh.devices))
         if not connected:  # Workers check their own blocks as they read them.
             weights.verify_blocks(folder)
         session = stack.enter_context(open_expanded(folder, recipe, connected, optimise=True))
@@ -82,23 +79,21 @@ def run(
             progress("Saving the state")
             with staged_folder(save_state, force, sources) as stage:
                 _save(session, folder, chosen, stage)
-    if outputs:
-        write_arrays(outputs, results)
-    warnings = list(session.notes)
-    if save_state and any(node.op.startswith(_TABLE_WRITES) for node in all_nodes(recipe.graph)):
+    warnings = [*session.notes, *(write_arrays(outputs, results) if outputs else ())]
+    if save_state and any(has(node.op, Trait.WRITES_TABLE) for node in all_nodes(recipe.graph)):
         warnings.append("changes to lookup tables are not part of the saved state; only variables are")
     if chosen.updates and not save_state:
         warnings.append(f"{name} updated variables, which were not kept. Keep them with --save-state FOLDER.")
     return Ran(name, len(calls), session.where, results, warnings)
 
 
-def _read(path: Path, folder: Folder, signature: Signature) -> Arrays:
+def _read(path: Path, folder: Folder, signature: NamedSignature) -> Arrays:
     arrays = read_arrays(path)
     refuse_unknown_keys(arrays, list(folder.signatures.values()), path)
     return as_inputs(arrays, signature, path)
 
 
-def _save(session: Session, folder: Folder, signature: Signature, stage: Path) -> None:
+def _save(session: Session, folder: Folder, signature: NamedSignature, stage: Path) -> None:
     """Fill `stage` with a copy of the expanded model that holds the variables as they are now."""
     for name in ("saved_model.pb", "host.pb", "devices", "assets"):
         if (source := folder.path / name).exists():
@@ -110,11 +105,11 @@ def _save(session: Session, folder: Folder, signature: Signature, stage: Path) -
         for device in reversed(range(folder.mesh.devices))
         if session.has_variable(variable.node(device))
     }
-    with CheckpointWriter(stage / "variables" / "variables") as writer:
+    with CheckpointWriter(checkpoint_prefix(stage)) as writer:
         for key in stored or ():
             assert stored is not None
             entry = stored.entry(key)
             value = session.read([updated[key]])[updated[key]] if key in updated else stored.read(key)
             writer.add(key, entry.dtype, value.shape, [value])
-    trained = bool(signature.updates or folder.report.get("trained"))
-    folder.write_report(stage, validation=None, trained=trained)
+    trained = bool(signature.updates or folder.report.trained)
+    write_report(stage, replace(folder.report, validation=None, trained=trained))

@@ -16,6 +16,7 @@ from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import Cluster
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
+from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS
 from dtx.tf.graphs import Dependencies
 
 T = TypeVar("T")
@@ -94,7 +95,7 @@ class Session:
         except Rejected as error:
             if self._cluster:
                 shared = f"Every worker must be able to read {self.recipe.origin.absolute()}."
-                raise RunError(f"the workers cannot load the model: {error}\n{shared}") from error
+                raise RunError(f"the workers cannot load the model: {error}", shared) from error
             raise ModelError(f"TensorFlow cannot load {self.recipe.origin}: {error}") from error
 
     def call(self, signatures: Sequence[str], inputs: Arrays) -> list[Arrays]:
@@ -112,7 +113,7 @@ class Session:
 
     def has_variable(self, node: str) -> bool:
         found = self._dependencies.nodes.get(node)
-        return node in self.handles or (found is not None and found.op in ("VarHandleOp", "VariableV2", "Variable"))
+        return node in self.handles or (found is not None and found.op in VARIABLE_OPS)
 
     def read(self, nodes: Iterable[str]) -> Arrays:
         """The present values of variables, by the names of their nodes."""
@@ -123,7 +124,7 @@ class Session:
         if node not in self._readers:
             variable = self.graph.get_operation_by_name(self.handles.get(node, node))
             value = variable.outputs[0]
-            if variable.type == "VarHandleOp":
+            if variable.type == HANDLE_OP:
                 with self.graph.as_default(), tf.device(variable.device):
                     value = tf.raw_ops.ReadVariableOp(resource=value, dtype=variable.get_attr("dtype"))
             self._readers[node] = value
@@ -137,7 +138,7 @@ class Session:
                 variable = self.graph.get_operation_by_name(self.handles.get(node, node))
                 fed = tf.compat.v1.placeholder(variable.get_attr("dtype"))
                 feeds[fed] = value
-                if variable.type == "VarHandleOp":
+                if variable.type == HANDLE_OP:
                     assignments.append(tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=fed))
                 else:
                     assignments.append(tf.raw_ops.Assign(ref=variable.outputs[0], value=fed).op)

@@ -21,7 +21,7 @@ from dtx.sharding.layout import Layout
 from dtx.sharding.ranges import MAX_RUNS
 from dtx.sharding.tiling import Tiling
 from dtx.spec import Pin, Spec
-from dtx.spec.globs import family
+from dtx.spec.globs import stem
 
 _ROUNDS = 6  # of adding pins, for each kind of goal
 _NEAR = 0.99  # the solver's sum of live tensors leaves out halos and other scratch
@@ -117,7 +117,7 @@ class Pinner:
         """Take away the pins that propagation makes up for, a family of names at a time, by halving."""
         families = defaultdict(list)
         for key in attempt.pins:
-            families[key[0], family(key[1])].append(key)
+            families[key[0], stem(key[1])].append(key)
         sections = ("tensors", "variables")
         queue = [[keys for (section, _), keys in families.items() if section == each] for each in sections]
         small = [keys for keys in queue[1] if all(self._is_minor(attempt.pins[key]) for key in keys)]

@@ -77,7 +77,7 @@ def search(
         raise InputError("no layouts agree with the pins: ops that update variables together need them split alike")
     if not fitting:
         smallest = min(outcomes.values(), key=lambda outcome: outcome.attempt.rank)
-        raise NothingFits(writing.shortfall(smallest.attempt.plan, budget))
+        raise NothingFits(*writing.shortfall(smallest.attempt.plan, budget))
 
     fastest = min(outcome.attempt.seconds for outcome in fitting.values())
     mesh, best = next(item for item in fitting.items() if item[1].attempt.seconds <= fastest * (1 + GAP))
@@ -141,7 +141,7 @@ def _planned_afresh(load: Callable[[Spec], Analysis], setting: Setting, pins: Pi
         plan = make_plan(load(written) if len(written.tensors) > len(spec.tensors) else analysis, written)
         if not any(excess(plan, budget)):
             return text, plan
-    raise NothingFits(writing.shortfall(plan, budget))
+    raise NothingFits(*writing.shortfall(plan, budget))
 
 
 def _verdict(mesh: Mesh, outcome: Outcome | None) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,16 +13,17 @@ from dtx.analysis.analysis import Analysis
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan
 from dtx.planning.timing import Rates
+from dtx.report.names import natural
 from dtx.search.highs import GAP
 from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
 from dtx.sharding.layout import Layout
-from dtx.spec import Sizes, Spec, match
+from dtx.spec import Spec, match
 from dtx.spec.globs import shorten
+from dtx.spec.writing import key_text, mesh_line, sizes_line
 from dtx.text import counted, flops, size
 
 HEADER = "# Layouts found by dtx plan."
-_PLAIN_KEY = re.compile(r"(?!(?i:null|none)$)[A-Za-z_][\w./-]*", re.ASCII)
 _ROUNDING = 1e-6
 _LISTED = 5  # tensors that stand in the way
 
@@ -39,15 +39,18 @@ def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True
     # Flags beat the spec, which a file cannot say, so each input is given by its own key.
     keys = {key: [key] for function in model.functions for key in function.input_keys}
     shapes = [replace(entry, key=key) for key, entry in match(spec.shapes, keys, "input", spec, []).items()]
-    sections = {"shapes": _sizes(shapes), "samples": _sizes(spec.samples)}
+    sections = {"shapes": [*map(sizes_line, shapes)], "samples": [*map(sizes_line, spec.samples)]}
     for section in ("inputs", "variables", "tensors", "outputs"):
         found = {name: layout for (where, name), layout in pins.items() if where == section}
         found = shorten(found, aliases[section]) if use_globs and section in aliases else found
-        sections[section] = [f"{_key(pin.key)}: {_layout(pin.layout)}  # given" for pin in getattr(spec, section)]
-        sections[section] += [f"{_key(key)}: {_layout(layout)}" for key, layout in sorted(found.items(), key=_natural)]
+        sections[section] = [f"{key_text(pin.key)}: {_layout(pin.layout)}  # given" for pin in getattr(spec, section)]
+        sections[section] += [
+            f"{key_text(key)}: {_layout(layout)}"
+            for key, layout in sorted(found.items(), key=lambda pair: natural(pair[0]))
+        ]
     limits = ((field.name, getattr(spec.limits, field.name)) for field in fields(spec.limits))
     sections["limits"] = [f"{name}: {_limit(name, limit.value)}" for name, limit in limits if limit]
-    lines = [f"mesh: {{{', '.join(f'{axis}: {size}' for axis, size in spec.mesh.items())}}}"]
+    lines = [mesh_line(spec.mesh)]
     for section, entries in sections.items():
         lines += [f"{section}:", *(f"  {entry}" for entry in entries)] if entries else []
     return "\n".join(lines) + "\n"
@@ -59,7 +62,7 @@ def cost_lines(plan: Plan, rates: Rates) -> Iterator[str]:
         costs = signature.costs
         count = sum(transfer.repeats for transfer in costs.transfers)
         yield (
-            f"{_key(signature.function.name)}: about {duration(plan.seconds(rates, signature))} a call; "
+            f"{key_text(signature.function.name)}: about {duration(plan.seconds(rates, signature))} a call; "
             f"{flops(int(costs.flops.max()))} a device; "
             f"{costs.communication:,} bytes in {counted(count, 'collective')}."
         )
@@ -72,7 +75,7 @@ def comment(lines: Sequence[str]) -> str:
     return "\n".join([HEADER, *wrapped]) + "\n"
 
 
-def shortfall(plan: Plan, budget: Budget) -> str:
+def shortfall(plan: Plan, budget: Budget) -> list[str]:
     """Why even the smallest plan does not fit."""
     weights = {weight: int(plan.weight_bytes(weight).max()) for weight in plan.model.weights}
     given = {pin.key for pin in plan.spec.variables if pin.line}
@@ -90,11 +93,12 @@ def shortfall(plan: Plan, budget: Budget) -> str:
         fullest = max(plan.signatures, key=lambda each: each.costs.peak.max())
         for value, count in fullest.costs.largest_at_peak:
             sizes[f"tensor {value.name} {value.tiling.describe(value.dims, plan.mesh)}"] += count
-    listed = "".join(f"\n  {size(count):>10}  {name}" for name, count in sizes.most_common(_LISTED))
-    return (
+    return [
         f"no layouts fit in {size(limit or 0)} of {what} a device. The least found is {size(least)}, on the mesh "
-        f"{plan.mesh}. The largest on the fullest device are:{listed}\nPass {option} {least}, or {ways_out}."
-    )
+        f"{plan.mesh}. The largest on the fullest device are:",
+        *(f"{size(count):>10}  {name}" for name, count in sizes.most_common(_LISTED)),
+        f"Pass {option} {least}, or {ways_out}.",
+    ]
 
 
 def duration(seconds: float) -> str:
@@ -111,16 +115,8 @@ def distance(seconds: float, bound: float) -> str:
     return f"By this estimate, the best of all candidates would save at most {percent:g}%."
 
 
-def _key(name: str) -> str:
-    return name if _PLAIN_KEY.fullmatch(name) else json.dumps(name, ensure_ascii=not name.isprintable())
-
-
 def _layout(layout: Layout) -> str:
     return str(layout) if layout.axes else "replicated"
-
-
-def _sizes(entries: Sequence[Sizes]) -> list[str]:
-    return [f"{_key(entry.key)}: {json.dumps(entry.sizes)}" for entry in entries]
 
 
 def _limit(name: str, value: int) -> str:
@@ -128,7 +124,3 @@ def _limit(name: str, value: int) -> str:
         return json.dumps(value)
     units = (("GiB", 2**30), ("MiB", 2**20), ("GB", 10**9), ("MB", 10**6), ("KiB", 2**10), ("", 1))
     return next(f"{value // scale}{unit}" for unit, scale in units if value % scale == 0)
-
-
-def _natural(entry: tuple[str, Layout]) -> str:
-    return re.sub("[0-9]+", lambda number: number[0].zfill(8), entry[0])

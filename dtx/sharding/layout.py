@@ -104,6 +104,10 @@ class Layout:
             array = parts[0] if len(parts) == 1 else np.concatenate(parts, dim)
         return array
 
+    def block_key(self, name: str, mesh: Mesh, device: int) -> str:
+        """What an expanded model's checkpoint calls one device's block of a weight."""
+        return f"{name}/block_{mesh.index(device, self.axes)}"
+
     def to_json(self) -> list[Any]:
         entries = [split.to_json() for split in self.splits]
         return entries if self.rest is None else [*entries[: self.rest], _REST, *entries[self.rest :]]

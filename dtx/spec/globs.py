@@ -11,13 +11,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
-_NUMBER = re.compile(r"_?[0-9]+")
+NUMBER = re.compile(r"_?[0-9]+")
 _KEPT_PARTS = 2  # of a path, so that a key still says what it is for
 
 
-def family(name: str) -> str:
-    """The same for a name in each copy of a layer."""
-    return _NUMBER.sub("", name)
+def stem(name: str) -> str:
+    """The same for a name in each copy of a layer, as for dense/kernel and dense_3/kernel."""
+    return NUMBER.sub("", name)
 
 
 def shorten(wanted: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> dict[str, T]:
@@ -56,5 +56,5 @@ def _patterns(name: str) -> Iterator[str]:
     tails = ("/".join(["*", *parts[start:]]) for start in range(1, len(parts) - _KEPT_PARTS + 1))
     for tail in ("/".join(parts), *tails):
         yield tail
-        yield from (f"{tail[: number.start()]}*{tail[number.end() :]}" for number in _NUMBER.finditer(tail))
-        yield _NUMBER.sub("*", tail)
+        yield from (f"{tail[: number.start()]}*{tail[number.end() :]}" for number in NUMBER.finditer(tail))
+        yield NUMBER.sub("*", tail)

@@ -27,7 +27,10 @@ class Printer:
         return [first, *steps, last] if self._shows is None else steps and [first, *steps]
 
     def _step(self, step: Step, indent: str) -> list[Line]:
-        call = f"{_title(step)}({self._used(step.inputs)})"
+        known = [value.constant for value in step.outputs if not step.inputs and value.constant is not None]
+        # An operand's layout stands where it is made. It is repeated where it changes, or that line may be hidden.
+        operands = self._used(step.inputs, isinstance(step, Collective) or self._shows is not None)
+        call = f"{title(step)}({str(known[0].tolist())[:60] if known and known[0].size <= 8 else operands})"
         inner = [
             line
             for at, region in enumerate(step.regions)
@@ -58,8 +61,8 @@ class Printer:
         text = f" {value.tiling.describe(value.dims, self._meter.mesh)}" if not value.tiling.is_whole else ""
         return f"{text} ragged" if value.ragged else text
 
-    def _used(self, values: Iterable[Sharded]) -> str:
-        return ", ".join(self._name(value) + self._layout(value) for value in values)
+    def _used(self, values: Iterable[Sharded], laid_out: bool = False) -> str:
+        return ", ".join(self._name(value) + self._layout(value) * laid_out for value in values)
 
     def _defined(self, values: Iterable[Sharded]) -> str:
         def typed(value: Sharded) -> str:
@@ -69,7 +72,7 @@ class Printer:
         return ", ".join(f"{self._name(value)}: {typed(value)}{self._layout(value)}" for value in values)
 
 
-def _title(step: Step) -> str:
+def title(step: Step) -> str:
     if isinstance(step, Collective):
         return f"{step.kind}[{', '.join(dict.fromkeys(step.axes))}]" if step.axes else step.kind
     kernel = step.kernel if isinstance(step, Compute) else RunWhole()

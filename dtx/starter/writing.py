@@ -6,7 +6,6 @@ import fnmatch
 import glob
 import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 from dtx.analysis.analysis import Analysis, raise_faults
@@ -16,10 +15,15 @@ from dtx.ir.model import Weight
 from dtx.planning.plan import make_plan
 from dtx.planning.setting import NO_MESH
 from dtx.report.building import build_report
+from dtx.report.document import (
+    Report,
+)
 from dtx.report.names import natural, repeats
-from dtx.report.wording import Json, assumptions
+from dtx.report.wording import assumptions
 from dtx.sharding.layout import Layout, Split
 from dtx.spec import Spec, parse_spec
+from dtx.spec.globs import NUMBER
+from dtx.spec.writing import key_text, mesh_line, sizes_line
 from dtx.starter.roles import Role, find_roles
 from dtx.text import printable, shape_text, size
 
@@ -50,10 +54,6 @@ def starter_spec(analysis: Analysis, given: Spec, model: str) -> str:
     return "\n".join([*head, "", layouts, "", *_limits(report)])
 
 
-def _key(name: str) -> str:
-    return json.dumps(name, ensure_ascii=not name.isprintable())
-
-
 def _type(value: Value) -> str:
     return f"{value.held or value.dtype}{shape_text(None if value.shape is None else dims.static(value.dims))}"
 
@@ -74,15 +74,19 @@ class _Starter:
         self._owners: dict[str, Weight] = {name: each for each in analysis.model.weights for name in each.names}
 
     def lines(self) -> Iterator[str]:
-        yield f"mesh: {{{', '.join(f'{axis}: {count}' for axis, count in self._mesh.items())}}}"
+        yield mesh_line(self._mesh)
         for section, entries in (("shapes", self._given.shapes), ("samples", self._given.samples)):
             if entries:
-                yield from ("", f"{section}:", *(f"  {_key(e.key)}: {json.dumps(e.sizes)}" for e in entries))
+                yield from ("", f"{section}:", *(f"  {sizes_line(e)}" for e in entries))
         yield from ("", "inputs:", *_aligned(list(self._inputs())))
         yield from ("", *self._variables())
         functions = self._analysis.model.functions
         outputs = {key: v for each in functions for key, v in zip(each.output_keys, each.graph.results, strict=True)}
-        yield from ("", "outputs:", *_aligned([(f"# {_key(key)}: replicated", _type(v)) for key, v in outputs.items()]))
+        yield from (
+            "",
+            "outputs:",
+            *_aligned([(f"# {key_text(key)}: replicated", _type(v)) for key, v in outputs.items()]),
+        )
 
     def _inputs(self) -> Iterator[tuple[str, str]]:
         values: dict[str, list[Value]] = {}
@@ -92,7 +96,7 @@ class _Starter:
             ways = self._mesh[self._batch_axis] if self._batch_axis else 0
             has_batch = all(v.rank and not (isinstance(v.dims[0], int) and v.dims[0] < ways) for v in alike)
             layout = f"[{self._batch_axis}, ...]" if ways and has_batch else "replicated"
-            yield f"{_key(key)}: {layout}", _type(alike[-1])
+            yield f"{key_text(key)}: {layout}", _type(alike[-1])
 
     def _variables(self) -> Iterator[str]:
         roles = find_roles(self._analysis) if self._weight_axis else {}
@@ -104,9 +108,9 @@ class _Starter:
             comment = _type(first.handle) + (f" x{len(group)}" if len(keys) < len(group) else "")
             if role := roles.get(first):
                 layout = self._layout(first, role)
-                split += [(f"{_key(key)}: {layout}", f"{comment}, {_ROLE_NOTES[role.kind]}") for key in keys]
+                split += [(f"{key_text(key)}: {layout}", f"{comment}, {_ROLE_NOTES[role.kind]}") for key in keys]
             else:
-                whole += [(f"# {_key(key)}: {Layout((Split(),) * first.handle.rank)}", comment) for key in keys]
+                whole += [(f"# {key_text(key)}: {Layout((Split(),) * first.handle.rank)}", comment) for key in keys]
         if split:
             yield f"# Tensor parallelism over {self._weight_axis}. Biases and scales follow their kernels."
         elif not self._weight_axis:
@@ -122,7 +126,7 @@ class _Starter:
     def _keys(self, group: list[str]) -> list[str]:
         """A short glob that matches just these weights, or else their names."""
         columns = zip(*(name.split("/") for name in group), strict=True)
-        parts = [glob.escape(c[0]) if len({*c}) == 1 else re.sub(r"_?[0-9]+", "*", glob.escape(c[-1])) for c in columns]
+        parts = [glob.escape(c[0]) if len({*c}) == 1 else NUMBER.sub("*", glob.escape(c[-1])) for c in columns]
         endings = [f"*/{'/'.join(parts[-count:])}" for count in (2, 3) if count < len(parts) - 1]
         for pattern in (*endings, *["/".join(parts)] * (len(group) > 1)):
             if {self._owners[name].name for name in fnmatch.filter(self._owners, pattern)} == set(group):
@@ -130,15 +134,15 @@ class _Starter:
         return group
 
 
-def _limits(report: Json) -> Iterator[str]:
-    plans = list(report["signatures"].values())
+def _limits(report: Report) -> Iterator[str]:
+    plans = list(report.signatures.values())
     sizes = {
-        "max_communication": max(plan["communication_bytes"] for plan in plans),
-        "max_device_weights": max(report["device_weight_bytes"]),
-        "max_device_memory": max(plan["peak_device_bytes"] for plan in plans),
+        "max_communication": max(plan.communication_bytes for plan in plans),
+        "max_device_weights": max(report.device_weight_bytes),
+        "max_device_memory": max(plan.peak_device_bytes for plan in plans),
     }
-    count = max(sum(each["repeats"] for each in plan["collectives"]) for plan in plans)
-    fallbacks = max(len(plan["fallbacks"]) for plan in plans)
+    count = max(plan.collective_count for plan in plans)
+    fallbacks = max(len(plan.fallbacks) for plan in plans)
     entries = [(f"# {name}: {_with_headroom(amount)}", f"now {size(amount)}") for name, amount in sizes.items()]
     entries.append((f"# max_collectives: {count}", f"now {count}"))
     entries.append(("# max_replicated_variable: 16MiB", "the largest weight that every device may hold whole"))

@@ -11,9 +11,8 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from dtx.errors import InputError, ModelError, nearest
+from dtx.files import MODEL_FILES, model_folder
 from dtx.tf import protos
-
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,11 @@ class Export:
 
 
 def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
-    if path.name in _SAVED_MODEL_FILES and path.is_file():
-        path = path.parent
+    path = model_folder(path) if path.is_file() else path
     if path.suffix in (".keras", ".h5", ".hdf5") and path.exists():
         raise ModelError(
-            f"{path} is a Keras file, which holds no graph. Export it as a SavedModel first:\n"
-            f"  python -c \"import keras; keras.saving.load_model('{path}').export('{path.stem}')\""
+            f"{path} is a Keras file, which holds no graph. Export it as a SavedModel first:",
+            f"python -c \"import keras; keras.saving.load_model('{path}').export('{path.stem}')\"",
         )
     if path.is_file():
         meta_graph = protos.MetaGraphDef()
@@ -37,7 +35,7 @@ def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
         if not meta_graph.graph_def.node:
             raise ModelError(f"{path} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt.")
         return Export(path, meta_graph, is_bare_graph=True)
-    file = next((path / name for name in _SAVED_MODEL_FILES if (path / name).is_file()), None)
+    file = next((path / name for name in MODEL_FILES if (path / name).is_file()), None)
     if file is None:
         raise InputError(_describe_absence(path))
     return Export(path, _choose_meta_graph(_parse(file, protos.SavedModel()), tags, file), is_bare_graph=False)
@@ -47,7 +45,7 @@ def _describe_absence(path: Path) -> str:
     if not path.is_dir():
         neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         return f"no model at {path}: the path does not exist.{nearest(path.name, neighbours)}"
-    inside = sorted(str(file.parent if file.name in _SAVED_MODEL_FILES else file) for file in _model_files(path))
+    inside = sorted(str(model_folder(file)) for file in _model_files(path))
     hint = f" Did you mean {' or '.join(inside[:3])}?" if inside else " Give the folder that the export wrote."
     return f"{path} holds no saved_model.pb.{hint}"
 

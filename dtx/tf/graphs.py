@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from dtx.errors import InputError, ModelError
+from dtx.ir.passes import reachable
 from dtx.tf import protos
+from dtx.tf.conventions import split_edge
 
 _UNSAFE = {
     "calls Python": r"PyFunc|PyFuncStateless|EagerPyFunc",
@@ -24,15 +26,19 @@ _UNSAFE = {
 _HARMLESS_STREAMS = re.compile(rb"|stdout|stderr|log\(\w+\)")
 
 
-def node_name(edge: str) -> str:
-    return edge.removeprefix("^").partition(":")[0]
-
-
 def all_nodes(graph: Any) -> Iterator[Any]:
     """The nodes of a graph and of its functions."""
     yield from graph.node
     for function in graph.library.function:
         yield from function.node_def
+
+
+def listed_strings(graph: Any) -> Iterator[Any]:
+    """The elements of each constant that is a list of strings, other than a checkpoint's keys."""
+    nodes = list(all_nodes(graph))
+    keys = {split_edge(edge)[0] for node in nodes if node.op.startswith("Restore") for edge in node.input}
+    constants = (node.attr["value"].tensor for node in nodes if node.op == "Const" and node.name not in keys)
+    return (tensor.string_val for tensor in constants if tensor.tensor_shape.dim)
 
 
 class Dependencies:
@@ -47,21 +53,16 @@ class Dependencies:
 
     def reach(self, roots: Iterable[str]) -> set[str]:
         """The names of the nodes that run when these tensors or ops are asked for."""
-        reached: set[str] = set()
-        pending = list(map(node_name, roots))
-        while pending:
-            if (name := pending.pop()) in reached:
-                continue
-            if name not in self.nodes:
-                raise ModelError(f"{self._origin} is damaged: it has no node {name!r}")
-            reached.add(name)
-            node = self.nodes[name]
-            pending.extend(map(node_name, node.input))
-            if node.op == "Recv":
-                if node.attr["tensor_name"].s not in self._sends:
-                    raise ModelError(f"{self._origin} is damaged: nothing sends what {name!r} waits for")
-                pending.append(self._sends[node.attr["tensor_name"].s])
-        return reached
+        return reachable((split_edge(root)[0] for root in roots), self._awaited)
+
+    def _awaited(self, name: str) -> Iterator[str]:
+        if (node := self.nodes.get(name)) is None:
+            raise ModelError(f"{self._origin} is damaged: it has no node {name!r}")
+        yield from (split_edge(edge)[0] for edge in node.input)
+        if node.op == "Recv":
+            if node.attr["tensor_name"].s not in self._sends:
+                raise ModelError(f"{self._origin} is damaged: nothing sends what {name!r} waits for")
+            yield self._sends[node.attr["tensor_name"].s]
 
     def sends(self, roots: Iterable[str]) -> list[str]:
         """The Send ops that must run in the same step as these tensors or ops."""
@@ -75,16 +76,15 @@ class Dependencies:
         for node in graph.node:
             node.attr.pop("_class", None)  # it may name a node that is gone
         gradients = {entry.function_name: entry for entry in self._graph.library.gradient}
-        called: set[str] = set()
-        pending = [*functions, *(name for node in graph.node for name in _mentioned(node))]
-        while pending:
-            if (name := pending.pop()) in self._functions and name not in called:
-                called.add(name)
-                graph.library.function.append(self._functions[name])
-                pending.extend(callee for node in self._functions[name].node_def for callee in _mentioned(node))
-                if name in gradients:
-                    graph.library.gradient.append(gradients[name])
-                    pending.append(gradients[name].gradient_func)
+
+        def callees(name: str) -> Iterator[str]:
+            if name in self._functions:
+                yield from (callee for node in self._functions[name].node_def for callee in _mentioned(node))
+                yield from [gradients[name].gradient_func] if name in gradients else []
+
+        called = reachable([*functions, *(name for node in graph.node for name in _mentioned(node))], callees)
+        graph.library.function.extend(function for name, function in self._functions.items() if name in called)
+        graph.library.gradient.extend(entry for name, entry in gradients.items() if name in called)
         return graph
 
 
@@ -106,13 +106,13 @@ def refuse_unsafe_ops(graph: Any, origin: Path) -> None:
         if node.op != "PrintV2" or not _prints_to_console(node):
             examples.setdefault(node.op, node)
     found = [
-        f"\n  {node.name} ({op}) {effect}"
+        f"{node.name} ({op}) {effect}"
         for op, node in examples.items()
         for effect, pattern in _UNSAFE.items()
         if re.fullmatch(pattern, "WriteFile" if op == "PrintV2" else op)
     ]
     if found:
-        raise InputError(f"{origin} was not run. If you trust it, pass --allow-unsafe-ops.{''.join(found)}")
+        raise InputError(f"{origin} was not run. If you trust it, pass --allow-unsafe-ops.", *found)
 
 
 def _prints_to_console(node: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.ir.dtypes import FLOATS, DType
+from dtx.report.document import Match
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 
@@ -50,10 +51,10 @@ class Difference:
             return place + (self.problem or f"{100 * self.error:.3g}% of its elements differ")
         return f"{place}its error is {self.error:.1e}, and the tolerance {self.tolerance:.0e}"
 
-    def to_json(self) -> dict[str, Any]:
+    def match(self) -> Match:
         error = float(f"{self.error:.3g}") if math.isfinite(self.error) else None
-        found = {"passed": self.passed, "error": error, "tolerance": float(f"{self.tolerance:.3g}")}
-        return found if self.passed else found | {"device": self.device, "problem": str(self)}
+        figures = self.passed, error, float(f"{self.tolerance:.3g}")
+        return Match(*figures) if self.passed else Match(*figures, self.device, str(self))
 
 
 def worst(differences: Iterable[Difference]) -> Difference:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from dtx.errors import DtxError
-from dtx.ir.dtypes import HANDLES
-from dtx.output.folder import Folder, Signature
+from dtx.output.folder import Folder, NamedSignature
+from dtx.output.writing import write_folder
+from dtx.planning.request import Request
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.recipe import Recipe
@@ -23,30 +23,22 @@ from dtx.validation.comparison import Difference
 from dtx.validation.noise import is_noise, jitter_inputs, jitter_weights
 from dtx.validation.trials import Trial
 
-Expand = Callable[..., Any]
-
 _TENSORS_PER_STEP = 128  # bounds the memory that fetched activations take
 
 
 def first_divergence(
-    folder: Folder, recipe: Recipe, model: Path, trial: Trial, call: int, expand: Expand
+    folder: Folder, recipe: Recipe, model: Path, trial: Trial, call: int
 ) -> tuple[str, Difference] | None:
     """The first tensor of the report that differs in this call; None if the search finds none."""
     signature = trial.signature
-    ranked = {key: given for key, given in signature.inputs.items() if given.shape is not None}
+    shapes = {key: given.shape for key, given in signature.inputs.items() if given.shape is not None}
+    samples = {key: signature.inputs[key].sample_shape or [] for key in shapes}
+    request = Request(
+        model, "whole=1", None, [signature.name], shapes, samples, folder.source.fetch, folder.source.tags
+    )
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         try:
-            expand(
-                model,
-                Path(scratch, "whole"),
-                mesh={"whole": 1},
-                signatures=[signature.name],
-                shapes={key: given.shape for key, given in ranked.items()},
-                samples={key: given.sample_shape for key, given in ranked.items()},
-                fetch=folder.fetch,
-                tags=folder.tags,
-                validate=False,
-            )
+            write_folder(request, Path(scratch, "whole"))
             whole = Folder(Path(scratch, "whole"))
             # The same ops have already run in the original.
             with open_expanded(whole, linked_recipe(whole, True)) as truth, open_expanded(folder, recipe) as sharded:
@@ -69,7 +61,6 @@ def _search(
         jittered: Arrays = {}
         for name, tensor in zip(batch, wanted, strict=True):
             layout, expected = tensors[name].layout, trial.expect(tensors[name], want[tensor])
-            assert layout is not None
             held = {device: got[edge] for device, edge in blocks[name].items()}
             if (difference := expected.blocks(held, layout, folder.mesh)).passed:
                 continue
@@ -82,7 +73,7 @@ def _search(
     return None
 
 
-def _locate(graph: Any, signature: Signature) -> dict[str, dict[int, str]]:
+def _locate(graph: Any, signature: NamedSignature) -> dict[str, dict[int, str]]:
     """For each tensor that can be compared, the graph's name for its block on each device."""
     found: dict[str, dict[int, str]] = defaultdict(dict)
     for node in graph.node:
@@ -90,7 +81,11 @@ def _locate(graph: Any, signature: Signature) -> dict[str, dict[int, str]]:
         if "_tensors" in node.attr and device.isdigit() and rest.startswith(signature.scope.rstrip("/") + "/"):
             for slot, name in enumerate(label.decode() for label in node.attr["_tensors"].list.s):
                 tensor = signature.tensors.get(name)
-                if tensor and tensor.layout is not None and not tensor.random and tensor.dtype not in HANDLES:
+                if (
+                    tensor
+                    and tensor.splits is not None
+                    and not (tensor.random or tensor.pending or tensor.in_control_flow)
+                ):
                     found[name][int(device)] = f"{node.name}:{slot}"
     return found
 

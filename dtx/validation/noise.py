@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.output.folder import Signature, Variable
+from dtx.output.folder import NamedSignature
+from dtx.report.document import Variable
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Session
 from dtx.validation.comparison import Difference, is_inexact
@@ -28,7 +29,7 @@ def jitter_weights(session: Session, variables: Mapping[str, Variable]) -> None:
     session.write({node: _jitter(value) for node, value in session.read(filter(session.has_variable, floats)).items()})
 
 
-def jitter_inputs(signature: Signature, calls: list[Arrays]) -> list[Arrays]:
+def jitter_inputs(signature: NamedSignature, calls: list[Arrays]) -> list[Arrays]:
     floats = {key for key, described in signature.inputs.items() if is_inexact(described.dtype)}
     return [{key: _jitter(value) if key in floats else value for key, value in inputs.items()} for inputs in calls]
 

@@ -17,6 +17,7 @@ from dtx.runtime.recipe import Action, Endpoints, Recipe
 from dtx.runtime.session import Session, session_config
 from dtx.tf import protos
 from dtx.tf.channels_first import transpose_channels_first
+from dtx.tf.conventions import twins
 from dtx.tf.exports import read_export
 from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
 
@@ -24,7 +25,7 @@ from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
 @contextlib.contextmanager
 def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool) -> Iterator[Session]:
     """The model on one CPU, with the signatures that `folder` has."""
-    export = read_export(model, folder.tags)
+    export = read_export(model, folder.source.tags)
     meta_graph = export.meta_graph
     if export.is_bare_graph:
         recipe = _of_graph_def(meta_graph.graph_def, model, folder)
@@ -39,7 +40,7 @@ def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool) -> Iterat
     transpose_channels_first(recipe.graph)
     pruned = recipe.pruned(allow_unsafe_ops)
     with Session(session_config()) as session:
-        if _has_twin_handles(meta_graph):
+        if meta_graph.HasField("object_graph_def") and any(twins(meta_graph)):  # Only tf.saved_model.load joins them.
             with _loaded_as_objects(session, meta_graph, pruned, folder, allow_unsafe_ops):
                 yield session
         else:
@@ -53,12 +54,6 @@ def _of_graph_def(graph: Any, model: Path, folder: Folder) -> Recipe:
 
     signatures = {name: Endpoints(tensors(s.inputs), tensors(s.outputs)) for name, s in folder.signatures.items()}
     return Recipe(model, graph, signatures)
-
-
-def _has_twin_handles(meta_graph: Any) -> bool:
-    """Keras 3 restores optimizer state into twins of the live handles. Only tf.saved_model.load joins them."""
-    twins = (node.name.endswith("/Initializer/ReadVariableOp") for node in meta_graph.graph_def.node)
-    return meta_graph.HasField("object_graph_def") and any(twins)
 
 
 @contextlib.contextmanager

@@ -12,14 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.ir.dtypes import FLOATS, DType
-from dtx.output.folder import Input, Signature
+from dtx.output.folder import NamedSignature
+from dtx.report.document import Input
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.recipe import Recipe
-from dtx.tf.graphs import all_nodes
+from dtx.tf.graphs import listed_strings
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _WORDS_PER_SOURCE = 64
+_UNKNOWN_RANK = (4, 4)
 
 
 class Style(enum.Enum):
@@ -30,26 +32,22 @@ class Style(enum.Enum):
     PLAIN = enum.auto()  # floats in (0, 1), ones, empty strings
 
 
-def sample_shapes(signature: Signature) -> Shapes:
-    return {key: described.sample_shape for key, described in signature.inputs.items()}
+def sample_shapes(signature: NamedSignature) -> Shapes:
+    shapes = {key: described.sample_shape for key, described in signature.inputs.items()}
+    return {key: _UNKNOWN_RANK if shape is None else tuple(shape) for key, shape in shapes.items()}
 
 
-def other_shapes(signature: Signature) -> Shapes:
+def other_shapes(signature: NamedSignature) -> Shapes:
     """The sample shapes with a dynamic batch made one larger, so that its blocks are uneven."""
     return {
-        key: (shape[0] + 1, *shape[1:]) if (signature.inputs[key].shape or ())[:1] == (None,) else shape
+        key: (shape[0] + 1, *shape[1:]) if (signature.inputs[key].shape or [])[:1] == [None] else shape
         for key, shape in sample_shapes(signature).items()
     }
 
 
 def vocabulary(recipe: Recipe) -> list[bytes]:
     """Words that the model's lookup tables may know: from its string constants and its assets."""
-    nodes = list(all_nodes(recipe.graph))
-    not_words = {edge.partition(":")[0] for node in nodes if node.op.startswith("Restore") for edge in node.input}
-    words: list[bytes] = []
-    for node in nodes:
-        if node.op == "Const" and node.name not in not_words and node.attr["value"].tensor.tensor_shape.dim:
-            words += node.attr["value"].tensor.string_val[:_WORDS_PER_SOURCE]
+    words = [word for strings in listed_strings(recipe.graph) for word in strings[:_WORDS_PER_SOURCE]]
     for path in filter(os.path.isfile, recipe.initialise.feeds.values()):
         with open(path, "rb") as asset:
             words += [line.strip() for line in itertools.islice(asset, _WORDS_PER_SOURCE)]
@@ -57,7 +55,7 @@ def vocabulary(recipe: Recipe) -> list[bytes]:
 
 
 def make_inputs(
-    signature: Signature, shapes: Shapes, style: Style, words: Sequence[bytes], rng: np.random.Generator
+    signature: NamedSignature, shapes: Shapes, style: Style, words: Sequence[bytes], rng: np.random.Generator
 ) -> Arrays:
     return {
         key: np.asarray(_values(key, described, shapes[key], style, words, rng)).astype(described.dtype.numpy)

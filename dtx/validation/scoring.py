@@ -6,16 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dtx.output.folder import Variable
+from dtx.report.document import Compared, Variable
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Rejected, Session
-from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 from dtx.validation.comparison import Difference, worst
 from dtx.validation.noise import NOISE_FACTOR, is_noise
 from dtx.validation.trials import Trial
-
-_REPLICATED = Layout(rest=0)
 
 
 @dataclass
@@ -60,13 +57,9 @@ class Score:
                     found[name] = replace(found[name], tolerance=NOISE_FACTOR * noise)
                     yield name, noise
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "passed": self.passed,
-            "calls": len(self.trial.inputs),
-            "outputs": {key: difference.to_json() for key, difference in self.outputs.items()},
-            "variables": {name: difference.to_json() for name, difference in self.variables.items()},
-        }
+    def compared(self) -> Compared:
+        matches = ({name: each.match() for name, each in found.items()} for found in (self.outputs, self.variables))
+        return Compared(self.passed, len(self.trial.inputs), *matches)
 
 
 def score(session: Session, trial: Trial, mesh: Mesh) -> Score:
@@ -98,7 +91,7 @@ def _outputs(
             expected = trial.expect(tensor, joined[key])
         else:
             continue
-        if shards is not None and tensor.layout is not None:
+        if shards is not None:
             blocks = {device: shards[f"{key}_{device}"] for device in range(mesh.devices)}
             yield key, expected.blocks(blocks, tensor.layout, mesh)
         if joined is not None:
@@ -116,7 +109,7 @@ def _variables(session: Session, trial: Trial, mesh: Mesh) -> Iterator[tuple[str
             yield variable.name, _replicas(trial, variable, blocks, mesh)
         else:
             expected = trial.expect(variable, trial.after[variable.source_node], trial.before[variable.source_node])
-            yield variable.name, expected.blocks(blocks, variable.layout or _REPLICATED, mesh)
+            yield variable.name, expected.blocks(blocks, variable.layout, mesh)
 
 
 def _replicas(trial: Trial, variable: Variable, blocks: dict[int, Any], mesh: Mesh) -> Difference:

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.errors import InputError
-from dtx.output.folder import Folder, Signature, Tensor, Variable
+from dtx.output.folder import Folder, NamedSignature
+from dtx.report.document import Typed, Variable
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Rejected, Session
 from dtx.validation import samples
@@ -25,7 +26,7 @@ _FLAT = 1e-3  # outputs that move less than this with the inputs prove little
 class Trial:
     """Calls of one signature in order, starting from the checkpoint."""
 
-    signature: Signature
+    signature: NamedSignature
     tolerance: float
     variables: list[Variable]  # those that it updates
     inputs: list[Arrays] = field(default_factory=list)
@@ -34,7 +35,7 @@ class Trial:
     after: Arrays = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
-    def expect(self, tensor: Tensor, value: NDArray[Any], before: NDArray[Any] | None = None) -> Expectation:
+    def expect(self, tensor: Typed, value: NDArray[Any], before: NDArray[Any] | None = None) -> Expectation:
         return Expectation(value, self.tolerance if is_inexact(tensor.dtype) else 0.0, before)
 
     @property
@@ -43,17 +44,19 @@ class Trial:
         return 1 if any(variable.random for variable in self.variables) else len(self.inputs)
 
 
+@dataclass
 class Recorder:
     """Chooses inputs that the original accepts, and records its answers."""
 
-    def __init__(self, original: Session, folder: Folder, steps: int, tolerance: float | None) -> None:
-        self._original = original
-        self._folder = folder
-        self._steps = steps
-        self._tolerance = tolerance
+    _original: Session
+    _folder: Folder
+    _steps: int
+    _tolerance: float | None
+
+    def __post_init__(self) -> None:
         self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
 
-    def record(self, signature: Signature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]) -> Trial:
+    def record(self, signature: NamedSignature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]) -> Trial:
         variables = [self._folder.variables[name] for name in signature.updates]
         tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
         tolerance = tolerance_for(tensor.dtype for tensor in tensors) if self._tolerance is None else self._tolerance
@@ -95,7 +98,7 @@ class Recorder:
     def _state(self, trial: Trial) -> Arrays:
         return self._original.read(filter(self._original.has_variable, (v.source_node for v in trial.variables)))
 
-    def _probe(self, signature: Signature, inputs: Arrays) -> Arrays:
+    def _probe(self, signature: NamedSignature, inputs: Arrays) -> Arrays:
         try:
             return self._original.call([signature.name], inputs)[0]
         finally:
@@ -104,7 +107,7 @@ class Recorder:
 
     def _accepted(
         self,
-        signature: Signature,
+        signature: NamedSignature,
         shapes: samples.Shapes,
         words: Sequence[bytes],
         rejections: list[Rejected],
@@ -117,7 +120,7 @@ class Recorder:
             except Rejected as error:
                 rejections.append(error)
 
-    def _make_up(self, signature: Signature, words: Sequence[bytes]) -> list[tuple[Arrays, Arrays]]:
+    def _make_up(self, signature: NamedSignature, words: Sequence[bytes]) -> list[tuple[Arrays, Arrays]]:
         """Two calls at the sample sizes and, where the batch is dynamic, one at another size."""
         shapes, other = samples.sample_shapes(signature), samples.other_shapes(signature)
         rejections: list[Rejected] = []
@@ -129,8 +132,8 @@ class Recorder:
                 break
         if best is None:
             raise InputError(
-                f"the original model rejects the inputs that dtx made up for {signature.name}: {rejections[0]}\n"
-                "Give real ones with --inputs FILE.npz."
+                f"the original model rejects the inputs that dtx made up for {signature.name}: {rejections[0]}",
+                "Give real ones with --inputs FILE.npz.",
             )
         calls = [best[1]]
         for sizes in [shapes] if other == shapes else [shapes, other]:

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from dtx import api
 from dtx.lowering.graph_files import saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.placement import Placement
 from dtx.planning.plan import make_plan
+from dtx.planning.request import Request
 from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.sharding.layout import Layout
 from dtx.spec import read_spec
@@ -186,7 +186,7 @@ class Bench:
         graph_def, self.outputs = build(self.function, self.inputs, self.dynamic)
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "graph.pb")).write_bytes(graph_def.SerializeToString())
-            self.analysis = api.load_analysis(path, read_spec(None), fetch=self.outputs)
+            self.analysis = Request(path, fetch=self.outputs).analyze(read_spec(None))
         with _session(build(self.reference, self.inputs)[0] if self.reference else graph_def, 1) as session:
             feed = {f"{key}:0": value for key, value in self.feed.items()}
             self.expected = [

@@ -5,24 +5,27 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dtx.report.wording import Json
-from dtx.sharding.layout import Layout, Split
+from dtx.report.document import (
+    Placed,
+    Tensor,
+)
+from dtx.sharding.layout import Split
 from dtx.sharding.mesh import Mesh
 from dtx.text import Line, counted, listed, shape_text, spans, table
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_LISTED = 8, 16, 32
 
 
-def draw_blocks(entry: Json, mesh: Mesh, everything: bool = False) -> list[Line]:
+def draw_blocks(entry: Placed, mesh: Mesh, everything: bool = False) -> list[Line]:
     """A grid if at most two dimensions are split, and into few blocks; otherwise a list."""
-    if entry["layout"] is None or entry["sample_shape"] is None:
+    if entry.splits is None or entry.sample_shape is None:
         return [Line("Its blocks cannot be drawn: they are not ranges of its dimensions, or its rank is not known.")]
-    shape: list[int] = entry["sample_shape"]
-    splits = Layout.parse(entry["layout"]).for_shape(shape).splits
+    shape = entry.sample_shape
+    splits = entry.layout.for_shape(shape).splits
     cut = [dim for dim, split in enumerate(splits) if mesh.ways(split.axes) > 1]
-    notes = [Line(f"Drawn at the sample size {shape_text(shape)}.", "dim")] if None in entry["shape"] else []
-    if entry.get("pending"):
-        notes.append(Line(f"Devices hold partial results, still to be reduced over {', '.join(entry['pending'])}."))
+    notes = [Line(f"Drawn at the sample size {shape_text(shape)}.", "dim")] if entry.shape != shape else []
+    if isinstance(entry, Tensor) and entry.pending:
+        notes.append(Line(f"Devices hold partial results, still to be reduced over {', '.join(entry.pending)}."))
     if not cut:
         return [Line(f"Each of the {counted(mesh.devices, 'device')} holds the whole shape."), *notes]
     holders: dict[tuple[int, ...], list[int]] = defaultdict(list)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from dtx.errors import InputError, nearest
 from dtx.report import wording
+from dtx.report.baseline import summarize
+from dtx.report.document import (
+    Placed,
+    Report,
+    Signature,
+)
 from dtx.report.names import label, matches, natural, repeats
 from dtx.report.render.blocks import draw_blocks
-from dtx.report.wording import Json, layout_text, type_text
 from dtx.sharding.mesh import Mesh
 from dtx.text import Line, counted, flops, listed, shape_text, size, spans, table
 
@@ -45,16 +53,17 @@ def per_signature(tables: Mapping[str, list[Line]]) -> Iterator[Line]:
             yield from (Line(f"Signature {', '.join(names)}", "bold underline"), *shared, Line())
 
 
-def select(report: Json, pattern: str) -> Json:
+def select(report: Report, pattern: str) -> Report:
     """The report with only the inputs, outputs, weights and tensors that a name or a glob matches."""
 
-    def kept(entries: Json) -> Json:
-        return {name: entry for name, entry in entries.items() if matches(entry.get("names", [name]), pattern)}
+    def kept(entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: entry for name, entry in entries.items() if matches(getattr(entry, "names", [name]), pattern)}
 
     signatures = {
-        name: plan | {key: kept(plan[key]) for key in _SECTIONS} for name, plan in report["signatures"].items()
+        name: replace(plan, **{key: kept(getattr(plan, key)) for key in _SECTIONS})
+        for name, plan in report.signatures.items()
     }
-    chosen = report | {"variables": kept(report["variables"]), "signatures": signatures}
+    chosen = replace(report, variables=kept(report.variables), signatures=signatures)
     if not _entries(chosen):
         raise no_match(pattern, (name for name, _ in _entries(report)))
     return chosen
@@ -67,118 +76,92 @@ def no_match(pattern: str, names: Iterable[str]) -> InputError:
     return InputError(f"nothing matches {pattern!r}.{nearest(pattern, known)} `dtx inspect names` lists all names.")
 
 
-def _entries(report: Json) -> list[tuple[str, Json]]:
-    sections = [report["variables"], *(plan[key] for plan in report["signatures"].values() for key in _SECTIONS)]
+def _entries(report: Report) -> list[tuple[str, Placed]]:
+    sections = [report.variables, *(getattr(plan, key) for plan in report.signatures.values() for key in _SECTIONS)]
     return [item for section in sections for item in section.items()]
 
 
-def _layout_cells(entry: Json) -> tuple[str, ...]:
-    origin = f"line {entry['spec_line']}" if entry["spec_line"] else entry["origin"]
-    return type_text(entry), layout_text(entry), shape_text(entry["local_shape"]), origin
-
-
-def _layout_table(kind: str, entries: Json, fold: bool) -> list[Line]:
-    rows = {name: _layout_cells(entry) for name, entry in entries.items()}
+def _layout_table(kind: str, entries: Mapping[str, Placed], fold: bool) -> list[Line]:
+    rows = {name: entry.cells() for name, entry in entries.items()}
     return named_table([kind, "global", "layout", "on device 0", "from"], rows, fold) if rows else []
 
 
-def layouts(report: Json, pattern: str | None = None, everything: bool = False) -> list[Line]:
+def layouts(report: Report, pattern: str | None = None, everything: bool = False) -> list[Line]:
     """Inputs, outputs and weights; with a pattern or `everything`, the other tensors too."""
-    mesh = Mesh(report["mesh"])
+    mesh = Mesh(report.mesh)
     chosen = report if pattern is None else select(report, pattern)
     sections = _SECTIONS if everything or pattern is not None else _SECTIONS[:2]
     tables = {
-        name: [line for key in sections for line in _layout_table(key[:-1], plan[key], not everything)]
-        for name, plan in chosen["signatures"].items()
+        name: [line for key in sections for line in _layout_table(key[:-1], getattr(plan, key), not everything)]
+        for name, plan in chosen.signatures.items()
     }
-    weights = {name: chosen["variables"][name] for name in sorted(chosen["variables"], key=natural)}
+    weights = {name: chosen.variables[name] for name in sorted(chosen.variables, key=natural)}
     lines = [Line(f"Mesh {mesh}: {counted(mesh.devices, 'device')}", "bold"), Line(), *per_signature(tables)]
     lines += [*_layout_table("weight", weights, not everything), Line()] if weights else []
     if pattern is None:
         hint = "--match GLOB picks among all tensors, and draws a single one's blocks. --all lists them unfolded."
         return [*lines, *summary(report), *([] if everything else [Line(hint, "dim")])]
     found = _entries(chosen)
-    if len({(name, shape_text(entry["sample_shape"]), layout_text(entry)) for name, entry in found}) == 1:
+    if len({(name, shape_text(entry.sample_shape), entry.layout_text()) for name, entry in found}) == 1:
         return [*lines, *draw_blocks(found[0][1], mesh, everything)]
     return lines[:-1]
 
 
-def summary(report: Json) -> list[Line]:
+def summary(report: Report) -> list[Line]:
     """What each signature costs on its fullest device."""
-    rows = [
-        [
-            name,
-            size(max(report["device_weight_bytes"])),
-            size(plan["peak_device_bytes"]),
-            flops(max(plan["device_flops"])),
-            size(plan["communication_bytes"]),
-            str(sum(transfer["repeats"] for transfer in plan["collectives"])),
-        ]
-        for name, plan in report["signatures"].items()
-    ]
-    return [*table(wording.COST_HEAD, rows, range(1, 6)), Line(wording.assumptions(report["signatures"].values()))]
+    totals = summarize(report)
+    rows = wording.cost_rows(totals.device_weight_bytes, totals.signatures)
+    return [*table(wording.COST_HEAD, rows, range(1, 6)), Line(wording.assumptions(report.signatures.values()))]
 
 
-def device_costs(report: Json) -> list[Line]:
-    def rows(plan: Json) -> list[Line]:
+def device_costs(report: Report) -> list[Line]:
+    def rows(plan: Signature) -> list[Line]:
         alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        columns = (plan[f"device_{key}"] for key in ("activation_bytes", "flops", "sent_bytes"))
-        for device, figures in enumerate(zip(report["device_weight_bytes"], *columns, strict=True)):
+        columns = (plan.device_activation_bytes, plan.device_flops, plan.device_sent_bytes)
+        for device, figures in enumerate(zip(report.device_weight_bytes, *columns, strict=True)):
             alike[figures].append(device)
         cells = (
             [listed(spans(devices), 6), *map(size, (held, live, held + live)), flops(work), size(sent)]
             for (held, live, work, sent), devices in alike.items()
         )
-        largest = listed(f"{each['tensor']} ({size(each['bytes'])})" for each in plan["largest_at_peak"][:3])
+        largest = listed(f"{each.tensor} ({size(each.bytes)})" for each in plan.largest_at_peak[:3])
         return [
             *table(["devices", "weights", "peak activations", "peak memory", "work", "sent"], cells, range(1, 6)),
             Line(f"Largest at the peak: {largest}"),
             Line(wording.assumptions([plan])),
         ]
 
-    return list(per_signature({name: rows(plan) for name, plan in report["signatures"].items()}))[:-1]
+    return list(per_signature({name: rows(plan) for name, plan in report.signatures.items()}))[:-1]
 
 
-def largest_first(transfers: Iterable[Json]) -> list[Json]:
-    return sorted(transfers, key=lambda transfer: -transfer["bytes"])
+def collectives(report: Report, everything: bool = False) -> list[Line]:
+    return list(per_signature({name: _transfers(plan, everything) for name, plan in report.signatures.items()}))[:-1]
 
 
-def collectives(report: Json, everything: bool = False) -> list[Line]:
-    return list(per_signature({name: _transfers(plan, everything) for name, plan in report["signatures"].items()}))[:-1]
-
-
-def _transfers(plan: Json, everything: bool) -> list[Line]:
-    transfers = {f"{each['node']}/{at}": each for at, each in enumerate(largest_first(plan["collectives"]))}
+def _transfers(plan: Signature, everything: bool) -> list[Line]:
+    transfers = {f"{each.node}/{at}": each for at, each in enumerate(sorted(plan.collectives, key=lambda t: -t.bytes))}
     if not transfers:
         return [Line("Nothing moves between devices."), Line(wording.assumptions([plan]))]
 
     def cells(key: str) -> tuple[str, ...]:
         each = transfers[key]
-        lines = ", ".join(str(cause["spec_line"]) for cause in each["causes"] if cause["spec_line"])
-        return (
-            size(each["bytes"]),
-            each["kind"],
-            ", ".join(each["axes"]),
-            lines,
-            each["cause_op"],
-            each["from"],
-            each["to"],
-        )
+        lines = ", ".join(str(cause.spec_line) for cause in each.causes if cause.spec_line)
+        return size(each.bytes), each.kind, ", ".join(each.axes), lines, each.cause_op, each.before, each.after
 
     rows: list[Sequence[str] | Line] = []
     for group in [[key] for key in transfers] if everything else repeats(transfers, cells):
         first, (moved, *columns, source, target) = transfers[group[0]], cells(group[0])
-        rows.append([moved, str(len(group)), *columns, label([transfers[key]["layer"] for key in group])])
-        what = f"weight {shape_text(first['shape'])}" if first["weight"] else shape_text(first["shape"])
-        turns = f", in {first['repeats']:,} turns of a loop" if first["repeats"] > 1 else ""
-        node = f" for {first['cause_node']}" if everything else ""
+        rows.append([moved, str(len(group)), *columns, label([transfers[key].layer for key in group])])
+        what = f"weight {shape_text(first.shape)}" if first.weight else shape_text(first.shape)
+        turns = f", in {first.repeats:,} turns of a loop" if first.repeats > 1 else ""
+        node = f" for {first.cause_node}" if everything else ""
         rows.append(Line(f"{'':12}{what}: {source}{f' -> {target}' * (source != target)}{turns}{node}", "dim"))
     kinds: Counter[str] = Counter()
     for each in transfers.values():
-        kinds[each["kind"]] += each["bytes"]
+        kinds[each.kind] += each.bytes
     totals = ", ".join(f"{kind} {size(moved)}" for kind, moved in kinds.most_common())
     return [
         *table(["bytes each", "count", "kind", "axes", "spec lines", "op", "layer"], rows, (0, 1)),
-        Line(f"In all {size(plan['communication_bytes'])} in one call: {totals}."),
+        Line(f"In all {size(plan.communication_bytes)} in one call: {totals}."),
         Line(wording.assumptions([plan])),
     ]

@@ -1,0 +1,32 @@
+"""The programs of a plan, as `dtx inspect program` lists them."""
+
+from dtx.planning.plan import Plan
+from dtx.report.building import build_report
+from dtx.report.names import matches
+from dtx.report.render.tables import no_match
+from dtx.report.wording import assumptions
+from dtx.spmd.printer import Printer, title
+from dtx.spmd.program import Step
+from dtx.text import Line, counted
+
+
+def program_lines(plan: Plan, pattern: str | None = None) -> list[Line]:
+    def shows(step: Step) -> bool:
+        return matches([step.node.name, step.node.op, title(step).partition("[")[0]], pattern or "")
+
+    lines = []
+    for each in plan.signatures:
+        program, held = each.partitioned.program, each.partitioned.held
+        names = {held[weight.handle]: weight.name for weight in plan.model.weights}
+        names |= dict(zip(program.args, each.function.input_keys, strict=True))
+        printer = Printer(each.meter, names, None if pattern is None else shows)
+        if steps := printer.lines(program, each.function.name):
+            lines += [*steps, Line()]
+    if not lines:
+        raise no_match(
+            pattern or "", (s.node.name for each in plan.signatures for s in each.partitioned.program.walk())
+        )
+    head = Line(
+        f"Mesh {plan.mesh}: {counted(plan.mesh.devices, 'device')}. A tensor without a layout is whole.", "bold"
+    )
+    return [head, Line(), *lines, Line(assumptions(build_report(plan).signatures.values()))]

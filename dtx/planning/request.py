@@ -1,0 +1,42 @@
+"""What a user asks to have planned."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dtx.analysis.analysis import Analysis, analyze_shapes
+from dtx.ir.model import Model
+from dtx.load.model import load_model
+from dtx.planning.plan import Plan, make_plan
+from dtx.planning.scheduling import ONE_PROCESS, Topology
+from dtx.spec import Spec, read_spec
+
+MeshLike = str | Mapping[str, int] | None
+SpecLike = str | Path | Mapping[str, Any] | None
+SizesLike = Sequence[str] | Mapping[str, Sequence[int | None]]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | Path
+    mesh: MeshLike = None
+    spec: SpecLike = None
+    signatures: Sequence[str] = ()
+    shapes: SizesLike = ()
+    samples: SizesLike = ()
+    fetch: Sequence[str] = ()
+    tags: Sequence[str] | None = None
+
+    def read_spec(self) -> Spec:
+        return read_spec(self.spec, self.mesh, self.shapes, self.samples)
+
+    def load(self) -> Model:
+        return load_model(self.model, self.signatures, self.fetch, self.tags)
+
+    def analyze(self, spec: Spec) -> Analysis:
+        return analyze_shapes(self.load(), spec)
+
+    def plan(self, topology: Topology = ONE_PROCESS) -> Plan:
+        spec = self.read_spec()
+        return make_plan(self.analyze(spec), spec, topology)

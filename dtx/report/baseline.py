@@ -1,0 +1,91 @@
+"""A baseline: the part of a report that a review should see, in a file that changes only when the plan does."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import UNSET, Meta, Struct, UnsetType, convert, to_builtins
+
+from dtx.errors import InputError
+from dtx.files import write_atomically
+from dtx.report.document import Count, Laid, MeshOrder, MeshSizes, Report, Sampled, Signature
+from dtx.report.names import natural
+
+T = TypeVar("T")
+MARK = "dtx_baseline"
+_ONE_TO_A_LINE = ("variables", "signatures", "inputs", "outputs", "traffic", "fallbacks")
+
+
+class Figures(Struct):
+    """What one call of a signature costs."""
+
+    communication_bytes: Count
+    collectives: Count
+    peak_device_bytes: Count
+    device_flops: Annotated[Count, Meta(description="On the busiest device.")]
+
+
+class Recorded(Figures):
+    inputs: dict[str, Sampled]
+    outputs: dict[str, Laid]
+    traffic: Annotated[dict[str, dict[str, Count]], Meta(description="Bytes, by layer and then by collective.")]
+    fallbacks: Annotated[dict[str, str], Meta(description="The op type of each node that runs whole.")]
+
+
+class Baseline(Struct, kw_only=True):
+    """A recorded plan. It holds no path, time, version or spec line, and nothing for each device."""
+
+    dtx_baseline: Literal[1]
+    mesh: MeshSizes
+    mesh_order: MeshOrder | UnsetType = UNSET
+    device_weight_bytes: Annotated[Count, Meta(description="On the fullest device.")]
+    signatures: dict[str, Recorded]
+    variables: dict[str, Laid]
+
+
+def summarize(report: Report) -> Baseline:
+    return Baseline(
+        dtx_baseline=1,
+        mesh=report.mesh,
+        mesh_order=report.mesh_order,
+        device_weight_bytes=max(report.device_weight_bytes),
+        signatures={name: _recorded(plan) for name, plan in sorted(report.signatures.items())},
+        variables=_entries(report.variables, Laid),
+    )
+
+
+def _entries(entries: Mapping[str, object], kind: type[T]) -> dict[str, T]:
+    return {name: convert(to_builtins(entries[name]), kind) for name in sorted(entries, key=natural)}
+
+
+def _recorded(plan: Signature) -> Recorded:
+    traffic: dict[str, Counter[str]] = defaultdict(Counter)
+    for transfer in plan.collectives:
+        traffic[transfer.layer][str(transfer)] += transfer.bytes
+    return Recorded(
+        *(plan.communication_bytes, plan.collective_count, plan.peak_device_bytes, max(plan.device_flops)),
+        inputs=_entries(plan.inputs, Sampled),
+        outputs=_entries(plan.outputs, Laid),
+        traffic={layer: dict(sorted(traffic[layer].items())) for layer in sorted(traffic, key=natural)},
+        fallbacks={each.node: each.op for each in sorted(plan.fallbacks, key=lambda each: natural(each.node))},
+    )
+
+
+def write_baseline(path: Path, baseline: Baseline) -> None:
+    # The mark is sought as text, so that a baseline with a merge conflict can be recorded again.
+    if path.is_dir() or (path.is_file() and (content := path.read_bytes().strip()) and MARK.encode() not in content):
+        raise InputError(f"{path} exists and is not a baseline, so it is not replaced. Choose another --baseline.")
+    write_atomically(path, _text(to_builtins(baseline), "", "") + "\n")
+
+
+def _text(mapping: dict[str, Any], parent: str, indent: str) -> str:
+    """JSON with one weight, input or layer to a line, so that a diff names what changed."""
+
+    def value(key: str) -> str:
+        opens = parent == "signatures" or (parent not in _ONE_TO_A_LINE and key in _ONE_TO_A_LINE)
+        child = "signature" if parent == "signatures" else key
+        return _text(mapping[key], child, f"{indent} ") if opens and mapping[key] else json.dumps(mapping[key])
+
+    return "{\n" + ",\n".join(f"{indent} {json.dumps(key)}: {value(key)}" for key in mapping) + f"\n{indent}}}"

@@ -1,0 +1,246 @@
+"""report.json, which is also the manifest of an expanded folder. Its schema and its checks follow from these types."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import UNSET, Meta, Struct, UnsetType, field
+
+from dtx.ir.dtypes import DType
+from dtx.sharding.layout import Layout
+from dtx.sharding.mesh import Mesh
+from dtx.text import shape_text
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+PerDevice: TypeAlias = Annotated[list[Count], Meta(description="One figure for each device.")]
+Shape: TypeAlias = Annotated[
+    list[Count | None] | None, Meta(description="A null size is dynamic. The whole is null if the rank is unknown.")
+]
+SpecLine: TypeAlias = Annotated[Count | None, Meta(description="A line of the spec; 0 if the spec was not a file.")]
+Origin: TypeAlias = Annotated[
+    Literal["spec", "model", "default", "inferred"],
+    Meta(description="model stands for a Relayout op, and default for the split made when nothing is pinned."),
+]
+Kind: TypeAlias = Literal["input", "variable", "tensor", "output"]
+MeshSizes: TypeAlias = Annotated[dict[str, Count], Meta(description="Devices are numbered row-major over the axes.")]
+MeshOrder: TypeAlias = Annotated[list[str], Meta(description="The mesh's axes, in an order that no formatter sorts.")]
+_Splits: TypeAlias = Annotated[
+    list[str | list[str] | dict[str, Any] | None] | None,
+    Meta(description="As in a spec, one entry for each dimension. Null if a spec cannot write it."),
+]
+
+
+class Typed(Struct):
+    dtype_name: str = field(name="dtype")
+    shape: Shape
+
+    @property
+    def dtype(self) -> DType:
+        return DType[self.dtype_name]
+
+    def type_text(self) -> str:
+        return f"{self.dtype_name}{shape_text(self.shape)}"
+
+
+class Laid(Typed, kw_only=True):
+    splits: _Splits = field(name="layout")
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.parse(self.splits)
+
+    def layout_text(self) -> str:
+        return str(self.layout)
+
+
+class Sampled(Laid):
+    sample_shape: Annotated[list[Count] | None, Meta(description="The sizes that costs assume.")]
+
+
+class Placed(Sampled):
+    local_shape: Annotated[Shape, Meta(description="The block of device 0.")]
+    origin: Origin
+    spec_line: SpecLine
+
+    def cells(self) -> tuple[str, str, str, str]:
+        """As tables show it: the global type, the layout, the block of device 0, and where the layout is from."""
+        origin = f"line {self.spec_line}" if self.spec_line else self.origin
+        return self.type_text(), self.layout_text(), shape_text(self.local_shape), origin
+
+
+class Input(Placed):
+    index_limit: Annotated[int | None, Meta(description="Its elements are indices below this.")]
+
+
+class Output(Placed):
+    tensor: str
+    random: bool
+
+
+class Variable(Placed):
+    bytes: Count
+    device_bytes: Annotated[Count, Meta(description="The largest block.")]
+    names: Annotated[list[str], Meta(min_length=1, description="All that a spec may call it.")]
+    handle: Annotated[str | None, Meta(description="Its node, below device_K/.")]
+    checkpoint_key: Annotated[str | None, Meta(description="Its key in the original checkpoint.")]
+    checkpoint_offset: Annotated[list[Count], Meta(description="Of a partition, in the tensor under that key.")]
+    source_node: str
+    random: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def block_key(self, mesh: Mesh, device: int) -> str:
+        return self.layout.block_key(self.name, mesh, device)
+
+    def node(self, device: int) -> str:
+        return f"device_{device}/{self.handle}"
+
+
+class Tensor(Placed):
+    described: Annotated[str, Meta(description="The layout as text, with any pending reduction.")]
+    device_bytes: Annotated[Count, Meta(description="The largest block.")]
+    pending: Annotated[list[str], Meta(description="The axes over which it is still to be reduced.")]
+    random: bool
+    op: str
+    operands: list[str]
+    in_control_flow: bool
+
+    def layout_text(self) -> str:
+        return self.described
+
+
+class Cause(Struct):
+    """A pin behind a layout or a transfer. In a list of them, the nearest comes first."""
+
+    kind: Kind
+    name: str
+    layout: str
+    origin: Origin
+    spec_line: SpecLine
+
+
+class Transfer(Struct):
+    kind: str
+    axes: list[str]
+    bytes: Annotated[Count, Meta(description="Sent by all devices, over all repeats.")]
+    repeats: Annotated[Count, Meta(description="Turns of the loops around it.")]
+    tensor: str
+    weight: Annotated[str | None, Meta(description="The weight that the tensor is a copy of.")]
+    shape: Shape
+    before: str = field(name="from")
+    after: str = field(name="to")
+    whole: Annotated[bool, Meta(description="It gathers a split tensor whole.")]
+    causes: list[Cause]
+    cause_node: Annotated[str, Meta(description="The op that needs it, or that began the reduction.")]
+    cause_op: str
+    node: Annotated[str, Meta(description="The op at which it happens.")]
+    op: str
+    layer: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} over {', '.join(self.axes)}"
+
+
+class WholeOp(Struct):
+    node: str
+    op: str
+    reason: str
+    sharded: Annotated[bool, Meta(description="An operand had to be gathered.")]
+
+
+class LiveTensor(Struct):
+    tensor: str
+    bytes: Count
+    causes: list[Cause]
+
+
+class Signature(Struct):
+    scope: Annotated[str, Meta(description="The scope of its nodes, below device_K/.")]
+    inputs: dict[str, Input]
+    outputs: dict[str, Output]
+    tensors: dict[str, Tensor]
+    collectives: list[Transfer]
+    fallbacks: Annotated[list[WholeOp], Meta(description="Ops that run whole.")]
+    updates: Annotated[list[str], Meta(description="The variables that a call changes.")]
+    loops_counted_once: Annotated[list[str], Meta(description="Loops of unknown length.")]
+    communication_bytes: Annotated[Count, Meta(description="All that crosses between devices in one call.")]
+    peak_device_bytes: Annotated[Count, Meta(description="Weights and peak live activations on the fullest device.")]
+    device_activation_bytes: PerDevice
+    device_flops: PerDevice
+    device_sent_bytes: PerDevice
+    largest_at_peak: list[LiveTensor]
+
+    @property
+    def collective_count(self) -> int:
+        return sum(transfer.repeats for transfer in self.collectives)
+
+
+class Source(Struct):
+    model: str
+    spec: str | None
+    tags: list[str] | None
+    fetch: list[str]
+    device_type: Annotated[str, Meta(pattern="^(cpu|gpu)$")]
+
+
+class Advice(Struct):
+    """What is valid in the plan, but poor."""
+
+    code: str
+    message: str
+    spec_line: SpecLine = None
+
+
+class Match(Struct):
+    passed: bool
+    error: Annotated[float | None, Meta(description="Null if shapes or NaNs differ.")]
+    tolerance: Annotated[float, Meta(description="0 means exact.")]
+    device: Count | UnsetType | None = UNSET
+    problem: str | UnsetType = UNSET
+
+
+class Compared(Struct):
+    passed: bool
+    calls: Count
+    outputs: dict[str, Match]
+    variables: dict[str, Match]
+
+
+class NotCompared(Struct):
+    signature: str
+    name: str
+    reason: str
+
+
+class Divergence(Struct):
+    message: str
+    signature: str | None = None
+    tensor: str | None = None
+    op: str | None = None
+    device: Count | None = None
+
+
+class Validation(Struct):
+    passed: bool
+    ran_on: str
+    signatures: dict[str, Compared]
+    warnings: list[str]
+    not_compared: list[NotCompared]
+    first_divergence: Divergence | None
+    inputs: str | None
+
+
+class Report(Struct, kw_only=True):
+    """A plan, as in report.json. Sizes are in bytes. Keys may be added within one format."""
+
+    format: Literal[1]
+    dtx: Annotated[str, Meta(description="The version that wrote the report.")]
+    source: Source
+    mesh: MeshSizes
+    mesh_order: MeshOrder | UnsetType = UNSET
+    device_weight_bytes: PerDevice
+    variables: dict[str, Variable]
+    signatures: dict[str, Signature]
+    warnings: list[Advice]
+    validation: Annotated[Validation | None, Meta(description="Null until a validation has run.")]
+    trained: Annotated[bool, Meta(description="dtx run --save-state changed the weights.")] | UnsetType = UNSET

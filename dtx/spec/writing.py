@@ -1,0 +1,27 @@
+"""The parts of a spec as YAML that reads back as it was meant."""
+
+import json
+import math
+import re
+
+import yaml
+
+from dtx.sharding.mesh import Mesh
+from dtx.spec.model import Sizes
+
+_PLAIN = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./-]*", re.ASCII)
+
+
+def key_text(name: str) -> str:
+    if _PLAIN.fullmatch(name):
+        return name
+    quoted = yaml.dump(name, default_style='"', allow_unicode=name.isprintable(), width=math.inf).strip()
+    return re.sub(r"\?(?= *[,\]])", r"\\x3f", quoted)  # The reader takes [?, for a dynamic size, even in quotes.
+
+
+def mesh_line(mesh: Mesh) -> str:
+    return f"mesh: {{{', '.join(f'{axis}: {size}' for axis, size in mesh.items())}}}"
+
+
+def sizes_line(entry: Sizes) -> str:
+    return f"{key_text(entry.key)}: {json.dumps(entry.sizes)}"
