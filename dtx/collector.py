@@ -1,7 +1,5 @@
 """Keeping Python's garbage collector from slowing the work on large graphs."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The errors that dtx raises on purpose. Each carries the exit status of the command line."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Sizes, lists and tables as text, in which whatever users wrote stays text."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection, Iterable, Sequence

@@ -45,9 +45,8 @@ def test_every_command_and_flag_is_still_there():
     now = record.surface()
     for command, lines in read("commands.json").items():
         choices = {"", *re.findall(r"\|\w+", " ".join(lines))}  # More may be added.
-        offered = [
-            "".join(p for p in re.split(r"(\|\w+)", line) if p in choices or p[0] != "|") for line in now[command]
-        ]
+        pieces = (re.split(r"(\|\w+)", line) for line in now[command])
+        offered = ["".join(part for part in each if part in choices or part[0] != "|") for each in pieces]
         kept = [line for line in offered if line in lines or "required" in line]
         assert sorted(kept) == sorted(lines), command
         assert [line for line in kept if line[0] != "-"] == [line for line in lines if line[0] != "-"], command

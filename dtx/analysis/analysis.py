@@ -1,7 +1,5 @@
 """Everything about a model that does not depend on the mesh or the layouts."""
 
-from __future__ import annotations
-
 import fnmatch
 import functools
 from collections.abc import Sequence
@@ -10,9 +8,7 @@ from dataclasses import dataclass
 from dtx.analysis.effects import order_effects
 from dtx.analysis.shapes import annotate, taken_branch
 from dtx.errors import SpecError
-from dtx.ir import passes
-from dtx.ir.graph import Graph, Node, PartialShape, Value
-from dtx.ir.model import Function, Model
+from dtx.ir import Function, Graph, Model, Node, PartialShape, Value, passes
 from dtx.ir.verifier import a_pass, verify_graph
 from dtx.rules import declare
 from dtx.rules.factors import Factors, bind

@@ -1,13 +1,10 @@
 """Facts that validation needs: which tensors are random, and which inputs are indices."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir.dtypes import INTEGERS, DType
-from dtx.ir.graph import Effect, Node, Value
+from dtx.ir import INTEGERS, DType, Effect, Node, Value
 from dtx.ir.passes import reachable
 from dtx.rules import Trait, has
 

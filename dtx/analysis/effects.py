@@ -1,9 +1,6 @@
 """The order among the ops that read or change state."""
 
-from __future__ import annotations
-
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Effect, Graph, Node, Value
+from dtx.ir import DType, Effect, Graph, Node, Value
 from dtx.ir.verifier import a_pass
 from dtx.rules import Trait, has
 

@@ -4,8 +4,6 @@ Without its shapes, one such op would hide the batch size, or even the rank, fro
 TensorFlow is slow to start and noisy, so it gets a process of its own, and only when it is needed.
 """
 
-from __future__ import annotations
-
 import atexit
 import functools
 import json
@@ -14,15 +12,11 @@ import sys
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from dtx.ir import dims
-from dtx.ir.attrs import RawAttr, ShapeAttr
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import HANDLES
-from dtx.ir.graph import Node
+from dtx.ir import HANDLES, Dim, Node, RawAttr, ShapeAttr, dims
 from dtx.tf import protos
 from dtx.tf.serialize import write_node
 
-Shapes: TypeAlias = "list[list[Dim | None] | None]"
+Shapes: TypeAlias = list[list[Dim | None] | None]
 _Answer: TypeAlias = list[list[int | None] | None] | str | None  # shapes, a refusal, or None after a crash
 
 _SERVER = """

@@ -1,18 +1,13 @@
 """Giving every tensor its global shape, and every op its factors."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dtx.analysis.probing import probe_shapes, refusal
 from dtx.errors import ModelError
-from dtx.ir import dims
+from dtx.ir import HANDLES, DType, Function, Graph, Node, PartialShape, Value, dims
 from dtx.ir.dims import Dim, Shape, Symbol
-from dtx.ir.dtypes import HANDLES, DType
-from dtx.ir.graph import Graph, Node, PartialShape, Value
-from dtx.ir.model import Function
 from dtx.rules import declare
 from dtx.rules.declaration import Misfit, RunsWhole
 from dtx.rules.factors import Factors, bind

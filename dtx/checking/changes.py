@@ -1,7 +1,5 @@
 """What changed between two plans. A change that a check must not let pass is an error; any other is a note."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -12,15 +10,9 @@ from msgspec.structs import replace
 from dtx.checking.findings import Finding, Share, largest, lines_of, merged
 from dtx.checking.limits import peak_shares
 from dtx.report.baseline import Baseline, Recorded
-from dtx.report.document import (
-    Cause,
-    Laid,
-    Placed,
-    Report,
-    Signature,
-)
+from dtx.report.document import Cause, Laid, Placed, Report, Signature
 from dtx.report.names import folded, label, natural, repeats
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.spec.globs import stem
 from dtx.text import flops, listed, shape_text, size
 

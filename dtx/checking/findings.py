@@ -1,17 +1,12 @@
 """What a check or a comparison has to say."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dtx.report.document import (
-    Cause,
-    Placed,
-)
+from dtx.report.document import Cause, Placed
 from dtx.report.names import label, repeats
 from dtx.text import size
 

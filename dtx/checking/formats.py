@@ -1,7 +1,5 @@
 """The verdict of a check for people and for CI systems. In each format, names stay text."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -10,7 +8,7 @@ from xml.etree import ElementTree
 from dtx.checking.findings import Finding
 from dtx.checking.verdict import Verdict
 from dtx.report.wording import COST_HEAD, cost_rows
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.text import Line, counted, json_text, printable, table
 
 _STYLES = {"error": "bold red", "warning": "yellow", "note": ""}

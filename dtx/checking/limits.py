@@ -1,16 +1,11 @@
 """Holding a plan to the `limits` of its spec."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
 from dtx.checking.findings import Finding, Share, largest, lines_of
-from dtx.report.document import (
-    Report,
-    Signature,
-)
+from dtx.report.document import Report, Signature
 from dtx.spec import Limit, Limits
 from dtx.text import counted, size
 

@@ -1,7 +1,5 @@
 """The command line. Its modules import the rest of dtx only inside a command, so that --help is instant."""
 
-from __future__ import annotations
-
 import io
 import os
 import signal

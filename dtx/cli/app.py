@@ -1,26 +1,12 @@
 """The commands of dtx, in the order that --help lists them."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer
 
-from dtx.cli import (
-    check,
-    console,
-    example,
-    expand,
-    explain,
-    gather,
-    init,
-    inspect_model,
-    inspect_plan,
-    plan,
-    run,
-    validate,
-    worker,
-)
+from dtx.cli import check, console, example, expand, explain, gather, init, plan, run, validate, worker
+from dtx.cli.inspect_model import names, ops, shapes
+from dtx.cli.inspect_plan import collectives, costs, layouts, program
 from dtx.version import __version__
 
 app = typer.Typer(
@@ -56,7 +42,7 @@ def _options(
 inspect = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Look at a model or a plan, without running it."
 )
-for view in (*inspect_plan.COMMANDS, *inspect_model.COMMANDS):
+for view in (layouts, collectives, costs, program, shapes, names, ops):
     inspect.command()(view)
 app.add_typer(inspect, name="inspect")
 for command in (

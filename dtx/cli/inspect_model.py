@@ -84,6 +84,3 @@ def ops(
     if as_json:
         return show_json(types)
     show(inventory.op_lines(analysis) if analysis and not shape_only else inventory.marked(types))
-
-
-COMMANDS = (shapes, names, ops)

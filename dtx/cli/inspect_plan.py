@@ -82,9 +82,6 @@ def program(model: options.Model, planning: options.Planning, match: options.Mat
     show(program_lines(planning.request(model).plan(), match))
 
 
-COMMANDS = (layouts, collectives, costs, program)
-
-
 def _figures(report: "Report", *keys: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for name, plan in report.signatures.items():
         assumed = {key: entry.sample_shape for key, entry in plan.inputs.items()}

@@ -11,16 +11,11 @@ import numpy as np
 
 from dtx.emit.nodes import DeviceNode, Ref, Scope, device_prefix
 from dtx.emit.opdefs import type_op
-from dtx.ir import dims
+from dtx.ir import DType, Names, dims
 from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
-from dtx.ir.dtypes import DType
-from dtx.ir.names import Names
-from dtx.sharding.mesh import Mesh
-from dtx.sharding.ranges import Run
+from dtx.sharding import Mesh, Run
 
-__all__ = ["DeviceGraph", "Emitter", "Operand", "Ref"]
-
-Operand: TypeAlias = "Ref | Dim | Sequence[Dim] | Sequence[Sequence[Dim]]"  # numbers become integer tensors
+Operand: TypeAlias = Ref | Dim | Sequence[Dim] | Sequence[Sequence[Dim]]  # numbers become integer tensors
 _CALL_OPS = {"div": "FloorDiv", "min": "Minimum", "max": "Maximum"}
 
 

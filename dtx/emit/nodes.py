@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dtx.ir.dtypes import DType
+from dtx.ir import DType
 
 HOST = -1
 

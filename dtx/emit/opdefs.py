@@ -1,11 +1,9 @@
 """The type attributes of the TensorFlow ops that dtx adds to a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dtx.ir.dtypes import DType
+from dtx.ir import DType
 
 # "attribute of each input -> type of each result". `-` is an input of fixed type, and `T*N` a list
 # of inputs whose length is N. A result is an attribute's name or a type's.

@@ -1,7 +1,5 @@
 """The folder of the built-in example. A second run keeps whatever the user has changed or added."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import os

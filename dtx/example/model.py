@@ -1,7 +1,5 @@
 """The built-in example: a small transformer language model with random weights, and its spec."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

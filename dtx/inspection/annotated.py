@@ -1,19 +1,12 @@
 """A model as one inlined GraphDef, with the global shape of every result in a `_global_shape` attribute."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dtx.analysis.analysis import match_sizes, raise_faults
 from dtx.analysis.effects import order_effects
 from dtx.analysis.shapes import annotate
-from dtx.ir import dims
-from dtx.ir.attrs import RawAttr, ShapeAttr
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Effect, Graph, Node, Value
-from dtx.ir.model import Model
-from dtx.ir.names import Names
+from dtx.ir import DType, Effect, Graph, Model, Names, Node, RawAttr, ShapeAttr, Value, dims
 from dtx.lowering.context import node_name
 from dtx.rules import Trait, has
 from dtx.spec import Spec

@@ -1,12 +1,10 @@
 """Why a tensor has its layout: the chain from a pin, and the conflicts on the way."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator
 
 from dtx.errors import InputError
-from dtx.ir.graph import Node, Value
+from dtx.ir import Node, Value
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Link, Tracer
 from dtx.report.document import Cause, Report

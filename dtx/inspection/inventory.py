@@ -1,14 +1,10 @@
 """What a model holds, before any mesh: its shapes, its names, and its ops that have no rule."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Value
-from dtx.ir.model import Function, Model
+from dtx.ir import DType, Function, Model, Value
 from dtx.report.names import matches, natural
 from dtx.report.render.tables import named_table, no_match, per_signature
 from dtx.rules import Trait, has, supported_ops

@@ -5,8 +5,8 @@ from dtx.report.building import build_report
 from dtx.report.names import matches
 from dtx.report.render.tables import no_match
 from dtx.report.wording import assumptions
+from dtx.spmd import Step
 from dtx.spmd.printer import Printer, title
-from dtx.spmd.program import Step
 from dtx.text import Line, counted
 
 

@@ -1,7 +1,5 @@
 """Attribute values that have no plain Python form."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from dtx.ir.graph import PartialShape

@@ -11,9 +11,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, TypeAlias
 
-Dim: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Dim, ...]"
-Sample: TypeAlias = "Mapping[Symbol, int]"
 UNSAMPLED_SIZE = 8  # costs assume this for a size that depends on data
 _LONGEST_TEXT = 160
 
@@ -127,6 +124,11 @@ class Expr:
             return "*".join([str(scale)] * (scale != 1 or not atoms) + [atom.text for atom in atoms])
 
         return "+".join(term(*each) for each in reversed(self.terms)).replace("+-", "-")
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+Sample: TypeAlias = Mapping[Symbol, int]
 
 
 def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:

@@ -1,7 +1,5 @@
 """Element types, numbered as TensorFlow numbers them."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from typing import Any

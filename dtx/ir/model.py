@@ -1,7 +1,5 @@
 """A whole model: its signatures, and the weights and tables that they share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Handing out names that differ from one another."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

@@ -1,7 +1,5 @@
 """Rewrites that need no knowledge of single ops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """A graph as text, with a line for each node."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from dtx.ir.graph import Graph, Value

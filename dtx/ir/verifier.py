@@ -1,7 +1,5 @@
 """What holds of every graph between two passes. A graph that breaks it shows a bug in dtx."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar

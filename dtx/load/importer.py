@@ -1,7 +1,5 @@
 """Turning NodeDefs into IR nodes, with every call inlined."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,11 +9,7 @@ import numpy as np
 
 from dtx import bounds
 from dtx.errors import ModelError
-from dtx.ir.attrs import RawAttr
-from dtx.ir.dtypes import FLOATS, DType
-from dtx.ir.graph import Effect, Graph, Node, Value, constant_node
-from dtx.ir.model import Weight
-from dtx.ir.names import Names
+from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, RawAttr, Value, Weight, constant_node
 from dtx.load.ordering import needed_in_order
 from dtx.rules import Trait, has
 from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor

@@ -1,16 +1,11 @@
 """Loading a model: its signatures, its initializer and its weights, without their values."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dtx.errors import InputError, ModelError, nearest
-from dtx.ir import passes
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Graph, Value
-from dtx.ir.model import Function, Model
+from dtx.ir import DType, Function, Graph, Model, Value, passes
 from dtx.ir.verifier import verify_graph
 from dtx.load import weights
 from dtx.load.importer import Importer

@@ -3,15 +3,11 @@
 The gradient of a conditional passes each branch's intermediate results in them. As lists they keep their layout.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import numpy as np
 
-from dtx.ir import passes
-from dtx.ir.dtypes import HANDLES, DType
-from dtx.ir.graph import Graph, Node, Value, constant_node
+from dtx.ir import HANDLES, DType, Graph, Node, Value, constant_node, passes
 from dtx.ir.verifier import a_pass
 
 _MAKERS = ("OptionalFromValue", "OptionalNone")

@@ -1,7 +1,5 @@
 """Which NodeDefs a result needs, and in what order they can run."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 

@@ -1,12 +1,9 @@
 """Bringing the uses of variables into one form."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from dtx.errors import ModelError
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Effect, Graph, Node, Value, constant_node
+from dtx.ir import DType, Effect, Graph, Node, Value, constant_node
 from dtx.ir.verifier import a_pass
 from dtx.load.importer import read_node
 

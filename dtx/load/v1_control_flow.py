@@ -1,7 +1,5 @@
 """TF1's Switch, Merge, Enter and Exit, rebuilt as If and While nodes with regions."""
 
-from __future__ import annotations
-
 import graphlib
 import heapq
 from collections import defaultdict
@@ -11,8 +9,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from dtx.errors import ModelError
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Graph, Node, Value, constant_node
+from dtx.ir import DType, Graph, Node, Value, constant_node
 from dtx.ir.passes import source, used_values
 from dtx.ir.verifier import a_pass
 

@@ -1,14 +1,10 @@
 """Where each variable's value is stored, and the names that it answers to."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from typing import Any
 
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Graph, Node, Value
-from dtx.ir.model import Weight
+from dtx.ir import DType, Graph, Node, Value, Weight
 from dtx.ir.passes import source
 from dtx.load.importer import Importer, read_node
 from dtx.tf.conventions import split_edge, twins

@@ -1,21 +1,15 @@
 """What the steps of one signature share while they are lowered: tensors, effects and sizes."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from dtx.emit.emitter import DeviceGraph, Emitter, Ref
-from dtx.emit.nodes import DeviceNode, Scope
-from dtx.ir import dims
-from dtx.ir.attrs import ShapeAttr
+from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref, Scope
+from dtx.ir import HANDLES, DType, Node, ShapeAttr, dims
 from dtx.ir.dims import Symbol
-from dtx.ir.dtypes import HANDLES, DType
-from dtx.ir.graph import Node
 from dtx.lowering.transport import Blocks
 from dtx.planning.partition import Partitioned
-from dtx.spmd.program import Sharded
+from dtx.spmd import Sharded
 
 
 def node_name(name: str) -> str:

@@ -4,18 +4,14 @@ A functional While has one device of its own, through which its carried tensors 
 are written with Enter, Merge, Switch and NextIteration, each on the device that holds the tensor.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.emit.nodes import DeviceNode, Scope
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Effect, Node
+from dtx.emit import DeviceNode, Emitter, Ref, Scope
+from dtx.ir import DType, Effect, Node
 from dtx.lowering.context import Context
 from dtx.lowering.transport import Blocks
-from dtx.spmd.program import Branch, Loop, Program, Sharded
+from dtx.spmd import Branch, Loop, Program, Sharded
 
 Lower = Callable[[Context, Program, Scope, Node], list[DeviceNode]]  # a region
 _PARALLEL_TURNS = 10  # TensorFlow's default

@@ -1,19 +1,16 @@
 """Writing a Program out for every device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from dtx.emit.nodes import DeviceNode, Scope
-from dtx.ir.graph import Effect, Node
+from dtx.emit import DeviceNode, Scope
+from dtx.ir import Effect, Node
 from dtx.lowering import transport
 from dtx.lowering.context import Context
 from dtx.lowering.control_flow import lower_branches, lower_loop
 from dtx.lowering.kernels import write_block, writer_of
 from dtx.lowering.transport import Blocks
-from dtx.sharding.mesh import Axes
-from dtx.spmd.collectives import AllReduce, Collective
-from dtx.spmd.program import Branch, Compute, Loop, Program
+from dtx.sharding import Axes
+from dtx.spmd import AllReduce, Branch, Collective, Compute, Loop, Program
 
 
 def lower_program(context: Context, program: Program, scope: Scope, owner: Node) -> list[DeviceNode]:

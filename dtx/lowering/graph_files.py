@@ -1,13 +1,9 @@
 """The linked SavedModel, and the same nodes as one GraphDef for each device."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from dtx.emit.emitter import Ref
-from dtx.emit.nodes import HOST, DeviceNode, device_prefix
-from dtx.ir.dtypes import DType
-from dtx.ir.model import Model
+from dtx.emit import HOST, DeviceNode, Ref, device_prefix
+from dtx.ir import DType, Model
 from dtx.lowering.linking import Endpoint, Linked
 from dtx.lowering.placement import Placement
 from dtx.tf import protos

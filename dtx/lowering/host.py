@@ -1,24 +1,16 @@
 """The host's part of a signature: checking the inputs, cutting them into blocks, and joining the outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.emit.nodes import HOST, DeviceNode
-from dtx.ir import dims
-from dtx.ir.attrs import ShapeAttr
+from dtx.emit import HOST, DeviceNode, Emitter, Ref
+from dtx.ir import DType, Function, ShapeAttr, Value, dims
 from dtx.ir.dims import Anchor, Symbol
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Value
-from dtx.ir.model import Function
 from dtx.lowering.context import node_name
 from dtx.lowering.transport import Blocks, Fetcher
-from dtx.sharding.ranges import need_of
-from dtx.sharding.tiling import Tiling
-from dtx.spmd.program import Sharded, held_as
+from dtx.sharding import Tiling, need_of
+from dtx.spmd import Sharded, held_as
 
 
 def placeholder(host: Emitter, value: Value) -> Ref:

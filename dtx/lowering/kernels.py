@@ -1,19 +1,13 @@
 """Writing one device's nodes for a local step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.ir import dims
-from dtx.ir.attrs import ShapeAttr
-from dtx.ir.dtypes import HANDLES, DType
-from dtx.ir.graph import Effect, Value
+from dtx.emit import Emitter, Ref
+from dtx.ir import HANDLES, DType, Effect, ShapeAttr, Value, dims
 from dtx.rules import declare
 from dtx.rules.expansion import EmitHook, Local
-from dtx.spmd.kernels import ByRule, Constant, Primitive, RunWhole
-from dtx.spmd.program import Compute, Sharded
+from dtx.spmd import ByRule, Compute, Constant, Primitive, RunWhole, Sharded
 
 Emit = Callable[[Emitter, list[Ref]], Sequence[Ref] | Ref]
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow makes a new resource for each use of this name

@@ -1,14 +1,9 @@
 """All signatures on all devices, linked into one graph."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
-from dtx.emit.emitter import DeviceGraph, Emitter, Ref
-from dtx.emit.nodes import HOST, DeviceNode
-from dtx.ir import dims
-from dtx.ir.graph import Node, PartialShape, Value
-from dtx.ir.names import Names
+from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
+from dtx.ir import Names, Node, PartialShape, Value, dims
 from dtx.ir.passes import reachable
 from dtx.lowering import host as hosting
 from dtx.lowering.context import Context, node_name

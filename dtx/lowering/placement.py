@@ -1,14 +1,12 @@
 """The TensorFlow device on which each node runs."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from dtx.emit.nodes import HOST, DeviceNode
+from dtx.emit import HOST, DeviceNode
 from dtx.errors import InputError
-from dtx.ir.dtypes import DType
+from dtx.ir import DType
 from dtx.ir.passes import reachable
 from dtx.tf.attributes import read_attr
 from dtx.tf.registry import installed_kernels, installed_ops

@@ -4,23 +4,16 @@ Its own collective ops do not serve on CPU: they crash on empty blocks, take no 
 several types, and break on a new batch size or on concurrent calls.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import FLOATS, INTEGERS, DType
+from dtx.emit import Emitter, Ref
+from dtx.ir import FLOATS, INTEGERS, Dim, DType, dims
 from dtx.rules import declare
-from dtx.sharding.mesh import Axes
-from dtx.sharding.ranges import Need, Run, stretches
-from dtx.sharding.tiling import Reducer, axes_of, block_range
-from dtx.spmd.collectives import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, Relayout
-from dtx.spmd.program import Sharded
+from dtx.sharding import Axes, Need, Reducer, Run, axes_of, block_range, stretches
+from dtx.spmd import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, Relayout, Sharded
 
 Blocks = list[Ref]  # one for each device
 Merge = Callable[[Emitter, list[list[Ref]]], Sequence[Ref]]

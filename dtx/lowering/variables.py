@@ -1,20 +1,12 @@
 """Each device's weights and tables, and the ops that restore and save them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from dtx.emit.emitter import DeviceGraph, Emitter, Ref
-from dtx.emit.nodes import HOST, DeviceNode
-from dtx.ir import dims
-from dtx.ir.attrs import ShapeAttr
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Value
-from dtx.ir.model import Weight
-from dtx.ir.names import Names
+from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
+from dtx.ir import DType, Names, ShapeAttr, Value, Weight, dims
 from dtx.lowering.context import node_name
 from dtx.lowering.transport import Blocks
 from dtx.planning.plan import Plan

@@ -1,7 +1,5 @@
 """A folder that `dtx expand` wrote, and what its report says about running it."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ from dtx.files import write_atomically
 from dtx.report.document import Report, Signature
 from dtx.report.render.html import render_html
 from dtx.report.stored import read_report
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.text import json_text
 from dtx.tf import protos
 from dtx.tf.conventions import checkpoint_prefix

@@ -1,7 +1,5 @@
 """Join an expanded model's blocks into a checkpoint of the original. Needs no TensorFlow."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict
@@ -15,11 +13,11 @@ from numpy.typing import NDArray
 
 from dtx.errors import InputError, ModelError
 from dtx.files import check_outside, staging_area
-from dtx.ir.dtypes import HANDLES, DType
+from dtx.ir import HANDLES, DType
 from dtx.output.folder import Folder
 from dtx.output.weights import Block, blocks_of, checkpoint_of, find_model, lies_within, stored_shape, whole
 from dtx.report.document import Variable
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter, reader
 from dtx.tf.checkpoint.writer import DATA_SUFFIX
 

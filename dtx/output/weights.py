@@ -1,7 +1,5 @@
 """The blocks in an expanded model's checkpoint, and where they lie in the original's."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +12,7 @@ from dtx.errors import InputError
 from dtx.files import model_folder
 from dtx.output.folder import Folder
 from dtx.report.document import Variable
-from dtx.sharding.layout import Layout
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Layout, Mesh
 from dtx.tf.checkpoint import Checkpoint
 from dtx.tf.conventions import checkpoint_prefix, has_checkpoint
 

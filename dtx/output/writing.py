@@ -1,7 +1,5 @@
 """Writing an expanded model's folder: its graphs, weights, assets and report."""
 
-from __future__ import annotations
-
 import hashlib
 import shutil
 from collections.abc import Callable, Iterable
@@ -11,11 +9,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dtx import bounds
-from dtx.emit.nodes import HOST
+from dtx.emit import HOST
 from dtx.errors import InputError, ModelError
 from dtx.files import staged_folder
-from dtx.ir import dims
-from dtx.ir.model import Weight
+from dtx.ir import Weight, dims
 from dtx.lowering.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.placement import Placement

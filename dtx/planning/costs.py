@@ -1,21 +1,16 @@
 """What a program costs each device in one call: bytes sent, arithmetic and memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import HANDLES
-from dtx.ir.graph import Node
+from dtx.ir import HANDLES, Dim, Node
 from dtx.planning.liveness import Timeline
 from dtx.rules import Trait, has
-from dtx.sharding.traffic import Meter, PerDevice
-from dtx.spmd.collectives import Collective
-from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step
+from dtx.sharding import Meter, PerDevice
+from dtx.spmd import Branch, Collective, Compute, Loop, Program, Sharded, Step
 
 _LISTED_AT_PEAK = 10
 

@@ -1,21 +1,16 @@
 """Expanding one op: choosing how to split its labels, and adding the steps for that choice."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node
+from dtx.ir import DType, Node
 from dtx.planning.policies import linear_operands, passing_assignment
 from dtx.planning.reductions import natural_assignment
 from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import Expansion
 from dtx.rules.factors import Factors, bind
-from dtx.sharding.tiling import Tiling, axes_of
-from dtx.spmd.builder import Builder, narrowed
-from dtx.spmd.kernels import Assignment
-from dtx.spmd.program import Sharded
+from dtx.sharding import Tiling, axes_of
+from dtx.spmd import Assignment, Builder, Sharded, narrowed
 
 
 @dataclass

@@ -1,18 +1,12 @@
 """Running an op whole, on gathered operands: slow, but never wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Effect, Node
+from dtx.ir import DType, Effect, Node
 from dtx.rules import Trait, has
-from dtx.sharding.tiling import Tiling
-from dtx.spmd.builder import Builder
-from dtx.spmd.collectives import Broadcast
-from dtx.spmd.kernels import Primitive, RunWhole
-from dtx.spmd.program import Compute, Sharded, held_as
+from dtx.sharding import Tiling
+from dtx.spmd import Broadcast, Builder, Compute, Primitive, RunWhole, Sharded, held_as
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,14 @@
 """When each tensor of a program takes memory, if a device runs its steps one at a time."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from dtx.ir.dtypes import DType
+from dtx.ir import DType
 from dtx.rules import Trait, has
-from dtx.sharding.traffic import Meter, PerDevice
-from dtx.spmd.program import Compute, Program, Sharded, Step
+from dtx.sharding import Meter, PerDevice
+from dtx.spmd import Compute, Program, Sharded, Step
 
 
 @dataclass

@@ -1,17 +1,12 @@
 """Turning a graph and its layouts into the program that all devices run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
-from dtx.ir import passes
+from dtx.ir import DType, Function, Graph, Node, Value, passes
 from dtx.ir.dims import Anchor
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Graph, Node, Value
-from dtx.ir.model import Function
 from dtx.ir.verifier import a_pass
 from dtx.planning.expander import Expander, Option, Site
 from dtx.planning.fallback import Fallback, WholeRunner
@@ -21,10 +16,8 @@ from dtx.planning.propagation import Layouts
 from dtx.planning.reductions import produces_directly
 from dtx.rules import Trait, has
 from dtx.rules.loops import trip_count
-from dtx.sharding.tiling import Tiling
-from dtx.sharding.traffic import Meter
-from dtx.spmd.builder import Builder
-from dtx.spmd.program import Branch, Loop, Program, Sharded, held_as
+from dtx.sharding import Meter, Tiling
+from dtx.spmd import Branch, Builder, Loop, Program, Sharded, held_as
 
 
 @dataclass

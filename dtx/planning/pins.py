@@ -1,21 +1,14 @@
 """Finding the tensors that a spec pins, and checking the layouts against them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError
-from dtx.ir import dims
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Value
-from dtx.ir.model import Function
+from dtx.ir import DType, Function, Value, dims
 from dtx.rules import Trait, has
-from dtx.sharding.layout import Layout, Split
-from dtx.sharding.mesh import Mesh
-from dtx.sharding.ranges import MAX_RUNS
+from dtx.sharding import MAX_RUNS, Layout, Mesh, Split
 from dtx.spec import Pin, Spec, match
 
 

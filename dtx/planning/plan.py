@@ -1,13 +1,10 @@
 """The Plan: layouts, transfers and costs, and the reason for each. It reads no weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir.graph import Value
-from dtx.ir.model import Model, Weight
+from dtx.ir import Model, Value, Weight
 from dtx.planning import costs
 from dtx.planning.costs import Costs
 from dtx.planning.partition import Partitioned, Partitioner
@@ -16,9 +13,7 @@ from dtx.planning.propagation import Layouts, Propagation
 from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
 from dtx.planning.setting import Part, make_setting
 from dtx.planning.timing import Rates
-from dtx.sharding.layout import Layout
-from dtx.sharding.mesh import Mesh
-from dtx.sharding.traffic import PerDevice
+from dtx.sharding import Layout, Mesh, PerDevice
 from dtx.spec import Spec
 
 

@@ -1,17 +1,12 @@
 """Choices that the planner always makes alike. The search prices by these too, so the two agree."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping, Sequence
 
-from dtx.ir import dims, passes
-from dtx.ir.graph import Graph, Node, Value
+from dtx.ir import Graph, Node, Value, dims, passes
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
-from dtx.sharding.mesh import Mesh
-from dtx.sharding.tiling import Tiling
-from dtx.sharding.traffic import Meter
-from dtx.spmd.kernels import Assignment
+from dtx.sharding import Mesh, Meter, Tiling
+from dtx.spmd import Assignment
 
 
 def linear_operands(node: Node, factors: Factors, meter: Meter) -> list[int]:

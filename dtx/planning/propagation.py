@@ -1,27 +1,19 @@
 """Inferring every tensor's layout from those that are pinned."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import dims
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node, Value
+from dtx.ir import DType, Node, Value, dims
 from dtx.planning.expander import Expander, Site
 from dtx.planning.pins import Pinned
 from dtx.planning.ties import Tie
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
-from dtx.sharding.mesh import Axes, Mesh
-from dtx.sharding.ranges import MAX_RUNS
-from dtx.sharding.tiling import Cuts, Tiling, axes_of, contiguous, split_of, with_cut
-from dtx.spmd.builder import Builder
-from dtx.spmd.kernels import Assignment
-from dtx.spmd.program import held_as
+from dtx.sharding import MAX_RUNS, Axes, Cuts, Mesh, Tiling, axes_of, contiguous, split_of, with_cut
+from dtx.spmd import Assignment, Builder, held_as
 
 _PASSING, _COMPUTING, _CONFLICTED = range(3)
 

@@ -1,14 +1,10 @@
 """Laying reductions out so that what moves between devices is the small result and not the operand."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from dtx.rules.factors import Factors
-from dtx.sharding.tiling import Tiling
-from dtx.sharding.traffic import Meter
-from dtx.spmd.kernels import Assignment
-from dtx.spmd.program import Sharded
+from dtx.sharding import Meter, Tiling
+from dtx.spmd import Assignment, Sharded
 
 
 def natural_assignment(

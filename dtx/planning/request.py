@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dtx.analysis.analysis import Analysis, analyze_shapes
-from dtx.ir.model import Model
+from dtx.ir import Model
 from dtx.load.model import load_model
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.scheduling import ONE_PROCESS, Topology

@@ -1,15 +1,10 @@
 """The sizes that costs and validation assume where an input's size is dynamic."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
-from dtx.ir import dims
+from dtx.ir import Function, PartialShape, Value, dims
 from dtx.ir.dims import Symbol
-from dtx.ir.graph import PartialShape, Value
-from dtx.ir.model import Function
-from dtx.sharding.layout import Layout
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Layout, Mesh
 
 BATCH = 8
 LENGTHS = (32, 64, 48, 96, 60, 128, 256, 16, 8, 224, 384, 4, 2, 1)  # tried in turn, until the model's ops accept one

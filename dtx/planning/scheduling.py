@@ -1,20 +1,14 @@
 """Deciding how a program runs, once it is settled what it moves. Nothing here changes the bytes moved."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dtx.errors import InputError
-from dtx.ir import dims
-from dtx.ir.dtypes import HANDLES
-from dtx.ir.graph import Effect
+from dtx.ir import HANDLES, Effect, dims
 from dtx.ir.verifier import a_pass
-from dtx.sharding.mesh import Axes, Mesh
-from dtx.sharding.traffic import Meter
-from dtx.spmd.collectives import AllReduce
-from dtx.spmd.program import Compute, Program, Sharded, Step
+from dtx.sharding import Axes, Mesh, Meter
+from dtx.spmd import AllReduce, Compute, Program, Sharded, Step
 
 SMALL_BYTES = 64 * 1024  # below this, a transfer's latency outweighs its size
 

@@ -1,19 +1,14 @@
 """What planning and the search both start from: the pins, the sizes to price, and where layouts meet."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis, match_sizes, raise_faults
-from dtx.ir.graph import Value
-from dtx.ir.model import Function
+from dtx.ir import Function, Value
 from dtx.planning.pins import Pinned, output_values, resolve_pins
 from dtx.planning.samples import choose_samples
 from dtx.planning.ties import Tie, ties_of
-from dtx.sharding.layout import Layout, Split
-from dtx.sharding.mesh import Mesh
-from dtx.sharding.traffic import Meter
+from dtx.sharding import Layout, Mesh, Meter, Split
 from dtx.spec import Spec
 
 NO_MESH = "no mesh: give one with --mesh data=2,model=4, or under `mesh` in the spec"

@@ -1,22 +1,17 @@
 """A signature as the places where layouts meet: its ops, and the edges of its loops and branches."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir.dtypes import HANDLES
-from dtx.ir.graph import Node, Value
-from dtx.ir.model import Function
+from dtx.ir import HANDLES, Function, Node, Value
 from dtx.planning.timing import expected_runs
 from dtx.rules.declaration import Rule, Whole
 from dtx.rules.factors import Factors, Use, bind
 from dtx.rules.operands import labels
-from dtx.sharding.tiling import Tiling
-from dtx.sharding.traffic import Meter
-from dtx.spmd.kernels import Assignment
+from dtx.sharding import Meter, Tiling
+from dtx.spmd import Assignment
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,18 +1,15 @@
 """The estimate of a call's time, and the rates behind it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dtx.errors import InputError
-from dtx.ir.graph import Node
+from dtx.ir import Node
 from dtx.planning import costs
 from dtx.rules.loops import trip_count
-from dtx.sharding.traffic import Meter
-from dtx.spmd.collectives import Collective
-from dtx.spmd.program import Compute, Program, Step
+from dtx.sharding import Meter
+from dtx.spmd import Collective, Compute, Program, Step
 
 
 @dataclass(frozen=True)

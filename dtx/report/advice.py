@@ -1,7 +1,5 @@
 """Warnings about plans that are valid but poor."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,15 +7,10 @@ from collections.abc import Iterable, Iterator
 from dtx.ir import dims
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Tracer
-from dtx.report.document import (
-    Advice,
-    Cause,
-    Report,
-)
+from dtx.report.document import Advice, Cause, Report
 from dtx.report.names import folded
 from dtx.report.wording import assumptions
-from dtx.spmd.collectives import ReduceScatter, Relayout
-from dtx.spmd.program import Compute, Sharded
+from dtx.spmd import Compute, ReduceScatter, Relayout, Sharded
 from dtx.text import counted, listed, size
 
 LARGE_WEIGHT = 16 * 2**20

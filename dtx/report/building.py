@@ -1,14 +1,9 @@
 """A Plan as a report. Everything else that shows a plan reads this."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from dtx.analysis import dataflow
-from dtx.ir import dims, passes
-from dtx.ir.dtypes import HANDLES
-from dtx.ir.graph import Node, Value
-from dtx.ir.model import Weight
+from dtx.ir import HANDLES, Node, Value, Weight, dims, passes
 from dtx.lowering.linking import scopes
 from dtx.lowering.variables import handle_names
 from dtx.planning import costs
@@ -18,9 +13,7 @@ from dtx.report.advice import advise
 from dtx.report.causes import Tracer
 from dtx.report.names import layer_of
 from dtx.rules import Trait, has
-from dtx.sharding.layout import Layout
-from dtx.sharding.mesh import Axes
-from dtx.sharding.tiling import Tiling
+from dtx.sharding import Axes, Layout, Tiling
 from dtx.version import __version__
 
 

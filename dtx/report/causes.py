@@ -1,14 +1,12 @@
 """Following a split back to the pin that it came from."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dtx.ir.graph import Node, Value
+from dtx.ir import Node, Value
 from dtx.planning.plan import Plan
 from dtx.report.document import Cause, Kind
-from dtx.sharding.tiling import Tiling
+from dtx.sharding import Tiling
 
 _MOST_CAUSES = 4
 

@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from dtx.ir.dtypes import DType
-from dtx.sharding.layout import Layout
-from dtx.sharding.mesh import Mesh
+from dtx.ir import DType
+from dtx.sharding import Layout, Mesh
 from dtx.text import shape_text
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]

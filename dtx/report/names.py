@@ -1,7 +1,5 @@
 """Layers, and the folding of names that differ only in their numbers."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections import defaultdict

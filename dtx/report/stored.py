@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from dtx.errors import InputError
-from dtx.ir.dtypes import DType
+from dtx.ir import DType
 from dtx.report.baseline import MARK, Baseline, summarize
 from dtx.report.document import Laid, Report, Sampled
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 
 
 def is_stored(path: Path) -> bool:

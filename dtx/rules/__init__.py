@@ -1,7 +1,5 @@
 """All that dtx knows of single ops: one rule for each, their traits, and the engine that applies them."""
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 

@@ -11,14 +11,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.ir.dims import Dim
-from dtx.ir.graph import Node
+from dtx.emit import Emitter, Ref
+from dtx.ir import Dim, Node
 from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.rules.traits import Trait, mark
-from dtx.sharding.tiling import Reducer
-from dtx.spmd.kernels import Label
-from dtx.spmd.program import Sharded
+from dtx.sharding import Reducer
+from dtx.spmd import Label, Sharded
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,19 @@
 """What the hooks of a rule work with: `Expansion` for all devices together, and `Local` for one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from dtx.emit.emitter import Emitter, Operand, Ref
+from dtx.emit import Emitter, Operand, Ref
 from dtx.emit.opdefs import type_op
+from dtx.ir import DType, Effect, Node
 from dtx.ir.dims import Dim, Expr, Shape
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Effect, Node
-from dtx.sharding.mesh import Axes, Mesh
-from dtx.sharding.ranges import Need, Run
-from dtx.sharding.tiling import Tiling, axes_of, block_range
-from dtx.spmd.builder import Builder
-from dtx.spmd.kernels import Assignment, ByRule, Constant, Label, Work
-from dtx.spmd.program import Compute, Sharded, held_as
+from dtx.sharding import Axes, Mesh, Need, Run, Tiling, axes_of, block_range
+from dtx.spmd import Assignment, Builder, ByRule, Compute, Constant, Label, Sharded, Work, held_as
 
-EmitHook: TypeAlias = "Callable[[Local], Sequence[Ref] | Ref]"
+EmitHook: TypeAlias = Callable[["Local"], Sequence[Ref] | Ref]
 
 
 @dataclass

@@ -1,17 +1,14 @@
 """A Rule bound to the shapes of one node. It translates between tilings and splits of labels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from dtx.ir import Node, Value
 from dtx.ir.dims import Dim, product
-from dtx.ir.graph import Node, Value
 from dtx.rules.declaration import UNUSED, Dims, Resized, Rule, RunsWhole, Whole
-from dtx.sharding.mesh import Mesh
-from dtx.sharding.tiling import Cuts, Tiling, axes_of, compose, contiguous, project, with_cut
-from dtx.spmd.kernels import Assignment, Label, Work
+from dtx.sharding import Cuts, Mesh, Tiling, axes_of, compose, contiguous, project, with_cut
+from dtx.spmd import Assignment, Label, Work
 
 # Asked whether two sizes of one label are equal. Answers with the size, or with None if they may differ.
 Assume: TypeAlias = Callable[[Dim, Dim], "Dim | None"]

@@ -1,7 +1,5 @@
 """Evaluating shape arithmetic while planning. Elements may be Dims, or None where only the run can tell."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -12,10 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx import bounds
-from dtx.ir import dims
+from dtx.ir import HANDLES, INDICES, DType, Node, Value, dims
 from dtx.ir.dims import Dim, Expr
-from dtx.ir.dtypes import HANDLES, INDICES, DType
-from dtx.ir.graph import Node, Value
 from dtx.rules.declaration import RunsWhole
 from dtx.rules.operands import integers
 from dtx.rules.ops.slicing import slice_items

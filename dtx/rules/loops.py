@@ -1,14 +1,9 @@
 """Telling how often a loop runs, for its costs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import INDICES
-from dtx.ir.graph import Node, Value
+from dtx.ir import INDICES, Dim, Node, Value, dims
 from dtx.ir.passes import source
 
 

@@ -1,14 +1,12 @@
 """Helpers for rules: reading constant operands, and labelling dimensions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
+from dtx.ir import Value
 from dtx.ir.dims import Dim, Shape, Symbol, is_unit
-from dtx.ir.graph import Value
 from dtx.rules.declaration import UNUSED, WHOLE, Entry, Misfit, RunsWhole, Unused
-from dtx.spmd.kernels import Label
+from dtx.spmd import Label
 
 
 def labels(value: Value | int) -> list[Entry]:

@@ -1,14 +1,10 @@
 """Rewrites of neighbouring ops after which less has to move. Each says whether shapes must be inferred again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
 
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Graph, Node, Value, constant_node
+from dtx.ir import Dim, DType, Graph, Node, Value, constant_node
 from dtx.ir.verifier import a_pass
 from dtx.rules.declaration import Misfit, RunsWhole
 from dtx.rules.operands import axes_in, integers

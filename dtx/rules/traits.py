@@ -1,12 +1,10 @@
 """What an op type is, whatever its operands. Passes ask for a trait, and never for an op by name."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from fnmatch import fnmatchcase
 
-from dtx.ir.graph import Node
+from dtx.ir import Node
 
 
 class Trait(enum.Flag):

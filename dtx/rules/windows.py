@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim
+from dtx.emit import Emitter, Ref
+from dtx.ir import Dim, dims
 from dtx.rules.declaration import Entry, Resized
 from dtx.rules.expansion import Expansion, Local
-from dtx.sharding.ranges import Run
-from dtx.spmd.program import Sharded
+from dtx.sharding import Run
+from dtx.spmd import Sharded
 
 
 @dataclass(frozen=True)

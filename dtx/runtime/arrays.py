@@ -1,7 +1,5 @@
 """Inputs and outputs in .npz files. Nothing is ever unpickled."""
 
-from __future__ import annotations
-
 import io
 import re
 import tokenize
@@ -16,8 +14,7 @@ from numpy.typing import NDArray
 
 from dtx.errors import InputError, nearest
 from dtx.files import write_atomically
-from dtx.ir.dtypes import FLOATS, DType
-from dtx.ir.names import Names
+from dtx.ir import FLOATS, DType, Names
 from dtx.output.folder import NamedSignature
 from dtx.text import shape_text
 

@@ -1,7 +1,5 @@
 """Worker processes: where they are, whether they answer, and starting local ones."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Load an expanded model onto local devices or onto a cluster."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Iterator

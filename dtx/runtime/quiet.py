@@ -1,7 +1,5 @@
 """TensorFlow, imported without its log noise. Set TF_CPP_MIN_LOG_LEVEL=0 to see the log."""
 
-from __future__ import annotations
-
 import importlib
 import logging
 import os

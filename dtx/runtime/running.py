@@ -1,7 +1,5 @@
 """Call an expanded model on inputs from files, and keep its outputs and its state."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """A model loaded into a TensorFlow session of its own, which leaves the process's global state alone."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import re
 import threading

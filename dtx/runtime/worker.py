@@ -1,7 +1,5 @@
 """One process of a cluster. It holds no model of its own: a client sends it the graphs of its devices."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Sequence
 from typing import Any

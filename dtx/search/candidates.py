@@ -1,7 +1,5 @@
 """The ways to split each op and each tensor, read off the rules' declarations."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -10,19 +8,14 @@ from typing import Any, TypeAlias, TypeVar
 from scipy.cluster.hierarchy import DisjointSet
 
 from dtx.errors import InputError
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.graph import Node, Value
+from dtx.ir import Dim, Node, Value, dims
 from dtx.planning.setting import Setting
 from dtx.planning.ties import Tie
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
-from dtx.sharding.layout import Layout, Split
-from dtx.sharding.mesh import Axes
-from dtx.sharding.ranges import MAX_RUNS
-from dtx.sharding.tiling import Cut, Cuts, Tiling, axes_of, compose, cuts_of, project, with_cut
-from dtx.sharding.traffic import Meter
-from dtx.spmd.kernels import Assignment, Label
+from dtx.sharding import MAX_RUNS, Axes, Cut, Cuts, Layout, Meter, Split, Tiling
+from dtx.sharding.tiling import axes_of, compose, cuts_of, project, with_cut
+from dtx.spmd import Assignment, Label
 
 MAX_VIEWS = 6  # of one dimension
 CACHE_LINE = 128  # bytes

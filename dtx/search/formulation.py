@@ -1,7 +1,5 @@
 """Turning a model into a Problem. An op that only passes its operand's layout on shares that operand's decision."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -9,9 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dtx.ir import dims
-from dtx.ir.dtypes import HANDLES, DType
-from dtx.ir.graph import Node, Value
+from dtx.ir import HANDLES, DType, Node, Value, dims
 from dtx.planning.partition import Partitioner
 from dtx.planning.policies import Usage, linear_operands, passing_assignment
 from dtx.planning.propagation import Layouts
@@ -22,10 +18,8 @@ from dtx.search.candidates import Candidates, Places
 from dtx.search.moments import Moments
 from dtx.search.pricing import Pricer, local_bytes, op_kind, tensor_kind
 from dtx.search.problem import Choices, Decision, Problem, Table, Term
-from dtx.sharding.layout import Layout
-from dtx.sharding.tiling import Tiling, axes_of
-from dtx.sharding.traffic import Meter
-from dtx.spmd.kernels import Assignment
+from dtx.sharding import Layout, Meter, Tiling, axes_of
+from dtx.spmd import Assignment
 
 SMALL_MODEL = 24  # ops in a signature; up to here every op has a decision of its own
 _SMALL_TABLE = 2**16  # elements; what is made of constants and no larger is computed whole

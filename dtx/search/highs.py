@@ -5,8 +5,6 @@ relaxation's optimum. So the variables with small ones make a small program that
 and the smallest that was left out bounds what any other answer could gain.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

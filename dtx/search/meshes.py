@@ -1,13 +1,11 @@
 """The meshes to compare when only the number of devices is given."""
 
-from __future__ import annotations
-
 import itertools
 import math
 
 from dtx.errors import InputError
 from dtx.planning.timing import Rates
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.spec import Spec
 
 _NEW_AXES = ("x", "y")

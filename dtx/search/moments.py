@@ -1,13 +1,10 @@
 """The moments of a call at which memory may peak, on the planner's own timeline."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
 
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node, Value
+from dtx.ir import DType, Node, Value
 from dtx.planning.liveness import Span, Timeline
 from dtx.planning.partition import Partitioned
 from dtx.search.problem import Term

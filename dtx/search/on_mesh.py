@@ -1,7 +1,5 @@
 """The search on one mesh: solve, pin, plan for real, and solve again if the real plan is over a limit."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass, replace
 

@@ -1,14 +1,11 @@
 """From the solver's choices to few pins that make the planner take the same ones."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from dtx.ir.dtypes import HANDLES
-from dtx.ir.graph import Value
+from dtx.ir import HANDLES, Value
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.timing import Rates
@@ -17,9 +14,7 @@ from dtx.search.formulation import Formulation
 from dtx.search.highs import GAP
 from dtx.search.problem import Budget
 from dtx.search.solver import Solution
-from dtx.sharding.layout import Layout
-from dtx.sharding.ranges import MAX_RUNS
-from dtx.sharding.tiling import Tiling
+from dtx.sharding import MAX_RUNS, Layout, Tiling
 from dtx.spec import Pin, Spec
 from dtx.spec.globs import stem
 

@@ -1,7 +1,5 @@
 """Pricing ops and relayouts by dry runs of the planner. Equal cases are run once."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -9,19 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtx.ir.dtypes import HANDLES
-from dtx.ir.graph import Node, Value
+from dtx.ir import HANDLES, Node, Value
 from dtx.planning.expander import Expander, Site
 from dtx.planning.fallback import WholeRunner
 from dtx.planning.ties import Tie
 from dtx.planning.timing import Rates
 from dtx.search.problem import Table
-from dtx.sharding.tiling import Cuts, Tiling
-from dtx.sharding.traffic import Meter
-from dtx.spmd.builder import Builder
-from dtx.spmd.collectives import Exchange
-from dtx.spmd.kernels import Assignment
-from dtx.spmd.program import held_as
+from dtx.sharding import Cuts, Meter, Tiling
+from dtx.spmd import Assignment, Builder, Exchange, held_as
 
 _SMALL_CONSTANT = 64  # elements; larger ones are data, and do not steer their op
 

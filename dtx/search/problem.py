@@ -1,7 +1,5 @@
 """The search as plain numbers: decisions with options, and tables of what the options cost."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """Finding repeated layers by their structure, so that one decision serves all the copies."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 

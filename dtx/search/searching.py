@@ -1,7 +1,5 @@
 """The whole search: over the meshes, and then to a spec whose costs are those of planning it afresh."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,7 +17,7 @@ from dtx.search.meshes import meshes_of
 from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.spec import Limit, Sizes, Spec, parse_spec
 
 TIME_LIMIT = 120.0  # seconds

@@ -4,8 +4,6 @@ Each option of a decision is a 0/1 variable. Two decisions that share a cost hav
 options, whose sums by row and by column must equal the options' own. That makes every cost linear.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

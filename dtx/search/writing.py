@@ -1,7 +1,5 @@
 """The spec that a search writes, and what it says when nothing fits."""
 
-from __future__ import annotations
-
 import json
 import math
 import textwrap
@@ -17,7 +15,7 @@ from dtx.report.names import natural
 from dtx.search.highs import GAP
 from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
-from dtx.sharding.layout import Layout
+from dtx.sharding import Layout
 from dtx.spec import Spec, match
 from dtx.spec.globs import shorten
 from dtx.spec.writing import key_text, mesh_line, sizes_line

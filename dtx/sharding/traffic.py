@@ -1,7 +1,5 @@
 """Counting elements, for all devices at once, at a sample of the dynamic sizes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Short keys for a spec: one glob for the tensors of a repeated layer."""
 
-from __future__ import annotations
-
 import fnmatch
 import functools
 import glob

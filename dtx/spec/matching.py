@@ -1,7 +1,5 @@
 """Match a spec's keys, exact or glob, against the names in a model."""
 
-from __future__ import annotations
-
 import bisect
 import fnmatch
 import heapq

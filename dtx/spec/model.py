@@ -1,13 +1,10 @@
 """What a spec holds. A line of None means a flag, and line 0 a spec that was given as a mapping."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from dtx.sharding.layout import Layout
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Layout, Mesh
 
 T = TypeVar("T")
 

@@ -1,7 +1,5 @@
 """Read a spec from a file, text or a mapping, and lay the flags over it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re
@@ -13,8 +11,7 @@ from typing import Any
 
 from dtx import bounds
 from dtx.errors import InputError, SpecError, nearest
-from dtx.sharding.layout import Layout
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Layout, Mesh
 from dtx.spec import tree
 from dtx.spec.model import Limit, Limits, Pin, Sizes, Spec
 from dtx.spec.tree import Node

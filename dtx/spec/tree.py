@@ -4,8 +4,6 @@ The tree is built from the parser's events, so that size limits hold before anyt
 that only null and whole numbers are given a type: axes called `y`, `no` or `on` stay words.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +14,7 @@ import yaml
 
 from dtx import bounds
 from dtx.errors import SpecError
-from dtx.sharding.layout import Layout
+from dtx.sharding import Layout
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")

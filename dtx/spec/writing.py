@@ -6,7 +6,7 @@ import re
 
 import yaml
 
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.spec.model import Sizes
 
 _PLAIN = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./-]*", re.ASCII)

@@ -1,20 +1,14 @@
 """Building a Program: choosing the collectives for a relayout, and making each only once."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from dtx.ir import DType, Node
 from dtx.ir.dims import Dim, Shape, Symbol, quotient
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node
-from dtx.sharding.mesh import Mesh
-from dtx.sharding.ranges import Need, need_of, stretches
-from dtx.sharding.tiling import Cuts, Tiling, axes_of, project, with_cut
-from dtx.sharding.traffic import Meter
+from dtx.sharding import Cuts, Mesh, Meter, Need, Tiling, axes_of, need_of, project, stretches, with_cut
 from dtx.spmd.collectives import AllReduce, Collective, Exchange, relayout_kind
 from dtx.spmd.kernels import Primitive
 from dtx.spmd.program import Compute, Program, Sharded, Step, held_as

@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dtx.sharding.mesh import Axes, Mesh
-from dtx.sharding.ranges import Need, need_of
-from dtx.sharding.tiling import Tiling, axes_of
-from dtx.sharding.traffic import Meter, PerDevice
+from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Tiling, axes_of, need_of
 from dtx.spmd.program import Sharded, Step
 
 

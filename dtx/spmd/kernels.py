@@ -1,7 +1,5 @@
 """What a local step has each device run. These only name it; lowering writes the nodes."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,9 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir.dims import Dim, Shape
-from dtx.sharding.tiling import Cuts, Tiling
-from dtx.sharding.traffic import Meter, PerDevice
+from dtx.ir import Dim, Shape
+from dtx.sharding import Cuts, Meter, PerDevice, Tiling
 
 Label: TypeAlias = str | int
 Assignment: TypeAlias = dict[Label, Cuts]

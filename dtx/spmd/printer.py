@@ -1,11 +1,9 @@
 """A Program as text, with a line for each step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from dtx.ir import dims
-from dtx.sharding.traffic import Meter
+from dtx.sharding import Meter
 from dtx.spmd.collectives import Collective
 from dtx.spmd.kernels import ByRule, Primitive, RunWhole
 from dtx.spmd.program import Compute, Loop, Program, Sharded, Step

@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from dtx.ir.dims import Dim, Shape
-from dtx.ir.graph import Effect, Node, Value
-from dtx.sharding.mesh import Axes, Mesh
-from dtx.sharding.ranges import Need
-from dtx.sharding.tiling import Tiling, local_size
-from dtx.sharding.traffic import Meter, PerDevice
+from dtx.ir import Dim, Effect, Node, Shape, Value
+from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Tiling, local_size
 from dtx.spmd.kernels import Kernel, Work
 
 

@@ -1,11 +1,8 @@
 """What holds of every Program between two passes. One that breaks it shows a bug in dtx."""
 
-from __future__ import annotations
-
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node
+from dtx.ir import DType, Node
 from dtx.ir.verifier import Definitions, require
-from dtx.sharding.tiling import Reducer
+from dtx.sharding import Reducer
 from dtx.spmd.collectives import AllReduce, Relayout, relayout_kind
 from dtx.spmd.kernels import RunWhole
 from dtx.spmd.program import Branch, Compute, Loop, Program, Step

@@ -3,14 +3,10 @@
 A product that splits its columns, followed by one that splits its rows, needs one all-reduce for the pair.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import dims
-from dtx.ir.graph import Node, Value
-from dtx.ir.model import Weight
+from dtx.ir import Node, Value, Weight, dims
 from dtx.rules import Trait, has
 
 _LARGE_ELEMENTS = 10**6  # a table or an unpaired kernel costs a collective of its own, so it must be worth one

@@ -1,7 +1,5 @@
 """The starter spec that `dtx init` prints."""
 
-from __future__ import annotations
-
 import fnmatch
 import glob
 import json
@@ -9,18 +7,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 from dtx.analysis.analysis import Analysis, raise_faults
-from dtx.ir import dims
-from dtx.ir.graph import Value
-from dtx.ir.model import Weight
+from dtx.ir import Value, Weight, dims
 from dtx.planning.plan import make_plan
 from dtx.planning.setting import NO_MESH
 from dtx.report.building import build_report
-from dtx.report.document import (
-    Report,
-)
+from dtx.report.document import Report
 from dtx.report.names import natural, repeats
 from dtx.report.wording import assumptions
-from dtx.sharding.layout import Layout, Split
+from dtx.sharding import Layout, Split
 from dtx.spec import Spec, parse_spec
 from dtx.spec.globs import NUMBER
 from dtx.spec.writing import key_text, mesh_line, sizes_line

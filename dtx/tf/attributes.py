@@ -1,7 +1,5 @@
 """Reading attribute, shape and tensor protos into Python values."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -9,9 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.errors import ModelError
-from dtx.ir.attrs import RawAttr, ShapeAttr
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import PartialShape
+from dtx.ir import DType, PartialShape, RawAttr, ShapeAttr
 
 _REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT plus this
 _VALUE_FIELDS = {

@@ -1,10 +1,8 @@
 """Run channels-first ops on a CPU, which has no kernels for them, by transposing around channels-last ones."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from dtx.ir.dtypes import DType
+from dtx.ir import DType
 from dtx.tf import protos
 
 # For each op, what its inputs are: i an image, s the sizes of an image, - anything else. Then its result.

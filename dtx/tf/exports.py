@@ -1,7 +1,5 @@
 """Finding and parsing the file that holds a model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

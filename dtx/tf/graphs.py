@@ -1,7 +1,5 @@
 """What of a GraphDef runs, and whether it is safe to."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path

@@ -1,11 +1,9 @@
 """The definitions of ops: their results and default attributes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
-from dtx.ir.dtypes import DType
+from dtx.ir import DType
 from dtx.tf.attributes import read_attr, read_dtype
 from dtx.tf.registry import installed_ops
 

@@ -1,7 +1,5 @@
 """TensorFlow's protobuf messages, loaded without importing TensorFlow, which takes seconds."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys

@@ -1,7 +1,5 @@
 """The ops and kernels of the installed TensorFlow. Asking takes seconds, so the answers are cached on disk."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,15 +1,11 @@
 """From nodes and Python values to protobuf messages."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from dtx.ir.attrs import RawAttr, ShapeAttr
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import PartialShape
+from dtx.ir import DType, PartialShape, RawAttr, ShapeAttr
 
 
 def write_shape(proto: Any, shape: PartialShape) -> None:

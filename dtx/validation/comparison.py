@@ -1,7 +1,5 @@
 """How far a result lies from the original's, and how far it may."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -11,10 +9,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir.dtypes import FLOATS, DType
+from dtx.ir import FLOATS, DType
 from dtx.report.document import Match
-from dtx.sharding.layout import Layout
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Layout, Mesh
 
 Array = NDArray[Any]
 

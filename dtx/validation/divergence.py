@@ -4,8 +4,6 @@ TensorFlow cannot fetch from inside the original's functions, so the model is ex
 device. That flat graph names its tensors as the sharded one does.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections import defaultdict
 from pathlib import Path

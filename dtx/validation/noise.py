@@ -1,7 +1,5 @@
 """Move inputs and weights by one rounding step, to learn how much of a result is rounding noise."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

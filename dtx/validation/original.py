@@ -1,7 +1,5 @@
 """Load the unsharded model, as TensorFlow itself runs it, to be the truth in validation."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import tempfile

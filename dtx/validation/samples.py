@@ -1,7 +1,5 @@
 """Made-up inputs that a model is likely to accept."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 import os
@@ -11,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir.dtypes import FLOATS, DType
+from dtx.ir import FLOATS, DType
 from dtx.output.folder import NamedSignature
 from dtx.report.document import Input
 from dtx.runtime.arrays import Arrays

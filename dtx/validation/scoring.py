@@ -1,7 +1,5 @@
 """Make a trial's calls on an expanded model, and measure every block against the original."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 from dtx.report.document import Compared, Variable
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Rejected, Session
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.validation.comparison import Difference, worst
 from dtx.validation.noise import NOISE_FACTOR, is_noise
 from dtx.validation.trials import Trial

@@ -1,7 +1,5 @@
 """The calls that validation makes, and what the original answers to them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Run an expanded model's files against the original, and record the result in its report."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path

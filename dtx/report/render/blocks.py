@@ -1,16 +1,10 @@
 """A picture of which device holds which block of a tensor."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dtx.report.document import (
-    Placed,
-    Tensor,
-)
-from dtx.sharding.layout import Split
-from dtx.sharding.mesh import Mesh
+from dtx.report.document import Placed, Tensor
+from dtx.sharding import Mesh, Split
 from dtx.text import Line, counted, listed, shape_text, spans, table
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_LISTED = 8, 16, 32

@@ -1,7 +1,5 @@
 """report.html: one file that holds its data, its style and its script, and asks the network for nothing."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json
@@ -12,16 +10,11 @@ from string import Template
 
 from msgspec import to_builtins
 
-from dtx.report.document import (
-    Placed,
-    Report,
-    Signature,
-    Validation,
-)
+from dtx.report.document import Placed, Report, Signature, Validation
 from dtx.report.names import label, layer_of, repeats
 from dtx.report.wording import assumptions
 from dtx.rules import Trait, has
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.text import Json
 
 

@@ -1,7 +1,5 @@
 """A report as tables for the terminal: layouts, collectives and costs."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,14 +9,10 @@ from msgspec.structs import replace
 from dtx.errors import InputError, nearest
 from dtx.report import wording
 from dtx.report.baseline import summarize
-from dtx.report.document import (
-    Placed,
-    Report,
-    Signature,
-)
+from dtx.report.document import Placed, Report, Signature
 from dtx.report.names import label, matches, natural, repeats
 from dtx.report.render.blocks import draw_blocks
-from dtx.sharding.mesh import Mesh
+from dtx.sharding import Mesh
 from dtx.text import Line, counted, flops, listed, shape_text, size, spans, table
 
 _LONG_NAME = 40

@@ -1,17 +1,13 @@
 """Matrix products. Splitting a contracted dimension leaves a pending sum."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.graph import Node
+from dtx.ir import Dim, Node, dims
 from dtx.rules.declaration import Entry, Rule, RunsWhole, rule
 from dtx.rules.operands import broadcast, plain
 from dtx.rules.traits import Trait
-from dtx.sharding.tiling import Reducer
-from dtx.spmd.kernels import Label
+from dtx.sharding import Reducer
+from dtx.spmd import Label
 
 
 def _contract(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[Entry]) -> Rule:

@@ -1,22 +1,16 @@
 """Convolutions and their gradients, split by batch, by space or by channels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
-from dtx.emit.emitter import Operand, Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node, Value
+from dtx.emit import Operand, Ref
+from dtx.ir import Dim, DType, Node, Value, dims
 from dtx.rules.declaration import UNUSED, Entry, Rule, Unused, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, rebuilt
 from dtx.rules.windows import Geometry
-from dtx.sharding.tiling import Reducer
-from dtx.spmd.kernels import Label
-from dtx.spmd.program import Sharded
+from dtx.sharding import Reducer
+from dtx.spmd import Label, Sharded
 
 # These take a tensor only for its shape. Each is written as its twin, which takes the sizes.
 _TWINS = {

@@ -1,14 +1,9 @@
 """Ops that make a tensor from sizes or from little else. Each device makes only its own block."""
 
-from __future__ import annotations
-
 import math
 
-from dtx.emit.emitter import Ref
-from dtx.ir import dims
-from dtx.ir.attrs import RawAttr
-from dtx.ir.dtypes import INDICES, DType
-from dtx.ir.graph import Node
+from dtx.emit import Ref
+from dtx.ir import INDICES, DType, Node, RawAttr, dims
 from dtx.rules.declaration import WHOLE, Entry, Misfit, Resized, Rule, Whole, rule
 from dtx.rules.expansion import Local
 from dtx.rules.operands import axis_in, elements, integers, labels, rebuilt

@@ -1,18 +1,13 @@
 """Ops that work on each element, or each pixel, by itself."""
 
-from __future__ import annotations
-
-from dtx.ir.attrs import ShapeAttr
+from dtx.ir import DType, Node, ShapeAttr
 from dtx.ir.dims import from_inputs, is_unit, symbols
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node
 from dtx.rules.declaration import SUMS, WHOLE, Entry, Misfit, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion
 from dtx.rules.operands import broadcast, labels, replaced
 from dtx.rules.traits import Trait, mark
-from dtx.sharding.tiling import Reducer
-from dtx.spmd.kernels import Label
-from dtx.spmd.program import Sharded
+from dtx.sharding import Reducer
+from dtx.spmd import Label, Sharded
 
 _UNARY = """
     Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0

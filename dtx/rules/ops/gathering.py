@@ -1,19 +1,15 @@
 """Lookups. In a split table each device looks up the rows that it has, and a pending sum puts them together."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from dtx.emit.emitter import Ref
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import FLOATS, INTEGERS, DType
-from dtx.ir.graph import Node
+from dtx.emit import Ref
+from dtx.ir import FLOATS, INTEGERS, Dim, DType, Node
 from dtx.rules.declaration import WHOLE, Entry, Rule, RunsWhole, rule
 from dtx.rules.expansion import Local
 from dtx.rules.operands import axis_of, labels, named
 from dtx.rules.traits import Trait, mark
-from dtx.sharding.tiling import Reducer
-from dtx.spmd.kernels import Label
+from dtx.sharding import Reducer
+from dtx.spmd import Label
 
 mark("*Gather*", Trait.PICKS)
 mark("ResourceGather*", Trait.ONLY_READS | Trait.INDEXES_VARIABLE)

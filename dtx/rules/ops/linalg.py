@@ -1,13 +1,9 @@
 """Batched linear algebra and Fourier transforms. Each matrix or signal stays whole."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
-from dtx.emit.emitter import Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.graph import Node
+from dtx.emit import Ref
+from dtx.ir import Dim, Node, dims
 from dtx.rules.declaration import WHOLE, Entry, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Local
 from dtx.rules.operands import broadcast, elements, integers, labels

@@ -1,17 +1,12 @@
 """TensorLists. A list has the shape and the layout of its items, so each device keeps a list of its blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from dtx.emit.emitter import Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim, Shape
-from dtx.ir.dtypes import HANDLES, INDICES, DType
-from dtx.ir.graph import Node, Value
+from dtx.emit import Ref
+from dtx.ir import HANDLES, INDICES, Dim, DType, Node, Shape, Value, dims
 from dtx.ir.passes import source
 from dtx.rules.declaration import UNUSED, WHOLE, Dims, Rule, RunsWhole, Unused, Whole, rule
 from dtx.rules.expansion import Local

@@ -1,18 +1,14 @@
 """Ops that change a tensor's shape but not its elements."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from dtx.emit.emitter import Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim, Shape
-from dtx.ir.graph import Node
+from dtx.emit import Ref
+from dtx.ir import Dim, Node, Shape, dims
 from dtx.rules.declaration import ANY_REDUCER, WHOLE, Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Local
 from dtx.rules.operands import axis_in, axis_of, elements, integers, labels, rebuilt, replaced
 from dtx.rules.traits import Trait, mark
-from dtx.spmd.kernels import Label
+from dtx.spmd import Label
 
 _PROBE = 1009  # a stand-in for dynamic sizes, to tell which of two products is the smaller
 

@@ -1,20 +1,16 @@
 """Softmax, cross-entropy and batch normalisation. Along a split dimension, only their statistics move."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from dtx.emit.emitter import Ref
-from dtx.ir import dims
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node
+from dtx.emit import Ref
+from dtx.ir import DType, Node, dims
 from dtx.rules.declaration import UNUSED, Dims, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import broadcast, labels
 from dtx.rules.ops.gathering import checked_indices
 from dtx.rules.ops.reduction import HALVES
 from dtx.rules.traits import Trait
-from dtx.spmd.program import Sharded
+from dtx.spmd import Sharded
 
 
 def _softmax_parts(op: Expansion, logits: Sharded) -> tuple[Sharded, Sharded, Sharded]:

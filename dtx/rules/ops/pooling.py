@@ -1,22 +1,18 @@
 """Max and average pooling, and their gradients."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dtx.emit.emitter import Ref
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import FLOATS, DType
-from dtx.ir.graph import Node
+from dtx.emit import Ref
+from dtx.ir import FLOATS, Dim, DType, Node
 from dtx.rules.declaration import Rule, RunsWhole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, integers, rebuilt
 from dtx.rules.windows import Geometry, overhang, pad
-from dtx.spmd.program import Sharded
+from dtx.spmd import Sharded
 
 
 class _Pooling(Geometry):

@@ -1,20 +1,16 @@
 """Random numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dtx.emit.emitter import Ref
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Effect, Node
+from dtx.emit import Ref
+from dtx.ir import DType, Effect, Node
 from dtx.rules.declaration import Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, labels, rebuilt
 from dtx.rules.traits import Trait, mark
-from dtx.sharding.tiling import Tiling
-from dtx.spmd.collectives import Broadcast
-from dtx.spmd.program import Compute, Sharded
+from dtx.sharding import Tiling
+from dtx.spmd import Broadcast, Compute, Sharded
 
 _STATELESS_TWINS = {
     "RandomUniform": "StatelessRandomUniform",

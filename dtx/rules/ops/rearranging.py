@@ -1,21 +1,16 @@
 """Joining, splitting, padding, repeating and reordering. Each result is a list of runs of its operand's indices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 
-from dtx.emit.emitter import Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.graph import Node
+from dtx.emit import Ref
+from dtx.ir import Dim, Node, dims
 from dtx.rules.declaration import WHOLE, Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axes_in, axis_in, axis_of, elements, integers, labels, rebuilt, replaced
 from dtx.rules.traits import Trait
 from dtx.rules.windows import overhang
-from dtx.sharding.ranges import Run
-from dtx.spmd.kernels import Label
-from dtx.spmd.program import Sharded
+from dtx.sharding import Run
+from dtx.spmd import Label, Sharded
 
 
 def _portion(runs: Sequence[Run], block: Run) -> list[Run]:

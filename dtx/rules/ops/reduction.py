@@ -1,20 +1,15 @@
 """Reductions. Each device reduces its block, and the rest is a pending reduction."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.ir import dims
-from dtx.ir.dtypes import INTEGERS, DType
-from dtx.ir.graph import Node
+from dtx.emit import Emitter, Ref
+from dtx.ir import INTEGERS, DType, Node, dims
 from dtx.rules.declaration import Entry, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axes_in, axis_in, labels
 from dtx.rules.traits import Trait
-from dtx.sharding.tiling import Reducer
-from dtx.spmd.collectives import Combine
-from dtx.spmd.program import Sharded
+from dtx.sharding import Reducer
+from dtx.spmd import Combine, Sharded
 
 _REDUCERS = {"Sum": "Add", "Prod": "Mul", "Min": "Min", "Max": "Max", "Any": "Any", "All": "All", "Mean": "Add"}
 HALVES = (DType.float16, DType.bfloat16)

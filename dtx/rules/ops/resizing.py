@@ -1,23 +1,18 @@
 """Resizing images. Along a split dimension, each device fetches the rows that it interpolates between."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dtx.emit.emitter import Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node
+from dtx.emit import Ref
+from dtx.ir import Dim, DType, Node, dims
 from dtx.rules.declaration import UNUSED, WHOLE, Entry, Resized, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, rebuilt
-from dtx.sharding.ranges import Run
-from dtx.spmd.program import Sharded
+from dtx.sharding import Run
+from dtx.spmd import Sharded
 
 _SPATIAL = (1, 2)
 _NUMPY: dict[str, Callable[..., Any]] = {

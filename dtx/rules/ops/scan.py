@@ -1,18 +1,15 @@
 """Cumulative ops. Along a split axis, each block scans itself, and only the totals move."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.ir.graph import Node
+from dtx.emit import Emitter, Ref
+from dtx.ir import Node
 from dtx.rules.declaration import Rule, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axis_of, labels
-from dtx.sharding.ranges import Need, Run
-from dtx.spmd.collectives import Carry
-from dtx.spmd.program import Sharded
+from dtx.sharding import Need, Run
+from dtx.spmd import Carry, Sharded
 
 _FOLDS = {"Cumsum": "Sum", "Cumprod": "Prod"}
 

@@ -1,20 +1,15 @@
 """Scatters and segment reductions. In a split target each device applies the updates that fall into its block."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from dtx.emit.emitter import Operand, Ref
-from dtx.ir import dims
-from dtx.ir.dtypes import FLOATS, DType
-from dtx.ir.graph import Node, Value
+from dtx.emit import Operand, Ref
+from dtx.ir import FLOATS, DType, Node, Value, dims
 from dtx.rules.declaration import WHOLE, Dims, Entry, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, labels, named, plain, rebuilt
 from dtx.rules.ops.gathering import own_indices
-from dtx.sharding.tiling import Reducer, Tiling
-from dtx.spmd.kernels import Label
-from dtx.spmd.program import Sharded
+from dtx.sharding import Reducer, Tiling
+from dtx.spmd import Label, Sharded
 
 _SEGMENT_REDUCERS = {"Sum": Reducer.ADD, "Prod": Reducer.MUL, "Min": Reducer.MIN, "Max": Reducer.MAX}
 

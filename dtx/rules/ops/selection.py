@@ -1,21 +1,15 @@
 """ArgMax, ArgMin and TopK. Along a split axis, only each block's candidates move."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from dtx.emit.emitter import Emitter, Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim
-from dtx.ir.dtypes import DType
-from dtx.ir.graph import Node
+from dtx.emit import Emitter, Ref
+from dtx.ir import Dim, DType, Node, dims
 from dtx.rules.declaration import Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axis_of, elements, labels
-from dtx.sharding.ranges import Need, Run
-from dtx.spmd.collectives import Combine
-from dtx.spmd.program import Sharded
+from dtx.sharding import Need, Run
+from dtx.spmd import Combine, Sharded
 
 # Given values and a count, the positions of that many best along the last dimension, the earliest of equals first.
 Best = Callable[[Emitter, Ref, Dim], Ref]

@@ -6,17 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dtx.emit.emitter import Ref
-from dtx.ir import dims
-from dtx.ir.dims import Dim, Shape
-from dtx.ir.graph import Node, Value
+from dtx.emit import Ref
+from dtx.ir import Dim, Node, Shape, Value, dims
 from dtx.rules.declaration import Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, integers, labels, rebuilt
-from dtx.sharding.ranges import Run
-from dtx.sharding.tiling import Tiling
-from dtx.spmd.kernels import Primitive
-from dtx.spmd.program import Compute, Sharded
+from dtx.sharding import Run, Tiling
+from dtx.spmd import Compute, Primitive, Sharded
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 

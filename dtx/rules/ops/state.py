@@ -1,9 +1,6 @@
 """Variables, optimizer updates and lookup tables."""
 
-from __future__ import annotations
-
-from dtx.ir.dtypes import INDICES
-from dtx.ir.graph import Node
+from dtx.ir import INDICES, Node
 from dtx.rules.declaration import Rule, RunsWhole, Whole, rule
 from dtx.rules.operands import labels
 from dtx.rules.ops.scattering import row_update

@@ -1,7 +1,5 @@
 """The small encodings that a tensor bundle is made of. Damaged input raises ValueError."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Read tensors, or blocks of them, from a checkpoint."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import itertools
@@ -17,7 +15,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from dtx.errors import ModelError, nearest
-from dtx.ir.dtypes import HANDLES, DType
+from dtx.ir import HANDLES, DType
 from dtx.tf import protos
 from dtx.tf.checkpoint.encoding import decode_strings, extend_crc, masked, slice_key
 from dtx.tf.checkpoint.table import read_table

@@ -1,7 +1,5 @@
 """The sorted table in a checkpoint's .index file, which has LevelDB's format. Damaged input raises ValueError."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Write a checkpoint, one tensor at a time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir.dtypes import DType
+from dtx.ir import DType
 from dtx.tf import protos
 from dtx.tf.checkpoint.encoding import encode_strings, extend_crc, masked
 from dtx.tf.checkpoint.table import write_table
