@@ -5,23 +5,34 @@ from __future__ import annotations
 import textwrap
 from pathlib import Path
 
-from dtx.rules import FAMILIES, STRUCTURAL, supported_ops
+from dtx.rules import FAMILIES, STRUCTURAL, Trait, has, supported_ops
 from dtx.rules.declaration import RULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 _INTRODUCTION = """\
 # Supported ops
 
-dtx shards {count} op types. Each is tested against unsharded TensorFlow, in values and in traffic. Any other op runs
-whole on gathered operands, and the report lists it as a fallback. So does a listed op whose axis or rank is known only
-at run time. `dtx inspect ops MODEL` names a model's ops that have no rule.
+dtx has rules for {count} op types. Each is tested against unsharded TensorFlow, in values and in traffic.
+
+- {sharding} shard.
+- {shape_only} are shape only: the rule gives the shapes of the results and splits nothing, so every
+  device runs all of the op, on gathered operands. The report shows that as traffic, and lists no fallback.
+- Any other op runs whole too, and the report lists it as a fallback. So does a listed op whose axis or rank is known
+  only at run time.
+
+`dtx inspect ops MODEL` names the ops of a model that do not shard.
 
 This page is generated: `python -m scripts.describe_ops`.
 """
 
 
 def _section(title: str, summary: str, ops: list[str]) -> str:
-    return f"\n## {title}\n\n{summary}\n\n{textwrap.fill(', '.join(sorted(ops)), 120)}\n"
+    lists = {
+        start: ", ".join(sorted(op for op in ops if has(op, Trait.SHAPE_ONLY) == bool(start)))
+        for start in ("", "Shape only: ")
+    }
+    paragraphs = [textwrap.fill(start + names, 120) for start, names in lists.items() if names]
+    return "\n\n".join([f"\n## {title}", summary, *paragraphs]) + "\n"
 
 
 def render() -> str:
@@ -34,7 +45,8 @@ def render() -> str:
         for family in FAMILIES
     ]
     sections.append(_section("Structure", "Calls are inlined, and loops and branches opened.", list(STRUCTURAL)))
-    return _INTRODUCTION.format(count=len(supported_ops())) + "".join(sections)
+    count, shape_only = len(supported_ops()), sum(has(op, Trait.SHAPE_ONLY) for op in RULES)
+    return _INTRODUCTION.format(count=count, sharding=count - shape_only, shape_only=shape_only) + "".join(sections)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import Cluster
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
-from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS
+from dtx.tf.conventions import HANDLE_OP
 from dtx.tf.graphs import Dependencies
 
 T = TypeVar("T")
@@ -110,8 +110,7 @@ class Session:
         return dict(zip(tensors, map(_as_array, values), strict=True))
 
     def has_variable(self, node: str) -> bool:
-        found = self._dependencies.nodes.get(node)
-        return node in self.handles or (found is not None and found.op in VARIABLE_OPS)
+        return node in self.handles or node in self._dependencies.variables
 
     def read(self, nodes: Iterable[str]) -> Arrays:
         """The present values of variables, by the names of their nodes."""

@@ -172,7 +172,7 @@ def block_range(size: Dim, ways: int, index: int) -> tuple[Dim, Dim]:
 @functools.lru_cache(maxsize=1 << 16)
 def local_size(cuts: Cuts, size: Dim, mesh: Mesh, device: int) -> Dim:
     result = size
-    for cut in cuts:
+    for cut in cuts if size != 0 else ():
         extent = cut.extent(size)
         start, stop = block_range(extent, mesh.ways(cut.axes), mesh.index(device, cut.axes))
         result = result // extent * (stop - start)

@@ -29,12 +29,12 @@ class Printer:
         # An operand's layout stands where it is made. It is repeated where it changes, or that line may be hidden.
         operands = self._used(step.inputs, isinstance(step, Collective) or self._shows is not None)
         call = f"{title(step)}({str(known[0].tolist())[:60] if known and known[0].size <= 8 else operands})"
+        results = f"{self._defined(step.outputs)} = " if step.outputs else ""
         inner = [
             line
             for at, region in enumerate(step.regions)
             for line in self.lines(region, step.node.region_name(at), f"{indent}  ")
         ]
-        results = f"{self._defined(step.outputs)} = " if step.outputs else ""
         if self._shows and not inner and not self._shows(step):
             return []
         text = f"{indent}{results}{call}  # {'; '.join([*self._notes(step), step.node.name])}"

@@ -8,7 +8,7 @@ from typing import Any
 from dtx.errors import InputError, ModelError
 from dtx.ir.passes import reachable
 from dtx.tf import protos
-from dtx.tf.conventions import split_edge
+from dtx.tf.conventions import VARIABLE_OPS, split_edge
 
 _UNSAFE = {
     "calls Python": r"PyFunc|PyFuncStateless|EagerPyFunc",
@@ -46,6 +46,7 @@ class Dependencies:
         self._graph = graph
         self._origin = origin
         self.nodes = {node.name: node for node in graph.node}
+        self.variables = {node.name for node in graph.node if node.op in VARIABLE_OPS}
         self._sends = {node.attr["tensor_name"].s: node.name for node in graph.node if node.op == "Send"}
         self._functions = {function.signature.name: function for function in graph.library.function}
 

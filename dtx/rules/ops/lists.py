@@ -11,6 +11,7 @@ from dtx.ir.passes import source
 from dtx.rules.declaration import UNUSED, WHOLE, Dims, Rule, RunsWhole, Unused, Whole, rule
 from dtx.rules.expansion import Local
 from dtx.rules.operands import labels
+from dtx.rules.traits import Trait
 
 _EMPTY = ("TensorListReserve", "EmptyTensorList")
 _FROM_ROWS = ("TensorListFromTensor", "TensorListScatterV2")
@@ -182,7 +183,7 @@ def length(node: Node) -> Rule:
     return Rule([labels(node.inputs[0])], [[]], special=range(node.inputs[0].rank))
 
 
-@rule("TensorListElementShape")
+@rule("TensorListElementShape", Trait.SHAPE_ONLY)
 def element_shape(node: Node) -> Rule:
     shape = node.inputs[0].dims
     return Rule([UNUSED], [[Whole(len(shape))]], emit=lambda device: device.ints(shape, node.outputs[0].dtype))

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+from dtx.rules import supported_ops
+from tests.harness import build, sweep
+from tests.rules import elementwise_cases, movement_cases, reduction_cases, state_cases, window_cases
+
+MODULES = (elementwise_cases, reduction_cases, window_cases, movement_cases, state_cases)
+CASES = [case for module in MODULES for case in module.CASES]
+ROUNDS = int(os.environ.get("DTX_SWEEP_ROUNDS", "2"))
+
+
+@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+def test_rule(case):
+    sweep(case, ROUNDS)
+
+
+def test_every_supported_op_is_swept():
+    graphs = [build(case.function, case.inputs)[0] for case in CASES]
+    nodes = [
+        node
+        for graph in graphs
+        for nodes in (graph.node, *(f.node_def for f in graph.library.function))
+        for node in nodes
+    ]
+    assert set(supported_ops()) - {node.op for node in nodes} == set()
+    assert len(supported_ops()) >= 330
