@@ -166,11 +166,6 @@ class _Inference:
         condition, body = node.regions
         changes = [self._changing[value] for value in node.outputs]
 
-        for copies in zip(body.args, condition.args, node.outputs, strict=True):  # They share a layout, so a rank too.
-            stated = next((value.declared for value in copies if value.declared is not None), None)
-            for value in copies:
-                value.declared = stated if value.declared is None else value.declared
-
         def carry(*copies: list[Value]) -> None:
             for operand, change, *values in zip(node.inputs, changes, *copies, strict=True):
                 for value in values:

@@ -117,10 +117,11 @@ class Partitioner:
             self._region(node, condition, tilings, [Tiling.whole(condition.results[0].rank)]),
             self._region(node, body, tilings, tilings),
         ]
-        results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
-        return builder.add(
-            Loop(node, operands, results, trip_count(node), effect=node.effect, regions=programs)
-        ).outputs
+        # The export may state the rank of a result that is not known inside the loop.
+        pairs = zip(node.outputs, tilings, strict=True)
+        results = [held_as(value, tiling if tiling.axes else Tiling.whole(value.rank)) for value, tiling in pairs]
+        loop = Loop(node, operands, results, trip_count(node), effect=node.effect, regions=programs)
+        return builder.add(loop).outputs
 
     def _region(self, node: Node, region: Graph, given: Sequence[Tiling], asked: Sequence[Tiling]) -> Program:
         args = [held_as(value, tiling) for value, tiling in zip(region.args, given, strict=True)]

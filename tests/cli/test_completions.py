@@ -13,7 +13,7 @@ CASES = [
     ("dtx inspect layouts model --me", {"--mesh"}),
     ("dtx expand plan --no", {"--no-validate"}),
     ("dtx check model --format j", {"json", "junit"}),
-    ("dtx schema ", {"report", "spec"}),
+    ("dtx schema ", {"baseline", "report", "spec"}),
     ("dtx expand model --mesh ", set()),
 ]
 
