@@ -30,7 +30,7 @@ def measure(folder: Path, _: Path) -> list[Row]:
         raise BenchmarkError(f"the checkpoint has {read:,} bytes, but {written:,} were written")
     return [
         Row(
-            "Peak memory of `dtx expand`, 8 devices",
+            "Peak memory of `dtx expand --no-validate`, 8 devices",
             f"{used.peak_bytes / MIB:.0f} MiB, in {duration(used.seconds)}",
             f"the checkpoint: {read / GIB:.1f} GiB, with one table of 2 GiB",
             f"{used.peak_bytes / GIB:.2f} GiB",

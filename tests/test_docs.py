@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,8 @@ def test_the_page_of_ops_is_current():
 def test_the_public_api_is_documented():
     page = (ROOT / "docs/python.md").read_text()
     assert [name for name in dtx.__all__ if f"`{name}" not in page or not getattr(dtx, name)] == []
+
+
+def test_the_example_rule_is_a_real_one():
+    example = textwrap.dedent(blocks("docs/architecture.md", "python")[0]).strip()
+    assert example in (ROOT / "dtx/rules/ops/elementwise.py").read_text()
