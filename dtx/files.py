@@ -158,3 +158,17 @@ def _writing(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror or error}. Nothing was changed there.") from error
+
+
+@contextlib.contextmanager
+def silenced(descriptor: int) -> Iterator[None]:
+    """Drop what native code writes straight to standard output or standard error."""
+    saved = os.dup(descriptor)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, descriptor)
+        os.close(saved)

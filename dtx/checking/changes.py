@@ -109,7 +109,7 @@ def _cost(
 def _grown_weights(old: Baseline, new: Baseline, pinned: Mapping[str, Placed]) -> Iterator[Share]:
     def block(summary: Baseline, name: str) -> int:
         entry = summary.variables[name]
-        shape = [size or 0 for size in entry.shape or [1] * len(entry.layout.splits)]
+        shape = [size or 0 for size in entry.shape or ()]
         return math.prod(entry.layout.local_shape(shape, Mesh(summary.mesh), 0)) * entry.dtype.size
 
     pairs = paired(old.variables, new.variables, Laid.type_text)

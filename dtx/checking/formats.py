@@ -2,37 +2,31 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from dtx.checking.findings import Finding
 from dtx.checking.verdict import Verdict
 from dtx.report.wording import COST_HEAD, cost_rows
 from dtx.sharding import Mesh
-from dtx.text import Line, counted, json_text, printable, table
+from dtx.text import Line, counted, json_text, listed, printable, table
 
 _STYLES = {"error": "bold red", "warning": "yellow", "note": ""}
 _IN_PROPERTIES = "%\r\n:,"
 
 
-def _cost_rows(result: Verdict) -> list[list[str]]:
-    return cost_rows(result.device_weight_bytes, result.signatures)
-
-
 def _message(finding: Finding, signatures: int) -> str:
     """Signatures are named only where the finding does not hold for all of them."""
     some = finding.signatures if len(finding.signatures) < signatures else []
-    return f"{finding.message}{f' [in {_comma(some)}]' if some else ''}"
-
-
-def _comma(items: Iterable[object]) -> str:
-    return ", ".join(map(str, items))
+    return f"{finding.message}{f' [in {listed(some, len(some))}]' if some else ''}"
 
 
 def _details(finding: Finding) -> Iterator[str]:
     for detail in finding.details:
         lines = detail.spec_lines
-        yield detail.text + (f" (spec line{'s' * (len(lines) > 1)} {_comma(lines)})" if lines else "")
+        yield detail.text + (
+            f" (spec line{'s' * (len(lines) > 1)} {listed(map(str, lines), len(lines))})" if lines else ""
+        )
 
 
 def finding_lines(finding: Finding, spec: str | None, signatures: int, graded: bool = True) -> list[Line]:
@@ -66,7 +60,8 @@ def _next_step(result: Verdict) -> str:
 
 
 def text(result: Verdict) -> list[Line]:
-    lines = [Line(f"Mesh {Mesh(result.mesh)}"), *table(COST_HEAD, _cost_rows(result), range(1, 6))]
+    costs = cost_rows(result.device_weight_bytes, result.signatures)
+    lines = [Line(f"Mesh {Mesh(result.mesh)}"), *table(COST_HEAD, costs, range(1, 6))]
     lines += [Line(result.assumptions), Line()]
     said = [Line(f"ok: {each.name}: {each.text}") for each in result.limits if each.passed]
     for finding in result.findings:
@@ -83,10 +78,8 @@ def github(result: Verdict) -> str:
 
     def command(level: str, title: str, line: int | None, lines: list[str]) -> str:
         properties = {"file": os.path.relpath(result.spec, root), "line": str(line or 1)} if result.spec else {}
-        listed = ",".join(
-            f"{key}={escaped(value, _IN_PROPERTIES)}" for key, value in (properties | {"title": title}).items()
-        )
-        return f"::{level} {listed}::" + escaped("\n".join(map(printable, lines)))
+        pairs = (f"{k}={escaped(printable(v), _IN_PROPERTIES)}" for k, v in (properties | {"title": title}).items())
+        return f"::{level} {','.join(pairs)}::" + escaped("\n".join(map(printable, lines)))
 
     root = os.environ.get("GITHUB_WORKSPACE") or os.curdir  # GitHub looks a file up from the repository's root.
     commands = []
@@ -132,9 +125,10 @@ def markdown(result: Verdict) -> str:
     def row(cells: list[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
+    costs = cost_rows(result.device_weight_bytes, result.signatures)
     lines = [f"### {_verdict(result)}", "", f"Mesh {code(str(Mesh(result.mesh)))}", ""]
     lines += [row([*COST_HEAD]), row(["---", *["---:"] * 5])]
-    lines += [row([code(name).replace("|", "\\|"), *cells]) for name, *cells in _cost_rows(result)]
+    lines += [row([code(name).replace("|", "\\|"), *cells]) for name, *cells in costs]
     lines += ["", code(result.assumptions), ""]
     for finding in result.findings:
         place = f", spec line {finding.spec_line}" if finding.spec_line else ""

@@ -6,7 +6,7 @@ from typing import Any
 from dtx.analysis.analysis import match_sizes, raise_faults
 from dtx.analysis.effects import order_effects
 from dtx.analysis.shapes import annotate
-from dtx.ir import DType, Effect, Graph, Model, Names, Node, RawAttr, ShapeAttr, Value, dims
+from dtx.ir import DType, Effect, Graph, Model, Names, Node, RawAttr, ShapeAttr, Value
 from dtx.lowering.context import node_name
 from dtx.rules import Trait, has
 from dtx.spec import Spec
@@ -44,7 +44,7 @@ def annotated_graph(model: Model) -> Any:
     for weight in model.weights:
         name, handle = writer.unique(weight.name), weight.handle
         if weight.array is None:
-            attrs = {"dtype": weight.dtype, "shape": _shape(handle), "shared_name": name}
+            attrs = {"dtype": weight.dtype, "shape": ShapeAttr(handle.static_shape), "shared_name": name}
             writer.write(name, "VarHandleOp", [], attrs, [handle])
         else:
             writer.write(name, "Const", [], {"dtype": weight.dtype, "value": weight.array}, [handle])
@@ -52,15 +52,13 @@ def annotated_graph(model: Model) -> Any:
     for function, scope in scopes.items():
         args, results = function.graph.args, function.graph.results
         for name, value in zip(keys[function], args, strict=False):
-            writer.write(name, "Placeholder", [], {"dtype": value.dtype, "shape": _shape(value)}, [value])
+            writer.write(
+                name, "Placeholder", [], {"dtype": value.dtype, "shape": ShapeAttr(value.static_shape)}, [value]
+            )
         writer.nodes(function.graph.nodes, scope)
         for name, value in zip(keys[function][len(args) :], results, strict=True):
             writer.copy(name, value)
     return graph
-
-
-def _shape(value: Value) -> ShapeAttr:
-    return ShapeAttr(None if value.shape is None else tuple(dims.static(value.dims)))
 
 
 def _captured(node: Node) -> list[Value]:
@@ -86,7 +84,14 @@ class _Writer:
         return self._taken.unique(node_name(wanted).lstrip("_-/") or "node")
 
     def write(self, name: str, op: str, inputs: Iterable[str], attrs: Mapping[str, Any], made: Sequence[Value]) -> None:
-        write_node(self._target.add(), name, op, inputs, "", {**attrs, _SHAPES: [_shape(value) for value in made]})
+        write_node(
+            self._target.add(),
+            name,
+            op,
+            inputs,
+            "",
+            {**attrs, _SHAPES: [ShapeAttr(value.static_shape) for value in made]},
+        )
         slots: Sequence[object] = range(len(made))
         if self._in_function and (info := self._catalog.get(op)):
             slots = [slot for slot, _ in info.results(dict(attrs))]
@@ -143,12 +148,12 @@ class _Writer:
         for at, value in enumerate(args):
             body._edges[value] = body.unique(f"argument_{at}")
             signature.input_arg.add(name=body._edges[value], type=self._dtype(value).value)
-            write_shape(function.arg_attr[at].attr[_SHAPES].list.shape.add(), _shape(value).dims)
+            write_shape(function.arg_attr[at].attr[_SHAPES].list.shape.add(), value.static_shape)
         body.nodes(nodes)
         for at, value in enumerate(results):
             signature.output_arg.add(name=f"result_{at}", type=self._dtype(value).value)
             function.ret[f"result_{at}"] = body.copy(body.unique(f"returned_{at}"), value)
-            write_shape(function.attr[_SHAPES].list.shape.add(), _shape(value).dims)
+            write_shape(function.attr[_SHAPES].list.shape.add(), value.static_shape)
         for at, node in enumerate(node for node in nodes if node.effect == Effect.WRITES):
             signature.control_output.append(f"effect_{at}")
             function.control_ret[f"effect_{at}"] = body._names[node]

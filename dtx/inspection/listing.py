@@ -1,9 +1,9 @@
 """The programs of a plan, as `dtx inspect program` lists them."""
 
+from dtx.errors import InputError, nearest
 from dtx.planning.plan import Plan
 from dtx.report.building import build_report
 from dtx.report.names import matches
-from dtx.report.render.tables import no_match
 from dtx.report.wording import assumptions
 from dtx.spmd import Step
 from dtx.spmd.printer import Printer, title
@@ -11,8 +11,11 @@ from dtx.text import Line, counted
 
 
 def program_lines(plan: Plan, pattern: str | None = None) -> list[Line]:
+    known: set[str] = set()
+
     def shows(step: Step) -> bool:
-        return matches([step.node.name, step.node.op, title(step).partition("[")[0]], pattern or "")
+        known.update(names := [step.node.name, step.node.op, title(step).partition("[")[0]])
+        return matches(names, pattern or "")
 
     lines = []
     for each in plan.signatures:
@@ -23,8 +26,8 @@ def program_lines(plan: Plan, pattern: str | None = None) -> list[Line]:
         if steps := printer.lines(program, each.function.name):
             lines += [*steps, Line()]
     if not lines:
-        raise no_match(
-            pattern or "", (s.node.name for each in plan.signatures for s in each.partitioned.program.walk())
+        raise InputError(
+            f"no step has a node, an op or a kind that matches {pattern!r}.{nearest(pattern or '', known)}"
         )
     head = Line(
         f"Mesh {plan.mesh}: {counted(plan.mesh.devices, 'device')}. A tensor without a layout is whole.", "bold"

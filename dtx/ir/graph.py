@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir.dims import Anchor, Dim, Shape, symbols
+from dtx.ir.dims import Anchor, Dim, Shape, static, symbols
 from dtx.ir.dtypes import DType
 
 PartialShape = tuple[int | None, ...] | None
@@ -40,6 +40,10 @@ class Value(Anchor):
     @property
     def rank(self) -> int:
         return len(self.dims)
+
+    @property
+    def static_shape(self) -> PartialShape:
+        return None if self.shape is None else tuple(static(self.shape))
 
     @property
     def is_known(self) -> bool:

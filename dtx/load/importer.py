@@ -10,17 +10,17 @@ import numpy as np
 from dtx import bounds
 from dtx.errors import ModelError
 from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, RawAttr, Value, Weight, constant_node
-from dtx.load.ordering import needed_in_order
+from dtx.load.ordering import missing_edge, needed_in_order
 from dtx.rules import Trait, has
 from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor
-from dtx.tf.conventions import split_edge
+from dtx.tf.conventions import VARIABLE_OPS, split_edge
+from dtx.tf.graphs import called_functions
 from dtx.tf.op_catalog import OpCatalog, OpInfo
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _WITH_BODIES = ("PartitionedCall", "While", "If", "Case")
 _CALL_NAME = re.compile(r"(^|(?<=/))(Stateful)?PartitionedCall(_\d+)?/")
 _COPIES = ("PlaceholderWithDefault", "RefIdentity", "CopyToMesh", "Snapshot", "DebugIdentityV2")
-_VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 WEIGHT_BYTES = 16_384  # in a SavedModel, a constant of this size is sharded as a weight
 
 
@@ -38,7 +38,7 @@ class _Body:
     def value(self, edge: str, user: str) -> Value:
         found = self.values.get(edge) or self.values.get(f"{edge}:0")
         if found is None:
-            raise ModelError(f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again.")
+            raise missing_edge(user, edge)
         return found
 
 
@@ -68,13 +68,8 @@ class Importer:
     def functions_named_by(self, nodes: Iterable[Node]) -> list[bytes]:
         """The serialized functions that these nodes need at run time."""
         raw = (attr for node in nodes for attr in node.attrs.values() if isinstance(attr, RawAttr))
-        pending, found = [name for attr in raw for name in attr.functions], {}
-        while pending:
-            if (name := pending.pop()) in self._library and name not in found:
-                found[name] = self._library[name].SerializeToString(deterministic=True)
-                for node in self._library[name].node_def:
-                    pending += [node.op, *(f.name for a in node.attr.values() for f in (a.func, *a.list.func))]
-        return [found[name] for name in sorted(found)]
+        found = called_functions(self._library, (name for attr in raw for name in attr.functions))
+        return [self._library[name].SerializeToString(deterministic=True) for name in sorted(found)]
 
     def _inlined_size(self, definition: Any, depth: int = 0) -> int:
         """How many nodes this one becomes. Calls that multiply are thus refused before any is inlined."""
@@ -111,7 +106,7 @@ class Importer:
         op, name = definition.op, _CALL_NAME.sub("", body.prefix + definition.name)
         if op == "Const":
             return [("output:0", self._read_constant(definition, name, body))]
-        if op in _VARIABLES:
+        if op in VARIABLE_OPS:
             return [("resource:0" if op == "VarHandleOp" else "ref:0", self._variable(definition, body))]
         edges = [edge for edge in definition.input if not edge.startswith("^")]
         inputs = [] if op in ("Merge", "RefMerge") else [body.value(edge, definition.name) for edge in edges]
@@ -154,7 +149,10 @@ class Importer:
                 "was made (jax.sharding), or export it from TensorFlow ops (for Keras, set KERAS_BACKEND=tensorflow)."
             )
         if (info := self._catalog.get(op)) is None:
-            raise ModelError(unregistered_op(op, name))
+            raise ModelError(
+                f"{name} is a {op} op, which this TensorFlow does not have. If it is a custom op, export the model "
+                "without it (for example, keep tokenising outside); if it is newer, upgrade TensorFlow."
+            )
         return info
 
     def _classify(self, node: Node, info: OpInfo, body: _Body) -> None:
@@ -263,10 +261,3 @@ def read_node(name: str, handle: Value) -> Node:
     node = Node(name, "ReadVariableOp", [handle], {"dtype": handle.held}, effect=Effect.READS)
     node.add_output(handle.held).declared = handle.declared
     return node
-
-
-def unregistered_op(op: str, name: str) -> str:
-    return (
-        f"{name} is a {op} op, which this TensorFlow does not have. If it is a custom op, export the model without "
-        "it (for example, keep tokenising outside); if it is newer, upgrade TensorFlow."
-    )

@@ -1,12 +1,18 @@
 """Which NodeDefs a result needs, and in what order they can run."""
 
+import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from dtx.errors import ModelError
+from dtx.ir.passes import reachable
 from dtx.tf.conventions import split_edge
 
 _BACK_EDGES = ("NextIteration", "RefNextIteration")
+
+
+def missing_edge(user: str, edge: str) -> ModelError:
+    return ModelError(f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again.")
 
 
 def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given: Container[str]) -> list[Any]:
@@ -15,31 +21,21 @@ def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given:
     def producers(edges: Sequence[str], user: str) -> Iterator[str]:
         for edge in edges:
             name = split_edge(edge)[0]
-            if (
-                edge not in given
-                and name not in given
-                and ((edge != name and edge[0] != "^") or f"{name}:0" not in given)
-            ):
+            is_first = edge == name or edge[0] == "^"
+            if edge not in given and name not in given and not (is_first and f"{name}:0" in given):
                 if name not in definitions:
-                    raise ModelError(
-                        f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again."
-                    )
+                    raise missing_edge(user, edge)
                 yield name
 
-    before: dict[str, list[str]] = {}
-    pending = list(producers(roots, "the signature"))
-    while pending:
-        if (name := pending.pop()) not in before:
-            before[name] = list(producers(definitions[name].input, name))
-            pending += before[name]
-
+    before = functools.cache(lambda name: list(producers(definitions[name].input, name)))
+    needed = reachable(producers(roots, "the signature"), before)
     ordered: list[Any] = []
     finished: dict[str, bool] = {}
     for start in definitions:
-        if start not in before or start in finished:
+        if start not in needed or start in finished:
             continue
         finished[start] = False
-        path = [(start, iter(before[start]))]
+        path = [(start, iter(before(start)))]
         while path:
             name, rest = path[-1]
             for earlier in rest:
@@ -48,7 +44,7 @@ def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given:
                 if earlier in finished:
                     raise ModelError(f"the graph has a cycle through {earlier} that is not a loop. Export it again.")
                 finished[earlier] = False
-                path.append((earlier, iter(before[earlier])))
+                path.append((earlier, iter(before(earlier))))
                 break
             else:
                 finished[name] = True

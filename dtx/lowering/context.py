@@ -43,8 +43,7 @@ class Context:
 
     def annotate(self, value: Sharded, blocks: Blocks) -> None:
         """Note the global shape, the layout and the local shape on the nodes that hold a tensor."""
-        known = value.shape is not None
-        whole = ShapeAttr(tuple(dims.static(value.dims)) if known else None)
+        known, whole = value.shape is not None, ShapeAttr(value.static_shape)
         layout = value.tiling.describe(value.dims, self.mesh) if not value.ragged else "ragged"
         for device, (node, slot) in enumerate(blocks):
             attrs, count = node.attrs, len(node.dtypes)

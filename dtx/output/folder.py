@@ -15,6 +15,7 @@ from dtx.sharding import Mesh
 from dtx.text import json_text
 from dtx.tf import protos
 from dtx.tf.conventions import checkpoint_prefix
+from dtx.tf.graphs import restored_keys
 
 
 class NamedSignature(Signature):
@@ -56,6 +57,17 @@ class Folder:
         saved = self._parse(protos.SavedModel, "saved_model.pb")
         if len(saved.meta_graphs) != 1:
             raise ModelError(f"{self.path / 'saved_model.pb'} is damaged. Expand the model again.")
+        planned = {
+            variable.node(device): variable.block_key(self.mesh, device).encode(errors="replace")
+            for variable in self.variables.values()
+            for device in range(self.mesh.devices)
+        }
+        for node, key in restored_keys(saved.meta_graphs[0].graph_def).items():
+            if planned.get(node) != key:  # A state would be saved under the wrong keys.
+                raise ModelError(
+                    f"{self.path / 'report.json'} does not describe {node} as saved_model.pb has it: its `mesh` or "
+                    "`variables` were changed, or sorted by a formatter. Expand the model again."
+                )
         return saved.meta_graphs[0]
 
     def device_graphs(self) -> Any:

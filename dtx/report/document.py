@@ -44,10 +44,10 @@ class Laid(Typed, kw_only=True):
 
     @property
     def layout(self) -> Layout:
-        return Layout.parse(self.splits)
+        return Layout.parse(None if self.shape is None else self.splits)  # Of unknown rank, it is whole at any.
 
     def layout_text(self) -> str:
-        return str(self.layout)
+        return str(Layout.parse(self.splits))
 
 
 class Sampled(Laid):
@@ -175,7 +175,7 @@ class Signature(Struct):
 
 
 class Source(Struct):
-    model: str
+    model: Annotated[str, Meta(pattern=r"^[^\x00]*$")]
     spec: str | None
     tags: list[str] | None
     fetch: list[str]
@@ -239,7 +239,7 @@ class Report(Struct, kw_only=True):
     mesh_order: MeshOrder | UnsetType = UNSET
     device_weight_bytes: PerDevice
     variables: dict[str, Variable]
-    signatures: dict[str, Signature]
+    signatures: Annotated[dict[str, Signature], Meta(min_length=1)]
     warnings: list[Advice]
     validation: Annotated[Validation | None, Meta(description="Null until a validation has run.")]
     trained: Annotated[bool, Meta(description="dtx run --save-state changed the weights.")] | UnsetType = UNSET

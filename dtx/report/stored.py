@@ -1,7 +1,10 @@
 """Reports and baselines as files: reading them back, and their schemas."""
 
 import json
+import re
+from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ from dtx.ir import DType
 from dtx.report.baseline import MARK, Baseline, summarize
 from dtx.report.document import Laid, Report, Sampled
 from dtx.sharding import Mesh
+
+_EXPAND = "Expand the model again."
 
 
 def is_stored(path: Path) -> bool:
@@ -38,7 +43,7 @@ def schema_of(kind: type[Report | Baseline]) -> dict[str, Any]:
 def _read(path: Path) -> Report | Baseline:
     file = path / "report.json" if path.is_dir() else path
     record = "Record a baseline with: dtx check MODEL --spec SPEC --baseline FILE --update"
-    way_out = "Expand the model again." if file.name == "report.json" else record
+    way_out = _EXPAND if file.name == "report.json" else record
     try:
         written = json.loads(file.read_bytes(), parse_float=_number)
     except OSError as error:
@@ -50,11 +55,37 @@ def _read(path: Path) -> Report | Baseline:
     if "mesh_order" not in written and list(written) == sorted(written):
         written["mesh_order"] = []  # It has only its keys for the order of the axes, and a formatter sorted those.
     try:
-        document = msgspec.convert(written, Baseline) if MARK in written else msgspec.convert(written, Report)
-        _check(document)
-    except (msgspec.ValidationError, ValueError) as error:
-        raise InputError(f"{file} is damaged: {error}. {way_out}") from error
+        _check(document := _converted(written, Baseline if MARK in written else Report))
+    except ValueError as error:
+        raise InputError(f"{file} is damaged: {error}. {record if MARK in written else _EXPAND}") from error
     return document
+
+
+def _converted(written: dict[str, Any], kind: type[Report | Baseline]) -> Report | Baseline:
+    """msgspec writes `[...]` for a name in the path of a fault. That entry is found by halving."""
+    try:
+        return msgspec.convert(written, kind)
+    except msgspec.ValidationError as error:
+        fault = str(error)
+
+    def fails_with(part: dict[str, Any], entries: list[tuple[str, Any]], last: int) -> bool:
+        part.clear()
+        part.update(entries[: last + 1])
+        try:
+            return not msgspec.convert(written, kind)
+        except msgspec.ValidationError as error:
+            return str(error) == fault
+
+    part: Any = written
+    cause, at, path = fault.rpartition(" - at `$")
+    for key, index in re.findall(r"\.(\w+)|\[(\d*)\.*\]", path if at else ""):
+        if not key and not index:
+            fails = partial(fails_with, part, entries := list(part.items()))
+            fails(last := bisect_left(range(len(entries)), True, key=fails))
+            key = entries[last][0]
+            path = path.replace("[...]", f"[{key!r}]", 1)
+        part = part[int(index) if index else key]
+    raise ValueError(cause + at + path)
 
 
 def _number(text: str) -> float:
@@ -84,6 +115,8 @@ def _check(document: Report | Baseline) -> None:
             for each in ("device_activation_bytes", "device_flops", "device_sent_bytes"):
                 figures[f"signatures[{name!r}].{each}"] = getattr(plan, each)
             _require({*plan.updates} <= {*document.variables}, f"signatures[{name!r}].updates", "Expected variables")
+        for name, variable in document.variables.items():
+            _require(variable.name == name, f"variables[{name!r}].names", "Expected its own name first")
         for key, numbers in figures.items():
             _require(len(numbers) == mesh.devices, key, "Expected a figure for each device")
 

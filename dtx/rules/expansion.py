@@ -153,3 +153,8 @@ class Local(Emitter):
 
     def unchanged(self) -> list[Ref]:
         return self.changed({})
+
+
+def with_own_shape(at: int) -> EmitHook:
+    """For an op whose operand at this position is the shape of its result."""
+    return lambda device: device.changed({at: device.shape()})

@@ -75,11 +75,11 @@ class Formulation:
         self._ranks[decision] = len(self._ranks)
         return decision
 
-    def _hold(self, value: Value, tilings: Sequence[Tiling]) -> Held:
-        """A new decision on how to hold a tensor."""
+    def _hold(self, value: Value, tilings: Sequence[Tiling], copy: str = "") -> Held:
+        """A new decision on how to hold a tensor, or a copy of it. Those of one name are solved as one."""
         tilings = list(dict.fromkeys(tilings))
         kind = (tensor_kind(value, self._meter), *(self._pricer.number(each, self._meter) for each in tilings))
-        return Held(self._decide(value.name, kind, len(tilings)), tilings)
+        return Held(self._decide(value.name + copy, kind, len(tilings)), tilings)
 
     def _pinned(self, value: Value) -> Held:
         return Held(self._fixed, [Tiling.of(self.setting.pins[value].layout, value.dims, self._mesh)])
@@ -130,7 +130,7 @@ class Formulation:
                 self._moments.reach(None if tie.is_link and tie.node.outputs[0] in part.outputs.values() else tie.node)
             self._add_link(tie) if tie.is_link else self._add_op(tie)
         for value, demands in self._demands.items():
-            self._serve(value, demands)
+            self._serve(value, self._held(value), demands)
         if self._moments:
             self.problem.moments += self._moments.fullest(lambda v: self._size(v, self._held(v), part.meter))
 
@@ -291,18 +291,24 @@ class Formulation:
         table = np.not_equal.outer(rows, columns) * local_bytes(value, target.tilings, self._meter)
         return _term((source.decision, target.decision), table)
 
-    def _serve(self, value: Value, demands: Sequence[tuple[Held, Nest]]) -> None:
-        """Ops that want one tensor in one layout share its relayout, so they are served from a common copy."""
-        source = self._held(value)
-        others = [(each, nest) for each, nest in demands if each.decision is not source.decision]
+    def _serve(self, value: Value, source: Held, demands: Sequence[tuple[Held, Nest]]) -> None:
+        """Ops that want a tensor in one layout share its relayout, so those of a region use a common copy."""
+
+        def follows(wanted: Held) -> bool:
+            return wanted == source or wanted.decision is source.decision is not self._fixed
+
+        others = [(each, nest) for each, nest in demands if not follows(each)]
         may_share = value.dtype not in HANDLES and not any(each.may_be_pending for each, _ in demands)
         is_split = any(not tiling.is_whole for tiling in source.tilings)
         if may_share and is_split and len({each.decision for each, _ in others}) > 1:
             tilings = [tiling.settled for each in (source, *(each for each, _ in others)) for tiling in each.tilings]
-            common, nests = self._hold(value, tilings), zip(*(nest for _, nest in others), strict=False)
+            nests = zip(*(nest for _, nest in others), strict=False)
             around = tuple(regions[0] for regions in itertools.takewhile(lambda each: len({*each}) == 1, nests))
-            self._move(value, common, others)
-            demands = [(common, around), *(each for each in demands if each[0].decision is source.decision)]
+            common = self._hold(value, tilings, f" for {others[0][0].decision.name} at depth {len(around)}")
+            for inner in dict.fromkeys(nest[: len(around) + 1] for _, nest in others):
+                group = [each for each in others if each[1][: len(around) + 1] == inner]
+                (self._move if inner == around else self._serve)(value, common, group)
+            demands = [(common, around), *(each for each in demands if follows(each[0]))]
         self._move(value, source, demands)
 
     def _move(self, value: Value, source: Held, targets: Sequence[tuple[Held, Nest]]) -> None:

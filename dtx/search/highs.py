@@ -5,11 +5,7 @@ relaxation's optimum. So the variables with small ones make a small program that
 and the smallest that was left out bounds what any other answer could gain.
 """
 
-import contextlib
-import ctypes
-import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +14,7 @@ from numpy.typing import NDArray
 from scipy import optimize, sparse
 
 from dtx.errors import RunError
+from dtx.files import silenced
 from dtx.search.problem import Table
 
 GAP = 1e-3  # the solver stops when it has proved to be this near the optimum
@@ -48,21 +45,7 @@ class Answer:
     timed_out: bool = False
 
 
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """HiGHS prints stray lines whatever its options say, and standard output may be the spec."""
-    saved = os.dup(1)
-    try:
-        with open(os.devnull, "wb") as sink:
-            os.dup2(sink.fileno(), 1)
-        yield
-    finally:
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-@_silenced()
+@silenced(1)  # HiGHS prints stray lines whatever its options say, and standard output may be the spec.
 def minimize(program: IntegerProgram, effort: int, deadline: float) -> Answer:
     """`effort` is the most variables to take up in looking for a better answer than the first."""
     allowed = np.flatnonzero(np.isfinite(program.objective))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from dtx.ir import dims
 from dtx.sharding import Meter
 from dtx.spmd.collectives import Collective
 from dtx.spmd.kernels import ByRule, Primitive, RunWhole
@@ -65,7 +64,7 @@ class Printer:
     def _defined(self, values: Iterable[Sharded]) -> str:
         def typed(value: Sharded) -> str:
             element = f"list of {value.held}" if value.held else value.dtype
-            return f"{element}{shape_text(None if value.shape is None else dims.static(value.dims))}"
+            return f"{element}{shape_text(value.static_shape)}"
 
         return ", ".join(f"{self._name(value)}: {typed(value)}{self._layout(value)}" for value in values)
 

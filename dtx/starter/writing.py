@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from dtx.analysis.analysis import Analysis, raise_faults
-from dtx.ir import Value, Weight, dims
+from dtx.ir import Value, Weight
 from dtx.planning.plan import make_plan
 from dtx.planning.setting import NO_MESH
 from dtx.report.building import build_report
@@ -49,7 +49,7 @@ def starter_spec(analysis: Analysis, given: Spec, model: str) -> str:
 
 
 def _type(value: Value) -> str:
-    return f"{value.held or value.dtype}{shape_text(None if value.shape is None else dims.static(value.dims))}"
+    return f"{value.held or value.dtype}{shape_text(value.static_shape)}"
 
 
 def _aligned(entries: Sequence[tuple[str, str]]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """What of a GraphDef runs, and whether it is safe to."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,16 @@ def listed_strings(graph: Any) -> Iterator[Any]:
     keys = {split_edge(edge)[0] for node in nodes if node.op.startswith("Restore") for edge in node.input}
     constants = (node.attr["value"].tensor for node in nodes if node.op == "Const" and node.name not in keys)
     return (tensor.string_val for tensor in constants if tensor.tensor_shape.dim)
+
+
+def restored_keys(graph: Any) -> dict[str, bytes]:
+    """The checkpoint key from which each variable of a flat graph is restored."""
+    nodes, keys = {node.name: node for node in graph.node}, {}
+    for handle, value in (node.input[:2] for node in graph.node if node.op == "AssignVariableOp"):
+        name, slot = split_edge(value)
+        if name in nodes and nodes[name].op == "RestoreV2":
+            keys[handle] = nodes[nodes[name].input[1]].attr["value"].tensor.string_val[int(slot or 0)]
+    return keys
 
 
 class Dependencies:
@@ -75,16 +85,22 @@ class Dependencies:
         for node in graph.node:
             node.attr.pop("_class", None)  # it may name a node that is gone
         gradients = {entry.function_name: entry for entry in self._graph.library.gradient}
-
-        def callees(name: str) -> Iterator[str]:
-            if name in self._functions:
-                yield from (callee for node in self._functions[name].node_def for callee in _mentioned(node))
-                yield from [gradients[name].gradient_func] if name in gradients else []
-
-        called = reachable([*functions, *(name for node in graph.node for name in _mentioned(node))], callees)
+        mentioned = [*functions, *(name for node in graph.node for name in _mentioned(node))]
+        called = called_functions(self._functions, mentioned, gradients)
         graph.library.function.extend(function for name, function in self._functions.items() if name in called)
         graph.library.gradient.extend(entry for name, entry in gradients.items() if name in called)
         return graph
+
+
+def called_functions(library: Mapping[str, Any], names: Iterable[str], gradients: Any = ()) -> set[str]:
+    """Those of the library that these names lead to."""
+
+    def callees(name: str) -> Iterator[str]:
+        if name in library:
+            yield from (callee for node in library[name].node_def for callee in _mentioned(node))
+            yield from [gradients[name].gradient_func] if name in gradients else []
+
+    return reachable(names, callees) & library.keys()
 
 
 def _mentioned(node: Any) -> Iterator[str]:

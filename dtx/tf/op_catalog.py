@@ -1,6 +1,5 @@
 """The definitions of ops: their results and default attributes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from dtx.ir import DType
@@ -10,12 +9,11 @@ from dtx.tf.registry import installed_ops
 _TENSORFLOW_2_8 = 987  # as a GraphDef's producer
 
 
-@dataclass(frozen=True)
 class OpInfo:
-    definition: Any
-    defaults: dict[str, Any]
-    stateful: bool
-    references: int  # how many leading operands are TF1 variable references
+    def __init__(self, definition: Any) -> None:
+        self.definition, self.stateful = definition, bool(definition.is_stateful)
+        self.defaults = {a.name: read_attr(a.default_value) for a in definition.attr if a.HasField("default_value")}
+        self.references = sum(arg.is_ref for arg in definition.input_arg)  # leading operands that are TF1 variables
 
     def check(self, attrs: dict[str, Any], operands: int) -> None:
         """Raises ValueError unless a node has all its attributes and the right number of operands."""
@@ -54,17 +52,7 @@ class OpCatalog:
 
     def get(self, op: str) -> OpInfo | None:
         if op not in self._known:
-            definition = (
-                (None if self._is_old else self._exported.get(op)) or installed_ops().get(op) or self._exported.get(op)
-            )
-            self._known[op] = definition and OpInfo(
-                definition,
-                {
-                    attr.name: read_attr(attr.default_value)
-                    for attr in definition.attr
-                    if attr.HasField("default_value")
-                },
-                definition.is_stateful,
-                sum(arg.is_ref for arg in definition.input_arg),
-            )
+            exported = self._exported.get(op)
+            definition = exported if exported and not self._is_old else installed_ops().get(op, exported)
+            self._known[op] = definition and OpInfo(definition)
         return self._known[op]

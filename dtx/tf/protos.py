@@ -9,14 +9,8 @@ from typing import Any
 from dtx.errors import RunError
 
 _MODULES = {
-    "attr_value": "framework.attr_value_pb2",
-    "graph": "framework.graph_pb2",
-    "kernel_def": "framework.kernel_def_pb2",
-    "op_def": "framework.op_def_pb2",
-    "tensor": "framework.tensor_pb2",
-    "meta_graph": "protobuf.meta_graph_pb2",
-    "saved_model": "protobuf.saved_model_pb2",
-    "tensor_bundle": "protobuf.tensor_bundle_pb2",
+    "framework": "attr_value graph kernel_def op_def tensor",
+    "protobuf": "meta_graph saved_model tensor_bundle",
 }
 
 
@@ -29,7 +23,8 @@ def tensorflow_folder() -> str:
 
 
 def _import_all() -> dict[str, Any]:
-    return {name: importlib.import_module(f"tensorflow.core.{path}") for name, path in _MODULES.items()}
+    places = ((package, name) for package, names in _MODULES.items() for name in names.split())
+    return {name: importlib.import_module(f"tensorflow.core.{package}.{name}_pb2") for package, name in places}
 
 
 def _load() -> dict[str, Any]:

@@ -50,6 +50,7 @@ def folder(tmp_path_factory):
         ("check @ --spec @.yaml --baseline @.json --update", 0),
         ("check @ --spec @.yaml --format markdown", 0),
         ("check @ --spec @.yaml --format junit", 0),
+        ("check @ --spec @.yaml --format github", 0),
         ("plan @ --mesh d=2 -o @.found", 0),
         ("plan @ --mesh d=2 --max-device-memory 1", 1),
         ("explain @ @ --spec @.yaml", 0),
@@ -68,7 +69,7 @@ def test_no_command_prints_a_name_raw(folder, words, status, capsys, monkeypatch
     ended, out, err = dtx(capsys, *(word.replace("@", ODD) for word in words.split()))
     assert ended == status and "RESET" in out + err, err
     assert all(line.isprintable() for line in (out + err).split("\n"))
-    assert not re.search(r"(?m)^ *::", out + err)
+    assert not re.search(r"(?m)^ *::(?!warning file=|notice title=)", out + err)
 
 
 @pytest.mark.parametrize("command", ["init", "plan"])

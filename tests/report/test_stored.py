@@ -75,8 +75,13 @@ def test_a_baseline_without_the_order_of_its_axes(written, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("kind", "path", "value", "named"),
     [
-        ("baseline", ["signatures", S, "communication_bytes"], float("nan"), ".communication_bytes"),
-        ("baseline", ["signatures", S, "traffic"], {"a": [1]}, ".traffic"),
+        (
+            "baseline",
+            ["signatures", S, "communication_bytes"],
+            float("nan"),
+            "$.signatures['serving_default'].communication_bytes",
+        ),
+        ("baseline", ["signatures", S, "traffic"], {"ok": {}, "a": [1]}, ".traffic['a']"),
         ("baseline", ["device_weight_bytes"], -1, "$.device_weight_bytes"),
         ("baseline", ["device_weight_bytes"], 10**400, "$.device_weight_bytes"),
         ("baseline", ["mesh", "data"], 0, "$.mesh"),
@@ -84,6 +89,9 @@ def test_a_baseline_without_the_order_of_its_axes(written, tmp_path, capsys):
         ("baseline", ["variables", "embedding/table", "dtype"], "float33", "['embedding/table'].dtype"),
         ("baseline", ["variables", "embedding/table", "layout"], ["other", None], "['embedding/table']"),
         ("report", ["signatures", S, "outputs", "features", "layout"], [None], "outputs['features']"),
+        ("report", ["signatures", S, "tensors", "block_1/relu", "shape", 0], "", "['block_1/relu'].shape[0]"),
+        ("report", ["signatures"], {}, "$.signatures"),
+        ("report", ["variables", "embedding/table", "names"], ["other"], "['embedding/table'].names"),
         ("report", ["signatures", S, "device_flops"], [], ".device_flops"),
         ("report", ["signatures", S, "updates"], ["gone"], ".updates"),
         ("report", ["signatures", S, "collectives", 1, "bytes"], "1", "collectives[1].bytes"),

@@ -1,5 +1,7 @@
 """dtx run, the state that it saves, and the ways in which stock TensorFlow serves a result."""
 
+import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,7 @@ from dtx.output.gathering import gather
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.running import run
 from dtx.tf.checkpoint import Checkpoint
-from tests.runtime_support import MLP_SPEC, expand, export_mlp, export_trainer, normal
+from tests.runtime_support import MLP_SPEC, expand, export_mlp, export_trainer, normal, report_of
 
 S = "serving_default"
 v1 = tf.compat.v1
@@ -117,3 +119,16 @@ for words in (["show", "--dir", out, "--all"], ["run", *chosen, "--inputs", f"x=
     assert done.returncode == 0, done.stderr.decode()[-2000:]
     assert b"signature_def['serving_default_shards']" in done.stdout
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), mlp_of(normal(3, 5)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda report: report["variables"]["w"].update(handle=None), lambda report: report["mesh_order"].reverse()],
+)
+def test_no_state_is_saved_by_a_report_that_is_not_the_graphs(trainer, damage, tmp_path):
+    out = shutil.copytree(trainer / "out", tmp_path / "out")
+    damage(report := report_of(out))
+    (out / "report.json").write_text(json.dumps(report))
+    with pytest.raises(InputError, match=r"does not describe device_\d/weights/w"):
+        run(out, [trainer / "3.npz"], save_state=tmp_path / "state")
+    assert not (tmp_path / "state").exists()

@@ -5,6 +5,7 @@ import random
 import pytest
 import tensorflow as tf
 
+from dtx.planning.timing import Rates
 from tests.search.test_search import find
 from tests.support import export, normal
 
@@ -40,3 +41,12 @@ def test_the_bound_is_never_above_the_real_cost(seed, tmp_path):
     for pins in ({}, {"inputs": {"x": "replicated"}, "variables": {"a": ["m", None]}}):
         found = find(model, {"mesh": {"m": 4}, **pins})
         assert 0 < found.bound <= found.seconds * (1 + 1e-6)
+
+
+def test_the_ops_of_one_branch_share_a_gather(tmp_path):
+    def function(x, k, w):
+        return tf.cond(k > 0, lambda: x @ w, lambda: tf.linalg.inv(x) + tf.linalg.cholesky(x))
+
+    model = export(tmp_path, function, {"x": [8, 8], "k": ([], tf.int32)}, {"w": normal(8, 8)})
+    found = find(model, {"mesh": {"m": 2}, "inputs": {"x": ["m", None]}}, Rates())
+    assert found.bound == pytest.approx(found.seconds, rel=0.01)

@@ -69,7 +69,7 @@ def test_a_match_keeps_its_steps_in_their_loops(folder, capsys):
         LISTING[at] for at in (0, 4, 9, 15)
     ]
     status, _, err = listing(capsys, folder, "--match", "Tan")
-    assert status == 2 and "'*Tan*'" in err
+    assert status == 2 and "Nearest: Tanh" in err
 
 
 def drop_the_sum(body):

@@ -51,7 +51,7 @@ def test_reads_what_tensorflow_wrote_in_several_shards(tmp_path):
         checkpoint_prefixes=halves, destination_prefix=str(tmp_path / "all"), delete_old_dirs=False
     )
     checkpoint = Checkpoint(tmp_path / "all")
-    assert sorted(checkpoint.keys()) == sorted(TENSORS)
+    assert sorted(checkpoint) == sorted(TENSORS)
     assert "scalar" in checkpoint and "other" not in checkpoint
     assert (checkpoint.entry("bfloat16").dtype, checkpoint.entry("bfloat16").shape) == (DType.bfloat16, (5, 6, 7))
     for key, value in TENSORS.items():
@@ -99,7 +99,7 @@ def test_blocks(kind, chunk_bytes, tmp_path, monkeypatch):
 def test_partitions_with_long_offsets(tmp_path):
     whole = np.arange(9000 * 12).reshape(9000, 4, 3)
     checkpoint = Checkpoint(save_partitioned(tmp_path / "c", whole, [0, 63, 64, 128, 8191, 8192, 9000]))
-    assert checkpoint.keys() == ["w"]
+    assert list(checkpoint) == ["w"]
     assert_same(checkpoint.read("w"), whole)
 
 
@@ -136,7 +136,7 @@ def test_the_fingerprint_follows_the_values(tmp_path):
 
 def read_all(prefix):
     checkpoint = Checkpoint(prefix)
-    keys = checkpoint.keys()
+    keys = list(checkpoint)
     return {key: checkpoint.read(key).tolist() for key in keys}
 
 

@@ -277,3 +277,7 @@ def test_a_missing_checkpoint_is_bad_input(out):
     shutil.rmtree(out / "variables")
     with pytest.raises(ModelError, match=r"variables\.index"):
         validate(out)
+
+
+def test_an_output_of_unknown_rank(tmp_path):
+    assert checked(export(tmp_path / "m", lambda _, x: {"y": tf.squeeze(x)}, ROWS))["passed"]

@@ -5,7 +5,7 @@ import math
 from dtx.emit import Ref
 from dtx.ir import INDICES, DType, Node, RawAttr, dims
 from dtx.rules.declaration import WHOLE, Entry, Misfit, Resized, Rule, Whole, rule
-from dtx.rules.expansion import Local
+from dtx.rules.expansion import Local, with_own_shape
 from dtx.rules.operands import axis_in, elements, integers, labels, rebuilt
 from dtx.rules.traits import Trait
 
@@ -39,8 +39,7 @@ def of_index_vectors(node: Node) -> Rule:
 @rule("Fill")
 def fill(node: Node) -> Rule:
     sizes = elements(node.inputs[0])
-    emit = lambda device: device.changed({0: device.shape()})  # noqa: E731
-    return Rule([rebuilt(node.inputs[0])], [labels(len(sizes))], dict(enumerate(sizes)), emit=emit)
+    return Rule([rebuilt(node.inputs[0])], [labels(len(sizes))], dict(enumerate(sizes)), emit=with_own_shape(0))
 
 
 @rule("BroadcastTo")
@@ -53,11 +52,8 @@ def broadcast_to(node: Node) -> Rule:
         WHOLE if dims.is_unit(size) and size != sizes[offset + dim] else offset + dim
         for dim, size in enumerate(value.dims)
     ]
-
-    def emit(device: Local) -> list[Ref]:
-        return device.changed({1: device.shape()})
-
-    return Rule([operand, rebuilt(node.inputs[1])], [labels(len(sizes))], dict(enumerate(sizes)), emit=emit)
+    operands = [operand, rebuilt(node.inputs[1])]
+    return Rule(operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=with_own_shape(1))
 
 
 @rule("Range")

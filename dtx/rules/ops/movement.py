@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dtx.emit import Ref
 from dtx.ir import Dim, Node, Shape, dims
 from dtx.rules.declaration import ANY_REDUCER, WHOLE, Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
-from dtx.rules.expansion import Local
+from dtx.rules.expansion import Local, with_own_shape
 from dtx.rules.operands import axis_in, axis_of, elements, integers, labels, rebuilt, replaced
 from dtx.rules.traits import Trait, mark
 from dtx.spmd import Label
@@ -107,11 +107,7 @@ def reshape(node: Node) -> Rule:
     target = _target_shape(asked, dims.product(value.shape))
     if 0 in value.shape or 0 in target:
         return Rule([], [[Whole(size) for size in target]])
-
-    def emit(device: Local) -> list[Ref]:
-        return device.changed({1: device.shape()})
-
-    declared = Rule([], [], emit=emit, linear=ANY_REDUCER, view=True)
+    declared = Rule([], [], emit=with_own_shape(1), linear=ANY_REDUCER, view=True)
     differing = [dim for dim, (a, b) in enumerate(zip(value.shape, target, strict=False)) if a != b]
     if len(target) == value.rank and len(differing) == 1:  # Two names for one size.
         source = result = replaced(labels(value), {differing[0]: Resized(differing[0], target[differing[0]])})

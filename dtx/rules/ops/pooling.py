@@ -9,7 +9,7 @@ import numpy as np
 from dtx.emit import Ref
 from dtx.ir import FLOATS, Dim, DType, Node
 from dtx.rules.declaration import Rule, RunsWhole, rule
-from dtx.rules.expansion import Expansion, Local
+from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, integers, rebuilt
 from dtx.rules.windows import Geometry, overhang, pad
 from dtx.spmd import Sharded
@@ -92,15 +92,5 @@ def average_pool_gradient(node: Node) -> Rule:
     def expand(op: Expansion) -> Sequence[Sharded]:
         return op.local(windowed, [p.with_touching(op, op.given[1])])
 
-    def unsplit(device: Local) -> list[Ref]:
-        return device.changed({0: device.shape()})
-
-    return Rule(
-        [rebuilt(node.inputs[0]), p.y],
-        [p.x],
-        emit=unsplit,
-        expand=expand,
-        parts=[windowed],
-        special=p.special,
-        fragile=True,
-    )
+    operands, emit = [rebuilt(node.inputs[0]), p.y], with_own_shape(0)
+    return Rule(operands, [p.x], emit=emit, expand=expand, parts=[windowed], special=p.special, fragile=True)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dtx.emit import Ref
-from dtx.ir import Dim, Node, Shape, Value, dims
+from dtx.ir import Dim, Node, Shape, dims
 from dtx.rules.declaration import Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
-from dtx.rules.expansion import Expansion, Local
+from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, integers, labels, rebuilt
 from dtx.sharding import Run, Tiling
 from dtx.spmd import Compute, Primitive, Sharded
@@ -166,26 +166,17 @@ def strided_slice_gradient(node: Node) -> Rule:
     def expand(op: Expansion) -> Sequence[Sharded]:
         return op.local(landed, [s.deliver(op, op.given[4])])
 
-    def unsplit(device: Local) -> list[Ref]:
-        return device.changed({0: device.shape()})
-
     operands = [rebuilt(node.inputs[0]), None, None, None, s.taken]
-    return Rule(
-        operands,
-        [s.source],
-        dict(enumerate(s.shape)),
-        emit=unsplit,
-        special=list(s.runs),
-        expand=expand,
-        parts=[landed],
-    )
+    declared = Rule(operands, [s.source], dict(enumerate(s.shape)), emit=with_own_shape(0))
+    return replace(declared, special=list(s.runs), expand=expand, parts=[landed])
 
 
 @rule("TensorStridedSliceUpdate ResourceStridedSliceAssign")
 def strided_slice_update(node: Node) -> Rule:
     target, part = node.inputs[0], node.inputs[4]
     s = _Selection.strided(node, target.dims)
-    _require_same_shape(s, part)
+    if tuple(s.shape[e] if isinstance(e, int) else getattr(e, "size", None) for e in s.taken) != part.shape:
+        raise RunsWhole("its value is broadcast over the slice")
 
     def landed(device: Local) -> list[Ref]:
         begin, end, strides, masks = s.local_bounds(device)
@@ -194,13 +185,5 @@ def strided_slice_update(node: Node) -> Rule:
     def expand(op: Expansion) -> Sequence[Sharded]:
         return op.local(landed, [op.given[0], s.deliver(op, op.given[4])])
 
-    results = [s.source] * len(node.outputs)
-    return Rule(
-        [labels(target), None, None, None, s.taken], results, special=list(s.runs), expand=expand, parts=[landed]
-    )
-
-
-def _require_same_shape(selection: _Selection, part: Value) -> None:
-    sizes = [selection.shape[e] if isinstance(e, int) else getattr(e, "size", None) for e in selection.taken]
-    if tuple(sizes) != part.shape:
-        raise RunsWhole("its value is broadcast over the slice")
+    operands, results = [labels(target), None, None, None, s.taken], [s.source] * len(node.outputs)
+    return Rule(operands, results, special=list(s.runs), expand=expand, parts=[landed])

@@ -73,9 +73,6 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)
 
-    def keys(self) -> list[str]:
-        return list(self._keys)
-
     def entry(self, key: str) -> Entry:
         if key not in self._keys:
             raise ModelError(f"the checkpoint {self.prefix} holds no tensor {key!r}.{nearest(key, self._keys)}")
