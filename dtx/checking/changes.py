@@ -23,13 +23,11 @@ _MOST_GROUPS = 12
 
 def compare(old: Baseline, new: Baseline, report: Report | None = None) -> list[Finding]:
     """The report behind `new`, if given, adds the spec's lines."""
-    found, change = [], f"the mesh was {Mesh(old.mesh)}, and is {Mesh(new.mesh)}"
+    found = []
     if old.mesh == new.mesh and len(new.mesh) > 1 and [] in (old.mesh_order, new.mesh_order):
-        found.append(
-            Finding("note", "mesh", "the order of the mesh's axes is not compared: a formatter sorted it away")
-        )
+        found.append(Finding("note", "mesh", "the order of the mesh's axes is not compared: a formatter sorted it"))
     elif Mesh(old.mesh) != Mesh(new.mesh):
-        found.append(Finding("error", "mesh", change))
+        found.append(Finding("error", "mesh", f"the mesh was {Mesh(old.mesh)}, and is {Mesh(new.mesh)}"))
     weights = report.variables if report else {}
     found += _layouts("weight", old.variables, new.variables, weights)
     for finding in _cost("weights", "weights on the fullest device", old.device_weight_bytes, new.device_weight_bytes):
@@ -132,9 +130,8 @@ def _signature(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator
         yield replace(finding, details=largest(shares, _more if rose else _less))
     for finding in _cost("memory", "peak memory on the fullest device", old.peak_device_bytes, new.peak_device_bytes):
         yield replace(finding, details=largest(peak_shares(plan)[:3]) if plan and finding.severity == "error" else [])
-    yield from _cost(
-        "collectives", "collectives in one call", old.collectives, new.collectives, "{:,}".format, guarded=False
-    )
+    counts = old.collectives, new.collectives
+    yield from _cost("collectives", "collectives in one call", *counts, "{:,}".format, guarded=False)
     yield from _cost("work", "work on the busiest device", old.device_flops, new.device_flops, flops, guarded=False)
     pairs = paired(old.fallbacks, new.fallbacks, str)
     added = (name for name, op in new.fallbacks.items() if name not in pairs or old.fallbacks[pairs[name]] != op)

@@ -9,7 +9,7 @@ from dtx.checking.findings import Finding
 from dtx.checking.verdict import Verdict
 from dtx.report.wording import COST_HEAD, cost_rows
 from dtx.sharding import Mesh
-from dtx.text import Line, counted, json_text, listed, printable, table
+from dtx.text import Line, counted, json_text, printable, table
 
 _STYLES = {"error": "bold red", "warning": "yellow", "note": ""}
 _IN_PROPERTIES = "%\r\n:,"
@@ -18,15 +18,13 @@ _IN_PROPERTIES = "%\r\n:,"
 def _message(finding: Finding, signatures: int) -> str:
     """Signatures are named only where the finding does not hold for all of them."""
     some = finding.signatures if len(finding.signatures) < signatures else []
-    return f"{finding.message}{f' [in {listed(some, len(some))}]' if some else ''}"
+    return f"{finding.message} [in {', '.join(some)}]" if some else finding.message
 
 
 def _details(finding: Finding) -> Iterator[str]:
     for detail in finding.details:
-        lines = detail.spec_lines
-        yield detail.text + (
-            f" (spec line{'s' * (len(lines) > 1)} {listed(map(str, lines), len(lines))})" if lines else ""
-        )
+        lines, plural = ", ".join(map(str, detail.spec_lines)), "s" * (len(detail.spec_lines) > 1)
+        yield f"{detail.text} (spec line{plural} {lines})" if lines else detail.text
 
 
 def finding_lines(finding: Finding, spec: str | None, signatures: int, graded: bool = True) -> list[Line]:

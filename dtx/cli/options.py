@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from dtx.planning.request import Request
-    from dtx.runtime.cluster import Workers
 
 Command = Callable[..., None]
 Model = Annotated[
@@ -74,11 +73,6 @@ class Running:
     timeout: Annotated[
         float, Option(metavar="SECONDS", min=0.1, max=1e6, help="How long a worker may stay silent.")
     ] = 60
-
-    def on(self) -> "Workers":
-        from dtx.runtime.cluster import Workers
-
-        return Workers(self.workers, self.cluster, self.trust_network, self.timeout)
 
 
 def grouped(without: Sequence[str] = ()) -> Callable[[Command], Command]:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from dtx.cli import console, options
+from dtx.runtime.cluster import Workers
 from dtx.text import table
 
 
@@ -42,7 +43,7 @@ def run(
             save_state=save_state,
             force=force,
             allow_unsafe_ops=allow_unsafe_ops,
-            workers=where.on(),
+            workers=Workers(**vars(where)),
             progress=progress,
         )
     types = {key: "string" if array.dtype.hasobject else str(array.dtype) for key, array in ran.outputs.items()}

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from dtx.cli import console, options
+from dtx.runtime.cluster import HERE, Workers
 from dtx.text import Line
 
 
@@ -43,7 +44,7 @@ def validate_and_print(
         from dtx.validation.validating import Validator
 
         validator = Validator(out, allow_unsafe_ops=allow_unsafe_ops, progress=progress, **settings)
-        result = validator.run(inputs, (where or options.Running()).on())
+        result = validator.run(inputs, Workers(**vars(where)) if where else HERE)
     if as_json:
         console.show_json(result)
     else:

@@ -33,9 +33,8 @@ def annotated_graph(model: Model) -> Any:
     graph.versions.producer = model.producer
     for serialized in model.library:
         graph.library.function.add().ParseFromString(serialized)
-    writer = _Writer(
-        graph, graph.node, in_function=False, frozen={w.handle for w in model.weights if w.array is not None}
-    )
+    frozen = {weight.handle for weight in model.weights if weight.array is not None}
+    writer = _Writer(graph, graph.node, in_function=False, frozen=frozen)
     scopes = {each: f"{each.name}/" if len(model.functions) > 1 else "" for each in model.functions}
     keys = {
         each: [writer.unique(scope + key) for key in (*each.input_keys, *each.output_keys)]
@@ -52,9 +51,8 @@ def annotated_graph(model: Model) -> Any:
     for function, scope in scopes.items():
         args, results = function.graph.args, function.graph.results
         for name, value in zip(keys[function], args, strict=False):
-            writer.write(
-                name, "Placeholder", [], {"dtype": value.dtype, "shape": ShapeAttr(value.static_shape)}, [value]
-            )
+            attrs = {"dtype": value.dtype, "shape": ShapeAttr(value.static_shape)}
+            writer.write(name, "Placeholder", [], attrs, [value])
         writer.nodes(function.graph.nodes, scope)
         for name, value in zip(keys[function][len(args) :], results, strict=True):
             writer.copy(name, value)
@@ -84,14 +82,8 @@ class _Writer:
         return self._taken.unique(node_name(wanted).lstrip("_-/") or "node")
 
     def write(self, name: str, op: str, inputs: Iterable[str], attrs: Mapping[str, Any], made: Sequence[Value]) -> None:
-        write_node(
-            self._target.add(),
-            name,
-            op,
-            inputs,
-            "",
-            {**attrs, _SHAPES: [ShapeAttr(value.static_shape) for value in made]},
-        )
+        shapes = [ShapeAttr(value.static_shape) for value in made]
+        write_node(self._target.add(), name, op, inputs, "", {**attrs, _SHAPES: shapes})
         slots: Sequence[object] = range(len(made))
         if self._in_function and (info := self._catalog.get(op)):
             slots = [slot for slot, _ in info.results(dict(attrs))]

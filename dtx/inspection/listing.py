@@ -26,10 +26,6 @@ def program_lines(plan: Plan, pattern: str | None = None) -> list[Line]:
         if steps := printer.lines(program, each.function.name):
             lines += [*steps, Line()]
     if not lines:
-        raise InputError(
-            f"no step has a node, an op or a kind that matches {pattern!r}.{nearest(pattern or '', known)}"
-        )
-    head = Line(
-        f"Mesh {plan.mesh}: {counted(plan.mesh.devices, 'device')}. A tensor without a layout is whole.", "bold"
-    )
-    return [head, Line(), *lines, Line(assumptions(build_report(plan).signatures.values()))]
+        raise InputError(f"no step's node, op or kind matches {pattern!r}.{nearest(pattern or '', known)}")
+    head = f"Mesh {plan.mesh}: {counted(plan.mesh.devices, 'device')}. A tensor without a layout is whole."
+    return [Line(head, "bold"), Line(), *lines, Line(assumptions(build_report(plan).signatures.values()))]

@@ -27,11 +27,10 @@ def writer_of(step: Compute) -> Emit:
 
 
 def _by_rule(step: Compute, kernel: ByRule, hook: EmitHook, device: Emitter, refs: list[Ref]) -> Sequence[Ref] | Ref:
-    inputs = dict(zip(kernel.positions, refs, strict=True))
+    inputs, results = dict(zip(kernel.positions, refs, strict=True)), step.outputs
     operands = dict(zip(kernel.positions, step.inputs, strict=True))
-    return hook(
-        Local(**vars(device), origin=step.node, kernel=kernel, inputs=inputs, operands=operands, results=step.outputs)
-    )
+    local = Local(**vars(device), origin=step.node, kernel=kernel, inputs=inputs, operands=operands, results=results)
+    return hook(local)
 
 
 def _primitive(step: Compute, device: Emitter, refs: list[Ref]) -> Sequence[Ref] | Ref:

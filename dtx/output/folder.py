@@ -34,12 +34,11 @@ class Folder:
         if not (path / "report.json").is_file():
             cause = "has no report.json" if path.exists() else "does not exist"
             raise InputError(f"{path} {cause}. Give a folder that dtx expand wrote.")
-        self.path, self.prefix, self.report = path, checkpoint_prefix(path), read_report(path)
-        self.mesh, self.source, self.variables = Mesh(self.report.mesh), self.report.source, self.report.variables
+        self.report = report = read_report(path)
+        self.path, self.prefix = path, checkpoint_prefix(path)
+        self.mesh, self.source, self.variables = Mesh(report.mesh), report.source, report.variables
         self.model, self.on_gpus = Path(self.source.model), self.source.device_type == "gpu"
-        self.signatures = {
-            name: NamedSignature(**asdict(each), name=name) for name, each in self.report.signatures.items()
-        }
+        self.signatures = {key: NamedSignature(**asdict(each), name=key) for key, each in report.signatures.items()}
 
     def signature(self, name: str | None) -> NamedSignature:
         """The signature of this name; by default serving_default, or the only one."""

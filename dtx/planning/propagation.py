@@ -12,7 +12,8 @@ from dtx.planning.pins import Pinned
 from dtx.planning.ties import Tie
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
-from dtx.sharding import MAX_RUNS, Axes, Cuts, Mesh, Tiling, axes_of, contiguous, split_of, with_cut
+from dtx.sharding import MAX_RUNS, Axes, Cuts, Mesh, Tiling, axes_of, contiguous, with_cut
+from dtx.sharding.tiling import split_of
 from dtx.spmd import Assignment, Builder, held_as
 
 _PASSING, _COMPUTING, _CONFLICTED = range(3)

@@ -10,13 +10,10 @@ COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traff
 
 
 def cost_rows(weights: int, signatures: Mapping[str, Figures]) -> list[list[str]]:
-    return [
-        [
-            *(name, size(weights), size(each.peak_device_bytes), flops(each.device_flops)),
-            *(size(each.communication_bytes), str(each.collectives)),
-        ]
-        for name, each in signatures.items()
-    ]
+    def cells(each: Figures) -> list[str]:
+        return [size(each.peak_device_bytes), flops(each.device_flops), size(each.communication_bytes)]
+
+    return [[name, size(weights), *cells(each), str(each.collectives)] for name, each in signatures.items()]
 
 
 def assumptions(signatures: Iterable[Signature | Recorded]) -> str:

@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeAlias
 from dtx.ir import Node, Value
 from dtx.ir.dims import Dim, product
 from dtx.rules.declaration import UNUSED, Dims, Resized, Rule, RunsWhole, Whole
-from dtx.sharding import Cuts, Mesh, Tiling, axes_of, compose, contiguous, project, with_cut
+from dtx.sharding import Cuts, Mesh, Tiling, axes_of, contiguous, project, with_cut
+from dtx.sharding.tiling import compose
 from dtx.spmd import Assignment, Label, Work
 
 # Asked whether two sizes of one label are equal. Answers with the size, or with None if they may differ.

@@ -56,9 +56,7 @@ def write_arrays(path: Path, arrays: Arrays) -> list[str]:
             with archive.open(f"{renamed.get(key, key)}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, array, allow_pickle=False)
     write_atomically(path, content.getvalue())
-    return [
-        f"the output {key} is no safe name in a zip file, so it is stored as {name}" for key, name in renamed.items()
-    ]
+    return [f"{key} is no safe name in a zip file, so it is stored as {name}" for key, name in renamed.items()]
 
 
 def refuse_unknown_keys(arrays: Arrays, signatures: list[NamedSignature], origin: Path) -> None:

@@ -131,28 +131,29 @@ def _greet(address: str, timeout: float) -> OSError | None:
 
 @dataclass(frozen=True)
 class Workers:
-    """Where to run: on the running workers of `cluster`, on `count` new local ones, or else in this process."""
+    """Where to run: on the running workers of `cluster`, on `workers` new local ones, or else in this process."""
 
-    count: int | None = None
+    workers: int | None = None
     cluster: str | Path | None = None
     trust_network: bool = False
     timeout: float = DEFAULT_TIMEOUT
 
     @contextlib.contextmanager
     def connect(self, devices: int) -> Iterator[Cluster | None]:
-        if self.count is not None and self.cluster is not None:
+        if self.workers is not None and self.cluster is not None:
             raise InputError("give --workers to start local workers, or --cluster for running ones, but not both")
-        if self.count is not None and not 1 <= self.count <= devices:
+        if self.workers is not None and not 1 <= self.workers <= devices:
             raise InputError(f"--workers must be from 1 to {devices}, the number of devices in the mesh")
+        if self.workers is None and self.cluster is None:
+            yield None
+            return
+        require_trust(self.trust_network)
         with contextlib.ExitStack() as stack:
-            connected = None
-            if self.count or self.cluster is not None:
-                require_trust(self.trust_network)
-                if self.count:
-                    connected = _start_local(self.count, -(-devices // self.count), self.timeout, stack)
-                else:
-                    connected = Cluster(read_cluster(self.cluster or "")[0], self.timeout)
-                connected.check()
+            if self.workers:
+                connected = _start_local(self.workers, -(-devices // self.workers), self.timeout, stack)
+            else:
+                connected = Cluster(read_cluster(self.cluster or "")[0], self.timeout)
+            connected.check()
             yield connected
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from dtx.ir import Dim, Effect, Node, Shape, Value
-from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Tiling, local_size
+from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Tiling
+from dtx.sharding.tiling import local_size
 from dtx.spmd.kernels import Kernel, Work
 
 

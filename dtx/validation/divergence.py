@@ -28,12 +28,10 @@ def first_divergence(
     folder: Folder, recipe: Recipe, model: Path, trial: Trial, call: int
 ) -> tuple[str, Difference] | None:
     """The first tensor of the report that differs in this call; None if the search finds none."""
-    signature = trial.signature
+    signature, source = trial.signature, folder.source
     shapes = {key: given.shape for key, given in signature.inputs.items() if given.shape is not None}
     samples = {key: signature.inputs[key].sample_shape or [] for key in shapes}
-    request = Request(
-        model, "whole=1", None, [signature.name], shapes, samples, folder.source.fetch, folder.source.tags
-    )
+    request = Request(model, "whole=1", None, [signature.name], shapes, samples, source.fetch, source.tags)
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         try:
             write_folder(request, Path(scratch, "whole"))

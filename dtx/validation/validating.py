@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from dtx.errors import InputError, RunError, ValidationError
@@ -20,26 +21,25 @@ from dtx.validation.trials import Recorder, Trial
 _MEANINGLESS_TOLERANCE = 0.1
 
 
+@dataclass
 class Validator:
-    def __init__(
-        self,
-        out: Path,
-        model: Path | None = None,
-        steps: int = 3,
-        tolerance: float | None = None,
-        allow_unsafe_ops: bool = False,
-        progress: Callable[[str], None] = lambda doing: None,
-    ) -> None:
-        self._folder = Folder(out)
-        self._model = weights.find_model(self._folder, model)
-        self._steps, self._tolerance, self._unsafe, self._progress = steps, tolerance, allow_unsafe_ops, progress
+    out: Path
+    model: Path | None = None
+    steps: int = 3
+    tolerance: float | None = None
+    allow_unsafe_ops: bool = False
+    progress: Callable[[str], None] = lambda doing: None
+
+    def __post_init__(self) -> None:
+        self._folder = Folder(self.out)
+        self._model = weights.find_model(self._folder, self.model)
         self._warnings: list[str] = []
         self._not_compared: list[NotCompared] = []
 
     def run(self, inputs: Path | None = None, workers: Workers = HERE) -> Validation:
         """Compare the two, and write the result into the report."""
         folder, given = self._folder, {} if inputs is None else self._read_inputs(inputs)
-        self._progress("Checking the weights")
+        self.progress("Checking the weights")
         weights.verify_blocks(folder)
         with workers.connect(folder.mesh.devices) as cluster:
             result = folder.report.validation = self._compare(given, cluster)
@@ -52,9 +52,7 @@ class Validator:
 
     def raise_if_failed(self, result: Validation) -> None:
         if result.first_divergence:
-            raise ValidationError(
-                f"{self._folder.path} does not match {self._model}: {result.first_divergence.message}"
-            )
+            raise ValidationError(f"{self.out} does not match {self._model}: {result.first_divergence.message}")
 
     def _read_inputs(self, path: Path) -> dict[str, tuple[Arrays, Path]]:
         """The user's inputs for each signature that they fit. They must fit one."""
@@ -72,8 +70,8 @@ class Validator:
 
     def _compare(self, given: dict[str, tuple[Arrays, Path]], cluster: Cluster | None) -> Validation:
         folder = self._folder
-        linked = linked_recipe(folder, self._unsafe)
-        separate = device_files_recipe(folder, self._unsafe)
+        linked = linked_recipe(folder, self.allow_unsafe_ops)
+        separate = device_files_recipe(folder, self.allow_unsafe_ops)
         changed = weights.first_changed_weight(folder, self._model)
         with self._recorder() as recorder:
             words = vocabulary(linked)
@@ -84,14 +82,14 @@ class Validator:
             self._warnings += trial.warnings
             self._not_compared += _not_compared(trial)
 
-        self._progress("Running saved_model.pb")
+        self.progress("Running saved_model.pb")
         # With Grappler, as it will be served.
         with open_expanded(folder, linked, cluster, optimise=True) as session:
             scores = [score(session, trial, folder.mesh) for trial in trials]
             where, self._warnings = session.where, self._warnings + session.notes
         divergence = self._changed_weight(*changed) if changed else self._judge(scores, "saved_model.pb")
         if divergence is None:
-            self._progress("Running the files in devices/")
+            self.progress("Running the files in devices/")
             with open_expanded(folder, separate) as session:
                 again = [score(session, trial, folder.mesh) for trial in trials]
             if divergence := self._judge(again, "devices/"):
@@ -102,9 +100,9 @@ class Validator:
 
     @contextlib.contextmanager
     def _recorder(self) -> Iterator[Recorder]:
-        self._progress("Running the original")
-        with open_original(self._model, self._folder, self._unsafe) as original:
-            yield Recorder(original, self._folder, self._steps, self._tolerance)
+        self.progress("Running the original")
+        with open_original(self._model, self._folder, self.allow_unsafe_ops) as original:
+            yield Recorder(original, self._folder, self.steps, self.tolerance)
 
     def _changed_weight(self, variable: Variable, device: int) -> Divergence:
         message = f"the weight {variable.name} on device {device} is not the original's."
@@ -115,7 +113,7 @@ class Validator:
     def _judge(self, scores: list[Score], files: str) -> Divergence | None:
         """Where the first failure begins; None if there is none."""
         for each in scores:
-            if not each.passed and not each.rejection and self._tolerance is None:
+            if not each.passed and not each.rejection and self.tolerance is None:
                 self._allow_for_noise(each)
             if not each.passed:
                 return self._trace(each, files)
@@ -140,8 +138,9 @@ class Validator:
         place = f"in {files}, call {call + 1} of {signature.name}"
         if failed.rejection:
             return Divergence(f"{place} fails: {failed.rejection}", signature.name, failed.rejection.node)
-        self._progress("Looking for the first tensor that diverges")
-        recipe = (linked_recipe if files == "saved_model.pb" else device_files_recipe)(self._folder, self._unsafe)
+        self.progress("Looking for the first tensor that diverges")
+        read = linked_recipe if files == "saved_model.pb" else device_files_recipe
+        recipe = read(self._folder, self.allow_unsafe_ops)
         if first := first_divergence(self._folder, recipe, self._model, failed.trial, call):
             name, difference = first
             message = f"{place} first diverges at {name} ({signature.tensors[name].op}): {difference}."
