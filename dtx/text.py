@@ -5,8 +5,6 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
 Json = dict[str, Any]
 _RUNNER_COMMAND = re.compile(r"^ *::|##\[")  # A CI runner obeys `::error::` and `##[error]` in its log.
 
@@ -72,4 +70,6 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str] | Line], right: Coll
 
 def json_text(document: object) -> str:
     """In ASCII, so that no name holds a control character."""
-    return json.dumps(msgspec.to_builtins(document), indent=1)
+    from msgspec import to_builtins  # --help need not wait for it.
+
+    return json.dumps(to_builtins(document), indent=1)

@@ -1,5 +1,6 @@
 """The command line. Its modules import the rest of dtx only inside a command, so that --help is instant."""
 
+import gc
 import io
 import os
 import signal
@@ -21,7 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash a terminal that cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _run([word for word in words if word != "--debug"], debug="--debug" in words)
+        with rarely_collecting():
+            status = _run([word for word in words if word != "--debug"], debug="--debug" in words)
+            if arguments is None:
+                gc.freeze()  # The process ends here, and need not search its graphs for garbage first.
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = _INTERRUPTED
@@ -32,7 +36,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(status)
 
 
-@rarely_collecting()
 def _run(words: list[str], debug: bool) -> int:
     from dtx.cli import console
     from dtx.cli.app import app
