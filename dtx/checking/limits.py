@@ -10,7 +10,7 @@ from dtx.spec import Limit, Limits
 from dtx.text import counted, size
 
 
-class Held(Struct):
+class LimitResult(Struct):
     """How a plan fares against one limit."""
 
     name: str
@@ -27,7 +27,7 @@ class _Measure(Struct):
     signature: str | None = None
 
 
-def enforce(limits: Limits, report: Report) -> tuple[list[Held], list[Finding]]:
+def enforce(limits: Limits, report: Report) -> tuple[list[LimitResult], list[Finding]]:
     """A verdict for each limit that is set, and a finding for each that is broken."""
     verdicts, findings = [], []
     for name, limit in vars(limits).items():
@@ -44,7 +44,7 @@ def enforce(limits: Limits, report: Report) -> tuple[list[Held], list[Finding]]:
             margin = f"{unit(worst.amount - allowed)} over" if not passed else "within"
             share = f" (+{worst.amount / allowed - 1:.1%})" if allowed and not passed else ""
             text = f"{worst.subject}: {unit(worst.amount)}, {margin} the limit of {unit(allowed)}{share}"
-        verdicts.append(Held(name, limit.value, worst.amount, passed, text))
+        verdicts.append(LimitResult(name, limit.value, worst.amount, passed, text))
         if not passed:
             broken = [each.signature for each in taken if each.signature and each.amount > allowed]
             findings.append(Finding("error", name, text, limit.line or None, largest(worst.shares, unit), broken))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dtx.checking.changes import compare
 from dtx.checking.findings import Finding
-from dtx.checking.limits import Held, enforce
+from dtx.checking.limits import LimitResult, enforce
 from dtx.errors import InputError
 from dtx.files import check_outside
 from dtx.planning.request import Request
@@ -38,7 +38,7 @@ class Verdict(Struct):
     device_weight_bytes: int
     signatures: dict[str, SampledFigures]
     assumptions: str
-    limits: list[Held]
+    limits: list[LimitResult]
     baseline: Guarded | None
     findings: list[Finding]
 

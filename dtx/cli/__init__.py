@@ -7,10 +7,11 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn, cast
 
 from dtx.collector import rarely_collecting
 from dtx.errors import DtxError, RunError
+from dtx.text import printable
 
 _INTERRUPTED = 128 + signal.SIGINT
 _CLOSED_PIPE = 128 + signal.SIGPIPE
@@ -41,7 +42,7 @@ def _run(words: list[str], debug: bool) -> int:
     from dtx.cli.app import app
 
     try:
-        app(words, prog_name="dtx")
+        return int(app(words, prog_name="dtx", standalone_mode=False) or 0)
     except SystemExit as stop:
         # Typer and rich answer a closed pipe with status 1, which here means a failed check.
         if isinstance(stop.__context__, BrokenPipeError):
@@ -50,9 +51,12 @@ def _run(words: list[str], debug: bool) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
+        if hasattr(usage := cast(Any, error), "format_message"):  # Typer's own, which may quote the words.
+            usage.message = usage.message if "".join(words).isprintable() else printable(usage.message)
+            usage.show()
+            return int(usage.exit_code)
         console.error(*_describe(error), *(traceback.format_exc().splitlines() if debug else ()))
         return error.status if isinstance(error, DtxError) else RunError.status
-    return 0
 
 
 def _describe(error: Exception) -> list[str]:

@@ -35,7 +35,7 @@ def init(
 
 
 def schema(document: Annotated[Document, Argument(show_default=False)]) -> None:
-    """Print the JSON Schema of a spec, of report.json or of a baseline."""
+    """Print the JSON Schema of a spec, a report or a baseline."""
     from importlib import resources
 
     from dtx.report.baseline import Baseline

@@ -62,6 +62,7 @@ def folder(tmp_path_factory):
         ("run @-out", 2),
         ("gather @-out -o @.weights", 0),
         ("validate @-gone", 2),
+        ("validate out @", 2),
     ],
 )
 def test_no_command_prints_a_name_raw(folder, words, status, capsys, monkeypatch):
