@@ -22,7 +22,7 @@ complete -c dtx -n '__dtx_is dtx' -a validate -d 'Run an expanded model against 
 complete -c dtx -n '__dtx_is dtx' -a run -d 'Run an expanded model on inputs from a file.'
 complete -c dtx -n '__dtx_is dtx' -a gather -d 'Join the weights into a checkpoint of the original.'
 complete -c dtx -n '__dtx_is dtx' -a worker -d 'Serve as one process of a cluster, until stopped.'
-complete -c dtx -n '__dtx_is dtx' -a schema -d 'Print the JSON Schema of a spec, of report.json or of a baseline.'
+complete -c dtx -n '__dtx_is dtx' -a schema -d 'Print the JSON Schema of a spec, a report or a baseline.'
 complete -c dtx -n '__dtx_is dtx' -a inspect -d 'Look at a model or a plan, without running it.'
 complete -c dtx -n '__dtx_is dtx' -l version -d 'Print the version and exit.'
 complete -c dtx -n '__dtx_is dtx' -l debug -d 'Show the traceback of an error.'
