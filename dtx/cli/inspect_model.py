@@ -80,7 +80,7 @@ def ops(
     from dtx.spec import Spec
 
     analysis = planning.request(model).analyze(Spec()) if model else None
+    if analysis and not shape_only and not as_json:
+        return show(inventory.op_lines(analysis))
     types = inventory.op_types(analysis, shape_only)
-    if as_json:
-        return show_json(types)
-    show(inventory.op_lines(analysis) if analysis and not shape_only else inventory.marked(types))
+    show_json(types) if as_json else show(inventory.marked(types))

@@ -48,10 +48,11 @@ def collectives(
     from dtx.report.render import tables
 
     report = _report(source, planning)
-    for plan in report.signatures.values():
-        plan.collectives.sort(key=lambda transfer: -transfer.bytes)
-    figures = _figures(report, "communication_bytes", "collectives")
-    show_json(dict(figures)) if as_json else show(tables.collectives(report, everything))
+    if as_json:
+        plans = _figures(report, "communication_bytes", "collectives")
+        show_json({name: plan | {"collectives": tables.largest_first(plan["collectives"])} for name, plan in plans})
+    else:
+        show(tables.collectives(report, everything))
     _warn(report)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType, convert, to_builtins
+from msgspec.structs import asdict
 
 from dtx.errors import InputError
 from dtx.files import write_atomically
@@ -56,6 +57,10 @@ def summarize(report: Report) -> Baseline:
     )
 
 
+def figures(plan: Signature) -> Figures:
+    return Figures(plan.communication_bytes, plan.collective_count, plan.peak_device_bytes, max(plan.device_flops))
+
+
 def _entries(entries: Mapping[str, object], kind: type[T]) -> dict[str, T]:
     return {name: convert(to_builtins(entries[name]), kind) for name in sorted(entries, key=natural)}
 
@@ -65,7 +70,7 @@ def _recorded(plan: Signature) -> Recorded:
     for transfer in plan.collectives:
         traffic[transfer.layer][str(transfer)] += transfer.bytes
     return Recorded(
-        *(plan.communication_bytes, plan.collective_count, plan.peak_device_bytes, max(plan.device_flops)),
+        **asdict(figures(plan)),
         inputs=_entries(plan.inputs, Sampled),
         outputs=_entries(plan.outputs, Laid),
         traffic={layer: dict(sorted(traffic[layer].items())) for layer in sorted(traffic, key=natural)},

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from dtx.errors import InputError, nearest
 from dtx.report import wording
-from dtx.report.baseline import summarize
-from dtx.report.document import Placed, Report, Signature
+from dtx.report.baseline import figures
+from dtx.report.document import Placed, Report, Signature, Transfer
 from dtx.report.names import label, matches, natural, repeats
 from dtx.report.render.blocks import draw_blocks
 from dtx.sharding import Mesh
@@ -103,8 +103,8 @@ def layouts(report: Report, pattern: str | None = None, everything: bool = False
 
 def summary(report: Report) -> list[Line]:
     """What each signature costs on its fullest device."""
-    totals = summarize(report)
-    rows = wording.cost_rows(totals.device_weight_bytes, totals.signatures)
+    costs = {name: figures(plan) for name, plan in sorted(report.signatures.items())}
+    rows = wording.cost_rows(max(report.device_weight_bytes), costs)
     return [*table(wording.COST_HEAD, rows, range(1, 6)), Line(wording.assumptions(report.signatures.values()))]
 
 
@@ -112,8 +112,8 @@ def device_costs(report: Report) -> list[Line]:
     def rows(plan: Signature) -> list[Line]:
         alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
         columns = (plan.device_activation_bytes, plan.device_flops, plan.device_sent_bytes)
-        for device, figures in enumerate(zip(report.device_weight_bytes, *columns, strict=True)):
-            alike[figures].append(device)
+        for device, amounts in enumerate(zip(report.device_weight_bytes, *columns, strict=True)):
+            alike[amounts].append(device)
         cells = (
             [listed(spans(devices), 6), *map(size, (held, live, held + live)), flops(work), size(sent)]
             for (held, live, work, sent), devices in alike.items()
@@ -128,12 +128,16 @@ def device_costs(report: Report) -> list[Line]:
     return list(per_signature({name: rows(plan) for name, plan in report.signatures.items()}))[:-1]
 
 
+def largest_first(transfers: Iterable[Transfer]) -> list[Transfer]:
+    return sorted(transfers, key=lambda transfer: -transfer.bytes)
+
+
 def collectives(report: Report, everything: bool = False) -> list[Line]:
     return list(per_signature({name: _transfers(plan, everything) for name, plan in report.signatures.items()}))[:-1]
 
 
 def _transfers(plan: Signature, everything: bool) -> list[Line]:
-    transfers = {f"{each.node}/{at}": each for at, each in enumerate(sorted(plan.collectives, key=lambda t: -t.bytes))}
+    transfers = {f"{each.node}/{at}": each for at, each in enumerate(largest_first(plan.collectives))}
     if not transfers:
         return [Line("Nothing moves between devices."), Line(wording.assumptions([plan]))]
 
