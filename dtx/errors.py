@@ -30,7 +30,8 @@ class SpecError(InputError):
 
     def __init__(self, faults: Sequence[str]) -> None:
         self.faults = tuple(faults)
-        super().__init__(*[f"{len(faults)} faults in the spec:"] * (len(faults) != 1), *faults)
+        heading = [] if len(faults) == 1 else [f"{len(faults)} faults in the spec:"]
+        super().__init__(*heading, *faults)
 
 
 class ValidationError(DtxError):

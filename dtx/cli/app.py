@@ -45,8 +45,15 @@ inspect = typer.Typer(
 for view in (layouts, collectives, costs, program, shapes, names, ops):
     inspect.command()(view)
 app.add_typer(inspect, name="inspect")
-for command in (
-    *(example.example, expand.expand, plan.plan, init.init, explain.explain, check.check, check.diff),
-    *(validate.validate, run.run, gather.gather, worker.worker, init.schema),
-):
-    app.command()(command)
+app.command()(example.example)
+app.command()(expand.expand)
+app.command()(plan.plan)
+app.command()(init.init)
+app.command()(explain.explain)
+app.command()(check.check)
+app.command()(check.diff)
+app.command()(validate.validate)
+app.command()(run.run)
+app.command()(gather.gather)
+app.command()(worker.worker)
+app.command()(init.schema)

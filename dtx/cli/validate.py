@@ -50,5 +50,6 @@ def validate_and_print(
     else:
         console.show(result_lines(result))
         console.warn(*caveats(result))
-        console.show([Line(f"Validation passed on {result.ran_on}.", "bold green")] * result.passed)
+        if result.passed:
+            console.show([Line(f"Validation passed on {result.ran_on}.", "bold green")])
     validator.raise_if_failed(result)

@@ -9,8 +9,8 @@ from typing import Any
 from dtx.errors import RunError
 
 _MODULES = {
-    "framework": "attr_value graph kernel_def op_def tensor",
-    "protobuf": "meta_graph saved_model tensor_bundle",
+    "framework": ("attr_value", "graph", "kernel_def", "op_def", "tensor"),
+    "protobuf": ("meta_graph", "saved_model", "tensor_bundle"),
 }
 
 
@@ -23,7 +23,7 @@ def tensorflow_folder() -> str:
 
 
 def _import_all() -> dict[str, Any]:
-    places = ((package, name) for package, names in _MODULES.items() for name in names.split())
+    places = ((package, name) for package, names in _MODULES.items() for name in names)
     return {name: importlib.import_module(f"tensorflow.core.{package}.{name}_pb2") for package, name in places}
 
 

@@ -42,16 +42,11 @@ class Trial:
         return 1 if any(variable.random for variable in self.variables) else len(self.inputs)
 
 
-@dataclass
 class Recorder:
     """Chooses inputs that the original accepts, and records its answers."""
 
-    _original: Session
-    _folder: Folder
-    _steps: int
-    _tolerance: float | None
-
-    def __post_init__(self) -> None:
+    def __init__(self, original: Session, folder: Folder, steps: int, tolerance: float | None) -> None:
+        self._original, self._folder, self._steps, self._tolerance = original, folder, steps, tolerance
         self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
 
     def record(self, signature: NamedSignature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]) -> Trial:
