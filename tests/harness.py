@@ -1,5 +1,6 @@
 """One harness for every rule: shard a small graph, run it, and hold its blocks and traffic to plain TensorFlow's."""
 
+import contextlib
 import inspect
 import math
 import re
@@ -113,10 +114,10 @@ def build(function, inputs, dynamic=()):
     return graph.as_graph_def(add_shapes=True), [result.op.name for result in results]
 
 
-def _session(graph_def, devices):
+def session_of(graph_def, devices, optimise=False):
     config = v1.ConfigProto(device_count={"CPU": devices, "GPU": 0}, operation_timeout_in_ms=60_000)
-    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L1 if optimise else v1.OptimizerOptions.L0
+    config.graph_options.rewrite_options.disable_meta_optimizer = not optimise
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
     return v1.Session(graph=graph, config=config)
@@ -138,6 +139,55 @@ def _traced_traffic(metadata):
             name, _, slot = node.input[0].partition(":")
             total += produced[name, int(slot or 0)]
     return total
+
+
+def analyze(graph_def, outputs):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "graph.pb")).write_bytes(graph_def.SerializeToString())
+        return Request(path, fetch=outputs).analyze(read_spec(None))
+
+
+@contextlib.contextmanager
+def running(plan, optimise=False):
+    """Yields a function from a feed to the joined outputs, the blocks and the bytes that moved."""
+    meta_graph = saved_model(link(plan, "test"), plan.model, Placement("cpu")).meta_graphs[0]
+    graph_def = v1.GraphDef.FromString(meta_graph.graph_def.SerializeToString())
+    for node in graph_def.node:
+        number = 0 if node.name.startswith("host/") else int(re.search(r"\d+$", node.device)[0]) + 1
+        node.device = f"/device:CPU:{number}"
+    whole, shards = (meta_graph.signature_def[name] for name in ("serving_default", "serving_default_shards"))
+    fetches = [{key: info.name for key, info in each.outputs.items()} for each in (whole, shards)]
+
+    def call(feed, trace=True):
+        fed = {info.name: feed[key] for key, info in whole.inputs.items()}
+        options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE, output_partition_graphs=True) if trace else None
+        joined, blocks = session.run(fetches, fed, options, metadata := v1.RunMetadata())
+        return joined, blocks, _traced_traffic(metadata)
+
+    with session_of(graph_def, plan.mesh.devices + 1, optimise) as session:
+        _restore(session, plan, meta_graph)
+        yield call
+
+
+def _restore(session, plan, meta_graph):
+    """A graph's constant weights are fed to the restore op, in the place of a checkpoint."""
+    weights = [weight for weight in plan.model.weights if weight.array is not None]
+    restores = [node.name for node in meta_graph.graph_def.node if node.op == "RestoreV2"]
+    feed = {
+        f"{name}:{slot}": plan.layout(weight.handle).block(weight.array, plan.mesh, device)
+        for device, name in enumerate(restores)
+        for slot, weight in enumerate(weights)
+    }
+    if feed:
+        session.run(meta_graph.saver_def.restore_op_name, feed)
+
+
+def held_to(plan, name, want, joined, blocks):
+    """Pairs of what the expanded model gave for an output, joined and on each device, and what it should have."""
+    yield joined[name], want
+    layout = plan.layout(plan.signatures[0].outputs[name])
+    for device in range(plan.mesh.devices):
+        yield blocks[f"{name}_{device}"], layout.block(want, plan.mesh, device) if layout.axes else want
 
 
 def assert_close(got, want, whole=None):
@@ -184,10 +234,8 @@ class Bench:
         rng = np.random.default_rng(self.seed)
         self.feed = {f"a{at}": each.draw(rng) for at, each in enumerate(self.inputs)}
         graph_def, self.outputs = build(self.function, self.inputs, self.dynamic)
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "graph.pb")).write_bytes(graph_def.SerializeToString())
-            self.analysis = Request(path, fetch=self.outputs).analyze(read_spec(None))
-        with _session(build(self.reference, self.inputs)[0] if self.reference else graph_def, 1) as session:
+        self.analysis = analyze(graph_def, self.outputs)
+        with session_of(build(self.reference, self.inputs)[0] if self.reference else graph_def, 1) as session:
             feed = {f"{key}:0": value for key, value in self.feed.items()}
             self.expected = [
                 np.asarray(each, object if isinstance(each, bytes) else None)
@@ -202,39 +250,12 @@ class Bench:
     def run(self, mesh, compare=True, feed=None, **sections):
         """Shard, run and compare. `sections` are those of a spec."""
         plan = self.plan(mesh, **sections)
-        meta_graph = saved_model(link(plan, "test"), plan.model, Placement("cpu")).meta_graphs[0]
-        graph_def = v1.GraphDef.FromString(meta_graph.graph_def.SerializeToString())
-        for node in graph_def.node:
-            number = 0 if node.name.startswith("host/") else int(re.search(r"\d+$", node.device)[0]) + 1
-            node.device = f"/device:CPU:{number}"
-        whole, shards = (meta_graph.signature_def[name] for name in ("serving_default", "serving_default_shards"))
-        fetches = [{key: info.name for key, info in each.outputs.items()} for each in (whole, shards)]
-        fed = {info.name: (feed or self.feed)[key] for key, info in whole.inputs.items()}
-        metadata, options = (
-            v1.RunMetadata(),
-            v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE, output_partition_graphs=True),
-        )
-        with _session(graph_def, plan.mesh.devices + 1) as session:
-            self._initialize(session, plan, meta_graph)
-            joined, blocks = session.run(fetches, fed, options, metadata)
+        with running(plan) as call:
+            joined, blocks, moved = call(feed or self.feed)
         for name, want in zip(self.outputs, self.expected, strict=True) if compare else ():
-            assert_close(joined[name], want)
-            layout = plan.layout(plan.signatures[0].outputs[name])
-            for device in range(plan.mesh.devices):
-                block = layout.block(want, plan.mesh, device) if layout.axes else want
-                assert_close(blocks[f"{name}_{device}"], block, want)
-        return Outcome(plan, _traced_traffic(metadata), [joined, blocks])
-
-    def _initialize(self, session, plan, meta_graph):
-        """A graph's constant weights are fed to the restore op, in the place of a checkpoint."""
-        weights = [weight for weight in plan.model.weights if weight.array is not None]
-        restores = [node.name for node in meta_graph.graph_def.node if node.op == "RestoreV2"]
-        feed = {
-            f"{name}:{slot}": plan.layout(weight.handle).block(weight.array, plan.mesh, device)
-            for device, name in enumerate(restores)
-            for slot, weight in enumerate(weights)
-        }
-        session.run(meta_graph.saver_def.restore_op_name, feed)
+            for got, expected in held_to(plan, name, want, joined, blocks):
+                assert_close(got, expected, want)
+        return Outcome(plan, moved, [joined, blocks])
 
     def random_layouts(self, mesh, rng):
         """A layout for every input, output and variable."""
@@ -258,14 +279,18 @@ def random_layout(rank, mesh, rng):
     return Layout.parse([entry or None for entry in entries]).to_json()
 
 
-def assert_traffic_is_reported(outcome):
+def is_traffic_exact(plan):
     """Sizes that depend on data are estimated, and a loop's predicate is not counted."""
-    plan = outcome.plan.signatures[0]
-    nodes = list(plan.function.graph.walk())
+    graph = plan.signatures[0].function.graph
+    nodes = list(graph.walk())
     anchors = [value for node in nodes for value in node.outputs if value.anchored]
-    anchors += [value for value in plan.function.graph.args if "element" in value.anchored]
-    if not anchors and not any(node.regions for node in nodes):
-        assert outcome.moved == plan.costs.communication
+    anchors += [value for value in graph.args if "element" in value.anchored]
+    return not anchors and not any(node.regions for node in nodes)
+
+
+def assert_traffic_is_reported(outcome):
+    if is_traffic_exact(outcome.plan):
+        assert outcome.moved == outcome.plan.signatures[0].costs.communication
 
 
 def sweep(case, rounds=2):
@@ -287,7 +312,7 @@ def sweep(case, rounds=2):
             layout = ["x" if at == dim else None for at in range(len(lead.shape))]
             outcome = each.run({"x": 4}, inputs={f"a{case.lead}": layout})
             assert_traffic_is_reported(outcome)
-            assert not outcome.fallbacks
+            assert all(cost == "w" and each.has_rule for each in outcome.plan.signatures[0].partitioned.fallbacks)
             transfers = outcome.plan.signatures[0].costs.transfers
             if cost == "f":
                 assert not transfers, f"splitting dimension {dim} should be free: {outcome.kinds}"

@@ -5,8 +5,10 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dtx.analysis.annotation import annotate
+from dtx.analysis.draws import drop_unsafe_keys
 from dtx.analysis.effects import order_effects
-from dtx.analysis.shapes import annotate, taken_branch
+from dtx.analysis.shapes import taken_branch
 from dtx.errors import SpecError
 from dtx.ir import Function, Graph, Model, Node, PartialShape, Value, passes
 from dtx.ir.verifier import a_pass, verify_graph
@@ -52,6 +54,7 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
         verify_graph(graph)
         after = {value for node in graph.walk() for value in node.outputs}
         analysis.folded[function] = [value for value in before if value not in after]
+    drop_unsafe_keys(model)
     return analysis
 
 
@@ -114,6 +117,7 @@ def _replace_known(graph: Graph, analysis: Analysis) -> None:
             for value in node.outputs:
                 attrs = {"value": value.constant, "dtype": value.dtype}
                 value.producer = constant = Node(value.name.replace(":", "_"), "Const", [], attrs, [value])
-                analysis.factors[constant] = bind(declare(constant), constant, lambda a, b: None)
+                analysis.factors[constant] = bind(declare(constant), constant)
+                constant.requirements = node.requirements
                 nodes.append(constant)
         each.nodes = nodes

@@ -12,39 +12,35 @@ def order_effects(graph: Graph) -> None:
     """Restate the control edges as edges among the ops with effects, so that pure ops may be folded or moved.
 
     The nodes' order respects the export's control edges. Ops on one resource keep that order unless
-    both only read, and no write passes a check that comes before it.
+    both only read.
     """
     _order(graph)
 
 
-def _order(graph: Graph) -> tuple[Accesses, bool]:
-    """Returns what the graph's nodes access, and whether one of them is a check."""
+def _order(graph: Graph) -> Accesses:
+    """Returns what the graph's nodes access."""
     last_write: dict[Value | None, Node] = {}
     reads: dict[Value | None, list[Node]] = {}
-    checks: list[Node] = []
     accessed: list[Accesses] = []
     for node in graph.nodes:
-        parts = [_order(region) for region in node.regions] or [_own(node)]
+        accessed.append(accesses := _joined([_order(region) for region in node.regions] or [_own(node)]))
         node.effect = max((inner.effect for region in node.regions for inner in region.nodes), default=node.effect)
-        accessed.append(accesses := _joined([each for each, _ in parts]))
         controls = [last_write[handle] for handle in accesses if handle in last_write]
         for handle, access in accesses.items():
             if access == Effect.WRITES:
-                controls += [*reads.pop(handle, []), *checks]
+                controls += reads.pop(handle, [])
                 last_write[handle] = node
             else:
                 reads.setdefault(handle, []).append(node)
         node.controls = list(dict.fromkeys(controls))
-        if any(is_check for _, is_check in parts):
-            checks.append(node)
-    return _joined(accessed), bool(checks)
+    return _joined(accessed)
 
 
-def _own(node: Node) -> tuple[Accesses, bool]:
+def _own(node: Node) -> Accesses:
     handles: list[Value | None] = [value for value in node.inputs if value.dtype == DType.resource]
     if node.effect == Effect.WRITES and not has(node, Trait.CHECKS) and not handles:
         handles = [None]
-    return dict.fromkeys(handles, max(node.effect, Effect.READS)), has(node, Trait.CHECKS)
+    return dict.fromkeys(handles, max(node.effect, Effect.READS))
 
 
 def _joined(parts: list[Accesses]) -> Accesses:

@@ -9,7 +9,7 @@ import functools
 import json
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from dtx.ir import HANDLES, Dim, Node, RawAttr, ShapeAttr, dims
@@ -32,11 +32,12 @@ for line in sys.stdin:
         answer = str(error)
     print(json.dumps(answer), flush=True)
 """
-_PROBES = (840, 1320)  # sizes with many divisors, so that most ops accept them
+_USUAL = (840, 1320)  # sizes with many divisors, so that most ops accept them
+_EXTREME = (0, 1, 2, 7, 840 << 20)
 
 
 def probe_shapes(node: Node) -> Shapes:
-    """A result's size is static where TensorFlow says so, and an operand's where it follows that in two trials."""
+    """A result's size is static where TensorFlow says so, and an operand's where it follows that in every trial."""
     unknown: Shapes = [None] * len(node.outputs)
     is_settled = all(v.dtype in HANDLES or (v.declared is not None and None not in v.declared) for v in node.outputs)
     has_body = any(isinstance(attr, RawAttr) for attr in node.attrs.values())
@@ -47,17 +48,26 @@ def probe_shapes(node: Node) -> Shapes:
     )
     if not isinstance(general := _infer(node, {}), list):
         return unknown
-    numberings = [{size: base * (at + 1) for at, size in enumerate(dynamic)} for base in _PROBES]
-    trials = [shapes for numbers in numberings if isinstance(shapes := _infer(node, numbers), list)]
-    followed: dict[object, Dim] = {tuple(numbers[size] for numbers in numberings): size for size in dynamic}
+    trials = [
+        (numbers, shapes) for numbers in _numberings(dynamic) if isinstance(shapes := _infer(node, numbers), list)
+    ]
 
     def size_of(result: int, dim: int) -> Dim | None:
-        return followed.get(tuple(shape[dim] for shapes in trials if (shape := shapes[result])))
+        seen = [(numbers, shape[dim]) for numbers, shapes in trials if (shape := shapes[result])]
+        followed = [size for size in dynamic if all(numbers[size] == found for numbers, found in seen)]
+        return followed[0] if len(followed) == 1 and len(seen) > 1 else None
 
     return [
         None if shape is None else [size_of(result, dim) if size is None else size for dim, size in enumerate(shape)]
         for result, shape in enumerate(general)
     ]
+
+
+def _numberings(dynamic: list[Dim]) -> Iterator[dict[Dim, int]]:
+    """Each size is the least in some trial and the greatest in another, so that a minimum or a rounding shows."""
+    for base in _USUAL:
+        yield (usual := {size: base * (at + 1) for at, size in enumerate(dynamic)})
+    yield from (usual | {size: number} for size in dynamic for number in _EXTREME)
 
 
 def refusal(node: Node) -> str:

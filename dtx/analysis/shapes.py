@@ -1,17 +1,18 @@
 """Giving every tensor its global shape, and every op its factors."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from dtx.analysis.agreement import Terms
 from dtx.analysis.probing import probe_shapes, refusal
 from dtx.errors import ModelError
-from dtx.ir import HANDLES, DType, Function, Graph, Node, PartialShape, Value, dims
+from dtx.ir import HANDLES, INDICES, DType, Graph, Node, Requirement, Value, dims, proofs, requirements
 from dtx.ir.dims import Dim, Shape, Symbol
-from dtx.rules import declare
+from dtx.rules import Trait, declare, has
 from dtx.rules.declaration import Misfit, RunsWhole
 from dtx.rules.factors import Factors, bind
-from dtx.rules.folding import fold
+from dtx.rules.folding import fold, folding_requirements
 from dtx.rules.ops.lists import ListShapes, is_empty_list
 
 
@@ -19,37 +20,24 @@ from dtx.rules.ops.lists import ListShapes, is_empty_list
 class Annotations:
     factors: dict[Node, Factors] = field(default_factory=dict)
     fallbacks: dict[Node, str] = field(default_factory=dict)  # why each op without factors runs whole
+    has_guessed: bool = False  # that two sizes are equal
 
+    def obstacles(self, graph: Graph) -> int:
+        """How much in the graph, as it is annotated now, stands in the way of a split."""
 
-def annotate(function: Function, inputs: Mapping[Value, PartialShape]) -> Annotations:
-    """Infer shapes from those of the inputs.
+        def of(node: Node) -> Iterator[int]:
+            for value in node.outputs:
+                yield not value.is_known
+                yield 1 + value.rank if value.shape is None else sum(not dims.from_inputs([s]) for s in value.dims)
+            yield node in self.fallbacks
+            if factors := self.factors.get(node):
+                sizes = factors.sizes
+                yield sum(sizes.get(label) != 1 for label in factors.whole)
+                # Blocks of a product of sizes that must be contiguous cannot follow its factors.
+                ranged = (size for label in factors.ranged for size in dims.broadcast_sizes(sizes.get(label, 1)))
+                yield any(len(atoms) > 1 for size in ranged for atoms, _ in dims.terms(size))
 
-    Where an op needs two dynamic sizes to be equal, one input's size is named after the other's and the
-    pass starts again. What remains goes into `function.equalities`. Both are checked on every call.
-    """
-    renamed: dict[Symbol, Dim] = {}
-
-    def meaning(dim: Dim) -> Dim:
-        return dims.substitute(dim, lambda symbol: meaning(renamed[symbol]) if symbol in renamed else symbol.dim)
-
-    lists = ListShapes()
-    while True:
-        for value, shape in inputs.items():
-            sizes = (Symbol(value, at, "input").dim if size is None else size for at, size in enumerate(shape or ()))
-            value.shape = None if shape is None else tuple(map(meaning, sizes))
-        inference = _Inference(lists)
-        inference.graph(function.graph)
-        known = len(renamed)
-        for first, second, _ in inference.equalities:
-            for keep, drop in (map(meaning, pair) for pair in ((first, second), (second, first))):
-                if (symbol := dims.as_symbol(drop)) and symbol not in dims.symbols([keep]):
-                    renamed[symbol] = keep
-                    break
-        if len(renamed) > known:
-            lists = ListShapes()
-        elif not lists.take_news():
-            function.equalities = list({(a, b): (a, b, op) for a, b, op in reversed(inference.equalities)}.values())
-            return inference.annotations
+        return sum(count for node in graph.walk() for count in of(node))
 
 
 def taken_branch(node: Node) -> Graph | None:
@@ -82,10 +70,14 @@ class _Changes:
         return before != (joined, self.length)
 
 
-class _Inference:
-    def __init__(self, lists: ListShapes) -> None:
+class Inference:
+    """One pass over a function."""
+
+    def __init__(self, lists: ListShapes, may_guess: bool) -> None:
         self.annotations = Annotations()
-        self.equalities: list[tuple[Dim, Dim, str]] = []
+        self.equalities: list[tuple[Dim, Dim, Requirement]] = []
+        self.requirements: list[Requirement] = []  # that the host can check
+        self._may_guess = may_guess
         self._lists = lists
         self._regions: list[Node] = []  # the ops around the current node
         self._changing: dict[Value, _Changes] = defaultdict(_Changes)  # by a loop's result
@@ -108,43 +100,69 @@ class _Inference:
     def _op(self, node: Node) -> None:
         self.annotations.factors.pop(node, None)
         self.annotations.fallbacks.pop(node, None)
+        terms, factors = Terms(node, self._regions, self._may_guess), None
         shapes: Sequence[Sequence[Dim | None] | None] = [None] * len(node.outputs)
         try:
-            factors = self._factors(node)
-            self.annotations.factors[node], shapes = factors, factors.shapes
-        except (RunsWhole, Misfit) as error:
-            if isinstance(error, Misfit) and not self._regions:
+            try:
+                factors = self.annotations.factors[node] = self._factors(node, terms)
+                shapes = factors.shapes
+            except RunsWhole as error:
+                self.annotations.fallbacks[node], shapes = str(error), probe_shapes(node)
+            self._results(node, shapes)
+            self._fold(node, terms)
+        except Misfit as error:
+            if not self._regions:
                 raise ModelError(_describe_misfit(node, str(error))) from None
+            # The branch may never be taken. If it is, the op says what is wrong.
+            self.annotations.factors.pop(node, None)
             self.annotations.fallbacks[node] = str(error)
-            shapes = shapes if isinstance(error, Misfit) else probe_shapes(node)
+            terms, factors = Terms(node, self._regions, self._may_guess), None
+            self._results(node, [None] * len(node.outputs))
+        is_folded = bool(node.outputs) and all(value.is_known for value in node.outputs)
+        if is_folded:
+            self.annotations.fallbacks.pop(node, None)
+        node.may_fail = not is_folded and (factors is None or terms.is_open or _may_fail(node, factors))
+        self._keep(node, terms)
+        self._lists.finish(node)
+
+    def _results(self, node: Node, shapes: Sequence[Sequence[Dim | None] | None]) -> None:
         for value, shape in zip(node.outputs, shapes, strict=True):
             value.shape = _completed(value, shape)
             value.constant = value.constant if node.is_constant else None
+
+    def _fold(self, node: Node, terms: Terms) -> None:
         for value, array in zip(node.outputs, fold(node), strict=False):
             if array is not None:
                 value.constant, value.shape = array, array.shape
-        if node.outputs and all(value.is_known for value in node.outputs):
-            self.annotations.fallbacks.pop(node, None)
-        self._lists.finish(node)
+        for requirement in folding_requirements(node, self.annotations.factors.get(node)):
+            terms.require(requirement)
 
-    def _factors(self, node: Node) -> Factors:
+    def _keep(self, node: Node, terms: Terms) -> None:
+        node.requirements = []
+        for each in terms.requirements:
+            is_for_host = not self._regions and dims.from_inputs([each.slack, *each.shown])
+            (self.requirements if is_for_host else node.requirements).append(each)
+        self.equalities += terms.equalities
+        self.annotations.has_guessed |= terms.has_guessed
+
+    def _factors(self, node: Node, terms: Terms) -> Factors:
         """A rule may rely on operands that TensorFlow accepts. If it fails on those, that is a bug, and goes on up."""
         try:
             self._lists.prepare(node)
-            return bind(declare(node), node, lambda a, b: self._assume(a, b, node))
+            rule = declare(node)
+            for requirement in rule.requires:
+                terms.require(requirement)
+            terms.is_exact = not rule.guesses
+            factors = bind(rule, node, terms)
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             if cause := refusal(node):
                 raise Misfit(cause) from error
             error.add_note(f"in the rule of {node.op}, at {node.name}")
             raise
-
-    def _assume(self, a: Dim, b: Dim, node: Node) -> Dim | None:
-        if isinstance(a, int) and isinstance(b, int):
-            raise Misfit(f"the sizes {a} and {b} must be equal")
-        if not dims.from_inputs((a, b)) or not all(each.is_loop for each in self._regions):
-            return None  # Only the run can tell, or the branch may not be taken.
-        self.equalities.append((a, b, node.name))
-        return min(a, b, key=lambda dim: (not isinstance(dim, int), len(str(dim))))
+        given = {None, *(size for value in node.inputs for size in value.dims)}
+        for size in (size for shape in factors.shapes for size in shape or () if size not in given):
+            terms.require(requirements.not_negative(size or 0, "a size of its result"))
+        return factors
 
     def _region(self, node: Node, region: Graph) -> None:
         self._regions.append(node)
@@ -197,6 +215,24 @@ class _Inference:
             lengths = {result.list_length for result in results}
             value.list_length = lengths.pop() if len(lengths) == 1 and dims.from_inputs(filter(None, lengths)) else None
             self._lists.meet(results)
+
+
+def _may_fail(node: Node, factors: Factors) -> bool:
+    """Unless its rule accounts for all that the kernel might object to."""
+    rule = factors.rule
+    if rule.fails or rule.copies or not node.outputs:
+        return rule.fails
+    if has(node, Trait.SHAPE_ONLY):
+        return bool(node.inputs)
+    for value, uses in zip(node.inputs, factors.operands, strict=True):
+        if uses is None or value.is_known:
+            continue
+        labelled = {use.dim for use in uses}
+        is_free = any(not isinstance(size, int) and dim not in labelled for dim, size in enumerate(value.dims))
+        if value.shape is None or is_free or (value.dtype in INDICES and value.rank and not uses):
+            return True
+    sizes = (size for value in node.inputs for size in value.dims)
+    return rule.fragile and not all(proofs.is_never_negative(size - 1) for size in sizes)
 
 
 def _join(first: Sequence[Dim | None] | None, second: Shape | None) -> list[Dim | None] | None:

@@ -11,12 +11,12 @@ import numpy as np
 
 from dtx.emit.nodes import DeviceNode, Ref, Scope, device_prefix
 from dtx.emit.opdefs import type_op
-from dtx.ir import DType, Names, dims
+from dtx.ir import DType, Names, Requirement, dims
 from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
 from dtx.sharding import Mesh, Run
 
 Operand: TypeAlias = Ref | Dim | Sequence[Dim] | Sequence[Sequence[Dim]]  # numbers become integer tensors
-_CALL_OPS = {"div": "FloorDiv", "min": "Minimum", "max": "Maximum"}
+_SLICED_RANKS = 8  # Slice and StridedSlice take no more dimensions
 
 
 def _index_type(values: Sequence[Dim]) -> DType:
@@ -27,6 +27,7 @@ class DeviceGraph:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.nodes: list[DeviceNode] = []
+        self.spare: list[DeviceNode] = []  # kept for validation, though no signature needs them
         self.top = Scope()
         self.read_symbol: Callable[[Symbol, Emitter], Ref]  # set for each signature
         self.names = Names()
@@ -116,9 +117,11 @@ class Emitter:
         dtype = dtype or _index_type(items)
         if not any(isinstance(item, Expr) for item in items):
             return self.constant(array, dtype)
-        if array.ndim == 0:
-            return self._shared((items[0], dtype), lambda: self._polynomial(items[0], dtype))
         key = (array.shape, *items, dtype)
+        if dtype != DType.int64:  # A step on the way to a size may not fit a narrower type.
+            return self._shared(key, lambda: self.cast(self.ints(array, DType.int64), dtype))
+        if array.ndim == 0:
+            return self._shared(key, lambda: self._polynomial(items[0]))
         return self._shared(key, lambda: self.op("Pack", *(self.ints(row, dtype) for row in array)))
 
     def cast(self, ref: Ref, dtype: DType) -> Ref:
@@ -144,6 +147,8 @@ class Emitter:
         """The elements at these local indices; the other dimensions stay whole."""
         if not runs:
             return ref
+        if rank > _SLICED_RANKS:
+            return functools.reduce(lambda part, dim: self._select_along(part, dim, runs[dim]), runs, ref)
         starts: list[Dim] = [0] * rank
         sizes: list[Dim] = [-1] * rank
         for dim, run in runs.items():
@@ -159,12 +164,27 @@ class Emitter:
         everything = (1 << rank) - 1
         return self.op("StridedSlice", ref, [0] * rank, [0] * rank, steps, begin_mask=everything, end_mask=everything)
 
-    def checked(self, ref: Ref, holds: Ref, message: str) -> Ref:
+    def _select_along(self, ref: Ref, dim: int, run: Run) -> Ref:
+        if run.step != 1:
+            return self.op("GatherV2", ref, self.op("Range", run.start, run.stop, run.step), dim)
+        sizes = self.ints([run.start * dims.minimum(run.count, 1), run.count, -1], DType.int64)
+        return self.ops("SplitV", ref, sizes, dim, num_split=3)[1]
+
+    def checked(self, ref: Ref, holds: Ref, message: str, shown: Sequence[Ref] = ()) -> Ref:
         """`ref`, once every element of `holds` is known to be true."""
         everywhere = self.op("All", self.op("Reshape", holds, [-1]), 0)
         result = self.op("Identity", ref)
-        result.node.controls.append(self.assertion(everywhere, message, []))
+        result.node.controls.append(self.assertion(everywhere, message, shown))
         return result
+
+    def require(self, requirements: Sequence[Requirement], after: Sequence[DeviceNode] = ()) -> list[DeviceNode]:
+        """Check them one after another, so that a failure names the first cause. Returns what to wait for."""
+        for each in requirements:
+            slack, *shown = (self.ints(number, DType.int64) for number in (each.slack, *each.shown))
+            check = self.assertion(self.op("GreaterEqual", slack, self.ints(0, DType.int64)), each.message(), shown)
+            check.controls += after
+            after = [check]
+        return list(after)
 
     def assertion(self, holds: Ref, message: str, shown: Sequence[Ref]) -> DeviceNode:
         data = [self.constant(message.encode(errors="replace"), DType.string), *shown]
@@ -211,16 +231,27 @@ class Emitter:
             known[self.device, key] = make()
         return known[self.device, key]  # type: ignore[no-any-return]
 
-    def _polynomial(self, dim: Expr, dtype: DType) -> Ref:
+    def _polynomial(self, dim: Expr) -> Ref:
         def term(atoms: Sequence[Atom], scale: int) -> Ref:
-            factors = [self._shared((atom, dtype), functools.partial(self._atom, atom, dtype)) for atom in atoms]
-            factors += [self.constant(scale, dtype)] if scale != 1 or not atoms else []
+            factors = [self._shared(atom, functools.partial(self._atom, atom)) for atom in atoms]
+            wrapped = (scale + 2**63) % 2**64 - 2**63
+            factors += [self.constant(wrapped, DType.int64)] if scale != 1 or not atoms else []
             return functools.reduce(functools.partial(self.op, "Mul"), factors)
 
         return functools.reduce(functools.partial(self.op, "AddV2"), [term(*each) for each in dim.terms])
 
-    def _atom(self, atom: Atom, dtype: DType) -> Ref:
-        if isinstance(atom, Call):
-            return self.op(_CALL_OPS[atom.function], self.ints(atom.left, dtype), self.ints(atom.right, dtype))
-        assert isinstance(atom, Symbol)
-        return self.cast(self.graph.read_symbol(atom, self), dtype)
+    def _atom(self, atom: Atom) -> Ref:
+        if isinstance(atom, Symbol):
+            return self.cast(self.graph.read_symbol(atom, self), DType.int64)
+        assert isinstance(atom, Call)
+        number = functools.partial(self.ints, dtype=DType.int64)
+        left, right = number(atom.left), number(atom.right)
+        if atom.function == "broadcast":
+            return self.op("SelectV2", self.op("Equal", left, number(1)), right, left)
+        if atom.function != "div":
+            return self.op("Minimum" if atom.function == "min" else "Maximum", left, right)
+        if dims.at_most(1, atom.right):
+            return self.op("FloorDiv", left, right)
+        is_zero = self.op("Equal", right, number(0))
+        quotient = self.op("FloorDiv", left, self.op("SelectV2", is_zero, number(1), right))
+        return self.op("SelectV2", is_zero, number(0), quotient)

@@ -10,7 +10,7 @@ from dtx.ir import DType
 _FORMS = {
     "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div FloorDiv FloorMod
         Maximum Minimum Squeeze EnsureShape Enter Exit NextIteration MaxPool MaxPool3D AvgPool AvgPool3D""",
-    "T -> bool": "Equal Less Greater GreaterEqual IsFinite",
+    "T -> bool": "Equal Less Greater GreaterEqual IsFinite IsNan",
     "- -> bool": "LogicalAnd LogicalOr LogicalNot LoopCond",
     "- T -> T": "SelectV2",
     "T Tidx -> T": "Sum Prod Max Min Mean Cumsum Cumprod CumulativeLogsumexp",
@@ -34,13 +34,16 @@ _FORMS = {
     "T - -> T int32": "TopKV2",
     "TI - T -> T": "OneHot",
     "Tparams Tindices Taxis -> Tparams": "GatherV2",
+    "T Tindices -> T": "SegmentSum SegmentProd SegmentMin SegmentMax",
     "T Tindices Tnumsegments -> T": "UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin UnsortedSegmentMax",
     "T Tout -> Tout": "RandomUniformInt",
     "- -> dtype": "ReadVariableOp VarHandleOp Placeholder",
     "- dtype ->": "AssignVariableOp",
     "- -> element_dtype": "TensorListStack",
     "element_dtype shape_type -> variant": "TensorListFromTensor",
-    "- ->": "NoOp",
+    "- -> resource": "MutexV2",
+    "- -> variant": "MutexLock",
+    "- ->": "NoOp ConsumeMutexLock",
 }
 _OPS = {
     op: (form.partition("->")[0].split(), form.partition("->")[2].split())

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dtx.analysis.analysis import match_sizes, raise_faults
+from dtx.analysis.annotation import annotate
 from dtx.analysis.effects import order_effects
-from dtx.analysis.shapes import annotate
 from dtx.ir import DType, Effect, Graph, Model, Names, Node, RawAttr, ShapeAttr, Value
 from dtx.lowering.context import node_name
 from dtx.rules import Trait, has

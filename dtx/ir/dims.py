@@ -1,7 +1,8 @@
 """Sizes that may be unknown until a model is called.
 
-A Dim is an int, or a polynomial with integer coefficients over symbols and over floor divisions,
-minima and maxima of other Dims. Arithmetic keeps a normal form, so equal forms compare equal.
+A Dim is an int, or a polynomial with integer coefficients over symbols and over floor divisions, minima, maxima
+and broadcasts of other Dims. Arithmetic keeps a normal form, so equal forms compare equal. Nothing wraps around,
+and a division by 0 gives 0.
 """
 
 from __future__ import annotations
@@ -53,9 +54,9 @@ class Symbol(Atom):
 
 
 class Call(Atom):
-    """A floor division, minimum or maximum that could not be simplified."""
+    """A function of two sizes that could not be simplified."""
 
-    def __init__(self, function: Literal["div", "min", "max"], left: Dim, right: Dim) -> None:
+    def __init__(self, function: Literal["div", "min", "max", "broadcast"], left: Dim, right: Dim) -> None:
         self.function, self.left, self.right = function, left, right
         self.text = f"{function}({left}, {right})"
         if len(self.text) > _LONGEST_TEXT:  # Sizes that are built from one another would double it at each op.
@@ -65,6 +66,8 @@ class Call(Atom):
         (a_low, a_high), (b_low, b_high) = interval(left), interval(right)
         if function == "div":
             self.low, self.high = (0, a_high) if a_low >= 0 and b_low >= 0 else (-math.inf, math.inf)
+        elif function == "broadcast":
+            self.low, self.high = min(a_low, b_low), max(a_high, b_high)
         else:
             pick = min if function == "min" else max
             self.low, self.high = pick(a_low, b_low), pick(a_high, b_high)
@@ -253,10 +256,31 @@ def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
     return minimum(maximum(dim, low), high)
 
 
+def distance(a: Dim, b: Dim) -> Dim:
+    return maximum(a - b, b - a)
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """Of two sizes that fit each other, the one that is not 1."""
+    for first, second in ((a, b), (b, a)):
+        if second == 1 or (isinstance(first, int) and first != 1) or broadcast_sizes(second) <= broadcast_sizes(first):
+            return first
+    return Call("broadcast", *sorted((a, b), key=str)).dim
+
+
+def broadcast_sizes(dim: Dim) -> set[Dim]:
+    """The sizes that it is the broadcast of."""
+    call = _as_atom(dim)
+    if isinstance(call, Call) and call.function == "broadcast":
+        return broadcast_sizes(call.left) | broadcast_sizes(call.right)
+    return {dim}
+
+
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "div": lambda a, b: a // b if b != 0 else 0,
     "min": minimum,
     "max": maximum,
+    "broadcast": broadcast,
 }
 
 
@@ -297,21 +321,18 @@ def symbols(dims: Iterable[object]) -> Iterator[Symbol]:
                     yield atom
 
 
-def as_symbol(dim: Dim) -> Symbol | None:
+def _as_atom(dim: Dim) -> Atom | None:
     (atoms, scale), *others = terms(dim) or [((), 0)]
-    return atoms[0] if not others and scale == 1 and len(atoms) == 1 and isinstance(atoms[0], Symbol) else None
+    return atoms[0] if not others and scale == 1 and len(atoms) == 1 else None
+
+
+def as_symbol(dim: Dim) -> Symbol | None:
+    return atom if isinstance(atom := _as_atom(dim), Symbol) else None
 
 
 def from_inputs(dims: Iterable[Dim]) -> bool:
     """Whether these sizes follow from the sizes of the inputs alone."""
     return all(symbol.kind == "input" for symbol in symbols(dims))
-
-
-def is_unit(dim: Dim) -> bool:
-    """Whether a size is 1, or is 1 for all but empty inputs, as that of `x[:, :1]` is."""
-    if isinstance(dim, int) or as_symbol(dim):
-        return dim == 1
-    return all(substitute(dim, lambda _, probe=probe: probe) == 1 for probe in (7, 64, 10**9))  # type: ignore[misc]
 
 
 def static(shape: Iterable[Dim]) -> list[int | None]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from dtx.ir.dims import Anchor, Dim, Shape, static, symbols
 from dtx.ir.dtypes import DType
+from dtx.ir.requirements import Requirement
 
 PartialShape = tuple[int | None, ...] | None
 CONSTANT = "Const"
@@ -83,6 +84,8 @@ class Node:
     controls: list[Node] = field(default_factory=list)  # must run first
     regions: list[Graph] = field(default_factory=list)
     effect: Effect = Effect.NONE
+    requirements: list[Requirement] = field(default_factory=list)  # checked where it stands, since the host cannot
+    may_fail: bool = False  # by itself, on some operands. It then runs even if only its results' shapes are used.
 
     @property
     def is_constant(self) -> bool:

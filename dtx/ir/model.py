@@ -7,10 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from dtx.ir.dims import Dim
+from dtx.ir.dims import Dim, Symbol
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Graph, Node, PartialShape, Value
 from dtx.ir.passes import written_resources
+from dtx.ir.requirements import Requirement
 
 
 @dataclass(eq=False)
@@ -44,7 +45,8 @@ class Function:
     output_keys: list[str]
     method: str = ""
     output_shapes: list[PartialShape] = field(default_factory=list)  # as the export states them
-    equalities: list[tuple[Dim, Dim, str]] = field(default_factory=list)  # checked on each call; with the op's name
+    requirements: list[Requirement] = field(default_factory=list)  # of the inputs' sizes, which the host checks
+    usual_sizes: dict[Symbol, Dim] = field(default_factory=dict)  # of inputs that might also be 1, and broadcast
 
     @property
     def inputs(self) -> dict[str, Value]:
@@ -77,3 +79,7 @@ class Model:
     def written(self) -> set[Value]:
         """The variables and tables that some function changes."""
         return {handle for function in self.all_functions for handle in written_resources(function.graph)}
+
+    @property
+    def changed_by_calls(self) -> set[Value]:
+        return {handle for function in self.functions for handle in written_resources(function.graph)}

@@ -1,7 +1,7 @@
 """Rewrites that need no knowledge of single ops."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Effect, Graph, Node, Value
@@ -79,7 +79,7 @@ def _drop_positions(node: Node, dropped: set[int]) -> None:
 
 @a_pass
 def remove_dead_code(graph: Graph) -> None:
-    """Drop what neither the results nor a side effect need, unused loop variables included."""
+    """Drop what neither the results, a side effect nor a possible failure need, unused loop variables included."""
     owners = {inner: node for node in graph.walk() for region in node.regions for inner in region.nodes}
     places = {
         value: (node, at)
@@ -94,6 +94,7 @@ def remove_dead_code(graph: Graph) -> None:
             yield from item.regions[0].results if item.is_loop else item.inputs
             yield from [owners[item]] if item in owners else []
             yield from [] if item.regions else (anchor for value in item.outputs for anchor in value.anchors())
+            yield from (cast(Value, symbol.anchor) for each in item.requirements for symbol in each.symbols())
         elif item in places:
             node, at = places[item]
             yield node
@@ -105,7 +106,8 @@ def remove_dead_code(graph: Graph) -> None:
         elif item.producer is not None:
             yield item.producer
 
-    roots: list[Node | Value] = [node for node in graph.walk() if node.effect == Effect.WRITES and not node.regions]
+    ops = (node for node in graph.walk() if not node.regions)
+    roots: list[Node | Value] = [op for op in ops if op.effect == Effect.WRITES or op.may_fail or op.requirements]
     live = reachable([*roots, *graph.results], needed)
     for each in graph.graphs():
         each.nodes = [node for node in each.nodes if node in live]

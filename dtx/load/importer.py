@@ -14,6 +14,7 @@ from dtx.load.ordering import missing_edge, needed_in_order
 from dtx.rules import Trait, has
 from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor
 from dtx.tf.conventions import VARIABLE_OPS, split_edge
+from dtx.tf.draws import DRAW, draw_key
 from dtx.tf.graphs import called_functions
 from dtx.tf.op_catalog import OpCatalog, OpInfo
 
@@ -134,6 +135,8 @@ class Importer:
         if "_output_shapes" in definition.attr:
             for value, shape in zip(node.outputs, definition.attr["_output_shapes"].list.shape, strict=False):
                 value.declared = read_shape(shape)
+        if has(node, Trait.REPEATABLE):
+            node.attrs[DRAW] = draw_key(body.functions[-1] if body.functions else "", definition.name)
         self._classify(node, info, body)
         body.graph.nodes.append(node)
         return [(label, value) for (label, _), value in zip(results_types, node.outputs, strict=True)]

@@ -4,6 +4,7 @@ import numpy as np
 
 from dtx.errors import ModelError
 from dtx.ir import DType, Effect, Graph, Node, Value, constant_node
+from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.load.importer import read_node
 
@@ -12,6 +13,8 @@ from dtx.load.importer import read_node
 def replace_references(graph: Graph, handles: set[Value]) -> None:
     """Read a TF1 variable where an op uses it as a value, and make the ops that change it take its handle."""
     aliases = {handle: handle for handle in handles}
+    changes = [node.inputs[: node.attrs.get("_references", 0)] for node in graph.walk()]
+    written = {source(value) for values in changes for value in values}
 
     def rewrite(region: Graph) -> None:
         nodes: list[Node] = []
@@ -23,6 +26,10 @@ def replace_references(graph: Graph, handles: set[Value]) -> None:
             return nodes[-1].outputs[0]
 
         for node in region.nodes:
+            if node.is_copy and aliases.get(node.inputs[0]) in written:
+                # A copy, such as `w/read`, shares the variable's memory: its users see what is assigned before them.
+                aliases[node.outputs[0]] = aliases[node.inputs[0]]
+                continue
             count = node.attrs.pop("_references", 0)
             if any(value not in aliases for value in node.inputs[:count]):
                 raise ModelError(

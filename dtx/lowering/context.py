@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref, Scope
 from dtx.ir import HANDLES, DType, Node, ShapeAttr, dims
 from dtx.ir.dims import Symbol
+from dtx.lowering.ordering import Hazard, Lock, hazards
 from dtx.lowering.transport import Blocks
 from dtx.planning.partition import Partitioned
 from dtx.spmd import Sharded
@@ -25,6 +26,9 @@ class Context:
         self.blocks: dict[Sharded, Blocks] = {}
         self.input_sizes: Mapping[Symbol, Ref] = {}
         self.unfinished: list[tuple[DeviceNode, DeviceNode]] = []  # a received tensor, and its scope's last node
+        self.fallible: list[tuple[DeviceNode, DeviceNode]] = []  # the same for an op that may fail
+        self.lock: Lock | None = None
+        self.needs_fences = hazards(partitioned.program.steps) == Hazard.BOTH
         self._partitioned = partitioned
         self.effects: dict[Node, dict[int, list[DeviceNode]]] = defaultdict(lambda: defaultdict(list))
         self._names = {held: value.name for value, held in reversed(partitioned.held.items())}

@@ -8,16 +8,20 @@ import functools
 from collections.abc import Callable, Sequence
 
 from dtx.emit import DeviceNode, Emitter, Ref, Scope
-from dtx.ir import DType, Effect, Node
+from dtx.ir import DType, Node
 from dtx.lowering.context import Context
 from dtx.lowering.transport import Blocks
-from dtx.spmd import Branch, Loop, Program, Sharded
+from dtx.spmd import Program, Sharded, Step
 
 Lower = Callable[[Context, Program, Scope, Node], list[DeviceNode]]  # a region
+After = Sequence[Sequence[DeviceNode]]  # what each device waits for
+Lowered = tuple[list[Blocks], Blocks]  # the results, and for each device a token that comes when all is done there
 _PARALLEL_TURNS = 10  # TensorFlow's default
 
 
-def lower_loop(context: Context, step: Loop, inputs: Sequence[Blocks], scope: Scope, lower: Lower) -> list[Blocks]:
+def lower_loop(
+    context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
+) -> Lowered:
     node, (condition, body) = step.node, step.regions
     devices = range(context.mesh.devices)
     outer = context.emitter(0, scope, node)
@@ -35,7 +39,7 @@ def lower_loop(context: Context, step: Loop, inputs: Sequence[Blocks], scope: Sc
     # Each device carries a token. It marks the turns there, and orders the effects of one before the next.
     tokens = [outer.on(device).op("Identity", 0) for device in devices]
     for token in tokens:
-        token.node.controls += context.before(node, token.device)
+        token.node.controls += after[token.device]
     merges = [
         [
             outer.on(device, testing).op("Merge", *[enter(testing, False, blocks[device], device)] * 2)
@@ -70,21 +74,18 @@ def lower_loop(context: Context, step: Loop, inputs: Sequence[Blocks], scope: Sc
     exits = [[outer.on(each.device, running).op("Exit", Ref(each, 0)) for each in row] for row in switches]
     for ref in (ref for row in exits for ref in row):
         ref.node.scope = scope
-    if node.effect != Effect.NONE:
-        for token in exits[0]:
-            context.effects[node][token.device].append(outer.on(token.device).typed("Identity", token))
-    return exits[1:]
+    return exits[1:], exits[0]
 
 
 def lower_branches(
-    context: Context, step: Branch, inputs: Sequence[Blocks], scope: Scope, lower: Lower
-) -> list[Blocks]:
+    context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
+) -> Lowered:
     node, devices = step.node, range(context.mesh.devices)
     outer = context.emitter(0, scope, node)
     tests = [_tests(outer.on(device), step, inputs[0][device]) for device in devices]
     for device in devices:
         for test in tests[device]:
-            test.node.controls += context.before(node, device)
+            test.node.controls += after[device]
     scopes = [
         outer.branch_scope({device: tests[device][at] for device in devices}, 1) for at in range(len(step.regions))
     ]
@@ -99,9 +100,7 @@ def lower_branches(
     def merged(sides: Sequence[Blocks]) -> Blocks:
         return [outer.on(device).merge([blocks[device] for blocks in sides], scopes) for device in devices]
 
-    for token in merged(tokens) if node.effect != Effect.NONE else ():
-        context.effects[node][token.device].append(outer.on(token.device).typed("Identity", token))
-    return [merged(sides) for sides in zip(*results, strict=True)]
+    return [merged(sides) for sides in zip(*results, strict=True)], merged(tokens)
 
 
 def _truth(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:
@@ -110,7 +109,7 @@ def _truth(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:
     return Ref(emitter.node("ToBool", [ref], {"T": ref.dtype}, [DType.bool]))
 
 
-def _tests(emitter: Emitter, step: Branch, choice: Ref) -> list[Ref]:
+def _tests(emitter: Emitter, step: Step, choice: Ref) -> list[Ref]:
     """For each branch, whether it is taken. An index out of range takes the last."""
     if not step.node.is_indexed:
         tests = [emitter.op("Identity", _truth(emitter, choice, step.inputs[0]))]

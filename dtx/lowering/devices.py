@@ -8,58 +8,92 @@ from dtx.lowering import transport
 from dtx.lowering.context import Context
 from dtx.lowering.control_flow import lower_branches, lower_loop
 from dtx.lowering.kernels import write_block, writer_of
+from dtx.lowering.ordering import Fences, Hazard, hazards, hold_back
 from dtx.lowering.transport import Blocks
-from dtx.sharding import Axes
-from dtx.spmd import AllReduce, Branch, Collective, Compute, Loop, Program
+from dtx.spmd import AllReduce, Check, Collective, Compute, Loop, Program, Step
 
 
 def lower_program(context: Context, program: Program, scope: Scope, owner: Node) -> list[DeviceNode]:
-    """Lower the steps. Returns, for each device, a node that runs after all its effects."""
-    arrivals: list[DeviceNode] = []
+    """Lower the steps. Returns, for each device, a node that runs after all its effects and all that may fail there."""
+    devices = range(context.mesh.devices)
     led = {value for step in program.steps if step.leaders for value in step.outputs}
+    fences, lock = Fences(context.emitter(0, scope, owner)), context.lock if scope.parent is None else None
+    checks: dict[Node, list[DeviceNode]] = {}
+    arrivals: list[DeviceNode] = []
+    awaited: list[DeviceNode] = []
+    fallible: list[DeviceNode] = []
     for step in program.steps:
         if step.outputs and step.outputs[0] in context.blocks:
             continue  # It travelled with an earlier all-reduce.
-        outputs, emitter = step.outputs, context.emitter(0, scope, step.node)
-        inputs = [context.blocks[value] for value in step.inputs]
-        if isinstance(step, AllReduce) and len(step.batch) > 1:
-            outputs = [each.outputs[0] for each in step.batch]
-            results = transport.all_reduce(step.batch, [context.blocks[s.inputs[0]] for s in step.batch], emitter)
-        elif isinstance(step, Collective):
-            results = transport.lower(step, inputs, emitter)
-        elif isinstance(step, Loop):
-            results = lower_loop(context, step, inputs, scope, lower_program)
-        elif isinstance(step, Branch):
-            results = lower_branches(context, step, inputs, scope, lower_program)
-        else:
-            assert isinstance(step, Compute)
-            results = _compute(context, step, inputs, scope, tuple(context.mesh) if step.once else step.leaders)
-        for value, blocks in zip(outputs, results, strict=True):
-            if isinstance(step, Collective) or step.leaders:  # Those of these nodes that nothing uses are dropped.
-                blocks = [emitter.on(device).received(ref) for device, ref in enumerate(blocks)]
-            context.blocks[value] = blocks
-            context.annotate(value, blocks)
-            if isinstance(step, Collective) and step.axes and not step.leaders:
-                arrivals += [ref.node for ref in blocks]
+        hazard = hazards([step])
+        gates = [*fences.before(hazard if context.needs_fences else Hazard.NONE)]
+        gates += [lock.acquired] if lock and lock.guards(step) else []
+        own_checks = checks.get(step.node, [])
+        last = _lower_step(context, step, scope, [[*gates, *own_checks[d : d + 1]] for d in devices])
+        fences.passed(hazard, last)
+        if lock and lock.acquired in gates:
+            lock.released.controls += last
+        if isinstance(step, Compute) and isinstance(step.kernel, Check):
+            checks[step.node] = last
+        # A later write waits for the end of a region, and so that must wait for the reads in it.
+        awaited += last if hazard or scope.parent is not None else []
+        fallible += last if step.fails and step.effect == Effect.NONE else []
+        if isinstance(step, Collective) and step.axes and not step.leaders:
+            together = step.batch if isinstance(step, AllReduce) and step.batch else [step]
+            arrivals += [ref.node for each in together for value in each.outputs for ref in context.blocks[value]]
         arrivals += [ref.node for v in step.inputs if v in led and not step.leaders for ref in context.blocks[v]]
-    writers = dict.fromkeys(step.node for step in program.steps if step.effect == Effect.WRITES)
-    ends = [context.emitter(device, scope, owner).typed("NoOp") for device in range(context.mesh.devices)]
-    for end in ends:
-        end.controls += [last for node in writers for last in context.effects[node][end.device][-1:]]
+    ends = [context.emitter(device, scope, owner).typed("NoOp") for device in devices]
+    for node in awaited:
+        ends[node.device].controls.append(node)
+    context.fallible += [(node, ends[node.device]) for node in fallible if node.dtypes]
     context.unfinished += [(node, ends[node.device]) for node in arrivals if node.scope is scope]
     return ends
 
 
-def _compute(context: Context, step: Compute, inputs: Sequence[Blocks], scope: Scope, skipped: Axes) -> list[Blocks]:
-    """Along the axes `skipped`, only the first device works."""
+def _lower_step(context: Context, step: Step, scope: Scope, gates: Sequence[Sequence[DeviceNode]]) -> list[DeviceNode]:
+    """Returns the nodes after which its effects have happened and it can no longer fail."""
+    outputs, emitter, start = step.outputs, context.emitter(0, scope, step.node), len(context.graph.nodes)
+    inputs = [context.blocks[value] for value in step.inputs]
+    last: list[DeviceNode] = []
+    if isinstance(step, AllReduce) and len(step.batch) > 1:
+        outputs = [each.outputs[0] for each in step.batch]
+        results = transport.all_reduce(step.batch, [context.blocks[s.inputs[0]] for s in step.batch], emitter)
+    elif isinstance(step, Collective):
+        results = transport.lower(step, inputs, emitter)
+    elif isinstance(step, Compute):
+        results, last = _compute(context, step, inputs, scope)
+    else:
+        after = [[*own, *context.before(step.node, device)] for device, own in enumerate(gates)]
+        lower = lower_loop if isinstance(step, Loop) else lower_branches
+        results, tokens = lower(context, step, inputs, scope, after, lower_program)
+        for token in tokens if step.effect != Effect.NONE or hazards([step]) else ():
+            last.append(emitter.on(token.device).typed("Identity", token))
+            context.effects[step.node][token.device].append(last[-1])
+    if any(gates) and not step.regions:
+        hold_back(context.graph.nodes[start:], scope, gates)
+    for value, blocks in zip(outputs, results, strict=True):
+        if isinstance(step, Collective) or step.leaders:  # Those of these nodes that nothing uses are dropped.
+            blocks = [emitter.on(device).received(ref) for device, ref in enumerate(blocks)]
+        context.blocks[value] = blocks
+        context.annotate(value, blocks)
+    return last
+
+
+def _compute(
+    context: Context, step: Compute, inputs: Sequence[Blocks], scope: Scope
+) -> tuple[list[Blocks], list[DeviceNode]]:
+    skipped = tuple(context.mesh) if step.once else step.leaders  # Along these axes, only the first device works.
     workers = [context.mesh.moved(device, skipped, 0) for device in range(context.mesh.devices)]
-    results, emit = {}, writer_of(step)
+    results, emit, last = {}, writer_of(step), []
     for device in dict.fromkeys(workers):
         emitter = context.emitter(device, scope, step.node)
         if step.effect != Effect.NONE:
             emitter.after = [*context.before(step.node, device), *context.effects[step.node][device][-1:]]
-        results[device] = write_block(step, emit, emitter, [blocks[device] for blocks in inputs])
+        operands = [blocks[device] for blocks in inputs]
+        results[device] = write_block(step, emit, emitter, operands)
         if step.effect != Effect.NONE and not emitter.effects:  # An empty block's part still keeps the order.
             emitter.stateful(emitter.typed("NoOp"))
         context.effects[step.node][device] += emitter.effects
-    return [list(blocks) for blocks in zip(*(results[worker] for worker in workers), strict=True)]
+        made = [ref.node for ref in results[device] if ref not in operands]
+        last += [*emitter.effects[-1:], *(dict.fromkeys(made) if step.fails else ())]
+    return [list(blocks) for blocks in zip(*(results[worker] for worker in workers), strict=True)], last

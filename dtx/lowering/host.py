@@ -23,9 +23,10 @@ def asset(host: Emitter, filename: str) -> Ref:
     return Ref(host.node("Const", [], attrs, [DType.string], f"{host.name}/asset"))
 
 
-def read_sizes(host: Emitter, fed: Mapping[Value, Ref]) -> dict[Symbol, Ref]:
+def read_sizes(host: Emitter, function: Function, fed: Mapping[Value, Ref]) -> dict[Symbol, Ref]:
     """The dynamic sizes, each read from the input that it is named after."""
     symbols = dict.fromkeys(symbol for value in fed for symbol in dims.symbols(value.dims))
+    symbols |= dict.fromkeys(symbol for each in function.requirements for symbol in each.symbols())
     anchors = {symbol.anchor for symbol in symbols}
     shapes: dict[Anchor, Ref] = {
         value: _ranked_shape(host, value, ref) for value, ref in fed.items() if value in anchors
@@ -35,15 +36,16 @@ def read_sizes(host: Emitter, fed: Mapping[Value, Ref]) -> dict[Symbol, Ref]:
 
 def _ranked_shape(host: Emitter, value: Value, ref: Ref) -> Ref:
     ranked = host.op("EnsureShape", ref, shape=ShapeAttr((None,) * value.rank))
-    return host.op("Shape", ranked, out_type=DType.int32)
+    return host.op("Shape", ranked, out_type=DType.int64)
 
 
 def check_inputs(host: Emitter, function: Function, fed: Mapping[Value, Ref]) -> list[DeviceNode]:
     """Fail the call unless the inputs have the sizes that the plan relies on."""
-    checks = []
+    checks = host.require(function.requirements)
+    after = list(checks)
     for value, ref in fed.items():
         if value.shape is not None:
-            actual, expected = host.op("Shape", ref, out_type=DType.int32), host.ints(value.shape, DType.int32)
+            actual, expected = host.op("Shape", ref, out_type=DType.int64), host.ints(value.shape, DType.int64)
             same = host.op("Equal", actual, expected, incompatible_shape_error=False)
             ranks = host.op("Equal", host.op("Size", actual, out_type=DType.int32), value.rank)
             holds = host.op("LogicalAnd", host.op("All", host.op("Reshape", same, [-1]), 0), ranks)
@@ -51,20 +53,19 @@ def check_inputs(host: Emitter, function: Function, fed: Mapping[Value, Ref]) ->
                 f"input {value.name} must have the shape {list(value.shape)} that this model was expanded for; it has"
             )
             checks.append(host.assertion(holds, message, [actual]))
-    for first, second, op in function.equalities:
-        sizes = [host.ints(first, DType.int32), host.ints(second, DType.int32)]
-        message = (
-            f"{op} needs the sizes {first} and {second} to be equal. To broadcast one, expand with --shape. They are"
-        )
-        checks.append(host.assertion(host.op("Equal", *sizes), message, sizes))
+            checks[-1].controls += after
     return checks
+
+
+def once_checked(host: Emitter, ref: Ref, checks: Sequence[DeviceNode]) -> Ref:
+    checked = host.op("Identity", ref)
+    checked.node.controls += checks
+    return checked
 
 
 def cut(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[DeviceNode]) -> Blocks:
     """Give each device its own block of an input, once the checks have passed."""
-    mesh = host.mesh
-    checked = host.op("Identity", ref)
-    checked.node.controls += checks
+    mesh, checked = host.mesh, once_checked(host, ref, checks)
     needs = {dim: need_of(cuts, value.dims[dim], mesh) for dim, cuts in enumerate(value.tiling.dims) if cuts}
     fetcher = Fetcher(host, held_as(value, Tiling.whole(value.rank)), [checked] * mesh.devices, needs, ())
     return [host.on(device).received(fetcher.fetch(HOST, device, device)) for device in range(mesh.devices)]

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from dtx.emit import Emitter, Ref
-from dtx.ir import HANDLES, DType, Effect, ShapeAttr, Value, dims
+from dtx.ir import HANDLES, DType, Effect, Requirement, ShapeAttr, Value, dims
+from dtx.ir.requirements import WAY_OUT
 from dtx.rules import declare
 from dtx.rules.expansion import EmitHook, Local
-from dtx.spmd import ByRule, Compute, Constant, Primitive, RunWhole, Sharded
+from dtx.spmd import ByRule, Check, Compute, Constant, Primitive, RunWhole, Sharded
 
 Emit = Callable[[Emitter, list[Ref]], Sequence[Ref] | Ref]
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow makes a new resource for each use of this name
@@ -19,6 +20,8 @@ def writer_of(step: Compute) -> Emit:
             return partial(_by_rule, step, step.kernel, declare(step.node).hook(part))
         case RunWhole(copied):
             return partial(_whole, step, copied)
+        case Check(requirements):
+            return partial(_check, requirements)
         case Constant(elements) if any(dims.symbols(elements.flat)):
             return lambda device, _: device.cast(device.ints(elements, DType.int64), step.outputs[0].dtype)
         case Constant(elements):
@@ -26,7 +29,14 @@ def writer_of(step: Compute) -> Emit:
     return partial(_primitive, step)
 
 
+def _check(requirements: Sequence[Requirement], device: Emitter, _: list[Ref]) -> list[Ref]:
+    device.effects += device.require(requirements)
+    return []
+
+
 def _by_rule(step: Compute, kernel: ByRule, hook: EmitHook, device: Emitter, refs: list[Ref]) -> Sequence[Ref] | Ref:
+    wider = {value.dtype: value.carried for value in step.outputs}
+    refs = [device.cast(ref, wider.get(ref.dtype, ref.dtype)) for ref in refs]
     inputs, results = dict(zip(kernel.positions, refs, strict=True)), step.outputs
     operands = dict(zip(kernel.positions, step.inputs, strict=True))
     local = Local(**vars(device), origin=step.node, kernel=kernel, inputs=inputs, operands=operands, results=results)
@@ -69,7 +79,7 @@ def _with_shape(device: Emitter, ref: Ref, value: Sharded) -> Ref:
     if not sizes or value.dtype in HANDLES:
         return ref
     actual = device.op("GatherV2", device.op("Shape", ref, out_type=DType.int32), list(sizes), 0)
-    message = f"{value.name} does not have the shape {list(value.dims)}; expand the model with --shape"
+    message = f"{value.name} must have the shape {list(value.dims)}. {WAY_OUT}"
     return device.checked(ref, device.op("Equal", actual, list(sizes.values())), message)
 
 
@@ -82,7 +92,7 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
         return [results] if isinstance(results, Ref) else list(results)
 
     def skip(inner: Emitter) -> list[Ref]:
-        return [inner.fill(v.local_shape(mesh, device), 0, v.dtype) for v in step.outputs]
+        return [inner.fill(v.local_shape(mesh, device), v.nothing, v.carried) for v in step.outputs]
 
     def split_sizes(value: Sharded) -> list[dims.Dim]:
         pairs = enumerate(zip(value.local_shape(mesh, device), value.tiling.dims, strict=True))
@@ -92,11 +102,15 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
         v.dtype in HANDLES or v.shape is None or _is_sized_by_data(v) for v in step.outputs
     ):
         return run(emitter)
+    is_windowed = any(value.ragged for value in step.inputs)
+    if device == 0 and step.fails and not is_windowed and isinstance(step.kernel, ByRule) and not step.kernel.part:
+        return run(emitter)  # Its blocks are empty only if the tensors are, and then it does as the original does.
     if step.outputs and all(0 in split_sizes(value) for value in step.outputs):
         return skip(emitter)
     if not step.fragile:
         return run(emitter)
     sizes = dict.fromkeys(size for value in (*step.inputs, *step.outputs) for size in split_sizes(value))
+    sizes |= dict.fromkeys(size for value in step.inputs if value.ragged for size in value.local_shape(mesh, device))
     least = dims.product(dims.minimum(size, 1) for size in sizes if not dims.at_most(1, size))
     return emitter.if_positive(least, run, skip)
 

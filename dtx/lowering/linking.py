@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 
 from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
-from dtx.ir import Names, Node, PartialShape, Value, dims
+from dtx.ir import DType, Names, Node, PartialShape, Value, dims
 from dtx.ir.passes import reachable
 from dtx.lowering import host as hosting
 from dtx.lowering.context import Context, node_name
 from dtx.lowering.devices import lower_program
+from dtx.lowering.ordering import Lock
 from dtx.lowering.transport import Blocks
-from dtx.lowering.variables import Saver, add_saver, declare_resources
+from dtx.lowering.variables import Saver, add_saver, declare_mutex, declare_resources
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.spmd.verifier import verify_program
 from dtx.tf.conventions import INIT_SIGNATURE
@@ -41,32 +42,48 @@ def scopes(plan: Plan) -> dict[str, str]:
 
 def link(plan: Plan, token: str) -> Linked:
     graph = DeviceGraph(plan.mesh)
-    handles = declare_resources(graph, plan, token)
+    handles, mutex = declare_resources(graph, plan, token), declare_mutex(graph, token)
     saver = add_saver(graph, plan, handles)
     signatures: dict[str, EntryPoint] = {}
-    unfinished = []
+    unfinished, fallible = [], []
     for each, scope in zip(plan.signatures, scopes(plan).values(), strict=True):
-        call = _Call(graph, each, handles, scope)
+        call = _Call(graph, each, handles, mutex, scope)
         signatures[each.function.name], signatures[f"{each.function.name}_shards"] = call.signatures()
         unfinished += call.context.unfinished
+        fallible += call.context.fallible
     roots = [saver.restore, saver.save.node]
     roots += [ref.node for each in signatures.values() for ref, _ in (*each.inputs.values(), *each.outputs.values())]
     initializer, assets = None, []
     if plan.initializer:
-        call = _Call(graph, plan.initializer, handles, "init")
+        call = _Call(graph, plan.initializer, handles, mutex, "init")
         initializer = call.host.typed("NoOp")
         initializer.controls += call.ends
         assets = list(zip(plan.initializer.function.input_keys, call.fed.values(), strict=True))
         roots += [initializer, *(ref.node for _, ref in assets)]
+    _keep_running(graph, fallible, roots)
 
     # A device may not use all that a collective brings it. It still receives it, so that the plan's
     # traffic is the traffic of the run.
     live = reachable(roots, _awaited)
+    # These never run in a call, so what only they use is still to be received.
+    spare = reachable(graph.spare, lambda node: () if node in live else _awaited(node))
     unused = [(node, end) for node, end in unfinished if node not in live and end in live]
     for node, end in unused:
         end.controls.append(node)
     live |= reachable((node for node, _ in unused), lambda node: () if node in live else _awaited(node))
-    return Linked([node for node in graph.nodes if node in live], signatures, saver, initializer, assets)
+    return Linked(
+        [node for node in graph.nodes if node in live or node in spare], signatures, saver, initializer, assets
+    )
+
+
+def _keep_running(graph: DeviceGraph, fallible: list[tuple[DeviceNode, DeviceNode]], roots: list[DeviceNode]) -> None:
+    """Grappler drops an op whose results nothing reads, and so its failure. An assertion that holds reads them."""
+    sinks = [*roots, *(node for node in graph.nodes if not node.dtypes)]
+    read = reachable(sinks, lambda node: (ref.node for ref in node.inputs))
+    for node, end in fallible:
+        if node not in read:
+            emitter = Emitter(graph, node.device, end.scope, node.name.partition("/")[2])
+            end.controls.append(emitter.assertion(emitter.constant(True, DType.bool), "", [Ref(node)]))
 
 
 def _awaited(node: DeviceNode) -> list[DeviceNode]:
@@ -79,7 +96,9 @@ def _awaited(node: DeviceNode) -> list[DeviceNode]:
 class _Call:
     """One signature, from its placeholders to each device's results."""
 
-    def __init__(self, graph: DeviceGraph, plan: FunctionPlan, handles: dict[Value, Blocks], scope: str) -> None:
+    def __init__(
+        self, graph: DeviceGraph, plan: FunctionPlan, handles: dict[Value, Blocks], mutex: DeviceNode, scope: str
+    ) -> None:
         function, program = plan.function, plan.partitioned.program
         verify_program(program)
         graph.top.shared.clear()  # Symbols mean something else in each signature.
@@ -92,8 +111,11 @@ class _Call:
             else hosting.placeholder(self.host, value)
             for key, value in function.inputs.items()
         }
-        context.input_sizes = hosting.read_sizes(self.host, self.fed)
+        context.input_sizes = sizes = hosting.read_sizes(self.host, function, self.fed)
         self.checks = hosting.check_inputs(self.host, function, self.fed)
+        context.input_sizes = {each: hosting.once_checked(self.host, ref, self.checks) for each, ref in sizes.items()}
+        if plan.locked:
+            context.lock = Lock(self.host, mutex, {plan.partitioned.held[each] for each in plan.locked}, self.checks)
         for value, blocks in handles.items():
             context.blocks[plan.partitioned.held[value]] = blocks
             context.annotate(plan.partitioned.held[value], blocks)
@@ -108,7 +130,7 @@ class _Call:
         inputs = {key: (self.fed[value], value.declared) for key, value in function.inputs.items()}
         whole, shards = EntryPoint(function.method, inputs), EntryPoint(function.method, inputs)
         done = host.typed("NoOp")
-        done.controls += [*self.ends, *self.checks]
+        done.controls += [*self.ends, *self.checks, *([self.context.lock.released] if self.context.lock else [])]
 
         def endpoint(key: str, ref: Ref) -> Ref:
             node = host.node("Identity", [ref], {"T": ref.dtype}, [ref.dtype], node_name(f"{host.name}/outputs/{key}"))

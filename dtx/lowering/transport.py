@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dtx.emit import Emitter, Ref
-from dtx.ir import FLOATS, INTEGERS, Dim, DType, dims
+from dtx.ir import FLOATS, Dim, dims, proofs
 from dtx.rules import declare
 from dtx.sharding import Axes, Need, Reducer, Run, axes_of, block_range, stretches
 from dtx.spmd import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, Relayout, Sharded
@@ -19,7 +19,7 @@ Blocks = list[Ref]  # one for each device
 Merge = Callable[[Emitter, list[list[Ref]]], Sequence[Ref]]
 _PAIRWISE = {
     Reducer.ADD: "AddV2",
-    Reducer.MEAN: "AddV2",
+    Reducer.PICK: "AddV2",
     Reducer.MUL: "Mul",
     Reducer.MIN: "Minimum",
     Reducer.MAX: "Maximum",
@@ -44,10 +44,10 @@ def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[
 
 def all_reduce(steps: Sequence[AllReduce], inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
     """Several all-reduces of one type over the same groups, as one."""
-    mesh, axes, reducer = emitter.mesh, steps[0].axes, steps[0].inputs[0].tiling.reducer
+    mesh, axes = emitter.mesh, steps[0].axes
 
     def at_leader(operands: Sequence[Blocks]) -> list[Blocks]:
-        return _through_leader(axes, operands, lambda leader, parts: [reduce(leader, reducer, parts[0])], emitter)
+        return _through_leader(axes, operands, lambda leader, parts: [_reduce(leader, steps[0], parts[0])], emitter)
 
     if len(steps) == 1 and not steps[0].is_spread:
         return at_leader(inputs)
@@ -73,7 +73,7 @@ def _spread(step: AllReduce, vectors: Blocks, counts: Sequence[Dim], devices: Se
         ranges = [block_range(counts[group[0]], len(group), index) for index in range(len(group))]
         parts = [devices[device].split(vectors[device], [stop - start for start, stop in ranges]) for device in group]
         columns = zip(group, zip(*parts, strict=True), strict=True)
-        totals = [reduce(devices[device], step.inputs[0].tiling.reducer, column) for device, column in columns]
+        totals = [_reduce(devices[device], step, column) for device, column in columns]
         for device in group:
             results[device] = devices[device].concat(totals, 0)
     return results
@@ -87,7 +87,7 @@ def _fetch(step: Relayout | Exchange, blocks: Blocks, emitter: Emitter) -> Block
     for device in range(mesh.devices):
         partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
         parts = [fetcher.fetch(device, device, partner) for partner in partners]
-        results.append(reduce(emitter.on(device), source.tiling.reducer, parts))
+        results.append(_reduce(emitter.on(device), step, parts))
     return results
 
 
@@ -116,19 +116,15 @@ def _merge_of(step: Combine | Carry) -> Merge:
     return lambda device, members: merge(device, step.outputs, members)
 
 
-def reduce(emitter: Emitter, reducer: Reducer | None, parts: Sequence[Ref]) -> Ref:
+def _reduce(emitter: Emitter, step: Collective, parts: Sequence[Ref]) -> Ref:
+    reducer = step.inputs[0].tiling.reducer
     if len(parts) == 1 or reducer is None:
         return parts[0]
-    dtype = parts[0].dtype
-    if reducer in (Reducer.ADD, Reducer.MEAN) and dtype in (DType.float16, DType.bfloat16) and len(parts) > 2:
-        return emitter.cast(reduce(emitter, reducer, [emitter.cast(part, DType.float32) for part in parts]), dtype)
-    if reducer in (Reducer.ADD, Reducer.MEAN) and dtype in FLOATS:
+    if reducer in (Reducer.ADD, Reducer.PICK) and parts[0].dtype in FLOATS:
         result = emitter.op("AddN", *parts)
     else:
         result = functools.reduce(functools.partial(emitter.op, _PAIRWISE[reducer]), parts)
-    if reducer == Reducer.MEAN:
-        return emitter.op("Div" if dtype in INTEGERS else "RealDiv", result, emitter.constant(len(parts), dtype))
-    return result
+    return emitter.cast(result, step.outputs[0].carried)
 
 
 class _Piece(NamedTuple):
@@ -179,8 +175,11 @@ class Fetcher:
         )
         pieces = []
         for run in self._needs[dim].runs[needer]:
-            for stretch in held if run.step > 0 else reversed(held):
-                common = run if not cuts else stretch.run if run == Run(0, size) else run.within(stretch.run)
+            # With dynamic sizes, only this shows that the other blocks have no part in it.
+            sole = [s for s in held if run.step == 1 and run.start == s.run.start]
+            sole = [s for s in sole if proofs.is_never_negative(s.run.count - run.count)]
+            for stretch in sole[:1] or (held if run.step > 0 else reversed(held)):
+                common = run if sole or not cuts else stretch.run if run == Run(0, size) else run.within(stretch.run)
                 if common.count != 0:
                     local = Run(common.start - stretch.run.start + stretch.offset, common.count, common.step)
                     pieces.append(_Piece(stretch.block, None if once and common == stretch.run else local))

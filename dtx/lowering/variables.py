@@ -61,6 +61,10 @@ def declare_resources(graph: DeviceGraph, plan: Plan, token: str) -> dict[Value,
     return handles
 
 
+def declare_mutex(graph: DeviceGraph, token: str) -> DeviceNode:
+    return Emitter(graph, HOST, graph.top, "resources").typed("MutexV2", shared_name=f"dtx_{token}/mutex")
+
+
 def add_saver(graph: DeviceGraph, plan: Plan, handles: dict[Value, Blocks]) -> Saver:
     """Each device reads its own blocks from the checkpoint, and no others."""
     host = Emitter(graph, HOST, graph.top, "saver")

@@ -18,7 +18,7 @@ from dtx.tf.conventions import checkpoint_prefix
 from dtx.tf.graphs import restored_keys
 
 
-class NamedSignature(Signature):
+class NamedSignature(Signature, kw_only=True):
     name: str
 
 

@@ -8,7 +8,7 @@ from dtx.planning.policies import linear_operands, passing_assignment
 from dtx.planning.reductions import natural_assignment
 from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import Expansion
-from dtx.rules.factors import Factors, bind
+from dtx.rules.factors import Factors, Trust, bind
 from dtx.sharding import Tiling, axes_of
 from dtx.spmd import Assignment, Builder, Sharded, narrowed
 
@@ -80,10 +80,19 @@ class Expander:
         if rule.copies:
             return [given[0]]
         expansion = self._expansion(site, assignment, given)
+        expansion.stretch(site.factors.stretched)
         if rule.expand is None or (rule.special and assignment.keys().isdisjoint(rule.special)):
             return expansion.default()
         results = rule.expand(expansion)
         return [results] if isinstance(results, Sharded) else results
+
+    def gathers(self, site: Site) -> bool:
+        """Whether the op can follow none of the splits of its operands or results, so that it runs whole on them."""
+        factors = site.factors
+        read = [at for at, uses in enumerate(factors.operands) if uses is not None]
+        if factors.rule.view or not any(site.operands[at].tiling.axes for at in read):
+            return False
+        return not any(self._candidates(site))
 
     def fits_variables(self, site: Site) -> bool:
         """Whether the op can work on its variables as they are split."""
@@ -149,7 +158,7 @@ class Expander:
 
     def _expand_part(self, node: Node) -> Sequence[Sharded]:
         """Expand one of the ops into which a rule decomposes its own."""
-        factors = bind(declare(node), node, lambda a, b: a)
+        factors = bind(declare(node), node, Trust())
         for value, shape in zip(node.outputs, factors.shapes, strict=True):
             value.shape = tuple(size for size in shape or () if size is not None)
         operands = {at: value for at, value in enumerate(node.inputs) if isinstance(value, Sharded)}

@@ -14,6 +14,7 @@ class Fallback:
     node: Node
     reason: str
     sharded: bool  # an operand had to be gathered
+    has_rule: bool = False  # it would be no fallback on other layouts
 
 
 class WholeRunner:
@@ -39,7 +40,11 @@ class WholeRunner:
         results = [held_as(value, Tiling.whole(value.rank)) for value in node.outputs]
         updated = [replace(inputs[at]) for at in changed]
         used = [self._once.get(value, value) for value in inputs] if once else inputs
-        builder.add(Compute(node, used, [*results, *updated], RunWhole(tuple(split)), once, effect=node.effect))
+        builder.add(
+            Compute(
+                node, used, [*results, *updated], RunWhole(tuple(split)), once, effect=node.effect, fails=node.may_fail
+            )
+        )
         for at, value in zip(changed, updated, strict=True):
             block = builder.relayout(value, operands[at].tiling)
             builder.add(Compute(node, [operands[at], block], [], Primitive.ASSIGN, effect=Effect.WRITES))

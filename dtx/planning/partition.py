@@ -17,7 +17,7 @@ from dtx.planning.reductions import produces_directly
 from dtx.rules import Trait, has
 from dtx.rules.loops import trip_count
 from dtx.sharding import Meter, Tiling
-from dtx.spmd import Branch, Builder, Loop, Program, Sharded, held_as
+from dtx.spmd import Branch, Builder, Check, Compute, Loop, Program, Sharded, held_as
 
 
 @dataclass
@@ -57,6 +57,8 @@ class Partitioner:
             self._define(value, held)
         for node in graph.nodes:
             self._builder.node = node
+            if node.requirements:
+                self._builder.add(Compute(node, [], [], Check(tuple(node.requirements)), fails=True))
             results = self._control(node) if node.regions else self._op(node)
             for value, held in zip(node.outputs, results, strict=True):
                 self._define(value, held)
@@ -86,6 +88,8 @@ class Partitioner:
             return self._whole.run(node, list(operands.values()), "it cannot work on its variables as they are split")
         if self._usage.is_read_once(node):
             return [self._read_once(site)]
+        if self._expander.gathers(site):
+            self._whole.fallbacks.append(Fallback(node, _why_whole(node), sharded=True, has_rule=True))
         return self._expander.expand(site)
 
     def _read_once(self, site: Site) -> Sharded:
@@ -140,6 +144,10 @@ class Partitioner:
     def _whole_value(self, value: Value) -> Sharded:
         held = self._held[value]
         return self._builder.relayout(held, Tiling.whole(held.rank))
+
+
+def _why_whole(node: Node) -> str:
+    return "its rule is shape only" if has(node, Trait.SHAPE_ONLY) else "it cannot be split as its operands are"
 
 
 @a_pass

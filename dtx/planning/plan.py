@@ -21,6 +21,7 @@ from dtx.spec import Spec
 class FunctionPlan(Part):
     partitioned: Partitioned
     costs: Costs
+    locked: set[Value]  # what it uses of the state that calls change. Calls take turns at that, or blocks would differ.
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,11 @@ def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) 
     best = attempt(forward_first=False)
     if best[1].had_conflicts and best[0]:
         best = min(best, attempt(forward_first=True), key=lambda each: each[0])
-    planned = []
+    planned, changed = [], analysis.model.changed_by_calls if setting.mesh.devices > 1 else set()
     for part, partitioned in zip(parts, best[2], strict=True):
         schedule(partitioned.program, part.meter, topology)
         measured = costs.measure(partitioned.program, part.meter)
-        planned.append(FunctionPlan(**vars(part), partitioned=partitioned, costs=measured))
+        locked = changed & part.function.graph.uses().keys() if part.function in analysis.model.functions else set()
+        planned.append(FunctionPlan(**vars(part), partitioned=partitioned, costs=measured, locked=locked))
     initializer = planned.pop() if analysis.model.initializer else None
     return Plan(analysis, spec, setting.mesh, pins, best[1], planned, initializer, topology)

@@ -4,8 +4,9 @@ from collections.abc import Container, Mapping, Sequence
 
 from dtx.ir import Graph, Node, Value, dims, passes
 from dtx.rules import Trait, has
+from dtx.rules.declaration import ANY_REDUCER
 from dtx.rules.factors import Factors
-from dtx.sharding import Mesh, Meter, Tiling
+from dtx.sharding import Axes, Mesh, Meter, Reducer, Tiling
 from dtx.spmd import Assignment
 
 
@@ -19,12 +20,16 @@ def linear_operands(node: Node, factors: Factors, meter: Meter) -> list[int]:
     return linear if after <= before else []
 
 
+def passes_as(factors: Factors | None, tiling: Tiling) -> tuple[Axes, Reducer | None]:
+    """What would be pending in an op's result, if an operand's reduction waited. No reducer means that it cannot."""
+    passing = {} if factors is None else ANY_REDUCER if factors.rule.copies else factors.rule.linear
+    return tiling.pending, tiling.reducer and passing.get(tiling.reducer)
+
+
 def passing_assignment(node: Node, factors: Factors, held: Mapping[int, Tiling], mesh: Mesh) -> Assignment | None:
     """The split under which the op takes its linear operands as they are `held`, if their reductions can wait."""
-    pending = {(tiling.pending, tiling.reducer) for tiling in held.values()}
-    if len(pending) != 1 or not (reducer := pending.pop()[1]):
-        return None
-    if not factors.rule.copies and reducer not in factors.rule.linear:
+    pending = {passes_as(factors, tiling) for tiling in held.values()}
+    if len(pending) != 1 or not pending.pop()[1] or factors.stretched:
         return None
     wishes = (factors.read(factors.operands[at] or [], tiling, mesh) for at, tiling in held.items())
     assignment = factors.merge(wishes, mesh)[0]

@@ -29,17 +29,28 @@ def choose_samples(
                 if (sizes := stated.get(value)) and (number := sizes[dim]) is not None:
                     given[symbol] = number
 
+    usual = {symbol: size for symbol, size in function.usual_sizes.items() if symbol in ways}
+    for symbol, size in usual.items():
+        if (namesake := dims.as_symbol(size)) in ways and namesake:
+            ways[namesake] = max(ways[namesake], ways[symbol])
+            given |= {namesake: given[symbol]} if symbol in given and namesake not in given else {}
+
+    def completed(sizes: dict[Symbol, int]) -> dict[Symbol, int]:
+        sizes = sizes | given
+        return sizes | {symbol: dims.evaluate(size, sizes) for symbol, size in usual.items()} | given
+
     def sample(length: int) -> dict[Symbol, int]:
         sizes = {symbol: BATCH if symbol.index == 0 else length for symbol in ways}
-        return {symbol: dims.ceil_divide(size, ways[symbol]) * ways[symbol] for symbol, size in sizes.items()} | given  # type: ignore[return-value]
+        return completed({symbol: -(-size // ways[symbol]) * ways[symbol] for symbol, size in sizes.items()})
 
     dynamic = {size for node in function.graph.walk() for value in node.outputs for size in value.dims}
     derived = [size for size in dynamic if not isinstance(size, int) and dims.from_inputs([size])]
+    slacks = [each.slack for each in function.requirements if all(s in ways for s in dims.symbols([each.slack]))]
 
     def fits(sizes: dict[Symbol, int]) -> bool:
-        equal = all(dims.evaluate(a, sizes) == dims.evaluate(b, sizes) for a, b, _ in function.equalities)
-        return equal and all(dims.evaluate(size, sizes) > 0 for size in derived)
+        allowed = all(dims.evaluate(slack, sizes) >= 0 for slack in slacks)
+        return allowed and all(dims.evaluate(size, sizes) > 0 for size in derived)
 
     chosen = next(filter(fits, map(sample, LENGTHS)), sample(LENGTHS[0]))
     batches = {symbol: max(size, LARGE_BATCH) for symbol, size in chosen.items() if symbol.index == 0}
-    return chosen, chosen | batches | given
+    return chosen, completed(chosen | batches)

@@ -98,7 +98,7 @@ def _link_factors(link: Node) -> Factors | None:
     if source.shape is None or target.shape is None:
         return None
     changing = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims, strict=True)) if a != b]
-    return bind(Rule([labels(source)], [labels(source)], whole=changing, copies=True), link, lambda a, b: None)
+    return bind(Rule([labels(source)], [labels(source)], whole=changing, copies=True), link)
 
 
 def _resumptions(node: Node, meter: Meter) -> Iterator[Tie]:
@@ -112,4 +112,4 @@ def _resumptions(node: Node, meter: Meter) -> Iterator[Tie]:
                 [dim if dim in shared else Whole(size) for dim, size in enumerate(v.dims)] for v in (operand, result)
             )
             rule = Rule([next(entries)], [next(entries)])
-            yield Tie(link, bind(rule, link, lambda a, b: None), meter, resumes=True)
+            yield Tie(link, bind(rule, link), meter, resumes=True)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from dtx.analysis import dataflow
+from dtx.analysis.draws import random_values
+from dtx.analysis.indices import index_limits
 from dtx.ir import HANDLES, Node, Value, Weight, dims, passes
 from dtx.lowering.linking import scopes
 from dtx.lowering.variables import handle_names
@@ -27,8 +28,8 @@ def build_report(plan: Plan) -> document.Report:
 class _Writer:
     def __init__(self, plan: Plan, tracer: Tracer) -> None:
         self._plan, self._mesh, self._tracer = plan, plan.mesh, tracer
-        self._random = dataflow.random_values(plan.analysis)
-        self._limits = dataflow.index_limits(plan.analysis)
+        self._random = random_values(plan.model)
+        self._limits = index_limits(plan.analysis)
         self._weights = {weight.handle: weight.name for weight in plan.model.weights}
         self._weight_bytes = plan.device_weight_bytes()
 
@@ -64,8 +65,11 @@ class _Writer:
             checkpoint_key=weight.checkpoint_key,
             checkpoint_offset=list(weight.checkpoint_offset),
             source_node=weight.source_node,
-            random=value in self._random,
+            **self._randomness(value),
         )
+
+    def _randomness(self, value: Value) -> dict[str, Any]:
+        return {"random": True, "repeatable": self._random[value]} if value in self._random else {"random": False}
 
     def _signature(self, plan: FunctionPlan, scopes: dict[str, str]) -> document.Signature:
         function, costs = plan.function, plan.costs
@@ -78,7 +82,7 @@ class _Writer:
                 for key, value in function.inputs.items()
             },
             outputs={
-                key: document.Output(**self._boundary(value, plan), tensor=result.name, random=result in self._random)
+                key: document.Output(**self._boundary(value, plan), tensor=result.name, **self._randomness(result))
                 for (key, value), result in zip(plan.outputs.items(), function.graph.results, strict=True)
             },
             tensors={
@@ -89,7 +93,8 @@ class _Writer:
             },
             collectives=[self._transfer(transfer, named) for transfer in costs.transfers],
             fallbacks=[
-                document.WholeOp(f.node.name, f.node.op, f.reason, f.sharded) for f in plan.partitioned.fallbacks
+                document.WholeOp(f.node.name, f.node.op, f.reason, f.sharded, f.has_rule)
+                for f in plan.partitioned.fallbacks
             ],
             updates=[name for handle, name in self._weights.items() if handle in written],
             loops_counted_once=[node.name for node in costs.unknown_loops],
@@ -102,6 +107,7 @@ class _Writer:
                 document.LiveTensor(value.name, size, self._causes(named.get(value.name), value.tiling.axes))
                 for value, size in costs.largest_at_peak
             ],
+            locked=sorted(self._weights.get(value, value.name) for value in plan.locked),
         )
 
     def _causes(self, value: Value | None, axes: Axes, *others: Value) -> list[document.Cause]:
@@ -129,7 +135,7 @@ class _Writer:
             described=held.tiling.describe(held.dims, self._mesh),
             device_bytes=int(held.local_bytes(plan.meter).max()),
             pending=list(held.tiling.pending),
-            random=value in self._random,
+            **self._randomness(value),
             op=node.op,
             operands=[self._weights.get(each, each.name) for each in node.inputs if not each.is_known],
             in_control_flow=in_control_flow,
@@ -157,6 +163,7 @@ class _Writer:
             node=step.node.name,
             op=step.node.op,
             layer=layer_of(step.node.name),
+            widened=source.carried != source.dtype,
         )
 
 

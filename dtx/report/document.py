@@ -65,16 +65,26 @@ class Placed(Sampled):
         return self.type_text(), self.layout_text(), shape_text(self.local_shape), origin
 
 
+class Computed(Placed, kw_only=True):
+    random: Annotated[bool, Meta(description="It depends on a stateful random op.")]
+    repeatable: (
+        Annotated[bool, Meta(description="Validation can give those ops the original's numbers.")] | UnsetType
+    ) = UNSET
+
+    @property
+    def is_comparable(self) -> bool:
+        return not self.random or self.repeatable is True
+
+
 class Input(Placed):
     index_limit: Annotated[int | None, Meta(description="Its elements are indices below this.")]
 
 
-class Output(Placed):
+class Output(Computed):
     tensor: str
-    random: bool
 
 
-class Variable(Placed):
+class Variable(Computed):
     bytes: Count
     device_bytes: Annotated[Count, Meta(description="The largest block.")]
     names: Annotated[list[str], Meta(min_length=1, description="All that a spec may call it.")]
@@ -82,7 +92,6 @@ class Variable(Placed):
     checkpoint_key: Annotated[str | None, Meta(description="Its key in the original checkpoint.")]
     checkpoint_offset: Annotated[list[Count], Meta(description="Of a partition, in the tensor under that key.")]
     source_node: str
-    random: bool
 
     @property
     def name(self) -> str:
@@ -95,11 +104,10 @@ class Variable(Placed):
         return f"device_{device}/{self.handle}"
 
 
-class Tensor(Placed):
+class Tensor(Computed):
     described: Annotated[str, Meta(description="The layout as text, with any pending reduction.")]
     device_bytes: Annotated[Count, Meta(description="The largest block.")]
     pending: Annotated[list[str], Meta(description="The axes over which it is still to be reduced.")]
-    random: bool
     op: str
     operands: list[str]
     in_control_flow: bool
@@ -135,6 +143,7 @@ class Transfer(Struct):
     node: Annotated[str, Meta(description="The op at which it happens.")]
     op: str
     layer: str
+    widened: Annotated[bool, Meta(description="Partial results of float16 or bfloat16 travel as float32.")] = False
 
     def __str__(self) -> str:
         return f"{self.kind} over {', '.join(self.axes)}"
@@ -145,6 +154,7 @@ class WholeOp(Struct):
     op: str
     reason: str
     sharded: Annotated[bool, Meta(description="An operand had to be gathered.")]
+    has_rule: Annotated[bool, Meta(description="Only the layouts of its operands make it run whole.")] = False
 
 
 class LiveTensor(Struct):
@@ -168,6 +178,9 @@ class Signature(Struct):
     device_flops: PerDevice
     device_sent_bytes: PerDevice
     largest_at_peak: list[LiveTensor]
+    locked: Annotated[
+        list[str], Meta(description="The variables and tables at which concurrent calls take turns.")
+    ] = []
 
     @property
     def collective_count(self) -> int:

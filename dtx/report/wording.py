@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from dtx.report.baseline import Figures, Recorded
 from dtx.report.document import Signature
+from dtx.report.names import folded
 from dtx.text import flops, listed, size
 
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
@@ -21,8 +22,13 @@ def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
     dynamic: dict[str, None] = {}
     fixed: dict[str, None] = {}
     loops: dict[str, None] = {}
+    locked: dict[str, None] = {}
+    is_widened = False
     for plan in signatures:
-        loops |= dict.fromkeys(plan.loops_counted_once if isinstance(plan, Signature) else ())
+        if isinstance(plan, Signature):
+            loops |= dict.fromkeys(plan.loops_counted_once)
+            locked |= dict.fromkeys(plan.locked)
+            is_widened |= any(transfer.widened for transfer in plan.collectives)
         for key, entry in plan.inputs.items():
             sizes = "unknown" if entry.sample_shape is None else ",".join(map(str, entry.sample_shape))
             (dynamic if entry.shape is None or None in entry.shape else fixed)[f"{key}={sizes or 'scalar'}"] = None
@@ -30,4 +36,6 @@ def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
         sentence = f"Costs assume {' '.join(dynamic)}; set other sizes with --sample, or as the spec's samples."
     else:
         sentence = f"Costs are for the fixed sizes {' '.join(fixed)}." if fixed else "The model has no inputs."
-    return sentence + (f" Loops of unknown length count as one turn: {listed(loops)}." if loops else "")
+    sentence += f" Loops of unknown length count as one turn: {listed(loops)}." if loops else ""
+    sentence += " Partial sums of halves travel as float32." * is_widened
+    return sentence + (f" Concurrent calls take turns at {listed(folded(locked))}." if locked else "")

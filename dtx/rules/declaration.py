@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from dtx.emit import Emitter, Ref
-from dtx.ir import Dim, Node
+from dtx.ir import Dim, Node, Requirement
 from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
@@ -48,8 +48,8 @@ ExpandHook: TypeAlias = Callable[[Expansion], Sequence[Sharded] | Sharded]
 # Given a collective's results, and for each of its operands the members' blocks in order, makes those results.
 MergeHook: TypeAlias = Callable[[Emitter, Sequence[Sharded], list[list[Ref]]], Sequence[Ref]]
 
-ANY_REDUCER = frozenset(Reducer)
-SUMS = frozenset({Reducer.ADD})
+ANY_REDUCER = {reducer: reducer for reducer in Reducer}
+SUMS = {Reducer.ADD: Reducer.ADD, Reducer.PICK: Reducer.ADD}
 
 
 @dataclass
@@ -65,8 +65,11 @@ class Rule:
     special: Collection[Label] = ()
     parts: Sequence[EmitHook] = ()  # what `expand` has devices run. A step holds only the name of one.
     merge: MergeHook | None = None  # for the Combine or the Carry that `expand` adds
-    linear: Collection[Reducer] = ()  # pending reductions that may pass through
-    broadcasts: bool = False  # unequal dynamic sizes may mean that one of them is 1
+    linear: Mapping[Reducer, Reducer] = field(default_factory=dict)  # pending reductions that may pass, and as what
+    broadcasts: Collection[Label] = ()  # along these, a dynamic size may turn out to be 1 and be stretched
+    requires: Sequence[Requirement] = ()  # besides that a label has one size, and that no result's is negative
+    guesses: bool = False  # TensorFlow may accept sizes of one label that differ
+    fails: bool = False  # on some elements of its operands
     fragile: bool = False  # the kernel fails on empty blocks
     copies: bool = False  # the result is the first operand itself
     view: bool = False  # the result shares the first operand's memory

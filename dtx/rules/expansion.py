@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dtx.emit import Emitter, Operand, Ref
+from dtx.emit import DeviceNode, Emitter, Operand, Ref
 from dtx.emit.opdefs import type_op
-from dtx.ir import DType, Effect, Node
+from dtx.ir import HALVES, DType, Effect, Node, dims
 from dtx.ir.dims import Dim, Expr, Shape
 from dtx.sharding import Axes, Mesh, Need, Run, Tiling, axes_of, block_range
 from dtx.spmd import Assignment, Builder, ByRule, Compute, Constant, Label, Sharded, Work, held_as
@@ -69,7 +69,7 @@ class Expansion:
         operands = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs))
         outputs = [self.result(at) for at in range(len(self.node.outputs))] if results is None else results
         step = Compute(self.node, list(operands.values()), outputs, self.kernel(part, operands))
-        step.fragile = self.fragile if fragile is None else fragile
+        step.fragile, step.fails = self.fragile if fragile is None else fragile, self.node.may_fail
         if results is None:
             step.effect, step.view, step.work = self.node.effect, self.view, self.work
         return self.builder.add(step).outputs
@@ -94,6 +94,10 @@ class Expansion:
     def cast(self, value: Sharded, dtype: DType) -> Sharded:
         return value if value.dtype == dtype else self.apply("Cast", value, DstT=dtype)
 
+    def widened(self, value: Sharded) -> Sharded:
+        """Halves as float32, for statistics that they could not hold."""
+        return self.cast(value, DType.float32) if value.dtype in HALVES else value
+
     def settled(self, value: Sharded) -> Sharded:
         """The tensor with any pending reduction finished."""
         return self.builder.relayout(value, value.tiling.settled)
@@ -104,6 +108,19 @@ class Expansion:
         """Bring each block of a label the runs of global indices that it wants of a dimension of `value`."""
         needs = {dim: Need(self.axes(label), tuple(map(tuple, runs))) for dim, (label, runs) in wanted.items()}
         return self.builder.exchange(value, needs, purpose)
+
+    def stretch(self, dimensions: Iterable[tuple[int, tuple[int, tuple[Label, ...], Shape, bool]]]) -> None:
+        """Where a split operand turns out to have one row, bring that to every block of the result. Else none moves."""
+        wanted: dict[int, dict[int, tuple[Label, list[list[Run]]]]] = {}
+        for at, (dim, (label,), (size,), _) in dimensions:
+            if self.axes(label):
+                is_one, own = 1 - dims.minimum(dims.distance(size, 1), 1), self.blocks(label, size)
+                runs = [
+                    [own[0].up_to(is_one * dims.minimum(block.count, 1)), held.up_to((1 - is_one) * size)]
+                    for block, held in zip(self.blocks(label), own, strict=True)
+                ]
+                wanted.setdefault(at, {})[dim] = (label, runs)
+        self.given = {**self.given, **{at: self.fetch(self.given[at], runs) for at, runs in wanted.items()}}
 
 
 @dataclass(kw_only=True)
@@ -141,10 +158,16 @@ class Local(Emitter):
             operand if isinstance(operand, Ref) else self.ints(operand, original.dtype)
             for operand, original in zip(operands, node.inputs, strict=True)
         ]
-        added = self.node(node.op, refs, node.attrs | attrs, [value.dtype for value in node.outputs], self.name)
+        added = self.like_origin(node.op, refs, attrs)
         if node.effect != Effect.NONE:
             self.stateful(added)
         return [Ref(added, slot) for slot in range(len(added.dtypes))]
+
+    def like_origin(self, op: str, refs: Sequence[Ref], attrs: Mapping[str, Any]) -> DeviceNode:
+        """A node with the attributes and results of the model's op. Where those are partial, halves become float32."""
+        wider = {value.dtype: value.carried for value in self.results}
+        typed = {k: wider.get(v, v) if isinstance(v, DType) else v for k, v in {**self.origin.attrs, **attrs}.items()}
+        return self.node(op, refs, typed, [wider.get(v.dtype, v.dtype) for v in self.origin.outputs], self.name)
 
     def changed(self, replacements: Mapping[int, Operand], **attrs: Any) -> list[Ref]:
         """The model's own op, with the operands at some positions replaced."""

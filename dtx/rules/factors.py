@@ -1,18 +1,32 @@
 """A Rule bound to the shapes of one node. It translates between tilings and splits of labels."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from dtx.ir import Node, Value
+from dtx.ir import Node, Value, proofs
 from dtx.ir.dims import Dim, product
 from dtx.rules.declaration import UNUSED, Dims, Resized, Rule, RunsWhole, Whole
 from dtx.sharding import Cuts, Mesh, Tiling, axes_of, contiguous, project, with_cut
 from dtx.sharding.tiling import compose
 from dtx.spmd import Assignment, Label, Work
 
-# Asked whether two sizes of one label are equal. Answers with the size, or with None if they may differ.
-Assume: TypeAlias = Callable[[Dim, Dim], "Dim | None"]
+
+class Agreement:
+    """Asked where a label has two sizes. It answers with the label's size, or with None if only the op can tell."""
+
+    def equal(self, a: Dim, b: Dim) -> Dim | None:
+        return None
+
+    def broadcast(self, a: Dim, b: Dim) -> Dim | None:
+        return self.equal(a, b)
+
+
+class Trust(Agreement):
+    """For the ops into which a rule decomposes its own, whose sizes have been checked."""
+
+    def equal(self, a: Dim, b: Dim) -> Dim | None:
+        return a
 
 
 class Use(NamedTuple):
@@ -33,6 +47,7 @@ class Factors:
     sizes: dict[Label, Dim]
     whole: set[Label]
     ranged: set[Label]  # these are assigned as cuts of a nominal size, since each tensor has a size of its own
+    stretched: list[tuple[int, Use]] = field(default_factory=list)  # dimensions of operands that may turn out to be 1
 
     def read(self, uses: Iterable[Use], tiling: Tiling, mesh: Mesh) -> Assignment:
         """The splits of labels that a tensor's tiling stands for, or comes nearest to."""
@@ -75,7 +90,8 @@ class Factors:
             reduced = [label for label in assignment if label in self.rule.reduce and label not in kept]
             pending = [axis for label in reduced for axis in axes_of(assignment[label])]
             pending += passing.pending if passing else ()
-            reducer = passing.reducer if passing else self.rule.reduce[reduced[0]] if reduced else None
+            reducer = self.rule.reduce[reduced[0]] if reduced else None
+            reducer = self.rule.linear.get(passing.reducer, passing.reducer) if passing and passing.reducer else reducer
             tiling = self.write(uses, value.rank, assignment, mesh)
             tilings.append(Tiling(tiling.dims, mesh.ordered(pending), reducer) if reducer else tiling)
         return tilings
@@ -106,13 +122,22 @@ class Factors:
         return merged, conflict
 
 
-def bind(rule: Rule, node: Node, assume: Assume) -> Factors:
+def bind(rule: Rule, node: Node, agreement: Agreement | None = None) -> Factors:
     factors = Factors(rule, [], [], [], dict(rule.sizes), set(rule.whole), set())
     factors.ranged.update(rule.ranged, rule.special)
+    agreement = agreement or Agreement()
+    operands = list(zip(node.inputs, [*rule.operands, *[None] * (len(node.inputs) - len(rule.operands))], strict=True))
+    for value, dims in operands:
+        if dims is not None and dims is not UNUSED and len(dims) != value.rank:
+            raise RunsWhole(f"{value.name} has rank {value.rank}, not {len(dims)}")
     unsure: set[Label] = set()
-    operands = [*rule.operands, *[None] * (len(node.inputs) - len(rule.operands))]
-    for value, dims in zip(node.inputs, operands, strict=True):
-        factors.operands.append(None if dims is UNUSED else _bind_operand(factors, value, dims, assume, unsure))
+    for label in rule.broadcasts:
+        listed = ((value, dims) for value, dims in operands if dims and dims is not UNUSED)
+        sizes = [value.dims[dims.index(label)] for value, dims in listed if label in dims]
+        if sizes and not _broadcast(factors, label, sizes, agreement):
+            unsure.add(label)
+    for value, dims in operands:
+        factors.operands.append(None if dims is UNUSED else _bind_operand(factors, value, dims, agreement))
     for dims in rule.results:
         factors.results.append(_bind_result(factors, dims, unsure))
     if rule.results:
@@ -124,32 +149,46 @@ def bind(rule: Rule, node: Node, assume: Assume) -> Factors:
     return factors
 
 
-def _bind_operand(factors: Factors, value: Value, dims: Dims | None, assume: Assume, unsure: set[Label]) -> list[Use]:
-    if dims is not None and len(dims) != value.rank:
-        raise RunsWhole(f"{value.name} has rank {value.rank}, not {len(dims)}")
+def _broadcast(factors: Factors, label: Label, sizes: list[Dim], agreement: Agreement) -> bool:
+    """Give the label the size to which its sizes broadcast. Says whether that is known."""
+    size: Dim | None = sizes[0]
+    for other in sizes[1:]:
+        size = size if size is None or size == other else agreement.broadcast(size, other)
+    if (stated := factors.sizes.get(label)) is not None and size is not None and size != stated:
+        wider = agreement.broadcast(size, stated)
+        size = stated if wider == stated else None if wider is None else agreement.equal(wider, stated)
+    if size is None:
+        factors.whole.add(label)
+    factors.sizes.setdefault(label, proofs.simplest(*sizes) if size is None else size)
+    return size is not None or stated is not None
+
+
+def _bind_operand(factors: Factors, value: Value, dims: Dims | None, agreement: Agreement) -> list[Use]:
     uses = []
     for dim, (entry, size) in enumerate(zip(dims or (), value.dims, strict=False)):
         if isinstance(entry, Whole):
             continue
         if isinstance(entry, tuple):
             uses.append(Use(dim, entry, tuple(factors.sizes[label] for label in entry)))
-            if product(uses[-1].sizes) != size and assume(size, product(uses[-1].sizes)) is None:
+            if product(uses[-1].sizes) != size and agreement.equal(size, product(uses[-1].sizes)) is None:
                 factors.whole.update(entry)
             continue
         label = entry.label if isinstance(entry, Resized) else entry
+        known, broadcasts = factors.sizes.setdefault(label, size), label in factors.rule.broadcasts
+        if broadcasts and known != size and proofs.is_unit(size):
+            continue
         uses.append(Use(dim, (label,), (size,)))
-        known = factors.sizes.setdefault(label, size)
         if isinstance(entry, Resized) or known != size:
             factors.ranged.add(label)
-        if not isinstance(entry, Resized) and known != size:
-            if (agreed := assume(known, size)) is not None:
-                factors.sizes[label] = agreed
-                continue
+        if isinstance(entry, Resized) or known == size:
+            continue
+        if broadcasts:
+            factors.stretched += [(len(factors.operands), uses[-1])] if proofs.may_stretch(size, known) else []
+        elif (agreed := agreement.equal(known, size)) is not None:
+            factors.sizes[label] = agreed
+        else:
             factors.whole.add(label)
-            if isinstance(size, int):
-                factors.sizes[label] = size
-            elif factors.rule.broadcasts and not isinstance(known, int):
-                unsure.add(label)
+            factors.sizes[label] = size if isinstance(size, int) else known
     return uses
 
 

@@ -3,16 +3,17 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dtx import bounds
-from dtx.ir import HANDLES, INDICES, DType, Node, Value, dims
+from dtx.ir import HANDLES, INDICES, DType, Node, Requirement, Value, dims, proofs, requirements
 from dtx.ir.dims import Dim, Expr
 from dtx.rules.declaration import RunsWhole
+from dtx.rules.factors import Factors
 from dtx.rules.operands import integers
 from dtx.rules.ops.slicing import slice_items
 
@@ -27,6 +28,12 @@ _OF_SHAPES: dict[str, Callable[[Sequence[Dim]], Any]] = {
 _FOLDED_TYPES = (*INDICES, DType.bool, DType.float32, DType.float64)
 _EXACT_ON_FLOATS = {"AddV2": np.add, "Sub": np.subtract, "Mul": np.multiply, "RealDiv": np.divide}
 _EXACT_ON_FLOATS |= {"Floor": np.floor, "Ceil": np.ceil}  # type: ignore[dict-item]
+# A size is a plain integer here, and wraps around in the graph. These ops can make one that does.
+_GROWING = ("Add", "AddV2", "AddN", "Sub", "Mul", "Sum", "Prod", "Cast")
+# These give another result for a number that has wrapped around.
+_COMPARING = ("Abs", "Cast", "FloorDiv", "FloorMod", "Max", "Maximum", "Min", "Minimum")
+_MODEST_SIZE = 64  # arithmetic that overflows even at this size, as a hash does, is left to TensorFlow
+_VAST_SIZE = 2**29  # what does not overflow at this size is not checked
 
 
 def fold(node: Node) -> list[Array | None]:
@@ -46,7 +53,45 @@ def fold(node: Node) -> list[Array | None]:
         results = result if isinstance(result, list) else [result]
     else:
         return []
+    if node.op in _GROWING:
+        results = [_without_overflows(results[0], node.outputs[0].dtype)]
     return [_stored(result, value.dtype) for result, value in zip(results, node.outputs, strict=False)]
+
+
+def _overflows(item: Any, dtype: DType, size: int) -> bool:
+    """Whether an element depends on sizes, and may not fit its type when they are all this large."""
+    if not isinstance(item, Expr) or dtype not in INDICES:
+        return False
+    terms = (dims.product(atom.dim for atom in atoms) * scale for atoms, scale in item.terms)
+    sample = dict.fromkeys(dims.symbols([item]), size)
+    return sum(abs(dims.evaluate(term, sample)) for term in terms) > int(np.iinfo(dtype.numpy).max)
+
+
+def _without_overflows(result: Any, dtype: DType) -> Any:
+    kept = np.frompyfunc(lambda item: None if _overflows(item, dtype, _MODEST_SIZE) else item, 1, 1)
+    return kept(np.array(result, object))
+
+
+def folding_requirements(node: Node, factors: Factors | None) -> Iterator[Requirement]:
+    """What must hold for an op to do as it was folded, or to take sizes as they were folded. Ask after `fold`."""
+    is_folded = any(value.constant is not None for value in node.outputs) and node.op in _FOLDERS
+    compares = is_folded and (node.op in _COMPARING or node.outputs[0].dtype == DType.bool)
+    for at, value in enumerate(node.inputs):
+        is_read_as_sizes = not is_folded and factors is not None and not factors.operands[at] and value.rank <= 2
+        if value.dtype == DType.int32 and value.constant is not None and (compares or is_read_as_sizes):
+            for item in value.constant.flat if value.constant.dtype == object else ():
+                if _overflows(item, value.dtype, _VAST_SIZE):
+                    fits = dims.minimum(2**31 - 1 - item, item + 2**31)
+                    yield Requirement(fits, "its arithmetic on sizes must not overflow int32", (item,)).assumed()
+    if is_folded and node.op in ("FloorDiv", "FloorMod"):
+        for divisor in filter(None, _array(node.inputs[1]).flat):
+            yield Requirement(dims.distance(divisor, 0) - 1, "it must not divide by zero", (divisor,))
+    elif is_folded and node.op == "BroadcastArgs":
+        yield from (requirements.broadcastable(*pair) for pair in _broadcast_pairs(*map(_array, node.inputs)))
+    elif is_folded and node.op == "BroadcastGradientArgs":
+        for pair in _broadcast_pairs(*map(_array, node.inputs)):
+            units = (size for size in pair if pair[0] != pair[1] and proofs.is_unit(size))
+            yield from (requirements.not_empty(size, "a tensor that is stretched").assumed() for size in units)
 
 
 def _array(value: Value) -> Array:
@@ -153,7 +198,12 @@ def _stitch(node: Node, *arrays: Array) -> Any:
         if places.shape != data.shape:
             return None
         merged |= dict(zip(integers(indices), data.flat, strict=True))
-    return np.array([merged.get(at) for at in range(max(merged) + 1)], object)
+    return np.array([merged.get(at) for at in range(max(merged) + 1)], object) if min(merged) >= 0 else None
+
+
+def _inverse(node: Node, _: Array) -> Any:
+    order = integers(node.inputs[0])
+    return np.argsort(order) if sorted(order) == list(range(len(order))) else None
 
 
 def _list_diff(node: Node, *_: Array) -> Any:
@@ -163,6 +213,10 @@ def _list_diff(node: Node, *_: Array) -> Any:
 
 def _concat_offset(node: Node, _: Array, *shapes: Array) -> Any:
     axis, offsets = integers(node.inputs[0])[0], [np.zeros(len(shape), object) for shape in shapes]
+    if len({tuple(np.delete(shape, axis)) for shape in shapes}) > 1 and all(
+        isinstance(s, int) for s in np.ravel(shapes)
+    ):
+        raise ValueError("the shapes differ")
     for before, offset, shape in zip(offsets, offsets[1:], shapes, strict=False):
         offset[axis] = None if shape[axis] is None or before[axis] is None else before[axis] + shape[axis]
     return offsets
@@ -171,16 +225,23 @@ def _concat_offset(node: Node, _: Array, *shapes: Array) -> Any:
 def _broadcast_pairs(first: Array, second: Array) -> list[tuple[Any, Any]]:
     rank = max(len(first), len(second))
     pairs = list(zip(*([1] * (rank - len(shape)) + list(shape) for shape in (first, second)), strict=True))
-    if any(a is None or b is None or not (a == b or dims.is_unit(a) or dims.is_unit(b)) for a, b in pairs):
-        raise RunsWhole("the sizes may or may not broadcast")
+    if any(a is None or b is None for a, b in pairs):
+        raise RunsWhole("the sizes are not known")
     return pairs
+
+
+def _broadcast_shape(node: Node, first: Array, second: Array) -> Any:
+    return np.array([proofs.broadcast(*pair) for pair in _broadcast_pairs(first, second)], object)
 
 
 def _gradient_axes(node: Node, first: Array, second: Array) -> Any:
     pairs = _broadcast_pairs(first, second)
+    if any(a != b and not proofs.is_unit(a) and not proofs.is_unit(b) for a, b in pairs):
+        raise RunsWhole("the sizes may or may not broadcast")
     if list(first) == list(second):
         return [np.array([], object)] * 2
-    return [np.array([at for at, pair in enumerate(pairs) if dims.is_unit(pair[side])], object) for side in (0, 1)]
+    summed = [[size == 1 or (a != b and proofs.is_unit(size)) for size in (a, b)] for a, b in pairs]
+    return [np.array([at for at, each in enumerate(summed) if each[side]], object) for side in (0, 1)]
 
 
 def _select(node: Node, *arrays: Array) -> Any:
@@ -202,8 +263,8 @@ _FOLDERS: dict[str, Callable[..., Any]] = {
     "Mul": _each(operator.mul),
     "Neg": _each(operator.neg),
     "Abs": _each(lambda item: dims.maximum(item, -item)),
-    "FloorDiv": _each(operator.floordiv),
-    "FloorMod": _each(operator.mod),
+    "FloorDiv": _each(lambda a, b: None if b == 0 else a // b),
+    "FloorMod": _each(lambda a, b: None if b == 0 else a % b),
     "Maximum": _each(dims.maximum),
     "Minimum": _each(dims.minimum),
     "Equal": _each(_equal),
@@ -232,8 +293,8 @@ _FOLDERS: dict[str, Callable[..., Any]] = {
     "ListDiff": _list_diff,
     "ConcatOffset": _concat_offset,
     "BroadcastGradientArgs": _gradient_axes,
-    "BroadcastArgs": lambda _, *shapes: np.array([b if dims.is_unit(a) else a for a, b in _broadcast_pairs(*shapes)]),
-    "InvertPermutation": lambda node, _: np.argsort(integers(node.inputs[0])),
+    "BroadcastArgs": _broadcast_shape,
+    "InvertPermutation": _inverse,
     "Pack": lambda node, *arrays: np.stack(arrays, node.attrs["axis"]),
     "Unpack": lambda node, array: list(np.moveaxis(array, node.attrs["axis"], 0)),
     "ConcatV2": lambda node, *arrays: np.concatenate(arrays[:-1], integers(node.inputs[-1])[0]),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from dtx.ir import Value
-from dtx.ir.dims import Dim, Shape, Symbol, is_unit
+from dtx.ir.dims import Dim, Shape, Symbol
 from dtx.rules.declaration import UNUSED, WHOLE, Entry, Misfit, RunsWhole, Unused
 from dtx.spmd import Label
 
@@ -59,15 +59,18 @@ def axis_of(value: Value, rank: int) -> int:
 
 
 def axes_in(value: Value, rank: int) -> list[int]:
-    return sorted({axis_in(axis, rank) for axis in integers(value)})
+    axes = sorted(axis_in(axis, rank) for axis in integers(value))
+    if len(set(axes)) < len(axes):
+        raise Misfit(f"the axes {integers(value)} name a dimension twice")
+    return axes
 
 
 def broadcast(shapes: Sequence[Shape]) -> tuple[list[list[Entry]], list[Entry]]:
     """Labels for operands that broadcast, and for their result. A dimension that is stretched shares none."""
     rank = max(map(len, shapes))
-    wide = {rank - len(shape) + dim for shape in shapes for dim, size in enumerate(shape) if not is_unit(size)}
+    wide = {rank - len(shape) + dim for shape in shapes for dim, size in enumerate(shape) if size != 1}
 
     def entry(label: int, size: Dim) -> Entry:
-        return WHOLE if label in wide and is_unit(size) else label
+        return WHOLE if label in wide and size == 1 else label
 
     return [[entry(rank - len(shape) + dim, size) for dim, size in enumerate(shape)] for shape in shapes], labels(rank)

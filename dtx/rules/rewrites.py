@@ -30,7 +30,9 @@ def fuse_into_convolutions(graph: Graph, is_pinned: Callable[[Value], bool]) -> 
             spread = sole_producer(conv.inputs[0], "SpaceToBatchND")
             if spread and _is_unpadded_convolution(conv) and {*conv.attrs["strides"], *conv.attrs["dilations"]} == {1}:
                 steps, paddings, crops = _known(spread.inputs[1]), _known(spread.inputs[2]), _known(node.inputs[2])
-                if len(steps) == 2 and steps == _known(node.inputs[1]) and paddings and crops:
+                # Of a dynamic size, only SpaceToBatchND itself can check that the steps divide it.
+                is_checked = None not in (spread.inputs[0].static_shape or [None])[1:3]
+                if is_checked and len(steps) == 2 and steps == _known(node.inputs[1]) and paddings and crops:
                     amounts = [padding - crop for padding, crop in zip(paddings, crops, strict=True)]
                     changed |= _become(node, conv, spread, [0, 0, *amounts, 0, 0], [1, *steps, 1])
     return changed
@@ -47,6 +49,7 @@ def _known(value: Value) -> list[Dim]:
 def _become(node: Node, conv: Node, first: Node, amounts: list[Dim], dilations: list[Dim]) -> bool:
     if not all(isinstance(number, int) and number >= 0 for number in (*amounts, *dilations)):
         return False
+    conv.may_fail = first.may_fail = False  # The fused op fails where they would.
     node.op, node.inputs = "Conv2D", [first.inputs[0], conv.inputs[1]]
     node.attrs = conv.attrs | {"padding": "EXPLICIT", "explicit_paddings": amounts, "dilations": dilations}
     return True

@@ -16,7 +16,8 @@ class Trait(enum.Flag):
     ONLY_READS = enum.auto()
     ONLY_HINTS = enum.auto()  # it changes no result
     RANDOM = enum.auto()
-    CHECKS = enum.auto()  # it is there to fail the call, and no later write may pass it
+    REPEATABLE = enum.auto()  # validation can have it draw the same numbers in both models
+    CHECKS = enum.auto()  # it is there to fail the call, and changes nothing
     READS_VARIABLE = enum.auto()  # its result is all of the variable
     INDEXES_VARIABLE = enum.auto()  # after it, TensorFlow copies the variable for every read of the whole
     PER_DEVICE = enum.auto()  # each device has its own copy of the resource that it makes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtx.emit import Emitter, Ref
-from dtx.ir import Dim, dims
+from dtx.ir import Dim, Requirement, dims, requirements
 from dtx.rules.declaration import Entry, Resized
 from dtx.rules.expansion import Expansion, Local
 from dtx.sharding import Run
@@ -23,6 +23,7 @@ class Window:
     stride: int
     before: Dim
     count: Dim  # of the output
+    least: Dim = 0  # the smallest input that TensorFlow takes
 
     @classmethod
     def of(cls, size: Dim, width: Dim, stride: int, padding: str, explicit: Sequence[int]) -> Window:
@@ -31,7 +32,10 @@ class Window:
             return cls(size, width, stride, dims.maximum((count - 1) * stride + width - size, 0) // 2, count)
         before, after = explicit or (0, 0)
         count = (size + before + after - width) // stride + 1
-        return cls(size, width, stride, before, max(count, 0) if isinstance(count, int) else count)
+        # TensorFlow rounds toward zero, so an input that is a little too small gives an empty output.
+        is_rounded = stride > 1 and not dims.at_most(width, stride + before + after)
+        least = width - before - after - 2 * stride + 1
+        return cls(size, width, stride, before, dims.maximum(count, 0) if is_rounded else count, least)
 
     @property
     def is_pointwise(self) -> bool:
@@ -95,6 +99,19 @@ class Geometry:
         self.unpadded: dict[str, Any] = {"padding": "VALID"} | (
             {"explicit_paddings": []} if "explicit_paddings" in attrs else {}
         )
+
+    def requirements(self, *outputs: Sequence[Dim]) -> list[Requirement]:
+        """Of the input, and of the operands that must have the output's shape."""
+        found = []
+        for dim, window in self.windows.items():
+            found.append(
+                requirements.at_most(window.least, window.size, "the image must not be smaller than the window")
+            )
+            found += [
+                requirements.equal(shape[dim], window.count, "an operand must have the output's size")
+                for shape in outputs
+            ]
+        return found
 
     def image(self, channel: Entry, is_output: bool = False) -> list[Entry]:
         """The labels of the op's input, or of its output."""

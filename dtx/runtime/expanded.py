@@ -18,14 +18,17 @@ from dtx.tf.graphs import all_nodes
 _DEVICE = re.compile(r"(CPU|GPU):(\d+)$")
 
 
-def linked_recipe(folder: Folder, allow_unsafe_ops: bool) -> Recipe:
+Edit = Callable[[Any], object]  # changes a GraphDef
+
+
+def linked_recipe(folder: Folder, allow_unsafe_ops: bool, edit: Edit | None = None) -> Recipe:
     """saved_model.pb."""
-    return _pruned(_whole_recipe(folder), folder, allow_unsafe_ops)
+    return _pruned(_whole_recipe(folder), folder, allow_unsafe_ops, edit)
 
 
-def device_files_recipe(folder: Folder, allow_unsafe_ops: bool) -> Recipe:
+def device_files_recipe(folder: Folder, allow_unsafe_ops: bool, edit: Edit | None = None) -> Recipe:
     """host.pb and devices/*.pb, whose nodes have the names that they have in saved_model.pb."""
-    return _pruned(replace(_whole_recipe(folder), graph=folder.device_graphs()), folder, allow_unsafe_ops)
+    return _pruned(replace(_whole_recipe(folder), graph=folder.device_graphs()), folder, allow_unsafe_ops, edit)
 
 
 def _whole_recipe(folder: Folder) -> Recipe:
@@ -33,7 +36,9 @@ def _whole_recipe(folder: Folder) -> Recipe:
     return Recipe.of_saved_model(folder.meta_graph(), folder.path, names)
 
 
-def _pruned(recipe: Recipe, folder: Folder, allow_unsafe_ops: bool) -> Recipe:
+def _pruned(recipe: Recipe, folder: Folder, allow_unsafe_ops: bool, edit: Edit | None) -> Recipe:
+    if edit:
+        edit(recipe.graph)
     handles = [variable.node(device) for variable in folder.variables.values() for device in range(folder.mesh.devices)]
     return recipe.pruned(allow_unsafe_ops, handles)
 

@@ -33,12 +33,16 @@ class Rejected(Exception):
 
 
 def _cause(error: Exception) -> str:
-    """TensorFlow's message without its stack traces and markers."""
-    text = str(getattr(error, "message", error)).partition("Original stack trace")[0]
-    if found := re.search(r"^Node: '(.*)'\n(?:\d+ root error.*\n)?(.*)", text, re.MULTILINE):
-        text = f"{found[2]} (at {found[1]})"
-    lines = re.sub(r"\{\{\w+ ([^}]*)\}\}", r"\1", text.removeprefix("Graph execution error:")).strip().splitlines()
-    return " ".join(line.strip() for line in lines[:3])[:600]
+    """The first of TensorFlow's root errors, and its node."""
+    # A session raises the kernel's error again, with Python's stack traces woven into its message.
+    raw = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
+    text = re.sub(
+        r"^.*?\d+ root error\(s\) found\.\s*\(0\) \w+: ", "", str(getattr(raw, "message", raw)), flags=re.DOTALL
+    )
+    text, *places = re.split(r"\n\t ?\[\[", text)
+    node = re.match(r"\{\{node ([^}]*)\}\}", places[0]) if places else None
+    lines = re.sub(r"\{\{function_node [^}]*\}\}", "", text).strip().splitlines()
+    return " ".join(line.strip() for line in lines[:3])[:800] + (f" (at {node[1]})" if node else "")
 
 
 def session_config(cpus: int = 1, gpus: int = 0, optimise: bool = False) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dtx.ir import HANDLES, DType, Node, Value, dims
 from dtx.planning.partition import Partitioner
-from dtx.planning.policies import Usage, linear_operands, passing_assignment
+from dtx.planning.policies import Usage, linear_operands, passes_as, passing_assignment
 from dtx.planning.propagation import Layouts
 from dtx.planning.setting import Part, Setting
 from dtx.planning.ties import Nest, Tie, runs_of
@@ -244,9 +244,13 @@ class Formulation:
 
     def _operands(self, tie: Tie, option: Option) -> list[Tiling | None]:
         tilings, passing = list(tie.operand_tilings(option[0])), option[1]
-        for at in self._linear_operands(tie) if passing else ():
+        linear = self._linear_operands(tie) if passing else []
+        for at in linear:
             if passing and (tiling := tilings[at]):
-                tilings[at] = Tiling(tiling.dims, passing.pending, passing.reducer)
+                # A lookup's result and a sum may pass together, though their reducers differ.
+                held = [passing] if at == linear[0] else self._held(tie.node.inputs[at]).tilings
+                alike = (each for each in held if passes_as(tie.factors, each) == passes_as(tie.factors, passing))
+                tilings[at] = Tiling(tiling.dims, passing.pending, next(alike, passing).reducer)
         return tilings
 
     def _results(self, tie: Tie, option: Option) -> list[Tiling]:

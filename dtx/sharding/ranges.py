@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from dtx.ir.dims import Dim, ceil_divide, clamp, quotient, total
+from dtx.ir.dims import Dim, ceil_divide, clamp, minimum, quotient, total
 from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.tiling import Cuts, axes_of, block_range
 
@@ -27,6 +27,10 @@ class Run:
     @property
     def stop(self) -> Dim:
         return self.start + self.count * self.step
+
+    def up_to(self, count: Dim) -> Run:
+        """Its first indices, this many at most."""
+        return Run(self.start, minimum(self.count, count), self.step)
 
     def within(self, held: Run) -> Run:
         """The part of this run that lies in an ascending run of step 1."""

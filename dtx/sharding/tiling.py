@@ -20,10 +20,10 @@ from dtx.sharding.mesh import Axes, Mesh
 
 class Reducer(enum.Enum):
     ADD = "Add"
+    PICK = "Pick"  # a sum in which all parts of an element but one are -0.0, so that it is exact
     MUL = "Mul"
     MIN = "Min"
     MAX = "Max"
-    MEAN = "Mean"
     ANY = "Any"
     ALL = "All"
 

@@ -2,5 +2,5 @@
 
 from dtx.spmd.builder import Builder, narrowed
 from dtx.spmd.collectives import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, ReduceScatter, Relayout
-from dtx.spmd.kernels import Assignment, ByRule, Constant, Label, Primitive, RunWhole, Work
+from dtx.spmd.kernels import Assignment, ByRule, Check, Constant, Label, Primitive, RunWhole, Work
 from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step, held_as

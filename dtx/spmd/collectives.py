@@ -47,7 +47,7 @@ class Relayout(Collective):
 
     def sent(self, meter: Meter) -> PerDevice:
         source = self.inputs[0]
-        return meter.relayout(source.dims, source.tiling, self.outputs[0].tiling, self.summed) * source.dtype.size
+        return meter.relayout(source.dims, source.tiling, self.outputs[0].tiling, self.summed) * source.carried.size
 
 
 class AllScatter(Relayout):
@@ -119,7 +119,7 @@ class AllReduce(Collective):
         count = meter.elements(value.dims, value.tiling)
         step = -(-count // ways)
         own = np.clip(count - meter.index(self.axes) * step, 0, step)
-        return (count + own * (ways - 2)) * value.dtype.size  # type: ignore[no-any-return]
+        return (count - own) * value.carried.size + own * (ways - 1) * value.dtype.size  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False)
@@ -136,9 +136,11 @@ class Combine(_OverAxes):
     """An all-reduce of several tensors by its rule's `merge`, such as the choice among candidates."""
 
     contributed: int  # how many of the inputs each member sends; the leader has the others already
+    recalls: bool = False  # in rare cases it needs the members' own, and so tells each whether to send them
 
     def sent(self, meter: Meter) -> PerDevice:
-        return _through_leader(self, self.inputs[: self.contributed], meter)
+        verdicts = (meter.index(self.over) == 0) * (meter.mesh.ways(self.over) - 1) * self.recalls
+        return _through_leader(self, self.inputs[: self.contributed], meter) + verdicts  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False)

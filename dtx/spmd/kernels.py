@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir import Dim, Shape
+from dtx.ir import Dim, Requirement, Shape
 from dtx.sharding import Cuts, Meter, PerDevice, Tiling
 
 Label: TypeAlias = str | int
@@ -37,6 +37,13 @@ class Constant:
     elements: NDArray[Any]  # numbers, or Dims
 
 
+@dataclass(frozen=True)
+class Check:
+    """Fails the call, before the step's op runs, unless these hold."""
+
+    requirements: tuple[Requirement, ...]
+
+
 class Primitive(enum.Enum):
     """Ops that dtx adds. Their inputs and results say all about them."""
 
@@ -47,7 +54,7 @@ class Primitive(enum.Enum):
     ASSIGN = "AssignVariableOp"
 
 
-Kernel: TypeAlias = ByRule | RunWhole | Constant | Primitive
+Kernel: TypeAlias = ByRule | RunWhole | Constant | Check | Primitive
 
 
 @dataclass(frozen=True)

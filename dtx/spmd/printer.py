@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from dtx.sharding import Meter
 from dtx.spmd.collectives import Collective
-from dtx.spmd.kernels import ByRule, Primitive, RunWhole
+from dtx.spmd.kernels import ByRule, Check, Primitive, RunWhole
 from dtx.spmd.program import Compute, Loop, Program, Sharded, Step
 from dtx.text import Line, counted, shape_text, size
 
@@ -27,6 +27,8 @@ class Printer:
         known = [value.constant for value in step.outputs if not step.inputs and value.constant is not None]
         # An operand's layout stands where it is made. It is repeated where it changes, or that line may be hidden.
         operands = self._used(step.inputs, isinstance(step, Collective) or self._shows is not None)
+        if isinstance(step, Compute) and isinstance(step.kernel, Check):
+            operands = "; ".join(each.text.partition("): ")[2] for each in step.kernel.requirements)
         call = f"{title(step)}({str(known[0].tolist())[:60] if known and known[0].size <= 8 else operands})"
         results = f"{self._defined(step.outputs)} = " if step.outputs else ""
         inner = [
@@ -63,7 +65,7 @@ class Printer:
 
     def _defined(self, values: Iterable[Sharded]) -> str:
         def typed(value: Sharded) -> str:
-            element = f"list of {value.held}" if value.held else value.dtype
+            element = f"list of {value.held}" if value.held else value.carried
             return f"{element}{shape_text(value.static_shape)}"
 
         return ", ".join(f"{self._name(value)}: {typed(value)}{self._layout(value)}" for value in values)
@@ -75,4 +77,6 @@ def title(step: Step) -> str:
     kernel = step.kernel if isinstance(step, Compute) else RunWhole()
     if isinstance(kernel, ByRule):
         return f"{step.node.op}.{kernel.part.strip('_')}" if kernel.part else step.node.op
+    if isinstance(kernel, Check):
+        return "Check"
     return kernel.value if isinstance(kernel, Primitive) else step.node.op if isinstance(kernel, RunWhole) else "Const"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from dtx.ir import Dim, Effect, Node, Shape, Value
-from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Tiling
+from dtx.ir import FLOATS, HALVES, Dim, DType, Effect, Node, Shape, Value
+from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Reducer, Tiling
 from dtx.sharding.tiling import local_size
 from dtx.spmd.kernels import Kernel, Work
 
@@ -18,6 +18,19 @@ class Sharded(Value):
     tiling: Tiling = field(default_factory=lambda: Tiling(()))
     ragged: Mapping[int, Need] = field(default_factory=dict)  # dimensions that hold halos or candidates
 
+    @property
+    def carried(self) -> DType:
+        """The type of its blocks. Partial sums and products of halves could overflow or cancel, so are float32."""
+        is_partial = self.tiling.reducer in (Reducer.ADD, Reducer.MUL)
+        return DType.float32 if is_partial and self.dtype in HALVES else self.dtype
+
+    @property
+    def nothing(self) -> complex:
+        """The element of a device that has nothing to add. Only -0.0 leaves every number as it is."""
+        if self.tiling.reducer != Reducer.PICK:
+            return 0
+        return complex(-0.0, -0.0) if self.dtype.numpy.kind == "c" else -0.0 if self.dtype in FLOATS else 0
+
     def local_shape(self, mesh: Mesh, device: int) -> Shape:
         return tuple(
             self.ragged[dim].count(mesh, device) if dim in self.ragged else local_size(cuts, size, mesh, device)
@@ -26,7 +39,7 @@ class Sharded(Value):
 
     def local_bytes(self, meter: Meter) -> PerDevice:
         items = 1 if self.list_length is None else meter.size(self.list_length)
-        return meter.elements(self.dims, self.tiling, self.ragged) * ((self.held or self.dtype).size * items)
+        return meter.elements(self.dims, self.tiling, self.ragged) * ((self.held or self.carried).size * items)
 
 
 def held_as(value: Value, tiling: Tiling) -> Sharded:
@@ -52,6 +65,12 @@ class Step:
     effect: Effect = Effect.NONE
     regions: Sequence[Program] = ()
     leaders: Axes = ()  # along these axes only the first device has the results, until another needs them
+    fails: bool = False  # on some operands, so it runs even if its results are not used
+
+    def walk(self) -> Iterator[Step]:
+        for region in self.regions:
+            yield from region.walk()
+        yield self
 
 
 @dataclass(eq=False)
@@ -84,16 +103,15 @@ class Program:
 
     def walk(self) -> Iterator[Step]:
         for step in self.steps:
-            for region in step.regions:
-                yield from region.walk()
-            yield step
+            yield from step.walk()
 
     def remove_dead_steps(self, live: set[Sharded]) -> None:
         """Drop the steps behind unused results of decompositions, and behind operands that no device reads."""
         live.update(self.results)
         kept = []
         for step in reversed(self.steps):
-            if step.effect == Effect.WRITES or step.regions or any(v in live or v.anchored for v in step.outputs):
+            is_root = step.effect == Effect.WRITES or step.fails or step.regions
+            if is_root or any(value in live or value.anchored for value in step.outputs):
                 kept.append(step)
                 live.update(step.inputs)
                 for region in step.regions:

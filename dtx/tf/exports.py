@@ -12,6 +12,11 @@ from dtx.errors import InputError, ModelError, nearest
 from dtx.files import MODEL_FILES, model_folder
 from dtx.tf import protos
 
+_NAMED_TABLES = {
+    f"Anonymous{kind}": f"{kind}V2"
+    for kind in ("HashTable", "MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable")
+}
+
 
 @dataclass(frozen=True)
 class Export:
@@ -32,11 +37,20 @@ def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
         _parse(path, meta_graph.graph_def)
         if not meta_graph.graph_def.node:
             raise ModelError(f"{path} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt.")
-        return Export(path, meta_graph, is_bare_graph=True)
+        return Export(path, _with_named_tables(meta_graph), is_bare_graph=True)
     file = next((path / name for name in MODEL_FILES if (path / name).is_file()), None)
     if file is None:
         raise InputError(_describe_absence(path))
-    return Export(path, _choose_meta_graph(_parse(file, protos.SavedModel()), tags, file), is_bare_graph=False)
+    meta_graph = _choose_meta_graph(_parse(file, protos.SavedModel()), tags, file)
+    return Export(path, _with_named_tables(meta_graph), is_bare_graph=False)
+
+
+def _with_named_tables(meta_graph: Any) -> Any:
+    """An anonymous table is made anew in each step, so what fills it would be lost. The object loader makes it once."""
+    for node in meta_graph.graph_def.node:
+        if node.op in _NAMED_TABLES:
+            node.op, node.attr["shared_name"].s = _NAMED_TABLES[node.op], node.name.encode()
+    return meta_graph
 
 
 def _describe_absence(path: Path) -> str:

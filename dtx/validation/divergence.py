@@ -18,6 +18,7 @@ from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Rejected, Session
 from dtx.validation.comparison import Difference
+from dtx.validation.draws import repeat_expanded
 from dtx.validation.noise import is_noise, jitter_inputs, jitter_weights
 from dtx.validation.trials import Trial
 
@@ -37,7 +38,10 @@ def first_divergence(
             write_folder(request, Path(scratch, "whole"))
             whole = Folder(Path(scratch, "whole"))
             # The same ops have already run in the original.
-            with open_expanded(whole, linked_recipe(whole, True)) as truth, open_expanded(folder, recipe) as sharded:
+            with (
+                open_expanded(whole, linked_recipe(whole, True, repeat_expanded)) as truth,
+                open_expanded(folder, recipe) as sharded,
+            ):
                 return _search(folder, sharded, whole, truth, trial, call)
         except (DtxError, Rejected):
             return None
@@ -80,7 +84,8 @@ def _locate(graph: Any, signature: NamedSignature) -> dict[str, dict[int, str]]:
                 if (
                     tensor
                     and tensor.splits is not None
-                    and not (tensor.random or tensor.pending or tensor.in_control_flow)
+                    and tensor.is_comparable
+                    and not (tensor.pending or tensor.in_control_flow)
                 ):
                     found[name][int(device)] = f"{node.name}:{slot}"
     return found

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,12 @@ from dtx.tf.channels_first import transpose_channels_first
 from dtx.tf.conventions import twins
 from dtx.tf.exports import read_export
 from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
+from dtx.validation.draws import repeat_original
 
 
 @contextlib.contextmanager
-def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool) -> Iterator[Session]:
-    """The model on one CPU, with the signatures that `folder` has."""
+def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool, draws: Container[int]) -> Iterator[Session]:
+    """The model on one CPU, with the signatures that `folder` has, and these draws repeated."""
     export = read_export(model, folder.source.tags)
     meta_graph = export.meta_graph
     if export.is_bare_graph:
@@ -36,6 +37,7 @@ def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool) -> Iterat
     for node in all_nodes(recipe.graph):
         node.device = ""
     transpose_channels_first(recipe.graph)
+    repeat_original(recipe.graph, draws)
     pruned = recipe.pruned(allow_unsafe_ops)
     with Session(session_config()) as session:
         if meta_graph.HasField("object_graph_def") and any(twins(meta_graph)):  # Only tf.saved_model.load joins them.

@@ -3,7 +3,7 @@
 import enum
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,12 +35,22 @@ def sample_shapes(signature: NamedSignature) -> Shapes:
     return {key: _UNKNOWN_RANK if shape is None else tuple(shape) for key, shape in shapes.items()}
 
 
-def other_shapes(signature: NamedSignature) -> Shapes:
-    """The sample shapes with a dynamic batch made one larger, so that its blocks are uneven."""
-    return {
-        key: (shape[0] + 1, *shape[1:]) if (signature.inputs[key].shape or [])[:1] == [None] else shape
-        for key, shape in sample_shapes(signature).items()
-    }
+def other_sizes(signature: NamedSignature, inputs: Arrays, devices: int) -> Iterator[Arrays]:
+    """The inputs cut or repeated, so that blocks are uneven or empty: first along the batch, then along the others."""
+    for is_batch in (True, False):
+        varied = {
+            key: [dim for dim, size in enumerate(described.shape or ()) if size is None and (dim == 0) == is_batch]
+            for key, described in signature.inputs.items()
+        }
+        for wanted in dict.fromkeys((None, devices - 1, 1, 0)) if any(varied.values()) else ():
+            yield {key: _resized(array, varied[key], wanted) for key, array in inputs.items()}
+
+
+def _resized(array: NDArray[Any], dims: Sequence[int], wanted: int | None) -> NDArray[Any]:
+    """None asks for one more than there is."""
+    for dim in (dim for dim in dims if array.shape[dim]):
+        array = array.take(np.arange(array.shape[dim] + 1 if wanted is None else wanted), dim, mode="wrap")
+    return array
 
 
 def vocabulary(recipe: Recipe) -> list[bytes]:

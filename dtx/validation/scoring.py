@@ -1,10 +1,11 @@
 """Make a trial's calls on an expanded model, and measure every block against the original."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dtx.report.document import Compared, Variable
+from dtx.report.document import Compared, Match, Variable
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Rejected, Session
 from dtx.sharding import Mesh
@@ -42,12 +43,12 @@ class Score:
         output_noise = {
             key: max(trial.expect(tensor, want[key]).whole(got[key]).error for want, got in calls)
             for key, tensor in outputs.items()
-            if not tensor.random
+            if tensor.is_comparable
         }
         variable_noise = {
             v.name: trial.expect(v, trial.after[node], trial.before[node]).whole(jittered.after[node]).error
             for v in trial.variables
-            if (node := v.source_node) in trial.after and not v.random
+            if (node := v.source_node) in trial.after and v.is_comparable
         }
         for found, noises in ((self.outputs, output_noise), (self.variables, variable_noise)):
             for name, noise in noises.items():
@@ -55,9 +56,20 @@ class Score:
                     found[name] = replace(found[name], tolerance=NOISE_FACTOR * noise)
                     yield name, noise
 
-    def compared(self) -> Compared:
-        matches = ({name: each.match() for name, each in found.items()} for found in (self.outputs, self.variables))
-        return Compared(self.passed, len(self.trial.inputs), *matches)
+
+def compared(scores: Sequence[Score]) -> Compared:
+    """The trials of one signature as one. A result that fails in any shows its failure."""
+
+    def matches(found: Iterable[dict[str, Difference]]) -> dict[str, Match]:
+        by_name = defaultdict(list)
+        for name, difference in (item for each in found for item in each.items()):
+            by_name[name].append(difference)
+        return {name: max(each, key=lambda d: (not d.passed, d.error)).match() for name, each in by_name.items()}
+
+    outputs, variables = matches(each.outputs for each in scores), matches(each.variables for each in scores)
+    return Compared(
+        all(each.passed for each in scores), sum(len(each.trial.inputs) for each in scores), outputs, variables
+    )
 
 
 def score(session: Session, trial: Trial, mesh: Mesh) -> Score:
@@ -83,7 +95,7 @@ def _outputs(
     trial: Trial, call: int, joined: Arrays | None, shards: Arrays | None, mesh: Mesh
 ) -> Iterator[tuple[str, Difference]]:
     for key, tensor in trial.signature.outputs.items():
-        if not tensor.random and call < trial.certain_calls:
+        if tensor.is_comparable and call < trial.certain_calls:
             expected = trial.expect(tensor, trial.outputs[call][key])
         elif joined is not None:  # The numbers are the expanded model's own, but its replicas must agree.
             expected = trial.expect(tensor, joined[key])
@@ -103,7 +115,7 @@ def _variables(session: Session, trial: Trial, mesh: Mesh) -> Iterator[tuple[str
         blocks = {device: state[node] for device in range(mesh.devices) if (node := variable.node(device)) in state}
         if not blocks:
             yield variable.name, Difference(float("inf"), 0, problem="no device holds it")
-        elif variable.random or variable.source_node not in trial.after:
+        elif not variable.is_comparable or variable.source_node not in trial.after:
             yield variable.name, _replicas(trial, variable, blocks, mesh)
         else:
             expected = trial.expect(variable, trial.after[variable.source_node], trial.before[variable.source_node])

@@ -1,11 +1,13 @@
 """The calls that validation makes, and what the original answers to them."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace as struct_replace
 from numpy.typing import NDArray
 
 from dtx.errors import InputError
@@ -32,14 +34,21 @@ class Trial:
     before: Arrays = field(default_factory=dict)  # by source node
     after: Arrays = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    is_resized: bool = False  # it tries other sizes than the inputs were made or given with
 
     def expect(self, tensor: Typed, value: NDArray[Any], before: NDArray[Any] | None = None) -> Expectation:
         return Expectation(value, self.tolerance if is_inexact(tensor.dtype) else 0.0, before)
 
+    def with_own_draws(self) -> "Trial":
+        """For a model that draws its own numbers. What depends on those can be compared only between replicas."""
+        outputs = {key: struct_replace(each, repeatable=False) for key, each in self.signature.outputs.items()}
+        variables = [struct_replace(each, repeatable=False) for each in self.variables]
+        return replace(self, signature=struct_replace(self.signature, outputs=outputs), variables=variables)
+
     @property
     def certain_calls(self) -> int:
-        """How many calls can be compared. Once random numbers are in the state, the two models part ways."""
-        return 1 if any(variable.random for variable in self.variables) else len(self.inputs)
+        """How many calls can be compared. Once numbers of its own are in a model's state, the two part ways."""
+        return len(self.inputs) if all(variable.is_comparable for variable in self.variables) else 1
 
 
 class Recorder:
@@ -49,7 +58,10 @@ class Recorder:
         self._original, self._folder, self._steps, self._tolerance = original, folder, steps, tolerance
         self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
 
-    def record(self, signature: NamedSignature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]) -> Trial:
+    def record(
+        self, signature: NamedSignature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]
+    ) -> list[Trial]:
+        """The main trial, and one call for each other size that the original accepts."""
         variables = [self._folder.variables[name] for name in signature.updates]
         tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
         tolerance = tolerance_for(tensor.dtype for tensor in tensors) if self._tolerance is None else self._tolerance
@@ -66,16 +78,22 @@ class Recorder:
             contrast = calls[1] if len(calls) > 1 else None
         trial.warnings = list(_weaknesses(trial, calls[0][1], contrast[1] if contrast else None))
         trial.inputs, trial.outputs = [inputs for inputs, _ in calls], [outputs for _, outputs in calls]
-        if not variables:
-            return trial
-        trial.inputs = [trial.inputs[step % len(calls)] for step in range(self._steps)]
-        trial.before = self._state(trial)
-        return self._replay(trial, trial.inputs)
+        if variables:
+            trial.inputs = [trial.inputs[step % len(calls)] for step in range(self._steps)]
+            trial.before = self._state(trial)
+            trial = self._replay(trial, trial.inputs)
+        trials = [trial]
+        for inputs in samples.other_sizes(signature, trial.inputs[0], self._folder.mesh.devices):
+            with contextlib.suppress(InputError):
+                trials.append(self._replay(replace(trial, inputs=[inputs], warnings=[], is_resized=True), [inputs]))
+        return trials
 
     def jittered(self, trial: Trial) -> Trial:
         """The trial again, with inputs and weights moved by one rounding step: the original's own noise."""
         jitter_weights(self._original, {each.source_node: each for each in self._folder.variables.values()})
-        return self._replay(trial, jitter_inputs(trial.signature, trial.inputs))
+        jittered = self._replay(trial, jitter_inputs(trial.signature, trial.inputs))
+        self._original.restore()
+        return jittered
 
     def _replay(self, trial: Trial, calls: list[Arrays]) -> Trial:
         try:
@@ -86,7 +104,8 @@ class Recorder:
                 f"the original model fails when {trial.signature.name} is called again: {error}"
             ) from error
         finally:
-            self._original.restore()
+            if trial.variables:
+                self._original.restore()
 
     def _state(self, trial: Trial) -> Arrays:
         return self._original.read(filter(self._original.has_variable, (v.source_node for v in trial.variables)))
@@ -114,8 +133,8 @@ class Recorder:
                 rejections.append(error)
 
     def _make_up(self, signature: NamedSignature, words: Sequence[bytes]) -> list[tuple[Arrays, Arrays]]:
-        """Two calls at the sample sizes and, where the batch is dynamic, one at another size."""
-        shapes, other = samples.sample_shapes(signature), samples.other_shapes(signature)
+        """Two calls at the sample sizes."""
+        shapes = samples.sample_shapes(signature)
         rejections: list[Rejected] = []
         best = None
         for style, call in self._accepted(signature, shapes, words, rejections):
@@ -128,10 +147,7 @@ class Recorder:
                 f"the original model rejects the inputs that dtx made up for {signature.name}: {rejections[0]}",
                 "Give real ones with --inputs FILE.npz.",
             )
-        calls = [best[1]]
-        for sizes in [shapes] if other == shapes else [shapes, other]:
-            calls += [call for _, call in self._accepted(signature, sizes, words, rejections, [best[0]])]
-        return calls
+        return [best[1], *(call for _, call in self._accepted(signature, shapes, words, rejections, [best[0]]))]
 
 
 def _has_nans(array: NDArray[Any]) -> bool:
@@ -141,7 +157,7 @@ def _has_nans(array: NDArray[Any]) -> bool:
 def _weaknesses(trial: Trial, outputs: Arrays, contrast: Arrays | None) -> Iterator[str]:
     """Why agreement on these outputs would prove little."""
     signature = trial.signature
-    certain = {key: tensor for key, tensor in signature.outputs.items() if not tensor.random}
+    certain = {key: tensor for key, tensor in signature.outputs.items() if tensor.is_comparable}
     for key in certain:
         if _has_nans(outputs[key]):
             yield f"the original gives NaN in {key} of {signature.name}. Try other inputs with --inputs."

@@ -6,19 +6,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dtx.errors import InputError, RunError, ValidationError
+from dtx.ir.requirements import WAY_OUT
 from dtx.output import weights
 from dtx.output.folder import Folder, write_report
-from dtx.report.document import Divergence, NotCompared, Validation, Variable
+from dtx.report.document import Compared, Divergence, NotCompared, Validation, Variable
 from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_keys
 from dtx.runtime.cluster import HERE, Cluster, Workers
 from dtx.runtime.expanded import device_files_recipe, linked_recipe, open_expanded
+from dtx.runtime.recipe import Recipe
+from dtx.runtime.session import Session
+from dtx.text import listed
 from dtx.validation.divergence import first_divergence
+from dtx.validation.draws import repeat_expanded
 from dtx.validation.original import open_original
 from dtx.validation.samples import vocabulary
-from dtx.validation.scoring import Score, score
+from dtx.validation.scoring import Score, compared, score
 from dtx.validation.trials import Recorder, Trial
 
 _MEANINGLESS_TOLERANCE = 0.1
+_LINKED, _SEPARATE = "saved_model.pb", "devices/"
+_BLIND = "nothing could be compared"
+_RANDOM = "it depends on random numbers that both models cannot be given; only its replicas were compared"
+_LATER = "the state is random after one call; later calls were compared only between replicas"
 
 
 @dataclass
@@ -35,6 +44,7 @@ class Validator:
         self._model = weights.find_model(self._folder, self.model)
         self._warnings: list[str] = []
         self._not_compared: list[NotCompared] = []
+        self._draws: set[int] = set()  # the keys of those that both models repeat
 
     def run(self, inputs: Path | None = None, workers: Workers = HERE) -> Validation:
         """Compare the two, and write the result into the report."""
@@ -52,7 +62,8 @@ class Validator:
 
     def raise_if_failed(self, result: Validation) -> None:
         if result.first_divergence:
-            raise ValidationError(f"{self.out} does not match {self._model}: {result.first_divergence.message}")
+            verdict = "is not validated against" if _BLIND in result.first_divergence.message else "does not match"
+            raise ValidationError(f"{self.out} {verdict} {self._model}: {result.first_divergence.message}")
 
     def _read_inputs(self, path: Path) -> dict[str, tuple[Arrays, Path]]:
         """The user's inputs for each signature that they fit. They must fit one."""
@@ -70,38 +81,65 @@ class Validator:
 
     def _compare(self, given: dict[str, tuple[Arrays, Path]], cluster: Cluster | None) -> Validation:
         folder = self._folder
-        linked = linked_recipe(folder, self.allow_unsafe_ops)
-        separate = device_files_recipe(folder, self.allow_unsafe_ops)
+        linked, separate = (self._recipe(files) for files in (_LINKED, _SEPARATE))
         changed = weights.first_changed_weight(folder, self._model)
         with self._recorder() as recorder:
-            words = vocabulary(linked)
-            trials = [
-                recorder.record(signature, given.get(name), words) for name, signature in folder.signatures.items()
-            ]
-        for trial in trials:
+            words, signatures = vocabulary(linked), folder.signatures.items()
+            trials = [trial for name, each in signatures for trial in recorder.record(each, given.get(name), words)]
+        main = [trial for trial in trials if not trial.is_resized]
+        for trial in main:
             self._warnings += trial.warnings
             self._not_compared += _not_compared(trial)
 
         self.progress("Running saved_model.pb")
         # With Grappler, as it will be served.
         with open_expanded(folder, linked, cluster, optimise=True) as session:
-            scores = [score(session, trial, folder.mesh) for trial in trials]
+            scores = self._score(session, trials)
             where, self._warnings = session.where, self._warnings + session.notes
-        divergence = self._changed_weight(*changed) if changed else self._judge(scores, "saved_model.pb")
-        if divergence is None:
-            self.progress("Running the files in devices/")
-            with open_expanded(folder, separate) as session:
-                again = [score(session, trial, folder.mesh) for trial in trials]
-            if divergence := self._judge(again, "devices/"):
-                scores = again
-        compared = {each.trial.signature.name: each.compared() for each in scores}
+        divergence = self._changed_weight(*changed) if changed else self._judge(scores, _LINKED)
+        reruns = [(_SEPARATE, separate, trials)]
+        if self._draws:
+            reruns.append(
+                (_LINKED, linked_recipe(folder, self.allow_unsafe_ops), [each.with_own_draws() for each in main])
+            )
+        for files, recipe, repeated in reruns:
+            if divergence is None:
+                self.progress(f"Running {files}")
+                with open_expanded(folder, recipe) as session:
+                    again = self._score(session, repeated)
+                if divergence := self._judge(again, files):
+                    scores = again
+        results = {name: compared([s for s in scores if s.trial.signature.name == name]) for name in folder.signatures}
+        divergence = divergence or self._blindness(results)
         warnings = list(dict.fromkeys(self._warnings))
-        return Validation(divergence is None, where, compared, warnings, self._not_compared, divergence, None)
+        return Validation(divergence is None, where, results, warnings, self._not_compared, divergence, None)
+
+    def _recipe(self, files: str) -> Recipe:
+        read = linked_recipe if files == _LINKED else device_files_recipe
+        return read(self._folder, self.allow_unsafe_ops, lambda graph: self._draws.update(repeat_expanded(graph)))
+
+    def _score(self, session: Session, trials: list[Trial]) -> list[Score]:
+        """Sizes that the plan has ruled out, and refuses with the way out, are a limit and no fault."""
+        scores = []
+        for each in (score(session, trial, self._folder.mesh) for trial in trials):
+            if each.trial.is_resized and each.rejection and WAY_OUT in str(each.rejection):
+                self._warnings.append(f"{_call_text(each)} is refused, though the original takes it: {each.rejection}")
+            else:
+                scores.append(each)
+        return scores
+
+    def _blindness(self, results: dict[str, Compared]) -> Divergence | None:
+        found = {(name, key) for name, each in results.items() for key in (*each.outputs, *each.variables)}
+        skipped = {(each.signature, each.name) for each in self._not_compared if each.reason != _LATER}
+        if found - skipped:
+            return None
+        names = listed(sorted({name for _, name in skipped})) or "it has no outputs"
+        return Divergence(f"{_BLIND}: {names}. Check it by other means, and expand it with --no-validate.")
 
     @contextlib.contextmanager
     def _recorder(self) -> Iterator[Recorder]:
         self.progress("Running the original")
-        with open_original(self._model, self._folder, self.allow_unsafe_ops) as original:
+        with open_original(self._model, self._folder, self.allow_unsafe_ops, self._draws) as original:
             yield Recorder(original, self._folder, self.steps, self.tolerance)
 
     def _changed_weight(self, variable: Variable, device: int) -> Divergence:
@@ -128,6 +166,8 @@ class Validator:
                 return
         for name, noise in failed.allow_for_noise(jittered):
             reason = f"rounding alone moves it by {noise:.0e} in the original"
+            if failed.trial.is_resized:  # The main trial has compared it.
+                continue
             if noise < _MEANINGLESS_TOLERANCE:
                 self._warnings.append(f"{name} of {signature} has a wider tolerance, since {reason}")
             elif all((entry.signature, entry.name) != (signature, name) for entry in self._not_compared):
@@ -135,31 +175,36 @@ class Validator:
 
     def _trace(self, failed: Score, files: str) -> Divergence:
         signature, call = failed.trial.signature, failed.failed_call or 0
-        place = f"in {files}, call {call + 1} of {signature.name}"
+        place = f"in {files}, {_call_text(failed)}"
         if failed.rejection:
             return Divergence(f"{place} fails: {failed.rejection}", signature.name, failed.rejection.node)
         self.progress("Looking for the first tensor that diverges")
-        read = linked_recipe if files == "saved_model.pb" else device_files_recipe
-        recipe = read(self._folder, self.allow_unsafe_ops)
-        if first := first_divergence(self._folder, recipe, self._model, failed.trial, call):
+        if first := first_divergence(self._folder, self._recipe(files), self._model, failed.trial, call):
             name, difference = first
             message = f"{place} first diverges at {name} ({signature.tensors[name].op}): {difference}."
         else:
             name, difference = next(pair for pair in failed.differences() if not pair[1].passed)
             kind = "output" if failed.outputs.get(name) is difference else "variable"
-            message = f"in {files}, {signature.name} diverges at the {kind} {name}: {difference}."
+            subject = _call_text(failed) if failed.trial.is_resized else signature.name
+            message = f"in {files}, {subject} diverges at the {kind} {name}: {difference}."
         op = signature.tensors[name].op if first else None
         return Divergence(message, signature.name, name, op, difference.device)
 
 
+def _call_text(failed: Score) -> str:
+    trial = failed.trial
+    if not trial.is_resized:
+        return f"call {(failed.failed_call or 0) + 1} of {trial.signature.name}"
+    sizes = " ".join(f"{key}={','.join(map(str, array.shape))}" for key, array in trial.inputs[0].items() if array.ndim)
+    return f"a call of {trial.signature.name} on {sizes}"
+
+
 def _not_compared(trial: Trial) -> Iterator[NotCompared]:
-    random = "it depends on a stateful random op; only its replicas were compared"
-    later = "the state is random after one call; later calls were compared only between replicas"
-    reasons = {variable.name: random for variable in trial.variables if variable.random}
+    reasons = {variable.name: _RANDOM for variable in trial.variables if not variable.is_comparable}
     for variable in trial.variables:
         if variable.source_node not in trial.after:
             reasons[variable.name] = "it cannot be read from the original; only its replicas were compared"
     for key, output in trial.signature.outputs.items():
-        if output.random or trial.certain_calls < len(trial.inputs):
-            reasons[key] = random if output.random else later
+        if not output.is_comparable or trial.certain_calls < len(trial.inputs):
+            reasons[key] = _LATER if output.is_comparable else _RANDOM
     return (NotCompared(trial.signature.name, name, reason) for name, reason in reasons.items())

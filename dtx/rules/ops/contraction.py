@@ -10,7 +10,7 @@ from dtx.sharding import Reducer
 from dtx.spmd import Label
 
 
-def _contract(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[Entry]) -> Rule:
+def _contract(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[Entry], batch: Sequence[Entry]) -> Rule:
     sizes: dict[Label, Dim] = {}
     for value, entries in zip(node.inputs, operands, strict=True):
         sizes |= {
@@ -18,7 +18,7 @@ def _contract(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[
         }
     summed = {label: Reducer.ADD for label in sizes if label not in plain(result)}
     flops = dims.product(sizes.values()) * len(operands)
-    return Rule(operands, [result], reduce=summed, broadcasts=True, flops=flops)
+    return Rule(operands, [result], reduce=summed, broadcasts=plain(batch), flops=flops)
 
 
 @rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3", Trait.MULTIPLIES)
@@ -26,7 +26,7 @@ def matmul(node: Node) -> Rule:
     a = "km" if node.attrs.get("transpose_a") or node.attrs.get("adj_x") else "mk"
     b = "nk" if node.attrs.get("transpose_b") or node.attrs.get("adj_y") else "kn"
     (left, right), batch = broadcast([value.dims[:-2] for value in node.inputs])
-    return _contract(node, [[*left, *a], [*right, *b]], [*batch, *"mn"])
+    return _contract(node, [[*left, *a], [*right, *b]], [*batch, *"mn"], () if node.op == "BatchMatMul" else batch)
 
 
 @rule("Einsum", Trait.MULTIPLIES)
@@ -41,4 +41,4 @@ def einsum(node: Node) -> Rule:
     )
     head, dots, tail = output.partition("...")
     operands = [[*before, *middle, *after] for (before, _, after), middle in zip(terms, middles, strict=True)]
-    return _contract(node, operands, [*head, *(batch if dots else ()), *tail])
+    return _contract(node, operands, [*head, *(batch if dots else ()), *tail], batch)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dtx.emit import Operand, Ref
-from dtx.ir import Dim, DType, Node, Value, dims
+from dtx.ir import Dim, DType, Node, Value, dims, requirements
 from dtx.rules.declaration import UNUSED, Entry, Rule, Unused, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, rebuilt
@@ -24,7 +24,7 @@ _TWINS = {
 class _Convolution(Geometry):
     """The labels of the input `x`, the filter `f` and the output `y`, whichever of them is the result."""
 
-    def __init__(self, node: Node, image: Sequence[Dim], kernel: Sequence[Dim]) -> None:
+    def __init__(self, node: Node, image: Sequence[Dim], kernel: Sequence[Dim], *outputs: Sequence[Dim]) -> None:
         super().__init__(node.attrs, image, kernel[:-2], node.attrs["strides"])
         self.sizes: dict[Label, Dim] = {"in": kernel[-2], "out": kernel[-1]}
         groups = dims.quotient(image[self.channel], kernel[-2])
@@ -40,6 +40,7 @@ class _Convolution(Geometry):
         self.f: list[Entry] = [*map(Whole, kernel[:-2]), "in", filter_target]
         flops = dims.product([2, image[0], *kernel, *(window.count for window in self.windows.values())])
         self.options: dict[str, Any] = {"special": self.special, "fragile": True, "flops": flops}
+        self.options |= {"requires": self.requirements(*outputs), "guesses": groups is None}
 
 
 def _sizes_of(node: Node, value: Value) -> tuple[list[Dim], Unused | None]:
@@ -51,7 +52,7 @@ def _gradient(device: Local, *operands: Operand, **attrs: object) -> Ref:
     if node.op not in _TWINS:
         return device.same(*operands, **attrs)[0]
     refs = [each if isinstance(each, Ref) else device.ints(each, DType.int32) for each in operands]
-    return Ref(device.node(_TWINS[node.op], refs, node.attrs | attrs, [node.outputs[0].dtype], device.name))
+    return Ref(device.like_origin(_TWINS[node.op], refs, attrs))
 
 
 @rule("Conv2D Conv3D DepthwiseConv2dNative")
@@ -77,7 +78,8 @@ def input_gradient(node: Node) -> Rule:
     if len(image) == 2:  # Only height and width are given.
         image.insert(0 if node.attrs["data_format"] == "NCHW" else 2, kernel[-2])
         image.insert(0, batch)
-    c = _Convolution(node, [batch, *image[1:]], kernel)
+    c = _Convolution(node, [batch, *image[1:]], kernel, node.inputs[2].dims)
+    c.options["requires"].append(requirements.equal(image[0], batch, "the batch of its result must be its operand's"))
 
     def unsplit(device: Local) -> Ref:
         return _gradient(device, device.shape(), device.inputs[1], device.inputs[2])
@@ -97,7 +99,7 @@ def input_gradient(node: Node) -> Rule:
 @rule("DepthwiseConv2dNativeBackpropFilter")
 def filter_gradient(node: Node) -> Rule:
     kernel, sizes_operand = _sizes_of(node, node.inputs[1])
-    c = _Convolution(node, node.inputs[0].dims, kernel)
+    c = _Convolution(node, node.inputs[0].dims, kernel, node.inputs[2].dims)
 
     def unsplit(device: Local) -> Ref:
         return _gradient(device, device.inputs[0], device.shape(), device.inputs[2])

@@ -3,10 +3,10 @@
 import math
 
 from dtx.emit import Ref
-from dtx.ir import INDICES, DType, Node, RawAttr, dims
+from dtx.ir import INDICES, DType, Node, RawAttr, dims, requirements
 from dtx.rules.declaration import WHOLE, Entry, Misfit, Resized, Rule, Whole, rule
 from dtx.rules.expansion import Local, with_own_shape
-from dtx.rules.operands import axis_in, elements, integers, labels, rebuilt
+from dtx.rules.operands import axis_in, elements, integers, labels, plain, rebuilt
 from dtx.rules.traits import Trait
 
 
@@ -48,12 +48,11 @@ def broadcast_to(node: Node) -> Rule:
     offset = len(sizes) - value.rank
     if offset < 0:
         raise Misfit("the target has fewer dimensions than the operand")
-    operand: list[Entry] = [
-        WHOLE if dims.is_unit(size) and size != sizes[offset + dim] else offset + dim
-        for dim, size in enumerate(value.dims)
-    ]
+    operand: list[Entry] = [WHOLE if size == 1 else offset + dim for dim, size in enumerate(value.dims)]
     operands = [operand, rebuilt(node.inputs[1])]
-    return Rule(operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=with_own_shape(1))
+    return Rule(
+        operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=with_own_shape(1), broadcasts=plain(operand)
+    )
 
 
 @rule("Range")
@@ -63,17 +62,19 @@ def arange(node: Node) -> Rule:
             value.constant for value in node.inputs if value.constant is not None and value.constant.dtype != object
         ]
         count = math.ceil(abs((known[1] - known[0]) / known[2])) if len(known) == 3 and known[2] else None
-        return Rule([], [[Whole(count)]])  # Floats would round otherwise if they started elsewhere.
+        return Rule([], [[Whole(count)]], fails=True)  # Floats would round otherwise if they started elsewhere.
     (start,), (limit,), (step,) = elements(node.inputs[0]), elements(node.inputs[1]), integers(node.inputs[2])
     if step == 0:
         raise Misfit("the step must not be 0")
-    size = dims.maximum(dims.ceil_divide((limit - start) * (1 if step > 0 else -1), abs(step)), 0)
+    ends = (start, limit) if step > 0 else (limit, start)
+    size = dims.maximum(dims.ceil_divide(ends[1] - ends[0], abs(step)), 0)
 
     def emit(device: Local) -> list[Ref]:
-        block = device.range(0)
-        return device.same(start + block.start * step, start + block.stop * step, step)
+        block, inward = device.range(0), dims.minimum if step > 0 else dims.maximum
+        return device.same(*(inward(start + at * step, limit) for at in (block.start, block.stop)), step)
 
-    return Rule([rebuilt(value) for value in node.inputs], [[Resized(0, size)]], emit=emit)
+    ordered = requirements.at_most(*ends, "its step must lead from its start to its limit")
+    return Rule([rebuilt(value) for value in node.inputs], [[Resized(0, size)]], emit=emit, requires=[ordered])
 
 
 @rule("OneHot")
@@ -112,4 +113,4 @@ def dynamic_stitch(node: Node) -> Rule:
     count = len(node.inputs) // 2
     inner = labels(node.inputs[count].rank - node.inputs[0].rank)
     data = [[*[WHOLE] * indices.rank, *inner] for indices in node.inputs[:count]]
-    return Rule([*[None] * count, *data], [[WHOLE, *inner]])
+    return Rule([*[None] * count, *data], [[WHOLE, *inner]], fails=True)

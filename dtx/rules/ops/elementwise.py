@@ -1,10 +1,11 @@
 """Ops that work on each element, or each pixel, by itself."""
 
-from dtx.ir import DType, Node, ShapeAttr
-from dtx.ir.dims import from_inputs, is_unit, symbols
+from dtx.ir import INTEGERS, DType, Node, ShapeAttr, requirements
+from dtx.ir.dims import from_inputs, symbols
+from dtx.ir.proofs import is_unit
 from dtx.rules.declaration import SUMS, WHOLE, Entry, Misfit, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion
-from dtx.rules.operands import broadcast, labels, replaced
+from dtx.rules.operands import broadcast, labels, plain, replaced
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
@@ -19,12 +20,19 @@ _UNARY = """
     StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper
 """
 _BROADCASTING = """
-    ApproximateEqual Atan2 Betainc BitwiseAnd BitwiseOr BitwiseXor ClipByValue Complex Div DivNoNan EluGrad Equal
-    FloorDiv FloorMod Greater GreaterEqual Igamma IgammaGradA Igammac InvGrad LeakyReluGrad LeftShift Less LessEqual
-    LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NextAfter NotEqual Polygamma Pow RealDiv ReciprocalGrad
-    Relu6Grad ReluGrad RightShift RsqrtGrad SelectV2 SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad
-    SquaredDifference StringJoin TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py Xlogy Zeta
+    Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual
+    Igamma IgammaGradA Igammac LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NextAfter
+    NotEqual Polygamma Pow RealDiv RightShift SelectV2 SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
+    Zeta
 """
+_OF_ONE_SHAPE = """
+    AddN ApproximateEqual Betainc ClipByValue EluGrad InvGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad
+    SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad StringJoin TanhGrad
+"""
+_DIVISIONS = ("Div", "FloorDiv", "FloorMod", "Mod", "RealDiv", "TruncateDiv", "TruncateMod")
+# Mul is left out: a sum of products with an infinite factor can be NaN where the product of the sum is not.
+# A negation would turn the -0.0 of a lookup's other parts into 0.0.
+_LINEAR = dict.fromkeys(("Add", "AddV2", "AddN"), SUMS) | {op: {Reducer.ADD: Reducer.ADD} for op in ("Sub", "Neg")}
 
 mark("Assert CheckNumerics CheckNumericsV2", Trait.CHECKS)
 mark("Identity Cast", Trait.KEEPS_ELEMENTS)
@@ -39,16 +47,26 @@ def _may_not_broadcast(node: Node) -> bool:
     return any(not from_inputs(pair) or not any(symbols(pair)) for pair in unequal)
 
 
-@rule(_UNARY + _BROADCASTING + "Add AddV2 AddN Sub Neg")
+def _may_fail(node: Node) -> bool:
+    if node.outputs[0].dtype in INTEGERS and node.op in (*_DIVISIONS, "Pow"):
+        known = node.inputs[1].constant
+        return known is None or known.dtype == object or not (known > 0).all()
+    return node.op in ("StringToNumber", "ClipByValue")
+
+
+@rule(f"{_UNARY} Neg {_BROADCASTING} {_OF_ONE_SHAPE}")
 def elementwise(node: Node) -> Rule:
     if node.attrs.get("incompatible_shape_error") is False and _may_not_broadcast(node):
         raise RunsWhole("the shape of its result depends on whether its operands' shapes fit")
     if any(value.dtype == DType.variant for value in node.inputs) and len({v.shape for v in node.inputs}) > 1:
         raise RunsWhole("its lists hold items of different shapes")
     operands, result = broadcast([value.dims for value in node.inputs])
-    # Mul is left out: a sum of products with an infinite factor can be NaN where the product of the sum is not.
-    is_linear = node.op in ("Add", "AddV2", "AddN", "Sub", "Neg")
-    return Rule(operands, [result], broadcasts=True, linear=SUMS if is_linear else ())
+    declared = Rule(operands, [result], linear=_LINEAR.get(node.op, {}), fails=_may_fail(node))
+    if node.op in _BROADCASTING.split():
+        declared.broadcasts, declared.guesses = plain(result), node.attrs.get("incompatible_shape_error") is False
+    else:  # Some take a scalar for any operand.
+        declared.operands = [result if value.rank else [] for value in node.inputs]
+    return declared
 
 
 @rule("Identity StopGradient PreventGradient Relayout", Trait.ANY_RANK)
@@ -74,7 +92,8 @@ def ensure_shape(node: Node) -> Rule:
     unchecked: dict[int, Entry] = {dim: Whole(b) for dim, (a, b) in enumerate(pairs) if b is not None and a != b}
     shape = ShapeAttr(tuple(size if dim in unchecked else None for dim, size in enumerate(stated)))
     dims = replaced(labels(value), unchecked)
-    return Rule([dims], [dims], emit=lambda device: device.changed({}, shape=shape), view=True)
+    checks = [requirements.equal(a, b, f"the shape must be {list(stated)}") for a, b in pairs if b is not None]
+    return Rule([dims], [dims], emit=lambda device: device.changed({}, shape=shape), view=True, requires=checks)
 
 
 @rule("Select")
@@ -142,4 +161,4 @@ def string_format(node: Node) -> Rule:
 def assertion(node: Node) -> Rule:
     """Every device learns the verdict. Each shows its own block of the data, so that none need move."""
     data = [[f"{at}.{dim}" for dim in range(value.rank)] for at, value in enumerate(node.inputs[1:])]
-    return Rule([None, *data], [])
+    return Rule([None, *data], [], fails=True)

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Sequence
 
 from dtx.emit import Ref
-from dtx.ir import Dim, Node, dims
+from dtx.ir import Dim, Node, dims, requirements
 from dtx.rules.declaration import WHOLE, Entry, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Local
-from dtx.rules.operands import broadcast, elements, integers, labels
+from dtx.rules.operands import broadcast, elements, integers, labels, plain
 
 
 def _batched(node: Node, cores: Sequence[int], results: Sequence[Sequence[Dim]]) -> Rule:
     """`cores` says how many trailing dimensions of each operand make up one item."""
     batch = labels(node.inputs[0].rank - cores[0])
     operands = [[*batch, *[WHOLE] * core] for core in cores]
-    return Rule(operands, [[*batch, *map(Whole, sizes)] for sizes in results], fragile=True)
+    return Rule(operands, [[*batch, *map(Whole, sizes)] for sizes in results], fragile=True, fails=True)
 
 
 def _inner(node: Node, m: Dim, n: Dim) -> tuple[Dim, Dim]:
@@ -48,7 +48,13 @@ def solve(node: Node) -> Rule:
     """Each column of the right-hand side is a system of its own."""
     (left, right), batch = broadcast([value.dims[:-2] for value in node.inputs[:2]])
     operands: list[list[Entry]] = [[*left, WHOLE, WHOLE], [*right, WHOLE, "column"]]
-    return Rule(operands, [[*batch, Whole(node.inputs[0].dims[-1]), "column"]], broadcasts=True, fragile=True)
+    return Rule(
+        operands,
+        [[*batch, Whole(node.inputs[0].dims[-1]), "column"]],
+        broadcasts=plain(batch) if node.op == "MatrixTriangularSolve" else (),
+        fragile=True,
+        fails=True,
+    )
 
 
 @rule("MatrixDiagV3 MatrixDiagPartV3 MatrixSetDiagV3")
@@ -73,7 +79,9 @@ def diag_part(node: Node) -> Rule:
         columns = {half + dim: device.range(dim) for dim in range(half)}
         return device.same(device.select(device.inputs[0], 2 * half, columns))
 
-    return Rule([[*labels(half), *[WHOLE] * half]], [labels(half)], emit=emit, ranged=range(half))
+    shape = node.inputs[0].dims
+    square = [requirements.equal(a, b) for a, b in zip(shape[:half], shape[half:], strict=True)]
+    return Rule([[*labels(half), *[WHOLE] * half]], [labels(half)], emit=emit, ranged=range(half), requires=square)
 
 
 @rule("FFT FFT2D FFT3D IFFT IFFT2D IFFT3D RFFT RFFT2D RFFT3D IRFFT IRFFT2D IRFFT3D")

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dtx.emit import Ref
-from dtx.ir import HANDLES, INDICES, Dim, DType, Node, Shape, Value, dims
+from dtx.ir import HANDLES, INDICES, Dim, DType, Node, Shape, Value, dims, requirements
 from dtx.ir.passes import source
 from dtx.rules.declaration import UNUSED, WHOLE, Dims, Rule, RunsWhole, Unused, Whole, rule
 from dtx.rules.expansion import Local
@@ -112,14 +112,18 @@ def _stated_length(node: Node) -> Dim | None:
 
 
 def _with_item_shape(
-    at: int, operands: Sequence[Dims | Unused | None], results: Sequence[Dims], stacked: int = 0
+    node: Node, at: int, operands: Sequence[Dims | Unused | None], results: Sequence[Dims], stacked: int = 0
 ) -> Rule:
     """The operand at `at` states the items' shape. Each device states that of its own blocks."""
 
     def emit(device: Local) -> list[Ref]:
         return device.changed({at: device.shape()[stacked:]})
 
-    return Rule([*operands, *[None] * (at - len(operands)), UNUSED], results, emit=emit)
+    stated, items = node.inputs[at], (node.outputs if node.op in (*_EMPTY, *_FROM_ROWS) else node.inputs)[0].dims
+    sizes = stated.constant.tolist() if stated.constant is not None and stated.rank else []
+    pairs = [(size, item) for size, item in zip(sizes, items, strict=False) if size not in (None, -1)]
+    requires = [requirements.equal(*pair, "its items must have the shape that it states") for pair in pairs]
+    return Rule([*operands, *[None] * (at - len(operands)), UNUSED], results, emit=emit, requires=requires, fails=True)
 
 
 def _items_of(node: Node) -> Shape:
@@ -130,7 +134,7 @@ def _items_of(node: Node) -> Shape:
 
 @rule(" ".join(_EMPTY))
 def empty_list(node: Node) -> Rule:
-    declared = _with_item_shape(0, [], [labels(len(_items_of(node)))])
+    declared = _with_item_shape(node, 0, [], [labels(len(_items_of(node)))])
     declared.sizes = dict(enumerate(_items_of(node)))
     return declared
 
@@ -138,7 +142,7 @@ def empty_list(node: Node) -> Rule:
 @rule(" ".join(_FROM_ROWS))
 def list_from_rows(node: Node) -> Rule:
     item = labels(len(_items_of(node)))
-    return _with_item_shape(1 if node.op == "TensorListFromTensor" else 2, [[WHOLE, *item]], [item])
+    return _with_item_shape(node, 1 if node.op == "TensorListFromTensor" else 2, [[WHOLE, *item]], [item])
 
 
 @rule(" ".join(_WRITERS))
@@ -146,36 +150,36 @@ def store(node: Node) -> Rule:
     (at, stacked), item = _WRITERS[node.op], labels(node.inputs[0])
     if node.inputs[at].dims[stacked:] != node.inputs[0].dims:
         raise RunsWhole("its items' shapes differ")
-    return Rule([item, *[None] * (at - 1), [*[WHOLE] * stacked, *item]], [item], view=True)
+    return Rule([item, *[None] * (at - 1), [*[WHOLE] * stacked, *item]], [item], view=True, fails=True)
 
 
 @rule("TensorListGetItem")
 def get_item(node: Node) -> Rule:
-    return _with_item_shape(2, [labels(node.inputs[0])], [labels(node.inputs[0])])
+    return _with_item_shape(node, 2, [labels(node.inputs[0])], [labels(node.inputs[0])])
 
 
 @rule("TensorListPopBack")
 def pop_back(node: Node) -> Rule:
-    return _with_item_shape(1, [labels(node.inputs[0])], [labels(node.inputs[0])] * 2)
+    return _with_item_shape(node, 1, [labels(node.inputs[0])], [labels(node.inputs[0])] * 2)
 
 
 @rule("TensorListGather")
 def gather_items(node: Node) -> Rule:
     item = labels(node.inputs[0])
-    return _with_item_shape(2, [item, ["index"]], [["index", *item]], stacked=1)
+    return _with_item_shape(node, 2, [item, ["index"]], [["index", *item]], stacked=1)
 
 
 @rule("TensorListStack")
 def stack(node: Node) -> Rule:
     item, stated = labels(node.inputs[0]), node.attrs["num_elements"]
     return _with_item_shape(
-        1, [item], [[Whole(node.inputs[0].list_length if stated < 0 else stated), *item]], stacked=1
+        node, 1, [item], [[Whole(node.inputs[0].list_length if stated < 0 else stated), *item]], stacked=1
     )
 
 
 @rule("TensorListResize")
 def resize(node: Node) -> Rule:
-    return Rule([labels(node.inputs[0])], [labels(node.inputs[0])])
+    return Rule([labels(node.inputs[0])], [labels(node.inputs[0])], fails=True)
 
 
 @rule("TensorListLength")

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from dtx.emit import Ref
-from dtx.ir import Dim, Node, Shape, dims
+from dtx.ir import Dim, Node, Requirement, Shape, dims, requirements
 from dtx.rules.declaration import ANY_REDUCER, WHOLE, Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Local, with_own_shape
 from dtx.rules.operands import axis_in, axis_of, elements, integers, labels, rebuilt, replaced
 from dtx.rules.traits import Trait, mark
+from dtx.sharding import Reducer
 from dtx.spmd import Label
 
 _PROBE = 1009  # a stand-in for dynamic sizes, to tell which of two products is the smaller
@@ -15,22 +16,30 @@ _PROBE = 1009  # a stand-in for dynamic sizes, to tell which of two products is 
 mark("Reshape Transpose", Trait.KEEPS_ELEMENTS)
 
 
-def _target_shape(asked: Sequence[Dim], count: Dim) -> Shape:
+def _target_shape(asked: Sequence[Dim], source: Shape) -> tuple[Shape, list[Requirement]]:
     """Resolve the -1 of a Reshape, which may be known only at run time."""
+    count = dims.product(source)
     free = [int(size == -1) if dims.at_most(0, size) or size == -1 else _is_negative(size) for size in asked]
-    others = dims.product(dims.maximum(size, -size) if flag else size for size, flag in zip(asked, free, strict=True))
-    if (
-        isinstance(count, int)
-        and isinstance(others, int)
-        and (count % max(others, 1) if any(free) else count != others)
-    ):
-        raise Misfit(f"{count} elements do not fit the shape {list(asked)}")
+    stated = [dims.maximum(size, -size) if flag else size for size, flag in zip(asked, free, strict=True)]
+    others = dims.product(stated)
     rest = dims.quotient(count, others)
     rest = count // dims.maximum(others, 1) if rest is None else rest
+    # Where a stated size is 0, TensorFlow finds the free one from those that are not.
+    of_nonzero = dims.product(dims.maximum(s, 1) for s in source) // dims.product(dims.maximum(s, 1) for s in stated)
+    rest = of_nonzero if others == 0 else rest
     sizes = (size + flag * (rest + 1) for size, flag in zip(asked, free, strict=True))
-    return tuple(
+    target = tuple(
         size if isinstance(flag, int) else dims.maximum(size, 0) for size, flag in zip(sizes, free, strict=True)
     )
+    negatives = dims.total(dims.minimum(size, 0) for size, flag in zip(asked, free, strict=True) if flag)
+    agrees = requirements.equal(
+        rest, of_nonzero, "in an empty tensor, -1 must stand for the size that it has in others"
+    )
+    return target, [
+        requirements.at_most(-1, negatives, "one size at most may be -1"),
+        requirements.equal(count, dims.product(target), "its result must have as many elements as its operand"),
+        agrees.unless(others - 1).unless(-dims.total(free)).assumed(),
+    ]
 
 
 def _is_negative(size: Dim) -> Dim:
@@ -104,17 +113,17 @@ def reshape(node: Node) -> Rule:
     value, asked = node.inputs[0], elements(node.inputs[1])
     if value.shape is None:
         return Rule([], [[Whole(size if dims.at_most(0, size) else None) for size in asked]])
-    target = _target_shape(asked, dims.product(value.shape))
+    target, requires = _target_shape(asked, value.shape)
     if 0 in value.shape or 0 in target:
-        return Rule([], [[Whole(size) for size in target]])
-    declared = Rule([], [], emit=with_own_shape(1), linear=ANY_REDUCER, view=True)
+        return Rule([], [[Whole(size) for size in target]], requires=requires)
+    declared = Rule([], [], emit=with_own_shape(1), linear=ANY_REDUCER, view=True, requires=requires)
     differing = [dim for dim, (a, b) in enumerate(zip(value.shape, target, strict=False)) if a != b]
     if len(target) == value.rank and len(differing) == 1:  # Two names for one size.
         source = result = replaced(labels(value), {differing[0]: Resized(differing[0], target[differing[0]])})
     elif pairs := _namesakes(value.shape, target):
         source = [dim if dim in pairs.values() else WHOLE for dim in range(value.rank)]
         result = [pairs.get(dim, Whole(1)) for dim in range(len(target))]
-        declared.sizes = {label: target[dim] for dim, label in pairs.items()}
+        declared.sizes, declared.guesses = {label: target[dim] for dim, label in pairs.items()}, True
     else:
         factoring = _Factoring(value.shape, target)
         source, result = factoring.entries(0), factoring.entries(1)
@@ -129,7 +138,8 @@ def transpose(node: Node) -> Rule:
     order = [axis_in(axis, rank) for axis in integers(node.inputs[1])]
     if sorted(order) != list(range(rank)):
         raise Misfit(f"{order} is not an order of its {rank} dimensions")
-    return Rule([labels(rank)], [order], linear=ANY_REDUCER)
+    # A conjugate would turn the -0.0 of a lookup's other parts into 0.0.
+    return Rule([labels(rank)], [order], linear=ANY_REDUCER if node.op == "Transpose" else {Reducer.ADD: Reducer.ADD})
 
 
 @rule("ExpandDims")
@@ -151,7 +161,8 @@ def squeeze(node: Node) -> Rule:
         return device.changed({}, squeeze_dims=axes) if axes else device.inputs[0]  # A block may have more 1s.
 
     result = [dim for dim in range(value.rank) if dim not in axes]
-    return Rule([labels(value)], [result], emit=emit, linear=ANY_REDUCER, view=True)
+    ones = [requirements.equal(value.dims[axis], 1, "a size that it drops must be 1") for axis in axes]
+    return Rule([labels(value)], [result], emit=emit, linear=ANY_REDUCER, view=True, requires=ones)
 
 
 @rule("Pack")
@@ -165,7 +176,8 @@ def pack(node: Node) -> Rule:
 def unpack(node: Node) -> Rule:
     rank = node.inputs[0].rank
     axis = axis_in(node.attrs["axis"], rank)
-    return Rule([labels(rank)], [[dim for dim in range(rank) if dim != axis]] * len(node.outputs))
+    count = requirements.equal(node.inputs[0].dims[axis], len(node.outputs), "it must have a result for each row")
+    return Rule([labels(rank)], [[dim for dim in range(rank) if dim != axis]] * len(node.outputs), requires=[count])
 
 
 @rule("DepthToSpace SpaceToDepth")
@@ -190,4 +202,4 @@ def pixel_shuffle(node: Node) -> Rule:
 def reverse_sequence(node: Node) -> Rule:
     value, along = node.inputs[0], node.attrs["seq_dim"]
     result = replaced(labels(value), {along: Whole(value.dims[along])})
-    return Rule([replaced(result, {along: WHOLE}), [node.attrs["batch_dim"]]], [result], fragile=True)
+    return Rule([replaced(result, {along: WHOLE}), [node.attrs["batch_dim"]]], [result], fragile=True, fails=True)

@@ -1,21 +1,21 @@
 """Softmax, cross-entropy and batch normalisation. Along a split dimension, only their statistics move."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dtx.emit import Ref
-from dtx.ir import DType, Node, dims
+from dtx.ir import DType, Node, dims, requirements
 from dtx.rules.declaration import UNUSED, Dims, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.operands import broadcast, labels
+from dtx.rules.operands import broadcast, labels, plain
 from dtx.rules.ops.gathering import checked_indices
-from dtx.rules.ops.reduction import HALVES
 from dtx.rules.traits import Trait
 from dtx.spmd import Sharded
 
 
 def _softmax_parts(op: Expansion, logits: Sharded) -> tuple[Sharded, Sharded, Sharded]:
-    """The logits less their maximum, the exponentials of that, and their sum."""
-    shifted = op.apply("Sub", logits, op.apply("Max", logits, -1, keep_dims=True))
+    """The logits less their maximum, the exponentials of that, and their sum. Halves give float32."""
+    shifted = op.apply("Sub", op.widened(logits), op.widened(op.apply("Max", logits, -1, keep_dims=True)))
     powers = op.apply("Exp", shifted)
     return shifted, powers, op.settled(op.apply("Sum", powers, -1, keep_dims=True))
 
@@ -27,8 +27,8 @@ def softmax(node: Node) -> Rule:
     def expand(op: Expansion) -> Sharded:
         shifted, powers, total = _softmax_parts(op, op.given[0])
         if node.op == "Softmax":
-            return op.apply("RealDiv", powers, total)
-        return op.apply("Sub", shifted, op.apply("Log", total))
+            return op.cast(op.apply("RealDiv", powers, total), value.dtype)
+        return op.cast(op.apply("Sub", shifted, op.apply("Log", total)), value.dtype)
 
     return Rule([labels(value)], [labels(value)], special=[value.rank - 1], expand=expand)
 
@@ -37,12 +37,16 @@ def softmax(node: Node) -> Rule:
 def cross_entropy(node: Node) -> Rule:
     def expand(op: Expansion) -> list[Sharded]:
         shifted, powers, total = _softmax_parts(op, op.given[0])
-        losses = op.apply("Mul", op.given[1], op.apply("Sub", op.apply("Log", total), shifted))
-        return [op.apply("Sum", losses, -1), op.apply("Sub", op.apply("RealDiv", powers, total), op.given[1])]
+        targets = op.widened(op.given[1])
+        losses = op.apply("Mul", targets, op.apply("Sub", op.apply("Log", total), shifted))
+        results = op.apply("Sum", losses, -1), op.apply("Sub", op.apply("RealDiv", powers, total), targets)
+        return [op.cast(each, node.outputs[0].dtype) for each in results]
 
     operands, result = broadcast([value.dims for value in node.inputs])
-    whole = () if operands[0] == result else [1]
-    return Rule(operands, [[0], result], whole=whole, special=[1], expand=expand, broadcasts=True, fragile=True)
+    whole = () if node.inputs[0].shape == node.inputs[1].shape else [1]
+    return Rule(
+        operands, [[0], result], whole=whole, special=[1], expand=expand, broadcasts=plain(result), fragile=True
+    )
 
 
 @rule("SparseSoftmaxCrossEntropyWithLogits")
@@ -57,13 +61,13 @@ def sparse_cross_entropy(node: Node) -> Rule:
         given = op.given[1]
         targets = op.local(check, [given], [op.tensor(given.dtype, given.dims, given.tiling)], fragile=False)[0]
         chosen = op.apply("OneHot", targets, classes, *(op.constant(b, DType.bool) for b in (True, False)), axis=-1)
-        losses = op.apply("SelectV2", chosen, op.apply("Sub", op.apply("Log", total), shifted), op.constant(0, dtype))
-        return [
-            op.apply("Sum", losses, -1),
-            op.apply("Sub", op.apply("RealDiv", powers, total), op.cast(chosen, dtype)),
-        ]
+        losses = op.apply("Sub", op.apply("Log", total), shifted)
+        loss = op.apply("Sum", op.apply("SelectV2", chosen, losses, op.constant(0, total.dtype)), -1)
+        gradient = op.apply("Sub", op.apply("RealDiv", powers, total), op.cast(chosen, total.dtype))
+        return [op.cast(loss, dtype), op.cast(gradient, dtype)]
 
-    return Rule.parse("bc,b->b,bc", special="c", expand=expand, parts=[check], fragile=True, indexes=(1, classes))
+    declared = Rule.parse("bc,b->b,bc", special="c", expand=expand, parts=[check], fragile=True, indexes=(1, classes))
+    return replace(declared, requires=[requirements.not_empty(classes, "the classes")], fails=True)
 
 
 class _Channels:
@@ -83,10 +87,6 @@ class _Channels:
         return op.apply("Mul", image, self.spread(op, vector))
 
 
-def _widened(op: Expansion, value: Sharded) -> Sharded:
-    return op.cast(value, DType.float32) if value.dtype in HALVES else value
-
-
 def _inverse_deviation(op: Expansion, variance: Sharded) -> Sharded:
     return op.apply("Rsqrt", op.apply("AddV2", variance, op.constant(op.node.attrs["epsilon"], variance.dtype)))
 
@@ -103,7 +103,7 @@ def batch_norm(node: Node) -> Rule:
         reserve = [op.constant(0, DType.float32)] * (len(node.outputs) - 5)
         if not training:  # On an empty block the kernel would report NaN statistics.
             return [*op.local(only_image, op.given, [op.result()]), *[op.given[3], op.given[4]] * 2, *reserve]
-        x = _widened(op, op.given[0])
+        x = op.widened(op.given[0])
         mean = op.settled(op.apply("Mean", x, channels.others))
         centred = op.apply("Sub", x, channels.spread(op, mean))
         variance = op.settled(op.apply("Mean", op.apply("Square", centred), channels.others))
@@ -128,9 +128,9 @@ def batch_norm_grad(node: Node) -> Rule:
     channels, image = _Channels(node), labels(node.inputs[0])
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        upstream, inverse = _widened(op, op.given[0]), _inverse_deviation(op, op.given[4])
+        upstream, inverse = op.widened(op.given[0]), _inverse_deviation(op, op.given[4])
         normal = channels.scaled(
-            op, op.apply("Sub", _widened(op, op.given[1]), channels.spread(op, op.given[3])), inverse
+            op, op.apply("Sub", op.widened(op.given[1]), channels.spread(op, op.given[3])), inverse
         )
         of_offset = op.apply("Sum", upstream, channels.others)
         of_scale = op.apply("Sum", op.apply("Mul", upstream, normal), channels.others)

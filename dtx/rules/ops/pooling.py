@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtx.emit import Ref
-from dtx.ir import FLOATS, Dim, DType, Node
+from dtx.ir import FLOATS, Dim, DType, Node, requirements
 from dtx.rules.declaration import Rule, RunsWhole, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, integers, rebuilt
@@ -27,6 +27,9 @@ class _Pooling(Geometry):
         super().__init__(node.attrs, image, [k for dim, k in enumerate(ksize) if dim not in (0, channel)], strides)
         self.x, self.y = self.image(channel), self.image(channel, is_output=True)
         self._attrs = {"ksize": ksize, "strides": strides, "padding": "VALID", "data_format": node.attrs["data_format"]}
+
+    def options(self, *outputs: Sequence[Dim]) -> dict[str, Any]:
+        return {"special": self.special, "fragile": True, "requires": self.requirements(*outputs)}
 
     def pool(self, device: Local, kind: str, padded: Ref) -> Ref:
         return device.op(f"{kind}Pool{'3D' if self.rank == 5 else ''}", padded, **self._attrs)
@@ -58,7 +61,7 @@ def pool(node: Node) -> Rule:
     def expand(op: Expansion) -> Sequence[Sharded]:
         return op.local(windowed, {**op.given, 0: p.with_halo(op, op.given[0])})
 
-    return Rule([p.x], [p.y], expand=expand, parts=[windowed], special=p.special, fragile=True)
+    return Rule([p.x], [p.y], expand=expand, parts=[windowed], **p.options())
 
 
 @rule("MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPool3DGradGrad")
@@ -77,13 +80,15 @@ def max_pool_gradient(node: Node) -> Rule:
         rest = {at: value for at, value in op.given.items() if at > 2}
         return op.local(windowed, {0: p.with_halo(op, op.given[0], backward), 2: gradient, **rest})
 
+    options = p.options(*(value.dims for value in node.inputs[1 : 3 if backward else 2]))
+    options["requires"] += [] if backward else map(requirements.equal, node.inputs[0].dims, node.inputs[2].dims)
     given, result = (p.y, p.x) if backward else (p.x, p.y)
-    return Rule([p.x, p.y, given], [result], expand=expand, parts=[windowed], special=p.special, fragile=True)
+    return Rule([p.x, p.y, given], [result], expand=expand, parts=[windowed], **options)
 
 
 @rule("AvgPoolGrad AvgPool3DGrad")
 def average_pool_gradient(node: Node) -> Rule:
-    p = _Pooling(node, elements(node.inputs[0]))
+    p = _Pooling(node, sizes := elements(node.inputs[0]))
 
     def windowed(device: Local) -> Ref:
         gradient = p.edge_corrected(device, device.inputs[0], backward=True)
@@ -92,5 +97,7 @@ def average_pool_gradient(node: Node) -> Rule:
     def expand(op: Expansion) -> Sequence[Sharded]:
         return op.local(windowed, [p.with_touching(op, op.given[1])])
 
+    options = p.options(node.inputs[1].dims)
+    options["sizes"] = {dim: sizes[dim] for dim in (0, p.channel)}
     operands, emit = [rebuilt(node.inputs[0]), p.y], with_own_shape(0)
-    return Rule(operands, [p.x], emit=emit, expand=expand, parts=[windowed], special=p.special, fragile=True)
+    return Rule(operands, [p.x], emit=emit, expand=expand, parts=[windowed], **options)

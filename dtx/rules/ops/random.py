@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dtx.emit import Ref
-from dtx.ir import DType, Effect, Node
+from dtx.ir import DType, Effect, Node, dims
 from dtx.rules.declaration import Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, labels, rebuilt
 from dtx.rules.traits import Trait, mark
-from dtx.sharding import Tiling
+from dtx.sharding import Run, Tiling, block_range
+from dtx.sharding.tiling import local_size
 from dtx.spmd import Broadcast, Compute, Sharded
+from dtx.tf.draws import DRAW, REPEATABLE_OPS, STAND_IN
 
 _STATELESS_TWINS = {
     "RandomUniform": "StatelessRandomUniform",
@@ -24,6 +26,7 @@ _STATELESS = """
     StatelessTruncatedNormal StatelessTruncatedNormalV2
 """
 mark("Random* *TruncatedNormal Multinomial", Trait.RANDOM | Trait.ONLY_READS)
+mark(" ".join(REPEATABLE_OPS), Trait.REPEATABLE)
 mark("*CandidateSampler SampleDistortedBoundingBox*", Trait.RANDOM)
 
 
@@ -39,9 +42,26 @@ def generator_state(node: Node) -> Rule:
     return Rule([], [[Whole(length)] for length in lengths.get(node.op, ())] or [[]])
 
 
+def _own_block(device: Local, whole: Ref) -> Ref:
+    """This device's block of the result, cut from all of it."""
+    result, mesh, shape = device.results[0], device.mesh, device.shape()
+    for dim, (size, cuts) in enumerate(zip(result.dims, result.tiling.dims, strict=True)):
+        for at, cut in enumerate(cuts):
+            extent, inner = cut.extent(size), dims.product([cut.inner, *result.dims[dim + 1 :]])
+            outer = dims.product(
+                [*shape[:dim], local_size(cuts[:at], size, mesh, device.device) // (extent * cut.inner)]
+            )
+            block = Run.between(*block_range(extent, mesh.ways(cut.axes), mesh.index(device.device, cut.axes)))
+            whole = device.select(device.op("Reshape", whole, [outer, extent, inner]), 3, {1: block})
+    return device.op("Reshape", whole, shape)
+
+
 @rule(" ".join(_STATELESS_TWINS))
 def stateful(node: Node) -> Rule:
-    """Device 0 draws one seed for each call. Replicas of a block derive the same numbers, other blocks others."""
+    """Device 0 draws one seed for each call. Replicas of a block derive the same numbers, other blocks others.
+
+    Validation runs each block's stand-in instead, which can be given the numbers that the original is given.
+    """
     sizes, dtype = elements(node.inputs[0]), node.outputs[0].dtype
 
     def draw_seed(device: Local) -> Ref:
@@ -54,7 +74,12 @@ def stateful(node: Node) -> Rule:
         seed = device.op("AddV2", device.inputs[0], device.ints([0, block], DType.int64))
         operands = [device.ints(device.shape(), DType.int64), seed, *list(device.inputs.values())[1:]]
         attrs = {"dtype": dtype, "T": DType.int64, "Tseed": DType.int64}
-        return Ref(device.node(_STATELESS_TWINS[node.op], operands, attrs, [dtype], device.name))
+        drawn = device.node(_STATELESS_TWINS[node.op], operands, attrs, [dtype], device.name)
+        if DRAW in node.attrs:
+            whole = device.node(node.op, [device.ints(sizes, node.inputs[0].dtype), *operands[2:]], node.attrs, [dtype])
+            device.graph.spare.append(stand_in := _own_block(device, Ref(whole)).node)
+            drawn.attrs[STAND_IN] = stand_in.name
+        return Ref(drawn)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         seed = op.tensor(DType.int64, (2,), Tiling.whole(1))
@@ -63,4 +88,6 @@ def stateful(node: Node) -> Rule:
         return op.local(draw, [shared, *(value for at, value in op.given.items() if at)])
 
     operands, results = [rebuilt(node.inputs[0])], [labels(len(sizes))]
-    return Rule(operands, results, dict(enumerate(sizes)), expand=expand, parts=[draw_seed, draw])
+    return Rule(
+        operands, results, dict(enumerate(sizes)), expand=expand, parts=[draw_seed, draw], fails=len(node.inputs) > 1
+    )

@@ -1,10 +1,10 @@
 """Joining, splitting, padding, repeating and reordering. Each result is a list of runs of its operand's indices."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from dtx.emit import Ref
-from dtx.ir import Dim, Node, dims
-from dtx.rules.declaration import WHOLE, Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
+from dtx.ir import Dim, Node, Requirement, dims, requirements
+from dtx.rules.declaration import WHOLE, Entry, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axes_in, axis_in, axis_of, elements, integers, labels, rebuilt, replaced
 from dtx.rules.traits import Trait
@@ -54,6 +54,10 @@ def _pairs(items: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
     return list(zip(items[::2], items[1::2], strict=True))
 
 
+def _margins(amounts: Iterable[Sequence[Dim]], what: str = "a padding") -> list[Requirement]:
+    return [requirements.not_negative(amount, what) for pair in amounts for amount in pair]
+
+
 @rule("ReverseV2")
 def reverse(node: Node) -> Rule:
     value = node.inputs[0]
@@ -93,6 +97,10 @@ def mirror_pad(node: Node) -> Rule:
         return [device.op("Reshape", device.same(device.inputs[0], paddings)[0], device.shape())]
 
     declared = _remapping(node, sequences, rest)
+    limits = ((dims.maximum(*pair), size - edge) for pair, size in zip(amounts, value.dims, strict=True))
+    declared.requires = _margins(amounts) + [
+        requirements.at_most(*each, "it cannot mirror more than there is") for each in limits
+    ]
     declared.fragile = True
     return declared
 
@@ -101,7 +109,7 @@ def mirror_pad(node: Node) -> Rule:
 def mirror_pad_gradient(node: Node) -> Rule:
     value, amounts = node.inputs[0], enumerate(_pairs(elements(node.inputs[1])))
     padded: dict[int, Entry] = {dim: Whole(value.dims[dim] - a - b) for dim, (a, b) in amounts if (a, b) != (0, 0)}
-    return Rule([replaced(labels(value), padded)], [replaced(labels(value), padded)], fragile=True)
+    return Rule([replaced(labels(value), padded)], [replaced(labels(value), padded)], fragile=True, fails=True)
 
 
 @rule("Pad PadV2")
@@ -126,7 +134,9 @@ def pad(node: Node) -> Rule:
         return op.local(at_edges, {**op.given, 0: op.fetch(op.given[0], wanted)})
 
     entries = replaced(labels(value), {dim: Resized(dim, size) for dim, size in sizes.items()})
-    return Rule([entries], [entries], special=list(sizes), expand=expand, parts=[at_edges])
+    return Rule(
+        [entries], [entries], special=list(sizes), expand=expand, parts=[at_edges], requires=_margins(amounts.values())
+    )
 
 
 @rule("Tile")
@@ -166,7 +176,8 @@ def tile(node: Node) -> Rule:
         }
         return op.local(None, [op.fetch(op.given[0], wanted)])
 
-    return Rule([source, rebuilt(node.inputs[1])], [result], emit=emit, special=list(repeated), expand=expand)
+    operands, requires = [source, rebuilt(node.inputs[1])], _margins([multiples], "a multiple")
+    return Rule(operands, [result], emit=emit, special=list(repeated), expand=expand, requires=requires)
 
 
 @rule("Concat ConcatV2")
@@ -199,10 +210,12 @@ def split(node: Node) -> Rule:
     size, entries = value.dims[axis], labels(value)
     sizes = [size // count] * count if is_even else elements(node.inputs[1])
     flags = [dims.clamp(-each, 0, 1) for each in sizes]  # One size may be -1, for what remains.
+    requires = [
+        requirements.at_most(-1, dims.total(dims.minimum(each, 0) for each in sizes), "one size at most may be -1")
+    ]
     rest = size - dims.total(sizes)
     sizes = [each + flag * rest for each, flag in zip(sizes, flags, strict=True)]
-    if isinstance(gap := size - dims.total(sizes), int) and gap:
-        raise Misfit(f"the size {size} cannot be split into {count} such parts")
+    requires.append(requirements.equal(size, dims.total(sizes), f"its operand must split into {count} such parts"))
 
     def operands(dims_of_value: list[Entry]) -> list[list[Entry] | None]:
         return [None, dims_of_value] if is_even else [dims_of_value]
@@ -213,7 +226,9 @@ def split(node: Node) -> Rule:
             return device.changed({} if is_even else {1: [device.shape()[axis]] * count})
 
         parts: dict[Label, Dim] = {"part": count, axis: sizes[0]}
-        return Rule(operands(replaced(entries, {axis: ("part", axis)})), [entries] * count, parts, emit=emit)
+        return Rule(
+            operands(replaced(entries, {axis: ("part", axis)})), [entries] * count, parts, emit=emit, requires=requires
+        )
 
     def piece(device: Local) -> Ref:
         return device.inputs[0]
@@ -224,7 +239,7 @@ def split(node: Node) -> Rule:
         return [op.local(piece, [each], [op.result(at)])[0] for at, each in enumerate(pieces)]
 
     results = [replaced(entries, {axis: Resized(axis, each)}) for each in sizes]
-    return Rule(operands(results[0]), results, special=[axis], expand=expand, parts=[piece])
+    return Rule(operands(results[0]), results, special=[axis], expand=expand, parts=[piece], requires=requires)
 
 
 @rule("SpaceToBatchND BatchToSpaceND")
@@ -264,4 +279,8 @@ def space_and_batch(node: Node) -> Rule:
     stacked = replaced(spread, {0: ("phase", 0)})
     parts: dict[Label, Dim] = {"phase": phases, 0: value.dims[0] if to_batch else value.dims[0] // phases}
     source, result = (spread, stacked) if to_batch else (stacked, spread)
-    return Rule([source], [result], parts, whole=["phase"], special=list(steps), expand=expand, parts=[windowed])
+    declared = Rule([source], [result], parts, whole=["phase"], special=list(steps), expand=expand, parts=[windowed])
+    padded = {dim: value.dims[dim] + sum(amounts[dim]) for dim in steps if to_batch}
+    declared.requires = _margins(amounts.values(), "a padding or a crop")
+    declared.requires += [requirements.multiple(size, steps[dim], "a padded size") for dim, size in padded.items()]
+    return declared

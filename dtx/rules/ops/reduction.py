@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dtx.emit import Emitter, Ref
 from dtx.ir import INTEGERS, DType, Node, dims
-from dtx.rules.declaration import Entry, Rule, Whole, rule
+from dtx.rules.declaration import SUMS, Entry, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axes_in, axis_in, labels
 from dtx.rules.traits import Trait
@@ -12,7 +12,6 @@ from dtx.sharding import Reducer
 from dtx.spmd import Combine, Sharded
 
 _REDUCERS = {"Sum": "Add", "Prod": "Mul", "Min": "Min", "Max": "Max", "Any": "Any", "All": "All", "Mean": "Add"}
-HALVES = (DType.float16, DType.bfloat16)
 
 
 def _remaining(node: Node, axes: Sequence[int]) -> list[Entry]:
@@ -23,9 +22,8 @@ def _remaining(node: Node, axes: Sequence[int]) -> list[Entry]:
 @rule("Sum Prod Min Max Any All", Trait.REDUCES)
 def reduction(node: Node) -> Rule:
     axes, reducer = axes_in(node.inputs[1], node.inputs[0].rank), Reducer(_REDUCERS[node.op])
-    return Rule(
-        [labels(node.inputs[0])], [_remaining(node, axes)], reduce=dict.fromkeys(axes, reducer), linear=[reducer]
-    )
+    linear: dict[Reducer, Reducer] = SUMS if reducer == Reducer.ADD else {reducer: reducer}
+    return Rule([labels(node.inputs[0])], [_remaining(node, axes)], reduce=dict.fromkeys(axes, reducer), linear=linear)
 
 
 @rule("Mean", Trait.REDUCES | Trait.NORMALIZES)
@@ -38,14 +36,13 @@ def mean(node: Node) -> Rule:
     def emit(device: Local) -> Sequence[Ref] | Ref:
         if not any(device.axes(axis) for axis in axes):
             return device.unchanged()
-        wide = device.cast(device.inputs[0], DType.float32 if value.dtype in HALVES else value.dtype)
-        share = device.op("RealDiv", device.op("Sum", wide, axes, keep_dims=keep), device.number(count, wide.dtype))
-        return device.cast(share, value.dtype)
+        total = device.op("Sum", device.inputs[0], axes, keep_dims=keep)
+        return device.op("RealDiv", total, device.number(count, total.dtype))
 
     def truncated(op: Expansion) -> Sharded:
         wide = op.cast(op.given[0], DType.uint64 if value.dtype == DType.uint64 else DType.int64)
         total = op.settled(op.apply("Sum", wide, axes, keep_dims=keep))
-        return op.cast(op.apply("Div", total, op.constant(count, wide.dtype)), value.dtype)
+        return op.cast(op.apply("Div", total, op.constant(dims.maximum(count, 1), wide.dtype)), value.dtype)
 
     declared = reduction(node)
     if value.dtype in INTEGERS:
@@ -59,9 +56,10 @@ def euclidean_norm(node: Node) -> Rule:
     axes = axes_in(node.inputs[1], node.inputs[0].rank)
 
     def expand(op: Expansion) -> Sharded:
-        value = op.given[0]
+        value = op.widened(op.given[0])
         squares = op.apply("Mul", value, op.apply("Conj", value) if "complex" in value.dtype.name else value)
-        return op.apply("Sqrt", op.apply("Sum", squares, axes, keep_dims=node.attrs["keep_dims"]))
+        root = op.apply("Sqrt", op.apply("Sum", squares, axes, keep_dims=node.attrs["keep_dims"]))
+        return op.cast(root, node.outputs[0].dtype)
 
     whole = axes if node.inputs[0].dtype in INTEGERS else ()
     return Rule([labels(node.inputs[0])], [_remaining(node, axes)], whole=whole, special=axes, expand=expand)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtx.emit import Ref
-from dtx.ir import Dim, DType, Node, dims
+from dtx.ir import Dim, DType, Node, Requirement, dims, requirements
 from dtx.rules.declaration import UNUSED, WHOLE, Entry, Resized, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, rebuilt
@@ -101,6 +101,10 @@ def _image(sizes: Sequence[Dim]) -> list[Entry]:
     return [0, Resized(1, sizes[0]), Resized(2, sizes[1]), 3]
 
 
+def _not_empty(*sizes: Dim) -> list[Requirement]:
+    return [requirements.not_empty(size, "an image") for size in sizes]
+
+
 @rule("ResizeBilinear ResizeNearestNeighbor")
 def resize(node: Node) -> Rule:
     before, after = node.inputs[0].dims[1:3], elements(node.inputs[1])
@@ -126,7 +130,8 @@ def resize(node: Node) -> Rule:
         return op.local(None, [op.fetch(op.given[0], wanted, "Halo")])
 
     operands = [_image(before), rebuilt(node.inputs[1])]
-    return Rule(operands, [_image(after)], emit=emit, expand=expand, special=_SPATIAL, fragile=True)
+    requires = _not_empty(*before, *after)
+    return Rule(operands, [_image(after)], emit=emit, expand=expand, special=_SPATIAL, fragile=True, requires=requires)
 
 
 @rule("ResizeBilinearGrad ResizeNearestNeighborGrad")
@@ -154,9 +159,10 @@ def resize_gradient(node: Node) -> Rule:
         return op.local(None, [op.fetch(op.given[0], wanted, "Halo")])
 
     operands = [_image(after), UNUSED if is_bilinear else rebuilt(node.inputs[1])]
-    return Rule(operands, [_image(before)], emit=emit, expand=expand, special=_SPATIAL, fragile=True)
+    requires = [] if is_bilinear else _not_empty(*before)
+    return Rule(operands, [_image(before)], emit=emit, expand=expand, special=_SPATIAL, fragile=True, requires=requires)
 
 
 @rule("ResizeBicubic ResizeArea")
 def resize_whole_images(node: Node) -> Rule:
-    return Rule([[0, WHOLE, WHOLE, 3]], [[0, *map(Whole, elements(node.inputs[1])), 3]], fragile=True)
+    return Rule([[0, WHOLE, WHOLE, 3]], [[0, *map(Whole, elements(node.inputs[1])), 3]], fragile=True, fails=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from dtx.emit import Emitter, Ref
-from dtx.ir import Node
+from dtx.ir import HALVES, DType, Node
 from dtx.rules.declaration import Rule, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axis_of, labels
@@ -27,13 +27,13 @@ def scan(node: Node) -> Rule:
         return device.select(device.op(node.op, padded, axis, reverse=True), rank, {axis: Run(0, 1)})
 
     def total(device: Local) -> Ref:
-        return fold(device, device.inputs[0])
+        return fold(device, device.cast(device.inputs[0], device.results[0].dtype))
 
     def merge(device: Emitter, _: Sequence[Sharded], members: list[list[Ref]]) -> list[Ref]:
         return [fold(device, device.concat(members[0], axis))]
 
     def finish(device: Local) -> Sequence[Ref] | Ref:
-        block, carry = device.inputs[0], device.inputs[1]
+        block, carry = device.inputs[0], device.cast(device.inputs[1], device.inputs[0].dtype)
         if device.block(axis) == (device.mesh.ways(device.axes(axis)) - 1 if reverse else 0):
             return device.same(block, axis)
         # Scanning on from the carry keeps the original's order of operations within the block.
@@ -43,7 +43,8 @@ def scan(node: Node) -> Rule:
     def expand(op: Expansion) -> Sequence[Sharded]:
         value, over = op.given[0], op.axes(axis)
         one_each = {axis: Need(over, ((Run(0, 1),),) * op.mesh.ways(over))}
-        totals, carries = (op.tensor(value.dtype, value.dims, value.tiling, one_each) for _ in range(2))
+        dtype = DType.float32 if value.dtype in HALVES else value.dtype  # A total may overflow where no result does.
+        totals, carries = (op.tensor(dtype, value.dims, value.tiling, one_each) for _ in range(2))
         op.local(total, [value], [totals])
         op.builder.add(Carry(node, [totals], [carries], over, reverse))
         return op.local(finish, [value, carries])

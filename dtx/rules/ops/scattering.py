@@ -1,24 +1,25 @@
 """Scatters and segment reductions. In a split target each device applies the updates that fall into its block."""
 
-from collections.abc import Sequence
-
 from dtx.emit import Operand, Ref
-from dtx.ir import FLOATS, DType, Node, Value, dims
+from dtx.ir import DType, Effect, Node, Value, dims
 from dtx.rules.declaration import WHOLE, Dims, Entry, Resized, Rule, RunsWhole, Whole, rule
-from dtx.rules.expansion import Expansion, Local
+from dtx.rules.expansion import Local
 from dtx.rules.operands import elements, labels, named, plain, rebuilt
-from dtx.rules.ops.gathering import own_indices
-from dtx.sharding import Reducer, Tiling
-from dtx.spmd import Label, Sharded
+from dtx.rules.ops.gathering import checked_indices, own_indices
+from dtx.sharding import Reducer
+from dtx.spmd import Label
 
-_SEGMENT_REDUCERS = {"Sum": Reducer.ADD, "Prod": Reducer.MUL, "Min": Reducer.MIN, "Max": Reducer.MAX}
+SEGMENT_REDUCERS = {"Sum": Reducer.ADD, "Prod": Reducer.MUL, "Min": Reducer.MIN, "Max": Reducer.MAX}
 
 
 def own_updates(device: Local, at: int, updates_at: int, depth: int | None) -> dict[int, Operand]:
     """The indices and updates that fall into this device's block, in their order. `depth` is an index's length."""
     indexed = range(depth or 1)
     if not any(device.axes(label) for label in indexed):
-        return {}
+        sizes = [device.kernel.sizes[label] for label in indexed]
+        # A kernel that meets a bad index has already changed some rows, and might not have on every device.
+        is_shared = device.origin.effect == Effect.WRITES and device.mesh.devices > 1
+        return {at: checked_indices(device, device.inputs[at], sizes if depth else sizes[0])} if is_shared else {}
     shape = device.operand_shape(at)[: -1 if depth else None]
     count, indices = dims.product(shape), device.inputs[at]
     local, inside = own_indices(
@@ -30,6 +31,11 @@ def own_updates(device: Local, at: int, updates_at: int, depth: int | None) -> d
         rows = device.op("Reshape", device.inputs[updates_at], [count, *device.operand_shape(updates_at)[len(shape) :]])
         changes[updates_at] = device.op("GatherV2", rows, kept, 0)
     return changes
+
+
+def _is_idle(device: Local) -> bool:
+    """Whether its block of a variable is empty. Device 0's is so only if the variable is, and the op then says so."""
+    return not device.results and device.device > 0 and 0 in device.operand_shape()
 
 
 def _depth(indices: Value) -> int:
@@ -50,7 +56,7 @@ def scatter_nd(node: Node) -> Rule:
     declared = Rule(operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=emit, ranged=range(depth))
     if node.outputs[0].dtype not in (DType.bool, DType.string):
         declared.reduce = dict.fromkeys(plain(picks), Reducer.ADD)
-    declared.fragile = True
+    declared.fragile = declared.fails = True
     return declared
 
 
@@ -61,10 +67,12 @@ def scatter_into(node: Node) -> Rule:
     depth = _depth(indices)
 
     def emit(device: Local) -> list[Ref]:
-        return [] if 0 in device.operand_shape() else device.changed(own_updates(device, 1, 2, depth))
+        return [] if _is_idle(device) else device.changed(own_updates(device, 1, 2, depth))
 
     operands = [labels(target), None, [*[WHOLE] * (indices.rank - 1), *labels(target)[depth:]]]
-    return Rule(operands, [labels(target)] * len(node.outputs), emit=emit, ranged=range(depth), fragile=True)
+    return Rule(
+        operands, [labels(target)] * len(node.outputs), emit=emit, ranged=range(depth), fragile=True, fails=True
+    )
 
 
 @rule("ResourceScatterAdd ResourceScatterSub ResourceScatterMul ResourceScatterDiv")
@@ -81,9 +89,9 @@ def row_update(node: Node, indices_at: int, updates_at: int) -> Rule:
         operands[updates_at] = [*[WHOLE] * indices.rank, *labels(variable)[1:]]
 
     def emit(device: Local) -> list[Ref]:
-        return [] if 0 in device.operand_shape() else device.changed(own_updates(device, indices_at, updates_at, None))
+        return [] if _is_idle(device) else device.changed(own_updates(device, indices_at, updates_at, None))
 
-    return Rule(operands, [], emit=emit, ranged=[0], indexes=(indices_at, variable.dims[0]))
+    return Rule(operands, [], emit=emit, ranged=[0], indexes=(indices_at, variable.dims[0]), fails=True)
 
 
 @rule("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin UnsortedSegmentMax")
@@ -99,10 +107,10 @@ def unsorted_segment(node: Node) -> Rule:
             changes[1] = device.cast(own, ids.dtype)
         return device.changed(changes)
 
-    merged: dict[Label, Reducer] = dict.fromkeys(range(ids.rank), _SEGMENT_REDUCERS[node.op.partition("Segment")[2]])
+    merged: dict[Label, Reducer] = dict.fromkeys(range(ids.rank), SEGMENT_REDUCERS[node.op.partition("Segment")[2]])
     result: list[Entry] = [Resized("segment", count), *entries[ids.rank :]]
     operands = [entries, entries[: ids.rank], rebuilt(node.inputs[2])]
-    return Rule(operands, [result], reduce=merged, emit=emit, indexes=(1, count))
+    return Rule(operands, [result], reduce=merged, emit=emit, indexes=(1, count), fails=True)
 
 
 @rule("DenseBincount")
@@ -112,41 +120,4 @@ def bincount(node: Node) -> Rule:
     entries, count = labels(values), elements(node.inputs[1])[0]
     merged: dict[Label, Reducer] = {values.rank - 1: Reducer.MAX if node.attrs["binary_output"] else Reducer.ADD}
     operands = [entries, None, None if 0 in weights.dims else entries]
-    return Rule(operands, [[*entries[:-1], Whole(count)]], reduce=merged, indexes=(0, count))
-
-
-@rule("SegmentSum SegmentProd SegmentMin SegmentMax SegmentMean")
-def sorted_segment(node: Node) -> Rule:
-    """Along split rows these run as their unsorted twins, with the number of segments agreed on first."""
-    data, kind = node.inputs[0], node.op.removeprefix("Segment")
-
-    def unsorted(device: Local) -> Ref:
-        one, reducer = device.ints(1, device.inputs[2].dtype), device.results[0].tiling.reducer
-        count = device.op("AddV2", device.op("Maximum", device.inputs[2], device.op("Neg", one)), one)
-        name = next(name for name, each in _SEGMENT_REDUCERS.items() if each == reducer)
-        return device.op(f"UnsortedSegment{name}", device.inputs[0], device.inputs[1], count)
-
-    def segments(op: Expansion, kind: str, values: Sharded, last: Sharded, shape: tuple[dims.Dim, ...]) -> Sharded:
-        tiling = Tiling(((), *values.tiling.dims[1:]), op.mesh.ordered(op.axes(0)), _SEGMENT_REDUCERS[kind])
-        return op.settled(op.local(unsorted, [values, op.given[1], last], [op.tensor(values.dtype, shape, tiling)])[0])
-
-    def finish(device: Local) -> Ref:
-        totals = device.inputs[0]
-        sizes = device.op("Reshape", device.cast(device.inputs[1], totals.dtype), [-1] + [1] * (data.rank - 1))
-        if kind == "Mean":
-            return device.op("RealDiv", totals, device.op("Maximum", sizes, device.constant(1, sizes.dtype)))
-        zero = device.constant(0, totals.dtype)  # An empty segment is 0, not the reducer's identity.
-        return device.op("SelectV2", device.op("Equal", sizes, zero), zero, totals)
-
-    def expand(op: Expansion) -> Sequence[Sharded]:
-        ids, shape = op.given[1], node.outputs[0].dims
-        last = op.settled(op.apply("Max", ids, 0))
-        totals = segments(op, "Sum" if kind == "Mean" else kind, op.given[0], last, shape)
-        if kind in ("Sum", "Prod"):
-            return [totals]
-        ones = op.cast(op.apply("Equal", ids, ids), DType.int32)
-        return op.local(finish, [totals, segments(op, "Sum", ones, last, shape[:1])])
-
-    whole = [0] if kind == "Mean" and data.dtype not in FLOATS else []
-    result = [WHOLE, *labels(data)[1:]]
-    return Rule([labels(data), [0]], [result], whole=whole, special=[0], expand=expand, parts=[unsorted, finish])
+    return Rule(operands, [[*entries[:-1], Whole(count)]], reduce=merged, indexes=(0, count), guesses=True, fails=True)

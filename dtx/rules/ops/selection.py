@@ -1,10 +1,11 @@
 """ArgMax, ArgMin and TopK. Along a split axis, only each block's candidates move."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dtx.emit import Emitter, Ref
-from dtx.ir import Dim, DType, Node, dims
+from dtx.ir import FLOATS, Dim, DType, Node, dims, requirements
 from dtx.rules.declaration import Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axis_of, elements, labels
@@ -26,6 +27,7 @@ class _Choice:
     last: int
     count: Dim
     best: Best
+    minds_nan: bool = False  # NaN has no place in the op's order, so its result then depends on the whole row
 
     def declared(self, base: Rule) -> Rule:
         return replace(base, special=[self.label], parts=[self.propose], merge=self.merge, fragile=True)
@@ -37,25 +39,47 @@ class _Choice:
         candidates = [op.tensor(dtype, value.dims, tiling, {self.last: offered}) for dtype in types]
         results = [op.tensor(dtype, (*value.dims[:-1], self.count), tiling.with_dim(self.last, ())) for dtype in types]
         proposed = op.local(self.propose, [value], candidates, fragile=True)
-        return op.builder.add(Combine(op.node, proposed, results, over, len(proposed))).outputs
+        operands = [*proposed, *[value] * self.minds_nan]
+        return op.builder.add(Combine(op.node, operands, results, over, len(proposed), self.minds_nan)).outputs
 
     def propose(self, device: Local) -> list[Ref]:
         positions = device.cast(self.best(device, device.inputs[0], device.shape()[-1]), device.results[1].dtype)
         start = device.ints(device.range(self.label).start, positions.dtype)
-        return [self._take(device, device.inputs[0], positions), device.op("AddV2", positions, start)]
+        values = self._take(device, device.inputs[0], positions)
+        if self.minds_nan:
+            values = device.op(
+                "SelectV2", _has_nan(device, device.inputs[0]), device.constant(math.nan, values.dtype), values
+            )
+        return [values, device.op("AddV2", positions, start)]
 
     def merge(self, leader: Emitter, results: Sequence[Sharded], members: list[list[Ref]]) -> list[Ref]:
         shape = results[0].local_shape(leader.mesh, leader.device)
 
         def decide(device: Emitter) -> list[Ref]:
-            joined = [device.concat(refs, self.last) for refs in members]
+            joined = [device.concat(refs, self.last) for refs in members[:2]]
             positions = self.best(device, joined[0], self.count)
             return [self._take(device, ref, positions) for ref in joined]
 
-        return leader.if_positive(dims.product(shape), decide, lambda d: [d.fill(shape, 0, v.dtype) for v in results])
+        chosen = leader.if_positive(dims.product(shape), decide, lambda d: [d.fill(shape, 0, v.dtype) for v in results])
+        return self._unless_nan(leader, chosen, members[0], members[2]) if self.minds_nan else chosen
+
+    def _unless_nan(self, leader: Emitter, chosen: list[Ref], candidates: list[Ref], blocks: list[Ref]) -> list[Ref]:
+        """Only if a block has offered NaN are the blocks sent, and the op run on whole rows."""
+        found = _has_nan(leader, leader.concat(candidates, self.last))
+        rare = leader.branch_scope({block.device: leader.on(block.device).received(found) for block in blocks}, 1)
+        inner = leader.on(leader.device, rare)
+        rows = inner.concat([inner.on(block.device).op("Identity", block) for block in blocks], self.last)
+        positions = inner.cast(self.best(inner, rows, self.count), chosen[1].dtype)
+        scopes = [rare, leader.branch_scope({leader.device: found}, 0)]
+        pairs = zip((self._take(inner, rows, positions), positions), chosen, strict=True)
+        return [leader.merge(pair, scopes) for pair in pairs]
 
     def _take(self, device: Emitter, ref: Ref, positions: Ref) -> Ref:
         return device.op("GatherV2", ref, positions, self.last, batch_dims=self.last)
+
+
+def _has_nan(device: Emitter, ref: Ref) -> Ref:
+    return device.op("Any", device.op("Reshape", device.op("IsNan", ref), [-1]), 0)
 
 
 @rule("ArgMax ArgMin")
@@ -73,7 +97,8 @@ def arg_extreme(node: Node) -> Rule:
         return op.cast(indices, node.outputs[0].dtype)
 
     choice = _Choice(axis, rank - 1, 1, best)
-    return choice.declared(Rule([labels(rank)], [others], expand=expand))
+    requires = [requirements.not_empty(node.inputs[0].dims[axis], "its axis")]
+    return choice.declared(Rule([labels(rank)], [others], expand=expand, requires=requires))
 
 
 @rule("TopKV2")
@@ -89,8 +114,9 @@ def top_k(node: Node) -> Rule:
 
     whole = () if node.attrs["sorted"] else [last]  # The order of an unsorted result depends on the whole row.
     results = [[*labels(last), Whole(count)]] * 2
-    choice = _Choice(last, last, count, best)
-    return choice.declared(Rule([labels(last + 1)], results, whole=whole, expand=expand))
+    choice = _Choice(last, last, count, best, minds_nan=node.inputs[0].dtype in FLOATS)
+    requires = [requirements.at_most(count, node.inputs[0].dims[last], "k must not exceed the length of a row")]
+    return choice.declared(Rule([labels(last + 1)], results, whole=whole, expand=expand, requires=requires))
 
 
 @rule("InTopKV2")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dtx.emit import Ref
-from dtx.ir import Dim, Node, Shape, dims
+from dtx.ir import Dim, DType, Node, Requirement, Shape, Value, dims, requirements
+from dtx.ir.dims import Expr
 from dtx.rules.declaration import Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, integers, labels, rebuilt
@@ -15,6 +16,7 @@ from dtx.sharding import Run, Tiling
 from dtx.spmd import Compute, Primitive, Sharded
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+_FAR = 2**48  # beyond every size, and far from overflowing
 
 
 def slice_items(
@@ -27,6 +29,14 @@ def slice_items(
         span = slice(None if no_start else start, None if no_stop else stop, step)
         items.append(Ellipsis if is_ellipsis else None if is_new else start if is_index else span)
     return items
+
+
+def _bounds(value: Value) -> list[Dim]:
+    """An end may be the lowest or the highest int64, to mean that there is none."""
+    is_size = [isinstance(each, Expr) and (value.is_known or value.dtype != DType.int64) for each in elements(value)]
+    return [
+        each if fits else dims.clamp(each, -_FAR, _FAR) for each, fits in zip(elements(value), is_size, strict=True)
+    ]
 
 
 def _from_start(index: Dim, size: Dim) -> Dim:
@@ -52,15 +62,20 @@ class _Selection:
     shape: Shape
     runs: dict[int, Run]  # for the dimensions that are not taken whole
     taken: list[Entry]
+    requires: list[Requirement] = field(default_factory=list)
 
     @property
     def source(self) -> list[Entry]:
         return [Resized(dim, size) if dim in self.runs else dim for dim, size in enumerate(self.shape)]
 
+    @property
+    def taken_shape(self) -> Shape:
+        return tuple(self.shape[each] if isinstance(each, int) else getattr(each, "size", 1) for each in self.taken)
+
     @classmethod
     def strided(cls, node: Node, shape: Shape) -> _Selection:
         begin, end, strides = node.inputs[1:4]
-        items = slice_items(node.attrs, elements(begin), elements(end), integers(strides))
+        items = slice_items(node.attrs, _bounds(begin), _bounds(end), integers(strides))
         at = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
         missing = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
         if missing < 0:
@@ -73,10 +88,10 @@ class _Selection:
             dim, size = next(sizes)
             if isinstance(item, slice):
                 selection.add(dim, _run_of(item, size))
-            elif isinstance(item, int) and isinstance(size, int) and not -size <= item < size:
-                raise Misfit(f"index {item} is out of range for the size {size}")
             else:
                 selection.runs[dim] = Run(_from_start(item, size), 1)
+                inside = dims.minimum(size + item, size - 1 - item)
+                selection.requires.append(Requirement(inside, "an index must lie within its dimension", (item, size)))
         return selection
 
     def add(self, dim: int, run: Run) -> None:
@@ -91,7 +106,6 @@ class _Selection:
 
     def take(self, device: Local) -> Ref:
         unsplit = {dim: run for dim, run in self.runs.items() if not device.axes(dim)}
-        # The Reshape also fails the call, as the original would, where a run-time index is out of range.
         return device.op("Reshape", device.select(device.inputs[0], len(self.shape), unsplit), device.shape())
 
     def expand(self, op: Expansion) -> Sequence[Sharded]:
@@ -138,7 +152,7 @@ class _Selection:
 @rule("StridedSlice")
 def strided_slice(node: Node) -> Rule:
     s = _Selection.strided(node, node.inputs[0].dims)
-    return Rule([s.source], [s.taken], special=list(s.runs), expand=s.expand, parts=[s.take])
+    return Rule([s.source], [s.taken], special=list(s.runs), expand=s.expand, parts=[s.take], requires=s.requires)
 
 
 @rule("Slice")
@@ -148,11 +162,15 @@ def plain_slice(node: Node) -> Rule:
     starts, counts = elements(node.inputs[1]), elements(node.inputs[2])
     for dim, (size, start, count) in enumerate(zip(value.dims, starts, counts, strict=True)):
         run = Run(start, count + (size - start + 1) * dims.clamp(-count, 0, 1))
-        if dims.at_most(start, -1) or dims.at_most(size + 1, run.stop):
-            raise Misfit(f"the range from {start} to {run.stop} does not lie within the size {size}")
+        s.requires += [
+            requirements.not_negative(start, "its start"),
+            requirements.at_most(-1, count, "a size must be -1 or more"),
+            requirements.at_most(dims.maximum(start, run.stop), size, "it must not end beyond its operand"),
+        ]
         s.add(dim, run)
     operands = [s.source, *map(rebuilt, node.inputs[1:])]
-    return Rule(operands, [s.taken], emit=s.take, special=list(s.runs), expand=s.expand, parts=[s.take])
+    declared = Rule(operands, [s.taken], emit=s.take, requires=s.requires)
+    return replace(declared, special=list(s.runs), expand=s.expand, parts=[s.take])
 
 
 @rule("StridedSliceGrad")
@@ -168,6 +186,7 @@ def strided_slice_gradient(node: Node) -> Rule:
 
     operands = [rebuilt(node.inputs[0]), None, None, None, s.taken]
     declared = Rule(operands, [s.source], dict(enumerate(s.shape)), emit=with_own_shape(0))
+    declared.requires = [*s.requires, *map(requirements.equal, s.taken_shape, node.inputs[4].dims)]
     return replace(declared, special=list(s.runs), expand=expand, parts=[landed])
 
 
@@ -175,7 +194,7 @@ def strided_slice_gradient(node: Node) -> Rule:
 def strided_slice_update(node: Node) -> Rule:
     target, part = node.inputs[0], node.inputs[4]
     s = _Selection.strided(node, target.dims)
-    if tuple(s.shape[e] if isinstance(e, int) else getattr(e, "size", None) for e in s.taken) != part.shape:
+    if s.taken_shape != part.shape:
         raise RunsWhole("its value is broadcast over the slice")
 
     def landed(device: Local) -> list[Ref]:
@@ -186,4 +205,4 @@ def strided_slice_update(node: Node) -> Rule:
         return op.local(landed, [op.given[0], s.deliver(op, op.given[4])])
 
     operands, results = [labels(target), None, None, None, s.taken], [s.source] * len(node.outputs)
-    return Rule(operands, results, special=list(s.runs), expand=expand, parts=[landed])
+    return Rule(operands, results, special=list(s.runs), expand=expand, parts=[landed], requires=s.requires)

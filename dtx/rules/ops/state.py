@@ -29,7 +29,7 @@ def read(node: Node) -> Rule:
 @rule("AssignVariableOp AssignAddVariableOp AssignSubVariableOp", Trait.ANY_RANK)
 def assign(node: Node) -> Rule:
     is_known = all(value.shape is not None for value in node.inputs)
-    return Rule([labels(value) for value in node.inputs] if is_known else [], [])
+    return Rule([labels(value) for value in node.inputs] if is_known else [], [], guesses=node.op == "AssignVariableOp")
 
 
 @rule("DestroyResourceOp DisableCopyOnRead VarIsInitializedOp", Trait.ANY_RANK)
@@ -67,4 +67,4 @@ def find(node: Node) -> Rule:
 )
 @rule("InitializeTableV2 InitializeTableFromTextFileV2", Trait.ANY_RANK | Trait.SHAPE_ONLY)
 def of_table(node: Node) -> Rule:
-    return Rule([], [[]] * len(node.outputs))
+    return Rule([], [[]] * len(node.outputs), fails=True)

@@ -1,0 +1,15 @@
+"""How a stateful random op is known again in an expanded model, so that validation can give both the same numbers."""
+
+import zlib
+
+DRAW = "_draw"  # an attribute: the key of the original's node
+STAND_IN = "_stand_in"  # an attribute: a node that draws the whole tensor, and cuts out the same block
+REPEATABLE_OPS = (
+    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "ParameterizedTruncatedNormal"),
+    *("Multinomial", "RandomShuffle", "RandomGamma", "RandomPoissonV2"),
+)
+
+
+def draw_key(function: str, node: str) -> int:
+    """Of a node in a function, or with no function in the graph itself."""
+    return zlib.crc32(f"{function}/{node}".encode())

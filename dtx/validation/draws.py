@@ -1,0 +1,111 @@
+"""Giving both models the same random numbers.
+
+Each stateful random op becomes a call of its stateless twin, seeded by the key of the original's node. So it draws the
+same in every call and every turn of a loop, whatever has run before.
+"""
+
+from collections.abc import Callable, Container
+from typing import Any
+
+from dtx.runtime.quiet import tf
+from dtx.tf.draws import DRAW, STAND_IN, draw_key
+
+_CALL = "PartitionedCall"  # In a function its result is called "output", as that of every random op is.
+
+
+def _shuffled(seed: Any, _: Any, value: Any) -> Any:
+    return tf.gather(value, tf.argsort(tf.random.stateless_uniform(tf.shape(value)[:1], seed)))
+
+
+def _for_each(shape: Any, parameters: Any) -> Any:
+    return tf.concat([shape, tf.shape(parameters, shape.dtype)], 0)
+
+
+def _truncated(seed: Any, dtype: Any, shape: Any, *parameters: Any) -> Any:
+    """The stateful op has its parameters along the first dimension, and its twin along the last."""
+    column = tf.concat([[-1], tf.ones([tf.size(shape) - 1], tf.int32)], 0)
+    return tf.random.stateless_parameterized_truncated_normal(shape, seed, *(tf.reshape(p, column) for p in parameters))
+
+
+# The attributes that give the operands' types and the result's, and a function of a seed, that type and the operands.
+TWINS: dict[str, tuple[str, str, Callable[..., Any]]] = {
+    "RandomUniform": ("T", "dtype", lambda seed, dtype, shape: tf.random.stateless_uniform(shape, seed, dtype=dtype)),
+    "RandomUniformInt": (
+        "T Tout Tout",
+        "Tout",
+        lambda seed, dtype, shape, *ends: tf.random.stateless_uniform(shape, seed, *ends, dtype),
+    ),
+    "RandomStandardNormal": (
+        "T",
+        "dtype",
+        lambda seed, dtype, shape: tf.random.stateless_normal(shape, seed, dtype=dtype),
+    ),
+    "TruncatedNormal": (
+        "T",
+        "dtype",
+        lambda seed, dtype, shape: tf.random.stateless_truncated_normal(shape, seed, dtype=dtype),
+    ),
+    "ParameterizedTruncatedNormal": ("T dtype dtype dtype dtype", "dtype", _truncated),
+    "Multinomial": (
+        "T int32",
+        "output_dtype",
+        lambda seed, dtype, logits, count: tf.random.stateless_categorical(logits, count, seed, dtype),
+    ),
+    "RandomShuffle": ("T", "T", _shuffled),
+    "RandomGamma": (
+        "S T",
+        "T",
+        lambda seed, dtype, shape, alpha: tf.random.stateless_gamma(_for_each(shape, alpha), seed, alpha, dtype=dtype),
+    ),
+    "RandomPoissonV2": (
+        "S R",
+        "dtype",
+        lambda seed, dtype, shape, rate: tf.random.stateless_poisson(_for_each(shape, rate), seed, rate, dtype),
+    ),
+}
+_DEFAULT_TYPES = {"int32": tf.int32, "output_dtype": tf.int64, "R": tf.float64, "dtype": tf.int64}  # exports omit them
+
+
+def repeat_expanded(graph: Any) -> set[int]:
+    """Rewrite an expanded model's graph. Returns the keys of the draws that it repeats."""
+    keys = set()
+    for node in graph.node:
+        if STAND_IN in node.attr:
+            node.op, node.input[:] = "Identity", [node.attr[STAND_IN].s.decode()]
+            _set_attrs(node, {"T": tf.compat.v1.AttrValue(type=node.attr["dtype"].type)})
+        elif DRAW in node.attr:
+            keys.add(node.attr[DRAW].i)
+            _call_twin(graph, node, node.attr[DRAW].i)
+    return keys
+
+
+def repeat_original(graph: Any, keys: Container[int]) -> None:
+    bodies = [("", graph.node), *((each.signature.name, each.node_def) for each in graph.library.function)]
+    for function, nodes in bodies:
+        for node in nodes:
+            if node.op in TWINS and (key := draw_key(function, node.name)) in keys:
+                _call_twin(graph, node, key)
+
+
+def _call_twin(graph: Any, node: Any, key: int) -> None:
+    operands, result, twin = TWINS[node.op]
+    names = [*operands.split(), result]
+    *given, dtype = (tf.as_dtype(node.attr[name].type) if name in node.attr else _DEFAULT_TYPES[name] for name in names)
+    name = "_".join(["dtx_draw", str(key), node.op, *(each.name for each in (*given, dtype))])
+    if all(function.signature.name != name for function in graph.library.function):
+        traced = tf.function(lambda *inputs: twin(tf.constant([key, 0], tf.int64), dtype, *inputs), autograph=False)
+        definition = traced.get_concrete_function(*(tf.TensorSpec(None, each) for each in given)).function_def
+        graph.library.function.add().MergeFromString(definition.SerializeToString())
+        graph.library.function[-1].signature.name = name
+    value = tf.compat.v1.AttrValue
+    inputs, outputs = ({"type": [each.as_datatype_enum for each in side]} for side in (given, [dtype]))
+    node.op = _CALL
+    _set_attrs(node, {"f": value(func={"name": name}), "Tin": value(list=inputs), "Tout": value(list=outputs)})
+
+
+def _set_attrs(node: Any, attrs: dict[str, Any]) -> None:
+    """In the place of the op's own. The notes, which start with an underscore, stay."""
+    for name in [name for name in node.attr if not name.startswith("_")]:
+        del node.attr[name]
+    for name, value in attrs.items():
+        node.attr[name].MergeFromString(value.SerializeToString())

@@ -1,0 +1,72 @@
+"""A long run of the fuzzer: python -m tests.fuzz COUNT SEED. Each batch has a process, since TensorFlow can crash."""
+
+import argparse
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+BATCH = 250
+
+
+def run_batch(count, seed, shrink, record):
+    from tests.fuzz.judging import Tally, judge
+    from tests.fuzz.programs import for_programs
+
+    tally, faults = Tally(), []
+
+    def check(program):
+        record.write_bytes(pickle.dumps((tally.outcomes, tally.ops, [*faults, f"TensorFlow crashed on\n{program}"])))
+        try:
+            judge(program, tally)
+        except Exception as error:
+            if shrink:
+                raise
+            faults.append(f"{''.join(traceback.format_exception_only(error))}{program}")
+
+    try:
+        for_programs(count, seed, check)
+    except Exception:
+        faults.append(traceback.format_exc())
+    record.write_bytes(pickle.dumps((tally.outcomes, tally.ops, faults)))
+
+
+def in_a_process(*arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        record = Path(folder, "record")
+        process = multiprocessing.get_context("spawn").Process(target=run_batch, args=(*arguments, record))
+        process.start()
+        process.join()
+        return pickle.loads(record.read_bytes())
+
+
+def main():
+    from dtx.rules import RULES
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int)
+    parser.add_argument("seed", type=int)
+    parser.add_argument("--shrink", action="store_true", help="End a batch at its first fault, and make that small.")
+    given = parser.parse_args()
+    batches = [
+        (min(BATCH, given.count - at), given.seed * 10**6 + at, given.shrink) for at in range(0, given.count, BATCH)
+    ]
+    outcomes, ops, faults = Counter(), set(), 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for counted, reached, found in pool.map(lambda batch: in_a_process(*batch), batches):
+            outcomes, ops, faults = outcomes + counted, ops | reached, faults + len(found)
+            print(*(f"{fault}\n\n" for fault in found), sep="", end="", flush=True)
+    print(*(f"{count:7,} {outcome}" for outcome, count in outcomes.most_common()), f"{faults:7,} faults", sep="\n")
+    print(f"{len(ops & RULES.keys())} of {len(RULES)} rules reached. Not:", *sorted(RULES.keys() - ops))
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    from tests.fuzz.__main__ import main as importable  # A spawned process must be able to import its function.
+
+    importable()

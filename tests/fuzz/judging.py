@@ -1,0 +1,130 @@
+"""Holding a program to three things: the same answers or the same failure, a verified Program, and exact traffic."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import tensorflow as tf
+
+import tests.conftest  # noqa: F401  It verifies every graph and Program after each pass.
+from dtx.errors import ModelError
+from dtx.ir import dims
+from dtx.ir.requirements import WAY_OUT
+from dtx.planning import costs
+from dtx.planning.pins import tensor_names
+from dtx.planning.plan import make_plan
+from dtx.sharding import Meter
+from dtx.spec import read_spec
+from dtx.spmd import Combine
+from tests.fuzz.building import build
+from tests.harness import analyze, held_to, is_traffic_exact, random_layout, running, session_of
+
+
+@dataclass
+class Tally:
+    outcomes: Counter = field(default_factory=Counter)
+    ops: set = field(default_factory=set)  # those in programs of which a call was answered or failed as it should
+
+
+def judge(program, tally):
+    """Raises AssertionError, or whatever dtx raises, on a fault."""
+    built = build(program)
+    tally.outcomes["programs"] += 1
+    with session_of(built.graph_def, 1) as session:
+        wanted = [_answer(session, built.outputs, feed) for feed in built.feeds]
+    if any(map(_is_a_gap, wanted)):
+        tally.outcomes["programs without a kernel"] += 1
+        return
+    try:
+        analysis = analyze(built.graph_def, list(built.outputs))
+    except ModelError:
+        assert all(isinstance(each, Exception) for each in wanted), "dtx refuses a model that runs"
+        tally.outcomes["programs that never run, and are refused"] += 1
+        return
+    mesh = dict(zip("xyz", program.mesh, strict=False))
+    plan = make_plan(analysis, read_spec(layouts(analysis, mesh, program.pins), mesh))
+    with running(plan, program.optimised) as call:
+        for number, (feed, want) in enumerate(zip(built.feeds, wanted, strict=True)):
+            try:
+                tally.outcomes[_hold(plan, call, feed, want, built.outputs, program.optimised)] += 1
+            except AssertionError as error:
+                error.add_note(f"in call {number}")
+                raise
+    bodies = [built.graph_def.node, *(function.node_def for function in built.graph_def.library.function)]
+    loaded = {node.op for node in analysis.model.functions[0].graph.walk()}
+    tally.ops |= loaded | {node.op for nodes in bodies for node in nodes if node.op.startswith(("Shape", "Optional"))}
+
+
+def _answer(session, outputs, feed):
+    try:
+        results = session.run({name: f"{name}:0" for name in outputs}, {f"{key}:0": each for key, each in feed.items()})
+    except tf.errors.OpError as error:
+        return error
+    return {name: np.asarray(each, object if isinstance(each, bytes) else None) for name, each in results.items()}
+
+
+def _is_a_gap(answer):
+    """Whether the original fails only for lack of a kernel for this type or rank. A block need not."""
+    is_missing = isinstance(answer, (tf.errors.UnimplementedError, tf.errors.NotFoundError))
+    return is_missing or (isinstance(answer, Exception) and any(text in answer.message for text in _GAPS))
+
+
+_GAPS = ("No OpKernel", "only supports up to", "inputs rank not in")
+
+
+def layouts(analysis, mesh, seed):
+    """Most inputs and variables, half of the outputs and a few tensors are pinned."""
+    function, rng = analysis.model.functions[0], np.random.default_rng(seed)
+    sections = {
+        "inputs": (0.9, function.inputs),
+        "variables": (0.9, {weight.name: weight.handle for weight in analysis.model.weights}),
+        "outputs": (0.5, dict(zip(function.output_keys, function.graph.results, strict=True))),
+        "tensors": (0.1, {names[0]: value for value, names in tensor_names(analysis).items() if value.rank}),
+    }
+    return {
+        section: {key: random_layout(value.rank, mesh, rng) for key, value in named.items() if rng.random() < share}
+        for section, (share, named) in sections.items()
+        if seed
+    }
+
+
+def _hold(plan, call, feed, want, errors, optimised):
+    """Returns what kind of call it was."""
+    program = plan.signatures[0].partitioned.program
+    is_exact = is_traffic_exact(plan) and not optimised
+    try:
+        joined, blocks, moved = call(feed, trace=is_exact)
+    except tf.errors.OpError as error:
+        if isinstance(want, Exception):
+            return "calls that fail in both"
+        assert WAY_OUT in error.message, f"only the expanded model fails: {_cause(error)}"
+        return "calls refused for a stated limit"
+    assert not isinstance(want, Exception), f"only the original fails: {_cause(want)}"
+    for name, error in errors.items():
+        for got, expected in held_to(plan, name, want[name], joined, blocks):
+            _compare(name, np.asarray(got, object if isinstance(got, bytes) else None), expected, error, want[name])
+    has_nans = any(array.dtype != object and np.isnan(array).any() for array in (*feed.values(), *want.values()))
+    if not is_exact or (has_nans and any(isinstance(step, Combine) and step.recalls for step in program.walk())):
+        return "calls answered"
+    inputs = plan.signatures[0].function.inputs.items()
+    sizes = {dims.as_symbol(s): n for key, value in inputs for s, n in zip(value.dims, feed[key].shape, strict=True)}
+    reported = costs.traffic(program, Meter(plan.mesh, sizes))
+    assert moved == reported, f"{moved} bytes move, and {reported} are reported"
+    return "calls answered, with their bytes counted"
+
+
+def _cause(error):
+    return (error.__context__ or error).message[:400]
+
+
+def _compare(name, got, want, error, whole):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{name} is {got.dtype}{got.shape}, not {want.shape}"
+    if want.dtype.kind in "biuO":
+        alike = got == want
+    else:
+        got, want, whole = (np.asarray(each.astype(np.complex128)) for each in (got, want, whole))
+        with np.errstate(invalid="ignore"):
+            close = np.abs(got - want) <= error * np.abs(whole[np.isfinite(whole)]).max(initial=1)
+        signs = (np.signbit(got.real) == np.signbit(want.real)) | (error > 0)
+        alike = ((close | (got == want)) & signs) | (np.isnan(got) & np.isnan(want))
+    assert np.all(alike), f"{name} differs: it has {got[~np.asarray(alike)][:4]} for {want[~np.asarray(alike)][:4]}"

@@ -1,0 +1,34 @@
+"""The cases of the sweep as statements, which brings every rule into the programs. Here their sizes vary."""
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+
+from tests.rules import elementwise_cases, movement_cases, state_cases
+from tests.rules.test_rules import CASES
+
+# A case with a reference has no kernel to compare with. The nested loop never ends on zeros.
+SWEPT = {case.name: case for case in CASES if not case.reference and case.name != "nested control flow"}
+ELEMENTWISE = {case.name for case in elementwise_cases.CASES}
+WITH_STATE = {case.name for case in state_cases.CASES}
+_SUMMING = ("Segment", "Scatter", "Bincount", "Grad", "Range")
+EXACT = {case.name for case in movement_cases.CASES if not any(word in case.name for word in _SUMMING)}
+
+
+def second_inputs(case, rng):
+    """The case's inputs with some sizes changed: mostly alike in all of them, and sometimes in one alone."""
+    sizes = sorted({size for each in case.inputs for size in each.shape})
+    share = 0 if not case.dynamic else rng.choice([0, 0.3, 0.6])
+    changed = {size: int(rng.choice([0, 1, 1, 2, 4, size + 1])) if rng.random() < share else size for size in sizes}
+    shapes = [[changed[size] for size in each.shape] for each in case.inputs]
+    if share and rng.random() < 0.2 and (odd := shapes[rng.integers(len(shapes))]):
+        odd[rng.integers(len(odd))] = int(rng.integers(3))
+    return [replace(each, shape=tuple(shape)) for each, shape in zip(case.inputs, shapes, strict=True)]
+
+
+def drawn(described, rng):
+    with contextlib.suppress(ValueError, IndexError):  # Its maker may not take the new shape.
+        if (array := described.draw(rng)).shape == described.shape:
+            return array
+    return np.asarray(replace(described, make=None).draw(rng))
