@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeVar
 
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from dtx.checking.findings import Finding, Share, largest, lines_of, merged
@@ -134,16 +133,11 @@ def _signature(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator
     counts = old.collectives, new.collectives
     yield from _cost("collectives", "collectives in one call", *counts, "{:,}".format, guarded=False)
     yield from _cost("work", "work on the busiest device", old.device_flops, new.device_flops, flops, guarded=False)
-    yield from _whole_ops(old.fallbacks, new.fallbacks)
-    if old.gathered is not UNSET and new.gathered is not UNSET:  # Else only their traffic was recorded.
-        yield from _whole_ops(old.gathered, new.gathered)
-
-
-def _whole_ops(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Finding]:
-    pairs = paired(old, new, str)
-    for group in repeats((name for name, op in new.items() if name not in pairs or old[pairs[name]] != op), new.get):
-        yield Finding("error", "fallback", f"{label(group)} ({new[group[0]]}) now runs whole")
-    if gone := sorted({*old} - {*pairs.values()}):
+    pairs = paired(old.fallbacks, new.fallbacks, str)
+    added = (name for name, op in new.fallbacks.items() if name not in pairs or old.fallbacks[pairs[name]] != op)
+    for group in repeats(added, new.fallbacks.get):
+        yield Finding("error", "fallback", f"{label(group)} ({new.fallbacks[group[0]]}) now runs whole")
+    if gone := sorted({*old.fallbacks} - {*pairs.values()}):
         yield Finding("note", "fallback", f"no longer run whole: {listed(folded(gone))}")
 
 

@@ -37,6 +37,7 @@ _FORMS = {
     "T Tindices -> T": "SegmentSum SegmentProd SegmentMin SegmentMax",
     "T Tindices Tnumsegments -> T": "UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin UnsortedSegmentMax",
     "T Tout -> Tout": "RandomUniformInt",
+    "dtype -> dtype": "PlaceholderWithDefault",
     "- -> dtype": "ReadVariableOp VarHandleOp Placeholder",
     "- dtype ->": "AssignVariableOp",
     "- -> element_dtype": "TensorListStack",

@@ -98,10 +98,14 @@ class Importer:
             body.nodes[definition.name] += body.graph.nodes[start:][-1:]
             for slot, (label, value) in enumerate(results):
                 body.values.setdefault(f"{definition.name}:{label if body.functions else slot}", value)
+        edges = (*roots, *(edge for definition in ordered for edge in definition.input))
+        for node in (node for edge in edges if edge.startswith("^") for node in body.nodes.get(edge[1:], ())):
+            # What only a control edge needs still runs. Analysis finds out whether that can matter.
+            node.may_fail = bool(node.inputs) and not has(node, Trait.READS_VARIABLE)
         for definition in ordered:
             if definition.op in ("Merge", "RefMerge"):  # A loop's back edge exists only now.
-                edges = [edge for edge in definition.input if not edge.startswith("^")]
-                body.nodes[definition.name][-1].inputs = [body.value(edge, definition.name) for edge in edges]
+                given = [edge for edge in definition.input if not edge.startswith("^")]
+                body.nodes[definition.name][-1].inputs = [body.value(edge, definition.name) for edge in given]
 
     def _read_node(self, definition: Any, body: _Body) -> list[tuple[str, Value]]:
         op, name = definition.op, _CALL_NAME.sub("", body.prefix + definition.name)

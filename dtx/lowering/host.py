@@ -57,15 +57,16 @@ def check_inputs(host: Emitter, function: Function, fed: Mapping[Value, Ref]) ->
     return checks
 
 
-def once_checked(host: Emitter, ref: Ref, checks: Sequence[DeviceNode]) -> Ref:
-    checked = host.op("Identity", ref)
+def once_checked(host: Emitter, ref: Ref, rank: int | None, checks: Sequence[DeviceNode]) -> Ref:
+    """Grappler knows not even the rank of what is fed, and may take a wrong one from the ops that use it."""
+    checked = host.op("EnsureShape", ref, shape=ShapeAttr(None if rank is None else (None,) * rank))
     checked.node.controls += checks
     return checked
 
 
 def cut(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[DeviceNode]) -> Blocks:
     """Give each device its own block of an input, once the checks have passed."""
-    mesh, checked = host.mesh, once_checked(host, ref, checks)
+    mesh, checked = host.mesh, once_checked(host, ref, None if value.shape is None else value.rank, checks)
     needs = {dim: need_of(cuts, value.dims[dim], mesh) for dim, cuts in enumerate(value.tiling.dims) if cuts}
     fetcher = Fetcher(host, held_as(value, Tiling.whole(value.rank)), [checked] * mesh.devices, needs, ())
     return [host.on(device).received(fetcher.fetch(HOST, device, device)) for device in range(mesh.devices)]

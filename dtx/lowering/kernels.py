@@ -6,7 +6,7 @@ from functools import partial
 from dtx.emit import Emitter, Ref
 from dtx.ir import HANDLES, DType, Effect, Requirement, ShapeAttr, Value, dims
 from dtx.ir.requirements import WAY_OUT
-from dtx.rules import declare
+from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import EmitHook, Local
 from dtx.spmd import ByRule, Check, Compute, Constant, Primitive, RunWhole, Sharded
 
@@ -65,6 +65,12 @@ def _whole(step: Compute, copied: Sequence[int], device: Emitter, refs: list[Ref
     for at in copied:
         operands[at] = device.op("VarHandleOp", dtype=refs[at].dtype, shape=ShapeAttr(None), shared_name=_ANONYMOUS)
         device.stateful(device.typed("AssignVariableOp", operands[at], refs[at]))
+    if device.scope.parent is not None:
+        # The operands may not fit, in a branch that is never taken. TensorFlow would see that, and refuse to load it.
+        operands = [
+            ref if ref.dtype in HANDLES else device.op("PlaceholderWithDefault", ref, shape=ShapeAttr(None))
+            for ref in operands
+        ]
     added = device.node(node.op, operands, node.attrs, [value.dtype for value in results], device.name)
     if node.effect != Effect.NONE:
         device.stateful(added)
@@ -102,8 +108,8 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
         v.dtype in HANDLES or v.shape is None or _is_sized_by_data(v) for v in step.outputs
     ):
         return run(emitter)
-    is_windowed = any(value.ragged for value in step.inputs)
-    if device == 0 and step.fails and not is_windowed and isinstance(step.kernel, ByRule) and not step.kernel.part:
+    is_plain = isinstance(step.kernel, ByRule) and not step.kernel.part and not any(v.ragged for v in step.inputs)
+    if device == 0 and step.fails and is_plain and not has(step.node, Trait.MISHANDLES_EMPTY):
         return run(emitter)  # Its blocks are empty only if the tensors are, and then it does as the original does.
     if step.outputs and all(0 in split_sizes(value) for value in step.outputs):
         return skip(emitter)

@@ -113,7 +113,9 @@ class _Call:
         }
         context.input_sizes = sizes = hosting.read_sizes(self.host, function, self.fed)
         self.checks = hosting.check_inputs(self.host, function, self.fed)
-        context.input_sizes = {each: hosting.once_checked(self.host, ref, self.checks) for each, ref in sizes.items()}
+        context.input_sizes = {
+            each: hosting.once_checked(self.host, ref, 0, self.checks) for each, ref in sizes.items()
+        }
         if plan.locked:
             context.lock = Lock(self.host, mutex, {plan.partitioned.held[each] for each in plan.locked}, self.checks)
         for value, blocks in handles.items():

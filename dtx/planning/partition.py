@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
-from dtx.ir import DType, Function, Graph, Node, Value, passes
+from dtx.ir import DType, Function, Graph, Node, Value, dims, passes
 from dtx.ir.dims import Anchor
 from dtx.ir.verifier import a_pass
 from dtx.planning.expander import Expander, Option, Site
@@ -110,7 +110,7 @@ class Partitioner:
                 self._held[value] = builder.relayout(self._held[value], self._layouts.of(value))
         if not node.is_loop:
             index = self._whole_value(node.inputs[0])
-            tilings = [self._layouts.of(value) for value in node.outputs]
+            tilings = [_measurable(value, self._layouts.of(value)) for value in node.outputs]
             programs = [self._region(node, region, (), tilings) for region in node.regions]
             results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
             return builder.add(Branch(node, [index], results, effect=node.effect, regions=programs)).outputs
@@ -144,6 +144,13 @@ class Partitioner:
     def _whole_value(self, value: Value) -> Sharded:
         held = self._held[value]
         return self._builder.relayout(held, Tiling.whole(held.rank))
+
+
+def _measurable(value: Value, tiling: Tiling) -> Tiling:
+    """Devices learn a size that differs between branches from their own copy of the result, so a pin must wait."""
+    for dim, size in enumerate(value.dims):
+        tiling = tiling.with_dim(dim, ()) if any(each.anchor is value for each in dims.symbols([size])) else tiling
+    return tiling
 
 
 def _why_whole(node: Node) -> str:

@@ -16,7 +16,7 @@ from dtx.report.names import natural
 
 T = TypeVar("T")
 MARK = "dtx_baseline"
-_ONE_TO_A_LINE = ("variables", "signatures", "inputs", "outputs", "traffic", "fallbacks", "gathered")
+_ONE_TO_A_LINE = ("variables", "signatures", "inputs", "outputs", "traffic", "fallbacks")
 
 
 class Figures(Struct):
@@ -32,8 +32,7 @@ class Recorded(Figures):
     inputs: dict[str, Sampled]
     outputs: dict[str, Laid]
     traffic: Annotated[dict[str, dict[str, Count]], Meta(description="Bytes, by layer and then by collective.")]
-    fallbacks: Annotated[dict[str, str], Meta(description="The op type of each node that runs whole.")]
-    gathered: Annotated[dict[str, str], Meta(description="The same, for ops that have a rule.")] | UnsetType = UNSET
+    fallbacks: Annotated[dict[str, str], Meta(description="The op type of each node that runs whole on any layout.")]
 
 
 class Baseline(Struct, kw_only=True):
@@ -70,14 +69,13 @@ def _recorded(plan: Signature) -> Recorded:
     traffic: dict[str, Counter[str]] = defaultdict(Counter)
     for transfer in plan.collectives:
         traffic[transfer.layer][str(transfer)] += transfer.bytes
-    whole = sorted(plan.fallbacks, key=lambda each: natural(each.node))
+    whole = (each for each in plan.fallbacks if not each.has_rule)  # The others show as traffic.
     return Recorded(
         **asdict(figures(plan)),
         inputs=_entries(plan.inputs, Sampled),
         outputs=_entries(plan.outputs, Laid),
         traffic={layer: dict(sorted(traffic[layer].items())) for layer in sorted(traffic, key=natural)},
-        fallbacks={each.node: each.op for each in whole if not each.has_rule},
-        gathered={each.node: each.op for each in whole if each.has_rule},
+        fallbacks={each.node: each.op for each in sorted(whole, key=lambda each: natural(each.node))},
     )
 
 

@@ -216,6 +216,7 @@ class Compared(Struct):
     calls: Count
     outputs: dict[str, Match]
     variables: dict[str, Match]
+    other_sizes: Annotated[list[str], Meta(description="The inputs' sizes in each further call.")] = []
 
 
 class NotCompared(Struct):

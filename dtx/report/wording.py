@@ -1,6 +1,6 @@
 """What every account of a plan's costs says alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from dtx.report.baseline import Figures, Recorded
 from dtx.report.document import Signature
@@ -22,13 +22,8 @@ def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
     dynamic: dict[str, None] = {}
     fixed: dict[str, None] = {}
     loops: dict[str, None] = {}
-    locked: dict[str, None] = {}
-    is_widened = False
     for plan in signatures:
-        if isinstance(plan, Signature):
-            loops |= dict.fromkeys(plan.loops_counted_once)
-            locked |= dict.fromkeys(plan.locked)
-            is_widened |= any(transfer.widened for transfer in plan.collectives)
+        loops |= dict.fromkeys(plan.loops_counted_once if isinstance(plan, Signature) else ())
         for key, entry in plan.inputs.items():
             sizes = "unknown" if entry.sample_shape is None else ",".join(map(str, entry.sample_shape))
             (dynamic if entry.shape is None or None in entry.shape else fixed)[f"{key}={sizes or 'scalar'}"] = None
@@ -36,6 +31,14 @@ def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
         sentence = f"Costs assume {' '.join(dynamic)}; set other sizes with --sample, or as the spec's samples."
     else:
         sentence = f"Costs are for the fixed sizes {' '.join(fixed)}." if fixed else "The model has no inputs."
-    sentence += f" Loops of unknown length count as one turn: {listed(loops)}." if loops else ""
-    sentence += " Partial sums of halves travel as float32." * is_widened
-    return sentence + (f" Concurrent calls take turns at {listed(folded(locked))}." if locked else "")
+    return sentence + (f" Loops of unknown length count as one turn: {listed(loops)}." if loops else "")
+
+
+def prices(signatures: Collection[Signature]) -> list[str]:
+    """What these signatures pay to stay exact."""
+    widened = sum(each.bytes for plan in signatures for each in plan.collectives if each.widened)
+    locked = dict.fromkeys(name for plan in signatures for name in plan.locked)
+    return [
+        *([f"Partial sums of halves travel as float32, in transfers of {size(widened)}."] if widened else []),
+        *([f"Concurrent calls take turns at {listed(folded(locked))}."] if locked else []),
+    ]

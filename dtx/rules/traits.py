@@ -23,6 +23,7 @@ class Trait(enum.Flag):
     PER_DEVICE = enum.auto()  # each device has its own copy of the resource that it makes
     WRITES_TABLE = enum.auto()
     # Of what it computes.
+    MISHANDLES_EMPTY = enum.auto()  # on an empty tensor, its CPU kernel may crash or give a wrong shape or garbage
     KEEPS_ELEMENTS = enum.auto()  # its result is its first operand, in another type or arrangement at most
     CONVERTS = enum.auto()
     STATES_LAYOUT = enum.auto()  # its attribute `layout` pins its result

@@ -22,9 +22,10 @@ def _for_each(shape: Any, parameters: Any) -> Any:
 
 
 def _truncated(seed: Any, dtype: Any, shape: Any, *parameters: Any) -> Any:
-    """The stateful op has its parameters along the first dimension, and its twin along the last."""
+    """The parameters lie along the first dimension. Clipping serves as well as drawing again."""
     column = tf.concat([[-1], tf.ones([tf.size(shape) - 1], tf.int32)], 0)
-    return tf.random.stateless_parameterized_truncated_normal(shape, seed, *(tf.reshape(p, column) for p in parameters))
+    mean, deviation, low, high = (tf.reshape(each, column) for each in parameters)
+    return tf.minimum(tf.maximum(mean + deviation * tf.random.stateless_normal(shape, seed, dtype=dtype), low), high)
 
 
 # The attributes that give the operands' types and the result's, and a function of a seed, that type and the operands.
@@ -97,6 +98,7 @@ def _call_twin(graph: Any, node: Any, key: int) -> None:
         definition = traced.get_concrete_function(*(tf.TensorSpec(None, each) for each in given)).function_def
         graph.library.function.add().MergeFromString(definition.SerializeToString())
         graph.library.function[-1].signature.name = name
+        graph.library.function[-1].attr["_noinline"].b = True  # Inlined, its nodes could take the names of others.
     value = tf.compat.v1.AttrValue
     inputs, outputs = ({"type": [each.as_datatype_enum for each in side]} for side in (given, [dtype]))
     node.op = _CALL

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dtx.ir import FLOATS, DType
 from dtx.output.folder import NamedSignature
 from dtx.report.document import Input
+from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.recipe import Recipe
 from dtx.tf.graphs import listed_strings
@@ -37,13 +38,20 @@ def sample_shapes(signature: NamedSignature) -> Shapes:
 
 def other_sizes(signature: NamedSignature, inputs: Arrays, devices: int) -> Iterator[Arrays]:
     """The inputs cut or repeated, so that blocks are uneven or empty: first along the batch, then along the others."""
+    sizes = [size for size in dict.fromkeys((None, devices - 1, 1, 0)) if size != 0 or _takes_empty(signature)]
     for is_batch in (True, False):
         varied = {
             key: [dim for dim, size in enumerate(described.shape or ()) if size is None and (dim == 0) == is_batch]
             for key, described in signature.inputs.items()
         }
-        for wanted in dict.fromkeys((None, devices - 1, 1, 0)) if any(varied.values()) else ():
+        for wanted in sizes if any(varied.values()) else ():
             yield {key: _resized(array, varied[key], wanted) for key, array in inputs.items()}
+
+
+def _takes_empty(signature: NamedSignature) -> bool:
+    """On an empty tensor some kernels give nonsense, or end the process. Those without a rule are untried."""
+    is_known = all(each.has_rule for each in signature.fallbacks)
+    return is_known and not any(has(tensor.op, Trait.MISHANDLES_EMPTY) for tensor in signature.tensors.values())
 
 
 def _resized(array: NDArray[Any], dims: Sequence[int], wanted: int | None) -> NDArray[Any]:

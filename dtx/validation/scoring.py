@@ -58,7 +58,7 @@ class Score:
 
 
 def compared(scores: Sequence[Score]) -> Compared:
-    """The trials of one signature as one. A result that fails in any shows its failure."""
+    """The trials of one signature, the main one first. A result that fails in any shows its failure."""
 
     def matches(found: Iterable[dict[str, Difference]]) -> dict[str, Match]:
         by_name = defaultdict(list)
@@ -67,9 +67,9 @@ def compared(scores: Sequence[Score]) -> Compared:
         return {name: max(each, key=lambda d: (not d.passed, d.error)).match() for name, each in by_name.items()}
 
     outputs, variables = matches(each.outputs for each in scores), matches(each.variables for each in scores)
-    return Compared(
-        all(each.passed for each in scores), sum(len(each.trial.inputs) for each in scores), outputs, variables
-    )
+    main, *others = (each.trial for each in scores)
+    passed = all(each.passed for each in scores)
+    return Compared(passed, len(main.inputs), outputs, variables, [each.sizes() for each in others])
 
 
 def score(session: Session, trial: Trial, mesh: Mesh) -> Score:

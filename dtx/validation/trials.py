@@ -39,6 +39,10 @@ class Trial:
     def expect(self, tensor: Typed, value: NDArray[Any], before: NDArray[Any] | None = None) -> Expectation:
         return Expectation(value, self.tolerance if is_inexact(tensor.dtype) else 0.0, before)
 
+    def sizes(self) -> str:
+        """Of its first call, as --shape writes them."""
+        return " ".join(f"{key}={','.join(map(str, each.shape))}" for key, each in self.inputs[0].items() if each.ndim)
+
     def with_own_draws(self) -> "Trial":
         """For a model that draws its own numbers. What depends on those can be compared only between replicas."""
         outputs = {key: struct_replace(each, repeatable=False) for key, each in self.signature.outputs.items()}

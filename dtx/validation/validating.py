@@ -195,8 +195,7 @@ def _call_text(failed: Score) -> str:
     trial = failed.trial
     if not trial.is_resized:
         return f"call {(failed.failed_call or 0) + 1} of {trial.signature.name}"
-    sizes = " ".join(f"{key}={','.join(map(str, array.shape))}" for key, array in trial.inputs[0].items() if array.ndim)
-    return f"a call of {trial.signature.name} on {sizes}"
+    return f"a call of {trial.signature.name} on {trial.sizes()}"
 
 
 def _not_compared(trial: Trial) -> Iterator[NotCompared]:

@@ -97,9 +97,12 @@ class Builder:
     def state(self):
         return [] if self._handle is None else [Made(raw.ReadVariableOp(resource=self._handle, dtype=tf.int32))]
 
-    def _input(self, arrays):
+    def _input(self, arrays, corners=True):
         name = f"a{len(self.feeds[0])}"
-        arrays = [arrays[0], _with_corners(arrays[1], self._elements) if self._program.corners else arrays[1]]
+        arrays = [
+            arrays[0],
+            _with_corners(arrays[1], self._elements) if self._program.corners and corners else arrays[1],
+        ]
         for feed, array in zip(self.feeds, arrays, strict=True):
             feed[name] = array
         shape = [first if first == second else None for first, second in zip(*(a.shape for a in arrays), strict=True)]
@@ -141,12 +144,14 @@ class Builder:
             if self._has_swept_state or v1.get_default_graph() is not self._graph:
                 return []
             self._has_swept_state = True
+        is_touchy = swept.is_touchy(case)
         pairs = zip(case.inputs, swept.second_inputs(case, self.rng), strict=True)
-        operands = [self._input([swept.drawn(each, self._elements) for each in pair]) for pair in pairs]
+        operands = [self._input([swept.drawn(each, self._elements) for each in pair], not is_touchy) for pair in pairs]
         first = case.inputs[0]
         fitting = [each for each in self.pool if not each.error and each.tensor.shape.rank == len(first.shape)]
         fitting = [each for each in fitting if each.tensor.dtype == operands[0].dtype]
-        if fitting and first.low is None and not first.make and case.name not in swept.WITH_STATE and self.chance(0.3):
+        takes_any = first.low is None and not (first.make or is_touchy or case.name in swept.WITH_STATE)
+        if fitting and takes_any and self.chance(0.3):
             operands[0] = self._take(fitting[-1 - operand % len(fitting)])
         return self._made(case.function(*operands), case.name not in swept.EXACT)
 

@@ -50,7 +50,7 @@ def extreme(b, x):
 
 @move(rounds=True)
 def unary(b, x):
-    return b.pick(tf.tanh, tf.sigmoid, tf.abs, tf.nn.relu, tf.nn.softmax)(x)
+    return b.pick(tf.tanh, tf.sigmoid, tf.abs, tf.nn.relu, tf.nn.log_softmax)(x)
 
 
 @move(smooth=False)
@@ -135,6 +135,7 @@ def plain_slice(b, x):
 
 @move(rounds=True)
 def gradient(b, x):
+    x = x if x.shape.rank < 9 else tf.reshape(x, [-1])  # At rank 9, StridedSliceGrad gives garbage.
     y = b.pick(strided_slice, arithmetic, pad, tile, gather, concat)(b, x := tf.identity(x))
     return tf.convert_to_tensor(tf.gradients(y, x, y)[0])
 

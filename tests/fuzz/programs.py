@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.fuzz.moves import DTYPES, MOVES
@@ -68,12 +68,15 @@ PROGRAMS = st.builds(
 )
 
 
-def for_programs(count, number, check):
+def for_programs(count, number, check, shrink=True):
     """Call `check` on this many programs from the seed `number`. One on which it raises is shrunk, and shown."""
+    phases = [Phase.generate, *[Phase.shrink] * shrink]
     tried, has_failed = set(), False
 
     @seed(number)
-    @settings(max_examples=10 * count, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=10 * count, phases=phases, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
     @given(PROGRAMS)
     def each(program):
         nonlocal count, has_failed

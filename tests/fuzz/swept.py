@@ -1,10 +1,14 @@
 """The cases of the sweep as statements, which brings every rule into the programs. Here their sizes vary."""
 
 import contextlib
+import functools
 from dataclasses import replace
 
 import numpy as np
 
+from dtx.rules import Trait, has
+from dtx.tf.graphs import all_nodes
+from tests.harness import build
 from tests.rules import elementwise_cases, movement_cases, state_cases
 from tests.rules.test_rules import CASES
 
@@ -16,14 +20,26 @@ _SUMMING = ("Segment", "Scatter", "Bincount", "Grad", "Range")
 EXACT = {case.name for case in movement_cases.CASES if not any(word in case.name for word in _SUMMING)}
 
 
+@functools.cache
+def ops_of(name):
+    graph = build(SWEPT[name].function, SWEPT[name].inputs)[0]
+    return {node.op for node in all_nodes(graph)}
+
+
+def is_touchy(case):
+    """Whether TensorFlow's own kernels disagree on it or leave garbage, given NaN, infinity or an empty tensor."""
+    return any(has(op, Trait.MISHANDLES_EMPTY) or op in ("Softmax", "Cholesky") for op in ops_of(case.name))
+
+
 def second_inputs(case, rng):
     """The case's inputs with some sizes changed: mostly alike in all of them, and sometimes in one alone."""
     sizes = sorted({size for each in case.inputs for size in each.shape})
     share = 0 if not case.dynamic else rng.choice([0, 0.3, 0.6])
-    changed = {size: int(rng.choice([0, 1, 1, 2, 4, size + 1])) if rng.random() < share else size for size in sizes}
+    least = int(is_touchy(case))
+    changed = {size: int(rng.choice([least, 1, 1, 2, 4, size + 1])) if rng.random() < share else size for size in sizes}
     shapes = [[changed[size] for size in each.shape] for each in case.inputs]
     if share and rng.random() < 0.2 and (odd := shapes[rng.integers(len(shapes))]):
-        odd[rng.integers(len(odd))] = int(rng.integers(3))
+        odd[rng.integers(len(odd))] = int(rng.integers(least, 3))
     return [replace(each, shape=tuple(shape)) for each, shape in zip(case.inputs, shapes, strict=True)]
 
 

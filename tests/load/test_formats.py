@@ -296,12 +296,13 @@ def test_calls_with_other_sizes_fail(tmp_path):
     ones = np.ones((6, 2), np.float32)
     out, _ = expand(model, shapes=["x=6,2"], spec={"inputs": {"x": ["data", None]}, "variables": {"w": ["data"]}})
     agree(model, out, {"x": ones, "y": ones})
-    for feed in (
-        {"x": np.ones((7, 2), np.float32), "y": ones},
-        {"x": ones, "y": ones[:1]},
-        {"x": np.ones((6, 3), np.float32), "y": ones},
+    agree(model, out, {"x": ones, "y": ones[:1]})
+    for feed, cause in (
+        ({"x": np.ones((7, 2), np.float32), "y": ones}, r"must have the shape \[6, 2\]"),
+        ({"x": np.ones((6, 3), np.float32), "y": ones}, r"must have the shape \[6, 2\]"),
+        ({"x": ones, "y": ones[:2]}, r"\(AddV2\): two sizes must be equal, or one of them 1"),
     ):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"must have the shape \[6, 2\]"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=cause):
             call(out, **feed)
 
 

@@ -86,5 +86,5 @@ def test_only_rules_and_readers_of_graphs_know_ops_by_name():
         for file in root.rglob("*.py")
         if any(map(tests_an_op, ast.walk(ast.parse(file.read_text()))))
     }
-    assert "ir/graph.py" in found
-    assert {name for name in found if not name.startswith(("rules/", "load/", "tf/", "emit/"))} == {"ir/graph.py"}
+    known = {"ir/graph.py", "validation/draws.py"}  # The second rewrites a GraphDef, with TensorFlow's help.
+    assert {name for name in found if not name.startswith(("rules/", "load/", "tf/", "emit/"))} == known

@@ -45,7 +45,8 @@ def test_random_geometry(seed):
     for layouts in ({"inputs": {"a0": spatial}}, bench.random_layouts(mesh, rng)):
         outcome = bench.run(mesh, **layouts)
         assert_traffic_is_reported(outcome)
-        assert not outcome.fallbacks
+        assert all(each.has_rule for each in outcome.plan.signatures[0].partitioned.fallbacks)
+        assert not outcome.fallbacks or "outputs" in layouts  # A random one may split the window itself.
 
 
 def test_a_halo_is_only_the_rows_under_the_window():

@@ -22,7 +22,7 @@ from tests.harness import Bench, F, In, assert_close, random_layout
 MESH, SHAPE, NODE = Mesh({"x": 2, "y": 3}), (5, 4), Node("test", "Identity", [])
 NUMBERS = ["float16", "bfloat16", "float32", "float64"]
 NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-NUMPY = {"Add": np.sum, "Mul": np.prod, "Min": np.min, "Max": np.max, "Any": np.any, "All": np.all, "Mean": np.mean}
+NUMPY = {"Add": np.sum, "Mul": np.prod, "Min": np.min, "Max": np.max, "Any": np.any, "All": np.all, "Pick": np.sum}
 
 
 def held(layout, dtype="float32", pending=(), reducer=None, shape=SHAPE):

@@ -15,7 +15,7 @@ from dtx.ir.dtypes import DType
 from dtx.report.document import Input
 from dtx.runtime.arrays import as_inputs, read_arrays, write_arrays
 from dtx.validation.comparison import Expectation, tolerance_for
-from dtx.validation.samples import Style, make_inputs, other_shapes, sample_shapes
+from dtx.validation.samples import Style, make_inputs, other_sizes, sample_shapes
 
 HERE = Path("here")
 
@@ -25,7 +25,7 @@ def signature(**inputs):
         key: Input(dtype, [*shape], [size or 6 for size in shape], None, "spec", 0, *limit or [None], splits=None)
         for key, (dtype, shape, *limit) in inputs.items()
     }
-    return SimpleNamespace(name="s", inputs=described)
+    return SimpleNamespace(name="s", inputs=described, fallbacks=[], tensors={})
 
 
 def test_error_is_relative_to_the_largest_magnitude():
@@ -71,7 +71,8 @@ def test_made_up_inputs_are_valid():
     assert made["ids"].dtype == np.int32 and set(made["ids"].flat) == set(range(5))
     assert set(made["attention_mask"].flat) == {0, 1} and made["attention_mask"][:, 0].all()
     assert b"de" in made["word"] and len(set(made["word"])) == 2
-    assert other_shapes(described) == {"ids": (7, 9), "attention_mask": (7, 9), "word": (50,)}
+    varied = [{key: each.shape for key, each in call.items()} for call in other_sizes(described, made, devices=4)]
+    assert varied == [{"ids": (rows, 9), "attention_mask": (rows, 9), "word": (50,)} for rows in (7, 3, 1, 0)]
 
 
 @pytest.mark.parametrize("style", Style)

@@ -57,7 +57,8 @@ def test_a_right_model_passes_and_the_report_says_so(out):
     assert report_of(out)["validation"] == result
     assert result["ran_on"] not in page and result["ran_on"] in (out / "report.html").read_text()
     assert (result["passed"], result["ran_on"], result["warnings"]) == (True, "4 logical CPU devices", [])
-    assert result["signatures"][S]["calls"] == 3
+    assert result["signatures"][S]["calls"] == 2
+    assert result["signatures"][S]["other_sizes"] == ["x=9,5", "x=3,5", "x=1,5", "x=0,5"]
     assert result["signatures"][S]["outputs"]["y"]["error"] < result["signatures"][S]["outputs"]["y"]["tolerance"]
 
 
@@ -162,7 +163,7 @@ def test_a_model_that_rejects_every_guess_asks_for_inputs(tmp_path):
 
 def test_rounding_noise_in_the_original_is_not_taken_for_a_fault(tmp_path):
     def centred(_, x):  # zero, but for rounding
-        return {"y": tf.reduce_sum(x - tf.reduce_mean(x, 0), 0)}
+        return {"y": tf.reduce_sum(x - tf.reduce_mean(x, 0), 0), "z": x + 1}
 
     result = checked(export(tmp_path / "m", centred, {"x": ([300, 50], "float32")}))
     assert result["passed"] and "rounding alone" in result["not_compared"][0]["reason"]
@@ -192,9 +193,15 @@ def test_variables_are_compared_after_several_steps(tmp_path):
     assert result["outputs"]["loss"]["passed"] and result["variables"]["w"]["device"] == 1
 
 
-def test_what_is_random_is_listed_as_not_compared(tmp_path):
+def test_a_training_step_is_compared_behind_its_dropout(tmp_path):
     result = checked(export_trainer(tmp_path / "m", dropout=0.5))
-    assert result["passed"] and {entry["name"] for entry in result["not_compared"]} == {"loss", "w"}
+    assert result["passed"] and not result["not_compared"]
+
+    def edit(node):
+        node.op = "AssignAddVariableOp" if node.op == "AssignSubVariableOp" else node.op
+
+    edit_linked(tmp_path / "out", edit)
+    assert not failure(tmp_path / "out")["signatures"][S]["variables"]["w"]["passed"]
 
 
 def test_keras_optimizer_state(tmp_path):

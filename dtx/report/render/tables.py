@@ -105,7 +105,8 @@ def summary(report: Report) -> list[Line]:
     """What each signature costs on its fullest device."""
     costs = {name: figures(plan) for name, plan in sorted(report.signatures.items())}
     rows = wording.cost_rows(max(report.device_weight_bytes), costs)
-    return [*table(wording.COST_HEAD, rows, range(1, 6)), Line(wording.assumptions(report.signatures.values()))]
+    notes = [wording.assumptions(report.signatures.values()), *wording.prices(report.signatures.values())]
+    return [*table(wording.COST_HEAD, rows, range(1, 6)), *map(Line, notes)]
 
 
 def device_costs(report: Report) -> list[Line]:
@@ -161,5 +162,5 @@ def _transfers(plan: Signature, everything: bool) -> list[Line]:
     return [
         *table(["bytes each", "count", "kind", "axes", "spec lines", "op", "layer"], rows, (0, 1)),
         Line(f"In all {size(plan.communication_bytes)} in one call: {totals}."),
-        Line(wording.assumptions([plan])),
+        *map(Line, [wording.assumptions([plan]), *wording.prices([plan])]),
     ]

@@ -21,7 +21,7 @@ def result_lines(result: Validation) -> list[Line]:
         if rest := [match for _, match in failed[_MOST_LISTED:]]:
             shown.append((counted(len(rest), "more variable"), worst(rest)))
         if passed := [m for name, m in found.variables.items() if m.passed and (signature, name) not in skipped]:
-            shown.append((f"{counted(len(passed), 'variable')} over {counted(found.calls, 'call')}", worst(passed)))
+            shown.append((f"{counted(len(passed), 'variable')} after {counted(found.calls, 'call')}", worst(passed)))
         for name, match in shown:
             error = "-" if match.error is None else f"{match.error:.1e}" if match.error else "0"
             verdict = "differs" if not match.passed else "partly" if (signature, name) in skipped else "ok"

@@ -8,6 +8,7 @@ from dtx.ir import Dim, DType, Node, Value, dims, requirements
 from dtx.rules.declaration import UNUSED, Entry, Rule, Unused, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, rebuilt
+from dtx.rules.traits import Trait, mark
 from dtx.rules.windows import Geometry
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
@@ -19,6 +20,9 @@ _TWINS = {
     "Conv3DBackpropInput": "Conv3DBackpropInputV2",
     "Conv3DBackpropFilter": "Conv3DBackpropFilterV2",
 }
+
+
+mark("Conv2D* Conv3D* DepthwiseConv2dNative*", Trait.MISHANDLES_EMPTY)  # oneDNN gives the operand's shape
 
 
 class _Convolution(Geometry):
@@ -58,6 +62,8 @@ def _gradient(device: Local, *operands: Operand, **attrs: object) -> Ref:
 @rule("Conv2D Conv3D DepthwiseConv2dNative")
 def convolution(node: Node) -> Rule:
     c = _Convolution(node, node.inputs[0].dims, node.inputs[1].dims)
+
+    c.options["requires"] += [requirements.not_empty(size, "the filter") for size in node.inputs[1].dims]
 
     def windowed(device: Local) -> list[Ref]:
         return device.same(c.padded(device, device.inputs[0]), device.inputs[1], **c.unpadded)

@@ -97,7 +97,7 @@ def _lookup(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[En
     reducer = Reducer.PICK if can_sum else Reducer.ANY if dtype == DType.bool else None
     declared = Rule(operands, [result], emit=guarded, ranged=indexed, fails=True)
     declared.reduce = dict.fromkeys(indexed, reducer) if reducer else {}
-    declared.fragile = any(not isinstance(node.inputs[0].dims[dim], int) for dim in indexed)
+    declared.fragile = is_vector or any(not isinstance(node.inputs[0].dims[dim], int) for dim in indexed)
     declared.indexes = (1, node.inputs[0].dims[indexed[0]]) if len(indexed) == 1 else None
     return declared
 

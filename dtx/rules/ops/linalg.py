@@ -7,6 +7,7 @@ from dtx.ir import Dim, Node, dims, requirements
 from dtx.rules.declaration import WHOLE, Entry, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Local
 from dtx.rules.operands import broadcast, elements, integers, labels, plain
+from dtx.rules.traits import Trait
 
 
 def _batched(node: Node, cores: Sequence[int], results: Sequence[Sequence[Dim]]) -> Rule:
@@ -84,7 +85,8 @@ def diag_part(node: Node) -> Rule:
     return Rule([[*labels(half), *[WHOLE] * half]], [labels(half)], emit=emit, ranged=range(half), requires=square)
 
 
-@rule("FFT FFT2D FFT3D IFFT IFFT2D IFFT3D RFFT RFFT2D RFFT3D IRFFT IRFFT2D IRFFT3D")
+@rule("FFT FFT2D FFT3D IFFT IFFT2D IFFT3D")
+@rule("RFFT RFFT2D RFFT3D IRFFT IRFFT2D IRFFT3D", Trait.MISHANDLES_EMPTY)
 def fourier(node: Node) -> Rule:
     rank = int(node.op[-2]) if node.op.endswith("D") else 1
     sizes = elements(node.inputs[1]) if "RFFT" in node.op else list(node.inputs[0].dims[-rank:])

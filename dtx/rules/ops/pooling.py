@@ -11,6 +11,7 @@ from dtx.ir import FLOATS, Dim, DType, Node, requirements
 from dtx.rules.declaration import Rule, RunsWhole, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, integers, rebuilt
+from dtx.rules.traits import Trait
 from dtx.rules.windows import Geometry, overhang, pad
 from dtx.spmd import Sharded
 
@@ -64,7 +65,10 @@ def pool(node: Node) -> Rule:
     return Rule([p.x], [p.y], expand=expand, parts=[windowed], **p.options())
 
 
-@rule("MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPool3DGradGrad")
+@rule(
+    "MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad MaxPoolGradGrad MaxPoolGradGradV2 MaxPool3DGradGrad",
+    Trait.MISHANDLES_EMPTY,
+)
 def max_pool_gradient(node: Node) -> Rule:
     """Under a spatial split the pooled operand is computed again, which is cheaper than fetching it."""
     p, backward = _Pooling(node, node.inputs[0].dims), "GradGrad" not in node.op

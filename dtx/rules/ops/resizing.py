@@ -130,7 +130,7 @@ def resize(node: Node) -> Rule:
         return op.local(None, [op.fetch(op.given[0], wanted, "Halo")])
 
     operands = [_image(before), rebuilt(node.inputs[1])]
-    requires = _not_empty(*before, *after)
+    requires = _not_empty(*before, *after, node.inputs[0].dims[3])
     return Rule(operands, [_image(after)], emit=emit, expand=expand, special=_SPATIAL, fragile=True, requires=requires)
 
 

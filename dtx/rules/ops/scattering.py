@@ -102,7 +102,10 @@ def unsorted_segment(node: Node) -> Rule:
     def emit(device: Local) -> list[Ref]:
         changes: dict[int, Operand] = {2: device.range("segment").count}
         if device.axes("segment"):
-            local, inside = own_indices(device, device.inputs[1], ["segment"], is_vector=False, allow_negative=True)
+            picked = dims.product(data.dims)
+            local, inside = own_indices(
+                device, device.inputs[1], ["segment"], False, allow_negative=True, picked=picked
+            )
             own = device.op("SelectV2", inside, local, device.ints(-1, local.dtype))  # Negative ids are dropped.
             changes[1] = device.cast(own, ids.dtype)
         return device.changed(changes)

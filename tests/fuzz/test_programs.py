@@ -1,0 +1,29 @@
+"""A seeded, quick run of the fuzzer. docs/architecture.md says how to make a long one."""
+
+import pytest
+
+from dtx.rules import RULES
+from dtx.rules.ops import reduction
+from tests.fuzz.judging import Tally, judge
+from tests.fuzz.programs import for_programs
+from tests.fuzz.swept import SWEPT, ops_of
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs(seed):
+    tally = Tally()
+    for_programs(40, seed, lambda program: judge(program, tally))
+    assert tally.outcomes["programs"] == 40
+    assert tally.outcomes["calls answered, with their bytes counted"] and tally.outcomes["calls that fail in both"]
+
+
+def test_it_finds_a_planted_fault(monkeypatch):
+    monkeypatch.setitem(reduction._REDUCERS, "Sum", "Max")
+    with pytest.raises((AssertionError, ExceptionGroup)):
+        for_programs(200, 0, lambda program: judge(program, Tally()), shrink=False)
+
+
+def test_it_can_draw_every_op_that_has_a_kernel():
+    without = {"Relayout", "RelayoutLike", "Conv3DBackpropInput", "Conv3DBackpropFilter"}
+    without |= {"Conv2DBackpropInputV2", "Conv2DBackpropFilterV2"}
+    assert RULES.keys() - {op for name in SWEPT for op in ops_of(name)} == without
