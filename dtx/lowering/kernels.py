@@ -66,17 +66,22 @@ def _whole(step: Compute, copied: Sequence[int], device: Emitter, refs: list[Ref
         operands[at] = device.op("VarHandleOp", dtype=refs[at].dtype, shape=ShapeAttr(None), shared_name=_ANONYMOUS)
         device.stateful(device.typed("AssignVariableOp", operands[at], refs[at]))
     if device.scope.parent is not None:
-        # The operands may not fit, in a branch that is never taken. TensorFlow would see that, and refuse to load it.
-        operands = [
-            ref if ref.dtype in HANDLES else device.op("PlaceholderWithDefault", ref, shape=ShapeAttr(None))
-            for ref in operands
-        ]
+        operands = [_as_exported(device, *pair) for pair in zip(operands, node.inputs, strict=True)]
     added = device.node(node.op, operands, node.attrs, [value.dtype for value in results], device.name)
     if node.effect != Effect.NONE:
         device.stateful(added)
     changed = copied if node.effect == Effect.WRITES else ()
     reads = [device.stateful(device.typed("ReadVariableOp", operands[at], dtype=refs[at].dtype)) for at in changed]
     return [*(_with_shape(device, Ref(added, slot), value) for slot, value in enumerate(results)), *map(Ref, reads)]
+
+
+def _as_exported(device: Emitter, ref: Ref, value: Value) -> Ref:
+    """Hides what dtx has learned of an operand. If that shows it unfit, even in a branch that is never taken,
+    TensorFlow refuses to load the graph.
+    """
+    if ref.dtype in HANDLES or value.shape is None or (value.is_known and value.declared is None):
+        return ref
+    return device.op("PlaceholderWithDefault", ref, shape=ShapeAttr(value.declared or (None,) * value.rank))
 
 
 def _with_shape(device: Emitter, ref: Ref, value: Sharded) -> Ref:

@@ -101,7 +101,9 @@ def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Mete
                 steps = [step for step in (*users[value], makers[value]) if step and step in inside]
                 pending += [other for step in steps for other in (*step.inputs, *step.outputs)]
         sent = [value for value in part if any(user not in inside for user in users[value])]
-        if sizes(sent) == sizes(part & sums) and not any(value.anchored for value in part):
+        # A user that is left to the leaders along other axes would not take what is counted as sent.
+        is_taken = not any(user and user.leaders for value in sent for user in users[value])
+        if is_taken and sizes(sent) == sizes(part & sums) and not any(value.anchored for value in part):
             for value in part:
                 makers[value].leaders = axes
 

@@ -27,7 +27,7 @@ def ops_of(name):
 
 
 def is_touchy(case):
-    """Whether TensorFlow's own kernels disagree on it or leave garbage, given NaN, infinity or an empty tensor."""
+    """Whether TensorFlow's own kernels disagree on it or leave garbage, given NaN, infinity or tiny sizes."""
     return any(has(op, Trait.MISHANDLES_EMPTY) or op in ("Softmax", "Cholesky") for op in ops_of(case.name))
 
 
@@ -35,11 +35,15 @@ def second_inputs(case, rng):
     """The case's inputs with some sizes changed: mostly alike in all of them, and sometimes in one alone."""
     sizes = sorted({size for each in case.inputs for size in each.shape})
     share = 0 if not case.dynamic else rng.choice([0, 0.3, 0.6])
-    least = int(is_touchy(case))
-    changed = {size: int(rng.choice([least, 1, 1, 2, 4, size + 1])) if rng.random() < share else size for size in sizes}
+
+    def other(size):
+        return int(rng.choice([max(size - 1, 2), size + 1] if is_touchy(case) else [0, 1, 1, 2, 4, size + 1]))
+
+    changed = {size: other(size) if rng.random() < share else size for size in sizes}
     shapes = [[changed[size] for size in each.shape] for each in case.inputs]
     if share and rng.random() < 0.2 and (odd := shapes[rng.integers(len(shapes))]):
-        odd[rng.integers(len(odd))] = int(rng.integers(least, 3))
+        dim = rng.integers(len(odd))
+        odd[dim] = other(odd[dim])
     return [replace(each, shape=tuple(shape)) for each, shape in zip(case.inputs, shapes, strict=True)]
 
 

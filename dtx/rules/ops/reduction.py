@@ -37,7 +37,8 @@ def mean(node: Node) -> Rule:
         if not any(device.axes(axis) for axis in axes):
             return device.unchanged()
         total = device.op("Sum", device.inputs[0], axes, keep_dims=keep)
-        return device.op("RealDiv", total, device.number(count, total.dtype))
+        divisor = dims.maximum(count, 1) if value.dtype.numpy.kind == "c" else count  # Of no complex numbers it is 0.
+        return device.op("RealDiv", total, device.number(divisor, total.dtype))
 
     def truncated(op: Expansion) -> Sharded:
         wide = op.cast(op.given[0], DType.uint64 if value.dtype == DType.uint64 else DType.int64)
