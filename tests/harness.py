@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from dtx.lowering.graph_files import saved_model
+from dtx.lowering.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.placement import Placement
 from dtx.planning.plan import make_plan
@@ -22,6 +22,7 @@ from dtx.planning.request import Request
 from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.sharding.layout import Layout
 from dtx.spec import read_spec
+from dtx.tf.graphs import Dependencies
 
 v1 = tf.compat.v1
 
@@ -148,11 +149,20 @@ def analyze(graph_def, outputs):
 
 
 @contextlib.contextmanager
-def running(plan, optimise=False):
-    """Yields a function from a feed to the joined outputs, the blocks and the bytes that moved."""
-    meta_graph = saved_model(link(plan, "test"), plan.model, Placement("cpu")).meta_graphs[0]
+def running(plan, form="linked"):
+    """Yields a function from a feed to the joined outputs, the blocks and the bytes that moved.
+
+    Bytes are counted only in the form "linked". "optimised" adds Grappler, and "separate" runs the devices' own files.
+    """
+    linked, placement = link(plan, "test"), Placement("cpu")
+    meta_graph = saved_model(linked, plan.model, placement).meta_graphs[0]
     graph_def = v1.GraphDef.FromString(meta_graph.graph_def.SerializeToString())
-    for node in graph_def.node:
+    if form == "separate":
+        files = DeviceFiles(linked, meta_graph.graph_def, plan.model, placement, plan.mesh.devices).graphs
+        del graph_def.node[:]
+        graph_def.node.extend(node for file in files.values() for node in file.node)
+    sends = Dependencies(graph_def, plan.model.path).sends
+    for node in graph_def.node if form != "separate" else ():
         number = 0 if node.name.startswith("host/") else int(re.search(r"\d+$", node.device)[0]) + 1
         node.device = f"/device:CPU:{number}"
     whole, shards = (meta_graph.signature_def[name] for name in ("serving_default", "serving_default_shards"))
@@ -161,10 +171,11 @@ def running(plan, optimise=False):
     def call(feed, trace=True):
         fed = {info.name: feed[key] for key, info in whole.inputs.items()}
         options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE, output_partition_graphs=True) if trace else None
-        joined, blocks = session.run(fetches, fed, options, metadata := v1.RunMetadata())
+        targets = sends([name for each in fetches for name in each.values()])
+        joined, blocks, _ = session.run([*fetches, targets], fed, options, metadata := v1.RunMetadata())
         return joined, blocks, _traced_traffic(metadata)
 
-    with session_of(graph_def, plan.mesh.devices + 1, optimise) as session:
+    with session_of(graph_def, plan.mesh.devices + 1, form == "optimised") as session:
         _restore(session, plan, meta_graph)
         yield call
 
@@ -285,6 +296,9 @@ def is_traffic_exact(plan):
     nodes = list(graph.walk())
     anchors = [value for node in nodes for value in node.outputs if value.anchored]
     anchors += [value for value in graph.args if "element" in value.anchored]
+    anchors += [
+        value for step in plan.signatures[0].partitioned.program.walk() for value in step.outputs if value.anchored
+    ]
     return not anchors and not any(node.regions for node in nodes)
 
 

@@ -35,7 +35,7 @@ _FORMS = {
     "TI - T -> T": "OneHot",
     "Tparams Tindices Taxis -> Tparams": "GatherV2",
     "T Tindices -> T": "SegmentSum SegmentProd SegmentMin SegmentMax",
-    "T Tindices Tnumsegments -> T": "UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin UnsortedSegmentMax",
+    "T Tindices Tnumsegments -> T": "UnsortedSegmentSum",
     "T Tout -> Tout": "RandomUniformInt",
     "dtype -> dtype": "PlaceholderWithDefault",
     "- -> dtype": "ReadVariableOp VarHandleOp Placeholder",

@@ -64,3 +64,8 @@ HALVES = frozenset({DType.float16, DType.bfloat16})
 INTEGERS = frozenset(dtype for dtype in DType if dtype.name.startswith(("int", "uint")))
 INDICES = frozenset({DType.int32, DType.int64})
 HANDLES = frozenset({DType.resource, DType.variant})
+
+
+def negative_zero(dtype: DType) -> complex:
+    """The one number that leaves every other as it is when added, 0.0 and -0.0 included."""
+    return complex(-0.0, -0.0) if dtype.numpy.kind == "c" else -0.0 if dtype in FLOATS else 0

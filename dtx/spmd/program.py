@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from dtx.ir import FLOATS, HALVES, Dim, DType, Effect, Node, Shape, Value
+from dtx.ir import HALVES, Dim, DType, Effect, Node, Shape, Value
+from dtx.ir.dtypes import negative_zero
 from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Reducer, Tiling
 from dtx.sharding.tiling import local_size
 from dtx.spmd.kernels import Kernel, Work
@@ -26,10 +27,8 @@ class Sharded(Value):
 
     @property
     def nothing(self) -> complex:
-        """The element of a device that has nothing to add. Only -0.0 leaves every number as it is."""
-        if self.tiling.reducer != Reducer.PICK:
-            return 0
-        return complex(-0.0, -0.0) if self.dtype.numpy.kind == "c" else -0.0 if self.dtype in FLOATS else 0
+        """The element of a device that has nothing to add."""
+        return negative_zero(self.dtype) if self.tiling.reducer == Reducer.PICK else 0
 
     def local_shape(self, mesh: Mesh, device: int) -> Shape:
         return tuple(

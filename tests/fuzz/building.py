@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
 
+from dtx.tf.graphs import all_nodes
 from tests.fuzz import swept
 from tests.fuzz.moves import MOVES
 
@@ -43,7 +44,12 @@ def build(program):
             tf.identity(t, f"out{at}").op.name: each.error
             for at, (t, each) in enumerate(zip(returned, results, strict=True))
         }
-    return Built(graph.as_graph_def(add_shapes=True), outputs, builder.feeds)
+    graph_def = graph.as_graph_def(add_shapes=True)
+    for node in (node for node in all_nodes(graph_def) if node.op.endswith("Case")):
+        node.attr[
+            "_lower_using_switch_merge"
+        ].b = True  # As an If is. Else what no branch reads would still be computed.
+    return Built(graph_def, outputs, builder.feeds)
 
 
 def _elements(dtype, shape, rng):

@@ -13,6 +13,7 @@ from dtx.ir.requirements import WAY_OUT
 from dtx.planning import costs
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import make_plan
+from dtx.planning.scheduling import Topology
 from dtx.sharding import Meter
 from dtx.spec import read_spec
 from dtx.spmd import Combine
@@ -42,11 +43,11 @@ def judge(program, tally):
         tally.outcomes["programs that never run, and are refused"] += 1
         return
     mesh = dict(zip("xyz", program.mesh, strict=False))
-    plan = make_plan(analysis, read_spec(layouts(analysis, mesh, program.pins), mesh))
-    with running(plan, program.optimised) as call:
+    plan = make_plan(analysis, read_spec(layouts(analysis, mesh, program.pins), mesh), Topology(program.processes))
+    with running(plan, program.form) as call:
         for number, (feed, want) in enumerate(zip(built.feeds, wanted, strict=True)):
             try:
-                tally.outcomes[_hold(plan, call, feed, want, built.outputs, program.optimised)] += 1
+                tally.outcomes[_hold(plan, call, feed, want, built.outputs, program.form)] += 1
             except AssertionError as error:
                 error.add_note(f"in call {number}")
                 raise
@@ -82,16 +83,24 @@ def layouts(analysis, mesh, seed):
         "tensors": (0.1, {names[0]: value for value, names in tensor_names(analysis).items() if value.rank}),
     }
     return {
-        section: {key: random_layout(value.rank, mesh, rng) for key, value in named.items() if rng.random() < share}
+        section: {key: _layout(value, mesh, rng) for key, value in named.items() if rng.random() < share}
         for section, (share, named) in sections.items()
         if seed
     }
 
 
-def _hold(plan, call, feed, want, errors, optimised):
+def _layout(value, mesh, rng):
+    entries = random_layout(value.rank, mesh, rng)
+    for dim, (axes, size) in enumerate(zip(entries, dims.static(value.dims), strict=True)):
+        if axes and size and size % (groups := int(rng.integers(2, 4))) == 0 and rng.random() < 0.25:
+            entries[dim] = {"axes": axes, "groups": groups}
+    return entries
+
+
+def _hold(plan, call, feed, want, errors, form):
     """Returns what kind of call it was."""
     program = plan.signatures[0].partitioned.program
-    is_exact = is_traffic_exact(plan) and not optimised
+    is_exact = is_traffic_exact(plan) and form == "linked"
     try:
         joined, blocks, moved = call(feed, trace=is_exact)
     except tf.errors.OpError as error:

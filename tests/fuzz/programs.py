@@ -28,7 +28,8 @@ class Program:
     pins: int  # a seed of the layouts; 0 leaves the default
     seed: int  # of the elements
     corners: bool  # in the second call: NaN, infinities, signed zeros and indices out of range
-    optimised: bool  # Grappler rewrites the expanded graph
+    form: str  # in which the expanded model runs
+    processes: int  # that the plan is made for
 
 
 _SEEDS = st.integers(0, 9999)
@@ -64,7 +65,8 @@ PROGRAMS = st.builds(
     st.integers(1, 9999) | _SEEDS,
     _SEEDS,
     st.booleans(),
-    st.sampled_from([False, False, False, True]),
+    st.sampled_from(["linked", "linked", "linked", "optimised", "separate"]),
+    st.sampled_from([1, 1, 2]),
 )
 
 

@@ -28,7 +28,10 @@ def ops_of(name):
 
 def is_touchy(case):
     """Whether TensorFlow's own kernels disagree on it or leave garbage, given NaN, infinity or tiny sizes."""
-    return any(has(op, Trait.MISHANDLES_EMPTY) or op in ("Softmax", "Cholesky") for op in ops_of(case.name))
+    return any(
+        has(op, Trait.MISHANDLES_EMPTY) or op in ("Softmax", "Cholesky", "CumulativeLogsumexp")
+        for op in ops_of(case.name)
+    )
 
 
 def second_inputs(case, rng):

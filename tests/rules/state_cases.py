@@ -269,7 +269,7 @@ CASES = [
         for name in RULES
         if name.startswith(("StatelessRandom", "StatelessTruncated")) and "Get" not in name
     ),
-    Case("RngReadAndSkip", "w", generator, [N(3, dtype="int64")]),
+    Case("RngReadAndSkip", "w", generator, [N(3, dtype="int64")], dynamic=False),
     *(
         Case(name, "pp", stateful(name), [X])
         for name in ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal")

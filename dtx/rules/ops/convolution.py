@@ -1,6 +1,7 @@
 """Convolutions and their gradients, split by batch, by space or by channels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from dtx.emit import Operand, Ref
@@ -85,7 +86,14 @@ def input_gradient(node: Node) -> Rule:
         image.insert(0 if node.attrs["data_format"] == "NCHW" else 2, kernel[-2])
         image.insert(0, batch)
     c = _Convolution(node, [batch, *image[1:]], kernel, node.inputs[2].dims)
-    c.options["requires"].append(requirements.equal(image[0], batch, "the batch of its result must be its operand's"))
+    depth = kernel[-2] * c.sizes.get("group", 1)
+    c.options["requires"] += [
+        requirements.equal(image[0], batch, "the batch of its result must be its operand's"),
+        replace(
+            requirements.equal(image[c.channel], depth, "the channels must be the filter's"),
+            is_assumed=c.options["guesses"],
+        ),
+    ]
 
     def unsplit(device: Local) -> Ref:
         return _gradient(device, device.shape(), device.inputs[1], device.inputs[2])

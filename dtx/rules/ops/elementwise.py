@@ -66,6 +66,7 @@ def elementwise(node: Node) -> Rule:
         declared.broadcasts, declared.guesses = plain(result), node.attrs.get("incompatible_shape_error") is False
     else:  # Some take a scalar for any operand.
         declared.operands = [result if value.rank else [] for value in node.inputs]
+        declared.guesses = node.op.endswith("Grad")  # Several ask only for equally many elements.
     return declared
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from dtx.emit import Ref
-from dtx.ir import FLOATS, DType, Node, Shape, dims
+from dtx.ir import FLOATS, Dim, DType, Node, Shape, dims
+from dtx.ir.dtypes import negative_zero
 from dtx.rules.declaration import WHOLE, Rule, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import labels
@@ -18,58 +19,56 @@ from dtx.spmd import Sharded
 def _in_order(device: Local) -> Ref:
     """Given its ids, and those again after the last of the block before."""
     ids, count = device.inputs[1], device.operand_shape(1)[0]
-    zero = device.ints([0], ids.dtype)
-    earlier = device.select(device.concat([zero, ids], 0), 1, {0: Run(0, count)})
-    holds = device.op("GreaterEqual", ids, earlier)
-    return device.checked(device.inputs[0], holds, f"{device.origin.name}: segment ids are not increasing from 0 on")
-
-
-def _as_rows(device: Local, ref: Ref, count: Ref) -> Ref:
-    """As a matrix, since Pad and SelectV2 take only a few dimensions."""
-    width = device.ints(dims.product(device.operand_shape()[1:]), DType.int64)
-    return device.op("Reshape", ref, device.op("Pack", count, width))
-
-
-def _unflattened(device: Local, rows: Ref, count: Ref) -> Ref:
-    inner = (device.ints(size, DType.int64) for size in device.operand_shape()[1:])
-    return device.op("Reshape", rows, device.op("Pack", count, *inner))
+    earlier = device.select(device.concat([device.ints([0], ids.dtype), ids], 0), 1, {0: Run(0, count)})
+    message = f"{device.origin.name} ({device.origin.op}): segment ids are not increasing from 0 on"
+    return device.checked(device.inputs[0], device.op("GreaterEqual", ids, earlier), message)
 
 
 def _length(device: Local, ref: Ref) -> Ref:
     return device.op("GatherV2", device.op("Shape", ref, out_type=DType.int64), 0, 0)
 
 
+def _reshaped(device: Local, ref: Ref, inner: Sequence[Dim]) -> Ref:
+    sizes = (device.ints(size, DType.int64) for size in inner)
+    return device.op("Reshape", ref, device.op("Pack", _length(device, ref), *sizes))
+
+
+def _identity(reducer: Reducer | None, dtype: DType) -> complex:
+    if reducer in (Reducer.MIN, Reducer.MAX):
+        ends = (-math.inf, math.inf) if dtype in FLOATS else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+        return ends[reducer == Reducer.MIN]
+    return 1 if reducer == Reducer.MUL else negative_zero(dtype)
+
+
 def _partial(device: Local) -> Ref:
-    """Given data, their ids and the last id of all. A segment of which the block has nothing gets the identity."""
-    (data, ids, last), reducer = device.inputs.values(), device.results[0].tiling.reducer
-    zero, one = (device.ints(number, DType.int64) for number in (0, 1))
-    count = device.op("Maximum", device.op("AddV2", device.cast(last, DType.int64), one), zero)
+    """Given data, their ids, those after the last of the block before, and the last of all.
+
+    A block answers for its own segments and for the empty ones before them. The others get the identity.
+    """
+    (data, ids, overlapping, last), reducer = device.inputs.values(), device.results[0].tiling.reducer
     name = next(name for name, each in SEGMENT_REDUCERS.items() if each == reducer)
-    if reducer in (Reducer.ADD, Reducer.MUL):
-        return device.op(f"UnsortedSegment{name}", data, ids, count)
-    # The unsorted twin starts from the lowest finite number, and so would lose -inf.
-    own = device.op(f"Segment{name}", _as_rows(device, data, _length(device, data)), ids)
-    missing = device.op("Pack", zero, device.op("Sub", count, _length(device, own)))
-    padded = device.op("Pad", own, device.op("Pack", missing, device.ints([0, 0], DType.int64)))
-    sizes = device.op("UnsortedSegmentSum", device.fill([device.operand_shape()[0], 1], 1, DType.int32), ids, count)
-    ends = (
-        (-math.inf, math.inf)
-        if data.dtype in FLOATS
-        else (np.iinfo(data.dtype.numpy).min, np.iinfo(data.dtype.numpy).max)
+    zero, one, inner = device.ints(0, DType.int64), device.ints(1, DType.int64), device.operand_shape()[1:]
+    own = device.op(f"Segment{name}", _reshaped(device, data, [dims.product(inner)]), ids)  # Pad takes few dimensions.
+    count, start = _length(device, own), zero
+    if device.block(0):
+        ends = (device.cast(device.op("Min", each, 0), DType.int64) for each in (ids, overlapping))
+        first, previous = (device.op("Minimum", each, count) for each in ends)
+        start = device.op("Minimum", first, device.op("AddV2", previous, one))
+    own = device.op("Slice", own, device.op("Pack", start, zero), device.ints([-1, -1], DType.int64))
+    total = device.op("Maximum", device.op("AddV2", device.cast(last, DType.int64), one), zero)
+    amounts = device.op("Pack", device.op("Pack", start, device.op("Sub", total, count)), device.op("Pack", zero, zero))
+    return _reshaped(
+        device, device.op("PadV2", own, amounts, device.constant(_identity(reducer, own.dtype), own.dtype)), inner
     )
-    identity = device.constant(ends[reducer == Reducer.MIN], data.dtype)
-    return _unflattened(device, device.op("SelectV2", device.op("Greater", sizes, 0), padded, identity), count)
 
 
-def _finished(device: Local) -> Ref:
-    """Given the totals, and each segment's size. An empty segment is 0."""
-    count = _length(device, device.inputs[0])
-    totals, sizes = _as_rows(device, device.inputs[0], count), device.op("ExpandDims", device.inputs[1], 1)
-    if device.origin.op == "SegmentMean":
-        rows = device.op("RealDiv", totals, device.cast(device.op("Maximum", sizes, 1), totals.dtype))
-    else:
-        rows = device.op("SelectV2", device.op("Greater", sizes, 0), totals, device.constant(0, totals.dtype))
-    return device.cast(_unflattened(device, rows, count), device.results[0].dtype)
+def _mean(device: Local) -> Ref:
+    """Given the sums, and each segment's size."""
+    sums, sizes = device.inputs.values()
+    divisors = _reshaped(
+        device, device.cast(device.op("Maximum", sizes, 1), sums.dtype), [1] * (device.results[0].rank - 1)
+    )
+    return device.cast(device.op("RealDiv", sums, divisors), device.results[0].dtype)
 
 
 @rule("SegmentSum SegmentProd SegmentMin SegmentMax SegmentMean")
@@ -87,15 +86,15 @@ def sorted_segment(node: Node) -> Rule:
 
         def reduced(name: str, values: Sharded, shape: Shape) -> Sharded:
             tiling = Tiling(((), *values.tiling.dims[1:]), op.mesh.ordered(op.axes(0)), SEGMENT_REDUCERS[name])
-            return op.settled(op.local(_partial, [values, ids, last], [op.tensor(values.dtype, shape, tiling)])[0])
+            return op.settled(
+                op.local(_partial, [values, ids, overlapping, last], [op.tensor(values.dtype, shape, tiling)])[0]
+            )
 
-        if kind in ("Sum", "Prod"):
+        if kind != "Mean":
             return [reduced(kind, op.given[0], shape)]
-        totals = reduced("Sum", op.widened(op.given[0]), shape) if kind == "Mean" else reduced(kind, op.given[0], shape)
-        return op.local(
-            _finished, [totals, reduced("Sum", op.cast(op.apply("Equal", ids, ids), DType.int32), shape[:1])]
-        )
+        ones = op.cast(op.apply("Equal", ids, ids), DType.int32)
+        return op.local(_mean, [reduced("Sum", op.widened(op.given[0]), shape), reduced("Sum", ones, shape[:1])])
 
     whole = [0] if kind == "Mean" and data.dtype not in FLOATS else []
-    result, parts = [WHOLE, *labels(data)[1:]], [_in_order, _partial, _finished]
+    result, parts = [WHOLE, *labels(data)[1:]], [_in_order, _partial, _mean]
     return Rule([labels(data), [0]], [result], whole=whole, special=[0], expand=expand, parts=parts, fails=True)
