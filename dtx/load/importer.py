@@ -10,6 +10,7 @@ import numpy as np
 from dtx import bounds
 from dtx.errors import ModelError
 from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, RawAttr, Value, Weight, constant_node
+from dtx.ir.passes import source
 from dtx.load.ordering import missing_edge, needed_in_order
 from dtx.rules import Trait, has
 from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor
@@ -131,8 +132,9 @@ class Importer:
         attrs = info.defaults | {key: read_attr(attr) for key, attr in definition.attr.items() if key[:1] != "_"}
         results_types = info.results(attrs)
         info.check(attrs, len(edges))
-        if not inputs and [dtype for _, dtype in results_types] == [DType.resource] and info.stateful:
-            return [(results_types[0][0], self._resource(op, name, attrs))]
+        is_fixed = all(source(value).constant is not None for value in inputs)  # as a dense table's empty key is
+        if is_fixed and [dtype for _, dtype in results_types] == [DType.resource] and info.stateful:
+            return [(results_types[0][0], self._resource(op, name, [*map(source, inputs)], attrs))]
         node = Node(self._names.unique(name), op, inputs, attrs, controls=controls)
         for _, dtype in results_types:
             node.add_output(dtype)
@@ -255,10 +257,10 @@ class Importer:
                 self.references.add(handle)
         return self.weights[key].handle
 
-    def _resource(self, op: str, name: str, attrs: dict[str, Any]) -> Value:
+    def _resource(self, op: str, name: str, constants: list[Value], attrs: dict[str, Any]) -> Value:
         key = attrs.get("shared_name") or name
         if key not in self.resources:
-            self.resources[key] = Node(name, op, [], attrs)
+            self.resources[key] = Node(name, op, constants, attrs)
             self.resources[key].add_output(DType.resource)
         return self.resources[key].outputs[0]
 

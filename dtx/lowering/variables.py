@@ -1,12 +1,12 @@
 """Each device's weights and tables, and the ops that restore and save them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
-from dtx.ir import DType, Names, ShapeAttr, Value, Weight, dims
+from dtx.ir import DType, Names, Node, ShapeAttr, Value, Weight, dims
 from dtx.lowering.context import node_name
 from dtx.lowering.transport import Blocks
 from dtx.planning.plan import Plan
@@ -53,12 +53,17 @@ def declare_resources(graph: DeviceGraph, plan: Plan, token: str) -> dict[Value,
     for resource in plan.model.resources:
         holders = emitters if has(resource, Trait.PER_DEVICE) else emitters[:1]
         name = node_name(f"resources/{resource.name}")
-        refs = [Ref(each.node(resource.op, [], resource.attrs, [DType.resource], name)) for each in holders]
+        refs = [_resource(replace(each, name=name), resource) for each in holders]
         handles[resource.outputs[0]] = refs * (len(emitters) // len(holders))
     for node, _ in (ref for refs in handles.values() for ref in refs):
         if "shared_name" in node.attrs:
             node.attrs["shared_name"] = f"dtx_{token}/{node.name}"
     return handles
+
+
+def _resource(emitter: Emitter, node: Node) -> Ref:
+    operands = [emitter.constant(value.constant, value.dtype) for value in node.inputs]
+    return Ref(emitter.node(node.op, operands, node.attrs, [DType.resource], emitter.name))
 
 
 def declare_mutex(graph: DeviceGraph, token: str) -> DeviceNode:

@@ -24,9 +24,9 @@ class WholeRunner:
         self.fallbacks: list[Fallback] = []
 
     def is_solitary(self, operands: Iterable[Sharded]) -> bool:
-        """Whether one of these is a resource that only device 0 has."""
+        """Whether one of these is a resource that only device 0 has: no table, or one that the call itself makes."""
         makers = (value.producer for value in operands if value.dtype == DType.resource)
-        return any(maker is not None and not has(maker, Trait.PER_DEVICE) for maker in makers)
+        return any(maker is not None and (maker.effect or not has(maker, Trait.PER_DEVICE)) for maker in makers)
 
     def run(self, node: Node, operands: Sequence[Sharded], reason: str) -> Sequence[Sharded]:
         builder = self._builder

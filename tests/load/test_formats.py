@@ -344,3 +344,74 @@ def test_an_old_export_gets_the_attributes_that_came_later(tmp_path):
     (model / "saved_model.pb").write_bytes(saved.SerializeToString())
     report = dtx.expand(model, tmp_path / "out", mesh="data=2")
     assert report["validation"]["passed"] and main(report)["fallbacks"] == []
+
+
+@pytest.mark.parametrize(
+    ("change", "first", "second"),
+    [
+        (lambda w: v1.assign_add(w, [10.0] * 3), [11, 12, 13], [21, 22, 23]),
+        (lambda w: v1.scatter_mul(w, [2], [2.0]), [1, 2, 6], [1, 2, 12]),
+    ],
+)
+def test_a_reference_variable_is_read_after_what_it_waits_for(change, first, second, tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, w = v1.placeholder("float32", [3]), v1.Variable([1.0, 2.0, 3.0], name="w", use_resource=False)
+        with tf.control_dependencies([change(w)]):
+            y = x * w
+        session.run(w.initializer)
+        v1.saved_model.simple_save(session, str(tmp_path / "m"), {"x": x}, {"y": y})
+    serve = (loaded := tf.saved_model.load(str(expand(tmp_path / "m")[0]))).signatures["serving_default"]
+    assert loaded and [serve(x=tf.ones(3))["y"].numpy().tolist() for _ in range(2)] == [first, second]
+
+
+def static_table():
+    pairs = tf.lookup.KeyValueTensorInitializer(tf.constant([1, 2], tf.int64), tf.constant([10, 20], tf.int64))
+    return tf.lookup.StaticHashTable(pairs, -1, experimental_is_anonymous=True)
+
+
+def filled(table):
+    table.insert(tf.constant([1, 2], tf.int64), tf.constant([10, 20], tf.int64))
+    return table
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        static_table,
+        lambda: filled(tf.lookup.experimental.MutableHashTable("int64", "int64", -1, experimental_is_anonymous=True)),
+        lambda: filled(
+            tf.lookup.experimental.DenseHashTable("int64", "int64", -1, -8, -9, experimental_is_anonymous=True)
+        ),
+        lambda: filled(tf.lookup.experimental.DenseHashTable("int64", "int64", -1, -8, -9)),
+    ],
+)
+def test_anonymous_and_dense_tables_are_filled(make, tmp_path):
+    module = tf.Module()
+    module.table = make()
+    module.serve = tf.function(
+        lambda keys: {"y": module.table.lookup(keys)}, [tf.TensorSpec([None], "int64")], autograph=False
+    )
+    tf.saved_model.save(module, str(tmp_path / "m"), signatures=module.serve)
+    assert dtx.expand(tmp_path / "m", tmp_path / "out", mesh="data=2")["validation"]["passed"]
+    assert call(tmp_path / "out", keys=np.array([2, 3, 1]))["y"].tolist() == [20, -1, 10]
+
+
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        (lambda x: tf.where(x > 0), "Where"),
+        (lambda x: tf.unique(x).y, "Unique"),
+        (
+            lambda x: tf.raw_ops.SparseToDense(
+                sparse_indices=tf.range(6), output_shape=[9], sparse_values=x, default_value=0.0
+            ),
+            "SparseToDense",
+        ),
+        (lambda x: tf.signal.rfft(x), "RFFT"),
+    ],
+)
+def test_an_op_that_gathers_its_operand_to_run_whole_is_a_fallback(function, op, tmp_path):
+    model, strict = export(tmp_path / "m", function, {"x": [6]}), {"limits": {"allow_fallbacks": False}}
+    assert sharded_fallbacks(dtx.analyze(model, mesh="data=2")) == [op]
+    assert not dtx.check(model, mesh="data=2", spec=strict)["passed"]
+    assert dtx.check(model, mesh="data=2", spec=strict | {"inputs": {"x": [None]}})["passed"]

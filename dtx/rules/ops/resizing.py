@@ -111,12 +111,13 @@ def resize(node: Node) -> Rule:
     axes = {dim: _Axis(node, size, count) for dim, size, count in zip(_SPATIAL, before, after, strict=True)}
 
     def emit(device: Local) -> Ref:
-        split = [dim for dim in _SPATIAL if device.axes(dim)]
-        sizes = [device.operand_shape()[dim] if dim in split else axes[dim].count for dim in _SPATIAL]
-        image = device.same(device.inputs[0], sizes)[0]
-        for dim in split:
+        if not any(map(device.axes, _SPATIAL)):
+            return device.same(device.inputs[0], after)[0]
+        image = device.cast(device.inputs[0], node.outputs[0].dtype)
+        for dim in reversed(_SPATIAL):  # In the kernel's own order, which decides whether infinity becomes NaN.
             rows = device.range(dim, axes[dim].count)
-            (index, _), *second = axes[dim].device_taps(device, rows, axes[dim].sources(rows).start)
+            first = axes[dim].sources(rows).start if device.axes(dim) else 0
+            (index, _), *second = axes[dim].device_taps(device, rows, first)
             lower = device.op("GatherV2", image, index, dim)
             for index, weight in second:
                 assert weight is not None

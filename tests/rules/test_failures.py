@@ -1,0 +1,104 @@
+"""Where the original fails, the expanded model fails too, and names the cause."""
+
+import re
+
+import pytest
+import tensorflow as tf
+
+from dtx.errors import ModelError
+from tests.answers import Expanded, gives, ramp
+
+raw = tf.raw_ops
+FOUR = ramp(4)
+
+
+def rows(x):
+    return tf.shape(x)[0]
+
+
+def written(x, at):
+    return raw.TensorListLength(input_handle=tf.TensorArray("float32", 2).write(at, x).flow)
+
+
+def only_awaited(x, at):
+    with tf.control_dependencies([tf.gather(x, at)]):
+        return x + 0
+
+
+# The function, its layouts, a call that it answers, one that fails, and the cause.
+FAILURES = {
+    "negative padding": (
+        lambda x, n: tf.pad(x, [[n, 0]]),
+        "x .",
+        (FOUR, 1, [0, 1, 2, 3, 4]),
+        (FOUR, -1),
+        "padding must not be negative",
+    ),
+    "mirror": (
+        lambda x, n: tf.pad(x, [[n, 0]], "REFLECT"),
+        "x .",
+        (FOUR, 1, [2, 1, 2, 3, 4]),
+        (FOUR, 4),
+        "cannot mirror more",
+    ),
+    "order within a block": (
+        tf.math.segment_sum,
+        "x x",
+        (FOUR, [0, 0, 1, 1], [3, 7]),
+        (FOUR, [1, 0, 1, 1]),
+        "not increasing",
+    ),
+    "order across blocks": (
+        tf.math.segment_max,
+        "x x",
+        (FOUR, [0, 0, 1, 1], [2, 4]),
+        (FOUR, [0, 2, 1, 2]),
+        "not increasing",
+    ),
+    "space to batch": (
+        lambda x: tf.space_to_batch(x, [2], [[0, 0]]),
+        "-,x",
+        (ramp(1, 2), [[1], [2]]),
+        (ramp(1, 7),),
+        "divisible by 2",
+    ),
+    "backward range": (lambda x: tf.range(3, rows(x)), "x y=x", (FOUR, [3]), (ramp(2),), "from its start to its limit"),
+    "slice": (lambda x, n: tf.slice(x, [n], [2]), "x .", (FOUR, 1, [2, 3]), (FOUR, 3), "end beyond its operand"),
+    "index": (lambda x, n: x[n], "x .", (FOUR, -1, 4), (FOUR, 4), "within its dimension"),
+    "list": (written, "x .", (FOUR, 1, 2), (FOUR, 2), "element 2 in a list with 2"),
+    "empty table": (tf.gather, "x -", (FOUR, [1], [2]), (ramp(0), [1]), "index is not in"),
+    "division by a size": (lambda x: tf.size(x) // rows(x), "x,-", (ramp(4, 2), 2), (ramp(0, 2),), "divide by zero"),
+    "split": (lambda x: tf.split(x, 2)[0], "x", (FOUR, [1, 2]), (ramp(5),), "split into 2 such parts"),
+    "reshape": (lambda x: tf.reshape(x, [-1, 2]), "x", (ramp(2), [[1, 2]]), (ramp(5),), "as many elements"),
+    "top k": (lambda x: tf.math.top_k(x, 3).values, "x", (FOUR, [4, 3, 2]), (ramp(2),), "k must not exceed"),
+    "argmax": (tf.argmax, "x", (FOUR, 3), (ramp(0),), "must not be empty"),
+    "fill": (lambda x: tf.fill([rows(x) - 3], 1), "x y=x", (FOUR, [1]), (ramp(2),), "must not be negative"),
+    "tile": (lambda x, n: tf.tile(x, [n]), "x .", (ramp(1), 2, [1, 1]), (ramp(0), -1), "must not be negative"),
+    "only its shape is used": (
+        lambda x, i: tf.shape(tf.gather(x, i)),
+        "x x",
+        (FOUR, [1], [1]),
+        (FOUR, [0, 4]),
+        "is not in",
+    ),
+    "only a control edge uses it": (only_awaited, "x .", (FOUR, 1, FOUR), (FOUR, 4), "is not in"),
+}
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_failure(name):
+    function, layouts, answered, failing, cause = FAILURES[name]
+    gives(function, layouts, answered, (*failing, re.compile(cause)))
+
+
+def test_a_model_that_fails_on_every_input_is_refused():
+    with pytest.raises(ModelError, match=r"\(Slice\) cannot run.*end beyond its operand, and it has 5 and 4"):
+        Expanded(lambda x: tf.slice(x, [rows(x) - 1], tf.identity(tf.size(x) // 2)[None]), "x", [(FOUR,)])
+
+
+def test_an_op_that_cannot_run_fails_only_if_its_branch_is_taken():
+    def chosen(x, test):
+        hidden = tf.compat.v1.placeholder_with_default(x, [None])
+        return tf.cond(test, lambda: tf.split(hidden, 3)[0], lambda: hidden)
+
+    gives(chosen, "x .", (FOUR, False, FOUR), (FOUR, True, re.compile("split")))
