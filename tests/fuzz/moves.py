@@ -95,7 +95,8 @@ def choose(b, x):
 
 @move()
 def transpose(b, x):
-    return tf.transpose(x, b.rng.permutation(x.shape.rank))
+    is_fatal = x.dtype == tf.string and x.shape.rank > 8  # TensorFlow would end the process.
+    return [] if is_fatal else tf.transpose(x, b.rng.permutation(x.shape.rank))
 
 
 @move()

@@ -141,19 +141,22 @@ def resize_gradient(node: Node) -> Rule:
     before = node.inputs[1].dims[1:3] if is_bilinear else elements(node.inputs[1])
     axes = {dim: _Axis(node, size, count) for dim, size, count in zip(_SPATIAL, before, after, strict=True)}
 
-    def emit(device: Local) -> list[Ref]:
+    def emit(device: Local) -> Sequence[Ref] | Ref:
         gradient = device.inputs[0]
-        for dim in (dim for dim in _SPATIAL if device.axes(dim)):
+        if not any(map(device.axes, _SPATIAL)):
+            return device.same(
+                gradient, device.fill(device.shape(), 0, node.inputs[1].dtype) if is_bilinear else before
+            )
+        for dim in _SPATIAL:
             block, order = device.range(dim, axes[dim].size), [dim, *range(1, dim), 0, *range(dim + 1, 4)]
+            targets = axes[dim].targets(block) if device.axes(dim) else Run(0, axes[dim].count)
             rows, parts = device.op("Transpose", gradient, order), []
-            for index, weight in axes[dim].device_taps(device, axes[dim].targets(block), block.start):
+            for index, weight in axes[dim].device_taps(device, targets, block.start):
                 share = rows if weight is None else device.op("Mul", rows, _along(device, weight, 0, rows.dtype))
                 own = device.op("SelectV2", device.op("Less", index, block.count), index, -1)  # Negatives are dropped.
                 parts.append(device.op("UnsortedSegmentSum", share, own, block.count))
             gradient = device.op("Transpose", device.op("AddN", *parts), order)
-        return device.same(
-            gradient, device.fill(device.shape(), 0, node.inputs[1].dtype) if is_bilinear else device.shape()[1:3]
-        )
+        return device.cast(gradient, node.outputs[0].dtype)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         wanted = {d: (d, [[a.targets(rows)] for rows in op.blocks(d, a.size)]) for d, a in axes.items() if op.axes(d)}
