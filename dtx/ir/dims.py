@@ -7,6 +7,7 @@ and a division by 0 gives 0.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -229,6 +230,7 @@ def interval(dim: Dim) -> tuple[float, float]:
     return low, high
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b is certain."""
     gap = b - a

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping
 
 from dtx.report.baseline import Figures, Recorded
 from dtx.report.document import Signature
-from dtx.report.names import folded
 from dtx.text import flops, listed, size
 
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
@@ -37,8 +36,12 @@ def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
 def prices(signatures: Collection[Signature]) -> list[str]:
     """What these signatures pay to stay exact."""
     widened = sum(each.bytes for plan in signatures for each in plan.collectives if each.widened)
-    locked = dict.fromkeys(name for plan in signatures for name in plan.locked)
+    locked = {name for plan in signatures for name in plan.locked}
     return [
         *([f"Partial sums of halves travel as float32, in transfers of {size(widened)}."] if widened else []),
-        *([f"Concurrent calls take turns at {listed(folded(locked))}."] if locked else []),
+        *(
+            [f"Concurrent calls take turns at the variables and tables that calls change ({len(locked):,})."]
+            if locked
+            else []
+        ),
     ]

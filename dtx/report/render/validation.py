@@ -27,7 +27,10 @@ def result_lines(result: Validation) -> list[Line]:
             verdict = "differs" if not match.passed else "partly" if (signature, name) in skipped else "ok"
             rows.append([signature, name, error, f"{match.tolerance:.0e}" if match.tolerance else "exact", verdict])
     head, *lines = table(["signature", "result", "error", "tolerance", ""], rows, (2, 3))
-    return [head] * bool(rows) + [Line(line.text, _STYLES[row[-1]]) for line, row in zip(lines, rows, strict=True)]
+    lines = [Line(line.text, _STYLES[row[-1]]) for line, row in zip(lines, rows, strict=True)]
+    others = sum(len(each.other_sizes) for each in result.signatures.values())
+    notes = [Line(f"That includes {counted(others, 'call')} on uneven or tiny sizes.", "dim")] if others else []
+    return [head] * bool(rows) + lines + notes
 
 
 def caveats(result: Validation) -> list[str]:

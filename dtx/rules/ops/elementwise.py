@@ -29,6 +29,7 @@ _OF_ONE_SHAPE = """
     AddN ApproximateEqual Betainc ClipByValue EluGrad InvGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad
     SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad StringJoin TanhGrad
 """
+_BROADCASTS = frozenset(_BROADCASTING.split())
 _DIVISIONS = ("Div", "FloorDiv", "FloorMod", "Mod", "RealDiv", "TruncateDiv", "TruncateMod")
 # Mul is left out: a sum of products with an infinite factor can be NaN where the product of the sum is not.
 # A negation would turn the -0.0 of a lookup's other parts into 0.0.
@@ -62,7 +63,7 @@ def elementwise(node: Node) -> Rule:
         raise RunsWhole("its lists hold items of different shapes")
     operands, result = broadcast([value.dims for value in node.inputs])
     declared = Rule(operands, [result], linear=_LINEAR.get(node.op, {}), fails=_may_fail(node))
-    if node.op in _BROADCASTING.split():
+    if node.op in _BROADCASTS:
         declared.broadcasts, declared.guesses = plain(result), node.attrs.get("incompatible_shape_error") is False
     else:  # Some take a scalar for any operand.
         declared.operands = [result if value.rank else [] for value in node.inputs]

@@ -1,5 +1,6 @@
 """Ops that change a tensor's shape but not its elements."""
 
+import functools
 from collections.abc import Sequence
 
 from dtx.emit import Ref
@@ -16,17 +17,18 @@ _PROBE = 1009  # a stand-in for dynamic sizes, to tell which of two products is 
 mark("Reshape Transpose", Trait.KEEPS_ELEMENTS)
 
 
-def _target_shape(asked: Sequence[Dim], source: Shape) -> tuple[Shape, list[Requirement]]:
+@functools.lru_cache(maxsize=1024)
+def _target_shape(asked: Shape, source: Shape) -> tuple[Shape, Sequence[Requirement]]:
     """Resolve the -1 of a Reshape, which may be known only at run time."""
     count = dims.product(source)
     free = [int(size == -1) if dims.at_most(0, size) or size == -1 else _is_negative(size) for size in asked]
     stated = [dims.maximum(size, -size) if flag else size for size, flag in zip(asked, free, strict=True)]
     others = dims.product(stated)
-    rest = dims.quotient(count, others)
-    rest = count // dims.maximum(others, 1) if rest is None else rest
     # Where a stated size is 0, TensorFlow finds the free one from those that are not.
     of_nonzero = dims.product(dims.maximum(s, 1) for s in source) // dims.product(dims.maximum(s, 1) for s in stated)
-    rest = of_nonzero if others == 0 else rest
+    rest = dims.quotient(count, others)  # Such a plain size is worth assuming, since later ops can be split by it.
+    is_plain = rest is not None
+    rest = count // dims.maximum(others, 1) + of_nonzero * (1 - dims.minimum(others, 1)) if rest is None else rest
     sizes = (size + flag * (rest + 1) for size, flag in zip(asked, free, strict=True))
     target = tuple(
         size if isinstance(flag, int) else dims.maximum(size, 0) for size, flag in zip(sizes, free, strict=True)
@@ -38,7 +40,7 @@ def _target_shape(asked: Sequence[Dim], source: Shape) -> tuple[Shape, list[Requ
     return target, [
         requirements.at_most(-1, negatives, "one size at most may be -1"),
         requirements.equal(count, dims.product(target), "its result must have as many elements as its operand"),
-        agrees.unless(others - 1).unless(-dims.total(free)).assumed(),
+        *([agrees.unless(others - 1).unless(-dims.total(free)).assumed()] if is_plain else []),
     ]
 
 
@@ -113,7 +115,7 @@ def reshape(node: Node) -> Rule:
     value, asked = node.inputs[0], elements(node.inputs[1])
     if value.shape is None:
         return Rule([], [[Whole(size if dims.at_most(0, size) else None) for size in asked]])
-    target, requires = _target_shape(asked, value.shape)
+    target, requires = _target_shape(tuple(asked), value.shape)
     if 0 in value.shape or 0 in target:
         return Rule([], [[Whole(size) for size in target]], requires=requires)
     declared = Rule([], [], emit=with_own_shape(1), linear=ANY_REDUCER, view=True, requires=requires)
