@@ -16,7 +16,7 @@ dtx has rules for {count} op types. Each is tested against unsharded TensorFlow,
 
 - {sharding} shard.
 - {shape_only} are shape only: the rule gives the shapes of the results and splits nothing, so every
-  device runs all of the op, on gathered operands. The report shows that as traffic, and lists no fallback.
+  device runs all of the op, on gathered operands. Where one had to be gathered, the report lists a fallback.
 - Any other op runs whole too, and the report lists it as a fallback. So does a listed op whose axis or rank is known
   only at run time.
 

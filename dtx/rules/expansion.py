@@ -109,11 +109,12 @@ class Expansion:
         needs = {dim: Need(self.axes(label), tuple(map(tuple, runs))) for dim, (label, runs) in wanted.items()}
         return self.builder.exchange(value, needs, purpose)
 
-    def stretch(self, dimensions: Iterable[tuple[int, tuple[int, tuple[Label, ...], Shape, bool]]]) -> None:
+    def stretch(self, dimensions: Iterable[tuple[int, int, Label]]) -> None:
         """Where a split operand turns out to have one row, bring that to every block of the result. Else none moves."""
         wanted: dict[int, dict[int, tuple[Label, list[list[Run]]]]] = {}
-        for at, (dim, (label,), (size,), _) in dimensions:
+        for at, dim, label in dimensions:
             if self.axes(label):
+                size = self.given[at].dims[dim]
                 is_one, own = 1 - dims.minimum(dims.distance(size, 1), 1), self.blocks(label, size)
                 runs = [
                     [own[0].up_to(is_one * dims.minimum(block.count, 1)), held.up_to((1 - is_one) * size)]

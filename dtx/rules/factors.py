@@ -47,7 +47,7 @@ class Factors:
     sizes: dict[Label, Dim]
     whole: set[Label]
     ranged: set[Label]  # these are assigned as cuts of a nominal size, since each tensor has a size of its own
-    stretched: list[tuple[int, Use]] = field(default_factory=list)  # dimensions of operands that may turn out to be 1
+    stretched: list[tuple[int, int, Label]] = field(default_factory=list)  # operand, dimension: it may turn out to be 1
 
     def read(self, uses: Iterable[Use], tiling: Tiling, mesh: Mesh) -> Assignment:
         """The splits of labels that a tensor's tiling stands for, or comes nearest to."""
@@ -183,7 +183,7 @@ def _bind_operand(factors: Factors, value: Value, dims: Dims | None, agreement: 
         if isinstance(entry, Resized) or known == size:
             continue
         if broadcasts:
-            factors.stretched += [(len(factors.operands), uses[-1])] if proofs.may_stretch(size, known) else []
+            factors.stretched += [(len(factors.operands), dim, label)] if proofs.may_stretch(size, known) else []
         elif (agreed := agreement.equal(known, size)) is not None:
             factors.sizes[label] = agreed
         else:

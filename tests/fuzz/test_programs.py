@@ -1,4 +1,4 @@
-"""A seeded, quick run of the fuzzer. docs/architecture.md says how to make a long one."""
+"""A seeded, quick run of the fuzzer. docs/exactness.md says how to make a long one."""
 
 import pytest
 
