@@ -43,8 +43,7 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
             | reduce_before_transpose(graph, is_pinned)
             | fuse_into_convolutions(graph, is_pinned)
         ):
-            passes.remove_dead_code(graph)
-            annotations = annotate(function, inputs)
+            annotations = annotate(function, inputs)  # of dead ops too, which may require something of sizes
         analysis.factors |= annotations.factors
         analysis.fallbacks |= annotations.fallbacks
         before = [value for node in graph.walk() for value in node.outputs]

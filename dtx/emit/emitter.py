@@ -177,14 +177,15 @@ class Emitter:
         result.node.controls.append(self.assertion(everywhere, message, shown))
         return result
 
-    def require(self, requirements: Sequence[Requirement], after: Sequence[DeviceNode] = ()) -> list[DeviceNode]:
+    def require(self, requirements: Sequence[Requirement]) -> list[DeviceNode]:
         """Check them one after another, so that a failure names the first cause. Returns what to wait for."""
+        after: list[DeviceNode] = []
         for each in requirements:
             slack, *shown = (self.ints(number, DType.int64) for number in (each.slack, *each.shown))
             check = self.assertion(self.op("GreaterEqual", slack, self.ints(0, DType.int64)), each.message(), shown)
             check.controls += after
             after = [check]
-        return list(after)
+        return after
 
     def assertion(self, holds: Ref, message: str, shown: Sequence[Ref]) -> DeviceNode:
         data = [self.constant(message.encode(errors="replace"), DType.string), *shown]

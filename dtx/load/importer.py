@@ -100,7 +100,9 @@ class Importer:
             for slot, (label, value) in enumerate(results):
                 body.values.setdefault(f"{definition.name}:{label if body.functions else slot}", value)
         edges = (*roots, *(edge for definition in ordered for edge in definition.input))
-        for node in (node for edge in edges if edge.startswith("^") for node in body.nodes.get(edge[1:], ())):
+        awaited = {edge[1:] for edge in edges if edge.startswith("^")}
+        ops = (each.name for each in ordered if each.op not in _CALLS and each.op not in self._library)
+        for node in (node for name in ops if name in awaited for node in body.nodes[name]):
             # What only a control edge needs still runs. Analysis finds out whether that can matter.
             node.may_fail = bool(node.inputs) and not has(node, Trait.READS_VARIABLE)
         for definition in ordered:
@@ -133,7 +135,12 @@ class Importer:
         results_types = info.results(attrs)
         info.check(attrs, len(edges))
         is_fixed = all(source(value).constant is not None for value in inputs)  # as a dense table's empty key is
-        if is_fixed and [dtype for _, dtype in results_types] == [DType.resource] and info.stateful:
+        if (
+            is_fixed
+            and not op.startswith("Anonymous")
+            and [dtype for _, dtype in results_types] == [DType.resource]
+            and info.stateful
+        ):
             return [(results_types[0][0], self._resource(op, name, [*map(source, inputs)], attrs))]
         node = Node(self._names.unique(name), op, inputs, attrs, controls=controls)
         for _, dtype in results_types:

@@ -1,52 +1,64 @@
 """Bringing the uses of variables into one form."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from dtx.errors import ModelError
 from dtx.ir import DType, Effect, Graph, Node, Value, constant_node
-from dtx.ir.passes import source
+from dtx.ir.passes import source, used_values
 from dtx.ir.verifier import a_pass
 from dtx.load.importer import read_node
 
 
 @a_pass
 def replace_references(graph: Graph, handles: set[Value]) -> None:
-    """Read a TF1 variable where an op uses it as a value, and make the ops that change it take its handle."""
-    aliases = {handle: handle for handle in handles}
-    changes = [node.inputs[: node.attrs.get("_references", 0)] for node in graph.walk()]
-    written = {source(value) for values in changes for value in values}
+    """Read a TF1 variable where an op uses it as a value, and make the ops that change it take its handle.
 
-    def rewrite(region: Graph) -> None:
+    A copy, such as `w/read`, shares the variable's memory. So an op that waits for a change, and then uses a copy that
+    was made before, reads the variable again.
+    """
+    aliases = {handle: handle for handle in handles}
+    copies: dict[Value, Value] = {}
+    awaited: dict[Node | None, frozenset[Value]] = defaultdict(frozenset)  # the variables changed by it, or before it
+
+    def rewrite(region: Graph, around: frozenset[Value]) -> None:
         nodes: list[Node] = []
 
-        def as_value(value: Value, user: str) -> Value:
-            if value not in aliases:
+        def as_value(value: Value, user: str, changed: frozenset[Value]) -> Value:
+            handle = copies[value] if copies.get(value) in changed else aliases.get(value)
+            if handle is None:
                 return value
-            nodes.append(read_node(f"{user}/read_{len(nodes)}", aliases[value]))
+            nodes.append(read_node(f"{user}/read_{len(nodes)}", handle))
             return nodes[-1].outputs[0]
 
         for node in region.nodes:
-            if node.is_copy and aliases.get(node.inputs[0]) in written:
-                # A copy, such as `w/read`, shares the variable's memory: its users see what is assigned before them.
-                aliases[node.outputs[0]] = aliases[node.inputs[0]]
-                continue
+            inner = [each for part in node.regions for each in part.walk()]
+            earlier = [*(value.producer for value in used_values(node)), *node.controls]
+            before = around.union(*(awaited[each] for each in earlier))
+            written = (v for each in (node, *inner) for v in each.inputs[: each.attrs.get("_references", 0)])
+            awaited[node] = before.union(aliases[value] for value in map(source, written) if value in aliases)
             count = node.attrs.pop("_references", 0)
             if any(value not in aliases for value in node.inputs[:count]):
                 raise ModelError(
                     f"{node.name} ({node.op}) changes TF1 state that is not a variable. Export the model again "
                     "after tf.compat.v1.enable_resource_variables(), with the V2 form of this op."
                 )
+            if node.is_copy and (handle := aliases.get(node.inputs[0]) or copies.get(node.inputs[0])):
+                copies[node.outputs[0]] = handle
             changed = [aliases[value] for value in node.inputs[:count]]
-            node.inputs = changed + [as_value(value, node.name) for value in node.inputs[count:]]
+            node.inputs = changed + [as_value(value, node.name, before) for value in node.inputs[count:]]
             if changed and _to_resource_op(node):
                 aliases[node.outputs.pop()] = changed[0]
-            for inner in node.regions:
-                rewrite(inner)
+            for part in node.regions:
+                rewrite(part, awaited[node] if node.is_loop else before)
             nodes.append(node)
-        region.results = [as_value(value, value.name.replace(":", "_")) for value in region.results]
+        at_end = around.union(*(awaited[node] for node in region.nodes))
+        region.results = [as_value(value, value.name.replace(":", "_"), at_end) for value in region.results]
         region.nodes = nodes
 
-    rewrite(graph)
+    if handles or any("_references" in node.attrs for node in graph.walk()):
+        rewrite(graph, frozenset())
 
 
 def _to_resource_op(node: Node) -> bool:

@@ -58,6 +58,7 @@ def link(plan: Plan, token: str) -> Linked:
         call = _Call(graph, plan.initializer, handles, mutex, "init")
         initializer = call.host.typed("NoOp")
         initializer.controls += call.ends
+        fallible += call.context.fallible
         assets = list(zip(plan.initializer.function.input_keys, call.fed.values(), strict=True))
         roots += [initializer, *(ref.node for _, ref in assets)]
     _keep_running(graph, fallible, roots)

@@ -11,6 +11,8 @@ from google.protobuf.message import DecodeError
 from dtx.errors import InputError, ModelError, nearest
 from dtx.files import MODEL_FILES, model_folder
 from dtx.tf import protos
+from dtx.tf.conventions import init_ops
+from dtx.tf.graphs import Dependencies
 
 _NAMED_TABLES = {
     f"Anonymous{kind}": f"{kind}V2"
@@ -37,18 +39,20 @@ def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
         _parse(path, meta_graph.graph_def)
         if not meta_graph.graph_def.node:
             raise ModelError(f"{path} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt.")
-        return Export(path, _with_named_tables(meta_graph), is_bare_graph=True)
+        return Export(path, meta_graph, is_bare_graph=True)
     file = next((path / name for name in MODEL_FILES if (path / name).is_file()), None)
     if file is None:
         raise InputError(_describe_absence(path))
     meta_graph = _choose_meta_graph(_parse(file, protos.SavedModel()), tags, file)
-    return Export(path, _with_named_tables(meta_graph), is_bare_graph=False)
+    return Export(path, _with_named_tables(meta_graph, path), is_bare_graph=False)
 
 
-def _with_named_tables(meta_graph: Any) -> Any:
-    """An anonymous table is made anew in each step, so what fills it would be lost. The object loader makes it once."""
-    for node in meta_graph.graph_def.node:
-        if node.op in _NAMED_TABLES:
+def _with_named_tables(meta_graph: Any, path: Path) -> Any:
+    """An anonymous table is made anew in each step. One that is filled on loading is meant to be made once."""
+    if tables := [node for node in meta_graph.graph_def.node if node.op in _NAMED_TABLES]:
+        loading = filter(None, [*init_ops(meta_graph), meta_graph.saver_def.restore_op_name])
+        filled = Dependencies(meta_graph.graph_def, path).reach(loading)
+        for node in (node for node in tables if node.name in filled):
             node.op, node.attr["shared_name"].s = _NAMED_TABLES[node.op], node.name.encode()
     return meta_graph
 

@@ -14,7 +14,10 @@ _CALL = "PartitionedCall"  # In a function its result is called "output", as tha
 
 
 def _shuffled(seed: Any, _: Any, value: Any) -> Any:
-    return tf.gather(value, tf.argsort(tf.random.stateless_uniform(tf.shape(value)[:1], seed)))
+    shape = tf.shape(value)
+    count, width = tf.reduce_prod(shape[:1]), tf.reduce_prod(shape[1:])  # A scalar is one row.
+    order = tf.argsort(tf.random.stateless_uniform([count], seed))
+    return tf.reshape(tf.gather(tf.reshape(value, [count, width]), order), shape)
 
 
 def _for_each(shape: Any, parameters: Any) -> Any:

@@ -38,7 +38,9 @@ def sample_shapes(signature: NamedSignature) -> Shapes:
 
 def other_sizes(signature: NamedSignature, inputs: Arrays, devices: int) -> Iterator[Arrays]:
     """The inputs cut or repeated, so that blocks are uneven or empty: first along the batch, then along the others."""
-    sizes = [size for size in dict.fromkeys((None, devices - 1, 1, 0)) if size != 0 or _takes_empty(signature)]
+    sizes = [
+        size for size in dict.fromkeys((None, devices - 1, 1, 0)) if size is None or size >= _least_size(signature)
+    ]
     for is_batch in (True, False):
         varied = {
             key: [dim for dim, size in enumerate(described.shape or ()) if size is None and (dim == 0) == is_batch]
@@ -48,10 +50,14 @@ def other_sizes(signature: NamedSignature, inputs: Arrays, devices: int) -> Iter
             yield {key: _resized(array, varied[key], wanted) for key, array in inputs.items()}
 
 
-def _takes_empty(signature: NamedSignature) -> bool:
-    """On an empty tensor some kernels give nonsense, or end the process. Those without a rule are untried."""
-    is_known = all(each.has_rule for each in signature.fallbacks)
-    return is_known and not any(has(tensor.op, Trait.MISHANDLES_EMPTY) for tensor in signature.tensors.values())
+def _least_size(signature: NamedSignature) -> int:
+    """A loop that goes by its data may never end on one element or none. And on an empty tensor, some kernels give
+    nonsense or end the process; those without a rule are untried.
+    """
+    if signature.loops_counted_once:
+        return 2
+    is_untried = not all(each.has_rule for each in signature.fallbacks)
+    return int(is_untried or any(has(tensor.op, Trait.MISHANDLES_EMPTY) for tensor in signature.tensors.values()))
 
 
 def _resized(array: NDArray[Any], dims: Sequence[int], wanted: int | None) -> NDArray[Any]:

@@ -62,10 +62,7 @@ class Recorder:
         self._original, self._folder, self._steps, self._tolerance = original, folder, steps, tolerance
         self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
 
-    def record(
-        self, signature: NamedSignature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]
-    ) -> list[Trial]:
-        """The main trial, and one call for each other size that the original accepts."""
+    def record(self, signature: NamedSignature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]) -> Trial:
         variables = [self._folder.variables[name] for name in signature.updates]
         tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
         tolerance = tolerance_for(tensor.dtype for tensor in tensors) if self._tolerance is None else self._tolerance
@@ -86,8 +83,12 @@ class Recorder:
             trial.inputs = [trial.inputs[step % len(calls)] for step in range(self._steps)]
             trial.before = self._state(trial)
             trial = self._replay(trial, trial.inputs)
-        trials = [trial]
-        for inputs in samples.other_sizes(signature, trial.inputs[0], self._folder.mesh.devices):
+        return trial
+
+    def resized(self, trial: Trial) -> list[Trial]:
+        """A trial of one call for each other size that the original accepts."""
+        trials = []
+        for inputs in samples.other_sizes(trial.signature, trial.inputs[0], self._folder.mesh.devices):
             with contextlib.suppress(InputError):
                 trials.append(self._replay(replace(trial, inputs=[inputs], warnings=[], is_resized=True), [inputs]))
         return trials

@@ -5,17 +5,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import UNSET
+
 from dtx.errors import InputError, RunError, ValidationError
 from dtx.ir.requirements import WAY_OUT
 from dtx.output import weights
 from dtx.output.folder import Folder, write_report
 from dtx.report.document import Compared, Divergence, NotCompared, Validation, Variable
+from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_keys
 from dtx.runtime.cluster import HERE, Cluster, Workers
 from dtx.runtime.expanded import device_files_recipe, linked_recipe, open_expanded
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session
 from dtx.text import listed
+from dtx.tf.graphs import all_nodes
 from dtx.validation.divergence import first_divergence
 from dtx.validation.draws import repeat_expanded
 from dtx.validation.original import open_original
@@ -25,7 +29,6 @@ from dtx.validation.trials import Recorder, Trial
 
 _MEANINGLESS_TOLERANCE = 0.1
 _LINKED, _SEPARATE = "saved_model.pb", "devices/"
-_BLIND = "nothing could be compared"
 _RANDOM = "it depends on random numbers that both models cannot be given; only its replicas were compared"
 _LATER = "the state is random after one call; later calls were compared only between replicas"
 
@@ -62,7 +65,11 @@ class Validator:
 
     def raise_if_failed(self, result: Validation) -> None:
         if result.first_divergence:
-            verdict = "is not validated against" if _BLIND in result.first_divergence.message else "does not match"
+            verdict = (
+                "does not match"
+                if result.first_divergence.signature or result.first_divergence.tensor
+                else "is not validated against"
+            )
             raise ValidationError(f"{self.out} {verdict} {self._model}: {result.first_divergence.message}")
 
     def _read_inputs(self, path: Path) -> dict[str, tuple[Arrays, Path]]:
@@ -85,8 +92,10 @@ class Validator:
         changed = weights.first_changed_weight(folder, self._model)
         with self._recorder() as recorder:
             words, signatures = vocabulary(linked), folder.signatures.items()
-            trials = [trial for name, each in signatures for trial in recorder.record(each, given.get(name), words)]
-        main = [trial for trial in trials if not trial.is_resized]
+            main = [recorder.record(signature, given.get(name), words) for name, signature in signatures]
+            # A call that the original rejects may have changed a table first, and nothing puts that back.
+            changes_tables = any(has(node.op, Trait.WRITES_TABLE) for node in all_nodes(linked.graph))
+            trials = main if changes_tables else [*main, *(each for trial in main for each in recorder.resized(trial))]
         for trial in main:
             self._warnings += trial.warnings
             self._not_compared += _not_compared(trial)
@@ -134,7 +143,12 @@ class Validator:
         if found - skipped:
             return None
         names = listed(sorted({name for _, name in skipped})) or "it has no outputs"
-        return Divergence(f"{_BLIND}: {names}. Check it by other means, and expand it with --no-validate.")
+        outputs = [output for each in self._folder.signatures.values() for output in each.outputs.values()]
+        is_old = any(output.random and output.repeatable is UNSET for output in outputs)
+        advice = (
+            "An earlier dtx wrote it: expand it again" if is_old else "Check it by other means, or pass --no-validate"
+        )
+        return Divergence(f"nothing could be compared: {names}. {advice}.")
 
     @contextlib.contextmanager
     def _recorder(self) -> Iterator[Recorder]:

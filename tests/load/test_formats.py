@@ -415,3 +415,37 @@ def test_an_op_that_gathers_its_operand_to_run_whole_is_a_fallback(function, op,
     assert sharded_fallbacks(dtx.analyze(model, mesh="data=2")) == [op]
     assert not dtx.check(model, mesh="data=2", spec=strict)["passed"]
     assert dtx.check(model, mesh="data=2", spec=strict | {"inputs": {"x": [None]}})["passed"]
+
+
+def saved_v1(path, function, *shapes):
+    with tf.Graph().as_default(), v1.Session() as session:
+        inputs = {f"a{at}": v1.placeholder("float32", shape) for at, shape in enumerate(shapes)}
+        outputs = function(*inputs.values())
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(path), inputs, outputs)
+    return path
+
+
+def test_what_does_not_wait_for_an_assignment_reads_the_old_value(tmp_path):
+    def function(x):
+        w = v1.Variable([1.0, 2.0, 3.0], name="w", use_resource=False)
+        return {"new": v1.assign_add(w, x) + 0, "old": x * w}
+
+    results = call(expand(saved_v1(tmp_path / "m", function, [3]))[0], a0=np.ones(3, np.float32))
+    assert (results["old"].tolist(), results["new"].tolist()) == ([1, 2, 3], [2, 3, 4])
+
+
+def test_a_table_that_a_call_makes_is_new_in_each(tmp_path):
+    def function(x):
+        table, keys = tf.raw_ops.AnonymousMutableHashTable(key_dtype="int64", value_dtype="int64"), tf.cast(x, "int64")
+        with tf.control_dependencies([tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=keys)]):
+            return {"y": tf.raw_ops.LookupTableSizeV2(table_handle=table)}
+
+    loaded = tf.saved_model.load(str(expand(saved_v1(tmp_path / "m", function, [2]))[0]))
+    assert [loaded.signatures["serving_default"](a0=tf.constant([n, n + 1.0]))["y"] for n in (1, 3)] == [2, 2]
+
+
+def test_an_unused_result_of_a_call_cannot_fail(tmp_path):
+    inner = tf.function(lambda x, w: (x * w, tf.gather(x, tf.cast(x, tf.int32))), autograph=False)
+    model = export(tmp_path / "m", lambda x, w: inner(x, w)[0], {"x": [3]}, {"w": normal(3)})
+    agree(model, expand(model)[0], {"x": np.float32([9, 9, 9])})

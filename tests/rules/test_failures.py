@@ -102,3 +102,11 @@ def test_an_op_that_cannot_run_fails_only_if_its_branch_is_taken():
         return tf.cond(test, lambda: tf.split(hidden, 3)[0], lambda: hidden)
 
     gives(chosen, "x .", (FOUR, False, FOUR), (FOUR, True, re.compile("split")))
+
+
+def test_an_op_that_only_a_branch_never_taken_uses_still_fails():
+    def chosen(a, b):
+        product = a @ b
+        return tf.cond(tf.shape(product)[0] >= 0, lambda: tf.reduce_sum(a), lambda: tf.reduce_sum(product))
+
+    gives(chosen, "x,- -,-", (ramp(2, 1), ramp(1, 3), 3), (ramp(2, 3), ramp(4, 3), re.compile("must be equal")))

@@ -105,3 +105,14 @@ def test_a_failed_assertion_shows_its_message(tmp_path):
     with pytest.raises(Exception, match="prices must be high") as error:
         checked(export(tmp_path / "m", picky, ROWS))
     assert "most recent call" not in str(error.value)
+
+
+def test_a_loop_that_would_never_end_on_nothing_is_not_given_it(tmp_path):
+    def doubled(_, x):
+        return {"y": tf.while_loop(lambda y: tf.reduce_sum(y * y) < 100, lambda y: [y * 2], [x])[0]}
+
+    assert checked(export(tmp_path / "m", doubled, ROWS))["signatures"][S]["other_sizes"] == ["x=10,5", "x=2,5"]
+
+
+def test_a_scalar_may_be_shuffled(tmp_path):
+    assert checked(export(tmp_path / "m", lambda _, x: {"y": tf.random.shuffle(tf.reduce_sum(x))}, ROWS))["passed"]

@@ -25,7 +25,7 @@ def signature(**inputs):
         key: Input(dtype, [*shape], [size or 6 for size in shape], None, "spec", 0, *limit or [None], splits=None)
         for key, (dtype, shape, *limit) in inputs.items()
     }
-    return SimpleNamespace(name="s", inputs=described, fallbacks=[], tensors={})
+    return SimpleNamespace(name="s", inputs=described, fallbacks=[], loops_counted_once=[], tensors={})
 
 
 def test_error_is_relative_to_the_largest_magnitude():
