@@ -176,11 +176,11 @@ def running(plan, form="linked"):
         return joined, blocks, _traced_traffic(metadata)
 
     with session_of(graph_def, plan.mesh.devices + 1, form == "optimised") as session:
-        _restore(session, plan, meta_graph)
+        _restore(session, plan, meta_graph, sends)
         yield call
 
 
-def _restore(session, plan, meta_graph):
+def _restore(session, plan, meta_graph, sends):
     """A graph's constant weights are fed to the restore op, in the place of a checkpoint."""
     weights = [weight for weight in plan.model.weights if weight.array is not None]
     restores = [node.name for node in meta_graph.graph_def.node if node.op == "RestoreV2"]
@@ -190,7 +190,8 @@ def _restore(session, plan, meta_graph):
         for slot, weight in enumerate(weights)
     }
     if feed:
-        session.run(meta_graph.saver_def.restore_op_name, feed)
+        saver = meta_graph.saver_def
+        session.run([saver.restore_op_name, *sends([saver.restore_op_name])], feed | {saver.filename_tensor_name: ""})
 
 
 def held_to(plan, name, want, joined, blocks):
