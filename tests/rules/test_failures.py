@@ -72,6 +72,13 @@ FAILURES = {
     "reshape": (lambda x: tf.reshape(x, [-1, 2]), "x", (ramp(2), [[1, 2]]), (ramp(5),), "as many elements"),
     "top k": (lambda x: tf.math.top_k(x, 3).values, "x", (FOUR, [4, 3, 2]), (ramp(2),), "k must not exceed"),
     "argmax": (tf.argmax, "x", (FOUR, 3), (ramp(0),), "must not be empty"),
+    "scatter into nothing": (
+        lambda x, i: tf.tensor_scatter_nd_add(x, i, x[:1]),
+        "x,- -,-",
+        (ramp(2, 1), [[1]], [[1], [3]]),
+        (ramp(2, 0), [[1]]),
+        "must not be empty",
+    ),
     "fill": (lambda x: tf.fill([rows(x) - 3], 1), "x y=x", (FOUR, [1]), (ramp(2),), "must not be negative"),
     "tile": (lambda x, n: tf.tile(x, [n]), "x .", (ramp(1), 2, [1, 1]), (ramp(0), -1), "must not be negative"),
     "only its shape is used": (

@@ -1,7 +1,10 @@
 """Scatters and segment reductions. In a split target each device applies the updates that fall into its block."""
 
+import functools
+from collections.abc import Sequence
+
 from dtx.emit import Operand, Ref
-from dtx.ir import DType, Effect, Node, Value, dims
+from dtx.ir import Dim, DType, Effect, Node, Requirement, Value, dims
 from dtx.rules.declaration import WHOLE, Dims, Entry, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Local
 from dtx.rules.operands import elements, labels, named, plain, rebuilt
@@ -44,6 +47,12 @@ def _depth(indices: Value) -> int:
     return depth
 
 
+def _has_room(target: Sequence[Dim], indices: Value, updates: Value) -> Requirement:
+    counts = tuple(map(dims.product, (target, indices.dims, updates.dims)))
+    text = "its target, indices and updates must not be empty, unless the last two both are"
+    return Requirement(functools.reduce(dims.minimum, counts) - 1, text, counts).unless(-counts[1] - counts[2])
+
+
 @rule("ScatterNd")
 def scatter_nd(node: Node) -> Rule:
     indices, sizes = node.inputs[0], elements(node.inputs[2])
@@ -57,6 +66,7 @@ def scatter_nd(node: Node) -> Rule:
     if node.outputs[0].dtype not in (DType.bool, DType.string):
         declared.reduce = dict.fromkeys(plain(picks), Reducer.ADD)
     declared.fragile = declared.fails = True
+    declared.requires = [_has_room(sizes, *node.inputs[:2])]
     return declared
 
 
@@ -70,9 +80,8 @@ def scatter_into(node: Node) -> Rule:
         return [] if _is_idle(device) else device.changed(own_updates(device, 1, 2, depth))
 
     operands = [labels(target), None, [*[WHOLE] * (indices.rank - 1), *labels(target)[depth:]]]
-    return Rule(
-        operands, [labels(target)] * len(node.outputs), emit=emit, ranged=range(depth), fragile=True, fails=True
-    )
+    results, requires = [labels(target)] * len(node.outputs), [_has_room(target.dims, *node.inputs[1:3])]
+    return Rule(operands, results, emit=emit, ranged=range(depth), requires=requires, fragile=True, fails=True)
 
 
 @rule("ResourceScatterAdd ResourceScatterSub ResourceScatterMul ResourceScatterDiv")
