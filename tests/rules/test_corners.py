@@ -103,3 +103,11 @@ def test_tensors_of_rank_nine():
     gives(tf.gather, f"x,-{rest} -", (nine, [3, 0], nine[[3, 0]]))
     gives(lambda x: x + 1, f"x,-{rest} y=-,x{rest}", (nine, nine + 1))
     gives(lambda x: tf.math.segment_max(x, [0, 0, 0, 1]), f"x,-{rest}", (nine, nine[2:]))
+
+
+def test_segments_that_are_summed_across_processes():
+    inputs = [F(60, 9000), N(60, high=4, make=np.sort)]
+    outcome = Bench(tf.math.segment_sum, inputs, topology=Topology(2)).run(
+        {"x": 2}, inputs={"a0": ["x", None], "a1": ["x"]}, outputs={"out0": [None, None]}
+    )
+    assert any(getattr(step, "is_spread", False) for step in outcome.plan.signatures[0].partitioned.program.steps)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtx.emit import Ref
-from dtx.ir import FLOATS, Dim, DType, Node, requirements
+from dtx.ir import FLOATS, Dim, DType, Node, dims, requirements
 from dtx.rules.declaration import Rule, RunsWhole, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, integers, rebuilt
@@ -102,6 +102,9 @@ def average_pool_gradient(node: Node) -> Rule:
         return op.local(windowed, [p.with_touching(op, op.given[1])])
 
     options = p.options(node.inputs[1].dims)
+    if node.op == "AvgPoolGrad":
+        pixels = dims.product(size for dim, size in enumerate(node.inputs[1].dims) if dim != p.channel)
+        options["requires"].append(requirements.not_empty(sizes[p.channel], "the channels").unless(-pixels))
     options["sizes"] = {dim: sizes[dim] for dim in (0, p.channel)}
     operands, emit = [rebuilt(node.inputs[0]), p.y], with_own_shape(0)
     return Rule(operands, [p.x], emit=emit, expand=expand, parts=[windowed], **options)

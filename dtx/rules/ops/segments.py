@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from dtx.emit import Ref
-from dtx.ir import FLOATS, Dim, DType, Node, Shape, dims
+from dtx.ir import FLOATS, Dim, DType, Node, dims
+from dtx.ir.dims import Symbol
 from dtx.ir.dtypes import negative_zero
 from dtx.rules.declaration import WHOLE, Rule, rule
 from dtx.rules.expansion import Expansion, Local
@@ -62,6 +63,10 @@ def _partial(device: Local) -> Ref:
     )
 
 
+def _whole(device: Local) -> Ref:
+    return device.inputs[0]
+
+
 def _mean(device: Local) -> Ref:
     """Given the sums, and each segment's size."""
     sums, sizes = device.inputs.values()
@@ -76,7 +81,7 @@ def sorted_segment(node: Node) -> Rule:
     data, kind = node.inputs[0], node.op.removeprefix("Segment")
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        ids, shape = op.given[1], node.outputs[0].dims
+        ids = op.given[1]
         runs = [
             Run(b.start - 1, (b.count + 1) * dims.minimum(b.count, 1)).within(Run(0, ids.dims[0])) for b in op.blocks(0)
         ]
@@ -84,17 +89,20 @@ def sorted_segment(node: Node) -> Rule:
         (ids,) = op.local(_in_order, [ids, overlapping], [op.tensor(ids.dtype, ids.dims, ids.tiling)])
         last = op.settled(op.apply("Max", ids, 0))
 
-        def reduced(name: str, values: Sharded, shape: Shape) -> Sharded:
+        def reduced(name: str, values: Sharded) -> Sharded:
             tiling = Tiling(((), *values.tiling.dims[1:]), op.mesh.ordered(op.axes(0)), SEGMENT_REDUCERS[name])
-            return op.settled(
-                op.local(_partial, [values, ids, overlapping, last], [op.tensor(values.dtype, shape, tiling)])[0]
-            )
+            part = op.tensor(values.dtype, (), tiling)
+            part.shape = (
+                Symbol(part, 0, "size").dim,
+                *values.dims[1:],
+            )  # The result does not exist yet to be measured.
+            return op.settled(op.local(_partial, [values, ids, overlapping, last], [part])[0])
 
         if kind != "Mean":
-            return [reduced(kind, op.given[0], shape)]
+            return op.local(_whole, [reduced(kind, op.given[0])])
         ones = op.cast(op.apply("Equal", ids, ids), DType.int32)
-        return op.local(_mean, [reduced("Sum", op.widened(op.given[0]), shape), reduced("Sum", ones, shape[:1])])
+        return op.local(_mean, [reduced("Sum", op.widened(op.given[0])), reduced("Sum", ones)])
 
     whole = [0] if kind == "Mean" and data.dtype not in FLOATS else []
-    result, parts = [WHOLE, *labels(data)[1:]], [_in_order, _partial, _mean]
+    result, parts = [WHOLE, *labels(data)[1:]], [_in_order, _partial, _whole, _mean]
     return Rule([labels(data), [0]], [result], whole=whole, special=[0], expand=expand, parts=parts, fails=True)
