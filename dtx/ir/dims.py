@@ -64,14 +64,18 @@ class Call(Atom):
             self.text = f"size_{hashlib.blake2s(self.text.encode(errors='replace'), digest_size=10).hexdigest()}"
         self.symbols = tuple(dict.fromkeys(symbols((left, right))))
         self.anchors = tuple(symbol.anchor for symbol in self.symbols)
-        (a_low, a_high), (b_low, b_high) = interval(left), interval(right)
-        if function == "div":
-            self.low, self.high = (0, a_high) if a_low >= 0 and b_low >= 0 else (-math.inf, math.inf)
-        elif function == "broadcast":
-            self.low, self.high = min(a_low, b_low), max(a_high, b_high)
-        else:
-            pick = min if function == "min" else max
-            self.low, self.high = pick(a_low, b_low), pick(a_high, b_high)
+        self.low, self.high = self.bounds(interval(left), interval(right))
+
+    def bounds(self, left: tuple[float, float], right: tuple[float, float]) -> tuple[float, float]:
+        """Given those of its arguments."""
+        (a_low, a_high), (b_low, b_high) = left, right
+        if self.function == "div":
+            most = max(-a_low, a_high)
+            return (0, a_high) if a_low >= 0 and b_low >= 0 else (-most, most)
+        if self.function == "broadcast":
+            return min(a_low, b_low), max(a_high, b_high)
+        pick = min if self.function == "min" else max
+        return pick(a_low, b_low), pick(a_high, b_high)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -218,16 +222,24 @@ def ceil_divide(dividend: Dim, divisor: int) -> Dim:
     return (dividend + (divisor - 1)) // divisor
 
 
-def interval(dim: Dim) -> tuple[float, float]:
-    """Bounds that hold for every value of the symbols."""
+def interval(dim: Dim, largest: float = math.inf) -> tuple[float, float]:
+    """Bounds that hold for every value of the symbols, or for those up to `largest` in magnitude."""
     low: float = 0
     high: float = 0
     for atoms, scale in terms(dim):
         ends: list[float] = [scale]
         for atom in atoms:
-            ends = [end * bound if end and bound else 0 for end in ends for bound in (atom.low, atom.high)]
+            bounds = (atom.low, atom.high) if largest == math.inf else _bounds(atom, largest)
+            ends = [end * bound if end and bound else 0 for end in ends for bound in bounds]
         low, high = low + min(ends), high + max(ends)
     return low, high
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _bounds(atom: Atom, largest: float) -> tuple[float, float]:
+    if isinstance(atom, Call):
+        return atom.bounds(interval(atom.left, largest), interval(atom.right, largest))
+    return max(atom.low, -largest), largest
 
 
 @functools.lru_cache(maxsize=1 << 14)

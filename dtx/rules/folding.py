@@ -59,12 +59,10 @@ def fold(node: Node) -> list[Array | None]:
 
 
 def _overflows(item: Any, dtype: DType, size: int) -> bool:
-    """Whether an element depends on sizes, and may not fit its type when they are all this large."""
+    """Whether an element depends on sizes, and may not fit its type when they are up to this large."""
     if not isinstance(item, Expr) or dtype not in INDICES:
         return False
-    terms = (dims.product(atom.dim for atom in atoms) * scale for atoms, scale in item.terms)
-    sample = dict.fromkeys(dims.symbols([item]), size)
-    return sum(abs(dims.evaluate(term, sample)) for term in terms) > int(np.iinfo(dtype.numpy).max)
+    return max(map(abs, dims.interval(item, size))) > int(np.iinfo(dtype.numpy).max)
 
 
 def _without_overflows(result: Any, dtype: DType) -> Any:

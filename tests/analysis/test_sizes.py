@@ -75,6 +75,7 @@ def test_a_probed_size_holds_for_every_shape(k):
 
 def test_arithmetic_on_sizes_wraps_around():
     gives(lambda x: rows(x) * 1103515245 % 1000, "x", (ramp(1), 245), (ramp(4), 684))
+    gives(lambda x: rows(x[-5:3]) * 1103515245 % 1000, "x", (ramp(9), 0), (ramp(4), 439))
     gives(lambda x: tf.cast(tf.size(x, "int64") * 2**31, "int32"), "x", (ramp(2), 0), (ramp(3), -(2**31)))
 
 
@@ -109,5 +110,7 @@ def test_what_is_proved_holds(first, second):
     samples = [dict(zip(_SYMBOLS, (a, b), strict=True)) for a in range(7) for b in range(7)]
     pairs = [(dims.evaluate(first, sample), dims.evaluate(second, sample)) for sample in samples]
     assert not proofs.is_never_negative(first - second) or all(a >= b for a, b in pairs)
+    low, high = dims.interval(first, 6)
+    assert all(low <= a <= high for a, _ in pairs)
     assert not proofs.is_unit(first) or all(a in (0, 1) for a, _ in pairs)
     assert proofs.may_stretch(first, second) or all(a != 1 or b == 1 for a, b in pairs)
