@@ -8,9 +8,9 @@ import numpy as np
 
 from dtx.emit import DeviceNode, Emitter, Operand, Ref
 from dtx.emit.opdefs import type_op
-from dtx.ir import HALVES, DType, Effect, Node, dims
+from dtx.ir import HALVES, DType, Effect, Node
 from dtx.ir.dims import Dim, Expr, Shape
-from dtx.sharding import Axes, Mesh, Need, Run, Tiling, axes_of, block_range
+from dtx.sharding import Axes, Mesh, Need, Run, Tiling, axes_of, block_range, need_of_stretch
 from dtx.spmd import Assignment, Builder, ByRule, Compute, Constant, Label, Sharded, Work, held_as
 
 EmitHook: TypeAlias = Callable[["Local"], Sequence[Ref] | Ref]
@@ -111,17 +111,16 @@ class Expansion:
 
     def stretch(self, dimensions: Iterable[tuple[int, int, Label]]) -> None:
         """Where a split operand turns out to have one row, bring that to every block of the result. Else none moves."""
-        wanted: dict[int, dict[int, tuple[Label, list[list[Run]]]]] = {}
+        needs: dict[int, dict[int, Need]] = {}
         for at, dim, label in dimensions:
-            if self.axes(label):
-                size = self.given[at].dims[dim]
-                is_one, own = 1 - dims.minimum(dims.distance(size, 1), 1), self.blocks(label, size)
-                runs = [
-                    [own[0].up_to(is_one * dims.minimum(block.count, 1)), held.up_to((1 - is_one) * size)]
-                    for block, held in zip(self.blocks(label), own, strict=True)
-                ]
-                wanted.setdefault(at, {})[dim] = (label, runs)
-        self.given = {**self.given, **{at: self.fetch(self.given[at], runs) for at, runs in wanted.items()}}
+            if axes := self.axes(label):
+                needs.setdefault(at, {})[dim] = need_of_stretch(
+                    self.given[at].dims[dim], self.sizes[label], axes, self.mesh
+                )
+        self.given = {
+            **self.given,
+            **{at: self.builder.exchange(self.given[at], each, "Exchange") for at, each in needs.items()},
+        }
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from dtx.ir.dims import Dim, ceil_divide, clamp, minimum, quotient, total
+from dtx.ir.dims import Dim, ceil_divide, clamp, distance, minimum, quotient, total
 from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.tiling import Cuts, axes_of, block_range
 
@@ -100,3 +100,15 @@ def need_of(cuts: Cuts, size: Dim, mesh: Mesh) -> Need:
     for stretch in found:
         runs[stretch.block].append(stretch.run)
     return Need(axes_of(cuts), tuple(map(tuple, runs)))
+
+
+@functools.lru_cache(maxsize=1024)
+def need_of_stretch(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need:
+    """Each block's own indices; but if `size` is 1, that one index for every block of `result` that is not empty."""
+    ways, is_one = mesh.ways(axes), 1 - minimum(distance(size, 1), 1)
+    own, wanted = ([Run.between(*block_range(each, ways, at)) for at in range(ways)] for each in (size, result))
+    rest = (1 - is_one) * size
+    pairs = zip(own, wanted, strict=True)
+    return Need(
+        axes, tuple((own[0].up_to(is_one * minimum(block.count, 1)), held.up_to(rest)) for held, block in pairs)
+    )
