@@ -3,16 +3,14 @@
 The names in `__all__` are the whole public API. Everything else is internal, and may change.
 """
 
-from __future__ import annotations
-
 import importlib
-from typing import TYPE_CHECKING, Any
 
-from dtx.errors import DtxError, InputError, ModelError, RunError, SpecError, ValidationError
 from dtx.version import __version__ as __version__
 
+TYPE_CHECKING = False  # Nothing is imported here, not even typing: until `__main__` runs, Ctrl-C prints a traceback.
 if TYPE_CHECKING:
     from dtx.api import analyze, check, expand, validate
+    from dtx.errors import DtxError, InputError, ModelError, RunError, SpecError, ValidationError
     from dtx.sharding.layout import Layout
     from dtx.sharding.mesh import Mesh
 
@@ -33,8 +31,10 @@ __all__ = [
 _HOMES = {"Layout": "dtx.sharding.layout", "Mesh": "dtx.sharding.mesh"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Import on first use, so that `dtx --help` need not wait for NumPy."""
     if name not in __all__:
         raise AttributeError(f"module 'dtx' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES.get(name, "dtx.api")), name)
+    return getattr(
+        importlib.import_module(_HOMES.get(name, "dtx.errors" if name.endswith("Error") else "dtx.api")), name
+    )

@@ -8,11 +8,14 @@ from msgspec import to_builtins
 
 from dtx.checking.verdict import check_plan
 from dtx.collector import rarely_collecting
+from dtx.files import check_destination
+from dtx.output import serving
 from dtx.output.writing import write_folder
 from dtx.planning.request import MeshLike, Request, SizesLike, SpecLike
 from dtx.planning.scheduling import Topology
 from dtx.report.building import build_report
 from dtx.runtime.cluster import DEFAULT_TIMEOUT, Workers
+from dtx.tf import custom_ops
 
 
 @rarely_collecting()
@@ -26,8 +29,11 @@ def analyze(
     samples: SizesLike = (),
     fetch: Sequence[str] = (),
     tags: Sequence[str] | None = None,
+    op_libraries: Sequence[str | Path] = (),
+    imports: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Plan a model without writing or running anything, and return the report."""
+    custom_ops.choose(op_libraries, imports)
     request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
     return dict(to_builtins(build_report(request.plan())))
 
@@ -43,6 +49,8 @@ def check(
     samples: SizesLike = (),
     fetch: Sequence[str] = (),
     tags: Sequence[str] | None = None,
+    op_libraries: Sequence[str | Path] = (),
+    imports: Sequence[str] = (),
     baseline: str | Path | None = None,
     update: bool = False,
 ) -> dict[str, Any]:
@@ -50,6 +58,7 @@ def check(
 
     Returns what `dtx check --format json` prints, with the verdict under "passed".
     """
+    custom_ops.choose(op_libraries, imports)
     request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
     return dict(to_builtins(check_plan(request, _path(baseline), update)))
 
@@ -66,6 +75,8 @@ def expand(
     samples: SizesLike = (),
     fetch: Sequence[str] = (),
     tags: Sequence[str] | None = None,
+    op_libraries: Sequence[str | Path] = (),
+    imports: Sequence[str] = (),
     device_type: str = "cpu",
     processes: int = 1,
     force: bool = False,
@@ -73,9 +84,15 @@ def expand(
     progress: Callable[[str], None] = lambda doing: None,
 ) -> dict[str, Any]:
     """Shard a model into the folder `out`, validate the result, and return the report."""
+    custom_ops.choose(op_libraries, imports)
     request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
-    report = write_folder(request, Path(out), Topology(processes, device_type), force, progress)
-    return dict(to_builtins(report), validation=_validate(out) if validate else None)
+    check_destination(out := Path(out), force, [Path(model)])
+    written, validation = serving.until_validated(out) if validate else out, None
+    report = write_folder(request, written, Topology(processes, device_type), force or written != out, progress)
+    if validate:
+        with serving.validating(written, out, force):
+            validation = _validate(written, op_libraries=op_libraries, imports=imports)
+    return dict(to_builtins(report), validation=validation)
 
 
 def validate(
@@ -86,6 +103,8 @@ def validate(
     steps: int = 3,
     tolerance: float | None = None,
     allow_unsafe_ops: bool = False,
+    op_libraries: Sequence[str | Path] = (),
+    imports: Sequence[str] = (),
     workers: int | None = None,
     cluster: str | Path | None = None,
     trust_network: bool = False,
@@ -99,6 +118,7 @@ def validate(
     """
     from dtx.validation.validating import Validator
 
+    custom_ops.choose(op_libraries, imports)
     validator = Validator(Path(out), _path(model), steps, tolerance, allow_unsafe_ops, progress)
     result = validator.run(_path(inputs), Workers(workers, cluster, trust_network, timeout))
     on_result(plain := dict(to_builtins(result)))

@@ -14,6 +14,10 @@ class DtxError(Exception):
         self.lines = [str(message), *(f"  {detail}" for detail in details)]
         super().__init__("\n".join(self.lines))
 
+    def add_detail(self, detail: str) -> None:
+        self.lines.append(f"  {detail}")
+        self.args = ("\n".join(self.lines),)
+
 
 class InputError(DtxError):
     """A file, flag or value from the user is wrong."""

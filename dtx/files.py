@@ -6,6 +6,7 @@ import fcntl
 import glob
 import json
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -22,6 +23,15 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def model_folder(path: Path) -> Path:
     """A SavedModel may be named by its graph's file. Any other path stays as it is."""
     return path.parent if path.name in MODEL_FILES else path
+
+
+def refuse_url(path: Path) -> None:
+    """As a path, gs://bucket/x has lost a slash, and would name a local folder `gs:`."""
+    if url := re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]+):/(.*)", str(path), re.DOTALL):
+        raise InputError(
+            f"{url[1]}://{url[2]} is a URL, and dtx reads and writes only local files. "
+            "Work on a local copy, or mount the storage and give that path."
+        )
 
 
 def check_destination(out: Path, force: bool, sources: Sequence[Path]) -> None:
@@ -41,6 +51,7 @@ def check_destination(out: Path, force: bool, sources: Sequence[Path]) -> None:
 
 def check_outside(path: Path, sources: Sequence[Path]) -> None:
     """Raise InputError if writing `path` would change one of `sources`."""
+    refuse_url(path)
     target = _real(path)
     for source in sources:
         whole = _real(model_folder(source))
@@ -62,7 +73,6 @@ def staged_folder(out: Path, force: bool, sources: Sequence[Path]) -> Iterator[P
     target = _real(out)
     with _writing(out):
         check_destination(out, force, sources)
-        _clear_leftovers(target)
         with staging_area(target) as stage:
             (stage / "new").mkdir()
             yield stage / "new"
@@ -70,11 +80,20 @@ def staged_folder(out: Path, force: bool, sources: Sequence[Path]) -> Iterator[P
             _swap_in(stage, target)
 
 
+def move_folder(folder: Path, out: Path, force: bool) -> None:
+    """Put a folder on the same disk in the place of `out`, in one step."""
+    check_destination(out, force, [])
+    with staging_area(_real(out)) as stage:
+        folder.rename(stage / "new")
+        _swap_in(stage, _real(out))
+
+
 @contextlib.contextmanager
 def staging_area(target: Path) -> Iterator[Path]:
     """A temporary folder beside `target`, on the same disk. It is locked for as long as it is in use."""
     with _writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
+        _clear_leftovers(target)
         stage = Path(tempfile.mkdtemp(prefix=f".{target.name}{_STAGE_MARK}", dir=target.parent))
         with _lock(stage):
             try:
@@ -91,12 +110,15 @@ def write_atomically(path: Path, data: bytes | str) -> None:
             path.write_bytes(content)
             return
         target = _real(path)
+        _clear_leftovers(target)
         partial = target.with_name(f".{target.name}{_STAGE_MARK}{secrets.token_hex(4)}")
         try:
-            partial.write_bytes(content)
-            if target.exists():
-                shutil.copymode(target, partial)
-            partial.replace(target)
+            with partial.open("xb") as file, _lock(partial):
+                file.write(content)
+                file.flush()
+                if target.exists():
+                    shutil.copymode(target, partial)
+                partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -130,16 +152,16 @@ def _discard(stage: Path, target: Path) -> None:
 
 
 def _clear_leftovers(target: Path) -> None:
-    """Remove what killed runs left. A run that is still going holds the lock on its folder."""
+    """Remove what killed runs left. A run that is still going holds the lock on its file or folder."""
     for stage in target.parent.glob(f".{glob.escape(target.name)}{_STAGE_MARK}*"):
         with contextlib.suppress(OSError), _lock(stage) as held:
             if held:
-                _discard(stage, target)
+                _discard(stage, target) if stage.is_dir() else stage.unlink()
 
 
 @contextlib.contextmanager
-def _lock(folder: Path) -> Iterator[bool]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def _lock(path: Path) -> Iterator[bool]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         held = False
         with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dtx.analysis.annotation import annotate
 from dtx.analysis.draws import drop_unsafe_keys
 from dtx.analysis.effects import order_effects
+from dtx.analysis.ranks import forced_ranks
 from dtx.analysis.shapes import taken_branch
 from dtx.errors import SpecError
 from dtx.ir import Function, Graph, Model, Node, PartialShape, Value, passes
@@ -37,6 +38,8 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
         graph = function.graph
         inputs = {value: fixed.get(value, value.declared) for value in graph.args}
         annotations = annotate(function, inputs)
+        while forced := forced_ranks(graph):
+            annotations = annotate(function, inputs := inputs | forced)
         is_pinned = functools.partial(_is_named, spec)
         if (
             _splice_taken_branches(graph)
@@ -59,9 +62,8 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
 
 def match_sizes(entries: Sequence[Sizes], model: Model, spec: Spec, faults: list[str]) -> dict[Value, PartialShape]:
     """The shapes of the inputs that these entries name."""
-    names = {value: [key] for function in model.functions for key, value in function.inputs.items()}
     shapes: dict[Value, PartialShape] = {}
-    for value, entry in match(entries, names, "input", spec, faults).items():
+    for value, entry in match(entries, model.input_names, "input", spec, faults).items():
         declared = (None,) * len(entry.sizes) if value.declared is None else value.declared
         pairs = list(zip(entry.sizes, declared, strict=False))
         if len(declared) != len(entry.sizes) or any(None not in (new, old) and new != old for new, old in pairs):

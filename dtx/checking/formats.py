@@ -12,6 +12,7 @@ from dtx.sharding import Mesh
 from dtx.text import Line, counted, json_text, printable, table
 
 _STYLES = {"error": "bold red", "warning": "yellow", "note": ""}
+_ANNOTATIONS = 10  # of each level, GitHub shows no more for one step
 _IN_PROPERTIES = "%\r\n:,"
 
 
@@ -68,6 +69,13 @@ def text(result: Verdict) -> list[Line]:
     return [*lines, *said, *[Line()] * bool(said), verdict, *map(Line, filter(None, [_next_step(result)]))]
 
 
+def _gravity(finding: Finding) -> int:
+    """Broken limits come first, then what the plan costs, and the many changes of single layouts last."""
+    if finding.code.startswith(("max_", "allow_")):
+        return 0
+    return 3 if finding.code in ("layout", "shape") else 2 if finding.code == "fallback" else 1
+
+
 def github(result: Verdict) -> str:
     """Workflow commands, which put each finding on its line of the spec."""
 
@@ -81,11 +89,16 @@ def github(result: Verdict) -> str:
 
     root = os.environ.get("GITHUB_WORKSPACE") or os.curdir  # GitHub looks a file up from the repository's root.
     commands = []
-    for finding in result.findings:
-        causes = [line for detail in finding.details for line in detail.spec_lines]
-        line = finding.spec_line or next(iter(causes), None)
-        lines = [_message(finding, len(result.signatures)), *_details(finding)]
-        commands.append(command(finding.severity.replace("note", "notice"), f"dtx {finding.code}", line, lines))
+    for severity, level in (("error", "error"), ("warning", "warning"), ("note", "notice")):
+        findings = sorted((each for each in result.findings if each.severity == severity), key=_gravity)
+        room = _ANNOTATIONS - (level == "notice")  # The verdict is a notice too.
+        shown = findings if len(findings) <= room else findings[: room - 1]
+        for finding in shown:
+            causes = [line for detail in finding.details for line in detail.spec_lines]
+            lines = [_message(finding, len(result.signatures)), *_details(finding)]
+            commands.append(command(level, f"dtx {finding.code}", finding.spec_line or next(iter(causes), None), lines))
+        if rest := [f"{each.code}: {_message(each, len(result.signatures))}" for each in findings[len(shown) :]]:
+            commands.append(command(level, f"dtx: {counted(len(rest), f'more {severity}')}", None, rest))
     closing = [result.assumptions, *filter(None, [_next_step(result)])]
     return "\n".join([*commands, f"::notice title={_verdict(result)}::" + escaped("\n".join(map(printable, closing)))])
 

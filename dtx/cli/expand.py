@@ -14,6 +14,7 @@ from typer import Option
 from dtx.cli import console, options, plan
 from dtx.cli.validate import validate_and_print
 from dtx.errors import InputError, RunError
+from dtx.text import Line
 
 if TYPE_CHECKING:
     from dtx.report.document import Report
@@ -47,39 +48,48 @@ def expand(
 ) -> None:
     """Shard a model, write the result and validate it."""
     from dtx.files import check_destination, check_outside, model_folder, write_atomically
+    from dtx.output import serving
     from dtx.output.folder import write_report
     from dtx.output.writing import write_folder
     from dtx.planning.scheduling import Topology
-    from dtx.runtime.arrays import read_arrays
+    from dtx.runtime.inputs import InputFile
 
     source = model_folder(Path(os.path.abspath(model)))
     out, request = out or Path(f"{source.name if source.is_dir() else source.stem}-dtx"), planning.request(model)
-    check_outside(out, [file for file in (planning.spec, inputs) if file])  # --force would remove them
+    written = serving.until_validated(out) if validate else out
+    for folder in (out, written):
+        check_outside(folder, [file for file in (planning.spec, inputs) if file])  # --force would remove them
+    check_destination(out, force, [model])  # before the long work
     if inputs and validate:
-        read_arrays(inputs)  # so that a bad file is refused before the long work
+        InputFile(inputs)  # so that a bad file is refused before the long work
     if not auto and any(value not in (None, []) for value in vars(searching).values()):
         raise InputError("--devices, the limits and the rates steer the search for layouts. Add --auto.")
     with console.progress() as progress, contextlib.ExitStack() as stack:
         if auto:
-            check_destination(out, force, [model])  # before the long work
             found = searching.find(request, progress)
             spec = Path(stack.enter_context(tempfile.TemporaryDirectory()), FOUND_SPEC)
             write_atomically(spec, found.text)
             request = replace(request, mesh=None, spec=spec, shapes=(), samples=())
-        report = write_folder(request, out, Topology(processes, device_type.value), force, progress)
-    _print_summary(report, out)
+        report = write_folder(
+            request, written, Topology(processes, device_type.value), force or written != out, progress
+        )
+    _print_summary(report, written)
     if auto:
-        write_atomically(out / FOUND_SPEC, found.text)
+        write_atomically(written / FOUND_SPEC, found.text)
         report.source.spec = str(out / FOUND_SPEC)
-        write_report(out, report)
+        write_report(written, report)
         console.show([f"The layouts that were found are in {out / FOUND_SPEC}.", *found.summary])
         plan.warn_about(found)
     if validate:
-        try:
-            validate_and_print(out, inputs=inputs, allow_unsafe_ops=allow_unsafe_ops)
-        except (InputError, RunError):
-            console.warn(f"{out} is written but not validated. Go on with: dtx validate {shlex.quote(str(out))}")
-            raise
+        with serving.validating(written, out, force):
+            try:
+                validate_and_print(written, inputs=inputs, allow_unsafe_ops=allow_unsafe_ops)
+            except (InputError, RunError):
+                again = f"dtx validate {shlex.quote(str(written))}"
+                console.warn(f"{written} is written but not validated. Go on with: {again}")
+                raise
+    moved = [f"It is now {out}."] if written != out else []
+    console.show([*moved, Line(f"To serve it: {serving.serving_command(out)}", "dim")])
 
 
 def _print_summary(report: "Report", out: Path) -> None:

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from dtx.planning.request import Request
+    from dtx.runtime.cluster import Workers
 
 Command = Callable[..., None]
 Model = Annotated[
@@ -20,7 +21,9 @@ Out = Annotated[Path, Argument(metavar="OUT", help="A folder that dtx expand wro
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Match = Annotated[str | None, Option(metavar="GLOB", help="Only the names that this matches.")]
 All = Annotated[bool, Option("--all", help="List everything, and fold no repeated layers.")]
-Inputs = Annotated[Path | None, Option(metavar="FILE", help="An .npz file with one array for each input, by its key.")]
+Inputs = Annotated[
+    Path | None, Option(metavar="FILE", help="An .npz file with an array for each input key, or a TFRecord file.")
+]
 AllowUnsafeOps = Annotated[
     bool, Option("--allow-unsafe-ops", help="Run a model even if it has ops that write files or call Python.")
 ]
@@ -35,8 +38,24 @@ TrustNetwork = Annotated[
 ]
 
 
+@dataclass(kw_only=True)
+class CustomOps:
+    op_libraries: Annotated[
+        list[Path] | None, Option("--op-library", metavar="FILE", help="A shared library of custom ops. Repeatable.")
+    ] = None
+    imports: Annotated[
+        list[str] | None,
+        Option("--import", metavar="MODULE", help="A Python module that registers custom ops. Repeatable."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        from dtx.tf import custom_ops
+
+        custom_ops.choose(self.op_libraries or (), self.imports or ())
+
+
 @dataclass
-class Planning:
+class Planning(CustomOps):
     mesh: Annotated[
         str | None, Option(metavar="AXES", help="The devices, as in data=2,model=4. Overrides the spec.")
     ] = None
@@ -66,13 +85,18 @@ class Planning:
 
 
 @dataclass
-class Running:
+class Running(CustomOps):
     workers: Annotated[int | None, Option(metavar="N", help="Start N local worker processes and run on them.")] = None
     cluster: Cluster = None
     trust_network: TrustNetwork = False
     timeout: Annotated[
         float, Option(metavar="SECONDS", min=0.1, max=1e6, help="How long a worker may stay silent.")
     ] = 60
+
+    def chosen(self) -> "Workers":
+        from dtx.runtime.cluster import Workers
+
+        return Workers(self.workers, self.cluster, self.trust_network, self.timeout)
 
 
 def grouped(without: Sequence[str] = ()) -> Callable[[Command], Command]:

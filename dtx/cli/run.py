@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Option
 
 from dtx.cli import console, options
-from dtx.runtime.cluster import Workers
 from dtx.text import table
 
 
@@ -14,7 +13,8 @@ from dtx.text import table
 def run(
     out: options.Out,
     inputs: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="An .npz file of inputs, by key. Repeat it for more calls.")
+        list[Path] | None,
+        Option(metavar="FILE", help="An .npz file of inputs by key, or a TFRecord file. Repeat it for more calls."),
     ] = None,
     outputs: Annotated[Path | None, Option(metavar="FILE", help="The .npz file for the last call's outputs.")] = None,
     signature: Annotated[
@@ -31,7 +31,6 @@ def run(
 ) -> None:
     """Run an expanded model on inputs from a file."""
     with console.progress() as progress:
-        progress("Starting TensorFlow")
         from dtx.runtime import running
 
         ran = running.run(
@@ -43,7 +42,7 @@ def run(
             save_state=save_state,
             force=force,
             allow_unsafe_ops=allow_unsafe_ops,
-            workers=Workers(**vars(where)),
+            workers=where.chosen(),
             progress=progress,
         )
     types = {key: "string" if array.dtype.hasobject else str(array.dtype) for key, array in ran.outputs.items()}

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from dtx.cli import console, options
-from dtx.runtime.cluster import HERE, Workers
+from dtx.runtime.cluster import HERE
 from dtx.text import Line
 
 
@@ -40,11 +40,10 @@ def validate_and_print(
     from dtx.report.render.validation import caveats, result_lines
 
     with console.progress() as progress:
-        progress("Starting TensorFlow")
         from dtx.validation.validating import Validator
 
         validator = Validator(out, allow_unsafe_ops=allow_unsafe_ops, progress=progress, **settings)
-        result = validator.run(inputs, Workers(**vars(where)) if where else HERE)
+        result = validator.run(inputs, where.chosen() if where else HERE)
     if as_json:
         console.show_json(result)
     else:

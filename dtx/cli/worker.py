@@ -13,6 +13,7 @@ from dtx.cli import console, options
 from dtx.errors import InputError
 
 
+@options.grouped()
 def worker(
     cluster: options.Cluster = None,
     task: Annotated[
@@ -23,6 +24,8 @@ def worker(
     ] = 1,
     trust_network: options.TrustNetwork = False,
     stop_with_stdin: Annotated[bool, Option("--stop-with-stdin", help="Stop when standard input closes.")] = False,
+    *,
+    custom: options.CustomOps,
 ) -> None:
     """Serve as one process of a cluster, until stopped."""
     from dtx.runtime.cluster import TF_CONFIG, read_cluster, require_trust

@@ -43,14 +43,19 @@ class Function:
     graph: Graph
     input_keys: list[str]
     output_keys: list[str]
-    method: str = ""
+    definition: bytes = b""  # the export's SignatureDef, for what the expanded one keeps of it
     output_shapes: list[PartialShape] = field(default_factory=list)  # as the export states them
+    aliases: dict[str, str] = field(default_factory=dict)  # further keys of an input, and its first
+    parts: set[Value] = field(default_factory=set)  # the inputs that make up a sparse or ragged one
     requirements: list[Requirement] = field(default_factory=list)  # of the inputs' sizes, which the host checks
     usual_sizes: dict[Symbol, Dim] = field(default_factory=dict)  # of inputs that might also be 1, and broadcast
 
     @property
     def inputs(self) -> dict[str, Value]:
         return dict(zip(self.input_keys, self.graph.args, strict=True))
+
+    def keys_of(self, key: str) -> list[str]:
+        return [key, *(alias for alias, first in self.aliases.items() if first == key)]
 
 
 @dataclass(eq=False)
@@ -64,10 +69,16 @@ class Model:
     producer: int = 0  # the GraphDef version, on which some kernels' behaviour depends
     tags: list[str] | None = None
     fetch: Sequence[str] = ()  # the outputs that were asked of a bare GraphDef
+    left_out: dict[str, str] = field(default_factory=dict)  # signatures that can never run, and why
 
     @property
     def all_functions(self) -> list[Function]:
         return [*self.functions, *filter(None, [self.initializer])]
+
+    @property
+    def input_names(self) -> dict[Value, list[str]]:
+        """All that a spec may call each input."""
+        return {value: each.keys_of(key) for each in self.functions for key, value in each.inputs.items()}
 
     @property
     def shared(self) -> list[Value]:

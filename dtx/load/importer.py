@@ -9,21 +9,33 @@ import numpy as np
 
 from dtx import bounds
 from dtx.errors import ModelError
-from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, RawAttr, Value, Weight, constant_node
+from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, PartialShape, RawAttr, Value, Weight, constant_node
 from dtx.ir.passes import source
 from dtx.load.ordering import missing_edge, needed_in_order
 from dtx.rules import Trait, has
+from dtx.tf import custom_ops
 from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor
 from dtx.tf.conventions import VARIABLE_OPS, split_edge
 from dtx.tf.draws import DRAW, draw_key
 from dtx.tf.graphs import called_functions
 from dtx.tf.op_catalog import OpCatalog, OpInfo
+from dtx.tf.signatures import Entry
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _WITH_BODIES = ("PartitionedCall", "While", "If", "Case")
 _CALL_NAME = re.compile(r"(^|(?<=/))(Stateful)?PartitionedCall(_\d+)?/")
 _COPIES = ("PlaceholderWithDefault", "RefIdentity", "CopyToMesh", "Snapshot", "DebugIdentityV2")
+# These hold a table by a reference to its name. Their V2 forms do the same through a handle.
+_V1_TABLE_OPS = re.compile(
+    r"HashTable|Mutable(Dense)?HashTable(OfTensors)?|InitializeTable(FromTextFile)?"
+    r"|LookupTable(Find|Insert|Size|Import|Export)"
+)
+_LAST_VAGUE_PRODUCER = 21  # up to this version, a placeholder whose shape is not fully known states an empty one
 WEIGHT_BYTES = 16_384  # in a SavedModel, a constant of this size is sharded as a weight
+
+
+class Unfed(ModelError):
+    """What is asked for needs a placeholder that is not given."""
 
 
 @dataclass
@@ -50,7 +62,8 @@ class Importer:
     def __init__(self, meta_graph: Any, is_bare_graph: bool) -> None:
         self._definitions = {node.name: node for node in meta_graph.graph_def.node}
         self._library = {function.signature.name: function for function in meta_graph.graph_def.library.function}
-        self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list, meta_graph.graph_def.versions.producer)
+        self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list)
+        self._producer = meta_graph.graph_def.versions.producer
         self._is_bare_graph = is_bare_graph
         self._names = Names()
         self._sizes: dict[str, int] = {}
@@ -66,6 +79,24 @@ class Importer:
         self._read_nodes(self._definitions, [*fetches, *(f"^{name}" for name in targets)], body)
         body.graph.results = [body.value(edge, "the signature") for edge in fetches]
         return body.graph
+
+    def fed(self, key: str, entry: Entry) -> Value:
+        """The value for a tensor that callers feed. TensorFlow holds them to the graph, whatever a signature says."""
+        name, slot = split_edge(entry.tensor)
+        if (node := self._definitions.get(name)) is None or not (slot or "0").isdecimal():
+            raise missing_edge("the signature", entry.tensor)
+        at, info = int(slot or 0), self._catalog.get(node.op)
+        try:
+            dtype = info.results(_attributes(node, info))[at][1] if info else read_dtype(entry.dtype)
+        except (KeyError, IndexError, TypeError):
+            raise missing_edge("the signature", entry.tensor) from None
+        noted = node.attr["_output_shapes"].list.shape[at : at + 1] if "_output_shapes" in node.attr else []
+        shape = next(map(read_shape, noted), None)
+        if node.op.startswith("Placeholder") and "shape" in node.attr:
+            own = read_shape(node.attr["shape"].shape)
+            is_vague = own == () and node.op == "Placeholder" and self._producer <= _LAST_VAGUE_PRODUCER
+            shape = shape if is_vague else _narrowed(own, shape)
+        return Value(key, dtype, declared=entry.shape if shape is None else shape)
 
     def functions_named_by(self, nodes: Iterable[Node]) -> list[bytes]:
         """The serialized functions that these nodes need at run time."""
@@ -112,6 +143,7 @@ class Importer:
 
     def _read_node(self, definition: Any, body: _Body) -> list[tuple[str, Value]]:
         op, name = definition.op, _CALL_NAME.sub("", body.prefix + definition.name)
+        op += "V2" if _V1_TABLE_OPS.fullmatch(op) else ""
         if op == "Const":
             return [("output:0", self._read_constant(definition, name, body))]
         if op in VARIABLE_OPS:
@@ -129,9 +161,9 @@ class Importer:
                 results = [self._copy(name, value, body, controls) for value in results]
             return [(f"output:{at}", value) for at, value in enumerate(results)]
         if op == "Placeholder":
-            raise ModelError(f"the outputs need the placeholder {name}, which is not an input of the signature")
+            raise Unfed(f"the outputs need the placeholder {name}, which is not an input of the signature")
         info = self._op_info(op, name)
-        attrs = info.defaults | {key: read_attr(attr) for key, attr in definition.attr.items() if key[:1] != "_"}
+        attrs = _attributes(definition, info)
         results_types = info.results(attrs)
         info.check(attrs, len(edges))
         is_fixed = all(source(value).constant is not None for value in inputs)  # as a dense table's empty key is
@@ -166,8 +198,8 @@ class Importer:
             )
         if (info := self._catalog.get(op)) is None:
             raise ModelError(
-                f"{name} is a {op} op, which this TensorFlow does not have. If it is a custom op, export the model "
-                "without it (for example, keep tokenising outside); if it is newer, upgrade TensorFlow."
+                f"{name} is a {op} op, which this TensorFlow does not have. {custom_ops.WAY_OUT}; "
+                "if it is newer, upgrade TensorFlow."
             )
         return info
 
@@ -255,6 +287,9 @@ class Importer:
         key = (definition.name,) if not body.functions else (shared_name or definition.name,)
         if key not in self.weights:
             declared = read_shape(definition.attr["shape"].shape)
+            if definition.op == "Variable" and not declared:  # This oldest form cannot tell a scalar from the unknown.
+                noted = definition.attr["_output_shapes"].list.shape if "_output_shapes" in definition.attr else ()
+                declared = next(map(read_shape, noted), None)
             sizes = tuple(size for size in declared or () if size is not None)
             shape = sizes if sizes == declared else None
             held = read_dtype(definition.attr["dtype"].type)
@@ -270,6 +305,16 @@ class Importer:
             self.resources[key] = Node(name, op, constants, attrs)
             self.resources[key].add_output(DType.resource)
         return self.resources[key].outputs[0]
+
+
+def _narrowed(shape: PartialShape, other: PartialShape) -> PartialShape:
+    if shape is None or other is None or len(shape) != len(other):
+        return other if shape is None else shape
+    return tuple(second if first is None else first for first, second in zip(shape, other, strict=True))
+
+
+def _attributes(definition: Any, info: OpInfo) -> dict[str, Any]:
+    return info.defaults | {key: read_attr(attr) for key, attr in definition.attr.items() if key[:1] != "_"}
 
 
 def read_node(name: str, handle: Value) -> Node:

@@ -8,14 +8,15 @@ from dtx.errors import InputError, ModelError, nearest
 from dtx.ir import DType, Function, Graph, Model, Value, passes
 from dtx.ir.verifier import verify_graph
 from dtx.load import weights
-from dtx.load.importer import Importer
+from dtx.load.importer import Importer, Unfed
 from dtx.load.optionals import replace_optionals
 from dtx.load.references import gather_from_reads, replace_references
+from dtx.load.tensor_arrays import replace_tensor_arrays
 from dtx.load.v1_control_flow import structure_control_flow
-from dtx.tf import conventions
-from dtx.tf.attributes import read_dtype, read_shape
+from dtx.tf import conventions, protos
 from dtx.tf.conventions import INIT_SIGNATURE, split_edge
 from dtx.tf.exports import Export, read_export
+from dtx.tf.signatures import Entry, flattened
 
 _NOT_RESULTS = ("Placeholder", "Const", "NoOp", "Assert", *conventions.VARIABLE_OPS)
 
@@ -29,11 +30,18 @@ def load_model(
         raise InputError("--fetch is for a bare GraphDef. Choose among a SavedModel's signatures with --signature.")
     importer = Importer(meta_graph, export.is_bare_graph)
     offered = ["serving_default"] if export.is_bare_graph else sorted(meta_graph.signature_def)
-    functions = [
-        _graph_function(importer, export, fetch) if export.is_bare_graph else _signature(importer, name, meta_graph)
-        for name in _choose([name for name in offered if not name.startswith("__saved_model_")], signatures)
-    ]
-    model = Model(export.path, functions, [], _initializer(importer, meta_graph), fetch=fetch)
+    functions, left_out = [], {}
+    for name in _choose([name for name in offered if not name.startswith("__saved_model_")], signatures):
+        try:
+            is_bare = export.is_bare_graph
+            functions.append(
+                _graph_function(importer, export, fetch) if is_bare else _signature(importer, name, meta_graph)
+            )
+        except Unfed as error:  # TensorFlow loads such a model, and fails only the calls of this signature.
+            left_out[name] = str(error)
+    if left_out and (signatures or not functions):
+        raise ModelError(*(f"{name} cannot run: {reason}" for name, reason in left_out.items()))
+    model = Model(export.path, functions, [], _initializer(importer, meta_graph), fetch=fetch, left_out=left_out)
     for function in model.all_functions:
         _canonicalize(function.graph, importer)
     used = {value for function in model.all_functions for node in function.graph.walk() for value in node.inputs}
@@ -69,20 +77,16 @@ def _choose(offered: list[str], asked: Sequence[str]) -> list[str]:
 
 def _signature(importer: Importer, name: str, meta_graph: Any) -> Function:
     definition = meta_graph.signature_def[name]
-    inputs, outputs = sorted(definition.inputs.items()), sorted(definition.outputs.items())
-    for key, info in (*inputs, *outputs):
-        if not info.name:
-            raise ModelError(f"{key} of signature {name} is sparse or ragged. Export its parts as plain tensors.")
-    feeds = {
-        info.name: Value(key, read_dtype(info.dtype), declared=read_shape(info.tensor_shape)) for key, info in inputs
-    }
-    if len(feeds) < len(inputs):
-        raise ModelError(f"two inputs of signature {name} name one tensor. Export it with one key for each.")
-    graph = importer.read(feeds, [info.name for _, info in outputs])
-    shapes = [read_shape(info.tensor_shape) for _, info in outputs]
-    return Function(
-        name, graph, [key for key, _ in inputs], [key for key, _ in outputs], definition.method_name, shapes
-    )
+    inputs, outputs = flattened(definition.inputs), flattened(definition.outputs)
+    feeds: dict[str, Value] = {}
+    for key, entry in inputs.items():
+        feeds.setdefault(entry.tensor, importer.fed(key, entry))
+    graph = importer.read(feeds, [entry.tensor for entry in outputs.values()])
+    keys, shapes = [value.name for value in graph.args], [entry.shape for entry in outputs.values()]
+    function = Function(name, graph, keys, list(outputs), definition.SerializeToString(), shapes)
+    function.aliases = {key: feeds[entry.tensor].name for key, entry in inputs.items() if key not in keys}
+    function.parts = {feeds[entry.tensor] for key, entry in inputs.items() if key not in definition.inputs}
+    return function
 
 
 def _graph_function(importer: Importer, export: Export, fetch: Sequence[str]) -> Function:
@@ -96,19 +100,16 @@ def _graph_function(importer: Importer, export: Export, fetch: Sequence[str]) ->
         if split_edge(key)[0] not in nodes:
             raise InputError(f"the graph has no node {key!r} to fetch.{nearest(key, nodes)}")
     feeds = {
-        name: Value(name, read_dtype(node.attr["dtype"].type), declared=_placeholder_shape(node))
-        for name, node in sorted(nodes.items())
-        if node.op == "Placeholder"
+        name: importer.fed(name, Entry(name, 0, None)) for name in sorted(nodes) if nodes[name].op == "Placeholder"
     }
     graph = importer.read(feeds, keys)
     used = graph.uses()
     graph.args = [value for value in graph.args if used[value]]
     inputs = [value.name for value in graph.args]
-    return Function("serving_default", graph, inputs, keys, "tensorflow/serving/predict", [None] * len(keys))
-
-
-def _placeholder_shape(node: Any) -> tuple[int | None, ...] | None:
-    return read_shape(node.attr["shape"].shape) if "shape" in node.attr else None
+    definition = protos.SignatureDef(
+        inputs={key: {} for key in inputs}, outputs={key: {} for key in keys}, method_name="tensorflow/serving/predict"
+    )
+    return Function("serving_default", graph, inputs, keys, definition.SerializeToString(), [None] * len(keys))
 
 
 def _initializer(importer: Importer, meta_graph: Any) -> Function:
@@ -125,6 +126,7 @@ def _canonicalize(graph: Graph, importer: Importer) -> None:
     structure_control_flow(graph)
     replace_references(graph, importer.references)
     passes.capture_invariants(graph)
+    replace_tensor_arrays(graph)
     passes.remove_dead_code(graph)
     replace_optionals(graph)
 
@@ -137,10 +139,11 @@ def _attach_checkpoint(model: Model, importer: Importer, meta_graph: Any, used: 
     contents, loaders = weights.restored_tables(restore, used)
     model.weights += contents
     model.initializer.graph.nodes[:0] = loaders
-    initialized = (
-        passes.written_resources(model.initializer.graph) if meta_graph.saver_def.restore_op_name else model.written
-    )
+    at_start = passes.written_resources(model.initializer.graph)
+    initialized = at_start if meta_graph.saver_def.restore_op_name else model.written
     for weight in model.weights:
+        if weight.handle in at_start and not conventions.has_checkpoint(model.path):  # The loader restores nothing.
+            weight.checkpoint_key = None
         if weight.array is None and weight.checkpoint_key is None and weight.handle not in initialized:
             way_out = "Freeze the graph, or export a SavedModel." if model.path.is_file() else "Export the model again."
             raise ModelError(f"the variable {weight.name} has no stored value. {way_out}")

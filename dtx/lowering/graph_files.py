@@ -4,11 +4,14 @@ from typing import Any
 
 from dtx.emit import HOST, DeviceNode, Ref, device_prefix
 from dtx.ir import DType, Model
-from dtx.lowering.linking import Endpoint, Linked
+from dtx.lowering.linking import EntryPoint, Linked
 from dtx.lowering.placement import Placement
 from dtx.tf import protos
 from dtx.tf.conventions import INIT_SIGNATURE
+from dtx.tf.graphs import all_nodes
+from dtx.tf.op_catalog import strip_default_attrs
 from dtx.tf.serialize import write_node, write_shape
+from dtx.tf.signatures import Entry, write_entry
 
 _CHECKPOINT_V2 = 2
 
@@ -37,12 +40,9 @@ def saved_model(linked: Linked, model: Model, placement: Placement) -> Any:
     for node in linked.nodes:
         edges = [*map(_edge, node.inputs), *(f"^{control.name}" for control in dict.fromkeys(node.controls))]
         write_node(graph.node.add(), node.name, node.op, edges, placement.of(node), node.attrs)
+    strip_default_attrs(all_nodes(graph))
     for name, signature in linked.signatures.items():
-        definition = meta_graph.signature_def[name]
-        definition.method_name = signature.method
-        for infos, endpoints in ((definition.inputs, signature.inputs), (definition.outputs, signature.outputs)):
-            for key, endpoint in endpoints.items():
-                _write_tensor_info(infos[key], endpoint)
+        _write_signature(meta_graph.signature_def[name], signature)
     saver = meta_graph.saver_def
     saver.filename_tensor_name, saver.save_tensor_name = linked.saver.filename.name, linked.saver.save.name
     saver.restore_op_name, saver.version = linked.saver.restore.name, _CHECKPOINT_V2
@@ -53,10 +53,17 @@ def saved_model(linked: Linked, model: Model, placement: Placement) -> Any:
     return saved
 
 
-def _write_tensor_info(info: Any, endpoint: Endpoint) -> None:
-    ref, shape = endpoint
-    info.name, info.dtype = ref.name, ref.dtype.value
-    write_shape(info.tensor_shape, shape)
+def _write_signature(definition: Any, signature: EntryPoint) -> None:
+    """The original's, with its method, its defaults and its sparse and ragged entries, on the new graph's tensors."""
+    definition.ParseFromString(signature.definition)
+    if signature.returns_blocks:
+        definition.outputs.clear()
+        for key in signature.outputs:
+            definition.outputs.get_or_create(key)
+    for infos, endpoints in ((definition.inputs, signature.inputs), (definition.outputs, signature.outputs)):
+        entries = {key: Entry(ref.name, ref.dtype.value, shape) for key, (ref, shape) in endpoints.items()}
+        for key in list(infos):
+            write_entry(infos[key], key, entries)
 
 
 class DeviceFiles:

@@ -10,19 +10,24 @@ from dtx.lowering.context import Context, node_name
 from dtx.lowering.devices import lower_program
 from dtx.lowering.ordering import Lock
 from dtx.lowering.transport import Blocks
-from dtx.lowering.variables import Saver, add_saver, declare_mutex, declare_resources
+from dtx.lowering.variables import Saver, add_saver, declare_mutex, declare_resources, stored_weights
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.spmd.verifier import verify_program
 from dtx.tf.conventions import INIT_SIGNATURE
 
 Endpoint = tuple[Ref, PartialShape]
 
+# `tf.saved_model.save` of a loaded OUT would leave out the weights, which no Python object tracks. It does copy every
+# asset. So OUT lists one that does not exist: no loader opens it, and saving again fails with this name.
+NO_RESAVING = "a-dtx-model-cannot-be-saved-again.copy-its-folder-instead"
+
 
 @dataclass
 class EntryPoint:
-    method: str
+    definition: bytes  # the original's SignatureDef
     inputs: dict[str, Endpoint]
     outputs: dict[str, Endpoint] = field(default_factory=dict)
+    returns_blocks: bool = False
 
 
 @dataclass
@@ -60,7 +65,10 @@ def link(plan: Plan, token: str) -> Linked:
         initializer.controls += call.ends
         fallible += call.context.fallible
         assets = list(zip(plan.initializer.function.input_keys, call.fed.values(), strict=True))
-        roots += [initializer, *(ref.node for _, ref in assets)]
+        roots.append(initializer)
+    if any(stored_weights(plan)):
+        assets.append((NO_RESAVING, hosting.asset(Emitter(graph, HOST, graph.top, "saver"), NO_RESAVING)))
+    roots += [ref.node for _, ref in assets]
     _keep_running(graph, fallible, roots)
 
     # A device may not use all that a collective brings it. It still receives it, so that the plan's
@@ -131,7 +139,9 @@ class _Call:
         """The signature as the model had it, and the one that returns each device's blocks."""
         function, host = self.plan.function, self.host
         inputs = {key: (self.fed[value], value.declared) for key, value in function.inputs.items()}
-        whole, shards = EntryPoint(function.method, inputs), EntryPoint(function.method, inputs)
+        inputs |= {alias: inputs[key] for alias, key in function.aliases.items()}
+        whole = EntryPoint(function.definition, inputs)
+        shards = EntryPoint(function.definition, inputs, returns_blocks=True)
         done = host.typed("NoOp")
         done.controls += [*self.ends, *self.checks, *([self.context.lock.released] if self.context.lock else [])]
 

@@ -8,8 +8,10 @@ from dtx.emit import HOST, DeviceNode
 from dtx.errors import InputError
 from dtx.ir import DType
 from dtx.ir.passes import reachable
+from dtx.tf import custom_ops
 from dtx.tf.attributes import read_attr
-from dtx.tf.registry import installed_kernels, installed_ops
+from dtx.tf.op_catalog import OpInfo
+from dtx.tf.registry import installed_kernels, installed_op
 
 _HOST_DEVICE = "/device:CPU:0"
 
@@ -31,7 +33,7 @@ class Placement:
 
 def _cpu_only(nodes: Sequence[DeviceNode]) -> set[DeviceNode]:
     kernels = defaultdict(list)
-    for kernel in installed_kernels():
+    for kernel in installed_kernels(custom_ops.chosen()):
         if kernel.device_type in ("GPU", "DEFAULT") and not kernel.label:
             kernels[kernel.op].append(kernel)
     if "MatMul" not in kernels:
@@ -58,7 +60,7 @@ def _accepts(kernel: Any, node: DeviceNode) -> bool:
         if constraint.name in node.attrs:
             value = node.attrs[constraint.name]
         else:
-            value = next(read_attr(a.default_value) for a in installed_ops()[node.op].attr if a.name == constraint.name)
+            value = OpInfo(installed_op(node.op)).defaults[constraint.name]
         allowed = constraint.allowed_values.list
         for item in value if isinstance(value, list) else [value]:
             if (

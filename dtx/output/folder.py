@@ -5,15 +5,17 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 from msgspec.structs import asdict
+from numpy.typing import NDArray
 
 from dtx.errors import InputError, ModelError, nearest
-from dtx.files import write_atomically
+from dtx.files import refuse_url, write_atomically
 from dtx.report.document import Report, Signature
 from dtx.report.render.html import render_html
 from dtx.report.stored import read_report
 from dtx.sharding import Mesh
 from dtx.text import json_text
 from dtx.tf import protos
+from dtx.tf.attributes import read_tensor
 from dtx.tf.conventions import checkpoint_prefix
 from dtx.tf.graphs import restored_keys
 
@@ -31,6 +33,7 @@ def write_report(folder: Path, report: Report) -> None:
 
 class Folder:
     def __init__(self, path: Path) -> None:
+        refuse_url(path)
         if not (path / "report.json").is_file():
             cause = "has no report.json" if path.exists() else "does not exist"
             raise InputError(f"{path} {cause}. Give a folder that dtx expand wrote.")
@@ -68,6 +71,11 @@ class Folder:
                     "`variables` were changed, or sorted by a formatter. Expand the model again."
                 )
         return saved.meta_graphs[0]
+
+    def defaults(self, signature: str) -> dict[str, NDArray[Any]]:
+        """The values of the inputs that a call may leave out."""
+        stated = self.meta_graph().signature_def[signature].defaults
+        return {key: value for key, proto in stated.items() if (value := read_tensor(proto)) is not None}
 
     def device_graphs(self) -> Any:
         """host.pb and the files in devices/, as one GraphDef."""

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dtx.errors import InputError
-from dtx.files import model_folder
+from dtx.files import model_folder, refuse_url
 from dtx.output.folder import Folder
 from dtx.report.document import Variable
 from dtx.sharding import Layout, Mesh
@@ -30,7 +30,7 @@ class Block:
 
 def find_model(folder: Folder, model: Path | None) -> Path:
     """The original: a SavedModel's folder, or a GraphDef file."""
-    path = model or folder.model
+    refuse_url(path := model or folder.model)
     if not path.exists():
         raise InputError(f"the original model {path} does not exist. Say where it is with --model.")
     return model_folder(path)

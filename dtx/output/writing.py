@@ -1,7 +1,6 @@
 """Writing an expanded model's folder: its graphs, weights, assets and report."""
 
 import hashlib
-import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,9 @@ from dtx.lowering.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.placement import Placement
 from dtx.lowering.variables import block_key, first_holders, stored_weights
+from dtx.output.assets import copy_assets
 from dtx.output.folder import write_report
+from dtx.output.serving import write_fingerprint, write_session_config
 from dtx.output.weights import block_ranges, whole
 from dtx.planning.plan import Plan
 from dtx.planning.request import Request
@@ -40,8 +41,11 @@ def write_folder(
     progress("Planning")
     plan = request.plan(topology)
     with staged_folder(out, force, [plan.model.path, *filter(None, [plan.spec.path])]) as folder:
+        notes = copy_assets(plan.model, folder)
         write_model(plan, folder, progress)
-        write_report(folder, report := build_report(plan))
+        report = build_report(plan)
+        report.warnings += notes
+        write_report(folder, report)
     return report
 
 
@@ -61,13 +65,14 @@ def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> No
     for device, graph in files.graphs.items():
         path = folder / "host.pb" if device == HOST else folder / "devices" / f"{device}.pb"
         path.write_bytes(graph.SerializeToString(deterministic=True))
-    _copy_assets(model.path / "assets", folder / "assets", [name for name, _ in linked.assets])
     with CheckpointWriter(checkpoint_prefix(folder)) as writer:
         weights = list(stored_weights(plan))
         for count, weight in enumerate(weights, 1):
             progress(f"Writing weights, {count} of {len(weights)}")
             for device in first_holders(plan, weight):
                 writer.add(block_key(plan, weight, device), weight.dtype, *_block(plan, weight, device, checkpoint))
+    write_session_config(folder, plan.topology.device_type, plan.mesh.devices)
+    write_fingerprint(folder, saved.meta_graphs[0])
 
 
 def _token(plan: Plan, checkpoint: Checkpoint | None) -> str:
@@ -115,18 +120,3 @@ def _block(
         )
     ranges = block_ranges(layout, shape, weight.checkpoint_offset, plan.mesh, device)
     return layout.local_shape(shape, plan.mesh, device), checkpoint.read_block(weight.checkpoint_key, ranges)
-
-
-def _copy_assets(source: Path, target: Path, names: Iterable[str]) -> None:
-    target.mkdir()
-    for name in dict.fromkeys(names):
-        path = source / name
-        if not path.exists():
-            raise ModelError(f"the asset {path} is missing. Copy the model's whole folder, or export it again.")
-        for entry in (path, *path.rglob("*")):
-            if not entry.resolve().is_relative_to(source.parent.resolve()):
-                raise ModelError(
-                    f"the asset {entry} is a link that leads outside the model. Put the file itself there."
-                )
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copytree(path, target / name) if path.is_dir() else shutil.copyfile(path, target / name)

@@ -41,7 +41,7 @@ def resolve_pins(
     analysis: Analysis, outputs: Sequence[Mapping[str, Value]], spec: Spec, mesh: Mesh, faults: list[str]
 ) -> dict[Value, Pinned]:
     model = analysis.model
-    inputs = {value: [key] for function in model.functions for key, value in function.inputs.items()}
+    inputs = model.input_names
     sections: list[tuple[Sequence[Pin], Mapping[Value, Sequence[str]], str]] = [
         (spec.inputs, inputs, "input"),
         (spec.variables, {weight.handle: weight.names for weight in model.weights}, "variable"),
@@ -60,7 +60,8 @@ def resolve_pins(
                 failed.add(entry)
     if not pins and not any(entries for entries, _, _ in sections):
         first = Layout((Split((next(iter(mesh)),)),), rest=1)
-        pins = {value: Pinned(_fitted(first, value), "default") for value in inputs if value.rank}
+        batches = (value for each in model.functions for value in each.graph.args if value not in each.parts)
+        pins = {value: Pinned(_fitted(first, value), "default") for value in batches if value.rank}
     return pins
 
 

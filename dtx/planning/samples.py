@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from dtx.analysis.solving import mended, positive_sizes
 from dtx.ir import Function, PartialShape, Value, dims
 from dtx.ir.dims import Symbol
 from dtx.sharding import Layout, Mesh
@@ -43,14 +44,14 @@ def choose_samples(
         sizes = {symbol: BATCH if symbol.index == 0 else length for symbol in ways}
         return completed({symbol: -(-size // ways[symbol]) * ways[symbol] for symbol, size in sizes.items()})
 
-    dynamic = {size for node in function.graph.walk() for value in node.outputs for size in value.dims}
-    derived = [size for size in dynamic if not isinstance(size, int) and dims.from_inputs([size])]
     slacks = [each.slack for each in function.requirements if all(s in ways for s in dims.symbols([each.slack]))]
+    slacks += positive_sizes(function.graph, lambda symbol: symbol.kind == "input")
 
     def fits(sizes: dict[Symbol, int]) -> bool:
-        allowed = all(dims.evaluate(slack, sizes) >= 0 for slack in slacks)
-        return allowed and all(dims.evaluate(size, sizes) > 0 for size in derived)
+        return all(dims.evaluate(slack, sizes) >= 0 for slack in slacks)
 
-    chosen = next(filter(fits, map(sample, LENGTHS)), sample(LENGTHS[0]))
+    if (chosen := next(filter(fits, map(sample, LENGTHS)), None)) is None:
+        chosen = mended(sample(LENGTHS[0]), slacks, given)
+        chosen = next(filter(fits, (completed(chosen), chosen)), sample(LENGTHS[0]))
     batches = {symbol: max(size, LARGE_BATCH) for symbol, size in chosen.items() if symbol.index == 0}
     return chosen, completed(chosen | batches)

@@ -22,6 +22,8 @@ _IMBALANCED_FLOPS = 10**6  # below this, the few ops that run once tip the balan
 def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
     blocks = list(_unbalanced_blocks(plan, tracer))
     found = [
+        *_left_out(plan),
+        *_unknown_ranks(plan),
         *_unused_axes(plan),
         *_replicated_weights(plan, report),
         *_gathered_weights(report),
@@ -34,6 +36,21 @@ def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
 
 def _first_line(causes: Iterable[Cause]) -> int | None:
     return next((cause.spec_line for cause in causes if cause.spec_line), None)
+
+
+def _left_out(plan: Plan) -> Iterator[Advice]:
+    for name, reason in plan.model.left_out.items():
+        yield Advice("signature-left-out", f"{name} is left out, since no call of it can succeed: {reason}.")
+
+
+def _unknown_ranks(plan: Plan) -> Iterator[Advice]:
+    keys = [key for each in plan.model.functions for key, value in each.inputs.items() if value.shape is None]
+    if keys and plan.mesh.devices > 1:
+        yield Advice(
+            "unknown-rank",
+            f"the model does not fix the rank of {listed(list(dict.fromkeys(keys)))}, so every device gets all of it. "
+            f"To split it, give its rank, as in --shape '{keys[0]}=?,?'.",
+        )
 
 
 def _unused_axes(plan: Plan) -> Iterator[Advice]:

@@ -13,7 +13,7 @@ from dtx.report import document
 from dtx.report.advice import advise
 from dtx.report.causes import Tracer
 from dtx.report.names import layer_of
-from dtx.rules import Trait, has
+from dtx.rules.traits import original
 from dtx.sharding import Axes, Layout, Tiling
 from dtx.version import __version__
 
@@ -78,7 +78,11 @@ class _Writer:
         return document.Signature(
             scope=scopes[function.name],
             inputs={
-                key: document.Input(**self._boundary(value, plan), index_limit=self._limits.get(value))
+                key: document.Input(
+                    **self._boundary(value, plan),
+                    index_limit=self._limits.get(value),
+                    aliases=function.keys_of(key)[1:],
+                )
                 for key, value in function.inputs.items()
             },
             outputs={
@@ -152,7 +156,7 @@ class _Writer:
             bytes=transfer.bytes,
             repeats=transfer.repeats,
             tensor=source.name,
-            weight=_weight_behind(source, self._weights),
+            weight=self._weights.get(original(source)),
             shape=dims.static(source.dims),
             before=source.tiling.describe(source.dims, self._mesh),
             after=result.tiling.describe(result.dims, self._mesh),
@@ -165,10 +169,3 @@ class _Writer:
             layer=layer_of(step.node.name),
             widened=source.carried != source.dtype,
         )
-
-
-def _weight_behind(value: Value, weights: dict[Value, str]) -> str | None:
-    """The weight that a tensor is a copy of, in whatever type or arrangement."""
-    while value.producer is not None and has(value.producer, Trait.KEEPS_ELEMENTS):
-        value = value.producer.inputs[0]
-    return weights.get(value)

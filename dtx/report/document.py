@@ -78,6 +78,7 @@ class Computed(Placed, kw_only=True):
 
 class Input(Placed):
     index_limit: Annotated[int | None, Meta(description="Its elements are indices below this.")]
+    aliases: Annotated[list[str], Meta(description="Other keys that name the same tensor.")] = []
 
 
 class Output(Computed):

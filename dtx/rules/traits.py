@@ -4,7 +4,7 @@ import enum
 import functools
 from fnmatch import fnmatchcase
 
-from dtx.ir import Node
+from dtx.ir import Node, Value
 
 
 class Trait(enum.Flag):
@@ -19,6 +19,7 @@ class Trait(enum.Flag):
     REPEATABLE = enum.auto()  # validation can have it draw the same numbers in both models
     CHECKS = enum.auto()  # it is there to fail the call, and changes nothing
     READS_VARIABLE = enum.auto()  # its result is all of the variable
+    ASSIGNS = enum.auto()  # it sets all of a variable
     INDEXES_VARIABLE = enum.auto()  # after it, TensorFlow copies the variable for every read of the whole
     PER_DEVICE = enum.auto()  # each device has its own copy of the resource that it makes
     WRITES_TABLE = enum.auto()
@@ -28,9 +29,9 @@ class Trait(enum.Flag):
     CONVERTS = enum.auto()
     STATES_LAYOUT = enum.auto()  # its attribute `layout` pins its result
     REDUCES = enum.auto()  # along axes that it is given, to a result that is cheaper to move than the operand
+    PICKS = enum.auto()  # it touches only the elements that it returns
     NORMALIZES = enum.auto()  # it takes statistics over a layer's features
     MULTIPLIES = enum.auto()  # matrices
-    PICKS = enum.auto()  # it touches only the elements that it returns
     LOOKS_UP = enum.auto()  # rows of its first operand
     DIVIDES = enum.auto()  # its results are parts of one operand
 
@@ -51,6 +52,13 @@ def mark(ops: str, traits: Trait) -> None:
 
 def has(op: Node | str | None, trait: Trait) -> bool:
     return op is not None and trait in _traits_of(op if isinstance(op, str) else op.op)
+
+
+def original(value: Value) -> Value:
+    """The tensor or the variable that this is a copy of, in whatever type or arrangement."""
+    while value.producer is not None and has(value.producer, Trait.KEEPS_ELEMENTS):
+        value = value.producer.inputs[0]
+    return value
 
 
 @functools.cache

@@ -15,11 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from dtx.errors import InputError, RunError
+from dtx.tf import custom_ops
 
 DEFAULT_TIMEOUT = 60.0
 TF_CONFIG = "TF_CONFIG"
 
-_JOBS = ("chief", "worker")
+_LEADERS = ("chief", "master")  # jobs whose tasks come first
+_BYSTANDERS = ("evaluator", "ps")  # jobs that hold no devices of the mesh
+_NO_PROXY = "no_grpc_proxy"
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w-]{1,63}(\.[\w-]{1,63})*):(?P<port>[0-9]{1,5})", re.ASCII)
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _RETRY_SECONDS = 0.2
@@ -44,6 +47,14 @@ class Task:
     def device(self) -> str:
         return f"/job:{self.job}/replica:0/task:{self.index}"
 
+    @property
+    def host(self) -> str:
+        return self.address.rpartition(":")[0].strip("[]")
+
+    @property
+    def port(self) -> int:
+        return int(self.address.rpartition(":")[2])
+
     def __str__(self) -> str:
         return f"{self.job} {self.index} ({self.address})"
 
@@ -60,20 +71,35 @@ def read_cluster(source: str | Path) -> tuple[list[Task], Task | None]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"the cluster {source} is not JSON: {error}. {example}") from error
     jobs: Any = written.get("cluster", written) if isinstance(written, dict) else None
-    if not isinstance(jobs, dict) or not all(isinstance(listed, list) for listed in jobs.values()):
+    if not isinstance(jobs, dict) or not all(isinstance(listed, (list, dict)) for listed in jobs.values()):
         raise InputError(f"the cluster {source} does not list addresses by job. {example}")
-    if others := [job for job in jobs if job not in _JOBS]:
-        raise InputError(f"the cluster {source} has the job {others[0]!r}; dtx uses only chief and worker. {example}")
-    tasks = [Task(job, index, address) for job in _JOBS for index, address in enumerate(jobs.get(job, []))]
+    tasks = []
+    for job in sorted(jobs.keys() - _BYSTANDERS, key=lambda job: (job not in _LEADERS, job)):
+        listed = jobs[job] if isinstance(jobs[job], dict) else dict(enumerate(jobs[job]))
+        if not re.fullmatch(r"[A-Za-z]\w*", job, re.ASCII) or not all(map(_is_index, listed)):
+            raise InputError(
+                f"the job {job!r} in the cluster {source} needs a plain name and numbered tasks. {example}"
+            )
+        tasks += [Task(job, int(index), listed[index]) for index in sorted(listed, key=int)]
     for task in tasks:
         found = _ADDRESS.fullmatch(task.address) if isinstance(task.address, str) else None
         if not found or not 0 < int(found["port"]) < 1 << 16:
             raise InputError(f"the cluster {source} has the address {task.address!r}, not HOST:PORT. {example}")
-    if len({task.address for task in tasks}) < max(len(tasks), 1):
-        raise InputError(f"the cluster {source} must list at least one address, and each only once. {example}")
+    if min(len({task.address for task in tasks}), len({task.device for task in tasks})) < max(len(tasks), 1):
+        raise InputError(f"the cluster {source} must list at least one chief or worker, and each only once. {example}")
     own = written.get("task")
-    named = (own.get("type"), own.get("index")) if isinstance(own, dict) else None
-    return tasks, next((task for task in tasks if (task.job, task.index) == named), None)
+    job, index = (own.get("type"), own.get("index", 0)) if isinstance(own, dict) else (None, 0)
+    return tasks, next((task for task in tasks if (task.job, str(task.index)) == (job, str(index))), None)
+
+
+def _is_index(written: object) -> bool:
+    return re.fullmatch("[0-9]{1,9}", str(written)) is not None
+
+
+def bypass_proxies(tasks: Sequence[Task]) -> None:
+    """gRPC would take its calls to whatever `http_proxy` names, and wait there for ever."""
+    known = os.environ.get(_NO_PROXY, os.environ.get("no_proxy", "")).split(",")
+    os.environ[_NO_PROXY] = ",".join(dict.fromkeys(filter(None, [*known, *(task.host for task in tasks)])))
 
 
 class Cluster:
@@ -98,7 +124,7 @@ class Cluster:
         """
         for task in self.tasks:
             deadline = time.monotonic() + self._timeout
-            while (error := _greet(task.address, max(deadline - time.monotonic(), _RETRY_SECONDS))) is not None:
+            while (error := _greet(task, max(deadline - time.monotonic(), _RETRY_SECONDS))) is not None:
                 self._check_process(task)
                 if task in self._seen and isinstance(error, ConnectionRefusedError):
                     raise RunError(f"{task} has stopped. Start it again with dtx worker.")
@@ -118,11 +144,10 @@ class Cluster:
                 raise RunError(": ".join([f"{task} {how}", *last_words]))
 
 
-def _greet(address: str, timeout: float) -> OSError | None:
+def _greet(task: Task, timeout: float) -> OSError | None:
     """None if a gRPC server answers. A connection alone proves nothing: the kernel accepts it for a frozen one."""
-    host, _, port = address.rpartition(":")
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), timeout) as connection:
+        with socket.create_connection((task.host, task.port), timeout) as connection:
             connection.sendall(_HTTP2_GREETING)
             return None if connection.recv(1) else ConnectionResetError()
     except OSError as error:
@@ -153,6 +178,7 @@ class Workers:
                 connected = _start_local(self.workers, -(-devices // self.workers), self.timeout, stack)
             else:
                 connected = Cluster(read_cluster(self.cluster or "")[0], self.timeout)
+            bypass_proxies(connected.tasks)
             connected.check()
             yield connected
 
@@ -169,7 +195,7 @@ def _start_local(count: int, devices_each: int, timeout: float, stack: contextli
     processes = []
     for task in tasks:
         command = [sys.executable, "-P", "-m", "dtx", "worker", "--trust-network", "--stop-with-stdin"]
-        command += ["--task", str(task.index), "--devices", str(devices_each)]
+        command += ["--task", str(task.index), "--devices", str(devices_each), *custom_ops.chosen().flags]
         log = logs / f"{task.index}.log"
         with log.open("wb") as stderr:
             # A worker stops when its stdin closes, so even a kill of this process leaves none behind.

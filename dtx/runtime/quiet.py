@@ -1,5 +1,9 @@
-"""TensorFlow, imported without its log noise. Set TF_CPP_MIN_LOG_LEVEL=0 to see the log."""
+"""TensorFlow, imported at its first use and without its log noise. Set TF_CPP_MIN_LOG_LEVEL=0 to see the log.
 
+The import takes seconds, so whatever can be refused before that use is refused at once.
+"""
+
+import functools
 import importlib
 import logging
 import os
@@ -7,6 +11,8 @@ import sys
 from typing import Any
 
 from dtx.files import silenced
+from dtx.tf import custom_ops
+from dtx.tf.custom_ops import CustomOps
 
 
 def _import_quietly() -> Any:
@@ -20,4 +26,19 @@ def _import_quietly() -> Any:
     return tensorflow
 
 
-tf: Any = _import_quietly()
+@functools.cache
+def _started(custom: CustomOps) -> Any:
+    tensorflow = _import_quietly()
+    try:
+        exec(custom.script, {})  # as the processes that planning asks do
+    except SystemExit as stop:
+        raise custom_ops.failure(str(stop)) or stop from None
+    return tensorflow
+
+
+class _AtFirstUse:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_started(custom_ops.chosen()), name)
+
+
+tf: Any = _AtFirstUse()

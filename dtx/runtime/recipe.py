@@ -10,6 +10,7 @@ from typing import Any
 from dtx.errors import ModelError
 from dtx.tf import conventions
 from dtx.tf.graphs import Dependencies, refuse_unsafe_ops
+from dtx.tf.signatures import flattened
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class Recipe:
                 )
             defined = meta_graph.signature_def[name]
             sides = (defined.inputs, defined.outputs)
-            endpoints[name] = Endpoints(*({key: info.name for key, info in side.items()} for side in sides))
+            endpoints[name] = Endpoints(
+                *({key: each.tensor for key, each in flattened(side).items()} for side in sides)
+            )
         saver, restore = meta_graph.saver_def, Action()
         if saver.restore_op_name and conventions.has_checkpoint(folder):
             prefix = conventions.checkpoint_prefix(folder.absolute())

@@ -11,11 +11,14 @@ from msgspec.structs import replace
 from dtx.errors import InputError
 from dtx.files import check_destination, check_file_destination, staged_folder
 from dtx.output import weights
+from dtx.output.assets import ASSET_FOLDERS
 from dtx.output.folder import Folder, NamedSignature, write_report
+from dtx.output.serving import write_fingerprint, write_session_config
 from dtx.rules import Trait, has
-from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_keys, write_arrays
+from dtx.runtime.arrays import Arrays, write_arrays
 from dtx.runtime.cluster import HERE, Workers
 from dtx.runtime.expanded import linked_recipe, open_expanded
+from dtx.runtime.inputs import InputFile
 from dtx.runtime.session import Rejected, Session
 from dtx.tf.checkpoint import CheckpointWriter
 from dtx.tf.conventions import checkpoint_prefix
@@ -49,8 +52,9 @@ def run(
     shards = signature is not None and signature.endswith("_shards") and signature not in folder.signatures
     chosen = folder.signature(signature.removesuffix("_shards") if signature and shards else signature)
     name = chosen.name + "_shards" * shards
-    if chosen.inputs and not inputs:
-        raise InputError(f"{name} takes {', '.join(chosen.inputs)}. Give them with --inputs FILE.npz.")
+    defaults = {} if inputs or not chosen.inputs else folder.defaults(chosen.name)
+    if not inputs and chosen.inputs.keys() - defaults.keys():
+        raise InputError(f"{name} takes {', '.join(chosen.inputs)}. Give them with --inputs FILE.")
     for path in inputs:  # A bad file must not stop a long run halfway.
         _read(path, folder, chosen)
     if outputs:
@@ -70,7 +74,7 @@ def run(
         for number, file in enumerate(calls, 1):
             progress(f"Call {number} of {len(calls)}")
             try:
-                (results,) = session.call([name], _read(file, folder, chosen) if file else {})
+                (results,) = session.call([name], _read(file, folder, chosen) if file else defaults)
             except Rejected as error:
                 raise InputError(f"call {number} of {name} fails on {file or 'no inputs'}: {error}") from error
         if save_state:
@@ -86,14 +90,13 @@ def run(
 
 
 def _read(path: Path, folder: Folder, signature: NamedSignature) -> Arrays:
-    arrays = read_arrays(path)
-    refuse_unknown_keys(arrays, list(folder.signatures.values()), path)
-    return as_inputs(arrays, signature, path)
+    (file := InputFile(path)).refuse_unknown_keys(folder)
+    return file.inputs_of(signature, folder)
 
 
 def _save(session: Session, folder: Folder, signature: NamedSignature, stage: Path) -> None:
     """Fill `stage` with a copy of the expanded model that holds the variables as they are now."""
-    for name in ("saved_model.pb", "host.pb", "devices", "assets"):
+    for name in ("saved_model.pb", "host.pb", "devices", *ASSET_FOLDERS):
         if (source := folder.path / name).exists():
             shutil.copytree(source, stage / name) if source.is_dir() else shutil.copyfile(source, stage / name)
     stored = weights.checkpoint_of(folder.path)
@@ -107,7 +110,11 @@ def _save(session: Session, folder: Folder, signature: NamedSignature, stage: Pa
         for key in stored or ():
             assert stored is not None
             entry = stored.entry(key)
-            value = session.read([updated[key]])[updated[key]] if key in updated else stored.read(key)
-            writer.add(key, entry.dtype, value.shape, [value])
+            if key in updated:
+                writer.add(key, entry.dtype, *session.read_in_chunks(updated[key]))
+            else:
+                writer.add(key, entry.dtype, entry.shape, stored.read_block(key, weights.whole(entry.shape)))
+    write_session_config(stage, folder.source.device_type, folder.mesh.devices)
+    write_fingerprint(stage, folder.meta_graph())
     trained = bool(signature.updates or folder.report.trained)
     write_report(stage, replace(folder.report, validation=None, trained=trained))

@@ -1,9 +1,11 @@
 """A model loaded into a TensorFlow session of its own, which leaves the process's global state alone."""
 
 import concurrent.futures
+import contextlib
+import math
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -14,8 +16,11 @@ from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import Cluster
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
+from dtx.text import listed
+from dtx.tf import custom_ops
+from dtx.tf.checkpoint import reader
 from dtx.tf.conventions import HANDLE_OP
-from dtx.tf.graphs import Dependencies
+from dtx.tf.graphs import Dependencies, all_nodes
 
 T = TypeVar("T")
 
@@ -73,6 +78,7 @@ class Session:
 
     def load(self, recipe: Recipe) -> None:
         """Import the recipe's graph and start it."""
+        self.require_ops(recipe)
         try:
             with self.graph.as_default():
                 tf.import_graph_def(tf.compat.v1.GraphDef.FromString(recipe.graph.SerializeToString()), name="")
@@ -80,15 +86,33 @@ class Session:
             raise ModelError(f"TensorFlow cannot load {recipe.origin}: {_cause(error)}") from error
         self.start(recipe)
 
+    def require_ops(self, recipe: Recipe) -> None:
+        """TensorFlow itself misses an op in a function only once that is called."""
+        functions = {function.signature.name for function in recipe.graph.library.function}
+        missing = []
+        for op in sorted({node.op for node in all_nodes(recipe.graph)} - functions):
+            try:
+                self.graph.op_def_for_type(op)
+            except tf.errors.NotFoundError:
+                missing.append(op)
+        if missing:
+            raise ModelError(f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. {custom_ops.WAY_OUT}.")
+
     def start(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self._dependencies = Dependencies(recipe.graph, recipe.origin)
-        self.restore()
+        self._take(recipe.restore)
         self._take(recipe.initialise)
+        self._initial: Arrays = {}  # Tables cannot be filled twice, so what the init op gave variables is kept.
+        targets = filter(self._dependencies.nodes.__contains__, recipe.initialise.targets)
+        for node in sorted(self._dependencies.reach(targets) & self._dependencies.variables):
+            with contextlib.suppress(Rejected):  # It may have only asked whether this one is set.
+                self._initial |= self.read([node])
 
     def restore(self) -> None:
-        """Put the variables back as the checkpoint has them."""
+        """Put the variables back as they were once the model was loaded."""
         self._take(self.recipe.restore)
+        self.write(self._initial)
 
     def _take(self, step: Action) -> None:
         try:
@@ -120,6 +144,15 @@ class Session:
         """The present values of variables, by the names of their nodes."""
         readers = {node: self._reader(node) for node in nodes}
         return {node: _as_array(value) for node, value in self._run(readers, {}).items()}
+
+    def read_in_chunks(self, node: str) -> tuple[tuple[int, ...], Iterator[NDArray[Any]]]:
+        """A variable's shape, and its elements in order. No message between processes can hold more than 2 GiB."""
+        value = self._reader(node)
+        with self.graph.as_default(), tf.device(value.device):
+            ends = tf.compat.v1.placeholder(tf.int64, [2])
+            sizes, chunk = tf.shape(value, tf.int64), tf.reshape(value, tf.constant([-1], tf.int64))[ends[0] : ends[1]]
+        shape, step = tuple(self._run(sizes, {}).tolist()), reader.CHUNK_BYTES // max(value.dtype.size, 1)
+        return shape, (self._run(chunk, {ends: [at, at + step]}) for at in range(0, math.prod(shape), step))
 
     def _reader(self, node: str) -> Any:
         if node not in self._readers:
@@ -161,6 +194,10 @@ class Session:
                 self._cluster.check()
             if error.error_code in (getattr(tf.errors, name) for name in _ENVIRONMENT_FAILURES):
                 raise RunError(f"TensorFlow failed: {_cause(error)}") from error
+            if self._cluster and "Op type not registered" in error.message:
+                raise RunError(
+                    f"a worker lacks an op: {_cause(error)}", f"{custom_ops.WAY_OUT} on dtx worker too."
+                ) from error
             raise Rejected(error) from error
         except ValueError as error:  # the session checks the shapes of what it is fed
             raise Rejected(tf.errors.InvalidArgumentError(None, None, str(error))) from error

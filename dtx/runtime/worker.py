@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from dtx.errors import RunError
-from dtx.runtime.cluster import Task
+from dtx.runtime.cluster import Task, bypass_proxies
+from dtx.runtime.quiet import tf
 
 
 def start_server(tasks: Sequence[Task], own: Task, devices: int) -> Any:
     """Start serving in the background, for as long as the process lives."""
     try:  # TensorFlow would share a port that is taken, or fail without saying why.
-        socket.create_server(("", int(own.address.rpartition(":")[2]))).close()
+        socket.create_server(("", own.port)).close()
     except OSError as error:
         raise RunError(f"{own} cannot listen on its port: {error.strerror}") from error
-    from dtx.runtime.quiet import tf
-
-    jobs = {task.job: [peer.address for peer in tasks if peer.job == task.job] for task in tasks}
+    bypass_proxies(tasks)
+    jobs = {task.job: {peer.index: peer.address for peer in tasks if peer.job == task.job} for task in tasks}
     config = tf.compat.v1.ConfigProto(device_count={"CPU": devices})
     try:
         return tf.distribute.Server(jobs, own.job, own.index, "grpc", config)

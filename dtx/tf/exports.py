@@ -5,15 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from dtx.errors import InputError, ModelError, nearest
-from dtx.files import MODEL_FILES, model_folder
+from dtx.files import MODEL_FILES, model_folder, refuse_url
+from dtx.ir import DType, Names
 from dtx.tf import protos
-from dtx.tf.conventions import init_ops
+from dtx.tf.attributes import read_dtype
+from dtx.tf.checkpoint import Checkpoint
+from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS, checkpoint_prefix, has_checkpoint, init_ops
 from dtx.tf.graphs import Dependencies
+from dtx.tf.serialize import write_node
 
+_FILLS_TABLES = "init_all_tables"  # the name that tables_initializer() gives its op
 _NAMED_TABLES = {
     f"Anonymous{kind}": f"{kind}V2"
     for kind in ("HashTable", "MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable")
@@ -28,6 +34,7 @@ class Export:
 
 
 def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
+    refuse_url(path)
     path = model_folder(path) if path.is_file() else path
     if path.suffix in (".keras", ".h5", ".hdf5") and path.exists():
         raise ModelError(
@@ -39,12 +46,38 @@ def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
         _parse(path, meta_graph.graph_def)
         if not meta_graph.graph_def.node:
             raise ModelError(f"{path} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt.")
+        if any(node.name == _FILLS_TABLES for node in meta_graph.graph_def.node):
+            meta_graph.collection_def["table_initializer"].node_list.value.append(_FILLS_TABLES)
         return Export(path, meta_graph, is_bare_graph=True)
     file = next((path / name for name in MODEL_FILES if (path / name).is_file()), None)
     if file is None:
         raise InputError(_describe_absence(path))
     meta_graph = _choose_meta_graph(_parse(file, protos.SavedModel()), tags, file)
+    if not meta_graph.saver_def.restore_op_name and has_checkpoint(path):
+        _add_restore_op(meta_graph, Checkpoint(checkpoint_prefix(path)))
     return Export(path, _with_named_tables(meta_graph, path), is_bare_graph=False)
+
+
+def _add_restore_op(meta_graph: Any, checkpoint: Checkpoint) -> None:
+    """For a model without a saver, TensorFlow's Python loaders make one that goes by the variables' names."""
+    nodes, saver = meta_graph.graph_def.node, meta_graph.saver_def
+    variables = [node for node in nodes if node.op in VARIABLE_OPS and node.name in checkpoint]
+    names = Names(node.name for node in nodes)
+
+    def add(op: str, inputs: Sequence[str], **attrs: Any) -> str:
+        write_node(node := nodes.add(), names.unique(f"restore/{op}"), op, inputs, "", attrs)
+        return str(node.name)
+
+    def strings(value: object) -> str:
+        return add("Const", [], dtype=DType.string, value=np.array(value, object))
+
+    prefix, assignments = strings(b""), []
+    for variable in variables:
+        dtype = read_dtype(variable.attr["dtype"].type)
+        value = add("RestoreV2", [prefix, strings([variable.name.encode()]), strings([b""])], dtypes=[dtype])
+        op, key = ("AssignVariableOp", "dtype") if variable.op == HANDLE_OP else ("Assign", "T")
+        assignments.append("^" + add(op, [variable.name, value], **{key: dtype}))
+    saver.filename_tensor_name, saver.restore_op_name = f"{prefix}:0", add("NoOp", assignments)
 
 
 def _with_named_tables(meta_graph: Any, path: Path) -> Any:

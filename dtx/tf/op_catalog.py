@@ -1,12 +1,13 @@
 """The definitions of ops: their results and default attributes."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 from dtx.ir import DType
+from dtx.tf import custom_ops
 from dtx.tf.attributes import read_attr, read_dtype
-from dtx.tf.registry import installed_ops
-
-_TENSORFLOW_2_8 = 987  # as a GraphDef's producer
+from dtx.tf.registry import core_ops, installed_op
 
 
 class OpInfo:
@@ -19,12 +20,13 @@ class OpInfo:
         """Raises ValueError unless a node has all its attributes and the right number of operands."""
         if missing := [attr.name for attr in self.definition.attr if attr.name not in attrs]:
             raise ValueError(f"it lacks the attribute {missing[0]}")
-        expected = sum(
-            len(attrs[arg.type_list_attr]) if arg.type_list_attr else attrs[arg.number_attr] if arg.number_attr else 1
-            for arg in self.definition.input_arg
-        )
+        expected = sum(_length(arg, attrs) for arg in self.definition.input_arg)
         if operands != expected:
             raise ValueError(f"it has {operands} operands, not {expected}")
+
+    def operands(self, attrs: dict[str, Any]) -> list[str]:
+        """The name of each. Those of a list share one."""
+        return [arg.name for arg in self.definition.input_arg for _ in range(_length(arg, attrs))]
 
     def results(self, attrs: dict[str, Any]) -> list[tuple[str, DType]]:
         """The type of each result, with the name by which a function body refers to it."""
@@ -39,20 +41,35 @@ class OpInfo:
         return found
 
 
+def _length(arg: Any, attrs: dict[str, Any]) -> int:
+    return len(attrs[arg.type_list_attr]) if arg.type_list_attr else int(attrs.get(arg.number_attr, 1))
+
+
 class OpCatalog:
-    """Looks in the export's own list first. That list omits the ops of loop bodies, and a GraphDef has none.
+    """The installed definitions come first, since an export's own list lacks the attributes that were added later."""
 
-    An old export's list lacks attributes that rules read, so there the installed definitions come first.
-    """
-
-    def __init__(self, exported: Any, producer: int = 0) -> None:
-        self._is_old = producer < _TENSORFLOW_2_8
+    def __init__(self, exported: Any) -> None:
         self._exported = {definition.name: definition for definition in exported.op}
         self._known: dict[str, OpInfo | None] = {}
 
     def get(self, op: str) -> OpInfo | None:
         if op not in self._known:
-            exported = self._exported.get(op)
-            definition = exported if exported and not self._is_old else installed_ops().get(op, exported)
+            # Without a flag that registers it, a custom op can still be planned if the export defines it.
+            exported = None if op in core_ops() else self._exported.get(op)
+            definition = exported if exported and not custom_ops.chosen().steps else installed_op(op) or exported
             self._known[op] = definition and OpInfo(definition)
         return self._known[op]
+
+
+def strip_default_attrs(nodes: Iterable[Any]) -> None:
+    """A runtime that is older than an attribute refuses a node that spells it out. Every loader fills defaults in."""
+
+    @functools.cache
+    def defaults(op: str) -> list[tuple[str, Any]]:
+        listed = core_ops()[op].attr if op in core_ops() else ()
+        return [(attr.name, attr.default_value) for attr in listed if attr.HasField("default_value")]
+
+    for node in nodes:
+        for name, value in defaults(node.op):
+            if node.attr.get(name) == value:
+                del node.attr[name]

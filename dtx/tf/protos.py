@@ -10,7 +10,7 @@ from dtx.errors import RunError
 
 _MODULES = {
     "framework": ("attr_value", "graph", "kernel_def", "op_def", "tensor"),
-    "protobuf": ("meta_graph", "saved_model", "tensor_bundle"),
+    "protobuf": ("fingerprint", "meta_graph", "saved_model", "tensor_bundle"),
 }
 
 
@@ -50,6 +50,8 @@ OpList: Any = _loaded["op_def"].OpList
 TensorProto: Any = _loaded["tensor"].TensorProto
 MetaGraphDef: Any = _loaded["meta_graph"].MetaGraphDef
 AssetFileDef: Any = _loaded["meta_graph"].AssetFileDef
+SignatureDef: Any = _loaded["meta_graph"].SignatureDef
+FingerprintDef: Any = _loaded["fingerprint"].FingerprintDef
 SavedModel: Any = _loaded["saved_model"].SavedModel
 BundleHeaderProto: Any = _loaded["tensor_bundle"].BundleHeaderProto
 BundleEntryProto: Any = _loaded["tensor_bundle"].BundleEntryProto

@@ -9,6 +9,7 @@ from typing import Any
 
 from dtx.runtime.quiet import tf
 from dtx.tf.draws import DRAW, STAND_IN, draw_key
+from dtx.tf.registry import core_ops
 
 _CALL = "PartitionedCall"  # In a function its result is called "output", as that of every random op is.
 
@@ -67,7 +68,12 @@ TWINS: dict[str, tuple[str, str, Callable[..., Any]]] = {
         lambda seed, dtype, shape, rate: tf.random.stateless_poisson(_for_each(shape, rate), seed, rate, dtype),
     ),
 }
-_DEFAULT_TYPES = {"int32": tf.int32, "output_dtype": tf.int64, "R": tf.float64, "dtype": tf.int64}  # exports omit them
+
+
+def _type_of(node: Any, attr: str) -> Any:
+    """An export leaves out an attribute that has its default."""
+    stated = node.attr.get(attr) or next(each.default_value for each in core_ops()[node.op].attr if each.name == attr)
+    return tf.as_dtype(stated.type)
 
 
 def repeat_expanded(graph: Any) -> set[int]:
@@ -75,8 +81,8 @@ def repeat_expanded(graph: Any) -> set[int]:
     keys = set()
     for node in graph.node:
         if STAND_IN in node.attr:
+            _set_attrs(node, {"T": tf.compat.v1.AttrValue(type=_type_of(node, "dtype").as_datatype_enum)})
             node.op, node.input[:] = "Identity", [node.attr[STAND_IN].s.decode()]
-            _set_attrs(node, {"T": tf.compat.v1.AttrValue(type=node.attr["dtype"].type)})
         elif DRAW in node.attr:
             keys.add(node.attr[DRAW].i)
             _call_twin(graph, node, node.attr[DRAW].i)
@@ -94,7 +100,7 @@ def repeat_original(graph: Any, keys: Container[int]) -> None:
 def _call_twin(graph: Any, node: Any, key: int) -> None:
     operands, result, twin = TWINS[node.op]
     names = [*operands.split(), result]
-    *given, dtype = (tf.as_dtype(node.attr[name].type) if name in node.attr else _DEFAULT_TYPES[name] for name in names)
+    *given, dtype = (tf.int32 if name == "int32" else _type_of(node, name) for name in names)
     name = "_".join(["dtx_draw", str(key), node.op, *(each.name for each in (*given, dtype))])
     if all(function.signature.name != name for function in graph.library.function):
         traced = tf.function(lambda *inputs: twin(tf.constant([key, 0], tf.int64), dtype, *inputs), autograph=False)

@@ -15,7 +15,7 @@ from dtx.runtime.recipe import Action, Endpoints, Recipe
 from dtx.runtime.session import Session, session_config
 from dtx.tf import protos
 from dtx.tf.channels_first import transpose_channels_first
-from dtx.tf.conventions import twins
+from dtx.tf.conventions import init_ops, twins
 from dtx.tf.exports import read_export
 from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
 from dtx.validation.draws import repeat_original
@@ -27,12 +27,13 @@ def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool, draws: Co
     export = read_export(model, folder.source.tags)
     meta_graph = export.meta_graph
     if export.is_bare_graph:
-        recipe = _of_graph_def(meta_graph.graph_def, model, folder)
+        recipe = _of_graph_def(meta_graph, model, folder)
     else:
         recipe = Recipe.of_saved_model(meta_graph, model, folder.signatures)
     for name, signature in folder.signatures.items():
         found = recipe.signatures[name]
-        if set(found.inputs) != set(signature.inputs) or set(found.outputs) != set(signature.outputs):
+        keys = {alias for key, each in signature.inputs.items() for alias in (key, *each.aliases)}
+        if set(found.inputs) != keys or set(found.outputs) != set(signature.outputs):
             raise InputError(f"{name} has other inputs or outputs in {model} than in {folder.path}. Check --model.")
     for node in all_nodes(recipe.graph):
         node.device = ""
@@ -41,6 +42,7 @@ def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool, draws: Co
     pruned = recipe.pruned(allow_unsafe_ops)
     with Session(session_config()) as session:
         if meta_graph.HasField("object_graph_def") and any(twins(meta_graph)):  # Only tf.saved_model.load joins them.
+            session.require_ops(pruned)
             with _loaded_as_objects(session, meta_graph, pruned, folder, allow_unsafe_ops):
                 yield session
         else:
@@ -48,12 +50,12 @@ def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool, draws: Co
             yield session
 
 
-def _of_graph_def(graph: Any, model: Path, folder: Folder) -> Recipe:
+def _of_graph_def(meta_graph: Any, model: Path, folder: Folder) -> Recipe:
     def tensors(keys: Any) -> dict[str, str]:
         return {key: key if ":" in key else f"{key}:0" for key in keys}
 
     signatures = {name: Endpoints(tensors(s.inputs), tensors(s.outputs)) for name, s in folder.signatures.items()}
-    return Recipe(model, graph, signatures)
+    return Recipe(model, meta_graph.graph_def, signatures, initialise=Action(tuple(init_ops(meta_graph))))
 
 
 @contextlib.contextmanager

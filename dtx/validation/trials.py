@@ -1,7 +1,7 @@
 """The calls that validation makes, and what the original answers to them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,16 @@ from dtx.output.folder import Folder, NamedSignature
 from dtx.report.document import Typed, Variable
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Rejected, Session
-from dtx.validation import samples
 from dtx.validation.comparison import Expectation, is_inexact, tolerance_for
+from dtx.validation.inputs.making import Attempt, Calls, Maker
+from dtx.validation.inputs.resizing import other_sizes
 from dtx.validation.noise import jitter_inputs, jitter_weights
 
 _FLAT = 1e-3  # outputs that move less than this with the inputs prove little
+
+
+class NoInputs(InputError):
+    """The original rejects all that dtx makes up for a signature."""
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Trial:
     before: Arrays = field(default_factory=dict)  # by source node
     after: Arrays = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    parts: Container[str] = ()  # the inputs that make up a sparse or ragged one
     is_resized: bool = False  # it tries other sizes than the inputs were made or given with
 
     def expect(self, tensor: Typed, value: NDArray[Any], before: NDArray[Any] | None = None) -> Expectation:
@@ -60,22 +66,21 @@ class Recorder:
 
     def __init__(self, original: Session, folder: Folder, steps: int, tolerance: float | None) -> None:
         self._original, self._folder, self._steps, self._tolerance = original, folder, steps, tolerance
-        self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
 
-    def record(self, signature: NamedSignature, given: tuple[Arrays, Path] | None, words: Sequence[bytes]) -> Trial:
+    def record(self, signature: NamedSignature, given: tuple[Arrays, Path] | None, maker: Maker) -> Trial:
         variables = [self._folder.variables[name] for name in signature.updates]
         tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
         tolerance = tolerance_for(tensor.dtype for tensor in tensors) if self._tolerance is None else self._tolerance
-        trial = Trial(signature, tolerance, variables)
+        trial = Trial(signature, tolerance, variables, parts=maker.parts)
         if given:
             try:
                 calls = [(given[0], self._probe(signature, given[0]))]
             except Rejected as error:
                 raise InputError(f"the original model rejects the inputs in {given[1]}: {error}") from error
             shapes = {key: array.shape for key, array in given[0].items()}
-            contrast = next((call for _, call in self._accepted(signature, shapes, words, [])), None)
+            contrast = next((call for _, call in self._accepted(signature, maker.in_shapes(shapes), [])), None)
         else:
-            calls = self._make_up(signature, words)
+            calls = self._make_up(signature, maker)
             contrast = calls[1] if len(calls) > 1 else None
         trial.warnings = list(_weaknesses(trial, calls[0][1], contrast[1] if contrast else None))
         trial.inputs, trial.outputs = [inputs for inputs, _ in calls], [outputs for _, outputs in calls]
@@ -88,7 +93,7 @@ class Recorder:
     def resized(self, trial: Trial) -> list[Trial]:
         """A trial of one call for each other size that the original accepts."""
         trials = []
-        for inputs in samples.other_sizes(trial.signature, trial.inputs[0], self._folder.mesh.devices):
+        for inputs in other_sizes(trial.signature, trial.inputs[0], self._folder.mesh.devices, trial.parts):
             with contextlib.suppress(InputError):
                 trials.append(self._replay(replace(trial, inputs=[inputs], warnings=[], is_resized=True), [inputs]))
         return trials
@@ -123,36 +128,33 @@ class Recorder:
                 self._original.restore()
 
     def _accepted(
-        self,
-        signature: NamedSignature,
-        shapes: samples.Shapes,
-        words: Sequence[bytes],
-        rejections: list[Rejected],
-        styles: Sequence[samples.Style] = tuple(samples.Style),
-    ) -> Iterator[tuple[samples.Style, tuple[Arrays, Arrays]]]:
-        for style in styles:
-            inputs = samples.make_inputs(signature, shapes, style, words, self._rng)
+        self, signature: NamedSignature, attempt: Attempt, rejections: list[Rejected]
+    ) -> Iterator[tuple[Calls, tuple[Arrays, Arrays]]]:
+        """The next call of each kind, with the original's answer."""
+        for calls in attempt:
             try:
-                yield style, (inputs, self._probe(signature, inputs))
+                if (inputs := next(calls, None)) is not None:
+                    yield calls, (inputs, self._probe(signature, inputs))
             except Rejected as error:
                 rejections.append(error)
 
-    def _make_up(self, signature: NamedSignature, words: Sequence[bytes]) -> list[tuple[Arrays, Arrays]]:
-        """Two calls at the sample sizes."""
-        shapes = samples.sample_shapes(signature)
+    def _make_up(self, signature: NamedSignature, maker: Maker) -> list[tuple[Arrays, Arrays]]:
+        """Two calls of the first kind that is accepted, and if possible answered without NaN."""
         rejections: list[Rejected] = []
-        best = None
-        for style, call in self._accepted(signature, shapes, words, rejections):
-            if not (has_nans := any(map(_has_nans, call[1].values()))) or best is None:
-                best = style, call
-            if not has_nans:
-                break
-        if best is None:
-            raise InputError(
-                f"the original model rejects the inputs that dtx made up for {signature.name}: {rejections[0]}",
-                "Give real ones with --inputs FILE.npz.",
-            )
-        return [best[1], *(call for _, call in self._accepted(signature, shapes, words, rejections, [best[0]]))]
+        for attempt in maker.attempts():
+            best = None
+            for calls, call in self._accepted(signature, attempt, rejections):
+                if not (has_nans := any(map(_has_nans, call[1].values()))) or best is None:
+                    best = calls, call
+                if not has_nans:
+                    break
+            if best is not None:
+                return [best[1], *(call for _, call in self._accepted(signature, [best[0]], rejections))]
+        cause = rejections[0] if rejections else "no rank of its inputs suits its ops"
+        raise NoInputs(
+            f"the original model rejects the inputs that dtx made up for {signature.name}: {cause}",
+            "Give real ones with --inputs FILE.npz, or serialized records with --inputs FILE.tfrecord.",
+        )
 
 
 def _has_nans(array: NDArray[Any]) -> bool:

@@ -13,19 +13,23 @@ from dtx.output import weights
 from dtx.output.folder import Folder, write_report
 from dtx.report.document import Compared, Divergence, NotCompared, Validation, Variable
 from dtx.rules import Trait, has
-from dtx.runtime.arrays import Arrays, as_inputs, read_arrays, refuse_unknown_keys
+from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import HERE, Cluster, Workers
 from dtx.runtime.expanded import device_files_recipe, linked_recipe, open_expanded
+from dtx.runtime.inputs import InputFile
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session
 from dtx.text import listed
+from dtx.tf.exports import read_export
 from dtx.tf.graphs import all_nodes
 from dtx.validation.divergence import first_divergence
 from dtx.validation.draws import repeat_expanded
+from dtx.validation.inputs.dice import vocabulary
+from dtx.validation.inputs.making import Maker, Original, fitted_warmup
+from dtx.validation.inputs.warmup import WARMUP, Warmup, read_warmups
 from dtx.validation.original import open_original
-from dtx.validation.samples import vocabulary
 from dtx.validation.scoring import Score, compared, score
-from dtx.validation.trials import Recorder, Trial
+from dtx.validation.trials import NoInputs, Recorder, Trial
 
 _MEANINGLESS_TOLERANCE = 0.1
 _LINKED, _SEPARATE = "saved_model.pb", "devices/"
@@ -74,11 +78,11 @@ class Validator:
 
     def _read_inputs(self, path: Path) -> dict[str, tuple[Arrays, Path]]:
         """The user's inputs for each signature that they fit. They must fit one."""
-        arrays, given, misfits = read_arrays(path), {}, {}
-        refuse_unknown_keys(arrays, list(self._folder.signatures.values()), path)
+        file, given, misfits = InputFile(path), {}, {}
+        file.refuse_unknown_keys(self._folder)
         for name, signature in self._folder.signatures.items():
             try:
-                given[name] = (as_inputs(arrays, signature, path), path)
+                given[name] = (file.inputs_of(signature, self._folder), path)
             except InputError as error:
                 misfits[name] = error
         if misfits and not any(inputs for inputs, _ in given.values()):
@@ -91,8 +95,7 @@ class Validator:
         linked, separate = (self._recipe(files) for files in (_LINKED, _SEPARATE))
         changed = weights.first_changed_weight(folder, self._model)
         with self._recorder() as recorder:
-            words, signatures = vocabulary(linked), folder.signatures.items()
-            main = [recorder.record(signature, given.get(name), words) for name, signature in signatures]
+            main = self._record(recorder, given, linked)
             # A call that the original rejects may have changed a table first, and nothing puts that back.
             changes_tables = any(has(node.op, Trait.WRITES_TABLE) for node in all_nodes(linked.graph))
             trials = main if changes_tables else [*main, *(each for trial in main for each in recorder.resized(trial))]
@@ -118,10 +121,43 @@ class Validator:
                     again = self._score(session, repeated)
                 if divergence := self._judge(again, files):
                     scores = again
-        results = {name: compared([s for s in scores if s.trial.signature.name == name]) for name in folder.signatures}
+        names = [trial.signature.name for trial in main]
+        results = {name: compared([s for s in scores if s.trial.signature.name == name]) for name in names}
         divergence = divergence or self._blindness(results)
         warnings = list(dict.fromkeys(self._warnings))
         return Validation(divergence is None, where, results, warnings, self._not_compared, divergence, None)
+
+    def _record(self, recorder: Recorder, given: dict[str, tuple[Arrays, Path]], linked: Recipe) -> list[Trial]:
+        """A signature for which no inputs are found is reported as not compared, as long as another has some."""
+        folder, trials, failures = self._folder, [], []
+        meta_graph = read_export(self._model, folder.source.tags).meta_graph
+        original = Original(self._model, meta_graph, vocabulary(linked), self._warmups())
+        for name, signature in folder.signatures.items():
+            try:
+                trials.append(recorder.record(signature, given.get(name), Maker(folder, signature, original)))
+            except NoInputs as error:
+                failures.append(error)
+                reason = ". ".join(line.strip() for line in error.lines)
+                self._not_compared += [
+                    NotCompared(name, key, reason) for key in (*signature.outputs, *signature.updates)
+                ]
+        if not trials:
+            raise failures[0]
+        return trials
+
+    def _warmups(self) -> list[Warmup]:
+        """OUT has a copy of them, and a server does not load a model that fails one."""
+        warmups: list[Warmup] = []
+        try:
+            warmups = read_warmups(self._model)
+            for name, inputs in warmups:
+                fitted_warmup(inputs, self._folder.signature(name), self._folder)
+        except InputError as error:
+            cause = " ".join(line.strip() for line in error.lines).removesuffix(".")
+            self._warnings.append(
+                f"{cause}. TF Serving will not load {self.out} until you mend or remove its {WARMUP}."
+            )
+        return warmups
 
     def _recipe(self, files: str) -> Recipe:
         read = linked_recipe if files == _LINKED else device_files_recipe

@@ -209,7 +209,7 @@ def test_formats_keep_names_as_text(odd, capsys, monkeypatch, tmp_path):
     assert any(ODD_NAME in finding["message"] for finding in json.loads(as_json)["findings"])
 
     assert all(re.match(r"::(error|warning|notice) ", line) for line in github.splitlines())
-    assert github.startswith(f"::error file=a%2Cb.yaml,line={line_of(COLUMNS, 'block_1/down')},title=dtx layout::")
+    assert f"\n::error file=a%2Cb.yaml,line={line_of(COLUMNS, 'block_1/down')},title=dtx layout::" in github
     assert shown.replace("%", "%25") in github
 
     suite = ElementTree.fromstring(junit).find("testsuite")

@@ -94,7 +94,7 @@ def test_expand_validates_with_plain_output_and_no_log_noise(model, tmp_path):
     quiet = {key: value for key, value in os.environ.items() if key not in ("TF_CPP_MIN_LOG_LEVEL", "FORCE_COLOR")}
     done = process("expand", model, "--spec", model.parent / "spec.yaml", capture_output=True, cwd=tmp_path, env=quiet)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.endswith("Validation passed on 4 logical CPU devices.\n") and "\x1b" not in done.stdout
+    assert "Validation passed on 4 logical CPU devices.\nTo serve it: " in done.stdout and "\x1b" not in done.stdout
     assert report_of(tmp_path / "mlp-dtx")["validation"]["passed"]
 
 

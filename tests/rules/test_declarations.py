@@ -86,5 +86,6 @@ def test_only_rules_and_readers_of_graphs_know_ops_by_name():
         for file in root.rglob("*.py")
         if any(map(tests_an_op, ast.walk(ast.parse(file.read_text()))))
     }
-    known = {"ir/graph.py", "validation/draws.py"}  # The second rewrites a GraphDef, with TensorFlow's help.
+    # Validation rewrites the random ops of a GraphDef, and writes the formats that single ops decode.
+    known = {"ir/graph.py", "validation/draws.py", "validation/inputs/encodings.py"}
     assert {name for name in found if not name.startswith(("rules/", "load/", "tf/", "emit/"))} == known

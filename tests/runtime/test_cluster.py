@@ -101,7 +101,7 @@ def test_tf_config(monkeypatch):
     [
         ('{"worker": [', "not JSON"),
         ('["a:1"]', "does not list addresses"),
-        ('{"ps": ["a:1"]}', "the job 'ps'"),
+        ('{"ps": ["a:1"]}', "at least one chief or worker"),
         ('{"worker": ["a"]}', "not HOST:PORT"),
         ('{"worker": ["a:70000"]}', "not HOST:PORT"),
         ('{"worker": [1]}', "not HOST:PORT"),

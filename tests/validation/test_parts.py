@@ -13,9 +13,11 @@ import pytest
 from dtx.errors import InputError
 from dtx.ir.dtypes import DType
 from dtx.report.document import Input
-from dtx.runtime.arrays import as_inputs, read_arrays, write_arrays
+from dtx.runtime.arrays import read_arrays, write_arrays
+from dtx.runtime.inputs import as_inputs
 from dtx.validation.comparison import Expectation, tolerance_for
-from dtx.validation.samples import Style, make_inputs, other_sizes, sample_shapes
+from dtx.validation.inputs.dice import Dice, Style
+from dtx.validation.inputs.resizing import other_sizes
 
 HERE = Path("here")
 
@@ -26,6 +28,11 @@ def signature(**inputs):
         for key, (dtype, shape, *limit) in inputs.items()
     }
     return SimpleNamespace(name="s", inputs=described, fallbacks=[], loops_counted_once=[], tensors={})
+
+
+def make_inputs(described, style, words=()):
+    dice = Dice(np.random.default_rng(0), words, style)
+    return {key: dice.array(v.dtype, v.sample_shape, v.index_limit) for key, v in described.inputs.items()}
 
 
 def test_error_is_relative_to_the_largest_magnitude():
@@ -67,7 +74,8 @@ def test_a_small_update_that_goes_missing_is_seen():
 
 def test_made_up_inputs_are_valid():
     described = signature(ids=("int32", (None, 9), 5), attention_mask=("int64", (None, 9)), word=("string", (50,)))
-    made = make_inputs(described, sample_shapes(described), Style.VARIED, [b"de"], np.random.default_rng(0))
+    made = make_inputs(described, Style.VARIED, [b"de"])
+    made["attention_mask"] = Dice(np.random.default_rng(0), [], Style.VARIED).mask(DType.int64, (6, 9))
     assert made["ids"].dtype == np.int32 and set(made["ids"].flat) == set(range(5))
     assert set(made["attention_mask"].flat) == {0, 1} and made["attention_mask"][:, 0].all()
     assert b"de" in made["word"] and len(set(made["word"])) == 2
@@ -79,7 +87,7 @@ def test_made_up_inputs_are_valid():
 def test_every_dtype_can_be_made_up_written_and_read(style, tmp_path):
     names = ["float16", "bfloat16", "float64", "complex64", "int8", "uint8", "uint64", "bool", "string"]
     described = signature(file=("float32", ()), **{name: (name, (2, 3)) for name in names})
-    made = make_inputs(described, sample_shapes(described), style, [], np.random.default_rng(0))
+    made = make_inputs(described, style)
     write_arrays(tmp_path / "a.npz", made)
     assert set(np.load(tmp_path / "a.npz")) == set(made)
     read = as_inputs(read_arrays(tmp_path / "a.npz"), described, HERE)

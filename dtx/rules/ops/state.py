@@ -14,6 +14,7 @@ _SPARSE_OPTIMIZERS = "Adadelta Adagrad AdagradV2 CenteredRMSProp Ftrl FtrlV2 Ker
 
 mark("VarIsInitializedOp VariableShape IsVariableInitialized", Trait.ONLY_READS)
 mark("LookupTableFindV2 LookupTableSizeV2 LookupTableExportV2", Trait.ONLY_READS)
+mark("AssignVariableOp", Trait.ASSIGNS)
 mark("DisableCopyOnRead", Trait.ONLY_HINTS)
 mark("ResourceScatter* ResourceSparse*", Trait.INDEXES_VARIABLE)
 mark("*Table*", Trait.PER_DEVICE)  # Queues, iterators and the like exist once, on device 0.

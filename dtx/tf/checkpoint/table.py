@@ -3,6 +3,8 @@
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
+import cramjam
+
 from dtx.tf.checkpoint.encoding import extend_crc, masked, read_varints, varints
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -11,6 +13,8 @@ _TRAILER_BYTES = 5  # after each block: its compression and its checksum
 _RESTART_INTERVAL = 16  # every so often a key is written in full, for binary search
 _BLOCK_ENTRIES = 1024
 _MAX_KEY_BYTES = 4096
+_PLAIN, _SNAPPY = 0, 1
+_SNAPPY_RATIO = 22  # at best, 3 bytes stand for 64
 
 
 def read_table(data: bytes) -> dict[bytes, bytes]:
@@ -34,9 +38,8 @@ def _read_block(data: bytes, offset: int, size: int) -> Iterator[tuple[bytes, by
         raise ValueError("a block lies outside the file")
     if masked(extend_crc(0, stored[:-4])) != int.from_bytes(stored[-4:], "little"):
         raise ValueError("a block fails its checksum")
-    if stored[size]:
-        raise ValueError("it is compressed, which TensorFlow does not do to checkpoints")
-    end = size - 4 - 4 * int.from_bytes(stored[size - 4 : size], "little")
+    stored = _decompressed(stored[:size], stored[size])
+    end = len(stored) - 4 - 4 * int.from_bytes(stored[-4:], "little")
     at, key = 0, b""
     while at < end:
         (shared, own, length), at = read_varints(stored, at, 3)
@@ -47,6 +50,17 @@ def _read_block(data: bytes, offset: int, size: int) -> Iterator[tuple[bytes, by
         at += own + length
     if at != end:
         raise ValueError("an entry runs past its block")
+
+
+def _decompressed(block: bytes, codec: int) -> bytes:
+    if codec == _PLAIN:
+        return block
+    try:
+        if codec != _SNAPPY or cramjam.snappy.decompress_raw_len(block) > _SNAPPY_RATIO * len(block):
+            raise ValueError("a block is compressed, but not with Snappy")
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise ValueError(f"a compressed block is corrupt ({error})") from error
 
 
 def write_table(table: Mapping[bytes, bytes]) -> bytes:

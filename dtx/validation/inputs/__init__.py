@@ -1,0 +1,1 @@
+"""Inputs to validate with, where the user gives none."""
