@@ -30,10 +30,6 @@ class Trait(enum.Flag):
     STATES_LAYOUT = enum.auto()  # its attribute `layout` pins its result
     REDUCES = enum.auto()  # along axes that it is given, to a result that is cheaper to move than the operand
     PICKS = enum.auto()  # it touches only the elements that it returns
-    NORMALIZES = enum.auto()  # it takes statistics over a layer's features
-    MULTIPLIES = enum.auto()  # matrices
-    LOOKS_UP = enum.auto()  # rows of its first operand
-    DIVIDES = enum.auto()  # its results are parts of one operand
 
 
 _NAMED: dict[str, Trait] = {}

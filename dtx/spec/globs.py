@@ -10,6 +10,8 @@ from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
 NUMBER = re.compile(r"_?[0-9]+")
+_PARITIES = ("[02468]", "[13579]")
+_PARITY_COST = 2  # in lines: such a glob is harder to read
 _KEPT_PARTS = 2  # of a path, so that a key still says what it is for
 
 
@@ -35,7 +37,8 @@ def shorten(wanted: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> di
     def saving(pattern: str, value: T) -> int:
         """In lines. A name with another value then needs a line of its own, which beats the glob."""
         others = {name for name in matched(pattern) if wanted[name] != value}
-        return len(matched(pattern) & left - others) - 1 - 2 * len(others)
+        obscurity = _PARITY_COST * any(digits in pattern for digits in _PARITIES)
+        return len(matched(pattern) & left - others) - 1 - 2 * len(others) - obscurity
 
     for name, value in wanted.items():
         if name in left:
@@ -49,10 +52,12 @@ def shorten(wanted: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> di
 
 
 def _patterns(name: str) -> Iterator[str]:
-    """The name and its tails, with all numbers left open, or one, or none."""
+    """The name and its tails, with all numbers left open, or one, or none. Keras numbers a pair of layers in turn."""
     parts = glob.escape(name).split("/")
     tails = ("/".join(["*", *parts[start:]]) for start in range(1, len(parts) - _KEPT_PARTS + 1))
     for tail in ("/".join(parts), *tails):
         yield tail
         yield from (f"{tail[: number.start()]}*{tail[number.end() :]}" for number in NUMBER.finditer(tail))
         yield NUMBER.sub("*", tail)
+        for number in NUMBER.finditer(tail):
+            yield f"{tail[: number.start()]}*{_PARITIES[int(number[0][-1]) % 2]}{tail[number.end() :]}"

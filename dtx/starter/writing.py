@@ -1,29 +1,27 @@
 """The starter spec that `dtx init` prints."""
 
-import fnmatch
-import glob
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 from dtx.analysis.analysis import Analysis, raise_faults
-from dtx.ir import Value, Weight
+from dtx.ir import Value
 from dtx.planning.plan import make_plan
 from dtx.planning.setting import NO_MESH
 from dtx.report.building import build_report
 from dtx.report.document import Report
-from dtx.report.names import natural, repeats
+from dtx.report.names import natural
 from dtx.report.wording import assumptions
 from dtx.sharding import Layout, Split
-from dtx.spec import Spec, parse_spec
-from dtx.spec.globs import NUMBER
+from dtx.spec import Pin, Spec, match, parse_spec
+from dtx.spec.globs import shorten
 from dtx.spec.writing import key_text, mesh_line, sizes_line
-from dtx.starter.roles import Role, find_roles
+from dtx.starter.choosing import is_matrix, split_matrices
 from dtx.text import printable, shape_text, size
 
 _WEIGHT_AXES = ("model", "tensor", "tp", "mp")
 _HEADROOM = 1.1
-_ROLE_NOTES = {"columns": "by columns", "rows": "by rows, then one all-reduce", "table": "a table, by its entries"}
 
 
 def starter_spec(analysis: Analysis, given: Spec, model: str) -> str:
@@ -65,7 +63,6 @@ class _Starter:
         named = [axis for axis in axes if axis.lower() in _WEIGHT_AXES]
         self._weight_axis = next(iter(named), axes[-1] if len(axes) > 1 else None)
         self._batch_axis = next((axis for axis in axes if axis != self._weight_axis), None)
-        self._owners: dict[str, Weight] = {name: each for each in analysis.model.weights for name in each.names}
 
     def lines(self) -> Iterator[str]:
         yield mesh_line(self._mesh)
@@ -83,49 +80,48 @@ class _Starter:
         )
 
     def _inputs(self) -> Iterator[tuple[str, str]]:
-        values: dict[str, list[Value]] = {}
-        for key, value in (item for each in self._analysis.model.functions for item in each.inputs.items()):
-            values.setdefault(key, []).append(value)
-        for key, alike in values.items():
-            ways = self._mesh[self._batch_axis] if self._batch_axis else 0
-            has_batch = all(v.rank and not (isinstance(v.dims[0], int) and v.dims[0] < ways) for v in alike)
-            layout = f"[{self._batch_axis}, ...]" if ways and has_batch else "replicated"
-            yield f"{key_text(key)}: {layout}", _type(alike[-1])
+        functions, values = self._analysis.model.functions, defaultdict(list)
+        for key, value in (item for each in functions for item in each.inputs.items()):
+            values[key].append(value)
+        ways = self._mesh[self._batch_axis] if self._batch_axis else 0
+        parts = {value for each in functions for value in each.parts}
+
+        def has_batch(value: Value) -> bool:
+            is_short = value.rank and isinstance(value.dims[0], int) and value.dims[0] < ways
+            return bool(ways and value.rank and not is_short and value not in parts)
+
+        batch = Layout((Split((self._batch_axis or "",)),), rest=1)
+        layouts = {key: batch if all(map(has_batch, alike)) else Layout(rest=0) for key, alike in values.items()}
+        names = {keys[0]: keys for keys in self._analysis.model.input_names.values()}
+        return self._entries(layouts, names, {key: _type(alike[-1]) for key, alike in values.items()})
 
     def _variables(self) -> Iterator[str]:
-        roles = find_roles(self._analysis) if self._weight_axis else {}
-        weights = {each.name: each for each in self._analysis.model.weights if each.handle.rank > 1}
-        groups = repeats(sorted(weights, key=natural), lambda n: (_type(weights[n].handle), roles.get(weights[n])))
-        split, whole = [], []
-        for group in groups:
-            first, keys = weights[group[0]], self._keys(group)
-            comment = _type(first.handle) + (f" x{len(group)}" if len(keys) < len(group) else "")
-            if role := roles.get(first):
-                layout = self._layout(first, role)
-                split += [(f"{key_text(key)}: {layout}", f"{comment}, {_ROLE_NOTES[role.kind]}") for key in keys]
-            else:
-                whole += [(f"# {key_text(key)}: {Layout((Split(),) * first.handle.rank)}", comment) for key in keys]
+        axis, weights = self._weight_axis, sorted(self._analysis.model.weights, key=lambda each: natural(each.name))
+        chosen = split_matrices(self._analysis, self._given, axis, self._mesh[axis]) if axis else {}
+        split = {each.name: chosen[each] for each in weights if each in chosen}
+        whole = {w.name: Layout((Split(),) * w.handle.rank) for w in weights if is_matrix(w) and w not in chosen}
+        names, types = {each.name: each.names for each in weights}, {each.name: _type(each.handle) for each in weights}
         if split:
-            yield f"# Tensor parallelism over {self._weight_axis}. Biases and scales follow their kernels."
-        elif not self._weight_axis:
+            yield f"# Tensor parallelism over {axis}, by the traffic that it costs. Biases and scales follow."
+        elif not axis:
             yield "# The weights stay whole. For tensor parallelism, run dtx init with an axis called model."
         else:
-            yield f"# No weight suits the usual tensor-parallel split. dtx plan can find a use for {self._weight_axis}."
-        yield from ("variables:", *_aligned([*split, *whole]))
+            yield f"# No op can use a weight that is split. dtx plan can find a use for {axis}."
+        others = [(f"# {entry}", comment) for entry, comment in self._entries(whole, names, types)]
+        yield from ("variables:", *_aligned([*self._entries(split, names, types), *others]))
 
-    def _layout(self, weight: Weight, role: Role) -> Layout:
-        split = Split((self._weight_axis or "",), role.groups)
-        return Layout(tuple(split if dim == role.dim else Split() for dim in range(weight.handle.rank)))
-
-    def _keys(self, group: list[str]) -> list[str]:
-        """A short glob that matches just these weights, or else their names."""
-        columns = zip(*(name.split("/") for name in group), strict=True)
-        parts = [glob.escape(c[0]) if len({*c}) == 1 else NUMBER.sub("*", glob.escape(c[-1])) for c in columns]
-        endings = [f"*/{'/'.join(parts[-count:])}" for count in (2, 3) if count < len(parts) - 1]
-        for pattern in (*endings, *["/".join(parts)] * (len(group) > 1)):
-            if {self._owners[name].name for name in fnmatch.filter(self._owners, pattern)} == set(group):
-                return [pattern]
-        return group
+    def _entries(
+        self, layouts: Mapping[str, Layout], names: Mapping[str, Sequence[str]], types: Mapping[str, str]
+    ) -> Iterator[tuple[str, str]]:
+        """Repeated layers share a line. Its comment says what it stands for."""
+        pins = [Pin(key, layout, 0) for key, layout in shorten(layouts, names).items()]
+        matched = defaultdict(list)
+        for name, pin in match(pins, names, "name", self._given, []).items():
+            matched[pin.key].append(types[name])
+        for pin in (pin for pin in pins if matched[pin.key]):
+            first, *others = matched[pin.key]
+            more = f" x{len(others) + 1}" if {*others} == {first} else f" and {len(others)} more" if others else ""
+            yield f"{key_text(pin.key)}: {pin.layout if pin.layout.splits else 'replicated'}", first + more
 
 
 def _limits(report: Report) -> Iterator[str]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dtx.ir import Dim, Node, dims
 from dtx.rules.declaration import Entry, Rule, RunsWhole, rule
 from dtx.rules.operands import broadcast, plain
-from dtx.rules.traits import Trait
 from dtx.sharding import Reducer
 from dtx.spmd import Label
 
@@ -21,7 +20,7 @@ def _contract(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[
     return Rule(operands, [result], reduce=summed, broadcasts=plain(batch), flops=flops)
 
 
-@rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3", Trait.MULTIPLIES)
+@rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
 def matmul(node: Node) -> Rule:
     a = "km" if node.attrs.get("transpose_a") or node.attrs.get("adj_x") else "mk"
     b = "nk" if node.attrs.get("transpose_b") or node.attrs.get("adj_y") else "kn"
@@ -29,7 +28,7 @@ def matmul(node: Node) -> Rule:
     return _contract(node, [[*left, *a], [*right, *b]], [*batch, *"mn"], () if node.op == "BatchMatMul" else batch)
 
 
-@rule("Einsum", Trait.MULTIPLIES)
+@rule("Einsum")
 def einsum(node: Node) -> Rule:
     written, _, output = node.attrs["equation"].replace(" ", "").partition("->")
     terms = [term.partition("...") for term in written.split(",")]

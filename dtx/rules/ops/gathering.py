@@ -102,7 +102,7 @@ def _lookup(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[En
     return declared
 
 
-@rule("Gather GatherV2 ResourceGather", Trait.LOOKS_UP)
+@rule("Gather GatherV2 ResourceGather")
 def gather(node: Node) -> Rule:
     table, indices = node.inputs[:2]
     batch = node.attrs.get("batch_dims", 0)

@@ -91,7 +91,7 @@ def _inverse_deviation(op: Expansion, variance: Sharded) -> Sharded:
     return op.apply("Rsqrt", op.apply("AddV2", variance, op.constant(op.node.attrs["epsilon"], variance.dtype)))
 
 
-@rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", Trait.NORMALIZES | Trait.MISHANDLES_EMPTY)
+@rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", Trait.MISHANDLES_EMPTY)
 def batch_norm(node: Node) -> Rule:
     channels, image = _Channels(node), labels(node.inputs[0])
     training, momentum = node.attrs["is_training"], node.attrs["exponential_avg_factor"]

@@ -7,7 +7,6 @@ from dtx.ir import Dim, Node, Requirement, dims, requirements
 from dtx.rules.declaration import WHOLE, Entry, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axes_in, axis_in, axis_of, elements, integers, labels, rebuilt, replaced
-from dtx.rules.traits import Trait
 from dtx.rules.windows import overhang
 from dtx.sharding import Run
 from dtx.spmd import Label, Sharded
@@ -202,7 +201,7 @@ def concat(node: Node) -> Rule:
     return Rule([*[None] * first, *[entries] * len(parts)], [entries], special=[axis], expand=expand)
 
 
-@rule("Split SplitV", Trait.DIVIDES)
+@rule("Split SplitV")
 def split(node: Node) -> Rule:
     is_even, count = node.op == "Split", len(node.outputs)
     value = node.inputs[int(is_even)]

@@ -26,7 +26,7 @@ def reduction(node: Node) -> Rule:
     return Rule([labels(node.inputs[0])], [_remaining(node, axes)], reduce=dict.fromkeys(axes, reducer), linear=linear)
 
 
-@rule("Mean", Trait.REDUCES | Trait.NORMALIZES)
+@rule("Mean", Trait.REDUCES)
 def mean(node: Node) -> Rule:
     """A sum over the global count, so that uneven and empty blocks weigh what they should."""
     value, keep = node.inputs[0], node.attrs.get("keep_dims", False)

@@ -1,0 +1,110 @@
+"""How to split each matrix for tensor parallelism: the search's program, with a narrower question.
+
+Only traffic counts, and only in plans that need no pin but the weights'. A matrix stays whole if splitting it costs far
+more, for each byte that it saves, than splitting does on average.
+"""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx.analysis.analysis import Analysis
+from dtx.ir import Value, Weight, dims, passes
+from dtx.planning.setting import Setting, make_setting
+from dtx.planning.timing import Rates
+from dtx.rules import Trait, has
+from dtx.rules.traits import original
+from dtx.search.candidates import Candidates
+from dtx.search.formulation import Formulation
+from dtx.search.pricing import Pricer
+from dtx.search.problem import Budget, Choices, Table, Term
+from dtx.search.repeats import representatives
+from dtx.search.searching import TIME_LIMIT
+from dtx.search.solver import Solver
+from dtx.sharding import Layout, Mesh, Meter, Tiling
+from dtx.spec import Pin, Spec
+
+_FAR_MORE = (2, 8, 32)  # each is tried in turn, until little enough stays whole
+_LITTLE = 0.05  # of the bytes that splitting could save
+_GATHER_FACTOR = 2.5  # an all-reduce moves twice what a gather does
+
+
+def is_matrix(weight: Weight) -> bool:
+    return sum(size != 1 for size in weight.handle.dims) > 1
+
+
+def split_matrices(analysis: Analysis, given: Spec, axis: str, size: int) -> dict[Weight, Layout]:
+    """Those that are worth splitting over this axis. `given` holds the sizes to price."""
+    model = analysis.model
+    if size == 1 or not (matrices := list(filter(is_matrix, model.weights))):
+        return {}
+    whole = (Pin(key, Layout(rest=0), 0) for key in dict.fromkeys(keys[0] for keys in model.input_names.values()))
+    setting = make_setting(analysis, replace(given, mesh=Mesh({axis: size}), inputs=tuple(whole)))
+    # At the sizes by which the planner settles conflicts, so that a small sample does not hide the traffic.
+    parts = [replace(part, meter=part.decider) for part in setting.parts[: len(model.functions)]]
+    setting = replace(setting, parts=parts)
+    formulation = Formulation(setting, Candidates(setting), _PlainMoves(setting, matrices), with_memory=False)
+    held = {
+        each: term for each, term in zip(model.weights, formulation.problem.weights, strict=True) if is_matrix(each)
+    }
+    if (choices := _choose(formulation, held)) is None:
+        return {}
+    options = {weight: formulation.boundary[weight.handle] for weight in matrices}
+    chosen = {weight: layouts[choices[decision]] for weight, (decision, layouts) in options.items()}
+    return {weight: each.for_shape(dims.static(weight.handle.dims)) for weight, each in chosen.items() if each.axes}
+
+
+def _choose(formulation: Formulation, held: Mapping[Weight, Term]) -> Choices | None:
+    """Each byte on a device pays a rent. Tables do not set it: beside a huge one, every layer would stay whole."""
+    problem, deadline = replace(formulation.problem, weights=list(held.values())), time.monotonic() + TIME_LIMIT
+    alike = representatives(problem, merge_layers=not formulation.is_small)
+    if (lightest := Solver(problem, alike).lightest(deadline)) is None:
+        return None
+    tables = {original(tie.node.inputs[0]) for tie in formulation.setting.ties if has(tie.node, Trait.PICKS)}
+    kernels = [term for weight, term in held.items() if weight.handle not in tables] or problem.weights
+
+    def saved(choices: Choices) -> NDArray[np.float64]:
+        return np.array([sum(t.table.max() - t.at(choices) for t in terms) for terms in (kernels, problem.weights)])
+
+    most = saved(lightest.choices)
+    for factor in _FAR_MORE if lightest.seconds and most[0] else ():
+        rent = factor * lightest.seconds / most[0]
+        rents = [Term(term.decisions, rent * (term.table - term.table.min())) for term in problem.weights]
+        found = Solver(replace(problem, seconds=[*problem.seconds, *rents]), alike).fastest(Budget(), deadline)
+        if found and all(saved(found.choices) >= (1 - _LITTLE) * most):
+            return found.choices
+    return lightest.choices
+
+
+class _PlainMoves(Pricer):
+    """No matrix moves, and another tensor moves only to be whole again.
+
+    Without pins on tensors, propagation puts a gather off and may then need several. It also carries the slice that a
+    product takes of a whole operand back to that one's other users. So both are priced above an all-reduce.
+    """
+
+    def __init__(self, setting: Setting, matrices: Iterable[Weight]) -> None:
+        super().__init__(Rates(flops=1e30))
+        self._handles = {weight.handle for weight in matrices}
+        products = {tie.node for tie in setting.ties if tie.factors and tie.factors.rule.flops is not None}
+        weighted = (node for node in products if not self._handles.isdisjoint(map(original, node.inputs)))
+
+        def as_large(value: Value) -> list[Value]:
+            operands = value.producer.inputs if value.producer and value.producer not in products else []
+            return [each for each in operands if dims.product(each.dims) == dims.product(value.dims)]
+
+        self._multiplied = passes.reachable((value for node in weighted for value in node.inputs), as_large)
+
+    def moves(self, value: Value, sources: Sequence[Tiling], targets: Sequence[Tiling], meter: Meter) -> Table:
+        table = super().moves(value, sources, targets, meter)
+        if original(value) in self._handles:
+            return np.where(table > 0, np.inf, 0.0)
+        prices = np.where([not each.is_whole for each in targets] & (table > 0), np.inf, table)
+        if value.producer and value in self._multiplied:
+            is_whole = [each.is_whole and not each.pending for each in sources]
+            prices[is_whole] = super().moves(value, targets, [Tiling.whole(value.rank)], meter).T
+        prices[[not each.pending for each in sources]] *= _GATHER_FACTOR
+        return prices
