@@ -27,7 +27,7 @@ from dtx.search.solver import Solver
 from dtx.sharding import Layout, Mesh, Meter, Tiling
 from dtx.spec import Pin, Spec
 
-_FAR_MORE = (2, 8, 32)  # each is tried in turn, until little enough stays whole
+_FAR_MORE = (2, 3, 5, 8, 16, 32)  # each is tried in turn, until little enough stays whole
 _LITTLE = 0.05  # of the bytes that splitting could save
 _GATHER_FACTOR = 2.5  # an all-reduce moves twice what a gather does
 
