@@ -1,8 +1,11 @@
 """Every graph and every program that a test makes is verified after each pass."""
 
+import pytest
+
 from dtx.ir.graph import Graph
 from dtx.ir.verifier import WATCHERS, verify_graph
 from dtx.spmd.verifier import verify_program
+from dtx.tf import custom_ops
 
 
 def verify(name, unit):
@@ -14,3 +17,10 @@ def verify(name, unit):
 
 
 WATCHERS.append(verify)
+
+
+@pytest.fixture(autouse=True)
+def no_custom_ops():
+    """The choice is the process's, and a test may have made a bad one."""
+    yield
+    custom_ops.choose((), ())

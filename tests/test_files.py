@@ -122,3 +122,13 @@ def test_write_atomically(tmp_path):
     assert (path.read_bytes(), path.stat().st_mode & 0o777, listing(tmp_path)) == ("né".encode(), 0o600, ["f"])
     with pytest.raises(RunError, match="cannot write"):
         write_atomically(tmp_path / "missing/f", "")
+
+
+def test_a_killed_write_of_a_file_is_cleaned_up_by_the_next(tmp_path):
+    killed = "import os, sys, pathlib, dtx.files as f; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)"
+    subprocess.run(
+        [sys.executable, "-c", f"{killed}; f.write_atomically(pathlib.Path('plan.json'), 'a')"], cwd=tmp_path
+    )
+    assert len(list(tmp_path.iterdir())) == 1
+    write_atomically(tmp_path / "plan.json", "b")
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("plan.json", "b")]

@@ -53,6 +53,7 @@ def expand(
     from dtx.output.writing import write_folder
     from dtx.planning.scheduling import Topology
     from dtx.runtime.inputs import InputFile
+    from dtx.tf import custom_ops
 
     source = model_folder(Path(os.path.abspath(model)))
     out, request = out or Path(f"{source.name if source.is_dir() else source.stem}-dtx"), planning.request(model)
@@ -85,7 +86,7 @@ def expand(
             try:
                 validate_and_print(written, inputs=inputs, allow_unsafe_ops=allow_unsafe_ops)
             except (InputError, RunError):
-                again = f"dtx validate {shlex.quote(str(written))}"
+                again = shlex.join(["dtx", "validate", str(written), *custom_ops.chosen().flags])
                 console.warn(f"{written} is written but not validated. Go on with: {again}")
                 raise
     moved = [f"It is now {out}."] if written != out else []

@@ -26,10 +26,12 @@ def init(
     the first other axis.
     """
     from dtx.starter.writing import starter_spec
+    from dtx.tf import custom_ops
 
     request = planning.request(model)
     flags = {"--signature": planning.signatures, "--fetch": planning.fetch, "--tags": planning.tags and [planning.tags]}
     words = [word for flag, values in flags.items() for value in values or () for word in (flag, value)]
+    words += custom_ops.chosen().flags
     given = request.read_spec()
     console.show_document(starter_spec(request.analyze(given), given, shlex.join([str(model), *words])))
 

@@ -11,7 +11,7 @@ from dtx import bounds
 from dtx.errors import ModelError
 from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, PartialShape, RawAttr, Value, Weight, constant_node
 from dtx.ir.passes import source
-from dtx.load.ordering import missing_edge, needed_in_order
+from dtx.load.ordering import SIGNATURE, CannotRun, missing_edge, needed_in_order
 from dtx.rules import Trait, has
 from dtx.tf import custom_ops
 from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor
@@ -25,17 +25,14 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _WITH_BODIES = ("PartitionedCall", "While", "If", "Case")
 _CALL_NAME = re.compile(r"(^|(?<=/))(Stateful)?PartitionedCall(_\d+)?/")
 _COPIES = ("PlaceholderWithDefault", "RefIdentity", "CopyToMesh", "Snapshot", "DebugIdentityV2")
-# These hold a table by a reference to its name. Their V2 forms do the same through a handle.
-_V1_TABLE_OPS = re.compile(
+# These hold a table or a queue by a reference to its name. Their V2 forms do the same through a handle.
+_V1_STATE_OPS = re.compile(
     r"HashTable|Mutable(Dense)?HashTable(OfTensors)?|InitializeTable(FromTextFile)?"
     r"|LookupTable(Find|Insert|Size|Import|Export)"
+    r"|(FIFO|PaddingFIFO|Priority|RandomShuffle)Queue|Queue(Enqueue(Many)?|Dequeue(Many|UpTo)?|Close|Size)"
 )
 _LAST_VAGUE_PRODUCER = 21  # up to this version, a placeholder whose shape is not fully known states an empty one
 WEIGHT_BYTES = 16_384  # in a SavedModel, a constant of this size is sharded as a weight
-
-
-class Unfed(ModelError):
-    """What is asked for needs a placeholder that is not given."""
 
 
 @dataclass
@@ -77,19 +74,19 @@ class Importer:
         body = _Body(Graph(list(feeds.values())))
         body.values = {edge if ":" in edge else f"{edge}:0": value for edge, value in feeds.items()}
         self._read_nodes(self._definitions, [*fetches, *(f"^{name}" for name in targets)], body)
-        body.graph.results = [body.value(edge, "the signature") for edge in fetches]
+        body.graph.results = [body.value(edge, SIGNATURE) for edge in fetches]
         return body.graph
 
     def fed(self, key: str, entry: Entry) -> Value:
         """The value for a tensor that callers feed. TensorFlow holds them to the graph, whatever a signature says."""
         name, slot = split_edge(entry.tensor)
         if (node := self._definitions.get(name)) is None or not (slot or "0").isdecimal():
-            raise missing_edge("the signature", entry.tensor)
+            raise missing_edge(SIGNATURE, entry.tensor)
         at, info = int(slot or 0), self._catalog.get(node.op)
         try:
             dtype = info.results(_attributes(node, info))[at][1] if info else read_dtype(entry.dtype)
         except (KeyError, IndexError, TypeError):
-            raise missing_edge("the signature", entry.tensor) from None
+            raise missing_edge(SIGNATURE, entry.tensor) from None
         noted = node.attr["_output_shapes"].list.shape[at : at + 1] if "_output_shapes" in node.attr else []
         shape = next(map(read_shape, noted), None)
         if node.op.startswith("Placeholder") and "shape" in node.attr:
@@ -143,7 +140,7 @@ class Importer:
 
     def _read_node(self, definition: Any, body: _Body) -> list[tuple[str, Value]]:
         op, name = definition.op, _CALL_NAME.sub("", body.prefix + definition.name)
-        op += "V2" if _V1_TABLE_OPS.fullmatch(op) else ""
+        op += "V2" if _V1_STATE_OPS.fullmatch(op) else ""
         if op == "Const":
             return [("output:0", self._read_constant(definition, name, body))]
         if op in VARIABLE_OPS:
@@ -161,7 +158,7 @@ class Importer:
                 results = [self._copy(name, value, body, controls) for value in results]
             return [(f"output:{at}", value) for at, value in enumerate(results)]
         if op == "Placeholder":
-            raise Unfed(f"the outputs need the placeholder {name}, which is not an input of the signature")
+            raise CannotRun(f"the outputs need the placeholder {name}, which is not an input of the signature")
         info = self._op_info(op, name)
         attrs = _attributes(definition, info)
         results_types = info.results(attrs)

@@ -8,8 +8,9 @@ from dtx.errors import InputError, ModelError, nearest
 from dtx.ir import DType, Function, Graph, Model, Value, passes
 from dtx.ir.verifier import verify_graph
 from dtx.load import weights
-from dtx.load.importer import Importer, Unfed
+from dtx.load.importer import Importer
 from dtx.load.optionals import replace_optionals
+from dtx.load.ordering import CannotRun
 from dtx.load.references import gather_from_reads, replace_references
 from dtx.load.tensor_arrays import replace_tensor_arrays
 from dtx.load.v1_control_flow import structure_control_flow
@@ -37,7 +38,7 @@ def load_model(
             functions.append(
                 _graph_function(importer, export, fetch) if is_bare else _signature(importer, name, meta_graph)
             )
-        except Unfed as error:  # TensorFlow loads such a model, and fails only the calls of this signature.
+        except CannotRun as error:  # TensorFlow loads such a model, and fails only the calls of this signature.
             left_out[name] = str(error)
     if left_out and (signatures or not functions):
         raise ModelError(*(f"{name} cannot run: {reason}" for name, reason in left_out.items()))

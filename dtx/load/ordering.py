@@ -8,10 +8,17 @@ from dtx.errors import ModelError
 from dtx.ir.passes import reachable
 from dtx.tf.conventions import split_edge
 
+SIGNATURE = "the signature"
 _BACK_EDGES = ("NextIteration", "RefNextIteration")
 
 
+class CannotRun(ModelError):
+    """A signature names a tensor that does not exist, or needs one that it is not given. The others may be sound."""
+
+
 def missing_edge(user: str, edge: str) -> ModelError:
+    if user == SIGNATURE:
+        return CannotRun(f"it names {edge}, which is no tensor of the graph")
     return ModelError(f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again.")
 
 
@@ -28,7 +35,7 @@ def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given:
                 yield name
 
     before = functools.cache(lambda name: list(producers(definitions[name].input, name)))
-    needed = reachable(producers(roots, "the signature"), before)
+    needed = reachable(producers(roots, SIGNATURE), before)
     ordered: list[Any] = []
     finished: dict[str, bool] = {}
     for start in definitions:

@@ -18,7 +18,7 @@ from dtx.tf.conventions import INIT_SIGNATURE
 Endpoint = tuple[Ref, PartialShape]
 
 # `tf.saved_model.save` of a loaded OUT would leave out the weights, which no Python object tracks. It does copy every
-# asset. So OUT lists one that does not exist: no loader opens it, and saving again fails with this name.
+# asset, and cannot copy a folder. So OUT lists one: no loader opens it, and saving again fails with this name.
 NO_RESAVING = "a-dtx-model-cannot-be-saved-again.copy-its-folder-instead"
 
 

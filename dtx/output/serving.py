@@ -79,6 +79,8 @@ def validating(written: Path, out: Path, force: bool) -> Iterator[None]:
     try:
         yield
     except DtxError as error:
-        error.add_detail(f"{out} is left as it was. The result is in {written}, which TF Serving ignores.")
+        error.add_detail(
+            f"{out} is left as it was. The result is in {written}, which TF Serving ignores until you rename it."
+        )
         raise
     move_folder(written, out, force)

@@ -13,7 +13,7 @@ from dtx.errors import InputError, ModelError
 from dtx.files import staged_folder
 from dtx.ir import Weight, dims
 from dtx.lowering.graph_files import DeviceFiles, saved_model
-from dtx.lowering.linking import link
+from dtx.lowering.linking import NO_RESAVING, link
 from dtx.lowering.placement import Placement
 from dtx.lowering.variables import block_key, first_holders, stored_weights
 from dtx.output.assets import copy_assets
@@ -28,6 +28,7 @@ from dtx.report.document import Report
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import checkpoint_prefix
 
+_NO_RESAVING_NOTE = "This folder makes tf.saved_model.save fail on the loaded model, whose weights it would lose.\n"
 _NODE_BYTES = 280  # its op, device, prefixes and shapes. Its name comes on top, about three times.
 
 
@@ -71,6 +72,9 @@ def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> No
             progress(f"Writing weights, {count} of {len(weights)}")
             for device in first_holders(plan, weight):
                 writer.add(block_key(plan, weight, device), weight.dtype, *_block(plan, weight, device, checkpoint))
+    if NO_RESAVING in dict(linked.assets):
+        (folder / "assets" / NO_RESAVING).mkdir(exist_ok=True)
+        (folder / "assets" / NO_RESAVING / "README").write_text(_NO_RESAVING_NOTE)
     write_session_config(folder, plan.topology.device_type, plan.mesh.devices)
     write_fingerprint(folder, saved.meta_graphs[0])
 

@@ -1,6 +1,6 @@
 """The sizes that costs and validation assume where an input's size is dynamic."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from dtx.analysis.solving import mended, positive_sizes
 from dtx.ir import Function, PartialShape, Value, dims
@@ -47,11 +47,11 @@ def choose_samples(
     slacks = [each.slack for each in function.requirements if all(s in ways for s in dims.symbols([each.slack]))]
     slacks += positive_sizes(function.graph, lambda symbol: symbol.kind == "input")
 
-    def fits(sizes: dict[Symbol, int]) -> bool:
-        return all(dims.evaluate(slack, sizes) >= 0 for slack in slacks)
+    def misfits(sizes: dict[Symbol, int]) -> Iterator[int]:
+        return (1 for slack in slacks if dims.evaluate(slack, sizes) < 0)
 
-    if (chosen := next(filter(fits, map(sample, LENGTHS)), None)) is None:
-        chosen = mended(sample(LENGTHS[0]), slacks, given)
-        chosen = next(filter(fits, (completed(chosen), chosen)), sample(LENGTHS[0]))
+    if (chosen := next((each for each in map(sample, LENGTHS) if not any(misfits(each))), None)) is None:
+        better = mended(sample(LENGTHS[0]), slacks, given)
+        chosen = min(sample(LENGTHS[0]), completed(better), better, key=lambda each: sum(misfits(each)))
     batches = {symbol: max(size, LARGE_BATCH) for symbol, size in chosen.items() if symbol.index == 0}
     return chosen, completed(chosen | batches)

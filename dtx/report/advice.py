@@ -40,11 +40,12 @@ def _first_line(causes: Iterable[Cause]) -> int | None:
 
 def _left_out(plan: Plan) -> Iterator[Advice]:
     for name, reason in plan.model.left_out.items():
-        yield Advice("signature-left-out", f"{name} is left out, since no call of it can succeed: {reason}.")
+        yield Advice("signature-left-out", f"{name} is left out, since {reason}.")
 
 
 def _unknown_ranks(plan: Plan) -> Iterator[Advice]:
-    keys = [key for each in plan.model.functions for key, value in each.inputs.items() if value.shape is None]
+    unsplittable = (each for each in plan.model.functions if not any(value.rank for value in each.graph.args))
+    keys = [key for each in unsplittable for key, value in each.inputs.items() if value.shape is None]
     if keys and plan.mesh.devices > 1:
         yield Advice(
             "unknown-rank",

@@ -177,6 +177,12 @@ def _slice(node: Node, array: Array, *_: Array) -> Any:
     return array[tuple(slice(start, None if size < 0 else start + size) for start, size in pairs)]
 
 
+def _split(node: Node, *arrays: Array) -> Any:
+    data, axis = (1, 0) if node.op == "Split" else (0, 2)
+    dim = integers(node.inputs[axis])[0]
+    return np.split(arrays[data], np.cumsum([_array(part).shape[dim] for part in node.outputs[:-1]], dtype=int), dim)
+
+
 def _gather(node: Node, array: Array, indices: Array, _: Array) -> Any:
     picked = integers(node.inputs[1])
     if node.attrs["batch_dims"] or min(picked, default=0) < 0:
@@ -294,9 +300,10 @@ _FOLDERS: dict[str, Callable[..., Any]] = {
     "BroadcastArgs": _broadcast_shape,
     "InvertPermutation": _inverse,
     "Pack": lambda node, *arrays: np.stack(arrays, node.attrs["axis"]),
+    "Split": _split,
+    "SplitV": _split,
     "Unpack": lambda node, array: list(np.moveaxis(array, node.attrs["axis"], 0)),
     "ConcatV2": lambda node, *arrays: np.concatenate(arrays[:-1], integers(node.inputs[-1])[0]),
-    "Split": lambda node, _, array: np.split(array, len(node.outputs), integers(node.inputs[0])[0]),
     "Transpose": lambda node, array, _: array.transpose(integers(node.inputs[1])),
     "ReverseV2": lambda node, array, _: np.flip(array, tuple(integers(node.inputs[1]))),
     "ZerosLike": lambda _, array: np.zeros(array.shape, object),

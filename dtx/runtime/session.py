@@ -93,7 +93,7 @@ class Session:
         for op in sorted({node.op for node in all_nodes(recipe.graph)} - functions):
             try:
                 self.graph.op_def_for_type(op)
-            except tf.errors.NotFoundError:
+            except (RuntimeError, tf.errors.NotFoundError):
                 missing.append(op)
         if missing:
             raise ModelError(f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. {custom_ops.WAY_OUT}.")

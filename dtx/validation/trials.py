@@ -71,7 +71,7 @@ class Recorder:
         variables = [self._folder.variables[name] for name in signature.updates]
         tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
         tolerance = tolerance_for(tensor.dtype for tensor in tensors) if self._tolerance is None else self._tolerance
-        trial = Trial(signature, tolerance, variables, parts=maker.parts)
+        trial = Trial(signature, tolerance, variables)
         if given:
             try:
                 calls = [(given[0], self._probe(signature, given[0]))]
@@ -82,6 +82,7 @@ class Recorder:
         else:
             calls = self._make_up(signature, maker)
             contrast = calls[1] if len(calls) > 1 else None
+        trial.parts = maker.parts
         trial.warnings = list(_weaknesses(trial, calls[0][1], contrast[1] if contrast else None))
         trial.inputs, trial.outputs = [inputs for inputs, _ in calls], [outputs for _, outputs in calls]
         if variables:
@@ -139,17 +140,20 @@ class Recorder:
                 rejections.append(error)
 
     def _make_up(self, signature: NamedSignature, maker: Maker) -> list[tuple[Arrays, Arrays]]:
-        """Two calls of the first kind that is accepted, and if possible answered without NaN."""
+        """Two calls of the first kind that is accepted, and if possible answered with something other than NaN."""
         rejections: list[Rejected] = []
+        accepted = []
         for attempt in maker.attempts():
-            best = None
             for calls, call in self._accepted(signature, attempt, rejections):
-                if not (has_nans := any(map(_has_nans, call[1].values()))) or best is None:
-                    best = calls, call
-                if not has_nans:
+                is_empty = bool(call[1]) and not any(each.size for each in call[1].values())
+                accepted.append(((is_empty, has_nans := any(map(_has_nans, call[1].values()))), calls, call))
+                if not has_nans:  # Other values may mend NaN, and other sizes an empty answer.
                     break
-            if best is not None:
-                return [best[1], *(call for _, call in self._accepted(signature, [best[0]], rejections))]
+            if any(not is_empty for (is_empty, _), _, _ in accepted):
+                break
+        if accepted:
+            _, calls, call = min(accepted, key=lambda each: each[0])
+            return [call, *(second for _, second in self._accepted(signature, [calls], rejections))]
         cause = rejections[0] if rejections else "no rank of its inputs suits its ops"
         raise NoInputs(
             f"the original model rejects the inputs that dtx made up for {signature.name}: {cause}",

@@ -234,3 +234,20 @@ def test_the_hook_needs_neither_tensorflow_nor_the_weights(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert done.returncode == 0 and "dtx check passed" in done.stdout
     assert "numpy" in done.stderr and "tensorflow.python" not in done.stderr and "scipy" not in done.stderr
+
+
+def test_github_gets_ten_errors_at_most_and_the_worst_first(tmp_path, capsys):
+    names = [f"{letter}/w" for letter in "abcdefghijklmn"]
+    model = export(
+        tmp_path / "m",
+        lambda x, *weights: sum(x @ w for w in weights),
+        {"x": [4, 4]},
+        dict.fromkeys(names, normal(4, 4)),
+    )
+    package.check(model, mesh="x=2", spec={"inputs": {"x": "replicated"}}, baseline=tmp_path / "plan.json", update=True)
+    spec = spec_file(tmp_path, "mesh: {x: 2}\nvariables: {'*': [x, null]}\nlimits: {max_communication: 0}")
+    words = ["check", model, "--spec", spec, "--baseline", tmp_path / "plan.json", "--format"]
+    count = sum(each["severity"] == "error" for each in json.loads(dtx(capsys, *words, "json")[1])["findings"])
+    lines = [line for line in dtx(capsys, *words, "github")[1].splitlines() if line.startswith("::error")]
+    assert len(lines) == 10 and "title=dtx max_communication::" in lines[0]
+    assert f"{count - 9} more errors::" in lines[-1] and "n/w" in lines[-1]

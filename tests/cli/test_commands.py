@@ -129,3 +129,18 @@ def test_a_worker_needs_trust(capsys, monkeypatch):
     monkeypatch.delenv("TF_CONFIG", raising=False)
     status, _, err = dtx(capsys, "worker")
     assert status == 2 and "without authentication" in err and "--trust-network" in err
+
+
+def test_an_interrupt_while_the_first_modules_load_is_quiet():
+    script = """
+import sys
+class Interrupting:
+    def find_spec(self, name, *_):
+        if name.startswith("dtx.") and name not in ("dtx.__main__", "dtx.version"):
+            raise KeyboardInterrupt
+sys.meta_path.insert(0, Interrupting())
+from dtx.__main__ import main
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")

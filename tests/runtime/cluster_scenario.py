@@ -1,23 +1,14 @@
 """Drives real workers, and prints what happened as JSON. test_cluster.py runs it in a network namespace."""
 
-import fcntl
 import json
 import signal
 import socket
-import struct
 import subprocess
 import sys
 from pathlib import Path
 
 from dtx.errors import RunError
 from dtx.runtime.cluster import Workers
-
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-
-
-def raise_loopback():
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
 
 def failure_of(work):
@@ -66,5 +57,4 @@ def scenario(folder):
 if __name__ == "__main__":
     if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
         sys.exit("Workers listen on every interface. Run this under: unshare --map-root-user --net")
-    raise_loopback()
     print(json.dumps(scenario(Path(sys.argv[1]))))

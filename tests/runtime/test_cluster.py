@@ -1,6 +1,7 @@
 """Several processes. TensorFlow's workers are only ever started inside a network namespace of their own."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -15,7 +16,13 @@ from dtx.runtime.cluster import Cluster, Task, Workers, read_cluster
 from dtx.tf.checkpoint import Checkpoint
 from tests.runtime_support import expand, export_trainer
 
-ISOLATED = ["unshare", "--map-root-user", "--net"]
+
+def isolated():
+    """The words before a command that is to have a network of its own."""
+    alone = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"], capture_output=True).returncode:
+        pytest.skip("this machine cannot make a network namespace")
+    return [*alone, sys.executable, "-P", str(Path(__file__).with_name("with_loopback.py"))]
 
 
 @pytest.fixture(scope="module")
@@ -25,12 +32,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(folder):
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("this machine cannot make a network namespace")
     spec = {"mesh": {"a": 2, "b": 2}, "inputs": {"x": ["b", None]}, "variables": {"w": [None, "a"]}}
     expand(export_trainer(folder / "model"), folder / "out", spec)
-    command = [*ISOLATED, sys.executable, "-m", "tests.runtime.cluster_scenario", folder]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=Path(__file__).parents[2])
+    command = [*isolated(), sys.executable, "-m", "tests.runtime.cluster_scenario", folder]
+    # Nothing listens there, and nothing may be sent there.
+    proxied = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | {"http_proxy": "http://127.0.0.1:9"}
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, cwd=Path(__file__).parents[2], env=proxied
+    )
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -97,6 +106,20 @@ def test_tf_config(monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("jobs", "task", "own"),
+    [
+        ({"worker": {"3": "c:3", "0": "b:2"}, "chief": {"0": "a:1"}}, {"type": "worker", "index": "3"}, 2),
+        ({"worker": ["b:2", "c:3"], "chief": ["a:1"], "evaluator": ["e:5"], "ps": ["p:6"]}, {"type": "chief"}, 0),
+        ({"local": ["b:2", "c:3"], "master": ["a:1"]}, {"type": "local", "index": 0}, 1),
+    ],
+)
+def test_other_forms_of_tf_config(jobs, task, own, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": jobs, "task": task, "environment": "cloud"}))
+    tasks, found = read_cluster("TF_CONFIG")
+    assert [each.address for each in tasks] == ["a:1", "b:2", "c:3"] and found == tasks[own]
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ('{"worker": [', "not JSON"),
@@ -106,6 +129,7 @@ def test_tf_config(monkeypatch):
         ('{"worker": ["a:70000"]}', "not HOST:PORT"),
         ('{"worker": [1]}', "not HOST:PORT"),
         ('{"worker": ["a:1", "a:1"]}', "only once"),
+        ('{"worker": {"first": "a:1"}}', "numbered tasks"),
         ("{}", "at least one"),
     ],
 )

@@ -15,7 +15,7 @@ from dtx.output.folder import Folder
 from dtx.output.gathering import gather
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.running import run
-from dtx.tf.checkpoint import Checkpoint
+from dtx.tf.checkpoint import Checkpoint, CheckpointWriter, reader
 from tests.runtime_support import MLP_SPEC, expand, export_mlp, export_trainer, normal, report_of
 
 S = "serving_default"
@@ -132,3 +132,15 @@ def test_no_state_is_saved_by_a_report_that_is_not_the_graphs(trainer, damage, t
     with pytest.raises(InputError, match=r"does not describe device_\d/weights/w"):
         run(out, [trainer / "3.npz"], save_state=tmp_path / "state")
     assert not (tmp_path / "state").exists()
+
+
+def test_a_state_is_saved_in_chunks(trainer, tmp_path, monkeypatch):
+    run(trainer / "out", [trainer / "4.npz"], save_state=tmp_path / "whole")
+    monkeypatch.setattr(reader, "CHUNK_BYTES", 8)
+    add, largest = CheckpointWriter.add, []
+    monkeypatch.setattr(
+        CheckpointWriter, "add", lambda *given: add(*given[:-1], (largest.append(c.nbytes) or c for c in given[-1]))
+    )
+    run(trainer / "out", [trainer / "4.npz"], save_state=tmp_path / "chunked")
+    whole, chunked = (Checkpoint(tmp_path / name / "variables/variables") for name in ("whole", "chunked"))
+    assert max(largest) == 8 and whole.fingerprint == chunked.fingerprint

@@ -5,6 +5,7 @@ import random
 import tracemalloc
 from pathlib import Path
 
+import cramjam
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -14,6 +15,8 @@ from dtx.ir.dtypes import DType
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter, reader
+from dtx.tf.checkpoint import table as table_format
+from dtx.tf.checkpoint.encoding import extend_crc, masked, varints
 from dtx.tf.checkpoint.table import read_table, write_table
 
 NUMBERS = np.arange(-30, 180).reshape(5, 6, 7)
@@ -170,3 +173,30 @@ def test_fuzzed_entries_with_valid_checksums_raise_only_model_errors(tmp_path):
             except ModelError:
                 refused += 1
     assert refused > 800
+
+
+def snappy_table(table, spoil=bytes):
+    """As write_table, with each block compressed."""
+    data = bytearray()
+
+    def append(entries):
+        block = spoil(cramjam.snappy.compress_raw(table_format._block(entries))) + b"\1"
+        handle = varints(len(data), len(block) - 1)
+        data.extend(block + masked(extend_crc(0, block)).to_bytes(4, "little"))
+        return handle
+
+    index = [(max(table), append(sorted(table.items())))]
+    footer = append([]) + append(index)
+    return bytes(data) + footer.ljust(40, b"\0") + table_format._MAGIC
+
+
+def test_an_index_compressed_with_snappy(tmp_path):
+    save(tmp_path / "c", tensors := {f"layer_{at}/kernel": np.full(3, at, np.float32) for at in range(40)})
+    table = read_table((index := tmp_path / "c.index").read_bytes())
+    index.write_bytes(snappy_table(table))
+    for read in (tf.train.load_checkpoint(str(tmp_path / "c")).get_tensor, Checkpoint(tmp_path / "c").read):
+        assert all(read(key).tolist() == value.tolist() for key, value in tensors.items())
+    for spoil in (lambda block: bytes(block)[:-3], lambda block: b"\xff\xff\xff\xff\x0f" + bytes(block)):
+        index.write_bytes(snappy_table(table, spoil))
+        with pytest.raises(ModelError, match="compressed"):
+            Checkpoint(tmp_path / "c")

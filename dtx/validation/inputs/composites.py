@@ -1,7 +1,7 @@
 """Sparse and ragged inputs, whose parts must fit one another."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from dtx.ir import INDICES, PartialShape
 from dtx.report.document import Input
 from dtx.runtime.arrays import Arrays
-from dtx.tf.attributes import read_shape
 from dtx.tf.signatures import parts_of, stated_shape
 from dtx.validation.inputs.dice import Dice, Style
 
@@ -30,7 +29,7 @@ class Composite(NamedTuple):
 
     def _sparse(self, inputs: Mapping[str, Input], rows: int, dice: Dice, values: Values) -> list[Any]:
         stated = self.shape or [None] * ((inputs[self.keys[2]].shape or [None])[0] or 2)
-        width = _WIDTH if dice.style is Style.VARIED else 1
+        width = dice.length or (_WIDTH if dice.style is Style.VARIED else 1)
         shape = [size if size is not None else width if dim else rows for dim, size in enumerate(stated)]
         places = [[row, *dice.rng.integers(0, shape[1:])] for row in range(shape[0]) for _ in range(dice.list_length())]
         indices = np.unique(np.reshape(places, (-1, len(shape))), axis=0)  # in the order that kernels expect
@@ -48,17 +47,10 @@ def find_composites(meta_graph: Any, signature: str, inputs: Mapping[str, Input]
     """TF1 marks them in the signature. `tf.saved_model.save` leaves plain inputs, named as in x, x_1 and x_2."""
     infos = meta_graph.signature_def[signature].inputs if signature in meta_graph.signature_def else {}
     groups = [(list(parts_of(key, infos[key])), stated_shape(infos[key])) for key in sorted(infos)]
-    functions = meta_graph.object_graph_def.concrete_functions
-    specs = [each for name in sorted(functions) for each in _specs(functions[name].canonicalized_input_signature)]
-    shapes = [
-        read_shape(spec.type_state.tuple_value.values[0].tensor_shape_value)
-        for spec in specs
-        if spec.type_spec_class == spec.SPARSE_TENSOR_SPEC
-    ]
-    for key in inputs if specs else ():
-        keys = [key, *itertools.takewhile(inputs.__contains__, (f"{key}_{at}" for at in itertools.count(1)))]
-        rank = (inputs[key].shape or [None])[-1]
-        groups.append((keys, next((shape for shape in shapes if shape and len(shape) == rank), None)))
+    for key in inputs if meta_graph.HasField("object_graph_def") else ():
+        groups.append(
+            ([key, *itertools.takewhile(inputs.__contains__, (f"{key}_{n}" for n in itertools.count(1)))], None)
+        )
 
     def holds_indices(key: str, rank: int) -> bool:
         return inputs[key].dtype in INDICES and (inputs[key].shape is None or len(inputs[key].shape or ()) == rank)
@@ -70,12 +62,3 @@ def find_composites(meta_graph: Any, signature: str, inputs: Mapping[str, Input]
         elif all(holds_indices(key, 1) for key in keys[1:]):
             found.append(Composite(keys, False, None))
     return found
-
-
-def _specs(value: Any) -> Iterator[Any]:
-    """The sparse and ragged ones among a function's arguments."""
-    spec, fields = value.type_spec_value, value.dict_value.fields
-    if spec.type_spec_class in (spec.SPARSE_TENSOR_SPEC, spec.RAGGED_TENSOR_SPEC):
-        yield spec
-    for inner in (*value.tuple_value.values, *value.list_value.values, *(fields[key] for key in sorted(fields))):
-        yield from _specs(inner)

@@ -40,7 +40,7 @@ class Dice:
     rng: np.random.Generator
     words: Sequence[bytes]
     style: Style
-    length: int | None = None  # for the sizes of an image or a sound that the graph leaves open
+    length: int | None = None  # for the sizes of an image, a sound or a sparse tensor that the graph leaves open
 
     def list_length(self) -> int:
         return int(self.rng.integers(1, 4)) if self.style is Style.VARIED else 1

@@ -21,6 +21,7 @@ from dtx.validation.inputs.dice import Dice
 from dtx.validation.inputs.examples import PARSERS, make_example
 
 _CARRIERS = (DType.string, DType.variant, DType.resource)  # lists and TensorArrays hand strings on
+_LONGEST_SIDE = 1024
 _SIDE, _SAMPLES, _SAMPLE_RATE, _ELEMENTS = 64, 16_000, 16_000, 32
 
 
@@ -54,6 +55,11 @@ class Encoder:
             self._found[value] = sorted(nodes, key=lambda node: list(_FORMATS).index(node.op))
         return self._found[value]
 
+    def with_rank(self, value: Value) -> Value:
+        """A tensor of unknown rank is mostly given its shape by the next op."""
+        following = (node.outputs[0] for node in self._graph.walk() if node.inputs[:1] == [value] and node.outputs)
+        return next((each for each in (value, *following) if each.shape is not None), value)
+
     def sizes(self, value: Value, usual: int) -> list[int]:
         """A shape for a decoder's result that the ops after it accept, as far as they say."""
         if (value, usual) not in self._sizes:
@@ -78,7 +84,7 @@ def _json_record(encoder: Encoder, nodes: Sequence[Node], dice: Dice) -> bytes:
 
 
 def _image(encoder: Encoder, nodes: Sequence[Node], dice: Dice) -> bytes:
-    image, side = nodes[0].outputs[0], dice.length or _SIDE
+    image, side = nodes[0].outputs[0], min(dice.length or _SIDE, _LONGEST_SIDE)
     height, width = encoder.sizes(image, side)[-3:-1] if image.rank >= 3 else (side, side)
     channels = image.dims[-1] if image.rank >= 3 and isinstance(image.dims[-1], int) else 3
     # Patches of one colour, since shrinking would turn noise into the same grey for every image.
@@ -114,7 +120,7 @@ def _raw(encoder: Encoder, nodes: Sequence[Node], dice: Dice) -> bytes:
 
 def _tensor(encoder: Encoder, nodes: Sequence[Node], dice: Dice) -> bytes:
     result = nodes[0].outputs[0]
-    shape = encoder.sizes(result, dice.length or _ELEMENTS)
+    shape = encoder.sizes(encoder.with_rank(result), dice.length or _ELEMENTS)
     return bytes(
         tf.make_tensor_proto(encoder.elements(result, math.prod(shape), dice).reshape(shape)).SerializeToString()
     )

@@ -34,7 +34,7 @@ Attempt = list[Calls]  # in several styles
 _RANKS = (2, 1, 4, 3, 0, 5)  # the commonest first
 _LENGTHS = (224, 256, 299, 1, 16_000)  # for ops that do not say what they take
 _MOST_ELEMENTS = 1 << 24
-_LONGEST_SIDE = 1024  # of an encoded image
+_MOST_WIDTHS = 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,11 @@ class Maker:
         self._folder, self._signature, self._original = folder, signature, original
         self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
         self._composites = find_composites(original.meta_graph, signature.name, signature.inputs)
-        self.parts = {key for composite in self._composites for key in composite.keys}
+
+    @property
+    def parts(self) -> set[str]:
+        """The inputs that make up sparse and ragged ones, in the latest attempt."""
+        return {key for composite in self._composites for key in composite.keys}
 
     def attempts(self) -> Iterator[Attempt]:
         yield [self._warmups()]
@@ -62,7 +66,12 @@ class Maker:
             yield self.in_shapes(shapes)
         for shapes in tried[:1]:
             yield [self._with_defaults(calls) for calls in self.in_shapes(shapes)]
-            yield [self._calls(shapes, self._dice(style), []) for style in Style if self._composites]
+            if any(each.is_sparse for each in self._composites):  # It may be multiplied with a weight.
+                sizes = (size for each in self._folder.variables.values() for size in (each.shape or ())[:1])
+                yield from (self.in_shapes(shapes, width) for width in [*dict.fromkeys(sizes)][:_MOST_WIDTHS])
+            if self._composites and self._original.meta_graph.HasField("object_graph_def"):  # Their names misled.
+                self._composites = []
+                yield self.in_shapes(shapes)
             for batch, length in itertools.product((None, 1), (None, *_LENGTHS)):
                 resized = self._resized(shapes, batch, length)
                 is_new = resized not in tried or (length and self._decodes)
@@ -74,7 +83,7 @@ class Maker:
         return [self._calls(shapes, self._dice(style, length), self._composites) for style in Style]
 
     def _dice(self, style: Style, length: int | None = None) -> Dice:
-        return Dice(self._rng, self._original.words, style, length and min(length, _LONGEST_SIDE))
+        return Dice(self._rng, self._original.words, style, length)
 
     def _warmups(self) -> Calls:
         for name, given in self._original.warmups:
@@ -157,7 +166,8 @@ class Maker:
     def _resized(self, shapes: Shapes, batch: int | None, length: int | None) -> Shapes:
         def size(key: str, dim: int) -> int:
             stated = self._signature.inputs[key].shape
-            return (stated and stated[dim]) or (length if dim else batch) or shapes[key][dim]
+            is_length = dim or (len(shapes) == len(shapes[key]) == 1 and not self._decodes)  # as of a lone waveform
+            return (stated and stated[dim]) or (length if is_length else batch) or shapes[key][dim]
 
         return {key: tuple(size(key, dim) for dim in range(len(shape))) for key, shape in shapes.items()}
 
