@@ -13,13 +13,9 @@ def _draws(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if node.effect and has(node, Trait.RANDOM)]
 
 
-def _nodes(model: Model) -> list[Node]:
-    return [node for function in model.functions for node in function.graph.walk()]
-
-
 def drop_unsafe_keys(model: Model) -> None:
     """A repeated draw gives the same numbers in every turn of a loop, and so must not be what ends one."""
-    nodes, unsafe = _nodes(model), set()
+    nodes, unsafe = model.nodes, set()
     for loop in (node for node in nodes if node.is_loop and not is_counted(node)):
         inner = [node for region in loop.regions for node in region.walk()]
         edges = list(edges_of([loop, *inner])) if _draws(inner) else []
@@ -32,7 +28,7 @@ def drop_unsafe_keys(model: Model) -> None:
 
 def random_values(model: Model) -> dict[Value, bool]:
     """The tensors and variables that a stateful random op feeds, and whether all those ops can be repeated."""
-    draws = _draws(nodes := _nodes(model))
+    draws = _draws(nodes := model.nodes)
     edges = list(edges_of(nodes)) if draws else []
     lost = reach((value for node in draws if DRAW not in node.attrs for value in node.outputs), edges)
     return {value: value not in lost for value in reach((value for node in draws for value in node.outputs), edges)}

@@ -10,7 +10,7 @@ from dtx.rules import Trait, has
 
 def index_limits(analysis: Analysis) -> dict[Value, int]:
     """For each integer tensor that flows into an index, the smallest size that it indexes."""
-    nodes = [node for function in analysis.model.functions for node in function.graph.walk()]
+    nodes = analysis.model.nodes
     carriers = (*INTEGERS, DType.variant)
     backward = [
         (target, source)

@@ -170,11 +170,11 @@ class Emitter:
         sizes = self.ints([run.start * dims.minimum(run.count, 1), run.count, -1], DType.int64)
         return self.ops("SplitV", ref, sizes, dim, num_split=3)[1]
 
-    def checked(self, ref: Ref, holds: Ref, message: str, shown: Sequence[Ref] = ()) -> Ref:
+    def checked(self, ref: Ref, holds: Ref, message: str) -> Ref:
         """`ref`, once every element of `holds` is known to be true."""
         everywhere = self.op("All", self.op("Reshape", holds, [-1]), 0)
         result = self.op("Identity", ref)
-        result.node.controls.append(self.assertion(everywhere, message, shown))
+        result.node.controls.append(self.assertion(everywhere, message, ()))
         return result
 
     def require(self, requirements: Sequence[Requirement]) -> list[DeviceNode]:

@@ -81,6 +81,11 @@ class Model:
         return {value: each.keys_of(key) for each in self.functions for key, value in each.inputs.items()}
 
     @property
+    def nodes(self) -> list[Node]:
+        """Of the signatures, those in loops and branches too."""
+        return [node for function in self.functions for node in function.graph.walk()]
+
+    @property
     def shared(self) -> list[Value]:
         """The values that every function may use."""
         handles = [value for node in self.resources for value in node.outputs]

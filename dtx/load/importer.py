@@ -9,17 +9,16 @@ import numpy as np
 
 from dtx import bounds
 from dtx.errors import ModelError
-from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, PartialShape, RawAttr, Value, Weight, constant_node
+from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, RawAttr, Value, Weight, constant_node
 from dtx.ir.passes import source
 from dtx.load.ordering import SIGNATURE, CannotRun, missing_edge, needed_in_order
 from dtx.rules import Trait, has
 from dtx.tf import custom_ops
-from dtx.tf.attributes import read_attr, read_dtype, read_shape, read_tensor
+from dtx.tf.attributes import noted_shapes, read_attr, read_dtype, read_shape, read_tensor
 from dtx.tf.conventions import VARIABLE_OPS, split_edge
 from dtx.tf.draws import DRAW, draw_key
 from dtx.tf.graphs import called_functions
 from dtx.tf.op_catalog import OpCatalog, OpInfo
-from dtx.tf.signatures import Entry
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _WITH_BODIES = ("PartitionedCall", "While", "If", "Case")
@@ -31,7 +30,6 @@ _V1_STATE_OPS = re.compile(
     r"|LookupTable(Find|Insert|Size|Import|Export)"
     r"|(FIFO|PaddingFIFO|Priority|RandomShuffle)Queue|Queue(Enqueue(Many)?|Dequeue(Many|UpTo)?|Close|Size)"
 )
-_LAST_VAGUE_PRODUCER = 21  # up to this version, a placeholder whose shape is not fully known states an empty one
 WEIGHT_BYTES = 16_384  # in a SavedModel, a constant of this size is sharded as a weight
 
 
@@ -60,7 +58,6 @@ class Importer:
         self._definitions = {node.name: node for node in meta_graph.graph_def.node}
         self._library = {function.signature.name: function for function in meta_graph.graph_def.library.function}
         self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list)
-        self._producer = meta_graph.graph_def.versions.producer
         self._is_bare_graph = is_bare_graph
         self._names = Names()
         self._sizes: dict[str, int] = {}
@@ -76,24 +73,6 @@ class Importer:
         self._read_nodes(self._definitions, [*fetches, *(f"^{name}" for name in targets)], body)
         body.graph.results = [body.value(edge, SIGNATURE) for edge in fetches]
         return body.graph
-
-    def fed(self, key: str, entry: Entry) -> Value:
-        """The value for a tensor that callers feed. TensorFlow holds them to the graph, whatever a signature says."""
-        name, slot = split_edge(entry.tensor)
-        if (node := self._definitions.get(name)) is None or not (slot or "0").isdecimal():
-            raise missing_edge(SIGNATURE, entry.tensor)
-        at, info = int(slot or 0), self._catalog.get(node.op)
-        try:
-            dtype = info.results(_attributes(node, info))[at][1] if info else read_dtype(entry.dtype)
-        except (KeyError, IndexError, TypeError):
-            raise missing_edge(SIGNATURE, entry.tensor) from None
-        noted = node.attr["_output_shapes"].list.shape[at : at + 1] if "_output_shapes" in node.attr else []
-        shape = next(map(read_shape, noted), None)
-        if node.op.startswith("Placeholder") and "shape" in node.attr:
-            own = read_shape(node.attr["shape"].shape)
-            is_vague = own == () and node.op == "Placeholder" and self._producer <= _LAST_VAGUE_PRODUCER
-            shape = shape if is_vague else _narrowed(own, shape)
-        return Value(key, dtype, declared=entry.shape if shape is None else shape)
 
     def functions_named_by(self, nodes: Iterable[Node]) -> list[bytes]:
         """The serialized functions that these nodes need at run time."""
@@ -160,7 +139,7 @@ class Importer:
         if op == "Placeholder":
             raise CannotRun(f"the outputs need the placeholder {name}, which is not an input of the signature")
         info = self._op_info(op, name)
-        attrs = _attributes(definition, info)
+        attrs = info.attrs_of(definition)
         results_types = info.results(attrs)
         info.check(attrs, len(edges))
         is_fixed = all(source(value).constant is not None for value in inputs)  # as a dense table's empty key is
@@ -174,9 +153,8 @@ class Importer:
         node = Node(self._names.unique(name), op, inputs, attrs, controls=controls)
         for _, dtype in results_types:
             node.add_output(dtype)
-        if "_output_shapes" in definition.attr:
-            for value, shape in zip(node.outputs, definition.attr["_output_shapes"].list.shape, strict=False):
-                value.declared = read_shape(shape)
+        for value, shape in zip(node.outputs, noted_shapes(definition), strict=False):
+            value.declared = shape
         if has(node, Trait.REPEATABLE):
             node.attrs[DRAW] = draw_key(body.functions[-1] if body.functions else "", definition.name)
         self._classify(node, info, body)
@@ -285,8 +263,7 @@ class Importer:
         if key not in self.weights:
             declared = read_shape(definition.attr["shape"].shape)
             if definition.op == "Variable" and not declared:  # This oldest form cannot tell a scalar from the unknown.
-                noted = definition.attr["_output_shapes"].list.shape if "_output_shapes" in definition.attr else ()
-                declared = next(map(read_shape, noted), None)
+                declared = next(iter(noted_shapes(definition)), None)
             sizes = tuple(size for size in declared or () if size is not None)
             shape = sizes if sizes == declared else None
             held = read_dtype(definition.attr["dtype"].type)
@@ -302,16 +279,6 @@ class Importer:
             self.resources[key] = Node(name, op, constants, attrs)
             self.resources[key].add_output(DType.resource)
         return self.resources[key].outputs[0]
-
-
-def _narrowed(shape: PartialShape, other: PartialShape) -> PartialShape:
-    if shape is None or other is None or len(shape) != len(other):
-        return other if shape is None else shape
-    return tuple(second if first is None else first for first, second in zip(shape, other, strict=True))
-
-
-def _attributes(definition: Any, info: OpInfo) -> dict[str, Any]:
-    return info.defaults | {key: read_attr(attr) for key, attr in definition.attr.items() if key[:1] != "_"}
 
 
 def read_node(name: str, handle: Value) -> Node:

@@ -8,6 +8,7 @@ from dtx.errors import InputError, ModelError, nearest
 from dtx.ir import DType, Function, Graph, Model, Value, passes
 from dtx.ir.verifier import verify_graph
 from dtx.load import weights
+from dtx.load.feeds import Feeds
 from dtx.load.importer import Importer
 from dtx.load.optionals import replace_optionals
 from dtx.load.ordering import CannotRun
@@ -29,14 +30,16 @@ def load_model(
     meta_graph = export.meta_graph
     if fetch and not export.is_bare_graph:
         raise InputError("--fetch is for a bare GraphDef. Choose among a SavedModel's signatures with --signature.")
-    importer = Importer(meta_graph, export.is_bare_graph)
+    importer, types = Importer(meta_graph, export.is_bare_graph), Feeds(meta_graph)
     offered = ["serving_default"] if export.is_bare_graph else sorted(meta_graph.signature_def)
     functions, left_out = [], {}
     for name in _choose([name for name in offered if not name.startswith("__saved_model_")], signatures):
         try:
             is_bare = export.is_bare_graph
             functions.append(
-                _graph_function(importer, export, fetch) if is_bare else _signature(importer, name, meta_graph)
+                _graph_function(importer, types, export, fetch)
+                if is_bare
+                else _signature(importer, types, name, meta_graph)
             )
         except CannotRun as error:  # TensorFlow loads such a model, and fails only the calls of this signature.
             left_out[name] = str(error)
@@ -76,12 +79,12 @@ def _choose(offered: list[str], asked: Sequence[str]) -> list[str]:
     return chosen
 
 
-def _signature(importer: Importer, name: str, meta_graph: Any) -> Function:
+def _signature(importer: Importer, types: Feeds, name: str, meta_graph: Any) -> Function:
     definition = meta_graph.signature_def[name]
     inputs, outputs = flattened(definition.inputs), flattened(definition.outputs)
     feeds: dict[str, Value] = {}
     for key, entry in inputs.items():
-        feeds.setdefault(entry.tensor, importer.fed(key, entry))
+        feeds.setdefault(entry.tensor, types.value(key, entry))
     graph = importer.read(feeds, [entry.tensor for entry in outputs.values()])
     keys, shapes = [value.name for value in graph.args], [entry.shape for entry in outputs.values()]
     function = Function(name, graph, keys, list(outputs), definition.SerializeToString(), shapes)
@@ -90,7 +93,7 @@ def _signature(importer: Importer, name: str, meta_graph: Any) -> Function:
     return function
 
 
-def _graph_function(importer: Importer, export: Export, fetch: Sequence[str]) -> Function:
+def _graph_function(importer: Importer, types: Feeds, export: Export, fetch: Sequence[str]) -> Function:
     nodes = {node.name: node for node in export.meta_graph.graph_def.node}
     consumed = {split_edge(edge)[0] for node in nodes.values() for edge in node.input}
     ends = [name for name, node in nodes.items() if name not in consumed and node.op not in _NOT_RESULTS]
@@ -100,9 +103,7 @@ def _graph_function(importer: Importer, export: Export, fetch: Sequence[str]) ->
     for key in keys:
         if split_edge(key)[0] not in nodes:
             raise InputError(f"the graph has no node {key!r} to fetch.{nearest(key, nodes)}")
-    feeds = {
-        name: importer.fed(name, Entry(name, 0, None)) for name in sorted(nodes) if nodes[name].op == "Placeholder"
-    }
+    feeds = {name: types.value(name, Entry(name, 0, None)) for name in sorted(nodes) if nodes[name].op == "Placeholder"}
     graph = importer.read(feeds, keys)
     used = graph.uses()
     graph.args = [value for value in graph.args if used[value]]

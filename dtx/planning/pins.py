@@ -78,7 +78,7 @@ def _fitted(layout: Layout, value: Value) -> Layout:
 def _relayout_ops(analysis: Analysis, mesh: Mesh, faults: list[str]) -> dict[Value, Pinned]:
     """The layouts that a DTensor program wrote into its graph."""
     pins = {}
-    for node in (node for function in analysis.model.functions for node in function.graph.walk()):
+    for node in analysis.model.nodes:
         if has(node, Trait.STATES_LAYOUT) and "sharding_specs:match" not in node.attrs["layout"]:
             try:
                 layout = Layout.parse(node.attrs["layout"])

@@ -37,6 +37,11 @@ def read_shape(proto: Any) -> PartialShape:
     return None if proto.unknown_rank else tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
 
 
+def noted_shapes(node: Any) -> list[PartialShape]:
+    """Of a node's results, as the exporter inferred them. Many graphs have none."""
+    return list(map(read_shape, node.attr["_output_shapes"].list.shape)) if "_output_shapes" in node.attr else []
+
+
 def read_tensor(proto: Any) -> NDArray[Any] | None:
     """The tensor's value, or None for a type without one. A repeated value takes no memory."""
     dtype, shape = read_dtype(proto.dtype), tuple(dim.size for dim in proto.tensor_shape.dim)

@@ -16,6 +16,10 @@ class OpInfo:
         self.defaults = {a.name: read_attr(a.default_value) for a in definition.attr if a.HasField("default_value")}
         self.references = sum(arg.is_ref for arg in definition.input_arg)  # leading operands that are TF1 variables
 
+    def attrs_of(self, node: Any) -> dict[str, Any]:
+        """With the defaults, and without the notes that start with an underscore."""
+        return self.defaults | {key: read_attr(attr) for key, attr in node.attr.items() if key[:1] != "_"}
+
     def check(self, attrs: dict[str, Any], operands: int) -> None:
         """Raises ValueError unless a node has all its attributes and the right number of operands."""
         if missing := [attr.name for attr in self.definition.attr if attr.name not in attrs]:
