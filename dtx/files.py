@@ -38,7 +38,7 @@ def check_destination(out: Path, force: bool, sources: Sequence[Path]) -> None:
     """Raise InputError unless dtx may put a new folder at `out`."""
     with _writing(out):
         check_outside(out, sources)
-        target = _real(out)
+        target = real_path(out)
         if Path.cwd().is_relative_to(target):
             raise InputError(f"{out} is or holds the current folder. Choose a new folder with -o.")
         if not target.exists() or (target.is_dir() and not any(target.iterdir())):
@@ -52,9 +52,9 @@ def check_destination(out: Path, force: bool, sources: Sequence[Path]) -> None:
 def check_outside(path: Path, sources: Sequence[Path]) -> None:
     """Raise InputError if writing `path` would change one of `sources`."""
     refuse_url(path)
-    target = _real(path)
+    target = real_path(path)
     for source in sources:
-        whole = _real(model_folder(source))
+        whole = real_path(model_folder(source))
         if target.is_relative_to(whole) or whole.is_relative_to(target):
             relation = "is" if target == whole else "lies inside" if target.is_relative_to(whole) else "holds"
             raise InputError(f"{path} {relation} {source}, which dtx only reads. Write somewhere else.")
@@ -70,7 +70,7 @@ def check_file_destination(path: Path, sources: Sequence[Path]) -> None:
 @contextlib.contextmanager
 def staged_folder(out: Path, force: bool, sources: Sequence[Path]) -> Iterator[Path]:
     """An empty folder to fill, which takes the place of `out` if the block ends without an error."""
-    target = _real(out)
+    target = real_path(out)
     with _writing(out):
         check_destination(out, force, sources)
         with staging_area(target) as stage:
@@ -83,9 +83,9 @@ def staged_folder(out: Path, force: bool, sources: Sequence[Path]) -> Iterator[P
 def move_folder(folder: Path, out: Path, force: bool) -> None:
     """Put a folder on the same disk in the place of `out`, in one step."""
     check_destination(out, force, [])
-    with staging_area(_real(out)) as stage:
+    with staging_area(real_path(out)) as stage:
         folder.rename(stage / "new")
-        _swap_in(stage, _real(out))
+        _swap_in(stage, real_path(out))
 
 
 @contextlib.contextmanager
@@ -109,7 +109,7 @@ def write_atomically(path: Path, data: bytes | str) -> None:
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
             path.write_bytes(content)
             return
-        target = _real(path)
+        target = real_path(path)
         _clear_leftovers(target)
         partial = target.with_name(f".{target.name}{_STAGE_MARK}{secrets.token_hex(4)}")
         try:
@@ -123,7 +123,7 @@ def write_atomically(path: Path, data: bytes | str) -> None:
             partial.unlink(missing_ok=True)
 
 
-def _real(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 

@@ -1,7 +1,7 @@
 """The ranks that an input can have, where the export does not state one. TensorFlow's shape functions are the judge."""
 
 from dtx.analysis.probing import infer_with
-from dtx.ir import HANDLES, Graph, PartialShape, Value
+from dtx.ir import HANDLES, INDICES, Graph, PartialShape, Value
 
 _RANKS = range(7)  # what takes only the highest may take higher ones too
 
@@ -17,7 +17,9 @@ def forced_ranks(graph: Graph) -> dict[Value, PartialShape]:
     for value in (value for value in graph.args if value.shape is None and value.dtype not in HANDLES):
         accepted = (rank for rank in _RANKS if _accepts(graph, value, rank))
         first, second = next(accepted, _RANKS[-1]), next(accepted, None)
-        forced |= {value: (None,) * first} if second is None and first != _RANKS[-1] else {}
+        is_sizes = value.dtype in INDICES and first < 2  # Kernels take a scalar and a vector alike for many of those.
+        if second is None and first != _RANKS[-1] and not is_sizes:
+            forced[value] = (None,) * first
     return forced
 
 

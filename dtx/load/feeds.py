@@ -31,7 +31,8 @@ class Feeds:
             own = read_shape(node.attr["shape"].shape)
             is_vague = own == () and node.op == "Placeholder" and self._producer <= _LAST_VAGUE_PRODUCER
             shape = shape if is_vague else _narrowed(own, shape)
-        return Value(key, dtype, declared=entry.shape if shape is None else shape)
+        stated = entry.shape or None  # Exporters write an empty shape for an unknown one too.
+        return Value(key, dtype, declared=stated if shape is None else shape)
 
 
 def _narrowed(shape: PartialShape, other: PartialShape) -> PartialShape:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dtx.analysis.flow import edges_of, reach
 from dtx.errors import ModelError
+from dtx.files import real_path
 from dtx.ir import Model
 from dtx.report.document import Advice
 from dtx.rules import Trait, has
@@ -21,22 +22,23 @@ def copy_assets(model: Model, target: Path) -> list[Advice]:
         if not path.exists():
             raise ModelError(f"the asset {path} is missing. Copy the model's whole folder, or export it again.")
     (target / "assets").mkdir()
-    skipped = []
-    for path in (each for name in ASSET_FOLDERS for each in _entries(model.path / name, model.path.resolve())):
+    skipped, root = [], real_path(model.path)
+    folders = [model.path / name for name in ASSET_FOLDERS if (model.path / name).is_dir()]
+    for path in (each for folder in folders for each in _entries(folder, root)):
         copy = target / path.relative_to(model.path)
-        if path.resolve().is_relative_to(model.path.resolve()) and (path.is_dir() or path.is_file()):
+        if real_path(path).is_relative_to(root) and (path.is_dir() or path.is_file()):
             copy.mkdir(exist_ok=True) if path.is_dir() else shutil.copyfile(path, copy)
         elif any(path.is_relative_to(each) or each.is_relative_to(path) for each in needed):
             raise ModelError(f"the asset {path} is a link that leads outside the model. Put the file itself there.")
         else:
             skipped.append(str(path.relative_to(model.path)))
-    message = f"{listed(skipped)} is not copied: it is no file within the model. Put the file itself there."
+    message = f"not copied, as no file within the model: {listed(skipped)}. Put the file itself there."
     return [Advice("asset-left-out", message)] if skipped else []
 
 
 def _entries(path: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Links to folders are followed while they stay under `root` and lead to none of their own parents."""
-    if (path.exists() or path.is_symlink()) and (real := path.resolve()) not in above:
+    if (real := real_path(path)) not in above:
         yield path
         for inner in sorted(path.iterdir()) if path.is_dir() and real.is_relative_to(root) else ():
             yield from _entries(inner, root, (*above, real))

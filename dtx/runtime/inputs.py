@@ -51,7 +51,7 @@ def as_batch(records: list[bytes], signature: NamedSignature, origin: Path) -> A
     if len(keys) != 1:
         raise InputError(f"the records in {origin} need one string input, and {signature.name} has {len(keys)}")
     shape, batch = signature.inputs[keys[0]].shape, np.array(records, object)
-    if shape is None or (not shape and len(records) > 1):
+    if shape is None or (not shape and len(records) != 1):
         return {keys[0]: batch}
     return {keys[0]: batch.reshape([-1, *[1] * (len(shape) - 1)] if shape else [])}
 
@@ -88,7 +88,7 @@ def _converted(array: NDArray[Any], dtype: DType) -> NDArray[Any] | None:
     if dtype is DType.string:
         if array.dtype.kind not in "SUO":
             return None
-        return (np.char.encode(array, "utf-8") if array.dtype.kind == "U" else array).astype(object)
+        return (np.char.encode(array, "utf-8", "surrogatepass") if array.dtype.kind == "U" else array).astype(object)
     if array.dtype == dtype.numpy:
         return array
     if array.dtype.kind == "V":  # NumPy saves bfloat16 as raw bytes

@@ -3,6 +3,7 @@
 TensorFlow has one registry for the process, and so this choice is the process's too.
 """
 
+import importlib.util
 import os
 import re
 from collections.abc import Sequence
@@ -12,13 +13,14 @@ from pathlib import Path
 from dtx.errors import InputError
 
 WAY_OUT = "If it is a custom op, register it with --op-library FILE.so or --import MODULE"
+_FIND_MODULE = "Install it, or put its folder on PYTHONPATH."
 _REGISTER = """
 import importlib
 import tensorflow as tf
 for kind, name in {steps!r}:
     try:
         importlib.import_module(name) if kind == "--import" else tf.load_op_library(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SystemExit(f"{{kind}} {{name}} fails: {{' '.join(str(error).split())}}")
 """
 
@@ -53,6 +55,8 @@ def choose(libraries: Sequence[str | Path], modules: Sequence[str]) -> None:
     for module in modules:
         if not re.fullmatch(r"\w+(\.\w+)*", module):
             raise InputError(f"--import takes the name of a module, such as tensorflow_text, and not {module!r}")
+        if importlib.util.find_spec(package := module.partition(".")[0]) is None:  # A plan may never load it.
+            raise InputError(f"--import {module} fails: No module named {package!r}", _FIND_MODULE)
     imports = [("--import", module) for module in modules]  # first, since a library may need what they load
     _chosen = CustomOps((*imports, *(("--op-library", os.path.abspath(library)) for library in libraries)))
 
@@ -61,6 +65,6 @@ def failure(said: str) -> InputError | None:
     """The error for what the script said as it exited, if a flag is at fault."""
     if found := re.search(r"^--(import|op-library) .* fails: .*", said, re.MULTILINE):
         is_module = found[1] == "import"
-        advice = "Install it, or put its folder on PYTHONPATH." if is_module else "Build it for this TensorFlow."
+        advice = _FIND_MODULE if is_module else "Build it for this TensorFlow."
         return InputError(found[0][:500], advice)
     return None

@@ -21,6 +21,7 @@ from dtx.validation.inputs.resizing import other_sizes
 from dtx.validation.noise import jitter_inputs, jitter_weights
 
 _FLAT = 1e-3  # outputs that move less than this with the inputs prove little
+_WARMUPS = 2
 
 
 class NoInputs(InputError):
@@ -140,10 +141,14 @@ class Recorder:
                 rejections.append(error)
 
     def _make_up(self, signature: NamedSignature, maker: Maker) -> list[tuple[Arrays, Arrays]]:
-        """Two calls of the first kind that is accepted, and if possible answered with something other than NaN."""
+        """Two calls of the first kind that is accepted, and if possible answered with something other than NaN.
+
+        Warm-up requests follow them. Alone they prove little: many are one row of zeros.
+        """
         rejections: list[Rejected] = []
         accepted = []
-        for attempt in maker.attempts():
+        warmups = [call for _, call in self._accepted(signature, [maker.warmups()] * _WARMUPS, rejections)]
+        for attempt in maker.attempts_like(warmups[0][0]) if warmups else maker.attempts():
             for calls, call in self._accepted(signature, attempt, rejections):
                 is_empty = bool(call[1]) and not any(each.size for each in call[1].values())
                 accepted.append(((is_empty, has_nans := any(map(_has_nans, call[1].values()))), calls, call))
@@ -152,8 +157,11 @@ class Recorder:
             if any(not is_empty for (is_empty, _), _, _ in accepted):
                 break
         if accepted:
-            _, calls, call = min(accepted, key=lambda each: each[0])
-            return [call, *(second for _, second in self._accepted(signature, [calls], rejections))]
+            flaws, calls, call = min(accepted, key=lambda each: each[0])
+            if not (warmups and any(flaws)):
+                return [call, *(second for _, second in self._accepted(signature, [calls], rejections)), *warmups]
+        if warmups:
+            return warmups
         cause = rejections[0] if rejections else "no rank of its inputs suits its ops"
         raise NoInputs(
             f"the original model rejects the inputs that dtx made up for {signature.name}: {cause}",

@@ -146,16 +146,16 @@ class Validator:
         return trials
 
     def _warmups(self) -> list[Warmup]:
-        """OUT has a copy of them, and a server does not load a model that fails one."""
+        """Those in OUT, since a server does not load a model that fails one."""
         warmups: list[Warmup] = []
         try:
-            warmups = read_warmups(self._model)
+            warmups = read_warmups(self.out)
             for name, inputs in warmups:
                 fitted_warmup(inputs, self._folder.signature(name), self._folder)
         except InputError as error:
             cause = " ".join(line.strip() for line in error.lines).removesuffix(".")
             self._warnings.append(
-                f"{cause}. TF Serving will not load {self.out} until you mend or remove its {WARMUP}."
+                f"{cause}. TF Serving will not load the result until you mend or remove its {WARMUP}."
             )
         return warmups
 

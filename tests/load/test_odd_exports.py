@@ -214,11 +214,41 @@ def read_after_a_control_edge(x):
         return array.read(0) + written.write(1, -x * 3).read(1)
 
 
+def written_twice_from_one_flow(x):
+    array = tf.TensorArray(tf.float32, 2, clear_after_read=False)
+    return array.write(1, array.write(0, x).read(0) * 2).stack()
+
+
+def written_in_a_loop_that_does_not_carry_it(x):
+    array = tf.TensorArray(tf.float32, 4, clear_after_read=False).write(0, x)
+    return v1.while_loop(lambda i, _: i < 4, lambda i, y: (i + 1, array.write(i, y * 2).read(i - 1) + y), (1, x))[1]
+
+
+def read_after_a_control_edge_from_a_branch(x):
+    array = tf.TensorArray(tf.float32, 1)
+    with tf.control_dependencies([v1.cond(x[0, 0] > 0, lambda: array.write(0, x), lambda: array.write(0, -x)).flow]):
+        return array.read(0)
+
+
+def read_and_then_written_in_each_turn(x):
+    def inner(y):
+        first = tf.TensorArray(tf.float32, 3, clear_after_read=False).write(0, y)
+        array = v1.while_loop(lambda i, _: i < 3, lambda i, a: (i + 1, a.write(i, a.read(i - 1) * 2)), (1, first))[1]
+        return tf.reduce_sum(array.stack(), 0)
+
+    return v1.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.reshape(inner(y), [-1, 4])), (0, x))[1]
+
+
 @pytest.mark.parametrize(
     ("function", "becomes_a_list"),
     [
         (grown, True),
+        (read_and_then_written_in_each_turn, True),
+        (written_twice_from_one_flow, False),
+        (written_in_a_loop_that_does_not_carry_it, False),
         (read_after_a_control_edge, False),
+        (read_after_a_control_edge_from_a_branch, False),
+        (lambda x: tf.TensorArray(tf.float32, 0, dynamic_size=True).scatter([4, 1], [x, x * 2]).stack(), False),
         (lambda x: tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, x).write(1, x[:1]).concat(), False),
         (lambda x: tf.gradients(tf.scan(lambda a, b: tf.tanh(a * b), x), x)[0], False),
     ],
@@ -254,3 +284,26 @@ def test_a_retired_op_runs_whole_and_hides_no_shape(tmp_path):
     (tmp_path / "old.pb").write_bytes(old.SerializeToString())
     plan = main(expands(tmp_path / "old.pb"))
     assert ([each["node"] for each in plan["fallbacks"]], plan["outputs"]["y"]["shape"]) == (["norm"], [None, 2, 2, 3])
+
+
+@pytest.mark.parametrize("function", [tf.range, lambda sizes: tf.fill(sizes, 1)])
+def test_a_count_of_unknown_rank_may_be_a_scalar_or_a_vector(function, tmp_path):
+    model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.int32))}, {"y": function(x)}))
+    expands(model, {"x": np.int32(3)}, {"x": np.int32([3])})
+
+
+def test_an_empty_shape_in_a_signature_does_not_make_a_scalar(tmp_path):
+    model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32))}, {"y": tf.tanh(x)}))
+    with edited(model) as meta_graph:
+        meta_graph.signature_def[SERVE].inputs["x"].tensor_shape.Clear()
+    expands(model, {"x": normal(2, 3)})
+
+
+def test_a_scatter_past_the_size_of_a_tensor_array_still_fails(tmp_path):
+    def build():
+        at = v1.placeholder(tf.int32, [1])
+        return {"at": at}, {"y": tf.TensorArray(tf.float32, 8).scatter(at, [7.0]).stack()}
+
+    assert main(expands(export_v1(tmp_path, build), {"at": np.int32([3])}))["fallbacks"] == []
+    with pytest.raises(tf.errors.InvalidArgumentError, match="indices_within_size"):
+        call(tmp_path / "out", at=np.int32([11]))

@@ -81,8 +81,9 @@ def test_what_comes_with_the_model_is_kept_in_a_saved_state_too(tmp_path):
     (tmp_path / "secret").write_text("not the model's")
     (model / "assets.extra/link").symlink_to(tmp_path / "secret")
     (model / "assets.extra/loop").symlink_to(model / "assets.extra")
+    (model / "assets.extra/self").symlink_to("self")
     (warning,) = dtx.expand(model, out, mesh="data=2", validate=False)["warnings"]
-    assert "assets.extra/link is not copied" in warning["message"] and not (out / "assets.extra/link").exists()
+    assert "assets.extra/link, assets.extra/self" in warning["message"] and not (out / "assets.extra/link").exists()
     np.savez(tmp_path / "x.npz", x=normal(4, 5))
     run(out, [tmp_path / "x.npz"], save_state=state)
     for folder in (out, state):

@@ -17,7 +17,11 @@ def with_constant(name, *constants, **attrs):
 def best_with_index(values, indices):
     @tf.function(autograph=False)
     def larger(a, i, b, j):
-        return tf.maximum(a, b), tf.where(a > b, i, j)
+        """XLA reduces in any order, so this must not depend on it: NaN is largest, and the lower index wins a tie."""
+        are_nan = tf.math.is_nan(a), tf.math.is_nan(b)
+        is_tie = (a == b) | (are_nan[0] & are_nan[1])
+        takes_a = tf.where(is_tie, i < j, (a > b) | are_nan[0])
+        return tf.where(takes_a, a, b), tf.where(takes_a, i, j)
 
     reducer = larger.get_concrete_function(*[tf.TensorSpec([], tf.float32), tf.TensorSpec([], tf.int32)] * 2)
     return xla.variadic_reduce((values, indices), (tf.constant(-1e30), tf.constant(0)), [1], reducer)

@@ -59,3 +59,13 @@ def test_a_library_registers_an_op_for_run_and_its_workers(folder, capsys):
 def test_the_error_names_the_op_or_the_flag(folder, flags, cause, capsys):
     status, _, said = dtx(capsys, "check", folder / "bare.pb", "--mesh", "data=2", *flags)
     assert status == 2 and cause in said
+
+
+def test_a_module_that_exits_is_an_error(folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "quits.py").write_text("raise SystemExit(0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    status, _, said = dtx(
+        capsys, "expand", folder / "model", "--mesh", "x=2", "-o", tmp_path / "1", "--import", "quits"
+    )
+    assert status == 2 and "--import quits fails" in said

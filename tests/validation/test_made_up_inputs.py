@@ -7,7 +7,7 @@ import tensorflow as tf
 import dtx
 from tests.support import dtx as command
 from tests.support import normal
-from tests.v1_support import SERVE, dense, example, expands, export_v1, v1, weight, write_records
+from tests.v1_support import SERVE, dense, edited, example, expands, export_v1, v1, weight, write_records
 
 FIXED, LISTED = tf.io.FixedLenFeature, tf.io.VarLenFeature
 
@@ -154,6 +154,16 @@ def test_warm_up_requests_are_inputs(tmp_path):
     assert (validation["warnings"], validation["signatures"][SERVE]["calls"]) == ([], 2)
 
 
+def test_a_warm_up_request_of_zeros_does_not_hide_a_wrong_result(tmp_path):
+    model = single(tmp_path, lambda x: x @ tf.constant(normal(4, 4)), tf.float32, [None, 4])
+    expands(with_warmup(model, predict_log("", x=np.zeros((1, 4), np.float32))))
+    with edited(tmp_path / "out") as meta_graph:
+        for node in (node for node in meta_graph.graph_def.node if node.op == "MatMul"):
+            node.attr["transpose_b"].b = True
+    with pytest.raises(dtx.ValidationError):
+        dtx.validate(tmp_path / "out")
+
+
 @pytest.mark.parametrize("has_context", [False, True])
 def test_warm_up_requests_of_examples(has_context, tmp_path):
     def function(x):
@@ -171,7 +181,10 @@ def test_warm_up_requests_of_examples(has_context, tmp_path):
     [
         (predict_log("gone", x=normal(1, 6)), "no signature 'gone'"),
         (predict_log("", x=[1.0]), "must be float32"),
+        (predict_log("", x=np.zeros((1, 6))), "x as float64"),
+        (predict_log("", x=normal(1, 6), z=1.0), "z as float32"),
         (b"\xff", "damaged"),
+        (field(6, field(1, field(2, field(1, b"x"), field(2, b"\x08\x06\x38\xac\x02")))), "damaged"),  # 300 as int8
     ],
 )
 def test_a_warm_up_request_that_the_result_would_fail_is_a_warning(log, cause, tmp_path):

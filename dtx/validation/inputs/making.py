@@ -59,7 +59,6 @@ class Maker:
         return {key for composite in self._composites for key in composite.keys}
 
     def attempts(self) -> Iterator[Attempt]:
-        yield [self._warmups()]
         tried: list[Shapes] = []
         for shapes in self._shapes():
             tried.append(shapes)
@@ -79,13 +78,20 @@ class Maker:
                     tried.append(resized)
                     yield self.in_shapes(resized, length)
 
+    def attempts_like(self, inputs: Arrays) -> Iterator[Attempt]:
+        """In the shapes of a call that is known to be accepted; first with a batch that reaches every device."""
+        shapes = {key: array.shape for key, array in inputs.items()}
+        batched = (each for each in self._signature.inputs.values() if each.shape and each.shape[0] is None)
+        batch = next((each.sample_shape[0] for each in batched if each.sample_shape), None)
+        yield from map(self.in_shapes, (self._resized(shapes, batch, None), shapes))
+
     def in_shapes(self, shapes: Shapes, length: int | None = None) -> Attempt:
         return [self._calls(shapes, self._dice(style, length), self._composites) for style in Style]
 
     def _dice(self, style: Style, length: int | None = None) -> Dice:
         return Dice(self._rng, self._original.words, style, length)
 
-    def _warmups(self) -> Calls:
+    def warmups(self) -> Calls:
         for name, given in self._original.warmups:
             with contextlib.suppress(InputError):
                 if name == self._signature.name:
@@ -167,11 +173,15 @@ class Maker:
         def size(key: str, dim: int) -> int:
             stated = self._signature.inputs[key].shape
             is_length = dim or (len(shapes) == len(shapes[key]) == 1 and not self._decodes)  # as of a lone waveform
-            return (stated and stated[dim]) or (length if is_length else batch) or shapes[key][dim]
+            return (stated and stated[dim]) or (is_length and length) or (not dim and batch) or shapes[key][dim]
 
         return {key: tuple(size(key, dim) for dim in range(len(shape))) for key, shape in shapes.items()}
 
 
 def fitted_warmup(given: Arrays | list[bytes], signature: NamedSignature, folder: Folder) -> Arrays:
     arrays = as_batch(given, signature, WARMUP) if isinstance(given, list) else given
+    dtypes = {alias: each.dtype for key, each in signature.inputs.items() for alias in (key, *each.aliases)}
+    for key, array in arrays.items():  # A server converts nothing, and ignores nothing.
+        if key not in dtypes or array.dtype != dtypes[key].numpy:
+            raise InputError(f"{WARMUP} gives {key} as {array.dtype}, which {signature.name} does not take")
     return as_inputs(arrays, signature, WARMUP, lambda: folder.defaults(signature.name))

@@ -35,7 +35,7 @@ def read_warmups(model: Path) -> list[Warmup]:
     try:
         logs = itertools.islice(read_records(model / WARMUP), _MOST_RECORDS)
         return [request for log in logs for request in _requests(log)]
-    except (ValueError, DecodeError) as error:
+    except (ValueError, OverflowError, MemoryError, DecodeError) as error:
         raise InputError(f"{model / WARMUP} is damaged: {error}") from error
 
 
