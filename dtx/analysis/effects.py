@@ -36,6 +36,11 @@ def _order(graph: Graph) -> Accesses:
     return _joined(accessed)
 
 
+def accesses_of(node: Node) -> Accesses:
+    """With those of its regions."""
+    return _joined([_own(each) for region in node.regions for each in region.walk()] or [_own(node)])
+
+
 def _own(node: Node) -> Accesses:
     handles: list[Value | None] = [value for value in node.inputs if value.dtype == DType.resource]
     if node.effect == Effect.WRITES and not has(node, Trait.CHECKS) and not handles:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 from dtx.ir import HANDLES, Dim, Node, PartialShape, RawAttr, ShapeAttr, Value, dims
 from dtx.tf import custom_ops, protos
 from dtx.tf.custom_ops import CustomOps
-from dtx.tf.registry import core_ops
+from dtx.tf.registry import retired_in
 from dtx.tf.serialize import write_node
 
 Shapes: TypeAlias = list[list[Dim | None] | None]
@@ -95,7 +95,7 @@ def refusal(node: Node) -> str:
 def _infer(node: Node, numbers: Mapping[Dim, int], shapes: Mapping[Value, PartialShape] | None = None) -> _Answer:
     """TensorFlow's shapes for these values of the dynamic sizes, and these shapes in the place of operands' own."""
     graph = protos.GraphDef()
-    retired = core_ops()[node.op].deprecation.version if node.op in core_ops() else 0
+    retired = retired_in(node.op)
     graph.versions.producer = retired - 1 if retired else 1000  # Up to 21, a scalar's shape reads as unknown.
     for at, value in enumerate(node.inputs):
         attrs: dict[str, object] = {"dtype": value.dtype}

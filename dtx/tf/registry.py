@@ -52,6 +52,11 @@ def registered_ops(custom: CustomOps) -> dict[str, Any]:
     return _by_name(parse(_ask(script)) if custom.steps else _cached("all-ops", script, parse))
 
 
+def retired_in(op: str) -> int:
+    """The first GraphDef version that may not hold the op, or 0."""
+    return int(core_ops()[op].deprecation.version) if op in core_ops() else 0
+
+
 def installed_op(op: str) -> Any | None:
     return core_ops().get(op) or registered_ops(custom_ops.chosen()).get(op)
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from msgspec import UNSET
 
+from dtx.analysis.races import racing_outputs
 from dtx.errors import InputError, RunError, ValidationError
 from dtx.ir.requirements import WAY_OUT
+from dtx.load.model import load_model
 from dtx.output import weights
 from dtx.output.folder import Folder, write_report
 from dtx.report.document import Compared, Divergence, NotCompared, Validation, Variable
@@ -31,6 +33,7 @@ from dtx.validation.original import open_original
 from dtx.validation.scoring import Score, compared, score
 from dtx.validation.trials import NoInputs, Recorder, Trial
 
+_RACE = "the original reads a variable for it, in no fixed order with the update in the same call"
 _MEANINGLESS_TOLERANCE = 0.1
 _LINKED, _SEPARATE = "saved_model.pb", "devices/"
 _RANDOM = "it depends on random numbers that both models cannot be given; only its replicas were compared"
@@ -201,11 +204,26 @@ class Validator:
     def _judge(self, scores: list[Score], files: str) -> Divergence | None:
         """Where the first failure begins; None if there is none."""
         for each in scores:
+            if not each.passed and each.trial.variables:
+                self._leave_out_races(each)
             if not each.passed and not each.rejection and self.tolerance is None:
                 self._allow_for_noise(each)
             if not each.passed:
                 return self._trace(each, files)
         return None
+
+    def _leave_out_races(self, failed: Score) -> None:
+        """Only where they differ: most races go the same way in both models, and then the comparison counts."""
+        signature, source = failed.trial.signature.name, self._folder.source
+        (function,) = load_model(self._model, [signature], source.fetch, source.tags).functions
+        for key in sorted(racing_outputs(function) & failed.outputs.keys()):
+            if not failed.outputs[key].passed:
+                del failed.outputs[key]
+                self._skip(signature, key, _RACE)
+
+    def _skip(self, signature: str, name: str, reason: str) -> None:
+        if all((entry.signature, entry.name) != (signature, name) for entry in self._not_compared):
+            self._not_compared.append(NotCompared(signature, name, reason))
 
     def _allow_for_noise(self, failed: Score) -> None:
         signature = failed.trial.signature.name
@@ -220,8 +238,8 @@ class Validator:
                 continue
             if noise < _MEANINGLESS_TOLERANCE:
                 self._warnings.append(f"{name} of {signature} has a wider tolerance, since {reason}")
-            elif all((entry.signature, entry.name) != (signature, name) for entry in self._not_compared):
-                self._not_compared.append(NotCompared(signature, name, reason))
+            else:
+                self._skip(signature, name, reason)
 
     def _trace(self, failed: Score, files: str) -> Divergence:
         signature, call = failed.trial.signature, failed.failed_call or 0

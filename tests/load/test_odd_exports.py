@@ -7,6 +7,8 @@ import pytest
 import tensorflow as tf
 
 import dtx
+from dtx.analysis.races import racing_outputs
+from dtx.load.model import load_model
 from tests.support import call, normal
 from tests.v1_support import (
     SERVE,
@@ -307,3 +309,20 @@ def test_a_scatter_past_the_size_of_a_tensor_array_still_fails(tmp_path):
     assert main(expands(export_v1(tmp_path, build), {"at": np.int32([3])}))["fallbacks"] == []
     with pytest.raises(tf.errors.InvalidArgumentError, match="indices_within_size"):
         call(tmp_path / "out", at=np.int32([11]))
+
+
+def running_total(is_ordered):
+    """The read comes after the update in the graph's order. Nothing holds it back, and the update is slow."""
+    x, total = v1.placeholder(tf.float32, [None, 4]), v1.Variable(1.0, name="total", use_resource=True)
+    slow = v1.while_loop(lambda i, _: i < 300, lambda i, y: (i + 1, tf.tanh(y) + 1), (0, x))[1]
+    update = total.assign_add(tf.reduce_sum(slow))
+    with tf.control_dependencies([update] * is_ordered):
+        return {"x": x}, {"value": total.read_value() * 2, "update": tf.identity(update)}
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_only_a_read_that_races_with_an_update_is_excused(is_ordered, tmp_path):
+    model = export_v1(tmp_path, lambda: running_total(is_ordered))
+    assert racing_outputs(load_model(model).functions[0]) == (set() if is_ordered else {"value"})
+    skipped = dtx.expand(model, tmp_path / "out", mesh="data=2")["validation"]["not_compared"]
+    assert {each["name"] for each in skipped} <= (set() if is_ordered else {"value"})
