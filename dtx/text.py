@@ -36,9 +36,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(items: Iterable[str], most: int = 3) -> str:
+def listed(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
     every = list(items)
-    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+    return between.join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
 
 
 def shape_text(shape: Sequence[int | str | None] | None) -> str:

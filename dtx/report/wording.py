@@ -8,6 +8,8 @@ from dtx.text import flops, listed, size
 
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
 
+_MOST_INPUTS = 8  # a ranking model has dozens
+
 
 def cost_rows(weights: int, signatures: Mapping[str, Figures]) -> list[list[str]]:
     def cells(each: Figures) -> list[str]:
@@ -26,10 +28,11 @@ def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
         for key, entry in plan.inputs.items():
             sizes = "unknown" if entry.sample_shape is None else ",".join(map(str, entry.sample_shape))
             (dynamic if entry.shape is None or None in entry.shape else fixed)[f"{key}={sizes or 'scalar'}"] = None
+    sizes = listed(dynamic or fixed, _MOST_INPUTS, " ")
     if dynamic:
-        sentence = f"Costs assume {' '.join(dynamic)}; set other sizes with --sample, or as the spec's samples."
+        sentence = f"Costs assume {sizes}; set other sizes with --sample, or as the spec's samples."
     else:
-        sentence = f"Costs are for the fixed sizes {' '.join(fixed)}." if fixed else "The model has no inputs."
+        sentence = f"Costs are for the fixed sizes {sizes}." if fixed else "The model has no inputs."
     return sentence + (f" Loops of unknown length count as one turn: {listed(loops)}." if loops else "")
 
 
