@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dtx.errors import InputError, ModelError, nearest
 from dtx.files import refuse_url, write_atomically
-from dtx.report.document import Report, Signature
+from dtx.report.document import Input, Report, Signature
 from dtx.report.render.html import render_html
 from dtx.report.stored import read_report
 from dtx.sharding import Mesh
@@ -22,6 +22,10 @@ from dtx.tf.graphs import restored_keys
 
 class NamedSignature(Signature, kw_only=True):
     name: str
+
+    @property
+    def inputs_by_any_key(self) -> dict[str, Input]:
+        return {alias: each for key, each in self.inputs.items() for alias in (key, *each.aliases)}
 
 
 def write_report(folder: Path, report: Report) -> None:

@@ -34,8 +34,7 @@ class InputFile:
             raise InputError(f"{path} holds no records. Give an .npz file, or a TFRecord file with at least one.")
 
     def refuse_unknown_keys(self, folder: Folder) -> None:
-        inputs = (item for signature in folder.signatures.values() for item in signature.inputs.items())
-        known = {alias for key, described in inputs for alias in (key, *described.aliases)}
+        known = {key for signature in folder.signatures.values() for key in signature.inputs_by_any_key}
         for key in sorted(self._arrays.keys() - known):
             advice = nearest(key, known) or f" Its inputs are: {', '.join(sorted(known)) or 'none'}."
             raise InputError(f"{self.path} holds {key!r}, which is not an input of the model.{advice}")

@@ -32,8 +32,7 @@ def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool, draws: Co
         recipe = Recipe.of_saved_model(meta_graph, model, folder.signatures)
     for name, signature in folder.signatures.items():
         found = recipe.signatures[name]
-        keys = {alias for key, each in signature.inputs.items() for alias in (key, *each.aliases)}
-        if set(found.inputs) != keys or set(found.outputs) != set(signature.outputs):
+        if set(found.inputs) != set(signature.inputs_by_any_key) or set(found.outputs) != set(signature.outputs):
             raise InputError(f"{name} has other inputs or outputs in {model} than in {folder.path}. Check --model.")
     for node in all_nodes(recipe.graph):
         node.device = ""

@@ -55,6 +55,7 @@ class Validator:
         self._warnings: list[str] = []
         self._not_compared: list[NotCompared] = []
         self._draws: set[int] = set()  # the keys of those that both models repeat
+        self._racing: dict[str, set[str]] = {}  # the outputs of each signature that has failed
 
     def run(self, inputs: Path | None = None, workers: Workers = HERE) -> Validation:
         """Compare the two, and write the result into the report."""
@@ -215,8 +216,10 @@ class Validator:
     def _leave_out_races(self, failed: Score) -> None:
         """Only where they differ: most races go the same way in both models, and then the comparison counts."""
         signature, source = failed.trial.signature.name, self._folder.source
-        (function,) = load_model(self._model, [signature], source.fetch, source.tags).functions
-        for key in sorted(racing_outputs(function) & failed.outputs.keys()):
+        if signature not in self._racing:
+            (function,) = load_model(self._model, [signature], source.fetch, source.tags).functions
+            self._racing[signature] = racing_outputs(function)
+        for key in sorted(self._racing[signature] & failed.outputs.keys()):
             if not failed.outputs[key].passed:
                 del failed.outputs[key]
                 self._skip(signature, key, _RACE)

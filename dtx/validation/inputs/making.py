@@ -180,8 +180,8 @@ class Maker:
 
 def fitted_warmup(given: Arrays | list[bytes], signature: NamedSignature, folder: Folder) -> Arrays:
     arrays = as_batch(given, signature, WARMUP) if isinstance(given, list) else given
-    dtypes = {alias: each.dtype for key, each in signature.inputs.items() for alias in (key, *each.aliases)}
+    inputs = signature.inputs_by_any_key
     for key, array in arrays.items():  # A server converts nothing, and ignores nothing.
-        if key not in dtypes or array.dtype != dtypes[key].numpy:
+        if key not in inputs or array.dtype != inputs[key].dtype.numpy:
             raise InputError(f"{WARMUP} gives {key} as {array.dtype}, which {signature.name} does not take")
     return as_inputs(arrays, signature, WARMUP, lambda: folder.defaults(signature.name))
