@@ -79,6 +79,7 @@ def expand(
     imports: Sequence[str] = (),
     device_type: str = "cpu",
     processes: int = 1,
+    compile: str = "auto",
     force: bool = False,
     validate: bool = True,
     progress: Callable[[str], None] = lambda doing: None,
@@ -88,7 +89,8 @@ def expand(
     request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
     check_destination(out := Path(out), force, [Path(model)])
     written, validation = serving.until_validated(out) if validate else out, None
-    report = write_folder(request, written, Topology(processes, device_type), force or written != out, progress)
+    topology = Topology(processes, device_type, compile)
+    report = write_folder(request, written, topology, force or written != out, progress)
     if validate:
         with serving.validating(written, out, force):
             validation = _validate(written, op_libraries=op_libraries, imports=imports)

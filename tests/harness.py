@@ -118,6 +118,7 @@ def build(function, inputs, dynamic=()):
 def session_of(graph_def, devices, optimise=False):
     config = v1.ConfigProto(device_count={"CPU": devices, "GPU": 0}, operation_timeout_in_ms=60_000)
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L1 if optimise else v1.OptimizerOptions.L0
+    config.graph_options.optimizer_options.do_function_inlining = True
     config.graph_options.rewrite_options.disable_meta_optimizer = not optimise
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
@@ -158,7 +159,7 @@ def running(plan, form="linked"):
     meta_graph = saved_model(linked, plan.model, placement).meta_graphs[0]
     graph_def = v1.GraphDef.FromString(meta_graph.graph_def.SerializeToString())
     if form == "separate":
-        files = DeviceFiles(linked, meta_graph.graph_def, plan.model, placement, plan.mesh.devices).graphs
+        files = DeviceFiles(linked, meta_graph.graph_def, placement, plan.mesh.devices).graphs
         del graph_def.node[:]
         graph_def.node.extend(node for file in files.values() for node in file.node)
     sends = Dependencies(graph_def, plan.model.path).sends

@@ -119,6 +119,6 @@ def _replace_known(graph: Graph, analysis: Analysis) -> None:
                 attrs = {"value": value.constant, "dtype": value.dtype}
                 value.producer = constant = Node(value.name.replace(":", "_"), "Const", [], attrs, [value])
                 analysis.factors[constant] = bind(declare(constant), constant)
-                constant.requirements = node.requirements
+                constant.requirements, constant.compiled = node.requirements, node.compiled
                 nodes.append(constant)
         each.nodes = nodes

@@ -139,8 +139,10 @@ class Inference:
 
     def _keep(self, node: Node, terms: Terms) -> None:
         node.requirements = []
+        # XLA checks the sizes in a loop even if it makes no turn.
+        is_certain = all(each.is_loop and each.compiled for each in self._regions)
         for each in terms.requirements:
-            is_for_host = not self._regions and dims.from_inputs([each.slack, *each.shown])
+            is_for_host = is_certain and dims.from_inputs([each.slack, *each.shown])
             (self.requirements if is_for_host else node.requirements).append(each)
         self.equalities += terms.equalities
         self.annotations.has_guessed |= terms.has_guessed

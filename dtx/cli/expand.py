@@ -27,6 +27,12 @@ class DeviceType(enum.StrEnum):
     gpu = "gpu"
 
 
+class Compile(enum.StrEnum):
+    auto = "auto"
+    on = "on"
+    off = "off"
+
+
 @options.grouped()
 def expand(
     model: options.Model,
@@ -39,6 +45,9 @@ def expand(
     processes: Annotated[
         int, Option(min=1, metavar="N", help="The number of processes that will run it. Decides how large sums travel.")
     ] = 1,
+    compile: Annotated[
+        Compile, Option(help="What XLA compiles: what the original compiled, all that it can, or nothing.")
+    ] = Compile.auto,
     validate: Annotated[bool, Option(help="Run the result against the original.")] = True,
     inputs: options.Inputs = None,
     allow_unsafe_ops: options.AllowUnsafeOps = False,
@@ -71,9 +80,8 @@ def expand(
             spec = Path(stack.enter_context(tempfile.TemporaryDirectory()), FOUND_SPEC)
             write_atomically(spec, found.text)
             request = replace(request, mesh=None, spec=spec, shapes=(), samples=())
-        report = write_folder(
-            request, written, Topology(processes, device_type.value), force or written != out, progress
-        )
+        topology = Topology(processes, device_type.value, compile.value)
+        report = write_folder(request, written, topology, force or written != out, progress)
     _print_summary(report, written)
     if auto:
         write_atomically(written / FOUND_SPEC, found.text)

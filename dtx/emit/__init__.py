@@ -1,4 +1,4 @@
 """Writing the nodes of single devices."""
 
 from dtx.emit.emitter import DeviceGraph, Emitter, Operand
-from dtx.emit.nodes import HOST, DeviceNode, Ref, Scope, device_prefix
+from dtx.emit.nodes import HOST, Body, DeviceNode, Ref, Scope, device_prefix

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dtx.emit.nodes import DeviceNode, Ref, Scope, device_prefix
+from dtx.emit.nodes import NO_FAILURE, DeviceNode, Ref, Scope, device_prefix
 from dtx.emit.opdefs import type_op
 from dtx.ir import DType, Names, Requirement, dims
 from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
+from dtx.ir.requirements import SHOWN
 from dtx.sharding import Mesh, Run
 
 Operand: TypeAlias = Ref | Dim | Sequence[Dim] | Sequence[Sequence[Dim]]  # numbers become integer tensors
@@ -28,6 +29,7 @@ class DeviceGraph:
         self.mesh = mesh
         self.nodes: list[DeviceNode] = []
         self.spare: list[DeviceNode] = []  # kept for validation, though no signature needs them
+        self.sizes: set[DeviceNode] = set()  # their results follow from the sizes of the inputs alone
         self.top = Scope()
         self.read_symbol: Callable[[Symbol, Emitter], Ref]  # set for each signature
         self.names = Names()
@@ -58,8 +60,8 @@ class Emitter:
         admitted = [self.admit(ref) for ref in inputs]
         unique = self.graph.names.unique(f"{device_prefix(self.device)}/{name or f'{self.name}/{op}'}")
         node = DeviceNode(unique, op, self.device, admitted, dict(attrs), list(dtypes), self.scope)
-        if self.scope.parent is not None and not any(ref.node.scope is self.scope for ref in inputs):
-            node.controls.append(self.scope.pivots[self.device])  # Else it would run when the scope does not.
+        if not any(ref.node.scope is self.scope for ref in inputs):
+            node.controls += self.scope.pivot(self.device)
         self.graph.nodes.append(node)
         return node
 
@@ -68,6 +70,8 @@ class Emitter:
         scope = self.scope
         if ref.node.scope is scope:
             return ref
+        if scope.is_function and ref.node.is_constant:
+            return self.constant(ref.node.attrs["value"], ref.dtype)
         if (ref, self.device) not in scope.admitted:
             assert scope.parent and scope.admit, f"{ref.name} is used outside its loop or branch"
             around = self.on(self.device, scope.parent)
@@ -82,9 +86,7 @@ class Emitter:
 
     def stateful(self, node: DeviceNode) -> DeviceNode:
         """Order a node after the effects that precede this step, and record it as one."""
-        node.controls += [*self.after, *self.effects[-1:]]
-        if self.scope.parent is not None:
-            node.controls.append(self.scope.pivots[self.device])
+        node.controls += [*self.after, *self.effects[-1:], *self.scope.pivot(self.device)]
         self.effects.append(node)
         return node
 
@@ -119,10 +121,21 @@ class Emitter:
             return self.constant(array, dtype)
         key = (array.shape, *items, dtype)
         if dtype != DType.int64:  # A step on the way to a size may not fit a narrower type.
-            return self._shared(key, lambda: self.cast(self.ints(array, DType.int64), dtype))
+            return self.of_sizes(key, items, lambda at: at.cast(at.ints(array, DType.int64), dtype))
         if array.ndim == 0:
-            return self._shared(key, lambda: self._polynomial(items[0]))
-        return self._shared(key, lambda: self.op("Pack", *(self.ints(row, dtype) for row in array)))
+            return self.of_sizes(key, items, lambda at: at._polynomial(items[0]))
+        return self.of_sizes(key, items, lambda at: at.op("Pack", *(at.ints(row, dtype) for row in array)))
+
+    def of_sizes(self, key: Hashable, sizes: Sequence[Dim], make: Callable[[Emitter], Ref]) -> Ref:
+        """A tensor that follows from these sizes, made once. That is outside all loops and functions where it can be,
+        since devices work out their sizes in different ways, and are otherwise alike.
+        """
+        if not dims.from_inputs(sizes):
+            return self._shared(key, lambda: make(self))
+        top, start = self.on(self.device, self.graph.top), len(self.graph.nodes)
+        ref = top._shared(key, lambda: make(top))
+        self.graph.sizes.update(self.graph.nodes[start:])
+        return ref
 
     def cast(self, ref: Ref, dtype: DType) -> Ref:
         return ref if ref.dtype == dtype else self.op("Cast", ref, DstT=dtype)
@@ -188,43 +201,12 @@ class Emitter:
         return after
 
     def assertion(self, holds: Ref, message: str, shown: Sequence[Ref]) -> DeviceNode:
+        if failures := self.scope.failures:
+            code = failures.messages.setdefault(message.removesuffix(SHOWN), len(failures.messages))
+            failures.codes[self.device].append(failed := self.op("SelectV2", holds, NO_FAILURE, code))
+            return failed.node
         data = [self.constant(message.encode(errors="replace"), DType.string), *shown]
         return self.node("Assert", [holds, *data], {"T": [ref.dtype for ref in data], "summarize": 8}, [])
-
-    def if_positive(
-        self, size: Dim, then: Callable[[Emitter], Sequence[Ref]], otherwise: Callable[[Emitter], Sequence[Ref]]
-    ) -> list[Ref]:
-        """Branch, on this device alone, on whether a size is above zero."""
-        if isinstance(size, int):
-            return list((then if size > 0 else otherwise)(self))
-        taken = self.op("Greater", size, 0)
-        scopes = [self.branch_scope({self.device: taken}, side) for side in (1, 0)]
-        sides = [make(self.on(self.device, scope)) for make, scope in zip((then, otherwise), scopes, strict=True)]
-        return [self.merge(list(refs), scopes) for refs in zip(*sides, strict=True)]
-
-    def branch_scope(self, predicates: Mapping[int, Ref], side: int) -> Scope:
-        """A scope that runs where each device's predicate equals `side`."""
-        scope = Scope(self.scope)
-
-        def admit(ref: Ref, device: int) -> Ref:
-            outer = self.on(device)
-            switch = outer.node("Switch", [predicates[device]], {"T": ref.dtype}, [ref.dtype] * 2)
-            switch.inputs.insert(0, ref)
-            switch.scope = scope
-            return Ref(switch, side)
-
-        scope.admit = admit
-        for device, predicate in predicates.items():
-            inner = self.on(device, scope)
-            scope.pivots[device] = inner.typed("Identity", admit(self.on(device).admit(predicate), device))
-        return scope
-
-    def merge(self, refs: Sequence[Ref], scopes: Sequence[Scope]) -> Ref:
-        """Whichever of these tensors, one from each branch, was computed."""
-        node = self.node("Merge", [], {"T": refs[0].dtype, "N": len(refs)}, [refs[0].dtype, DType.int32])
-        node.inputs = [self.on(self.device, scope).admit(ref) for ref, scope in zip(refs, scopes, strict=True)]
-        node.controls.clear()
-        return Ref(node)
 
     def _shared(self, key: Hashable, make: Callable[[], Ref]) -> Ref:
         known = self.scope.shared

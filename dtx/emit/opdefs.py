@@ -10,7 +10,7 @@ from dtx.ir import DType
 _FORMS = {
     "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div FloorDiv FloorMod
         Maximum Minimum Squeeze EnsureShape Enter Exit NextIteration MaxPool MaxPool3D AvgPool AvgPool3D""",
-    "T -> bool": "Equal Less Greater GreaterEqual IsFinite IsNan",
+    "T -> bool": "ToBool Equal Less Greater GreaterEqual IsFinite IsNan",
     "- -> bool": "LogicalAnd LogicalOr LogicalNot LoopCond",
     "- T -> T": "SelectV2",
     "T Tidx -> T": "Sum Prod Max Min Mean Cumsum Cumprod CumulativeLogsumexp",

@@ -86,6 +86,7 @@ class Node:
     effect: Effect = Effect.NONE
     requirements: list[Requirement] = field(default_factory=list)  # checked where it stands, since the host cannot
     may_fail: bool = False  # by itself, on some operands. It then runs even if only its results' shapes are used.
+    compiled: bool = False  # the original runs it under XLA, which clamps or drops an index that is out of range
 
     @property
     def is_constant(self) -> bool:
@@ -106,6 +107,10 @@ class Node:
 
     def region_name(self, at: int) -> str:
         return f"case {at}" if self.is_indexed else (("condition", "body") if self.is_loop else ("then", "else"))[at]
+
+    def part(self, name: str, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Node:
+        """A new op that does some of this one's work."""
+        return Node(f"{self.name}/{name}", op, inputs, attrs, compiled=self.compiled)
 
     def add_output(self, dtype: DType, shape: Shape | None = None) -> Value:
         name = f"{self.name}:{len(self.outputs)}" if self.outputs else self.name

@@ -26,6 +26,24 @@ def reachable(starts: Iterable[Item], following: Callable[[Item], Iterable[Item]
     return reached
 
 
+def in_order(starts: Iterable[Item], preceding: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """What `reachable` finds, each item after those that precede it."""
+    seen, order = set(), []
+    path: list[Item] = []
+    pending = [iter(starts)]
+    while pending:
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(preceding(item)))
+                break
+        else:
+            pending.pop()
+            order += [path.pop()] if path else []
+    return order
+
+
 def used_values(node: Node) -> Iterator[Value]:
     """The operands of a node and of everything in its regions."""
     yield from node.inputs

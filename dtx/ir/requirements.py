@@ -9,6 +9,7 @@ from dtx.ir import dims
 from dtx.ir.dims import Dim, Symbol
 
 WAY_OUT = "dtx relies on this, though TensorFlow may not. Expand the model with these sizes fixed by --shape"
+SHOWN = ". It has"  # ends a message, before its numbers
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Requirement:
         return replace(self, is_assumed=True)
 
     def message(self) -> str:
-        return f"{self.text}. {WAY_OUT}. It has" if self.is_assumed else f"{self.text}. It has"
+        return (f"{self.text}. {WAY_OUT}" if self.is_assumed else self.text) + SHOWN
 
     def symbols(self) -> Iterator[Symbol]:
         return dims.symbols([self.slack, *self.shown])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from dtx.rules import Trait, has
 from dtx.tf import custom_ops
 from dtx.tf.attributes import noted_shapes, read_attr, read_dtype, read_shape, read_tensor
 from dtx.tf.conventions import VARIABLE_OPS, split_edge
-from dtx.tf.draws import DRAW, draw_key
+from dtx.tf.draws import DRAW, DRAWN_BY_XLA, draw_key
 from dtx.tf.graphs import called_functions
 from dtx.tf.op_catalog import OpCatalog, OpInfo
+from dtx.tf.xla import must_compile
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _WITH_BODIES = ("PartitionedCall", "While", "If", "Case")
@@ -41,6 +42,7 @@ class _Body:
     prefix: str = ""
     functions: tuple[str, ...] = ()  # the calls that lead here
     pivots: Sequence[Node] = ()  # the call's control inputs
+    compiled: bool = False
     values: dict[str, Value] = field(default_factory=dict)
     nodes: dict[str, list[Node]] = field(default_factory=dict)
 
@@ -102,6 +104,8 @@ class Importer:
             except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise ModelError(f"node {definition.name} is damaged ({cause}). Export the model again.") from error
+            for node in body.graph.nodes[start:] if body.compiled else ():
+                node.compiled = True
             body.nodes[definition.name] = [node for node in body.graph.nodes[start:] if node.effect]
             body.nodes[definition.name] += body.graph.nodes[start:][-1:]
             for slot, (label, value) in enumerate(results):
@@ -127,12 +131,15 @@ class Importer:
         edges = [edge for edge in definition.input if not edge.startswith("^")]
         inputs = [] if op in ("Merge", "RefMerge") else [body.value(edge, definition.name) for edge in edges]
         controls = self._controls(definition, body)
+        if op == "Assert" and body.compiled:  # XLA ignores it.
+            return []
+        caller = replace(body, compiled=True) if must_compile(definition) else body
         if op in self._library:
             labels = [f"{arg.name}:0" for arg in self._library[op].signature.output_arg]
-            return list(zip(labels, self._inline(op, inputs, body.graph, f"{name}/", body, controls), strict=True))
+            return list(zip(labels, self._inline(op, inputs, body.graph, f"{name}/", caller, controls), strict=True))
         if op in _CALLS or op == "IdentityN":
             function = definition.attr["f"].func.name if op in _CALLS else None
-            results = self._inline(function, inputs, body.graph, f"{name}/", body, controls) if function else inputs
+            results = self._inline(function, inputs, body.graph, f"{name}/", caller, controls) if function else inputs
             if op == "IdentityN":
                 results = [self._copy(name, value, body, controls) for value in results]
             return [(f"output:{at}", value) for at, value in enumerate(results)]
@@ -157,6 +164,7 @@ class Importer:
             value.declared = shape
         if has(node, Trait.REPEATABLE):
             node.attrs[DRAW] = draw_key(body.functions[-1] if body.functions else "", definition.name)
+            node.attrs |= {DRAWN_BY_XLA: True} if body.compiled else {}
         self._classify(node, info, body)
         body.graph.nodes.append(node)
         return [(label, value) for (label, _), value in zip(results_types, node.outputs, strict=True)]
@@ -214,7 +222,7 @@ class Importer:
         if len(caller.functions) >= bounds.MAX_CALL_DEPTH:
             raise ModelError(f"calls are nested more than {bounds.MAX_CALL_DEPTH} deep at {name}: the limit")
         function = self._library[name]
-        body = _Body(graph, prefix, (*caller.functions, name), pivots)
+        body = _Body(graph, prefix, (*caller.functions, name), pivots, caller.compiled)
         body.values = {arg.name: value for arg, value in zip(function.signature.input_arg, operands, strict=True)}
         results = [function.ret[arg.name] for arg in function.signature.output_arg]
         targets = [f"^{node}" for _, node in sorted(function.control_ret.items())]

@@ -49,7 +49,7 @@ def _as_list_ops(node: Node, dtype: DType) -> list[Node]:
         f"{node.name}/number", np.array(0 if node.op == "OptionalHasValue" else -1, np.int32), DType.int32
     )
     operand, typed = number.outputs[0], {"element_dtype": dtype}
-    empty = Node(f"{node.name}/empty", "EmptyTensorList", [operand] * 2, typed | {"shape_type": DType.int32})
+    empty = node.part("empty", "EmptyTensorList", [operand] * 2, typed | {"shape_type": DType.int32})
     if node.op == "OptionalNone":
         node.op, node.inputs, node.attrs = empty.op, empty.inputs, empty.attrs
     elif node.op == "OptionalFromValue":
@@ -59,7 +59,7 @@ def _as_list_ops(node: Node, dtype: DType) -> list[Node]:
         node.op, node.inputs, node.attrs = "TensorListPopBack", [*node.inputs, operand], typed
         node.outputs.insert(0, Value(f"{node.name}/rest", DType.variant, producer=node))
     else:
-        length = Node(f"{node.name}/length", "TensorListLength", node.inputs)
+        length = node.part("length", "TensorListLength", node.inputs, {})
         node.op, node.inputs, node.attrs = "Greater", [length.add_output(DType.int32), operand], {"T": DType.int32}
         return [number, length, node]
     return [number, node]

@@ -114,7 +114,7 @@ def _as_list_ops(node: Node, array: dict[str, Any]) -> list[Node]:
         node.op, node.inputs = "TensorListSetItem", [flow, *operands[1:]]
         node.attrs = typed | {"resize_if_index_out_of_bounds": array["dynamic_size"]}
     elif kind == "Scatter":
-        checks = _within(node.name, operands[1], array["size"])
+        checks = _within(node, operands[1], array["size"])
         node.op, node.attrs = "TensorListScatterIntoExistingList", typed
         node.inputs = [flow, operands[2], checks[-1].outputs[0]]
         return [*checks, node]
@@ -126,11 +126,11 @@ def _as_list_ops(node: Node, array: dict[str, Any]) -> list[Node]:
     return [constant, node]
 
 
-def _within(name: str, indices: Value, size: Value) -> list[Node]:
+def _within(node: Node, indices: Value, size: Value) -> list[Node]:
     """The last node returns the indices, and fails on one past the size, where a list would grow."""
-    start, step = (constant_node(f"{name}/range_{n}", np.array(n, np.int32), DType.int32) for n in (0, 1))
-    places = Node(f"{name}/places", "Range", [*start.outputs, size, *step.outputs], {"Tidx": DType.int32})
+    start, step = (constant_node(f"{node.name}/range_{n}", np.array(n, np.int32), DType.int32) for n in (0, 1))
+    places = node.part("places", "Range", [*start.outputs, size, *step.outputs], {"Tidx": DType.int32})
     types = {"Tparams": DType.int32, "Tindices": DType.int32}
-    picked = Node(f"{name}/indices_within_size", "Gather", [places.add_output(DType.int32), indices], types)
+    picked = node.part("indices_within_size", "Gather", [places.add_output(DType.int32), indices], types)
     picked.add_output(DType.int32)
     return [start, step, places, picked]

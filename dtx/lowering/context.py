@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref, Scope
+from dtx.emit.nodes import LOCAL_SHAPES
 from dtx.ir import HANDLES, DType, Node, ShapeAttr, dims
 from dtx.ir.dims import Symbol
+from dtx.lowering.compilable import Policy
 from dtx.lowering.ordering import Hazard, Lock, hazards
 from dtx.lowering.transport import Blocks
 from dtx.planning.partition import Partitioned
-from dtx.spmd import Sharded
+from dtx.spmd import Sharded, Step
 
 
 def node_name(name: str) -> str:
@@ -21,8 +23,9 @@ def node_name(name: str) -> str:
 class Context:
     """At the start, `blocks` must hold the inputs and the model's shared resources."""
 
-    def __init__(self, graph: DeviceGraph, partitioned: Partitioned, prefix: str) -> None:
-        self.graph, self.mesh, self.prefix = graph, graph.mesh, prefix
+    def __init__(self, graph: DeviceGraph, partitioned: Partitioned, prefix: str, policy: Policy) -> None:
+        self.graph, self.mesh, self.prefix, self.policy = graph, graph.mesh, prefix, policy
+        self.served: dict[DeviceNode, Step] = {}  # the nodes that do a step's work
         self.blocks: dict[Sharded, Blocks] = {}
         self.input_sizes: Mapping[Symbol, Ref] = {}
         self.unfinished: list[tuple[DeviceNode, DeviceNode]] = []  # a received tensor, and its scope's last node
@@ -50,16 +53,14 @@ class Context:
         known, whole = value.shape is not None, ShapeAttr(value.static_shape)
         layout = value.tiling.describe(value.dims, self.mesh) if not value.ragged else "ragged"
         for device, (node, slot) in enumerate(blocks):
-            attrs, count = node.attrs, len(node.dtypes)
-            if node.device != device or attrs.get("_layout", [""] * count)[slot]:
+            if node.device != device or ("_layout" in node.attrs and node.attrs["_layout"][slot]):
                 continue
-            attrs.setdefault("_global_shape", [ShapeAttr(None)] * count)[slot] = whole
-            attrs.setdefault("_layout", [""] * count)[slot] = layout
+            node.note("_global_shape", slot, whole)
+            node.note("_layout", slot, layout)
             if known and value.dtype not in HANDLES and not node.routes:
-                local = ShapeAttr(tuple(dims.static(value.local_shape(self.mesh, device))))
-                attrs.setdefault("_output_shapes", [ShapeAttr(None)] * count)[slot] = local
+                node.note(LOCAL_SHAPES, slot, ShapeAttr(tuple(dims.static(value.local_shape(self.mesh, device)))))
             if value in self._names:
-                attrs.setdefault("_tensors", [""] * count)[slot] = self._names[value]
+                node.note("_tensors", slot, self._names[value])
 
     def _read_symbol(self, symbol: Symbol, emitter: Emitter) -> Ref:
         if symbol.kind == "input":

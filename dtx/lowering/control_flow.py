@@ -1,13 +1,17 @@
-"""Loops and branches across devices.
+"""Loops and branches.
 
-A functional While has one device of its own, through which its carried tensors would travel. So both
-are written with Enter, Merge, Switch and NextIteration, each on the device that holds the tensor.
+A functional While has one device of its own, through which its carried tensors would travel. So both are written with
+Enter, Merge, Switch and NextIteration, each on the device that holds the tensor. One that is to be compiled moves
+nothing, and there each device has a While or a Case of its own.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 
 from dtx.emit import DeviceNode, Emitter, Ref, Scope
+from dtx.emit.functional import Ending, Functions
+from dtx.emit.nodes import argument
+from dtx.emit.routing import branch_scope, merge
 from dtx.ir import DType, Node
 from dtx.lowering.context import Context
 from dtx.lowering.transport import Blocks
@@ -65,15 +69,17 @@ def lower_loop(
     for value, blocks in zip(body.args, carried[1:], strict=True):
         context.annotate(value, blocks)
     ends = lower(context, body, running, node)
+    turn = DeviceNode(frame, "NoOp", 0, [], {}, [], running)  # not in the graph: it stands for the end of a turn
     for row, results in zip(merges, (carried[0], *(context.blocks[value] for value in body.results)), strict=True):
         for device in devices:
             again = outer.on(device, running).op("NextIteration", results[device])
             again.node.controls += [ends[device]] if row is merges[0] else []
             row[device].node.inputs[1] = again
+            turn.controls.append(again.node)
 
     exits = [[outer.on(each.device, running).op("Exit", Ref(each, 0)) for each in row] for row in switches]
     for ref in (ref for row in exits for ref in row):
-        ref.node.scope = scope
+        ref.node.scope, ref.node.follows = scope, [turn]
     return exits[1:], exits[0]
 
 
@@ -87,7 +93,7 @@ def lower_branches(
         for test in tests[device]:
             test.node.controls += after[device]
     scopes = [
-        outer.branch_scope({device: tests[device][at] for device in devices}, 1) for at in range(len(step.regions))
+        branch_scope(outer, {device: tests[device][at] for device in devices}, 1) for at in range(len(step.regions))
     ]
     results, tokens = [], []
     for program, inner in zip(step.regions, scopes, strict=True):
@@ -98,15 +104,55 @@ def lower_branches(
             token.node.controls.append(end)
 
     def merged(sides: Sequence[Blocks]) -> Blocks:
-        return [outer.on(device).merge([blocks[device] for blocks in sides], scopes) for device in devices]
+        return [merge(outer.on(device), [blocks[device] for blocks in sides], scopes) for device in devices]
 
     return [merged(sides) for sides in zip(*results, strict=True)], merged(tokens)
+
+
+def lower_locally(
+    context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
+) -> Lowered:
+    node, devices = step.node, range(context.mesh.devices)
+    outer = context.emitter(0, scope, node)
+    functions, args, endings = Functions(outer), [], []
+    for program in step.regions:
+        is_test = node.is_loop and program is step.regions[0]  # It can return nothing but its verdict.
+        inner = functions.scope(defers_failures=not is_test)
+        carried = inputs if node.is_loop else ()
+        args.append([[argument(ref.dtype, device, inner) for device, ref in enumerate(each)] for each in carried])
+        context.blocks |= zip(program.args, args[-1], strict=True)
+        ends = lower(context, program, inner, node)
+        results = [context.blocks[value] for value in program.results]
+        if is_test:
+            results = [[_truth(outer.on(d, inner), results[0][d], program.results[0]) for d in devices]]
+        endings.append([Ending(inner, _column(results, d), [ends[d]] if ends[d].controls else []) for d in devices])
+    outputs, tokens = [], []
+    for device in devices:
+        emitter, own, start = outer.on(device), [each[device] for each in endings], len(context.graph.nodes)
+        if node.is_loop:
+            carried_here = [_column(each, device) for each in args]
+            refs, call = functions.repeat(device, _column(inputs, device), carried_here, *own)
+        else:
+            index = inputs[0][device]
+            if not node.is_indexed:
+                index = emitter.cast(emitter.op("LogicalNot", _truth(emitter, index, step.inputs[0])), DType.int32)
+            refs, call = functions.choose(device, index, own)
+        call.controls += after[device]
+        context.served |= dict.fromkeys(context.graph.nodes[start:], step)
+        outputs.append(refs)
+        tokens.append(emitter.op("Identity", 0))
+        tokens[-1].node.controls += functions.finish(call)
+    return [list(blocks) for blocks in zip(*outputs, strict=True)], tokens
+
+
+def _column(tensors: Sequence[Blocks], device: int) -> list[Ref]:
+    return [blocks[device] for blocks in tensors]
 
 
 def _truth(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:
     if value.dtype == DType.bool and value.shape == ():
         return ref
-    return Ref(emitter.node("ToBool", [ref], {"T": ref.dtype}, [DType.bool]))
+    return emitter.op("ToBool", ref)
 
 
 def _tests(emitter: Emitter, step: Step, choice: Ref) -> list[Ref]:

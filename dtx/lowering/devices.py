@@ -6,7 +6,7 @@ from dtx.emit import DeviceNode, Scope
 from dtx.ir import Effect, Node
 from dtx.lowering import transport
 from dtx.lowering.context import Context
-from dtx.lowering.control_flow import lower_branches, lower_loop
+from dtx.lowering.control_flow import lower_branches, lower_locally, lower_loop
 from dtx.lowering.kernels import write_block, writer_of
 from dtx.lowering.ordering import Fences, Hazard, hazards, hold_back
 from dtx.lowering.transport import Blocks
@@ -37,7 +37,7 @@ def lower_program(context: Context, program: Program, scope: Scope, owner: Node)
             checks[step.node] = last
         # A later write waits for the end of a region, and so that must wait for the reads in it.
         awaited += last if hazard or scope.parent is not None else []
-        fallible += last if step.fails and step.effect == Effect.NONE else []
+        fallible += last if step.fails and step.effect == Effect.NONE and not scope.is_function else []
         if isinstance(step, Collective) and step.axes and not step.leaders:
             together = step.batch if isinstance(step, AllReduce) and step.batch else [step]
             arrivals += [ref.node for each in together for value in each.outputs for ref in context.blocks[value]]
@@ -64,13 +64,16 @@ def _lower_step(context: Context, step: Step, scope: Scope, gates: Sequence[Sequ
         results, last = _compute(context, step, inputs, scope)
     else:
         after = [[*own, *context.before(step.node, device)] for device, own in enumerate(gates)]
-        lower = lower_loop if isinstance(step, Loop) else lower_branches
+        is_local = scope.is_function or context.policy.takes_whole(step)
+        lower = lower_locally if is_local else lower_loop if isinstance(step, Loop) else lower_branches
         results, tokens = lower(context, step, inputs, scope, after, lower_program)
         for token in tokens if step.effect != Effect.NONE or hazards([step]) else ():
             last.append(emitter.on(token.device).typed("Identity", token))
             context.effects[step.node][token.device].append(last[-1])
     if any(gates) and not step.regions:
         hold_back(context.graph.nodes[start:], scope, gates)
+    if not step.regions:
+        context.served |= dict.fromkeys(context.graph.nodes[start:], step)
     for value, blocks in zip(outputs, results, strict=True):
         if isinstance(step, Collective) or step.leaders:  # Those of these nodes that nothing uses are dropped.
             blocks = [emitter.on(device).received(ref) for device, ref in enumerate(blocks)]
@@ -94,6 +97,6 @@ def _compute(
         if step.effect != Effect.NONE and not emitter.effects:  # An empty block's part still keeps the order.
             emitter.stateful(emitter.typed("NoOp"))
         context.effects[step.node][device] += emitter.effects
-        made = [ref.node for ref in results[device] if ref not in operands]
+        made = [ref.node for ref in results[device] if ref not in operands and ref.node.scope is scope]
         last += [*emitter.effects[-1:], *(dict.fromkeys(made) if step.fails else ())]
     return [list(blocks) for blocks in zip(*(results[worker] for worker in workers), strict=True)], last

@@ -4,11 +4,12 @@ from typing import Any
 
 from dtx.emit import HOST, DeviceNode, Ref, device_prefix
 from dtx.ir import DType, Model
+from dtx.lowering.library import Library
 from dtx.lowering.linking import EntryPoint, Linked
 from dtx.lowering.placement import Placement
 from dtx.tf import protos
 from dtx.tf.conventions import INIT_SIGNATURE
-from dtx.tf.graphs import all_nodes
+from dtx.tf.graphs import all_nodes, functions_of
 from dtx.tf.op_catalog import strip_default_attrs
 from dtx.tf.serialize import write_node, write_shape
 from dtx.tf.signatures import Entry, write_entry
@@ -20,13 +21,6 @@ def _edge(ref: Ref) -> str:
     return ref.name if ref.slot else ref.node.name
 
 
-def _new_graph(graph: Any, model: Model) -> Any:
-    graph.versions.producer = model.producer
-    for function in model.library:
-        graph.library.function.add().ParseFromString(function)
-    return graph
-
-
 def saved_model(linked: Linked, model: Model, placement: Placement) -> Any:
     """A MetaGraph with placed variables, a restore op and no variable collections.
 
@@ -36,10 +30,13 @@ def saved_model(linked: Linked, model: Model, placement: Placement) -> Any:
     meta_graph = saved.meta_graphs.add()
     meta_graph.meta_info_def.tags.append("serve")
     meta_graph.meta_info_def.stripped_default_attrs = True
-    graph = _new_graph(meta_graph.graph_def, model)
+    graph, library = meta_graph.graph_def, Library(meta_graph.graph_def.library)
+    graph.versions.producer = model.producer
+    for function in model.library:
+        graph.library.function.add().ParseFromString(function)
     for node in linked.nodes:
         edges = [*map(_edge, node.inputs), *(f"^{control.name}" for control in dict.fromkeys(node.controls))]
-        write_node(graph.node.add(), node.name, node.op, edges, placement.of(node), node.attrs)
+        write_node(graph.node.add(), node.name, node.op, edges, placement.of(node), library.attrs_of(node, node.attrs))
     strip_default_attrs(all_nodes(graph))
     for name, signature in linked.signatures.items():
         _write_signature(meta_graph.signature_def[name], signature)
@@ -69,8 +66,8 @@ def _write_signature(definition: Any, signature: EntryPoint) -> None:
 class DeviceFiles:
     """Splits the linked graph, putting a Send and a Recv in the place of each edge that crosses."""
 
-    def __init__(self, linked: Linked, graph: Any, model: Model, placement: Placement, devices: int) -> None:
-        self.graphs = {device: _new_graph(protos.GraphDef(), model) for device in (HOST, *range(devices))}
+    def __init__(self, linked: Linked, graph: Any, placement: Placement, devices: int) -> None:
+        self.graphs = {device: protos.GraphDef(versions=graph.versions) for device in (HOST, *range(devices))}
         self._placement = placement
         self._received: dict[tuple[str, int], str] = {}
         for node, proto in zip(linked.nodes, graph.node, strict=True):
@@ -79,6 +76,9 @@ class DeviceFiles:
             if any(other.device != node.device for other in (*(ref.node for ref in node.inputs), *node.controls)):
                 controls = [f"^{self._signal(control, node.device)}" for control in dict.fromkeys(node.controls)]
                 copy.input[:] = [*(self._tensor(ref, node.device) for ref in node.inputs), *controls]
+        library = {function.signature.name: function for function in graph.library.function}
+        for own in self.graphs.values() if library else ():
+            own.library.function.extend(library[name] for name in sorted(functions_of(own.node, library)))
 
     def _tensor(self, ref: Ref, device: int) -> str:
         return _edge(ref) if ref.device == device else self._cross(ref.node, _edge(ref), ref.dtype, device)

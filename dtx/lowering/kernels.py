@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from dtx.emit import Emitter, Ref
+from dtx.emit.functional import if_positive
 from dtx.ir import HANDLES, DType, Effect, Requirement, ShapeAttr, Value, dims
 from dtx.ir.requirements import WAY_OUT
 from dtx.rules import Trait, declare, has
@@ -123,7 +124,7 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
     sizes = dict.fromkeys(size for value in (*step.inputs, *step.outputs) for size in split_sizes(value))
     sizes |= dict.fromkeys(size for value in step.inputs if value.ragged for size in value.local_shape(mesh, device))
     least = dims.product(dims.minimum(size, 1) for size in sizes if not dims.at_most(1, size))
-    return emitter.if_positive(least, run, skip)
+    return if_positive(emitter, least, run, skip)
 
 
 def _is_sized_by_data(value: Sharded) -> bool:

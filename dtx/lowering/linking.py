@@ -6,9 +6,13 @@ from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
 from dtx.ir import DType, Names, Node, PartialShape, Value, dims
 from dtx.ir.passes import reachable
 from dtx.lowering import host as hosting
+from dtx.lowering.calls import Calls, Compilation
+from dtx.lowering.compilable import Policy
 from dtx.lowering.context import Context, node_name
 from dtx.lowering.devices import lower_program
 from dtx.lowering.ordering import Lock
+from dtx.lowering.outlining import CALLS
+from dtx.lowering.placement import Placement
 from dtx.lowering.transport import Blocks
 from dtx.lowering.variables import Saver, add_saver, declare_mutex, declare_resources, stored_weights
 from dtx.planning.plan import FunctionPlan, Plan
@@ -37,11 +41,13 @@ class Linked:
     saver: Saver
     initializer: DeviceNode | None
     assets: list[tuple[str, Ref]]
+    placement: Placement
+    compilations: dict[str, Compilation]  # by signature
 
 
 def scopes(plan: Plan) -> dict[str, str]:
     """The part of node names that tells the signatures apart."""
-    names = Names(("weights", "resources", "saver", "init", "send", "receive"))
+    names = Names(("weights", "resources", "saver", "init", "send", "receive", CALLS))
     return {each.function.name: names.unique(node_name(each.function.name)) for each in plan.signatures}
 
 
@@ -50,17 +56,18 @@ def link(plan: Plan, token: str) -> Linked:
     handles, mutex = declare_resources(graph, plan, token), declare_mutex(graph, token)
     saver = add_saver(graph, plan, handles)
     signatures: dict[str, EntryPoint] = {}
-    unfinished, fallible = [], []
+    contexts, policy = [], Policy(plan.topology, plan.mesh)
     for each, scope in zip(plan.signatures, scopes(plan).values(), strict=True):
-        call = _Call(graph, each, handles, mutex, scope)
+        call = _Call(graph, each, handles, mutex, scope, policy)
         signatures[each.function.name], signatures[f"{each.function.name}_shards"] = call.signatures()
-        unfinished += call.context.unfinished
-        fallible += call.context.fallible
+        contexts.append(call.context)
+    unfinished = [pair for context in contexts for pair in context.unfinished]
+    fallible = [pair for context in contexts for pair in context.fallible]
     roots = [saver.restore, saver.save.node]
     roots += [ref.node for each in signatures.values() for ref, _ in (*each.inputs.values(), *each.outputs.values())]
     initializer, assets = None, []
     if plan.initializer:
-        call = _Call(graph, plan.initializer, handles, mutex, "init")
+        call = _Call(graph, plan.initializer, handles, mutex, "init", policy)
         initializer = call.host.typed("NoOp")
         initializer.controls += call.ends
         fallible += call.context.fallible
@@ -80,9 +87,14 @@ def link(plan: Plan, token: str) -> Linked:
     for node, end in unused:
         end.controls.append(node)
     live |= reachable((node for node, _ in unused), lambda node: () if node in live else _awaited(node))
-    return Linked(
-        [node for node in graph.nodes if node in live or node in spare], signatures, saver, initializer, assets
-    )
+
+    calls = Calls([node for node in graph.nodes if node in live or node in spare], contexts, spare - live)
+    done = calls.compile(policy)
+    placement = Placement(plan.topology.device_type, calls.nodes)
+    if plan.mesh.devices > 1:
+        calls.share(placement)
+    compilations = {name: done[scope] for name, scope in scopes(plan).items()}
+    return Linked(calls.nodes, signatures, saver, initializer, assets, placement, compilations)
 
 
 def _keep_running(graph: DeviceGraph, fallible: list[tuple[DeviceNode, DeviceNode]], roots: list[DeviceNode]) -> None:
@@ -96,7 +108,7 @@ def _keep_running(graph: DeviceGraph, fallible: list[tuple[DeviceNode, DeviceNod
 
 
 def _awaited(node: DeviceNode) -> list[DeviceNode]:
-    before = [*(ref.node for ref in node.inputs), *node.controls]
+    before = node.sources
     # In the device's own file, a Recv waits for its scope's pivot.
     remote = [other.scope.pivots.get(node.device) for other in before if other.device != node.device]
     return [*before, *filter(None, remote)]
@@ -106,13 +118,19 @@ class _Call:
     """One signature, from its placeholders to each device's results."""
 
     def __init__(
-        self, graph: DeviceGraph, plan: FunctionPlan, handles: dict[Value, Blocks], mutex: DeviceNode, scope: str
+        self,
+        graph: DeviceGraph,
+        plan: FunctionPlan,
+        handles: dict[Value, Blocks],
+        mutex: DeviceNode,
+        scope: str,
+        policy: Policy,
     ) -> None:
         function, program = plan.function, plan.partitioned.program
         verify_program(program)
         graph.top.shared.clear()  # Symbols mean something else in each signature.
         self.plan, self.host = plan, Emitter(graph, HOST, graph.top, scope)
-        self.context = context = Context(graph, plan.partitioned, scope)
+        self.context = context = Context(graph, plan.partitioned, scope, policy)
         # A loader feeds the assets' paths, but `tf.saved_model.load` refuses a placeholder for one.
         self.fed = {
             value: hosting.asset(self.host, key)
@@ -125,6 +143,7 @@ class _Call:
         context.input_sizes = {
             each: hosting.once_checked(self.host, ref, 0, self.checks) for each, ref in sizes.items()
         }
+        graph.sizes.update(ref.node for ref in context.input_sizes.values())
         if plan.locked:
             context.lock = Lock(self.host, mutex, {plan.partitioned.held[each] for each in plan.locked}, self.checks)
         for value, blocks in handles.items():

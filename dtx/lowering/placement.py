@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from dtx.emit import HOST, DeviceNode
 from dtx.errors import InputError
 from dtx.ir import DType
 from dtx.ir.passes import reachable
 from dtx.tf import custom_ops
-from dtx.tf.attributes import read_attr
-from dtx.tf.op_catalog import OpInfo
-from dtx.tf.registry import installed_kernels, installed_op
+from dtx.tf.op_catalog import accepts
+from dtx.tf.registry import installed_kernels
 
 _HOST_DEVICE = "/device:CPU:0"
 
@@ -25,6 +23,9 @@ class Placement:
 
     def of(self, node: DeviceNode) -> str:
         return _HOST_DEVICE if node.device == HOST or node in self._on_cpu else f"/device:{self._kind}:{node.device}"
+
+    def is_displaced(self, node: DeviceNode) -> bool:
+        return node in self._on_cpu
 
     def of_tensor(self, device: int, dtype: DType) -> str:
         stays = device == HOST or (self._kind == "GPU" and dtype == DType.string)
@@ -41,32 +42,18 @@ def _cpu_only(nodes: Sequence[DeviceNode]) -> set[DeviceNode]:
             "--device-type gpu needs TensorFlow's list of GPU kernels, and this build has none. "
             "Expand with the `tensorflow` package for Linux; that needs no GPU."
         )
-    unplaceable = [
-        node
-        for node in nodes
-        if DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs), node.attrs.get("dtype"))
-        or not any(_accepts(kernel, node) for kernel in kernels[node.op])
-    ]
+
+    def lacks_kernel(node: DeviceNode) -> bool:
+        if node.is_compiled:
+            return False
+        if DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs), node.attrs.get("dtype")):
+            return True
+        inner = (each for body in node.bodies for each in body.nodes)
+        return not any(accepts(kernel, node.attrs) for kernel in kernels[node.op]) or any(map(lacks_kernel, inner))
+
     partners = defaultdict(list)  # A variable or a table must be where all the ops on it are.
     for node in nodes:
         for handle in (ref.node for ref in node.inputs if ref.dtype == DType.resource):
             partners[node].append(handle)
             partners[handle].append(node)
-    return reachable(unplaceable, partners.__getitem__)
-
-
-def _accepts(kernel: Any, node: DeviceNode) -> bool:
-    for constraint in kernel.constraint:
-        if constraint.name in node.attrs:
-            value = node.attrs[constraint.name]
-        else:
-            value = OpInfo(installed_op(node.op)).defaults[constraint.name]
-        allowed = constraint.allowed_values.list
-        for item in value if isinstance(value, list) else [value]:
-            if (
-                (item.value not in allowed.type)
-                if isinstance(item, DType)
-                else item not in read_attr(constraint.allowed_values)
-            ):
-                return False
-    return True
+    return reachable(filter(lacks_kernel, nodes), partners.__getitem__)

@@ -14,7 +14,6 @@ from dtx.files import staged_folder
 from dtx.ir import Weight, dims
 from dtx.lowering.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import NO_RESAVING, link
-from dtx.lowering.placement import Placement
 from dtx.lowering.variables import block_key, first_holders, stored_weights
 from dtx.output.assets import copy_assets
 from dtx.output.folder import write_report
@@ -57,12 +56,11 @@ def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> No
     checkpoint = Checkpoint(checkpoint_prefix(model.path)) if needs_checkpoint else None
     progress("Writing the device graphs")
     linked = link(plan, _token(plan, checkpoint))
-    placement = Placement(plan.topology.device_type, linked.nodes)
-    saved = saved_model(linked, model, placement)
+    saved = saved_model(linked, model, linked.placement)
     _refuse_oversized(sum(node.ByteSize() + 4 for node in saved.meta_graphs[0].graph_def.node), plan)
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))
     (folder / "devices").mkdir()
-    files = DeviceFiles(linked, saved.meta_graphs[0].graph_def, model, placement, plan.mesh.devices)
+    files = DeviceFiles(linked, saved.meta_graphs[0].graph_def, linked.placement, plan.mesh.devices)
     for device, graph in files.graphs.items():
         path = folder / "host.pb" if device == HOST else folder / "devices" / f"{device}.pb"
         path.write_bytes(graph.SerializeToString(deterministic=True))

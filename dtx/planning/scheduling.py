@@ -15,12 +15,15 @@ SMALL_BYTES = 64 * 1024  # below this, a transfer's latency outweighs its size
 
 @dataclass(frozen=True)
 class Topology:
-    """The devices are dealt out to the processes in equal, consecutive runs."""
+    """How a program is run. The devices are dealt out to the processes in equal, consecutive runs."""
 
     processes: int = 1
     device_type: str = "cpu"
+    compile: str = "auto"  # what XLA compiles: what the original compiled, all that it can, or nothing
 
     def __post_init__(self) -> None:
+        if self.compile not in ("auto", "on", "off"):
+            raise InputError(f"unknown way to compile {self.compile!r}: use auto, on or off")
         if self.device_type not in ("cpu", "gpu"):
             raise InputError(f"unknown device type {self.device_type!r}: use cpu or gpu")
         if self.processes < 1:

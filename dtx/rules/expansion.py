@@ -78,7 +78,7 @@ class Expansion:
         """A global op on sharded tensors, expanded by its own rule. Numbers become int32 constants."""
         inputs = [each if isinstance(each, Sharded) else self.constant(each, DType.int32) for each in operands]
         typed, dtypes = type_op(op, [value.dtype for value in inputs], attrs)
-        node = Node(f"{self.node.name}/{op}", op, list(inputs), typed)
+        node = self.node.part(op, op, list(inputs), typed)
         node.add_output(dtypes[0]).producer = self.node
         return self.partition(node)[0]
 

@@ -90,7 +90,7 @@ def _swap(node: Node, transpose: Node) -> list[Node]:
     axes = constant_node(f"{node.name}/axes", np.array(reduced, np.int32), DType.int32)
     perm = constant_node(f"{node.name}/perm", np.array([sorted(kept).index(d) for d in kept], np.int32), DType.int32)
     attrs, dtype = node.attrs | {"Tidx": DType.int32}, node.outputs[0].dtype
-    reduction = Node(f"{node.name}/before_transpose", node.op, [transpose.inputs[0], axes.outputs[0]], attrs)
+    reduction = node.part("before_transpose", node.op, [transpose.inputs[0], axes.outputs[0]], attrs)
     node.op, node.attrs = "Transpose", {"T": dtype, "Tperm": DType.int32}
     node.inputs = [reduction.add_output(dtype), perm.outputs[0]]
     return [axes, perm, reduction]

@@ -3,6 +3,7 @@
 import zlib
 
 DRAW = "_draw"  # an attribute: the key of the original's node
+DRAWN_BY_XLA = "_drawn_by_xla"  # an attribute. From one seed, XLA makes other numbers than TensorFlow does.
 STAND_IN = "_stand_in"  # an attribute: a node that draws the whole tensor, and cuts out the same block
 REPEATABLE_OPS = (
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "ParameterizedTruncatedNormal"),

@@ -103,6 +103,10 @@ def called_functions(library: Mapping[str, Any], names: Iterable[str], gradients
     return reachable(names, callees) & library.keys()
 
 
+def functions_of(nodes: Iterable[Any], library: Mapping[str, Any]) -> set[str]:
+    return called_functions(library, (name for node in nodes for name in _mentioned(node)))
+
+
 def _mentioned(node: Any) -> Iterator[str]:
     """Every name by which a node could call a function."""
     yield node.op

@@ -1,7 +1,7 @@
 """The definitions of ops: their results and default attributes."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dtx.ir import DType
@@ -28,7 +28,7 @@ class OpInfo:
         if operands != expected:
             raise ValueError(f"it has {operands} operands, not {expected}")
 
-    def operands(self, attrs: dict[str, Any]) -> list[str]:
+    def operands(self, attrs: Mapping[str, Any]) -> list[str]:
         """The name of each. Those of a list share one."""
         return [arg.name for arg in self.definition.input_arg for _ in range(_length(arg, attrs))]
 
@@ -45,7 +45,7 @@ class OpInfo:
         return found
 
 
-def _length(arg: Any, attrs: dict[str, Any]) -> int:
+def _length(arg: Any, attrs: Mapping[str, Any]) -> int:
     return len(attrs[arg.type_list_attr]) if arg.type_list_attr else int(attrs.get(arg.number_attr, 1))
 
 
@@ -63,6 +63,19 @@ class OpCatalog:
             definition = exported if exported and not custom_ops.chosen().steps else installed_op(op) or exported
             self._known[op] = definition and OpInfo(definition)
         return self._known[op]
+
+
+def accepts(kernel: Any, attrs: Mapping[str, Any]) -> bool:
+    """Whether a kernel is for a node with these attributes."""
+    for constraint in kernel.constraint:
+        value = (attrs if constraint.name in attrs else OpInfo(installed_op(kernel.op)).defaults)[constraint.name]
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, DType):
+                if item.value not in constraint.allowed_values.list.type:
+                    return False
+            elif item not in read_attr(constraint.allowed_values):
+                return False
+    return True
 
 
 def strip_default_attrs(nodes: Iterable[Any]) -> None:

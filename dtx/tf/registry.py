@@ -24,6 +24,13 @@ _ASK_PYTHON = """
 from tensorflow.python.client import pywrap_tf_session as c
 answer = c.TF_GetBuffer(c.{}())
 """
+# XLA's kernels are registered with its devices. Only those of the devices say which operands must be constant.
+_START_XLA = """
+import os
+os.environ.update(TF_XLA_FLAGS="--tf_xla_enable_xla_devices", CUDA_VISIBLE_DEVICES="")
+import tensorflow
+tensorflow.config.list_logical_devices()
+"""
 _ASK_LIBRARY = """
 import ctypes
 ask = ctypes.CDLL({!r}).TF_GetAllOpList
@@ -65,6 +72,12 @@ def installed_op(op: str) -> Any | None:
 def installed_kernels(custom: CustomOps) -> list[Any]:
     script, parse = custom.script + _ASK_PYTHON.format("TF_GetAllRegisteredKernels"), protos.KernelList.FromString
     return list((parse(_ask(script)) if custom.steps else _cached("kernels", script, parse)).kernel)
+
+
+@functools.cache
+def kernels_with_xla() -> list[Any]:
+    script = _START_XLA + _ASK_PYTHON.format("TF_GetAllRegisteredKernels")
+    return list(_cached("xla-kernels", script, protos.KernelList.FromString).kernel)
 
 
 def _by_name(listed: Any) -> dict[str, Any]:

@@ -1,11 +1,17 @@
 """From nodes and Python values to protobuf messages."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dtx.ir import DType, PartialShape, RawAttr, ShapeAttr
+
+
+@dataclass(frozen=True)
+class FunctionName:
+    name: str
 
 
 def write_shape(proto: Any, shape: PartialShape) -> None:
@@ -47,6 +53,8 @@ def _write_attr(proto: Any, value: Any) -> None:
         proto.ParseFromString(value.serialized)
     elif isinstance(value, ShapeAttr):
         write_shape(proto.shape, value.dims)
+    elif isinstance(value, FunctionName):
+        proto.func.name = value.name
     elif not isinstance(value, list):
         setattr(proto, *_field(value))
     else:
@@ -54,6 +62,8 @@ def _write_attr(proto: Any, value: Any) -> None:
         for item in value:
             if isinstance(item, ShapeAttr):
                 write_shape(proto.list.shape.add(), item.dims)
+            elif isinstance(item, FunctionName):
+                proto.list.func.add(name=item.name)
             else:
                 name, stored = _field(item)
                 getattr(proto.list, name).append(stored)

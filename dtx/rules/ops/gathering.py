@@ -44,14 +44,15 @@ def own_indices(
     """The indices counted from this device's block, and which of them lie in it.
 
     With `is_vector`, the last dimension of `indices` has one coordinate for each of the labels.
-    The first block checks them. Before a variable is changed all do, so that none is changed.
+    The first block checks them, unless the original is compiled. Before a variable is changed all do, so that none is.
     """
 
     def numbers(values: Sequence[Dim]) -> Dim | Sequence[Dim]:
         return values if is_vector else values[0]
 
     indices = indices if indices.dtype == DType.int64 else device.cast(indices, DType.int32)
-    if device.origin.effect == Effect.WRITES or not any(device.block(label) for label in indexed):
+    is_checker = device.origin.effect == Effect.WRITES or not any(device.block(label) for label in indexed)
+    if is_checker and not device.origin.compiled:
         indices = checked_indices(device, indices, numbers([device.kernel.sizes[each] for each in indexed]), **leniency)
     blocks = [device.range(label) for label in indexed]
     local = device.op("Sub", indices, device.ints(numbers([block.start for block in blocks]), indices.dtype))
@@ -69,7 +70,7 @@ def _lookup(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[En
             return device.unchanged()
         # GatherNd checks its indices even if its result is empty.
         picked = 1 if is_vector else dims.product(node.outputs[0].dims)
-        local, inside = own_indices(device, device.inputs[1], indexed, is_vector, picked=picked)
+        local, inside = own_indices(device, clamped(device, device.inputs[1]), indexed, is_vector, picked=picked)
         chosen = device.op("ExpandDims", inside, -1) if is_vector else inside
         safe = device.op("SelectV2", chosen, local, device.ints(0, local.dtype))
         rows = device.changed({1: safe}, Tindices=safe.dtype)[0]
@@ -79,6 +80,14 @@ def _lookup(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[En
             rows = where(device, device.op("All", is_valid, -1), rows, device.constant(0, dtype))
             inside = device.op("LogicalOr", inside, device.op("LogicalNot", device.op("All", is_valid, -1)))
         return where(device, inside, rows, others)
+
+    def clamped(device: Local, indices: Ref) -> Ref:
+        """As XLA takes them, if the original is compiled."""
+        if not node.compiled or node.attrs.get("bad_indices_policy") == "IGNORE":
+            return indices
+        indices, ends = device.cast(indices, DType.int64), [table.dims[dim] - 1 for dim in indexed]
+        below = device.op("Minimum", indices, device.ints(ends if is_vector else ends[0], DType.int64))
+        return device.op("Maximum", below, device.ints(0, DType.int64))
 
     def where(device: Local, condition: Ref, rows: Ref, others: Ref) -> Ref:
         """Neighbouring dimensions are merged first, since SelectV2 broadcasts only a few."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dtx.emit import Ref
 from dtx.ir import DType, Effect, Node, dims
 from dtx.rules.declaration import Rule, Whole, rule
-from dtx.rules.expansion import Expansion, Local
+from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, labels, rebuilt
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Run, Tiling, block_range
@@ -26,6 +26,7 @@ _STATELESS = """
     StatelessTruncatedNormal StatelessTruncatedNormalV2
 """
 mark("Random* *TruncatedNormal Multinomial", Trait.RANDOM | Trait.ONLY_READS)
+mark("Stateless*Random* StatelessMultinomial Stateless*Normal* StatelessShuffle", Trait.DRAWS_FROM_SEED)
 mark(" ".join(REPEATABLE_OPS), Trait.REPEATABLE)
 mark("*CandidateSampler SampleDistortedBoundingBox*", Trait.RANDOM)
 
@@ -78,16 +79,17 @@ def stateful(node: Node) -> Rule:
         if DRAW in node.attrs:
             whole = device.node(node.op, [device.ints(sizes, node.inputs[0].dtype), *operands[2:]], node.attrs, [dtype])
             device.graph.spare.append(stand_in := _own_block(device, Ref(whole)).node)
-            drawn.attrs[STAND_IN] = stand_in.name
+            drawn.attrs[STAND_IN], drawn.follows = stand_in.name, [stand_in]
         return Ref(drawn)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
+        if op.mesh.devices == 1:
+            return op.default()
         seed = op.tensor(DType.int64, (2,), Tiling.whole(1))
         op.builder.add(Compute(node, [], [seed], op.kernel(draw_seed), effect=Effect.READS, once=True))
         shared = op.builder.add(Broadcast(node, [seed], [replace(seed)], tuple(op.mesh))).outputs[0]
         return op.local(draw, [shared, *(value for at, value in op.given.items() if at)])
 
     operands, results = [rebuilt(node.inputs[0])], [labels(len(sizes))]
-    return Rule(
-        operands, results, dict(enumerate(sizes)), expand=expand, parts=[draw_seed, draw], fails=len(node.inputs) > 1
-    )
+    declared = Rule(operands, results, dict(enumerate(sizes)), emit=with_own_shape(0), fails=len(node.inputs) > 1)
+    return replace(declared, expand=expand, parts=[draw_seed, draw])

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dtx.emit import Emitter, Ref
+from dtx.emit.functional import if_positive
+from dtx.emit.routing import branch_scope, merge
 from dtx.ir import FLOATS, Dim, DType, Node, dims, requirements
 from dtx.rules.declaration import Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
@@ -60,19 +62,21 @@ class _Choice:
             positions = self.best(device, joined[0], self.count)
             return [self._take(device, ref, positions) for ref in joined]
 
-        chosen = leader.if_positive(dims.product(shape), decide, lambda d: [d.fill(shape, 0, v.dtype) for v in results])
+        chosen = if_positive(
+            leader, dims.product(shape), decide, lambda d: [d.fill(shape, 0, v.dtype) for v in results]
+        )
         return self._unless_nan(leader, chosen, members[0], members[2]) if self.minds_nan else chosen
 
     def _unless_nan(self, leader: Emitter, chosen: list[Ref], candidates: list[Ref], blocks: list[Ref]) -> list[Ref]:
         """Only if a block has offered NaN are the blocks sent, and the op run on whole rows."""
         found = _has_nan(leader, leader.concat(candidates, self.last))
-        rare = leader.branch_scope({block.device: leader.on(block.device).received(found) for block in blocks}, 1)
+        rare = branch_scope(leader, {block.device: leader.on(block.device).received(found) for block in blocks}, 1)
         inner = leader.on(leader.device, rare)
         rows = inner.concat([inner.on(block.device).op("Identity", block) for block in blocks], self.last)
         positions = inner.cast(self.best(inner, rows, self.count), chosen[1].dtype)
-        scopes = [rare, leader.branch_scope({leader.device: found}, 0)]
+        scopes = [rare, branch_scope(leader, {leader.device: found}, 0)]
         pairs = zip((self._take(inner, rows, positions), positions), chosen, strict=True)
-        return [leader.merge(pair, scopes) for pair in pairs]
+        return [merge(leader, pair, scopes) for pair in pairs]
 
     def _take(self, device: Emitter, ref: Ref, positions: Ref) -> Ref:
         return device.op("GatherV2", ref, positions, self.last, batch_dims=self.last)

@@ -106,6 +106,8 @@ class _Selection:
 
     def take(self, device: Local) -> Ref:
         unsplit = {dim: run for dim, run in self.runs.items() if not device.axes(dim)}
+        if not dims.from_inputs(run.start for run in unsplit.values()):  # XLA would take a size of -1 as dynamic.
+            unsplit = {dim: Run(0, size) for dim, size in enumerate(device.operand_shape())} | unsplit
         return device.op("Reshape", device.select(device.inputs[0], len(self.shape), unsplit), device.shape())
 
     def expand(self, op: Expansion) -> Sequence[Sharded]:

@@ -1,0 +1,134 @@
+"""What is to be compiled with XLA, and what stands in the way of that."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from dtx.emit import DeviceNode
+from dtx.ir import DType, Effect, dims
+from dtx.ir.passes import in_order
+from dtx.lowering.ordering import Hazard, hazards
+from dtx.planning.scheduling import Topology
+from dtx.rules import Trait, has
+from dtx.sharding import Mesh
+from dtx.spmd import Check, Collective, Compute, Step
+from dtx.tf import xla
+from dtx.tf.draws import DRAW, STAND_IN
+
+NO_KERNEL = "XLA has no kernel for it"
+_CHECKS = "it can fail, and XLA would not"
+_DIFFERS = "XLA's kernel gives other results"
+_UNSTEADY = "XLA would compile it anew for each value of its operands"
+_UNSTEADY_SIZES = "its sizes depend on data"
+_RANDOM = "it draws random numbers from a state"
+_LISTS = "it works on a list"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the original compiled is known to suit XLA, and to mean what XLA makes of it. The rest must prove both."""
+
+    topology: Topology
+    mesh: Mesh
+
+    def wants(self, step: Step) -> bool:
+        mode = self.topology.compile
+        return mode == "on" or (mode == "auto" and (step.node.compiled or step.node.is_constant))
+
+    def obstacle(self, step: Step) -> str | None:
+        """Why compiling a step could change what the model does, or be done over and over."""
+        if step.node.compiled:
+            return None
+        values = (*step.inputs, *step.outputs)
+        if (isinstance(step, Compute) and step.fails) or has(step.node, Trait.CHECKS):
+            return _CHECKS
+        if has(step.node, Trait.DIFFERS_IN_XLA) or has(step.node, Trait.DRAWS_FROM_SEED):
+            return _DIFFERS
+        if has(step.node, Trait.RANDOM):
+            return _RANDOM
+        if any(value.dtype == DType.variant for value in values):
+            return _LISTS
+        shapes = (value.shape for value in values if value.dtype != DType.resource)
+        return _UNSTEADY_SIZES if any(shape is None or not dims.from_inputs(shape) for shape in shapes) else None
+
+    def takes_whole(self, step: Step) -> bool:
+        """Whether each device can run a loop or a branch by itself, as one compiled op."""
+        inner = list(step.walk())
+        if not all(self.wants(each) and not self.obstacle(each) for each in inner):
+            return False
+        if not step.node.compiled and any(each.effect == Effect.WRITES for each in inner):
+            return False  # XLA would hold the changes back until the end.
+        tests = (each for loop in inner if loop.node.is_loop and loop.regions for each in loop.regions[0].walk())
+        if any(map(is_check, tests)):
+            return False
+        if self.mesh.devices == 1:
+            return True
+        is_joint = any(
+            each.axes if isinstance(each, Collective) else isinstance(each, Compute) and each.once for each in inner
+        )
+        return not is_joint and hazards([step]) != Hazard.BOTH
+
+
+def is_check(step: Step) -> bool:
+    return isinstance(step, Compute) and isinstance(step.kernel, Check)
+
+
+class Obstacles:
+    """Of single nodes."""
+
+    def __init__(self, policy: Policy, served: Mapping[DeviceNode, Step], sizes: Collection[DeviceNode]) -> None:
+        self._policy, self._served = policy, served
+        self._steady: dict[DeviceNode, bool] = dict.fromkeys(sizes, True)
+        self._padded = {
+            step for node, step in served.items() if has(node.op, Trait.SIZED_BY_DATA) and node.op != step.node.op
+        }
+
+    def of(self, node: DeviceNode) -> str | None:
+        step = self._served[node]
+        if DRAW in node.attrs or STAND_IN in node.attrs or (node.is_stateful and has(node.op, Trait.RANDOM)):
+            return _RANDOM
+        if reason := self._policy.obstacle(step) or self._within(node.walk(), step):
+            return reason
+        must_match = has(node.op, Trait.DRAWS_FROM_SEED) or (step.regions and step.node.compiled)
+        return None if must_match or self._has_steady_operands(node) else _UNSTEADY
+
+    def _within(self, nodes: Iterable[DeviceNode], owner: Step) -> str | None:
+        for node in nodes:
+            step = self._served.get(node, owner)
+            if has(node.op, Trait.CHECKS) and not (step.node.compiled and node.dtypes):
+                return _CHECKS
+            is_text = DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs))
+            if is_text or not xla.has_kernel(node.op, node.attrs, self._policy.topology.device_type):
+                return NO_KERNEL
+            if has(node.op, Trait.DIFFERS_IN_XLA) and not step.node.compiled:
+                return _DIFFERS
+            if step in self._padded:
+                return _UNSTEADY_SIZES
+        return None
+
+    def _has_steady_operands(self, node: DeviceNode) -> bool:
+        if node.bodies:
+            return all(self._are_steady_inside(node, body.args, body.nodes) for body in node.bodies)
+        fixed = () if node.measures else (node.inputs[at] for at in xla.fixed_operands(node.op, node.attrs))
+        return all(ref.dtype == DType.resource or self._is_steady(ref.node) for ref in fixed)
+
+    def _are_steady_inside(self, node: DeviceNode, args: Sequence[DeviceNode], nodes: Sequence[DeviceNode]) -> bool:
+        operands = node.inputs[len(node.inputs) - len(args) :]
+        carried = len(step.inputs) if (step := self._served[node]).node.is_loop and step.regions else 0
+        for at, (arg, operand) in enumerate(zip(args, operands, strict=True)):
+            self._steady[arg] = at >= carried and self._is_steady(operand.node)
+        return all(map(self._has_steady_operands, nodes))
+
+    def _is_steady(self, node: DeviceNode) -> bool:
+        """Whether its results follow from constants and shapes, and so are the same until a shape changes."""
+
+        def operands(each: DeviceNode) -> list[DeviceNode]:
+            is_end = each in self._steady or each.measures or each.starts_turn
+            return [] if is_end else [ref.node for ref in each.inputs]
+
+        for each in in_order([node], operands):
+            if each not in self._steady:
+                is_derived = (
+                    bool(operands(each)) and not each.is_stateful and all(map(self._steady.get, operands(each)))
+                )
+                self._steady[each] = each.is_constant or each.measures or is_derived
+        return self._steady[node]

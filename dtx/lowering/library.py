@@ -1,0 +1,68 @@
+"""The functions that the devices' nodes call, as FunctionDefs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from dtx.emit import Body, DeviceNode, Ref
+from dtx.ir import Names
+from dtx.tf.op_catalog import OpInfo
+from dtx.tf.registry import core_ops
+from dtx.tf.serialize import FunctionName, write_node
+from dtx.tf.xla import MUST_COMPILE
+
+
+class Library:
+    def __init__(self, proto: Any) -> None:
+        self._proto = proto
+        self._written: set[str] = set()
+
+    def attrs_of(self, node: DeviceNode, attrs: dict[str, Any], compiled: bool = False) -> dict[str, Any]:
+        """With names in the place of its bodies, which are written if they are new."""
+        if not node.bodies:
+            return attrs
+        compiled |= node.is_compiled
+
+        def named(value: Any) -> Any:
+            if isinstance(value, Body):
+                return self._function(value, compiled, node.is_compiled)
+            return list(map(named, value)) if isinstance(value, list) else value
+
+        # Unless XLA takes it, TensorFlow runs a loop or a branch fastest as Switch and Merge.
+        manner = {"_xla_propagate_compile_time_consts" if compiled else "_lower_using_switch_merge": True}
+        return {key: named(value) for key, value in attrs.items()} | ({} if "f" in attrs else manner)
+
+    def _function(self, body: Body, compiled: bool, is_entry: bool) -> FunctionName:
+        name = f"dtx_{'compiled' if is_entry else 'inner' if compiled else 'shared'}_{body.digest}"
+        if name not in self._written:
+            self._written.add(name)
+            function = self._proto.function.add()
+            function.signature.name, function.signature.is_stateful = name, body.is_stateful
+            for key in (MUST_COMPILE, "_noinline") if is_entry else ():
+                function.attr[key].b = True
+            self._write(function, body, compiled)
+        return FunctionName(name)
+
+    def _write(self, function: Any, body: Body, compiled: bool) -> None:
+        names = {arg: f"arg_{at}" for at, arg in enumerate(body.args)}
+        edges = {Ref(arg): name for arg, name in names.items()}
+        for arg, name in names.items():
+            function.signature.input_arg.add(name=name, type=arg.dtypes[0].value)
+        taken = Names(names.values())
+        for node in body.nodes:
+            names[node] = taken.unique(node.name.partition("/")[2] if body.is_named else node.op)
+            edges |= {Ref(node, slot): f"{names[node]}:{label}" for slot, label in enumerate(_labels(node))}
+            inputs = [*(edges[ref] for ref in node.inputs), *(f"^{names[c]}" for c in dict.fromkeys(node.controls))]
+            attrs = self.attrs_of(node, body.attrs_of(node), compiled)
+            write_node(function.node_def.add(), names[node], node.op, inputs, "", attrs)
+        for at, ref in enumerate(body.results):
+            function.signature.output_arg.add(name=f"result_{at}", type=ref.dtype.value)
+            function.ret[f"result_{at}"] = edges[ref]
+        for node in body.awaited:
+            function.signature.control_output.append(names[node])
+            function.control_ret[names[node]] = names[node]
+
+
+def _labels(node: DeviceNode) -> Iterable[str]:
+    """How a function refers to each of a node's results."""
+    info = OpInfo(core_ops()[node.op])
+    return (label for label, _ in info.results(info.defaults | node.attrs))

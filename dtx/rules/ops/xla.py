@@ -1,0 +1,40 @@
+"""The ops that only compiled functions hold, and how XLA's kernels differ from TensorFlow's."""
+
+from dtx.ir import Node, requirements
+from dtx.rules.declaration import WHOLE, Entry, Misfit, Rule, Whole, rule
+from dtx.rules.expansion import with_own_shape
+from dtx.rules.operands import elements, rebuilt
+from dtx.rules.traits import Trait, mark
+
+mark("Where Unique*", Trait.SIZED_BY_DATA)
+# NaN has another place in their order.
+mark("ArgMax ArgMin TopKV2 InTopKV2", Trait.DIFFERS_IN_XLA)
+
+
+def _check_rank(node: Node, *lengths: int) -> None:
+    if {*lengths} != {node.inputs[0].rank}:
+        raise Misfit("its start and its slice must have the rank of its operand")
+
+
+@rule("XlaDynamicSlice")
+def dynamic_slice(node: Node) -> Rule:
+    """The start is clamped so that the slice fits. So it is 0 along a dimension that is taken whole."""
+    whole, taken = node.inputs[0].dims, elements(node.inputs[2])
+    _check_rank(node, len(taken), len(elements(node.inputs[1])))
+    pairs = list(enumerate(zip(taken, whole, strict=True)))
+    source: list[Entry] = [dim if part == size else WHOLE for dim, (part, size) in pairs]
+    result: list[Entry] = [dim if part == size else Whole(part) for dim, (part, size) in pairs]
+    fits = [requirements.at_most(*pair, "the slice must fit its operand") for _, pair in pairs]
+    return Rule([source, [WHOLE], rebuilt(node.inputs[2])], [result], emit=with_own_shape(2), requires=fits)
+
+
+@rule("XlaDynamicUpdateSlice")
+def dynamic_update_slice(node: Node) -> Rule:
+    """The same holds of a dimension that is replaced whole."""
+    whole, update = (value.dims for value in node.inputs[:2])
+    _check_rank(node, len(update), len(elements(node.inputs[2])))
+    pairs = list(enumerate(zip(update, whole, strict=True)))
+    entries: list[Entry] = [dim if part == size else WHOLE for dim, (part, size) in pairs]
+    result: list[Entry] = [dim if part == size else Whole(size) for dim, (part, size) in pairs]
+    fits = [requirements.at_most(*pair, "the update must fit its operand") for _, pair in pairs]
+    return Rule([entries, entries, [WHOLE]], [result], requires=fits)

@@ -1,0 +1,35 @@
+"""What XLA can compile, by TensorFlow's own list of its kernels."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from dtx.tf.op_catalog import OpInfo, accepts
+from dtx.tf.registry import core_ops, kernels_with_xla
+
+MUST_COMPILE = "_XlaMustCompile"  # an attribute of a call
+
+
+def must_compile(node: Any) -> bool:
+    """TensorFlow asks the NodeDef that calls, whatever the function says of itself."""
+    return MUST_COMPILE in node.attr and bool(node.attr[MUST_COMPILE].b)
+
+
+@functools.cache
+def _kernels(device: str) -> dict[str, list[Any]]:
+    found = defaultdict(list)
+    for kernel in kernels_with_xla():
+        if kernel.device_type == device and kernel.op in core_ops():
+            found[kernel.op].append(kernel)
+    return dict(found)
+
+
+def has_kernel(op: str, attrs: Mapping[str, Any], device_type: str) -> bool:
+    return any(accepts(kernel, attrs) for kernel in _kernels(f"XLA_{device_type.upper()}_JIT").get(op, ()))
+
+
+def fixed_operands(op: str, attrs: Mapping[str, Any]) -> list[int]:
+    """The positions of the operands that XLA compiles into the code. It compiles again for each new value of one."""
+    names = {name for kernel in _kernels("XLA_CPU").get(op, ()) for name in kernel.host_memory_arg}
+    return [at for at, name in enumerate(OpInfo(core_ops()[op]).operands(attrs)) if name in names] if names else []
