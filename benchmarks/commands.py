@@ -6,7 +6,9 @@ import functools
 from pathlib import Path
 
 from benchmarks import pretrained
-from benchmarks.measuring import MIB, Row, dtx, duration, median_seconds, python, ratio_row
+from benchmarks.measuring import MIB, Row, dtx, python, ratio_row
+from dtx.stopwatch import take_turns
+from dtx.text import duration
 
 SPECS = Path(__file__).parent / "specs"
 _ROUNDS = 5
@@ -20,7 +22,7 @@ def startup(_: Path, models: Path) -> list[Row]:
         "help": functools.partial(dtx, "--help"),
         "check": functools.partial(dtx, "check", model, "--spec", SPECS / "distilgpt2.yaml"),
     }
-    taken = median_seconds(calls, _ROUNDS)
+    taken = {name: timing.median for name, timing in take_turns(calls, _ROUNDS).items()}
     peer = f"`import tensorflow`: {duration(taken['import'])}"
     return [
         ratio_row(what, duration(taken[name]), peer, taken[name] / taken["import"], most)
@@ -32,8 +34,8 @@ def many_devices(_: Path, models: Path) -> list[Row]:
     model, spec = pretrained.find("distilgpt2", models), SPECS / "distilgpt2.yaml"
     check = functools.partial(dtx, "check", model, "--spec", spec, "--sample", "input_ids=256,128", "--mesh")
     meshes = {"few": "data=2,model=4", "many": "data=256,model=4"}
-    taken = median_seconds({name: functools.partial(check, mesh) for name, mesh in meshes.items()}, _ROUNDS)
-    few, many = taken["few"], taken["many"]
+    taken = take_turns({name: functools.partial(check, mesh) for name, mesh in meshes.items()}, _ROUNDS)
+    few, many = taken["few"].median, taken["many"].median
     return [ratio_row("`dtx check` on 1,024 devices", duration(many), f"8 devices: {duration(few)}", many / few, 1.5)]
 
 

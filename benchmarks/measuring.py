@@ -1,20 +1,20 @@
-"""Timing calls and whole processes. The main process stays small, since a child inherits its peak memory."""
+"""Rows of figures, and whole processes. The main process stays small, since a child inherits its peak memory."""
 
 from __future__ import annotations
 
 import multiprocessing
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+
+from dtx.stopwatch import Stopwatch
 
 T = TypeVar("T")
 MIB, GIB = 1 << 20, 1 << 30
@@ -45,40 +45,22 @@ def ratio_row(what: str, measured: str, peer: str, ratio: float, most: float) ->
     return Row(what, measured, peer, f"{ratio:.2f}x", f"at most {most:g}x", ratio <= most)
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.1 else 1}f} ms"
-
-
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
-def median_seconds(calls: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1) -> dict[str, float]:
-    """The calls take turns, each round starting with the next, so that a change in load falls on all alike."""
-    names = list(calls)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(warm_up + rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            start = time.perf_counter()
-            calls[name]()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(taken[warm_up:]) for name, taken in times.items()}
-
-
 def python(*words: str | Path) -> Usage:
     """Run Python with these arguments, to its end."""
-    command = [sys.executable, *map(str, words)]
+    command, watch = [sys.executable, *map(str, words)], Stopwatch()
     with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-        _, status, used = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
+        with watch.running():
+            process = subprocess.Popen(command, stdout=log, stderr=log)
+            _, status, used = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             log.seek(0)
             raise BenchmarkError(f"{' '.join(command)} gave status {process.returncode}:\n{log.read()[-2000:]}")
-    return Usage(seconds, used.ru_maxrss * _RSS_UNIT)
+    return Usage(watch.seconds, used.ru_maxrss * _RSS_UNIT)
 
 
 def dtx(*words: str | Path) -> Usage:

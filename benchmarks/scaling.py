@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import statistics
-import time
 from pathlib import Path
 
-from benchmarks.measuring import MIB, Row, Usage, duration, isolated, own_peak_bytes, ratio_row
+from benchmarks.measuring import MIB, Row, Usage, isolated, own_peak_bytes, ratio_row
+from dtx.stopwatch import seconds_of
+from dtx.text import duration
 
 _LAYERS, _ROUNDS, _MOST = (10, 100), 3, 12
 
@@ -49,6 +50,6 @@ def _expand(model: Path, spec: object) -> Usage:
     """Imports are left out of both figures: a fixed cost would flatter the ratio."""
     from dtx.api import expand
 
-    before, start = own_peak_bytes(), time.perf_counter()
-    expand(model, model.with_suffix(".out"), spec=spec, force=True, validate=False)
-    return Usage(time.perf_counter() - start, own_peak_bytes() - before)
+    before = own_peak_bytes()
+    seconds = seconds_of(lambda: expand(model, model.with_suffix(".out"), spec=spec, force=True, validate=False))
+    return Usage(seconds, own_peak_bytes() - before)

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import BenchmarkError, Row, duration, isolated, median_seconds
+from benchmarks.measuring import Row, isolated
+from dtx.stopwatch import take_turns
+from dtx.text import duration
 
 _LAYERS, _DEVICES = 12, 4
 # (batch, length, width), rounds, the most that dtx may take as a multiple of the unsharded step
@@ -35,28 +37,20 @@ def step_seconds(folder: Path, shape: tuple[int, int, int], rounds: int) -> dict
     import numpy as np
 
     import dtx
-    from benchmarks import transformer
-    from dtx.runtime.quiet import tf
+    from benchmarks import stock, transformer
 
-    tf.config.set_visible_devices([], "GPU")
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * _DEVICES)
+    stock.use_cpu_devices(_DEVICES)
     weights = transformer.initial_weights(_LAYERS, shape[2])
-    x = tf.constant(np.random.default_rng(1).standard_normal(shape, np.float32))
+    x = np.random.default_rng(1).standard_normal(shape, np.float32)
     transformer.export(folder / "model", weights, shape)
     dtx.expand(folder / "model", folder / "out", spec=transformer.SPEC, validate=False)
-    original, expanded = (tf.saved_model.load(str(folder / name)) for name in ("model", "out"))
     steps = {
-        "unsharded": lambda: original.signatures["serving_default"](x=x)["y"].numpy(),
-        "dtx": lambda: expanded.signatures["serving_default"](x=x)["y"].numpy(),
+        "unsharded": stock.loaded_call(folder / "model", x),
+        "dtx": stock.loaded_call(folder / "out", x),
         "DTensor": _dtensor_step(weights, x),
     }
-    expected = steps["unsharded"]()
-    for name in ("dtx", "DTensor"):
-        error = np.abs(steps[name]() - expected).max() / np.abs(expected).max()
-        if not error < 1e-4:
-            raise BenchmarkError(f"{name} differs from the unsharded model by {error:.1e}")
-    return median_seconds(steps, rounds, warm_up=3)
+    stock.require_agreement(steps)
+    return {name: timing.median for name, timing in take_turns(steps, rounds, warm_up=3).items()}
 
 
 def _dtensor_step(weights: Mapping[str, Any], x: Any) -> Callable[[], Any]:

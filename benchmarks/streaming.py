@@ -6,7 +6,8 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks.measuring import GIB, MIB, BenchmarkError, Row, dtx, duration, isolated
+from benchmarks.measuring import GIB, MIB, BenchmarkError, Row, dtx, isolated
+from dtx.text import duration
 
 _WIDTH, _ROWS, _HIDDEN, _PAIRS = 2048, 1 << 18, 1 << 14, 8  # a table of 2 GiB, and 16 kernels of 128 MiB
 _MOST, _DISK = 1.5 * GIB, 9 * GIB

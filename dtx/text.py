@@ -32,6 +32,12 @@ def flops(count: int) -> str:
     return f"{count / 1000**power:.1f} {' kMGTP'[power]}FLOP" if power else f"{count} FLOP"
 
 
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1000:.{0 if seconds >= 0.1 else 1 if seconds >= 0.001 else 3}f} ms"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import hlo, pretrained
-from benchmarks.measuring import MIB, BenchmarkError, median_seconds, python
+from benchmarks.measuring import MIB, BenchmarkError, python
 
 
 @pytest.mark.parametrize(
@@ -26,12 +26,6 @@ def test_ring_traffic_on_four_devices(line, expected):
 def test_an_unknown_collective_is_not_counted_as_nothing(rest):
     with pytest.raises(BenchmarkError):
         hlo.traffic(f"%a = f32[5]{{0}} {rest}", 4)
-
-
-def test_calls_take_turns():
-    order = []
-    medians = median_seconds({name: lambda name=name: order.append(name) for name in "ab"}, rounds=2)
-    assert "".join(order) == "abbaab" and set(medians) == {"a", "b"}
 
 
 def test_a_process_is_measured_and_its_failure_raised():
