@@ -13,7 +13,7 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import commands, scaling, steps, streaming, traffic
+from benchmarks import commands, decode, loading, scaling, steps, streaming, traffic
 from benchmarks.measuring import GIB, BenchmarkError, Row, markdown
 
 # Each takes an empty folder to work in, and the folder of the pretrained models.
@@ -22,6 +22,8 @@ TARGETS: dict[str, Callable[[Path, Path], list[Row]]] = {
     "devices": commands.many_devices,
     "nodes": scaling.measure,
     "step": steps.measure,
+    "decode": decode.measure,
+    "loading": loading.measure,
     "wide": commands.wide_mesh,
     "memory": streaming.measure,  # last, since the disk stays busy after it
 }

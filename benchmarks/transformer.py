@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +52,19 @@ def forward(weights: Mapping[str, Any], x: Any) -> Any:
     return x
 
 
-def export(path: Path, weights: Mapping[str, Any], shape: tuple[int, int, int]) -> Path:
+def export(
+    path: Path,
+    weights: Mapping[str, Any],
+    shape: tuple[int, ...],
+    function: Callable[..., Any] = forward,
+    compiled: bool | None = None,
+) -> Path:
     variables = {name: tf.Variable(value, name=name) for name, value in weights.items()}
     module = tf.Module()
     module.held = list(variables.values())
-    serve = tf.function(lambda x: {"y": forward(variables, x)}, [tf.TensorSpec(shape, name="x")], autograph=False)
+    serve = tf.function(
+        lambda x: {"y": function(variables, x)}, [tf.TensorSpec(shape, name="x")], autograph=False, jit_compile=compiled
+    )
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), signatures=serve.get_concrete_function(), options=options)
     return path
