@@ -8,7 +8,7 @@ from typing import Any
 
 from dtx.output.folder import Folder
 from dtx.runtime.cluster import Cluster
-from dtx.runtime.quiet import tf
+from dtx.runtime.gpus import local_gpus
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session, session_config
 from dtx.text import counted
@@ -54,15 +54,15 @@ def open_expanded(
 ) -> Iterator[Expanded]:
     """The recipe, which is edited to suit the devices at hand, loaded and started."""
     count = folder.mesh.devices
-    local_gpus = folder.on_gpus and not cluster and len(tf.config.list_physical_devices("GPU")) >= count
-    with Expanded(session_config(count, count if local_gpus else 0, optimise), cluster) as session:
+    gpus = None if cluster else local_gpus(folder)
+    with Expanded(session_config(count, gpus, optimise), cluster) as session:
         if cluster:
             place, on_gpus = _cluster_placement(cluster, session.devices(), count, folder.on_gpus)
             session.where = f"{counted(count, 'device')} in {counted(len(cluster.tasks), 'worker')}"
         else:
-            on_gpus = local_gpus
+            on_gpus = gpus is not None
             place = lambda kind, device: f"/job:localhost/replica:0/task:0/device:{kind}:{device}"  # noqa: E731
-            session.where = counted(count, "GPU" if on_gpus else "logical CPU device")
+            session.where = str(gpus or counted(count, "logical CPU device"))
         _place(recipe.graph, place, on_gpus)
         session.notes = []
         if folder.on_gpus and not on_gpus:

@@ -44,6 +44,11 @@ class InputFile:
         return as_inputs(arrays, signature, self.path, lambda: folder.defaults(signature.name))
 
 
+def read_inputs(path: Path, folder: Folder, signature: NamedSignature) -> Arrays:
+    (file := InputFile(path)).refuse_unknown_keys(folder)
+    return file.inputs_of(signature, folder)
+
+
 def as_batch(records: list[bytes], signature: NamedSignature, origin: Path) -> Arrays:
     """The records as the batch of the signature's one string input."""
     keys = [key for key, described in signature.inputs.items() if described.dtype is DType.string]

@@ -18,7 +18,8 @@ from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays, write_arrays
 from dtx.runtime.cluster import HERE, Workers
 from dtx.runtime.expanded import linked_recipe, open_expanded
-from dtx.runtime.inputs import InputFile
+from dtx.runtime.gpus import cut_gpus
+from dtx.runtime.inputs import read_inputs
 from dtx.runtime.session import Rejected, Session
 from dtx.tf.checkpoint import CheckpointWriter
 from dtx.tf.conventions import checkpoint_prefix
@@ -56,7 +57,7 @@ def run(
     if not inputs and chosen.inputs.keys() - defaults.keys():
         raise InputError(f"{name} takes {', '.join(chosen.inputs)}. Give them with --inputs FILE.")
     for path in inputs:  # A bad file must not stop a long run halfway.
-        _read(path, folder, chosen)
+        read_inputs(path, folder, chosen)
     if outputs:
         check_file_destination(outputs, [folder.model, *inputs])
     sources = [folder.model, *inputs, *([outputs] if outputs else [])]
@@ -69,12 +70,13 @@ def run(
         connected = stack.enter_context(workers.connect(folder.mesh.devices))
         if not connected:  # Workers check their own blocks as they read them.
             weights.verify_blocks(folder)
+            cut_gpus(folder)
         session = stack.enter_context(open_expanded(folder, recipe, connected, optimise=True))
         calls: list[Path | None] = [*inputs] * steps or [None] * steps
         for number, file in enumerate(calls, 1):
             progress(f"Call {number} of {len(calls)}")
             try:
-                (results,) = session.call([name], _read(file, folder, chosen) if file else defaults)
+                (results,) = session.call([name], read_inputs(file, folder, chosen) if file else defaults)
             except Rejected as error:
                 raise InputError(f"call {number} of {name} fails on {file or 'no inputs'}: {error}") from error
         if save_state:
@@ -87,11 +89,6 @@ def run(
     if chosen.updates and not save_state:
         warnings.append(f"{name} updated variables, which were not kept. Keep them with --save-state FOLDER.")
     return Ran(name, len(calls), session.where, results, warnings)
-
-
-def _read(path: Path, folder: Folder, signature: NamedSignature) -> Arrays:
-    (file := InputFile(path)).refuse_unknown_keys(folder)
-    return file.inputs_of(signature, folder)
 
 
 def _save(session: Session, folder: Folder, signature: NamedSignature, stage: Path) -> None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dtx.errors import ModelError, RunError
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import Cluster
+from dtx.runtime.gpus import Gpus
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
 from dtx.text import listed
@@ -50,8 +51,10 @@ def _cause(error: Exception) -> str:
     return " ".join(line.strip() for line in lines[:3])[:800] + (f" (at {node[1]})" if node else "")
 
 
-def session_config(cpus: int = 1, gpus: int = 0, optimise: bool = False) -> Any:
-    config = tf.compat.v1.ConfigProto(device_count={"CPU": cpus, "GPU": gpus}, isolate_session_state=True)
+def session_config(cpus: int = 1, gpus: Gpus | None = None, optimise: bool = False) -> Any:
+    config = tf.compat.v1.ConfigProto(device_count={"CPU": cpus, "GPU": 0}, isolate_session_state=True)
+    if gpus:
+        config.MergeFrom(gpus.config)
     config.graph_options.rewrite_options.disable_meta_optimizer = not optimise
     return config
 

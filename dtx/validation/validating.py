@@ -18,6 +18,7 @@ from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import HERE, Cluster, Workers
 from dtx.runtime.expanded import device_files_recipe, linked_recipe, open_expanded
+from dtx.runtime.gpus import cut_gpus
 from dtx.runtime.inputs import InputFile
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session
@@ -63,6 +64,8 @@ class Validator:
         self.progress("Checking the weights")
         weights.verify_blocks(folder)
         with workers.connect(folder.mesh.devices) as cluster:
+            if not cluster:
+                cut_gpus(folder)
             result = folder.report.validation = self._compare(given, cluster)
         result.inputs = None if inputs is None else inputs.name
         try:
