@@ -21,6 +21,7 @@ _dtx() {
             'dtx diff') command+=" $word" ;;
             'dtx validate') command+=" $word" ;;
             'dtx run') command+=" $word" ;;
+            'dtx bench') command+=" $word" ;;
             'dtx gather') command+=" $word" ;;
             'dtx worker') command+=" $word" ;;
             'dtx schema') command+=" $word" ;;
@@ -35,7 +36,7 @@ _dtx() {
         esac
     done
     case $command in
-        'dtx') words='example expand plan init explain check diff validate run gather worker schema inspect' paths='' options='--version --debug -h --help' ;;
+        'dtx') words='example expand plan init explain check diff validate run bench gather worker schema inspect' paths='' options='--version --debug -h --help' ;;
         'dtx example') words='' paths='yes' options='--debug -h --help' ;;
         'dtx expand') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --op-library --import -o --out --force --device-type --processes --validate --no-validate --inputs --allow-unsafe-ops --auto --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --debug -h --help' ;;
         'dtx plan') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --op-library --import --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit -o --out --force --debug -h --help' ;;
@@ -45,6 +46,7 @@ _dtx() {
         'dtx diff') words='' paths='yes' options='--json --debug -h --help' ;;
         'dtx validate') words='' paths='yes' options='--model --inputs --steps --tolerance --json --allow-unsafe-ops --workers --cluster --trust-network --timeout --op-library --import --debug -h --help' ;;
         'dtx run') words='' paths='yes' options='--inputs --outputs --signature --steps --save-state --force --allow-unsafe-ops --workers --cluster --trust-network --timeout --op-library --import --debug -h --help' ;;
+        'dtx bench') words='' paths='yes' options='--model --inputs --signature --seconds --json --allow-unsafe-ops --op-library --import --debug -h --help' ;;
         'dtx gather') words='' paths='yes' options='-o --out --model --state --force --debug -h --help' ;;
         'dtx worker') words='' paths='' options='--cluster --task --devices --trust-network --stop-with-stdin --op-library --import --debug -h --help' ;;
         'dtx schema') words='spec report baseline' paths='' options='--debug -h --help' ;;
@@ -74,6 +76,8 @@ _dtx() {
         'dtx validate --steps' | 'dtx validate --tolerance' | 'dtx validate --workers' | 'dtx validate --timeout' | 'dtx validate --import') words='' paths='' ;;
         'dtx run --inputs' | 'dtx run --outputs' | 'dtx run --save-state' | 'dtx run --cluster' | 'dtx run --op-library') words='' paths='yes' ;;
         'dtx run --signature' | 'dtx run --steps' | 'dtx run --workers' | 'dtx run --timeout' | 'dtx run --import') words='' paths='' ;;
+        'dtx bench --model' | 'dtx bench --inputs' | 'dtx bench --op-library') words='' paths='yes' ;;
+        'dtx bench --signature' | 'dtx bench --seconds' | 'dtx bench --import') words='' paths='' ;;
         'dtx gather -o' | 'dtx gather --out' | 'dtx gather --model' | 'dtx gather --state') words='' paths='yes' ;;
         'dtx worker --cluster' | 'dtx worker --op-library') words='' paths='yes' ;;
         'dtx worker --task' | 'dtx worker --devices' | 'dtx worker --import') words='' paths='' ;;

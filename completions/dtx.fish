@@ -4,7 +4,7 @@
 function __dtx_is
     set -l found dtx
     for word in (commandline -opc)[2..]
-        contains -- "$found $word" 'dtx example' 'dtx expand' 'dtx plan' 'dtx init' 'dtx explain' 'dtx check' 'dtx diff' 'dtx validate' 'dtx run' 'dtx gather' 'dtx worker' 'dtx schema' 'dtx inspect' 'dtx inspect layouts' 'dtx inspect collectives' 'dtx inspect costs' 'dtx inspect program' 'dtx inspect shapes' 'dtx inspect names' 'dtx inspect ops'; and set found "$found $word"
+        contains -- "$found $word" 'dtx example' 'dtx expand' 'dtx plan' 'dtx init' 'dtx explain' 'dtx check' 'dtx diff' 'dtx validate' 'dtx run' 'dtx bench' 'dtx gather' 'dtx worker' 'dtx schema' 'dtx inspect' 'dtx inspect layouts' 'dtx inspect collectives' 'dtx inspect costs' 'dtx inspect program' 'dtx inspect shapes' 'dtx inspect names' 'dtx inspect ops'; and set found "$found $word"
     end
     test "$found" = "$argv"
 end
@@ -20,6 +20,7 @@ complete -c dtx -n '__dtx_is dtx' -a check -d 'Fail if a plan breaks its limits 
 complete -c dtx -n '__dtx_is dtx' -a diff -d 'Show what changed between two plans.'
 complete -c dtx -n '__dtx_is dtx' -a validate -d 'Run an expanded model against the original.'
 complete -c dtx -n '__dtx_is dtx' -a run -d 'Run an expanded model on inputs from a file.'
+complete -c dtx -n '__dtx_is dtx' -a bench -d 'Time an expanded model beside the original.'
 complete -c dtx -n '__dtx_is dtx' -a gather -d 'Join the weights into a checkpoint of the original.'
 complete -c dtx -n '__dtx_is dtx' -a worker -d 'Serve as one process of a cluster, until stopped.'
 complete -c dtx -n '__dtx_is dtx' -a schema -d 'Print the JSON Schema of a spec, a report or a baseline.'
@@ -153,6 +154,17 @@ complete -c dtx -n '__dtx_is dtx run' -l op-library -r -F -d 'A shared library o
 complete -c dtx -n '__dtx_is dtx run' -l import -r -f -d 'A Python module that registers custom ops. Repeatable.'
 complete -c dtx -n '__dtx_is dtx run' -l debug -d 'Show the traceback of an error.'
 complete -c dtx -n '__dtx_is dtx run' -s h -l help -d 'Show the help and exit.'
+complete -c dtx -n '__dtx_is dtx bench' -F
+complete -c dtx -n '__dtx_is dtx bench' -l model -r -F -d 'The original, if it is no longer where it was expanded from.'
+complete -c dtx -n '__dtx_is dtx bench' -l inputs -r -F -d 'An .npz file with an array for each input key, or a TFRecord file.'
+complete -c dtx -n '__dtx_is dtx bench' -l signature -r -f -d 'Default: serving_default.'
+complete -c dtx -n '__dtx_is dtx bench' -l seconds -r -f -d 'The time to spend on later calls.'
+complete -c dtx -n '__dtx_is dtx bench' -l json -d 'Print JSON.'
+complete -c dtx -n '__dtx_is dtx bench' -l allow-unsafe-ops -d 'Run a model even if it has ops that write files or call Python.'
+complete -c dtx -n '__dtx_is dtx bench' -l op-library -r -F -d 'A shared library of custom ops. Repeatable.'
+complete -c dtx -n '__dtx_is dtx bench' -l import -r -f -d 'A Python module that registers custom ops. Repeatable.'
+complete -c dtx -n '__dtx_is dtx bench' -l debug -d 'Show the traceback of an error.'
+complete -c dtx -n '__dtx_is dtx bench' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx gather' -F
 complete -c dtx -n '__dtx_is dtx gather' -s o -l out -r -F -d 'Write PREFIX.index and PREFIX.data-00000-of-00001.'
 complete -c dtx -n '__dtx_is dtx gather' -l model -r -F -d 'The original, if it is no longer where it was expanded from.'

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dtx.cli import check, console, example, expand, explain, gather, init, plan, run, validate, worker
+from dtx.cli import bench, check, console, example, expand, explain, gather, init, plan, run, validate, worker
 from dtx.cli.inspect_model import names, ops, shapes
 from dtx.cli.inspect_plan import collectives, costs, layouts, program
 from dtx.version import __version__
@@ -54,6 +54,7 @@ app.command()(check.check)
 app.command()(check.diff)
 app.command()(validate.validate)
 app.command()(run.run)
+app.command()(bench.bench)
 app.command()(gather.gather)
 app.command()(worker.worker)
 app.command()(init.schema)

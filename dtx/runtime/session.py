@@ -17,6 +17,7 @@ from dtx.runtime.cluster import Cluster
 from dtx.runtime.gpus import Gpus
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
+from dtx.stopwatch import Stopwatch
 from dtx.text import listed
 from dtx.tf import custom_ops
 from dtx.tf.checkpoint import reader
@@ -65,6 +66,7 @@ class Session:
     def __init__(self, config: Any, cluster: Cluster | None = None) -> None:
         self.graph = tf.Graph()
         self.handles: dict[str, str] = {}
+        self.loading = Stopwatch()  # TensorFlow's share of it, without the checks of dtx
         self._cluster = cluster
         self._session = tf.compat.v1.Session(cluster.target if cluster else "", self.graph, config)
         self._readers: dict[str, Any] = {}
@@ -83,7 +85,7 @@ class Session:
         """Import the recipe's graph and start it."""
         self.require_ops(recipe)
         try:
-            with self.graph.as_default():
+            with self.graph.as_default(), self.loading.running():
                 tf.import_graph_def(tf.compat.v1.GraphDef.FromString(recipe.graph.SerializeToString()), name="")
         except (ValueError, tf.errors.OpError) as error:
             raise ModelError(f"TensorFlow cannot load {recipe.origin}: {_cause(error)}") from error
@@ -104,8 +106,9 @@ class Session:
     def start(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self._dependencies = Dependencies(recipe.graph, recipe.origin)
-        self._take(recipe.restore)
-        self._take(recipe.initialise)
+        with self.loading.running():
+            self._take(recipe.restore)
+            self._take(recipe.initialise)
         self._initial: Arrays = {}  # Tables cannot be filled twice, so what the init op gave variables is kept.
         targets = filter(self._dependencies.nodes.__contains__, recipe.initialise.targets)
         for node in sorted(self._dependencies.reach(targets) & self._dependencies.variables):
@@ -139,6 +142,14 @@ class Session:
         feeds = {names[key]: value for names in fed for key, value in inputs.items()}
         values, _ = self._run([list(tensors), self._dependencies.sends(tensors)], feeds)
         return dict(zip(tensors, map(_as_array, values), strict=True))
+
+    def bare_call(self, signature: str, inputs: Arrays) -> Callable[[], object]:
+        """A call to be timed: it is prepared here, and runs in the caller's thread."""
+        endpoints = self.recipe.signatures[signature]
+        tensors = list(endpoints.outputs.values())
+        fetches = [*tensors, *self._dependencies.sends(tensors)]
+        feeds = {endpoints.inputs[key]: value for key, value in inputs.items()}
+        return lambda: self._explained(lambda: self._session.run(fetches, feeds))
 
     def has_variable(self, node: str) -> bool:
         return node in self.handles or node in self._dependencies.variables
@@ -190,8 +201,11 @@ class Session:
         while not concurrent.futures.wait([future], _WATCH_SECONDS).done:
             if self._cluster:
                 self._cluster.check()
+        return self._explained(future.result)
+
+    def _explained(self, work: Callable[[], T]) -> T:
         try:
-            return future.result()
+            return work()
         except tf.errors.OpError as error:
             if self._cluster:
                 self._cluster.check()

@@ -22,8 +22,10 @@ from dtx.validation.draws import repeat_original
 
 
 @contextlib.contextmanager
-def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool, draws: Container[int]) -> Iterator[Session]:
-    """The model on one CPU, with the signatures that `folder` has, and these draws repeated."""
+def open_original(
+    model: Path, folder: Folder, allow_unsafe_ops: bool, draws: Container[int], config: Any = None
+) -> Iterator[Session]:
+    """The model on one device, by default a CPU, with the signatures that `folder` has, and these draws repeated."""
     export = read_export(model, folder.source.tags)
     meta_graph = export.meta_graph
     if export.is_bare_graph:
@@ -36,10 +38,12 @@ def open_original(model: Path, folder: Folder, allow_unsafe_ops: bool, draws: Co
             raise InputError(f"{name} has other inputs or outputs in {model} than in {folder.path}. Check --model.")
     for node in all_nodes(recipe.graph):
         node.device = ""
-    transpose_channels_first(recipe.graph)
+    config = config or session_config()
+    if not config.device_count["GPU"]:
+        transpose_channels_first(recipe.graph)
     repeat_original(recipe.graph, draws)
     pruned = recipe.pruned(allow_unsafe_ops)
-    with Session(session_config()) as session:
+    with Session(config) as session:
         if meta_graph.HasField("object_graph_def") and any(twins(meta_graph)):  # Only tf.saved_model.load joins them.
             session.require_ops(pruned)
             with _loaded_as_objects(session, meta_graph, pruned, folder, allow_unsafe_ops):
@@ -70,7 +74,7 @@ def _loaded_as_objects(
         Path(copy, "saved_model.pb").write_bytes(saved.SerializeToString())
         for name in ("variables", "assets"):
             Path(copy, name).symlink_to(recipe.origin.absolute() / name)
-        with session.graph.as_default():
+        with session.graph.as_default(), session.loading.running():
             try:
                 root = tf.saved_model.load(copy)
             except (OSError, ValueError, KeyError, RuntimeError, tf.errors.OpError) as error:

@@ -1,0 +1,1 @@
+"""`dtx bench`: the speed of an expanded model beside that of its original."""
