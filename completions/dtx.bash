@@ -38,7 +38,7 @@ _dtx() {
     case $command in
         'dtx') words='example expand plan init explain check diff validate run bench gather worker schema inspect' paths='' options='--version --debug -h --help' ;;
         'dtx example') words='' paths='yes' options='--debug -h --help' ;;
-        'dtx expand') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --op-library --import -o --out --force --device-type --processes --validate --no-validate --inputs --allow-unsafe-ops --auto --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --debug -h --help' ;;
+        'dtx expand') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --op-library --import -o --out --force --device-type --processes --compile --validate --no-validate --inputs --allow-unsafe-ops --auto --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit --debug -h --help' ;;
         'dtx plan') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --op-library --import --devices --max-device-memory --max-device-weights --flops --bandwidth --latency --time-limit -o --out --force --debug -h --help' ;;
         'dtx init') words='' paths='yes' options='--mesh --signature --shape --sample --fetch --tags --op-library --import --debug -h --help' ;;
         'dtx explain') words='' paths='yes' options='--mesh --spec --signature --shape --sample --fetch --tags --op-library --import --all --json --debug -h --help' ;;
@@ -63,6 +63,7 @@ _dtx() {
         'dtx expand --mesh' | 'dtx expand --signature' | 'dtx expand --shape' | 'dtx expand --sample' | 'dtx expand --fetch' | 'dtx expand --tags' | 'dtx expand --import' | 'dtx expand --processes' | 'dtx expand --devices' | 'dtx expand --max-device-memory' | 'dtx expand --max-device-weights' | 'dtx expand --flops' | 'dtx expand --bandwidth' | 'dtx expand --latency' | 'dtx expand --time-limit') words='' paths='' ;;
         'dtx expand --spec' | 'dtx expand --op-library' | 'dtx expand -o' | 'dtx expand --out' | 'dtx expand --inputs') words='' paths='yes' ;;
         'dtx expand --device-type') words='cpu gpu' paths='' ;;
+        'dtx expand --compile') words='auto on off' paths='' ;;
         'dtx plan --mesh' | 'dtx plan --signature' | 'dtx plan --shape' | 'dtx plan --sample' | 'dtx plan --fetch' | 'dtx plan --tags' | 'dtx plan --import' | 'dtx plan --devices' | 'dtx plan --max-device-memory' | 'dtx plan --max-device-weights' | 'dtx plan --flops' | 'dtx plan --bandwidth' | 'dtx plan --latency' | 'dtx plan --time-limit') words='' paths='' ;;
         'dtx plan --spec' | 'dtx plan --op-library' | 'dtx plan -o' | 'dtx plan --out') words='' paths='yes' ;;
         'dtx init --mesh' | 'dtx init --signature' | 'dtx init --shape' | 'dtx init --sample' | 'dtx init --fetch' | 'dtx init --tags' | 'dtx init --import') words='' paths='' ;;
