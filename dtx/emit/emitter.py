@@ -152,9 +152,8 @@ class Emitter:
     def concat(self, refs: Sequence[Ref], dim: int) -> Ref:
         return refs[0] if len(refs) == 1 else self.op("ConcatV2", *refs, dim)
 
-    def split(self, ref: Ref, sizes: Sequence[Dim]) -> list[Ref]:
-        """The parts of a vector."""
-        return self.ops("SplitV", ref, self.ints(sizes, DType.int64), 0, num_split=len(sizes))
+    def split(self, ref: Ref, sizes: Sequence[Dim], dim: int = 0) -> list[Ref]:
+        return self.ops("SplitV", ref, self.ints(sizes, DType.int64), dim, num_split=len(sizes))
 
     def select(self, ref: Ref, rank: int, runs: Mapping[int, Run]) -> Ref:
         """The elements at these local indices; the other dimensions stay whole."""
@@ -180,8 +179,7 @@ class Emitter:
     def _select_along(self, ref: Ref, dim: int, run: Run) -> Ref:
         if run.step != 1:
             return self.op("GatherV2", ref, self.op("Range", run.start, run.stop, run.step), dim)
-        sizes = self.ints([run.start * dims.minimum(run.count, 1), run.count, -1], DType.int64)
-        return self.ops("SplitV", ref, sizes, dim, num_split=3)[1]
+        return self.split(ref, [run.start * dims.minimum(run.count, 1), run.count, -1], dim)[1]
 
     def checked(self, ref: Ref, holds: Ref, message: str) -> Ref:
         """`ref`, once every element of `holds` is known to be true."""

@@ -9,8 +9,8 @@ from dtx.emit.nodes import LOCAL_SHAPES
 from dtx.ir import HANDLES, DType, Node, ShapeAttr, dims
 from dtx.ir.dims import Symbol
 from dtx.lowering.compilable import Policy
+from dtx.lowering.fetching import Blocks
 from dtx.lowering.ordering import Hazard, Lock, hazards
-from dtx.lowering.transport import Blocks
 from dtx.planning.partition import Partitioned
 from dtx.spmd import Sharded, Step
 

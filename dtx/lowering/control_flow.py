@@ -14,7 +14,7 @@ from dtx.emit.nodes import argument
 from dtx.emit.routing import branch_scope, merge
 from dtx.ir import DType, Node
 from dtx.lowering.context import Context
-from dtx.lowering.transport import Blocks
+from dtx.lowering.fetching import Blocks
 from dtx.spmd import Program, Sharded, Step
 
 Lower = Callable[[Context, Program, Scope, Node], list[DeviceNode]]  # a region

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dtx.emit import DeviceNode, Scope
 from dtx.ir import Effect, Node
 from dtx.lowering import transport
+from dtx.lowering.batches import lower_batch
 from dtx.lowering.context import Context
 from dtx.lowering.control_flow import lower_branches, lower_locally, lower_loop
+from dtx.lowering.fetching import Blocks
 from dtx.lowering.kernels import write_block, writer_of
 from dtx.lowering.ordering import Fences, Hazard, hazards, hold_back
-from dtx.lowering.transport import Blocks
-from dtx.spmd import AllReduce, Check, Collective, Compute, Loop, Program, Step
+from dtx.spmd import Check, Collective, Compute, Loop, Program, Step
 
 
 def lower_program(context: Context, program: Program, scope: Scope, owner: Node) -> list[DeviceNode]:
@@ -24,7 +25,7 @@ def lower_program(context: Context, program: Program, scope: Scope, owner: Node)
     fallible: list[DeviceNode] = []
     for step in program.steps:
         if step.outputs and step.outputs[0] in context.blocks:
-            continue  # It travelled with an earlier all-reduce.
+            continue  # It travelled with an earlier collective.
         hazard = hazards([step])
         gates = [*fences.before(hazard if context.needs_fences else Hazard.NONE)]
         gates += [lock.acquired] if lock and lock.guards(step) else []
@@ -39,7 +40,7 @@ def lower_program(context: Context, program: Program, scope: Scope, owner: Node)
         awaited += last if hazard or scope.parent is not None else []
         fallible += last if step.fails and step.effect == Effect.NONE and not scope.is_function else []
         if isinstance(step, Collective) and step.axes and not step.leaders:
-            together = step.batch if isinstance(step, AllReduce) and step.batch else [step]
+            together = step.batch or [step]
             arrivals += [ref.node for each in together for value in each.outputs for ref in context.blocks[value]]
         arrivals += [ref.node for v in step.inputs if v in led and not step.leaders for ref in context.blocks[v]]
     ends = [context.emitter(device, scope, owner).typed("NoOp") for device in devices]
@@ -55,9 +56,9 @@ def _lower_step(context: Context, step: Step, scope: Scope, gates: Sequence[Sequ
     outputs, emitter, start = step.outputs, context.emitter(0, scope, step.node), len(context.graph.nodes)
     inputs = [context.blocks[value] for value in step.inputs]
     last: list[DeviceNode] = []
-    if isinstance(step, AllReduce) and len(step.batch) > 1:
+    if isinstance(step, Collective) and len(step.batch) > 1:
         outputs = [each.outputs[0] for each in step.batch]
-        results = transport.all_reduce(step.batch, [context.blocks[s.inputs[0]] for s in step.batch], emitter)
+        results = lower_batch(step.batch, [context.blocks[s.inputs[0]] for s in step.batch], emitter)
     elif isinstance(step, Collective):
         results = transport.lower(step, inputs, emitter)
     elif isinstance(step, Compute):

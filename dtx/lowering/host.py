@@ -8,7 +8,7 @@ from dtx.emit import HOST, DeviceNode, Emitter, Ref
 from dtx.ir import DType, Function, ShapeAttr, Value, dims
 from dtx.ir.dims import Anchor, Symbol
 from dtx.lowering.context import node_name
-from dtx.lowering.transport import Blocks, Fetcher
+from dtx.lowering.fetching import Blocks, Fetcher
 from dtx.sharding import Tiling, need_of
 from dtx.spmd import Sharded, held_as
 

@@ -10,10 +10,10 @@ from dtx.lowering.calls import Calls, Compilation
 from dtx.lowering.compilable import Policy
 from dtx.lowering.context import Context, node_name
 from dtx.lowering.devices import lower_program
+from dtx.lowering.fetching import Blocks
 from dtx.lowering.ordering import Lock
 from dtx.lowering.outlining import CALLS
 from dtx.lowering.placement import Placement
-from dtx.lowering.transport import Blocks
 from dtx.lowering.variables import Saver, add_saver, declare_mutex, declare_resources, stored_weights
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.spmd.verifier import verify_program

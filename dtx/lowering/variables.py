@@ -8,7 +8,7 @@ import numpy as np
 from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
 from dtx.ir import DType, Names, Node, ShapeAttr, Value, Weight, dims
 from dtx.lowering.context import node_name
-from dtx.lowering.transport import Blocks
+from dtx.lowering.fetching import Blocks
 from dtx.planning.plan import Plan
 from dtx.rules import Trait, has
 

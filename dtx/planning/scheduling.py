@@ -1,14 +1,15 @@
 """Deciding how a program runs, once it is settled what it moves. Nothing here changes the bytes moved."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from dtx.errors import InputError
 from dtx.ir import HANDLES, Effect, dims
 from dtx.ir.verifier import a_pass
+from dtx.rules import Trait, has
 from dtx.sharding import Axes, Mesh, Meter
-from dtx.spmd import AllReduce, Compute, Program, Sharded, Step
+from dtx.spmd import AllGather, AllReduce, Collective, Compute, Program, ReduceScatter, Relayout, Sharded, Step
 
 SMALL_BYTES = 64 * 1024  # below this, a transfer's latency outweighs its size
 
@@ -55,11 +56,12 @@ def _schedule_region(program: Program, meter: Meter, topology: Topology) -> None
         step.is_spread = not is_shared[step.axes] and not _is_small(step, meter)
     for axes in sorted(axes for axes, shared in is_shared.items() if shared):
         _leave_to_leaders(program, [step for step in reductions if step.axes == axes], meter)
-    _merge_small(program, [step for step in reductions if _is_small(step, meter)])
+    _merge_small(program, meter)
 
 
-def _is_small(step: AllReduce, meter: Meter) -> bool:
-    return int(step.inputs[0].local_bytes(meter).max()) < SMALL_BYTES
+def _is_small(step: Collective, meter: Meter) -> bool:
+    whole = step.outputs[0] if isinstance(step, AllGather) else step.inputs[0]
+    return int(whole.local_bytes(meter).max()) < SMALL_BYTES
 
 
 def _used(step: Step) -> Iterable[Sharded]:
@@ -124,16 +126,28 @@ def _is_replicated(step: Step, axes: Axes, taken: set[Sharded]) -> bool:
     )
 
 
-def _merge_small(program: Program, small: list[AllReduce]) -> None:
-    """Let small all-reduces whose operands are ready at the same time travel as one."""
+def _merge_small(program: Program, meter: Meter) -> None:
+    """Let small collectives of one kind whose operands are ready at the same time travel as one."""
+    steps = (step for step in program.steps if isinstance(step, (AllReduce, AllGather, ReduceScatter)))
+    kinds = {step: kind for step in steps if (kind := _batch_kind(step, meter))}
+    # A weight is read just before its first use, but is ready from the start.
+    sent = {step.inputs[0] for step in kinds}
+    reads = (step for step in program.steps if has(step.node, Trait.READS_VARIABLE) and not step.node.controls)
+    early = {step for step in reads if step.effect and step.outputs[0] in sent and step.inputs[0].producer is None}
+    program.steps.sort(key=lambda step: step not in early)
     made_at = {value: at for at, step in enumerate(program.steps) for value in step.outputs}
-    batches: dict[object, tuple[int, list[AllReduce]]] = {}
-    for step in small:
-        value = step.inputs[0]
-        if step.leaders or not all(isinstance(size, int) for size in value.dims):
-            continue
-        key = (step.axes, value.dtype, value.tiling.reducer)
-        if key not in batches or made_at.get(value, -1) >= batches[key][0]:
-            batches[key] = (made_at[step.outputs[0]], [])
-        step.batch = batches[key][1]
+    batches: dict[Hashable, tuple[int, list[Collective]]] = {}
+    for step, kind in kinds.items():
+        if kind not in batches or made_at.get(step.inputs[0], -1) >= batches[kind][0]:
+            batches[kind] = (made_at[step.outputs[0]], [])
+        step.batch = batches[kind][1]
         step.batch.append(step)
+
+
+def _batch_kind(step: AllReduce | Relayout, meter: Meter) -> Hashable:
+    """None if it must travel alone."""
+    (value,), (result,) = step.inputs, step.outputs
+    if step.leaders or not all(isinstance(size, int) for size in value.dims) or not _is_small(step, meter):
+        return None
+    split = step.even_split(meter.mesh) if isinstance(step, Relayout) else (0, step.axes)
+    return split and (step.kind, split[1], value.carried, result.carried, value.tiling.reducer)

@@ -1,6 +1,16 @@
 """The program that all devices run together: local steps and collectives, whatever the number of devices."""
 
 from dtx.spmd.builder import Builder, narrowed
-from dtx.spmd.collectives import AllReduce, Broadcast, Carry, Collective, Combine, Exchange, ReduceScatter, Relayout
+from dtx.spmd.collectives import (
+    AllGather,
+    AllReduce,
+    Broadcast,
+    Carry,
+    Collective,
+    Combine,
+    Exchange,
+    ReduceScatter,
+    Relayout,
+)
 from dtx.spmd.kernels import Assignment, ByRule, Check, Constant, Label, Primitive, RunWhole, Work
 from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step, held_as

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Tiling, axes_of, need_of
+from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Run, Tiling, axes_of, need_of
 from dtx.spmd.program import Sharded, Step
 
 
 @dataclass(eq=False)
 class Collective(Step):
+    batch: list[Collective] = field(default_factory=list, kw_only=True)  # those that travel together, this one included
+
     @property
     def kind(self) -> str:
         return type(self).__name__
@@ -35,6 +37,16 @@ class Relayout(Collective):
         source, target = self.inputs[0], self.outputs[0]
         triples = zip(source.dims, source.tiling.dims, target.tiling.dims, strict=True)
         return {dim: need_of(new, size, mesh) for dim, (size, old, new) in enumerate(triples) if old != new}
+
+    def even_split(self, mesh: Mesh) -> tuple[int, Axes] | None:
+        """The dimension and its axes, if all that changes is that one is cut into equal ranges, or joined from them."""
+        source, target = self.inputs[0], self.outputs[0]
+        if len(needs := self.needs(mesh)) != 1 or (source.tiling.dims[dim := min(needs)] and target.tiling.dims[dim]):
+            return None
+        need = need_of(source.tiling.dims[dim] or target.tiling.dims[dim], source.dims[dim], mesh)
+        count = source.dims[dim] // len(need.runs)
+        is_even = all(runs == (Run(at * count, count),) for at, runs in enumerate(need.runs))
+        return (dim, need.axes) if is_even and {*need.axes} == {*self.axes} else None
 
     @property
     def summed(self) -> Axes:
@@ -106,7 +118,6 @@ class AllReduce(Collective):
     """Finishes a pending reduction, and gives every device of each group the result."""
 
     is_spread: bool = False  # each device reduces one part, rather than the first device all
-    batch: list[AllReduce] = field(default_factory=list)  # those that travel together, this one included
 
     @property
     def axes(self) -> Axes:

@@ -3,7 +3,7 @@
 from dtx.ir import DType, Node
 from dtx.ir.verifier import Definitions, require
 from dtx.sharding import Reducer
-from dtx.spmd.collectives import AllReduce, Relayout, relayout_kind
+from dtx.spmd.collectives import AllReduce, Collective, Relayout, relayout_kind
 from dtx.spmd.kernels import RunWhole
 from dtx.spmd.program import Branch, Compute, Loop, Program, Step
 
@@ -12,8 +12,8 @@ def verify_program(program: Program, owner: Node | None = None, around: Definiti
     known = around or Definitions()
     known.define(program.args, owner)
     for step in program.steps:
-        # All-reduces that travel together do so at the first of them.
-        known.use([v for each in (step.batch if isinstance(step, AllReduce) else ()) for v in each.inputs], step.node)
+        # Collectives that travel together do so at the first of them.
+        known.use([v for each in (step.batch if isinstance(step, Collective) else ()) for v in each.inputs], step.node)
         known.use(step.inputs, step.node)
         for region in step.regions:
             verify_program(region, step.node, known)
