@@ -1,11 +1,10 @@
 """Which pieces become calls: first those that XLA compiles, then those that devices have in common."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 
 from dtx.emit import DeviceNode
-from dtx.ir import DType, Effect, Node
+from dtx.ir import DType, Effect
 from dtx.lowering.compilable import Obstacles, Policy, is_check
 from dtx.lowering.context import Context
 from dtx.lowering.outlining import Outliner
@@ -20,20 +19,11 @@ LEAST_SAVING = 24  # nodes. A function that saves fewer takes longer to load tha
 _DIVIDED_LIST = "its list is used outside compiled code too"
 
 
-@dataclass
-class Compilation:
-    """What became of one signature's ops."""
-
-    pieces: Counter[int] = field(default_factory=Counter)  # by device
-    compiled: dict[Node, None] = field(default_factory=dict)
-    left_out: dict[Node, str] = field(default_factory=dict)  # with the reasons
-
-
 class Calls:
     def __init__(self, nodes: list[DeviceNode], contexts: Sequence[Context], spare: Collection[DeviceNode]) -> None:
         self._outliner, self._spare, self._sizes = Outliner(nodes), spare, contexts[0].graph.sizes
         self._served = {node: step for context in contexts for node, step in context.served.items()}
-        self._scopes = {node: context.prefix for context in contexts for node in context.served}
+        self._contexts = {node: context for context in contexts for node in context.served}
 
     @property
     def nodes(self) -> list[DeviceNode]:
@@ -46,20 +36,20 @@ class Calls:
                 yield node
 
     def _pieces(self, nodes: Collection[DeviceNode]) -> list[Piece]:
-        return find_pieces(self.nodes, {node: self._scopes[node] for node in nodes}) if nodes else []
+        return find_pieces(self.nodes, {node: self._contexts[node] for node in nodes}) if nodes else []
 
     def _by_signature(self, pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
         found = defaultdict(list)
         for piece in pieces:
-            found[self._scopes[piece[0]]].append(piece)
+            found[self._contexts[piece[0]].prefix].append(piece)
         return found
 
-    def compile(self, policy: Policy) -> Mapping[str, Compilation]:
-        """Returns what it did, by the signatures' scopes."""
+    def compile(self, policy: Policy) -> None:
+        """Notes in each signature's context what it did."""
         served, obstacles = self._served, Obstacles(policy, self._served, self._sizes)
         wanted = [node for node in self._movable() if policy.wants(served[node]) and _computes(served[node])]
         if not any(map(self._is_work, wanted)):
-            return defaultdict(Compilation)
+            return
         reasons = {node: reason for node in wanted if (reason := obstacles.of(node))}
         pieces = self._pieces([node for node in wanted if node not in reasons])
         while divided := divided_lists(self.nodes, pieces).intersection(wanted) - reasons.keys():
@@ -67,18 +57,16 @@ class Calls:
             pieces = self._pieces([node for node in wanted if node not in reasons])
         pieces = [piece for piece in pieces if any(map(self._is_work, piece))]
 
-        done: dict[str, Compilation] = defaultdict(Compilation)
         for piece in pieces:
-            record = done[self._scopes[piece[0]]]
+            record = self._contexts[piece[0]].compilation
             record.pieces[piece[0].device] += 1
             inner = (each for node in piece for each in node.walk() if each in served and self._is_work(each))
             record.compiled |= dict.fromkeys(served[node].node for node in inner)
         for node in filter(self._is_work, filter(reasons.__contains__, wanted)):
-            record, op = done[self._scopes[node]], served[node].node
+            record, op = self._contexts[node].compilation, served[node].node
             if node.op == op.op or node.bodies or op not in record.compiled:
                 record.left_out.setdefault(op, reasons[node])
         self._outliner.outline(self._by_signature(pieces), compiled=True, is_worth=lambda alike: True)
-        return done
 
     def _is_work(self, node: DeviceNode) -> bool:
         """Cutting and joining what is sent are not worth a call of their own."""

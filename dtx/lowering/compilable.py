@@ -1,26 +1,37 @@
 """What is to be compiled with XLA, and what stands in the way of that."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dtx.emit import DeviceNode
-from dtx.ir import DType, Effect, dims
+from dtx.ir import DType, Effect, Node, dims
 from dtx.ir.passes import in_order
 from dtx.lowering.ordering import Hazard, hazards
 from dtx.planning.scheduling import Topology
 from dtx.rules import Trait, has
 from dtx.sharding import Mesh
-from dtx.spmd import Check, Collective, Compute, Step
+from dtx.spmd import Check, Collective, Compute, Loop, Step
 from dtx.tf import xla
 from dtx.tf.draws import DRAW, STAND_IN
 
-NO_KERNEL = "XLA has no kernel for it"
+MOVES_DATA = "data moves inside it"
+_NO_KERNEL = "XLA has no kernel for it"
 _CHECKS = "it can fail, and XLA would not"
 _DIFFERS = "XLA's kernel gives other results"
 _UNSTEADY = "XLA would compile it anew for each value of its operands"
 _UNSTEADY_SIZES = "its sizes depend on data"
 _RANDOM = "it draws random numbers from a state"
 _LISTS = "it works on a list"
+
+
+@dataclass
+class Compilation:
+    """What became of one signature's ops."""
+
+    pieces: Counter[int] = field(default_factory=Counter)  # by device
+    compiled: dict[Node, None] = field(default_factory=dict)
+    left_out: dict[Node, str] = field(default_factory=dict)  # with the reasons
 
 
 @dataclass(frozen=True)
@@ -50,22 +61,20 @@ class Policy:
         shapes = (value.shape for value in values if value.dtype != DType.resource)
         return _UNSTEADY_SIZES if any(shape is None or not dims.from_inputs(shape) for shape in shapes) else None
 
-    def takes_whole(self, step: Step) -> bool:
-        """Whether each device can run a loop or a branch by itself, as one compiled op."""
-        inner = list(step.walk())
-        if not all(self.wants(each) and not self.obstacle(each) for each in inner):
-            return False
+    def why_not_whole(self, step: Step) -> str | None:
+        """Why each device cannot run a loop or a branch by itself, as one compiled op."""
+        inner, is_shared = list(step.walk()), self.mesh.devices > 1
+        if is_shared and any(e.axes if isinstance(e, Collective) else isinstance(e, Compute) and e.once for e in inner):
+            return MOVES_DATA
+        for each in inner:
+            if reason := self.obstacle(each):
+                return reason if each is step else f"it holds {each.node.name}, and {reason}"
         if not step.node.compiled and any(each.effect == Effect.WRITES for each in inner):
-            return False  # XLA would hold the changes back until the end.
-        tests = (each for loop in inner if loop.node.is_loop and loop.regions for each in loop.regions[0].walk())
-        if any(map(is_check, tests)):
-            return False
-        if self.mesh.devices == 1:
-            return True
-        is_joint = any(
-            each.axes if isinstance(each, Collective) else isinstance(each, Compute) and each.once for each in inner
-        )
-        return not is_joint and hazards([step]) != Hazard.BOTH
+            return "it changes a variable"
+        if is_shared and hazards([step]) == Hazard.BOTH:
+            return "the devices must wait for one another's checks before they change a variable"
+        tests = (each for loop in inner if isinstance(loop, Loop) for each in loop.regions[0].walk())
+        return "its condition checks sizes, and XLA would not" if any(map(is_check, tests)) else None
 
 
 def is_check(step: Step) -> bool:
@@ -98,7 +107,7 @@ class Obstacles:
                 return _CHECKS
             is_text = DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs))
             if is_text or not xla.has_kernel(node.op, node.attrs, self._policy.topology.device_type):
-                return NO_KERNEL
+                return _NO_KERNEL
             if has(node.op, Trait.DIFFERS_IN_XLA) and not step.node.compiled:
                 return _DIFFERS
             if step in self._padded:

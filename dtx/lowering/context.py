@@ -8,7 +8,7 @@ from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref, Scope
 from dtx.emit.nodes import LOCAL_SHAPES
 from dtx.ir import HANDLES, DType, Node, ShapeAttr, dims
 from dtx.ir.dims import Symbol
-from dtx.lowering.compilable import Policy
+from dtx.lowering.compilable import Compilation, Policy
 from dtx.lowering.fetching import Blocks
 from dtx.lowering.ordering import Hazard, Lock, hazards
 from dtx.planning.partition import Partitioned
@@ -25,6 +25,7 @@ class Context:
 
     def __init__(self, graph: DeviceGraph, partitioned: Partitioned, prefix: str, policy: Policy) -> None:
         self.graph, self.mesh, self.prefix, self.policy = graph, graph.mesh, prefix, policy
+        self.compilation = Compilation()
         self.served: dict[DeviceNode, Step] = {}  # the nodes that do a step's work
         self.blocks: dict[Sharded, Blocks] = {}
         self.input_sizes: Mapping[Symbol, Ref] = {}

@@ -6,8 +6,8 @@ from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
 from dtx.ir import DType, Names, Node, PartialShape, Value, dims
 from dtx.ir.passes import reachable
 from dtx.lowering import host as hosting
-from dtx.lowering.calls import Calls, Compilation
-from dtx.lowering.compilable import Policy
+from dtx.lowering.calls import Calls
+from dtx.lowering.compilable import Compilation, Policy
 from dtx.lowering.context import Context, node_name
 from dtx.lowering.devices import lower_program
 from dtx.lowering.fetching import Blocks
@@ -89,11 +89,11 @@ def link(plan: Plan, token: str) -> Linked:
     live |= reachable((node for node, _ in unused), lambda node: () if node in live else _awaited(node))
 
     calls = Calls([node for node in graph.nodes if node in live or node in spare], contexts, spare - live)
-    done = calls.compile(policy)
+    calls.compile(policy)
     placement = Placement(plan.topology.device_type, calls.nodes)
     if plan.mesh.devices > 1:
         calls.share(placement)
-    compilations = {name: done[scope] for name, scope in scopes(plan).items()}
+    compilations = {name: context.compilation for name, context in zip(scopes(plan), contexts, strict=True)}
     return Linked(calls.nodes, signatures, saver, initializer, assets, placement, compilations)
 
 

@@ -12,6 +12,7 @@ from dtx.emit import HOST
 from dtx.errors import InputError, ModelError
 from dtx.files import staged_folder
 from dtx.ir import Weight, dims
+from dtx.lowering.compilable import Compilation
 from dtx.lowering.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import NO_RESAVING, link
 from dtx.lowering.variables import block_key, first_holders, stored_weights
@@ -23,6 +24,7 @@ from dtx.planning.plan import Plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.report.building import build_report
+from dtx.report.compilation import note_compilation
 from dtx.report.document import Report
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import checkpoint_prefix
@@ -42,14 +44,15 @@ def write_folder(
     plan = request.plan(topology)
     with staged_folder(out, force, [plan.model.path, *filter(None, [plan.spec.path])]) as folder:
         notes = copy_assets(plan.model, folder)
-        write_model(plan, folder, progress)
+        compilations = write_model(plan, folder, progress)
         report = build_report(plan)
+        note_compilation(report, plan, compilations)
         report.warnings += notes
         write_report(folder, report)
     return report
 
 
-def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> None:
+def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> dict[str, Compilation]:
     _refuse_oversized(estimate_graph_bytes(plan), plan)
     model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
@@ -57,10 +60,11 @@ def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> No
     progress("Writing the device graphs")
     linked = link(plan, _token(plan, checkpoint))
     saved = saved_model(linked, model, linked.placement)
-    _refuse_oversized(sum(node.ByteSize() + 4 for node in saved.meta_graphs[0].graph_def.node), plan)
+    graph = saved.meta_graphs[0].graph_def
+    _refuse_oversized(sum(each.ByteSize() + 4 for each in (*graph.node, *graph.library.function)), plan)
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))
     (folder / "devices").mkdir()
-    files = DeviceFiles(linked, saved.meta_graphs[0].graph_def, linked.placement, plan.mesh.devices)
+    files = DeviceFiles(linked, graph, linked.placement, plan.mesh.devices)
     for device, graph in files.graphs.items():
         path = folder / "host.pb" if device == HOST else folder / "devices" / f"{device}.pb"
         path.write_bytes(graph.SerializeToString(deterministic=True))
@@ -75,6 +79,7 @@ def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> No
         (folder / "assets" / NO_RESAVING / "README").write_text(_NO_RESAVING_NOTE)
     write_session_config(folder, plan.topology.device_type, plan.mesh.devices)
     write_fingerprint(folder, saved.meta_graphs[0])
+    return linked.compilations
 
 
 def _token(plan: Plan, checkpoint: Checkpoint | None) -> str:

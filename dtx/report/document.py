@@ -164,6 +164,22 @@ class LiveTensor(Struct):
     causes: list[Cause]
 
 
+class LeftOut(Struct):
+    node: str
+    op: str
+    reason: str
+    was_compiled: Annotated[bool, Meta(description="The original compiled it.")]
+
+
+class Compiled(Struct):
+    """What XLA compiles. Reads and writes of variables, and dtx's own checks, stay outside and are not listed."""
+
+    pieces: Annotated[Count, Meta(description="The most compiled calls that one device has.")]
+    ops: Annotated[Count, Meta(description="How many of the model's ops are in them.")]
+    whole: Annotated[list[str], Meta(description="The loops and branches that are compiled whole.")]
+    left_out: Annotated[list[LeftOut], Meta(description="Of a loop or a branch, the ops inside may still be compiled.")]
+
+
 class Signature(Struct):
     scope: Annotated[str, Meta(description="The scope of its nodes, below device_K/.")]
     inputs: dict[str, Input]
@@ -182,6 +198,9 @@ class Signature(Struct):
     locked: Annotated[
         list[str], Meta(description="The variables and tables at which concurrent calls take turns.")
     ] = []
+    compiled: Annotated[Compiled, Meta(description="Only of an expanded model that was to compile.")] | UnsetType = (
+        UNSET
+    )
 
     @property
     def collective_count(self) -> int:

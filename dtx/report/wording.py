@@ -1,10 +1,11 @@
 """What every account of a plan's costs says alike."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from dtx.report.baseline import Figures, Recorded
 from dtx.report.document import Signature
-from dtx.text import flops, listed, size
+from dtx.text import counted, flops, listed, size
 
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
 
@@ -48,3 +49,16 @@ def prices(signatures: Collection[Signature]) -> list[str]:
             else []
         ),
     ]
+
+
+def compilation(signatures: Mapping[str, Signature]) -> list[str]:
+    """What XLA compiles, and the commonest reasons for what it does not."""
+    sentences = []
+    for name, done in ((name, plan.compiled) for name, plan in signatures.items() if plan.compiled):
+        where = f"In {name}, " if len(signatures) > 1 else ""
+        whole = f", with all of {listed(done.whole)}" if done.whole else ""
+        sentences.append(f"{where}XLA compiles {counted(done.ops, 'op')} in {counted(done.pieces, 'piece')}{whole}.")
+        causes = Counter((each.op, each.reason) for each in done.left_out).most_common()
+        outside = (f"{count:,} {op} ({reason})" for (op, reason), count in causes)
+        sentences += [f"Left to TensorFlow: {listed(outside)}."] if causes else []
+    return sentences

@@ -1,22 +1,28 @@
 """Find the first tensor at which an expanded model leaves the original.
 
 TensorFlow cannot fetch from inside the original's functions, so the model is expanded again for one
-device. That flat graph names its tensors as the sharded one does.
+device. That flat graph names its tensors as the sharded one does. Of a compiled piece, only the results can be seen.
 """
 
+import functools
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from dtx.emit.nodes import LOCAL_SHAPES
 from dtx.errors import DtxError
+from dtx.lowering.outlining import CALLS
 from dtx.output.folder import Folder, NamedSignature
 from dtx.output.writing import write_folder
 from dtx.planning.request import Request
+from dtx.planning.scheduling import Topology
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Rejected, Session
+from dtx.tf.op_catalog import OpInfo
+from dtx.tf.registry import core_ops
 from dtx.validation.comparison import Difference
 from dtx.validation.draws import repeat_expanded
 from dtx.validation.noise import is_noise, jitter_inputs, jitter_weights
@@ -35,7 +41,8 @@ def first_divergence(
     request = Request(model, "whole=1", None, [signature.name], shapes, samples, source.fetch, source.tags)
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         try:
-            write_folder(request, Path(scratch, "whole"))
+            write_folder(request, Path(scratch, "whole"), Topology(compile="off"))
+            _return_inner_tensors(recipe.graph)
             whole = Folder(Path(scratch, "whole"))
             # The same ops have already run in the original.
             with (
@@ -73,12 +80,39 @@ def _search(
     return None
 
 
+def _return_inner_tensors(graph: Any) -> None:
+    """Have each shared function return all the model's tensors that it makes, so that they can be fetched."""
+    library = {function.signature.name: function for function in graph.library.function}
+
+    @functools.cache
+    def added_to(name: str) -> list[tuple[bytes, int]]:
+        function, added = library[name], list[tuple[bytes, int]]()
+        for node in (node for node in function.node_def if "_tensors" in node.attr):
+            info = OpInfo(core_ops()[node.op])
+            for (label, dtype), tensor in zip(
+                info.results(info.attrs_of(node)), node.attr["_tensors"].list.s, strict=True
+            ):
+                result = function.signature.output_arg.add(name=f"inner_{len(added)}", type=dtype.value)
+                function.ret[result.name] = f"{node.name}:{label}"
+                added.append((tensor, dtype.value))
+        return added
+
+    for call in (node for node in graph.node if node.name.split("/")[1:2] == [CALLS] and "f" in node.attr):
+        types, tensors = call.attr["Tout"].list.type, call.attr["_tensors"].list.s
+        tensors.extend([b""] * (len(types) - len(tensors)))
+        call.attr.pop(LOCAL_SHAPES, None)
+        for tensor, dtype in added_to(call.attr["f"].func.name):
+            tensors.append(tensor)
+            types.append(dtype)
+
+
 def _locate(graph: Any, signature: NamedSignature) -> dict[str, dict[int, str]]:
     """For each tensor that can be compared, the graph's name for its block on each device."""
     found: dict[str, dict[int, str]] = defaultdict(dict)
     for node in graph.node:
         device, _, rest = node.name.removeprefix("device_").partition("/")
-        if "_tensors" in node.attr and device.isdigit() and rest.startswith(signature.scope.rstrip("/") + "/"):
+        is_own = rest.removeprefix(f"{CALLS}/").startswith(signature.scope.rstrip("/") + "/")
+        if "_tensors" in node.attr and device.isdigit() and is_own:
             for slot, name in enumerate(label.decode() for label in node.attr["_tensors"].list.s):
                 tensor = signature.tensors.get(name)
                 if (

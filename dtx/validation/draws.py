@@ -8,8 +8,10 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from dtx.runtime.quiet import tf
-from dtx.tf.draws import DRAW, STAND_IN, draw_key
+from dtx.tf.draws import DRAW, DRAWN_BY_XLA, STAND_IN, draw_key
+from dtx.tf.graphs import all_nodes
 from dtx.tf.registry import core_ops
+from dtx.tf.xla import MUST_COMPILE
 
 _CALL = "PartitionedCall"  # In a function its result is called "output", as that of every random op is.
 
@@ -79,13 +81,15 @@ def _type_of(node: Any, attr: str) -> Any:
 def repeat_expanded(graph: Any) -> set[int]:
     """Rewrite an expanded model's graph. Returns the keys of the draws that it repeats."""
     keys = set()
-    for node in graph.node:
+    for node in list(all_nodes(graph)):
         if STAND_IN in node.attr:
             _set_attrs(node, {"T": tf.compat.v1.AttrValue(type=_type_of(node, "dtype").as_datatype_enum)})
             node.op, node.input[:] = "Identity", [node.attr[STAND_IN].s.decode()]
         elif DRAW in node.attr:
             keys.add(node.attr[DRAW].i)
             _call_twin(graph, node, node.attr[DRAW].i)
+            if DRAWN_BY_XLA in node.attr:
+                node.attr[MUST_COMPILE].b = True
     return keys
 
 

@@ -250,8 +250,9 @@ class Validator:
     def _trace(self, failed: Score, files: str) -> Divergence:
         signature, call = failed.trial.signature, failed.failed_call or 0
         place = f"in {files}, {_call_text(failed)}"
+        way_out = " If XLA is the cause, expand it with --compile off." if signature.compiled else ""
         if failed.rejection:
-            return Divergence(f"{place} fails: {failed.rejection}", signature.name, failed.rejection.node)
+            return Divergence(f"{place} fails: {failed.rejection}{way_out}", signature.name, failed.rejection.node)
         self.progress("Looking for the first tensor that diverges")
         if first := first_divergence(self._folder, self._recipe(files), self._model, failed.trial, call):
             name, difference = first
@@ -262,7 +263,7 @@ class Validator:
             subject = _call_text(failed) if failed.trial.is_resized else signature.name
             message = f"in {files}, {subject} diverges at the {kind} {name}: {difference}."
         op = signature.tensors[name].op if first else None
-        return Divergence(message, signature.name, name, op, difference.device)
+        return Divergence(message + way_out, signature.name, name, op, difference.device)
 
 
 def _call_text(failed: Score) -> str:

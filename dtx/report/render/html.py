@@ -12,7 +12,7 @@ from msgspec import to_builtins
 
 from dtx.report.document import Placed, Report, Signature, Validation
 from dtx.report.names import label, layer_of, repeats
-from dtx.report.wording import assumptions, prices
+from dtx.report.wording import assumptions, compilation, prices
 from dtx.rules import Trait, has
 from dtx.sharding import Mesh
 from dtx.text import Json
@@ -57,7 +57,7 @@ def _signature(name: str, plan: Signature) -> Json:
     groups = repeats(by_layer, by_layer.__getitem__)
     return {
         "name": name,
-        "assumed": " ".join([assumptions([plan]), *prices([plan])]),
+        "assumed": " ".join([assumptions([plan]), *prices([plan]), *compilation({name: plan})]),
         "traffic": plan.communication_bytes,
         "collectives": plan.collective_count,
         "fallbacks": plan.fallbacks,

@@ -106,6 +106,7 @@ def summary(report: Report) -> list[Line]:
     costs = {name: figures(plan) for name, plan in sorted(report.signatures.items())}
     rows = wording.cost_rows(max(report.device_weight_bytes), costs)
     notes = [wording.assumptions(report.signatures.values()), *wording.prices(report.signatures.values())]
+    notes += wording.compilation(report.signatures)
     return [*table(wording.COST_HEAD, rows, range(1, 6)), *map(Line, notes)]
 
 
