@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtx.ir import DType, ShapeAttr
+from dtx.ir import DType, Node, ShapeAttr
 from dtx.ir.passes import in_order
 from dtx.tf.registry import core_ops
 from dtx.tf.xla import MUST_COMPILE
@@ -50,6 +50,10 @@ class DeviceNode:
             return []
         values = (self.attrs[key] for key in _FUNCTIONS[self.op])
         return [body for value in values for body in (value if isinstance(value, list) else [value])]
+
+    def is_like(self, origin: Node) -> bool:
+        """Whether it is the model's op itself, and not one that dtx adds around it."""
+        return self.op == origin.op
 
     def note(self, key: str, slot: int, value: Any) -> None:
         self.attrs.setdefault(key, [NOTES[key]] * len(self.dtypes))[slot] = value

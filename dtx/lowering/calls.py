@@ -11,9 +11,9 @@ from dtx.lowering.outlining import Outliner
 from dtx.lowering.pieces import Piece, divided_lists, find_pieces
 from dtx.lowering.placement import Placement
 from dtx.rules import Trait, has
-from dtx.spmd import Collective, Step
+from dtx.spmd import Collective, Compute, Step
 from dtx.tf.draws import DRAW, STAND_IN
-from dtx.tf.registry import core_ops, retired_in
+from dtx.tf.registry import is_current
 
 LEAST_SAVING = 24  # nodes. A function that saves fewer takes longer to load than they would.
 _DIVIDED_LIST = "its list is used outside compiled code too"
@@ -36,7 +36,8 @@ class Calls:
                 yield node
 
     def _pieces(self, nodes: Collection[DeviceNode]) -> list[Piece]:
-        return find_pieces(self.nodes, {node: self._contexts[node] for node in nodes}) if nodes else []
+        heavy = {node for node in nodes if isinstance(step := self._served[node], Compute) and step.work}
+        return find_pieces(self.nodes, {node: self._contexts[node] for node in nodes}, heavy) if nodes else []
 
     def _by_signature(self, pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
         found = defaultdict(list)
@@ -63,9 +64,9 @@ class Calls:
             inner = (each for node in piece for each in node.walk() if each in served and self._is_work(each))
             record.compiled |= dict.fromkeys(served[node].node for node in inner)
         for node in filter(self._is_work, filter(reasons.__contains__, wanted)):
-            record, op = self._contexts[node].compilation, served[node].node
-            if node.op == op.op or node.bodies or op not in record.compiled:
-                record.left_out.setdefault(op, reasons[node])
+            record, origin = self._contexts[node].compilation, served[node].node
+            if node.bodies or node.is_like(origin) or origin not in record.compiled:
+                record.left_out.setdefault(origin, reasons[node])
         self._outliner.outline(self._by_signature(pieces), compiled=True, is_worth=lambda alike: True)
 
     def _is_work(self, node: DeviceNode) -> bool:
@@ -90,4 +91,4 @@ def _computes(step: Step) -> bool:
 def _suits_functions(node: DeviceNode) -> bool:
     """Validation finds the draws in the graph itself. A function has no version, and so cannot hold a retired op."""
     is_draw = DRAW in node.attrs or STAND_IN in node.attrs
-    return node.op in core_ops() and not retired_in(node.op) and not is_draw and DType.resource not in node.dtypes
+    return is_current(node.op) and not is_draw and DType.resource not in node.dtypes

@@ -88,7 +88,7 @@ class Obstacles:
         self._policy, self._served = policy, served
         self._steady: dict[DeviceNode, bool] = dict.fromkeys(sizes, True)
         self._padded = {
-            step for node, step in served.items() if has(node.op, Trait.SIZED_BY_DATA) and node.op != step.node.op
+            step for node, step in served.items() if has(node.op, Trait.SIZED_BY_DATA) and not node.is_like(step.node)
         }
 
     def of(self, node: DeviceNode) -> str | None:

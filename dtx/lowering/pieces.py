@@ -1,7 +1,7 @@
 """Cutting each device's nodes into few, large pieces, each of which could run as one op."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 
 from dtx.emit import HOST, DeviceNode
 from dtx.ir import DType
@@ -18,7 +18,9 @@ def preceding(node: DeviceNode) -> list[DeviceNode]:
     return [*sources, *node.follows, *(pivot for pivot in pivots if pivot and pivot is not node)]
 
 
-def find_pieces(nodes: Sequence[DeviceNode], kinds: Mapping[DeviceNode, Hashable]) -> list[Piece]:
+def find_pieces(
+    nodes: Sequence[DeviceNode], kinds: Mapping[DeviceNode, Hashable], heavy: Container[DeviceNode]
+) -> list[Piece]:
     """A piece holds nodes of one kind, one device and one scope. Those without a kind stay outside.
 
     Every node gets a level, which rises wherever a path leaves a piece or a result is sent. So no path leads out of a
@@ -42,8 +44,10 @@ def find_pieces(nodes: Sequence[DeviceNode], kinds: Mapping[DeviceNode, Hashable
             firsts[groups[node]] = min(firsts.get(groups[node], levels[node]), levels[node])
 
     # What could run at the very start, such as a weight's cast, would be held until it is needed. It runs then instead.
-    for node in reversed(order):
-        if node in groups and (levels[node] == firsts[groups[node]] or node.measures or DType.variant in node.dtypes):
+    # Heavy work does not, since a device would then idle while it waits for the others.
+    for node in filter(groups.__contains__, reversed(order)):
+        is_early = levels[node] == firsts[groups[node]] and node not in heavy
+        if is_early or node.measures or DType.variant in node.dtypes:
             latest = min((levels[user] - rise(node, user) for user in users[node]), default=levels[node])
             if any(groups.get(user) == groups[node] and levels[user] == latest for user in users[node]):
                 levels[node] = latest

@@ -29,8 +29,8 @@ from dtx.report.document import Report
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import checkpoint_prefix
 
+_FEWER = "Use fewer devices, or expand fewer signatures with --signature."
 _NO_RESAVING_NOTE = "This folder makes tf.saved_model.save fail on the loaded model, whose weights it would lose.\n"
-_NODE_BYTES = 280  # its op, device, prefixes and shapes. Its name comes on top, about three times.
 
 
 def write_folder(
@@ -53,7 +53,7 @@ def write_folder(
 
 
 def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> dict[str, Compilation]:
-    _refuse_oversized(estimate_graph_bytes(plan), plan)
+    _refuse_too_many_steps(plan)
     model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
     checkpoint = Checkpoint(checkpoint_prefix(model.path)) if needs_checkpoint else None
@@ -92,19 +92,21 @@ def _token(plan: Plan, checkpoint: Checkpoint | None) -> str:
     return digest.hexdigest()[:16]
 
 
-def estimate_graph_bytes(plan: Plan) -> int:
-    """Lowering for thousands of devices takes long, so a graph that cannot fit is refused on this estimate."""
-    steps = [step for each in plan.signatures for step in each.partitioned.program.walk()]
-    constants = sum(v.constant.nbytes for step in steps for v in step.outputs if v.constant is not None)
-    names = [step.node.name for step in steps] + [weight.name for weight in plan.model.weights] * 2
-    return (sum(_NODE_BYTES + 3 * len(name) for name in names) + constants) * plan.mesh.devices
+def _refuse_too_many_steps(plan: Plan) -> None:
+    """Each device's nodes are written before any are shared, which for thousands of devices takes long."""
+    steps = sum(1 for each in plan.signatures for _ in each.partitioned.program.walk()) + 2 * len(plan.model.weights)
+    if steps * plan.mesh.devices > bounds.MAX_DEVICE_STEPS:
+        raise InputError(
+            f"{plan.mesh.devices:,} devices would have {steps * plan.mesh.devices:,} steps together, and the limit is "
+            f"{bounds.MAX_DEVICE_STEPS:,}. {_FEWER}"
+        )
 
 
 def _refuse_oversized(size: int, plan: Plan) -> None:
     if size > bounds.MAX_GRAPH_BYTES:
         raise InputError(
             f"the graph for {plan.mesh.devices:,} devices would take about {size / 2**30:.1f} GiB, and protobuf "
-            "cannot hold more than 2 GiB. Use fewer devices, or expand fewer signatures with --signature."
+            f"cannot hold more than 2 GiB. {_FEWER}"
         )
 
 

@@ -64,6 +64,11 @@ def retired_in(op: str) -> int:
     return int(core_ops()[op].deprecation.version) if op in core_ops() else 0
 
 
+def is_current(op: str) -> bool:
+    """Whether it is one of TensorFlow's own, and not retired."""
+    return op in core_ops() and not retired_in(op)
+
+
 def installed_op(op: str) -> Any | None:
     return core_ops().get(op) or registered_ops(custom_ops.chosen()).get(op)
 

@@ -32,9 +32,9 @@ class Built:
     feeds: list
 
 
-def build(program):
+def build(program, compiles=True):
     with tf.Graph().as_default() as graph:
-        builder = Builder(program, graph)
+        builder = Builder(program, graph, compiles)
         with AutomaticControlDependencies() as ordered:
             builder.start()
             builder.run(program.statements)
@@ -46,9 +46,8 @@ def build(program):
         }
     graph_def = graph.as_graph_def(add_shapes=True)
     for node in (node for node in all_nodes(graph_def) if node.op.endswith("Case")):
-        node.attr[
-            "_lower_using_switch_merge"
-        ].b = True  # As an If is. Else what no branch reads would still be computed.
+        # As an If is. Else what no branch reads would still be computed.
+        node.attr["_lower_using_switch_merge"].b = "_xla_propagate_compile_time_consts" not in node.attr
     return Built(graph_def, outputs, builder.feeds)
 
 
@@ -77,9 +76,9 @@ def _with_corners(array, rng):
 class Builder:
     """Holds the tensors that a statement may use, and makes its choices."""
 
-    def __init__(self, program, graph):
+    def __init__(self, program, graph, compiles):
         self.pool, self.feeds = [], [{}, {}]
-        self._program, self._graph = program, graph
+        self._program, self._graph, self._compiles = program, graph, compiles
         self._elements = self.rng = np.random.default_rng(program.seed)
         self._taken = []  # by the present statement
         self._is_smooth = False
@@ -95,7 +94,7 @@ class Builder:
             shapes = [tuple(pair[call] for pair in sizes) for call in (0, 1)]
             arrays = [_elements(tf.as_dtype(dtype), shape, self._elements) for shape in shapes]
             self.pool.append(Made(self._input(arrays)))
-        if _moves(self._program.statements) & {"read", "write"}:
+        if moves_of(self._program.statements) & {"read", "write"}:
             self._handle = raw.VarHandleOp(dtype=tf.int32, shape=self._shape, shared_name="held", name="held")
             first = self._input([_elements(tf.int32, self._shape, self._elements) for _ in range(2)])
             raw.AssignVariableOp(resource=self._handle, value=first)
@@ -187,6 +186,10 @@ class Builder:
             shapes = (tf.TensorShape([]), self.pick(x.shape, tf.TensorShape([None] * x.shape.rank)), tf.TensorShape([]))
             start = (0, x, tf.constant(0.0, tf.float64))
             result, total = tf.while_loop(lambda at, *_: at < turns, turn, start, shapes)[1:]
+        elif statement.move == "compiled":
+            result, total = tf.function(
+                lambda: region(statement.body, x), autograph=False, jit_compile=self._compiles
+            )()
         else:
             sides = [lambda part=part: region(part, x) for part in (statement.body, statement.body[1:], ())]
             choice = self.size()
@@ -256,8 +259,8 @@ class Builder:
         return self._handle, self._shape
 
 
-def _moves(statements):
-    return {move for each in statements for move in (each.move, *_moves(each.body))}
+def moves_of(statements):
+    return {move for each in statements for move in (each.move, *moves_of(each.body))}
 
 
 def _is_usable(tensor):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +11,7 @@ import tests.conftest  # noqa: F401  It verifies every graph and Program after e
 from dtx.errors import ModelError
 from dtx.ir import dims
 from dtx.ir.requirements import WAY_OUT
+from dtx.lowering import calls
 from dtx.planning import costs
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import make_plan
@@ -17,7 +19,7 @@ from dtx.planning.scheduling import Topology
 from dtx.sharding import Meter
 from dtx.spec import read_spec
 from dtx.spmd import Combine
-from tests.fuzz.building import build
+from tests.fuzz.building import build, moves_of
 from tests.harness import analyze, held_to, is_traffic_exact, random_layout, running, session_of
 
 
@@ -31,8 +33,12 @@ def judge(program, tally):
     """Raises AssertionError, or whatever dtx raises, on a fault."""
     built = build(program)
     tally.outcomes["programs"] += 1
-    with session_of(built.graph_def, 1) as session:
-        wanted = [_answer(session, built.outputs, feed) for feed in built.feeds]
+    wanted = _answers(built)
+    if "compiled" in moves_of(program.statements) and not all(
+        map(_agree(built), wanted, _answers(build(program, False)))
+    ):
+        tally.outcomes["programs that XLA refuses, or answers in its own way"] += 1
+        return
     if any(map(_is_a_gap, wanted)):
         tally.outcomes["programs without a kernel"] += 1
         return
@@ -43,8 +49,10 @@ def judge(program, tally):
         tally.outcomes["programs that never run, and are refused"] += 1
         return
     mesh = dict(zip("xyz", program.mesh, strict=False))
-    plan = make_plan(analysis, read_spec(layouts(analysis, mesh, program.pins), mesh), Topology(program.processes))
-    with running(plan, program.form) as call:
+    topology = Topology(program.processes, compile=program.compile)
+    plan = make_plan(analysis, read_spec(layouts(analysis, mesh, program.pins), mesh), topology)
+    least = 1 if program.shares_all else calls.LEAST_SAVING
+    with mock.patch.object(calls, "LEAST_SAVING", least), running(plan, program.form) as call:
         for number, (feed, want) in enumerate(zip(built.feeds, wanted, strict=True)):
             try:
                 tally.outcomes[_hold(plan, call, feed, want, built.outputs, program.form)] += 1
@@ -54,6 +62,27 @@ def judge(program, tally):
     bodies = [built.graph_def.node, *(function.node_def for function in built.graph_def.library.function)]
     loaded = {node.op for node in analysis.model.functions[0].graph.walk()}
     tally.ops |= loaded | {node.op for nodes in bodies for node in nodes if node.op.startswith(("Shape", "Optional"))}
+
+
+def _answers(built):
+    with session_of(built.graph_def, 1) as session:
+        return [_answer(session, built.outputs, feed) for feed in built.feeds]
+
+
+def _agree(built):
+    """Where XLA clamps an index or ignores a check, dtx may fail instead. Other tests hold it to those."""
+
+    def agree(compiled, plain):
+        if isinstance(compiled, Exception) or isinstance(plain, Exception):
+            return False
+        try:
+            for name, error in built.outputs.items():
+                _compare(name, compiled[name], plain[name], error, plain[name])
+        except (AssertionError, KeyError):
+            return False
+        return True
+
+    return agree
 
 
 def _answer(session, outputs, feed):

@@ -13,7 +13,7 @@ SIZES = 4  # inputs share this many sizes
 
 @dataclass(frozen=True)
 class Statement:
-    move: str  # a key of MOVES or SWEPT, or "loop", "branch" or "switch"
+    move: str  # a key of MOVES or SWEPT, or "loop", "branch", "switch" or "compiled"
     operand: int  # counted back from the latest tensor
     seed: int  # of all its other choices
     body: tuple["Statement", ...] = ()
@@ -30,6 +30,8 @@ class Program:
     corners: bool  # in the second call: NaN, infinities, signed zeros and indices out of range
     form: str  # in which the expanded model runs
     processes: int  # that the plan is made for
+    compile: str
+    shares_all: bool  # devices share even the smallest pieces
 
 
 _SEEDS = st.integers(0, 9999)
@@ -46,7 +48,7 @@ def _statements(depth, most):
 
     kinds = [of(list(MOVES)), of([name for name in SWEPT if name not in ELEMENTWISE]), of(list(SWEPT))]
     if depth:
-        kinds.append(of(["loop", "branch", "switch"], _statements(depth - 1, 3)))
+        kinds.append(of(["loop", "branch", "switch", "compiled"], _statements(depth - 1, 3)))
     weighted = st.sampled_from([0, 1, 0, 2, 0, 1, 0, 2, len(kinds) - 1]).flatmap(kinds.__getitem__)
     return st.integers(1, most).flatmap(lambda count: st.tuples(*[weighted] * count))
 
@@ -67,6 +69,8 @@ PROGRAMS = st.builds(
     st.booleans(),
     st.sampled_from(["linked", "linked", "linked", "optimised", "separate"]),
     st.sampled_from([1, 1, 2]),
+    st.sampled_from(["auto", "auto", "on", "off"]),
+    st.booleans(),
 )
 
 

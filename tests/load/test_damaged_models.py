@@ -7,8 +7,6 @@ import tensorflow as tf
 
 import dtx
 from dtx import bounds
-from dtx.output.writing import estimate_graph_bytes
-from dtx.planning.request import Request
 from dtx.tf import protos
 from tests.support import export, normal
 
@@ -90,24 +88,13 @@ def test_paths_that_hold_no_model(model, tmp_path):
     [
         ("MAX_NODES", 5, "over 5 nodes"),
         ("MAX_CALL_DEPTH", 1, "nested more than 1"),
+        ("MAX_DEVICE_STEPS", 3, "steps together"),
         ("MAX_GRAPH_BYTES", 900, "protobuf"),
     ],
 )
 def test_limits(model, monkeypatch, bound, value, message):
     monkeypatch.setattr(bounds, bound, value)
     refused(model, message)
-
-
-def test_the_size_of_the_graph_is_known_roughly_before_it_is_built(tmp_path):
-    def layers(x, w):
-        for _ in range(30):
-            x = tf.tanh(x @ w)
-        return x
-
-    model = export(tmp_path / "m", layers, {"x": [None, 4]}, {"w": normal(4, 4)})
-    dtx.expand(model, tmp_path / "out", mesh="x=16", validate=False)
-    estimate = estimate_graph_bytes(Request(model, mesh="x=16").plan())
-    assert 0.6 < estimate / (tmp_path / "out/saved_model.pb").stat().st_size < 1.4
 
 
 def test_calls_that_multiply_are_refused_before_they_are_inlined(tmp_path):

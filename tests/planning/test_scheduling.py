@@ -18,7 +18,7 @@ def residual_blocks(x, up, down):
 
 
 def devices_running(plan, op):
-    return [node.device for node in link(plan, "test").nodes if node.op == op]
+    return [node.device for node in link(plan, "test").nodes for each in node.walk() if each.op == op]
 
 
 @pytest.mark.parametrize("dynamic", [(), (3,)])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from tests.harness import B, Case, F, In, N, each, op
 
@@ -151,5 +152,9 @@ CASES = [
     Case(
         "DenseBincount of presence", "p", lambda i: op("DenseBincount", binary_output=True)(i, 7, tf.zeros(0)), [N(5)]
     ),
+    Case(
+        "XlaDynamicSlice", "wf", lambda x, at: xla.dynamic_slice(x, at, [2, tf.shape(x)[1]]), [X, N(2, low=-2, high=9)]
+    ),
+    Case("XlaDynamicUpdateSlice", "wf", xla.dynamic_update_slice, [X, F(2, 13), N(2, low=-2, high=9)]),
     *each("SegmentMean", X, N(5, high=7, make=np.sort), splits="pf"),
 ]
