@@ -2,20 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
-from dtx.emit import DeviceNode
+from dtx.emit import DeviceNode, Ref
 from dtx.ir import DType, Effect
 from dtx.lowering.compilable import Obstacles, Policy, is_check
 from dtx.lowering.context import Context
 from dtx.lowering.outlining import Outliner
 from dtx.lowering.pieces import Piece, divided_lists, find_pieces
 from dtx.lowering.placement import Placement
+from dtx.lowering.variables import SAVER
 from dtx.rules import Trait, has
 from dtx.spmd import Collective, Compute, Step
+from dtx.tf.conventions import NO_INLINE
 from dtx.tf.draws import DRAW, STAND_IN
 from dtx.tf.registry import is_current
+from dtx.tf.serialize import unoptimised
+from dtx.tf.xla import MUST_COMPILE
 
-LEAST_SAVING = 24  # nodes. A function that saves fewer takes longer to load than they would.
+LEAST_NODES = 48  # that the calls of one function stand for. Fewer load sooner as they are.
 _DIVIDED_LIST = "its list is used outside compiled code too"
 
 
@@ -67,7 +72,7 @@ class Calls:
             record, origin = self._contexts[node].compilation, served[node].node
             if node.bodies or node.is_like(origin) or origin not in record.compiled:
                 record.left_out.setdefault(origin, reasons[node])
-        self._outliner.outline(self._by_signature(pieces), compiled=True, is_worth=lambda alike: True)
+        self._outliner.outline(self._by_signature(pieces), {MUST_COMPILE: True, NO_INLINE: True})
 
     def _is_work(self, node: DeviceNode) -> bool:
         """Cutting and joining what is sent are not worth a call of their own."""
@@ -75,11 +80,33 @@ class Calls:
         return not (node.is_copy or node.is_constant or step.node.is_constant or isinstance(step, Collective))
 
     def share(self, placement: Placement) -> None:
+        """A function pays even if it is called once: `tf.saved_model.load` copies the graph for each signature."""
+
         def is_worth(alike: Sequence[Piece]) -> bool:
-            return (len(alike) - 1) * sum(1 for node in alike[0] for _ in node.walk()) >= LEAST_SAVING
+            return len(alike) * sum(1 for node in alike[0] for _ in node.walk()) >= LEAST_NODES
 
         nodes = [node for node in self._movable() if _suits_functions(node) and not placement.is_displaced(node)]
-        self._outliner.outline(self._by_signature(self._pieces(nodes)), compiled=False, is_worth=is_worth)
+        self._outliner.outline(self._by_signature(self._pieces(nodes)), {}, is_worth)
+
+    def bundle_handles(self, weights: Collection[DeviceNode], assignments: Collection[DeviceNode]) -> None:
+        """Let each signature, and the restoring, find a device's weights through one call. A handle only names its
+        variable, so those have copies of their own, and the graph's stay where tools look for them.
+        """
+        users: dict[tuple[str, int], list[DeviceNode]] = defaultdict(list)
+        for node in (node for node in self.nodes if any(ref.node in weights for ref in node.inputs)):
+            if node in assignments or node in self._contexts:
+                users[self._contexts[node].prefix if node in self._contexts else SAVER, node.device].append(node)
+        pieces: dict[str, list[Piece]] = defaultdict(list)
+        for (scope, _), nodes in users.items():
+            copies = {ref.node: replace(ref.node) for node in nodes for ref in node.inputs if ref.node in weights}
+            if len(copies) >= LEAST_NODES:
+                for node in nodes:
+                    node.inputs = [Ref(copies.get(ref.node, ref.node), ref.slot) for ref in node.inputs]
+                self.nodes.extend(copies.values())
+                pieces[scope].append([*copies.values(), *(nodes if scope == SAVER else ())])
+        # Restoring runs once, and would take far longer to optimise than to run.
+        self._outliner.outline({SAVER: pieces.pop(SAVER, [])}, {NO_INLINE: True, "config_proto": unoptimised()})
+        self._outliner.outline(pieces, {})
 
 
 def _computes(step: Step) -> bool:

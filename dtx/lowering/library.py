@@ -5,6 +5,7 @@ from typing import Any
 
 from dtx.emit import Body, DeviceNode, Ref
 from dtx.ir import Names
+from dtx.tf.conventions import NO_INLINE
 from dtx.tf.op_catalog import OpInfo
 from dtx.tf.registry import core_ops
 from dtx.tf.serialize import FunctionName, write_node
@@ -24,20 +25,20 @@ class Library:
 
         def named(value: Any) -> Any:
             if isinstance(value, Body):
-                return self._function(value, compiled, node.is_compiled)
+                return self._function(value, node, compiled)
             return list(map(named, value)) if isinstance(value, list) else value
 
         # Unless XLA takes it, TensorFlow runs a loop or a branch fastest as Switch and Merge.
         manner = {"_xla_propagate_compile_time_consts" if compiled else "_lower_using_switch_merge": True}
         return {key: named(value) for key, value in attrs.items()} | ({} if "f" in attrs else manner)
 
-    def _function(self, body: Body, compiled: bool, is_entry: bool) -> FunctionName:
-        name = f"dtx_{'compiled' if is_entry else 'inner' if compiled else 'shared'}_{body.digest}"
+    def _function(self, body: Body, caller: DeviceNode, compiled: bool) -> FunctionName:
+        name = f"dtx_{'compiled' if caller.is_compiled else 'inner' if compiled else 'shared'}_{body.digest}"
         if name not in self._written:
             self._written.add(name)
             function = self._proto.function.add()
             function.signature.name, function.signature.is_stateful = name, body.is_stateful
-            for key in (MUST_COMPILE, "_noinline") if is_entry else ():
+            for key in filter(caller.attrs.__contains__, (MUST_COMPILE, NO_INLINE)):
                 function.attr[key].b = True
             self._write(function, body, compiled)
         return FunctionName(name)

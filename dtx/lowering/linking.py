@@ -14,7 +14,7 @@ from dtx.lowering.fetching import Blocks
 from dtx.lowering.ordering import Lock
 from dtx.lowering.outlining import CALLS
 from dtx.lowering.placement import Placement
-from dtx.lowering.variables import Saver, add_saver, declare_mutex, declare_resources, stored_weights
+from dtx.lowering.variables import SAVER, Saver, add_saver, declare_mutex, declare_resources, stored_weights
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.spmd.verifier import verify_program
 from dtx.tf.conventions import INIT_SIGNATURE
@@ -47,7 +47,7 @@ class Linked:
 
 def scopes(plan: Plan) -> dict[str, str]:
     """The part of node names that tells the signatures apart."""
-    names = Names(("weights", "resources", "saver", "init", "send", "receive", CALLS))
+    names = Names(("weights", "resources", SAVER, "init", "send", "receive", CALLS))
     return {each.function.name: names.unique(node_name(each.function.name)) for each in plan.signatures}
 
 
@@ -74,7 +74,7 @@ def link(plan: Plan, token: str) -> Linked:
         assets = list(zip(plan.initializer.function.input_keys, call.fed.values(), strict=True))
         roots.append(initializer)
     if any(stored_weights(plan)):
-        assets.append((NO_RESAVING, hosting.asset(Emitter(graph, HOST, graph.top, "saver"), NO_RESAVING)))
+        assets.append((NO_RESAVING, hosting.asset(Emitter(graph, HOST, graph.top, SAVER), NO_RESAVING)))
     roots += [ref.node for _, ref in assets]
     _keep_running(graph, fallible, roots)
 
@@ -91,8 +91,9 @@ def link(plan: Plan, token: str) -> Linked:
     calls = Calls([node for node in graph.nodes if node in live or node in spare], contexts, spare - live)
     calls.compile(policy)
     placement = Placement(plan.topology.device_type, calls.nodes)
-    if plan.mesh.devices > 1:
-        calls.share(placement)
+    weights = {ref.node for weight in plan.model.weights for ref in handles[weight.handle]}
+    calls.bundle_handles({node for node in weights if not placement.is_displaced(node)}, saver.assignments)
+    calls.share(placement)
     compilations = {name: context.compilation for name, context in zip(scopes(plan), contexts, strict=True)}
     return Linked(calls.nodes, signatures, saver, initializer, assets, placement, compilations)
 

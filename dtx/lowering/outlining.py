@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dtx.emit import Body, DeviceNode, Ref, device_prefix
 from dtx.emit.nodes import NOTES, argument
@@ -49,9 +50,12 @@ class Outliner:
         self._names = Names()
 
     def outline(
-        self, pieces: Mapping[str, Sequence[Piece]], compiled: bool, is_worth: Callable[[Sequence[Piece]], bool]
+        self,
+        pieces: Mapping[str, Sequence[Piece]],
+        attrs: Mapping[str, Any],
+        is_worth: Callable[[Sequence[Piece]], bool] = bool,
     ) -> None:
-        """`pieces` are by signature. `is_worth` is asked of each set of alike ones.
+        """`pieces` are by their scopes, and `attrs` are for the calls. `is_worth` is asked of each set of alike ones.
 
         A compiled function does not name its nodes, so that the layers of a model are alike too, and compiled once.
         """
@@ -59,12 +63,12 @@ class Outliner:
         alike: dict[str, list[tuple[str, _Outline]]] = defaultdict(list)
         for scope, piece in ((scope, piece) for scope, each in pieces.items() for piece in each):
             uses = range(len((outline := _outline(piece, *read)).constants))
-            alike[outline.body(not compiled, uses, uses).digest].append((scope, outline))
+            alike[outline.body(MUST_COMPILE not in attrs, uses, uses).digest].append((scope, outline))
         calls: dict[DeviceNode, DeviceNode] = {}
         results: dict[Ref, Ref] = {}
         for members in alike.values():
             if is_worth([outline.nodes for _, outline in members]):
-                for outline, call in self._calls(members, compiled):
+                for outline, call in self._calls(members, attrs):
                     calls |= dict.fromkeys(outline.nodes, call)
                     results |= {ref: Ref(call, slot) for slot, ref in enumerate(outline.results)}
         if calls:
@@ -75,23 +79,24 @@ class Outliner:
         read = {ref for node in self.nodes for ref in node.inputs if places.get(ref.node) != places.get(node)}
         return read, {each for node in self.nodes for each in node.controls if places.get(each) != places.get(node)}
 
-    def _calls(self, members: Sequence[tuple[str, _Outline]], compiled: bool) -> Iterator[tuple[_Outline, DeviceNode]]:
+    def _calls(
+        self, members: Sequence[tuple[str, _Outline]], attrs: Mapping[str, Any]
+    ) -> Iterator[tuple[_Outline, DeviceNode]]:
         """The constants in which the members differ, such as where a block starts, become operands."""
         columns = [tuple(map(_value, column)) for column in zip(*(each.constants for _, each in members), strict=True)]
         passed = {column: at for at, column in enumerate(columns) if len({*column}) > 1}
-        body = members[0][1].body(not compiled, columns, list(passed))
+        body = members[0][1].body(MUST_COMPILE not in attrs, columns, list(passed))
         op = "StatefulPartitionedCall" if body.is_stateful else "PartitionedCall"
         for scope, outline in members:
             first, inside = outline.nodes[0], set(outline.nodes)
             operands = [*outline.operands, *(outline.constants[at] for at in passed.values())]
             dtypes = [ref.dtype for ref in outline.results]
-            attrs = {"f": body, "Tin": [ref.dtype for ref in operands], "Tout": dtypes}
+            typed = {"f": body, "Tin": [ref.dtype for ref in operands], "Tout": dtypes, **attrs}
             name = self._names.unique(f"{device_prefix(first.device)}/{CALLS}/{scope}/piece")
             # Once the call is inlined, only the pivot keeps its constants inside their loop.
             controls = [each for node in outline.nodes for each in node.controls if each not in inside]
-            call = DeviceNode(name, op, first.device, operands, attrs, dtypes, first.scope)
+            call = DeviceNode(name, op, first.device, operands, typed, dtypes, first.scope)
             call.controls = [*controls, *first.scope.pivot(first.device)]
-            call.attrs |= {MUST_COMPILE: True} if compiled else {}
             for (slot, ref), key in itertools.product(enumerate(outline.results), NOTES):
                 if key in ref.node.attrs:
                     call.note(key, slot, ref.node.attrs[key][ref.slot])

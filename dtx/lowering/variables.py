@@ -12,12 +12,15 @@ from dtx.lowering.fetching import Blocks
 from dtx.planning.plan import Plan
 from dtx.rules import Trait, has
 
+SAVER = "saver"  # the scope of its nodes
+
 
 @dataclass(frozen=True)
 class Saver:
     filename: Ref
     restore: DeviceNode
     save: Ref
+    assignments: set[DeviceNode]
 
 
 def handle_names(plan: Plan) -> dict[Weight, str]:
@@ -72,7 +75,7 @@ def declare_mutex(graph: DeviceGraph, token: str) -> DeviceNode:
 
 def add_saver(graph: DeviceGraph, plan: Plan, handles: dict[Value, Blocks]) -> Saver:
     """Each device reads its own blocks from the checkpoint, and no others."""
-    host = Emitter(graph, HOST, graph.top, "saver")
+    host = Emitter(graph, HOST, graph.top, SAVER)
     filename = host.op("Placeholder", dtype=DType.string, shape=ShapeAttr(()))
     restore, weights = host.typed("NoOp"), list(stored_weights(plan))
     dtypes = [weight.dtype for weight in weights]
@@ -92,7 +95,7 @@ def add_saver(graph: DeviceGraph, plan: Plan, handles: dict[Value, Blocks]) -> S
         keys = _key_operands(host, [block_key(plan, *block) for block in blocks])
         attrs = {"dtypes": [ref.dtype for ref in values]}
         save.node.controls.append(host.node("SaveV2", [filename, *keys, *values], attrs, []))
-    return Saver(filename, restore, save)
+    return Saver(filename, restore, save, {node for done in restore.controls for node in done.controls})
 
 
 def _key_operands(emitter: Emitter, keys: list[str]) -> list[Ref]:

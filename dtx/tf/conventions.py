@@ -8,6 +8,7 @@ from dtx.errors import ModelError
 from dtx.tf import protos
 
 INIT_SIGNATURE = "__saved_model_init_op"
+NO_INLINE = "_noinline"  # an attribute of a function
 HANDLE_OP = "VarHandleOp"
 VARIABLE_OPS = (HANDLE_OP, "VariableV2", "Variable")
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")

@@ -40,9 +40,20 @@ def listed_strings(graph: Any) -> Iterator[Any]:
 
 
 def restored_keys(graph: Any) -> dict[str, bytes]:
-    """The checkpoint key from which each variable of a flat graph is restored."""
+    """The checkpoint key from which each variable of an expanded model is restored."""
     nodes, keys = {node.name: node for node in graph.node}, {}
-    for handle, value in (node.input[:2] for node in graph.node if node.op == "AssignVariableOp"):
+    library = {function.signature.name: function for function in graph.library.function}
+
+    def assignments(node: Any) -> Iterator[tuple[str, str]]:
+        """A function names its nodes as the graph would, without their device."""
+        if node.op == "AssignVariableOp":
+            yield node.input[0], node.input[1]
+        elif "f" in node.attr and (function := library.get(node.attr["f"].func.name)):
+            operands = dict(zip((arg.name for arg in function.signature.input_arg), node.input, strict=False))
+            for handle, value in (each.input[:2] for each in function.node_def if each.op == "AssignVariableOp"):
+                yield f"{node.name.partition('/')[0]}/{split_edge(handle)[0]}", operands.get(value, "")
+
+    for handle, value in (pair for node in graph.node for pair in assignments(node)):
         name, slot = split_edge(value)
         if name in nodes and nodes[name].op == "RestoreV2":
             keys[handle] = nodes[nodes[name].input[1]].attr["value"].tensor.string_val[int(slot or 0)]

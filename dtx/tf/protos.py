@@ -10,7 +10,7 @@ from dtx.errors import RunError
 
 _MODULES = {
     "framework": ("attr_value", "graph", "kernel_def", "op_def", "tensor"),
-    "protobuf": ("fingerprint", "meta_graph", "saved_model", "tensor_bundle"),
+    "protobuf": ("config", "fingerprint", "meta_graph", "saved_model", "tensor_bundle"),
 }
 
 
@@ -44,6 +44,7 @@ def _load() -> dict[str, Any]:
 
 _loaded = _load()
 AttrValue: Any = _loaded["attr_value"].AttrValue
+ConfigProto: Any = _loaded["config"].ConfigProto
 GraphDef: Any = _loaded["graph"].GraphDef
 KernelList: Any = _loaded["kernel_def"].KernelList
 OpList: Any = _loaded["op_def"].OpList

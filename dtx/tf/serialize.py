@@ -7,11 +7,18 @@ from typing import Any
 import numpy as np
 
 from dtx.ir import DType, PartialShape, RawAttr, ShapeAttr
+from dtx.tf import protos
 
 
 @dataclass(frozen=True)
 class FunctionName:
     name: str
+
+
+def unoptimised() -> RawAttr:
+    """The attribute `config_proto` of a call on which Grappler is not to run."""
+    config = protos.ConfigProto(graph_options={"rewrite_options": {"disable_meta_optimizer": True}})
+    return RawAttr(protos.AttrValue(s=config.SerializeToString()).SerializeToString())
 
 
 def write_shape(proto: Any, shape: PartialShape) -> None:

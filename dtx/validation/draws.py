@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from dtx.runtime.quiet import tf
+from dtx.tf.conventions import NO_INLINE
 from dtx.tf.draws import DRAW, DRAWN_BY_XLA, STAND_IN, draw_key
 from dtx.tf.graphs import all_nodes
 from dtx.tf.registry import core_ops
@@ -111,7 +112,7 @@ def _call_twin(graph: Any, node: Any, key: int) -> None:
         definition = traced.get_concrete_function(*(tf.TensorSpec(None, each) for each in given)).function_def
         graph.library.function.add().MergeFromString(definition.SerializeToString())
         graph.library.function[-1].signature.name = name
-        graph.library.function[-1].attr["_noinline"].b = True  # Inlined, its nodes could take the names of others.
+        graph.library.function[-1].attr[NO_INLINE].b = True  # Inlined, its nodes could take the names of others.
     value = tf.compat.v1.AttrValue
     inputs, outputs = ({"type": [each.as_datatype_enum for each in side]} for side in (given, [dtype]))
     node.op = _CALL

@@ -51,8 +51,8 @@ def judge(program, tally):
     mesh = dict(zip("xyz", program.mesh, strict=False))
     topology = Topology(program.processes, compile=program.compile)
     plan = make_plan(analysis, read_spec(layouts(analysis, mesh, program.pins), mesh), topology)
-    least = 1 if program.shares_all else calls.LEAST_SAVING
-    with mock.patch.object(calls, "LEAST_SAVING", least), running(plan, program.form) as call:
+    least = 1 if program.shares_all else calls.LEAST_NODES
+    with mock.patch.object(calls, "LEAST_NODES", least), running(plan, program.form) as call:
         for number, (feed, want) in enumerate(zip(built.feeds, wanted, strict=True)):
             try:
                 tally.outcomes[_hold(plan, call, feed, want, built.outputs, program.form)] += 1

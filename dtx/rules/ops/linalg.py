@@ -49,9 +49,11 @@ def solve(node: Node) -> Rule:
     """Each column of the right-hand side is a system of its own."""
     (left, right), batch = broadcast([value.dims[:-2] for value in node.inputs[:2]])
     operands: list[list[Entry]] = [[*left, WHOLE, WHOLE], [*right, WHOLE, "column"]]
+    rows, columns = node.inputs[0].dims[-2:]
     return Rule(
         operands,
-        [[*batch, Whole(node.inputs[0].dims[-1]), "column"]],
+        [[*batch, Whole(columns), "column"]],
+        requires=[] if node.op == "MatrixSolveLs" else [requirements.equal(rows, columns, "the matrix must be square")],
         broadcasts=plain(batch) if node.op == "MatrixTriangularSolve" else (),
         fragile=True,
         fails=True,
