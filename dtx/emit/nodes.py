@@ -6,7 +6,7 @@ import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,9 @@ class DeviceNode:
     def is_like(self, origin: Node) -> bool:
         """Whether it is the model's op itself, and not one that dtx adds around it."""
         return self.op == origin.op
+
+    def bare_copy(self) -> DeviceNode:
+        return replace(self, attrs={key: value for key, value in self.attrs.items() if key not in NOTES})
 
     def note(self, key: str, slot: int, value: Any) -> None:
         self.attrs.setdefault(key, [NOTES[key]] * len(self.dtypes))[slot] = value

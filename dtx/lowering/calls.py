@@ -1,8 +1,7 @@
 """Which pieces become calls: first those that XLA compiles, then those that devices have in common."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Container, Iterator, Sequence
 
 from dtx.emit import DeviceNode, Ref
 from dtx.ir import DType, Effect
@@ -27,6 +26,7 @@ _DIVIDED_LIST = "its list is used outside compiled code too"
 class Calls:
     def __init__(self, nodes: list[DeviceNode], contexts: Sequence[Context], spare: Collection[DeviceNode]) -> None:
         self._outliner, self._spare, self._sizes = Outliner(nodes), spare, contexts[0].graph.sizes
+        self._devices = contexts[0].mesh.devices
         self._served = {node: step for context in contexts for node, step in context.served.items()}
         self._contexts = {node: context for context in contexts for node in context.served}
 
@@ -37,12 +37,13 @@ class Calls:
     def _movable(self) -> Iterator[DeviceNode]:
         for node in filter(self._served.__contains__, self.nodes):
             is_fixed = node.steers or node.scope.pivots.get(node.device) is node or node in self._spare
-            if not is_fixed and not node.is_constant and node not in self._sizes:
+            if not is_fixed and not node.is_constant:
                 yield node
 
-    def _pieces(self, nodes: Collection[DeviceNode]) -> list[Piece]:
+    def _pieces(self, nodes: Collection[DeviceNode], apart: Container[DeviceNode] = ()) -> list[Piece]:
+        kinds = {node: (self._contexts[node], node in apart) for node in nodes}
         heavy = {node for node in nodes if isinstance(step := self._served[node], Compute) and step.work}
-        return find_pieces(self.nodes, {node: self._contexts[node] for node in nodes}, heavy) if nodes else []
+        return find_pieces(self.nodes, kinds, heavy) if nodes else []
 
     def _by_signature(self, pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
         found = defaultdict(list)
@@ -53,7 +54,8 @@ class Calls:
     def compile(self, policy: Policy) -> None:
         """Notes in each signature's context what it did."""
         served, obstacles = self._served, Obstacles(policy, self._served, self._sizes)
-        wanted = [node for node in self._movable() if policy.wants(served[node]) and _computes(served[node])]
+        movable = (node for node in self._movable() if node not in self._sizes)
+        wanted = [node for node in movable if policy.wants(served[node]) and _computes(served[node])]
         if not any(map(self._is_work, wanted)):
             return
         reasons = {node: reason for node in wanted if (reason := obstacles.of(node))}
@@ -72,7 +74,8 @@ class Calls:
             record, origin = self._contexts[node].compilation, served[node].node
             if node.bodies or node.is_like(origin) or origin not in record.compiled:
                 record.left_out.setdefault(origin, reasons[node])
-        self._outliner.outline(self._by_signature(pieces), {MUST_COMPILE: True, NO_INLINE: True})
+        # Without the names of their nodes, the layers of a model are alike too, and are compiled once.
+        self._outliner.outline(self._by_signature(pieces), {MUST_COMPILE: True, NO_INLINE: True}, is_named=False)
 
     def _is_work(self, node: DeviceNode) -> bool:
         """Cutting and joining what is sent are not worth a call of their own."""
@@ -86,7 +89,15 @@ class Calls:
             return len(alike) * sum(1 for node in alike[0] for _ in node.walk()) >= LEAST_NODES
 
         nodes = [node for node in self._movable() if _suits_functions(node) and not placement.is_displaced(node)]
-        self._outliner.outline(self._by_signature(self._pieces(nodes)), {}, is_worth)
+        self._outliner.outline(self._by_signature(self._pieces(nodes, self._uneven(nodes))), is_worth=is_worth)
+
+    def _uneven(self, nodes: Collection[DeviceNode]) -> set[DeviceNode]:
+        """Those that work out sizes, or serve a step that devices do in different ways. One would spoil its piece."""
+        ops: dict[Step, list[list[str]]] = defaultdict(lambda: [[] for _ in range(self._devices)])
+        for node in (node for node in nodes if node not in self._sizes):
+            ops[self._served[node]][node.device].append(node.op)
+        uneven = {step for step, each in ops.items() if any(own != each[0] for own in each)}
+        return {node for node in nodes if node in self._sizes or self._served[node] in uneven}
 
     def bundle_handles(self, weights: Collection[DeviceNode], assignments: Collection[DeviceNode]) -> None:
         """Let each signature, and the restoring, find a device's weights through one call. A handle only names its
@@ -98,15 +109,17 @@ class Calls:
                 users[self._contexts[node].prefix if node in self._contexts else SAVER, node.device].append(node)
         pieces: dict[str, list[Piece]] = defaultdict(list)
         for (scope, _), nodes in users.items():
-            copies = {ref.node: replace(ref.node) for node in nodes for ref in node.inputs if ref.node in weights}
+            copies = {ref.node: ref.node.bare_copy() for node in nodes for ref in node.inputs if ref.node in weights}
             if len(copies) >= LEAST_NODES:
                 for node in nodes:
                     node.inputs = [Ref(copies.get(ref.node, ref.node), ref.slot) for ref in node.inputs]
                 self.nodes.extend(copies.values())
                 pieces[scope].append([*copies.values(), *(nodes if scope == SAVER else ())])
         # Restoring runs once, and would take far longer to optimise than to run.
-        self._outliner.outline({SAVER: pieces.pop(SAVER, [])}, {NO_INLINE: True, "config_proto": unoptimised()})
-        self._outliner.outline(pieces, {})
+        self._outliner.outline(
+            {SAVER: pieces.pop(SAVER, [])}, {NO_INLINE: True, "config_proto": unoptimised()}, is_named=False
+        )
+        self._outliner.outline(pieces, is_named=False)
 
 
 def _computes(step: Step) -> bool:
@@ -116,6 +129,10 @@ def _computes(step: Step) -> bool:
 
 
 def _suits_functions(node: DeviceNode) -> bool:
-    """Validation finds the draws in the graph itself. A function has no version, and so cannot hold a retired op."""
+    """Validation finds the draws in the graph itself. A function has no version, and so cannot hold a retired op.
+    What joins the parts from other devices would need a node for each of them to receive it.
+    """
+    if any(ref.device != node.device for ref in node.inputs):
+        return False
     is_draw = DRAW in node.attrs or STAND_IN in node.attrs
     return is_current(node.op) and not is_draw and DType.resource not in node.dtypes

@@ -10,7 +10,6 @@ from dtx.emit import Body, DeviceNode, Ref, device_prefix
 from dtx.emit.nodes import NOTES, argument
 from dtx.ir import Names
 from dtx.lowering.pieces import Piece
-from dtx.tf.xla import MUST_COMPILE
 
 CALLS = "calls"  # the scope of their names. An inlined call puts its nodes below its own, where no others may be.
 
@@ -52,23 +51,21 @@ class Outliner:
     def outline(
         self,
         pieces: Mapping[str, Sequence[Piece]],
-        attrs: Mapping[str, Any],
+        attrs: Mapping[str, Any] | None = None,
+        is_named: bool = True,
         is_worth: Callable[[Sequence[Piece]], bool] = bool,
     ) -> None:
-        """`pieces` are by their scopes, and `attrs` are for the calls. `is_worth` is asked of each set of alike ones.
-
-        A compiled function does not name its nodes, so that the layers of a model are alike too, and compiled once.
-        """
+        """`pieces` are by scope, and `attrs` are for the calls. `is_worth` is asked of each set of alike ones."""
         read = self._used_outside([piece for each in pieces.values() for piece in each])
         alike: dict[str, list[tuple[str, _Outline]]] = defaultdict(list)
         for scope, piece in ((scope, piece) for scope, each in pieces.items() for piece in each):
             uses = range(len((outline := _outline(piece, *read)).constants))
-            alike[outline.body(MUST_COMPILE not in attrs, uses, uses).digest].append((scope, outline))
+            alike[outline.body(is_named, uses, uses).digest].append((scope, outline))
         calls: dict[DeviceNode, DeviceNode] = {}
         results: dict[Ref, Ref] = {}
         for members in alike.values():
             if is_worth([outline.nodes for _, outline in members]):
-                for outline, call in self._calls(members, attrs):
+                for outline, call in self._calls(members, attrs or {}, is_named):
                     calls |= dict.fromkeys(outline.nodes, call)
                     results |= {ref: Ref(call, slot) for slot, ref in enumerate(outline.results)}
         if calls:
@@ -80,12 +77,12 @@ class Outliner:
         return read, {each for node in self.nodes for each in node.controls if places.get(each) != places.get(node)}
 
     def _calls(
-        self, members: Sequence[tuple[str, _Outline]], attrs: Mapping[str, Any]
+        self, members: Sequence[tuple[str, _Outline]], attrs: Mapping[str, Any], is_named: bool
     ) -> Iterator[tuple[_Outline, DeviceNode]]:
         """The constants in which the members differ, such as where a block starts, become operands."""
         columns = [tuple(map(_value, column)) for column in zip(*(each.constants for _, each in members), strict=True)]
         passed = {column: at for at, column in enumerate(columns) if len({*column}) > 1}
-        body = members[0][1].body(MUST_COMPILE not in attrs, columns, list(passed))
+        body = members[0][1].body(is_named, columns, list(passed))
         op = "StatefulPartitionedCall" if body.is_stateful else "PartitionedCall"
         for scope, outline in members:
             first, inside = outline.nodes[0], set(outline.nodes)

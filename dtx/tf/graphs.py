@@ -8,7 +8,7 @@ from typing import Any
 from dtx.errors import InputError, ModelError
 from dtx.ir.passes import reachable
 from dtx.tf import protos
-from dtx.tf.conventions import VARIABLE_OPS, split_edge
+from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS, split_edge
 
 _UNSAFE = {
     "calls Python": r"PyFunc|PyFuncStateless|EagerPyFunc",
@@ -45,13 +45,15 @@ def restored_keys(graph: Any) -> dict[str, bytes]:
     library = {function.signature.name: function for function in graph.library.function}
 
     def assignments(node: Any) -> Iterator[tuple[str, str]]:
-        """A function names its nodes as the graph would, without their device."""
+        """A function has copies of the handles. Their shared names end with the names of the graph's own."""
         if node.op == "AssignVariableOp":
             yield node.input[0], node.input[1]
         elif "f" in node.attr and (function := library.get(node.attr["f"].func.name)):
             operands = dict(zip((arg.name for arg in function.signature.input_arg), node.input, strict=False))
+            handles = (each for each in function.node_def if each.op == HANDLE_OP)
+            names = {each.name: each.attr["shared_name"].s.decode().partition("/")[2] for each in handles}
             for handle, value in (each.input[:2] for each in function.node_def if each.op == "AssignVariableOp"):
-                yield f"{node.name.partition('/')[0]}/{split_edge(handle)[0]}", operands.get(value, "")
+                yield names.get(split_edge(handle)[0], ""), operands.get(value, "")
 
     for handle, value in (pair for node in graph.node for pair in assignments(node)):
         name, slot = split_edge(value)
