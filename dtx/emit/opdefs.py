@@ -34,7 +34,7 @@ _FORMS = {
     "T - -> T int32": "TopKV2",
     "TI - T -> T": "OneHot",
     "Tparams Tindices Taxis -> Tparams": "GatherV2",
-    "T Tindices -> T": "SegmentSum SegmentProd SegmentMin SegmentMax",
+    "T Tindices -> T": "XlaDynamicSlice SegmentSum SegmentProd SegmentMin SegmentMax",
     "T Tindices Tnumsegments -> T": "UnsortedSegmentSum",
     "T Tout -> Tout": "RandomUniformInt",
     "dtype -> dtype": "PlaceholderWithDefault",

@@ -52,7 +52,7 @@ def scopes(plan: Plan) -> dict[str, str]:
 
 
 def link(plan: Plan, token: str) -> Linked:
-    graph = DeviceGraph(plan.mesh)
+    graph = DeviceGraph(plan.mesh, plan.topology.compile != "off")
     handles, mutex = declare_resources(graph, plan, token), declare_mutex(graph, token)
     saver = add_saver(graph, plan, handles)
     signatures: dict[str, EntryPoint] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,6 +53,13 @@ def _run_of(span: slice, size: Dim) -> Run:
     start = first if span.start is None else inward(_from_start(span.start, size), first)
     stop = last if span.stop is None else outward(_from_start(span.stop, size), last)
     return Run(start, dims.maximum(dims.ceil_divide((stop - start) * (1 if step > 0 else -1), abs(step)), 0), step)
+
+
+def _slides(runs: Collection[Run]) -> bool:
+    """Whether only their starts depend on data. XLA would compile a Slice of that kind anew for each start."""
+    return not dims.from_inputs(r.start for r in runs) and all(
+        r.step == 1 and dims.from_inputs([r.count]) for r in runs
+    )
 
 
 @dataclass
@@ -106,8 +113,12 @@ class _Selection:
 
     def take(self, device: Local) -> Ref:
         unsplit = {dim: run for dim, run in self.runs.items() if not device.axes(dim)}
-        if not dims.from_inputs(run.start for run in unsplit.values()):  # XLA would take a size of -1 as dynamic.
-            unsplit = {dim: Run(0, size) for dim, size in enumerate(device.operand_shape())} | unsplit
+        if device.origin.compiled and device.graph.compiles and _slides(unsplit.values()):
+            runs = [unsplit.get(dim, Run(0, size)) for dim, size in enumerate(device.operand_shape())]
+            starts, counts = (
+                device.ints(each, DType.int64) for each in zip(*((r.start, r.count) for r in runs), strict=True)
+            )
+            return device.op("Reshape", device.op("XlaDynamicSlice", device.inputs[0], starts, counts), device.shape())
         return device.op("Reshape", device.select(device.inputs[0], len(self.shape), unsplit), device.shape())
 
     def expand(self, op: Expansion) -> Sequence[Sharded]:
@@ -154,7 +165,8 @@ class _Selection:
 @rule("StridedSlice")
 def strided_slice(node: Node) -> Rule:
     s = _Selection.strided(node, node.inputs[0].dims)
-    return Rule([s.source], [s.taken], special=list(s.runs), expand=s.expand, parts=[s.take], requires=s.requires)
+    declared = Rule([s.source], [s.taken], special=list(s.runs), expand=s.expand, parts=[s.take], requires=s.requires)
+    return replace(declared, emit=s.take) if node.compiled and _slides(s.runs.values()) else declared
 
 
 @rule("Slice")
