@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dtx.emit import DeviceNode
-from dtx.ir import DType, Effect, Node, dims
+from dtx.emit import DeviceNode, Ref
+from dtx.ir import DType, Effect, Node, Value, dims
 from dtx.ir.passes import in_order
 from dtx.lowering.ordering import Hazard, hazards
 from dtx.planning.scheduling import Topology
 from dtx.rules import Trait, has
+from dtx.rules.ops.xla import differs_in_xla
 from dtx.sharding import Mesh
-from dtx.spmd import Check, Collective, Compute, Loop, Step
+from dtx.spmd import Check, Collective, Combine, Compute, Loop, Step
 from dtx.tf import xla
 from dtx.tf.draws import DRAW, STAND_IN
 
@@ -49,10 +50,12 @@ class Policy:
         """Why compiling a step could change what the model does, or be done over and over."""
         if step.node.compiled:
             return None
-        values = (*step.inputs, *step.outputs)
+        origin, values = step.node, (*step.inputs, *step.outputs)
         if (isinstance(step, Compute) and step.fails) or has(step.node, Trait.CHECKS):
             return _CHECKS
-        if has(step.node, Trait.DIFFERS_IN_XLA) or has(step.node, Trait.DRAWS_FROM_SEED):
+        if isinstance(step, (Compute, Combine)) and differs_in_xla(
+            origin.op, _types(origin.inputs), _types(origin.outputs)
+        ):
             return _DIFFERS
         if has(step.node, Trait.RANDOM):
             return _RANDOM
@@ -75,6 +78,10 @@ class Policy:
             return "the devices must wait for one another's checks before they change a variable"
         tests = (each for loop in inner if isinstance(loop, Loop) for each in loop.regions[0].walk())
         return "its condition checks sizes, and XLA would not" if any(map(is_check, tests)) else None
+
+
+def _types(tensors: Iterable[Value | Ref]) -> list[DType]:
+    return [each.dtype for each in tensors]
 
 
 def is_check(step: Step) -> bool:
@@ -108,7 +115,7 @@ class Obstacles:
             is_text = DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs))
             if is_text or not xla.has_kernel(node.op, node.attrs, self._policy.topology.device_type):
                 return _NO_KERNEL
-            if has(node.op, Trait.DIFFERS_IN_XLA) and not step.node.compiled:
+            if not step.node.compiled and differs_in_xla(node.op, _types(node.inputs), node.dtypes):
                 return _DIFFERS
             if step in self._padded:
                 return _UNSTEADY_SIZES

@@ -31,7 +31,6 @@ class Trait(enum.Flag):
     REDUCES = enum.auto()  # along axes that it is given, to a result that is cheaper to move than the operand
     PICKS = enum.auto()  # it touches only the elements that it returns
     # Under XLA.
-    DIFFERS_IN_XLA = enum.auto()  # its kernel there refuses some operands, or gives other results beyond rounding
     DRAWS_FROM_SEED = enum.auto()  # its numbers are the original's only if both are compiled, or neither is
     SIZED_BY_DATA = enum.auto()  # XLA pads its result, and not every op takes that
 

@@ -1,14 +1,30 @@
 """The ops that only compiled functions hold, and how XLA's kernels differ from TensorFlow's."""
 
-from dtx.ir import Node, requirements
+from collections.abc import Sequence
+
+from dtx.ir import FLOATS, INTEGERS, DType, Node, requirements
 from dtx.rules.declaration import WHOLE, Entry, Misfit, Rule, Whole, rule
 from dtx.rules.expansion import with_own_shape
 from dtx.rules.operands import elements, rebuilt
-from dtx.rules.traits import Trait, mark
+from dtx.rules.traits import Trait, has, mark
 
 mark("Where Unique*", Trait.SIZED_BY_DATA)
-# NaN has another place in their order.
-mark("ArgMax ArgMin TopKV2 InTopKV2", Trait.DIFFERS_IN_XLA)
+# On NaN, on infinities, on ties or at the edge of their domain. The last one refuses strides.
+_DIFFERING = {
+    *("ArgMax", "ArgMin", "TopKV2", "InTopKV2", "Bucketize", "CumulativeLogsumexp", "LeftShift", "RightShift"),
+    *("Betainc", "Igamma", "Igammac", "IgammaGradA", "Polygamma", "Zeta"),
+    *("EluGrad", "ReluGrad", "Relu6Grad", "SeluGrad", "SqrtGrad", "MaxPoolGrad", "MaxPool3DGrad"),
+    "TensorStridedSliceUpdate",
+}
+
+
+def differs_in_xla(op: str, operands: Sequence[DType], results: Sequence[DType]) -> bool:
+    """Whether XLA's kernel refuses some operands that TensorFlow's takes, or gives other results beyond rounding."""
+    if op in ("Max", "Min"):  # XLA passes over NaN.
+        return operands[0] in FLOATS
+    if op == "Cast":  # XLA saturates.
+        return operands[0] not in (*INTEGERS, DType.bool) and results[0] in INTEGERS
+    return op in _DIFFERING or has(op, Trait.DRAWS_FROM_SEED)
 
 
 def _check_rank(node: Node, *lengths: int) -> None:
