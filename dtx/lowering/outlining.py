@@ -10,6 +10,7 @@ from dtx.emit import Body, DeviceNode, Ref, device_prefix
 from dtx.emit.nodes import NOTES, argument
 from dtx.ir import Names
 from dtx.lowering.pieces import Piece
+from dtx.tf.xla import MUST_COMPILE
 
 CALLS = "calls"  # the scope of their names. An inlined call puts its nodes below its own, where no others may be.
 
@@ -57,10 +58,10 @@ class Outliner:
     ) -> None:
         """`pieces` are by scope, and `attrs` are for the calls. `is_worth` is asked of each set of alike ones."""
         read = self._used_outside([piece for each in pieces.values() for piece in each])
-        alike: dict[str, list[tuple[str, _Outline]]] = defaultdict(list)
+        alike: dict[Hashable, list[tuple[str, _Outline]]] = defaultdict(list)
         for scope, piece in ((scope, piece) for scope, each in pieces.items() for piece in each):
             uses = range(len((outline := _outline(piece, *read)).constants))
-            alike[outline.body(is_named, uses, uses).digest].append((scope, outline))
+            alike[outline.body(is_named, uses, uses).digest, uses].append((scope, outline))
         calls: dict[DeviceNode, DeviceNode] = {}
         results: dict[Ref, Ref] = {}
         for members in alike.values():
@@ -83,7 +84,8 @@ class Outliner:
         columns = [tuple(map(_value, column)) for column in zip(*(each.constants for _, each in members), strict=True)]
         passed = {column: at for at, column in enumerate(columns) if len({*column}) > 1}
         body = members[0][1].body(is_named, columns, list(passed))
-        op = "StatefulPartitionedCall" if body.is_stateful else "PartitionedCall"
+        # Grappler makes a NoOp of a stateless call that is only waited for, and XLA would be asked to compile that.
+        op = "StatefulPartitionedCall" if body.is_stateful or MUST_COMPILE in attrs else "PartitionedCall"
         for scope, outline in members:
             first, inside = outline.nodes[0], set(outline.nodes)
             operands = [*outline.operands, *(outline.constants[at] for at in passed.values())]

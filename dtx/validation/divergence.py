@@ -1,7 +1,7 @@
 """Find the first tensor at which an expanded model leaves the original.
 
 TensorFlow cannot fetch from inside the original's functions, so the model is expanded again for one
-device. That flat graph names its tensors as the sharded one does. Of a compiled piece, only the results can be seen.
+device. That graph names its tensors as the sharded one does. Of a compiled piece, only the results can be seen.
 """
 
 import functools
@@ -17,6 +17,7 @@ from dtx.output.folder import Folder, NamedSignature
 from dtx.output.writing import write_folder
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
+from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.recipe import Recipe
@@ -39,14 +40,17 @@ def first_divergence(
     shapes = {key: given.shape for key, given in signature.inputs.items() if given.shape is not None}
     samples = {key: signature.inputs[key].sample_shape or [] for key in shapes}
     request = Request(model, "whole=1", None, [signature.name], shapes, samples, source.fetch, source.tags)
+    needs_xla = any(has(tensor.op, Trait.DRAWS_FROM_SEED) for tensor in signature.tensors.values())
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         try:
-            write_folder(request, Path(scratch, "whole"), Topology(compile="off"))
-            _return_inner_tensors(recipe.graph)
+            write_folder(request, Path(scratch, "whole"), Topology(compile="auto" if needs_xla else "off"))
             whole = Folder(Path(scratch, "whole"))
+            reference = linked_recipe(whole, True, repeat_expanded)
+            for each in (reference, recipe):
+                _return_inner_tensors(each.graph)
             # The same ops have already run in the original.
             with (
-                open_expanded(whole, linked_recipe(whole, True, repeat_expanded)) as truth,
+                open_expanded(whole, reference) as truth,
                 open_expanded(folder, recipe) as sharded,
             ):
                 return _search(folder, sharded, whole, truth, trial, call)

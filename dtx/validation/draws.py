@@ -89,8 +89,8 @@ def repeat_expanded(graph: Any) -> set[int]:
         elif DRAW in node.attr:
             keys.add(node.attr[DRAW].i)
             _call_twin(graph, node, node.attr[DRAW].i)
-            if DRAWN_BY_XLA in node.attr:
-                node.attr[MUST_COMPILE].b = True
+            if DRAWN_BY_XLA in node.attr:  # TensorFlow would fold a stateless call, and that without XLA.
+                node.op, node.attr[MUST_COMPILE].b = f"Stateful{_CALL}", True
     return keys
 
 

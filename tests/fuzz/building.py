@@ -194,7 +194,9 @@ class Builder:
             sides = [lambda part=part: region(part, x) for part in (statement.body, statement.body[1:], ())]
             choice = self.size()
             result, total = (
-                tf.cond(choice % 2 == 0, *sides[:2]) if statement.move == "branch" else tf.switch_case(choice, sides)
+                tf.cond(tf.equal(choice % 2, 0), *sides[:2])
+                if statement.move == "branch"
+                else tf.switch_case(choice, sides)
             )
         return [Made(total, _ERRORS["float32"]), Made(result)]
 

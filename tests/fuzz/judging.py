@@ -90,6 +90,8 @@ def _answer(session, outputs, feed):
         results = session.run({name: f"{name}:0" for name in outputs}, {f"{key}:0": each for key, each in feed.items()})
     except tf.errors.OpError as error:
         return error
+    except UnicodeDecodeError:
+        return tf.errors.UnimplementedError(None, None, "Python cannot raise an error whose message is not text")
     return {name: np.asarray(each, object if isinstance(each, bytes) else None) for name, each in results.items()}
 
 

@@ -196,7 +196,7 @@ def strided_slice_gradient(node: Node) -> Rule:
         return device.same(device.shape(), begin, end, strides, device.inputs[0], **masks)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(landed, [s.deliver(op, op.given[4])])
+        return op.local(landed, [s.deliver(op, op.given[4])], fragile=True)  # XLA pads an empty part too far.
 
     operands = [rebuilt(node.inputs[0]), None, None, None, s.taken]
     declared = Rule(operands, [s.source], dict(enumerate(s.shape)), emit=with_own_shape(0))

@@ -9,18 +9,19 @@ from dtx.rules.operands import elements, rebuilt
 from dtx.rules.traits import Trait, has, mark
 
 mark("Where Unique*", Trait.SIZED_BY_DATA)
-# On NaN, on infinities, on ties or at the edge of their domain. The last one refuses strides.
+# On NaN, on infinities, on ties or at the edge of their domain. The last two mishandle strides.
 _DIFFERING = {
     *("ArgMax", "ArgMin", "TopKV2", "InTopKV2", "Bucketize", "CumulativeLogsumexp", "LeftShift", "RightShift"),
     *("Betainc", "Igamma", "Igammac", "IgammaGradA", "Polygamma", "Zeta"),
     *("EluGrad", "ReluGrad", "Relu6Grad", "SeluGrad", "SqrtGrad", "MaxPoolGrad", "MaxPool3DGrad"),
-    "TensorStridedSliceUpdate",
+    *("MaxPoolGradV2", "MaxPoolGradGrad", "MaxPoolGradGradV2", "MaxPool3DGradGrad"),
+    *("StridedSliceGrad", "TensorStridedSliceUpdate"),
 }
 
 
 def differs_in_xla(op: str, operands: Sequence[DType], results: Sequence[DType]) -> bool:
     """Whether XLA's kernel refuses some operands that TensorFlow's takes, or gives other results beyond rounding."""
-    if op in ("Max", "Min"):  # XLA passes over NaN.
+    if op in ("Max", "Min", "Maximum", "Minimum", "Relu6", "ClipByValue"):  # XLA passes over NaN.
         return operands[0] in FLOATS
     if op == "Cast":  # XLA saturates.
         return operands[0] not in (*INTEGERS, DType.bool) and results[0] in INTEGERS
