@@ -45,6 +45,11 @@ class DeviceNode:
         return [*(ref.node for ref in self.inputs), *self.controls]
 
     @property
+    def data_inputs(self) -> list[Ref]:
+        """Without the predicate of a Switch."""
+        return self.inputs[:1] if self.op == "Switch" else self.inputs
+
+    @property
     def bodies(self) -> list[Body]:
         if self.op not in _FUNCTIONS:
             return []

@@ -74,6 +74,8 @@ class Calls:
             record, origin = self._contexts[node].compilation, served[node].node
             if node.bodies or node.is_like(origin) or origin not in record.compiled:
                 record.left_out.setdefault(origin, reasons[node])
+            if node.bodies and served[node].regions:
+                record.refused[origin] = reasons[node]
         # Without the names of their nodes, the layers of a model are alike too, and are compiled once.
         self._outliner.outline(self._by_signature(pieces), {MUST_COMPILE: True, NO_INLINE: True}, is_named=False)
 
@@ -116,9 +118,8 @@ class Calls:
                 self.nodes.extend(copies.values())
                 pieces[scope].append([*copies.values(), *(nodes if scope == SAVER else ())])
         # Restoring runs once, and would take far longer to optimise than to run.
-        self._outliner.outline(
-            {SAVER: pieces.pop(SAVER, [])}, {NO_INLINE: True, "config_proto": unoptimised()}, is_named=False
-        )
+        as_it_is = {NO_INLINE: True, "config_proto": unoptimised()}
+        self._outliner.outline({SAVER: pieces.pop(SAVER, [])}, as_it_is, is_named=False)
         self._outliner.outline(pieces, is_named=False)
 
 

@@ -33,6 +33,7 @@ class Compilation:
     pieces: Counter[int] = field(default_factory=Counter)  # by device
     compiled: dict[Node, None] = field(default_factory=dict)
     left_out: dict[Node, str] = field(default_factory=dict)  # with the reasons
+    refused: dict[Node, str] = field(default_factory=dict)  # those of them that were written to be compiled whole
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Policy:
 
     topology: Topology
     mesh: Mesh
+    refused: Mapping[Node, str]  # loops and branches whose nodes have shown an obstacle that their steps do not
 
     def wants(self, step: Step) -> bool:
         mode = self.topology.compile
@@ -53,9 +55,8 @@ class Policy:
         origin, values = step.node, (*step.inputs, *step.outputs)
         if (isinstance(step, Compute) and step.fails) or has(step.node, Trait.CHECKS):
             return _CHECKS
-        if isinstance(step, (Compute, Combine)) and differs_in_xla(
-            origin.op, _types(origin.inputs), _types(origin.outputs)
-        ):
+        differs = differs_in_xla(origin.op, _types(origin.inputs), _types(origin.outputs))
+        if differs and isinstance(step, (Compute, Combine)):
             return _DIFFERS
         if has(step.node, Trait.RANDOM):
             return _RANDOM
@@ -70,7 +71,7 @@ class Policy:
         if is_shared and any(e.axes if isinstance(e, Collective) else isinstance(e, Compute) and e.once for e in inner):
             return MOVES_DATA
         for each in inner:
-            if reason := self.obstacle(each):
+            if reason := self.obstacle(each) or self.refused.get(each.node):
                 return reason if each is step else f"it holds {each.node.name}, and {reason}"
         if not step.node.compiled and any(each.effect == Effect.WRITES for each in inner):
             return "it changes a variable"
@@ -139,12 +140,11 @@ class Obstacles:
 
         def operands(each: DeviceNode) -> list[DeviceNode]:
             is_end = each in self._steady or each.measures or each.starts_turn
-            return [] if is_end else [ref.node for ref in each.inputs]
+            return [] if is_end else [ref.node for ref in each.data_inputs]
 
         for each in in_order([node], operands):
             if each not in self._steady:
-                is_derived = (
-                    bool(operands(each)) and not each.is_stateful and all(map(self._steady.get, operands(each)))
-                )
+                sources = operands(each)
+                is_derived = bool(sources) and not each.is_stateful and all(map(self._steady.get, sources))
                 self._steady[each] = each.is_constant or each.measures or is_derived
         return self._steady[node]

@@ -6,8 +6,7 @@ from typing import Any
 from dtx.emit import Body, DeviceNode, Ref
 from dtx.ir import Names
 from dtx.tf.conventions import NO_INLINE
-from dtx.tf.op_catalog import OpInfo
-from dtx.tf.registry import core_ops
+from dtx.tf.op_catalog import core_op
 from dtx.tf.serialize import FunctionName, write_node
 from dtx.tf.xla import MUST_COMPILE
 
@@ -65,5 +64,5 @@ class Library:
 
 def _labels(node: DeviceNode) -> Iterable[str]:
     """How a function refers to each of a node's results."""
-    info = OpInfo(core_ops()[node.op])
+    info = core_op(node.op)
     return (label for label, _ in info.results(info.defaults | node.attrs))

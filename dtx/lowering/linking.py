@@ -1,6 +1,6 @@
 """All signatures on all devices, linked into one graph."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
 from dtx.ir import DType, Names, Node, PartialShape, Value, dims
@@ -52,11 +52,21 @@ def scopes(plan: Plan) -> dict[str, str]:
 
 
 def link(plan: Plan, token: str) -> Linked:
+    """A loop that turns out not to compile whole is written again as any other, so that its parts still do."""
+    refused: dict[Node, str] = {}
+    while True:
+        linked = _link(plan, token, Policy(plan.topology, plan.mesh, refused))
+        if not (news := {node: why for each in linked.compilations.values() for node, why in each.refused.items()}):
+            return linked
+        refused |= news
+
+
+def _link(plan: Plan, token: str, policy: Policy) -> Linked:
     graph = DeviceGraph(plan.mesh, plan.topology.compile != "off")
     handles, mutex = declare_resources(graph, plan, token), declare_mutex(graph, token)
     saver = add_saver(graph, plan, handles)
     signatures: dict[str, EntryPoint] = {}
-    contexts, policy = [], Policy(plan.topology, plan.mesh)
+    contexts = []
     for each, scope in zip(plan.signatures, scopes(plan).values(), strict=True):
         call = _Call(graph, each, handles, mutex, scope, policy)
         signatures[each.function.name], signatures[f"{each.function.name}_shards"] = call.signatures()
@@ -67,7 +77,8 @@ def link(plan: Plan, token: str) -> Linked:
     roots += [ref.node for each in signatures.values() for ref, _ in (*each.inputs.values(), *each.outputs.values())]
     initializer, assets = None, []
     if plan.initializer:
-        call = _Call(graph, plan.initializer, handles, mutex, "init", policy)
+        once = replace(policy, topology=replace(plan.topology, compile="off"))
+        call = _Call(graph, plan.initializer, handles, mutex, "init", once)
         initializer = call.host.typed("NoOp")
         initializer.controls += call.ends
         fallible += call.context.fallible

@@ -65,6 +65,11 @@ class OpCatalog:
         return self._known[op]
 
 
+@functools.cache
+def core_op(op: str) -> OpInfo:
+    return OpInfo(core_ops()[op])
+
+
 def accepts(kernel: Any, attrs: Mapping[str, Any]) -> bool:
     """Whether a kernel is for a node with these attributes."""
     for constraint in kernel.constraint:

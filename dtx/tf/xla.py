@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from dtx.tf.op_catalog import OpInfo, accepts
+from dtx.tf.op_catalog import accepts, core_op
 from dtx.tf.registry import core_ops, kernels_with_xla
 
 MUST_COMPILE = "_XlaMustCompile"  # an attribute of a call
@@ -32,4 +32,4 @@ def has_kernel(op: str, attrs: Mapping[str, Any], device_type: str) -> bool:
 def fixed_operands(op: str, attrs: Mapping[str, Any]) -> list[int]:
     """The positions of the operands that XLA compiles into the code. It compiles again for each new value of one."""
     names = {name for kernel in _kernels("XLA_CPU").get(op, ()) for name in kernel.host_memory_arg}
-    return [at for at, name in enumerate(OpInfo(core_ops()[op]).operands(attrs)) if name in names] if names else []
+    return [at for at, name in enumerate(core_op(op).operands(attrs)) if name in names] if names else []

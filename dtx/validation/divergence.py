@@ -22,8 +22,7 @@ from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Rejected, Session
-from dtx.tf.op_catalog import OpInfo
-from dtx.tf.registry import core_ops
+from dtx.tf.op_catalog import core_op
 from dtx.validation.comparison import Difference
 from dtx.validation.draws import repeat_expanded
 from dtx.validation.noise import is_noise, jitter_inputs, jitter_weights
@@ -92,7 +91,7 @@ def _return_inner_tensors(graph: Any) -> None:
     def added_to(name: str) -> list[tuple[bytes, int]]:
         function, added = library[name], list[tuple[bytes, int]]()
         for node in (node for node in function.node_def if "_tensors" in node.attr):
-            info = OpInfo(core_ops()[node.op])
+            info = core_op(node.op)
             for (label, dtype), tensor in zip(
                 info.results(info.attrs_of(node)), node.attr["_tensors"].list.s, strict=True
             ):

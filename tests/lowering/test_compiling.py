@@ -79,6 +79,28 @@ def test_a_loop_is_compiled_whole_unless_data_moves_in_it():
     assert left_out(split) == {"While": "data moves inside it"}
 
 
+def test_the_parts_of_a_loop_that_cannot_be_compiled_whole_are_compiled():
+    def scattered(x):
+        def turn(at, x):
+            return at + 1, tf.tensor_scatter_nd_add(x + tf.random.stateless_normal([6], [at, 0]), [[at]], [1.0])
+
+        return tf.while_loop(lambda at, _: at < 3, turn, (0, x))[1]
+
+    outcome = Bench(jit(scattered), [F(6)]).run({"x": 2})
+    assert left_out(outcome).keys() == {"While", "TensorScatterAdd"}
+    assert "StatelessRandomNormalV2" in ops(outcome, True)
+
+
+def test_sizes_reach_compiled_pieces_in_a_branch_that_moves_data():
+    def branched(x):
+        def centred():
+            return tf.reshape(tf.sin(x - tf.reduce_mean(x)), [tf.shape(x)[0], 3, 2])
+
+        return tf.cond(tf.reduce_sum(x) > -99, centred, lambda: tf.zeros([tf.shape(x)[0], 3, 2]))
+
+    assert left_out(Bench(jit(branched), [F(4, 6)], dynamic=(4,)).run({"x": 2})).keys() == {"If"}
+
+
 def test_lists_and_branches_stay_inside_a_compiled_loop():
     def scan(x):
         def turn(at, rows):
