@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dtx.emit.emitter import Emitter
-from dtx.emit.nodes import NO_FAILURE, Body, DeviceNode, Failures, Ref, Scope, argument
+from dtx.emit.nodes import NEEDLESS_IN_XLA, NO_FAILURE, Body, DeviceNode, Failures, Ref, Scope, argument
 from dtx.ir import Dim, DType, dims
 
 Part = Callable[[Emitter], Sequence[Ref]]
@@ -117,8 +117,8 @@ class Functions:
         return [around.node("Assert", [around.op("Equal", code, NO_FAILURE), text], {"T": [DType.string]}, [])]
 
 
-def if_positive(emitter: Emitter, size: Dim, then: Part, otherwise: Part) -> list[Ref]:
-    """Branch, on this device alone, on whether a size is above zero."""
+def if_positive(emitter: Emitter, size: Dim, then: Part, otherwise: Part, suits_xla: bool = False) -> list[Ref]:
+    """Branch, on this device alone, on whether a size is above zero. If `then` suits XLA either way, it takes that."""
     if isinstance(size, int):
         return list((then if size > 0 else otherwise)(emitter))
     functions, branches = Functions(emitter), []
@@ -129,4 +129,6 @@ def if_positive(emitter: Emitter, size: Dim, then: Part, otherwise: Part) -> lis
     count = dims.clamp(size, 0, 1)
     marker = emitter.of_sizes(("marker", count), [count], lambda at: at.fill([count], 0, DType.float32))
     index = emitter.op("Size", marker, out_type=DType.int32)
-    return functions.choose(emitter.device, index, branches, is_named=False)[0]
+    results, node = functions.choose(emitter.device, index, branches, is_named=False)
+    node.attrs |= {NEEDLESS_IN_XLA: True} if suits_xla else {}
+    return results

@@ -20,6 +20,7 @@ HOST = -1
 LOCAL_SHAPES = "_output_shapes"
 # The attributes that describe a node's results, with what they hold for a result of which nothing is said.
 NOTES = {"_global_shape": ShapeAttr(None), "_layout": "", LOCAL_SHAPES: ShapeAttr(None), "_tensors": ""}
+NEEDLESS_IN_XLA = "_dtx_needless_in_xla"  # on a Case: compiled code may always take its last branch
 NO_FAILURE = 2**31 - 1  # above every code of a failure
 _FUNCTIONS = {  # the attributes in which an op holds its bodies
     **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",)),
@@ -62,6 +63,15 @@ class DeviceNode:
 
     def bare_copy(self) -> DeviceNode:
         return replace(self, attrs={key: value for key, value in self.attrs.items() if key not in NOTES})
+
+    def for_xla(self) -> DeviceNode:
+        """XLA interprets all that leads to a Case's operands, to learn whether they are constant. With a Case in each
+        layer, that takes minutes and gigabytes.
+        """
+        if NEEDLESS_IN_XLA not in self.attrs:
+            return self
+        attrs = {"f": self.bodies[-1], "Tin": self.attrs["Tin"], "Tout": self.attrs["Tout"]}
+        return replace(self, op="PartitionedCall", inputs=self.inputs[1:], attrs=attrs)
 
     def note(self, key: str, slot: int, value: Any) -> None:
         self.attrs.setdefault(key, [NOTES[key]] * len(self.dtypes))[slot] = value

@@ -106,9 +106,20 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
     def skip(inner: Emitter) -> list[Ref]:
         return [inner.fill(v.local_shape(mesh, device), v.nothing, v.carried) for v in step.outputs]
 
-    def split_sizes(value: Sharded) -> list[dims.Dim]:
-        pairs = enumerate(zip(value.local_shape(mesh, device), value.tiling.dims, strict=True))
-        return [size for dim, (size, cuts) in pairs if cuts or dim in value.ragged]
+    def split_sizes(*values: Sharded) -> list[dims.Dim]:
+        return [
+            size
+            for value in values
+            for dim, (size, cuts) in enumerate(zip(value.local_shape(mesh, device), value.tiling.dims, strict=True))
+            if cuts or dim in value.ragged
+        ]
+
+    def is_harmless_in_xla(size: dims.Dim) -> bool:
+        """Whether a block with none of it leaves nothing to compute, or nothing to add up."""
+        if has(step.node, Trait.SUMS_BATCH) and size in step.inputs[0].local_shape(mesh, device)[:1]:
+            return True
+        passes_through = size in split_sizes(*step.inputs) and size in split_sizes(*step.outputs[:1])
+        return passes_through and not has(step.node, Trait.REFUSES_EMPTY)
 
     if step.effect != Effect.NONE or any(
         v.dtype in HANDLES or v.shape is None or _is_sized_by_data(v) for v in step.outputs
@@ -121,10 +132,11 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
         return skip(emitter)
     if not step.fragile:
         return run(emitter)
-    sizes = dict.fromkeys(size for value in (*step.inputs, *step.outputs) for size in split_sizes(value))
+    sizes = dict.fromkeys(split_sizes(*step.inputs, *step.outputs))
     sizes |= dict.fromkeys(size for value in step.inputs if value.ragged for size in value.local_shape(mesh, device))
-    least = dims.product(dims.minimum(size, 1) for size in sizes if not dims.at_most(1, size))
-    return if_positive(emitter, least, run, skip)
+    doubtful = [size for size in sizes if not dims.at_most(1, size)]
+    least = dims.product(dims.minimum(size, 1) for size in doubtful)
+    return if_positive(emitter, least, run, skip, suits_xla=all(map(is_harmless_in_xla, doubtful)))
 
 
 def _is_sized_by_data(value: Sharded) -> bool:

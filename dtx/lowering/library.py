@@ -48,12 +48,13 @@ class Library:
         for arg, name in names.items():
             function.signature.input_arg.add(name=name, type=arg.dtypes[0].value)
         taken = Names(names.values())
-        for node in body.nodes:
-            names[node] = taken.unique(node.name.partition("/")[2] if body.is_named else node.op)
-            edges |= {Ref(node, slot): f"{names[node]}:{label}" for slot, label in enumerate(_labels(node))}
+        for planned in body.nodes:
+            node = planned.for_xla() if compiled else planned
+            name = names[planned] = taken.unique(node.name.partition("/")[2] if body.is_named else node.op)
+            edges |= {Ref(planned, slot): f"{name}:{label}" for slot, label in enumerate(_labels(node))}
             inputs = [*(edges[ref] for ref in node.inputs), *(f"^{names[c]}" for c in dict.fromkeys(node.controls))]
             attrs = self.attrs_of(node, body.attrs_of(node), compiled)
-            write_node(function.node_def.add(), names[node], node.op, inputs, "", attrs)
+            write_node(function.node_def.add(), name, node.op, inputs, "", attrs)
         for at, ref in enumerate(body.results):
             function.signature.output_arg.add(name=f"result_{at}", type=ref.dtype.value)
             function.ret[f"result_{at}"] = edges[ref]

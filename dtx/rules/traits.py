@@ -33,6 +33,8 @@ class Trait(enum.Flag):
     # Under XLA.
     DRAWS_FROM_SEED = enum.auto()  # its numbers are the original's only if both are compiled, or neither is
     SIZED_BY_DATA = enum.auto()  # XLA pads its result, and not every op takes that
+    REFUSES_EMPTY = enum.auto()  # XLA may refuse it even where its result is empty
+    SUMS_BATCH = enum.auto()  # over its operands' first dimension. XLA gives zeros if that is empty.
 
 
 _NAMED: dict[str, Trait] = {}

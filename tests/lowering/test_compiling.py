@@ -5,7 +5,9 @@ import pytest
 import tensorflow as tf
 
 import dtx
+from dtx.lowering.graph_files import saved_model
 from dtx.lowering.linking import link
+from dtx.lowering.placement import Placement
 from dtx.planning.scheduling import Topology
 from tests.harness import Bench, F, N, assert_traffic_is_reported
 from tests.support import dtx as command
@@ -184,6 +186,21 @@ def test_nothing_is_compiled_anew_for_each_turn():
 def test_an_empty_block_is_spared_the_op_when_compiled_too():
     bench = Bench(jit(lambda x: tf.argmax(x, 1)), [F(3, 2)], dynamic=(2,))
     assert "ArgMax" in ops(bench.run({"x": 4}, inputs={"a0": [None, "x"]}), True)
+
+
+@pytest.mark.parametrize(("layout", "is_guarded"), [(["x", None, None, None], False), ([None, "x", None, None], True)])
+def test_xla_gets_no_branch_for_a_batch_that_may_be_empty(layout, is_guarded):
+    def step(x, kernel, bias):
+        pooled = tf.nn.avg_pool2d(tf.nn.bias_add(tf.nn.conv2d(x, kernel, 1, "SAME"), bias), 2, 1, "SAME")
+        return tf.argmax(pooled, 3), *tf.gradients(pooled**2, [x, kernel, bias])
+
+    bench = Bench(jit(step), [F(5, 6, 4, 2), F(3, 3, 2, 7), F(7)], dynamic=(5, 6))
+    plan = bench.run({"x": 4}, inputs={"a0": layout}).plan
+    graph = saved_model(link(plan, "test"), plan.model, Placement("cpu")).meta_graphs[0].graph_def
+    compiled = [each for each in graph.library.function if each.signature.name.startswith("dtx_compiled")]
+    written = {node.op for function in compiled for node in function.node_def}
+    assert written
+    assert ("StatelessCase" in written) == is_guarded
 
 
 def test_a_compiled_gradient_of_a_slice_may_miss_a_block():

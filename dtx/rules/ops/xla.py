@@ -9,6 +9,8 @@ from dtx.rules.operands import elements, rebuilt
 from dtx.rules.traits import Trait, has, mark
 
 mark("Where Unique*", Trait.SIZED_BY_DATA)
+mark("MirrorPad* TensorScatter* ResizeBilinearGrad", Trait.REFUSES_EMPTY)
+mark("*BackpropFilter* BiasAddGrad", Trait.SUMS_BATCH)
 # On NaN, on infinities, on ties or at the edge of their domain. The last two mishandle strides.
 _DIFFERING = {
     *("ArgMax", "ArgMin", "TopKV2", "InTopKV2", "Bucketize", "CumulativeLogsumexp", "LeftShift", "RightShift"),
