@@ -143,6 +143,13 @@ def _traced_traffic(metadata):
     return total
 
 
+def _assert_placed_as_named(metadata):
+    """TensorFlow adds nodes as it inlines calls and lowers branches. One with no device takes its data to CPU:0."""
+    for node in (node for graph in metadata.partition_graphs for node in graph.node):
+        if node.op == "_Send" and node.device.endswith("CPU:0"):
+            assert not re.match(r"(Func/)*device_", node.input[0]), f"{node.input[0]} runs on the host"
+
+
 def analyze(graph_def, outputs):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "graph.pb")).write_bytes(graph_def.SerializeToString())
@@ -174,6 +181,8 @@ def running(plan, form="linked"):
         options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE, output_partition_graphs=True) if trace else None
         targets = sends([name for each in fetches for name in each.values()])
         joined, blocks, _ = session.run([*fetches, targets], fed, options, metadata := v1.RunMetadata())
+        if form == "linked":
+            _assert_placed_as_named(metadata)
         return joined, blocks, _traced_traffic(metadata)
 
     with session_of(graph_def, plan.mesh.devices + 1, form == "optimised") as session:

@@ -83,6 +83,14 @@ class DeviceNode:
                 yield from node.walk()
 
     @property
+    def is_call(self) -> bool:
+        return _FUNCTIONS.get(self.op) == ("f",)
+
+    @property
+    def chooses(self) -> bool:
+        return _FUNCTIONS.get(self.op) == ("branches",)
+
+    @property
     def is_compiled(self) -> bool:
         return MUST_COMPILE in self.attrs
 

@@ -29,7 +29,7 @@ class Library:
 
         # Unless XLA takes it, TensorFlow runs a loop or a branch fastest as Switch and Merge.
         manner = {"_xla_propagate_compile_time_consts" if compiled else "_lower_using_switch_merge": True}
-        return {key: named(value) for key, value in attrs.items()} | ({} if "f" in attrs else manner)
+        return {key: named(value) for key, value in attrs.items()} | ({} if node.is_call else manner)
 
     def _function(self, body: Body, caller: DeviceNode, compiled: bool) -> FunctionName:
         name = f"dtx_{'compiled' if caller.is_compiled else 'inner' if compiled else 'shared'}_{body.digest}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from dtx.emit import Body, DeviceNode, Ref, device_prefix
 from dtx.emit.nodes import NOTES, argument
-from dtx.ir import Names
+from dtx.ir import DType, Names
 from dtx.lowering.pieces import Piece
 from dtx.tf.xla import MUST_COMPILE
 
@@ -102,27 +102,37 @@ class Outliner:
             yield outline, call
 
     def _rewire(self, calls: Mapping[DeviceNode, DeviceNode], results: Mapping[Ref, Ref]) -> None:
-        """An inlined call takes its operands on the devices that they come from. So they are received first."""
         received: dict[tuple[Ref, int], Ref] = {}
 
-        def at_hand(ref: Ref, call: DeviceNode) -> Ref:
-            if ref.device != call.device and (ref, call.device) not in received:
-                name = self._names.unique(f"{device_prefix(call.device)}/{CALLS}/received")
+        def at_hand(ref: Ref, user: DeviceNode) -> Ref:
+            if (ref, user.device) not in received:
+                name = self._names.unique(f"{device_prefix(user.device)}/{CALLS}/received")
                 nodes.append(
-                    DeviceNode(name, "Identity", call.device, [ref], {"T": ref.dtype}, [ref.dtype], call.scope)
+                    DeviceNode(name, "Identity", user.device, [ref], {"T": ref.dtype}, [ref.dtype], user.scope)
                 )
-                received[ref, call.device] = Ref(nodes[-1])
-            return received.get((ref, call.device), ref)
+                received[ref, user.device] = Ref(nodes[-1])
+            return received[ref, user.device]
 
-        before, made = {ref.node for node in self.nodes for ref in node.inputs}, set(calls.values())
+        before = {ref.node for node in self.nodes for ref in node.inputs}
         nodes: list[DeviceNode] = []
         for node in dict.fromkeys(calls.get(node, node) for node in self.nodes):
             node.inputs = [results.get(ref, ref) for ref in node.inputs]
-            node.inputs = [at_hand(ref, node) for ref in node.inputs] if node in made else node.inputs
+            strays = _taken_elsewhere(node)
+            node.inputs = [at_hand(ref, node) if ref in strays else ref for ref in node.inputs]
             node.controls = [calls.get(control, control) for control in node.controls]
             nodes.append(node)
         used = {source for node in nodes for source in node.sources}
         self.nodes = [node for node in nodes if not node.is_constant or node in used or node not in before]
+
+
+def _taken_elsewhere(node: DeviceNode) -> set[Ref]:
+    """TensorFlow takes the operands of an inlined call, or of a Case, on the devices that their sources ask for.
+
+    An inlined call's results ask for none, so a Case would take them on the default device. Handles find their own.
+    """
+    remote = {ref for ref in node.inputs if ref.device != node.device} if node.is_call else set()
+    returned = {ref for ref in node.inputs if ref.node.is_call and ref.dtype != DType.resource}
+    return remote | returned if returned and any(each.chooses for each in node.walk()) else remote
 
 
 def _outline(piece: Piece, read: set[Ref], awaited: set[DeviceNode]) -> _Outline:

@@ -34,6 +34,20 @@ def test_uneven_blocks_and_offsets_do_not_keep_devices_from_sharing(dynamic):
     assert (written.count("Tanh"), written.count("Sin")) == (LEAST_NODES * (2 if dynamic else 1), LEAST_NODES)
 
 
+def test_a_branch_in_a_call_takes_the_result_of_another_on_its_own_device():
+    def convolved(x):
+        for _ in range(LEAST_NODES):
+            x = tf.sin(x)
+        x = tf.nn.conv2d(x, tf.fill([2, 2, 2, 2], tf.reduce_mean(x)), 1, "SAME")
+        for _ in range(LEAST_NODES):
+            x = tf.cos(x)
+        return x
+
+    outcome = Bench(convolved, [F(7, 3, 3, 2)], dynamic=(7,)).run({"x": 4})
+    calls = [node for node in link(outcome.plan, "test").nodes if node.op == "PartitionedCall"]
+    assert any(node.op == "StatelessCase" for each in calls for node in each.walk())
+
+
 def test_a_function_in_a_loop_that_spans_devices_runs_in_every_turn():
     def looped(x):
         def turn(at, x):
