@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
+from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref, device_prefix
 from dtx.ir import DType, Names, Node, ShapeAttr, Value, Weight, dims
 from dtx.lowering.context import node_name
 from dtx.lowering.fetching import Blocks
@@ -43,30 +43,38 @@ def stored_weights(plan: Plan) -> Iterator[Weight]:
 
 
 def declare_resources(graph: DeviceGraph, plan: Plan, token: str) -> dict[Value, Blocks]:
-    """`token` keeps the state of two expanded models apart when one process loads both."""
+    """`token` keeps the state of two expanded models apart when one process loads both.
+
+    Each device has its own table of shared names. So replicas can bear one name, and find their weights through one
+    function. Those that change cannot: soft placement may put two on one device, and both would apply each update.
+    """
     emitters = [Emitter(graph, device, graph.top, "") for device in range(plan.mesh.devices)]
     handles: dict[Value, Blocks] = {}
+    written = plan.model.written
     for weight, name in handle_names(plan).items():
         value, handles[weight.handle] = weight.handle, []
+        namesakes = first_holders(plan, weight)
         for emitter in emitters:
             local = plan.layouts.of(value).local_shape(value.dims, plan.mesh, emitter.device)
             shape = ShapeAttr(value.declared if value.shape is None else tuple(dims.static(local)))
-            attrs = {"dtype": weight.dtype, "shape": shape, "shared_name": ""}
+            block = plan.mesh.index(emitter.device, plan.layout(value).axes)
+            owner = device_prefix(emitter.device if value in written else namesakes[block])
+            attrs = {"dtype": weight.dtype, "shape": shape, "shared_name": f"dtx_{token}/{owner}/{name}"}
             handles[value].append(Ref(emitter.node("VarHandleOp", [], attrs, [DType.resource], name)))
     for resource in plan.model.resources:
         holders = emitters if has(resource, Trait.PER_DEVICE) else emitters[:1]
         name = node_name(f"resources/{resource.name}")
-        refs = [_resource(replace(each, name=name), resource) for each in holders]
+        refs = [_resource(replace(each, name=name), resource, token) for each in holders]
         handles[resource.outputs[0]] = refs * (len(emitters) // len(holders))
-    for node, _ in (ref for refs in handles.values() for ref in refs):
-        if "shared_name" in node.attrs:
-            node.attrs["shared_name"] = f"dtx_{token}/{node.name}"
     return handles
 
 
-def _resource(emitter: Emitter, node: Node) -> Ref:
+def _resource(emitter: Emitter, node: Node, token: str) -> Ref:
     operands = [emitter.constant(value.constant, value.dtype) for value in node.inputs]
-    return Ref(emitter.node(node.op, operands, node.attrs, [DType.resource], emitter.name))
+    made = emitter.node(node.op, operands, node.attrs, [DType.resource], emitter.name)
+    if "shared_name" in made.attrs:
+        made.attrs["shared_name"] = f"dtx_{token}/{made.name}"
+    return Ref(made)
 
 
 def declare_mutex(graph: DeviceGraph, token: str) -> DeviceNode:

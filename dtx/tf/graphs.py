@@ -45,15 +45,16 @@ def restored_keys(graph: Any) -> dict[str, bytes]:
     library = {function.signature.name: function for function in graph.library.function}
 
     def assignments(node: Any) -> Iterator[tuple[str, str]]:
-        """A function has copies of the handles. Their shared names end with the names of the graph's own."""
+        """A function has copies of the handles. Their shared names end as the names of the graph's own do."""
         if node.op == "AssignVariableOp":
             yield node.input[0], node.input[1]
         elif "f" in node.attr and (function := library.get(node.attr["f"].func.name)):
             operands = dict(zip((arg.name for arg in function.signature.input_arg), node.input, strict=False))
             handles = (each for each in function.node_def if each.op == HANDLE_OP)
-            names = {each.name: each.attr["shared_name"].s.decode().partition("/")[2] for each in handles}
+            names = {each.name: each.attr["shared_name"].s.decode().split("/", 2)[-1] for each in handles}
+            device = node.name.partition("/")[0]
             for handle, value in (each.input[:2] for each in function.node_def if each.op == "AssignVariableOp"):
-                yield names.get(split_edge(handle)[0], ""), operands.get(value, "")
+                yield f"{device}/{names.get(split_edge(handle)[0])}", operands.get(value, "")
 
     for handle, value in (pair for node in graph.node for pair in assignments(node)):
         name, slot = split_edge(value)

@@ -78,6 +78,35 @@ def test_many_weights_are_reached_and_restored_through_calls(tmp_path):
     assert all(b"/device_1/" in node.attr["shared_name"].s for node in all_nodes(own) if node.op == "VarHandleOp")
 
 
+def test_replicas_find_their_weights_through_one_function(tmp_path):
+    weights = {f"w{at}": normal(4, seed=at) for at in range(LEAST_NODES)}
+    model = export(tmp_path / "m", lambda x, *held: [sum(x * w for w in held)], {"x": [4, 4]}, weights)
+    out, spec = tmp_path / "out", {"variables": {"w*": ["model"]}}
+    assert dtx.expand(model, out, mesh="data=4,model=2", spec=spec)["validation"]["passed"]
+    graph = protos.SavedModel.FromString((out / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    finders = [each for each in graph.library.function if any(node.op == "VarHandleOp" for node in each.node_def)]
+    assert len(finders) == 4  # each of two blocks is restored, and read
+    keys = restored_keys(graph)
+    assert len(keys) == 8 * LEAST_NODES and keys["device_7/weights/w1"] == b"w1/block_1"
+
+
+def test_weights_keep_their_values_when_soft_placement_puts_all_on_one_device(tmp_path):
+    def step(x, fixed, changing):
+        return [x * fixed + changing.assign_add(tf.ones(1))]
+
+    x, fixed, out = normal(4, 4), normal(4, seed=1), tmp_path / "out"
+    model = export(tmp_path / "m", step, {"x": [4, 4]}, {"fixed": fixed, "changing": np.zeros(1, np.float32)})
+    dtx.expand(model, out, mesh="data=2,model=2", spec={"variables": {"fixed": ["model"]}}, validate=False)
+    v1 = tf.compat.v1
+    config = v1.ConfigProto(allow_soft_placement=True, device_count={"CPU": 1})
+    with tf.Graph().as_default(), v1.Session(config=config) as session:
+        signature = v1.saved_model.load(session, ["serve"], str(out)).signature_def["serving_default"]
+        assert len(session.list_devices()) == 1
+        for calls in (1, 2):
+            result = session.run(signature.outputs["out0"].name, {signature.inputs["x"].name: x})
+            np.testing.assert_allclose(result, x * fixed + calls, rtol=1e-5, atol=1e-6)
+
+
 def test_a_divergence_is_found_inside_a_function(tmp_path):
     def chain(x):
         for at in range(LEAST_NODES):
