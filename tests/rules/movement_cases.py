@@ -155,6 +155,18 @@ CASES = [
     Case(
         "XlaDynamicSlice", "wf", lambda x, at: xla.dynamic_slice(x, at, [2, tf.shape(x)[1]]), [X, N(2, low=-2, high=9)]
     ),
-    Case("XlaDynamicUpdateSlice", "wf", xla.dynamic_update_slice, [X, F(2, 13), N(2, low=-2, high=9)]),
+    Case(
+        "XlaDynamicUpdateSlice",
+        "wf",
+        lambda x, at: xla.dynamic_update_slice(x, tf.sin(x[:2]), at),
+        [X, N(2, low=-2, high=9)],
+    ),
+    Case(
+        "XlaDynamicUpdateSlice of an unrelated size",
+        "ww",
+        xla.dynamic_update_slice,
+        [X, F(2, 9), N(2, low=-2, high=9)],
+        dynamic=(13, 9),
+    ),
     *each("SegmentMean", X, N(5, high=7, make=np.sort), splits="pf"),
 ]
