@@ -158,7 +158,7 @@ CASES = [
     Case(
         "XlaDynamicUpdateSlice",
         "wf",
-        lambda x, at: xla.dynamic_update_slice(x, tf.sin(x[:2]), at),
+        lambda x, at: xla.dynamic_update_slice(x, -x[:2], at),
         [X, N(2, low=-2, high=9)],
     ),
     Case(
