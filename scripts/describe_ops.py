@@ -36,16 +36,17 @@ def _section(title: str, summary: str, ops: list[str]) -> str:
 
 
 def render() -> str:
+    supported = supported_ops()
     sections = [
         _section(
             family.__name__.rpartition(".")[2].capitalize(),
             (family.__doc__ or "").strip(),
-            [op for op, rule in RULES.items() if rule.__module__ == family.__name__],
+            [op for op, rule in RULES.items() if rule.__module__ == family.__name__ and op in supported],
         )
         for family in FAMILIES
     ]
     sections.append(_section("Structure", "Calls are inlined, and loops and branches opened.", list(STRUCTURAL)))
-    count, shape_only = len(supported_ops()), sum(has(op, Trait.SHAPE_ONLY) for op in RULES)
+    count, shape_only = len(supported), sum(has(op, Trait.SHAPE_ONLY) for op in RULES)
     return _INTRODUCTION.format(count=count, sharding=count - shape_only, shape_only=shape_only) + "".join(sections)
 
 

@@ -337,10 +337,7 @@ def sweep(case, rounds=2):
             layout = ["x" if at == dim else None for at in range(len(lead.shape))]
             outcome = each.run({"x": 4}, inputs={f"a{case.lead}": layout})
             assert_traffic_is_reported(outcome)
-            assert all(
-                each.has_rule and (cost == "w" or each.node.op == "Where")
-                for each in outcome.plan.signatures[0].partitioned.fallbacks
-            )
+            assert all(each.has_rule and cost == "w" for each in outcome.plan.signatures[0].partitioned.fallbacks)
             transfers = outcome.plan.signatures[0].costs.transfers
             if cost == "f":
                 assert not transfers, f"splitting dimension {dim} should be free: {outcome.kinds}"

@@ -30,6 +30,10 @@ class Terms(Agreement):
         return named
 
     def equal(self, a: Dim, b: Dim) -> Dim | None:
+        if self.is_exact and (dims.count_of(a) or dims.count_of(b)):
+            if not dims.are_twins(a, b):
+                self.require(requirements.equal(a, b))
+            return b if dims.count_of(a) and not dims.count_of(b) else a
         if not dims.from_inputs((a, b)):
             self.is_open = True
             return None
@@ -56,6 +60,13 @@ class Terms(Agreement):
         self.has_guessed |= usual != size
         self.require(requirements.equal(size, usual, "a size that is 1 must not broadcast").assumed())
         return usual
+
+    def stretches(self, size: Dim, result: Dim) -> bool:
+        if self.is_exact and not dims.are_twins(size, result):
+            self.require(
+                requirements.equal(size, result, "a size must be 1 or the result's").unless(-dims.distance(size, 1))
+            )
+        return self.is_exact
 
     def _named(self, requirement: Requirement) -> Requirement:
         return replace(requirement, text=f"{self.node.name} ({self.node.op}): {requirement.text}")

@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dtx.analysis.annotation import annotate
 from dtx.analysis.derivation import Derivation, derive
@@ -15,8 +15,11 @@ from dtx.errors import SpecError
 from dtx.ir import Function, Graph, Model, Node, PartialShape, Value, passes
 from dtx.ir.verifier import a_pass, verify_graph
 from dtx.rules import declare
+from dtx.rules.bagging import fuse_bags
 from dtx.rules.factors import Factors, bind
+from dtx.rules.maps import Map, find_maps
 from dtx.rules.rewrites import fuse_into_convolutions, reduce_before_transpose
+from dtx.rules.uniques import free_uniques
 from dtx.spec import Sizes, Spec, match
 
 
@@ -30,6 +33,7 @@ class Analysis:
     folded: dict[Function, list[Value]]  # tensors that no device computes, such as those of shape arithmetic
     derivations: dict[Function, Derivation]
     faults: list[str]  # in the spec's `shapes`
+    maps: dict[Node, Map] = field(default_factory=dict)  # by their loops
 
 
 def analyze_shapes(model: Model, spec: Spec) -> Analysis:
@@ -49,6 +53,12 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
             | fuse_into_convolutions(graph, is_pinned)
         ):
             annotations = annotate(function, inputs)  # of dead ops too, which may require something of sizes
+        if absorbed := fuse_bags(graph, annotations.factors, is_pinned):
+            annotations = annotate(function, inputs)
+        while free_uniques(graph, annotations.factors, is_pinned):
+            annotations = annotate(function, inputs)
+        for node in absorbed:
+            node.may_fail, node.requirements = False, []
         analysis.factors |= annotations.factors
         analysis.fallbacks |= annotations.fallbacks
         before = [value for node in graph.walk() for value in node.outputs]
@@ -59,6 +69,7 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
         after = {value for node in graph.walk() for value in node.outputs}
         analysis.folded[function] = [value for value in before if value not in after]
         analysis.derivations[function] = derive(graph, analysis.factors)
+        analysis.maps |= {each.loop: each for each in find_maps(graph)}
     drop_unsafe_keys(model)
     return analysis
 

@@ -97,6 +97,7 @@ class _Deriver:
         self.values: list[Value] = []
         self.conditions: dict[Node, tuple[list[Dim | None], set[str]]] = {}  # with the names made in the loop
         self._elements: dict[Value, list[Dim]] = {}
+        self._counts: dict[Dim, int] = {}  # in the order of the run
 
     def graph(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -110,6 +111,7 @@ class _Deriver:
     def admit(self, value: Value, elements: Sequence[Dim | None] = (), amount: Dim | None = None) -> None:
         """Whatever is not known of a tensor gets a symbol."""
         self.values.append(value)
+        self._counts |= {value.dims[0]: len(self._counts)} if value.count else {}
         found, anchor = self.found, _stand_in(value.name)
         is_list = value.list_length is not None or (value.dtype == DType.variant and value.held not in (None, *HANDLES))
         if is_list or (value.shape is None and value.dtype not in HANDLES):
@@ -118,6 +120,7 @@ class _Deriver:
         if (count := _counted_elements(value)) is None:
             return
         given = [None] * count if value.constant is None else value.constant.ravel().tolist()
+        given = [None if any(each.anchor is value for each in dims.symbols([item])) else item for item in given]
         derived = (each if each is not None and _is_short(each) else None for each in elements)
         items = (b if a is None else a for a, b in zip(given, list(derived) or given, strict=True))
         self._elements[value] = [
@@ -141,6 +144,17 @@ class _Deriver:
                 own = dims.as_symbol(size)
                 if own and own.anchor is value and (meaning := self._size(node, at, dim, amounts)) is not None:
                     self.found.meanings |= {own: meaning} if _is_short(meaning) else {}
+        for at, dim, leads, stretches in self._factors[node].misaligned if node in self._factors else ():
+            if not stretches:
+                self._unify(node.inputs[at].dims[dim], leads[0])
+
+    def _unify(self, *equal: Dim) -> None:
+        """Of two sizes that must be equal, the later count is the other."""
+        sizes = sorted({*map(self.found.resolve, equal)}, key=lambda size: self._counts.get(size, -1))
+        if len(sizes) < 2 or sizes[1] not in self._counts or not (later := dims.as_symbol(sizes[1])):
+            return
+        if all(self._counts.get(each.dim, -1) < self._counts[sizes[1]] for each in self.found.behind(sizes[:1])):
+            self.found.meanings[later] = sizes[0]
 
     def _with_elements(self, value: Value) -> Value:
         if value not in self._elements:
@@ -152,6 +166,8 @@ class _Deriver:
         """Sizes that depend on data and meet in an op are equal, or one is stretched to the other."""
         if (factors := self._factors.get(node)) is None:
             return None
+        if dim == 0 and (count := node.outputs[result].count):
+            return self.found.resolve(count.usual) if count.is_derived else None
         labels = next((use.labels for use in factors.results[result] if use.dim == dim), None)
         sizes = [dims.product(use.sizes) for uses in factors.operands for use in uses or () if use.labels == labels]
         if not sizes:

@@ -12,7 +12,8 @@ from dtx.ir.dims import Dim, Shape, Symbol
 from dtx.rules import Trait, declare, has
 from dtx.rules.declaration import Misfit, RunsWhole
 from dtx.rules.factors import Factors, bind
-from dtx.rules.folding import fold, folding_requirements
+from dtx.rules.folding import fold, folding_requirements, stored
+from dtx.rules.locality import note_localities
 from dtx.rules.ops.lists import ListShapes, is_empty_list
 
 
@@ -100,6 +101,8 @@ class Inference:
     def _op(self, node: Node) -> None:
         self.annotations.factors.pop(node, None)
         self.annotations.fallbacks.pop(node, None)
+        for value in node.outputs:
+            value.count = value.locality = None
         terms, factors = Terms(node, self._regions, self._may_guess), None
         shapes: Sequence[Sequence[Dim | None] | None] = [None] * len(node.outputs)
         try:
@@ -110,6 +113,8 @@ class Inference:
                 self.annotations.fallbacks[node], shapes = str(error), probe_shapes(node)
             self._results(node, shapes)
             self._fold(node, terms)
+            if factors:
+                note_localities(node, factors.rule)
         except Misfit as error:
             if not self._regions:
                 raise ModelError(_describe_misfit(node, str(error))) from None
@@ -127,6 +132,7 @@ class Inference:
 
     def _results(self, node: Node, shapes: Sequence[Sequence[Dim | None] | None]) -> None:
         for value, shape in zip(node.outputs, shapes, strict=True):
+            value.count = value.count if node in self.annotations.factors else None
             value.shape = _completed(value, shape)
             value.constant = value.constant if node.is_constant else None
 
@@ -134,7 +140,10 @@ class Inference:
         for value, array in zip(node.outputs, fold(node), strict=False):
             if array is not None:
                 value.constant, value.shape = array, array.shape
-        for requirement in folding_requirements(node, self.annotations.factors.get(node)):
+        factors = self.annotations.factors.get(node)
+        for at, elements in factors.rule.known.items() if factors else ():
+            node.outputs[at].constant = stored(elements, node.outputs[at].dtype)
+        for requirement in folding_requirements(node, factors):
             terms.require(requirement)
 
     def _keep(self, node: Node, terms: Terms) -> None:

@@ -30,6 +30,7 @@ class DeviceGraph:
         self.nodes: list[DeviceNode] = []
         self.spare: list[DeviceNode] = []  # kept for validation, though no signature needs them
         self.sizes: set[DeviceNode] = set()  # their results follow from the sizes of the inputs alone
+        self.shifts: dict[Ref, Dim] = {}  # these are their first operands, plus so much
         self.top = Scope()
         self.read_symbol: Callable[[Symbol, Emitter], Ref]  # set for each signature
         self.names = Names()
@@ -105,12 +106,12 @@ class Emitter:
     def constant(self, value: Any, dtype: DType) -> Ref:
         array = np.asarray(value, dtype.numpy)
 
-        def make() -> Ref:
-            return Ref(self.node("Const", [], {"value": array, "dtype": dtype}, [dtype]))
+        def make(at: Emitter) -> Ref:
+            return Ref(at.node("Const", [], {"value": array, "dtype": dtype}, [dtype]))
 
         if array.size > 64:
-            return make()
-        return self._shared((dtype, array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()), make)
+            return make(self)
+        return self.shared((dtype, array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()), make)
 
     def ints(self, values: Any, dtype: DType | None = None) -> Ref:
         """An integer tensor, computed at run time where its elements are dynamic."""
@@ -131,14 +132,38 @@ class Emitter:
         since devices work out their sizes in different ways, and are otherwise alike.
         """
         if not dims.from_inputs(sizes):
-            return self._shared(key, lambda: make(self))
+            return self.shared(key, make)
         top, start = self.on(self.device, self.graph.top), len(self.graph.nodes)
-        ref = top._shared(key, lambda: make(top))
+        ref = top.shared(key, make)
         self.graph.sizes.update(self.graph.nodes[start:])
         return ref
 
     def cast(self, ref: Ref, dtype: DType) -> Ref:
         return ref if ref.dtype == dtype else self.op("Cast", ref, DstT=dtype)
+
+    def shifted(self, ref: Ref, amount: Dim) -> Ref:
+        """Indices plus an amount. A block's start costs an exchange of counts, unless it is only taken off again."""
+        if amount == 0:
+            return ref
+        if (undone := self._unshifted(ref, -amount)) is not None:
+            return undone
+        result = self.op("AddV2", ref, self.ints(amount, ref.dtype))
+        self.graph.shifts[result] = amount
+        return result
+
+    def _unshifted(self, ref: Ref, amount: Dim) -> Ref | None:
+        node = ref.node
+        if node.device != self.device or node.scope is not self.scope or node.controls:
+            return None
+        if self.graph.shifts.get(ref) == amount:
+            return node.inputs[0]
+        if node.op in ("Identity", "Reshape", "Squeeze") and (inner := self._unshifted(node.inputs[0], amount)):
+            return Ref(self.node(node.op, [inner, *node.inputs[1:]], node.bare_copy().attrs, node.dtypes))
+        return None
+
+    def length(self, ref: Ref) -> Ref:
+        """Of the first dimension, as an int64."""
+        return self.op("GatherV2", self.op("Shape", ref, out_type=DType.int64), 0, 0)
 
     def number(self, dim: Dim, dtype: DType) -> Ref:
         """A size as a scalar of any type."""
@@ -206,15 +231,16 @@ class Emitter:
         data = [self.constant(message.encode(errors="replace"), DType.string), *shown]
         return self.node("Assert", [holds, *data], {"T": [ref.dtype for ref in data], "summarize": 8}, [])
 
-    def _shared(self, key: Hashable, make: Callable[[], Ref]) -> Ref:
+    def shared(self, key: Hashable, make: Callable[[Emitter], Ref]) -> Ref:
+        """Made once on this device, in this scope."""
         known = self.scope.shared
         if (self.device, key) not in known:
-            known[self.device, key] = make()
+            known[self.device, key] = make(self)
         return known[self.device, key]  # type: ignore[no-any-return]
 
     def _polynomial(self, dim: Expr) -> Ref:
         def term(atoms: Sequence[Atom], scale: int) -> Ref:
-            factors = [self._shared(atom, functools.partial(self._atom, atom)) for atom in atoms]
+            factors = [self.shared(atom, functools.partial(Emitter._atom, atom=atom)) for atom in atoms]
             wrapped = (scale + 2**63) % 2**64 - 2**63
             factors += [self.constant(wrapped, DType.int64)] if scale != 1 or not atoms else []
             return functools.reduce(functools.partial(self.op, "Mul"), factors)

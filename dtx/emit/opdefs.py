@@ -9,15 +9,19 @@ from dtx.ir import DType
 # of inputs whose length is N. A result is an attribute's name or a type's.
 _FORMS = {
     "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div FloorDiv FloorMod
-        Maximum Minimum Squeeze EnsureShape Enter Exit NextIteration MaxPool MaxPool3D AvgPool AvgPool3D""",
-    "T -> bool": "ToBool Equal Less Greater GreaterEqual IsFinite IsNan",
+        Maximum Minimum InvertPermutation Squeeze EnsureShape Enter Exit NextIteration
+        MaxPool MaxPool3D AvgPool AvgPool3D""",
+    "T -> bool": "ToBool Equal Less LessEqual Greater GreaterEqual IsFinite IsNan",
     "- -> bool": "LogicalAnd LogicalOr LogicalNot LoopCond",
     "- T -> T": "SelectV2",
-    "T Tidx -> T": "Sum Prod Max Min Mean Cumsum Cumprod CumulativeLogsumexp",
+    "T Tidx -> T": "BroadcastTo Sum Prod Max Min Mean Cumsum Cumprod CumulativeLogsumexp",
     "- Tidx -> bool": "Any All",
     "T Tidx -> output_type": "ArgMax ArgMin",
     "T -> out_type": "Shape Size",
     "T -> int64": "Where",
+    "T -> T out_idx": "Unique",
+    "T - -> T": "DynamicPartition",
+    "T T -> out_type": "UpperBound",
     "- -> int32": "TensorListLength",
     "SrcT -> DstT": "Cast",
     "T Tshape -> T": "Reshape",
@@ -37,6 +41,10 @@ _FORMS = {
     "Tparams Tindices Taxis -> Tparams": "GatherV2",
     "T Tindices -> T": "XlaDynamicSlice SegmentSum SegmentProd SegmentMin SegmentMax",
     "T Tindices Tnumsegments -> T": "UnsortedSegmentSum",
+    "T Tidx Tsegmentids -> T": "SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN",
+    "T Tidx Tsegmentids Tnumsegments -> T": """SparseSegmentSumWithNumSegments SparseSegmentMeanWithNumSegments
+        SparseSegmentSqrtNWithNumSegments""",
+    "- Tindices -> dtype": "ResourceGather",
     "T Tout -> Tout": "RandomUniformInt",
     "dtype -> dtype": "PlaceholderWithDefault",
     "- -> dtype": "ReadVariableOp VarHandleOp Placeholder",
@@ -62,5 +70,5 @@ def type_op(op: str, inputs: Sequence[DType], attrs: Mapping[str, Any]) -> tuple
         count = len(inputs) - len(operands) + 1
         typed["N"], operands, inputs = count, ["T", *operands[1:]], inputs[count - 1 :]
     typed |= {name: dtype for name, dtype in zip(operands, inputs, strict=False) if name != "-"} | dict(attrs)
-    results = results * typed.get("num_split", 1)
+    results = results * typed.get("num_split", typed.get("num_partitions", 1))
     return typed, [DType.resource if op == "VarHandleOp" else typed.get(name) or DType[name] for name in results]

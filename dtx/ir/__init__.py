@@ -1,9 +1,10 @@
 """Graphs, values and symbolic sizes. Knows neither protobuf nor TensorFlow."""
 
 from dtx.ir.attrs import RawAttr, ShapeAttr
-from dtx.ir.dims import Dim, Shape
+from dtx.ir.dims import Count, Dim, Shape
 from dtx.ir.dtypes import FLOATS, HALVES, HANDLES, INDICES, INTEGERS, DType
 from dtx.ir.graph import Effect, Graph, Node, PartialShape, Value, constant_node
+from dtx.ir.locality import Locality, Span
 from dtx.ir.model import Function, Model, Weight
 from dtx.ir.names import Names
 from dtx.ir.requirements import Requirement

@@ -10,11 +10,21 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 UNSAMPLED_SIZE = 8  # costs guess this for a size that depends on data
 _LONGEST_TEXT = 160
+
+
+@dataclass(frozen=True)
+class Count:
+    """Marks a first dimension that depends on data, and whose blocks are as long as each device's entries make them."""
+
+    usual: Dim  # what costs take it to be, unless it is stated
+    cause: Hashable = None  # counts with one cause are equal, and so are their blocks
+    is_derived: bool = False  # `usual` is no guess
 
 
 class Anchor:
@@ -22,6 +32,7 @@ class Anchor:
 
     name: str
     anchored: set[str]  # the kinds of symbol that are read from it
+    count: Count | None
 
 
 class Atom:
@@ -52,6 +63,23 @@ class Symbol(Atom):
         anchor.anchored.add(kind)
         self.text = f"{anchor.name}{'.shape' if kind == 'size' else '.flat' if kind == 'element' else ''}[{index}]"
         self.low, self.high = -math.inf if kind == "element" else 0, math.inf
+
+    @property
+    def count(self) -> Count | None:
+        return self.anchor.count if self.kind == "size" and self.index == 0 and type(self) is Symbol else None
+
+    def never_negative(self) -> Expr:
+        self.low = 0
+        return self.dim
+
+
+class Share(Symbol):
+    """The entries of a count in one of its blocks, or in all the blocks before that one."""
+
+    def __init__(self, whole: Symbol, ways: int, block: int, before: bool = False) -> None:
+        super().__init__(whole.anchor, 0, "size")
+        self.whole, self.ways, self.block, self.before = whole, ways, block, before
+        self.text = f"{whole.text}{{{'before' if before else 'in'} {block}/{ways}}}"
 
 
 class Call(Atom):
@@ -342,6 +370,15 @@ def _as_atom(dim: Dim) -> Atom | None:
 
 def as_symbol(dim: Dim) -> Symbol | None:
     return atom if isinstance(atom := _as_atom(dim), Symbol) else None
+
+
+def count_of(dim: Dim) -> Count | None:
+    return symbol.count if (symbol := as_symbol(dim)) else None
+
+
+def are_twins(a: Dim, b: Dim) -> bool:
+    first, second = count_of(a), count_of(b)
+    return first is not None and second is not None and first.cause is not None and first.cause == second.cause
 
 
 def from_inputs(dims: Iterable[Dim]) -> bool:

@@ -11,8 +11,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir.dims import Anchor, Dim, Shape, static, symbols
+from dtx.ir.dims import Anchor, Count, Dim, Shape, Symbol, static, symbols
 from dtx.ir.dtypes import DType
+from dtx.ir.locality import Locality
 from dtx.ir.requirements import Requirement
 
 PartialShape = tuple[int | None, ...] | None
@@ -33,6 +34,13 @@ class Value(Anchor):
     list_origin: Node | None = None  # the op that made this list
     list_length: Dim | None = None
     anchored: set[str] = field(default_factory=set)
+    count: Count | None = None
+    locality: Locality | None = None
+
+    def counted(self, count: Count) -> Dim:
+        """The size of its first dimension, which it is the anchor of."""
+        self.count = count
+        return Symbol(self, 0, "size").dim
 
     @property
     def dims(self) -> Shape:

@@ -74,7 +74,7 @@ class Calls:
             record, origin = self._contexts[node].compilation, served[node].node
             if node.bodies or node.is_like(origin) or origin not in record.compiled:
                 record.left_out.setdefault(origin, reasons[node])
-            if node.bodies and served[node].regions:
+            if node.bodies and served[node].regions and not served[node].apart:
                 record.refused[origin] = reasons[node]
         # Without the names of their nodes, the layers of a model are alike too, and are compiled once.
         self._outliner.outline(self._by_signature(pieces), {MUST_COMPILE: True, NO_INLINE: True}, is_named=False)

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref, Scope
 from dtx.emit.nodes import LOCAL_SHAPES
 from dtx.ir import HANDLES, DType, Node, ShapeAttr, dims
-from dtx.ir.dims import Symbol
+from dtx.ir.dims import Share, Symbol
 from dtx.lowering.compilable import Compilation, Policy
+from dtx.lowering.counts import read_count
 from dtx.lowering.fetching import Blocks
 from dtx.lowering.ordering import Hazard, Lock, hazards
 from dtx.planning.partition import Partitioned
@@ -68,6 +69,8 @@ class Context:
             return emitter.on(emitter.device, self.graph.top).received(self.input_sizes[symbol])
         anchor = symbol.anchor
         held = anchor if isinstance(anchor, Sharded) else self._partitioned.anchors[anchor, symbol.kind]
+        if symbol.count or isinstance(symbol, Share):
+            return read_count(symbol, held, self.blocks[held], emitter)
         block = self.blocks[held][max(emitter.device, 0)]
         holder = emitter.on(block.device)
         vector = (

@@ -68,7 +68,7 @@ def _lower_step(context: Context, step: Step, scope: Scope, gates: Sequence[Sequ
         is_local = scope.is_function or context.policy.wants(step)
         if is_local and not scope.is_function and (reason := context.policy.why_not_whole(step)):
             context.compilation.left_out[step.node], is_local = reason, False
-        lower = lower_locally if is_local else lower_loop if isinstance(step, Loop) else lower_branches
+        lower = lower_locally if is_local or step.apart else lower_loop if isinstance(step, Loop) else lower_branches
         results, tokens = lower(context, step, inputs, scope, after, lower_program)
         for token in tokens if step.effect != Effect.NONE or hazards([step]) else ():
             last.append(emitter.on(token.device).typed("Identity", token))

@@ -9,7 +9,8 @@ from dtx.ir import HANDLES, DType, Effect, Requirement, ShapeAttr, Value, dims
 from dtx.ir.requirements import WAY_OUT
 from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import EmitHook, Local
-from dtx.spmd import ByRule, Check, Compute, Constant, Primitive, RunWhole, Sharded
+from dtx.sharding import Axes, block_range
+from dtx.spmd import BlockSize, ByRule, Check, Compute, Constant, Primitive, RunWhole, Sharded
 
 Emit = Callable[[Emitter, list[Ref]], Sequence[Ref] | Ref]
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow makes a new resource for each use of this name
@@ -23,11 +24,18 @@ def writer_of(step: Compute) -> Emit:
             return partial(_whole, step, copied)
         case Check(requirements):
             return partial(_check, requirements)
+        case BlockSize(size, axes):
+            return partial(_block_size, size, axes, step.outputs[0].dtype)
         case Constant(elements) if any(dims.symbols(elements.flat)):
             return lambda device, _: device.cast(device.ints(elements, DType.int64), step.outputs[0].dtype)
         case Constant(elements):
             return lambda device, _: device.constant(elements, step.outputs[0].dtype)
     return partial(_primitive, step)
+
+
+def _block_size(size: dims.Dim, axes: Axes, dtype: DType, device: Emitter, _: list[Ref]) -> Ref:
+    start, stop = block_range(size, device.mesh.ways(axes), device.mesh.index(device.device, axes))
+    return device.ints(stop - start, dtype)
 
 
 def _check(requirements: Sequence[Requirement], device: Emitter, _: list[Ref]) -> list[Ref]:
@@ -66,6 +74,12 @@ def _whole(step: Compute, copied: Sequence[int], device: Emitter, refs: list[Ref
     for at in copied:
         operands[at] = device.op("VarHandleOp", dtype=refs[at].dtype, shape=ShapeAttr(None), shared_name=_ANONYMOUS)
         device.stateful(device.typed("AssignVariableOp", operands[at], refs[at]))
+    if has(node, Trait.INTERNAL):
+        declared = declare(node)
+        made = _by_rule(
+            step, ByRule("", {}, declared.sizes, tuple(range(len(refs)))), declared.hook(""), device, operands
+        )
+        return [made] if isinstance(made, Ref) else list(made)
     if device.scope.parent is not None:
         operands = [_as_exported(device, *pair) for pair in zip(operands, node.inputs, strict=True)]
     added = device.node(node.op, operands, node.attrs, [value.dtype for value in results], device.name)
@@ -126,8 +140,11 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
     ):
         return run(emitter)
     is_plain = isinstance(step.kernel, ByRule) and not step.kernel.part and not any(v.ragged for v in step.inputs)
-    if device == 0 and step.fails and is_plain and not has(step.node, Trait.MISHANDLES_EMPTY):
-        return run(emitter)  # Its blocks are empty only if the tensors are, and then it does as the original does.
+    # Device 0's blocks are empty only if the tensors are, counts aside. It then does as the original does.
+    leads = device == 0 and step.fails and is_plain and not has(step.node, Trait.MISHANDLES_EMPTY)
+    shares = [each for each in dims.symbols(split_sizes(*step.inputs)) if isinstance(each, dims.Share)]
+    if leads and not shares:
+        return run(emitter)
     if step.outputs and all(0 in split_sizes(value) for value in step.outputs):
         return skip(emitter)
     if not step.fragile:
@@ -136,6 +153,7 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
     sizes |= dict.fromkeys(size for value in step.inputs if value.ragged for size in value.local_shape(mesh, device))
     doubtful = [size for size in sizes if not dims.at_most(1, size)]
     least = dims.product(dims.minimum(size, 1) for size in doubtful)
+    least += 1 - dims.product(dims.minimum(each.whole.dim, 1) for each in dict.fromkeys(shares)) if leads else 0
     return if_positive(emitter, least, run, skip, suits_xla=all(map(is_harmless_in_xla, doubtful)))
 
 

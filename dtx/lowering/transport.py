@@ -12,6 +12,7 @@ from dtx.emit import Emitter, Ref
 from dtx.ir import FLOATS, Dim, dims
 from dtx.lowering import relays
 from dtx.lowering.fetching import Blocks, Fetcher
+from dtx.lowering.routes import lower_reply, lower_route
 from dtx.rules import declare
 from dtx.sharding import Axes, Reducer, Run, Tiling, axes_of, block_range
 from dtx.spmd import (
@@ -24,6 +25,8 @@ from dtx.spmd import (
     Exchange,
     ReduceScatter,
     Relayout,
+    Reply,
+    Route,
     held_as,
 )
 
@@ -49,6 +52,10 @@ def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[
         return _through_leader(step.axes, inputs, _merge_of(step), emitter)
     if isinstance(step, Carry):
         return [_carry(step, inputs[0], emitter)]
+    if isinstance(step, Route):
+        return lower_route(step, inputs, emitter)
+    if isinstance(step, Reply):
+        return [lower_reply(step, inputs, emitter)]
     assert isinstance(step, Broadcast)
     return [inputs[0]]
 

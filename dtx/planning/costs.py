@@ -117,7 +117,7 @@ def _run(program: Program, meter: Meter) -> _Run:
         steps.append((step, 1))
         moved += int(step.sent(meter).sum()) if isinstance(step, Collective) else 0
         runs = [_run(region, meter) for region in step.regions]
-        repeats = meter.runs.get(step.node, ()) if runs else ()
+        repeats = step.runs(meter)
         if runs and not repeats:
             runs, repeats = [runs[_heaviest(step, runs)]], [1]
         for run, count in zip(runs, repeats, strict=True):

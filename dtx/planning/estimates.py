@@ -106,6 +106,8 @@ class Estimate:
                 if not any(runs := assumed.runs.get(branch, ())):
                     return max(map(size, sides))
                 return round(sum(size(side) * count for side, count in zip(sides, runs, strict=True)) / sum(runs))
+            if symbol.count and symbol not in self._stated:
+                return size(symbol.count.usual)
             # An element that decides no size is a position, and 0 is within any range.
             return (trial or {}).get(symbol, self._sample.get(symbol, self._free.get(symbol, 0)))
 
@@ -126,11 +128,11 @@ class Estimate:
         goals = [(dim, goal) for dim, goal in zip(extent, wanted, strict=False) if goal is not None]
         behind = self.derivation.behind(dim for dim, _ in goals)
         symbols = [symbol for symbol in self._free if symbol in behind and symbol not in self._stated]
+        self._stated.update(symbols)
         for symbol in symbols * min(len(symbols), 2):
             sizes = (functools.partial(size_with, dim, symbol) for dim, _ in goals)
             found = [number for size, (_, goal) in zip(sizes, goals, strict=True) for number in _nearest(size, goal)]
             self._free[symbol] = min([self._free[symbol], *found], key=functools.partial(error, symbol))
-        self._stated.update(symbols)
 
     def is_counted(self, loop: Node) -> bool:
         """Whether its turns are stated, or follow from sizes."""

@@ -9,6 +9,7 @@ from dtx.planning.reductions import natural_assignment
 from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import Expansion
 from dtx.rules.factors import Factors, Trust, bind
+from dtx.rules.locality import note_localities
 from dtx.sharding import Tiling, axes_of
 from dtx.spmd import Assignment, Builder, Sharded, narrowed
 
@@ -81,7 +82,10 @@ class Expander:
             return [given[0]]
         expansion = self._expansion(site, assignment, given)
         expansion.stretch(site.factors.stretched)
-        if rule.expand is None or (rule.special and assignment.keys().isdisjoint(rule.special)):
+        for each in site.factors.misaligned:
+            expansion.realign(*each)
+        hooked = (*rule.special, *rule.routed)
+        if rule.expand is None or (hooked and assignment.keys().isdisjoint(hooked)):
             return expansion.default()
         results = rule.expand(expansion)
         return [results] if isinstance(results, Sharded) else results
@@ -135,6 +139,8 @@ class Expander:
         )
         if site.open_results and not conflict:
             return
+        if conflict and factors.rule.routed:
+            yield factors.merge([given, *wishes], mesh, routing=True)[0]
         if conflict:
             for lead in filter(None, wishes):
                 yield factors.merge([given, lead, *wishes], mesh)[0]
@@ -161,6 +167,7 @@ class Expander:
         factors = bind(declare(node), node, Trust())
         for value, shape in zip(node.outputs, factors.shapes, strict=True):
             value.shape = tuple(size for size in shape or () if size is not None)
+        note_localities(node, factors.rule)
         operands = {at: value for at, value in enumerate(node.inputs) if isinstance(value, Sharded)}
         site = Site(node, factors, operands)
         results = self.run(site, self.choose(site))

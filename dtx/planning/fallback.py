@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from dtx.ir import DType, Effect, Node
+from dtx.ir import DType, Effect, Node, Value
 from dtx.rules import Trait, has
 from dtx.sharding import Tiling
 from dtx.spmd import Broadcast, Builder, Compute, Primitive, RunWhole, Sharded, held_as
@@ -23,7 +23,7 @@ class WholeRunner:
         self._once: dict[Sharded, Sharded] = {}  # a broadcast tensor, and the one on device 0 behind it
         self.fallbacks: list[Fallback] = []
 
-    def is_solitary(self, operands: Iterable[Sharded]) -> bool:
+    def is_solitary(self, operands: Iterable[Value]) -> bool:
         """Whether one of these is a resource that only device 0 has: no table, or one that the call itself makes."""
         makers = (value.producer for value in operands if value.dtype == DType.resource)
         return any(maker is not None and (maker.effect or not has(maker, Trait.PER_DEVICE)) for maker in makers)

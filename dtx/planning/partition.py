@@ -1,21 +1,23 @@
 """Turning a graph and its layouts into the program that all devices run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
-from dtx.ir import DType, Function, Graph, Node, Value, dims, passes
+from dtx.ir import HANDLES, DType, Function, Graph, Node, Value, dims, passes
 from dtx.ir.dims import Anchor
 from dtx.ir.verifier import a_pass
 from dtx.planning.expander import Expander, Option, Site
 from dtx.planning.fallback import Fallback, WholeRunner
+from dtx.planning.mapping import Apart, map_axes
 from dtx.planning.pins import Pinned
 from dtx.planning.policies import Usage
 from dtx.planning.propagation import Layouts
 from dtx.planning.reductions import produces_directly
 from dtx.rules import Trait, has
-from dtx.sharding import Meter, Tiling
+from dtx.sharding import Meter, Need, Run, Tiling, axes_of
+from dtx.sharding.tiling import even_range
 from dtx.spmd import Branch, Builder, Check, Compute, Loop, Program, Sharded, held_as
 
 
@@ -42,14 +44,33 @@ class Partitioner:
     def run(self, function: Function, outputs: Mapping[str, Value]) -> Partitioned:
         graph, program = function.graph, self._builder.program
         self._usage = Usage(graph, self._pins)
+        self._apart = {node: each for each in self._maps_apart(graph) for node in each.nodes}
         self._builder.node = Node("inputs", "Input", [])
         program.args = [held_as(value, self._layouts.of(value)) for value in graph.args]
         self._graph(graph, program.args)
         for (key, output), result in zip(outputs.items(), graph.results, strict=True):
             self._builder.node = result.producer or Node(key, "Output", [])
-            program.results.append(self._builder.relayout(self._held[result], self._layouts.of(output)))
+            program.results.append(self._evened(self._builder.relayout(self._held[result], self._layouts.of(output))))
         needed = _prune(program, {*self._anchors.values()})
         return Partitioned(program, self._held, needed, self._anchors, self._whole.fallbacks, self._expander.options)
+
+    def _maps_apart(self, graph: Graph) -> Iterator[Apart]:
+        inside: set[Node] = set()
+        for loop in reversed([node for node in graph.walk() if node in self._analysis.maps]):
+            found, used = self._analysis.maps[loop], passes.used_values(loop)
+            axes = map_axes(found, self._layouts)
+            if axes and loop not in inside and not self._whole.is_solitary(used):
+                inside.update(node for region in loop.regions for node in region.walk())
+                yield Apart(found, axes, self._builder)
+
+    def _evened(self, output: Sharded) -> Sharded:
+        """An output's blocks follow the block rule, which those of a count do not."""
+        needs = {}
+        for dim, (size, axes) in enumerate(zip(output.dims, map(axes_of, output.tiling.dims), strict=True)):
+            if axes and dims.count_of(size):
+                ways = self._builder.mesh.ways(axes)
+                needs[dim] = Need(axes, tuple((Run.between(*even_range(size, ways, at)),) for at in range(ways)))
+        return self._builder.exchange(output, needs, "Realign") if needs else output
 
     def _graph(self, graph: Graph, args: Sequence[Sharded] = ()) -> None:
         for value, held in zip(graph.args, args, strict=True):
@@ -64,8 +85,11 @@ class Partitioner:
 
     def _define(self, value: Value, held: Sharded) -> None:
         builder, asked = self._builder, self._layouts.of(value)
+        held.locality = value.locality or held.locality
         if "size" in value.anchored:
             self._anchors[value, "size"] = held
+        if value.count and value.producer:
+            builder.note_count(value.dims[0], held, (size for each in value.producer.inputs for size in each.dims[:1]))
         if self._usage.is_relaid_at_once(value, bool(held.tiling.pending)):
             if has(value.producer, Trait.REDUCES) and not produces_directly(held.tiling, asked):
                 held = builder.relayout(held, held.tiling.settled)
@@ -77,6 +101,12 @@ class Partitioner:
     def _op(self, node: Node) -> Sequence[Sharded]:
         operands = {at: self._held[value] for at, value in enumerate(node.inputs)}
         factors = self._analysis.factors.get(node)
+        if apart := self._apart.get(node):
+            if node in apart.found.sources:
+                return [apart.unstack(node, self._held)]
+            if node in apart.found.stacks:
+                return [apart.stack(node, operands[0])]
+            operands[1] = apart.turns(node, node.inputs[1])
         if factors is None or self._whole.is_solitary(operands.values()):
             return self._whole.run(node, list(operands.values()), self._analysis.fallbacks.get(node, "it runs once"))
         if factors.rule.copies:
@@ -114,6 +144,9 @@ class Partitioner:
             results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
             return builder.add(Branch(node, [index], results, effect=node.effect, regions=programs)).outputs
         condition, body = node.regions
+        apart, outside = self._apart.get(node), dict(self._held) if node in self._apart else {}
+        for value in (value for value in passes.used_values(node) if value in outside and value.dtype not in HANDLES):
+            self._held[value] = self._whole_value(value)
         tilings = [self._layouts.of(value) for value in body.args]
         operands = [self._deliver(value, tiling) for value, tiling in zip(node.inputs, tilings, strict=True)]
         programs = [
@@ -124,6 +157,10 @@ class Partitioner:
         pairs = zip(node.outputs, tilings, strict=True)
         results = [held_as(value, tiling if tiling.axes else Tiling.whole(value.rank)) for value, tiling in pairs]
         loop = Loop(node, operands, results, effect=node.effect, regions=programs)
+        if apart:
+            loop.apart = apart.axes
+            self._held |= outside
+            apart.share_lists(value for step in loop.walk() for value in (*step.inputs, *step.outputs))
         return builder.add(loop).outputs
 
     def _region(self, node: Node, region: Graph, given: Sequence[Tiling], asked: Sequence[Tiling]) -> Program:

@@ -141,7 +141,8 @@ class Propagation:
 
     def _grown(self, value: Value, tiling: Tiling, offered: Tiling) -> Tiling:
         for dim, (size, cuts) in enumerate(zip(value.dims, offered.dims, strict=True)):
-            if not cuts or any(symbol.anchor is value and symbol.kind == "size" for symbol in dims.symbols([size])):
+            own = (each for each in dims.symbols([size]) if each.anchor is value and each.kind == "size")
+            if not cuts or any(not symbol.count for symbol in own):
                 continue  # Devices learn such a size from their own copy of this tensor.
             if value in self._outputs and not self._can_be_written(cuts, size):
                 cuts = contiguous(cuts, size, self._mesh)

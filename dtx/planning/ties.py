@@ -9,7 +9,8 @@ from dtx.ir import HANDLES, Function, Node, Value
 from dtx.planning.timing import expected_runs
 from dtx.rules.declaration import Rule, Whole
 from dtx.rules.factors import Factors, Use, bind
-from dtx.rules.operands import labels
+from dtx.rules.maps import Map
+from dtx.rules.operands import labels, replaced
 from dtx.sharding import Meter, Tiling
 from dtx.spmd import Assignment
 
@@ -77,6 +78,7 @@ def ties_of(analysis: Analysis, function: Function, outputs: Mapping[str, Value]
                 yield from () if node in analysis.factors else _resumptions(node, meter)
                 continue
             nests = [(*nest, Region(node, runs * runs_of(nest))) for runs in expected_runs(node, meter)]
+            yield from _mapped(analysis.maps[node], meter) if node in analysis.maps else ()
             if node.is_loop:
                 (condition, body), (testing, running) = node.regions, nests
                 yield from links(node.name, node.inputs, body.args, nest, running)
@@ -117,3 +119,11 @@ def _resumptions(node: Node, meter: Meter) -> Iterator[Tie]:
             )
             rule = Rule([next(entries)], [next(entries)])
             yield Tie(link, bind(rule, link), meter, resumes=True)
+
+
+def _mapped(found: Map, meter: Meter) -> Iterator[Tie]:
+    """Each device can run the turns of its own rows, so the results are split as the operands are."""
+    for rows, stack in itertools.product(found.sources.values(), found.stacks):
+        link = Node(found.loop.name, found.loop.op, [rows], outputs=stack.outputs[:1])
+        operand, result = (replaced([*map(Whole, value.dims)], {0: 0}) for value in (rows, stack.outputs[0]))
+        yield Tie(link, bind(Rule([operand], [result], ranged=[0]), link), meter, resumes=True)

@@ -37,7 +37,7 @@ class Rates:
         if isinstance(step, Collective):
             bandwidth = min(map(self.along, step.axes), default=self.bandwidth)
             return (sent := float(step.sent(meter).mean())) and self.latency + sent / bandwidth
-        pairs = zip(step.regions, expected_runs(step.node, meter), strict=True)
+        pairs = zip(step.regions, step.runs(meter) or expected_runs(step.node, meter), strict=True)
         return sum(runs * self.seconds(region, meter) for region, runs in pairs)
 
 

@@ -19,7 +19,7 @@ STRUCTURAL = (
 
 
 def supported_ops() -> list[str]:
-    return sorted([*RULES, *STRUCTURAL])
+    return sorted([*(op for op in RULES if not has(op, Trait.INTERNAL)), *STRUCTURAL])
 
 
 def declare(node: Node) -> Rule:

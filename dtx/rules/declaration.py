@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from dtx.emit import Emitter, Ref
-from dtx.ir import Dim, Node, Requirement
+from dtx.ir import Dim, Locality, Node, Requirement, Span
 from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
@@ -76,10 +76,24 @@ class Rule:
     view: bool = False  # the result shares the first operand's memory
     flops: Dim | None = None  # of the whole op; one for each element by default
     indexes: tuple[int, Dim] | None = None  # this operand holds indices below this size
+    together: Sequence[Label] = ()  # split over the same axes, each by its own size. Hooks know them all as the first.
+    routed: Collection[Label] = ()  # may share axes with the indices into them; `expand` then takes those to the owners
+    stays_home: bool = False  # the indices are known or expected to point into their own device's block
+    localities: Mapping[int, Locality] = field(default_factory=dict)  # of results
+    known: Mapping[int, Sequence[Dim]] = field(default_factory=dict)  # the elements of results that are shapes
 
     def hook(self, name: str) -> EmitHook:
         """What a step calls by this name; without one, the op itself."""
         return {part.__name__: part for part in self.parts}[name] if name else self.emit or Local.unchanged
+
+    def spanning(self, label: Label, span: Span) -> Entry:
+        """The entry for a dimension that is split as the span says."""
+        self.sizes = {**self.sizes, label: span.blocks}
+        if span.inner == 1:
+            return label
+        self.sizes[inner := f"within {label}"] = span.inner
+        self.whole = [*self.whole, inner]
+        return (label, inner)
 
     @classmethod
     def parse(cls, equation: str, **options: Any) -> Rule:

@@ -1,17 +1,30 @@
 """What the hooks of a rule work with: `Expansion` for all devices together, and `Local` for one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from dtx.emit import DeviceNode, Emitter, Operand, Ref
 from dtx.emit.opdefs import type_op
-from dtx.ir import HALVES, DType, Effect, Node
-from dtx.ir.dims import Dim, Expr, Shape
-from dtx.sharding import Axes, Mesh, Need, Run, Tiling, axes_of, block_range, need_of_stretch
-from dtx.spmd import Assignment, Builder, ByRule, Compute, Constant, Label, Sharded, Work, held_as
+from dtx.ir import HALVES, Count, DType, Effect, Node, Span
+from dtx.ir.dims import Dim, Expr, Shape, are_twins
+from dtx.sharding import (
+    Axes,
+    Cut,
+    Mesh,
+    Need,
+    Run,
+    Split,
+    Tiling,
+    axes_of,
+    block_range,
+    need_of_blocks,
+    need_of_stretch,
+)
+from dtx.sharding.tiling import cuts_of
+from dtx.spmd import Assignment, Builder, ByRule, Compute, Constant, Label, Primitive, Sharded, Work, held_as
 
 EmitHook: TypeAlias = Callable[["Local"], Sequence[Ref] | Ref]
 
@@ -64,13 +77,15 @@ class Expansion:
         inputs: Mapping[int, Sharded] | Sequence[Sharded],
         results: Sequence[Sharded] | None = None,
         fragile: bool | None = None,
+        is_main: bool = False,
+        can_fail: bool = True,
     ) -> Sequence[Sharded]:
         """One of the rule's `parts` on each device. Without `results` it is the main step, and gives the op's."""
         operands = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs))
         outputs = [self.result(at) for at in range(len(self.node.outputs))] if results is None else results
         step = Compute(self.node, list(operands.values()), outputs, self.kernel(part, operands))
-        step.fragile, step.fails = self.fragile if fragile is None else fragile, self.node.may_fail
-        if results is None:
+        step.fragile, step.fails = self.fragile if fragile is None else fragile, can_fail and self.node.may_fail
+        if results is None or is_main:
             step.effect, step.view, step.work = self.node.effect, self.view, self.work
         return self.builder.add(step).outputs
 
@@ -122,6 +137,32 @@ class Expansion:
             **{at: self.builder.exchange(self.given[at], each, "Exchange") for at, each in needs.items()},
         }
 
+    def realign(self, at: int, dim: int, leads: Sequence[Dim], stretches: bool) -> None:
+        """Give an operand the blocks of another size. If it has them already, as it mostly does, only counts cross."""
+        value, mesh = self.given[at], self.mesh
+        if not (axes := axes_of(value.tiling.dims[dim])):
+            return
+        size, tiling = value.dims[dim], value.tiling.with_dim(dim, cuts_of(Split(axes), leads[0], mesh))
+        is_same = len(leads) == 1 and are_twins(size, leads[0])
+        if not is_same or not self.builder.are_made_in([size, *leads], mesh.ways(axes)):
+            value = self.builder.exchange(value, {dim: need_of_blocks(size, leads, stretches, axes, mesh)}, "Realign")
+        if not stretches:
+            renamed = self.tensor(value.dtype, (*value.dims[:dim], *leads, *value.dims[dim + 1 :]), tiling)
+            if (locality := self.given[at].locality) and (dim or locality.source == size):
+                renamed.locality = locality if dim else replace(locality, source=leads[0], is_sure=False)
+            value = self.builder.add(Compute(self.node, [value], [renamed], Primitive.RESHAPE, view=True)).outputs[0]
+        self.given = {**self.given, at: value}
+
+    def relaid(self, value: Sharded, axes: Axes) -> Sharded:
+        """With its first dimension in plain blocks over these axes."""
+        return self.builder.relayout(value, value.tiling.with_dim(0, cuts_of(Split(axes), value.dims[0], self.mesh)))
+
+    def varying(self, dtype: DType, axes: Axes, usual: Dim) -> Sharded:
+        """A vector of which each device along these axes has as many elements as it makes."""
+        value = self.tensor(dtype, (), Tiling(((Cut(axes),) if axes else (),)))
+        value.shape = (value.counted(Count(usual)),)
+        return value
+
 
 @dataclass(kw_only=True)
 class Local(Emitter):
@@ -150,6 +191,11 @@ class Local(Emitter):
         """This device's global indices of a ranged label, in a tensor where it has this size."""
         whole = self.kernel.sizes[label] if size is None else size
         return Run.between(*block_range(whole, self.mesh.ways(self.axes(label)), self.block(label)))
+
+    def span(self, label: Label, span: Span) -> Run:
+        """The same for a dimension with several indices for each of the label's."""
+        block = self.range(label, span.blocks)
+        return Run(block.start * span.inner, block.count * span.inner)
 
     def same(self, *operands: Operand, **attrs: Any) -> list[Ref]:
         """The model's own op on these operands, with some attributes changed."""

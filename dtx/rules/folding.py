@@ -14,7 +14,7 @@ from dtx.ir import HANDLES, INDICES, DType, Node, Requirement, Value, dims, proo
 from dtx.ir.dims import Dim, Expr
 from dtx.rules.declaration import RunsWhole
 from dtx.rules.factors import Factors
-from dtx.rules.operands import integers
+from dtx.rules.operands import elements, integers, is_number, made_by
 from dtx.rules.ops.slicing import slice_items
 
 Array = NDArray[Any]
@@ -45,6 +45,8 @@ def fold(node: Node) -> list[Array | None]:
         results = [None if shape is None else _OF_SHAPES[node.op](shape) for shape in shapes]
     elif node.op == "TensorListLength":
         results = [node.inputs[0].list_length]
+    elif (bound := _absorbing(node)) is not None:
+        results = [bound]
     elif node.op in _FOLDERS and any(value.constant is not None for value in node.inputs):
         try:
             result = _fold_floats(node) if _has_floats(node) else _FOLDERS[node.op](node, *map(_array, node.inputs))
@@ -55,7 +57,18 @@ def fold(node: Node) -> list[Array | None]:
         return []
     if node.op in _GROWING:
         results = [_without_overflows(results[0], node.outputs[0].dtype)]
-    return [_stored(result, value.dtype) for result, value in zip(results, node.outputs, strict=False)]
+    return [stored(result, value.dtype) for result, value in zip(results, node.outputs, strict=False)]
+
+
+def _absorbing(node: Node) -> Dim | None:
+    """min(n, max(n, x)) is n, whatever x is. That is how `bincount` comes by its length, and so a ragged tensor."""
+    if node.op != "Minimum" or node.outputs[0].shape != () or node.outputs[0].dtype not in INDICES:
+        return None
+    for bound, other in (node.inputs, node.inputs[::-1]):
+        inner = made_by(other, "Maximum")
+        if bound.is_known and inner and any(is_number(each, elements(bound)[0]) for each in inner.inputs):
+            return elements(bound)[0]
+    return None
 
 
 def _overflows(item: Any, dtype: DType, size: int) -> bool:
@@ -99,7 +112,7 @@ def _array(value: Value) -> Array:
     return np.full(shape, None, object) if value.constant is None else value.constant.astype(object)
 
 
-def _stored(result: Any, dtype: DType) -> Array | None:
+def stored(result: Any, dtype: DType) -> Array | None:
     array = np.array(result, object)
     items = list(array.flat)
     if len(items) > bounds.MAX_FOLDED_ELEMENTS or (items and all(item is None for item in items)):

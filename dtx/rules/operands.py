@@ -7,7 +7,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from dtx.ir import Node, Value
-from dtx.ir.dims import Dim, Shape, Symbol
+from dtx.ir.dims import Dim, Shape, Symbol, at_most
+from dtx.ir.passes import source
 from dtx.rules.declaration import UNUSED, WHOLE, Entry, Misfit, RunsWhole, Unused
 from dtx.spmd import Label
 
@@ -35,7 +36,16 @@ def elements(value: Value) -> list[Dim]:
         raise RunsWhole(f"the length of {value.name} is not known")
     count = math.prod(size for size in value.shape if isinstance(size, int))
     known = [None] * count if value.constant is None else value.constant.ravel().tolist()
-    return [Symbol(value, at, "element").dim if item is None else item for at, item in enumerate(known)]
+    return [_element(value, at) if item is None else item for at, item in enumerate(known)]
+
+
+def _element(value: Value, at: int) -> Dim:
+    """A scalar has the same symbol in each shape that it is packed into."""
+    if (stack := made_by(value, "Pack")) and value.rank == 1 and stack.inputs[at].shape == ():
+        return elements(stack.inputs[at])[0]
+    symbol, larger = Symbol(value, at, "element"), made_by(value, "Maximum")
+    floors = (each for each in (larger.inputs if larger else ()) if each.is_known and each.shape == ())
+    return symbol.never_negative() if any(at_most(0, elements(each)[0]) for each in floors) else symbol.dim
 
 
 def integers(value: Value) -> list[int]:
@@ -44,6 +54,16 @@ def integers(value: Value) -> list[int]:
     if not all(isinstance(item, int) for item in items):
         raise RunsWhole(f"{value.name} is known only at run time")
     return items  # type: ignore[return-value]
+
+
+def is_number(value: Value, number: Dim) -> bool:
+    return value.constant is not None and value.constant.ravel().tolist() == [number]
+
+
+def made_by(value: Value, *ops: str) -> Node | None:
+    """The op behind a tensor or its copies, if it is one of these."""
+    maker = source(value).producer
+    return maker if maker is not None and maker.op in ops else None
 
 
 def rebuilt(value: Value) -> Unused | None:

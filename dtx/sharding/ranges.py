@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dtx.ir.dims import Dim, ceil_divide, clamp, distance, minimum, quotient, total
@@ -105,10 +106,26 @@ def need_of(cuts: Cuts, size: Dim, mesh: Mesh) -> Need:
 @functools.lru_cache(maxsize=1024)
 def need_of_stretch(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need:
     """Each block's own indices; but if `size` is 1, that one index for every block of `result` that is not empty."""
-    ways, is_one = mesh.ways(axes), 1 - minimum(distance(size, 1), 1)
+    ways, is_one = mesh.ways(axes), _is_one(size)
     own, wanted = ([Run.between(*block_range(each, ways, at)) for at in range(ways)] for each in (size, result))
     rest = (1 - is_one) * size
     pairs = zip(own, wanted, strict=True)
     return Need(
         axes, tuple((own[0].up_to(is_one * minimum(block.count, 1)), held.up_to(rest)) for held, block in pairs)
     )
+
+
+def need_of_blocks(size: Dim, leads: Sequence[Dim], stretches: bool, axes: Axes, mesh: Mesh) -> Need:
+    """The blocks of the first of `leads` that is not 1. If `size` `stretches` and is 1, that index for each."""
+    ways, is_one, runs = mesh.ways(axes), _is_one(size) if stretches else 0, []
+    for at in range(ways):
+        block = Run.between(*block_range(leads[-1], ways, at))
+        for lead in reversed(leads[:-1]):
+            own, yields = Run.between(*block_range(lead, ways, at)), _is_one(lead)
+            block = Run(own.start + yields * (block.start - own.start), own.count + yields * (block.count - own.count))
+        runs.append((Run(block.start * (1 - is_one), block.count + is_one * (minimum(block.count, 1) - block.count)),))
+    return Need(axes, tuple(runs))
+
+
+def _is_one(size: Dim) -> Dim:
+    return 1 - minimum(distance(size, 1), 1)

@@ -4,6 +4,8 @@ A dimension is seen as (outer, extent, inner), and a Cut splits the extent into 
 split of [B, S] is the Cut (outer 1, inner S) of [B*S], and a sequence split is (outer B, inner 1).
 A split that divides evenly is stored as one Cut for each axis, whose extent is that axis's size. Then
 equal placements compare equal, and [x] is visibly contained in [[x, y]].
+
+The blocks of a count are in order too, but their sizes are symbols: each device has the entries that it made.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dtx.ir.dims import Dim, Shape, ceil_divide, minimum, product, quotient
+from dtx.ir.dims import Dim, Shape, Share, as_symbol, ceil_divide, minimum, product, quotient
 from dtx.sharding.layout import Layout, Split
 from dtx.sharding.mesh import Axes, Mesh
 
@@ -162,7 +164,21 @@ def compose(parts: Sequence[Cuts], sizes: Sequence[Dim]) -> Cuts:
 
 
 def block_range(size: Dim, ways: int, index: int) -> tuple[Dim, Dim]:
-    """Block `index` of `size` indices split `ways` ways. The last blocks may be short or empty."""
+    """Block `index` of `size` indices split `ways` ways."""
+    if ways == 1 or not (symbol := as_symbol(size)) or not symbol.count:
+        return even_range(size, ways, index)
+    start = Share(symbol, ways, index, before=True).dim if index else 0
+    return start, start + Share(symbol, ways, index).dim
+
+
+def evenly(share: Share) -> Dim:
+    """What a share is where its count was not made in that many blocks. Costs take every share to be so."""
+    start, stop = even_range(share.whole.dim, share.ways, share.block)
+    return start if share.before else stop - start
+
+
+def even_range(size: Dim, ways: int, index: int) -> tuple[Dim, Dim]:
+    """By the block rule: the last blocks may be short or empty."""
     step = ceil_divide(size, ways)
     start = step * index if index <= 1 else minimum(step * index, size)
     stop = size if index == ways - 1 else step if index == 0 else minimum(step * (index + 1), size)

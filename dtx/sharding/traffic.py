@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.ir.dims import Dim, Sample, Shape, Symbol, evaluate, substitute
+from dtx.ir.dims import Dim, Sample, Shape, Share, Symbol, evaluate, substitute
 from dtx.ir.graph import Node
 from dtx.sharding.mesh import Axes, Mesh
 from dtx.sharding.ranges import Need, need_of
-from dtx.sharding.tiling import Cut, Cuts, Tiling, axes_of
+from dtx.sharding.tiling import Cut, Cuts, Tiling, axes_of, evenly
 
 PerDevice = NDArray[np.int64]
 
@@ -43,6 +43,10 @@ class Meter:
 
     def _number(self, symbol: Symbol) -> Dim:
         """The length of a list that is stacked to be moved has no symbol until then."""
+        if isinstance(symbol, Share):
+            return self.size(evenly(symbol))
+        if symbol.count and symbol not in self.sample:
+            return self.size(symbol.count.usual)
         return self.sample.get(symbol, self.amounts.get(symbol.anchor.name, symbol.dim))
 
     def zeros(self) -> PerDevice:

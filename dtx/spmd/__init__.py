@@ -11,6 +11,8 @@ from dtx.spmd.collectives import (
     Exchange,
     ReduceScatter,
     Relayout,
+    Reply,
+    Route,
 )
-from dtx.spmd.kernels import Assignment, ByRule, Check, Constant, Label, Primitive, RunWhole, Work
+from dtx.spmd.kernels import Assignment, BlockSize, ByRule, Check, Constant, Label, Primitive, RunWhole, Work
 from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step, held_as

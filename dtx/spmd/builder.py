@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from dtx.ir import DType, Node
-from dtx.ir.dims import Dim, Shape, Symbol, quotient
+from dtx.ir.dims import Dim, Shape, Symbol, quotient, symbols
 from dtx.sharding import Cuts, Mesh, Meter, Need, Tiling, axes_of, need_of, project, stretches, with_cut
 from dtx.spmd.collectives import AllReduce, Collective, Exchange, relayout_kind
 from dtx.spmd.kernels import Primitive
@@ -33,6 +33,15 @@ class Builder:
         self.program = Program()
         self._frames = [_Frame(self.program)]
         self._originals: dict[Sharded, Sharded] = {}
+        self._made_in: dict[Dim, int] = {}  # of each count, into how many blocks its op and those before it were split
+
+    def note_count(self, count: Dim, held: Sharded, behind: Iterable[Dim]) -> None:
+        ways = self.mesh.ways(axes_of(held.tiling.dims[0]))
+        self._made_in[count] = ways if self.are_made_in(behind, ways) else 1
+
+    def are_made_in(self, sizes: Iterable[Dim], ways: int) -> bool:
+        """Whether what is known of the blocks of these sizes holds. A trial, which sees one op only, takes it to."""
+        return all(self._made_in.get(symbol.dim, ways) == ways for symbol in symbols(sizes))
 
     def add(self, step: AnyStep, outermost: bool = False) -> AnyStep:
         frame = self._frames[0 if outermost else -1]
@@ -97,7 +106,8 @@ class Builder:
         for frame in self._frames:
             if key in frame.exchanges:
                 return frame.exchanges[key]
-        result = self._frames[-1].exchanges[key] = replace(held_as(value, tiling), ragged=needs, constant=None)
+        result = replace(held_as(value, tiling), ragged=needs, constant=None, locality=None)
+        self._frames[-1].exchanges[key] = result
         self.add(Exchange(self.node, [value], [result], purpose))
         return result
 
@@ -145,7 +155,9 @@ class Builder:
             if sizes := _common_view(old, new, size, self.mesh):
                 shape = (*value.dims[:dim], *sizes, *value.dims[dim + 1 :])
                 source, goal = (_viewed(tiling, dim, sizes) for tiling in (value.tiling, target))
-                return self._reshape(self._move(self._reshape(value, shape, source), goal, cause), value.dims, target)
+                result = self._reshape(self._move(self._reshape(value, shape, source), goal, cause), value.dims, target)
+                result.locality = value.locality
+                return result
             if stretches(old, size, self.mesh) is None or stretches(new, size, self.mesh) is None:
                 assert old and new, f"no view of {value.name} shows {old or new} as blocks"
                 return self._move(self._move(value, value.tiling.with_dim(dim, ())), target, cause)
@@ -153,7 +165,7 @@ class Builder:
         return self.add(step).outputs[0]
 
     def _reshape(self, value: Sharded, shape: Shape, tiling: Tiling) -> Sharded:
-        result = replace(held_as(value, tiling), shape=shape, constant=None)
+        result = replace(held_as(value, tiling), shape=shape, constant=None, locality=None)
         return self.add(Compute(self.node, [value], [result], Primitive.RESHAPE, view=True)).outputs[0]
 
     def _convert_list(self, items: Sharded, target: Tiling) -> Sharded:

@@ -174,6 +174,33 @@ class Broadcast(_OverAxes):
         return sent
 
 
+@dataclass(eq=False)
+class Route(_OverAxes):
+    """Sends each entry of its other operands to the member that the last names, or to none if there is no such member.
+
+    Its results hold the entries in the order of their senders. The last says how many came from each.
+    """
+
+    crossing: float  # the share of the entries that is taken to change devices
+
+    def sent(self, meter: Meter) -> PerDevice:
+        return _share(sum(value.local_bytes(meter) for value in self.inputs[:-1]), self.crossing)
+
+
+@dataclass(eq=False)
+class Reply(_OverAxes):
+    """Returns the answers to a Route's entries to their senders, given those, its last operand and its last result."""
+
+    crossing: float
+
+    def sent(self, meter: Meter) -> PerDevice:
+        return _share(self.outputs[0].local_bytes(meter), self.crossing)
+
+
+def _share(amounts: PerDevice | int, part: float) -> PerDevice:
+    return np.asarray(np.rint(amounts * part), np.int64)
+
+
 def _through_leader(step: Collective, contributions: Sequence[Sharded], meter: Meter) -> PerDevice:
     def size(values: Sequence[Sharded]) -> PerDevice:
         return sum((value.local_bytes(meter) for value in values), meter.zeros())

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.ir import Dim, Requirement, Shape
-from dtx.sharding import Cuts, Meter, PerDevice, Tiling
+from dtx.sharding import Axes, Cuts, Meter, PerDevice, Tiling
 
 Label: TypeAlias = str | int
 Assignment: TypeAlias = dict[Label, Cuts]
@@ -44,6 +44,14 @@ class Check:
     requirements: tuple[Requirement, ...]
 
 
+@dataclass(frozen=True)
+class BlockSize:
+    """A scalar that differs between devices: how much of a size each has."""
+
+    size: Dim
+    axes: Axes
+
+
 class Primitive(enum.Enum):
     """Ops that dtx adds. Their inputs and results say all about them."""
 
@@ -54,7 +62,7 @@ class Primitive(enum.Enum):
     ASSIGN = "AssignVariableOp"
 
 
-Kernel: TypeAlias = ByRule | RunWhole | Constant | Check | Primitive
+Kernel: TypeAlias = ByRule | RunWhole | Constant | Check | BlockSize | Primitive
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from dtx.sharding import Meter
 from dtx.spmd.collectives import Collective
-from dtx.spmd.kernels import ByRule, Check, Primitive, RunWhole
+from dtx.spmd.kernels import BlockSize, ByRule, Check, Primitive, RunWhole
 from dtx.spmd.program import Compute, Loop, Program, Sharded, Step
 from dtx.text import Line, counted, rough, shape_text, size
 
@@ -57,6 +57,8 @@ class Printer:
             yield f"{mark}{size(int(sum(value.local_bytes(self._meter).max() for value in step.outputs)))} a device"
         if isinstance(step, Loop):
             yield rough(step in self._guessed_turns) + counted(round(self._meter.runs[step.node][1]), "turn")
+        if step.apart:
+            yield f"shared out along {', '.join(step.apart)}"
         if isinstance(step, Compute):
             yield from ["runs whole"] * isinstance(step.kernel, RunWhole) + ["on device 0"] * step.once
         if step.leaders:
@@ -86,6 +88,6 @@ def title(step: Step) -> str:
     kernel = step.kernel if isinstance(step, Compute) else RunWhole()
     if isinstance(kernel, ByRule):
         return f"{step.node.op}.{kernel.part.strip('_')}" if kernel.part else step.node.op
-    if isinstance(kernel, Check):
-        return "Check"
+    if isinstance(kernel, (Check, BlockSize)):
+        return type(kernel).__name__
     return kernel.value if isinstance(kernel, Primitive) else step.node.op if isinstance(kernel, RunWhole) else "Const"

@@ -18,6 +18,7 @@ class Sharded(Value):
 
     tiling: Tiling = field(default_factory=lambda: Tiling(()))
     ragged: Mapping[int, Need] = field(default_factory=dict)  # dimensions that hold halos or candidates
+    spread: Axes = ()  # along these, each device has its own part of a list's items
 
     @property
     def carried(self) -> DType:
@@ -38,7 +39,7 @@ class Sharded(Value):
 
     def local_bytes(self, meter: Meter) -> PerDevice:
         is_counted = self.dtype == DType.variant or self.shape is None
-        items = meter.amounts.get(self.name, 1) if is_counted else 1
+        items = -(-meter.amounts.get(self.name, 1) // meter.mesh.ways(self.spread)) if is_counted else 1
         return meter.elements(self.dims, self.tiling, self.ragged) * ((self.held or self.carried).size * items)
 
 
@@ -52,6 +53,7 @@ def held_as(value: Value, tiling: Tiling) -> Sharded:
         value.constant,
         value.held,
         list_length=value.list_length,
+        locality=value.locality,
         tiling=tiling,
     )
 
@@ -65,7 +67,12 @@ class Step:
     effect: Effect = Effect.NONE
     regions: Sequence[Program] = ()
     leaders: Axes = ()  # along these axes only the first device has the results, until another needs them
+    apart: Axes = ()  # along these, devices share out a loop's turns, and each runs its own
     fails: bool = False  # on some operands, so it runs even if its results are not used
+
+    def runs(self, meter: Meter) -> Sequence[float]:
+        """Of each of its regions, on a device. A branch may have none stated."""
+        return [count / meter.mesh.ways(self.apart) for count in meter.runs.get(self.node, ())] if self.regions else ()
 
     def walk(self) -> Iterator[Step]:
         for region in self.regions:

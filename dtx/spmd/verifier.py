@@ -57,5 +57,8 @@ def verify_step(step: Step) -> None:
         # A whole tensor may differ in rank between turns or branches.
         splits = {tuple(v.tiling.axes and v.tiling for v in values) for values in (step.outputs, *alike)}
         require(len(splits) == 1, node, "its regions must keep the layouts of its results")
+    if step.apart:
+        shared = (each.axes if isinstance(each, Collective) else getattr(each, "once", ()) for each in step.walk())
+        require(not any(shared), node, "devices that run their own turns can exchange nothing")
     split = {axis for value in step.outputs for axis in value.tiling.axes}
     require(split.isdisjoint(step.leaders), node, "only replicated work can be left to one device")

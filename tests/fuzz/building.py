@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.auto_control_deps import AutomaticControlDependencies
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from dtx.tf.graphs import all_nodes
 from tests.fuzz import swept
@@ -256,6 +257,17 @@ class Builder:
             : self.pick(3, 5) if count is None else count
         ]
         return tf.cast(tf.where((fed >= 0) & (fed < 8), fed % tf.maximum(limit, 1), fed), self.pick(tf.int32, tf.int64))
+
+    def table(self, shape, is_variable=False):
+        """Fed, or else a variable that each call sets to what is fed."""
+        fed = self._input([_elements(tf.float32, shape, self._elements) for _ in range(2)], corners=False)
+        if v1.get_default_graph() is not self._graph and is_variable:
+            raise ValueError("a loop or a branch cannot declare a variable")
+        if not is_variable and (v1.get_default_graph() is not self._graph or self.chance(0.3)):
+            return fed
+        handle = raw.VarHandleOp(dtype=tf.float32, shape=shape, shared_name=fed.op.name, name=f"table_{fed.op.name}")
+        raw.AssignVariableOp(resource=handle, value=fed)
+        return BaseResourceVariable(True, shape, tf.float32, handle, handle_name=fed.op.name, unique_id=fed.op.name)
 
     def variable(self):
         return self._handle, self._shape

@@ -210,6 +210,7 @@ def sized_by_data(b, x):
         lambda: tf.boolean_mask(x, b.indices(2, tf.shape(x)[0]) > 0),
         lambda: tf.where(tf.not_equal(x, b.partner(x))),
         lambda: list(tf.unique(b.indices(5))),
+        lambda: tf.dynamic_partition(x, b.indices(2, tf.shape(x)[0]), 2),
     )()
 
 
@@ -217,7 +218,6 @@ def sized_by_data(b, x):
 def without_a_rule(b, x):
     return b.pick(
         lambda: tf.linalg.diag_part(x, k=b.pick(1, -1)),
-        lambda: tf.dynamic_partition(x, b.indices(2, tf.shape(x)[0]), 2),
         lambda: raw.DeepCopy(x=x),
     )()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dtx.rules import RULES
+from dtx.rules import RULES, supported_ops
 from dtx.rules.ops import reduction
 from tests.fuzz.judging import Tally, judge
 from tests.fuzz.programs import for_programs
@@ -26,4 +26,4 @@ def test_it_finds_a_planted_fault(monkeypatch):
 def test_it_can_draw_every_op_that_has_a_kernel():
     without = {"Relayout", "RelayoutLike", "Conv3DBackpropInput", "Conv3DBackpropFilter"}
     without |= {"Conv2DBackpropInputV2", "Conv2DBackpropFilterV2"}
-    assert RULES.keys() - {op for name in SWEPT for op in ops_of(name)} == without
+    assert {*supported_ops()} & RULES.keys() - {op for name in SWEPT for op in ops_of(name)} == without

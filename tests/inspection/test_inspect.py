@@ -112,12 +112,14 @@ def test_ops(tmp_path, capsys, monkeypatch):
 
 
 def test_ops_that_only_have_a_shape_are_told_apart(tmp_path, capsys):
-    assert {"MatMul", "Where  (shape only)"} <= set(dtx(capsys, "inspect", "ops")[1].splitlines())
+    assert {"MatMul", "ListDiff  (shape only)"} <= set(dtx(capsys, "inspect", "ops")[1].splitlines())
     marked = json.loads(dtx(capsys, "inspect", "ops", "--shape-only", "--json")[1])
-    assert "Unique" in marked and "MatMul" not in marked
-    model = export(tmp_path / "m", lambda x: tf.where(x > tf.cast(tf.size(x), tf.float32)), {"x": [None]})
-    assert cells(dtx(capsys, "inspect", "ops", model)[1], "Where") == ["Where", "1", "its rule is shape only"]
-    assert json.loads(dtx(capsys, "inspect", "ops", model, "--shape-only", "--json")[1]) == ["Where"]
+    assert "StringFormat" in marked and "MatMul" not in marked
+    model = export(
+        tmp_path / "m", lambda x: tf.raw_ops.ListDiff(x=x, y=[tf.cast(tf.size(x), "float32")])[0], {"x": [None]}
+    )
+    assert cells(dtx(capsys, "inspect", "ops", model)[1], "ListDiff") == ["ListDiff", "1", "its rule is shape only"]
+    assert json.loads(dtx(capsys, "inspect", "ops", model, "--shape-only", "--json")[1]) == ["ListDiff"]
     assert json.loads(dtx(capsys, "inspect", "ops", model, "--json")[1]) == []
 
 

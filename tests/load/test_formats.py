@@ -399,7 +399,7 @@ def test_anonymous_and_dense_tables_are_filled(make, tmp_path):
 @pytest.mark.parametrize(
     ("function", "op"),
     [
-        (lambda x: tf.where(x > 0), "Where"),
+        (lambda x: tf.unique(x)[0], "Unique"),
         (lambda x: tf.unique(x).y, "Unique"),
         (
             lambda x: tf.raw_ops.SparseToDense(

@@ -132,7 +132,7 @@ def test_a_guess_names_the_line_that_settles_it(function, line, real):
 def test_a_size_may_be_stated_at_any_tensor_that_has_it():
     bench = Bench(positive_rows, WEIGHTS)
     rows = int((bench.feed["a0"][:, 0] > 0).sum())
-    assert [guess.line for guess in figures(bench).guesses] == ["boolean_mask/Where: [8, 1]"]
+    assert [guess.line for guess in figures(bench).guesses] == ["boolean_mask/Where: [6, 1]"]
     assert_bytes_are_those_moved(bench, assume={"*/Where": [rows, 1]})
     assert_bytes_are_those_moved(bench, assume={"Tanh": [rows, 64]})
 

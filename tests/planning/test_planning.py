@@ -214,7 +214,7 @@ def test_sizes_that_are_built_from_one_another_stay_small():
 def test_two_models_with_the_same_names_keep_their_sizes_apart():
     for _ in range(2):
         bench = Bench(lambda x: tf.where(x > 0) + 1, [F(9)])
-        assert bench.run({"x": 2}, outputs={"out0": ["x", None]}).moved == 0
+        assert bench.run({"x": 2}, tensors={"Where": [None, None]}, outputs={"out0": ["x", None]}).moved == 0
 
 
 def test_the_plan_does_not_grow_with_the_mesh(mlp):

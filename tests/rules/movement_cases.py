@@ -63,7 +63,6 @@ CASES = [
     *each("InvertPermutation", N(5, make=np.argsort), splits="w"),
     *each("ListDiff", N(7), N(3), splits="w"),
     *each("Unique UniqueWithCounts", N(13), splits="w"),
-    *each("Where", B(5, 7), splits="ww"),
     Case("SparseToDense", "w", lambda v: op("SparseToDense")([[0, 1], [2, 2], [4, 0]], [5, 3], v, 0.5), [F(3)]),
     Case("DynamicStitch", "wf", lambda a, b: tf.dynamic_stitch([[2, 0, 3], 1], [a, b]), [F(3, 5), F(5)]),
     Case("boolean_mask", "pp", lambda x: tf.boolean_mask(x, tf.reduce_max(x[:, :2], 1) > 0) * 2, [X], dynamic=(5,)),

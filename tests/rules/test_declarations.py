@@ -12,6 +12,7 @@ from dtx.lowering.linking import link
 from dtx.planning.request import Request
 from dtx.rules import Trait, has
 from dtx.rules.declaration import RULES
+from dtx.rules.ops.bags import BAG
 from dtx.spec import Spec
 from tests.harness import F, build
 from tests.rules.test_rules import CASES
@@ -53,7 +54,7 @@ def test_shape_only_marks_just_the_rules_that_split_nothing(tmp_path):
             uses = [use for each in (*factors.operands, *factors.results) for use in each or ()]
             splitting |= {node.op for use in uses if {*use.labels} - factors.whole}
     hints = {op for op in RULES if has(op, Trait.ONLY_HINTS)}  # The loader drops these.
-    assert {op for op in RULES if has(op, Trait.SHAPE_ONLY)} == set(RULES) - splitting - hints
+    assert {op for op in RULES if has(op, Trait.SHAPE_ONLY)} == set(RULES) - splitting - hints - {BAG}
 
 
 @pytest.mark.parametrize("error", [TypeError, KeyError, IndexError])

@@ -4,9 +4,17 @@ import pytest
 
 from dtx.rules import supported_ops
 from tests.harness import build, sweep
-from tests.rules import elementwise_cases, movement_cases, reduction_cases, state_cases, window_cases, xla_cases
+from tests.rules import (
+    elementwise_cases,
+    movement_cases,
+    reduction_cases,
+    sparse_cases,
+    state_cases,
+    window_cases,
+    xla_cases,
+)
 
-MODULES = (elementwise_cases, reduction_cases, window_cases, movement_cases, state_cases, xla_cases)
+MODULES = (elementwise_cases, reduction_cases, window_cases, movement_cases, state_cases, xla_cases, sparse_cases)
 CASES = [case for module in MODULES for case in module.CASES]
 ROUNDS = int(os.environ.get("DTX_SWEEP_ROUNDS", "2"))
 

@@ -120,26 +120,3 @@ def one_hot(node: Node) -> Rule:
         return device.changed({0: own, 1: block.count}, TI=DType.int64)
 
     return Rule([labels(indices), rebuilt(node.inputs[1])], [result], emit=emit, indexes=(0, depth))
-
-
-@rule("SparseToDense", Trait.SHAPE_ONLY)
-def sparse_to_dense(node: Node) -> Rule:
-    return Rule([], [[Whole(size) for size in elements(node.inputs[1])]])
-
-
-@rule("Where", Trait.SHAPE_ONLY)
-def where(node: Node) -> Rule:
-    return Rule([], [[WHOLE, Whole(node.inputs[0].rank)]])
-
-
-@rule("Unique UniqueWithCounts", Trait.SHAPE_ONLY)
-def unique(node: Node) -> Rule:
-    return Rule([], [[WHOLE], [Whole(node.inputs[0].dims[0])], [WHOLE]][: len(node.outputs)])
-
-
-@rule("DynamicStitch")
-def dynamic_stitch(node: Node) -> Rule:
-    count = len(node.inputs) // 2
-    inner = labels(node.inputs[count].rank - node.inputs[0].rank)
-    data = [[*[WHOLE] * indices.rank, *inner] for indices in node.inputs[:count]]
-    return Rule([*[None] * count, *data], [[WHOLE, *inner]], fails=True)

@@ -1,41 +1,24 @@
-"""Lookups. In a split table each device looks up the rows that it has, and a pending sum puts them together."""
+"""Lookups. In a split table each device looks up the rows that it has, and a pending sum puts them together.
+Where one axis splits both the table and the indices, those go to their owners, and the rows come back.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dtx.emit import Ref
-from dtx.ir import FLOATS, INTEGERS, Dim, DType, Effect, Node, dims
+from dtx.ir import FLOATS, INDICES, INTEGERS, Dim, DType, Effect, Node, Span, dims
 from dtx.rules.declaration import WHOLE, Entry, Rule, RunsWhole, rule
-from dtx.rules.expansion import Local
+from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axis_of, labels, named
+from dtx.rules.routing import Router, checked_indices, in_range, moved, table_span
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
-from dtx.spmd import Label
+from dtx.spmd import Label, Sharded
 
 mark("*Gather*", Trait.PICKS)
 mark("ResourceGather*", Trait.ONLY_READS | Trait.INDEXES_VARIABLE)
-
-
-def checked_indices(
-    device: Local, indices: Ref, sizes: Dim | Sequence[Dim], allow_negative: bool = False, picked: Dim = 1
-) -> Ref:
-    """Fail the call on an index out of range, as the unsharded op does unless it picks no element."""
-    if device.origin.attrs.get("bad_indices_policy") == "IGNORE":
-        return indices
-    holds = _in_range(device, indices, sizes, allow_negative)
-    if not dims.at_most(1, picked):
-        holds = device.op(
-            "LogicalOr", holds, device.op("Less", device.ints(picked, DType.int64), device.ints(1, DType.int64))
-        )
-    return device.checked(indices, holds, f"{device.origin.name} ({device.origin.op}): an index is not in [0, {sizes})")
-
-
-def _in_range(device: Local, indices: Ref, sizes: Dim | Sequence[Dim], allow_negative: bool = False) -> Ref:
-    below = device.op("Less", indices, device.ints(sizes, indices.dtype))
-    if allow_negative:
-        return below
-    return device.op("LogicalAnd", below, device.op("GreaterEqual", indices, device.ints(0, indices.dtype)))
 
 
 def own_indices(
@@ -52,11 +35,12 @@ def own_indices(
 
     indices = indices if indices.dtype == DType.int64 else device.cast(indices, DType.int32)
     is_checker = device.origin.effect == Effect.WRITES or not any(device.block(label) for label in indexed)
+    is_checker |= any(dims.count_of(device.kernel.sizes[label]) for label in indexed)  # Its first block may be empty.
     if is_checker and not device.origin.compiled:
         indices = checked_indices(device, indices, numbers([device.kernel.sizes[each] for each in indexed]), **leniency)
     blocks = [device.range(label) for label in indexed]
     local = device.op("Sub", indices, device.ints(numbers([block.start for block in blocks]), indices.dtype))
-    inside = _in_range(device, local, numbers([block.count for block in blocks]))
+    inside = in_range(device, local, numbers([block.count for block in blocks]))
     return local, device.op("All", inside, -1) if is_vector else inside
 
 
@@ -83,7 +67,7 @@ def _lookup(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[En
         rows = device.changed({1: safe}, Tindices=safe.dtype)[0]
         others = device.constant(device.results[0].nothing, dtype)
         if node.attrs.get("bad_indices_policy") == "IGNORE" and not any(map(device.block, indexed)):
-            is_valid = _in_range(device, device.cast(device.inputs[1], local.dtype), [table.dims[d] for d in indexed])
+            is_valid = in_range(device, device.cast(device.inputs[1], local.dtype), [table.dims[d] for d in indexed])
             rows = where(device, device.op("All", is_valid, -1), rows, device.constant(0, dtype))
             inside = device.op("LogicalOr", inside, device.op("LogicalNot", device.op("All", is_valid, -1)))
         return where(device, inside, rows, others)
@@ -112,7 +96,42 @@ def _lookup(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[En
     declared = Rule(operands, [result], reduce=picking(indexed, dtype), emit=guarded, ranged=indexed, fails=True)
     declared.fragile = is_vector or any(not isinstance(node.inputs[0].dims[dim], int) for dim in indexed)
     declared.indexes = (1, node.inputs[0].dims[indexed[0]]) if len(indexed) == 1 else None
-    return declared
+    return _routing(node, declared, len(indexed)) if indexed[:1] in ([0], range(1)) else declared
+
+
+def _routing(node: Node, declared: Rule, depth: int) -> Rule:
+    (table, indices), is_vector = node.inputs[:2], node.op.endswith("Nd")
+    span, stays = table_span(node)
+    stays &= indices.locality is not None and (indices.locality.columns is not None) == (depth > 1)
+    router = Router(0, span if stays else Span(table.dims[0]), checks=1 if is_vector else dims.product(table.dims[1:]))
+    is_plain = indices.dtype in INDICES and indices.rank > is_vector and not node.compiled
+    if (
+        not is_plain
+        or node.attrs.get("bad_indices_policy") == "IGNORE"
+        or not (stays or (declared.reduce and depth == 1))
+    ):
+        return declared
+    if table.dtype == DType.resource and not declared.reduce:
+        return declared
+
+    def own_rows(device: Local) -> list[Ref]:
+        return device.changed({1: moved(device, device.inputs[1], -router.own(device).start, depth)})
+
+    def expand(op: Expansion) -> Sequence[Sharded] | Sharded:
+        shared = router.shared(op, op.given[1])
+        if not declared.reduce and {*shared} != {*op.axes(0)}:  # No sum would put strings together.
+            rest = {label: cuts for label, cuts in op.assignment.items() if label != 0}
+            return replace(op, assignment=rest, given={**op.given, 0: op.relaid(op.given[0], ())}).default()
+        if not shared and router.span.inner == 1 and not dims.count_of(span.size):
+            return op.default()
+        delivery, result = router.deliver(op, op.given[1], is_vector=is_vector), op.result()
+        rows = delivery.answers(op, result)
+        op.local(own_rows, {**op.given, 1: delivery.tensors[0]}, [rows], fragile=is_vector, is_main=True)
+        return delivery.back(rows, result)
+
+    declared.whole = list(range(1, depth))
+    declared.operands = [[declared.spanning(0, router.span), *labels(table)[1:]], *declared.operands[1:]]
+    return replace(declared, routed=[0], stays_home=stays, expand=expand, parts=[router.owners, own_rows])
 
 
 @rule("Gather GatherV2 ResourceGather")
@@ -133,9 +152,3 @@ def gather_nd(node: Node) -> Rule:
         raise RunsWhole("the length of its index vectors is dynamic")
     picks = named("index", indices.rank - 1)
     return _lookup(node, [labels(table), [*picks, WHOLE]], picks + labels(table)[depth:], range(depth))
-
-
-@rule("SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN")
-def sparse_segment(node: Node) -> Rule:
-    entries = [WHOLE, *labels(node.inputs[0])[1:]]
-    return Rule([entries], [entries], indexes=(1, node.inputs[0].dims[0]), fails=True)

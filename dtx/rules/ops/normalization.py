@@ -8,7 +8,7 @@ from dtx.ir import DType, Node, dims, requirements
 from dtx.rules.declaration import UNUSED, Dims, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import broadcast, labels, plain
-from dtx.rules.ops.gathering import checked_indices
+from dtx.rules.routing import checked_indices
 from dtx.rules.traits import Trait
 from dtx.spmd import Sharded
 

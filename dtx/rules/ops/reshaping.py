@@ -165,7 +165,10 @@ def reshape(node: Node) -> Rule:
     declared = Rule([], [], emit=with_own_shape(1), linear=ANY_REDUCER, view=True, requires=requires)
     differing = [dim for dim, (a, b) in enumerate(zip(value.shape, target, strict=False)) if a != b]
     if len(target) == value.rank and len(differing) == 1:  # Two names for one size.
-        source = result = replaced(labels(value), {differing[0]: Resized(differing[0], target[differing[0]])})
+        dim = differing[0]
+        is_counted = dims.count_of(value.dims[dim]) or dims.count_of(target[dim])  # Then their blocks may differ.
+        source = result = replaced(labels(value), {} if is_counted else {dim: Resized(dim, target[dim])})
+        declared.sizes = {dim: target[dim]} if is_counted else {}
     elif pairs := _namesakes(value.shape, target):
         source = [dim if dim in pairs.values() else WHOLE for dim in range(value.rank)]
         result = [pairs.get(dim, Whole(1)) for dim in range(len(target))]

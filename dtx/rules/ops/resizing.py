@@ -9,12 +9,13 @@ import numpy as np
 from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, Requirement, dims, requirements
 from dtx.rules.declaration import UNUSED, WHOLE, Entry, Resized, Rule, Whole, rule
-from dtx.rules.expansion import Expansion, Local
+from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, rebuilt
-from dtx.sharding import Run
+from dtx.sharding import Reducer, Run
 from dtx.spmd import Sharded
 
 _SPATIAL = (1, 2)
+_IMAGES: list[Entry] = [WHOLE, WHOLE, WHOLE, "channel"]
 _NUMPY: dict[str, Callable[..., Any]] = {
     "AddV2": np.add,
     "Sub": np.subtract,
@@ -170,3 +171,27 @@ def resize_gradient(node: Node) -> Rule:
 @rule("ResizeBicubic ResizeArea")
 def resize_whole_images(node: Node) -> Rule:
     return Rule([[0, WHOLE, WHOLE, 3]], [[0, *map(Whole, elements(node.inputs[1])), 3]], fragile=True, fails=True)
+
+
+@rule("CropAndResize")
+def crop(node: Node) -> Rule:
+    """A box may be of any image, so each device needs them all."""
+    crops: list[Entry] = ["box", *map(Whole, elements(node.inputs[3])), "channel"]
+    return Rule([_IMAGES, ["box", WHOLE], ["box"]], [crops], fragile=True, fails=True)
+
+
+@rule("CropAndResizeGradBoxes")
+def crop_gradient_of_boxes(_: Node) -> Rule:
+    operands: list[list[Entry]] = [["box", WHOLE, WHOLE, "channel"], _IMAGES, ["box", WHOLE], ["box"]]
+    return Rule(operands, [["box", Whole(4)]], reduce={"channel": Reducer.ADD}, fragile=True, fails=True)
+
+
+@rule("CropAndResizeGradImage")
+def crop_gradient_of_images(node: Node) -> Rule:
+    sizes = elements(node.inputs[3])
+    crops: list[list[Entry]] = [["box", WHOLE, WHOLE, "channel"], ["box", WHOLE], ["box"]]
+    operands = [*crops, rebuilt(node.inputs[3])]
+    result: list[Entry] = [*map(Whole, sizes[:3]), "channel"]
+    declared = Rule(operands, [result], {"channel": sizes[3]}, {"box": Reducer.ADD}, emit=with_own_shape(3))
+    declared.fragile = declared.fails = True
+    return declared

@@ -1,16 +1,20 @@
 """Scatters and segment reductions. In a split target each device applies the updates that fall into its block."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dtx.emit import Operand, Ref
-from dtx.ir import Dim, DType, Effect, Node, Requirement, Value, dims
+from dtx.ir import INDICES, Dim, DType, Effect, Node, Requirement, Span, Value, dims
 from dtx.rules.declaration import WHOLE, Dims, Entry, Resized, Rule, RunsWhole, Whole, rule
-from dtx.rules.expansion import Local
+from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, labels, named, plain, rebuilt
-from dtx.rules.ops.gathering import checked_indices, own_indices
+from dtx.rules.ops.gathering import own_indices
+from dtx.rules.routing import Router, checked_indices, table_span
+from dtx.rules.rowwise import RowWise, rows_of, weights_of
 from dtx.sharding import Reducer
-from dtx.spmd import Label
+from dtx.spmd import Label, Sharded
 
 SEGMENT_REDUCERS = {"Sum": Reducer.ADD, "Prod": Reducer.MUL, "Min": Reducer.MIN, "Max": Reducer.MAX}
 
@@ -91,22 +95,44 @@ def scatter_rows(node: Node) -> Rule:
 
 
 def row_update(node: Node, indices_at: int, updates_at: int) -> Rule:
-    """An op that changes some rows of its variables."""
+    """An op that changes some rows of its variables. Where one axis splits both, updates go only to their owners."""
     variable, indices = node.inputs[0], node.inputs[indices_at]
     operands: list[Dims | None] = [labels(variable) if v.dtype == DType.resource else None for v in node.inputs]
-    if node.inputs[updates_at].rank:
-        operands[updates_at] = [*[WHOLE] * indices.rank, *labels(variable)[1:]]
+    is_routed = bool(indices.rank and variable.rank) and not node.compiled
+    entries: list[Entry] = ["entry" if is_routed and not dim else WHOLE for dim in range(indices.rank)]
+    sent = [indices_at, *[updates_at] * bool(node.inputs[updates_at].rank)]
+    for at, rest in zip(sent, ([], labels(variable)[1:]), strict=False):
+        operands[at] = [*entries, *rest]
+    router = Router(0, Span(variable.dims[0]))
 
     def emit(device: Local) -> list[Ref]:
         return [] if _is_idle(device) else device.changed(own_updates(device, indices_at, updates_at, None))
 
-    return Rule(operands, [], emit=emit, ranged=[0], indexes=(indices_at, variable.dims[0]), fails=True)
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        shared = router.shared(op, op.given[indices_at])
+        tensors: Sequence[Sharded] = [op.relaid(op.given[at], shared) for at in sent]
+        tensors = router.deliver(op, *tensors).tensors if shared else tensors
+        return op.local(None, {**op.given, **dict(zip(sent, tensors, strict=True))})
+
+    declared = Rule(operands, [], emit=emit, ranged=[0], indexes=(indices_at, variable.dims[0]), fails=True)
+    if not is_routed:
+        return declared
+    declared.stays_home = table_span(node, indices_at)[1]
+    return replace(declared, routed=[0], special=["entry"], expand=expand, parts=[router.owners])
 
 
 @rule("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin UnsortedSegmentMax")
 def unsorted_segment(node: Node) -> Rule:
     data, ids = node.inputs[:2]
     count, entries = elements(node.inputs[2])[0], labels(data)
+    span, stays = table_span(node, 1, count)
+    if stays and ids.rank == 1 and not node.compiled:
+        rows = RowWise(node, span, drops_negative=True)
+        rows.takes_entries(1, 0, rest=entries[1:])
+        rows.takes_shape(2)
+        rows.gives_rows(0, *entries[1:])
+        return replace(rows.rule(), indexes=(1, count))
+    router = Router("segment", Span(count), drops_negative=True, checks=dims.product(data.dims[ids.rank :]))
 
     def emit(device: Local) -> list[Ref]:
         changes: dict[int, Operand] = {2: device.range("segment").count}
@@ -119,10 +145,25 @@ def unsorted_segment(node: Node) -> Rule:
             changes[1] = device.cast(own, ids.dtype)
         return device.changed(changes)
 
+    def delivered(device: Local) -> list[Ref]:
+        own = router.own(device)
+        return device.changed({1: device.shifted(device.inputs[1], -own.start), 2: own.count})
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        if not router.shared(op, op.given[1]):
+            return op.default()
+        keys, values = router.deliver(op, op.given[1], op.given[0]).tensors
+        return op.local(delivered, {0: values, 1: keys})
+
     merged: dict[Label, Reducer] = dict.fromkeys(range(ids.rank), SEGMENT_REDUCERS[node.op.partition("Segment")[2]])
     result: list[Entry] = [Resized("segment", count), *entries[ids.rank :]]
     operands = [entries, entries[: ids.rank], rebuilt(node.inputs[2])]
-    return Rule(operands, [result], reduce=merged, emit=emit, indexes=(1, count), fails=True)
+    declared = Rule(operands, [result], reduce=merged, emit=emit, indexes=(1, count), fails=True)
+    if node.compiled or not ids.rank or ids.dtype not in INDICES:
+        return declared
+    # The places that a split Unique gives point into all of its blocks, so the sums are to be split as those are.
+    declared.stays_home = dims.count_of(count) is not None
+    return replace(declared, routed=["segment"], expand=expand, parts=[router.owners, delivered])
 
 
 @rule("DenseBincount")
@@ -130,6 +171,13 @@ def bincount(node: Node) -> Rule:
     """A matrix is counted by rows. No weights are given as an empty tensor."""
     values, weights = node.inputs[0], node.inputs[2]
     entries, count = labels(values), elements(node.inputs[1])[0]
+    if values.rank == 1 and not node.compiled:
+        with contextlib.suppress(RunsWhole):  # Else the blocks' counts are added up.
+            rows = RowWise(node, rows_of(node, 0, count))
+            rows.takes_entries(0, *weights_of(node, 2, 0))
+            rows.takes_shape(1)
+            rows.gives_rows(0)
+            return rows.rule()
     merged: dict[Label, Reducer] = {values.rank - 1: Reducer.MAX if node.attrs["binary_output"] else Reducer.ADD}
     operands = [entries, None, None if 0 in weights.dims else entries]
     return Rule(operands, [[*entries[:-1], Whole(count)]], reduce=merged, indexes=(0, count), guesses=True, fails=True)

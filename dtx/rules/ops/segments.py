@@ -1,18 +1,20 @@
 """Reductions over sorted segments. Along split rows, each device reduces its own into a partial result."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from dtx.emit import Ref
+from dtx.emit import Operand, Ref
 from dtx.ir import FLOATS, Dim, DType, Node, dims
 from dtx.ir.dims import Symbol
 from dtx.ir.dtypes import negative_zero
-from dtx.rules.declaration import WHOLE, Rule, rule
+from dtx.rules.declaration import WHOLE, Rule, RunsWhole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import labels
 from dtx.rules.ops.scattering import SEGMENT_REDUCERS
+from dtx.rules.rowwise import RowWise, rows_of
 from dtx.sharding import Reducer, Run, Tiling
 from dtx.spmd import Sharded
 
@@ -25,13 +27,9 @@ def _in_order(device: Local) -> Ref:
     return device.checked(device.inputs[0], device.op("GreaterEqual", ids, earlier), message)
 
 
-def _length(device: Local, ref: Ref) -> Ref:
-    return device.op("GatherV2", device.op("Shape", ref, out_type=DType.int64), 0, 0)
-
-
 def _reshaped(device: Local, ref: Ref, inner: Sequence[Dim]) -> Ref:
     sizes = (device.ints(size, DType.int64) for size in inner)
-    return device.op("Reshape", ref, device.op("Pack", _length(device, ref), *sizes))
+    return device.op("Reshape", ref, device.op("Pack", device.length(ref), *sizes))
 
 
 def _identity(reducer: Reducer | None, dtype: DType) -> complex:
@@ -50,11 +48,13 @@ def _partial(device: Local) -> Ref:
     name = next(name for name, each in SEGMENT_REDUCERS.items() if each == reducer)
     zero, one, inner = device.ints(0, DType.int64), device.ints(1, DType.int64), device.operand_shape()[1:]
     own = device.op(f"Segment{name}", _reshaped(device, data, [dims.product(inner)]), ids)  # Pad takes few dimensions.
-    count, start = _length(device, own), zero
+    count, start = device.length(own), zero
     if device.block(0):
         ends = (device.cast(device.op("Min", each, 0), DType.int64) for each in (ids, overlapping))
         first, previous = (device.op("Minimum", each, count) for each in ends)
         start = device.op("Minimum", first, device.op("AddV2", previous, one))
+        # The blocks of a count may be empty before this one.
+        start = device.op("Mul", start, device.ints(dims.minimum(device.range(0).start, 1), DType.int64))
     own = device.op("Slice", own, device.op("Pack", start, zero), device.ints([-1, -1], DType.int64))
     total = device.op("Maximum", device.op("AddV2", device.cast(last, DType.int64), one), zero)
     amounts = device.op("Pack", device.op("Pack", start, device.op("Sub", total, count)), device.op("Pack", zero, zero))
@@ -103,6 +103,20 @@ def sorted_segment(node: Node) -> Rule:
         ones = op.cast(op.apply("Equal", ids, ids), DType.int32)
         return op.local(_mean, [reduced("Sum", op.widened(op.given[0])), reduced("Sum", ones)])
 
+    def all_rows(device: Local, changes: dict[int, Operand]) -> list[Ref]:
+        """The kernel ends at the last segment that it meets."""
+        (own,), (count, *inner) = device.changed(changes), device.shape()
+        if not node.outputs[0].count:
+            return [own]
+        missing = device.op("Sub", device.ints(count, DType.int64), device.length(own))
+        shape = device.op("Pack", missing, *(device.ints(size, DType.int64) for size in inner))
+        return [device.concat([own, device.op("Fill", shape, device.constant(kind == "Prod", own.dtype))], 0)]
+
+    with contextlib.suppress(RunsWhole):  # Unless each device is known to have its own segments, they are partial.
+        rows = RowWise(node, rows_of(node, 1))
+        rows.takes_entries(1, 0, rest=labels(data)[1:])
+        rows.gives_segments(1, *labels(data)[1:])
+        return rows.rule(all_rows)
     whole = [0] if kind == "Mean" and data.dtype not in FLOATS else []
     result, parts = [WHOLE, *labels(data)[1:]], [_in_order, _partial, _whole, _mean]
     return Rule([labels(data), [0]], [result], whole=whole, special=[0], expand=expand, parts=parts, fails=True)

@@ -1,0 +1,139 @@
+"""Sparse tensors, split by their rows. Their coordinates stay global."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dtx.ir import Count, Dim, Node, Span, dims
+from dtx.rules.declaration import WHOLE, Rule, RunsWhole, Whole, rule
+from dtx.rules.operands import axis_in, elements, integers
+from dtx.rules.routing import table_span
+from dtx.rules.rowwise import RowWise, rows_of, weights_of
+
+
+def _of_sparse(node: Node, indices: int, values: int, shape: int) -> RowWise:
+    rows = RowWise(node, rows_of(node, indices))
+    rows.takes_sparse(indices, values, shape)
+    return rows
+
+
+def _shape(node: Node, at: int) -> list[Dim]:
+    if not (sizes := elements(node.inputs[at])):
+        raise RunsWhole("its sparse tensor is a scalar")
+    return sizes
+
+
+def _unsplit(*shapes: Sequence[Dim | None]) -> Rule:
+    return Rule([], [list(map(Whole, shape)) for shape in shapes], fails=True)
+
+
+@rule("SparseFillEmptyRows RaggedFillEmptyRows")
+def fill_empty_rows(node: Node) -> Rule:
+    """It sorts the entries by row, so they may come in any order."""
+    keys, size = node.inputs[0], _shape(node, 2)[0]
+    rows, known = RowWise(node, table_span(node, 0, size)[0]), keys.locality
+    entry = rows.takes_entries(0, 1)
+    rows.takes_shape(2)
+    bounds = known.columns if known and known.columns else [-1] * (len(_shape(node, 2)) - 1)
+    rows.gives_sparse(0, 1, Count(dims.maximum(keys.dims[0], size)), bounds if keys.rank == 2 else None, covers=True)
+    rows.gives_rows(2)
+    rows.gives_places(3, entry)
+    return rows.rule()
+
+
+@rule("SparseReshape")
+def sparse_reshape(node: Node) -> Rule:
+    """Each entry's new coordinates follow from its own."""
+    keys, before, after = node.inputs[0], elements(node.inputs[1]), elements(node.inputs[2])
+    if after.count(-1) == 1 and (rest := dims.quotient(dims.product(before), -dims.product(after))) is not None:
+        after[after.index(-1)] = rest
+    declared = Rule([[0, WHOLE]], [[0, Whole(len(after))], [Whole(len(after))]], fails=True)
+    if not before or not after or not all(dims.at_most(0, size) for size in after):
+        return declared
+    declared.known, known = {1: after}, keys.locality
+    # Coordinates beyond their bounds would spill into other rows.
+    is_within = known and (known.target.size, *(known.columns or ())) == tuple(before)
+    if known and is_within and (inner := dims.quotient(after[0], known.target.blocks)) is not None:
+        target, covers = Span(known.target.blocks, inner), known.covers and after[0] == before[0]
+        declared.localities = {0: replace(known, target=target, covers=covers, columns=tuple(after[1:]) or None)}
+    return declared
+
+
+@rule("SparseToDense")
+def sparse_to_dense(node: Node) -> Rule:
+    sizes = elements(node.inputs[1])
+    try:
+        rows = _of_sparse(node, 0, 2, 1)
+    except RunsWhole:
+        return _unsplit(sizes)
+    rows.gives_rows(0, *map(Whole, sizes[1:]))
+    return rows.rule()
+
+
+@rule("SparseReorder")
+def sparse_reorder(node: Node) -> Rule:
+    rows, known = _of_sparse(node, 0, 1, 2), node.inputs[0].locality
+    assert known is not None
+    rows.gives_sparse(0, 1, Count(node.inputs[0].dims[0], is_derived=True), known.columns or ())
+    return rows.rule()
+
+
+@rule("SparseCross SparseCrossV2 SparseCrossHashed")
+def sparse_cross(node: Node) -> Rule:
+    count = node.attrs["N"]
+    dense = range(3 * count, 3 * count + len(node.attrs["dense_types"]))
+    rows = RowWise(node, rows_of(node, 0) if count else Span(node.inputs[0].dims[0]))
+    for at in range(count):
+        rows.takes_sparse(at, count + at, 2 * count + at)
+    rows.takes_rows(*dense)
+    rows.gives_sparse(0, 1, rows.usual(), rows.gives_shape(2, 2))
+    return rows.rule()
+
+
+@rule("SparseConcat")
+def sparse_concat(node: Node) -> Rule:
+    count = node.attrs["N"]
+    shapes = [_shape(node, 2 * count + at) for at in range(count)]
+    if not axis_in(node.attrs["concat_dim"], len(shapes[0])):
+        raise RunsWhole("it joins batches")
+    rows = RowWise(node, rows_of(node, 0))
+    for at in range(count):
+        rows.takes_sparse(at, count + at, 2 * count + at)
+    total = Count(dims.total(value.dims[0] for value in node.inputs[:count]), is_derived=True)
+    rows.gives_shape(2, len(shapes[0]))
+    rows.gives_sparse(0, 1, total, [-1] * (len(shapes[0]) - 1))
+    return rows.rule()
+
+
+@rule("SparseBincount")
+def sparse_bincount(node: Node) -> Rule:
+    if len(_shape(node, 2)) != 2:
+        raise RunsWhole("its sparse tensor is no matrix")
+    rows = RowWise(node, rows_of(node, 0, _shape(node, 2)[0]))
+    rows.takes_entries(0, 1, *weights_of(node, 4, 1))
+    rows.takes_shape(2)
+    rows.gives_rows(0, Whole(elements(node.inputs[3])[0]))
+    return rows.rule()
+
+
+@rule("SparseReduceSum SparseReduceMax")
+def sparse_reduce(node: Node) -> Rule:
+    sizes, keeps = _shape(node, 2), node.attrs["keep_dims"]
+    if 0 in (axes := [axis_in(axis, len(sizes)) for axis in integers(node.inputs[3])]):
+        raise RunsWhole("it reduces over the batch")
+    rows = _of_sparse(node, 0, 1, 2)
+    kept = (1 if dim in axes else size for dim, size in enumerate(sizes) if dim and (keeps or dim not in axes))
+    rows.gives_rows(0, *map(Whole, kept))
+    return rows.rule()
+
+
+@rule("SparseTensorDenseMatMul")
+def sparse_matmul(node: Node) -> Rule:
+    if node.attrs["adjoint_a"] or node.inputs[3].rank != 2:
+        raise RunsWhole("it sums over the batch")
+    rows = RowWise(node, table_span(node, 0, _shape(node, 2)[0])[0])
+    rows.takes_entries(0, 1)
+    rows.takes_shape(2)
+    rows.gives_rows(0, "column")
+    declared = rows.rule()
+    declared.operands = [*declared.operands[:3], ["column", WHOLE] if node.attrs["adjoint_b"] else [WHOLE, "column"]]
+    return declared

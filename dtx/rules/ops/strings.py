@@ -1,0 +1,61 @@
+"""Splitting and joining strings. Each device keeps the parts of its own."""
+
+from dtx.ir import Count, Node, Span
+from dtx.rules.declaration import Rule, RunsWhole, Whole, rule
+from dtx.rules.operands import axes_in, labels
+from dtx.rules.rowwise import RowWise, rows_of
+
+
+def _strings(node: Node) -> RowWise:
+    if node.inputs[0].rank != 1:
+        raise RunsWhole("its operand is no vector")
+    rows = RowWise(node, Span(node.inputs[0].dims[0]))
+    rows.takes_rows(0)
+    return rows
+
+
+@rule("StringSplit StringSplitV2")
+def split(node: Node) -> Rule:
+    rows = _strings(node)
+    rows.gives_sparse(0, 1, rows.usual(), rows.gives_shape(2, 2))
+    return rows.rule()
+
+
+@rule("UnicodeDecode UnicodeDecodeWithOffsets")
+def decode(node: Node) -> Rule:
+    rows = _strings(node)
+    rows.gives_splits(0, rows.gives_entries(1, rows.usual(), alike=range(2, len(node.outputs))))
+    return rows.rule()
+
+
+@rule("UnicodeEncode")
+def encode(node: Node) -> Rule:
+    rows = RowWise(node, rows_of(node, 1))
+    rows.takes_splits(1, 0)
+    rows.gives_rows(0)
+    return rows.rule()
+
+
+@rule("StringNGrams")
+def ngrams(node: Node) -> Rule:
+    rows = RowWise(node, rows_of(node, 1))
+    rows.takes_splits(1, 0)
+    rows.gives_splits(1, rows.gives_entries(0, Count(node.inputs[0].dims[0] * len(node.attrs["ngram_widths"]))))
+    return rows.rule()
+
+
+@rule("RegexFullMatch RegexReplace Substr")
+def by_element(node: Node) -> Rule:
+    """The other operands are scalars, or have one element for each string."""
+    entries = labels(node.inputs[0])
+    if any(value.shape not in ((), node.inputs[0].shape) for value in node.inputs):
+        raise RunsWhole("its operands are broadcast")
+    return Rule([entries if value.rank else None for value in node.inputs], [entries], fails=True)
+
+
+@rule("ReduceJoin")
+def reduce_join(node: Node) -> Rule:
+    entries, keeps = labels(node.inputs[0]), node.attrs["keep_dims"]
+    axes = axes_in(node.inputs[1], len(entries))
+    result = [Whole(1) if dim in axes else dim for dim in range(len(entries)) if keeps or dim not in axes]
+    return Rule([entries], [result], fragile=True)
