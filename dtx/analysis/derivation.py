@@ -98,6 +98,7 @@ class _Deriver:
         self.conditions: dict[Node, tuple[list[Dim | None], set[str]]] = {}  # with the names made in the loop
         self._elements: dict[Value, list[Dim]] = {}
         self._counts: dict[Dim, int] = {}  # in the order of the run
+        self._causes: dict[Hashable, Dim] = {}
 
     def graph(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -111,7 +112,9 @@ class _Deriver:
     def admit(self, value: Value, elements: Sequence[Dim | None] = (), amount: Dim | None = None) -> None:
         """Whatever is not known of a tensor gets a symbol."""
         self.values.append(value)
-        self._counts |= {value.dims[0]: len(self._counts)} if value.count else {}
+        if value.count:
+            self._counts[value.dims[0]] = len(self._counts)
+            self._unify(self._causes.setdefault(value.count.cause or value, value.dims[0]), value.dims[0])
         found, anchor = self.found, _stand_in(value.name)
         is_list = value.list_length is not None or (value.dtype == DType.variant and value.held not in (None, *HANDLES))
         if is_list or (value.shape is None and value.dtype not in HANDLES):

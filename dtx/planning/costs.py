@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dtx.errors import InputError
-from dtx.ir import HANDLES
+from dtx.ir import HANDLES, dims
 from dtx.planning.estimates import Estimate
 from dtx.planning.liveness import Timeline
 from dtx.rules import Trait, has
@@ -126,11 +126,28 @@ def _run(program: Program, meter: Meter) -> _Run:
     return _Run(steps, moved)
 
 
+def shares_of_work(program: Program, meter: Meter) -> list[tuple[Step, NDArray[Any], float]]:
+    """For each step in a call, each device's arithmetic, and what one device would need for all of it."""
+    ways = {inner: meter.mesh.ways(step.apart) for step in program.walk() if step.apart for inner in step.walk()}
+    found: list[tuple[Step, NDArray[Any], float]] = []
+    for step, runs in _run(program, meter).steps:
+        if isinstance(step, Compute):
+            sizes = [step.work.flops] if step.work else [dims.product(value.dims) for value in _touched(step)]
+            found.append(
+                (step, flops(step, meter) * runs, max(map(meter.size, sizes), default=0) * runs * ways.get(step, 1))
+            )
+    return found
+
+
+def _touched(step: Compute) -> list[Sharded]:
+    """The tensors of which the largest gives an op's arithmetic, unless its rule states that."""
+    touched = step.outputs if has(step.node, Trait.PICKS) else (*step.inputs, *step.outputs)
+    return [] if step.view or not step.inputs else [value for value in touched if value.dtype not in HANDLES]
+
+
 def flops(step: Compute, meter: Meter) -> PerDevice:
     if step.work is not None:
         return step.work.shares(meter)
-    touched = step.outputs if has(step.node, Trait.PICKS) else (*step.inputs, *step.outputs)
-    tensors = [value for value in touched if value.dtype not in HANDLES]
-    if step.view or not step.inputs or not tensors:
+    if not (tensors := _touched(step)):
         return meter.zeros()
     return np.max([meter.elements(value.dims, value.tiling, value.ragged) for value in tensors], 0)  # type: ignore[no-any-return]

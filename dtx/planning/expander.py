@@ -11,7 +11,7 @@ from dtx.rules.expansion import Expansion
 from dtx.rules.factors import Factors, Trust, bind
 from dtx.rules.locality import note_localities
 from dtx.sharding import Tiling, axes_of
-from dtx.spmd import Assignment, Builder, Sharded, narrowed
+from dtx.spmd import Assignment, Builder, Program, Sharded, narrowed
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Site:
     asked: Sequence[Tiling] = ()
     views: dict[int, Tiling] = field(default_factory=dict)  # a pending operand counts as what it will become
     open_results: bool = False  # the results may yet gain cuts
+    shrinkage: float = 1  # of a pending result, before it has to be finished
 
     def __post_init__(self) -> None:
         self.views = {at: value.tiling.settled for at, value in self.operands.items()} | self.views
@@ -66,12 +67,14 @@ class Expander:
     def price(self, site: Site, assignment: Assignment) -> int:
         """Bytes moved to run the op so, and to deliver its results."""
         with self.builder.region() as trial:
-            for at, result in enumerate(self.run(site, assignment)):
+            results, start = self.run(site, assignment), len(trial.steps)
+            for at, result in enumerate(results):
                 asked = site.asked[at] if site.asked else result.tiling.settled
                 asked = narrowed(asked, result.tiling, result.dims) if site.open_results else asked
                 trial.results.append(self.builder.relayout(result, asked))
+        later = Program(steps=trial.steps[start:] if any(result.tiling.pending for result in results) else [])
         trial.remove_dead_steps(set())
-        return self.builder.traffic(trial)
+        return self.builder.traffic(trial) - round((1 - site.shrinkage) * self.builder.traffic(later))
 
     def run(self, site: Site, assignment: Assignment) -> Sequence[Sharded]:
         """Relayout the operands as the assignment asks, and run the op. The results keep their natural layouts."""

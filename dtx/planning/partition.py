@@ -113,6 +113,8 @@ class Partitioner:
             return [operands[0]]
         views = {at: self._layouts.of(node.inputs[at]) for at, held in operands.items() if held.tiling.pending}
         site = Site(node, factors, operands, [self._layouts.of(value) for value in node.outputs], views)
+        if factors.rule.routed and node.outputs:  # Rows that are pooled next are cheaper to move afterwards.
+            site.shrinkage = self._usage.shrinkage(node.outputs[0], self._analysis.factors, self._builder.meter)
         if node.effect and not self._expander.fits_variables(site):
             return self._whole.run(node, list(operands.values()), "it cannot work on its variables as they are split")
         if self._usage.is_read_once(node):

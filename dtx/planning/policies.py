@@ -15,6 +15,7 @@ def linear_operands(node: Node, factors: Factors, meter: Meter) -> list[int]:
     if not node.outputs or not (factors.rule.linear or factors.rule.copies):
         return []
     linear = [at for at, entries in enumerate(factors.rule.operands) if isinstance(entries, Sequence)]
+    linear = linear if factors.rule.linear_in is None else [factors.rule.linear_in]
     sides = ([node.inputs[at] for at in linear], node.outputs)
     before, after = (sum(meter.size(dims.product(value.dims)) for value in values) for values in sides)
     return linear if after <= before else []
@@ -43,6 +44,18 @@ class Usage:
 
     def __init__(self, graph: Graph, pins: Container[Value]) -> None:
         self._uses, self._written, self._pins = graph.uses(), passes.written_resources(graph), pins
+        self._users = {value: (node, at) for node in graph.walk() for at, value in enumerate(node.inputs)}
+
+    def shrinkage(self, value: Value, factors: Mapping[Node, Factors], meter: Meter) -> float:
+        """What is left of a tensor where a reduction that is pending in it has to be finished."""
+        last = value
+        while last in self._users and not self.is_relaid_at_once(last, is_pending=True):
+            node, at = self._users[last]
+            if node not in factors or linear_operands(node, factors[node], meter) != [at]:
+                break
+            last = node.outputs[0]
+        before, after = (meter.size(dims.product(each.dims)) for each in (value, last))
+        return after / before if before else 1
 
     def is_read_once(self, node: Node) -> bool:
         """A variable that the call does not change is read, and gathered if need be, once for all its uses."""

@@ -5,17 +5,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dtx.ir import dims
+from dtx.ir.passes import in_order
+from dtx.planning.costs import shares_of_work
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Tracer
 from dtx.report.document import Advice, Cause, Report
 from dtx.report.names import folded
 from dtx.report.wording import assumptions
-from dtx.spmd import Compute, ReduceScatter, Relayout, Sharded
+from dtx.spmd import AllGather, Collective, Compute, ReduceScatter, Relayout, Sharded, Step
 from dtx.text import counted, listed, size
 
 LARGE_WEIGHT = 16 * 2**20
 SMALL_TRANSFER = 64 * 2**10  # gathering a bias or a scale is not worth a warning
 IMBALANCE = 1.3  # the largest share, over the mean
+NEARLY_ALL = 0.9  # of the original's work
 _IMBALANCED_FLOPS = 10**6  # below this, the few ops that run once tip the balance
 
 
@@ -31,6 +34,7 @@ def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
         *_round_trips(plan, tracer),
         *(blocks or itertools.islice(_unbalanced_work(report), 1)),
         *_gathering_fallbacks(report),
+        *(warning for each in plan.signatures for warning in _idle_split(each, tracer)),
     ]
     return list({warning.message: warning for warning in found}.values())
 
@@ -170,3 +174,32 @@ def _gathering_fallbacks(report: Report) -> Iterator[Advice]:
             by_op[fallback.op, fallback.reason][fallback.node] = None
     for (op, reason), nodes in by_op.items():
         yield Advice("fallback", f"{op} runs whole on gathered operands, as {reason}: {listed(folded(nodes))}.")
+
+
+def _idle_split(plan: FunctionPlan, tracer: Tracer) -> Iterator[Advice]:
+    """At a large batch, unless one is stated: at a small one the work on weights would hide that on the batch."""
+    program, meter = plan.partitioned.program, plan.decider
+    if not any(value.tiling.axes for step in program.walk() for value in step.inputs):
+        return
+    shares = shares_of_work(program, meter)
+    busiest, total = max(sum((own for _, own, _ in shares), meter.zeros())), sum(whole for *_, whole in shares)
+    if not total or busiest < NEARLY_ALL * total:
+        return
+    heaviest = max(shares, key=lambda share: share[1].max())[0]
+    makers = {value: step for step in program.walk() for value in step.outputs}
+
+    def earlier(step: Step) -> list[Step]:
+        return [] if isinstance(step, Collective) and step.axes else [makers[v] for v in step.inputs if v in makers]
+
+    ends: list[Collective] = [
+        step for step in in_order([heaviest], earlier) if isinstance(step, Collective) and step.axes
+    ]
+    ends += [step for step in program.walk() if isinstance(step, AllGather)]
+    advice, line = f"Most is in {heaviest.node.name} ({heaviest.node.op}), which no split reaches.", None
+    if ends:
+        node, axes = ends[0].node, ends[0].axes
+        why = next((f", as {each.reason}" for each in plan.partitioned.fallbacks if each.node is node), "")
+        advice, line = f"It ends at {node.name} ({node.op}){why}.", _first_line(tracer.causes(node.inputs, axes))
+    share = f"the busiest device does {min(busiest / total, 1):.0%} of the original's work"
+    message = f"in {plan.function.name} the split saves no time: {share}. {advice} See dtx inspect program."
+    yield Advice("idle-split", message, line)

@@ -152,8 +152,11 @@ class _Writer:
 
     def _tensor(self, value: Value, node: Node, plan: FunctionPlan, in_control_flow: bool) -> document.Tensor:
         pin, held = self._plan.pins.get(value), plan.partitioned.held[value]
+        layout = pin.layout if pin else held.tiling.layout(held.dims, self._mesh)
+        if any(cuts and dims.count_of(size) for cuts, size in zip(held.tiling.dims, held.dims, strict=True)):
+            layout = None  # The block rule does not say which entries a device has.
         return document.Tensor(
-            **self._placed(value, held.tiling, pin.layout if pin else held.tiling.layout(held.dims, self._mesh), plan),
+            **self._placed(value, held.tiling, layout, plan),
             described=held.tiling.describe(held.dims, self._mesh),
             device_bytes=int(held.local_bytes(plan.meter).max()),
             pending=list(held.tiling.pending),

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Container
+from typing import Any
 
 import numpy as np
 
-from dtx.ir import FLOATS, DType, Effect, Graph, Node, Value, constant_node, passes
+from dtx.emit.opdefs import type_op
+from dtx.ir import FLOATS, HALVES, DType, Effect, Graph, Names, Node, Value, passes
 from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.operands import is_number, made_by
-from dtx.rules.ops.bags import BAG, POOLINGS, form_of
+from dtx.rules.ops.bags import BAG, PARTS, POOLINGS, form_of
+from dtx.rules.ops.filtering import IS_EVEN, permuted
 from dtx.rules.traits import original
 
 
@@ -21,26 +24,27 @@ def fuse_bags(graph: Graph, ruled: Container[Node], is_pinned: Callable[[Value],
     uses.update(value for each in graph.graphs() for value in each.results)
     absorbed: list[Node] = []
     for each in graph.graphs():
-        for node in [node for node in each.nodes if node.op in (*POOLINGS, "SegmentSum", "UnsortedSegmentSum")]:
-            if node in ruled and not node.compiled and node.outputs[0].dtype in FLOATS:
-                absorbed += _Chain(each, lambda value: uses[value] == 1 and not is_pinned(value), ruled).fuse(node)
+        usable = dict.fromkeys(node for node in each.nodes if node in ruled and not node.compiled)
+        for node in usable:
+            if node.op in (*POOLINGS, "SegmentSum", "UnsortedSegmentSum") and node.outputs[0].dtype in FLOATS:
+                absorbed += _Chain(each, lambda value: uses[value] == 1 and not is_pinned(value), usable).fuse(node)
     return absorbed
 
 
 class _Chain:
     """Walks back from one pooling op, through results that nothing else needs."""
 
-    def __init__(self, graph: Graph, is_private: Callable[[Value], bool], ruled: Container[Node]) -> None:
-        self._graph, self._is_private, self._ruled = graph, is_private, ruled
+    def __init__(self, graph: Graph, is_private: Callable[[Value], bool], usable: Container[Node]) -> None:
+        self._graph, self._is_private, self._usable = graph, is_private, usable
         self._passed: list[Node] = []
 
     def _maker(self, value: Value, *ops: str) -> Node | None:
         node = value.producer
-        if node is None or node not in self._ruled or node.compiled or not self._is_private(value):
+        if node is None or node not in self._usable or not self._is_private(value):
             return None
         is_wider = node.op == "Cast" and node.inputs[0].dtype in FLOATS and node.inputs[0].dtype.size < value.dtype.size
         found = self._maker(node.inputs[0], *ops) if node.is_copy or (is_wider and "Mul" not in ops) else node
-        if found is None or found.op not in ops or node not in self._graph.nodes:
+        if found is None or found.op not in ops:
             return None
         self._passed.append(node)
         return found
@@ -51,60 +55,118 @@ class _Chain:
         return node if node and is_plain and node.inputs[1].rank == 1 else None
 
     def fuse(self, node: Node) -> list[Node]:
-        rows, weights, lookup = node.inputs[0], [], None
+        rows, segments, weights, places = node.inputs[0], node.inputs[1:], [], None
         if node.op in POOLINGS:
-            table, ids, *rest = node.inputs
-        else:
-            if product := self._maker(rows, "Mul"):
-                rows, *weights = sorted(product.inputs, key=lambda each: set(each.dims[1:]) <= {1})
-                if weights[0].rank != rows.rank or not set(weights[0].dims[1:]) <= {1}:
-                    return []
-            if (lookup := self._lookup(rows)) is None or node.inputs[1].rank != 1:
+            places, *segments = segments
+        elif product := self._maker(rows, "Mul"):
+            rows, *weights = sorted(product.inputs, key=lambda each: set(each.dims[1:]) <= {1})
+            is_stretched = rows.dims[:1] not in (weights[0].dims[:1], segments[0].shape)
+            if is_stretched or weights[0].rank != rows.rank or not set(weights[0].dims[1:]) <= {1}:
                 return []
-            (table, ids), rest = lookup.inputs[:2], node.inputs[1:]
-        unique = made_by(ids, "Unique")
-        if unique and source(ids) is unique.outputs[1]:
-            lookup = self._lookup(table)
+        lookup = None if places else self._lookup(rows)
+        rows, places = lookup.inputs[:2] if lookup else (rows, places)
+        ids, unique = places, places and made_by(places, "Unique")
+        if segments[0].rank != 1:
+            return []
+        if (not places or (unique and source(places) is unique.outputs[1])) and (stitch := self._stitch(rows)):
+            return self._fuse_parts(node, stitch, places, segments, weights)
+        if places and unique and source(places) is unique.outputs[1]:
+            lookup = self._lookup(rows)
             if lookup is None or source(lookup.inputs[1]) is not unique.outputs[0]:
                 return []
-            table, ids = lookup.inputs[0], unique.inputs[0]
-        if lookup is None or original(table).dtype != DType.resource or self._may_differ(table, lookup, node):
+            ids = unique.inputs[0]
+        if lookup is None or ids is None or not self._is_steady_weight(lookup, node):
             return []
-        weights = [self._one_for_each(node, each, ids) for each in weights]
+        add = _Adder(self._graph, node)
+        node.inputs = [lookup.inputs[0], ids, *segments, *(add.one_for_each(each, ids) for each in weights)]
         node.op, node.attrs, node.effect = BAG, form_of(node.op), lookup.effect
-        node.inputs = [table, ids, *rest, *weights]
         return self._passed
 
-    def _may_differ(self, table: Value, lookup: Node, pooling: Node) -> bool:
-        """Whether a variable may change between the two."""
-        nodes = self._graph.nodes
+    def _stitch(self, rows: Value) -> Node | None:
+        known = len(self._passed)
+        reshape = self._maker(rows, "Reshape")
+        rows = reshape.inputs[0] if reshape and reshape.inputs[0].shape == rows.shape else rows
+        if (stitch := self._maker(rows, "DynamicStitch", "ParallelDynamicStitch")) is None:
+            del self._passed[known:]
+        return stitch
+
+    def _dealt_out(self, stitch: Node) -> tuple[list[Node], Node, Node] | None:
+        """If it joins lookups in the parts of a table: those, and the ops that deal out their ids and their places."""
+        count = len(stitch.inputs) // 2
+        lookups = [each for rows in stitch.inputs[count:] if (each := self._lookup(rows))]
+        if len(lookups) < count or count == 1 or permuted(stitch.inputs[:count]) is None:
+            return None
+        ids, numbers = (made_by(each, "DynamicPartition") for each in (lookups[0].inputs[1], stitch.inputs[0]))
+        if not numbers or not ids or ids.outputs != [source(each.inputs[1]) for each in lookups]:
+            return None
+        is_alike = source(ids.inputs[1]) is source(numbers.inputs[1]) and ids.inputs[0].rank == 1
+        return (lookups, ids, numbers) if is_alike else None
+
+    def _fuse_parts(
+        self, node: Node, stitch: Node, places: Value | None, segments: list[Value], weights: list[Value]
+    ) -> list[Node]:
+        """Each variable of a partitioned table gets a bag of its own, and their sums are added."""
+        if (found := self._dealt_out(stitch)) is None or node.outputs[0].dtype in HALVES:
+            return []
+        (lookups, ids, numbers), form, known = found, form_of(node.op), segments[0].locality
+        is_aligned = known and known.is_ordered and (places or ids.inputs[0]).shape == (known.source,)
+        has_all_rows = known and is_aligned and known.covers and not form["has_count"]
+        if (form["is_sorted"] and not has_all_rows) or not all(self._is_steady_weight(each, node) for each in lookups):
+            return []
+        add, dtype = _Adder(self._graph, node), node.outputs[0].dtype
+        own, part = (add("GatherV2", each, places, add.constant(0))[0] if places else each for each in ids.inputs)
+        sent = (own, segments[0], *(add.one_for_each(each, own) for each in weights))
+        dealing = {"num_partitions": len(lookups), IS_EVEN: True}
+        parts = zip(lookups, *(add("DynamicPartition", each, part, **dealing) for each in sent), strict=True)
+        sums = []
+        for lookup, part_ids, part_segments, *part_weights in parts:
+            operands = [lookup.inputs[0], part_ids, part_segments, *segments[1:], *part_weights]
+            bag = add.node(BAG, operands, form | {"kind": "Sum", PARTS: len(lookups)}, [dtype])
+            bag.effect = lookup.effect
+            sums += bag.outputs
+        (result,) = add("AddN", *sums)
+        if form["kind"] != "Sum":  # No bag is empty.
+            ones = add("Cast", add("Equal", segments[0], segments[0])[0], DstT=dtype)
+            (sizes,) = add("SegmentSum", *ones, segments[0])
+            (sizes,) = add("Reshape", sizes, add.constant([-1, *[1] * (node.outputs[0].rank - 1)]))
+            (result,) = add("RealDiv", result, sizes if form["kind"] == "Mean" else add("Sqrt", sizes)[0])
+        node.op, node.attrs, node.inputs = "Identity", {"T": dtype}, [result]
+        return [*self._passed, numbers, ids]
+
+    def _is_steady_weight(self, lookup: Node, pooling: Node) -> bool:
+        """Whether it looks into a weight that nothing changes before the pooling."""
+        table, nodes = lookup.inputs[0], self._graph.nodes
+        if lookup.effect == Effect.NONE:
+            return original(table).dtype == DType.resource
         between = Graph(nodes=nodes[nodes.index(lookup) : nodes.index(pooling)])
-        return lookup.effect != Effect.NONE and (
-            table.producer is not None or table in passes.written_resources(between)
-        )
+        return table.producer is None and table not in passes.written_resources(between)
 
-    def _one_for_each(self, node: Node, weights: Value, ids: Value) -> Value:
-        if weights.dims[0] == ids.dims[0]:
+
+class _Adder:
+    """Adds ops before one that they serve."""
+
+    def __init__(self, graph: Graph, served: Node) -> None:
+        self._nodes, self._served, self._names = graph.nodes, served, Names()
+
+    def __call__(self, op: str, *operands: Value, **attrs: Any) -> list[Value]:
+        return self.node(op, list(operands), *type_op(op, [each.dtype for each in operands], attrs)).outputs
+
+    def node(self, op: str, operands: list[Value], attrs: dict[str, Any], dtypes: list[DType]) -> Node:
+        node = self._served.part(self._names.unique(f"pooling/{op}"), op, operands, attrs)
+        for dtype in dtypes:
+            node.add_output(dtype)
+        self._nodes.insert(self._nodes.index(self._served), node)
+        return node
+
+    def constant(self, numbers: int | list[int]) -> Value:
+        array = np.array(numbers, np.int32)
+        (value,) = self.node("Const", [], {"value": array, "dtype": DType.int32}, [DType.int32]).outputs
+        value.shape, value.constant = array.shape, array
+        return value
+
+    def one_for_each(self, weights: Value, ids: Value) -> Value:
+        """Weights that are a feature of their own have a count of their own, and one would be stretched."""
+        if weights.dims[:1] == ids.shape:
             return weights
-
-        def add(op: str, inputs: list[Value], dtype: DType, **attrs: object) -> Value:
-            added.append(node.part(op, op, inputs, attrs))
-            return added[-1].add_output(dtype)
-
-        added = [
-            constant_node(f"{node.name}/{name}", np.array(each, np.int32), DType.int32)
-            for name, each in (("ones", [1] * (weights.rank - 1)), ("axis", 0))
-        ]
-        length = add("Shape", [ids], DType.int32, T=ids.dtype, out_type=DType.int32)
-        shape = add(
-            "ConcatV2",
-            [length, *(each.outputs[0] for each in added[:2])],
-            DType.int32,
-            N=2,
-            T=DType.int32,
-            Tidx=DType.int32,
-        )
-        stretched = add("BroadcastTo", [weights, shape], weights.dtype, T=weights.dtype, Tidx=DType.int32)
-        at = self._graph.nodes.index(node)
-        self._graph.nodes[at:at] = added
-        return stretched
+        (length,), ones = self("Shape", ids, out_type=DType.int32), self.constant([1] * (weights.rank - 1))
+        return self("BroadcastTo", weights, *self("ConcatV2", length, ones, self.constant(0)))[0]

@@ -67,6 +67,7 @@ class Rule:
     parts: Sequence[EmitHook] = ()  # what `expand` has devices run. A step holds only the name of one.
     merge: MergeHook | None = None  # for the Combine or the Carry that `expand` adds
     linear: Mapping[Reducer, Reducer] = field(default_factory=dict)  # pending reductions that may pass, and as what
+    linear_in: int | None = None  # the only operand whose reduction may; else all that have labels must have one
     broadcasts: Collection[Label] = ()  # along these, a dynamic size may turn out to be 1 and be stretched
     requires: Sequence[Requirement] = ()  # besides that a label has one size, and that no result's is negative
     guesses: bool = False  # TensorFlow may accept sizes of one label that differ

@@ -118,7 +118,10 @@ class Factors:
     def work(self, assignment: Assignment, mesh: Mesh) -> Work | None:
         if self.rule.flops is None:
             return None
-        uses = [Use(dim, (label,), (self.sizes[label],)) for dim, label in enumerate(assignment)]
+        axes = {label: {*axes_of(cuts)} for label, cuts in assignment.items()}
+        # A routed label divides the work no further along the axes that it shares.
+        labels = [a for a in axes if a not in self.rule.routed or all(a == b or not axes[a] & axes[b] for b in axes)]
+        uses = [Use(dim, (label,), (self.sizes[label],)) for dim, label in enumerate(labels)]
         return Work(self.rule.flops, tuple(use.sizes[0] for use in uses), self.write(uses, len(uses), assignment, mesh))
 
     def merge(self, proposals: Iterable[Assignment], mesh: Mesh, routing: bool = False) -> tuple[Assignment, bool]:

@@ -101,7 +101,8 @@ def _gathered(node: Node) -> Locality | None:
     is_uniform = held.columns or dims.product(table.dims[1:]) == 1
     is_ordered = held.is_ordered and picked.is_ordered and bool(is_uniform)
     is_sure = held.is_sure and picked.is_sure and picked.target == span
-    return replace(held, source=picked.source, is_sure=is_sure, is_ordered=is_ordered, covers=False)
+    covers = held.covers and picked.covers and picked.target.size == table.dims[0] and not picked.columns
+    return replace(held, source=picked.source, is_sure=is_sure, is_ordered=is_ordered, covers=covers)
 
 
 def _joined(node: Node) -> Locality | None:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from dtx.ir import Dim, DType, Effect, Graph, Node, Span, Value
+from dtx.ir import Dim, DType, Effect, Graph, Node, Value
 from dtx.ir.passes import source
-from dtx.rules.operands import is_number, made_by
+from dtx.rules.operands import counts_up, is_number, made_by
 from dtx.rules.traits import Trait, has
 
 Use = tuple[Node | None, int]  # an op and the position of its operand; None for a graph's result
@@ -96,7 +96,7 @@ def _filled(found: Map, at: int, uses: Mapping[Value, list[Use]]) -> Node | None
         if node is None or node.outputs[0].dims[:1] != (found.turns,):
             return None
         if node.op != "TensorListStack" and not (
-            node.op == "TensorListGather" and _counts(node.inputs[1], found.turns)
+            node.op == "TensorListGather" and counts_up(node.inputs[1], found.turns)
         ):
             return None
         found.stacks.append(node)
@@ -113,10 +113,5 @@ def _reads_row(found: Map, node: Node, numbers: list[Value], uses: Mapping[Value
     found.sources[maker] = rows = maker.inputs[is_scatter]
     readers = (each and each.op == node.op and source(each.inputs[1]) in numbers for each, _ in uses[maker.outputs[0]])
     return (
-        rows.dims[:1] == (found.turns,) and all(readers) and (not is_scatter or _counts(maker.inputs[2], found.turns))
+        rows.dims[:1] == (found.turns,) and all(readers) and (not is_scatter or counts_up(maker.inputs[2], found.turns))
     )
-
-
-def _counts(indices: Value, size: Dim) -> bool:
-    known = indices.locality
-    return bool(known and known.covers and known.is_ordered and known.target == Span(size) and indices.shape == (size,))

@@ -57,7 +57,13 @@ def integers(value: Value) -> list[int]:
 
 
 def is_number(value: Value, number: Dim) -> bool:
-    return value.constant is not None and value.constant.ravel().tolist() == [number]
+    return value.constant is not None and value.constant.size == 1 and value.constant.item() == number
+
+
+def counts_up(indices: Value, size: Dim | None) -> bool:
+    """Whether it is known to hold the numbers below `size`, in order."""
+    known = indices.locality
+    return bool(known and known.covers and known.is_ordered and known.target.size == size and indices.shape == (size,))
 
 
 def made_by(value: Value, *ops: str) -> Node | None:

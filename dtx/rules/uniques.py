@@ -4,10 +4,13 @@ Under a lookup, an id may occur once in each block. Before an update it must occ
 """
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dtx.ir import INDICES, Dim, DType, Effect, Graph, Node, Value, dims
+from dtx.ir.dims import Symbol
 from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.factors import Factors
@@ -42,14 +45,17 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors], is_pinned: Calla
     nodes, freed = list(graph.walk()), False
     results = [value for each in graph.graphs() for value in each.results]
     homes = {node: each for each in graph.graphs() for node in each.nodes}
+    users: dict[Value | Symbol, list[int]] = defaultdict(list)
+    for at, node in enumerate(nodes):
+        for each in (each for value in node.inputs for each in (value, *_symbols(value))):
+            users[each].append(at)
     for at, node in reversed(list(enumerate(nodes))):
         is_new = node.op in ("Unique", *SPARSE_GRADIENTS) and node.attrs.keys().isdisjoint((MAY_REPEAT, INDEXES_ROWS))
         if not is_new or node.compiled or node not in factors:
             continue
         flow = _Flow(node, factors)
         try:
-            for user in nodes[at + 1 :]:
-                flow.follow(user)
+            flow.run(nodes, at, users)
         except _Observed:
             continue
         if any(map(flow.touches, results)) or any(map(is_pinned, flow.rows)):
@@ -63,6 +69,11 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors], is_pinned: Calla
         elif not flow.needs_order and sizes and isinstance(sizes[0], int) and sizes[0]:
             node.attrs, freed = node.attrs | {INDEXES_ROWS: sizes[0]}, True
     return freed
+
+
+def _symbols(value: Value) -> Iterator[Symbol]:
+    known = value.constant if value.constant is not None and value.dtype != DType.string else None
+    return dims.symbols([*value.dims, *(known.flat if known is not None and known.dtype == object else ())])
 
 
 def _unsort(node: Node, home: Graph) -> bool:
@@ -90,17 +101,25 @@ class _Flow:
         self.needs_distinct = self.needs_order = False
         self.updates: list[Node] = []  # of variables, at just these ids
 
+    def run(self, nodes: Sequence[Node], start: int, users: Mapping[Value | Symbol, list[int]]) -> None:
+        """Follows, in their order, the nodes that use a tensor or a size which it has come to."""
+        pending, seen = [start], {start}
+        while pending:
+            node = nodes[at := heapq.heappop(pending)]
+            if at != start:
+                self._follow(node)
+            reached: list[Value | Symbol] = [*(each for each in node.outputs if each in self.rows), *self._symbols]
+            for later in {later for each in reached for later in users.get(each, [])} - seen:
+                seen.add(later)
+                heapq.heappush(pending, later)
+
     def _mentions(self, sizes: Iterable[object]) -> bool:
         return not self._symbols.isdisjoint(dims.symbols(sizes))
 
     def touches(self, value: Value) -> bool:
-        known = value.constant if value.constant is not None and value.dtype in (*INDICES, DType.bool) else None
-        return value in self.rows or self._mentions([*value.dims, *(() if known is None else known.flat)])
+        return value in self.rows or not self._symbols.isdisjoint(_symbols(value))
 
-    def _kind(self, value: Value) -> _Kind | None:
-        return self.rows[value].kind if value in self.rows else None
-
-    def follow(self, node: Node) -> None:
+    def _follow(self, node: Node) -> None:
         if not any(map(self.touches, node.inputs)) or (node.outputs and all(each.is_known for each in node.outputs)):
             return
         if node not in self._factors or node.compiled or has(node, Trait.RANDOM):

@@ -66,6 +66,7 @@ class Candidates:
             for each in self._splits(tie.node, places, tie.meter)
             for nominal in [[label for label in ranged if label in each]]
         ]
+        found += [routed for each in found for routed in self._routings(factors, each)]
         found = [each for each in found if not self._shreds_rows(tie, factors, each)] or [{}]
         for value, uses in tie.tensors():  # A pin may ask for what no candidate offers, such as empty blocks.
             source = value.producer.inputs[0] if value.producer and has(value.producer, Trait.READS_VARIABLE) else value
@@ -75,11 +76,22 @@ class Candidates:
                 found += [] if asked in found else [asked]
         return found
 
+    def _routings(self, factors: Factors, assignment: Assignment) -> Iterator[Assignment]:
+        """A table may also be split over axes that split the indices into it."""
+        for label in (each for each in factors.rule.routed if each not in factors.whole):
+            shared = (
+                axis for other, cuts in assignment.items() if factors.may_share(label, other) for axis in axes_of(cuts)
+            )
+            offered, own = [*shared], axes_of(assignment.get(label, ()))
+            for axes in (each for count in range(len(offered)) for each in itertools.combinations(offered, count + 1)):
+                split = Split(self._orders.get(frozenset((*axes, *own)), self._mesh.ordered((*axes, *own))))
+                yield assignment | {label: cuts_of(split, self._mesh.devices, self._mesh)}
+
     def tilings(self, value: Value, meter: Meter) -> list[Tiling]:
         places = {
             dim: (size, self._views_of((value, dim), size))
             for dim, size in enumerate(value.dims)
-            if dims.from_inputs([size]) and (value, dim) not in self._changing
+            if _can_split([size]) and (value, dim) not in self._changing
         }
         found = self._splits(value, places, meter)
         return [Tiling(tuple(each.get(dim, ()) for dim in range(value.rank))) for each in found]
@@ -198,13 +210,17 @@ class Candidates:
 
 
 def _extent(factors: Factors, label: Label, meter: Meter) -> int:
-    """The label's size at the sample; 0 if only the run can tell."""
+    """The label's size at the sample; 0 if only the run can tell, and it is no count."""
     size = factors.sizes[label]
     if label in factors.ranged:  # It has a size of its own in each tensor.
         uses = (use for each in (*factors.operands, *factors.results) for use in each or ())
         sizes = [use.sizes[use.labels.index(label)] for use in uses if label in use.labels]
-        return max(map(meter.size, sizes)) if dims.from_inputs(sizes) else 0
-    return meter.size(size) if dims.from_inputs([size]) else 0
+        return max(map(meter.size, sizes)) if _can_split(sizes) else 0
+    return meter.size(size) if _can_split([size]) else 0
+
+
+def _can_split(sizes: Sequence[Dim]) -> bool:
+    return all(symbol.kind == "input" or symbol.count for symbol in dims.symbols(sizes))
 
 
 def _fits(layout: Layout, value: Value) -> bool:

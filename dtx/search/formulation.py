@@ -58,6 +58,8 @@ class Formulation:
         self.same: dict[Value, Value] = {}  # later reads of a variable, and the first
         self.slack = 0.0  # seconds that the ops without a decision of their own might save by being split further
         self.floor = 0.0  # seconds, if all work were spread evenly and nothing sent
+        # The planner may let each device run the turns of its own rows, which then need not move.
+        self._mapped = {node: rows for each in setting.analysis.maps.values() for node, rows in each.sources.items()}
         self._add_boundary()
         self._free_weights = {each.handle for each in setting.analysis.model.weights} & self.boundary.keys()
         for part in setting.parts:
@@ -166,7 +168,8 @@ class Formulation:
             self._price(tie, decision, options)
         needs = [self._operands(tie, option) for option in options]
         for at, value in enumerate(node.inputs if node in self._computed or (factors and factors.rule.copies) else ()):
-            if tilings := [each for need in needs if (each := need[at]) is not None]:
+            tilings = [each for need in needs if (each := need[at]) is not None]
+            if tilings and self._mapped.get(node) is not value:
                 self._demand(value, Held(decision, tilings), tie.nest)
         results = [self._results(tie, option) for option in options]
         for value, tilings in zip(node.outputs, map(list, zip(*results, strict=True)), strict=True):
@@ -179,7 +182,8 @@ class Formulation:
         whole, *prices = self._pricer.ops(tie, [{}, *(assignment for assignment, _ in options)], needed)
         self._cost((decision,), np.array([price.seconds for price in prices]), runs)
         self.floor += whole.seconds * runs / self._mesh.devices
-        if tie.factors and node not in self._deciding:
+        is_mapped = any(region.owner in self.setting.analysis.maps for region in tie.nest)
+        if is_mapped or (tie.factors and node not in self._deciding):
             self.slack += whole.seconds * runs * (1 - 1 / self._mesh.devices)
         for at in dict.fromkeys(fetch.operand for price in prices for fetch in price.fetches):
             value = self.same.get(node.inputs[at], node.inputs[at])

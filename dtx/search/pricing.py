@@ -120,6 +120,7 @@ def op_kind(tie: Tie) -> Hashable:
     steering = (v.constant for v in node.inputs if v.constant is not None and 0 < v.constant.size <= _SMALL_CONSTANT)
     return (
         node.op,
+        *(each.locality and each.locality.is_sure for each in node.inputs),
         repr([item for item in node.attrs.items() if item[0] != "value" and not item[0].startswith("_")]),
         repr([array.tolist() for array in steering if array.dtype.kind in "iubO"]),
         *(tensor_kind(value, tie.meter) for value in (*node.inputs, *node.outputs)),

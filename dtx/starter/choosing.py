@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import Value, Weight, dims, passes
+from dtx.ir import DType, Node, Value, Weight, dims, passes
 from dtx.planning.setting import Setting, make_setting
 from dtx.planning.timing import Rates
+from dtx.report.advice import LARGE_WEIGHT
 from dtx.rules import Trait, has
 from dtx.rules.traits import original
 from dtx.search.candidates import Candidates
@@ -42,17 +43,58 @@ def split_matrices(analysis: Analysis, given: Spec, axis: str, size: int) -> dic
     if size == 1 or not (matrices := list(filter(is_matrix, model.weights))):
         return {}
     whole = (Pin(key, Layout(rest=0), 0) for key in dict.fromkeys(keys[0] for keys in model.input_names.values()))
-    setting = make_setting(analysis, replace(given, mesh=Mesh({axis: size}), inputs=tuple(whole)))
-    # At the sizes by which the planner settles conflicts, so that a small sample does not hide the traffic.
-    parts = [replace(part, meter=part.decider) for part in setting.parts[: len(model.functions)]]
-    setting = replace(setting, parts=parts)
+    setting = _at_large_batch(analysis, replace(given, mesh=Mesh({axis: size}), inputs=tuple(whole)))
     formulation = Formulation(setting, Candidates(setting), _PlainMoves(setting, matrices), Budget())
     held = {
         each: term for each, term in zip(model.weights, formulation.problem.weights, strict=True) if is_matrix(each)
     }
-    if (choices := _choose(formulation, held)) is None:
+    choices = _choose(formulation, held)
+    return {} if choices is None else _layouts(formulation, matrices, choices)
+
+
+def split_tables(analysis: Analysis, given: Spec, inputs: Iterable[Pin]) -> dict[Weight, Layout]:
+    """The tables to split, by rows or by columns, over a mesh's only axis, which splits the batch too.
+
+    Time decides, but no table stays whole that is large enough for a warning.
+    """
+    model = analysis.model
+    looked_up = _tables(model.nodes)
+    tables = [each for each in model.weights if is_matrix(each) and any(_is_like(each, t) for t in looked_up)]
+    if not tables or given.mesh is None or given.mesh.devices == 1:
         return {}
-    options = {weight: formulation.boundary[weight.handle] for weight in matrices}
+    others = (Pin(each.name, Layout(rest=0), 0) for each in model.weights if each not in tables)
+    setting = _at_large_batch(analysis, replace(given, inputs=tuple(inputs), variables=tuple(others)))
+    formulation = Formulation(setting, Candidates(setting), _RowsOnly(tables), Budget())
+    problem, rules = formulation.problem, []
+    for weight, term in zip(model.weights, problem.weights, strict=True):
+        if weight in tables and term.table.min() < term.table.max() >= LARGE_WEIGHT:
+            rules.append(Term(term.decisions, np.where(term.table == term.table.max(), np.inf, 0.0)))
+    alike = representatives(problem, merge_layers=not formulation.is_small)
+    found = Solver(replace(problem, seconds=[*problem.seconds, *rules]), alike).fastest(
+        Budget(), time.monotonic() + TIME_LIMIT
+    )
+    return _layouts(formulation, tables, found.choices) if found else {}
+
+
+def _tables(nodes: Iterable[Node]) -> set[Value]:
+    picked = (original(node.inputs[0]) for node in nodes if has(node, Trait.PICKS))
+    return {value for value in picked if value.dtype == DType.resource}
+
+
+def _is_like(weight: Weight, table: Value) -> bool:
+    """An optimizer's slots have their table's shape."""
+    return weight.handle.dims == table.dims
+
+
+def _at_large_batch(analysis: Analysis, spec: Spec) -> Setting:
+    """At the sizes by which the planner settles conflicts, so that a small sample does not hide the traffic."""
+    setting = make_setting(analysis, spec)
+    parts = [replace(part, meter=part.decider) for part in setting.parts[: len(analysis.model.functions)]]
+    return replace(setting, parts=parts)
+
+
+def _layouts(formulation: Formulation, weights: Iterable[Weight], choices: Choices) -> dict[Weight, Layout]:
+    options = {weight: formulation.boundary[weight.handle] for weight in weights}
     chosen = {weight: layouts[choices[decision]] for weight, (decision, layouts) in options.items()}
     return {weight: each.for_shape(dims.static(weight.handle.dims)) for weight, each in chosen.items() if each.axes}
 
@@ -65,7 +107,7 @@ def _choose(formulation: Formulation, held: Mapping[Weight, Term]) -> Choices | 
     alike = representatives(problem, merge_layers=not formulation.is_small)
     if (lightest := Solver(problem, alike).lightest(deadline)) is None:
         return None
-    tables = {original(tie.node.inputs[0]) for tie in formulation.setting.ties if has(tie.node, Trait.PICKS)}
+    tables = _tables(tie.node for tie in formulation.setting.ties)
     tables |= {weight.handle for weight in held if any(weight.handle.dims == each.dims[::-1] for each in tables)}
     kernels = [term for weight, term in held.items() if weight.handle not in tables] or problem.weights
 
@@ -80,6 +122,18 @@ def _choose(formulation: Formulation, held: Mapping[Weight, Term]) -> Choices | 
         if found and all(saved(found.choices) >= (1 - _LITTLE) * most):
             return found.choices
     return lightest.choices
+
+
+class _RowsOnly(Pricer):
+    """No table moves: one that is gathered for every call saves no memory."""
+
+    def __init__(self, tables: Iterable[Weight]) -> None:
+        super().__init__(Rates())
+        self._handles = {weight.handle for weight in tables}
+
+    def moves(self, value: Value, sources: Sequence[Tiling], targets: Sequence[Tiling], meter: Meter) -> Table:
+        table = super().moves(value, sources, targets, meter)
+        return np.where(table > 0, np.inf, 0.0) if original(value) in self._handles else table
 
 
 class _PlainMoves(Pricer):

@@ -17,7 +17,7 @@ from dtx.sharding import Layout, Split
 from dtx.spec import Pin, Spec, match, parse_spec
 from dtx.spec.globs import shorten
 from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line
-from dtx.starter.choosing import is_matrix, split_matrices
+from dtx.starter.choosing import is_matrix, split_matrices, split_tables
 from dtx.text import printable, rough, shape_text, size
 
 _WEIGHT_AXES = ("model", "tensor", "tp", "mp")
@@ -86,6 +86,11 @@ class _Starter:
         )
 
     def _inputs(self) -> Iterator[tuple[str, str]]:
+        model = self._analysis.model
+        types = {key: _type(value) for each in model.functions for key, value in each.inputs.items()}
+        return self._entries(self._input_layouts(), {keys[0]: keys for keys in model.input_names.values()}, types)
+
+    def _input_layouts(self) -> dict[str, Layout]:
         functions, values = self._analysis.model.functions, defaultdict(list)
         for key, value in (item for each in functions for item in each.inputs.items()):
             values[key].append(value)
@@ -97,17 +102,21 @@ class _Starter:
             return bool(ways and value.rank and not is_short and value not in parts)
 
         batch = Layout((Split((self._batch_axis or "",)),), rest=1)
-        layouts = {key: batch if all(map(has_batch, alike)) else Layout(rest=0) for key, alike in values.items()}
-        names = {keys[0]: keys for keys in self._analysis.model.input_names.values()}
-        return self._entries(layouts, names, {key: _type(alike[-1]) for key, alike in values.items()})
+        return {key: batch if all(map(has_batch, alike)) else Layout(rest=0) for key, alike in values.items()}
 
     def _variables(self) -> Iterator[str]:
         axis, weights = self._weight_axis, sorted(self._analysis.model.weights, key=lambda each: natural(each.name))
-        chosen = split_matrices(self._analysis, self._given, axis, self._mesh[axis]) if axis else {}
+        if axis:
+            chosen = split_matrices(self._analysis, self._given, axis, self._mesh[axis])
+        else:
+            inputs = [Pin(key, layout, 0) for key, layout in self._input_layouts().items()]
+            chosen = split_tables(self._analysis, self._given, inputs)
         split = {each.name: chosen[each] for each in weights if each in chosen}
         whole = {w.name: Layout((Split(),) * w.handle.rank) for w in weights if is_matrix(w) and w not in chosen}
         names, types = {each.name: each.names for each in weights}, {each.name: _type(each.handle) for each in weights}
-        if split:
+        if split and not axis:
+            yield "# Tables that are large, or cheaper to update so, are split by what their lookups cost."
+        elif split:
             yield f"# Tensor parallelism over {axis}, by the traffic that it costs. Biases and scales follow."
         elif not axis:
             yield "# The weights stay whole. For tensor parallelism, run dtx init with an axis called model."

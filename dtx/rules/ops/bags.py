@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dtx.emit import Operand, Ref
-from dtx.ir import HALVES, Dim, DType, Node, Span
+from dtx.ir import HALVES, Dim, DType, Node, Span, dims
 from dtx.ir.dims import Symbol
 from dtx.rules.declaration import WHOLE, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
@@ -20,6 +20,7 @@ from dtx.spmd import Sharded
 # What `rules/bagging.py` makes of a lookup and its pooling. Its operands are those of a SparseSegment op, and then any
 # weights. The table may be a variable.
 BAG = "Bag"
+PARTS = "parts"  # on a Bag in one of so many variables of a table. It gives every row, and their sums are added.
 _KINDS = ("Sum", "Mean", "SqrtN")
 POOLINGS = [f"SparseSegment{kind}{ending}" for kind in _KINDS for ending in ("", "WithNumSegments")]
 SPARSE_GRADIENTS = [f"SparseSegment{kind}GradV2" for kind in _KINDS]
@@ -40,10 +41,13 @@ class _Bag:
         self._node, self._kind, self._is_sorted = node, form["kind"], form["is_sorted"]
         self._count = elements(node.inputs[_COUNT])[0] if form["has_count"] else None
         self._weights = list(range(_COUNT + form["has_count"], len(node.inputs)))
+        self._parts = form.get(PARTS, 1)
         self._inner = labels(node.inputs[_TABLE])[1:]
         span, self._stays = table_span(node)
         self._table = Router(0, Span(span.size))
         known = node.inputs[_SEGMENTS].locality
+        if self._count is None and self._parts > 1:
+            self._count = rows_of(node, _SEGMENTS).size
         self._is_ordered = not self._is_sorted or bool(known and known.is_ordered and not known.is_splits)
 
     def rule(self) -> Rule:
@@ -56,6 +60,7 @@ class _Bag:
         declared.operands = [labels(node.inputs[_TABLE]), *declared.operands[1:]]
         declared.reduce, declared.ranged, declared.emit = {0: Reducer.ADD}, [0], self.unsplit
         declared.indexes, declared.fails = (_IDS, node.inputs[_TABLE].dims[0]), True
+        declared.flops = dims.product((node.inputs[_IDS].dims[0], *node.inputs[_TABLE].dims[1:]))
         return declared
 
     def _by_rows(self) -> Rule:
@@ -77,12 +82,20 @@ class _Bag:
         if not shared or (self._table.is_home(op, ids) and rows.router.is_home(op, segments)):
             return rows.expand(op)
         size, ways = op.builder.meter.size, op.mesh.ways(op.axes(ROW))
-        fetched = size(ids.dims[0]) * (1 - 1 / op.mesh.ways(shared))
+        fetched = size(ids.dims[0]) * self._parts * (1 - 1 / op.mesh.ways(shared))
         pools = not self._stays and size(rows.rows.size) * (ways - 1) < fetched
         given = {at: value for at, value in op.given.items() if at != _TABLE}
-        given |= {_SUMS: self._pooled_by_owners(op)} if pools else {_IDS: self._fetched(op)}
+        if pools:
+            sums = self._pooled_by_owners(op)
+            if self._parts > 1:
+                return [sums]  # The parts' are added up before they move.
+            given[_SUMS] = op.builder.relayout(
+                sums, op.natural[0].settled.with_dim(0, cuts_over(rows.rows, op.axes(ROW), op.mesh))
+            )
+        else:
+            given[_IDS] = self._fetched(op)
         rest = {label: cuts for label, cuts in op.assignment.items() if label != 0}
-        return rows.expand(replace(op, assignment=rest, given=given, natural=[op.natural[0].settled]))
+        return rows.expand(replace(op, assignment=rest, work=None, given=given, natural=[op.natural[0].settled]))
 
     def _fetched(self, op: Expansion) -> Sharded:
         """Where bags are short, their rows are fewer than the sums from all devices would be."""
@@ -100,8 +113,7 @@ class _Bag:
         dtype, inner = self._node.outputs[0].dtype, table.tiling.dims[1:]
         tiling = Tiling(((), *inner), op.mesh.ordered({*op.axes(ROW), *op.axes(0)}), Reducer.ADD)
         sums = op.tensor(DType.float32 if dtype in HALVES else dtype, (span.size, *table.dims[1:]), tiling)
-        op.local(self.partial, {_TABLE: table, **dict(zip(sent, arrived, strict=True))}, [sums], is_main=True)
-        return op.builder.relayout(sums, Tiling((cuts_over(span, op.axes(ROW), op.mesh), *inner)))
+        return op.local(self.partial, {_TABLE: table, **dict(zip(sent, arrived, strict=True))}, [sums], is_main=True)[0]
 
     def owners_of_ids(self, device: Local) -> Ref:
         return self._table.owners(device)

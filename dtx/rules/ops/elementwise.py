@@ -1,11 +1,11 @@
 """Ops that work on each element, or each pixel, by itself."""
 
-from dtx.ir import INTEGERS, DType, Node, ShapeAttr, requirements
+from dtx.ir import FLOATS, INTEGERS, DType, Node, ShapeAttr, Value, requirements
 from dtx.ir.dims import from_inputs, symbols
 from dtx.ir.proofs import is_unit
 from dtx.rules.declaration import SUMS, WHOLE, Entry, Misfit, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion
-from dtx.rules.operands import broadcast, labels, plain, replaced
+from dtx.rules.operands import broadcast, is_number, labels, made_by, plain, replaced
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
@@ -48,6 +48,22 @@ def _may_not_broadcast(node: Node) -> bool:
     return any(not from_inputs(pair) or not any(symbols(pair)) for pair in unequal)
 
 
+def _masked(node: Node) -> int | None:
+    """The operand that the op only keeps or sets to zero, so that the parts of a lookup still add up exactly."""
+    if node.outputs[0].dtype not in FLOATS:
+        return None
+    if node.op == "SelectV2":
+        return next((3 - at for at in (2, 1) if is_number(node.inputs[at], 0)), None)
+    return next((1 - at for at in (1, 0) if node.op == "Mul" and _is_mask(node.inputs[at])), None)
+
+
+def _is_mask(value: Value) -> bool:
+    while maker := made_by(value, "Cast", "ExpandDims", "Reshape", "StridedSlice", "Tile"):
+        if (value := maker.inputs[0]).dtype == DType.bool:
+            return True
+    return False
+
+
 def _may_fail(node: Node) -> bool:
     if node.outputs[0].dtype in INTEGERS and node.op in (*_DIVISIONS, "Pow"):
         known = node.inputs[1].constant
@@ -63,6 +79,8 @@ def elementwise(node: Node) -> Rule:
         raise RunsWhole("its lists hold items of different shapes")
     operands, result = broadcast([value.dims for value in node.inputs])
     declared = Rule(operands, [result], linear=_LINEAR.get(node.op, {}), fails=_may_fail(node))
+    if (masked := _masked(node)) is not None:
+        declared.linear, declared.linear_in = {Reducer.PICK: Reducer.PICK}, masked
     if node.op in _BROADCASTS:
         declared.broadcasts, declared.guesses = plain(result), node.attrs.get("incompatible_shape_error") is False
     else:  # Some take a scalar for any operand.

@@ -8,7 +8,7 @@ from dtx.ir import Count, Dim, Locality, Node, Span, Value, dims
 from dtx.ir.passes import source
 from dtx.rules.declaration import WHOLE, Entry, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.operands import labels, made_by
+from dtx.rules.operands import counts_up, labels, made_by
 from dtx.rules.routing import Delivery, Router, moved
 from dtx.rules.rowwise import ROW, RowWise
 from dtx.spmd import Sharded
@@ -16,6 +16,7 @@ from dtx.spmd import Sharded
 # The attributes that `rules/uniques.py` gives a Unique whose result nothing depends on in every detail.
 MAY_REPEAT = "_dtx_may_repeat"  # true if its values may come in any order too
 INDEXES_ROWS = "_dtx_indexes_rows"  # of a variable with so many, in any order
+IS_EVEN = "_dtx_is_even"  # on a DynamicPartition: only the sum of its parts' sizes counts for costs
 
 
 def _leading(value: Value) -> Span:
@@ -49,7 +50,8 @@ def dynamic_partition(node: Node) -> Rule:
     if node.compiled or not partitions.rank:
         return Rule([[*[WHOLE] * partitions.rank, *inner]], [[WHOLE, *inner]] * ways, fails=True)
     usual, parts = dims.ceil_divide(dims.product(partitions.dims), ways), [f"part {at}" for at in range(ways)]
-    counts = [value.counted(Count(usual, (source(partitions), at))) for at, value in enumerate(node.outputs)]
+    is_even = IS_EVEN in node.attrs
+    counts = [value.counted(Count(usual, (source(partitions), at), is_even)) for at, value in enumerate(node.outputs)]
     entries: list[Entry] = [ROW, *[WHOLE] * (partitions.rank - 1)]
     declared = Rule([[*entries, *inner], entries], [[part, *inner] for part in parts], together=[ROW, *parts])
     declared.sizes, declared.fails = dict(zip(parts, counts, strict=True)), True
@@ -65,8 +67,7 @@ def permuted(indices: Sequence[Value]) -> Dim | None:
     if partition is None or partition.outputs != list(map(source, indices)) or not indices[0].locality:
         return None
     numbers = partition.inputs[0]
-    is_all = numbers.locality and numbers.locality.covers and numbers.shape == (numbers.locality.target.size,)
-    return numbers.dims[0] if is_all else None
+    return numbers.dims[0] if counts_up(numbers, numbers.dims[0]) else None
 
 
 @rule("DynamicStitch ParallelDynamicStitch")

@@ -10,7 +10,7 @@ from dtx.ir import HANDLES, INDICES, Dim, DType, Node, Shape, Value, dims, requi
 from dtx.ir.passes import source
 from dtx.rules.declaration import UNUSED, WHOLE, Dims, Rule, RunsWhole, Unused, Whole, rule
 from dtx.rules.expansion import Local
-from dtx.rules.operands import labels
+from dtx.rules.operands import counts_up, labels
 from dtx.rules.traits import Trait
 
 _EMPTY = ("TensorListReserve", "EmptyTensorList")
@@ -58,7 +58,8 @@ class ListShapes:
             given = node.inputs[0]
             made.held, made.list_origin = given.held, given.list_origin
             may_grow = node.attrs.get("resize_if_index_out_of_bounds")
-            made.list_length = given.list_length if node.op in _KEEPING and not may_grow else None
+            fills = node.op == "TensorListScatterIntoExistingList" and counts_up(node.inputs[2], given.list_length)
+            made.list_length = given.list_length if (node.op in _KEEPING and not may_grow) or fills else None
 
     def meet(self, values: Sequence[Value]) -> None:
         """These lists stand for one another: in two turns of a loop, or in two branches."""

@@ -1,9 +1,8 @@
 """Sparse tensors, split by their rows. Their coordinates stay global."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from dtx.ir import Count, Dim, Node, Span, dims
+from dtx.ir import Count, Dim, Locality, Node, Span, dims
 from dtx.rules.declaration import WHOLE, Rule, RunsWhole, Whole, rule
 from dtx.rules.operands import axis_in, elements, integers
 from dtx.rules.routing import table_span
@@ -50,11 +49,14 @@ def sparse_reshape(node: Node) -> Rule:
     if not before or not after or not all(dims.at_most(0, size) for size in after):
         return declared
     declared.known, known = {1: after}, keys.locality
-    # Coordinates beyond their bounds would spill into other rows.
-    is_within = known and (known.target.size, *(known.columns or ())) == tuple(before)
-    if known and is_within and (inner := dims.quotient(after[0], known.target.blocks)) is not None:
-        target, covers = Span(known.target.blocks, inner), known.covers and after[0] == before[0]
-        declared.localities = {0: replace(known, target=target, covers=covers, columns=tuple(after[1:]) or None)}
+    if known and known.target.size == before[0] and (inner := dims.quotient(after[0], known.target.blocks)) is not None:
+        # Coordinates beyond their bounds would spill into other rows.
+        is_within = known.columns == (tuple(before[1:]) or None)
+        covers, is_sure, is_ordered = (
+            is_within and each for each in (known.covers and after[0] == before[0], known.is_sure, known.is_ordered)
+        )
+        target, columns = Span(known.target.blocks, inner), tuple(after[1:]) or None
+        declared.localities = {0: Locality(known.source, target, is_sure, is_ordered, covers, columns)}
     return declared
 
 

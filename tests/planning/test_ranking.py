@@ -1,0 +1,240 @@
+"""Sparse features by batch, and tables split by rows: what moves, and that answers and failures stay the original's."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+
+from dtx.report.building import build_report
+from tests.harness import Bench, F, In, N, variable
+from tests.rules import sparse_cases
+from tests.rules.sparse_cases import sparse
+
+v1 = tf.compat.v1
+X4, COUNTS = {"x": 4}, 700  # bytes
+BY_BATCH = {"a0": ["x", "..."]}
+BAGS, TABLE = N(32, 40, dtype="int64", high=400), F(400, 16)
+SUMS = 3 * 32 * 16 * 4  # bytes, when each device sends every other its part of the pooled rows
+
+
+def held(value, name="table"):
+    """A variable that starts each call with this value."""
+    handle = variable(value, name)
+    return BaseResourceVariable(True, value.shape, value.dtype, handle, handle_name=name, unique_id=name)
+
+
+def with_rows_split(bench, mesh=X4, axes="x", **sections):
+    """The inputs after the first are fed to variables that are split alike."""
+    inputs = BY_BATCH | {key: [axes, None] for key in bench.feed if key != "a0"}
+    return bench.run(mesh, inputs=inputs, variables={"*": [axes, None]}, **sections)
+
+
+def gathered(outcome):
+    return [
+        each.step.inputs[0].name for each in outcome.plan.signatures[0].costs.transfers if each.step.kind == "AllGather"
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["weighted bags", "bags in sequences", "ragged sums", "StringNGrams", "sparse crosses"]
+)
+@pytest.mark.parametrize("dynamic", [(), (202,)])
+def test_only_counts_cross_between_devices(name, dynamic):
+    case = next(each for each in sparse_cases.CASES if each.name == name)
+    records = In((202,), "string", make=case.inputs[0].make)
+
+    def function(*operands):  # Sums, since an output's blocks would be evened out.
+        results = tf.nest.flatten(case.function(*operands))
+        return [tf.reduce_max(tf.strings.length(x) if x.dtype == tf.string else x) for x in results]
+
+    outcome = Bench(function, [records, *case.inputs[1:]], dynamic=dynamic).run(X4, inputs=BY_BATCH)
+    assert not outcome.fallbacks and not gathered(outcome)
+    assert outcome.moved < 3 * COUNTS
+
+
+def test_a_mask_asks_no_other_device_for_its_count():
+    bench = Bench(lambda x: tf.reduce_sum(tf.boolean_mask(x, x[:, 0] > 0)), [F(30, 4)])
+    assert bench.run(X4, inputs=BY_BATCH).moved == 2 * 3 * 4
+
+
+def test_an_output_whose_size_depends_on_data_follows_the_block_rule():
+    bench = Bench(lambda x: tf.boolean_mask(x, x > 0), [F(12, make=lambda _: np.arange(12) - 5.5)])
+    blocks = bench.run(X4, inputs=BY_BATCH, outputs={"out0": ["x"]}).values[1]
+    assert [len(blocks[f"out0_{device}"]) for device in range(4)] == [2, 2, 2, 0]
+
+
+@pytest.mark.parametrize("kept", [[0, 1, 2], [7]], ids=["as many, in other blocks", "one, which is stretched"])
+def test_counts_that_meet_need_not_have_the_same_blocks(kept):
+    def function(x):
+        return tf.boolean_mask(x, tf.range(8) > 4) * tf.boolean_mask(x, x * 0 + np.isin(np.arange(8), kept) > 0)
+
+    assert not Bench(function, [F(8)]).run(X4, inputs=BY_BATCH).fallbacks
+
+
+def rows_of(entries):
+    return tf.RaggedTensor.from_value_rowids(
+        entries.values, entries.indices[:, 0], entries.dense_shape[0], validate=False
+    )
+
+
+POOLINGS = {
+    "mean": lambda ids, table: tf.nn.safe_embedding_lookup_sparse(table, sparse(ids)),
+    "sqrtn": lambda ids, table: tf.nn.safe_embedding_lookup_sparse(table, sparse(ids), combiner="sqrtn"),
+    "weights": lambda ids, table: tf.nn.safe_embedding_lookup_sparse(table, sparse(ids), sparse_cases.floats(ids)),
+    "not filled": lambda ids, table: tf.nn.embedding_lookup_sparse(table, sparse(ids), None, combiner="sum"),
+    "ragged": lambda ids, table: tf.reduce_sum(tf.gather(table, rows_of(sparse(ids))), 1),
+    "dense": lambda ids, table: tf.reduce_mean(tf.gather(table, ids), 1),
+    "masked": lambda ids, table: tf.reduce_sum(tf.gather(table, ids) * tf.cast(ids > 9, tf.float32)[..., None], 1),
+    "selected": lambda ids, table: tf.reduce_sum(tf.where((ids > 9)[..., None], tf.gather(table, ids), 0.0), 1),
+}
+
+
+@pytest.mark.parametrize("name", POOLINGS)
+def test_rows_are_pooled_before_they_move(name):
+    bench = Bench(lambda ids, table: POOLINGS[name](ids, held(table)), [BAGS, TABLE])
+    outcome = with_rows_split(bench, outputs={"out0": ["x", None]})
+    assert "ReduceScatter" in outcome.kinds and "Reply" not in outcome.kinds
+    assert outcome.moved < 32 * 40 * 16 * 4 * 3 / 4  # as the rows themselves would
+    whole = bench.run(X4, inputs={"a0": [None, None], "a1": ["x", None]}, variables={"*": ["x", None]})
+    assert whole.moved < 2 * SUMS + COUNTS
+
+
+def test_the_rows_of_short_bags_move_instead_of_their_sums():
+    bench = Bench(lambda ids, table: POOLINGS["mean"](ids, held(table)), [N(32, 1, dtype="int64", high=400), TABLE])
+    assert with_rows_split(bench).kinds == ["Route", "Reply"]
+
+
+def test_the_parts_of_a_partitioned_table_stay_split_and_pool_together():
+    def function(ids, *parts):
+        return v1.nn.safe_embedding_lookup_sparse(
+            [held(part, f"part_{at}") for at, part in enumerate(parts)], sparse(ids)
+        )
+
+    outcome = with_rows_split(Bench(function, [BAGS, F(134, 16), F(133, 16), F(133, 16)]))
+    assert outcome.kinds == ["Route"] * 3 + ["ReduceScatter"]
+
+
+@pytest.mark.parametrize("mesh, axes", [(X4, "x"), ({"x": 2, "y": 3}, ["y", "x"])])
+def test_rows_go_only_to_who_asked(mesh, axes):
+    outcome = with_rows_split(
+        Bench(lambda ids, table: tf.gather(held(table), ids), [N(2000, high=400), TABLE]), mesh, axes
+    )
+    assert outcome.kinds[:2] == ["Route", "Reply"]
+    assert outcome.moved == pytest.approx(outcome.plan.signatures[0].costs.communication, rel=0.05)
+
+
+@pytest.mark.parametrize("bad", [-1, 400])
+@pytest.mark.parametrize("use", ["rows", "bag", "update"])
+def test_an_id_out_of_range_fails(use, bad):
+    def function(ids, table):
+        table = held(table)
+        if use == "update":
+            return table.scatter_add(tf.IndexedSlices(tf.ones([32, 16]), ids[:, 0])).read_value()
+        return tf.gather(table, ids) if use == "rows" else POOLINGS["not filled"](ids, table)
+
+    bench = Bench(function, [BAGS, TABLE])
+    bench.feed["a0"][-1, 0] = bad
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"an index is not in \[0, 400\)"):
+        with_rows_split(bench)
+
+
+def trained(update, pool):
+    def function(ids, table, slot):
+        table, slot = held(table), held(slot * slot + 1, "slot")
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.tanh(POOLINGS[pool](ids, table)))
+        gradient = tape.gradient(loss, table)
+        rows, places = tf.unique(gradient.indices)
+        update(table, slot, rows, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)))
+        return table.read_value(), slot.read_value()
+
+    return tf.function(function, autograph=False)
+
+
+def adagrad(table, slot, rows, sums):
+    slot.scatter_add(tf.IndexedSlices(sums * sums, rows))
+    table.scatter_sub(tf.IndexedSlices(sums / tf.sqrt(tf.gather(slot, rows)), rows))
+
+
+def fused_adagrad(table, slot, rows, sums):
+    tf.raw_ops.ResourceSparseApplyAdagrad(var=table.handle, accum=slot.handle, lr=0.1, grad=sums, indices=rows)
+
+
+def adam(table, slot, rows, sums):
+    slot.assign(slot * 0.9)
+    slot.scatter_add(tf.IndexedSlices(sums * sums, rows))
+    table.assign_sub(1 / tf.sqrt(slot))
+
+
+@pytest.mark.parametrize("pool", ["mean", "dense"])
+@pytest.mark.parametrize("update", [adagrad, fused_adagrad, adam])
+def test_an_update_moves_each_gradient_once_and_never_the_table(update, pool):
+    bench = Bench(trained(update, pool), [N(32, 8, dtype="int64", high=4000), F(4000, 16), F(4000, 16)])
+    outcome = with_rows_split(bench)
+    assert not outcome.fallbacks
+    assert outcome.moved < 2 * 32 * 8 * (64 + 24)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows, places, x: rows,
+        lambda rows, places, x: tf.size(rows),
+        lambda rows, places, x: places,
+        lambda rows, places, x: tf.gather(tf.cumsum(rows), places),
+        lambda rows, places, x: tf.gather(rows + tf.range(tf.size(rows)), places),
+        lambda rows, places, x: tf.gather(tf.math.unsorted_segment_sum(x, places, tf.size(rows)), places),
+        lambda rows, places, x: tf.gather(x, places),
+        lambda rows, places, x: tf.reduce_sum(rows),
+    ],
+)
+def test_a_unique_stays_exact_wherever_that_shows(use):
+    outcome = Bench(lambda x: use(*tf.unique(x), x), [N(24, high=7)]).run(X4, inputs=BY_BATCH)
+    assert outcome.fallbacks[0] == "Unique"
+
+
+def decoded(records):
+    return tf.map_fn(
+        lambda each: tf.image.resize(tf.io.decode_png(each, 3), [4, 4]), records, fn_output_signature=tf.float32
+    )
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_each_device_runs_its_own_turns_of_a_map(is_old, monkeypatch):
+    pictures = [tf.io.encode_png(np.full((3 + at, 5, 3), 9 * at, np.uint8)).numpy() for at in range(6)]
+    with monkeypatch.context() as patch:
+        patch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", not is_old)
+        bench = Bench(decoded, [In((6,), "string", make=lambda _: np.array(pictures, object))], dynamic=(6,))
+    outcome = bench.run(X4, inputs=BY_BATCH)
+    assert outcome.moved == 0
+    assert max(outcome.plan.signatures[0].costs.flops) < 0.3 * bench.plan({"x": 1}).signatures[0].costs.flops[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.scan(lambda total, row: total + row, x),
+        lambda x: tf.map_fn(
+            lambda pair: pair[0] + tf.gather(x, pair[1]), (x, tf.range(7)[::-1]), fn_output_signature=tf.float32
+        ),
+        lambda x: tf.map_fn(lambda row: row - tf.reduce_mean(x, 0), x),
+    ],
+    ids=["turns depend on each other", "a turn reads another row", "a turn reads all rows"],
+)
+def test_a_loop_that_needs_other_rows_gets_them(function):
+    assert Bench(function, [F(7, 5)]).run(X4, inputs=BY_BATCH).moved
+
+
+def test_a_split_that_saves_nothing_is_named_where_it_ends():
+    def function(x, w):
+        return tf.cast(tf.unique(x)[0], tf.float32)[:, None] * w[:1] @ w
+
+    def warnings(bench):
+        found = build_report(bench.plan(X4, inputs=BY_BATCH)).warnings
+        return [each.message for each in found if each.code == "idle-split"]
+
+    ended, kept = Bench(function, [N(64), F(32, 32)]), Bench(tf.matmul, [F(64, 32), F(32, 32)])
+    (message,) = warnings(ended)
+    assert "100% of the original's work. It ends at Unique (Unique)" in message
+    assert not warnings(kept)
