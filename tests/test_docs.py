@@ -1,5 +1,6 @@
 """The manual's commands run, its specs parse, its links lead somewhere, and its generated page is current."""
 
+import json
 import os
 import re
 import subprocess
@@ -53,6 +54,15 @@ def test_the_tutorial_on_a_small_model_with_the_same_signature(tmp_path):
     tf.saved_model.save(module, str(tmp_path / "distilbert"), signatures=serve)
     run_commands("docs/tutorial.md", tmp_path)
     assert all((tmp_path / name).exists() for name in ("result.npz", "plan.json", "found.yaml"))
+
+
+def test_the_recipe_for_ranking(tmp_path):
+    subprocess.run([sys.executable, "-c", *blocks("docs/ranking.md", "python")], cwd=tmp_path, check=True)
+    run_commands("docs/ranking.md", tmp_path)
+    spec = parse_spec((tmp_path / "spec.yaml").read_text(), "spec.yaml")
+    assert {pin.key: str(pin.layout) for pin in spec.variables} == dict.fromkeys(("items", "users"), "[data, null]")
+    (plan,) = json.loads((tmp_path / "ranker-4/report.json").read_text())["signatures"].values()
+    assert plan["communication_bytes"] < 500_000 and not plan["guesses"] and not plan["fallbacks"]
 
 
 @pytest.mark.parametrize("text", blocks("docs/recipes.md", "yaml") + blocks("docs/tutorial.md", "yaml"))

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dtx.errors import InputError
-from dtx.ir import Node
+from dtx.ir import DType, Node
 from dtx.planning import costs
 from dtx.sharding import Meter
 from dtx.spmd import Collective, Compute, Program, Step
+
+TEXT_RATE = 1e8  # elements in a second. Strings are parsed, split and hashed on a CPU, whatever the device.
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Rates:
 
     def step_seconds(self, step: Step, meter: Meter) -> float:
         if isinstance(step, Compute):
-            return int(costs.flops(step, meter).max()) / self.flops
+            is_text = any(value.dtype == DType.string for value in step.inputs)
+            return int(costs.flops(step, meter).max()) / (min(self.flops, TEXT_RATE) if is_text else self.flops)
         if isinstance(step, Collective):
             bandwidth = min(map(self.along, step.axes), default=self.bandwidth)
             return (sent := float(step.sent(meter).mean())) and self.latency + sent / bandwidth

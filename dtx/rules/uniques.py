@@ -47,8 +47,10 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors], is_pinned: Calla
     homes = {node: each for each in graph.graphs() for node in each.nodes}
     users: dict[Value | Symbol, list[int]] = defaultdict(list)
     for at, node in enumerate(nodes):
-        for each in (each for value in node.inputs for each in (value, *_symbols(value))):
-            users[each].append(at)
+        for value in node.inputs:
+            users[value].append(at)
+            for symbol in _symbols(value):
+                users[symbol].append(at)
     for at, node in reversed(list(enumerate(nodes))):
         is_new = node.op in ("Unique", *SPARSE_GRADIENTS) and node.attrs.keys().isdisjoint((MAY_REPEAT, INDEXES_ROWS))
         if not is_new or node.compiled or node not in factors:
