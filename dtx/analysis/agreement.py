@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from dtx.ir import Dim, Node, Requirement, dims, proofs, requirements
+from dtx.rules.binding import Agreement
 from dtx.rules.declaration import Misfit
-from dtx.rules.factors import Agreement
 
 
 @dataclass

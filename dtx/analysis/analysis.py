@@ -16,7 +16,8 @@ from dtx.ir import Function, Graph, Model, Node, PartialShape, Value, passes
 from dtx.ir.verifier import a_pass, verify_graph
 from dtx.rules import declare
 from dtx.rules.bagging import fuse_bags
-from dtx.rules.factors import Factors, bind
+from dtx.rules.binding import bind
+from dtx.rules.factors import Factors
 from dtx.rules.maps import Map, find_maps
 from dtx.rules.rewrites import fuse_into_convolutions, reduce_before_transpose
 from dtx.rules.uniques import free_uniques

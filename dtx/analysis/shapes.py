@@ -10,8 +10,9 @@ from dtx.errors import ModelError
 from dtx.ir import HANDLES, INDICES, DType, Graph, Node, Requirement, Value, dims, proofs, requirements
 from dtx.ir.dims import Dim, Shape, Symbol
 from dtx.rules import Trait, declare, has
+from dtx.rules.binding import bind
 from dtx.rules.declaration import Misfit, RunsWhole
-from dtx.rules.factors import Factors, bind
+from dtx.rules.factors import Factors
 from dtx.rules.folding import fold, folding_requirements, stored
 from dtx.rules.locality import note_localities
 from dtx.rules.ops.lists import ListShapes, is_empty_list

@@ -25,7 +25,8 @@ def init(
     """Print a starter spec with the model's own names.
 
     Weights are split over the axis called model, or else over the last of several. The batch is split over
-    the first other axis. With --inputs, the model runs once, and the spec states the sizes and turns that it saw.
+    the first other axis; if that is the only one, large tables are too. With --inputs, the model runs once, and the
+    spec states the sizes and turns that it saw.
     """
     from dtx.analysis.analysis import raise_faults
     from dtx.planning.setting import NO_MESH

@@ -80,7 +80,8 @@ def _take(assumed: Assumed, derivation: Derivation, thing: Thing, amount: Amount
         raise InputError(f"what is given for {thing.name} must not be negative; null leaves a size open")
     if isinstance(thing, Node):
         turns = derivation.loops[thing]
-        if not isinstance(amount, tuple) and not (turns.is_exact and dims.from_inputs([turns.most or 0])):
+        assert not isinstance(amount, tuple)
+        if not (turns.is_exact and dims.from_inputs([turns.most or 0])):
             assumed.turns[thing] = amount
         return thing in assumed.turns
     if thing not in derivation.tensors or isinstance(amount, tuple) == (thing in derivation.amounts):

@@ -7,8 +7,9 @@ from dtx.ir import DType, Node
 from dtx.planning.policies import linear_operands, passing_assignment
 from dtx.planning.reductions import natural_assignment
 from dtx.rules import Trait, declare, has
+from dtx.rules.binding import Trust, bind
 from dtx.rules.expansion import Expansion
-from dtx.rules.factors import Factors, Trust, bind
+from dtx.rules.factors import Factors
 from dtx.rules.locality import note_localities
 from dtx.sharding import Tiling, axes_of
 from dtx.spmd import Assignment, Builder, Program, Sharded, narrowed

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from dtx.analysis.analysis import Analysis
 from dtx.ir import HANDLES, Function, Node, Value
 from dtx.planning.timing import expected_runs
+from dtx.rules.binding import bind
 from dtx.rules.declaration import Rule, Whole
-from dtx.rules.factors import Factors, Use, bind
+from dtx.rules.factors import Factors, Use
 from dtx.rules.maps import Map
 from dtx.rules.operands import labels, replaced
 from dtx.sharding import Meter, Tiling

@@ -227,3 +227,8 @@ class Local(Emitter):
 def with_own_shape(at: int) -> EmitHook:
     """For an op whose operand at this position is the shape of its result."""
     return lambda device: device.changed({at: device.shape()})
+
+
+def reshaped(device: Local) -> Ref:
+    """A part that gives fetched elements the shape of the result's block."""
+    return device.op("Reshape", device.inputs[0], device.shape())

@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Sequence
 
-from dtx.emit import Ref
 from dtx.ir import Dim, Node, Requirement, Shape, dims, requirements
 from dtx.rules.declaration import ANY_REDUCER, WHOLE, Entry, Resized, Rule, Whole, rule
-from dtx.rules.expansion import Expansion, Local, with_own_shape
+from dtx.rules.expansion import Expansion, reshaped, with_own_shape
 from dtx.rules.operands import elements, labels, rebuilt, replaced
 from dtx.rules.traits import Trait
 from dtx.sharding import Run, Tiling
@@ -129,9 +128,6 @@ class _Rebatching:
         is_plain = all(len(side[0]) == 1 for side in factoring.parts)
         self.applies = is_first and is_plain and all(each and each.kind == "input" for each in symbols)
 
-    def own_rows(self, device: Local) -> Ref:
-        return device.op("Reshape", device.inputs[0], device.shape())
-
     def expand(self, op: Expansion) -> Sequence[Sharded]:
         value, (before, after) = op.given[0], self._rows
         cuts = compose([value.tiling.dims[0], ()], [self._batches[0], before])
@@ -139,7 +135,7 @@ class _Rebatching:
         flat = op.tensor(value.dtype, shape, Tiling((cuts, *(op.assignment.get(label, ()) for label in self._shared))))
         op.builder.add(Compute(op.node, [value], [flat], Primitive.RESHAPE, view=True))
         runs = [[Run(block.start * after, block.count * after)] for block in op.blocks(_BATCH, self._batches[1])]
-        return op.local(self.own_rows, [op.fetch(flat, {0: (_BATCH, runs)})])
+        return op.local(reshaped, [op.fetch(flat, {0: (_BATCH, runs)})])
 
 
 def _namesakes(source: Shape, target: Shape) -> dict[int, int]:
@@ -179,6 +175,6 @@ def reshape(node: Node) -> Rule:
         declared.sizes, declared.whole = factoring.sizes, factoring.whole
         if source and result and (rebatching := _Rebatching(factoring, value.shape, target)).applies:
             source[0], result[0] = Resized(_BATCH), Resized(_BATCH, target[0])
-            declared.special, declared.expand, declared.parts = [_BATCH], rebatching.expand, [rebatching.own_rows]
+            declared.special, declared.expand, declared.parts = [_BATCH], rebatching.expand, [reshaped]
     declared.operands, declared.results = [source, rebuilt(node.inputs[1])], [result]
     return declared

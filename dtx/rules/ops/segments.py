@@ -1,22 +1,26 @@
-"""Reductions over sorted segments. Along split rows, each device reduces its own into a partial result."""
+"""Reductions over segments. Each device reduces its own entries: into its own segments, or into a partial result."""
 
 import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from dtx.emit import Operand, Ref
-from dtx.ir import FLOATS, Dim, DType, Node, dims
+from dtx.ir import FLOATS, INDICES, Dim, DType, Node, Span, dims
 from dtx.ir.dims import Symbol
 from dtx.ir.dtypes import negative_zero
-from dtx.rules.declaration import WHOLE, Rule, RunsWhole, rule
+from dtx.rules.declaration import WHOLE, Entry, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.operands import labels
-from dtx.rules.ops.scattering import SEGMENT_REDUCERS
-from dtx.rules.rowwise import RowWise, rows_of
+from dtx.rules.operands import elements, labels, rebuilt
+from dtx.rules.ops.gathering import own_indices
+from dtx.rules.routing import Router, table_span
+from dtx.rules.rowwise import RowWise, rows_of, weights_of
 from dtx.sharding import Reducer, Run, Tiling
-from dtx.spmd import Sharded
+from dtx.spmd import Label, Sharded
+
+_REDUCERS = {"Sum": Reducer.ADD, "Prod": Reducer.MUL, "Min": Reducer.MIN, "Max": Reducer.MAX}
 
 
 def _in_order(device: Local) -> Ref:
@@ -45,7 +49,7 @@ def _partial(device: Local) -> Ref:
     A block answers for its own segments and for the empty ones before them. The others get the identity.
     """
     (data, ids, overlapping, last), reducer = device.inputs.values(), device.results[0].tiling.reducer
-    name = next(name for name, each in SEGMENT_REDUCERS.items() if each == reducer)
+    name = next(name for name, each in _REDUCERS.items() if each == reducer)
     zero, one, inner = device.ints(0, DType.int64), device.ints(1, DType.int64), device.operand_shape()[1:]
     own = device.op(f"Segment{name}", _reshaped(device, data, [dims.product(inner)]), ids)  # Pad takes few dimensions.
     count, start = device.length(own), zero
@@ -90,7 +94,7 @@ def sorted_segment(node: Node) -> Rule:
         last = op.settled(op.apply("Max", ids, 0))
 
         def reduced(name: str, values: Sharded) -> Sharded:
-            tiling = Tiling(((), *values.tiling.dims[1:]), op.mesh.ordered(op.axes(0)), SEGMENT_REDUCERS[name])
+            tiling = Tiling(((), *values.tiling.dims[1:]), op.mesh.ordered(op.axes(0)), _REDUCERS[name])
             part = op.tensor(values.dtype, (), tiling)
             part.shape = (
                 Symbol(part, 0, "size").dim,
@@ -120,3 +124,65 @@ def sorted_segment(node: Node) -> Rule:
     whole = [0] if kind == "Mean" and data.dtype not in FLOATS else []
     result, parts = [WHOLE, *labels(data)[1:]], [_in_order, _partial, _whole, _mean]
     return Rule([labels(data), [0]], [result], whole=whole, special=[0], expand=expand, parts=parts, fails=True)
+
+
+@rule("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin UnsortedSegmentMax")
+def unsorted_segment(node: Node) -> Rule:
+    data, ids = node.inputs[:2]
+    count, entries = elements(node.inputs[2])[0], labels(data)
+    span, stays = table_span(node, 1, count)
+    if stays and ids.rank == 1 and not node.compiled:
+        rows = RowWise(node, span, drops_negative=True)
+        rows.takes_entries(1, 0, rest=entries[1:])
+        rows.takes_shape(2)
+        rows.gives_rows(0, *entries[1:])
+        return replace(rows.rule(), indexes=(1, count))
+    router = Router("segment", Span(count), drops_negative=True, checks=dims.product(data.dims[ids.rank :]))
+
+    def emit(device: Local) -> list[Ref]:
+        changes: dict[int, Operand] = {2: device.range("segment").count}
+        if device.axes("segment"):
+            picked = dims.product(data.dims)
+            local, inside = own_indices(
+                device, device.inputs[1], ["segment"], False, allow_negative=True, picked=picked
+            )
+            own = device.op("SelectV2", inside, local, device.ints(-1, local.dtype))  # Negative ids are dropped.
+            changes[1] = device.cast(own, ids.dtype)
+        return device.changed(changes)
+
+    def delivered(device: Local) -> list[Ref]:
+        own = router.own(device)
+        return device.changed({1: device.shifted(device.inputs[1], -own.start), 2: own.count})
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        if not router.shared(op, op.given[1]):
+            return op.default()
+        keys, values = router.deliver(op, op.given[1], op.given[0]).tensors
+        return op.local(delivered, {0: values, 1: keys})
+
+    merged: dict[Label, Reducer] = dict.fromkeys(range(ids.rank), _REDUCERS[node.op.partition("Segment")[2]])
+    result: list[Entry] = [Resized("segment", count), *entries[ids.rank :]]
+    operands = [entries, entries[: ids.rank], rebuilt(node.inputs[2])]
+    declared = Rule(operands, [result], reduce=merged, emit=emit, indexes=(1, count), fails=True)
+    if node.compiled or not ids.rank or ids.dtype not in INDICES:
+        return declared
+    # The places that a split Unique gives point into all of its blocks, so the sums are to be split as those are.
+    declared.stays_home = dims.count_of(count) is not None
+    return replace(declared, routed=["segment"], expand=expand, parts=[router.owners, delivered])
+
+
+@rule("DenseBincount")
+def bincount(node: Node) -> Rule:
+    """A matrix is counted by rows. No weights are given as an empty tensor."""
+    values, weights = node.inputs[0], node.inputs[2]
+    entries, count = labels(values), elements(node.inputs[1])[0]
+    if values.rank == 1 and not node.compiled:
+        with contextlib.suppress(RunsWhole):  # Else the blocks' counts are added up.
+            rows = RowWise(node, rows_of(node, 0, count))
+            rows.takes_entries(0, *weights_of(node, 2, 0))
+            rows.takes_shape(1)
+            rows.gives_rows(0)
+            return rows.rule()
+    merged: dict[Label, Reducer] = {values.rank - 1: Reducer.MAX if node.attrs["binary_output"] else Reducer.ADD}
+    operands = [entries, None, None if 0 in weights.dims else entries]
+    return Rule(operands, [[*entries[:-1], Whole(count)]], reduce=merged, indexes=(0, count), guesses=True, fails=True)

@@ -10,7 +10,7 @@ from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, Requirement, Shape, Value, dims, requirements
 from dtx.ir.dims import Expr
 from dtx.rules.declaration import Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
-from dtx.rules.expansion import Expansion, Local, with_own_shape
+from dtx.rules.expansion import Expansion, Local, reshaped, with_own_shape
 from dtx.rules.operands import elements, integers, labels, rebuilt
 from dtx.sharding import Run, Tiling
 from dtx.spmd import Compute, Primitive, Sharded
@@ -124,9 +124,6 @@ class _Selection:
             return device.op("Reshape", device.op("XlaDynamicSlice", device.inputs[0], starts, counts), device.shape())
         return device.op("Reshape", device.select(device.inputs[0], len(self.shape), unsplit), device.shape())
 
-    def reshaped(self, device: Local) -> Ref:
-        return device.op("Reshape", device.inputs[0], device.shape())
-
     def expand(self, op: Expansion) -> Sequence[Sharded]:
         value, unsplit, wanted = op.given[0], self._unsplit(op), {}
         for dim, run in self.runs.items():
@@ -134,13 +131,14 @@ class _Selection:
             if op.axes(dim):
                 wanted[dim] = (dim, [[Run(run.start + b.start * run.step, b.count, run.step)] for b in blocks])
         with op.builder.region() as trial:
-            op.fetch(value, wanted)
-        if not unsplit or not op.builder.traffic(trial):
+            if unsplit:
+                op.fetch(value, wanted)
+        if not op.builder.traffic(trial):
             return op.local(self.take, [op.fetch(value, wanted)])
         # Cut along the whole dimensions first, so that only what is chosen moves.
         shape = tuple(unsplit[dim].count if dim in unsplit else size for dim, size in enumerate(self.shape))
         narrow = op.local(self.take, [value], [op.tensor(value.dtype, shape, value.tiling)])[0]
-        return op.local(self.reshaped, [op.fetch(narrow, wanted)])
+        return op.local(reshaped, [op.fetch(narrow, wanted)])
 
     def landing(self, dim: int, block: Run) -> tuple[Run, Run]:
         """The positions in the slice that fall into a block of the tensor, and where in the block, ascending."""
@@ -179,7 +177,7 @@ class _Selection:
 def strided_slice(node: Node) -> Rule:
     s = _Selection.strided(node, node.inputs[0].dims)
     declared = Rule([s.source], [s.taken], special=list(s.runs), expand=s.expand, requires=s.requires)
-    declared.parts = [s.take, s.reshaped]
+    declared.parts = [s.take, reshaped]
     return replace(declared, emit=s.take) if node.compiled and _slides(s.runs.values()) else declared
 
 
@@ -198,7 +196,7 @@ def plain_slice(node: Node) -> Rule:
         s.add(dim, run)
     operands = [s.source, *map(rebuilt, node.inputs[1:])]
     declared = Rule(operands, [s.taken], emit=s.take, requires=s.requires)
-    return replace(declared, special=list(s.runs), expand=s.expand, parts=[s.take, s.reshaped])
+    return replace(declared, special=list(s.runs), expand=s.expand, parts=[s.take, reshaped])
 
 
 @rule("StridedSliceGrad")
