@@ -95,8 +95,14 @@ class Obstacles:
     def __init__(self, policy: Policy, served: Mapping[DeviceNode, Step], sizes: Collection[DeviceNode]) -> None:
         self._policy, self._served = policy, served
         self._steady: dict[DeviceNode, bool] = dict.fromkeys(sizes, True)
+        # XLA pads a result whose size depends on data. It cannot cut that, nor always give another tensor its size.
+        spread = (value for step in {*served.values()} for value in step.outputs if not value.tiling.is_whole)
+        anchors = {symbol.anchor for value in spread for symbol in dims.symbols(value.dims)}
         self._padded = {
-            step for node, step in served.items() if has(node.op, Trait.SIZED_BY_DATA) and not node.is_like(step.node)
+            step
+            for node, step in served.items()
+            if has(node.op, Trait.SIZED_BY_DATA)
+            and not (node.is_like(step.node) and anchors.isdisjoint(step.node.outputs))
         }
 
     def of(self, node: DeviceNode) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtx.emit.opdefs import type_op
-from dtx.ir import FLOATS, HALVES, DType, Effect, Graph, Names, Node, Value, passes
+from dtx.ir import FLOATS, HALVES, DType, Graph, Names, Node, Value, passes
 from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.operands import is_number, made_by
@@ -134,12 +134,11 @@ class _Chain:
         return [*self._passed, numbers, ids]
 
     def _is_steady_weight(self, lookup: Node, pooling: Node) -> bool:
-        """Whether it looks into a weight that nothing changes before the pooling."""
+        """Whether it looks into a weight, and no state changes before the pooling, where a bad id will now fail."""
         table, nodes = lookup.inputs[0], self._graph.nodes
-        if lookup.effect == Effect.NONE:
-            return original(table).dtype == DType.resource
         between = Graph(nodes=nodes[nodes.index(lookup) : nodes.index(pooling)])
-        return table.producer is None and table not in passes.written_resources(between)
+        is_weight = original(table).dtype == DType.resource and original(table).producer is None
+        return is_weight and not passes.written_resources(between)
 
 
 class _Adder:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dtx.emit import Ref
-from dtx.ir import Dim, DType, Node, Span, dims
+from dtx.ir import Dim, DType, Locality, Node, Span, dims
 from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.sharding import Axes, Cuts, Mesh, Run, Split, Tiling, block_range
 from dtx.sharding.tiling import compose, cuts_of
@@ -48,8 +48,8 @@ class Router:
         """The axes that split both the indices and what they point into."""
         return tuple(axis for axis in keys.tiling.axes if axis in op.axes(self.label))
 
-    def is_home(self, op: Expansion, keys: Sharded) -> bool:
-        known, axes = keys.locality, op.axes(self.label)
+    def is_home(self, op: Expansion, keys: Sharded, is_vector: bool = False) -> bool:
+        known, axes = _locality(keys, is_vector), op.axes(self.label)
         if not axes or known is None or not known.is_sure or known.target != self.span:
             return not axes
         own = cuts_over(Span(known.source, keys.dims[0] // known.source), axes, op.mesh)
@@ -64,7 +64,7 @@ class Router:
 
         A rule's second router needs a part of another name for its `owners`.
         """
-        if self.is_home(op, keys):
+        if self.is_home(op, keys, is_vector):
             return Delivery([keys, *payloads])
         rank, over, mesh = keys.rank - is_vector, self.shared(op, keys), op.mesh
         targets = op.tensor(DType.int32, keys.dims[:rank], Tiling(keys.tiling.dims[:rank]))
@@ -77,9 +77,8 @@ class Router:
             value.shape = (*value.dims, *sent.dims[rank:])
             value.tiling = Tiling((*value.tiling.dims, *sent.tiling.dims[rank:]))
         tally = op.tensor(DType.int64, (mesh.ways(over),), Tiling.whole(1))
-        stays = (
-            keys.locality is not None and points_into(keys.locality.target, self.span) and over == op.axes(self.label)
-        )
+        known = _locality(keys, is_vector)
+        stays = known is not None and points_into(known.target, self.span) and over == op.axes(self.label)
         crossing = 0 if stays else (1 - 1 / mesh.ways(over)) / mesh.ways(others)
         op.builder.add(Route(op.node, [keys, *payloads, targets], [*arrived, tally], over, crossing))
 
@@ -104,6 +103,12 @@ class Router:
 
     def own(self, device: Local) -> Run:
         return device.span(self.label, self.span)
+
+
+def _locality(keys: Sharded, is_vector: bool) -> Locality | None:
+    """What is known of the first coordinates says nothing of an op that takes each for an index."""
+    known = keys.locality
+    return known if known and not known.is_splits and (is_vector or known.columns is None) else None
 
 
 def table_span(node: Node, indices_at: int = 1, size: Dim | None = None) -> tuple[Span, bool]:

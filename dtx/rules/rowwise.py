@@ -25,14 +25,20 @@ Call = Callable[[Local, dict[int, Operand]], Sequence[Ref]]
 
 
 def rows_of(node: Node, at: int, size: Dim | None = None) -> Span:
-    """The rows that an operand's ascending indices or splits are of. Raises RunsWhole if that is not known."""
+    """The rows that an operand's ascending indices are of. Raises RunsWhole if that is not known."""
     known = node.inputs[at].locality
-    if known is None or not known.is_ordered:
+    if known is None or not known.is_ordered or known.is_splits:
         raise RunsWhole(f"{node.inputs[at].name} is not known to follow the order of a batch")
-    rows = Span(known.source) if known.is_splits else known.target
-    if size is not None and size != rows.size:
+    if size is not None and size != known.target.size:
         raise RunsWhole(f"{node.inputs[at].name} is not known to be of {size} rows")
-    return rows
+    return known.target
+
+
+def rows_of_splits(node: Node, at: int) -> Span:
+    known = node.inputs[at].locality
+    if known is None or not known.is_splits:
+        raise RunsWhole(f"{node.inputs[at].name} is not known to divide values into the rows of a batch")
+    return Span(known.source)
 
 
 def weights_of(node: Node, at: int, values_at: int) -> list[int]:
@@ -90,9 +96,10 @@ class RowWise:
         columns = keys.dims[1] if keys.rank == 2 else 1
         if keys.rank not in (1, 2) or not isinstance(columns, int) or not columns:
             raise RunsWhole(f"the rank that {keys.name} indexes is not known")
-        if keys.locality and (keys.locality.is_splits or columns != 1 + len(keys.locality.columns or ())):
+        known = keys.locality if keys.locality and not keys.locality.is_splits else None
+        if known and columns != 1 + len(known.columns or ()):
             raise RunsWhole(f"{keys.name} holds no coordinates")
-        blocks = keys.locality.source if keys.locality else keys.dims[0]
+        blocks = known.source if known else keys.dims[0]
         is_alike = all(self.node.inputs[each].dims[:1] == keys.dims[:1] for each in payloads)
         entry = self._label(
             f"entry {at}", Span(blocks, keys.dims[0] // blocks) if is_alike and blocks else Span(keys.dims[0])
@@ -104,8 +111,8 @@ class RowWise:
 
     def takes_splits(self, at: int, *values: int) -> None:
         known = self.node.inputs[at].locality
-        if not known or not known.is_splits or Span(known.source) != self.rows:
-            raise RunsWhole(f"{self.node.inputs[at].name} is not known to divide its values into these rows")
+        if rows_of_splits(self.node, at) != self.rows or known is None:
+            raise RunsWhole(_UNEQUAL)
         if any(self.node.inputs[each].dims[:1] != (known.target.size,) for each in values):
             raise RunsWhole("its splits are not known to be those of its values")
         self._operands[at], self._splits[at] = [Resized(ROW)], values

@@ -15,10 +15,11 @@ from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.factors import Factors
 from dtx.rules.operands import is_number
-from dtx.rules.ops.bags import BAG, SPARSE_GRADIENTS
+from dtx.rules.ops.bags import BAG, POOLINGS, SPARSE_GRADIENTS
 from dtx.rules.ops.filtering import INDEXES_ROWS, MAY_REPEAT, permuted
 from dtx.rules.traits import Trait, has
 
+_IDS = (*INDICES, DType.string)
 _COPIES = ("Identity", "Reshape", "StopGradient")
 _LOOKUPS = ("Gather", "GatherV2", "ResourceGather")
 
@@ -53,7 +54,8 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors], is_pinned: Calla
                 users[symbol].append(at)
     for at, node in reversed(list(enumerate(nodes))):
         is_new = node.op in ("Unique", *SPARSE_GRADIENTS) and node.attrs.keys().isdisjoint((MAY_REPEAT, INDEXES_ROWS))
-        if not is_new or node.compiled or node not in factors:
+        # Floats that are equal may differ in the sign of zero.
+        if not is_new or node.compiled or node not in factors or node.outputs[node.op != "Unique"].dtype not in _IDS:
             continue
         flow = _Flow(node, factors)
         try:
@@ -65,7 +67,7 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors], is_pinned: Calla
         # An id out of range must fail the call anyway.
         sizes = [each.inputs[0].dims[0] for each in flow.updates if homes[each] is homes[node]]
         if node.op != "Unique":
-            freed |= not flow.needs_order and _unsort(node, homes[node])
+            freed |= not flow.needs_order and _is_checked(node, homes[node]) and _unsort(node, homes[node])
         elif not flow.needs_distinct:
             node.attrs, freed = node.attrs | {MAY_REPEAT: not flow.needs_order}, True
         elif not flow.needs_order and sizes and isinstance(sizes[0], int) and sizes[0]:
@@ -76,6 +78,13 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors], is_pinned: Calla
 def _symbols(value: Value) -> Iterator[Symbol]:
     known = value.constant if value.constant is not None and value.dtype != DType.string else None
     return dims.symbols([*value.dims, *(known.flat if known is not None and known.dtype == object else ())])
+
+
+def _is_checked(gradient: Node, home: Graph) -> bool:
+    """Whether the op that it is the gradient of holds the indices to the same range."""
+    indices, rows = source(gradient.inputs[1]), gradient.inputs[3]
+    forward = (node for node in home.nodes if node.op in POOLINGS and source(node.inputs[1]) is indices)
+    return any(node.inputs[0].rank and is_number(rows, node.inputs[0].dims[0]) for node in forward)
 
 
 def _unsort(node: Node, home: Graph) -> bool:
@@ -148,7 +157,7 @@ class _Flow:
         ):
             raise _Observed
         if not node.outputs:
-            self._update(node, node.inputs[at], others)
+            self._update(node, node.inputs[at])
             return None
         is_ours = (self._size,)
         if node.op == "UnsortedSegmentSum" or node.op.endswith("Grad"):
@@ -170,8 +179,12 @@ class _Flow:
                 return _Rows(first.kind, indices.parts)
         raise _Observed
 
-    def _update(self, node: Node, indices: Value, updates: list[Value]) -> None:
-        ids, rows = self.rows[indices], [self.rows.get(each) for each in updates]
+    def _update(self, node: Node, indices: Value) -> None:
+        given = [
+            value for value in node.inputs if value.dtype != DType.resource and (value.rank or self.touches(value))
+        ]
+        given.remove(indices)
+        ids, rows = self.rows[indices], [self.rows.get(each) for each in given]
         if ids.kind != _Kind.OF_ID or any(not each or each not in ((_Kind.SUM, ids.parts), ids) for each in rows):
             raise _Observed
         is_linear = node.op in ("ResourceScatterAdd", "ResourceScatterSub") and rows == [(_Kind.SUM, ids.parts)]

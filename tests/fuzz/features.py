@@ -135,7 +135,7 @@ def mapped(b, x):
 
     def turn(row):
         count = tf.cast(tf.size(tf.where(tf.reshape(tf.equal(row, row), [-1]))), tf.float32)
-        return row, count + other
+        return row if x.shape[1:].is_fully_defined() else tf.zeros([], x.dtype), count + other  # Else 0 rows fail.
 
     return tf.map_fn(turn, x, fn_output_signature=(x.dtype, tf.float32))
 

@@ -238,3 +238,73 @@ def test_a_split_that_saves_nothing_is_named_where_it_ends():
     (message,) = warnings(ended)
     assert "100% of the original's work. It ends at Unique (Unique)" in message
     assert not warnings(kept)
+
+
+def given(array):
+    array = np.array(array)
+    return In(array.shape, "string" if array.dtype == object else array.dtype.name, make=lambda _: array)
+
+
+def scattered(name, indices, updates):
+    target = held(tf.zeros([8]))
+    with tf.control_dependencies([getattr(tf.raw_ops, name)(resource=target.handle, indices=indices, updates=updates)]):
+        return target.read_value()
+
+
+def partitioned_twice(p, a, b):
+    first, second = (tf.dynamic_partition(x[x > 0], p[p < 2], 2)[0] for x in (a, b))
+    return first * second
+
+
+LOWER = np.tril(np.ones((8, 8), bool))
+TRAPS = {
+    "coordinates as ids": (lambda x: tf.math.unsorted_segment_sum(tf.where(x) * 0 + 1, tf.where(x), 8), LOWER),
+    "coordinates as rows": (lambda x, table: tf.gather(table, tf.where(x)), LOWER, np.arange(8.0)),
+    "coordinates as updates": (lambda x: scattered("ResourceScatterAdd", tf.where(x), 1.0), LOWER),
+    "updates in the order of a unique": (
+        lambda x, w: scattered("ResourceScatterUpdate", tf.unique(x)[0], w),
+        [7, 5, 7, 1, 5, 3, 1, 7],
+        np.float32([1, 2, 3, 4]),
+    ),
+    "zeros of both signs": (
+        lambda x: (lambda u, at: tf.gather(1 / u, at) > 0)(*tf.unique(x)),
+        [0, 1, -0.0, 2, 3, 4, 5, 6],
+    ),
+    "one partition of two counts": (
+        partitioned_twice,
+        np.int32([0, 9] * 4),
+        [1, 2, 3, 4, 0, 0, 0, 0],
+        [1, 0, 3, 4, 0, 0, 0, 8],
+    ),
+    "splits as segments": (
+        lambda s, t: tf.math.unsorted_segment_sum(tf.gather(held(t), tf.range(5)), tf.strings.split(s).row_splits, 9),
+        np.array([b"a b", b"", b"c", b"d"], object),
+        np.ones((8, 2), np.float32),
+    ),
+    "padded n-grams": (
+        lambda s: tf.strings.ngrams(tf.strings.split(s), 2, pad_values="_").row_lengths(),
+        np.array([b"", b"", b"a b", b"c"], object),
+    ),
+    "a mask inside compiled code": (
+        tf.function(lambda x: tf.boolean_mask(x, x[:, 0] > 2) * 2, jit_compile=True),
+        np.arange(16.0).reshape(8, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_what_only_looks_like_a_devices_own(name):
+    function, *arrays = TRAPS[name]
+    split = {"*": ["x", "..."]}
+    bench = Bench(function, list(map(given, arrays)))
+    bench.run(X4, inputs=split, outputs=split, variables=split if bench.analysis.model.weights else {})
+
+
+def test_the_id_of_an_entry_that_is_dropped_is_still_checked():
+    def function(ids, segments, table):
+        return tf.math.unsorted_segment_sum(tf.gather(held(table), ids), segments, 4)
+
+    bench = Bench(function, [N(8), given([0, 1, 2, -1, 3, 3, 2, 1]), F(8, 4)])
+    bench.feed["a0"][3] = 99
+    with pytest.raises(tf.errors.InvalidArgumentError, match="an index is not in"):
+        bench.run(X4, inputs={"a0": ["x"], "a1": ["x"]})

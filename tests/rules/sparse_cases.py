@@ -81,6 +81,14 @@ def parse_sequences(sequences):
     return parts(tf.io.parse_sequence_example(sequences, {"words": LISTS["words"], "ids": RAGGED["ids"]}, lists))
 
 
+def parse_sequences_v1(sequences):
+    lists = {"sparse_keys": ["ids"], "sparse_types": [tf.int64], "dense_keys": ["pair"], "dense_types": [tf.float32]}
+    lists |= {"dense_shapes": [[2]], "dense_missing_assumed_empty": []}
+    attrs = {f"feature_list_{key}": value for key, value in lists.items()}
+    attrs |= {"Nfeature_list_sparse": 1, "Nfeature_list_dense": 1, "context_sparse_keys": [], "context_dense_keys": []}
+    return op("ParseSequenceExample", **attrs)(sequences, [], [])
+
+
 def embed_sequences(sequences, table):
     ids = tf.io.parse_sequence_example(sequences, None, {"ids": LISTS["ids"]})[1]["ids"]
     return tf.nn.safe_embedding_lookup_sparse(table, ids)
@@ -172,6 +180,7 @@ CASES = [
         lambda x: parsed(x, {"ids": tf.io.FixedLenSequenceFeature([], tf.int64, True, 7)}),
         [EXAMPLES],
     ),
+    Case("ParseSequenceExample", "p", parse_sequences_v1, [SEQUENCES]),
     Case("ParseSequenceExampleV2", "p", parse_sequences, [SEQUENCES]),
     Case("DecodeCSV", "f", lambda x: tf.io.decode_csv(x + ",", [0.0, "none"]), [In((7,), "string")]),
     Case("StringSplit", "p", lambda x: parts(v1.string_split(x), tf.strings.split(x).to_sparse()), [SENTENCES]),

@@ -11,7 +11,7 @@ from dtx.rules.declaration import WHOLE, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, labels
 from dtx.rules.ops.gathering import own_indices
-from dtx.rules.routing import Router, cuts_over, table_span
+from dtx.rules.routing import Router, checked_indices, cuts_over, table_span
 from dtx.rules.rowwise import ROW, RowWise, rows_of
 from dtx.rules.traits import Trait
 from dtx.sharding import Reducer, Tiling
@@ -72,7 +72,7 @@ class _Bag:
             rows.gives_segments(_SEGMENTS, *self._inner)
         else:
             rows.gives_rows(0, *self._inner)
-        declared = rows.rule(self._own_rows, self.owners_of_ids, self.looked_up, self.partial)
+        declared = rows.rule(self._own_rows, self.checked_ids, self.owners_of_ids, self.looked_up, self.partial)
         # Ids and table on one axis are no conflict: sending the ids to the rows is never dearer than another way.
         return replace(declared, expand=self._expand, routed=[0], stays_home=True)
 
@@ -80,7 +80,10 @@ class _Bag:
         ids, segments, rows = op.given[_IDS], op.given[_SEGMENTS], self._rows
         shared = self._table.shared(op, ids)
         if not shared or (self._table.is_home(op, ids) and rows.router.is_home(op, segments)):
-            return rows.expand(op)
+            if not self._is_sorted and not shared and not rows.router.is_home(op, segments):
+                # An entry of a negative segment goes nowhere, but its id must still be in range.
+                (ids,) = op.local(self.checked_ids, [ids], [op.tensor(ids.dtype, ids.dims, ids.tiling)])
+            return rows.expand(replace(op, given={**op.given, _IDS: ids}))
         size, ways = op.builder.meter.size, op.mesh.ways(op.axes(ROW))
         fetched = size(ids.dims[0]) * self._parts * (1 - 1 / op.mesh.ways(shared))
         pools = not self._stays and size(rows.rows.size) * (ways - 1) < fetched
@@ -114,6 +117,9 @@ class _Bag:
         tiling = Tiling(((), *inner), op.mesh.ordered({*op.axes(ROW), *op.axes(0)}), Reducer.ADD)
         sums = op.tensor(DType.float32 if dtype in HALVES else dtype, (span.size, *table.dims[1:]), tiling)
         return op.local(self.partial, {_TABLE: table, **dict(zip(sent, arrived, strict=True))}, [sums], is_main=True)[0]
+
+    def checked_ids(self, device: Local) -> Ref:
+        return checked_indices(device, device.inputs[0], self._table.span.size)
 
     def owners_of_ids(self, device: Local) -> Ref:
         return self._table.owners(device)
@@ -174,7 +180,7 @@ class _Bag:
 
 
 def _lookup(device: Local, ids: Ref) -> Ref:
-    table, held = device.inputs[_TABLE], device.operands[_TABLE].held
+    table, held = device.inputs[_TABLE], device.origin.inputs[_TABLE].held
     if table.dtype != DType.resource:
         return device.op("GatherV2", table, ids, 0)
     return Ref(device.stateful(device.typed("ResourceGather", table, ids, dtype=held)))

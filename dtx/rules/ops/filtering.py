@@ -50,8 +50,8 @@ def dynamic_partition(node: Node) -> Rule:
     if node.compiled or not partitions.rank:
         return Rule([[*[WHOLE] * partitions.rank, *inner]], [[WHOLE, *inner]] * ways, fails=True)
     usual, parts = dims.ceil_divide(dims.product(partitions.dims), ways), [f"part {at}" for at in range(ways)]
-    is_even = IS_EVEN in node.attrs
-    counts = [value.counted(Count(usual, (source(partitions), at), is_even)) for at, value in enumerate(node.outputs)]
+    is_even, cause = IS_EVEN in node.attrs, (source(partitions), data.dims[0])  # Its blocks may be those of either.
+    counts = [value.counted(Count(usual, (cause, at), is_even)) for at, value in enumerate(node.outputs)]
     entries: list[Entry] = [ROW, *[WHOLE] * (partitions.rank - 1)]
     declared = Rule([[*entries, *inner], entries], [[part, *inner] for part in parts], together=[ROW, *parts])
     declared.sizes, declared.fails = dict(zip(parts, counts, strict=True)), True

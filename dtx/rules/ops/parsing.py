@@ -49,10 +49,10 @@ def parse_example(node: Node) -> Rule:
     return rows.rule()
 
 
-@rule("ParseSequenceExampleV2")
+@rule("ParseSequenceExample ParseSequenceExampleV2")
 def parse_sequence_example(node: Node) -> Rule:
     rows, attrs, slots = _records(node), node.attrs, iter(range(len(node.outputs)))
-    ragged = len(attrs["context_ragged_value_types"])
+    ragged = len(attrs.get("context_ragged_value_types", ()))
     _features(rows, slots, attrs["Ncontext_sparse"], attrs["context_dense_shapes"], ragged)
     _sparse(rows, slots, attrs["Nfeature_list_sparse"], 3)
     for shape in attrs["feature_list_dense_shapes"]:
@@ -61,7 +61,7 @@ def parse_sequence_example(node: Node) -> Rule:
         rows.gives_padded(next(slots), None, *map(Whole, shape.dims))
     for slot in _take(slots, attrs["Nfeature_list_dense"]):
         rows.gives_rows(slot)
-    if attrs["feature_list_ragged_value_types"]:
+    if attrs.get("feature_list_ragged_value_types"):
         raise RunsWhole("it has a ragged feature list")
     return rows.rule()
 

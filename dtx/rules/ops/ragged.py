@@ -3,14 +3,14 @@
 from dtx.ir import Count, Dim, Locality, Node, Span, dims
 from dtx.rules.declaration import Rule, RunsWhole, Whole, rule
 from dtx.rules.operands import elements
-from dtx.rules.rowwise import RowWise, rows_of, weights_of
+from dtx.rules.rowwise import RowWise, rows_of, rows_of_splits, weights_of
 
 
 @rule("RaggedTensorToTensor")
 def to_tensor(node: Node) -> Rule:
     kinds, values = node.attrs["row_partition_types"], node.inputs[1]
     if kinds == ["ROW_SPLITS"]:
-        rows = RowWise(node, rows_of(node, 3))
+        rows = RowWise(node, rows_of_splits(node, 3))
         rows.takes_splits(3, 1)
     elif kinds == ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]:
         rows = RowWise(node, rows_of(node, 4, elements(node.inputs[3])[0]))
@@ -37,7 +37,7 @@ def to_sparse(node: Node) -> Rule:
     values = node.inputs[-1]
     if len(node.inputs) != 2 or values.rank != 1:
         raise RunsWhole("its rows are no vectors")
-    rows = RowWise(node, rows_of(node, 0))
+    rows = RowWise(node, rows_of_splits(node, 0))
     rows.takes_splits(0, 1)
     rows.gives_sparse(0, 1, Count(values.dims[0], is_derived=True), rows.gives_shape(2, 2))
     return rows.rule()
@@ -60,7 +60,7 @@ def ragged_range(node: Node) -> Rule:
 
 @rule("RaggedBincount")
 def bincount(node: Node) -> Rule:
-    rows = RowWise(node, rows_of(node, 0))
+    rows = RowWise(node, rows_of_splits(node, 0))
     rows.takes_splits(0, 1, *weights_of(node, 3, 1))
     rows.gives_rows(0, Whole(elements(node.inputs[2])[0]))
     return rows.rule()
@@ -70,7 +70,8 @@ def bincount(node: Node) -> Rule:
 def cross(node: Node) -> Rule:
     ragged, sparse = len(node.attrs["ragged_values_types"]), node.attrs["Nsparse"]
     first, dense = 2 * ragged, range(2 * ragged + 3 * sparse, len(node.inputs))
-    rows = RowWise(node, rows_of(node, ragged) if ragged or sparse else Span(node.inputs[0].dims[0]))
+    span = rows_of_splits(node, ragged) if ragged else rows_of(node, 0) if sparse else Span(node.inputs[0].dims[0])
+    rows = RowWise(node, span)
     for at in range(ragged):
         rows.takes_splits(ragged + at, at)
     for at in range(first, first + sparse):

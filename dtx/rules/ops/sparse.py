@@ -32,7 +32,7 @@ def fill_empty_rows(node: Node) -> Rule:
     rows, known = RowWise(node, table_span(node, 0, size)[0]), keys.locality
     entry = rows.takes_entries(0, 1)
     rows.takes_shape(2)
-    bounds = known.columns if known and known.columns else [-1] * (len(_shape(node, 2)) - 1)
+    bounds = known.columns if known and known.columns and known.is_ordered else [-1] * (len(_shape(node, 2)) - 1)
     rows.gives_sparse(0, 1, Count(dims.maximum(keys.dims[0], size)), bounds if keys.rank == 2 else None, covers=True)
     rows.gives_rows(2)
     rows.gives_places(3, entry)

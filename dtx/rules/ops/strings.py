@@ -3,7 +3,7 @@
 from dtx.ir import Count, Node, Span
 from dtx.rules.declaration import Rule, RunsWhole, Whole, rule
 from dtx.rules.operands import axes_in, labels
-from dtx.rules.rowwise import RowWise, rows_of
+from dtx.rules.rowwise import RowWise, rows_of_splits
 
 
 def _strings(node: Node) -> RowWise:
@@ -30,7 +30,7 @@ def decode(node: Node) -> Rule:
 
 @rule("UnicodeEncode")
 def encode(node: Node) -> Rule:
-    rows = RowWise(node, rows_of(node, 1))
+    rows = RowWise(node, rows_of_splits(node, 1))
     rows.takes_splits(1, 0)
     rows.gives_rows(0)
     return rows.rule()
@@ -38,7 +38,9 @@ def encode(node: Node) -> Rule:
 
 @rule("StringNGrams")
 def ngrams(node: Node) -> Rule:
-    rows = RowWise(node, rows_of(node, 1))
+    if node.attrs["pad_width"]:
+        raise RunsWhole("it pads an empty row only if some other row has words")
+    rows = RowWise(node, rows_of_splits(node, 1))
     rows.takes_splits(1, 0)
     rows.gives_splits(1, rows.gives_entries(0, Count(node.inputs[0].dims[0] * len(node.attrs["ngram_widths"]))))
     return rows.rule()
