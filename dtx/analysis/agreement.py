@@ -35,6 +35,11 @@ class Terms(Agreement):
                 self.require(requirements.equal(a, b))
             return b if dims.count_of(a) and not dims.count_of(b) else a
         if not dims.from_inputs((a, b)):
+            # A sparse input states its batch by an element, which meets the other inputs' batch further on.
+            given = [size for size in (a, b) if dims.from_inputs([size])]
+            if given and self.is_exact:
+                self.require(requirements.equal(a, b))
+                return given[0]
             self.is_open = True
             return None
         requirement = self.require(replace(requirements.equal(a, b), is_assumed=not self.is_exact))

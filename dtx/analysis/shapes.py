@@ -8,7 +8,7 @@ from dtx.analysis.agreement import Terms
 from dtx.analysis.probing import probe_shapes, refusal
 from dtx.errors import ModelError
 from dtx.ir import HANDLES, INDICES, DType, Graph, Node, Requirement, Value, dims, proofs, requirements
-from dtx.ir.dims import Dim, Shape, Symbol
+from dtx.ir.dims import Count, Dim, Shape, Symbol
 from dtx.rules import Trait, declare, has
 from dtx.rules.binding import bind
 from dtx.rules.declaration import Misfit, RunsWhole
@@ -224,6 +224,9 @@ class Inference:
             if shape is not None:
                 shape = [None if any(s.anchor in inner for s in dims.symbols([size])) else size for size in shape]
             _copy_type(value, next((result for result in results if not is_empty_list(result)), results[0]), shape)
+            # Where the sides differ in their rows, each device keeps as many as its side gave it.
+            is_open = value.rank and (own := dims.as_symbol(value.dims[0])) and own.anchor is value
+            value.count = Count(dims.UNSAMPLED_SIZE) if is_open and not node.compiled else None
             lengths = {result.list_length for result in results}
             value.list_length = lengths.pop() if len(lengths) == 1 and dims.from_inputs(filter(None, lengths)) else None
             self._lists.meet(results)
@@ -254,7 +257,7 @@ def _join(first: Sequence[Dim | None] | None, second: Shape | None) -> list[Dim 
 
 
 def _copy_type(value: Value, model: Value, shape: Sequence[Dim | None] | None) -> None:
-    value.shape, value.constant = _completed(value, shape), None
+    value.shape, value.constant, value.count = _completed(value, shape), None, None
     value.held, value.list_origin, value.list_length = model.held, model.list_origin, model.list_length
 
 

@@ -185,9 +185,15 @@ class Partitioner:
 
 
 def _measurable(value: Value, tiling: Tiling) -> Tiling:
-    """Devices learn a size that differs between branches from their own copy of the result, so a pin must wait."""
+    """Devices learn a size that differs between branches from their own copy of the result, so a pin must wait,
+    unless that is a count.
+    """
     for dim, size in enumerate(value.dims):
-        tiling = tiling.with_dim(dim, ()) if any(each.anchor is value for each in dims.symbols([size])) else tiling
+        tiling = (
+            tiling.with_dim(dim, ())
+            if any(each.anchor is value and not each.count for each in dims.symbols([size]))
+            else tiling
+        )
     return tiling
 
 

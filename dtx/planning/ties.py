@@ -8,7 +8,7 @@ from dtx.analysis.analysis import Analysis
 from dtx.ir import HANDLES, Function, Node, Value
 from dtx.planning.timing import expected_runs
 from dtx.rules.binding import bind
-from dtx.rules.declaration import Rule, Whole
+from dtx.rules.declaration import Resized, Rule, Whole
 from dtx.rules.factors import Factors, Use
 from dtx.rules.maps import Map
 from dtx.rules.operands import labels, replaced
@@ -105,7 +105,9 @@ def _link_factors(link: Node) -> Factors | None:
     if source.shape is None or target.shape is None:
         return None
     changing = [dim for dim, (a, b) in enumerate(zip(source.dims, target.dims, strict=True)) if a != b]
-    return bind(Rule([labels(source)], [labels(source)], whole=changing, copies=True), link)
+    entries = replaced(labels(source), {0: Resized(0, target.dims[0])} if target.count else {})
+    whole = [dim for dim in changing if dim or not target.count]
+    return bind(Rule([entries], [entries], whole=whole, copies=True), link)
 
 
 def _resumptions(node: Node, meter: Meter) -> Iterator[Tie]:

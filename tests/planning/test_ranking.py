@@ -308,3 +308,20 @@ def test_the_id_of_an_entry_that_is_dropped_is_still_checked():
     bench.feed["a0"][3] = 99
     with pytest.raises(tf.errors.InvalidArgumentError, match="an index is not in"):
         bench.run(X4, inputs={"a0": ["x"], "a1": ["x"]})
+
+
+@pytest.mark.parametrize("filters", [True, False])
+def test_rows_stay_split_through_a_branch_that_may_drop_some(filters):
+    def function(x, flag):
+        return tf.reduce_sum(tf.tanh(tf.cond(flag, lambda: tf.boolean_mask(x, x[:, 0] > 0), lambda: x)))
+
+    assert not gathered(Bench(function, [F(12, 5), given(filters)]).run(X4, inputs=BY_BATCH))
+
+
+def test_a_sparse_input_joins_a_batch_that_is_split():
+    def function(x, indices, values, shape, table):
+        return tf.concat([x, tf.nn.safe_embedding_lookup_sparse(table, tf.SparseTensor(indices, values, shape))], 1)
+
+    parts = given([[0, 0], [0, 1], [3, 0], [7, 2]]), given([5, 1, 2, 2]), given([8, 3])
+    outcome = Bench(function, [F(8, 2), *parts, TABLE]).run(X4, inputs=BY_BATCH)
+    assert not outcome.fallbacks and outcome.plan.layout(outcome.plan.signatures[0].outputs["out0"]).axes == ("x",)
