@@ -225,7 +225,7 @@ class Inference:
                 shape = [None if any(s.anchor in inner for s in dims.symbols([size])) else size for size in shape]
             _copy_type(value, next((result for result in results if not is_empty_list(result)), results[0]), shape)
             # Where the sides differ in their rows, each device keeps as many as its side gave it.
-            is_open = value.rank and (own := dims.as_symbol(value.dims[0])) and own.anchor is value
+            is_open = shape and (own := dims.as_symbol(value.dims[0])) and own.anchor is value
             value.count = Count(dims.UNSAMPLED_SIZE) if is_open and not node.compiled else None
             lengths = {result.list_length for result in results}
             value.list_length = lengths.pop() if len(lengths) == 1 and dims.from_inputs(filter(None, lengths)) else None

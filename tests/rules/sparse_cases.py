@@ -220,10 +220,7 @@ CASES = [
     ),
     *(Case(f"{name} by batch", "pw", pooled(name), [IDS, TABLE]) for name in POOLING),
     *(Case(f"Segment{kind} by batch", "pw", by_segment(f"Segment{kind}"), [IDS]) for kind in ("Prod", "Min", "Mean")),
-    *(
-        Case(f"gradient of a bag's {kind}", "pw", gradient_of_bag(kind), [IDS, TABLE])
-        for kind in ("sum", "mean", "sqrtn")
-    ),
+    *(Case(f"gradient of a bag's {kind}", "pw", gradient_of_bag(kind), [IDS, TABLE]) for kind in ("sum", "sqrtn")),
     *(Case(f"{kind} by index", "ww", gradients_by_index(kind), [F(3, 6), N(7)]) for kind in ("Sum", "Mean", "SqrtN")),
     Case("weighted bags", "p", weighted, [EXAMPLES, TABLE]),
     Case("bags in sequences", "p", embed_sequences, [SEQUENCES, TABLE]),

@@ -15,7 +15,12 @@ from dtx.rules.declaration import RULES
 from dtx.rules.ops.bags import BAG
 from dtx.spec import Spec
 from tests.harness import F, build
+from tests.rules import sparse_cases
 from tests.rules.test_rules import CASES
+
+# A feature pipeline has dozens of other ops, which have cases of their own.
+FAMILIES = ("parsing", "strings", "sparse", "ragged", "filtering", "bags", "segments", "resizing")
+FEATURE_OPS = {op for op, rule in RULES.items() if rule.__module__.endswith(FAMILIES)}
 
 
 def request(graph, outputs, folder):
@@ -23,12 +28,16 @@ def request(graph, outputs, folder):
     return Request(folder / "graph.pb", "x=2", fetch=outputs)
 
 
-def vaguer(graph):
-    """The graph with one input or constant less known: not its elements, nor its sizes, nor even its rank."""
+def vaguer(graph, ops=None):
+    """The graph with one input or constant less known: not its elements, nor its sizes, nor even its rank.
+
+    With `ops`, only the operands of those types are tried.
+    """
+    tried = {name for node in graph.node if ops is None or node.op in ops for name in node.input}
     for node in graph.node:
         node.attr.pop("_output_shapes", None)
     for at, node in enumerate(graph.node):
-        if node.op in ("Placeholder", "Const"):
+        if node.op == "Placeholder" or (node.op == "Const" and (ops is None or node.name in tried)):
             shape = tf.TensorShape(
                 node.attr["value"].tensor.tensor_shape if node.op == "Const" else node.attr["shape"].shape
             )
@@ -43,7 +52,7 @@ def vaguer(graph):
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_a_rule_shards_or_gives_way_when_less_is_known(case, tmp_path):
     graph, outputs = build(case.function, case.inputs)
-    for changed in vaguer(graph):
+    for changed in vaguer(graph, FEATURE_OPS if case in sparse_cases.CASES else None):
         assert link(request(changed, outputs, tmp_path).plan(), "test").nodes
 
 

@@ -11,6 +11,7 @@ from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import counts_up, labels, made_by
 from dtx.rules.routing import Delivery, Router, moved
 from dtx.rules.rowwise import ROW, RowWise
+from dtx.rules.traits import Trait
 from dtx.spmd import Sharded
 
 # The attributes that `rules/uniques.py` gives a Unique whose result nothing depends on in every detail.
@@ -84,11 +85,16 @@ def dynamic_stitch(node: Node) -> Rule:
     return rows.rule()
 
 
-@rule("Unique UniqueWithCounts")
+@rule("UniqueWithCounts", Trait.SHAPE_ONLY)
+def exact_unique(node: Node) -> Rule:
+    return Rule([], [[WHOLE], [Whole(node.inputs[0].dims[0])], [WHOLE]][: len(node.outputs)], fails=True)
+
+
+@rule("Unique")
 def unique(node: Node) -> Rule:
     size, table = node.inputs[0].dims[0], node.attrs.get(INDEXES_ROWS)
     if table is None and MAY_REPEAT not in node.attrs:
-        return Rule([], [[WHOLE], [Whole(size)], [WHOLE]][: len(node.outputs)], fails=True)
+        return exact_unique(node)
     count, router = node.outputs[0].counted(Count(size)), Router(ROW, Span(table or 0))
 
     def positions(device: Local) -> Ref:
