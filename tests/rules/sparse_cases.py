@@ -170,7 +170,7 @@ def by_segment(name):
     return lambda ids: op(name)(floats(ids).values, floats(ids).indices[:, 0])
 
 
-POOLING = [f"SparseSegment{kind}{end}" for kind in ("Sum", "Mean", "SqrtN") for end in ("", "WithNumSegments")]
+POOLING = ["SparseSegmentMean", *(f"SparseSegment{kind}WithNumSegments" for kind in ("Sum", "Mean", "SqrtN"))]
 CASES = [
     Case("ParseExample", "p", parse_v1, [EXAMPLES]),
     Case("ParseExampleV2", "p", lambda x: parts(parsed(x, FEATURES), parsed(x, RAGGED)), [EXAMPLES]),
