@@ -56,7 +56,7 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
             annotations = annotate(function, inputs)  # of dead ops too, which may require something of sizes
         if absorbed := fuse_bags(graph, annotations.factors, is_pinned):
             annotations = annotate(function, inputs)
-        while free_uniques(graph, annotations.factors, is_pinned):
+        while free_uniques(graph, annotations.factors):
             annotations = annotate(function, inputs)
         for node in absorbed:
             node.may_fail, node.requirements = False, []

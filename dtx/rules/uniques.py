@@ -6,7 +6,7 @@ Under a lookup, an id may occur once in each block. Before an update it must occ
 import enum
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dtx.ir import INDICES, Dim, DType, Effect, Graph, Node, Value, dims
@@ -41,7 +41,7 @@ class _Observed(Exception):
 
 
 @a_pass
-def free_uniques(graph: Graph, factors: Mapping[Node, Factors], is_pinned: Callable[[Value], bool]) -> bool:
+def free_uniques(graph: Graph, factors: Mapping[Node, Factors]) -> bool:
     """Says whether it has changed the graph. It may then find more, once shapes are inferred again."""
     nodes, freed = list(graph.walk()), False
     results = [value for each in graph.graphs() for value in each.results]
@@ -62,7 +62,7 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors], is_pinned: Calla
             flow.run(nodes, at, users)
         except _Observed:
             continue
-        if any(map(flow.touches, results)) or any(map(is_pinned, flow.rows)):
+        if any(map(flow.touches, results)):
             continue
         # An id out of range must fail the call anyway.
         sizes = [each.inputs[0].dims[0] for each in flow.updates if homes[each] is homes[node]]

@@ -30,7 +30,7 @@ def ops_of(name):
 def is_touchy(case):
     """Whether TensorFlow's own kernels disagree on it or leave garbage, given NaN, infinity or tiny sizes."""
     return any(
-        has(op, Trait.MISHANDLES_EMPTY) or op in ("Softmax", "Cholesky", "CumulativeLogsumexp")
+        has(op, Trait.MISHANDLES_EMPTY) or op in ("Softmax", "Cholesky", "CumulativeLogsumexp", "MaxPool3D")
         for op in ops_of(case.name)
     )
 

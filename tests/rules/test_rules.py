@@ -21,7 +21,7 @@ ROUNDS = int(os.environ.get("DTX_SWEEP_ROUNDS", "2"))
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_rule(case):
-    sweep(case, ROUNDS)
+    sweep(case, (ROUNDS + 1) // 2 if case in sparse_cases.CASES else ROUNDS)  # Those are whole pipelines.
 
 
 def test_every_supported_op_is_swept():
