@@ -1,5 +1,7 @@
 """Every graph and every program that a test makes is verified after each pass."""
 
+import gc
+
 import pytest
 
 from dtx.ir.graph import Graph
@@ -17,6 +19,12 @@ def verify(name, unit):
 
 
 WATCHERS.append(verify)
+
+
+def pytest_collection_finish():
+    """Searching TensorFlow's modules and the graphs for garbage would take a sixth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

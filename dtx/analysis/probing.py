@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from dtx.ir import HANDLES, Dim, Node, PartialShape, RawAttr, ShapeAttr, Value, dims
+from dtx.rules import Trait, has
 from dtx.tf import custom_ops, protos
 from dtx.tf.custom_ops import CustomOps
 from dtx.tf.registry import retired_in
@@ -72,7 +73,7 @@ def _has_body(node: Node) -> bool:
 
 def infer_with(node: Node, shapes: Mapping[Value, PartialShape]) -> list[PartialShape] | None:
     """The results' shapes if some operands have these; None if TensorFlow would refuse the op then."""
-    answer = None if _has_body(node) else _infer(node, {}, shapes)
+    answer = None if _has_body(node) or has(node, Trait.TRUSTS_RANKS) else _infer(node, {}, shapes)
     if isinstance(answer, str) and not refusal(node):
         return None
     found = answer if isinstance(answer, list) else [None] * len(node.outputs)

@@ -13,6 +13,8 @@ class Trait(enum.Flag):
     ANY_RANK = enum.auto()  # it also takes operands of unknown rank
     SHAPE_ONLY = enum.auto()  # it gives the results' shapes and splits nothing, so every device runs all of the op
     INTERNAL = enum.auto()  # TensorFlow has no such op; a rewrite makes it
+    # Of its shape function in TensorFlow.
+    TRUSTS_RANKS = enum.auto()  # given too few dimensions, it reads past them, and then crashes or gives garbage
     # Of its effects. An op that TensorFlow calls stateful is taken to write, unless it only reads or hints.
     ONLY_READS = enum.auto()
     ONLY_HINTS = enum.auto()  # it changes no result

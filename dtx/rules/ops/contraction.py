@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dtx.ir import Dim, Node, Value, dims
 from dtx.rules.declaration import Entry, Rule, RunsWhole, rule
 from dtx.rules.operands import broadcast, dimension_numbers, named, plain, replaced
+from dtx.rules.traits import Trait
 from dtx.sharding import Reducer
 from dtx.spmd import Label
 from dtx.tf import protos
@@ -29,7 +30,7 @@ def matmul(node: Node) -> Rule:
     return _contract(node, [[*left, *a], [*right, *b]], [*batch, *"mn"], () if node.op == "BatchMatMul" else batch)
 
 
-@rule("XlaDot XlaDotV2")
+@rule("XlaDot XlaDotV2", Trait.TRUSTS_RANKS)
 def dot(node: Node) -> Rule:
     numbers = dimension_numbers(node, protos.DotDimensionNumbers)
     batch = named("batch", len(numbers.lhs_batch_dimensions))
