@@ -30,18 +30,14 @@ class Terms(Agreement):
         return named
 
     def equal(self, a: Dim, b: Dim) -> Dim | None:
-        if self.is_exact and (dims.count_of(a) or dims.count_of(b)):
-            if not dims.are_twins(a, b):
-                self.require(requirements.equal(a, b))
-            return b if dims.count_of(a) and not dims.count_of(b) else a
         if not dims.from_inputs((a, b)):
             # A sparse input states its batch by an element, which meets the other inputs' batch further on.
-            given = [size for size in (a, b) if dims.from_inputs([size])]
-            if given and self.is_exact:
+            if not self.is_exact or not any(dims.count_of(size) or dims.from_inputs([size]) for size in (a, b)):
+                self.is_open = True
+                return None
+            if not dims.are_twins(a, b):
                 self.require(requirements.equal(a, b))
-                return given[0]
-            self.is_open = True
-            return None
+            return min((a, b), key=lambda size: (not dims.from_inputs([size]), dims.count_of(size) is not None))
         requirement = self.require(replace(requirements.equal(a, b), is_assumed=not self.is_exact))
         if not self.around:
             self.equalities.append((a, b, requirement))

@@ -11,7 +11,7 @@ _FORMS = {
     "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div FloorDiv FloorMod
         Maximum Minimum InvertPermutation Squeeze EnsureShape Enter Exit NextIteration
         MaxPool MaxPool3D AvgPool AvgPool3D""",
-    "T -> bool": "ToBool Equal Less LessEqual Greater GreaterEqual IsFinite IsNan",
+    "T -> bool": "ToBool Equal Less Greater GreaterEqual IsFinite IsNan",
     "- -> bool": "LogicalAnd LogicalOr LogicalNot LoopCond",
     "- T -> T": "SelectV2",
     "T Tidx -> T": "BroadcastTo Sum Prod Max Min Mean Cumsum Cumprod CumulativeLogsumexp",
@@ -41,7 +41,6 @@ _FORMS = {
     "Tparams Tindices Taxis -> Tparams": "GatherV2",
     "T Tindices -> T": "XlaDynamicSlice SegmentSum SegmentProd SegmentMin SegmentMax",
     "T Tindices Tnumsegments -> T": "UnsortedSegmentSum",
-    "T Tidx Tsegmentids -> T": "SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN",
     "T Tidx Tsegmentids Tnumsegments -> T": """SparseSegmentSumWithNumSegments SparseSegmentMeanWithNumSegments
         SparseSegmentSqrtNWithNumSegments""",
     "- Tindices -> dtype": "ResourceGather",

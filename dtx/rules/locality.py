@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from dtx.ir import INDICES, Locality, Node, Span, Value, dims
+from dtx.ir import INDICES, Locality, Node, Span, dims
 from dtx.rules.declaration import Rule, RunsWhole
 from dtx.rules.operands import integers, is_number, made_by
 from dtx.rules.ops.slicing import slice_items
-from dtx.rules.routing import points_into
+from dtx.rules.routing import locality_of, points_into
 
 _ALL = slice(None, None, 1)
 
@@ -28,15 +28,11 @@ def note_localities(node: Node, rule: Rule) -> None:
         result.locality = found
 
 
-def _plain(value: Value) -> Locality | None:
-    known = value.locality
-    return known if known and known.columns is None and not known.is_splits else None
-
-
 def _counting(node: Node) -> Locality | None:
     result = node.outputs[0]
     if node.is_constant:
-        counts = result.is_known and np.array_equal(node.attrs["value"], np.arange(np.size(node.attrs["value"])))
+        items = node.attrs["value"] if result.is_known and result.rank == 1 else None
+        counts = items is not None and np.array_equal(items, np.arange(len(items)))
     else:
         counts = is_number(node.inputs[0], 0) and is_number(node.inputs[2], 1)
     return Locality(result.dims[0], Span(result.dims[0]), covers=True) if counts else None
@@ -44,12 +40,12 @@ def _counting(node: Node) -> Locality | None:
 
 def _rearranged(node: Node) -> Locality | None:
     value = node.inputs[0]
-    return value.locality if value.shape == node.outputs[0].shape else _plain(value)
+    return value.locality if value.shape == node.outputs[0].shape else locality_of(value)
 
 
 def _repeated(node: Node) -> Locality | None:
     value, result = node.inputs[0], node.outputs[0]
-    if not (known := _plain(value)) or (value.rank, value.dims[0]) != (result.rank, result.dims[0]):
+    if not (known := locality_of(value)) or (value.rank, value.dims[0]) != (result.rank, result.dims[0]):
         return None
     is_column = dims.product(value.dims[1:]) == 1
     return replace(
@@ -76,18 +72,18 @@ def _sliced(node: Node) -> Locality | None:
 
 
 def _near(node: Node) -> Locality | None:
-    known = next(filter(None, map(_plain, node.inputs)), None)
+    known = next(filter(None, map(locality_of, node.inputs)), None)
     is_position = known and dims.count_of(known.target.size)
     return replace(known, is_sure=False, is_ordered=False, covers=False) if known and is_position else None
 
 
 def _gathered(node: Node) -> Locality | None:
     (table, indices), result = node.inputs[:2], node.outputs[0]
-    held, picked = table.locality, indices.locality
+    held, picked = (locality_of(each, is_vector=True) for each in (table, indices))
     if node.op == "GatherV2" and not is_number(node.inputs[2], 0):
         is_first = held and held.columns and is_number(node.inputs[2], 1) and is_number(indices, 0)
         return replace(held, columns=None) if held and is_first else None
-    if not held or not picked or held.is_splits or picked.is_splits or node.attrs.get("batch_dims"):
+    if not held or not picked or node.attrs.get("batch_dims"):
         return None
     is_vector = node.op == "GatherNd"
     if (picked.columns and not is_vector) or (held.columns and result.dims[1:] != table.dims[1:]):
@@ -118,8 +114,8 @@ def _joined(node: Node) -> Locality | None:
         first = stack.inputs[0]
     elif (node.attrs["axis"] if node.op == "Pack" else integers(node.inputs[-1])[0]) not in (1, -1):
         return None
-    known, width = first.locality, result.dims[-1]
-    if not known or known.is_splits or result.rank != 2 or not isinstance(width, int):
+    known, width = locality_of(first, is_vector=True), result.dims[-1]
+    if not known or result.rank != 2 or not isinstance(width, int):
         return None
     if known.columns is None and dims.product(first.dims[1:]) != 1:
         return None
@@ -133,7 +129,7 @@ def _splits(node: Node) -> Locality | None:
     lengths = made_by(ends.inputs[0], "DenseBincount")
     if lengths is None or lengths.attrs["binary_output"] or 0 not in lengths.inputs[2].dims:
         return None
-    rows, known = lengths.inputs[0], _plain(lengths.inputs[0])
+    rows, known = lengths.inputs[0], locality_of(lengths.inputs[0])
     if (
         not known
         or not known.is_ordered

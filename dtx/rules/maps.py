@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from dtx.ir import Dim, DType, Effect, Graph, Node, Value
 from dtx.ir.passes import source
+from dtx.rules.loops import conjuncts, step_of
 from dtx.rules.operands import counts_up, is_number, made_by
 from dtx.rules.traits import Trait, has
 
@@ -25,6 +26,15 @@ class Map:
 
 
 def find_maps(graph: Graph) -> Iterator[Map]:
+    loops = [(node, each) for each in graph.graphs() for node in each.nodes if node.is_loop and not node.compiled]
+    uses = _uses(graph) if loops else {}
+    for loop, home in loops:
+        found = _as_map(loop, uses)
+        if found and all(node in home.nodes for node in (*found.sources, *found.reserves, *found.stacks)):
+            yield found
+
+
+def _uses(graph: Graph) -> Mapping[Value, list[Use]]:
     uses: dict[Value, list[Use]] = defaultdict(list)
     for each in graph.graphs():
         for at, value in enumerate(each.results):
@@ -32,11 +42,7 @@ def find_maps(graph: Graph) -> Iterator[Map]:
         for node in (node for node in each.nodes if not node.is_copy):
             for at, value in enumerate(node.inputs):
                 uses[source(value)].append((node, at))
-    for each in graph.graphs():
-        for loop in (node for node in each.nodes if node.is_loop and not node.compiled):
-            found = _as_map(loop, uses)
-            if found and all(node in each.nodes for node in (*found.sources, *found.reserves, *found.stacks)):
-                yield found
+    return uses
 
 
 def _as_map(loop: Node, uses: Mapping[Value, list[Use]]) -> Map | None:
@@ -57,8 +63,8 @@ def _as_map(loop: Node, uses: Mapping[Value, list[Use]]) -> Map | None:
     if any(store is None or source(store.inputs[1]) not in numbers for store in stores):
         return None
     for at in counters:
-        advance = made_by(body.results[at], "Add", "AddV2")
-        if not advance or source(advance.inputs[0]) is not body.args[at] or not is_number(advance.inputs[1], 1):
+        advance = source(body.results[at]).producer
+        if advance is None or step_of(body, at) != 1:
             return None
         if not is_number(loop.inputs[at], 0) or uses[loop.outputs[at]] or len(uses[advance.outputs[0]]) > 1:
             return None
@@ -73,12 +79,10 @@ def _as_map(loop: Node, uses: Mapping[Value, list[Use]]) -> Map | None:
 
 
 def _is_bounded(found: Map, test: Value, counters: list[Value]) -> bool:
-    if both := made_by(test, "LogicalAnd"):
-        return all(_is_bounded(found, each, counters) for each in both.inputs)
-    less = made_by(test, "Less")
-    if less is None or source(less.inputs[0]) not in counters or not is_number(less.inputs[1], found.turns):
-        return False
-    found.bounds.append((less, 1))
+    for less in (made_by(part, "Less") for part in conjuncts(test)):
+        if less is None or source(less.inputs[0]) not in counters or not is_number(less.inputs[1], found.turns):
+            return False
+        found.bounds.append((less, 1))
     return True
 
 

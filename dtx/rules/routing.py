@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dtx.emit import Ref
-from dtx.ir import Dim, DType, Locality, Node, Span, dims
+from dtx.ir import Dim, DType, Locality, Node, Span, Value, dims
 from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.sharding import Axes, Cuts, Mesh, Run, Split, Tiling, block_range
 from dtx.sharding.tiling import compose, cuts_of
@@ -49,7 +49,7 @@ class Router:
         return tuple(axis for axis in keys.tiling.axes if axis in op.axes(self.label))
 
     def is_home(self, op: Expansion, keys: Sharded, is_vector: bool = False) -> bool:
-        known, axes = _locality(keys, is_vector), op.axes(self.label)
+        known, axes = locality_of(keys, is_vector), op.axes(self.label)
         if not axes or known is None or not known.is_sure or known.target != self.span:
             return not axes
         own = cuts_over(Span(known.source, keys.dims[0] // known.source), axes, op.mesh)
@@ -77,7 +77,7 @@ class Router:
             value.shape = (*value.dims, *sent.dims[rank:])
             value.tiling = Tiling((*value.tiling.dims, *sent.tiling.dims[rank:]))
         tally = op.tensor(DType.int64, (mesh.ways(over),), Tiling.whole(1))
-        known = _locality(keys, is_vector)
+        known = locality_of(keys, is_vector)
         stays = known is not None and points_into(known.target, self.span) and over == op.axes(self.label)
         crossing = 0 if stays else (1 - 1 / mesh.ways(over)) / mesh.ways(others)
         op.builder.add(Route(op.node, [keys, *payloads, targets], [*arrived, tally], over, crossing))
@@ -105,16 +105,16 @@ class Router:
         return device.span(self.label, self.span)
 
 
-def _locality(keys: Sharded, is_vector: bool) -> Locality | None:
-    """What is known of the first coordinates says nothing of an op that takes each for an index."""
+def locality_of(keys: Value, is_vector: bool = False) -> Locality | None:
+    """Where its elements point. What is known of coordinates says nothing to an op that takes each for an index."""
     known = keys.locality
     return known if known and not known.is_splits and (is_vector or known.columns is None) else None
 
 
 def table_span(node: Node, indices_at: int = 1, size: Dim | None = None) -> tuple[Span, bool]:
     """The dimension that these indices point into, and whether they are known or expected to stay in their block."""
-    known, plain = node.inputs[indices_at].locality, Span(node.inputs[0].dims[0] if size is None else size)
-    if known is None or known.is_splits:
+    plain = Span(node.inputs[0].dims[0] if size is None else size)
+    if (known := locality_of(node.inputs[indices_at], is_vector=True)) is None:
         return plain, False
     return (known.target, True) if known.target.size == plain.size else (plain, points_into(known.target, plain))
 

@@ -6,14 +6,13 @@ Each device runs the op on its own rows, numbered from 0. Only widths and length
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from dtx.emit import Emitter, Operand, Ref
-from dtx.emit.functional import if_positive
+from dtx.emit import Operand, Ref
 from dtx.ir import Count, Dim, DType, Locality, Node, Span, dims
 from dtx.ir.dims import Symbol
 from dtx.rules.declaration import WHOLE, Dims, Entry, Resized, Rule, RunsWhole, Whole
 from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.rules.operands import elements
-from dtx.rules.routing import Delivery, Router, cuts_over, moved
+from dtx.rules.routing import Delivery, Router, cuts_over, locality_of, moved
 from dtx.sharding import Reducer, Run, Tiling
 from dtx.spmd import Sharded
 
@@ -26,8 +25,8 @@ Call = Callable[[Local, dict[int, Operand]], Sequence[Ref]]
 
 def rows_of(node: Node, at: int, size: Dim | None = None) -> Span:
     """The rows that an operand's ascending indices are of. Raises RunsWhole if that is not known."""
-    known = node.inputs[at].locality
-    if known is None or not known.is_ordered or known.is_splits:
+    known = locality_of(node.inputs[at], is_vector=True)
+    if known is None or not known.is_ordered:
         raise RunsWhole(f"{node.inputs[at].name} is not known to follow the order of a batch")
     if size is not None and size != known.target.size:
         raise RunsWhole(f"{node.inputs[at].name} is not known to be of {size} rows")
@@ -69,7 +68,6 @@ class RowWise:
         self._fillers: dict[int, int | None] = {}
         self._places: int | None = None
         self._trimmed_by: int | None = None
-        self.is_fragile = False  # the kernel mishandles a block without rows
 
     def _label(self, name: str, span: Span) -> Entry:
         self._rule.together = [*self._rule.together, name]
@@ -96,7 +94,7 @@ class RowWise:
         columns = keys.dims[1] if keys.rank == 2 else 1
         if keys.rank not in (1, 2) or not isinstance(columns, int) or not columns:
             raise RunsWhole(f"the rank that {keys.name} indexes is not known")
-        known = keys.locality if keys.locality and not keys.locality.is_splits else None
+        known = locality_of(keys, is_vector=True)
         if known and columns != 1 + len(known.columns or ()):
             raise RunsWhole(f"{keys.name} holds no coordinates")
         blocks = known.source if known else keys.dims[0]
@@ -245,9 +243,8 @@ class RowWise:
                 self.padded, [made, op.settled(*op.local(self.widest, [made], [width])), *filler], [result]
             )[0]
         if self._trimmed_by is not None:
-            return op.local(self.trimmed, [made, op.settled(op.apply("Max", op.given[self._trimmed_by], 0))], [result])[
-                0
-            ]
+            last = op.settled(op.apply("Max", op.given[self._trimmed_by], 0))
+            return op.local(self.trimmed, [made, last], [result])[0]
         if slot == self._places:
             (places,) = op.local(self.placed, [made], [delivery.answers(op, result)], can_fail=False)
             return delivery.back(places, result)
@@ -255,17 +252,6 @@ class RowWise:
 
     def own_rows(self, device: Local) -> Sequence[Ref]:
         rows = self.router.own(device)
-        if not self.is_fragile:
-            return self._run(device, rows)
-
-        def nothing(inner: Emitter) -> list[Ref]:
-            return [inner.fill(device.shape(slot), 0, value.dtype) for slot, value in enumerate(device.results)]
-
-        return if_positive(
-            device, rows.count, lambda inner: self._run(replace(device, scope=inner.scope), rows), nothing
-        )
-
-    def _run(self, device: Local, rows: Run) -> list[Ref]:
         changes: dict[int, Operand] = {
             at: moved(device, device.inputs[at], -rows.start, columns) for at, (_, columns) in self._entries.items()
         }

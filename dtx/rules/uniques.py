@@ -44,6 +44,8 @@ class _Observed(Exception):
 def free_uniques(graph: Graph, factors: Mapping[Node, Factors]) -> bool:
     """Says whether it has changed the graph. It may then find more, once shapes are inferred again."""
     nodes, freed = list(graph.walk()), False
+    if not (found := [(at, node) for at, node in enumerate(nodes) if _may_be_freed(node) and node in factors]):
+        return False
     results = [value for each in graph.graphs() for value in each.results]
     homes = {node: each for each in graph.graphs() for node in each.nodes}
     users: dict[Value | Symbol, list[int]] = defaultdict(list)
@@ -52,11 +54,7 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors]) -> bool:
             users[value].append(at)
             for symbol in _symbols(value):
                 users[symbol].append(at)
-    for at, node in reversed(list(enumerate(nodes))):
-        is_new = node.op in ("Unique", *SPARSE_GRADIENTS) and node.attrs.keys().isdisjoint((MAY_REPEAT, INDEXES_ROWS))
-        # Floats that are equal may differ in the sign of zero.
-        if not is_new or node.compiled or node not in factors or node.outputs[node.op != "Unique"].dtype not in _IDS:
-            continue
+    for at, node in reversed(found):
         flow = _Flow(node, factors)
         try:
             flow.run(nodes, at, users)
@@ -73,6 +71,12 @@ def free_uniques(graph: Graph, factors: Mapping[Node, Factors]) -> bool:
         elif not flow.needs_order and sizes and isinstance(sizes[0], int) and sizes[0]:
             node.attrs, freed = node.attrs | {INDEXES_ROWS: sizes[0]}, True
     return freed
+
+
+def _may_be_freed(node: Node) -> bool:
+    is_new = node.op in ("Unique", *SPARSE_GRADIENTS) and node.attrs.keys().isdisjoint((MAY_REPEAT, INDEXES_ROWS))
+    # Floats that are equal may differ in the sign of zero.
+    return is_new and not node.compiled and node.outputs[node.op != "Unique"].dtype in _IDS
 
 
 def _symbols(value: Value) -> Iterator[Symbol]:

@@ -64,7 +64,7 @@ def split_tables(analysis: Analysis, given: Spec, inputs: Iterable[Pin]) -> dict
         return {}
     others = (Pin(each.name, Layout(rest=0), 0) for each in model.weights if each not in tables)
     setting = _at_large_batch(analysis, replace(given, inputs=tuple(inputs), variables=tuple(others)))
-    formulation = Formulation(setting, Candidates(setting), _RowsOnly(tables), Budget())
+    formulation = Formulation(setting, Candidates(setting), _WeightsStay(Rates(), tables), Budget())
     problem, rules = formulation.problem, []
     for weight, term in zip(model.weights, problem.weights, strict=True):
         if weight in tables and term.table.min() < term.table.max() >= LARGE_WEIGHT:
@@ -124,19 +124,19 @@ def _choose(formulation: Formulation, held: Mapping[Weight, Term]) -> Choices | 
     return lightest.choices
 
 
-class _RowsOnly(Pricer):
-    """No table moves: one that is gathered for every call saves no memory."""
+class _WeightsStay(Pricer):
+    """None of these moves: one that is gathered for every call saves no memory."""
 
-    def __init__(self, tables: Iterable[Weight]) -> None:
-        super().__init__(Rates())
-        self._handles = {weight.handle for weight in tables}
+    def __init__(self, rates: Rates, weights: Iterable[Weight]) -> None:
+        super().__init__(rates)
+        self._handles = {weight.handle for weight in weights}
 
     def moves(self, value: Value, sources: Sequence[Tiling], targets: Sequence[Tiling], meter: Meter) -> Table:
         table = super().moves(value, sources, targets, meter)
         return np.where(table > 0, np.inf, 0.0) if original(value) in self._handles else table
 
 
-class _PlainMoves(Pricer):
+class _PlainMoves(_WeightsStay):
     """No matrix moves, and another tensor moves only to be whole again.
 
     Without pins on tensors, propagation puts a gather off and may then need several. It also carries the slice that a
@@ -144,8 +144,7 @@ class _PlainMoves(Pricer):
     """
 
     def __init__(self, setting: Setting, matrices: Iterable[Weight]) -> None:
-        super().__init__(Rates(flops=1e30))
-        self._handles = {weight.handle for weight in matrices}
+        super().__init__(Rates(flops=1e30), matrices)
         products = {tie.node for tie in setting.ties if tie.factors and tie.factors.rule.flops is not None}
         weighted = (node for node in products if not self._handles.isdisjoint(map(original, node.inputs)))
 
@@ -158,7 +157,7 @@ class _PlainMoves(Pricer):
     def moves(self, value: Value, sources: Sequence[Tiling], targets: Sequence[Tiling], meter: Meter) -> Table:
         table = super().moves(value, sources, targets, meter)
         if original(value) in self._handles:
-            return np.where(table > 0, np.inf, 0.0)
+            return table
         prices = np.where([not each.is_whole for each in targets] & (table > 0), np.inf, table)
         if value.producer and value in self._multiplied:
             is_whole = [each.is_whole and not each.pending for each in sources]

@@ -11,7 +11,7 @@ from dtx.rules.declaration import WHOLE, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, labels
 from dtx.rules.ops.gathering import own_indices
-from dtx.rules.routing import Router, checked_indices, cuts_over, table_span
+from dtx.rules.routing import Router, checked_indices, cuts_over, locality_of, table_span
 from dtx.rules.rowwise import ROW, RowWise, rows_of
 from dtx.rules.traits import Trait
 from dtx.sharding import Reducer, Tiling
@@ -45,10 +45,10 @@ class _Bag:
         self._inner = labels(node.inputs[_TABLE])[1:]
         span, self._stays = table_span(node)
         self._table = Router(0, Span(span.size))
-        known = node.inputs[_SEGMENTS].locality
+        known = locality_of(node.inputs[_SEGMENTS], is_vector=True)
         if self._count is None and self._parts > 1:
             self._count = rows_of(node, _SEGMENTS).size
-        self._is_ordered = not self._is_sorted or bool(known and known.is_ordered and not known.is_splits)
+        self._is_ordered = not self._is_sorted or bool(known and known.is_ordered)
 
     def rule(self) -> Rule:
         node = self._node

@@ -9,7 +9,7 @@ from dtx.ir.passes import source
 from dtx.rules.declaration import WHOLE, Entry, Rule, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import counts_up, labels, made_by
-from dtx.rules.routing import Delivery, Router, moved
+from dtx.rules.routing import Delivery, Router, locality_of, moved
 from dtx.rules.rowwise import ROW, RowWise
 from dtx.rules.traits import Trait
 from dtx.spmd import Sharded
@@ -56,8 +56,8 @@ def dynamic_partition(node: Node) -> Rule:
     entries: list[Entry] = [ROW, *[WHOLE] * (partitions.rank - 1)]
     declared = Rule([[*entries, *inner], entries], [[part, *inner] for part in parts], together=[ROW, *parts])
     declared.sizes, declared.fails = dict(zip(parts, counts, strict=True)), True
-    known = data.locality
-    if known and not known.is_splits and partitions.shape == (known.source,):
+    known = locality_of(data, is_vector=True)
+    if known and partitions.shape == (known.source,):
         declared.localities = {at: replace(known, source=count, covers=False) for at, count in enumerate(counts)}
     return declared
 

@@ -26,6 +26,12 @@ def reduction(node: Node) -> Rule:
     return Rule([labels(node.inputs[0])], [_remaining(node, axes)], reduce=dict.fromkeys(axes, reducer), linear=linear)
 
 
+@rule("ReduceJoin")
+def reduce_join(node: Node) -> Rule:
+    value = node.inputs[0]
+    return Rule([labels(value)], [_remaining(node, axes_in(node.inputs[1], value.rank))], fragile=True)
+
+
 @rule("Mean", Trait.REDUCES)
 def mean(node: Node) -> Rule:
     """A sum over the global count, so that uneven and empty blocks weigh what they should."""

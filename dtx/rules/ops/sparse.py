@@ -1,7 +1,5 @@
 """Sparse tensors, split by their rows. Their coordinates stay global."""
 
-from collections.abc import Sequence
-
 from dtx.ir import Count, Dim, Locality, Node, Span, dims
 from dtx.rules.declaration import WHOLE, Rule, RunsWhole, Whole, rule
 from dtx.rules.operands import axis_in, elements, integers
@@ -19,10 +17,6 @@ def _shape(node: Node, at: int) -> list[Dim]:
     if not (sizes := elements(node.inputs[at])):
         raise RunsWhole("its sparse tensor is a scalar")
     return sizes
-
-
-def _unsplit(*shapes: Sequence[Dim | None]) -> Rule:
-    return Rule([], [list(map(Whole, shape)) for shape in shapes], fails=True)
 
 
 @rule("SparseFillEmptyRows RaggedFillEmptyRows")
@@ -66,7 +60,7 @@ def sparse_to_dense(node: Node) -> Rule:
     try:
         rows = _of_sparse(node, 0, 2, 1)
     except RunsWhole:
-        return _unsplit(sizes)
+        return Rule([], [list(map(Whole, sizes))], fails=True)
     rows.gives_rows(0, *map(Whole, sizes[1:]))
     return rows.rule()
 

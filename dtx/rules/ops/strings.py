@@ -1,8 +1,8 @@
-"""Splitting and joining strings. Each device keeps the parts of its own."""
+"""Splitting, matching and encoding strings. Each device keeps the parts of its own."""
 
 from dtx.ir import Count, Node, Span
-from dtx.rules.declaration import Rule, RunsWhole, Whole, rule
-from dtx.rules.operands import axes_in, labels
+from dtx.rules.declaration import Rule, RunsWhole, rule
+from dtx.rules.operands import labels
 from dtx.rules.rowwise import RowWise, rows_of_splits
 
 
@@ -53,11 +53,3 @@ def by_element(node: Node) -> Rule:
     if any(value.shape not in ((), node.inputs[0].shape) for value in node.inputs):
         raise RunsWhole("its operands are broadcast")
     return Rule([entries if value.rank else None for value in node.inputs], [entries], fails=True)
-
-
-@rule("ReduceJoin")
-def reduce_join(node: Node) -> Rule:
-    entries, keeps = labels(node.inputs[0]), node.attrs["keep_dims"]
-    axes = axes_in(node.inputs[1], len(entries))
-    result = [Whole(1) if dim in axes else dim for dim in range(len(entries)) if keeps or dim not in axes]
-    return Rule([entries], [result], fragile=True)
