@@ -85,9 +85,7 @@ class Expander:
         if rule.copies:
             return [given[0]]
         expansion = self._expansion(site, assignment, given)
-        expansion.stretch(site.factors.stretched)
-        for each in site.factors.misaligned:
-            expansion.realign(*each)
+        expansion.realign(site.factors.misaligned)
         hooked = (*rule.special, *rule.routed)
         if rule.expand is None or (hooked and assignment.keys().isdisjoint(hooked)):
             return expansion.default()

@@ -1,13 +1,14 @@
 """Letting each device run the turns of a `tf.map_fn` that take its own rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
-from dtx.ir import DType, Node, Value, passes
+from dtx.ir import HANDLES, DType, Node, Value, passes
 from dtx.planning.propagation import Layouts
 from dtx.rules.maps import Map
 from dtx.sharding import Axes, Split, Tiling, axes_of
 from dtx.sharding.tiling import cuts_of
-from dtx.spmd import BlockSize, Builder, Compute, Primitive, Sharded, held_as
+from dtx.spmd import BlockSize, Builder, Compute, Loop, Primitive, Sharded, held_as
 
 
 def map_axes(found: Map, layouts: Layouts) -> Axes:
@@ -37,21 +38,34 @@ class Apart:
     def _add(self, node: Node, kernel: Primitive, inputs: Sequence[Sharded], result: Sharded) -> Sharded:
         return self._builder.add(Compute(node, inputs, [result], kernel)).outputs[0]
 
-    def unstack(self, node: Node, held: Mapping[Value, Sharded]) -> Sharded:
-        rows, items = self.found.sources[node], node.outputs[0]
+    def at_border(self, node: Node, held: Mapping[Value, Sharded]) -> Sharded | None:
+        """The result of an op that makes a list of the rows or joins one; None for any other."""
+        result = node.outputs[0]
+        if node in self.found.stacks:
+            return self._add(node, Primitive.STACK, [held[node.inputs[0]]], held_as(result, self._tiling(result)))
+        if (rows := self.found.sources.get(node)) is None:
+            return None
         own = self._builder.relayout(held[rows], self._tiling(rows))
-        return self._add(node, Primitive.UNSTACK, [own], held_as(items, Tiling.whole(items.rank)))
+        return self._add(node, Primitive.UNSTACK, [own], held_as(result, Tiling.whole(result.rank)))
 
-    def stack(self, node: Node, items: Sharded) -> Sharded:
-        return self._add(node, Primitive.STACK, [items], held_as(node.outputs[0], self._tiling(node.outputs[0])))
-
-    def turns(self, node: Node, bound: Value) -> Sharded:
-        """Each device's own number of them."""
-        result = Sharded(f"{node.name}/turns", bound.dtype, (), node)
+    def turns(self, node: Node) -> Sharded:
+        """Each device's own number of them, for the operand of this op that states how many there are."""
+        result = Sharded(f"{node.name}/turns", node.inputs[1].dtype, (), node)
         kernel = BlockSize(self.found.turns, self.axes)
         return self._builder.add(Compute(node, [], [result], kernel)).outputs[0]
 
-    def share_lists(self, values: Iterable[Sharded]) -> None:
-        for value in values:
+    @contextlib.contextmanager
+    def inside(self, held: dict[Value, Sharded]) -> Iterator[None]:
+        """Nothing can move in a turn, so what the turns read is made whole before the first."""
+        used = (value for value in passes.used_values(self.found.loop) if value.dtype not in HANDLES)
+        outside = {value: held[value] for value in used if value in held}
+        held |= {value: self._builder.relayout(each, Tiling.whole(each.rank)) for value, each in outside.items()}
+        yield
+        held |= outside
+
+    def share_out(self, loop: Loop) -> Loop:
+        loop.apart = self.axes
+        for value in (value for step in loop.walk() for value in (*step.inputs, *step.outputs)):
             if value.dtype == DType.variant and value.list_length == self.found.turns:
                 value.spread = self.axes
+        return loop

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
-from dtx.ir import HANDLES, DType, Function, Graph, Node, Value, dims, passes
+from dtx.ir import DType, Function, Graph, Node, Value, dims, passes
 from dtx.ir.dims import Anchor
 from dtx.ir.verifier import a_pass
 from dtx.planning.expander import Expander, Option, Site
@@ -102,11 +102,9 @@ class Partitioner:
         operands = {at: self._held[value] for at, value in enumerate(node.inputs)}
         factors = self._analysis.factors.get(node)
         if apart := self._apart.get(node):
-            if node in apart.found.sources:
-                return [apart.unstack(node, self._held)]
-            if node in apart.found.stacks:
-                return [apart.stack(node, operands[0])]
-            operands[1] = apart.turns(node, node.inputs[1])
+            if result := apart.at_border(node, self._held):
+                return [result]
+            operands[1] = apart.turns(node)
         if factors is None or self._whole.is_solitary(operands.values()):
             return self._whole.run(node, list(operands.values()), self._analysis.fallbacks.get(node, "it runs once"))
         if factors.rule.copies:
@@ -139,16 +137,20 @@ class Partitioner:
         for value in passes.used_values(node):
             if value in self._held and self._held[value].tiling.pending:  # Else it might be reduced in every turn.
                 self._held[value] = builder.relayout(self._held[value], self._layouts.of(value))
-        if not node.is_loop:
-            index = self._whole_value(node.inputs[0])
-            tilings = [_measurable(value, self._layouts.of(value)) for value in node.outputs]
-            programs = [self._region(node, region, (), tilings) for region in node.regions]
-            results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
-            return builder.add(Branch(node, [index], results, effect=node.effect, regions=programs)).outputs
+        if apart := self._apart.get(node):
+            with apart.inside(self._held):
+                return builder.add(apart.share_out(self._loop(node))).outputs
+        return builder.add(self._loop(node) if node.is_loop else self._branch(node)).outputs
+
+    def _branch(self, node: Node) -> Branch:
+        index = self._whole_value(node.inputs[0])
+        tilings = [_measurable(value, self._layouts.of(value)) for value in node.outputs]
+        programs = [self._region(node, region, (), tilings) for region in node.regions]
+        results = [held_as(value, tiling) for value, tiling in zip(node.outputs, tilings, strict=True)]
+        return Branch(node, [index], results, effect=node.effect, regions=programs)
+
+    def _loop(self, node: Node) -> Loop:
         condition, body = node.regions
-        apart, outside = self._apart.get(node), dict(self._held) if node in self._apart else {}
-        for value in (value for value in passes.used_values(node) if value in outside and value.dtype not in HANDLES):
-            self._held[value] = self._whole_value(value)
         tilings = [self._layouts.of(value) for value in body.args]
         operands = [self._deliver(value, tiling) for value, tiling in zip(node.inputs, tilings, strict=True)]
         programs = [
@@ -158,12 +160,7 @@ class Partitioner:
         # The export may state the rank of a result that is not known inside the loop.
         pairs = zip(node.outputs, tilings, strict=True)
         results = [held_as(value, tiling if tiling.axes else Tiling.whole(value.rank)) for value, tiling in pairs]
-        loop = Loop(node, operands, results, effect=node.effect, regions=programs)
-        if apart:
-            loop.apart = apart.axes
-            self._held |= outside
-            apart.share_lists(value for step in loop.walk() for value in (*step.inputs, *step.outputs))
-        return builder.add(loop).outputs
+        return Loop(node, operands, results, effect=node.effect, regions=programs)
 
     def _region(self, node: Node, region: Graph, given: Sequence[Tiling], asked: Sequence[Tiling]) -> Program:
         args = [held_as(value, tiling) for value, tiling in zip(region.args, given, strict=True)]
@@ -189,11 +186,8 @@ def _measurable(value: Value, tiling: Tiling) -> Tiling:
     unless that is a count.
     """
     for dim, size in enumerate(value.dims):
-        tiling = (
-            tiling.with_dim(dim, ())
-            if any(each.anchor is value and not each.count for each in dims.symbols([size]))
-            else tiling
-        )
+        if any(each.anchor is value and not each.count for each in dims.symbols([size])):
+            tiling = tiling.with_dim(dim, ())
     return tiling
 
 

@@ -30,7 +30,7 @@ def passes_as(factors: Factors | None, tiling: Tiling) -> tuple[Axes, Reducer | 
 def passing_assignment(node: Node, factors: Factors, held: Mapping[int, Tiling], mesh: Mesh) -> Assignment | None:
     """The split under which the op takes its linear operands as they are `held`, if their reductions can wait."""
     pending = {passes_as(factors, tiling) for tiling in held.values()}
-    if len(pending) != 1 or not pending.pop()[1] or factors.stretched or factors.misaligned:
+    if len(pending) != 1 or not pending.pop()[1] or factors.misaligned:
         return None
     wishes = (factors.read(factors.operands[at] or [], tiling, mesh) for at, tiling in held.items())
     assignment = factors.merge(wishes, mesh)[0]

@@ -6,7 +6,8 @@ from collections.abc import Container, Mapping, Sequence
 from dtx.ir import Node, Value, proofs
 from dtx.ir.dims import Count, Dim, are_twins, broadcast, count_of, from_inputs, maximum, product
 from dtx.rules.declaration import UNUSED, Dims, Resized, Rule, RunsWhole, Whole
-from dtx.rules.factors import Factors, Misaligned, Use
+from dtx.rules.expansion import Misaligned
+from dtx.rules.factors import Factors, Use
 from dtx.spmd import Label
 
 
@@ -148,7 +149,8 @@ def _bind_operand(
         if isinstance(entry, Resized) or known == size or label in settled:
             continue
         if broadcasts:
-            factors.stretched += [(len(factors.operands), dim, label)] if proofs.may_stretch(size, known) else []
+            if proofs.may_stretch(size, known):
+                factors.misaligned.append(Misaligned(len(factors.operands), dim, (known,), stretches=True))
         elif (agreed := agreement.equal(known, size)) is not None:
             factors.sizes[label] = agreed
         else:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dtx.emit import DeviceNode, Emitter, Operand, Ref
 from dtx.emit.opdefs import type_op
-from dtx.ir import HALVES, Count, DType, Effect, Node, Span
-from dtx.ir.dims import Dim, Expr, Shape, are_twins
+from dtx.ir import HALVES, Count, DType, Effect, Node, Span, dims
+from dtx.ir.dims import Dim, Expr, Shape
 from dtx.sharding import (
     Axes,
     Cut,
@@ -27,6 +27,15 @@ from dtx.sharding.tiling import cuts_of
 from dtx.spmd import Assignment, Builder, ByRule, Compute, Constant, Label, Primitive, Sharded, Work, held_as
 
 EmitHook: TypeAlias = Callable[["Local"], Sequence[Ref] | Ref]
+
+
+class Misaligned(NamedTuple):
+    """A dimension of an operand whose blocks need not be those of its label: it may be 1, or either size is a count."""
+
+    operand: int
+    dim: int
+    leads: tuple[Dim, ...]  # it is to have the blocks of the first of these that is not 1
+    stretches: bool  # if it turns out to be 1, each block gets that one index
 
 
 @dataclass
@@ -124,34 +133,35 @@ class Expansion:
         needs = {dim: Need(self.axes(label), tuple(map(tuple, runs))) for dim, (label, runs) in wanted.items()}
         return self.builder.exchange(value, needs, purpose)
 
-    def stretch(self, dimensions: Iterable[tuple[int, int, Label]]) -> None:
-        """Where a split operand turns out to have one row, bring that to every block of the result. Else none moves."""
-        needs: dict[int, dict[int, Need]] = {}
-        for at, dim, label in dimensions:
-            if axes := self.axes(label):
-                needs.setdefault(at, {})[dim] = need_of_stretch(
-                    self.given[at].dims[dim], self.sizes[label], axes, self.mesh
-                )
+    def realign(self, misaligned: Iterable[Misaligned]) -> None:
+        """Give operands the blocks of their labels. Mostly they turn out to have them, and at most counts cross."""
+        split = [each for each in misaligned if self.given[each.operand].tiling.dims[each.dim]]
         self.given = {
-            **self.given,
-            **{at: self.builder.exchange(self.given[at], each, "Exchange") for at, each in needs.items()},
+            at: self._realigned(value, [each for each in split if each.operand == at])
+            for at, value in self.given.items()
         }
 
-    def realign(self, at: int, dim: int, leads: Sequence[Dim], stretches: bool) -> None:
-        """Give an operand the blocks of another size. If it has them already, as it mostly does, only counts cross."""
-        value, mesh = self.given[at], self.mesh
-        if not (axes := axes_of(value.tiling.dims[dim])):
-            return
-        size, tiling = value.dims[dim], value.tiling.with_dim(dim, cuts_of(Split(axes), leads[0], mesh))
-        is_same = len(leads) == 1 and are_twins(size, leads[0])
-        if not is_same or not self.builder.are_made_in([size, *leads], mesh.ways(axes)):
-            value = self.builder.exchange(value, {dim: need_of_blocks(size, leads, stretches, axes, mesh)}, "Realign")
-        if not stretches:
-            renamed = self.tensor(value.dtype, (*value.dims[:dim], *leads, *value.dims[dim + 1 :]), tiling)
-            if (locality := self.given[at].locality) and (dim or locality.source == size):
-                renamed.locality = locality if dim else replace(locality, source=leads[0], is_sure=False)
-            value = self.builder.add(Compute(self.node, [value], [renamed], Primitive.RESHAPE, view=True)).outputs[0]
-        self.given = {**self.given, at: value}
+    def _realigned(self, given: Sharded, misaligned: Sequence[Misaligned]) -> Sharded:
+        mesh, needs, shape, tiling, purpose = self.mesh, {}, list(given.dims), given.tiling, "Exchange"
+        for _, dim, leads, stretches in misaligned:
+            size, axes = given.dims[dim], axes_of(given.tiling.dims[dim])
+            are_twins = len(leads) == 1 and dims.are_twins(size, leads[0])
+            if not any(map(dims.count_of, (size, *leads))):
+                needs[dim] = need_of_stretch(size, leads[0], axes, mesh)
+            elif not are_twins or not self.builder.are_made_in([size, *leads], mesh.ways(axes)):
+                needs[dim], purpose = need_of_blocks(size, leads, stretches, axes, mesh), "Realign"
+            if not stretches:
+                shape[dim], tiling = leads[0], tiling.with_dim(dim, cuts_of(Split(axes), leads[0], mesh))
+        value = self.builder.exchange(given, needs, purpose) if needs else given
+        if all(each.stretches for each in misaligned):
+            return value
+        ragged = {dim: need for dim, need in value.ragged.items() if shape[dim] == given.dims[dim]}
+        renamed, known = self.tensor(value.dtype, tuple(shape), tiling, ragged), given.locality
+        if known and shape[0] == given.dims[0]:
+            renamed.locality = known
+        elif known and known.source == given.dims[0]:
+            renamed.locality = replace(known, source=shape[0], is_sure=False)
+        return self.builder.add(Compute(self.node, [value], [renamed], Primitive.RESHAPE, view=True)).outputs[0]
 
     def relaid(self, value: Sharded, axes: Axes) -> Sharded:
         """With its first dimension in plain blocks over these axes."""

@@ -7,18 +7,10 @@ from typing import NamedTuple
 from dtx.ir import Node
 from dtx.ir.dims import Dim
 from dtx.rules.declaration import Rule
+from dtx.rules.expansion import Misaligned
 from dtx.sharding import Cuts, Mesh, Tiling, axes_of, contiguous, project, with_cut
 from dtx.sharding.tiling import compose
 from dtx.spmd import Assignment, Label, Work
-
-
-class Misaligned(NamedTuple):
-    """A dimension of an operand whose blocks need not be those of its label, since one of the two sizes is a count."""
-
-    operand: int
-    dim: int
-    leads: tuple[Dim, ...]  # it is to have the blocks of the first of these that is not 1
-    stretches: bool = False
 
 
 class Use(NamedTuple):
@@ -39,7 +31,6 @@ class Factors:
     sizes: dict[Label, Dim]
     whole: set[Label]
     ranged: set[Label]  # these are assigned as cuts of a nominal size, since each tensor has a size of its own
-    stretched: list[tuple[int, int, Label]] = field(default_factory=list)  # operand, dimension: it may turn out to be 1
     misaligned: list[Misaligned] = field(default_factory=list)
 
     def read(self, uses: Iterable[Use], tiling: Tiling, mesh: Mesh) -> Assignment:

@@ -116,7 +116,10 @@ def need_of_stretch(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need:
 
 
 def need_of_blocks(size: Dim, leads: Sequence[Dim], stretches: bool, axes: Axes, mesh: Mesh) -> Need:
-    """The blocks of the first of `leads` that is not 1. If `size` `stretches` and is 1, that index for each."""
+    """The blocks of the first of `leads` that is not 1. If `size` `stretches` and is 1, that index for each.
+
+    Any block may then need any other's. Without counts, `need_of_stretch` shows that only the first can send.
+    """
     ways, is_one, runs = mesh.ways(axes), _is_one(size) if stretches else 0, []
     for at in range(ways):
         block = Run.between(*block_range(leads[-1], ways, at))
