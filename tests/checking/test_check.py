@@ -188,6 +188,17 @@ def test_warnings_of_poor_plans(tmp_path):
     assert "x moves from [data] to [null] and back" in warnings(model, mesh="data=4")["round-trip"]
 
 
+def test_expand_and_check_say_where_a_split_ends(tmp_path, capsys):
+    def function(ids, w):
+        return tf.cast(tf.unique(ids)[0], tf.float32)[:, None] * w[:1] @ w
+
+    model = export(tmp_path / "m", function, {"ids": ([None], tf.int32)}, {"w": normal(32, 32)})
+    for words in (["check"], ["expand", "--no-validate", "-o", tmp_path / "out"]):
+        status, *streams = dtx(capsys, *words, model, "--mesh", "data=4")
+        said = " ".join("".join(streams).split())
+        assert status == 0 and re.search(r"the split saves no time: .* It ends at \S*Unique \(Unique\)", said)
+
+
 @pytest.fixture
 def odd(tmp_path):
     """A failing check whose findings hold a name that is markup in every format."""

@@ -72,6 +72,28 @@ def test_counts_that_meet_need_not_have_the_same_blocks(kept):
     assert not Bench(function, [F(8)]).run(X4, inputs=BY_BATCH).fallbacks
 
 
+@pytest.mark.parametrize("kept", [[0, 1, 2], [7]])
+@pytest.mark.parametrize("width", [1, 6])
+def test_an_operand_is_realigned_in_one_dimension_and_stretched_in_another(kept, width):
+    def function(x, y):
+        is_kept = tf.reduce_sum(y * 0, 1) + np.isin(np.arange(8), kept) > 0
+        return tf.boolean_mask(x, tf.range(8) > 4) * tf.boolean_mask(y, is_kept)
+
+    both = {"*": ["x", "y"]}
+    bench = Bench(function, [F(8, 6), F(8, width)], dynamic=(1, 6))
+    assert "AllGather" not in bench.run({"x": 2, "y": 2}, inputs=both, outputs=both).kinds
+
+
+def test_an_operand_is_realigned_in_its_summed_dimension_and_stretched_in_its_batch():
+    def function(x, y):
+        is_kept = tf.reduce_sum(y * 0, [1, 2]) + np.arange(8) < 3
+        pair = tf.boolean_mask(x, tf.range(8) > 4), tf.boolean_mask(y, is_kept)
+        return tf.matmul(*(tf.transpose(each, [1, 0, 2]) for each in pair), transpose_a=True)
+
+    bench = Bench(function, [F(8, 6, 2), F(8, 1, 2)], dynamic=(1, 6))
+    assert not bench.run({"x": 2, "y": 2}, inputs={"*": ["x", "y", None]}).fallbacks
+
+
 def rows_of(entries):
     return tf.RaggedTensor.from_value_rowids(
         entries.values, entries.indices[:, 0], entries.dense_shape[0], validate=False
@@ -136,6 +158,20 @@ def test_an_id_out_of_range_fails(use, bad):
     bench = Bench(function, [BAGS, TABLE])
     bench.feed["a0"][-1, 0] = bad
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"an index is not in \[0, 400\)"):
+        with_rows_split(bench)
+
+
+def test_a_gradient_that_sorts_its_ids_still_checks_their_range():
+    def function(ids, table):
+        sums, rows = tf.raw_ops.SparseSegmentSumGradV2(
+            grad=tf.ones([32, 16]), indices=ids, segment_ids=tf.range(32), dense_output_dim0=100
+        )
+        return held(table).scatter_add(tf.IndexedSlices(sums, rows)).read_value()
+
+    bench = Bench(function, [N(32, high=100), TABLE])
+    with_rows_split(bench)
+    bench.feed["a0"][-1] = 100  # a row of the table, but beyond what the op allows
+    with pytest.raises(tf.errors.InvalidArgumentError):
         with_rows_split(bench)
 
 

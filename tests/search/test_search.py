@@ -156,6 +156,19 @@ def test_a_table_is_split_by_rows_only_under_a_limit(tmp_path):
     assert layouts(find(model, {"mesh": {"a": 4}}, Rates(), weights=200_000).plan)["table"] == ["a", None]
 
 
+def test_under_a_limit_the_large_table_of_sparse_features_is_split(tmp_path):
+    def function(ids, large, small):
+        bags = tf.sparse.from_dense(ids)
+        return tf.add_n([tf.nn.safe_embedding_lookup_sparse(table, bags) for table in (large, small)])
+
+    weights = {"large": normal(4000, 32), "small": normal(100, 32)}
+    model = export(tmp_path, function, {"ids": ([None, 20], tf.int64)}, weights)
+    spec = {"mesh": {"a": 4}, "inputs": {"ids": ["a", None]}, "samples": {"ids": [256, 20]}}
+    plan = find(model, spec, Rates(), weights=200_000).plan
+    assert "a" in layouts(plan)["large"] and layouts(plan)["small"] == [None, None]
+    assert plan.signatures[0].costs.communication < 256 * 20 * 32 * 4 / 2  # half of what the rows weigh
+
+
 def test_weights_are_gathered_for_use_when_the_batch_is_large(two_layers):
     found = find(two_layers, {"mesh": {"a": 4}, "samples": {"x": [8192, 24]}}, weights=3456)
     assert input_layout(found.plan, "x") == ["a", None]

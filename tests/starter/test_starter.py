@@ -47,6 +47,17 @@ def test_a_retrieval_table_is_split_by_its_entries(tmp_path, capsys):
     assert variables(capsys, model) == {"items": ["model", None]}
 
 
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((65536, 64), ["data", None]), ((2, 2**21), [None, "data"]), ((4000, 64), None)],
+    ids=["rows", "columns", "whole"],
+)
+def test_a_table_beside_a_split_batch(shape, layout, tmp_path, capsys):
+    inputs, weights = {"ids": ([None], tf.int32)}, {"table": normal(*shape)}
+    model = export(tmp_path / "m", lambda ids, table: tf.reduce_max(tf.gather(table, ids), 1), inputs, weights)
+    assert variables(capsys, model, "data=4") == (layout and {"table": layout})
+
+
 @pytest.mark.parametrize(("shared_heads", "keys"), [(4, [None, "model", None]), (1, None)])
 def test_grouped_query_attention_takes_one_line_for_all_its_layers(shared_heads, keys, tmp_path, capsys):
     keras.backend.clear_session()
