@@ -14,7 +14,7 @@ from dtx.rules.binding import bind
 from dtx.rules.declaration import Misfit, RunsWhole
 from dtx.rules.factors import Factors
 from dtx.rules.folding import fold, folding_requirements, stored
-from dtx.rules.locality import note_localities
+from dtx.rules.locality import note_localities, of_either
 from dtx.rules.ops.lists import ListShapes, is_empty_list
 
 
@@ -227,6 +227,7 @@ class Inference:
             # Where the sides differ in their rows, each device keeps as many as its side gave it.
             is_open = shape and (own := dims.as_symbol(value.dims[0])) and own.anchor is value
             value.count = Count(dims.UNSAMPLED_SIZE) if is_open and not node.compiled else None
+            value.locality = of_either(value, results, inner)
             lengths = {result.list_length for result in results}
             value.list_length = lengths.pop() if len(lengths) == 1 and dims.from_inputs(filter(None, lengths)) else None
             self._lists.meet(results)

@@ -47,11 +47,14 @@ class Usage:
         self._users = {value: (node, at) for node in graph.walk() for at, value in enumerate(node.inputs)}
 
     def shrinkage(self, value: Value, factors: Mapping[Node, Factors], meter: Meter) -> float:
-        """What is left of a tensor where a reduction that is pending in it has to be finished."""
+        """What is left of a lookup's result where the parts that the devices have found must be put together."""
         last = value
+        reducer: Reducer | None = Reducer.PICK
         while last in self._users and not self.is_relaid_at_once(last, is_pending=True):
             node, at = self._users[last]
             if node not in factors or linear_operands(node, factors[node], meter) != [at]:
+                break
+            if (reducer := passes_as(factors[node], Tiling((), (), reducer))[1]) is None:
                 break
             last = node.outputs[0]
         before, after = (meter.size(dims.product(each.dims)) for each in (value, last))

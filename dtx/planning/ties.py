@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dtx.analysis.analysis import Analysis
 from dtx.ir import HANDLES, Function, Node, Value
 from dtx.planning.timing import expected_runs
+from dtx.rules import Trait, has
 from dtx.rules.binding import bind
 from dtx.rules.declaration import Resized, Rule, Whole
 from dtx.rules.factors import Factors, Use
@@ -39,7 +40,7 @@ class Tie:
     nest: Nest = ()
     target_nest: Nest | None = None  # only a link has one
     carries: bool = False  # the link hands on what a loop carries, which stays as it is
-    resumes: bool = False  # after an op that runs whole, its result may take up its operand's split again
+    resumes: bool = False  # no more than a suggestion that the result take up the operand's split
 
     @property
     def is_link(self) -> bool:
@@ -76,7 +77,8 @@ def ties_of(analysis: Analysis, function: Function, outputs: Mapping[str, Value]
         for node in nodes:
             if not node.regions:
                 yield Tie(node, analysis.factors.get(node), meter, nest)
-                yield from () if node in analysis.factors else _resumptions(node, meter)
+                factors = analysis.factors.get(node)
+                yield from _beside_table(node, factors, meter) if factors else _resumptions(node, meter)
                 continue
             nests = [(*nest, Region(node, runs * runs_of(nest))) for runs in expected_runs(node, meter)]
             yield from _mapped(analysis.maps[node], meter) if node in analysis.maps else ()
@@ -124,9 +126,19 @@ def _resumptions(node: Node, meter: Meter) -> Iterator[Tie]:
             yield Tie(link, bind(rule, link), meter, resumes=True)
 
 
+def _beside_table(node: Node, factors: Factors, meter: Meter) -> Iterator[Tie]:
+    """Where indices mostly point into the block of their own position, each device is to look up its own."""
+    if factors.rule.stays_home and has(node, Trait.PICKS) and not has(node, Trait.INTERNAL):
+        yield _by_rows(node, node.inputs[0], node.outputs[0], meter)
+
+
 def _mapped(found: Map, meter: Meter) -> Iterator[Tie]:
     """Each device can run the turns of its own rows, so the results are split as the operands are."""
     for rows, stack in itertools.product(found.sources.values(), found.stacks):
-        link = Node(found.loop.name, found.loop.op, [rows], outputs=stack.outputs[:1])
-        operand, result = (replaced([*map(Whole, value.dims)], {0: 0}) for value in (rows, stack.outputs[0]))
-        yield Tie(link, bind(Rule([operand], [result], ranged=[0]), link), meter, resumes=True)
+        yield _by_rows(found.loop, rows, stack.outputs[0], meter)
+
+
+def _by_rows(node: Node, operand: Value, result: Value, meter: Meter) -> Tie:
+    link = Node(node.name, node.op, [operand], outputs=[result])
+    before, after = (replaced([*map(Whole, each.dims)], {0: Resized(0, each.dims[0])}) for each in (operand, result))
+    return Tie(link, bind(Rule([before], [after]), link), meter, resumes=True)

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from dtx.emit.opdefs import type_op
-from dtx.ir import FLOATS, HALVES, DType, Graph, Names, Node, Value, passes
+from dtx.ir import FLOATS, HALVES, DType, Graph, Names, Node, Value, dims, passes
 from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.operands import is_number, made_by
 from dtx.rules.ops.bags import BAG, PARTS, POOLINGS, form_of
 from dtx.rules.ops.filtering import IS_EVEN, permuted
 from dtx.rules.traits import original
+
+_BY_SEGMENT = (*POOLINGS, "SegmentSum", "SegmentMean", "UnsortedSegmentSum")
 
 
 @a_pass
@@ -26,8 +28,9 @@ def fuse_bags(graph: Graph, ruled: Container[Node], is_pinned: Callable[[Value],
     for each in graph.graphs():
         usable = dict.fromkeys(node for node in each.nodes if node in ruled and not node.compiled)
         for node in usable:
-            if node.op in (*POOLINGS, "SegmentSum", "UnsortedSegmentSum") and node.outputs[0].dtype in FLOATS:
-                absorbed += _Chain(each, lambda value: uses[value] == 1 and not is_pinned(value), usable).fuse(node)
+            if node.op in (*_BY_SEGMENT, "Sum") and node.outputs[0].dtype in FLOATS:
+                chain = _Chain(each, lambda value: uses[value] == 1 and not is_pinned(value), usable)
+                absorbed += chain.fuse_dense(node) if node.op == "Sum" else chain.fuse(node)
     return absorbed
 
 
@@ -49,10 +52,29 @@ class _Chain:
         self._passed.append(node)
         return found
 
-    def _lookup(self, value: Value) -> Node | None:
+    def _lookup(self, value: Value, rank: int = 1) -> Node | None:
         node = self._maker(value, "Gather", "GatherV2", "ResourceGather")
         is_plain = node and not node.attrs.get("batch_dims") and all(is_number(axis, 0) for axis in node.inputs[2:])
-        return node if node and is_plain and node.inputs[1].rank == 1 else None
+        return node if node and is_plain and node.inputs[1].rank == rank else None
+
+    def fuse_dense(self, node: Node) -> list[Node]:
+        """The sum of each row of a weighted matrix of lookups.
+
+        Without weights, the devices' parts of the rows can just be added up. An infinite weight makes NaN of a zero.
+        """
+        terms, product = node.inputs[0], self._maker(node.inputs[0], "Mul")
+        is_by_row = not node.attrs["keep_dims"] and any(is_number(node.inputs[1], at) for at in (1, 1 - terms.rank))
+        if not product or not is_by_row or any(each.anchor is source(terms) for each in dims.symbols(terms.dims)):
+            return []
+        rows, weights = sorted(product.inputs, key=lambda each: set(each.dims[2:]) <= {1})
+        if not rows.rank == weights.rank == terms.rank or not set(weights.dims[2:]) <= {1}:
+            return []
+        if (lookup := self._lookup(rows, rank=2)) is None or not self._is_steady_weight(lookup, node):
+            return []
+        add = _Adder(self._graph, node)
+        node.inputs = [lookup.inputs[0], *add.entries(terms, lookup.inputs[1], weights)]
+        node.op, node.attrs, node.effect = BAG, form_of("UnsortedSegmentSum"), lookup.effect
+        return self._passed
 
     def fuse(self, node: Node) -> list[Node]:
         rows, segments, weights, places = node.inputs[0], node.inputs[1:], [], None
@@ -114,7 +136,9 @@ class _Chain:
         if (form["is_sorted"] and not has_all_rows) or not all(self._is_steady_weight(each, node) for each in lookups):
             return []
         add, dtype = _Adder(self._graph, node), node.outputs[0].dtype
-        own, part = (add("GatherV2", each, places, add.constant(0))[0] if places else each for each in ids.inputs)
+        own, part = (
+            add("GatherV2", each, places, add.constant(0), batch_dims=0)[0] if places else each for each in ids.inputs
+        )
         sent = (own, segments[0], *(add.one_for_each(each, own) for each in weights))
         dealing = {"num_partitions": len(lookups), IS_EVEN: True}
         parts = zip(lookups, *(add("DynamicPartition", each, part, **dealing) for each in sent), strict=True)
@@ -169,3 +193,16 @@ class _Adder:
             return weights
         (length,), ones = self("Shape", ids, out_type=DType.int32), self.constant([1] * (weights.rank - 1))
         return self("BroadcastTo", weights, *self("ConcatV2", length, ones, self.constant(0)))[0]
+
+    def entries(self, terms: Value, ids: Value, weights: Value) -> list[Value]:
+        """A Bag's ids, segments, count and weights, from matrices that broadcast to the first two sizes of `terms`."""
+        zero, one, ones = self.constant(0), self.constant(1), [1] * (terms.rank - 2)
+        (sizes,) = self("Shape", terms, out_type=DType.int32)
+        count, shape = (self("GatherV2", sizes, self.constant(at), zero, batch_dims=0)[0] for at in (0, [0, 1]))
+
+        def flat(matrix: Value, inner: list[int]) -> Value:
+            (full,) = self("BroadcastTo", matrix, *self("ConcatV2", shape, self.constant(inner), zero))
+            return self("Reshape", full, self.constant([-1, *inner]))[0]
+
+        (segments,) = self("ExpandDims", *self("Range", zero, count, one), one)
+        return [flat(ids, []), flat(segments, []), count, flat(weights, ones)]

@@ -1,11 +1,11 @@
 """Following where indices point, through the ops that feature pipelines put between a maker and a user of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from dtx.ir import INDICES, Locality, Node, Span, dims
+from dtx.ir import INDICES, Locality, Node, Span, Value, dims
 from dtx.rules.declaration import Rule, RunsWhole
 from dtx.rules.operands import integers, is_number, made_by
 from dtx.rules.ops.slicing import slice_items
@@ -26,6 +26,15 @@ def note_localities(node: Node, rule: Rule) -> None:
         return
     if found and (found.is_splits or dims.quotient(result.dims[0], found.source) is not None):
         result.locality = found
+
+
+def of_either(value: Value, sides: Iterable[Value], inner: Container[Value]) -> Locality | None:
+    """What to expect of a branch's result. Ragged tensors broadcast so, by each row's own number or else by 0."""
+    for known in filter(None, map(locality_of, sides)):
+        is_outer = not any(each.anchor in inner for each in dims.symbols(known.target))
+        if is_outer and value.shape == (known.source,):
+            return Locality(known.source, known.target, is_sure=False, is_ordered=False)
+    return None
 
 
 def _counting(node: Node) -> Locality | None:
@@ -73,8 +82,10 @@ def _sliced(node: Node) -> Locality | None:
 
 def _near(node: Node) -> Locality | None:
     known = next(filter(None, map(locality_of, node.inputs)), None)
-    is_position = known and dims.count_of(known.target.size)
-    return replace(known, is_sure=False, is_ordered=False, covers=False) if known and is_position else None
+    if not known or not dims.count_of(known.target.size):
+        return None
+    size = node.outputs[0].dims[0]  # Two counts that broadcast give a third.
+    return Locality(size if dims.count_of(size) else known.source, known.target, is_sure=False, is_ordered=False)
 
 
 def _gathered(node: Node) -> Locality | None:
@@ -83,6 +94,8 @@ def _gathered(node: Node) -> Locality | None:
     if node.op == "GatherV2" and not is_number(node.inputs[2], 0):
         is_first = held and held.columns and is_number(node.inputs[2], 1) and is_number(indices, 0)
         return replace(held, columns=None) if held and is_first else None
+    if picked and (splits := table.locality) and splits.is_splits and points_into(picked.target, Span(splits.source)):
+        return Locality(picked.source, splits.target, is_sure=False, is_ordered=False) if result.rank == 1 else None
     if not held or not picked or node.attrs.get("batch_dims"):
         return None
     is_vector = node.op == "GatherNd"

@@ -120,8 +120,12 @@ def table_span(node: Node, indices_at: int = 1, size: Dim | None = None) -> tupl
 
 
 def points_into(target: Span, span: Span) -> bool:
-    """Whether indices into the one are to be expected to suit the other. Counts that meet are mostly equal."""
-    return target == span or bool(dims.count_of(target.size) and dims.count_of(span.size))
+    """Whether indices into the one are to be expected to suit the other.
+
+    Counts that meet are mostly equal, and the splits of some rows are one more than those.
+    """
+    is_near = target == span or target.size + 1 == span.size
+    return is_near or bool(dims.count_of(target.size) and dims.count_of(span.size))
 
 
 def moved(device: Local, indices: Ref, amount: Dim, columns: Dim = 1) -> Ref:

@@ -28,6 +28,7 @@ def _sparse(b, ids):
             lambda s: tf.sparse.reshape(tf.sparse.expand_dims(s, 1), s.dense_shape),
             lambda s: tf.sparse.cross_hashed([s, ids[:, :1]], ROWS),
             lambda s: _ragged(b, s).to_sparse(),
+            lambda s: tf.sparse.slice(s, [0, b.pick(0, 1)], [s.dense_shape[0], 2]),
         )(found)
     return found
 
@@ -72,6 +73,15 @@ def bags(b, x):
     return _pooled(b, tables, _sparse(b, _ids(b, x)))
 
 
+@move(rounds=True, smooth=False)
+def dense_bags(b, x):
+    """Either the ids or their weights may be stretched."""
+    ids = _ids(b, x)
+    weights = tf.cast(ids % 3, tf.float32)[..., None]
+    ids, weights = b.pick((ids, weights), (ids, weights), (ids[:, :1], weights), (ids, weights[:1]))
+    return tf.reduce_sum(tf.gather(b.table((ROWS, WIDTH), is_variable=True), ids) * weights, 1)
+
+
 @move(smooth=False)
 def sparse_features(b, x):
     found = _sparse(b, _ids(b, x))
@@ -85,6 +95,8 @@ def sparse_features(b, x):
         ),
         lambda: tf.math.segment_max(found.values, found.indices[:, 0]),
         lambda: tf.gather(x, found.indices[:, 0]),
+        lambda: tf.scatter_nd(found.indices, found.values, found.dense_shape),
+        lambda: tf.sparse.add(found, found * tf.constant(2, tf.int64)).values,
     )()
 
 
@@ -96,6 +108,7 @@ def ragged_features(b, x):
         lambda: found.to_tensor(shape=b.pick(None, [None, 2])),
         lambda: b.pick(tf.reduce_sum, tf.reduce_min)(tf.gather(b.table((ROWS, WIDTH)), found), 1),
         lambda: tf.math.bincount(found, None, ROWS, ROWS, axis=-1),
+        lambda: (found * b.pick(found, found.row_lengths()[:, None], found.row_lengths()[:1, None])).values,
     )()
 
 
@@ -140,4 +153,6 @@ def mapped(b, x):
     return tf.map_fn(turn, x, fn_output_signature=(x.dtype, tf.float32))
 
 
-FEATURES = [each.__name__ for each in (bags, sparse_features, ragged_features, masked_twice, sparse_update, mapped)]
+FEATURES = [
+    each.__name__ for each in (bags, dense_bags, sparse_features, ragged_features, masked_twice, sparse_update, mapped)
+]

@@ -107,7 +107,11 @@ POOLINGS = {
     "not filled": lambda ids, table: tf.nn.embedding_lookup_sparse(table, sparse(ids), None, combiner="sum"),
     "ragged": lambda ids, table: tf.reduce_sum(tf.gather(table, rows_of(sparse(ids))), 1),
     "dense": lambda ids, table: tf.reduce_mean(tf.gather(table, ids), 1),
-    "masked": lambda ids, table: tf.reduce_sum(tf.gather(table, ids) * tf.cast(ids > 9, tf.float32)[..., None], 1),
+    "masked": lambda ids, table: tf.reduce_mean(tf.gather(table, ids) * tf.cast(ids > 9, tf.float32)[..., None], 1),
+    "dense weights": lambda ids, table: tf.reduce_sum(tf.gather(table, ids) * tf.cast(ids, tf.float32)[..., None], 1),
+    "segments": lambda ids, table: tf.math.segment_mean(
+        tf.gather(table, sparse(ids).values), sparse(ids).indices[:, 0]
+    ),
     "selected": lambda ids, table: tf.reduce_sum(tf.where((ids > 9)[..., None], tf.gather(table, ids), 0.0), 1),
 }
 
@@ -120,6 +124,30 @@ def test_rows_are_pooled_before_they_move(name):
     assert outcome.moved < 32 * 40 * 16 * 4 * 3 / 4  # as the rows themselves would
     whole = bench.run(X4, inputs={"a0": [None, None], "a1": ["x", None]}, variables={"*": ["x", None]})
     assert whole.moved < 2 * SUMS + COUNTS
+
+
+@pytest.mark.parametrize("shapes", [((8, 6), (8, 6)), ((1, 6), (8, 6)), ((8, 6), (8, 1))])
+def test_dense_weights_broadcast_and_may_be_infinite(shapes):
+    def function(ids, weights, table):
+        return tf.reduce_sum(tf.gather(held(table), ids) * weights[..., None], 1)
+
+    weights = F(*shapes[1], make=lambda w: np.where(np.arange(w.size).reshape(w.shape) == 3, np.inf, w))
+    bench = Bench(function, [N(*shapes[0], high=400), weights, TABLE], dynamic=(1, 6, 8))
+    assert "ReduceScatter" in with_rows_split(bench).kinds
+
+
+def test_rows_that_are_not_added_up_go_only_to_who_asked():
+    bench = Bench(lambda ids, table: tf.reduce_max(tf.gather(held(table), ids), 1), [BAGS, TABLE])
+    assert with_rows_split(bench).kinds == ["Route", "Reply"]
+
+
+def test_ragged_tensors_stay_split_where_they_broadcast():
+    def function(ids):
+        values = rows_of(sparse_cases.floats(ids))
+        return tf.reduce_sum(values * tf.reduce_max(values, 1, keepdims=True), 1)
+
+    outcome = Bench(function, [N(64, 200, dtype="int64", high=400)], dynamic=(64,)).run(X4, inputs=BY_BATCH)
+    assert outcome.moved < 64 * 200 * 4 / 2  # A few rows start in a neighbour's block of the splits.
 
 
 def test_the_rows_of_short_bags_move_instead_of_their_sums():

@@ -166,6 +166,28 @@ def characters(sentences):
     )
 
 
+def first_columns(ids):
+    entries = sparse(ids)
+    return parts(tf.sparse.slice(entries, [0, 1], [entries.dense_shape[0], 3]))
+
+
+def with_dense(ids):
+    entries, dense = floats(ids), tf.cast(ids + 1, tf.float32)
+    return (entries * dense).values, (entries / dense[:, :1]).values, op("SparseDenseCwiseAdd")(*parts(entries), [2.0])
+
+
+def scattered(ids):
+    entries = floats(ids)
+    return tf.scatter_nd(entries.indices, entries.values, entries.dense_shape)
+
+
+def joined(ids):
+    entries = sparse(ids)
+    return op("UnsortedSegmentJoin", separator="-")(
+        tf.as_string(entries.values), entries.indices[:, 0], tf.shape(ids)[0]
+    )
+
+
 def by_segment(name):
     return lambda ids: op(name)(floats(ids).values, floats(ids).indices[:, 0])
 
@@ -199,6 +221,12 @@ CASES = [
     Case("SparseReshape", "fww", lambda x: tf.sparse.to_dense(tf.sparse.reshape(sparse(x), [-1, 2])), [N(7, 3, 2)]),
     Case("SparseReorder", "fw", lambda x: parts(tf.sparse.reorder(sparse(x))), [IDS]),
     Case("SparseConcat", "pw", lambda x: parts(tf.sparse.concat(1, [sparse(x), sparse(x // 3)])), [IDS]),
+    Case("SparseSlice", "pw", first_columns, [IDS]),
+    Case("SparseAdd", "pw", lambda x: parts(tf.sparse.add(sparse(x), sparse(x // 3 - 1))), [IDS]),
+    Case("SparseSoftmax", "pw", lambda x: tf.sparse.softmax(floats(x)).values, [IDS]),
+    Case("sparse with dense", "pw", with_dense, [IDS]),
+    Case("ScatterNd by batch", "pw", scattered, [IDS]),
+    Case("UnsortedSegmentJoin", "pw", joined, [IDS]),
     Case("sparse crosses", "p", crossed, [EXAMPLES]),
     Case("SparseBincount", "fw", lambda x: tf.math.bincount(sparse(x), None, 9, 9, axis=-1), [IDS]),
     Case("sparse sums", "fw", lambda x: [f(floats(x), 1) for f in (tf.sparse.reduce_sum, tf.sparse.reduce_max)], [IDS]),

@@ -1,16 +1,18 @@
 """Scatters. In a split target each device applies the updates that fall into its block."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from dtx.emit import Operand, Ref
 from dtx.ir import Dim, DType, Effect, Node, Requirement, Span, Value, dims
-from dtx.rules.declaration import WHOLE, Dims, Entry, Rule, RunsWhole, rule
+from dtx.rules.declaration import WHOLE, Dims, Entry, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import elements, labels, named, plain, rebuilt
 from dtx.rules.ops.gathering import own_indices
 from dtx.rules.routing import Router, checked_indices, table_span
+from dtx.rules.rowwise import RowWise, rows_of
 from dtx.sharding import Reducer
 from dtx.spmd import Sharded
 
@@ -61,12 +63,20 @@ def scatter_nd(node: Node) -> Rule:
     def emit(device: Local) -> list[Ref]:
         return device.changed({**own_updates(device, 0, 1, depth), 2: device.shape()})
 
+    requires = [_has_room(sizes, *node.inputs[:2])]
+    if dims.count_of(indices.dims[0]) and node.inputs[1].dims[1:] == tuple(sizes[depth:]):
+        with contextlib.suppress(RunsWhole):  # Unless each device is known to have its own rows, they are partial.
+            rows = RowWise(node, rows_of(node, 0, sizes[0]))
+            rows.takes_entries(0, 1)
+            rows.takes_shape(2)
+            rows.gives_rows(0, *map(Whole, sizes[1:]))
+            return replace(rows.rule(), requires=requires)
     operands = [[*picks, WHOLE], picks + labels(len(sizes))[depth:], rebuilt(node.inputs[2])]
     declared = Rule(operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=emit, ranged=range(depth))
     if node.outputs[0].dtype not in (DType.bool, DType.string):
         declared.reduce = dict.fromkeys(plain(picks), Reducer.ADD)
     declared.fragile = declared.fails = True
-    declared.requires = [_has_room(sizes, *node.inputs[:2])]
+    declared.requires = requires
     return declared
 
 

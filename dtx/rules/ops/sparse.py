@@ -1,5 +1,7 @@
 """Sparse tensors, split by their rows. Their coordinates stay global."""
 
+import contextlib
+
 from dtx.ir import Count, Dim, Locality, Node, Span, dims
 from dtx.rules.declaration import WHOLE, Rule, RunsWhole, Whole, rule
 from dtx.rules.operands import axis_in, elements, integers
@@ -71,6 +73,44 @@ def sparse_reorder(node: Node) -> Rule:
     assert known is not None
     rows.gives_sparse(0, 1, Count(node.inputs[0].dims[0], is_derived=True), known.columns or ())
     return rows.rule()
+
+
+@rule("SparseSlice")
+def sparse_slice(node: Node) -> Rule:
+    rows, rank = _of_sparse(node, 0, 1, 2), len(_shape(node, 2))
+    if _shape(node, 3)[0] != 0 or _shape(node, 4)[0] != rows.rows.size:
+        raise RunsWhole("it is not known to keep every row")
+    rows.gives_shape(2, rank)
+    rows.gives_sparse(0, 1, Count(node.inputs[0].dims[0]), [-1] * (rank - 1))
+    return rows.rule()
+
+
+@rule("SparseAdd")
+def sparse_add(node: Node) -> Rule:
+    rows, sizes = _of_sparse(node, 0, 1, 2), _shape(node, 2)
+    rows.takes_sparse(3, 4, 5)
+    rows.gives_shape(2, len(sizes))
+    rows.gives_sparse(0, 1, Count(node.inputs[0].dims[0] + node.inputs[3].dims[0]), [-1] * (len(sizes) - 1))
+    return rows.rule()
+
+
+@rule("SparseSoftmax")
+def sparse_softmax(node: Node) -> Rule:
+    rows = _of_sparse(node, 0, 1, 2)
+    rows.gives_entries(0, Count(node.inputs[0].dims[0], is_derived=True))
+    return rows.rule()
+
+
+@rule("SparseDenseCwiseAdd SparseDenseCwiseDiv SparseDenseCwiseMul")
+def with_dense(node: Node) -> Rule:
+    """Each entry is combined with the element at its coordinates."""
+    if node.inputs[3].rank == len(_shape(node, 2)):
+        with contextlib.suppress(RunsWhole):  # Else each device needs all of the dense operand.
+            rows = _of_sparse(node, 0, 1, 2)
+            rows.takes_rows(3)
+            rows.gives_entries(0, Count(node.inputs[0].dims[0], is_derived=True))
+            return rows.rule()
+    return Rule([[0, WHOLE], [0]], [[0]], fails=True)
 
 
 @rule("SparseCross SparseCrossV2 SparseCrossHashed")

@@ -1,9 +1,9 @@
-"""Splitting, matching and encoding strings. Each device keeps the parts of its own."""
+"""Splitting, matching and joining strings. Each device keeps the parts of its own."""
 
 from dtx.ir import Count, Node, Span
 from dtx.rules.declaration import Rule, RunsWhole, rule
-from dtx.rules.operands import labels
-from dtx.rules.rowwise import RowWise, rows_of_splits
+from dtx.rules.operands import elements, labels
+from dtx.rules.rowwise import RowWise, rows_of, rows_of_splits
 
 
 def _strings(node: Node) -> RowWise:
@@ -43,6 +43,17 @@ def ngrams(node: Node) -> Rule:
     rows = RowWise(node, rows_of_splits(node, 1))
     rows.takes_splits(1, 0)
     rows.gives_splits(1, rows.gives_entries(0, Count(node.inputs[0].dims[0] * len(node.attrs["ngram_widths"]))))
+    return rows.rule()
+
+
+@rule("UnsortedSegmentJoin")
+def join_segments(node: Node) -> Rule:
+    if node.inputs[0].rank != 1 or node.inputs[2].rank:
+        raise RunsWhole("its operand is no vector")
+    rows = RowWise(node, rows_of(node, 1, elements(node.inputs[2])[0]))
+    rows.takes_entries(1, 0)
+    rows.takes_shape(2)
+    rows.gives_rows(0)
     return rows.rule()
 
 
