@@ -69,6 +69,8 @@ class _Chain:
         rows, weights = sorted(product.inputs, key=lambda each: set(each.dims[2:]) <= {1})
         if not rows.rank == weights.rank == terms.rank or not set(weights.dims[2:]) <= {1}:
             return []
+        if any(own == 1 != size for own, size in zip(rows.dims, terms.dims, strict=True)):
+            return []  # Each copy of a row would be looked up anew.
         if (lookup := self._lookup(rows, rank=2)) is None or not self._is_steady_weight(lookup, node):
             return []
         add = _Adder(self._graph, node)

@@ -116,9 +116,10 @@ class RowWise:
         self._operands[at], self._splits[at] = [Resized(ROW)], values
         self._take(self._label(f"entry {at}", known.target), values)
 
-    def takes_shape(self, at: int) -> None:
-        """Its first element is the number of rows, or -1."""
-        if elements(self.node.inputs[at])[:1] not in ([self.rows.size], [-1]):
+    def takes_shape(self, at: int, may_be_open: bool = False) -> None:
+        """Its first element is the number of rows, or -1 if it `may_be_open`."""
+        first = elements(self.node.inputs[at])[:1]
+        if first != [self.rows.size] and not (may_be_open and first == [-1]):
             raise RunsWhole(_UNEQUAL)
         self._shapes.append(at)
 

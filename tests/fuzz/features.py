@@ -96,6 +96,7 @@ def sparse_features(b, x):
         lambda: tf.math.segment_max(found.values, found.indices[:, 0]),
         lambda: tf.gather(x, found.indices[:, 0]),
         lambda: tf.scatter_nd(found.indices, found.values, found.dense_shape),
+        lambda: tf.scatter_nd(found.indices[:, :1], tf.stack([found.values] * 3, 1), [found.dense_shape[0], 3]),
         lambda: tf.sparse.add(found, found * tf.constant(2, tf.int64)).values,
     )()
 

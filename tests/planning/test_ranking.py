@@ -136,6 +136,35 @@ def test_dense_weights_broadcast_and_may_be_infinite(shapes):
     assert "ReduceScatter" in with_rows_split(bench).kinds
 
 
+def test_ids_that_are_stretched_are_looked_up_once():
+    def function(ids, weights, table):
+        return tf.reduce_sum(tf.gather(held(table), ids) * weights[..., None], 1)
+
+    outcome = with_rows_split(Bench(function, [N(32, 1, high=400), F(32, 200), TABLE]))
+    assert outcome.moved < 32 * (16 * 4 + 4) + COUNTS
+
+
+@pytest.mark.parametrize("mesh", [{"x": 1, "y": 4}, {"x": 3, "y": 2}])
+def test_entries_are_scattered_back_beside_a_split_of_their_columns(mesh):
+    def function(x, weights):
+        kept = tf.where(x[..., 0] > 0)
+        return tf.scatter_nd(kept, tf.gather_nd(x, kept) @ weights, [4, 6, 5])
+
+    inputs, outputs = BY_BATCH | {"a1": [None, "y"]}, {"out0": ["x", None, "y"]}
+    assert Bench(function, [F(4, 6, 3), F(3, 5)]).run(mesh, inputs=inputs, outputs=outputs).moved == 0
+
+
+def test_a_sparse_shape_must_state_its_rows():
+    def function(ids):
+        entries = sparse(ids)
+        return tf.raw_ops.SparseSlice(
+            indices=entries.indices, values=entries.values, shape=[-1, 40], start=[0, 0], size=[32, 3]
+        ).output_values
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        Bench(function, [BAGS], reference=tf.identity).run(X4, compare=False, inputs=BY_BATCH)
+
+
 def test_rows_that_are_not_added_up_go_only_to_who_asked():
     bench = Bench(lambda ids, table: tf.reduce_max(tf.gather(held(table), ids), 1), [BAGS, TABLE])
     assert with_rows_split(bench).kinds == ["Route", "Reply"]

@@ -48,7 +48,9 @@ class _Bag:
         known = locality_of(node.inputs[_SEGMENTS], is_vector=True)
         if self._count is None and self._parts > 1:
             self._count = rows_of(node, _SEGMENTS).size
-        self._is_ordered = not self._is_sorted or bool(known and known.is_ordered)
+        is_known_to_ascend = bool(known and known.is_ordered)
+        self._is_ordered = is_known_to_ascend or not self._is_sorted
+        self._ascends = is_known_to_ascend or self._is_sorted
 
     def rule(self) -> Rule:
         node = self._node
@@ -158,10 +160,8 @@ class _Bag:
             ids, inside = own_indices(device, ids, [0], False)
             own = device.op("Reshape", device.op("Where", inside), [-1])
             ids, kept, *weights = (device.op("GatherV2", each, own, 0) for each in (ids, segments, *weights))
-        if _TABLE not in device.inputs:
-            rows = device.cast(ids, dtype)
-        elif self._is_sorted and not weights:
-            table = device.inputs[_TABLE]
+        table, wide = device.inputs.get(_TABLE), DType.float32 if dtype in HALVES else dtype
+        if table is not None and self._is_sorted and not weights:
             if table.dtype != dtype:
                 distinct, ids = device.ops("Unique", ids, out_idx=DType.int32)
                 table = device.cast(_lookup(device, distinct), dtype)
@@ -169,14 +169,16 @@ class _Bag:
                 return device.op(f"SparseSegment{kind}WithNumSegments", table, ids, segments, count)
             sums = device.op("SparseSegmentSumWithNumSegments", table, ids, kept, count)
             return _divided(device, sums, segments, count, kind)
-        else:
-            rows = device.cast(_lookup(device, ids), dtype)
+        rows = device.cast(ids if table is None else _lookup(device, ids), dtype)
         for each in weights:
             rows = device.op("Mul", rows, device.cast(each, dtype))
-        wide = device.cast(rows, DType.float32 if dtype in HALVES else dtype)
-        return device.cast(
-            _divided(device, device.op("UnsortedSegmentSum", wide, kept, count), segments, count, kind), dtype
-        )
+        rows = device.cast(rows, wide)
+        if self._ascends:  # This kernel is several times as fast.
+            places = device.op("Range", 0, device.cast(device.length(rows), DType.int32), 1)
+            sums = device.op("SparseSegmentSumWithNumSegments", rows, places, kept, count)
+        else:
+            sums = device.op("UnsortedSegmentSum", rows, kept, count)
+        return device.cast(_divided(device, sums, segments, count, kind), dtype)
 
 
 def _lookup(device: Local, ids: Ref) -> Ref:

@@ -20,7 +20,7 @@ def to_tensor(node: Node) -> Rule:
         raise RunsWhole("it has several ragged dimensions")
     sizes: list[Dim] = [-1] * (values.rank + 1)
     if node.inputs[0].rank:
-        rows.takes_shape(0)
+        rows.takes_shape(0, may_be_open=True)
         sizes = elements(node.inputs[0])
     if len(sizes) != values.rank + 1 or not all(size == -1 or dims.at_most(0, size) for size in sizes):
         raise RunsWhole("it is not known which sizes it is given")

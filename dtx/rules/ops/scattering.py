@@ -8,7 +8,7 @@ from dataclasses import replace
 from dtx.emit import Operand, Ref
 from dtx.ir import Dim, DType, Effect, Node, Requirement, Span, Value, dims
 from dtx.rules.declaration import WHOLE, Dims, Entry, Rule, RunsWhole, Whole, rule
-from dtx.rules.expansion import Expansion, Local
+from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.operands import elements, labels, named, plain, rebuilt
 from dtx.rules.ops.gathering import own_indices
 from dtx.rules.routing import Router, checked_indices, table_span
@@ -63,15 +63,16 @@ def scatter_nd(node: Node) -> Rule:
     def emit(device: Local) -> list[Ref]:
         return device.changed({**own_updates(device, 0, 1, depth), 2: device.shape()})
 
-    requires = [_has_room(sizes, *node.inputs[:2])]
+    requires, inner = [_has_room(sizes, *node.inputs[:2])], labels(len(sizes))[depth:]
     if dims.count_of(indices.dims[0]) and node.inputs[1].dims[1:] == tuple(sizes[depth:]):
         with contextlib.suppress(RunsWhole):  # Unless each device is known to have its own rows, they are partial.
             rows = RowWise(node, rows_of(node, 0, sizes[0]))
-            rows.takes_entries(0, 1)
+            rows.takes_entries(0, 1, rest=inner)
             rows.takes_shape(2)
-            rows.gives_rows(0, *map(Whole, sizes[1:]))
-            return replace(rows.rule(), requires=requires)
-    operands = [[*picks, WHOLE], picks + labels(len(sizes))[depth:], rebuilt(node.inputs[2])]
+            rows.gives_rows(0, *map(Whole, sizes[1:depth]), *inner)
+            declared = rows.rule(lambda device, changes: device.changed({**changes, 2: device.shape()}))
+            return replace(declared, emit=with_own_shape(2), requires=requires, fragile=True)
+    operands = [[*picks, WHOLE], picks + inner, rebuilt(node.inputs[2])]
     declared = Rule(operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=emit, ranged=range(depth))
     if node.outputs[0].dtype not in (DType.bool, DType.string):
         declared.reduce = dict.fromkeys(plain(picks), Reducer.ADD)
