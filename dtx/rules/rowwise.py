@@ -264,7 +264,9 @@ class RowWise:
         results = list(self._call(device, changes))
         for slot in self._coordinates:
             columns = self.node.outputs[slot].dims[1:]
-            own = results[slot] if columns else device.op("Reshape", results[slot], [-1])  # Of no rows it is a matrix.
+            own = results[slot]
+            if not columns:  # Of no rows it is a matrix. Grappler takes it for a vector, and would drop a lone Reshape.
+                own = device.op("Reshape", device.op("ExpandDims", own, 0), [-1])
             results[slot] = moved(device, own, rows.start, dims.product(columns))
         for slot in self._bounds:
             widths = device.select(results[slot], 1, {0: Run(1, self.node.outputs[slot].dims[0] - 1)})

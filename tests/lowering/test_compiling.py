@@ -235,3 +235,15 @@ def test_the_report_says_what_is_compiled_and_what_is_lost(tmp_path, capsys):
 def test_an_unknown_mode_is_refused(tmp_path):
     with pytest.raises(dtx.InputError, match="use auto, on or off"):
         dtx.expand(tmp_path, tmp_path.parent / "never", mesh="x=2", compile="yes")
+
+
+def test_a_search_in_unsorted_rows_is_not_left_to_xla():
+    inputs = [N(4, 3, make=lambda _: [[3, 1, 2]] * 4), N(4, 1, make=lambda _: [[2]] * 4)]
+    bench = Bench(lambda x, v: tf.searchsorted(x * 2, v * 2, "right") + 1, inputs, topology=Topology(compile="on"))
+    bench.run({"x": 2}, inputs={"*": ["x", None]})
+
+
+def test_the_mean_of_no_integers_is_not_left_to_xla():
+    topology = Topology(compile="on")
+    bench = Bench(lambda x: tf.reduce_mean(x[:, :0] * 2, 1) + x[:, 0], [N(4, 3)], dynamic=(3,), topology=topology)
+    bench.run({"x": 2}, inputs={"a0": ["x", None]})

@@ -7,7 +7,7 @@ from tensorflow.python.ops import control_flow_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from dtx.report.building import build_report
-from tests.harness import Bench, F, In, N, variable
+from tests.harness import Bench, F, In, N, running, variable
 from tests.rules import sparse_cases
 from tests.rules.sparse_cases import sparse
 
@@ -418,3 +418,10 @@ def test_a_sparse_input_joins_a_batch_that_is_split():
     parts = given([[0, 0], [0, 1], [3, 0], [7, 2]]), given([5, 1, 2, 2]), given([8, 3])
     outcome = Bench(function, [F(8, 2), *parts, TABLE]).run(X4, inputs=BY_BATCH)
     assert not outcome.fallbacks and outcome.plan.layout(outcome.plan.signatures[0].outputs["out0"]).axes == ("x",)
+
+
+def test_a_device_without_rows_fills_none_under_grappler():
+    bench = Bench(lambda ids: sparse_cases.filled(ids)[4], [N(7, 5, dtype="int64")], dynamic=(5,))
+    plan = bench.plan({"x": 2, "y": 3}, inputs={"a0": [["y", "x"], None]}, outputs={"out0": ["x"]})
+    with running(plan, "optimised") as call:
+        np.testing.assert_array_equal(call(bench.feed)[0]["out0"], bench.expected[0])

@@ -13,6 +13,7 @@ mark("*BackpropFilter* BiasAddGrad", Trait.SUMS_BATCH)
 # On NaN, on infinities, on ties or at the edge of their domain. The last two mishandle strides.
 _DIFFERING = {
     *("ArgMax", "ArgMin", "TopKV2", "InTopKV2", "Bucketize", "CumulativeLogsumexp", "LeftShift", "RightShift"),
+    *("LowerBound", "UpperBound"),  # XLA counts where TensorFlow bisects.
     *("Betainc", "Igamma", "Igammac", "IgammaGradA", "Polygamma", "Zeta"),
     *("EluGrad", "ReluGrad", "Relu6Grad", "SeluGrad", "SqrtGrad", "MaxPoolGrad", "MaxPool3DGrad"),
     *("MaxPoolGradV2", "MaxPoolGradGrad", "MaxPoolGradGradV2", "MaxPool3DGradGrad"),
@@ -24,6 +25,8 @@ def differs_in_xla(op: str, operands: Sequence[DType], results: Sequence[DType])
     """Whether XLA's kernel refuses some operands that TensorFlow's takes, or gives other results beyond rounding."""
     if op in ("Max", "Min", "Maximum", "Minimum", "Relu6", "ClipByValue"):  # XLA passes over NaN.
         return operands[0] in FLOATS
+    if op == "Mean":  # Of no integers, XLA gives -1.
+        return operands[0] in INTEGERS
     if op == "Cast":  # XLA saturates.
         return operands[0] not in (*INTEGERS, DType.bool) and results[0] in INTEGERS
     return op in _DIFFERING or has(op, Trait.DRAWS_FROM_SEED)
