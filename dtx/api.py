@@ -29,12 +29,14 @@ def analyze(
     samples: SizesLike = (),
     fetch: Sequence[str] = (),
     tags: Sequence[str] | None = None,
+    stages: int | None = None,
+    micro_batches: int | None = None,
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Plan a model without writing or running anything, and return the report."""
     custom_ops.choose(op_libraries, imports)
-    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
+    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches)
     return dict(to_builtins(build_report(request.plan())))
 
 
@@ -49,6 +51,8 @@ def check(
     samples: SizesLike = (),
     fetch: Sequence[str] = (),
     tags: Sequence[str] | None = None,
+    stages: int | None = None,
+    micro_batches: int | None = None,
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
     baseline: str | Path | None = None,
@@ -59,7 +63,7 @@ def check(
     Returns what `dtx check --format json` prints, with the verdict under "passed".
     """
     custom_ops.choose(op_libraries, imports)
-    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
+    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches)
     return dict(to_builtins(check_plan(request, _path(baseline), update)))
 
 
@@ -75,6 +79,8 @@ def expand(
     samples: SizesLike = (),
     fetch: Sequence[str] = (),
     tags: Sequence[str] | None = None,
+    stages: int | None = None,
+    micro_batches: int | None = None,
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
     device_type: str = "cpu",
@@ -86,7 +92,7 @@ def expand(
 ) -> dict[str, Any]:
     """Shard a model into the folder `out`, validate the result, and return the report."""
     custom_ops.choose(op_libraries, imports)
-    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags)
+    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches)
     check_destination(out := Path(out), force, [Path(model)])
     written, validation = serving.until_validated(out) if validate else out, None
     topology = Topology(processes, device_type, compile)

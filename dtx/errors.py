@@ -44,6 +44,12 @@ class ValidationError(DtxError):
     status = 1
 
 
+class NothingFits(DtxError):
+    """No layouts or stages are within the limits. The message gives the least that would do."""
+
+    status = 1
+
+
 class RunError(DtxError):
     """A disk, a worker or TensorFlow failed while dtx was working."""
 

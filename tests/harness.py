@@ -17,6 +17,7 @@ import tensorflow as tf
 from dtx.lowering.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.placement import Placement
+from dtx.lowering.variables import holders
 from dtx.planning.plan import make_plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import ONE_PROCESS, Topology
@@ -193,11 +194,13 @@ def running(plan, form="linked"):
 def _restore(session, plan, meta_graph, sends):
     """A graph's constant weights are fed to the restore op, in the place of a checkpoint."""
     weights = [weight for weight in plan.model.weights if weight.array is not None]
-    restores = [node.name for node in meta_graph.graph_def.node if node.op == "RestoreV2"]
+    restores = {
+        node.name: int(node.device.rpartition(":")[2]) for node in meta_graph.graph_def.node if node.op == "RestoreV2"
+    }
     feed = {
         f"{name}:{slot}": plan.layout(weight.handle).block(weight.array, plan.mesh, device)
-        for device, name in enumerate(restores)
-        for slot, weight in enumerate(weights)
+        for name, device in restores.items()
+        for slot, weight in enumerate(each for each in weights if device in holders(plan, each))
     }
     if feed:
         saver = meta_graph.saver_def
@@ -207,8 +210,9 @@ def _restore(session, plan, meta_graph, sends):
 def held_to(plan, name, want, joined, blocks):
     """Pairs of what the expanded model gave for an output, joined and on each device, and what it should have."""
     yield joined[name], want
-    layout = plan.layout(plan.signatures[0].outputs[name])
-    for device in range(plan.mesh.devices):
+    signature = plan.signatures[0]
+    layout = plan.layout(signature.outputs[name])
+    for device in signature.partitioned.program.results[[*signature.outputs].index(name)].at.members(plan.mesh):
         yield blocks[f"{name}_{device}"], layout.block(want, plan.mesh, device) if layout.axes else want
 
 

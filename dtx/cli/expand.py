@@ -79,7 +79,7 @@ def expand(
             found = searching.find(request, progress)
             spec = Path(stack.enter_context(tempfile.TemporaryDirectory()), FOUND_SPEC)
             write_atomically(spec, found.text)
-            request = replace(request, mesh=None, spec=spec, shapes=(), samples=())
+            request = replace(request, mesh=None, spec=spec, shapes=(), samples=(), stages=None, micro_batches=None)
         topology = Topology(processes, device_type.value, compile.value)
         report = write_folder(request, written, topology, force or written != out, progress)
     _print_summary(report, written)

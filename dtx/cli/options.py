@@ -59,6 +59,12 @@ class Planning(CustomOps):
     mesh: Annotated[
         str | None, Option(metavar="AXES", help="The devices, as in data=2,model=4. Overrides the spec.")
     ] = None
+    stages: Annotated[
+        int | None, Option(metavar="N", min=1, help="Cut the model into N consecutive parts, on a first axis, stage.")
+    ] = None
+    micro_batches: Annotated[
+        int | None, Option(metavar="N", min=1, help="Cut the batch into N parts, so that the stages work at once.")
+    ] = None
     spec: Annotated[Path | None, Option(metavar="FILE", help="A YAML file of layouts.")] = None
     signatures: Annotated[
         list[str] | None, Option("--signature", metavar="NAME", help="Take only this signature. Repeatable.")
@@ -81,7 +87,8 @@ class Planning(CustomOps):
 
         tags = None if self.tags is None else [tag.strip() for tag in self.tags.split(",") if tag.strip()]
         sizes = self.shapes or (), self.samples or ()
-        return Request(model, self.mesh, self.spec, self.signatures or (), *sizes, self.fetch or (), tags)
+        staging = self.stages, self.micro_batches
+        return Request(model, self.mesh, self.spec, self.signatures or (), *sizes, self.fetch or (), tags, *staging)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dtx.emit.nodes import NO_FAILURE, DeviceNode, Ref, Scope, device_prefix
+from dtx.emit.nodes import HOST, NO_FAILURE, DeviceNode, Ref, Scope, device_prefix
 from dtx.emit.opdefs import type_op
 from dtx.ir import DType, Names, Requirement, dims
 from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
@@ -41,7 +41,7 @@ class Emitter:
     """Adds nodes to one device, in one scope, named after the op of the model that they serve."""
 
     graph: DeviceGraph
-    device: int
+    device: int  # on the mesh with micro-batches. Nodes and scopes know only `real` devices.
     scope: Scope
     name: str
     after: Sequence[DeviceNode] = ()  # control inputs of the ops with effects
@@ -51,18 +51,27 @@ class Emitter:
     def mesh(self) -> Mesh:
         return self.graph.mesh
 
+    @property
+    def real(self) -> int:
+        return self.device if self.device == HOST else self.device % self.graph.mesh.real.devices
+
     def on(self, device: int, scope: Scope | None = None) -> Emitter:
         return Emitter(self.graph, device, scope or self.scope, self.name)
+
+    def beside(self, ref: Ref, scope: Scope | None = None) -> Emitter:
+        """On a tensor's device, for its micro-batch."""
+        return self.on(ref.device + ref.node.micro_batch * self.mesh.real.devices, scope)
 
     def node(
         self, op: str, inputs: Sequence[Ref], attrs: Mapping[str, Any], dtypes: Sequence[DType], name: str = ""
     ) -> DeviceNode:
         """Add a node exactly as given."""
-        admitted = [self.admit(ref) for ref in inputs]
-        unique = self.graph.names.unique(f"{device_prefix(self.device)}/{name or f'{self.name}/{op}'}")
-        node = DeviceNode(unique, op, self.device, admitted, dict(attrs), list(dtypes), self.scope)
+        admitted, device = [self.admit(ref) for ref in inputs], self.real
+        unique = self.graph.names.unique(f"{device_prefix(device)}/{name or f'{self.name}/{op}'}")
+        node = DeviceNode(unique, op, device, admitted, dict(attrs), list(dtypes), self.scope)
+        node.micro_batch = (self.device - device) // self.graph.mesh.real.devices
         if not any(ref.node.scope is self.scope for ref in inputs):
-            node.controls += self.scope.pivot(self.device)
+            node.controls += self.scope.pivot(device)
         self.graph.nodes.append(node)
         return node
 
@@ -73,21 +82,21 @@ class Emitter:
             return ref
         if scope.is_function and ref.node.is_constant:
             return self.constant(ref.node.attrs["value"], ref.dtype)
-        if (ref, self.device) not in scope.admitted:
+        if (ref, self.real) not in scope.admitted:
             assert scope.parent and scope.admit, f"{ref.name} is used outside its loop or branch"
             around = self.on(self.device, scope.parent)
             # TensorFlow would move a Switch to its operand's device, and send the predicate there.
             outer = around.admit(around.received(ref))
-            scope.admitted[ref, self.device] = scope.admit(outer, self.device)
-        return scope.admitted[ref, self.device]
+            scope.admitted[ref, self.real] = scope.admit(outer, self.real)
+        return scope.admitted[ref, self.real]
 
     def received(self, ref: Ref) -> Ref:
         """The tensor on this device."""
-        return ref if ref.device == self.device else self.op("Identity", ref)
+        return ref if ref.device == self.real else self.op("Identity", ref)
 
     def stateful(self, node: DeviceNode) -> DeviceNode:
         """Order a node after the effects that precede this step, and record it as one."""
-        node.controls += [*self.after, *self.effects[-1:], *self.scope.pivot(self.device)]
+        node.controls += [*self.after, *self.effects[-1:], *self.scope.pivot(self.real)]
         self.effects.append(node)
         return node
 
@@ -153,7 +162,7 @@ class Emitter:
 
     def _unshifted(self, ref: Ref, amount: Dim) -> Ref | None:
         node = ref.node
-        if node.device != self.device or node.scope is not self.scope or node.controls:
+        if node.device != self.real or node.scope is not self.scope or node.controls:
             return None
         if self.graph.shifts.get(ref) == amount:
             return node.inputs[0]
@@ -226,7 +235,7 @@ class Emitter:
     def assertion(self, holds: Ref, message: str, shown: Sequence[Ref]) -> DeviceNode:
         if failures := self.scope.failures:
             code = failures.messages.setdefault(message.removesuffix(SHOWN), len(failures.messages))
-            failures.codes[self.device].append(failed := self.op("SelectV2", holds, NO_FAILURE, code))
+            failures.codes[self.real].append(failed := self.op("SelectV2", holds, NO_FAILURE, code))
             return failed.node
         data = [self.constant(message.encode(errors="replace"), DType.string), *shown]
         return self.node("Assert", [holds, *data], {"T": [ref.dtype for ref in data], "summarize": 8}, [])
@@ -234,9 +243,9 @@ class Emitter:
     def shared(self, key: Hashable, make: Callable[[Emitter], Ref]) -> Ref:
         """Made once on this device, in this scope."""
         known = self.scope.shared
-        if (self.device, key) not in known:
-            known[self.device, key] = make(self)
-        return known[self.device, key]  # type: ignore[no-any-return]
+        if (self.real, key) not in known:
+            known[self.real, key] = make(self)
+        return known[self.real, key]  # type: ignore[no-any-return]
 
     def _polynomial(self, dim: Expr) -> Ref:
         def term(atoms: Sequence[Atom], scale: int) -> Ref:

@@ -129,6 +129,7 @@ def if_positive(emitter: Emitter, size: Dim, then: Part, otherwise: Part, suits_
     count = dims.clamp(size, 0, 1)
     marker = emitter.of_sizes(("marker", count), [count], lambda at: at.fill([count], 0, DType.float32))
     index = emitter.op("Size", marker, out_type=DType.int32)
-    results, node = functions.choose(emitter.device, index, branches, is_named=False)
+    results, node = functions.choose(emitter.real, index, branches, is_named=False)
+    node.micro_batch = emitter.device // emitter.mesh.real.devices
     node.attrs |= {NEEDLESS_IN_XLA: True} if suits_xla else {}
     return results

@@ -40,6 +40,7 @@ class DeviceNode:
     scope: Scope
     controls: list[DeviceNode] = field(default_factory=list)
     follows: Sequence[DeviceNode] = ()  # it runs after these too, though no edge says so
+    micro_batch: int = 0
 
     @property
     def sources(self) -> list[DeviceNode]:

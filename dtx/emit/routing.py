@@ -8,7 +8,7 @@ from dtx.ir import DType
 
 
 def branch_scope(around: Emitter, predicates: Mapping[int, Ref], side: int) -> Scope:
-    """A scope that runs where each device's predicate equals `side`."""
+    """A scope that runs where each real device's predicate equals `side`."""
     scope = Scope(around.scope)
 
     def admit(ref: Ref, device: int) -> Ref:

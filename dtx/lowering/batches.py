@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dtx.emit import Emitter, Ref
 from dtx.ir import Dim, dims
 from dtx.lowering import transport
-from dtx.lowering.fetching import Blocks
+from dtx.lowering.fetching import Blocks, blocks_at, by_tensor
 from dtx.spmd import AllGather, Collective, ReduceScatter, Relayout
 
 
 def lower_batch(steps: Sequence[Collective], inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
     """They travel as a matrix, with a run of columns for each tensor, and a row for each block that it has or gets."""
-    mesh, first, results = emitter.mesh, steps[0], []
+    mesh, first = emitter.mesh, steps[0]
     places = [step.even_split(mesh) if isinstance(step, Relayout) else None for step in steps]
     axes = places[0][1] if places[0] else first.axes
     rows = [mesh.ways(axes) if isinstance(first, kind) else 1 for kind in (ReduceScatter, AllGather)]
@@ -22,36 +22,36 @@ def lower_batch(steps: Sequence[Collective], inputs: Sequence[Blocks], emitter: 
         dim = place[0] if place else 0
         return [dims.product(shape[:dim]), dims.product(shape[dim:])]
 
-    devices = [emitter.on(device) for device in range(mesh.devices)]
-    sizes = [[extents(step, each.device, place) for step, place in zip(steps, places, strict=True)] for each in devices]
-    packed = []
-    for each, own in zip(devices, sizes, strict=True):
-        parts = [
-            each.op("Reshape", _swapped(each, blocks[each.device], outer, rows[0], inner), [rows[0], outer * inner])
-            for blocks, (outer, inner) in zip(inputs, own, strict=True)
-        ]
-        packed.append(each.concat(parts, 1))
+    members = first.at.members(mesh)
+    sizes = {each: [extents(step, each, place) for step, place in zip(steps, places, strict=True)] for each in members}
 
+    def pack(device: int) -> Ref:
+        each = emitter.on(device)
+        parts = [
+            each.op("Reshape", _swapped(each, blocks[device], outer, rows[0], inner), [rows[0], outer * inner])
+            for blocks, (outer, inner) in zip(inputs, sizes[device], strict=True)
+        ]
+        return each.concat(parts, 1)
+
+    packed = blocks_at(first.at, mesh, pack)
     moved = dict(
         enumerate(packed if isinstance(first, Relayout) else transport.sum_at_leaders(first, [packed], emitter)[0])
     )
-    for group in mesh.groups(axes) if isinstance(first, Relayout) else ():
+    for group in mesh.groups(axes, members) if isinstance(first, Relayout) else ():
         if isinstance(first, AllGather):
             moved |= transport.gather_new(emitter, group, packed)
         else:
             moved |= transport.scatter_sums(first, emitter, group, packed, [1] * len(group), 0)
 
-    for each, own in zip(devices, sizes, strict=True):
-        parts = each.split(moved[each.device], [outer * inner for outer, inner in own], 1)
-        results.append(
-            [
-                each.op(
-                    "Reshape", _swapped(each, part, rows[1], *extent), step.outputs[0].local_shape(mesh, each.device)
-                )
-                for step, part, extent in zip(steps, parts, own, strict=True)
-            ]
-        )
-    return [list(blocks) for blocks in zip(*results, strict=True)]
+    def unpack(device: int) -> list[Ref]:
+        each = emitter.on(device)
+        parts = each.split(moved[device], [outer * inner for outer, inner in sizes[device]], 1)
+        return [
+            each.op("Reshape", _swapped(each, part, rows[1], *extent), step.outputs[0].local_shape(mesh, device))
+            for step, part, extent in zip(steps, parts, sizes[device], strict=True)
+        ]
+
+    return by_tensor(first.at, mesh, {device: unpack(device) for device in members})
 
 
 def _swapped(emitter: Emitter, ref: Ref, first: Dim, second: Dim, rest: Dim) -> Ref:

@@ -26,7 +26,7 @@ _DIVIDED_LIST = "its list is used outside compiled code too"
 class Calls:
     def __init__(self, nodes: list[DeviceNode], contexts: Sequence[Context], spare: Collection[DeviceNode]) -> None:
         self._outliner, self._spare, self._sizes = Outliner(nodes), spare, contexts[0].graph.sizes
-        self._devices = contexts[0].mesh.devices
+        self._mesh = contexts[0].mesh
         self._served = {node: step for context in contexts for node, step in context.served.items()}
         self._contexts = {node: context for context in contexts for node in context.served}
 
@@ -41,7 +41,8 @@ class Calls:
                 yield node
 
     def _pieces(self, nodes: Collection[DeviceNode], apart: Container[DeviceNode] = ()) -> list[Piece]:
-        kinds = {node: (self._contexts[node], node in apart) for node in nodes}
+        contexts = {node: self._contexts[node] for node in nodes}
+        kinds = {node: (each, each.micro_batch_of(node), node in apart) for node, each in contexts.items()}
         heavy = {node for node in nodes if isinstance(step := self._served[node], Compute) and step.work}
         return find_pieces(self.nodes, kinds, heavy) if nodes else []
 
@@ -95,10 +96,14 @@ class Calls:
 
     def _uneven(self, nodes: Collection[DeviceNode]) -> set[DeviceNode]:
         """Those that work out sizes, or serve a step that devices do in different ways. One would spoil its piece."""
-        ops: dict[Step, list[list[str]]] = defaultdict(lambda: [[] for _ in range(self._devices)])
+        ops: dict[Step, dict[tuple[int, int], list[str]]] = defaultdict(lambda: defaultdict(list))
         for node in (node for node in nodes if node not in self._sizes):
-            ops[self._served[node]][node.device].append(node.op)
-        uneven = {step for step, each in ops.items() if any(own != each[0] for own in each)}
+            ops[self._served[node]][node.device, node.micro_batch].append(node.op)
+        uneven = {
+            step
+            for step, each in ops.items()
+            if len(each) < len(step.at.members(self._mesh)) or len({*map(tuple, each.values())}) > 1
+        }
         return {node for node in nodes if node in self._sizes or self._served[node] in uneven}
 
     def bundle_handles(self, weights: Collection[DeviceNode], assignments: Collection[DeviceNode]) -> None:

@@ -17,6 +17,7 @@ from dtx.tf import xla
 from dtx.tf.draws import DRAW, STAND_IN
 
 MOVES_DATA = "data moves inside it"
+_SEVERAL_PLACES = "its parts run on different devices"
 _NO_KERNEL = "XLA has no kernel for it"
 _CHECKS = "it can fail, and XLA would not"
 _DIFFERS = "XLA's kernel gives other results"
@@ -70,6 +71,9 @@ class Policy:
         inner, is_shared = list(step.walk()), self.mesh.devices > 1
         if is_shared and any(e.axes if isinstance(e, Collective) else isinstance(e, Compute) and e.once for e in inner):
             return MOVES_DATA
+        places = {place for each in inner for place in (each.at, *(value.at for value in each.outputs))}
+        if not all(place.covers(step.at, self.mesh) for place in places):
+            return _SEVERAL_PLACES
         for each in inner:
             if reason := self.obstacle(each) or self.refused.get(each.node):
                 return reason if each is step else f"it holds {each.node.name}, and {reason}"

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref, Scope
 from dtx.emit.nodes import LOCAL_SHAPES
@@ -13,6 +13,7 @@ from dtx.lowering.counts import read_count
 from dtx.lowering.fetching import Blocks
 from dtx.lowering.ordering import Hazard, Lock, hazards
 from dtx.planning.partition import Partitioned
+from dtx.sharding import MICRO, Place
 from dtx.spmd import Sharded, Step
 
 
@@ -42,26 +43,40 @@ class Context:
     def emitter(self, device: int, scope: Scope, node: Node) -> Emitter:
         return Emitter(self.graph, device, scope, node_name(f"{self.prefix}/{node.name}"))
 
-    def before(self, node: Node, device: int) -> list[DeviceNode]:
-        """The nodes that an op's effect on this device must wait for: the controls' own, or else device 0's."""
-        return [
-            last
-            for control in node.controls
-            for last in (self.effects[control].get(device) or self.effects[control][0])[-1:]
-        ]
+    def real_members(self, place: Place) -> Sequence[int]:
+        return place.members(self.mesh.real)
+
+    def micro_batch_of(self, node: DeviceNode) -> int | None:
+        """None for what they share."""
+        is_own = MICRO in self.mesh and MICRO not in self.served[node].at.axes and node not in self.graph.sizes
+        return node.micro_batch if is_own else None
+
+    def before(self, step: Step, device: int) -> list[DeviceNode]:
+        """The nodes that a step's effect on a real device must wait for. Where a control runs on the same devices,
+        those are its own there, for all micro-batches.
+        """
+        awaited, members = [], self.real_members(step.at)
+        for control in step.node.controls:
+            lasts = [nodes[-1] for nodes in self.effects[control].values() if nodes]
+            is_alike = {node.device for node in lasts} == {*members}
+            awaited += [node for node in lasts if node.device == device or not is_alike]
+        return awaited
 
     def annotate(self, value: Sharded, blocks: Blocks) -> None:
         """Note the global shape, the layout and the local shape on the nodes that hold a tensor."""
         known, whole = value.shape is not None, ShapeAttr(value.static_shape)
         layout = value.tiling.describe(value.dims, self.mesh) if not value.ragged else "ragged"
-        for device, (node, slot) in enumerate(blocks):
-            if node.device != device or ("_layout" in node.attrs and node.attrs["_layout"][slot]):
+        for device in value.at.members(self.mesh):
+            node, slot = blocks[device]
+            if node.device != device % self.mesh.real.devices or (
+                "_layout" in node.attrs and node.attrs["_layout"][slot]
+            ):
                 continue
             node.note("_global_shape", slot, whole)
             node.note("_layout", slot, layout)
             if known and value.dtype not in HANDLES and not node.routes:
                 node.note(LOCAL_SHAPES, slot, ShapeAttr(tuple(dims.static(value.local_shape(self.mesh, device)))))
-            if value in self._names:
+            if value in self._names and MICRO not in value.varying:
                 node.note("_tensors", slot, self._names[value])
 
     def _read_symbol(self, symbol: Symbol, emitter: Emitter) -> Ref:
@@ -72,7 +87,8 @@ class Context:
         if symbol.count or isinstance(symbol, Share):
             return read_count(symbol, held, self.blocks[held], emitter)
         block = self.blocks[held][max(emitter.device, 0)]
-        holder = emitter.on(block.device)
+        # A function can receive nothing, and another device may take no part in this loop or branch.
+        holder = emitter.beside(block, None if block.device == emitter.real else block.node.scope)
         vector = (
             holder.op("Shape", block, out_type=DType.int64)
             if symbol.kind == "size"

@@ -6,7 +6,8 @@ nothing, and there each device has a While or a Case of its own.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 from dtx.emit import DeviceNode, Emitter, Ref, Scope
 from dtx.emit.functional import Ending, Functions
@@ -14,21 +15,20 @@ from dtx.emit.nodes import argument
 from dtx.emit.routing import branch_scope, merge
 from dtx.ir import DType, Node
 from dtx.lowering.context import Context
-from dtx.lowering.fetching import Blocks
+from dtx.lowering.fetching import Blocks, blocks_at
 from dtx.spmd import Program, Sharded, Step
 
-Lower = Callable[[Context, Program, Scope, Node], list[DeviceNode]]  # a region
-After = Sequence[Sequence[DeviceNode]]  # what each device waits for
-Lowered = tuple[list[Blocks], Blocks]  # the results, and for each device a token that comes when all is done there
+Lower = Callable[[Context, Program, Scope, Node, Sequence[int]], dict[int, DeviceNode]]  # a region, on some devices
+After = Mapping[int, Sequence[DeviceNode]]  # the real devices that take part, and what each waits for
+Lowered = tuple[list[Blocks], list[Ref]]  # the results, and for each of those a token that comes when all is done there
 _PARALLEL_TURNS = 10  # TensorFlow's default
 
 
 def lower_loop(
     context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
 ) -> Lowered:
-    node, (condition, body) = step.node, step.regions
-    devices = range(context.mesh.devices)
-    outer = context.emitter(0, scope, node)
+    node, (condition, body), mesh = step.node, step.regions, context.mesh
+    devices, outer = list(after), context.emitter(0, scope, node)
     frame = context.graph.names.unique(f"{outer.name}/frame")
     testing, running = Scope(scope), Scope(scope)
 
@@ -38,57 +38,61 @@ def lower_loop(
         entered.node.scope = inner
         return entered
 
+    def each_of(rows: Sequence[Mapping[int, Ref]], make: Callable[[int, Ref], Ref]) -> list[dict[int, Ref]]:
+        return [{device: make(device, ref) for device, ref in row.items()} for row in rows]
+
+    def as_blocks(rows: Sequence[Mapping[int, Ref]]) -> list[Blocks]:
+        return [blocks_at(value.at, mesh, row.__getitem__) for value, row in zip(body.args, rows[1:], strict=True)]
+
     testing.admit, running.admit = (functools.partial(enter, inner, True) for inner in (testing, running))
 
     # Each device carries a token. It marks the turns there, and orders the effects of one before the next.
-    tokens = [outer.on(device).op("Identity", 0) for device in devices]
-    for token in tokens:
-        token.node.controls += after[token.device]
-    merges = [
-        [
-            outer.on(device, testing).op("Merge", *[enter(testing, False, blocks[device], device)] * 2)
-            for device in devices
-        ]
-        for blocks in (tokens, *inputs)
-    ]
-    testing.pivots = {device: merges[0][device].node for device in devices}
-    context.blocks |= zip(condition.args, merges[1:], strict=True)
-    tested = lower(context, condition, testing, node)
-    leader = outer.on(0, testing)
-    verdict = leader.op("Identity", _truth(leader, context.blocks[condition.results[0]][0], condition.results[0]))
+    tokens = {device: outer.on(device).op("Identity", 0) for device in devices}
+    for device, token in tokens.items():
+        token.node.controls += after[device]
+    starts = [{d: blocks[d] for d in v.at.members(mesh)} for v, blocks in zip(body.args, inputs, strict=True)]
+    merges = each_of(
+        [tokens, *starts], lambda d, ref: outer.on(d, testing).op("Merge", *[enter(testing, False, ref, d)] * 2)
+    )
+    testing.pivots = {device: ref.node for device, ref in merges[0].items()}
+    context.blocks |= zip(condition.args, as_blocks(merges), strict=True)
+    tested = lower(context, condition, testing, node, devices)
+    leader, (holds,) = outer.on(devices[0], testing), condition.results
+    verdict = leader.op("Identity", _truth(leader, context.blocks[holds][devices[0]], holds))
     go_on = leader.op("LoopCond", verdict)  # A frame has only one; TensorFlow tells the other devices.
-    switches = [[outer.on(ref.device, testing).typed("Switch", ref, go_on) for ref in blocks] for blocks in merges]
-    for switch, end in zip(switches[0], tested, strict=True):
-        switch.controls.append(end)
-    for switch in (switch for row in switches for switch in row):
-        switch.scope = running
+    switches = each_of(merges, lambda device, ref: outer.on(device, testing).op("Switch", ref, go_on))
+    for device, switch in switches[0].items():
+        switch.node.controls.append(tested[device])
+    for switch in (switch for row in switches for switch in row.values()):
+        switch.node.scope = running
 
-    carried = [[outer.on(each.device, running).op("Identity", Ref(each, 1)) for each in row] for row in switches]
-    running.pivots = {device: carried[0][device].node for device in devices}
-    context.blocks |= zip(body.args, carried[1:], strict=True)
-    for value, blocks in zip(body.args, carried[1:], strict=True):
+    carried = each_of(switches, lambda device, ref: outer.on(device, running).op("Identity", Ref(ref.node, 1)))
+    running.pivots = {device: ref.node for device, ref in carried[0].items()}
+    for value, blocks in zip(body.args, as_blocks(carried), strict=True):
+        context.blocks[value] = blocks
         context.annotate(value, blocks)
-    ends = lower(context, body, running, node)
+    ends = lower(context, body, running, node, devices)
     turn = DeviceNode(frame, "NoOp", 0, [], {}, [], running)  # not in the graph: it stands for the end of a turn
-    for row, results in zip(merges, (carried[0], *(context.blocks[value] for value in body.results)), strict=True):
-        for device in devices:
+    nexts: list[Mapping[int, Ref] | Blocks] = [carried[0], *(context.blocks[value] for value in body.results)]
+    for row, results in zip(merges, nexts, strict=True):
+        for device, merged in row.items():
             again = outer.on(device, running).op("NextIteration", results[device])
             again.node.controls += [ends[device]] if row is merges[0] else []
-            row[device].node.inputs[1] = again
+            merged.node.inputs[1] = again
             turn.controls.append(again.node)
 
-    exits = [[outer.on(each.device, running).op("Exit", Ref(each, 0)) for each in row] for row in switches]
-    for ref in (ref for row in exits for ref in row):
+    exits = each_of(switches, lambda device, ref: outer.on(device, running).op("Exit", ref))
+    for ref in (ref for row in exits for ref in row.values()):
         ref.node.scope, ref.node.follows = scope, [turn]
-    return exits[1:], exits[0]
+    return as_blocks(exits), list(exits[0].values())
 
 
 def lower_branches(
     context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
 ) -> Lowered:
-    node, devices = step.node, range(context.mesh.devices)
+    node, devices = step.node, list(after)
     outer = context.emitter(0, scope, node)
-    tests = [_tests(outer.on(device), step, inputs[0][device]) for device in devices]
+    tests = {device: _tests(outer.on(device), step, inputs[0][device]) for device in devices}
     for device in devices:
         for test in tests[device]:
             test.node.controls += after[device]
@@ -97,56 +101,68 @@ def lower_branches(
     ]
     results, tokens = [], []
     for program, inner in zip(step.regions, scopes, strict=True):
-        ends = lower(context, program, inner, node)
+        ends = lower(context, program, inner, node, devices)
         results.append([context.blocks[value] for value in program.results])
-        tokens.append([outer.on(device, inner).op("Identity", Ref(inner.pivots[device])) for device in devices])
-        for token, end in zip(tokens[-1], ends, strict=True):
-            token.node.controls.append(end)
+        tokens.append({device: outer.on(device, inner).op("Identity", Ref(inner.pivots[device])) for device in devices})
+        for device, token in tokens[-1].items():
+            token.node.controls.append(ends[device])
 
-    def merged(sides: Sequence[Blocks]) -> Blocks:
-        return [merge(outer.on(device), [blocks[device] for blocks in sides], scopes) for device in devices]
+    def merged(sides: Sequence[Blocks | Mapping[int, Ref]], device: int) -> Ref:
+        return merge(outer.on(device), [blocks[device] for blocks in sides], scopes)
 
-    return [merged(sides) for sides in zip(*results, strict=True)], merged(tokens)
+    pairs = zip(step.outputs, zip(*results, strict=True), strict=True)
+    outputs = [blocks_at(value.at, context.mesh, functools.partial(merged, sides)) for value, sides in pairs]
+    return outputs, [merged(tokens, device) for device in devices]
 
 
 def lower_locally(
     context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
 ) -> Lowered:
-    node, devices = step.node, range(context.mesh.devices)
+    node, devices, mesh = step.node, list(after), context.mesh
     outer = context.emitter(0, scope, node)
+    places = [value.at for value in step.outputs]
+    columns = defaultdict(list)  # for each real device, which block of which result it has, by micro-batch
+    for at, member in ((at, member) for at, place in enumerate(places) for member in place.members(mesh)):
+        columns[outer.on(member).real].append((at, member))
+
+    def column(tensors: Sequence[Blocks], device: int) -> list[Ref]:
+        return [tensors[at][member] for at, member in columns[device]]
+
+    def arguments(value: Sharded, inner: Scope) -> Blocks:
+        return blocks_at(value.at, mesh, lambda member: argument(value.carried, outer.on(member).real, inner))
+
     functions, args, endings = Functions(outer), [], []
     for program in step.regions:
         is_test = node.is_loop and program is step.regions[0]  # It can return nothing but its verdict.
         inner = functions.scope(defers_failures=not is_test)
-        carried = inputs if node.is_loop else ()
-        args.append([[argument(ref.dtype, device, inner) for device, ref in enumerate(each)] for each in carried])
+        args.append([arguments(value, inner) for value in program.args])
         context.blocks |= zip(program.args, args[-1], strict=True)
-        ends = lower(context, program, inner, node)
+        ends, ending = lower(context, program, inner, node, devices), {}
         results = [context.blocks[value] for value in program.results]
-        if is_test:
-            results = [[_truth(outer.on(d, inner), results[0][d], program.results[0]) for d in devices]]
-        endings.append([Ending(inner, _column(results, d), [ends[d]] if ends[d].controls else []) for d in devices])
-    outputs, tokens = [], []
+        for device, end in ends.items():
+            inside = outer.on(device, inner)
+            own = [_truth(inside, results[0][device], program.results[0])] if is_test else column(results, device)
+            ending[device] = Ending(inner, own, [end] if end.controls else [])
+        endings.append(ending)
+    outputs, tokens = [dict[int, Ref]() for _ in places], []
     for device in devices:
-        emitter, own, start = outer.on(device), [each[device] for each in endings], len(context.graph.nodes)
+        emitter, parts, start = outer.on(device), [each[device] for each in endings], len(context.graph.nodes)
         if node.is_loop:
-            carried_here = [_column(each, device) for each in args]
-            refs, call = functions.repeat(device, _column(inputs, device), carried_here, *own)
+            refs, call = functions.repeat(
+                device, column(inputs, device), [column(each, device) for each in args], *parts
+            )
         else:
             index = inputs[0][device]
             if not node.is_indexed:
                 index = emitter.cast(emitter.op("LogicalNot", _truth(emitter, index, step.inputs[0])), DType.int32)
-            refs, call = functions.choose(device, index, own)
+            refs, call = functions.choose(device, index, parts)
         call.controls += after[device]
         context.served |= dict.fromkeys(context.graph.nodes[start:], step)
-        outputs.append(refs)
+        for (position, member), ref in zip(columns[device], refs, strict=True):
+            outputs[position][member] = ref
         tokens.append(emitter.op("Identity", 0))
         tokens[-1].node.controls += functions.finish(call)
-    return [list(blocks) for blocks in zip(*outputs, strict=True)], tokens
-
-
-def _column(tensors: Sequence[Blocks], device: int) -> list[Ref]:
-    return [blocks[device] for blocks in tensors]
+    return [blocks_at(place, mesh, own.__getitem__) for place, own in zip(places, outputs, strict=True)], tokens
 
 
 def _truth(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:

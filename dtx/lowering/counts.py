@@ -17,7 +17,7 @@ def read_count(symbol: Symbol, held: Sharded, blocks: Blocks, user: Emitter) -> 
     def share(member: int) -> Ref:
         block = blocks[member]
         block = block.node.inputs[0] if block in reader.graph.shifts else block
-        return reader.on(block.device).shared(("share", block), lambda holder: holder.length(block))
+        return reader.beside(block).shared(("share", block), lambda holder: holder.length(block))
 
     def bounds(leader: Emitter) -> Ref:
         shares = (share(mesh.moved(device, axes, at)) for at in range(ways))

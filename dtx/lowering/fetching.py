@@ -2,16 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dtx.emit import HOST, Emitter, Ref
 from dtx.ir import Dim, proofs
 from dtx.lowering.relays import Part
-from dtx.sharding import Axes, Need, Run, axes_of, stretches
+from dtx.sharding import Axes, Mesh, Need, Place, Run, axes_of, stretches
 from dtx.spmd import Sharded
 
-Blocks = list[Ref]  # one for each device
+Blocks = list[Ref]  # one for each device. One that does not hold the tensor has the block of one that does.
+
+
+def blocks_at(place: Place, mesh: Mesh, make: Callable[[int], Ref]) -> Blocks:
+    made = {device: make(device) for device in place.members(mesh)}
+    return [made[holder] for holder in place.holders(mesh)]
+
+
+def by_tensor(place: Place, mesh: Mesh, results: Mapping[int, Sequence[Ref]]) -> list[Blocks]:
+    """The blocks of several tensors, given those that each member has."""
+    return [list(blocks) for blocks in zip(*(results[holder] for holder in place.holders(mesh)), strict=True)]
 
 
 class _Piece(NamedTuple):
@@ -97,11 +107,11 @@ class Fetcher:
 
     def _select(self, sender: int, runs: tuple[Run | None, ...], receiver: int) -> Ref:
         block = self._blocks[sender]
-        if not any(runs) and block.device == receiver:
+        if not any(runs) and block.device == self._emitter.on(receiver).real:
             return block
         if (sender, runs) not in self._cut:
             # Each step sends nodes of its own, so that what TensorFlow moves is what the plan counts.
-            emitter = self._emitter.on(block.device)
+            emitter = self._emitter.beside(block)
             wanted = {dim: run for dim, run in zip(self._needs, runs, strict=True) if run is not None}
             if len(wanted) == 1 and (shares := self._shares(dim := next(iter(wanted)))) and wanted[dim] in shares:
                 for share, ref in zip(shares, emitter.split(block, [each.count for each in shares], dim), strict=True):

@@ -8,7 +8,7 @@ from dtx.emit import HOST, DeviceNode, Emitter, Ref
 from dtx.ir import DType, Function, ShapeAttr, Value, dims
 from dtx.ir.dims import Anchor, Symbol
 from dtx.lowering.context import node_name
-from dtx.lowering.fetching import Blocks, Fetcher
+from dtx.lowering.fetching import Blocks, Fetcher, blocks_at
 from dtx.sharding import Tiling, need_of
 from dtx.spmd import Sharded, held_as
 
@@ -69,7 +69,7 @@ def cut(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[DeviceNode]) -
     mesh, checked = host.mesh, once_checked(host, ref, None if value.shape is None else value.rank, checks)
     needs = {dim: need_of(cuts, value.dims[dim], mesh) for dim, cuts in enumerate(value.tiling.dims) if cuts}
     fetcher = Fetcher(host, held_as(value, Tiling.whole(value.rank)), [checked] * mesh.devices, needs, ())
-    return [host.on(device).received(fetcher.fetch(HOST, device, device)) for device in range(mesh.devices)]
+    return blocks_at(value.at, mesh, lambda device: host.on(device).received(fetcher.fetch(HOST, device, device)))
 
 
 def join(host: Emitter, value: Sharded, blocks: Blocks) -> Ref:

@@ -61,6 +61,8 @@ def _primitive(step: Compute, device: Emitter, refs: list[Ref]) -> Sequence[Ref]
             return []
         case Primitive.READ:
             return Ref(device.stateful(device.typed(op, *refs, dtype=step.outputs[0].dtype)))
+        case Primitive.SUM:
+            return device.op(op, *refs)
         case Primitive.STACK:
             item = step.inputs[0].local_shape(device.mesh, device.device)
             return device.op(op, *refs, item, element_dtype=step.outputs[0].dtype)
@@ -140,8 +142,10 @@ def write_block(step: Compute, emit: Emit, emitter: Emitter, refs: list[Ref]) ->
     ):
         return run(emitter)
     is_plain = isinstance(step.kernel, ByRule) and not step.kernel.part and not any(v.ragged for v in step.inputs)
-    # Device 0's blocks are empty only if the tensors are, counts aside. It then does as the original does.
-    leads = device == 0 and step.fails and is_plain and not has(step.node, Trait.MISHANDLES_EMPTY)
+    # The first device's blocks are empty only if the tensors are, counts aside. It then does as the original does.
+    leads = (
+        device == step.at.members(mesh)[0] and step.fails and is_plain and not has(step.node, Trait.MISHANDLES_EMPTY)
+    )
     shares = [each for each in dims.symbols(split_sizes(*step.inputs)) if isinstance(each, dims.Share)]
     if leads and not shares:
         return run(emitter)

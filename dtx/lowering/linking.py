@@ -14,6 +14,7 @@ from dtx.lowering.fetching import Blocks
 from dtx.lowering.ordering import Lock
 from dtx.lowering.outlining import CALLS
 from dtx.lowering.placement import Placement
+from dtx.lowering.turns import take_turns
 from dtx.lowering.variables import SAVER, Saver, add_saver, declare_mutex, declare_resources, stored_weights
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.spmd.verifier import verify_program
@@ -55,14 +56,14 @@ def link(plan: Plan, token: str) -> Linked:
     """A loop that turns out not to compile whole is written again as any other, so that its parts still do."""
     refused: dict[Node, str] = {}
     while True:
-        linked = _link(plan, token, Policy(plan.topology, plan.mesh, refused))
+        linked = _link(plan, token, Policy(plan.topology, plan.micro_mesh, refused))
         if not (news := {node: why for each in linked.compilations.values() for node, why in each.refused.items()}):
             return linked
         refused |= news
 
 
 def _link(plan: Plan, token: str, policy: Policy) -> Linked:
-    graph = DeviceGraph(plan.mesh, plan.topology.compile != "off")
+    graph = DeviceGraph(plan.micro_mesh, plan.topology.compile != "off")
     handles, mutex = declare_resources(graph, plan, token), declare_mutex(graph, token)
     saver = add_saver(graph, plan, handles)
     signatures: dict[str, EntryPoint] = {}
@@ -99,7 +100,10 @@ def _link(plan: Plan, token: str, policy: Policy) -> Linked:
         end.controls.append(node)
     live |= reachable((node for node, _ in unused), lambda node: () if node in live else _awaited(node))
 
-    calls = Calls([node for node in graph.nodes if node in live or node in spare], contexts, spare - live)
+    nodes = [node for node in graph.nodes if node in live or node in spare]
+    if graph.mesh.micro_batches > 1:
+        nodes += take_turns(graph, [node for node in nodes if node in live], contexts)
+    calls = Calls(nodes, contexts, spare - live)
     calls.compile(policy)
     placement = Placement(plan.topology.device_type, calls.nodes)
     weights = {ref.node for weight in plan.model.weights for ref in handles[weight.handle]}
@@ -164,7 +168,8 @@ class _Call:
         for held, ref in zip(program.args, self.fed.values(), strict=True):
             context.blocks[held] = hosting.cut(self.host, held, ref, self.checks)
             context.annotate(held, context.blocks[held])
-        self.ends = lower_program(context, program, graph.top, Node("done", "NoOp", []))
+        devices = range(graph.mesh.real.devices)
+        self.ends = [*lower_program(context, program, graph.top, Node("done", "NoOp", []), devices).values()]
 
     def signatures(self) -> tuple[EntryPoint, EntryPoint]:
         """The signature as the model had it, and the one that returns each device's blocks."""
@@ -185,7 +190,7 @@ class _Call:
         for key, value, declared in results:
             blocks = self.context.blocks[value]
             whole.outputs[key] = (endpoint(key, hosting.join(host, value, blocks)), declared)
-            for device, ref in enumerate(blocks):
+            for device in self.context.real_members(value.at):
                 shape = None if value.shape is None else tuple(dims.static(value.local_shape(host.mesh, device)))
-                shards.outputs[f"{key}_{device}"] = (endpoint(f"{key}_{device}", ref), shape)
+                shards.outputs[f"{key}_{device}"] = (endpoint(f"{key}_{device}", blocks[device]), shape)
         return whole, shards

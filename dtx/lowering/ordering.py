@@ -5,12 +5,14 @@ all devices finish the one kind before any begins the other.
 """
 
 import enum
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from dtx.emit import DeviceNode, Emitter, Ref, Scope
 from dtx.ir import Effect
 from dtx.rules import Trait, has
 from dtx.spmd import Sharded, Step
+
+Gates = Callable[[int], Sequence[DeviceNode]]  # what a real device waits for
 
 
 class Hazard(enum.Flag):
@@ -62,12 +64,12 @@ class Lock:
         return any(value in self._guarded for inner in step.walk() for value in inner.inputs)
 
 
-def hold_back(nodes: Iterable[DeviceNode], scope: Scope, gates: Sequence[Sequence[DeviceNode]]) -> None:
+def hold_back(nodes: Iterable[DeviceNode], scope: Scope, gates: Gates) -> None:
     """Make the nodes of a step wait for their devices' gates. Those that follow from another need no edge."""
     held: set[DeviceNode] = set()
     for node in nodes:
         is_inside = node.scope is scope and not node.routes and all(ref.node.scope is scope for ref in node.inputs)
         if is_inside and node.inputs:
             if not any(ref.node in held and ref.device == node.device for ref in node.inputs):
-                node.controls += gates[node.device]
+                node.controls += gates(node.device)
             held.add(node)

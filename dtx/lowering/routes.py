@@ -4,24 +4,24 @@ from collections.abc import Sequence
 
 from dtx.emit import Emitter, Ref
 from dtx.ir import DType, dims
-from dtx.lowering.fetching import Blocks
+from dtx.lowering.fetching import Blocks, blocks_at, by_tensor
 from dtx.spmd import Reply, Route
 
 
 def lower_route(step: Route, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
     (*payloads, targets), results = inputs, {}
-    for group in emitter.mesh.groups(step.axes):
+    for group in step.groups(emitter.mesh):
         parts = [[_sorted(emitter.on(d), each[d], targets[d], len(group)) for d in group] for each in payloads]
         for at, member in enumerate(map(emitter.on, group)):
             arrived = [[member.received(sender[at]) for sender in each] for each in parts]
             tally = member.op("Pack", *map(member.length, arrived[0]))
             results[member.device] = [*(member.concat(each, 0) for each in arrived), tally]
-    return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
+    return by_tensor(step.at, emitter.mesh, results)
 
 
 def lower_reply(step: Reply, inputs: Sequence[Blocks], emitter: Emitter) -> Blocks:
     (answers, targets, tallies), result, results = inputs, step.outputs[0], {}
-    for group in emitter.mesh.groups(step.axes):
+    for group in step.groups(emitter.mesh):
         parts = [emitter.on(d).ops("SplitV", answers[d], tallies[d], 0, num_split=len(group)) for d in group]
         for at, member in enumerate(map(emitter.on, group)):
             shape, rank = result.local_shape(member.mesh, member.device), step.inputs[1].rank
@@ -37,7 +37,7 @@ def lower_reply(step: Reply, inputs: Sequence[Blocks], emitter: Emitter) -> Bloc
             order = member.op("InvertPermutation", member.concat(places, 0))
             ordered = member.op("GatherV2", member.concat(rows, 0), order, 0)
             results[member.device] = member.op("Reshape", ordered, shape)
-    return [results[device] for device in sorted(results)]
+    return blocks_at(step.at, emitter.mesh, results.__getitem__)
 
 
 def _sorted(device: Emitter, entries: Ref, targets: Ref, members: int) -> list[Ref]:

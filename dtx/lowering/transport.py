@@ -11,10 +11,10 @@ from dataclasses import replace
 from dtx.emit import Emitter, Ref
 from dtx.ir import FLOATS, Dim, dims
 from dtx.lowering import relays
-from dtx.lowering.fetching import Blocks, Fetcher
+from dtx.lowering.fetching import Blocks, Fetcher, blocks_at, by_tensor
 from dtx.lowering.routes import lower_reply, lower_route
 from dtx.rules import declare
-from dtx.sharding import Axes, Reducer, Run, Tiling, axes_of, block_range
+from dtx.sharding import Reducer, Run, Tiling, axes_of, block_range
 from dtx.spmd import (
     AllGather,
     AllReduce,
@@ -22,11 +22,11 @@ from dtx.spmd import (
     Carry,
     Collective,
     Combine,
-    Exchange,
+    Fetch,
     ReduceScatter,
-    Relayout,
     Reply,
     Route,
+    Send,
     held_as,
 )
 
@@ -44,24 +44,28 @@ _PAIRWISE = {
 
 def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
     """A block of a result may be left on another device. It is sent where it is used."""
-    if isinstance(step, (Relayout, Exchange)):
-        return [functools.reduce(lambda blocks, each: _fetch(each, blocks, emitter), _by_dimension(step), inputs[0])]
+    if isinstance(step, Fetch):
+        parts = _by_dimension(step) if step.is_among_peers(emitter.mesh) else [step]
+        return [functools.reduce(lambda blocks, each: _fetch(each, blocks, emitter), parts, inputs[0])]
     if isinstance(step, AllReduce):
         return [_spread(step, inputs[0], emitter)] if step.is_spread else sum_at_leaders(step, inputs, emitter)
     if isinstance(step, Combine):
-        return _through_leader(step.axes, inputs, _merge_of(step), emitter)
+        return _through_leader(step, inputs, _merge_of(step), emitter)
     if isinstance(step, Carry):
         return [_carry(step, inputs[0], emitter)]
     if isinstance(step, Route):
         return lower_route(step, inputs, emitter)
     if isinstance(step, Reply):
         return [lower_reply(step, inputs, emitter)]
+    if isinstance(step, Send):  # Each step sends nodes of its own, so that what moves is what the plan counts.
+        copy = functools.cache(lambda ref: emitter.beside(ref).op("Identity", ref))
+        return [blocks_at(step.at, emitter.mesh, lambda device: copy(inputs[0][device]))]
     assert isinstance(step, Broadcast)
     return [inputs[0]]
 
 
 def sum_at_leaders(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[Blocks]:
-    return _through_leader(step.axes, inputs, lambda leader, parts: [_finished(step, leader, parts[0])], emitter)
+    return _through_leader(step, inputs, lambda leader, parts: [_finished(step, leader, parts[0])], emitter)
 
 
 def scatter_sums(
@@ -82,8 +86,8 @@ def gather_new(emitter: Emitter, group: Sequence[int], blocks: Mapping[int, Ref]
 def _spread(step: AllReduce, blocks: Blocks, emitter: Emitter) -> Blocks:
     """Each member of a group reduces one part of the elements, and hands that to the others."""
     mesh, results = emitter.mesh, list(blocks)
-    vectors = [emitter.on(device).op("Reshape", block, [-1]) for device, block in enumerate(blocks)]
-    for group in mesh.groups(step.axes):
+    vectors = blocks_at(step.at, mesh, lambda device: emitter.on(device).op("Reshape", blocks[device], [-1]))
+    for group in step.groups(mesh):
         shape = step.inputs[0].local_shape(mesh, group[0])
         counts = [Run.between(*block_range(dims.product(shape), len(group), at)).count for at in range(len(group))]
         for device, total in gather_new(emitter, group, scatter_sums(step, emitter, group, vectors, counts, 0)).items():
@@ -91,7 +95,7 @@ def _spread(step: AllReduce, blocks: Blocks, emitter: Emitter) -> Blocks:
     return results
 
 
-def _by_dimension(step: Relayout | Exchange) -> Iterator[Relayout | Exchange]:
+def _by_dimension(step: Fetch) -> Iterator[Fetch]:
     """A plain all-gather or reduce-scatter moves as much one dimension at a time, and among fewer devices each."""
     source, target = step.inputs[0], step.outputs[0].tiling
     added = {*target.axes} - {*source.tiling.axes}
@@ -104,42 +108,43 @@ def _by_dimension(step: Relayout | Exchange) -> Iterator[Relayout | Exchange]:
             pending = tuple(axis for axis in source.tiling.pending if axis not in axes_of(cuts))
             reducer = source.tiling.reducer if pending else None
             result = held_as(source, Tiling(source.tiling.with_dim(dim, cuts).dims, pending, reducer))
+            result.at = step.at
             yield replace(step, inputs=[source], outputs=[result])
             source = result
 
 
-def _fetch(step: Relayout | Exchange, blocks: Blocks, emitter: Emitter) -> Blocks:
-    mesh, needs = emitter.mesh, step.needs(emitter.mesh)
-    fetcher, results = Fetcher(emitter, step.inputs[0], blocks, needs, step.axes), dict[int, Ref]()
-    summed = step.summed if isinstance(step, Relayout) else ()
-    if isinstance(step, AllGather):
-        for group in mesh.groups(step.axes):
-            results |= zip(group, relays.gather(emitter, group, fetcher.parts(group[0]), *needs), strict=True)
-    elif summed and len(needs) == 1:
+def _fetch(step: Fetch, blocks: Blocks, emitter: Emitter) -> Blocks:
+    mesh, needs, summed = emitter.mesh, step.needs(emitter.mesh), step.summed
+    fetcher, relayed = Fetcher(emitter, step.inputs[0], blocks, needs, step.axes), dict[int, Ref]()
+    if isinstance(step, AllGather) and step.is_among_peers(mesh):
+        for group in step.groups(mesh):
+            relayed |= zip(group, relays.gather(emitter, group, fetcher.parts(group[0]), *needs), strict=True)
+    elif summed and len(needs) == 1 and step.is_among_peers(mesh):
         ((dim, need),) = needs.items()
-        for group in mesh.groups(tuple(axis for axis in need.axes if axis in summed)):
-            results |= (
+        for group in mesh.groups(tuple(axis for axis in need.axes if axis in summed), step.at.members(mesh)):
+            relayed |= (
                 scatter_sums(step, emitter, group, blocks, counts, dim) if (counts := fetcher.counts(group)) else {}
             )
-    for device in range(mesh.devices):
-        if device not in results:
-            partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
-            parts = [fetcher.fetch(device, device, partner) for partner in partners]
-            results[device] = _finished(step, emitter.on(device), parts) if summed else parts[0]
-    return [results[device] for device in range(mesh.devices)]
+
+    def fetched(device: int) -> Ref:
+        partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
+        parts = [fetcher.fetch(device, device, partner) for partner in partners]
+        return _finished(step, emitter.on(device), parts) if summed else parts[0]
+
+    return blocks_at(step.at, mesh, lambda device: relayed.get(device) or fetched(device))
 
 
-def _through_leader(axes: Axes, inputs: Sequence[Blocks], merge: Merge, emitter: Emitter) -> list[Blocks]:
+def _through_leader(step: Collective, inputs: Sequence[Blocks], merge: Merge, emitter: Emitter) -> list[Blocks]:
     results: dict[int, Sequence[Ref]] = {}
-    for group in emitter.mesh.groups(axes):
+    for group in step.groups(emitter.mesh):
         merged = merge(emitter.on(group[0]), [[blocks[device] for device in group] for blocks in inputs])
         results |= dict.fromkeys(group, merged)
-    return [list(blocks) for blocks in zip(*(results[device] for device in sorted(results)), strict=True)]
+    return by_tensor(step.at, emitter.mesh, results)
 
 
 def _carry(step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:
     results, merge = list(totals), _merge_of(step)
-    for group in emitter.mesh.groups(step.axes):
+    for group in step.groups(emitter.mesh):
         order = group[::-1] if step.reverse else group
         running = totals[order[0]]
         for device in order[1:]:

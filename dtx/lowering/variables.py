@@ -1,6 +1,7 @@
 """Each device's weights and tables, and the ops that restore and save them."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,9 +34,13 @@ def block_key(plan: Plan, weight: Weight, device: int) -> str:
     return plan.layout(weight.handle).block_key(weight.name, plan.mesh, device)
 
 
+def holders(plan: Plan, weight: Weight) -> Sequence[int]:
+    return plan.place(weight).members(plan.mesh)
+
+
 def first_holders(plan: Plan, weight: Weight) -> list[int]:
     """For each block of a weight, the first device that holds it."""
-    return plan.mesh.groups(plan.layout(weight.handle).axes)[0]
+    return plan.mesh.groups(plan.layout(weight.handle).axes, holders(plan, weight))[0]
 
 
 def stored_weights(plan: Plan) -> Iterator[Weight]:
@@ -52,20 +57,20 @@ def declare_resources(graph: DeviceGraph, plan: Plan, token: str) -> dict[Value,
     handles: dict[Value, Blocks] = {}
     written = plan.model.written
     for weight, name in handle_names(plan).items():
-        value, handles[weight.handle] = weight.handle, []
-        namesakes = first_holders(plan, weight)
-        for emitter in emitters:
+        value, own, namesakes = weight.handle, {}, first_holders(plan, weight)
+        for emitter in (emitters[device] for device in holders(plan, weight)):
             local = plan.layouts.of(value).local_shape(value.dims, plan.mesh, emitter.device)
             shape = ShapeAttr(value.declared if value.shape is None else tuple(dims.static(local)))
             block = plan.mesh.index(emitter.device, plan.layout(value).axes)
             owner = device_prefix(emitter.device if value in written else namesakes[block])
             attrs = {"dtype": weight.dtype, "shape": shape, "shared_name": f"dtx_{token}/{owner}/{name}"}
-            handles[value].append(Ref(emitter.node("VarHandleOp", [], attrs, [DType.resource], name)))
+            own[emitter.device] = Ref(emitter.node("VarHandleOp", [], attrs, [DType.resource], name))
+        handles[value] = [own[holder] for holder in plan.place(weight).holders(plan.mesh)] * graph.mesh.micro_batches
     for resource in plan.model.resources:
-        holders = emitters if has(resource, Trait.PER_DEVICE) else emitters[:1]
+        makers = emitters if has(resource, Trait.PER_DEVICE) else emitters[:1]
         name = node_name(f"resources/{resource.name}")
-        refs = [_resource(replace(each, name=name), resource, token) for each in holders]
-        handles[resource.outputs[0]] = refs * (len(emitters) // len(holders))
+        refs = [_resource(replace(each, name=name), resource, token) for each in makers]
+        handles[resource.outputs[0]] = refs * (graph.mesh.devices // len(makers))
     return handles
 
 
@@ -85,14 +90,16 @@ def add_saver(graph: DeviceGraph, plan: Plan, handles: dict[Value, Blocks]) -> S
     """Each device reads its own blocks from the checkpoint, and no others."""
     host = Emitter(graph, HOST, graph.top, SAVER)
     filename = host.op("Placeholder", dtype=DType.string, shape=ShapeAttr(()))
-    restore, weights = host.typed("NoOp"), list(stored_weights(plan))
-    dtypes = [weight.dtype for weight in weights]
-    for device in range(plan.mesh.devices if weights else 0):
-        emitter = host.on(device)
-        keys = _key_operands(emitter, [block_key(plan, weight, device) for weight in weights])
+    restore, weights, held = host.typed("NoOp"), list(stored_weights(plan)), defaultdict(list)
+    for weight in weights:
+        for device in holders(plan, weight):
+            held[device].append(weight)
+    for device, own in sorted(held.items()):
+        emitter, dtypes = host.on(device), [weight.dtype for weight in own]
+        keys = _key_operands(emitter, [block_key(plan, weight, device) for weight in own])
         restored = emitter.node("RestoreV2", [emitter.received(filename), *keys], {"dtypes": dtypes}, dtypes)
         done = emitter.typed("NoOp")
-        for slot, weight in enumerate(weights):
+        for slot, weight in enumerate(own):
             done.controls.append(emitter.typed("AssignVariableOp", handles[weight.handle][device], Ref(restored, slot)))
         restore.controls.append(done)
 

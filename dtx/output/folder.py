@@ -66,7 +66,7 @@ class Folder:
         planned = {
             variable.node(device): variable.block_key(self.mesh, device).encode(errors="replace")
             for variable in self.variables.values()
-            for device in range(self.mesh.devices)
+            for device in variable.holders(self.mesh)
         }
         for node, key in restored_keys(saved.meta_graphs[0].graph_def).items():
             if planned.get(node) != key:  # A state would be saved under the wrong keys.

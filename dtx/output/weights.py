@@ -63,7 +63,7 @@ def stored_shape(variable: Variable, stored: Checkpoint, mesh: Mesh) -> tuple[in
 def blocks_of(variable: Variable, stored: Checkpoint, mesh: Mesh) -> Iterator[Block]:
     """Each distinct block that is not empty."""
     shape = stored_shape(variable, stored, mesh)
-    for device in mesh.groups(variable.layout.axes)[0]:
+    for device in mesh.groups(variable.layout.axes, variable.holders(mesh))[0]:
         ranges = block_ranges(variable.layout, shape, variable.checkpoint_offset, mesh, device)
         if all((block := Block(variable.block_key(mesh, device), device, ranges)).shape):
             yield block

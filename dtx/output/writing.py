@@ -29,7 +29,7 @@ from dtx.report.document import Report
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import checkpoint_prefix
 
-_FEWER = "Use fewer devices, or expand fewer signatures with --signature."
+_FEWER = "Use fewer devices or micro-batches, or expand fewer signatures with --signature."
 _NO_RESAVING_NOTE = "This folder makes tf.saved_model.save fail on the loaded model, whose weights it would lose.\n"
 
 
@@ -90,17 +90,18 @@ def _token(plan: Plan, checkpoint: Checkpoint | None) -> str:
     digest = hashlib.sha256(checkpoint.fingerprint if checkpoint else b"")
     digest.update(f"{plan.mesh} {plan.model.path.resolve()}".encode(errors="replace"))
     for weight in plan.model.weights:
-        digest.update(f"{weight.name} {plan.layout(weight.handle)}".encode())
+        digest.update(f"{weight.name} {plan.layout(weight.handle)}{plan.place(weight)}".encode())
         digest.update(b"" if weight.array is None else weight.array.tobytes())
     return digest.hexdigest()[:16]
 
 
 def _refuse_too_many_steps(plan: Plan) -> None:
     """Each device's nodes are written before any are shared, which for thousands of devices takes long."""
-    steps = sum(1 for each in plan.signatures for _ in each.partitioned.program.walk()) + 2 * len(plan.model.weights)
-    if steps * plan.mesh.devices > bounds.MAX_DEVICE_STEPS:
+    places = [step.at for each in plan.signatures for step in each.partitioned.program.walk()]
+    steps = sum(len(place.members(plan.micro_mesh)) for place in (*places, *map(plan.place, plan.model.weights * 2)))
+    if steps > bounds.MAX_DEVICE_STEPS:
         raise InputError(
-            f"{plan.mesh.devices:,} devices would have {steps * plan.mesh.devices:,} steps together, and the limit is "
+            f"{plan.mesh.devices:,} devices would have {steps:,} steps together, and the limit is "
             f"{bounds.MAX_DEVICE_STEPS:,}. {_FEWER}"
         )
 

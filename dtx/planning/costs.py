@@ -49,7 +49,7 @@ class Costs:
         sent, repeats = dict[Collective, NDArray[np.float64]](), dict[Collective, float]()
         for step, runs, meter in self._runs:
             if isinstance(step, Collective):
-                sent[step] = sent.get(step, 0) + step.sent(meter) * runs
+                sent[step] = sent.get(step, 0) + meter.folded(step.sent(meter)) * runs
                 repeats[step] = repeats.get(step, 0) + runs
         _refuse_overflow(sum(each.sum() for each in sent.values()))
         moving = (Transfer(step, _whole(each), math.ceil(round(repeats[step], 6))) for step, each in sent.items())
@@ -57,7 +57,9 @@ class Costs:
 
     @property
     def sent(self) -> PerDevice:
-        return sum((transfer.sent for transfer in self.transfers), self._estimate.meter.zeros())
+        return sum(
+            (transfer.sent for transfer in self.transfers), np.zeros(self._estimate.meter.mesh.real.devices, np.int64)
+        )
 
     @property
     def communication(self) -> int:
@@ -66,7 +68,8 @@ class Costs:
     @cached_property
     def flops(self) -> PerDevice:
         shares = (flops(step, meter) * runs for step, runs, meter in self._runs if isinstance(step, Compute))
-        return _whole(reduce(np.add, shares, np.zeros(self._estimate.meter.mesh.devices)))
+        meter = self._estimate.meter
+        return _whole(meter.folded(reduce(np.add, shares, np.zeros(meter.mesh.devices))))
 
     @cached_property
     def _peaks(self) -> list[tuple[PerDevice, list[tuple[Sharded, int]]]]:
@@ -134,7 +137,11 @@ def shares_of_work(program: Program, meter: Meter) -> list[tuple[Step, NDArray[A
         if isinstance(step, Compute):
             sizes = [step.work.flops] if step.work else [dims.product(value.dims) for value in _touched(step)]
             found.append(
-                (step, flops(step, meter) * runs, max(map(meter.size, sizes), default=0) * runs * ways.get(step, 1))
+                (
+                    step,
+                    meter.folded(flops(step, meter)) * runs,
+                    max(map(meter.size, sizes), default=0) * runs * ways.get(step, 1),
+                )
             )
     return found
 
@@ -147,7 +154,8 @@ def _touched(step: Compute) -> list[Sharded]:
 
 def flops(step: Compute, meter: Meter) -> PerDevice:
     if step.work is not None:
-        return step.work.shares(meter)
+        return step.work.shares(meter) * meter.within(step.at)
     if not (tensors := _touched(step)):
         return meter.zeros()
-    return np.max([meter.elements(value.dims, value.tiling, value.ragged) for value in tensors], 0)  # type: ignore[no-any-return]
+    sizes = [meter.elements(value.dims, value.tiling, value.ragged) for value in tensors]
+    return np.max(sizes, 0) * meter.within(step.at)  # type: ignore[no-any-return]

@@ -43,7 +43,10 @@ def _spread(at: int, among: int, count: int) -> int:
 
 
 class Estimate:
-    def __init__(self, derivation: Derivation, assumed: Assumed, sample: Sample, mesh: Mesh) -> None:
+    def __init__(
+        self, derivation: Derivation, assumed: Assumed, sample: Sample, mesh: Mesh, decides: bool = False
+    ) -> None:
+        self._decides = decides
         self.derivation, self._assumed, self._sample, self._mesh = derivation, assumed, sample, mesh
         self._indices = {turns.index: turns for turns in derivation.loops.values()}
         self._counts = {turns.count: node for node, turns in derivation.loops.items()}
@@ -87,7 +90,7 @@ class Estimate:
         turns = {node: assumed.turns.get(node, size(each.count.dim)) for node, each in derivation.loops.items()}
         runs: dict[Node, Sequence[float]] = {node: (count + 1, count) for node, count in turns.items()}
         runs |= {node: [each / max(sum(sides), 1) for each in sides] for node, sides in assumed.runs.items()}
-        return Meter(self._mesh, sample, amounts, runs)
+        return Meter(self._mesh, sample, amounts, runs, self._decides)
 
     def _sizes(self, turn: Turn, trial: Sample | None = None) -> Callable[[Dim], int]:
         derivation, assumed = self.derivation, self._assumed

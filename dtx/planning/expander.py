@@ -1,6 +1,7 @@
 """Expanding one op: choosing how to split its labels, and adding the steps for that choice."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dtx.ir import DType, Node
@@ -11,8 +12,9 @@ from dtx.rules.binding import Trust, bind
 from dtx.rules.expansion import Expansion
 from dtx.rules.factors import Factors
 from dtx.rules.locality import note_localities
-from dtx.sharding import Tiling, axes_of
-from dtx.spmd import Assignment, Builder, Program, Sharded, narrowed
+from dtx.sharding import MICRO, Tiling, axes_of
+from dtx.sharding.tiling import without_micro_batches
+from dtx.spmd import Assignment, Builder, Program, Sharded, held_as, narrowed
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Site:
     views: dict[int, Tiling] = field(default_factory=dict)  # a pending operand counts as what it will become
     open_results: bool = False  # the results may yet gain cuts
     shrinkage: float = 1  # of a pending result, before it has to be finished
+    barred: Collection[str] = ()  # it runs at one index of these axes, and so cannot be split over them
 
     def __post_init__(self) -> None:
         self.views = {at: value.tiling.settled for at, value in self.operands.items()} | self.views
@@ -40,6 +43,16 @@ class Option:
     chosen: bool
 
 
+def without(assignment: Assignment, axes: Collection[str]) -> Assignment:
+    """Each label's cuts before the first that uses one of these axes."""
+    if not axes:
+        return assignment
+    pairs = (
+        (label, itertools.takewhile(lambda c: {*c.axes}.isdisjoint(axes), cuts)) for label, cuts in assignment.items()
+    )
+    return {label: kept for label, cuts in pairs if (kept := tuple(cuts))}
+
+
 class Expander:
     def __init__(self, builder: Builder) -> None:
         self.builder, self.mesh = builder, builder.mesh
@@ -47,13 +60,15 @@ class Expander:
 
     def expand(self, site: Site) -> Sequence[Sharded]:
         passing = self._passing(site)
-        return passing.default() if passing else self.run(site, self.choose(site))
+        return passing.default() if passing else self.run(site, self._joined_if_leaner(site, self.choose(site)))
 
     def choose(self, site: Site) -> Assignment:
         """The split of the labels that moves the fewest bytes. Among equals, the one that divides the work most."""
         if has(site.node, Trait.REDUCES):
-            return natural_assignment(site.factors, site.operands, site.views, site.asked, self.builder.meter)
-        candidates = list({tuple(sorted(each.items(), key=str)): each for each in self._candidates(site)}.values())
+            natural = natural_assignment(site.factors, site.operands, site.views, site.asked, self.builder.meter)
+            return without(natural, site.barred)
+        allowed = (without(each, site.barred) for each in self._candidates(site))
+        candidates = list({tuple(sorted(each.items(), key=str)): each for each in allowed}.values())
         if len(candidates) == 1:
             return candidates[0]
         prices = [self.price(site, candidate) for candidate in candidates]
@@ -96,14 +111,25 @@ class Expander:
         """Whether the op can follow none of the splits of its operands or results, so that it runs whole on them."""
         factors = site.factors
         read = [at for at, uses in enumerate(factors.operands) if uses is not None]
-        if factors.rule.view or not any(site.operands[at].tiling.axes for at in read):
+        if factors.rule.view or not any({*site.operands[at].tiling.axes} - {MICRO} for at in read):
             return False
         return not any(self._candidates(site))
 
     def fits_variables(self, site: Site) -> bool:
         """Whether the op can work on its variables as they are split."""
-        tilings = self._operand_tilings(site, self._locked(site)[0])
+        tilings = self._operand_tilings(site, without(self._locked(site)[0], site.barred))
         return all(tilings[at] == value.tiling for at, value in site.operands.items() if value.dtype == DType.resource)
+
+    def _joined_if_leaner(self, site: Site, assignment: Assignment) -> Assignment:
+        """A sum over micro-batches, as a weight's gradient is, runs once on all if its parts outweigh its operands."""
+        if MICRO not in self.mesh:
+            return assignment
+        meter, tilings = self.builder.meter, site.factors.result_tilings(site.node, assignment, self.mesh, None)
+        parts = [held_as(v, t) for v, t in zip(site.node.outputs, tilings, strict=True) if MICRO in t.pending]
+        cut = [value for value in site.operands.values() if MICRO in value.tiling.axes]
+        if sum(each.local_bytes(meter).sum() for each in parts) <= sum(each.local_bytes(meter).sum() for each in cut):
+            return assignment
+        return {label: kept for label, cuts in assignment.items() if (kept := without_micro_batches(cuts))}
 
     def _operand_tilings(self, site: Site, assignment: Assignment) -> list[Tiling | None]:
         return site.factors.operand_tilings(site.node, assignment, self.mesh)
@@ -152,7 +178,7 @@ class Expander:
             yield factors.merge([given, *free], mesh)[0]
 
     def _passing(self, site: Site) -> Expansion | None:
-        if not any(value.tiling.pending for value in site.operands.values()):
+        if site.barred or not any(value.tiling.pending for value in site.operands.values()):
             return None
         linear = {at: site.operands[at].tiling for at in linear_operands(site.node, site.factors, self.builder.meter)}
         if (assignment := passing_assignment(site.node, site.factors, linear, self.mesh)) is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dtx.ir import DType, Effect, Node, Value
 from dtx.rules import Trait, has
-from dtx.sharding import Tiling
+from dtx.sharding import MICRO, Tiling
 from dtx.spmd import Broadcast, Builder, Compute, Primitive, RunWhole, Sharded, held_as
 
 
@@ -30,7 +30,7 @@ class WholeRunner:
 
     def run(self, node: Node, operands: Sequence[Sharded], reason: str) -> Sequence[Sharded]:
         builder = self._builder
-        self.fallbacks.append(Fallback(node, reason, any(value.tiling.axes for value in operands)))
+        self.fallbacks.append(Fallback(node, reason, any({*value.tiling.axes} - {MICRO} for value in operands)))
         has_handles = any(value.dtype == DType.resource for value in operands)
         once = node.effect != Effect.NONE and (self.is_solitary(operands) or not has_handles)
         split = [at for at, value in enumerate(operands) if value.dtype == DType.resource and value.tiling.axes]

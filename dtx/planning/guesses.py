@@ -54,7 +54,7 @@ class Guesses:
             sizes = self.sizes[step] = self._of_tensors((*step.inputs, *step.outputs))
             self.runs[step] = around
             self._note(sizes, Cost.MEMORY)
-            if isinstance(step, Collective) and step.axes:
+            if isinstance(step, Collective) and self._meter.crossing(step.axes):
                 self._note(sizes | around, Cost.TRAFFIC)
                 self._note(around, Cost.COLLECTIVES)
             elif isinstance(step, Compute) and step.inputs and not step.view:

@@ -1,5 +1,6 @@
 """When each tensor of a program takes memory, if a device runs its steps one at a time."""
 
+import bisect
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import numpy as np
 from dtx.ir import DType
 from dtx.rules import Trait, has
 from dtx.sharding import Meter, PerDevice
-from dtx.spmd import Compute, Program, Sharded, Step
+from dtx.spmd import Collective, Compute, Program, Sharded, Step
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Timeline:
         self.spans = {value: Span(0, 0) for value in program.args}
         self._indexed = {v for step in program.walk() if has(step.node, Trait.INDEXES_VARIABLE) for v in step.inputs}
         self._follow(program, {value: value for value in program.args})
+        self._pauses = [now for now, step in enumerate(self.moments) if _is_pause(step)]
 
     def _follow(self, program: Program, owners: dict[Sharded, Sharded | None]) -> list[Sharded]:
         """`owners` has the buffer behind each of this program's tensors. Returns the outer tensors that it uses."""
@@ -63,14 +65,23 @@ class Timeline:
     def _copies_variable(self, step: Step) -> bool:
         return step.inputs[0].dtype == DType.resource and step.inputs[0] in self._indexed
 
+    def _bytes(self, value: Sharded, meter: Meter) -> PerDevice:
+        """Between two transfers, a device finishes one micro-batch before it starts the next."""
+        held, span = value.local_bytes(meter) * meter.within(value.at), self.spans[value]
+        if meter.mesh.micro_batches == 1:
+            return held
+        if bisect.bisect_left(self._pauses, span.first) < bisect.bisect_right(self._pauses, span.last):
+            return meter.folded(held)
+        return held.reshape(meter.mesh.micro_batches, -1).max(0)  # type: ignore[no-any-return]
+
     def peak(self, meter: Meter) -> tuple[PerDevice, list[tuple[Sharded, int]]]:
         """Each device's most bytes, and the tensors that the fullest has at its fullest, the largest first."""
-        sizes = {value: value.local_bytes(meter) for value in self.spans if value.dtype != DType.resource}
+        sizes = {value: self._bytes(value, meter) for value in self.spans if value.dtype != DType.resource}
         changes: dict[int, list[tuple[np.ufunc, PerDevice]]] = defaultdict(list)
         for value, size in sizes.items():
             changes[self.spans[value].first].append((np.add, size))
             changes[self.spans[value].last + 1].append((np.subtract, size))
-        live, peak, highest, moment = meter.zeros(), meter.zeros(), 0, 0
+        live, peak, highest, moment = meter.folded(meter.zeros()), meter.folded(meter.zeros()), 0, 0
         for now in sorted(changes):
             for change, size in changes[now]:
                 change(live, size, out=live)
@@ -80,6 +91,10 @@ class Timeline:
         fullest = int(peak.argmax())
         held = (value for value in sizes if self.spans[value].first <= moment <= self.spans[value].last)
         return peak, sorted(((value, int(sizes[value][fullest])) for value in held), key=lambda pair: -pair[1])
+
+
+def _is_pause(step: Step | None) -> bool:
+    return step is None or bool(step.regions) or (isinstance(step, Collective) and bool(step.axes))
 
 
 def _overwritable(step: Step) -> list[Sharded]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dtx.ir import HANDLES, DType, Node, Value, passes
 from dtx.planning.propagation import Layouts
 from dtx.rules.maps import Map
-from dtx.sharding import Axes, Split, Tiling, axes_of
+from dtx.sharding import MICRO, Axes, Split, Tiling, axes_of
 from dtx.sharding.tiling import cuts_of
 from dtx.spmd import BlockSize, Builder, Compute, Loop, Primitive, Sharded, held_as
 
@@ -18,7 +18,8 @@ def map_axes(found: Map, layouts: Layouts) -> Axes:
     if any(layouts.of(value).axes for value in (*passes.used_values(loop), *made)):
         return ()
     ends = (*found.sources.values(), *(stack.outputs[0] for stack in found.stacks))
-    return next(filter(None, (axes_of(layouts.of(value).dims[0]) for value in ends)), ())
+    splits = (tuple(axis for axis in axes_of(layouts.of(value).dims[0]) if axis != MICRO) for value in ends)
+    return next(filter(None, splits), ())
 
 
 class Apart:

@@ -1,6 +1,6 @@
 """Turning a graph and its layouts into the program that all devices run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
@@ -10,8 +10,8 @@ from dtx.ir.dims import Anchor
 from dtx.ir.verifier import a_pass
 from dtx.planning.expander import Expander, Option, Site
 from dtx.planning.fallback import Fallback, WholeRunner
+from dtx.planning.homes import Homes
 from dtx.planning.mapping import Apart, map_axes
-from dtx.planning.pins import Pinned
 from dtx.planning.policies import Usage
 from dtx.planning.propagation import Layouts
 from dtx.planning.reductions import produces_directly
@@ -32,8 +32,10 @@ class Partitioned:
 
 
 class Partitioner:
-    def __init__(self, analysis: Analysis, layouts: Layouts, pins: Mapping[Value, Pinned], meter: Meter) -> None:
-        self._analysis, self._layouts, self._pins = analysis, layouts, pins
+    def __init__(
+        self, analysis: Analysis, layouts: Layouts, pins: Container[Value], homes: Homes, meter: Meter
+    ) -> None:
+        self._analysis, self._layouts, self._pins, self._homes = analysis, layouts, pins, homes
         self._builder = Builder(meter)
         self._expander = Expander(self._builder)
         self._whole = WholeRunner(self._builder)
@@ -41,16 +43,18 @@ class Partitioner:
         self._anchors: dict[tuple[Anchor, str], Sharded] = {}
         self._reads: dict[Value, Sharded] = {}
 
-    def run(self, function: Function, outputs: Mapping[str, Value]) -> Partitioned:
+    def run(self, function: Function, outputs: Mapping[str, Value], ends: Layouts) -> Partitioned:
+        """`ends` has the layouts in which the caller gives the inputs and gets the outputs."""
         graph, program = function.graph, self._builder.program
         self._usage = Usage(graph, self._pins)
         self._apart = {node: each for each in self._maps_apart(graph) for node in each.nodes}
         self._builder.node = Node("inputs", "Input", [])
-        program.args = [held_as(value, self._layouts.of(value)) for value in graph.args]
-        self._graph(graph, program.args)
+        program.args = [held_as(value, ends.of(value)) for value in graph.args]
+        pairs = zip(graph.args, program.args, strict=True)
+        self._graph(graph, [self._builder.relayout(held, self._layouts.of(value)) for value, held in pairs])
         for (key, output), result in zip(outputs.items(), graph.results, strict=True):
             self._builder.node = result.producer or Node(key, "Output", [])
-            program.results.append(self._evened(self._builder.relayout(self._held[result], self._layouts.of(output))))
+            program.results.append(self._evened(self._builder.relayout(self._held[result], ends.of(output))))
         needed = _prune(program, {*self._anchors.values()})
         return Partitioned(program, self._held, needed, self._anchors, self._whole.fallbacks, self._expander.options)
 
@@ -59,8 +63,14 @@ class Partitioner:
         for loop in reversed([node for node in graph.walk() if node in self._analysis.maps]):
             found, used = self._analysis.maps[loop], passes.used_values(loop)
             axes = map_axes(found, self._layouts)
-            if axes and loop not in inside and not self._whole.is_solitary(used):
-                inside.update(node for region in loop.regions for node in region.walk())
+            nodes = {node for region in loop.regions for node in region.walk()}
+            if (
+                axes
+                and loop not in inside
+                and not self._whole.is_solitary(used)
+                and nodes.isdisjoint(self._homes.nodes)
+            ):
+                inside |= nodes
                 yield Apart(found, axes, self._builder)
 
     def _evened(self, output: Sharded) -> Sharded:
@@ -94,6 +104,8 @@ class Partitioner:
             if has(value.producer, Trait.REDUCES) and not produces_directly(held.tiling, asked):
                 held = builder.relayout(held, held.tiling.settled)
             held = (builder.pin if value in self._pins else builder.relayout)(held, asked)
+        if not {*held.tiling.axes, *held.tiling.pending}.isdisjoint(axes := self._homes.values.get(value, ())):
+            held = builder.pin(held, asked if {*asked.axes}.isdisjoint(axes) else Tiling.whole(held.rank))
         if "element" in value.anchored:
             self._anchors[value, "element"] = builder.relayout(held, Tiling.whole(held.rank))
         self._held[value] = held
@@ -111,6 +123,8 @@ class Partitioner:
             return [operands[0]]
         views = {at: self._layouts.of(node.inputs[at]) for at, held in operands.items() if held.tiling.pending}
         site = Site(node, factors, operands, [self._layouts.of(value) for value in node.outputs], views)
+        if self._homes.experts.isdisjoint(node.outputs):  # An expert is cut from its own device's block.
+            site.barred = self._homes.nodes.get(node, ())
         if factors.rule.routed and node.outputs:  # Rows that are pooled next are cheaper to move afterwards.
             site.shrinkage = self._usage.shrinkage(node.outputs[0], self._analysis.factors, self._builder.meter)
         if node.effect and not self._expander.fits_variables(site):

@@ -58,8 +58,9 @@ def resolve_pins(
                 if entry not in failed:
                     faults.append(f"{spec.where(entry.line)}: {kind} {names[value][0]}: {error}")
                 failed.add(entry)
-    if not pins and not any(entries for entries, _, _ in sections):
-        first = Layout((Split((next(iter(mesh)),)),), rest=1)
+    free = [axis for axis in mesh if axis not in spec.placing_axes]
+    if free and not pins and not any(entries for entries, _, _ in sections):
+        first = Layout((Split((free[0],)),), rest=1)
         batches = (value for each in model.functions for value in each.graph.args if value not in each.parts)
         pins = {value: Pinned(_fitted(first, value), "default") for value in batches if value.rank}
     return pins

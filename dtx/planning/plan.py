@@ -1,20 +1,26 @@
 """The Plan: layouts, transfers and costs, and the reason for each. It reads no weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import Model, Value, Weight
-from dtx.planning import costs
+from dtx.planning.arranging import Arranger
 from dtx.planning.costs import Costs
-from dtx.planning.partition import Partitioned, Partitioner
+from dtx.planning.homes import Homes
+from dtx.planning.partition import Partitioned
 from dtx.planning.pins import Pinned
-from dtx.planning.propagation import Layouts, Propagation
+from dtx.planning.pipeline import Pipeline
+from dtx.planning.propagation import Layouts
 from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
-from dtx.planning.setting import Part, make_setting
+from dtx.planning.setting import Part, Setting, make_setting
 from dtx.planning.timing import Rates
-from dtx.sharding import Layout, Mesh, PerDevice
+from dtx.sharding import Layout, Mesh, PerDevice, Place
 from dtx.spec import Assumption, Spec
+
+_RECUTS = 6
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,8 @@ class Plan:
     spec: Spec
     mesh: Mesh
     pins: Mapping[Value, Pinned]
-    layouts: Layouts
+    homes: Homes
+    layouts: Layouts  # without the micro-batches
     signatures: list[FunctionPlan]
     initializer: FunctionPlan | None
     topology: Topology
@@ -46,12 +53,34 @@ class Plan:
         assert layout is not None, f"propagation gave {value.name} a layout that cannot be written"
         return layout
 
+    @property
+    def micro_mesh(self) -> Mesh:
+        """The mesh of its programs, which has the micro-batches as an axis."""
+        return self.signatures[0].meter.mesh
+
+    def place(self, weight: Weight) -> Place:
+        return self.signatures[0].partitioned.held[weight.handle].at
+
     def weight_bytes(self, weight: Weight) -> PerDevice:
-        handle = weight.handle
-        return self.signatures[0].meter.elements(handle.dims, self.layouts.of(handle)) * weight.dtype.size
+        handle, meter = weight.handle, self.signatures[0].meter
+        held = meter.within(self.place(weight)) * weight.dtype.size
+        return meter.folded(meter.elements(handle.dims, self.layouts.of(handle)) * held)
 
     def device_weight_bytes(self) -> PerDevice:
-        return sum(map(self.weight_bytes, self.model.weights), self.signatures[0].meter.zeros())
+        return sum(map(self.weight_bytes, self.model.weights), np.zeros(self.mesh.devices, np.int64))
+
+    def by_stage(self, amounts: PerDevice) -> PerDevice:
+        """The most that a device of each stage has."""
+        assert self.spec.stages is not None
+        return amounts[self.mesh.groups((self.spec.stages.axis,))].max(0)  # type: ignore[no-any-return]
+
+    def excess(self) -> PerDevice:
+        """Bytes by which each device is over the spec's limits on weights and on memory."""
+        limits, weights = self.spec.limits, self.device_weight_bytes()
+        over = [weights - limits.max_device_weights.value] if limits.max_device_weights else []
+        for each in self.signatures if (memory := limits.max_device_memory) else ():
+            over.append(weights + each.costs.peak - (memory.value if memory else 0))
+        return np.max([weights * 0, *over], 0)  # type: ignore[no-any-return]
 
     def most_weights(self) -> int:
         """Bytes on the fullest device."""
@@ -64,31 +93,49 @@ class Plan:
 
     def seconds(self, rates: Rates, *signatures: FunctionPlan) -> float:
         """For one call of each of these signatures, or of each that there is."""
-        return sum(rates.seconds(each.partitioned.program, each.meter) for each in signatures or self.signatures)
+        return sum(self.pipeline(rates, each).seconds for each in signatures or self.signatures)
+
+    def pipeline(self, rates: Rates, signature: FunctionPlan) -> Pipeline:
+        axis = self.spec.stages.axis if self.spec.stages else None
+        return Pipeline(signature.partitioned.program, signature.meter, rates, axis)
 
 
 def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) -> Plan:
-    """Raises SpecError with every fault of the spec."""
+    """Raises SpecError with every fault of the spec. Stages are cut within its limits on memory, if they can be."""
     setting = make_setting(analysis, spec)
-    parts, pins = setting.parts, setting.pins
-    outputs = {value for part in parts for value in part.outputs.values()}
-    propagation = Propagation(analysis, setting.ties, pins, outputs, setting.mesh)
+    arranger = Arranger(setting)
+    if spec.stages is None:
+        return _planned(setting, arranger, (), topology)
+    limits = (limit.value for limit in (spec.limits.max_device_weights, spec.limits.max_device_memory) if limit)
+    room, tried = np.full(setting.mesh[spec.stages.axis], min(limits, default=np.inf), float), []
+    for _ in range(_RECUTS):
+        tried.append(plan := _planned(setting, arranger, room.tolist(), topology))
+        excess, weights = plan.by_stage(plan.excess()), plan.by_stage(plan.device_weight_bytes())
+        # Activations are known only once the model is cut. A stage that is over gets as much less room.
+        if not (tighter := np.where(excess > 0, weights - excess, np.inf) < room).any():
+            break
+        room[tighter] = (weights - excess)[tighter]
+    return min(tried, key=lambda each: each.excess().max())
 
-    def attempt(forward_first: bool) -> tuple[int, Layouts, list[Partitioned]]:
-        layouts = propagation.run(forward_first)
-        results = [Partitioner(analysis, layouts, pins, p.decider).run(p.function, p.outputs) for p in parts]
-        moved = sum(costs.traffic(each.program, part.decider) for each, part in zip(results, parts, strict=True))
-        return moved, layouts, results
 
-    # Where layouts conflict, the order of propagation decides where data moves. Both orders are priced.
-    best = attempt(forward_first=False)
-    if best[1].had_conflicts and best[0]:
-        best = min(best, attempt(forward_first=True), key=lambda each: each[0])
-    planned, changed = [], analysis.model.changed_by_calls if setting.mesh.devices > 1 else set()
-    for part, partitioned in zip(parts, best[2], strict=True):
+def _planned(setting: Setting, arranger: Arranger, room: Sequence[float], topology: Topology) -> Plan:
+    analysis, mesh, (functions, homes) = setting.analysis, setting.mesh.real, arranger.programs(room)
+    planned, changed = [], analysis.model.changed_by_calls if mesh.devices > 1 else set()
+    for part, partitioned in zip(setting.parts, functions, strict=True):
         schedule(partitioned.program, part.meter, topology)
         measured = Costs(partitioned.program, part.estimate)
         locked = changed & part.function.graph.uses().keys() if part.function in analysis.model.functions else set()
         planned.append(FunctionPlan(**vars(part), partitioned=partitioned, costs=measured, locked=locked))
     initializer = planned.pop() if analysis.model.initializer else None
-    return Plan(analysis, spec, setting.mesh, pins, best[1], planned, initializer, topology, setting.unused)
+    return Plan(
+        analysis,
+        setting.spec,
+        mesh,
+        setting.pins,
+        homes,
+        arranger.layouts,
+        planned,
+        initializer,
+        topology,
+        setting.unused,
+    )

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dtx.analysis.analysis import Analysis
 from dtx.ir import DType, Node, Value, dims
-from dtx.planning.expander import Expander, Site
+from dtx.planning.expander import Expander, Site, without
 from dtx.planning.pins import Pinned
+from dtx.planning.setting import Setting
 from dtx.planning.ties import Tie
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
-from dtx.sharding import MAX_RUNS, Axes, Cuts, Mesh, Tiling, axes_of, contiguous, with_cut
+from dtx.sharding import MAX_RUNS, Axes, Cuts, Tiling, axes_of, contiguous, with_cut
 from dtx.sharding.tiling import split_of
 from dtx.spmd import Assignment, Builder, held_as
 
@@ -42,11 +42,10 @@ class Layouts:
 class Propagation:
     """Spreads cuts across ties until nothing changes. Cuts are only ever added, so it ends."""
 
-    def __init__(
-        self, analysis: Analysis, ties: Sequence[Tie], pins: Mapping[Value, Pinned], outputs: set[Value], mesh: Mesh
-    ) -> None:
-        self._ties, self._pins, self._outputs = ties, pins, outputs
-        self._mesh = mesh
+    def __init__(self, setting: Setting, pins: Mapping[Value, Pinned]) -> None:
+        analysis, ties = setting.analysis, setting.ties
+        self._ties, self._pins, self._homes, self._mesh = ties, pins, setting.homes, setting.mesh
+        self._outputs = {value for part in setting.parts for value in part.outputs.values()}
         functions = analysis.model.all_functions
         self._fed = {value for function in functions for value in function.graph.args}
         self._fed |= {weight.handle for weight in analysis.model.weights}
@@ -107,6 +106,7 @@ class Propagation:
             if not may_decide:
                 return None
             assignment = self._settle_conflict(tie, factors) or assignment
+        assignment = without(assignment, self._homes.nodes.get(tie.node, ()))
         changed = []
         for value, uses in tensors if assignment else ():
             is_result = value in tie.node.outputs
@@ -136,7 +136,7 @@ class Propagation:
         builder.node = tie.node
         operands = {at: held_as(value, self._layouts.of(value)) for at, value in enumerate(tie.node.inputs)}
         site = Site(tie.node, factors, operands, [self._layouts.of(v) for v in tie.node.outputs], open_results=True)
-        expander = Expander(builder)
+        site.barred, expander = self._homes.nodes.get(tie.node, ()), Expander(builder)
         return expander.choose(site) if expander.fits_variables(site) else None
 
     def _grown(self, value: Value, tiling: Tiling, offered: Tiling) -> Tiling:
@@ -149,6 +149,8 @@ class Propagation:
             for cut in cuts:
                 if cut in tiling.dims[dim]:
                     continue
+                if not {*cut.axes}.isdisjoint(self._homes.values.get(value, ())):
+                    break
                 wider = with_cut(tiling.dims[dim], cut, size) if {*cut.axes}.isdisjoint(tiling.axes) else None
                 is_boundary = value in self._fed or value in self._outputs
                 if wider is None or (is_boundary and not self._can_be_written(wider, size)):

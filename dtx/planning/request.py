@@ -10,7 +10,7 @@ from dtx.ir import Model
 from dtx.load.model import load_model
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.scheduling import ONE_PROCESS, Topology
-from dtx.spec import Spec, read_spec
+from dtx.spec import Spec, StageFlags, read_spec
 
 MeshLike = str | Mapping[str, int] | None
 SpecLike = str | Path | Mapping[str, Any] | None
@@ -27,9 +27,11 @@ class Request:
     samples: SizesLike = ()
     fetch: Sequence[str] = ()
     tags: Sequence[str] | None = None
+    stages: int | None = None
+    micro_batches: int | None = None
 
     def read_spec(self) -> Spec:
-        return read_spec(self.spec, self.mesh, self.shapes, self.samples)
+        return read_spec(self.spec, self.mesh, self.shapes, self.samples, StageFlags(self.stages, self.micro_batches))
 
     def load(self) -> Model:
         return load_model(self.model, self.signatures, self.fetch, self.tags)

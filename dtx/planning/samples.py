@@ -26,7 +26,7 @@ def choose_samples(
         for dim, size in enumerate(value.dims):
             if symbol := dims.as_symbol(size):
                 blocks = mesh.ways(layouts[value].splits[dim].axes) if value in layouts else 1
-                ways[symbol] = max(ways.get(symbol, 1), blocks)
+                ways[symbol] = max(ways.get(symbol, 1), blocks * (1 if dim else mesh.micro_batches))
                 if (sizes := stated.get(value)) and (number := sizes[dim]) is not None:
                     given[symbol] = number
 

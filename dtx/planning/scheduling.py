@@ -8,7 +8,7 @@ from dtx.errors import InputError
 from dtx.ir import HANDLES, Effect, dims
 from dtx.ir.verifier import a_pass
 from dtx.rules import Trait, has
-from dtx.sharding import Axes, Mesh, Meter
+from dtx.sharding import MICRO, Axes, Mesh, Meter
 from dtx.spmd import AllGather, AllReduce, Collective, Compute, Program, ReduceScatter, Relayout, Sharded, Step
 
 SMALL_BYTES = 64 * 1024  # below this, a transfer's latency outweighs its size
@@ -50,12 +50,14 @@ def schedule(program: Program, meter: Meter, topology: Topology) -> None:
 
 
 def _schedule_region(program: Program, meter: Meter, topology: Topology) -> None:
-    reductions = [step for step in program.steps if isinstance(step, AllReduce)]
-    is_shared = {axes: topology.shares_memory(meter.mesh, axes) for axes in {step.axes for step in reductions}}
+    reductions = [step for step in program.steps if isinstance(step, AllReduce) and MICRO not in step.axes]
+    is_shared = {axes: topology.shares_memory(meter.mesh.real, axes) for axes in {step.axes for step in reductions}}
     for step in reductions:
         step.is_spread = not is_shared[step.axes] and not _is_small(step, meter)
-    for axes in sorted(axes for axes, shared in is_shared.items() if shared):
-        _leave_to_leaders(program, [step for step in reductions if step.axes == axes], meter)
+    for axes, at in sorted(
+        {(s.axes, s.at) for s in reductions if is_shared[s.axes]}, key=lambda k: (k[0], k[1].indices)
+    ):
+        _leave_to_leaders(program, [step for step in reductions if (step.axes, step.at) == (axes, at)], meter)
     _merge_small(program, meter)
 
 
@@ -84,7 +86,7 @@ def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Mete
     for step in program.steps:
         for value in _used(step):
             users[value].append(step)
-        if not led.isdisjoint(step.inputs) and _is_replicated(step, axes, taken):
+        if not led.isdisjoint(step.inputs) and step.at == reductions[0].at and _is_replicated(step, axes, taken):
             followers.append(step)
             led.update(step.outputs)
     inside = set(followers)
@@ -108,6 +110,7 @@ def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Mete
         sent = [value for value in part if any(user not in inside for user in users[value])]
         # A user that is left to the leaders along other axes would not take what is counted as sent.
         is_taken = not any(user and user.leaders for value in sent for user in users[value])
+        is_taken &= all(user is None or user.at == reductions[0].at for value in sent for user in users[value])
         if is_taken and sizes(sent) == sizes(part & sums) and not any(value.anchored for value in part):
             for value in part:
                 makers[value].leaders = axes
@@ -149,5 +152,7 @@ def _batch_kind(step: AllReduce | Relayout, meter: Meter) -> Hashable:
     (value,), (result,) = step.inputs, step.outputs
     if step.leaders or not all(isinstance(size, int) for size in value.dims) or not _is_small(step, meter):
         return None
+    if MICRO in step.axes or (isinstance(step, Relayout) and not step.is_among_peers(meter.mesh)):
+        return None
     split = step.even_split(meter.mesh) if isinstance(step, Relayout) else (0, step.axes)
-    return split and (step.kind, split[1], value.carried, result.carried, value.tiling.reducer)
+    return split and (step.kind, split[1], value.carried, result.carried, value.tiling.reducer, step.at)

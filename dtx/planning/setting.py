@@ -8,6 +8,7 @@ from dtx.ir import Function, Value
 from dtx.ir.dims import Symbol
 from dtx.planning.assumptions import resolve_assumptions
 from dtx.planning.estimates import Estimate, unranked_inputs
+from dtx.planning.homes import Homes, resolve_homes
 from dtx.planning.pins import Pinned, output_values, resolve_pins
 from dtx.planning.samples import choose_samples
 from dtx.planning.ties import Tie, ties_of
@@ -34,8 +35,9 @@ class Part:
 class Setting:
     analysis: Analysis
     spec: Spec
-    mesh: Mesh
+    mesh: Mesh  # with the micro-batches
     pins: Mapping[Value, Pinned]
+    homes: Homes
     parts: list[Part]
     unused: list[Assumption]
 
@@ -53,6 +55,7 @@ def make_setting(analysis: Analysis, spec: Spec, searching: bool = False) -> Set
     functions = model.functions if searching else model.all_functions
     outputs = [output_values(function) for function in functions]
     pins = resolve_pins(analysis, outputs, spec, mesh, faults)
+    homes = resolve_homes(analysis, spec, mesh, pins, faults)
     stated = match_sizes(spec.samples, model, spec, faults)
     assumed = resolve_assumptions(analysis, spec, faults)
     raise_faults(faults)
@@ -61,12 +64,15 @@ def make_setting(analysis: Analysis, spec: Spec, searching: bool = False) -> Set
         pins = {value: pin for value, pin in pins.items() if pin.origin != "default"}
         free = (value for function in functions for value in function.graph.args if value.rank and value not in pins)
         layouts |= {value: Layout((Split(tuple(mesh)), *[Split()] * (value.rank - 1))) for value in free}
+    elif spec.stages:
+        mesh = Mesh(mesh, spec.stages.micro_batches)
     parts = []
     for function, ends in zip(functions, outputs, strict=True):
         sample, large, given = choose_samples(function, stated, layouts, mesh)
         own = replace(assumed, extents=assumed.extents | unranked_inputs(function, stated))
         estimate = Estimate(analysis.derivations[function], own, sample, mesh)
-        decider = estimate if searching or large == sample else Estimate(estimate.derivation, own, large, mesh)
+        is_same = searching or (large == sample and mesh.micro_batches == 1)
+        decider = estimate if is_same else Estimate(estimate.derivation, own, large, mesh, decides=True)
         ties = list(ties_of(analysis, function, ends, decider.meter))
         parts.append(Part(function, ends, estimate.meter, decider.meter, ties, estimate, given))
-    return Setting(analysis, spec, mesh, pins, parts, assumed.unused)
+    return Setting(analysis, spec, mesh, pins, homes, parts, assumed.unused)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dtx.errors import InputError
 from dtx.ir import DType, Node
 from dtx.planning import costs
-from dtx.sharding import Meter
+from dtx.sharding import MICRO, Meter
 from dtx.spmd import Collective, Compute, Program, Step
 
 TEXT_RATE = 1e8  # elements in a second. Strings are parsed, split and hashed on a CPU, whatever the device.
@@ -30,16 +30,20 @@ class Rates:
         return self.axis_bandwidths.get(axis, self.bandwidth)
 
     def seconds(self, program: Program, meter: Meter) -> float:
-        """Nothing overlaps, so the time of a program is the sum of its steps', and can be priced piece by piece."""
+        """Unless stages overlap, the time of a program is the sum of its steps', and can be priced piece by piece."""
         return sum(self.step_seconds(step, meter) for step in program.steps)
 
     def step_seconds(self, step: Step, meter: Meter) -> float:
         if isinstance(step, Compute):
             is_text = any(value.dtype == DType.string for value in step.inputs)
-            return int(costs.flops(step, meter).max()) / (min(self.flops, TEXT_RATE) if is_text else self.flops)
+            return int(meter.folded(costs.flops(step, meter)).max()) / (
+                min(self.flops, TEXT_RATE) if is_text else self.flops
+            )
         if isinstance(step, Collective):
-            bandwidth = min(map(self.along, step.axes), default=self.bandwidth)
-            return (sent := float(step.sent(meter).mean())) and self.latency + sent / bandwidth
+            bandwidth = min(map(self.along, meter.crossing(step.axes)), default=self.bandwidth)
+            batches = len(step.at.along(MICRO, meter.mesh))
+            sent = float(step.sent(meter).sum()) / (len(step.at.members(meter.mesh)) / batches)
+            return sent and self.latency * batches + sent / bandwidth
         pairs = zip(step.regions, step.runs(meter) or expected_runs(step.node, meter), strict=True)
         return sum(runs * self.seconds(region, meter) for region, runs in pairs)
 

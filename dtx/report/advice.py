@@ -111,7 +111,7 @@ def _round_trips(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
     for there, back in (pair for each in plan.signatures for pair in _returns(each)):
         ends = [*there.node.outputs, *back.node.inputs]
         line = _first_line(tracer.causes(ends, (*there.axes, *back.axes)))
-        home, away = (each.tiling.describe(each.dims, plan.mesh) for each in (there.inputs[0], there.outputs[0]))
+        home, away = (each.tiling.describe(each.dims, plan.micro_mesh) for each in (there.inputs[0], there.outputs[0]))
         by_line[line][there.inputs[0].name] = f"from {home} to {away} and back at {back.node.name}"
     for line, trips in by_line.items():
         name, way = next(iter(trips.items()))
@@ -182,7 +182,10 @@ def _idle_split(plan: FunctionPlan, tracer: Tracer) -> Iterator[Advice]:
     if not any(value.tiling.axes for step in program.walk() for value in step.inputs):
         return
     shares = shares_of_work(program, meter)
-    busiest, total = max(sum((own for _, own, _ in shares), meter.zeros())), sum(whole for *_, whole in shares)
+    busiest, total = (
+        max(sum((own for _, own, _ in shares), meter.folded(meter.zeros()))),
+        sum(whole for *_, whole in shares),
+    )
     if not total or busiest < NEARLY_ALL * total:
         return
     heaviest = max(shares, key=lambda share: share[1].max())[0]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec import UNSET
+
 from dtx.analysis.draws import random_values
 from dtx.analysis.indices import index_limits
 from dtx.ir import HANDLES, Function, Node, Value, Weight, dims, passes
@@ -16,9 +18,12 @@ from dtx.report import document
 from dtx.report.advice import advise
 from dtx.report.causes import Tracer
 from dtx.report.names import layer_of
+from dtx.report.stages import describe_stages
 from dtx.rules.traits import original
 from dtx.sharding import Axes, Layout, Tiling
+from dtx.sharding.tiling import without_micro_batches
 from dtx.spec.writing import amount_line
+from dtx.spmd import Sharded
 from dtx.version import __version__
 
 
@@ -58,7 +63,7 @@ class _Writer:
 
     def _variable(self, weight: Weight, handle: str) -> document.Variable:
         value, plan = weight.handle, self._plan.signatures[0]
-        placed = self._boundary(value, plan)
+        placed = self._boundary(value, plan.partitioned.held[value], plan)
         placed["dtype_name"] = str(weight.dtype)
         return document.Variable(
             **placed,
@@ -77,22 +82,26 @@ class _Writer:
 
     def _signature(self, plan: FunctionPlan, scopes: dict[str, str]) -> document.Signature:
         function, costs, guesses = plan.function, plan.costs, Guesses(plan)
-        loops = plan.estimate.derivation.loops
+        loops, program = plan.estimate.derivation.loops, plan.partitioned.program
         written, top = passes.written_resources(function.graph), set(function.graph.nodes)
         named = {value.name: value for value in plan.partitioned.held if value not in self._weights}
         return document.Signature(
             scope=scopes[function.name],
             inputs={
                 key: document.Input(
-                    **self._boundary(value, plan),
+                    **self._boundary(value, held, plan),
                     index_limit=self._limits.get(value),
                     aliases=function.keys_of(key)[1:],
                 )
-                for key, value in function.inputs.items()
+                for (key, value), held in zip(function.inputs.items(), program.args, strict=True)
             },
             outputs={
-                key: document.Output(**self._boundary(value, plan), tensor=result.name, **self._randomness(result))
-                for (key, value), result in zip(plan.outputs.items(), function.graph.results, strict=True)
+                key: document.Output(
+                    **self._boundary(value, held, plan), tensor=result.name, **self._randomness(result)
+                )
+                for (key, value), result, held in zip(
+                    plan.outputs.items(), function.graph.results, program.results, strict=True
+                )
             },
             tensors={
                 value.name: self._tensor(value, node, plan, node not in top)
@@ -124,6 +133,7 @@ class _Writer:
                 node.name: document.Loop(round(plan.meter.runs[node][1]), each.most is not None)
                 for node, each in loops.items()
             },
+            staging=describe_stages(self._plan, plan) if self._plan.spec.stages else UNSET,
         )
 
     def _guess(self, guess: Guess, affected: set[Cost], function: Function) -> document.Guess:
@@ -142,22 +152,25 @@ class _Writer:
             "shape": dims.static(value.dims) if known else None,
             "splits": None if layout is None else layout.to_json(),
             "sample_shape": [plan.meter.size(size) for size in value.dims] if known else None,
-            "local_shape": dims.static(tiling.local_shape(value.dims, self._mesh, 0)) if known else None,
+            "local_shape": dims.static(tiling.local_shape(value.dims, plan.meter.mesh, 0)) if known else None,
             "origin": pin.origin if pin else "inferred",
             "spec_line": pin.line if pin else None,
         }
 
-    def _boundary(self, value: Value, plan: FunctionPlan) -> dict[str, Any]:
-        return self._placed(value, self._plan.layouts.of(value), self._plan.layout(value), plan)
+    def _boundary(self, value: Value, held: Sharded, plan: FunctionPlan) -> dict[str, Any]:
+        placed = self._placed(value, self._plan.layouts.of(value), self._plan.layout(value), plan)
+        return {**placed, "at": held.at.to_json() or UNSET}
 
     def _tensor(self, value: Value, node: Node, plan: FunctionPlan, in_control_flow: bool) -> document.Tensor:
         pin, held = self._plan.pins.get(value), plan.partitioned.held[value]
-        layout = pin.layout if pin else held.tiling.layout(held.dims, self._mesh)
+        on_devices = Tiling(tuple(map(without_micro_batches, held.tiling.dims)))
+        layout = pin.layout if pin else on_devices.layout(held.dims, self._mesh)
         if any(cuts and dims.count_of(size) for cuts, size in zip(held.tiling.dims, held.dims, strict=True)):
             layout = None  # The block rule does not say which entries a device has.
         return document.Tensor(
             **self._placed(value, held.tiling, layout, plan),
-            described=held.tiling.describe(held.dims, self._mesh),
+            at=held.at.to_json() or UNSET,
+            described=held.tiling.describe(held.dims, plan.meter.mesh),
             device_bytes=int(held.local_bytes(plan.meter).max()),
             pending=list(held.tiling.pending),
             **self._randomness(value),
@@ -167,7 +180,7 @@ class _Writer:
         )
 
     def _transfer(self, transfer: costs.Transfer, named: dict[str, Value], guesses: Guesses) -> document.Transfer:
-        step = transfer.step
+        step, mesh = transfer.step, self._plan.micro_mesh
         source, result = step.inputs[0], step.outputs[0]
         moved = named.get(source.name)
         cause = (self._tracer.reducer(moved, step.axes) if moved and source.tiling.pending else None) or step.node
@@ -179,9 +192,12 @@ class _Writer:
             tensor=source.name,
             weight=self._weights.get(original(source)),
             shape=dims.static(source.dims),
-            before=source.tiling.describe(source.dims, self._mesh),
-            after=result.tiling.describe(result.dims, self._mesh),
-            whole=result.tiling.is_whole and not result.ragged and not source.tiling.pending,
+            before=source.tiling.describe(source.dims, mesh),
+            after=result.tiling.describe(result.dims, mesh),
+            whole=bool(source.tiling.axes)
+            and result.tiling.is_whole
+            and not result.ragged
+            and not source.tiling.pending,
             causes=self._causes(moved, step.axes, *step.node.inputs, *step.node.outputs),
             cause_node=cause.name,
             cause_op=cause.op,
@@ -191,4 +207,6 @@ class _Writer:
             widened=source.carried != source.dtype,
             guessed=bool(guesses.sizes[step] or guesses.runs[step]),
             repeats_guessed=bool(guesses.runs[step]),
+            from_at=source.at.to_json() or UNSET,
+            to_at=result.at.to_json() or UNSET,
         )

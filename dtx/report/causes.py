@@ -45,7 +45,7 @@ class Tracer:
     def described(self, value: Value) -> str:
         if value in self._plan.pins:
             return str(self._plan.pins[value].layout)
-        return self.tiling(value).describe(value.dims, self._plan.mesh)
+        return self.tiling(value).describe(value.dims, self._plan.micro_mesh)
 
     def pin(self, value: Value) -> Cause:
         pinned = self._plan.pins[value]

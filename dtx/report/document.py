@@ -1,11 +1,12 @@
 """report.json, which is also the manifest of an expanded folder. Its schema and its checks follow from these types."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from dtx.ir import DType
-from dtx.sharding import Layout, Mesh
+from dtx.sharding import Layout, Mesh, Place
 from dtx.text import rough, shape_text, size
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -25,6 +26,10 @@ _Splits: TypeAlias = Annotated[
     list[str | list[str] | dict[str, Any] | None] | None,
     Meta(description="As in a spec, one entry for each dimension. Null if a spec cannot write it."),
 ]
+At: TypeAlias = Annotated[
+    dict[str, Count | Annotated[list[Count], Meta(min_length=1)]] | UnsetType,
+    Meta(description="Only if some devices alone hold it: their index along each axis, or their indices."),
+]
 
 
 class Typed(Struct):
@@ -41,13 +46,21 @@ class Typed(Struct):
 
 class Laid(Typed, kw_only=True):
     splits: _Splits = field(name="layout")
+    at: At = UNSET
+
+    @property
+    def place(self) -> Place:
+        return Place.parse(self.at or {})
+
+    def holders(self, mesh: Mesh) -> Sequence[int]:
+        return self.place.members(mesh)
 
     @property
     def layout(self) -> Layout:
         return Layout.parse(None if self.shape is None else self.splits)  # Of unknown rank, it is whole at any.
 
     def layout_text(self) -> str:
-        return str(Layout.parse(self.splits))
+        return self.place.beside(str(Layout.parse(self.splits)))
 
 
 class Sampled(Laid):
@@ -114,7 +127,7 @@ class Tensor(Computed):
     in_control_flow: bool
 
     def layout_text(self) -> str:
-        return self.described
+        return self.place.beside(self.described)
 
 
 class Cause(Struct):
@@ -147,6 +160,8 @@ class Transfer(Struct):
     widened: Annotated[bool, Meta(description="Partial results of float16 or bfloat16 travel as float32.")] = False
     guessed: Annotated[bool, Meta(description="Its bytes rest on a guess.")] = False
     repeats_guessed: bool = False
+    from_at: At = UNSET
+    to_at: At = UNSET
 
     def bytes_text(self) -> str:
         return rough(self.guessed) + size(self.bytes)
@@ -200,6 +215,25 @@ class Compiled(Struct):
     left_out: Annotated[list[LeftOut], Meta(description="Of a loop or a branch, the ops inside may still be compiled.")]
 
 
+class Stage(Struct):
+    """Its figures are those of its fullest or busiest device."""
+
+    layers: Annotated[list[str], Meta(description="Those with a product or a lookup, in the model's order.")]
+    weight_bytes: Count
+    activation_bytes: Count
+    flops: Count
+    busy_share: Annotated[float, Meta(ge=0, description="Of the time of a call.")]
+
+
+class Staging(Struct):
+    axis: str
+    micro_batches: Count
+    stages: Annotated[list[Stage], Meta(min_length=1)]
+    idle_share: Annotated[
+        float, Meta(ge=0, le=1, description="Of all devices' time, at the default rates of dtx plan.")
+    ]
+
+
 class Signature(Struct):
     scope: Annotated[str, Meta(description="The scope of its nodes, below device_K/.")]
     inputs: dict[str, Input]
@@ -224,6 +258,7 @@ class Signature(Struct):
 
     guesses: list[Guess] = []
     loops: dict[str, Loop] = {}
+    staging: Annotated[Staging, Meta(description="Only if the spec has `stages`.")] | UnsetType = UNSET
 
     @property
     def guessed(self) -> set[str]:

@@ -32,6 +32,7 @@ class Trait(enum.Flag):
     CONVERTS = enum.auto()
     STATES_LAYOUT = enum.auto()  # its attribute `layout` pins its result
     REDUCES = enum.auto()  # along axes that it is given, to a result that is cheaper to move than the operand
+    SUMS_OPERANDS = enum.auto()  # any number of them, of one shape
     PICKS = enum.auto()  # it touches only the elements that it returns
     # Under XLA.
     DRAWS_FROM_SEED = enum.auto()  # its numbers are the original's only if both are compiled, or neither is

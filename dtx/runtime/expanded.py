@@ -39,7 +39,9 @@ def _whole_recipe(folder: Folder) -> Recipe:
 def _pruned(recipe: Recipe, folder: Folder, allow_unsafe_ops: bool, edit: Edit | None) -> Recipe:
     if edit:
         edit(recipe.graph)
-    handles = [variable.node(device) for variable in folder.variables.values() for device in range(folder.mesh.devices)]
+    handles = [
+        variable.node(device) for variable in folder.variables.values() for device in variable.holders(folder.mesh)
+    ]
     return recipe.pruned(allow_unsafe_ops, handles)
 
 

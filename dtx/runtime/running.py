@@ -100,7 +100,7 @@ def _save(session: Session, folder: Folder, signature: NamedSignature, stage: Pa
     updated = {
         variable.block_key(folder.mesh, device): variable.node(device)
         for variable in (folder.variables[name] for name in signature.updates)
-        for device in reversed(range(folder.mesh.devices))
+        for device in reversed(variable.holders(folder.mesh))
         if session.has_variable(variable.node(device))
     }
     with CheckpointWriter(checkpoint_prefix(stage)) as writer:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtx.ir import HANDLES, DType, Node, Value, dims
+from dtx.planning.homes import Homes
 from dtx.planning.partition import Partitioner
 from dtx.planning.policies import Usage, linear_operands, passes_as, passing_assignment
 from dtx.planning.propagation import Layouts
@@ -121,7 +122,9 @@ class Formulation:
     def _add_signature(self, part: Part, with_memory: bool) -> None:
         self._meter, self._usage = part.meter, Usage(part.function.graph, self.setting.pins)
         # The planner's own program for one layout shows what is computed at all, and for how long it is kept.
-        self._unsplit = Partitioner(self.setting.analysis, Layouts(), {}, part.meter).run(part.function, part.outputs)
+        self._unsplit = Partitioner(self.setting.analysis, Layouts(), {}, Homes(), part.meter).run(
+            part.function, part.outputs, Layouts()
+        )
         self._computed = {step.node for step in self._unsplit.program.walk()}
         self._moments = Moments(self._unsplit) if with_memory else None
         self._nests: dict[Value, Nest] = defaultdict(tuple)  # where each tensor is made

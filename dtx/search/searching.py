@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dtx.analysis.analysis import Analysis
-from dtx.errors import DtxError, InputError, RunError, SpecError, nearest
+from dtx.errors import InputError, NothingFits, RunError, SpecError, nearest
 from dtx.ir import dims
 from dtx.planning.guesses import Guesses
 from dtx.planning.plan import Plan, make_plan
@@ -24,12 +24,6 @@ from dtx.spec.writing import amount_line
 from dtx.text import listed
 
 TIME_LIMIT = 120.0  # seconds
-
-
-class NothingFits(DtxError):
-    """No layouts are within the limits. The message gives the least that would do."""
-
-    status = 1
 
 
 @dataclass(frozen=True)

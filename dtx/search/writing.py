@@ -94,7 +94,7 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
         ways_out = "use more devices or smaller inputs"
         fullest = max(plan.signatures, key=lambda each: each.costs.peak.max())
         for value, count in fullest.costs.largest_at_peak:
-            sizes[f"tensor {value.name} {value.tiling.describe(value.dims, plan.mesh)}"] += count
+            sizes[f"tensor {value.name} {value.tiling.describe(value.dims, plan.micro_mesh)}"] += count
     return [
         f"no layouts fit in {size(limit or 0)} of {what} a device. The least found is {size(least)}, on the mesh "
         f"{plan.mesh}. The largest on the fullest device are:",

@@ -12,14 +12,21 @@ from dtx.errors import InputError
 Axes = tuple[str, ...]
 _AXIS_NAME = re.compile(r"[^\W\d][\w-]*")
 _RESERVED = ("null", "none", "unsharded", "replicated")
+MICRO = "(micro)"  # the axis of micro-batches. No spec can name it.
 
 
 class Mesh(Mapping[str, int]):
-    """Named axes and their sizes. Devices are numbered row-major over the axes."""
+    """Named axes and their sizes. Devices are numbered row-major over the axes.
 
-    def __init__(self, sizes: Mapping[str, int]) -> None:
-        self._sizes = dict(sizes)
-        _check(self._sizes)
+    Micro-batches are one more axis, the first, all of whose indices lie on one device. Each pair of a micro-batch and
+    a device then has a number, and those of the first micro-batch are the numbers of the `real` devices.
+    """
+
+    def __init__(self, sizes: Mapping[str, int], micro_batches: int = 1) -> None:
+        _check(dict(sizes), micro_batches)
+        self._sizes = {MICRO: micro_batches, **sizes} if micro_batches > 1 else dict(sizes)
+        self.micro_batches = micro_batches
+        self.real: Mesh = Mesh(sizes) if micro_batches > 1 else self
         self.devices = math.prod(self._sizes.values())
         lengths = list(self._sizes.values())
         self._strides = {axis: math.prod(lengths[at + 1 :]) for at, axis in enumerate(self._sizes)}
@@ -81,13 +88,13 @@ class Mesh(Mapping[str, int]):
             device += (place - self.index(device, (axis,))) * self._strides[axis]
         return device
 
-    def groups(self, axes: Axes) -> list[list[int]]:
+    def groups(self, axes: Axes, among: Iterable[int] | None = None) -> list[list[int]]:
         """The sets of devices that differ only along these axes, each in block order."""
-        leaders = (device for device in range(self.devices) if self.index(device, axes) == 0)
+        leaders = (each for each in (range(self.devices) if among is None else among) if self.index(each, axes) == 0)
         return [[self.moved(leader, axes, index) for index in range(self.ways(axes))] for leader in leaders]
 
 
-def _check(sizes: dict[str, int]) -> None:
+def _check(sizes: dict[str, int], micro_batches: int) -> None:
     if not 0 < len(sizes) <= bounds.MAX_MESH_AXES:
         raise InputError(f"a mesh needs 1 to {bounds.MAX_MESH_AXES} axes, as in data=2,model=4; got {len(sizes)}")
     for axis, size in sizes.items():
@@ -97,3 +104,8 @@ def _check(sizes: dict[str, int]) -> None:
             raise InputError(f"bad mesh: axis {axis!r} has size {size!r}; give a whole number, 1 or more")
     if (devices := math.prod(sizes.values())) > bounds.MAX_DEVICES:
         raise InputError(f"the mesh has {devices:,} devices; the limit is {bounds.MAX_DEVICES:,}")
+    if devices * micro_batches > bounds.MAX_DEVICES:
+        raise InputError(
+            f"{micro_batches:,} micro-batches on each of {devices:,} devices make {devices * micro_batches:,}; "
+            f"the limit is {bounds.MAX_DEVICES:,}. Use fewer micro-batches."
+        )

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 
 from dtx.ir.dims import Dim, Shape, Share, as_symbol, ceil_divide, minimum, product, quotient
 from dtx.sharding.layout import Layout, Split
-from dtx.sharding.mesh import Axes, Mesh
+from dtx.sharding.mesh import MICRO, Axes, Mesh
 
 
 class Reducer(enum.Enum):
@@ -100,6 +100,10 @@ class Tiling:
 
 def axes_of(cuts: Cuts) -> Axes:
     return tuple(axis for cut in cuts for axis in cut.axes)
+
+
+def without_micro_batches(cuts: Cuts) -> Cuts:
+    return tuple(replace(cut, axes=axes) for cut in cuts if (axes := tuple(a for a in cut.axes if a != MICRO)))
 
 
 def cuts_of(split: Split, size: Dim, mesh: Mesh) -> Cuts:

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from dtx.ir.dims import Dim, Sample, Shape, Share, Symbol, evaluate, substitute
 from dtx.ir.graph import Node
-from dtx.sharding.mesh import Axes, Mesh
+from dtx.sharding.mesh import MICRO, Axes, Mesh
+from dtx.sharding.place import Place
 from dtx.sharding.ranges import Need, need_of
 from dtx.sharding.tiling import Cut, Cuts, Tiling, axes_of, evenly
 
@@ -25,13 +26,17 @@ class Meter:
         sample: Sample,
         amounts: Mapping[str, int] | None = None,
         runs: Mapping[Node, Sequence[float]] | None = None,
+        decides: bool = False,
     ) -> None:
-        self.mesh, self.sample = mesh, sample
+        """One that `decides` between layouts counts what micro-batches exchange too, since they then cannot overlap."""
+        self.mesh, self.sample, self._decides = mesh, sample, decides
+        self.real = np.arange(mesh.devices) % (mesh if decides else mesh.real).devices  # the device behind each number
         self.amounts = amounts or {}  # by name: the items of a list, or the elements of a tensor of unknown rank
         self.runs = runs or {}  # of each region, when its loop or branch runs once. A branch may have none.
         self._places = dict(zip(mesh, np.indices(tuple(mesh.values())).reshape(len(mesh), -1), strict=True))
         self._sizes: dict[Dim, int] = {}
         self._counts: dict[tuple[Any, ...], PerDevice] = {}
+        self._masks: dict[Place, NDArray[np.bool_]] = {}
         self._overlap = functools.lru_cache(maxsize=16)(self._count_overlap)  # These grow with the devices squared.
 
     def size(self, dim: Dim) -> int:
@@ -51,6 +56,19 @@ class Meter:
 
     def zeros(self) -> PerDevice:
         return np.zeros(self.mesh.devices, np.int64)
+
+    def crossing(self, axes: Axes) -> Axes:
+        """Those along which data has to move."""
+        return axes if self._decides else tuple(axis for axis in axes if axis != MICRO)
+
+    def folded(self, amounts: NDArray[Any]) -> NDArray[Any]:
+        """For each real device, the sum over its micro-batches."""
+        return amounts.reshape(self.mesh.micro_batches, -1).sum(0)  # type: ignore[no-any-return]
+
+    def within(self, place: Place) -> NDArray[np.bool_]:
+        if place not in self._masks:
+            self._masks[place] = np.equal(place.holders(self.mesh), np.arange(self.mesh.devices))
+        return self._masks[place]
 
     def index(self, axes: Axes) -> PerDevice:
         """Each device's place along these axes."""
@@ -76,13 +94,12 @@ class Meter:
         if min(map(self.size, shape), default=1) <= 0:
             return self.zeros()
         if key not in self._counts:
-            needs = {
-                dim: self._need(wanted, size)
-                for dim, (size, held, wanted) in enumerate(zip(shape, source.dims, target.dims, strict=True))
-                if held != wanted
-            }
-            self._counts[key] = self.exchange(shape, source, needs, summed)
+            self._counts[key] = self.exchange(shape, source, self.changes(shape, source, target), summed)
         return self._counts[key]
+
+    def changes(self, shape: Shape, source: Tiling, target: Tiling) -> dict[int, Need]:
+        triples = enumerate(zip(shape, source.dims, target.dims, strict=True))
+        return {dim: self._need(wanted, size) for dim, (size, held, wanted) in triples if held != wanted}
 
     def exchange(self, shape: Shape, source: Tiling, needs: Mapping[int, Need], summed: Axes = ()) -> PerDevice:
         """Elements that each device sends so that every device gets the indices that it needs.
@@ -92,9 +109,7 @@ class Meter:
         """
         if min(map(self.size, shape), default=1) <= 0:
             return self.zeros()
-        varying = {*summed, *(axis for dim in needs for axis in axes_of(source.dims[dim]))}
-        untouched = tuple(1 if dim in needs else size for dim, size in enumerate(shape))
-        base = self.elements(untouched, Tiling(tuple(() if d in needs else c for d, c in enumerate(source.dims))))
+        varying, base = self._untouched(shape, source, needs, summed)
         supplied = base * self.mesh.ways(varying.difference(*(need.axes for need in needs.values())))
         kept = base
         for dim, need in needs.items():
@@ -106,6 +121,31 @@ class Meter:
             table = table.sum(tuple(at + 1 for at, axis in enumerate(need.axes) if axis in varying))
             supplied = supplied * table[(sender, *(self._places[axis] for axis in need.axes if axis not in varying))]
         return supplied - kept
+
+    def between(
+        self, shape: Shape, source: Tiling, needs: Mapping[int, Need], summed: Axes, held: Place, wanted: Place
+    ) -> PerDevice:
+        """As `exchange`, where only some devices hold the tensor or want it. It looks at every pair of devices."""
+        sent, receivers = self.zeros(), np.flatnonzero(self.within(wanted))
+        if min(map(self.size, shape), default=1) <= 0:
+            return sent
+        varying, base = self._untouched(shape, source, needs, summed)
+        group, senders = self.index(tuple(a for a in self.mesh if a not in varying)), np.array(held.holders(self.mesh))
+        pairs = (group[:, None] == group[receivers]) & (self.real[senders, None] != self.real[receivers])
+        amounts = pairs * base[receivers]
+        for dim, need in needs.items():
+            own = self._need(source.dims[dim], shape[dim])
+            amounts *= self._overlap(own, need)[np.ix_(self.index(own.axes), self.index(need.axes)[receivers])]
+        np.add.at(sent, senders, amounts.sum(1))
+        return sent
+
+    def _untouched(
+        self, shape: Shape, source: Tiling, needs: Mapping[int, Need], summed: Axes
+    ) -> tuple[set[str], PerDevice]:
+        """The axes along which a device's senders differ from it, and its elements in the dimensions that stay."""
+        varying = {*summed, *(axis for dim in needs for axis in axes_of(source.dims[dim]))}
+        sizes = tuple(1 if dim in needs else size for dim, size in enumerate(shape))
+        return varying, self.elements(sizes, Tiling(tuple(() if d in needs else c for d, c in enumerate(source.dims))))
 
     def _need(self, cuts: Cuts, size: Dim) -> Need:
         sampled = tuple(Cut(cut.axes, self.size(cut.outer), self.size(cut.inner)) for cut in cuts)

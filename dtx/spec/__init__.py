@@ -1,18 +1,23 @@
 """The spec: the mesh, sizes, layouts and limits that the user asks for. Knows nothing of graphs."""
 
 from dtx.spec.matching import match
-from dtx.spec.model import Amount, Assumption, Limit, Limits, Pin, Runs, Sizes, Spec
+from dtx.spec.model import Amount, Assumption, Home, Limit, Limits, Pin, Runs, Sizes, Spec, Stages
 from dtx.spec.parser import parse_size, parse_spec, read_spec
+from dtx.spec.staging import STAGE_AXIS, StageFlags
 
 __all__ = [
+    "STAGE_AXIS",
     "Amount",
     "Assumption",
+    "Home",
     "Limit",
     "Limits",
     "Pin",
     "Runs",
     "Sizes",
     "Spec",
+    "StageFlags",
+    "Stages",
     "match",
     "parse_size",
     "parse_spec",

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from dtx.errors import nearest
-from dtx.spec.model import Assumption, Pin, Sizes, Spec
+from dtx.spec.model import Assumption, Home, Pin, Sizes, Spec
 
 K = TypeVar("K")
-E = TypeVar("E", Pin, Sizes, Assumption)
+E = TypeVar("E", bound=Pin | Sizes | Assumption | Home)
 
 _MAX_SUGGESTIONS = 20  # each one reads every name
 _SHORTLIST = 40
@@ -65,7 +65,7 @@ def match(
     return chosen
 
 
-def _agree(first: Pin | Sizes | Assumption, other: Pin | Sizes | Assumption) -> bool:
+def _agree(first: E, other: E) -> bool:
     if not isinstance(first, Pin) or not isinstance(other, Pin):
         return replace(first, key="", line=0) == replace(other, key="", line=0)
     layouts = (first.layout, other.layout)

@@ -19,6 +19,24 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class Home:
+    """The indices along some axes of the devices that are to hold whatever `key` matches."""
+
+    key: str
+    at: tuple[tuple[str, int], ...]
+    line: int
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The axis along which the model is cut into consecutive parts."""
+
+    axis: str
+    micro_batches: int = 1
+    line: int | None = None
+
+
+@dataclass(frozen=True)
 class Sizes:
     """The sizes given for the inputs that `key` matches. None leaves a size as it is."""
 
@@ -80,6 +98,18 @@ class Spec:
     outputs: tuple[Pin, ...] = ()
     limits: Limits = Limits()
     faults: tuple[str, ...] = ()
+    stages: Stages | None = None
+    place: tuple[Home, ...] = ()
+
+    @property
+    def pins(self) -> tuple[Pin, ...]:
+        return (*self.inputs, *self.variables, *self.tensors, *self.outputs)
+
+    @property
+    def placing_axes(self) -> list[str]:
+        """Those of `stages` and `place`."""
+        named = (axis for home in self.place for axis, _ in home.at)
+        return list(dict.fromkeys([*([self.stages.axis] if self.stages else []), *named]))
 
     def where(self, line: int | None) -> str:
         """The place to name in a message about an entry."""

@@ -13,13 +13,15 @@ from dtx import bounds
 from dtx.errors import InputError, SpecError, nearest
 from dtx.sharding import Layout, Mesh
 from dtx.spec import tree
-from dtx.spec.model import Amount, Assumption, Limit, Limits, Pin, Runs, Sizes, Spec
+from dtx.spec.model import Amount, Assumption, Home, Limit, Limits, Pin, Runs, Sizes, Spec, Stages
+from dtx.spec.staging import StageFlags, check_stages, parse_indices, parse_stages
 from dtx.spec.tree import Node
 
 MeshArgument = Mesh | str | Mapping[str, int] | None
 SizesArgument = Sequence[str] | Mapping[str, Any]
 
-_SECTIONS = ("mesh", "shapes", "samples", "assume", "inputs", "variables", "tensors", "outputs", "limits")
+_LISTS = ("shapes", "samples", "assume", "inputs", "variables", "tensors", "outputs", "place", "limits")
+_SECTIONS = ("mesh", "stages", *_LISTS)
 _LIMITS = tuple(field.name for field in fields(Limits))
 _DYNAMIC = ("?", "null", "none", "~", "-1")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -36,14 +38,15 @@ def read_spec(
     mesh: MeshArgument = None,
     shapes: SizesArgument = (),
     samples: SizesArgument = (),
+    staging: StageFlags = StageFlags(),  # noqa: B008
 ) -> Spec:
-    """Read the spec at a path, or one given as a mapping. `mesh`, `shapes` and `samples` override it.
+    """Read the spec at a path, or one given as a mapping. The other arguments override it.
 
     SpecError is raised if there is nothing to go on with: the file is unreadable or not YAML, or the mesh
     is bad. Other faults are returned in `Spec.faults`, to be listed with those that only the model shows.
     """
     if source is None or isinstance(source, Mapping):
-        return _Parser(None).parse(tree.from_python(source), mesh, shapes, samples)
+        return _Parser(None).parse(tree.from_python(source), mesh, shapes, samples, staging)
     try:
         with open(source, "rb") as file:
             data = file.read(bounds.MAX_SPEC_BYTES + 1)
@@ -54,17 +57,22 @@ def read_spec(
         raise SpecError([f"cannot read the spec {source}: {error.strerror}"]) from error
     except UnicodeError as error:
         raise SpecError([f"{source}: not UTF-8 or UTF-16 text. Save the spec as UTF-8."]) from error
-    return parse_spec(text, str(source), mesh, shapes, samples)
+    return parse_spec(text, str(source), mesh, shapes, samples, staging)
 
 
 def parse_spec(
-    text: str, name: str, mesh: MeshArgument = None, shapes: SizesArgument = (), samples: SizesArgument = ()
+    text: str,
+    name: str,
+    mesh: MeshArgument = None,
+    shapes: SizesArgument = (),
+    samples: SizesArgument = (),
+    staging: StageFlags = StageFlags(),  # noqa: B008
 ) -> Spec:
     """As `read_spec`, from text. Messages call the text `name`."""
     if len(text) > bounds.MAX_SPEC_BYTES:
         raise SpecError([f"{name}: {_TOO_LARGE}"])
     parser = _Parser(Path(name))
-    return parser.parse(tree.from_yaml(text, name, parser.fault), mesh, shapes, samples)
+    return parser.parse(tree.from_yaml(text, name, parser.fault), mesh, shapes, samples, staging)
 
 
 def parse_size(text: str | int) -> int:
@@ -94,7 +102,9 @@ class _Parser:
         except InputError as error:
             self.fault(line, f"{subject}: {error}" if subject else str(error))
 
-    def parse(self, root: Node, mesh: MeshArgument, shapes: SizesArgument, samples: SizesArgument) -> Spec:
+    def parse(
+        self, root: Node, mesh: MeshArgument, shapes: SizesArgument, samples: SizesArgument, staging: StageFlags
+    ) -> Spec:
         if not isinstance(root.value, dict | None):
             self.fault(root.line, f"a spec is a mapping with the sections {', '.join(_SECTIONS)}")
             raise SpecError(self._listed())
@@ -102,15 +112,19 @@ class _Parser:
         for key, node in sections.items():
             if key not in (*_SECTIONS, "$schema"):
                 self.fault(node.line, f"unknown section {key!r}.{_choices(key, _SECTIONS)}")
-        entries = {name: self._entries(name, sections.get(name)) for name in _SECTIONS if name != "mesh"}
+        entries = {name: self._entries(name, sections.get(name)) for name in _LISTS}
         written = sections.get("mesh", Node(None, 0))
         has_mesh = written.value not in (None, {}, [])
         chosen = self._mesh(written.plain(), written.line) if has_mesh else None
         if mesh is not None:
             chosen = self._mesh(tree.from_python(mesh).plain(), None)
+        is_bad = chosen is None and (mesh is not None or has_mesh)
+        chosen, stages = (None, None) if is_bad else self._stages(sections.get("stages"), chosen, staging)
         spec = replace(
             self._spec,
             mesh=chosen,
+            stages=stages,
+            place=self._homes(entries["place"], chosen),
             shapes=self._sizes(entries["shapes"], shapes),
             samples=self._sizes(entries["samples"], samples),
             assume=self._assumptions(entries["assume"]),
@@ -120,8 +134,10 @@ class _Parser:
             outputs=self._pins(entries["outputs"], chosen),
             limits=self._limits(entries["limits"]),
         )
-        if chosen is None and (mesh is not None or has_mesh):
+        if is_bad:
             raise SpecError(self._listed())
+        for pin in (pin for pin in spec.pins if stages and stages.axis in pin.layout.axes):
+            self.fault(pin.line, f"{pin.key}: the axis of `stages` cannot split a tensor too. Add another to the mesh.")
         return replace(spec, faults=self._listed())
 
     def _entries(self, section: str, node: Node | None) -> dict[str, Node]:
@@ -140,6 +156,29 @@ class _Parser:
                 return Mesh(written)
             raise InputError("bad mesh: write the axes and their sizes, as in {data: 2, model: 4}")
         return None
+
+    def _stages(self, node: Node | None, mesh: Mesh | None, flags: StageFlags) -> tuple[Mesh | None, Stages | None]:
+        written = None
+        if node and node.value is not None:
+            with self._noting(node.line, "stages"):
+                written = parse_stages(node.plain(), node.line)
+        try:
+            mesh, stages = flags.over(mesh, written)
+        except InputError as error:
+            raise SpecError([*self._listed(), str(error)]) from None
+        if mesh is None or stages is None:
+            return mesh, stages
+        with self._noting(stages.line, "stages"):
+            check_stages(stages, mesh)
+            return mesh, stages
+        return mesh, None
+
+    def _homes(self, entries: dict[str, Node], mesh: Mesh | None) -> tuple[Home, ...]:
+        homes = []
+        for key, node in entries.items():
+            with self._noting(node.line, key):
+                homes.append(Home(key, parse_indices(node.plain(), mesh), node.line))
+        return tuple(homes)
 
     def _pins(self, entries: dict[str, Node], mesh: Mesh | None) -> tuple[Pin, ...]:
         pins = []

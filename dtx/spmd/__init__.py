@@ -9,10 +9,12 @@ from dtx.spmd.collectives import (
     Collective,
     Combine,
     Exchange,
+    Fetch,
     ReduceScatter,
     Relayout,
     Reply,
     Route,
+    Send,
 )
 from dtx.spmd.kernels import Assignment, BlockSize, ByRule, Check, Constant, Label, Primitive, RunWhole, Work
 from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step, held_as

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from dtx.ir import DType, Node
 from dtx.ir.dims import Dim, Shape, Symbol, quotient, symbols
-from dtx.sharding import Cuts, Mesh, Meter, Need, Tiling, axes_of, need_of, project, stretches, with_cut
+from dtx.sharding import MICRO, Cuts, Mesh, Meter, Need, Tiling, axes_of, need_of, project, stretches, with_cut
 from dtx.spmd.collectives import AllReduce, Collective, Exchange, relayout_kind
 from dtx.spmd.kernels import Primitive
 from dtx.spmd.program import Compute, Program, Sharded, Step, held_as
@@ -87,17 +87,21 @@ class Builder:
         self._originals.pop(result, None)
         return result
 
-    def exchange(self, value: Sharded, needs: Mapping[int, Need], purpose: str) -> Sharded:
-        """A tensor whose blocks hold the indices in `needs`, taken from whichever copy of `value` is nearest."""
-        tiling = value.tiling
+    def nearest(self, value: Sharded, needs: Mapping[int, Need]) -> Sharded:
+        """The copy of a tensor from which least has to be sent to meet these needs."""
         sources = [
             (copy, Tiling(tuple((copy if dim in needs else value).tiling.dims[dim] for dim in range(value.rank))))
             for copy in self._copies(value)
             if all(stretches(copy.tiling.dims[dim], value.dims[dim], self.mesh) for dim in needs)
         ]
         sources = [(c, t) for c, t in sources if c.tiling.contains(t) and len(t.axes) == len({*t.axes})]
-        if len(sources) > 1:
-            value = self.relayout(*min(sources, key=lambda s: self.meter.exchange(value.dims, s[1], needs).sum()))
+        if len(sources) < 2:
+            return value
+        return self.relayout(*min(sources, key=lambda s: self.meter.exchange(value.dims, s[1], needs).sum()))
+
+    def exchange(self, value: Sharded, needs: Mapping[int, Need], purpose: str) -> Sharded:
+        """A tensor whose blocks hold the indices in `needs`, taken from whichever copy of `value` is nearest."""
+        tiling, value = value.tiling, self.nearest(value, needs)
         held = value.tiling.dims
         needs = {dim: need for dim, need in needs.items() if need != need_of(held[dim], value.dims[dim], self.mesh)}
         if not needs and value.tiling == tiling:
@@ -133,6 +137,9 @@ class Builder:
     def _finish_reduction(self, value: Sharded, target: Tiling) -> Sharded:
         """Drop what the target does not need, scatter along the axes that it uses, and all-reduce the rest."""
         value = self._move(value, narrowed(value.tiling, target, value.dims))
+        if MICRO in value.tiling.pending:  # Each device first sums its own, and then has less to send.
+            rest = tuple(axis for axis in value.tiling.pending if axis != MICRO)
+            value = self._all_reduce(value, replace(value.tiling, pending=rest) if rest else value.tiling.settled)
         tiling = value.tiling
         for dim, wanted in enumerate(target.dims):
             others = set(tiling.with_dim(dim, ()).axes)
@@ -141,10 +148,10 @@ class Builder:
                 tiling = tiling.with_dim(dim, wanted)
         rest = tuple(axis for axis in tiling.pending if axis not in tiling.axes)
         value = self._move(value, Tiling(tiling.dims, rest, tiling.reducer if rest else None), value.producer)
-        if not rest:
-            return value
-        step = AllReduce(value.producer or self.node, [value], [held_as(value, value.tiling.settled)])
-        return self.add(step).outputs[0]
+        return self._all_reduce(value, value.tiling.settled) if rest else value
+
+    def _all_reduce(self, value: Sharded, tiling: Tiling) -> Sharded:
+        return self.add(AllReduce(value.producer or self.node, [value], [held_as(value, tiling)])).outputs[0]
 
     def _move(self, value: Sharded, target: Tiling, cause: Node | None = None) -> Sharded:
         if value.tiling == target:

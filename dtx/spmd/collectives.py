@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Run, Tiling, axes_of, need_of
+from dtx.sharding import MICRO, Axes, Mesh, Meter, Need, PerDevice, Run, Tiling, axes_of, need_of
 from dtx.spmd.program import Sharded, Step
 
 
@@ -24,13 +24,50 @@ class Collective(Step):
         """Data moves among the devices that differ only along these axes."""
         raise NotImplementedError
 
+    def groups(self, mesh: Mesh) -> list[list[int]]:
+        return mesh.groups(self.axes, self.at.members(mesh))
+
     def sent(self, meter: Meter) -> PerDevice:
         """The bytes that each device sends."""
+        return self._sent_in_groups(meter) * meter.within(self.at)
+
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
+        """If every group of devices ran it."""
         raise NotImplementedError
 
 
+class Fetch(Collective):
+    """Each device takes indices of one tensor from whichever devices hold them."""
+
+    def needs(self, mesh: Mesh) -> Mapping[int, Need]:
+        raise NotImplementedError
+
+    @property
+    def summed(self) -> Axes:
+        return ()
+
+    @property
+    def _dealt(self) -> Axes:
+        """The axes along which only some devices hold the tensor, and deal it out."""
+        return tuple(axis for axis in self.inputs[0].at.axes if axis != MICRO and axis not in self.at.axes)
+
+    def is_among_peers(self, mesh: Mesh) -> bool:
+        """Whether it runs in whole groups of real devices, which hold the tensor themselves."""
+        return {*self.axes}.isdisjoint((MICRO, *self.at.axes)) and self.inputs[0].at.covers(self.at, mesh)
+
+    def sent(self, meter: Meter) -> PerDevice:
+        if self.is_among_peers(meter.mesh):
+            return super().sent(meter)
+        source = self.inputs[0]
+        elements = meter.between(source.dims, source.tiling, self._sampled(meter), self.summed, source.at, self.at)
+        return elements * source.carried.size
+
+    def _sampled(self, meter: Meter) -> Mapping[int, Need]:
+        return self.needs(meter.mesh)
+
+
 @dataclass(eq=False)
-class Relayout(Collective):
+class Relayout(Fetch):
     """From any layout to any other. Each device is sent only what it lacks."""
 
     def needs(self, mesh: Mesh) -> Mapping[int, Need]:
@@ -55,9 +92,13 @@ class Relayout(Collective):
     @property
     def axes(self) -> Axes:
         pairs = zip(self.inputs[0].tiling.dims, self.outputs[0].tiling.dims, strict=True)
-        return (*(axis for old, new in pairs for cut in old if cut not in new for axis in cut.axes), *self.summed)
+        lost = (axis for old, new in pairs for cut in old if cut not in new for axis in cut.axes)
+        return (*lost, *self.summed, *self._dealt)
 
-    def sent(self, meter: Meter) -> PerDevice:
+    def _sampled(self, meter: Meter) -> Mapping[int, Need]:
+        return meter.changes(self.inputs[0].dims, self.inputs[0].tiling, self.outputs[0].tiling)
+
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
         source = self.inputs[0]
         return meter.relayout(source.dims, source.tiling, self.outputs[0].tiling, self.summed) * source.carried.size
 
@@ -65,7 +106,7 @@ class Relayout(Collective):
 class AllScatter(Relayout):
     """Only adds sharding: each device keeps a part of what it has."""
 
-    def sent(self, meter: Meter) -> PerDevice:
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
         return meter.zeros()
 
 
@@ -92,7 +133,7 @@ def relayout_kind(source: Tiling, target: Tiling) -> type[Relayout]:
 
 
 @dataclass(eq=False)
-class Exchange(Collective):
+class Exchange(Fetch):
     """Brings each device the global indices in its result's `ragged`: halos, slices and the like."""
 
     purpose: str = "Exchange"
@@ -105,10 +146,16 @@ class Exchange(Collective):
         return self.outputs[0].ragged
 
     @property
-    def axes(self) -> Axes:
-        return tuple(axis for dim in self.outputs[0].ragged for axis in axes_of(self.inputs[0].tiling.dims[dim]))
+    def alike(self) -> set[str]:
+        """The axes along which all devices are brought the same."""
+        return {axis for need in self.outputs[0].ragged.values() if len({*need.runs}) == 1 for axis in need.axes}
 
-    def sent(self, meter: Meter) -> PerDevice:
+    @property
+    def axes(self) -> Axes:
+        held = self.inputs[0].tiling.dims
+        return (*(axis for dim in self.outputs[0].ragged for axis in axes_of(held[dim])), *self._dealt)
+
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
         source = self.inputs[0]
         return meter.exchange(source.dims, source.tiling, self.outputs[0].ragged) * source.dtype.size
 
@@ -121,9 +168,9 @@ class AllReduce(Collective):
 
     @property
     def axes(self) -> Axes:
-        return self.inputs[0].tiling.pending
+        return tuple(axis for axis in self.inputs[0].tiling.pending if axis not in self.outputs[0].tiling.pending)
 
-    def sent(self, meter: Meter) -> PerDevice:
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
         if not self.is_spread:
             return _through_leader(self, self.inputs, meter)
         value, ways = self.inputs[0], meter.mesh.ways(self.axes)
@@ -149,8 +196,8 @@ class Combine(_OverAxes):
     contributed: int  # how many of the inputs each member sends; the leader has the others already
     recalls: bool = False  # in rare cases it needs the members' own, and so tells each whether to send them
 
-    def sent(self, meter: Meter) -> PerDevice:
-        verdicts = (meter.index(self.over) == 0) * (meter.mesh.ways(self.over) - 1) * self.recalls
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
+        verdicts = (meter.index(self.over) == 0) * _others(self.over, meter) * self.recalls
         return _through_leader(self, self.inputs[: self.contributed], meter) + verdicts  # type: ignore[no-any-return]
 
 
@@ -160,17 +207,30 @@ class Carry(_OverAxes):
 
     reverse: bool
 
-    def sent(self, meter: Meter) -> PerDevice:
-        last = 0 if self.reverse else meter.mesh.ways(self.over) - 1
-        return self.inputs[0].local_bytes(meter) * (meter.index(self.over) != last)  # type: ignore[no-any-return]
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
+        following = np.arange(meter.mesh.devices)
+        for group in meter.mesh.groups(self.over):
+            order = group[::-1] if self.reverse else group
+            following[order[:-1]] = order[1:]
+        return self.inputs[0].local_bytes(meter) * (meter.real[following] != meter.real)  # type: ignore[no-any-return]
 
 
 class Broadcast(_OverAxes):
-    """Gives all devices the result of an op that ran once."""
+    """Gives devices the result of an op that ran once."""
 
     def sent(self, meter: Meter) -> PerDevice:
         sent = meter.zeros()
-        sent[0] = self.inputs[0].local_bytes(meter)[0] * (meter.mesh.devices - 1)
+        sent[0] = self.inputs[0].local_bytes(meter)[0] * np.count_nonzero(np.unique(meter.real[meter.within(self.at)]))
+        return sent
+
+
+class Send(_OverAxes):
+    """Hands each block to the devices that are to use it, at other indices of an axis."""
+
+    def sent(self, meter: Meter) -> PerDevice:
+        value, sent = self.inputs[0], meter.zeros()
+        senders = np.array(value.at.holders(meter.mesh))
+        np.add.at(sent, senders, value.local_bytes(meter) * meter.within(self.at) * (meter.real[senders] != meter.real))
         return sent
 
 
@@ -183,8 +243,8 @@ class Route(_OverAxes):
 
     crossing: float  # the share of the entries that is taken to change devices
 
-    def sent(self, meter: Meter) -> PerDevice:
-        return _share(sum(value.local_bytes(meter) for value in self.inputs[:-1]), self.crossing)
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
+        return _share(self, sum(value.local_bytes(meter) for value in self.inputs[:-1]), meter)
 
 
 @dataclass(eq=False)
@@ -193,12 +253,17 @@ class Reply(_OverAxes):
 
     crossing: float
 
-    def sent(self, meter: Meter) -> PerDevice:
-        return _share(self.outputs[0].local_bytes(meter), self.crossing)
+    def _sent_in_groups(self, meter: Meter) -> PerDevice:
+        return _share(self, self.outputs[0].local_bytes(meter), meter)
 
 
-def _share(amounts: PerDevice | int, part: float) -> PerDevice:
-    return np.asarray(np.rint(amounts * part), np.int64)
+def _share(step: Route | Reply, amounts: PerDevice | int, meter: Meter) -> PerDevice:
+    return np.asarray(np.rint(amounts * step.crossing * bool(_others(step.over, meter))), np.int64)
+
+
+def _others(axes: Axes, meter: Meter) -> int:
+    """How many real devices a group has besides its first."""
+    return meter.mesh.ways(meter.crossing(axes)) - 1
 
 
 def _through_leader(step: Collective, contributions: Sequence[Sharded], meter: Meter) -> PerDevice:
@@ -206,4 +271,5 @@ def _through_leader(step: Collective, contributions: Sequence[Sharded], meter: M
         return sum((value.local_bytes(meter) for value in values), meter.zeros())
 
     leads = meter.index(step.axes) == 0
-    return size(contributions) * ~leads + size(step.outputs) * leads * (meter.mesh.ways(step.axes) - 1)  # type: ignore[no-any-return]
+    is_beside = meter.index(meter.crossing(step.axes)) == 0
+    return size(contributions) * ~is_beside + size(step.outputs) * leads * _others(step.axes, meter)  # type: ignore[no-any-return]

@@ -56,6 +56,7 @@ class Primitive(enum.Enum):
     """Ops that dtx adds. Their inputs and results say all about them."""
 
     RESHAPE = "Reshape"
+    SUM = "AddN"
     STACK = "TensorListStack"
     UNSTACK = "TensorListFromTensor"
     READ = "ReadVariableOp"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from dtx.sharding import Meter
-from dtx.spmd.collectives import Collective
+from dtx.spmd.collectives import Collective, Send
 from dtx.spmd.kernels import BlockSize, ByRule, Check, Primitive, RunWhole
 from dtx.spmd.program import Compute, Loop, Program, Sharded, Step
 from dtx.text import Line, counted, rough, shape_text, size
@@ -57,6 +57,8 @@ class Printer:
             yield f"{mark}{size(int(sum(value.local_bytes(self._meter).max() for value in step.outputs)))} a device"
         if isinstance(step, Loop):
             yield rough(step in self._guessed_turns) + counted(round(self._meter.runs[step.node][1]), "turn")
+        if str(step.at):
+            yield f"{'to' if isinstance(step, Send) else 'at'} {step.at}"
         if step.apart:
             yield f"shared out along {', '.join(step.apart)}"
         if isinstance(step, Compute):

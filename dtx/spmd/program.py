@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from dtx.ir import HALVES, DType, Effect, Node, Shape, Value
 from dtx.ir.dtypes import negative_zero
-from dtx.sharding import Axes, Mesh, Meter, Need, PerDevice, Reducer, Tiling
+from dtx.sharding import EVERYWHERE, Axes, Mesh, Meter, Need, PerDevice, Place, Reducer, Tiling, axes_of
 from dtx.sharding.tiling import local_size
 from dtx.spmd.kernels import Kernel, Work
 
@@ -19,6 +19,13 @@ class Sharded(Value):
     tiling: Tiling = field(default_factory=lambda: Tiling(()))
     ragged: Mapping[int, Need] = field(default_factory=dict)  # dimensions that hold halos or candidates
     spread: Axes = ()  # along these, each device has its own part of a list's items
+    at: Place = EVERYWHERE
+
+    @property
+    def varying(self) -> set[str]:
+        """The axes along which devices hold different blocks."""
+        cut = (self.ragged[dim].axes if dim in self.ragged else axes_of(c) for dim, c in enumerate(self.tiling.dims))
+        return {*self.tiling.pending, *self.spread}.union(*cut)
 
     @property
     def carried(self) -> DType:
@@ -69,6 +76,7 @@ class Step:
     leaders: Axes = ()  # along these axes only the first device has the results, until another needs them
     apart: Axes = ()  # along these, devices share out a loop's turns, and each runs its own
     fails: bool = False  # on some operands, so it runs even if its results are not used
+    at: Place = EVERYWHERE  # the devices that run it; of a transfer, those that receive
 
     def runs(self, meter: Meter) -> Sequence[float]:
         """Of each of its regions, on a device. A branch may have none stated."""

@@ -2,8 +2,8 @@
 
 from dtx.ir import DType, Node
 from dtx.ir.verifier import Definitions, require
-from dtx.sharding import Reducer
-from dtx.spmd.collectives import AllReduce, Collective, Relayout, relayout_kind
+from dtx.sharding import MICRO, Reducer
+from dtx.spmd.collectives import AllReduce, Broadcast, Collective, Fetch, Relayout, Send, relayout_kind
 from dtx.spmd.kernels import RunWhole
 from dtx.spmd.program import Branch, Compute, Loop, Program, Step
 
@@ -42,7 +42,8 @@ def verify_step(step: Step) -> None:
             require(type(step) is kind, node, f"these layouts call for {kind.__name__}, not {step.kind}")
             require({*step.summed} <= {*result.tiling.axes}, node, "the reduced axes must split the result")
         else:
-            require(pending and source.tiling.settled == result.tiling, node, "it must finish what is pending, only")
+            is_finished = step.axes and source.tiling.dims == result.tiling.dims
+            require(is_finished and {*result.tiling.pending} < pending, node, "it must finish what is pending, only")
     else:
         kept = {axis for value in step.outputs for axis in value.tiling.pending}
         require(pending <= kept, node, "it takes a partial result for a finished one")
@@ -60,5 +61,11 @@ def verify_step(step: Step) -> None:
     if step.apart:
         shared = (each.axes if isinstance(each, Collective) else getattr(each, "once", ()) for each in step.walk())
         require(not any(shared), node, "devices that run their own turns can exchange nothing")
+    for value in step.outputs:
+        require(value.varying.isdisjoint(value.at.axes) or value.ragged, node, f"blocks of {value.name} are left out")
+    for value in () if isinstance(step, (Fetch, Send, Loop)) else step.inputs:
+        held, needed = dict(value.at.indices), dict(step.at.indices)
+        is_there = all(axis in needed and {*needed[axis]} <= {*held[axis]} for axis in held.keys() - {MICRO})
+        require(is_there or isinstance(step, Broadcast), node, f"{value.name} is not where it is used")
     split = {axis for value in step.outputs for axis in value.tiling.axes}
     require(split.isdisjoint(step.leaders), node, "only replicated work can be left to one device")

@@ -102,7 +102,7 @@ def _outputs(
         else:
             continue
         if shards is not None:
-            blocks = {device: shards[f"{key}_{device}"] for device in range(mesh.devices)}
+            blocks = {device: shards[f"{key}_{device}"] for device in tensor.holders(mesh)}
             yield key, expected.blocks(blocks, tensor.layout, mesh)
         if joined is not None:
             yield key, expected.whole(joined[key])

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import tests.conftest  # noqa: F401  It verifies every graph and Program after each pass.
-from dtx.errors import ModelError
+from dtx.errors import ModelError, SpecError
 from dtx.ir import dims
 from dtx.ir.requirements import WAY_OUT
 from dtx.lowering import calls
@@ -16,7 +16,7 @@ from dtx.planning import costs
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import make_plan
 from dtx.planning.scheduling import Topology
-from dtx.sharding import Meter
+from dtx.sharding import Layout, Meter
 from dtx.spec import read_spec
 from dtx.spmd import Combine
 from tests.fuzz.building import build, moves_of
@@ -50,7 +50,17 @@ def judge(program, tally):
         return
     mesh = dict(zip("xyz", program.mesh, strict=False))
     topology = Topology(program.processes, compile=program.compile)
-    plan = make_plan(analysis, read_spec(layouts(analysis, mesh, program.pins), mesh), topology)
+    sections = layouts(analysis, mesh, program.pins)
+    if program.stages or program.micro_batches > 1:
+        mesh = {"s": program.stages or 1, **mesh}
+        sections["stages"] = {"axis": "s", "micro_batches": program.micro_batches}
+    sections["place"] = _places(analysis, mesh, sections, program.places) if program.places else {}
+    try:
+        plan = make_plan(analysis, read_spec(sections, mesh), topology)
+    except SpecError as error:
+        assert "works on it directly" in str(error) or "and also split over" in str(error), error
+        tally.outcomes["programs whose places contradict each other"] += 1
+        return
     least = 1 if program.shares_all else calls.LEAST_NODES
     with mock.patch.object(calls, "LEAST_NODES", least), running(plan, program.form) as call:
         for number, (feed, want) in enumerate(zip(built.feeds, wanted, strict=True)):
@@ -120,6 +130,23 @@ def layouts(analysis, mesh, seed):
     }
 
 
+def _places(analysis, mesh, sections, seed):
+    """Some inputs, variables and tensors, each along one or two axes that its own layout leaves free."""
+    rng, model = np.random.default_rng(seed), analysis.model
+    tensors = (names[0] for names in tensor_names(analysis).values())
+    pinned = {
+        key: layout
+        for section in ("inputs", "variables", "tensors")
+        for key, layout in sections.get(section, {}).items()
+    }
+    share, found = rng.choice([0.05, 0.2, 0.5]), {}
+    for name in (*model.functions[0].inputs, *(weight.name for weight in model.weights), *tensors):
+        free = [axis for axis in mesh if axis not in Layout.parse(pinned.get(name)).axes]
+        if free and rng.random() < share:
+            found[name] = {str(axis): int(rng.integers(mesh[axis])) for axis in rng.choice(free, rng.integers(1, 3))}
+    return found
+
+
 def _layout(value, mesh, rng):
     entries = random_layout(value.rank, mesh, rng)
     for dim, (axes, size) in enumerate(zip(entries, dims.static(value.dims), strict=True)):
@@ -148,7 +175,7 @@ def _hold(plan, call, feed, want, errors, form):
         return "calls answered"
     inputs = plan.signatures[0].function.inputs.items()
     sizes = {dims.as_symbol(s): n for key, value in inputs for s, n in zip(value.dims, feed[key].shape, strict=True)}
-    reported = costs.traffic(program, Meter(plan.mesh, sizes))
+    reported = costs.traffic(program, Meter(plan.micro_mesh, sizes))
     assert moved == reported, f"{moved} bytes move, and {reported} are reported"
     return "calls answered, with their bytes counted"
 

@@ -33,6 +33,9 @@ class Program:
     processes: int  # that the plan is made for
     compile: str
     shares_all: bool  # devices share even the smallest pieces
+    stages: int = 0  # the size of an axis that no layout uses, along which the model is cut; 0 for none
+    micro_batches: int = 1
+    places: int = 0  # a seed of the entries under `place`; 0 for none
 
 
 _SEEDS = st.integers(0, 9999)
@@ -72,6 +75,9 @@ PROGRAMS = st.builds(
     st.sampled_from([1, 1, 2]),
     st.sampled_from(["auto", "auto", "on", "off"]),
     st.booleans(),
+    st.sampled_from([0, 0, 0, 2, 3]),
+    st.sampled_from([1, 1, 1, 2, 3]),
+    st.just(0) | _SEEDS,
 )
 
 

@@ -37,6 +37,7 @@ _LINEAR = dict.fromkeys(("Add", "AddV2", "AddN"), SUMS) | {op: {Reducer.ADD: Red
 
 mark("Assert CheckNumerics CheckNumericsV2", Trait.CHECKS)
 mark("Identity Cast", Trait.KEEPS_ELEMENTS)
+mark("AddN", Trait.SUMS_OPERANDS)
 mark("Cast", Trait.CONVERTS)
 mark("Relayout", Trait.STATES_LAYOUT)
 

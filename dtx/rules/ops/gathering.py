@@ -90,7 +90,7 @@ def _lookup(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[En
 
     def guarded(device: Local) -> Sequence[Ref] | Ref:
         """A variable's block may be empty, and then no index is valid."""
-        is_empty = device.device and any(device.range(label).count == 0 for label in indexed)
+        is_empty = any(map(device.block, indexed)) and any(device.range(label).count == 0 for label in indexed)
         return device.fill(device.shape(), device.results[0].nothing, dtype) if is_empty else emit(device)
 
     declared = Rule(operands, [result], reduce=picking(indexed, dtype), emit=guarded, ranged=indexed, fails=True)

@@ -39,8 +39,9 @@ def own_updates(device: Local, at: int, updates_at: int, depth: int | None) -> d
 
 
 def _is_idle(device: Local) -> bool:
-    """Whether its block of a variable is empty. Device 0's is so only if the variable is, and the op then says so."""
-    return not device.results and device.device > 0 and 0 in device.operand_shape()
+    """Whether its block of a variable is empty. The first is so only if the variable is, and the op then says so."""
+    is_first = not device.mesh.index(device.device, device.operands[0].tiling.axes)
+    return not device.results and not is_first and 0 in device.operand_shape()
 
 
 def _depth(indices: Value) -> int:

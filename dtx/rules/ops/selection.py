@@ -88,13 +88,13 @@ class _Choice:
         inner = leader.on(leader.device, rare)
 
         def joined(parts: Sequence[Ref], dim: int) -> Ref:
-            return inner.concat([inner.on(part.device).op("Identity", part) for part in parts], dim)
+            return inner.concat([inner.beside(part).op("Identity", part) for part in parts], dim)
 
         rows = joined(blocks, self.last)
         if places:
             rows = inner.op("GatherV2", rows, _ascending(inner, joined(places, 0), 0), self.last)
         positions = inner.cast(self.best(inner, rows, self.count), chosen[1].dtype)
-        scopes = [rare, branch_scope(leader, {leader.device: found}, 0)]
+        scopes = [rare, branch_scope(leader, {leader.real: found}, 0)]
         pairs = zip((self._take(inner, rows, positions), positions), chosen, strict=True)
         return [merge(leader, pair, scopes) for pair in pairs]
 

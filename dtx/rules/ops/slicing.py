@@ -12,7 +12,7 @@ from dtx.ir.dims import Expr
 from dtx.rules.declaration import Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local, reshaped, with_own_shape
 from dtx.rules.operands import elements, integers, labels, rebuilt
-from dtx.sharding import Run, Tiling
+from dtx.sharding import Need, Run, Tiling
 from dtx.spmd import Compute, Primitive, Sharded
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
@@ -155,12 +155,14 @@ class _Selection:
     def deliver(self, op: Expansion, part: Sharded) -> Sharded:
         """Bring each block of the tensor the elements of a slice-shaped `part` that land in it."""
         places = {entry.label if isinstance(entry, Resized) else entry: at for at, entry in enumerate(self.taken)}
+        landings = {dim: [(self.landing(dim, b)[0],) for b in op.blocks(dim, self.shape[dim])] for dim in self.runs}
+        needs = {dim: Need(op.axes(dim), tuple(runs)) for dim, runs in landings.items()}
+        part = op.builder.nearest(part, {places[dim]: need for dim, need in needs.items() if dim in places})
         tiling = Tiling(tuple(part.tiling.dims[places[d]] if d in places else () for d in range(len(self.shape))))
         shape = tuple(self.runs[dim].count if dim in self.runs else size for dim, size in enumerate(self.shape))
         dense = op.tensor(part.dtype, shape, tiling)
         op.builder.add(Compute(op.node, [part], [dense], Primitive.RESHAPE))
-        blocks = {dim: op.blocks(dim, self.shape[dim]) for dim in self.runs}
-        return op.fetch(dense, {dim: (dim, [[self.landing(dim, b)[0]] for b in runs]) for dim, runs in blocks.items()})
+        return op.builder.exchange(dense, needs, "Exchange")
 
     def local_bounds(self, device: Local) -> tuple[list[Dim], list[Dim], list[int], dict[str, int]]:
         """Begin, end, strides and masks with which this device's block takes what `deliver` brought."""

@@ -1,0 +1,31 @@
+"""Finding experts: static slices of a split weight that lie on one device, and that all devices would be sent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dtx.ir import Value
+from dtx.planning.homes import Indices
+from dtx.planning.partition import Partitioned
+from dtx.planning.setting import Setting
+from dtx.rules.traits import original
+from dtx.sharding import MICRO
+from dtx.spmd import Exchange
+
+
+def find_experts(setting: Setting, functions: Sequence[Partitioned]) -> dict[Value, Indices]:
+    weights, found = {weight.handle for weight in setting.analysis.model.weights}, dict[Value, Indices]()
+    for part, each in zip(setting.parts, functions, strict=True):
+        steps = list(each.program.walk())
+        owners = {}
+        for step in steps:
+            if isinstance(step, Exchange) and step.node.inputs and original(step.node.inputs[0]) in weights:
+                runs = (run for need in step.outputs[0].ragged.values() for run in need.runs[0])
+                if all(isinstance(run.start, int) and isinstance(run.count, int) for run in runs):
+                    senders = np.flatnonzero(step.sent(part.meter))
+                    indices = {axis: {*part.meter.index((axis,))[senders].tolist()} for axis in step.alike - {MICRO}}
+                    owners[step.outputs[0]] = {axis: min(at) for axis, at in indices.items() if len(at) == 1}
+        for step in (step for step in steps if len(step.inputs) == 1 and owners.get(step.inputs[0])):
+            slices = (value for value in step.node.outputs if each.held.get(value) in step.outputs)
+            found |= dict.fromkeys(slices, owners[step.inputs[0]])
+    return found

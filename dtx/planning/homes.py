@@ -1,0 +1,71 @@
+"""Where the spec puts weights and tensors, and so where the ops that use them run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from dtx.analysis.analysis import Analysis
+from dtx.ir import Model, Node, Value
+from dtx.planning.pins import Pinned, tensor_names
+from dtx.sharding import Mesh
+from dtx.spec import Spec, match
+
+Indices: TypeAlias = Mapping[str, int]  # by axis
+
+
+@dataclass(frozen=True)
+class Homes:
+    values: Mapping[Value, Indices] = field(default_factory=dict)  # weights' handles, and tensors
+    nodes: Mapping[Node, Indices] = field(default_factory=dict)
+    lines: Mapping[Value, int] = field(default_factory=dict)  # of the spec
+    experts: frozenset[Value] = frozenset()  # those of the values that are slices of split weights
+
+    @property
+    def axes(self) -> set[str]:
+        return {axis for at in self.values.values() for axis in at}
+
+    def with_experts(self, model: Model, experts: Mapping[Value, Indices]) -> Homes:
+        values = {**self.values, **{value: {**at, **self.values.get(value, {})} for value, at in experts.items()}}
+        return Homes(values, _of_nodes(model, values, {*experts}), self.lines, frozenset(experts))
+
+
+def resolve_homes(analysis: Analysis, spec: Spec, mesh: Mesh, pins: Mapping[Value, Pinned], faults: list[str]) -> Homes:
+    if not spec.place:
+        return Homes()
+    model = analysis.model
+    names = {**{weight.handle: weight.names for weight in model.weights}, **model.input_names, **tensor_names(analysis)}
+    entries = match(spec.place, names, "variable or tensor", spec, faults)
+    values = {}
+    for value, entry in entries.items():
+        at = {axis: index for axis, index in entry.at if mesh[axis] > 1}
+        if both := [axis for axis in (pins[value].layout.axes if value in pins else ()) if axis in at]:
+            faults.append(
+                f"{spec.where(entry.line)}: {names[value][0]} is placed at one index of {both[0]}, and also split over "
+                "that axis. Split it over another axis, or do not place it."
+            )
+        if at and not value.is_known:
+            values[value] = at
+    return Homes(values, _of_nodes(model, values, set()), {value: entries[value].line for value in values})
+
+
+def _of_nodes(model: Model, values: Mapping[Value, Indices], experts: set[Value]) -> dict[Node, Indices]:
+    """An op runs where its result is placed, else where its weight is, else where another operand is.
+
+    A weight is still one after ops that only cast it, turn it or the like.
+    """
+    weights = {value: values[value] for value in (*(w.handle for w in model.weights), *experts) if value in values}
+    tensors, nodes = dict(values), dict[Node, Indices]()
+    for node in (node for function in model.all_functions for node in function.graph.walk() if not node.regions):
+        operands = [value for value in node.inputs if not value.is_known]
+        own = [values.get(value, {}) for value in node.outputs]
+        sources = [*own[: own.count(own[0]) == len(own)]] if own else []
+        sources += [known[value] for known in (weights, tensors) for value in operands if value in known]
+        if at := {axis: index for each in reversed(sources) for axis, index in each.items()}:
+            nodes[node] = at
+            if operands and all(value in weights for value in operands):
+                weights |= dict.fromkeys(node.outputs, at)
+            elif node.is_copy:
+                tensors[node.outputs[0]] = at
+    return nodes
