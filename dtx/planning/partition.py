@@ -123,8 +123,7 @@ class Partitioner:
             return [operands[0]]
         views = {at: self._layouts.of(node.inputs[at]) for at, held in operands.items() if held.tiling.pending}
         site = Site(node, factors, operands, [self._layouts.of(value) for value in node.outputs], views)
-        if self._homes.experts.isdisjoint(node.outputs):  # An expert is cut from its own device's block.
-            site.barred = self._homes.nodes.get(node, ())
+        site.barred = self._barred(node)
         if factors.rule.routed and node.outputs:  # Rows that are pooled next are cheaper to move afterwards.
             site.shrinkage = self._usage.shrinkage(node.outputs[0], self._analysis.factors, self._builder.meter)
         if node.effect and not self._expander.fits_variables(site):
@@ -134,6 +133,15 @@ class Partitioner:
         if self._expander.gathers(site):
             self._whole.fallbacks.append(Fallback(node, _why_whole(node), sharded=True, has_rule=True))
         return self._expander.expand(site)
+
+    def _barred(self, node: Node) -> set[str]:
+        """An expert is cut from its own device's block, and a split variable is worked on where its blocks are."""
+        homes = self._homes
+        if node not in homes.nodes or not homes.experts.isdisjoint(node.outputs):
+            return set()
+        variables = [value for value in node.inputs if value.dtype == DType.resource]
+        split = {axis for value in variables for axis in self._held[value].tiling.axes}
+        return ({*homes.nodes[node]} - split).union(*(homes.values.get(value, ()) for value in variables))
 
     def _read_once(self, site: Site) -> Sharded:
         handle = site.node.inputs[0]

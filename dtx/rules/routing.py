@@ -77,6 +77,7 @@ class Router:
             value.shape = (*value.dims, *sent.dims[rank:])
             value.tiling = Tiling((*value.tiling.dims, *sent.tiling.dims[rank:]))
         tally = op.tensor(DType.int64, (mesh.ways(over),), Tiling.whole(1))
+        tally.spread = first.tiling.axes
         known = locality_of(keys, is_vector)
         stays = known is not None and points_into(known.target, self.span) and over == op.axes(self.label)
         crossing = 0 if stays else (1 - 1 / mesh.ways(over)) / mesh.ways(others)
