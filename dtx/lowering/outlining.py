@@ -61,7 +61,7 @@ class Outliner:
         alike: dict[Hashable, list[tuple[str, _Outline]]] = defaultdict(list)
         for scope, piece in ((scope, piece) for scope, each in pieces.items() for piece in each):
             uses = range(len((outline := _outline(piece, *read)).constants))
-            alike[outline.body(is_named, uses, uses).digest, uses].append((scope, outline))
+            alike[outline.body(is_named, uses, uses).digest, uses, _split_axes(piece)].append((scope, outline))
         calls: dict[DeviceNode, DeviceNode] = {}
         results: dict[Ref, Ref] = {}
         for members in alike.values():
@@ -142,6 +142,11 @@ def _outline(piece: Piece, read: set[Ref], awaited: set[DeviceNode]) -> _Outline
     operands = dict.fromkeys(ref for ref in outer if not (ref.node.is_constant and ref.device == device))
     results = [ref for node in piece for slot in range(len(node.dtypes)) if (ref := Ref(node, slot)) in read]
     return _Outline(piece, list(operands), constants, results, [node for node in piece if node in awaited])
+
+
+def _split_axes(piece: Piece) -> Hashable:
+    """These stay constants: TensorFlow infers the shapes of a SplitV along an unknown axis as along the last."""
+    return tuple(_value(node.inputs[2]) for node in piece if node.op == "SplitV" and node.inputs[2].node.is_constant)
 
 
 def _value(constant: Ref) -> Hashable:
