@@ -8,18 +8,18 @@ from dtx.ir import Value
 from dtx.planning.homes import Indices
 from dtx.planning.partition import Partitioned
 from dtx.planning.setting import Setting
-from dtx.rules.traits import original
+from dtx.rules.traits import is_weight
 from dtx.sharding import MICRO
 from dtx.spmd import Exchange
 
 
 def find_experts(setting: Setting, functions: Sequence[Partitioned]) -> dict[Value, Indices]:
-    weights, found = {weight.handle for weight in setting.analysis.model.weights}, dict[Value, Indices]()
+    found: dict[Value, Indices] = {}
     for part, each in zip(setting.parts, functions, strict=True):
         steps = list(each.program.walk())
         owners = {}
         for step in steps:
-            if isinstance(step, Exchange) and step.node.inputs and original(step.node.inputs[0]) in weights:
+            if isinstance(step, Exchange) and any(map(is_weight, step.node.inputs)):
                 runs = (run for need in step.outputs[0].ragged.values() for run in need.runs[0])
                 if all(isinstance(run.start, int) and isinstance(run.count, int) for run in runs):
                     senders = np.flatnonzero(step.sent(part.meter))

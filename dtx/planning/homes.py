@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import Model, Node, Value
+from dtx.ir import DType, Graph, Model, Node, Value
 from dtx.planning.pins import Pinned, tensor_names
 from dtx.sharding import Mesh
 from dtx.spec import Spec, match
@@ -68,4 +68,23 @@ def _of_nodes(model: Model, values: Mapping[Value, Indices], experts: set[Value]
                 weights |= dict.fromkeys(node.outputs, at)
             elif node.is_copy:
                 tensors[node.outputs[0]] = at
-    return nodes
+    return nodes | {node: at for each in model.all_functions for node, at in _between(each.graph, nodes).items()}
+
+
+def _between(graph: Graph, homed: Mapping[Node, Indices]) -> dict[Node, Indices]:
+    """The ops that take only from one home and give only to the same, as an expert's activation and its bias do."""
+    nodes = [node for node in graph.walk() if not node.regions]
+    behind: dict[Node | None, Indices] = dict(homed)
+    fixed: set[Value] = set()  # what no input affects
+    for node in nodes:
+        if all(each in fixed or each.dtype == DType.resource for each in node.inputs):
+            fixed.update(node.outputs)
+        sources = [behind.get(v.producer) for v in node.inputs if not v.is_known and (v not in fixed or v.rank > 1)]
+        if sources and (at := sources[0]) and sources.count(at) == len(sources) and not node.effect:
+            behind.setdefault(node, at)
+    found, unseen = {}, graph.uses()  # uses that are not known to be at the same home
+    for node in (node for node in reversed(nodes) if node in behind):
+        if node in homed or not any(unseen[value] for value in node.outputs):
+            found[node] = behind[node]
+            unseen.subtract(value for value in node.inputs if behind.get(value.producer) == behind[node])
+    return found

@@ -70,6 +70,8 @@ def _sliced(node: Node) -> Locality | None:
         items = [_ALL if result.dims[0] == node.inputs[0].dims[0] else None, *integers(node.inputs[1])[1:]]
     else:
         items = slice_items(node.attrs, *map(integers, node.inputs[1:]))
+    if node.op == "StridedSlice" and all(item in (None, _ALL, Ellipsis) for item in items):
+        return _rearranged(node)
     if known.is_splits:  # A row's start or end is where its entries lie, give or take.
         return Locality(known.source, known.target, is_sure=False, is_ordered=False) if result.rank == 1 else None
     if known.columns is None or len(items) != 2 or items[0] not in (_ALL, Ellipsis):

@@ -4,7 +4,7 @@ import enum
 import functools
 from fnmatch import fnmatchcase
 
-from dtx.ir import Node, Value
+from dtx.ir import DType, Node, Value
 
 
 class Trait(enum.Flag):
@@ -64,6 +64,10 @@ def original(value: Value) -> Value:
     while value.producer is not None and has(value.producer, Trait.KEEPS_ELEMENTS):
         value = value.producer.inputs[0]
     return value
+
+
+def is_weight(value: Value) -> bool:
+    return original(value).dtype == DType.resource
 
 
 @functools.cache

@@ -10,11 +10,13 @@ from typing import Any
 from dtx.emit import Ref
 from dtx.ir import FLOATS, INDICES, INTEGERS, Dim, DType, Effect, Node, Span, dims
 from dtx.rules.declaration import WHOLE, Entry, Rule, RunsWhole, rule
-from dtx.rules.expansion import Expansion, Local
-from dtx.rules.operands import axis_of, labels, named
+from dtx.rules.expansion import Expansion, Local, reshaped
+from dtx.rules.operands import axis_of, elements, labels, named
 from dtx.rules.routing import Router, checked_indices, in_range, moved, table_span
-from dtx.rules.traits import Trait, mark
-from dtx.sharding import Reducer
+from dtx.rules.stacks import fetch_row
+from dtx.rules.traits import Trait, is_weight, mark
+from dtx.sharding import Reducer, Split, Tiling
+from dtx.sharding.tiling import cuts_of
 from dtx.spmd import Label, Sharded
 
 mark("*Gather*", Trait.PICKS)
@@ -22,19 +24,20 @@ mark("ResourceGather*", Trait.ONLY_READS | Trait.INDEXES_VARIABLE)
 
 
 def own_indices(
-    device: Local, indices: Ref, indexed: Sequence[Label], is_vector: bool, **leniency: Any
+    device: Local, indices: Ref, indexed: Sequence[Label], is_vector: bool, by_row: bool = False, **leniency: Any
 ) -> tuple[Ref, Ref]:
     """The indices counted from this device's block, and which of them lie in it.
 
     With `is_vector`, the last dimension of `indices` has one coordinate for each of the labels.
     The first block checks them, unless the original is compiled. Before a variable is changed all do, so that none is.
+    With `by_row`, each block of the first label has indices of its own.
     """
 
     def numbers(values: Sequence[Dim]) -> Dim | Sequence[Dim]:
         return values if is_vector else values[0]
 
     indices = indices if indices.dtype == DType.int64 else device.cast(indices, DType.int32)
-    is_checker = device.origin.effect == Effect.WRITES or not any(device.block(label) for label in indexed)
+    is_checker = device.origin.effect == Effect.WRITES or not any(map(device.block, indexed[by_row:]))
     is_checker |= any(dims.count_of(device.kernel.sizes[label]) for label in indexed)  # Its first block may be empty.
     if is_checker and not device.origin.compiled:
         indices = checked_indices(device, indices, numbers([device.kernel.sizes[each] for each in indexed]), **leniency)
@@ -96,7 +99,38 @@ def _lookup(node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[En
     declared = Rule(operands, [result], reduce=picking(indexed, dtype), emit=guarded, ranged=indexed, fails=True)
     declared.fragile = is_vector or any(not isinstance(node.inputs[0].dims[dim], int) for dim in indexed)
     declared.indexes = (1, node.inputs[0].dims[indexed[0]]) if len(indexed) == 1 else None
+    if not is_vector and indexed == [0] and (row := _fixed_row(node)) is not None:
+        return _one_row(declared, row)
     return _routing(node, declared, len(indexed)) if indexed[:1] in ([0], range(1)) else declared
+
+
+def _fixed_row(node: Node) -> int | None:
+    table, index = node.inputs[:2]
+    if not is_weight(table) or index.rank or not index.is_known:
+        return None
+    row, size = elements(index)[0], table.dims[0]
+    return row if isinstance(row, int) and isinstance(size, int) and 0 <= row < size else None
+
+
+def _one_row(declared: Rule, row: int) -> Rule:
+    """It may be an expert, so it is fetched from its owner, and not summed. Every block offers a row for that."""
+
+    def offered(device: Local) -> Ref:
+        block = device.range(0)
+        assert isinstance(block.start, int) and isinstance(block.count, int)
+        if not 0 <= row - block.start < block.count:
+            return device.op("BroadcastTo", device.fill([], 0, device.results[0].dtype), device.shape())
+        return device.op("Reshape", device.changed({1: row - block.start})[0], device.shape())
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        blocks, result = op.blocks(0), op.result()
+        tiling = Tiling((cuts_of(Split(op.axes(0)), len(blocks), op.mesh), *result.tiling.dims))
+        rows = op.tensor(result.dtype, (len(blocks), *result.dims), tiling)
+        op.local(offered, op.given, [rows], is_main=True)
+        owner = next(at for at, block in enumerate(blocks) if dims.at_most(row + 1, block.stop))
+        return op.local(reshaped, [fetch_row(op, rows, 0, owner)], [result], can_fail=False)
+
+    return replace(declared, reduce={}, special=[0], expand=expand, parts=[offered, reshaped])
 
 
 def _routing(node: Node, declared: Rule, depth: int) -> Rule:

@@ -7,7 +7,8 @@ from dtx.ir import Dim, Node, requirements
 from dtx.rules.declaration import ANY_REDUCER, WHOLE, Entry, Misfit, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Local
 from dtx.rules.operands import axis_in, axis_of, integers, labels, replaced
-from dtx.rules.traits import Trait, mark
+from dtx.rules.stacks import unstacking
+from dtx.rules.traits import Trait, is_weight, mark
 from dtx.sharding import Reducer
 from dtx.spmd import Label
 
@@ -59,7 +60,10 @@ def unpack(node: Node) -> Rule:
     rank = node.inputs[0].rank
     axis = axis_in(node.attrs["axis"], rank)
     count = requirements.equal(node.inputs[0].dims[axis], len(node.outputs), "it must have a result for each row")
-    return Rule([labels(rank)], [[dim for dim in range(rank) if dim != axis]] * len(node.outputs), requires=[count])
+    row = [dim for dim in range(rank) if dim != axis]
+    if is_weight(node.inputs[0]):
+        return unstacking(node, 0, axis, row, [count])
+    return Rule([labels(rank)], [row] * len(node.outputs), requires=[count])
 
 
 @rule("DepthToSpace SpaceToDepth")

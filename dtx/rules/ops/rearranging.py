@@ -7,6 +7,8 @@ from dtx.ir import Dim, Node, Requirement, dims, requirements
 from dtx.rules.declaration import WHOLE, Entry, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axes_in, axis_in, axis_of, elements, integers, labels, rebuilt, replaced
+from dtx.rules.stacks import unstacking
+from dtx.rules.traits import is_weight
 from dtx.rules.windows import overhang
 from dtx.sharding import Run
 from dtx.spmd import Label, Sharded
@@ -219,6 +221,8 @@ def split(node: Node) -> Rule:
     def operands(dims_of_value: list[Entry]) -> list[list[Entry] | None]:
         return [None, dims_of_value] if is_even else [dims_of_value]
 
+    if set(sizes) == {1} and is_weight(value):
+        return unstacking(node, int(is_even), axis, replaced(entries, {axis: Whole(1)}), requires)
     if len(set(sizes)) == 1 and sizes[0] != 1:  # A fused weight's groups become the parts.
 
         def emit(device: Local) -> list[Ref]:

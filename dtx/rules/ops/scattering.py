@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dtx.emit import Operand, Ref
-from dtx.ir import Dim, DType, Effect, Node, Requirement, Span, Value, dims
+from dtx.ir import INDICES, Dim, DType, Effect, Node, Requirement, Span, Value, dims
 from dtx.rules.declaration import WHOLE, Dims, Entry, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
-from dtx.rules.operands import elements, labels, named, plain, rebuilt
+from dtx.rules.operands import elements, integers, labels, named, plain, rebuilt
 from dtx.rules.ops.gathering import own_indices
-from dtx.rules.routing import Router, checked_indices, table_span
+from dtx.rules.routing import Router, checked_indices, locality_of, moved, table_span
 from dtx.rules.rowwise import RowWise, rows_of
 from dtx.sharding import Reducer
 from dtx.spmd import Sharded
 
 
-def own_updates(device: Local, at: int, updates_at: int, depth: int | None) -> dict[int, Operand]:
+def own_updates(device: Local, at: int, updates_at: int, depth: int | None, by_row: bool = False) -> dict[int, Operand]:
     """The indices and updates that fall into this device's block, in their order. `depth` is an index's length."""
     indexed = range(depth or 1)
     if not any(device.axes(label) for label in indexed):
@@ -25,10 +25,12 @@ def own_updates(device: Local, at: int, updates_at: int, depth: int | None) -> d
         # A kernel that meets a bad index has already changed some rows, and might not have on every device.
         is_shared = device.origin.effect == Effect.WRITES and device.mesh.devices > 1
         return {at: checked_indices(device, device.inputs[at], sizes if depth else sizes[0])} if is_shared else {}
+    if by_row and depth and not any(map(device.axes, indexed[1:])):
+        return {at: moved(device, device.inputs[at], -device.range(0).start, depth)}
     shape = device.operand_shape(at)[: -1 if depth else None]
     count, indices = dims.product(shape), device.inputs[at]
     local, inside = own_indices(
-        device, device.op("Reshape", indices, [count, *filter(None, [depth])]), indexed, bool(depth)
+        device, device.op("Reshape", indices, [count, *filter(None, [depth])]), indexed, bool(depth), by_row
     )
     kept = device.op("Reshape", device.op("Where", inside), [-1])
     changes: dict[int, Operand] = {at: device.cast(device.op("GatherV2", local, kept, 0), indices.dtype)}
@@ -56,13 +58,31 @@ def _has_room(target: Sequence[Dim], indices: Value, updates: Value) -> Requirem
     return Requirement(functools.reduce(dims.minimum, counts) - 1, text, counts).unless(-counts[1] - counts[2])
 
 
+def _by_row(node: Node, at: int, rows: Dim) -> Span | None:
+    """How the indices run along the target's rows, if those of each row name only that row, as in a routing mask."""
+    column, depth = node.inputs[at], node.inputs[at].dims[-1]
+    inner = dims.quotient(column.dims[0], rows) if column.rank > 1 and not dims.count_of(rows) and rows != 0 else None
+    if inner is None or node.effect or node.inputs[at + 1].dims[:1] != column.dims[:1]:
+        return None
+    while (maker := column.producer) and maker.op in ("Reshape", "Cast", "Identity") and not column.locality:
+        if (column := maker.inputs[0]).dtype not in INDICES or not column.rank or column.dims[-1] != depth:
+            return None
+    known = locality_of(column, is_vector=True)
+    if known is None and maker and maker.op in ("Pack", "ConcatV2"):
+        axis = maker.attrs["axis"] if maker.op == "Pack" else integers(maker.inputs[-1])[0]
+        known = locality_of(maker.inputs[0]) if axis in (-1, column.rank - 1) else None
+    is_own = known and known.is_sure and (known.source, known.target) == (rows, Span(rows))
+    return Span(rows, inner) if is_own else None
+
+
 @rule("ScatterNd")
 def scatter_nd(node: Node) -> Rule:
     indices, sizes = node.inputs[0], elements(node.inputs[2])
     depth, picks = _depth(indices), named("index", indices.rank - 1)
+    by_row = _by_row(node, 0, sizes[0]) if sizes else None
 
     def emit(device: Local) -> list[Ref]:
-        return device.changed({**own_updates(device, 0, 1, depth), 2: device.shape()})
+        return device.changed({**own_updates(device, 0, 1, depth, bool(by_row)), 2: device.shape()})
 
     requires, inner = [_has_room(sizes, *node.inputs[:2])], labels(len(sizes))[depth:]
     if dims.count_of(indices.dims[0]) and node.inputs[1].dims[1:] == tuple(sizes[depth:]):
@@ -73,10 +93,11 @@ def scatter_nd(node: Node) -> Rule:
             rows.gives_rows(0, *map(Whole, sizes[1:depth]), *inner)
             declared = rows.rule(lambda device, changes: device.changed({**changes, 2: device.shape()}))
             return replace(declared, emit=with_own_shape(2), requires=requires, fragile=True)
-    operands = [[*picks, WHOLE], picks + inner, rebuilt(node.inputs[2])]
-    declared = Rule(operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=emit, ranged=range(depth))
+    declared = Rule([], [labels(len(sizes))], dict(enumerate(sizes)), emit=emit, ranged=range(depth))
+    entries = [declared.spanning(0, by_row), *picks[1:]] if by_row else picks
+    declared.operands = [[*entries, WHOLE], entries + inner, rebuilt(node.inputs[2])]
     if node.outputs[0].dtype not in (DType.bool, DType.string):
-        declared.reduce = dict.fromkeys(plain(picks), Reducer.ADD)
+        declared.reduce = dict.fromkeys(plain(picks[bool(by_row) :]), Reducer.ADD)
     declared.fragile = declared.fails = True
     declared.requires = requires
     return declared
@@ -87,13 +108,16 @@ def scatter_nd(node: Node) -> Rule:
 def scatter_into(node: Node) -> Rule:
     target, indices = node.inputs[:2]
     depth = _depth(indices)
+    by_row = _by_row(node, 1, target.dims[0]) if target.rank else None
 
     def emit(device: Local) -> list[Ref]:
-        return [] if _is_idle(device) else device.changed(own_updates(device, 1, 2, depth))
+        return [] if _is_idle(device) else device.changed(own_updates(device, 1, 2, depth, bool(by_row)))
 
-    operands = [labels(target), None, [*[WHOLE] * (indices.rank - 1), *labels(target)[depth:]]]
     results, requires = [labels(target)] * len(node.outputs), [_has_room(target.dims, *node.inputs[1:3])]
-    return Rule(operands, results, emit=emit, ranged=range(depth), requires=requires, fragile=True, fails=True)
+    declared = Rule([], results, emit=emit, ranged=range(depth), requires=requires, fragile=True, fails=True)
+    entries = [declared.spanning(0, by_row) if by_row and not dim else WHOLE for dim in range(indices.rank - 1)]
+    declared.operands = [labels(target), [*entries, WHOLE] if by_row else None, [*entries, *labels(target)[depth:]]]
+    return declared
 
 
 @rule("ResourceScatterAdd ResourceScatterSub ResourceScatterMul ResourceScatterDiv")

@@ -12,6 +12,7 @@ from dtx.ir.dims import Expr
 from dtx.rules.declaration import Entry, Misfit, Resized, Rule, RunsWhole, Whole, rule
 from dtx.rules.expansion import Expansion, Local, reshaped, with_own_shape
 from dtx.rules.operands import elements, integers, labels, rebuilt
+from dtx.rules.traits import is_weight
 from dtx.sharding import Need, Run, Tiling
 from dtx.spmd import Compute, Primitive, Sharded
 
@@ -108,6 +109,10 @@ class _Selection:
             self.runs[dim] = run
             self.taken.append(Resized(dim, run.count))
 
+    def keep_rows_whole(self) -> None:
+        """One row of a weight may be an expert, which is to stay where it lives, and not go to the first block."""
+        self.taken = [Whole(1) if isinstance(each, Resized) and each.size == 1 else each for each in self.taken]
+
     def is_dropped(self, dim: int) -> bool:
         return dim in self.runs and Resized(dim, self.runs[dim].count) not in self.taken
 
@@ -178,6 +183,8 @@ class _Selection:
 @rule("StridedSlice")
 def strided_slice(node: Node) -> Rule:
     s = _Selection.strided(node, node.inputs[0].dims)
+    if is_weight(node.inputs[0]):
+        s.keep_rows_whole()
     declared = Rule([s.source], [s.taken], special=list(s.runs), expand=s.expand, requires=s.requires)
     declared.parts = [s.take, reshaped]
     return replace(declared, emit=s.take) if node.compiled and _slides(s.runs.values()) else declared
@@ -196,6 +203,8 @@ def plain_slice(node: Node) -> Rule:
             requirements.at_most(dims.maximum(start, run.stop), size, "it must not end beyond its operand"),
         ]
         s.add(dim, run)
+    if is_weight(value):
+        s.keep_rows_whole()
     operands = [s.source, *map(rebuilt, node.inputs[1:])]
     declared = Rule(operands, [s.taken], emit=s.take, requires=s.requires)
     return replace(declared, special=list(s.runs), expand=s.expand, parts=[s.take, reshaped])
