@@ -17,6 +17,7 @@ from dtx.ir.verifier import a_pass, verify_graph
 from dtx.rules import declare
 from dtx.rules.bagging import fuse_bags
 from dtx.rules.binding import bind
+from dtx.rules.caches import unstack_caches
 from dtx.rules.factors import Factors
 from dtx.rules.maps import Map, find_maps
 from dtx.rules.rewrites import fuse_into_convolutions, reduce_before_transpose
@@ -52,6 +53,7 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
             _splice_taken_branches(graph)
             | reduce_before_transpose(graph, is_pinned)
             | fuse_into_convolutions(graph, is_pinned)
+            | (bool(spec.placing_axes) and unstack_caches(graph, is_pinned))
         ):
             annotations = annotate(function, inputs)  # of dead ops too, which may require something of sizes
         if absorbed := fuse_bags(graph, annotations.factors, is_pinned):

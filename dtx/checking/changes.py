@@ -1,7 +1,7 @@
 """What changed between two plans. A change that a check must not let pass is an error; any other is a note."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeVar
 
@@ -105,20 +105,28 @@ def _cost(
 
 
 def _grown_weights(old: Baseline, new: Baseline, pinned: Mapping[str, Placed]) -> Iterator[Share]:
-    def block(summary: Baseline, name: str) -> int:
-        entry = summary.variables[name]
-        shape = [size or 0 for size in entry.shape or ()]
-        return math.prod(entry.layout.local_shape(shape, Mesh(summary.mesh), 0)) * entry.dtype.size
+    """On the device that is now the fullest."""
 
+    def blocks(summary: Baseline, entry: Laid) -> Counter[int]:
+        shape, mesh = [size or 0 for size in entry.shape or ()], Mesh(summary.mesh)
+        largest_block = math.prod(entry.layout.local_shape(shape, mesh, 0)) * entry.dtype.size
+        return Counter(dict.fromkeys(entry.holders(mesh), largest_block))
+
+    placed = sum((blocks(new, entry) for entry in new.variables.values() if entry.at), Counter[int]())
+    device = max(placed, key=placed.__getitem__, default=0)
     pairs = paired(old.variables, new.variables, Laid.type_text)
     for name, entry in new.variables.items():
-        if (growth := block(new, name) - (block(old, pairs[name]) if name in pairs else 0)) > 0:
+        before = blocks(old, old.variables[pairs[name]])[device] if name in pairs else 0
+        if (growth := blocks(new, entry)[device] - before) > 0:
             yield Share(name, f"weight {entry.layout_text()}", growth, lines_of([pinned.get(name)]))
 
 
 def _signature(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator[Finding]:
     yield from _layouts("input", old.inputs, new.inputs, plan.inputs if plan else {})
     yield from _layouts("output", old.outputs, new.outputs, plan.outputs if plan else {})
+    if old.micro_batches != new.micro_batches:
+        message = f"micro-batches were {old.micro_batches or 1}, and are {new.micro_batches or 1}"
+        yield Finding("error", "micro-batches", message)
     for name, former in paired(old.inputs, new.inputs).items():
         before, after = shape_text(old.inputs[former].sample_shape), shape_text(new.inputs[name].sample_shape)
         if before != after:

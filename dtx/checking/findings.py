@@ -37,7 +37,7 @@ class Share(NamedTuple):
 
 
 def lines_of(causes: Iterable[Cause | Placed | None]) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(cause.spec_line for cause in causes if cause and cause.spec_line))
+    return tuple(dict.fromkeys(line for cause in causes if cause for line in cause.spec_lines))
 
 
 def largest(shares: Iterable[Share], unit: Callable[[int], str] = size, mark: str = "") -> list[Detail]:

@@ -1,11 +1,12 @@
 """Holding a plan to the `limits` of its spec."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
 from dtx.checking.findings import Finding, Share, largest, lines_of
 from dtx.report.document import Report, Signature
+from dtx.sharding import Mesh
 from dtx.spec import Limit, Limits
 from dtx.text import counted, rough, size
 
@@ -54,10 +55,13 @@ def enforce(limits: Limits, report: Report) -> tuple[list[LimitResult], list[Fin
     return verdicts, findings
 
 
-def _weight_shares(report: Report) -> dict[str, Share]:
+def _weight_shares(report: Report, loads: Sequence[int]) -> dict[str, Share]:
+    """On the device with the greatest load."""
+    mesh, device = Mesh(report.mesh), loads.index(max(loads))
     return {
         name: Share(name, f"weight {entry.layout_text()}", entry.device_bytes, lines_of([entry]))
         for name, entry in report.variables.items()
+        if device in entry.holders(mesh)
     }
 
 
@@ -85,20 +89,22 @@ def _collectives(report: Report, _: Limit[int]) -> Iterator[_Measure]:
 
 
 def _weights(report: Report, _: Limit[int]) -> Iterator[_Measure]:
-    shares = list(_weight_shares(report).values())
+    shares = list(_weight_shares(report, report.device_weight_bytes).values())
     yield _Measure("weights on the fullest device", max(report.device_weight_bytes), shares)
 
 
 def _memory(report: Report, _: Limit[int]) -> Iterator[_Measure]:
     for name, plan in report.signatures.items():
-        shares = [*_weight_shares(report).values(), *peak_shares(plan)]
+        loads = [sum(pair) for pair in zip(report.device_weight_bytes, plan.device_activation_bytes, strict=True)]
+        shares = [*_weight_shares(report, loads).values(), *peak_shares(plan)]
         yield _Measure(
             "peak memory on the fullest device", plan.peak_device_bytes, shares, name, "memory" in plan.guessed
         )
 
 
 def _replicated(report: Report, limit: Limit[int]) -> Iterator[_Measure]:
-    whole = [s for name, s in _weight_shares(report).items() if s.amount == report.variables[name].bytes]
+    shares = _weight_shares(report, report.device_weight_bytes)
+    whole = [s for name, s in shares.items() if report.variables[name].is_replicated]
     most = max((share.amount for share in whole), default=0)
     yield _Measure("the largest replicated weight", most, [share for share in whole if share.amount > limit.value])
 

@@ -12,6 +12,7 @@ from dtx.report.names import folded, matches
 from dtx.report.render.tables import no_match
 from dtx.report.wording import assumptions
 from dtx.rules import Trait, has
+from dtx.sharding import MICRO, Place, Tiling
 from dtx.text import Json, Line, counted, listed, size
 
 _FEW_STEPS = 8
@@ -26,11 +27,12 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
     entries = report.variables if kind == "variable" else getattr(signature, f"{kind}s")
     tiling = tracer.tiling(value)
     pinned = value in plan.pins
-    axes = () if pinned else (*tiling.axes, *tiling.pending)
+    axes = () if pinned else _real_axes(tiling)
     # For a whole tensor, the story is that of the operand whose split ends here.
     split = value if pinned or axes else _split_operand(tracer, value) or value
     held = tracer.tiling(split)
-    chains = {axis: tracer.chain(split, axis) for axis in (() if pinned else (*held.axes, *held.pending))}
+    chains = {axis: tracer.chain(split, axis) for axis in (() if pinned else _real_axes(held))}
+    place = entries[name].place if name in entries else tracer.place(value)
     near = _ops_around(function, value)
     on_the_way = dict.fromkeys([*(link.node for chain in chains.values() for link in chain), *near])
     near_names = {node.name for node in near}
@@ -40,6 +42,8 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
         "signature": function.function.name,
         "type": entries[name].type_text() if name in entries else repr(value).rpartition(": ")[2],
         "layout": tracer.described(value),
+        "at": place.to_json(),
+        "placed_because": [_why_there(plan, function, value, axis) for axis in place.to_json()],
         "pin": tracer.pin(value) if pinned else None,
         "whole_because": None if pinned or axes else _why_whole(plan, tracer, function, value),
         "chains": [_chain(plan, tracer, split, axis, links) for axis, links in chains.items()],
@@ -47,6 +51,25 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
         "transfers": [each for each in signature.collectives if each.node in near_names or each.tensor == split.name],
         "assumptions": assumptions([signature]),
     }
+
+
+def _real_axes(tiling: Tiling) -> list[str]:
+    return [axis for axis in (*tiling.axes, *tiling.pending) if axis != MICRO]
+
+
+def _why_there(plan: Plan, function: FunctionPlan, value: Value, axis: str) -> str:
+    homes, node, stages = plan.homes, value.producer, plan.spec.stages
+    if value in homes.lines and axis in homes.values[value]:
+        return f"{plan.spec.where(homes.lines[value])} places it along {axis}"
+    if value in homes.experts:
+        return f"it is cut from a weight that is split over {axis}, and it costs less to bring the data to it"
+    if node is not None and axis in homes.nodes.get(node, ()):
+        return f"its op runs beside a weight or an operand that has its place along {axis}"
+    if value in function.function.graph.args:
+        return f"along {axis}, it is fed only to the devices that use it"
+    if stages and axis == stages.axis:
+        return "the cuts that balance the stages leave it there; what is small or cheap is on each stage that uses it"
+    return f"along {axis}, that moves the fewest bytes"
 
 
 def _find(plan: Plan, asked: str) -> tuple[FunctionPlan, Value]:
@@ -85,7 +108,7 @@ def _ops_around(function: FunctionPlan, value: Value) -> list[Node]:
 
 def _split_operand(tracer: Tracer, value: Value) -> Value | None:
     operands = value.producer.inputs if value.producer and not value.is_known else ()
-    return next((operand for operand in operands if not tracer.tiling(operand).is_whole), None)
+    return next((operand for operand in operands if _real_axes(tracer.tiling(operand))), None)
 
 
 def _why_whole(plan: Plan, tracer: Tracer, function: FunctionPlan, value: Value) -> str:
@@ -140,7 +163,7 @@ def _conflicts(plan: Plan, tracer: Tracer, nodes: Iterable[Node]) -> Iterator[Js
                 "options": [
                     {
                         "operands": [
-                            tiling.describe(value.dims, plan.mesh)
+                            tiling.describe(value.dims, plan.micro_mesh)
                             for tiling, value in zip(option.operands, node.inputs, strict=True)
                             if tiling is not None
                         ],
@@ -155,7 +178,7 @@ def _conflicts(plan: Plan, tracer: Tracer, nodes: Iterable[Node]) -> Iterator[Js
 def _wish(plan: Plan, tracer: Tracer, role: str, value: Value) -> Json:
     tiling = tracer.tiling(value) if role == "operand" else plan.layouts.of(value)
     causes = tracer.causes([value], (*tiling.axes, *tiling.pending))
-    return {"role": role, "name": value.name, "layout": tiling.describe(value.dims, plan.mesh), "causes": causes}
+    return {"role": role, "name": value.name, "layout": tiling.describe(value.dims, plan.micro_mesh), "causes": causes}
 
 
 def _pin_text(pin: Cause, spec: str | None) -> str:
@@ -165,11 +188,15 @@ def _pin_text(pin: Cause, spec: str | None) -> str:
 
 
 def explanation_lines(found: Json, spec: str | None, everything: bool = False) -> list[Line]:
-    lines = [Line(f"The {found['kind']} {found['name']}, {found['type']}, is {found['layout']}", "bold"), Line()]
+    layout = Place.parse(found["at"]).beside(found["layout"])
+    lines = [Line(f"The {found['kind']} {found['name']}, {found['type']}, is {layout}", "bold"), Line()]
+    if found["at"]:
+        lines += [Line(f"Not every device has it: {'; '.join(found['placed_because'])}."), Line()]
     if found["pin"]:
         lines += [Line(f"It is given: {_pin_text(found['pin'], spec)}."), Line()]
     if found["whole_because"]:
-        lines += [Line(f"It is whole on every device: {found['whole_because']}."), Line()]
+        holders = "those that do" if found["at"] else "every device"
+        lines += [Line(f"It is whole on {holders}: {found['whole_because']}."), Line()]
     goal = "that operand" if found["whole_because"] else "it"
     for chain in found["chains"]:
         start = _pin_text(chain["pin"], spec) if chain["pin"] else f"it begins at {chain['start']}"
@@ -183,7 +210,7 @@ def explanation_lines(found: Json, spec: str | None, everything: bool = False) -
         lines.append(Line("Data that moves at the ops that make and use it", "bold"))
         for each in found["transfers"]:
             moved = f"{each.bytes_text()}, {each}"
-            lines.append(Line(f"  {moved}: {each.weight or each.tensor}, {each.before} -> {each.after}"))
+            lines.append(Line(f"  {moved}: {each.weight or each.tensor}, {' -> '.join(each.ends())}"))
         lines += [Line(found["assumptions"]), Line()]
     return lines[:-1]
 

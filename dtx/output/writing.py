@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dtx import bounds
 from dtx.emit import HOST
-from dtx.errors import InputError, ModelError
+from dtx.errors import InputError, ModelError, NothingFits
 from dtx.files import staged_folder
 from dtx.ir import Weight, dims
 from dtx.lowering.compilable import Compilation
@@ -26,6 +26,7 @@ from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.report.building import build_report
 from dtx.report.compilation import note_compilation
 from dtx.report.document import Report
+from dtx.report.misfit import misfit
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import checkpoint_prefix
 
@@ -41,7 +42,9 @@ def write_folder(
     progress: Callable[[str], None] = lambda doing: None,
 ) -> Report:
     progress("Planning")
-    return write_plan(request.plan(topology), out, force, progress)
+    if lines := misfit(plan := request.plan(topology)):
+        raise NothingFits(*lines)
+    return write_plan(plan, out, force, progress)
 
 
 def write_plan(plan: Plan, out: Path, force: bool, progress: Callable[[str], None]) -> Report:

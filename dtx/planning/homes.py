@@ -74,7 +74,7 @@ def _of_nodes(model: Model, values: Mapping[Value, Indices], experts: set[Value]
 def _between(graph: Graph, homed: Mapping[Node, Indices]) -> dict[Node, Indices]:
     """The ops that take only from one home and give only to the same, as an expert's activation and its bias do."""
     nodes = [node for node in graph.walk() if not node.regions]
-    behind: dict[Node | None, Indices] = dict(homed)
+    behind: dict[Node | None, Indices] = {node: homed[node] for node in nodes if node in homed}
     fixed: set[Value] = set()  # what no input affects
     for node in nodes:
         if all(each in fixed or each.dtype == DType.resource for each in node.inputs):

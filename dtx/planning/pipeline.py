@@ -1,6 +1,9 @@
 """How long a call takes when its stages work on different micro-batches at once."""
 
+from collections import defaultdict
+
 import numpy as np
+from numpy.typing import NDArray
 
 from dtx.planning.timing import Rates, expected_runs
 from dtx.sharding import MICRO, Meter
@@ -8,39 +11,36 @@ from dtx.spmd import Collective, Program, Sharded
 
 
 class Pipeline:
-    """The first micro-batch passes all stages, and each further one adds the time of the slowest."""
+    """The first micro-batch passes all stages, and each further one adds the time of the slowest.
+
+    That holds for each phase by itself. A phase ends where all micro-batches are needed together.
+    """
 
     def __init__(self, program: Program, meter: Meter, rates: Rates, axis: str | None) -> None:
         self._meter, self._rates, self._axis = meter, rates, axis
         self.busy = np.zeros(meter.mesh[axis] if axis else 1)  # seconds of each stage
-        self._overlapping = np.zeros_like(self.busy)
         self.seconds = rates.seconds(program, meter)
         if axis:
-            self._follow(program, 1, set())
-            hidden = self._overlapping.sum() - self._overlapping.max()
-            self.seconds -= float(hidden) * (1 - 1 / meter.mesh.micro_batches)
+            self.seconds -= self._overlap(program, 1) * (1 - 1 / meter.mesh.micro_batches)
 
     @property
     def idle_share(self) -> float:
         return max(1 - float(self.busy.mean()) / self.seconds, 0) if self.seconds else 0
 
-    def _follow(self, program: Program, runs: float, joined: set[Sharded]) -> None:
-        """`joined` follow from all micro-batches together. No step that needs one can overlap with those before it."""
-        meter = self._meter
+    def _overlap(self, program: Program, runs: float) -> float:
+        """The seconds that endless micro-batches would hide. It also sums up `busy`."""
+        meter, hidden, phases = self._meter, 0.0, dict[Sharded, int]()
+        loads = defaultdict[int, NDArray[np.float64]](lambda: np.zeros_like(self.busy))
         for step in program.steps:
-            waits = not joined.isdisjoint(step.inputs)
-            if waits or (isinstance(step, Collective) and MICRO in step.axes):
-                joined.update(step.outputs)
+            phase = max((phases.get(value, 0) for value in step.inputs), default=0)
+            ends_phase = bool(step.regions) or (isinstance(step, Collective) and MICRO in step.axes)
+            phases |= dict.fromkeys(step.outputs, phase + ends_phase)
             if step.regions:
-                for region, count in zip(
-                    step.regions, step.runs(meter) or expected_runs(step.node, meter), strict=True
-                ):
-                    self._follow(region, runs * count, joined)
+                counts = step.runs(meter) or expected_runs(step.node, meter)
+                hidden += sum(self._overlap(each, runs * n) for each, n in zip(step.regions, counts, strict=True))
                 continue
-            stages, seconds = (
-                [*step.at.along(self._axis or "", meter.mesh)],
-                self._rates.step_seconds(step, meter) * runs,
-            )
-            self.busy[stages] += seconds
-            if len(stages) == 1 and MICRO not in step.at.axes and not waits:
-                self._overlapping[stages] += seconds
+            stages = [*step.at.along(self._axis or "", meter.mesh)]
+            self.busy[stages] += (seconds := self._rates.step_seconds(step, meter) * runs)
+            if len(stages) == 1 and MICRO not in step.at.axes and not ends_phase:
+                loads[phase][stages] += seconds
+        return hidden + sum(float(load.sum() - load.max()) for load in loads.values())

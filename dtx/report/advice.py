@@ -10,10 +10,12 @@ from dtx.planning.costs import shares_of_work
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Tracer
 from dtx.report.document import Advice, Cause, Report
+from dtx.report.misfit import misfit
 from dtx.report.names import folded
 from dtx.report.wording import assumptions
+from dtx.sharding import MICRO
 from dtx.spmd import AllGather, Collective, Compute, ReduceScatter, Relayout, Sharded, Step
-from dtx.text import counted, listed, size
+from dtx.text import counted, listed, size, spans
 
 LARGE_WEIGHT = 16 * 2**20
 SMALL_TRANSFER = 64 * 2**10  # gathering a bias or a scale is not worth a warning
@@ -25,6 +27,7 @@ _IMBALANCED_FLOPS = 10**6  # below this, the few ops that run once tip the balan
 def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
     blocks = list(_unbalanced_blocks(plan, tracer))
     found = [
+        *_misfit(plan),
         *_left_out(plan),
         *_unknown_ranks(plan),
         *_unused_axes(plan),
@@ -32,7 +35,8 @@ def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
         *_replicated_weights(plan, report),
         *_gathered_weights(report),
         *_round_trips(plan, tracer),
-        *(blocks or itertools.islice(_unbalanced_work(report), 1)),
+        *(blocks or itertools.islice(_unbalanced_work(plan, report), 1)),
+        *_empty_stages(plan, report),
         *_gathering_fallbacks(report),
         *(warning for each in plan.signatures for warning in _idle_split(each, tracer)),
     ]
@@ -43,6 +47,11 @@ def _first_line(causes: Iterable[Cause]) -> int | None:
     return next((cause.spec_line for cause in causes if cause.spec_line), None)
 
 
+def _misfit(plan: Plan) -> Iterator[Advice]:
+    if lines := misfit(plan):
+        yield Advice("no-cut-fits", " ".join(lines))
+
+
 def _left_out(plan: Plan) -> Iterator[Advice]:
     for name, reason in plan.model.left_out.items():
         yield Advice("signature-left-out", f"{name} is left out, since {reason}.")
@@ -51,7 +60,7 @@ def _left_out(plan: Plan) -> Iterator[Advice]:
 def _unknown_ranks(plan: Plan) -> Iterator[Advice]:
     unsplittable = (each for each in plan.model.functions if not any(value.rank for value in each.graph.args))
     keys = [key for each in unsplittable for key, value in each.inputs.items() if value.shape is None]
-    if keys and plan.mesh.devices > 1:
+    if keys and plan.micro_mesh.devices > plan.mesh.ways(plan.spec.placing_axes):
         yield Advice(
             "unknown-rank",
             f"the model does not fix the rank of {listed(list(dict.fromkeys(keys)))}, so every device gets all of it. "
@@ -62,7 +71,7 @@ def _unknown_ranks(plan: Plan) -> Iterator[Advice]:
 def _unused_axes(plan: Plan) -> Iterator[Advice]:
     used = {axis for tiling in plan.layouts.tilings.values() for axis in tiling.axes}
     for axis, count in plan.mesh.items():
-        if count > 1 and axis not in used:
+        if count > 1 and axis not in used and axis not in plan.spec.placing_axes:
             yield Advice(
                 "unused-axis",
                 f"nothing is split over the axis {axis}, so {count} devices repeat each other's work. "
@@ -80,7 +89,7 @@ def _replicated_weights(plan: Plan, report: Report) -> Iterator[Advice]:
     large = {
         name: entry.bytes
         for name, entry in report.variables.items()
-        if entry.device_bytes == entry.bytes >= LARGE_WEIGHT and entry.origin == "inferred"
+        if entry.is_replicated and entry.bytes >= LARGE_WEIGHT and entry.origin == "inferred"
     }
     if large and plan.mesh.devices > 1 and plan.spec.limits.max_replicated_variable is None:
         names = listed(folded(sorted(large, key=lambda name: -large[name])))
@@ -156,8 +165,9 @@ def _unbalanced_blocks(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
         )
 
 
-def _unbalanced_work(report: Report) -> Iterator[Advice]:
-    for name, plan in report.signatures.items():
+def _unbalanced_work(whole: Plan, report: Report) -> Iterator[Advice]:
+    """Where parts of the model are placed, their sizes decide who does most."""
+    for name, plan in () if whole.spec.placing_axes or whole.homes.experts else report.signatures.items():
         work = plan.device_flops
         if max(work) >= _IMBALANCED_FLOPS and (ratio := max(work) * len(work) / sum(work)) >= IMBALANCE:
             yield Advice(
@@ -165,6 +175,19 @@ def _unbalanced_work(report: Report) -> Iterator[Advice]:
                 f"in {name}, device {work.index(max(work))} does {ratio:.1f} times the mean arithmetic, since "
                 f"some sizes do not divide by their axes. {assumptions([plan])}",
             )
+
+
+def _empty_stages(plan: Plan, report: Report) -> Iterator[Advice]:
+    stagings = [each.staging for each in report.signatures.values() if each.staging]
+    if not stagings or plan.spec.stages is None or (count := len(stagings[0].stages)) == 1:
+        return
+    if empty := [at for at in range(count) if not any(each.stages[at].layers for each in stagings)]:
+        yield Advice(
+            "empty-stage",
+            f"the model has too few layers for {count} stages, and none is on stage {listed(spans(empty))}. "
+            "Use fewer stages, and split tensors over the other devices; dtx plan weighs both.",
+            plan.spec.stages.line or None,
+        )
 
 
 def _gathering_fallbacks(report: Report) -> Iterator[Advice]:
@@ -179,7 +202,7 @@ def _gathering_fallbacks(report: Report) -> Iterator[Advice]:
 def _idle_split(plan: FunctionPlan, tracer: Tracer) -> Iterator[Advice]:
     """At a large batch, unless one is stated: at a small one the work on weights would hide that on the batch."""
     program, meter = plan.partitioned.program, plan.decider
-    if not any(value.tiling.axes for step in program.walk() for value in step.inputs):
+    if not any({*value.tiling.axes} - {MICRO} for step in program.walk() for value in step.inputs):
         return
     shares = shares_of_work(program, meter)
     busiest, total = (

@@ -33,6 +33,7 @@ class Recorded(Figures):
     outputs: dict[str, Laid]
     traffic: Annotated[dict[str, dict[str, Count]], Meta(description="Bytes, by layer and then by collective.")]
     fallbacks: Annotated[dict[str, str], Meta(description="The op type of each node that runs whole on any layout.")]
+    micro_batches: Annotated[Count, Meta(description="Only if there are several.")] | UnsetType = UNSET
 
 
 class Baseline(Struct, kw_only=True):
@@ -76,6 +77,7 @@ def _recorded(plan: Signature) -> Recorded:
         outputs=_entries(plan.outputs, Laid),
         traffic={layer: dict(sorted(traffic[layer].items())) for layer in sorted(traffic, key=natural)},
         fallbacks={each.node: each.op for each in sorted(whole, key=lambda each: natural(each.node))},
+        micro_batches=plan.staging.micro_batches if plan.staging and plan.staging.micro_batches > 1 else UNSET,
     )
 
 

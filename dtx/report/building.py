@@ -23,7 +23,7 @@ from dtx.rules.traits import original
 from dtx.sharding import Axes, Layout, Tiling
 from dtx.sharding.tiling import without_micro_batches
 from dtx.spec.writing import amount_line
-from dtx.spmd import Sharded
+from dtx.spmd import Send, Sharded
 from dtx.version import __version__
 
 
@@ -155,6 +155,7 @@ class _Writer:
             "local_shape": dims.static(tiling.local_shape(value.dims, plan.meter.mesh, 0)) if known else None,
             "origin": pin.origin if pin else "inferred",
             "spec_line": pin.line if pin else None,
+            "place_line": self._plan.homes.lines.get(value, UNSET),
         }
 
     def _boundary(self, value: Value, held: Sharded, plan: FunctionPlan) -> dict[str, Any]:
@@ -182,7 +183,7 @@ class _Writer:
     def _transfer(self, transfer: costs.Transfer, named: dict[str, Value], guesses: Guesses) -> document.Transfer:
         step, mesh = transfer.step, self._plan.micro_mesh
         source, result = step.inputs[0], step.outputs[0]
-        moved = named.get(source.name)
+        moved, is_split = named.get(source.name), not isinstance(step, Send)
         cause = (self._tracer.reducer(moved, step.axes) if moved and source.tiling.pending else None) or step.node
         return document.Transfer(
             kind=step.kind,
@@ -198,7 +199,10 @@ class _Writer:
             and result.tiling.is_whole
             and not result.ragged
             and not source.tiling.pending,
-            causes=self._causes(moved, step.axes, *step.node.inputs, *step.node.outputs),
+            causes=[
+                *self._tracer.homes(moved, source.at, result.at),
+                *(self._causes(moved, step.axes, *step.node.inputs, *step.node.outputs) if is_split else ()),
+            ],
             cause_node=cause.name,
             cause_op=cause.op,
             node=step.node.name,

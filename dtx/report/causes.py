@@ -1,12 +1,14 @@
 """Following a split back to the pin that it came from."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from dtx.ir import Node, Value
 from dtx.planning.plan import Plan
 from dtx.report.document import Cause, Kind
-from dtx.sharding import Tiling
+from dtx.sharding import Place, Tiling
 
 _MOST_CAUSES = 4
 
@@ -33,6 +35,7 @@ class Tracer:
                 self._named[output] = ("output", key)
                 self._outputs.setdefault(result, []).append(output)
         self._roots: dict[tuple[Value, str], tuple[int, Value] | None] = {}
+        self._nearest: dict[tuple[str, int], dict[Value, Value]] = {}
 
     def name(self, value: Value) -> tuple[Kind, str]:
         """What kind of thing a value is, and its name in a spec."""
@@ -78,6 +81,43 @@ class Tracer:
         for _, value in sorted(found, key=lambda pair: pair[0]):
             by_line.setdefault(self._plan.pins[value].line or value, value)
         return [self.pin(value) for value in list(by_line.values())[:_MOST_CAUSES]]
+
+    def homes(self, value: Value | None, source: Place, target: Place) -> list[Cause]:
+        """Why a tensor has to go from one place to another: the nearest entry of `place` for each, or the stages."""
+        homes, stages, found = self._plan.homes, self._plan.spec.stages, dict[int | None, Cause]()
+        if value is None:
+            return []
+        for axis, indices in (each for each in (*source.indices, *target.indices) if source.differs(target, each[0])):
+            if near := self._nearest_home(axis, indices[0]).get(value):
+                line = homes.lines[near]
+                found.setdefault(line, Cause(*self.name(near), f"at {axis}={indices[0]}", "spec", line))
+            elif stages and axis == stages.axis and stages.line:
+                found.setdefault(stages.line, Cause(*self.name(value), f"at {axis}={indices[0]}", "spec", stages.line))
+        return list(found.values())
+
+    def _nearest_home(self, axis: str, index: int) -> dict[Value, Value]:
+        """For each tensor, the one that the spec places at this index and that the fewest ops part it from."""
+        if (axis, index) not in self._nearest:
+            homes = self._plan.homes
+            queue = [value for value in homes.lines if homes.values[value].get(axis) == index]
+            nearest = self._nearest[axis, index] = {value: value for value in queue}
+            for value in queue:
+                ends = (each for node in self._touching[value] for each in (*node.inputs, *node.outputs))
+                new = {each: nearest[value] for each in ends if each not in nearest and not each.is_known}
+                nearest |= new
+                queue += new
+        return self._nearest[axis, index]
+
+    @functools.cached_property
+    def _touching(self) -> dict[Value, list[Node]]:
+        found = defaultdict(list)
+        for node in self._plan.model.nodes:
+            for value in (*node.inputs, *node.outputs):
+                found[value].append(node)
+        return found
+
+    def place(self, value: Value) -> Place:
+        return self._held[value].at if value in self._held else Place()
 
     def _has(self, value: Value, axis: str) -> bool:
         tiling = self.tiling(value)

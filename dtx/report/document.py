@@ -67,14 +67,19 @@ class Sampled(Laid):
     sample_shape: Annotated[list[Count] | None, Meta(description="The sizes that costs assume.")]
 
 
-class Placed(Sampled):
-    local_shape: Annotated[Shape, Meta(description="The block of device 0.")]
+class Placed(Sampled, kw_only=True):
+    local_shape: Annotated[Shape, Meta(description="The first block.")]
     origin: Origin
     spec_line: SpecLine
+    place_line: Annotated[Count, Meta(description="Only if a line under `place` matches it.")] | UnsetType = UNSET
+
+    @property
+    def spec_lines(self) -> list[int]:
+        return [line for line in (self.spec_line, self.place_line) if line]
 
     def cells(self) -> tuple[str, str, str, str]:
-        """As tables show it: the global type, the layout, the block of device 0, and where the layout is from."""
-        origin = f"line {self.spec_line}" if self.spec_line else self.origin
+        """As tables show it: the global type, the layout, the first block, and where the layout is from."""
+        origin = f"line {', '.join(map(str, self.spec_lines))}" if self.spec_lines else self.origin
         return self.type_text(), self.layout_text(), shape_text(self.local_shape), origin
 
 
@@ -89,7 +94,7 @@ class Computed(Placed, kw_only=True):
         return not self.random or self.repeatable is True
 
 
-class Input(Placed):
+class Input(Placed, kw_only=True):
     index_limit: Annotated[int | None, Meta(description="Its elements are indices below this.")]
     aliases: Annotated[list[str], Meta(description="Other keys that name the same tensor.")] = []
 
@@ -110,6 +115,10 @@ class Variable(Computed):
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.device_bytes == self.bytes and not self.at
 
     def block_key(self, mesh: Mesh, device: int) -> str:
         return self.layout.block_key(self.name, mesh, device)
@@ -139,6 +148,10 @@ class Cause(Struct):
     origin: Origin
     spec_line: SpecLine
 
+    @property
+    def spec_lines(self) -> list[int]:
+        return [self.spec_line] if self.spec_line else []
+
 
 class Transfer(Struct):
     kind: str
@@ -165,6 +178,10 @@ class Transfer(Struct):
 
     def bytes_text(self) -> str:
         return rough(self.guessed) + size(self.bytes)
+
+    def ends(self) -> tuple[str, str]:
+        """The layouts before and after, each with its place."""
+        return Place.parse(self.from_at or {}).beside(self.before), Place.parse(self.to_at or {}).beside(self.after)
 
     def __str__(self) -> str:
         return f"{self.kind} over {', '.join(self.axes)}"

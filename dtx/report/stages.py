@@ -5,6 +5,7 @@ from dtx.planning.timing import Rates
 from dtx.report.document import Stage, Staging
 from dtx.report.names import layer_of
 from dtx.rules import Trait, has
+from dtx.rules.traits import is_weight
 from dtx.spmd import Compute
 
 
@@ -13,7 +14,9 @@ def describe_stages(plan: Plan, signature: FunctionPlan) -> Staging:
     axis, pipeline = plan.spec.stages.axis, plan.pipeline(Rates(), signature)
     layers = [dict[str, None]() for _ in range(plan.mesh[axis])]
     for step in signature.partitioned.program.walk():
-        if isinstance(step, Compute) and (step.work or (has(step.node, Trait.PICKS) and step.effect)):
+        if isinstance(step, Compute) and (
+            step.work or (has(step.node, Trait.PICKS) and is_weight(step.node.inputs[0]))
+        ):
             for stage in step.at.along(axis, plan.mesh):
                 layers[stage][layer_of(step.node.name)] = None
     figures = map(plan.by_stage, (plan.device_weight_bytes(), signature.costs.peak, signature.costs.flops))

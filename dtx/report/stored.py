@@ -13,8 +13,8 @@ import msgspec
 from dtx.errors import InputError
 from dtx.ir import DType
 from dtx.report.baseline import MARK, Baseline, summarize
-from dtx.report.document import Laid, Report, Sampled
-from dtx.sharding import Mesh
+from dtx.report.document import At, Laid, Report, Sampled
+from dtx.sharding import Mesh, Place
 
 _EXPAND = "Expand the model again."
 
@@ -104,6 +104,7 @@ def _check(document: Report | Baseline) -> None:
         for key, entry in _entries(document):
             _require(entry.dtype_name in DType.__members__, f"{key}.dtype", f"Unknown type {entry.dtype_name!r}")
             entry.layout.check_axes(mesh)
+            _check_place(entry.at, mesh, f"{key}.at")
             for shape in (entry.shape, entry.sample_shape if isinstance(entry, Sampled) else None):
                 if shape is not None:
                     entry.layout.for_shape([size or 0 for size in shape])
@@ -115,10 +116,20 @@ def _check(document: Report | Baseline) -> None:
             for each in ("device_activation_bytes", "device_flops", "device_sent_bytes"):
                 figures[f"signatures[{name!r}].{each}"] = getattr(plan, each)
             _require({*plan.updates} <= {*document.variables}, f"signatures[{name!r}].updates", "Expected variables")
+            for at, transfer in enumerate(plan.collectives):
+                for end in ("from_at", "to_at"):
+                    _check_place(getattr(transfer, end), mesh, f"signatures[{name!r}].collectives[{at}].{end}")
+            fits = not plan.staging or len(plan.staging.stages) == document.mesh.get(plan.staging.axis)
+            _require(fits, f"signatures[{name!r}].staging", "Expected a stage for each index of a mesh axis")
         for name, variable in document.variables.items():
             _require(variable.name == name, f"variables[{name!r}].names", "Expected its own name first")
         for key, numbers in figures.items():
             _require(len(numbers) == mesh.devices, key, "Expected a figure for each device")
+
+
+def _check_place(at: At, mesh: Mesh, key: str) -> None:
+    fits = all(axis in mesh and max(each) < mesh[axis] for axis, each in Place.parse(at or {}).indices)
+    _require(fits, key, f"Expected indices of the mesh {mesh}")
 
 
 def _entries(document: Report | Baseline) -> Iterator[tuple[str, Laid]]:

@@ -1,10 +1,10 @@
 """What every account of a plan's costs says alike."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from dtx.report.baseline import Figures, Recorded
-from dtx.report.document import Guess, Signature
+from dtx.report.document import Guess, Signature, Staging
 from dtx.text import Line, counted, flops, listed, rough, size
 
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
@@ -72,6 +72,22 @@ def prices(signatures: Collection[Signature]) -> list[str]:
             else []
         ),
     ]
+
+
+def stretch(layers: Sequence[str]) -> str:
+    """The first and the last of a stage's layers, without the scope that they share."""
+    if len(layers) < 2:
+        return "".join(layers)
+    first, last = layers[0].split("/"), layers[-1].split("/")
+    shared = sum(first[:end] == last[:end] for end in range(1, min(len(first), len(last))))
+    shared = max(min(shared, len(first) - 3, len(last) - 3), 0)  # The last few parts tell one block from the next.
+    return f"{len(layers)}: {'/'.join(first[shared:])} to {'/'.join(last[shared:])}"
+
+
+def idleness(staging: Staging) -> str:
+    batches = counted(staging.micro_batches, "micro-batch", "micro-batches")
+    advice = " With --micro-batches N they work at once." if staging.micro_batches == 1 else ""
+    return f"With {batches}, the stages are idle for an estimated {staging.idle_share:.0%} of a call.{advice}"
 
 
 def compilation(signatures: Mapping[str, Signature]) -> list[str]:

@@ -22,6 +22,8 @@ class Outcome:
     pinner: Pinner
     attempt: Attempt  # the fastest that fits, or else the smallest
     bound: float  # seconds that no candidate within the limits beats
+    layouts: Attempt  # the same pins as the pinner plans them, without stages
+    floor: float  # seconds, if all work were spread evenly and nothing sent
 
 
 class MeshSearch:
@@ -56,7 +58,7 @@ class MeshSearch:
             return None
         pinner, attempt = min(tried, key=lambda pair: pair[1].rank)
         solved = first.bound - self._formulation.slack if first and is_joint else 0
-        return Outcome(pinner, attempt, max(solved, self._formulation.floor))
+        return Outcome(pinner, attempt, max(solved, self._formulation.floor), attempt, self._formulation.floor)
 
     def _formulate(self) -> None:
         self._formulation = Formulation(self._setting, self._candidates, self._pricer, self._budget)

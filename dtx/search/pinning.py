@@ -49,6 +49,10 @@ class Attempt:
     excess: tuple[int, int]
     seconds: float
 
+    @classmethod
+    def of(cls, pins: Pins, plan: Plan, rates: Rates, budget: Budget) -> "Attempt":
+        return cls(pins, plan, excess(plan, budget), plan.seconds(rates))
+
     @property
     def fits(self) -> bool:
         return not any(self.excess)
@@ -68,7 +72,7 @@ class Pinner:
 
     def attempt(self, pins: Pins) -> Attempt:
         plan = make_plan(self._setting.analysis, with_pins(self._setting.spec, pins))
-        return Attempt(pins, plan, excess(plan, self._budget), plan.seconds(self._rates))
+        return Attempt.of(pins, plan, self._rates, self._budget)
 
     def realize(self, deadline: float) -> Attempt:
         """Start from the inputs, the outputs and the split matrices, and pin whatever then comes out otherwise."""

@@ -1,11 +1,12 @@
 """The whole search: over the meshes, and then to a spec whose costs are those of planning it afresh."""
 
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from dtx.analysis.analysis import Analysis
+from dtx.analysis.analysis import Analysis, raise_faults
 from dtx.errors import InputError, NothingFits, RunError, SpecError, nearest
 from dtx.ir import dims
 from dtx.planning.guesses import Guesses
@@ -14,16 +15,18 @@ from dtx.planning.setting import NO_MESH, Setting, make_setting
 from dtx.planning.timing import Rates
 from dtx.search import writing
 from dtx.search.highs import GAP
-from dtx.search.meshes import meshes_of
+from dtx.search.meshes import arrangements
 from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
-from dtx.sharding import Mesh
+from dtx.search.staging import StagedSearch, for_stages, least_slowdown, one_part
 from dtx.spec import Limit, Sizes, Spec, parse_spec
+from dtx.spec.staging import STAGE_AXIS
 from dtx.spec.writing import amount_line
 from dtx.text import listed
 
 TIME_LIMIT = 120.0  # seconds
+_STAGED_SHARE = 0.25  # of the time for a mesh without stages, which has more layouts to weigh
 
 
 @dataclass(frozen=True)
@@ -49,24 +52,39 @@ def search(
 ) -> Found:
     """The fastest layouts that keep what `spec` pins. `budget` overrides the spec's limits on memory."""
     spec, budget = _with_limits(spec, budget)
-    meshes = _meshes(spec, devices, rates)
-    has_samples = bool(spec.samples)
+    choices = _choices(spec, devices, rates)
+    has_samples, is_given = bool(spec.samples), spec.stages is not None
     progress("Reading the model")
-    analysis = load(spec)
+    analyses = {bool(spec.placing_axes): load(spec)}  # Where anything is placed, loops are rewritten for that.
     deadline = time.monotonic() + time_limit
-    outcomes: dict[Mesh, Outcome] = {}
-    settings, timed_out = {}, False
-    for done, mesh in enumerate(meshes):
-        progress(f"Searching on the mesh {mesh}")
-        setting = make_setting(analysis, replace(spec, mesh=mesh), searching=True)
+    outcomes: dict[int, Outcome] = {}
+    verdicts, timed_out = [], False
+    shares = [1 if choice.stages is spec.stages else _STAGED_SHARE for choice in choices]
+    for at, choice in enumerate(choices):
+        if choice.stages is not spec.stages and _cannot_win(choice, [*outcomes.values()]):
+            continue
+        progress(f"Searching on the mesh {_title(choice)}")
+        choice = replace(choice, samples=spec.samples)
+        if (places := bool(choice.placing_axes)) not in analyses:
+            analyses[places] = load(choice)
+        analysis = analyses[places]
+        if places:
+            make_setting(analysis, choice)  # It raises the faults of `place`.
+        setting = one_part(analysis, choice)
         spec = replace(spec, samples=_priced_sizes(setting) or spec.samples)  # All meshes are priced at the same.
-        settings[mesh] = replace(setting, spec=replace(spec, mesh=mesh))
-        share = (deadline - time.monotonic()) / (len(meshes) - done)
-        searcher = MeshSearch(settings[mesh], rates, budget, time.monotonic() + share)
+        setting = replace(setting, spec=replace(setting.spec, samples=spec.samples))
+        choices[at] = choice = replace(choice, samples=spec.samples)
+        stop = time.monotonic() + (deadline - time.monotonic()) * shares[at] / sum(shares[at:])
+        searcher = (
+            StagedSearch(setting, choice, is_given, rates, budget, stop)
+            if places
+            else MeshSearch(setting, rates, budget, stop)
+        )
         if outcome := searcher.run():
-            outcomes[mesh] = outcome
+            outcomes[at] = outcome
+        verdicts.append(_verdict(choice, outcome))
         timed_out |= searcher.timed_out
-    fitting = {mesh: outcome for mesh, outcome in outcomes.items() if outcome.attempt.fits}
+    fitting = {at: outcome for at, outcome in outcomes.items() if outcome.attempt.fits}
     if not fitting and timed_out:
         raise RunError(f"no layouts that fit were found in {time_limit:g} s. Raise --time-limit, or pin more.")
     if not outcomes:
@@ -76,18 +94,17 @@ def search(
         raise NothingFits(*writing.shortfall(smallest.attempt.plan, budget))
 
     fastest = min(outcome.attempt.seconds for outcome in fitting.values())
-    mesh, best = next(item for item in fitting.items() if item[1].attempt.seconds <= fastest * (1 + GAP))
+    at, best = next(item for item in fitting.items() if item[1].attempt.seconds <= fastest * (1 + GAP))
     progress("Shortening the spec")
-    pins = best.pinner.prune(best.attempt, deadline).pins
+    pins = best.pinner.prune(best.layouts, deadline).pins
     timed_out |= best.pinner.timed_out
-    body, plan = _planned_afresh(load, settings[mesh], pins, budget)
+    chosen = replace(choices[at], stages=best.attempt.plan.spec.stages)
+    analysis = best.attempt.plan.analysis
+    pinnings = [for_stages(pins, analysis), best.attempt.pins] if chosen.placing_axes else [pins]
+    body, plan = _planned_afresh(load, analysis, chosen, pinnings, budget)
     seconds, bound = plan.seconds(rates), min(outcome.bound for outcome in fitting.values())
     summary = [*writing.cost_lines(plan, rates)]
-    summary += (
-        [f"For one call of each signature: {'; '.join(_verdict(each, outcomes.get(each)) for each in meshes)}."]
-        if devices
-        else []
-    )
+    summary += [f"For one call of each signature: {'; '.join(verdicts)}."] if devices or len(verdicts) > 1 else []
     summary += [writing.distance(seconds, bound)]
     summary += ["The time limit stopped the search, so another run may give other layouts."] if timed_out else []
     assumed = [] if has_samples else [f"{each.key}={','.join(map(str, each.sizes))}" for each in spec.samples]
@@ -105,17 +122,25 @@ def _with_limits(spec: Spec, budget: Budget) -> tuple[Spec, Budget]:
     return replace(spec, limits=limits), Budget(weights.value if weights else None, memory.value if memory else None)
 
 
-def _meshes(spec: Spec, devices: int | None, rates: Rates) -> list[Mesh]:
+def _choices(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
     for axis in rates.axis_bandwidths:
         if spec.mesh and axis not in spec.mesh:
             raise InputError(
                 f"--bandwidth names the axis {axis!r}, but the mesh is {spec.mesh}.{nearest(axis, spec.mesh)}"
             )
-    if devices is not None:
-        return meshes_of(devices, spec, rates)
-    if spec.mesh is None:
+    if devices is None and spec.mesh is None:
         raise SpecError([f"{NO_MESH}, or let dtx choose one with --devices 8", *spec.faults])
-    return [spec.mesh]
+    raise_faults(spec.faults if spec.placing_axes and spec.mesh is None else [])
+    return arrangements(spec, devices, rates)
+
+
+def _cannot_win(staged: Spec, outcomes: Sequence[Outcome]) -> bool:
+    """Whether even equal stages on free links would be slower than a plan that is known."""
+    if not any(each.attempt.fits for each in outcomes):
+        return False
+    assert staged.mesh is not None and staged.stages is not None
+    least = outcomes[0].floor * least_slowdown(staged.mesh[staged.stages.axis])
+    return any(each.attempt.fits and each.attempt.seconds <= least for each in outcomes)
 
 
 def _priced_sizes(setting: Setting) -> tuple[Sizes, ...]:
@@ -132,10 +157,11 @@ def _priced_sizes(setting: Setting) -> tuple[Sizes, ...]:
     )
 
 
-def _planned_afresh(load: Callable[[Spec], Analysis], setting: Setting, pins: Pins, budget: Budget) -> tuple[str, Plan]:
-    """A key under `tensors` can keep the analysis from fusing ops, so a glob there must be tried on a new one."""
-    spec, analysis = setting.spec, setting.analysis
-    for use_globs in (True, False):
+def _planned_afresh(
+    load: Callable[[Spec], Analysis], analysis: Analysis, spec: Spec, pinnings: Sequence[Pins], budget: Budget
+) -> tuple[str, Plan]:
+    """The first that fits. A key under `tensors` can keep the analysis from fusing ops, so it needs a new one."""
+    for pins, use_globs in itertools.product(pinnings, (True, False)):
         text = writing.spec_text(spec, pins, analysis, use_globs)
         written = parse_spec(text, "the spec that was found")
         plan = make_plan(load(written) if len(written.tensors) > len(spec.tensors) else analysis, written)
@@ -144,9 +170,13 @@ def _planned_afresh(load: Callable[[Spec], Analysis], setting: Setting, pins: Pi
     raise NothingFits(*writing.shortfall(plan, budget))
 
 
-def _verdict(mesh: Mesh, outcome: Outcome | None) -> str:
+def _title(spec: Spec) -> str:
+    axis = spec.stages.axis if spec.stages else STAGE_AXIS
+    return str(spec.mesh) if axis == STAGE_AXIS else f"{spec.mesh} with stages along {axis}"
+
+
+def _verdict(spec: Spec, outcome: Outcome | None) -> str:
     if outcome is None:
-        return f"{mesh} gave no result"
-    return (
-        f"{mesh} takes {writing.duration(outcome.attempt.seconds)}" if outcome.attempt.fits else f"{mesh} does not fit"
-    )
+        return f"{_title(spec)} gave no result"
+    attempt = outcome.attempt
+    return f"{_title(spec)} {f'takes {writing.duration(attempt.seconds)}' if attempt.fits else 'does not fit'}"

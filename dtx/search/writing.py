@@ -12,6 +12,7 @@ from dtx.planning.guesses import Cost, Guesses
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan
 from dtx.planning.timing import Rates
+from dtx.report.misfit import oversized_weights
 from dtx.report.names import natural
 from dtx.search.highs import GAP
 from dtx.search.pinning import Pins, excess
@@ -19,7 +20,7 @@ from dtx.search.problem import Budget
 from dtx.sharding import Layout
 from dtx.spec import Spec, match
 from dtx.spec.globs import shorten
-from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line
+from dtx.spec.writing import amount_line, home_line, key_text, mesh_line, sizes_line, stages_line
 from dtx.text import counted, flops, rough, size
 
 HEADER = "# Layouts found by dtx plan."
@@ -48,9 +49,10 @@ def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True
             f"{key_text(key)}: {_layout(layout)}"
             for key, layout in sorted(found.items(), key=lambda pair: natural(pair[0]))
         ]
+    sections["place"] = [f"{home_line(home)}  # given" for home in spec.place]
     limits = ((field.name, getattr(spec.limits, field.name)) for field in fields(spec.limits))
     sections["limits"] = [f"{name}: {_limit(name, limit.value)}" for name, limit in limits if limit]
-    lines = [mesh_line(spec.mesh)]
+    lines = [mesh_line(spec.mesh), *([stages_line(spec.stages)] if spec.stages else [])]
     for section, entries in sections.items():
         lines += [f"{section}:", *(f"  {entry}" for entry in entries)] if entries else []
     return "\n".join(lines) + "\n"
@@ -68,6 +70,8 @@ def cost_lines(plan: Plan, rates: Rates) -> Iterator[str]:
             f"{mark[Cost.WORK]}{flops(int(costs.flops.max()))} a device; "
             f"{mark[Cost.TRAFFIC]}{costs.communication:,} bytes in {mark[Cost.COLLECTIVES]}{count}."
         )
+        if plan.spec.stages:
+            yield f"Its stages are idle for {plan.pipeline(rates, signature).idle_share:.0%} of that time."
     bandwidths = ", ".join(f"{rates.along(axis) / 1e9:g} GB/s along {axis}" for axis in plan.mesh)
     yield f"Rates: {flops(int(rates.flops))}/s; {bandwidths}; {duration(rates.latency)} a collective."
 
@@ -79,7 +83,8 @@ def comment(lines: Sequence[str]) -> str:
 
 def shortfall(plan: Plan, budget: Budget) -> list[str]:
     """Why even the smallest plan does not fit."""
-    weights = {weight: int(plan.weight_bytes(weight).max()) for weight in plan.model.weights}
+    device = int(plan.device_weight_bytes().argmax())
+    weights = {weight: count for weight in plan.model.weights if (count := int(plan.weight_bytes(weight)[device]))}
     given = {pin.key for pin in plan.spec.variables if pin.line}
     sizes = Counter[str]()
     for weight, count in weights.items():
@@ -99,6 +104,7 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
         f"no layouts fit in {size(limit or 0)} of {what} a device. The least found is {size(least)}, on the mesh "
         f"{plan.mesh}. The largest on the fullest device are:",
         *(f"{size(count):>10}  {name}" for name, count in sizes.most_common(_LISTED)),
+        *oversized_weights(plan),
         f"Pass {option} {least}, or {ways_out}.",
     ]
 

@@ -38,6 +38,9 @@ class Place:
     def along(self, axis: str, mesh: Mesh) -> Sequence[int]:
         return dict(self.indices).get(axis, range(mesh.ways([axis] if axis in mesh else [])))
 
+    def differs(self, other: Place, axis: str) -> bool:
+        return dict(self.indices).get(axis) != dict(other.indices).get(axis)
+
     def narrowed(self, axis: str, indices: Iterable[int], mesh: Mesh) -> Place:
         """With just these indices along an axis."""
         own, others = tuple(sorted(indices)), (each for each in self.indices if each[0] != axis)

@@ -106,6 +106,10 @@ class Spec:
         return (*self.inputs, *self.variables, *self.tensors, *self.outputs)
 
     @property
+    def pinned_axes(self) -> list[str]:
+        return [axis for pin in self.pins for axis in pin.layout.axes]
+
+    @property
     def placing_axes(self) -> list[str]:
         """Those of `stages` and `place`."""
         named = (axis for home in self.place for axis, _ in home.at)

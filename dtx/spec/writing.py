@@ -7,7 +7,7 @@ import re
 import yaml
 
 from dtx.sharding import Mesh
-from dtx.spec.model import Amount, Runs, Sizes
+from dtx.spec.model import Amount, Home, Runs, Sizes, Stages
 
 _PLAIN = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./-]*", re.ASCII)
 
@@ -21,6 +21,14 @@ def key_text(name: str) -> str:
 
 def mesh_line(mesh: Mesh) -> str:
     return f"mesh: {{{', '.join(f'{axis}: {size}' for axis, size in mesh.items())}}}"
+
+
+def stages_line(stages: Stages) -> str:
+    return f"stages: {{axis: {key_text(stages.axis)}, micro_batches: {stages.micro_batches}}}"
+
+
+def home_line(home: Home) -> str:
+    return f"{key_text(home.key)}: {{{', '.join(f'{key_text(axis)}: {index}' for axis, index in home.at)}}}"
 
 
 def sizes_line(entry: Sizes) -> str:

@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import Value
@@ -13,10 +14,10 @@ from dtx.report.building import build_report
 from dtx.report.document import Report
 from dtx.report.names import natural
 from dtx.report.wording import basis
-from dtx.sharding import Layout, Split
+from dtx.sharding import Layout, Mesh, Split
 from dtx.spec import Pin, Spec, match, parse_spec
 from dtx.spec.globs import shorten
-from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line
+from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line, stages_line
 from dtx.starter.choosing import is_matrix, split_matrices, split_tables
 from dtx.text import printable, rough, shape_text, size
 
@@ -58,13 +59,15 @@ class _Starter:
     def __init__(self, analysis: Analysis, given: Spec) -> None:
         assert given.mesh is not None
         self._analysis, self._given, self._mesh = analysis, given, given.mesh
-        axes = list(self._mesh)
+        axes = [axis for axis in self._mesh if axis not in given.placing_axes]
         named = [axis for axis in axes if axis.lower() in _WEIGHT_AXES]
         self._weight_axis = next(iter(named), axes[-1] if len(axes) > 1 else None)
         self._batch_axis = next((axis for axis in axes if axis != self._weight_axis), None)
+        self._ways = self._mesh[self._batch_axis] if self._batch_axis else 1
 
     def lines(self) -> Iterator[str]:
         yield mesh_line(self._mesh)
+        yield from [stages_line(self._given.stages)] if self._given.stages else []
         for section, entries in (("shapes", self._given.shapes), ("samples", self._given.samples)):
             if entries:
                 yield from ("", f"{section}:", *(f"  {sizes_line(e)}" for e in entries))
@@ -94,23 +97,23 @@ class _Starter:
         functions, values = self._analysis.model.functions, defaultdict(list)
         for key, value in (item for each in functions for item in each.inputs.items()):
             values[key].append(value)
-        ways = self._mesh[self._batch_axis] if self._batch_axis else 0
         parts = {value for each in functions for value in each.parts}
 
         def has_batch(value: Value) -> bool:
-            is_short = value.rank and isinstance(value.dims[0], int) and value.dims[0] < ways
-            return bool(ways and value.rank and not is_short and value not in parts)
+            is_short = value.rank and isinstance(value.dims[0], int) and value.dims[0] < self._ways
+            return bool(self._batch_axis and value.rank and not is_short and value not in parts)
 
         batch = Layout((Split((self._batch_axis or "",)),), rest=1)
         return {key: batch if all(map(has_batch, alike)) else Layout(rest=0) for key, alike in values.items()}
 
     def _variables(self) -> Iterator[str]:
         axis, weights = self._weight_axis, sorted(self._analysis.model.weights, key=lambda each: natural(each.name))
+        unstaged = replace(self._given, mesh=Mesh({self._batch_axis or "whole": self._ways}), stages=None)
         if axis:
-            chosen = split_matrices(self._analysis, self._given, axis, self._mesh[axis])
+            chosen = split_matrices(self._analysis, unstaged, axis, self._mesh[axis])
         else:
             inputs = [Pin(key, layout, 0) for key, layout in self._input_layouts().items()]
-            chosen = split_tables(self._analysis, self._given, inputs)
+            chosen = split_tables(self._analysis, unstaged, inputs)
         split = {each.name: chosen[each] for each in weights if each in chosen}
         whole = {w.name: Layout((Split(),) * w.handle.rank) for w in weights if is_matrix(w) and w not in chosen}
         names, types = {each.name: each.names for each in weights}, {each.name: _type(each.handle) for each in weights}

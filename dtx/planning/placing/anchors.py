@@ -8,7 +8,7 @@ from dtx.ir import Value
 from dtx.ir.passes import reachable
 from dtx.planning.placing.dataflow import Dataflow, Part
 from dtx.rules import Trait, has
-from dtx.spmd import Compute, Sharded, Step
+from dtx.spmd import Sharded, Step
 
 SMALL_WEIGHT = 16 * 2**10  # bytes. Up to this, a bias or a scale is copied to wherever it is used.
 MOST_POSITIONS = 2048  # Balancing takes time in their square. Beyond this, neighbours share one.
@@ -21,10 +21,6 @@ class Anchors:
     copied: set[Value]  # weights
 
 
-def _is_heavy(step: Step) -> bool:
-    return isinstance(step, Compute) and step.work is not None
-
-
 def _looks_up(step: Step) -> bool:
     return has(step.node, Trait.PICKS)
 
@@ -32,13 +28,15 @@ def _looks_up(step: Step) -> bool:
 class Layers:
     def __init__(self, flow: Dataflow) -> None:
         self.flow, self.sizes = flow, flow.block_bytes()
-        self._met = self._meetings()
+        self._met, self._heavy = self._meetings(), set(filter(flow.is_heavy, flow.steps))
         self.users: dict[Value, list[Step]] = defaultdict(list)  # the steps in which data meets each weight
         for step, weights in self._met.items():
             for weight in weights:
                 self.users[weight].append(step)
         self.unchanged = self.sizes.keys() - flow.model.written
-        self.tied = {w for w, steps in self.users.items() if any(map(_looks_up, steps)) and any(map(_is_heavy, steps))}
+        self.tied = {
+            w for w, steps in self.users.items() if any(map(_looks_up, steps)) and not self._heavy.isdisjoint(steps)
+        }
         self._useful = reachable((value for each in flow.programs for value in each.results), flow.sources)
 
     def _meetings(self) -> dict[Step, list[Value]]:
@@ -55,7 +53,7 @@ class Layers:
 
     def _anchoring(self, step: Step) -> list[Value]:
         """An optimizer's slots are left out, since they reach no output. They follow their gradients."""
-        if _is_heavy(step):
+        if step in self._heavy:
             return self._met[step]
         if _looks_up(step):
             return [w for w in self._met[step] if self.sizes[w] > SMALL_WEIGHT or w in self.tied]
@@ -79,9 +77,9 @@ class Layers:
             keys: list[Hashable] = [(w, _looks_up(step)) if w in untied else w for w in weights]
             known = [numbers[key] for key in (whole.get(step), *keys) if key in numbers]
             is_own = (
-                _is_heavy(step) and step in self._met and not is_later and not self._useful.isdisjoint(step.outputs)
+                step in self._heavy and step in self._met and not is_later and not self._useful.isdisjoint(step.outputs)
             )
-            if (keys or is_own) and (not known or _is_heavy(step) or _looks_up(step)):
+            if (keys or is_own) and (not known or step in self._heavy or _looks_up(step)):
                 positions[step], count = (known[0], count) if known else (count, count + 1)
                 for key in (*keys, *filter(None, [whole.get(step)])):
                     numbers.setdefault(key, positions[step])

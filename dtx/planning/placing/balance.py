@@ -51,13 +51,18 @@ class Loads:
     given_work: Sequence[float]  # what the spec has placed on each stage
     given_weights: Sequence[float]
 
-    def cut(self, room: Sequence[float]) -> Cutting:
+    def cut(self, room: Sequence[float], held: Collection[tuple[int, int]] = ()) -> Cutting | None:
         """First the fullest stage is made as light as can be. Then, within a slack, the stages are made even and
         quick. If the weights cannot stay within each stage's `room`, they exceed it as little as they can.
+
+        `held` has positions with the stage that each must be on. None means that no consecutive stages allow that.
         """
 
         def excess(stage: int) -> Table:
-            return np.maximum(self.weights + self.given_weights[stage] - room[stage], 0)
+            table: Table = np.maximum(self.weights + self.given_weights[stage] - room[stage], 0)
+            for position in (position for position, own in held if own == stage):
+                table[position + 1 :] = table[:, : position + 1] = np.inf
+            return table
 
         def share(stage: int) -> Table:
             pairs = ((self.work, self.given_work), (self.weights, self.given_weights))
@@ -68,7 +73,8 @@ class Loads:
             seconds = (self.work + self.given_work[stage]) / Rates.flops + self.received / Rates.bandwidth
             return np.where(share(stage) <= fullest * SLACK, seconds**2, np.inf)
 
-        least_excess = self._best(excess, np.maximum)[0]
+        if (least_excess := self._best(excess, np.maximum)[0]) == np.inf:
+            return None
         fullest = self._best(share, np.maximum)[0]
         total, stages = self._best(cost, np.add)
         return Cutting(stages, not least_excess, fullest, total)

@@ -11,6 +11,8 @@ from dtx.planning.timing import expected_runs
 from dtx.sharding import Meter
 from dtx.spmd import Compute, Exchange, Loop, Program, Sharded, Step
 
+_LIGHT_WORK = 2  # operations for each element of a result
+
 
 @dataclass(eq=False)
 class Slot:
@@ -91,6 +93,14 @@ class Dataflow:
         """Of each weight, on the device that has most of it."""
         sizes = ((weight, held.local_bytes(self._counted[held][0])) for held, weight in self.weights.items())
         return {weight: int(each.max()) for weight, each in sizes}
+
+    def is_heavy(self, step: Step) -> bool:
+        """A product is, unless it sums over next to nothing, as that of positions and frequencies does."""
+        if not isinstance(step, Compute) or step.work is None:
+            return False
+        meter = self._counted[step][0]
+        made = sum(int(meter.elements(value.dims, value.tiling).max()) for value in step.outputs)
+        return int(costs.flops(step, meter).max()) > _LIGHT_WORK * made
 
     def work(self, step: Step) -> float:
         """In one call, on the device that does most of it."""

@@ -11,6 +11,8 @@ from dtx.planning.placing.cuts import line_up
 from dtx.planning.placing.dataflow import Part
 from dtx.planning.placing.units import Units
 
+_FOR_ORDER = 1.5  # how much fuller the fullest stage may get, so that placed layers need no detour
+
 
 class _Choice(NamedTuple):
     units: Units
@@ -52,5 +54,11 @@ def _cut(layers: Layers, given: Mapping[Part, int], room: Sequence[float], untie
         weights.append(Amount(layers.sizes[weight], [positions[user] for user in users if user in positions]))
     received = (Amount(net.cost, [positions[user] for user in net.users], positions[net.maker]) for net in nets)
     table = functools.partial(table_of, count=anchors.count)
-    cutting = Loads(table(work), table(weights), table(received), given_work, given_weights).cut(room)
+    loads = Loads(table(work), table(weights), table(received), given_work, given_weights)
+    cutting = loads.cut(room)
+    assert cutting is not None
+    # Layers that the user has placed should lie among their neighbours, or data goes there and back.
+    held = {(at, homes[unit]) for unit, at in anchored.items() if unit in homes}
+    if held and (around := loads.cut(room, held)) and around.fits >= cutting.fits:
+        cutting = around if around.fullest <= cutting.fullest * _FOR_ORDER else cutting
     return _Choice(units, {unit: cutting.stages[at] for unit, at in anchored.items()} | homes, cutting)

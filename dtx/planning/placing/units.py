@@ -92,7 +92,7 @@ class Units:
             return isinstance(step, Fetch)
         if isinstance(step, Broadcast):
             return True
-        if is_fixed or not _is_cheap(step):
+        if is_fixed or flow.is_heavy(step) or not _is_cheap(step):
             return False
         roots = frozenset().union(*map(self.roots, step.inputs))
         price = sum(flow.bytes(root) * (1 if root in flow.makers else _FED) for root in roots)
@@ -140,6 +140,6 @@ def _is_cheap(step: Step) -> bool:
         return isinstance(step, (Relayout, Send))
     if has(step.node, Trait.READS_VARIABLE) and step.view:
         return True  # Only the read of a copied weight comes here.
-    if step.effect or step.fails or step.work or isinstance(step.kernel, RunWhole):
+    if step.effect or step.fails or isinstance(step.kernel, RunWhole):
         return False
     return not any(value.dtype in (*HANDLES, DType.string) for value in (*step.inputs, *step.outputs))

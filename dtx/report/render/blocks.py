@@ -20,10 +20,12 @@ def draw_blocks(entry: Placed, mesh: Mesh, everything: bool = False) -> list[Lin
     notes = [Line(f"Drawn at the sample size {shape_text(shape)}.", "dim")] if entry.shape != shape else []
     if isinstance(entry, Tensor) and entry.pending:
         notes.append(Line(f"Devices hold partial results, still to be reduced over {', '.join(entry.pending)}."))
+    if not cut and entry.at:
+        return [Line(f"The whole shape is at {entry.place}, on device {_devices(entry.holders(mesh))}."), *notes]
     if not cut:
         return [Line(f"Each of the {counted(mesh.devices, 'device')} holds the whole shape."), *notes]
     holders: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for device in range(mesh.devices):
+    for device in entry.holders(mesh):
         holders[tuple(mesh.index(device, splits[dim].axes) for dim in cut)].append(device)
     down = cut[0] if len(cut) == 2 or (cut == [0] and len(shape) > 1) else None
     across = None if cut == [down] else cut[-1]

@@ -9,10 +9,12 @@ from pathlib import PurePath
 from string import Template
 
 from msgspec import to_builtins
+from msgspec.structs import asdict
 
+from dtx.report.crossings import crossings
 from dtx.report.document import Placed, Report, Signature, Validation
 from dtx.report.names import label, layer_of, repeats
-from dtx.report.wording import assumptions, compilation, prices
+from dtx.report.wording import assumptions, compilation, idleness, prices, stretch
 from dtx.rules import Trait, has
 from dtx.sharding import Mesh
 from dtx.text import Json
@@ -70,8 +72,22 @@ def _signature(name: str, plan: Signature) -> Json:
         "byKind": [(kind, moved, kind in guessed) for kind, moved in by_kind.most_common()],
         "byLayer": sorted(layers, key=lambda row: -row[1]),
         "graph": layer_graph(plan),
+        "staging": _staging(plan),
         "ends": [_row(kind, *item) for kind in ("input", "output") for item in getattr(plan, f"{kind}s").items()],
         "tensors": [_row("tensor", *item) for item in plan.tensors.items()],
+    }
+
+
+def _staging(plan: Signature) -> Json | None:
+    if not plan.staging:
+        return None
+    return {
+        "stages": [{**asdict(stage), "layers": stretch(stage.layers)} for stage in plan.staging.stages],
+        "idle": idleness(plan.staging),
+        "crossings": [
+            {**each._asdict(), "bytes": each.tensors.total(), "tensors": each.tensors.most_common()}
+            for each in crossings(plan)
+        ],
     }
 
 

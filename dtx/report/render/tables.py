@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dtx.errors import InputError, nearest
 from dtx.report import wording
 from dtx.report.baseline import figures
+from dtx.report.crossings import crossings
 from dtx.report.document import Placed, Report, Signature, Transfer
 from dtx.report.names import label, matches, natural, repeats
 from dtx.report.render.blocks import draw_blocks
@@ -77,7 +78,7 @@ def _entries(report: Report) -> list[tuple[str, Placed]]:
 
 def _layout_table(kind: str, entries: Mapping[str, Placed], fold: bool) -> list[Line]:
     rows = {name: entry.cells() for name, entry in entries.items()}
-    return named_table([kind, "global", "layout", "on device 0", "from"], rows, fold) if rows else []
+    return named_table([kind, "global", "layout", "first block", "from"], rows, fold) if rows else []
 
 
 def layouts(report: Report, pattern: str | None = None, everything: bool = False) -> list[Line]:
@@ -106,7 +107,31 @@ def summary(report: Report) -> list[Line]:
     plans, weights = report.signatures, max(report.device_weight_bytes)
     rows = [wording.cost_row(name, weights, figures(plan), plan.guessed) for name, plan in sorted(plans.items())]
     notes = [*wording.prices(plans.values()), *wording.compilation(plans)]
-    return [*table(wording.COST_HEAD, rows, range(1, 6)), *wording.basis(plans.values()), *map(Line, notes)]
+    staged = per_signature({name: _stages(plan) for name, plan in sorted(plans.items())})
+    return [*staged, *table(wording.COST_HEAD, rows, range(1, 6)), *wording.basis(plans.values()), *map(Line, notes)]
+
+
+def _stages(plan: Signature) -> list[Line]:
+    if not plan.staging or len(plan.staging.stages) == 1:
+        return []
+    memory, working = (rough(cost in plan.guessed) for cost in ("memory", "work"))
+    sent: dict[int, list[str]] = defaultdict(list)
+    for each in crossings(plan):
+        sent[each.source].append(f"{rough(each.guessed)}{size(each.tensors.total())} to {each.target}")
+    rows = (
+        [
+            str(at),
+            size(stage.weight_bytes),
+            memory + size(stage.activation_bytes),
+            working + flops(stage.flops),
+            f"{stage.busy_share:.0%}",
+            listed(sent[at], 3),
+            wording.stretch(stage.layers),
+        ]
+        for at, stage in enumerate(plan.staging.stages)
+    )
+    head = ["stage", "weights", "activations", "work", "busy", "sends", "layers"]
+    return [*table(head, rows, range(1, 5)), Line(wording.idleness(plan.staging))]
 
 
 def device_costs(report: Report) -> list[Line]:
@@ -130,6 +155,7 @@ def device_costs(report: Report) -> list[Line]:
         return [
             *table(["devices", "weights", "peak activations", "peak memory", "work", "sent"], cells, range(1, 6)),
             Line(f"Largest at the peak: {largest}"),
+            *_stages(plan),
             *wording.basis([plan]),
         ]
 
@@ -152,7 +178,7 @@ def _transfers(plan: Signature, everything: bool) -> list[Line]:
     def cells(key: str) -> tuple[str, ...]:
         each = transfers[key]
         lines = ", ".join(str(cause.spec_line) for cause in each.causes if cause.spec_line)
-        return each.bytes_text(), each.kind, ", ".join(each.axes), lines, each.cause_op, each.before, each.after
+        return each.bytes_text(), each.kind, ", ".join(each.axes), lines, each.cause_op, *each.ends()
 
     rows: list[Sequence[str] | Line] = []
     for group in [[key] for key in transfers] if everything else repeats(transfers, cells):

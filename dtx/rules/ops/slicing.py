@@ -180,6 +180,19 @@ class _Selection:
         return [run.start for run in runs], [run.stop for run in runs], [run.step for run in runs], masks
 
 
+def row_taken(node: Node) -> tuple[int, int] | None:
+    """The dimension and the index, if a StridedSlice takes one fixed index of one dimension and all of the others."""
+    try:
+        s = _Selection.strided(node, node.inputs[0].dims)
+    except (RunsWhole, Misfit):
+        return None
+    if len(s.runs) != 1 or s.taken != [dim for dim in range(len(s.shape)) if dim not in s.runs]:
+        return None
+    ((dim, run),) = s.runs.items()
+    row, size = run.start, s.shape[dim]
+    return (dim, row) if isinstance(row, int) and isinstance(size, int) and 0 <= row < size else None
+
+
 @rule("StridedSlice")
 def strided_slice(node: Node) -> Rule:
     s = _Selection.strided(node, node.inputs[0].dims)

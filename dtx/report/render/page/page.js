@@ -64,6 +64,32 @@ function drawGuesses() {
   byId("guesses").hidden = !rows.length;
 }
 
+// A card for each stage. Between two stands all that passes that cut, whichever stage it is for.
+function drawStages() {
+  byId("stages").hidden = !plan.staging;
+  if (!plan.staging) return;
+  const { stages, crossings, idle } = plan.staging;
+  const most = largest(stages.map((stage) => stage.weight_bytes + stage.activation_bytes));
+  const card = (stage, at) => html("div", { class: "stage" },
+    html("b", {}, `Stage ${at}`),
+    html("div", { class: "track" }, bar("weights", stage.weight_bytes / most), bar("activations", stage.activation_bytes / most)),
+    `${size(stage.weight_bytes)} + ${mark("memory")}${size(stage.activation_bytes)}`,
+    html("div", { class: "track" }, bar("busy", stage.busy_share)),
+    `${Math.round(100 * stage.busy_share)}% busy, ${mark("work")}${flops(stage.flops)}`,
+    html("p", { class: "faint" }, breakable(stage.layers || "no layer")));
+  const passing = (found, arrow) => !found.length ? [] : [html("div", {},
+    rough(found.some((each) => each.guessed)) + size(found.reduce((sum, each) => sum + each.bytes, 0)), html("div", {}, arrow))];
+  const cut = (at) => html("div", { class: "cut" },
+    passing(crossings.filter((each) => each.source < at && each.target >= at), "\u27f6"),
+    passing(crossings.filter((each) => each.source >= at && each.target < at), "\u27f5"));
+  byId("idle").textContent = idle;
+  byId("pipeline").replaceChildren(...stages.flatMap((stage, at) => [...(at ? [cut(at)] : []), card(stage, at)]));
+  const rows = crossings.flatMap(({ source, target, tensors, guessed }) =>
+    tensors.map(([name, bytes]) => [source, target, breakable(name), rough(guessed) + size(bytes)]));
+  const columns = [["from stage"], ["to stage"], ["tensor", "name"], ["in one call", "number"]];
+  byId("crossings").replaceChildren(rows.length ? table(columns, rows) : note("Nothing passes between stages."));
+}
+
 function drawMesh() {
   const [lastAxis, width] = report.mesh.at(-1);
   const places = (row) =>
@@ -156,7 +182,7 @@ function drawTensors() {
     const bytes = cells.pop();
     return [breakable(name), ...cells, bytes === null ? "" : (/[?*]/.test(cells[1]) ? mark("memory") : "") + size(bytes)];
   });
-  const columns = [["name", "name"], ["op"], ["global"], ["layout"], ["on device 0"], ["from"], ["block", "number"]];
+  const columns = [["name", "name"], ["op"], ["global"], ["layout"], ["first block"], ["from"], ["block", "number"]];
   byId("tensors").replaceChildren(table(columns, rows));
   byId("shown").textContent = `${rows.length} shown, ${found.length} found, of ${all.length}.`;
   byId("more").hidden = rows.length === found.length;
@@ -185,6 +211,7 @@ function drawSignature() {
   byId("every-layer").checked = plan.graph.layers.length <= FEW_LAYERS || !plan.traffic;
   drawSummary();
   drawGuesses();
+  drawStages();
   drawMemory();
   drawTraffic("by-kind", plan.byKind);
   drawTraffic("by-layer", plan.byLayer);
