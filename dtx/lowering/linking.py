@@ -14,7 +14,7 @@ from dtx.lowering.fetching import Blocks
 from dtx.lowering.ordering import Lock
 from dtx.lowering.outlining import CALLS
 from dtx.lowering.placement import Placement
-from dtx.lowering.turns import take_turns
+from dtx.lowering.turns import needs_turns, take_turns
 from dtx.lowering.variables import SAVER, Saver, add_saver, declare_mutex, declare_resources, stored_weights
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.spmd.verifier import verify_program
@@ -101,7 +101,7 @@ def _link(plan: Plan, token: str, policy: Policy) -> Linked:
     live |= reachable((node for node, _ in unused), lambda node: () if node in live else _awaited(node))
 
     nodes = [node for node in graph.nodes if node in live or node in spare]
-    if graph.mesh.micro_batches > 1:
+    if needs_turns(plan):
         nodes += take_turns(graph, [node for node in nodes if node in live], contexts)
     calls = Calls(nodes, contexts, spare - live)
     calls.compile(policy)

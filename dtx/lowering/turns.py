@@ -11,7 +11,16 @@ from dtx.emit import DeviceGraph, DeviceNode, Emitter
 from dtx.ir.passes import in_order
 from dtx.lowering.context import Context
 from dtx.lowering.pieces import preceding
+from dtx.planning.plan import Plan
 from dtx.spmd import Compute
+
+
+def needs_turns(plan: Plan) -> bool:
+    """CPU devices of one process share its threads. A stage that waited for its turn would only leave cores idle."""
+    stages = plan.spec.stages
+    if stages is None or stages.micro_batches == 1:
+        return False
+    return plan.mesh[stages.axis] == 1 or not plan.topology.shares_memory(plan.mesh, (stages.axis,))
 
 
 def take_turns(graph: DeviceGraph, nodes: Sequence[DeviceNode], contexts: Sequence[Context]) -> list[DeviceNode]:

@@ -81,7 +81,7 @@ def stretch(layers: Sequence[str]) -> str:
     first, last = layers[0].split("/"), layers[-1].split("/")
     shared = sum(first[:end] == last[:end] for end in range(1, min(len(first), len(last))))
     shared = max(min(shared, len(first) - 3, len(last) - 3), 0)  # The last few parts tell one block from the next.
-    return f"{len(layers)}: {'/'.join(first[shared:])} to {'/'.join(last[shared:])}"
+    return f"{len(layers)}, from {'/'.join(first[shared:])} to {'/'.join(last[shared:])}"
 
 
 def idleness(staging: Staging) -> str:

@@ -76,7 +76,7 @@ function drawStages() {
     `${size(stage.weight_bytes)} + ${mark("memory")}${size(stage.activation_bytes)}`,
     html("div", { class: "track" }, bar("busy", stage.busy_share)),
     `${Math.round(100 * stage.busy_share)}% busy, ${mark("work")}${flops(stage.flops)}`,
-    html("p", { class: "faint" }, breakable(stage.layers || "no layer")));
+    html("p", { class: "faint" }, breakable(`Layers: ${stage.layers || "none"}`)));
   const passing = (found, arrow) => !found.length ? [] : [html("div", {},
     rough(found.some((each) => each.guessed)) + size(found.reduce((sum, each) => sum + each.bytes, 0)), html("div", {}, arrow))];
   const cut = (at) => html("div", { class: "cut" },
@@ -84,8 +84,10 @@ function drawStages() {
     passing(crossings.filter((each) => each.source >= at && each.target < at), "\u27f5"));
   byId("idle").textContent = idle;
   byId("pipeline").replaceChildren(...stages.flatMap((stage, at) => [...(at ? [cut(at)] : []), card(stage, at)]));
-  const rows = crossings.flatMap(({ source, target, tensors, guessed }) =>
-    tensors.map(([name, bytes]) => [source, target, breakable(name), rough(guessed) + size(bytes)]));
+  const rows = crossings
+    .flatMap((each) => each.tensors.map(([name, bytes]) => ({ ...each, name, bytes })))
+    .sort((a, b) => b.bytes - a.bytes)
+    .map(({ source, target, name, bytes, guessed }) => [source, target, breakable(name), rough(guessed) + size(bytes)]);
   const columns = [["from stage"], ["to stage"], ["tensor", "name"], ["in one call", "number"]];
   byId("crossings").replaceChildren(rows.length ? table(columns, rows) : note("Nothing passes between stages."));
 }
