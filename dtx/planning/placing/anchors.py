@@ -64,7 +64,7 @@ class Layers:
         """Each of the `untied` weights is copied, for its lookups and for its products.
 
         A later pass over the layers, as for gradients or for the next token, adds no position. Its heavy steps go to
-        their weights.
+        their weights, and a bias after a tied embedding follows that.
         """
         flow, numbers = self.flow, dict[Hashable, int]()
         positions: dict[Part, int] = {}
@@ -79,7 +79,7 @@ class Layers:
             is_own = (
                 step in self._heavy and step in self._met and not is_later and not self._useful.isdisjoint(step.outputs)
             )
-            if (keys or is_own) and (not known or step in self._heavy or _looks_up(step)):
+            if (keys or is_own) and (step in self._heavy or _looks_up(step) or not (known or is_later)):
                 positions[step], count = (known[0], count) if known else (count, count + 1)
                 for key in (*keys, *filter(None, [whole.get(step)])):
                     numbers.setdefault(key, positions[step])
