@@ -33,6 +33,8 @@ complete -c dtx -n '__dtx_is dtx example' -l debug -d 'Show the traceback of an 
 complete -c dtx -n '__dtx_is dtx example' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx expand' -F
 complete -c dtx -n '__dtx_is dtx expand' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx expand' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx expand' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx expand' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx expand' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx expand' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -61,6 +63,8 @@ complete -c dtx -n '__dtx_is dtx expand' -l debug -d 'Show the traceback of an e
 complete -c dtx -n '__dtx_is dtx expand' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx plan' -F
 complete -c dtx -n '__dtx_is dtx plan' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx plan' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx plan' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx plan' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx plan' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx plan' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -82,6 +86,8 @@ complete -c dtx -n '__dtx_is dtx plan' -l debug -d 'Show the traceback of an err
 complete -c dtx -n '__dtx_is dtx plan' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx init' -F
 complete -c dtx -n '__dtx_is dtx init' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx init' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx init' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx init' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx init' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
 complete -c dtx -n '__dtx_is dtx init' -l sample -r -f -d 'Sizes to assume for costs where they are dynamic. Repeatable.'
@@ -95,6 +101,8 @@ complete -c dtx -n '__dtx_is dtx init' -l debug -d 'Show the traceback of an err
 complete -c dtx -n '__dtx_is dtx init' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx explain' -F
 complete -c dtx -n '__dtx_is dtx explain' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx explain' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx explain' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx explain' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx explain' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx explain' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -109,6 +117,8 @@ complete -c dtx -n '__dtx_is dtx explain' -l debug -d 'Show the traceback of an 
 complete -c dtx -n '__dtx_is dtx explain' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx check' -F
 complete -c dtx -n '__dtx_is dtx check' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx check' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx check' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx check' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx check' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx check' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -198,6 +208,8 @@ complete -c dtx -n '__dtx_is dtx inspect' -l debug -d 'Show the traceback of an 
 complete -c dtx -n '__dtx_is dtx inspect' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx inspect layouts' -F
 complete -c dtx -n '__dtx_is dtx inspect layouts' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx inspect layouts' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx inspect layouts' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx inspect layouts' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx inspect layouts' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect layouts' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -213,6 +225,8 @@ complete -c dtx -n '__dtx_is dtx inspect layouts' -l debug -d 'Show the tracebac
 complete -c dtx -n '__dtx_is dtx inspect layouts' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx inspect collectives' -F
 complete -c dtx -n '__dtx_is dtx inspect collectives' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx inspect collectives' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx inspect collectives' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx inspect collectives' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx inspect collectives' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect collectives' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -227,6 +241,8 @@ complete -c dtx -n '__dtx_is dtx inspect collectives' -l debug -d 'Show the trac
 complete -c dtx -n '__dtx_is dtx inspect collectives' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx inspect costs' -F
 complete -c dtx -n '__dtx_is dtx inspect costs' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx inspect costs' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx inspect costs' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx inspect costs' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx inspect costs' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect costs' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -240,6 +256,8 @@ complete -c dtx -n '__dtx_is dtx inspect costs' -l debug -d 'Show the traceback 
 complete -c dtx -n '__dtx_is dtx inspect costs' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx inspect program' -F
 complete -c dtx -n '__dtx_is dtx inspect program' -l mesh -r -f -d 'The devices, as in data=2,model=4. Overrides the spec.'
+complete -c dtx -n '__dtx_is dtx inspect program' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx inspect program' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx inspect program' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx inspect program' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect program' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -252,6 +270,8 @@ complete -c dtx -n '__dtx_is dtx inspect program' -l match -r -f -d 'Only the na
 complete -c dtx -n '__dtx_is dtx inspect program' -l debug -d 'Show the traceback of an error.'
 complete -c dtx -n '__dtx_is dtx inspect program' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx inspect shapes' -F
+complete -c dtx -n '__dtx_is dtx inspect shapes' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx inspect shapes' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx inspect shapes' -l spec -r -F -d 'A YAML file of layouts.'
 complete -c dtx -n '__dtx_is dtx inspect shapes' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect shapes' -l shape -r -f -d 'Fix an input\'s sizes, as in tokens=?,128. Repeatable.'
@@ -266,6 +286,8 @@ complete -c dtx -n '__dtx_is dtx inspect shapes' -l json -d 'Print JSON.'
 complete -c dtx -n '__dtx_is dtx inspect shapes' -l debug -d 'Show the traceback of an error.'
 complete -c dtx -n '__dtx_is dtx inspect shapes' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx inspect names' -F
+complete -c dtx -n '__dtx_is dtx inspect names' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx inspect names' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx inspect names' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect names' -l fetch -r -f -d 'An output of a GraphDef. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect names' -l tags -r -f -d 'The tag set to take from a SavedModel, as in serve,gpu.'
@@ -276,6 +298,8 @@ complete -c dtx -n '__dtx_is dtx inspect names' -l json -d 'Print JSON.'
 complete -c dtx -n '__dtx_is dtx inspect names' -l debug -d 'Show the traceback of an error.'
 complete -c dtx -n '__dtx_is dtx inspect names' -s h -l help -d 'Show the help and exit.'
 complete -c dtx -n '__dtx_is dtx inspect ops' -F
+complete -c dtx -n '__dtx_is dtx inspect ops' -l stages -r -f -d 'Cut the model into N consecutive parts, on a first axis, stage.'
+complete -c dtx -n '__dtx_is dtx inspect ops' -l micro-batches -r -f -d 'Cut the batch into N parts, so that the stages work at once.'
 complete -c dtx -n '__dtx_is dtx inspect ops' -l signature -r -f -d 'Take only this signature. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect ops' -l fetch -r -f -d 'An output of a GraphDef. Repeatable.'
 complete -c dtx -n '__dtx_is dtx inspect ops' -l tags -r -f -d 'The tag set to take from a SavedModel, as in serve,gpu.'

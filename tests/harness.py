@@ -151,10 +151,10 @@ def _assert_placed_as_named(metadata):
             assert not re.match(r"(Func/)*device_", node.input[0]), f"{node.input[0]} runs on the host"
 
 
-def analyze(graph_def, outputs):
+def analyze(graph_def, outputs, spec=None):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "graph.pb")).write_bytes(graph_def.SerializeToString())
-        return Request(path, fetch=outputs).analyze(read_spec(None))
+        return Request(path, fetch=outputs).analyze(read_spec(spec))
 
 
 @contextlib.contextmanager
@@ -255,12 +255,13 @@ class Bench:
     dynamic: tuple = ()
     seed: int = 0
     topology: Topology = ONE_PROCESS
+    spec: dict | None = None  # as the analysis sees it
 
     def __post_init__(self):
         rng = np.random.default_rng(self.seed)
         self.feed = {f"a{at}": each.draw(rng) for at, each in enumerate(self.inputs)}
         graph_def, self.outputs = build(self.function, self.inputs, self.dynamic)
-        self.analysis = analyze(graph_def, self.outputs)
+        self.analysis = analyze(graph_def, self.outputs, self.spec)
         with session_of(build(self.reference, self.inputs)[0] if self.reference else graph_def, 1) as session:
             feed = {f"{key}:0": value for key, value in self.feed.items()}
             self.expected = [

@@ -100,3 +100,12 @@ def test_names_stay_text_and_a_failed_validation_shows(tmp_path, report):
     assert "img" not in page.tags and "failed" in page.texts["summary"]
     for section in ("warnings", "by-layer", "graph", "tensors", "validation"):
         assert any(ODD_NAME in text for text in page.texts[section]), section
+
+
+@needs_browser
+def test_stages_are_drawn_with_what_crosses(tmp_path):
+    report = dtx.analyze(transformer(), stages=2, micro_batches=4)
+    (plan,) = report["signatures"].values()
+    texts = Page(tmp_path, report).texts
+    assert {"Stage 0", "Stage 1"} <= {*texts["pipeline"]} and f"{plan['staging']['idle_share']:.0%}" in texts["idle"][0]
+    assert all(each["tensor"] in "".join(texts["crossings"]) for each in plan["collectives"]) and plan["collectives"]
