@@ -43,5 +43,5 @@ def _timings(folder: Path) -> dict[str, Timing]:
     for name in ("1", "4"):
         dtx.expand(folder / "model", folder / name, stages=2, micro_batches=int(name), validate=False)
         calls[name] = stock.loaded_call(folder / name, x)
-    stock.require_agreement(calls)
+    stock.require_agreement({"unsharded": stock.loaded_call(folder / "model", x), **calls})
     return take_turns(calls, 21, warm_up=2)

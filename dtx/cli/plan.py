@@ -59,7 +59,8 @@ class Searching:
         weights = _size("--max-device-weights", self.max_device_weights)
         budget = Budget(weights, _size("--max-device-memory", self.max_device_memory))
         seconds = self.time_limit or TIME_LIMIT
-        return search(request.analyze, request.read_spec(), budget, rates, self.devices, seconds, progress)
+        spec = request.read_spec() if self.devices is None else request.read_open_spec()
+        return search(request.analyze, spec, budget, rates, self.devices, seconds, progress)
 
 
 @options.grouped()

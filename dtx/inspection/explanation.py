@@ -192,6 +192,8 @@ def explanation_lines(found: Json, spec: str | None, everything: bool = False) -
     lines = [Line(f"The {found['kind']} {found['name']}, {found['type']}, is {layout}", "bold"), Line()]
     if found["at"]:
         lines += [Line(f"Not every device has it: {'; '.join(found['placed_because'])}."), Line()]
+    if MICRO in found["layout"]:
+        lines += [Line(f"{MICRO} marks the micro-batches. A device has all of those, one after another."), Line()]
     if found["pin"]:
         lines += [Line(f"It is given: {_pin_text(found['pin'], spec)}."), Line()]
     if found["whole_because"]:

@@ -21,7 +21,7 @@ class Pipeline:
         self.busy = np.zeros(meter.mesh[axis] if axis else 1)  # seconds of each stage
         self.seconds = rates.seconds(program, meter)
         if axis:
-            self.seconds -= self._overlap(program, 1) * (1 - 1 / meter.mesh.micro_batches)
+            self.seconds -= self._overlap(program, 1) * (1 - 1 / _filled_batches(program, meter))
 
     @property
     def idle_share(self) -> float:
@@ -44,3 +44,11 @@ class Pipeline:
             if len(stages) == 1 and MICRO not in step.at.axes and not ends_phase:
                 loads[phase][stages] += seconds
         return hidden + sum(float(load.sum() - load.max()) for load in loads.values())
+
+
+def _filled_batches(program: Program, meter: Meter) -> int:
+    """The micro-batches that have rows. The first tensor that they cut tells."""
+    cut = (value for step in program.walk() for value in step.outputs if MICRO in value.tiling.axes)
+    if (first := next(cut, None)) is None:
+        return 1
+    return max(int(first.local_bytes(meter).reshape(meter.mesh.micro_batches, -1).any(1).sum()), 1)

@@ -1,7 +1,7 @@
 """What a user asks to have planned."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,13 @@ class Request:
 
     def read_spec(self) -> Spec:
         return read_spec(self.spec, self.mesh, self.shapes, self.samples, StageFlags(self.stages, self.micro_batches))
+
+    def read_open_spec(self) -> Spec:
+        """For a search that adds axes. If only --stages gives a mesh, the layouts are not held to its one axis."""
+        if (spec := read_spec(self.spec, self.mesh, self.shapes, self.samples)).mesh is not None:
+            return self.read_spec()
+        mesh, stages = StageFlags(self.stages, self.micro_batches).over(None, spec.stages)
+        return replace(spec, mesh=mesh, stages=stages)
 
     def load(self) -> Model:
         return load_model(self.model, self.signatures, self.fetch, self.tags)

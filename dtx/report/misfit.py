@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from dtx.ir import Weight, dims
 from dtx.planning.plan import Plan
 from dtx.sharding import Layout, Split
 from dtx.spec.writing import key_text
-from dtx.text import counted, size
+from dtx.text import counted, listed, size
 
 _LISTED = 3
 _NEW_AXES = ("model", "weights")
@@ -30,14 +32,16 @@ def misfit(plan: Plan) -> list[str]:
     if oversized := list(oversized_weights(plan)):
         return [cause, *oversized]
     device = int(plan.excess().argmax())
-    held = {weight.name: int(plan.weight_bytes(weight)[device]) for weight in plan.model.weights}
+    held = {weight: amount for weight in plan.model.weights if (amount := int(plan.weight_bytes(weight)[device]))}
+    load = f"{size(sum(held.values()))} of weights"
     if what == "memory":
-        fullest = max(plan.signatures, key=lambda each: each.costs.peak[device])
-        held |= {value.name: amount for value, amount in fullest.costs.largest_at_peak}
-    largest = [f"{name} ({size(held[name])})" for name in sorted(held, key=lambda name: -held[name])[:_LISTED]]
+        load += f" and {size(max(int(each.costs.peak[device]) for each in plan.signatures))} of activations"
+    largest = [f"{each.name} ({size(held[each])})" for each in sorted(held, key=lambda each: -held[each])]
+    if lines := [plan.homes.lines[each.handle] for each in held if each.handle in plan.homes.lines]:
+        ways_out = f"Place less there ({plan.spec.where(lines[0])})"
     return [
         cause,
-        f"The largest on stage {plan.mesh.index(device, (plan.spec.stages.axis,))} are {', '.join(largest)}.",
+        f"Stage {plan.mesh.index(device, (plan.spec.stages.axis,))} has {load}{': ' * bool(held)}{listed(largest)}.",
         f"{ways_out}, raise the limit, or let dtx plan split weights too.",
     ]
 
@@ -47,10 +51,11 @@ def oversized_weights(plan: Plan) -> Iterator[str]:
     limits = (plan.spec.limits.max_device_weights, plan.spec.limits.max_device_memory)
     room = min((limit.value for limit in limits if limit), default=0)
     blocks = {weight: int(plan.weight_bytes(weight).max()) for weight in plan.model.weights if weight.handle.rank}
-    large = sorted((weight for weight in blocks if blocks[weight] > room), key=lambda weight: -blocks[weight])
+    large = sorted((weight for weight in blocks if blocks[weight] > room), key=lambda w: (-blocks[w], w.name))
     if not (plan.spec.stages and room and large):
         return
-    ways, taken = -(-blocks[large[0]] // room), {*plan.spec.placing_axes}
+    crowded = np.sum([plan.weight_bytes(weight) for weight in large], 0).max()
+    ways, taken = -(-int(crowded) // room), {*plan.spec.placing_axes}
     taken.update(axis for weight in large for axis in plan.layout(weight.handle).axes)
     usable = [axis for axis in plan.mesh if axis not in taken and plan.mesh[axis] >= ways]
     axis = next(iter(usable or [each for each in _NEW_AXES if each not in plan.mesh]), f"{plan.spec.stages.axis}_2")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-from dtx.errors import InputError
+from dtx.errors import InputError, SpecError
 from dtx.planning.timing import Rates
 from dtx.sharding import Mesh
 from dtx.spec import Spec, Stages
@@ -32,8 +32,10 @@ def arrangements(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
 
 def _around_places(spec: Spec, devices: int, rates: Rates) -> list[Spec]:
     """The axes that place keep their sizes. Micro-batches alone leave the number of stages open."""
-    assert spec.mesh is not None
-    kept = {axis: spec.mesh[axis] for axis in spec.placing_axes}
+    kept = {axis: spec.mesh.get(axis, 1) if spec.mesh else 1 for axis in spec.placing_axes}
+    for home in spec.place:
+        if missing := [axis for axis, index in home.at if index >= kept[axis]]:
+            raise SpecError([f"{spec.where(home.line)}: state the size of the axis {missing[0]} under `mesh`"])
     if devices % (parts := math.prod(kept.values())):
         raise InputError(f"--devices is {devices}, but {Mesh(kept)} needs a multiple of {parts}")
     meshes = list(_beside(kept, spec, devices // parts, rates))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from dtx.analysis.analysis import Analysis, raise_faults
+from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError, NothingFits, RunError, SpecError, nearest
 from dtx.ir import dims
 from dtx.planning.guesses import Guesses
@@ -53,7 +53,7 @@ def search(
     """The fastest layouts that keep what `spec` pins. `budget` overrides the spec's limits on memory."""
     spec, budget = _with_limits(spec, budget)
     choices = _choices(spec, devices, rates)
-    has_samples, is_given = bool(spec.samples), spec.stages is not None
+    has_samples = bool(spec.samples)
     progress("Reading the model")
     analyses = {bool(spec.placing_axes): load(spec)}  # Where anything is placed, loops are rewritten for that.
     deadline = time.monotonic() + time_limit
@@ -76,9 +76,7 @@ def search(
         choices[at] = choice = replace(choice, samples=spec.samples)
         stop = time.monotonic() + (deadline - time.monotonic()) * shares[at] / sum(shares[at:])
         searcher = (
-            StagedSearch(setting, choice, is_given, rates, budget, stop)
-            if places
-            else MeshSearch(setting, rates, budget, stop)
+            StagedSearch(setting, choice, rates, budget, stop) if places else MeshSearch(setting, rates, budget, stop)
         )
         if outcome := searcher.run():
             outcomes[at] = outcome
@@ -130,7 +128,6 @@ def _choices(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
             )
     if devices is None and spec.mesh is None:
         raise SpecError([f"{NO_MESH}, or let dtx choose one with --devices 8", *spec.faults])
-    raise_faults(spec.faults if spec.placing_axes and spec.mesh is None else [])
     return arrangements(spec, devices, rates)
 
 

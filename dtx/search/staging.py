@@ -48,10 +48,10 @@ def least_slowdown(stages: int) -> float:
 
 
 class StagedSearch:
-    """Unless the spec's stages are the user's (`is_given`), it also chooses the number of micro-batches."""
+    """It also chooses the number of micro-batches, unless the spec states it."""
 
-    def __init__(self, inner: Setting, spec: Spec, is_given: bool, rates: Rates, budget: Budget, deadline: float):
-        self._inner, self._spec, self._is_given = inner, spec, is_given
+    def __init__(self, inner: Setting, spec: Spec, rates: Rates, budget: Budget, deadline: float) -> None:
+        self._inner, self._spec = inner, spec
         self._rates, self._budget, self._deadline = rates, budget, deadline
         self.timed_out = False
 
@@ -92,13 +92,13 @@ class StagedSearch:
 
     def _specs(self, inner: Plan) -> Sequence[Spec]:
         spec = self._spec
-        if self._is_given or spec.stages is None or spec.mesh is None:
+        if spec.stages is None or spec.stages.stated_batches or spec.mesh is None:
             return [spec]
         fed = ((value, each.meter) for each in inner.signatures for value in each.partitioned.program.args)
         rows = max((meter.size(v.local_shape(meter.mesh, 0)[0]) for v, meter in fed if v.rank), default=1)
         most = max(min(rows, bounds.MAX_MICRO_BATCHES, bounds.MAX_DEVICES // spec.mesh.devices), 1)
         counts = {min(each * spec.mesh[spec.stages.axis], most) for each in (1, _MOST_FOR_A_STAGE)}
-        return [replace(spec, stages=replace(spec.stages, micro_batches=each)) for each in sorted({1, *counts})[::-1]]
+        return [replace(spec, stages=replace(spec.stages, stated_batches=each)) for each in sorted({1, *counts})[::-1]]
 
     def _tightened(self, room: Budget, inner: Plan, real: Attempt) -> Budget:
         """Ask for less than the layouts take, by the share that the real plan was over."""

@@ -90,7 +90,9 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
     for weight, count in weights.items():
         pin = plan.pins.get(weight.handle)
         cause = f", pinned at {plan.spec.where(pin.line)}" if pin and pin.key in given else ""
-        sizes[f"weight {weight.name} {_layout(plan.layout(weight.handle))}{cause}"] = count
+        if weight.handle in plan.homes.lines:
+            cause += f", placed at {plan.spec.where(plan.homes.lines[weight.handle])}"
+        sizes[f"weight {weight.name} {plan.place(weight).beside(_layout(plan.layout(weight.handle)))}{cause}"] = count
     if excess(plan, budget)[0]:
         what, option, limit, least = "weights", "--max-device-weights", budget.weights, plan.most_weights()
         ways_out = "use more devices"

@@ -32,8 +32,12 @@ class Stages:
     """The axis along which the model is cut into consecutive parts."""
 
     axis: str
-    micro_batches: int = 1
+    stated_batches: int | None = None  # A search chooses their number if it is not stated.
     line: int | None = None
+
+    @property
+    def micro_batches(self) -> int:
+        return self.stated_batches or 1
 
 
 @dataclass(frozen=True)

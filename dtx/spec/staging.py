@@ -1,6 +1,7 @@
 """Reading `stages`, the flags that stand for it, and the entries of `place`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dtx import bounds
@@ -24,8 +25,9 @@ class StageFlags(NamedTuple):
         sizes = dict(mesh or {})
         count = sizes.get(stages.axis, 1) if self.stages is None else _counted("--stages", self.stages)
         sizes = {**sizes, stages.axis: count} if stages.axis in sizes else {stages.axis: count, **sizes}
-        batches = stages.micro_batches if self.micro_batches is None else self.micro_batches
-        return Mesh(sizes), Stages(stages.axis, _micro_batches("--micro-batches", batches), stages.line)
+        if self.micro_batches is not None:
+            stages = replace(stages, stated_batches=_micro_batches("--micro-batches", self.micro_batches))
+        return Mesh(sizes), stages
 
 
 def parse_stages(written: Any, line: int) -> Stages:
@@ -37,7 +39,7 @@ def parse_stages(written: Any, line: int) -> Stages:
     if not isinstance(axis := written.get("axis", STAGE_AXIS), str):
         raise InputError(f"{axis!r} is not an axis: name one of the mesh, as in {{axis: stage}}")
     batches = written.get("micro_batches")
-    return Stages(axis, 1 if batches is None else _micro_batches("micro_batches", batches), line)
+    return Stages(axis, None if batches is None else _micro_batches("micro_batches", batches), line)
 
 
 def check_stages(stages: Stages, mesh: Mesh) -> None:

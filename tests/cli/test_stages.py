@@ -13,15 +13,20 @@ WIDTH = 128
 LAYER = WIDTH * WIDTH * 4
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def chain(path, count):
     def layers(x, *weights):
         for at, each in enumerate(weights):
             x = tf.tanh(tf.matmul(x, each, name=f"layer_{at}/product"), f"layer_{at}/tanh")
         return x
 
-    weights = {f"w{at}": normal(WIDTH, WIDTH, seed=at) / 11 for at in range(4)}
-    return export(tmp_path_factory.mktemp("stages") / "model", layers, {"x": [None, WIDTH]}, weights)
+    return export(
+        path, layers, {"x": [None, WIDTH]}, {f"w{at}": normal(WIDTH, WIDTH, seed=at) / 11 for at in range(count)}
+    )
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return chain(tmp_path_factory.mktemp("stages") / "model", 4)
 
 
 def spec(folder, text):
@@ -70,7 +75,7 @@ def test_a_weight_that_fits_no_stage_comes_with_a_layout_that_does(model, tmp_pa
 
 
 def test_too_many_stages_are_warned_of(model, capsys):
-    assert "none is on stage 4-5" in dtx(capsys, "check", model, "--stages", 6)[1]
+    assert "none is on stage 4, 5" in dtx(capsys, "check", model, "--stages", 6)[1]
 
 
 @pytest.mark.parametrize(
@@ -100,9 +105,9 @@ def test_the_search_finds_stages_only_on_slow_links(model, capsys):
     assert "stages" not in planned(capsys, model, "--devices", 2, *limit, "--bandwidth", "100GB")
 
 
-def test_the_search_puts_stages_on_the_slow_axis_and_splits_over_the_fast(model, capsys):
-    links = ("--bandwidth", "hosts=5MB,cards=100GB")
-    found = planned(capsys, model, "--mesh", "hosts=2,cards=2", "--max-device-weights", LAYER, *links)
+def test_the_search_puts_stages_on_the_slow_axis_and_splits_over_the_fast(tmp_path, capsys):
+    model, links = chain(tmp_path / "model", 8), ("--bandwidth", "hosts=5MB,cards=100GB")
+    found = planned(capsys, model, "--mesh", "hosts=2,cards=2", "--max-device-weights", 2 * LAYER, *links)
     assert found["stages"]["axis"] == "hosts" and "cards" in str(found["variables"]) and "outputs" not in found
 
 
@@ -112,3 +117,13 @@ def test_given_stages_and_places_are_kept(model, tmp_path, capsys):
     assert found["mesh"] == {"stage": 2, "x": 2} and found["place"] == {"w3": {"stage": 1}}
     starter = yaml.safe_load(dtx(capsys, "init", model, *flags)[1])
     assert found["stages"] == starter["stages"] == {"axis": "stage", "micro_batches": 3}
+
+
+def test_the_search_fills_in_what_stages_leave_open(model, tmp_path, capsys):
+    found = planned(capsys, model, "--stages", 2, "--devices", 4, *spec(tmp_path, "inputs: {x: [data, null]}"))
+    assert found["mesh"] == {"stage": 2, "data": 2} and found["stages"]["micro_batches"] == 8
+    limit = ("--max-device-weights", 2 * LAYER, "--bandwidth", "10MB")
+    found = planned(capsys, model, "--devices", 2, *limit, *spec(tmp_path, "stages: {axis: s, micro_batches: 8}"))
+    assert found["mesh"] == {"s": 2}
+    status, _, err = dtx(capsys, "plan", model, "--devices", 2, *spec(tmp_path, "place: {w0: {tower: 1}}"))
+    assert status == 2 and "spec.yaml:1: state the size of the axis tower" in err

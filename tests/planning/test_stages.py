@@ -97,10 +97,11 @@ def test_micro_batches_hide_the_faster_stages_except_across_a_join():
         return chain(x - tf.reduce_mean(x, 0), 2, 2)
 
     assert seconds(chain, 4) / seconds(chain, 1) == pytest.approx(5 / 8, rel=0.02)
+    assert seconds(chain, 8 * ROWS) == pytest.approx(seconds(chain, ROWS))
     assert seconds(joined, 4) / seconds(joined, 1) == pytest.approx(1, rel=0.02)
 
 
-@pytest.mark.parametrize(("vocabulary", "holders"), [(128, [0, 1]), (2048, 0)])
+@pytest.mark.parametrize(("vocabulary", "holders"), [(128, None), (2048, 0)], ids=["on both stages", "on the first"])
 def test_a_tied_embedding_is_copied_only_if_that_balances(vocabulary, holders):
     def model(ids):
         table = weight("table", vocabulary, WIDTH)
