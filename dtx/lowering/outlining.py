@@ -10,6 +10,7 @@ from dtx.emit import Body, DeviceNode, Ref, device_prefix
 from dtx.emit.nodes import NOTES, argument
 from dtx.ir import DType, Names
 from dtx.lowering.pieces import Piece
+from dtx.rules import Trait, has
 from dtx.tf.xla import MUST_COMPILE
 
 CALLS = "calls"  # the scope of their names. An inlined call puts its nodes below its own, where no others may be.
@@ -145,8 +146,9 @@ def _outline(piece: Piece, read: set[Ref], awaited: set[DeviceNode]) -> _Outline
 
 
 def _split_axes(piece: Piece) -> Hashable:
-    """These stay constants: TensorFlow infers the shapes of a SplitV along an unknown axis as along the last."""
-    return tuple(_value(node.inputs[2]) for node in piece if node.op == "SplitV" and node.inputs[2].node.is_constant)
+    """These stay constants, or TensorFlow would infer wrong shapes."""
+    axes = (node.inputs[-1] for node in piece if has(node.op, Trait.TRUSTS_AXIS))
+    return tuple(_value(axis) for axis in axes if axis.node.is_constant)
 
 
 def _value(constant: Ref) -> Hashable:

@@ -15,6 +15,7 @@ class Trait(enum.Flag):
     INTERNAL = enum.auto()  # TensorFlow has no such op; a rewrite makes it
     # Of its shape function in TensorFlow.
     TRUSTS_RANKS = enum.auto()  # given too few dimensions, it reads past them, and then crashes or gives garbage
+    TRUSTS_AXIS = enum.auto()  # if its last operand, an axis, is no constant, it infers shapes as along the last
     # Of its effects. An op that TensorFlow calls stateful is taken to write, unless it only reads or hints.
     ONLY_READS = enum.auto()
     ONLY_HINTS = enum.auto()  # it changes no result

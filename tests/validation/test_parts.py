@@ -22,9 +22,14 @@ from dtx.validation.inputs.resizing import other_sizes
 HERE = Path("here")
 
 
+UNPLACED = {"local_shape": None, "origin": "spec", "spec_line": 0}
+
+
 def signature(**inputs):
     described = {
-        key: Input(dtype, [*shape], [size or 6 for size in shape], None, "spec", 0, *limit or [None], splits=None)
+        key: Input(
+            dtype, [*shape], [size or 6 for size in shape], splits=None, index_limit=next(iter(limit), None), **UNPLACED
+        )
         for key, (dtype, shape, *limit) in inputs.items()
     }
     return SimpleNamespace(name="s", inputs=described, fallbacks=[], has_endless_loop=False, tensors={})

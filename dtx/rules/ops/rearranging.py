@@ -8,7 +8,7 @@ from dtx.rules.declaration import WHOLE, Entry, Resized, Rule, RunsWhole, Whole,
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.operands import axes_in, axis_in, axis_of, elements, integers, labels, rebuilt, replaced
 from dtx.rules.stacks import unstacking
-from dtx.rules.traits import is_weight
+from dtx.rules.traits import Trait, is_weight, mark
 from dtx.rules.windows import overhang
 from dtx.sharding import Run
 from dtx.spmd import Label, Sharded
@@ -201,6 +201,9 @@ def concat(node: Node) -> Rule:
 
     entries = replaced(entries, {axis: Resized(axis, dims.total(sizes))})
     return Rule([*[None] * first, *[entries] * len(parts)], [entries], special=[axis], expand=expand)
+
+
+mark("SplitV", Trait.TRUSTS_AXIS)
 
 
 @rule("Split SplitV")
