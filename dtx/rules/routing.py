@@ -68,9 +68,10 @@ class Router:
             return Delivery([keys, *payloads])
         rank, over, mesh = keys.rank - is_vector, self.shared(op, keys), op.mesh
         targets = op.tensor(DType.int32, keys.dims[:rank], Tiling(keys.tiling.dims[:rank]))
-        op.local(owners or self.owners, [keys], [targets], fragile=False)
         # Along the label's other axes every device has the same entries, and keeps those that are its own.
         others = tuple(axis for axis in op.axes(self.label) if axis not in over)
+        targets.spread = others
+        op.local(owners or self.owners, [keys], [targets], fragile=False)
         first = op.varying(keys.dtype, (*keys.tiling.axes, *others), dims.product(targets.dims))
         arrived = [first, *(op.tensor(each.dtype, first.dims, first.tiling) for each in payloads)]
         for value, sent in zip(arrived, (keys, *payloads), strict=True):

@@ -18,7 +18,7 @@ class Sharded(Value):
 
     tiling: Tiling = field(default_factory=lambda: Tiling(()))
     ragged: Mapping[int, Need] = field(default_factory=dict)  # dimensions that hold halos or candidates
-    spread: Axes = ()  # along these, each device has its own part of a list's items, or its own tally
+    spread: Axes = ()  # along these, each device has its own part of a list's items, or its own routes
     at: Place = EVERYWHERE
 
     @property

@@ -170,3 +170,12 @@ def test_a_placed_tensor_is_assigned_to_a_split_variable():
         return read_after(tf.raw_ops.AssignAddVariableOp(resource=handle, value=tf.tanh(x, "new")), handle)
 
     Bench(model, [F(ROWS, WIDTH)]).run({"s": 2}, place={"new": {"s": 1}}, variables={"v": ["s", None]})
+
+
+def test_each_block_of_a_table_finds_its_own_ids_wherever_they_are_placed():
+    def model(ids, rows):
+        handle = variable(tf.zeros([20, 4]))
+        return read_after(tf.raw_ops.ResourceScatterAdd(resource=handle, indices=ids, updates=rows), handle)
+
+    layouts = {"inputs": {"a0": ["x"], "a1": ["x", None]}, "variables": {"v": [["y", "x"], None]}}
+    Bench(model, [N(12, high=20), F(12, 4)]).run({"x": 2, "y": 2}, **layouts, place={"a0": {"y": 1}})
