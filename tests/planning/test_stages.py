@@ -179,3 +179,11 @@ def test_each_block_of_a_table_finds_its_own_ids_wherever_they_are_placed():
 
     layouts = {"inputs": {"a0": ["x"], "a1": ["x", None]}, "variables": {"v": [["y", "x"], None]}}
     Bench(model, [N(12, high=20), F(12, 4)]).run({"x": 2, "y": 2}, **layouts, place={"a0": {"y": 1}})
+
+
+def test_a_placed_op_in_a_branch_gathers_from_devices_that_do_nothing_else():
+    def model(x, flag):
+        return tf.sin(tf.cond(flag > 0, lambda: tf.tanh(x), lambda: tf.cos(x)), "after")
+
+    bench = Bench(model, [F(6, 4), N(low=1)])
+    bench.run({"x": 3}, inputs={"a0": ["x", None]}, place={key: {"x": 1} for key in ("Tanh", "Cos", "after")})

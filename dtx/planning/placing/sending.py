@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias, cast
 from dtx.ir import DType, Node
 from dtx.planning.placing.dataflow import Part
 from dtx.planning.placing.units import Units
-from dtx.spmd import Branch, Broadcast, Loop, Program, Send, Sharded, Step
+from dtx.spmd import Branch, Broadcast, Fetch, Loop, Program, Send, Sharded, Step
 
 Indices: TypeAlias = frozenset[int]
 
@@ -99,7 +99,13 @@ class Sender:
 
     def _members(self, step: Step) -> Indices:
         parts = (part for inner in step.walk() for part in (inner, *self._flow.slots.get(inner, ())))
-        return frozenset().union(*map(self._home, parts))
+        return frozenset().union(*map(self._home, parts), *map(self._senders, step.walk()))
+
+    def _senders(self, step: Step) -> Indices:
+        """Those that a fetch takes from. They must follow the loop or the branch around it, though they do no more."""
+        if isinstance(step, Fetch) and step.inputs[0] in self._flow.differing:
+            return self._all
+        return self._home(self._units.maker(step.inputs[0])) if self._units.fetches_directly(step) else frozenset()
 
     def _by_default(self, step: Step, members: Indices) -> Indices:
         """A check runs with its op. What only the caller or a size needs is made beside its operands."""
