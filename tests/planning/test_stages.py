@@ -187,3 +187,13 @@ def test_a_placed_op_in_a_branch_gathers_from_devices_that_do_nothing_else():
 
     bench = Bench(model, [F(6, 4), N(low=1)])
     bench.run({"x": 3}, inputs={"a0": ["x", None]}, place={key: {"x": 1} for key in ("Tanh", "Cos", "after")})
+
+
+def test_an_update_that_every_micro_batch_works_out_alike_is_made_once():
+    def model(ids):
+        ids = tf.sparse.from_dense(ids)
+        shape = tf.raw_ops.SparseReshape(input_indices=ids.indices, input_shape=ids.dense_shape, new_shape=[-1, 4])[1]
+        handle = variable(tf.zeros([2]))
+        return read_after(tf.raw_ops.AssignAddVariableOp(resource=handle, value=tf.cast(shape, tf.float32)), handle)
+
+    Bench(model, [N(6, 2)], dynamic=(6,)).run({"s": 1}, **batches(3))

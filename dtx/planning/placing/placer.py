@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dtx.errors import SpecError
-from dtx.ir import HANDLES
+from dtx.ir import HANDLES, Effect
 from dtx.ir.verifier import a_pass
 from dtx.planning.homes import Homes
 from dtx.planning.partition import Partitioned
@@ -102,6 +102,8 @@ def _share_among_micro_batches(flow: Dataflow) -> None:
     for step in flow.steps:
         used = () if isinstance(step, Fetch) else step.inputs
         shared += [step] if step.regions or flow.differing.isdisjoint((*used, *step.outputs)) else []
+        if step.effect == Effect.WRITES and not step.regions and all(MICRO not in v.varying for v in step.inputs):
+            shared += [step, *step.outputs]  # Each micro-batch may have worked out the same operands for it.
     for each in shared:
         each.at = each.at.narrowed(MICRO, [0], flow.mesh)
 
