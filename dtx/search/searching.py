@@ -13,6 +13,7 @@ from dtx.planning.guesses import Guesses
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.setting import NO_MESH, Setting, make_setting
 from dtx.planning.timing import Rates
+from dtx.report.misfit import oversized_weights
 from dtx.search import writing
 from dtx.search.highs import GAP
 from dtx.search.meshes import arrangements
@@ -21,7 +22,6 @@ from dtx.search.pinning import Pins, excess
 from dtx.search.problem import Budget
 from dtx.search.staging import StagedSearch, for_stages, least_slowdown, one_part
 from dtx.spec import Limit, Sizes, Spec, parse_spec
-from dtx.spec.staging import STAGE_AXIS
 from dtx.spec.writing import amount_line
 from dtx.text import listed
 
@@ -63,7 +63,7 @@ def search(
     for at, choice in enumerate(choices):
         if choice.stages is not spec.stages and _cannot_win(choice, [*outcomes.values()]):
             continue
-        progress(f"Searching on the mesh {_title(choice)}")
+        progress(f"Searching on the mesh {writing.mesh_title(choice)}")
         choice = replace(choice, samples=spec.samples)
         if (places := bool(choice.placing_axes)) not in analyses:
             analyses[places] = load(choice)
@@ -89,7 +89,9 @@ def search(
         raise InputError("no layouts agree with the pins: ops that update variables together need them split alike")
     if not fitting:
         smallest = min(outcomes.values(), key=lambda outcome: outcome.attempt.rank)
-        raise NothingFits(*writing.shortfall(smallest.attempt.plan, budget))
+        # Without stages of the user's, every axis was tried for splitting, and a new one is no way out.
+        advice = oversized_weights(smallest.attempt.plan) if spec.stages else ()
+        raise NothingFits(*writing.shortfall(smallest.attempt.plan, budget), *advice)
 
     fastest = min(outcome.attempt.seconds for outcome in fitting.values())
     at, best = next(item for item in fitting.items() if item[1].attempt.seconds <= fastest * (1 + GAP))
@@ -167,13 +169,9 @@ def _planned_afresh(
     raise NothingFits(*writing.shortfall(plan, budget))
 
 
-def _title(spec: Spec) -> str:
-    axis = spec.stages.axis if spec.stages else STAGE_AXIS
-    return str(spec.mesh) if axis == STAGE_AXIS else f"{spec.mesh} with stages along {axis}"
-
-
 def _verdict(spec: Spec, outcome: Outcome | None) -> str:
+    title = writing.mesh_title(spec)
     if outcome is None:
-        return f"{_title(spec)} gave no result"
+        return f"{title} gave no result"
     attempt = outcome.attempt
-    return f"{_title(spec)} {f'takes {writing.duration(attempt.seconds)}' if attempt.fits else 'does not fit'}"
+    return f"{title} {f'takes {writing.duration(attempt.seconds)}' if attempt.fits else 'does not fit'}"

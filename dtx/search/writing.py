@@ -12,7 +12,6 @@ from dtx.planning.guesses import Cost, Guesses
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan
 from dtx.planning.timing import Rates
-from dtx.report.misfit import oversized_weights
 from dtx.report.names import natural
 from dtx.search.highs import GAP
 from dtx.search.pinning import Pins, excess
@@ -20,6 +19,7 @@ from dtx.search.problem import Budget
 from dtx.sharding import Layout
 from dtx.spec import Spec, match
 from dtx.spec.globs import shorten
+from dtx.spec.staging import STAGE_AXIS
 from dtx.spec.writing import amount_line, home_line, key_text, mesh_line, sizes_line, stages_line
 from dtx.text import counted, flops, rough, size
 
@@ -104,11 +104,15 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
             sizes[f"tensor {value.name} {value.tiling.describe(value.dims, plan.micro_mesh)}"] += count
     return [
         f"no layouts fit in {size(limit or 0)} of {what} a device. The least found is {size(least)}, on the mesh "
-        f"{plan.mesh}. The largest on the fullest device are:",
+        f"{mesh_title(plan.spec)}. The largest on the fullest device are:",
         *(f"{size(count):>10}  {name}" for name, count in sizes.most_common(_LISTED)),
-        *oversized_weights(plan),
         f"Pass {option} {least}, or {ways_out}.",
     ]
+
+
+def mesh_title(spec: Spec) -> str:
+    axis = spec.stages.axis if spec.stages else STAGE_AXIS
+    return str(spec.mesh) if axis == STAGE_AXIS else f"{spec.mesh} with stages along {axis}"
 
 
 def duration(seconds: float) -> str:

@@ -70,6 +70,8 @@ def test_a_weight_that_fits_no_stage_comes_with_a_layout_that_does(model, tmp_pa
     status, _, err = dtx(capsys, "expand", model, "--stages", 4, *spec(tmp_path, limits), "-o", tmp_path / "out")
     assert status == 1 and not (tmp_path / "out").exists()
     assert "w0 alone takes 64.0 KiB" in err and "add the mesh axis model=2" in err and "w0: [model, null]" in err
+    status, _, err = dtx(capsys, "plan", model, "--stages", 4, *spec(tmp_path, limits))
+    assert status == 1 and "w0: [model, null]" in err
     mended = spec(tmp_path, limits + 'variables: {"w*": [model, null]}')
     assert dtx(capsys, "check", model, "--stages", 4, "--mesh", "model=2", *mended)[0] == 0
 

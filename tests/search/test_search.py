@@ -282,8 +282,10 @@ def test_the_least_that_fits_is_named_and_fits(two_layers, limit):
 
 def test_a_pin_that_stands_in_the_way_is_named(two_layers, tmp_path):
     (tmp_path / "given.yaml").write_text("mesh: {m: 4}\nvariables:\n  up: replicated\n")
-    with pytest.raises(NothingFits, match=r"9.0 KiB  weight up replicated, pinned at .*given.yaml:3"):
+    with pytest.raises(NothingFits, match=r"9.0 KiB  weight up replicated at m=0, pinned at .*given.yaml:3") as error:
         find(two_layers, tmp_path / "given.yaml", weights=5000)
+    # The least is a stage that holds nothing else.
+    assert "9.0 KiB, on the mesh m=4 with stages along m" in str(error.value) and "mesh axis" not in str(error.value)
 
 
 def test_bad_input_is_refused(two_layers):
