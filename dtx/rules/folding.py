@@ -186,8 +186,11 @@ def _strided_slice(node: Node, array: Array, *_: Array) -> Any:
 
 
 def _slice(node: Node, array: Array, *_: Array) -> Any:
-    pairs = zip(integers(node.inputs[1]), integers(node.inputs[2]), strict=True)
-    return array[tuple(slice(start, None if size < 0 else start + size) for start, size in pairs)]
+    sides = zip(integers(node.inputs[1]), integers(node.inputs[2]), array.shape, strict=True)
+    spans = [(start, length if size == -1 else start + size, length) for start, size, length in sides]
+    if not all(0 <= start <= end <= length for start, end, length in spans):
+        raise IndexError("the slice is out of range")  # NumPy would clamp it.
+    return array[tuple(slice(start, end) for start, end, _ in spans)]
 
 
 def _split(node: Node, *arrays: Array) -> Any:

@@ -114,3 +114,10 @@ def test_what_is_proved_holds(first, second):
     assert all(low <= a <= high for a, _ in pairs)
     assert not proofs.is_unit(first) or all(a in (0, 1) for a, _ in pairs)
     assert proofs.may_stretch(first, second) or all(a != 1 or b == 1 for a, b in pairs)
+
+
+def test_a_slice_past_the_end_of_a_shape_fails_only_where_it_runs():
+    def branching(x, flag):
+        return tf.cond(flag > 0, lambda: tf.reduce_sum(tf.slice(tf.shape(x), [0], [3])), lambda: tf.size(x))
+
+    gives(branching, "x,- .", (ramp(4, 2), 0, 8), (ramp(5, 2), 1, re.compile("size")))
