@@ -148,7 +148,8 @@ class Meter:
         return varying, self.elements(sizes, Tiling(tuple(() if d in needs else c for d, c in enumerate(source.dims))))
 
     def _need(self, cuts: Cuts, size: Dim) -> Need:
-        sampled = tuple(Cut(cut.axes, self.size(cut.outer), self.size(cut.inner)) for cut in cuts)
+        # A part of size 0 leaves the whole dimension empty, whatever stands for it.
+        sampled = tuple(Cut(cut.axes, self.size(cut.outer) or 1, self.size(cut.inner) or 1) for cut in cuts)
         return need_of(sampled, self.size(size), self.mesh)
 
     def _local_sizes(self, cuts: Cuts, size: Dim) -> PerDevice | int:

@@ -197,3 +197,9 @@ def test_an_update_that_every_micro_batch_works_out_alike_is_made_once():
         return read_after(tf.raw_ops.AssignAddVariableOp(resource=handle, value=tf.cast(shape, tf.float32)), handle)
 
     Bench(model, [N(6, 2)], dynamic=(6,)).run({"s": 1}, **batches(3))
+
+
+def test_micro_batches_of_merged_rows_are_priced_when_there_are_none():
+    bench = Bench(lambda x: tf.reshape(x, [-1, 2]), [F(2, 0, 2)], dynamic=(0,))
+    outcome = bench.run({"s": 2, "x": 2}, inputs={"a0": ["x", None, None]}, outputs={"out0": ["x", None]}, **batches(2))
+    assert outcome.moved == outcome.plan.signatures[0].costs.communication == 0
