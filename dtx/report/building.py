@@ -23,7 +23,7 @@ from dtx.rules.traits import original
 from dtx.sharding import Axes, Layout, Tiling
 from dtx.sharding.tiling import without_micro_batches
 from dtx.spec.writing import amount_line
-from dtx.spmd import Send, Sharded
+from dtx.spmd import Loop, Send, Sharded
 from dtx.version import __version__
 
 
@@ -46,11 +46,12 @@ class _Writer:
         plan, model, names = self._plan, self._plan.model, scopes(self._plan)
         spec = None if plan.spec.path is None else str(plan.spec.path)
         handles = sorted(handle_names(plan).items(), key=lambda pair: pair[0].name)
+        entries = [document.SpecEntry(*entry) for entry in plan.spec.quotes.items()]
         return document.Report(
             format=1,
             dtx=__version__,
             source=document.Source(
-                str(model.path.resolve()), spec, model.tags, [*model.fetch], plan.topology.device_type
+                str(model.path.resolve()), spec, model.tags, [*model.fetch], plan.topology.device_type, entries
             ),
             mesh=dict(self._mesh),
             mesh_order=list(self._mesh),
@@ -85,6 +86,8 @@ class _Writer:
         loops, program = plan.estimate.derivation.loops, plan.partitioned.program
         written, top = passes.written_resources(function.graph), set(function.graph.nodes)
         named = {value.name: value for value in plan.partitioned.held if value not in self._weights}
+        outermost_first = reversed([step for step in program.walk() if isinstance(step, Loop)])
+        around = {inner: step.node.name for step in outermost_first for inner in step.walk()}
         return document.Signature(
             scope=scopes[function.name],
             inputs={
@@ -109,7 +112,7 @@ class _Writer:
                 for value in node.outputs
                 if value.dtype not in HANDLES and not value.is_known
             },
-            collectives=[self._transfer(transfer, named, guesses) for transfer in costs.transfers],
+            collectives=[self._transfer(each, named, guesses, around.get(each.step)) for each in costs.transfers],
             fallbacks=[
                 document.WholeOp(f.node.name, f.node.op, f.reason, f.sharded, f.has_rule)
                 for f in plan.partitioned.fallbacks
@@ -180,7 +183,9 @@ class _Writer:
             in_control_flow=in_control_flow,
         )
 
-    def _transfer(self, transfer: costs.Transfer, named: dict[str, Value], guesses: Guesses) -> document.Transfer:
+    def _transfer(
+        self, transfer: costs.Transfer, named: dict[str, Value], guesses: Guesses, loop: str | None
+    ) -> document.Transfer:
         step, mesh = transfer.step, self._plan.micro_mesh
         source, result = step.inputs[0], step.outputs[0]
         moved, is_split = named.get(source.name), not isinstance(step, Send)
@@ -200,7 +205,7 @@ class _Writer:
             and not result.ragged
             and not source.tiling.pending,
             causes=[
-                *self._tracer.homes(moved, source.at, result.at),
+                *self._tracer.homes(moved or next(iter(step.node.outputs), None), source.at, result.at),
                 *(self._causes(moved, step.axes, *step.node.inputs, *step.node.outputs) if is_split else ()),
             ],
             cause_node=cause.name,
@@ -211,6 +216,8 @@ class _Writer:
             widened=source.carried != source.dtype,
             guessed=bool(guesses.sizes[step] or guesses.runs[step]),
             repeats_guessed=bool(guesses.runs[step]),
+            size_guessed=bool(guesses.sizes[step]),
+            loop=loop or UNSET,
             from_at=source.at.to_json() or UNSET,
             to_at=result.at.to_json() or UNSET,
         )

@@ -91,7 +91,7 @@ class Tracer:
             if near := self._nearest_home(axis, indices[0]).get(value):
                 line = homes.lines[near]
                 found.setdefault(line, Cause(*self.name(near), f"at {axis}={indices[0]}", "spec", line))
-            elif stages and axis == stages.axis and stages.line:
+            elif stages and axis == stages.axis:
                 found.setdefault(stages.line, Cause(*self.name(value), f"at {axis}={indices[0]}", "spec", stages.line))
         return list(found.values())
 

@@ -152,6 +152,10 @@ class Cause(Struct):
     def spec_lines(self) -> list[int]:
         return [self.spec_line] if self.spec_line else []
 
+    @property
+    def is_place(self) -> bool:
+        return self.layout.startswith("at ")
+
 
 class Transfer(Struct):
     kind: str
@@ -173,6 +177,8 @@ class Transfer(Struct):
     widened: Annotated[bool, Meta(description="Partial results of float16 or bfloat16 travel as float32.")] = False
     guessed: Annotated[bool, Meta(description="Its bytes rest on a guess.")] = False
     repeats_guessed: bool = False
+    size_guessed: Annotated[bool, Meta(description="Its bytes in one turn rest on a guess.")] = False
+    loop: Annotated[str, Meta(description="The innermost loop around it, if any.")] | UnsetType = UNSET
     from_at: At = UNSET
     to_at: At = UNSET
 
@@ -292,12 +298,18 @@ class Signature(Struct):
         return sum(transfer.repeats for transfer in self.collectives)
 
 
+class SpecEntry(Struct):
+    line: Count
+    text: Annotated[str, Meta(description="As the file has it, with any further lines. A very long one is cut short.")]
+
+
 class Source(Struct):
     model: Annotated[str, Meta(pattern=r"^[^\x00]*$")]
     spec: str | None
     tags: list[str] | None
     fetch: list[str]
     device_type: Annotated[str, Meta(pattern="^(cpu|gpu)$")]
+    spec_entries: Annotated[list[SpecEntry], Meta(description="Those that a spec_line can name.")] = []
 
 
 class Advice(Struct):
@@ -336,6 +348,11 @@ class Divergence(Struct):
     tensor: str | None = None
     op: str | None = None
     device: Count | None = None
+
+    @property
+    def is_mismatch(self) -> bool:
+        """Otherwise nothing could be compared."""
+        return bool(self.signature or self.tensor)
 
 
 class Validation(Struct):

@@ -1,6 +1,7 @@
 """What a spec holds. A line of None means a flag, and line 0 a spec that was given as a mapping."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeAlias, TypeVar
 
@@ -104,6 +105,7 @@ class Spec:
     faults: tuple[str, ...] = ()
     stages: Stages | None = None
     place: tuple[Home, ...] = ()
+    quotes: Mapping[int, str] = field(default_factory=dict, compare=False)  # entries as written, by their first lines
 
     @property
     def pins(self) -> tuple[Pin, ...]:

@@ -20,7 +20,8 @@ from dtx.spec.tree import Node
 MeshArgument = Mesh | str | Mapping[str, int] | None
 SizesArgument = Sequence[str] | Mapping[str, Any]
 
-_LISTS = ("shapes", "samples", "assume", "inputs", "variables", "tensors", "outputs", "place", "limits")
+_QUOTED = ("assume", "inputs", "variables", "tensors", "outputs", "place")  # Causes and warnings name their lines.
+_LISTS = ("shapes", "samples", *_QUOTED, "limits")
 _SECTIONS = ("mesh", "stages", *_LISTS)
 _LIMITS = tuple(field.name for field in fields(Limits))
 _DYNAMIC = ("?", "null", "none", "~", "-1")
@@ -71,7 +72,7 @@ def parse_spec(
     """As `read_spec`, from text. Messages call the text `name`."""
     if len(text) > bounds.MAX_SPEC_BYTES:
         raise SpecError([f"{name}: {_TOO_LARGE}"])
-    parser = _Parser(Path(name))
+    parser = _Parser(Path(name), text)
     return parser.parse(tree.from_yaml(text, name, parser.fault), mesh, shapes, samples, staging)
 
 
@@ -85,8 +86,8 @@ def parse_size(text: str | int) -> int:
 
 
 class _Parser:
-    def __init__(self, path: Path | None) -> None:
-        self._spec = Spec(path)
+    def __init__(self, path: Path | None, text: str = "") -> None:
+        self._spec, self._text = Spec(path), text
         self._faults: list[tuple[int, str]] = []
 
     def fault(self, line: int | None, cause: str) -> None:
@@ -120,8 +121,10 @@ class _Parser:
             chosen = self._mesh(tree.from_python(mesh).plain(), None)
         is_bad = chosen is None and (mesh is not None or has_mesh)
         chosen, stages = (None, None) if is_bad else self._stages(sections.get("stages"), chosen, staging)
+        quoted = [node for name in _QUOTED for node in entries[name].values()]
         spec = replace(
             self._spec,
+            quotes=tree.quote(self._text, [*quoted, sections["stages"]] if "stages" in sections else quoted),
             mesh=chosen,
             stages=stages,
             place=self._homes(entries["place"], chosen),

@@ -5,7 +5,8 @@ that only null and whole numbers are given a type: axes called `y`, `no` or `on`
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NoReturn
@@ -20,17 +21,19 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,24}(\.0)?")
 _BARE_QUESTION_MARK = re.compile(r"([\[,] *)\?(?= *[,\]])")  # [?, 128], which YAML takes for a key
+_LONGEST_QUOTE = 400  # a whole spec may be one line of JSON
 _TOO_DEEP = f"the spec is nested more than {bounds.MAX_SPEC_DEPTH} levels deep"
 
 
 @dataclass(frozen=True)
 class Node:
-    """A scalar, a list of nodes or a dict of nodes. A value in a dict has the line of its key."""
+    """A scalar, a list of nodes or a dict of nodes. A value in a dict has the line of its key, and its last."""
 
     value: Any
     line: int
     count: int = 1  # of the values in it, with aliases expanded
     depth: int = 0
+    last_line: int = 0
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -50,9 +53,21 @@ def from_python(value: Any, depth: int = 0) -> Node:
     return Node(int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value, 0)
 
 
+def _with_plain_spaces(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\xa0", " ").expandtabs(4)
+
+
+def quote(text: str, entries: Iterable[Node]) -> dict[int, str]:
+    """Entries of mappings as `text` has them, by their first lines."""
+    lines = _with_plain_spaces(text).splitlines()
+    ends = dict(sorted((entry.line, entry.last_line) for entry in entries if entry.line))
+    found = {first: textwrap.dedent("\n".join(map(str.rstrip, lines[first - 1 : end]))) for first, end in ends.items()}
+    return {line: each[:_LONGEST_QUOTE] + "..." * (len(each) > _LONGEST_QUOTE) for line, each in found.items()}
+
+
 def from_yaml(text: str, name: str, fault: Callable[[int, str], None]) -> Node:
     """Parse one document. Duplicate keys go to `fault`; what is not YAML raises SpecError."""
-    tidy = _BARE_QUESTION_MARK.sub(r"\1~", text.removeprefix("\ufeff").replace("\xa0", " ").expandtabs(4))
+    tidy = _BARE_QUESTION_MARK.sub(r"\1~", _with_plain_spaces(text))
     try:
         return _Builder(yaml.parse(tidy, _LOADER), name, fault).document()
     except yaml.MarkedYAMLError as error:
@@ -74,11 +89,18 @@ def _hint(lines: list[str], at: int) -> str:
 
 class _Builder:
     def __init__(self, events: Iterator[Any], name: str, fault: Callable[[int, str], None]) -> None:
-        self._events = events
+        self._events = self._following(events)
         self._name = name
         self._fault = fault
         self._anchors: dict[str, Node] = {}
         self._count = 0
+        self._last_line = 0
+
+    def _following(self, events: Iterator[Any]) -> Iterator[Any]:
+        for event in events:
+            if event.end_mark.index > event.start_mark.index:  # The end of a block is empty, and on a later line.
+                self._last_line = event.end_mark.line + 1
+            yield event
 
     def document(self) -> Node:
         root = Node(None, 1)
@@ -147,7 +169,7 @@ class _Builder:
             elif key in own:
                 self._fault(line, f"{key!r} is given twice, first on line {own[key].line}. Remove one, or merge them.")
             else:
-                own[key] = replace(node, line=line)
+                own[key] = replace(node, line=line, last_line=self._last_line)
         return merged | own
 
 

@@ -111,6 +111,28 @@ def test_anchors_and_merge_keys():
     ]
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_entries_are_quoted_as_written(newline):
+    text = (
+        "\ufeffmesh: {x: 2, stage: 2}\nstages:\n\taxis: stage\n\n# private\ninputs:\n  a: &rows [x, null]  # why  \n"
+        "  b:\n  - x\n  - null\n  # private\n  c: [\n    x\n  ]\n  d: *rows\noutputs: {e: [x], f: [\n  x]}\n"
+    )
+    assert parse_spec(text.replace("\n", newline), "s.yaml").quotes == {
+        2: "stages:\n    axis: stage",
+        7: "a: &rows [x, null]  # why",
+        8: "b:\n- x\n- null",
+        12: "c: [\n  x\n]",
+        15: "d: *rows",
+        16: "outputs: {e: [x], f: [\n  x]}",
+    }
+
+
+def test_a_long_line_is_quoted_once_and_cut_short():
+    written = {"inputs": {f"input_{at}": ["x"] for at in range(1000)}}
+    assert parse_spec(json.dumps(written), "s.json").quotes == {1: f"{json.dumps(written)[:400]}..."}
+    assert not read_spec(written).quotes
+
+
 def test_words_that_yaml_takes_for_booleans_or_numbers_stay_names():
     spec = parse_spec("mesh: {y: 2, no: 2, on: 2}\ninputs:\n  007: [y, no, on]", "s.yaml")
     assert (spec.inputs[0].key, spec.inputs[0].layout.axes, spec.faults) == ("007", ("y", "no", "on"), ())
@@ -265,5 +287,5 @@ def test_the_schema_agrees_with_the_parser(written):
 def test_the_schema_lists_every_section_and_limit():
     SCHEMA.check_schema(SCHEMA.schema)
     sections = SCHEMA.schema["properties"]
-    assert set(sections) - {"$schema"} == set(vars(Spec())) - {"path", "faults"}
+    assert set(sections) - {"$schema"} == set(vars(Spec())) - {"path", "faults", "quotes"}
     assert set(sections["limits"]["properties"]) == set(vars(Spec().limits))
