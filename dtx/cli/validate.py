@@ -37,7 +37,7 @@ def validate_and_print(
     **settings: Any,
 ) -> None:
     """Print the result even if it is a failure, and then raise ValidationError."""
-    from dtx.report.render.validation import caveats, result_lines
+    from dtx.report.render.validation import caveats, result_lines, verdict
 
     with console.progress() as progress:
         from dtx.validation.validating import Validator
@@ -50,5 +50,5 @@ def validate_and_print(
         console.show(result_lines(result))
         console.warn(*caveats(result))
         if result.passed:
-            console.show([Line(f"Validation passed on {result.ran_on}.", "bold green")])
+            console.show([Line(verdict(result).sentence, "bold yellow" if result.not_compared else "bold green")])
     validator.raise_if_failed(result)

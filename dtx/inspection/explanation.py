@@ -7,10 +7,10 @@ from dtx.errors import InputError
 from dtx.ir import Node, Value
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Link, Tracer
-from dtx.report.document import Cause, Report
+from dtx.report.document import Report
 from dtx.report.names import folded, matches
 from dtx.report.render.tables import no_match
-from dtx.report.wording import assumptions
+from dtx.report.wording import MICRO_MARK, assumptions, demand
 from dtx.rules import Trait, has
 from dtx.sharding import MICRO, Place, Tiling
 from dtx.text import Json, Line, counted, listed, size
@@ -181,27 +181,21 @@ def _wish(plan: Plan, tracer: Tracer, role: str, value: Value) -> Json:
     return {"role": role, "name": value.name, "layout": tiling.describe(value.dims, plan.micro_mesh), "causes": causes}
 
 
-def _pin_text(pin: Cause, spec: str | None) -> str:
-    source = f"{spec}:{pin.spec_line}" if spec and pin.spec_line else "the spec"
-    who = {"default": "the default, for lack of a spec,", "model": "the model itself"}.get(pin.origin, source)
-    return f"{who} pins the {pin.kind} {pin.name} to {pin.layout}"
-
-
 def explanation_lines(found: Json, spec: str | None, everything: bool = False) -> list[Line]:
     layout = Place.parse(found["at"]).beside(found["layout"])
     lines = [Line(f"The {found['kind']} {found['name']}, {found['type']}, is {layout}", "bold"), Line()]
     if found["at"]:
         lines += [Line(f"Not every device has it: {'; '.join(found['placed_because'])}."), Line()]
     if MICRO in found["layout"]:
-        lines += [Line(f"{MICRO} marks the micro-batches. A device has all of those, one after another."), Line()]
+        lines += [Line(MICRO_MARK), Line()]
     if found["pin"]:
-        lines += [Line(f"It is given: {_pin_text(found['pin'], spec)}."), Line()]
+        lines += [Line(f"It is given: {demand(found['pin'], spec)}."), Line()]
     if found["whole_because"]:
         holders = "those that do" if found["at"] else "every device"
         lines += [Line(f"It is whole on {holders}: {found['whole_because']}."), Line()]
     goal = "that operand" if found["whole_because"] else "it"
     for chain in found["chains"]:
-        start = _pin_text(chain["pin"], spec) if chain["pin"] else f"it begins at {chain['start']}"
+        start = demand(chain["pin"], spec) if chain["pin"] else f"it begins at {chain['start']}"
         lines += [Line(f"How the axis {chain['axis']} reaches {goal}", "bold"), Line(f"  {start}")]
         lines += [*_step_lines(chain["steps"], everything), Line()]
     for conflict in found["conflicts"]:

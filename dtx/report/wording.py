@@ -1,13 +1,15 @@
-"""What every account of a plan's costs says alike."""
+"""What every account of a plan's costs and their causes says alike."""
 
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from dtx.report.baseline import Figures, Recorded
-from dtx.report.document import Guess, Signature, Staging
+from dtx.report.document import Cause, Guess, Signature, Staging
+from dtx.sharding import MICRO
 from dtx.text import Line, counted, flops, listed, rough, size
 
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
+MICRO_MARK = f"{MICRO} marks the micro-batches. A device has all of those, one after another."
 
 _SETTLING = "State the real figures in the spec, or have dtx init --inputs FILE measure them"
 _MOST_INPUTS = 8  # a ranking model has dozens
@@ -72,6 +74,24 @@ def prices(signatures: Collection[Signature]) -> list[str]:
             else []
         ),
     ]
+
+
+def author(cause: Cause, spec: str | None) -> str:
+    """Who asks for it: a line of the spec, if any does."""
+    if cause.origin != "spec":
+        return "the model itself" if cause.origin == "model" else "the default split"
+    if cause.spec_line is None:
+        return "the option --stages"
+    return f"{spec}:{cause.spec_line}" if spec and cause.spec_line else "the spec"
+
+
+def deed(cause: Cause) -> str:
+    subject = f"the {cause.kind} {cause.name}"
+    return f"puts {subject} {cause.layout}" if cause.is_place else f"pins {subject} to {cause.layout}"
+
+
+def demand(cause: Cause, spec: str | None) -> str:
+    return f"{author(cause, spec)} {deed(cause)}"
 
 
 def stretch(layers: Sequence[str]) -> str:

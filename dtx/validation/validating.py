@@ -76,11 +76,7 @@ class Validator:
 
     def raise_if_failed(self, result: Validation) -> None:
         if result.first_divergence:
-            verdict = (
-                "does not match"
-                if result.first_divergence.signature or result.first_divergence.tensor
-                else "is not validated against"
-            )
+            verdict = "does not match" if result.first_divergence.is_mismatch else "is not validated against"
             raise ValidationError(f"{self.out} {verdict} {self._model}: {result.first_divergence.message}")
 
     def _read_inputs(self, path: Path) -> dict[str, tuple[Arrays, Path]]:

@@ -1,5 +1,7 @@
 """Validation compares what is random, tries awkward sizes, and never passes on nothing."""
 
+import re
+
 import pytest
 import tensorflow as tf
 
@@ -8,6 +10,7 @@ from dtx.errors import ValidationError
 from dtx.tf.draws import REPEATABLE_OPS, STAND_IN
 from dtx.validation.draws import TWINS
 from tests.runtime_support import edit_linked, expand, export, report_of
+from tests.support import dtx as command
 from tests.validation.test_validate import ROWS, S, break_device_3, checked, failure
 
 raw = tf.raw_ops
@@ -75,9 +78,11 @@ def test_a_run_that_compared_nothing_is_no_pass(tmp_path):
     assert not report_of(tmp_path / "out")["validation"]["passed"]
 
 
-def test_an_output_that_cannot_be_compared_is_named(tmp_path):
+def test_an_output_that_cannot_be_compared_is_named(tmp_path, capsys):
     result = checked(export(tmp_path / "m", lambda _, x: {"y": rejection_sampled(x), "z": tf.nn.dropout(x, 0.5)}, ROWS))
     assert result["passed"] and [each["name"] for each in result["not_compared"]] == ["y"]
+    status, said, _ = command(capsys, "validate", tmp_path / "out")
+    assert status == 0 and re.search(r"(?s) y +- +\S+ +partly\n.*passed on .*, with 1 result not compared\.", said)
 
 
 def test_a_fault_that_only_an_empty_batch_shows(tmp_path):

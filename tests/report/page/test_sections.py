@@ -1,64 +1,28 @@
-"""report.html, as data and in a browser."""
+"""What each part of report.html shows."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-from html.parser import HTMLParser
 
 import pytest
-from msgspec import convert, to_builtins
+from msgspec import to_builtins
+from playwright.sync_api import expect
 
 import dtx
-from dtx.report.document import Compared, Divergence, Match, Report, Signature, Validation
-from dtx.report.render.html import layer_graph, render_html
+from dtx.report.document import Compared, Divergence, Match, NotCompared, Validation
+from dtx.report.render.view import MEANINGS
+from dtx.spmd import collectives
+from tests.report.page.support import layer, names, title, words
 from tests.report_support import FIXTURE, transformer
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
-ODD_NAME = "</script><img src=x><!-- $style & 'é'"
-needs_browser = pytest.mark.skipif(BROWSER is None, reason="chromium is not on PATH")
+ODD_NAME = "</script><img src=x><!-- $style & 'é' #a=b+c%"
+EXACT = Match(True, 0.0, 1e-4)
 
 
-@pytest.fixture(scope="module")
-def report():
-    return dtx.analyze(transformer(), spec=FIXTURE / "spec.yaml")
-
-
-class Page(HTMLParser):
-    """The page once its script has run: its tags, and the pieces of text within each element that has an id."""
-
-    def __init__(self, folder, report, fragment=""):
-        super().__init__()
-        self.tags, self.texts, self._open = set(), {}, []
-        (folder / "report.html").write_text(render_html(convert(report, Report)))
-        flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync dump-dom"
-        flags += " disable-component-update" + " no-sandbox" * (os.geteuid() == 0)
-        command = [BROWSER, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder / 'profile'}"]
-        address = f"{(folder / 'report.html').as_uri()}#{fragment}"
-        done = subprocess.run([*command, address], capture_output=True, text=True, timeout=120, check=True)
-        self.feed(done.stdout.replace("<wbr>", ""))
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        if tag not in ("meta", "input"):
-            self._open.append(dict(attrs).get("id"))
-
-    def handle_endtag(self, tag):
-        self._open.pop()
-
-    def handle_data(self, data):
-        for name in filter(None, self._open):
-            self.texts.setdefault(name, []).append(data)
-
-
-@needs_browser
-def test_guesses_are_marked_and_listed(tmp_path):
-    texts = Page(
-        tmp_path, dtx.analyze(transformer(), mesh="model=2", spec={"variables": {"*/down/kernel": ["model", None]}})
-    ).texts
-    assert "tokens: [8, 32]" in texts["guesses"]
-    assert all(any(text.startswith("~") for text in texts[part]) for part in ("summary", "memory", "by-layer", "graph"))
+def validated(report, outputs, left_out=(), divergence=None):
+    compared = {"generate": Compared(divergence is None, 1, outputs, {})}
+    skipped = [NotCompared("generate", name, "it is random") for name in left_out]
+    result = Validation(divergence is None, "4 devices", compared, [], skipped, divergence, None)
+    return report | {"validation": to_builtins(result)}
 
 
 def test_expand_writes_a_page_that_refers_to_nothing(tmp_path):
@@ -67,45 +31,143 @@ def test_expand_writes_a_page_that_refers_to_nothing(tmp_path):
     assert "default-src 'none'" in page and not re.search(r"\b(src|href)=|url\(|@import", page)
 
 
-def test_the_graph_of_layers_holds_all_traffic(report):
-    plan = report["signatures"]["serving_default"]
-    graph = layer_graph(convert(plan, Signature))
-    names = [layer["name"] for layer in graph["layers"]]
-    edges = {(names[source], names[target]) for source, target in graph["edges"]}
-    assert {("tokens", "embedding"), ("embedding", "block_0"), ("block_0", "block_1")} <= edges
-    assert sum(layer["bytes"] for layer in graph["layers"]) == plan["communication_bytes"]
+def test_every_kind_of_transfer_is_explained():
+    steps = (each for each in vars(collectives).values() if isinstance(each, type))
+    kinds = {each.__name__ for each in steps if issubclass(each, collectives.Collective)}
+    assert kinds - {"Collective", "Fetch", "_OverAxes", "AllScatter"} == MEANINGS.keys() - {"Halo"}
 
 
-@needs_browser
-def test_every_section_is_drawn_and_the_search_narrows_the_table(tmp_path, report):
-    texts = Page(tmp_path, report, "search=UP/kernel+model").texts
-    assert {"1.1 MiB", "1.9 MiB", "5 collectives", "not run"} <= set(texts["summary"])
-    assert "tokens=8,32" in texts["assumed"][0]
-    assert texts["mesh"][-6:-1] == ["data 1", "4", "5", "6", "7"]
-    assert texts["memory"].count("480.0 KiB") == 2
-    assert texts["by-kind"] == ["AllReduce over model", "1.9 MiB"]
-    assert texts["by-layer"][:2] == ["block_{0,1}/out", "768.0 KiB"]
-    assert texts["graph"].count("AllReduce over model") == 5
-    assert [text for text in texts["tensors"] if "/" in text] == ["block_0/up/kernel", "block_1/up/kernel"]
+def test_every_section_is_drawn(visit):
+    page = visit(dtx.analyze(transformer(), spec=FIXTURE / "spec.yaml"))
+    assert all(each in page.inner_text("#summary") for each in ("1.1 MiB", "1.9 MiB", "5 collectives", "not run"))
+    assert "tokens=8,32" in page.inner_text("#assumed")
+    assert words(page.locator("#mesh > *"))[-2:] == ["data 1", "4 5 6 7"]
+    assert page.inner_text("#memory").count("480.0 KiB") == 2
+    assert words(page.locator("#by-kind summary")) == ["1.9 MiB AllReduce over model 5 transfers"]
+    assert page.inner_text("#graph").count("AllReduce over model") == 5
 
 
-@needs_browser
-def test_names_stay_text_and_a_failed_validation_shows(tmp_path, report):
-    renamed = json.loads(json.dumps(report).replace("block_0", ODD_NAME))
-    renamed["warnings"] = [{"code": "model", "message": ODD_NAME, "spec_line": None}]
-    outputs = {"features": {"passed": False, "error": None, "tolerance": 1e-4}}
-    compared = Compared(False, 1, convert(outputs, dict[str, Match]), {})
-    renamed["validation"] = to_builtins(Validation(False, "", {"s": compared}, [], [], Divergence(ODD_NAME), None))
-    page = Page(tmp_path, renamed)
-    assert "img" not in page.tags and "failed" in page.texts["summary"]
-    for section in ("warnings", "by-layer", "graph", "tensors", "validation"):
-        assert any(ODD_NAME in text for text in page.texts[section]), section
+def test_a_layer_leads_to_its_spec_lines(visit, report):
+    page = visit(report)
+    assert "Open a layer" in page.inner_text("main")
+    title(row := layer(page, "net/dense_3")).click()
+    assert words(row.locator(".transfer b")) == ["6.0 KiB AllReduce over model"]
+    assert words(row.locator("dd")) == [
+        "net/dense_3/matmul [8, 32]",
+        "[null, null] pending Add(model) → [null, null]",
+        "MatMul in net/dense_3",
+        'spec.yaml:8 "*_[35]/kernel": - model - null pins the variable dense_3/kernel to [model, null] '
+        'spec.yaml:7 "*_[24]/kernel": [null, model] pins the variable dense_2/kernel to [null, model]',
+    ]
+    row.get_by_role("link", name="spec.yaml:8").click()
+    expect(page.locator("#tensors td.name")).to_have_text(["dense_3/kernel", "dense_5/kernel"])
+    assert f"{report['source']['spec']}:8" in page.inner_text("#tensors")
+    assert page.locator("#transfers .transfer").count() == 2
 
 
-@needs_browser
-def test_stages_are_drawn_with_what_crosses(tmp_path):
+def test_a_layer_holds_its_own_tensors_and_weights(visit, report):
+    row = layer(visit(report, "layer=net/dense"), "net/dense")
+    assert names(row) == ["dense/kernel", "net/dense/matmul/ReadVariableOp", "net/dense/matmul"]
+
+
+def test_a_group_of_layers_ranks_as_one_of_them(visit, report):
+    page = visit(report)
+    assert words(page.locator("#by-layer summary")) == [
+        "9.0 KiB net/dense_1",
+        "6.0 KiB net/dense_{3,5} each of 2 layers, 12.0 KiB in all",
+    ]
+    page.locator("#by-layer summary").last.click()
+    page.locator("#by-layer").get_by_role("link", name="net/dense_5").click()
+    expect(layer(page, "net/dense_5").locator(".transfer")).to_be_in_viewport()
+
+
+def test_spec_lines_are_ranked_and_open(visit, report):
+    page = visit(report, "by-line=spec.yaml:6")
+    assert "9.0 KiB spec.yaml:6 dense_1/kernel: [model, null] # by rows" in words(page.locator("#by-line summary"))
+    assert words(page.locator("#by-line .transfer b")) == ["9.0 KiB AllReduce over model"]
+
+
+def test_the_figures_of_memory_lead_to_what_is_largest(visit, report):
+    page = visit(report)
+    page.get_by_role("link", name="Weights per device").click()
+    expect(page.locator("#largest tbody tr").first).to_contain_text(re.compile(r"dense/kernel.*line 5.*2\.0 KiB"))
+    page.get_by_role("link", name="Peak per device").click()
+    expect(page.locator("#largest .transfer").first).to_be_in_viewport()
+
+
+def test_a_transfer_in_a_loop_has_its_turns(visit, report, model):
+    fragment = "signature=generate&search=while/+AllReduce"
+    (card,) = words(visit(report, fragment).locator("#transfers .transfer"))
+    assert card.startswith("72.0 KiB") and "6.0 KiB a turn × 12 turns of while" in card  # noqa: RUF001
+    guessed = dtx.analyze(
+        model, mesh="model=4", spec={"variables": {"*/query/kernel": ["model", None]}, "tensors": {"*Tanh*": None}}
+    )
+    card = words(visit(guessed, fragment).locator("#transfers .transfer"))[0]
+    assert re.search(r"^~6.0 KiB .* 6.0 KiB a turn . ~1 turn of while .* the spec pins the variable", card)
+
+
+def test_ops_that_run_whole_are_listed_with_their_reasons(visit, report):
+    page = visit(report, "signature=generate")
+    page.get_by_role("link", name="9 ops run whole").click()
+    expect(page.locator("#whole")).to_be_in_viewport()
+    found = report["signatures"]["generate"]["fallbacks"]
+    assert names(page.locator("#whole")) == [each["node"] for each in found]
+    assert words(page.locator("#whole td.text")) == [each["reason"] for each in found]
+
+
+def test_guesses_are_marked_and_listed(visit):
+    page = visit(dtx.analyze(transformer(), mesh="model=2", spec={"variables": {"*/down/kernel": ["model", None]}}))
+    assert "tokens: [8, 32]" in page.inner_text("#guesses")
+    assert all("~" in page.inner_text(part) for part in ("#summary", "#memory", "#by-layer", "#graph"))
+
+
+@pytest.mark.parametrize(
+    ("left_out", "divergence", "word", "cells"),
+    [
+        ([], None, "passed", "0 1e-04 ok"),
+        (["y"], None, "partly", "- 1e-04 partly"),
+        (["y"], Divergence("nothing could be compared: y."), "not validated", "- 1e-04 partly"),
+    ],
+)
+def test_the_verdict_is_the_terminals(visit, report, left_out, divergence, word, cells):
+    page = visit(validated(report, {"y": EXACT}, left_out, divergence))
+    assert words(page.locator("#summary b"))[-1] == word
+    assert page.locator(".good").count() == (0 if left_out else 3)
+    assert words(page.locator("#validation tbody tr")) == [f"generate y {cells}"] + ["generate y it is random"] * len(
+        left_out
+    )
+
+
+def test_names_stay_text_and_a_failed_validation_shows(visit, report):
+    failed = validated(report, {"dense": Match(False, None, 1e-4)}, divergence=Divergence("dense", "generate"))
+    failed["warnings"] = [{"code": "model", "message": "dense", "spec_line": 5}]
+    page = visit(json.loads(json.dumps(failed).replace("dense", ODD_NAME).replace("spec.yaml", "<b>.yaml")))
+    page.locator("#by-layer summary").first.click()
+    page.locator("#by-layer .transfer a").first.click()
+    expect(page.locator("#graph [open] .transfer")).to_contain_text(f"<b>.yaml:6 {ODD_NAME}_1/kernel: [model, null]")
+    assert not page.locator("img").count() and words(page.locator("#summary b"))[-1] == "failed"
+    for section in ("#warnings", "#by-layer", "#by-line", "#tensors", "#validation"):
+        assert ODD_NAME in page.text_content(section), section
+
+
+def test_stages_are_drawn_with_what_crosses(visit):
     report = dtx.analyze(transformer(), stages=2, micro_batches=4)
-    (plan,) = report["signatures"].values()
-    texts = Page(tmp_path, report).texts
-    assert {"Stage 0", "Stage 1"} <= {*texts["pipeline"]} and f"{plan['staging']['idle_share']:.0%}" in texts["idle"][0]
-    assert all(each["tensor"] in "".join(texts["crossings"]) for each in plan["collectives"]) and plan["collectives"]
+    page, (plan,) = visit(report), report["signatures"].values()
+    assert words(page.locator(".stage b")) == ["Stage 0", "Stage 1"]
+    assert f"{plan['staging']['idle_share']:.0%}" in page.inner_text("#idle")
+    assert {*names(page.locator("#crossings"))} == {each["tensor"] for each in plan["collectives"]}
+    page.locator("#crossings a").first.click()
+    expect(page.locator("#transfers .transfer").first).to_contain_text(re.compile("at stage=1.*--stages +puts"))
+
+
+@pytest.mark.parametrize("width", [390, 600])
+def test_nothing_is_cut_off_in_a_narrow_window(visit, width):
+    report = dtx.analyze(transformer(), mesh="data=8,model=8", spec=FIXTURE / "spec.yaml")
+    page = visit(report, "layer=block_0/out&largest=weights&by-kind=AllReduce+over+model", width)
+    cut = (
+        "all => all.filter(e => e.scrollWidth > e.clientWidth + 1 && e.clientWidth).map(e => e.outerHTML.slice(0, 80))"
+    )
+    assert page.locator("html, main :not(svg, path)").evaluate_all(cut) == []
+    cells = page.locator("#mesh .devices span").evaluate_all("all => all.map(e => [e.offsetLeft, e.offsetTop])")
+    assert [len(set(each)) for each in zip(*cells, strict=True)] == [8, 8]
+    assert min(page.locator("#finder td.name").evaluate_all("all => all.map(e => e.offsetWidth)")) > width * 0.8

@@ -1,0 +1,59 @@
+// The address holds the view, as in #signature=train&layer=dense&search=kernel, and its last part is scrolled to.
+// An element that a part can name has it as data-key and data-value. Without a value, it stands for any.
+
+let asked = new URLSearchParams();
+
+const fragment = (parts) => `#${String(new URLSearchParams([["signature", plan.name], ...parts])).replaceAll("%2F", "/")}`;
+const link = (key, value, ...text) => html("a", { href: fragment([[key, value]]) }, text);
+const isAsked = (key, value) => asked.getAll(key).includes(value);
+
+// A row that opens. What it holds is drawn only then.
+function opening(key, value, title, drawBody, holdsAsked = false) {
+  const [summary, body] = [html("summary", {}, title), html("div", { class: "body" })];
+  const row = html("details", { "data-key": key, "data-value": value }, summary, body);
+  const setOpen = (isOpen) => {
+    row.open = isOpen;
+    show(body, isOpen ? drawBody() : []);
+  };
+  setOpen(holdsAsked || isAsked(key, value));
+  // Not on toggle, which also fires for the rows that an address opens.
+  summary.addEventListener("click", (event) => {
+    event.preventDefault();
+    setOpen(!row.open);
+    record(row);
+  });
+  return row;
+}
+
+// A list of rows that open, long enough to show those that are asked for.
+const openings = (items, draw, isWanted, first) => list(items, draw, Math.max(first, items.findLastIndex(isWanted) + 1));
+
+// Writes the view into the address. A run of keystrokes is one step of the history.
+function record(changed) {
+  const [search, everyLayer] = [byId("search"), byId("every-layer")];
+  const parts = new Map([...document.querySelectorAll("details[open]")].map((row) => [row, row.dataset.value]));
+  if (everyLayer.checked !== hasFewLayers()) parts.set(everyLayer, everyLayer.checked ? "yes" : "no");
+  if (search.value) parts.set(search, search.value);
+  const ordered = [...parts].sort(([a], [b]) => (a === changed) - (b === changed));
+  const address = fragment(ordered.map(([node, value]) => [node.dataset.key, value]));
+  const isTyping = changed === search;
+  history[isTyping && history.state?.isTyping ? "replaceState" : "pushState"]({ isTyping }, "", address);
+  asked = new URLSearchParams(address.slice(1));
+  if (changed === byId("signature")) show(byId("notice"));
+}
+
+// Goes to what the address names last, and says what it names in vain.
+function arrive() {
+  const named = [...document.querySelectorAll("[data-key]:not([hidden])")];
+  const find = ([key, value]) => named.find(({ dataset }) => dataset.key === key && (dataset.value ?? value) === value);
+  const parts = [...asked].filter(([key, value]) => key !== "signature" || value !== plan.name);
+  const missing = parts.filter((part) => !find(part)).map(([key, value]) => `${key} “${value}”`);
+  byId("notice").textContent = missing.length ? `The link asks for ${missing.join(" and ")}, which is not here. This is the signature ${plan.name}.` : "";
+  const target = missing.length ? byId("notice") : parts.length && find(parts.at(-1));
+  // On a step back or forward, the browser returns to where the reader was.
+  const isNew = !history.state;
+  if (isNew) history.replaceState({}, "");
+  if (!target) return;
+  focusOn(target.querySelector(":scope > summary, #search") ?? target);
+  if (isNew) (target.closest("details, section") ?? document.body).scrollIntoView();
+}

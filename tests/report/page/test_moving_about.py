@@ -1,0 +1,87 @@
+"""Links, the history and the keyboard in report.html."""
+
+from urllib.parse import urldefrag
+
+from playwright.sync_api import expect
+
+from tests.report.page.support import layer, names, title
+
+VIEW = """() => [
+  byId("signature").value, byId("search").value, byId("every-layer").checked,
+  [...document.querySelectorAll("[open]")].map((row) => row.dataset.value),
+]"""
+
+
+def test_a_link_opens_the_same_view_and_back_undoes_each_step(visit, report):
+    page = visit(report)
+    steps = [
+        lambda: page.select_option("#signature", "generate"),
+        lambda: page.check("#every-layer"),
+        lambda: title(layer(page, "net/squash_7")).click(),
+        lambda: page.click("#by-kind summary"),
+        lambda: page.locator("#search").press_sequentially("*/query/kernel"),
+    ]
+    views = []
+    for step in steps:
+        views.append(page.evaluate(VIEW))
+        step()
+    copy = visit(report, urldefrag(page.url).fragment)
+    expected = ["generate", "*/query/kernel", True, ["AllReduce over model", "net/squash_7"]]
+    assert copy.evaluate(VIEW) == page.evaluate(VIEW) == expected
+    expect(copy.locator("#tensors td.name")).to_be_in_viewport()
+    for view in reversed(views):
+        page.go_back()
+        assert page.evaluate(VIEW) == view
+
+
+def test_back_returns_to_where_a_link_was_followed(visit, report):
+    page = visit(report)
+    title(row := layer(page, "net/dense_1")).click()
+    row.get_by_role("link", name="spec.yaml:6").focus()
+    position = page.evaluate("scrollY")
+    page.keyboard.press("Enter")
+    expect(row).not_to_be_in_viewport()
+    page.go_back()
+    expect(row.locator(".transfer")).to_be_in_viewport()
+    assert page.evaluate("scrollY") == position
+
+
+def test_an_address_typed_into_an_open_tab_is_followed(visit, report):
+    page = visit(report)
+    page.goto(f"{urldefrag(page.url).url}#signature=generate&layer=net/squash_29")
+    expect(layer(page, "net/squash_29").locator("table")).to_be_in_viewport()
+    assert page.input_value("#signature") == "generate"
+
+
+def test_a_link_of_the_first_release_still_works(visit, report):
+    page = visit(report, "search=QUERY/kernel+model&signature=generate")
+    assert names(page.locator("#tensors")) == ["attention/query/kernel"]
+    expect(page.locator("#search")).to_be_in_viewport()
+
+
+def test_what_a_link_names_in_vain_is_said(visit, report):
+    page = visit(report, "signature=train&layer=gone&search=dense")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    assert all(part in page.inner_text("#notice") for part in ("signature “train”", "layer “gone”", "serving_default"))
+    assert not visit(report, "signature=generate&layer=x&search=dense").inner_text("#notice")
+
+
+def test_every_layer_opens_by_keyboard_and_keeps_the_focus(visit, report):
+    page = visit(report)
+    page.get_by_role("link", name="Layers", exact=True).press("Enter")
+    opened, focused = [], "document.activeElement.matches('summary') && document.activeElement.parentNode.dataset"
+    while page.evaluate("document.activeElement.id") != "mesh":
+        page.keyboard.press("Tab")
+        if row := page.evaluate(focused):
+            page.keyboard.press("Enter" if len(opened) % 2 else "Space")
+            assert page.evaluate(focused) == row
+            opened.append(row["value"])
+    assert {"x", "net/dense", "net/dense_5", *(f"net/squash_{at}" for at in range(30))} <= {*opened}
+    assert page.locator("#graph details[open]").count() == page.locator("#graph details").count() == len(opened)
+
+
+def test_more_rows_take_the_focus_from_their_button(visit, report):
+    page = visit(report, "signature=generate&search=n")
+    shown = len(names(page.locator("#tensors")))
+    page.locator("#tensors button").press("Enter")
+    expect(page.locator("#tensors tbody tr").nth(shown)).to_be_focused()
