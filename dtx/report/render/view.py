@@ -60,7 +60,7 @@ class _SignatureView:
 
     def json(self) -> Json:
         plan, by_layer = self._plan, self._grouped(lambda each: [each.layer])
-        by_author = self._grouped(lambda each: (wording.author(cause, self._spec) for cause in each.causes))
+        by_author = self._grouped(lambda each: [wording.author(c, self._spec) for c in each.causes] or ["no pin"])
         lines = {wording.author(c, self._spec): c.spec_line for each in self._transfers for c in each.causes}
         basis = [wording.assumptions([plan]), *wording.prices([plan]), *wording.compilation({self._name: plan})]
         return {
@@ -77,7 +77,7 @@ class _SignatureView:
             "atPeak": [{**asdict(each), "causes": self._causes(each.causes)} for each in plan.largest_at_peak],
             "transfers": [self._transfer(each) for each in self._transfers],
             "byKind": _ranked(self._total(*item) for item in self._grouped(lambda each: [str(each)]).items()),
-            "byLine": _ranked(self._total(key, found) | {"line": lines[key]} for key, found in by_author.items()),
+            "byLine": _ranked(self._total(key, found) | {"line": lines.get(key)} for key, found in by_author.items()),
             "byLayer": _ranked(self._repeated_layers(by_layer)),
             "layers": [self._total(layer, by_layer.get(layer, [])) for layer in self._places],
             "edges": sorted([self._places[end] for end in edge] for edge in self._layers.edges),

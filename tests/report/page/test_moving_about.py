@@ -46,6 +46,13 @@ def test_back_returns_to_where_a_link_was_followed(visit, report):
     assert page.evaluate("scrollY") == position
 
 
+def test_a_link_works_twice(visit, report):
+    page = visit(report)
+    for _ in range(2):
+        page.get_by_role("link", name="Search", exact=True).click()
+        expect(page.locator("#search")).to_be_in_viewport()
+
+
 def test_an_address_typed_into_an_open_tab_is_followed(visit, report):
     page = visit(report)
     page.goto(f"{urldefrag(page.url).url}#signature=generate&layer=net/squash_29")

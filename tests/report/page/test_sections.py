@@ -87,6 +87,13 @@ def test_spec_lines_are_ranked_and_open(visit, report):
     assert words(page.locator("#by-line .transfer b")) == ["9.0 KiB AllReduce over model"]
 
 
+def test_traffic_without_a_pin_is_ranked_too(visit, report):
+    plan = report["signatures"]["serving_default"]
+    unpinned = plan | {"collectives": [each | {"causes": []} for each in plan["collectives"]]}
+    page = visit(report | {"signatures": {"serving_default": unpinned}})
+    assert words(page.locator("#by-line summary")) == ["21.0 KiB no pin"]
+
+
 def test_the_figures_of_memory_lead_to_what_is_largest(visit, report):
     page = visit(report)
     page.get_by_role("link", name="Weights per device").click()

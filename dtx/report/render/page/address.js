@@ -21,6 +21,7 @@ function opening(key, value, title, drawBody, holdsAsked = false) {
     event.preventDefault();
     setOpen(!row.open);
     record(row);
+    body.querySelector(".transfer, summary, tbody tr")?.scrollIntoView({ block: "nearest" });
   });
   return row;
 }
@@ -43,17 +44,14 @@ function record(changed) {
 }
 
 // Goes to what the address names last, and says what it names in vain.
-function arrive() {
+function arrive(scrolls) {
   const named = [...document.querySelectorAll("[data-key]:not([hidden])")];
   const find = ([key, value]) => named.find(({ dataset }) => dataset.key === key && (dataset.value ?? value) === value);
   const parts = [...asked].filter(([key, value]) => key !== "signature" || value !== plan.name);
   const missing = parts.filter((part) => !find(part)).map(([key, value]) => `${key} “${value}”`);
   byId("notice").textContent = missing.length ? `The link asks for ${missing.join(" and ")}, which is not here. This is the signature ${plan.name}.` : "";
   const target = missing.length ? byId("notice") : parts.length && find(parts.at(-1));
-  // On a step back or forward, the browser returns to where the reader was.
-  const isNew = !history.state;
-  if (isNew) history.replaceState({}, "");
   if (!target) return;
   focusOn(target.querySelector(":scope > summary, #search") ?? target);
-  if (isNew) (target.closest("details, section") ?? document.body).scrollIntoView();
+  if (scrolls) (target.closest("details, section") ?? document.body).scrollIntoView();
 }

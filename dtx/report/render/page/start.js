@@ -12,10 +12,11 @@ function drawView() {
   for (const draw of [drawSummary, drawWarnings, drawGuesses, drawStages, drawRankings, drawLayers, drawMemory, drawLargest, drawWholeOps, drawSearch]) draw();
 }
 
-function followAddress() {
+function followAddress(scrolls) {
   asked = new URLSearchParams(location.hash.slice(1));
   drawView();
-  arrive();
+  arrive(scrolls);
+  history.replaceState({}, "");
 }
 
 function start() {
@@ -32,10 +33,13 @@ function start() {
     record(target);
   });
   byId("search").addEventListener("input", searchAgain);
-  window.addEventListener("popstate", followAddress);
+  // Only a step back or forward has a state, and then the browser returns to where the reader was.
+  window.addEventListener("popstate", ({ state }) => followAddress(!state));
+  // A link to the present address is no step at all.
+  document.addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && arrive(true));
   drawMesh();
   drawValidation();
-  followAddress();
+  followAddress(true);
   new ResizeObserver(drawArcs).observe(byId("graph"));
 }
 
