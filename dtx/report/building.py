@@ -145,8 +145,8 @@ class _Writer:
         line, affects = amount_line(key, guess.value), [cost.value for cost in Cost if cost in affected]
         return document.Guess(guess.name, guess.what, guess.section, line, affects)
 
-    def _causes(self, value: Value | None, axes: Axes, *others: Value) -> list[document.Cause]:
-        return self._tracer.causes([*filter(None, [value]), *others], axes)
+    def _causes(self, value: Value | None, axes: Axes) -> list[document.Cause]:
+        return self._tracer.causes([value] if value else [], axes)
 
     def _placed(self, value: Value, tiling: Tiling, layout: Layout | None, plan: FunctionPlan) -> dict[str, Any]:
         known, pin = value.shape is not None, self._plan.pins.get(value)
@@ -190,6 +190,7 @@ class _Writer:
         source, result = step.inputs[0], step.outputs[0]
         moved, is_split = named.get(source.name), not isinstance(step, Send)
         cause = (self._tracer.reducer(moved, step.axes) if moved and source.tiling.pending else None) or step.node
+        involved = [*filter(None, [moved]), *step.node.inputs, *step.node.outputs]
         return document.Transfer(
             kind=step.kind,
             axes=list(self._mesh.ordered(step.axes)),
@@ -206,7 +207,7 @@ class _Writer:
             and not source.tiling.pending,
             causes=[
                 *self._tracer.homes(moved or next(iter(step.node.outputs), None), source.at, result.at),
-                *(self._causes(moved, step.axes, *step.node.inputs, *step.node.outputs) if is_split else ()),
+                *(self._tracer.causes(involved, step.axes, with_agreeing=True) if is_split else ()),
             ],
             cause_node=cause.name,
             cause_op=cause.op,

@@ -6,11 +6,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dtx.ir import Node, Value
+from dtx.ir.passes import in_order
 from dtx.planning.plan import Plan
 from dtx.report.document import Cause, Kind
 from dtx.sharding import Place, Tiling
 
 _MOST_CAUSES = 4
+_Found = tuple[int, Value]  # a pin, and how many ops away it is
+
+
+def _by_distance(found: Iterable[_Found]) -> list[_Found]:
+    return sorted(found, key=lambda pair: pair[0])
 
 
 class Link(NamedTuple):
@@ -34,7 +40,10 @@ class Tracer:
             for (key, output), result in zip(each.outputs.items(), each.function.graph.results, strict=True):
                 self._named[output] = ("output", key)
                 self._outputs.setdefault(result, []).append(output)
-        self._roots: dict[tuple[Value, str], tuple[int, Value] | None] = {}
+        self._roots: dict[tuple[Value, str], _Found | None] = {}
+        self._upstreams: dict[str, dict[Value, list[_Found]]] = defaultdict(dict)
+        transfers = (transfer.step for each in plan.signatures for transfer in each.costs.transfers)
+        self._moved = {(step.inputs[0].name, axis) for step in transfers for axis in step.axes}
         self._nearest: dict[tuple[str, int], dict[Value, Value]] = {}
 
     def name(self, value: Value) -> tuple[Kind, str]:
@@ -70,17 +79,43 @@ class Tracer:
                 links.append(link)
         return links[::-1]
 
-    def causes(self, values: Iterable[Value], axes: Iterable[str]) -> list[Cause]:
-        """The pins that put these values on or off these axes: the nearest first, and one for each spec line."""
+    def causes(self, values: Iterable[Value], axes: Iterable[str], with_agreeing: bool = False) -> list[Cause]:
+        """The pins that put these values on or off these axes: the nearest first, and one for each spec line.
+
+        `with_agreeing` adds, after those, the others whose splits flow into them.
+        """
         values = [each for value in values for each in (value, *self._outputs.get(value, ()))]
+        starts = [(start, axis) for axis in axes for value in values for start in self._reduced(value, axis)]
         found = [(0, value) for value in values if value in self._plan.pins]
-        for axis in axes:
-            starts = (start for value in values for start in self._reduced(value, axis))
-            found += filter(None, (self._root(start, axis) for start in starts))
-        by_line: dict[object, Value] = {}
-        for _, value in sorted(found, key=lambda pair: pair[0]):
-            by_line.setdefault(self._plan.pins[value].line or value, value)
-        return [self.pin(value) for value in list(by_line.values())[:_MOST_CAUSES]]
+        found += filter(None, (self._root(*start) for start in starts))
+        agreeing = (pin for start in starts if with_agreeing for pin in self._upstream(*start))
+        return [
+            self.pin(value) for _, value in self._one_for_each_line([*_by_distance(found), *_by_distance(agreeing)])
+        ]
+
+    def _one_for_each_line(self, found: Iterable[_Found]) -> list[_Found]:
+        by_line: dict[object, _Found] = {}
+        for distance, value in found:
+            by_line.setdefault(self._plan.pins[value].line or value, (distance, value))
+        return list(by_line.values())[:_MOST_CAUSES]
+
+    def _upstream(self, start: Value, axis: str) -> list[_Found]:
+        """The pins whose splits flow into a value. Those of queries, keys and values all do, but one is its root."""
+        known = self._upstreams[axis]
+
+        def operands(value: Value) -> list[Value]:
+            if value in known or value in self._plan.pins or value.producer is None:
+                return []
+            split = (each for each in value.producer.inputs if axis in self.tiling(each).axes)
+            return [each for each in split if (each.name, axis) not in self._moved]
+
+        for value in in_order([start], operands):
+            if value in self._plan.pins:
+                known[value] = [(0, value)]
+            elif value not in known:
+                found = ((distance + 1, pin) for each in operands(value) for distance, pin in known[each])
+                known[value] = self._one_for_each_line(_by_distance(found))
+        return known[start]
 
     def homes(self, value: Value | None, source: Place, target: Place) -> list[Cause]:
         """Why a tensor has to go from one place to another: the nearest entry of `place` for each, or the stages."""
@@ -156,7 +191,7 @@ class Tracer:
         source = next((each for each in reversed(value.producer.inputs) if self._has(each, axis)), None)
         return Link(source, value.producer, value, True) if source else None
 
-    def _root(self, value: Value, axis: str) -> tuple[int, Value] | None:
+    def _root(self, value: Value, axis: str) -> _Found | None:
         """The pin at the start of a chain, and how far away it is. Each link is followed once in all."""
         path = []
         while (value, axis) not in self._roots:
