@@ -46,6 +46,23 @@ def test_back_returns_to_where_a_link_was_followed(visit, report):
     assert page.evaluate("scrollY") == position
 
 
+def test_a_link_keeps_the_view_and_back_returns_the_focus(visit, report):
+    page = visit(report, "signature=generate&every-layer=yes&by-kind=AllReduce+over+model&search=n")
+    page.click("#tensors button")
+    (link := page.locator("#tensors").get_by_role("link", name="net/squash_20/Tanh")).press("Enter")
+    expect(title(layer(page, "net/squash_20"))).to_be_focused()
+    assert page.evaluate(VIEW) == ["generate", "n", True, ["AllReduce over model", "net/squash_20"]]
+    page.go_back()
+    expect(link).to_be_focused()
+    expect(link).to_be_in_viewport()
+
+
+def test_a_warning_leads_to_the_signature_that_it_is_about(visit, report):
+    page = visit(report | {"warnings": [{"code": "fallback", "message": "Cross runs whole."}]}, "layer=x")
+    page.get_by_role("link", name="9 ops of generate").click()
+    expect(page.locator("#whole")).to_be_in_viewport()
+
+
 def test_a_link_works_twice(visit, report):
     page = visit(report)
     for _ in range(2):
@@ -70,6 +87,8 @@ def test_what_a_link_names_in_vain_is_said(visit, report):
     page = visit(report, "signature=train&layer=gone&search=dense")
     expect(page.get_by_role("alert")).to_be_in_viewport()
     assert all(part in page.inner_text("#notice") for part in ("signature “train”", "layer “gone”", "serving_default"))
+    page.fill("#search", "dense_1")
+    assert not page.inner_text("#notice")
     assert not visit(report, "signature=generate&layer=x&search=dense").inner_text("#notice")
 
 

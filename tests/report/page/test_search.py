@@ -23,6 +23,8 @@ FOUND = {  # the tensors, and the layers of the transfers
     "line 8 dense_5": (["dense_5/kernel"], ["net/dense_5"]),
     "dense_[!1-4]/kerne?": (["dense_5/kernel"], ["net/dense_5"]),
     "net/dense": (["dense/kernel", "net/dense/matmul/ReadVariableOp", "net/dense/matmul"], []),
+    "while AllReduce": ([], ["while/net/attention/query"]),
+    "dense_2/kernel: [null, model]": (["dense_2/kernel"], []),
     "weight [48, 32]": (["dense_2/kernel"], []),
 }
 

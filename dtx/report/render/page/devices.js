@@ -24,7 +24,8 @@ function drawStages() {
     .flatMap((each) => each.tensors.map(([name, bytes]) => ({ ...each, name, bytes })))
     .sort((a, b) => b.bytes - a.bytes);
   const columns = [["tensor", "name"], ["from stage", "number"], ["to stage", "number"], ["in one call", "number"]];
-  const cells = ({ source, target, name, bytes, guessed }) => [link("search", name, breakable(name)), source, target, rough(guessed) + size(bytes)];
+  const isGuessed = (name) => plan.transfers.some(({ tensor, guessed }) => tensor === name && guessed);
+  const cells = ({ source, target, name, bytes }) => [searchLink(name), source, target, rough(isGuessed(name)) + size(bytes)];
   show(byId("crossings"), rows.length ? table(columns, rows, cells, 5) : note("Nothing passes between stages."));
 }
 
@@ -61,8 +62,8 @@ function drawMemory() {
 function drawLargest() {
   const weights = () => plan.tensors.filter(isWeight).sort((a, b) => b.bytes - a.bytes);
   const live = ({ tensor, bytes, causes }) => html("div", { class: "transfer" },
-    html("p", {}, html("b", {}, mark("memory") + size(bytes)), " ", link("search", tensor, breakable(tensor))), causeList(causes));
+    html("p", {}, html("b", {}, mark("memory") + size(bytes)), " ", searchLink(tensor)), causeList(causes));
   show(byId("largest"),
     opening("largest", "weights", "The largest blocks of weights", () => (report.allWeights ? tensorTable(weights(), 10) : note("The model has no weights."))),
-    opening("largest", "activations", "The largest activations at the peak", () => plan.atPeak.map(live)));
+    opening("largest", "activations", "The largest activations at the peak", () => plan.atPeak.filter(({ bytes }) => bytes).map(live)));
 }

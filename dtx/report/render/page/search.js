@@ -18,11 +18,12 @@ function globPattern(glob) {
 
 // A word is an exact name; failing that, a glob over whole names, or a part of one. It may also be a part of the facts.
 function wordTest(word) {
-  const key = word.replace(/^(["'])(.*)\1:?$/, "$2").replace(/:0$/, "");
+  const key = word.replace(/:$/, "").replace(/^(["'])(.*)\1$/, "$2").replace(/:0$/, "");
   const has = (text) => text.toLowerCase().includes(key.toLowerCase());
   const layer = plan.layers.findIndex(({ name }) => name === key);
   if (layer >= 0 || plan.tensors.some(({ names }) => names.includes(key))) {
-    return ({ names, layers, facts }) => names.includes(key) || layers.includes(layer) || facts.split(/[^\w-]+/).includes(key);
+    const isWithin = (at) => layer >= 0 && `${plan.layers[at].name}/`.startsWith(`${key}/`);
+    return ({ names, layers, facts }) => names.includes(key) || layers.some(isWithin) || facts.split(/[^\w-]+/).includes(key);
   }
   const pattern = globPattern(key);
   return ({ names, facts }) => names.some((name) => pattern.test(name) || has(name)) || has(facts);
@@ -48,10 +49,12 @@ function drawSearch() {
   const moved = rough(transfers.some((each) => each.guessed)) + size(transfers.reduce((sum, each) => sum + each.bytes, 0));
   byId("found").textContent = !query ? `${count(tensors.length, "tensor")}. Type to find transfers too.`
     : `${count(tensors.length, "tensor")} and ${count(transfers.length, "transfer")}${transfers.length ? `, ${moved} in all` : ""}.`;
+  const hint = lines.length ? "A line finds what it pins or places, and what moves for that."
+    : "As in a spec, a glob covers the whole name: */kernel, or *dense*.";
   show(byId("tensors"),
     lines.filter((line) => report.quotes[line]).map((line) => html("p", {}, `${report.spec}:${line} `, quote(line))),
     tensors.length ? tensorTable(tensors, transfers.length ? 8 : FIRST_TENSORS) : [],
-    tensors.length + transfers.length ? [] : note("Nothing fits all these words. As in a spec, a glob covers the whole name: */kernel, or *dense*."));
+    tensors.length + transfers.length ? [] : note(`Nothing in ${plan.name} fits. `, hint));
   show(byId("transfers"), transferList(transfers, FIRST_TRANSFERS));
 }
 

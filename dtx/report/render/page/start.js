@@ -1,22 +1,42 @@
 // Draws the view that the address asks for, and keeps the two in step.
 
 const SECTIONS = ["Traffic", "Layers", "Devices", "Validation", "Search"];
+// Each part of the page, and the keys of the address that it follows beside the signature.
+const PARTS = [
+  [drawNavigation], [drawSummary], [drawWarnings], [drawGuesses], [drawStages], [drawMemory], [drawWholeOps],
+  [drawByLayer, "by-layer"], [drawByLine, "by-line"], [drawByKind, "by-kind"],
+  [drawLayers, "layer", "layers-from", "every-layer"], [drawLargest, "largest"], [drawSearch, "search"],
+];
 
-function drawView() {
-  const named = (name) => report.signatures.find((each) => each.name === name);
-  plan = named(asked.get("signature")) ?? named("serving_default") ?? report.signatures[0];
+function drawNavigation() {
   byId("signature").selectedIndex = report.signatures.indexOf(plan);
+  show(document.querySelector("nav"), SECTIONS.map((title) => link("at", title.toLowerCase(), title)));
+}
+
+// Only what differs is drawn again, so that the rest keeps its length and its focus.
+function drawView(wanted) {
+  const named = (name) => report.signatures.find((each) => each.name === name);
+  const [earlier, shown] = [asked, plan];
+  const differs = (key) => String(earlier.getAll(key).sort()) !== String(wanted.getAll(key).sort());
+  asked = wanted;
+  plan = named(asked.get("signature")) ?? named("serving_default") ?? report.signatures[0];
   byId("search").value = asked.get("search") ?? "";
   byId("every-layer").checked = asked.has("every-layer") ? isAsked("every-layer", "yes") : hasFewLayers();
-  show(document.querySelector("nav"), SECTIONS.map((title) => link("at", title.toLowerCase(), title)));
-  for (const draw of [drawSummary, drawWarnings, drawGuesses, drawStages, drawRankings, drawLayers, drawMemory, drawLargest, drawWholeOps, drawSearch]) draw();
+  for (const [draw, ...keys] of PARTS) if (plan !== shown || keys.some(differs)) draw();
 }
 
 function followAddress(scrolls) {
-  asked = new URLSearchParams(location.hash.slice(1));
-  drawView();
+  drawView(partsOf(location.hash));
   arrive(scrolls);
-  history.replaceState({}, "");
+  if (!history.state) history.replaceState({}, "");
+}
+
+function followLink(event) {
+  const anchor = event.target.closest("a");
+  if (!anchor || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  recordLink(anchor);
+  followAddress(true);
 }
 
 function start() {
@@ -25,7 +45,7 @@ function start() {
   show(byId("signature"), report.signatures.map(({ name }) => html("option", {}, name)));
   byId("signature").addEventListener("change", ({ target }) => {
     asked.set("signature", report.signatures[target.selectedIndex].name);
-    drawView();
+    drawView(asked);
     record(target);
   });
   byId("every-layer").addEventListener("change", ({ target }) => {
@@ -35,8 +55,7 @@ function start() {
   byId("search").addEventListener("input", searchAgain);
   // Only a step back or forward has a state, and then the browser returns to where the reader was.
   window.addEventListener("popstate", ({ state }) => followAddress(!state));
-  // A link to the present address is no step at all.
-  document.addEventListener("click", ({ target }) => target.closest("a")?.hash === location.hash && arrive(true));
+  document.addEventListener("click", followLink);
   drawMesh();
   drawValidation();
   followAddress(true);

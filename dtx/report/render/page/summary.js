@@ -22,9 +22,10 @@ function drawSummary() {
 }
 
 function drawWarnings() {
-  const item = ({ code, message, spec_line: line }) => html("li", {},
-    line ? [lineLink(line), " ", quote(line), " "] : [], message,
-    code === "fallback" && plan.fallbacks.length ? [" ", link("at", "whole", "See each op.")] : []);
+  const wholeOps = () => report.signatures.filter(({ fallbacks }) => fallbacks.length).map(({ name, fallbacks }) =>
+    [" ", html("a", { href: fragment([["at", "whole"]], name) }, `See the ${count(fallbacks.length, "op")} of ${name}.`)]);
+  const item = ({ code, message, spec_line: line }) =>
+    html("li", {}, line ? [lineLink(line), " ", quote(line), " "] : [], message, code === "fallback" ? wholeOps() : []);
   show(byId("warnings").querySelector("ul"), report.warnings.map(item));
   byId("warnings").hidden = !report.warnings.length;
 }
@@ -38,7 +39,7 @@ function drawGuesses() {
 
 function drawWholeOps() {
   const columns = [["node", "name"], ["op"], ["reason", "text"], ["operands"]];
-  const cells = ({ node, op, reason, sharded }) => [link("search", node, breakable(node)), op, reason, sharded ? "gathered" : "whole already"];
+  const cells = ({ node, op, reason, sharded }) => [searchLink(node), op, reason, sharded ? "gathered" : "whole already"];
   show(byId("whole").querySelector("div"), table(columns, plan.fallbacks, cells, 25));
   byId("whole").hidden = !plan.fallbacks.length;
 }

@@ -3,6 +3,12 @@
 const TENSOR_COLUMNS = [["name", "name"], ["op"], ["global"], ["layout", "text"], ["first block"], ["from"], ["block", "number"]];
 const isWeight = (tensor) => tensor.op === "weight";
 
+// Constants are in no table, and neither is an op without results.
+function searchLink(name) {
+  const isFound = ({ names }) => names.includes(name);
+  return plan.tensors.some(isFound) || plan.transfers.some(isFound) ? link("search", name, breakable(name)) : breakable(name);
+}
+
 function unpackTensor([names, op, type, layout, block, origin, lines, bytes, layers]) {
   return { names, op, type, layout, block, origin, lines, bytes, layers };
 }

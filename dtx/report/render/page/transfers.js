@@ -48,9 +48,8 @@ function drawRanking(id, totals, detail) {
   show(byId(id), totals.length ? openings(totals, row, ({ name }) => isAsked(id, name), 10) : note("Nothing moves between devices."));
 }
 
-function drawRankings() {
-  drawRanking("by-layer", plan.byLayer, ({ layers, bytes, guessed }) =>
-    (layers > 1 ? faint(`each of ${count(layers, "layer")}, ${rough(guessed)}${size(layers * bytes)} in all`) : []));
-  drawRanking("by-line", plan.byLine, ({ line }) => quote(line));
-  drawRanking("by-kind", plan.byKind, ({ transfers }) => faint(count(transfers.length, "transfer")));
-}
+const groupDetail = ({ layers, bytes, guessed }) =>
+  layers > 1 ? faint(`each of ${count(layers, "layer")}, ${rough(guessed)}${size(layers * bytes)} in all`) : [];
+const drawByLayer = () => drawRanking("by-layer", plan.byLayer, groupDetail);
+const drawByLine = () => drawRanking("by-line", plan.byLine, ({ line }) => quote(line));
+const drawByKind = () => drawRanking("by-kind", plan.byKind, ({ transfers }) => faint(count(transfers.length, "transfer")));
