@@ -95,13 +95,13 @@ def test_what_a_link_names_in_vain_is_said(visit, report):
 def test_every_layer_opens_by_keyboard_and_keeps_the_focus(visit, report):
     page = visit(report)
     page.get_by_role("link", name="Layers", exact=True).press("Enter")
-    opened, focused = [], "document.activeElement.matches('summary') && document.activeElement.parentNode.dataset"
-    while page.evaluate("document.activeElement.id") != "mesh":
-        page.keyboard.press("Tab")
-        if row := page.evaluate(focused):
+    opened, focused = [], "document.activeElement.id || document.querySelector(':has(> summary:focus)')?.dataset"
+    while (row := page.evaluate(focused)) != "mesh":
+        if isinstance(row, dict):
             page.keyboard.press("Enter" if len(opened) % 2 else "Space")
             assert page.evaluate(focused) == row
             opened.append(row["value"])
+        page.keyboard.press("Tab")
     assert {"x", "net/dense", "net/dense_5", *(f"net/squash_{at}" for at in range(30))} <= {*opened}
     assert page.locator("#graph details[open]").count() == page.locator("#graph details").count() == len(opened)
 
