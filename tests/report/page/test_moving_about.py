@@ -12,6 +12,11 @@ VIEW = """() => [
 ]"""
 
 
+def go_back(page):
+    """Returns once the page has answered, which Playwright's own does not wait for."""
+    page.evaluate("new Promise(done => { onpopstate = () => setTimeout(done); history.back() })")
+
+
 def test_a_link_opens_the_same_view_and_back_undoes_each_step(visit, report):
     page = visit(report)
     steps = [
@@ -25,12 +30,12 @@ def test_a_link_opens_the_same_view_and_back_undoes_each_step(visit, report):
     for step in steps:
         views.append(page.evaluate(VIEW))
         step()
-    copy = visit(report, urldefrag(page.url).fragment)
+    copy = visit(report, page.evaluate("location.hash.slice(1)"))
     expected = ["generate", "*/query/kernel", True, ["AllReduce over model", "net/squash_7"]]
     assert copy.evaluate(VIEW) == page.evaluate(VIEW) == expected
     expect(copy.locator("#tensors td.name")).to_be_in_viewport()
     for view in reversed(views):
-        page.go_back()
+        go_back(page)
         assert page.evaluate(VIEW) == view
 
 
@@ -41,7 +46,7 @@ def test_back_returns_to_where_a_link_was_followed(visit, report):
     position = page.evaluate("scrollY")
     page.keyboard.press("Enter")
     expect(row).not_to_be_in_viewport()
-    page.go_back()
+    go_back(page)
     expect(row.locator(".transfer")).to_be_in_viewport()
     assert page.evaluate("scrollY") == position
 
@@ -52,7 +57,7 @@ def test_a_link_keeps_the_view_and_back_returns_the_focus(visit, report):
     (link := page.locator("#tensors").get_by_role("link", name="net/squash_20/Tanh")).press("Enter")
     expect(title(layer(page, "net/squash_20"))).to_be_focused()
     assert page.evaluate(VIEW) == ["generate", "n", True, ["AllReduce over model", "net/squash_20"]]
-    page.go_back()
+    go_back(page)
     expect(link).to_be_focused()
     expect(link).to_be_in_viewport()
 
