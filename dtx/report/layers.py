@@ -17,8 +17,7 @@ class Layers:
         self._copies = self._copies_of_weights()
         staying = set(moving)
         home = {key: key for key in plan.inputs}
-        scopes = {name: layer_of(name.partition(":")[0]) for name in plan.tensors}
-        home |= {name: layer for name, layer in scopes.items() if name not in self._copies or layer in staying}
+        home |= {name: layer_of(name) for name in plan.tensors if name not in self._copies or layer_of(name) in staying}
         ending = list(dict.fromkeys(reversed(home.values())))[::-1]
         self.names = list(dict.fromkeys([*ending, *moving]))  # in the order in which they end
         self.edges = {

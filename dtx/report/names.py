@@ -9,6 +9,7 @@ from dtx.spec.globs import stem
 from dtx.text import spans
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
+_PORT = re.compile(r":[0-9]+$")
 _SUFFIX = re.compile(r"(.*?)(?:_([0-9]{1,18}))?", re.DOTALL)
 # The scopes that TensorFlow's own functions open inside a layer.
 _OP_SCOPE = re.compile(
@@ -18,7 +19,8 @@ _OP_SCOPE = re.compile(
 
 
 def layer_of(name: str) -> str:
-    """The scope in which a node was made, which for Keras is its layer."""
+    """The scope in which a node or its tensor was made, which for Keras is its layer."""
+    name = _PORT.sub("", name)
     scope, count = _OP_SCOPE.subn("", name)
     return (scope if count else name.rpartition("/")[0]) or name
 

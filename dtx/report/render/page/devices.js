@@ -13,8 +13,7 @@ function drawStages() {
     html("div", { class: "track" }, bar("busy", stage.busy_share)),
     `${Math.round(100 * stage.busy_share)}% busy, ${mark("work")}${flops(stage.flops)}`,
     note(breakable(`Layers: ${stage.layers || "none"}`)));
-  const passing = (found, direction) => !found.length ? [] : html("div", { class: direction },
-    rough(found.some((each) => each.guessed)) + size(found.reduce((sum, each) => sum + each.bytes, 0)));
+  const passing = (found, direction) => (found.length ? html("div", { class: direction }, moved(found)) : []);
   const cut = (at) => html("div", { class: "cut" },
     passing(crossings.filter((each) => each.source < at && each.target >= at), "forward"),
     passing(crossings.filter((each) => each.source >= at && each.target < at), "backward"));

@@ -30,6 +30,7 @@ function scaled(value, base, units) {
 const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 const flops = (total) => scaled(total, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
 const rough = (isGuessed) => (isGuessed ? "~" : "");
+const moved = (parts) => rough(parts.some((each) => each.guessed)) + size(parts.reduce((sum, each) => sum + each.bytes, 0));
 const mark = (cost) => rough(plan.guesses.some((guess) => guess.affects.includes(cost)));
 const bar = (kind, share) => html("span", { class: `bar ${kind}`, style: `width:${(share || 0) * 99}%` });
 const breakable = (name) => name.split(/(?<=\/)/).map((part) => [part, html("wbr", {})]);

@@ -46,9 +46,8 @@ function drawSearch() {
     fits({ names, layers, lines, facts: [op, type, layout, block, lines.length ? "" : origin].join(" ") }));
   const transfers = plan.transfers.filter(({ names, layer, causes, title, op, shape, before, after }) => query &&
     fits({ names, layers: [layer], lines: causes.map(({ line }) => line), facts: [title, op, shape, before, after].join(" ") }));
-  const moved = rough(transfers.some((each) => each.guessed)) + size(transfers.reduce((sum, each) => sum + each.bytes, 0));
   byId("found").textContent = !query ? `${count(tensors.length, "tensor")}. Type to find transfers too.`
-    : `${count(tensors.length, "tensor")} and ${count(transfers.length, "transfer")}${transfers.length ? `, ${moved} in all` : ""}.`;
+    : `${count(tensors.length, "tensor")} and ${count(transfers.length, "transfer")}${transfers.length ? `, ${moved(transfers)} in all` : ""}.`;
   const hint = lines.length ? "A line finds what it pins or places, and what moves for that."
     : "As in a spec, a glob covers the whole name: */kernel, or *dense*.";
   show(byId("tensors"),

@@ -1,7 +1,7 @@
 // The figures at the top, and all that qualifies them: warnings, guesses, ops that run whole and the validation.
 
 const MOODS = { passed: "good", ok: "good", partly: "caution", "not run": "faint" };
-const outcome = (tag, word) => html(tag, { class: MOODS[word] ?? "bad" }, word);
+const outcome = (tag, word, text = word) => html(tag, { class: MOODS[word] ?? "bad" }, text);
 
 function drawSummary() {
   const figure = (key, value, title, amount, detail) =>
@@ -51,7 +51,7 @@ function drawValidation() {
   const cells = ([signature, name, error, tolerance, word]) => [signature, breakable(name), error, tolerance, outcome("span", word)];
   const leftColumns = [["signature"], ["not compared", "name"], ["reason", "text"]];
   show(byId("validation"),
-    html("p", { class: MOODS[result.word] ?? "bad" }, result.sentence),
+    outcome("p", result.word, result.sentence),
     result.rows.length ? table(columns, result.rows, cells) : [],
     result.notes.map((text) => note(text)),
     result.leftOut.length ? table(leftColumns, result.leftOut, ({ signature, name, reason }) => [signature, breakable(name), reason]) : []);
