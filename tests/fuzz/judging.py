@@ -16,6 +16,8 @@ from dtx.planning import costs
 from dtx.planning.pins import tensor_names
 from dtx.planning.plan import make_plan
 from dtx.planning.scheduling import Topology
+from dtx.report.building import build_report
+from dtx.report.render.view import view
 from dtx.sharding import Layout, Meter
 from dtx.spec import read_spec
 from dtx.spmd import Combine
@@ -61,6 +63,7 @@ def judge(program, tally):
         assert "works on it directly" in str(error) or "and also split over" in str(error), error
         tally.outcomes["programs whose places contradict each other"] += 1
         return
+    _hold_page(plan)
     least = 1 if program.shares_all else calls.LEAST_NODES
     with mock.patch.object(calls, "LEAST_NODES", least), running(plan, program.form) as call:
         for number, (feed, want) in enumerate(zip(built.feeds, wanted, strict=True)):
@@ -72,6 +75,12 @@ def judge(program, tally):
     bodies = [built.graph_def.node, *(function.node_def for function in built.graph_def.library.function)]
     loaded = {node.op for node in analysis.model.functions[0].graph.walk()}
     tally.ops |= loaded | {node.op for nodes in bodies for node in nodes if node.op.startswith(("Shape", "Optional"))}
+
+
+def _hold_page(plan):
+    (shown,) = view(build_report(plan))["signatures"]
+    for part in ("layers", "byKind", "byLayer"):
+        assert sum(row["bytes"] * row.get("layers", 1) for row in shown[part]) == shown["traffic"], part
 
 
 def _answers(built):
