@@ -36,6 +36,7 @@ class Fetcher:
         self._emitter, self._mesh = emitter, emitter.mesh
         self._source, self._blocks, self._needs, self._crossing = source, blocks, needs, crossing
         self._cut: dict[tuple[int, tuple[Run | None, ...]], Ref] = {}
+        self._takers: dict[tuple[Ref, int], int] = {}  # the first micro-batch to take a part on a real device
         self._pieces = functools.cache(self._find_pieces)
         self._shares = functools.cache(self._find_shares)
 
@@ -48,9 +49,17 @@ class Fetcher:
             if len(chosen) < len(changed):
                 parts = [assemble((*chosen, piece)) for piece in pieces[len(chosen)]]
                 return self._emitter.on(receiver).concat(parts, changed[len(chosen)])
-            return self._select(self._sender(partner, chosen), tuple(piece.run for piece in chosen), receiver)
+            part = self._select(self._sender(partner, chosen), tuple(piece.run for piece in chosen), receiver)
+            return self._own_copy(part, receiver)
 
         return assemble(())
+
+    def _own_copy(self, part: Ref, receiver: int) -> Ref:
+        """TensorFlow sends a tensor to a device once. The plan counts it for each micro-batch that takes it there."""
+        real = self._emitter.on(receiver).real
+        if part.device in (real, HOST) or self._takers.setdefault((part, real), receiver) == receiver:
+            return part
+        return self._emitter.beside(part).op("Identity", part)
 
     def parts(self, device: int) -> tuple[Part, ...]:
         """What a device needs along the only dimension that changes, still with those that hold it."""

@@ -93,6 +93,12 @@ def test_a_scan_over_micro_batches_sends_what_is_reported():
     assert_traffic_is_reported(bench.run({"s": 3, "x": 4}, inputs={"a0": [None, "x"]}, **batches(2)))
 
 
+def test_a_part_that_two_micro_batches_take_is_sent_as_reported():
+    bench = Bench(lambda x: tf.tile(x, [5])[:5], [F(12)])
+    stages = {"axis": "s", "micro_batches": 2}
+    assert_traffic_is_reported(bench.run({"s": 1, "x": 3}, inputs={"a0": ["x"]}, stages=stages))
+
+
 def test_micro_batches_hide_the_faster_stages_except_across_a_join():
     def seconds(model, count):
         return Bench(model, [F(ROWS, WIDTH)]).plan({"s": 2}, **batches(count)).seconds(Rates(1e6, 1e15, 0))
