@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dtx.emit import Emitter, Ref
 from dtx.ir import FLOATS, HALVES, DType, Node
 from dtx.rules.expansion import Local, Restatement, Write
+from dtx.rules.ops.xla import stretches_update
 from dtx.tf.xla import ordinal
 
 Condition = Callable[[Node], bool]
@@ -190,8 +191,12 @@ def _list_access(device: Local, operands: list[Ref], write: Write) -> list[Ref]:
     return write([items, clamped(device, indices, length), other])
 
 
-@_restates("ScatterNd ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdUpdate", _checks_indices)
-@_restates("TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax TensorScatterUpdate", _checks_indices)
+def _is_plain_scatter(node: Node) -> bool:
+    return _checks_indices(node) and not stretches_update(node)
+
+
+@_restates("ScatterNd ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdUpdate", _is_plain_scatter)
+@_restates("TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax TensorScatterUpdate", _is_plain_scatter)
 def _scatter_nd(_: Local, operands: list[Ref], write: Write) -> list[Ref]:
     return write(operands, bad_indices_policy="IGNORE")
 

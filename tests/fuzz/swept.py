@@ -16,7 +16,7 @@ from tests.rules.test_rules import CASES
 SWEPT = {case.name: case for case in CASES if not case.reference and case.name != "nested control flow"}
 ELEMENTWISE = {case.name for case in elementwise_cases.CASES}
 WITH_STATE = {case.name for case in state_cases.CASES}
-_TOUCHY = ("Softmax", "Cholesky", "CumulativeLogsumexp", "MaxPool3D", "ResizeBilinearGrad")
+_TOUCHY = ("Softmax", "Cholesky", "CumulativeLogsumexp", "MaxPool3D")
 _SUMMING = ("Segment", "Scatter", "Bincount", "Grad", "Range")
 EXACT = {case.name for case in movement_cases.CASES if not any(word in case.name for word in _SUMMING)}
 EXACT |= {case.name for case in xla_cases.MOVING}

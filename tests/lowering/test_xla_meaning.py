@@ -218,6 +218,25 @@ def test_an_op_without_a_restatement_stays_in_xla():
     assert keeps(jit(corners), "x x", [[nan, 1e20], [1, 0], [7, 2**31 - 2]]) == {"Cast", "TruncateDiv"}
 
 
+@pytest.mark.parametrize("layout", ["x,- - .", "-,x - ."])
+def test_a_scalar_update_serves_all_indices(layout):
+    function = jit(lambda x, rows, update: raw.TensorScatterAdd(tensor=x, indices=rows[:, None], updates=update))
+    keeps(function, layout, [ramp(3, 2), [2, 7, 0], 10.0, [[11, 12], [3, 4], [15, 16]]])
+
+
+@pytest.mark.parametrize("layout", ["-,x,-,-", "x,-,-,-"])
+@pytest.mark.parametrize("attrs", [{}, {"align_corners": True}, {"half_pixel_centers": True}])
+@pytest.mark.parametrize("corner", [nan, inf])
+def test_a_bilinear_resize_and_its_gradient_spread_what_xla_spreads(corner, attrs, layout):
+    def function(x):
+        gradient = raw.ResizeBilinearGrad(grads=x, original_image=tf.zeros([2, 6, 6, 1]), **attrs)
+        return tf.concat([raw.ResizeBilinear(images=x, size=[4, 4], **attrs), gradient[:, :, :4]], 1)
+
+    image = np.zeros((2, 4, 4, 1), "f")
+    image[0, 1, 1] = corner
+    keeps(jit(function), layout, [image, None])
+
+
 def test_an_op_with_more_dimensions_than_tensorflow_takes_stays_in_xla():
     x, y = ramp(2, 1, 2, 1, 2, 1), ramp(1, 2, 1, 2, 1, 2)
     assert "AddV2" in keeps(jit(tf.add), "x,-,-,-,-,- -,-,-,-,-,-", [x, y, x + y])

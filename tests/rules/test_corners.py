@@ -97,6 +97,15 @@ def test_bilinear_resizing_keeps_infinity():
         expanded.assert_gives(call, expanded.feeds[0], expanded.original(expanded.feeds[0]))
 
 
+def test_an_image_that_keeps_its_size_is_copied():
+    images = [np.float32([[1, -0.0], [2, -inf]]).reshape(1, 2, 2, 1), ramp(1, 2, 3, 1)]
+    for feeds in (images[:1], images):
+        expanded = Expanded(lambda x: raw.ResizeBilinear(images=x, size=[2, 2]), "-,x,-,-", [(each,) for each in feeds])
+        with running(expanded.plan) as call:
+            for feed in expanded.feeds:
+                expanded.assert_gives(call, feed, expanded.original(feed))
+
+
 def test_bad_indices_may_be_ignored():
     ignore, indices = {"bad_indices_policy": "IGNORE"}, [[3], [9], [-1]]
     gives(lambda x, i: 1 / raw.GatherNd(params=x, indices=i, **ignore), "x -,-", (ramp(4), indices, [0.25, inf, inf]))

@@ -1,7 +1,7 @@
 """Resizing images. Along a split dimension, each device fetches the rows that it interpolates between."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,14 @@ def resize(node: Node) -> Rule:
     before, after = node.inputs[0].dims[1:3], elements(node.inputs[1])
     axes = {dim: _Axis(node, size, count) for dim, size, count in zip(_SPATIAL, before, after, strict=True)}
 
+    def unless_copied(device: Local, interpolated: Ref, copied: Ref) -> Ref:
+        """TensorFlow's kernel copies an image that keeps its size, so that infinity stays. XLA's does not."""
+        changes = [count - size for size, count in zip(before, after, strict=True)]
+        if node.compiled or any(isinstance(change, int) and change for change in changes):
+            return interpolated
+        is_copied = device.op("All", device.op("Equal", list(before), after), 0)
+        return device.op("SelectV2", is_copied, copied, interpolated)
+
     def emit(device: Local) -> Ref:
         if not any(map(device.axes, _SPATIAL)):
             return device.same(device.inputs[0], after)[0]
@@ -123,7 +131,8 @@ def resize(node: Node) -> Rule:
             for index, weight in second:
                 assert weight is not None
                 rise = device.op("Sub", device.op("GatherV2", image, index, dim), lower)
-                lower = device.op("AddV2", lower, device.op("Mul", rise, _along(device, weight, dim, image.dtype)))
+                between = device.op("AddV2", lower, device.op("Mul", rise, _along(device, weight, dim, image.dtype)))
+                lower = unless_copied(device, between, lower)
             image = lower
         return image
 
@@ -165,7 +174,10 @@ def resize_gradient(node: Node) -> Rule:
 
     operands = [_image(after), UNUSED if is_bilinear else rebuilt(node.inputs[1])]
     requires = [] if is_bilinear else _not_empty(*before)
-    return Rule(operands, [_image(before)], emit=emit, expand=expand, special=_SPATIAL, fragile=True, requires=requires)
+    declared = Rule(operands, [_image(before)], emit=emit, fragile=True, requires=requires)
+    if node.compiled:  # XLA convolves, and so spreads NaN and infinity further than the taps reach.
+        return replace(declared, whole=_SPATIAL)
+    return replace(declared, expand=expand, special=_SPATIAL)
 
 
 @rule("ResizeBicubic ResizeArea")

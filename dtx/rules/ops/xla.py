@@ -17,7 +17,7 @@ mark("*BackpropFilter* BiasAddGrad", Trait.SUMS_BATCH)
 _AT_CORNERS = """
     ArgMax ArgMin TopKV2 ApproxTopK InTopKV2 Bucketize CumulativeLogsumexp LeftShift RightShift
     BesselI1 BesselI1e Betainc Igamma Igammac IgammaGradA Polygamma Zeta Xdivy Xlogy Xlog1py
-    EluGrad ReluGrad Relu6Grad SeluGrad SqrtGrad RsqrtGrad ReciprocalGrad LRNGrad ResizeBilinearGrad
+    EluGrad ReluGrad Relu6Grad SeluGrad SqrtGrad RsqrtGrad ReciprocalGrad LRNGrad ResizeBilinear*
     DiagPart MirrorPadGrad FakeQuantWithMinMaxVars* QuantizeAndDequantize*
     MaxPool* AdjustHue AdjustSaturation AdjustContrastv2 RGBToHSV HSVToRGB ExtractImagePatches NonMaxSuppression*
 """
@@ -60,7 +60,12 @@ def is_unchecked_in_xla(node: Node) -> bool:
     if _is_among(node.op, _INTEGER_DIVISIONS) and node.outputs[0].dtype in INTEGERS:
         divisors = node.inputs[1].constant
         return divisors is None or divisors.dtype == object or not (divisors > 0).all()
-    return _is_among(node.op, _UNCHECKED)
+    return _is_among(node.op, _UNCHECKED) or stretches_update(node)
+
+
+def stretches_update(node: Node) -> bool:
+    """Whether it scatters a scalar, which XLA alone repeats for all indices."""
+    return _is_among(node.op, "TensorScatter* ResourceScatterNd*") and node.inputs[2].shape == ()
 
 
 @rule("XlaSort XlaKeyValueSort XlaVariadicSort")
