@@ -11,7 +11,7 @@ from dtx.ir import FLOATS, HALVES, DType, Graph, Names, Node, Value, dims, passe
 from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.operands import is_number, made_by
-from dtx.rules.ops.bags import BAG, PARTS, POOLINGS, form_of
+from dtx.rules.ops.bags import BAG, CHECKED_IDS, PARTS, POOLINGS, form_of
 from dtx.rules.ops.filtering import IS_EVEN, permuted
 from dtx.rules.traits import original
 
@@ -73,8 +73,10 @@ class _Chain:
             return []  # Each copy of a row would be looked up anew.
         if (lookup := self._lookup(rows, rank=2)) is None or not self._is_steady_weight(lookup, node):
             return []
-        add = _Adder(self._graph, node)
-        node.inputs = [lookup.inputs[0], *add.entries(terms, lookup.inputs[1], weights)]
+        add, (table, ids) = _Adder(self._graph, node), lookup.inputs[:2]
+        if ids.dims != terms.dims[:2]:  # A size of 1 may be stretched to 0, and the bag would never see those ids.
+            add.node(CHECKED_IDS, [ids], {"rows": table.dims[0]}, [ids.dtype])
+        node.inputs = [table, *add.entries(terms, ids, weights)]
         node.op, node.attrs, node.effect = BAG, form_of("UnsortedSegmentSum"), lookup.effect
         return self._passed
 

@@ -1,5 +1,7 @@
 """Sparse features by batch, and tables split by rows: what moves, and that answers and failures stay the original's."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,6 +9,7 @@ from tensorflow.python.ops import control_flow_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from dtx.report.building import build_report
+from tests.answers import gives
 from tests.harness import Bench, F, In, N, running, variable
 from tests.rules import sparse_cases
 from tests.rules.sparse_cases import sparse
@@ -134,6 +137,22 @@ def test_dense_weights_broadcast_and_may_be_infinite(shapes):
     weights = F(*shapes[1], make=lambda w: np.where(np.arange(w.size).reshape(w.shape) == 3, np.inf, w))
     bench = Bench(function, [N(*shapes[0], high=400), weights, TABLE], dynamic=(1, 6, 8))
     assert "ReduceScatter" in with_rows_split(bench).kinds
+
+
+@pytest.mark.parametrize("layout", ["x,- x,- x,- table=x,-", "x,- x,- -,- table=-,-"])
+def test_ids_that_are_stretched_to_none_are_still_checked(layout):
+    def function(ids, weights, table):
+        return tf.reduce_sum(tf.gather(held(table), ids) * weights[..., None], 1)
+
+    table, none = np.float32([[1], [2], [3], [4]]), np.zeros((2, 0), "f")
+    plan = gives(
+        function,
+        layout,
+        [[[0, 1], [2, 3]], [[1, 1], [1, 2.0]], table, [[3], [11]]],
+        [[[0], [3]], none, table, [[0], [0]]],
+        [[[0], [4]], none, table, re.compile("an index is not in")],
+    )
+    assert "Bag" in {node.op for node in plan.function.graph.nodes}
 
 
 def test_ids_that_are_stretched_are_looked_up_once():

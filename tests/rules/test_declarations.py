@@ -11,11 +11,9 @@ import dtx
 from dtx.errors import ModelError
 from dtx.lowering.linking import link
 from dtx.planning.request import Request
-from dtx.rules import Trait, has
+from dtx.rules import Trait, has, supported_ops
 from dtx.rules.declaration import RULES
-from dtx.rules.ops.bags import BAG
 from dtx.spec import Spec
-from dtx.tf.xla import SIZE_CHECK
 from tests.harness import F, build
 from tests.rules import sparse_cases
 from tests.rules.test_rules import CASES, ROUNDS
@@ -68,7 +66,7 @@ def test_shape_only_marks_just_the_rules_that_split_nothing(tmp_path):
             uses = [use for each in (*factors.operands, *factors.results) for use in each or ()]
             splitting |= {node.op for use in uses if {*use.labels} - factors.whole}
     hints = {op for op in RULES if has(op, Trait.ONLY_HINTS)}  # The loader drops these.
-    assert {op for op in RULES if has(op, Trait.SHAPE_ONLY)} == set(RULES) - splitting - hints - {BAG, SIZE_CHECK}
+    assert {op for op in RULES if has(op, Trait.SHAPE_ONLY)} == {*supported_ops()} & RULES.keys() - splitting - hints
 
 
 @pytest.mark.parametrize("error", [TypeError, KeyError, IndexError])

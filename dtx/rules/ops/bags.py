@@ -20,6 +20,8 @@ from dtx.spmd import Sharded
 # What `rules/bagging.py` makes of a lookup and its pooling. Its operands are those of a SparseSegment op, and then any
 # weights. The table may be a variable.
 BAG = "Bag"
+# It returns a Bag's ids, and fails unless they are below its attribute `rows`.
+CHECKED_IDS = "CheckedIds"
 PARTS = "parts"  # on a Bag in one of so many variables of a table. It gives every row, and their sums are added.
 _KINDS = ("Sum", "Mean", "SqrtN")
 POOLINGS = [f"SparseSegment{kind}{ending}" for kind in _KINDS for ending in ("", "WithNumSegments")]
@@ -214,6 +216,14 @@ def _in_order(device: Local, segments: Ref, ids: Ref) -> Ref:
 @rule(" ".join(POOLINGS))
 def bag(node: Node) -> Rule:
     return _Bag(node).rule()
+
+
+@rule(CHECKED_IDS, Trait.INTERNAL)
+def checked_ids(node: Node) -> Rule:
+    def emit(device: Local) -> Ref:
+        return checked_indices(device, device.inputs[0], node.attrs["rows"])
+
+    return Rule([labels(node.inputs[0])], [labels(node.inputs[0])], emit=emit, fails=True)
 
 
 @rule(" ".join(f"SparseSegment{kind}Grad" for kind in _KINDS))
