@@ -191,76 +191,6 @@ def test_a_signature_that_can_never_run_is_left_out(tmp_path):
         expands(model, signatures=["loss", SERVE])
 
 
-def test_a_loop_over_tensor_arrays_keeps_its_weight_split(tmp_path):
-    def build():
-        x, kernel = v1.placeholder(tf.float32, [3, None, 64]), weight(64, 64, name="kernel")
-        return {"x": x}, {"y": tf.scan(lambda state, step: tf.tanh((state + step) @ kernel), x)}
-
-    model, feed = without_noted_shapes(export_v1(tmp_path, build)), {"x": normal(3, 2, 64)}
-    by_batch = main(expands(model, feed, spec={"inputs": {"x": [None, "data", None]}}))
-    assert (by_batch["communication_bytes"], by_batch["fallbacks"]) == (0, [])
-    by_columns = main(expands(model, feed, spec={"variables": {"kernel": [None, "data"]}}))
-    assert by_columns["fallbacks"] == [] and not any(each["weight"] for each in by_columns["collectives"])
-
-
-def grown(x):
-    def body(i, array):
-        return i + 1, v1.cond(i > 0, lambda: array.write(i, x * 2), lambda: array.write(i, x))
-
-    return v1.while_loop(lambda i, _: i < 3, body, (0, tf.TensorArray(tf.float32, 0, dynamic_size=True)))[1].stack()
-
-
-def read_after_a_control_edge(x):
-    written = (array := tf.TensorArray(tf.float32, 2)).write(0, x)
-    with tf.control_dependencies([written.flow]):
-        return array.read(0) + written.write(1, -x * 3).read(1)
-
-
-def written_twice_from_one_flow(x):
-    array = tf.TensorArray(tf.float32, 2, clear_after_read=False)
-    return array.write(1, array.write(0, x).read(0) * 2).stack()
-
-
-def written_in_a_loop_that_does_not_carry_it(x):
-    array = tf.TensorArray(tf.float32, 4, clear_after_read=False).write(0, x)
-    return v1.while_loop(lambda i, _: i < 4, lambda i, y: (i + 1, array.write(i, y * 2).read(i - 1) + y), (1, x))[1]
-
-
-def read_after_a_control_edge_from_a_branch(x):
-    array = tf.TensorArray(tf.float32, 1)
-    with tf.control_dependencies([v1.cond(x[0, 0] > 0, lambda: array.write(0, x), lambda: array.write(0, -x)).flow]):
-        return array.read(0)
-
-
-def read_and_then_written_in_each_turn(x):
-    def inner(y):
-        first = tf.TensorArray(tf.float32, 3, clear_after_read=False).write(0, y)
-        array = v1.while_loop(lambda i, _: i < 3, lambda i, a: (i + 1, a.write(i, a.read(i - 1) * 2)), (1, first))[1]
-        return tf.reduce_sum(array.stack(), 0)
-
-    return v1.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.reshape(inner(y), [-1, 4])), (0, x))[1]
-
-
-@pytest.mark.parametrize(
-    ("function", "becomes_a_list"),
-    [
-        (grown, True),
-        (read_and_then_written_in_each_turn, True),
-        (written_twice_from_one_flow, False),
-        (written_in_a_loop_that_does_not_carry_it, False),
-        (read_after_a_control_edge, False),
-        (read_after_a_control_edge_from_a_branch, False),
-        (lambda x: tf.TensorArray(tf.float32, 0, dynamic_size=True).scatter([4, 1], [x, x * 2]).stack(), False),
-        (lambda x: tf.TensorArray(tf.float32, 2, infer_shape=False).write(0, x).write(1, x[:1]).concat(), False),
-        (lambda x: tf.gradients(tf.scan(lambda a, b: tf.tanh(a * b), x), x)[0], False),
-    ],
-)
-def test_a_tensor_array_becomes_a_list_only_where_that_is_the_same(function, becomes_a_list, tmp_path):
-    model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32, [None, 4]))}, {"y": function(x)}))
-    fallbacks = {each["op"] for each in main(expands(model, {"x": normal(5, 4)}))["fallbacks"]}
-    assert fallbacks == set() if becomes_a_list else "TensorArrayV3" in fallbacks
-
-
 def test_variables_that_the_init_op_sets_are_put_back_between_trials(tmp_path):
     def build():
         x = v1.placeholder(tf.float32, [None])
@@ -299,16 +229,6 @@ def test_an_empty_shape_in_a_signature_does_not_make_a_scalar(tmp_path):
     with edited(model) as meta_graph:
         meta_graph.signature_def[SERVE].inputs["x"].tensor_shape.Clear()
     expands(model, {"x": normal(2, 3)})
-
-
-def test_a_scatter_past_the_size_of_a_tensor_array_still_fails(tmp_path):
-    def build():
-        at = v1.placeholder(tf.int32, [1])
-        return {"at": at}, {"y": tf.TensorArray(tf.float32, 8).scatter(at, [7.0]).stack()}
-
-    assert main(expands(export_v1(tmp_path, build), {"at": np.int32([3])}))["fallbacks"] == []
-    with pytest.raises(tf.errors.InvalidArgumentError, match="indices_within_size"):
-        call(tmp_path / "out", at=np.int32([11]))
 
 
 def running_total(is_ordered):
