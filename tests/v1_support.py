@@ -26,9 +26,12 @@ def dense():
     return {"x": x}, {"y": tf.tanh(x @ weight(6, 4, name="w"))}
 
 
-def export_v1(folder, build, **others):
-    """`build` returns the inputs and the outputs of a signature, by key. `others` build further signatures."""
-    with mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False), tf.Graph().as_default():
+def export_v1(folder, build, is_functional=False, **others):
+    """`build` returns the inputs and the outputs of a signature, by key. `others` build further signatures.
+
+    With `is_functional`, loops and branches are While and If ops, as `tf.compat.v1` makes them under TF2.
+    """
+    with mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", is_functional), tf.Graph().as_default():
         signatures = {}
         for name, each in {SERVE: build, **others}.items():
             sides = ({key: v1.saved_model.build_tensor_info(value) for key, value in side.items()} for side in each())
@@ -103,6 +106,9 @@ class Served:
     def feeds(self, signature, inputs):
         return {self._meta.signature_def[signature].inputs[key].name: value for key, value in inputs.items()}
 
+    def output_keys(self, signature):
+        return sorted(self._meta.signature_def[signature].outputs)
+
     def call(self, signature, inputs, only=(), timeout_ms=0):
         outputs = self._meta.signature_def[signature].outputs
         fetches = {key: outputs[key].name for key in only or outputs}
@@ -118,7 +124,8 @@ class Served:
 
 
 @contextlib.contextmanager
-def served(path):
-    config = v1.ConfigProto(device_count={"CPU": 4}, operation_timeout_in_ms=60_000)
+def served(path, optimise=True):
+    config = v1.ConfigProto(device_count={"CPU": 8}, operation_timeout_in_ms=60_000)
+    config.graph_options.rewrite_options.disable_meta_optimizer = not optimise
     with tf.Graph().as_default(), v1.Session(config=config) as session:
         yield Served(session, path)

@@ -7,6 +7,7 @@ from dtx.analysis.annotation import annotate
 from dtx.analysis.derivation import Derivation, derive
 from dtx.analysis.draws import drop_unsafe_keys, match_seeded_draws
 from dtx.analysis.effects import order_effects
+from dtx.analysis.guards import guard_updates
 from dtx.analysis.named import stated_tensors
 from dtx.analysis.ranks import forced_ranks
 from dtx.analysis.shapes import taken_branch
@@ -48,6 +49,7 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
     match_seeded_draws(model)
     for function in model.all_functions:
         graph = function.graph
+        guard_updates(function, {*model.shared})
         fix_list_lengths(graph)
         mark_clamping_slices(graph)
         move_constants_right(graph, model.weights)

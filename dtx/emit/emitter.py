@@ -11,7 +11,7 @@ import numpy as np
 
 from dtx.emit.nodes import HOST, NO_FAILURE, DeviceNode, Ref, Scope, device_prefix
 from dtx.emit.opdefs import type_op
-from dtx.ir import DType, Names, Requirement, dims
+from dtx.ir import DType, Names, Node, Requirement, dims
 from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
 from dtx.ir.requirements import SHOWN
 from dtx.sharding import Mesh, Run
@@ -35,6 +35,7 @@ class DeviceGraph:
         self.shifts: dict[Ref, Dim] = {}  # these are their first operands, plus so much
         self.top = Scope()
         self.read_symbol: Callable[[Symbol, Emitter], Ref]  # set for each signature
+        self.is_fetched: Mapping[Node, Ref] = {}  # the host's answer to each IsFetched op, also set for each
         self.names = Names()
 
 

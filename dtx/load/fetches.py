@@ -10,23 +10,23 @@ from dtx.tf.draws import is_seeded
 NeededBy = Mapping[str, frozenset[str]]  # for each node's name, the keys of the outputs for which it runs
 
 
-def needed_by(function: Function, nodes_behind: Callable[[str], Collection[str]]) -> NeededBy:
-    """`nodes_behind` gives the names of the nodes that TensorFlow would run for an output.
+def needed_by(function: Function, nodes_behind: Callable[[str], Collection[Node]]) -> NeededBy:
+    """`nodes_behind` gives the nodes that TensorFlow would run for an output.
 
     Outputs with the same side effects are taken as one. If all have the same, as in any TF2 export, this is empty.
     """
-    writers = [node for node in function.graph.walk() if _has_side_effect(node)]
+    writers = [node for node in function.graph.walk() if has_side_effect(node)]
     if not writers or len(function.output_keys) < 2:
         return {}
     behind = {key: nodes_behind(key) for key in function.output_keys}
     classes: dict[frozenset[Node], set[str]] = defaultdict(set)
-    for key, names in behind.items():
-        classes[frozenset(node for node in writers if node.name in names)].add(key)
+    for key, nodes in behind.items():
+        classes[frozenset(node for node in writers if node in nodes)].add(key)
     if len(classes) < 2:
         return {}
     found: dict[str, frozenset[str]] = defaultdict(frozenset)
     for keys in classes.values():
-        for name in {name for key in keys for name in behind[key]}:
+        for name in {node.name for key in keys for node in behind[key]}:
             found[name] |= keys
     return dict(found)
 
@@ -39,7 +39,7 @@ def outputs_needing(node: Node, known: NeededBy) -> frozenset[str]:
     return known.get(name, frozenset())
 
 
-def _has_side_effect(node: Node) -> bool:
+def has_side_effect(node: Node) -> bool:
     """A seeded op moves on in its stream of numbers."""
     if has(node, Trait.RANDOM):
         return bool(node.effect) and is_seeded(node.attrs)

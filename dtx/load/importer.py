@@ -13,6 +13,7 @@ from dtx.errors import ModelError
 from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, RawAttr, Value, Weight, constant_node
 from dtx.ir.passes import source
 from dtx.load.ordering import SIGNATURE, CannotRun, missing_edge, needed_in_order
+from dtx.load.pruning import Site, lowered_functions, sites_behind
 from dtx.load.stablehlo.messages import CALLBACK, Unopened
 from dtx.load.stablehlo.opening import open_module, splice
 from dtx.rules import Trait, has
@@ -50,7 +51,8 @@ class _Body:
     functions: tuple[str, ...] = ()  # the calls that lead here
     pivots: Sequence[Node] = ()  # the call's control inputs
     compiled: bool = False
-    site: tuple[str, ...] = ()  # the calls and functions that tell its kernels from others in the original
+    site: Site = ()  # the calls and functions that tell its kernels from others in the original
+    is_pruned: bool = False  # whether a session runs only those of its nodes that a fetch needs
     values: dict[str, Value] = field(default_factory=dict)
     nodes: dict[str, list[Node]] = field(default_factory=dict)
 
@@ -71,24 +73,28 @@ class Importer:
         self._is_bare_graph, self._device_type = is_bare_graph, device_type
         self._names = Names()
         self._sizes: dict[str, int] = {}
-        self._made: dict[str, list[str]] = {}  # in the last read: the nodes that each of the graph's own became
+        self._made: dict[Site, list[Node]] = {}  # in the last read: what each node that may be pruned became
         self.weights: dict[tuple[str, ...], Weight] = {}
         self.resources: dict[str, Node] = {}
         self.references: set[Value] = set()  # handles of TF1 variables, which ops use as values
 
     def read(self, feeds: Mapping[str, Value], fetches: Sequence[str], targets: Sequence[str] = ()) -> Graph:
         """The part of the export that computes `fetches` and runs `targets`, given the tensors in `feeds`."""
-        self._names = Names(value.name for value in feeds.values())
-        body = _Body(Graph(list(feeds.values())))
-        body.values = {edge if ":" in edge else f"{edge}:0": value for edge, value in feeds.items()}
-        self._read_nodes(self._definitions, [*fetches, *(f"^{name}" for name in targets)], body)
+        self._names, self._made = Names(value.name for value in feeds.values()), {}
+        body, roots = _Body(Graph(list(feeds.values())), is_pruned=True), [*fetches, *(f"^{name}" for name in targets)]
+        body.values = {_with_slot(edge): value for edge, value in feeds.items()}
+        self._read_nodes(self._definitions, roots, body)
         body.graph.results = [body.value(edge, SIGNATURE) for edge in fetches]
+        if any(len(site) > 1 for site in self._made):  # No more is then needed of a loop or a branch than they use.
+            needed = self.nodes_behind(roots, feeds)
+            for node in (node for node in body.graph.walk() if node not in needed):
+                node.effect, node.may_fail = Effect.NONE, False
         return body.graph
 
-    def nodes_behind(self, fetch: str, feeds: Iterable[str]) -> set[str]:
-        """The names of those nodes of the last read that TensorFlow runs for one of its fetches."""
-        given = {edge if ":" in edge else f"{edge}:0" for edge in feeds}
-        return {name for each in needed_in_order(self._definitions, [fetch], given) for name in self._made[each.name]}
+    def nodes_behind(self, roots: Sequence[str], feeds: Iterable[str]) -> set[Node]:
+        """Those nodes of the last read that a session runs for some of its fetches."""
+        sites = sites_behind(self._definitions, self._library, roots, {*map(_with_slot, feeds)})
+        return {node for site in sites for node in self._made[site]}
 
     def functions_named_by(self, nodes: Iterable[Node]) -> list[bytes]:
         """The serialized functions that these nodes need at run time."""
@@ -122,8 +128,10 @@ class Importer:
                 raise ModelError(f"node {definition.name} is damaged ({cause}). Export the model again.") from error
             for node in body.graph.nodes[start:] if body.compiled else ():
                 node.compiled = True
-            if not body.functions:
-                self._made[definition.name] = [node.name for node in Graph(nodes=body.graph.nodes[start:]).walk()]
+            if body.is_pruned:
+                made = Graph(nodes=body.graph.nodes[start:])
+                whole = made.nodes if lowered_functions(definition, self._library) else made.walk()
+                self._made.setdefault((*body.site, definition.name), []).extend(whole)
             body.nodes[definition.name] = [node for node in body.graph.nodes[start:] if node.effect]
             body.nodes[definition.name] += body.graph.nodes[start:][-1:]
             for slot, (label, value) in enumerate(results):
@@ -152,7 +160,7 @@ class Importer:
         if op == "Assert" and body.compiled:  # XLA ignores it.
             return []
         site = (*body.site, definition.name)
-        caller = replace(body, compiled=body.compiled or must_compile(definition), site=site)
+        caller = replace(body, compiled=body.compiled or must_compile(definition), site=site, is_pruned=False)
         if op in self._library:
             labels = [f"{arg.name}:0" for arg in self._library[op].signature.output_arg]
             return list(zip(labels, self._inline(op, inputs, body.graph, f"{name}/", caller, controls), strict=True))
@@ -186,7 +194,8 @@ class Importer:
             node.attrs |= {DRAWN_BY_XLA: True} if body.compiled else {}
         if info.stateful and is_seeded(attrs) and has(node, Trait.RANDOM):
             node.attrs[STREAM] = "/".join(site)
-        self._classify(node, info, replace(body, site=site))
+        is_pruned = body.is_pruned and bool(lowered_functions(definition, self._library))
+        self._classify(node, info, replace(body, site=site, is_pruned=is_pruned))
         if op == "XlaCallModule":
             results = self._module(node, definition, body)
         else:
@@ -212,7 +221,7 @@ class Importer:
 
         def substitute(node: Node, graph: Graph) -> Sequence[Value] | None:
             if node.op == CALLBACK:
-                function, caller = callbacks[node.attrs["index"]], replace(body, compiled=True)
+                function, caller = callbacks[node.attrs["index"]], replace(body, compiled=True, is_pruned=False)
                 return self._inline(function, node.inputs, graph, f"{rename(node.name)}/", caller, node.controls)
             if node.is_constant and self._is_weight(array := node.attrs["value"], dtype := node.attrs["dtype"]):
                 owner = (*body.functions[-1:], f"{definition.name}/constant_{next(numbers)}")
@@ -290,7 +299,7 @@ class Importer:
         # A signature has one kernel for each op of a function that TensorFlow does not inline, whatever calls it.
         is_kept = NO_INLINE in function.attr and function.attr[NO_INLINE].b
         site = (*(caller.site[:1] if is_kept else caller.site), name)
-        body = _Body(graph, prefix, (*caller.functions, name), pivots, caller.compiled, site)
+        body = _Body(graph, prefix, (*caller.functions, name), pivots, caller.compiled, site, caller.is_pruned)
         body.values = {arg.name: value for arg, value in zip(function.signature.input_arg, operands, strict=True)}
         results = [function.ret[arg.name] for arg in function.signature.output_arg]
         targets = [f"^{node}" for _, node in sorted(function.control_ret.items())]
@@ -359,6 +368,10 @@ class Importer:
             self.resources[key] = Node(name, op, constants, attrs)
             self.resources[key].add_output(DType.resource)
         return self.resources[key].outputs[0]
+
+
+def _with_slot(edge: str) -> str:
+    return edge if ":" in edge else f"{edge}:0"
 
 
 def read_node(name: str, handle: Value) -> Node:

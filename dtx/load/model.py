@@ -98,7 +98,7 @@ def _signature(importer: Importer, types: Feeds, name: str, meta_graph: Any) -> 
     function = Function(name, graph, keys, list(outputs), definition.SerializeToString(), shapes)
     function.aliases = {key: feeds[entry.tensor].name for key, entry in inputs.items() if key not in keys}
     function.parts = {feeds[entry.tensor] for key, entry in inputs.items() if key not in definition.inputs}
-    function.needed_by = needed_by(function, lambda key: importer.nodes_behind(outputs[key].tensor, feeds))
+    function.needed_by = needed_by(function, lambda key: importer.nodes_behind([outputs[key].tensor], feeds))
     return function
 
 
@@ -121,7 +121,7 @@ def _graph_function(importer: Importer, types: Feeds, export: Export, fetch: Seq
         inputs={key: {} for key in inputs}, outputs={key: {} for key in keys}, method_name="tensorflow/serving/predict"
     )
     function = Function("serving_default", graph, inputs, keys, definition.SerializeToString(), [None] * len(keys))
-    function.needed_by = needed_by(function, lambda key: importer.nodes_behind(key, feeds))
+    function.needed_by = needed_by(function, lambda key: importer.nodes_behind([key], feeds))
     return function
 
 

@@ -22,15 +22,20 @@ def missing_edge(user: str, edge: str) -> ModelError:
     return ModelError(f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again.")
 
 
+def is_given(edge: str, given: Container[str]) -> bool:
+    """Whether its node need not run, since it is one of these tensors."""
+    name = split_edge(edge)[0]
+    is_first = edge == name or edge[0] == "^"
+    return edge in given or name in given or (is_first and f"{name}:0" in given)
+
+
 def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given: Container[str]) -> list[Any]:
     """The nodes behind `roots`, up to the tensors `given`. They keep the file's order where the edges allow."""
 
     def producers(edges: Sequence[str], user: str) -> Iterator[str]:
         for edge in edges:
-            name = split_edge(edge)[0]
-            is_first = edge == name or edge[0] == "^"
-            if edge not in given and name not in given and not (is_first and f"{name}:0" in given):
-                if name not in definitions:
+            if not is_given(edge, given):
+                if (name := split_edge(edge)[0]) not in definitions:
                     raise missing_edge(user, edge)
                 yield name
 

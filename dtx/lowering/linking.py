@@ -16,6 +16,7 @@ from dtx.lowering.interruptions import Markers
 from dtx.lowering.ordering import Lock
 from dtx.lowering.outlining import CALLS
 from dtx.lowering.placement import Placement
+from dtx.lowering.roll_call import RollCall
 from dtx.lowering.sections import Section, sections_of
 from dtx.lowering.turns import needs_turns, take_turns
 from dtx.lowering.variables import SAVER, Saver, add_saver, declare_mutex, declare_resources, stored_weights
@@ -68,7 +69,7 @@ def _link(plan: Plan, token: str, policy: Policy) -> Linked:
     signatures: dict[str, EntryPoint] = {}
     lowered: dict[str, _Call] = {}
     for each, (name, scope) in zip(plan.signatures, scopes(plan).items(), strict=True):
-        lowered[name] = call = _Call(graph, each, handles, mutex, scope, policy, markers)
+        lowered[name] = call = _Call(graph, each, handles, mutex, scope, policy, markers, token)
         signatures[name], signatures[f"{name}_shards"] = call.signatures()
     contexts = [context for call in lowered.values() for context in call.sections.values()]
     unfinished = [pair for call in lowered.values() for pair in call.context.unfinished]
@@ -83,7 +84,7 @@ def _link(plan: Plan, token: str, policy: Policy) -> Linked:
     initializer, assets = None, []
     if plan.initializer:
         once = replace(policy, topology=replace(plan.topology, compile="off"))
-        call = _Call(graph, plan.initializer, handles, mutex, "init", once, markers)
+        call = _Call(graph, plan.initializer, handles, mutex, "init", once, markers, token)
         initializer = call.host.typed("NoOp")
         initializer.controls += [end for ends in call.ends.values() for end in ends]
         fallible += call.context.fallible
@@ -146,12 +147,15 @@ class _Call:
         scope: str,
         policy: Policy,
         markers: Markers,
+        token: str,
     ) -> None:
         function, program = plan.function, plan.partitioned.program
         verify_program(program)
         graph.top.shared.clear()  # Symbols mean something else in each signature.
         self.plan, self.host = plan, Emitter(graph, HOST, graph.top, scope)
         self.context = context = Context(graph, plan.partitioned, scope, policy, markers)
+        self.roll_call = RollCall(self.host, function, token)
+        graph.is_fetched = self.roll_call.answers
         # A loader feeds the assets' paths, but `tf.saved_model.load` refuses a placeholder for one.
         self.fed = {
             value: hosting.asset(self.host, key)
@@ -206,6 +210,7 @@ class _Call:
         def endpoint(key: str, name: str, ref: Ref) -> Ref:
             node = host.node("Identity", [ref], {"T": ref.dtype}, [ref.dtype], node_name(f"{host.name}/outputs/{name}"))
             node.controls.append(done(tuple(outputs for outputs in self.ends if key in outputs)))
+            node.controls += self.roll_call.replies[key]
             return Ref(node)
 
         results = zip(function.output_keys, self.plan.partitioned.program.results, function.output_shapes, strict=True)

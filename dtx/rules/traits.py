@@ -29,6 +29,7 @@ class Trait(enum.Flag):
     INDEXES_VARIABLE = enum.auto()  # after it, TensorFlow copies the variable for every read of the whole
     PER_DEVICE = enum.auto()  # each device has its own copy of the resource that it makes
     WRITES_TABLE = enum.auto()
+    ASKS_HOST = enum.auto()  # whether the caller has fetched some outputs
     # Of what it computes.
     MISHANDLES_EMPTY = enum.auto()  # on an empty tensor, its CPU kernel may crash or give a wrong shape or garbage
     KEEPS_ELEMENTS = enum.auto()  # its result is its first operand, in another type or arrangement at most

@@ -66,6 +66,104 @@ def test_any_choice_of_outputs_gives_the_originals_answers(build, plan, tmp_path
                 np.testing.assert_allclose(got[key], want[key], rtol=1e-4, err_msg=str(chosen))
 
 
+def beside_a_result(around):
+    """`around` runs a function of `x` with two results. Only the second needs its update."""
+
+    def build():
+        x = v1.placeholder(tf.float32, [None, 2])
+        w = v1.Variable(normal(2, 2), use_resource=True, name="w")
+        halved = v1.assign(u := v1.Variable(8.0, use_resource=True, name="u"), u / 2)
+
+        def both(y):
+            product = tf.tanh(y @ w)
+            with tf.control_dependencies([product]):
+                return product, tf.reduce_sum(v1.assign_add(w, tf.matmul(y, y, transpose_a=True) * halved / 100))
+
+        y, updated = around(both, x)
+        return {"x": x}, {"y": y, "updated": updated, "plain": x + 1}
+
+    return build
+
+
+def in_a_branch(both, x):
+    return tf.cond(x[0, 0] < 1, lambda: both(x), lambda: (x, 0.0))
+
+
+def in_a_loop(both, x):
+    """If the update is fetched, `y` sees it in the next iteration."""
+    return tf.while_loop(lambda i, *_: i < 3, lambda i, y, _: (i + 1, *both(y)), (0, x, 0.0), parallel_iterations=1)[1:]
+
+
+REGIONS = {
+    "branch": in_a_branch,
+    "switch": lambda both, x: tf.switch_case(tf.size(x) // 8, [lambda: (x, 0.0), lambda: both(x)]),
+    "loop": in_a_loop,
+    "branch in a loop": lambda both, x: in_a_loop(lambda y: in_a_branch(both, y), x),
+}
+
+
+@pytest.mark.parametrize(
+    ("region", "is_functional", "plan"),
+    [*itertools.product(REGIONS, [False, True], ["weights"]), *itertools.product(["loop"], [False], PLANS)],
+)
+def test_an_update_does_not_run_for_another_result_of_its_loop_or_branch(region, is_functional, plan, tmp_path):
+    model = export_v1(tmp_path, beside_a_result(REGIONS[region]), is_functional)
+    options = PLANS[plan] | (
+        {"spec": {"inputs": {"x": ["d", None]}, "variables": {"w": [None, "m"]}}} if plan == "weights" else {}
+    )
+    dtx.expand(model, tmp_path / "out", **options)
+    with served(model) as original, served(tmp_path / "out") as expanded:
+        for chosen in (["y"], ["y"], ["updated"], ["plain"], ["y", "plain"], ["y", "updated"], ["y"]):
+            got, want = (each.call(SERVE, {"x": X}, only=chosen) for each in (expanded, original))
+            for key in chosen:
+                np.testing.assert_allclose(got[key], want[key], rtol=1e-4, err_msg=str(chosen))
+
+
+def counting(x):
+    calls = v1.Variable(0, use_resource=True, name="calls")
+    y, counted = tf.cond(x[0, 0] < 1, lambda: (x * 2, calls.assign_add(1) + 0), lambda: (x, 0))
+    return {"y": y, "counted": counted, "calls": calls + 0}
+
+
+def test_an_update_that_no_output_needs_never_runs(tmp_path):
+    def build():
+        outputs = counting(x := v1.placeholder(tf.float32, [None, 2]))
+        return {"x": x}, {key: outputs[key] for key in ("y", "calls")}
+
+    dtx.expand(model := export_v1(tmp_path, build, is_functional=True), tmp_path / "out", mesh="d=2")
+    for path in (model, tmp_path / "out"):
+        with served(path) as each:
+            assert [each.call(SERVE, {"x": X})["calls"] for _ in range(3)] == [0, 0, 0]
+
+
+def test_concurrent_calls_do_not_take_on_each_others_fetches(tmp_path):
+    model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32, [None, 2]))}, counting(x)))
+    dtx.expand(model, tmp_path / "out", mesh="d=4", validate=False)
+    with served(tmp_path / "out") as expanded, ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda at: expanded.call(SERVE, {"x": X}, only=["y" if at % 3 else "counted"]), range(600)))
+        assert expanded.call(SERVE, {"x": X}, only=["calls"])["calls"] == 200
+
+
+def test_a_model_loaded_in_python_fetches_all_its_outputs(tmp_path):
+    model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32, [None, 2]))}, counting(x)))
+    dtx.expand(model, tmp_path / "out", mesh="d=2", validate=False)
+    signature = tf.saved_model.load(str(tmp_path / "out")).signatures[SERVE]
+    assert [int(signature(x=tf.constant(X))["counted"]) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_seeded_op_in_a_branch_draws_only_when_it_is_fetched(tmp_path):
+    def build():
+        x = v1.placeholder(tf.float32, [None, 2])
+        plain, drawn = in_a_branch(lambda x: (x + 1, tf.reduce_max(tf.random.uniform(tf.shape(x), seed=3))), x)
+        return {"x": x}, {"plain": plain, "drawn": drawn}
+
+    dtx.expand(model := export_v1(tmp_path, build), tmp_path / "out", mesh="d=2")
+    with served(model) as original, served(tmp_path / "out") as expanded:
+        for key in ("plain", "drawn", "plain", "drawn"):
+            got, want = (each.call(SERVE, {"x": X}, only=[key])[key] for each in (expanded, original))
+            np.testing.assert_array_equal(got, want)
+
+
 def test_updates_in_no_fixed_order_keep_the_replicas_equal(tmp_path):
     def build():
         x, w = v1.placeholder(tf.float32, [None, 2]), v1.Variable([1.0, 2.0], use_resource=True, name="w")

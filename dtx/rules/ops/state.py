@@ -9,6 +9,7 @@ from dtx.rules.operands import labels
 from dtx.rules.ops.scattering import row_update
 from dtx.rules.traits import Trait, mark
 
+IS_FETCHED = "IsFetched"  # whether the caller has fetched one of those that its attribute `outputs` names
 _OPTIMIZERS = """
     AdaMax Adadelta Adagrad AdagradDA AdagradV2 Adam AdamWithAmsgrad AddSign CenteredRMSProp Ftrl FtrlV2
     GradientDescent KerasMomentum Momentum PowerSign ProximalAdagrad ProximalGradientDescent RMSProp
@@ -72,6 +73,11 @@ def find(node: Node) -> Rule:
 @rule("InitializeTableV2 InitializeTableFromTextFileV2", Trait.ANY_RANK | Trait.SHAPE_ONLY)
 def of_table(node: Node) -> Rule:
     return Rule([], [[]] * len(node.outputs), fails=True)
+
+
+@rule(IS_FETCHED, Trait.INTERNAL | Trait.ASKS_HOST)
+def is_fetched(node: Node) -> Rule:
+    return Rule([], [[]], emit=lambda device: device.received(device.graph.is_fetched[node]))
 
 
 def rehearsal(emitter: Emitter, write: DeviceNode) -> DeviceNode | None:
