@@ -14,10 +14,11 @@ from pathlib import Path
 BATCH = 250
 
 
-def run_batch(count, seed, shrink, record):
+def run_batch(count, seed, shrink, is_stateful, record):
     from tests.conftest import pytest_collection_finish
     from tests.fuzz.judging import Tally, judge
-    from tests.fuzz.programs import for_programs
+    from tests.fuzz.programs import PROGRAMS, STATEFUL_PROGRAMS, for_programs
+    from tests.fuzz.stateful import judge_stateful
 
     pytest_collection_finish()  # It spares the garbage collector what has been imported.
     tally, faults = Tally(), []
@@ -25,14 +26,14 @@ def run_batch(count, seed, shrink, record):
     def check(program):
         record.write_bytes(pickle.dumps((tally.outcomes, tally.ops, [*faults, f"TensorFlow crashed on\n{program}"])))
         try:
-            judge(program, tally)
+            (judge_stateful if is_stateful else judge)(program, tally)
         except Exception as error:
             if shrink:
                 raise
             faults.append(f"{''.join(traceback.format_exception_only(error))}{program}")
 
     try:
-        for_programs(count, seed, check)
+        for_programs(count, seed, check, programs=STATEFUL_PROGRAMS if is_stateful else PROGRAMS)
     except Exception:
         faults.append(traceback.format_exc())
     record.write_bytes(pickle.dumps((tally.outcomes, tally.ops, faults)))
@@ -54,9 +55,11 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("seed", type=int)
     parser.add_argument("--shrink", action="store_true", help="End a batch at its first fault, and make that small.")
+    parser.add_argument("--stateful", action="store_true", help="Draw TF1 programs whose state outlasts a call.")
     given = parser.parse_args()
     batches = [
-        (min(BATCH, given.count - at), given.seed * 10**6 + at, given.shrink) for at in range(0, given.count, BATCH)
+        (min(BATCH, given.count - at), given.seed * 10**6 + at, given.shrink, given.stateful)
+        for at in range(0, given.count, BATCH)
     ]
     outcomes, ops, faults = Counter(), set(), 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -64,7 +67,8 @@ def main():
             outcomes, ops, faults = outcomes + counted, ops | reached, faults + len(found)
             print(*(f"{fault}\n\n" for fault in found), sep="", end="", flush=True)
     print(*(f"{count:7,} {outcome}" for outcome, count in outcomes.most_common()), f"{faults:7,} faults", sep="\n")
-    print(f"{len(ops & RULES.keys())} of {len(RULES)} rules reached. Not:", *sorted(RULES.keys() - ops))
+    if not given.stateful:
+        print(f"{len(ops & RULES.keys())} of {len(RULES)} rules reached. Not:", *sorted(RULES.keys() - ops))
     sys.exit(bool(faults))
 
 

@@ -256,9 +256,10 @@ class Builder:
         """A small int32, from sizes and inputs."""
         if depth and self.chance(0.4):
             left, right = self.size(depth - 1), self.pick(1, 2, 3, self.size(0))
-            combined = self.pick(tf.add, tf.subtract, tf.multiply, tf.math.floordiv, tf.math.floormod, tf.minimum)(
-                left, right
-            )
+            combine = self.pick(tf.add, tf.subtract, tf.multiply, tf.math.floordiv, tf.math.floormod, tf.minimum)
+            if self.is_compiled and combine in (tf.math.floordiv, tf.math.floormod):
+                right = tf.maximum(right, 1)  # XLA leaves a quotient by 0 undefined, and a size from it varies.
+            combined = combine(left, right)
             return tf.minimum(combined, 8) if self.chance(0.3) else combined % 9 if self.chance(0.3) else combined
         ranked = [each.tensor for each in self.pool if each.tensor.shape.rank]
         if not ranked or self.chance(0.25):

@@ -9,6 +9,7 @@ from tests.fuzz.compiled_moves import TOUCHY_IN_XLA
 from tests.fuzz.features import FEATURES
 from tests.fuzz.jax_moves import JAX_MOVES
 from tests.fuzz.moves import DTYPES, MOVES
+from tests.fuzz.stateful import STATEFUL_MOVES, StatefulProgram
 from tests.fuzz.swept import ELEMENTWISE, SWEPT
 
 SIZES = 4  # inputs share this many sizes
@@ -48,16 +49,29 @@ def _spread(options):
     return st.integers(0, 2**32).map(lambda number: options[number * 7919 % len(options)])
 
 
-def _statements(depth, most):
-    def of(moves, bodies=st.just(())):  # noqa: B008
-        return st.builds(Statement, _spread(moves), st.sampled_from([0, 0, 0, 1, 2, 3]), _SEEDS, bodies)
+def _statement(moves, bodies=st.just(())):  # noqa: B008
+    return st.builds(Statement, _spread(moves), st.sampled_from([0, 0, 0, 1, 2, 3]), _SEEDS, bodies)
 
-    kinds = [of(list(MOVES)), of([name for name in SWEPT if name not in ELEMENTWISE]), of(list(SWEPT)), of(FEATURES)]
-    kinds.append(of(JAX_MOVES))
-    touchy = st.lists(of(TOUCHY_IN_XLA), min_size=1, max_size=2).map(tuple)
-    kinds.append(of(["compiled"], touchy))
+
+def _stateful_statements(depth, most):
+    kinds = [_statement(STATEFUL_MOVES)]
     if depth:
-        kinds.append(of(["loop", "branch", "switch", "compiled"], _statements(depth - 1, 3)))
+        kinds.append(_statement(["loop", "branch", "switch", "call"], _stateful_statements(depth - 1, 3)))
+    return st.integers(2, most).flatmap(lambda count: st.tuples(*[st.one_of(kinds)] * count))
+
+
+def _statements(depth, most):
+    kinds = [
+        _statement(list(MOVES)),
+        _statement([name for name in SWEPT if name not in ELEMENTWISE]),
+        _statement(list(SWEPT)),
+        _statement(FEATURES),
+    ]
+    kinds.append(_statement(JAX_MOVES))
+    touchy = st.lists(_statement(TOUCHY_IN_XLA), min_size=1, max_size=2).map(tuple)
+    kinds.append(_statement(["compiled"], touchy))
+    if depth:
+        kinds.append(_statement(["loop", "branch", "switch", "compiled"], _statements(depth - 1, 3)))
     weighted = st.sampled_from([0, 1, 0, 2, 0, 1, 0, 2, 3, 4, 5, 5, len(kinds) - 1]).flatmap(kinds.__getitem__)
     return st.integers(1, most).flatmap(lambda count: st.tuples(*[weighted] * count))
 
@@ -84,9 +98,21 @@ PROGRAMS = st.builds(
     st.sampled_from([1, 1, 1, 2, 3]),
     st.just(0) | _SEEDS,
 )
+STATEFUL_PROGRAMS = st.builds(
+    StatefulProgram,
+    _stateful_statements(depth=2, most=5),
+    _SEEDS,
+    st.booleans(),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([(2,), (2, 2), (3,), (4,), (1,)]),
+    st.sampled_from(["auto", "auto", "on"]),
+    st.sampled_from([1, 1, 1, 2]),
+    st.sampled_from([1, 1, 1, 2]),
+)
 
 
-def for_programs(count, number, check, shrink=True):
+def for_programs(count, number, check, shrink=True, programs=PROGRAMS):
     """Call `check` on this many programs from the seed `number`. One on which it raises is shrunk, and shown."""
     phases = [Phase.generate, *[Phase.shrink] * shrink]
     tried, has_failed = set(), False
@@ -95,7 +121,7 @@ def for_programs(count, number, check, shrink=True):
     @settings(
         max_examples=10 * count, phases=phases, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
-    @given(PROGRAMS)
+    @given(programs)
     def each(program):
         nonlocal count, has_failed
         # Hypothesis mostly varies what it has drawn by little. Until it shrinks, only new statements count.

@@ -2,10 +2,12 @@
 
 import pytest
 
+from dtx.analysis import analysis
 from dtx.rules import RULES, supported_ops
 from dtx.rules.ops import reduction
 from tests.fuzz.judging import Tally, judge
-from tests.fuzz.programs import for_programs
+from tests.fuzz.programs import STATEFUL_PROGRAMS, for_programs
+from tests.fuzz.stateful import judge_stateful
 from tests.fuzz.swept import SWEPT, ops_of
 
 
@@ -17,10 +19,22 @@ def test_random_programs(seed):
     assert tally.outcomes["calls answered, with their bytes counted"] and tally.outcomes["calls that fail in both"]
 
 
+def test_random_programs_with_state():
+    tally = Tally()
+    for_programs(8, 0, lambda program: judge_stateful(program, tally), programs=STATEFUL_PROGRAMS)
+    assert tally.outcomes["calls for some outputs of a model with state"]
+
+
 def test_it_finds_a_planted_fault(monkeypatch):
     monkeypatch.setitem(reduction._REDUCERS, "Sum", "Max")
     with pytest.raises((AssertionError, ExceptionGroup)):
         for_programs(200, 0, lambda program: judge(program, Tally()), shrink=False)
+
+
+def test_it_finds_an_update_that_was_not_fetched(monkeypatch):
+    monkeypatch.setattr(analysis, "guard_updates", lambda *_: None)
+    with pytest.raises((AssertionError, ExceptionGroup)):
+        for_programs(50, 0, lambda program: judge_stateful(program, Tally()), False, STATEFUL_PROGRAMS)
 
 
 def test_it_can_draw_every_op_that_has_a_kernel():
