@@ -15,6 +15,7 @@ from dtx.errors import SpecError
 from dtx.ir import Function, Graph, Model, Node, PartialShape, Value, passes
 from dtx.ir.verifier import a_pass, verify_graph
 from dtx.rules import declare
+from dtx.rules.array_checks import add_array_checks
 from dtx.rules.bagging import fuse_bags
 from dtx.rules.binding import bind
 from dtx.rules.caches import unstack_caches
@@ -49,7 +50,6 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
     match_seeded_draws(model)
     for function in model.all_functions:
         graph = function.graph
-        guard_updates(function, {*model.shared})
         fix_list_lengths(graph)
         mark_clamping_slices(graph)
         move_constants_right(graph, model.weights)
@@ -59,10 +59,12 @@ def analyze_shapes(model: Model, spec: Spec) -> Analysis:
             annotations = annotate(function, inputs := inputs | forced)
         if (
             _splice_taken_branches(graph)
+            | add_array_checks(graph)
             | restore_scans_and_splits(graph)
             | reduce_before_transpose(graph, is_pinned)
             | fuse_into_convolutions(graph, is_pinned)
             | (bool(spec.placing_axes) and unstack_caches(graph, is_pinned))
+            | guard_updates(function)
         ):
             annotations = annotate(function, inputs)  # of dead ops too, which may require something of sizes
         if absorbed := fuse_bags(graph, annotations.factors, is_pinned):

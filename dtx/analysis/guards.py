@@ -1,87 +1,133 @@
 """Skipping the updates that a caller does not fetch, where they share a loop or a branch with what it does fetch.
 
 Elsewhere TensorFlow's pruning skips them, since they lie in a section of their own (`lowering/sections.py`). But a loop
-or a branch lies in one section. So in such a signature each update asks whether an output that needs it was fetched.
+or a branch lies in one section, and so runs for all its results, as does all that it waits for. An update that runs
+early for that reason asks first whether an output that needs it was fetched.
 """
 
-from collections.abc import Container, Iterator
+from collections import defaultdict
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
 
-from dtx.ir import DType, Function, Graph, Node, Value, constant_node
+from dtx.analysis.effects import accesses_of
+from dtx.ir import HANDLES, DType, Effect, Function, Graph, Node, Value, constant_node, passes
 from dtx.ir.verifier import a_pass
 from dtx.load.fetches import NeededBy, has_side_effect, outputs_needing
 from dtx.rules import Trait, has
+from dtx.rules.loops import is_counted
 from dtx.rules.ops.state import IS_FETCHED
 from dtx.tf.draws import MATCHED
 
-_Needs = dict[Node, frozenset[str]]  # the keys of the outputs for which each runs
+_Keys = frozenset[str]  # of outputs
 
 
-def guard_updates(function: Function, shared: Container[Value]) -> None:
-    """`shared` are the model's variables and tables. Ask once the seeded draws are matched."""
-    known, everything = function.needed_by, frozenset(function.output_keys)
-    lasting = (node for node in function.graph.walk() if known and _outlasts_the_call(node, shared))
-    updates = {node: needs for node in lasting if (needs := outputs_needing(node, known)) and needs != everything}
-    levels = set(updates.values())
-    # An update may lie before any part that its own outputs need. It would then run for all the others too.
-    if any(part <= needs and not whole <= needs for part, whole in _parts(function.graph, known) for needs in levels):
-        _put_in_branches(function.graph, updates)
-        function.needed_by = {}
+def guard_updates(function: Function) -> bool:
+    """Returns whether it has guarded any. Ask once the seeded draws are matched."""
+    graph, known = function.graph, function.needed_by
+    if not known:
+        return False
+    runs_for = _outputs_running(graph, known)
+    inner = ((node, keys) for top, keys in runs_for.items() for node in Graph(nodes=[top]).walk())
+    spare = {node: needs for node, keys in inner if (needs := outputs_needing(node, known)) and needs != keys}
+    if not any(map(_outlasts_the_call, spare)):
+        return False
+    # Each moves to the section of the loop or the branch that waits for it.
+    function.needed_by = {**known, **{node.name: keys for node, keys in runs_for.items()}}
+    _guard(graph, spare)
+    return True
 
 
-def _outlasts_the_call(node: Node, shared: Container[Value]) -> bool:
+def _outputs_running(graph: Graph, known: NeededBy) -> dict[Node, _Keys]:
+    """For each node of the top level, the outputs for which the expanded model runs it."""
+    found: dict[Node, _Keys] = {}
+    wanted: dict[Value, _Keys] = defaultdict(frozenset)
+    later: dict[tuple[Value | None, Effect], _Keys] = defaultdict(frozenset)  # accesses by nodes with spare parts
+    for node in reversed(graph.nodes):
+        parts = {outputs_needing(inner, known) for inner in Graph(nodes=[node]).walk()} - {frozenset()}
+        accesses = accesses_of(node).items()
+        conflicts = ((handle, other) for handle, own in accesses for other in Effect if Effect.WRITES in (own, other))
+        found[node] = keys = frozenset().union(
+            *parts, *map(wanted.__getitem__, node.outputs), *map(later.__getitem__, conflicts)
+        )
+        for value in passes.used_values(node):
+            wanted[value] |= keys
+        for access in accesses if parts - {keys} else ():
+            later[access] |= keys
+    return found
+
+
+def _outlasts_the_call(node: Node) -> bool:
     if has(node, Trait.RANDOM):
         return MATCHED in node.attrs
     handles = [value for value in node.inputs if value.dtype == DType.resource]
     is_output = not handles and not node.outputs  # as to the log, or to a file
-    return has_side_effect(node) and (is_output or any(value in shared for value in handles))
-
-
-def _parts(graph: Graph, known: NeededBy) -> Iterator[tuple[frozenset[str], frozenset[str]]]:
-    """For each part of a loop or a branch: the outputs that need it, and those that need any of that loop or branch."""
-    for node in (node for node in graph.nodes if node.regions):
-        parts = {outputs_needing(inner, known) for inner in Graph(nodes=[node]).walk()} - {frozenset()}
-        yield from ((part, part.union(*parts)) for part in parts)
+    return has_side_effect(node) and (is_output or not all(map(passes.is_temporary, handles)))
 
 
 @a_pass
-def _put_in_branches(graph: Graph, updates: _Needs) -> None:
-    questions: dict[frozenset[str], Node] = {}
-    for node, needs in updates.items():
-        if needs not in questions:
-            questions[needs] = Node(f"{node.name}/is_fetched", IS_FETCHED, [], {"outputs": sorted(needs)})
-            questions[needs].add_output(DType.bool, ())
+def _guard(graph: Graph, spare: dict[Node, _Keys]) -> None:
+    """`spare` are the nodes that would run for more outputs than these, which need them.
+
+    What follows a skipped update sees stale or made-up values. So checks are skipped too, and uncounted loops.
+    """
+    questions: dict[_Keys, Node] = {}
+    used = {value for value, count in graph.uses().items() if count}
+
+    def is_fetched(node: Node) -> Value:
+        if spare[node] not in questions:
+            questions[spare[node]] = Node(f"{node.name}/is_fetched", IS_FETCHED, [], {"outputs": sorted(spare[node])})
+            questions[spare[node]].add_output(DType.bool, ())
+        return questions[spare[node]].outputs[0]
+
+    def is_skipped(node: Node) -> bool:
+        results = [value for value in node.outputs if value in used]
+        only_checks = node.effect == Effect.WRITES and not node.regions and not results
+        return only_checks or (_outlasts_the_call(node) and not any(value.dtype in HANDLES for value in results))
+
+    for loop in (node for node in spare if node.is_loop and not is_counted(node)):
+        _end_unless(is_fetched(loop), loop)
     for each in list(graph.graphs()):
-        each.nodes = [_only_if(questions[updates[node]], node) if node in updates else node for node in each.nodes]
+        for at, node in enumerate(each.nodes):
+            if node in spare and is_skipped(node):
+                each.nodes[at] = _only_if(is_fetched(node), node, used)
     graph.nodes[:0] = questions.values()
 
 
-def _only_if(question: Node, update: Node) -> Node:
+def _end_unless(is_fetched: Value, loop: Node) -> None:
+    condition = loop.regions[0]
+    (test,) = condition.results
+    truth = loop.part("goes_on", "ToBool", [test], {"T": test.dtype})
+    both = loop.part("if_fetched", "LogicalAnd", [is_fetched, truth.add_output(DType.bool)], {})
+    condition.nodes += [truth, both]
+    condition.results = [both.add_output(DType.bool)]
+
+
+def _only_if(is_fetched: Value, update: Node, used: Container[Value]) -> Node:
     """The branch takes over the update's results. If it is skipped they are made up, and reach no fetched output."""
-    branch = Node(f"{update.name}/if_fetched", "If", [*question.outputs], outputs=update.outputs)
-    for value in branch.outputs:
-        value.producer = branch
-    update.outputs = _results_like(branch, update, "fetched")
+    branch = Node(f"{update.name}/if_fetched", "If", [is_fetched], outputs=[v for v in update.outputs if v in used])
+    originals = update.outputs
+
+    def new_results(node: Node, suffix: str) -> list[Value]:
+        node.outputs = [Value(f"{v.name}/{suffix}", v.dtype, producer=node, declared=v.declared) for v in originals]
+        return [new for new, old in zip(node.outputs, originals, strict=True) if old in used]
+
     if has(update, Trait.RANDOM):  # Without its seeds, it leaves the stream of numbers as it is.
         attrs = {key: 0 if key in ("seed", "seed2") else each for key, each in update.attrs.items() if key != MATCHED}
-        stand_ins = [replace(update, name=f"{update.name}/unseeded", inputs=[*update.inputs], attrs=attrs)]
-        stand_ins[0].outputs = _results_like(branch, stand_ins[0], "unfetched")
+        unseeded = replace(update, name=f"{update.name}/unseeded", inputs=[*update.inputs], attrs=attrs)
+        skipped = Graph(nodes=[unseeded], results=new_results(unseeded, "unfetched"))
     else:
-        stand_ins = [_zeros_like(value) for value in branch.outputs]
-    made_up = [value for node in stand_ins for value in node.outputs]
-    branch.regions = [Graph(nodes=[update], results=[*update.outputs]), Graph(nodes=stand_ins, results=made_up)]
+        zeros = [_zeros_like(value) for value in branch.outputs]
+        skipped = Graph(nodes=zeros, results=[node.outputs[0] for node in zeros])
+    branch.regions = [Graph(nodes=[update], results=new_results(update, "fetched")), skipped]
+    for value in branch.outputs:
+        value.producer = branch
     return branch
 
 
-def _results_like(branch: Node, producer: Node, suffix: str) -> list[Value]:
-    return [
-        replace(value, name=f"{value.name}/{suffix}", producer=producer, anchored=set()) for value in branch.outputs
-    ]
-
-
 def _zeros_like(value: Value) -> Node:
-    shape = [size or 0 for size in value.declared or ()]
+    """A dynamic size is 1, which broadcasts."""
+    shape = [1 if size is None else size for size in value.static_shape or ()]
     zeros = np.full(shape, b"" if value.dtype == DType.string else 0, value.dtype.numpy)
     return constant_node(f"{value.name.replace(':', '_')}/unfetched", zeros, value.dtype)

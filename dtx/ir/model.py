@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dtx.ir.dims import Dim, Symbol
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Graph, Node, PartialShape, Value
-from dtx.ir.passes import written_resources
+from dtx.ir.passes import is_temporary, written_resources
 from dtx.ir.requirements import Requirement
 
 
@@ -100,4 +100,5 @@ class Model:
 
     @property
     def changed_by_calls(self) -> set[Value]:
-        return {handle for function in self.functions for handle in written_resources(function.graph)}
+        written = (handle for function in self.functions for handle in written_resources(function.graph))
+        return {handle for handle in written if not is_temporary(handle)}

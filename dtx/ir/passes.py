@@ -137,3 +137,8 @@ def remove_dead_code(graph: Graph) -> None:
 def written_resources(graph: Graph) -> set[Value]:
     writers = (node for node in graph.walk() if node.effect == Effect.WRITES and not node.regions)
     return {value for node in writers for value in node.inputs if value.dtype == DType.resource}
+
+
+def is_temporary(handle: Value) -> bool:
+    """Whether the call makes this resource for itself, as it does a TensorArray or a stack."""
+    return handle.producer is not None and handle.producer.effect != Effect.NONE and not handle.producer.regions

@@ -85,7 +85,8 @@ class Importer:
         body.values = {_with_slot(edge): value for edge, value in feeds.items()}
         self._read_nodes(self._definitions, roots, body)
         body.graph.results = [body.value(edge, SIGNATURE) for edge in fetches]
-        if any(len(site) > 1 for site in self._made):  # No more is then needed of a loop or a branch than they use.
+        has_lowered_functions = any(len(site) > 1 for site in self._made)
+        if has_lowered_functions:  # They were read whole. What a session would prune of them becomes dead code.
             needed = self.nodes_behind(roots, feeds)
             for node in (node for node in body.graph.walk() if node not in needed):
                 node.effect, node.may_fail = Effect.NONE, False

@@ -48,7 +48,7 @@ def sites_behind(
         scope, (name, result) = scopes[site], split_edge(edge)
         if name in scope.args:
             at, owner = scope.args.index(name), scope.owner
-            # A carried tensor is the same in every iteration as after the last.
+            # In an iteration, a carried tensor needs all that the loop's result for it does.
             yield site[:-2], f"{owner.name}:{at}" if _is_loop(owner) else owner.input[at + 1]
             return
         if not site and is_given(edge, given):
@@ -66,8 +66,19 @@ def sites_behind(
                 scopes[within] = _Scope({node.name: node for node in function.node_def}, args, definition)
             yield within, inner
 
-    reachable(((Site(), edge) for edge in roots), awaited)
+    edges = (edge for root in roots for edge in _fetched_with(root, definitions, library, given))
+    reachable(((Site(), edge) for edge in edges), awaited)
     return found
+
+
+def _fetched_with(
+    root: str, definitions: Mapping[str, Any], library: Mapping[str, Any], given: Container[str]
+) -> list[str]:
+    """To a fetch, the name of a lowered node means an IdentityN of all its results, which also waits for its end."""
+    name = split_edge(root)[0]
+    if is_given(root, given) or not (functions := lowered_functions(definitions[name], library)):
+        return [root]
+    return [f"^{name}", *(f"{name}:{at}" for at in range(len(functions[-1].signature.output_arg)))]
 
 
 def _is_loop(definition: Any) -> bool:

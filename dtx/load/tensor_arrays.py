@@ -3,6 +3,7 @@
 An array is a handle, and a `flow` number that orders the ops on it. The flow becomes the list.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import Any
@@ -11,13 +12,20 @@ import numpy as np
 
 from dtx.ir import DType, Effect, Graph, Node, Value, constant_node, passes
 from dtx.ir.verifier import a_pass
-from dtx.load.array_checks import MAKE, READ, READERS, SCATTER, SIZE, WRITE, WRITERS, CheckingArray, passes_its_checks
+from dtx.rules.array_checks import ARRAY_OP, ArrayOp
+
+_ARRAY_OP = re.compile(r"TensorArray(|Read|Write|Gather|Scatter|Size)V3")
+_WRITERS = ("Write", "Scatter")
+
+
+def _kind(node: Node) -> str | None:
+    return found[1] or "Make" if (found := _ARRAY_OP.fullmatch(node.op)) else None
 
 
 @a_pass
 def replace_tensor_arrays(graph: Graph) -> None:
     """Only an array whose every op has a twin, and whose flow orders them all. One with a gradient stays."""
-    if not (makers := {node: each for each in graph.graphs() for node in each.nodes if node.op == MAKE}):
+    if not (makers := {node: each for each in graph.graphs() for node in each.nodes if _kind(node) == "Make"}):
         return
     users: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.walk():
@@ -37,7 +45,6 @@ def replace_tensor_arrays(graph: Graph) -> None:
         return uses[writer.outputs[0]] > 0 and all(v in fresh for v in _used_after(writer, home) if v in flows)
 
     replaced: dict[Node, Node] = {}  # each op, and the one that makes its array
-    checking: dict[Node, CheckingArray] = {}
     for maker, home in makers.items():
         handle, ops = maker.outputs[0], users[maker.outputs[0]]
         flows = passes.reachable(maker.outputs[1:], neighbours.__getitem__)
@@ -45,26 +52,27 @@ def replace_tensor_arrays(graph: Graph) -> None:
         others = [node for node in ends - {maker, *ops} if node and not (node.is_copy or node.regions)]
         is_closed = not others and flows.isdisjoint((*home.args, *home.results)) and uses[handle] == len(ops)
         has_twins = all(_has_twin(node, maker) and node.inputs[-1] in flows for node in ops)
-        if is_closed and has_twins and all(is_threaded(node, home, flows) for node in ops if node.op in WRITERS):
-            if not passes_its_checks(maker, home):
-                checking |= dict.fromkeys((maker, *ops), CheckingArray(maker))
+        if is_closed and has_twins and all(is_threaded(node, home, flows) for node in ops if _kind(node) in _WRITERS):
             replaced |= dict.fromkeys((maker, *ops), maker)
             for value in flows:
                 value.dtype, value.declared = DType.variant, None
                 if value.producer and value.producer.is_copy:
                     value.producer.attrs["T"] = DType.variant
     arrays = {maker: maker.attrs | {"size": maker.inputs[0]} for maker in makers}
+    were = {node: ArrayOp(maker, node.op, node.attrs) for node, maker in replaced.items()}
     for each in graph.graphs():
-        nodes = []
-        for node in each.nodes:
-            nodes += checking[node].nodes_for(node) if node in checking else []
-            nodes += _as_list_ops(node, arrays[replaced[node]]) if node in replaced else [node]
-        each.nodes = nodes
+        each.nodes = [
+            new
+            for node in each.nodes
+            for new in (_as_list_ops(node, arrays[replaced[node]]) if node in replaced else [node])
+        ]
+    for node, was in were.items():
+        node.attrs = node.attrs | {ARRAY_OP: was}
 
 
 def _has_twin(node: Node, maker: Node) -> bool:
     """A scatter that grows a list leaves gaps in it, from which a gather returns stray memory."""
-    return node.op in (*READERS, *WRITERS, SIZE) and not (node.op == SCATTER and maker.attrs["dynamic_size"])
+    return _kind(node) is not None and not (_kind(node) == "Scatter" and maker.attrs["dynamic_size"])
 
 
 def _successions(graph: Graph) -> Iterator[tuple[Value, Value]]:
@@ -74,7 +82,7 @@ def _successions(graph: Graph) -> Iterator[tuple[Value, Value]]:
         if node.is_loop:
             sides = [node.inputs, node.regions[1].results]
             yield from (pair for region in node.regions for pair in zip(node.outputs, region.args, strict=True))
-        elif node.is_copy or node.op in WRITERS:
+        elif node.is_copy or _kind(node) in _WRITERS:
             sides = [node.inputs[-1:]]
         yield from (pair for side in sides for pair in zip(side, node.outputs, strict=True))
 
@@ -97,27 +105,27 @@ def _used_after(writer: Node, graph: Graph) -> Iterator[Value]:
 
 def _as_list_ops(node: Node, array: dict[str, Any]) -> list[Node]:
     """Changes `node` in place, and returns it after the nodes that it now needs."""
-    kind, (*operands, flow), typed = node.op, node.inputs, {"element_dtype": array["dtype"]}
+    kind, (*operands, flow), typed = _kind(node), node.inputs, {"element_dtype": array["dtype"]}
     stated = node.attrs.get("element_shape")
     sizes = -1 if stated is None or stated.dims is None else [-1 if size is None else size for size in stated.dims]
     constant = constant_node(f"{node.name}/item_shape", np.array(sizes, np.int32), DType.int32)
     shape, node.effect = constant.outputs[0], Effect.NONE
-    if kind == MAKE:
+    if kind == "Make":
         node.op, node.inputs = "TensorListReserve", [shape, *node.inputs]
         node.attrs = typed | {"shape_type": DType.int32}
         del node.outputs[0]
-    elif kind == WRITE:
+    elif kind == "Write":
         node.op, node.inputs = "TensorListSetItem", [flow, *operands[1:]]
         node.attrs = typed | {"resize_if_index_out_of_bounds": array["dynamic_size"]}
-    elif kind == SCATTER:
+    elif kind == "Scatter":
         checks = _within(node, operands[1], array["size"])
         node.op, node.attrs = "TensorListScatterIntoExistingList", typed
         node.inputs = [flow, operands[2], checks[-1].outputs[0]]
         return [*checks, node]
-    elif kind == SIZE:
+    elif kind == "Size":
         node.op, node.inputs, node.attrs = "TensorListLength", [flow], {}
     else:
-        node.op = "TensorListGetItem" if kind == READ else "TensorListGather"
+        node.op = "TensorListGetItem" if kind == "Read" else "TensorListGather"
         node.inputs, node.attrs = [flow, operands[1], shape], typed
     return [constant, node]
 

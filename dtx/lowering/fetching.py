@@ -55,7 +55,7 @@ class Fetcher:
         return assemble(())
 
     def _own_copy(self, part: Ref, receiver: int) -> Ref:
-        """TensorFlow sends a tensor to a device once. The plan counts it for each micro-batch that takes it there."""
+        """The plan counts a part for each micro-batch that takes it. TensorFlow sends it again only if it is a copy."""
         real = self._emitter.on(receiver).real
         if part.device in (real, HOST) or self._takers.setdefault((part, real), receiver) == receiver:
             return part

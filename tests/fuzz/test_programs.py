@@ -32,7 +32,7 @@ def test_it_finds_a_planted_fault(monkeypatch):
 
 
 def test_it_finds_an_update_that_was_not_fetched(monkeypatch):
-    monkeypatch.setattr(analysis, "guard_updates", lambda *_: None)
+    monkeypatch.setattr(analysis, "guard_updates", lambda _: False)
     with pytest.raises((AssertionError, ExceptionGroup)):
         for_programs(50, 0, lambda program: judge_stateful(program, Tally()), False, STATEFUL_PROGRAMS)
 

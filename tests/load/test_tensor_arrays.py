@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import dtx
 from tests.support import call, normal
-from tests.v1_support import SERVE, expands, export_v1, serve, v1, weight, without_noted_shapes
+from tests.v1_support import SERVE, edited, expands, export_v1, serve, served, v1, weight, without_noted_shapes
 
 
 def main(report):
@@ -135,7 +135,12 @@ def written_in_unlike_shapes(x, at):
     def turn(i, array):
         return i + 1, array.write(i, x[: 4 - i * (1 - at)])
 
-    return v1.while_loop(lambda i, _: i < 2, turn, (0, array_of()))[1].read(0)
+    return v1.while_loop(lambda i, _: i < 2, turn, (0, array_of()))[1].gather(tf.range(1))
+
+
+def filled_in_part(x, at):
+    start = (0, array_of(2, infer_shape=False))
+    return v1.while_loop(lambda i, _: i < 1 + at, lambda i, a: (i + 1, a.write(i, x)), start)[1].stack()
 
 
 @pytest.mark.parametrize(
@@ -151,6 +156,7 @@ def written_in_unlike_shapes(x, at):
         (read_in_an_inner_loop, "twice"),
         (lambda x, at: array_of().write(1, x).gather([1, 1 - at]), "twice"),
         (lambda x, at: array_of(infer_shape=False).write(1, x).read(at), "not fully defined"),
+        (filled_in_part, "not fully defined"),
         (written_in_unlike_shapes, "incompatible with the TensorArray's inferred element shape"),
     ],
 )
@@ -173,6 +179,7 @@ def test_a_list_fails_where_its_array_does(function, cause, tmp_path):
     [
         lambda x: tf.map_fn(tf.tanh, x),
         lambda x: tf.scan(tf.add, x, reverse=True),
+        lambda x: v1.while_loop(lambda i, _: i < 3, lambda i, a: (1 + i, a.write(i, x)), (0, array_of()))[1].stack(),
         lambda x: tf.foldr(tf.subtract, x, x[0]),
         lambda x: tf.map_fn(lambda row: tf.scan(tf.add, row, 0.0), x),
     ],
@@ -180,3 +187,28 @@ def test_a_list_fails_where_its_array_does(function, cause, tmp_path):
 def test_the_usual_loops_need_no_checks(function, tmp_path):
     model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32, [None, 4]))}, {"y": function(x)}))
     assert main(expands(model, {"x": normal(5, 4)}))["fallbacks"] == []
+
+
+def test_a_map_of_an_old_export_is_still_shared_out(tmp_path):
+    def build():
+        x, kernel = v1.placeholder(tf.float32, [None, 4, 8]), weight(8, 8)
+        return {"x": x}, {"y": tf.map_fn(lambda row: tf.tanh(row @ kernel), x)}
+
+    with edited(model := export_v1(tmp_path, build)) as meta_graph:
+        for node in meta_graph.graph_def.node:
+            node.attr.pop("identical_element_shapes", None)
+    plan = main(expands(model, {"x": normal(5, 4, 8)}))
+    assert (plan["communication_bytes"], plan["fallbacks"]) == (0, [])
+
+
+def test_a_failed_read_spoils_no_later_call(tmp_path):
+    def build():
+        at, calls = v1.placeholder(tf.int32, []), v1.Variable(0, use_resource=True, name="calls")
+        with tf.control_dependencies([calls.assign_add(1)]):
+            return {"at": at}, {"y": array_of().write(0, 1.0).write(1, 2.0).read(at) + 0}
+
+    assert main(dtx.expand(export_v1(tmp_path, build), tmp_path / "out", mesh="d=2"))["locked"] == ["calls"]
+    with served(tmp_path / "out") as model:
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            model.call(SERVE, {"at": 5})
+        assert model.call(SERVE, {"at": 1})["y"] == 2

@@ -136,6 +136,64 @@ def test_an_update_that_no_output_needs_never_runs(tmp_path):
             assert [each.call(SERVE, {"x": X})["calls"] for _ in range(3)] == [0, 0, 0]
 
 
+def counted_to_three(_):
+    count = v1.Variable(0, use_resource=True, name="count")
+    return tf.while_loop(lambda n: n < 3, lambda _: count.assign_add(1) + 0, [0], parallel_iterations=1)
+
+
+def next_row(x):
+    return tf.gather(x, v1.Variable(0, use_resource=True, name="row").assign_add(1) - 1)
+
+
+def through_a_queue(x):
+    queue = tf.queue.FIFOQueue(5, [tf.float32], shared_name="queue")
+    with tf.control_dependencies([queue.enqueue(x)]):
+        return tf.ensure_shape(queue.dequeue(), [None, 2]) + x
+
+
+def asserted_to_be_counted(x):
+    count = v1.Variable(0, use_resource=True, name="count").assign_add(1)
+    with tf.control_dependencies([tf.debugging.Assert(count > 0, [count])]):
+        return x + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "is_shared"),
+    [
+        *itertools.product([counted_to_three, through_a_queue, asserted_to_be_counted], [False, True]),
+        (next_row, False),
+    ],
+)
+def test_what_follows_a_skipped_update_neither_fails_nor_hangs(function, is_shared, tmp_path):
+    def build():
+        outputs = counting(x := v1.placeholder(tf.float32, [None, 2]))
+        outputs["z"] = z = tf.nest.flatten(function(x))[0]
+        if is_shared:
+            start = (0, outputs["y"], z)
+            outputs["y"], outputs["z"] = tf.while_loop(lambda i, *_: i < 1, lambda i, y, z: (i + 1, -y, -z), start)[1:]
+        return {"x": x}, outputs
+
+    dtx.expand(model := export_v1(tmp_path, build), tmp_path / "out", mesh="d=2", validate=False)
+    with served(model) as original, served(tmp_path / "out") as expanded:
+        for key in ("y", "z", "y", "z"):
+            got, want = (each.call(SERVE, {"x": X}, [key], timeout_ms=30_000)[key] for each in (expanded, original))
+            np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("around", [in_a_branch, in_a_loop])
+def test_a_fetch_of_a_functional_op_itself_runs_all_of_it(around, tmp_path):
+    def build():
+        x, calls = v1.placeholder(tf.float32, [None, 2]), v1.Variable(0.0, use_resource=True, name="calls")
+        copy, _ = around(lambda y: (y * 2, calls.assign_add(1) + 0), x)
+        return {"x": x}, {"y": copy.op.inputs[0], "calls": calls + 0}
+
+    dtx.expand(model := export_v1(tmp_path, build, is_functional=True), tmp_path / "out", mesh="d=2", validate=False)
+    with served(model) as original, served(tmp_path / "out") as expanded:
+        for key in ("y", "calls"):
+            got, want = (each.call(SERVE, {"x": X}, [key])[key] for each in (expanded, original))
+        assert got == want > 0
+
+
 def test_concurrent_calls_do_not_take_on_each_others_fetches(tmp_path):
     model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32, [None, 2]))}, counting(x)))
     dtx.expand(model, tmp_path / "out", mesh="d=4", validate=False)

@@ -20,7 +20,7 @@ from dtx.spmd import Sharded
 # What `rules/bagging.py` makes of a lookup and its pooling. Its operands are those of a SparseSegment op, and then any
 # weights. The table may be a variable.
 BAG = "Bag"
-# It returns a Bag's ids, and fails unless they are below its attribute `rows`.
+# It is there to fail unless a Bag's ids are below its attribute `rows`.
 CHECKED_IDS = "CheckedIds"
 PARTS = "parts"  # on a Bag in one of so many variables of a table. It gives every row, and their sums are added.
 _KINDS = ("Sum", "Mean", "SqrtN")
