@@ -21,6 +21,7 @@ from dtx.report.render.view import view
 from dtx.sharding import Layout, Meter
 from dtx.spec import read_spec
 from dtx.spmd import Combine
+from dtx.tf.xla import CLAMPS
 from tests.fuzz.building import build, moves_of
 from tests.fuzz.jax_moves import JAX_MOVES
 from tests.harness import analyze, held_to, is_traffic_exact, random_layout, running, session_of
@@ -76,6 +77,9 @@ def judge(program, tally):
                 if isinstance(error.__context__, tf.errors.OpError) and _misfits(program, number, error.__context__):
                     tally.outcomes["calls whose sizes only XLA takes"] += 1
                     continue
+                if "differs" in str(error) and _reads_padding(program, number, analysis):
+                    tally.outcomes["calls in which XLA reads its padding"] += 1
+                    continue
                 if (plain := _without_padding(program, number, want)) is not None:
                     _hold(plan, call, feed, plain, built.outputs, program.form)
                     tally.outcomes["calls in which XLA returns its padding"] += 1
@@ -119,6 +123,15 @@ def _without_padding(program, number, want):
     return plain if is_smaller else None
 
 
+def _reads_padding(program, number, analysis):
+    """Whether an index is out of range, and XLA may have clamped it to the bound of a size that depends on data."""
+    picking = (node for node in analysis.model.nodes if CLAMPS in node.attrs or node.op.startswith("Gather"))
+    if all(not node.compiled or dims.from_inputs(node.inputs[0].dims) for node in picking):
+        return False
+    plain = _answers(build(program, compiles=False))[number]
+    return isinstance(plain, Exception) and any(text in plain.message for text in _OUT_OF_RANGE)
+
+
 def _answer(session, outputs, feed):
     try:
         results = session.run({name: f"{name}:0" for name in outputs}, {f"{key}:0": each for key, each in feed.items()})
@@ -135,6 +148,7 @@ def _is_a_gap(answer):
     return is_missing or (isinstance(answer, Exception) and any(text in answer.message for text in _GAPS))
 
 
+_OUT_OF_RANGE = ("out of bounds", "is not in [0,", "does not index into", "Expected begin[", "Expected size[")
 _GAPS = ("No OpKernel", "only supports up to", "inputs rank not in")
 
 _STATED_LIMITS = (WAY_OUT, "(Einsum): two sizes must be equal. It has] [0] [")  # both are in docs/exactness.md
