@@ -13,6 +13,7 @@ from dtx.lowering.interruptions import MarkedWrites
 from dtx.lowering.kernels import write_block, writer_of
 from dtx.lowering.ordering import Fences, Gates, Hazard, hazards, hold_back
 from dtx.spmd import Check, Collective, Compute, Loop, Program, Sharded, Step
+from dtx.tf.draws import MATCHED
 
 
 def lower_program(
@@ -39,7 +40,9 @@ def lower_program(
         if isinstance(step, Compute) and isinstance(step.kernel, Check):
             checks[step.node] = last
         # A later write waits for the end of a region or a section, and so that must wait for the reads in it.
-        awaited += last if hazard or scope.parent is not None or context.is_section else []
+        is_in_part = scope.parent is not None or context.is_section
+        # A seeded op moves on in its stream even if the outputs that are fetched do not use its numbers.
+        awaited += last if hazard or is_in_part or MATCHED in step.node.attrs else []
         fallible += last if step.fails and step.effect == Effect.NONE and not scope.is_function else []
         if isinstance(step, Collective) and step.axes and not step.leaders:
             together = step.batch or [step]

@@ -7,6 +7,7 @@ race, since every use of a variable waits for the one before.
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -39,6 +40,7 @@ class _Builder:
 
     def __init__(self, program):
         self._program, self._use_resource = program, program.is_functional or not program.uses_references
+        self._may_draw = not program.has_accidents
 
     def main(self):
         program, rng = self._program, np.random.default_rng(self._program.seed)
@@ -69,7 +71,9 @@ class _Builder:
             case "loop":
                 return self._loop(statement.body, state, int(rng.integers(3)))
             case "call" if self._use_resource:
-                return tf.function(lambda: self._run(statement.body, state), autograph=False)()
+                # Unless Grappler inlines the call, each choice of outputs has its own kernels for it, and so streams.
+                with mock.patch.object(self, "_may_draw", False):
+                    return tf.function(lambda: self._run(statement.body, state), autograph=False)()
             case "branch" | "switch" | "call":
                 sides = [lambda body=body: self._run(body, state) for body in (statement.body, statement.body[1:], ())]
                 if statement.move == "switch" and self._use_resource:  # It is always functional.
@@ -78,7 +82,7 @@ class _Builder:
             case "wait":
                 with _after(state[name]):
                     return {lane: tf.identity(x)}
-            case "draw" if not self._program.has_accidents:
+            case "draw" if self._may_draw:
                 draw = (tf.random.uniform, tf.random.normal)[rng.integers(2)]
                 return {lane: x + draw(tf.shape(x), seed=statement.seed + 1)}
             case "mix" | "draw":

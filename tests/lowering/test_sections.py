@@ -238,6 +238,19 @@ def test_updates_in_no_fixed_order_keep_the_replicas_equal(tmp_path):
         assert all(len(np.unique(blocks, axis=0)) == 1 for blocks in pool.map(replicas, range(200)))
 
 
+def test_a_seeded_op_draws_for_an_output_that_only_waits_for_it(tmp_path):
+    def build():
+        x = v1.placeholder(tf.float32, [None, 2])
+        with tf.control_dependencies([drawn := tf.random.uniform(tf.shape(x), seed=3)]):
+            return {"x": x}, {"plain": x + 1, "drawn": drawn}
+
+    dtx.expand(model := export_v1(tmp_path, build), tmp_path / "out", mesh="d=2", validate=False)
+    with served(model) as original, served(tmp_path / "out") as expanded:
+        for key in ("plain", "drawn", "plain", "drawn"):
+            got, want = (each.call(SERVE, {"x": X}, only=[key])[key] for each in (expanded, original))
+            np.testing.assert_array_equal(got, want)
+
+
 def test_a_seeded_op_draws_only_when_it_is_fetched(tmp_path):
     def build():
         x = v1.placeholder(tf.float32, [None, 2])
