@@ -197,7 +197,8 @@ class _Deriver:
             self.graph(region)
         ops = [each for region in node.regions for each in region.walk() if not has(each, Trait.CHECKS)]
         touched = (*node.outputs, *(value for each in ops if not each.is_copy for value in each.inputs))
-        if any((value.rank or value.shape is None) and not value.is_known for value in touched):
+        is_guard = has(node.inputs[0].producer, Trait.ASKS_HOST)  # Costs are those of a call that fetches all outputs.
+        if not is_guard and any((value.rank or value.shape is None) and not value.is_known for value in touched):
             self.found.branches.add(node)
         for at, value in enumerate(node.outputs):
             self.admit(value)

@@ -111,7 +111,7 @@ def test_an_update_does_not_run_for_another_result_of_its_loop_or_branch(region,
     options = PLANS[plan] | (
         {"spec": {"inputs": {"x": ["d", None]}, "variables": {"w": [None, "m"]}}} if plan == "weights" else {}
     )
-    dtx.expand(model, tmp_path / "out", **options)
+    assert "if_fetched" not in str(dtx.expand(model, tmp_path / "out", **options)["signatures"][SERVE]["guesses"])
     with served(model) as original, served(tmp_path / "out") as expanded:
         for chosen in (["y"], ["y"], ["updated"], ["plain"], ["y", "plain"], ["y", "updated"], ["y"]):
             got, want = (each.call(SERVE, {"x": X}, only=chosen) for each in (expanded, original))
