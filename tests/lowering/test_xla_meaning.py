@@ -218,6 +218,11 @@ def test_an_op_without_a_restatement_stays_in_xla():
     assert keeps(jit(corners), "x x", [[nan, 1e20], [1, 0], [7, 2**31 - 2]]) == {"Cast", "TruncateDiv"}
 
 
+def test_a_scatter_is_spared_a_block_without_columns():
+    function = jit(lambda x, rows: tf.scatter_nd(rows[:, None], x, tf.shape(x)))
+    keeps(function, "-,x - y=-,x", [[[1.0], [2.0]], [1, 0], [[2], [1]]], [ramp(2, 2), [1, 0], [[3, 4], [1, 2]]])
+
+
 @pytest.mark.parametrize("layout", ["x,- - .", "-,x - ."])
 def test_a_scalar_update_serves_all_indices(layout):
     function = jit(lambda x, rows, update: raw.TensorScatterAdd(tensor=x, indices=rows[:, None], updates=update))

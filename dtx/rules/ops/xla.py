@@ -10,7 +10,7 @@ from dtx.rules.operands import axis_of, labels
 from dtx.rules.traits import Trait, has, mark
 
 mark("Where Unique* DynamicPartition", Trait.SIZED_BY_DATA)
-mark("MirrorPad* TensorScatter* ResizeBilinearGrad", Trait.REFUSES_EMPTY)
+mark("MirrorPad* ScatterNd TensorScatter* ResizeBilinearGrad", Trait.REFUSES_EMPTY)
 mark("*BackpropFilter* BiasAddGrad", Trait.SUMS_BATCH)
 
 # On NaN, on infinities, on signed zeros, on ties or at the edge of their domain.
