@@ -109,7 +109,7 @@ def _misfits(program, number, error):
     plain = build(program, compiles=False)
     is_size_check = "assertion failed" in error.message and "an index is not in" not in error.message
     has_empty_input = any(array.size == 0 for array in plain.feeds[number].values())
-    is_kernels_check = any(text in error.message for text in ("in a list with 0 elements", "all inputs must match"))
+    is_kernels_check = any(text in error.message for text in _MISFITS)
     return (is_size_check or has_empty_input or is_kernels_check) and isinstance(_answers(plain)[number], Exception)
 
 
@@ -148,6 +148,7 @@ def _is_a_gap(answer):
     return is_missing or (isinstance(answer, Exception) and any(text in answer.message for text in _GAPS))
 
 
+_MISFITS = ("in a list with 0 elements", "all inputs must match", "Incompatible shapes")
 _OUT_OF_RANGE = ("out of bounds", "is not in [0,", "does not index into", "Expected begin[", "Expected size[")
 _GAPS = ("No OpKernel", "only supports up to", "inputs rank not in")
 
