@@ -55,6 +55,8 @@ _FORMS = {
     "- Tin Tout ->": "LookupTableImportV2",
     "- -> element_dtype": "TensorListStack",
     "element_dtype shape_type -> variant": "TensorListFromTensor",
+    "shape_type - -> variant": "EmptyTensorList",
+    "- element_dtype - -> variant": "TensorListScatterIntoExistingList",
     "- -> resource": "MutexV2",
     "- -> variant": "MutexLock",
     "- ->": "NoOp ConsumeMutexLock DestroyResourceOp",

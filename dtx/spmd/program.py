@@ -59,6 +59,7 @@ def held_as(value: Value, tiling: Tiling) -> Sharded:
         value.producer,
         value.constant,
         value.held,
+        list_origin=value.list_origin,
         list_length=value.list_length,
         locality=value.locality,
         tiling=tiling,

@@ -77,6 +77,9 @@ def judge(program, tally):
                 if isinstance(error.__context__, tf.errors.OpError) and _misfits(program, number, error.__context__):
                     tally.outcomes["calls whose sizes only XLA takes"] += 1
                     continue
+                if _gathers_from_nothing(program, number, error):
+                    tally.outcomes["calls whose sizes only XLA takes"] += 1
+                    continue
                 if "differs" in str(error) and _reads_padding(program, number, analysis):
                     tally.outcomes["calls in which XLA reads its padding"] += 1
                     continue
@@ -121,6 +124,14 @@ def _without_padding(program, number, want):
     plain = _answers(build(program, compiles=False))[number]
     is_smaller = not isinstance(plain, Exception) and any(plain[name].size < want[name].size for name in want)
     return plain if is_smaller else None
+
+
+def _gathers_from_nothing(program, number, error):
+    """XLA's gather from an empty dimension gives a result of too low a rank, where TensorFlow's kernel fails."""
+    plain = build(program, compiles=False)
+    is_candidate = ", not (" in str(error) and {"compiled", "gather"} <= moves_of(program.statements)
+    has_empty_input = any(array.size == 0 for array in plain.feeds[number].values())
+    return is_candidate and has_empty_input and isinstance(_answers(plain)[number], Exception)
 
 
 def _reads_padding(program, number, analysis):

@@ -2,12 +2,16 @@
 
 import re
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from dtx.errors import ModelError
+from dtx.planning.plan import make_plan
+from dtx.spec import read_spec
 from tests.answers import Expanded, gives, ramp
+from tests.harness import running
 from tests.jax_support import converted
 
 raw = tf.raw_ops
@@ -177,3 +181,23 @@ def test_a_result_loads_though_only_dtx_knows_that_an_op_without_a_rule_must_fai
         return off_the_edge(tf.raw_ops.PlaceholderWithDefault(input=x, shape=[None]))
 
     gives(hidden, "x", (FOUR, re.compile("out of bound")))
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_list_keeps_its_limit_when_its_items_move(limit):
+    def function(x):
+        item = {"element_shape": [4, 2], "element_dtype": x.dtype}
+        items = raw.EmptyTensorList(max_num_elements=limit, **item)
+        for name in ("first", "second"):
+            items = raw.TensorListPushBack(input_handle=items, tensor=x, name=name)
+        return raw.TensorListStack(input_handle=items, **item)
+
+    expanded = Expanded(function, "x,-", [(x := ramp(4, 2),)])
+    pins = {"tensors": {"first": ["x", None], "second": [None, "x"]}}
+    expanded.plan = make_plan(expanded.analysis, read_spec(pins, "x=2"))
+    with running(expanded.plan) as call:
+        if limit == 2:
+            expanded.assert_gives(call, expanded.feeds[0], np.stack([x, x]))
+        else:
+            with pytest.raises(tf.errors.InvalidArgumentError, match="full list"):
+                call(expanded.feeds[0])

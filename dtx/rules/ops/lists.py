@@ -10,7 +10,7 @@ from dtx.ir import HANDLES, INDICES, Dim, DType, Node, Shape, Value, dims, requi
 from dtx.ir.passes import source
 from dtx.rules.declaration import UNUSED, WHOLE, Dims, Rule, RunsWhole, Unused, Whole, rule
 from dtx.rules.expansion import Local
-from dtx.rules.operands import counts_up, is_number, labels
+from dtx.rules.operands import counts_up, elements, is_number, labels
 from dtx.rules.traits import Trait, mark
 
 _EMPTY = ("TensorListReserve", "EmptyTensorList")
@@ -100,6 +100,15 @@ class ListShapes:
 
 def is_empty_list(value: Value) -> bool:
     return (maker := source(value).producer) is not None and maker.op == "EmptyTensorList"
+
+
+def most_items(items: Value) -> Dim | None:
+    """The limit at which a push to this list fails, if it has one that follows from constants and the inputs' sizes."""
+    origin = items.list_origin
+    if origin is None or origin.op != "EmptyTensorList" or origin.compiled or not origin.inputs[1].is_known:
+        return None
+    (limit,) = elements(origin.inputs[1])
+    return limit if limit != -1 and dims.from_inputs([limit]) else None
 
 
 def length_after(node: Node, lengths: Sequence[Dim | None], elements: Sequence[Sequence[Dim]]) -> Dim | None:
