@@ -64,14 +64,11 @@ class Partitioner:
             found, used = self._analysis.maps[loop], passes.used_values(loop)
             axes = map_axes(found, self._layouts)
             nodes = {node for region in loop.regions for node in region.walk()}
-            if (
-                axes
-                and loop not in inside
-                and not self._whole.is_solitary(used)
-                and nodes.isdisjoint(self._homes.nodes)
-            ):
+            apart = Apart(found, axes, self._builder)
+            is_placed = not {*nodes, *apart.nodes}.isdisjoint(self._homes.nodes)  # Each device needs its own lists.
+            if axes and loop not in inside and not self._whole.is_solitary(used) and not is_placed:
                 inside |= nodes
-                yield Apart(found, axes, self._builder)
+                yield apart
 
     def _evened(self, output: Sharded) -> Sharded:
         """An output's blocks follow the block rule, which those of a count do not."""

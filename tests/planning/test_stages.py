@@ -175,6 +175,11 @@ def test_a_lookup_that_is_routed_takes_micro_batches():
     bench.run({"s": 2, "d": 2}, **batches(3), inputs={"a0": ["d"]}, variables={"table": ["d", None]})
 
 
+def test_a_map_whose_list_is_placed_keeps_all_its_turns():
+    bench = Bench(lambda x: tf.map_fn(tf.tanh, x), [F(3, 2)])
+    bench.run({"x": 2}, inputs={"a0": ["x", None]}, place={"map/TensorArrayV2_1": {"x": 1}})
+
+
 def test_a_placed_tensor_is_assigned_to_a_split_variable():
     def model(x):
         handle = variable(tf.zeros([ROWS, WIDTH]))
