@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dtx.emit import Emitter, Ref
 from dtx.ir import FLOATS, HALVES, DType, Node
 from dtx.rules.expansion import Local, Restatement, Write
-from dtx.rules.ops.xla import stretches_update
 from dtx.tf.xla import ordinal
 
 Condition = Callable[[Node], bool]
@@ -189,6 +188,11 @@ def _list_access(device: Local, operands: list[Ref], write: Write) -> list[Ref]:
     items, indices, other = operands
     length = device.cast(device.op("TensorListLength", items), DType.int64)
     return write([items, clamped(device, indices, length), other])
+
+
+def stretches_update(node: Node) -> bool:
+    """Whether it scatters a scalar, which XLA alone repeats for all indices."""
+    return node.op.startswith(("TensorScatter", "ResourceScatterNd")) and node.inputs[2].shape == ()
 
 
 def _is_plain_scatter(node: Node) -> bool:

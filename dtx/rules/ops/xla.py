@@ -8,6 +8,7 @@ from dtx.ir import FLOATS, INTEGERS, DType, Node
 from dtx.rules.declaration import Rule, rule
 from dtx.rules.operands import axis_of, labels
 from dtx.rules.traits import Trait, has, mark
+from dtx.rules.xla_meaning import stretches_update
 
 mark("Where Unique* DynamicPartition", Trait.SIZED_BY_DATA)
 mark("MirrorPad* ScatterNd TensorScatter* ResizeBilinearGrad", Trait.REFUSES_EMPTY)
@@ -61,11 +62,6 @@ def is_unchecked_in_xla(node: Node) -> bool:
         divisors = node.inputs[1].constant
         return divisors is None or divisors.dtype == object or not (divisors > 0).all()
     return _is_among(node.op, _UNCHECKED) or stretches_update(node)
-
-
-def stretches_update(node: Node) -> bool:
-    """Whether it scatters a scalar, which XLA alone repeats for all indices."""
-    return _is_among(node.op, "TensorScatter* ResourceScatterNd*") and node.inputs[2].shape == ()
 
 
 @rule("XlaSort XlaKeyValueSort XlaVariadicSort")
