@@ -294,7 +294,8 @@ def _join(first: Sequence[Dim | None] | None, second: Shape | None) -> list[Dim 
 
 def _copy_type(value: Value, model: Value, shape: Sequence[Dim | None] | None) -> None:
     value.shape, value.constant, value.count = _completed(value, shape), None, None
-    value.held, value.list_origin, value.list_length = model.held, model.list_origin, model.list_length
+    value.held, value.list_origin = model.held, model.list_origin
+    value.list_length, value.list_limit = model.list_length, model.list_limit
 
 
 def _completed(value: Value, shape: Sequence[Dim | None] | None) -> Shape | None:

@@ -36,6 +36,7 @@ class Value(Anchor):
     declared: PartialShape = None  # the shape that the export states
     list_origin: Node | None = None  # the op that made this list
     list_length: Dim | None = None
+    list_limit: Dim | None = None  # the length at which a push fails, if there may be one
     anchored: set[str] = field(default_factory=set)
     count: Count | None = None
     locality: Locality | None = None

@@ -10,7 +10,6 @@ from dtx.ir.requirements import WAY_OUT
 from dtx.lowering.compilable import Policy
 from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import EmitHook, Local
-from dtx.rules.ops.lists import most_items
 from dtx.rules.xla_meaning import restatement_of
 from dtx.sharding import Axes, block_range
 from dtx.spmd import BlockSize, ByRule, Check, Compute, Constant, Primitive, RunWhole, Sharded
@@ -90,7 +89,7 @@ def _primitive(step: Compute, device: Emitter, refs: list[Ref]) -> Sequence[Ref]
         case Primitive.STACK:
             item = step.inputs[0].local_shape(device.mesh, device.device)
             return device.op(op, *refs, item, element_dtype=step.outputs[0].dtype)
-        case Primitive.UNSTACK if (limit := most_items(step.outputs[0])) is not None:
+        case Primitive.UNSTACK if (limit := step.outputs[0].list_limit) is not None:
             return _limited_list(device, refs[0], step.outputs[0].local_shape(device.mesh, device.device), limit)
     return device.op(op, *refs, step.outputs[0].local_shape(device.mesh, device.device))
 

@@ -10,13 +10,11 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from dtx.ir import DType, Effect, Graph, Node, ShapeAttr, Value, constant_node
-from dtx.ir.passes import source
+from dtx.ir import DType, Effect, Graph, Node, ShapeAttr, Value
 from dtx.ir.verifier import a_pass
-from dtx.rules.loops import conjuncts
-from dtx.rules.operands import counts_up, is_number, made_by
+from dtx.rules.adding import Adder
+from dtx.rules.loops import bounding_tests, step_of, with_offset
+from dtx.rules.operands import counts_up, made_by
 
 ARRAY_OP = "_array_op"  # an attribute of a list's op: the ArrayOp that it stands for
 _MAKE = "TensorArrayV3"
@@ -57,24 +55,24 @@ class _Indices(NamedTuple):
 def add_array_checks(graph: Graph) -> bool:
     """Returns whether it has added any. The graph must have its shapes."""
     were: dict[Node, ArrayOp] = {node: node.attrs.pop(ARRAY_OP) for node in graph.walk() if ARRAY_OP in node.attrs}
-    depths = {node: len(around) for node, around in _with_surroundings(graph, ()) if node in were}
-    accesses = defaultdict(list)
+    if not were:
+        return False
+    depths, accesses = {}, defaultdict(list)
     for node, around in _with_surroundings(graph, ()):
-        if node in were and were[node].op in (*_READERS, *_WRITERS):
+        if node in were and were[node].op == _MAKE:
+            depths[node] = len(around)
+        elif node in were and were[node].op in (*_READERS, *_WRITERS):
             accesses[were[node].maker].append(_Access(node, were[node].op, around[depths[were[node].maker] :]))
-    doubtful = (maker for maker, each in accesses.items() if not _passes_its_checks(maker, were[maker].attrs, each))
-    checkers = {maker: _checking_copy(maker, were[maker], [maker.inputs[1]]) for maker in doubtful}
-
-    def checks_of(node: Node) -> list[Node]:
-        if node not in were or (checker := checkers.get(were[node].maker)) is None:
-            return []
-        if were[node].op in (*_READERS, *_WRITERS):
-            return _checks_of_access(node, were[node], *checker.outputs)
-        return [checker] if were[node].op == _MAKE else []
-
-    for each in graph.graphs() if checkers else ():
-        each.nodes = [new for node in each.nodes for new in (*checks_of(node), node)]
-    return bool(checkers)
+    doubtful = {maker for maker, each in accesses.items() if not _passes_its_checks(maker, were[maker].attrs, each)}
+    checkers: dict[Node, list[Value]] = {}
+    for each in graph.graphs():  # An outer graph comes first, and so a maker before its accesses.
+        for node in [node for node in each.nodes if node in were and were[node].maker in doubtful]:
+            add, was = Adder(each, node, "checks"), were[node]
+            if was.op == _MAKE:
+                checkers[node] = _add_checking_copy(add, was, [node.inputs[1]])
+            elif was.op in (*_READERS, *_WRITERS):
+                _add_checking_access(add, node, was, *checkers[was.maker])
+    return bool(doubtful)
 
 
 def _with_surroundings(graph: Graph, around: tuple[Node, ...]) -> Iterator[tuple[Node, tuple[Node, ...]]]:
@@ -123,10 +121,7 @@ def _writes_all(writer: _Access, items: Value) -> bool:
     counters = [
         own for own, arg in zip(condition.args, body.args, strict=True) if _progression(arg, [loop]) == from_zero
     ]
-    tests = [made_by(part, "Less") for part in conjuncts(condition.results[0])]
-    is_bounded = all(
-        test and source(test.inputs[0]) in counters and is_number(test.inputs[1], items.list_length) for test in tests
-    )
+    is_bounded = bool(bounding_tests(condition.results[0], counters, items.list_length))
     return is_bounded and _progression(_indices_of(writer), [loop]) == from_zero
 
 
@@ -152,66 +147,36 @@ def _operands_of(node: Node, op: str) -> list[Value]:
 
 def _progression(index: Value, loops: list[Node]) -> _Indices | None:
     """None if the index may repeat: in a loop, it must follow a counter."""
-    counter, offset = _with_offset(index)
+    counter, offset = with_offset(index)
     if not loops:
         return _Indices(counter, offset)
     body = loops[0].regions[1]
     if len(loops) > 1 or counter not in body.args:
         return None
     at = body.args.index(counter)
-    (base, start), (advanced, step) = _with_offset(loops[0].inputs[at]), _with_offset(body.results[at])
-    return _Indices(base, start + offset, step) if advanced is counter and step else None
-
-
-def _with_offset(number: Value) -> tuple[Value | None, int]:
-    """An integer as another, or None, plus a constant."""
-    number, node = source(number), made_by(number, "Add", "AddV2", "Sub")
-    if number.constant is not None and number.constant.size == 1 and isinstance(number.constant.item(), int):
-        return None, number.constant.item()
-    if node is None:
-        return number, 0
-    (base, offset), (other, term) = map(_with_offset, node.inputs)
-    if node.op == "Sub":
-        return (base, offset - term) if other is None else (number, 0)
-    return (base or other, offset + term) if None in (base, other) else (number, 0)
+    (base, start), step = with_offset(loops[0].inputs[at]), step_of(body, at)
+    return _Indices(base, start + offset, step) if step else None
 
 
 # The array that does the checks. It is given the same indices, and items with one more dimension, of size 0.
 
 
-def _checks_of_access(node: Node, was: ArrayOp, handle: Value, flow: Value) -> list[Node]:
+def _add_checking_access(add: Adder, node: Node, was: ArrayOp, handle: Value, flow: Value) -> None:
     """The array's ops all have effects, and so keep their order without a new flow."""
     indices, *items = _operands_of(node, was.op)
-    emptied = [each for value in items for each in _emptied(node, value)]
-    operands = [handle, indices, *(each.outputs[0] for each in emptied[-1:]), flow]
-    return [*emptied, _checking_copy(node, was, operands)]
+    _add_checking_copy(add, was, [handle, indices, *(_emptied(add, each) for each in items), flow])
 
 
-def _checking_copy(node: Node, was: ArrayOp, operands: list[Value]) -> Node:
+def _add_checking_copy(add: Adder, was: ArrayOp, operands: list[Value]) -> list[Value]:
     attrs: dict[str, Any] = was.attrs | {key: DType.float32 for key in ("T", "dtype") if key in was.attrs}
     if "element_shape" in attrs and attrs["element_shape"].dims is not None:
         attrs["element_shape"] = ShapeAttr((*attrs["element_shape"].dims, 0))
-    copy = node.part("checks", was.op, operands, attrs)
+    copy = add.node(was.op, operands, attrs, [DType.resource, DType.float32] if was.op == _MAKE else [DType.float32])
     copy.effect = Effect.WRITES
-    for dtype in [DType.resource, DType.float32] if was.op == _MAKE else [DType.float32]:
-        copy.add_output(dtype)
-    return copy
+    return copy.outputs
 
 
-def _emptied(writer: Node, items: Value) -> list[Node]:
-    """The last of these nodes gives a tensor of the items' shape, with a dimension of size 0 after it."""
-    nodes: list[Node] = []
-
-    def constant(name: str, value: object, dtype: DType) -> Value:
-        nodes.append(constant_node(f"{writer.name}/checks/{name}", np.array(value, dtype.numpy), dtype))
-        return nodes[-1].outputs[0]
-
-    def add(op: str, operands: list[Value], dtype: DType, **attrs: object) -> Value:
-        nodes.append(writer.part(f"checks/{op}", op, operands, attrs))
-        return nodes[-1].add_output(dtype)
-
-    shape = add("Shape", [items], DType.int32, T=items.dtype, out_type=DType.int32)
-    parts = [shape, constant("no_elements", [0], DType.int32), constant("axis", 0, DType.int32)]
-    longer = add("ConcatV2", parts, DType.int32, T=DType.int32, Tidx=DType.int32, N=2)
-    add("Fill", [longer, constant("zero", 0, DType.float32)], DType.float32, T=DType.float32, index_type=DType.int32)
-    return nodes
+def _emptied(add: Adder, items: Value) -> Value:
+    """A tensor of the items' shape, with a dimension of size 0 after it."""
+    (shape,) = add("ConcatV2", *add("Shape", items, out_type=DType.int32), add.constant([0]), add.constant(0))
+    return add("Fill", shape, add.constant(0, DType.float32))[0]

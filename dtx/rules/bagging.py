@@ -2,14 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Container
-from typing import Any
 
-import numpy as np
-
-from dtx.emit.opdefs import type_op
-from dtx.ir import FLOATS, HALVES, DType, Graph, Names, Node, Value, dims, passes
+from dtx.ir import FLOATS, HALVES, DType, Graph, Node, Value, dims, passes
 from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
+from dtx.rules.adding import Adder
 from dtx.rules.operands import is_number, made_by
 from dtx.rules.ops.bags import BAG, CHECKED_IDS, PARTS, POOLINGS, form_of
 from dtx.rules.ops.filtering import IS_EVEN, permuted
@@ -73,7 +70,7 @@ class _Chain:
             return []  # Each copy of a row would be looked up anew.
         if (lookup := self._lookup(rows, rank=2)) is None or not self._is_steady_weight(lookup, node):
             return []
-        add, (table, ids) = _Adder(self._graph, node), lookup.inputs[:2]
+        add, (table, ids) = _BagAdder(self._graph, node), lookup.inputs[:2]
         if ids.dims != terms.dims[:2]:  # A size of 1 may be stretched to 0, and the bag would never see those ids.
             add.node(CHECKED_IDS, [ids], {"rows": table.dims[0]}, [ids.dtype])
         node.inputs = [table, *add.entries(terms, ids, weights)]
@@ -103,7 +100,7 @@ class _Chain:
             ids = unique.inputs[0]
         if lookup is None or ids is None or not self._is_steady_weight(lookup, node):
             return []
-        add = _Adder(self._graph, node)
+        add = _BagAdder(self._graph, node)
         node.inputs = [lookup.inputs[0], ids, *segments, *(add.one_for_each(each, ids) for each in weights)]
         node.op, node.attrs, node.effect = BAG, form_of(node.op), lookup.effect
         return self._passed
@@ -139,7 +136,7 @@ class _Chain:
         has_all_rows = known and is_aligned and known.covers and not form["has_count"]
         if (form["is_sorted"] and not has_all_rows) or not all(self._is_steady_weight(each, node) for each in lookups):
             return []
-        add, dtype = _Adder(self._graph, node), node.outputs[0].dtype
+        add, dtype = _BagAdder(self._graph, node), node.outputs[0].dtype
         own, part = (
             add("GatherV2", each, places, add.constant(0), batch_dims=0)[0] if places else each for each in ids.inputs
         )
@@ -169,27 +166,9 @@ class _Chain:
         return is_weight and not passes.written_resources(between)
 
 
-class _Adder:
-    """Adds ops before one that they serve."""
-
-    def __init__(self, graph: Graph, served: Node) -> None:
-        self._nodes, self._served, self._names = graph.nodes, served, Names()
-
-    def __call__(self, op: str, *operands: Value, **attrs: Any) -> list[Value]:
-        return self.node(op, list(operands), *type_op(op, [each.dtype for each in operands], attrs)).outputs
-
-    def node(self, op: str, operands: list[Value], attrs: dict[str, Any], dtypes: list[DType]) -> Node:
-        node = self._served.part(self._names.unique(f"pooling/{op}"), op, operands, attrs)
-        for dtype in dtypes:
-            node.add_output(dtype)
-        self._nodes.insert(self._nodes.index(self._served), node)
-        return node
-
-    def constant(self, numbers: int | list[int]) -> Value:
-        array = np.array(numbers, np.int32)
-        (value,) = self.node("Const", [], {"value": array, "dtype": DType.int32}, [DType.int32]).outputs
-        value.shape, value.constant = array.shape, array
-        return value
+class _BagAdder(Adder):
+    def __init__(self, graph: Graph, pooling: Node) -> None:
+        super().__init__(graph, pooling, "pooling")
 
     def one_for_each(self, weights: Value, ids: Value) -> Value:
         """Weights that are a feature of their own have a count of their own, and one would be stretched."""

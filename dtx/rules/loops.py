@@ -1,10 +1,10 @@
-"""Reading the condition of a loop."""
+"""Reading the condition and the counters of a loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from dtx.ir import INDICES, Dim, Graph, Node, Value
 from dtx.ir.passes import source
-from dtx.rules.operands import made_by
+from dtx.rules.operands import is_number, made_by
 
 # The operand that must be the smaller, and whether it may be equal.
 _COMPARISONS = {"Less": (0, False), "LessEqual": (0, True), "Greater": (1, False), "GreaterEqual": (1, True)}
@@ -32,13 +32,32 @@ def margins(test: Value, number: Callable[[Value], Dim | None]) -> Iterator[Dim 
             yield None
 
 
+def bounding_tests(test: Value, counters: Container[Value], turns: Dim) -> list[Node]:
+    """The ops of a condition that only asks whether counters are below `turns`. Of any other condition, none."""
+    parts = [made_by(part, "Less") for part in conjuncts(test)]
+    found = [less for less in parts if less and source(less.inputs[0]) in counters and is_number(less.inputs[1], turns)]
+    return found if len(found) == len(parts) else []
+
+
+def with_offset(number: Value) -> tuple[Value | None, int]:
+    """An integer as another, or None, plus a constant."""
+    number, node = source(number), made_by(number, "Add", "AddV2", "Sub")
+    if number.dtype not in INDICES:
+        return number, 0
+    if number.constant is not None and number.constant.size == 1 and isinstance(number.constant.item(), int):
+        return None, number.constant.item()
+    if node is None:
+        return number, 0
+    (base, offset), (other, term) = map(with_offset, node.inputs)
+    if node.op == "Sub":
+        return (base, offset - term) if other is None else (number, 0)
+    return (base or other, offset + term) if None in (base, other) else (number, 0)
+
+
 def step_of(body: Graph, at: int) -> int:
-    """By how much each turn raises this one of a loop's variables; 0 unless it adds a fixed integer."""
-    advance = made_by(body.results[at], "Add", "AddV2")
-    if advance is None or source(advance.inputs[0]) is not body.args[at] or advance.inputs[1].dtype not in INDICES:
-        return 0
-    step = advance.inputs[1].constant
-    return step.item() if step is not None and step.size == 1 and isinstance(step.item(), int) else 0
+    """What each turn adds to this one of a loop's variables; 0 unless it is a fixed integer."""
+    base, step = with_offset(body.results[at])
+    return step if base is body.args[at] else 0
 
 
 def is_counted(loop: Node) -> bool:

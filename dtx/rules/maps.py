@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dtx.ir import Dim, DType, Effect, Graph, Node, Value
 from dtx.ir.passes import source
-from dtx.rules.loops import conjuncts, step_of
+from dtx.rules.loops import bounding_tests, step_of
 from dtx.rules.operands import counts_up, is_number, made_by
 from dtx.rules.traits import Trait, has
 
@@ -57,9 +57,11 @@ def _as_map(loop: Node, uses: Mapping[Value, list[Use]]) -> Map | None:
         return None
     found, counters = Map(loop, turns), [at for at in range(len(loop.inputs)) if at not in lists]
     stores = [_filled(found, at, uses) for at in lists]
-    if None in stores or not _is_bounded(found, condition.results[0], [condition.args[at] for at in counters]):
+    tests = bounding_tests(condition.results[0], [condition.args[at] for at in counters], turns)
+    if None in stores or not tests:
         return None
-    tests, numbers = {node for node, _ in found.bounds}, [body.args[at] for at in counters]
+    found.bounds += [(test, 1) for test in tests]
+    numbers = [body.args[at] for at in counters]
     if any(store is None or source(store.inputs[1]) not in numbers for store in stores):
         return None
     for at in counters:
@@ -76,14 +78,6 @@ def _as_map(loop: Node, uses: Mapping[Value, list[Use]]) -> Map | None:
         if not all(node and position == 1 and _reads_row(found, node, numbers, uses) for node, position in others):
             return None
     return found if found.sources else None
-
-
-def _is_bounded(found: Map, test: Value, counters: list[Value]) -> bool:
-    for less in (made_by(part, "Less") for part in conjuncts(test)):
-        if less is None or source(less.inputs[0]) not in counters or not is_number(less.inputs[1], found.turns):
-            return False
-        found.bounds.append((less, 1))
-    return True
 
 
 def _filled(found: Map, at: int, uses: Mapping[Value, list[Use]]) -> Node | None:

@@ -61,6 +61,7 @@ def held_as(value: Value, tiling: Tiling) -> Sharded:
         value.held,
         list_origin=value.list_origin,
         list_length=value.list_length,
+        list_limit=value.list_limit,
         locality=value.locality,
         tiling=tiling,
     )

@@ -80,7 +80,7 @@ def read_and_then_written_in_each_turn(x):
 def test_a_tensor_array_becomes_a_list_only_where_that_is_the_same(function, becomes_a_list, tmp_path):
     model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32, [None, 4]))}, {"y": function(x)}))
     listed = main(expands(model, {"x": normal(5, 4)}))["fallbacks"]
-    fallbacks = {each["op"] for each in listed if not each["node"].endswith("/checks")}
+    fallbacks = {each["op"] for each in listed if "/checks/" not in each["node"]}
     assert fallbacks == set() if becomes_a_list else "TensorArrayV3" in fallbacks
 
 
@@ -167,7 +167,7 @@ def test_a_list_fails_where_its_array_does(function, cause, tmp_path):
 
     model, out, x = export_v1(tmp_path, build), tmp_path / "out", normal(5, 4)
     plan = main(dtx.expand(model, out, mesh="data=2", spec={"inputs": {"x": [None, "data"]}}, validate=False))
-    assert {each["node"].endswith("/checks") for each in plan["fallbacks"] if "Array" in each["op"]} == {True}
+    assert {"/checks/" in each["node"] for each in plan["fallbacks"] if "Array" in each["op"]} == {True}
     np.testing.assert_array_equal(*(serve(each, {"x": x, "at": 1})["y"] for each in (out, model)))
     for each in (model, out):
         with pytest.raises(tf.errors.InvalidArgumentError, match=cause):

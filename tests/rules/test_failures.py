@@ -183,20 +183,39 @@ def test_a_result_loads_though_only_dtx_knows_that_an_op_without_a_rule_must_fai
     gives(hidden, "x", (FOUR, re.compile("out of bound")))
 
 
-@pytest.mark.parametrize("limit", [1, 2])
-def test_a_list_keeps_its_limit_when_its_items_move(limit):
-    def function(x):
-        item = {"element_shape": [4, 2], "element_dtype": x.dtype}
-        items = raw.EmptyTensorList(max_num_elements=limit, **item)
-        for name in ("first", "second"):
-            items = raw.TensorListPushBack(input_handle=items, tensor=x, name=name)
-        return raw.TensorListStack(input_handle=items, **item)
+ITEM = {"element_shape": [4, 2], "element_dtype": tf.float32}
 
-    expanded = Expanded(function, "x,-", [(x := ramp(4, 2),)])
-    pins = {"tensors": {"first": ["x", None], "second": [None, "x"]}}
-    expanded.plan = make_plan(expanded.analysis, read_spec(pins, "x=2"))
+
+def limited(limit):
+    return raw.EmptyTensorList(max_num_elements=limit, **ITEM)
+
+
+LIMITED_LISTS = {
+    "fixed": lambda most, _: limited(most),
+    "by data": lambda _, fed: limited(fed),
+    "by a size that depends on data": lambda _, fed: limited(rows(tf.where(tf.range(9) < fed))),
+    "alike in two branches": lambda _, fed: tf.cond(fed > 1, lambda: limited(fed), lambda: limited(fed)),
+    "by its branch": lambda _, fed: tf.cond(fed > 1, lambda: limited(fed + 5), lambda: limited(1)),
+}
+
+
+@pytest.mark.parametrize("most", [1, 2])
+@pytest.mark.parametrize("name", LIMITED_LISTS)
+def test_a_list_keeps_its_limit_when_its_items_move(name, most):
+    def function(x, fed):
+        items = LIMITED_LISTS[name](most, fed)
+        for push in ("first", "second"):
+            items = raw.TensorListPushBack(input_handle=items, tensor=x, name=push)
+        return raw.TensorListStack(input_handle=items, **ITEM)
+
+    expanded = Expanded(function, "x,-", [(x := ramp(4, 2), most)])
+    if name == "by its branch":  # With no one limit to give a new list, its items never move.
+        assert "TensorListPushBack" in [each.node.op for each in expanded.plan.signatures[0].partitioned.fallbacks]
+    else:
+        pins = {"tensors": {"first": ["x", None], "second": [None, "x"]}}
+        expanded.plan = make_plan(expanded.analysis, read_spec(pins, "x=2"))
     with running(expanded.plan) as call:
-        if limit == 2:
+        if most == 2:
             expanded.assert_gives(call, expanded.feeds[0], np.stack([x, x]))
         else:
             with pytest.raises(tf.errors.InvalidArgumentError, match="full list"):

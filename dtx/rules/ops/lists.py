@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from dtx.emit import Ref
 from dtx.ir import HANDLES, INDICES, Dim, DType, Node, Shape, Value, dims, requirements
+from dtx.ir.dims import Symbol
 from dtx.ir.passes import source
 from dtx.rules.declaration import UNUSED, WHOLE, Dims, Rule, RunsWhole, Unused, Whole, rule
 from dtx.rules.expansion import Local
@@ -58,9 +59,11 @@ class ListShapes:
             self._learn_constant(origin, node.inputs[1] if node.op == "TensorListPushBack" else None)
         if node.op in (*_EMPTY, *_FROM_ROWS):
             made.held, made.list_origin, made.list_length = node.attrs["element_dtype"], node, _stated_length(node)
+            made.list_limit = _stated_limit(node)
         elif node.op in _HANDING_ON:
             given = node.inputs[0]
             made.held, made.list_origin = given.held, given.list_origin
+            made.list_limit = None if node.op in ("ZerosLike", "AddN") else given.list_limit
             may_grow = node.attrs.get("resize_if_index_out_of_bounds")
             fills = node.op == "TensorListScatterIntoExistingList" and counts_up(node.inputs[2], given.list_length)
             made.list_length = given.list_length if (node.op in _KEEPING and not may_grow) or fills else None
@@ -68,8 +71,10 @@ class ListShapes:
     def meet(self, values: Sequence[Value]) -> None:
         """These lists stand for one another: in two turns of a loop, or in two branches."""
         shapes = {value.shape for value in values if value.dtype == DType.variant and not self._is_blank(value)}
+        # Items that move go into a new list, which must know its one limit.
+        are_alike = len(shapes) == 1 and len({value.list_limit for value in values}) == 1
         for value in values if shapes else ():
-            self._learn(value, next(iter(shapes)) if len(shapes) == 1 else None)
+            self._learn(value, next(iter(shapes)) if are_alike else None)
         origins = dict.fromkeys(value.list_origin for value in values if not is_empty_list(value))
         for origin in filter(None, origins) if len(origins) > 1 else ():
             self._learn_constant(origin, None)
@@ -102,15 +107,6 @@ def is_empty_list(value: Value) -> bool:
     return (maker := source(value).producer) is not None and maker.op == "EmptyTensorList"
 
 
-def most_items(items: Value) -> Dim | None:
-    """The limit at which a push to this list fails, if it has one that follows from constants and the inputs' sizes."""
-    origin = items.list_origin
-    if origin is None or origin.op != "EmptyTensorList" or origin.compiled or not origin.inputs[1].is_known:
-        return None
-    (limit,) = elements(origin.inputs[1])
-    return limit if limit != -1 and dims.from_inputs([limit]) else None
-
-
 def length_after(node: Node, lengths: Sequence[Dim | None], elements: Sequence[Sequence[Dim]]) -> Dim | None:
     """Of the list that an op gives, from its operands' lengths and elements. None if those do not tell."""
     if node.op in _EMPTY:
@@ -137,6 +133,14 @@ def _stated_length(node: Node) -> Dim | None:
         return node.inputs[0].dims[0] if node.inputs[0].rank else None
     count = node.inputs[1].constant
     return count.item() if node.op == "TensorListReserve" and count is not None else None
+
+
+def _stated_limit(node: Node) -> Dim | None:
+    if node.op != "EmptyTensorList" or node.compiled:
+        return None
+    stated = source(node.inputs[1])
+    limit = elements(stated)[0] if stated.shape == () else Symbol(stated, 0, "element").dim
+    return None if limit == -1 else limit
 
 
 def _open_dims(stated: Value, rank: int) -> set[int]:
