@@ -7,13 +7,17 @@ from dtx.analysis.flow import edges_of, reach
 from dtx.ir import Model, Node, Value
 from dtx.rules import Trait, has
 from dtx.rules.loops import is_counted
-from dtx.tf.draws import DRAW, MATCHED, STREAM, UNMATCHED, is_seeded
+from dtx.tf.draws import DRAW, MATCHED, PER_FETCH, STREAM, UNMATCHED, is_seeded
 
 _COMPILED = "XLA ignores the seeds, in the original too"
 _SHARED = "the original can draw from one stream of numbers in several places, and here each has its own"
 _RACING = (
     "iterations of a loop that overlap draw in no fixed order in the original, and in their own order here. "
     "Export the loop with parallel_iterations=1"
+)
+_REFETCHED = (
+    "inside a function call, the original can start a new stream for each choice of fetched outputs, and here all "
+    "share one. Fetch the same outputs in every call"
 )
 
 
@@ -35,6 +39,7 @@ def match_seeded_draws(model: Model) -> None:
     reasons |= {node: _SHARED for sharers in streams.values() if len(sharers) > 1 for node in sharers}
     reasons |= {node: _COMPILED for node in seeded if node.compiled}
     for node in seeded:
+        node.attrs |= {UNMATCHED: _REFETCHED} if node.attrs.pop(PER_FETCH, False) else {}
         node.attrs |= {UNMATCHED: reasons[node]} if node in reasons else {MATCHED: True}
 
 

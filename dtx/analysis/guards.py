@@ -18,7 +18,7 @@ from dtx.load.fetches import NeededBy, has_side_effect, outputs_needing
 from dtx.rules import Trait, has
 from dtx.rules.loops import is_counted
 from dtx.rules.ops.state import IS_FETCHED
-from dtx.tf.draws import MATCHED
+from dtx.tf.draws import MATCHED, UNMATCHED
 
 _Keys = frozenset[str]  # of outputs
 
@@ -114,7 +114,8 @@ def _only_if(is_fetched: Value, update: Node, used: Container[Value]) -> Node:
         return [new for new, old in zip(node.outputs, originals, strict=True) if old in used]
 
     if has(update, Trait.RANDOM):  # Without its seeds, it leaves the stream of numbers as it is.
-        attrs = {key: 0 if key in ("seed", "seed2") else each for key, each in update.attrs.items() if key != MATCHED}
+        attrs = {key: each for key, each in update.attrs.items() if key not in (MATCHED, UNMATCHED)}
+        attrs |= {key: 0 for key in ("seed", "seed2") if key in attrs}
         unseeded = replace(update, name=f"{update.name}/unseeded", inputs=[*update.inputs], attrs=attrs)
         skipped = Graph(nodes=[unseeded], results=new_results(unseeded, "unfetched"))
     else:

@@ -20,7 +20,7 @@ from dtx.rules import Trait, has
 from dtx.tf import custom_ops, protos
 from dtx.tf.attributes import noted_shapes, read_attr, read_dtype, read_shape, read_tensor
 from dtx.tf.conventions import DRAWS_INSIDE, NO_INLINE, VARIABLE_OPS, split_edge
-from dtx.tf.draws import DRAW, DRAWN_BY_XLA, STREAM, draw_key, is_seeded
+from dtx.tf.draws import DRAW, DRAWN_BY_XLA, PER_FETCH, STREAM, draw_key, is_seeded
 from dtx.tf.graphs import called_functions
 from dtx.tf.op_catalog import OpCatalog, OpInfo
 from dtx.tf.xla import UNOPENED, WHY_WHOLE, must_compile
@@ -53,6 +53,7 @@ class _Body:
     compiled: bool = False
     site: Site = ()  # the calls and functions that tell its kernels from others in the original
     is_pruned: bool = False  # whether a session runs only those of its nodes that a fetch needs
+    is_inlined: bool = True  # whether a session's graph has its nodes in place of the call, the loop or the branch
     values: dict[str, Value] = field(default_factory=dict)
     nodes: dict[str, list[Node]] = field(default_factory=dict)
 
@@ -73,6 +74,7 @@ class Importer:
         self._is_bare_graph, self._device_type = is_bare_graph, device_type
         self._names = Names()
         self._sizes: dict[str, int] = {}
+        self._fetches: Sequence[str] = ()  # of the last read
         self._made: dict[Site, list[Node]] = {}  # in the last read: what each node that may be pruned became
         self.weights: dict[tuple[str, ...], Weight] = {}
         self.resources: dict[str, Node] = {}
@@ -80,7 +82,7 @@ class Importer:
 
     def read(self, feeds: Mapping[str, Value], fetches: Sequence[str], targets: Sequence[str] = ()) -> Graph:
         """The part of the export that computes `fetches` and runs `targets`, given the tensors in `feeds`."""
-        self._names, self._made = Names(value.name for value in feeds.values()), {}
+        self._names, self._made, self._fetches = Names(value.name for value in feeds.values()), {}, fetches
         body, roots = _Body(Graph(list(feeds.values())), is_pruned=True), [*fetches, *(f"^{name}" for name in targets)]
         body.values = {_with_slot(edge): value for edge, value in feeds.items()}
         self._read_nodes(self._definitions, roots, body)
@@ -194,15 +196,26 @@ class Importer:
             node.attrs[DRAW] = draw_key(body.functions[-1] if body.functions else "", definition.name)
             node.attrs |= {DRAWN_BY_XLA: True} if body.compiled else {}
         if info.stateful and is_seeded(attrs) and has(node, Trait.RANDOM):
-            node.attrs[STREAM] = "/".join(site)
-        is_pruned = body.is_pruned and bool(lowered_functions(definition, self._library))
-        self._classify(node, info, replace(body, site=site, is_pruned=is_pruned))
+            node.attrs |= {STREAM: "/".join(site), PER_FETCH: self._has_kernels_per_fetch(body)}
+        is_lowered = bool(lowered_functions(definition, self._library))
+        inner = replace(body, is_pruned=body.is_pruned and is_lowered, is_inlined=body.is_inlined and is_lowered)
+        self._classify(node, info, replace(inner, site=site))
         if op == "XlaCallModule":
             results = self._module(node, definition, body)
         else:
             body.graph.nodes.append(node)
             results = node.outputs
         return [(label, value) for (label, _), value in zip(results_types, results, strict=True)]
+
+    def _has_kernels_per_fetch(self, body: _Body) -> bool:
+        """A session prunes and optimises its graph for each choice of fetches, and they share a kernel by its name.
+
+        A function that stays one gets new kernels. Whether Grappler inlines a call, and under which names, depends on
+        the pruned graph. That is always the same if all fetches are results of one node, as in a TF2 export.
+        """
+        if not body.is_inlined:
+            return len({*self._fetches}) > 1
+        return not body.is_pruned and len({split_edge(edge)[0] for edge in self._fetches}) > 1
 
     def _module(self, call: Node, definition: Any, body: _Body) -> list[Value]:
         """Inline the StableHLO module of this op, or else add the op itself."""
@@ -301,6 +314,7 @@ class Importer:
         is_kept = NO_INLINE in function.attr and function.attr[NO_INLINE].b
         site = (*(caller.site[:1] if is_kept else caller.site), name)
         body = _Body(graph, prefix, (*caller.functions, name), pivots, caller.compiled, site, caller.is_pruned)
+        body.is_inlined = caller.is_inlined and not is_kept
         body.values = {arg.name: value for arg, value in zip(function.signature.input_arg, operands, strict=True)}
         results = [function.ret[arg.name] for arg in function.signature.output_arg]
         targets = [f"^{node}" for _, node in sorted(function.control_ret.items())]

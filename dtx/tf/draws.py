@@ -8,8 +8,9 @@ DRAW = "_draw"  # an attribute: the key of the original's node
 DRAWN_BY_XLA = "_drawn_by_xla"  # an attribute. From one seed, XLA makes other numbers than TensorFlow does.
 STAND_IN = "_stand_in"  # an attribute: a node that draws the whole tensor, and cuts out the same block
 STREAM = "_stream"  # an attribute. Seeded ops with the same share one kernel in the original, and so one stream.
-MATCHED = "_matched"  # an attribute: the op is seeded, and gives the original's numbers
-UNMATCHED = "_unmatched"  # an attribute: why a seeded op may not
+PER_FETCH = "_per_fetch"  # an attribute: the original may have one more kernel of the op for each choice of fetches
+MATCHED = "_matched"  # an attribute: the op is seeded, and gives the original's numbers if all calls fetch the same
+UNMATCHED = "_unmatched"  # an attribute: why a seeded op may not give them
 REPEATABLE_OPS = (
     *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "ParameterizedTruncatedNormal"),
     *("Multinomial", "RandomShuffle", "RandomGamma", "RandomPoissonV2"),

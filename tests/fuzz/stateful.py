@@ -7,7 +7,6 @@ race, since every use of a variable waits for the one before.
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -40,7 +39,6 @@ class _Builder:
 
     def __init__(self, program):
         self._program, self._use_resource = program, program.is_functional or not program.uses_references
-        self._may_draw = not program.has_accidents
 
     def main(self):
         program, rng = self._program, np.random.default_rng(self._program.seed)
@@ -71,9 +69,7 @@ class _Builder:
             case "loop":
                 return self._loop(statement.body, state, int(rng.integers(3)))
             case "call" if self._use_resource:
-                # Unless Grappler inlines the call, each choice of outputs has its own kernels for it, and so streams.
-                with mock.patch.object(self, "_may_draw", False):
-                    return tf.function(lambda: self._run(statement.body, state), autograph=False)()
+                return tf.function(lambda: self._run(statement.body, state), autograph=False)()
             case "branch" | "switch" | "call":
                 sides = [lambda body=body: self._run(body, state) for body in (statement.body, statement.body[1:], ())]
                 if statement.move == "switch" and self._use_resource:  # It is always functional.
@@ -82,7 +78,7 @@ class _Builder:
             case "wait":
                 with _after(state[name]):
                     return {lane: tf.identity(x)}
-            case "draw" if self._may_draw:
+            case "draw" if not self._program.has_accidents:
                 draw = (tf.random.uniform, tf.random.normal)[rng.integers(2)]
                 return {lane: x + draw(tf.shape(x), seed=statement.seed + 1)}
             case "mix" | "draw":
@@ -118,12 +114,14 @@ def judge_stateful(program, tally):
     rng, builder = np.random.default_rng(program.seed), _Builder(program)
     with tempfile.TemporaryDirectory() as name:
         model, out = export_v1(Path(name), builder.main, program.is_functional, read=builder.reader), Path(name, "out")
-        dtx.expand(model, out, spec=_spec(program, rng), compile=program.compile, validate=False)
+        report = dtx.expand(model, out, spec=_spec(program, rng), compile=program.compile, validate=False)
+        is_warned = any("choice of fetched outputs" in each["message"] for each in report["warnings"])
+        kinds = ["all"] if is_warned else ["some", "some", "all", *["bad index", "deadline"] * program.has_accidents]
         # Grappler would inline some calls, and then prune updates that the graph as written needs for them.
         with served(model, optimise=False) as original, served(out) as expanded:
             for number in range(CALLS):
                 try:
-                    tally.outcomes[_hold(original, expanded, program.has_accidents, rng)] += 1
+                    tally.outcomes[_hold(original, expanded, rng.choice(kinds), rng)] += 1
                 except Exception as error:
                     error.add_note(f"in call {number}")
                     raise
@@ -138,11 +136,10 @@ def _spec(program, rng):
     return spec
 
 
-def _hold(original, expanded, has_accidents, rng):
+def _hold(original, expanded, kind, rng):
     """Makes one call of each, and returns what kind of call it was."""
     feed = {"x": rng.normal(size=(rng.integers(1, 7), WIDTH)).astype("f"), "rows": rng.integers(WIDTH, size=3)}
     keys = original.output_keys(SERVE)
-    kind = rng.choice(["some", "some", "all", *["bad index", "deadline"] * has_accidents])
     if kind == "deadline":
         _attempt(expanded, feed, keys[: rng.integers(len(keys)) + 1], timeout_ms=1)
         return _adopt_state(original, expanded, may_be_marked=True)

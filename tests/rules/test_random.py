@@ -13,6 +13,7 @@ from dtx.spec import read_spec
 from tests.answers import Expanded, ramp
 from tests.harness import assert_close, held_to, running, session_of
 from tests.runtime_support import edit_linked, expand, export, export_trainer, report_of
+from tests.v1_support import SERVE, export_v1, served
 
 v1 = tf.compat.v1
 ROWS = {"x": ([None, 4], "float32")}
@@ -143,6 +144,44 @@ def test_signatures_of_a_tf1_graph_share_a_stream(tmp_path):
         builder.save()
     warnings = report_of(expand(tmp_path / "m", tmp_path / "out", mesh="data=2"))["warnings"]
     assert ["one stream" in each["message"] for each in warnings if each["code"] == "seeded-random"] == [True]
+
+
+def in_nested_calls(x):
+    return tf.function(lambda: called_twice(x), autograph=False)()
+
+
+def in_a_kept_call(x):
+    drop = tf.function(tf.nn.dropout, autograph=False, experimental_attributes={"_noinline": True})
+    return drop(x, 0.5, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_tf1", "restarts"),
+    [
+        (in_nested_calls, True, True),
+        (in_a_kept_call, False, True),
+        (in_nested_calls, False, False),
+        (chained, True, False),
+    ],
+)
+def test_the_plan_says_where_other_fetches_restart_a_stream(function, is_tf1, restarts, tmp_path):
+    def outputs(x):
+        return {"y": (y := function(x)) + 1, "z": -y}
+
+    def build():
+        return {"x": (x := v1.placeholder(tf.float32, [None, 4]))}, outputs(x)
+
+    def last_answers(*choices):
+        with served(model) as original, served(tmp_path / "out") as expanded:
+            feed = {"x": ramp(16, 4)}
+            return [[each.call(SERVE, feed, only) for only in choices][-1]["y"] for each in (original, expanded)]
+
+    model = export_v1(tmp_path, build, True) if is_tf1 else export(tmp_path / "m", lambda _, x: outputs(x), ROWS)
+    warnings = dtx.expand(model, tmp_path / "out", mesh="data=2")["warnings"]
+    messages = [each["message"] for each in warnings if each["code"] == "seeded-random"]
+    assert ["same outputs" in message for message in messages] == [True] * restarts
+    assert np.array_equal(*last_answers(["y"], ["y"]))
+    assert np.array_equal(*last_answers(["y"], ["y", "z"])) != restarts
 
 
 def reseed(node):
