@@ -161,7 +161,7 @@ def _is_a_gap(answer):
 
 _MISFITS = ("in a list with 0 elements", "all inputs must match", "Incompatible shapes")
 _OUT_OF_RANGE = ("out of bounds", "is not in [0,", "does not index into", "Expected begin[", "Expected size[")
-_GAPS = ("No OpKernel", "only supports up to", "inputs rank not in")
+_GAPS = ("No OpKernel", "only supports up to", "inputs rank not in", "TensorSetZero type not supported")
 
 _STATED_LIMITS = (WAY_OUT, "(Einsum): two sizes must be equal. It has] [0] [")  # both are in docs/exactness.md
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.fuzz.arrays import tensor_array
 from tests.fuzz.compiled_moves import TOUCHY_IN_XLA
 from tests.fuzz.features import FEATURES
 from tests.fuzz.jax_moves import JAX_MOVES
@@ -65,7 +66,7 @@ def _statements(depth, most):
         _statement(list(MOVES)),
         _statement([name for name in SWEPT if name not in ELEMENTWISE]),
         _statement(list(SWEPT)),
-        _statement(FEATURES),
+        _statement([*FEATURES, *[tensor_array.__name__] * 3]),
     ]
     kinds.append(_statement(JAX_MOVES))
     touchy = st.lists(_statement(TOUCHY_IN_XLA), min_size=1, max_size=2).map(tuple)
