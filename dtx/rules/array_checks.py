@@ -95,11 +95,16 @@ def _passes_its_checks(maker: Node, attrs: Mapping[str, Any], accesses: list[_Ac
         return False
     stated, items = attrs["element_shape"].dims, maker.outputs[0]
     is_full = len(writers) == 1 and _writes_all(writers[0], items)
-    if not attrs["identical_element_shapes"] and (stated is None or None in stated):
+    is_unstated = stated is None or None in stated
+    if is_unstated and not attrs["identical_element_shapes"]:
         return is_full
-    # Its items must have one shape. One that was never written then reads as zeros, in an array as in a list.
+    # Its items must have one shape. One that was never written then reads as zeros, in an array as in a list. But a
+    # list's gather learns that shape only from the items that it takes.
+    take_all = [_takes_all(each, items) for each in readers if each.op == _GATHER]
+    if is_unstated and not is_full and not all(take_all):
+        return False
     are_alike = items.shape is not None or [each.op for each in writers] == [_SCATTER]
-    return are_alike or (is_full and _gathers_all(readers, items))
+    return are_alike or (is_full and any(take_all))  # A gather compares the shapes of what it takes.
 
 
 def _are_distinct(accesses: list[_Access]) -> bool:
@@ -125,11 +130,8 @@ def _writes_all(writer: _Access, items: Value) -> bool:
     return is_bounded and _progression(_indices_of(writer), [loop]) == from_zero
 
 
-def _gathers_all(readers: list[_Access], items: Value) -> bool:
-    """A list then compares its items' shapes too."""
-    return any(
-        each.op == _GATHER and not each.around and counts_up(_indices_of(each), items.list_length) for each in readers
-    )
+def _takes_all(gather: _Access, items: Value) -> bool:
+    return not gather.around and counts_up(_indices_of(gather), items.list_length)
 
 
 def _indices_of(access: _Access) -> Value:
@@ -164,7 +166,10 @@ def _progression(index: Value, loops: list[Node]) -> _Indices | None:
 def _add_checking_access(add: Adder, node: Node, was: ArrayOp, handle: Value, flow: Value) -> None:
     """The array's ops all have effects, and so keep their order without a new flow."""
     indices, *items = _operands_of(node, was.op)
-    _add_checking_copy(add, was, [handle, indices, *(_emptied(add, each) for each in items), flow])
+    (result,) = _add_checking_copy(add, was, [handle, indices, *(_emptied(add, each) for each in items), flow])
+    if was.op == _GATHER:  # The array tells the list the shape of the items that were never written.
+        (sizes,) = add("Shape", result, out_type=DType.int32)
+        node.inputs[2] = add("SplitV", sizes, add.constant([1, -1, 1]), add.constant(0), num_split=3)[1]
 
 
 def _add_checking_copy(add: Adder, was: ArrayOp, operands: list[Value]) -> list[Value]:

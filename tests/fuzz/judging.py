@@ -43,7 +43,7 @@ def judge(program, tally):
         # XLA refuses much while it compiles: an op, a type, or a size that it cannot bound. dtx may answer instead.
         calls_held = {number: pair for number, pair in calls_held.items() if not isinstance(pair[1], Exception)}
         tally.outcomes["programs with a compiled function" if calls_held else "programs that XLA refuses"] += 1
-    if not calls_held:
+    if not calls_held or not built.outputs:
         return
     if any(map(_is_a_gap, wanted)):
         tally.outcomes["programs without a kernel"] += 1

@@ -174,6 +174,25 @@ def test_a_list_fails_where_its_array_does(function, cause, tmp_path):
             serve(each, {"x": x, "at": 0})
 
 
+def filled_for(x, turns):
+    return v1.while_loop(lambda i, _: i < turns, lambda i, a: (i + 1, a.write(i, x)), (0, array_of()))[1]
+
+
+@pytest.mark.parametrize("read", [lambda a: a.read(2), lambda a: a.stack(), lambda a: a.gather([2])])
+@pytest.mark.parametrize("items", [lambda x: x, lambda x: tf.boolean_mask(x, x[:, 0] > 0)])
+def test_an_unwritten_item_is_zeros_only_once_another_has_given_the_shape(read, items, tmp_path):
+    def build():
+        x, turns = v1.placeholder(tf.float32, [None, 4]), v1.placeholder(tf.int32, [])
+        return {"x": x, "turns": turns}, {"y": read(filled_for(items(x), turns))}
+
+    model, out, x = export_v1(tmp_path, build), tmp_path / "out", normal(5, 4)
+    dtx.expand(model, out, mesh="data=2", spec={"inputs": {"x": [None, "data"]}}, validate=False)
+    np.testing.assert_array_equal(*(serve(each, {"x": x, "turns": 1})["y"] for each in (out, model)), strict=True)
+    for each in (model, out):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"fully.defined"):
+            serve(each, {"x": x, "turns": 0})
+
+
 @pytest.mark.parametrize(
     "function",
     [

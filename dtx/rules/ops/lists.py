@@ -151,12 +151,12 @@ def _open_dims(stated: Value, rank: int) -> set[int]:
     return {dim for dim, size in enumerate(sizes) if size == -1}
 
 
-def _needs_an_item(stack: Node) -> bool:
-    """Whether neither a TensorListStack nor the op that made its list states all of the items' shape."""
-    items, origin = stack.inputs[0], stack.inputs[0].list_origin
-    if origin is None or origin.op not in _EMPTY or stack.compiled:
+def _needs_an_item(reader: Node, at: int) -> bool:
+    """Whether neither its operand at `at` nor the op that made its list states all of the items' shape."""
+    items, origin = reader.inputs[0], reader.inputs[0].list_origin
+    if origin is None or origin.op not in _EMPTY or reader.compiled:
         return False
-    stated = (origin.inputs[0], stack.inputs[1])
+    stated = (origin.inputs[0], reader.inputs[at])
     is_unranked = all(each.shape == () and is_number(each, -1) for each in stated)
     return is_unranked or bool(set.intersection(*(_open_dims(each, items.rank) for each in stated)))
 
@@ -170,9 +170,9 @@ def _with_item_shape(
 
     def emit(device: Local) -> list[Ref]:
         shape = device.shape()[stacked:]
-        if node.op not in (*_EMPTY, "TensorListStack") or node.compiled:
+        if node.compiled or not (node.op in _EMPTY or _needs_an_item(node, at)):
             return device.changed({at: shape})
-        # What the export leaves open stays so. Then stacking an empty list fails where the original's does.
+        # What the export leaves open stays so. Then reading a list without items fails where the original's does.
         if stated.shape == () and is_number(stated, -1):
             return device.changed({at: -1})
         unstated = _open_dims(stated, len(items))
@@ -223,8 +223,9 @@ def pop_back(node: Node) -> Rule:
 
 @rule("TensorListGather")
 def gather_items(node: Node) -> Rule:
-    item = labels(node.inputs[0])
-    return _with_item_shape(node, 2, [item, ["index"]], [["index", *item]], stacked=1)
+    # The kernel learns an unstated shape from the items that it takes, and a device might take none.
+    item, index = labels(node.inputs[0]), Whole(node.inputs[1].dims[0]) if _needs_an_item(node, 2) else "index"
+    return _with_item_shape(node, 2, [item, [index]], [[index, *item]], stacked=1)
 
 
 @rule("TensorListStack")
@@ -232,7 +233,7 @@ def stack(node: Node) -> Rule:
     item, stated = labels(node.inputs[0]), node.attrs["num_elements"]
     count = node.inputs[0].list_length if stated < 0 else stated
     declared = _with_item_shape(node, 1, [item], [[Whole(count), *item]], stacked=1)
-    if count is not None and _needs_an_item(node):  # Where devices share out a map, no kernel would object.
+    if count is not None and _needs_an_item(node, 1):  # Where devices share out a map, no kernel would object.
         declared.requires = [*declared.requires, requirements.not_empty(count, "a list of items of an unstated shape")]
     return declared
 
