@@ -48,7 +48,7 @@ _dtx() {
         'dtx run') words='' paths='yes' options='--inputs --outputs --signature --steps --save-state --force --allow-unsafe-ops --workers --cluster --trust-network --timeout --op-library --import --debug -h --help' ;;
         'dtx bench') words='' paths='yes' options='--model --inputs --signature --seconds --json --allow-unsafe-ops --op-library --import --debug -h --help' ;;
         'dtx gather') words='' paths='yes' options='-o --out --model --state --force --debug -h --help' ;;
-        'dtx worker') words='' paths='' options='--cluster --task --devices --trust-network --stop-with-stdin --op-library --import --debug -h --help' ;;
+        'dtx worker') words='' paths='' options='--cluster --task --devices --trust-network --stop-with-stdin --no-tf32 --op-library --import --debug -h --help' ;;
         'dtx schema') words='spec report baseline' paths='' options='--debug -h --help' ;;
         'dtx inspect') words='layouts collectives costs program shapes names ops' paths='' options='--debug -h --help' ;;
         'dtx inspect layouts') words='' paths='yes' options='--mesh --stages --micro-batches --spec --signature --shape --sample --fetch --tags --op-library --import --match --all --json --debug -h --help' ;;

@@ -190,6 +190,7 @@ complete -c dtx -n '__dtx_is dtx worker' -l task -r -f -d 'This worker\'s place 
 complete -c dtx -n '__dtx_is dtx worker' -l devices -r -f -d 'Logical CPU devices to offer.'
 complete -c dtx -n '__dtx_is dtx worker' -l trust-network -d 'Accept that workers run whatever anyone who reaches their ports sends.'
 complete -c dtx -n '__dtx_is dtx worker' -l stop-with-stdin -d 'Stop when standard input closes.'
+complete -c dtx -n '__dtx_is dtx worker' -l no-tf32 -d 'Use all of float32 on GPUs, as validation must.'
 complete -c dtx -n '__dtx_is dtx worker' -l op-library -r -F -d 'A shared library of custom ops. Repeatable.'
 complete -c dtx -n '__dtx_is dtx worker' -l import -r -f -d 'A Python module that registers custom ops. Repeatable.'
 complete -c dtx -n '__dtx_is dtx worker' -l debug -d 'Show the traceback of an error.'

@@ -24,6 +24,7 @@ def worker(
     ] = 1,
     trust_network: options.TrustNetwork = False,
     stop_with_stdin: Annotated[bool, Option("--stop-with-stdin", help="Stop when standard input closes.")] = False,
+    no_tf32: Annotated[bool, Option("--no-tf32", help="Use all of float32 on GPUs, as validation must.")] = False,
     *,
     custom: options.CustomOps,
 ) -> None:
@@ -41,7 +42,7 @@ def worker(
         threading.Thread(target=_stop_with_stdin, daemon=True).start()
     # TensorFlow's server cannot be shut down, and holds nothing that needs it.
     signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
-    server = start_server(tasks, own, devices)  # noqa: F841
+    server = start_server(tasks, own, devices, allows_tf32=not no_tf32)  # noqa: F841
     console.show(f"{own} is ready.")
     threading.Event().wait()
 

@@ -164,7 +164,8 @@ class Workers:
     timeout: float = DEFAULT_TIMEOUT
 
     @contextlib.contextmanager
-    def connect(self, devices: int) -> Iterator[Cluster | None]:
+    def connect(self, devices: int, allows_tf32: bool = True) -> Iterator[Cluster | None]:
+        """Workers that are already running keep their own precision."""
         if self.workers is not None and self.cluster is not None:
             raise InputError("give --workers to start local workers, or --cluster for running ones, but not both")
         if self.workers is not None and not 1 <= self.workers <= devices:
@@ -175,7 +176,7 @@ class Workers:
         require_trust(self.trust_network)
         with contextlib.ExitStack() as stack:
             if self.workers:
-                connected = _start_local(self.workers, -(-devices // self.workers), self.timeout, stack)
+                connected = _start_local(self.workers, -(-devices // self.workers), self.timeout, allows_tf32, stack)
             else:
                 connected = Cluster(read_cluster(self.cluster or "")[0], self.timeout)
             bypass_proxies(connected.tasks)
@@ -186,16 +187,20 @@ class Workers:
 HERE = Workers()
 
 
-def _start_local(count: int, devices_each: int, timeout: float, stack: contextlib.ExitStack) -> Cluster:
+def _start_local(
+    count: int, devices_each: int, timeout: float, allows_tf32: bool, stack: contextlib.ExitStack
+) -> Cluster:
     with contextlib.ExitStack() as reserved:
         sockets = [reserved.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         tasks = [Task("worker", index, f"127.0.0.1:{held.getsockname()[1]}") for index, held in enumerate(sockets)]
     logs = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dtx-")))
-    environment = os.environ | {TF_CONFIG: json.dumps({"worker": [task.address for task in tasks]})}
+    sharing = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}  # Else the first worker takes all the memory of each GPU.
+    environment = sharing | os.environ | {TF_CONFIG: json.dumps({"worker": [task.address for task in tasks]})}
     processes = []
     for task in tasks:
         command = [sys.executable, "-P", "-m", "dtx", "worker", "--trust-network", "--stop-with-stdin"]
         command += ["--task", str(task.index), "--devices", str(devices_each), *custom_ops.chosen().flags]
+        command += [] if allows_tf32 else ["--no-tf32"]
         log = logs / f"{task.index}.log"
         with log.open("wb") as stderr:
             # A worker stops when its stdin closes, so even a kill of this process leaves none behind.

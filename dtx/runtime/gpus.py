@@ -5,8 +5,10 @@ the cut is kept in tf.config, which eager ops follow, and every session copies i
 fixes nothing.
 """
 
+import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +53,17 @@ def cut_gpus(folder: Folder) -> None:
     for card in cards:
         logical = [tf.config.LogicalDeviceConfiguration(limit) for limit in itertools.islice(limits, parts)]
         tf.config.set_logical_device_configuration(card, logical)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """By default, recent GPUs round the operands of a float32 product to 10 bits. The setting is the process's."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
 
 def local_gpus(folder: Folder) -> Gpus | None:

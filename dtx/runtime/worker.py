@@ -9,7 +9,7 @@ from dtx.runtime.cluster import Task, bypass_proxies
 from dtx.runtime.quiet import tf
 
 
-def start_server(tasks: Sequence[Task], own: Task, devices: int) -> Any:
+def start_server(tasks: Sequence[Task], own: Task, devices: int, allows_tf32: bool) -> Any:
     """Start serving in the background, for as long as the process lives."""
     try:  # TensorFlow would share a port that is taken, or fail without saying why.
         socket.create_server(("", own.port)).close()
@@ -17,6 +17,7 @@ def start_server(tasks: Sequence[Task], own: Task, devices: int) -> Any:
         raise RunError(f"{own} cannot listen on its port: {error.strerror}") from error
     bypass_proxies(tasks)
     jobs = {task.job: {peer.index: peer.address for peer in tasks if peer.job == task.job} for task in tasks}
+    tf.config.experimental.enable_tensor_float_32_execution(allows_tf32)
     config = tf.compat.v1.ConfigProto(device_count={"CPU": devices})
     try:
         return tf.distribute.Server(jobs, own.job, own.index, "grpc", config)

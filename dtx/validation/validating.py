@@ -19,7 +19,7 @@ from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import HERE, Cluster, Workers
 from dtx.runtime.expanded import device_files_recipe, linked_recipe, open_expanded
-from dtx.runtime.gpus import cut_gpus
+from dtx.runtime.gpus import cut_gpus, without_tf32
 from dtx.runtime.inputs import InputFile
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session
@@ -65,7 +65,7 @@ class Validator:
         folder, given = self._folder, {} if inputs is None else self._read_inputs(inputs)
         self.progress("Checking the weights")
         weights.verify_blocks(folder)
-        with workers.connect(folder.mesh.devices) as cluster:
+        with without_tf32(), workers.connect(folder.mesh.devices, allows_tf32=False) as cluster:
             if not cluster:
                 cut_gpus(folder)
             result = folder.report.validation = self._compare(given, cluster)

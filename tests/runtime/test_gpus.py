@@ -7,6 +7,7 @@ import tensorflow as tf
 from dtx import api
 from dtx.errors import RunError
 from dtx.output.folder import Folder
+from dtx.runtime.expanded import Expanded
 from dtx.runtime.gpus import cut_gpus, local_gpus
 from dtx.runtime.running import run
 from dtx.runtime.session import session_config
@@ -89,6 +90,16 @@ def test_validate_uses_the_logical_gpus(out, monkeypatch):
     machine = FakeMachine(monkeypatch, 1)
     result = api.validate(out)
     assert (result["passed"], result["ran_on"], machine.placed) == (True, "4 logical GPUs of 1 card", FOUR)
+
+
+def test_only_validation_turns_tf32_off(out, monkeypatch):
+    FakeMachine(monkeypatch, 1)
+    seen, call, is_enabled = [], Expanded.call, tf.config.experimental.tensor_float_32_execution_enabled
+    monkeypatch.setattr(Expanded, "call", lambda *arguments: seen.append(is_enabled()) or call(*arguments))
+    api.validate(out)
+    assert seen and not any(seen)
+    run(out, [out.parent / "in.npz"])
+    assert seen[-1]
 
 
 @pytest.mark.parametrize("cards", [0, 1])
