@@ -39,7 +39,8 @@ def match_seeded_draws(model: Model) -> None:
     reasons |= {node: _SHARED for sharers in streams.values() if len(sharers) > 1 for node in sharers}
     reasons |= {node: _COMPILED for node in seeded if node.compiled}
     for node in seeded:
-        node.attrs |= {UNMATCHED: _REFETCHED} if node.attrs.pop(PER_FETCH, False) else {}
+        if node.attrs.pop(PER_FETCH, False):  # It earns the warning, yet stays matched for calls that fetch the same.
+            node.attrs[UNMATCHED] = _REFETCHED
         node.attrs |= {UNMATCHED: reasons[node]} if node in reasons else {MATCHED: True}
 
 

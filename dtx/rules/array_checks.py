@@ -11,10 +11,11 @@ from itertools import chain, combinations
 from typing import Any, NamedTuple
 
 from dtx.ir import DType, Effect, Graph, Node, ShapeAttr, Value
+from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.adding import Adder
 from dtx.rules.loops import bounding_tests, step_of, with_offset
-from dtx.rules.operands import counts_up, made_by
+from dtx.rules.operands import counts_up, is_number, made_by
 
 ARRAY_OP = "_array_op"  # an attribute of a list's op: the ArrayOp that it stands for
 _MAKE = "TensorArrayV3"
@@ -100,7 +101,7 @@ def _passes_its_checks(maker: Node, attrs: Mapping[str, Any], accesses: list[_Ac
         return is_full
     # Its items must have one shape. One that was never written then reads as zeros, in an array as in a list. But a
     # list's gather learns that shape only from the items that it takes.
-    take_all = [_takes_all(each, items) for each in readers if each.op == _GATHER]
+    take_all = [_takes_all(each, maker, attrs["dynamic_size"]) for each in readers if each.op == _GATHER]
     if is_unstated and not is_full and not all(take_all):
         return False
     are_alike = items.shape is not None or [each.op for each in writers] == [_SCATTER]
@@ -130,8 +131,18 @@ def _writes_all(writer: _Access, items: Value) -> bool:
     return is_bounded and _progression(_indices_of(writer), [loop]) == from_zero
 
 
-def _takes_all(gather: _Access, items: Value) -> bool:
-    return not gather.around and counts_up(_indices_of(gather), items.list_length)
+def _takes_all(gather: _Access, maker: Node, may_grow: bool) -> bool:
+    """As `stack()` does: its indices run up to the list's length, or to the size that the list was made with."""
+    indices = _indices_of(gather)
+    if gather.around:
+        return False
+    if not may_grow and counts_up(indices, maker.outputs[0].list_length):
+        return True
+    if not (run := made_by(indices, "Range")) or not is_number(run.inputs[0], 0) or not is_number(run.inputs[2], 1):
+        return False
+    if length := made_by(run.inputs[1], "TensorListLength"):
+        return source(length.inputs[0]) is source(gather.node.inputs[0])
+    return not may_grow and source(run.inputs[1]) is source(maker.inputs[1])
 
 
 def _indices_of(access: _Access) -> Value:

@@ -41,17 +41,23 @@ def bounding_tests(test: Value, counters: Container[Value], turns: Dim) -> list[
 
 def with_offset(number: Value) -> tuple[Value | None, int]:
     """An integer as another, or None, plus a constant."""
-    number, node = source(number), made_by(number, "Add", "AddV2", "Sub")
-    if number.dtype not in INDICES:
-        return number, 0
-    if number.constant is not None and number.constant.size == 1 and isinstance(number.constant.item(), int):
-        return None, number.constant.item()
-    if node is None:
-        return number, 0
-    (base, offset), (other, term) = map(with_offset, node.inputs)
-    if node.op == "Sub":
-        return (base, offset - term) if other is None else (number, 0)
-    return (base or other, offset + term) if None in (base, other) else (number, 0)
+    offset = 0
+    while (fixed := _fixed_integer(number)) is None:
+        if (node := made_by(number, "Add", "AddV2", "Sub")) is None:
+            return source(number), offset
+        left, right = node.inputs
+        if (term := _fixed_integer(right)) is not None:
+            number, offset = left, offset - term if node.op == "Sub" else offset + term
+        elif node.op != "Sub" and (term := _fixed_integer(left)) is not None:
+            number, offset = right, offset + term
+        else:
+            return source(number), offset
+    return None, offset + fixed
+
+
+def _fixed_integer(value: Value) -> int | None:
+    array = source(value).constant if value.dtype in INDICES else None
+    return array.item() if array is not None and array.size == 1 and isinstance(array.item(), int) else None
 
 
 def step_of(body: Graph, at: int) -> int:

@@ -193,9 +193,28 @@ def test_an_unwritten_item_is_zeros_only_once_another_has_given_the_shape(read, 
             serve(each, {"x": x, "turns": 0})
 
 
+def decoded(x, **options):
+    """Data decides its length."""
+    turns = 1 + tf.cast(tf.reduce_max(tf.concat([x[:, 0], [0]], 0)) > 1, tf.int32)
+    start = (0, array_of(0 if options else turns, **options))
+    return v1.while_loop(lambda i, _: i < turns, lambda i, a: (i + 1, a.write(i, x)), start)[1].stack()
+
+
+def test_a_shared_out_map_of_no_rows_fails_without_a_stated_shape(tmp_path):
+    def build():
+        return {"x": (x := v1.placeholder(tf.float32, [None, None]))}, {"y": tf.map_fn(tf.tanh, x)}
+
+    expands(model := export_v1(tmp_path, build), {"x": normal(1, 3)})
+    for each in (model, tmp_path / "out"):
+        with pytest.raises(tf.errors.OpError, match=r"size zero|unstated shape must not be empty"):
+            serve(each, {"x": normal(0, 3)})
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        decoded,
+        lambda x: decoded(x, dynamic_size=True),
         lambda x: tf.map_fn(tf.tanh, x),
         lambda x: tf.scan(tf.add, x, reverse=True),
         lambda x: v1.while_loop(lambda i, _: i < 3, lambda i, a: (1 + i, a.write(i, x)), (0, array_of()))[1].stack(),

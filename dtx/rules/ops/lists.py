@@ -152,7 +152,10 @@ def _open_dims(stated: Value, rank: int) -> set[int]:
 
 
 def _needs_an_item(reader: Node, at: int) -> bool:
-    """Whether neither its operand at `at` nor the op that made its list states all of the items' shape."""
+    """Whether an op that reads a list can learn the items' shape only from an item.
+
+    That is so if some of it is stated neither by the reader's operand at `at`, nor by the op that made the list.
+    """
     items, origin = reader.inputs[0], reader.inputs[0].list_origin
     if origin is None or origin.op not in _EMPTY or reader.compiled:
         return False
@@ -170,7 +173,7 @@ def _with_item_shape(
 
     def emit(device: Local) -> list[Ref]:
         shape = device.shape()[stacked:]
-        if node.compiled or not (node.op in _EMPTY or _needs_an_item(node, at)):
+        if node.compiled or node.op in _FROM_ROWS or not (node.op in _EMPTY or _needs_an_item(node, at)):
             return device.changed({at: shape})
         # What the export leaves open stays so. Then reading a list without items fails where the original's does.
         if stated.shape == () and is_number(stated, -1):
@@ -223,9 +226,11 @@ def pop_back(node: Node) -> Rule:
 
 @rule("TensorListGather")
 def gather_items(node: Node) -> Rule:
-    # The kernel learns an unstated shape from the items that it takes, and a device might take none.
-    item, index = labels(node.inputs[0]), Whole(node.inputs[1].dims[0]) if _needs_an_item(node, 2) else "index"
-    return _with_item_shape(node, 2, [item, [index]], [[index, *item]], stacked=1)
+    item, count = labels(node.inputs[0]), node.inputs[1].dims[0]
+    if not _needs_an_item(node, 2):
+        return _with_item_shape(node, 2, [item, ["index"]], [["index", *item]], stacked=1)
+    # The kernel learns the shape from the items that it takes. With a block of the indices, it might take none.
+    return _not_empty(_with_item_shape(node, 2, [item, [WHOLE]], [[Whole(count), *item]], stacked=1), count)
 
 
 @rule("TensorListStack")
@@ -233,8 +238,12 @@ def stack(node: Node) -> Rule:
     item, stated = labels(node.inputs[0]), node.attrs["num_elements"]
     count = node.inputs[0].list_length if stated < 0 else stated
     declared = _with_item_shape(node, 1, [item], [[Whole(count), *item]], stacked=1)
-    if count is not None and _needs_an_item(node, 1):  # Where devices share out a map, no kernel would object.
-        declared.requires = [*declared.requires, requirements.not_empty(count, "a list of items of an unstated shape")]
+    return _not_empty(declared, count) if count is not None and _needs_an_item(node, 1) else declared
+
+
+def _not_empty(declared: Rule, count: Dim) -> Rule:
+    """Where devices share out a map, no kernel would object."""
+    declared.requires = [*declared.requires, requirements.not_empty(count, "a list of items of an unstated shape")]
     return declared
 
 
