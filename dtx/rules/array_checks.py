@@ -15,7 +15,7 @@ from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.adding import Adder
 from dtx.rules.loops import bounding_tests, step_of, with_offset
-from dtx.rules.operands import counts_up, is_number, made_by
+from dtx.rules.operands import counts_up, is_iota, made_by
 
 ARRAY_OP = "_array_op"  # an attribute of a list's op: the ArrayOp that it stands for
 _MAKE = "TensorArrayV3"
@@ -138,7 +138,7 @@ def _takes_all(gather: _Access, maker: Node, may_grow: bool) -> bool:
         return False
     if not may_grow and counts_up(indices, maker.outputs[0].list_length):
         return True
-    if not (run := made_by(indices, "Range")) or not is_number(run.inputs[0], 0) or not is_number(run.inputs[2], 1):
+    if not (run := made_by(indices, "Range")) or not is_iota(run):
         return False
     if length := made_by(run.inputs[1], "TensorListLength"):
         return source(length.inputs[0]) is source(gather.node.inputs[0])

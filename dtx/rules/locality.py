@@ -7,7 +7,7 @@ import numpy as np
 
 from dtx.ir import INDICES, Locality, Node, Span, Value, dims
 from dtx.rules.declaration import Rule, RunsWhole
-from dtx.rules.operands import integers, is_number, made_by
+from dtx.rules.operands import integers, is_iota, is_number, made_by
 from dtx.rules.ops.slicing import slice_items
 from dtx.rules.routing import locality_of, points_into
 
@@ -43,7 +43,7 @@ def _counting(node: Node) -> Locality | None:
         items = node.attrs["value"] if result.is_known and result.rank == 1 else None
         counts = items is not None and np.array_equal(items, np.arange(len(items)))
     else:
-        counts = is_number(node.inputs[0], 0) and is_number(node.inputs[2], 1)
+        counts = is_iota(node)
     return Locality(result.dims[0], Span(result.dims[0]), covers=True) if counts else None
 
 

@@ -60,6 +60,11 @@ def is_number(value: Value, number: Dim) -> bool:
     return value.constant is not None and value.constant.size == 1 and value.constant.item() == number
 
 
+def is_iota(node: Node) -> bool:
+    """Whether it is a Range from 0 in steps of 1."""
+    return node.op == "Range" and is_number(node.inputs[0], 0) and is_number(node.inputs[2], 1)
+
+
 def counts_up(indices: Value, size: Dim | None) -> bool:
     """Whether it is known to hold the numbers below `size`, in order."""
     known = indices.locality

@@ -14,7 +14,7 @@ from dtx.ir.dims import Symbol
 from dtx.ir.passes import source
 from dtx.ir.verifier import a_pass
 from dtx.rules.factors import Factors
-from dtx.rules.operands import is_number
+from dtx.rules.operands import is_iota, is_number
 from dtx.rules.ops.bags import BAG, POOLINGS, SPARSE_GRADIENTS
 from dtx.rules.ops.filtering import INDEXES_ROWS, MAY_REPEAT, permuted
 from dtx.rules.traits import Trait, has
@@ -201,8 +201,8 @@ class _Flow:
 
     def _rearranging(self, node: Node) -> _Rows:
         given = [self.rows[value] for value in node.inputs if value in self.rows]
-        kinds, (first, *_) = {each.kind for each in given}, node.inputs
-        if node.op == "Range" and is_number(first, 0) and is_number(node.inputs[2], 1):
+        kinds = {each.kind for each in given}
+        if is_iota(node):
             if node.outputs[0].dims == (self._size,):
                 return _Rows(_Kind.NUMBERS, (self._size,))
         elif kinds == {_Kind.PLACES}:
