@@ -81,6 +81,8 @@ class _Array:
 
     def gather(self, flow):
         stated = {"dtype": self._x.dtype, "element_shape": self._b.pick(None, self._item)}
-        items = raw.TensorArrayGatherV3(handle=self._handle, indices=self._indices(), flow_in=flow, **stated)
+        is_stack = self._b.chance(0.3)
+        at = tf.range(raw.TensorArraySizeV3(handle=self._handle, flow_in=flow)) if is_stack else self._indices()
+        items = raw.TensorArrayGatherV3(handle=self._handle, indices=at, flow_in=flow, **stated)
         items.set_shape([None, *self._item])
         return items

@@ -253,6 +253,20 @@ def listed(b, x):
     return b.pick(items.stack, functools.partial(raw.TensorListLength, input_handle=items.flow))()
 
 
+@move()
+def pushed_to_a_limit(b, x):
+    """The list's limit may depend on data."""
+    if b.is_compiled:  # `compiled_moves.py` has the lists that XLA takes.
+        return []
+    item = {"element_dtype": x.dtype, "element_shape": b.pick(-1, tf.shape(x))}
+    items = raw.EmptyTensorList(max_num_elements=b.pick(-1, 2, b.size(), b.size(0)), **item)
+    for each in (x, *[x[::-1]] * b.pick(0, 1, 2)):
+        items = raw.TensorListPushBack(input_handle=items, tensor=each)
+    stacked = raw.TensorListStack(input_handle=items, **item)
+    stacked.set_shape([None, *x.shape])
+    return stacked
+
+
 @move(smooth=False)
 def asserted(b, x):
     with tf.control_dependencies([tf.debugging.Assert(b.size() < 7, ["too large", x])]):
