@@ -1,4 +1,4 @@
-# dtx for a CI job. See docs/install.md.
+# dtx for a CI job. See docs/getting-started/install.md.
 FROM python:3.13-slim AS build
 
 # tensorflow-cpu is much the smaller, but has no build for ARM. There, pass --build-arg TENSORFLOW=tensorflow.

@@ -13,7 +13,17 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks import commands, decode, from_jax, loading, scaling, stages, steps, streaming, traffic
+from benchmarks import (
+    commands,
+    decode,
+    from_jax,
+    loading,
+    scaling,
+    stages,
+    steps,
+    streaming,
+    traffic,
+)
 from benchmarks.measuring import GIB, BenchmarkError, Row, markdown
 
 # Each takes an empty folder to work in, and the folder of the pretrained models.
@@ -46,7 +56,9 @@ def machine() -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; default: all")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; default: all"
+    )
     parser.add_argument(
         "--models",
         type=Path,
@@ -59,7 +71,9 @@ def main() -> int:
         parser.error(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(NAMES)}")
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or a clone would be compiled anew by every command
+    os.environ.pop(
+        "PYTHONDONTWRITEBYTECODE", None
+    )  # or a clone would be compiled anew by every command
     rows: list[Row] = []
     tables, failed = [], False
     for name in dict.fromkeys(arguments.names or NAMES):
@@ -70,13 +84,20 @@ def main() -> int:
                     tables.append(traffic.table(Path(folder)))
                 else:
                     for row in TARGETS[name](Path(folder), arguments.models):
-                        print(f"  {row.what}: {row.result or row.measured}", file=sys.stderr, flush=True)
+                        print(
+                            f"  {row.what}: {row.result or row.measured}",
+                            file=sys.stderr,
+                            flush=True,
+                        )
                         rows.append(row)
         except BenchmarkError as error:
             print(f"error: {name}: {error}", file=sys.stderr)
             failed = True
     if rows:
-        cells = [(r.what, r.measured, r.peer, r.result, r.target, "yes" if r.holds else "**no**") for r in rows]
+        cells = [
+            (r.what, r.measured, r.peer, r.result, r.target, "yes" if r.holds else "**no**")
+            for r in rows
+        ]
         tables.insert(0, markdown(("What", "dtx", "Beside", "Result", "Target", "Holds"), cells))
     print(machine(), *tables, sep="\n\n")
     return 3 if failed else 0 if all(row.holds for row in rows) else 1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import pretrained
 from benchmarks.measuring import MIB, Row, dtx, python, ratio_row
-from dtx.stopwatch import take_turns
+from dtx.stopwatch import time_interleaved
 from dtx.text import duration
 
 SPECS = Path(__file__).parent / "specs"
@@ -22,21 +22,36 @@ def startup(_: Path, models: Path) -> list[Row]:
         "help": functools.partial(dtx, "--help"),
         "check": functools.partial(dtx, "check", model, "--spec", SPECS / "distilgpt2.yaml"),
     }
-    taken = {name: timing.median for name, timing in take_turns(calls, _ROUNDS).items()}
+    taken = {name: timing.median for name, timing in time_interleaved(calls, _ROUNDS).items()}
     peer = f"`import tensorflow`: {duration(taken['import'])}"
     return [
         ratio_row(what, duration(taken[name]), peer, taken[name] / taken["import"], most)
-        for what, name, most in (("`dtx --help`", "help", 0.1), ("`dtx check` on DistilGPT-2", "check", 0.5))
+        for what, name, most in (
+            ("`dtx --help`", "help", 0.1),
+            ("`dtx check` on DistilGPT-2", "check", 0.5),
+        )
     ]
 
 
 def many_devices(_: Path, models: Path) -> list[Row]:
     model, spec = pretrained.find("distilgpt2", models), SPECS / "distilgpt2.yaml"
-    check = functools.partial(dtx, "check", model, "--spec", spec, "--sample", "input_ids=256,128", "--mesh")
+    check = functools.partial(
+        dtx, "check", model, "--spec", spec, "--sample", "input_ids=256,128", "--mesh"
+    )
     meshes = {"few": "data=2,model=4", "many": "data=256,model=4"}
-    taken = take_turns({name: functools.partial(check, mesh) for name, mesh in meshes.items()}, _ROUNDS)
+    taken = time_interleaved(
+        {name: functools.partial(check, mesh) for name, mesh in meshes.items()}, _ROUNDS
+    )
     few, many = taken["few"].median, taken["many"].median
-    return [ratio_row("`dtx check` on 1,024 devices", duration(many), f"8 devices: {duration(few)}", many / few, 1.5)]
+    return [
+        ratio_row(
+            "`dtx check` on 1,024 devices",
+            duration(many),
+            f"8 devices: {duration(few)}",
+            many / few,
+            1.5,
+        )
+    ]
 
 
 def wide_mesh(folder: Path, models: Path) -> list[Row]:
@@ -44,15 +59,36 @@ def wide_mesh(folder: Path, models: Path) -> list[Row]:
     model, spec = pretrained.find("distilbert", models), SPECS / "distilbert.yaml"
 
     def expand(mesh: str) -> tuple[float, int]:
-        used = dtx("expand", model, "--spec", spec, "--mesh", mesh, "-o", folder / "out", "--force", "--no-validate")
+        used = dtx(
+            "expand",
+            model,
+            "--spec",
+            spec,
+            "--mesh",
+            mesh,
+            "-o",
+            folder / "out",
+            "--force",
+            "--no-validate",
+        )
         return used.seconds, (folder / "out" / "saved_model.pb").stat().st_size
 
     rows = []
-    for small, large in (("data=4,model=4", "data=16,model=4"), ("data=1,model=16", "data=1,model=64")):
+    for small, large in (
+        ("data=4,model=4", "data=16,model=4"),
+        ("data=1,model=16", "data=1,model=64"),
+    ):
         (quick, base), (seconds, size) = expand(small), expand(large)
         what, peer = f"DistilBERT for `{large}`", f"`{small}`"
         rows += [
-            Row(f"Expanding {what}", duration(seconds), f"{peer}: {duration(quick)}", "", "under 60 s", seconds < 60),
+            Row(
+                f"Expanding {what}",
+                duration(seconds),
+                f"{peer}: {duration(quick)}",
+                "",
+                "under 60 s",
+                seconds < 60,
+            ),
             ratio_row(
                 f"Graph of {what}",
                 f"{size / MIB:.1f} MiB",

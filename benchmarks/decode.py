@@ -6,7 +6,7 @@ import importlib.util
 from pathlib import Path
 
 from benchmarks.measuring import Row, isolated
-from dtx.stopwatch import Timing, take_turns
+from dtx.stopwatch import Timing, time_interleaved
 from dtx.text import counted, duration
 
 # width, devices, rounds, the most that dtx may take as a multiple of the unsharded loop
@@ -42,7 +42,10 @@ def _timings(folder: Path, width: int, devices: int, rounds: int) -> dict[str, T
     x = np.random.default_rng(1).standard_normal((decoder.BATCH, width), np.float32)
     decoder.export(folder / "model", weights, x.shape)
     dtx.expand(folder / "model", folder / "out", spec=decoder.spec(devices), validate=False)
-    calls = {"unsharded": stock.loaded_call(folder / "model", x), "dtx": stock.loaded_call(folder / "out", x)}
+    calls = {
+        "unsharded": stock.loaded_call(folder / "model", x),
+        "dtx": stock.loaded_call(folder / "out", x),
+    }
     if importlib.util.find_spec("jax"):
         import jax
 
@@ -50,4 +53,4 @@ def _timings(folder: Path, width: int, devices: int, rounds: int) -> dict[str, T
         jax.config.update("jax_num_cpu_devices", devices)
         calls["JAX"] = decoder.in_jax(weights, x)
     stock.require_agreement(calls)
-    return take_turns(calls, rounds, warm_up=2)
+    return time_interleaved(calls, rounds, warm_up=2)

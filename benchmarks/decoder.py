@@ -29,21 +29,31 @@ class _Library:
     rsqrt: Callable[[Any], Any]
     empty_cache: Callable[[tuple[int, ...]], Any]
     update: Callable[[Any, Any, list[Any]], Any]
-    loop: Callable[[Callable[[Any, Any], Any], Any], Any]  # of TURNS turns, from a first state to the last
+    loop: Callable[
+        [Callable[[Any, Any], Any], Any], Any
+    ]  # of TURNS turns, from a first state to the last
 
 
 def initial_weights(width: int) -> dict[str, Any]:
-    return {name: value for name, value in transformer.initial_weights(LAYERS, width).items() if value.ndim == 2}
+    return {
+        name: value
+        for name, value in transformer.initial_weights(LAYERS, width).items()
+        if value.ndim == 2
+    }
 
 
 def spec(devices: int) -> dict[str, Any]:
-    layouts = {name: layout for name, layout in transformer.SPEC["variables"].items() if len(layout) == 2}
+    layouts = {
+        name: layout for name, layout in transformer.SPEC["variables"].items() if len(layout) == 2
+    }
     return {**transformer.SPEC, "mesh": {"model": devices}, "variables": layouts}
 
 
 def export(path: Path, weights: Mapping[str, Any], shape: tuple[int, ...]) -> Path:
     def loop(turn: Callable[[Any, Any], Any], first: Any) -> Any:
-        return tf.while_loop(lambda at, _: at < TURNS, lambda at, state: (at + 1, turn(at, state)), (0, first))[1]
+        return tf.while_loop(
+            lambda at, _: at < TURNS, lambda at, state: (at + 1, turn(at, state)), (0, first)
+        )[1]
 
     def update(cache: Any, entry: Any, start: list[Any]) -> Any:
         from tensorflow.compiler.tf2xla.python import xla
@@ -52,7 +62,9 @@ def export(path: Path, weights: Mapping[str, Any], shape: tuple[int, ...]) -> Pa
 
     ops = tf.einsum, tf.reshape, tf.where, tf.nn.softmax, tf.nn.relu, tf.reduce_mean, tf.math.rsqrt
     library = _Library(*ops, tf.zeros, update, loop)
-    return transformer.export(path, weights, shape, lambda held, x: _decode(library, held, x), compiled=True)
+    return transformer.export(
+        path, weights, shape, lambda held, x: _decode(library, held, x), compiled=True
+    )
 
 
 def _jax_library(empty_cache: Callable[[tuple[int, ...]], Any]) -> _Library:
@@ -60,14 +72,21 @@ def _jax_library(empty_cache: Callable[[tuple[int, ...]], Any]) -> _Library:
     import jax.numpy as jnp
 
     ops = jnp.einsum, jnp.reshape, jnp.where, jax.nn.softmax, jax.nn.relu, jnp.mean, jax.lax.rsqrt
-    return _Library(*ops, empty_cache, jax.lax.dynamic_update_slice, functools.partial(jax.lax.fori_loop, 0, TURNS))
+    return _Library(
+        *ops,
+        empty_cache,
+        jax.lax.dynamic_update_slice,
+        functools.partial(jax.lax.fori_loop, 0, TURNS),
+    )
 
 
 def export_from_jax(path: Path, weights: Mapping[str, Any], shape: tuple[int, ...]) -> Path:
     import jax.numpy as jnp
     from jax.experimental import jax2tf
 
-    decode = jax2tf.convert(functools.partial(_decode, _jax_library(jnp.zeros)), with_gradient=False)
+    decode = jax2tf.convert(
+        functools.partial(_decode, _jax_library(jnp.zeros)), with_gradient=False
+    )
     return transformer.export(path, weights, shape, lambda held, x: decode(dict(held), x))
 
 
@@ -82,7 +101,9 @@ def in_jax(weights: Mapping[str, Any], x: Any) -> Callable[[], Any]:
         return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
 
     library = _jax_library(
-        lambda shape: jax.lax.with_sharding_constraint(jnp.zeros(shape), sharding(None, None, "model"))
+        lambda shape: jax.lax.with_sharding_constraint(
+            jnp.zeros(shape), sharding(None, None, "model")
+        )
     )
     placed = {
         name: jax.device_put(value, sharding(*transformer.SPLITS[name.partition("/")[2]]))
@@ -106,11 +127,17 @@ def _decode(ops: _Library, weights: Mapping[str, Any], prompt: Any) -> Any:
 
         normed = norm(x)
         query = ops.reshape(dense(normed, "query"), (batch, *heads))
-        keys = ops.update(keys, ops.reshape(dense(normed, "key"), (1, batch, *heads)), [at, 0, 0, 0])
-        values = ops.update(values, ops.reshape(dense(normed, "value"), (1, batch, *heads)), [at, 0, 0, 0])
+        keys = ops.update(
+            keys, ops.reshape(dense(normed, "key"), (1, batch, *heads)), [at, 0, 0, 0]
+        )
+        values = ops.update(
+            values, ops.reshape(dense(normed, "value"), (1, batch, *heads)), [at, 0, 0, 0]
+        )
         scores = ops.einsum("bhd,tbhd->bht", query, keys) * heads[1] ** -0.5
         attention = ops.softmax(ops.where(at >= np.arange(TURNS, dtype=np.int32), scores, -1e9))
-        x += dense(ops.reshape(ops.einsum("bht,tbhd->bhd", attention, values), (batch, width)), "mix")
+        x += dense(
+            ops.reshape(ops.einsum("bht,tbhd->bhd", attention, values), (batch, width)), "mix"
+        )
         return x + dense(ops.relu(dense(norm(x), "up")), "down"), (keys, values)
 
     def turn(at: Any, state: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from benchmarks.measuring import Row, isolated
-from dtx.stopwatch import Timing, take_turns
+from dtx.stopwatch import Timing, time_interleaved
 from dtx.text import duration
 
 _WIDTH, _DEVICES, _TARGET = 128, 4, 1.15
@@ -14,7 +14,12 @@ _WIDTH, _DEVICES, _TARGET = 128, 4, 1.15
 def measure(folder: Path, _: Path) -> list[Row]:
     timings, (moved, peer) = isolated(_figures, folder)
     whole, ours = timings["unsharded"].median, timings["dtx"].median
-    times = duration(ours), f"the export: {duration(whole)}", f"{ours / whole:.2f}x", f"at most {_TARGET:g}x"
+    times = (
+        duration(ours),
+        f"the export: {duration(whole)}",
+        f"{ours / whole:.2f}x",
+        f"at most {_TARGET:g}x",
+    )
     traffic = f"{moved:,} bytes", f"from TensorFlow: {peer:,}", f"{moved / peer:.2f}x", "at most 1x"
     return [
         Row("Decode loop from JAX on 1 device", *times, ours / whole <= _TARGET),
@@ -35,8 +40,14 @@ def _figures(folder: Path) -> tuple[dict[str, Timing], list[int]]:
         decoder.export_from_jax(folder / "jax", weights, x.shape),
         decoder.export(folder / "tf", weights, x.shape),
     ]
-    plans = [dtx.analyze(each, spec=decoder.spec(_DEVICES))["signatures"]["serving_default"] for each in exports]
+    plans = [
+        dtx.analyze(each, spec=decoder.spec(_DEVICES))["signatures"]["serving_default"]
+        for each in exports
+    ]
     dtx.expand(exports[0], folder / "out", spec=decoder.spec(1), validate=False)
-    calls = {"unsharded": stock.loaded_call(exports[0], x), "dtx": stock.loaded_call(folder / "out", x)}
+    calls = {
+        "unsharded": stock.loaded_call(exports[0], x),
+        "dtx": stock.loaded_call(folder / "out", x),
+    }
     stock.require_agreement(calls)
-    return take_turns(calls, 100, warm_up=2), [plan["communication_bytes"] for plan in plans]
+    return time_interleaved(calls, 100, warm_up=2), [plan["communication_bytes"] for plan in plans]

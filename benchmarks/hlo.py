@@ -7,7 +7,9 @@ import re
 
 from benchmarks.measuring import BenchmarkError
 
-_COLLECTIVE = re.compile(r"= (?P<result>[^=]+?) (?P<op>(?:ragged-)?(?:all|collective)-[a-z-]+|reduce-scatter)\(")
+_COLLECTIVE = re.compile(
+    r"= (?P<result>[^=]+?) (?P<op>(?:ragged-)?(?:all|collective)-[a-z-]+|reduce-scatter)\("
+)
 
 
 def traffic(hlo: str, devices: int) -> int:
@@ -23,11 +25,18 @@ def traffic(hlo: str, devices: int) -> int:
 def _results_sent(op: str, line: str, devices: int) -> float:
     """What all devices send together, as a multiple of one device's result."""
     if op == "collective-permute":
-        pairs = re.findall(r"\{(\d+),(\d+)\}", line.partition("source_target_pairs=")[2].partition(" ")[0])
+        pairs = re.findall(
+            r"\{(\d+),(\d+)\}", line.partition("source_target_pairs=")[2].partition(" ")[0]
+        )
         return sum(source != target for source, target in pairs)
     group = _group_size(line, devices)
     others = (group - 1) / group
-    shares = {"all-reduce": 2 * others, "all-gather": others, "all-to-all": others, "reduce-scatter": group - 1}
+    shares = {
+        "all-reduce": 2 * others,
+        "all-gather": others,
+        "all-to-all": others,
+        "reduce-scatter": group - 1,
+    }
     if op not in shares:
         raise BenchmarkError(f"cannot count XLA's {op}")
     return devices * shares[op]
@@ -49,4 +58,7 @@ def _group_size(line: str, devices: int) -> int:
 
 def _bytes(result: str) -> int:
     arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)  # `pred` alone has no width in its name
-    return sum(int(bits or 8) // 8 * math.prod(map(int, filter(None, sizes.split(",")))) for bits, sizes in arrays)
+    return sum(
+        int(bits or 8) // 8 * math.prod(map(int, filter(None, sizes.split(","))))
+        for bits, sizes in arrays
+    )

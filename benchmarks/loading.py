@@ -7,7 +7,7 @@ import gc
 from pathlib import Path
 
 from benchmarks.measuring import Row, dtx, isolated, ratio_row
-from dtx.stopwatch import Timing, take_turns
+from dtx.stopwatch import Timing, time_interleaved
 from dtx.text import duration
 
 _DEVICES, _ROUNDS, _MOST = 4, 3, 4
@@ -42,4 +42,4 @@ def _timings(model: Path, out: Path) -> dict[str, Timing]:
 
     load(model)  # The first load in a process also starts TensorFlow.
     loads = {"unsharded": functools.partial(load, model), "dtx": functools.partial(load, out)}
-    return take_turns(loads, _ROUNDS, warm_up=0)
+    return time_interleaved(loads, _ROUNDS, warm_up=0)

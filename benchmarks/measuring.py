@@ -59,7 +59,9 @@ def python(*words: str | Path) -> Usage:
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             log.seek(0)
-            raise BenchmarkError(f"{' '.join(command)} gave status {process.returncode}:\n{log.read()[-2000:]}")
+            raise BenchmarkError(
+                f"{' '.join(command)} gave status {process.returncode}:\n{log.read()[-2000:]}"
+            )
     return Usage(watch.seconds, used.ru_maxrss * _RSS_UNIT)
 
 

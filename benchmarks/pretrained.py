@@ -27,8 +27,12 @@ def find(name: str, models: Path) -> Path:
 def export(name: str, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BenchmarkError(f"{folder} exists. Remove it, or name a new folder.")
-    if missing := [each for each in ("transformers", "tf_keras") if not importlib.util.find_spec(each)]:
-        raise BenchmarkError(f"exporting {name} needs {' and '.join(missing)}: pip install -e '.[benchmark]'")
+    if missing := [
+        each for each in ("transformers", "tf_keras") if not importlib.util.find_spec(each)
+    ]:
+        raise BenchmarkError(
+            f"exporting {name} needs {' and '.join(missing)}: pip install -e '.[benchmark]'"
+        )
     repository, architecture = MODELS[name]
     print(f"Exporting {repository} to {folder}", file=sys.stderr, flush=True)
     importlib.import_module("dtx.runtime.quiet")
@@ -40,7 +44,9 @@ def export(name: str, folder: Path) -> None:
     transformers.logging.set_verbosity_error()
     try:
         config = transformers.AutoConfig.from_pretrained(repository)
-        weights = safetensors.numpy.load_file(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+        weights = safetensors.numpy.load_file(
+            huggingface_hub.hf_hub_download(repository, "model.safetensors")
+        )
     except OSError as error:
         raise BenchmarkError(f"cannot download {repository}: {error}") from None
     # `from_pretrained` of transformers 4 cannot read the files of safetensors 0.8, so the weights go in as arrays.
@@ -55,7 +61,9 @@ def export(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained", description=__doc__)
     parser.add_argument("name", choices=MODELS)
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a new folder, which will hold saved_model.pb")
+    parser.add_argument(
+        "folder", type=Path, metavar="DIR", help="a new folder, which will hold saved_model.pb"
+    )
     arguments = parser.parse_args()
     try:
         export(arguments.name, arguments.folder)

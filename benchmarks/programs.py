@@ -46,7 +46,9 @@ def _tf_convolve(image: Any, kernel: Any) -> Any:
 
 
 def _jax_convolve(image: Any, kernel: Any) -> Any:
-    return jax.lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return jax.lax.conv_general_dilated(
+        image, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
 
 
 def _tf_gradients(image: Any, kernel: Any, upstream: Any) -> Any:
@@ -57,7 +59,11 @@ def _jax_gradients(image: Any, kernel: Any, upstream: Any) -> Any:
     return jax.vjp(_jax_convolve, image, kernel)[1](upstream)
 
 
-_IMAGE, _KERNEL, _WIDE = _normal(2, 64, 64, 16), (_normal(3, 3, 16, 16), "...."), (_normal(32, 4096), ".x")
+_IMAGE, _KERNEL, _WIDE = (
+    _normal(2, 64, 64, 16),
+    (_normal(3, 3, 16, 16), "...."),
+    (_normal(32, 4096), ".x"),
+)
 _HEADS = [(_normal(128, 8, 16), ".x.") for _ in range(3)]
 
 PROGRAMS = [
@@ -94,7 +100,14 @@ PROGRAMS = [
         tf.gather,
         lambda table, ids: table[ids],
     ),
-    Program("Convolution, height split", _LINE, [(_IMAGE, ".x.."), _KERNEL], [".x.."], _tf_convolve, _jax_convolve),
+    Program(
+        "Convolution, height split",
+        _LINE,
+        [(_IMAGE, ".x.."), _KERNEL],
+        [".x.."],
+        _tf_convolve,
+        _jax_convolve,
+    ),
     Program(
         "Convolution, height and width split",
         _SQUARE,
@@ -117,9 +130,18 @@ PROGRAMS = [
         [(_IMAGE, ".x..")],
         [".x.."],
         lambda image: tf.nn.max_pool2d(image, 3, 2, "SAME"),
-        lambda image: jax.lax.reduce_window(image, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME"),
+        lambda image: jax.lax.reduce_window(
+            image, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME"
+        ),
     ),
-    Program("Cumsum along the split", _LINE, [_WIDE], [".x"], lambda x: tf.cumsum(x, 1), lambda x: jnp.cumsum(x, 1)),
+    Program(
+        "Cumsum along the split",
+        _LINE,
+        [_WIDE],
+        [".x"],
+        lambda x: tf.cumsum(x, 1),
+        lambda x: jnp.cumsum(x, 1),
+    ),
     Program(
         "Top 8 along the split",
         _LINE,
@@ -129,6 +151,11 @@ PROGRAMS = [
         lambda x: jax.lax.top_k(x, 8),
     ),
     Program(
-        "Argmax along the split", _LINE, [_WIDE], ["."], lambda x: tf.argmax(x, 1, tf.int32), lambda x: jnp.argmax(x, 1)
+        "Argmax along the split",
+        _LINE,
+        [_WIDE],
+        ["."],
+        lambda x: tf.argmax(x, 1, tf.int32),
+        lambda x: jnp.argmax(x, 1),
     ),
 ]

@@ -14,9 +14,15 @@ _LAYERS, _ROUNDS, _MOST = (10, 100), 3, 12
 
 def measure(folder: Path, _: Path) -> list[Row]:
     spec = isolated(_export, folder)
-    rounds = [[isolated(_expand, folder / str(layers), spec) for layers in _LAYERS] for _ in range(_ROUNDS)]
+    rounds = [
+        [isolated(_expand, folder / str(layers), spec) for layers in _LAYERS]
+        for _ in range(_ROUNDS)
+    ]
     small, large = (
-        Usage(statistics.median(use.seconds for use in uses), statistics.median_low(use.peak_bytes for use in uses))
+        Usage(
+            statistics.median(use.seconds for use in uses),
+            statistics.median_low(use.peak_bytes for use in uses),
+        )
         for uses in zip(*rounds, strict=True)
     )
     what, peer = f"Expanding {_LAYERS[1]} layers", f"{_LAYERS[0]} layers"
@@ -42,7 +48,9 @@ def _export(folder: Path) -> object:
     from benchmarks import transformer
 
     for layers in _LAYERS:
-        transformer.export(folder / str(layers), transformer.initial_weights(layers, 32), (2, 8, 32))
+        transformer.export(
+            folder / str(layers), transformer.initial_weights(layers, 32), (2, 8, 32)
+        )
     return transformer.SPEC
 
 
@@ -51,5 +59,7 @@ def _expand(model: Path, spec: object) -> Usage:
     from dtx.api import expand
 
     before = own_peak_bytes()
-    seconds = seconds_of(lambda: expand(model, model.with_suffix(".out"), spec=spec, force=True, validate=False))
+    seconds = seconds_of(
+        lambda: expand(model, model.with_suffix(".out"), spec=spec, force=True, validate=False)
+    )
     return Usage(seconds, own_peak_bytes() - before)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import Row, isolated
-from dtx.stopwatch import take_turns
+from dtx.stopwatch import time_interleaved
 from dtx.text import duration
 
 _LAYERS, _DEVICES = 12, 4
@@ -50,7 +50,9 @@ def step_seconds(folder: Path, shape: tuple[int, int, int], rounds: int) -> dict
         "DTensor": _dtensor_step(weights, x),
     }
     stock.require_agreement(steps)
-    return {name: timing.median for name, timing in take_turns(steps, rounds, warm_up=3).items()}
+    return {
+        name: timing.median for name, timing in time_interleaved(steps, rounds, warm_up=3).items()
+    }
 
 
 def _dtensor_step(weights: Mapping[str, Any], x: Any) -> Callable[[], Any]:
@@ -58,11 +60,17 @@ def _dtensor_step(weights: Mapping[str, Any], x: Any) -> Callable[[], Any]:
     from dtx.runtime.quiet import tf
 
     dtensor = tf.experimental.dtensor
-    mesh = dtensor.create_mesh([("model", _DEVICES)], devices=[f"CPU:{at}" for at in range(_DEVICES)])
+    mesh = dtensor.create_mesh(
+        [("model", _DEVICES)], devices=[f"CPU:{at}" for at in range(_DEVICES)]
+    )
 
     def place(array: Any, axes: list[str | None] | None = None) -> Any:
-        whole = dtensor.copy_to_mesh(tf.constant(array), dtensor.Layout.replicated(mesh, len(array.shape)))
-        layout = dtensor.Layout([axis or dtensor.UNSHARDED for axis in axes or [None] * len(array.shape)], mesh)
+        whole = dtensor.copy_to_mesh(
+            tf.constant(array), dtensor.Layout.replicated(mesh, len(array.shape))
+        )
+        layout = dtensor.Layout(
+            [axis or dtensor.UNSHARDED for axis in axes or [None] * len(array.shape)], mesh
+        )
         return dtensor.relayout(whole, layout)
 
     variables = {
@@ -70,5 +78,7 @@ def _dtensor_step(weights: Mapping[str, Any], x: Any) -> Callable[[], Any]:
         for name, value in weights.items()
     }
     placed, replicated = place(x), dtensor.Layout.replicated(mesh, 3)
-    step = tf.function(lambda x: dtensor.relayout(transformer.forward(variables, x), replicated), autograph=False)
+    step = tf.function(
+        lambda x: dtensor.relayout(transformer.forward(variables, x), replicated), autograph=False
+    )
     return lambda: step(placed).numpy()

@@ -15,7 +15,9 @@ from dtx.runtime.quiet import tf
 def use_cpu_devices(count: int) -> None:
     tf.config.set_visible_devices([], "GPU")
     cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * count
+    )
 
 
 def loaded_call(path: Path, x: Any) -> Callable[[], Any]:

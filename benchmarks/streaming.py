@@ -9,7 +9,12 @@ from pathlib import Path
 from benchmarks.measuring import GIB, MIB, BenchmarkError, Row, dtx, isolated
 from dtx.text import duration
 
-_WIDTH, _ROWS, _HIDDEN, _PAIRS = 2048, 1 << 18, 1 << 14, 8  # a table of 2 GiB, and 16 kernels of 128 MiB
+_WIDTH, _ROWS, _HIDDEN, _PAIRS = (
+    2048,
+    1 << 18,
+    1 << 14,
+    8,
+)  # a table of 2 GiB, and 16 kernels of 128 MiB
 _MOST, _DISK = 1.5 * GIB, 9 * GIB
 _SPEC = {
     "mesh": {"model": 8},
@@ -20,12 +25,23 @@ _SPEC = {
 
 def measure(folder: Path, _: Path) -> list[Row]:
     if shutil.disk_usage(folder).free < _DISK:
-        raise BenchmarkError(f"it needs {_DISK // GIB} GiB free in {folder.parent}. Set TMPDIR to a larger disk.")
+        raise BenchmarkError(
+            f"it needs {_DISK // GIB} GiB free in {folder.parent}. Set TMPDIR to a larger disk."
+        )
     isolated(_export, folder / "model")
     (folder / "spec.json").write_text(json.dumps(_SPEC))
-    used = dtx("expand", folder / "model", "--spec", folder / "spec.json", "-o", folder / "out", "--no-validate")
+    used = dtx(
+        "expand",
+        folder / "model",
+        "--spec",
+        folder / "spec.json",
+        "-o",
+        folder / "out",
+        "--no-validate",
+    )
     read, written = (
-        sum(file.stat().st_size for file in folder.glob(f"{name}/variables/*")) for name in ("model", "out")
+        sum(file.stat().st_size for file in folder.glob(f"{name}/variables/*"))
+        for name in ("model", "out")
     )
     if abs(written / read - 1) > 0.01:
         raise BenchmarkError(f"the checkpoint has {read:,} bytes, but {written:,} were written")

@@ -31,11 +31,17 @@ SPEC = {
 
 def initial_weights(layers: int, width: int) -> dict[str, Any]:
     rng = np.random.default_rng(0)
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("query", "key", "value", "mix"), (width, width))
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
+        ("query", "key", "value", "mix"), (width, width)
+    )
     shapes |= {"up": (width, 4 * width), "up_bias": (4 * width,), "down": (4 * width, width)}
-    shapes |= dict.fromkeys(("mix_bias", "down_bias", "scale_1", "shift_1", "scale_2", "shift_2"), (width,))
+    shapes |= dict.fromkeys(
+        ("mix_bias", "down_bias", "scale_1", "shift_1", "scale_2", "shift_2"), (width,)
+    )
     return {
-        f"layer_{layer}/{name}": rng.normal(float("scale" in name), shape[0] ** -0.5, shape).astype(np.float32)
+        f"layer_{layer}/{name}": rng.normal(float("scale" in name), shape[0] ** -0.5, shape).astype(
+            np.float32
+        )
         for layer in range(layers)
         for name, shape in shapes.items()
     }
@@ -63,10 +69,15 @@ def export(
     module = tf.Module()
     module.held = list(variables.values())
     serve = tf.function(
-        lambda x: {"y": function(variables, x)}, [tf.TensorSpec(shape, name="x")], autograph=False, jit_compile=compiled
+        lambda x: {"y": function(variables, x)},
+        [tf.TensorSpec(shape, name="x")],
+        autograph=False,
+        jit_compile=compiled,
     )
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(module, str(path), signatures=serve.get_concrete_function(), options=options)
+    tf.saved_model.save(
+        module, str(path), signatures=serve.get_concrete_function(), options=options
+    )
     return path
 
 

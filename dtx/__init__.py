@@ -36,5 +36,8 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'dtx' has no attribute {name!r}")
     return getattr(
-        importlib.import_module(_HOMES.get(name, "dtx.errors" if name.endswith("Error") else "dtx.api")), name
+        importlib.import_module(
+            _HOMES.get(name, "dtx.errors" if name.endswith("Error") else "dtx.api")
+        ),
+        name,
     )

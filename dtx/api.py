@@ -14,7 +14,7 @@ from dtx.planning.request import MeshLike, Request, SizesLike, SpecLike
 from dtx.planning.scheduling import Topology
 from dtx.report.building import build_report
 from dtx.runtime.cluster import DEFAULT_TIMEOUT, Workers
-from dtx.tf import custom_ops
+from dtx.tf.ops import custom_ops
 
 
 @rarely_collecting()
@@ -35,7 +35,9 @@ def analyze(
 ) -> dict[str, Any]:
     """Plan a model without writing or running anything, and return the report."""
     custom_ops.choose(op_libraries, imports)
-    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches)
+    request = Request(
+        model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches
+    )
     return dict(to_builtins(build_report(request.plan())))
 
 
@@ -62,7 +64,9 @@ def check(
     Returns what `dtx check --format json` prints, with the verdict under "passed".
     """
     custom_ops.choose(op_libraries, imports)
-    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches)
+    request = Request(
+        model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches
+    )
     return dict(to_builtins(check_plan(request, _path(baseline), update)))
 
 
@@ -91,14 +95,18 @@ def expand(
 ) -> dict[str, Any]:
     """Shard a model into the folder `out`, validate the result, and return the report."""
     custom_ops.choose(op_libraries, imports)
-    request = Request(model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches)
+    request = Request(
+        model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches
+    )
     validation = None
     with Publication(Path(out), force, validate, request.files) as publication:
         topology = Topology(processes, device_type, compile)
         report = publication.write(fitting_plan(request, topology, progress), progress)
         if validate:
             with publication.validating():
-                validation = _validate(publication.written, op_libraries=op_libraries, imports=imports)
+                validation = _validate(
+                    publication.written, op_libraries=op_libraries, imports=imports
+                )
     return dict(to_builtins(report), validation=validation)
 
 

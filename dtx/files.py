@@ -116,7 +116,9 @@ def real_path(path: Path) -> Path:
 def _exchange(first: Path, second: Path) -> bool:
     """Whether this system could swap the two in one step."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return rename is not None and bool(rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
+    return rename is not None and bool(
+        rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+    )
 
 
 def _discard(stage: Path, target: Path) -> None:
@@ -153,7 +155,9 @@ def writing(path: Path) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}. Nothing was changed there.") from error
+        raise RunError(
+            f"cannot write {path}: {error.strerror or error}. Nothing was changed there."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ def seconds_of(call: Callable[[], object]) -> float:
     return perf_counter() - start
 
 
-def take_turns(
+def time_interleaved(
     calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float = 0, warm_up: int = 1
 ) -> dict[str, Timing]:
     """Time at least `rounds` rounds, which must be two or more, and go on until they have taken `seconds`.

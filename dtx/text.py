@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
-_RUNNER_COMMAND = re.compile(r"^ *::|##\[")  # A CI runner obeys `::error::` and `##[error]` in its log.
+_RUNNER_COMMAND = re.compile(
+    r"^ *::|##\["
+)  # A CI runner obeys `::error::` and `##[error]` in its log.
 
 
 class Line(NamedTuple):
@@ -18,7 +20,11 @@ class Line(NamedTuple):
 
 def printable(text: str) -> str:
     """One line that neither a terminal nor a CI runner acts on, whatever a model calls its parts."""
-    text = text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    text = (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
     return _RUNNER_COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):x}", text)
 
 
@@ -49,11 +55,17 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def listed(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
     every = list(items)
-    return between.join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+    return between.join(every[:most]) + (
+        f" and {len(every) - most:,} more" if len(every) > most else ""
+    )
 
 
 def shape_text(shape: Sequence[int | str | None] | None) -> str:
-    return "[*]" if shape is None else f"[{', '.join('?' if each is None else str(each) for each in shape)}]"
+    return (
+        "[*]"
+        if shape is None
+        else f"[{', '.join('?' if each is None else str(each) for each in shape)}]"
+    )
 
 
 def spans(numbers: Iterable[int], through: str = "-") -> list[str]:
@@ -64,19 +76,36 @@ def spans(numbers: Iterable[int], through: str = "-") -> list[str]:
             runs[-1].append(number)
         else:
             runs.append([number])
-    return [part for run in runs for part in ([f"{run[0]}{through}{run[-1]}"] if len(run) > 2 else map(str, run))]
+    return [
+        part
+        for run in runs
+        for part in ([f"{run[0]}{through}{run[-1]}"] if len(run) > 2 else map(str, run))
+    ]
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str] | Line], right: Collection[int] = ()) -> list[Line]:
+def table(
+    head: Sequence[str], rows: Iterable[Sequence[str] | Line], right: Collection[int] = ()
+) -> list[Line]:
     """Aligned columns that are never cut, so that names can be copied. A Line among the rows spans them all."""
-    cells = [row if isinstance(row, Line) else [printable(cell) for cell in row] for row in (head, *rows)]
-    widths = [max(map(len, column)) for column in zip(*(row for row in cells if isinstance(row, list)), strict=True)]
+    cells = [
+        row if isinstance(row, Line) else [printable(cell) for cell in row] for row in (head, *rows)
+    ]
+    widths = [
+        max(map(len, column))
+        for column in zip(*(row for row in cells if isinstance(row, list)), strict=True)
+    ]
 
     def aligned(row: list[str], style: str) -> Line:
-        padded = (cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row))
+        padded = (
+            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at])
+            for at, cell in enumerate(row)
+        )
         return Line("  ".join(padded).rstrip(), style)
 
-    return [row if isinstance(row, Line) else aligned(row, "" if at else "bold") for at, row in enumerate(cells)]
+    return [
+        row if isinstance(row, Line) else aligned(row, "" if at else "bold")
+        for at, row in enumerate(cells)
+    ]
 
 
 def json_text(document: object) -> str:

@@ -1,4 +1,4 @@
-"""Write completions/ and docs/commands.md from the command line's own definition.
+"""Write completions/ and docs/reference/commands.md from the command line's own definition.
 
 Run `python -m scripts.describe_cli` after changing a command.
 """
@@ -57,7 +57,9 @@ _HELP = Parameter(("-h", "--help"), "", "Show the help and exit.")
 def describe(command: Any, words: tuple[str, ...] = ()) -> Command:
     hints = {name: each.annotation for name, each in _signature(command).items()}
     parameters = [_parameter(each, hints[each.name]) for each in command.params if not each.hidden]
-    children = [describe(child, (*words, name)) for name, child in getattr(command, "commands", {}).items()]
+    children = [
+        describe(child, (*words, name)) for name, child in getattr(command, "commands", {}).items()
+    ]
     arguments, options = [p for p in parameters if not p.flags], [p for p in parameters if p.flags]
     return Command(words, inspect.cleandoc(command.help or ""), arguments, options, children)
 
@@ -70,7 +72,11 @@ def _parameter(given: Any, hint: Any) -> Parameter:
     while typing.get_args(hint):  # `list[Path] | None` holds paths
         hint = typing.get_args(hint)[0]
     choices = tuple(member.value for member in hint) if issubclass(hint, enum.Enum) else ()
-    flags = sorted(given.opts, key=len) + given.secondary_opts if given.param_type_name == "option" else []
+    flags = (
+        sorted(given.opts, key=len) + given.secondary_opts
+        if given.param_type_name == "option"
+        else []
+    )
     value = "|".join(choices) or given.metavar or given.name.upper()
     default = "" if given.default is None or given.default is False else str(given.default)
     if hint is bool:
@@ -78,11 +84,22 @@ def _parameter(given: Any, hint: Any) -> Parameter:
     elif not flags:
         value = value.strip("[]")
     is_path = hint is Path or value == "FILE"
-    return Parameter(tuple(flags), value, given.help or "", choices, is_path, given.multiple, given.required, default)
+    return Parameter(
+        tuple(flags),
+        value,
+        given.help or "",
+        choices,
+        is_path,
+        given.multiple,
+        given.required,
+        default,
+    )
 
 
 def _all_options(command: Command, root: Command) -> list[Parameter]:
-    anywhere = [option for option in root.options if "--debug" in option.flags and command is not root]
+    anywhere = [
+        option for option in root.options if "--debug" in option.flags and command is not root
+    ]
     return [*command.options, *anywhere, _HELP]
 
 
@@ -124,7 +141,9 @@ complete -F _dtx dtx
 def bash(root: Command) -> str:
     def offer(parameters: list[Parameter], names: list[str]) -> str:
         words = " ".join(names + [choice for each in parameters for choice in each.choices])
-        return f"words='{words}' paths='{'yes' if any(each.is_path for each in parameters) else ''}'"
+        return (
+            f"words='{words}' paths='{'yes' if any(each.is_path for each in parameters) else ''}'"
+        )
 
     descents, commands, values = [], [], []
     for command in root.walk():
@@ -133,10 +152,14 @@ def bash(root: Command) -> str:
         if command.words:
             descents.append(f"            '{name}') command+=\" $word\" ;;")
         children = [child.words[-1] for child in command.children]
-        commands.append(f"        '{name}') {offer(command.arguments, children)} options='{flags}' ;;")
+        commands.append(
+            f"        '{name}') {offer(command.arguments, children)} options='{flags}' ;;"
+        )
         patterns: dict[str, list[str]] = {}
         for option in (option for option in options if option.value):
-            patterns.setdefault(offer([option], []), []).extend(f"'{name} {flag}'" for flag in option.flags)
+            patterns.setdefault(offer([option], []), []).extend(
+                f"'{name} {flag}'" for flag in option.flags
+            )
         values += [f"        {' | '.join(each)}) {action} ;;" for action, each in patterns.items()]
     parts = {"descents": descents, "commands": commands, "values": values}
     return _BASH.format(notice=NOTICE, **{key: "\n".join(lines) for key, lines in parts.items()})
@@ -150,7 +173,9 @@ def zsh(root: Command) -> str:
         return "".join(f"\\{char}" if char in "[]:\\" else char for char in text)
 
     def value(each: Parameter) -> str:
-        action = f"({' '.join(each.choices)})" if each.choices else "_files" if each.is_path else " "
+        action = (
+            f"({' '.join(each.choices)})" if each.choices else "_files" if each.is_path else " "
+        )
         return f":{escaped(each.value)}:{action}"
 
     def option(each: Parameter, flag: str) -> str:
@@ -165,8 +190,15 @@ def zsh(root: Command) -> str:
         lines += ["", f"{function}() {{"]
         if command.children:
             specs += [": :->command", "*:: :->rest"]
-            names = [f"        {quoted(f'{child.words[-1]}:{child.summary}')}" for child in command.children]
-            lines += ["    local context state state_descr line; local -A opt_args", "    local -a names=(", *names]
+            names = [
+                f"        {quoted(f'{child.words[-1]}:{child.summary}')}"
+                for child in command.children
+            ]
+            lines += [
+                "    local context state state_descr line; local -A opt_args",
+                "    local -a names=(",
+                *names,
+            ]
             lines.append("    )")
         lines.append(" \\\n        ".join(["    _arguments", *map(quoted, specs)]))
         if command.children:
@@ -201,17 +233,32 @@ def fish(root: Command) -> str:
         return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
     def value(each: Parameter) -> str:
-        return f" -f -a {quoted(' '.join(each.choices))}" if each.choices else " -F" if each.is_path else " -f"
+        return (
+            f" -f -a {quoted(' '.join(each.choices))}"
+            if each.choices
+            else " -F"
+            if each.is_path
+            else " -f"
+        )
 
     names = [" ".join(("dtx", *command.words)) for command in root.walk()]
     lines = [_FISH.format(notice=NOTICE, names=" ".join(map(quoted, names[1:])))]
     for name, command in zip(names, root.walk(), strict=True):
         start = f"complete -c dtx -n '__dtx_is {name}'"
-        lines += [f"{start} -a {child.words[-1]} -d {quoted(child.summary)}" for child in command.children]
-        lines += dict.fromkeys(start + value(each) for each in command.arguments if each.choices or each.is_path)
+        lines += [
+            f"{start} -a {child.words[-1]} -d {quoted(child.summary)}" for child in command.children
+        ]
+        lines += dict.fromkeys(
+            start + value(each) for each in command.arguments if each.choices or each.is_path
+        )
         for each in _all_options(command, root):
-            flags = " ".join(f"-l {flag[2:]}" if flag.startswith("--") else f"-s {flag[1:]}" for flag in each.flags)
-            lines.append(f"{start} {flags}{f' -r{value(each)}' if each.value else ''} -d {quoted(each.help)}")
+            flags = " ".join(
+                f"-l {flag[2:]}" if flag.startswith("--") else f"-s {flag[1:]}"
+                for flag in each.flags
+            )
+            lines.append(
+                f"{start} {flags}{f' -r{value(each)}' if each.value else ''} -d {quoted(each.help)}"
+            )
     return "\n".join([*lines, ""])
 
 
@@ -258,7 +305,10 @@ def manual(root: Command) -> str:
         return " ".join(note for note in notes if note).replace("*", "\\*")
 
     leaves = [command for command in root.walk() if not command.children]
-    links = [(f"[`dtx {' '.join(each.words)}`](#dtx-{'-'.join(each.words)})", each.summary) for each in leaves]
+    links = [
+        (f"[`dtx {' '.join(each.words)}`](#dtx-{'-'.join(each.words)})", each.summary)
+        for each in leaves
+    ]
     parts = [_MANUAL.format(notice=NOTICE, index=table("Command | What it does", links)).rstrip()]
     for command in leaves:
         usage = [each.value if each.required else f"[{each.value}]" for each in command.arguments]
@@ -266,7 +316,11 @@ def manual(root: Command) -> str:
         usage += ["[OPTIONS]"] * any(not each.required for each in command.options)
         name = " ".join(("dtx", *command.words))
         parts += [f"## {name}", f"```\n{' '.join([name, *usage])}\n```", command.help]
-        rows = [(f"`{spelled(each)}`", meaning(each)) for each in command.arguments + command.options if meaning(each)]
+        rows = [
+            (f"`{spelled(each)}`", meaning(each))
+            for each in command.arguments + command.options
+            if meaning(each)
+        ]
         if rows:
             parts.append(table("Argument or option | Meaning", rows))
     return "\n\n".join(parts) + "\n"
@@ -275,7 +329,10 @@ def manual(root: Command) -> str:
 def files() -> dict[str, str]:
     root = describe(typer.main.get_command(app))
     writers = {"completions/dtx.bash": bash, "completions/_dtx": zsh, "completions/dtx.fish": fish}
-    return {name: write(root) for name, write in (writers | {"docs/commands.md": manual}).items()}
+    return {
+        name: write(root)
+        for name, write in (writers | {"docs/reference/commands.md": manual}).items()
+    }
 
 
 if __name__ == "__main__":

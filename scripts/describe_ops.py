@@ -1,4 +1,4 @@
-"""Write docs/ops.md from the rules: python -m scripts.describe_ops"""
+"""Write docs/reference/ops.md from the rules: python -m scripts.describe_ops"""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from dtx.rules import FAMILIES, STRUCTURAL, Trait, has, supported_ops
 from dtx.rules.declaration import RULES
 
-PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "ops.md"
 _INTRODUCTION = """\
 # Supported ops
 
@@ -41,13 +41,21 @@ def render() -> str:
         _section(
             family.__name__.rpartition(".")[2].capitalize(),
             (family.__doc__ or "").strip(),
-            [op for op, rule in RULES.items() if rule.__module__ == family.__name__ and op in supported],
+            [
+                op
+                for op, rule in RULES.items()
+                if rule.__module__ == family.__name__ and op in supported
+            ],
         )
         for family in FAMILIES
     ]
-    sections.append(_section("Structure", "Calls are inlined, and loops and branches opened.", list(STRUCTURAL)))
+    sections.append(
+        _section("Structure", "Calls are inlined, and loops and branches opened.", list(STRUCTURAL))
+    )
     count, shape_only = len(supported), sum(has(op, Trait.SHAPE_ONLY) for op in RULES)
-    return _INTRODUCTION.format(count=count, sharding=count - shape_only, shape_only=shape_only) + "".join(sections)
+    return _INTRODUCTION.format(
+        count=count, sharding=count - shape_only, shape_only=shape_only
+    ) + "".join(sections)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,11 @@ def ramp(*shape, dtype="float32"):
 def as_array(value):
     made = np.asarray(value)
     is_plain = not isinstance(value, (np.ndarray, np.generic))
-    return made.astype({"f": "float32", "i": "int32"}.get(made.dtype.kind, made.dtype)) if is_plain else made
+    return (
+        made.astype({"f": "float32", "i": "int32"}.get(made.dtype.kind, made.dtype))
+        if is_plain
+        else made
+    )
 
 
 class Expanded:
@@ -35,25 +39,35 @@ class Expanded:
             fed = []
             for key, first in self.feeds[0].items():
                 sizes = zip(*(feed[key].shape for feed in self.feeds), strict=True)
-                fed.append(v1.placeholder(first.dtype, [each[0] if len({*each}) == 1 else None for each in sizes], key))
+                fed.append(
+                    v1.placeholder(
+                        first.dtype, [each[0] if len({*each}) == 1 else None for each in sizes], key
+                    )
+                )
             tf.identity(function(*fed), "y")
         self.graph_def, spec = graph.as_graph_def(add_shapes=True), {}
         for at, word in enumerate(layouts.split()):
             name, _, layout = word.rpartition("=")
             entries = [None if each == "-" else each for each in layout.split(",") if each != "."]
-            spec.setdefault({"": "inputs", "y": "outputs"}.get(name, "variables"), {})[name or f"a{at}"] = entries
+            spec.setdefault({"": "inputs", "y": "outputs"}.get(name, "variables"), {})[
+                name or f"a{at}"
+            ] = entries
         self.analysis = analyze(self.graph_def, ["y"])
         self.plan = make_plan(self.analysis, read_spec(spec, mesh))
 
     def original(self, feed):
         with session_of(self.graph_def, 1) as session:
-            return np.asarray(session.run("y:0", {f"{key}:0": value for key, value in feed.items()}))
+            return np.asarray(
+                session.run("y:0", {f"{key}:0": value for key, value in feed.items()})
+            )
 
     def assert_gives(self, call, feed, want):
         joined, blocks, _ = call(feed, trace=False)
         for got, expected in held_to(self.plan, "y", want, joined, blocks):
             assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-            assert repr(np.asarray(got).tolist()) == repr(np.asarray(expected).tolist())  # So NaN and -0.0 count.
+            assert repr(np.asarray(got).tolist()) == repr(
+                np.asarray(expected).tolist()
+            )  # So NaN and -0.0 count.
 
 
 def gives(function, layouts, *calls, mesh="x=2"):
@@ -69,6 +83,8 @@ def gives(function, layouts, *calls, mesh="x=2"):
                         call(feed)
                 else:
                     want = expanded.original(feed)
-                    np.testing.assert_array_equal(want, np.asarray(answer).astype(want.dtype), strict=True)
+                    np.testing.assert_array_equal(
+                        want, np.asarray(answer).astype(want.dtype), strict=True
+                    )
                     expanded.assert_gives(call, feed, want)
     return expanded.plan.signatures[0]

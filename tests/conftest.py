@@ -5,24 +5,15 @@ import os
 
 import pytest
 
-from dtx.ir.graph import Graph
-from dtx.ir.verifier import WATCHERS, verify_graph
-from dtx.spmd.verifier import verify_program
-from dtx.tf import custom_ops
+from dtx.tf.ops import custom_ops
 
 # The tests compile thousands of tiny programs and run each once or twice, so optimising the machine code is no use.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 
 
-def verify(name, unit):
-    try:
-        (verify_graph if isinstance(unit, Graph) else verify_program)(unit)
-    except Exception as error:
-        error.add_note(f"after the pass {name}")
-        raise
-
-
-WATCHERS.append(verify)
+os.environ["DTX_VERIFY_EACH"] = "1"
 
 
 def pytest_collection_finish():

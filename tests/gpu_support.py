@@ -8,9 +8,7 @@ from tensorflow.python.eager import context
 from tests.runtime_support import MLP_SPEC, expand, export_mlp
 
 CARD_MEGABYTES = 12_000
-_SETTINGS = (
-    "list_physical_devices get_visible_devices get_logical_device_configuration set_logical_device_configuration"
-)
+_SETTINGS = "list_physical_devices get_visible_devices get_logical_device_configuration set_logical_device_configuration"
 v1 = tf.compat.v1
 
 
@@ -27,10 +25,18 @@ class FakeMachine:
     """tf.config speaks to a context of TensorFlow's own that has `cards`, so its rules are the real ones."""
 
     def __init__(self, monkeypatch, cards):
-        self.cards = [tf.config.PhysicalDevice(f"/physical_device:GPU:{at}", "GPU") for at in range(cards)]
+        self.cards = [
+            tf.config.PhysicalDevice(f"/physical_device:GPU:{at}", "GPU") for at in range(cards)
+        ]
         self.context = context.Context()
-        self.context._physical_devices, self.context._visible_device_list = self.cards, list(self.cards)
-        self.context._memory_growth_map, self.context._pluggable_devices = dict.fromkeys(self.cards), []
+        self.context._physical_devices, self.context._visible_device_list = (
+            self.cards,
+            list(self.cards),
+        )
+        self.context._memory_growth_map, self.context._pluggable_devices = (
+            dict.fromkeys(self.cards),
+            [],
+        )
         self.configs = []  # of the sessions that asked for GPUs
         self.placed = set()  # the GPUs that imported graphs named
         self._session, self._import = v1.Session, tf.import_graph_def
@@ -45,7 +51,10 @@ class FakeMachine:
         return [[part.memory_limit for part in cut] for cut in cuts]
 
     def _open(self, target="", graph=None, config=None):
-        cards, parts = config.device_count["GPU"], config.gpu_options.experimental.num_virtual_devices_per_gpu
+        cards, parts = (
+            config.device_count["GPU"],
+            config.gpu_options.experimental.num_virtual_devices_per_gpu,
+        )
         on_cpus = v1.ConfigProto.FromString(config.SerializeToString())
         on_cpus.device_count["GPU"] = 0
         on_cpus.ClearField("gpu_options")
@@ -53,11 +62,18 @@ class FakeMachine:
         if cards:
             self.configs.append(config)
         if parts:
-            gpu = SimpleNamespace(device_type="GPU", memory_limit_bytes=(CARD_MEGABYTES << 20) // parts)
+            gpu = SimpleNamespace(
+                device_type="GPU", memory_limit_bytes=(CARD_MEGABYTES << 20) // parts
+            )
             devices = [*session.list_devices(), *[gpu] * (cards * parts)]
             session.list_devices = lambda: devices
         return session
 
     def _import_on_cpus(self, graph, name):
-        self.placed |= {node.device.partition("device:")[2] for node in graph.node if "GPU" in node.device}
-        self._import(graph.FromString(graph.SerializeToString().replace(b"device:GPU:", b"device:CPU:")), name=name)
+        self.placed |= {
+            node.device.partition("device:")[2] for node in graph.node if "GPU" in node.device
+        }
+        self._import(
+            graph.FromString(graph.SerializeToString().replace(b"device:GPU:", b"device:CPU:")),
+            name=name,
+        )

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from dtx.lowering.graph_files import DeviceFiles, saved_model
+from dtx.lowering.device_graphs.variables import holders
+from dtx.lowering.export.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import link
-from dtx.lowering.placement import Placement
-from dtx.lowering.variables import holders
+from dtx.lowering.tf_devices import DeviceAssigner
 from dtx.planning.plan import make_plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import ONE_PROCESS, Topology
@@ -46,7 +46,9 @@ class In:
             values = rng.standard_normal(self.shape) + 1j * rng.standard_normal(self.shape)
         elif dtype.is_floating:
             values = (
-                rng.standard_normal(self.shape) if self.low is None else rng.uniform(self.low, self.high, self.shape)
+                rng.standard_normal(self.shape)
+                if self.low is None
+                else rng.uniform(self.low, self.high, self.shape)
             )
         else:
             values = rng.integers(self.low or 0, 2 if dtype.is_bool else self.high or 5, self.shape)
@@ -76,8 +78,12 @@ class Case:
     splits: str
     function: Callable
     inputs: list
-    reference: Callable | None = None  # gives the right values where the op itself has no CPU kernel
-    dynamic: bool | tuple = True  # the sizes to try as dynamic; by default, those that may stay split
+    reference: Callable | None = (
+        None  # gives the right values where the op itself has no CPU kernel
+    )
+    dynamic: bool | tuple = (
+        True  # the sizes to try as dynamic; by default, those that may stay split
+    )
     lead: int = 0  # the input that `splits` describes
 
 
@@ -89,12 +95,17 @@ def op(name, **attrs):
 
 
 def each(names, *inputs, splits="ff", dynamic=True, **attrs):
-    return [Case(name, splits, op(name, **attrs), list(inputs), dynamic=dynamic) for name in names.split()]
+    return [
+        Case(name, splits, op(name, **attrs), list(inputs), dynamic=dynamic)
+        for name in names.split()
+    ]
 
 
 def variable(value, name="v"):
     """A variable that starts each call with this value. It is declared with static sizes."""
-    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name, name=name)
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=value.dtype, shape=value.shape, shared_name=name, name=name
+    )
     with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
         return tf.identity(handle)
 
@@ -112,13 +123,18 @@ def build(function, inputs, dynamic=()):
             v1.placeholder(each.dtype, shape, f"a{at}")
             for at, (each, shape) in enumerate(zip(inputs, shapes, strict=True))
         ]
-        results = [tf.identity(result, f"out{at}") for at, result in enumerate(tf.nest.flatten(function(*fed)))]
+        results = [
+            tf.identity(result, f"out{at}")
+            for at, result in enumerate(tf.nest.flatten(function(*fed)))
+        ]
     return graph.as_graph_def(add_shapes=True), [result.op.name for result in results]
 
 
 def session_of(graph_def, devices, optimise=False):
     config = v1.ConfigProto(device_count={"CPU": devices, "GPU": 0}, operation_timeout_in_ms=60_000)
-    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L1 if optimise else v1.OptimizerOptions.L0
+    config.graph_options.optimizer_options.opt_level = (
+        v1.OptimizerOptions.L1 if optimise else v1.OptimizerOptions.L0
+    )
     config.graph_options.optimizer_options.do_function_inlining = True
     config.graph_options.rewrite_options.disable_meta_optimizer = not optimise
     with tf.Graph().as_default() as graph:
@@ -133,10 +149,15 @@ def _traced_traffic(metadata):
         for output in stats.output:
             if (tensor := output.tensor_description).dtype:
                 size = tf.as_dtype(tensor.dtype).size or 8
-                produced[stats.node_name, output.slot] += math.prod(dim.size for dim in tensor.shape.dim) * size
+                produced[stats.node_name, output.slot] += (
+                    math.prod(dim.size for dim in tensor.shape.dim) * size
+                )
     total = 0
     for node in (
-        node for graph in metadata.partition_graphs for node in graph.node if node.op in ("_Send", "_HostSend")
+        node
+        for graph in metadata.partition_graphs
+        for node in graph.node
+        if node.op in ("_Send", "_HostSend")
     ):
         if not any(node.attr[end].s.endswith(b"CPU:0") for end in ("send_device", "recv_device")):
             name, _, slot = node.input[0].partition(":")
@@ -148,7 +169,9 @@ def _assert_placed_as_named(metadata):
     """TensorFlow adds nodes as it inlines calls and lowers branches. One with no device takes its data to CPU:0."""
     for node in (node for graph in metadata.partition_graphs for node in graph.node):
         if node.op == "_Send" and node.device.endswith("CPU:0"):
-            assert not re.match(r"(Func/)*device_", node.input[0]), f"{node.input[0]} runs on the host"
+            assert not re.match(r"(Func/)*device_", node.input[0]), (
+                f"{node.input[0]} runs on the host"
+            )
 
 
 def analyze(graph_def, outputs, spec=None):
@@ -163,7 +186,7 @@ def running(plan, form="linked"):
 
     Bytes are counted only in the form "linked". "optimised" adds Grappler, and "separate" runs the devices' own files.
     """
-    linked, placement = link(plan, "test"), Placement("cpu")
+    linked, placement = link(plan, "test"), DeviceAssigner("cpu")
     meta_graph = saved_model(linked, plan.model, placement).meta_graphs[0]
     graph_def = v1.GraphDef.FromString(meta_graph.graph_def.SerializeToString())
     if form == "separate":
@@ -174,14 +197,22 @@ def running(plan, form="linked"):
     for node in graph_def.node if form != "separate" else ():
         number = 0 if node.name.startswith("host/") else int(re.search(r"\d+$", node.device)[0]) + 1
         node.device = f"/device:CPU:{number}"
-    whole, shards = (meta_graph.signature_def[name] for name in ("serving_default", "serving_default_shards"))
+    whole, shards = (
+        meta_graph.signature_def[name] for name in ("serving_default", "serving_default_shards")
+    )
     fetches = [{key: info.name for key, info in each.outputs.items()} for each in (whole, shards)]
 
     def call(feed, trace=True):
         fed = {info.name: feed[key] for key, info in whole.inputs.items()}
-        options = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE, output_partition_graphs=True) if trace else None
+        options = (
+            v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE, output_partition_graphs=True)
+            if trace
+            else None
+        )
         targets = sends([name for each in fetches for name in each.values()])
-        joined, blocks, _ = session.run([*fetches, targets], fed, options, metadata := v1.RunMetadata())
+        joined, blocks, _ = session.run(
+            [*fetches, targets], fed, options, metadata := v1.RunMetadata()
+        )
         if form == "linked":
             _assert_placed_as_named(metadata)
         return joined, blocks, _traced_traffic(metadata)
@@ -195,12 +226,18 @@ def _restore(session, plan, meta_graph, sends):
     """A graph's constant weights are fed to the restore op, in the place of a checkpoint."""
     weights = [weight for weight in plan.model.weights if weight.array is not None]
     restores = {
-        node.name: int(node.device.rpartition(":")[2]) for node in meta_graph.graph_def.node if node.op == "RestoreV2"
+        node.name: int(node.device.rpartition(":")[2])
+        for node in meta_graph.graph_def.node
+        if node.op == "RestoreV2"
     }
 
     def block(weight, device):
         is_table = weight.handle.shape is None
-        return weight.array if is_table else plan.layout(weight.handle).block(weight.array, plan.mesh, device)
+        return (
+            weight.array
+            if is_table
+            else plan.layout(weight.handle).block(weight.array, plan.mesh, device)
+        )
 
     feed = {
         f"{name}:{slot}": block(weight, device)
@@ -209,7 +246,10 @@ def _restore(session, plan, meta_graph, sends):
     }
     if feed:
         saver = meta_graph.saver_def
-        session.run([saver.restore_op_name, *sends([saver.restore_op_name])], feed | {saver.filename_tensor_name: ""})
+        session.run(
+            [saver.restore_op_name, *sends([saver.restore_op_name])],
+            feed | {saver.filename_tensor_name: ""},
+        )
 
 
 def held_to(plan, name, want, joined, blocks):
@@ -217,8 +257,13 @@ def held_to(plan, name, want, joined, blocks):
     yield joined[name], want
     signature = plan.signatures[0]
     layout = plan.layout(signature.outputs[name])
-    for device in signature.partitioned.program.results[[*signature.outputs].index(name)].at.members(plan.mesh):
-        yield blocks[f"{name}_{device}"], layout.block(want, plan.mesh, device) if layout.axes else want
+    for device in signature.partitioned.program.results[
+        [*signature.outputs].index(name)
+    ].at.members(plan.mesh):
+        yield (
+            blocks[f"{name}_{device}"],
+            layout.block(want, plan.mesh, device) if layout.axes else want,
+        )
 
 
 def assert_close(got, want, whole=None):
@@ -229,7 +274,8 @@ def assert_close(got, want, whole=None):
         return
     tolerance = 3e-2 if want.dtype.itemsize == 2 else 1e-4
     got, want, whole = (
-        np.asarray(each).astype(np.complex128) for each in (got, want, want if whole is None else whole)
+        np.asarray(each).astype(np.complex128)
+        for each in (got, want, want if whole is None else whole)
     )
     scale = np.abs(whole[np.isfinite(whole)]).max(initial=1e-3)
     np.testing.assert_allclose(got, want, rtol=0, atol=scale * tolerance)
@@ -267,7 +313,9 @@ class Bench:
         self.feed = {f"a{at}": each.draw(rng) for at, each in enumerate(self.inputs)}
         graph_def, self.outputs = build(self.function, self.inputs, self.dynamic)
         self.analysis = analyze(graph_def, self.outputs, self.spec)
-        with session_of(build(self.reference, self.inputs)[0] if self.reference else graph_def, 1) as session:
+        with session_of(
+            build(self.reference, self.inputs)[0] if self.reference else graph_def, 1
+        ) as session:
             feed = {f"{key}:0": value for key, value in self.feed.items()}
             self.expected = [
                 np.asarray(each, object if isinstance(each, bytes) else None)
@@ -277,7 +325,9 @@ class Bench:
 
     def plan(self, mesh, **sections):
         samples = {key: list(value.shape) for key, value in self.feed.items()}
-        return make_plan(self.analysis, read_spec({**sections, "samples": samples}, mesh), self.topology)
+        return make_plan(
+            self.analysis, read_spec({**sections, "samples": samples}, mesh), self.topology
+        )
 
     def run(self, mesh, compare=True, feed=None, **sections):
         """Shard, run and compare. `sections` are those of a spec."""
@@ -294,8 +344,13 @@ class Bench:
         function = self.analysis.model.functions[0]
         ranks = {
             "inputs": {key: value.rank for key, value in function.inputs.items()},
-            "outputs": {key: value.rank for key, value in zip(self.outputs, function.graph.results, strict=True)},
-            "variables": {weight.name: weight.handle.rank for weight in self.analysis.model.weights},
+            "outputs": {
+                key: value.rank
+                for key, value in zip(self.outputs, function.graph.results, strict=True)
+            },
+            "variables": {
+                weight.name: weight.handle.rank for weight in self.analysis.model.weights
+            },
         }
         return {
             section: {key: random_layout(rank, mesh, rng) for key, rank in named.items()}
@@ -318,7 +373,10 @@ def is_traffic_exact(plan):
     anchors = [value for node in nodes for value in node.outputs if value.anchored]
     anchors += [value for value in graph.args if "element" in value.anchored]
     anchors += [
-        value for step in plan.signatures[0].partitioned.program.walk() for value in step.outputs if value.anchored
+        value
+        for step in plan.signatures[0].partitioned.program.walk()
+        for value in step.outputs
+        if value.anchored
     ]
     return not anchors and not any(node.regions for node in nodes)
 
@@ -338,7 +396,13 @@ def sweep(case, rounds=2):
     variants = [bench]
     if case.dynamic and hidden:
         variants.append(
-            Bench(case.function, case.inputs, case.reference, hidden if case.dynamic is True else case.dynamic, seed)
+            Bench(
+                case.function,
+                case.inputs,
+                case.reference,
+                hidden if case.dynamic is True else case.dynamic,
+                seed,
+            )
         )
     for each in variants:
         for dim, cost in enumerate(case.splits):
@@ -347,13 +411,18 @@ def sweep(case, rounds=2):
             layout = ["x" if at == dim else None for at in range(len(lead.shape))]
             outcome = each.run({"x": 4}, inputs={f"a{case.lead}": layout})
             assert_traffic_is_reported(outcome)
-            assert all(each.has_rule and cost == "w" for each in outcome.plan.signatures[0].partitioned.fallbacks)
+            assert all(
+                each.has_rule and cost == "w"
+                for each in outcome.plan.signatures[0].partitioned.fallbacks
+            )
             transfers = outcome.plan.signatures[0].costs.transfers
             if cost == "f":
                 assert not transfers, f"splitting dimension {dim} should be free: {outcome.kinds}"
             elif cost == "p":
                 gathered = [
-                    t for t in transfers if t.step.kind == "AllGather" and t.step.inputs[0].name == f"a{case.lead}"
+                    t
+                    for t in transfers
+                    if t.step.kind == "AllGather" and t.step.inputs[0].name == f"a{case.lead}"
                 ]
                 assert not gathered, f"dimension {dim} should stay split"
     for turn in range(rounds):

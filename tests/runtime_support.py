@@ -34,9 +34,15 @@ def export(path, function, inputs, **weights):
 
 def export_mlp(path):
     def mlp(m, x):
-        return {"y": tf.tanh(tf.matmul(tf.nn.relu(x @ m.up), m.down, name="down_product"), name="squash")}
+        return {
+            "y": tf.tanh(
+                tf.matmul(tf.nn.relu(x @ m.up), m.down, name="down_product"), name="squash"
+            )
+        }
 
-    return export(path, mlp, {"x": ([None, 5], "float32")}, up=normal(5, 7) / 2, down=normal(7, 3) / 2)
+    return export(
+        path, mlp, {"x": ([None, 5], "float32")}, up=normal(5, 7) / 2, down=normal(7, 3) / 2
+    )
 
 
 def export_trainer(path, rate=0.1, dropout=0.0, seed=None):
@@ -48,7 +54,9 @@ def export_trainer(path, rate=0.1, dropout=0.0, seed=None):
         m.count.assign_add(1)
         return {"loss": loss}
 
-    return export(path, train, {"x": ([None, 5], "float32")}, w=normal(5, 6), count=0, unused=normal(2))
+    return export(
+        path, train, {"x": ([None, 5], "float32")}, w=normal(5, 6), count=0, unused=normal(2)
+    )
 
 
 def expand(model, out, spec=None, **arguments):

@@ -16,7 +16,10 @@ def export(path, function, inputs, variables=None):
         results = tf.nest.flatten(function(*fed, *(module.held[name] for name in variables or {})))
         return {f"out{at}": result for at, result in enumerate(results)}
 
-    specs = [tf.TensorSpec(*(spec if isinstance(spec, tuple) else (spec,)), name=name) for name, spec in inputs.items()]
+    specs = [
+        tf.TensorSpec(*(spec if isinstance(spec, tuple) else (spec,)), name=name)
+        for name, spec in inputs.items()
+    ]
     module.serve = tf.function(serve, specs, autograph=False)
     tf.saved_model.save(module, str(path), signatures=module.serve)
     return path
@@ -25,7 +28,9 @@ def export(path, function, inputs, variables=None):
 def call(model, signature="serving_default", **inputs):
     """Load a SavedModel as its users do, and call it once."""
     loaded = tf.saved_model.load(str(model))
-    results = loaded.signatures[signature](**{key: tf.constant(value) for key, value in inputs.items()})
+    results = loaded.signatures[signature](
+        **{key: tf.constant(value) for key, value in inputs.items()}
+    )
     return {key: np.asarray(value) for key, value in results.items()}
 
 

@@ -17,7 +17,7 @@ from scripts import describe_ops
 from tests.support import normal
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 DOWNLOADS = ("pip install", "benchmarks.pretrained", "venv", "pytest")
 
 
@@ -26,18 +26,32 @@ def blocks(page, language):
 
 
 def run_commands(page, folder):
-    commands = [part for block in blocks(page, "sh") for line in block.splitlines() for part in line.split(" && ")]
-    script = "\n".join(command for command in commands if not any(word in command for word in DOWNLOADS))
+    commands = [
+        part
+        for block in blocks(page, "sh")
+        for line in block.splitlines()
+        for part in line.split(" && ")
+    ]
+    script = "\n".join(
+        command for command in commands if not any(word in command for word in DOWNLOADS)
+    )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
-        ["bash", "-ec", script], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        ["bash", "-ec", script],
+        cwd=folder,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_readme(tmp_path):
     run_commands("README.md", tmp_path)
-    assert all((tmp_path / "dtx-example" / name).exists() for name in ("model-dtx", "out8/report.html", "plan.json"))
+    assert all(
+        (tmp_path / "dtx-example" / name).exists()
+        for name in ("model-dtx", "out8/report.html", "plan.json")
+    )
 
 
 def test_the_tutorial_on_a_small_model_with_the_same_signature(tmp_path):
@@ -49,23 +63,37 @@ def test_the_tutorial_on_a_small_model_with_the_same_signature(tmp_path):
     @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32)] * 2)
     def serve(input_ids, attention_mask):
         x = tf.gather(module.table, input_ids) * tf.cast(attention_mask, tf.float32)[..., None]
-        return {"logits": tf.matmul(x + tf.tanh(x @ module.up) @ module.down, module.table, transpose_b=True)}
+        return {
+            "logits": tf.matmul(
+                x + tf.tanh(x @ module.up) @ module.down, module.table, transpose_b=True
+            )
+        }
 
     tf.saved_model.save(module, str(tmp_path / "distilbert"), signatures=serve)
-    run_commands("docs/tutorial.md", tmp_path)
+    run_commands("docs/getting-started/tutorial.md", tmp_path)
     assert all((tmp_path / name).exists() for name in ("result.npz", "plan.json", "found.yaml"))
 
 
 def test_the_recipe_for_ranking(tmp_path):
-    subprocess.run([sys.executable, "-c", *blocks("docs/ranking.md", "python")], cwd=tmp_path, check=True)
-    run_commands("docs/ranking.md", tmp_path)
+    subprocess.run(
+        [sys.executable, "-c", *blocks("docs/guides/recommenders.md", "python")],
+        cwd=tmp_path,
+        check=True,
+    )
+    run_commands("docs/guides/recommenders.md", tmp_path)
     spec = parse_spec((tmp_path / "spec.yaml").read_text(), "spec.yaml")
-    assert {pin.key: str(pin.layout) for pin in spec.variables} == dict.fromkeys(("items", "users"), "[data, null]")
+    assert {pin.key: str(pin.layout) for pin in spec.variables} == dict.fromkeys(
+        ("items", "users"), "[data, null]"
+    )
     (plan,) = json.loads((tmp_path / "ranker-4/report.json").read_text())["signatures"].values()
     assert plan["communication_bytes"] < 500_000 and not plan["guesses"] and not plan["fallbacks"]
 
 
-@pytest.mark.parametrize("text", blocks("docs/recipes.md", "yaml") + blocks("docs/tutorial.md", "yaml"))
+@pytest.mark.parametrize(
+    "text",
+    blocks("docs/guides/parallelism.md", "yaml")
+    + blocks("docs/getting-started/tutorial.md", "yaml"),
+)
 def test_specs_parse(text):
     assert parse_spec(text, "recipe.yaml").faults == ()
 
@@ -78,14 +106,16 @@ def test_links(page):
 
 
 def test_the_page_of_ops_is_current():
-    assert describe_ops.PAGE.read_text() == describe_ops.render(), "run: python -m scripts.describe_ops"
+    assert describe_ops.PAGE.read_text() == describe_ops.render(), (
+        "run: python -m scripts.describe_ops"
+    )
 
 
 def test_the_public_api_is_documented():
-    page = (ROOT / "docs/python.md").read_text()
+    page = (ROOT / "docs/reference/python.md").read_text()
     assert [name for name in dtx.__all__ if f"`{name}" not in page or not getattr(dtx, name)] == []
 
 
 def test_the_example_rule_is_a_real_one():
-    example = textwrap.dedent(blocks("docs/architecture.md", "python")[0]).strip()
+    example = textwrap.dedent(blocks("docs/internals/architecture.md", "python")[0]).strip()
     assert example in (ROOT / "dtx/rules/ops/elementwise.py").read_text()

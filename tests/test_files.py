@@ -29,7 +29,9 @@ def staged_folder(out, force=True):
 def fill(folder, version):
     (folder / "devices").mkdir()
     (folder / version).touch()
-    (folder / "report.json").write_text(json.dumps({"format": 1, "mesh": {}, "files": checksums(folder)}))
+    (folder / "report.json").write_text(
+        json.dumps({"format": 1, "mesh": {}, "files": checksums(folder)})
+    )
 
 
 def write(out, version, force=True):
@@ -82,7 +84,12 @@ def test_force_spares_what_dtx_did_not_write(out, report):
 
 def test_sources_and_the_current_folder_are_spared(out, monkeypatch):
     model = out / "model"
-    for target, source in ((model, model), (model / "x", model), (out, model), (model / "x", model / "saved_model.pb")):
+    for target, source in (
+        (model, model),
+        (model / "x", model),
+        (out, model),
+        (model / "x", model / "saved_model.pb"),
+    ):
         with pytest.raises(InputError, match="only reads"):
             FolderDestination(target, [source], True).check()
     FolderDestination(out / "frozen-dtx", [out / "frozen.pb"]).check()
@@ -150,7 +157,11 @@ def test_write_atomically(tmp_path):
     write_atomically(path := tmp_path / "f", b"old")
     path.chmod(0o600)
     write_atomically(path, "né")
-    assert (path.read_bytes(), path.stat().st_mode & 0o777, listing(tmp_path)) == ("né".encode(), 0o600, ["f"])
+    assert (path.read_bytes(), path.stat().st_mode & 0o777, listing(tmp_path)) == (
+        "né".encode(),
+        0o600,
+        ["f"],
+    )
     with pytest.raises(RunError, match="cannot write"):
         write_atomically(tmp_path / "missing/f", "")
 
@@ -158,7 +169,8 @@ def test_write_atomically(tmp_path):
 def test_a_killed_write_of_a_file_is_cleaned_up_by_the_next(tmp_path):
     killed = "import os, sys, pathlib, dtx.files as f; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)"
     subprocess.run(
-        [sys.executable, "-c", f"{killed}; f.write_atomically(pathlib.Path('plan.json'), 'a')"], cwd=tmp_path
+        [sys.executable, "-c", f"{killed}; f.write_atomically(pathlib.Path('plan.json'), 'a')"],
+        cwd=tmp_path,
     )
     assert len(list(tmp_path.iterdir())) == 1
     write_atomically(tmp_path / "plan.json", "b")

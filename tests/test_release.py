@@ -28,7 +28,9 @@ def read(file):
 def within(later, released):
     """`later` without the keys that were added since."""
     if isinstance(later, dict) and isinstance(released, dict):
-        return {key: within(value, released[key]) for key, value in later.items() if key in released}
+        return {
+            key: within(value, released[key]) for key, value in later.items() if key in released
+        }
     if isinstance(later, list) and isinstance(released, list) and len(later) == len(released):
         return [within(*pair) for pair in zip(later, released, strict=True)]
     return later
@@ -46,13 +48,19 @@ def test_every_command_and_flag_is_still_there():
     for command, lines in read("commands.json").items():
         choices = {"", *re.findall(r"\|\w+", " ".join(lines))}  # More may be added.
         pieces = (re.split(r"(\|\w+)", line) for line in now[command])
-        offered = ["".join(part for part in each if part in choices or part[0] != "|") for each in pieces]
+        offered = [
+            "".join(part for part in each if part in choices or part[0] != "|") for each in pieces
+        ]
         kept = [line for line in offered if line in lines or "required" in line]
         assert sorted(kept) == sorted(lines), command
-        assert [line for line in kept if line[0] != "-"] == [line for line in lines if line[0] != "-"], command
+        assert [line for line in kept if line[0] != "-"] == [
+            line for line in lines if line[0] != "-"
+        ], command
 
 
-@pytest.mark.parametrize("words", [words for words, file in record.COMMANDS.items() if str(file).endswith(".json")])
+@pytest.mark.parametrize(
+    "words", [words for words, file in record.COMMANDS.items() if str(file).endswith(".json")]
+)
 def test_printed_json_keeps_its_keys_and_values(words, capsys):
     status, out, _ = dtx(capsys, *words.split())
     released = read(record.COMMANDS[words])
@@ -67,8 +75,13 @@ def test_specs_still_plan(words, capsys):
 @pytest.mark.parametrize("folder", ["out", "trained"])
 def test_reports_open_whole(folder, capsys):
     released = read(f"{folder}/report.json")
-    assert within(json.loads(dtx(capsys, "inspect", "layouts", folder, "--json")[1]), released) == released
-    assert [dtx(capsys, "inspect", view, folder)[0] for view in ("layouts", "collectives", "costs")] == [0, 0, 0]
+    assert (
+        within(json.loads(dtx(capsys, "inspect", "layouts", folder, "--json")[1]), released)
+        == released
+    )
+    assert [
+        dtx(capsys, "inspect", view, folder)[0] for view in ("layouts", "collectives", "costs")
+    ] == [0, 0, 0]
 
 
 def test_the_folder_validates_and_runs(capsys):
@@ -77,7 +90,20 @@ def test_the_folder_validates_and_runs(capsys):
     assert within(read("out/report.json"), released) | {"validation": None} == released
     assert dtx(capsys, "run", "out", "--inputs", "inputs.npz", "--outputs", "now.npz")[0] == 0
     assert_same_arrays(np.load("now.npz"), "outputs.npz")
-    assert dtx(capsys, "expand", "model", "--spec", "spec.yaml", "-o", "out", "--force", "--no-validate")[0] == 0
+    assert (
+        dtx(
+            capsys,
+            "expand",
+            "model",
+            "--spec",
+            "spec.yaml",
+            "-o",
+            "out",
+            "--force",
+            "--no-validate",
+        )[0]
+        == 0
+    )
 
 
 def test_force_tells_a_released_folder_from_what_a_user_put_there(capsys):
@@ -113,12 +139,35 @@ def test_stages_places_assumptions_and_compiled_pieces(capsys):
     for folder in ("staged", "staged-trained"):
         released = read(f"{folder}/report.json")
         served = released["signatures"]["serving_default"]
-        assert served["staging"] and served["compiled"]["pieces"] and released["variables"]["head"]["place_line"]
-        assert within(json.loads(dtx(capsys, "inspect", "layouts", folder, "--json")[1]), released) == released
-        assert dtx(capsys, "run", folder, "--inputs", "deep-inputs.npz", "--outputs", f"now-{folder}.npz")[0] == 0
+        assert (
+            served["staging"]
+            and served["compiled"]["pieces"]
+            and released["variables"]["head"]["place_line"]
+        )
+        assert (
+            within(json.loads(dtx(capsys, "inspect", "layouts", folder, "--json")[1]), released)
+            == released
+        )
+        assert (
+            dtx(
+                capsys,
+                "run",
+                folder,
+                "--inputs",
+                "deep-inputs.npz",
+                "--outputs",
+                f"now-{folder}.npz",
+            )[0]
+            == 0
+        )
         assert_same_arrays(np.load(f"now-{folder}.npz"), f"{folder}-outputs.npz")
-    assert dtx(capsys, "validate", "staged", "--model", "deep", "--inputs", "deep-inputs.npz")[0] == 0
-    assert dtx(capsys, "check", "deep", "--spec", "staged.yaml", "--baseline", "staged-plan.json")[0] == 0
+    assert (
+        dtx(capsys, "validate", "staged", "--model", "deep", "--inputs", "deep-inputs.npz")[0] == 0
+    )
+    assert (
+        dtx(capsys, "check", "deep", "--spec", "staged.yaml", "--baseline", "staged-plan.json")[0]
+        == 0
+    )
     assert dtx(capsys, "gather", "staged-trained", "--model", "deep", "-o", "weights")[0] == 0
     original = tf.saved_model.load("deep")
     for _ in range(2):
@@ -145,8 +194,17 @@ def test_exit_statuses(words, status, capsys):
 
 
 def test_python_calls():
-    options = {"mesh": package.Mesh.parse("model=2,data=2"), "spec": "spec.yaml", "fetch": (), "tags": ["serve"]}
-    options |= {"signatures": ["serving_default", "train"], "shapes": {"x": [None, 4]}, "samples": ["x=6,4"]}
+    options = {
+        "mesh": package.Mesh.parse("model=2,data=2"),
+        "spec": "spec.yaml",
+        "fetch": (),
+        "tags": ["serve"],
+    }
+    options |= {
+        "signatures": ["serving_default", "train"],
+        "shapes": {"x": [None, 4]},
+        "samples": ["x=6,4"],
+    }
     released = read("out/report.json") | {"validation": None}
     report = package.analyze("model", **options)
     assert json.loads(json.dumps(report)) == report
@@ -154,13 +212,26 @@ def test_python_calls():
     assert package.check("model", baseline="plan.json", update=False, **options)["passed"]
 
     said = []
-    flags = {"validate": True, "force": False, "device_type": "cpu", "processes": 2, "progress": said.append}
+    flags = {
+        "validate": True,
+        "force": False,
+        "device_type": "cpu",
+        "processes": 2,
+        "progress": said.append,
+    }
     assert package.expand("model", "new", **flags, **options)["validation"]["passed"] and said
     assert_same_arrays(call("new", **np.load("inputs.npz")), "outputs.npz")
-    result = package.validate("out", "model", "inputs.npz", steps=2, tolerance=1e-3, allow_unsafe_ops=False)
-    assert result == read("out/report.json")["validation"] and result["signatures"]["train"]["calls"] == 2
+    result = package.validate(
+        "out", "model", "inputs.npz", steps=2, tolerance=1e-3, allow_unsafe_ops=False
+    )
+    assert (
+        result == read("out/report.json")["validation"]
+        and result["signatures"]["train"]["calls"] == 2
+    )
 
-    assert package.Layout.parse(["data", None]).block(np.eye(4), package.Mesh({"data": 2}), 1).shape == (2, 4)
+    assert package.Layout.parse(["data", None]).block(
+        np.eye(4), package.Mesh({"data": 2}), 1
+    ).shape == (2, 4)
     with pytest.raises(package.ValidationError):
         package.validate("trained", model="model")
     with pytest.raises(package.SpecError) as error:

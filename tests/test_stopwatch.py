@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from dtx import stopwatch
-from dtx.stopwatch import Stopwatch, Timing, take_turns
+from dtx.stopwatch import Stopwatch, Timing, time_interleaved
 
 
 class Clock:
@@ -31,18 +31,23 @@ def clock(monkeypatch):
 
 
 def test_each_round_starts_with_the_next_call(clock):
-    take_turns({name: clock.call(name, 1) for name in "abc"}, rounds=2)
+    time_interleaved({name: clock.call(name, 1) for name in "abc"}, rounds=2)
     assert clock.order == "abc" + "bca" + "cab"
 
 
 def test_warming_up_is_left_out_and_an_outlier_moves_nothing(clock):
     calls = {"a": clock.call("a", 90, 80, 3, 1, 70, 4, 2), "b": clock.call("b", 5)}
-    assert take_turns(calls, rounds=5, warm_up=2) == {"a": Timing(2, 3, 4, 5), "b": Timing(5, 5, 5, 5)}
+    assert time_interleaved(calls, rounds=5, warm_up=2) == {
+        "a": Timing(2, 3, 4, 5),
+        "b": Timing(5, 5, 5, 5),
+    }
 
 
 @pytest.mark.parametrize(("budget", "rounds"), [(0, 3), (9, 3), (30, 10), (31, 11)])
 def test_rounds_go_on_until_the_budget_is_spent(clock, budget, rounds):
-    timings = take_turns({"a": clock.call("a", 100, 1), "b": clock.call("b", 2)}, rounds=3, seconds=budget)
+    timings = time_interleaved(
+        {"a": clock.call("a", 100, 1), "b": clock.call("b", 2)}, rounds=3, seconds=budget
+    )
     assert [timing.calls for timing in timings.values()] == [rounds, rounds]
 
 

@@ -31,15 +31,25 @@ def export_v1(folder, build, is_functional=False, **others):
 
     With `is_functional`, loops and branches are While and If ops, as `tf.compat.v1` makes them under TF2.
     """
-    with mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", is_functional), tf.Graph().as_default():
+    with (
+        mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", is_functional),
+        tf.Graph().as_default(),
+    ):
         signatures = {}
         for name, each in {SERVE: build, **others}.items():
-            sides = ({key: v1.saved_model.build_tensor_info(value) for key, value in side.items()} for side in each())
-            signatures[name] = v1.saved_model.build_signature_def(*sides, "tensorflow/serving/regress")
+            sides = (
+                {key: v1.saved_model.build_tensor_info(value) for key, value in side.items()}
+                for side in each()
+            )
+            signatures[name] = v1.saved_model.build_signature_def(
+                *sides, "tensorflow/serving/regress"
+            )
         with v1.Session() as session:
             session.run(v1.global_variables_initializer())
             builder = v1.saved_model.Builder(str(folder / "model"))
-            builder.add_meta_graph_and_variables(session, ["serve"], signatures, v1.get_collection("asset_filepaths"))
+            builder.add_meta_graph_and_variables(
+                session, ["serve"], signatures, v1.get_collection("asset_filepaths")
+            )
             builder.save()
     return folder / "model"
 
@@ -52,7 +62,9 @@ def meta_graph_of(model):
 def edited(model):
     meta_graph = meta_graph_of(model)
     yield meta_graph
-    (model / "saved_model.pb").write_bytes(protos.SavedModel(meta_graphs=[meta_graph]).SerializeToString())
+    (model / "saved_model.pb").write_bytes(
+        protos.SavedModel(meta_graphs=[meta_graph]).SerializeToString()
+    )
 
 
 def without_noted_shapes(model):
@@ -63,7 +75,10 @@ def without_noted_shapes(model):
 
 
 def serve(model, feed):
-    with tf.Graph().as_default(), v1.Session(config=v1.ConfigProto(device_count={"CPU": 2})) as session:
+    with (
+        tf.Graph().as_default(),
+        v1.Session(config=v1.ConfigProto(device_count={"CPU": 2})) as session,
+    ):
         signature = v1.saved_model.loader.load(session, ["serve"], str(model)).signature_def[SERVE]
         inputs, outputs = flattened(signature.inputs), flattened(signature.outputs)
         feeds = {inputs[key].tensor: value for key, value in feed.items()}
@@ -104,7 +119,10 @@ class Served:
         self._meta = v1.saved_model.loader.load(session, ["serve"], str(path))
 
     def feeds(self, signature, inputs):
-        return {self._meta.signature_def[signature].inputs[key].name: value for key, value in inputs.items()}
+        return {
+            self._meta.signature_def[signature].inputs[key].name: value
+            for key, value in inputs.items()
+        }
 
     def output_keys(self, signature):
         return sorted(self._meta.signature_def[signature].outputs)
@@ -112,15 +130,22 @@ class Served:
     def call(self, signature, inputs, only=(), timeout_ms=0):
         outputs = self._meta.signature_def[signature].outputs
         fetches = {key: outputs[key].name for key in only or outputs}
-        return self.session.run(fetches, self.feeds(signature, inputs), v1.RunOptions(timeout_in_ms=timeout_ms))
+        return self.session.run(
+            fetches, self.feeds(signature, inputs), v1.RunOptions(timeout_in_ms=timeout_ms)
+        )
 
     def save(self, folder):
         saver = self._meta.saver_def
-        self.session.run(saver.save_tensor_name, {saver.filename_tensor_name: str(folder / "saved")})
+        self.session.run(
+            saver.save_tensor_name, {saver.filename_tensor_name: str(folder / "saved")}
+        )
 
     def restore(self):
         saver = self._meta.saver_def
-        self.session.run(saver.restore_op_name, {saver.filename_tensor_name: str(self._path / "variables/variables")})
+        self.session.run(
+            saver.restore_op_name,
+            {saver.filename_tensor_name: str(self._path / "variables/variables")},
+        )
 
 
 @contextlib.contextmanager

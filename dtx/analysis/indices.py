@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from dtx.analysis.analysis import Analysis
-from dtx.analysis.flow import edges_of, reach
+from dtx.analysis.dataflow import edges_of, reach
 from dtx.ir import INTEGERS, DType, Value
 from dtx.rules import Trait, has
 
@@ -24,4 +24,8 @@ def index_limits(analysis: Analysis) -> dict[Value, int]:
         indexes = analysis.factors[node].rule.indexes if node in analysis.factors else None
         if indexes and isinstance(indexes[1], int):
             indices[indexes[1]].append(node.inputs[indexes[0]])
-    return {value: limit for limit in sorted(indices, reverse=True) for value in reach(indices[limit], backward)}
+    return {
+        value: limit
+        for limit in sorted(indices, reverse=True)
+        for value in reach(indices[limit], backward)
+    }

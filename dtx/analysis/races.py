@@ -3,22 +3,24 @@
 import itertools
 from collections import defaultdict
 
+from dtx.analysis.dataflow import edges_of, reach
 from dtx.analysis.effects import accesses_of
-from dtx.analysis.flow import edges_of, reach
-from dtx.ir import Effect, Function, Node, Value, passes
+from dtx.ir import Effect, Function, Node, Value, traversal
 
 
 def racing_outputs(function: Function) -> set[str]:
     """Those that follow from a read which no edge puts before or after a write. Ask before the effects are ordered."""
     graph = function.graph
     bits: dict[Node, int] = {}
-    ancestors: dict[Node | None, int] = defaultdict(int)  # among the nodes with a bit, itself included
+    ancestors: dict[Node | None, int] = defaultdict(
+        int
+    )  # among the nodes with a bit, itself included
     users: dict[tuple[Value | None, Effect], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for access in accesses_of(node).items():
             users[access].append(node)
             ancestors[node] = bits.setdefault(node, 1 << len(bits))
-        for earlier in (*node.controls, *(value.producer for value in passes.used_values(node))):
+        for earlier in (*node.controls, *(value.producer for value in traversal.used_values(node))):
             ancestors[node] |= ancestors[earlier]
     racing = (
         value
@@ -30,4 +32,8 @@ def racing_outputs(function: Function) -> set[str]:
         for value in read.outputs
     )
     reached = reach(racing, edges_of(graph.walk()))
-    return {key for key, value in zip(function.output_keys, graph.results, strict=True) if value in reached}
+    return {
+        key
+        for key, value in zip(function.output_keys, graph.results, strict=True)
+        if value in reached
+    }

@@ -8,7 +8,9 @@ from dtx.text import Line, counted, duration, listed, size, table
 
 _MOST_INPUTS = 8
 _LEAST_RATIO = 1.01  # however steady the calls are
-_NOTCH = 1.58  # as in a box plot: medians whose notches do not overlap differ, with about 95% confidence
+_NOTCH = (
+    1.58  # as in a box plot: medians whose notches do not overlap differ, with about 95% confidence
+)
 
 
 class Figures(Struct):
@@ -44,19 +46,30 @@ def verdict(original: Figures, expanded: Figures) -> str:
     if slow.call_seconds - quick.call_seconds <= slow.margin + quick.margin or ratio < _LEAST_RATIO:
         return "These calls show no clear difference in speed."
     way = "slower" if slow is expanded else "faster"
-    return f"The expanded model is {ratio:.{2 if ratio < 1.1 else 1}f} times {way} than the original."
+    return (
+        f"The expanded model is {ratio:.{2 if ratio < 1.1 else 1}f} times {way} than the original."
+    )
 
 
 def bench_lines(bench: Bench) -> list[Line]:
     def cells(name: str, side: Figures) -> list[str]:
         times = map(duration, (side.load_seconds, side.first_call_seconds, side.call_seconds))
         memory = [] if side.peak_device_bytes is None else [size(side.peak_device_bytes)]
-        return [name, side.ran_on, *times, " to ".join(map(duration, side.call_quartile_seconds)), *memory]
+        return [
+            name,
+            side.ran_on,
+            *times,
+            " to ".join(map(duration, side.call_quartile_seconds)),
+            *memory,
+        ]
 
     head = ["model", "on", "load", "first call", "later calls", "middle half"]
     head += [] if bench.expanded.peak_device_bytes is None else ["peak/device"]
     rows = [cells("original", bench.original), cells("expanded", bench.expanded)]
-    shapes = (f"{key}={','.join(map(str, shape)) or 'scalar'}" for key, shape in bench.input_shapes.items())
+    shapes = (
+        f"{key}={','.join(map(str, shape)) or 'scalar'}"
+        for key, shape in bench.input_shapes.items()
+    )
     source = f"the inputs in {bench.inputs}" if bench.inputs else "made-up inputs"
     fed = f", on {source}: {listed(shapes, _MOST_INPUTS, ' ')}" if bench.input_shapes else ""
     method = f"Later calls are the median of {counted(bench.expanded.calls, 'call')} of {bench.signature}{fed}."

@@ -16,16 +16,18 @@ from dtx.output import weights
 from dtx.output.folder import Folder
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
-from dtx.runtime.gpus import Gpus, cut_gpus, local_gpus
+from dtx.runtime.gpus import Gpus, local_gpus, logical_gpus
 from dtx.runtime.inputs import read_inputs
 from dtx.runtime.quiet import tf
 from dtx.runtime.session import Rejected, Session, session_config
-from dtx.stopwatch import Timing, seconds_of, take_turns
+from dtx.stopwatch import Timing, seconds_of, time_interleaved
 from dtx.validation.original import open_original
 
 _LEAST_CALLS = 7
 _WARM_UP_CALLS = 2  # after the first
-_SHARED = "The logical devices share {}, so this shows what sharding costs, not what more hardware gains."
+_SHARED = (
+    "The logical devices share {}, so this shows what sharding costs, not what more hardware gains."
+)
 _AS_OBJECTS = "Only tf.saved_model.load can load the original, and that is slower: the load times do not compare."
 
 
@@ -46,7 +48,7 @@ def bench(
     recipe = linked_recipe(folder, allow_unsafe_ops)
     progress("Checking the weights")
     weights.verify_blocks(folder)
-    cut_gpus(folder)
+    logical_gpus(folder)
     gpus = local_gpus(folder)
     if feed is None:
         progress("Making up inputs")
@@ -63,25 +65,43 @@ def bench(
             original = _Side.started(whole, chosen.name, feed, gauge)
         except RunError as error:
             if gpus:
-                error.add_detail(f"The original must fit on one of the {gpus}. dtx run needs only the expanded model.")
+                error.add_detail(
+                    f"The original must fit on one of the {gpus}. dtx run needs only the expanded model."
+                )
             raise
         progress("Loading the expanded model")
         gauge = MemoryGauge(gpus.count) if gpus else None
         sharded = stack.enter_context(open_expanded(folder, recipe, optimise=True))
         expanded = _Side.started(sharded, chosen.name, feed, gauge)
         progress("Calling both in turns")
-        timings = take_turns(
-            {"original": original.call, "expanded": expanded.call}, _LEAST_CALLS, seconds, _WARM_UP_CALLS
+        timings = time_interleaved(
+            {"original": original.call, "expanded": expanded.call},
+            _LEAST_CALLS,
+            seconds,
+            _WARM_UP_CALLS,
         )
 
     one = "1 CPU device" if not gpus else "1 logical GPU" if gpus.are_logical else "1 GPU"
-    before, after = original.figures(one, timings["original"]), expanded.figures(sharded.where, timings["expanded"])
+    before, after = (
+        original.figures(one, timings["original"]),
+        expanded.figures(sharded.where, timings["expanded"]),
+    )
     notes = [*_sharing(folder, gpus), *(f"{note[0].upper()}{note[1:]}." for note in sharded.notes)]
     if not whole.recipe.graph.node:  # It was not imported as a graph.
         notes.append(_AS_OBJECTS)
-    shapes, ratio = {key: array.shape for key, array in feed.items()}, after.call_seconds / before.call_seconds
+    shapes, ratio = (
+        {key: array.shape for key, array in feed.items()},
+        after.call_seconds / before.call_seconds,
+    )
     return Bench(
-        chosen.name, shapes, str(inputs) if inputs else None, before, after, ratio, verdict(before, after), notes
+        chosen.name,
+        shapes,
+        str(inputs) if inputs else None,
+        before,
+        after,
+        ratio,
+        verdict(before, after),
+        notes,
     )
 
 
@@ -95,7 +115,9 @@ class _Side:
     peak_device_bytes: int | None
 
     @staticmethod
-    def started(session: Session, signature: str, feed: Arrays, gauge: MemoryGauge | None) -> "_Side":
+    def started(
+        session: Session, signature: str, feed: Arrays, gauge: MemoryGauge | None
+    ) -> "_Side":
         bare = session.bare_call(signature, feed)
 
         def call() -> None:
@@ -124,11 +146,17 @@ def _start_tensorflow(config: Any) -> None:
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         x = tf.compat.v1.placeholder(tf.float32, [2, 2, 2, 2])
         for result in (work(x), tf.function(work, autograph=False, jit_compile=True)(x)):
-            with contextlib.suppress(tf.errors.OpError):  # A GPU may lack libraries that the models never ask for.
+            with contextlib.suppress(
+                tf.errors.OpError
+            ):  # A GPU may lack libraries that the models never ask for.
                 session.run(result, {x: np.ones(x.shape)})
 
 
 def _sharing(folder: Folder, gpus: Gpus | None) -> list[str]:
     if not gpus:
         return [_SHARED.format("the same cores")] if folder.mesh.devices > 1 else []
-    return [_SHARED.format("one GPU" if gpus.cards == 1 else f"{gpus.cards} GPUs")] if gpus.are_logical else []
+    return (
+        [_SHARED.format("one GPU" if gpus.cards == 1 else f"{gpus.cards} GPUs")]
+        if gpus.are_logical
+        else []
+    )

@@ -10,7 +10,9 @@ class MemoryGauge:
 
     def __init__(self, gpus: int) -> None:
         # Sessions share each GPU's allocator with the eager context, which these functions ask.
-        self._before = {name: self._read(name, "current") for name in (f"GPU:{at}" for at in range(gpus))}
+        self._before = {
+            name: self._read(name, "current") for name in (f"GPU:{at}" for at in range(gpus))
+        }
 
     def peak_of(self, call: Callable[[], object]) -> int:
         """The model's weights and one call's activations, on the fullest device."""

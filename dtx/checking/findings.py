@@ -40,7 +40,9 @@ def lines_of(causes: Iterable[Cause | Placed | None]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(line for cause in causes if cause for line in cause.spec_lines))
 
 
-def largest(shares: Iterable[Share], unit: Callable[[int], str] = size, mark: str = "") -> list[Detail]:
+def largest(
+    shares: Iterable[Share], unit: Callable[[int], str] = size, mark: str = ""
+) -> list[Detail]:
     """The largest contributors, with repeated layers as one."""
     keyed = {f"{share.name}/{at}": share for at, share in enumerate(shares)}
     groups = [[keyed[key] for key in group] for group in repeats(keyed, lambda key: keyed[key][1:])]
@@ -49,10 +51,17 @@ def largest(shares: Iterable[Share], unit: Callable[[int], str] = size, mark: st
     def detail(group: Sequence[Share]) -> Detail:
         first, names = group[0], label([share.name for share in group])
         times = f" x{len(group)}" if len(group) > 1 else ""
-        return Detail(f"{mark}{unit(first.amount * len(group))}: {names}{times}, {first.what}", [*first.spec_lines])
+        return Detail(
+            f"{mark}{unit(first.amount * len(group))}: {names}{times}, {first.what}",
+            [*first.spec_lines],
+        )
 
     rest = [share for group in groups[MOST_DETAILS:] for share in group]
-    others = [Detail(f"{mark}{unit(sum(share.amount for share in rest))}: {len(rest):,} more")] if rest else []
+    others = (
+        [Detail(f"{mark}{unit(sum(share.amount for share in rest))}: {len(rest):,} more")]
+        if rest
+        else []
+    )
     return [*map(detail, groups[:MOST_DETAILS]), *others]
 
 

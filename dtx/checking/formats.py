@@ -28,16 +28,28 @@ def _details(finding: Finding) -> Iterator[str]:
         yield f"{detail.text} (spec line{plural} {lines})" if lines else detail.text
 
 
-def finding_lines(finding: Finding, spec: str | None, signatures: int, graded: bool = True) -> list[Line]:
+def finding_lines(
+    finding: Finding, spec: str | None, signatures: int, graded: bool = True
+) -> list[Line]:
     place = f"{spec}:{finding.spec_line}: " if spec and finding.spec_line else ""
     grade = f"{finding.severity}: " if graded else ""
     head = f"{place}{grade}{finding.code}: {_message(finding, signatures)}"
-    return [Line(head, _STYLES[finding.severity]), *(Line(f"    {text}") for text in _details(finding))]
+    return [
+        Line(head, _STYLES[finding.severity]),
+        *(Line(f"    {text}") for text in _details(finding)),
+    ]
 
 
 def _verdict(result: Verdict) -> str:
-    counts = {kind: sum(each.severity == kind for each in result.findings) for kind in ("error", "warning")}
-    found = " with " + " and ".join(counted(n, kind) for kind, n in counts.items() if n) if any(counts.values()) else ""
+    counts = {
+        kind: sum(each.severity == kind for each in result.findings)
+        for kind in ("error", "warning")
+    }
+    found = (
+        " with " + " and ".join(counted(n, kind) for kind, n in counts.items() if n)
+        if any(counts.values())
+        else ""
+    )
     return f"dtx check {'passed' if result.passed else 'failed'}{found}"
 
 
@@ -60,7 +72,12 @@ def _next_step(result: Verdict) -> str:
 
 def _cost_rows(result: Verdict) -> list[list[str]]:
     return [
-        cost_row(name, result.device_weight_bytes, each, {cost for guess in each.guesses for cost in guess.affects})
+        cost_row(
+            name,
+            result.device_weight_bytes,
+            each,
+            {cost for guess in each.guesses for cost in guess.affects},
+        )
         for name, each in result.signatures.items()
     ]
 
@@ -77,7 +94,13 @@ def text(result: Verdict) -> list[Line]:
     for finding in result.findings:
         said += finding_lines(finding, result.spec, len(result.signatures))
     verdict = Line(f"{_verdict(result)}.", "bold green" if result.passed else "bold red")
-    return [*lines, *said, *[Line()] * bool(said), verdict, *map(Line, filter(None, [_next_step(result)]))]
+    return [
+        *lines,
+        *said,
+        *[Line()] * bool(said),
+        verdict,
+        *map(Line, filter(None, [_next_step(result)])),
+    ]
 
 
 def _gravity(finding: Finding) -> int:
@@ -94,24 +117,52 @@ def github(result: Verdict) -> str:
         return "".join(f"%{ord(char):02X}" if char in special else char for char in words)
 
     def command(level: str, title: str, line: int | None, lines: list[str]) -> str:
-        properties = {"file": os.path.relpath(result.spec, root), "line": str(line or 1)} if result.spec else {}
-        pairs = (f"{k}={escaped(printable(v), _IN_PROPERTIES)}" for k, v in (properties | {"title": title}).items())
+        properties = (
+            {"file": os.path.relpath(result.spec, root), "line": str(line or 1)}
+            if result.spec
+            else {}
+        )
+        pairs = (
+            f"{k}={escaped(printable(v), _IN_PROPERTIES)}"
+            for k, v in (properties | {"title": title}).items()
+        )
         return f"::{level} {','.join(pairs)}::" + escaped("\n".join(map(printable, lines)))
 
-    root = os.environ.get("GITHUB_WORKSPACE") or os.curdir  # GitHub looks a file up from the repository's root.
+    root = (
+        os.environ.get("GITHUB_WORKSPACE") or os.curdir
+    )  # GitHub looks a file up from the repository's root.
     commands = []
     for severity, level in (("error", "error"), ("warning", "warning"), ("note", "notice")):
-        findings = sorted((each for each in result.findings if each.severity == severity), key=_gravity)
+        findings = sorted(
+            (each for each in result.findings if each.severity == severity), key=_gravity
+        )
         room = _ANNOTATIONS - (level == "notice")  # The verdict is a notice too.
         shown = findings if len(findings) <= room else findings[: room - 1]
         for finding in shown:
             causes = [line for detail in finding.details for line in detail.spec_lines]
             lines = [_message(finding, len(result.signatures)), *_details(finding)]
-            commands.append(command(level, f"dtx {finding.code}", finding.spec_line or next(iter(causes), None), lines))
-        if rest := [f"{each.code}: {_message(each, len(result.signatures))}" for each in findings[len(shown) :]]:
-            commands.append(command(level, f"dtx: {counted(len(rest), f'more {severity}')}", None, rest))
+            commands.append(
+                command(
+                    level,
+                    f"dtx {finding.code}",
+                    finding.spec_line or next(iter(causes), None),
+                    lines,
+                )
+            )
+        if rest := [
+            f"{each.code}: {_message(each, len(result.signatures))}"
+            for each in findings[len(shown) :]
+        ]:
+            commands.append(
+                command(level, f"dtx: {counted(len(rest), f'more {severity}')}", None, rest)
+            )
     closing = [result.assumptions, *_guesses(result), *filter(None, [_next_step(result)])]
-    return "\n".join([*commands, f"::notice title={_verdict(result)}::" + escaped("\n".join(map(printable, closing)))])
+    return "\n".join(
+        [
+            *commands,
+            f"::notice title={_verdict(result)}::" + escaped("\n".join(map(printable, closing))),
+        ]
+    )
 
 
 def junit(result: Verdict) -> str:
@@ -120,17 +171,27 @@ def junit(result: Verdict) -> str:
     errors = [finding for finding in result.findings if finding.severity == "error"]
     cases = {name: [each for each in errors if each.code == name] for name in limits}
     if result.baseline or not cases:
-        cases["baseline" if result.baseline else "plan"] = [each for each in errors if each.code not in limits]
+        cases["baseline" if result.baseline else "plan"] = [
+            each for each in errors if each.code not in limits
+        ]
     counts = {"tests": str(len(cases)), "failures": str(sum(map(bool, cases.values())))}
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", {"name": "dtx check", "errors": "0"} | counts)
     for name, failures in cases.items():
         case = ElementTree.SubElement(suite, "testcase", classname="dtx.check", name=name)
         if failures:
-            lines = (line for each in failures for line in finding_lines(each, result.spec, len(result.signatures)))
-            failure = ElementTree.SubElement(case, "failure", message=printable(failures[0].message))
+            lines = (
+                line
+                for each in failures
+                for line in finding_lines(each, result.spec, len(result.signatures))
+            )
+            failure = ElementTree.SubElement(
+                case, "failure", message=printable(failures[0].message)
+            )
             failure.text = "\n".join(printable(line.text) for line in lines)
-    ElementTree.SubElement(suite, "system-out").text = "\n".join(printable(line.text) for line in text(result))
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(
+        printable(line.text) for line in text(result)
+    )
     ElementTree.indent(root)
     return str(ElementTree.tostring(root, "us-ascii", xml_declaration=True), "ascii")
 
@@ -153,7 +214,10 @@ def markdown(result: Verdict) -> str:
     lines += [row([code(name).replace("|", "\\|"), *cells]) for name, *cells in costs]
     lines += ["", code(result.assumptions), ""]
     if guesses := _guesses(result):
-        lines += [*(f"    {printable(line)}" for line in guesses), ""]  # Indented, it is a block of code.
+        lines += [
+            *(f"    {printable(line)}" for line in guesses),
+            "",
+        ]  # Indented, it is a block of code.
     for finding in result.findings:
         place = f", spec line {finding.spec_line}" if finding.spec_line else ""
         message = code(_message(finding, len(result.signatures)))

@@ -66,7 +66,10 @@ def _weight_shares(report: Report, loads: Sequence[int]) -> dict[str, Share]:
 
 
 def peak_shares(plan: Signature) -> list[Share]:
-    return [Share(each.tensor, "live at the peak", each.bytes, lines_of(each.causes)) for each in plan.largest_at_peak]
+    return [
+        Share(each.tensor, "live at the peak", each.bytes, lines_of(each.causes))
+        for each in plan.largest_at_peak
+    ]
 
 
 def _transfer_shares(plan: Signature, key: str) -> list[Share]:
@@ -79,13 +82,21 @@ def _transfer_shares(plan: Signature, key: str) -> list[Share]:
 def _traffic(report: Report, _: Limit[int]) -> Iterator[_Measure]:
     for name, plan in report.signatures.items():
         shares = _transfer_shares(plan, "bytes")
-        yield _Measure("traffic in one call", plan.communication_bytes, shares, name, "traffic" in plan.guessed)
+        yield _Measure(
+            "traffic in one call", plan.communication_bytes, shares, name, "traffic" in plan.guessed
+        )
 
 
 def _collectives(report: Report, _: Limit[int]) -> Iterator[_Measure]:
     for name, plan in report.signatures.items():
         shares = _transfer_shares(plan, "repeats")
-        yield _Measure("collectives in one call", plan.collective_count, shares, name, "collectives" in plan.guessed)
+        yield _Measure(
+            "collectives in one call",
+            plan.collective_count,
+            shares,
+            name,
+            "collectives" in plan.guessed,
+        )
 
 
 def _weights(report: Report, _: Limit[int]) -> Iterator[_Measure]:
@@ -95,10 +106,17 @@ def _weights(report: Report, _: Limit[int]) -> Iterator[_Measure]:
 
 def _memory(report: Report, _: Limit[int]) -> Iterator[_Measure]:
     for name, plan in report.signatures.items():
-        loads = [sum(pair) for pair in zip(report.device_weight_bytes, plan.device_activation_bytes, strict=True)]
+        loads = [
+            sum(pair)
+            for pair in zip(report.device_weight_bytes, plan.device_activation_bytes, strict=True)
+        ]
         shares = [*_weight_shares(report, loads).values(), *peak_shares(plan)]
         yield _Measure(
-            "peak memory on the fullest device", plan.peak_device_bytes, shares, name, "memory" in plan.guessed
+            "peak memory on the fullest device",
+            plan.peak_device_bytes,
+            shares,
+            name,
+            "memory" in plan.guessed,
         )
 
 
@@ -106,7 +124,11 @@ def _replicated(report: Report, limit: Limit[int]) -> Iterator[_Measure]:
     shares = _weight_shares(report, report.device_weight_bytes)
     whole = [s for name, s in shares.items() if report.variables[name].is_replicated]
     most = max((share.amount for share in whole), default=0)
-    yield _Measure("the largest replicated weight", most, [share for share in whole if share.amount > limit.value])
+    yield _Measure(
+        "the largest replicated weight",
+        most,
+        [share for share in whole if share.amount > limit.value],
+    )
 
 
 def _fallbacks(report: Report, _: Limit[int]) -> Iterator[_Measure]:
@@ -117,11 +139,16 @@ def _fallbacks(report: Report, _: Limit[int]) -> Iterator[_Measure]:
 
 def _guesses(report: Report, _: Limit[int]) -> Iterator[_Measure]:
     for name, plan in report.signatures.items():
-        shares = [Share(each.name, f"{each.what}; state it under `{each.section}`", 1) for each in plan.guesses]
+        shares = [
+            Share(each.name, f"{each.what}; state it under `{each.section}`", 1)
+            for each in plan.guesses
+        ]
         yield _Measure("guesses that costs rest on", len(shares), shares, name)
 
 
-_MEASURES: dict[str, tuple[Callable[[Report, Limit[int]], Iterator[_Measure]], Callable[[int], str]]] = {
+_MEASURES: dict[
+    str, tuple[Callable[[Report, Limit[int]], Iterator[_Measure]], Callable[[int], str]]
+] = {
     "max_communication": (_traffic, size),
     "max_device_weights": (_weights, size),
     "max_device_memory": (_memory, size),

@@ -61,26 +61,50 @@ def check_plan(request: Request, baseline: Path | None, update: bool) -> Verdict
         if destination:
             destination.write(baseline_text(summary).encode())
             changes = [replace(change, severity="note") for change in changes]
-        guarded = Guarded(str(baseline), update, all(each.severity != "error" for each in changes), bool(changes))
+        guarded = Guarded(
+            str(baseline), update, all(each.severity != "error" for each in changes), bool(changes)
+        )
         findings = [*changes, *findings]
-    findings += [Finding("warning", each.code, each.message, each.spec_line) for each in report.warnings]
+    findings += [
+        Finding("warning", each.code, each.message, each.spec_line) for each in report.warnings
+    ]
     findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
     passed = all(finding.severity != "error" for finding in findings)
-    figures = {name: _figures(each, report.signatures[name].guesses) for name, each in summary.signatures.items()}
+    figures = {
+        name: _figures(each, report.signatures[name].guesses)
+        for name, each in summary.signatures.items()
+    }
     weights, assumed = summary.device_weight_bytes, assumptions(report.signatures.values())
-    return Verdict(passed, report.source.spec, report.mesh, weights, figures, assumed, limits, guarded, findings)
+    return Verdict(
+        passed,
+        report.source.spec,
+        report.mesh,
+        weights,
+        figures,
+        assumed,
+        limits,
+        guarded,
+        findings,
+    )
 
 
 def _figures(plan: Recorded, guesses: list[Guess]) -> SampledFigures:
     shapes = {key: entry.sample_shape for key, entry in plan.inputs.items()}
     return SampledFigures(
-        plan.communication_bytes, plan.collectives, plan.peak_device_bytes, plan.device_flops, shapes, guesses
+        plan.communication_bytes,
+        plan.collectives,
+        plan.peak_device_bytes,
+        plan.device_flops,
+        shapes,
+        guesses,
     )
 
 
 def _changes(baseline: Path, summary: Baseline, report: Report, update: bool) -> list[Finding]:
     if not update and not baseline.exists():
-        raise InputError(f"there is no baseline at {baseline}. Record one by adding --update, and commit it.")
+        raise InputError(
+            f"there is no baseline at {baseline}. Record one by adding --update, and commit it."
+        )
     try:
         return compare(read_baseline(baseline), summary, report)
     except InputError:

@@ -20,7 +20,9 @@ _CLOSED_PIPE = 128 + signal.SIGPIPE
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command and exit with its status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash a terminal that cannot show it.
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A name must not crash a terminal that cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with rarely_collecting():
@@ -51,8 +53,12 @@ def _run(words: list[str], debug: bool) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
-        if hasattr(usage := cast(Any, error), "format_message"):  # Typer's own, which may quote the words.
-            usage.message = usage.message if "".join(words).isprintable() else printable(usage.message)
+        if hasattr(
+            usage := cast(Any, error), "format_message"
+        ):  # Typer's own, which may quote the words.
+            usage.message = (
+                usage.message if "".join(words).isprintable() else printable(usage.message)
+            )
             usage.show()
             return int(usage.exit_code)
         console.error(*_describe(error), *(traceback.format_exc().splitlines() if debug else ()))
@@ -64,4 +70,7 @@ def _describe(error: Exception) -> list[str]:
         return error.lines
     if isinstance(error, (OSError, MemoryError)):
         return [str(error) if isinstance(error, OSError) else "out of memory"]
-    return [f"a bug in dtx: {type(error).__name__}: {error}", "Run again with --debug for the traceback."]
+    return [
+        f"a bug in dtx: {type(error).__name__}: {error}",
+        "Run again with --debug for the traceback.",
+    ]

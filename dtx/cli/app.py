@@ -4,9 +4,22 @@ from typing import Annotated
 
 import typer
 
-from dtx.cli import bench, check, console, example, expand, explain, gather, init, plan, run, validate, worker
-from dtx.cli.inspect_model import names, ops, shapes
-from dtx.cli.inspect_plan import collectives, costs, layouts, program
+from dtx.cli import console
+from dtx.cli.commands import (
+    bench,
+    check,
+    example,
+    expand,
+    explain,
+    gather,
+    init,
+    plan,
+    run,
+    validate,
+    worker,
+)
+from dtx.cli.commands.inspect_model import names, ops, shapes
+from dtx.cli.commands.inspect_plan import collectives, costs, layouts, program
 from dtx.version import __version__
 
 app = typer.Typer(
@@ -28,7 +41,10 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+        ),
     ] = False,
     # Declared for --help and completion only: `main` takes it from anywhere on the line.
     debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
@@ -40,7 +56,9 @@ def _options(
 
 
 inspect = typer.Typer(
-    no_args_is_help=True, rich_markup_mode=None, help="Look at a model or a plan, without running it."
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Look at a model or a plan, without running it.",
 )
 for view in (layouts, collectives, costs, program, shapes, names, ops):
     inspect.command()(view)

@@ -9,7 +9,12 @@ from dtx.text import Line, json_text, printable
 
 
 def show(lines: Iterable[Line | str] | str) -> None:
-    _write([Line(line) if isinstance(line, str) else line for line in ([lines] if isinstance(lines, str) else lines)])
+    _write(
+        [
+            Line(line) if isinstance(line, str) else line
+            for line in ([lines] if isinstance(lines, str) else lines)
+        ]
+    )
 
 
 def show_document(text: str) -> None:
@@ -52,7 +57,9 @@ def _write(lines: list[Line], stderr: bool = False) -> None:
     from rich.text import Text
 
     if (console := _console(stderr)).is_terminal and lines:
-        console.print(Text("\n").join(Text(printable(text), style) for text, style in lines), soft_wrap=True)
+        console.print(
+            Text("\n").join(Text(printable(text), style) for text, style in lines), soft_wrap=True
+        )
     else:
         console.file.write("".join(f"{printable(text)}\n" for text, _ in lines))
     console.file.flush()

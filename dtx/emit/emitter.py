@@ -16,26 +16,40 @@ from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
 from dtx.ir.requirements import SHOWN
 from dtx.sharding import Mesh, Run
 
-Operand: TypeAlias = Ref | Dim | Sequence[Dim] | Sequence[Sequence[Dim]]  # numbers become integer tensors
+Operand: TypeAlias = (
+    Ref | Dim | Sequence[Dim] | Sequence[Sequence[Dim]]
+)  # numbers become integer tensors
 _SLICED_RANKS = 8  # Slice and StridedSlice take no more dimensions
 
 
 def _index_type(values: Sequence[Dim]) -> DType:
-    return DType.int64 if any(isinstance(value, int) and abs(value) >= 2**31 for value in values) else DType.int32
+    return (
+        DType.int64
+        if any(isinstance(value, int) and abs(value) >= 2**31 for value in values)
+        else DType.int32
+    )
 
 
 class DeviceGraph:
     def __init__(self, mesh: Mesh, has_writes: bool = False) -> None:
         self.mesh = mesh
-        self.has_writes = has_writes  # whether calls change variables, so that reads must keep their order
+        self.has_writes = (
+            has_writes  # whether calls change variables, so that reads must keep their order
+        )
         self.nodes: list[DeviceNode] = []
         self.spare: list[DeviceNode] = []  # kept for validation, though no signature needs them
-        self.sizes: set[DeviceNode] = set()  # their results follow from the sizes of the inputs alone
-        self.size_arithmetic: set[DeviceNode] = set()  # those, and the ones for sizes that depend on data
+        self.sizes: set[DeviceNode] = (
+            set()
+        )  # their results follow from the sizes of the inputs alone
+        self.size_arithmetic: set[DeviceNode] = (
+            set()
+        )  # those, and the ones for sizes that depend on data
         self.shifts: dict[Ref, Dim] = {}  # these are their first operands, plus so much
         self.top = Scope()
         self.read_symbol: Callable[[Symbol, Emitter], Ref]  # set for each signature
-        self.is_fetched: Mapping[Node, Ref] = {}  # the host's answer to each IsFetched op, also set for each
+        self.is_fetched: Mapping[
+            Node, Ref
+        ] = {}  # the host's answer to each IsFetched op, also set for each
         self.names = Names()
 
 
@@ -66,7 +80,12 @@ class Emitter:
         return self.on(ref.device + ref.node.micro_batch * self.mesh.real.devices, scope)
 
     def node(
-        self, op: str, inputs: Sequence[Ref], attrs: Mapping[str, Any], dtypes: Sequence[DType], name: str = ""
+        self,
+        op: str,
+        inputs: Sequence[Ref],
+        attrs: Mapping[str, Any],
+        dtypes: Sequence[DType],
+        name: str = "",
     ) -> DeviceNode:
         """Add a node exactly as given."""
         admitted, device = [self.admit(ref) for ref in inputs], self.real
@@ -112,7 +131,9 @@ class Emitter:
         return Ref(self.typed(op, *operands, **attrs))
 
     def typed(self, op: str, *operands: Operand, **attrs: Any) -> DeviceNode:
-        inputs = [operand if isinstance(operand, Ref) else self.ints(operand) for operand in operands]
+        inputs = [
+            operand if isinstance(operand, Ref) else self.ints(operand) for operand in operands
+        ]
         return self.node(op, inputs, *type_op(op, [ref.dtype for ref in inputs], attrs))
 
     def constant(self, value: Any, dtype: DType) -> Ref:
@@ -123,7 +144,10 @@ class Emitter:
 
         if array.size > 64:
             return make(self)
-        return self.shared((dtype, array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()), make)
+        return self.shared(
+            (dtype, array.shape, tuple(array.flat) if array.dtype == object else array.tobytes()),
+            make,
+        )
 
     def ints(self, values: Any, dtype: DType | None = None) -> Ref:
         """An integer tensor, computed at run time where its elements are dynamic."""
@@ -137,7 +161,9 @@ class Emitter:
             return self.of_sizes(key, items, lambda at: at.cast(at.ints(array, DType.int64), dtype))
         if array.ndim == 0:
             return self.of_sizes(key, items, lambda at: at._polynomial(items[0]))
-        return self.of_sizes(key, items, lambda at: at.op("Pack", *(at.ints(row, dtype) for row in array)))
+        return self.of_sizes(
+            key, items, lambda at: at.op("Pack", *(at.ints(row, dtype) for row in array))
+        )
 
     def of_sizes(self, key: Hashable, sizes: Sequence[Dim], make: Callable[[Emitter], Ref]) -> Ref:
         """A tensor that follows from these sizes, made once. That is outside all loops and functions where it can be,
@@ -169,8 +195,12 @@ class Emitter:
             return None
         if self.graph.shifts.get(ref) == amount:
             return node.inputs[0]
-        if node.op in ("Identity", "Reshape", "Squeeze") and (inner := self._unshifted(node.inputs[0], amount)):
-            return Ref(self.node(node.op, [inner, *node.inputs[1:]], node.bare_copy().attrs, node.dtypes))
+        if node.op in ("Identity", "Reshape", "Squeeze") and (
+            inner := self._unshifted(node.inputs[0], amount)
+        ):
+            return Ref(
+                self.node(node.op, [inner, *node.inputs[1:]], node.bare_copy().attrs, node.dtypes)
+            )
         return None
 
     def length(self, ref: Ref) -> Ref:
@@ -179,7 +209,11 @@ class Emitter:
 
     def number(self, dim: Dim, dtype: DType) -> Ref:
         """A size as a scalar of any type."""
-        return self.constant(dim, dtype) if isinstance(dim, int) else self.cast(self.ints(dim, DType.int64), dtype)
+        return (
+            self.constant(dim, dtype)
+            if isinstance(dim, int)
+            else self.cast(self.ints(dim, DType.int64), dtype)
+        )
 
     def fill(self, shape: Sequence[Dim], value: Any, dtype: DType) -> Ref:
         if 0 in shape and all(isinstance(size, int) for size in shape):
@@ -197,21 +231,35 @@ class Emitter:
         if not runs:
             return ref
         if rank > _SLICED_RANKS:
-            return functools.reduce(lambda part, dim: self._select_along(part, dim, runs[dim]), runs, ref)
+            return functools.reduce(
+                lambda part, dim: self._select_along(part, dim, runs[dim]), runs, ref
+            )
         starts: list[Dim] = [0] * rank
         sizes: list[Dim] = [-1] * rank
         for dim, run in runs.items():
             lowest = run.start if run.step > 0 else run.start + (run.count - 1) * run.step
             # Slice refuses an empty run that starts out of range.
             starts[dim] = lowest * dims.minimum(run.count, 1)
-            sizes[dim] = run.count if abs(run.step) == 1 else dims.maximum((run.count - 1) * abs(run.step) + 1, 0)
+            sizes[dim] = (
+                run.count
+                if abs(run.step) == 1
+                else dims.maximum((run.count - 1) * abs(run.step) + 1, 0)
+            )
         index = _index_type([*starts, *sizes])
         ref = self.op("Slice", ref, self.ints(starts, index), self.ints(sizes, index))
         steps = [runs[dim].step if dim in runs else 1 for dim in range(rank)]
         if set(steps) == {1}:
             return ref
         everything = (1 << rank) - 1
-        return self.op("StridedSlice", ref, [0] * rank, [0] * rank, steps, begin_mask=everything, end_mask=everything)
+        return self.op(
+            "StridedSlice",
+            ref,
+            [0] * rank,
+            [0] * rank,
+            steps,
+            begin_mask=everything,
+            end_mask=everything,
+        )
 
     def _select_along(self, ref: Ref, dim: int, run: Run) -> Ref:
         if run.step != 1:
@@ -243,7 +291,9 @@ class Emitter:
             failures.codes[self.real].append(failed := self.op("SelectV2", holds, NO_FAILURE, code))
             return failed.node
         data = [self.constant(message.encode(errors="replace"), DType.string), *shown]
-        return self.node("Assert", [holds, *data], {"T": [ref.dtype for ref in data], "summarize": 8}, [])
+        return self.node(
+            "Assert", [holds, *data], {"T": [ref.dtype for ref in data], "summarize": 8}, []
+        )
 
     def shared(self, key: Hashable, make: Callable[[Emitter], Ref]) -> Ref:
         """Made once on this device, in this scope."""
@@ -254,12 +304,16 @@ class Emitter:
 
     def _polynomial(self, dim: Expr) -> Ref:
         def term(atoms: Sequence[Atom], scale: int) -> Ref:
-            factors = [self.shared(atom, functools.partial(Emitter._atom, atom=atom)) for atom in atoms]
+            factors = [
+                self.shared(atom, functools.partial(Emitter._atom, atom=atom)) for atom in atoms
+            ]
             wrapped = (scale + 2**63) % 2**64 - 2**63
             factors += [self.constant(wrapped, DType.int64)] if scale != 1 or not atoms else []
             return functools.reduce(functools.partial(self.op, "Mul"), factors)
 
-        return functools.reduce(functools.partial(self.op, "AddV2"), [term(*each) for each in dim.terms])
+        return functools.reduce(
+            functools.partial(self.op, "AddV2"), [term(*each) for each in dim.terms]
+        )
 
     def _atom(self, atom: Atom) -> Ref:
         if isinstance(atom, Symbol):

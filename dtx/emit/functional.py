@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 
 from dtx.emit.emitter import Emitter
-from dtx.emit.nodes import NEEDLESS_IN_XLA, NO_FAILURE, Body, DeviceNode, Failures, Ref, Scope, argument
+from dtx.emit.nodes import (
+    NEEDLESS_IN_XLA,
+    NO_FAILURE,
+    Body,
+    DeviceNode,
+    Failures,
+    Ref,
+    Scope,
+    argument,
+)
 from dtx.ir import Dim, DType, dims
 
 Part = Callable[[Emitter], Sequence[Ref]]
@@ -58,11 +67,18 @@ class Functions:
         self, device: int, index: Ref, branches: Sequence[Ending], is_named: bool = True
     ) -> tuple[list[Ref], DeviceNode]:
         """Returns the results and their node. An index out of range takes the last branch."""
-        can_fail = any(each.scope.failures and each.scope.failures.codes[device] for each in branches)
+        can_fail = any(
+            each.scope.failures and each.scope.failures.codes[device] for each in branches
+        )
         passed = [self._around.on(device).ints(NO_FAILURE)] if can_fail else []
         results = [self._results(each, device, *passed) for each in branches]
         bodies = [
-            Body([ref.node for ref in self._captures(each.scope, device)], own, [*each.awaited], is_named)
+            Body(
+                [ref.node for ref in self._captures(each.scope, device)],
+                own,
+                [*each.awaited],
+                is_named,
+            )
             for each, own in zip(branches, results, strict=True)
         ]
         operands, dtypes = [*self._captured[device]], [ref.dtype for ref in results[0]]
@@ -72,7 +88,12 @@ class Functions:
         return [Ref(node, slot) for slot in range(len(dtypes) - can_fail)], node
 
     def repeat(
-        self, device: int, starts: Sequence[Ref], args: Sequence[Sequence[Ref]], test: Ending, turn: Ending
+        self,
+        device: int,
+        starts: Sequence[Ref],
+        args: Sequence[Sequence[Ref]],
+        test: Ending,
+        turn: Ending,
     ) -> tuple[list[Ref], DeviceNode]:
         """The same for a loop. `args` are the carried tensors as the test and the turn see them."""
         can_fail = bool(turn.scope.failures and turn.scope.failures.codes[device])
@@ -85,18 +106,33 @@ class Functions:
         ]
         bodies = [
             Body([ref.node for ref in taken[0]], verdict, [*test.awaited]),
-            Body([ref.node for ref in taken[1]], [*results, *taken[1][len(results) :]], [*turn.awaited]),
+            Body(
+                [ref.node for ref in taken[1]],
+                [*results, *taken[1][len(results) :]],
+                [*turn.awaited],
+            ),
         ]
         operands = [*starts, self._around.on(device).ints(NO_FAILURE), *self._captured[device]]
         dtypes = [ref.dtype for ref in operands]
         node = self._call(
-            device, "While", operands, {"cond": bodies[0], "body": bodies[1], "T": dtypes}, dtypes, bodies
+            device,
+            "While",
+            operands,
+            {"cond": bodies[0], "body": bodies[1], "T": dtypes},
+            dtypes,
+            bodies,
         )
         self._codes |= {node: Ref(node, len(starts))} if can_fail else {}
         return [Ref(node, slot) for slot in range(len(starts))], node
 
     def _call(
-        self, device: int, op: str, operands: list[Ref], attrs: dict[str, Any], dtypes: list[DType], bodies: list[Body]
+        self,
+        device: int,
+        op: str,
+        operands: list[Ref],
+        attrs: dict[str, Any],
+        dtypes: list[DType],
+        bodies: list[Body],
     ) -> DeviceNode:
         around = self._around.on(device)
         op = op if any(body.is_stateful for body in bodies) else f"Stateless{op}"
@@ -111,13 +147,20 @@ class Functions:
             around.scope.failures.codes[node.device].append(code)
             return [node]
         texts = around.constant(
-            np.array([text.encode(errors="replace") for text in self._messages], object), DType.string
+            np.array([text.encode(errors="replace") for text in self._messages], object),
+            DType.string,
         )
         text = around.op("GatherV2", texts, around.op("Minimum", code, len(self._messages) - 1), 0)
-        return [around.node("Assert", [around.op("Equal", code, NO_FAILURE), text], {"T": [DType.string]}, [])]
+        return [
+            around.node(
+                "Assert", [around.op("Equal", code, NO_FAILURE), text], {"T": [DType.string]}, []
+            )
+        ]
 
 
-def if_positive(emitter: Emitter, size: Dim, then: Part, otherwise: Part, suits_xla: bool = False) -> list[Ref]:
+def if_positive(
+    emitter: Emitter, size: Dim, then: Part, otherwise: Part, suits_xla: bool = False
+) -> list[Ref]:
     """Branch, on this device alone, on whether a size is above zero. If `then` suits XLA either way, it takes that."""
     if isinstance(size, int):
         return list((then if size > 0 else otherwise)(emitter))
@@ -127,7 +170,9 @@ def if_positive(emitter: Emitter, size: Dim, then: Part, otherwise: Part, suits_
         branches.append(Ending(scope, part(emitter.on(emitter.device, scope))))
     # XLA knows a shape while it compiles, and then leaves out the other branch, which it might refuse.
     count = dims.clamp(size, 0, 1)
-    marker = emitter.of_sizes(("marker", count), [count], lambda at: at.fill([count], 0, DType.float32))
+    marker = emitter.of_sizes(
+        ("marker", count), [count], lambda at: at.fill([count], 0, DType.float32)
+    )
     index = emitter.op("Size", marker, out_type=DType.int32)
     results, node = functions.choose(emitter.real, index, branches, is_named=False)
     node.micro_batch = emitter.device // emitter.mesh.real.devices

@@ -12,14 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtx.ir import DType, Node, ShapeAttr
-from dtx.ir.passes import in_order
-from dtx.tf.registry import core_ops
-from dtx.tf.xla import MUST_COMPILE
+from dtx.ir.traversal import in_order
+from dtx.tf.ops.registry import core_ops
+from dtx.tf.ops.xla import MUST_COMPILE
 
 HOST = -1
 LOCAL_SHAPES = "_output_shapes"
 # The attributes that describe a node's results, with what they hold for a result of which nothing is said.
-NOTES = {"_global_shape": ShapeAttr(None), "_layout": "", LOCAL_SHAPES: ShapeAttr(None), "_tensors": ""}
+NOTES = {
+    "_global_shape": ShapeAttr(None),
+    "_layout": "",
+    LOCAL_SHAPES: ShapeAttr(None),
+    "_tensors": "",
+}
 NEEDLESS_IN_XLA = "_dtx_needless_in_xla"  # on a Case: compiled code may always take its last branch
 NO_FAILURE = 2**31 - 1  # above every code of a failure
 _FUNCTIONS = {  # the attributes in which an op holds its bodies
@@ -56,14 +61,18 @@ class DeviceNode:
         if self.op not in _FUNCTIONS:
             return []
         values = (self.attrs[key] for key in _FUNCTIONS[self.op])
-        return [body for value in values for body in (value if isinstance(value, list) else [value])]
+        return [
+            body for value in values for body in (value if isinstance(value, list) else [value])
+        ]
 
     def is_like(self, origin: Node) -> bool:
         """Whether it is the model's op itself, and not one that dtx adds around it."""
         return self.op == origin.op
 
     def bare_copy(self) -> DeviceNode:
-        return replace(self, attrs={key: value for key, value in self.attrs.items() if key not in NOTES})
+        return replace(
+            self, attrs={key: value for key, value in self.attrs.items() if key not in NOTES}
+        )
 
     def for_xla(self) -> DeviceNode:
         """XLA interprets all that leads to a Case's operands, to learn whether they are constant. With a Case in each
@@ -128,7 +137,7 @@ class DeviceNode:
         return self.routes or self.op in ("Enter", "Exit", "NextIteration", "LoopCond")
 
     @property
-    def starts_turn(self) -> bool:
+    def starts_micro_batch(self) -> bool:
         """Whether its last operand comes from the turn before."""
         return self.op == "Merge" and self.inputs[-1].node.op == "NextIteration"
 
@@ -166,7 +175,9 @@ class Scope:
     pivots: dict[int, DeviceNode] = field(default_factory=dict)  # runs whenever this scope does
     shared: dict[Hashable, Any] = field(default_factory=dict)  # pure nodes, to be used again
     admitted: dict[tuple[Ref, int], Ref] = field(default_factory=dict)
-    is_function: bool = False  # on each device its nodes are a Body. Those of other scopes lie in the graph itself.
+    is_function: bool = (
+        False  # on each device its nodes are a Body. Those of other scopes lie in the graph itself.
+    )
     failures: Failures | None = None  # if it is to be compiled
 
     def pivot(self, device: int) -> list[DeviceNode]:
@@ -189,7 +200,9 @@ class Body:
     args: list[DeviceNode]
     results: list[Ref]
     awaited: list[DeviceNode] = field(default_factory=list)
-    is_named: bool = True  # its nodes keep their names, and the notes that say which tensors they make
+    is_named: bool = (
+        True  # its nodes keep their names, and the notes that say which tensors they make
+    )
 
     @functools.cached_property
     def nodes(self) -> list[DeviceNode]:
@@ -211,18 +224,35 @@ class Body:
         places = {node: at for at, node in enumerate([*self.args, *self.nodes])}
 
         def edges(refs: Sequence[Ref], controls: Sequence[DeviceNode]) -> object:
-            return [(places[node], slot) for node, slot in refs], [places[node] for node in controls]
+            return [(places[node], slot) for node, slot in refs], [
+                places[node] for node in controls
+            ]
 
         def plain(value: Any) -> object:
             if isinstance(value, np.ndarray):
                 return value.shape, value.tolist() if value.dtype == object else value.tobytes()
-            return value.digest if isinstance(value, Body) else [*map(plain, value)] if type(value) is list else value
+            return (
+                value.digest
+                if isinstance(value, Body)
+                else [*map(plain, value)]
+                if type(value) is list
+                else value
+            )
 
         described = [
-            (node.op, edges(node.inputs, node.controls), {k: plain(v) for k, v in self.attrs_of(node).items()})
+            (
+                node.op,
+                edges(node.inputs, node.controls),
+                {k: plain(v) for k, v in sorted(self.attrs_of(node).items())},
+            )
             for node in self.nodes
         ]
-        whole = ([arg.dtypes for arg in self.args], described, edges(self.results, self.awaited), self.is_named)
+        whole = (
+            [arg.dtypes for arg in self.args],
+            described,
+            edges(self.results, self.awaited),
+            self.is_named,
+        )
         return hashlib.sha256(repr(whole).encode()).hexdigest()[:24]
 
 

@@ -68,13 +68,20 @@ _OPS = {
 }
 
 
-def type_op(op: str, inputs: Sequence[DType], attrs: Mapping[str, Any]) -> tuple[dict[str, Any], list[DType]]:
+def type_op(
+    op: str, inputs: Sequence[DType], attrs: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[DType]]:
     """All the attributes of such an op, and the types of its results."""
     operands, results = _OPS[op]
     typed: dict[str, Any] = {}
     if "*" in operands[0]:
         count = len(inputs) - len(operands) + 1
         typed["N"], operands, inputs = count, ["T", *operands[1:]], inputs[count - 1 :]
-    typed |= {name: dtype for name, dtype in zip(operands, inputs, strict=False) if name != "-"} | dict(attrs)
+    typed |= {
+        name: dtype for name, dtype in zip(operands, inputs, strict=False) if name != "-"
+    } | dict(attrs)
     results = results * typed.get("num_split", typed.get("num_partitions", 1))
-    return typed, [DType.resource if op == "VarHandleOp" else typed.get(name) or DType[name] for name in results]
+    return typed, [
+        DType.resource if op == "VarHandleOp" else typed.get(name) or DType[name]
+        for name in results
+    ]

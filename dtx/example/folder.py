@@ -19,7 +19,9 @@ class ExampleFolder:
         """Make the folder, or raise InputError if it holds something that the example would replace."""
         if not self._mark.is_file():
             if os.path.lexists(self.path) and (not self.path.is_dir() or any(self.path.iterdir())):
-                raise InputError(f"{self.path} exists and dtx example did not write it. Name a new or empty folder.")
+                raise InputError(
+                    f"{self.path} exists and dtx example did not write it. Name a new or empty folder."
+                )
             self.path.mkdir(parents=True, exist_ok=True)
             self._mark.touch()
 
@@ -30,7 +32,9 @@ class ExampleFolder:
         from dtx.example import model as example_model
         from dtx.runtime.quiet import tf
 
-        missing = [path for path in (self.model, self.spec, self.inputs) if not os.path.lexists(path)]
+        missing = [
+            path for path in (self.model, self.spec, self.inputs) if not os.path.lexists(path)
+        ]
         if self.model in missing:
             with staging_area(self.model) as stage:
                 try:

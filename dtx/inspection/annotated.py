@@ -4,14 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dtx.analysis.analysis import match_sizes, raise_faults
-from dtx.analysis.annotation import annotate
-from dtx.analysis.effects import order_effects
+from dtx.analysis.shapes.annotation import annotate
 from dtx.ir import DType, Effect, Graph, Model, Names, Node, RawAttr, ShapeAttr, Value
-from dtx.lowering.context import node_name
+from dtx.lowering.device_graphs.context import node_name
+from dtx.passes.context import PassContext
+from dtx.passes.semantics.order_effects import order_effects
 from dtx.rules import Trait, has
 from dtx.spec import Spec
 from dtx.tf import protos
-from dtx.tf.op_catalog import OpCatalog
+from dtx.tf.ops.catalog import OpCatalog
 from dtx.tf.serialize import write_node, write_shape
 
 _SHAPES = "_global_shape"
@@ -23,8 +24,10 @@ def infer_shapes(model: Model, spec: Spec) -> None:
     fixed = match_sizes(spec.shapes, model, spec, faults)
     raise_faults(faults)
     for function in model.functions:
-        annotate(function, {value: fixed.get(value, value.declared) for value in function.graph.args})
-        order_effects(function.graph)
+        annotate(
+            function, {value: fixed.get(value, value.declared) for value in function.graph.args}
+        )
+        order_effects(function, PassContext(model))
 
 
 def annotated_graph(model: Model) -> Any:
@@ -43,10 +46,16 @@ def annotated_graph(model: Model) -> Any:
     for weight in model.weights:
         name, handle = writer.unique(weight.name), weight.handle
         if weight.array is None:
-            attrs = {"dtype": weight.dtype, "shape": ShapeAttr(handle.static_shape), "shared_name": name}
+            attrs = {
+                "dtype": weight.dtype,
+                "shape": ShapeAttr(handle.static_shape),
+                "shared_name": name,
+            }
             writer.write(name, "VarHandleOp", [], attrs, [handle])
         else:
-            writer.write(name, "Const", [], {"dtype": weight.dtype, "value": weight.array}, [handle])
+            writer.write(
+                name, "Const", [], {"dtype": weight.dtype, "value": weight.array}, [handle]
+            )
     writer.nodes(model.resources)
     for function, scope in scopes.items():
         args, results = function.graph.args, function.graph.results
@@ -62,8 +71,16 @@ def annotated_graph(model: Model) -> Any:
 def _captured(node: Node) -> list[Value]:
     """The outer values that a node's regions use. A function must be handed them."""
     graphs = [graph for region in node.regions for graph in region.graphs()]
-    own = {value for graph in graphs for value in (*graph.args, *(v for n in graph.nodes for v in n.outputs))}
-    used = (value for graph in graphs for value in (*graph.results, *(v for n in graph.nodes for v in n.inputs)))
+    own = {
+        value
+        for graph in graphs
+        for value in (*graph.args, *(v for n in graph.nodes for v in n.outputs))
+    }
+    used = (
+        value
+        for graph in graphs
+        for value in (*graph.results, *(v for n in graph.nodes for v in n.inputs))
+    )
     return [value for value in dict.fromkeys(used) if value not in own]
 
 
@@ -72,7 +89,9 @@ class _Writer:
 
     def __init__(self, graph: Any, target: Any, in_function: bool, frozen: set[Value]) -> None:
         self._graph, self._target, self._in_function = graph, target, in_function
-        self._frozen = frozen  # the handles of weights that are constants, which are written as such
+        self._frozen = (
+            frozen  # the handles of weights that are constants, which are written as such
+        )
         self._catalog = OpCatalog(protos.OpList())
         self._edges: dict[Value, str] = {}
         self._names: dict[Node, str] = {}
@@ -81,7 +100,14 @@ class _Writer:
     def unique(self, wanted: str) -> str:
         return self._taken.unique(node_name(wanted).lstrip("_-/") or "node")
 
-    def write(self, name: str, op: str, inputs: Iterable[str], attrs: Mapping[str, Any], made: Sequence[Value]) -> None:
+    def write(
+        self,
+        name: str,
+        op: str,
+        inputs: Iterable[str],
+        attrs: Mapping[str, Any],
+        made: Sequence[Value],
+    ) -> None:
         shapes = [ShapeAttr(value.static_shape) for value in made]
         write_node(self._target.add(), name, op, inputs, "", {**attrs, _SHAPES: shapes})
         slots: Sequence[object] = range(len(made))
@@ -107,16 +133,22 @@ class _Writer:
             elif has(node, Trait.READS_VARIABLE) and inputs[0] in self._frozen:
                 op, attrs = "Identity", {"T": made[0].dtype}
             controls = [f"^{self._names[each]}" for each in node.controls]
-            self.write(name, op, [*(self._edges[value] for value in inputs), *controls], attrs, made)
+            self.write(
+                name, op, [*(self._edges[value] for value in inputs), *controls], attrs, made
+            )
 
     def _dtype(self, value: Value) -> DType:
         return value.held if value.held and value in self._frozen else value.dtype
 
     def _control_attrs(self, node: Node, captured: list[Value]) -> dict[str, Any]:
-        def functions(regions: Sequence[Graph], passed: Sequence[Value] = (), listed: bool = False) -> RawAttr:
+        def functions(
+            regions: Sequence[Graph], passed: Sequence[Value] = (), listed: bool = False
+        ) -> RawAttr:
             attr = protos.AttrValue()
             for region in regions:
-                name = self._function(node, region.nodes, [*region.args, *captured], [*region.results, *passed])
+                name = self._function(
+                    node, region.nodes, [*region.args, *captured], [*region.results, *passed]
+                )
                 (attr.list.func.add() if listed else attr.func).name = name
             return RawAttr(attr.SerializeToString())
 
@@ -127,9 +159,15 @@ class _Writer:
         attrs = {"Tin": [*map(self._dtype, captured)], "Tout": [*map(self._dtype, node.outputs)]}
         if node.is_indexed:
             return attrs | {"branches": functions(node.regions, listed=True)}
-        return attrs | {"Tcond": node.inputs[0].dtype, "then_branch": functions(first), "else_branch": functions(rest)}
+        return attrs | {
+            "Tcond": node.inputs[0].dtype,
+            "then_branch": functions(first),
+            "else_branch": functions(rest),
+        }
 
-    def _function(self, owner: Node, nodes: list[Node], args: list[Value], results: list[Value]) -> str:
+    def _function(
+        self, owner: Node, nodes: list[Node], args: list[Value], results: list[Value]
+    ) -> str:
         """An argument has its shape among its own attributes; the results have theirs among the function's."""
         library = self._graph.library.function
         name = f"dtx_{owner.op.lower()}_{len(library)}"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from dtx.errors import InputError
 from dtx.ir import Node, Value
+from dtx.ir.editing import Users
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Link, Tracer
 from dtx.report.document import Report
@@ -12,7 +13,7 @@ from dtx.report.names import folded, matches
 from dtx.report.render.tables import no_match
 from dtx.report.wording import MICRO_MARK, assumptions, demand
 from dtx.rules import Trait, has
-from dtx.sharding import MICRO, Place, Tiling
+from dtx.sharding import MICRO, Place, Sharding
 from dtx.text import Json, Line, counted, listed, size
 
 _FEW_STEPS = 8
@@ -25,12 +26,12 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
     kind, name = tracer.name(value)
     signature = report.signatures[function.function.name]
     entries = report.variables if kind == "variable" else getattr(signature, f"{kind}s")
-    tiling = tracer.tiling(value)
+    sharding = tracer.sharding(value)
     pinned = value in plan.pins
-    axes = () if pinned else _real_axes(tiling)
+    axes = () if pinned else _real_axes(sharding)
     # For a whole tensor, the story is that of the operand whose split ends here.
     split = value if pinned or axes else _split_operand(tracer, value) or value
-    held = tracer.tiling(split)
+    held = tracer.sharding(split)
     chains = {axis: tracer.chain(split, axis) for axis in (() if pinned else _real_axes(held))}
     place = entries[name].place if name in entries else tracer.place(value)
     near = _ops_around(function, value)
@@ -48,22 +49,26 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
         "whole_because": None if pinned or axes else _why_whole(plan, tracer, function, value),
         "chains": [_chain(plan, tracer, split, axis, links) for axis, links in chains.items()],
         "conflicts": list(_conflicts(plan, tracer, on_the_way)),
-        "transfers": [each for each in signature.collectives if each.node in near_names or each.tensor == split.name],
+        "transfers": [
+            each
+            for each in signature.collectives
+            if each.node in near_names or each.tensor == split.name
+        ],
         "assumptions": assumptions([signature]),
     }
 
 
-def _real_axes(tiling: Tiling) -> list[str]:
-    return [axis for axis in (*tiling.axes, *tiling.pending) if axis != MICRO]
+def _real_axes(sharding: Sharding) -> list[str]:
+    return [axis for axis in (*sharding.axes, *sharding.pending) if axis != MICRO]
 
 
 def _why_there(plan: Plan, function: FunctionPlan, value: Value, axis: str) -> str:
-    homes, node, stages = plan.homes, value.producer, plan.spec.stages
-    if value in homes.lines and axis in homes.values[value]:
-        return f"{plan.spec.where(homes.lines[value])} places it along {axis}"
-    if value in homes.experts:
+    placements, node, stages = plan.placements, value.producer, plan.spec.stages
+    if value in placements.lines and axis in placements.values[value]:
+        return f"{plan.spec.where(placements.lines[value])} places it along {axis}"
+    if value in placements.experts:
         return f"it is cut from a weight that is split over {axis}, and it costs less to bring the data to it"
-    if node is not None and axis in homes.nodes.get(node, ()):
+    if node is not None and axis in placements.nodes.get(node, ()):
         return f"its op runs beside a weight or an operand that has its place along {axis}"
     if value in function.function.graph.args:
         return f"along {axis}, it is fed only to the devices that use it"
@@ -76,21 +81,30 @@ def _find(plan: Plan, asked: str) -> tuple[FunctionPlan, Value]:
     functions = sorted(plan.signatures, key=lambda each: each.function.name != "serving_default")
     known: dict[str, tuple[FunctionPlan, Value]] = {}
     for each in functions:
-        used = each.function.graph.uses()
+        users = Users(each.function.graph)
         named = [*each.function.inputs.items(), *each.outputs.items()]
         named += [
-            (name, weight.handle) for weight in plan.model.weights if used[weight.handle] for name in weight.names
+            (name, weight.handle)
+            for weight in plan.model.weights
+            if users.count(weight.handle)
+            for name in weight.names
         ]
         tensors = (value for node in each.function.graph.walk() for value in node.outputs)
         named += [(value.name, value) for value in (*tensors, *plan.analysis.folded[each.function])]
         for name, value in named:
             known.setdefault(name, (each, value))
     asked = asked.removesuffix(":0")
-    fitting = [asked] if asked in known else [n for n in known if matches([n], asked) or n.endswith(f"/{asked}")]
+    fitting = (
+        [asked]
+        if asked in known
+        else [n for n in known if matches([n], asked) or n.endswith(f"/{asked}")]
+    )
     if not fitting:
         raise no_match(asked, known)
     if len({known[name][1] for name in fitting}) > 1:
-        raise InputError(f"{asked!r} fits {len(fitting):,} names; give one of them: {listed(folded(fitting), 6)}")
+        raise InputError(
+            f"{asked!r} fits {len(fitting):,} names; give one of them: {listed(folded(fitting), 6)}"
+        )
     return known[fitting[0]]
 
 
@@ -108,7 +122,7 @@ def _ops_around(function: FunctionPlan, value: Value) -> list[Node]:
 
 def _split_operand(tracer: Tracer, value: Value) -> Value | None:
     operands = value.producer.inputs if value.producer and not value.is_known else ()
-    return next((operand for operand in operands if _real_axes(tracer.tiling(operand))), None)
+    return next((operand for operand in operands if _real_axes(tracer.sharding(operand))), None)
 
 
 def _why_whole(plan: Plan, tracer: Tracer, function: FunctionPlan, value: Value) -> str:
@@ -150,11 +164,18 @@ def _conflicts(plan: Plan, tracer: Tracer, nodes: Iterable[Node]) -> Iterator[Js
         options = function.partitioned.options
         if not (disputed := [node for node in nodes if node in options]):
             continue
-        meter = function.decider
-        sizes = {key: [meter.size(dim) for dim in each.dims] for key, each in function.function.inputs.items()}
+        cost_model = function.decision_model
+        sizes = {
+            key: [cost_model.size(dim) for dim in each.dims]
+            for key, each in function.function.inputs.items()
+        }
         for node in disputed:
-            used = [at for at, tiling in enumerate(options[node][0].operands) if tiling is not None]
-            tensors = [("operand", node.inputs[at]) for at in used] + [("result", each) for each in node.outputs]
+            used = [
+                at for at, sharding in enumerate(options[node][0].operands) if sharding is not None
+            ]
+            tensors = [("operand", node.inputs[at]) for at in used] + [
+                ("result", each) for each in node.outputs
+            ]
             yield {
                 "node": node.name,
                 "op": node.op,
@@ -163,27 +184,37 @@ def _conflicts(plan: Plan, tracer: Tracer, nodes: Iterable[Node]) -> Iterator[Js
                 "options": [
                     {
                         "operands": [
-                            tiling.describe(value.dims, plan.micro_mesh)
-                            for tiling, value in zip(option.operands, node.inputs, strict=True)
-                            if tiling is not None
+                            sharding.describe(value.dims, plan.micro_mesh)
+                            for sharding, value in zip(option.operands, node.inputs, strict=True)
+                            if sharding is not None
                         ],
                         "bytes": option.bytes,
                         "chosen": option.chosen,
                     }
-                    for option in sorted(options[node], key=lambda each: (not each.chosen, each.bytes))
+                    for option in sorted(
+                        options[node], key=lambda each: (not each.chosen, each.bytes)
+                    )
                 ],
             }
 
 
 def _wish(plan: Plan, tracer: Tracer, role: str, value: Value) -> Json:
-    tiling = tracer.tiling(value) if role == "operand" else plan.layouts.of(value)
-    causes = tracer.causes([value], (*tiling.axes, *tiling.pending))
-    return {"role": role, "name": value.name, "layout": tiling.describe(value.dims, plan.micro_mesh), "causes": causes}
+    sharding = tracer.sharding(value) if role == "operand" else plan.layouts.of(value)
+    causes = tracer.causes([value], (*sharding.axes, *sharding.pending))
+    return {
+        "role": role,
+        "name": value.name,
+        "layout": sharding.describe(value.dims, plan.micro_mesh),
+        "causes": causes,
+    }
 
 
 def explanation_lines(found: Json, spec: str | None, everything: bool = False) -> list[Line]:
     layout = Place.parse(found["at"]).beside(found["layout"])
-    lines = [Line(f"The {found['kind']} {found['name']}, {found['type']}, is {layout}", "bold"), Line()]
+    lines = [
+        Line(f"The {found['kind']} {found['name']}, {found['type']}, is {layout}", "bold"),
+        Line(),
+    ]
     if found["at"]:
         lines += [Line(f"Not every device has it: {'; '.join(found['placed_because'])}."), Line()]
     if MICRO in found["layout"]:
@@ -206,7 +237,9 @@ def explanation_lines(found: Json, spec: str | None, everything: bool = False) -
         lines.append(Line("Data that moves at the ops that make and use it", "bold"))
         for each in found["transfers"]:
             moved = f"{each.bytes_text()}, {each}"
-            lines.append(Line(f"  {moved}: {each.weight or each.tensor}, {' -> '.join(each.ends())}"))
+            lines.append(
+                Line(f"  {moved}: {each.weight or each.tensor}, {' -> '.join(each.ends())}")
+            )
         lines += [Line(found["assumptions"]), Line()]
     return lines[:-1]
 
@@ -221,7 +254,9 @@ def _step_lines(steps: list[Json], everything: bool) -> Iterator[Line]:
         if everything or len(steps) <= _FEW_STEPS or len(run) <= 3:
             yield from map(line, run)
         else:
-            skipped = Line(f"  ... unchanged through {counted(len(run) - 2, 'op')}; --all shows them", "dim")
+            skipped = Line(
+                f"  ... unchanged through {counted(len(run) - 2, 'op')}; --all shows them", "dim"
+            )
             yield from (line(run[0]), skipped, line(run[-1]))
 
 
@@ -231,7 +266,9 @@ def _conflict_lines(conflict: Json) -> Iterator[Line]:
         lines = [str(cause.spec_line) for cause in each["causes"] if cause.spec_line]
         cause = f", from spec line {', '.join(lines)}" if lines else ""
         yield Line(f"  the {each['role']} {each['name']} is {each['layout']}{cause}")
-    sizes = " ".join(f"{key}={','.join(map(str, shape))}" for key, shape in conflict["priced_at"].items())
+    sizes = " ".join(
+        f"{key}={','.join(map(str, shape))}" for key, shape in conflict["priced_at"].items()
+    )
     yield Line(f"  Settled by the bytes that each way moves, at {sizes}:")
     for option in conflict["options"]:
         way = f"{size(option['bytes']):>10}  with operands {' and '.join(option['operands'])}"

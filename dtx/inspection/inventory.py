@@ -18,19 +18,29 @@ def _entry(value: Value) -> Json:
     known = value.shape is not None
     return {
         "dtype": str(value.held if value.dtype == DType.resource and value.held else value.dtype),
-        "shape": [size if isinstance(size, int) else None for size in value.dims] if known else None,
-        "sizes": [size if isinstance(size, int) else str(size) for size in value.dims] if known else None,
+        "shape": [size if isinstance(size, int) else None for size in value.dims]
+        if known
+        else None,
+        "sizes": [size if isinstance(size, int) else str(size) for size in value.dims]
+        if known
+        else None,
     }
 
 
-def inventory(model: Model, folded: Mapping[Function, list[Value]], pattern: str | None = None) -> Json:
+def inventory(
+    model: Model, folded: Mapping[Function, list[Value]], pattern: str | None = None
+) -> Json:
     """Every input, output, weight and tensor, or those that `pattern` matches."""
     seen: list[str] = []
 
     def section(entries: Iterable[tuple[str, Json]]) -> Json:
         every = dict(entries)
         seen.extend(every)
-        return {k: e for k, e in every.items() if pattern is None or matches(e.get("names", [k]), pattern)}
+        return {
+            k: e
+            for k, e in every.items()
+            if pattern is None or matches(e.get("names", [k]), pattern)
+        }
 
     def signature(function: Function) -> Json:
         graph = function.graph
@@ -46,9 +56,15 @@ def inventory(model: Model, folded: Mapping[Function, list[Value]], pattern: str
         }
 
     weights = sorted(model.weights, key=lambda weight: natural(weight.name))
-    variables = section((each.name, _entry(each.handle) | {"names": list(each.names)}) for each in weights)
+    variables = section(
+        (each.name, _entry(each.handle) | {"names": list(each.names)}) for each in weights
+    )
     signatures = {function.name: signature(function) for function in model.functions}
-    if pattern is not None and not variables and not any(any(each.values()) for each in signatures.values()):
+    if (
+        pattern is not None
+        and not variables
+        and not any(any(each.values()) for each in signatures.values())
+    ):
         raise no_match(pattern, seen)
     return {"variables": variables, "signatures": signatures}
 
@@ -61,7 +77,11 @@ def shape_lines(found: Json, fold: bool, constants: bool) -> list[Line]:
     def rows(kind: str, entries: Json) -> list[Line]:
         cells = {name: (entry.get("op", ""), _type(entry)) for name, entry in entries.items()}
         cells = {name: row for name, row in cells.items() if constants or row[0] != "Const"}
-        return named_table([kind, "op" * (kind == "tensor"), "global shape"], cells, fold) if cells else []
+        return (
+            named_table([kind, "op" * (kind == "tensor"), "global shape"], cells, fold)
+            if cells
+            else []
+        )
 
     tables = {
         name: [line for key, entries in sections.items() for line in rows(key[:-1], entries)]
@@ -72,7 +92,12 @@ def shape_lines(found: Json, fold: bool, constants: bool) -> list[Line]:
 
 def name_lines(found: Json) -> list[Line]:
     """Whole names, one to a line, under the section of a spec in which they may stand."""
-    sections: dict[str, Json] = {"inputs": {}, "variables": found["variables"], "outputs": {}, "tensors": {}}
+    sections: dict[str, Json] = {
+        "inputs": {},
+        "variables": found["variables"],
+        "outputs": {},
+        "tensors": {},
+    }
     for signature in found["signatures"].values():
         for key, entries in signature.items():
             sections[key] |= entries
@@ -82,7 +107,9 @@ def name_lines(found: Json) -> list[Line]:
         for name, entry in entries.items():
             aliases = ", ".join(entry.get("names", ())[1:])
             lines.append(
-                Line(f"  {name}  {entry['dtype']}{shape_text(entry['shape'])}{aliases and f'  also {aliases}'}")
+                Line(
+                    f"  {name}  {entry['dtype']}{shape_text(entry['shape'])}{aliases and f'  also {aliases}'}"
+                )
             )
     return lines
 
@@ -105,15 +132,23 @@ def _unsharded(analysis: Analysis) -> Counter[tuple[str, str]]:
         (node.op, analysis.fallbacks.get(node, _SHAPE_ONLY))
         for function in analysis.model.functions
         for node in function.graph.walk()
-        if node in analysis.fallbacks or (has(node, Trait.SHAPE_ONLY) and not all(v.is_known for v in node.outputs))
+        if node in analysis.fallbacks
+        or (has(node, Trait.SHAPE_ONLY) and not all(v.is_known for v in node.outputs))
     )
 
 
 def op_lines(analysis: Analysis) -> list[Line]:
     types = {node.op for function in analysis.model.functions for node in function.graph.walk()}
     missing = len(op_types(analysis, shape_only=False))
-    lines = [Line(f"The model has {counted(len(types), 'op type')}; {missing or 'none'} without a sharding rule.")]
+    lines = [
+        Line(
+            f"The model has {counted(len(types), 'op type')}; {missing or 'none'} without a sharding rule."
+        )
+    ]
     if whole := _unsharded(analysis):
         rows = ([op, str(count), reason] for (op, reason), count in sorted(whole.items()))
-        lines += [Line("These run whole, on gathered operands:"), *table(["op", "nodes", "because"], rows, (1,))]
+        lines += [
+            Line("These run whole, on gathered operands:"),
+            *table(["op", "nodes", "because"], rows, (1,)),
+        ]
     return lines

@@ -25,11 +25,17 @@ def program_lines(plan: Plan, pattern: str | None = None) -> list[Line]:
         names |= dict(zip(program.args, each.function.input_keys, strict=True))
         guesses = Guesses(each)
         sizes = {step for step, doubt in guesses.sizes.items() if doubt}
-        turns = {step for step in program.walk() if step.node.is_loop and step.regions and guesses.of_regions(step)}
-        printer = Printer(each.meter, names, None if pattern is None else shows, sizes, turns)
+        turns = {
+            step
+            for step in program.walk()
+            if step.node.is_loop and step.regions and guesses.of_regions(step)
+        }
+        printer = Printer(each.cost_model, names, None if pattern is None else shows, sizes, turns)
         if steps := printer.lines(program, each.function.name):
             lines += [*steps, Line()]
     if not lines:
-        raise InputError(f"no step's node, op or kind matches {pattern!r}.{nearest(pattern or '', known)}")
+        raise InputError(
+            f"no step's node, op or kind matches {pattern!r}.{nearest(pattern or '', known)}"
+        )
     head = f"Mesh {plan.mesh}: {counted(plan.mesh.devices, 'device')}. A tensor without a layout is whole."
     return [Line(head, "bold"), Line(), *lines, *basis(build_report(plan).signatures.values())]

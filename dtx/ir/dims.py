@@ -57,7 +57,9 @@ class Atom:
 class Symbol(Atom):
     """A number read from `anchor` at run time: the size of one dimension, or one of its elements."""
 
-    def __init__(self, anchor: Anchor, index: int, kind: Literal["input", "size", "element"]) -> None:
+    def __init__(
+        self, anchor: Anchor, index: int, kind: Literal["input", "size", "element"]
+    ) -> None:
         self.anchor, self.index, self.kind = anchor, index, kind
         self.anchors = (anchor,)
         anchor.anchored.add(kind)
@@ -66,7 +68,11 @@ class Symbol(Atom):
 
     @property
     def count(self) -> Count | None:
-        return self.anchor.count if self.kind == "size" and self.index == 0 and type(self) is Symbol else None
+        return (
+            self.anchor.count
+            if self.kind == "size" and self.index == 0 and type(self) is Symbol
+            else None
+        )
 
     def never_negative(self) -> Expr:
         self.low = 0
@@ -78,17 +84,21 @@ class Share(Symbol):
 
     def __init__(self, whole: Symbol, ways: int, block: int, before: bool = False) -> None:
         super().__init__(whole.anchor, 0, "size")
-        self.whole, self.ways, self.block, self.before = whole, ways, block, before
+        self.total, self.ways, self.block, self.before = whole, ways, block, before
         self.text = f"{whole.text}{{{'before' if before else 'in'} {block}/{ways}}}"
 
 
 class Call(Atom):
     """A function of two sizes that could not be simplified."""
 
-    def __init__(self, function: Literal["div", "min", "max", "broadcast"], left: Dim, right: Dim) -> None:
+    def __init__(
+        self, function: Literal["div", "min", "max", "broadcast"], left: Dim, right: Dim
+    ) -> None:
         self.function, self.left, self.right = function, left, right
         self.text = f"{function}({left}, {right})"
-        if len(self.text) > _LONGEST_TEXT:  # Sizes that are built from one another would double it at each op.
+        if (
+            len(self.text) > _LONGEST_TEXT
+        ):  # Sizes that are built from one another would double it at each op.
             self.text = f"size_{hashlib.blake2s(self.text.encode(errors='replace'), digest_size=10).hexdigest()}"
         self.symbols = tuple(dict.fromkeys(symbols((left, right))))
         self.anchors = tuple(symbol.anchor for symbol in self.symbols)
@@ -119,7 +129,9 @@ class Expr:
         self._hash = hash(terms)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms)
+        return self is other or (
+            isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
+        )
 
     def __hash__(self) -> int:
         return self._hash
@@ -157,7 +169,9 @@ class Expr:
 
     def __repr__(self) -> str:
         def term(atoms: Monomial, scale: int) -> str:
-            return "*".join([str(scale)] * (scale != 1 or not atoms) + [atom.text for atom in atoms])
+            return "*".join(
+                [str(scale)] * (scale != 1 or not atoms) + [atom.text for atom in atoms]
+            )
 
         return "+".join(term(*each) for each in reversed(self.terms)).replace("+-", "-")
 
@@ -182,7 +196,9 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     kept = [(atoms, scale) for atoms, scale in total.items() if scale]
     if not any(atoms for atoms, _ in kept):
         return kept[0][1] if kept else 0
-    return Expr(tuple(sorted(kept, key=lambda term: (len(term[0]), [atom.text for atom in term[0]]))))
+    return Expr(
+        tuple(sorted(kept, key=lambda term: (len(term[0]), [atom.text for atom in term[0]])))
+    )
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -224,7 +240,9 @@ def common_divisor(a: Dim, b: Dim) -> Dim:
         if quotient(large, small) is not None:
             return small
     everything = [*terms(a), *terms(b)]
-    shared = [atom for atom in set(everything[0][0]) if all(atom in atoms for atoms, _ in everything)]
+    shared = [
+        atom for atom in set(everything[0][0]) if all(atom in atoms for atoms, _ in everything)
+    ]
     return _collect([(_ordered(shared), math.gcd(*(scale for _, scale in everything)))])
 
 
@@ -238,10 +256,18 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(rest, int):
         return whole
     shared = math.gcd(divisor, *(scale for atoms, scale in rest.terms if atoms))
-    rest, divisor = _collect((atoms, scale // shared) for atoms, scale in rest.terms), divisor // shared
+    rest, divisor = (
+        _collect((atoms, scale // shared) for atoms, scale in rest.terms),
+        divisor // shared,
+    )
     (atoms, scale), offset = terms(rest)[-1], rest - _collect(terms(rest)[-1:])
     inner = atoms[0] if len(atoms) == 1 and scale == 1 else None
-    if isinstance(inner, Call) and inner.function == "div" and isinstance(inner.right, int) and inner.right > 0:
+    if (
+        isinstance(inner, Call)
+        and inner.function == "div"
+        and isinstance(inner.right, int)
+        and inner.right > 0
+    ):
         return whole + (inner.left + offset * inner.right) // (inner.right * divisor)
     return whole + Call("div", rest, divisor).dim
 
@@ -276,9 +302,18 @@ def at_most(a: Dim, b: Dim) -> bool:
     gap = b - a
     if interval(gap)[0] >= 0:
         return True
-    for atoms, scale in terms(gap):  # A subtracted minimum, or an added maximum, is bounded by either argument.
-        if len(atoms) == 1 and isinstance(call := atoms[0], Call) and call.function == ("max" if scale > 0 else "min"):
-            return any(interval(gap + (side - call.dim) * scale)[0] >= 0 for side in (call.left, call.right))
+    for atoms, scale in terms(
+        gap
+    ):  # A subtracted minimum, or an added maximum, is bounded by either argument.
+        if (
+            len(atoms) == 1
+            and isinstance(call := atoms[0], Call)
+            and call.function == ("max" if scale > 0 else "min")
+        ):
+            return any(
+                interval(gap + (side - call.dim) * scale)[0] >= 0
+                for side in (call.left, call.right)
+            )
     return False
 
 
@@ -305,7 +340,11 @@ def distance(a: Dim, b: Dim) -> Dim:
 def broadcast(a: Dim, b: Dim) -> Dim:
     """Of two sizes that fit each other, the one that is not 1."""
     for first, second in ((a, b), (b, a)):
-        if second == 1 or (isinstance(first, int) and first != 1) or broadcast_sizes(second) <= broadcast_sizes(first):
+        if (
+            second == 1
+            or (isinstance(first, int) and first != 1)
+            or broadcast_sizes(second) <= broadcast_sizes(first)
+        ):
             return first
     return Call("broadcast", *sorted((a, b), key=str)).dim
 
@@ -378,7 +417,12 @@ def count_of(dim: Dim) -> Count | None:
 
 def are_twins(a: Dim, b: Dim) -> bool:
     first, second = count_of(a), count_of(b)
-    return first is not None and second is not None and first.cause is not None and first.cause == second.cause
+    return (
+        first is not None
+        and second is not None
+        and first.cause is not None
+        and first.cause == second.cause
+    )
 
 
 def from_inputs(dims: Iterable[Dim]) -> bool:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -65,7 +64,9 @@ class Value(Anchor):
             return self.shape
         if self.dtype == DType.resource or self.held is not None:
             return ()
-        return None if self.declared is None or None in self.declared else cast(Shape, self.declared)
+        return (
+            None if self.declared is None or None in self.declared else cast(Shape, self.declared)
+        )
 
     @property
     def is_known(self) -> bool:
@@ -76,9 +77,17 @@ class Value(Anchor):
 
     def anchors(self) -> Iterator[Value]:
         """The tensors from which this one's sizes and symbolic elements are read at run time."""
-        symbolic = self.constant is not None and self.constant.dtype == object and self.dtype != DType.string
+        symbolic = (
+            self.constant is not None
+            and self.constant.dtype == object
+            and self.dtype != DType.string
+        )
         elements = np.ravel(self.constant) if symbolic and self.constant is not None else ()
-        return (cast(Value, each.anchor) for each in symbols([*self.dims, *elements]) if each.kind != "input")
+        return (
+            cast(Value, each.anchor)
+            for each in symbols([*self.dims, *elements])
+            if each.kind != "input"
+        )
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}{'[*]' if self.shape is None else list(self.shape)}"
@@ -105,9 +114,13 @@ class Node:
     controls: list[Node] = field(default_factory=list)  # must run first
     regions: list[Graph] = field(default_factory=list)
     effect: Effect = Effect.NONE
-    requirements: list[Requirement] = field(default_factory=list)  # checked where it stands, since the host cannot
+    requirements: list[Requirement] = field(
+        default_factory=list
+    )  # checked where it stands, since the host cannot
     may_fail: bool = False  # by itself, on some operands. It then runs even if only its results' shapes are used.
-    compiled: bool = False  # the original runs it under XLA, which clamps or drops an index that is out of range
+    compiled: bool = (
+        False  # the original runs it under XLA, which clamps or drops an index that is out of range
+    )
 
     @property
     def is_constant(self) -> bool:
@@ -127,7 +140,11 @@ class Node:
         return self.op == "Case"
 
     def region_name(self, at: int) -> str:
-        return f"case {at}" if self.is_indexed else (("condition", "body") if self.is_loop else ("then", "else"))[at]
+        return (
+            f"case {at}"
+            if self.is_indexed
+            else (("condition", "body") if self.is_loop else ("then", "else"))[at]
+        )
 
     def part(self, name: str, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Node:
         """A new op that does some of this one's work."""
@@ -162,22 +179,6 @@ class Graph:
             for region in node.regions:
                 yield from region.walk()
             yield node
-
-    def uses(self) -> Counter[Value]:
-        counts = Counter(value for node in self.walk() for value in node.inputs)
-        counts.update(value for graph in self.graphs() for value in graph.results)
-        return counts
-
-    def replace(self, replacements: Mapping[Value, Value]) -> None:
-        def final(value: Value) -> Value:
-            while value in replacements:
-                value = replacements[value]
-            return value
-
-        for graph in self.graphs() if replacements else ():
-            graph.results = [final(value) for value in graph.results]
-            for node in graph.nodes:
-                node.inputs = [final(value) for value in node.inputs]
 
 
 def constant_node(name: str, array: NDArray[Any], dtype: DType) -> Node:

@@ -28,5 +28,7 @@ class Locality:
     is_sure: bool = True  # else it is only to be expected, and costs alone rely on it
     is_ordered: bool = True  # the indices ascend, and none is out of range
     covers: bool = False  # each index of the target occurs
-    columns: Shape | None = None  # it holds coordinates, and this is of the first. The others' bounds, or -1.
+    columns: Shape | None = (
+        None  # it holds coordinates, and this is of the first. The others' bounds, or -1.
+    )
     is_splits: bool = False  # it holds where each row's entries begin, and their end

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from dtx.ir.dims import Dim, Symbol
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Graph, Node, PartialShape, Value
-from dtx.ir.passes import is_temporary, written_resources
 from dtx.ir.requirements import Requirement
+from dtx.ir.traversal import is_temporary, written_resources
 
 
 @dataclass(eq=False)
@@ -46,9 +46,15 @@ class Function:
     definition: bytes = b""  # the export's SignatureDef, for what the expanded one keeps of it
     output_shapes: list[PartialShape] = field(default_factory=list)  # as the export states them
     aliases: dict[str, str] = field(default_factory=dict)  # further keys of an input, and its first
-    parts: set[Value] = field(default_factory=set)  # the inputs that make up a sparse or ragged one
-    requirements: list[Requirement] = field(default_factory=list)  # of the inputs' sizes, which the host checks
-    usual_sizes: dict[Symbol, Dim] = field(default_factory=dict)  # of inputs that may have others, as 1 to broadcast
+    composite_inputs: set[Value] = field(
+        default_factory=set
+    )  # the inputs that make up a sparse or ragged one
+    requirements: list[Requirement] = field(
+        default_factory=list
+    )  # of the inputs' sizes, which the host checks
+    usual_sizes: dict[Symbol, Dim] = field(
+        default_factory=dict
+    )  # of inputs that may have others, as 1 to broadcast
     # Only if the outputs differ in their side effects: for each node's name, those for which TensorFlow runs it.
     needed_by: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
@@ -66,8 +72,12 @@ class Model:
     functions: list[Function]
     weights: list[Weight]
     initializer: Function | None = None  # fills the tables; its input keys are files under assets/
-    resources: list[Node] = field(default_factory=list)  # ops that make tables and other shared state
-    library: list[bytes] = field(default_factory=list)  # serialized functions that ops name in their attributes
+    resources: list[Node] = field(
+        default_factory=list
+    )  # ops that make tables and other shared state
+    library: list[bytes] = field(
+        default_factory=list
+    )  # serialized functions that ops name in their attributes
     producer: int = 0  # the GraphDef version, on which some kernels' behaviour depends
     tags: list[str] | None = None
     fetch: Sequence[str] = ()  # the outputs that were asked of a bare GraphDef
@@ -80,7 +90,11 @@ class Model:
     @property
     def input_names(self) -> dict[Value, list[str]]:
         """All that a spec may call each input."""
-        return {value: each.keys_of(key) for each in self.functions for key, value in each.inputs.items()}
+        return {
+            value: each.keys_of(key)
+            for each in self.functions
+            for key, value in each.inputs.items()
+        }
 
     @property
     def nodes(self) -> list[Node]:
@@ -96,9 +110,15 @@ class Model:
     @property
     def written(self) -> set[Value]:
         """The variables and tables that some function changes."""
-        return {handle for function in self.all_functions for handle in written_resources(function.graph)}
+        return {
+            handle
+            for function in self.all_functions
+            for handle in written_resources(function.graph)
+        }
 
     @property
     def changed_by_calls(self) -> set[Value]:
-        written = (handle for function in self.functions for handle in written_resources(function.graph))
+        written = (
+            handle for function in self.functions for handle in written_resources(function.graph)
+        )
         return {handle for handle in written if not is_temporary(handle)}

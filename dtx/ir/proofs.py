@@ -14,11 +14,15 @@ _DEPTH = 3  # of the calls that one proof opens
 
 def _cases(*values: Dim) -> Iterator[tuple[Dim, ...]]:
     """Together they cover all sizes. The last is the one in which none is 0 or 1."""
-    sizes = list(dict.fromkeys(symbol for symbol in dims.symbols(values) if symbol.kind != "element"))
+    sizes = list(
+        dict.fromkeys(symbol for symbol in dims.symbols(values) if symbol.kind != "element")
+    )
     sizes = sizes if len(sizes) <= _MOST_SYMBOLS else []
     for case in itertools.product(*((0, 1, size.dim + 2) for size in sizes)):
         meanings: dict[Symbol, Dim] = dict(zip(sizes, case, strict=True))
-        yield tuple(dims.substitute(value, functools.partial(_meaning, meanings)) for value in values)
+        yield tuple(
+            dims.substitute(value, functools.partial(_meaning, meanings)) for value in values
+        )
 
 
 def _meaning(meanings: dict[Symbol, Dim], symbol: Symbol) -> Dim:
@@ -34,12 +38,16 @@ def _is_bounded(dim: Dim, depth: int) -> bool:
     """Whether it is at least 0, once some of its calls are replaced by what bounds them."""
     if dims.interval(dim)[0] >= 0:
         return True
-    calls = [(a[0], scale) for a, scale in dims.terms(dim) if len(a) == 1 and isinstance(a[0], Call)]
+    calls = [
+        (a[0], scale) for a, scale in dims.terms(dim) if len(a) == 1 and isinstance(a[0], Call)
+    ]
     for call, scale in calls[:_DEPTH] if depth else ():
         rest = dim - call.dim * scale
         if call.function != "div":
             one_suffices = call.function == ("max" if scale > 0 else "min")
-            sides = (_is_bounded(rest + side * scale, depth - 1) for side in (call.left, call.right))
+            sides = (
+                _is_bounded(rest + side * scale, depth - 1) for side in (call.left, call.right)
+            )
             if any(sides) if one_suffices else all(sides):
                 return True
         elif isinstance(call.right, int) and call.right > 0:
@@ -59,7 +67,7 @@ def is_unit(size: Dim) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def may_stretch(size: Dim, other: Dim) -> bool:
+def may_broadcast(size: Dim, other: Dim) -> bool:
     """Whether `size` can be 1 while `other` is not."""
     return any(a != b and _may_be_one(a) for a, b in _cases(size, other))
 
@@ -71,7 +79,7 @@ def _may_be_one(size: Dim) -> bool:
 
 def broadcast(a: Dim, b: Dim) -> Dim:
     """The size to which two sizes broadcast, in its simplest form."""
-    certain = [first for first, second in ((a, b), (b, a)) if not may_stretch(first, second)]
+    certain = [first for first, second in ((a, b), (b, a)) if not may_broadcast(first, second)]
     return simplest(*certain) if certain else dims.broadcast(a, b)
 
 
@@ -82,7 +90,9 @@ def leads(a: Dim, b: Dim) -> list[tuple[Dim, Dim]]:
         mentioned = set(dims.symbols([other]))
         for atom in (atom for atoms, _ in dims.terms(size) for atom in atoms):
             operands = dims.broadcast_sizes(atom.dim)
-            shared = sorted((each for each in operands if mentioned.issuperset(dims.symbols([each]))), key=str)
+            shared = sorted(
+                (each for each in operands if mentioned.issuperset(dims.symbols([each]))), key=str
+            )
             if 0 < len(shared) < len(operands):
                 found.append((atom.dim, functools.reduce(dims.broadcast, shared)))
     return found

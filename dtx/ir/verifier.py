@@ -1,29 +1,9 @@
 """What holds of every graph between two passes. A graph that breaks it shows a bug in dtx."""
 
-from collections.abc import Callable, Iterable
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Iterable
 
 from dtx.ir.dtypes import DType
 from dtx.ir.graph import Graph, Node, Value
-
-Unit = TypeVar("Unit")
-Result = TypeVar("Result")
-Options = ParamSpec("Options")
-WATCHERS: list[Callable[[str, Any], None]] = []  # each is shown a pass's name, and the graph or program that it left
-
-
-def a_pass(run: Callable[Concatenate[Unit, Options], Result]) -> Callable[Concatenate[Unit, Options], Result]:
-    """Marks a function that rewrites its first argument, so that tests can verify or print that afterwards."""
-
-    @wraps(run)
-    def watched(unit: Unit, /, *args: Options.args, **options: Options.kwargs) -> Result:
-        result = run(unit, *args, **options)
-        for watch in WATCHERS:
-            watch(run.__name__, unit)
-        return result
-
-    return watched
 
 
 class Malformed(Exception):
@@ -32,7 +12,9 @@ class Malformed(Exception):
 
 def require(holds: object, node: Node | None, expectation: str) -> None:
     if not holds:
-        raise Malformed(f"at {f'{node.name} ({node.op})' if node else 'the boundary'}: {expectation}")
+        raise Malformed(
+            f"at {f'{node.name} ({node.op})' if node else 'the boundary'}: {expectation}"
+        )
 
 
 class Definitions:
@@ -50,13 +32,17 @@ class Definitions:
 
     def use(self, values: Iterable[Value], node: Node | None) -> None:
         for value in values:
-            if value.dtype == DType.resource and value not in self._seen:  # one of the model's variables or tables
+            if (
+                value.dtype == DType.resource and value not in self._seen
+            ):  # one of the model's variables or tables
                 self._seen.add(value)
                 self.visible.add(value)
             require(value in self.visible, node, f"{value.name} is used where it is not defined")
 
 
-def verify_graph(graph: Graph, owner: Node | None = None, around: Definitions | None = None) -> None:
+def verify_graph(
+    graph: Graph, owner: Node | None = None, around: Definitions | None = None
+) -> None:
     known = around or Definitions()
     known.define(graph.args, owner)
     for node in graph.nodes:
@@ -64,13 +50,21 @@ def verify_graph(graph: Graph, owner: Node | None = None, around: Definitions | 
         for region in node.regions:
             verify_graph(region, node, known)
         known.define(node.outputs, node)
-        require(all(value.producer is node for value in node.outputs), node, "its results name another producer")
+        require(
+            all(value.producer is node for value in node.outputs),
+            node,
+            "its results name another producer",
+        )
         alike = [region.results for region in node.regions]
         if node.is_loop:
             condition, body = node.regions
             require(len(condition.results) == 1, node, "its condition must have one result")
             alike = [node.inputs, condition.args, body.args, body.results]
         for values in alike:
-            require(len(values) == len(node.outputs), node, "its regions must match its results in number")
+            require(
+                len(values) == len(node.outputs),
+                node,
+                "its regions must match its results in number",
+            )
     known.use(graph.results, owner)
     known.visible.difference_update(graph.args, *(node.outputs for node in graph.nodes))

@@ -6,10 +6,12 @@ from dtx.ir import PartialShape, Value
 from dtx.load.ordering import SIGNATURE, missing_edge
 from dtx.tf.attributes import noted_shapes, read_dtype, read_shape
 from dtx.tf.conventions import split_edge
-from dtx.tf.op_catalog import OpCatalog
+from dtx.tf.ops.catalog import OpCatalog
 from dtx.tf.signatures import Entry
 
-_LAST_VAGUE_PRODUCER = 21  # up to this version, a placeholder whose shape is not fully known states an empty one
+_LAST_VAGUE_PRODUCER = (
+    21  # up to this version, a placeholder whose shape is not fully known states an empty one
+)
 
 
 class Feeds:
@@ -29,7 +31,9 @@ class Feeds:
         shape = next(iter(noted_shapes(node)[at:]), None)
         if node.op.startswith("Placeholder") and "shape" in node.attr:
             own = read_shape(node.attr["shape"].shape)
-            is_vague = own == () and node.op == "Placeholder" and self._producer <= _LAST_VAGUE_PRODUCER
+            is_vague = (
+                own == () and node.op == "Placeholder" and self._producer <= _LAST_VAGUE_PRODUCER
+            )
             shape = shape if is_vague else _narrowed(own, shape)
         stated = entry.shape or None  # Exporters write an empty shape for an unknown one too.
         return Value(key, dtype, declared=stated if shape is None else shape)
@@ -38,4 +42,6 @@ class Feeds:
 def _narrowed(shape: PartialShape, other: PartialShape) -> PartialShape:
     if shape is None or other is None or len(shape) != len(other):
         return other if shape is None else shape
-    return tuple(second if first is None else first for first, second in zip(shape, other, strict=True))
+    return tuple(
+        second if first is None else first for first, second in zip(shape, other, strict=True)
+    )

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from dtx.errors import ModelError
-from dtx.ir.passes import reachable
+from dtx.ir.traversal import reachable
 from dtx.tf.conventions import split_edge
 
 SIGNATURE = "the signature"
@@ -19,7 +19,9 @@ class CannotRun(ModelError):
 def missing_edge(user: str, edge: str) -> ModelError:
     if user == SIGNATURE:
         return CannotRun(f"it names {edge}, which is no tensor of the graph")
-    return ModelError(f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again.")
+    return ModelError(
+        f"the graph is damaged: {user} reads {edge}, which does not exist. Export it again."
+    )
 
 
 def is_given(edge: str, given: Container[str]) -> bool:
@@ -29,7 +31,9 @@ def is_given(edge: str, given: Container[str]) -> bool:
     return edge in given or name in given or (is_first and f"{name}:0" in given)
 
 
-def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given: Container[str]) -> list[Any]:
+def needed_in_order(
+    definitions: Mapping[str, Any], roots: Sequence[str], given: Container[str]
+) -> list[Any]:
     """The nodes behind `roots`, up to the tensors `given`. They keep the file's order where the edges allow."""
 
     def producers(edges: Sequence[str], user: str) -> Iterator[str]:
@@ -54,7 +58,9 @@ def needed_in_order(definitions: Mapping[str, Any], roots: Sequence[str], given:
                 if definitions[earlier].op in _BACK_EDGES or finished.get(earlier):
                     continue
                 if earlier in finished:
-                    raise ModelError(f"the graph has a cycle through {earlier} that is not a loop. Export it again.")
+                    raise ModelError(
+                        f"the graph has a cycle through {earlier} that is not a loop. Export it again."
+                    )
                 finished[earlier] = False
                 path.append((earlier, iter(before(earlier))))
                 break

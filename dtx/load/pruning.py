@@ -8,13 +8,17 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dtx.ir.passes import reachable
+from dtx.ir.traversal import reachable
 from dtx.load.ordering import is_given
 from dtx.tf.conventions import NO_INLINE, split_edge
 
 Site = tuple[str, ...]  # of a node: each node and function that leads to it, and then its own name
 _LOWERED = "_lower_using_switch_merge"
-_FUNCTIONS = {"If": ("then_branch", "else_branch"), "Case": ("branches",), "While": ("cond", "body")}
+_FUNCTIONS = {
+    "If": ("then_branch", "else_branch"),
+    "Case": ("branches",),
+    "While": ("cond", "body"),
+}
 
 
 def lowered_functions(definition: Any, library: Mapping[str, Any]) -> list[Any]:
@@ -22,9 +26,17 @@ def lowered_functions(definition: Any, library: Mapping[str, Any]) -> list[Any]:
     keys = _FUNCTIONS.get(definition.op.removeprefix("Stateless"), ())
     if not keys or _LOWERED not in definition.attr or not definition.attr[_LOWERED].b:
         return []
-    named = (each for key in keys for each in definition.attr[key].list.func or [definition.attr[key].func])
+    named = (
+        each
+        for key in keys
+        for each in definition.attr[key].list.func or [definition.attr[key].func]
+    )
     functions = [library[each.name] for each in named]
-    return [] if any(NO_INLINE in each.attr and each.attr[NO_INLINE].b for each in functions) else functions
+    return (
+        []
+        if any(NO_INLINE in each.attr and each.attr[NO_INLINE].b for each in functions)
+        else functions
+    )
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,10 @@ class _Scope:
 
 
 def sites_behind(
-    definitions: Mapping[str, Any], library: Mapping[str, Any], roots: Sequence[str], given: Container[str]
+    definitions: Mapping[str, Any],
+    library: Mapping[str, Any],
+    roots: Sequence[str],
+    given: Container[str],
 ) -> set[Site]:
     """The nodes that run for the edges `roots`, if the tensors `given` are fed."""
     scopes = {Site(): _Scope(definitions)}
@@ -63,7 +78,9 @@ def sites_behind(
             within = site if function is None else (*site, name, function.signature.name)
             if within not in scopes:
                 args = [arg.name for arg in function.signature.input_arg]
-                scopes[within] = _Scope({node.name: node for node in function.node_def}, args, definition)
+                scopes[within] = _Scope(
+                    {node.name: node for node in function.node_def}, args, definition
+                )
             yield within, inner
 
     edges = (edge for root in roots for edge in _fetched_with(root, definitions, library, given))
@@ -85,7 +102,9 @@ def _is_loop(definition: Any) -> bool:
     return bool(definition.op.endswith("While"))
 
 
-def _awaited_of_lowered(definition: Any, functions: Sequence[Any], position: int | None) -> Iterator[tuple[Any, str]]:
+def _awaited_of_lowered(
+    definition: Any, functions: Sequence[Any], position: int | None
+) -> Iterator[tuple[Any, str]]:
     """The edges behind one result, or with no position behind a control edge. Each comes with its function, if any."""
 
     def result(function: Any, at: int) -> tuple[Any, str]:

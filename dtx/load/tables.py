@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.ir import DType, Effect, Function, Graph, Model, Node, Value, Weight
-from dtx.ir.passes import source
-from dtx.load.importer import read_node
+from dtx.ir.editing import read_node
+from dtx.ir.traversal import source
 from dtx.load.weights import stored_at
 from dtx.rules import Trait, has
 
@@ -33,16 +33,26 @@ def load_tables(model: Model, restore: Graph, used: set[Value]) -> None:
     nodes: list[Node] = []
     for handle, (keys, values) in contents.items():
         model.weights += [keys, values]
-        reads = [read_node(f"restore/{len(nodes) + at}", each.handle) for at, each in enumerate((keys, values))]
+        reads = [
+            read_node(f"restore/{len(nodes) + at}", each.handle)
+            for at, each in enumerate((keys, values))
+        ]
         operands = [handle, *(read.outputs[0] for read in reads)]
         attrs = {"Tin": keys.dtype, "Tout": values.dtype, _LOADS_CONTENTS: True}
-        nodes += [*reads, Node(f"restore/{len(nodes) + 2}", _IMPORT, operands, attrs, effect=Effect.WRITES)]
+        nodes += [
+            *reads,
+            Node(f"restore/{len(nodes) + 2}", _IMPORT, operands, attrs, effect=Effect.WRITES),
+        ]
     model.initializer.graph.nodes[:0] = nodes
 
 
 def changed_tables(function: Function) -> list[Node]:
     """The ops that make the tables that it inserts into, removes from or imports into."""
-    writers = (node for node in function.graph.walk() if has(node, Trait.WRITES_TABLE) or node.op == _IMPORT)
+    writers = (
+        node
+        for node in function.graph.walk()
+        if has(node, Trait.WRITES_TABLE) or node.op == _IMPORT
+    )
     makers = dict.fromkeys(node.inputs[0].producer for node in writers)
     # An anonymous table lasts for one call, and an immutable one can only be filled, once.
     return [maker for maker in makers if maker is not None and maker.op.startswith("Mutable")]
@@ -50,12 +60,18 @@ def changed_tables(function: Function) -> list[Node]:
 
 def stored_tables(model: Model) -> dict[Node, tuple[Weight, Weight]]:
     """The tables that calls change, each with the weights of its keys and its values."""
-    changed = {table.outputs[0]: table for function in model.functions for table in changed_tables(function)}
+    changed = {
+        table.outputs[0]: table
+        for function in model.functions
+        for table in changed_tables(function)
+    }
     weights = {weight.handle: weight for weight in model.weights}
     found = {}
     for node in _initial_writes(model):
         if _LOADS_CONTENTS in node.attrs and node.inputs[0] in changed:
-            keys, values = (weights[value.producer.inputs[0]] for value in node.inputs[1:] if value.producer)
+            keys, values = (
+                weights[value.producer.inputs[0]] for value in node.inputs[1:] if value.producer
+            )
             found[changed[node.inputs[0]]] = (keys, values)
     return found
 
@@ -76,7 +92,10 @@ def _stored_weight(restored: Value) -> Weight | None:
         return None
     key, _ = place
     return Weight(
-        (key.replace("/.ATTRIBUTES", ""),), Value(key, DType.resource, held=restored.dtype), restored.name, key
+        (key.replace("/.ATTRIBUTES", ""),),
+        Value(key, DType.resource, held=restored.dtype),
+        restored.name,
+        key,
     )
 
 
@@ -88,6 +107,11 @@ def _empty_weights(table: Node) -> list[Weight]:
     if buckets := table.attrs.get("initial_num_buckets"):
         # A dense table imports all its buckets, one to a row. Its first operand is the key of an empty one.
         keys = np.tile(np.ravel(np.asarray(table.inputs[0].constant)), (buckets, 1))
-        values = np.full([buckets, *(item or [1])], b"" if value_dtype == DType.string else 0, value_dtype.numpy)
+        values = np.full(
+            [buckets, *(item or [1])], b"" if value_dtype == DType.string else 0, value_dtype.numpy
+        )
     parts = ((f"{table.name}-keys", key_dtype, keys), (f"{table.name}-values", value_dtype, values))
-    return [Weight((name,), Value(name, DType.resource, held=dtype), name, array=array) for name, dtype, array in parts]
+    return [
+        Weight((name,), Value(name, DType.resource, held=dtype), name, array=array)
+        for name, dtype, array in parts
+    ]

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from dtx.ir import DType, Graph, Value, Weight
-from dtx.ir.passes import source
+from dtx.ir.traversal import source
 from dtx.load.importer import Importer
 from dtx.tf.conventions import split_edge, twins
 
@@ -17,7 +17,9 @@ def read_restore_graph(importer: Importer, meta_graph: Any) -> Graph:
     saver = meta_graph.saver_def
     if not saver.restore_op_name:
         return Graph()
-    return importer.read({saver.filename_tensor_name: Value("checkpoint", DType.string)}, [], [saver.restore_op_name])
+    return importer.read(
+        {saver.filename_tensor_name: Value("checkpoint", DType.string)}, [], [saver.restore_op_name]
+    )
 
 
 def stored_at(value: Value) -> tuple[str, tuple[int, ...]] | None:
@@ -29,8 +31,12 @@ def stored_at(value: Value) -> tuple[str, tuple[int, ...]] | None:
     if keys is None or slices is None:
         return None
     at = node.outputs.index(value)
-    extents = slices[at].decode().split()[-1].split(":") if slices[at] else []  # as in "100 8 50,50:-"
-    return keys[at].decode(), tuple(0 if extent == "-" else int(extent.split(",")[0]) for extent in extents)
+    extents = (
+        slices[at].decode().split()[-1].split(":") if slices[at] else []
+    )  # as in "100 8 50,50:-"
+    return keys[at].decode(), tuple(
+        0 if extent == "-" else int(extent.split(",")[0]) for extent in extents
+    )
 
 
 def locate_values(weights: list[Weight], restore: Graph, meta_graph: Any) -> None:
@@ -58,7 +64,11 @@ def name_weights(weights: list[Weight], meta_graph: Any) -> None:
         handle, path = weight.name, (weight.checkpoint_key or "").removesuffix(_VALUE_SUFFIX)
         in_object = objects.get(handle, "")
         names = [in_object, handle, path] if claims[in_object] == 1 else [handle, path, in_object]
-        names = [name for name in dict.fromkeys(names) if name == handle or (name and name not in handles)]
+        names = [
+            name
+            for name in dict.fromkeys(names)
+            if name == handle or (name and name not in handles)
+        ]
         names.sort(key=lambda name: (name in shown, bool(_UNNAMED.fullmatch(name))))
         while names[0] in shown:  # Constants of different functions can have one name.
             names[0] += "_"

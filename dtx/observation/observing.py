@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dtx import bounds
-from dtx.analysis.analysis import Analysis, analyze_shapes, match_sizes
+from dtx.analysis.analysis import Analysis, match_sizes
 from dtx.errors import InputError
 from dtx.observation.tallies import Tallies, add_tallies
 from dtx.output.folder import Folder
 from dtx.output.writing import fill_folder
-from dtx.planning.assumptions import in_signature
+from dtx.passes.pipeline import analyze_model
+from dtx.planning.cost.assumptions import in_signature
 from dtx.planning.plan import make_plan
 from dtx.planning.request import Request
 from dtx.runtime.arrays import Arrays
@@ -37,12 +38,18 @@ def observe(
     progress: Callable[[str], None],
 ) -> Observed:
     """TensorFlow cannot look into a compiled function, so the model is expanded for one device, with tallies."""
-    file, model, whole = InputFile(path), request.load(), Spec(mesh=Mesh({"whole": 1}), shapes=given.shapes)
+    file, model, whole = (
+        InputFile(path),
+        request.load(),
+        Spec(mesh=Mesh({"whole": 1}), shapes=given.shapes),
+    )
     pairs = zip(model.functions, analysis.model.functions, strict=True)
-    tallies = {fresh.name: add_tallies(model, fresh, analysis.derivations[known]) for fresh, known in pairs}
+    tallies = {
+        fresh.name: add_tallies(model, fresh, analysis.derivations[known]) for fresh, known in pairs
+    }
     samples, seen = dict[str, Sizes](), dict[str, dict[str, Amount]]()
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
-        fill_folder(make_plan(analyze_shapes(model, whole), whole), Path(scratch), progress)
+        fill_folder(make_plan(analyze_model(model, whole), whole), Path(scratch), progress)
         folder = Folder(Path(scratch))
         calls = _calls(file, folder)
         with open_expanded(folder, linked_recipe(folder, allow_unsafe_ops)) as session:
@@ -52,9 +59,17 @@ def observe(
                     session.call([name], inputs)
                 except Rejected as error:
                     raise InputError(f"{name} fails on the inputs in {path}: {error}") from error
-                nodes = {key: each.node(0) for key, each in folder.variables.items() if key in tallies[name].names}
+                nodes = {
+                    key: each.node(0)
+                    for key, each in folder.variables.items()
+                    if key in tallies[name].names
+                }
                 sums = session.read(nodes.values())
-                seen[name] = dict(_amounts(tallies[name], {key: sums[node].tolist() for key, node in nodes.items()}))
+                seen[name] = dict(
+                    _amounts(
+                        tallies[name], {key: sums[node].tolist() for key, node in nodes.items()}
+                    )
+                )
                 shapes = {key: each.shape for key, each in folder.signatures[name].inputs.items()}
                 dynamic = (key for key, shape in shapes.items() if shape is None or None in shape)
                 samples |= {key: Sizes(key, inputs[key].shape, 0) for key in dynamic}
@@ -95,7 +110,9 @@ def _keyed(seen: Mapping[str, Mapping[str, Amount]], analysis: Analysis) -> dict
     keyed = {}
     for signature, amounts in seen.items():
         for name, amount in amounts.items():
-            is_shared = all(seen.get(other, {}).get(name) == amount for other in names if name in names[other])
+            is_shared = all(
+                seen.get(other, {}).get(name) == amount for other in names if name in names[other]
+            )
             keyed[name if is_shared else in_signature(signature, name)] = amount
     return keyed
 
@@ -113,7 +130,9 @@ def _amounts(tallies: Tallies, sums: Mapping[str, list[int]]) -> Iterator[tuple[
         return min(max(round(total / max(runs, 1)), -bounds.MAX_ASSUMED), bounds.MAX_ASSUMED)
 
     for name, (entries, turns) in tallies.loops.items():
-        count = round(sums[turns][0] / max(sums[entries][0], 1), 3)  # An inner loop may seldom make a turn.
+        count = round(
+            sums[turns][0] / max(sums[entries][0], 1), 3
+        )  # An inner loop may seldom make a turn.
         yield name, int(count) if count.is_integer() else count
     for name, sides in tallies.branches.items():
         yield name, Runs(tuple((side, sums[tally][0]) for side, tally in sides.items()))
@@ -125,5 +144,8 @@ def _amounts(tallies: Tallies, sums: Mapping[str, list[int]]) -> Iterator[tuple[
         runs, *totals = sums[tally]
         yield (
             name,
-            tuple(mean(total, runs) if size is None else size for total, size in zip(totals, static, strict=True)),
+            tuple(
+                mean(total, runs) if size is None else size
+                for total, size in zip(totals, static, strict=True)
+            ),
         )

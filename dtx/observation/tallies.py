@@ -37,14 +37,18 @@ def add_tallies(model: Model, function: Function, derivation: Derivation) -> Tal
             (known, kind), tally = unknowns[value.name], _Tally(model, compiled)
             if kind == "element":
                 count = dims.evaluate(dims.product(known.dims), {})
-                (tallies.vectors if known.rank else tallies.numbers)[value.name] = tally.add(value, count)
+                (tallies.vectors if known.rank else tallies.numbers)[value.name] = tally.add(
+                    value, count
+                )
             elif known not in derivation.amounts:
                 shape = tally.op("Shape", value, out_type=DType.int64)
                 tallies.shapes[value.name] = tally.add(shape, known.rank), dims.static(known.dims)
             elif value.dtype == DType.variant:
                 tallies.numbers[value.name] = tally.add(tally.op("TensorListLength", value), 1)
             elif value not in function.graph.args:  # Those have samples.
-                tallies.numbers[value.name] = tally.add(tally.op("Size", value, out_type=DType.int64), 1)
+                tallies.numbers[value.name] = tally.add(
+                    tally.op("Size", value, out_type=DType.int64), 1
+                )
             nodes += tally.nodes
         return nodes
 
@@ -64,7 +68,9 @@ def add_tallies(model: Model, function: Function, derivation: Derivation) -> Tal
                 nodes += tally.nodes
             elif node.name in branches:
                 sides = enumerate(node.regions)
-                tallies.branches[node.name] = {node.region_name(at): counted(side, node.compiled) for at, side in sides}
+                tallies.branches[node.name] = {
+                    node.region_name(at): counted(side, node.compiled) for at, side in sides
+                }
             nodes += [node, *measured(node.outputs, node.compiled)]
         graph.nodes = nodes
 
@@ -82,22 +88,36 @@ class _Tally:
 
     def op(self, op: str, *operands: Value, **attrs: Any) -> Value:
         typed, dtypes = type_op(op, [value.dtype for value in operands], attrs)
-        self.nodes.append(Node(f"{self._name}/{op}", op, list(operands), typed, compiled=self._compiled))
+        self.nodes.append(
+            Node(f"{self._name}/{op}", op, list(operands), typed, compiled=self._compiled)
+        )
         return self.nodes[-1].add_output(dtypes[0])
 
     def _constant(self, name: str, value: Any) -> Value:
-        self.nodes.append(constant_node(f"{self._name}/{name}", np.array(value, np.int64), DType.int64))
+        self.nodes.append(
+            constant_node(f"{self._name}/{name}", np.array(value, np.int64), DType.int64)
+        )
         return self.nodes[-1].outputs[0]
 
     def add(self, sizes: Value | None = None, count: int = 0) -> str:
         """Returns the variable's name."""
-        handle = Value(self._name, DType.resource, (count + 1,), held=DType.int64, declared=(count + 1,))
-        self._model.weights.append(Weight((self._name,), handle, self._name, array=np.zeros(count + 1, np.int64)))
+        handle = Value(
+            self._name, DType.resource, (count + 1,), held=DType.int64, declared=(count + 1,)
+        )
+        self._model.weights.append(
+            Weight((self._name,), handle, self._name, array=np.zeros(count + 1, np.int64))
+        )
         step = self._constant("one", [1])
         if sizes is not None:
-            sizes = self.op("Reshape", self.op("Cast", sizes, DstT=DType.int64), self._constant("count", [count]))
+            sizes = self.op(
+                "Reshape",
+                self.op("Cast", sizes, DstT=DType.int64),
+                self._constant("count", [count]),
+            )
             step = self.op("ConcatV2", step, sizes, self._constant("axis", 0))
-        update = Node(f"{self._name}/add", "AssignAddVariableOp", [handle, step], {"dtype": DType.int64})
+        update = Node(
+            f"{self._name}/add", "AssignAddVariableOp", [handle, step], {"dtype": DType.int64}
+        )
         update.effect, update.compiled = Effect.WRITES, self._compiled
         self.nodes.append(update)
         return self._name

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from dtx.analysis.flow import edges_of, reach
+from dtx.analysis.dataflow import edges_of, reach
 from dtx.errors import ModelError
 from dtx.files import real_path
 from dtx.ir import Model
@@ -21,7 +21,9 @@ def copy_assets(model: Model, target: Path) -> list[Advice]:
     needed = [model.path / "assets" / name for name in _opened(model)]
     for path in needed:
         if not path.exists():
-            raise ModelError(f"the asset {path} is missing. Copy the model's whole folder, or export it again.")
+            raise ModelError(
+                f"the asset {path} is missing. Copy the model's whole folder, or export it again."
+            )
     (target / "assets").mkdir()
     skipped, root = [], real_path(model.path)
     present = [model.path / name for name in ASSETS if (model.path / name).exists()]
@@ -30,10 +32,14 @@ def copy_assets(model: Model, target: Path) -> list[Advice]:
         if real_path(path).is_relative_to(root) and (path.is_dir() or path.is_file()):
             copy.mkdir(exist_ok=True) if path.is_dir() else shutil.copyfile(path, copy)
         elif any(path.is_relative_to(each) or each.is_relative_to(path) for each in needed):
-            raise ModelError(f"the asset {path} is a link that leads outside the model. Put the file itself there.")
+            raise ModelError(
+                f"the asset {path} is a link that leads outside the model. Put the file itself there."
+            )
         else:
             skipped.append(str(path.relative_to(model.path)))
-    message = f"not copied, as no file within the model: {listed(skipped)}. Put the file itself there."
+    message = (
+        f"not copied, as no file within the model: {listed(skipped)}. Put the file itself there."
+    )
     return [Advice("asset-left-out", message)] if skipped else []
 
 
@@ -48,7 +54,11 @@ def _entries(path: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[P
 def _opened(model: Model) -> Iterator[str]:
     """The listed assets whose paths are not just stored. TensorFlow loads a model that lacks the others."""
     paths = model.initializer.inputs if model.initializer else {}
-    nodes = [node for function in model.all_functions for node in function.graph.walk()] if paths else []
+    nodes = (
+        [node for function in model.all_functions for node in function.graph.walk()]
+        if paths
+        else []
+    )
     edges = list(edges_of(nodes))
     used = {
         value

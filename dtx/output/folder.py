@@ -47,7 +47,9 @@ class Folder:
         self.path, self.prefix = path, checkpoint_prefix(path)
         self.mesh, self.source, self.variables = Mesh(report.mesh), report.source, report.variables
         self.model, self.on_gpus = Path(self.source.model), self.source.device_type == "gpu"
-        self.signatures = {key: NamedSignature(**asdict(each), name=key) for key, each in report.signatures.items()}
+        self.signatures = {
+            key: NamedSignature(**asdict(each), name=key) for key, each in report.signatures.items()
+        }
 
     def signature(self, name: str | None) -> NamedSignature:
         """The signature of this name; by default serving_default, or the only one."""
@@ -81,7 +83,9 @@ class Folder:
     def defaults(self, signature: str) -> dict[str, NDArray[Any]]:
         """The values of the inputs that a call may leave out."""
         stated = self.meta_graph().signature_def[signature].defaults
-        return {key: value for key, proto in stated.items() if (value := read_tensor(proto)) is not None}
+        return {
+            key: value for key, proto in stated.items() if (value := read_tensor(proto)) is not None
+        }
 
     def device_graphs(self) -> Any:
         """host.pb and the files in devices/, as one GraphDef."""
@@ -95,4 +99,6 @@ class Folder:
             return message.FromString((self.path / name).read_bytes())
         except (OSError, DecodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is cut short or corrupt"
-            raise ModelError(f"cannot read {self.path / name}: {cause}. Expand the model again.") from error
+            raise ModelError(
+                f"cannot read {self.path / name}: {cause}. Expand the model again."
+            ) from error

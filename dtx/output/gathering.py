@@ -18,7 +18,15 @@ from dtx.ir import HANDLES, DType
 from dtx.output.folder import Folder
 from dtx.output.guard import FileDestination
 from dtx.output.manifest import has_trained_weights
-from dtx.output.weights import Block, blocks_of, checkpoint_of, find_model, lies_within, stored_shape, whole
+from dtx.output.weights import (
+    Block,
+    blocks_of,
+    checkpoint_of,
+    find_model,
+    lies_within,
+    stored_shape,
+    whole,
+)
 from dtx.report.document import Variable
 from dtx.seal import is_sealed
 from dtx.sharding import Mesh
@@ -44,12 +52,16 @@ def gather(
 ) -> Gathered:
     """Write the weights in `out`, or in its checkpoint `state`, as a checkpoint of the original model."""
     folder = Folder(out)
-    by_key: dict[str, list[Variable]] = defaultdict(list)  # the partitions of a TF1 variable share a key
+    by_key: dict[str, list[Variable]] = defaultdict(
+        list
+    )  # the partitions of a TF1 variable share a key
     for variable in folder.variables.values():
         if variable.checkpoint_key:
             by_key[variable.checkpoint_key].append(variable)
     if not by_key:
-        raise InputError(f"the original of {out} keeps no weights in a checkpoint, so there is nothing to gather")
+        raise InputError(
+            f"the original of {out} keeps no weights in a checkpoint, so there is nothing to gather"
+        )
     warnings, source = [], None
     if model or folder.model.exists():
         source = checkpoint_of(model := find_model(folder, model))
@@ -64,7 +76,9 @@ def gather(
     destination = _checked_destination(prefix, force, sources)
 
     copied = 0
-    is_trained = state is not None or has_trained_weights(out)  # Such weights get no seal, and so are never replaced.
+    is_trained = state is not None or has_trained_weights(
+        out
+    )  # Such weights get no seal, and so are never replaced.
     with staging_area(prefix) as stage:
         with CheckpointWriter(stage / "new", seals=not is_trained) as writer:
             for key, variables in by_key.items():
@@ -73,9 +87,13 @@ def gather(
             for key in source or ():
                 assert source is not None
                 if (entry := source.entry(key)).dtype in HANDLES:
-                    warnings.append(f"{key} is a {entry.dtype} tensor, which dtx cannot copy; it is left out")
+                    warnings.append(
+                        f"{key} is a {entry.dtype} tensor, which dtx cannot copy; it is left out"
+                    )
                 elif key not in by_key:
-                    writer.add(key, entry.dtype, entry.shape, source.read_block(key, whole(entry.shape)))
+                    writer.add(
+                        key, entry.dtype, entry.shape, source.read_block(key, whole(entry.shape))
+                    )
                     copied += 1
         warnings += destination.make_room()
         for suffix in (DATA_SUFFIX, ".index"):
@@ -96,9 +114,13 @@ def _checked_destination(prefix: Path, force: bool, sources: list[Path]) -> File
     destination = FileDestination(Path(f"{prefix}.index"), sources, force, was_gathered, data_files)
     destination.check()
     if prefix.is_dir():
-        raise InputError(f"{prefix} is a folder. Give the prefix of the checkpoint's files, as in {prefix / 'weights'}")
+        raise InputError(
+            f"{prefix} is a folder. Give the prefix of the checkpoint's files, as in {prefix / 'weights'}"
+        )
     if destination.path.exists() and not force:
-        raise InputError(f"{destination.path} exists. Pass --force to replace it, or choose another prefix with -o.")
+        raise InputError(
+            f"{destination.path} exists. Pass --force to replace it, or choose another prefix with -o."
+        )
     return destination
 
 
@@ -114,19 +136,34 @@ def _add_joined(
     shape, base = stored_shape(first, stored, mesh), None
     if first.checkpoint_offset:  # Partitions that no signature uses stay as the original has them.
         if source is None:
-            raise InputError(f"{key} is partitioned, so gathering it needs the original. Give it with --model.")
+            raise InputError(
+                f"{key} is partitioned, so gathering it needs the original. Give it with --model."
+            )
         shape, base = source.entry(key).shape, source
     blocks = [block for variable in variables for block in blocks_of(variable, stored, mesh)]
     for block in blocks:
         entry = stored.entry(block.key)
-        if (entry.dtype, entry.shape) != (first.dtype, block.shape) or not lies_within(block, shape):
-            raise ModelError(f"{block.key} in {stored.prefix} does not fit the plan. It comes from another expansion.")
-    bands = _bands(key, first.dtype, shape, blocks, stored, base) if shape else [stored.read(blocks[0].key)]
+        if (entry.dtype, entry.shape) != (first.dtype, block.shape) or not lies_within(
+            block, shape
+        ):
+            raise ModelError(
+                f"{block.key} in {stored.prefix} does not fit the plan. It comes from another expansion."
+            )
+    bands = (
+        _bands(key, first.dtype, shape, blocks, stored, base)
+        if shape
+        else [stored.read(blocks[0].key)]
+    )
     writer.add(key, first.dtype, shape, bands)
 
 
 def _bands(
-    key: str, dtype: DType, shape: tuple[int, ...], blocks: list[Block], stored: Checkpoint, base: Checkpoint | None
+    key: str,
+    dtype: DType,
+    shape: tuple[int, ...],
+    blocks: list[Block],
+    stored: Checkpoint,
+    base: Checkpoint | None,
 ) -> Iterator[NDArray[Any]]:
     """The whole tensor, some rows at a time."""
     step = max(1, reader.CHUNK_BYTES // max(1, math.prod(shape[1:]) * dtype.size))
@@ -154,4 +191,6 @@ def _index(ranges: list[list[range]]) -> tuple[Any, ...]:
 
 def _rows(checkpoint: Checkpoint, key: str, rows: range) -> NDArray[Any]:
     trailing = checkpoint.entry(key).shape[1:]
-    return np.concatenate(list(checkpoint.read_block(key, [[rows], *whole(trailing)]))).reshape(len(rows), *trailing)
+    return np.concatenate(list(checkpoint.read_block(key, [[rows], *whole(trailing)]))).reshape(
+        len(rows), *trailing
+    )

@@ -37,8 +37,16 @@ def check_outside(path: Path, sources: Sequence[Path]) -> None:
     for source in sources:
         whole = real_path(model_folder(source))
         if (target.is_relative_to(whole) and not whole.is_file()) or whole.is_relative_to(target):
-            relation = "is" if target == whole else "lies inside" if target.is_relative_to(whole) else "holds"
-            raise InputError(f"{path} {relation} {source}, which dtx only reads. Write somewhere else.")
+            relation = (
+                "is"
+                if target == whole
+                else "lies inside"
+                if target.is_relative_to(whole)
+                else "holds"
+            )
+            raise InputError(
+                f"{path} {relation} {source}, which dtx only reads. Write somewhere else."
+            )
 
 
 def has_seal(path: Path) -> bool:
@@ -55,17 +63,25 @@ class FileDestination:
     sources: Sequence[Path] = ()  # what the command reads
     force: bool | None = None  # None if no flag overrides a refusal
     is_own: Callable[[Path], bool] = has_seal
-    companions: Callable[[], Sequence[Path]] = tuple  # other files that belong with it, as a checkpoint's data do
+    companions: Callable[[], Sequence[Path]] = (
+        tuple  # other files that belong with it, as a checkpoint's data do
+    )
 
     def check(self) -> list[Path]:
         """Raise InputError unless it may be written. Returns the user's files that have to make room."""
         check_outside(self.path, self.sources)
         with writing(self.path):
             if self.path.is_dir():
-                raise InputError(f"cannot write {self.path}: it is a folder. Give the name of a file.")
+                raise InputError(
+                    f"cannot write {self.path}: it is a folder. Give the name of a file."
+                )
             if self.path.is_file() and self.is_own(self.path):
                 return []
-            taken = [each for each in (self.path, *self.companions()) if each.is_file() and each.stat().st_size]
+            taken = [
+                each
+                for each in (self.path, *self.companions())
+                if each.is_file() and each.stat().st_size
+            ]
         if taken and not self.force:
             flag = "" if self.force is None else ", or pass --force to have it renamed"
             raise InputError(
@@ -78,13 +94,17 @@ class FileDestination:
         """Before any long work."""
         self.check()
         if not self.path.parent.is_dir():
-            raise InputError(f"cannot write {self.path}: give the name of a file in a folder that exists")
+            raise InputError(
+                f"cannot write {self.path}: give the name of a file in a folder that exists"
+            )
 
     def make_room(self) -> list[str]:
         """Returns a warning for each file that it renamed."""
         taken = self.check()
         for number in itertools.count(1):
-            backups = [each.with_name(f"{each.stem}.backup-{number}{each.suffix}") for each in taken]
+            backups = [
+                each.with_name(f"{each.stem}.backup-{number}{each.suffix}") for each in taken
+            ]
             if not any(map(os.path.lexists, backups)):
                 break
         with writing(self.path):
@@ -109,8 +129,12 @@ class FolderDestination:
     path: Path
     sources: Sequence[Path] = ()
     force: bool = False
-    is_trained: bool = False  # It cannot be written again, and may take the place of earlier trained weights.
-    updates: Collection[str] = ()  # Only if the new folder is a copy of the old one: the files in which it differs.
+    is_trained: bool = (
+        False  # It cannot be written again, and may take the place of earlier trained weights.
+    )
+    updates: Collection[
+        str
+    ] = ()  # Only if the new folder is a copy of the old one: the files in which it differs.
 
     def check(self) -> Contents | None:
         """Raise InputError unless it may be written. Returns what is there now."""
@@ -123,7 +147,9 @@ class FolderDestination:
                 return None
             contents = read_contents(target)
         if contents is None:
-            raise InputError(f"{path} exists and dtx did not write it, so it is never replaced. Choose another folder.")
+            raise InputError(
+                f"{path} exists and dtx did not write it, so it is never replaced. Choose another folder."
+            )
         if contents.is_trained and not self.is_trained:
             raise InputError(
                 f"{path} holds trained weights, which dtx cannot write again, so it is not replaced. "
@@ -132,7 +158,9 @@ class FolderDestination:
         if contents.edited and not self.updates:
             raise self._refusal(contents.edited, "changed since dtx wrote it")
         if not self.force:
-            raise InputError(f"{path} exists. Pass --force to replace it, or choose another folder.")
+            raise InputError(
+                f"{path} exists. Pass --force to replace it, or choose another folder."
+            )
         return contents
 
     def is_vacant(self) -> bool:
@@ -161,10 +189,16 @@ class FolderDestination:
         target = real_path(self.path)
         with writing(self.path):
             if contents := self.check():
-                users = [name for name in (*contents.added, *contents.edited) if name not in self.updates]
+                users = [
+                    name for name in (*contents.added, *contents.edited) if name not in self.updates
+                ]
                 missing = [name for name in users if not os.path.lexists(folder / name)]
-                if differing := [name for name in users if name not in missing and _differs(name, target, folder)]:
-                    raise self._refusal(differing, "yours, and the new result has another of that name")
+                if differing := [
+                    name for name in users if name not in missing and _differs(name, target, folder)
+                ]:
+                    raise self._refusal(
+                        differing, "yours, and the new result has another of that name"
+                    )
                 _carry_over(target, folder, missing)
             replace_folder(folder, target)
 

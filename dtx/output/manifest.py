@@ -39,12 +39,22 @@ def read_contents(folder: Path) -> Contents | None:
         report = json.loads((folder / "report.json").read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    if not isinstance(report, dict) or not {"format", "mesh"} <= report.keys() or not (folder / "devices").is_dir():
+    if (
+        not isinstance(report, dict)
+        or not {"format", "mesh"} <= report.keys()
+        or not (folder / "devices").is_dir()
+    ):
         return None
     present = sorted(set(_files(folder)) - set(REPORTS))
-    written = report["files"] if isinstance(report.get("files"), dict) else _inferred(folder, report, present)
+    written = (
+        report["files"]
+        if isinstance(report.get("files"), dict)
+        else _inferred(folder, report, present)
+    )
     unchanged = {
-        name: written[name] for name in present if name in written and written[name] == _checksum(folder, name)
+        name: written[name]
+        for name in present
+        if name in written and written[name] == _checksum(folder, name)
     }
     edited = {name: written[name] for name in present if name in written and name not in unchanged}
     added = [name for name in present if name not in written]
@@ -78,12 +88,18 @@ def _inferred(folder: Path, report: dict[str, Any], present: list[str]) -> dict[
     source = report["source"] if isinstance(report.get("source"), dict) else {}
     original, devices = Path(str(source.get("model"))), len(report.get("device_weight_bytes") or ())
     is_intact = dict.fromkeys([INDEX, "fingerprint.pb", f"assets/{NO_RESAVING}/README"], True)
-    is_intact |= dict.fromkeys(filter(_GRAPHS.fullmatch, present), True) | fingerprinted_files(folder)
+    is_intact |= dict.fromkeys(filter(_GRAPHS.fullmatch, present), True) | fingerprinted_files(
+        folder
+    )
     is_intact[DATA] = is_intact[INDEX]
     if (folder / SESSION_CONFIG).is_file():
         expected = session_config(str(source.get("device_type")), devices)
-        is_intact[SESSION_CONFIG.as_posix()] = (folder / SESSION_CONFIG).read_bytes() == expected.encode()
+        is_intact[SESSION_CONFIG.as_posix()] = (
+            folder / SESSION_CONFIG
+        ).read_bytes() == expected.encode()
     for name in present:
         if name not in is_intact and _checksum(original, name) == _checksum(folder, name) != "":
             is_intact[name] = True
-    return {name: _checksum(folder, name) if intact else "unknown" for name, intact in is_intact.items()}
+    return {
+        name: _checksum(folder, name) if intact else "unknown" for name, intact in is_intact.items()
+    }

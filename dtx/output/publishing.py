@@ -39,7 +39,9 @@ class Publication(contextlib.ExitStack):
             self._first = FolderDestination(waiting, self._final.sources, force=True)
             self._first.check()
 
-    def write(self, plan: Plan, progress: Callable[[str], None], found_spec: str | None = None) -> Report:
+    def write(
+        self, plan: Plan, progress: Callable[[str], None], found_spec: str | None = None
+    ) -> Report:
         """`found_spec` is the text of the layouts that a search found."""
         progress(f"Waiting for other runs that write {self._final.path}")
         self.enter_context(self._final.claimed())
@@ -65,6 +67,12 @@ class Publication(contextlib.ExitStack):
                 raise RunError(f"{self.written} was changed while it was being validated.")
             self._final.take(real_path(self.written))
         except DtxError as error:
-            ignored = ", which TF Serving ignores until you rename it" if is_version(self._final.path) else ""
-            error.add_detail(f"{self._final.path} is left as it was. The result is in {self.written}{ignored}.")
+            ignored = (
+                ", which TF Serving ignores until you rename it"
+                if is_version(self._final.path)
+                else ""
+            )
+            error.add_detail(
+                f"{self._final.path} is left as it was. The result is in {self.written}{ignored}."
+            )
             raise

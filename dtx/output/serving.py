@@ -13,7 +13,9 @@ from dtx.tf import protos
 from dtx.tf.conventions import checkpoint_prefix
 
 SESSION_CONFIG = Path("serving", "session_config.pbtxt")
-BATCHING_PARAMETERS = "batching_params.pbtxt"  # The server reads it from the root of a version's folder.
+BATCHING_PARAMETERS = (
+    "batching_params.pbtxt"  # The server reads it from the root of a version's folder.
+)
 _CONFIG = """\
 # For tensorflow_model_server --tensorflow_session_config_file. Its default session has one CPU device.
 device_count {{ key: "{kind}" value: {count} }}
@@ -50,8 +52,13 @@ def fingerprinted_files(folder: Path) -> dict[str, bool]:
     """For the files that the fingerprint covers, whether each is as it was. Empty if there is no fingerprint."""
     try:
         stated = protos.FingerprintDef.FromString((folder / "fingerprint.pb").read_bytes())
-        hashes = {"saved_model.pb": stated.saved_model_checksum, "variables/variables.index": stated.checkpoint_hash}
-        return {name: _hashed((folder / name).read_bytes()) == each for name, each in hashes.items()}
+        hashes = {
+            "saved_model.pb": stated.saved_model_checksum,
+            "variables/variables.index": stated.checkpoint_hash,
+        }
+        return {
+            name: _hashed((folder / name).read_bytes()) == each for name, each in hashes.items()
+        }
     except (OSError, DecodeError):
         return {}
 
@@ -72,8 +79,14 @@ def serving_command(out: Path, device_type: str) -> str:
     flags = [f"--model_name={name}", f"--model_base_path={base}", "--rest_api_port=8501"]
     flags.append(f"--tensorflow_session_config_file={whole / SESSION_CONFIG}")
     # Without it the server turns XLA off. The flag only permits XLA, so it suits a later, compiled version too.
-    flags += [f"--xla_{kind}_compilation_enabled=true" for kind in dict.fromkeys(["cpu", device_type])]
+    flags += [
+        f"--xla_{kind}_compilation_enabled=true" for kind in dict.fromkeys(["cpu", device_type])
+    ]
     if (out / BATCHING_PARAMETERS).is_file():
         flags += ["--enable_batching=true", "--enable_per_model_batching_parameters=true"]
-    links = [] if is_version(out) else [["mkdir", "-p", str(base)], ["ln", "-sfn", str(whole), str(base / "1")]]
+    links = (
+        []
+        if is_version(out)
+        else [["mkdir", "-p", str(base)], ["ln", "-sfn", str(whole), str(base / "1")]]
+    )
     return " && ".join(map(shlex.join, [*links, ["tensorflow_model_server", *flags]]))

@@ -49,8 +49,13 @@ def block_ranges(
 ) -> list[list[range]]:
     """A device's indices in the original's tensor, where a partition of a variable starts at `offsets`."""
     return [
-        [range(span.start + offset, span.stop + offset) for span in split.ranges(size, mesh, device)]
-        for split, size, offset in zip(layout.for_shape(shape).splits, shape, offsets or [0] * len(shape), strict=True)
+        [
+            range(span.start + offset, span.stop + offset)
+            for span in split.ranges(size, mesh, device)
+        ]
+        for split, size, offset in zip(
+            layout.for_shape(shape).dims, shape, offsets or [0] * len(shape), strict=True
+        )
     ]
 
 
@@ -71,7 +76,9 @@ def blocks_of(variable: Variable, stored: Checkpoint, mesh: Mesh) -> Iterator[Bl
 
 def verify_blocks(folder: Folder) -> None:
     """Raise ModelError if the expanded model's checkpoint is missing or fails a checksum."""
-    if any(variable.checkpoint_key for variable in folder.variables.values()) or checkpoint_of(folder.path):
+    if any(variable.checkpoint_key for variable in folder.variables.values()) or checkpoint_of(
+        folder.path
+    ):
         stored = Checkpoint(folder.prefix)
         for key in stored:
             stored.verify(key)
@@ -88,7 +95,9 @@ def first_changed_weight(folder: Folder, model: Path) -> tuple[Variable, int] | 
         entry = source.entry(variable.checkpoint_key)
         for block in blocks_of(variable, stored, folder.mesh):
             held = stored.entry(block.key)
-            if (held.dtype, held.shape) != (entry.dtype, block.shape) or not lies_within(block, entry.shape):
+            if (held.dtype, held.shape) != (entry.dtype, block.shape) or not lies_within(
+                block, entry.shape
+            ):
                 return variable, block.device
             want = source.read_block(variable.checkpoint_key, block.ranges)
             if _digest(stored.read_block(block.key, whole(held.shape))) != _digest(want):
@@ -98,11 +107,15 @@ def first_changed_weight(folder: Folder, model: Path) -> tuple[Variable, int] | 
 
 def lies_within(block: Block, shape: tuple[int, ...]) -> bool:
     stops = [spans[-1].stop for spans in block.ranges]
-    return len(stops) == len(shape) and all(stop <= size for stop, size in zip(stops, shape, strict=True))
+    return len(stops) == len(shape) and all(
+        stop <= size for stop, size in zip(stops, shape, strict=True)
+    )
 
 
 def _digest(chunks: Iterator[NDArray[Any]]) -> bytes:
     digest = hashlib.sha256()
     for chunk in chunks:
-        digest.update("".join(map(repr, chunk)).encode() if chunk.dtype.hasobject else chunk.tobytes())
+        digest.update(
+            "".join(map(repr, chunk)).encode() if chunk.dtype.hasobject else chunk.tobytes()
+        )
     return digest.digest()

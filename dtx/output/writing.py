@@ -12,10 +12,10 @@ from dtx.emit import HOST
 from dtx.errors import InputError, ModelError, NothingFits
 from dtx.ir import Weight, dims
 from dtx.lowering.compilable import Compilation
-from dtx.lowering.graph_files import DeviceFiles, saved_model
+from dtx.lowering.device_graphs.variables import block_key, first_holders, stored_weights
+from dtx.lowering.export.graph_files import DeviceFiles, saved_model
+from dtx.lowering.export.objects import add_object_graph, checkpoint_entries
 from dtx.lowering.linking import link
-from dtx.lowering.objects import add_object_graph, checkpoint_entries
-from dtx.lowering.variables import block_key, first_holders, stored_weights
 from dtx.output.assets import copy_assets
 from dtx.output.folder import write_report
 from dtx.output.manifest import checksums
@@ -27,18 +27,22 @@ from dtx.planning.scheduling import Topology
 from dtx.report.building import build_report
 from dtx.report.compilation import note_compilation
 from dtx.report.document import Report
-from dtx.report.misfit import misfit
+from dtx.report.over_limit import misfit
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import NO_RESAVING, checkpoint_prefix
 from dtx.tf.exports import read_export
-from dtx.tf.op_catalog import OpCatalog
+from dtx.tf.ops.catalog import OpCatalog
 
 FOUND_SPEC = "layouts.yaml"
 _FEWER = "Use fewer devices or micro-batches, or expand fewer signatures with --signature."
-_NO_RESAVING_NOTE = "This folder makes tf.saved_model.save fail on the loaded model, whose weights it would lose.\n"
+_NO_RESAVING_NOTE = (
+    "This folder makes tf.saved_model.save fail on the loaded model, whose weights it would lose.\n"
+)
 
 
-def fitting_plan(request: Request, topology: Topology, progress: Callable[[str], None] = lambda doing: None) -> Plan:
+def fitting_plan(
+    request: Request, topology: Topology, progress: Callable[[str], None] = lambda doing: None
+) -> Plan:
     progress("Planning")
     if lines := misfit(plan := request.plan(topology)):
         raise NothingFits(*lines)
@@ -66,7 +70,9 @@ def fill_folder(
     return report
 
 
-def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> dict[str, Compilation]:
+def write_model(
+    plan: Plan, folder: Path, progress: Callable[[str], None]
+) -> dict[str, Compilation]:
     _refuse_too_many_steps(plan)
     model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
@@ -78,7 +84,9 @@ def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> di
     if model.changed_by_calls:
         exported_ops = read_export(model.path, model.tags).meta_graph.meta_info_def.stripped_op_list
         add_object_graph(saved.meta_graphs[0], linked, plan, OpCatalog(exported_ops))
-    _refuse_oversized(sum(each.ByteSize() + 4 for each in (*graph.node, *graph.library.function)), plan)
+    _refuse_oversized(
+        sum(each.ByteSize() + 4 for each in (*graph.node, *graph.library.function)), plan
+    )
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))
     (folder / "devices").mkdir()
     files = DeviceFiles(linked, graph, linked.placement, plan.mesh.devices)
@@ -90,7 +98,11 @@ def write_model(plan: Plan, folder: Path, progress: Callable[[str], None]) -> di
         for count, weight in enumerate(weights, 1):
             progress(f"Writing weights, {count} of {len(weights)}")
             for device in first_holders(plan, weight):
-                writer.add(block_key(plan, weight, device), weight.dtype, *_block(plan, weight, device, checkpoint))
+                writer.add(
+                    block_key(plan, weight, device),
+                    weight.dtype,
+                    *_block(plan, weight, device, checkpoint),
+                )
         if model.changed_by_calls:
             for key, (dtype, value) in checkpoint_entries().items():
                 writer.add(key, dtype, (), [value])
@@ -115,7 +127,10 @@ def _token(plan: Plan, checkpoint: Checkpoint | None) -> str:
 def _refuse_too_many_steps(plan: Plan) -> None:
     """Each device's nodes are written before any are shared, which for thousands of devices takes long."""
     places = [step.at for each in plan.signatures for step in each.partitioned.program.walk()]
-    steps = sum(len(place.members(plan.micro_mesh)) for place in (*places, *map(plan.place, plan.model.weights * 2)))
+    steps = sum(
+        len(place.members(plan.micro_mesh))
+        for place in (*places, *map(plan.place, plan.model.weights * 2))
+    )
     if steps > bounds.MAX_DEVICE_STEPS:
         raise InputError(
             f"{plan.mesh.devices:,} devices would have {steps:,} steps together, and the limit is "
@@ -136,7 +151,11 @@ def _block(
 ) -> tuple[tuple[int, ...], Iterable[NDArray[Any]]]:
     layout = plan.layout(weight.handle)
     if weight.array is not None:
-        block = weight.array if weight.handle.shape is None else layout.block(weight.array, plan.mesh, device)
+        block = (
+            weight.array
+            if weight.handle.shape is None
+            else layout.block(weight.array, plan.mesh, device)
+        )
         return block.shape, [block]
     assert checkpoint is not None and weight.checkpoint_key is not None
     entry = checkpoint.entry(weight.checkpoint_key)
@@ -149,4 +168,6 @@ def _block(
             f"{weight.dtype}{list(shape)}. The two are not from one export; export the model again."
         )
     ranges = block_ranges(layout, shape, weight.checkpoint_offset, plan.mesh, device)
-    return layout.local_shape(shape, plan.mesh, device), checkpoint.read_block(weight.checkpoint_key, ranges)
+    return layout.local_shape(shape, plan.mesh, device), checkpoint.read_block(
+        weight.checkpoint_key, ranges
+    )

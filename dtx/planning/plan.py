@@ -7,27 +7,31 @@ import numpy as np
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import Model, Value, Weight
+from dtx.ir.editing import Users
 from dtx.planning.arranging import Arranger
-from dtx.planning.costs import Costs
-from dtx.planning.homes import Homes
-from dtx.planning.partition import Partitioned
-from dtx.planning.pins import Pinned
-from dtx.planning.pipeline import Pipeline
-from dtx.planning.propagation import Layouts
+from dtx.planning.cost.costs import Costs
+from dtx.planning.cost.pipeline import Pipeline
+from dtx.planning.cost.timing import Rates
+from dtx.planning.layouts import Shardings
+from dtx.planning.partition.partitioner import Partitioned
+from dtx.planning.resolve.pins import Pinned
+from dtx.planning.resolve.placements import Placements
+from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec, resolve_spec
 from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
-from dtx.planning.setting import Part, Setting, make_setting
-from dtx.planning.timing import Rates
 from dtx.sharding import Layout, Mesh, PerDevice, Place
 from dtx.spec import Assumption, Spec
+from dtx.spmd.instrumentation import after_program_pass
 
 _RECUTS = 6
 
 
 @dataclass(frozen=True)
-class FunctionPlan(Part):
+class FunctionPlan(ResolvedFunction):
     partitioned: Partitioned
     costs: Costs
-    locked: set[Value]  # what it uses of the state that calls change. Calls take turns at that, or blocks would differ.
+    locked: set[
+        Value
+    ]  # what it uses of the state that calls change. Calls take turns at that, or blocks would differ.
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,8 @@ class Plan:
     spec: Spec
     mesh: Mesh
     pins: Mapping[Value, Pinned]
-    homes: Homes
-    layouts: Layouts  # without the micro-batches
+    placements: Placements
+    layouts: Shardings  # without the micro-batches
     signatures: list[FunctionPlan]
     initializer: FunctionPlan | None
     topology: Topology
@@ -49,25 +53,31 @@ class Plan:
 
     def layout(self, value: Value) -> Layout:
         """The layout of an input, an output or a weight's handle."""
-        layout = self.pins[value].layout if value in self.pins else self.layouts.of(value).layout(value.dims, self.mesh)
+        layout = (
+            self.pins[value].layout
+            if value in self.pins
+            else self.layouts.of(value).layout(value.dims, self.mesh)
+        )
         assert layout is not None, f"propagation gave {value.name} a layout that cannot be written"
         return layout
 
     @property
     def micro_mesh(self) -> Mesh:
         """The mesh of its programs, which has the micro-batches as an axis."""
-        return self.signatures[0].meter.mesh
+        return self.signatures[0].cost_model.mesh
 
     def place(self, weight: Weight) -> Place:
         return self.signatures[0].partitioned.held[weight.handle].at
 
     def weight_bytes(self, weight: Weight) -> PerDevice:
-        handle, meter = weight.handle, self.signatures[0].meter
-        held = meter.within(self.place(weight)) * weight.dtype.size
-        return meter.folded(meter.elements(handle.dims, self.layouts.of(handle)) * held)
+        handle, cost_model = weight.handle, self.signatures[0].cost_model
+        held = cost_model.within(self.place(weight)) * weight.dtype.size
+        return cost_model.folded(cost_model.elements(handle.dims, self.layouts.of(handle)) * held)
 
     def device_weight_bytes(self) -> PerDevice:
-        return sum(map(self.weight_bytes, self.model.weights), np.zeros(self.mesh.devices, np.int64))
+        return sum(
+            map(self.weight_bytes, self.model.weights), np.zeros(self.mesh.devices, np.int64)
+        )
 
     def by_stage(self, amounts: PerDevice) -> PerDevice:
         """The most that a device of each stage has."""
@@ -97,19 +107,23 @@ class Plan:
 
     def pipeline(self, rates: Rates, signature: FunctionPlan) -> Pipeline:
         axis = self.spec.stages.axis if self.spec.stages else None
-        return Pipeline(signature.partitioned.program, signature.meter, rates, axis)
+        return Pipeline(signature.partitioned.program, signature.cost_model, rates, axis)
 
 
 def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) -> Plan:
     """Raises SpecError with every fault of the spec. Stages are cut within its limits on memory, if they can be."""
-    setting = make_setting(analysis, spec)
-    arranger = Arranger(setting)
+    resolved = resolve_spec(analysis, spec)
+    arranger = Arranger(resolved)
     if spec.stages is None:
-        return _planned(setting, arranger, (), topology)
-    limits = (limit.value for limit in (spec.limits.max_device_weights, spec.limits.max_device_memory) if limit)
-    room, tried = np.full(setting.mesh[spec.stages.axis], min(limits, default=np.inf), float), []
+        return _planned(resolved, arranger, (), topology)
+    limits = (
+        limit.value
+        for limit in (spec.limits.max_device_weights, spec.limits.max_device_memory)
+        if limit
+    )
+    room, tried = np.full(resolved.mesh[spec.stages.axis], min(limits, default=np.inf), float), []
     for _ in range(_RECUTS):
-        tried.append(plan := _planned(setting, arranger, room.tolist(), topology))
+        tried.append(plan := _planned(resolved, arranger, room.tolist(), topology))
         excess, weights = plan.by_stage(plan.excess()), plan.by_stage(plan.device_weight_bytes())
         # Activations are known only once the model is cut. A stage that is over gets as much less room.
         if not (tighter := np.where(excess > 0, weights - excess, np.inf) < room).any():
@@ -118,24 +132,36 @@ def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) 
     return min(tried, key=lambda each: each.excess().max())
 
 
-def _planned(setting: Setting, arranger: Arranger, room: Sequence[float], topology: Topology) -> Plan:
-    analysis, mesh, (functions, homes) = setting.analysis, setting.mesh.real, arranger.programs(room)
+def _planned(
+    resolved: ResolvedSpec, arranger: Arranger, room: Sequence[float], topology: Topology
+) -> Plan:
+    analysis, mesh, (functions, placements) = (
+        resolved.analysis,
+        resolved.mesh.real,
+        arranger.programs(room),
+    )
     planned, changed = [], analysis.model.changed_by_calls if mesh.devices > 1 else set()
-    for part, partitioned in zip(setting.parts, functions, strict=True):
-        schedule(partitioned.program, part.meter, topology)
+    for part, partitioned in zip(resolved.functions, functions, strict=True):
+        schedule(partitioned.program, part.cost_model, topology)
+        after_program_pass("schedule", part.function.name, partitioned.program, part.cost_model)
         measured = Costs(partitioned.program, part.estimate)
-        locked = changed & part.function.graph.uses().keys() if part.function in analysis.model.functions else set()
-        planned.append(FunctionPlan(**vars(part), partitioned=partitioned, costs=measured, locked=locked))
+        locked: set[Value] = set()
+        if changed and part.function in analysis.model.functions:
+            users = Users(part.function.graph)
+            locked = {handle for handle in changed if users.count(handle)}
+        planned.append(
+            FunctionPlan(**vars(part), partitioned=partitioned, costs=measured, locked=locked)
+        )
     initializer = planned.pop() if analysis.model.initializer else None
     return Plan(
         analysis,
-        setting.spec,
+        resolved.spec,
         mesh,
-        setting.pins,
-        homes,
+        resolved.pins,
+        placements,
         arranger.layouts,
         planned,
         initializer,
         topology,
-        setting.unused,
+        resolved.unused,
     )

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dtx.analysis.analysis import Analysis, analyze_shapes
+from dtx.analysis.analysis import Analysis
 from dtx.ir import Model
 from dtx.load.model import load_model
+from dtx.passes.pipeline import analyze_model
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.spec import Spec, StageFlags, read_spec
@@ -36,7 +37,13 @@ class Request:
         return [Path(each) for each in (self.model, self.spec) if isinstance(each, str | Path)]
 
     def read_spec(self) -> Spec:
-        return read_spec(self.spec, self.mesh, self.shapes, self.samples, StageFlags(self.stages, self.micro_batches))
+        return read_spec(
+            self.spec,
+            self.mesh,
+            self.shapes,
+            self.samples,
+            StageFlags(self.stages, self.micro_batches),
+        )
 
     def read_open_spec(self) -> Spec:
         """For a search that adds axes. If only --stages gives a mesh, the layouts are not held to its one axis."""
@@ -49,7 +56,7 @@ class Request:
         return load_model(self.model, self.signatures, self.fetch, self.tags, topology.device_type)
 
     def analyze(self, spec: Spec, topology: Topology = ONE_PROCESS) -> Analysis:
-        return analyze_shapes(self.load(topology), spec)
+        return analyze_model(self.load(topology), spec)
 
     def plan(self, topology: Topology = ONE_PROCESS) -> Plan:
         spec = self.read_spec()

@@ -6,10 +6,19 @@ from dataclasses import dataclass
 
 from dtx.errors import InputError
 from dtx.ir import HANDLES, Effect, dims
-from dtx.ir.verifier import a_pass
 from dtx.rules import Trait, has
-from dtx.sharding import MICRO, Axes, Mesh, Meter
-from dtx.spmd import AllGather, AllReduce, Collective, Compute, Program, ReduceScatter, Relayout, Sharded, Step
+from dtx.sharding import MICRO, Axes, CostModel, Mesh
+from dtx.spmd import (
+    AllGather,
+    AllReduce,
+    Collective,
+    Compute,
+    Program,
+    ReduceScatter,
+    Relayout,
+    Sharded,
+    Step,
+)
 
 SMALL_BYTES = 64 * 1024  # below this, a transfer's latency outweighs its size
 
@@ -35,38 +44,46 @@ class Topology:
         if self.device_type != "cpu" or self.processes == 1:
             return self.device_type == "cpu"
         return all(
-            len({device * self.processes // mesh.devices for device in group}) == 1 for group in mesh.groups(axes)
+            len({device * self.processes // mesh.devices for device in group}) == 1
+            for group in mesh.groups(axes)
         )
 
 
 ONE_PROCESS = Topology()
 
 
-@a_pass
-def schedule(program: Program, meter: Meter, topology: Topology) -> None:
+def schedule(program: Program, cost_model: CostModel, topology: Topology) -> None:
     """Summing on one device is quickest in shared memory. Elsewhere that device would carry the group's traffic."""
     for each in (program, *(region for step in program.walk() for region in step.regions)):
-        _schedule_region(each, meter, topology)
+        _schedule_region(each, cost_model, topology)
 
 
-def _schedule_region(program: Program, meter: Meter, topology: Topology) -> None:
-    reductions = [step for step in program.steps if isinstance(step, AllReduce) and MICRO not in step.axes]
-    is_shared = {axes: topology.shares_memory(meter.mesh.real, axes) for axes in {step.axes for step in reductions}}
+def _schedule_region(program: Program, cost_model: CostModel, topology: Topology) -> None:
+    reductions = [
+        step for step in program.steps if isinstance(step, AllReduce) and MICRO not in step.axes
+    ]
+    is_shared = {
+        axes: topology.shares_memory(cost_model.mesh.real, axes)
+        for axes in {step.axes for step in reductions}
+    }
     for step in reductions:
-        step.is_spread = not is_shared[step.axes] and not _is_small(step, meter)
+        step.uses_reduce_scatter = not is_shared[step.axes] and not _is_small(step, cost_model)
     for axes, at in sorted(
-        {(s.axes, s.at) for s in reductions if is_shared[s.axes]}, key=lambda k: (k[0], k[1].indices)
+        {(s.axes, s.at) for s in reductions if is_shared[s.axes]},
+        key=lambda k: (k[0], k[1].indices),
     ):
-        _leave_to_leaders(program, [step for step in reductions if (step.axes, step.at) == (axes, at)], meter)
-    _merge_small(program, meter)
+        _leave_to_leaders(
+            program, [step for step in reductions if (step.axes, step.at) == (axes, at)], cost_model
+        )
+    _merge_small(program, cost_model)
 
 
-def _is_small(step: Collective, meter: Meter) -> bool:
+def _is_small(step: Collective, cost_model: CostModel) -> bool:
     whole = step.outputs[0] if isinstance(step, AllGather) else step.inputs[0]
-    return int(whole.local_bytes(meter).max()) < SMALL_BYTES
+    return int(whole.local_bytes(cost_model).max()) < SMALL_BYTES
 
 
-def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Meter) -> None:
+def _leave_to_leaders(program: Program, reductions: list[AllReduce], cost_model: CostModel) -> None:
     """Do replicated work that follows a sum only where the sum is, and send on its result instead.
 
     In a tensor-parallel transformer that is every bias, residual and normalisation.
@@ -76,21 +93,34 @@ def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Mete
     for value in program.results:
         users[value].append(None)
     led, followers = set(sums), []
-    taken = {value for step in program.steps if step.leaders for value in step.outputs}  # along other axes
+    taken = {
+        value for step in program.steps if step.leaders for value in step.outputs
+    }  # along other axes
     for step in program.steps:
         for value in step.used():
             users[value].append(step)
-        if not led.isdisjoint(step.inputs) and step.at == reductions[0].at and _is_replicated(step, axes, taken):
+        if (
+            not led.isdisjoint(step.inputs)
+            and step.at == reductions[0].at
+            and _is_replicated(step, axes, taken)
+        ):
             followers.append(step)
             led.update(step.outputs)
     inside = set(followers)
     for step in reversed(followers):  # Several views of one tensor would each be sent.
-        if isinstance(step, Compute) and step.view and not any(u in inside for v in step.outputs for u in users[v]):
+        if (
+            isinstance(step, Compute)
+            and step.view
+            and not any(u in inside for v in step.outputs for u in users[v])
+        ):
             inside.remove(step)
             led.difference_update(step.outputs)
 
     def sizes(values: Iterable[Sharded]) -> Counter[object]:
-        return Counter((dims.product(v.dims) * v.dtype.size, v.local_bytes(meter).tobytes()) for v in values)
+        return Counter(
+            (dims.product(v.dims) * v.dtype.size, v.local_bytes(cost_model).tobytes())
+            for v in values
+        )
 
     makers = {value: step for step in (*inside, *reductions) for value in step.outputs}
     while led:
@@ -104,8 +134,14 @@ def _leave_to_leaders(program: Program, reductions: list[AllReduce], meter: Mete
         sent = [value for value in part if any(user not in inside for user in users[value])]
         # A user that is left to the leaders along other axes would not take what is counted as sent.
         is_taken = not any(user and user.leaders for value in sent for user in users[value])
-        is_taken &= all(user is None or user.at == reductions[0].at for value in sent for user in users[value])
-        if is_taken and sizes(sent) == sizes(part & sums) and not any(value.anchored for value in part):
+        is_taken &= all(
+            user is None or user.at == reductions[0].at for value in sent for user in users[value]
+        )
+        if (
+            is_taken
+            and sizes(sent) == sizes(part & sums)
+            and not any(value.anchored for value in part)
+        ):
             for value in part:
                 makers[value].leaders = axes
 
@@ -117,20 +153,30 @@ def _is_replicated(step: Step, axes: Axes, taken: set[Sharded]) -> bool:
         value.dtype not in HANDLES
         and value not in taken
         and not value.ragged
-        and {*axes}.isdisjoint(value.tiling.axes)
-        and not value.tiling.pending
+        and {*axes}.isdisjoint(value.sharding.axes)
+        and not value.sharding.pending
         for value in (*step.inputs, *step.outputs)
     )
 
 
-def _merge_small(program: Program, meter: Meter) -> None:
+def _merge_small(program: Program, cost_model: CostModel) -> None:
     """Let small collectives of one kind whose operands are ready at the same time travel as one."""
-    steps = (step for step in program.steps if isinstance(step, (AllReduce, AllGather, ReduceScatter)))
-    kinds = {step: kind for step in steps if (kind := _batch_kind(step, meter))}
+    steps = (
+        step for step in program.steps if isinstance(step, (AllReduce, AllGather, ReduceScatter))
+    )
+    kinds = {step: kind for step in steps if (kind := _batch_kind(step, cost_model))}
     # A weight is read just before its first use, but is ready from the start.
     sent = {step.inputs[0] for step in kinds}
-    reads = (step for step in program.steps if has(step.node, Trait.READS_VARIABLE) and not step.node.controls)
-    early = {step for step in reads if step.effect and step.outputs[0] in sent and step.inputs[0].producer is None}
+    reads = (
+        step
+        for step in program.steps
+        if has(step.node, Trait.READS_VARIABLE) and not step.node.controls
+    )
+    early = {
+        step
+        for step in reads
+        if step.effect and step.outputs[0] in sent and step.inputs[0].producer is None
+    }
     program.steps.sort(key=lambda step: step not in early)
     made_at = {value: at for at, step in enumerate(program.steps) for value in step.outputs}
     batches: dict[Hashable, tuple[int, list[Collective]]] = {}
@@ -141,12 +187,25 @@ def _merge_small(program: Program, meter: Meter) -> None:
         step.batch.append(step)
 
 
-def _batch_kind(step: AllReduce | Relayout, meter: Meter) -> Hashable:
+def _batch_kind(step: AllReduce | Relayout, cost_model: CostModel) -> Hashable:
     """None if it must travel alone."""
     (value,), (result,) = step.inputs, step.outputs
-    if step.leaders or not all(isinstance(size, int) for size in value.dims) or not _is_small(step, meter):
+    if (
+        step.leaders
+        or not all(isinstance(size, int) for size in value.dims)
+        or not _is_small(step, cost_model)
+    ):
         return None
-    if MICRO in step.axes or (isinstance(step, Relayout) and not step.is_among_peers(meter.mesh)):
+    if MICRO in step.axes or (
+        isinstance(step, Relayout) and not step.is_among_peers(cost_model.mesh)
+    ):
         return None
-    split = step.even_split(meter.mesh) if isinstance(step, Relayout) else (0, step.axes)
-    return split and (step.kind, split[1], value.carried, result.carried, value.tiling.reducer, step.at)
+    split = step.even_split(cost_model.mesh) if isinstance(step, Relayout) else (0, step.axes)
+    return split and (
+        step.kind,
+        split[1],
+        value.carried,
+        result.carried,
+        value.sharding.reducer,
+        step.at,
+    )

@@ -5,20 +5,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dtx.ir import dims
-from dtx.ir.passes import in_order
-from dtx.planning.costs import shares_of_work
+from dtx.ir.traversal import in_order
+from dtx.planning.cost.costs import shares_of_work
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Tracer
 from dtx.report.document import Advice, Cause, Report
-from dtx.report.misfit import misfit
 from dtx.report.names import folded
+from dtx.report.over_limit import misfit
 from dtx.report.wording import assumptions
 from dtx.sharding import MICRO
-from dtx.sharding.stated import STATED
+from dtx.sharding.exported import EXPORTED_SHARDING
 from dtx.spmd import AllGather, Collective, Compute, ReduceScatter, Relayout, Sharded, Step
 from dtx.text import counted, listed, size, spans
-from dtx.tf.draws import UNMATCHED
-from dtx.tf.xla import UNOPENED, WHY_WHOLE
+from dtx.tf.ops.random_ops import UNMATCHED
+from dtx.tf.ops.xla import UNOPENED, WHY_WHOLE
 
 LARGE_WEIGHT = 16 * 2**20
 SMALL_TRANSFER = 64 * 2**10  # gathering a bias or a scale is not worth a warning
@@ -68,12 +68,19 @@ def _unmatched_draws(plan: Plan) -> Iterator[Advice]:
         if UNMATCHED in node.attrs:
             by_reason[node.attrs[UNMATCHED]][node.name] = None
     for reason, names in by_reason.items():
-        yield Advice("seeded-random", f"{listed(folded(names))} may not give the original's seeded numbers: {reason}.")
+        yield Advice(
+            "seeded-random",
+            f"{listed(folded(names))} may not give the original's seeded numbers: {reason}.",
+        )
 
 
 def _unknown_ranks(plan: Plan) -> Iterator[Advice]:
-    unsplittable = (each for each in plan.model.functions if not any(value.rank for value in each.graph.args))
-    keys = [key for each in unsplittable for key, value in each.inputs.items() if value.shape is None]
+    unsplittable = (
+        each for each in plan.model.functions if not any(value.rank for value in each.graph.args)
+    )
+    keys = [
+        key for each in unsplittable for key, value in each.inputs.items() if value.shape is None
+    ]
     if keys and plan.micro_mesh.devices > plan.mesh.ways(plan.spec.placing_axes):
         yield Advice(
             "unknown-rank",
@@ -87,7 +94,11 @@ def _unfit_shardings(plan: Plan) -> Iterator[Advice]:
     origins = {pin.origin for pin in plan.pins.values()}
     if plan.mesh.devices == 1 or "spec" in origins:
         return
-    for stated in dict.fromkeys(node.attrs[STATED] for node in plan.model.nodes if STATED in node.attrs):
+    for stated in dict.fromkeys(
+        node.attrs[EXPORTED_SHARDING]
+        for node in plan.model.nodes
+        if EXPORTED_SHARDING in node.attrs
+    ):
         layout = stated.layout(plan.mesh, plan.spec.placing_axes)
         if any(map(any, stated.blocks)) and (layout is None or "model" not in origins):
             yield Advice(
@@ -98,7 +109,7 @@ def _unfit_shardings(plan: Plan) -> Iterator[Advice]:
 
 
 def _unused_axes(plan: Plan) -> Iterator[Advice]:
-    used = {axis for tiling in plan.layouts.tilings.values() for axis in tiling.axes}
+    used = {axis for sharding in plan.layouts.shardings.values() for axis in sharding.axes}
     for axis, count in plan.mesh.items():
         if count > 1 and axis not in used and axis not in plan.spec.placing_axes:
             yield Advice(
@@ -149,12 +160,17 @@ def _round_trips(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
     for there, back in (pair for each in plan.signatures for pair in _returns(each)):
         ends = [*there.node.outputs, *back.node.inputs]
         line = _first_line(tracer.causes(ends, (*there.axes, *back.axes)))
-        home, away = (each.tiling.describe(each.dims, plan.micro_mesh) for each in (there.inputs[0], there.outputs[0]))
+        home, away = (
+            each.sharding.describe(each.dims, plan.micro_mesh)
+            for each in (there.inputs[0], there.outputs[0])
+        )
         by_line[line][there.inputs[0].name] = f"from {home} to {away} and back at {back.node.name}"
     for line, trips in by_line.items():
         name, way = next(iter(trips.items()))
         others = f" So do {counted(len(trips) - 1, 'other')}." if len(trips) > 1 else ""
-        yield Advice("round-trip", f"{name} moves {way}.{others} Keep one layout through those ops.", line)
+        yield Advice(
+            "round-trip", f"{name} moves {way}.{others} Keep one layout through those ops.", line
+        )
 
 
 def _returns(plan: FunctionPlan) -> Iterator[tuple[Relayout, Relayout]]:
@@ -164,21 +180,29 @@ def _returns(plan: FunctionPlan) -> Iterator[tuple[Relayout, Relayout]]:
     for step in plan.partitioned.program.walk():
         if isinstance(step, Relayout) and not isinstance(step, ReduceScatter):
             there = left.get(step.inputs[0])
-            if there and there.inputs[0].tiling == step.outputs[0].tiling and moving & {there, step}:
+            if (
+                there
+                and there.inputs[0].sharding == step.outputs[0].sharding
+                and moving & {there, step}
+            ):
                 yield there, step
             else:
                 left[step.outputs[0]] = step
         elif isinstance(step, Compute) and step.work is None:
             for result in step.outputs:
                 alike = [value for value in step.inputs if value.dims == result.dims]
-                if alike and all(value in left and value.tiling == result.tiling for value in alike):
+                if alike and all(
+                    value in left and value.sharding == result.sharding for value in alike
+                ):
                     left[result] = left[alike[0]]
 
 
 def _unbalanced_blocks(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
     found: dict[tuple[int | None, int, int, int], list[str]] = defaultdict(list)
     for value, pin in plan.pins.items():
-        for dim, (split, length) in enumerate(zip(pin.layout.splits, dims.static(value.dims), strict=False)):
+        for dim, (split, length) in enumerate(
+            zip(pin.layout.dims, dims.static(value.dims), strict=False)
+        ):
             ways, part = plan.mesh.ways(split.axes), (length or 0) // split.groups
             if part and -(-part // ways) * ways >= IMBALANCE * part:
                 found[pin.line or None, dim, part, ways].append(tracer.name(value)[1])
@@ -196,9 +220,14 @@ def _unbalanced_blocks(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
 
 def _unbalanced_work(whole: Plan, report: Report) -> Iterator[Advice]:
     """Where parts of the model are placed, their sizes decide who does most."""
-    for name, plan in () if whole.spec.placing_axes or whole.homes.experts else report.signatures.items():
+    for name, plan in (
+        () if whole.spec.placing_axes or whole.placements.experts else report.signatures.items()
+    ):
         work = plan.device_flops
-        if max(work) >= _IMBALANCED_FLOPS and (ratio := max(work) * len(work) / sum(work)) >= IMBALANCE:
+        if (
+            max(work) >= _IMBALANCED_FLOPS
+            and (ratio := max(work) * len(work) / sum(work)) >= IMBALANCE
+        ):
             yield Advice(
                 "unbalanced",
                 f"in {name}, device {work.index(max(work))} does {ratio:.1f} times the mean arithmetic, since "
@@ -221,25 +250,34 @@ def _empty_stages(plan: Plan, report: Report) -> Iterator[Advice]:
 
 def _fallbacks(whole: Plan, report: Report) -> Iterator[Advice]:
     """A module that was not opened stands in the way of every split, even where nothing is gathered for it."""
-    unopened = {node.name: node.attrs[WHY_WHOLE] for node in whole.model.nodes if UNOPENED in node.attrs}
+    unopened = {
+        node.name: node.attrs[WHY_WHOLE] for node in whole.model.nodes if UNOPENED in node.attrs
+    }
     for name, reason in unopened.items():
-        yield Advice("fallback", f"the compiled module in {name} runs whole on one device, as {reason}.")
+        yield Advice(
+            "fallback", f"the compiled module in {name} runs whole on one device, as {reason}."
+        )
     by_op: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for fallback in (each for plan in report.signatures.values() for each in plan.fallbacks):
         if fallback.sharded and fallback.node not in unopened:
             by_op[fallback.op, fallback.reason][fallback.node] = None
     for (op, reason), nodes in by_op.items():
-        yield Advice("fallback", f"{op} runs whole on gathered operands, as {reason}: {listed(folded(nodes))}.")
+        yield Advice(
+            "fallback",
+            f"{op} runs whole on gathered operands, as {reason}: {listed(folded(nodes))}.",
+        )
 
 
 def _idle_split(plan: FunctionPlan, tracer: Tracer) -> Iterator[Advice]:
     """At a large batch, unless one is stated: at a small one the work on weights would hide that on the batch."""
-    program, meter = plan.partitioned.program, plan.decider
-    if not any({*value.tiling.axes} - {MICRO} for step in program.walk() for value in step.inputs):
+    program, cost_model = plan.partitioned.program, plan.decision_model
+    if not any(
+        {*value.sharding.axes} - {MICRO} for step in program.walk() for value in step.inputs
+    ):
         return
-    shares = shares_of_work(program, meter)
+    shares = shares_of_work(program, cost_model)
     busiest, total = (
-        max(sum((own for _, own, _ in shares), meter.folded(meter.zeros()))),
+        max(sum((own for _, own, _ in shares), cost_model.folded(cost_model.zeros()))),
         sum(whole for *_, whole in shares),
     )
     if not total or busiest < NEARLY_ALL * total:
@@ -248,17 +286,29 @@ def _idle_split(plan: FunctionPlan, tracer: Tracer) -> Iterator[Advice]:
     makers = {value: step for step in program.walk() for value in step.outputs}
 
     def earlier(step: Step) -> list[Step]:
-        return [] if isinstance(step, Collective) and step.axes else [makers[v] for v in step.inputs if v in makers]
+        return (
+            []
+            if isinstance(step, Collective) and step.axes
+            else [makers[v] for v in step.inputs if v in makers]
+        )
 
     ends: list[Collective] = [
         step for step in in_order([heaviest], earlier) if isinstance(step, Collective) and step.axes
     ]
     ends += [step for step in program.walk() if isinstance(step, AllGather)]
-    advice, line = f"Most is in {heaviest.node.name} ({heaviest.node.op}), which no split reaches.", None
+    advice, line = (
+        f"Most is in {heaviest.node.name} ({heaviest.node.op}), which no split reaches.",
+        None,
+    )
     if ends:
         node, axes = ends[0].node, ends[0].axes
-        why = next((f", as {each.reason}" for each in plan.partitioned.fallbacks if each.node is node), "")
-        advice, line = f"It ends at {node.name} ({node.op}){why}.", _first_line(tracer.causes(node.inputs, axes))
+        why = next(
+            (f", as {each.reason}" for each in plan.partitioned.fallbacks if each.node is node), ""
+        )
+        advice, line = (
+            f"It ends at {node.name} ({node.op}){why}.",
+            _first_line(tracer.causes(node.inputs, axes)),
+        )
     share = f"the busiest device does {min(busiest / total, 1):.0%} of the original's work"
     message = f"in {plan.function.name} the split saves no time: {share}. {advice} See dtx inspect program."
     yield Advice("idle-split", message, line)

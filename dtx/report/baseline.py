@@ -31,9 +31,15 @@ class Figures(Struct):
 class Recorded(Figures):
     inputs: dict[str, Sampled]
     outputs: dict[str, Laid]
-    traffic: Annotated[dict[str, dict[str, Count]], Meta(description="Bytes, by layer and then by collective.")]
-    fallbacks: Annotated[dict[str, str], Meta(description="The op type of each node that runs whole on any layout.")]
-    micro_batches: Annotated[Count, Meta(description="Only if there are several.")] | UnsetType = UNSET
+    traffic: Annotated[
+        dict[str, dict[str, Count]], Meta(description="Bytes, by layer and then by collective.")
+    ]
+    fallbacks: Annotated[
+        dict[str, str], Meta(description="The op type of each node that runs whole on any layout.")
+    ]
+    micro_batches: Annotated[Count, Meta(description="Only if there are several.")] | UnsetType = (
+        UNSET
+    )
 
 
 class Baseline(Struct, kw_only=True):
@@ -59,11 +65,18 @@ def summarize(report: Report) -> Baseline:
 
 
 def figures(plan: Signature) -> Figures:
-    return Figures(plan.communication_bytes, plan.collective_count, plan.peak_device_bytes, max(plan.device_flops))
+    return Figures(
+        plan.communication_bytes,
+        plan.collective_count,
+        plan.peak_device_bytes,
+        max(plan.device_flops),
+    )
 
 
 def _entries(entries: Mapping[str, object], kind: type[T]) -> dict[str, T]:
-    return {name: convert(to_builtins(entries[name]), kind) for name in sorted(entries, key=natural)}
+    return {
+        name: convert(to_builtins(entries[name]), kind) for name in sorted(entries, key=natural)
+    }
 
 
 def _recorded(plan: Signature) -> Recorded:
@@ -75,9 +88,15 @@ def _recorded(plan: Signature) -> Recorded:
         **asdict(figures(plan)),
         inputs=_entries(plan.inputs, Sampled),
         outputs=_entries(plan.outputs, Laid),
-        traffic={layer: dict(sorted(traffic[layer].items())) for layer in sorted(traffic, key=natural)},
-        fallbacks={each.node: each.op for each in sorted(whole, key=lambda each: natural(each.node))},
-        micro_batches=plan.staging.micro_batches if plan.staging and plan.staging.micro_batches > 1 else UNSET,
+        traffic={
+            layer: dict(sorted(traffic[layer].items())) for layer in sorted(traffic, key=natural)
+        },
+        fallbacks={
+            each.node: each.op for each in sorted(whole, key=lambda each: natural(each.node))
+        },
+        micro_batches=plan.staging.micro_batches
+        if plan.staging and plan.staging.micro_batches > 1
+        else UNSET,
     )
 
 
@@ -98,6 +117,14 @@ def _text(mapping: dict[str, Any], parent: str, indent: str) -> str:
     def value(key: str) -> str:
         opens = parent == "signatures" or (parent not in _ONE_TO_A_LINE and key in _ONE_TO_A_LINE)
         child = "signature" if parent == "signatures" else key
-        return _text(mapping[key], child, f"{indent} ") if opens and mapping[key] else json.dumps(mapping[key])
+        return (
+            _text(mapping[key], child, f"{indent} ")
+            if opens and mapping[key]
+            else json.dumps(mapping[key])
+        )
 
-    return "{\n" + ",\n".join(f"{indent} {json.dumps(key)}: {value(key)}" for key in mapping) + f"\n{indent}}}"
+    return (
+        "{\n"
+        + ",\n".join(f"{indent} {json.dumps(key)}: {value(key)}" for key in mapping)
+        + f"\n{indent}}}"
+    )

@@ -19,7 +19,10 @@ def note_compilation(report: Report, plan: Plan, compilations: Mapping[str, Comp
                 pieces=max(done.pieces.values(), default=0),
                 ops=len({node.name for node in done.compiled if not node.regions}),
                 whole=[node.name for node in done.compiled if node.regions],
-                left_out=[LeftOut(node.name, node.op, why, node.compiled) for node, why in done.left_out.items()],
+                left_out=[
+                    LeftOut(node.name, node.op, why, node.compiled)
+                    for node, why in done.left_out.items()
+                ],
             )
     report.warnings += _losses(compilations)
 
@@ -31,4 +34,7 @@ def _losses(compilations: Mapping[str, Compilation]) -> Iterator[Advice]:
         if node.compiled and reason != MOVES_DATA:
             by_cause[node.op, reason][node.name] = None
     for (op, reason), names in by_cause.items():
-        yield Advice(_LOST, f"{op} was compiled in the original and is not here, as {reason}: {listed(folded(names))}.")
+        yield Advice(
+            _LOST,
+            f"{op} was compiled in the original and is not here, as {reason}: {listed(folded(names))}.",
+        )

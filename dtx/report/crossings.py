@@ -23,7 +23,11 @@ def crossings(plan: Signature) -> list[Crossing]:
     found: dict[tuple[int, int], Counter[str]] = defaultdict(Counter)
     for transfer in (each for each in plan.collectives if axis in each.axes):
         senders = Place.parse(transfer.from_at or {}).holders(line)
-        pairs = [(senders[at], at) for at in Place.parse(transfer.to_at or {}).members(line) if senders[at] != at]
+        pairs = [
+            (senders[at], at)
+            for at in Place.parse(transfer.to_at or {}).members(line)
+            if senders[at] != at
+        ]
         for pair in pairs:
             found[pair][transfer.tensor] += transfer.bytes // len(pairs)
         guessed.update(pairs if transfer.guessed else ())

@@ -12,23 +12,34 @@ from dtx.text import rough, shape_text, size
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 PerDevice: TypeAlias = Annotated[list[Count], Meta(description="One figure for each device.")]
 Shape: TypeAlias = Annotated[
-    list[Count | None] | None, Meta(description="A null size is dynamic. The whole is null if the rank is unknown.")
+    list[Count | None] | None,
+    Meta(description="A null size is dynamic. The whole is null if the rank is unknown."),
 ]
-SpecLine: TypeAlias = Annotated[Count | None, Meta(description="A line of the spec; 0 if the spec was not a file.")]
+SpecLine: TypeAlias = Annotated[
+    Count | None, Meta(description="A line of the spec; 0 if the spec was not a file.")
+]
 Origin: TypeAlias = Annotated[
     Literal["spec", "model", "default", "inferred"],
-    Meta(description="model is a layout that the export states, default the split made when nothing is pinned."),
+    Meta(
+        description="model is a layout that the export states, default the split made when nothing is pinned."
+    ),
 ]
 Kind: TypeAlias = Literal["input", "variable", "tensor", "output"]
-MeshSizes: TypeAlias = Annotated[dict[str, Count], Meta(description="Devices are numbered row-major over the axes.")]
-MeshOrder: TypeAlias = Annotated[list[str], Meta(description="The mesh's axes, in an order that no formatter sorts.")]
+MeshSizes: TypeAlias = Annotated[
+    dict[str, Count], Meta(description="Devices are numbered row-major over the axes.")
+]
+MeshOrder: TypeAlias = Annotated[
+    list[str], Meta(description="The mesh's axes, in an order that no formatter sorts.")
+]
 _Splits: TypeAlias = Annotated[
     list[str | list[str] | dict[str, Any] | None] | None,
     Meta(description="As in a spec, one entry for each dimension. Null if a spec cannot write it."),
 ]
 At: TypeAlias = Annotated[
     dict[str, Count | Annotated[list[Count], Meta(min_length=1)]] | UnsetType,
-    Meta(description="Only if some devices alone hold it: their index along each axis, or their indices."),
+    Meta(
+        description="Only if some devices alone hold it: their index along each axis, or their indices."
+    ),
 ]
 
 
@@ -57,7 +68,9 @@ class Laid(Typed, kw_only=True):
 
     @property
     def layout(self) -> Layout:
-        return Layout.parse(None if self.shape is None else self.splits)  # Of unknown rank, it is whole at any.
+        return Layout.parse(
+            None if self.shape is None else self.splits
+        )  # Of unknown rank, it is whole at any.
 
     def layout_text(self) -> str:
         return self.place.beside(str(Layout.parse(self.splits)))
@@ -71,7 +84,9 @@ class Placed(Sampled, kw_only=True):
     local_shape: Annotated[Shape, Meta(description="The first block.")]
     origin: Origin
     spec_line: SpecLine
-    place_line: Annotated[Count, Meta(description="Only if a line under `place` matches it.")] | UnsetType = UNSET
+    place_line: (
+        Annotated[Count, Meta(description="Only if a line under `place` matches it.")] | UnsetType
+    ) = UNSET
 
     @property
     def spec_lines(self) -> list[int]:
@@ -86,7 +101,8 @@ class Placed(Sampled, kw_only=True):
 class Computed(Placed, kw_only=True):
     random: Annotated[bool, Meta(description="It depends on a stateful random op.")]
     repeatable: (
-        Annotated[bool, Meta(description="Validation can give those ops the original's numbers.")] | UnsetType
+        Annotated[bool, Meta(description="Validation can give those ops the original's numbers.")]
+        | UnsetType
     ) = UNSET
 
     @property
@@ -109,7 +125,9 @@ class Variable(Computed):
     names: Annotated[list[str], Meta(min_length=1, description="All that a spec may call it.")]
     handle: Annotated[str | None, Meta(description="Its node, below device_K/.")]
     checkpoint_key: Annotated[str | None, Meta(description="Its key in the original checkpoint.")]
-    checkpoint_offset: Annotated[list[Count], Meta(description="Of a partition, in the tensor under that key.")]
+    checkpoint_offset: Annotated[
+        list[Count], Meta(description="Of a partition, in the tensor under that key.")
+    ]
     source_node: str
 
     @property
@@ -138,7 +156,9 @@ class Table(Struct):
 class Tensor(Computed):
     described: Annotated[str, Meta(description="The layout as text, with any pending reduction.")]
     device_bytes: Annotated[Count, Meta(description="The largest block.")]
-    pending: Annotated[list[str], Meta(description="The axes over which it is still to be reduced.")]
+    pending: Annotated[
+        list[str], Meta(description="The axes over which it is still to be reduced.")
+    ]
     op: str
     operands: list[str]
     in_control_flow: bool
@@ -177,16 +197,24 @@ class Transfer(Struct):
     after: str = field(name="to")
     whole: Annotated[bool, Meta(description="It gathers a split tensor whole.")]
     causes: list[Cause]
-    cause_node: Annotated[str, Meta(description="The op that needs it, or that began the reduction.")]
+    cause_node: Annotated[
+        str, Meta(description="The op that needs it, or that began the reduction.")
+    ]
     cause_op: str
     node: Annotated[str, Meta(description="The op at which it happens.")]
     op: str
     layer: str
-    widened: Annotated[bool, Meta(description="Partial results of float16 or bfloat16 travel as float32.")] = False
+    widened: Annotated[
+        bool, Meta(description="Partial results of float16 or bfloat16 travel as float32.")
+    ] = False
     guessed: Annotated[bool, Meta(description="Its bytes rest on a guess.")] = False
     repeats_guessed: bool = False
-    size_guessed: Annotated[bool, Meta(description="Its bytes in one turn rest on a guess.")] = False
-    loop: Annotated[str, Meta(description="The innermost loop around it, if any.")] | UnsetType = UNSET
+    size_guessed: Annotated[bool, Meta(description="Its bytes in one turn rest on a guess.")] = (
+        False
+    )
+    loop: Annotated[str, Meta(description="The innermost loop around it, if any.")] | UnsetType = (
+        UNSET
+    )
     from_at: At = UNSET
     to_at: At = UNSET
 
@@ -195,7 +223,9 @@ class Transfer(Struct):
 
     def ends(self) -> tuple[str, str]:
         """The layouts before and after, each with its place."""
-        return Place.parse(self.from_at or {}).beside(self.before), Place.parse(self.to_at or {}).beside(self.after)
+        return Place.parse(self.from_at or {}).beside(self.before), Place.parse(
+            self.to_at or {}
+        ).beside(self.after)
 
     def __str__(self) -> str:
         return f"{self.kind} over {', '.join(self.axes)}"
@@ -206,7 +236,9 @@ class WholeOp(Struct):
     op: str
     reason: str
     sharded: Annotated[bool, Meta(description="An operand had to be gathered.")]
-    has_rule: Annotated[bool, Meta(description="Only the layouts of its operands make it run whole.")] = False
+    has_rule: Annotated[
+        bool, Meta(description="Only the layouts of its operands make it run whole.")
+    ] = False
 
 
 class LiveTensor(Struct):
@@ -221,13 +253,19 @@ class Guess(Struct):
     name: str
     what: str
     section: Annotated[str, Meta(description="Of the spec: samples or assume.")]
-    line: Annotated[str, Meta(description="The entry there that settles it, with the value that costs take.")]
-    affects: Annotated[list[str], Meta(description="Some of memory, work, traffic and collectives.")]
+    line: Annotated[
+        str, Meta(description="The entry there that settles it, with the value that costs take.")
+    ]
+    affects: Annotated[
+        list[str], Meta(description="Some of memory, work, traffic and collectives.")
+    ]
 
 
 class Loop(Struct):
     turns: Annotated[Count, Meta(description="As costs count them.")]
-    bounded: Annotated[bool, Meta(description="A counter ends it, after turns that follow from sizes.")]
+    bounded: Annotated[
+        bool, Meta(description="A counter ends it, after turns that follow from sizes.")
+    ]
 
 
 class LeftOut(Struct):
@@ -243,13 +281,18 @@ class Compiled(Struct):
     pieces: Annotated[Count, Meta(description="The most compiled calls that one device has.")]
     ops: Annotated[Count, Meta(description="How many of the model's ops are in them.")]
     whole: Annotated[list[str], Meta(description="The loops and branches that are compiled whole.")]
-    left_out: Annotated[list[LeftOut], Meta(description="Of a loop or a branch, the ops inside may still be compiled.")]
+    left_out: Annotated[
+        list[LeftOut],
+        Meta(description="Of a loop or a branch, the ops inside may still be compiled."),
+    ]
 
 
 class Stage(Struct):
     """Its figures are those of its fullest or busiest device."""
 
-    layers: Annotated[list[str], Meta(description="Those with a product or a lookup, in the model's order.")]
+    layers: Annotated[
+        list[str], Meta(description="Those with a product or a lookup, in the model's order.")
+    ]
     weight_bytes: Count
     activation_bytes: Count
     flops: Count
@@ -261,7 +304,8 @@ class Staging(Struct):
     micro_batches: Count
     stages: Annotated[list[Stage], Meta(min_length=1)]
     idle_share: Annotated[
-        float, Meta(ge=0, le=1, description="Of all devices' time, at the default rates of dtx plan.")
+        float,
+        Meta(ge=0, le=1, description="Of all devices' time, at the default rates of dtx plan."),
     ]
 
 
@@ -273,24 +317,36 @@ class Signature(Struct):
     collectives: list[Transfer]
     fallbacks: Annotated[list[WholeOp], Meta(description="Ops that run whole.")]
     updates: Annotated[list[str], Meta(description="The variables that a call changes.")]
-    loops_counted_once: Annotated[list[str], Meta(description="Loops of unknown length that the spec does not state.")]
-    communication_bytes: Annotated[Count, Meta(description="All that crosses between devices in one call.")]
-    peak_device_bytes: Annotated[Count, Meta(description="Weights and peak live activations on the fullest device.")]
+    loops_counted_once: Annotated[
+        list[str], Meta(description="Loops of unknown length that the spec does not state.")
+    ]
+    communication_bytes: Annotated[
+        Count, Meta(description="All that crosses between devices in one call.")
+    ]
+    peak_device_bytes: Annotated[
+        Count, Meta(description="Weights and peak live activations on the fullest device.")
+    ]
     device_activation_bytes: PerDevice
     device_flops: PerDevice
     device_sent_bytes: PerDevice
     largest_at_peak: list[LiveTensor]
     locked: Annotated[
-        list[str], Meta(description="The variables and tables at which concurrent calls take turns.")
+        list[str],
+        Meta(description="The variables and tables at which concurrent calls take turns."),
     ] = []
-    compiled: Annotated[Compiled, Meta(description="Only of an expanded model that was to compile.")] | UnsetType = (
-        UNSET
-    )
+    compiled: (
+        Annotated[Compiled, Meta(description="Only of an expanded model that was to compile.")]
+        | UnsetType
+    ) = UNSET
 
     guesses: list[Guess] = []
     loops: dict[str, Loop] = {}
-    updated_tables: Annotated[list[str], Meta(description="The lookup tables that a call changes.")] | UnsetType = UNSET
-    staging: Annotated[Staging, Meta(description="Only if the spec has `stages`.")] | UnsetType = UNSET
+    updated_tables: (
+        Annotated[list[str], Meta(description="The lookup tables that a call changes.")] | UnsetType
+    ) = UNSET
+    staging: Annotated[Staging, Meta(description="Only if the spec has `stages`.")] | UnsetType = (
+        UNSET
+    )
 
     @property
     def guessed(self) -> set[str]:
@@ -300,7 +356,9 @@ class Signature(Struct):
     @property
     def has_endless_loop(self) -> bool:
         """Whether only its data may end one."""
-        return bool(self.loops_counted_once) or not all(loop.bounded for loop in self.loops.values())
+        return bool(self.loops_counted_once) or not all(
+            loop.bounded for loop in self.loops.values()
+        )
 
     @property
     def collective_count(self) -> int:
@@ -309,7 +367,12 @@ class Signature(Struct):
 
 class SpecEntry(Struct):
     line: Count
-    text: Annotated[str, Meta(description="As the file has it, with any further lines. A very long one is cut short.")]
+    text: Annotated[
+        str,
+        Meta(
+            description="As the file has it, with any further lines. A very long one is cut short."
+        ),
+    ]
 
 
 class Source(Struct):
@@ -318,7 +381,9 @@ class Source(Struct):
     tags: list[str] | None
     fetch: list[str]
     device_type: Annotated[str, Meta(pattern="^(cpu|gpu)$")]
-    spec_entries: Annotated[list[SpecEntry], Meta(description="Those that a spec_line can name.")] = []
+    spec_entries: Annotated[
+        list[SpecEntry], Meta(description="Those that a spec_line can name.")
+    ] = []
 
 
 class Advice(Struct):
@@ -342,7 +407,9 @@ class Compared(Struct):
     calls: Count
     outputs: dict[str, Match]
     variables: dict[str, Match]
-    other_sizes: Annotated[list[str], Meta(description="The inputs' sizes in each further call.")] = []
+    other_sizes: Annotated[
+        list[str], Meta(description="The inputs' sizes in each further call.")
+    ] = []
 
 
 class NotCompared(Struct):
@@ -385,12 +452,19 @@ class Report(Struct, kw_only=True):
     device_weight_bytes: PerDevice
     variables: dict[str, Variable]
     tables: Annotated[dict[str, Table], Meta(description="Those that a saved state can keep.")] = {}
-    set_at_load: Annotated[list[str], Meta(description="The variables that the model's init op assigns.")] = []
+    set_at_load: Annotated[
+        list[str], Meta(description="The variables that the model's init op assigns.")
+    ] = []
     signatures: Annotated[dict[str, Signature], Meta(min_length=1)]
     warnings: list[Advice]
     validation: Annotated[Validation | None, Meta(description="Null until a validation has run.")]
-    trained: Annotated[bool, Meta(description="dtx run --save-state changed the weights.")] | UnsetType = UNSET
+    trained: (
+        Annotated[bool, Meta(description="dtx run --save-state changed the weights.")] | UnsetType
+    ) = UNSET
     files: (
-        Annotated[dict[str, str], Meta(description="Only of a folder: a checksum of each file that dtx wrote.")]
+        Annotated[
+            dict[str, str],
+            Meta(description="Only of a folder: a checksum of each file that dtx wrote."),
+        ]
         | UnsetType
     ) = UNSET

@@ -17,7 +17,11 @@ class Layers:
         self._copies = self._copies_of_weights()
         staying = set(moving)
         home = {key: key for key in plan.inputs}
-        home |= {name: layer_of(name) for name in plan.tensors if name not in self._copies or layer_of(name) in staying}
+        home |= {
+            name: layer_of(name)
+            for name in plan.tensors
+            if name not in self._copies or layer_of(name) in staying
+        }
         ending = list(dict.fromkeys(reversed(home.values())))[::-1]
         self.names = list(dict.fromkeys([*ending, *moving]))  # in the order in which they end
         self.edges = {
@@ -26,7 +30,10 @@ class Layers:
             for operand in entry.operands
             if name in home and operand in home and home[operand] != home[name]
         }
-        self.of_weight, self.of_tensor = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+        self.of_weight, self.of_tensor = (
+            defaultdict[str, list[str]](list),
+            defaultdict[str, list[str]](list),
+        )
         self.of_tensor |= {name: [layer] for name, layer in home.items()}
         for name, entry in reversed(plan.tensors.items()):  # users before their operands
             for operand in entry.operands:
@@ -37,7 +44,9 @@ class Layers:
 
     def _is_weight(self, operand: str, op: str) -> bool:
         """A tensor may have the name of a weight."""
-        return operand in self._weights and (operand not in self._plan.tensors or has(op, Trait.READS_VARIABLE))
+        return operand in self._weights and (
+            operand not in self._plan.tensors or has(op, Trait.READS_VARIABLE)
+        )
 
     def _copies_of_weights(self) -> set[str]:
         """JAX exports read and copy all weights in scopes of their own, which are no layers."""

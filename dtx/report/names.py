@@ -28,7 +28,9 @@ def layer_of(name: str) -> str:
 def natural(name: str) -> list[list[str | int]]:
     """A sort key under which dense precedes dense_2, and that dense_10."""
     parts = (_NUMBER.split(part) for part in name.split("/"))
-    return [[int(piece) if at % 2 else piece for at, piece in enumerate(pieces)] for pieces in parts]
+    return [
+        [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)] for pieces in parts
+    ]
 
 
 def matches(names: Iterable[str], pattern: str) -> bool:
@@ -36,7 +38,9 @@ def matches(names: Iterable[str], pattern: str) -> bool:
     return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
-def repeats(names: Iterable[str], traits: Callable[[str], Hashable] = lambda name: None) -> list[list[str]]:
+def repeats(
+    names: Iterable[str], traits: Callable[[str], Hashable] = lambda name: None
+) -> list[list[str]]:
     """Groups of the names that differ only in their numbers and have equal traits, in order of appearance."""
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for name in names:
@@ -56,7 +60,9 @@ def _part_label(parts: list[str]) -> str:
     pieces = [_NUMBER.split(part) for part in parts]
     if len({tuple(each[::2]) for each in pieces}) == 1:
         columns = (set(column) for column in zip(*pieces, strict=True))
-        return "".join(c.pop() if len(c) == 1 else f"{{{','.join(spans(map(int, c), '..'))}}}" for c in columns)
+        return "".join(
+            c.pop() if len(c) == 1 else f"{{{','.join(spans(map(int, c), '..'))}}}" for c in columns
+        )
     found = [match for match in map(_SUFFIX.fullmatch, parts) if match]
     if len({match[1] for match in found}) == 1:
         numbers = spans((int(match[2]) for match in found if match[2]), "..")

@@ -1,7 +1,7 @@
 """What each stage of a signature holds and does."""
 
+from dtx.planning.cost.timing import Rates
 from dtx.planning.plan import FunctionPlan, Plan
-from dtx.planning.timing import Rates
 from dtx.report.document import Stage, Staging
 from dtx.report.names import layer_of
 from dtx.rules import Trait, has
@@ -19,9 +19,15 @@ def describe_stages(plan: Plan, signature: FunctionPlan) -> Staging:
         ):
             for stage in step.at.along(axis, plan.mesh):
                 layers[stage][layer_of(step.node.name)] = None
-    figures = map(plan.by_stage, (plan.device_weight_bytes(), signature.costs.peak, signature.costs.flops))
+    figures = map(
+        plan.by_stage, (plan.device_weight_bytes(), signature.costs.peak, signature.costs.flops)
+    )
     stages = [
-        Stage([*names], int(weights), int(peak), int(flops), round(busy / (pipeline.seconds or 1), 4))
-        for names, busy, weights, peak, flops in zip(layers, pipeline.busy.tolist(), *figures, strict=True)
+        Stage(
+            [*names], int(weights), int(peak), int(flops), round(busy / (pipeline.seconds or 1), 4)
+        )
+        for names, busy, weights, peak, flops in zip(
+            layers, pipeline.busy.tolist(), *figures, strict=True
+        )
     ]
     return Staging(axis, plan.spec.stages.micro_batches, stages, round(pipeline.idle_share, 4))

@@ -26,7 +26,9 @@ def is_stored(path: Path) -> bool:
 
 def read_report(path: Path) -> Report:
     if isinstance(document := _read(path), Baseline):
-        raise InputError(f"{path} is a baseline, which only dtx check and dtx diff read. Give the model and its spec.")
+        raise InputError(
+            f"{path} is a baseline, which only dtx check and dtx diff read. Give the model and its spec."
+        )
     return document
 
 
@@ -37,7 +39,11 @@ def read_baseline(path: Path) -> Baseline:
 
 def schema_of(kind: type[Report | Baseline]) -> dict[str, Any]:
     parts = msgspec.json.schema(kind)["$defs"]
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **parts.pop(kind.__name__), "$defs": parts}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **parts.pop(kind.__name__),
+        "$defs": parts,
+    }
 
 
 def _read(path: Path) -> Report | Baseline:
@@ -53,11 +59,15 @@ def _read(path: Path) -> Report | Baseline:
     if not isinstance(written, dict) or written.get("format", written.get(MARK)) != 1:
         raise InputError(f"{file} is not a report or a baseline of format 1. {way_out}")
     if "mesh_order" not in written and list(written) == sorted(written):
-        written["mesh_order"] = []  # It has only its keys for the order of the axes, and a formatter sorted those.
+        written[
+            "mesh_order"
+        ] = []  # It has only its keys for the order of the axes, and a formatter sorted those.
     try:
         _check(document := _converted(written, Baseline if MARK in written else Report))
     except ValueError as error:
-        raise InputError(f"{file} is damaged: {error}. {record if MARK in written else _EXPAND}") from error
+        raise InputError(
+            f"{file} is damaged: {error}. {record if MARK in written else _EXPAND}"
+        ) from error
     return document
 
 
@@ -102,7 +112,11 @@ def _check(document: Report | Baseline) -> None:
     try:
         mesh = Mesh(document.mesh)
         for key, entry in _entries(document):
-            _require(entry.dtype_name in DType.__members__, f"{key}.dtype", f"Unknown type {entry.dtype_name!r}")
+            _require(
+                entry.dtype_name in DType.__members__,
+                f"{key}.dtype",
+                f"Unknown type {entry.dtype_name!r}",
+            )
             entry.layout.check_axes(mesh)
             _check_place(entry.at, mesh, f"{key}.at")
             for shape in (entry.shape, entry.sample_shape if isinstance(entry, Sampled) else None):
@@ -115,22 +129,44 @@ def _check(document: Report | Baseline) -> None:
         for name, plan in document.signatures.items():
             for each in ("device_activation_bytes", "device_flops", "device_sent_bytes"):
                 figures[f"signatures[{name!r}].{each}"] = getattr(plan, each)
-            _require({*plan.updates} <= {*document.variables}, f"signatures[{name!r}].updates", "Expected variables")
+            _require(
+                {*plan.updates} <= {*document.variables},
+                f"signatures[{name!r}].updates",
+                "Expected variables",
+            )
             for at, transfer in enumerate(plan.collectives):
                 for end in ("from_at", "to_at"):
-                    _check_place(getattr(transfer, end), mesh, f"signatures[{name!r}].collectives[{at}].{end}")
-            fits = not plan.staging or len(plan.staging.stages) == document.mesh.get(plan.staging.axis)
-            _require(fits, f"signatures[{name!r}].staging", "Expected a stage for each index of a mesh axis")
+                    _check_place(
+                        getattr(transfer, end),
+                        mesh,
+                        f"signatures[{name!r}].collectives[{at}].{end}",
+                    )
+            fits = not plan.staging or len(plan.staging.stages) == document.mesh.get(
+                plan.staging.axis
+            )
+            _require(
+                fits,
+                f"signatures[{name!r}].staging",
+                "Expected a stage for each index of a mesh axis",
+            )
         for name, variable in document.variables.items():
-            _require(variable.name == name, f"variables[{name!r}].names", "Expected its own name first")
+            _require(
+                variable.name == name, f"variables[{name!r}].names", "Expected its own name first"
+            )
         for name, table in document.tables.items():
-            _require({table.keys, table.values} <= {*document.variables}, f"tables[{name!r}]", "Expected variables")
+            _require(
+                {table.keys, table.values} <= {*document.variables},
+                f"tables[{name!r}]",
+                "Expected variables",
+            )
         for key, numbers in figures.items():
             _require(len(numbers) == mesh.devices, key, "Expected a figure for each device")
 
 
 def _check_place(at: At, mesh: Mesh, key: str) -> None:
-    fits = all(axis in mesh and max(each) < mesh[axis] for axis, each in Place.parse(at or {}).indices)
+    fits = all(
+        axis in mesh and max(each) < mesh[axis] for axis, each in Place.parse(at or {}).indices
+    )
     _require(fits, key, f"Expected indices of the mesh {mesh}")
 
 

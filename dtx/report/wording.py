@@ -29,11 +29,20 @@ def cost_row(name: str, weights: int, each: Figures, guessed: Container[str]) ->
 
 def guess_lines(of_signatures: Iterable[Guess]) -> list[str]:
     """What a spec could say to settle these, under a line that says so."""
-    guesses, most = {(guess.section, guess.line): guess for guess in of_signatures}.values(), _MOST_GUESSES
+    guesses, most = (
+        {(guess.section, guess.line): guess for guess in of_signatures}.values(),
+        _MOST_GUESSES,
+    )
     lines = [f"~ marks what rests on {counted(len(guesses), 'guess', 'guesses')}. {_SETTLING}:"]
     for section in ("samples", "assume"):
-        entries = [f"    {guess.line}  # {guess.what}" for guess in guesses if guess.section == section]
-        rest = [f"    # and {len(entries) - most:,} more; --json lists all"] if len(entries) > most else []
+        entries = [
+            f"    {guess.line}  # {guess.what}" for guess in guesses if guess.section == section
+        ]
+        rest = (
+            [f"    # and {len(entries) - most:,} more; --json lists all"]
+            if len(entries) > most
+            else []
+        )
         lines += [f"  {section}:", *entries[:most], *rest] if entries else []
     return lines if guesses else []
 
@@ -52,14 +61,22 @@ def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
     for plan in signatures:
         loops |= dict.fromkeys(plan.loops_counted_once if isinstance(plan, Signature) else ())
         for key, entry in plan.inputs.items():
-            sizes = "unknown" if entry.sample_shape is None else ",".join(map(str, entry.sample_shape))
-            (dynamic if entry.shape is None or None in entry.shape else fixed)[f"{key}={sizes or 'scalar'}"] = None
+            sizes = (
+                "unknown" if entry.sample_shape is None else ",".join(map(str, entry.sample_shape))
+            )
+            (dynamic if entry.shape is None or None in entry.shape else fixed)[
+                f"{key}={sizes or 'scalar'}"
+            ] = None
     sizes = listed(dynamic or fixed, _MOST_INPUTS, " ")
     if dynamic:
         sentence = f"Costs assume {sizes}; set other sizes with --sample, or as the spec's samples."
     else:
-        sentence = f"Costs are for the fixed sizes {sizes}." if fixed else "The model has no inputs."
-    return sentence + (f" Loops of unknown length count as one turn: {listed(loops)}." if loops else "")
+        sentence = (
+            f"Costs are for the fixed sizes {sizes}." if fixed else "The model has no inputs."
+        )
+    return sentence + (
+        f" Loops of unknown length count as one turn: {listed(loops)}." if loops else ""
+    )
 
 
 def prices(signatures: Collection[Signature]) -> list[str]:
@@ -67,9 +84,15 @@ def prices(signatures: Collection[Signature]) -> list[str]:
     widened = sum(each.bytes for plan in signatures for each in plan.collectives if each.widened)
     locked = {name for plan in signatures for name in plan.locked}
     return [
-        *([f"Partial sums of halves travel as float32, in transfers of {size(widened)}."] if widened else []),
         *(
-            [f"Concurrent calls take turns at the variables and tables that calls change ({len(locked):,})."]
+            [f"Partial sums of halves travel as float32, in transfers of {size(widened)}."]
+            if widened
+            else []
+        ),
+        *(
+            [
+                f"Concurrent calls take turns at the variables and tables that calls change ({len(locked):,})."
+            ]
             if locked
             else []
         ),
@@ -87,7 +110,9 @@ def author(cause: Cause, spec: str | None) -> str:
 
 def deed(cause: Cause) -> str:
     subject = f"the {cause.kind} {cause.name}"
-    return f"puts {subject} {cause.layout}" if cause.is_place else f"pins {subject} to {cause.layout}"
+    return (
+        f"puts {subject} {cause.layout}" if cause.is_place else f"pins {subject} to {cause.layout}"
+    )
 
 
 def demand(cause: Cause, spec: str | None) -> str:
@@ -100,7 +125,9 @@ def stretch(layers: Sequence[str]) -> str:
         return "".join(layers)
     first, last = layers[0].split("/"), layers[-1].split("/")
     shared = sum(first[:end] == last[:end] for end in range(1, min(len(first), len(last))))
-    shared = max(min(shared, len(first) - 3, len(last) - 3), 0)  # The last few parts tell one block from the next.
+    shared = max(
+        min(shared, len(first) - 3, len(last) - 3), 0
+    )  # The last few parts tell one block from the next.
     return f"{len(layers)}, from {'/'.join(first[shared:])} to {'/'.join(last[shared:])}"
 
 
@@ -116,7 +143,9 @@ def compilation(signatures: Mapping[str, Signature]) -> list[str]:
     for name, done in ((name, plan.compiled) for name, plan in signatures.items() if plan.compiled):
         where = f"In {name}, " if len(signatures) > 1 else ""
         whole = f", with all of {listed(done.whole)}" if done.whole else ""
-        sentences.append(f"{where}XLA compiles {counted(done.ops, 'op')} in {counted(done.pieces, 'piece')}{whole}.")
+        sentences.append(
+            f"{where}XLA compiles {counted(done.ops, 'op')} in {counted(done.pieces, 'piece')}{whole}."
+        )
         causes = Counter((each.op, each.reason) for each in done.left_out).most_common()
         outside = (f"{count:,} {op} ({reason})" for (op, reason), count in causes)
         sentences += [f"Left to TensorFlow: {listed(outside)}."] if causes else []

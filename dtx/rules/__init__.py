@@ -5,16 +5,34 @@ import pkgutil
 
 from dtx.ir import DType, Node
 from dtx.rules import ops
-from dtx.rules.declaration import RULES, Rule, RunsWhole
+from dtx.rules.declaration import RULES, CannotShard, Rule
 from dtx.rules.traits import Trait, has
 
 __all__ = ["FAMILIES", "STRUCTURAL", "Trait", "declare", "has", "supported_ops"]
 
-FAMILIES = [importlib.import_module(each.name) for each in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")]
+FAMILIES = [
+    importlib.import_module(each.name)
+    for each in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")
+]
 # These need no rule: the loader turns them into variables, copies, regions and lists.
 STRUCTURAL = (
-    *("VarHandleOp", "IdentityN", "While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase"),
-    *("OptionalFromValue", "OptionalNone", "OptionalGetValue", "OptionalHasValue", "XlaOptimizationBarrier"),
+    *(
+        "VarHandleOp",
+        "IdentityN",
+        "While",
+        "StatelessWhile",
+        "If",
+        "StatelessIf",
+        "Case",
+        "StatelessCase",
+    ),
+    *(
+        "OptionalFromValue",
+        "OptionalNone",
+        "OptionalGetValue",
+        "OptionalHasValue",
+        "XlaOptimizationBarrier",
+    ),
     *("PreventGradient", "XlaSharding"),
 )
 
@@ -26,11 +44,11 @@ def supported_ops() -> list[str]:
 def declare(node: Node) -> Rule:
     """Raises RunsWhole, with the reason, if the op cannot be sharded."""
     if node.op not in RULES:
-        raise RunsWhole("it has no sharding rule")
+        raise CannotShard("it has no sharding rule")
     has_variants = any(value.dtype == DType.variant for value in (*node.inputs, *node.outputs))
     if has_variants and not has(node, Trait.TAKES_LISTS):
-        raise RunsWhole("it works on a tensor of variants")
+        raise CannotShard("it works on a tensor of variants")
     for value in () if has(node, Trait.ANY_RANK) else node.inputs:
         if value.shape is None:
-            raise RunsWhole(f"the shape of {value.name} is not known")
+            raise CannotShard(f"the shape of {value.name} is not known")
     return RULES[node.op](node)

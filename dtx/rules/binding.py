@@ -5,9 +5,9 @@ from collections.abc import Container, Mapping, Sequence
 
 from dtx.ir import Node, Value, proofs
 from dtx.ir.dims import Count, Dim, are_twins, broadcast, count_of, from_inputs, maximum, product
-from dtx.rules.declaration import UNUSED, Dims, Resized, Rule, RunsWhole, Whole
+from dtx.rules.declaration import UNUSED, CannotShard, Dims, Resized, Rule, Unsplit
 from dtx.rules.expansion import Misaligned
-from dtx.rules.factors import Factors, Use
+from dtx.rules.factors import DimFactors, Factors
 from dtx.spmd import Label
 
 
@@ -36,13 +36,19 @@ class Trust(Agreement):
 
 
 def bind(rule: Rule, node: Node, agreement: Agreement | None = None) -> Factors:
-    factors = Factors(rule, [], [], [], dict(rule.sizes), set(rule.whole), set())
+    factors = Factors(rule, [], [], [], dict(rule.sizes), set(rule.unsplit), set())
     factors.ranged.update(rule.ranged, rule.routed, {*rule.special}.difference(rule.scattered))
     agreement = agreement or Agreement()
-    operands = list(zip(node.inputs, [*rule.operands, *[None] * (len(node.inputs) - len(rule.operands))], strict=True))
+    operands = list(
+        zip(
+            node.inputs,
+            [*rule.operands, *[None] * (len(node.inputs) - len(rule.operands))],
+            strict=True,
+        )
+    )
     for value, dims in operands:
         if dims is not None and dims is not UNUSED and len(dims) != value.rank:
-            raise RunsWhole(f"{value.name} has rank {value.rank}, not {len(dims)}")
+            raise CannotShard(f"{value.name} has rank {value.rank}, not {len(dims)}")
     unsure: set[Label] = set()
     leads: dict[Label, tuple[Dim, ...]] = {}
     for label in rule.broadcasts:
@@ -53,17 +59,21 @@ def bind(rule: Rule, node: Node, agreement: Agreement | None = None) -> Factors:
         elif sizes and not _broadcast(factors, label, sizes, agreement):
             unsure.add(label)
     for value, dims in operands:
-        factors.operands.append(None if dims is UNUSED else _bind_operand(factors, value, dims, agreement, leads))
+        factors.operands.append(
+            None if dims is UNUSED else _bind_operand(factors, value, dims, agreement, leads)
+        )
     for dims in rule.results:
         factors.results.append(_bind_result(factors, dims, unsure))
     _find_misaligned(factors, leads)
     _join_labels(factors)
     if rule.results:
         kept = {label for uses in factors.results for use in uses for label in use.labels}
-        factors.whole.update(factors.sizes.keys() - kept - {*rule.reduce, *rule.special, *rule.routed})
+        factors.unsplit.update(
+            factors.sizes.keys() - kept - {*rule.reduce, *rule.special, *rule.routed}
+        )
     for uses in filter(None, [*factors.operands, *factors.results]):
         labels = [label for use in uses for label in use.labels]
-        factors.whole.update(label for label in labels if labels.count(label) > 1)  # a diagonal
+        factors.unsplit.update(label for label in labels if labels.count(label) > 1)  # a diagonal
     return factors
 
 
@@ -72,18 +82,26 @@ def _join_labels(factors: Factors) -> None:
         return
     first = together[0]
     factors.ranged.add(first)
-    factors.whole.update([] if factors.whole.isdisjoint(together) else [first])
+    factors.unsplit.update([] if factors.unsplit.isdisjoint(together) else [first])
     for uses in filter(None, [*factors.operands, *factors.results]):
         uses[:] = [
-            use._replace(labels=tuple(first if each in together else each for each in use.labels)) for use in uses
+            use._replace(labels=tuple(first if each in together else each for each in use.labels))
+            for use in uses
         ]
 
 
 def _find_misaligned(factors: Factors, leads: Mapping[Label, tuple[Dim, ...]]) -> None:
-    for at, (uses, entries) in enumerate(zip(factors.operands, factors.rule.operands, strict=False)):
+    for at, (uses, entries) in enumerate(
+        zip(factors.operands, factors.rule.operands, strict=False)
+    ):
         for dim, (label, *others), (size, *_), _ in uses or ():
             assert isinstance(entries, Sequence)
-            if others or isinstance(entries[dim], Resized) or label in factors.whole or size == factors.sizes[label]:
+            if (
+                others
+                or isinstance(entries[dim], Resized)
+                or label in factors.unsplit
+                or size == factors.sizes[label]
+            ):
                 continue
             if label in leads or count_of(size) or count_of(factors.sizes[label]):
                 factors.misaligned.append(
@@ -96,11 +114,23 @@ def _broadcast_counts(
 ) -> tuple[Dim, ...]:
     """Where a count meets another size, either may turn out to be 1. Returns those whose blocks the label may have."""
     stated = factors.sizes.get(label)
-    wide = dict.fromkeys(size for size in (stated, *sizes) if size is not None and not proofs.is_unit(size))
-    leads = tuple(sorted(wide, key=lambda size: (not isinstance(size, int), count_of(size) is not None)))
-    if len(leads) < 2 or not any(map(count_of, leads)) or any(size not in wide and size != 1 for size in sizes):
+    wide = dict.fromkeys(
+        size for size in (stated, *sizes) if size is not None and not proofs.is_unit(size)
+    )
+    leads = tuple(
+        sorted(wide, key=lambda size: (not isinstance(size, int), count_of(size) is not None))
+    )
+    if (
+        len(leads) < 2
+        or not any(map(count_of, leads))
+        or any(size not in wide and size != 1 for size in sizes)
+    ):
         return ()
-    if stated is not None or isinstance(leads[0], int) or all(are_twins(leads[0], each) for each in leads):
+    if (
+        stated is not None
+        or isinstance(leads[0], int)
+        or all(are_twins(leads[0], each) for each in leads)
+    ):
         leads = (leads[0] if stated is None else stated,)
     elif label not in (factors.rule.results[0] or ())[:1]:
         return ()
@@ -119,61 +149,75 @@ def _broadcast(factors: Factors, label: Label, sizes: list[Dim], agreement: Agre
         size = size if size is None or size == other else agreement.broadcast(size, other)
     if (stated := factors.sizes.get(label)) is not None and size is not None and size != stated:
         wider = agreement.broadcast(size, stated)
-        size = stated if wider == stated else None if wider is None else agreement.equal(wider, stated)
+        size = (
+            stated if wider == stated else None if wider is None else agreement.equal(wider, stated)
+        )
     if size is None:
-        factors.whole.add(label)
+        factors.unsplit.add(label)
     factors.sizes.setdefault(label, proofs.simplest(*sizes) if size is None else size)
     return size is not None or stated is not None
 
 
 def _bind_operand(
-    factors: Factors, value: Value, dims: Dims | None, agreement: Agreement, settled: Container[Label]
-) -> list[Use]:
+    factors: Factors,
+    value: Value,
+    dims: Dims | None,
+    agreement: Agreement,
+    settled: Container[Label],
+) -> list[DimFactors]:
     uses = []
     for dim, (entry, size) in enumerate(zip(dims or (), value.dims, strict=False)):
-        if isinstance(entry, Whole):
+        if isinstance(entry, Unsplit):
             continue
         if isinstance(entry, tuple):
-            uses.append(Use(dim, entry, tuple(factors.sizes[label] for label in entry)))
+            uses.append(DimFactors(dim, entry, tuple(factors.sizes[label] for label in entry)))
             stated = product(uses[-1].sizes)
-            if stated != size and (agreement.equal(size, stated) is None or not from_inputs((size, stated))):
-                factors.whole.update(entry)
+            if stated != size and (
+                agreement.equal(size, stated) is None or not from_inputs((size, stated))
+            ):
+                factors.unsplit.update(entry)
             continue
         label = entry.label if isinstance(entry, Resized) else entry
         known, broadcasts = factors.sizes.setdefault(label, size), label in factors.rule.broadcasts
         if broadcasts and known != size and proofs.is_unit(size):
             continue
-        uses.append(Use(dim, (label,), (size,)))
+        uses.append(DimFactors(dim, (label,), (size,)))
         if isinstance(entry, Resized) or known != size:
             factors.ranged.add(label)
         if isinstance(entry, Resized) or known == size or label in settled:
             continue
         if broadcasts:
-            if proofs.may_stretch(size, known):
-                factors.misaligned.append(Misaligned(len(factors.operands), dim, (known,), stretches=True))
+            if proofs.may_broadcast(size, known):
+                factors.misaligned.append(
+                    Misaligned(len(factors.operands), dim, (known,), stretches=True)
+                )
         elif (agreed := agreement.equal(known, size)) is not None:
             factors.sizes[label] = agreed
         else:
-            factors.whole.add(label)
+            factors.unsplit.add(label)
             factors.sizes[label] = size if isinstance(size, int) else known
     return uses
 
 
-def _bind_result(factors: Factors, dims: Dims | None, unsure: set[Label]) -> list[Use]:
-    uses: list[Use] = []
+def _bind_result(factors: Factors, dims: Dims | None, unsure: set[Label]) -> list[DimFactors]:
+    uses: list[DimFactors] = []
     shape: list[Dim | None] = []
     for dim, entry in enumerate(dims or ()):
-        if isinstance(entry, Whole):
+        if isinstance(entry, Unsplit):
             shape.append(entry.size)
             continue
         if isinstance(entry, Resized):
             assert entry.size is not None
             factors.ranged.add(entry.label)
             factors.sizes.setdefault(entry.label, entry.size)
-            uses.append(Use(dim, (entry.label,), (entry.size,), in_result=True))
+            uses.append(DimFactors(dim, (entry.label,), (entry.size,), in_result=True))
         else:
             labels = entry if isinstance(entry, tuple) else (entry,)
-            uses.append(Use(dim, labels, tuple(factors.sizes[label] for label in labels), in_result=True))
+            uses.append(
+                DimFactors(
+                    dim, labels, tuple(factors.sizes[label] for label in labels), in_result=True
+                )
+            )
         known = unsure.isdisjoint(uses[-1].labels) or isinstance(product(uses[-1].sizes), int)
         shape.append(product(uses[-1].sizes) if known else None)
     factors.shapes.append(None if dims is None else shape)

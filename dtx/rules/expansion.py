@@ -12,23 +12,38 @@ from dtx.ir import HALVES, Count, DType, Effect, Node, Span, dims
 from dtx.ir.dims import Dim, Expr, Shape
 from dtx.sharding import (
     Axes,
-    Cut,
+    DimLayout,
     Mesh,
     Need,
     Run,
+    Sharding,
     Split,
-    Tiling,
     axes_of,
     block_range,
     need_of_blocks,
-    need_of_stretch,
+    need_of_broadcast,
 )
-from dtx.sharding.tiling import cuts_of
-from dtx.spmd import Assignment, Builder, ByRule, Compute, Constant, Label, Primitive, Sharded, Work, held_as
+from dtx.sharding.tensor_sharding import splits_of
+from dtx.spmd import (
+    Assignment,
+    Builder,
+    ByRule,
+    Compute,
+    Constant,
+    Label,
+    Primitive,
+    Sharded,
+    Work,
+    held_as,
+)
 
 EmitHook: TypeAlias = Callable[["Local"], Sequence[Ref] | Ref]
-Write: TypeAlias = Callable[..., list[Ref]]  # adds the model's op, given its operands and any changed attributes
-Restatement: TypeAlias = Callable[["Local", list[Ref], Write], list[Ref]]  # stands for the op, given its operands
+Write: TypeAlias = Callable[
+    ..., list[Ref]
+]  # adds the model's op, given its operands and any changed attributes
+Restatement: TypeAlias = Callable[
+    ["Local", list[Ref], Write], list[Ref]
+]  # stands for the op, given its operands
 
 
 class Misaligned(NamedTuple):
@@ -49,9 +64,9 @@ class Expansion:
     assignment: Assignment
     sizes: Mapping[Label, Dim]
     given: Mapping[int, Sharded]  # by position; unused operands are absent
-    natural: Sequence[Tiling]  # of its results
+    natural: Sequence[Sharding]  # of its results
     partition: Callable[[Node], Sequence[Sharded]]  # expands a new op whose operands are Sharded
-    fragile: bool
+    fails_on_empty: bool
     view: bool
     work: Work | None
 
@@ -72,8 +87,21 @@ class Expansion:
         """A new tensor of the type of one of the op's results, in its natural layout."""
         return held_as(self.node.outputs[index], self.natural[index])
 
-    def tensor(self, dtype: DType, shape: Shape, tiling: Tiling, ragged: Mapping[int, Need] | None = None) -> Sharded:
-        return Sharded(f"{self.node.name}/part", dtype, shape, self.node, tiling=tiling, ragged=ragged or {})
+    def tensor(
+        self,
+        dtype: DType,
+        shape: Shape,
+        sharding: Sharding,
+        ragged: Mapping[int, Need] | None = None,
+    ) -> Sharded:
+        return Sharded(
+            f"{self.node.name}/part",
+            dtype,
+            shape,
+            self.node,
+            sharding=sharding,
+            ragged=ragged or {},
+        )
 
     def default(self) -> Sequence[Sharded]:
         """Run the op, or its `emit`, on each device's blocks."""
@@ -87,22 +115,32 @@ class Expansion:
         part: EmitHook | None,
         inputs: Mapping[int, Sharded] | Sequence[Sharded],
         results: Sequence[Sharded] | None = None,
-        fragile: bool | None = None,
+        fails_on_empty: bool | None = None,
         is_main: bool = False,
         can_fail: bool = True,
     ) -> Sequence[Sharded]:
         """One of the rule's `parts` on each device. Without `results` it is the main step, and gives the op's."""
         operands = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs))
-        outputs = [self.result(at) for at in range(len(self.node.outputs))] if results is None else results
+        outputs = (
+            [self.result(at) for at in range(len(self.node.outputs))]
+            if results is None
+            else results
+        )
         step = Compute(self.node, list(operands.values()), outputs, self.kernel(part, operands))
-        step.fragile, step.fails = self.fragile if fragile is None else fragile, can_fail and self.node.may_fail
+        step.fails_on_empty, step.fails = (
+            self.fails_on_empty if fails_on_empty is None else fails_on_empty,
+            can_fail and self.node.may_fail,
+        )
         if results is None or is_main:
             step.effect, step.view, step.work = self.node.effect, self.view, self.work
         return self.builder.add(step).outputs
 
     def apply(self, op: str, *operands: Sharded | Dim | Sequence[Dim], **attrs: Any) -> Sharded:
         """A global op on sharded tensors, expanded by its own rule. Numbers become int32 constants."""
-        inputs = [each if isinstance(each, Sharded) else self.constant(each, DType.int32) for each in operands]
+        inputs = [
+            each if isinstance(each, Sharded) else self.constant(each, DType.int32)
+            for each in operands
+        ]
         typed, dtypes = type_op(op, [value.dtype for value in inputs], attrs)
         node = self.node.part(op, op, list(inputs), typed)
         node.add_output(dtypes[0]).producer = self.node
@@ -111,9 +149,13 @@ class Expansion:
     def constant(self, value: Any, dtype: DType) -> Sharded:
         array = np.array(value, object)
         symbolic = any(isinstance(item, Expr) for item in array.flat)
-        result = self.tensor(dtype, array.shape, Tiling.whole(array.ndim))
+        result = self.tensor(dtype, array.shape, Sharding.replicated(array.ndim))
         result.constant = (
-            None if symbolic and dtype != DType.int32 else array if symbolic else array.astype(dtype.numpy)
+            None
+            if symbolic and dtype != DType.int32
+            else array
+            if symbolic
+            else array.astype(dtype.numpy)
         )
         return self.builder.add(Compute(self.node, [], [result], Constant(array))).outputs[0]
 
@@ -126,52 +168,71 @@ class Expansion:
 
     def settled(self, value: Sharded) -> Sharded:
         """The tensor with any pending reduction finished."""
-        return self.builder.relayout(value, value.tiling.settled)
+        return self.builder.relayout(value, value.sharding.reduced)
 
     def fetch(
-        self, value: Sharded, wanted: Mapping[int, tuple[Label, Sequence[Sequence[Run]]]], purpose: str = "Exchange"
+        self,
+        value: Sharded,
+        wanted: Mapping[int, tuple[Label, Sequence[Sequence[Run]]]],
+        purpose: str = "Exchange",
     ) -> Sharded:
         """Bring each block of a label the runs of global indices that it wants of a dimension of `value`."""
-        needs = {dim: Need(self.axes(label), tuple(map(tuple, runs))) for dim, (label, runs) in wanted.items()}
+        needs = {
+            dim: Need(self.axes(label), tuple(map(tuple, runs)))
+            for dim, (label, runs) in wanted.items()
+        }
         return self.builder.exchange(value, needs, purpose)
 
     def realign(self, misaligned: Iterable[Misaligned]) -> None:
         """Give operands the blocks of their labels. Mostly they turn out to have them, and at most counts cross."""
-        split = [each for each in misaligned if self.given[each.operand].tiling.dims[each.dim]]
+        split = [each for each in misaligned if self.given[each.operand].sharding.dims[each.dim]]
         self.given = {
             at: self._realigned(value, [each for each in split if each.operand == at])
             for at, value in self.given.items()
         }
 
     def _realigned(self, given: Sharded, misaligned: Sequence[Misaligned]) -> Sharded:
-        mesh, needs, shape, tiling, purpose = self.mesh, {}, list(given.dims), given.tiling, "Exchange"
+        mesh, needs, shape, sharding, purpose = (
+            self.mesh,
+            {},
+            list(given.dims),
+            given.sharding,
+            "Exchange",
+        )
         for _, dim, leads, stretches in misaligned:
-            size, axes = given.dims[dim], axes_of(given.tiling.dims[dim])
+            size, axes = given.dims[dim], axes_of(given.sharding.dims[dim])
             are_twins = len(leads) == 1 and dims.are_twins(size, leads[0])
             if not any(map(dims.count_of, (size, *leads))):
-                needs[dim] = need_of_stretch(size, leads[0], axes, mesh)
+                needs[dim] = need_of_broadcast(size, leads[0], axes, mesh)
             elif not are_twins or not self.builder.are_made_in([size, *leads], mesh.ways(axes)):
                 needs[dim], purpose = need_of_blocks(size, leads, stretches, axes, mesh), "Realign"
             if not stretches:
-                shape[dim], tiling = leads[0], tiling.with_dim(dim, cuts_of(Split(axes), leads[0], mesh))
+                shape[dim], sharding = (
+                    leads[0],
+                    sharding.with_dim(dim, splits_of(DimLayout(axes), leads[0], mesh)),
+                )
         value = self.builder.exchange(given, needs, purpose) if needs else given
         if all(each.stretches for each in misaligned):
             return value
         ragged = {dim: need for dim, need in value.ragged.items() if shape[dim] == given.dims[dim]}
-        renamed, known = self.tensor(value.dtype, tuple(shape), tiling, ragged), given.locality
+        renamed, known = self.tensor(value.dtype, tuple(shape), sharding, ragged), given.locality
         if known and shape[0] == given.dims[0]:
             renamed.locality = known
         elif known and known.source == given.dims[0]:
             renamed.locality = replace(known, source=shape[0], is_sure=False)
-        return self.builder.add(Compute(self.node, [value], [renamed], Primitive.RESHAPE, view=True)).outputs[0]
+        return self.builder.add(
+            Compute(self.node, [value], [renamed], Primitive.RESHAPE, view=True)
+        ).outputs[0]
 
     def relaid(self, value: Sharded, axes: Axes) -> Sharded:
         """With its first dimension in plain blocks over these axes."""
-        return self.builder.relayout(value, value.tiling.with_dim(0, cuts_of(Split(axes), value.dims[0], self.mesh)))
+        return self.builder.relayout(
+            value, value.sharding.with_dim(0, splits_of(DimLayout(axes), value.dims[0], self.mesh))
+        )
 
     def varying(self, dtype: DType, axes: Axes, usual: Dim) -> Sharded:
         """A vector of which each device along these axes has as many elements as it makes."""
-        value = self.tensor(dtype, (), Tiling(((Cut(axes),) if axes else (),)))
+        value = self.tensor(dtype, (), Sharding(((Split(axes),) if axes else (),)))
         value.shape = (value.counted(Count(usual)),)
         return value
 
@@ -231,8 +292,13 @@ class Local(Emitter):
     def like_origin(self, op: str, refs: Sequence[Ref], attrs: Mapping[str, Any]) -> DeviceNode:
         """A node with the attributes and results of the model's op. Where those are partial, halves become float32."""
         wider = {value.dtype: value.carried for value in self.results}
-        typed = {k: wider.get(v, v) if isinstance(v, DType) else v for k, v in {**self.origin.attrs, **attrs}.items()}
-        return self.node(op, refs, typed, [wider.get(v.dtype, v.dtype) for v in self.origin.outputs], self.name)
+        typed = {
+            k: wider.get(v, v) if isinstance(v, DType) else v
+            for k, v in {**self.origin.attrs, **attrs}.items()
+        }
+        return self.node(
+            op, refs, typed, [wider.get(v.dtype, v.dtype) for v in self.origin.outputs], self.name
+        )
 
     def changed(self, replacements: Mapping[int, Operand], **attrs: Any) -> list[Ref]:
         """The model's own op, with the operands at some positions replaced."""

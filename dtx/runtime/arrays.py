@@ -36,7 +36,9 @@ def read_arrays(path: Path) -> Arrays:
     try:
         with zipfile.ZipFile(path) as archive:
             return {
-                name.removesuffix(".npy").removesuffix(":0"): np.lib.format.read_array(archive.open(name), False)
+                name.removesuffix(".npy").removesuffix(":0"): np.lib.format.read_array(
+                    archive.open(name), False
+                )
                 for name in archive.namelist()
             }
     except OSError as error:
@@ -44,7 +46,9 @@ def read_arrays(path: Path) -> Arrays:
     except _DAMAGE as error:
         if "allow_pickle" in str(error):
             advice = "Save strings with .astype(bytes), and numbers as regular arrays."
-            raise InputError(f"{path} holds Python objects, which dtx never unpickles. {advice}") from error
+            raise InputError(
+                f"{path} holds Python objects, which dtx never unpickles. {advice}"
+            ) from error
         advice = "Write one with numpy.savez(file, KEY=array)."
         raise InputError(f"{path} is damaged or is not an .npz file: {error}. {advice}") from error
 
@@ -55,10 +59,16 @@ def write_arrays(destination: FileDestination, arrays: Arrays) -> list[str]:
     A key that would lead out of the folder in which the file is unzipped is percent-encoded. Returns warnings.
     """
     content, names = io.BytesIO(), Names(arrays)
-    renamed = {key: names.unique(quote(key, safe="")) for key in arrays if _PATH.search(key) or not key.isprintable()}
+    renamed = {
+        key: names.unique(quote(key, safe=""))
+        for key in arrays
+        if _PATH.search(key) or not key.isprintable()
+    }
     # Not np.savez, which takes the keys `file` and `allow_pickle` for its own arguments.
     with zipfile.ZipFile(content, "w") as archive:
-        archive.comment = bytes(seal.LENGTH)  # A zip file ends with its comment, and the seal takes that place.
+        archive.comment = bytes(
+            seal.LENGTH
+        )  # A zip file ends with its comment, and the seal takes that place.
         for key, array in arrays.items():
             if array.dtype.hasobject or array.dtype.isbuiltin == 2:
                 array = array.astype(bytes if array.dtype.hasobject else np.float32)
@@ -66,8 +76,18 @@ def write_arrays(destination: FileDestination, arrays: Arrays) -> list[str]:
                 np.lib.format.write_array(file, array, allow_pickle=False)
     path = destination.path
     destination.write(seal.sealed(content.getvalue()[: -seal.LENGTH]))
-    cut = [key for key, array in arrays.items() if array.dtype.hasobject and any(s[-1:] == b"\0" for s in array.flat)]
+    cut = [
+        key
+        for key, array in arrays.items()
+        if array.dtype.hasobject and any(s[-1:] == b"\0" for s in array.flat)
+    ]
     return [
-        *(f"{key} is no safe name in a zip file, so it is stored as {name}" for key, name in renamed.items()),
-        *(f"some strings of {key} end in NUL bytes, which NumPy drops when it reads {path}" for key in cut),
+        *(
+            f"{key} is no safe name in a zip file, so it is stored as {name}"
+            for key, name in renamed.items()
+        ),
+        *(
+            f"some strings of {key} end in NUL bytes, which NumPy drops when it reads {path}"
+            for key in cut
+        ),
     ]

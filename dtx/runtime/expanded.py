@@ -29,7 +29,9 @@ def linked_recipe(folder: Folder, allow_unsafe_ops: bool, edit: Edit | None = No
 
 def device_files_recipe(folder: Folder, allow_unsafe_ops: bool, edit: Edit | None = None) -> Recipe:
     """host.pb and devices/*.pb, whose nodes have the names that they have in saved_model.pb."""
-    return _pruned(replace(_whole_recipe(folder), graph=folder.device_graphs()), folder, allow_unsafe_ops, edit)
+    return _pruned(
+        replace(_whole_recipe(folder), graph=folder.device_graphs()), folder, allow_unsafe_ops, edit
+    )
 
 
 def _whole_recipe(folder: Folder) -> Recipe:
@@ -41,7 +43,9 @@ def _pruned(recipe: Recipe, folder: Folder, allow_unsafe_ops: bool, edit: Edit |
     if edit:
         edit(recipe.graph)
     handles = [
-        variable.node(device) for variable in folder.variables.values() for device in variable.holders(folder.mesh)
+        variable.node(device)
+        for variable in folder.variables.values()
+        for device in variable.holders(folder.mesh)
     ]
     return recipe.pruned(allow_unsafe_ops, handles)
 
@@ -71,9 +75,13 @@ def open_expanded(
         _place(recipe.graph, place, on_gpus)
         session.notes = []
         if folder.on_gpus and not on_gpus:
-            session.notes.append(f"the model is placed on {counted(count, 'GPU')}, but ran on CPUs for lack of them")
+            session.notes.append(
+                f"the model is placed on {counted(count, 'GPU')}, but ran on CPUs for lack of them"
+            )
         if not on_gpus and transpose_channels_first(recipe.graph):
-            session.notes.append("channels-first ops have no CPU kernels, so they ran through transposes")
+            session.notes.append(
+                "channels-first ops have no CPU kernels, so they ran through transposes"
+            )
         session.load(recipe)
         yield session
 
@@ -83,7 +91,9 @@ def _cluster_placement(
 ) -> tuple[Callable[[str, int], str], bool]:
     """Each worker takes a run of neighbouring devices. With too few of its own, some share one."""
     owned = {
-        (task, kind): sorted(name for name in available if name.startswith(f"{task.device}/device:{kind}:"))
+        (task, kind): sorted(
+            name for name in available if name.startswith(f"{task.device}/device:{kind}:")
+        )
         for task in cluster.tasks
         for kind in ("CPU", "GPU")
     }

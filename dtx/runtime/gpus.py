@@ -36,22 +36,28 @@ class Gpus:
         return counted(self.count, "GPU")
 
 
-def cut_gpus(folder: Folder) -> None:
+def logical_gpus(folder: Folder) -> None:
     """Cut the cards evenly if the model needs more GPUs than there are. Call it before anything runs or is traced.
 
     A program that has already cut or used its GPUs keeps them as they are.
     """
     cards = tf.config.get_visible_devices("GPU") if folder.on_gpus else []
-    if not 0 < len(cards) < folder.mesh.devices or any(map(tf.config.get_logical_device_configuration, cards)):
+    if not 0 < len(cards) < folder.mesh.devices or any(
+        map(tf.config.get_logical_device_configuration, cards)
+    ):
         return
     try:
-        tf.config.set_logical_device_configuration(cards[0], [])  # This cuts nothing, but fails if it is too late.
+        tf.config.set_logical_device_configuration(
+            cards[0], []
+        )  # This cuts nothing, but fails if it is too late.
     except RuntimeError:
         return
     parts = math.ceil(folder.mesh.devices / len(cards))
     limits = iter(_megabytes(cards, parts))
     for card in cards:
-        logical = [tf.config.LogicalDeviceConfiguration(limit) for limit in itertools.islice(limits, parts)]
+        logical = [
+            tf.config.LogicalDeviceConfiguration(limit) for limit in itertools.islice(limits, parts)
+        ]
         tf.config.set_logical_device_configuration(card, logical)
 
 
@@ -68,7 +74,10 @@ def without_tf32() -> Iterator[None]:
 
 def local_gpus(folder: Folder) -> Gpus | None:
     """None if the model is placed on CPUs, or if there are too few GPUs."""
-    count, cards = folder.mesh.devices, tf.config.get_visible_devices("GPU") if folder.on_gpus else []
+    count, cards = (
+        folder.mesh.devices,
+        tf.config.get_visible_devices("GPU") if folder.on_gpus else [],
+    )
     cuts = [tf.config.get_logical_device_configuration(card) or [] for card in cards]
     owners = [card for card, cut in zip(cards, cuts, strict=True) for _ in range(len(cut) or 1)]
     if len(owners) < count:
@@ -76,7 +85,9 @@ def local_gpus(folder: Folder) -> Gpus | None:
     config = _config(cards)
     if any(cuts):
         for cut in cuts:
-            config.gpu_options.experimental.virtual_devices.add(memory_limit_mb=[part.memory_limit for part in cut])
+            config.gpu_options.experimental.virtual_devices.add(
+                memory_limit_mb=[part.memory_limit for part in cut]
+            )
     else:
         config.device_count["GPU"] = count
     return Gpus(count, len(set(owners[:count])), config)
@@ -86,7 +97,9 @@ def _config(cards: list[Any]) -> Any:
     """A session's `device_count` counts cards, however they are cut."""
     every = tf.config.list_physical_devices("GPU")
     visible = ",".join(str(every.index(card)) for card in cards)
-    return tf.compat.v1.ConfigProto(device_count={"GPU": len(cards)}, gpu_options={"visible_device_list": visible})
+    return tf.compat.v1.ConfigProto(
+        device_count={"GPU": len(cards)}, gpu_options={"visible_device_list": visible}
+    )
 
 
 def _megabytes(cards: list[Any], parts: int) -> list[int]:
@@ -95,7 +108,11 @@ def _megabytes(cards: list[Any], parts: int) -> list[int]:
     config.gpu_options.experimental.num_virtual_devices_per_gpu = parts
     try:
         with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
-            return [device.memory_limit_bytes >> 20 for device in session.list_devices() if device.device_type == "GPU"]
+            return [
+                device.memory_limit_bytes >> 20
+                for device in session.list_devices()
+                if device.device_type == "GPU"
+            ]
     except tf.errors.OpError as error:
         raise RunError(
             f"TensorFlow cannot cut {counted(len(cards), 'GPU')} into {parts * len(cards):,}: {error.message}",

@@ -29,18 +29,30 @@ class InputFile:
         try:
             self._records = list(read_records(path))
         except ValueError as error:
-            raise InputError(f"{path} is not an .npz file, nor a whole TFRecord file: {error}") from error
+            raise InputError(
+                f"{path} is not an .npz file, nor a whole TFRecord file: {error}"
+            ) from error
         if not self._records:
-            raise InputError(f"{path} holds no records. Give an .npz file, or a TFRecord file with at least one.")
+            raise InputError(
+                f"{path} holds no records. Give an .npz file, or a TFRecord file with at least one."
+            )
 
     def refuse_unknown_keys(self, folder: Folder) -> None:
-        known = {key for signature in folder.signatures.values() for key in signature.inputs_by_any_key}
+        known = {
+            key for signature in folder.signatures.values() for key in signature.inputs_by_any_key
+        }
         for key in sorted(self._arrays.keys() - known):
-            advice = nearest(key, known) or f" Its inputs are: {', '.join(sorted(known)) or 'none'}."
-            raise InputError(f"{self.path} holds {key!r}, which is not an input of the model.{advice}")
+            advice = (
+                nearest(key, known) or f" Its inputs are: {', '.join(sorted(known)) or 'none'}."
+            )
+            raise InputError(
+                f"{self.path} holds {key!r}, which is not an input of the model.{advice}"
+            )
 
     def inputs_of(self, signature: NamedSignature, folder: Folder) -> Arrays:
-        arrays = self._arrays if self._records is None else as_batch(self._records, signature, self.path)
+        arrays = (
+            self._arrays if self._records is None else as_batch(self._records, signature, self.path)
+        )
         return as_inputs(arrays, signature, self.path, lambda: folder.defaults(signature.name))
 
 
@@ -53,14 +65,18 @@ def as_batch(records: list[bytes], signature: NamedSignature, origin: Path) -> A
     """The records as the batch of the signature's one string input."""
     keys = [key for key, described in signature.inputs.items() if described.dtype is DType.string]
     if len(keys) != 1:
-        raise InputError(f"the records in {origin} need one string input, and {signature.name} has {len(keys)}")
+        raise InputError(
+            f"the records in {origin} need one string input, and {signature.name} has {len(keys)}"
+        )
     shape, batch = signature.inputs[keys[0]].shape, np.array(records, object)
     if shape is None or (not shape and len(records) != 1):
         return {keys[0]: batch}
     return {keys[0]: batch.reshape([-1, *[1] * (len(shape) - 1)] if shape else [])}
 
 
-def as_inputs(arrays: Arrays, signature: NamedSignature, origin: Path, defaults: Callable[[], Arrays] = dict) -> Arrays:
+def as_inputs(
+    arrays: Arrays, signature: NamedSignature, origin: Path, defaults: Callable[[], Arrays] = dict
+) -> Arrays:
     """The arrays that a signature takes, in its dtypes. Every misfit is listed in one InputError."""
     inputs, faults = {}, []
     for key, expected in signature.inputs.items():
@@ -69,7 +85,9 @@ def as_inputs(arrays: Arrays, signature: NamedSignature, origin: Path, defaults:
         if (array := given[0] if given else defaults().get(key)) is None:
             faults.append(f"{key} is missing; it must be {wanted}")
         elif len(given) > 1:
-            faults.append(f"{' and '.join([key, *expected.aliases])} name one tensor; give only one of them")
+            faults.append(
+                f"{' and '.join([key, *expected.aliases])} name one tensor; give only one of them"
+            )
         elif not _fits(array.shape, expected.shape):
             faults.append(f"{key} has the shape {shape_text(array.shape)}; it must be {wanted}")
         elif (converted := _converted(array, expected.dtype)) is None:
@@ -84,7 +102,9 @@ def as_inputs(arrays: Arrays, signature: NamedSignature, origin: Path, defaults:
 def _fits(shape: tuple[int, ...], expected: list[int | None] | None) -> bool:
     if expected is None:
         return True
-    return len(shape) == len(expected) and all(want in (None, size) for size, want in zip(shape, expected, strict=True))
+    return len(shape) == len(expected) and all(
+        want in (None, size) for size, want in zip(shape, expected, strict=True)
+    )
 
 
 def _converted(array: NDArray[Any], dtype: DType) -> NDArray[Any] | None:
@@ -92,13 +112,17 @@ def _converted(array: NDArray[Any], dtype: DType) -> NDArray[Any] | None:
     if dtype is DType.string:
         if array.dtype.kind not in "SUO":
             return None
-        return (np.char.encode(array, "utf-8", "surrogatepass") if array.dtype.kind == "U" else array).astype(object)
+        return (
+            np.char.encode(array, "utf-8", "surrogatepass") if array.dtype.kind == "U" else array
+        ).astype(object)
     if array.dtype == dtype.numpy:
         return array
     if array.dtype.kind == "V":  # NumPy saves bfloat16 as raw bytes
         raw = dtype.numpy.kind == "V" and not array.dtype.names and array.itemsize == dtype.size
         return array.view(dtype.numpy) if raw else None
-    if array.dtype.kind.replace("u", "i") != ("f" if dtype in FLOATS else dtype.numpy.kind.replace("u", "i")):
+    if array.dtype.kind.replace("u", "i") != (
+        "f" if dtype in FLOATS else dtype.numpy.kind.replace("u", "i")
+    ):
         return None
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.numpy)

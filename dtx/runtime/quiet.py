@@ -11,8 +11,8 @@ import sys
 from typing import Any
 
 from dtx.files import silenced
-from dtx.tf import custom_ops
-from dtx.tf.custom_ops import CustomOps
+from dtx.tf.ops import custom_ops
+from dtx.tf.ops.custom_ops import CustomOps
 
 
 def _import_quietly() -> Any:

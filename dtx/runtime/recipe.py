@@ -54,7 +54,10 @@ class Recipe:
         if saver.restore_op_name and conventions.has_checkpoint(folder):
             prefix = conventions.checkpoint_prefix(folder.absolute())
             restore = Action((saver.restore_op_name,), {saver.filename_tensor_name: str(prefix)})
-        files = {tensor: str(folder.absolute() / "assets" / name) for tensor, name in conventions.assets(meta_graph)}
+        files = {
+            tensor: str(folder.absolute() / "assets" / name)
+            for tensor, name in conventions.assets(meta_graph)
+        }
         initialise = Action(tuple(conventions.init_ops(meta_graph)), files)
         return cls(folder, meta_graph.graph_def, endpoints, restore, initialise)
 

@@ -14,7 +14,7 @@ from dtx.runtime import saving
 from dtx.runtime.arrays import Arrays, write_arrays
 from dtx.runtime.cluster import HERE, Workers
 from dtx.runtime.expanded import linked_recipe, open_expanded
-from dtx.runtime.gpus import cut_gpus
+from dtx.runtime.gpus import logical_gpus
 from dtx.runtime.inputs import read_inputs
 from dtx.runtime.session import Rejected
 from dtx.text import listed
@@ -44,8 +44,14 @@ def run(
 ) -> Ran:
     """Call a signature on each file of `inputs` in turn, `steps` times over."""
     folder = Folder(out)
-    shards = signature is not None and signature.endswith("_shards") and signature not in folder.signatures
-    chosen = folder.signature(signature.removesuffix("_shards") if signature and shards else signature)
+    shards = (
+        signature is not None
+        and signature.endswith("_shards")
+        and signature not in folder.signatures
+    )
+    chosen = folder.signature(
+        signature.removesuffix("_shards") if signature and shards else signature
+    )
     name = chosen.name + "_shards" * shards
     defaults = {} if inputs or not chosen.inputs else folder.defaults(chosen.name)
     if not inputs and chosen.inputs.keys() - defaults.keys():
@@ -69,16 +75,20 @@ def run(
         connected = stack.enter_context(workers.connect(folder.mesh.devices))
         if not connected:  # Workers check their own blocks as they read them.
             weights.verify_blocks(folder)
-            cut_gpus(folder)
+            logical_gpus(folder)
         loaded = stack.enter_context(saving.pinned(folder, state.path)) if state else folder
         session = stack.enter_context(open_expanded(folder, recipe, connected, optimise=True))
         calls: list[Path | None] = [*inputs] * steps or [None] * steps
         for number, file in enumerate(calls, 1):
             progress(f"Call {number} of {len(calls)}")
             try:
-                (results,) = session.call([name], read_inputs(file, folder, chosen) if file else defaults)
+                (results,) = session.call(
+                    [name], read_inputs(file, folder, chosen) if file else defaults
+                )
             except Rejected as error:
-                raise InputError(f"call {number} of {name} fails on {file or 'no inputs'}: {error}") from error
+                raise InputError(
+                    f"call {number} of {name} fails on {file or 'no inputs'}: {error}"
+                ) from error
         warnings = list(session.notes)
         if state:
             progress("Saving the state")
@@ -90,16 +100,22 @@ def run(
                 saving.save_state(session, loaded, chosen, stage, state)
         elif chosen.updates or chosen.updated_tables:
             changed = "variables" if chosen.updates else "tables"
-            warnings.append(f"{name} updated {changed}, which were not kept. Keep them with --save-state FOLDER.")
+            warnings.append(
+                f"{name} updated {changed}, which were not kept. Keep them with --save-state FOLDER."
+            )
     if results_file:
         warnings += write_arrays(results_file, results)
     return Ran(name, len(calls), session.where, results, warnings)
 
 
-def _state_destination(path: Path, out: Path, sources: list[Path], force: bool, is_trained: bool) -> FolderDestination:
+def _state_destination(
+    path: Path, out: Path, sources: list[Path], force: bool, is_trained: bool
+) -> FolderDestination:
     """It may be `out` itself, but nothing else inside or around that."""
     if real_path(path) == real_path(out):
-        destination = FolderDestination(path, sources, force, is_trained, updates=saving.UPDATED_FILES)
+        destination = FolderDestination(
+            path, sources, force, is_trained, updates=saving.UPDATED_FILES
+        )
     else:
         destination = FolderDestination(path, [*sources, out], force, is_trained)
     destination.check()

@@ -58,7 +58,9 @@ def unsaved_variables(folder: Folder, signature: NamedSignature) -> list[str]:
 
 def is_trained(folder: Folder, signature: NamedSignature) -> bool:
     """Whether a state that is saved after these calls has other weights than the original."""
-    return bool(signature.updates or signature.updated_tables) or manifest.has_trained_weights(folder.path)
+    return bool(signature.updates or signature.updated_tables) or manifest.has_trained_weights(
+        folder.path
+    )
 
 
 @contextlib.contextmanager
@@ -71,10 +73,16 @@ def pinned(folder: Folder, beside: Path) -> Iterator[Folder]:
 
 
 def save_state(
-    session: Session, folder: Folder, signature: NamedSignature, stage: Path, destination: FolderDestination
+    session: Session,
+    folder: Folder,
+    signature: NamedSignature,
+    stage: Path,
+    destination: FolderDestination,
 ) -> None:
     """Fill `stage`. If it is to take the place of `folder`, what the user has added or edited there stays theirs."""
-    write_session_config(stage, folder.source.device_type, folder.mesh.devices)  # The oldest folders have none.
+    write_session_config(
+        stage, folder.source.device_type, folder.mesh.devices
+    )  # The oldest folders have none.
     for name in _COPIED:
         _copy(folder.path / name, stage / name, shutil.copyfile)
     _write_checkpoint(session, folder, signature, checkpoint_prefix(stage))
@@ -85,7 +93,9 @@ def save_state(
         copied = (name for name in files if name not in UPDATED_FILES)
         files |= {name: before.edited[name] for name in copied if name in before.edited}
         files = {name: checksum for name, checksum in files.items() if name not in before.added}
-    write_report(stage, replace(folder.report, validation=None, trained=destination.is_trained, files=files))
+    write_report(
+        stage, replace(folder.report, validation=None, trained=destination.is_trained, files=files)
+    )
 
 
 def _copy(source: Path, target: Path, copy_file: Callable[[Any, Any], object]) -> None:
@@ -101,7 +111,9 @@ def _share(source: str | Path, target: str | Path) -> None:
     link_or_copy(real_path(Path(source)), Path(target))
 
 
-def _write_checkpoint(session: Session, folder: Folder, signature: NamedSignature, prefix: Path) -> None:
+def _write_checkpoint(
+    session: Session, folder: Folder, signature: NamedSignature, prefix: Path
+) -> None:
     stored, tables = weights.checkpoint_of(folder.path), _table_contents(session, folder, signature)
     updated = {
         variable.block_key(folder.mesh, device): variable.node(device)
@@ -118,7 +130,12 @@ def _write_checkpoint(session: Session, folder: Folder, signature: NamedSignatur
             elif key in updated:
                 writer.add(key, entry.dtype, *session.read_in_chunks(updated[key]))
             else:
-                writer.add(key, entry.dtype, entry.shape, stored.read_block(key, weights.whole(entry.shape)))
+                writer.add(
+                    key,
+                    entry.dtype,
+                    entry.shape,
+                    stored.read_block(key, weights.whole(entry.shape)),
+                )
 
 
 def _table_contents(session: Session, folder: Folder, signature: NamedSignature) -> Arrays:
@@ -128,5 +145,8 @@ def _table_contents(session: Session, folder: Folder, signature: NamedSignature)
         table = folder.report.tables[name]
         holders = [folder.variables[table.keys], folder.variables[table.values]]
         exported = session.export_table(table.node, *(each.dtype for each in holders))
-        contents |= {each.block_key(folder.mesh, 0): array for each, array in zip(holders, exported, strict=True)}
+        contents |= {
+            each.block_key(folder.mesh, 0): array
+            for each, array in zip(holders, exported, strict=True)
+        }
     return contents

@@ -20,10 +20,10 @@ from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
 from dtx.stopwatch import Stopwatch
 from dtx.text import listed
-from dtx.tf import custom_ops
 from dtx.tf.checkpoint import reader
 from dtx.tf.conventions import HANDLE_OP
 from dtx.tf.graphs import Dependencies, all_nodes
+from dtx.tf.ops import custom_ops
 
 T = TypeVar("T")
 
@@ -45,7 +45,10 @@ def _cause(error: Exception) -> str:
     # A session raises the kernel's error again, with Python's stack traces woven into its message.
     raw = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
     text = re.sub(
-        r"^.*?\d+ root error\(s\) found\.\s*\(0\) \w+: ", "", str(getattr(raw, "message", raw)), flags=re.DOTALL
+        r"^.*?\d+ root error\(s\) found\.\s*\(0\) \w+: ",
+        "",
+        str(getattr(raw, "message", raw)),
+        flags=re.DOTALL,
     )
     text, *places = re.split(r"\n\t ?\[\[", text)
     node = re.match(r"\{\{node ([^}]*)\}\}", places[0]) if places else None
@@ -54,7 +57,9 @@ def _cause(error: Exception) -> str:
 
 
 def session_config(cpus: int = 1, gpus: Gpus | None = None, optimise: bool = False) -> Any:
-    config = tf.compat.v1.ConfigProto(device_count={"CPU": cpus, "GPU": 0}, isolate_session_state=True)
+    config = tf.compat.v1.ConfigProto(
+        device_count={"CPU": cpus, "GPU": 0}, isolate_session_state=True
+    )
     if gpus:
         config.MergeFrom(gpus.config)
     config.graph_options.rewrite_options.disable_meta_optimizer = not optimise
@@ -87,7 +92,9 @@ class Session:
         self.require_ops(recipe)
         try:
             with self.graph.as_default(), self.loading.running():
-                tf.import_graph_def(tf.compat.v1.GraphDef.FromString(recipe.graph.SerializeToString()), name="")
+                tf.import_graph_def(
+                    tf.compat.v1.GraphDef.FromString(recipe.graph.SerializeToString()), name=""
+                )
         except (ValueError, tf.errors.OpError) as error:
             raise ModelError(f"TensorFlow cannot load {recipe.origin}: {_cause(error)}") from error
         self.start(recipe)
@@ -102,7 +109,9 @@ class Session:
             except (RuntimeError, tf.errors.NotFoundError):
                 missing.append(op)
         if missing:
-            raise ModelError(f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. {custom_ops.WAY_OUT}.")
+            raise ModelError(
+                f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. {custom_ops.WAY_OUT}."
+            )
 
     def start(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -134,7 +143,9 @@ class Session:
     def call(self, signatures: Sequence[str], inputs: Arrays) -> list[Arrays]:
         """The outputs of signatures that take the same inputs, from one step."""
         wanted = [self.recipe.signatures[name].outputs for name in signatures]
-        values = self.fetch(signatures, inputs, [tensor for outputs in wanted for tensor in outputs.values()])
+        values = self.fetch(
+            signatures, inputs, [tensor for outputs in wanted for tensor in outputs.values()]
+        )
         return [{key: values[tensor] for key, tensor in outputs.items()} for outputs in wanted]
 
     def fetch(self, signatures: Sequence[str], inputs: Arrays, tensors: Sequence[str]) -> Arrays:
@@ -165,9 +176,17 @@ class Session:
         value = self._reader(node)
         with self.graph.as_default(), tf.device(value.device):
             ends = tf.compat.v1.placeholder(tf.int64, [2])
-            sizes, chunk = tf.shape(value, tf.int64), tf.reshape(value, tf.constant([-1], tf.int64))[ends[0] : ends[1]]
-        shape, step = tuple(self._run(sizes, {}).tolist()), reader.CHUNK_BYTES // max(value.dtype.size, 1)
-        return shape, (self._run(chunk, {ends: [at, at + step]}) for at in range(0, math.prod(shape), step))
+            sizes, chunk = (
+                tf.shape(value, tf.int64),
+                tf.reshape(value, tf.constant([-1], tf.int64))[ends[0] : ends[1]],
+            )
+        shape, step = (
+            tuple(self._run(sizes, {}).tolist()),
+            reader.CHUNK_BYTES // max(value.dtype.size, 1),
+        )
+        return shape, (
+            self._run(chunk, {ends: [at, at + step]}) for at in range(0, math.prod(shape), step)
+        )
 
     def export_table(self, node: str, key_dtype: DType, value_dtype: DType) -> list[NDArray[Any]]:
         """The keys and the values of a lookup table, as its import op takes them."""
@@ -183,7 +202,9 @@ class Session:
             value = variable.outputs[0]
             if variable.type == HANDLE_OP:
                 with self.graph.as_default(), tf.device(variable.device):
-                    value = tf.raw_ops.ReadVariableOp(resource=value, dtype=variable.get_attr("dtype"))
+                    value = tf.raw_ops.ReadVariableOp(
+                        resource=value, dtype=variable.get_attr("dtype")
+                    )
             self._readers[node] = value
         return self._readers[node]
 
@@ -196,7 +217,9 @@ class Session:
                 fed = tf.compat.v1.placeholder(variable.get_attr("dtype"))
                 feeds[fed] = value
                 if variable.type == HANDLE_OP:
-                    assignments.append(tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=fed))
+                    assignments.append(
+                        tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=fed)
+                    )
                 else:
                     assignments.append(tf.raw_ops.Assign(ref=variable.outputs[0], value=fed).op)
         self._run(assignments, feeds)
@@ -222,7 +245,8 @@ class Session:
                 raise RunError(f"TensorFlow failed: {_cause(error)}") from error
             if self._cluster and "Op type not registered" in error.message:
                 raise RunError(
-                    f"a worker lacks an op: {_cause(error)}", f"{custom_ops.WAY_OUT} on dtx worker too."
+                    f"a worker lacks an op: {_cause(error)}",
+                    f"{custom_ops.WAY_OUT} on dtx worker too.",
                 ) from error
             raise Rejected(error) from error
         except ValueError as error:  # the session checks the shapes of what it is fed

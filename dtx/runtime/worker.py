@@ -16,7 +16,10 @@ def start_server(tasks: Sequence[Task], own: Task, devices: int, allows_tf32: bo
     except OSError as error:
         raise RunError(f"{own} cannot listen on its port: {error.strerror}") from error
     bypass_proxies(tasks)
-    jobs = {task.job: {peer.index: peer.address for peer in tasks if peer.job == task.job} for task in tasks}
+    jobs = {
+        task.job: {peer.index: peer.address for peer in tasks if peer.job == task.job}
+        for task in tasks
+    }
     tf.config.experimental.enable_tensor_float_32_execution(allows_tf32)
     config = tf.compat.v1.ConfigProto(device_count={"CPU": devices})
     try:

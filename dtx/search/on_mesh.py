@@ -3,15 +3,15 @@
 import time
 from dataclasses import dataclass, replace
 
-from dtx.planning.setting import Setting
-from dtx.planning.timing import Rates
-from dtx.search.candidates import Candidates
-from dtx.search.formulation import Formulation
+from dtx.planning.cost.timing import Rates
+from dtx.planning.resolve.resolved_spec import ResolvedSpec
+from dtx.search.ilp.candidates import Candidates
+from dtx.search.ilp.formulation import Formulation
+from dtx.search.ilp.pricing import Pricer
+from dtx.search.ilp.problem import Budget
+from dtx.search.ilp.repeats import representatives
+from dtx.search.ilp.solver import Solution, Solver
 from dtx.search.pinning import Attempt, Pinner
-from dtx.search.pricing import Pricer
-from dtx.search.problem import Budget
-from dtx.search.repeats import representatives
-from dtx.search.solver import Solution, Solver
 
 JOINT_AXES = 2  # the most that one program places; the options of an op multiply with each
 _RETRIES = 4
@@ -27,9 +27,16 @@ class Outcome:
 
 
 class MeshSearch:
-    def __init__(self, setting: Setting, rates: Rates, budget: Budget, deadline: float) -> None:
-        self._setting, self._rates, self._budget, self._deadline = setting, rates, budget, deadline
-        self._candidates, self._pricer = Candidates(setting), Pricer(rates)
+    def __init__(
+        self, resolved: ResolvedSpec, rates: Rates, budget: Budget, deadline: float
+    ) -> None:
+        self._resolved, self._rates, self._budget, self._deadline = (
+            resolved,
+            rates,
+            budget,
+            deadline,
+        )
+        self._candidates, self._pricer = Candidates(resolved), Pricer(rates)
         self._stages: list[Solver | Pinner] = []
 
     @property
@@ -58,12 +65,18 @@ class MeshSearch:
             return None
         pinner, attempt = min(tried, key=lambda pair: pair[1].rank)
         solved = first.bound - self._formulation.slack if first and is_joint else 0
-        return Outcome(pinner, attempt, max(solved, self._formulation.floor), attempt, self._formulation.floor)
+        return Outcome(
+            pinner, attempt, max(solved, self._formulation.floor), attempt, self._formulation.floor
+        )
 
     def _formulate(self) -> None:
-        self._formulation = Formulation(self._setting, self._candidates, self._pricer, self._budget)
+        self._formulation = Formulation(
+            self._resolved, self._candidates, self._pricer, self._budget
+        )
         problem = self._formulation.problem
-        self._solver = Solver(problem, representatives(problem, merge_layers=not self._formulation.is_small))
+        self._solver = Solver(
+            problem, representatives(problem, merge_layers=not self._formulation.is_small)
+        )
         self._stages.append(self._solver)
 
     def _stop(self) -> float:
@@ -77,28 +90,36 @@ class MeshSearch:
 
     def _least(self, budget: Budget) -> Solution | None:
         """The choices that come nearest to limits that cannot be met."""
-        leanest = None if budget.memory is None else self._solver.leanest(budget.weights, self._stop())
+        leanest = (
+            None if budget.memory is None else self._solver.leanest(budget.weights, self._stop())
+        )
         return leanest or self._solver.lightest(self._stop())
 
     def _smallest(self) -> list[tuple[Pinner, Attempt]]:
         if (solution := self._least(self._budget)) is None:
             return []
-        if self._budget.memory is not None and solution.weights <= (self._budget.weights or solution.weights):
+        if self._budget.memory is not None and solution.weights <= (
+            self._budget.weights or solution.weights
+        ):
             as_lean = Budget(self._budget.weights, int(solution.memory))
             solution = self._solver.fastest(as_lean, self._stop(), thorough=False) or solution
         # With a limit that nothing meets, the pins are the same whichever limit was asked for.
-        _, attempt = self._realize(solution, replace(self._budget, memory=self._budget.memory and 0))
+        _, attempt = self._realize(
+            solution, replace(self._budget, memory=self._budget.memory and 0)
+        )
         pinner = Pinner(self._formulation, solution, self._rates, self._budget)
         return [(pinner, pinner.attempt(attempt.pins))]
 
     def _place_all_but_last(self) -> None:
         """With many axes, place the largest first, one at a time, each within its share of the limits."""
-        candidates, mesh = self._candidates, self._setting.mesh
+        candidates, mesh = self._candidates, self._resolved.mesh
         axes = sorted(candidates.axes, key=lambda axis: -mesh[axis])
         for count in range(1, len(axes)):
             candidates.settled = (*axes[: count - 1], *axes[count:])
             ways = mesh.ways(axes[count:])
-            share = Budget(*(limit and limit * ways for limit in (self._budget.weights, self._budget.memory)))
+            share = Budget(
+                *(limit and limit * ways for limit in (self._budget.weights, self._budget.memory))
+            )
             self._formulate()
             solution = self._solver.fastest(share, self._stop(), thorough=False)
             if solution := solution or self._least(share):

@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError, NothingFits, RunError, SpecError, nearest
 from dtx.ir import dims
+from dtx.planning.cost.timing import Rates
 from dtx.planning.guesses import Guesses
 from dtx.planning.plan import Plan, make_plan
-from dtx.planning.setting import NO_MESH, Setting, make_setting
-from dtx.planning.timing import Rates
-from dtx.report.misfit import oversized_weights
+from dtx.planning.resolve.resolved_spec import NO_MESH, ResolvedSpec, resolve_spec
+from dtx.report.over_limit import oversized_weights
 from dtx.search import writing
-from dtx.search.highs import GAP
+from dtx.search.ilp.highs import GAP
+from dtx.search.ilp.problem import Budget
 from dtx.search.meshes import arrangements
 from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.search.pinning import Pins, excess
-from dtx.search.problem import Budget
 from dtx.search.staging import StagedSearch, for_stages, least_slowdown, one_part
 from dtx.spec import Limit, Sizes, Spec, parse_spec
 from dtx.spec.writing import amount_line
@@ -55,7 +55,9 @@ def search(
     choices = _choices(spec, devices, rates)
     has_samples = bool(spec.samples)
     progress("Reading the model")
-    analyses = {bool(spec.placing_axes): load(spec)}  # Where anything is placed, loops are rewritten for that.
+    analyses = {
+        bool(spec.placing_axes): load(spec)
+    }  # Where anything is placed, loops are rewritten for that.
     deadline = time.monotonic() + time_limit
     outcomes: dict[int, Outcome] = {}
     verdicts, timed_out = [], False
@@ -69,14 +71,18 @@ def search(
             analyses[places] = load(choice)
         analysis = analyses[places]
         if places:
-            make_setting(analysis, choice)  # It raises the faults of `place`.
-        setting = one_part(analysis, choice)
-        spec = replace(spec, samples=_priced_sizes(setting) or spec.samples)  # All meshes are priced at the same.
-        setting = replace(setting, spec=replace(setting.spec, samples=spec.samples))
+            resolve_spec(analysis, choice)  # It raises the faults of `place`.
+        resolved = one_part(analysis, choice)
+        spec = replace(
+            spec, samples=_priced_sizes(resolved) or spec.samples
+        )  # All meshes are priced at the same.
+        resolved = replace(resolved, spec=replace(resolved.spec, samples=spec.samples))
         choices[at] = choice = replace(choice, samples=spec.samples)
         stop = time.monotonic() + (deadline - time.monotonic()) * shares[at] / sum(shares[at:])
         searcher = (
-            StagedSearch(setting, choice, rates, budget, stop) if places else MeshSearch(setting, rates, budget, stop)
+            StagedSearch(resolved, choice, rates, budget, stop)
+            if places
+            else MeshSearch(resolved, rates, budget, stop)
         )
         if outcome := searcher.run():
             outcomes[at] = outcome
@@ -84,9 +90,13 @@ def search(
         timed_out |= searcher.timed_out
     fitting = {at: outcome for at, outcome in outcomes.items() if outcome.attempt.fits}
     if not fitting and timed_out:
-        raise RunError(f"no layouts that fit were found in {time_limit:g} s. Raise --time-limit, or pin more.")
+        raise RunError(
+            f"no layouts that fit were found in {time_limit:g} s. Raise --time-limit, or pin more."
+        )
     if not outcomes:
-        raise InputError("no layouts agree with the pins: ops that update variables together need them split alike")
+        raise InputError(
+            "no layouts agree with the pins: ops that update variables together need them split alike"
+        )
     if not fitting:
         smallest = min(outcomes.values(), key=lambda outcome: outcome.attempt.rank)
         # Without stages of the user's, every axis was tried for splitting, and a new one is no way out.
@@ -94,7 +104,9 @@ def search(
         raise NothingFits(*writing.shortfall(smallest.attempt.plan, budget), *advice)
 
     fastest = min(outcome.attempt.seconds for outcome in fitting.values())
-    at, best = next(item for item in fitting.items() if item[1].attempt.seconds <= fastest * (1 + GAP))
+    at, best = next(
+        item for item in fitting.items() if item[1].attempt.seconds <= fastest * (1 + GAP)
+    )
     progress("Shortening the spec")
     pins = best.pinner.prune(best.layouts, deadline).pins
     timed_out |= best.pinner.timed_out
@@ -104,22 +116,45 @@ def search(
     body, plan = _planned_afresh(load, analysis, chosen, pinnings, budget)
     seconds, bound = plan.seconds(rates), min(outcome.bound for outcome in fitting.values())
     summary = [*writing.cost_lines(plan, rates)]
-    summary += [f"For one call of each signature: {'; '.join(verdicts)}."] if devices or len(verdicts) > 1 else []
+    summary += (
+        [f"For one call of each signature: {'; '.join(verdicts)}."]
+        if devices or len(verdicts) > 1
+        else []
+    )
     summary += [writing.distance(seconds, bound)]
-    summary += ["The time limit stopped the search, so another run may give other layouts."] if timed_out else []
-    assumed = [] if has_samples else [f"{each.key}={','.join(map(str, each.sizes))}" for each in spec.samples]
-    guessed = (guess for each in plan.signatures for guess in Guesses(each).costs if guess.section == "assume")
+    summary += (
+        ["The time limit stopped the search, so another run may give other layouts."]
+        if timed_out
+        else []
+    )
+    assumed = (
+        []
+        if has_samples
+        else [f"{each.key}={','.join(map(str, each.sizes))}" for each in spec.samples]
+    )
+    guessed = (
+        guess
+        for each in plan.signatures
+        for guess in Guesses(each).costs
+        if guess.section == "assume"
+    )
     guesses = list(dict.fromkeys(amount_line(guess.name, guess.value) for guess in guessed))
-    summary += [f"~ marks what rests on the guesses {listed(guesses, between='; ')}."] if guesses else []
+    summary += (
+        [f"~ marks what rests on the guesses {listed(guesses, between='; ')}."] if guesses else []
+    )
     summary += ["The samples were not given, and are guesses."] if assumed else []
-    return Found(writing.comment(summary) + body, plan, summary, seconds, bound, timed_out, assumed, guesses)
+    return Found(
+        writing.comment(summary) + body, plan, summary, seconds, bound, timed_out, assumed, guesses
+    )
 
 
 def _with_limits(spec: Spec, budget: Budget) -> tuple[Spec, Budget]:
     weights = spec.limits.max_device_weights if budget.weights is None else Limit(budget.weights, 0)
     memory = spec.limits.max_device_memory if budget.memory is None else Limit(budget.memory, 0)
     limits = replace(spec.limits, max_device_weights=weights, max_device_memory=memory)
-    return replace(spec, limits=limits), Budget(weights.value if weights else None, memory.value if memory else None)
+    return replace(spec, limits=limits), Budget(
+        weights.value if weights else None, memory.value if memory else None
+    )
 
 
 def _choices(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
@@ -142,28 +177,40 @@ def _cannot_win(staged: Spec, outcomes: Sequence[Outcome]) -> bool:
     return any(each.attempt.fits and each.attempt.seconds <= least for each in outcomes)
 
 
-def _priced_sizes(setting: Setting) -> tuple[Sizes, ...]:
+def _priced_sizes(resolved: ResolvedSpec) -> tuple[Sizes, ...]:
     """Of the dynamic inputs, as far as the signatures that share a key agree on them."""
     shapes, dynamic = defaultdict(set), dict[str, None]()
-    for part in setting.parts:
+    for part in resolved.functions:
         for key, value in part.function.inputs.items():
-            shapes[key].add(tuple(map(part.meter.size, value.dims)))
+            shapes[key].add(tuple(map(part.cost_model.size, value.dims)))
             dynamic |= {key: None} if None in dims.static(value.dims) else {}
     return tuple(
-        Sizes(key, tuple(sizes[0] if len({*sizes}) == 1 else None for sizes in zip(*shapes[key], strict=True)), 0)
+        Sizes(
+            key,
+            tuple(
+                sizes[0] if len({*sizes}) == 1 else None for sizes in zip(*shapes[key], strict=True)
+            ),
+            0,
+        )
         for key in dynamic
         if len({*map(len, shapes[key])}) == 1
     )
 
 
 def _planned_afresh(
-    load: Callable[[Spec], Analysis], analysis: Analysis, spec: Spec, pinnings: Sequence[Pins], budget: Budget
+    load: Callable[[Spec], Analysis],
+    analysis: Analysis,
+    spec: Spec,
+    pinnings: Sequence[Pins],
+    budget: Budget,
 ) -> tuple[str, Plan]:
     """The first that fits. A key under `tensors` can keep the analysis from fusing ops, so it needs a new one."""
     for pins, use_globs in itertools.product(pinnings, (True, False)):
         text = writing.spec_text(spec, pins, analysis, use_globs)
         written = parse_spec(text, "the spec that was found")
-        plan = make_plan(load(written) if len(written.tensors) > len(spec.tensors) else analysis, written)
+        plan = make_plan(
+            load(written) if len(written.tensors) > len(spec.tensors) else analysis, written
+        )
         if not any(excess(plan, budget)):
             return text, plan
     raise NothingFits(*writing.shortfall(plan, budget))

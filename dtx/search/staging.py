@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from dtx import bounds
 from dtx.analysis.analysis import Analysis
-from dtx.planning.pins import tensor_names
+from dtx.planning.cost.timing import Rates
 from dtx.planning.plan import Plan, make_plan
-from dtx.planning.setting import Setting, make_setting
-from dtx.planning.timing import Rates
-from dtx.search.highs import GAP
+from dtx.planning.resolve.pins import tensor_names
+from dtx.planning.resolve.resolved_spec import ResolvedSpec, resolve_spec
+from dtx.search.ilp.highs import GAP
+from dtx.search.ilp.problem import Budget
 from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.search.pinning import Attempt, Pins, with_pins
-from dtx.search.problem import Budget
 from dtx.sharding import Mesh
 from dtx.spec import Spec
 
@@ -21,11 +21,13 @@ _MOST_FOR_A_STAGE = 4  # micro-batches. More would hide little, and the estimate
 _RETRIES = 3
 
 
-def one_part(analysis: Analysis, spec: Spec) -> Setting:
+def one_part(analysis: Analysis, spec: Spec) -> ResolvedSpec:
     """The setting of the devices at one index of the axes that place."""
     assert spec.mesh is not None
-    mesh = Mesh({axis: 1 if axis in spec.placing_axes else size for axis, size in spec.mesh.items()})
-    return make_setting(analysis, replace(spec, mesh=mesh, stages=None, place=()), searching=True)
+    mesh = Mesh(
+        {axis: 1 if axis in spec.placing_axes else size for axis, size in spec.mesh.items()}
+    )
+    return resolve_spec(analysis, replace(spec, mesh=mesh, stages=None, place=()), searching=True)
 
 
 def for_stages(pins: Pins, analysis: Analysis) -> Pins:
@@ -38,7 +40,11 @@ def for_stages(pins: Pins, analysis: Analysis) -> Pins:
     layouts = defaultdict(set)
     for value in tensor_names(analysis):
         layouts[value.name].add(wanted.get(value))
-    behind = {("tensors", name): each for name, (each, *others) in layouts.items() if each and each.axes and not others}
+    behind = {
+        ("tensors", name): each
+        for name, (each, *others) in layouts.items()
+        if each and each.axes and not others
+    }
     return behind | {key: layout for key, layout in pins.items() if key[0] != "outputs"}
 
 
@@ -50,7 +56,9 @@ def least_slowdown(stages: int) -> float:
 class StagedSearch:
     """It also chooses the number of micro-batches, unless the spec states it."""
 
-    def __init__(self, inner: Setting, spec: Spec, rates: Rates, budget: Budget, deadline: float) -> None:
+    def __init__(
+        self, inner: ResolvedSpec, spec: Spec, rates: Rates, budget: Budget, deadline: float
+    ) -> None:
         self._inner, self._spec = inner, spec
         self._rates, self._budget, self._deadline = rates, budget, deadline
         self.timed_out = False
@@ -59,7 +67,9 @@ class StagedSearch:
         """The layouts are first sought for parts of equal size, and with less room if the cuts do not allow those."""
         assert self._spec.mesh is not None
         parts = self._spec.mesh.ways(self._spec.placing_axes)
-        room = Budget(*(limit and limit * parts for limit in (self._budget.weights, self._budget.memory)))
+        room = Budget(
+            *(limit and limit * parts for limit in (self._budget.weights, self._budget.memory))
+        )
         tried: list[Outcome] = []
         for _ in range(_RETRIES):
             searcher = MeshSearch(self._inner, self._rates, room, self._deadline)
@@ -81,27 +91,54 @@ class StagedSearch:
         first, *fewer = self._specs(layouts.plan)
         best = self._attempt(first, layouts.pins)
         for spec in fewer:
-            if (other := self._attempt(spec, layouts.pins)).rank > (best.excess, best.seconds * (1 + GAP)):
+            if (other := self._attempt(spec, layouts.pins)).rank > (
+                best.excess,
+                best.seconds * (1 + GAP),
+            ):
                 break
             best = other
         return best
 
     def _attempt(self, spec: Spec, found: Pins) -> Attempt:
         pins = for_stages(found, self._inner.analysis)
-        return Attempt.of(pins, make_plan(self._inner.analysis, with_pins(spec, pins)), self._rates, self._budget)
+        return Attempt.of(
+            pins, make_plan(self._inner.analysis, with_pins(spec, pins)), self._rates, self._budget
+        )
 
     def _specs(self, inner: Plan) -> Sequence[Spec]:
         spec = self._spec
         if spec.stages is None or spec.stages.stated_batches or spec.mesh is None:
             return [spec]
-        fed = ((value, each.meter) for each in inner.signatures for value in each.partitioned.program.args)
-        rows = max((meter.size(v.local_shape(meter.mesh, 0)[0]) for v, meter in fed if v.rank), default=1)
+        fed = (
+            (value, each.cost_model)
+            for each in inner.signatures
+            for value in each.partitioned.program.args
+        )
+        rows = max(
+            (
+                cost_model.size(v.local_shape(cost_model.mesh, 0)[0])
+                for v, cost_model in fed
+                if v.rank
+            ),
+            default=1,
+        )
         most = max(min(rows, bounds.MAX_MICRO_BATCHES, bounds.MAX_DEVICES // spec.mesh.devices), 1)
         counts = {min(each * spec.mesh[spec.stages.axis], most) for each in (1, _MOST_FOR_A_STAGE)}
-        return [replace(spec, stages=replace(spec.stages, stated_batches=each)) for each in sorted({1, *counts})[::-1]]
+        return [
+            replace(spec, stages=replace(spec.stages, stated_batches=each))
+            for each in sorted({1, *counts})[::-1]
+        ]
 
     def _tightened(self, room: Budget, inner: Plan, real: Attempt) -> Budget:
         """Ask for less than the layouts take, by the share that the real plan was over."""
-        limits, taken = (self._budget.weights, self._budget.memory), (inner.most_weights(), inner.most_memory())
+        limits, taken = (
+            (self._budget.weights, self._budget.memory),
+            (inner.most_weights(), inner.most_memory()),
+        )
         figures = zip((room.weights, room.memory), limits, taken, real.excess, strict=True)
-        return Budget(*(now * most // (most + over) if over and most else old for old, most, now, over in figures))
+        return Budget(
+            *(
+                now * most // (most + over) if over and most else old
+                for old, most, now, over in figures
+            )
+        )

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 
 from dtx.analysis.analysis import Analysis
+from dtx.planning.cost.timing import Rates
 from dtx.planning.guesses import Cost, Guesses
-from dtx.planning.pins import tensor_names
 from dtx.planning.plan import Plan
-from dtx.planning.timing import Rates
+from dtx.planning.resolve.pins import tensor_names
 from dtx.report.names import natural
-from dtx.search.highs import GAP
+from dtx.search.ilp.highs import GAP
+from dtx.search.ilp.problem import Budget
 from dtx.search.pinning import Pins, excess
-from dtx.search.problem import Budget
 from dtx.sharding import Layout
 from dtx.spec import Spec, match
 from dtx.spec.globs import shorten
 from dtx.spec.staging import STAGE_AXIS
-from dtx.spec.writing import amount_line, home_line, key_text, mesh_line, sizes_line, stages_line
+from dtx.spec.writing import amount_line, key_text, mesh_line, place_line, sizes_line, stages_line
 from dtx.text import counted, flops, rough, size
 
 _HEADER = "# Layouts found by dtx plan."
@@ -38,18 +38,23 @@ def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True
     }
     # Flags beat the spec, which a file cannot say, so each input is given by its own key.
     keys = {key: [key] for function in model.functions for key in function.input_keys}
-    shapes = [replace(entry, key=key) for key, entry in match(spec.shapes, keys, "input", spec, []).items()]
+    shapes = [
+        replace(entry, key=key)
+        for key, entry in match(spec.shapes, keys, "input", spec, []).items()
+    ]
     sections = {"shapes": [*map(sizes_line, shapes)], "samples": [*map(sizes_line, spec.samples)]}
     sections["assume"] = [amount_line(entry.key, entry.value) for entry in spec.assume]
     for section in ("inputs", "variables", "tensors", "outputs"):
         found = {name: layout for (where, name), layout in pins.items() if where == section}
         found = shorten(found, aliases[section]) if use_globs and section in aliases else found
-        sections[section] = [f"{key_text(pin.key)}: {_layout(pin.layout)}  # given" for pin in getattr(spec, section)]
+        sections[section] = [
+            f"{key_text(pin.key)}: {_layout(pin.layout)}  # given" for pin in getattr(spec, section)
+        ]
         sections[section] += [
             f"{key_text(key)}: {_layout(layout)}"
             for key, layout in sorted(found.items(), key=lambda pair: natural(pair[0]))
         ]
-    sections["place"] = [f"{home_line(home)}  # given" for home in spec.place]
+    sections["place"] = [f"{place_line(home)}  # given" for home in spec.place]
     limits = ((field.name, getattr(spec.limits, field.name)) for field in fields(spec.limits))
     sections["limits"] = [f"{name}: {_limit(name, limit.value)}" for name, limit in limits if limit]
     lines = [mesh_line(spec.mesh), *([stages_line(spec.stages)] if spec.stages else [])]
@@ -77,31 +82,51 @@ def cost_lines(plan: Plan, rates: Rates) -> Iterator[str]:
 
 
 def comment(lines: Sequence[str]) -> str:
-    wrapped = (textwrap.fill(line, 118, initial_indent="# ", subsequent_indent="#   ") for line in lines)
+    wrapped = (
+        textwrap.fill(line, 118, initial_indent="# ", subsequent_indent="#   ") for line in lines
+    )
     return "\n".join([_HEADER, *wrapped]) + "\n"
 
 
 def shortfall(plan: Plan, budget: Budget) -> list[str]:
     """Why even the smallest plan does not fit."""
     device = int(plan.device_weight_bytes().argmax())
-    weights = {weight: count for weight in plan.model.weights if (count := int(plan.weight_bytes(weight)[device]))}
+    weights = {
+        weight: count
+        for weight in plan.model.weights
+        if (count := int(plan.weight_bytes(weight)[device]))
+    }
     given = {pin.key for pin in plan.spec.variables if pin.line}
     sizes = Counter[str]()
     for weight, count in weights.items():
         pin = plan.pins.get(weight.handle)
         cause = f", pinned at {plan.spec.where(pin.line)}" if pin and pin.key in given else ""
-        if weight.handle in plan.homes.lines:
-            cause += f", placed at {plan.spec.where(plan.homes.lines[weight.handle])}"
-        sizes[f"weight {weight.name} {plan.place(weight).beside(_layout(plan.layout(weight.handle)))}{cause}"] = count
+        if weight.handle in plan.placements.lines:
+            cause += f", placed at {plan.spec.where(plan.placements.lines[weight.handle])}"
+        sizes[
+            f"weight {weight.name} {plan.place(weight).beside(_layout(plan.layout(weight.handle)))}{cause}"
+        ] = count
     if excess(plan, budget)[0]:
-        what, option, limit, least = "weights", "--max-device-weights", budget.weights, plan.most_weights()
+        what, option, limit, least = (
+            "weights",
+            "--max-device-weights",
+            budget.weights,
+            plan.most_weights(),
+        )
         ways_out = "use more devices"
     else:
-        what, option, limit, least = "memory", "--max-device-memory", budget.memory, plan.most_memory()
+        what, option, limit, least = (
+            "memory",
+            "--max-device-memory",
+            budget.memory,
+            plan.most_memory(),
+        )
         ways_out = "use more devices or smaller inputs"
         fullest = max(plan.signatures, key=lambda each: each.costs.peak.max())
         for value, count in fullest.costs.largest_at_peak:
-            sizes[f"tensor {value.name} {value.tiling.describe(value.dims, plan.micro_mesh)}"] += count
+            sizes[
+                f"tensor {value.name} {value.sharding.describe(value.dims, plan.micro_mesh)}"
+            ] += count
     return [
         f"no layouts fit in {size(limit or 0)} of {what} a device. The least found is {size(least)}, on the mesh "
         f"{mesh_title(plan.spec)}. The largest on the fullest device are:",
@@ -116,7 +141,9 @@ def mesh_title(spec: Spec) -> str:
 
 
 def duration(seconds: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us"))
+    scale, unit = next(
+        ((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us")
+    )
     return f"{seconds * scale:.3g} {unit}"
 
 

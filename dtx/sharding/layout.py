@@ -17,7 +17,7 @@ _REST = "..."
 
 
 @dataclass(frozen=True)
-class Split:
+class DimLayout:
     """How one dimension is split. Each of its `groups` equal parts is split alike."""
 
     axes: Axes = ()
@@ -28,7 +28,13 @@ class Split:
         return {"axes": axes, "groups": self.groups} if self.axes and self.groups > 1 else axes
 
     def __str__(self) -> str:
-        axes = "null" if not self.axes else self.axes[0] if len(self.axes) == 1 else f"[{', '.join(self.axes)}]"
+        axes = (
+            "null"
+            if not self.axes
+            else self.axes[0]
+            if len(self.axes) == 1
+            else f"[{', '.join(self.axes)}]"
+        )
         return f"{{axes: {axes}, groups: {self.groups}}}" if self.axes and self.groups > 1 else axes
 
     def ranges(self, size: int, mesh: Mesh, device: int) -> list[range]:
@@ -44,7 +50,7 @@ class Split:
 class Layout:
     """One Split for each dimension. If `rest` is set, any number of whole dimensions stand at that place."""
 
-    splits: tuple[Split, ...] = ()
+    dims: tuple[DimLayout, ...] = ()
     rest: int | None = None
 
     @classmethod
@@ -53,10 +59,14 @@ class Layout:
         if isinstance(written, str) and written.strip().startswith("sharding_specs:"):
             listed = written.strip().removeprefix("sharding_specs:").partition("mesh:")[0]
             written = [entry.strip() for entry in listed.split(",") if entry.strip()]
-        elif written is None or (isinstance(written, str) and written.lower() in ("replicated", *_NOT_SHARDED)):
+        elif written is None or (
+            isinstance(written, str) and written.lower() in ("replicated", *_NOT_SHARDED)
+        ):
             return cls(rest=0)
         if not isinstance(written, (list, tuple)):
-            raise InputError(f"{written!r} is not a layout: write one entry per dimension, as in [data, null]")
+            raise InputError(
+                f"{written!r} is not a layout: write one entry per dimension, as in [data, null]"
+            )
         entries = [_REST if entry is Ellipsis else entry for entry in written]
         if entries.count(_REST) > 1:
             raise InputError("a layout may hold ... only once")
@@ -66,12 +76,14 @@ class Layout:
         )
         for axis in layout.axes:
             if layout.axes.count(axis) > 1:
-                raise InputError(f"axis {axis!r} is used twice in {layout}; an axis can split only one dimension")
+                raise InputError(
+                    f"axis {axis!r} is used twice in {layout}; an axis can split only one dimension"
+                )
         return layout
 
     @property
     def axes(self) -> Axes:
-        return tuple(axis for split in self.splits for axis in split.axes)
+        return tuple(axis for split in self.dims for axis in split.axes)
 
     def check_axes(self, mesh: Mesh) -> None:
         for axis in self.axes:
@@ -80,27 +92,34 @@ class Layout:
 
     def for_shape(self, shape: Sequence[int | None]) -> Layout:
         """This layout with exactly one entry for each dimension of `shape`, where None is a dynamic size."""
-        missing = len(shape) - len(self.splits)
+        missing = len(shape) - len(self.dims)
         if missing < 0 or (missing and self.rest is None):
             shown = ", ".join("?" if size is None else str(size) for size in shape)
-            raise InputError(f"{self} has rank {len(self.splits)}, but the shape [{shown}] has rank {len(shape)}")
+            raise InputError(
+                f"{self} has rank {len(self.dims)}, but the shape [{shown}] has rank {len(shape)}"
+            )
         at = self.rest or 0
-        splits = self.splits[:at] + (Split(),) * missing + self.splits[at:]
+        splits = self.dims[:at] + (DimLayout(),) * missing + self.dims[at:]
         for split, size in zip(splits, shape, strict=True):
             if split.groups > 1 and (size is None or size % split.groups):
-                cause = "a dynamic size; fix it under `shapes`" if size is None else f"the size {size}"
+                cause = (
+                    "a dynamic size; fix it under `shapes`" if size is None else f"the size {size}"
+                )
                 raise InputError(f"{split.groups} groups do not divide {cause}")
         return Layout(splits)
 
     def local_shape(self, shape: Sequence[int], mesh: Mesh, device: int) -> tuple[int, ...]:
-        pairs = zip(self.for_shape(shape).splits, shape, strict=True)
+        pairs = zip(self.for_shape(shape).dims, shape, strict=True)
         return tuple(sum(map(len, split.ranges(size, mesh, device))) for split, size in pairs)
 
     def block(self, array: NDArray[Any], mesh: Mesh, device: int) -> NDArray[Any]:
         """The part of a global array that one device holds."""
-        for dim, split in enumerate(self.for_shape(array.shape).splits):
+        for dim, split in enumerate(self.for_shape(array.shape).dims):
             before = (slice(None),) * dim
-            parts = [array[(*before, slice(r.start, r.stop))] for r in split.ranges(array.shape[dim], mesh, device)]
+            parts = [
+                array[(*before, slice(r.start, r.stop))]
+                for r in split.ranges(array.shape[dim], mesh, device)
+            ]
             array = parts[0] if len(parts) == 1 else np.concatenate(parts, dim)
         return array
 
@@ -109,33 +128,41 @@ class Layout:
         return f"{name}/block_{mesh.index(device, self.axes)}"
 
     def to_json(self) -> list[Any]:
-        entries = [split.to_json() for split in self.splits]
-        return entries if self.rest is None else [*entries[: self.rest], _REST, *entries[self.rest :]]
+        entries = [split.to_json() for split in self.dims]
+        return (
+            entries if self.rest is None else [*entries[: self.rest], _REST, *entries[self.rest :]]
+        )
 
     def __str__(self) -> str:
-        entries = [str(split) for split in self.splits]
+        entries = [str(split) for split in self.dims]
         if self.rest is not None:
             entries.insert(self.rest, _REST)
         return f"[{', '.join(entries)}]"
 
 
-def _parse_split(entry: Any) -> Split:
+def _parse_split(entry: Any) -> DimLayout:
     if not isinstance(entry, dict):
-        return Split(_parse_axes(entry))
+        return DimLayout(_parse_axes(entry))
     for key in entry:
         if key not in ("axes", "groups"):
-            raise InputError(f"unknown key {key!r} in a layout.{nearest(str(key), ('axes', 'groups'))}")
+            raise InputError(
+                f"unknown key {key!r} in a layout.{nearest(str(key), ('axes', 'groups'))}"
+            )
     groups = entry.get("groups", 1)
     if "axes" not in entry or isinstance(groups, bool) or not isinstance(groups, int) or groups < 1:
-        raise InputError("a grouped dimension needs axes and a whole number of groups, as in {axes: model, groups: 3}")
+        raise InputError(
+            "a grouped dimension needs axes and a whole number of groups, as in {axes: model, groups: 3}"
+        )
     axes = _parse_axes(entry["axes"])
-    return Split(axes, groups if axes else 1)
+    return DimLayout(axes, groups if axes else 1)
 
 
 def _parse_axes(entry: Any) -> Axes:
     if entry is None or (isinstance(entry, str) and entry.lower() in _NOT_SHARDED):
         return ()
     names = entry if isinstance(entry, (list, tuple)) else [entry]
-    if not all(isinstance(name, str) and name.lower() not in (*_NOT_SHARDED, _REST) for name in names):
+    if not all(
+        isinstance(name, str) and name.lower() not in (*_NOT_SHARDED, _REST) for name in names
+    ):
         raise InputError(f"{entry!r} is not an axis: write an axis name, a list of them, or null")
     return tuple(names)

@@ -39,7 +39,9 @@ class Mesh(Mapping[str, int]):
         for item in axes.split(","):
             axis, _, size = (part.strip() for part in item.partition("="))
             if not re.fullmatch(r"[0-9]{1,18}", size):
-                raise InputError(f"bad mesh {text!r}: write each axis as NAME=SIZE, as in data=2,model=4")
+                raise InputError(
+                    f"bad mesh {text!r}: write each axis as NAME=SIZE, as in data=2,model=4"
+                )
             if axis in sizes:
                 raise InputError(f"bad mesh {text!r}: axis {axis!r} is given twice")
             sizes[axis] = int(size)
@@ -90,18 +92,31 @@ class Mesh(Mapping[str, int]):
 
     def groups(self, axes: Axes, among: Iterable[int] | None = None) -> list[list[int]]:
         """The sets of devices that differ only along these axes, each in block order."""
-        leaders = (each for each in (range(self.devices) if among is None else among) if self.index(each, axes) == 0)
-        return [[self.moved(leader, axes, index) for index in range(self.ways(axes))] for leader in leaders]
+        leaders = (
+            each
+            for each in (range(self.devices) if among is None else among)
+            if self.index(each, axes) == 0
+        )
+        return [
+            [self.moved(leader, axes, index) for index in range(self.ways(axes))]
+            for leader in leaders
+        ]
 
 
 def _check(sizes: dict[str, int], micro_batches: int) -> None:
     if not 0 < len(sizes) <= bounds.MAX_MESH_AXES:
-        raise InputError(f"a mesh needs 1 to {bounds.MAX_MESH_AXES} axes, as in data=2,model=4; got {len(sizes)}")
+        raise InputError(
+            f"a mesh needs 1 to {bounds.MAX_MESH_AXES} axes, as in data=2,model=4; got {len(sizes)}"
+        )
     for axis, size in sizes.items():
         if not isinstance(axis, str) or not _AXIS_NAME.fullmatch(axis) or axis.lower() in _RESERVED:
-            raise InputError(f"bad mesh: {axis!r} cannot name an axis; use a word such as data or model")
+            raise InputError(
+                f"bad mesh: {axis!r} cannot name an axis; use a word such as data or model"
+            )
         if isinstance(size, bool) or not isinstance(size, int) or size < 1:
-            raise InputError(f"bad mesh: axis {axis!r} has size {size!r}; give a whole number, 1 or more")
+            raise InputError(
+                f"bad mesh: axis {axis!r} has size {size!r}; give a whole number, 1 or more"
+            )
     if (devices := math.prod(sizes.values())) > bounds.MAX_DEVICES:
         raise InputError(f"the mesh has {devices:,} devices; the limit is {bounds.MAX_DEVICES:,}")
     if devices * micro_batches > bounds.MAX_DEVICES:

@@ -23,10 +23,16 @@ class Place:
         return cls(tuple((axis, tuple(sorted(listed[axis]))) for axis in sorted(listed)))
 
     def to_json(self) -> dict[str, int | list[int]]:
-        return {axis: each[0] if len(each) == 1 else list(each) for axis, each in self.indices if axis != MICRO}
+        return {
+            axis: each[0] if len(each) == 1 else list(each)
+            for axis, each in self.indices
+            if axis != MICRO
+        }
 
     def __str__(self) -> str:
-        return ", ".join(f"{axis}={'+'.join(map(str, each))}" for axis, each in self.indices if axis != MICRO)
+        return ", ".join(
+            f"{axis}={'+'.join(map(str, each))}" for axis, each in self.indices if axis != MICRO
+        )
 
     def beside(self, layout: str) -> str:
         return f"{layout} at {self}" if self.to_json() else layout
@@ -48,7 +54,9 @@ class Place:
 
     def covers(self, other: Place, mesh: Mesh) -> bool:
         """Whether it has all the real devices that the other has."""
-        return all({*other.along(axis, mesh)} <= {*each} for axis, each in self.indices if axis != MICRO)
+        return all(
+            {*other.along(axis, mesh)} <= {*each} for axis, each in self.indices if axis != MICRO
+        )
 
     def holders(self, mesh: Mesh) -> Sequence[int]:
         """For each device, the member that it turns to: itself, else the nearest before it, else the first."""
@@ -65,8 +73,13 @@ EVERYWHERE = Place()
 def _holders(place: Place, mesh: Mesh) -> Sequence[int]:
     found: Sequence[int] = range(mesh.devices)
     for axis, indices in (each for each in place.indices if each[0] in mesh):
-        nearest = [max((at for at in indices if at <= own), default=indices[0]) for own in range(mesh[axis])]
-        found = [mesh.moved(device, (axis,), nearest[mesh.index(device, (axis,))]) for device in found]
+        nearest = [
+            max((at for at in indices if at <= own), default=indices[0])
+            for own in range(mesh[axis])
+        ]
+        found = [
+            mesh.moved(device, (axis,), nearest[mesh.index(device, (axis,))]) for device in found
+        ]
     return found
 
 

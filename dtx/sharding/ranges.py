@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dtx.ir.dims import Dim, ceil_divide, clamp, distance, minimum, quotient, total
 from dtx.sharding.mesh import Axes, Mesh
-from dtx.sharding.tiling import Cuts, axes_of, block_range
+from dtx.sharding.tensor_sharding import Splits, axes_of, block_range
 
 MAX_RUNS = 256  # for one block; each run costs a few nodes
 
@@ -39,7 +39,9 @@ class Run:
             first, last = held.start - self.start, held.stop - self.start
         else:
             first, last = self.start - held.stop + 1, self.start - held.start + 1
-        first, last = (clamp(ceil_divide(end, abs(self.step)), 0, self.count) for end in (first, last))
+        first, last = (
+            clamp(ceil_divide(end, abs(self.step)), 0, self.count) for end in (first, last)
+        )
         return Run(self.start + first * self.step, last - first, self.step)
 
 
@@ -58,7 +60,7 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class HeldRun:
     """Consecutive indices that one block holds, from its own position `offset` on."""
 
     run: Run
@@ -67,18 +69,25 @@ class Stretch:
 
 
 @functools.lru_cache(maxsize=1024)
-def stretches(cuts: Cuts, size: Dim, mesh: Mesh) -> tuple[Stretch, ...] | None:
+def held_runs(splits: Splits, size: Dim, mesh: Mesh) -> tuple[HeldRun, ...] | None:
     """The whole dimension in ascending order; None if the stretches are too many, or dynamic in number."""
     found, ways = [(Run(0, size), 0)], 1
-    for cut in cuts:
-        period, parts = size // cut.outer, mesh.ways(cut.axes)
-        ranges = [block_range(cut.extent(size), parts, index) for index in range(parts)]
-        repeats = [cut.outer if run.count == size else quotient(run.count, period) for run, _ in found]
+    for split in splits:
+        period, parts = size // split.outer, mesh.ways(split.axes)
+        ranges = [block_range(split.extent(size), parts, index) for index in range(parts)]
+        repeats = [
+            split.outer if run.count == size else quotient(run.count, period) for run, _ in found
+        ]
         counts = [count for count in repeats if isinstance(count, int)]
         if len(counts) < len(repeats) or sum(counts) > MAX_RUNS * ways:
             return None
         found = [
-            (Run(run.start + period * repeat + start * cut.inner, (stop - start) * cut.inner), block * parts + index)
+            (
+                Run(
+                    run.start + period * repeat + start * split.inner, (stop - start) * split.inner
+                ),
+                block * parts + index,
+            )
             for (run, block), count in zip(found, counts, strict=True)
             for repeat in range(count)
             for index, (start, stop) in enumerate(ranges)
@@ -87,35 +96,43 @@ def stretches(cuts: Cuts, size: Dim, mesh: Mesh) -> tuple[Stretch, ...] | None:
     offsets: list[Dim] = [0] * ways
     result = []
     for run, block in found:
-        result.append(Stretch(run, block, offsets[block]))
+        result.append(HeldRun(run, block, offsets[block]))
         offsets[block] += run.count
     return tuple(result)
 
 
 @functools.lru_cache(maxsize=1024)
-def need_of(cuts: Cuts, size: Dim, mesh: Mesh) -> Need:
+def need_of(splits: Splits, size: Dim, mesh: Mesh) -> Need:
     """The indices that each block holds under these cuts."""
-    runs: list[list[Run]] = [[] for _ in range(mesh.ways(axes_of(cuts)))]
-    found = stretches(cuts, size, mesh)
+    runs: list[list[Run]] = [[] for _ in range(mesh.ways(axes_of(splits)))]
+    found = held_runs(splits, size, mesh)
     assert found is not None, "relayouts go through a view in which the stretches can be listed"
     for stretch in found:
         runs[stretch.block].append(stretch.run)
-    return Need(axes_of(cuts), tuple(map(tuple, runs)))
+    return Need(axes_of(splits), tuple(map(tuple, runs)))
 
 
 @functools.lru_cache(maxsize=1024)
-def need_of_stretch(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need:
+def need_of_broadcast(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need:
     """Each block's own indices; but if `size` is 1, that one index for every block of `result` that is not empty."""
     ways, is_one = mesh.ways(axes), _is_one(size)
-    own, wanted = ([Run.between(*block_range(each, ways, at)) for at in range(ways)] for each in (size, result))
+    own, wanted = (
+        [Run.between(*block_range(each, ways, at)) for at in range(ways)] for each in (size, result)
+    )
     rest = (1 - is_one) * size
     pairs = zip(own, wanted, strict=True)
     return Need(
-        axes, tuple((own[0].up_to(is_one * minimum(block.count, 1)), held.up_to(rest)) for held, block in pairs)
+        axes,
+        tuple(
+            (own[0].up_to(is_one * minimum(block.count, 1)), held.up_to(rest))
+            for held, block in pairs
+        ),
     )
 
 
-def need_of_blocks(size: Dim, leads: Sequence[Dim], stretches: bool, axes: Axes, mesh: Mesh) -> Need:
+def need_of_blocks(
+    size: Dim, leads: Sequence[Dim], stretches: bool, axes: Axes, mesh: Mesh
+) -> Need:
     """The blocks of the first of `leads` that is not 1. If `size` `stretches` and is 1, that index for each.
 
     Any block may then need any other's. Without counts, `need_of_stretch` shows that only the first can send.
@@ -125,8 +142,18 @@ def need_of_blocks(size: Dim, leads: Sequence[Dim], stretches: bool, axes: Axes,
         block = Run.between(*block_range(leads[-1], ways, at))
         for lead in reversed(leads[:-1]):
             own, yields = Run.between(*block_range(lead, ways, at)), _is_one(lead)
-            block = Run(own.start + yields * (block.start - own.start), own.count + yields * (block.count - own.count))
-        runs.append((Run(block.start * (1 - is_one), block.count + is_one * (minimum(block.count, 1) - block.count)),))
+            block = Run(
+                own.start + yields * (block.start - own.start),
+                own.count + yields * (block.count - own.count),
+            )
+        runs.append(
+            (
+                Run(
+                    block.start * (1 - is_one),
+                    block.count + is_one * (minimum(block.count, 1) - block.count),
+                ),
+            )
+        )
     return Need(axes, tuple(runs))
 
 

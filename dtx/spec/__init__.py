@@ -1,7 +1,18 @@
 """The spec: the mesh, sizes, layouts and limits that the user asks for. Knows nothing of graphs."""
 
 from dtx.spec.matching import match
-from dtx.spec.model import Amount, Assumption, Home, Limit, Limits, Pin, Runs, Sizes, Spec, Stages
+from dtx.spec.model import (
+    Amount,
+    Assumption,
+    Limit,
+    Limits,
+    Pin,
+    PlaceEntry,
+    Runs,
+    Sizes,
+    Spec,
+    Stages,
+)
 from dtx.spec.parser import parse_size, parse_spec, read_spec
 from dtx.spec.staging import STAGE_AXIS, StageFlags
 
@@ -9,10 +20,10 @@ __all__ = [
     "STAGE_AXIS",
     "Amount",
     "Assumption",
-    "Home",
     "Limit",
     "Limits",
     "Pin",
+    "PlaceEntry",
     "Runs",
     "Sizes",
     "Spec",

@@ -29,7 +29,9 @@ def shorten(wanted: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> di
 
     @functools.cache
     def matched(pattern: str) -> frozenset[str]:
-        return frozenset(name for alias in fnmatch.filter(owners, pattern) for name in owners[alias])
+        return frozenset(
+            name for alias in fnmatch.filter(owners, pattern) for name in owners[alias]
+        )
 
     keys: dict[str, T] = {}
     left = set(wanted)
@@ -46,7 +48,9 @@ def shorten(wanted: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> di
             savings = {pattern: saving(pattern, value) for pattern in safe}
             key = max(savings, key=lambda pattern: (savings[pattern], -len(pattern)), default=name)
             key, covered = (key, matched(key)) if savings.get(key, 0) > 0 else (name, {name})
-            keys |= {key: value} | {other: wanted[other] for other in sorted(covered) if wanted[other] != value}
+            keys |= {key: value} | {
+                other: wanted[other] for other in sorted(covered) if wanted[other] != value
+            }
             left -= covered
     return keys
 
@@ -57,7 +61,9 @@ def _patterns(name: str) -> Iterator[str]:
     tails = ("/".join(["*", *parts[start:]]) for start in range(1, len(parts) - _KEPT_PARTS + 1))
     for tail in ("/".join(parts), *tails):
         yield tail
-        yield from (f"{tail[: number.start()]}*{tail[number.end() :]}" for number in NUMBER.finditer(tail))
+        yield from (
+            f"{tail[: number.start()]}*{tail[number.end() :]}" for number in NUMBER.finditer(tail)
+        )
         yield NUMBER.sub("*", tail)
         for number in NUMBER.finditer(tail):
             yield f"{tail[: number.start()]}*{_PARITIES[int(number[0][-1]) % 2]}{tail[number.end() :]}"

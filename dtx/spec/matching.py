@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from dtx.errors import nearest
-from dtx.spec.model import Assumption, Home, Pin, Sizes, Spec
+from dtx.spec.model import Assumption, Pin, PlaceEntry, Sizes, Spec
 
 K = TypeVar("K")
-E = TypeVar("E", bound=Pin | Sizes | Assumption | Home)
+E = TypeVar("E", bound=Pin | Sizes | Assumption | PlaceEntry)
 
 _MAX_SUGGESTIONS = 20  # each one reads every name
 _SHORTLIST = 40
@@ -57,7 +57,11 @@ def match(
         for other in others:
             if (first.key, other.key) not in reported and not _agree(first, other):
                 reported.add((first.key, other.key))
-                way_out = "Remove one of them." if highest % 2 else f"Narrow a glob, or give that {kind} by its name."
+                way_out = (
+                    "Remove one of them."
+                    if highest % 2
+                    else f"Narrow a glob, or give that {kind} by its name."
+                )
                 faults.append(
                     f"{spec.where(other.line)}: {other.key!r} disagrees with {first.key!r} "
                     f"({spec.where(first.line)}) on the {kind} {names[thing][0]}. {way_out}"
@@ -69,9 +73,9 @@ def _agree(first: E, other: E) -> bool:
     if not isinstance(first, Pin) or not isinstance(other, Pin):
         return replace(first, key="", line=0) == replace(other, key="", line=0)
     layouts = (first.layout, other.layout)
-    ranks = {len(layout.splits) for layout in layouts if layout.rest is None}
-    rank = max(ranks, default=sum(len(layout.splits) for layout in layouts))
-    if len(ranks) > 1 or any(len(layout.splits) > rank for layout in layouts):
+    ranks = {len(layout.dims) for layout in layouts if layout.rest is None}
+    rank = max(ranks, default=sum(len(layout.dims) for layout in layouts))
+    if len(ranks) > 1 or any(len(layout.dims) > rank for layout in layouts):
         return False
     return first.layout.for_shape([0] * rank) == other.layout.for_shape([0] * rank)
 
@@ -100,7 +104,9 @@ class _NameIndex:
         key = key[-200:].strip("*")
         trigrams = {key[at : at + 3] for at in range(len(key) - 2)}
         shortlist = heapq.nlargest(
-            _SHORTLIST, self._names, key=lambda name: (sum(map(name.__contains__, trigrams)), -len(name))
+            _SHORTLIST,
+            self._names,
+            key=lambda name: (sum(map(name.__contains__, trigrams)), -len(name)),
         )
         some = f" The model has: {', '.join(shortlist[:3])}{', ...' if len(shortlist) > 3 else '.'}"
         return nearest(key, shortlist) or (some if shortlist else " The model has none.")

@@ -20,7 +20,7 @@ class Pin:
 
 
 @dataclass(frozen=True)
-class Home:
+class PlaceEntry:
     """The indices along some axes of the devices that are to hold whatever `key` matches."""
 
     key: str
@@ -57,7 +57,9 @@ class Runs:
     sides: tuple[tuple[str, int], ...]
 
 
-Amount: TypeAlias = float | tuple[int | None, ...] | Runs  # a number, a shape or a vector, or the runs of a branch
+Amount: TypeAlias = (
+    float | tuple[int | None, ...] | Runs
+)  # a number, a shape or a vector, or the runs of a branch
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,10 @@ class Spec:
     limits: Limits = Limits()
     faults: tuple[str, ...] = ()
     stages: Stages | None = None
-    place: tuple[Home, ...] = ()
-    quotes: Mapping[int, str] = field(default_factory=dict, compare=False)  # entries as written, by their first lines
+    place: tuple[PlaceEntry, ...] = ()
+    quotes: Mapping[int, str] = field(
+        default_factory=dict, compare=False
+    )  # entries as written, by their first lines
 
     @property
     def pins(self) -> tuple[Pin, ...]:

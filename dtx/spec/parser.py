@@ -13,14 +13,32 @@ from dtx import bounds
 from dtx.errors import InputError, SpecError, nearest
 from dtx.sharding import Layout, Mesh
 from dtx.spec import tree
-from dtx.spec.model import Amount, Assumption, Home, Limit, Limits, Pin, Runs, Sizes, Spec, Stages
+from dtx.spec.model import (
+    Amount,
+    Assumption,
+    Limit,
+    Limits,
+    Pin,
+    PlaceEntry,
+    Runs,
+    Sizes,
+    Spec,
+    Stages,
+)
 from dtx.spec.staging import StageFlags, check_stages, parse_indices, parse_stages
 from dtx.spec.tree import Node
 
 MeshArgument = Mesh | str | Mapping[str, int] | None
 SizesArgument = Sequence[str] | Mapping[str, Any]
 
-_QUOTED = ("assume", "inputs", "variables", "tensors", "outputs", "place")  # Causes and warnings name their lines.
+_QUOTED = (
+    "assume",
+    "inputs",
+    "variables",
+    "tensors",
+    "outputs",
+    "place",
+)  # Causes and warnings name their lines.
 _LISTS = ("shapes", "samples", *_QUOTED, "limits")
 _SECTIONS = ("mesh", "stages", *_LISTS)
 _LIMITS = tuple(field.name for field in fields(Limits))
@@ -31,7 +49,9 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgtp", 1)
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
-_TOO_LARGE = f"a spec may be at most {bounds.MAX_SPEC_BYTES:,} bytes long. Use globs for repeated layers."
+_TOO_LARGE = (
+    f"a spec may be at most {bounds.MAX_SPEC_BYTES:,} bytes long. Use globs for repeated layers."
+)
 
 
 def read_spec(
@@ -81,7 +101,9 @@ def parse_size(text: str | int) -> int:
     written = str(text).strip().replace("_", "").lower()
     found = re.fullmatch(r"([0-9]{1,24}(?:\.[0-9]{1,24})?(?:e\+?[0-9]{1,2})?) *([a-z]*)", written)
     if not found or found[2] not in _UNITS:
-        raise InputError(f"{text!r} is not a size: write a number of bytes, or add a unit, as in 64MiB or 2GB")
+        raise InputError(
+            f"{text!r} is not a size: write a number of bytes, or add a unit, as in 64MiB or 2GB"
+        )
     return int(Fraction(found[1]) * _UNITS[found[2]])
 
 
@@ -104,7 +126,12 @@ class _Parser:
             self.fault(line, f"{subject}: {error}" if subject else str(error))
 
     def parse(
-        self, root: Node, mesh: MeshArgument, shapes: SizesArgument, samples: SizesArgument, staging: StageFlags
+        self,
+        root: Node,
+        mesh: MeshArgument,
+        shapes: SizesArgument,
+        samples: SizesArgument,
+        staging: StageFlags,
     ) -> Spec:
         if not isinstance(root.value, dict | None):
             self.fault(root.line, f"a spec is a mapping with the sections {', '.join(_SECTIONS)}")
@@ -121,14 +148,18 @@ class _Parser:
             chosen = self._mesh(tree.from_python(mesh).plain(), None)
         is_bad = chosen is None and (mesh is not None or has_mesh)
         staging = staging._replace(mesh_is_flag=mesh is not None)
-        chosen, stages = (None, None) if is_bad else self._stages(sections.get("stages"), chosen, staging)
+        chosen, stages = (
+            (None, None) if is_bad else self._stages(sections.get("stages"), chosen, staging)
+        )
         quoted = [node for name in _QUOTED for node in entries[name].values()]
         spec = replace(
             self._spec,
-            quotes=tree.quote(self._text, [*quoted, sections["stages"]] if "stages" in sections else quoted),
+            quotes=tree.quote(
+                self._text, [*quoted, sections["stages"]] if "stages" in sections else quoted
+            ),
             mesh=chosen,
             stages=stages,
-            place=self._homes(entries["place"], chosen),
+            place=self._placements(entries["place"], chosen),
             shapes=self._sizes(entries["shapes"], shapes),
             samples=self._sizes(entries["samples"], samples),
             assume=self._assumptions(entries["assume"]),
@@ -141,14 +172,20 @@ class _Parser:
         if is_bad:
             raise SpecError(self._listed())
         for pin in (pin for pin in spec.pins if stages and stages.axis in pin.layout.axes):
-            self.fault(pin.line, f"{pin.key}: the axis of `stages` cannot split a tensor too. Add another to the mesh.")
+            self.fault(
+                pin.line,
+                f"{pin.key}: the axis of `stages` cannot split a tensor too. Add another to the mesh.",
+            )
         return replace(spec, faults=self._listed())
 
     def _entries(self, section: str, node: Node | None) -> dict[str, Node]:
         if node is None or node.value is None or node.value == []:
             return {}
         if not isinstance(node.value, dict):
-            self.fault(node.line, f"under {section}, write one `name: value` to a line, with a space after the colon")
+            self.fault(
+                node.line,
+                f"under {section}, write one `name: value` to a line, with a space after the colon",
+            )
             return {}
         return node.value
 
@@ -161,7 +198,9 @@ class _Parser:
             raise InputError("bad mesh: write the axes and their sizes, as in {data: 2, model: 4}")
         return None
 
-    def _stages(self, node: Node | None, mesh: Mesh | None, flags: StageFlags) -> tuple[Mesh | None, Stages | None]:
+    def _stages(
+        self, node: Node | None, mesh: Mesh | None, flags: StageFlags
+    ) -> tuple[Mesh | None, Stages | None]:
         written = None
         if node and node.value is not None:
             with self._noting(node.line, "stages"):
@@ -177,12 +216,12 @@ class _Parser:
             return mesh, stages
         return mesh, None
 
-    def _homes(self, entries: dict[str, Node], mesh: Mesh | None) -> tuple[Home, ...]:
-        homes = []
+    def _placements(self, entries: dict[str, Node], mesh: Mesh | None) -> tuple[PlaceEntry, ...]:
+        placements = []
         for key, node in entries.items():
             with self._noting(node.line, key):
-                homes.append(Home(key, parse_indices(node.plain(), mesh), node.line))
-        return tuple(homes)
+                placements.append(PlaceEntry(key, parse_indices(node.plain(), mesh), node.line))
+        return tuple(placements)
 
     def _pins(self, entries: dict[str, Node], mesh: Mesh | None) -> tuple[Pin, ...]:
         pins = []
@@ -229,7 +268,9 @@ class _Parser:
             if key not in _LIMITS:
                 self.fault(node.line, f"unknown limit {key!r}.{_choices(key, _LIMITS)}")
             elif node.value is None:
-                self.fault(node.line, f"the limit {key} has no value. Give one, or remove the line.")
+                self.fault(
+                    node.line, f"the limit {key} has no value. Give one, or remove the line."
+                )
             else:
                 with self._noting(node.line, key):
                     limits[key] = Limit(_parse_limit(key, node.plain()), node.line)
@@ -249,7 +290,9 @@ def _parse_sizes(written: Any) -> tuple[int | None, ...]:
     words = [str(size).strip().lower() for size in written]
     for word in words:
         if word not in _DYNAMIC and not re.fullmatch(r"[0-9]{1,18}", word):
-            raise InputError(f"{word!r} is not a size: write whole numbers, as in 8,128; null keeps a size dynamic")
+            raise InputError(
+                f"{word!r} is not a size: write whole numbers, as in 8,128; null keeps a size dynamic"
+            )
     return tuple(None if word in _DYNAMIC else int(word) for word in words)
 
 
@@ -261,7 +304,9 @@ def _parse_count(written: Any) -> int:
 
 def _parse_number(written: Any) -> float:
     if not re.fullmatch(r"-?[0-9]{1,19}(\.[0-9]{1,18})?", str(written)):
-        raise InputError(f"{written!r} is not a number: write a count, a shape in brackets, or {{then: 1, else: 9}}")
+        raise InputError(
+            f"{written!r} is not a number: write a count, a shape in brackets, or {{then: 1, else: 9}}"
+        )
     return float(written) if "." in str(written) else int(written)
 
 
@@ -273,7 +318,8 @@ def _parse_amount(written: Any) -> Amount:
     elif isinstance(written, list):
         is_open = (str(each).lower() in _DYNAMIC and str(each) != "-1" for each in written)
         numbers = amount = tuple(
-            None if flag else round(_parse_number(each)) for each, flag in zip(written, is_open, strict=True)
+            None if flag else round(_parse_number(each))
+            for each, flag in zip(written, is_open, strict=True)
         )
     else:
         numbers = [amount := _parse_number(written)]

@@ -24,15 +24,21 @@ class StageFlags(NamedTuple):
             return mesh, written
         stages = written or Stages(STAGE_AXIS)
         sizes = dict(mesh or {})
-        count = sizes.get(stages.axis, 1) if self.stages is None else _counted("--stages", self.stages)
+        count = (
+            sizes.get(stages.axis, 1) if self.stages is None else _counted("--stages", self.stages)
+        )
         if self.mesh_is_flag and sizes.get(stages.axis, count) != count:
             raise InputError(
                 f"--stages {count} and --mesh {stages.axis}={sizes[stages.axis]} disagree on the number of stages. "
                 f"Give one of them, or another name to the axis in --mesh."
             )
-        sizes = {**sizes, stages.axis: count} if stages.axis in sizes else {stages.axis: count, **sizes}
+        sizes = (
+            {**sizes, stages.axis: count} if stages.axis in sizes else {stages.axis: count, **sizes}
+        )
         if self.micro_batches is not None:
-            stages = replace(stages, stated_batches=_micro_batches("--micro-batches", self.micro_batches))
+            stages = replace(
+                stages, stated_batches=_micro_batches("--micro-batches", self.micro_batches)
+            )
         return Mesh(sizes), stages
 
 
@@ -41,7 +47,9 @@ def parse_stages(written: Any, line: int) -> Stages:
         raise InputError("name a mesh axis, as in {axis: stage, micro_batches: 8}")
     for key in written:
         if key not in _KEYS:
-            raise InputError(f"unknown key {key!r}.{nearest(key, _KEYS, 1) or ' Choose from: axis, micro_batches.'}")
+            raise InputError(
+                f"unknown key {key!r}.{nearest(key, _KEYS, 1) or ' Choose from: axis, micro_batches.'}"
+            )
     if not isinstance(axis := written.get("axis", STAGE_AXIS), str):
         raise InputError(f"{axis!r} is not an axis: name one of the mesh, as in {{axis: stage}}")
     batches = written.get("micro_batches")
@@ -58,11 +66,15 @@ def parse_indices(written: Any, mesh: Mesh | None) -> tuple[tuple[str, int], ...
         raise InputError("write a mesh axis and an index along it, as in {stage: 0}")
     for axis, index in written.items():
         if isinstance(index, bool) or not isinstance(index, int) or index < 0:
-            raise InputError(f"{index!r} is not an index along {axis}: write a whole number, from 0")
+            raise InputError(
+                f"{index!r} is not an index along {axis}: write a whole number, from 0"
+            )
         if mesh is not None:
             _check_axis(axis, mesh)
             if index >= mesh[axis]:
-                raise InputError(f"the axis {axis} has the indices 0 to {mesh[axis] - 1}, and not {index}")
+                raise InputError(
+                    f"the axis {axis} has the indices 0 to {mesh[axis] - 1}, and not {index}"
+                )
     return tuple(sorted(written.items()))
 
 

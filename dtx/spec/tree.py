@@ -50,7 +50,9 @@ def from_python(value: Any, depth: int = 0) -> Node:
         return Node({str(key): from_python(item, depth + 1) for key, item in value.items()}, 0)
     if isinstance(value, (list, tuple)):
         return Node([from_python(item, depth + 1) for item in value], 0)
-    return Node(int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value, 0)
+    return Node(
+        int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value, 0
+    )
 
 
 def _with_plain_spaces(text: str) -> str:
@@ -61,8 +63,14 @@ def quote(text: str, entries: Iterable[Node]) -> dict[int, str]:
     """Entries of mappings as `text` has them, by their first lines."""
     lines = _with_plain_spaces(text).splitlines()
     ends = dict(sorted((entry.line, entry.last_line) for entry in entries if entry.line))
-    found = {first: textwrap.dedent("\n".join(map(str.rstrip, lines[first - 1 : end]))) for first, end in ends.items()}
-    return {line: each[:_LONGEST_QUOTE] + "..." * (len(each) > _LONGEST_QUOTE) for line, each in found.items()}
+    found = {
+        first: textwrap.dedent("\n".join(map(str.rstrip, lines[first - 1 : end])))
+        for first, end in ends.items()
+    }
+    return {
+        line: each[:_LONGEST_QUOTE] + "..." * (len(each) > _LONGEST_QUOTE)
+        for line, each in found.items()
+    }
 
 
 def from_yaml(text: str, name: str, fault: Callable[[int, str], None]) -> Node:
@@ -98,7 +106,9 @@ class _Builder:
 
     def _following(self, events: Iterator[Any]) -> Iterator[Any]:
         for event in events:
-            if event.end_mark.index > event.start_mark.index:  # The end of a block is empty, and on a later line.
+            if (
+                event.end_mark.index > event.start_mark.index
+            ):  # The end of a block is empty, and on a later line.
                 self._last_line = event.end_mark.line + 1
             yield event
 
@@ -108,7 +118,9 @@ class _Builder:
             if isinstance(event, yaml.NodeEvent):
                 node = self._node(event, 0)
                 if node.value is not None and root.value is not None:
-                    self._refuse(node.line, "a second YAML document starts here; remove the --- before it")
+                    self._refuse(
+                        node.line, "a second YAML document starts here; remove the --- before it"
+                    )
                 root = root if node.value is None else node
         return root
 
@@ -119,7 +131,10 @@ class _Builder:
         line, before = event.start_mark.line + 1, self._count
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                self._refuse(line, f"*{event.anchor} refers to no earlier anchor. If it is a glob, put it in quotes")
+                self._refuse(
+                    line,
+                    f"*{event.anchor} refers to no earlier anchor. If it is a glob, put it in quotes",
+                )
             node = self._anchors[event.anchor]
             self._admit(line, node.count, depth + node.depth)
             return node
@@ -129,9 +144,18 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             node = Node(_scalar(event), line)
         else:
-            value = self._mapping(depth) if isinstance(event, yaml.MappingStartEvent) else self._sequence(depth)
+            value = (
+                self._mapping(depth)
+                if isinstance(event, yaml.MappingStartEvent)
+                else self._sequence(depth)
+            )
             children = value.values() if isinstance(value, dict) else value
-            node = Node(value, line, self._count - before, 1 + max((child.depth for child in children), default=0))
+            node = Node(
+                value,
+                line,
+                self._count - before,
+                1 + max((child.depth for child in children), default=0),
+            )
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
@@ -141,7 +165,10 @@ class _Builder:
         if depth > bounds.MAX_SPEC_DEPTH:
             self._refuse(line, _TOO_DEEP)
         if self._count > bounds.MAX_SPEC_VALUES:
-            self._refuse(line, f"the spec holds more than {bounds.MAX_SPEC_VALUES:,} values once aliases are expanded")
+            self._refuse(
+                line,
+                f"the spec holds more than {bounds.MAX_SPEC_VALUES:,} values once aliases are expanded",
+            )
 
     def _until_end(self) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
@@ -157,7 +184,9 @@ class _Builder:
             line = event.start_mark.line + 1
             parsed = self._node(event, depth + 1).value
             if isinstance(parsed, (list, dict)):
-                self._refuse(line, "a key must be a name; put it in quotes if it starts with [ or {")
+                self._refuse(
+                    line, "a key must be a name; put it in quotes if it starts with [ or {"
+                )
             key = event.value if isinstance(event, yaml.ScalarEvent) else str(parsed)
             node = self._node(next(self._events), depth + 1)
             if key == "<<":
@@ -167,7 +196,10 @@ class _Builder:
                     for name, item in source.value.items():
                         merged.setdefault(name, item)
             elif key in own:
-                self._fault(line, f"{key!r} is given twice, first on line {own[key].line}. Remove one, or merge them.")
+                self._fault(
+                    line,
+                    f"{key!r} is given twice, first on line {own[key].line}. Remove one, or merge them.",
+                )
             else:
                 own[key] = replace(node, line=line, last_line=self._last_line)
         return merged | own
@@ -178,5 +210,9 @@ def _scalar(event: Any) -> str | int | None:
     if event.style or event.tag == "tag:yaml.org,2002:str":
         return text
     return (
-        None if text in _NULLS else int(text.replace("_", "").removesuffix(".0")) if _INTEGER.fullmatch(text) else text
+        None
+        if text in _NULLS
+        else int(text.replace("_", "").removesuffix(".0"))
+        if _INTEGER.fullmatch(text)
+        else text
     )

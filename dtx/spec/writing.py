@@ -7,7 +7,7 @@ import re
 import yaml
 
 from dtx.sharding import Mesh
-from dtx.spec.model import Amount, Home, Runs, Sizes, Stages
+from dtx.spec.model import Amount, PlaceEntry, Runs, Sizes, Stages
 
 _PLAIN = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./-]*", re.ASCII)
 
@@ -15,8 +15,12 @@ _PLAIN = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./
 def key_text(name: str) -> str:
     if _PLAIN.fullmatch(name):
         return name
-    quoted = yaml.dump(name, default_style='"', allow_unicode=name.isprintable(), width=math.inf).strip()
-    return re.sub(r"\?(?= *[,\]])", r"\\x3f", quoted)  # The reader takes [?, for a dynamic size, even in quotes.
+    quoted = yaml.dump(
+        name, default_style='"', allow_unicode=name.isprintable(), width=math.inf
+    ).strip()
+    return re.sub(
+        r"\?(?= *[,\]])", r"\\x3f", quoted
+    )  # The reader takes [?, for a dynamic size, even in quotes.
 
 
 def mesh_line(mesh: Mesh) -> str:
@@ -27,7 +31,7 @@ def stages_line(stages: Stages) -> str:
     return f"stages: {{axis: {key_text(stages.axis)}, micro_batches: {stages.micro_batches}}}"
 
 
-def home_line(home: Home) -> str:
+def place_line(home: PlaceEntry) -> str:
     return f"{key_text(home.key)}: {{{', '.join(f'{key_text(axis)}: {index}' for axis, index in home.at)}}}"
 
 

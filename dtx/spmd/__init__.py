@@ -16,5 +16,15 @@ from dtx.spmd.collectives import (
     Route,
     Send,
 )
-from dtx.spmd.kernels import Assignment, BlockSize, ByRule, Check, Constant, Label, Primitive, RunWhole, Work
+from dtx.spmd.kernels import (
+    Assignment,
+    BlockSize,
+    ByRule,
+    Check,
+    Constant,
+    Label,
+    Primitive,
+    RunReplicated,
+    Work,
+)
 from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step, held_as

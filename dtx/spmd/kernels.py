@@ -9,27 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.ir import Dim, Requirement, Shape
-from dtx.sharding import Axes, Cuts, Meter, PerDevice, Tiling
+from dtx.sharding import Axes, CostModel, PerDevice, Sharding, Splits
 
 Label: TypeAlias = str | int
-Assignment: TypeAlias = dict[Label, Cuts]
+Assignment: TypeAlias = dict[Label, Splits]
 
 
 @dataclass(frozen=True)
 class ByRule:
     """The step's op on each device's blocks, as its rule writes it."""
 
-    part: str  # one of the rule's `parts`; empty for the op itself
+    hook: str  # one of the rule's `parts`; empty for the op itself
     assignment: Assignment
     sizes: Mapping[Label, Dim]
     positions: tuple[int, ...]  # under which the rule finds the step's inputs
 
 
 @dataclass(frozen=True)
-class RunWhole:
+class RunReplicated:
     """The step's op, unchanged, on whole operands."""
 
-    copied: tuple[int, ...] = ()  # these inputs are the values of split variables; the op gets a temporary variable
+    copied: tuple[
+        int, ...
+    ] = ()  # these inputs are the values of split variables; the op gets a temporary variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +65,7 @@ class Primitive(enum.Enum):
     ASSIGN = "AssignVariableOp"
 
 
-Kernel: TypeAlias = ByRule | RunWhole | Constant | Check | BlockSize | Primitive
+Kernel: TypeAlias = ByRule | RunReplicated | Constant | Check | BlockSize | Primitive
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,13 @@ class Work:
 
     flops: Dim
     shape: Shape
-    tiling: Tiling
+    sharding: Sharding
 
-    def shares(self, meter: Meter) -> PerDevice:
-        whole = max(int(meter.elements(self.shape, Tiling.whole(len(self.shape)))[0]), 1)
-        flops = max(meter.size(self.flops), 0)
-        return np.asarray(np.rint(meter.elements(self.shape, self.tiling) / whole * flops), np.int64)
+    def shares(self, cost_model: CostModel) -> PerDevice:
+        whole = max(
+            int(cost_model.elements(self.shape, Sharding.replicated(len(self.shape)))[0]), 1
+        )
+        flops = max(cost_model.size(self.flops), 0)
+        return np.asarray(
+            np.rint(cost_model.elements(self.shape, self.sharding) / whole * flops), np.int64
+        )

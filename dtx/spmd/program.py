@@ -7,8 +7,19 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from dtx.ir import HALVES, DType, Effect, Node, Shape, Value
 from dtx.ir.dtypes import negative_zero
-from dtx.sharding import EVERYWHERE, Axes, Mesh, Meter, Need, PerDevice, Place, Reducer, Tiling, axes_of
-from dtx.sharding.tiling import local_size
+from dtx.sharding import (
+    EVERYWHERE,
+    Axes,
+    CostModel,
+    Mesh,
+    Need,
+    PerDevice,
+    Place,
+    Reducer,
+    Sharding,
+    axes_of,
+)
+from dtx.sharding.tensor_sharding import local_size
 from dtx.spmd.kernels import Kernel, Work
 
 
@@ -16,42 +27,55 @@ from dtx.spmd.kernels import Kernel, Work
 class Sharded(Value):
     """A global tensor as the devices hold it. `producer` is the op of the model that it stems from."""
 
-    tiling: Tiling = field(default_factory=lambda: Tiling(()))
-    ragged: Mapping[int, Need] = field(default_factory=dict)  # dimensions that hold halos or candidates
-    spread: Axes = ()  # along these, each device has its own part of a list's items, or its own routes
+    sharding: Sharding = field(default_factory=lambda: Sharding(()))
+    ragged: Mapping[int, Need] = field(
+        default_factory=dict
+    )  # dimensions that hold halos or candidates
+    per_device_axes: Axes = ()  # along these, each device has its own part of a list's items, or its own routes
     at: Place = EVERYWHERE
 
     @property
     def varying(self) -> set[str]:
         """The axes along which devices hold different blocks."""
-        cut = (self.ragged[dim].axes if dim in self.ragged else axes_of(c) for dim, c in enumerate(self.tiling.dims))
-        return {*self.tiling.pending, *self.spread}.union(*cut)
+        split = (
+            self.ragged[dim].axes if dim in self.ragged else axes_of(c)
+            for dim, c in enumerate(self.sharding.dims)
+        )
+        return {*self.sharding.pending, *self.per_device_axes}.union(*split)
 
     @property
     def carried(self) -> DType:
         """The type of its blocks. Partial sums and products of halves could overflow or cancel, so are float32."""
-        is_partial = self.tiling.reducer in (Reducer.ADD, Reducer.MUL)
+        is_partial = self.sharding.reducer in (Reducer.ADD, Reducer.MUL)
         return DType.float32 if is_partial and self.dtype in HALVES else self.dtype
 
     @property
     def nothing(self) -> complex:
         """The element of a device that has nothing to add."""
-        return negative_zero(self.dtype) if self.tiling.reducer == Reducer.PICK else 0
+        return negative_zero(self.dtype) if self.sharding.reducer == Reducer.PICK else 0
 
     def local_shape(self, mesh: Mesh, device: int) -> Shape:
         return tuple(
-            self.ragged[dim].count(mesh, device) if dim in self.ragged else local_size(cuts, size, mesh, device)
-            for dim, (size, cuts) in enumerate(zip(self.dims, self.tiling.dims, strict=True))
+            self.ragged[dim].count(mesh, device)
+            if dim in self.ragged
+            else local_size(splits, size, mesh, device)
+            for dim, (size, splits) in enumerate(zip(self.dims, self.sharding.dims, strict=True))
         )
 
-    def local_bytes(self, meter: Meter) -> PerDevice:
+    def local_bytes(self, cost_model: CostModel) -> PerDevice:
         is_counted = self.dtype == DType.variant or self.shape is None
-        items = -(-meter.amounts.get(self.name, 1) // meter.mesh.ways(self.spread)) if is_counted else 1
-        return meter.elements(self.dims, self.tiling, self.ragged) * ((self.held or self.carried).size * items)
+        items = (
+            -(-cost_model.amounts.get(self.name, 1) // cost_model.mesh.ways(self.per_device_axes))
+            if is_counted
+            else 1
+        )
+        return cost_model.elements(self.dims, self.sharding, self.ragged) * (
+            (self.held or self.carried).size * items
+        )
 
 
-def held_as(value: Value, tiling: Tiling) -> Sharded:
-    """The same tensor under a tiling."""
+def held_as(value: Value, sharding: Sharding) -> Sharded:
+    """The same tensor under a sharding."""
     return Sharded(
         value.name,
         value.dtype,
@@ -63,7 +87,7 @@ def held_as(value: Value, tiling: Tiling) -> Sharded:
         list_length=value.list_length,
         list_limit=value.list_limit,
         locality=value.locality,
-        tiling=tiling,
+        sharding=sharding,
     )
 
 
@@ -76,13 +100,20 @@ class Step:
     effect: Effect = Effect.NONE
     regions: Sequence[Program] = ()
     leaders: Axes = ()  # along these axes only the first device has the results, until another needs them
-    apart: Axes = ()  # along these, devices share out a loop's turns, and each runs its own
+    map_axes: Axes = ()  # along these, devices share out a loop's turns, and each runs its own
     fails: bool = False  # on some operands, so it runs even if its results are not used
     at: Place = EVERYWHERE  # the devices that run it; of a transfer, those that receive
 
-    def runs(self, meter: Meter) -> Sequence[float]:
+    def runs(self, cost_model: CostModel) -> Sequence[float]:
         """Of each of its regions, on a device. A branch may have none stated."""
-        return [count / meter.mesh.ways(self.apart) for count in meter.runs.get(self.node, ())] if self.regions else ()
+        return (
+            [
+                count / cost_model.mesh.ways(self.map_axes)
+                for count in cost_model.runs.get(self.node, ())
+            ]
+            if self.regions
+            else ()
+        )
 
     @property
     def has_flops(self) -> bool:
@@ -109,7 +140,7 @@ class Compute(Step):
 
     kernel: Kernel
     once: bool = False  # device 0 alone runs it
-    fragile: bool = False  # the kernel fails on empty blocks
+    fails_on_empty: bool = False  # the kernel fails on empty blocks
     view: bool = False  # the result shares the operand's memory
     work: Work | None = None  # by default, one operation for each element
 

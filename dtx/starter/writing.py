@@ -14,7 +14,7 @@ from dtx.report.building import build_report
 from dtx.report.document import Report
 from dtx.report.names import natural
 from dtx.report.wording import basis
-from dtx.sharding import Layout, Mesh, Split
+from dtx.sharding import DimLayout, Layout, Mesh
 from dtx.spec import Pin, Spec, match, parse_spec
 from dtx.spec.globs import shorten
 from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line, stages_line
@@ -81,7 +81,11 @@ class _Starter:
         yield from ("", "inputs:", *_aligned(list(self._inputs())))
         yield from ("", *self._variables())
         functions = self._analysis.model.functions
-        outputs = {key: v for each in functions for key, v in zip(each.output_keys, each.graph.results, strict=True)}
+        outputs = {
+            key: v
+            for each in functions
+            for key, v in zip(each.output_keys, each.graph.results, strict=True)
+        }
         yield from (
             "",
             "outputs:",
@@ -90,33 +94,52 @@ class _Starter:
 
     def _inputs(self) -> Iterator[tuple[str, str]]:
         model = self._analysis.model
-        types = {key: _type(value) for each in model.functions for key, value in each.inputs.items()}
-        return self._entries(self._input_layouts(), {keys[0]: keys for keys in model.input_names.values()}, types)
+        types = {
+            key: _type(value) for each in model.functions for key, value in each.inputs.items()
+        }
+        return self._entries(
+            self._input_layouts(), {keys[0]: keys for keys in model.input_names.values()}, types
+        )
 
     def _input_layouts(self) -> dict[str, Layout]:
         functions, values = self._analysis.model.functions, defaultdict(list)
         for key, value in (item for each in functions for item in each.inputs.items()):
             values[key].append(value)
-        parts = {value for each in functions for value in each.parts}
+        parts = {value for each in functions for value in each.composite_inputs}
 
         def has_batch(value: Value) -> bool:
             is_short = value.rank and isinstance(value.dims[0], int) and value.dims[0] < self._ways
             return bool(self._batch_axis and value.rank and not is_short and value not in parts)
 
-        batch = Layout((Split((self._batch_axis or "",)),), rest=1)
-        return {key: batch if all(map(has_batch, alike)) else Layout(rest=0) for key, alike in values.items()}
+        batch = Layout((DimLayout((self._batch_axis or "",)),), rest=1)
+        return {
+            key: batch if all(map(has_batch, alike)) else Layout(rest=0)
+            for key, alike in values.items()
+        }
 
     def _variables(self) -> Iterator[str]:
-        axis, weights = self._weight_axis, sorted(self._analysis.model.weights, key=lambda each: natural(each.name))
-        unstaged = replace(self._given, mesh=Mesh({self._batch_axis or "whole": self._ways}), stages=None)
+        axis, weights = (
+            self._weight_axis,
+            sorted(self._analysis.model.weights, key=lambda each: natural(each.name)),
+        )
+        unstaged = replace(
+            self._given, mesh=Mesh({self._batch_axis or "whole": self._ways}), stages=None
+        )
         if axis:
             chosen = split_matrices(self._analysis, unstaged, axis, self._mesh[axis])
         else:
             inputs = [Pin(key, layout, 0) for key, layout in self._input_layouts().items()]
             chosen = split_tables(self._analysis, unstaged, inputs)
         split = {each.name: chosen[each] for each in weights if each in chosen}
-        whole = {w.name: Layout((Split(),) * w.handle.rank) for w in weights if is_matrix(w) and w not in chosen}
-        names, types = {each.name: each.names for each in weights}, {each.name: _type(each.handle) for each in weights}
+        whole = {
+            w.name: Layout((DimLayout(),) * w.handle.rank)
+            for w in weights
+            if is_matrix(w) and w not in chosen
+        }
+        names, types = (
+            {each.name: each.names for each in weights},
+            {each.name: _type(each.handle) for each in weights},
+        )
         if split and not axis:
             yield "# Tables that are large, or cheaper to update so, are split by what their lookups cost."
         elif split:
@@ -129,7 +152,10 @@ class _Starter:
         yield from ("variables:", *_aligned([*self._entries(split, names, types), *others]))
 
     def _entries(
-        self, layouts: Mapping[str, Layout], names: Mapping[str, Sequence[str]], types: Mapping[str, str]
+        self,
+        layouts: Mapping[str, Layout],
+        names: Mapping[str, Sequence[str]],
+        types: Mapping[str, str],
     ) -> Iterator[tuple[str, str]]:
         """Repeated layers share a line. Its comment says what it stands for."""
         pins = [Pin(key, layout, 0) for key, layout in shorten(layouts, names).items()]
@@ -138,8 +164,17 @@ class _Starter:
             matched[pin.key].append(types[name])
         for pin in (pin for pin in pins if matched[pin.key]):
             first, *others = matched[pin.key]
-            more = f" x{len(others) + 1}" if {*others} == {first} else f" and {len(others)} more" if others else ""
-            yield f"{key_text(pin.key)}: {pin.layout if pin.layout.splits else 'replicated'}", first + more
+            more = (
+                f" x{len(others) + 1}"
+                if {*others} == {first}
+                else f" and {len(others)} more"
+                if others
+                else ""
+            )
+            yield (
+                f"{key_text(pin.key)}: {pin.layout if pin.layout.dims else 'replicated'}",
+                first + more,
+            )
 
 
 def _limits(report: Report) -> Iterator[str]:
@@ -151,12 +186,29 @@ def _limits(report: Report) -> Iterator[str]:
         "max_device_memory": (max(plan.peak_device_bytes for plan in plans), marks[Cost.MEMORY]),
     }
     count = max(plan.collective_count for plan in plans)
-    fallbacks, guesses = (max(len(getattr(plan, key)) for plan in plans) for key in ("fallbacks", "guesses"))
-    entries = [(f"# {name}: {_with_headroom(now)}", f"now {mark}{size(now)}") for name, (now, mark) in sizes.items()]
+    fallbacks, guesses = (
+        max(len(getattr(plan, key)) for plan in plans) for key in ("fallbacks", "guesses")
+    )
+    entries = [
+        (f"# {name}: {_with_headroom(now)}", f"now {mark}{size(now)}")
+        for name, (now, mark) in sizes.items()
+    ]
     entries.append((f"# max_collectives: {count}", f"now {marks[Cost.COLLECTIVES]}{count}"))
-    entries.append(("# max_replicated_variable: 16MiB", "the largest weight that every device may hold whole"))
-    entries.append((f"# allow_fallbacks: {json.dumps(bool(fallbacks))}", f"ops that run whole: now {fallbacks}"))
-    entries.append((f"# allow_guesses: {json.dumps(bool(guesses))}", f"sizes and counts not stated: now {guesses}"))
+    entries.append(
+        ("# max_replicated_variable: 16MiB", "the largest weight that every device may hold whole")
+    )
+    entries.append(
+        (
+            f"# allow_fallbacks: {json.dumps(bool(fallbacks))}",
+            f"ops that run whole: now {fallbacks}",
+        )
+    )
+    entries.append(
+        (
+            f"# allow_guesses: {json.dumps(bool(guesses))}",
+            f"sizes and counts not stated: now {guesses}",
+        )
+    )
     yield "# Uncomment the limits that dtx check should enforce."
     yield from (f"# {printable(line.text)}" for line in basis(plans))
     yield from ("limits:", *_aligned(entries))

@@ -30,16 +30,26 @@ def read_dtype(number: int) -> DType:
     try:
         return DType(number % _REFERENCE_OFFSET)
     except ValueError:
-        raise ModelError(f"the model uses element type number {number}, which dtx does not know") from None
+        raise ModelError(
+            f"the model uses element type number {number}, which dtx does not know"
+        ) from None
 
 
 def read_shape(proto: Any) -> PartialShape:
-    return None if proto.unknown_rank else tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
+    return (
+        None
+        if proto.unknown_rank
+        else tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
+    )
 
 
 def noted_shapes(node: Any) -> list[PartialShape]:
     """Of a node's results, as the exporter inferred them. Many graphs have none."""
-    return list(map(read_shape, node.attr["_output_shapes"].list.shape)) if "_output_shapes" in node.attr else []
+    return (
+        list(map(read_shape, node.attr["_output_shapes"].list.shape))
+        if "_output_shapes" in node.attr
+        else []
+    )
 
 
 def read_tensor(proto: Any) -> NDArray[Any] | None:
@@ -60,7 +70,9 @@ def read_tensor(proto: Any) -> NDArray[Any] | None:
         values = np.full(1, b"" if dtype == DType.string else 0, dtype.numpy)
     if values.size == 1:
         return np.broadcast_to(values.reshape(()), shape)
-    return np.pad(values, (0, math.prod(shape) - values.size), "edge").reshape(shape)  # The last value repeats.
+    return np.pad(values, (0, math.prod(shape) - values.size), "edge").reshape(
+        shape
+    )  # The last value repeats.
 
 
 def _text(raw: bytes) -> str:
@@ -80,6 +92,13 @@ def read_attr(proto: Any) -> Any:
         case "list" | None if not proto.list.tensor and not proto.list.func:
             listed = proto.list
             shapes = [ShapeAttr(read_shape(shape)) for shape in listed.shape]
-            return [*listed.i, *listed.f, *listed.b, *map(_text, listed.s), *map(read_dtype, listed.type), *shapes]
+            return [
+                *listed.i,
+                *listed.f,
+                *listed.b,
+                *map(_text, listed.s),
+                *map(read_dtype, listed.type),
+                *shapes,
+            ]
     functions = [proto.func] if kind == "func" else proto.list.func
     return RawAttr(proto.SerializeToString(), tuple(function.name for function in functions))

@@ -25,7 +25,10 @@ _CHANNELS_LAST = {b"NCHW": b"NHWC", b"NCDHW": b"NDHWC"}
 
 def transpose_channels_first(graph: Any) -> bool:
     """Rewrite the graph and its functions in place. Nodes keep their names and results. True if any changed."""
-    bodies = [(graph.node, False), *((function.node_def, True) for function in graph.library.function)]
+    bodies = [
+        (graph.node, False),
+        *((function.node_def, True) for function in graph.library.function),
+    ]
     changed = False
     for nodes, in_function in bodies:
         for node in [node for node in nodes if node.op in _ROLES and "data_format" in node.attr]:
@@ -40,18 +43,33 @@ def _rewrite(node: Any, nodes: Any, in_function: bool) -> None:
     last = _CHANNELS_LAST[first]
     order = [first.index(letter) for letter in last]
     operands, result = _ROLES[node.op].split(">")
-    element = protos.AttrValue(type=node.attr["T"].type if "T" in node.attr else DType.float32.value)
+    element = protos.AttrValue(
+        type=node.attr["T"].type if "T" in node.attr else DType.float32.value
+    )
     int32 = protos.AttrValue(type=DType.int32.value)
 
     def add(suffix: str, op: str, inputs: list[str], output: str, **attrs: Any) -> str:
-        added = nodes.add(name=f"{node.name}/{suffix}", op=op, input=inputs, device=node.device, attr=attrs)
+        added = nodes.add(
+            name=f"{node.name}/{suffix}", op=op, input=inputs, device=node.device, attr=attrs
+        )
         return f"{added.name}:{output}:0" if in_function else str(added.name)
 
     def transpose(suffix: str, image: str, permutation: list[int]) -> str:
-        value = {"dtype": int32.type, "tensor_shape": {"dim": [{"size": len(order)}]}, "int_val": permutation}
-        in_frame = [] if in_function else ["^" + image.partition(":")[0]]  # keeps the constant inside a TF1 loop
+        value = {
+            "dtype": int32.type,
+            "tensor_shape": {"dim": [{"size": len(order)}]},
+            "int_val": permutation,
+        }
+        in_frame = (
+            [] if in_function else ["^" + image.partition(":")[0]]
+        )  # keeps the constant inside a TF1 loop
         constant = add(
-            f"{suffix}/order", "Const", in_frame, "output", dtype=int32, value=protos.AttrValue(tensor=value)
+            f"{suffix}/order",
+            "Const",
+            in_frame,
+            "output",
+            dtype=int32,
+            value=protos.AttrValue(tensor=value),
         )
         return add(suffix, "Transpose", [image, constant], "y", T=element, Tperm=int32)
 
@@ -60,15 +78,22 @@ def _rewrite(node: Any, nodes: Any, in_function: bool) -> None:
         if role == "i":
             inputs[at] = transpose(f"last_{at}", inputs[at], order)
         elif role == "s":
-            formats = {"src_format": protos.AttrValue(s=first), "dst_format": protos.AttrValue(s=last)}
+            formats = {
+                "src_format": protos.AttrValue(s=first),
+                "dst_format": protos.AttrValue(s=last),
+            }
             index = node.attr.get("Tshape", int32)
-            inputs[at] = add(f"last_{at}", "DataFormatVecPermute", [inputs[at]], "y", T=index, **formats)
+            inputs[at] = add(
+                f"last_{at}", "DataFormatVecPermute", [inputs[at]], "y", T=index, **formats
+            )
 
     attrs = {name: value for name, value in node.attr.items() if not name.startswith("_")}
     attrs["data_format"] = protos.AttrValue(s=last)
     for name, width in (("strides", 1), ("dilations", 1), ("ksize", 1), ("explicit_paddings", 2)):
         if name in attrs and len(values := attrs[name].list.i) == width * len(order):
-            attrs[name] = protos.AttrValue(list={"i": [values[dim * width + n] for dim in order for n in range(width)]})
+            attrs[name] = protos.AttrValue(
+                list={"i": [values[dim * width + n] for dim in order for n in range(width)]}
+            )
     output = add("channels_last", node.op, inputs, "output", **attrs)
     if result == "i":
         output = transpose("first", output, [last.index(letter) for letter in first])

@@ -18,7 +18,9 @@ VARIABLE_OPS = (HANDLE_OP, "VariableV2", "Variable")
 # asset, and cannot copy a folder. So OUT lists one: no loader opens it, and saving again fails with this name.
 NO_RESAVING = "a-dtx-model-cannot-be-saved-again.copy-its-folder-instead"
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"  # of a checkpoint
-STATE_OBJECT = "dtx_state"  # the attribute of a loaded OUT under which `tf.train.Checkpoint` finds its blocks
+STATE_OBJECT = (
+    "dtx_state"  # the attribute of a loaded OUT under which `tf.train.Checkpoint` finds its blocks
+)
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 _TWIN_READ = "/Initializer/ReadVariableOp"
 
@@ -52,7 +54,11 @@ def init_ops(meta_graph: Any) -> list[str]:
     """What runs once the variables are restored, to fill the tables."""
     if INIT_SIGNATURE in meta_graph.signature_def:
         return [info.name for info in meta_graph.signature_def[INIT_SIGNATURE].outputs.values()]
-    present = [meta_graph.collection_def[key] for key in _INIT_COLLECTIONS if key in meta_graph.collection_def]
+    present = [
+        meta_graph.collection_def[key]
+        for key in _INIT_COLLECTIONS
+        if key in meta_graph.collection_def
+    ]
     return list(present[0].node_list.value) if present else []
 
 
@@ -65,7 +71,9 @@ def assets(meta_graph: Any) -> Iterator[tuple[str, str]]:
     for asset in listed:
         name = PurePosixPath(asset.filename.replace("\\", "/"))
         if name.is_absolute() or ".." in name.parts or not name.parts:
-            raise ModelError(f"the asset {asset.filename!r} lies outside the model's assets folder; dtx refuses it")
+            raise ModelError(
+                f"the asset {asset.filename!r} lies outside the model's assets folder; dtx refuses it"
+            )
         yield asset.tensor_info.name, asset.filename
 
 

@@ -22,7 +22,12 @@ from dtx.tf.serialize import write_node
 _FILLS_TABLES = "init_all_tables"  # the name that tables_initializer() gives its op
 _NAMED_TABLES = {
     f"Anonymous{kind}": f"{kind}V2"
-    for kind in ("HashTable", "MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable")
+    for kind in (
+        "HashTable",
+        "MutableHashTable",
+        "MutableHashTableOfTensors",
+        "MutableDenseHashTable",
+    )
 }
 
 
@@ -45,7 +50,9 @@ def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
         meta_graph = protos.MetaGraphDef()
         _parse(path, meta_graph.graph_def)
         if not meta_graph.graph_def.node:
-            raise ModelError(f"{path} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt.")
+            raise ModelError(
+                f"{path} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt."
+            )
         if any(node.name == _FILLS_TABLES for node in meta_graph.graph_def.node):
             meta_graph.collection_def["table_initializer"].node_list.value.append(_FILLS_TABLES)
         return Export(path, meta_graph, is_bare_graph=True)
@@ -74,7 +81,9 @@ def _add_restore_op(meta_graph: Any, checkpoint: Checkpoint) -> None:
     prefix, assignments = strings(b""), []
     for variable in variables:
         dtype = read_dtype(variable.attr["dtype"].type)
-        value = add("RestoreV2", [prefix, strings([variable.name.encode()]), strings([b""])], dtypes=[dtype])
+        value = add(
+            "RestoreV2", [prefix, strings([variable.name.encode()]), strings([b""])], dtypes=[dtype]
+        )
         op, key = ("AssignVariableOp", "dtype") if variable.op == HANDLE_OP else ("Assign", "T")
         assignments.append("^" + add(op, [variable.name, value], **{key: dtype}))
     saver.filename_tensor_name, saver.restore_op_name = f"{prefix}:0", add("NoOp", assignments)
@@ -95,7 +104,11 @@ def _describe_absence(path: Path) -> str:
         neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         return f"no model at {path}: the path does not exist.{nearest(path.name, neighbours)}"
     inside = sorted(str(model_folder(file)) for file in _model_files(path))
-    hint = f" Did you mean {' or '.join(inside[:3])}?" if inside else " Give the folder that the export wrote."
+    hint = (
+        f" Did you mean {' or '.join(inside[:3])}?"
+        if inside
+        else " Give the folder that the export wrote."
+    )
     return f"{path} holds no saved_model.pb.{hint}"
 
 
@@ -107,7 +120,9 @@ def _model_files(folder: Path) -> list[Path]:
 def _parse(file: Path, message: Any) -> Any:
     try:
         if file.suffix in (".pbtxt", ".txt"):
-            text_format.Parse(file.read_text(encoding="utf-8-sig"), message, allow_unknown_field=True)
+            text_format.Parse(
+                file.read_text(encoding="utf-8-sig"), message, allow_unknown_field=True
+            )
         else:
             message.ParseFromString(file.read_bytes())
     except OSError as error:
@@ -123,7 +138,9 @@ def _parse(file: Path, message: Any) -> Any:
 def _choose_meta_graph(saved_model: Any, tags: Sequence[str] | None, file: Path) -> Any:
     graphs = list(saved_model.meta_graphs)
     if not graphs:
-        raise ModelError(f"{file} holds no graph: it is empty or damaged. Export or copy the model again.")
+        raise ModelError(
+            f"{file} holds no graph: it is empty or damaged. Export or copy the model again."
+        )
     chosen = [graph for graph in graphs if set(graph.meta_info_def.tags) == set(tags or ["serve"])]
     if not chosen and not tags:
         chosen = [graph for graph in graphs if "serve" in graph.meta_info_def.tags] or graphs

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dtx.errors import InputError, ModelError
-from dtx.ir.passes import reachable
+from dtx.ir.traversal import reachable
 from dtx.tf import protos
 from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS, split_edge
 
@@ -34,8 +34,15 @@ def all_nodes(graph: Any) -> Iterator[Any]:
 def listed_strings(graph: Any) -> Iterator[Any]:
     """The elements of each constant that is a list of strings, other than a checkpoint's keys."""
     nodes = list(all_nodes(graph))
-    keys = {split_edge(edge)[0] for node in nodes if node.op.startswith("Restore") for edge in node.input}
-    constants = (node.attr["value"].tensor for node in nodes if node.op == "Const" and node.name not in keys)
+    keys = {
+        split_edge(edge)[0]
+        for node in nodes
+        if node.op.startswith("Restore")
+        for edge in node.input
+    }
+    constants = (
+        node.attr["value"].tensor for node in nodes if node.op == "Const" and node.name not in keys
+    )
     return (tensor.string_val for tensor in constants if tensor.tensor_shape.dim)
 
 
@@ -49,17 +56,25 @@ def restored_keys(graph: Any) -> dict[str, bytes]:
         if node.op == "AssignVariableOp":
             yield node.input[0], node.input[1]
         elif "f" in node.attr and (function := library.get(node.attr["f"].func.name)):
-            operands = dict(zip((arg.name for arg in function.signature.input_arg), node.input, strict=False))
+            operands = dict(
+                zip((arg.name for arg in function.signature.input_arg), node.input, strict=False)
+            )
             handles = (each for each in function.node_def if each.op == HANDLE_OP)
-            names = {each.name: each.attr["shared_name"].s.decode().split("/", 2)[-1] for each in handles}
+            names = {
+                each.name: each.attr["shared_name"].s.decode().split("/", 2)[-1] for each in handles
+            }
             device = node.name.partition("/")[0]
-            for handle, value in (each.input[:2] for each in function.node_def if each.op == "AssignVariableOp"):
+            for handle, value in (
+                each.input[:2] for each in function.node_def if each.op == "AssignVariableOp"
+            ):
                 yield f"{device}/{names.get(split_edge(handle)[0])}", operands.get(value, "")
 
     for handle, value in (pair for node in graph.node for pair in assignments(node)):
         name, slot = split_edge(value)
         if name in nodes and nodes[name].op == "RestoreV2":
-            keys[handle] = nodes[nodes[name].input[1]].attr["value"].tensor.string_val[int(slot or 0)]
+            keys[handle] = (
+                nodes[nodes[name].input[1]].attr["value"].tensor.string_val[int(slot or 0)]
+            )
     return keys
 
 
@@ -71,7 +86,9 @@ class Dependencies:
         self._origin = origin
         self.nodes = {node.name: node for node in graph.node}
         self.variables = {node.name for node in graph.node if node.op in VARIABLE_OPS}
-        self._sends = {node.attr["tensor_name"].s: node.name for node in graph.node if node.op == "Send"}
+        self._sends = {
+            node.attr["tensor_name"].s: node.name for node in graph.node if node.op == "Send"
+        }
         self._functions = {function.signature.name: function for function in graph.library.function}
 
     def reach(self, roots: Iterable[str]) -> set[str]:
@@ -84,12 +101,18 @@ class Dependencies:
         yield from (split_edge(edge)[0] for edge in node.input)
         if node.op == "Recv":
             if node.attr["tensor_name"].s not in self._sends:
-                raise ModelError(f"{self._origin} is damaged: nothing sends what {name!r} waits for")
+                raise ModelError(
+                    f"{self._origin} is damaged: nothing sends what {name!r} waits for"
+                )
             yield self._sends[node.attr["tensor_name"].s]
 
     def sends(self, roots: Iterable[str]) -> list[str]:
         """The Send ops that must run in the same step as these tensors or ops."""
-        return sorted(name for name in self.reach(roots) if self.nodes[name].op == "Send") if self._sends else []
+        return (
+            sorted(name for name in self.reach(roots) if self.nodes[name].op == "Send")
+            if self._sends
+            else []
+        )
 
     def pruned(self, roots: Iterable[str], functions: Iterable[str] = ()) -> Any:
         """A graph of only what these tensors, ops and functions need."""
@@ -101,12 +124,16 @@ class Dependencies:
         gradients = {entry.function_name: entry for entry in self._graph.library.gradient}
         mentioned = [*functions, *(name for node in graph.node for name in _mentioned(node))]
         called = called_functions(self._functions, mentioned, gradients)
-        graph.library.function.extend(function for name, function in self._functions.items() if name in called)
+        graph.library.function.extend(
+            function for name, function in self._functions.items() if name in called
+        )
         graph.library.gradient.extend(entry for name, entry in gradients.items() if name in called)
         return graph
 
 
-def called_functions(library: Mapping[str, Any], names: Iterable[str], gradients: Any = ()) -> set[str]:
+def called_functions(
+    library: Mapping[str, Any], names: Iterable[str], gradients: Any = ()
+) -> set[str]:
     """Those of the library that these names lead to."""
 
     def callees(name: str) -> Iterator[str]:
@@ -150,4 +177,6 @@ def refuse_unsafe_ops(graph: Any, origin: Path) -> None:
 
 def _prints_to_console(node: Any) -> bool:
     stream = node.attr.get("output_stream")
-    return stream is None or (stream.HasField("s") and _HARMLESS_STREAMS.fullmatch(stream.s) is not None)
+    return stream is None or (
+        stream.HasField("s") and _HARMLESS_STREAMS.fullmatch(stream.s) is not None
+    )

@@ -11,7 +11,14 @@ from dtx.errors import RunError
 _MODULES = {
     "compiler.xla": ("xla_data",),
     "core.framework": ("attr_value", "function", "graph", "kernel_def", "op_def", "tensor"),
-    "core.protobuf": ("config", "fingerprint", "meta_graph", "saved_model", "tensor_bundle", "trackable_object_graph"),
+    "core.protobuf": (
+        "config",
+        "fingerprint",
+        "meta_graph",
+        "saved_model",
+        "tensor_bundle",
+        "trackable_object_graph",
+    ),
 }
 
 
@@ -25,7 +32,10 @@ def tensorflow_folder() -> str:
 
 def _import_all() -> dict[str, Any]:
     places = ((package, name) for package, names in _MODULES.items() for name in names)
-    return {name: importlib.import_module(f"tensorflow.{package}.{name}_pb2") for package, name in places}
+    return {
+        name: importlib.import_module(f"tensorflow.{package}.{name}_pb2")
+        for package, name in places
+    }
 
 
 def _load() -> dict[str, Any]:

@@ -21,7 +21,9 @@ def read_records(path: Path) -> Iterator[bytes]:
             is_packed = head.startswith(b"\x1f\x8b") and not _is_intact(head)
             stream = gzip.GzipFile(fileobj=file) if is_packed else file
             while stream.peek(1):
-                if (length := int.from_bytes(_read(stream, _LENGTH_BYTES), "little")) > _MAX_RECORD_BYTES:
+                if (
+                    length := int.from_bytes(_read(stream, _LENGTH_BYTES), "little")
+                ) > _MAX_RECORD_BYTES:
                     raise ValueError("a record is longer than 2 GiB")
                 yield _read(stream, length)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -31,7 +33,9 @@ def read_records(path: Path) -> Iterator[bytes]:
 
 
 def _is_intact(checked: bytes) -> bool:
-    return masked(extend_crc(0, checked[:-_CHECKSUM_BYTES])) == int.from_bytes(checked[-_CHECKSUM_BYTES:], "little")
+    return masked(extend_crc(0, checked[:-_CHECKSUM_BYTES])) == int.from_bytes(
+        checked[-_CHECKSUM_BYTES:], "little"
+    )
 
 
 def _read(stream: io.BufferedIOBase, count: int) -> bytes:

@@ -28,7 +28,9 @@ def write_shape(proto: Any, shape: PartialShape) -> None:
         proto.dim.add(size=-1 if size is None else size)
 
 
-def write_node(proto: Any, name: str, op: str, inputs: Iterable[str], device: str, attrs: Mapping[str, Any]) -> None:
+def write_node(
+    proto: Any, name: str, op: str, inputs: Iterable[str], device: str, attrs: Mapping[str, Any]
+) -> None:
     proto.name, proto.op, proto.device = name, op, device
     proto.input.extend(inputs)
     for key, value in attrs.items():

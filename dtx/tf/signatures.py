@@ -21,16 +21,23 @@ def stated_shape(info: Any) -> PartialShape:
     return read_shape(info.tensor_shape) if info.HasField("tensor_shape") else None
 
 
-def parts_of(key: str, info: Any) -> dict[str, Entry]:
+def components_of(key: str, info: Any) -> dict[str, Entry]:
     if info.HasField("coo_sparse"):
         rank = None if (shape := stated_shape(info)) is None else len(shape)
-        types = ((DType.int64.value, (None, rank)), (info.dtype, (None,)), (DType.int64.value, (rank,)))
+        types = (
+            (DType.int64.value, (None, rank)),
+            (info.dtype, (None,)),
+            (DType.int64.value, (rank,)),
+        )
         return {
-            f"{key}_{part}": Entry(_with_slot(getattr(info.coo_sparse, f"{part}_tensor_name")), *typed)
+            f"{key}_{part}": Entry(
+                _with_slot(getattr(info.coo_sparse, f"{part}_tensor_name")), *typed
+            )
             for part, typed in zip(_SPARSE_PARTS, types, strict=True)
         }
     return {
-        name: Entry(_with_slot(part.name), part.dtype, stated_shape(part)) for name, part in _dense(key, info).items()
+        name: Entry(_with_slot(part.name), part.dtype, stated_shape(part))
+        for name, part in _dense(key, info).items()
     }
 
 
@@ -46,9 +53,13 @@ def _with_slot(tensor: str) -> str:
 def flattened(infos: Mapping[str, Any]) -> dict[str, Entry]:
     """The inputs or the outputs of a signature, in the order of their keys."""
     entries: dict[str, Entry] = {}
-    for name, entry in (item for key in sorted(infos) for item in parts_of(key, infos[key]).items()):
+    for name, entry in (
+        item for key in sorted(infos) for item in components_of(key, infos[key]).items()
+    ):
         if entries.setdefault(name, entry).tensor != entry.tensor:
-            raise ModelError(f"{name} is both a key of a signature and a part of another. Export it under another key.")
+            raise ModelError(
+                f"{name} is both a key of a signature and a part of another. Export it under another key."
+            )
     return entries
 
 

@@ -15,8 +15,14 @@ def output_spec(key: str, info: Any) -> dict[str, Any]:
     if info.HasField("composite_tensor"):
         return {"type_spec_value": info.composite_tensor.type_spec}
     if info.HasField("coo_sparse"):
-        state = [{"tensor_shape_value": _shape(stated_shape(info))}, {"tensor_dtype_value": info.dtype}]
-        spec = {"type_spec_class": "SPARSE_TENSOR_SPEC", "type_state": {"tuple_value": {"values": state}}}
+        state = [
+            {"tensor_shape_value": _shape(stated_shape(info))},
+            {"tensor_dtype_value": info.dtype},
+        ]
+        spec = {
+            "type_spec_class": "SPARSE_TENSOR_SPEC",
+            "type_state": {"tuple_value": {"values": state}},
+        }
         return {"type_spec_value": {**spec, "num_flat_components": 3}}
     return tensor_spec(DType(info.dtype), stated_shape(info), key)
 
@@ -28,4 +34,7 @@ def parameter_name(key: str) -> str:
 
 
 def _shape(shape: PartialShape) -> dict[str, Any]:
-    return {"unknown_rank": shape is None, "dim": [{"size": -1 if size is None else size} for size in shape or ()]}
+    return {
+        "unknown_rank": shape is None,
+        "dim": [{"size": -1 if size is None else size} for size in shape or ()],
+    }

@@ -26,7 +26,9 @@ _TOLERANCES = {
 _FLOAT8_TOLERANCE = 0.25
 _UPDATE_FACTOR = 100  # optimizers such as Adam magnify the rounding of small gradients
 _MAX_UPDATE_TOLERANCE = 0.25
-_MASK_VALUE = 1e9  # such a number stands for infinity, and must not set the scale for its neighbours
+_MASK_VALUE = (
+    1e9  # such a number stands for infinity, and must not set the scale for its neighbours
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,10 @@ def is_inexact(dtype: DType) -> bool:
 
 def tolerance_for(dtypes: Iterable[DType]) -> float:
     """What the least precise of these types allows."""
-    return max((_TOLERANCES.get(dtype, _FLOAT8_TOLERANCE) for dtype in dtypes if is_inexact(dtype)), default=0.0)
+    return max(
+        (_TOLERANCES.get(dtype, _FLOAT8_TOLERANCE) for dtype in dtypes if is_inexact(dtype)),
+        default=0.0,
+    )
 
 
 class Expectation:
@@ -103,18 +108,24 @@ class Expectation:
 
     def _difference(self, got: Array, want: Array) -> Difference:
         if (got.dtype, got.shape) != (want.dtype, want.shape):
-            problem = f"it is {got.dtype} {list(got.shape)} in place of {want.dtype} {list(want.shape)}"
+            problem = (
+                f"it is {got.dtype} {list(got.shape)} in place of {want.dtype} {list(want.shape)}"
+            )
             return Difference(math.inf, self.tolerance, problem=problem)
         same = np.asarray((got == want) | ((got != got) & (want != want)))
         if same.all() or not self.tolerance:
             return Difference(int(np.count_nonzero(~same)) / max(same.size, 1), self.tolerance)
         got, want = _wide(got[~same]), _wide(want[~same])
         if not (np.isfinite(got).all() and np.isfinite(want).all()):
-            return Difference(math.inf, self.tolerance, problem="its NaNs or infinities are not the original's")
+            return Difference(
+                math.inf, self.tolerance, problem="its NaNs or infinities are not the original's"
+            )
         if self._is_update:
             error = _rms(got - want) * math.sqrt(got.size / same.size) / (self._scale or 1)
         else:
-            error = float((np.abs(got - want) / np.maximum(np.abs(want), self._scale or _unit(want))).max())
+            error = float(
+                (np.abs(got - want) / np.maximum(np.abs(want), self._scale or _unit(want))).max()
+            )
         return Difference(error, self.tolerance)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from dtx.emit.nodes import LOCAL_SHAPES
 from dtx.errors import DtxError
-from dtx.lowering.outlining import CALLS
+from dtx.lowering.outlining.outliner import CALLS
 from dtx.output.folder import Folder, NamedSignature
 from dtx.output.writing import fill_folder, fitting_plan
 from dtx.planning.request import Request
@@ -22,10 +22,10 @@ from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Rejected, Session
-from dtx.tf.op_catalog import core_op
+from dtx.tf.ops.catalog import core_op
 from dtx.validation.comparison import Difference
-from dtx.validation.draws import repeat_expanded
 from dtx.validation.noise import is_noise, jitter_inputs, jitter_weights
+from dtx.validation.random_ops import repeat_expanded
 from dtx.validation.trials import Trial
 
 _TENSORS_PER_STEP = 128  # bounds the memory that fetched activations take
@@ -36,13 +36,20 @@ def first_divergence(
 ) -> tuple[str, Difference] | None:
     """The first tensor of the report that differs in this call; None if the search finds none."""
     signature, source = trial.signature, folder.source
-    shapes = {key: given.shape for key, given in signature.inputs.items() if given.shape is not None}
+    shapes = {
+        key: given.shape for key, given in signature.inputs.items() if given.shape is not None
+    }
     samples = {key: signature.inputs[key].sample_shape or [] for key in shapes}
-    request = Request(model, "whole=1", None, [signature.name], shapes, samples, source.fetch, source.tags)
+    request = Request(
+        model, "whole=1", None, [signature.name], shapes, samples, source.fetch, source.tags
+    )
     needs_xla = any(has(tensor.op, Trait.DRAWS_FROM_SEED) for tensor in signature.tensors.values())
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         try:
-            fill_folder(fitting_plan(request, Topology(compile="auto" if needs_xla else "off")), Path(scratch))
+            fill_folder(
+                fitting_plan(request, Topology(compile="auto" if needs_xla else "off")),
+                Path(scratch),
+            )
             whole = Folder(Path(scratch))
             reference = linked_recipe(whole, True, repeat_expanded)
             for each in (reference, recipe):
@@ -61,21 +68,30 @@ def _search(
     folder: Folder, sharded: Session, whole: Folder, truth: Session, trial: Trial, call: int
 ) -> tuple[str, Difference] | None:
     tensors, unsharded = trial.signature.tensors, whole.signatures[trial.signature.name]
-    blocks, wholes = _locate(sharded.recipe.graph, trial.signature), _locate(truth.recipe.graph, unsharded)
+    blocks, wholes = (
+        _locate(sharded.recipe.graph, trial.signature),
+        _locate(truth.recipe.graph, unsharded),
+    )
     names = [name for name in tensors if name in blocks and name in wholes]
     for start in range(0, len(names), _TENSORS_PER_STEP):
         batch = names[start : start + _TENSORS_PER_STEP]
         calls, wanted = trial.inputs[: call + 1], [wholes[name][0] for name in batch]
         want = _fetch(truth, trial, calls, wanted)
-        got = _fetch(sharded, trial, calls, [edge for name in batch for edge in blocks[name].values()])
+        got = _fetch(
+            sharded, trial, calls, [edge for name in batch for edge in blocks[name].values()]
+        )
         jittered: Arrays = {}
         for name, tensor in zip(batch, wanted, strict=True):
             layout, expected = tensors[name].layout, trial.expect(tensors[name], want[tensor])
             held = {device: got[edge] for device, edge in blocks[name].items()}
             if (difference := expected.blocks(held, layout, folder.mesh)).passed:
                 continue
-            if not jittered:  # Some tensors, such as the mean of centred values, are nothing but rounding.
-                jitter_weights(truth, {variable.node(0): variable for variable in whole.variables.values()})
+            if (
+                not jittered
+            ):  # Some tensors, such as the mean of centred values, are nothing but rounding.
+                jitter_weights(
+                    truth, {variable.node(0): variable for variable in whole.variables.values()}
+                )
                 jittered = _fetch(truth, trial, jitter_inputs(trial.signature, calls), wanted)
                 truth.restore()
             if not is_noise(difference, expected.whole(jittered[tensor]).error):
@@ -95,12 +111,16 @@ def _return_inner_tensors(graph: Any) -> None:
             for (label, dtype), tensor in zip(
                 info.results(info.attrs_of(node)), node.attr["_tensors"].list.s, strict=True
             ):
-                result = function.signature.output_arg.add(name=f"inner_{len(added)}", type=dtype.value)
+                result = function.signature.output_arg.add(
+                    name=f"inner_{len(added)}", type=dtype.value
+                )
                 function.ret[result.name] = f"{node.name}:{label}"
                 added.append((tensor, dtype.value))
         return added
 
-    for call in (node for node in graph.node if node.name.split("/")[1:2] == [CALLS] and "f" in node.attr):
+    for call in (
+        node for node in graph.node if node.name.split("/")[1:2] == [CALLS] and "f" in node.attr
+    ):
         types, tensors = call.attr["Tout"].list.type, call.attr["_tensors"].list.s
         tensors.extend([b""] * (len(types) - len(tensors)))
         call.attr.pop(LOCAL_SHAPES, None)

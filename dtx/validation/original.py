@@ -18,7 +18,7 @@ from dtx.tf.channels_first import transpose_channels_first
 from dtx.tf.conventions import init_ops, twins
 from dtx.tf.exports import read_export
 from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
-from dtx.validation.draws import repeat_original
+from dtx.validation.random_ops import repeat_original
 
 
 @contextlib.contextmanager
@@ -34,8 +34,12 @@ def open_original(
         recipe = Recipe.of_saved_model(meta_graph, model, folder.signatures)
     for name, signature in folder.signatures.items():
         found = recipe.signatures[name]
-        if set(found.inputs) != set(signature.inputs_by_any_key) or set(found.outputs) != set(signature.outputs):
-            raise InputError(f"{name} has other inputs or outputs in {model} than in {folder.path}. Check --model.")
+        if set(found.inputs) != set(signature.inputs_by_any_key) or set(found.outputs) != set(
+            signature.outputs
+        ):
+            raise InputError(
+                f"{name} has other inputs or outputs in {model} than in {folder.path}. Check --model."
+            )
     for node in all_nodes(recipe.graph):
         node.device = ""
     config = config or session_config()
@@ -44,7 +48,9 @@ def open_original(
     repeat_original(recipe.graph, draws)
     pruned = recipe.pruned(allow_unsafe_ops)
     with Session(config) as session:
-        if meta_graph.HasField("object_graph_def") and any(twins(meta_graph)):  # Only tf.saved_model.load joins them.
+        if meta_graph.HasField("object_graph_def") and any(
+            twins(meta_graph)
+        ):  # Only tf.saved_model.load joins them.
             session.require_ops(pruned)
             with _loaded_as_objects(session, meta_graph, pruned, folder, allow_unsafe_ops):
                 yield session
@@ -57,8 +63,13 @@ def _of_graph_def(meta_graph: Any, model: Path, folder: Folder) -> Recipe:
     def tensors(keys: Any) -> dict[str, str]:
         return {key: key if ":" in key else f"{key}:0" for key in keys}
 
-    signatures = {name: Endpoints(tensors(s.inputs), tensors(s.outputs)) for name, s in folder.signatures.items()}
-    return Recipe(model, meta_graph.graph_def, signatures, initialise=Action(tuple(init_ops(meta_graph))))
+    signatures = {
+        name: Endpoints(tensors(s.inputs), tensors(s.outputs))
+        for name, s in folder.signatures.items()
+    }
+    return Recipe(
+        model, meta_graph.graph_def, signatures, initialise=Action(tuple(init_ops(meta_graph)))
+    )
 
 
 @contextlib.contextmanager
@@ -68,7 +79,9 @@ def _loaded_as_objects(
     """Start `session` through tf.saved_model.load, from a copy of the edited graph beside links to the rest."""
     if not allow_unsafe_ops:
         functions = meta_graph.object_graph_def.concrete_functions
-        refuse_unsafe_ops(Dependencies(meta_graph.graph_def, recipe.origin).pruned((), functions), recipe.origin)
+        refuse_unsafe_ops(
+            Dependencies(meta_graph.graph_def, recipe.origin).pruned((), functions), recipe.origin
+        )
     with tempfile.TemporaryDirectory(prefix="dtx-") as copy:
         saved = protos.SavedModel(saved_model_schema_version=1, meta_graphs=[meta_graph])
         Path(copy, "saved_model.pb").write_bytes(saved.SerializeToString())
@@ -83,10 +96,19 @@ def _loaded_as_objects(
             restore = Action((tf.compat.v1.global_variables_initializer().name,))
             initialise = Action((tf.compat.v1.tables_initializer().name,))
             for variable in folder.variables.values():
-                if variable.checkpoint_key and (found := _follow(root, variable.checkpoint_key)) is not None:
+                if (
+                    variable.checkpoint_key
+                    and (found := _follow(root, variable.checkpoint_key)) is not None
+                ):
                     session.handles[variable.source_node] = found.handle.op.name
         session.start(
-            replace(recipe, graph=protos.GraphDef(), signatures=signatures, restore=restore, initialise=initialise)
+            replace(
+                recipe,
+                graph=protos.GraphDef(),
+                signatures=signatures,
+                restore=restore,
+                initialise=initialise,
+            )
         )
         yield
 
@@ -94,7 +116,12 @@ def _loaded_as_objects(
 def _call(function: Any) -> Endpoints:
     specs = function.structured_input_signature[1]
     inputs = {key: tf.compat.v1.placeholder(spec.dtype, spec.shape) for key, spec in specs.items()}
-    return Endpoints(*({key: tensor.name for key, tensor in side.items()} for side in (inputs, function(**inputs))))
+    return Endpoints(
+        *(
+            {key: tensor.name for key, tensor in side.items()}
+            for side in (inputs, function(**inputs))
+        )
+    )
 
 
 def _follow(root: Any, checkpoint_key: str) -> Any:

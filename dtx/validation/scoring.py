@@ -29,7 +29,9 @@ class Score:
 
     @property
     def passed(self) -> bool:
-        return self.rejection is None and all(difference.passed for _, difference in self.differences())
+        return self.rejection is None and all(
+            difference.passed for _, difference in self.differences()
+        )
 
     def note_output(self, call: int, key: str, difference: Difference) -> None:
         self.outputs[key] = worst([self.outputs.get(key, difference), difference])
@@ -53,7 +55,9 @@ class Score:
             if tensor.is_comparable
         }
         variable_noise = {
-            v.name: trial.expect(v, trial.after[node], trial.before[node]).whole(jittered.after[node]).error
+            v.name: trial.expect(v, trial.after[node], trial.before[node])
+            .whole(jittered.after[node])
+            .error
             for v in trial.variables
             if (node := v.source_node) in trial.after and v.is_comparable
         }
@@ -71,12 +75,24 @@ def compared(scores: Sequence[Score]) -> Compared:
         by_name = defaultdict(list)
         for name, difference in (item for each in found for item in each.items()):
             by_name[name].append(difference)
-        return {name: max(each, key=lambda d: (not d.passed, d.error)).match() for name, each in by_name.items()}
+        return {
+            name: max(each, key=lambda d: (not d.passed, d.error)).match()
+            for name, each in by_name.items()
+        }
 
-    outputs, variables = matches(each.outputs for each in scores), matches(each.variables for each in scores)
+    outputs, variables = (
+        matches(each.outputs for each in scores),
+        matches(each.variables for each in scores),
+    )
     main, *others = (each.trial for each in scores)
     passed = all(each.passed for each in scores)
-    return Compared(passed, len(main.inputs), outputs, variables, [each.sizes() for each in others if each.is_resized])
+    return Compared(
+        passed,
+        len(main.inputs),
+        outputs,
+        variables,
+        [each.sizes() for each in others if each.is_resized],
+    )
 
 
 def score(session: Session, trial: Trial, mesh: Mesh) -> Score:
@@ -90,7 +106,9 @@ def score(session: Session, trial: Trial, mesh: Mesh) -> Score:
         except Rejected as error:
             result.rejection, result.failed_call = error, call
             break
-        for key, difference in _outputs(trial, call, answers.get(name), answers.get(f"{name}_shards"), mesh):
+        for key, difference in _outputs(
+            trial, call, answers.get(name), answers.get(f"{name}_shards"), mesh
+        ):
             result.note_output(call, key, difference)
     if trial.variables:
         result.variables = {} if result.rejection else dict(_variables(session, trial, mesh))
@@ -104,7 +122,9 @@ def _outputs(
     for key, tensor in trial.signature.outputs.items():
         if tensor.is_comparable and call < trial.certain_calls:
             expected = trial.expect(tensor, trial.outputs[call][key])
-        elif joined is not None:  # The numbers are the expanded model's own, but its replicas must agree.
+        elif (
+            joined is not None
+        ):  # The numbers are the expanded model's own, but its replicas must agree.
             expected = trial.expect(tensor, joined[key])
         else:
             continue
@@ -116,16 +136,24 @@ def _outputs(
 
 
 def _variables(session: Session, trial: Trial, mesh: Mesh) -> Iterator[tuple[str, Difference]]:
-    nodes = (variable.node(device) for variable in trial.variables for device in range(mesh.devices))
+    nodes = (
+        variable.node(device) for variable in trial.variables for device in range(mesh.devices)
+    )
     state = session.read(filter(session.has_variable, nodes))
     for variable in trial.variables:
-        blocks = {device: state[node] for device in range(mesh.devices) if (node := variable.node(device)) in state}
+        blocks = {
+            device: state[node]
+            for device in range(mesh.devices)
+            if (node := variable.node(device)) in state
+        }
         if not blocks:
             yield variable.name, Difference(float("inf"), 0, problem="no device holds it")
         elif not variable.is_comparable or variable.source_node not in trial.after:
             yield variable.name, _replicas(trial, variable, blocks, mesh)
         else:
-            expected = trial.expect(variable, trial.after[variable.source_node], trial.before[variable.source_node])
+            expected = trial.expect(
+                variable, trial.after[variable.source_node], trial.before[variable.source_node]
+            )
             yield variable.name, expected.blocks(blocks, variable.layout, mesh)
 
 
@@ -133,7 +161,9 @@ def _replicas(trial: Trial, variable: Variable, blocks: dict[int, Any], mesh: Me
     first: dict[str, Any] = {}
     return worst(
         replace(
-            trial.expect(variable, first.setdefault(variable.block_key(mesh, device), block)).whole(block),
+            trial.expect(variable, first.setdefault(variable.block_key(mesh, device), block)).whole(
+                block
+            ),
             device=device,
         )
         for device, block in blocks.items()

@@ -16,10 +16,10 @@ from dtx.report.document import Typed, Variable
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Rejected, Session
 from dtx.validation.comparison import Expectation, is_inexact, tolerance_for
-from dtx.validation.draws import Seeded
 from dtx.validation.inputs.making import Attempt, Calls, Maker
 from dtx.validation.inputs.resizing import other_sizes
 from dtx.validation.noise import jitter_inputs, jitter_weights
+from dtx.validation.random_ops import Seeded
 
 _FLAT = 1e-3  # outputs that move less than this with the inputs prove little
 _WARMUPS = 2
@@ -45,12 +45,18 @@ class Trial:
     is_resized: bool = False  # it tries other sizes than the inputs were made or given with
     has_own_draws: bool = False  # no random op was replaced
 
-    def expect(self, tensor: Typed, value: NDArray[Any], before: NDArray[Any] | None = None) -> Expectation:
+    def expect(
+        self, tensor: Typed, value: NDArray[Any], before: NDArray[Any] | None = None
+    ) -> Expectation:
         return Expectation(value, self.tolerance if is_inexact(tensor.dtype) else 0.0, before)
 
     def sizes(self) -> str:
         """Of its first call, as --shape writes them."""
-        return " ".join(f"{key}={','.join(map(str, each.shape))}" for key, each in self.inputs[0].items() if each.ndim)
+        return " ".join(
+            f"{key}={','.join(map(str, each.shape))}"
+            for key, each in self.inputs[0].items()
+            if each.ndim
+        )
 
     def with_own_draws(self, seeded: Seeded) -> "Trial":
         """For a model that draws its own numbers. What depends on unseeded ones is compared only between replicas."""
@@ -59,13 +65,19 @@ class Trial:
             key: struct_replace(each, repeatable=(name, key) in seeded.outputs)
             for key, each in self.signature.outputs.items()
         }
-        variables = [struct_replace(each, repeatable=each.source_node in seeded.variables) for each in self.variables]
+        variables = [
+            struct_replace(each, repeatable=each.source_node in seeded.variables)
+            for each in self.variables
+        ]
         signature = struct_replace(self.signature, outputs=outputs)
         return replace(self, signature=signature, variables=variables, has_own_draws=True)
 
     @property
     def compares_draws(self) -> bool:
-        return any(each.random and each.is_comparable for each in (*self.signature.outputs.values(), *self.variables))
+        return any(
+            each.random and each.is_comparable
+            for each in (*self.signature.outputs.values(), *self.variables)
+        )
 
     @property
     def certain_calls(self) -> int:
@@ -76,27 +88,47 @@ class Trial:
 class Recorder:
     """Chooses inputs that the original accepts, and records its answers."""
 
-    def __init__(self, original: Session, folder: Folder, steps: int, tolerance: float | None) -> None:
-        self._original, self._folder, self._steps, self._tolerance = original, folder, steps, tolerance
+    def __init__(
+        self, original: Session, folder: Folder, steps: int, tolerance: float | None
+    ) -> None:
+        self._original, self._folder, self._steps, self._tolerance = (
+            original,
+            folder,
+            steps,
+            tolerance,
+        )
 
-    def record(self, signature: NamedSignature, given: tuple[Arrays, Path] | None, maker: Maker) -> Trial:
+    def record(
+        self, signature: NamedSignature, given: tuple[Arrays, Path] | None, maker: Maker
+    ) -> Trial:
         variables = [self._folder.variables[name] for name in signature.updates]
         tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
-        tolerance = tolerance_for(tensor.dtype for tensor in tensors) if self._tolerance is None else self._tolerance
+        tolerance = (
+            tolerance_for(tensor.dtype for tensor in tensors)
+            if self._tolerance is None
+            else self._tolerance
+        )
         trial = Trial(signature, tolerance, variables)
         if given:
             try:
                 calls = [(given[0], self._probe(signature, given[0]))]
             except Rejected as error:
-                raise InputError(f"the original model rejects the inputs in {given[1]}: {error}") from error
+                raise InputError(
+                    f"the original model rejects the inputs in {given[1]}: {error}"
+                ) from error
             shapes = {key: array.shape for key, array in given[0].items()}
-            contrast = next((call for _, call in self._accepted(signature, maker.in_shapes(shapes), [])), None)
+            contrast = next(
+                (call for _, call in self._accepted(signature, maker.in_shapes(shapes), [])), None
+            )
         else:
             calls = self._make_up(signature, maker)
             contrast = calls[1] if len(calls) > 1 else None
         trial.parts = maker.parts
         trial.warnings = list(_weaknesses(trial, calls[0][1], contrast[1] if contrast else None))
-        trial.inputs, trial.outputs = [inputs for inputs, _ in calls], [outputs for _, outputs in calls]
+        trial.inputs, trial.outputs = (
+            [inputs for inputs, _ in calls],
+            [outputs for _, outputs in calls],
+        )
         if variables:
             trial.inputs = [trial.inputs[step % len(calls)] for step in range(self._steps)]
             trial.before = self._state(trial)
@@ -106,9 +138,15 @@ class Recorder:
     def resized(self, trial: Trial) -> list[Trial]:
         """A trial of one call for each other size that the original accepts."""
         trials = []
-        for inputs in other_sizes(trial.signature, trial.inputs[0], self._folder.mesh.devices, trial.parts):
+        for inputs in other_sizes(
+            trial.signature, trial.inputs[0], self._folder.mesh.devices, trial.parts
+        ):
             with contextlib.suppress(InputError):
-                trials.append(self._replay(replace(trial, inputs=[inputs], warnings=[], is_resized=True), [inputs]))
+                trials.append(
+                    self._replay(
+                        replace(trial, inputs=[inputs], warnings=[], is_resized=True), [inputs]
+                    )
+                )
         return trials
 
     def again(self, trial: Trial) -> Trial:
@@ -117,7 +155,9 @@ class Recorder:
 
     def jittered(self, trial: Trial) -> Trial:
         """The trial again, with inputs and weights moved by one rounding step: the original's own noise."""
-        jitter_weights(self._original, {each.source_node: each for each in self._folder.variables.values()})
+        jitter_weights(
+            self._original, {each.source_node: each for each in self._folder.variables.values()}
+        )
         jittered = self._replay(trial, jitter_inputs(trial.signature, trial.inputs))
         self._original.restore()
         return jittered
@@ -135,7 +175,9 @@ class Recorder:
                 self._original.restore()
 
     def _state(self, trial: Trial) -> Arrays:
-        return self._original.read(filter(self._original.has_variable, (v.source_node for v in trial.variables)))
+        return self._original.read(
+            filter(self._original.has_variable, (v.source_node for v in trial.variables))
+        )
 
     def _probe(self, signature: NamedSignature, inputs: Arrays) -> Arrays:
         try:
@@ -162,11 +204,15 @@ class Recorder:
         """
         rejections: list[Rejected] = []
         accepted = []
-        warmups = [call for _, call in self._accepted(signature, [maker.warmups()] * _WARMUPS, rejections)]
+        warmups = [
+            call for _, call in self._accepted(signature, [maker.warmups()] * _WARMUPS, rejections)
+        ]
         for attempt in maker.attempts_like(warmups[0][0]) if warmups else maker.attempts():
             for calls, call in self._accepted(signature, attempt, rejections):
                 is_empty = bool(call[1]) and not any(each.size for each in call[1].values())
-                accepted.append(((is_empty, has_nans := any(map(_has_nans, call[1].values()))), calls, call))
+                accepted.append(
+                    ((is_empty, has_nans := any(map(_has_nans, call[1].values()))), calls, call)
+                )
                 if not has_nans:  # Other values may mend NaN, and other sizes an empty answer.
                     break
             if any(not is_empty for (is_empty, _), _, _ in accepted):
@@ -174,7 +220,11 @@ class Recorder:
         if accepted:
             flaws, calls, call = min(accepted, key=lambda each: each[0])
             if not (warmups and any(flaws)):
-                return [call, *(second for _, second in self._accepted(signature, [calls], rejections)), *warmups]
+                return [
+                    call,
+                    *(second for _, second in self._accepted(signature, [calls], rejections)),
+                    *warmups,
+                ]
         if warmups:
             return warmups
         cause = rejections[0] if rejections else "no rank of its inputs suits its ops"
@@ -197,7 +247,9 @@ def _weaknesses(trial: Trial, outputs: Arrays, contrast: Arrays | None) -> Itera
             yield f"the original gives NaN in {key} of {signature.name}. Try other inputs with --inputs."
     if contrast is None or not certain or not signature.inputs or signature.updates:
         return
-    moves = (trial.expect(tensor, outputs[key]).whole(contrast[key]) for key, tensor in certain.items())
+    moves = (
+        trial.expect(tensor, outputs[key]).whole(contrast[key]) for key, tensor in certain.items()
+    )
     if all(move.error <= (move.tolerance and max(move.tolerance, _FLAT)) for move in moves):
         yield (
             f"the outputs of {signature.name} hardly depend on its inputs, so their agreement proves little. "

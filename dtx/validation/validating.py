@@ -19,7 +19,7 @@ from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import HERE, Cluster, Workers
 from dtx.runtime.expanded import device_files_recipe, linked_recipe, open_expanded
-from dtx.runtime.gpus import cut_gpus, without_tf32
+from dtx.runtime.gpus import logical_gpus, without_tf32
 from dtx.runtime.inputs import InputFile
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session
@@ -27,18 +27,20 @@ from dtx.text import listed
 from dtx.tf.exports import read_export
 from dtx.tf.graphs import all_nodes
 from dtx.validation.divergence import first_divergence
-from dtx.validation.draws import find_seeded, repeat_expanded
-from dtx.validation.inputs.dice import vocabulary
 from dtx.validation.inputs.making import Maker, Original, fitted_warmup
+from dtx.validation.inputs.random_source import vocabulary
 from dtx.validation.inputs.warmup import WARMUP, Warmup, read_warmups
 from dtx.validation.original import open_original
+from dtx.validation.random_ops import find_seeded, repeat_expanded
 from dtx.validation.scoring import Score, compared, score
 from dtx.validation.trials import NoInputs, Recorder, Trial
 
 _RACE = "the original reads a variable for it, in no fixed order with the update in the same call"
 _MEANINGLESS_TOLERANCE = 0.1
 _LINKED, _SEPARATE = "saved_model.pb", "devices/"
-_RANDOM = "it depends on random numbers that both models cannot be given; only its replicas were compared"
+_RANDOM = (
+    "it depends on random numbers that both models cannot be given; only its replicas were compared"
+)
 _LATER = "the state is random after one call; later calls were compared only between replicas"
 
 
@@ -57,7 +59,9 @@ class Validator:
         self._warnings: list[str] = []
         self._not_compared: list[NotCompared] = []
         self._draws: set[int] = set()  # the keys of those that both models repeat
-        self._all_noise: dict[str, set[str]] = defaultdict(set)  # by signature, the results that are rounding alone
+        self._all_noise: dict[str, set[str]] = defaultdict(
+            set
+        )  # by signature, the results that are rounding alone
         self._racing: dict[str, set[str]] = {}  # the outputs of each signature that has failed
 
     def run(self, inputs: Path | None = None, workers: Workers = HERE) -> Validation:
@@ -67,7 +71,7 @@ class Validator:
         weights.verify_blocks(folder)
         with without_tf32(), workers.connect(folder.mesh.devices, allows_tf32=False) as cluster:
             if not cluster:
-                cut_gpus(folder)
+                logical_gpus(folder)
             result = folder.report.validation = self._compare(given, cluster)
         result.inputs = None if inputs is None else inputs.name
         try:
@@ -78,8 +82,14 @@ class Validator:
 
     def raise_if_failed(self, result: Validation) -> None:
         if result.first_divergence:
-            verdict = "does not match" if result.first_divergence.is_mismatch else "is not validated against"
-            raise ValidationError(f"{self.out} {verdict} {self._model}: {result.first_divergence.message}")
+            verdict = (
+                "does not match"
+                if result.first_divergence.is_mismatch
+                else "is not validated against"
+            )
+            raise ValidationError(
+                f"{self.out} {verdict} {self._model}: {result.first_divergence.message}"
+            )
 
     def _read_inputs(self, path: Path) -> dict[str, tuple[Arrays, Path]]:
         """The user's inputs for each signature that they fit. They must fit one."""
@@ -92,18 +102,28 @@ class Validator:
                 misfits[name] = error
         if misfits and not any(inputs for inputs, _ in given.values()):
             raise InputError(*(line for error in misfits.values() for line in error.lines))
-        self._warnings += [f"{path} does not fit {name}, so its inputs were made up" for name in misfits]
+        self._warnings += [
+            f"{path} does not fit {name}, so its inputs were made up" for name in misfits
+        ]
         return given
 
-    def _compare(self, given: dict[str, tuple[Arrays, Path]], cluster: Cluster | None) -> Validation:
+    def _compare(
+        self, given: dict[str, tuple[Arrays, Path]], cluster: Cluster | None
+    ) -> Validation:
         folder = self._folder
         linked, separate = (self._recipe(files) for files in (_LINKED, _SEPARATE))
         changed = weights.first_changed_weight(folder, self._model)
         with self._recorder() as recorder:
             main = self._record(recorder, given, linked)
             # A call that the original rejects may have changed a table first, and nothing puts that back.
-            changes_tables = any(has(node.op, Trait.WRITES_TABLE) for node in all_nodes(linked.graph))
-            trials = main if changes_tables else [*main, *(each for trial in main for each in recorder.resized(trial))]
+            changes_tables = any(
+                has(node.op, Trait.WRITES_TABLE) for node in all_nodes(linked.graph)
+            )
+            trials = (
+                main
+                if changes_tables
+                else [*main, *(each for trial in main for each in recorder.resized(trial))]
+            )
         own = self._with_own_draws(main, linked)
         for trial, as_it_is in zip(main, own, strict=True):
             self._warnings += trial.warnings
@@ -127,12 +147,20 @@ class Validator:
                 if divergence := self._judge(again, files):
                     scores = again
                 else:
-                    scores += [each for each in again if each.trial.has_own_draws and each.trial.compares_draws]
+                    scores += [
+                        each
+                        for each in again
+                        if each.trial.has_own_draws and each.trial.compares_draws
+                    ]
         names = [trial.signature.name for trial in main]
-        results = {name: compared([s for s in scores if s.trial.signature.name == name]) for name in names}
+        results = {
+            name: compared([s for s in scores if s.trial.signature.name == name]) for name in names
+        }
         divergence = divergence or self._blindness(results)
         warnings = list(dict.fromkeys(self._warnings))
-        return Validation(divergence is None, where, results, warnings, self._not_compared, divergence, None)
+        return Validation(
+            divergence is None, where, results, warnings, self._not_compared, divergence, None
+        )
 
     def _with_own_draws(self, main: list[Trial], linked: Recipe) -> list[Trial]:
         """A seeded op's numbers depend on the calls before, so a new session of the original makes just these."""
@@ -143,19 +171,24 @@ class Validator:
         with self._recorder(repeats_draws=False) as recorder:
             return [recorder.again(trial) if trial.compares_draws else trial for trial in trials]
 
-    def _record(self, recorder: Recorder, given: dict[str, tuple[Arrays, Path]], linked: Recipe) -> list[Trial]:
+    def _record(
+        self, recorder: Recorder, given: dict[str, tuple[Arrays, Path]], linked: Recipe
+    ) -> list[Trial]:
         """A signature for which no inputs are found is reported as not compared, as long as another has some."""
         folder, trials, failures = self._folder, [], []
         meta_graph = read_export(self._model, folder.source.tags).meta_graph
         original = Original(self._model, meta_graph, vocabulary(linked), self._warmups())
         for name, signature in folder.signatures.items():
             try:
-                trials.append(recorder.record(signature, given.get(name), Maker(folder, signature, original)))
+                trials.append(
+                    recorder.record(signature, given.get(name), Maker(folder, signature, original))
+                )
             except NoInputs as error:
                 failures.append(error)
                 reason = ". ".join(line.strip() for line in error.lines)
                 self._not_compared += [
-                    NotCompared(name, key, reason) for key in (*signature.outputs, *signature.updates)
+                    NotCompared(name, key, reason)
+                    for key in (*signature.outputs, *signature.updates)
                 ]
         if not trials:
             raise failures[0]
@@ -177,28 +210,44 @@ class Validator:
 
     def _recipe(self, files: str) -> Recipe:
         read = linked_recipe if files == _LINKED else device_files_recipe
-        return read(self._folder, self.allow_unsafe_ops, lambda graph: self._draws.update(repeat_expanded(graph)))
+        return read(
+            self._folder,
+            self.allow_unsafe_ops,
+            lambda graph: self._draws.update(repeat_expanded(graph)),
+        )
 
     def _score(self, session: Session, trials: list[Trial]) -> list[Score]:
         """Sizes that the plan has ruled out, and refuses with the way out, are a limit and no fault."""
         scores = []
         for each in (score(session, trial, self._folder.mesh) for trial in trials):
             if each.trial.is_resized and each.rejection and WAY_OUT in str(each.rejection):
-                self._warnings.append(f"{_call_text(each)} is refused, though the original takes it: {each.rejection}")
+                self._warnings.append(
+                    f"{_call_text(each)} is refused, though the original takes it: {each.rejection}"
+                )
             else:
                 scores.append(each)
         return scores
 
     def _blindness(self, results: dict[str, Compared]) -> Divergence | None:
-        found = {(name, key) for name, each in results.items() for key in (*each.outputs, *each.variables)}
-        skipped = {(each.signature, each.name) for each in self._not_compared if each.reason != _LATER}
+        found = {
+            (name, key)
+            for name, each in results.items()
+            for key in (*each.outputs, *each.variables)
+        }
+        skipped = {
+            (each.signature, each.name) for each in self._not_compared if each.reason != _LATER
+        }
         if found - skipped:
             return None
         names = listed(sorted({name for _, name in skipped})) or "it has no outputs"
-        outputs = [output for each in self._folder.signatures.values() for output in each.outputs.values()]
+        outputs = [
+            output for each in self._folder.signatures.values() for output in each.outputs.values()
+        ]
         is_old = any(output.random and output.repeatable is UNSET for output in outputs)
         advice = (
-            "An earlier dtx wrote it: expand it again" if is_old else "Check it by other means, or pass --no-validate"
+            "An earlier dtx wrote it: expand it again"
+            if is_old
+            else "Check it by other means, or pass --no-validate"
         )
         return Divergence(f"nothing could be compared: {names}. {advice}.")
 
@@ -254,7 +303,9 @@ class Validator:
             if failed.trial.is_resized:  # The main trial has compared it.
                 continue
             if noise < _MEANINGLESS_TOLERANCE:
-                self._warnings.append(f"{name} of {signature} has a wider tolerance, since {reason}")
+                self._warnings.append(
+                    f"{name} of {signature} has a wider tolerance, since {reason}"
+                )
             else:
                 self._skip(signature, name, reason)
                 self._all_noise[signature].add(name)
@@ -262,13 +313,21 @@ class Validator:
     def _trace(self, failed: Score, files: str) -> Divergence:
         signature, call = failed.trial.signature, failed.failed_call or 0
         place = f"in {files}, {_call_text(failed)}"
-        way_out = " If XLA is the cause, expand it with --compile off." if signature.compiled else ""
+        way_out = (
+            " If XLA is the cause, expand it with --compile off." if signature.compiled else ""
+        )
         if failed.rejection:
-            return Divergence(f"{place} fails: {failed.rejection}{way_out}", signature.name, failed.rejection.node)
+            return Divergence(
+                f"{place} fails: {failed.rejection}{way_out}", signature.name, failed.rejection.node
+            )
         self.progress("Looking for the first tensor that diverges")
-        if first := first_divergence(self._folder, self._recipe(files), self._model, failed.trial, call):
+        if first := first_divergence(
+            self._folder, self._recipe(files), self._model, failed.trial, call
+        ):
             name, difference = first
-            message = f"{place} first diverges at {name} ({signature.tensors[name].op}): {difference}."
+            message = (
+                f"{place} first diverges at {name} ({signature.tensors[name].op}): {difference}."
+            )
         else:
             name, difference = next(pair for pair in failed.differences() if not pair[1].passed)
             kind = "output" if failed.outputs.get(name) is difference else "variable"
@@ -289,7 +348,9 @@ def _not_compared(trial: Trial) -> Iterator[NotCompared]:
     reasons = {variable.name: _RANDOM for variable in trial.variables if not variable.is_comparable}
     for variable in trial.variables:
         if variable.source_node not in trial.after:
-            reasons[variable.name] = "it cannot be read from the original; only its replicas were compared"
+            reasons[variable.name] = (
+                "it cannot be read from the original; only its replicas were compared"
+            )
     for key, output in trial.signature.outputs.items():
         if not output.is_comparable or trial.certain_calls < len(trial.inputs):
             reasons[key] = _LATER if output.is_comparable else _RANDOM

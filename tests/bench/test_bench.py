@@ -40,15 +40,21 @@ def test_both_models_are_measured(mlp, capsys):
     result = bench(capsys, mlp / "out")
     assert [result[side]["ran_on"] for side in SIDES] == ["1 CPU device", "4 logical CPU devices"]
     for figures in map(result.get, SIDES):
-        assert {type(figures[f"{key}_seconds"]) for key in ("load", "first_call", "call")} == {float}
+        assert {type(figures[f"{key}_seconds"]) for key in ("load", "first_call", "call")} == {
+            float
+        }
         assert (figures["calls"], figures["peak_device_bytes"]) == (7, None)
-    assert result["ratio"] == result["expanded"]["call_seconds"] / result["original"]["call_seconds"]
+    assert (
+        result["ratio"] == result["expanded"]["call_seconds"] / result["original"]["call_seconds"]
+    )
     assert result["inputs"] is None and "share the same cores" in result["notes"][0]
 
 
 def test_given_inputs_and_a_moved_original(mlp, tmp_path, capsys):
     moved = shutil.copytree(mlp / "model", tmp_path / "moved")
-    status, printed, _ = dtx(capsys, "bench", mlp / "out", "--model", moved, "--inputs", mlp / "in.npz", "--seconds", 0)
+    status, printed, _ = dtx(
+        capsys, "bench", mlp / "out", "--model", moved, "--inputs", mlp / "in.npz", "--seconds", 0
+    )
     assert status == 0 and [line.split()[0] for line in printed.splitlines()[1:3]] == [*SIDES]
     assert "x=3,5" in printed and "made-up" not in printed
 
@@ -78,7 +84,9 @@ def test_inputs_that_a_model_rejects(tmp_path, capsys):
     lookup = lambda m, ids: {"y": tf.gather(m.table, ids)}  # noqa: E731
     model = export(tmp_path / "model", lookup, {"ids": ([None], "int32")}, table=normal(4, 2))
     np.savez(tmp_path / "in.npz", ids=[1, 9])
-    message = refusal(capsys, expand(model, tmp_path / "out", mesh="data=2"), "--inputs", tmp_path / "in.npz")
+    message = refusal(
+        capsys, expand(model, tmp_path / "out", mesh="data=2"), "--inputs", tmp_path / "in.npz"
+    )
     assert "9 is not in [0, 4)" in message and "Give others with --inputs" in message
 
 
@@ -87,7 +95,9 @@ def test_unsafe_ops_run_only_if_allowed(tmp_path, capsys):
         tf.io.write_file(str(tmp_path / "written"), "text")
         return {"y": x + 1}
 
-    out = expand(export(tmp_path / "model", writer, {"x": ([2], "float32")}), tmp_path / "out", mesh="data=2")
+    out = expand(
+        export(tmp_path / "model", writer, {"x": ([2], "float32")}), tmp_path / "out", mesh="data=2"
+    )
     assert "--allow-unsafe-ops" in refusal(capsys, out) and not (tmp_path / "written").exists()
     bench(capsys, out, "--allow-unsafe-ops")
     assert (tmp_path / "written").exists()
@@ -114,7 +124,9 @@ def test_memory_leaves_out_earlier_models_and_earlier_peaks(monkeypatch):
 
     monkeypatch.setattr(tf.config.experimental, "get_memory_info", held.get)
     monkeypatch.setattr(
-        tf.config.experimental, "reset_memory_stats", lambda at: held[at].update(peak=held[at]["current"])
+        tf.config.experimental,
+        "reset_memory_stats",
+        lambda at: held[at].update(peak=held[at]["current"]),
     )
     gauge = MemoryGauge(2)
     take("GPU:0", 40)

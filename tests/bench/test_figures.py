@@ -29,15 +29,21 @@ def test_steady_calls_do_not_make_a_trifle_count():
 
 
 @pytest.mark.parametrize(
-    ("peak", "last_column", "last_cell"), [(None, "middle half", ""), (3 << 20, "peak/device", "MiB")]
+    ("peak", "last_column", "last_cell"),
+    [(None, "middle half", ""), (3 << 20, "peak/device", "MiB")],
 )
 def test_memory_is_shown_only_where_it_is_known(peak, last_column, last_cell):
     side = figures(0.0001, 0.002, 0.003, peak=peak)
     lines = [
-        line.text for line in bench_lines(Bench("serve", {"x": (8, 5), "rate": ()}, None, side, side, 1, "Same.", []))
+        line.text
+        for line in bench_lines(
+            Bench("serve", {"x": (8, 5), "rate": ()}, None, side, side, 1, "Same.", [])
+        )
     ]
     assert lines[0].endswith(last_column) and lines[1].endswith(last_cell)
-    assert " ".join(lines[1].split()).startswith("original 1 GPU 2.50 s 250 ms 2.0 ms 0.100 ms to 3.0 ms")
+    assert " ".join(lines[1].split()).startswith(
+        "original 1 GPU 2.50 s 250 ms 2.0 ms 0.100 ms to 3.0 ms"
+    )
     assert lines[-2:] == [
         "Later calls are the median of 40 calls of serve, on made-up inputs: x=8,5 rate=scalar.",
         "Same.",

@@ -25,7 +25,9 @@ def model(tmp_path_factory):
 
 
 def process(*words, **arguments):
-    return subprocess.run([sys.executable, "-m", "dtx", *words], text=True, timeout=300, **arguments)
+    return subprocess.run(
+        [sys.executable, "-m", "dtx", *words], text=True, timeout=300, **arguments
+    )
 
 
 def test_help_imports_nothing_heavy():
@@ -54,7 +56,11 @@ def test_version_and_usage(capsys):
     ("error", "status", "message"),
     [
         (RunError("[red]disk[/red] \x1b[2J"), 3, "error: [red]disk[/red] \\x1b[2J\n"),
-        (KeyError("x"), 3, "error: a bug in dtx: KeyError: 'x'\nRun again with --debug for the traceback.\n"),
+        (
+            KeyError("x"),
+            3,
+            "error: a bug in dtx: KeyError: 'x'\nRun again with --debug for the traceback.\n",
+        ),
         (KeyboardInterrupt(), 130, ""),
     ],
 )
@@ -66,7 +72,9 @@ def test_failures_have_a_status_and_no_traceback(error, status, message, capsys,
     assert dtx(capsys, "expand", "model") == (status, "", message)
 
 
-@pytest.mark.parametrize("words", [["--debug", "validate", "missing"], ["validate", "missing", "--debug"]])
+@pytest.mark.parametrize(
+    "words", [["--debug", "validate", "missing"], ["validate", "missing", "--debug"]]
+)
 def test_debug_shows_the_traceback(words, capsys):
     status, _, err = dtx(capsys, *words)
     assert status == 2 and "Traceback" in err and "missing does not exist" in err
@@ -91,22 +99,45 @@ def test_no_color(capsys, monkeypatch):
 
 
 def test_expand_validates_with_plain_output_and_no_log_noise(model, tmp_path):
-    quiet = {key: value for key, value in os.environ.items() if key not in ("TF_CPP_MIN_LOG_LEVEL", "FORCE_COLOR")}
-    done = process("expand", model, "--spec", model.parent / "spec.yaml", capture_output=True, cwd=tmp_path, env=quiet)
+    quiet = {
+        key: value
+        for key, value in os.environ.items()
+        if key not in ("TF_CPP_MIN_LOG_LEVEL", "FORCE_COLOR")
+    }
+    done = process(
+        "expand",
+        model,
+        "--spec",
+        model.parent / "spec.yaml",
+        capture_output=True,
+        cwd=tmp_path,
+        env=quiet,
+    )
     assert (done.returncode, done.stderr) == (0, "")
-    assert "Validation passed on 4 logical CPU devices.\nTo serve it: " in done.stdout and "\x1b" not in done.stdout
+    assert (
+        "Validation passed on 4 logical CPU devices.\nTo serve it: " in done.stdout
+        and "\x1b" not in done.stdout
+    )
     assert report_of(tmp_path / "mlp-dtx")["validation"]["passed"]
 
 
 def test_expand_run_gather_and_a_failed_validation(model, tmp_path, capsys):
-    out, command = tmp_path / "out", ["expand", model, "--mesh", "data=2", "-o", tmp_path / "out", "--no-validate"]
+    out, command = (
+        tmp_path / "out",
+        ["expand", model, "--mesh", "data=2", "-o", tmp_path / "out", "--no-validate"],
+    )
     assert dtx(capsys, *command)[0] == 0 and report_of(out)["validation"] is None
     assert [dtx(capsys, *command, *flags)[0] for flags in ([], ["--force"])] == [2, 0]
     (out / "spec.yaml").touch()
-    assert dtx(capsys, *command, "--force", "--spec", out / "spec.yaml")[0] == 2 and (out / "spec.yaml").exists()
+    assert (
+        dtx(capsys, *command, "--force", "--spec", out / "spec.yaml")[0] == 2
+        and (out / "spec.yaml").exists()
+    )
 
     np.savez(tmp_path / "in.npz", x=normal(3, 5))
-    status, printed, _ = dtx(capsys, "run", out, "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "y.npz")
+    status, printed, _ = dtx(
+        capsys, "run", out, "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "y.npz"
+    )
     assert status == 0 and "[3, 3]" in printed and np.load(tmp_path / "y.npz")["y"].shape == (3, 3)
     assert "2 joined from blocks" in dtx(capsys, "gather", out, "-o", tmp_path / "weights")[1]
 
@@ -120,7 +151,15 @@ def test_expand_run_gather_and_a_failed_validation(model, tmp_path, capsys):
 def test_a_bad_inputs_file_stops_expand_before_it_writes(model, tmp_path, capsys):
     (tmp_path / "in.npz").write_text("x")
     status, _, err = dtx(
-        capsys, "expand", model, "--mesh", "x=2", "-o", tmp_path / "o", "--inputs", tmp_path / "in.npz"
+        capsys,
+        "expand",
+        model,
+        "--mesh",
+        "x=2",
+        "-o",
+        tmp_path / "o",
+        "--inputs",
+        tmp_path / "in.npz",
     )
     assert status == 2 and "not an .npz file" in err and not (tmp_path / "o").exists()
 

@@ -1,4 +1,4 @@
-"""The files that are generated from the command line: shell completions and docs/commands.md."""
+"""The files that are generated from the command line: shell completions and docs/reference/commands.md."""
 
 import shutil
 import subprocess
@@ -31,7 +31,9 @@ def offered(shell, *arguments):
     return {line.partition("\t")[0] for line in done.stdout.splitlines() if line}
 
 
-@pytest.mark.parametrize(("line", "expected"), [*CASES, ("dtx check model --format = g", {"github"})])
+@pytest.mark.parametrize(
+    ("line", "expected"), [*CASES, ("dtx check model --format = g", {"github"})]
+)
 def test_bash(line, expected):
     script = """
         . completions/dtx.bash
@@ -42,9 +44,16 @@ def test_bash(line, expected):
     assert offered("bash", "-c", script, "bash", *line.split(" ")) == expected
 
 
-@pytest.mark.parametrize(("line", "expected"), [*CASES, ("dtx expand model --spec pypro", {"pyproject.toml"})])
+@pytest.mark.parametrize(
+    ("line", "expected"), [*CASES, ("dtx expand model --spec pypro", {"pyproject.toml"})]
+)
 def test_fish(line, expected):
-    assert offered("fish", "--no-config", "-c", "source completions/dtx.fish; complete -C $argv[1]", line) == expected
+    assert (
+        offered(
+            "fish", "--no-config", "-c", "source completions/dtx.fish; complete -C $argv[1]", line
+        )
+        == expected
+    )
 
 
 def test_zsh_defines_a_function_for_each_command():

@@ -21,7 +21,10 @@ OUTPUTS = ["../../o", "/o", "..%2F..%2Fo", "::warning::o", "scope/o"]
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("names")
     model = export(
-        folder / "model", lambda x, w: [x @ w + at for at in range(5)], {"x": [None, 4]}, {"w": normal(4, 4)}
+        folder / "model",
+        lambda x, w: [x @ w + at for at in range(5)],
+        {"x": [None, 4]},
+        {"w": normal(4, 4)},
     )
     saved = protos.SavedModel.FromString((model / "saved_model.pb").read_bytes())
     signatures = saved.meta_graphs[0].signature_def
@@ -32,8 +35,12 @@ def folder(tmp_path_factory):
     del signatures["serving_default"]
     (model / "saved_model.pb").write_bytes(saved.SerializeToString())
     model.rename(folder / ODD)
-    (folder / f"{ODD}.yaml").write_text(f"mesh: {{d: 2, spare: 2}}\ninputs: {{{key_text(ODD)}: [d, null]}}")
-    (folder / "bad.yaml").write_text(f"mesh: {{d: 2}}\nvariables: {{{key_text(ODD)}: 3, other: [e]}}")
+    (folder / f"{ODD}.yaml").write_text(
+        f"mesh: {{d: 2, spare: 2}}\ninputs: {{{key_text(ODD)}: [d, null]}}"
+    )
+    (folder / "bad.yaml").write_text(
+        f"mesh: {{d: 2}}\nvariables: {{{key_text(ODD)}: 3, other: [e]}}"
+    )
     np.savez(folder / "in.npz", **{ODD: normal(3, 4)})
     package.expand(folder / ODD, folder / f"{ODD}-out", mesh="d=2", validate=False)
     return folder
@@ -79,23 +86,42 @@ def test_written_specs_read_back(folder, command, capsys, tmp_path):
         dtx(capsys, command, folder / ODD, "--mesh", "d=2", "--sample", f"{ODD}=2,4")[1]
     )
     report = package.analyze(folder / ODD, spec=tmp_path / "spec.yaml")
-    assert [report["signatures"][ODD]["inputs"][ODD][key] for key in ("origin", "sample_shape")] == ["spec", [2, 4]]
+    assert [
+        report["signatures"][ODD]["inputs"][ODD][key] for key in ("origin", "sample_shape")
+    ] == ["spec", [2, 4]]
 
 
 @pytest.mark.parametrize(
-    "name", [ODD, "é\U0001f600", "a\xa0b", "a\tb", "[?, ?]", "null", "no", "1", "a: #b", '"\\', "\ufeff"]
+    "name",
+    [ODD, "é\U0001f600", "a\xa0b", "a\tb", "[?, ?]", "null", "no", "1", "a: #b", '"\\', "\ufeff"],
 )
 def test_any_name_is_a_key(name):
-    assert [pin.key for pin in parse_spec(f"inputs:\n  {key_text(name)}: null", "spec").inputs] == [name]
+    assert [pin.key for pin in parse_spec(f"inputs:\n  {key_text(name)}: null", "spec").inputs] == [
+        name
+    ]
 
 
 def test_no_output_leads_out_of_its_archive(folder, tmp_path, capsys):
-    words = ["run", folder / f"{ODD}-out", "--inputs", folder / "in.npz", "--outputs", tmp_path / "o.npz"]
-    assert "../../o is no safe name in a zip file, so it is stored as ..%2F..%2Fo_1" in dtx(capsys, *words)[2]
+    words = [
+        "run",
+        folder / f"{ODD}-out",
+        "--inputs",
+        folder / "in.npz",
+        "--outputs",
+        tmp_path / "o.npz",
+    ]
+    assert (
+        "../../o is no safe name in a zip file, so it is stored as ..%2F..%2Fo_1"
+        in dtx(capsys, *words)[2]
+    )
     stored = ["..%2F..%2Fo_1", "%2Fo", *OUTPUTS[2:]]
-    assert sorted(zipfile.ZipFile(tmp_path / "o.npz").namelist()) == sorted(f"{key}.npy" for key in stored)
+    assert sorted(zipfile.ZipFile(tmp_path / "o.npz").namelist()) == sorted(
+        f"{key}.npy" for key in stored
+    )
     for at, key in enumerate(stored):
-        np.testing.assert_allclose(np.load(tmp_path / "o.npz")[key], normal(3, 4) @ normal(4, 4) + at, atol=1e-5)
+        np.testing.assert_allclose(
+            np.load(tmp_path / "o.npz")[key], normal(3, 4) @ normal(4, 4) + at, atol=1e-5
+        )
 
 
 def test_ordinary_names_are_left_alone():

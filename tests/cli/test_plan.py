@@ -15,7 +15,12 @@ LIMITED = ("--mesh", "y=4", "--max-device-weights", "4KiB", "--sample", "x=4,16"
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     weights = {"up": normal(16, 128), "down": normal(128, 16)}
-    return export(tmp_path_factory.mktemp("m"), lambda x, u, d: tf.nn.relu(x @ u) @ d, {"x": ([None, 16],)}, weights)
+    return export(
+        tmp_path_factory.mktemp("m"),
+        lambda x, u, d: tf.nn.relu(x @ u) @ d,
+        {"x": ([None, 16],)},
+        weights,
+    )
 
 
 def test_the_spec_is_printed_or_written(model, tmp_path, capsys):
@@ -36,7 +41,10 @@ def test_the_spec_is_printed_or_written(model, tmp_path, capsys):
 def test_rates_are_options(model, capsys):
     rates = ("--flops", "1e9", "--bandwidth", "2GB", "--bandwidth", "b=50GB/s", "--latency", "7")
     status, out, err = dtx(capsys, "plan", model, "--mesh", "a=1,b=2", *rates)
-    assert status == 0 and "Rates: 1.0 GFLOP/s; 2 GB/s along a, 50 GB/s along b; 7 us a collective." in out
+    assert (
+        status == 0
+        and "Rates: 1.0 GFLOP/s; 2 GB/s along a, 50 GB/s along b; 7 us a collective." in out
+    )
     assert "assumed sizes x=8,16" in err
 
 
@@ -52,9 +60,21 @@ def test_another_file_is_not_replaced(model, tmp_path, capsys):
 def test_nothing_is_written_if_nothing_fits(model, tmp_path, capsys):
     for command in (["plan"], ["expand", "--auto"]):
         status, out, err = dtx(
-            capsys, *command, model, "--devices", "2", "--max-device-weights", "1KB", "-o", tmp_path / "o"
+            capsys,
+            *command,
+            model,
+            "--devices",
+            "2",
+            "--max-device-weights",
+            "1KB",
+            "-o",
+            tmp_path / "o",
         )
-        assert (status, out) == (1, "") and "--max-device-weights 8192" in err and not list(tmp_path.iterdir())
+        assert (
+            (status, out) == (1, "")
+            and "--max-device-weights 8192" in err
+            and not list(tmp_path.iterdir())
+        )
 
 
 @pytest.mark.parametrize(
@@ -86,4 +106,7 @@ def test_auto_expands_validates_and_keeps_the_spec(model, tmp_path, capsys):
     assert report["source"]["spec"] == str(out / "layouts.yaml")
     again = api.analyze(model, spec=out / "layouts.yaml")
     for key in ("communication_bytes", "peak_device_bytes", "collectives"):
-        assert again["signatures"]["serving_default"][key] == report["signatures"]["serving_default"][key]
+        assert (
+            again["signatures"]["serving_default"][key]
+            == report["signatures"]["serving_default"][key]
+        )

@@ -24,7 +24,11 @@ def run_batch(count, seed, shrink, is_stateful, record):
     tally, faults = Tally(), []
 
     def check(program):
-        record.write_bytes(pickle.dumps((tally.outcomes, tally.ops, [*faults, f"TensorFlow crashed on\n{program}"])))
+        record.write_bytes(
+            pickle.dumps(
+                (tally.outcomes, tally.ops, [*faults, f"TensorFlow crashed on\n{program}"])
+            )
+        )
         try:
             (judge_stateful if is_stateful else judge)(program, tally)
         except Exception as error:
@@ -42,7 +46,9 @@ def run_batch(count, seed, shrink, is_stateful, record):
 def in_a_process(*arguments):
     with tempfile.TemporaryDirectory() as folder:
         record = Path(folder, "record")
-        process = multiprocessing.get_context("spawn").Process(target=run_batch, args=(*arguments, record))
+        process = multiprocessing.get_context("spawn").Process(
+            target=run_batch, args=(*arguments, record)
+        )
         process.start()
         process.join()
         return pickle.loads(record.read_bytes())
@@ -54,8 +60,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("seed", type=int)
-    parser.add_argument("--shrink", action="store_true", help="End a batch at its first fault, and make that small.")
-    parser.add_argument("--stateful", action="store_true", help="Draw TF1 programs whose state outlasts a call.")
+    parser.add_argument(
+        "--shrink", action="store_true", help="End a batch at its first fault, and make that small."
+    )
+    parser.add_argument(
+        "--stateful", action="store_true", help="Draw TF1 programs whose state outlasts a call."
+    )
     given = parser.parse_args()
     batches = [
         (min(BATCH, given.count - at), given.seed * 10**6 + at, given.shrink, given.stateful)
@@ -66,13 +76,22 @@ def main():
         for counted, reached, found in pool.map(lambda batch: in_a_process(*batch), batches):
             outcomes, ops, faults = outcomes + counted, ops | reached, faults + len(found)
             print(*(f"{fault}\n\n" for fault in found), sep="", end="", flush=True)
-    print(*(f"{count:7,} {outcome}" for outcome, count in outcomes.most_common()), f"{faults:7,} faults", sep="\n")
+    print(
+        *(f"{count:7,} {outcome}" for outcome, count in outcomes.most_common()),
+        f"{faults:7,} faults",
+        sep="\n",
+    )
     if not given.stateful:
-        print(f"{len(ops & RULES.keys())} of {len(RULES)} rules reached. Not:", *sorted(RULES.keys() - ops))
+        print(
+            f"{len(ops & RULES.keys())} of {len(RULES)} rules reached. Not:",
+            *sorted(RULES.keys() - ops),
+        )
     sys.exit(bool(faults))
 
 
 if __name__ == "__main__":
-    from tests.fuzz.__main__ import main as importable  # A spawned process must be able to import its function.
+    from tests.fuzz.__main__ import (
+        main as importable,  # A spawned process must be able to import its function.
+    )
 
     importable()

@@ -15,8 +15,13 @@ def tensor_array(b, x):
     array = _Array(b, x, size)
     flow = array.first_flow
     for _ in range(b.pick(1, 1, 2)):
-        flow = b.pick(array.scatter, array.write_in_a_loop, array.write_in_a_loop, array.write)(flow)
-    return [b.pick(array.gather, array.gather, array.read_in_a_loop, array.read)(flow) for _ in range(b.pick(1, 1, 2))]
+        flow = b.pick(array.scatter, array.write_in_a_loop, array.write_in_a_loop, array.write)(
+            flow
+        )
+    return [
+        b.pick(array.gather, array.gather, array.read_in_a_loop, array.read)(flow)
+        for _ in range(b.pick(1, 1, 2))
+    ]
 
 
 class _Array:
@@ -48,18 +53,26 @@ class _Array:
         """`access` takes an index and what is carried."""
         b, last = self._b, self._size - 1
         first, bound, step = b.pick(0, 0, 0, 1), self._size - b.pick(0, 0, 0, 1), b.pick(1, 1, 1, 2)
-        index = b.pick(*[lambda at: at] * 4, lambda at: at - 1, lambda at: last - at, lambda at: at // 2)
+        index = b.pick(
+            *[lambda at: at] * 4, lambda at: at - 1, lambda at: last - at, lambda at: at // 2
+        )
 
         def turn(at, carried):
             return at + step, access(index(at), carried)
 
-        return tf.while_loop(lambda at, _: at < bound, turn, (first, start), parallel_iterations=1)[1]
+        return tf.while_loop(lambda at, _: at < bound, turn, (first, start), parallel_iterations=1)[
+            1
+        ]
 
     def _write(self, at, flow):
-        return raw.TensorArrayWriteV3(handle=self._handle, index=at, value=self._rows(at), flow_in=flow)
+        return raw.TensorArrayWriteV3(
+            handle=self._handle, index=at, value=self._rows(at), flow_in=flow
+        )
 
     def _read(self, at, flow):
-        item = raw.TensorArrayReadV3(handle=self._handle, index=at, flow_in=flow, dtype=self._x.dtype)
+        item = raw.TensorArrayReadV3(
+            handle=self._handle, index=at, flow_in=flow, dtype=self._x.dtype
+        )
         item.set_shape(self._item)
         return item
 
@@ -71,7 +84,9 @@ class _Array:
 
     def scatter(self, flow):
         at = self._indices()
-        return raw.TensorArrayScatterV3(handle=self._handle, indices=at, value=self._rows(at), flow_in=flow)
+        return raw.TensorArrayScatterV3(
+            handle=self._handle, indices=at, value=self._rows(at), flow_in=flow
+        )
 
     def read(self, flow):
         return self._read(self._index(), flow)
@@ -82,7 +97,11 @@ class _Array:
     def gather(self, flow):
         stated = {"dtype": self._x.dtype, "element_shape": self._b.pick(None, self._item)}
         is_stack = self._b.chance(0.3)
-        at = tf.range(raw.TensorArraySizeV3(handle=self._handle, flow_in=flow)) if is_stack else self._indices()
+        at = (
+            tf.range(raw.TensorArraySizeV3(handle=self._handle, flow_in=flow))
+            if is_stack
+            else self._indices()
+        )
         items = raw.TensorArrayGatherV3(handle=self._handle, indices=at, flow_in=flow, **stated)
         items.set_shape([None, *self._item])
         return items

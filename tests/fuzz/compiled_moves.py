@@ -12,10 +12,15 @@ raw = tf.raw_ops
 def pushed(b, x):
     """A list may end up with fewer items than it has room for, or with more."""
     item = {"element_shape": tf.shape(x), "element_dtype": x.dtype}
-    items, turns = raw.EmptyTensorList(max_num_elements=b.pick(2, 4), **item), tf.minimum(b.size(), 3)
+    items, turns = (
+        raw.EmptyTensorList(max_num_elements=b.pick(2, 4), **item),
+        tf.minimum(b.size(), 3),
+    )
 
     def turn(at, items):
-        return at + 1, raw.TensorListPushBack(input_handle=items, tensor=tf.roll(x, at, 0) if x.shape.rank else x)
+        return at + 1, raw.TensorListPushBack(
+            input_handle=items, tensor=tf.roll(x, at, 0) if x.shape.rank else x
+        )
 
     items = tf.while_loop(lambda at, _: at < turns, turn, (0, turn(1, items)[1]))[1]
     popped = []
@@ -33,7 +38,9 @@ def sliding(b, x):
     """A start that a loop carries may leave the tensor."""
     start, sizes = b.size(), b.pick(tf.unstack(tf.shape(x))[1:], [-1] * (x.shape.rank - 1))
     take = b.pick(lambda at: x[at], lambda at: tf.slice(x, [at, *[0] * len(sizes)], [1, *sizes])[0])
-    return tf.while_loop(lambda at, _: at < start + 2, lambda at, _: (at + 1, take(at)), (start, x[0]))[1]
+    return tf.while_loop(
+        lambda at, _: at < start + 2, lambda at, _: (at + 1, take(at)), (start, x[0])
+    )[1]
 
 
 @move(rounds=True)
@@ -61,5 +68,14 @@ def generated(b, x):
 
 _OWN = (pushed, sliding, scatter_extreme, segment_extreme, generated)
 _CHOOSING = (moves.extreme, moves.reduce, moves.choose, moves.cast, moves.binary, moves.unary)
-_INDEXING = (moves.gather, moves.scatter, moves.listed, moves.read, moves.write, moves.sized_by_data)
-TOUCHY_IN_XLA = [each.__name__ for each in (*_OWN, *_CHOOSING, *_CHOOSING[:3], *_INDEXING, features.masked_twice)]
+_INDEXING = (
+    moves.gather,
+    moves.scatter,
+    moves.listed,
+    moves.read,
+    moves.write,
+    moves.sized_by_data,
+)
+TOUCHY_IN_XLA = [
+    each.__name__ for each in (*_OWN, *_CHOOSING, *_CHOOSING[:3], *_INDEXING, features.masked_twice)
+]

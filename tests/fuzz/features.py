@@ -63,13 +63,19 @@ def _pooled(b, table, entries):
     lookup = b.pick(tf.nn.safe_embedding_lookup_sparse, tf.nn.embedding_lookup_sparse)
     weights = _weights(b, entries) if b.chance(0.4) else None
     return lookup(
-        table, entries, weights, combiner=b.pick("sum", "mean", "sqrtn"), max_norm=b.pick(None, None, None, 1.0)
+        table,
+        entries,
+        weights,
+        combiner=b.pick("sum", "mean", "sqrtn"),
+        max_norm=b.pick(None, None, None, 1.0),
     )
 
 
 @move(rounds=True, smooth=False)
 def bags(b, x):
-    tables = [b.table((ROWS // 2, WIDTH)) for _ in range(2)] if b.chance(0.2) else b.table((ROWS, WIDTH))
+    tables = (
+        [b.table((ROWS // 2, WIDTH)) for _ in range(2)] if b.chance(0.2) else b.table((ROWS, WIDTH))
+    )
     return _pooled(b, tables, _sparse(b, _ids(b, x)))
 
 
@@ -90,13 +96,18 @@ def sparse_features(b, x):
         lambda: tf.sparse.to_dense(found),
         lambda: list(
             raw.SparseFillEmptyRows(
-                indices=found.indices, values=found.values, dense_shape=found.dense_shape, default_value=0
+                indices=found.indices,
+                values=found.values,
+                dense_shape=found.dense_shape,
+                default_value=0,
             )
         ),
         lambda: tf.math.segment_max(found.values, found.indices[:, 0]),
         lambda: tf.gather(x, found.indices[:, 0]),
         lambda: tf.scatter_nd(found.indices, found.values, found.dense_shape),
-        lambda: tf.scatter_nd(found.indices[:, :1], tf.stack([found.values] * 3, 1), [found.dense_shape[0], 3]),
+        lambda: tf.scatter_nd(
+            found.indices[:, :1], tf.stack([found.values] * 3, 1), [found.dense_shape[0], 3]
+        ),
         lambda: tf.sparse.add(found, found * tf.constant(2, tf.int64)).values,
     )()
 
@@ -109,7 +120,11 @@ def ragged_features(b, x):
         lambda: found.to_tensor(shape=b.pick(None, [None, 2])),
         lambda: b.pick(tf.reduce_sum, tf.reduce_min)(tf.gather(b.table((ROWS, WIDTH)), found), 1),
         lambda: tf.math.bincount(found, None, ROWS, ROWS, axis=-1),
-        lambda: (found * b.pick(found, found.row_lengths()[:, None], found.row_lengths()[:1, None])).values,
+        lambda: (
+            (
+                found * b.pick(found, found.row_lengths()[:, None], found.row_lengths()[:1, None])
+            ).values
+        ),
     )()
 
 
@@ -119,12 +134,18 @@ def masked_twice(b, x):
     mask = b.indices(2, tf.shape(x)[0]) > 0
     other = b.pick(mask, mask[::-1], tf.range(tf.shape(x)[0]) < 1)
     pair = tf.boolean_mask(x, mask), tf.boolean_mask(x, other)
-    return b.pick(tf.equal, lambda *both: tf.stack(both, 1), lambda *both: tf.concat(both, 0))(*pair)
+    return b.pick(tf.equal, lambda *both: tf.stack(both, 1), lambda *both: tf.concat(both, 0))(
+        *pair
+    )
 
 
 @move(rounds=True, smooth=False)
 def sparse_update(b, x):
-    table, squares, ids = b.table((ROWS, WIDTH), is_variable=True), b.table((ROWS, WIDTH), is_variable=True), _ids(b, x)
+    table, squares, ids = (
+        b.table((ROWS, WIDTH), is_variable=True),
+        b.table((ROWS, WIDTH), is_variable=True),
+        _ids(b, x),
+    )
     with tf.GradientTape() as tape:
         parts = [
             b.pick(lambda: tf.gather(table, ids), lambda: _pooled(b, table, _sparse(b, ids)))()
@@ -134,26 +155,43 @@ def sparse_update(b, x):
     gradient = tape.gradient(loss, table)
     if b.chance(0.7):
         rows, places = tf.unique(gradient.indices)
-        gradient = tf.IndexedSlices(tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)), rows)
+        gradient = tf.IndexedSlices(
+            tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)), rows
+        )
     b.pick(
         lambda: table.scatter_sub(gradient),
         lambda: squares.scatter_add(tf.IndexedSlices(gradient.values**2, gradient.indices)),
-        lambda: squares.scatter_update(tf.IndexedSlices(tf.gather(squares, gradient.indices) * 2, gradient.indices)),
+        lambda: squares.scatter_update(
+            tf.IndexedSlices(tf.gather(squares, gradient.indices) * 2, gradient.indices)
+        ),
     )()
     return loss, table.read_value(), squares.read_value()
 
 
 @move(rounds=True, smooth=False)
 def mapped(b, x):
-    other = b.pick(lambda: tf.cast(tf.size(x), tf.float32), lambda: tf.reduce_sum(b.table((ROWS, WIDTH))))()
+    other = b.pick(
+        lambda: tf.cast(tf.size(x), tf.float32), lambda: tf.reduce_sum(b.table((ROWS, WIDTH)))
+    )()
 
     def turn(row):
         count = tf.cast(tf.size(tf.where(tf.reshape(tf.equal(row, row), [-1]))), tf.float32)
-        return row if x.shape[1:].is_fully_defined() else tf.zeros([], x.dtype), count + other  # Else 0 rows fail.
+        return row if x.shape[1:].is_fully_defined() else tf.zeros(
+            [], x.dtype
+        ), count + other  # Else 0 rows fail.
 
     return tf.map_fn(turn, x, fn_output_signature=(x.dtype, tf.float32))
 
 
 FEATURES = [
-    each.__name__ for each in (bags, dense_bags, sparse_features, ragged_features, masked_twice, sparse_update, mapped)
+    each.__name__
+    for each in (
+        bags,
+        dense_bags,
+        sparse_features,
+        ragged_features,
+        masked_twice,
+        sparse_update,
+        mapped,
+    )
 ]

@@ -11,17 +11,17 @@ import tests.conftest  # noqa: F401  It verifies every graph and Program after e
 from dtx.errors import ModelError, SpecError
 from dtx.ir import dims
 from dtx.ir.requirements import WAY_OUT
-from dtx.lowering import calls
-from dtx.planning import costs
-from dtx.planning.pins import tensor_names
+from dtx.lowering.outlining import calls
+from dtx.planning.cost import costs
 from dtx.planning.plan import make_plan
+from dtx.planning.resolve.pins import tensor_names
 from dtx.planning.scheduling import Topology
 from dtx.report.building import build_report
 from dtx.report.render.view import view
-from dtx.sharding import Layout, Meter
+from dtx.sharding import CostModel, Layout
 from dtx.spec import read_spec
 from dtx.spmd import Combine
-from dtx.tf.xla import CLAMPS
+from dtx.tf.ops.xla import CLAMPS
 from tests.fuzz.building import build, moves_of
 from tests.fuzz.jax_moves import JAX_MOVES
 from tests.harness import analyze, held_to, is_traffic_exact, random_layout, running, session_of
@@ -30,7 +30,9 @@ from tests.harness import analyze, held_to, is_traffic_exact, random_layout, run
 @dataclass
 class Tally:
     outcomes: Counter = field(default_factory=Counter)
-    ops: set = field(default_factory=set)  # those in programs of which a call was answered or failed as it should
+    ops: set = field(
+        default_factory=set
+    )  # those in programs of which a call was answered or failed as it should
 
 
 def judge(program, tally):
@@ -41,8 +43,14 @@ def judge(program, tally):
     calls_held = dict(enumerate(zip(built.feeds, wanted, strict=True)))
     if "compiled" in moves_of(program.statements):
         # XLA refuses much while it compiles: an op, a type, or a size that it cannot bound. dtx may answer instead.
-        calls_held = {number: pair for number, pair in calls_held.items() if not isinstance(pair[1], Exception)}
-        tally.outcomes["programs with a compiled function" if calls_held else "programs that XLA refuses"] += 1
+        calls_held = {
+            number: pair
+            for number, pair in calls_held.items()
+            if not isinstance(pair[1], Exception)
+        }
+        tally.outcomes[
+            "programs with a compiled function" if calls_held else "programs that XLA refuses"
+        ] += 1
     if not calls_held or not built.outputs:
         return
     if any(map(_is_a_gap, wanted)):
@@ -74,7 +82,9 @@ def judge(program, tally):
             try:
                 tally.outcomes[_hold(plan, call, feed, want, built.outputs, program.form)] += 1
             except AssertionError as error:
-                if isinstance(error.__context__, tf.errors.OpError) and _misfits(program, number, error.__context__):
+                if isinstance(error.__context__, tf.errors.OpError) and _misfits(
+                    program, number, error.__context__
+                ):
                     tally.outcomes["calls whose sizes only XLA takes"] += 1
                     continue
                 if _gathers_from_nothing(program, number, error):
@@ -89,15 +99,22 @@ def judge(program, tally):
                     continue
                 error.add_note(f"in call {number}")
                 raise
-    bodies = [built.graph_def.node, *(function.node_def for function in built.graph_def.library.function)]
+    bodies = [
+        built.graph_def.node,
+        *(function.node_def for function in built.graph_def.library.function),
+    ]
     loaded = {node.op for node in analysis.model.functions[0].graph.walk()}
-    tally.ops |= loaded | {node.op for nodes in bodies for node in nodes if node.op.startswith(("Shape", "Optional"))}
+    tally.ops |= loaded | {
+        node.op for nodes in bodies for node in nodes if node.op.startswith(("Shape", "Optional"))
+    }
 
 
 def _hold_page(plan):
     (shown,) = view(build_report(plan))["signatures"]
     for part in ("layers", "byKind", "byLayer"):
-        assert sum(row["bytes"] * row.get("layers", 1) for row in shown[part]) == shown["traffic"], part
+        assert (
+            sum(row["bytes"] * row.get("layers", 1) for row in shown[part]) == shown["traffic"]
+        ), part
 
 
 def _answers(built):
@@ -110,10 +127,14 @@ def _misfits(program, number, error):
     if "compiled" not in moves_of(program.statements):
         return False
     plain = build(program, compiles=False)
-    is_size_check = "assertion failed" in error.message and "an index is not in" not in error.message
+    is_size_check = (
+        "assertion failed" in error.message and "an index is not in" not in error.message
+    )
     has_empty_input = any(array.size == 0 for array in plain.feeds[number].values())
     is_kernels_check = any(text in error.message for text in _MISFITS)
-    return (is_size_check or has_empty_input or is_kernels_check) and isinstance(_answers(plain)[number], Exception)
+    return (is_size_check or has_empty_input or is_kernels_check) and isinstance(
+        _answers(plain)[number], Exception
+    )
 
 
 def _without_padding(program, number, want):
@@ -122,21 +143,29 @@ def _without_padding(program, number, want):
     if isinstance(want, Exception) or "compiled" not in moves or moves.isdisjoint(JAX_MOVES):
         return None
     plain = _answers(build(program, compiles=False))[number]
-    is_smaller = not isinstance(plain, Exception) and any(plain[name].size < want[name].size for name in want)
+    is_smaller = not isinstance(plain, Exception) and any(
+        plain[name].size < want[name].size for name in want
+    )
     return plain if is_smaller else None
 
 
 def _gathers_from_nothing(program, number, error):
     """XLA's gather from an empty dimension gives a result of too low a rank, where TensorFlow's kernel fails."""
     plain = build(program, compiles=False)
-    is_candidate = ", not (" in str(error) and {"compiled", "gather"} <= moves_of(program.statements)
+    is_candidate = ", not (" in str(error) and {"compiled", "gather"} <= moves_of(
+        program.statements
+    )
     has_empty_input = any(array.size == 0 for array in plain.feeds[number].values())
     return is_candidate and has_empty_input and isinstance(_answers(plain)[number], Exception)
 
 
 def _reads_padding(program, number, analysis):
     """Whether an index is out of range, and XLA may have clamped it to the bound of a size that depends on data."""
-    picking = (node for node in analysis.model.nodes if CLAMPS in node.attrs or node.op.startswith("Gather"))
+    picking = (
+        node
+        for node in analysis.model.nodes
+        if CLAMPS in node.attrs or node.op.startswith("Gather")
+    )
     if all(not node.compiled or dims.from_inputs(node.inputs[0].dims) for node in picking):
         return False
     plain = _answers(build(program, compiles=False))[number]
@@ -145,25 +174,49 @@ def _reads_padding(program, number, analysis):
 
 def _answer(session, outputs, feed):
     try:
-        results = session.run({name: f"{name}:0" for name in outputs}, {f"{key}:0": each for key, each in feed.items()})
+        results = session.run(
+            {name: f"{name}:0" for name in outputs},
+            {f"{key}:0": each for key, each in feed.items()},
+        )
     except tf.errors.OpError as error:
         return error
     except UnicodeDecodeError:
-        return tf.errors.UnimplementedError(None, None, "Python cannot raise an error whose message is not text")
-    return {name: np.asarray(each, object if isinstance(each, bytes) else None) for name, each in results.items()}
+        return tf.errors.UnimplementedError(
+            None, None, "Python cannot raise an error whose message is not text"
+        )
+    return {
+        name: np.asarray(each, object if isinstance(each, bytes) else None)
+        for name, each in results.items()
+    }
 
 
 def _is_a_gap(answer):
     """Whether the original fails only for lack of a kernel for this type or rank. A block need not."""
     is_missing = isinstance(answer, (tf.errors.UnimplementedError, tf.errors.NotFoundError))
-    return is_missing or (isinstance(answer, Exception) and any(text in answer.message for text in _GAPS))
+    return is_missing or (
+        isinstance(answer, Exception) and any(text in answer.message for text in _GAPS)
+    )
 
 
 _MISFITS = ("in a list with 0 elements", "all inputs must match", "Incompatible shapes")
-_OUT_OF_RANGE = ("out of bounds", "is not in [0,", "does not index into", "Expected begin[", "Expected size[")
-_GAPS = ("No OpKernel", "only supports up to", "inputs rank not in", "TensorSetZero type not supported")
+_OUT_OF_RANGE = (
+    "out of bounds",
+    "is not in [0,",
+    "does not index into",
+    "Expected begin[",
+    "Expected size[",
+)
+_GAPS = (
+    "No OpKernel",
+    "only supports up to",
+    "inputs rank not in",
+    "TensorSetZero type not supported",
+)
 
-_STATED_LIMITS = (WAY_OUT, "(Einsum): two sizes must be equal. It has] [0] [")  # both are in docs/exactness.md
+_STATED_LIMITS = (
+    WAY_OUT,
+    "(Einsum): two sizes must be equal. It has] [0] [",
+)  # both are in docs/reference/exactness.md
 
 
 def layouts(analysis, mesh, seed):
@@ -173,10 +226,15 @@ def layouts(analysis, mesh, seed):
         "inputs": (0.9, function.inputs),
         "variables": (0.9, {weight.name: weight.handle for weight in analysis.model.weights}),
         "outputs": (0.5, dict(zip(function.output_keys, function.graph.results, strict=True))),
-        "tensors": (0.1, {names[0]: value for value, names in tensor_names(analysis).items() if value.rank}),
+        "tensors": (
+            0.1,
+            {names[0]: value for value, names in tensor_names(analysis).items() if value.rank},
+        ),
     }
     return {
-        section: {key: _layout(value, mesh, rng) for key, value in named.items() if rng.random() < share}
+        section: {
+            key: _layout(value, mesh, rng) for key, value in named.items() if rng.random() < share
+        }
         for section, (share, named) in sections.items()
         if seed
     }
@@ -195,14 +253,22 @@ def _places(analysis, mesh, sections, seed):
     for name in (*model.functions[0].inputs, *(weight.name for weight in model.weights), *tensors):
         free = [axis for axis in mesh if axis not in Layout.parse(pinned.get(name)).axes]
         if free and rng.random() < share:
-            found[name] = {str(axis): int(rng.integers(mesh[axis])) for axis in rng.choice(free, rng.integers(1, 3))}
+            found[name] = {
+                str(axis): int(rng.integers(mesh[axis]))
+                for axis in rng.choice(free, rng.integers(1, 3))
+            }
     return found
 
 
 def _layout(value, mesh, rng):
     entries = random_layout(value.rank, mesh, rng)
     for dim, (axes, size) in enumerate(zip(entries, dims.static(value.dims), strict=True)):
-        if axes and size and size % (groups := int(rng.integers(2, 4))) == 0 and rng.random() < 0.25:
+        if (
+            axes
+            and size
+            and size % (groups := int(rng.integers(2, 4))) == 0
+            and rng.random() < 0.25
+        ):
             entries[dim] = {"axes": axes, "groups": groups}
     return entries
 
@@ -216,18 +282,35 @@ def _hold(plan, call, feed, want, errors, form):
     except tf.errors.OpError as error:
         if isinstance(want, Exception):
             return "calls that fail in both"
-        assert any(text in error.message for text in _STATED_LIMITS), f"only the expanded model fails: {_cause(error)}"
+        assert any(text in error.message for text in _STATED_LIMITS), (
+            f"only the expanded model fails: {_cause(error)}"
+        )
         return "calls refused for a stated limit"
     assert not isinstance(want, Exception), f"only the original fails: {_cause(want)}"
     for name, error in errors.items():
         for got, expected in held_to(plan, name, want[name], joined, blocks):
-            _compare(name, np.asarray(got, object if isinstance(got, bytes) else None), expected, error, want[name])
-    has_nans = any(array.dtype != object and np.isnan(array).any() for array in (*feed.values(), *want.values()))
-    if not is_exact or (has_nans and any(isinstance(step, Combine) and step.recalls for step in program.walk())):
+            _compare(
+                name,
+                np.asarray(got, object if isinstance(got, bytes) else None),
+                expected,
+                error,
+                want[name],
+            )
+    has_nans = any(
+        array.dtype != object and np.isnan(array).any()
+        for array in (*feed.values(), *want.values())
+    )
+    if not is_exact or (
+        has_nans and any(isinstance(step, Combine) and step.recalls for step in program.walk())
+    ):
         return "calls answered"
     inputs = plan.signatures[0].function.inputs.items()
-    sizes = {dims.as_symbol(s): n for key, value in inputs for s, n in zip(value.dims, feed[key].shape, strict=True)}
-    reported = costs.traffic(program, Meter(plan.micro_mesh, sizes))
+    sizes = {
+        dims.as_symbol(s): n
+        for key, value in inputs
+        for s, n in zip(value.dims, feed[key].shape, strict=True)
+    }
+    reported = costs.traffic(program, CostModel(plan.micro_mesh, sizes))
     assert moved == reported, f"{moved} bytes move, and {reported} are reported"
     return "calls answered, with their bytes counted"
 
@@ -237,7 +320,9 @@ def _cause(error):
 
 
 def _compare(name, got, want, error, whole):
-    assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{name} is {got.dtype}{got.shape}, not {want.shape}"
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), (
+        f"{name} is {got.dtype}{got.shape}, not {want.shape}"
+    )
     if want.dtype.kind in "biuO":
         alike = got == want
     else:
@@ -246,4 +331,6 @@ def _compare(name, got, want, error, whole):
             close = np.abs(got - want) <= error * np.abs(whole[np.isfinite(whole)]).max(initial=1)
         signs = (np.signbit(got.real) == np.signbit(want.real)) | (error > 0)
         alike = ((close | (got == want)) & signs) | (np.isnan(got) & np.isnan(want))
-    assert np.all(alike), f"{name} differs: it has {got[~np.asarray(alike)][:4]} for {want[~np.asarray(alike)][:4]}"
+    assert np.all(alike), (
+        f"{name} differs: it has {got[~np.asarray(alike)][:4]} for {want[~np.asarray(alike)][:4]}"
+    )

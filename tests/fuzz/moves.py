@@ -30,17 +30,23 @@ def _along(rank, axis, item, others):
 
 @move()
 def arithmetic(b, x):
-    return b.pick(tf.add, tf.subtract, lambda *xs: tf.add_n(xs), lambda x, y: -x - y)(x, b.partner(x))
+    return b.pick(tf.add, tf.subtract, lambda *xs: tf.add_n(xs), lambda x, y: -x - y)(
+        x, b.partner(x)
+    )
 
 
 @move(smooth=False)
 def binary(b, x):
     y = b.partner(x)
     if x.dtype.is_integer and b.chance(0.4):
-        return b.pick(tf.math.floordiv, tf.math.floormod, tf.truncatediv)(x, y if b.chance(0.3) else y * 2 + 1)
+        return b.pick(tf.math.floordiv, tf.math.floormod, tf.truncatediv)(
+            x, y if b.chance(0.3) else y * 2 + 1
+        )
     if x.dtype.is_complex:
         return tf.equal(x, y)
-    return b.pick(tf.multiply, tf.less, tf.equal, tf.not_equal, lambda x, y: tf.where(b.partner(x) > y, x, y))(x, y)
+    return b.pick(
+        tf.multiply, tf.less, tf.equal, tf.not_equal, lambda x, y: tf.where(b.partner(x) > y, x, y)
+    )(x, y)
 
 
 @move(rounds=True)
@@ -58,7 +64,9 @@ def cast(b, x):
     dtype = tf.as_dtype(b.pick(*DTYPES))
     if tf.string in (x.dtype, dtype):
         return tf.strings.to_number(x) if x.dtype == tf.string else tf.as_string(x)
-    if dtype.is_integer and not x.dtype.is_integer and not b.is_compiled:  # Only XLA defines it for all floats.
+    if (
+        dtype.is_integer and not x.dtype.is_integer and not b.is_compiled
+    ):  # Only XLA defines it for all floats.
         x = tf.cast(x, tf.float32)
         x = tf.where(tf.abs(x) < 100, tf.abs(x), 0)
     return tf.cast(x, dtype)
@@ -106,7 +114,9 @@ def reshape(b, x):
         lambda: tf.reshape(x, [-1]),
         lambda: tf.reshape(x, [shape[0], -1]),
         lambda: tf.reshape(x, [-1, shape[-1]]),
-        lambda: tf.reshape(x, tf.concat([shape[:axis], [b.pick(2, 3, b.size()), -1], shape[axis + 1 :]], 0)),
+        lambda: tf.reshape(
+            x, tf.concat([shape[:axis], [b.pick(2, 3, b.size()), -1], shape[axis + 1 :]], 0)
+        ),
         lambda: tf.reshape(x, shape[::-1]),
         lambda: tf.reshape(x, tf.shape(b.partner(x))),
         lambda: tf.expand_dims(x, axis),
@@ -117,9 +127,15 @@ def reshape(b, x):
 
 def _subscript(b, x):
     def bound():
-        return b.pick(None, None, 1, -1, 2, b.size(), b.size(), b.pick(2**31 - 1, -(2**31), b.index()))
+        return b.pick(
+            None, None, 1, -1, 2, b.size(), b.size(), b.pick(2**31 - 1, -(2**31), b.index())
+        )
 
-    item = b.pick(0, -1, b.size()) if b.chance(0.25) else slice(bound(), bound(), b.pick(1, 1, 1, 2, -1, -2))
+    item = (
+        b.pick(0, -1, b.size())
+        if b.chance(0.25)
+        else slice(bound(), bound(), b.pick(1, 1, 1, 2, -1, -2))
+    )
     return (*[slice(None)] * b.axis(x), item)
 
 
@@ -131,7 +147,11 @@ def strided_slice(b, x):
 @move()
 def plain_slice(b, x):
     rank, axis = x.shape.rank, b.axis(x)
-    return tf.slice(x, _along(rank, axis, b.pick(0, 1, b.size()), 0), _along(rank, axis, b.pick(-1, 1, b.size()), -1))
+    return tf.slice(
+        x,
+        _along(rank, axis, b.pick(0, 1, b.size()), 0),
+        _along(rank, axis, b.pick(-1, 1, b.size()), -1),
+    )
 
 
 @move(rounds=True)
@@ -143,7 +163,9 @@ def gradient(b, x):
 
 @move()
 def pad(b, x):
-    amounts = _along(x.shape.rank, b.axis(x), [b.pick(0, 1, b.size()), b.pick(0, 2, b.size())], [0, 0])
+    amounts = _along(
+        x.shape.rank, b.axis(x), [b.pick(0, 1, b.size()), b.pick(0, 2, b.size())], [0, 0]
+    )
     return tf.pad(x, amounts, b.pick("CONSTANT", "CONSTANT", "REFLECT", "SYMMETRIC"))
 
 
@@ -154,7 +176,11 @@ def tile(b, x):
 
 @move()
 def reorder(b, x):
-    return tf.reverse(x, [b.axis(x)]) if b.chance(0.5) else tf.roll(x, b.pick(1, -3, b.size()), b.axis(x))
+    return (
+        tf.reverse(x, [b.axis(x)])
+        if b.chance(0.5)
+        else tf.roll(x, b.pick(1, -3, b.size()), b.axis(x))
+    )
 
 
 @move()
@@ -171,7 +197,9 @@ def split(b, x):
 
 @move()
 def stretch(b, x):
-    return tf.broadcast_to(x, b.pick(tf.shape(b.partner(x)), tf.concat([[b.size()], tf.shape(x)], 0)))
+    return tf.broadcast_to(
+        x, b.pick(tf.shape(b.partner(x)), tf.concat([[b.size()], tf.shape(x)], 0))
+    )
 
 
 @move()
@@ -190,7 +218,10 @@ def gather(b, x):
 
 @move(rounds=True)
 def scatter(b, x):
-    indices, policy = b.indices(count := tf.shape(x)[0], count)[:, None], {"bad_indices_policy": b.pick("", "IGNORE")}
+    indices, policy = (
+        b.indices(count := tf.shape(x)[0], count)[:, None],
+        {"bad_indices_policy": b.pick("", "IGNORE")},
+    )
     if b.chance(0.5):
         return raw.ScatterNd(indices=indices, updates=x, shape=tf.shape(x), **policy)
     return raw.TensorScatterAdd(tensor=x, indices=indices, updates=b.partner(x), **policy)
@@ -198,10 +229,15 @@ def scatter(b, x):
 
 @move(rounds=True)
 def segments(b, x):
-    ids, kind = b.indices(count := b.pick(3, b.size()), tf.shape(x)[0]), b.pick("Sum", "Max", "Min", "Mean")
+    ids, kind = (
+        b.indices(count := b.pick(3, b.size()), tf.shape(x)[0]),
+        b.pick("Sum", "Max", "Min", "Mean"),
+    )
     if kind != "Mean" and b.chance(0.5):
         return getattr(raw, f"UnsortedSegment{kind}")(data=x, segment_ids=ids, num_segments=count)
-    return getattr(raw, f"Segment{kind}")(data=x, segment_ids=ids if b.chance(0.15) else tf.cumsum(ids % 3))
+    return getattr(raw, f"Segment{kind}")(
+        data=x, segment_ids=ids if b.chance(0.15) else tf.cumsum(ids % 3)
+    )
 
 
 @move(smooth=False)

@@ -26,8 +26,12 @@ class Statement:
 
 @dataclass(frozen=True)
 class Program:
-    inputs: tuple[tuple[str, tuple[int, ...]], ...]  # each one's type, and which of the sizes it has
-    sizes: tuple[tuple[int, int], ...]  # in the first call and in the second. Those that differ are dynamic.
+    inputs: tuple[
+        tuple[str, tuple[int, ...]], ...
+    ]  # each one's type, and which of the sizes it has
+    sizes: tuple[
+        tuple[int, int], ...
+    ]  # in the first call and in the second. Those that differ are dynamic.
     statements: tuple[Statement, ...]
     mesh: tuple[int, ...]
     pins: int  # a seed of the layouts; 0 leaves the default
@@ -37,7 +41,9 @@ class Program:
     processes: int  # that the plan is made for
     compile: str
     shares_all: bool  # devices share even the smallest pieces
-    stages: int = 0  # the size of an axis that no layout uses, along which the model is cut; 0 for none
+    stages: int = (
+        0  # the size of an axis that no layout uses, along which the model is cut; 0 for none
+    )
     micro_batches: int = 1
     places: int = 0  # a seed of the entries under `place`; 0 for none
 
@@ -57,7 +63,9 @@ def _statement(moves, bodies=st.just(())):  # noqa: B008
 def _stateful_statements(depth, most):
     kinds = [_statement(STATEFUL_MOVES)]
     if depth:
-        kinds.append(_statement(["loop", "branch", "switch", "call"], _stateful_statements(depth - 1, 3)))
+        kinds.append(
+            _statement(["loop", "branch", "switch", "call"], _stateful_statements(depth - 1, 3))
+        )
     return st.integers(2, most).flatmap(lambda count: st.tuples(*[st.one_of(kinds)] * count))
 
 
@@ -72,20 +80,30 @@ def _statements(depth, most):
     touchy = st.lists(_statement(TOUCHY_IN_XLA), min_size=1, max_size=2).map(tuple)
     kinds.append(_statement(["compiled"], touchy))
     if depth:
-        kinds.append(_statement(["loop", "branch", "switch", "compiled"], _statements(depth - 1, 3)))
-    weighted = st.sampled_from([0, 1, 0, 2, 0, 1, 0, 2, 3, 4, 5, 5, len(kinds) - 1]).flatmap(kinds.__getitem__)
+        kinds.append(
+            _statement(["loop", "branch", "switch", "compiled"], _statements(depth - 1, 3))
+        )
+    weighted = st.sampled_from([0, 1, 0, 2, 0, 1, 0, 2, 3, 4, 5, 5, len(kinds) - 1]).flatmap(
+        kinds.__getitem__
+    )
     return st.integers(1, most).flatmap(lambda count: st.tuples(*[weighted] * count))
 
 
 _RANKS = st.sampled_from([2, 1, 2, 3, 2, 1, 3, 4, 0, 9])
 _SHAPES = _RANKS.flatmap(lambda rank: st.tuples(*[st.integers(0, SIZES - 1)] * rank))
 _TYPES = st.sampled_from(["float32"] * 8 + ["int32"] * 2 + DTYPES)
-_SIZE = st.tuples(st.sampled_from([4, 2, 3, 6, 5, 8, 1]), st.sampled_from([None, None, 1, 0, 2, 3, 7]))
-_MESHES = st.sampled_from([(2,), (3,), (4,), (2, 2), (2, 2), (2, 3), (3, 2), (2, 2, 2), (2, 1, 3), (5,), (1,)])
+_SIZE = st.tuples(
+    st.sampled_from([4, 2, 3, 6, 5, 8, 1]), st.sampled_from([None, None, 1, 0, 2, 3, 7])
+)
+_MESHES = st.sampled_from(
+    [(2,), (3,), (4,), (2, 2), (2, 2), (2, 3), (3, 2), (2, 2, 2), (2, 1, 3), (5,), (1,)]
+)
 PROGRAMS = st.builds(
     Program,
     st.lists(st.tuples(_TYPES, _SHAPES), min_size=1, max_size=3).map(tuple),
-    st.tuples(*[_SIZE.map(lambda pair: (pair[0], pair[0] if pair[1] is None else pair[1]))] * SIZES),
+    st.tuples(
+        *[_SIZE.map(lambda pair: (pair[0], pair[0] if pair[1] is None else pair[1]))] * SIZES
+    ),
     _statements(depth=2, most=6),
     _MESHES,
     st.integers(1, 9999) | _SEEDS,
@@ -120,7 +138,11 @@ def for_programs(count, number, check, shrink=True, programs=PROGRAMS):
 
     @seed(number)
     @settings(
-        max_examples=10 * count, phases=phases, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+        max_examples=10 * count,
+        phases=phases,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
     )
     @given(programs)
     def each(program):

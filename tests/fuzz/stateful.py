@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import dtx
-from dtx.lowering.interruptions import MESSAGE
+from dtx.lowering.effects.interruptions import MESSAGE
 from tests.harness import assert_close, random_layout
 from tests.v1_support import SERVE, export_v1, served, v1
 
@@ -27,7 +27,9 @@ class StatefulProgram:
     seed: int  # of the outputs, the layouts and the calls
     is_functional: bool  # it has If and While ops, and not Switch and Merge
     uses_references: bool  # as variables, unless it is functional
-    has_accidents: bool  # bad indices and deadlines. It then has no draws, whose streams would part.
+    has_accidents: (
+        bool  # bad indices and deadlines. It then has no draws, whose streams would part.
+    )
     mesh: tuple[int, ...]
     compile: str
     stages: int
@@ -38,21 +40,33 @@ class _Builder:
     """`state` has a matrix for each of LANES, and for each of VARIABLES the latest tensor that has used it."""
 
     def __init__(self, program):
-        self._program, self._use_resource = program, program.is_functional or not program.uses_references
+        self._program, self._use_resource = (
+            program,
+            program.is_functional or not program.uses_references,
+        )
 
     def main(self):
         program, rng = self._program, np.random.default_rng(self._program.seed)
-        self._x, self._rows = v1.placeholder(tf.float32, [None, WIDTH]), v1.placeholder(tf.int32, [3])
+        self._x, self._rows = (
+            v1.placeholder(tf.float32, [None, WIDTH]),
+            v1.placeholder(tf.int32, [3]),
+        )
         self._held = {
             name: v1.Variable(
-                np.float32(rng.normal(0, 0.5, (WIDTH, WIDTH))), use_resource=self._use_resource, name=name
+                np.float32(rng.normal(0, 0.5, (WIDTH, WIDTH))),
+                use_resource=self._use_resource,
+                name=name,
             )
             for name in VARIABLES
         }
-        start = {name: self._x + at for at, name in enumerate(LANES)} | dict.fromkeys(VARIABLES, tf.constant(0.0))
+        start = {name: self._x + at for at, name in enumerate(LANES)} | dict.fromkeys(
+            VARIABLES, tf.constant(0.0)
+        )
         state = self._run(program.statements, start)
         keys = rng.choice(sorted(state), rng.integers(2, len(state) + 1), replace=False)
-        return {"x": self._x, "rows": self._rows}, {str(key): tf.identity(state[key]) for key in keys}
+        return {"x": self._x, "rows": self._rows}, {
+            str(key): tf.identity(state[key]) for key in keys
+        }
 
     def reader(self):
         return {}, {name: each + 0 for name, each in self._held.items()}
@@ -71,7 +85,10 @@ class _Builder:
             case "call" if self._use_resource:
                 return tf.function(lambda: self._run(statement.body, state), autograph=False)()
             case "branch" | "switch" | "call":
-                sides = [lambda body=body: self._run(body, state) for body in (statement.body, statement.body[1:], ())]
+                sides = [
+                    lambda body=body: self._run(body, state)
+                    for body in (statement.body, statement.body[1:], ())
+                ]
                 if statement.move == "switch" and self._use_resource:  # It is always functional.
                     return tf.switch_case(self._rows[0], sides)
                 return tf.cond(tf.equal(tf.shape(x)[0] % 2, 0), *sides[:2])
@@ -91,16 +108,21 @@ class _Builder:
             if statement.move == "scatter":
                 written = v1.scatter_add(variable, self._rows, change[:3])
             else:
-                written = (v1.assign, v1.assign_add, v1.assign_sub)[rng.integers(3)](variable, change)
+                written = (v1.assign, v1.assign_add, v1.assign_sub)[rng.integers(3)](
+                    variable, change
+                )
             return {name: tf.reduce_mean(written)}
 
     def _loop(self, statements, state, count):
         def turn(at, carried):
             return at + 1, {
-                key: tf.ensure_shape(each, state[key].shape) for key, each in self._run(statements, carried).items()
+                key: tf.ensure_shape(each, state[key].shape)
+                for key, each in self._run(statements, carried).items()
             }
 
-        return tf.while_loop(lambda at, _: at < count + 1, turn, (0, state), parallel_iterations=1)[1]
+        return tf.while_loop(lambda at, _: at < count + 1, turn, (0, state), parallel_iterations=1)[
+            1
+        ]
 
 
 def _after(tensor):
@@ -113,10 +135,21 @@ def judge_stateful(program, tally):
     tally.outcomes["programs with lasting state"] += 1
     rng, builder = np.random.default_rng(program.seed), _Builder(program)
     with tempfile.TemporaryDirectory() as name:
-        model, out = export_v1(Path(name), builder.main, program.is_functional, read=builder.reader), Path(name, "out")
-        report = dtx.expand(model, out, spec=_spec(program, rng), compile=program.compile, validate=False)
-        is_warned = any("choice of fetched outputs" in each["message"] for each in report["warnings"])
-        kinds = ["all"] if is_warned else ["some", "some", "all", *["bad index", "deadline"] * program.has_accidents]
+        model, out = (
+            export_v1(Path(name), builder.main, program.is_functional, read=builder.reader),
+            Path(name, "out"),
+        )
+        report = dtx.expand(
+            model, out, spec=_spec(program, rng), compile=program.compile, validate=False
+        )
+        is_warned = any(
+            "choice of fetched outputs" in each["message"] for each in report["warnings"]
+        )
+        kinds = (
+            ["all"]
+            if is_warned
+            else ["some", "some", "all", *["bad index", "deadline"] * program.has_accidents]
+        )
         # Grappler would inline some calls, and then prune updates that the graph as written needs for them.
         with served(model, optimise=False) as original, served(out) as expanded:
             for number in range(CALLS):
@@ -132,13 +165,19 @@ def _spec(program, rng):
     spec = {"mesh": mesh, "inputs": {"x": random_layout(2, mesh, rng)}}
     spec["variables"] = {name: random_layout(2, mesh, rng) for name in VARIABLES}
     if program.stages > 1 or program.micro_batches > 1:
-        spec |= {"mesh": {"s": program.stages, **mesh}, "stages": {"axis": "s", "micro_batches": program.micro_batches}}
+        spec |= {
+            "mesh": {"s": program.stages, **mesh},
+            "stages": {"axis": "s", "micro_batches": program.micro_batches},
+        }
     return spec
 
 
 def _hold(original, expanded, kind, rng):
     """Makes one call of each, and returns what kind of call it was."""
-    feed = {"x": rng.normal(size=(rng.integers(1, 7), WIDTH)).astype("f"), "rows": rng.integers(WIDTH, size=3)}
+    feed = {
+        "x": rng.normal(size=(rng.integers(1, 7), WIDTH)).astype("f"),
+        "rows": rng.integers(WIDTH, size=3),
+    }
     keys = original.output_keys(SERVE)
     if kind == "deadline":
         _attempt(expanded, feed, keys[: rng.integers(len(keys)) + 1], timeout_ms=1)
@@ -173,12 +212,18 @@ def _adopt_state(original, expanded, may_be_marked):
     try:
         values, blocks = _variables(expanded), expanded.call("read_shards", {})
     except tf.errors.InvalidArgumentError as error:
-        assert may_be_marked and MESSAGE in error.message, f"a failed call spoils the next: {error.message}"
+        assert may_be_marked and MESSAGE in error.message, (
+            f"a failed call spoils the next: {error.message}"
+        )
         expanded.restore()
         original.restore()
         return "calls cut off among their writes"
     for key, block in blocks.items():
-        assert np.isin(block, values[key.partition("_")[0]]).all(), f"the replicas of {key} have parted"
+        assert np.isin(block, values[key.partition("_")[0]]).all(), (
+            f"the replicas of {key} have parted"
+        )
     for variable in original.session.graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES):
-        original.session.run(variable.initializer, {variable.initializer.inputs[1]: values[variable.op.name]})
+        original.session.run(
+            variable.initializer, {variable.initializer.inputs[1]: values[variable.op.name]}
+        )
     return "calls that end early, and leave the replicas equal"

@@ -9,17 +9,19 @@ import numpy as np
 from dtx.rules import Trait, has
 from dtx.tf.graphs import all_nodes
 from tests.harness import build
-from tests.rules import elementwise_cases, movement_cases, state_cases, xla_cases
-from tests.rules.test_rules import CASES
+from tests.rules.cases import elementwise, movement, state, xla
+from tests.rules.ops.test_rules import CASES
 
 # A case with a reference has no kernel to compare with. The nested loop never ends on zeros.
-SWEPT = {case.name: case for case in CASES if not case.reference and case.name != "nested control flow"}
-ELEMENTWISE = {case.name for case in elementwise_cases.CASES}
-WITH_STATE = {case.name for case in state_cases.CASES}
+SWEPT = {
+    case.name: case for case in CASES if not case.reference and case.name != "nested control flow"
+}
+ELEMENTWISE = {case.name for case in elementwise.CASES}
+WITH_STATE = {case.name for case in state.CASES}
 _TOUCHY = ("Softmax", "Cholesky", "CumulativeLogsumexp", "MaxPool3D")
 _SUMMING = ("Segment", "Scatter", "Bincount", "Grad", "Range")
-EXACT = {case.name for case in movement_cases.CASES if not any(word in case.name for word in _SUMMING)}
-EXACT |= {case.name for case in xla_cases.MOVING}
+EXACT = {case.name for case in movement.CASES if not any(word in case.name for word in _SUMMING)}
+EXACT |= {case.name for case in xla.MOVING}
 
 
 @functools.cache
@@ -39,14 +41,20 @@ def second_inputs(case, rng):
     share = 0 if not case.dynamic else rng.choice([0, 0.3, 0.6])
 
     def other(size):
-        return int(rng.choice([max(size - 1, 2), size + 1] if is_touchy(case) else [0, 1, 1, 2, 4, size + 1]))
+        return int(
+            rng.choice(
+                [max(size - 1, 2), size + 1] if is_touchy(case) else [0, 1, 1, 2, 4, size + 1]
+            )
+        )
 
     changed = {size: other(size) if rng.random() < share else size for size in sizes}
     shapes = [[changed[size] for size in each.shape] for each in case.inputs]
     if share and rng.random() < 0.2 and (odd := shapes[rng.integers(len(shapes))]):
         dim = rng.integers(len(odd))
         odd[dim] = other(odd[dim])
-    return [replace(each, shape=tuple(shape)) for each, shape in zip(case.inputs, shapes, strict=True)]
+    return [
+        replace(each, shape=tuple(shape)) for each, shape in zip(case.inputs, shapes, strict=True)
+    ]
 
 
 def drawn(described, rng):

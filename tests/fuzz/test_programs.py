@@ -1,4 +1,4 @@
-"""A seeded, quick run of the fuzzer. docs/exactness.md says how to make a long one."""
+"""A seeded, quick run of the fuzzer. docs/reference/exactness.md says how to make a long one."""
 
 import pytest
 
@@ -16,7 +16,10 @@ def test_random_programs(seed):
     tally = Tally()
     for_programs(30, seed, lambda program: judge(program, tally))
     assert tally.outcomes["programs"] == 30
-    assert tally.outcomes["calls answered, with their bytes counted"] and tally.outcomes["calls that fail in both"]
+    assert (
+        tally.outcomes["calls answered, with their bytes counted"]
+        and tally.outcomes["calls that fail in both"]
+    )
 
 
 def test_random_programs_with_state():
@@ -34,10 +37,14 @@ def test_it_finds_a_planted_fault(monkeypatch):
 def test_it_finds_an_update_that_was_not_fetched(monkeypatch):
     monkeypatch.setattr(analysis, "guard_updates", lambda _: False)
     with pytest.raises((AssertionError, ExceptionGroup)):
-        for_programs(50, 0, lambda program: judge_stateful(program, Tally()), False, STATEFUL_PROGRAMS)
+        for_programs(
+            50, 0, lambda program: judge_stateful(program, Tally()), False, STATEFUL_PROGRAMS
+        )
 
 
 def test_it_can_draw_every_op_that_has_a_kernel():
     without = {"Relayout", "RelayoutLike", "Conv3DBackpropInput", "Conv3DBackpropFilter"}
     without |= {"Conv2DBackpropInputV2", "Conv2DBackpropFilterV2"}
-    assert {*supported_ops()} & RULES.keys() - {op for name in SWEPT for op in ops_of(name)} == without
+    assert {*supported_ops()} & RULES.keys() - {
+        op for name in SWEPT for op in ops_of(name)
+    } == without

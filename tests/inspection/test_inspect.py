@@ -27,13 +27,21 @@ def out(tmp_path_factory):
 
 
 def cells(text, start):
-    return re.split(r"  +", next(line.strip() for line in text.splitlines() if line.strip().startswith(start)))
+    return re.split(
+        r"  +", next(line.strip() for line in text.splitlines() if line.strip().startswith(start))
+    )
 
 
 def test_layouts_fold_layers_unless_all_are_asked_for(out, capsys):
     text = dtx(capsys, "inspect", "layouts", out)[1]
     assert text == dtx(capsys, "inspect", "layouts", transformer(), *PLANNED)[1]
-    row = ["block_{0,1}/up/kernel x2", "float32[64, 256]", "[null, model]", "[64, 64]", f"line {line_of(SPEC, '/up/')}"]
+    row = [
+        "block_{0,1}/up/kernel x2",
+        "float32[64, 256]",
+        "[null, model]",
+        "[64, 64]",
+        f"line {line_of(SPEC, '/up/')}",
+    ]
     assert cells(text, "block_{0,1}/up/kernel") == row
     assert "relu" not in text and "Costs assume tokens=8,32" in text
     text = dtx(capsys, "inspect", "layouts", out, "--all")[1]
@@ -47,7 +55,10 @@ def test_one_tensor_is_drawn(out, capsys):
         lines = dtx(capsys, "inspect", "layouts", *words)[1].splitlines()
         return [[cell.strip() for cell in line.split("|")[:-1]] for line in lines if "|" in line]
 
-    assert grid(out, "--match", "block_0/relu") == [["0:4", "0", "1", "2", "3"], ["4:8", "4", "5", "6", "7"]]
+    assert grid(out, "--match", "block_0/relu") == [
+        ["0:4", "0", "1", "2", "3"],
+        ["4:8", "4", "5", "6", "7"],
+    ]
     assert grid(out, "--match", "table")[1] == ["4000:8000", "1, 5"]
     assert grid(out, "--match", "*/relu") == []
     uneven = grid(transformer(), "--mesh", "data=4", "--shape", "tokens=5,2", "--match", "tokens")
@@ -60,11 +71,19 @@ def test_collectives_come_largest_first_with_their_causes(tmp_path, capsys):
     words = ["inspect", "collectives", transformer(), "--spec", spec_file(tmp_path, COLUMNS)]
     plan = json.loads(dtx(capsys, *words, "--json")[1])["serving_default"]
     sizes = [each["bytes"] for each in plan["collectives"]]
-    assert sizes == sorted(sizes, reverse=True) and len(set(sizes)) > 1 and sum(sizes) == plan["communication_bytes"]
+    assert (
+        sizes == sorted(sizes, reverse=True)
+        and len(set(sizes)) > 1
+        and sum(sizes) == plan["communication_bytes"]
+    )
     assert plan["sample_shapes"] == {"tokens": [8, 32]}
     (added,) = (each for each in plan["collectives"] if each["kind"] != "AllReduce")
     assert (added["layer"], added["causes"][0]["name"]) == ("block_1/down", "block_1/down/kernel")
-    row = next(re.split(r"  +", line.strip()) for line in dtx(capsys, *words)[1].splitlines() if "}/out" in line)
+    row = next(
+        re.split(r"  +", line.strip())
+        for line in dtx(capsys, *words)[1].splitlines()
+        if "}/out" in line
+    )
     assert row[:4] == ["384.0 KiB", "2", "AllReduce", "model"] and "MatMul" in row[5]
     assert row[4].startswith(str(line_of(COLUMNS, "/out/")))
 
@@ -75,7 +94,9 @@ def test_costs_group_the_devices_that_are_alike(out, capsys):
 
 
 def test_the_memory_estimate_is_near_a_traced_run(out):
-    estimate = json.loads((out / "report.json").read_text())["signatures"]["serving_default"]["device_activation_bytes"]
+    estimate = json.loads((out / "report.json").read_text())["signatures"]["serving_default"][
+        "device_activation_bytes"
+    ]
     assert 0.5 < max(estimate) / max(traced_peaks(out, "serving_default")) < 1.5
 
 
@@ -96,11 +117,19 @@ def test_bad_requests(out, capsys, words, said):
 def test_every_listed_name_can_stand_in_a_spec(capsys):
     found = json.loads(dtx(capsys, "inspect", "names", transformer(), "--json")[1])
     aliases = [name for entry in found["variables"].values() for name in entry["names"]]
-    spec = {key: dict.fromkeys(each, "replicated") for key, each in found["signatures"]["serving_default"].items()}
-    report = package.analyze(transformer(), mesh="x=2", spec=spec | {"variables": dict.fromkeys(aliases, "replicated")})
+    spec = {
+        key: dict.fromkeys(each, "replicated")
+        for key, each in found["signatures"]["serving_default"].items()
+    }
+    report = package.analyze(
+        transformer(), mesh="x=2", spec=spec | {"variables": dict.fromkeys(aliases, "replicated")}
+    )
     assert "blocks/0/up/kernel" in aliases and len(report["variables"]) == 17
     assert set(report["signatures"]["serving_default"]["tensors"]) <= set(spec["tensors"])
-    assert "also blocks/0/up/kernel" in dtx(capsys, "inspect", "names", transformer(), "--match", "*up/kernel")[1]
+    assert (
+        "also blocks/0/up/kernel"
+        in dtx(capsys, "inspect", "names", transformer(), "--match", "*up/kernel")[1]
+    )
 
 
 def test_ops(tmp_path, capsys, monkeypatch):
@@ -108,18 +137,32 @@ def test_ops(tmp_path, capsys, monkeypatch):
     model = export(tmp_path / "m", lambda x: tf.math.erf(tf.tanh(x)), {"x": [8]})
     assert {"MatMul", "Tanh"} <= set(json.loads(dtx(capsys, "inspect", "ops", "--json")[1]))
     assert json.loads(dtx(capsys, "inspect", "ops", model, "--json")[1]) == ["Erf"]
-    assert cells(dtx(capsys, "inspect", "ops", model)[1], "Erf") == ["Erf", "1", "it has no sharding rule"]
+    assert cells(dtx(capsys, "inspect", "ops", model)[1], "Erf") == [
+        "Erf",
+        "1",
+        "it has no sharding rule",
+    ]
 
 
 def test_ops_that_only_have_a_shape_are_told_apart(tmp_path, capsys):
-    assert {"MatMul", "ListDiff  (shape only)"} <= set(dtx(capsys, "inspect", "ops")[1].splitlines())
+    assert {"MatMul", "ListDiff  (shape only)"} <= set(
+        dtx(capsys, "inspect", "ops")[1].splitlines()
+    )
     marked = json.loads(dtx(capsys, "inspect", "ops", "--shape-only", "--json")[1])
     assert "StringFormat" in marked and "MatMul" not in marked
     model = export(
-        tmp_path / "m", lambda x: tf.raw_ops.ListDiff(x=x, y=[tf.cast(tf.size(x), "float32")])[0], {"x": [None]}
+        tmp_path / "m",
+        lambda x: tf.raw_ops.ListDiff(x=x, y=[tf.cast(tf.size(x), "float32")])[0],
+        {"x": [None]},
     )
-    assert cells(dtx(capsys, "inspect", "ops", model)[1], "ListDiff") == ["ListDiff", "1", "its rule is shape only"]
-    assert json.loads(dtx(capsys, "inspect", "ops", model, "--shape-only", "--json")[1]) == ["ListDiff"]
+    assert cells(dtx(capsys, "inspect", "ops", model)[1], "ListDiff") == [
+        "ListDiff",
+        "1",
+        "its rule is shape only",
+    ]
+    assert json.loads(dtx(capsys, "inspect", "ops", model, "--shape-only", "--json")[1]) == [
+        "ListDiff"
+    ]
     assert json.loads(dtx(capsys, "inspect", "ops", model, "--json")[1]) == []
 
 
@@ -134,7 +177,9 @@ def test_the_annotated_graph_runs_in_stock_tensorflow(tmp_path, capsys):
     def net(x, w):
         def turn(at, state):
             state = tf.cond(at > 0, lambda: tf.tanh(state @ w), lambda: state + x)
-            return at + 1, tf.switch_case(at, [lambda: state * 2, lambda: state + tf.constant(table)[at]])
+            return at + 1, tf.switch_case(
+                at, [lambda: state * 2, lambda: state + tf.constant(table)[at]]
+            )
 
         return tf.while_loop(lambda at, _: at < 3, turn, (tf.constant(0), x))[1]
 
@@ -149,7 +194,10 @@ def test_the_annotated_graph_runs_in_stock_tensorflow(tmp_path, capsys):
 
     with tf.compat.v1.Session(graph=tf.Graph()) as session:
         tf.import_graph_def(definition, name="")
-        assert all(len(shapes(op.node_def.attr)) == len(op.outputs) for op in session.graph.get_operations())
+        assert all(
+            len(shapes(op.node_def.attr)) == len(op.outputs)
+            for op in session.graph.get_operations()
+        )
         handle = session.graph.get_operation_by_name("w")
         assert shapes(handle.node_def.attr) == [[3, 3]]
         session.run(tf.raw_ops.AssignVariableOp(resource=handle.outputs[0], value=w))
@@ -157,15 +205,23 @@ def test_the_annotated_graph_runs_in_stock_tensorflow(tmp_path, capsys):
     np.testing.assert_allclose(result, net(tf.constant(x), tf.constant(w)), rtol=1e-5, atol=1e-6)
     assert len(definition.library.function) == 6
     for function in definition.library.function:
-        arguments = [shapes(function.arg_attr[at].attr)[0] for at in range(len(function.signature.input_arg))]
-        assert [None, 3] in arguments and len(shapes(function.attr)) == len(function.signature.output_arg)
+        arguments = [
+            shapes(function.arg_attr[at].attr)[0] for at in range(len(function.signature.input_arg))
+        ]
+        assert [None, 3] in arguments and len(shapes(function.attr)) == len(
+            function.signature.output_arg
+        )
         assert all("_global_shape" in node.attr for node in function.node_def)
-        resources = [at for at, arg in enumerate(function.signature.input_arg) if arg.type == tf.resource]
+        resources = [
+            at for at, arg in enumerate(function.signature.input_arg) if arg.type == tf.resource
+        ]
         assert all(arguments[at] == [3, 3] for at in resources)
 
 
 def explained(capsys, tensor, *words):
-    return json.loads(dtx(capsys, "explain", transformer(), tensor, "--json", *(words or PLANNED))[1])
+    return json.loads(
+        dtx(capsys, "explain", transformer(), tensor, "--json", *(words or PLANNED))[1]
+    )
 
 
 def test_explain_follows_each_axis_to_its_spec_line(capsys):
@@ -176,8 +232,13 @@ def test_explain_follows_each_axis_to_its_spec_line(capsys):
     (chain,) = explained(capsys, "blocks/0/up/bias")["chains"]
     assert chain["start"] == "block_0/up/kernel" and not chain["steps"][-1]["forward"]
     assert explained(capsys, "tokens")["pin"]["spec_line"] == line_of(SPEC, "tokens: [data")
-    assert explained(capsys, "features", "--mesh", "data=2")["chains"][0]["pin"]["origin"] == "default"
-    assert explained(capsys, "block_0/out/bias")["whole_because"] == "no split from the spec reaches it"
+    assert (
+        explained(capsys, "features", "--mesh", "data=2")["chains"][0]["pin"]["origin"] == "default"
+    )
+    assert (
+        explained(capsys, "block_0/out/bias")["whole_because"]
+        == "no split from the spec reaches it"
+    )
 
 
 def test_explain_shows_how_a_conflict_was_settled(tmp_path, capsys):
@@ -186,7 +247,9 @@ def test_explain_shows_how_a_conflict_was_settled(tmp_path, capsys):
     lines = {cause["spec_line"] for each in conflict["tensors"] for cause in each["causes"]}
     assert {line_of(COLUMNS, "block_1/down"), line_of(COLUMNS, "/up/")} <= lines
     chosen, *others = conflict["options"]
-    assert chosen["chosen"] and others and all(chosen["bytes"] <= other["bytes"] for other in others)
+    assert (
+        chosen["chosen"] and others and all(chosen["bytes"] <= other["bytes"] for other in others)
+    )
     text = dtx(capsys, "explain", transformer(), "block_1/down/kernel", "--spec", spec)[1]
     assert "Conflict at block_1/down/MatMul" in text and "at tokens=8,32" in text
 

@@ -17,7 +17,9 @@ def test_symbolic_arithmetic_agrees_with_numbers(seed):
         Symbol(anchor, at, kind): int(rng.integers(low, 40))
         for at, (kind, low) in enumerate([("input", 0), ("input", 0), ("element", -40)])
     }
-    pool = [(symbol.dim, number) for symbol, number in sample.items()] + [(number, number) for number in (-3, 1, 2, 4)]
+    pool = [(symbol.dim, number) for symbol, number in sample.items()] + [
+        (number, number) for number in (-3, 1, 2, 4)
+    ]
     functions = [
         (dims.minimum, min),
         (dims.maximum, max),
@@ -27,7 +29,11 @@ def test_symbolic_arithmetic_agrees_with_numbers(seed):
         (a, x), (b, y) = (pool[at] for at in rng.integers(len(pool), size=2))
         divisor = int(rng.integers(1, 7))
         symbolic, plain = functions[rng.integers(len(functions))]
-        found = [(symbolic(a, b), plain(x, y)), (a // divisor, x // divisor), (a % divisor, x % divisor)]
+        found = [
+            (symbolic(a, b), plain(x, y)),
+            (a // divisor, x // divisor),
+            (a % divisor, x % divisor),
+        ]
         assert [dims.evaluate(dim, sample) for dim, _ in found] == [number for _, number in found]
         assert x <= y or not dims.at_most(a, b)
         pool += [pair for pair in found if len(str(pair[0])) < 60]

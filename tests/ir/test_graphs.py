@@ -4,8 +4,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.ir import DType, Graph, Node, Value
-from dtx.ir.printer import graph_lines
-from dtx.ir.verifier import WATCHERS, Malformed, verify_graph
+from dtx.ir.verifier import Malformed, verify_graph
 from dtx.planning.request import Request
 from dtx.spec import Spec
 from tests.support import export
@@ -30,19 +29,16 @@ graph(x: float32[x[0], 3])
 """
 
 
-def test_each_pass_can_be_printed(tmp_path):
+def test_each_pass_can_be_printed(tmp_path, monkeypatch):
     def function(x):
         rows = tf.cast(tf.shape(x)[1], tf.float32, "rows")
         return tf.while_loop(lambda y: tf.reduce_sum(y) < rows, lambda y: [y + x], [x], name="loop")
 
-    dumps = {}
-    WATCHERS.append(lambda name, graph: dumps.setdefault(name, "\n".join(graph_lines(graph))))
-    try:
-        Request(export(tmp_path, function, {"x": [None, 3]})).analyze(Spec())
-    finally:
-        WATCHERS.pop()
-    assert "= Shape(" in dumps["remove_dead_code"]
-    assert dumps["order_effects"] == FOLDED.strip()
+    monkeypatch.setenv("DTX_DUMP_DIR", str(tmp_path / "dumps"))
+    Request(export(tmp_path, function, {"x": [None, 3]})).analyze(Spec())
+    files = sorted((tmp_path / "dumps" / "run-1" / "serving_default").iterdir())
+    assert "= Shape(" in files[0].read_text()
+    assert files[-1].read_text().strip() == FOLDED.strip()
 
 
 def chain():
@@ -58,7 +54,9 @@ def leak_from_a_branch(graph):
 
 
 def unlike_branches(graph):
-    graph.nodes.append(Node("choice", "If", graph.args, regions=[Graph(results=graph.args), Graph()]))
+    graph.nodes.append(
+        Node("choice", "If", graph.args, regions=[Graph(results=graph.args), Graph()])
+    )
 
 
 @pytest.mark.parametrize(

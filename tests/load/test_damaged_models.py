@@ -13,7 +13,12 @@ from tests.support import export, normal
 
 @pytest.fixture(scope="module")
 def intact(tmp_path_factory):
-    return export(tmp_path_factory.mktemp("model"), lambda x, w: tf.tanh(x @ w), {"x": [None, 4]}, {"w": normal(4, 4)})
+    return export(
+        tmp_path_factory.mktemp("model"),
+        lambda x, w: tf.tanh(x @ w),
+        {"x": [None, 4]},
+        {"w": normal(4, 4)},
+    )
 
 
 @pytest.fixture
@@ -32,7 +37,10 @@ def edit(model, change):
     """Apply `change` to the MetaGraph, the function that holds the Tanh, and that node."""
     saved = protos.SavedModel.FromString((model / "saved_model.pb").read_bytes())
     functions = saved.meta_graphs[0].graph_def.library.function
-    change(saved.meta_graphs[0], *next((f, node) for f in functions for node in f.node_def if node.op == "Tanh"))
+    change(
+        saved.meta_graphs[0],
+        *next((f, node) for f in functions for node in f.node_def if node.op == "Tanh"),
+    )
     (model / "saved_model.pb").write_bytes(saved.SerializeToString())
 
 
@@ -52,7 +60,10 @@ def recurse(_, function, node):
         (set_op("XlaCallModule"), "node Tanh is damaged"),
         (recurse, "calls itself"),
         (lambda _, function, node: node.input.append("^Identity"), "cycle"),
-        (lambda _, function, node: node.input.append("gone:output:0"), "gone:output:0, which does not exist"),
+        (
+            lambda _, function, node: node.input.append("gone:output:0"),
+            "gone:output:0, which does not exist",
+        ),
         (lambda _, function, node: node.attr.clear(), "node Tanh is damaged"),
         (lambda _, function, node: node.ClearField("input"), "node Tanh is damaged"),
         (lambda graph, *_: graph.signature_def.clear(), "no signature"),
@@ -65,7 +76,8 @@ def test_damaged_graphs(model, change, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00001"]
+    "name",
+    ["saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00001"],
 )
 def test_truncated_files(model, name):
     (model / name).write_bytes((model / name).read_bytes()[:41])
@@ -105,7 +117,9 @@ def test_calls_that_multiply_are_refused_before_they_are_inlined(tmp_path):
         function.signature.input_arg.add(name="x", type=1)
         function.signature.output_arg.add(name="y", type=1)
         for name, operand in (("first", "x"), ("second", "first:y:0")):
-            function.node_def.add(name=name, op=f"f{depth - 1}" if depth else "Neg", input=[operand]).attr["T"].type = 1
+            function.node_def.add(
+                name=name, op=f"f{depth - 1}" if depth else "Neg", input=[operand]
+            ).attr["T"].type = 1
     graph.node.add(name="x", op="Placeholder").attr["dtype"].type = 1
     graph.node.add(name="y", op="f59", input=["x"])
     (tmp_path / "graph.pb").write_bytes(graph.SerializeToString())
@@ -114,7 +128,10 @@ def test_calls_that_multiply_are_refused_before_they_are_inlined(tmp_path):
 
 def test_huge_constants_are_not_folded(tmp_path):
     def function(x):
-        return x + tf.cast(tf.reduce_sum(tf.fill([10**6, 10**6], 1)) + tf.reduce_sum(tf.range(2**31 - 1)), tf.float32)
+        return x + tf.cast(
+            tf.reduce_sum(tf.fill([10**6, 10**6], 1)) + tf.reduce_sum(tf.range(2**31 - 1)),
+            tf.float32,
+        )
 
     report = dtx.analyze(export(tmp_path, function, {"x": [4]}), mesh="x=2")
     assert report["signatures"]["serving_default"]["tensors"]["Fill"]["shape"] == [10**6, 10**6]
@@ -125,5 +142,7 @@ def test_planning_runs_no_op_of_the_model(tmp_path):
         with tf.control_dependencies([tf.io.write_file(str(tmp_path / "written"), "text")]):
             return x + 1
 
-    dtx.expand(export(tmp_path / "m", function, {"x": [4]}), tmp_path / "out", mesh="x=2", validate=False)
+    dtx.expand(
+        export(tmp_path / "m", function, {"x": [4]}), tmp_path / "out", mesh="x=2", validate=False
+    )
     assert not (tmp_path / "written").exists()

@@ -28,7 +28,10 @@ def agree(model, out, *feeds, signature="serving_default"):
     original, sharded = (tf.saved_model.load(str(path)) for path in (model, out))
     for feed in feeds:
         tensors = {key: tf.constant(value) for key, value in feed.items()}
-        expected, got = original.signatures[signature](**tensors), sharded.signatures[signature](**tensors)
+        expected, got = (
+            original.signatures[signature](**tensors),
+            sharded.signatures[signature](**tensors),
+        )
         assert set(got) == set(expected)
         for key, value in expected.items():
             assert_close(got[key].numpy(), np.asarray(value))
@@ -40,7 +43,10 @@ def main(report):
 
 def sharded_fallbacks(report):
     return [
-        each["op"] for signature in report["signatures"].values() for each in signature["fallbacks"] if each["sharded"]
+        each["op"]
+        for signature in report["signatures"].values()
+        for each in signature["fallbacks"]
+        if each["sharded"]
     ]
 
 
@@ -50,12 +56,18 @@ def tf1(tmp_path, monkeypatch):
     monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
 
     def save(build, tag_sets=(["serve"],)):
-        with tf.Graph().as_default(), v1.Session() as session, v1.variable_scope("", use_resource=False):
+        with (
+            tf.Graph().as_default(),
+            v1.Session() as session,
+            v1.variable_scope("", use_resource=False),
+        ):
             inputs, outputs = build()
             session.run(v1.global_variables_initializer())
             builder = v1.saved_model.Builder(str(tmp_path / "model"))
             options = {
-                "signature_def_map": {"serving_default": v1.saved_model.predict_signature_def(inputs, outputs)},
+                "signature_def_map": {
+                    "serving_default": v1.saved_model.predict_signature_def(inputs, outputs)
+                },
                 "assets_collection": v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
                 "main_op": v1.tables_initializer(),
             }
@@ -76,14 +88,24 @@ def test_keras_transformer_serves_any_batch_and_length(tmp_path):
         tmp_path / "m", verbose=False
     )
     feeds = [
-        {"tokens": np.random.default_rng(0).integers(0, 53, shape, np.int32)} for shape in ((1, 7), (3, 1), (4, 11))
+        {"tokens": np.random.default_rng(0).integers(0, 53, shape, np.int32)}
+        for shape in ((1, 7), (3, 1), (4, 11))
     ]
     out, report = expand(tmp_path / "m", "data=4", signatures=["serving_default"])
     assert main(report)["communication_bytes"] == 0
     agree(tmp_path / "m", out, *feeds)
-    spec = {"inputs": {"tokens": ["data", "seq"]}, "variables": {"*/query/kernel": [None, "model", None]}}
-    out, report = expand(tmp_path / "m", "data=2,seq=2,model=2", spec=spec, signatures=["serving_default"])
-    assert report["variables"]["attention/attention_output/kernel"]["layout"] == ["model", None, None]
+    spec = {
+        "inputs": {"tokens": ["data", "seq"]},
+        "variables": {"*/query/kernel": [None, "model", None]},
+    }
+    out, report = expand(
+        tmp_path / "m", "data=2,seq=2,model=2", spec=spec, signatures=["serving_default"]
+    )
+    assert report["variables"]["attention/attention_output/kernel"]["layout"] == [
+        "model",
+        None,
+        None,
+    ]
     agree(tmp_path / "m", out, *feeds)
 
 
@@ -95,17 +117,27 @@ def test_keras_recurrent_layers_keep_the_batch_split(tmp_path):
     keras.Model(tokens, keras.layers.GRU(3)(x)).export(tmp_path / "m", verbose=False)
     out, report = expand(tmp_path / "m", signatures=["serving_default"])
     assert (main(report)["communication_bytes"], main(report)["fallbacks"]) == (0, [])
-    agree(tmp_path / "m", out, {"tokens": [[3, 1, 0], [2, 0, 0]]}, {"tokens": [[1, 2, 3, 4, 5]] * 4})
+    agree(
+        tmp_path / "m", out, {"tokens": [[3, 1, 0], [2, 0, 0]]}, {"tokens": [[1, 2, 3, 4, 5]] * 4}
+    )
 
 
 def test_height_and_width_stay_dynamic_under_a_spatial_split(tmp_path):
     image = keras.Input((None, None, 2), name="image")
-    low = keras.layers.MaxPooling2D()(keras.layers.Conv2D(3, 3, padding="same", dilation_rate=2)(image))
+    low = keras.layers.MaxPooling2D()(
+        keras.layers.Conv2D(3, 3, padding="same", dilation_rate=2)(image)
+    )
     up = [keras.layers.UpSampling2D(interpolation=kind)(low) for kind in ("nearest", "bilinear")]
-    joined = keras.layers.Concatenate()([*up, keras.layers.Conv2DTranspose(4, 3, 2, "same")(low), image])
-    keras.Model(image, keras.layers.GroupNormalization(3)(joined)).export(tmp_path / "m", verbose=False)
+    joined = keras.layers.Concatenate()(
+        [*up, keras.layers.Conv2DTranspose(4, 3, 2, "same")(low), image]
+    )
+    keras.Model(image, keras.layers.GroupNormalization(3)(joined)).export(
+        tmp_path / "m", verbose=False
+    )
     out, report = expand(
-        tmp_path / "m", spec={"inputs": {"image": [None, "data", "..."]}}, signatures=["serving_default"]
+        tmp_path / "m",
+        spec={"inputs": {"image": [None, "data", "..."]}},
+        signatures=["serving_default"],
     )
     assert main(report)["outputs"]["output_0"]["layout"] == [None, "data", None, None]
     assert "AllGather" not in [each["kind"] for each in main(report)["collectives"]]
@@ -116,16 +148,26 @@ def test_height_and_width_stay_dynamic_under_a_spatial_split(tmp_path):
     "spec", [None, {"inputs": {"*": ["data", "..."]}, "variables": {"wide/kernel": ["data", None]}}]
 )
 def test_keras_training_step(tmp_path, spec):
-    layers = [keras.layers.Embedding(7, 6), keras.layers.BatchNormalization(), keras.layers.Flatten()]
-    net = keras.Sequential([keras.Input((2,), dtype="int32"), *layers, keras.layers.Dense(5, name="wide")])
+    layers = [
+        keras.layers.Embedding(7, 6),
+        keras.layers.BatchNormalization(),
+        keras.layers.Flatten(),
+    ]
+    net = keras.Sequential(
+        [keras.Input((2,), dtype="int32"), *layers, keras.layers.Dense(5, name="wide")]
+    )
     optimizer = keras.optimizers.AdamW(0.05, epsilon=1e-2, clipnorm=1.0)
     optimizer.build(net.trainable_variables)
 
-    @tf.function(input_signature=[tf.TensorSpec((None, 2), tf.int32), tf.TensorSpec((None,), tf.int32)])
+    @tf.function(
+        input_signature=[tf.TensorSpec((None, 2), tf.int32), tf.TensorSpec((None,), tf.int32)]
+    )
     def train(ids, label):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(
-                keras.losses.sparse_categorical_crossentropy(label, net(ids, training=True), from_logits=True)
+                keras.losses.sparse_categorical_crossentropy(
+                    label, net(ids, training=True), from_logits=True
+                )
             )
         optimizer.apply(tape.gradient(loss, net.trainable_variables), net.trainable_variables)
         return {"loss": loss}
@@ -137,22 +179,33 @@ def test_keras_training_step(tmp_path, spec):
     out, report = expand(tmp_path / "m", spec=spec)
     assert not sharded_fallbacks(report)
     if spec:
-        state = [each["layout"] for name, each in report["variables"].items() if "wide_kernel" in name]
+        state = [
+            each["layout"] for name, each in report["variables"].items() if "wide_kernel" in name
+        ]
         assert state == [["data", None]] * 2
-    agree(tmp_path / "m", out, *[{"ids": [[1, 2], [3, 1], [0, 6], [5, 5]], "label": [0, 4, 2, 1]}] * 4)
+    agree(
+        tmp_path / "m", out, *[{"ids": [[1, 2], [3, 1], [0, 6], [5, 5]], "label": [0, 4, 2, 1]}] * 4
+    )
 
 
 def test_gradients_through_a_loop_and_a_branch(tmp_path):
     def step(x, w):
         with tf.GradientTape() as tape:
-            h = tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tf.tanh(h @ w + 1)), (0, x))[1]
-            loss = tf.reduce_mean(tf.cond(tf.reduce_sum(x) > 0, lambda: h * h, lambda: tf.sin(h @ w)))
+            h = tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tf.tanh(h @ w + 1)), (0, x))[
+                1
+            ]
+            loss = tf.reduce_mean(
+                tf.cond(tf.reduce_sum(x) > 0, lambda: h * h, lambda: tf.sin(h @ w))
+            )
         w.assign_sub(tape.gradient(loss, w))
         return loss
 
     model = export(tmp_path / "m", step, {"x": [None, 4]}, {"w": normal(4, 4)})
     out, report = expand(model)
-    assert (main(report)["fallbacks"], {each["kind"] for each in main(report)["collectives"]}) == ([], {"AllReduce"})
+    assert (main(report)["fallbacks"], {each["kind"] for each in main(report)["collectives"]}) == (
+        [],
+        {"AllReduce"},
+    )
     agree(model, out, *({"x": sign * normal(5, 4)} for sign in (1, -1, 1)))
 
 
@@ -160,11 +213,16 @@ def test_tf1_variables_branches_and_loops(tf1):
     def build():
         x, flip = v1.placeholder(tf.float32, (None, 4)), v1.placeholder(tf.bool, ())
         with tf.device("/gpu:0" if tf.config.list_physical_devices("GPU") else "/cpu:0"):
-            w, calls = v1.get_variable("w", initializer=normal(4, 4)), v1.get_variable("calls", initializer=0.0)
+            w, calls = (
+                v1.get_variable("w", initializer=normal(4, 4)),
+                v1.get_variable("calls", initializer=0.0),
+            )
 
         def body(i, h):
             inner = v1.while_loop(lambda j, _: j < i, lambda j, g: (j + 1, g + x), (0, h))[1]
-            return i + 1, v1.cond(i > 1, lambda: tf.tanh(inner @ w), lambda: v1.cond(flip, lambda: -inner, lambda: h))
+            return i + 1, v1.cond(
+                i > 1, lambda: tf.tanh(inner @ w), lambda: v1.cond(flip, lambda: -inner, lambda: h)
+            )
 
         y = v1.while_loop(lambda i, _: i < 4, body, (0, x))[1]
         y = v1.cond(flip, lambda: y * 2, lambda: y + 1)
@@ -175,7 +233,11 @@ def test_tf1_variables_branches_and_loops(tf1):
     model = tf1(build)
     out, report = expand(model)
     assert (main(report)["communication_bytes"], sorted(report["variables"])) == (0, ["calls", "w"])
-    agree(model, out, *({"x": normal(rows, 4), "flip": flip} for rows, flip in ((5, True), (2, False))))
+    agree(
+        model,
+        out,
+        *({"x": normal(rows, 4), "flip": flip} for rows, flip in ((5, True), (2, False))),
+    )
 
 
 def test_tf1_training_op_and_tensor_arrays(tf1):
@@ -190,7 +252,9 @@ def test_tf1_training_op_and_tensor_arrays(tf1):
         return {"x": x}, {"loss": loss, "scanned": tf.scan(lambda a, b: a / 2 + b, x)}
 
     model = tf1(build)
-    out, report = expand(model, spec={"inputs": {"x": ["data", None]}, "variables": {"w": [None, "data"]}})
+    out, report = expand(
+        model, spec={"inputs": {"x": ["data", None]}, "variables": {"w": [None, "data"]}}
+    )
     assert report["variables"]["w/Momentum"]["layout"] == [None, "data"]
     agree(model, out, *[{"x": normal(4, 6)}] * 3)
 
@@ -201,14 +265,17 @@ def test_tf1_tables_assets_partitions_and_tags(tf1, tmp_path):
     def build():
         words = v1.placeholder(tf.string, (None,))
         table = v1.lookup.StaticHashTable(
-            tf.lookup.TextFileInitializer(str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1), 4
+            tf.lookup.TextFileInitializer(str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1),
+            4,
         )
         rows = v1.get_variable("rows", (5, 4), partitioner=v1.fixed_size_partitioner(2))
         return {"words": words}, {"rows": v1.nn.embedding_lookup(rows, table.lookup(words), "div")}
 
     model = tf1(build, [["serve"], ["train", "gpu"]])
     (tmp_path / "words.txt").unlink()
-    out, _ = expand(model, spec={"inputs": {"words": ["data"]}, "variables": {"rows/*": [None, "data"]}})
+    out, _ = expand(
+        model, spec={"inputs": {"words": ["data"]}, "variables": {"rows/*": [None, "data"]}}
+    )
     expected = tf.saved_model.load(str(model), ["serve"]).signatures["serving_default"](
         words=tf.constant(["c", "?", "a", "b"])
     )
@@ -230,11 +297,19 @@ def test_tables_assets_and_shared_weights(tmp_path):
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
     def count(words):
         module.counts.insert(words, module.counts.lookup(words) + 1)
-        return {"count": module.counts.lookup(words), "rows": tf.gather(module.rows, module.fixed.lookup(words))}
+        return {
+            "count": module.counts.lookup(words),
+            "rows": tf.gather(module.rows, module.fixed.lookup(words)),
+        }
 
     total = tf.function(lambda x: {"y": x @ module.rows}, [tf.TensorSpec([None, 4], name="x")])
-    tf.saved_model.save(module, str(tmp_path / "m"), signatures={"serving_default": count, "total": total})
-    out, report = expand(tmp_path / "m", spec={"inputs": {"*": ["data", "..."]}, "variables": {"rows": [None, "data"]}})
+    tf.saved_model.save(
+        module, str(tmp_path / "m"), signatures={"serving_default": count, "total": total}
+    )
+    out, report = expand(
+        tmp_path / "m",
+        spec={"inputs": {"*": ["data", "..."]}, "variables": {"rows": [None, "data"]}},
+    )
     assert report["device_weight_bytes"][0] < 4 * 6 * 4
     assert (out / "assets" / "words.txt").read_text() == "a\nb\nc\n"
     agree(tmp_path / "m", out, {"words": ["b", "z", "a", "c"]}, {"words": ["a", "b"]})
@@ -247,12 +322,19 @@ def test_frozen_graph_with_a_lowered_loop(tmp_path, name):
 
     @tf.function(input_signature=[tf.TensorSpec((None, None, 8))])
     def function(x):
-        return tf.scan(lambda state, row: tf.cond(tf.reduce_sum(row) > 0, lambda: tf.tanh(state @ w), lambda: row), x)
+        return tf.scan(
+            lambda state, row: tf.cond(
+                tf.reduce_sum(row) > 0, lambda: tf.tanh(state @ w), lambda: row
+            ),
+            x,
+        )
 
     frozen = convert_variables_to_constants_v2(function.get_concrete_function())
     tf.io.write_graph(frozen.graph, str(tmp_path), name, as_text=name.endswith("txt"))
     (weight,) = dtx.analyze(tmp_path / name, mesh="x=2", fetch=["Identity"])["variables"]
-    out, report = expand(tmp_path / name, "x=2", spec={"variables": {weight: [None, "x"]}}, fetch=["Identity"])
+    out, report = expand(
+        tmp_path / name, "x=2", spec={"variables": {weight: [None, "x"]}}, fetch=["Identity"]
+    )
     assert (report["device_weight_bytes"], main(report)["fallbacks"]) == ([128, 128], [])
     assert_close(call(out, x=normal(5, 3, 8))["Identity"], function(normal(5, 3, 8)).numpy())
 
@@ -270,7 +352,9 @@ def test_compiled_and_uninlined_functions_are_opened(tmp_path):
 def test_relayout_ops_are_pins(tmp_path):
     devices = ",".join(f"/job:localhost/replica:0/task:0/device:CPU:{at}" for at in range(2))
     layout = f"sharding_specs:unsharded,x, mesh:|x=2|0,1|0,1|{devices}"
-    model = export(tmp_path / "m", lambda x: gen_dtensor_ops.relayout(x + 1, layout) * 2, {"x": [3, 4]})
+    model = export(
+        tmp_path / "m", lambda x: gen_dtensor_ops.relayout(x + 1, layout) * 2, {"x": [3, 4]}
+    )
     out, report = expand(model, "x=2")
     assert main(report)["inputs"]["x"]["layout"] == [None, "x"]
     assert_close(call(out, x=normal(3, 4))["out0"], (normal(3, 4) + 1) * 2)
@@ -294,7 +378,11 @@ def test_calls_with_other_sizes_fail(tmp_path):
         {"w": normal(9)},
     )
     ones = np.ones((6, 2), np.float32)
-    out, _ = expand(model, shapes=["x=6,2"], spec={"inputs": {"x": ["data", None]}, "variables": {"w": ["data"]}})
+    out, _ = expand(
+        model,
+        shapes=["x=6,2"],
+        spec={"inputs": {"x": ["data", None]}, "variables": {"w": ["data"]}},
+    )
     agree(model, out, {"x": ones, "y": ones})
     agree(model, out, {"x": ones, "y": ones[:1]})
     for feed, cause in (
@@ -308,7 +396,9 @@ def test_calls_with_other_sizes_fail(tmp_path):
 
 @pytest.mark.parametrize("index", [-1, 9])
 def test_an_index_out_of_range_fails_as_in_the_original(tmp_path, index):
-    model = export(tmp_path / "m", lambda i, w: tf.gather(w, i), {"i": ([None], tf.int32)}, {"w": normal(9, 2)})
+    model = export(
+        tmp_path / "m", lambda i, w: tf.gather(w, i), {"i": ([None], tf.int32)}, {"w": normal(9, 2)}
+    )
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"not in \[0, 9\)"):
         call(expand(model, spec={"variables": {"w": ["data", None]}})[0], i=[1, index])
 
@@ -320,11 +410,15 @@ def test_two_expanded_models_keep_their_weights_apart(tmp_path):
     ]
     loaded = [tf.saved_model.load(str(expand(model)[0])) for model in models]
     for at, each in enumerate(loaded):
-        assert_close(each.signatures["serving_default"](x=tf.eye(4))["out0"].numpy(), normal(4, 2, seed=at))
+        assert_close(
+            each.signatures["serving_default"](x=tf.eye(4))["out0"].numpy(), normal(4, 2, seed=at)
+        )
 
 
 def test_expanding_again_writes_the_same_bytes(tmp_path):
-    model = export(tmp_path / "m", lambda x, w: tf.nn.softmax(x @ w), {"x": [None, 4]}, {"w": normal(4, 6)})
+    model = export(
+        tmp_path / "m", lambda x, w: tf.nn.softmax(x @ w), {"x": [None, 4]}, {"w": normal(4, 6)}
+    )
 
     def files():
         out, _ = expand(model, spec={"variables": {"w": [None, "data"]}})
@@ -335,7 +429,12 @@ def test_expanding_again_writes_the_same_bytes(tmp_path):
 
 
 def test_an_old_export_gets_the_attributes_that_came_later(tmp_path):
-    model = export(tmp_path / "m", lambda x, w: tf.gather(w * 2, x), {"x": ([None], tf.int32)}, {"w": normal(5, 3)})
+    model = export(
+        tmp_path / "m",
+        lambda x, w: tf.gather(w * 2, x),
+        {"x": ([None], tf.int32)},
+        {"w": normal(5, 3)},
+    )
     saved = protos.SavedModel.FromString((model / "saved_model.pb").read_bytes())
     meta_graph = saved.meta_graphs[0]
     meta_graph.graph_def.versions.producer = 27
@@ -355,17 +454,27 @@ def test_an_old_export_gets_the_attributes_that_came_later(tmp_path):
 )
 def test_a_reference_variable_is_read_after_what_it_waits_for(change, first, second, tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
-        x, w = v1.placeholder("float32", [3]), v1.Variable([1.0, 2.0, 3.0], name="w", use_resource=False)
+        x, w = (
+            v1.placeholder("float32", [3]),
+            v1.Variable([1.0, 2.0, 3.0], name="w", use_resource=False),
+        )
         with tf.control_dependencies([change(w)]):
             y = x * w
         session.run(w.initializer)
         v1.saved_model.simple_save(session, str(tmp_path / "m"), {"x": x}, {"y": y})
-    serve = (loaded := tf.saved_model.load(str(expand(tmp_path / "m")[0]))).signatures["serving_default"]
-    assert loaded and [serve(x=tf.ones(3))["y"].numpy().tolist() for _ in range(2)] == [first, second]
+    serve = (loaded := tf.saved_model.load(str(expand(tmp_path / "m")[0]))).signatures[
+        "serving_default"
+    ]
+    assert loaded and [serve(x=tf.ones(3))["y"].numpy().tolist() for _ in range(2)] == [
+        first,
+        second,
+    ]
 
 
 def static_table():
-    pairs = tf.lookup.KeyValueTensorInitializer(tf.constant([1, 2], tf.int64), tf.constant([10, 20], tf.int64))
+    pairs = tf.lookup.KeyValueTensorInitializer(
+        tf.constant([1, 2], tf.int64), tf.constant([10, 20], tf.int64)
+    )
     return tf.lookup.StaticHashTable(pairs, -1, experimental_is_anonymous=True)
 
 
@@ -378,9 +487,15 @@ def filled(table):
     "make",
     [
         static_table,
-        lambda: filled(tf.lookup.experimental.MutableHashTable("int64", "int64", -1, experimental_is_anonymous=True)),
         lambda: filled(
-            tf.lookup.experimental.DenseHashTable("int64", "int64", -1, -8, -9, experimental_is_anonymous=True)
+            tf.lookup.experimental.MutableHashTable(
+                "int64", "int64", -1, experimental_is_anonymous=True
+            )
+        ),
+        lambda: filled(
+            tf.lookup.experimental.DenseHashTable(
+                "int64", "int64", -1, -8, -9, experimental_is_anonymous=True
+            )
         ),
         lambda: filled(tf.lookup.experimental.DenseHashTable("int64", "int64", -1, -8, -9)),
     ],
@@ -389,7 +504,9 @@ def test_anonymous_and_dense_tables_are_filled(make, tmp_path):
     module = tf.Module()
     module.table = make()
     module.serve = tf.function(
-        lambda keys: {"y": module.table.lookup(keys)}, [tf.TensorSpec([None], "int64")], autograph=False
+        lambda keys: {"y": module.table.lookup(keys)},
+        [tf.TensorSpec([None], "int64")],
+        autograph=False,
     )
     tf.saved_model.save(module, str(tmp_path / "m"), signatures=module.serve)
     assert dtx.expand(tmp_path / "m", tmp_path / "out", mesh="data=2")["validation"]["passed"]
@@ -411,7 +528,10 @@ def test_anonymous_and_dense_tables_are_filled(make, tmp_path):
     ],
 )
 def test_an_op_that_gathers_its_operand_to_run_whole_is_a_fallback(function, op, tmp_path):
-    model, strict = export(tmp_path / "m", function, {"x": [6]}), {"limits": {"allow_fallbacks": False}}
+    model, strict = (
+        export(tmp_path / "m", function, {"x": [6]}),
+        {"limits": {"allow_fallbacks": False}},
+    )
     assert sharded_fallbacks(dtx.analyze(model, mesh="data=2")) == [op]
     assert not dtx.check(model, mesh="data=2", spec=strict)["passed"]
     assert dtx.check(model, mesh="data=2", spec=strict | {"inputs": {"x": [None]}})["passed"]
@@ -437,12 +557,19 @@ def test_what_does_not_wait_for_an_assignment_reads_the_old_value(tmp_path):
 
 def test_a_table_that_a_call_makes_is_new_in_each(tmp_path):
     def function(x):
-        table, keys = tf.raw_ops.AnonymousMutableHashTable(key_dtype="int64", value_dtype="int64"), tf.cast(x, "int64")
-        with tf.control_dependencies([tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=keys)]):
+        table, keys = (
+            tf.raw_ops.AnonymousMutableHashTable(key_dtype="int64", value_dtype="int64"),
+            tf.cast(x, "int64"),
+        )
+        with tf.control_dependencies(
+            [tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=keys)]
+        ):
             return {"y": tf.raw_ops.LookupTableSizeV2(table_handle=table)}
 
     loaded = tf.saved_model.load(str(expand(saved_v1(tmp_path / "m", function, [2]))[0]))
-    assert [loaded.signatures["serving_default"](a0=tf.constant([n, n + 1.0]))["y"] for n in (1, 3)] == [2, 2]
+    assert [
+        loaded.signatures["serving_default"](a0=tf.constant([n, n + 1.0]))["y"] for n in (1, 3)
+    ] == [2, 2]
 
 
 def test_an_unused_result_of_a_call_cannot_fail(tmp_path):

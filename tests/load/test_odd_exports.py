@@ -35,7 +35,9 @@ def test_attributes_that_came_later_are_filled_in(lists_ops, tmp_path):
         return {"x": x}, {"y": v1.image.resize_bilinear(x, [6, 6])}
 
     with edited(model := export_v1(tmp_path, build)) as meta_graph:
-        del next(node for node in meta_graph.graph_def.node if node.op == "ResizeBilinear").attr["half_pixel_centers"]
+        del next(node for node in meta_graph.graph_def.node if node.op == "ResizeBilinear").attr[
+            "half_pixel_centers"
+        ]
         listed = meta_graph.meta_info_def.stripped_op_list
         next(op for op in listed.op if op.name == "ResizeBilinear").attr.pop()
         listed.Clear() if not lists_ops else None
@@ -75,17 +77,30 @@ def test_an_old_placeholder_without_sizes_is_no_scalar(producer, shape, tmp_path
     [
         (lambda x: tf.raw_ops.MatMul(a=tf.tanh(x) - 1, b=weight(6, 4)), [None, 6]),
         (lambda x: v1.nn.conv2d(x - weight(5), weight(3, 3, 5, 4), [1] * 4, "VALID"), [None] * 4),
-        (lambda x: tf.raw_ops.MatMul(a=x + weight(1, 6), b=weight(6, 4)), None),  # A vector would do too.
+        (
+            lambda x: tf.raw_ops.MatMul(a=x + weight(1, 6), b=weight(6, 4)),
+            None,
+        ),  # A vector would do too.
         (lambda x: tf.reshape(x, [-1, 6]) @ weight(6, 4), None),
-        (lambda x: v1.cond(tf.size(x) > 6, lambda: tf.raw_ops.MatMul(a=x, b=tf.ones([6, 4])), lambda: x), None),
+        (
+            lambda x: v1.cond(
+                tf.size(x) > 6, lambda: tf.raw_ops.MatMul(a=x, b=tf.ones([6, 4])), lambda: x
+            ),
+            None,
+        ),
     ],
 )
 def test_a_rank_is_fixed_only_if_no_other_can_run(function, shape, tmp_path):
-    model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32))}, {"y": function(x)}))
+    model = export_v1(
+        tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32))}, {"y": function(x)})
+    )
     report = expands(without_noted_shapes(model), *([] if shape else [{"x": normal(6)}]))
     assert main(report)["inputs"]["x"]["shape"] == shape
     assert ("unknown-rank" in [each["code"] for each in report["warnings"]]) == (shape is None)
-    assert shape is None or (main(report)["fallbacks"], main(report)["outputs"]["y"]["layout"][0]) == ([], "data")
+    assert shape is None or (
+        main(report)["fallbacks"],
+        main(report)["outputs"]["y"]["layout"][0],
+    ) == ([], "data")
 
 
 def test_two_keys_name_one_tensor(tmp_path):
@@ -107,23 +122,41 @@ def test_two_keys_name_one_tensor(tmp_path):
 
 def test_sparse_and_ragged_entries_stay_so(tmp_path):
     def build():
-        bag, rows = v1.sparse_placeholder(tf.float32, [None, 6]), v1.ragged.placeholder(tf.int32, 1, [])
+        bag, rows = (
+            v1.sparse_placeholder(tf.float32, [None, 6]),
+            v1.ragged.placeholder(tf.int32, 1, []),
+        )
         product = tf.sparse.sparse_dense_matmul(bag, weight(6, 4))
-        return {"bag": bag, "rows": rows}, {"y": product, "twice": bag * 2, "found": tf.gather(weight(5, 3), rows)}
+        return {"bag": bag, "rows": rows}, {
+            "y": product,
+            "twice": bag * 2,
+            "found": tf.gather(weight(5, 3), rows),
+        }
 
     feed = {"bag_indices": [[0, 1], [2, 5]], "bag_values": [1.5, 2], "bag_dense_shape": [3, 6]}
     feed |= {"rows_component_0": [4, 0, 1], "rows_component_1": [0, 0, 3]}
     assert main(expands(export_v1(tmp_path, build), feed))["communication_bytes"] == 0
     signature = meta_graph_of(tmp_path / "out").signature_def[SERVE]
     encodings = {
-        key: info.WhichOneof("encoding") for key, info in (*signature.inputs.items(), *signature.outputs.items())
+        key: info.WhichOneof("encoding")
+        for key, info in (*signature.inputs.items(), *signature.outputs.items())
     }
     sparse, ragged = "coo_sparse", "composite_tensor"
-    assert encodings == {"bag": sparse, "rows": ragged, "y": "name", "twice": sparse, "found": ragged}
+    assert encodings == {
+        "bag": sparse,
+        "rows": ragged,
+        "y": "name",
+        "twice": sparse,
+        "found": ragged,
+    }
     types = {"bag_values": tf.float32, "rows_component_0": tf.int32}
     loaded = tf.saved_model.load(str(tmp_path / "out"))
-    results = loaded.signatures[SERVE](**{k: tf.constant(v, types.get(k, tf.int64)) for k, v in feed.items()})
-    assert results["twice"].values.numpy().tolist() == [3, 4] and results["found"].row_lengths().numpy().tolist() == [
+    results = loaded.signatures[SERVE](
+        **{k: tf.constant(v, types.get(k, tf.int64)) for k, v in feed.items()}
+    )
+    assert results["twice"].values.numpy().tolist() == [3, 4] and results[
+        "found"
+    ].row_lengths().numpy().tolist() == [
         0,
         3,
     ]
@@ -154,10 +187,14 @@ def test_tables_of_the_oldest_form_are_filled_by_their_collection(is_bare, tmp_p
             v1.placeholder(tf.string, [None], "words"),
             tf.raw_ops.HashTable(key_dtype="string", value_dtype="int64"),
         )
-        fill = tf.raw_ops.InitializeTable(table_handle=table, keys=["ash", "elm"], values=np.array([1, 2]))
+        fill = tf.raw_ops.InitializeTable(
+            table_handle=table, keys=["ash", "elm"], values=np.array([1, 2])
+        )
         v1.add_to_collection("table_initializer", fill)
         v1.tables_initializer()
-        found = tf.raw_ops.LookupTableFind(table_handle=table, keys=words, default_value=np.int64(0), name="y")
+        found = tf.raw_ops.LookupTableFind(
+            table_handle=table, keys=words, default_value=np.int64(0), name="y"
+        )
         return {"words": words}, {"y": found}
 
     model = export_v1(tmp_path, build)
@@ -180,13 +217,20 @@ def test_a_model_without_a_checkpoint_is_set_by_its_init_op(tmp_path):
 
     shutil.rmtree((model := export_v1(tmp_path, build)) / "variables")
     assert expands(model)["variables"]["w"]["checkpoint_key"] is None
-    np.testing.assert_allclose(serve(tmp_path / "out", {"x": np.eye(6)})["y"], np.tanh(normal(6, 4) / 6**0.5), 1e-5)
+    np.testing.assert_allclose(
+        serve(tmp_path / "out", {"x": np.eye(6)})["y"], np.tanh(normal(6, 4) / 6**0.5), 1e-5
+    )
 
 
 def test_a_signature_that_can_never_run_is_left_out(tmp_path):
-    model = export_v1(tmp_path, dense, loss=lambda: ({}, {"y": -v1.placeholder(tf.float32, [], "label")}))
+    model = export_v1(
+        tmp_path, dense, loss=lambda: ({}, {"y": -v1.placeholder(tf.float32, [], "label")})
+    )
     report = expands(model, {"x": normal(3, 6)})
-    assert list(report["signatures"]) == [SERVE] and "placeholder label" in report["warnings"][0]["message"]
+    assert (
+        list(report["signatures"]) == [SERVE]
+        and "placeholder label" in report["warnings"][0]["message"]
+    )
     with pytest.raises(dtx.ModelError, match="loss cannot run"):
         expands(model, signatures=["loss", SERVE])
 
@@ -199,7 +243,10 @@ def test_variables_that_the_init_op_sets_are_put_back_between_trials(tmp_path):
         return {"x": x}, {"y": total.assign_add(tf.reduce_sum(tf.abs(x)))}
 
     validation = expands(export_v1(tmp_path, build))["validation"]
-    assert validation["warnings"] == [] and validation["signatures"][SERVE]["outputs"]["y"]["tolerance"] == 1e-4
+    assert (
+        validation["warnings"] == []
+        and validation["signatures"][SERVE]["outputs"]["y"]["tolerance"] == 1e-4
+    )
 
 
 def test_a_retired_op_runs_whole_and_hides_no_shape(tmp_path):
@@ -215,17 +262,24 @@ def test_a_retired_op_runs_whole_and_hides_no_shape(tmp_path):
     norm.attr["variance_epsilon"].f, norm.attr["scale_after_normalization"].b = 1e-3, True
     (tmp_path / "old.pb").write_bytes(old.SerializeToString())
     plan = main(expands(tmp_path / "old.pb"))
-    assert ([each["node"] for each in plan["fallbacks"]], plan["outputs"]["y"]["shape"]) == (["norm"], [None, 2, 2, 3])
+    assert ([each["node"] for each in plan["fallbacks"]], plan["outputs"]["y"]["shape"]) == (
+        ["norm"],
+        [None, 2, 2, 3],
+    )
 
 
 @pytest.mark.parametrize("function", [tf.range, lambda sizes: tf.fill(sizes, 1)])
 def test_a_count_of_unknown_rank_may_be_a_scalar_or_a_vector(function, tmp_path):
-    model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.int32))}, {"y": function(x)}))
+    model = export_v1(
+        tmp_path, lambda: ({"x": (x := v1.placeholder(tf.int32))}, {"y": function(x)})
+    )
     expands(model, {"x": np.int32(3)}, {"x": np.int32([3])})
 
 
 def test_an_empty_shape_in_a_signature_does_not_make_a_scalar(tmp_path):
-    model = export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32))}, {"y": tf.tanh(x)}))
+    model = export_v1(
+        tmp_path, lambda: ({"x": (x := v1.placeholder(tf.float32))}, {"y": tf.tanh(x)})
+    )
     with edited(model) as meta_graph:
         meta_graph.signature_def[SERVE].inputs["x"].tensor_shape.Clear()
     expands(model, {"x": normal(2, 3)})
@@ -233,7 +287,10 @@ def test_an_empty_shape_in_a_signature_does_not_make_a_scalar(tmp_path):
 
 def running_total(is_ordered):
     """The read comes after the update in the graph's order. Nothing holds it back, and the update is slow."""
-    x, total = v1.placeholder(tf.float32, [None, 4]), v1.Variable(1.0, name="total", use_resource=True)
+    x, total = (
+        v1.placeholder(tf.float32, [None, 4]),
+        v1.Variable(1.0, name="total", use_resource=True),
+    )
     slow = v1.while_loop(lambda i, _: i < 300, lambda i, y: (i + 1, tf.tanh(y) + 1), (0, x))[1]
     update = total.assign_add(tf.reduce_sum(slow))
     with tf.control_dependencies([update] * is_ordered):

@@ -21,7 +21,9 @@ def restless(x, turns, w):
         return at + 1, y, seen.write(at, y[0])
 
     start = (0, x, tf.TensorArray(tf.float32, turns, element_shape=[16]))
-    return tf.while_loop(lambda at, *_: tf.size(tf.where(tf.range(5) + at < turns)) > 0, turn, start)[2].stack()
+    return tf.while_loop(
+        lambda at, *_: tf.size(tf.where(tf.range(5) + at < turns)) > 0, turn, start
+    )[2].stack()
 
 
 def inputs_file(folder, **arrays):
@@ -30,10 +32,14 @@ def inputs_file(folder, **arrays):
 
 
 def test_one_run_settles_every_guess(tmp_path, capsys):
-    model = export(tmp_path / "m", restless, {"x": [None, 16], "turns": ([], tf.int32)}, {"w": normal(16, 16)})
+    model = export(
+        tmp_path / "m", restless, {"x": [None, 16], "turns": ([], tf.int32)}, {"w": normal(16, 16)}
+    )
     strict = "mesh: {model: 2}\nvariables: {w: [model, null]}\nlimits: {allow_guesses: false}\n"
     status, said, _ = dtx(capsys, "check", model, "--spec", spec_file(tmp_path, strict))
-    assert status == 1 and "error: allow_guesses" in said and "    while: 1  # turns of a loop" in said
+    assert (
+        status == 1 and "error: allow_guesses" in said and "    while: 1  # turns of a loop" in said
+    )
     assert [cell[0] for cell in said.splitlines()[2].split()[3::2]] == ["~"] * 4
     file = inputs_file(tmp_path, x=X, turns=np.int32(5))
     seen = yaml.safe_load(dtx(capsys, "init", model, "--mesh", "model=2", "--inputs", file)[1])
@@ -53,7 +59,9 @@ def test_one_run_settles_every_guess(tmp_path, capsys):
 def test_a_compiled_loop_that_stops_early(tmp_path, capsys):
     @tf.function(jit_compile=True, autograph=False)
     def halve(x):
-        return tf.while_loop(lambda x: tf.reduce_max(x) > 1, lambda x: [x / 2], [x], maximum_iterations=9)
+        return tf.while_loop(
+            lambda x: tf.reduce_max(x) > 1, lambda x: [x / 2], [x], maximum_iterations=9
+        )
 
     model, file = export(tmp_path / "m", halve, {"x": [6, 16]}), inputs_file(tmp_path, x=X)
     seen = yaml.safe_load(dtx(capsys, "init", model, "--mesh", "data=2", "--inputs", file)[1])
@@ -63,28 +71,45 @@ def test_a_compiled_loop_that_stops_early(tmp_path, capsys):
 def test_namesakes_in_two_signatures_are_told_apart(tmp_path, capsys):
     def repeat(times):
         def serve(x, turns):
-            return tf.while_loop(lambda at, _: at < turns * times, lambda at, x: (at + 1, tf.sin(x)), (0, x))[1]
+            return tf.while_loop(
+                lambda at, _: at < turns * times, lambda at, x: (at + 1, tf.sin(x)), (0, x)
+            )[1]
 
-        return tf.function(serve, [tf.TensorSpec([6, 16]), tf.TensorSpec([], tf.int32)], autograph=False)
+        return tf.function(
+            serve, [tf.TensorSpec([6, 16]), tf.TensorSpec([], tf.int32)], autograph=False
+        )
 
-    tf.saved_model.save(tf.Module(), str(tmp_path / "m"), signatures={"short": repeat(1), "long": repeat(10)})
+    tf.saved_model.save(
+        tf.Module(), str(tmp_path / "m"), signatures={"short": repeat(1), "long": repeat(10)}
+    )
     file = inputs_file(tmp_path, x=X, turns=np.int32(3))
     starter = dtx(capsys, "init", tmp_path / "m", "--mesh", "data=2", "--inputs", file)[1]
-    assert yaml.safe_load(starter)["assume"] == {"short/while": 3, "long/while": 30} and "~" not in starter
+    assert (
+        yaml.safe_load(starter)["assume"] == {"short/while": 3, "long/while": 30}
+        and "~" not in starter
+    )
 
 
 def test_a_list_that_grows_is_measured_after_its_loop_too(tmp_path, capsys):
     def collect(x, turns):
         start = (0, tf.TensorArray(tf.float32, 0, dynamic_size=True, element_shape=[16]))
-        return tf.while_loop(lambda at, _: at < turns, lambda at, rows: (at + 1, rows.write(at, x[0])), start)[
-            1
-        ].stack()
+        return tf.while_loop(
+            lambda at, _: at < turns, lambda at, rows: (at + 1, rows.write(at, x[0])), start
+        )[1].stack()
 
     model = export(tmp_path / "m", collect, {"x": [6, 16], "turns": ([], tf.int32)})
     starter = dtx(
-        capsys, "init", model, "--mesh", "data=2", "--inputs", inputs_file(tmp_path, x=X, turns=np.int32(20))
+        capsys,
+        "init",
+        model,
+        "--mesh",
+        "data=2",
+        "--inputs",
+        inputs_file(tmp_path, x=X, turns=np.int32(20)),
     )[1]
-    plan = package.analyze(model, spec=spec_file(tmp_path, starter))["signatures"]["serving_default"]
+    plan = package.analyze(model, spec=spec_file(tmp_path, starter))["signatures"][
+        "serving_default"
+    ]
     assert plan["outputs"]["out0"]["sample_shape"] == [20, 16] and plan["guesses"] == []
 
 
@@ -99,5 +124,7 @@ def test_tensors_of_unknown_rank_count_by_their_elements(tmp_path, capsys):
 )
 def test_inputs_that_do_not_serve_print_no_spec(at, fault, tmp_path, capsys):
     model = export(tmp_path / "m", tf.gather, {"x": [6, 16], "at": ([None], tf.int32)})
-    status, said, error = dtx(capsys, "init", model, "--mesh", "data=2", "--inputs", inputs_file(tmp_path, x=X, at=at))
+    status, said, error = dtx(
+        capsys, "init", model, "--mesh", "data=2", "--inputs", inputs_file(tmp_path, x=X, at=at)
+    )
     assert (status, said) == (2, "") and fault in error

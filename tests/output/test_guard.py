@@ -53,16 +53,24 @@ def refuses(run, words, cause):
 
 @pytest.mark.parametrize("words", [f"{EXPAND} out", f"{TRAIN} --save-state out --force"])
 def test_files_that_a_user_added_are_carried_over(words, run):
-    added = ["out/notes.txt", "out/assets.extra/tf_serving_warmup_requests", "out/devices/mine/a.txt"]
+    added = [
+        "out/notes.txt",
+        "out/assets.extra/tf_serving_warmup_requests",
+        "out/devices/mine/a.txt",
+    ]
     for name in added:
         put(name, name)
     Path("out/link").symlink_to("../model")
     for _ in range(2):
         assert run(words)[0] == 0
-        assert [Path(name).read_text() for name in added] == added and Path("out/link").readlink() == Path("../model")
+        assert [Path(name).read_text() for name in added] == added and Path(
+            "out/link"
+        ).readlink() == Path("../model")
 
 
-@pytest.mark.parametrize("name", ["serving/session_config.pbtxt", "devices/1.pb", "variables/variables.index"])
+@pytest.mark.parametrize(
+    "name", ["serving/session_config.pbtxt", "devices/1.pb", "variables/variables.index"]
+)
 def test_an_edited_file_is_named(name, run):
     put(f"out/{name}")
     refuses(run, f"{EXPAND} out", name)
@@ -73,7 +81,9 @@ def test_an_edit_survives_saving_in_place_and_stays_an_edit(run):
     assert run(f"{TRAIN} --save-state out --force")[0] == 0
     assert Path("out/serving/session_config.pbtxt").read_text() == "mine"
     assert run("expand model --mesh d=2 --no-validate -o other")[0] == 0
-    refuses(run, "run other --inputs x.npz --save-state out --force", "serving/session_config.pbtxt")
+    refuses(
+        run, "run other --inputs x.npz --save-state out --force", "serving/session_config.pbtxt"
+    )
 
 
 def test_an_added_file_is_not_replaced_by_its_namesake(run):
@@ -105,7 +115,9 @@ def test_weights_that_a_program_saved_into_a_folder_count_as_trained(run):
     refuses(run, f"{EXPAND} serving", "holds trained weights")
 
 
-@pytest.mark.parametrize("change", [lambda _: Path("out").rename("moved"), lambda run: run(f"{EXPAND} out")])
+@pytest.mark.parametrize(
+    "change", [lambda _: Path("out").rename("moved"), lambda run: run(f"{EXPAND} out")]
+)
 def test_a_state_is_saved_though_its_folder_changes_during_the_run(change, run, monkeypatch):
     call = Session.call
     with monkeypatch.context() as patch:
@@ -130,7 +142,9 @@ def test_gathered_weights_that_were_trained_are_never_replaced(run):
 
 def test_a_state_that_cannot_take_its_place_is_kept_beside_it(run, monkeypatch):
     save = saving.save_state
-    monkeypatch.setattr(saving, "save_state", lambda *given, **named: (put("state/mine"), save(*given, **named)))
+    monkeypatch.setattr(
+        saving, "save_state", lambda *given, **named: (put("state/mine"), save(*given, **named))
+    )
     status, said = run(f"{TRAIN} --save-state state")
     assert status == 2 and "state.new-1" in said
     assert report_of(Path("state.new-1"))["trained"] and Path("state/mine").exists()
@@ -145,7 +159,11 @@ def test_a_spec_inside_the_destination_is_refused_in_python_too(run):
 def test_a_result_replaces_another_only_once_it_is_valid(run):
     np.savez("bad.npz", x=normal(2, 4))
     status, said = run("expand model --mesh d=3 -o out --force --inputs bad.npz")
-    assert status == 2 and "The result is in out.unvalidated" in said and report_of(Path("out"))["mesh"] == {"d": 2}
+    assert (
+        status == 2
+        and "The result is in out.unvalidated" in said
+        and report_of(Path("out"))["mesh"] == {"d": 2}
+    )
     assert run("expand model --mesh d=4 -o out --force")[0] == 0
     assert report_of(Path("out"))["validation"]["passed"] and not Path("out.unvalidated").exists()
 
@@ -168,14 +186,22 @@ def test_of_two_runs_for_one_version_the_first_is_published(run, monkeypatch):
     package.expand("model", "base/1", mesh="d=2")
     other.join()
     assert errors and report_of(Path("base/1"))["validation"]["passed"]
-    assert [each.name for each in Path("base").iterdir()] == ["1"] and len(list(Path("base/1/devices").iterdir())) == 2
+    assert [each.name for each in Path("base").iterdir()] == ["1"] and len(
+        list(Path("base/1/devices").iterdir())
+    ) == 2
 
 
 def test_a_result_that_changes_during_its_validation_is_not_published(run, monkeypatch):
     validate = Validator.run
-    monkeypatch.setattr(Validator, "run", lambda *given: (validate(*given), put("base/1.unvalidated/host.pb"))[0])
+    monkeypatch.setattr(
+        Validator, "run", lambda *given: (validate(*given), put("base/1.unvalidated/host.pb"))[0]
+    )
     status, said = run("expand model --mesh d=2 -o base/1")
-    assert status == 3 and "changed while it was being validated" in said and not Path("base/1").exists()
+    assert (
+        status == 3
+        and "changed while it was being validated" in said
+        and not Path("base/1").exists()
+    )
 
 
 def test_a_validation_is_not_recorded_in_another_result(run):
@@ -210,7 +236,10 @@ def test_force_renames_an_edited_plan(run):
         put("found.yaml", f"# mine {number}")
         status, said = run("plan model --mesh d=2 -o found.yaml --force")
         assert status == 0 and f"found.backup-{number}.yaml" in said
-    assert [Path(f"found.backup-{number}.yaml").read_text() for number in (1, 2)] == ["# mine 1", "# mine 2"]
+    assert [Path(f"found.backup-{number}.yaml").read_text() for number in (1, 2)] == [
+        "# mine 1",
+        "# mine 2",
+    ]
 
 
 def test_notes_that_mention_a_baseline_are_no_baseline(run):

@@ -11,12 +11,22 @@ from google.protobuf import text_format
 import dtx
 from dtx.output.serving import serving_command
 from dtx.runtime.running import run
-from dtx.tf.registry import c_library
+from dtx.tf.ops.registry import c_library
 from dtx.validation.validating import Validator
 from tests.runtime_support import expand, export_trainer
 from tests.support import dtx as command
 from tests.support import normal
-from tests.v1_support import SERVE, dense, edited, expands, export_v1, meta_graph_of, serve, v1, weight
+from tests.v1_support import (
+    SERVE,
+    dense,
+    edited,
+    expands,
+    export_v1,
+    meta_graph_of,
+    serve,
+    v1,
+    weight,
+)
 
 
 class Port(ctypes.Structure):
@@ -42,15 +52,29 @@ def through_the_c_api(out, config, x):
         name, _, slot = info.name.partition(":")
         return ctypes.byref(Port(c("GraphOperationByName", graph, name.encode()), int(slot)))
 
-    options, graph, signature = c("NewSessionOptions"), c("NewGraph"), meta_graph_of(out).signature_def[SERVE]
+    options, graph, signature = (
+        c("NewSessionOptions"),
+        c("NewGraph"),
+        meta_graph_of(out).signature_def[SERVE],
+    )
     checked("SetConfig", options, config.SerializeToString(), ctypes.c_size_t(config.ByteSize()))
     tags = (ctypes.c_char_p * 1)(b"serve")
     session = checked("LoadSessionFromSavedModel", options, None, bytes(out), tags, 1, graph, None)
-    fed = c("AllocateTensor", tf.float32.as_datatype_enum, (ctypes.c_int64 * 2)(*x.shape), 2, ctypes.c_size_t(x.nbytes))
+    fed = c(
+        "AllocateTensor",
+        tf.float32.as_datatype_enum,
+        (ctypes.c_int64 * 2)(*x.shape),
+        2,
+        ctypes.c_size_t(x.nbytes),
+    )
     ctypes.memmove(c("TensorData", fed), x.tobytes(), x.nbytes)
     ends = (port(signature.inputs["x"]), ctypes.byref(fed), 1, port(signature.outputs["y"]))
-    checked("SessionRun", session, None, *ends, ctypes.byref(got := ctypes.c_void_p()), 1, None, 0, None)
-    content = ctypes.string_at(c("TensorData", got), c("TensorByteSize", got, result=ctypes.c_size_t))
+    checked(
+        "SessionRun", session, None, *ends, ctypes.byref(got := ctypes.c_void_p()), 1, None, 0, None
+    )
+    content = ctypes.string_at(
+        c("TensorData", got), c("TensorByteSize", got, result=ctypes.c_size_t)
+    )
     checked("DeleteSession", session)
     return np.frombuffer(content, np.float32)
 
@@ -60,8 +84,12 @@ def model(tmp_path):
     return export_v1(tmp_path, dense)
 
 
-def test_the_printed_command_gives_the_server_a_config_that_loads_and_runs_it(model, tmp_path, capsys):
-    printed = command(capsys, "expand", model, "--mesh", "data=4", "-o", out := tmp_path / "my models/7")[1]
+def test_the_printed_command_gives_the_server_a_config_that_loads_and_runs_it(
+    model, tmp_path, capsys
+):
+    printed = command(
+        capsys, "expand", model, "--mesh", "data=4", "-o", out := tmp_path / "my models/7"
+    )[1]
     server, *words = shlex.split(printed.partition("To serve it: ")[2])
     flags = dict(word.split("=") for word in words)
     assert (server, flags["--model_base_path"]) == ("tensorflow_model_server", str(out.parent))
@@ -69,14 +97,19 @@ def test_the_printed_command_gives_the_server_a_config_that_loads_and_runs_it(mo
     with open(flags["--tensorflow_session_config_file"]) as file:
         config = text_format.Parse(file.read(), v1.ConfigProto())
     x = normal(5, 6)
-    np.testing.assert_allclose(through_the_c_api(out, config, x), serve(model, {"x": x})["y"].ravel(), 1e-5)
+    np.testing.assert_allclose(
+        through_the_c_api(out, config, x), serve(model, {"x": x})["y"].ravel(), 1e-5
+    )
     with pytest.raises(RuntimeError, match="device"):
         through_the_c_api(out, v1.ConfigProto(), x)
 
 
 def test_what_comes_with_the_model_is_kept_in_a_saved_state_too(tmp_path):
     model, out, state = export_trainer(tmp_path / "model"), tmp_path / "out", tmp_path / "state"
-    files = {"batching_params.pbtxt": "max_batch_size { value: 8 }", "assets/unlisted/en.txt": "ash"}
+    files = {
+        "batching_params.pbtxt": "max_batch_size { value: 8 }",
+        "assets/unlisted/en.txt": "ash",
+    }
     files["assets.extra/notes"] = "for the server"
     for name, text in files.items():
         (model / name).parent.mkdir(exist_ok=True)
@@ -86,7 +119,10 @@ def test_what_comes_with_the_model_is_kept_in_a_saved_state_too(tmp_path):
     (model / "assets.extra/loop").symlink_to(model / "assets.extra")
     (model / "assets.extra/self").symlink_to("self")
     (warning,) = dtx.expand(model, out, mesh="data=2", validate=False)["warnings"]
-    assert "assets.extra/link, assets.extra/self" in warning["message"] and not (out / "assets.extra/link").exists()
+    assert (
+        "assets.extra/link, assets.extra/self" in warning["message"]
+        and not (out / "assets.extra/link").exists()
+    )
     np.savez(tmp_path / "x.npz", x=normal(4, 5))
     run(out, [tmp_path / "x.npz"], save_state=state)
     for folder in (out, state):
@@ -96,7 +132,11 @@ def test_what_comes_with_the_model_is_kept_in_a_saved_state_too(tmp_path):
     original, written, trained = (
         tf.saved_model.experimental.read_fingerprint(str(each)) for each in (model, out, state)
     )
-    assert original.saved_model_checksum != written.saved_model_checksum == trained.saved_model_checksum
+    assert (
+        original.saved_model_checksum
+        != written.saved_model_checksum
+        == trained.saved_model_checksum
+    )
     assert written.singleprint() != trained.singleprint()
 
 
@@ -106,11 +146,16 @@ def test_defaults_and_methods_are_kept_and_default_attributes_are_not(tmp_path):
         return {"x": x, "scale": scale}, {"y": x @ weight(6, 4) * scale}
 
     with edited(model := export_v1(tmp_path, build)) as meta_graph:
-        meta_graph.signature_def[SERVE].defaults["scale"].MergeFromString(tf.make_tensor_proto(0.5).SerializeToString())
+        meta_graph.signature_def[SERVE].defaults["scale"].MergeFromString(
+            tf.make_tensor_proto(0.5).SerializeToString()
+        )
     expands(model)
     written = meta_graph_of(tmp_path / "out")
     for signature in (written.signature_def[SERVE], written.signature_def[f"{SERVE}_shards"]):
-        assert (signature.method_name, signature.defaults["scale"].float_val) == ("tensorflow/serving/regress", [0.5])
+        assert (signature.method_name, signature.defaults["scale"].float_val) == (
+            "tensorflow/serving/regress",
+            [0.5],
+        )
     products = [node for node in written.graph_def.node if node.op == "MatMul"]
     assert [[name for name in node.attr if name[0] != "_"] for node in products] == [["T"]] * 2
     np.savez(tmp_path / "x.npz", x=(x := normal(3, 6)))
@@ -120,7 +165,9 @@ def test_defaults_and_methods_are_kept_and_default_attributes_are_not(tmp_path):
 
 def test_a_version_appears_only_once_it_has_passed(model, tmp_path, monkeypatch):
     base, seen, validate = tmp_path / "base", [], Validator.run
-    monkeypatch.setattr(Validator, "run", lambda *given: seen.extend(base.glob("[!.]*")) or validate(*given))
+    monkeypatch.setattr(
+        Validator, "run", lambda *given: seen.extend(base.glob("[!.]*")) or validate(*given)
+    )
     assert dtx.expand(model, base / "2", mesh="data=2")["validation"]["passed"]
     assert (seen, list(base.iterdir())) == ([base / "2.unvalidated"], [base / "2"])
     with pytest.raises(dtx.InputError, match="--force"):
@@ -133,7 +180,16 @@ def test_a_version_that_fails_is_kept_beside_the_one_it_was_to_replace(model, tm
     out = expand(model, tmp_path / "base/2", mesh="data=3")
     np.savez(tmp_path / "bad.npz", x=normal(2, 5))
     status, _, said = command(
-        capsys, "expand", model, "--mesh", "data=2", "-o", out, "--force", "--inputs", tmp_path / "bad.npz"
+        capsys,
+        "expand",
+        model,
+        "--mesh",
+        "data=2",
+        "-o",
+        out,
+        "--force",
+        "--inputs",
+        tmp_path / "bad.npz",
     )
     assert status == 2 and f"The result is in {out}.unvalidated" in said
     assert [len(list(each.glob("devices/*"))) for each in sorted(out.parent.iterdir())] == [3, 2]
@@ -159,7 +215,9 @@ def test_a_url_is_refused(words, model, tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("trains", [False, True])
 def test_saving_a_loaded_result_again_fails(is_wrapped, trains, tmp_path):
     model = export_trainer(tmp_path / "model") if trains else export_v1(tmp_path, dense)
-    (wrapper := tf.Module()).inner = loaded = tf.saved_model.load(str(expand(model, tmp_path / "out", mesh="data=2")))
+    (wrapper := tf.Module()).inner = loaded = tf.saved_model.load(
+        str(expand(model, tmp_path / "out", mesh="data=2"))
+    )
     with pytest.raises(tf.errors.OpError, match="cannot-be-saved-again"):
         tf.saved_model.save(wrapper if is_wrapped else loaded, str(tmp_path / "again"))
     assert not (tmp_path / "again/saved_model.pb").exists()

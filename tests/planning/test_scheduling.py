@@ -18,15 +18,26 @@ def residual_blocks(x, up, down):
 
 
 def devices_running(plan, op):
-    return [node.device for node in link(plan, "test").nodes for each in node.walk() if each.op == op]
+    return [
+        node.device for node in link(plan, "test").nodes for each in node.walk() if each.op == op
+    ]
 
 
 @pytest.mark.parametrize("dynamic", [(), (3,)])
 def test_replicated_work_after_a_sum_runs_once_and_moves_no_more(dynamic):
-    outcome = Bench(residual_blocks, [F(3, 5, 8), F(8, 12), F(12, 8)], dynamic=dynamic).run({"x": 4}, inputs=MEGATRON)
+    outcome = Bench(residual_blocks, [F(3, 5, 8), F(8, 12), F(12, 8)], dynamic=dynamic).run(
+        {"x": 4}, inputs=MEGATRON
+    )
     assert outcome.kinds == ["AllReduce"] * 3
     assert outcome.moved == 3 * 6 * (3 * 5 * 8 * 4)
-    assert sorted(devices_running(outcome.plan, "Rsqrt")) == [0, 0, 0, 1, 2, 3]  # The first follows no sum.
+    assert sorted(devices_running(outcome.plan, "Rsqrt")) == [
+        0,
+        0,
+        0,
+        1,
+        2,
+        3,
+    ]  # The first follows no sum.
 
 
 def test_work_that_makes_a_sum_larger_is_repeated():
@@ -46,9 +57,14 @@ def test_no_device_carries_a_group_that_spans_processes(processes, is_spread):
 
 def test_small_sums_travel_together():
     def sums(*tensors):
-        return [tf.reduce_sum(each, 0) for each in tensors] + [tf.reduce_sum(tensors[0] * tf.reduce_mean(tensors[0]))]
+        return [tf.reduce_sum(each, 0) for each in tensors] + [
+            tf.reduce_sum(tensors[0] * tf.reduce_mean(tensors[0]))
+        ]
 
     bench = Bench(sums, [F(8, 2), F(8), F(8, 3, 2)], topology=Topology(processes=4))
     outcome = bench.run({"x": 4}, inputs={"*": ["x", "..."]})
     assert_traffic_is_reported(outcome)
-    assert (len(outcome.kinds), len(devices_running(outcome.plan, "AddN"))) == (5, 2)  # The last needs the mean.
+    assert (len(outcome.kinds), len(devices_running(outcome.plan, "AddN"))) == (
+        5,
+        2,
+    )  # The last needs the mean.

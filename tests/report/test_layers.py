@@ -17,7 +17,11 @@ def layers_of(model, **options):
 
 def test_layers_feed_each_other_and_hold_all_traffic():
     layers, plan = layers_of(transformer(), spec=FIXTURE / "spec.yaml")
-    assert {("tokens", "embedding"), ("embedding", "block_0"), ("block_0", "block_1")} <= layers.edges
+    assert {
+        ("tokens", "embedding"),
+        ("embedding", "block_0"),
+        ("block_0", "block_1"),
+    } <= layers.edges
     assert {each.layer for each in plan.collectives} <= {*layers.names}
 
 
@@ -31,7 +35,9 @@ def test_a_weight_and_its_copies_belong_to_the_layers_that_use_them(tmp_path):
         with tf.name_scope("last"):
             return tf.while_loop(lambda i, x: x[0, 0] > i, lambda i, x: (i + 1, x / 2), (0.0, x))
 
-    layers, _ = layers_of(export(tmp_path / "m", tied, {"x": [4, 4]}, {"second/w": normal(4, 4)}), mesh="data=2")
+    layers, _ = layers_of(
+        export(tmp_path / "m", tied, {"x": [4, 4]}, {"second/w": normal(4, 4)}), mesh="data=2"
+    )
     assert layers.of_weight["second/w"] == layers.of_tensor["argument_0"] == ["first", "second"]
     assert layers.of_tensor["second/w"] == ["second"]
     assert not [name for name in layers.names if "argument" in name or ":" in name]

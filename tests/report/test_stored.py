@@ -21,7 +21,11 @@ def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     package.expand(transformer(), folder / "out", mesh="model=4,data=2", spec=FIXTURE / "spec.yaml")
     package.check(
-        transformer(), mesh="model=4,data=2", spec=FIXTURE / "spec.yaml", baseline=folder / "plan.json", update=True
+        transformer(),
+        mesh="model=4,data=2",
+        spec=FIXTURE / "spec.yaml",
+        baseline=folder / "plan.json",
+        update=True,
     )
     return {"report": folder / "out/report.json", "baseline": folder / "plan.json"}
 
@@ -39,7 +43,10 @@ def check(capsys, baseline, mesh="model=4,data=2"):
 
 @pytest.mark.parametrize("kind", ["report", "baseline"])
 def test_documents_follow_their_schemas(written, kind, capsys):
-    schema, document = json.loads(dtx(capsys, "schema", kind)[1]), json.loads(written[kind].read_text())
+    schema, document = (
+        json.loads(dtx(capsys, "schema", kind)[1]),
+        json.loads(written[kind].read_text()),
+    )
     jsonschema.Draft202012Validator.check_schema(schema)
     jsonschema.validate(document, schema)
     assert set(document) <= set(schema["properties"])
@@ -50,7 +57,9 @@ def test_documents_follow_their_schemas(written, kind, capsys):
 @pytest.mark.parametrize("kind", ["report", "baseline"])
 def test_a_formatter_changes_nothing(written, kind, tmp_path, capsys):
     file = changed(written[kind], tmp_path, sort_keys=True, indent="\t")
-    file.write_text(re.sub(r"(?m)(\s\d+)(,?)$", r"\1.0\2", file.read_text()), "utf-8-sig", newline="\r\n")
+    file.write_text(
+        re.sub(r"(?m)(\s\d+)(,?)$", r"\1.0\2", file.read_text()), "utf-8-sig", newline="\r\n"
+    )
     assert '"model": 4.0' in file.read_text()
     status, out, _ = check(capsys, file)
     assert status == 0 and "The plan is the one in" in out
@@ -86,12 +95,37 @@ def test_a_baseline_without_the_order_of_its_axes(written, tmp_path, capsys):
         ("baseline", ["device_weight_bytes"], 10**400, "$.device_weight_bytes"),
         ("baseline", ["mesh", "data"], 0, "$.mesh"),
         ("baseline", ["mesh_order"], ["data"], "$.mesh_order"),
-        ("baseline", ["variables", "embedding/table", "dtype"], "float33", "['embedding/table'].dtype"),
-        ("baseline", ["variables", "embedding/table", "layout"], ["other", None], "['embedding/table']"),
-        ("report", ["signatures", S, "outputs", "features", "layout"], [None], "outputs['features']"),
-        ("report", ["signatures", S, "tensors", "block_1/relu", "shape", 0], "", "['block_1/relu'].shape[0]"),
+        (
+            "baseline",
+            ["variables", "embedding/table", "dtype"],
+            "float33",
+            "['embedding/table'].dtype",
+        ),
+        (
+            "baseline",
+            ["variables", "embedding/table", "layout"],
+            ["other", None],
+            "['embedding/table']",
+        ),
+        (
+            "report",
+            ["signatures", S, "outputs", "features", "layout"],
+            [None],
+            "outputs['features']",
+        ),
+        (
+            "report",
+            ["signatures", S, "tensors", "block_1/relu", "shape", 0],
+            "",
+            "['block_1/relu'].shape[0]",
+        ),
         ("report", ["signatures"], {}, "$.signatures"),
-        ("report", ["variables", "embedding/table", "names"], ["other"], "['embedding/table'].names"),
+        (
+            "report",
+            ["variables", "embedding/table", "names"],
+            ["other"],
+            "['embedding/table'].names",
+        ),
         ("report", ["signatures", S, "device_flops"], [], ".device_flops"),
         ("report", ["signatures", S, "updates"], ["gone"], ".updates"),
         ("report", ["signatures", S, "collectives", 1, "bytes"], "1", "collectives[1].bytes"),
@@ -105,11 +139,17 @@ def test_damage_is_refused_by_key(written, kind, path, value, named, tmp_path, c
         document[path[-1]] = value
 
     status, _, err = check(capsys, changed(written[kind], tmp_path, damage))
-    assert status == 2 and named in err and ("--update" if kind == "baseline" else "Expand the model again") in err
+    assert (
+        status == 2
+        and named in err
+        and ("--update" if kind == "baseline" else "Expand the model again") in err
+    )
 
 
 def places(part):
-    for key in part if isinstance(part, dict) else range(len(part)) if isinstance(part, list) else ():
+    for key in (
+        part if isinstance(part, dict) else range(len(part)) if isinstance(part, list) else ()
+    ):
         yield part, key
         yield from places(part[key])
 
@@ -123,7 +163,9 @@ def test_no_damage_is_taken_for_a_bug(written, kind, tmp_path, capsys):
             tensors = document["signatures"][S]["tensors"]
             document["signatures"][S]["tensors"] = {"block_0/relu": tensors["block_0/relu"]}
         part, key = rng.choice(list(places(document)))
-        part[key] = rng.choice([None, 0, 1.5, 2**62, True, "", "\ud800", "data", [], [None], {}, {"a": 1}])
+        part[key] = rng.choice(
+            [None, 0, 1.5, 2**62, True, "", "\ud800", "data", [], [None], {}, {"a": 1}]
+        )
         if rng.random() < 0.2:
             del part[key]
 

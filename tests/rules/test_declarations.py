@@ -15,8 +15,8 @@ from dtx.rules import Trait, has, supported_ops
 from dtx.rules.declaration import RULES
 from dtx.spec import Spec
 from tests.harness import F, build
-from tests.rules import sparse_cases
-from tests.rules.test_rules import CASES, ROUNDS
+from tests.rules.cases import sparse
+from tests.rules.ops.test_rules import CASES, ROUNDS
 
 # A feature pipeline has dozens of other ops, which have cases of their own.
 FAMILIES = ("parsing", "strings", "sparse", "ragged", "filtering", "bags", "segments", "resizing")
@@ -39,22 +39,28 @@ def vaguer(graph, ops=None):
     for at, node in enumerate(graph.node):
         if node.op == "Placeholder" or (node.op == "Const" and (ops is None or node.name in tried)):
             shape = tf.TensorShape(
-                node.attr["value"].tensor.tensor_shape if node.op == "Const" else node.attr["shape"].shape
+                node.attr["value"].tensor.tensor_shape
+                if node.op == "Const"
+                else node.attr["shape"].shape
             )
-            for stated in dict.fromkeys([shape.rank and tuple(shape), shape.rank and (None,) * shape.rank, None]):
+            for stated in dict.fromkeys(
+                [shape.rank and tuple(shape), shape.rank and (None,) * shape.rank, None]
+            ):
                 if node.op == "Placeholder" and stated == (shape.rank and tuple(shape)):
                     continue  # That is the graph itself, which the sweep tries.
                 changed = type(graph).FromString(graph.SerializeToString())
                 changed.node[at].op = "Placeholder"
                 changed.node[at].attr.pop("value", None)
-                changed.node[at].attr["shape"].shape.CopyFrom(tf.TensorShape(() if stated == 0 else stated).as_proto())
+                changed.node[at].attr["shape"].shape.CopyFrom(
+                    tf.TensorShape(() if stated == 0 else stated).as_proto()
+                )
                 yield changed
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_a_rule_shards_or_gives_way_when_less_is_known(case, tmp_path):
     graph, outputs = build(case.function, case.inputs)
-    variants = list(vaguer(graph, FEATURE_OPS if case in sparse_cases.CASES else None))
+    variants = list(vaguer(graph, FEATURE_OPS if case in sparse.CASES else None))
     for changed in random.Random(case.name).sample(variants, min(len(variants), 2 * ROUNDS)):
         assert link(request(changed, outputs, tmp_path).plan(), "test").nodes
 
@@ -62,11 +68,15 @@ def test_a_rule_shards_or_gives_way_when_less_is_known(case, tmp_path):
 def test_shape_only_marks_just_the_rules_that_split_nothing(tmp_path):
     splitting = set()
     for case in CASES:
-        for node, factors in request(*build(case.function, case.inputs), tmp_path).analyze(Spec()).factors.items():
+        for node, factors in (
+            request(*build(case.function, case.inputs), tmp_path).analyze(Spec()).factors.items()
+        ):
             uses = [use for each in (*factors.operands, *factors.results) for use in each or ()]
-            splitting |= {node.op for use in uses if {*use.labels} - factors.whole}
+            splitting |= {node.op for use in uses if {*use.labels} - factors.unsplit}
     hints = {op for op in RULES if has(op, Trait.ONLY_HINTS)}  # The loader drops these.
-    assert {op for op in RULES if has(op, Trait.SHAPE_ONLY)} == {*supported_ops()} & RULES.keys() - splitting - hints
+    assert {op for op in RULES if has(op, Trait.SHAPE_ONLY)} == {
+        *supported_ops()
+    } & RULES.keys() - splitting - hints
 
 
 @pytest.mark.parametrize("error", [TypeError, KeyError, IndexError])
@@ -83,7 +93,9 @@ def test_operands_that_tensorflow_refuses_too_are_bad_input(tmp_path, monkeypatc
     monkeypatch.setitem(RULES, "MatMul", lambda node: node.inputs[0].dims[1])
     graph, outputs = build(tf.matmul, [F(4, 3), F(3, 2)])
     graph.node[0].attr["shape"].shape.dim.pop()
-    with pytest.raises(ModelError, match=r"MatMul\) cannot run on operands of shape \[4\], \[3, 2\]"):
+    with pytest.raises(
+        ModelError, match=r"MatMul\) cannot run on operands of shape \[4\], \[3, 2\]"
+    ):
         request(graph, outputs, tmp_path).plan()
 
 
@@ -100,5 +112,9 @@ def test_only_rules_and_readers_of_graphs_know_ops_by_name():
         if any(map(tests_an_op, ast.walk(ast.parse(file.read_text()))))
     }
     # Validation rewrites the random ops of a GraphDef, and writes the formats that single ops decode.
-    known = {"ir/graph.py", "validation/draws.py", "validation/inputs/encodings.py"}
-    assert {name for name in found if not name.startswith(("rules/", "load/", "tf/", "emit/"))} == known
+    known = {"ir/graph.py", "validation/random_ops.py", "validation/inputs/encodings.py"}
+    assert {
+        name
+        for name in found
+        if not name.startswith(("rules/", "passes/", "load/", "tf/", "emit/"))
+    } == known

@@ -34,22 +34,43 @@ def scenario(folder):
         file.write_text(json.dumps({"worker": [task.address for task in local.tasks]}))
         seen["validation"] = validate(folder / "out", cluster=file, trust_network=True)
         np.savez(folder / "in.npz", **(inputs := {"x": np.ones((3, 5), np.float32)}))
-        for name, where in (("local", {}), ("cluster", {"workers": Workers(cluster=file, trust_network=True)})):
+        for name, where in (
+            ("local", {}),
+            ("cluster", {"workers": Workers(cluster=file, trust_network=True)}),
+        ):
             run(folder / "out", [folder / "in.npz"], steps=2, save_state=folder / name, **where)
 
-        out, processes = Folder(folder / "out"), [process for process, _ in local.processes.values()]
+        out, processes = (
+            Folder(folder / "out"),
+            [process for process, _ in local.processes.values()],
+        )
         for name, number in (("frozen", signal.SIGSTOP), ("killed", signal.SIGKILL)):
             impatient = Cluster(local.tasks, 2)
             impatient.check()
             with open_expanded(out, linked_recipe(out, False), impatient) as program:
-                seen["placement"] = {op.name.split("/")[0]: op.device for op in program.graph.get_operations()}
+                seen["placement"] = {
+                    op.name.split("/")[0]: op.device for op in program.graph.get_operations()
+                }
                 processes[1].send_signal(number)
                 seen[name] = failure_of(lambda: program.call(["serving_default"], inputs))
                 processes[1].send_signal(signal.SIGCONT)
         seen["killed_local"] = failure_of(local.check)
-        worker = [sys.executable, "-m", "dtx", "worker", "--cluster", file, "--trust-network", "--task"]
-        seen["port_taken"] = subprocess.run([*worker, "0"], capture_output=True, text=True, timeout=60).stderr
-        seen["orphan"] = subprocess.run([*worker, "1", "--stop-with-stdin"], input="", timeout=60).returncode
+        worker = [
+            sys.executable,
+            "-m",
+            "dtx",
+            "worker",
+            "--cluster",
+            file,
+            "--trust-network",
+            "--task",
+        ]
+        seen["port_taken"] = subprocess.run(
+            [*worker, "0"], capture_output=True, text=True, timeout=60
+        ).stderr
+        seen["orphan"] = subprocess.run(
+            [*worker, "1", "--stop-with-stdin"], input="", timeout=60
+        ).returncode
     seen["left_running"] = [process.pid for process in processes if process.poll() is None]
     return seen
 

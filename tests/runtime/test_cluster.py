@@ -21,7 +21,10 @@ from tests.runtime_support import expand, export_trainer
 def isolated():
     """The words before a command that is to have a network of its own."""
     alone = ["unshare", "--map-root-user", "--net"]
-    if not shutil.which("unshare") or subprocess.run([*alone, "true"], capture_output=True).returncode:
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*alone, "true"], capture_output=True).returncode
+    ):
         pytest.skip("this machine cannot make a network namespace")
     return [*alone, sys.executable, "-P", str(Path(__file__).with_name("with_loopback.py"))]
 
@@ -37,25 +40,39 @@ def seen(folder):
     expand(export_trainer(folder / "model"), folder / "out", spec)
     command = [*isolated(), sys.executable, "-m", "tests.runtime.cluster_scenario", folder]
     # Nothing listens there, and nothing may be sent there.
-    proxied = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | {"http_proxy": "http://127.0.0.1:9"}
+    proxied = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | {
+        "http_proxy": "http://127.0.0.1:9"
+    }
     done = subprocess.run(
-        command, capture_output=True, text=True, timeout=600, cwd=Path(__file__).parents[2], env=proxied
+        command,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        cwd=Path(__file__).parents[2],
+        env=proxied,
     )
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_a_training_step_validates_across_two_workers(seen):
-    assert (seen["validation"]["passed"], seen["validation"]["ran_on"]) == (True, "4 devices in 2 workers")
+    assert (seen["validation"]["passed"], seen["validation"]["ran_on"]) == (
+        True,
+        "4 devices in 2 workers",
+    )
 
 
 def test_each_worker_holds_a_run_of_devices(seen):
-    expected = [f"/job:worker/replica:0/task:{task}/device:CPU:{cpu}" for task in (0, 1) for cpu in (0, 1)]
+    expected = [
+        f"/job:worker/replica:0/task:{task}/device:CPU:{cpu}" for task in (0, 1) for cpu in (0, 1)
+    ]
     assert [seen["placement"][f"device_{device}"] for device in range(4)] == expected
 
 
 def test_the_state_is_saved_from_the_workers(seen, folder):
-    local, remote = (Checkpoint(folder / name / "variables/variables") for name in ("local", "cluster"))
+    local, remote = (
+        Checkpoint(folder / name / "variables/variables") for name in ("local", "cluster")
+    )
     assert remote.read("count/block_0") == 2
     for key in {*local} - {OBJECT_GRAPH_KEY}:
         np.testing.assert_allclose(remote.read(key), local.read(key), atol=1e-6)
@@ -63,7 +80,11 @@ def test_the_state_is_saved_from_the_workers(seen, folder):
 
 @pytest.mark.parametrize(
     ("event", "cause"),
-    [("frozen", "is frozen or cut off"), ("killed", "has stopped"), ("killed_local", "was killed by signal 9")],
+    [
+        ("frozen", "is frozen or cut off"),
+        ("killed", "has stopped"),
+        ("killed_local", "was killed by signal 9"),
+    ],
 )
 def test_a_failed_worker_is_named(seen, event, cause):
     assert seen[event].startswith("worker 1 (127.0.0.1:") and cause in seen[event]
@@ -87,7 +108,12 @@ def test_a_worker_that_never_started_is_named():
 
 @pytest.mark.parametrize(
     ("workers", "cluster", "cause"),
-    [(2, None, "--trust-network"), (None, "c.json", "--trust-network"), (2, "c.json", "not both"), (5, None, "1 to 4")],
+    [
+        (2, None, "--trust-network"),
+        (None, "c.json", "--trust-network"),
+        (2, "c.json", "not both"),
+        (5, None, "1 to 4"),
+    ],
 )
 def test_nothing_starts_without_trust_or_with_bad_flags(workers, cluster, cause, monkeypatch):
     monkeypatch.setattr(socket, "socket", None)
@@ -97,10 +123,16 @@ def test_nothing_starts_without_trust_or_with_bad_flags(workers, cluster, cause,
 
 
 def test_tf_config(monkeypatch):
-    config = {"cluster": {"worker": ["b:2", "[::1]:3"], "chief": ["a:1"]}, "task": {"type": "worker", "index": 1}}
+    config = {
+        "cluster": {"worker": ["b:2", "[::1]:3"], "chief": ["a:1"]},
+        "task": {"type": "worker", "index": 1},
+    }
     monkeypatch.setenv("TF_CONFIG", json.dumps(config))
     tasks, own = read_cluster("TF_CONFIG")
-    assert list(map(str, tasks)) == ["chief 0 (a:1)", "worker 0 (b:2)", "worker 1 ([::1]:3)"] and own == tasks[2]
+    assert (
+        list(map(str, tasks)) == ["chief 0 (a:1)", "worker 0 (b:2)", "worker 1 ([::1]:3)"]
+        and own == tasks[2]
+    )
     monkeypatch.delenv("TF_CONFIG")
     with pytest.raises(InputError, match="TF_CONFIG is not set"):
         read_cluster("TF_CONFIG")
@@ -109,13 +141,23 @@ def test_tf_config(monkeypatch):
 @pytest.mark.parametrize(
     ("jobs", "task", "own"),
     [
-        ({"worker": {"3": "c:3", "0": "b:2"}, "chief": {"0": "a:1"}}, {"type": "worker", "index": "3"}, 2),
-        ({"worker": ["b:2", "c:3"], "chief": ["a:1"], "evaluator": ["e:5"], "ps": ["p:6"]}, {"type": "chief"}, 0),
+        (
+            {"worker": {"3": "c:3", "0": "b:2"}, "chief": {"0": "a:1"}},
+            {"type": "worker", "index": "3"},
+            2,
+        ),
+        (
+            {"worker": ["b:2", "c:3"], "chief": ["a:1"], "evaluator": ["e:5"], "ps": ["p:6"]},
+            {"type": "chief"},
+            0,
+        ),
         ({"local": ["b:2", "c:3"], "master": ["a:1"]}, {"type": "local", "index": 0}, 1),
     ],
 )
 def test_other_forms_of_tf_config(jobs, task, own, monkeypatch):
-    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": jobs, "task": task, "environment": "cloud"}))
+    monkeypatch.setenv(
+        "TF_CONFIG", json.dumps({"cluster": jobs, "task": task, "environment": "cloud"})
+    )
     tasks, found = read_cluster("TF_CONFIG")
     assert [each.address for each in tasks] == ["a:1", "b:2", "c:3"] and found == tasks[own]
 

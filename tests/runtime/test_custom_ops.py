@@ -21,22 +21,33 @@ def folder(tmp_path_factory):
 def process(folder, words, before=()):
     command = [*before, sys.executable, "-m", "dtx", *words.split()]
     environment = os.environ | {"PYTHONPATH": str(folder)}
-    return subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment, timeout=300)
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=folder, env=environment, timeout=300
+    )
 
 
 def test_a_module_registers_an_op_for_planning_and_validation(folder):
     done = process(folder, "expand bare.pb --mesh data=2 -o bare --import backwards_op")
     assert done.returncode == 0, done.stderr
     (plan,) = report_of(folder / "bare")["signatures"].values()
-    assert [each["op"] for each in plan["fallbacks"]] == ["Backwards"] and plan["outputs"]["Identity"]["shape"] == [
+    assert [each["op"] for each in plan["fallbacks"]] == ["Backwards"] and plan["outputs"][
+        "Identity"
+    ]["shape"] == [
         None,
         3,
     ]
 
 
 def test_a_library_registers_an_op_for_run_and_its_workers(folder, capsys):
-    status, _, said = dtx(capsys, "expand", folder / "model", "--mesh", "data=2", "-o", folder / "out")
-    assert status == 2 and "uses Backwards" in said and "--op-library" in said and "written but not validated" in said
+    status, _, said = dtx(
+        capsys, "expand", folder / "model", "--mesh", "data=2", "-o", folder / "out"
+    )
+    assert (
+        status == 2
+        and "uses Backwards" in said
+        and "--op-library" in said
+        and "written but not validated" in said
+    )
     np.savez(folder / "x.npz", x=(x := normal(4, 3)))
     words = "run out --inputs x.npz --outputs y.npz --op-library backwards.so --workers 2 --trust-network"
     done = process(folder, words, isolated())
@@ -66,6 +77,14 @@ def test_a_module_that_exits_is_an_error(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     status, _, said = dtx(
-        capsys, "expand", folder / "model", "--mesh", "x=2", "-o", tmp_path / "1", "--import", "quits"
+        capsys,
+        "expand",
+        folder / "model",
+        "--mesh",
+        "x=2",
+        "-o",
+        tmp_path / "1",
+        "--import",
+        "quits",
     )
     assert status == 2 and "--import quits fails" in said

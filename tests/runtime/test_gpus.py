@@ -8,7 +8,7 @@ from dtx import api
 from dtx.errors import RunError
 from dtx.output.folder import Folder
 from dtx.runtime.expanded import Expanded
-from dtx.runtime.gpus import cut_gpus, local_gpus
+from dtx.runtime.gpus import local_gpus, logical_gpus
 from dtx.runtime.running import run
 from dtx.runtime.session import session_config
 from tests.gpu_support import FakeMachine, gpu_plan
@@ -25,7 +25,7 @@ def out(tmp_path_factory):
 
 
 def gpus_for(out):
-    cut_gpus(folder := Folder(out))
+    logical_gpus(folder := Folder(out))
     return local_gpus(folder)
 
 
@@ -46,7 +46,10 @@ def test_cards_are_cut_only_if_they_are_too_few(out, monkeypatch, cards, megabyt
     ours, eager = session_config(4, gpus), machine.context.config
     assert ours.device_count == {"CPU": 4, "GPU": cards}
     assert ours.gpu_options.visible_device_list == eager.gpu_options.visible_device_list
-    assert ours.gpu_options.experimental.virtual_devices == eager.gpu_options.experimental.virtual_devices
+    assert (
+        ours.gpu_options.experimental.virtual_devices
+        == eager.gpu_options.experimental.virtual_devices
+    )
 
 
 def test_hidden_cards_are_left_alone(out, monkeypatch):
@@ -59,14 +62,16 @@ def test_hidden_cards_are_left_alone(out, monkeypatch):
 @pytest.mark.parametrize(("parts", "where"), [(5, "4 logical GPUs of 1 card"), (2, "None")])
 def test_a_programs_own_cut_is_kept(out, monkeypatch, parts, where):
     machine = FakeMachine(monkeypatch, 1)
-    tf.config.set_logical_device_configuration(machine.cards[0], [tf.config.LogicalDeviceConfiguration(100)] * parts)
+    tf.config.set_logical_device_configuration(
+        machine.cards[0], [tf.config.LogicalDeviceConfiguration(100)] * parts
+    )
     assert (str(gpus_for(out)), machine.megabytes()) == (where, [[100] * parts])
 
 
 def test_a_plan_for_cpus_touches_no_gpu(out, monkeypatch):
     machine, folder = FakeMachine(monkeypatch, 1), Folder(out)
     folder.on_gpus = False
-    cut_gpus(folder)
+    logical_gpus(folder)
     assert (local_gpus(folder), machine.megabytes(), machine.configs) == (None, [[]], [])
 
 
@@ -76,7 +81,9 @@ def test_a_failed_cut_names_the_way_out(out, monkeypatch):
 
     FakeMachine(monkeypatch, 1)
     monkeypatch.setattr(tf.compat.v1, "Session", refuse)
-    with pytest.raises(RunError, match=r"(?s)cannot cut 1 GPU into 4: the card is busy.*CUDA_VISIBLE_DEVICES"):
+    with pytest.raises(
+        RunError, match=r"(?s)cannot cut 1 GPU into 4: the card is busy.*CUDA_VISIBLE_DEVICES"
+    ):
         gpus_for(out)
 
 
@@ -89,13 +96,23 @@ def test_run_uses_the_logical_gpus(out, monkeypatch):
 def test_validate_uses_the_logical_gpus(out, monkeypatch):
     machine = FakeMachine(monkeypatch, 1)
     result = api.validate(out)
-    assert (result["passed"], result["ran_on"], machine.placed) == (True, "4 logical GPUs of 1 card", FOUR)
+    assert (result["passed"], result["ran_on"], machine.placed) == (
+        True,
+        "4 logical GPUs of 1 card",
+        FOUR,
+    )
 
 
 def test_only_validation_turns_tf32_off(out, monkeypatch):
     FakeMachine(monkeypatch, 1)
-    seen, call, is_enabled = [], Expanded.call, tf.config.experimental.tensor_float_32_execution_enabled
-    monkeypatch.setattr(Expanded, "call", lambda *arguments: seen.append(is_enabled()) or call(*arguments))
+    seen, call, is_enabled = (
+        [],
+        Expanded.call,
+        tf.config.experimental.tensor_float_32_execution_enabled,
+    )
+    monkeypatch.setattr(
+        Expanded, "call", lambda *arguments: seen.append(is_enabled()) or call(*arguments)
+    )
     api.validate(out)
     assert seen and not any(seen)
     run(out, [out.parent / "in.npz"])

@@ -29,12 +29,21 @@ def out(tmp_path_factory):
     return expand(export_v1(folder, build, numbers=dense), folder / "out", mesh="data=2")
 
 
-@pytest.mark.parametrize(("name", "compression"), [("a.tfrecord", ""), ("part-00000-of-00001.gz", "GZIP")])
+@pytest.mark.parametrize(
+    ("name", "compression"), [("a.tfrecord", ""), ("part-00000-of-00001.gz", "GZIP")]
+)
 def test_records_are_a_batch_and_keep_their_last_bytes(out, name, compression, tmp_path):
-    ran = run(out, [file := write_records(tmp_path / name, RECORDS, compression)], tmp_path / "y.npz")
-    assert (ran.outputs["size"].tolist(), ran.outputs["same"].tolist()) == ([[1, 0], [0, 0], [2, 3]], RECORDS)
+    ran = run(
+        out, [file := write_records(tmp_path / name, RECORDS, compression)], tmp_path / "y.npz"
+    )
+    assert (ran.outputs["size"].tolist(), ran.outputs["same"].tolist()) == (
+        [[1, 0], [0, 0], [2, 3]],
+        RECORDS,
+    )
     assert "same end in NUL bytes" in ran.warnings[0]
-    assert dtx.validate(out, inputs=file)["warnings"] == [f"{file} does not fit numbers, so its inputs were made up"]
+    assert dtx.validate(out, inputs=file)["warnings"] == [
+        f"{file} does not fit numbers, so its inputs were made up"
+    ]
     with pytest.raises(dtx.InputError, match="need one string input, and numbers has 0"):
         run(out, [file], signature="numbers")
 
@@ -42,7 +51,13 @@ def test_records_are_a_batch_and_keep_their_last_bytes(out, name, compression, t
 @pytest.mark.parametrize("compression", ["", "GZIP"])
 def test_damaged_records_are_refused(out, compression, tmp_path):
     good = write_records(file := tmp_path / "a.tfrecord", RECORDS, compression).read_bytes()
-    for damaged in (b"", good[:5], good[:-1], good[:30] + bytes([good[30] ^ 1]) + good[31:], b"x,y\n1,2\n" * 9):
+    for damaged in (
+        b"",
+        good[:5],
+        good[:-1],
+        good[:30] + bytes([good[30] ^ 1]) + good[31:],
+        b"x,y\n1,2\n" * 9,
+    ):
         file.write_bytes(damaged)
         with pytest.raises(dtx.InputError, match="TFRecord file"):
             run(out, [file])
@@ -57,5 +72,7 @@ def test_a_bad_file_is_refused_without_tensorflow(out, words, rows, cause, tmp_p
     with zipfile.ZipFile(tmp_path / "x.npz", "w") as archive:
         archive.writestr("x.npy", header.getvalue())
     command = [sys.executable, "-m", "dtx", *words, out, "--inputs", tmp_path / "x.npz"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    )
     assert done.returncode == 2 and cause in done.stderr and "tensorflow.python" not in done.stderr

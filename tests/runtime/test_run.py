@@ -51,7 +51,12 @@ def test_run_writes_the_outputs(mlp, tmp_path):
 
 def test_run_gives_the_blocks_of_a_shards_signature(mlp):
     outputs = run(mlp / "out", [mlp / "in.npz"], signature=f"{S}_shards").outputs
-    assert {key: len(block) for key, block in outputs.items()} == {"y_0": 2, "y_1": 2, "y_2": 1, "y_3": 1}
+    assert {key: len(block) for key, block in outputs.items()} == {
+        "y_0": 2,
+        "y_1": 2,
+        "y_2": 1,
+        "y_3": 1,
+    }
 
 
 def test_run_refuses_early_and_writes_nothing(mlp, tmp_path):
@@ -86,7 +91,10 @@ def test_train_save_resume_and_gather(trainer, tmp_path):
 
 
 def test_gather_takes_a_checkpoint_from_the_models_own_saver(trainer, tmp_path):
-    with tf.Graph().as_default(), v1.Session(config=v1.ConfigProto(device_count={"CPU": 4})) as session:
+    with (
+        tf.Graph().as_default(),
+        v1.Session(config=v1.ConfigProto(device_count={"CPU": 4})) as session,
+    ):
         meta_graph = v1.saved_model.load(session, ["serve"], str(trainer / "out"))
         signature, saver = meta_graph.signature_def[S], meta_graph.saver_def
         session.run(signature.outputs["loss"].name, {signature.inputs["x"].name: normal(3, 5)})
@@ -97,7 +105,10 @@ def test_gather_takes_a_checkpoint_from_the_models_own_saver(trainer, tmp_path):
 
 def test_concurrent_calls_of_different_sizes(mlp):
     folder, batches = Folder(mlp / "out"), [normal(1 + n % 13, 5) + n / 100 for n in range(200)]
-    with open_expanded(folder, linked_recipe(folder, False), optimise=True) as program, ThreadPoolExecutor(8) as pool:
+    with (
+        open_expanded(folder, linked_recipe(folder, False), optimise=True) as program,
+        ThreadPoolExecutor(8) as pool,
+    ):
         answers = list(pool.map(lambda x: program.call([S], {"x": x})[0]["y"], batches))
     np.testing.assert_allclose(np.concatenate(answers), mlp_of(np.concatenate(batches)), atol=1e-5)
 
@@ -115,7 +126,9 @@ for words in (["show", "--dir", out, "--all"], ["run", *chosen, "--inputs", f"x=
     except SystemExit as stop:
         assert not stop.code
 """
-    done = subprocess.run([sys.executable, "-c", script, mlp / "out", mlp / "in.npz", tmp_path], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, mlp / "out", mlp / "in.npz", tmp_path], capture_output=True
+    )
     assert done.returncode == 0, done.stderr.decode()[-2000:]
     assert b"signature_def['serving_default_shards']" in done.stdout
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), mlp_of(normal(3, 5)), atol=1e-5)
@@ -123,7 +136,10 @@ for words in (["show", "--dir", out, "--all"], ["run", *chosen, "--inputs", f"x=
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda report: report["variables"]["w"].update(handle=None), lambda report: report["mesh_order"].reverse()],
+    [
+        lambda report: report["variables"]["w"].update(handle=None),
+        lambda report: report["mesh_order"].reverse(),
+    ],
 )
 def test_no_state_is_saved_by_a_report_that_is_not_the_graphs(trainer, damage, tmp_path):
     out = shutil.copytree(trainer / "out", tmp_path / "out")
@@ -139,8 +155,12 @@ def test_a_state_is_saved_in_chunks(trainer, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "CHUNK_BYTES", 8)
     add, largest = CheckpointWriter.add, []
     monkeypatch.setattr(
-        CheckpointWriter, "add", lambda *given: add(*given[:-1], (largest.append(c.nbytes) or c for c in given[-1]))
+        CheckpointWriter,
+        "add",
+        lambda *given: add(*given[:-1], (largest.append(c.nbytes) or c for c in given[-1])),
     )
     run(trainer / "out", [trainer / "4.npz"], save_state=tmp_path / "chunked")
-    whole, chunked = (Checkpoint(tmp_path / name / "variables/variables") for name in ("whole", "chunked"))
+    whole, chunked = (
+        Checkpoint(tmp_path / name / "variables/variables") for name in ("whole", "chunked")
+    )
     assert max(largest) == 8 and whole.fingerprint == chunked.fingerprint

@@ -16,7 +16,9 @@ lookup = tf.lookup.experimental
 TABLES = {
     "scalars": lambda **more: lookup.MutableHashTable(tf.int64, tf.float32, 0.0, **more),
     "vectors": lambda **more: lookup.MutableHashTable(tf.string, tf.float32, [0.0, 0.0], **more),
-    "dense": lambda **more: lookup.DenseHashTable(tf.int64, tf.float32, 0.0, -1, -2, initial_num_buckets=4, **more),
+    "dense": lambda **more: lookup.DenseHashTable(
+        tf.int64, tf.float32, 0.0, -1, -2, initial_num_buckets=4, **more
+    ),
 }
 
 
@@ -29,7 +31,9 @@ def export_counter(folder, kind):
     module = tf.Module()
     module.table, module.w = TABLES[kind](), tf.Variable(1.0)
     spec = tf.TensorSpec([None], module.table.key_dtype, "k")
-    module.serve = tf.function(lambda k: {"n": count(module.table, k) * module.w}, [spec], autograph=False)
+    module.serve = tf.function(
+        lambda k: {"n": count(module.table, k) * module.w}, [spec], autograph=False
+    )
     tf.saved_model.save(module, str(folder / "model"), signatures=module.serve)
     return folder / "model"
 
@@ -84,7 +88,10 @@ def test_a_table_that_each_load_would_overwrite_is_refused_before_the_first_call
 
 def test_a_variable_that_each_load_would_overwrite_is_named(tmp_path):
     def build():
-        x, total = v1.placeholder(tf.float32, [None]), v1.Variable(0.0, name="total", use_resource=True)
+        x, total = (
+            v1.placeholder(tf.float32, [None]),
+            v1.Variable(0.0, name="total", use_resource=True),
+        )
         v1.add_to_collection("legacy_init_op", tf.group(total.initializer))
         return {"x": x}, {"y": total.assign_add(tf.reduce_sum(x)) + 0}
 
@@ -95,7 +102,9 @@ def test_a_variable_that_each_load_would_overwrite_is_named(tmp_path):
 
 
 def test_a_report_that_does_not_list_the_tables_is_refused(tmp_path):
-    report = report_of(out := expand(export_counter(tmp_path, "scalars"), tmp_path / "out", mesh="d=2"))
+    report = report_of(
+        out := expand(export_counter(tmp_path, "scalars"), tmp_path / "out", mesh="d=2")
+    )
     del report["tables"], report["signatures"][SERVE]["updated_tables"]
     (out / "report.json").write_text(json.dumps(report))
     with pytest.raises(InputError, match="Expand the model again"):

@@ -5,7 +5,7 @@ import random
 import pytest
 import tensorflow as tf
 
-from dtx.planning.timing import Rates
+from dtx.planning.cost.timing import Rates
 from tests.search.test_search import find
 from tests.support import export, normal
 
@@ -15,13 +15,17 @@ def block(rng, depth, x, k, weights):
         return block(rng, depth - 1, y, k, weights)
 
     for _ in range(rng.randint(1, 2)):
-        kind = rng.choice(["dense", "dense", "softmax", "whole", *["cond", "case", "loop"] * (depth > 0)])
+        kind = rng.choice(
+            ["dense", "dense", "softmax", "whole", *["cond", "case", "loop"] * (depth > 0)]
+        )
         if kind == "dense":
             x = tf.tanh(x @ rng.choice(weights))
         elif kind == "softmax":
             x = tf.nn.softmax(x)
         elif kind == "whole":
-            x = tf.reshape(tf.image.extract_glimpse(x[None, :, :, None], x.shape, [[0.0, 0.0]]), x.shape)
+            x = tf.reshape(
+                tf.image.extract_glimpse(x[None, :, :, None], x.shape, [[0.0, 0.0]]), x.shape
+            )
         elif kind == "cond":
             x = tf.cond(k > 0, lambda x=x: inner(x), lambda x=x: x * 2)
         elif kind == "case":

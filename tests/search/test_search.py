@@ -8,21 +8,21 @@ import tensorflow as tf
 
 from dtx import api
 from dtx.errors import InputError, RunError, SpecError
-from dtx.planning.pins import tensor_names
+from dtx.planning.cost.timing import Rates
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.request import Request
-from dtx.planning.setting import make_setting
-from dtx.planning.timing import Rates
-from dtx.search.candidates import Candidates
-from dtx.search.formulation import Formulation
-from dtx.search.highs import GAP
+from dtx.planning.resolve.pins import tensor_names
+from dtx.planning.resolve.resolved_spec import resolve_spec
+from dtx.search.ilp.candidates import Candidates
+from dtx.search.ilp.formulation import Formulation
+from dtx.search.ilp.highs import GAP
+from dtx.search.ilp.pricing import Pricer
+from dtx.search.ilp.problem import Budget, Decision, Problem, Term
+from dtx.search.ilp.repeats import representatives
+from dtx.search.ilp.solver import Solver
 from dtx.search.meshes import meshes_of
 from dtx.search.pinning import excess
-from dtx.search.pricing import Pricer
-from dtx.search.problem import Budget, Decision, Problem, Term
-from dtx.search.repeats import representatives
 from dtx.search.searching import NothingFits, search
-from dtx.search.solver import Solver
 from dtx.spec import parse_spec, read_spec
 from dtx.spec.globs import shorten
 from tests.support import export, normal
@@ -31,8 +31,12 @@ SLOW_DEVICES = Rates(flops=1e9)  # so that splitting the work of a tiny model pa
 
 
 def find(model, spec, rates=SLOW_DEVICES, devices=None, time_limit=600, **budget):
-    found = search(Request(model).analyze, read_spec(spec), Budget(**budget), rates, devices, time_limit)
-    assert found.bound <= found.seconds * (1 + 1e-6), "the search prices something otherwise than the planner"
+    found = search(
+        Request(model).analyze, read_spec(spec), Budget(**budget), rates, devices, time_limit
+    )
+    assert found.bound <= found.seconds * (1 + 1e-6), (
+        "the search prices something otherwise than the planner"
+    )
     return found
 
 
@@ -51,7 +55,12 @@ def kinds(plan):
 @pytest.fixture(scope="module")
 def two_layers(tmp_path_factory):
     weights = {"up": normal(24, 96), "down": normal(96, 12)}
-    return export(tmp_path_factory.mktemp("m"), lambda x, up, down: x @ up @ down, {"x": ([None, 24],)}, weights)
+    return export(
+        tmp_path_factory.mktemp("m"),
+        lambda x, up, down: x @ up @ down,
+        {"x": ([None, 24],)},
+        weights,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +74,11 @@ def blocks(tmp_path_factory):
         return x
 
     shapes = {"fused/kernel": (32, 256), "out/kernel": (128, 32)}
-    weights = {f"net/block_{at}/{name}": normal(*shape) / 16 for at in range(12) for name, shape in shapes.items()}
+    weights = {
+        f"net/block_{at}/{name}": normal(*shape) / 16
+        for at in range(12)
+        for name, shape in shapes.items()
+    }
     return export(tmp_path_factory.mktemp("m"), model, {"x": ([None, 32],)}, weights)
 
 
@@ -83,10 +96,19 @@ def every_plan(model, given):
     analysis = Request(model).analyze(read_spec(given))
     products = [value.name for value in tensor_names(analysis) if value.producer.op == "MatMul"]
     axes = list(given["mesh"])
-    places = [("inputs", "x"), ("outputs", "out0"), *(("variables", each.name) for each in analysis.model.weights)]
-    places = [place for place in places if place[0] not in given] + [("tensors", products[0])] * (len(axes) == 1)
+    places = [
+        ("inputs", "x"),
+        ("outputs", "out0"),
+        *(("variables", each.name) for each in analysis.model.weights),
+    ]
+    places = [place for place in places if place[0] not in given] + [("tensors", products[0])] * (
+        len(axes) == 1
+    )
     options = [
-        [[axis for axis, at in zip(axes, choice, strict=True) if at == dim] or None for dim in (0, 1)]
+        [
+            [axis for axis, at in zip(axes, choice, strict=True) if at == dim] or None
+            for dim in (0, 1)
+        ]
         for choice in itertools.product((None, 0, 1), repeat=len(axes))
     ]
     for choice in itertools.product(options, repeat=len(places)):
@@ -101,17 +123,39 @@ def every_plan(model, given):
     [
         {"mesh": {"m": 4}, "shapes": {"x": [4, 24]}},
         {"mesh": {"m": 3}, "shapes": {"x": [500, 24]}},
-        {"mesh": {"m": 4}, "shapes": {"x": [32, 24]}, "inputs": {"x": [None, "m"]}, "outputs": {"out0": [None, None]}},
-        {"mesh": {"d": 2, "m": 2}, "shapes": {"x": [16, 24]}, "inputs": {"x": ["d", None]}, "outputs": {"out0": None}},
+        {
+            "mesh": {"m": 4},
+            "shapes": {"x": [32, 24]},
+            "inputs": {"x": [None, "m"]},
+            "outputs": {"out0": [None, None]},
+        },
+        {
+            "mesh": {"d": 2, "m": 2},
+            "shapes": {"x": [16, 24]},
+            "inputs": {"x": ["d", None]},
+            "outputs": {"out0": None},
+        },
     ],
 )
 def test_it_finds_the_optimum_of_all_specs(two_layers, given):
     plans = list(every_plan(two_layers, given))
-    weights, memory = (sorted({measure(plan) for plan in plans}) for measure in (Plan.most_weights, Plan.most_memory))
-    budgets = [{}, {}, *({"weights": weights[at]} for at in (0, 1, -2)), {"memory": memory[len(memory) // 4]}]
+    weights, memory = (
+        sorted({measure(plan) for plan in plans})
+        for measure in (Plan.most_weights, Plan.most_memory)
+    )
+    budgets = [
+        {},
+        {},
+        *({"weights": weights[at]} for at in (0, 1, -2)),
+        {"memory": memory[len(memory) // 4]},
+    ]
     optima = set()
-    for budget, rates in zip(budgets, itertools.cycle((SLOW_DEVICES, Rates(), Rates(flops=1e9, latency=0)))):
-        optimum = min(plan.seconds(rates) for plan in plans if not any(excess(plan, Budget(**budget))))
+    for budget, rates in zip(
+        budgets, itertools.cycle((SLOW_DEVICES, Rates(), Rates(flops=1e9, latency=0)))
+    ):
+        optimum = min(
+            plan.seconds(rates) for plan in plans if not any(excess(plan, Budget(**budget)))
+        )
         found = find(two_layers, given, rates, **budget)
         assert not any(excess(found.plan, Budget(**budget)))
         assert found.seconds <= optimum * (1 + GAP), (budget, rates)
@@ -128,7 +172,10 @@ def test_the_solver_agrees_with_enumeration_on_random_tables(seed):
     weights = [Term((each,), random.integers(1, 99, each.count) * 1.0) for each in decisions]
     problem = Problem(decisions, seconds, weights)
     limit = int(sum((term.table.min() * 2 + term.table.max()) / 3 for term in weights)) + 1
-    every = [dict(zip(decisions, each, strict=True)) for each in np.ndindex(*(d.count for d in decisions))]
+    every = [
+        dict(zip(decisions, each, strict=True))
+        for each in np.ndindex(*(d.count for d in decisions))
+    ]
     fitting = [each for each in every if sum(term.at(each) for term in weights) <= limit]
     optimum = min(sum(term.at(each) for term in seconds) for each in fitting)
     solution = Solver(problem, representatives(problem, False)).fastest(Budget(limit), np.inf)
@@ -151,22 +198,31 @@ def test_one_large_image_is_split_in_space(convolutions):
 
 def test_a_table_is_split_by_rows_only_under_a_limit(tmp_path):
     weights = {"table": normal(4000, 32), "head": normal(32, 4)}
-    model = export(tmp_path, lambda ids, t, h: tf.gather(t, ids) @ h, {"ids": ([None], tf.int32)}, weights)
+    model = export(
+        tmp_path, lambda ids, t, h: tf.gather(t, ids) @ h, {"ids": ([None], tf.int32)}, weights
+    )
     assert layouts(find(model, {"mesh": {"a": 4}}, Rates()).plan)["table"] == [None, None]
-    assert layouts(find(model, {"mesh": {"a": 4}}, Rates(), weights=200_000).plan)["table"] == ["a", None]
+    assert layouts(find(model, {"mesh": {"a": 4}}, Rates(), weights=200_000).plan)["table"] == [
+        "a",
+        None,
+    ]
 
 
 def test_under_a_limit_the_large_table_of_sparse_features_is_split(tmp_path):
     def function(ids, large, small):
         bags = tf.sparse.from_dense(ids)
-        return tf.add_n([tf.nn.safe_embedding_lookup_sparse(table, bags) for table in (large, small)])
+        return tf.add_n(
+            [tf.nn.safe_embedding_lookup_sparse(table, bags) for table in (large, small)]
+        )
 
     weights = {"large": normal(4000, 32), "small": normal(100, 32)}
     model = export(tmp_path, function, {"ids": ([None, 20], tf.int64)}, weights)
     spec = {"mesh": {"a": 4}, "inputs": {"ids": ["a", None]}, "samples": {"ids": [256, 20]}}
     plan = find(model, spec, Rates(), weights=200_000).plan
     assert "a" in layouts(plan)["large"] and layouts(plan)["small"] == [None, None]
-    assert plan.signatures[0].costs.communication < 256 * 20 * 32 * 4 / 2  # half of what the rows weigh
+    assert (
+        plan.signatures[0].costs.communication < 256 * 20 * 32 * 4 / 2
+    )  # half of what the rows weigh
 
 
 def test_weights_are_gathered_for_use_when_the_batch_is_large(two_layers):
@@ -176,17 +232,24 @@ def test_weights_are_gathered_for_use_when_the_batch_is_large(two_layers):
 
 
 def test_repeated_layers_share_decisions_and_globs(blocks):
-    spec = {"mesh": {"m": 4}, "shapes": {"x": [2, 32]}, "inputs": {"x": None}, "outputs": {"out0": None}}
+    spec = {
+        "mesh": {"m": 4},
+        "shapes": {"x": [2, 32]},
+        "inputs": {"x": None},
+        "outputs": {"out0": None},
+    }
     found = find(blocks, spec, weights=12 * 12288)
     assert '"*/fused/kernel": [null, {axes: m, groups: 2}]' in found.text
     assert '"*/out/kernel": [m, null]' in found.text
     assert len(found.plan.spec.variables) == 2 and not found.plan.spec.tensors
     assert kinds(found.plan) == ["AllReduce"] * 12
 
-    setting = make_setting(found.plan.analysis, read_spec(spec), searching=True)
-    problem = Formulation(setting, Candidates(setting), Pricer(Rates()), Budget()).problem
-    assert len(problem.decisions) < len(setting.ties)
-    assert len(set(representatives(problem, merge_layers=True).values())) < len(problem.decisions) / 2
+    resolved = resolve_spec(found.plan.analysis, read_spec(spec), searching=True)
+    problem = Formulation(resolved, Candidates(resolved), Pricer(Rates()), Budget()).problem
+    assert len(problem.decisions) < len(resolved.constraints)
+    assert (
+        len(set(representatives(problem, merge_layers=True).values())) < len(problem.decisions) / 2
+    )
 
 
 def test_pins_shapes_and_limits_are_kept(blocks):
@@ -214,7 +277,10 @@ def test_the_comments_give_the_costs_of_planning_the_spec_anew(blocks, tmp_path)
     found = find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000)
     (tmp_path / "found.yaml").write_text(found.text)
     signature = api.analyze(blocks, spec=tmp_path / "found.yaml")["signatures"]["serving_default"]
-    assert f" {signature['communication_bytes']:,} bytes in {len(signature['collectives'])} collectives" in found.text
+    assert (
+        f" {signature['communication_bytes']:,} bytes in {len(signature['collectives'])} collectives"
+        in found.text
+    )
     assert signature["peak_device_bytes"] == found.plan.most_memory() <= 300_000
     assert find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000).text == found.text
 
@@ -223,11 +289,17 @@ def test_the_slow_axis_carries_no_traffic(two_layers):
     spec = {"mesh": {"a": 2, "b": 2}, "samples": {"x": [8, 24]}}
     for slow, fast in ("ab", "ba"):
         found = find(two_layers, spec, Rates(flops=1e9, axis_bandwidths={slow: 1e3}), weights=6912)
-        assert {axis for each in found.plan.signatures[0].costs.transfers for axis in each.step.axes} == {fast}
+        assert {
+            axis for each in found.plan.signatures[0].costs.transfers for axis in each.step.axes
+        } == {fast}
 
 
 def test_three_axes_are_placed_in_turn(two_layers):
-    found = find(two_layers, {"mesh": {"a": 2, "b": 2, "c": 2}, "samples": {"x": [64, 24]}}, weights=13824 // 8)
+    found = find(
+        two_layers,
+        {"mesh": {"a": 2, "b": 2, "c": 2}, "samples": {"x": [64, 24]}},
+        weights=13824 // 8,
+    )
     assert found.plan.most_weights() == 13824 // 8
     assert found.plan.signatures[0].costs.flops.max() == 2 * 64 * (24 * 96 + 96 * 12) / 8
     assert 0 < found.bound < found.seconds
@@ -247,8 +319,12 @@ def test_meshes_are_compared(two_layers):
 def test_signatures_share_the_entries_of_one_key(tmp_path):
     module = tf.Module()
     module.w = tf.Variable(normal(16, 64), name="w")
-    serve = tf.function(lambda x: {"y": x[:, :16] @ module.w + x[:, -16:] @ module.w}, autograph=False)
-    signatures = {f"s{n}": serve.get_concrete_function(tf.TensorSpec([None, n], name="x")) for n in (24, 32)}
+    serve = tf.function(
+        lambda x: {"y": x[:, :16] @ module.w + x[:, -16:] @ module.w}, autograph=False
+    )
+    signatures = {
+        f"s{n}": serve.get_concrete_function(tf.TensorSpec([None, n], name="x")) for n in (24, 32)
+    }
     tf.saved_model.save(module, str(tmp_path), signatures=signatures)
     found = find(tmp_path, {"mesh": {"a": 4}, "samples": {"x": [512, None]}})
     assert "samples:\n  x: [512, null]\ninputs:\n  x: [a, null]\n" in found.text
@@ -256,7 +332,9 @@ def test_signatures_share_the_entries_of_one_key(tmp_path):
 
 def test_a_loop_is_priced_by_its_turns(tmp_path):
     def model(x, w):
-        return tf.while_loop(lambda at, _: at < 50, lambda at, y: (at + 1, tf.tanh(y @ w)), (0, x))[1]
+        return tf.while_loop(lambda at, _: at < 50, lambda at, y: (at + 1, tf.tanh(y @ w)), (0, x))[
+            1
+        ]
 
     path = export(tmp_path, model, {"x": ([8, 64],)}, {"w": normal(64, 64)})
 
@@ -282,10 +360,14 @@ def test_the_least_that_fits_is_named_and_fits(two_layers, limit):
 
 def test_a_pin_that_stands_in_the_way_is_named(two_layers, tmp_path):
     (tmp_path / "given.yaml").write_text("mesh: {m: 4}\nvariables:\n  up: replicated\n")
-    with pytest.raises(NothingFits, match=r"9.0 KiB  weight up replicated at m=0, pinned at .*given.yaml:3") as error:
+    with pytest.raises(
+        NothingFits, match=r"9.0 KiB  weight up replicated at m=0, pinned at .*given.yaml:3"
+    ) as error:
         find(two_layers, tmp_path / "given.yaml", weights=5000)
     # The least is a stage that holds nothing else.
-    assert "9.0 KiB, on the mesh m=4 with stages along m" in str(error.value) and "mesh axis" not in str(error.value)
+    assert "9.0 KiB, on the mesh m=4 with stages along m" in str(
+        error.value
+    ) and "mesh axis" not in str(error.value)
 
 
 def test_bad_input_is_refused(two_layers):
@@ -300,7 +382,9 @@ def test_bad_input_is_refused(two_layers):
 
 
 def test_globs_match_only_what_they_should():
-    names = [f"net/layer_{at}/{part}/kernel" for at in (0, 1, 10) for part in ("lin1", "lin2", "a[0]")]
+    names = [
+        f"net/layer_{at}/{part}/kernel" for at in (0, 1, 10) for part in ("lin1", "lin2", "a[0]")
+    ]
     aliases = {name: [name] for name in names} | {"other": ["other", "old/lin2/kernel"]}
     wanted = {name: name.split("/")[2] for name in names}
     assert shorten(wanted, aliases) == {
@@ -310,4 +394,7 @@ def test_globs_match_only_what_they_should():
     }
     assert shorten({names[0]: 1}, aliases) == {names[0]: 1}
     layers = {f"net/layer_{at}/add": at == 5 for at in range(6)}
-    assert shorten(layers, {name: [name] for name in layers}) == {"*/layer*/add": False, "net/layer_5/add": True}
+    assert shorten(layers, {name: [name] for name in layers}) == {
+        "*/layer*/add": False,
+        "net/layer_5/add": True,
+    }

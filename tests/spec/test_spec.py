@@ -10,7 +10,7 @@ import yaml
 
 from dtx import bounds
 from dtx.errors import InputError, SpecError
-from dtx.sharding.layout import Layout, Split
+from dtx.sharding.layout import DimLayout, Layout
 from dtx.sharding.mesh import Mesh
 from dtx.spec import Limit, Pin, Sizes, Spec, match, parse_size, parse_spec, read_spec
 
@@ -36,7 +36,9 @@ limits:
   max_collectives: 48
   allow_fallbacks: false
 """
-SCHEMA = jsonschema.Draft202012Validator(json.loads((files("dtx") / "schemas/spec.schema.json").read_text()))
+SCHEMA = jsonschema.Draft202012Validator(
+    json.loads((files("dtx") / "schemas/spec.schema.json").read_text())
+)
 
 
 def meaning(spec):
@@ -44,7 +46,11 @@ def meaning(spec):
     assert spec.faults == ()
     sections = (spec.shapes, spec.samples, spec.inputs, spec.variables, spec.tensors, spec.outputs)
     limits = {key: limit and limit.value for key, limit in vars(spec.limits).items()}
-    return spec.mesh, [[replace(entry, line=0) for entry in section] for section in sections], limits
+    return (
+        spec.mesh,
+        [[replace(entry, line=0) for entry in section] for section in sections],
+        limits,
+    )
 
 
 def faults_of(text, **flags):
@@ -59,8 +65,10 @@ def test_every_section_is_read_with_its_lines():
     assert spec.mesh == Mesh({"data": 2, "model": 4})
     assert spec.shapes == (Sizes("tokens", (None, 128), 3),)
     assert spec.samples == (Sizes("tokens", (8, None), 5),)
-    assert spec.variables[1] == Pin("*/c_attn/weight", Layout((Split(), Split(("model",), 3))), 10)
-    assert spec.tensors[0].layout == Layout((Split(("data",)),), rest=1)
+    assert spec.variables[1] == Pin(
+        "*/c_attn/weight", Layout((DimLayout(), DimLayout(("model",), 3))), 10
+    )
+    assert spec.tensors[0].layout == Layout((DimLayout(("data",)),), rest=1)
     assert spec.limits.max_communication == Limit(64 << 20, 17)
     assert spec.limits.allow_fallbacks == Limit(False, 20)
     assert spec.limits.max_device_memory is None
@@ -81,7 +89,9 @@ def test_every_section_is_read_with_its_lines():
         FULL.replace("[null, 128]", "[?, 128]").replace("false", "no").encode(),
         FULL.replace("{data: 2, model: 4}", "data=2, model=4").encode(),
         FULL.replace("{data: 2, model: 4}", '"|data=2,model=4|0,1|0,1|/device:CPU:0"').encode(),
-        FULL.replace("[data, null]", '"sharding_specs:data,unsharded, mesh:|data=2,model=4|0|0|CPU"').encode(),
+        FULL.replace(
+            "[data, null]", '"sharding_specs:data,unsharded, mesh:|data=2,model=4|0|0|CPU"'
+        ).encode(),
         json.dumps(yaml.safe_load(FULL), indent="\t").encode(),
         json.dumps(yaml.safe_load(FULL), separators=",:").encode(),
         yaml.safe_dump(yaml.safe_load(FULL), sort_keys=False).encode(),
@@ -94,10 +104,15 @@ def test_other_spellings_mean_the_same(data, tmp_path):
 
 
 def test_a_mapping_means_the_same_and_may_hold_objects():
-    written = yaml.safe_load(FULL) | {"mesh": Mesh.parse("data=2,model=4"), "inputs": {"tokens": ("data", None)}}
+    written = yaml.safe_load(FULL) | {
+        "mesh": Mesh.parse("data=2,model=4"),
+        "inputs": {"tokens": ("data", None)},
+    }
     written["tensors"] = {"*/block_3/ädd": Layout.parse(["data", ...])}
     assert meaning(read_spec(written)) == meaning(parse_spec(FULL, "clean"))
-    assert read_spec({"input": {}}).faults == ("the spec: unknown section 'input'. Nearest: inputs.",)
+    assert read_spec({"input": {}}).faults == (
+        "the spec: unknown section 'input'. Nearest: inputs.",
+    )
 
 
 def test_anchors_and_merge_keys():
@@ -129,22 +144,32 @@ def test_entries_are_quoted_as_written(newline):
 
 def test_a_long_line_is_quoted_once_and_cut_short():
     written = {"inputs": {f"input_{at}": ["x"] for at in range(1000)}}
-    assert parse_spec(json.dumps(written), "s.json").quotes == {1: f"{json.dumps(written)[:400]}..."}
+    assert parse_spec(json.dumps(written), "s.json").quotes == {
+        1: f"{json.dumps(written)[:400]}..."
+    }
     assert not read_spec(written).quotes
 
 
 def test_words_that_yaml_takes_for_booleans_or_numbers_stay_names():
     spec = parse_spec("mesh: {y: 2, no: 2, on: 2}\ninputs:\n  007: [y, no, on]", "s.yaml")
-    assert (spec.inputs[0].key, spec.inputs[0].layout.axes, spec.faults) == ("007", ("y", "no", "on"), ())
+    assert (spec.inputs[0].key, spec.inputs[0].layout.axes, spec.faults) == (
+        "007",
+        ("y", "no", "on"),
+        (),
+    )
 
 
-@pytest.mark.parametrize("text", ["", "# nothing", "mesh:\ninputs:\nvariables: {}\noutputs: []\nlimits:\n"])
+@pytest.mark.parametrize(
+    "text", ["", "# nothing", "mesh:\ninputs:\nvariables: {}\noutputs: []\nlimits:\n"]
+)
 def test_empty_specs_and_sections(text):
     assert meaning(parse_spec(text, "s.yaml")) == meaning(Spec())
 
 
 def test_flags_override_the_file():
-    spec = parse_spec(FULL, "s.yaml", "data=1, model=2", ["tokens=?,16", "scalar="], {"tokens": [3, 16]})
+    spec = parse_spec(
+        FULL, "s.yaml", "data=1, model=2", ["tokens=?,16", "scalar="], {"tokens": [3, 16]}
+    )
     assert spec.mesh == Mesh({"data": 1, "model": 2})
     assert spec.shapes == (Sizes("tokens", (None, 16), None), Sizes("scalar", (), None))
     assert spec.samples == (Sizes("tokens", (3, 16), None),)
@@ -203,13 +228,28 @@ def test_limits_on_size_nesting_and_aliases(tmp_path):
         read_spec(path)
     assert "levels deep" in faults_of("inputs: " + "[" * 20 + "]" * 20)[0]
     assert "nest" in faults_of("inputs: " + "[" * 100_000)[0]
-    assert "levels deep" in faults_of("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)))[0]
-    laughs = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(12))
+    assert (
+        "levels deep"
+        in faults_of("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)))[
+            0
+        ]
+    )
+    laughs = "a0: &a0 x\n" + "".join(
+        f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(12)
+    )
     assert "once aliases are expanded" in faults_of(laughs)[0]
 
 
 def test_sizes():
-    sizes = {"4096": 4096, 7: 7, "64MiB": 64 << 20, "1.5 GB": 1_500_000_000, "2kib": 2048, "1e6": 10**6, "1_000B": 1000}
+    sizes = {
+        "4096": 4096,
+        7: 7,
+        "64MiB": 64 << 20,
+        "1.5 GB": 1_500_000_000,
+        "2kib": 2048,
+        "1e6": 10**6,
+        "1_000B": 1000,
+    }
     assert {text: parse_size(text) for text in sizes} == sizes
     for text in ("", "-1", "64M", "MiB", "nan", "1e999", True):
         with pytest.raises(InputError, match="not a size"):
@@ -234,13 +274,17 @@ def test_a_key_that_matches_nothing_gets_the_nearest_names():
     assert matched("dense/kernal: [x]")[1] == [
         "s.yaml:2: 'dense/kernal' matches no variable. Nearest: dense/kernel, dense_1/kernel, dense/bias."
     ]
-    assert matched("a: [x]", names={})[1] == ["s.yaml:2: 'a' matches no variable. The model has none."]
+    assert matched("a: [x]", names={})[1] == [
+        "s.yaml:2: 'a' matches no variable. The model has none."
+    ]
 
 
 def test_keys_of_equal_standing_must_agree():
     assert matched('"*/kernel": [x, ...]', '"dense*l": [x, null]')[1] == []
     (fault,) = matched('"*/kernel": [x, ...]', '"dense*l": [null, x]')[1]
-    assert fault.startswith("s.yaml:3: 'dense*l' disagrees with '*/kernel' (s.yaml:2) on the variable dense/kernel.")
+    assert fault.startswith(
+        "s.yaml:3: 'dense*l' disagrees with '*/kernel' (s.yaml:2) on the variable dense/kernel."
+    )
     assert "Remove one" in matched("dense/kernel: [x]", "layer/0/w: [y]")[1][0]
 
 
@@ -251,7 +295,9 @@ def test_a_flag_beats_an_exact_name_in_the_file():
 
 def test_matching_many_names():
     names = {n: [f"model/block_{n // 50}/op_{n % 50}"] for n in range(50_000)}
-    chosen, faults = matched(*(f'"*/block_{n}/op_7": [x]' for n in range(200)), "model/blok_9/op_1: []", names=names)
+    chosen, faults = matched(
+        *(f'"*/block_{n}/op_7": [x]' for n in range(200)), "model/blok_9/op_1: []", names=names
+    )
     assert list(chosen) == list(range(7, 10_000, 50))
     assert "Nearest: model/block_9/op_1," in faults[0]
 
@@ -261,8 +307,17 @@ def test_matching_many_names():
     [
         yaml.safe_load(FULL),
         {},
-        {"$schema": "spec.schema.json", "mesh": "x=2", "inputs": None, "outputs": [], "shapes": {"a": "?,3"}},
-        {"inputs": {"a": None, "b": "sharding_specs:x, mesh:", "c": []}, "limits": {"max_device_memory": 1000}},
+        {
+            "$schema": "spec.schema.json",
+            "mesh": "x=2",
+            "inputs": None,
+            "outputs": [],
+            "shapes": {"a": "?,3"},
+        },
+        {
+            "inputs": {"a": None, "b": "sharding_specs:x, mesh:", "c": []},
+            "limits": {"max_device_memory": 1000},
+        },
         {"input": {}},
         {"mesh": {"x": 0}},
         {"mesh": ["x"]},

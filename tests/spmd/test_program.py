@@ -9,11 +9,11 @@ import tensorflow as tf
 from dtx.ir import Node, Value
 from dtx.ir.verifier import Malformed
 from dtx.planning.request import Request
-from dtx.sharding import Tiling
+from dtx.sharding import Sharding
 from dtx.spmd import AllReduce
 from dtx.spmd.verifier import verify_program
 from tests.harness import build
-from tests.rules.test_rules import CASES
+from tests.rules.ops.test_rules import CASES
 from tests.support import dtx, export, normal
 
 SPEC = """
@@ -57,7 +57,9 @@ def folder(tmp_path_factory):
 
 
 def listing(capsys, folder, *words):
-    return dtx(capsys, "inspect", "program", folder / "model", "--spec", folder / "spec.yaml", *words)
+    return dtx(
+        capsys, "inspect", "program", folder / "model", "--spec", folder / "spec.yaml", *words
+    )
 
 
 def test_the_listing(folder, capsys):
@@ -80,7 +82,7 @@ def drop_the_sum(body):
 
 def split_twice(body):
     value = next(step for step in body.steps if step.node.op == "Tanh").outputs[0]
-    value.tiling = Tiling((value.tiling.dims[1],) * 2)
+    value.sharding = Sharding((value.sharding.dims[1],) * 2)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,12 @@ def split_twice(body):
     ],
 )
 def test_the_verifier_names_what_a_pass_broke(folder, damage, cause):
-    program = Request(folder / "model", spec=folder / "spec.yaml").plan().signatures[0].partitioned.program
+    program = (
+        Request(folder / "model", spec=folder / "spec.yaml")
+        .plan()
+        .signatures[0]
+        .partitioned.program
+    )
     damage(next(step for step in program.steps if step.regions).regions[1])
     with pytest.raises(Malformed, match=cause):
         verify_program(program)
@@ -103,9 +110,19 @@ def code_in(data, seen):
     if id(data) in seen or isinstance(data, (Node, Value, enum.Enum)):
         return []
     seen[id(data)] = data
-    parts = vars(data).values() if dataclasses.is_dataclass(data) else data.values() if isinstance(data, dict) else data
+    parts = (
+        vars(data).values()
+        if dataclasses.is_dataclass(data)
+        else data.values()
+        if isinstance(data, dict)
+        else data
+    )
     is_container = dataclasses.is_dataclass(data) or isinstance(data, (dict, list, tuple))
-    return [code for part in parts for code in code_in(part, seen)] if is_container else [data] * callable(data)
+    return (
+        [code for part in parts for code in code_in(part, seen)]
+        if is_container
+        else [data] * callable(data)
+    )
 
 
 def test_no_step_of_any_rule_holds_code(tmp_path):

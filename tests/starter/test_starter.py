@@ -19,7 +19,10 @@ def test_the_starter_is_valid_with_every_entry_uncommented(tmp_path, capsys, mes
     starter = dtx(capsys, "init", transformer(), "--mesh", mesh, "--shape", "tokens=?,16")[1]
     for text in (starter, starter.replace("\n  # ", "\n  ")):
         jsonschema.validate(yaml.safe_load(text), schema)
-        assert dtx(capsys, "inspect", "layouts", transformer(), "--spec", spec_file(tmp_path, text))[0] == 0
+        assert (
+            dtx(capsys, "inspect", "layouts", transformer(), "--spec", spec_file(tmp_path, text))[0]
+            == 0
+        )
     assert yaml.safe_load(starter)["shapes"] == {"tokens": [None, 16]}
     assert bool(yaml.safe_load(starter)["variables"]) == (mesh != "data=4")
 
@@ -32,10 +35,14 @@ def variables(capsys, model, mesh="model=4"):
 @pytest.mark.parametrize("shape", [[None, 32], None])
 def test_two_layers_are_paired_across_their_moments(axis, shape, tmp_path, capsys):
     def function(x, second, first):
-        mean, variance = tf.nn.moments(hidden := tf.raw_ops.MatMul(a=x, b=first), [axis], keepdims=True)
+        mean, variance = tf.nn.moments(
+            hidden := tf.raw_ops.MatMul(a=x, b=first), [axis], keepdims=True
+        )
         return tf.nn.relu((hidden - mean) * tf.math.rsqrt(variance + 1e-3)) @ second
 
-    model = export(tmp_path / "m", function, {"x": shape}, {"a": normal(128, 8), "b": normal(32, 128)})
+    model = export(
+        tmp_path / "m", function, {"x": shape}, {"a": normal(128, 8), "b": normal(32, 128)}
+    )
     assert variables(capsys, model) == {"a": ["model", None], "b": [None, "model"]}
 
 
@@ -54,12 +61,16 @@ def test_a_retrieval_table_is_split_by_its_entries(tmp_path, capsys):
 )
 def test_a_table_beside_a_split_batch(shape, layout, tmp_path, capsys):
     inputs, weights = {"ids": ([None], tf.int32)}, {"table": normal(*shape)}
-    model = export(tmp_path / "m", lambda ids, table: tf.reduce_max(tf.gather(table, ids), 1), inputs, weights)
+    model = export(
+        tmp_path / "m", lambda ids, table: tf.reduce_max(tf.gather(table, ids), 1), inputs, weights
+    )
     assert variables(capsys, model, "data=4") == (layout and {"table": layout})
 
 
 @pytest.mark.parametrize(("shared_heads", "keys"), [(4, [None, "model", None]), (1, None)])
-def test_grouped_query_attention_takes_one_line_for_all_its_layers(shared_heads, keys, tmp_path, capsys):
+def test_grouped_query_attention_takes_one_line_for_all_its_layers(
+    shared_heads, keys, tmp_path, capsys
+):
     keras.backend.clear_session()
     x = hidden = keras.Input((None, 64))
     for _ in range(6):
@@ -67,6 +78,11 @@ def test_grouped_query_attention_takes_one_line_for_all_its_layers(shared_heads,
         hidden = hidden + keras.layers.Dense(64)(keras.layers.Dense(256, "relu")(hidden))
     keras.Model(x, hidden).export(tmp_path / "m", verbose=False)
     found = variables(capsys, tmp_path / "m")
-    assert (found["*/query/kernel"], found.get("*/key/kernel")) == ([None, "model", None], keys) and len(found) <= 10
-    plan = package.analyze(tmp_path / "m", mesh="model=4", spec={"variables": found})["signatures"]["serving_default"]
+    assert (found["*/query/kernel"], found.get("*/key/kernel")) == (
+        [None, "model", None],
+        keys,
+    ) and len(found) <= 10
+    plan = package.analyze(tmp_path / "m", mesh="model=4", spec={"variables": found})["signatures"][
+        "serving_default"
+    ]
     assert [each["kind"] for each in plan["collectives"]] == ["AllReduce"] * 12

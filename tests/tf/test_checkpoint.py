@@ -20,7 +20,18 @@ from dtx.tf.checkpoint.encoding import extend_crc, masked, varints
 from dtx.tf.checkpoint.table import read_table, write_table
 
 NUMBERS = np.arange(-30, 180).reshape(5, 6, 7)
-KINDS = ["float32", "float64", "float16", "bfloat16", "int8", "int32", "int64", "uint8", "bool", "complex64"]
+KINDS = [
+    "float32",
+    "float64",
+    "float16",
+    "bfloat16",
+    "int8",
+    "int32",
+    "int64",
+    "uint8",
+    "bool",
+    "complex64",
+]
 TENSORS = {name: NUMBERS.astype(DType[name].numpy) for name in KINDS} | {
     "scalar": np.array(2.5, np.float32),
     "empty": np.zeros((3, 0), np.int32),
@@ -31,15 +42,21 @@ TENSORS = {name: NUMBERS.astype(DType[name].numpy) for name in KINDS} | {
 
 def save(prefix, tensors):
     names, values = list(tensors), [tf.constant(value) for value in tensors.values()]
-    tf.raw_ops.SaveV2(prefix=str(prefix), tensor_names=names, shape_and_slices=[""] * len(names), tensors=values)
+    tf.raw_ops.SaveV2(
+        prefix=str(prefix), tensor_names=names, shape_and_slices=[""] * len(names), tensors=values
+    )
     return prefix
 
 
 def save_partitioned(prefix, whole, row_cuts):
     spans = list(itertools.pairwise(row_cuts))
-    slices = [f"{whole.shape[0]} 4 3 {a},{b - a}:{column},2:-" for a, b in spans for column in (0, 2)]
+    slices = [
+        f"{whole.shape[0]} 4 3 {a},{b - a}:{column},2:-" for a, b in spans for column in (0, 2)
+    ]
     parts = [whole[a:b, column : column + 2] for a, b in spans for column in (0, 2)]
-    tf.raw_ops.SaveV2(prefix=str(prefix), tensor_names=["w"] * len(parts), shape_and_slices=slices, tensors=parts)
+    tf.raw_ops.SaveV2(
+        prefix=str(prefix), tensor_names=["w"] * len(parts), shape_and_slices=slices, tensors=parts
+    )
     return prefix
 
 
@@ -56,7 +73,10 @@ def test_reads_what_tensorflow_wrote_in_several_shards(tmp_path):
     checkpoint = Checkpoint(tmp_path / "all")
     assert sorted(checkpoint) == sorted(TENSORS)
     assert "scalar" in checkpoint and "other" not in checkpoint
-    assert (checkpoint.entry("bfloat16").dtype, checkpoint.entry("bfloat16").shape) == (DType.bfloat16, (5, 6, 7))
+    assert (checkpoint.entry("bfloat16").dtype, checkpoint.entry("bfloat16").shape) == (
+        DType.bfloat16,
+        (5, 6, 7),
+    )
     for key, value in TENSORS.items():
         assert_same(checkpoint.read(key), value)
 
@@ -67,7 +87,10 @@ def test_tensorflow_reads_what_dtx_wrote(tmp_path):
         for key, value in tensors.items():
             dtype = DType(tf.as_dtype(value.dtype).as_datatype_enum)
             writer.add(key, dtype, value.shape, np.array_split(value.ravel(), 3))
-    stock, own = tf.train.load_checkpoint(str(tmp_path / "new/variables")), Checkpoint(tmp_path / "new/variables")
+    stock, own = (
+        tf.train.load_checkpoint(str(tmp_path / "new/variables")),
+        Checkpoint(tmp_path / "new/variables"),
+    )
     assert set(stock.get_variable_to_shape_map()) == set(tensors)
     for key, value in tensors.items():
         assert_same(np.asarray(stock.get_tensor(key), value.dtype), value)
@@ -75,7 +98,10 @@ def test_tensorflow_reads_what_dtx_wrote(tmp_path):
 
 
 def test_a_failed_writer_leaves_no_index(tmp_path):
-    with pytest.raises(ValueError, match="given 2 elements"), CheckpointWriter(tmp_path / "c") as writer:
+    with (
+        pytest.raises(ValueError, match="given 2 elements"),
+        CheckpointWriter(tmp_path / "c") as writer,
+    ):
         writer.add("w", DType.int64, [3], [np.arange(2)])
     assert not (tmp_path / "c.index").exists()
 
@@ -88,20 +114,33 @@ def test_blocks(kind, chunk_bytes, tmp_path, monkeypatch):
     whole = whole.astype(bytes).astype(object) if kind == "strings" else whole
     prefix = tmp_path / "c"
     checkpoint = Checkpoint(
-        save(prefix, {"w": whole}) if kind == "plain" else save_partitioned(prefix, whole, [0, 3, 7])
+        save(prefix, {"w": whole})
+        if kind == "plain"
+        else save_partitioned(prefix, whole, [0, 3, 7])
     )
-    for written in (["x", "y", None], [None, None, ["y", "x"]], ["y", {"axes": "x", "groups": 2}, None]):
+    for written in (
+        ["x", "y", None],
+        [None, None, ["y", "x"]],
+        ["y", {"axes": "x", "groups": 2}, None],
+    ):
         layout = Layout.parse(written)
         for device in range(mesh.devices):
-            ranges = [split.ranges(size, mesh, device) for split, size in zip(layout.splits, whole.shape, strict=True)]
+            ranges = [
+                split.ranges(size, mesh, device)
+                for split, size in zip(layout.dims, whole.shape, strict=True)
+            ]
             chunks = list(checkpoint.read_block("w", ranges))
-            assert [x for chunk in chunks for x in chunk] == list(layout.block(whole, mesh, device).flat)
+            assert [x for chunk in chunks for x in chunk] == list(
+                layout.block(whole, mesh, device).flat
+            )
             assert all(chunk.nbytes <= chunk_bytes for chunk in chunks)
 
 
 def test_partitions_with_long_offsets(tmp_path):
     whole = np.arange(9000 * 12).reshape(9000, 4, 3)
-    checkpoint = Checkpoint(save_partitioned(tmp_path / "c", whole, [0, 63, 64, 128, 8191, 8192, 9000]))
+    checkpoint = Checkpoint(
+        save_partitioned(tmp_path / "c", whole, [0, 63, 64, 128, 8191, 8192, 9000])
+    )
     assert list(checkpoint) == ["w"]
     assert_same(checkpoint.read("w"), whole)
 
@@ -133,7 +172,9 @@ def test_damaged_data_is_found_before_a_block_is_given(key, tmp_path):
 
 
 def test_the_fingerprint_follows_the_values(tmp_path):
-    prints = [Checkpoint(save(tmp_path / str(n), {"w": NUMBERS + n // 2})).fingerprint for n in range(3)]
+    prints = [
+        Checkpoint(save(tmp_path / str(n), {"w": NUMBERS + n // 2})).fingerprint for n in range(3)
+    ]
     assert prints[0] == prints[1] != prints[2]
 
 
@@ -149,7 +190,9 @@ def test_a_fuzzed_index_is_refused_or_read_right(tmp_path):
     good, expected, refused = index.read_bytes(), read_all(prefix), 0
     for _ in range(600):
         at = rng.randrange(len(good))
-        index.write_bytes(rng.choice([good[:at], good[:at] + rng.randbytes(1) + good[at + 1 :], good[at:]]))
+        index.write_bytes(
+            rng.choice([good[:at], good[:at] + rng.randbytes(1) + good[at + 1 :], good[at:]])
+        )
         try:
             assert read_all(prefix) == expected
         except ModelError:
@@ -159,14 +202,19 @@ def test_a_fuzzed_index_is_refused_or_read_right(tmp_path):
 
 def test_fuzzed_entries_with_valid_checksums_raise_only_model_errors(tmp_path):
     rng, refused = random.Random(0), 0
-    for prefix in (save(tmp_path / "c", TENSORS), save_partitioned(tmp_path / "p", np.ones((7, 4, 3)), [0, 3, 7])):
+    for prefix in (
+        save(tmp_path / "c", TENSORS),
+        save_partitioned(tmp_path / "p", np.ones((7, 4, 3)), [0, 3, 7]),
+    ):
         index = Path(f"{prefix}.index")
         table = read_table(index.read_bytes())
         for _ in range(500):
             key = rng.choice(list(table))
             value = bytearray(table[key])
             at = rng.randrange(len(value))
-            value[at : at + 1] = rng.choice([rng.randbytes(1), bytes([rng.randrange(32)]), b"\xff" * 8 + b"\x7f"])
+            value[at : at + 1] = rng.choice(
+                [rng.randbytes(1), bytes([rng.randrange(32)]), b"\xff" * 8 + b"\x7f"]
+            )
             index.write_bytes(write_table(table | {key: bytes(value)}))
             try:
                 read_all(prefix)
@@ -191,12 +239,21 @@ def snappy_table(table, spoil=bytes):
 
 
 def test_an_index_compressed_with_snappy(tmp_path):
-    save(tmp_path / "c", tensors := {f"layer_{at}/kernel": np.full(3, at, np.float32) for at in range(40)})
+    save(
+        tmp_path / "c",
+        tensors := {f"layer_{at}/kernel": np.full(3, at, np.float32) for at in range(40)},
+    )
     table = read_table((index := tmp_path / "c.index").read_bytes())
     index.write_bytes(snappy_table(table))
-    for read in (tf.train.load_checkpoint(str(tmp_path / "c")).get_tensor, Checkpoint(tmp_path / "c").read):
+    for read in (
+        tf.train.load_checkpoint(str(tmp_path / "c")).get_tensor,
+        Checkpoint(tmp_path / "c").read,
+    ):
         assert all(read(key).tolist() == value.tolist() for key, value in tensors.items())
-    for spoil in (lambda block: bytes(block)[:-3], lambda block: b"\xff\xff\xff\xff\x0f" + bytes(block)):
+    for spoil in (
+        lambda block: bytes(block)[:-3],
+        lambda block: b"\xff\xff\xff\xff\x0f" + bytes(block),
+    ):
         index.write_bytes(snappy_table(table, spoil))
         with pytest.raises(ModelError, match="compressed"):
             Checkpoint(tmp_path / "c")

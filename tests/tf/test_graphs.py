@@ -56,14 +56,19 @@ def windows(first):
         form = f"NC{'DHW'[-rank:]}" if first else f"N{'DHW'[-rank:]}C"
         image = tf.constant(rng.standard_normal((2, *(6, 7, 8)[:rank], 4)), tf.float32)
         kernel = tf.constant(rng.standard_normal((*(3, 2, 2)[:rank], 4, 3)), tf.float32)
-        x, strides = tf.experimental.numpy.moveaxis(image, -1, 1) if first else image, [1, 2, 1][:rank]
+        x, strides = (
+            tf.experimental.numpy.moveaxis(image, -1, 1) if first else image,
+            [1, 2, 1][:rank],
+        )
         ys = [
             tf.nn.convolution(x, kernel, strides, "SAME", form),
             tf.nn.max_pool(x, [3, 2, 2][:rank], strides, "SAME", form),
             tf.nn.avg_pool(x, [3, 2, 2][:rank], strides, "VALID", form),
         ]
         if rank == 2:
-            padding = [[0, 0], [0, 0], [2, 1], [0, 3]] if first else [[0, 0], [2, 1], [0, 3], [0, 0]]
+            padding = (
+                [[0, 0], [0, 0], [2, 1], [0, 3]] if first else [[0, 0], [2, 1], [0, 3], [0, 0]]
+            )
             ys += [tf.nn.conv2d(x, kernel, 1, padding, form), tf.nn.depth_to_space(x, 2, form)]
             ys.append(tf.nn.depthwise_conv2d(x, kernel, [1] * 4, "SAME", form))
         for y in ys:
@@ -78,11 +83,16 @@ def result_of(graph):
         return program.call(["s"], {})[0]["y"]
 
 
-@pytest.mark.parametrize("wrap", [lambda build: build, lambda build: tf.function(build, autograph=False)])
+@pytest.mark.parametrize(
+    "wrap", [lambda build: build, lambda build: tf.function(build, autograph=False)]
+)
 def test_channels_first_ops_run_through_transposes(wrap):
     graph = graph_of(wrap(lambda: windows(first=True)))
     assert transpose_channels_first(graph)
-    assert not any("data_format" in n.attr and n.attr["data_format"].s.startswith(b"NC") for n in all_nodes(graph))
+    assert not any(
+        "data_format" in n.attr and n.attr["data_format"].s.startswith(b"NC")
+        for n in all_nodes(graph)
+    )
     np.testing.assert_allclose(
         result_of(graph), result_of(graph_of(lambda: windows(first=False))), atol=1e-2, rtol=1e-4
     )

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from dtx import validate
 from dtx.errors import ValidationError
-from dtx.tf.draws import REPEATABLE_OPS, STAND_IN
-from dtx.validation.draws import TWINS
+from dtx.tf.ops.random_ops import REPEATABLE_OPS, STAND_IN
+from dtx.validation.random_ops import TWINS
 from tests.runtime_support import edit_linked, expand, export, report_of
 from tests.support import dtx as command
 from tests.validation.test_validate import ROWS, S, break_device_3, checked, failure
@@ -17,16 +17,23 @@ raw = tf.raw_ops
 
 
 def in_a_loop(x):
-    return tf.while_loop(lambda y: True, lambda y: [y + tf.random.normal(tf.shape(y))], [x], maximum_iterations=3)[0]
+    return tf.while_loop(
+        lambda y: True, lambda y: [y + tf.random.normal(tf.shape(y))], [x], maximum_iterations=3
+    )[0]
 
 
 DRAWS = {
     "RandomUniform": lambda x: tf.nn.dropout(x, 0.5),
-    "RandomUniformInt": lambda x: x + tf.cast(tf.random.uniform(tf.shape(x), 0, 9, tf.int32), x.dtype),
+    "RandomUniformInt": lambda x: (
+        x + tf.cast(tf.random.uniform(tf.shape(x), 0, 9, tf.int32), x.dtype)
+    ),
     "RandomStandardNormal": in_a_loop,
     "TruncatedNormal": lambda x: x + tf.random.truncated_normal(tf.shape(x)),
     "ParameterizedTruncatedNormal": lambda x: (
-        x + raw.ParameterizedTruncatedNormal(shape=[1, 5], means=0.0, stdevs=1.0, minvals=-1.0, maxvals=2.0)
+        x
+        + raw.ParameterizedTruncatedNormal(
+            shape=[1, 5], means=0.0, stdevs=1.0, minvals=-1.0, maxvals=2.0
+        )
     ),
     "Multinomial": lambda x: tf.cast(tf.random.categorical(x * 9, 40), x.dtype),
     "RandomShuffle": tf.random.shuffle,
@@ -52,8 +59,13 @@ def test_draws_are_cut_as_their_tensor_is(tmp_path):
     def flat(_, x):
         return {"y": tf.nn.dropout(tf.reshape(x, [-1, 6]), 0.5)}
 
-    spec = {"mesh": {"a": 2, "b": 2, "c": 2}, "inputs": {"x": ["a", "b", {"axes": "c", "groups": 3}]}}
-    assert not checked(export(tmp_path / "m", flat, {"x": ([None, None, 6], "float32")}), spec)["not_compared"]
+    spec = {
+        "mesh": {"a": 2, "b": 2, "c": 2},
+        "inputs": {"x": ["a", "b", {"axes": "c", "groups": 3}]},
+    }
+    assert not checked(export(tmp_path / "m", flat, {"x": ([None, None, 6], "float32")}), spec)[
+        "not_compared"
+    ]
 
 
 def test_replicas_that_draw_different_numbers_are_caught(tmp_path):
@@ -79,14 +91,26 @@ def test_a_run_that_compared_nothing_is_no_pass(tmp_path):
 
 
 def test_an_output_that_cannot_be_compared_is_named(tmp_path, capsys):
-    result = checked(export(tmp_path / "m", lambda _, x: {"y": rejection_sampled(x), "z": tf.nn.dropout(x, 0.5)}, ROWS))
+    result = checked(
+        export(
+            tmp_path / "m",
+            lambda _, x: {"y": rejection_sampled(x), "z": tf.nn.dropout(x, 0.5)},
+            ROWS,
+        )
+    )
     assert result["passed"] and [each["name"] for each in result["not_compared"]] == ["y"]
     status, said, _ = command(capsys, "validate", tmp_path / "out")
-    assert status == 0 and re.search(r"(?s) y +- +\S+ +partly\n.*passed on .*, with 1 result not compared\.", said)
+    assert status == 0 and re.search(
+        r"(?s) y +- +\S+ +partly\n.*passed on .*, with 1 result not compared\.", said
+    )
 
 
 def test_a_fault_that_only_an_empty_batch_shows(tmp_path):
-    model = export(tmp_path / "m", lambda _, x: {"y": tf.math.divide_no_nan(1.0, tf.reduce_sum(x * x, 0))}, ROWS)
+    model = export(
+        tmp_path / "m",
+        lambda _, x: {"y": tf.math.divide_no_nan(1.0, tf.reduce_sum(x * x, 0))},
+        ROWS,
+    )
     out = expand(model, tmp_path / "out", mesh="data=4")
 
     def edit(node):
@@ -116,8 +140,13 @@ def test_a_loop_that_would_never_end_on_nothing_is_not_given_it(tmp_path):
     def doubled(_, x):
         return {"y": tf.while_loop(lambda y: tf.reduce_sum(y * y) < 100, lambda y: [y * 2], [x])[0]}
 
-    assert checked(export(tmp_path / "m", doubled, ROWS))["signatures"][S]["other_sizes"] == ["x=10,5", "x=2,5"]
+    assert checked(export(tmp_path / "m", doubled, ROWS))["signatures"][S]["other_sizes"] == [
+        "x=10,5",
+        "x=2,5",
+    ]
 
 
 def test_a_scalar_may_be_shuffled(tmp_path):
-    assert checked(export(tmp_path / "m", lambda _, x: {"y": tf.random.shuffle(tf.reduce_sum(x))}, ROWS))["passed"]
+    assert checked(
+        export(tmp_path / "m", lambda _, x: {"y": tf.random.shuffle(tf.reduce_sum(x))}, ROWS)
+    )["passed"]

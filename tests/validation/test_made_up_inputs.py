@@ -7,13 +7,25 @@ import tensorflow as tf
 import dtx
 from tests.support import dtx as command
 from tests.support import normal
-from tests.v1_support import SERVE, dense, edited, example, expands, export_v1, v1, weight, write_records
+from tests.v1_support import (
+    SERVE,
+    dense,
+    edited,
+    example,
+    expands,
+    export_v1,
+    v1,
+    weight,
+    write_records,
+)
 
 FIXED, LISTED = tf.io.FixedLenFeature, tf.io.VarLenFeature
 
 
 def single(tmp_path, function, dtype, shape):
-    return export_v1(tmp_path, lambda: ({"x": (x := v1.placeholder(dtype, shape))}, {"y": function(x)}))
+    return export_v1(
+        tmp_path, lambda: ({"x": (x := v1.placeholder(dtype, shape))}, {"y": function(x)})
+    )
 
 
 def is_telling(report):
@@ -34,28 +46,46 @@ def asserted(x):
     ("function", "shape", "sample"),
     [
         (lambda x: tf.reshape(x, [tf.shape(x)[0], -1, 441]), [None, None], [8, 441]),
-        (lambda x: tf.reshape(x, [8, -1, 441])[:, :1] + tf.reshape(x, [8, -1, 160])[:, :1, :1], [8, None], [8, 70560]),
+        (
+            lambda x: tf.reshape(x, [8, -1, 441])[:, :1] + tf.reshape(x, [8, -1, 160])[:, :1, :1],
+            [8, None],
+            [8, 70560],
+        ),
         (
             lambda x: tf.reshape(pooled(x, 2), [tf.shape(x)[0], -1]) @ weight(17 * 17, 2),
             [None] * 3 + [1],
             [8, 153, 153, 1],
         ),
-        (lambda x: x + tf.nn.depth_to_space(tf.tile(pooled(x, 2), [1, 1, 1, 81]), 9), [1, None, None, 1], [1, 9, 9, 1]),
+        (
+            lambda x: x + tf.nn.depth_to_space(tf.tile(pooled(x, 2), [1, 1, 1, 81]), 9),
+            [1, None, None, 1],
+            [1, 9, 9, 1],
+        ),
         (lambda x: tf.squeeze(x, 0), [None, 3], [1, 3]),
         (lambda x: tf.signal.frame(x, 400, 160), [None, None], [8, 400]),
-        (lambda x: tf.raw_ops.AudioSpectrogram(input=x[:, None], window_size=400, stride=160), [None], [8]),
+        (
+            lambda x: tf.raw_ops.AudioSpectrogram(input=x[:, None], window_size=400, stride=160),
+            [None],
+            [8],
+        ),
         (asserted, [None, None], [8, 32]),
         (lambda x: tf.reshape(x, [1, 227, 227, 3]), None, None),
     ],
 )
 def test_sizes_that_the_ops_demand(function, shape, sample, tmp_path):
     report = expands(single(tmp_path, function, tf.float32, shape))
-    assert report["signatures"][SERVE]["inputs"]["x"]["sample_shape"] == sample and is_telling(report)
+    assert report["signatures"][SERVE]["inputs"]["x"]["sample_shape"] == sample and is_telling(
+        report
+    )
 
 
 def test_an_image_of_unknown_rank_beside_scalars(tmp_path):
     def build():
-        x, scale, flag = v1.placeholder(tf.float32), v1.placeholder(tf.float32), v1.placeholder(tf.bool)
+        x, scale, flag = (
+            v1.placeholder(tf.float32),
+            v1.placeholder(tf.float32),
+            v1.placeholder(tf.bool),
+        )
         y = tf.reshape(x, [-1, 784]) @ weight(784, 3) * tf.fill([3], scale)
         return {"x": x, "scale": scale, "flag": flag}, {"y": v1.cond(flag, lambda: y, lambda: -y)}
 
@@ -63,10 +93,20 @@ def test_an_image_of_unknown_rank_beside_scalars(tmp_path):
 
 
 def bags(x):
-    kinds = {"ids": LISTED(tf.int64), "weights": LISTED(tf.float32), "size": FIXED([2, 2], tf.float32)}
-    kinds |= {"steps": tf.io.FixedLenSequenceFeature([2], tf.float32, True), "rows": tf.io.RaggedFeature(tf.int64)}
+    kinds = {
+        "ids": LISTED(tf.int64),
+        "weights": LISTED(tf.float32),
+        "size": FIXED([2, 2], tf.float32),
+    }
+    kinds |= {
+        "steps": tf.io.FixedLenSequenceFeature([2], tf.float32, True),
+        "rows": tf.io.RaggedFeature(tf.int64),
+    }
     found = tf.io.parse_example(x, kinds)
-    rest = tf.reduce_sum(found["steps"], 1)[:, :1] + tf.cast(tf.reduce_sum(found["rows"], 1), tf.float32)[:, None]
+    rest = (
+        tf.reduce_sum(found["steps"], 1)[:, :1]
+        + tf.cast(tf.reduce_sum(found["rows"], 1), tf.float32)[:, None]
+    )
     pooled = tf.nn.embedding_lookup_sparse(weight(3, 4), found["ids"], found["weights"], "sum")
     return pooled + tf.reshape(found["size"], [-1, 4]) + rest
 
@@ -95,13 +135,22 @@ FORMATS = {
     "one value each": (single_values, None),
     "sequence": (sequence, []),
     "json": (lambda x: bags(tf.io.decode_json_example(x)), [None]),
-    "jpeg in an example": (lambda x: images(lambda each: tf.io.decode_jpeg(each, 3), inner(x)), [None]),
+    "jpeg in an example": (
+        lambda x: images(lambda each: tf.io.decode_jpeg(each, 3), inner(x)),
+        [None],
+    ),
     "any image in base64": (lambda x: tf.io.decode_image(tf.io.decode_base64(x), 3), []),
     "png of one size": (lambda x: tf.reshape(tf.io.decode_png(x, 1), [28, 28]), []),
     "wav": (lambda x: tf.reshape(tf.audio.decode_wav(x, 2).audio, [-1, 441, 2]), []),
-    "raw bytes in an example": (lambda x: tf.reshape(tf.io.decode_raw(inner(x), tf.float32, False), [-1, 21]), [1]),
+    "raw bytes in an example": (
+        lambda x: tf.reshape(tf.io.decode_raw(inner(x), tf.float32, False), [-1, 21]),
+        [1],
+    ),
     "tensor": (lambda x: tf.ensure_shape(tf.io.parse_tensor(x, tf.float32), [2, 5]), []),
-    "csv": (lambda x: tf.gather(weight(3, 2), tf.io.decode_csv(x, [[0.0], [0], [""]], ";")[1]), [None]),
+    "csv": (
+        lambda x: tf.gather(weight(3, 2), tf.io.decode_csv(x, [[0.0], [0], [""]], ";")[1]),
+        [None],
+    ),
 }
 
 
@@ -115,7 +164,12 @@ def test_the_plain_inputs_that_tf2_makes_of_sparse_and_ragged_ones(tmp_path):
     module = tf.Module()
     module.table = tf.Variable(normal(5, 3))
 
-    @tf.function(input_signature=[tf.SparseTensorSpec([None, 5]), tf.RaggedTensorSpec([None, None], tf.int32)])
+    @tf.function(
+        input_signature=[
+            tf.SparseTensorSpec([None, 5]),
+            tf.RaggedTensorSpec([None, None], tf.int32),
+        ]
+    )
     def serve(bag, ids):
         rows = tf.gather(module.table, ids).to_tensor()
         return {"y": tf.sparse.sparse_dense_matmul(bag, module.table) + tf.reduce_sum(rows, 1)}
@@ -137,7 +191,8 @@ def field(number, *parts):
 
 def predict_log(signature, **inputs):
     entries = [
-        field(2, field(1, k.encode()), field(2, tf.make_tensor_proto(v).SerializeToString())) for k, v in inputs.items()
+        field(2, field(1, k.encode()), field(2, tf.make_tensor_proto(v).SerializeToString()))
+        for k, v in inputs.items()
     ]
     return field(6, field(1, field(1, field(3, signature.encode())), *entries))
 
@@ -149,7 +204,9 @@ def with_warmup(model, *logs):
 
 
 def test_warm_up_requests_are_inputs(tmp_path):
-    model = with_warmup(single(tmp_path, password, tf.int32, [None]), *(predict_log("", x=[n]) for n in (777, 1777)))
+    model = with_warmup(
+        single(tmp_path, password, tf.int32, [None]), *(predict_log("", x=[n]) for n in (777, 1777))
+    )
     validation = expands(model)["validation"]
     assert (validation["warnings"], validation["signatures"][SERVE]["calls"]) == ([], 2)
 
@@ -170,9 +227,17 @@ def test_warm_up_requests_of_examples(has_context, tmp_path):
         return password(tf.io.parse_example(x, {"code": FIXED([], tf.int64)})["code"])
 
     code = example(code=[777])
-    listed = field(2, field(1, example(other=[1])), field(2, code)) if has_context else field(1, field(1, code))
+    listed = (
+        field(2, field(1, example(other=[1])), field(2, code))
+        if has_context
+        else field(1, field(1, code))
+    )
     assert is_telling(
-        expands(with_warmup(single(tmp_path, function, tf.string, [None]), field(3, field(1, field(2, listed)))))
+        expands(
+            with_warmup(
+                single(tmp_path, function, tf.string, [None]), field(3, field(1, field(2, listed)))
+            )
+        )
     )
 
 
@@ -184,7 +249,10 @@ def test_warm_up_requests_of_examples(has_context, tmp_path):
         (predict_log("", x=np.zeros((1, 6))), "x as float64"),
         (predict_log("", x=normal(1, 6), z=1.0), "z as float32"),
         (b"\xff", "damaged"),
-        (field(6, field(1, field(2, field(1, b"x"), field(2, b"\x08\x06\x38\xac\x02")))), "damaged"),  # 300 as int8
+        (
+            field(6, field(1, field(2, field(1, b"x"), field(2, b"\x08\x06\x38\xac\x02")))),
+            "damaged",
+        ),  # 300 as int8
     ],
 )
 def test_a_warm_up_request_that_the_result_would_fail_is_a_warning(log, cause, tmp_path):
@@ -201,8 +269,15 @@ def test_where_no_input_is_found_the_result_is_still_written(tmp_path, capsys):
 
 
 def test_a_signature_without_inputs_to_try_is_named_and_the_others_are_compared(tmp_path):
-    model = export_v1(tmp_path, dense, secret=lambda: ({"n": (n := v1.placeholder(tf.int32, [2]))}, {"z": password(n)}))
+    model = export_v1(
+        tmp_path,
+        dense,
+        secret=lambda: ({"n": (n := v1.placeholder(tf.int32, [2]))}, {"z": password(n)}),
+    )
     validation = dtx.expand(model, tmp_path / "out", mesh="data=2")["validation"]
     (skipped,) = validation["not_compared"]
-    assert list(validation["signatures"]) == [SERVE] and (skipped["signature"], skipped["name"]) == ("secret", "z")
+    assert list(validation["signatures"]) == [SERVE] and (
+        skipped["signature"],
+        skipped["name"],
+    ) == ("secret", "z")
     assert "--inputs" in skipped["reason"]

@@ -17,7 +17,7 @@ from dtx.report.document import Input
 from dtx.runtime.arrays import read_arrays, write_arrays
 from dtx.runtime.inputs import as_inputs
 from dtx.validation.comparison import Expectation, tolerance_for
-from dtx.validation.inputs.dice import Dice, Style
+from dtx.validation.inputs.random_source import RandomSource, Style
 from dtx.validation.inputs.resizing import other_sizes
 
 HERE = Path("here")
@@ -29,16 +29,26 @@ UNPLACED = {"local_shape": None, "origin": "spec", "spec_line": 0}
 def signature(**inputs):
     described = {
         key: Input(
-            dtype, [*shape], [size or 6 for size in shape], splits=None, index_limit=next(iter(limit), None), **UNPLACED
+            dtype,
+            [*shape],
+            [size or 6 for size in shape],
+            splits=None,
+            index_limit=next(iter(limit), None),
+            **UNPLACED,
         )
         for key, (dtype, shape, *limit) in inputs.items()
     }
-    return SimpleNamespace(name="s", inputs=described, fallbacks=[], has_endless_loop=False, tensors={})
+    return SimpleNamespace(
+        name="s", inputs=described, fallbacks=[], has_endless_loop=False, tensors={}
+    )
 
 
 def make_inputs(described, style, words=()):
-    dice = Dice(np.random.default_rng(0), words, style)
-    return {key: dice.array(v.dtype, v.sample_shape, v.index_limit) for key, v in described.inputs.items()}
+    rng = RandomSource(np.random.default_rng(0), words, style)
+    return {
+        key: rng.array(v.dtype, v.sample_shape, v.index_limit)
+        for key, v in described.inputs.items()
+    }
 
 
 def test_error_is_relative_to_the_largest_magnitude():
@@ -54,7 +64,13 @@ def test_mask_values_do_not_hide_errors_beside_them():
 
 
 @pytest.mark.parametrize(
-    "got", [np.array([1.0, 2.0]), np.array([np.nan, np.nan]), np.array([[1.0, np.nan]]), np.float32([1, np.nan])]
+    "got",
+    [
+        np.array([1.0, 2.0]),
+        np.array([np.nan, np.nan]),
+        np.array([[1.0, np.nan]]),
+        np.float32([1, np.nan]),
+    ],
 )
 def test_nans_shapes_and_dtypes_must_be_the_same(got):
     expected = Expectation(np.array([1.0, np.nan]), 1e-4)
@@ -79,25 +95,46 @@ def test_a_small_update_that_goes_missing_is_seen():
 
 
 def test_made_up_inputs_are_valid():
-    described = signature(ids=("int32", (None, 9), 5), attention_mask=("int64", (None, 9)), word=("string", (50,)))
+    described = signature(
+        ids=("int32", (None, 9), 5), attention_mask=("int64", (None, 9)), word=("string", (50,))
+    )
     made = make_inputs(described, Style.VARIED, [b"de"])
-    made["attention_mask"] = Dice(np.random.default_rng(0), [], Style.VARIED).mask(DType.int64, (6, 9))
+    made["attention_mask"] = RandomSource(np.random.default_rng(0), [], Style.VARIED).mask(
+        DType.int64, (6, 9)
+    )
     assert made["ids"].dtype == np.int32 and set(made["ids"].flat) == set(range(5))
     assert set(made["attention_mask"].flat) == {0, 1} and made["attention_mask"][:, 0].all()
     assert b"de" in made["word"] and len(set(made["word"])) == 2
-    varied = [{key: each.shape for key, each in call.items()} for call in other_sizes(described, made, devices=4)]
-    assert varied == [{"ids": (rows, 9), "attention_mask": (rows, 9), "word": (50,)} for rows in (7, 3, 1, 0)]
+    varied = [
+        {key: each.shape for key, each in call.items()}
+        for call in other_sizes(described, made, devices=4)
+    ]
+    assert varied == [
+        {"ids": (rows, 9), "attention_mask": (rows, 9), "word": (50,)} for rows in (7, 3, 1, 0)
+    ]
 
 
 @pytest.mark.parametrize("style", Style)
 def test_every_dtype_can_be_made_up_written_and_read(style, tmp_path):
-    names = ["float16", "bfloat16", "float64", "complex64", "int8", "uint8", "uint64", "bool", "string"]
+    names = [
+        "float16",
+        "bfloat16",
+        "float64",
+        "complex64",
+        "int8",
+        "uint8",
+        "uint64",
+        "bool",
+        "string",
+    ]
     described = signature(file=("float32", ()), **{name: (name, (2, 3)) for name in names})
     made = make_inputs(described, style)
     write_arrays(FileDestination(tmp_path / "a.npz"), made)
     assert set(np.load(tmp_path / "a.npz")) == set(made)
     read = as_inputs(read_arrays(tmp_path / "a.npz"), described, HERE)
-    assert {k: (v.dtype, v.tolist()) for k, v in read.items()} == {k: (v.dtype, v.tolist()) for k, v in made.items()}
+    assert {k: (v.dtype, v.tolist()) for k, v in read.items()} == {
+        k: (v.dtype, v.tolist()) for k, v in made.items()
+    }
 
 
 def test_inputs_are_converted_only_without_loss(tmp_path):
@@ -132,9 +169,14 @@ def test_damaged_npz_files(save, tmp_path):
     good = content.getvalue()
     for _ in range(500):
         at = rng.randrange(len(good))
-        (tmp_path / "a.npz").write_bytes(good[:at] + rng.choice([b"", rng.randbytes(1) + good[at + 1 :]]))
+        (tmp_path / "a.npz").write_bytes(
+            good[:at] + rng.choice([b"", rng.randbytes(1) + good[at + 1 :]])
+        )
         try:
-            assert all(array.tolist() == list(range(20)) for array in read_arrays(tmp_path / "a.npz").values())
+            assert all(
+                array.tolist() == list(range(20))
+                for array in read_arrays(tmp_path / "a.npz").values()
+            )
         except InputError:
             refused += 1
     assert refused > 250

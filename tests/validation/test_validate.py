@@ -41,7 +41,11 @@ def out(pristine, tmp_path):
 
 
 def checked(model, spec=None, **arguments):
-    return validate(expand(model, model.parent / "out", spec, **({} if spec else {"mesh": "data=3"}) | arguments))
+    return validate(
+        expand(
+            model, model.parent / "out", spec, **({} if spec else {"mesh": "data=3"}) | arguments
+        )
+    )
 
 
 def failure(out, **arguments):
@@ -57,14 +61,25 @@ def test_a_right_model_passes_and_the_report_says_so(out):
     result = validate(out)
     assert report_of(out)["validation"] == result
     assert result["ran_on"] not in page and result["ran_on"] in (out / "report.html").read_text()
-    assert (result["passed"], result["ran_on"], result["warnings"]) == (True, "4 logical CPU devices", [])
+    assert (result["passed"], result["ran_on"], result["warnings"]) == (
+        True,
+        "4 logical CPU devices",
+        [],
+    )
     assert result["signatures"][S]["calls"] == 2
     assert result["signatures"][S]["other_sizes"] == ["x=9,5", "x=3,5", "x=1,5", "x=0,5"]
-    assert result["signatures"][S]["outputs"]["y"]["error"] < result["signatures"][S]["outputs"]["y"]["tolerance"]
+    assert (
+        result["signatures"][S]["outputs"]["y"]["error"]
+        < result["signatures"][S]["outputs"]["y"]["tolerance"]
+    )
 
 
 def test_a_corrupted_weight_is_named_however_small_the_change(out):
-    edit_weight(out, "down/block_1", lambda block: np.put(block, 0, np.nextafter(block.flat[0], np.float32(9))))
+    edit_weight(
+        out,
+        "down/block_1",
+        lambda block: np.put(block, 0, np.nextafter(block.flat[0], np.float32(9))),
+    )
     found = failure(out)["first_divergence"]
     assert (found["tensor"], found["device"]) == ("down", 1)
 
@@ -103,7 +118,14 @@ def test_the_device_files_are_run_too(out):
 
 
 @pytest.mark.parametrize(
-    "name", ["saved_model.pb", "devices/1.pb", "report.json", "variables/variables.index", "variables/variables.data*"]
+    "name",
+    [
+        "saved_model.pb",
+        "devices/1.pb",
+        "report.json",
+        "variables/variables.index",
+        "variables/variables.data*",
+    ],
 )
 def test_a_truncated_file_is_bad_input(out, name):
     file = next(out.glob(name))
@@ -141,7 +163,9 @@ def test_a_model_that_has_moved(tmp_path):
 
 
 def test_outputs_that_ignore_the_inputs_earn_a_warning(tmp_path):
-    model = export(tmp_path / "m", lambda m, x: {"y": tf.nn.softmax(x @ m.w)}, ROWS, w=normal(5, 4) * 1e-7)
+    model = export(
+        tmp_path / "m", lambda m, x: {"y": tf.nn.softmax(x @ m.w)}, ROWS, w=normal(5, 4) * 1e-7
+    )
     assert "hardly depend on its inputs" in checked(model)["warnings"][0]
 
 
@@ -177,7 +201,11 @@ def test_a_result_that_is_all_noise_fails_no_later_trial(tmp_path, monkeypatch):
 
     # Only the main trial shows its noise, as happens by chance, since each measures it just once.
     jittered = Recorder.jittered
-    monkeypatch.setattr(Recorder, "jittered", lambda self, trial: trial if trial.is_resized else jittered(self, trial))
+    monkeypatch.setattr(
+        Recorder,
+        "jittered",
+        lambda self, trial: trial if trial.is_resized else jittered(self, trial),
+    )
     model = export(tmp_path / "m", centred, {"x": ([None, 50], "float32")})
     np.savez(tmp_path / "x.npz", x=normal(300, 50))
     result = validate(expand(model, tmp_path / "out", mesh="data=4"), inputs=tmp_path / "x.npz")
@@ -188,13 +216,21 @@ def test_rounding_noise_is_not_taken_for_the_first_divergence(tmp_path):
     def centred(_, x):
         return {"y": tf.tanh(x + tf.reduce_sum(x - tf.reduce_mean(x, 0), 0), name="squash")}
 
-    out = expand(export(tmp_path / "m", centred, {"x": ([30, 50], "float32")}), tmp_path / "out", mesh="data=4")
+    out = expand(
+        export(tmp_path / "m", centred, {"x": ([30, 50], "float32")}),
+        tmp_path / "out",
+        mesh="data=4",
+    )
     edit_linked(out, break_device_3)
     assert failure(out)["first_divergence"]["tensor"] == "squash"
 
 
 def test_variables_are_compared_after_several_steps(tmp_path):
-    spec = {"mesh": {"data": 4}, "inputs": {"x": ["data", None]}, "variables": {"w": [None, "data"]}}
+    spec = {
+        "mesh": {"data": 4},
+        "inputs": {"x": ["data", None]},
+        "variables": {"w": [None, "data"]},
+    }
     result = checked(export_trainer(tmp_path / "m", rate=1e-5), spec)["signatures"][S]
     assert (result["calls"], set(result["variables"])) == (3, {"w", "count"})
 
@@ -249,24 +285,36 @@ def test_unsafe_ops_run_only_if_allowed(tmp_path):
 
 
 def test_a_gpu_plan_is_validated_on_cpus(pristine, tmp_path):
-    result = validate(expand(pristine.parent / "model", tmp_path / "out", MLP_SPEC, device_type="gpu"))
-    assert result["passed"] and ("GPU" in result["ran_on"] or "ran on CPUs" in result["warnings"][0])
+    result = validate(
+        expand(pristine.parent / "model", tmp_path / "out", MLP_SPEC, device_type="gpu")
+    )
+    assert result["passed"] and (
+        "GPU" in result["ran_on"] or "ran on CPUs" in result["warnings"][0]
+    )
 
 
 def test_channels_first(tmp_path):
     def network(m, x):
-        return {"y": tf.nn.max_pool2d(tf.nn.conv2d(x, m.w, 1, "SAME", "NCHW"), 2, 2, "SAME", "NCHW")}
+        return {
+            "y": tf.nn.max_pool2d(tf.nn.conv2d(x, m.w, 1, "SAME", "NCHW"), 2, 2, "SAME", "NCHW")
+        }
 
-    model = export(tmp_path / "m", network, {"x": ([None, 3, 6, 5], "float32")}, w=normal(3, 3, 3, 4))
+    model = export(
+        tmp_path / "m", network, {"x": ([None, 3, 6, 5], "float32")}, w=normal(3, 3, 3, 4)
+    )
     assert "through transposes" in checked(model)["warnings"][0]
 
 
 def test_lookup_tables_get_words_from_their_assets(tmp_path):
     (tmp_path / "words.txt").write_text("de\nfr\njp\n")
     module = tf.Module()
-    initializer = tf.lookup.TextFileInitializer(str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1)
+    initializer = tf.lookup.TextFileInitializer(
+        str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1
+    )
     module.table = tf.lookup.StaticHashTable(initializer, -1)
-    serve = tf.function(lambda word: {"id": module.table[word]}, [tf.TensorSpec([None], tf.string, "word")], False)
+    serve = tf.function(
+        lambda word: {"id": module.table[word]}, [tf.TensorSpec([None], tf.string, "word")], False
+    )
     tf.saved_model.save(module, str(tmp_path / "m"), signatures=serve)
     (tmp_path / "words.txt").unlink()
     assert checked(tmp_path / "m")["warnings"] == []
@@ -281,11 +329,16 @@ def test_frozen_graphs(name, tmp_path):
 
 
 def test_tf1_models_with_tags_and_devices(tmp_path):
-    with tf.Graph().as_default(), v1.Session(config=v1.ConfigProto(allow_soft_placement=True)) as session:
+    with (
+        tf.Graph().as_default(),
+        v1.Session(config=v1.ConfigProto(allow_soft_placement=True)) as session,
+    ):
         x = v1.placeholder(tf.float32, [None, 5])
         w = v1.get_variable("w", initializer=normal(5, 4), use_resource=False)
         with tf.device("/gpu:3"):
-            signatures = [{S: v1.saved_model.predict_signature_def({"x": x}, {key: x @ w})} for key in "yz"]
+            signatures = [
+                {S: v1.saved_model.predict_signature_def({"x": x}, {key: x @ w})} for key in "yz"
+            ]
         session.run(w.initializer)
         builder = v1.saved_model.Builder(str(tmp_path / "m"))
         builder.add_meta_graph_and_variables(session, ["serve"], signatures[0])

@@ -13,8 +13,8 @@ from dtx.load.stablehlo import isolating
 from dtx.load.stablehlo.reading import Block, Module, Op, Tensor
 from dtx.load.stablehlo.scalars import as_function
 from dtx.tf import protos
-from dtx.tf.op_catalog import core_op
-from dtx.tf.xla import ELEMENTWISE
+from dtx.tf.ops.catalog import core_op
+from dtx.tf.ops.xla import ELEMENTWISE
 
 _SMALL = 64  # elements; equal constants up to this size are one
 Operand: TypeAlias = Value | int | Sequence[int] | Sequence[Sequence[int]]
@@ -25,7 +25,7 @@ class NotCovered(Exception):
 
 
 @dataclass(frozen=True)
-class Spread:
+class LazyBroadcast:
     """A broadcast that has not been made. StableHLO spells each one out, and most ops that read one need none."""
 
     base: Value
@@ -34,7 +34,7 @@ class Spread:
     sizes: Operand
 
 
-Held: TypeAlias = Value | Spread
+Held: TypeAlias = Value | LazyBroadcast
 
 
 class Builder:
@@ -52,14 +52,18 @@ class Builder:
         yield self.graph
         self.graph, self._made, self.scope = outer
 
-    def add(self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], results: Sequence[DType]) -> Node:
+    def add(
+        self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], results: Sequence[DType]
+    ) -> Node:
         node = Node(self.scope + op, op, list(inputs), attrs, compiled=True)
         for dtype in results:
             node.add_output(dtype)
         self.graph.nodes.append(node)
         return node
 
-    def pure(self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], results: Sequence[DType]) -> Node:
+    def pure(
+        self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], results: Sequence[DType]
+    ) -> Node:
         """An equal node is used again, unless it is a broadcast: that would tie its users' layouts together."""
         if (key := (op, *inputs, repr(attrs))) not in self._made or op in ("BroadcastTo", "Fill"):
             self._made[key] = self.add(op, inputs, attrs, results)
@@ -75,7 +79,11 @@ class Builder:
             else:
                 values = [self.tensor(operand, attrs.get(arg.type_attr, DType.int32))]  # type: ignore[arg-type]
             dtypes = [value.dtype for value in values]
-            found = {arg.type_attr: dtypes[0], arg.number_attr: len(dtypes), arg.type_list_attr: dtypes}
+            found = {
+                arg.type_attr: dtypes[0],
+                arg.number_attr: len(dtypes),
+                arg.type_list_attr: dtypes,
+            }
             attrs |= {key: each for key, each in found.items() if key}
             inputs += values
         attrs = info.defaults | attrs
@@ -135,14 +143,23 @@ class Builder:
         """The op's reducer or comparator, as an attribute of one of TensorFlow's XLA ops."""
         if (function := as_function(self._translate(op, op.blocks[0]))) is None:
             raise NotCovered
-        self.functions[name := function.signature.name] = function.SerializeToString(deterministic=True)
+        self.functions[name := function.signature.name] = function.SerializeToString(
+            deterministic=True
+        )
         return RawAttr(protos.AttrValue(func={"name": name}).SerializeToString(), (name,))
 
     def call(
-        self, op: Op, serialized: bytes, inputs: Sequence[Value], notes: dict[str, Any], effect: Effect = Effect.NONE
+        self,
+        op: Op,
+        serialized: bytes,
+        inputs: Sequence[Value],
+        notes: dict[str, Any],
+        effect: Effect = Effect.NONE,
     ) -> list[Value]:
         """A small module in the op's place. The rule of XlaCallModule reads the notes."""
-        attrs = isolating.call_attrs(serialized, [each.dtype for each in inputs], op.results, ELEMENTWISE in notes)
+        attrs = isolating.call_attrs(
+            serialized, [each.dtype for each in inputs], op.results, ELEMENTWISE in notes
+        )
         attrs = core_op("XlaCallModule").defaults | attrs | notes
         node = (self.add if effect else self.pure)("XlaCallModule", inputs, attrs, attrs["Tout"])
         node.effect = effect

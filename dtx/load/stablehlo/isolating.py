@@ -20,7 +20,10 @@ def is_constant(tensor: Tensor) -> bool:
 
 
 def call_attrs(
-    serialized: bytes, operands: Sequence[DType], results: Sequence[Tensor], is_resizable: bool = False
+    serialized: bytes,
+    operands: Sequence[DType],
+    results: Sequence[Tensor],
+    is_resizable: bool = False,
 ) -> dict[str, Any]:
     """Of the op that runs a small module. It is tied to no platform: a custom call that is unknown fails by itself."""
     return {
@@ -30,7 +33,9 @@ def call_attrs(
         "disabled_checks": ["platform"],
         "Tin": list(operands),
         "Tout": [each.dtype for each in results],
-        "Sout": [ShapeAttr((None,) * each.rank if is_resizable else each.shape) for each in results],
+        "Sout": [
+            ShapeAttr((None,) * each.rank if is_resizable else each.shape) for each in results
+        ],
     }
 
 
@@ -40,7 +45,9 @@ def of_elementwise(module: Module, op: Op) -> bytes:
     def write(args: Sequence[Any]) -> list[Any]:
         given = zip(op.source.operands, map(_narrowed, args, op.operands), strict=True)
         (result,) = _copy(op.source, dict(given)).results
-        result.set_type(ir.RankedTensorType.get(_any_sizes(result.type.rank), result.type.element_type))
+        result.set_type(
+            ir.RankedTensorType.get(_any_sizes(result.type.rank), result.type.element_type)
+        )
         return [_widened(result, op.results[0])]
 
     return _module(module, [_held_type(each, _any_sizes(each.rank)) for each in op.operands], write)
@@ -54,15 +61,23 @@ def of_op(module: Module, op: Op, passed: Sequence[Tensor], sizes: Container[Ten
 
     def write(args: Sequence[Any]) -> list[Any]:
         pairs = zip(passed, args, strict=True)
-        given = {each: (_measured if each in sizes else _narrowed)(arg, each) for each, arg in pairs}
+        given = {
+            each: (_measured if each in sizes else _narrowed)(arg, each) for each, arg in pairs
+        }
         used = {**dict(zip(op.source.operands, op.operands, strict=True)), **op.captured}
-        copy = _copy(op.source, {old: given.get(each) or _constant(each) for old, each in used.items()})
+        copy = _copy(
+            op.source, {old: given.get(each) or _constant(each) for old, each in used.items()}
+        )
         return list(map(_widened, copy.results, op.results))
 
     def carrier(tensor: Tensor) -> Any:
-        return ir.RankedTensorType.get([*_any_sizes(2 * math.prod(tensor.type.shape)), 0], ir.F32Type.get())
+        return ir.RankedTensorType.get(
+            [*_any_sizes(2 * math.prod(tensor.type.shape)), 0], ir.F32Type.get()
+        )
 
-    return _module(module, [carrier(t) if t in sizes else _held_type(t, t.type.shape) for t in passed], write)
+    return _module(
+        module, [carrier(t) if t in sizes else _held_type(t, t.type.shape) for t in passed], write
+    )
 
 
 def _any_sizes(rank: int) -> list[int]:
@@ -89,8 +104,14 @@ def _constant(tensor: Tensor) -> Any:
 
 def _measured(carrier: Any, like: Tensor) -> Any:
     one = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(32))
-    sizes = [stablehlo.reshape(one, stablehlo.get_dimension_size(carrier, at)) for at in range(carrier.type.rank - 1)]
-    above, below = (stablehlo.concatenate(half, 0) for half in (sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]))
+    sizes = [
+        stablehlo.reshape(one, stablehlo.get_dimension_size(carrier, at))
+        for at in range(carrier.type.rank - 1)
+    ]
+    above, below = (
+        stablehlo.concatenate(half, 0)
+        for half in (sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :])
+    )
     vector = stablehlo.subtract(above, below)
     shaped = stablehlo.reshape(ir.RankedTensorType.get(like.type.shape, one.element_type), vector)
     return stablehlo.convert(like.type, shaped)
@@ -106,25 +127,38 @@ def _copy(operation: Any, given: Mapping[Any, Any]) -> Any:
     return copy
 
 
-def _module(original: Module, types: Sequence[Any], write: Callable[[Sequence[Any]], list[Any]]) -> bytes:
+def _module(
+    original: Module, types: Sequence[Any], write: Callable[[Sequence[Any]], list[Any]]
+) -> bytes:
     module = ir.Module.create()
     module.operation.attributes["jax.uses_shape_polymorphism"] = ir.BoolAttr.get(True)
     with ir.InsertionPoint(module.body):
         main = func.FuncOp("main", (list(types), []))
         with ir.InsertionPoint(main.add_entry_block()):
             func.ReturnOp(results := write(list(main.arguments)))
-        main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, [each.type for each in results]))
+        main.attributes["function_type"] = ir.TypeAttr.get(
+            ir.FunctionType.get(types, [each.type for each in results])
+        )
         pending, copied = [main.operation], set[str]()
         while pending:
-            for name in sorted({name for each in nested(pending.pop()) for name in _named_by(each)} - copied):
+            for name in sorted(
+                {name for each in nested(pending.pop()) for name in _named_by(each)} - copied
+            ):
                 copied.add(name)
                 pending.append(original.symbols[name].clone().operation)
     return _serialized(module.operation.get_asm(), original.version)
 
 
 def _named_by(operation: Any) -> list[str]:
-    attrs = filter(None, (attribute(operation, key) for key in ("callee", "decomposition", "called_computations")))
-    return [each.value for attr in attrs for each in (attr if isinstance(attr, ir.ArrayAttr) else [attr])]
+    attrs = filter(
+        None,
+        (attribute(operation, key) for key in ("callee", "decomposition", "called_computations")),
+    )
+    return [
+        each.value
+        for attr in attrs
+        for each in (attr if isinstance(attr, ir.ArrayAttr) else [attr])
+    ]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,9 @@ CALLBACK = "CallBack"  # stands for a call of the TensorFlow function at `index`
 @dataclass(frozen=True)
 class Call:
     module: bytes
-    platform: int | None  # the index that a module for several platforms takes as its first argument
+    platform: (
+        int | None
+    )  # the index that a module for several platforms takes as its first argument
     checks_shapes: bool
     operands: tuple[DType, ...]
     results: tuple[DType, ...]

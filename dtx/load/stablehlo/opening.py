@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from dtx.errors import ModelError, RunError
 from dtx.ir import Graph, Node, ShapeAttr, Value
-from dtx.ir.passes import source
+from dtx.ir.traversal import source
 from dtx.load.stablehlo.messages import Call, Opened, Unopened
 
 _PLATFORMS = {"cpu": ("CPU",), "gpu": ("CUDA", "ROCM")}
@@ -27,10 +27,15 @@ def open_module(node: Node, device_type: str) -> Opened:
     platforms = attrs["platforms"]
     platform = next((at for at, name in enumerate(platforms) if name in _PLATFORMS[device_type]), 0)
     module = attrs["module"].encode("utf-8", "surrogateescape")
-    checks_shapes, types = "shape_assertions" not in attrs["disabled_checks"], (attrs["Tin"], attrs["Tout"])
+    checks_shapes, types = (
+        "shape_assertions" not in attrs["disabled_checks"],
+        (attrs["Tin"], attrs["Tout"]),
+    )
     call = Call(module, platform if len(platforms) > 1 else None, checks_shapes, *map(tuple, types))
     if (answer := _ask(call)) is None:
-        raise ModelError(f"the module in {node.name} is damaged: MLIR crashes or hangs on it. Export the model again.")
+        raise ModelError(
+            f"the module in {node.name} is damaged: MLIR crashes or hangs on it. Export the model again."
+        )
     opened: Opened | Unopened = pickle.loads(answer)
     if isinstance(opened, Unopened):
         raise opened
@@ -49,7 +54,9 @@ def _ask(call: Call) -> bytes | None:
     except (OSError, EOFError, pickle.UnpicklingError):
         _worker.cache_clear()
         if worker.wait() == -signal.SIGKILL:
-            raise RunError("the process that reads the model's module was killed, perhaps for lack of memory") from None
+            raise RunError(
+                "the process that reads the model's module was killed, perhaps for lack of memory"
+            ) from None
         return None
     except BaseException:  # After Ctrl-C, its answer would be taken for the next module's.
         _worker.cache_clear()
@@ -61,15 +68,22 @@ def _ask(call: Call) -> bytes | None:
 def _worker() -> subprocess.Popen[bytes]:
     command, pipe = [sys.executable, "-P", "-m", "dtx.load.stablehlo.worker"], subprocess.PIPE
     finding_the_same = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=finding_the_same)
+    worker = subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=finding_the_same
+    )
     atexit.register(worker.wait)
     atexit.register(worker.kill)
     return worker
 
 
-def splice(module: Graph, call: Node, into: Graph, rename: Callable[[str], str], substitute: Substitute) -> list[Value]:
+def splice(
+    module: Graph, call: Node, into: Graph, rename: Callable[[str], str], substitute: Substitute
+) -> list[Value]:
     """Add a module's nodes to a graph, with the call's operands as its arguments. Returns its results."""
-    given = (_with_shape(value, arg, into, rename) for value, arg in zip(call.inputs, module.args, strict=True))
+    given = (
+        _with_shape(value, arg, into, rename)
+        for value, arg in zip(call.inputs, module.args, strict=True)
+    )
     replaced = dict(zip(module.args, given, strict=True))
 
     def move(graph: Graph, target: Graph) -> list[Value]:
@@ -97,8 +111,17 @@ def _with_shape(operand: Value, arg: Value, graph: Graph, rename: Callable[[str]
     """TensorFlow refuses an operand that does not have the sizes which the module states."""
     known, stated = operand.declared or source(operand).declared, arg.declared or ()
     sizes = zip(stated, known or (), strict=False)
-    if known is not None and len(known) == len(stated) and all(wanted in (None, size) for wanted, size in sizes):
+    if (
+        known is not None
+        and len(known) == len(stated)
+        and all(wanted in (None, size) for wanted, size in sizes)
+    ):
         return operand
-    node = Node(rename("EnsureShape"), "EnsureShape", [operand], {"T": operand.dtype, "shape": ShapeAttr(stated)})
+    node = Node(
+        rename("EnsureShape"),
+        "EnsureShape",
+        [operand],
+        {"T": operand.dtype, "shape": ShapeAttr(stated)},
+    )
     graph.nodes.append(node)
     return node.add_output(operand.dtype)

@@ -27,20 +27,36 @@ _TYPES = {
     "complex<f32>": DType.complex64,
     "complex<f64>": DType.complex128,
     **{f"f{bits}": DType[f"float{bits}"] for bits in (16, 32, 64)},
-    **{f"{sign}i{bits}": DType[f"{sign}int{bits}"] for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{
+        f"{sign}i{bits}": DType[f"{sign}int{bits}"]
+        for sign in ("", "u")
+        for bits in (8, 16, 32, 64)
+    },
 }
 # TensorFlow cannot cut or join types of fewer bits, so their values are held in a type that has them all.
 _WIDER = {
     **{f"{sign}i{bits}": f"{sign}i8" for sign in ("", "u") for bits in (2, 4)},
     **{
         f"f{form}": "bf16"
-        for form in ("4E2M1FN", "8E3M4", "8E4M3", "8E4M3FN", "8E4M3FNUZ", "8E4M3B11FNUZ", "8E5M2", "8E5M2FNUZ")
+        for form in (
+            "4E2M1FN",
+            "8E3M4",
+            "8E4M3",
+            "8E4M3FN",
+            "8E4M3FNUZ",
+            "8E4M3B11FNUZ",
+            "8E5M2",
+            "8E5M2FNUZ",
+        )
     },
 }
 CONTROL_FLOW = ("while", "case", "if")
 CALLS_BACK = "@tf.call_tf_function"
 # TensorFlow has these as single ops. Any other composite is replaced by its decomposition.
-_KEPT_COMPOSITES, _KEPT_TYPES = ("chlo.top_k", "chlo.erf"), ("f16", "bf16", "f32", "f64", "i32", "i64")
+_KEPT_COMPOSITES, _KEPT_TYPES = (
+    ("chlo.top_k", "chlo.erf"),
+    ("f16", "bf16", "f32", "f64", "i32", "i64"),
+)
 _OF_TOKENS = ("create_token", "after_all")
 _NESTED_JIT = re.compile(r".*\bp?jit\([^/]*/")
 
@@ -80,8 +96,12 @@ class Op:
     source: Any  # MLIR's own op
     operands: list[Tensor]
     results: list[Tensor] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)  # its regions, or the functions that a custom call applies
-    captured: dict[Any, Tensor] = field(default_factory=dict)  # the outer values that a reducer or a comparator uses
+    blocks: list[Block] = field(
+        default_factory=list
+    )  # its regions, or the functions that a custom call applies
+    captured: dict[Any, Tensor] = field(
+        default_factory=dict
+    )  # the outer values that a reducer or a comparator uses
 
     def attr(self, name: str) -> Any:
         return attribute(self.source, name)
@@ -128,7 +148,9 @@ def parsed(serialized: bytes) -> Iterator[Module]:
 def _unreadable(version: str, faults: Sequence[str]) -> Unopened:
     known = stablehlo.get_current_version()
     if stablehlo.get_smaller_version(version, known) != version:
-        return Unopened(f"it holds StableHLO {version}, and jaxlib reads up to {known} (pip install -U jaxlib)")
+        return Unopened(
+            f"it holds StableHLO {version}, and jaxlib reads up to {known} (pip install -U jaxlib)"
+        )
     cause = faults[0].partition("\n")[0][:200] if faults else "it gives no cause"
     return Unopened(f"MLIR cannot read it, so it may be damaged ({cause})")
 
@@ -155,14 +177,20 @@ def is_token(value: Any) -> bool:
 
 def tensor_of(value: Any, maker: Op | None = None) -> Tensor:
     stated = value.type
-    element = str(stated.element_type) if isinstance(stated, ir.RankedTensorType) and not stated.encoding else ""
+    element = (
+        str(stated.element_type)
+        if isinstance(stated, ir.RankedTensorType) and not stated.encoding
+        else ""
+    )
     if (held := _WIDER.get(element, element)) not in _TYPES:
         raise Unopened(f"it holds a value of the type {stated}, which TensorFlow's ops do not take")
     shape = tuple(None if size < 0 else size for size in stated.shape)
     tensor = Tensor(stated, held, shape, maker)
     is_few = None not in shape and stated.rank <= 2 and math.prod(stated.shape) <= _MOST_SIZES
     if maker and not maker.blocks and is_few and tensor.dtype in (*INDICES, DType.bool):
-        tensor.is_size = maker.kind == "get_dimension_size" or all(each.is_size for each in maker.operands)
+        tensor.is_size = maker.kind == "get_dimension_size" or all(
+            each.is_size for each in maker.operands
+        )
     return tensor
 
 
@@ -183,11 +211,19 @@ def _callee(operation: Any) -> str | None:
 def _name(location: Any, kind: str) -> list[str]:
     """JAX names an op by the scopes since the last `jit`, which are the layers, and its primitive."""
     # Older bindings have one class for all kinds of location.
-    is_named = location.is_a_name() if hasattr(location, "is_a_name") else isinstance(location, ir.NameLoc)
+    is_named = (
+        location.is_a_name() if hasattr(location, "is_a_name") else isinstance(location, ir.NameLoc)
+    )
     named = location.name_str if is_named else ""
     parts = _NESTED_JIT.sub("", named.partition("[")[0]).split("/")
-    plain = [re.sub(r"[^\w.-]+", "_", part, flags=re.ASCII).strip("_-") for part in parts if "->" not in part]
-    return [*filter(None, plain)] or [re.sub(r"\W+", "", kind.rpartition(".")[2], flags=re.ASCII) or "op"]
+    plain = [
+        re.sub(r"[^\w.-]+", "_", part, flags=re.ASCII).strip("_-")
+        for part in parts
+        if "->" not in part
+    ]
+    return [*filter(None, plain)] or [
+        re.sub(r"\W+", "", kind.rpartition(".")[2], flags=re.ASCII) or "op"
+    ]
 
 
 class Inliner:
@@ -213,14 +249,18 @@ class Inliner:
         block.results = [*filter(None, self._ops(source, meanings, scope, block))]
         return block
 
-    def _ops(self, source: Any, meanings: dict[Any, Any], scope: list[str], block: Block) -> list[Any]:
+    def _ops(
+        self, source: Any, meanings: dict[Any, Any], scope: list[str], block: Block
+    ) -> list[Any]:
         *operations, last = (each.operation for each in source.operations)
         for operation in operations:
             kind, given = _kind(operation), [meanings[value] for value in operation.operands]
             name = [*scope, *_name(operation.location, kind)]
             if callee := _callee(operation):
                 body = body_of(self._module.symbols[callee])
-                results = self._ops(body, dict(zip(body.arguments, given, strict=True)), name[:-1], block)
+                results = self._ops(
+                    body, dict(zip(body.arguments, given, strict=True)), name[:-1], block
+                )
             elif kind == "tuple":
                 results = [given]
             elif kind == "get_tuple_element":
@@ -235,12 +275,17 @@ class Inliner:
 
     def _finish(self, op: Op, meanings: dict[Any, Any], scope: list[str]) -> list[Tensor | None]:
         operation = op.source
-        if op.kind not in (*CONTROL_FLOW, CALLS_BACK) and any(map(is_token, [*operation.operands, *operation.results])):
+        if op.kind not in (*CONTROL_FLOW, CALLS_BACK) and any(
+            map(is_token, [*operation.operands, *operation.results])
+        ):
             raise Unopened(f"it holds {op.kind}, whose effects must keep their order")
         if op.kind not in CONTROL_FLOW:
             used = (value for inner in nested(operation) for value in inner.operands)
             op.captured = {value: meanings[value] for value in used if value in meanings}
-        called = (body_of(self._module.symbols[each.value]) for each in op.attr("called_computations") or ())
+        called = (
+            body_of(self._module.symbols[each.value])
+            for each in op.attr("called_computations") or ()
+        )
         op.blocks = [self._block(region.blocks[0], meanings, scope) for region in operation.regions]
         op.blocks += [self._block(body, {}, scope) for body in called]
         results = [None if is_token(value) else tensor_of(value, op) for value in operation.results]

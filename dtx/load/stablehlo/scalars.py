@@ -4,10 +4,10 @@ import hashlib
 from typing import Any
 
 from dtx.ir import Graph
-from dtx.ir.passes import in_order
+from dtx.ir.traversal import in_order
 from dtx.tf import protos
-from dtx.tf.op_catalog import core_op
-from dtx.tf.registry import core_ops
+from dtx.tf.ops.catalog import core_op
+from dtx.tf.ops.registry import core_ops
 from dtx.tf.serialize import write_node
 
 
@@ -18,7 +18,9 @@ def as_function(graph: Graph) -> Any | None:
     """
     values = in_order(graph.results, lambda value: value.producer.inputs if value.producer else ())
     nodes = list(dict.fromkeys(value.producer for value in values if value.producer))
-    if any(node.regions or node.op not in core_ops() or core_op(node.op).stateful for node in nodes):
+    if any(
+        node.regions or node.op not in core_ops() or core_op(node.op).stateful for node in nodes
+    ):
         return None
     if any(value.producer is None and value not in graph.args for value in values):
         return None
@@ -26,9 +28,18 @@ def as_function(graph: Graph) -> Any | None:
     for arg, name in edges.items():
         function.signature.input_arg.add(name=name, type=arg.dtype.value)
     for at, node in enumerate(nodes):
-        write_node(function.node_def.add(), f"node_{at}", node.op, map(edges.__getitem__, node.inputs), "", node.attrs)
+        write_node(
+            function.node_def.add(),
+            f"node_{at}",
+            node.op,
+            map(edges.__getitem__, node.inputs),
+            "",
+            node.attrs,
+        )
         labels = (label for label, _ in core_op(node.op).results(node.attrs))
-        edges |= {value: f"node_{at}:{label}" for value, label in zip(node.outputs, labels, strict=True)}
+        edges |= {
+            value: f"node_{at}:{label}" for value, label in zip(node.outputs, labels, strict=True)
+        }
     for at, result in enumerate(graph.results):
         function.signature.output_arg.add(name=f"result_{at}", type=result.dtype.value)
         function.ret[f"result_{at}"] = edges[result]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 from dtx.ir import Value
-from dtx.ir.passes import reachable
+from dtx.ir.traversal import reachable
 from dtx.planning.placing.dataflow import Dataflow, Part
 from dtx.rules import Trait, has
 from dtx.spmd import Sharded, Step
@@ -29,22 +29,32 @@ class Layers:
     def __init__(self, flow: Dataflow) -> None:
         self.flow, self.sizes = flow, flow.block_bytes()
         self._met, self._heavy = self._meetings(), set(filter(flow.is_heavy, flow.steps))
-        self.users: dict[Value, list[Step]] = defaultdict(list)  # the steps in which data meets each weight
+        self.users: dict[Value, list[Step]] = defaultdict(
+            list
+        )  # the steps in which data meets each weight
         for step, weights in self._met.items():
             for weight in weights:
                 self.users[weight].append(step)
         self.unchanged = self.sizes.keys() - flow.model.written
         self.tied = {
-            w for w, steps in self.users.items() if any(map(_looks_up, steps)) and not self._heavy.isdisjoint(steps)
+            w
+            for w, steps in self.users.items()
+            if any(map(_looks_up, steps)) and not self._heavy.isdisjoint(steps)
         }
-        self._useful = reachable((value for each in flow.programs for value in each.results), flow.sources)
+        self._useful = reachable(
+            (value for each in flow.programs for value in each.results), flow.sources
+        )
 
     def _meetings(self) -> dict[Step, list[Value]]:
         """For each step on data, the weights that reach it without having met any, the largest first."""
-        behind: dict[Sharded, Collection[Value]] = {held: [weight] for held, weight in self.flow.weights.items()}
+        behind: dict[Sharded, Collection[Value]] = {
+            held: [weight] for held, weight in self.flow.weights.items()
+        }
         found = {}
         for step in (step for step in self.flow.steps if not step.regions):
-            weights = dict.fromkeys(weight for value in step.inputs for weight in behind.get(value, ()))
+            weights = dict.fromkeys(
+                weight for value in step.inputs for weight in behind.get(value, ())
+            )
             if all(value in behind for value in step.inputs) and not has(step.node, Trait.RANDOM):
                 behind |= dict.fromkeys(step.outputs, weights)
             else:
@@ -58,7 +68,9 @@ class Layers:
         if _looks_up(step):
             return [w for w in self._met[step] if self.sizes[w] > SMALL_WEIGHT or w in self.tied]
         is_useful = not self._useful.isdisjoint(step.outputs)
-        return [weight for weight in self._met[step] if is_useful and self.sizes[weight] > SMALL_WEIGHT]
+        return [
+            weight for weight in self._met[step] if is_useful and self.sizes[weight] > SMALL_WEIGHT
+        ]
 
     def anchors(self, untied: Collection[Value]) -> Anchors:
         """Each of the `untied` weights is copied, for its lookups and for its products.
@@ -68,18 +80,27 @@ class Layers:
         """
         flow, numbers = self.flow, dict[Hashable, int]()
         positions: dict[Part, int] = {}
-        whole: Mapping[Step, Step] = {inner: step for step in flow.steps if step.apart for inner in step.walk()}
+        whole: Mapping[Step, Step] = {
+            inner: step for step in flow.steps if step.map_axes for inner in step.walk()
+        }
         later: set[Sharded] = set()  # what follows from a second use of a weight
         count = 0
-        for step in (step for order in sorted(flow.orders, key=self._breadth, reverse=True) for step in order):
+        for step in (
+            step for order in sorted(flow.orders, key=self._breadth, reverse=True) for step in order
+        ):
             is_later = not later.isdisjoint(step.inputs)
             weights = self._anchoring(step) if step in self._met else []
             keys: list[Hashable] = [(w, _looks_up(step)) if w in untied else w for w in weights]
             known = [numbers[key] for key in (whole.get(step), *keys) if key in numbers]
             is_own = (
-                step in self._heavy and step in self._met and not is_later and not self._useful.isdisjoint(step.outputs)
+                step in self._heavy
+                and step in self._met
+                and not is_later
+                and not self._useful.isdisjoint(step.outputs)
             )
-            if (keys or is_own) and (step in self._heavy or _looks_up(step) or not (known or is_later)):
+            if (keys or is_own) and (
+                step in self._heavy or _looks_up(step) or not (known or is_later)
+            ):
                 positions[step], count = (known[0], count) if known else (count, count + 1)
                 for key in (*keys, *filter(None, [whole.get(step)])):
                     numbers.setdefault(key, positions[step])
@@ -88,7 +109,11 @@ class Layers:
         positions = {w: numbers[w] for w in self.sizes if w in numbers} | positions
         small = {w for w in self.unchanged if self.sizes[w] <= SMALL_WEIGHT and w not in positions}
         kept = min(count, MOST_POSITIONS)
-        return Anchors({part: at * kept // count for part, at in positions.items()}, max(kept, 1), {*small, *untied})
+        return Anchors(
+            {part: at * kept // count for part, at in positions.items()},
+            max(kept, 1),
+            {*small, *untied},
+        )
 
     def _breadth(self, steps: Collection[Step]) -> int:
         """The function that uses most weights gives the order."""

@@ -8,9 +8,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.planning.timing import Rates
+from dtx.planning.cost.timing import Rates
 
-Table: TypeAlias = NDArray[np.float64]  # at [i, j], a figure of the stage with the positions from i to before j
+Table: TypeAlias = NDArray[
+    np.float64
+]  # at [i, j], a figure of the stage with the positions from i to before j
 SLACK = 1.1  # how much fuller than need be the fullest stage may get, for the sake of narrow cuts
 
 
@@ -26,7 +28,9 @@ def table_of(amounts: Iterable[Amount], count: int) -> Table:
     corners = np.zeros((count + 2, count + 2))
     for size, positions, source in amounts:
         points = sorted({*positions, *([] if source is None else [source])})
-        for before, point in itertools.pairwise([-1, *points]):  # the stages whose first point this is
+        for before, point in itertools.pairwise(
+            [-1, *points]
+        ):  # the stages whose first point this is
             if point != source:
                 stop = (source if source is not None and source > point else count) + 1
                 corners[before + 1, point + 1] += size
@@ -66,11 +70,15 @@ class Loads:
 
         def share(stage: int) -> Table:
             pairs = ((self.work, self.given_work), (self.weights, self.given_weights))
-            shares = [(table + given[stage]) / max(table[0, -1] + sum(given), 1) for table, given in pairs]
+            shares = [
+                (table + given[stage]) / max(table[0, -1] + sum(given), 1) for table, given in pairs
+            ]
             return np.where(excess(stage) <= least_excess, np.maximum(*shares), np.inf)
 
         def cost(stage: int) -> Table:
-            seconds = (self.work + self.given_work[stage]) / Rates.flops + self.received / Rates.bandwidth
+            seconds = (
+                self.work + self.given_work[stage]
+            ) / Rates.flops + self.received / Rates.bandwidth
             return np.where(share(stage) <= fullest * SLACK, seconds**2, np.inf)
 
         if (least_excess := self._best(excess, np.maximum)[0]) == np.inf:

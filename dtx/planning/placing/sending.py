@@ -23,8 +23,13 @@ class _Use(NamedTuple):
 class Sender:
     """A unit without a home runs at every index. So does, if `is_shared`, all that has no reason to be elsewhere."""
 
-    def __init__(self, units: Units, homes: Mapping[Part, int], is_shared: bool) -> None:
-        self._units, self._flow, self._homes, self._is_shared = units, units.flow, homes, is_shared
+    def __init__(self, units: Units, placements: Mapping[Part, int], is_shared: bool) -> None:
+        self._units, self._flow, self._placements, self._is_shared = (
+            units,
+            units.flow,
+            placements,
+            is_shared,
+        )
         self._all = frozenset(range(units.flow.mesh[units.flow.axis]))
         self._uses: dict[Sharded, list[_Use]] = defaultdict(list)
         self._served: dict[Node, Indices] = defaultdict(frozenset)
@@ -45,7 +50,10 @@ class Sender:
             wanted[weight] |= self._wanted([held])
         for held, weight in flow.weights.items():
             self._put([held], self._home(weight) or self._kept(wanted[weight]))
-        for program in (*flow.programs, *(region for step in flow.steps for region in step.regions)):
+        for program in (
+            *flow.programs,
+            *(region for step in flow.steps for region in step.regions),
+        ):
             steps: list[Step] = [*self._sends(program.args)]
             for step in program.steps:
                 steps += [step, *self._sends(step.outputs)]
@@ -60,12 +68,16 @@ class Sender:
         if part is None or part not in self._units.of:
             return frozenset()
         unit = self._units.of[part]
-        return frozenset([self._homes[unit]]) if unit in self._homes else self._all
+        return frozenset([self._placements[unit]]) if unit in self._placements else self._all
 
     def _wanted(self, values: Iterable[Sharded]) -> Indices:
-        return frozenset().union(*(use.indices for value in values for use in self._uses.get(value, ())))
+        return frozenset().union(
+            *(use.indices for value in values for use in self._uses.get(value, ()))
+        )
 
-    def _use(self, values: Sequence[Sharded], position: int, indices: Indices, node: Node | None) -> None:
+    def _use(
+        self, values: Sequence[Sharded], position: int, indices: Indices, node: Node | None
+    ) -> None:
         self._uses[values[position]].append(_Use(values, position, indices, node))
 
     def _put(self, things: Iterable[Step | Sharded], indices: Indices) -> None:
@@ -75,7 +87,11 @@ class Sender:
     def _settle(self, program: Program, members: Indices) -> None:
         """From the last step to the first, so that all users of a result are known."""
         for step in reversed(program.steps):
-            indices = self._members(step) if step.regions else self._home(step) or self._wanted(step.outputs)
+            indices = (
+                self._members(step)
+                if step.regions
+                else self._home(step) or self._wanted(step.outputs)
+            )
             indices = indices or self._by_default(step, members)
             self._put([step], indices)
             self._served[step.node] |= indices
@@ -98,31 +114,51 @@ class Sender:
             self._settle(region, members)
 
     def _members(self, step: Step) -> Indices:
-        parts = (part for inner in step.walk() for part in (inner, *self._flow.slots.get(inner, ())))
+        parts = (
+            part for inner in step.walk() for part in (inner, *self._flow.slots.get(inner, ()))
+        )
         return frozenset().union(*map(self._home, parts), *map(self._senders, step.walk()))
 
     def _senders(self, step: Step) -> Indices:
         """Those that a fetch takes from. They must follow the loop or the branch around it, though they do no more."""
         if isinstance(step, Fetch) and step.inputs[0] in self._flow.differing:
             return self._all
-        return self._home(self._units.maker(step.inputs[0])) if self._units.fetches_directly(step) else frozenset()
+        return (
+            self._home(self._units.maker(step.inputs[0]))
+            if self._units.fetches_directly(step)
+            else frozenset()
+        )
 
     def _by_default(self, step: Step, members: Indices) -> Indices:
         """A check runs with its op. What only the caller or a size needs is made beside its operands."""
         if self._is_shared:
             return (members & self._served[step.node]) or members
         roots = (root for value in step.inputs for root in self._units.roots(value))
-        near = self._served[step.node].union(*(self._home(self._units.maker(root)) for root in roots)) & members
+        near = (
+            self._served[step.node].union(*(self._home(self._units.maker(root)) for root in roots))
+            & members
+        )
         return near if near and step.fails else frozenset([max(near, default=min(members))])
 
     def _sends(self, values: Iterable[Sharded]) -> Iterator[Send]:
         """Each tensor is sent once, as soon as it is made, straight to all that lack it."""
         axis, mesh = self._flow.axis, self._flow.mesh
         for value in values:
-            if away := [use for use in self._uses.get(value, ()) if not use.indices <= {*value.at.along(axis, mesh)}]:
+            if away := [
+                use
+                for use in self._uses.get(value, ())
+                if not use.indices <= {*value.at.along(axis, mesh)}
+            ]:
                 assert value.dtype != DType.resource, f"{value.name} cannot be sent"
-                place = value.at.narrowed(axis, frozenset().union(*(use.indices for use in away)), mesh)
-                copy, node = replace(value, at=place, anchored=set()), value.producer or away[-1].node
+                place = value.at.narrowed(
+                    axis, frozenset().union(*(use.indices for use in away)), mesh
+                )
+                copy, node = (
+                    replace(value, at=place, anchored=set()),
+                    value.producer or away[-1].node,
+                )
                 for use in away:
                     cast(list[Sharded], use.values)[use.position] = copy
-                yield Send(node or Node(value.name, "Output", []), [value], [copy], (axis,), at=place)
+                yield Send(
+                    node or Node(value.name, "Output", []), [value], [copy], (axis,), at=place
+                )

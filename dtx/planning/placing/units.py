@@ -6,15 +6,17 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import cast
 
 from dtx.ir import HANDLES, DType, Effect, Value
-from dtx.ir.passes import reachable
-from dtx.planning.placing.cuts import Net
+from dtx.ir.traversal import reachable
 from dtx.planning.placing.dataflow import Dataflow, Part
+from dtx.planning.placing.min_cut import Net
 from dtx.rules import Trait, has
-from dtx.spmd import Broadcast, Check, Compute, Fetch, Relayout, RunWhole, Send, Sharded, Step
+from dtx.spmd import Broadcast, Check, Compute, Fetch, Relayout, RunReplicated, Send, Sharded, Step
 
 _MOST_ROOTS = 8  # that a tensor is recomputed from
 _FED = 1 / 8  # what a byte from the host counts as, so that a mask is made anew from its input
-_PER_TRANSFER = 64  # bytes, so that of two cuts that move as much, the one with fewer transfers wins
+_PER_TRANSFER = (
+    64  # bytes, so that of two cuts that move as much, the one with fewer transfers wins
+)
 
 
 class Units:
@@ -27,9 +29,13 @@ class Units:
         self.flow, self.copied = flow, copied
         self.of: dict[Part, Part] = {}  # the unit of each part that has one
         self._roots: dict[Sharded, frozenset[Sharded]] = {}  # of what is recomputed
-        self._roots |= {held: frozenset() for held, weight in flow.weights.items() if weight in copied}
+        self._roots |= {
+            held: frozenset() for held, weight in flow.weights.items() if weight in copied
+        }
         partners = self._partners()
-        parts: list[Part] = [weight for weight in dict.fromkeys(flow.weights.values()) if weight not in copied]
+        parts: list[Part] = [
+            weight for weight in dict.fromkeys(flow.weights.values()) if weight not in copied
+        ]
         for step in flow.steps:
             parts += flow.slots.get(step, ())
             if step in partners or not (step.regions or self._follows_demand(step, step in fixed)):
@@ -37,24 +43,36 @@ class Units:
         for part in (part for part in parts if part not in self.of):
             self.of |= dict.fromkeys(reachable([part], lambda each: partners.get(each, ())), part)
         spanning = {self.of[part] for part in parts if self._spans(part)}
-        self.single = [part for part in parts if self.of[part] is part and part not in spanning]  # can have one home
+        self.single = [
+            part for part in parts if self.of[part] is part and part not in spanning
+        ]  # can have one home
 
-    def homes(self, parts: Mapping[Part, int]) -> dict[Part, int]:
+    def placements(self, parts: Mapping[Part, int]) -> dict[Part, int]:
         """By unit. Where the parts of one disagree, the first counts."""
         single = set(self.single)
-        return {self.of[part]: at for part, at in reversed([*parts.items()]) if self.of.get(part) in single}
+        return {
+            self.of[part]: at
+            for part, at in reversed([*parts.items()])
+            if self.of.get(part) in single
+        }
 
     def _partners(self) -> dict[Part, list[Part]]:
         """A variable or a list stays with the steps on it, and a loop that devices run apart stays in one piece."""
         flow, found = self.flow, defaultdict(list)
         pairs: list[tuple[Part, Part]] = []
         for step in flow.steps:
-            users: list[tuple[Part, Collection[Sharded]]] = [(slot, slot.taken) for slot in flow.slots.get(step, ())]
+            users: list[tuple[Part, Collection[Sharded]]] = [
+                (slot, slot.taken) for slot in flow.slots.get(step, ())
+            ]
             for user, values in users if step.regions else [(step, step.inputs)]:
-                handles = (value for value in values if value.dtype in HANDLES and value not in self._roots)
+                handles = (
+                    value for value in values if value.dtype in HANDLES and value not in self._roots
+                )
                 pairs += [(user, flow.makers[value]) for value in handles if self._is_bound(value)]
-            for inner in step.walk() if step.apart else ():
-                pairs += [(step, part) for part in cast(list[Part], [inner, *flow.slots.get(inner, ())])]
+            for inner in step.walk() if step.map_axes else ():
+                pairs += [
+                    (step, part) for part in cast(list[Part], [inner, *flow.slots.get(inner, ())])
+                ]
         for one, other in pairs:
             found[one].append(other)
             found[other].append(one)
@@ -62,7 +80,9 @@ class Units:
 
     def _is_bound(self, handle: Sharded) -> bool:
         """Every device has its own tables."""
-        return handle in self.flow.weights or (handle.dtype == DType.variant and handle in self.flow.makers)
+        return handle in self.flow.weights or (
+            handle.dtype == DType.variant and handle in self.flow.makers
+        )
 
     def _spans(self, part: Part) -> bool:
         flow = self.flow
@@ -75,7 +95,7 @@ class Units:
             tables = (v for v in values if v.dtype == DType.resource and v not in flow.weights)
             if any(part.effect == Effect.WRITES or table in part.outputs for table in tables):
                 return True
-        return flow.axis in part.apart or not flow.differing.isdisjoint(values)
+        return flow.axis in part.map_axes or not flow.differing.isdisjoint(values)
 
     @functools.cached_property
     def _split_weights(self) -> set[Value]:
@@ -99,7 +119,9 @@ class Units:
         price = sum(flow.bytes(root) * (1 if root in flow.makers else _FED) for root in roots)
         made = sum(map(flow.bytes, step.outputs))
         only_rearranges = not isinstance(step, Compute) or step.view
-        if roots and (len(roots) > _MOST_ROOTS or price > made or (price == made and not only_rearranges)):
+        if roots and (
+            len(roots) > _MOST_ROOTS or price > made or (price == made and not only_rearranges)
+        ):
             return False
         self._roots |= dict.fromkeys(step.outputs, roots)
         return True
@@ -113,7 +135,11 @@ class Units:
 
     def fetches_directly(self, step: Step) -> bool:
         """Whether each device takes just its own part of the operand, from wherever that is."""
-        return isinstance(step, Fetch) and step.outputs[0] in self.flow.differing and bool(self.maker(step.inputs[0]))
+        return (
+            isinstance(step, Fetch)
+            and step.outputs[0] in self.flow.differing
+            and bool(self.maker(step.inputs[0]))
+        )
 
     def nets(self, outputs: Iterable[Sharded] | None = None) -> list[Net[Part]]:
         """Of the tensors that pass between units with one home. Given the `outputs`, also those that leave them."""
@@ -131,7 +157,11 @@ class Units:
 
     def _uses(self) -> Iterator[tuple[Part, Sharded]]:
         for step in self.flow.steps:
-            yield from ((self.of[slot], value) for slot in self.flow.slots.get(step, ()) for value in slot.taken)
+            yield from (
+                (self.of[slot], value)
+                for slot in self.flow.slots.get(step, ())
+                for value in slot.taken
+            )
             if step in self.of and not step.regions and not self.fetches_directly(step):
                 yield from ((self.of[step], value) for value in step.inputs)
 
@@ -141,6 +171,8 @@ def _is_cheap(step: Step) -> bool:
         return isinstance(step, (Relayout, Send))
     if has(step.node, Trait.READS_VARIABLE) and step.view:
         return True  # Only the read of a copied weight comes here.
-    if step.effect or step.fails or isinstance(step.kernel, RunWhole):
+    if step.effect or step.fails or isinstance(step.kernel, RunReplicated):
         return False
-    return not any(value.dtype in (*HANDLES, DType.string) for value in (*step.inputs, *step.outputs))
+    return not any(
+        value.dtype in (*HANDLES, DType.string) for value in (*step.inputs, *step.outputs)
+    )

@@ -11,7 +11,17 @@ from msgspec import to_builtins
 from dtx.report.document import Report
 from dtx.report.render.view import view
 
-_SCRIPTS = ("elements", "address", "transfers", "tensors", "layers", "search", "devices", "summary", "start")
+_SCRIPTS = (
+    "elements",
+    "address",
+    "transfers",
+    "tensors",
+    "layers",
+    "search",
+    "devices",
+    "summary",
+    "start",
+)
 
 
 def render_html(report: Report) -> str:

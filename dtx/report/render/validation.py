@@ -20,7 +20,11 @@ def verdict(result: Validation) -> Verdict:
         found = result.first_divergence
         word = "not validated" if found and not found.is_mismatch else "failed"
         return Verdict(word, f"{word.capitalize()}: {found.message}" if found else "Failed.")
-    left = f", with {counted(len(result.not_compared), 'result')} not compared" if result.not_compared else ""
+    left = (
+        f", with {counted(len(result.not_compared), 'result')} not compared"
+        if result.not_compared
+        else ""
+    )
     return Verdict("partly" if left else "passed", f"Validation passed on {result.ran_on}{left}.")
 
 
@@ -37,13 +41,42 @@ def result_rows(result: Validation) -> list[list[str]]:
         shown = [*found.outputs.items(), *failed[:_MOST_LISTED]]
         if rest := [match for _, match in failed[_MOST_LISTED:]]:
             shown.append((counted(len(rest), "more variable"), worst(rest)))
-        if passed := [m for name, m in found.variables.items() if m.passed and (signature, name) not in skipped]:
-            shown.append((f"{counted(len(passed), 'variable')} after {counted(found.calls, 'call')}", worst(passed)))
+        if passed := [
+            m
+            for name, m in found.variables.items()
+            if m.passed and (signature, name) not in skipped
+        ]:
+            shown.append(
+                (
+                    f"{counted(len(passed), 'variable')} after {counted(found.calls, 'call')}",
+                    worst(passed),
+                )
+            )
         for name, match in shown:
-            outcome = "differs" if not match.passed else "partly" if (signature, name) in skipped else "ok"
+            outcome = (
+                "differs"
+                if not match.passed
+                else "partly"
+                if (signature, name) in skipped
+                else "ok"
+            )
             # That replicas agree with each other is no error of 0.
-            error = f"{match.error:.1e}" if match.error else "-" if match.error is None or outcome == "partly" else "0"
-            rows.append([signature, name, error, f"{match.tolerance:.0e}" if match.tolerance else "exact", outcome])
+            error = (
+                f"{match.error:.1e}"
+                if match.error
+                else "-"
+                if match.error is None or outcome == "partly"
+                else "0"
+            )
+            rows.append(
+                [
+                    signature,
+                    name,
+                    error,
+                    f"{match.tolerance:.0e}" if match.tolerance else "exact",
+                    outcome,
+                ]
+            )
     return rows
 
 
@@ -63,5 +96,8 @@ def caveats(result: Validation) -> list[str]:
     names = defaultdict(list)
     for entry in result.not_compared:
         names[entry.signature, entry.reason].append(entry.name)
-    skipped = (f"not compared in {key[0]}: {listed(each, _MOST_LISTED)}: {key[1]}" for key, each in names.items())
+    skipped = (
+        f"not compared in {key[0]}: {listed(each, _MOST_LISTED)}: {key[1]}"
+        for key, each in names.items()
+    )
     return [*result.warnings, *skipped]

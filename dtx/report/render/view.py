@@ -60,9 +60,19 @@ class _SignatureView:
 
     def json(self) -> Json:
         plan, by_layer = self._plan, self._grouped(lambda each: [each.layer])
-        by_author = self._grouped(lambda each: [wording.author(c, self._spec) for c in each.causes] or ["no pin"])
-        lines = {wording.author(c, self._spec): c.spec_line for each in self._transfers for c in each.causes}
-        basis = [wording.assumptions([plan]), *wording.prices([plan]), *wording.compilation({self._name: plan})]
+        by_author = self._grouped(
+            lambda each: [wording.author(c, self._spec) for c in each.causes] or ["no pin"]
+        )
+        lines = {
+            wording.author(c, self._spec): c.spec_line
+            for each in self._transfers
+            for c in each.causes
+        }
+        basis = [
+            wording.assumptions([plan]),
+            *wording.prices([plan]),
+            *wording.compilation({self._name: plan}),
+        ]
         return {
             "name": self._name,
             "assumed": " ".join(basis),
@@ -74,10 +84,18 @@ class _SignatureView:
             "sent": plan.device_sent_bytes,
             "guesses": plan.guesses,
             "staging": _staging(plan),
-            "atPeak": [{**asdict(each), "causes": self._causes(each.causes)} for each in plan.largest_at_peak],
+            "atPeak": [
+                {**asdict(each), "causes": self._causes(each.causes)}
+                for each in plan.largest_at_peak
+            ],
             "transfers": [self._transfer(each) for each in self._transfers],
-            "byKind": _ranked(self._total(*item) for item in self._grouped(lambda each: [str(each)]).items()),
-            "byLine": _ranked(self._total(key, found) | {"line": lines.get(key)} for key, found in by_author.items()),
+            "byKind": _ranked(
+                self._total(*item) for item in self._grouped(lambda each: [str(each)]).items()
+            ),
+            "byLine": _ranked(
+                self._total(key, found) | {"line": lines.get(key)}
+                for key, found in by_author.items()
+            ),
             "byLayer": _ranked(self._repeated_layers(by_layer)),
             "layers": [self._total(layer, by_layer.get(layer, [])) for layer in self._places],
             "edges": sorted([self._places[end] for end in edge] for edge in self._layers.edges),
@@ -98,18 +116,25 @@ class _SignatureView:
 
     def _repeated_layers(self, by_layer: dict[str, list[int]]) -> Iterable[Json]:
         """A group has the bytes of one of its layers, so that many small ones do not outrank the largest."""
-        moved = {layer: self._total(layer, positions)["bytes"] for layer, positions in by_layer.items()}
+        moved = {
+            layer: self._total(layer, positions)["bytes"] for layer, positions in by_layer.items()
+        }
         for group in repeats(sorted(by_layer, key=natural), moved.__getitem__):
             total = self._total(label(group), [at for layer in group for at in by_layer[layer]])
             yield total | {"bytes": moved[group[0]], "layers": len(group)}
 
     def _causes(self, causes: Sequence[Cause]) -> list[Json]:
-        return [{"line": c.spec_line, "author": wording.author(c, self._spec), "deed": wording.deed(c)} for c in causes]
+        return [
+            {"line": c.spec_line, "author": wording.author(c, self._spec), "deed": wording.deed(c)}
+            for c in causes
+        ]
 
     def _transfer(self, transfer: Transfer) -> Json:
         before, after = transfer.ends()
         behind = [transfer.weight, *(cause.name for cause in transfer.causes)]
-        aliases = (alias for name in behind if name in self._weights for alias in self._weights[name].names)
+        aliases = (
+            alias for name in behind if name in self._weights for alias in self._weights[name].names
+        )
         names = [transfer.tensor, transfer.node, transfer.cause_node, *behind, *aliases]
         return {
             "kind": transfer.kind,
@@ -136,16 +161,32 @@ class _SignatureView:
         plan, of_tensor, of_weight = self._plan, self._layers.of_tensor, self._layers.of_weight
         weights = sorted(self._weights.items(), key=lambda item: natural(item[0]))
         return [
-            *(self._row([key, *each.aliases], "input", each, [key]) for key, each in plan.inputs.items()),
-            *(self._row([key], "output", each, of_tensor[each.tensor]) for key, each in plan.outputs.items()),
+            *(
+                self._row([key, *each.aliases], "input", each, [key])
+                for key, each in plan.inputs.items()
+            ),
+            *(
+                self._row([key], "output", each, of_tensor[each.tensor])
+                for key, each in plan.outputs.items()
+            ),
             *(self._row(each.names, "weight", each, of_weight[name]) for name, each in weights),
-            *(self._row([name], each.op, each, of_tensor[name]) for name, each in plan.tensors.items()),
+            *(
+                self._row([name], each.op, each, of_tensor[name])
+                for name, each in plan.tensors.items()
+            ),
         ]
 
     def _row(self, names: list[str], op: str, entry: Placed, layers: list[str]) -> list[object]:
         """A list, since a model may have a million."""
         held = getattr(entry, "device_bytes", None)
-        return [names, op, *entry.cells(), entry.spec_lines, held, [self._places[layer] for layer in layers]]
+        return [
+            names,
+            op,
+            *entry.cells(),
+            entry.spec_lines,
+            held,
+            [self._places[layer] for layer in layers],
+        ]
 
 
 def _ranked(totals: Iterable[Json]) -> list[Json]:
@@ -156,8 +197,12 @@ def _staging(plan: Signature) -> Json | None:
     if not plan.staging:
         return None
     return {
-        "stages": [{**asdict(stage), "layers": wording.stretch(stage.layers)} for stage in plan.staging.stages],
-        "idle": wording.idleness(plan.staging) + f" {wording.MICRO_MARK}" * (plan.staging.micro_batches > 1),
+        "stages": [
+            {**asdict(stage), "layers": wording.stretch(stage.layers)}
+            for stage in plan.staging.stages
+        ],
+        "idle": wording.idleness(plan.staging)
+        + f" {wording.MICRO_MARK}" * (plan.staging.micro_batches > 1),
         "crossings": [
             {**each._asdict(), "bytes": each.tensors.total(), "tensors": each.tensors.most_common()}
             for each in crossings(plan)
@@ -167,4 +212,9 @@ def _staging(plan: Signature) -> Json | None:
 
 def _validation(result: Validation) -> Json:
     notes = [*extent(result), *result.warnings]
-    return {**verdict(result)._asdict(), "rows": result_rows(result), "notes": notes, "leftOut": result.not_compared}
+    return {
+        **verdict(result)._asdict(),
+        "rows": result_rows(result),
+        "notes": notes,
+        "leftOut": result.not_compared,
+    }

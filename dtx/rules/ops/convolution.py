@@ -5,12 +5,12 @@ from typing import Any
 
 from dtx.emit import Operand, Ref
 from dtx.ir import Dim, DType, Node, Value, dims, requirements
-from dtx.rules.declaration import UNUSED, Entry, Resized, Rule, Unused, Whole, rule
+from dtx.rules.declaration import UNUSED, Entry, Resized, Rule, Unsplit, Unused, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.groups import Groups
-from dtx.rules.operands import elements, rebuilt
+from dtx.rules.helpers.grouped_convolution import Groups
+from dtx.rules.helpers.operands import elements, rebuilt
+from dtx.rules.helpers.windows import Geometry
 from dtx.rules.traits import Trait, mark
-from dtx.rules.windows import Geometry
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
 
@@ -23,19 +23,27 @@ _TWINS = {
 }
 
 
-mark("Conv2D* Conv3D* DepthwiseConv2dNative*", Trait.MISHANDLES_EMPTY)  # oneDNN gives the operand's shape
+mark(
+    "Conv2D* Conv3D* DepthwiseConv2dNative*", Trait.MISHANDLES_EMPTY
+)  # oneDNN gives the operand's shape
 
 
 class _Convolution(Geometry):
     """The labels of the input `x`, the filter `f` and the output `y`, whichever of them is the result."""
 
-    def __init__(self, node: Node, image: Sequence[Dim], kernel: Sequence[Dim], *outputs: Sequence[Dim]) -> None:
+    def __init__(
+        self, node: Node, image: Sequence[Dim], kernel: Sequence[Dim], *outputs: Sequence[Dim]
+    ) -> None:
         super().__init__(node.attrs, image, kernel[:-2], node.attrs["strides"])
         self.sizes: dict[Label, Dim] = {"in": kernel[-2], "out": kernel[-1]}
         channels = image[self.channel]
         count = dims.quotient(channels, kernel[-2])
-        is_known = isinstance(count, int) and (count < 2 or dims.quotient(kernel[-1], count) is not None)
-        is_dynamic = not is_known and not node.op.startswith("Depthwise")  # the groups, or the outputs of each
+        is_known = isinstance(count, int) and (
+            count < 2 or dims.quotient(kernel[-1], count) is not None
+        )
+        is_dynamic = not is_known and not node.op.startswith(
+            "Depthwise"
+        )  # the groups, or the outputs of each
         self.groups = Groups(channels, kernel, is_dynamic)
         source: Entry = "in"
         target: Entry = "out"
@@ -48,14 +56,22 @@ class _Convolution(Geometry):
             self.sizes |= {"group": count, "out": kernel[-1] // count}
             source, target, filter_target = ("group", "in"), ("group", "out"), ("group", "out")
         self.x, self.y = self.image(source), self.image(target, is_output=True)
-        self.f: list[Entry] = [*map(Whole, kernel[:-2]), "in", filter_target]
-        flops = dims.product([2, image[0], *kernel, *(window.count for window in self.windows.values())])
-        self.options: dict[str, Any] = {"special": self.special, "fragile": True, "flops": flops}
+        self.f: list[Entry] = [*map(Unsplit, kernel[:-2]), "in", filter_target]
+        flops = dims.product(
+            [2, image[0], *kernel, *(window.count for window in self.windows.values())]
+        )
+        self.options: dict[str, Any] = {
+            "special": self.special,
+            "fails_on_empty": True,
+            "flops": flops,
+        }
         self.options["requires"] = self.requirements(*outputs)
         if is_dynamic:
             self.options["requires"] += self.groups.requirements()
             self.options |= {"special": [*self.special, "in"], "ranged": ["out"]}
-            self.options["usually_equal"] = [] if isinstance(count, int) else [(kernel[-2], channels)]
+            self.options["usually_equal"] = (
+                [] if isinstance(count, int) else [(kernel[-2], channels)]
+            )
 
     def fetched_image(self, op: Expansion, image: Sharded) -> Sharded:
         """With its halos, and with the channels of all groups."""
@@ -83,7 +99,9 @@ def _gradient(device: Local, *operands: Operand, **attrs: object) -> Ref:
 def convolution(node: Node) -> Rule:
     c = _Convolution(node, node.inputs[0].dims, node.inputs[1].dims)
 
-    c.options["requires"] += [requirements.not_empty(size, "the filter") for size in node.inputs[1].dims]
+    c.options["requires"] += [
+        requirements.not_empty(size, "the filter") for size in node.inputs[1].dims
+    ]
 
     def convolved(device: Local, image: Ref, **attrs: Any) -> Ref:
         kernel = c.groups.with_all_outputs(device, device.inputs[1], c.rank - 1)
@@ -99,7 +117,16 @@ def convolution(node: Node) -> Rule:
         return op.local(windowed, [c.fetched_image(op, op.given[0]), op.given[1]])
 
     summed: dict[Label, Reducer] = {"in": Reducer.ADD}
-    return Rule([c.x, c.f], [c.y], c.sizes, summed, emit=unsplit, expand=expand, parts=[windowed], **c.options)
+    return Rule(
+        [c.x, c.f],
+        [c.y],
+        c.sizes,
+        summed,
+        emit=unsplit,
+        expand=expand,
+        emit_hooks=[windowed],
+        **c.options,
+    )
 
 
 @rule("Conv2DBackpropInput Conv2DBackpropInputV2 Conv3DBackpropInput Conv3DBackpropInputV2")
@@ -118,17 +145,23 @@ def input_gradient(node: Node) -> Rule:
         requirements.equal(image[c.channel], depth, "the channels must be the filter's"),
     ]
 
-    def transposed(device: Local, shape: Sequence[Dim], weights: Ref, gradient: Ref, **attrs: Any) -> Ref:
+    def transposed(
+        device: Local, shape: Sequence[Dim], weights: Ref, gradient: Ref, **attrs: Any
+    ) -> Ref:
         weights = c.groups.with_all_outputs(device, weights, c.rank - 1)
         gradient = c.groups.with_all_outputs(device, gradient, c.channel)
         wide = c.groups.widened(device, shape, c.channel, "in")
-        return c.groups.own_part(device, _gradient(device, wide, weights, gradient, **attrs), c.channel, "in")
+        return c.groups.own_part(
+            device, _gradient(device, wide, weights, gradient, **attrs), c.channel, "in"
+        )
 
     def unsplit(device: Local) -> Ref:
         return transposed(device, device.shape(), device.inputs[1], device.inputs[2])
 
     def windowed(device: Local) -> Ref:
-        return c.cropped(device, transposed(device, c.span_shape(device), *device.inputs.values(), **c.unpadded))
+        return c.cropped(
+            device, transposed(device, c.span_shape(device), *device.inputs.values(), **c.unpadded)
+        )
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         weights = op.fetch(op.given[1], c.groups.fetches(op, c.rank - 2, kernel[-2]))
@@ -136,7 +169,16 @@ def input_gradient(node: Node) -> Rule:
 
     summed: dict[Label, Reducer] = {"out": Reducer.ADD}
     operands = [sizes_operand, c.f, c.y]
-    return Rule(operands, [c.x], c.sizes, summed, emit=unsplit, expand=expand, parts=[windowed], **c.options)
+    return Rule(
+        operands,
+        [c.x],
+        c.sizes,
+        summed,
+        emit=unsplit,
+        expand=expand,
+        emit_hooks=[windowed],
+        **c.options,
+    )
 
 
 @rule("Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv3DBackpropFilter Conv3DBackpropFilterV2")
@@ -148,7 +190,9 @@ def filter_gradient(node: Node) -> Rule:
     def correlated(device: Local, image: Ref, gradient: Ref, **attrs: Any) -> Ref:
         gradient = c.groups.with_all_outputs(device, gradient, c.channel)
         wide = c.groups.widened(device, device.shape(), c.rank - 1, "out")
-        return c.groups.own_part(device, _gradient(device, image, wide, gradient, **attrs), c.rank - 1, "out")
+        return c.groups.own_part(
+            device, _gradient(device, image, wide, gradient, **attrs), c.rank - 1, "out"
+        )
 
     def unsplit(device: Local) -> Ref:
         return correlated(device, device.inputs[0], device.inputs[2])
@@ -161,4 +205,13 @@ def filter_gradient(node: Node) -> Rule:
 
     summed: dict[Label, Reducer] = dict.fromkeys((0, *c.windows), Reducer.ADD)
     operands = [c.x, sizes_operand, c.y]
-    return Rule(operands, [c.f], c.sizes, summed, emit=unsplit, expand=expand, parts=[windowed], **c.options)
+    return Rule(
+        operands,
+        [c.f],
+        c.sizes,
+        summed,
+        emit=unsplit,
+        expand=expand,
+        emit_hooks=[windowed],
+        **c.options,
+    )

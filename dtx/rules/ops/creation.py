@@ -3,11 +3,31 @@
 import math
 
 from dtx.emit import Ref
-from dtx.ir import INDICES, Dim, DType, Node, RawAttr, Requirement, Value, dims, proofs, requirements
-from dtx.ir.passes import source
-from dtx.rules.declaration import UNUSED, WHOLE, Entry, Misfit, Resized, Rule, Whole, rule
+from dtx.ir import (
+    INDICES,
+    Dim,
+    DType,
+    Node,
+    RawAttr,
+    Requirement,
+    Value,
+    dims,
+    proofs,
+    requirements,
+)
+from dtx.ir.traversal import source
+from dtx.rules.declaration import (
+    UNSPLIT,
+    UNUSED,
+    Entry,
+    InvalidOperands,
+    Resized,
+    Rule,
+    Unsplit,
+    rule,
+)
 from dtx.rules.expansion import Local, with_own_shape
-from dtx.rules.operands import axis_in, elements, integers, labels, plain, rebuilt
+from dtx.rules.helpers.operands import axis_in, elements, integers, labels, plain, rebuilt
 from dtx.rules.traits import Trait, has
 
 _EXACT_BELOW = {DType.float32: 2**24, DType.float64: 2**53}
@@ -21,16 +41,18 @@ def constant(node: Node) -> Rule:
 
     def emit(device: Local) -> Ref:
         return (
-            device.ints(array, dtype) if dtype in INDICES and array.dtype == object else device.constant(array, dtype)
+            device.ints(array, dtype)
+            if dtype in INDICES and array.dtype == object
+            else device.constant(array, dtype)
         )
 
-    return Rule([], [[Whole(size) for size in array.shape]], emit=emit)
+    return Rule([], [[Unsplit(size) for size in array.shape]], emit=emit)
 
 
 @rule("Shape ShapeN VariableShape Size Rank", Trait.ANY_RANK | Trait.SHAPE_ONLY | Trait.TAKES_LISTS)
 def shape(node: Node) -> Rule:
     """These are folded from the global shape. They run, on a whole operand, only where its rank is unknown."""
-    return Rule([], [[] if node.op in ("Size", "Rank") else [WHOLE]] * len(node.outputs))
+    return Rule([], [[] if node.op in ("Size", "Rank") else [UNSPLIT]] * len(node.outputs))
 
 
 @rule("BroadcastGradientArgs", Trait.SHAPE_ONLY)
@@ -38,19 +60,26 @@ def gradient_axes(node: Node) -> Rule:
     """It is folded where each size is known to be stretched, or known not to be."""
     shapes = [elements(value)[::-1] if value.is_known else [] for value in node.inputs]
     open_pairs = [pair for pair in zip(*shapes, strict=False) if not any(map(proofs.is_unit, pair))]
-    return Rule([], [[WHOLE]] * 2, prefers_equal=open_pairs)
+    return Rule([], [[UNSPLIT]] * 2, prefers_equal=open_pairs)
 
 
 @rule("BroadcastArgs ConcatOffset InvertPermutation ListDiff", Trait.SHAPE_ONLY)
 def of_index_vectors(node: Node) -> Rule:
     same_length = node.op in ("ConcatOffset", "InvertPermutation")
-    return Rule([], [[Whole(node.inputs[-1].dims[0] if same_length else None)]] * len(node.outputs))
+    return Rule(
+        [], [[Unsplit(node.inputs[-1].dims[0] if same_length else None)]] * len(node.outputs)
+    )
 
 
 @rule("Fill")
 def fill(node: Node) -> Rule:
     sizes = elements(node.inputs[0])
-    return Rule([rebuilt(node.inputs[0])], [labels(len(sizes))], dict(enumerate(sizes)), emit=with_own_shape(0))
+    return Rule(
+        [rebuilt(node.inputs[0])],
+        [labels(len(sizes))],
+        dict(enumerate(sizes)),
+        emit=with_own_shape(0),
+    )
 
 
 @rule("BroadcastTo")
@@ -58,13 +87,19 @@ def broadcast_to(node: Node) -> Rule:
     value, sizes = node.inputs[0], elements(node.inputs[1])
     offset = len(sizes) - value.rank
     if offset < 0:
-        raise Misfit("the target has fewer dimensions than the operand")
-    operand: list[Entry] = [WHOLE if size == 1 else offset + dim for dim, size in enumerate(value.dims)]
+        raise InvalidOperands("the target has fewer dimensions than the operand")
+    operand: list[Entry] = [
+        UNSPLIT if size == 1 else offset + dim for dim, size in enumerate(value.dims)
+    ]
     operands = [operand, rebuilt(node.inputs[1])]
     if node.inputs[1].is_known and tuple(sizes) == value.dims:
         return Rule([labels(value), UNUSED], [labels(value)], copies=True)
     return Rule(
-        operands, [labels(len(sizes))], dict(enumerate(sizes)), emit=with_own_shape(1), broadcasts=plain(operand)
+        operands,
+        [labels(len(sizes))],
+        dict(enumerate(sizes)),
+        emit=with_own_shape(1),
+        broadcasts=plain(operand),
     )
 
 
@@ -83,12 +118,19 @@ def _range_bounds(node: Node) -> tuple[Dim, Dim, int, list[Requirement]] | None:
     if dtype in INDICES:
         if not node.inputs[2].is_known:
             return None
-        return elements(node.inputs[0])[0], elements(node.inputs[1])[0], integers(node.inputs[2])[0], []
+        return (
+            elements(node.inputs[0])[0],
+            elements(node.inputs[1])[0],
+            integers(node.inputs[2])[0],
+            [],
+        )
     first, last, step = map(_whole_number, node.inputs) if dtype in _EXACT_BELOW else [None] * 3
     if first is None or last is None or not isinstance(step, int):
         return None
     reach = dims.distance(first, 0) + dims.distance(last, 0) + abs(step)
-    exact = requirements.at_most(reach, _EXACT_BELOW[dtype], f"its numbers must be exact in {dtype}").assumed()
+    exact = requirements.at_most(
+        reach, _EXACT_BELOW[dtype], f"its numbers must be exact in {dtype}"
+    ).assumed()
     return None if dims.at_most(exact.slack, -1) else (first, last, step, [exact])
 
 
@@ -96,13 +138,19 @@ def _range_bounds(node: Node) -> tuple[Dim, Dim, int, list[Requirement]] | None:
 def arange(node: Node) -> Rule:
     if (bounds := _range_bounds(node)) is None:
         known = [
-            value.constant for value in node.inputs if value.constant is not None and value.constant.dtype != object
+            value.constant
+            for value in node.inputs
+            if value.constant is not None and value.constant.dtype != object
         ]
-        count = math.ceil(abs((known[1] - known[0]) / known[2])) if len(known) == 3 and known[2] else None
-        return Rule([], [[Whole(count)]], fails=True)
+        count = (
+            math.ceil(abs((known[1] - known[0]) / known[2]))
+            if len(known) == 3 and known[2]
+            else None
+        )
+        return Rule([], [[Unsplit(count)]], fails=True)
     start, limit, step, requires = bounds
     if step == 0:
-        raise Misfit("the step must not be 0")
+        raise InvalidOperands("the step must not be 0")
     ends = (start, limit) if step > 0 else (limit, start)
     size = dims.maximum(dims.ceil_divide(ends[1] - ends[0], abs(step)), 0)
 
@@ -126,7 +174,9 @@ def one_hot(node: Node) -> Rule:
         block = device.range("depth")
         if block.start == 0:
             return device.changed({1: block.count})
-        own = device.op("Sub", device.cast(device.inputs[0], DType.int64), device.ints(block.start, DType.int64))
+        own = device.op(
+            "Sub", device.cast(device.inputs[0], DType.int64), device.ints(block.start, DType.int64)
+        )
         return device.changed({0: own, 1: block.count}, TI=DType.int64)
 
     return Rule([labels(indices), rebuilt(node.inputs[1])], [result], emit=emit, indexes=(0, depth))

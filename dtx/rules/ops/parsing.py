@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from dtx.ir import Node, ShapeAttr, Span
-from dtx.rules.declaration import Rule, RunsWhole, Whole, rule
-from dtx.rules.rowwise import RowWise
+from dtx.rules.declaration import CannotShard, Rule, Unsplit, rule
+from dtx.rules.helpers.rowwise import RowWise
 
 
 def _records(node: Node) -> RowWise:
     records, names = node.inputs[:2]
     if records.rank != 1:
-        raise RunsWhole("it parses a single record")
+        raise CannotShard("it parses a single record")
     if names.rank != 1 or not (names.dims[0] == 0 or names.shape == records.shape):
-        raise RunsWhole("its names are not known to be none, or one for each record")
+        raise CannotShard("its names are not known to be none, or one for each record")
     rows = RowWise(node, Span(records.dims[0]))
     rows.takes_rows(0, *([] if names.dims[0] == 0 else [1]))
     return rows
@@ -27,16 +27,18 @@ def _sparse(rows: RowWise, slots: Iterator[int], count: int, rank: int) -> None:
         rows.gives_sparse(indices, values, rows.usual(rank - 1), rows.gives_shape(shape, rank))
 
 
-def _features(rows: RowWise, slots: Iterator[int], sparse: int, shapes: Sequence[ShapeAttr], ragged: int) -> None:
+def _features(
+    rows: RowWise, slots: Iterator[int], sparse: int, shapes: Sequence[ShapeAttr], ragged: int
+) -> None:
     """The defaults of the dense features are the last operands."""
     _sparse(rows, slots, sparse, 2)
     for default, shape in enumerate(shapes, len(rows.node.inputs) - len(shapes)):
         if shape.dims is None or None in shape.dims[1:]:
-            raise RunsWhole("the shape of a dense feature is not known")
+            raise CannotShard("the shape of a dense feature is not known")
         if None in shape.dims:
-            rows.gives_padded(next(slots), default, *map(Whole, shape.dims[1:]))
+            rows.gives_padded(next(slots), default, *map(Unsplit, shape.dims[1:]))
         else:
-            rows.gives_rows(next(slots), *map(Whole, shape.dims))
+            rows.gives_rows(next(slots), *map(Unsplit, shape.dims))
     for values, splits in zip(_take(slots, ragged), _take(slots, ragged), strict=True):
         rows.gives_splits(splits, rows.gives_entries(values, rows.usual()))
 
@@ -57,12 +59,12 @@ def parse_sequence_example(node: Node) -> Rule:
     _sparse(rows, slots, attrs["Nfeature_list_sparse"], 3)
     for shape in attrs["feature_list_dense_shapes"]:
         if shape.dims is None or None in shape.dims:
-            raise RunsWhole("the shape of a dense feature is not known")
-        rows.gives_padded(next(slots), None, *map(Whole, shape.dims))
+            raise CannotShard("the shape of a dense feature is not known")
+        rows.gives_padded(next(slots), None, *map(Unsplit, shape.dims))
     for slot in _take(slots, attrs["Nfeature_list_dense"]):
         rows.gives_rows(slot)
     if attrs.get("feature_list_ragged_value_types"):
-        raise RunsWhole("it has a ragged feature list")
+        raise CannotShard("it has a ragged feature list")
     return rows.rule()
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from dtx.emit import Ref
 from dtx.ir import FLOATS, Dim, DType, Node, dims, requirements
-from dtx.rules.declaration import Rule, RunsWhole, rule
+from dtx.rules.declaration import CannotShard, Rule, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
-from dtx.rules.operands import elements, integers, rebuilt
+from dtx.rules.helpers.operands import elements, integers, rebuilt
+from dtx.rules.helpers.windows import Geometry, overhang, pad
 from dtx.rules.traits import Trait
-from dtx.rules.windows import Geometry, overhang, pad
 from dtx.spmd import Sharded
 
 
@@ -20,17 +20,35 @@ class _Pooling(Geometry):
     def __init__(self, node: Node, image: Sequence[Dim]) -> None:
         in_operands = node.op.endswith("V2")
         ksize, strides = (
-            map(integers, node.inputs[-2:]) if in_operands else (node.attrs["ksize"], node.attrs["strides"])
+            map(integers, node.inputs[-2:])
+            if in_operands
+            else (node.attrs["ksize"], node.attrs["strides"])
         )
         channel = 1 if node.attrs["data_format"][1] == "C" else len(image) - 1
-        if {ksize[0], ksize[channel], strides[0], strides[channel]} != {1} or "VECT" in node.attrs["data_format"]:
-            raise RunsWhole("it pools over the batch or the channels")
-        super().__init__(node.attrs, image, [k for dim, k in enumerate(ksize) if dim not in (0, channel)], strides)
+        if {ksize[0], ksize[channel], strides[0], strides[channel]} != {1} or "VECT" in node.attrs[
+            "data_format"
+        ]:
+            raise CannotShard("it pools over the batch or the channels")
+        super().__init__(
+            node.attrs,
+            image,
+            [k for dim, k in enumerate(ksize) if dim not in (0, channel)],
+            strides,
+        )
         self.x, self.y = self.image(channel), self.image(channel, is_output=True)
-        self._attrs = {"ksize": ksize, "strides": strides, "padding": "VALID", "data_format": node.attrs["data_format"]}
+        self._attrs = {
+            "ksize": ksize,
+            "strides": strides,
+            "padding": "VALID",
+            "data_format": node.attrs["data_format"],
+        }
 
     def options(self, *outputs: Sequence[Dim]) -> dict[str, Any]:
-        return {"special": self.special, "fragile": True, "requires": self.requirements(*outputs)}
+        return {
+            "special": self.special,
+            "fails_on_empty": True,
+            "requires": self.requirements(*outputs),
+        }
 
     def pool(self, device: Local, kind: str, padded: Ref) -> Ref:
         return device.op(f"{kind}Pool{'3D' if self.rank == 5 else ''}", padded, **self._attrs)
@@ -41,8 +59,13 @@ class _Pooling(Geometry):
         amounts = {dim: overhang(span, self.windows[dim].size) for dim, span in spans.items()}
         if not any(amount != 0 for pair in amounts.values() for amount in pair):
             return ref
-        real = [spans[dim].count - amounts[dim][0] - amounts[dim][1] if dim in spans else 1 for dim in range(self.rank)]
-        share = self.pool(device, "Avg", pad(device, device.fill(real, 1, DType.float32), self.rank, amounts))
+        real = [
+            spans[dim].count - amounts[dim][0] - amounts[dim][1] if dim in spans else 1
+            for dim in range(self.rank)
+        ]
+        share = self.pool(
+            device, "Avg", pad(device, device.fill(real, 1, DType.float32), self.rank, amounts)
+        )
         return device.op("RealDiv", ref, device.cast(share, ref.dtype))
 
 
@@ -62,7 +85,7 @@ def pool(node: Node) -> Rule:
     def expand(op: Expansion) -> Sequence[Sharded]:
         return op.local(windowed, {**op.given, 0: p.with_halo(op, op.given[0])})
 
-    return Rule([p.x], [p.y], expand=expand, parts=[windowed], **p.options())
+    return Rule([p.x], [p.y], expand=expand, emit_hooks=[windowed], **p.options())
 
 
 @rule(
@@ -76,7 +99,9 @@ def max_pool_gradient(node: Node) -> Rule:
     def windowed(device: Local) -> Ref:
         image = p.padded(device, device.inputs[0], _lowest(node.inputs[0].dtype), backward)
         gradient = device.inputs[2] if backward else p.padded(device, device.inputs[2])
-        result = device.changed({0: image, 1: p.pool(device, "Max", image), 2: gradient}, **p.unpadded)[0]
+        result = device.changed(
+            {0: image, 1: p.pool(device, "Max", image), 2: gradient}, **p.unpadded
+        )[0]
         return p.cropped(device, result) if backward else result
 
     def expand(op: Expansion) -> Sequence[Sharded]:
@@ -85,9 +110,11 @@ def max_pool_gradient(node: Node) -> Rule:
         return op.local(windowed, {0: p.with_halo(op, op.given[0], backward), 2: gradient, **rest})
 
     options = p.options(*(value.dims for value in node.inputs[1 : 3 if backward else 2]))
-    options["requires"] += [] if backward else map(requirements.equal, node.inputs[0].dims, node.inputs[2].dims)
+    options["requires"] += (
+        [] if backward else map(requirements.equal, node.inputs[0].dims, node.inputs[2].dims)
+    )
     given, result = (p.y, p.x) if backward else (p.x, p.y)
-    return Rule([p.x, p.y, given], [result], expand=expand, parts=[windowed], **options)
+    return Rule([p.x, p.y, given], [result], expand=expand, emit_hooks=[windowed], **options)
 
 
 @rule("AvgPoolGrad AvgPool3DGrad")
@@ -103,8 +130,12 @@ def average_pool_gradient(node: Node) -> Rule:
 
     options = p.options(node.inputs[1].dims)
     if node.op == "AvgPoolGrad":
-        pixels = dims.product(size for dim, size in enumerate(node.inputs[1].dims) if dim != p.channel)
-        options["requires"].append(requirements.not_empty(sizes[p.channel], "the channels").unless(-pixels))
+        pixels = dims.product(
+            size for dim, size in enumerate(node.inputs[1].dims) if dim != p.channel
+        )
+        options["requires"].append(
+            requirements.not_empty(sizes[p.channel], "the channels").unless(-pixels)
+        )
     options["sizes"] = {dim: sizes[dim] for dim in (0, p.channel)}
     operands, emit = [rebuilt(node.inputs[0]), p.y], with_own_shape(0)
-    return Rule(operands, [p.x], emit=emit, expand=expand, parts=[windowed], **options)
+    return Rule(operands, [p.x], emit=emit, expand=expand, emit_hooks=[windowed], **options)

@@ -4,20 +4,32 @@ from collections.abc import Sequence
 
 from dtx.emit import Emitter, Ref
 from dtx.ir import INTEGERS, DType, Node, dims
-from dtx.rules.declaration import SUMS, Entry, Rule, Whole, rule
+from dtx.rules.declaration import SUMS, Entry, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.operands import axes_in, axis_in, labels
+from dtx.rules.helpers.operands import axes_in, axis_in, labels
+from dtx.rules.helpers.xla_semantics import without_nan
 from dtx.rules.traits import Trait
-from dtx.rules.xla_meaning import without_nan
 from dtx.sharding import Reducer
 from dtx.spmd import Combine, Label, Sharded
 
-_REDUCERS = {"Sum": "Add", "Prod": "Mul", "Min": "Min", "Max": "Max", "Any": "Any", "All": "All", "Mean": "Add"}
+_REDUCERS = {
+    "Sum": "Add",
+    "Prod": "Mul",
+    "Min": "Min",
+    "Max": "Max",
+    "Any": "Any",
+    "All": "All",
+    "Mean": "Add",
+}
 
 
 def _remaining(node: Node, axes: Sequence[int]) -> list[Entry]:
     keep = node.attrs.get("keep_dims", False)
-    return [Whole(1) if dim in axes else dim for dim in range(node.inputs[0].rank) if keep or dim not in axes]
+    return [
+        Unsplit(1) if dim in axes else dim
+        for dim in range(node.inputs[0].rank)
+        if keep or dim not in axes
+    ]
 
 
 @rule("Sum Prod Min Max Any All", Trait.REDUCES)
@@ -25,7 +37,9 @@ def reduction(node: Node) -> Rule:
     axes, reducer = axes_in(node.inputs[1], node.inputs[0].rank), Reducer(_REDUCERS[node.op])
     linear: dict[Reducer, Reducer] = SUMS if reducer == Reducer.ADD else {reducer: reducer}
     reduced: dict[Label, Reducer] = dict.fromkeys(axes, reducer)
-    declared = Rule([labels(node.inputs[0])], [_remaining(node, axes)], reduce=reduced, linear=linear)
+    declared = Rule(
+        [labels(node.inputs[0])], [_remaining(node, axes)], reduce=reduced, linear=linear
+    )
 
     def skipping_nan(device: Local) -> list[Ref]:
         """XLA passes over NaN unless it is the only element. A block of one must too, since there are others."""
@@ -43,7 +57,11 @@ def reduction(node: Node) -> Rule:
 @rule("ReduceJoin")
 def reduce_join(node: Node) -> Rule:
     value = node.inputs[0]
-    return Rule([labels(value)], [_remaining(node, axes_in(node.inputs[1], value.rank))], fragile=True)
+    return Rule(
+        [labels(value)],
+        [_remaining(node, axes_in(node.inputs[1], value.rank))],
+        fails_on_empty=True,
+    )
 
 
 @rule("Mean", Trait.REDUCES)
@@ -57,13 +75,17 @@ def mean(node: Node) -> Rule:
         if not any(device.axes(axis) for axis in axes):
             return device.unchanged()
         total = device.op("Sum", device.inputs[0], axes, keep_dims=keep)
-        divisor = dims.maximum(count, 1) if value.dtype.numpy.kind == "c" else count  # Of no complex numbers it is 0.
+        divisor = (
+            dims.maximum(count, 1) if value.dtype.numpy.kind == "c" else count
+        )  # Of no complex numbers it is 0.
         return device.op("RealDiv", total, device.number(divisor, total.dtype))
 
     def truncated(op: Expansion) -> Sharded:
         wide = op.cast(op.given[0], DType.uint64 if value.dtype == DType.uint64 else DType.int64)
         total = op.settled(op.apply("Sum", wide, axes, keep_dims=keep))
-        divisor = count if node.compiled else dims.maximum(count, 1)  # XLA does divide by zero, and gets -1.
+        divisor = (
+            count if node.compiled else dims.maximum(count, 1)
+        )  # XLA does divide by zero, and gets -1.
         return op.cast(op.apply("Div", total, op.constant(divisor, wide.dtype)), value.dtype)
 
     declared = reduction(node)
@@ -79,17 +101,29 @@ def euclidean_norm(node: Node) -> Rule:
 
     def expand(op: Expansion) -> Sharded:
         value = op.widened(op.given[0])
-        squares = op.apply("Mul", value, op.apply("Conj", value) if "complex" in value.dtype.name else value)
+        squares = op.apply(
+            "Mul", value, op.apply("Conj", value) if "complex" in value.dtype.name else value
+        )
         root = op.apply("Sqrt", op.apply("Sum", squares, axes, keep_dims=node.attrs["keep_dims"]))
         return op.cast(root, node.outputs[0].dtype)
 
     whole = axes if node.inputs[0].dtype in INTEGERS else ()
-    return Rule([labels(node.inputs[0])], [_remaining(node, axes)], whole=whole, special=axes, expand=expand)
+    return Rule(
+        [labels(node.inputs[0])],
+        [_remaining(node, axes)],
+        unsplit=whole,
+        special=axes,
+        expand=expand,
+    )
 
 
 @rule("L2Loss")
 def l2_loss(node: Node) -> Rule:
-    return Rule([labels(node.inputs[0])], [[]], reduce=dict.fromkeys(range(node.inputs[0].rank), Reducer.ADD))
+    return Rule(
+        [labels(node.inputs[0])],
+        [[]],
+        reduce=dict.fromkeys(range(node.inputs[0].rank), Reducer.ADD),
+    )
 
 
 @rule("XlaReduce XlaVariadicReduce XlaVariadicReduceV2", Trait.REDUCES)
@@ -102,7 +136,10 @@ def variadic_reduce(node: Node) -> Rule:
         stacks = [device.op("Pack", *refs) for refs in members[:count]]
         operands = [*stacks, *(refs[0] for refs in members[count:])]
         added = device.node(
-            node.op, operands, node.attrs | {"dimensions_to_reduce": [0]}, [ref.dtype for ref in stacks]
+            node.op,
+            operands,
+            node.attrs | {"dimensions_to_reduce": [0]},
+            [ref.dtype for ref in stacks],
         )
         return [Ref(added, slot) for slot in range(count)]
 
@@ -112,4 +149,10 @@ def variadic_reduce(node: Node) -> Rule:
         results = [op.result(at) for at in range(count)]
         return op.builder.add(Combine(node, [*op.default(), *starts], results, over, count)).outputs
 
-    return Rule([labels(rank)] * count, [_remaining(node, axes)] * count, special=axes, expand=expand, merge=merge)
+    return Rule(
+        [labels(rank)] * count,
+        [_remaining(node, axes)] * count,
+        special=axes,
+        expand=expand,
+        merge=merge,
+    )

@@ -8,14 +8,14 @@ import numpy as np
 
 from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, Requirement, dims, requirements
-from dtx.rules.declaration import UNUSED, WHOLE, Entry, Resized, Rule, Whole, rule
+from dtx.rules.declaration import UNSPLIT, UNUSED, Entry, Resized, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
-from dtx.rules.operands import elements, rebuilt
+from dtx.rules.helpers.operands import elements, rebuilt
 from dtx.sharding import Reducer, Run
 from dtx.spmd import Sharded
 
 _SPATIAL = (1, 2)
-_IMAGES: list[Entry] = [WHOLE, WHOLE, WHOLE, "channel"]
+_IMAGES: list[Entry] = [UNSPLIT, UNSPLIT, UNSPLIT, "channel"]
 _NUMPY: dict[str, Callable[..., Any]] = {
     "AddV2": np.add,
     "Sub": np.subtract,
@@ -36,7 +36,9 @@ class _Axis:
     size: Dim
     count: Dim
 
-    def taps(self, rows: Any, op: Callable[..., Any], number: Callable[[Any], Any]) -> list[tuple[Any, Any]]:
+    def taps(
+        self, rows: Any, op: Callable[..., Any], number: Callable[[Any], Any]
+    ) -> list[tuple[Any, Any]]:
         """For these output rows, the input rows that each draws on and their weights, in the kernel's own floats.
 
         `op` and `number` either emit nodes or compute with NumPy, so that both agree to the bit.
@@ -50,10 +52,20 @@ class _Axis:
             return op("Minimum", op("Maximum", index, number(0)), number(self.size - 1))
 
         if "Nearest" in self.node.op:
-            return [(inside(op("Floor", op("AddV2", place, half) if attrs["align_corners"] else place)), None)]
+            return [
+                (
+                    inside(
+                        op("Floor", op("AddV2", place, half) if attrs["align_corners"] else place)
+                    ),
+                    None,
+                )
+            ]
         place = op("Sub", place, half) if attrs["half_pixel_centers"] else place
         weight = op("Sub", place, op("Floor", place))
-        return [(inside(op("Floor", place)), op("Sub", number(1), weight)), (inside(op("Ceil", place)), weight)]
+        return [
+            (inside(op("Floor", place)), op("Sub", number(1), weight)),
+            (inside(op("Ceil", place)), weight),
+        ]
 
     def device_taps(self, device: Local, rows: Run, first: Dim) -> list[tuple[Ref, Ref | None]]:
         """The taps as tensors, with the input rows counted from `first`."""
@@ -65,12 +77,22 @@ class _Axis:
                 else device.number(value, DType.float32)
             )
 
-        taps = self.taps(device.cast(device.op("Range", rows.start, rows.stop, 1), DType.float32), device.op, number)
-        return [(device.op("Sub", device.cast(index, DType.int32), first), weight) for index, weight in taps]
+        taps = self.taps(
+            device.cast(device.op("Range", rows.start, rows.stop, 1), DType.float32),
+            device.op,
+            number,
+        )
+        return [
+            (device.op("Sub", device.cast(index, DType.int32), first), weight)
+            for index, weight in taps
+        ]
 
     def _table(self) -> Any:
         rows = np.arange(self.count, dtype=np.float32)  # type: ignore[arg-type]
-        return np.array([index for index, _ in self.taps(rows, lambda op, *xs: _NUMPY[op](*xs), np.float32)], np.int64)
+        return np.array(
+            [index for index, _ in self.taps(rows, lambda op, *xs: _NUMPY[op](*xs), np.float32)],
+            np.int64,
+        )
 
     def sources(self, rows: Run) -> Run:
         """The input rows that these output rows draw on."""
@@ -109,7 +131,10 @@ def _not_empty(*sizes: Dim) -> list[Requirement]:
 @rule("ResizeBilinear ResizeNearestNeighbor")
 def resize(node: Node) -> Rule:
     before, after = node.inputs[0].dims[1:3], elements(node.inputs[1])
-    axes = {dim: _Axis(node, size, count) for dim, size, count in zip(_SPATIAL, before, after, strict=True)}
+    axes = {
+        dim: _Axis(node, size, count)
+        for dim, size, count in zip(_SPATIAL, before, after, strict=True)
+    }
 
     def unless_copied(device: Local, interpolated: Ref, copied: Ref) -> Ref:
         """TensorFlow's kernel copies an image that keeps its size, so that infinity stays. XLA's does not."""
@@ -123,7 +148,9 @@ def resize(node: Node) -> Rule:
         if not any(map(device.axes, _SPATIAL)):
             return device.same(device.inputs[0], after)[0]
         image = device.cast(device.inputs[0], node.outputs[0].dtype)
-        for dim in reversed(_SPATIAL):  # In the kernel's own order, which decides whether infinity becomes NaN.
+        for dim in reversed(
+            _SPATIAL
+        ):  # In the kernel's own order, which decides whether infinity becomes NaN.
             rows = device.range(dim, axes[dim].count)
             first = axes[dim].sources(rows).start if device.axes(dim) else 0
             (index, _), *second = axes[dim].device_taps(device, rows, first)
@@ -131,79 +158,128 @@ def resize(node: Node) -> Rule:
             for index, weight in second:
                 assert weight is not None
                 rise = device.op("Sub", device.op("GatherV2", image, index, dim), lower)
-                between = device.op("AddV2", lower, device.op("Mul", rise, _along(device, weight, dim, image.dtype)))
+                between = device.op(
+                    "AddV2", lower, device.op("Mul", rise, _along(device, weight, dim, image.dtype))
+                )
                 lower = unless_copied(device, between, lower)
             image = lower
         return image
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        wanted = {d: (d, [[a.sources(rows)] for rows in op.blocks(d, a.count)]) for d, a in axes.items() if op.axes(d)}
+        wanted = {
+            d: (d, [[a.sources(rows)] for rows in op.blocks(d, a.count)])
+            for d, a in axes.items()
+            if op.axes(d)
+        }
         return op.local(None, [op.fetch(op.given[0], wanted, "Halo")])
 
     operands = [_image(before), rebuilt(node.inputs[1])]
     requires = _not_empty(*before, *after, node.inputs[0].dims[3])
-    return Rule(operands, [_image(after)], emit=emit, expand=expand, special=_SPATIAL, fragile=True, requires=requires)
+    return Rule(
+        operands,
+        [_image(after)],
+        emit=emit,
+        expand=expand,
+        special=_SPATIAL,
+        fails_on_empty=True,
+        requires=requires,
+    )
 
 
 @rule("ResizeBilinearGrad ResizeNearestNeighborGrad")
 def resize_gradient(node: Node) -> Rule:
     is_bilinear, after = "Bilinear" in node.op, node.inputs[0].dims[1:3]
     before = node.inputs[1].dims[1:3] if is_bilinear else elements(node.inputs[1])
-    axes = {dim: _Axis(node, size, count) for dim, size, count in zip(_SPATIAL, before, after, strict=True)}
+    axes = {
+        dim: _Axis(node, size, count)
+        for dim, size, count in zip(_SPATIAL, before, after, strict=True)
+    }
 
     def emit(device: Local) -> Sequence[Ref] | Ref:
         gradient = device.inputs[0]
         if not any(map(device.axes, _SPATIAL)):
             return device.same(
-                gradient, device.fill(device.shape(), 0, node.inputs[1].dtype) if is_bilinear else before
+                gradient,
+                device.fill(device.shape(), 0, node.inputs[1].dtype) if is_bilinear else before,
             )
         for dim in _SPATIAL:
-            block, order = device.range(dim, axes[dim].size), [dim, *range(1, dim), 0, *range(dim + 1, 4)]
+            block, order = (
+                device.range(dim, axes[dim].size),
+                [dim, *range(1, dim), 0, *range(dim + 1, 4)],
+            )
             targets = axes[dim].targets(block) if device.axes(dim) else Run(0, axes[dim].count)
             rows, parts = device.op("Transpose", gradient, order), []
             for index, weight in axes[dim].device_taps(device, targets, block.start):
-                share = rows if weight is None else device.op("Mul", rows, _along(device, weight, 0, rows.dtype))
-                own = device.op("SelectV2", device.op("Less", index, block.count), index, -1)  # Negatives are dropped.
+                share = (
+                    rows
+                    if weight is None
+                    else device.op("Mul", rows, _along(device, weight, 0, rows.dtype))
+                )
+                own = device.op(
+                    "SelectV2", device.op("Less", index, block.count), index, -1
+                )  # Negatives are dropped.
                 parts.append(device.op("UnsortedSegmentSum", share, own, block.count))
             gradient = device.op("Transpose", device.op("AddN", *parts), order)
         return device.cast(gradient, node.outputs[0].dtype)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        wanted = {d: (d, [[a.targets(rows)] for rows in op.blocks(d, a.size)]) for d, a in axes.items() if op.axes(d)}
+        wanted = {
+            d: (d, [[a.targets(rows)] for rows in op.blocks(d, a.size)])
+            for d, a in axes.items()
+            if op.axes(d)
+        }
         return op.local(None, [op.fetch(op.given[0], wanted, "Halo")])
 
     operands = [_image(after), UNUSED if is_bilinear else rebuilt(node.inputs[1])]
     requires = [] if is_bilinear else _not_empty(*before)
-    declared = Rule(operands, [_image(before)], emit=emit, fragile=True, requires=requires)
+    declared = Rule(operands, [_image(before)], emit=emit, fails_on_empty=True, requires=requires)
     if node.compiled:  # XLA convolves, and so spreads NaN and infinity further than the taps reach.
-        return replace(declared, whole=_SPATIAL)
+        return replace(declared, unsplit=_SPATIAL)
     return replace(declared, expand=expand, special=_SPATIAL)
 
 
 @rule("ResizeBicubic ResizeArea")
 def resize_whole_images(node: Node) -> Rule:
-    return Rule([[0, WHOLE, WHOLE, 3]], [[0, *map(Whole, elements(node.inputs[1])), 3]], fragile=True, fails=True)
+    return Rule(
+        [[0, UNSPLIT, UNSPLIT, 3]],
+        [[0, *map(Unsplit, elements(node.inputs[1])), 3]],
+        fails_on_empty=True,
+        fails=True,
+    )
 
 
 @rule("CropAndResize")
 def crop(node: Node) -> Rule:
     """A box may be of any image, so each device needs them all."""
-    crops: list[Entry] = ["box", *map(Whole, elements(node.inputs[3])), "channel"]
-    return Rule([_IMAGES, ["box", WHOLE], ["box"]], [crops], fragile=True, fails=True)
+    crops: list[Entry] = ["box", *map(Unsplit, elements(node.inputs[3])), "channel"]
+    return Rule([_IMAGES, ["box", UNSPLIT], ["box"]], [crops], fails_on_empty=True, fails=True)
 
 
 @rule("CropAndResizeGradBoxes")
 def crop_gradient_of_boxes(_: Node) -> Rule:
-    operands: list[list[Entry]] = [["box", WHOLE, WHOLE, "channel"], _IMAGES, ["box", WHOLE], ["box"]]
-    return Rule(operands, [["box", Whole(4)]], reduce={"channel": Reducer.ADD}, fragile=True, fails=True)
+    operands: list[list[Entry]] = [
+        ["box", UNSPLIT, UNSPLIT, "channel"],
+        _IMAGES,
+        ["box", UNSPLIT],
+        ["box"],
+    ]
+    return Rule(
+        operands,
+        [["box", Unsplit(4)]],
+        reduce={"channel": Reducer.ADD},
+        fails_on_empty=True,
+        fails=True,
+    )
 
 
 @rule("CropAndResizeGradImage")
 def crop_gradient_of_images(node: Node) -> Rule:
     sizes = elements(node.inputs[3])
-    crops: list[list[Entry]] = [["box", WHOLE, WHOLE, "channel"], ["box", WHOLE], ["box"]]
+    crops: list[list[Entry]] = [["box", UNSPLIT, UNSPLIT, "channel"], ["box", UNSPLIT], ["box"]]
     operands = [*crops, rebuilt(node.inputs[3])]
-    result: list[Entry] = [*map(Whole, sizes[:3]), "channel"]
-    declared = Rule(operands, [result], {"channel": sizes[3]}, {"box": Reducer.ADD}, emit=with_own_shape(3))
-    declared.fragile = declared.fails = True
+    result: list[Entry] = [*map(Unsplit, sizes[:3]), "channel"]
+    declared = Rule(
+        operands, [result], {"channel": sizes[3]}, {"box": Reducer.ADD}, emit=with_own_shape(3)
+    )
+    declared.fails_on_empty = declared.fails = True
     return declared

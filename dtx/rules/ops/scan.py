@@ -7,7 +7,7 @@ from dtx.emit import Emitter, Ref
 from dtx.ir import HALVES, DType, Node
 from dtx.rules.declaration import Rule, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.operands import axis_of, labels
+from dtx.rules.helpers.operands import axis_of, labels
 from dtx.sharding import Need, Run
 from dtx.spmd import Carry, Sharded
 
@@ -24,7 +24,9 @@ def scan(node: Node) -> Rule:
             return device.op(_FOLDS[node.op], ref, axis, keep_dims=True)
         paddings = [[int(dim == axis), 0] for dim in range(rank)]
         padded = device.op("PadV2", ref, paddings, device.constant(-math.inf, ref.dtype))
-        return device.select(device.op(node.op, padded, axis, reverse=True), rank, {axis: Run(0, 1)})
+        return device.select(
+            device.op(node.op, padded, axis, reverse=True), rank, {axis: Run(0, 1)}
+        )
 
     def total(device: Local) -> Ref:
         return fold(device, device.cast(device.inputs[0], device.results[0].dtype))
@@ -37,16 +39,27 @@ def scan(node: Node) -> Rule:
         if device.block(axis) == (device.mesh.ways(device.axes(axis)) - 1 if reverse else 0):
             return device.same(block, axis)
         # Scanning on from the carry keeps the original's order of operations within the block.
-        scanned = device.same(device.concat([block, carry] if reverse else [carry, block], axis), axis)[0]
+        scanned = device.same(
+            device.concat([block, carry] if reverse else [carry, block], axis), axis
+        )[0]
         return device.select(scanned, rank, {axis: Run(int(not reverse), device.shape()[axis])})
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         value, over = op.given[0], op.axes(axis)
         one_each = {axis: Need(over, ((Run(0, 1),),) * op.mesh.ways(over))}
-        dtype = DType.float32 if value.dtype in HALVES else value.dtype  # A total may overflow where no result does.
-        totals, carries = (op.tensor(dtype, value.dims, value.tiling, one_each) for _ in range(2))
+        dtype = (
+            DType.float32 if value.dtype in HALVES else value.dtype
+        )  # A total may overflow where no result does.
+        totals, carries = (op.tensor(dtype, value.dims, value.sharding, one_each) for _ in range(2))
         op.local(total, [value], [totals])
         op.builder.add(Carry(node, [totals], [carries], over, reverse))
         return op.local(finish, [value, carries])
 
-    return Rule([labels(rank)], [labels(rank)], special=[axis], expand=expand, parts=[total, finish], merge=merge)
+    return Rule(
+        [labels(rank)],
+        [labels(rank)],
+        special=[axis],
+        expand=expand,
+        emit_hooks=[total, finish],
+        merge=merge,
+    )

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 from dtx.ir import FLOATS, INTEGERS, DType, Node
 from dtx.rules.declaration import Rule, rule
-from dtx.rules.operands import axis_of, labels
+from dtx.rules.helpers.operands import axis_of, labels
+from dtx.rules.helpers.xla_semantics import stretches_update
 from dtx.rules.traits import Trait, has, mark
-from dtx.rules.xla_meaning import stretches_update
 
 mark("Where Unique* DynamicPartition", Trait.SIZED_BY_DATA)
 mark("MirrorPad* ScatterNd TensorScatter* ResizeBilinearGrad", Trait.REFUSES_EMPTY)
@@ -28,7 +28,9 @@ _BY_OTHER_METHODS = """
 """
 _MISHANDLING_STRIDES = "StridedSliceGrad TensorStridedSliceUpdate"
 # XLA has the algorithm ThreeFry too, and makes other numbers with Philox.
-_GENERATORS = "RngReadAndSkip RngSkip StatefulStandardNormalV2 StatefulTruncatedNormal StatefulUniform*"
+_GENERATORS = (
+    "RngReadAndSkip RngSkip StatefulStandardNormalV2 StatefulTruncatedNormal StatefulUniform*"
+)
 _DIFFERING = f"{_AT_CORNERS} {_BY_OTHER_METHODS} {_MISHANDLING_STRIDES} {_GENERATORS}"
 # XLA passes over NaN, or keeps the sign of a zero.
 _DIFFERING_ON_FLOATS = "Max Min Maximum Minimum Relu6 ClipByValue Sign Unique UniqueV2"
@@ -68,4 +70,4 @@ def is_unchecked_in_xla(node: Node) -> bool:
 def sort(node: Node) -> Rule:
     rank, count = node.inputs[0].rank, len(node.outputs)
     axis = axis_of(node.inputs[-1], rank) if node.op == "XlaVariadicSort" else rank - 1
-    return Rule([labels(rank)] * count, [labels(rank)] * count, whole=[axis])
+    return Rule([labels(rank)] * count, [labels(rank)] * count, unsplit=[axis])

@@ -1,10 +1,10 @@
 """StableHLO modules that were not opened: a whole one, one op that has no rule, or one that works on each element."""
 
 from dtx.ir import Dim, Node, requirements
-from dtx.rules.declaration import Rule, RunsWhole, Whole, rule
-from dtx.rules.operands import elements, labels, rebuilt
+from dtx.rules.declaration import CannotShard, Rule, Unsplit, rule
+from dtx.rules.helpers.operands import elements, labels, rebuilt
 from dtx.rules.traits import Trait
-from dtx.tf.xla import ELEMENTWISE, SHAPED_LIKE, SIZE_CHECK, WHY_WHOLE
+from dtx.tf.ops.xla import ELEMENTWISE, SHAPED_LIKE, SIZE_CHECK, WHY_WHOLE
 
 
 @rule("XlaCallModule", Trait.ANY_RANK)
@@ -15,14 +15,21 @@ def call_module(node: Node) -> Rule:
     models = node.attrs.get(SHAPED_LIKE, [-1] * len(node.outputs))
     shapes = [_result_shape(node, *pair) for pair in enumerate(models)]
     if WHY_WHOLE in node.attrs:
-        raise RunsWhole(node.attrs[WHY_WHOLE], shapes)
-    return Rule([], [[Whole(size) for size in shape or ()] for shape in shapes])  # a constant
+        raise CannotShard(node.attrs[WHY_WHOLE], shapes)
+    return Rule([], [[Unsplit(size) for size in shape or ()] for shape in shapes])  # a constant
 
 
 def _result_shape(node: Node, at: int, model: int) -> list[Dim | None] | None:
     """The sizes that the op states, and in the place of the others those of an operand."""
-    stated, like = node.attrs["Sout"][at].dims, dict(enumerate(node.inputs[model].dims if model >= 0 else ()))
-    return None if stated is None else [like.get(dim) if size is None else size for dim, size in enumerate(stated)]
+    stated, like = (
+        node.attrs["Sout"][at].dims,
+        dict(enumerate(node.inputs[model].dims if model >= 0 else ())),
+    )
+    return (
+        None
+        if stated is None
+        else [like.get(dim) if size is None else size for dim, size in enumerate(stated)]
+    )
 
 
 @rule(SIZE_CHECK, Trait.INTERNAL)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from dtx.emit import Operand, Ref
 from dtx.ir import Dim, Node, dims, requirements
-from dtx.rules.declaration import WHOLE, Entry, Resized, Rule, RunsWhole, rule
+from dtx.rules.declaration import UNSPLIT, CannotShard, Entry, Resized, Rule, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.operands import dimension_numbers, elements, integers, labels, replaced
+from dtx.rules.helpers.operands import dimension_numbers, elements, integers, labels, replaced
+from dtx.rules.helpers.windows import Window
 from dtx.rules.traits import Trait
-from dtx.rules.windows import Window
 from dtx.sharding import Reducer, Run
 from dtx.spmd import Sharded
 from dtx.tf import protos
@@ -33,7 +33,11 @@ class _Sliding:
 
     def add(self, dim: int, width: Dim, stride: int, spacing: int, padding: Sequence[Dim]) -> None:
         """`spacing` is the distance to which the operand's elements are spread before it is padded."""
-        self._paddings[dim], self._spacings[dim], size = list(padding), spacing, _spread(self._shape[dim], spacing)
+        self._paddings[dim], self._spacings[dim], size = (
+            list(padding),
+            spacing,
+            _spread(self._shape[dim], spacing),
+        )
         count = dims.maximum((size + dims.total(padding) - width) // stride + 1, 0)
         if (width, stride, spacing, *padding) == (1, 1, 1, 0, 0):
             self.source[dim] = self.result[dim] = dim
@@ -54,7 +58,9 @@ class _Sliding:
 
         def windowed(device: Local) -> list[Ref]:
             split = ((dim, window) for dim, window in self._windows.items() if device.axes(dim))
-            own = {dim: self._under(dim, device.range(dim, window.count))[1] for dim, window in split}
+            own = {
+                dim: self._under(dim, device.range(dim, window.count))[1] for dim, window in split
+            }
             return run(device, list((self._paddings | own).values()))
 
         def expand(op: Expansion) -> Sequence[Sharded]:
@@ -65,7 +71,7 @@ class _Sliding:
             }
             return op.local(windowed, {**op.given, 0: op.fetch(op.given[0], wanted, "Halo")})
 
-        return replace(base, special=list(self._windows), expand=expand, parts=[windowed])
+        return replace(base, special=list(self._windows), expand=expand, emit_hooks=[windowed])
 
 
 @rule("XlaPad")
@@ -77,7 +83,9 @@ def pad(node: Node) -> Rule:
     left = [_spread(size, gap + 1) + before + after for size, before, after, gap in sizes]
     base = Rule([list(sliding.source.values())], [list(sliding.result.values())])
     base.requires = [requirements.not_negative(size, "a padded size") for size in left]
-    return sliding.declared(base, lambda device, own: device.changed(dict(enumerate(zip(*own, strict=True), 2))))
+    return sliding.declared(
+        base, lambda device, own: device.changed(dict(enumerate(zip(*own, strict=True), 2)))
+    )
 
 
 @rule("XlaReduceWindow")
@@ -85,16 +93,21 @@ def reduce_window(node: Node) -> Rule:
     sliding, padding = _Sliding(node), elements(node.inputs[6])
     windows = zip(elements(node.inputs[2]), *map(integers, node.inputs[3:6]), strict=True)
     for dim, (width, stride, spacing, dilation) in enumerate(windows):
-        sliding.add(dim, (width - 1) * dilation + 1, stride, spacing, padding[2 * dim : 2 * dim + 2])
+        sliding.add(
+            dim, (width - 1) * dilation + 1, stride, spacing, padding[2 * dim : 2 * dim + 2]
+        )
     base = Rule([list(sliding.source.values())], [list(sliding.result.values())])
     return sliding.declared(base, lambda device, own: device.changed({6: own}))
 
 
 @rule("XlaConv XlaConvV2", Trait.MISHANDLES_EMPTY)
 def convolution(node: Node) -> Rule:
-    (image, kernel), numbers = node.inputs[:2], dimension_numbers(node, protos.ConvolutionDimensionNumbers)
+    (image, kernel), numbers = (
+        node.inputs[:2],
+        dimension_numbers(node, protos.ConvolutionDimensionNumbers),
+    )
     if node.attrs.get("batch_group_count", 1) != 1:
-        raise RunsWhole("it convolves groups of the batch")
+        raise CannotShard("it convolves groups of the batch")
     sliding, padding = _Sliding(node), elements(node.inputs[3])
     strides, spacings, dilations = (integers(node.inputs[at]) for at in (2, 4, 5))
     result: dict[int, Entry] = {numbers.output_batch_dimension: "batch"}
@@ -104,23 +117,40 @@ def convolution(node: Node) -> Rule:
         result[numbers.output_spatial_dimensions[at]] = sliding.result[dim]
     (groups,), features = integers(node.inputs[6]), numbers.input_feature_dimension
     inner, outer = (
-        kernel.dims[at] for at in (numbers.kernel_input_feature_dimension, numbers.kernel_output_feature_dimension)
+        kernel.dims[at]
+        for at in (numbers.kernel_input_feature_dimension, numbers.kernel_output_feature_dimension)
     )
     # Whole groups are split, as the channels of a depthwise convolution are.
     read: Entry = ("group", "in") if groups > 1 else "in"
     made: Entry = ("group", "out") if groups > 1 else "out"
     source = {**sliding.source, numbers.input_batch_dimension: "batch", features: read}
-    weights = {numbers.kernel_input_feature_dimension: "in", numbers.kernel_output_feature_dimension: made}
-    operands = [replaced(labels(image), source), replaced([WHOLE] * kernel.rank, weights)]
+    weights = {
+        numbers.kernel_input_feature_dimension: "in",
+        numbers.kernel_output_feature_dimension: made,
+    }
+    operands = [replaced(labels(image), source), replaced([UNSPLIT] * kernel.rank, weights)]
     result[numbers.output_feature_dimension] = made
-    counts = (getattr(entry, "size", None) or image.dims[dim] for dim, entry in sliding.result.items())
+    counts = (
+        getattr(entry, "size", None) or image.dims[dim] for dim, entry in sliding.result.items()
+    )
     flops = dims.product([2, image.dims[numbers.input_batch_dimension], *kernel.dims, *counts])
 
     def own_groups(device: Local) -> dict[int, Operand]:
         return {6: device.operand_shape()[features] // inner} if groups > 1 else {}
 
-    base = Rule(operands, [replaced(labels(image), result)], reduce={"in": Reducer.ADD}, flops=flops, fragile=True)
+    base = Rule(
+        operands,
+        [replaced(labels(image), result)],
+        reduce={"in": Reducer.ADD},
+        flops=flops,
+        fails_on_empty=True,
+    )
     base.emit = lambda device: device.changed(own_groups(device))
     if groups > 1:
-        base.sizes, base.whole = {"group": groups, "in": inner, "out": outer // groups}, ("in", "out")
-    return sliding.declared(base, lambda device, own: device.changed({3: own, **own_groups(device)}))
+        base.sizes, base.unsplit = (
+            {"group": groups, "in": inner, "out": outer // groups},
+            ("in", "out"),
+        )
+    return sliding.declared(
+        base, lambda device, own: device.changed({3: own, **own_groups(device)})
+    )

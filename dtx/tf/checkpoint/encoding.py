@@ -42,7 +42,9 @@ def read_varints(data: bytes, at: int, count: int) -> tuple[list[int], int]:
 
 
 def _lengths_crc(lengths: Iterable[int]) -> int:
-    return extend_crc(0, b"".join(length.to_bytes(8 if length >> 32 else 4, "little") for length in lengths))
+    return extend_crc(
+        0, b"".join(length.to_bytes(8 if length >> 32 else 4, "little") for length in lengths)
+    )
 
 
 def encode_strings(strings: Sequence[bytes]) -> tuple[bytes, int]:
@@ -59,13 +61,21 @@ def decode_strings(data: bytes, count: int) -> tuple[list[bytes], int]:
     if at + 4 + sum(lengths) != len(data):
         raise ValueError("the lengths of its strings do not add up")
     ends = itertools.accumulate(lengths, initial=at + 4)
-    return [data[start:stop] for start, stop in itertools.pairwise(ends)], extend_crc(_lengths_crc(lengths), data[at:])
+    return [data[start:stop] for start, stop in itertools.pairwise(ends)], extend_crc(
+        _lengths_crc(lengths), data[at:]
+    )
 
 
 def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
     """The key of one part of a partitioned variable. An extent is (start, length), with -1 for all of it."""
     rank = bytes([1, len(extents)]) if extents else b"\0"
-    return b"\0" + name + b"\0\1" + rank + b"".join(_ordered(number) for extent in extents for number in extent)
+    return (
+        b"\0"
+        + name
+        + b"\0\1"
+        + rank
+        + b"".join(_ordered(number) for extent in extents for number in extent)
+    )
 
 
 def _ordered(number: int) -> bytes:

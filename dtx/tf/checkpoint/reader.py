@@ -60,10 +60,14 @@ class Checkpoint:
             if header.num_shards < 1:
                 raise ValueError("it has no header")
         if header.endianness:
-            raise ModelError(f"{self._index} was written on a big-endian machine, which dtx does not support")
+            raise ModelError(
+                f"{self._index} was written on a big-endian machine, which dtx does not support"
+            )
         self.fingerprint = hashlib.sha256(data).digest()
         self._shards: int = header.num_shards
-        self._keys = {key.decode(errors="replace"): key for key in self._table if not key.startswith(b"\0")}
+        self._keys = {
+            key.decode(errors="replace"): key for key in self._table if not key.startswith(b"\0")
+        }
         self._verified: set[str] = set()
         # Blocks of one tensor are read in turn, and often need the same rows.
         self._last_read: tuple[object, NDArray[Any]] | None = None
@@ -80,27 +84,40 @@ class Checkpoint:
 
     def entry(self, key: str) -> Entry:
         if key not in self._keys:
-            raise ModelError(f"the checkpoint {self.prefix} holds no tensor {key!r}.{nearest(key, self._keys)}")
+            raise ModelError(
+                f"the checkpoint {self.prefix} holds no tensor {key!r}.{nearest(key, self._keys)}"
+            )
         with _reading(self._index, key):
             stored = protos.BundleEntryProto.FromString(self._table[self._keys[key]])
             dtype, shape = DType(stored.dtype), tuple(dim.size for dim in stored.shape.dim)
-            if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 56:
+            if (
+                len(shape) > _MAX_RANK
+                or min(shape, default=0) < 0
+                or math.prod(filter(None, shape)) >> 56
+            ):
                 raise ValueError("its shape is impossible")
             if stored.slices:
-                parts = tuple(self._sliced_part(key, piece, dtype, shape) for piece in stored.slices)
-                _check_tiling(parts, shape)
+                parts = tuple(
+                    self._sliced_part(key, piece, dtype, shape) for piece in stored.slices
+                )
+                _check_sharding(parts, shape)
             else:
                 parts = (self._part(stored, dtype, tuple(map(range, shape))),)
         return Entry(dtype, shape, parts)
 
     def _sliced_part(self, key: str, piece: Any, dtype: DType, shape: tuple[int, ...]) -> _Part:
-        extents = [(extent.start, extent.length if extent.HasField("length") else -1) for extent in piece.extent]
+        extents = [
+            (extent.start, extent.length if extent.HasField("length") else -1)
+            for extent in piece.extent
+        ]
         stored = self._table.get(slice_key(self._keys[key], extents))
         box = tuple(
             range(size) if length < 0 else range(start, start + length)
             for (start, length), size in zip(extents, shape, strict=True)
         )
-        if stored is None or any(span.start < 0 or span.stop > size for span, size in zip(box, shape, strict=True)):
+        if stored is None or any(
+            span.start < 0 or span.stop > size for span, size in zip(box, shape, strict=True)
+        ):
             raise ValueError("one of its partitions is missing")
         return self._part(protos.BundleEntryProto.FromString(stored), dtype, box)
 
@@ -117,7 +134,9 @@ class Checkpoint:
             return
         entry = self.entry(key)
         if entry.dtype in HANDLES:
-            raise ModelError(f"{key!r} in {self.prefix} is a {entry.dtype} tensor, which dtx cannot read")
+            raise ModelError(
+                f"{key!r} in {self.prefix} is a {entry.dtype} tensor, which dtx cannot read"
+            )
         for part in entry.parts:
             with _reading(self._data_file(part), key):
                 crc = 0
@@ -125,7 +144,9 @@ class Checkpoint:
                     _, crc = decode_strings(self._bytes(part, 0, part.size), math.prod(part.shape))
                 else:
                     for start in range(0, part.size, CHUNK_BYTES):
-                        crc = extend_crc(crc, self._bytes(part, start, min(CHUNK_BYTES, part.size - start)))
+                        crc = extend_crc(
+                            crc, self._bytes(part, start, min(CHUNK_BYTES, part.size - start))
+                        )
                 if masked(crc) != part.checksum:
                     raise ValueError("it fails its checksum")
         self._verified.add(key)
@@ -149,7 +170,11 @@ class Checkpoint:
         self.verify(key)
         entry = self.entry(key)
         wanted = [[span for span in spans if span] for spans in ranges]
-        if any(s.start < 0 or s.stop > size for spans, size in zip(wanted, entry.shape, strict=True) for s in spans):
+        if any(
+            s.start < 0 or s.stop > size
+            for spans, size in zip(wanted, entry.shape, strict=True)
+            for s in spans
+        ):
             raise ValueError(f"{ranges} lies outside the shape {entry.shape} of {key!r}")
         if not all(wanted):
             return
@@ -157,15 +182,23 @@ class Checkpoint:
             yield self._box(key, entry, ()).ravel()
             return
         # Read whole rows of the first dimension whose rows fit in a chunk, and cut them in memory.
-        row_bytes = [math.prod(entry.shape[dim + 1 :]) * entry.dtype.size for dim in range(len(wanted))]
+        row_bytes = [
+            math.prod(entry.shape[dim + 1 :]) * entry.dtype.size for dim in range(len(wanted))
+        ]
         dim = next(dim for dim, size in enumerate(row_bytes) if size <= CHUNK_BYTES)
         step = CHUNK_BYTES // row_bytes[dim]
         trailing = tuple(map(range, entry.shape[dim + 1 :]))
         for place in itertools.product(*(itertools.chain(*spans) for spans in wanted[:dim])):
-            for rows in (span[at : at + step] for span in wanted[dim] for at in range(0, len(span), step)):
-                chunk = self._box(key, entry, (*(range(index, index + 1) for index in place), rows, *trailing))
+            for rows in (
+                span[at : at + step] for span in wanted[dim] for at in range(0, len(span), step)
+            ):
+                chunk = self._box(
+                    key, entry, (*(range(index, index + 1) for index in place), rows, *trailing)
+                )
                 for axis in range(dim + 1, len(wanted)):
-                    pieces = [chunk[(*[slice(None)] * axis, slice(s.start, s.stop))] for s in wanted[axis]]
+                    pieces = [
+                        chunk[(*[slice(None)] * axis, slice(s.start, s.stop))] for s in wanted[axis]
+                    ]
                     chunk = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
                 yield chunk.ravel()
 
@@ -181,7 +214,10 @@ class Checkpoint:
             for part in entry.parts:
                 if all(common := _overlap(box, part.box)):
                     places = zip(common, box, strict=True)
-                    target = tuple(slice(span.start - whole.start, span.stop - whole.start) for span, whole in places)
+                    target = tuple(
+                        slice(span.start - whole.start, span.stop - whole.start)
+                        for span, whole in places
+                    )
                     array[target] = self._run(key, entry.dtype, part, common)
         array.flags.writeable = False
         self._last_read = ((key, box), array)
@@ -197,7 +233,9 @@ class Checkpoint:
             if dtype is DType.string:
                 strings, _ = decode_strings(self._bytes(part, 0, part.size), math.prod(part.shape))
                 return np.array(strings[first : first + count], object).reshape(shape)
-            return np.frombuffer(self._bytes(part, first * dtype.size, count * dtype.size), dtype.numpy).reshape(shape)
+            return np.frombuffer(
+                self._bytes(part, first * dtype.size, count * dtype.size), dtype.numpy
+            ).reshape(shape)
 
     def _data_file(self, part: _Part) -> Path:
         return Path(f"{self.prefix}.data-{part.shard:05}-of-{self._shards:05}")
@@ -212,12 +250,17 @@ class Checkpoint:
 
 
 def _overlap(first: tuple[range, ...], second: tuple[range, ...]) -> tuple[range, ...]:
-    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+    return tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop))
+        for a, b in zip(first, second, strict=True)
+    )
 
 
-def _check_tiling(parts: Sequence[_Part], shape: tuple[int, ...]) -> None:
+def _check_sharding(parts: Sequence[_Part], shape: tuple[int, ...]) -> None:
     covered = sum(math.prod(part.shape) for part in parts)
-    if covered != math.prod(shape) or any(all(_overlap(a.box, b.box)) for a, b in itertools.combinations(parts, 2)):
+    if covered != math.prod(shape) or any(
+        all(_overlap(a.box, b.box)) for a, b in itertools.combinations(parts, 2)
+    ):
         raise ValueError("its partitions do not add up to the whole")
 
 
@@ -229,4 +272,6 @@ def _reading(path: Path, key: str | None = None) -> Iterator[None]:
         raise ModelError(f"cannot read the checkpoint file {path}: {error.strerror}") from error
     except (ValueError, DecodeError) as error:
         place = "" if key is None else f" at the tensor {key!r}"
-        raise ModelError(f"{path} is damaged{place}: {error}. Copy or export the model again.") from error
+        raise ModelError(
+            f"{path} is damaged{place}: {error}. Copy or export the model again."
+        ) from error

@@ -56,7 +56,9 @@ def _decompressed(block: bytes, codec: int) -> bytes:
     if codec == _PLAIN:
         return block
     try:
-        if codec != _SNAPPY or cramjam.snappy.decompress_raw_len(block) > _SNAPPY_RATIO * len(block):
+        if codec != _SNAPPY or cramjam.snappy.decompress_raw_len(block) > _SNAPPY_RATIO * len(
+            block
+        ):
             raise ValueError("a block is compressed, but not with Snappy")
         return bytes(cramjam.snappy.decompress_raw(block))
     except cramjam.DecompressionError as error:

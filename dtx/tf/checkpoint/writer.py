@@ -36,7 +36,9 @@ class CheckpointWriter:
         if failure is None:
             Path(f"{self._prefix}.index").write_bytes(write_table(self._table))
 
-    def add(self, key: str, dtype: DType, shape: Sequence[int], chunks: Iterable[NDArray[Any]]) -> None:
+    def add(
+        self, key: str, dtype: DType, shape: Sequence[int], chunks: Iterable[NDArray[Any]]
+    ) -> None:
         """Store a tensor whose elements come in row-major order, in chunks of any shape."""
         if key.encode() in self._table:
             raise ValueError(f"the checkpoint already holds {key!r}")

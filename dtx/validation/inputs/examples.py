@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from dtx.ir import DType, Node, Value
 from dtx.runtime.quiet import tf
-from dtx.tf.op_catalog import OpInfo
-from dtx.tf.registry import core_ops
+from dtx.tf.ops.catalog import OpInfo
+from dtx.tf.ops.registry import core_ops
 
 PARSERS = (
     *("ParseExample", "ParseExampleV2", "ParseSingleExample"),
@@ -26,9 +26,13 @@ class _Feature(NamedTuple):
     is_list: bool
 
 
-def make_example(parsers: Sequence[Node], length: int, elements: Callable[[Value, int], NDArray[Any]]) -> Any:
+def make_example(
+    parsers: Sequence[Node], length: int, elements: Callable[[Value, int], NDArray[Any]]
+) -> Any:
     """All its lists have this length, since weights must match their ids. `elements` makes up those of a result."""
-    features = {(group, key): feature for node in parsers for group, key, feature in _features(node)}
+    features = {
+        (group, key): feature for node in parsers for group, key, feature in _features(node)
+    }
     # The context of a SequenceExample is written as the features of an Example are.
     example = tf.train.SequenceExample()
     for (group, key), (values, count, is_list) in features.items():
@@ -37,7 +41,9 @@ def make_example(parsers: Sequence[Node], length: int, elements: Callable[[Value
         else:
             holders = [example.context.feature[key]]
         for holder in holders:
-            getattr(holder, _LISTS[values.dtype]).value.extend(elements(values, count * length**is_list).tolist())
+            getattr(holder, _LISTS[values.dtype]).value.extend(
+                elements(values, count * length**is_list).tolist()
+            )
     return example
 
 
@@ -54,8 +60,20 @@ def _features(node: Node) -> Iterator[tuple[str, str, _Feature]]:
     for group in ("", "context_", _IN_STEPS):
         for kind in ("sparse", "ragged", "dense"):
             named = node.attrs.get(f"{group}{kind}_keys") or keys[f"{group}{kind}_keys"]
-            for at, (key, values) in enumerate(zip(named, results[f"{group}{kind}_values"], strict=False)):
+            for at, (key, values) in enumerate(
+                zip(named, results[f"{group}{kind}_values"], strict=False)
+            ):
                 shapes = node.attrs.get(f"{group}dense_shapes", ())
-                shape = (None,) if kind != "dense" else shapes[at].dims or () if at < len(shapes) else ()
+                shape = (
+                    (None,)
+                    if kind != "dense"
+                    else shapes[at].dims or ()
+                    if at < len(shapes)
+                    else ()
+                )
                 count = math.prod(size for size in shape if size is not None)
-                yield "" if group != _IN_STEPS else group, key, _Feature(values, count, None in shape)
+                yield (
+                    "" if group != _IN_STEPS else group,
+                    key,
+                    _Feature(values, count, None in shape),
+                )

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 
 from dtx.analysis.analysis import Analysis
 from dtx.analysis.indices import index_limits
-from dtx.analysis.ranks import possible_ranks
+from dtx.analysis.shapes.ranks import possible_ranks
 from dtx.errors import InputError
 from dtx.ir import DType, dims
 from dtx.output.folder import Folder, NamedSignature
 from dtx.planning.request import Request
-from dtx.planning.samples import BATCH, choose_samples
+from dtx.planning.resolve.samples import BATCH, choose_samples
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.inputs import as_batch, as_inputs
 from dtx.validation.inputs.composites import Composite, find_composites
-from dtx.validation.inputs.dice import Dice, Style
 from dtx.validation.inputs.encodings import Encoder
+from dtx.validation.inputs.random_source import RandomSource, Style
 from dtx.validation.inputs.warmup import WARMUP, Warmup
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -50,7 +50,9 @@ class Original:
 class Maker:
     def __init__(self, folder: Folder, signature: NamedSignature, original: Original) -> None:
         self._folder, self._signature, self._original = folder, signature, original
-        self._rng = np.random.default_rng(0xD7C5A3)  # not a seed that the user's own inputs may come from
+        self._rng = np.random.default_rng(
+            0xD7C5A3
+        )  # not a seed that the user's own inputs may come from
         self._composites = find_composites(original.meta_graph, signature.name, signature.inputs)
 
     @property
@@ -65,10 +67,21 @@ class Maker:
             yield self.in_shapes(shapes)
         for shapes in tried[:1]:
             yield [self._with_defaults(calls) for calls in self.in_shapes(shapes)]
-            if any(each.is_sparse for each in self._composites):  # It may be multiplied with a weight.
-                sizes = (size for each in self._folder.variables.values() for size in (each.shape or ())[:1])
-                yield from (self.in_shapes(shapes, width) for width in [*dict.fromkeys(sizes)][:_MOST_WIDTHS])
-            if self._composites and self._original.meta_graph.HasField("object_graph_def"):  # Their names misled.
+            if any(
+                each.is_sparse for each in self._composites
+            ):  # It may be multiplied with a weight.
+                sizes = (
+                    size
+                    for each in self._folder.variables.values()
+                    for size in (each.shape or ())[:1]
+                )
+                yield from (
+                    self.in_shapes(shapes, width)
+                    for width in [*dict.fromkeys(sizes)][:_MOST_WIDTHS]
+                )
+            if self._composites and self._original.meta_graph.HasField(
+                "object_graph_def"
+            ):  # Their names misled.
                 self._composites = []
                 yield self.in_shapes(shapes)
             for batch, length in itertools.product((None, 1), (None, *_LENGTHS)):
@@ -81,15 +94,20 @@ class Maker:
     def attempts_like(self, inputs: Arrays) -> Iterator[Attempt]:
         """In the shapes of a call that is known to be accepted; first with a batch that reaches every device."""
         shapes = {key: array.shape for key, array in inputs.items()}
-        batched = (each for each in self._signature.inputs.values() if each.shape and each.shape[0] is None)
+        batched = (
+            each for each in self._signature.inputs.values() if each.shape and each.shape[0] is None
+        )
         batch = next((each.sample_shape[0] for each in batched if each.sample_shape), None)
         yield from map(self.in_shapes, (self._resized(shapes, batch, None), shapes))
 
     def in_shapes(self, shapes: Shapes, length: int | None = None) -> Attempt:
-        return [self._calls(shapes, self._dice(style, length), self._composites) for style in Style]
+        return [
+            self._calls(shapes, self._random_source(style, length), self._composites)
+            for style in Style
+        ]
 
-    def _dice(self, style: Style, length: int | None = None) -> Dice:
-        return Dice(self._rng, self._original.words, style, length)
+    def _random_source(self, style: Style, length: int | None = None) -> RandomSource:
+        return RandomSource(self._rng, self._original.words, style, length)
 
     def warmups(self) -> Calls:
         for name, given in self._original.warmups:
@@ -101,21 +119,27 @@ class Maker:
         defaults = self._folder.defaults(self._signature.name)
         return (call | defaults for call in calls) if defaults else iter(())
 
-    def _calls(self, shapes: Shapes, dice: Dice, composites: Sequence[Composite]) -> Calls:
-        inputs, values = self._signature.inputs, functools.partial(self._values, dice)
-        rows = next((shape[0] for key, shape in shapes.items() if shape and key not in self.parts), BATCH)
+    def _calls(self, shapes: Shapes, rng: RandomSource, composites: Sequence[Composite]) -> Calls:
+        inputs, values = self._signature.inputs, functools.partial(self._values, rng)
+        rows = next(
+            (shape[0] for key, shape in shapes.items() if shape and key not in self.parts), BATCH
+        )
         while True:
-            made = {key: part for each in composites for key, part in each.make(inputs, rows, dice, values).items()}
+            made = {
+                key: part
+                for each in composites
+                for key, part in each.make(inputs, rows, rng, values).items()
+            }
             yield {key: made[key] if key in made else values(key, shapes[key]) for key in inputs}
 
-    def _values(self, dice: Dice, key: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    def _values(self, rng: RandomSource, key: str, shape: tuple[int, ...]) -> NDArray[Any]:
         described = self._signature.inputs[key]
         if described.dtype is DType.string and self._decodes and self._analysis:
             value = self._analysis.model.functions[0].inputs[key]
-            return self._encoder.elements(value, math.prod(shape), dice).reshape(shape)
+            return self._encoder.elements(value, math.prod(shape), rng).reshape(shape)
         if "mask" in key.lower() and shape and described.dtype is not DType.string:
-            return dice.mask(described.dtype, shape)
-        return dice.array(described.dtype, shape, described.index_limit)
+            return rng.mask(described.dtype, shape)
+        return rng.array(described.dtype, shape, described.index_limit)
 
     @functools.cached_property
     def _decodes(self) -> bool:
@@ -135,11 +159,22 @@ class Maker:
 
     def _analyzed(self, ranks: Mapping[str, int]) -> Analysis | None:
         """None if the model cannot run on inputs of these ranks."""
-        shapes = {key: each.shape for key, each in self._signature.inputs.items() if each.shape is not None}
+        shapes = {
+            key: each.shape
+            for key, each in self._signature.inputs.items()
+            if each.shape is not None
+        }
         shapes |= {key: [None] * rank for key, rank in ranks.items()}
         source = self._folder.source
         request = Request(
-            self._original.path, None, None, [self._signature.name], shapes, (), source.fetch, source.tags
+            self._original.path,
+            None,
+            None,
+            [self._signature.name],
+            shapes,
+            (),
+            source.fetch,
+            source.tags,
         )
         try:
             return request.analyze(request.read_spec())
@@ -155,7 +190,10 @@ class Maker:
             if analysis := self._analyzed(dict(zip(keys, ranks, strict=True))):
                 (function,) = analysis.model.functions
                 sample = choose_samples(function, {}, {}, self._folder.mesh)[0]
-                yield {key: tuple(dims.evaluate(s, sample) for s in v.dims) for key, v in function.inputs.items()}
+                yield {
+                    key: tuple(dims.evaluate(s, sample) for s in v.dims)
+                    for key, v in function.inputs.items()
+                }
 
     def _ranks(self, keys: list[str]) -> list[tuple[int, ...]]:
         """All alike, or else one beside scalars, as an image is beside a dropout rate."""
@@ -166,16 +204,28 @@ class Maker:
         options = [[rank for rank in _RANKS if rank in each] or [0] for each in possible]
         wishes = [[rank] * len(keys) for rank in _RANKS]
         wishes += [[rank * (other == key) for other in keys] for rank in _RANKS for key in keys]
-        nearest = ([r if r in each else each[0] for r, each in zip(wish, options, strict=True)] for wish in wishes)
+        nearest = (
+            [r if r in each else each[0] for r, each in zip(wish, options, strict=True)]
+            for wish in wishes
+        )
         return list(dict.fromkeys(map(tuple, nearest)))
 
     def _resized(self, shapes: Shapes, batch: int | None, length: int | None) -> Shapes:
         def size(key: str, dim: int) -> int:
             stated = self._signature.inputs[key].shape
-            is_length = dim or (len(shapes) == len(shapes[key]) == 1 and not self._decodes)  # as of a lone waveform
-            return (stated and stated[dim]) or (is_length and length) or (not dim and batch) or shapes[key][dim]
+            is_length = dim or (
+                len(shapes) == len(shapes[key]) == 1 and not self._decodes
+            )  # as of a lone waveform
+            return (
+                (stated and stated[dim])
+                or (is_length and length)
+                or (not dim and batch)
+                or shapes[key][dim]
+            )
 
-        return {key: tuple(size(key, dim) for dim in range(len(shape))) for key, shape in shapes.items()}
+        return {
+            key: tuple(size(key, dim) for dim in range(len(shape))) for key, shape in shapes.items()
+        }
 
 
 def fitted_warmup(given: Arrays | list[bytes], signature: NamedSignature, folder: Folder) -> Arrays:
@@ -183,5 +233,7 @@ def fitted_warmup(given: Arrays | list[bytes], signature: NamedSignature, folder
     inputs = signature.inputs_by_any_key
     for key, array in arrays.items():  # A server converts nothing, and ignores nothing.
         if key not in inputs or array.dtype != inputs[key].dtype.numpy:
-            raise InputError(f"{WARMUP} gives {key} as {array.dtype}, which {signature.name} does not take")
+            raise InputError(
+                f"{WARMUP} gives {key} as {array.dtype}, which {signature.name} does not take"
+            )
     return as_inputs(arrays, signature, WARMUP, lambda: folder.defaults(signature.name))

@@ -45,12 +45,23 @@ def _requests(log: bytes) -> Iterator[Warmup]:
 
     for request in _at(log, _PREDICT, 1):
         entries = ((b"".join(_at(entry, 1)), b"".join(_at(entry, 2))) for entry in _at(request, 2))
-        tensors = {key.decode(): read_tensor(protos.TensorProto.FromString(tensor)) for key, tensor in entries}
-        yield Warmup(signature(b"".join(_at(request, 1))), {k: v for k, v in tensors.items() if v is not None})
+        tensors = {
+            key.decode(): read_tensor(protos.TensorProto.FromString(tensor))
+            for key, tensor in entries
+        }
+        yield Warmup(
+            signature(b"".join(_at(request, 1))),
+            {k: v for k, v in tensors.items() if v is not None},
+        )
     for kind in (_CLASSIFY, _REGRESS, _MULTI_INFERENCE):
         for request in _at(log, kind, 1):
-            context = b"".join(_at(request, 2, 2, 2))  # Serialized messages merge when they are joined.
-            examples = [*_at(request, 2, 1, 1), *(context + example for example in _at(request, 2, 2, 1))]
+            context = b"".join(
+                _at(request, 2, 2, 2)
+            )  # Serialized messages merge when they are joined.
+            examples = [
+                *_at(request, 2, 1, 1),
+                *(context + example for example in _at(request, 2, 2, 1)),
+            ]
             specs = _at(request, 1, 1) if kind == _MULTI_INFERENCE else [b"".join(_at(request, 1))]
             yield from (Warmup(signature(spec), examples) for spec in specs)
 
@@ -58,5 +69,9 @@ def _requests(log: bytes) -> Iterator[Warmup]:
 def _at(message: bytes, number: int, *below: int) -> list[bytes]:
     """The messages or strings at this path of field numbers."""
     fields: Any = UnknownFieldSet(Empty.FromString(message))
-    found = [field.data for field in fields if field.field_number == number and isinstance(field.data, bytes)]
+    found = [
+        field.data
+        for field in fields
+        if field.field_number == number and isinstance(field.data, bytes)
+    ]
     return [inner for each in found for inner in _at(each, *below)] if below else found

@@ -13,33 +13,71 @@ FORMAT = ("NHWC", "HWIO", "NHWC")
 
 
 def arithmetic(x, row):
-    unary = (jnp.exp, jnp.expm1, jnp.tanh, jnp.sin, jnp.cos, jnp.floor, jnp.ceil, jnp.cbrt, jnp.sign, jnp.sinh)
+    unary = (
+        jnp.exp,
+        jnp.expm1,
+        jnp.tanh,
+        jnp.sin,
+        jnp.cos,
+        jnp.floor,
+        jnp.ceil,
+        jnp.cbrt,
+        jnp.sign,
+        jnp.sinh,
+    )
     positive = (jnp.log, jnp.log1p, jnp.sqrt, lax.rsqrt, lax.erf, lax.logistic, lambda x: x**row)
-    mixed = jnp.where((x > row) ^ ~(x <= 0) | jnp.isfinite(x) & (x != 1), jnp.arctan2(x, row), -x / (1 + row * row))
-    return sum(f(x) for f in unary), sum(f(abs(x) + 1) for f in positive), lax.clamp(-1.0, mixed, 1.0)
+    mixed = jnp.where(
+        (x > row) ^ ~(x <= 0) | jnp.isfinite(x) & (x != 1),
+        jnp.arctan2(x, row),
+        -x / (1 + row * row),
+    )
+    return (
+        sum(f(x) for f in unary),
+        sum(f(abs(x) + 1) for f in positive),
+        lax.clamp(-1.0, mixed, 1.0),
+    )
 
 
 def broadcasts(x, y):
     turned = lax.broadcast_in_dim(x, (2, x.shape[1], 1, x.shape[0]), (3, 1))
     rows = lax.broadcasted_iota(jnp.float32, x.shape, 0)
-    return turned, x[:, :1, None] * y[None, None, :], rows + x, jnp.ones_like(x) * y, jnp.full(x.shape, 2) + 1
+    return (
+        turned,
+        x[:, :1, None] * y[None, None, :],
+        rows + x,
+        jnp.ones_like(x) * y,
+        jnp.full(x.shape, 2) + 1,
+    )
 
 
 def reductions(x):
-    return x.sum(1), x.max(1), x.min((1, 2)), x.prod(1), (x > 0).all(1), (x > 1).any(1), x.var(1), x.argmax(1)
+    return (
+        x.sum(1),
+        x.max(1),
+        x.min((1, 2)),
+        x.prod(1),
+        (x > 0).all(1),
+        (x > 1).any(1),
+        x.var(1),
+        x.argmax(1),
+    )
 
 
 def convolutions(x, kernel):
     padded = jnp.pad(x, [(0, 0), (2, 1), (0, 0), (0, 0)])
     return (
         lax.conv_general_dilated(x, kernel, (2, 1), "SAME", dimension_numbers=FORMAT),
-        lax.conv_general_dilated(padded, kernel, (1, 1), "VALID", rhs_dilation=(2, 1), dimension_numbers=FORMAT),
+        lax.conv_general_dilated(
+            padded, kernel, (1, 1), "VALID", rhs_dilation=(2, 1), dimension_numbers=FORMAT
+        ),
         lax.conv_transpose(x, kernel, (3, 2), "SAME", dimension_numbers=FORMAT),
     )
 
 
 def grouped(x, kernel):
-    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=FORMAT, feature_group_count=3)
+    return lax.conv_general_dilated(
+        x, kernel, (1, 1), "SAME", dimension_numbers=FORMAT, feature_group_count=3
+    )
 
 
 def windows(x):
@@ -51,16 +89,31 @@ def windows(x):
 def slices(x):
     strided = lax.slice_in_dim(x, 0, x.shape[1], 2, 1)
     spread = lax.pad(x, 0.5, [(0, 0, 0), (2, -1, 1)])
-    return x[:, 1:], x[:, -1], x[:, ::-1], strided, spread, jnp.concatenate([x, -x[:, :1]], 1), jnp.roll(x, 1, 1)
+    return (
+        x[:, 1:],
+        x[:, -1],
+        x[:, ::-1],
+        strided,
+        spread,
+        jnp.concatenate([x, -x[:, :1]], 1),
+        jnp.roll(x, 1, 1),
+    )
 
 
 def shapes(x):
     bits = lax.bitcast_convert_type(x, jnp.uint32)
-    return x.reshape(-1, 3), x.transpose(2, 0, 1), x.reshape(x.shape[0], -1) * (x.shape[0] // 2 + x.shape[1] % 3), bits
+    return (
+        x.reshape(-1, 3),
+        x.transpose(2, 0, 1),
+        x.reshape(x.shape[0], -1) * (x.shape[0] // 2 + x.shape[1] % 3),
+        bits,
+    )
 
 
 def windows_at(x, at):
-    return lax.dynamic_slice_in_dim(x, at, 1, 1), lax.dynamic_update_slice_in_dim(x, -x[:, :1], at, 1)
+    return lax.dynamic_slice_in_dim(x, at, 1, 1), lax.dynamic_update_slice_in_dim(
+        x, -x[:, :1], at, 1
+    )
 
 
 def lookups(table, ids):
@@ -80,9 +133,13 @@ def sorts(x):
 
 
 def control_flow(x, w, which):
-    last, each = lax.scan(lambda h, row: (jnp.tanh(h @ w + row), h), jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1))
+    last, each = lax.scan(
+        lambda h, row: (jnp.tanh(h @ w + row), h), jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1)
+    )
     chosen = lax.switch(which, [jnp.sin, jnp.cos, jnp.negative], last)
-    return each, lax.fori_loop(0, which, lambda i, h: lax.cond(i % 2 == 0, jnp.abs, jnp.tanh, h), chosen)
+    return each, lax.fori_loop(
+        0, which, lambda i, h: lax.cond(i % 2 == 0, jnp.abs, jnp.tanh, h), chosen
+    )
 
 
 def dropout(x, seed):
@@ -103,7 +160,13 @@ CASES = [
     case("JAX broadcasts", "fp", broadcasts, X, F(13)),
     case("JAX sizes", "ppw", lambda x: shapes(x)[2:], CUBE),
     case("JAX reductions", "fpp", reductions, CUBE),
-    case("JAX products", "fpf", lambda a, b: jnp.einsum("bkm,bnk->nbm", a, b, precision="highest"), CUBE, F(5, 2, 7)),
+    case(
+        "JAX products",
+        "fpf",
+        lambda a, b: jnp.einsum("bkm,bnk->nbm", a, b, precision="highest"),
+        CUBE,
+        F(5, 2, 7),
+    ),
     case("JAX convolutions", "fppp", convolutions, IMAGE, F(3, 2, 6, 4), dynamic=(13,)),
     case("JAX groups", "fppp", grouped, IMAGE, F(3, 1, 2, 9), dynamic=False),
     case("JAX windows", "fp", windows, X),

@@ -19,7 +19,7 @@ from dtx import bounds
 from dtx.load.model import load_model
 from dtx.load.stablehlo import opening, translating
 from dtx.load.stablehlo.messages import Call, Unopened
-from dtx.lowering import calls
+from dtx.lowering.outlining import calls
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
 from dtx.tf import protos
@@ -65,7 +65,11 @@ def own_worker():
 
 
 def modules_of(saved):
-    return [node.attr["module"] for node in all_nodes(saved.meta_graphs[0].graph_def) if node.op == "XlaCallModule"]
+    return [
+        node.attr["module"]
+        for node in all_nodes(saved.meta_graphs[0].graph_def)
+        if node.op == "XlaCallModule"
+    ]
 
 
 def edit_module(model, change):
@@ -84,17 +88,39 @@ def test_it_is_split_by_its_variables_names_its_layers_and_stays_compiled(model,
     plan = signature_of(json.loads((tmp_path / "out/report.json").read_text()))
     assert plan["tensors"]["block/hidden/dot_general"]["layout"] == [None, "m"]
     assert [each["kind"] for each in plan["collectives"]] == ["AllReduce"]
-    assert plan["compiled"]["ops"] == 3 and not plan["compiled"]["left_out"] and not plan["fallbacks"]
-    np.testing.assert_allclose(call(tmp_path / "out", x=X)["out0"], call(model, x=X)["out0"], atol=1e-5)
+    assert (
+        plan["compiled"]["ops"] == 3 and not plan["compiled"]["left_out"] and not plan["fallbacks"]
+    )
+    np.testing.assert_allclose(
+        call(tmp_path / "out", x=X)["out0"], call(model, x=X)["out0"], atol=1e-5
+    )
 
 
 def test_check_imports_neither_tensorflow_nor_jax(model):
-    words = [sys.executable, "-X", "importtime", "-m", "dtx", "check", model, "--mesh", "data=2", "--format", "json"]
+    words = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "dtx",
+        "check",
+        model,
+        "--mesh",
+        "data=2",
+        "--format",
+        "json",
+    ]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
-    assert "fallback" not in done.stdout and "tensorflow.python" not in done.stderr and "jaxlib" not in done.stderr
+    assert (
+        "fallback" not in done.stdout
+        and "tensorflow.python" not in done.stderr
+        and "jaxlib" not in done.stderr
+    )
 
 
-def test_without_the_extra_it_runs_whole_and_says_how_to_open_it(model, tmp_path, monkeypatch, capsys, own_worker):
+def test_without_the_extra_it_runs_whole_and_says_how_to_open_it(
+    model, tmp_path, monkeypatch, capsys, own_worker
+):
     (tmp_path / "jaxlib.py").write_text("raise ModuleNotFoundError('jaxlib')")
     monkeypatch.syspath_prepend(tmp_path)
     status, out, err = command(capsys, "expand", model, "--mesh", "data=2", "-o", tmp_path / "out")
@@ -107,7 +133,10 @@ def test_without_the_extra_it_runs_whole_and_says_how_to_open_it(model, tmp_path
     ("change", "cause"),
     [
         (lambda module: module[: len(module) // 2], "it may be damaged"),
-        (lambda module: module[:5] + b"StableHLO_v99.0.0\0" + module[40:], "StableHLO 99.0.0, and jaxlib reads up to"),
+        (
+            lambda module: module[:5] + b"StableHLO_v99.0.0\0" + module[40:],
+            "StableHLO 99.0.0, and jaxlib reads up to",
+        ),
         (lambda module: b"", "dtx failed to read it"),
     ],
 )
@@ -133,18 +162,26 @@ def test_a_module_past_the_limit_of_nodes_runs_whole(model, monkeypatch):
 
 
 def test_code_for_one_device_runs_whole(tmp_path):
-    mesh, rows = jax.make_mesh([2], ["a"], axis_types=(jax.sharding.AxisType.Auto,)), PartitionSpec("a")
+    mesh, rows = (
+        jax.make_mesh([2], ["a"], axis_types=(jax.sharding.AxisType.Auto,)),
+        PartitionSpec("a"),
+    )
     function = jax.jit(jax.shard_map(jnp.sin, mesh=mesh, in_specs=rows, out_specs=rows))
     model = export(tmp_path, converted(function), {"x": [4]})
     assert "shard_map" in signature_of(dtx.analyze(model, mesh="data=2"))["fallbacks"][0]["reason"]
 
 
 def test_its_assertions_join_sizes_and_fail_the_same_calls(tmp_path):
-    function = jax2tf.convert(lambda x, y: (x + y).reshape(-1, 2), polymorphic_shapes=["2*n", "2*n"])
+    function = jax2tf.convert(
+        lambda x, y: (x + y).reshape(-1, 2), polymorphic_shapes=["2*n", "2*n"]
+    )
     model = export(tmp_path / "model", function, {"x": [None], "y": [None]})
     dtx.expand(model, tmp_path / "out", mesh="data=2", validate=False)
     serve = tf.saved_model.load(str(tmp_path / "out"))
-    assert serve.signatures["serving_default"](x=tf.ones(6), y=tf.ones(6))["out0"].numpy().tolist() == [[2, 2]] * 3
+    assert (
+        serve.signatures["serving_default"](x=tf.ones(6), y=tf.ones(6))["out0"].numpy().tolist()
+        == [[2, 2]] * 3
+    )
     for x, y, cause in (
         (4, 1, "inconsistency between"),
         (3, 2, "Division had remainder"),
@@ -170,13 +207,17 @@ def test_the_platform_is_that_of_the_devices(tmp_path):
 def test_a_function_that_is_called_back_is_split_too(tmp_path, as_graph):
     def function(x):
         like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return jax2tf.call_tf(tf.nn.softplus, call_tf_graph=as_graph, ordered=as_graph, output_shape_dtype=like)(x * 2)
+        return jax2tf.call_tf(
+            tf.nn.softplus, call_tf_graph=as_graph, ordered=as_graph, output_shape_dtype=like
+        )(x * 2)
 
     model = export(tmp_path / "model", converted(function), {"x": [6, 8]})
     dtx.expand(model, tmp_path / "out", mesh="data=2", validate=False)
     plan = signature_of(json.loads((tmp_path / "out/report.json").read_text()))
     assert not plan["fallbacks"] and not plan["collectives"]
-    np.testing.assert_allclose(call(tmp_path / "out", x=X)["out0"], np.logaddexp(0, 2 * X), atol=1e-5)
+    np.testing.assert_allclose(
+        call(tmp_path / "out", x=X)["out0"], np.logaddexp(0, 2 * X), atol=1e-5
+    )
 
 
 def test_a_large_constant_is_a_weight_of_the_layer_that_uses_it(tmp_path):
@@ -184,18 +225,24 @@ def test_a_large_constant_is_a_weight_of_the_layer_that_uses_it(tmp_path):
     model = export(tmp_path / "model", converted(lambda x: network(x, up, down)), {"x": [None, 8]})
     spec = {"variables": {"block/hidden/constant": [None, "m"]}}
     dtx.expand(model, tmp_path / "out", mesh="m=2", spec=spec, validate=False)
-    np.testing.assert_allclose(call(tmp_path / "out", x=X)["out0"], np.maximum(X @ up, 0) @ down, atol=1e-3)
+    np.testing.assert_allclose(
+        call(tmp_path / "out", x=X)["out0"], np.maximum(X @ up, 0) @ down, atol=1e-3
+    )
 
 
 def test_state_that_is_only_handed_back_is_not_written(tmp_path):
     def function(x, kept, counted):
-        y, same, more = converted(lambda x, kept, counted: (x * kept, kept, counted + 1))(x, kept, counted)
+        y, same, more = converted(lambda x, kept, counted: (x * kept, kept, counted + 1))(
+            x, kept, counted
+        )
         kept.assign(same)
         counted.assign(more)
         return y
 
     model = load_model(export(tmp_path, function, {"x": [4]}, {"kept": 2.0, "counted": 0}))
-    assert [weight.name for weight in model.weights if weight.handle in model.written] == ["counted"]
+    assert [weight.name for weight in model.weights if weight.handle in model.written] == [
+        "counted"
+    ]
 
 
 def test_a_loop_takes_no_weight_straight_from_a_call(tmp_path, monkeypatch):

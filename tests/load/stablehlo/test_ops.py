@@ -11,17 +11,17 @@ from tensorflow.compiler.tf2xla.python import xla as tf_xla
 
 from dtx.emit.opdefs import type_op
 from dtx.ir import DType
-from dtx.load.stablehlo.elementwise import EQUALS
-from dtx.load.stablehlo.reductions import REDUCTIONS
+from dtx.load.stablehlo.ops.elementwise import EQUALS
+from dtx.load.stablehlo.ops.reductions import REDUCTIONS
 from dtx.planning.scheduling import Topology
-from dtx.tf import xla
-from dtx.tf.custom_ops import CustomOps
-from dtx.tf.op_catalog import accepts
-from dtx.tf.registry import installed_kernels
+from dtx.tf.ops import xla
+from dtx.tf.ops.catalog import accepts
+from dtx.tf.ops.custom_ops import CustomOps
+from dtx.tf.ops.registry import installed_kernels
 from tests.harness import Bench, F, In, N, running, sweep
 from tests.jax_support import converted
 from tests.load.stablehlo.cases import CASES
-from tests.rules.test_rules import ROUNDS
+from tests.rules.ops.test_rules import ROUNDS
 
 ROWS = {"inputs": {"a0": ["x", "..."]}}
 
@@ -38,10 +38,27 @@ def given(values, dtype):
 
 def corners(x, a, b):
     saturated = [x.astype(dtype) for dtype in (np.int32, np.uint8, bool)]
-    rounded = [lax.round(x), jnp.round(x), lax.sign(x), lax.rem(x, 2.0), lax.reduce_precision(x, 5, 2)]
+    rounded = [
+        lax.round(x),
+        jnp.round(x),
+        lax.sign(x),
+        lax.rem(x, 2.0),
+        lax.reduce_precision(x, 5, 2),
+    ]
     ordered = [*lax.top_k(x, 9), jnp.argsort(x), x.argmax()]
-    divided = [lax.div(a, b), lax.rem(a, b), a // b, a % b, a // 3, a % 3, lax.div(a, 3), lax.rem(a, 3)]
-    shifted = [f(a, b) for f in (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)]
+    divided = [
+        lax.div(a, b),
+        lax.rem(a, b),
+        a // b,
+        a % b,
+        a // 3,
+        a % 3,
+        lax.div(a, 3),
+        lax.rem(a, 3),
+    ]
+    shifted = [
+        f(a, b) for f in (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)
+    ]
     indexed = [a[b], jnp.take(a, b), a.at[b].add(1), lax.dynamic_slice(a, [b[0]], [3]), lax.clz(a)]
     return *saturated, *rounded, *ordered, *divided, *shifted, *indexed
 
@@ -50,7 +67,10 @@ def corners(x, a, b):
 def test_where_stablehlo_and_tensorflow_differ(compile):
     """Bit for bit, also on TensorFlow's own kernels."""
     x = given([0.5, -0.0, np.nan, 2.5, -np.inf, 0.0, -np.nan, 3e9, -1.5], "float32")
-    a, b = given([7, -7, -(2**31), 5, -1, 2**31 - 1], "int32"), given([40, 2, -1, 0, -9, 32], "int32")
+    a, b = (
+        given([7, -7, -(2**31), 5, -1, 2**31 - 1], "int32"),
+        given([40, 2, -1, 0, -9, 32], "int32"),
+    )
     bench = Bench(converted(corners), [x, a, b], topology=Topology(compile=compile))
     plan = bench.plan({"x": 2}, inputs={"*": ["x"]})
     with running(plan) as call:
@@ -64,20 +84,42 @@ def test_where_stablehlo_and_tensorflow_differ(compile):
 def test_the_ops_that_stand_for_a_modules_have_kernels_with_and_without_xla():
     for (_, dtype), op in (*EQUALS.items(), *REDUCTIONS.items()):
         attrs = type_op("Sum", [dtype, DType.int32], {})[0]
-        kernels = (each for each in installed_kernels(CustomOps()) if (each.op, each.device_type) == (op, "CPU"))
-        assert xla.has_kernel(op, attrs, "cpu") and any(accepts(each, attrs) for each in kernels), (op, dtype)
+        kernels = (
+            each
+            for each in installed_kernels(CustomOps())
+            if (each.op, each.device_type) == (op, "CPU")
+        )
+        assert xla.has_kernel(op, attrs, "cpu") and any(accepts(each, attrs) for each in kernels), (
+            op,
+            dtype,
+        )
 
 
 def test_narrow_and_complex_types():
     table = (np.arange(120).reshape(8, 15) / 8).astype(jnp.bfloat16)
 
     def function(x, codes):
-        few, turned = jnp.array([1.5, -2], jnp.bfloat16), x * np.array([1j, *range(7)], np.complex64)
-        scaled = (x * 99).astype(jnp.float8_e4m3fn).T.astype(np.float32), codes.astype(jnp.int4).T.astype(np.int8)
+        few, turned = (
+            jnp.array([1.5, -2], jnp.bfloat16),
+            x * np.array([1j, *range(7)], np.complex64),
+        )
+        scaled = (
+            (x * 99).astype(jnp.float8_e4m3fn).T.astype(np.float32),
+            codes.astype(jnp.int4).T.astype(np.int8),
+        )
         product = lax.dot(codes, codes[:1].T, preferred_element_type=np.int32)
-        return x.astype(jnp.bfloat16) @ table, x[:, :2] * few, abs(turned), scaled, product, codes.max(1)
+        return (
+            x.astype(jnp.bfloat16) @ table,
+            x[:, :2] * few,
+            abs(turned),
+            scaled,
+            product,
+            codes.max(1),
+        )
 
-    outcome = Bench(converted(function), [F(6, 8), N(6, 4, dtype="int8", low=-99, high=99)]).run({"x": 2}, **ROWS)
+    outcome = Bench(converted(function), [F(6, 8), N(6, 4, dtype="int8", low=-99, high=99)]).run(
+        {"x": 2}, **ROWS
+    )
     assert not outcome.fallbacks and not outcome.moved
 
 
@@ -92,7 +134,9 @@ def test_an_op_without_a_rule_runs_by_itself_and_the_rest_stays_split(dynamic):
     reasons = {each.node.name: each.reason for each in signature.partitioned.fallbacks}
     assert reasons.pop("fft") == "dtx has no rule for the fft in it"
     assert "rng_bit_generator" in reasons.popitem()[1] and not reasons
-    assert outcome.kinds == ["AllGather"] and outcome.plan.layout(signature.outputs["out0"]).axes == ("x",)
+    assert outcome.kinds == ["AllGather"] and outcome.plan.layout(
+        signature.outputs["out0"]
+    ).axes == ("x",)
 
 
 def test_a_fused_weight_is_split_by_its_groups():
@@ -114,27 +158,40 @@ def test_only_totals_pooled_rows_and_one_halo_move():
         return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=forms)
 
     assert moved(lambda x: jnp.cumsum(x, 0), F(40, 3)) == 3 * 4
-    assert moved(lambda table, ids: jnp.take(table, ids, 0).sum(1), F(40, 4), N(2, 9, high=50)) == 2 * (2 * 4 * 4)
+    assert moved(
+        lambda table, ids: jnp.take(table, ids, 0).sum(1), F(40, 4), N(2, 9, high=50)
+    ) == 2 * (2 * 4 * 4)
     assert moved(padded, F(8, 1, 1, 2), F(3, 1, 2, 2)) == 2 * (2 * 4)
 
 
 def test_uncovered_ops_take_sizes_that_are_negative_or_are_no_shapes():
     def function(x):
         padding = [(0, 0), (0, 5 - x.shape[1])]
-        pairs = lax.reduce_window((x, -x), (0.0, 0.0), lambda a, b: (a[0] + b[1], a[1]), (1, 1), (1, 1), padding)
+        pairs = lax.reduce_window(
+            (x, -x), (0.0, 0.0), lambda a, b: (a[0] + b[1], a[1]), (1, 1), (1, 1), padding
+        )
         return *pairs, *lax.approx_max_k(x, x.shape[1] - 1)
 
     with_room = jax2tf.convert(function, polymorphic_shapes=["_, n + 2"], with_gradient=False)
-    assert Bench(with_room, [F(4, 7)], dynamic=(7,)).run({"x": 2}, **ROWS).fallbacks == ["XlaCallModule"] * 2
+    assert (
+        Bench(with_room, [F(4, 7)], dynamic=(7,)).run({"x": 2}, **ROWS).fallbacks
+        == ["XlaCallModule"] * 2
+    )
 
 
 def test_a_long_sum_of_halves_does_not_stand_still():
-    bench = Bench(converted(jnp.cumsum), [F(3000, dtype="bfloat16", low=0, high=1)], topology=Topology(compile="off"))
+    bench = Bench(
+        converted(jnp.cumsum),
+        [F(3000, dtype="bfloat16", low=0, high=1)],
+        topology=Topology(compile="off"),
+    )
     assert bench.run({"x": 2}).moved == 4
 
 
 def test_a_reversal_of_more_dimensions_than_tensorflow_takes():
-    assert Bench(converted(jnp.flip), [F(2, *[1] * 7, 3)]).run({"x": 2}).fallbacks == ["XlaCallModule"]
+    assert Bench(converted(jnp.flip), [F(2, *[1] * 7, 3)]).run({"x": 2}).fallbacks == [
+        "XlaCallModule"
+    ]
 
 
 def test_a_window_over_a_scalar():
@@ -158,7 +215,9 @@ func.func @main(%x: !rows, %w: tensor<3x3xf32>, %flag: tensor<i1>) -> !rows {
 
 @pytest.mark.parametrize("flag", [True, False])
 def test_ops_that_jax_does_not_write(flag):
-    module = stablehlo.serialize_portable_artifact_str(OF_OTHER_EXPORTERS, stablehlo.get_minimum_version())
+    module = stablehlo.serialize_portable_artifact_str(
+        OF_OTHER_EXPORTERS, stablehlo.get_minimum_version()
+    )
 
     def function(*operands):
         return tf_xla.call_module(

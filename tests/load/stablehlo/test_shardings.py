@@ -17,14 +17,20 @@ def model(request, tmp_path_factory):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))
 
     def function(x, w):
-        hidden = lax.with_sharding_constraint(x @ w, NamedSharding(mesh, P(None, ("model", "data"))))
-        return lax.with_sharding_constraint(hidden * 2, NamedSharding(mesh, P(P.UNCONSTRAINED, "model")))
+        hidden = lax.with_sharding_constraint(
+            x @ w, NamedSharding(mesh, P(None, ("model", "data")))
+        )
+        return lax.with_sharding_constraint(
+            hidden * 2, NamedSharding(mesh, P(P.UNCONSTRAINED, "model"))
+        )
 
     stated = [NamedSharding(mesh, each) for each in (P("data"), P(None, "model"), P("model"))]
     jax.config.update("jax_use_shardy_partitioner", request.param)
     try:
         jitted = jax.jit(function, in_shardings=stated[:2], out_shardings=stated[2])
-        return export(tmp_path_factory.mktemp("model"), converted(jitted), {"x": [4, 8]}, {"w": normal(8, 8)})
+        return export(
+            tmp_path_factory.mktemp("model"), converted(jitted), {"x": [4, 8]}, {"w": normal(8, 8)}
+        )
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
 
@@ -52,7 +58,10 @@ def test_they_are_matched_by_name_or_else_by_place(model, a, b):
 def test_the_spec_comes_first(model):
     spec = {"variables": {"w": ["model", None]}, "outputs": {"out0": "replicated"}}
     found = pins(dtx.analyze(model, mesh="data=2,model=2", spec=spec))
-    assert [found[name] for name in ("w", "out0")] == [("[model, null]", "spec"), ("[null, null]", "spec")]
+    assert [found[name] for name in ("w", "out0")] == [
+        ("[model, null]", "spec"),
+        ("[null, null]", "spec"),
+    ]
     assert found["x"] == ("[data, null]", "model")
 
 

@@ -39,7 +39,9 @@ WIDTHS |= {"dense_4": (32, 32), "dense_5": (32, 32), "attention/query": (32, 32)
 def export(folder):
     """Pairs of layers, then 30 that move nothing. One signature goes on with a loop, and nine ops without a rule."""
     module = tf.Module()
-    module.kernels = {name: tf.Variable(normal(*shape), name=f"{name}/kernel") for name, shape in WIDTHS.items()}
+    module.kernels = {
+        name: tf.Variable(normal(*shape), name=f"{name}/kernel") for name, shape in WIDTHS.items()
+    }
 
     def layer(name, x):
         with tf.name_scope(f"net/{name}"):
@@ -86,7 +88,9 @@ def browser():
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-gpu", "--disable-quic"]
+        )
 
 
 @pytest.fixture
@@ -95,7 +99,9 @@ def visit(browser, tmp_path):
     context, file, faults = browser.new_context(), tmp_path / "report.html", []
     context.on("weberror", lambda each: faults.append(each.error.stack))
     context.on("console", lambda each: faults.append(each.text))
-    context.on("request", lambda each: each.url.startswith(file.as_uri()) or faults.append(each.url))
+    context.on(
+        "request", lambda each: each.url.startswith(file.as_uri()) or faults.append(each.url)
+    )
 
     def opened(report, fragment="", width=1280):
         file.write_text(render_html(convert(report, Report)))

@@ -63,7 +63,9 @@ def test_a_link_keeps_the_view_and_back_returns_the_focus(visit, report):
 
 
 def test_a_warning_leads_to_the_signature_that_it_is_about(visit, report):
-    page = visit(report | {"warnings": [{"code": "fallback", "message": "Cross runs whole."}]}, "layer=x")
+    page = visit(
+        report | {"warnings": [{"code": "fallback", "message": "Cross runs whole."}]}, "layer=x"
+    )
     page.get_by_role("link", name="9 ops of generate").click()
     expect(page.locator("#whole")).to_be_in_viewport()
 
@@ -91,7 +93,10 @@ def test_a_link_of_the_first_release_still_works(visit, report):
 def test_what_a_link_names_in_vain_is_said(visit, report):
     page = visit(report, "signature=train&layer=gone&search=dense")
     expect(page.get_by_role("alert")).to_be_in_viewport()
-    assert all(part in page.inner_text("#notice") for part in ("signature “train”", "layer “gone”", "serving_default"))
+    assert all(
+        part in page.inner_text("#notice")
+        for part in ("signature “train”", "layer “gone”", "serving_default")
+    )
     page.fill("#search", "dense_1")
     assert not page.inner_text("#notice")
     assert not visit(report, "signature=generate&layer=x&search=dense").inner_text("#notice")
@@ -100,7 +105,10 @@ def test_what_a_link_names_in_vain_is_said(visit, report):
 def test_every_layer_opens_by_keyboard_and_keeps_the_focus(visit, report):
     page = visit(report)
     page.get_by_role("link", name="Layers", exact=True).press("Enter")
-    opened, focused = [], "document.activeElement.id || document.querySelector(':has(> summary:focus)')?.dataset"
+    opened, focused = (
+        [],
+        "document.activeElement.id || document.querySelector(':has(> summary:focus)')?.dataset",
+    )
     while (row := page.evaluate(focused)) != "mesh":
         if isinstance(row, dict):
             page.keyboard.press("Enter" if len(opened) % 2 else "Space")
@@ -108,7 +116,11 @@ def test_every_layer_opens_by_keyboard_and_keeps_the_focus(visit, report):
             opened.append(row["value"])
         page.keyboard.press("Tab")
     assert {"x", "net/dense", "net/dense_5", *(f"net/squash_{at}" for at in range(30))} <= {*opened}
-    assert page.locator("#graph details[open]").count() == page.locator("#graph details").count() == len(opened)
+    assert (
+        page.locator("#graph details[open]").count()
+        == page.locator("#graph details").count()
+        == len(opened)
+    )
 
 
 def test_more_rows_take_the_focus_from_their_button(visit, report):

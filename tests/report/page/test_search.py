@@ -33,7 +33,10 @@ def test_what_is_found(visit, report):
     page = visit(report, "signature=generate")
     for query, expected in FOUND.items():
         page.fill("#search", query)
-        layers = [text.rpartition(" in ")[2] for text in words(page.locator("#transfers dd:nth-last-of-type(2)"))]
+        layers = [
+            text.rpartition(" in ")[2]
+            for text in words(page.locator("#transfers dd:nth-last-of-type(2)"))
+        ]
         assert (names(page.locator("#tensors")), layers) == expected, query
 
 
@@ -43,13 +46,20 @@ def test_globs_match_as_in_a_spec(visit, report):
     def texts(parts, count):
         return ["".join(rng.choices(parts, k=rng.randrange(6))) for _ in range(count)]
 
-    globs = [*texts([*"ab1/*?[]!-^\\.", "*", "[a-c]", "[!a]", "[c-a]", "[]a]", "[a-]"], 2000), "*a" * 30 + "b"]
+    globs = [
+        *texts([*"ab1/*?[]!-^\\.", "*", "[a-c]", "[!a]", "[c-a]", "[]a]", "[a-]"], 2000),
+        "*a" * 30 + "b",
+    ]
     tried = [*texts("aab1/]-^\\![", 100), "a" * 200]
     matching = "([globs, names]) => globs.map(globPattern).map(glob => names.map(name => +glob.test(name)).join(''))"
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # re's, of sets such as [[]
+    with warnings.catch_warnings(
+        action="ignore", category=FutureWarning
+    ):  # re's, of sets such as [[]
         expected = ["".join(str(+fnmatchcase(name, glob)) for name in tried) for glob in globs]
     got = visit(report).evaluate(matching, [globs, tried])
-    assert [glob for glob, *pair in zip(globs, got, expected, strict=True) if len({*pair}) > 1] == []
+    assert [
+        glob for glob, *pair in zip(globs, got, expected, strict=True) if len({*pair}) > 1
+    ] == []
 
 
 def test_the_box_stays_put_and_the_first_matches_show(visit, report):

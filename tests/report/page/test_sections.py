@@ -39,7 +39,10 @@ def test_every_kind_of_transfer_is_explained():
 
 def test_every_section_is_drawn(visit):
     page = visit(dtx.analyze(transformer(), spec=FIXTURE / "spec.yaml"))
-    assert all(each in page.inner_text("#summary") for each in ("1.1 MiB", "1.9 MiB", "5 collectives", "not run"))
+    assert all(
+        each in page.inner_text("#summary")
+        for each in ("1.1 MiB", "1.9 MiB", "5 collectives", "not run")
+    )
     assert "tokens=8,32" in page.inner_text("#assumed")
     assert words(page.locator("#mesh > *"))[-2:] == ["data 1", "4 5 6 7"]
     assert page.inner_text("#memory").count("480.0 KiB") == 2
@@ -83,7 +86,9 @@ def test_a_group_of_layers_ranks_as_one_of_them(visit, report):
 
 def test_spec_lines_are_ranked_and_open(visit, report):
     page = visit(report, "by-line=spec.yaml:6")
-    assert "9.0 KiB spec.yaml:6 dense_1/kernel: [model, null] # by rows" in words(page.locator("#by-line summary"))
+    assert "9.0 KiB spec.yaml:6 dense_1/kernel: [model, null] # by rows" in words(
+        page.locator("#by-line summary")
+    )
     assert words(page.locator("#by-line .transfer b")) == ["9.0 KiB AllReduce over model"]
 
 
@@ -97,7 +102,9 @@ def test_traffic_without_a_pin_is_ranked_too(visit, report):
 def test_the_figures_of_memory_lead_to_what_is_largest(visit, report):
     page = visit(report)
     page.get_by_role("link", name="Weights per device").click()
-    expect(page.locator("#largest tbody tr").first).to_contain_text(re.compile(r"dense/kernel.*line 5.*2\.0 KiB"))
+    expect(page.locator("#largest tbody tr").first).to_contain_text(
+        re.compile(r"dense/kernel.*line 5.*2\.0 KiB")
+    )
     page.get_by_role("link", name="Peak per device").click()
     expect(page.locator("#largest .transfer").first).to_be_in_viewport()
 
@@ -107,10 +114,14 @@ def test_a_transfer_in_a_loop_has_its_turns(visit, report, model):
     (card,) = words(visit(report, fragment).locator("#transfers .transfer"))
     assert card.startswith("72.0 KiB") and "6.0 KiB a turn × 12 turns of while" in card  # noqa: RUF001
     guessed = dtx.analyze(
-        model, mesh="model=4", spec={"variables": {"*/query/kernel": ["model", None]}, "tensors": {"*Tanh*": None}}
+        model,
+        mesh="model=4",
+        spec={"variables": {"*/query/kernel": ["model", None]}, "tensors": {"*Tanh*": None}},
     )
     card = words(visit(guessed, fragment).locator("#transfers .transfer"))[0]
-    assert re.search(r"^~6.0 KiB .* 6.0 KiB a turn . ~1 turn of while .* the spec pins the variable", card)
+    assert re.search(
+        r"^~6.0 KiB .* 6.0 KiB a turn . ~1 turn of while .* the spec pins the variable", card
+    )
 
 
 def test_ops_that_run_whole_are_listed_with_their_reasons(visit, report):
@@ -123,9 +134,15 @@ def test_ops_that_run_whole_are_listed_with_their_reasons(visit, report):
 
 
 def test_guesses_are_marked_and_listed(visit):
-    page = visit(dtx.analyze(transformer(), mesh="model=2", spec={"variables": {"*/down/kernel": ["model", None]}}))
+    page = visit(
+        dtx.analyze(
+            transformer(), mesh="model=2", spec={"variables": {"*/down/kernel": ["model", None]}}
+        )
+    )
     assert "tokens: [8, 32]" in page.inner_text("#guesses")
-    assert all("~" in page.inner_text(part) for part in ("#summary", "#memory", "#by-layer", "#graph"))
+    assert all(
+        "~" in page.inner_text(part) for part in ("#summary", "#memory", "#by-layer", "#graph")
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,18 +157,24 @@ def test_the_verdict_is_the_terminals(visit, report, left_out, divergence, word,
     page = visit(validated(report, {"y": EXACT}, left_out, divergence))
     assert words(page.locator("#summary b"))[-1] == word
     assert page.locator(".good").count() == (0 if left_out else 3)
-    assert words(page.locator("#validation tbody tr")) == [f"generate y {cells}"] + ["generate y it is random"] * len(
-        left_out
-    )
+    assert words(page.locator("#validation tbody tr")) == [f"generate y {cells}"] + [
+        "generate y it is random"
+    ] * len(left_out)
 
 
 def test_names_stay_text_and_a_failed_validation_shows(visit, report):
-    failed = validated(report, {"dense": Match(False, None, 1e-4)}, divergence=Divergence("dense", "generate"))
+    failed = validated(
+        report, {"dense": Match(False, None, 1e-4)}, divergence=Divergence("dense", "generate")
+    )
     failed["warnings"] = [{"code": "model", "message": "dense", "spec_line": 5}]
-    page = visit(json.loads(json.dumps(failed).replace("dense", ODD_NAME).replace("spec.yaml", "<b>.yaml")))
+    page = visit(
+        json.loads(json.dumps(failed).replace("dense", ODD_NAME).replace("spec.yaml", "<b>.yaml"))
+    )
     page.locator("#by-layer summary").first.click()
     page.locator("#by-layer .transfer a").first.click()
-    expect(page.locator("#graph [open] .transfer")).to_contain_text(f"<b>.yaml:6 {ODD_NAME}_1/kernel: [model, null]")
+    expect(page.locator("#graph [open] .transfer")).to_contain_text(
+        f"<b>.yaml:6 {ODD_NAME}_1/kernel: [model, null]"
+    )
     assert not page.locator("img").count() and words(page.locator("#summary b"))[-1] == "failed"
     for section in ("#warnings", "#by-layer", "#by-line", "#tensors", "#validation"):
         assert ODD_NAME in page.text_content(section), section
@@ -164,17 +187,22 @@ def test_stages_are_drawn_with_what_crosses(visit):
     assert f"{plan['staging']['idle_share']:.0%}" in page.inner_text("#idle")
     assert {*names(page.locator("#crossings"))} == {each["tensor"] for each in plan["collectives"]}
     page.locator("#crossings a").first.click()
-    expect(page.locator("#transfers .transfer").first).to_contain_text(re.compile("at stage=1.*--stages +puts"))
+    expect(page.locator("#transfers .transfer").first).to_contain_text(
+        re.compile("at stage=1.*--stages +puts")
+    )
 
 
 @pytest.mark.parametrize("width", [390, 600])
 def test_nothing_is_cut_off_in_a_narrow_window(visit, width):
     report = dtx.analyze(transformer(), mesh="data=8,model=8", spec=FIXTURE / "spec.yaml")
     page = visit(report, "layer=block_0/out&largest=weights&by-kind=AllReduce+over+model", width)
-    cut = (
-        "all => all.filter(e => e.scrollWidth > e.clientWidth + 1 && e.clientWidth).map(e => e.outerHTML.slice(0, 80))"
-    )
+    cut = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1 && e.clientWidth).map(e => e.outerHTML.slice(0, 80))"
     assert page.locator("html, main :not(svg, path)").evaluate_all(cut) == []
-    cells = page.locator("#mesh .devices span").evaluate_all("all => all.map(e => [e.offsetLeft, e.offsetTop])")
+    cells = page.locator("#mesh .devices span").evaluate_all(
+        "all => all.map(e => [e.offsetLeft, e.offsetTop])"
+    )
     assert [len(set(each)) for each in zip(*cells, strict=True)] == [8, 8]
-    assert min(page.locator("#finder td.name").evaluate_all("all => all.map(e => e.offsetWidth)")) > width * 0.8
+    assert (
+        min(page.locator("#finder td.name").evaluate_all("all => all.map(e => e.offsetWidth)"))
+        > width * 0.8
+    )

@@ -1,0 +1,62 @@
+"""dtx worker"""
+
+import os
+import signal
+import sys
+import threading
+from typing import Annotated
+
+from typer import Option
+
+from dtx import bounds
+from dtx.cli import console, options
+from dtx.errors import InputError
+
+
+@options.grouped()
+def worker(
+    cluster: options.Cluster = None,
+    task: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=0,
+            help="This worker's place in the cluster. Default: TF_CONFIG's task.",
+        ),
+    ] = None,
+    devices: Annotated[
+        int,
+        Option(metavar="N", min=1, max=bounds.MAX_DEVICES, help="Logical CPU devices to offer."),
+    ] = 1,
+    trust_network: options.TrustNetwork = False,
+    stop_with_stdin: Annotated[
+        bool, Option("--stop-with-stdin", help="Stop when standard input closes.")
+    ] = False,
+    no_tf32: Annotated[
+        bool, Option("--no-tf32", help="Use all of float32 on GPUs, as validation must.")
+    ] = False,
+    *,
+    custom: options.CustomOps,
+) -> None:
+    """Serve as one process of a cluster, until stopped."""
+    from dtx.runtime.cluster import TF_CONFIG, read_cluster, require_trust
+    from dtx.runtime.worker import start_server
+
+    require_trust(trust_network)
+    tasks, own = read_cluster(cluster or TF_CONFIG)
+    if task is not None:
+        own = tasks[task] if task < len(tasks) else None
+    if own is None:
+        raise InputError(f"say which worker this is with --task, from 0 to {len(tasks) - 1}")
+    if stop_with_stdin:
+        threading.Thread(target=_stop_with_stdin, daemon=True).start()
+    # TensorFlow's server cannot be shut down, and holds nothing that needs it.
+    signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
+    server = start_server(tasks, own, devices, allows_tf32=not no_tf32)  # noqa: F841
+    console.show(f"{own} is ready.")
+    threading.Event().wait()
+
+
+def _stop_with_stdin() -> None:
+    sys.stdin.buffer.read()
+    os._exit(0)

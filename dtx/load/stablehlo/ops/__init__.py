@@ -1,0 +1,1 @@
+"""Translating each kind of StableHLO op into nodes of the IR."""

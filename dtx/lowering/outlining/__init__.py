@@ -1,0 +1,1 @@
+"""Outlining: replacing groups of nodes by function calls, to compile them or to share them."""

@@ -1,0 +1,1 @@
+"""Collectives, lowered to ordinary edges between nodes on different devices."""

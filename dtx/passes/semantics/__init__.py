@@ -1,0 +1,1 @@
+"""Passes that make implicit behaviour explicit, so that partitioning cannot change it."""

@@ -1,0 +1,1 @@
+"""The costs of a Program: bytes moved, arithmetic, peak memory and time."""

@@ -1,0 +1,1 @@
+"""Sharding propagation: inferring every tensor's sharding from the pinned ones."""

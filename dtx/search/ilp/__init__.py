@@ -1,0 +1,1 @@
+"""The choice of shardings as an integer linear program, and its solver."""

@@ -1,0 +1,1 @@
+"""What the installed TensorFlow says of op types: definitions, kernels and XLA support."""

@@ -1,0 +1,124 @@
+"""The device on which each node runs."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework import kernels
+
+import dtx
+from dtx.output.folder import Folder
+from dtx.runtime import expanded
+from dtx.runtime.cluster import Task
+from dtx.tf import protos
+from tests.support import export, normal
+from tests.v1_support import meta_graph_of
+
+pytestmark = pytest.mark.skipif(
+    not tf.test.is_built_with_gpu_support(), reason="this TensorFlow lists no GPU kernels"
+)
+
+
+def test_gpu_placement_follows_the_kernel_registry(tmp_path):
+    def function(words, w):
+        rows = tf.gather(w, tf.strings.to_hash_bucket_fast(words, 9))
+        return tf.nn.softmax(rows @ tf.transpose(w)), tf.math.bincount(
+            tf.argmax(rows, 1, tf.int32), axis=-1, binary_output=True
+        )
+
+    model = export(tmp_path / "m", function, {"words": ([None], tf.string)}, {"w": normal(9, 4)})
+    spec = {"inputs": {"words": ["data"]}, "variables": {"w": ["model", None]}}
+    report = dtx.expand(
+        model, tmp_path / "out", mesh="data=2,model=2", spec=spec, device_type="gpu"
+    )
+    assert report["validation"]["passed"]
+    nodes = (
+        protos.SavedModel.FromString((tmp_path / "out/saved_model.pb").read_bytes())
+        .meta_graphs[0]
+        .graph_def.node
+    )
+    places = {
+        op: {node.device for node in nodes if node.op == op}
+        for op in ("MatMul", "VarHandleOp", "StringToHashBucketFast", "RestoreV2")
+    }
+    assert (
+        places["MatMul"]
+        == places["VarHandleOp"]
+        == {f"/device:GPU:{device}" for device in range(4)}
+    )
+    assert places["StringToHashBucketFast"] == places["RestoreV2"] == {"/device:CPU:0"}
+    for node in (node for node in nodes if "GPU" in node.device):
+        offered = [
+            k
+            for k in kernels.get_registered_kernels_for_op(node.op).kernel
+            if k.device_type in ("GPU", "DEFAULT")
+        ]
+        typed = [[c for c in k.constraint if node.attr[c.name].type] for k in offered]
+        assert any(
+            all(node.attr[c.name].type in c.allowed_values.list.type for c in each)
+            for each in typed
+        ), node.name
+        assert not np.isin(tf.string.as_datatype_enum, [attr.type for attr in node.attr.values()])
+
+
+def for_gpus(folder, function, x, spec):
+    model = export(folder / "m", function, {"x": x}, {"k": normal(3, 3, 3, 4)})
+    dtx.expand(model, folder / "out", mesh="m=4", spec=spec, device_type="gpu", validate=False)
+    return {node.name: node for node in meta_graph_of(folder / "out").graph_def.node}
+
+
+def test_a_list_of_strings_stays_on_the_cpu_all_through_its_loop(tmp_path):
+    def function(files, k):
+        images = tf.map_fn(
+            lambda file: tf.image.resize(tf.io.decode_png(file, 3), [8, 8]), files, tf.float32
+        )
+        return tf.nn.conv2d(images, k, 1, "SAME")
+
+    nodes = for_gpus(
+        tmp_path, function, ([None], tf.string), {"variables": {"k": [None, None, None, "m"]}}
+    )
+    lists = [
+        node
+        for node in nodes.values()
+        if node.attr["element_dtype"].type == tf.string.as_datatype_enum
+    ]
+    carriers = [
+        nodes[node.input[0].partition(":")[0]] for node in lists if node.op == "TensorListGetItem"
+    ]
+    assert carriers and {node.device for node in (*lists, *carriers)} == {"/device:CPU:0"}
+    assert {node.device for node in nodes.values() if node.op == "Conv2D"} == {
+        f"/device:GPU:{at}" for at in range(4)
+    }
+
+
+def test_no_gpu_computes_a_size(tmp_path):
+    def function(x, k):
+        return tf.while_loop(
+            lambda i, _: i < 2, lambda i, y: (i + 1, tf.nn.conv2d(y, k, 1, "SAME")[..., :3]), (0, x)
+        )[1]
+
+    nodes = for_gpus(
+        tmp_path, function, [None, None, None, 3], {"inputs": {"x": [None, "m", "..."]}}
+    ).values()
+    sizes = [
+        node
+        for node in nodes
+        if tf.int64.as_datatype_enum in (attr.type for attr in node.attr.values())
+    ]
+    assert len(sizes) > 50 and {node.device for node in sizes} == {"/device:CPU:0"}
+
+
+def test_on_a_cluster_of_gpus_each_worker_restores_its_own_blocks(tmp_path, monkeypatch):
+    for_gpus(tmp_path, lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), [None, 8, 8, 3], None)
+    tasks = [Task("worker", index, f"localhost:{2222 + index}") for index in range(2)]
+    devices = [
+        f"{task.device}/device:{name}" for task in tasks for name in ("CPU:0", "GPU:0", "GPU:1")
+    ]
+    cluster = SimpleNamespace(tasks=tasks, target="")
+    monkeypatch.setattr(expanded.Expanded, "devices", lambda _: devices)
+    monkeypatch.setattr(expanded.Expanded, "load", lambda *_: None)
+    folder = Folder(tmp_path / "out")
+    with expanded.open_expanded(folder, recipe := expanded.linked_recipe(folder, False), cluster):
+        readers = [node.device for node in recipe.graph.node if node.op == "RestoreV2"]
+    assert readers == [f"{tasks[device // 2].device}/device:CPU:0" for device in range(4)]
