@@ -1,4 +1,4 @@
-"""Graphs, values and symbolic sizes. Knows neither protobuf nor TensorFlow."""
+"""The graph IR: nodes, values and symbolic sizes. It imports neither protobuf nor TensorFlow."""
 
 from dtx.ir.attrs import RawAttr, ShapeAttr
 from dtx.ir.dims import Count, Dim, Shape

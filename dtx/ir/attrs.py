@@ -7,12 +7,14 @@ from dtx.ir.graph import PartialShape
 
 @dataclass(frozen=True)
 class ShapeAttr:
+    """A shape attribute. The wrapper tells it from a list of integers."""
+
     dims: PartialShape
 
 
 @dataclass(frozen=True)
 class RawAttr:
-    """A serialized AttrValue that dtx hands on unread. `functions` are those that it names."""
+    """A serialized AttrValue that dtx copies to the output without reading it."""
 
     serialized: bytes
-    functions: tuple[str, ...] = ()
+    functions: tuple[str, ...] = ()  # the library functions that it refers to

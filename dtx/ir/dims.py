@@ -1,8 +1,11 @@
-"""Sizes that may be unknown until a model is called.
+"""Symbolic sizes, for dimensions that are unknown until the model is called.
 
-A Dim is an int, or a polynomial with integer coefficients over symbols and over floor divisions, minima, maxima
-and broadcasts of other Dims. Arithmetic keeps a normal form, so equal forms compare equal. Nothing wraps around,
-and a division by 0 gives 0.
+A `Dim` is an int, or a polynomial with integer coefficients (`Expr`). Its variables are `Atom`s:
+a `Symbol`, which is read from a tensor at run time, or a `Call` of floor division, minimum, maximum
+or broadcast that could not be simplified. This is close to JAX's shape polymorphism.
+
+Arithmetic keeps a normal form, so equal forms compare equal. Sizes are mathematical integers:
+nothing wraps around, and a division by 0 gives 0.
 """
 
 from __future__ import annotations
@@ -14,32 +17,38 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-UNSAMPLED_SIZE = 8  # costs guess this for a size that depends on data
+UNSAMPLED_SIZE = 8  # what costs guess for a size that depends on data
 _LONGEST_TEXT = 160
+_SYMBOL_SUFFIXES = {"input": "", "size": ".shape", "element": ".flat"}
 
 
 @dataclass(frozen=True)
 class Count:
-    """Marks a first dimension that depends on data, and whose blocks are as long as each device's entries make them."""
+    """Marks a first dimension whose size depends on data, such as that of `Where`'s result.
 
-    usual: Dim  # what costs take it to be, unless it is stated
-    cause: Hashable = None  # counts with one cause are equal, and so are their blocks
-    is_derived: bool = False  # `usual` is no guess
+    When it is split, each device's block has as many entries as that device produced.
+    """
+
+    usual: Dim  # the size that costs assume, unless the spec gives one
+    cause: Hashable = None  # counts with the same cause are equal, block by block
+    is_derived: bool = False  # `usual` follows from the graph, and is no guess
 
 
 class Anchor:
-    """A tensor, as far as sizes know it: what a symbol is read from at run time."""
+    """The tensor that a symbol is read from at run time. `Value` is the only subclass."""
 
     name: str
-    anchored: set[str]  # the kinds of symbol that are read from it
+    anchored: set[str]  # the kinds of symbol that are read from this tensor
     count: Count | None
 
 
 class Atom:
-    """A factor of a polynomial's term. Its text identifies it, within one graph."""
+    """A variable of a polynomial. Within one graph, its text identifies it."""
 
     text: str
-    anchors: tuple[Anchor, ...]  # tells apart the namesakes of two graphs, which share caches
+    # Two graphs may have atoms with the same text, and they share the caches of this module.
+    anchors: tuple[Anchor, ...]
+    # The bounds of its value, inclusive.
     low: float
     high: float
 
@@ -51,41 +60,55 @@ class Atom:
 
     @property
     def dim(self) -> Expr:
+        """The polynomial that is just this atom."""
         return Expr((((self,), 1),))
 
 
 class Symbol(Atom):
-    """A number read from `anchor` at run time: the size of one dimension, or one of its elements."""
+    """A number that is read from the tensor `anchor` at run time.
+
+    Its kind is "input" for the size of a model input's dimension, "size" for that of another
+    tensor's dimension, and "element" for an element of an integer tensor.
+    """
 
     def __init__(
         self, anchor: Anchor, index: int, kind: Literal["input", "size", "element"]
     ) -> None:
-        self.anchor, self.index, self.kind = anchor, index, kind
+        self.anchor = anchor
+        self.index = index
+        self.kind = kind
         self.anchors = (anchor,)
+        self.text = f"{anchor.name}{_SYMBOL_SUFFIXES[kind]}[{index}]"
+        self.low = -math.inf if kind == "element" else 0
+        self.high = math.inf
         anchor.anchored.add(kind)
-        self.text = f"{anchor.name}{'.shape' if kind == 'size' else '.flat' if kind == 'element' else ''}[{index}]"
-        self.low, self.high = -math.inf if kind == "element" else 0, math.inf
 
     @property
     def count(self) -> Count | None:
-        return (
-            self.anchor.count
-            if self.kind == "size" and self.index == 0 and type(self) is Symbol
-            else None
-        )
+        """The Count whose total size this symbol is, if it is one."""
+        is_first_size = self.kind == "size" and self.index == 0 and type(self) is Symbol
+        return self.anchor.count if is_first_size else None
 
     def never_negative(self) -> Expr:
+        """Record that this element is 0 or more, and return it as a Dim."""
         self.low = 0
         return self.dim
 
 
 class Share(Symbol):
-    """The entries of a count in one of its blocks, or in all the blocks before that one."""
+    """The length of one block of a Count that is split `ways` ways.
 
-    def __init__(self, whole: Symbol, ways: int, block: int, before: bool = False) -> None:
-        super().__init__(whole.anchor, 0, "size")
-        self.total, self.ways, self.block, self.before = whole, ways, block, before
-        self.text = f"{whole.text}{{{'before' if before else 'in'} {block}/{ways}}}"
+    With `before`, it is the total length of the earlier blocks, and so the block's offset.
+    """
+
+    def __init__(self, total: Symbol, ways: int, block: int, before: bool = False) -> None:
+        super().__init__(total.anchor, 0, "size")
+        self.total = total
+        self.ways = ways
+        self.block = block
+        self.before = before
+        relation = "before" if before else "in"
+        self.text = f"{total.text}{{{relation} {block}/{ways}}}"
 
 
 class Call(Atom):
@@ -94,44 +117,50 @@ class Call(Atom):
     def __init__(
         self, function: Literal["div", "min", "max", "broadcast"], left: Dim, right: Dim
     ) -> None:
-        self.function, self.left, self.right = function, left, right
+        self.function = function
+        self.left = left
+        self.right = right
         self.text = f"{function}({left}, {right})"
-        if (
-            len(self.text) > _LONGEST_TEXT
-        ):  # Sizes that are built from one another would double it at each op.
-            self.text = f"size_{hashlib.blake2s(self.text.encode(errors='replace'), digest_size=10).hexdigest()}"
+        # Where sizes are built from one another, the text would double in length at each op.
+        if len(self.text) > _LONGEST_TEXT:
+            digest = hashlib.blake2s(self.text.encode(errors="replace"), digest_size=10)
+            self.text = f"size_{digest.hexdigest()}"
         self.symbols = tuple(dict.fromkeys(symbols((left, right))))
         self.anchors = tuple(symbol.anchor for symbol in self.symbols)
         self.low, self.high = self.bounds(interval(left), interval(right))
 
     def bounds(self, left: tuple[float, float], right: tuple[float, float]) -> tuple[float, float]:
-        """Given those of its arguments."""
-        (a_low, a_high), (b_low, b_high) = left, right
+        """The bounds of the result, given the bounds of the two arguments."""
+        left_low, left_high = left
+        right_low, right_high = right
         if self.function == "div":
-            most = max(-a_low, a_high)
-            return (0, a_high) if a_low >= 0 and b_low >= 0 else (-most, most)
+            if left_low >= 0 and right_low >= 0:
+                return 0, left_high
+            magnitude = max(-left_low, left_high)
+            return -magnitude, magnitude
         if self.function == "broadcast":
-            return min(a_low, b_low), max(a_high, b_high)
+            return min(left_low, right_low), max(left_high, right_high)
         pick = min if self.function == "min" else max
-        return pick(a_low, b_low), pick(a_high, b_high)
+        return pick(left_low, right_low), pick(left_high, right_high)
 
 
-Monomial: TypeAlias = tuple[Atom, ...]
+Monomial: TypeAlias = tuple[Atom, ...]  # a product of atoms, sorted by their text
+Term: TypeAlias = tuple[Monomial, int]  # a monomial and its coefficient
 
 
 class Expr:
-    """A polynomial that is not a plain integer."""
+    """A polynomial that is not a plain integer. Its terms are sorted, the leading one last."""
 
     __slots__ = ("_hash", "terms")
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+    def __init__(self, terms: tuple[Term, ...]) -> None:
         self.terms = terms
         self._hash = hash(terms)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
-        )
+        if self is other:
+            return True
+        return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
 
     def __hash__(self) -> int:
         return self._hash
@@ -142,9 +171,14 @@ class Expr:
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
-        return _collect((_ordered(a + b), c * d) for a, c in self.terms for b, d in terms(other))
+        return _collect(
+            (_ordered(atoms + other_atoms), scale * other_scale)
+            for atoms, scale in self.terms
+            for other_atoms, other_scale in terms(other)
+        )
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -168,37 +202,41 @@ class Expr:
         return other - other // self * self
 
     def __repr__(self) -> str:
-        def term(atoms: Monomial, scale: int) -> str:
-            return "*".join(
-                [str(scale)] * (scale != 1 or not atoms) + [atom.text for atom in atoms]
-            )
+        def term_text(atoms: Monomial, scale: int) -> str:
+            factors = [atom.text for atom in atoms]
+            if scale != 1 or not atoms:
+                factors.insert(0, str(scale))
+            return "*".join(factors)
 
-        return "+".join(term(*each) for each in reversed(self.terms)).replace("+-", "-")
+        return "+".join(term_text(*term) for term in reversed(self.terms)).replace("+-", "-")
 
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
-Sample: TypeAlias = Mapping[Symbol, int]
+Sample: TypeAlias = Mapping[Symbol, int]  # a number for each symbol
 
 
-def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
-    return dim.terms if isinstance(dim, Expr) else (((), dim),) if dim else ()
+def terms(dim: Dim) -> tuple[Term, ...]:
+    """The terms of a polynomial. An integer has one with no atoms, and 0 has none."""
+    if isinstance(dim, Expr):
+        return dim.terms
+    return (((), dim),) if dim else ()
 
 
 def _ordered(atoms: Iterable[Atom]) -> Monomial:
     return tuple(sorted(atoms, key=lambda atom: atom.text))
 
 
-def _collect(parts: Iterable[tuple[Monomial, int]]) -> Dim:
-    total: dict[Monomial, int] = {}
-    for atoms, scale in parts:
-        total[atoms] = total.get(atoms, 0) + scale
-    kept = [(atoms, scale) for atoms, scale in total.items() if scale]
+def _collect(summands: Iterable[Term]) -> Dim:
+    """The sum of these terms, in normal form."""
+    scales: dict[Monomial, int] = {}
+    for atoms, scale in summands:
+        scales[atoms] = scales.get(atoms, 0) + scale
+    kept = [(atoms, scale) for atoms, scale in scales.items() if scale]
     if not any(atoms for atoms, _ in kept):
-        return kept[0][1] if kept else 0
-    return Expr(
-        tuple(sorted(kept, key=lambda term: (len(term[0]), [atom.text for atom in term[0]])))
-    )
+        return scales.get((), 0)
+    kept.sort(key=lambda term: (len(term[0]), [atom.text for atom in term[0]]))
+    return Expr(tuple(kept))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -230,46 +268,49 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         if scale % lead_scale:
             return None
         step = _collect([(tuple(rest), scale // lead_scale)])
-        result, dividend = result + step, dividend - step * divisor
+        result = result + step
+        dividend = dividend - step * divisor
     return result
 
 
 def common_divisor(a: Dim, b: Dim) -> Dim:
-    """A large common divisor: one of the two if it divides the other, else what all their terms share."""
+    """A large common divisor: either size if it divides the other, else what all terms share."""
     for small, large in ((a, b), (b, a)):
         if quotient(large, small) is not None:
             return small
-    everything = [*terms(a), *terms(b)]
-    shared = [
-        atom for atom in set(everything[0][0]) if all(atom in atoms for atoms, _ in everything)
-    ]
-    return _collect([(_ordered(shared), math.gcd(*(scale for _, scale in everything)))])
+    all_terms = [*terms(a), *terms(b)]
+    shared_atoms = set.intersection(*(set(atoms) for atoms, _ in all_terms))
+    shared_scale = math.gcd(*(scale for _, scale in all_terms))
+    return _collect([(_ordered(shared_atoms), shared_scale)])
 
 
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
-    if (exact := quotient(dividend, divisor)) is not None:
+    exact = quotient(dividend, divisor)
+    if exact is not None:
         return exact
     if not isinstance(divisor, int) or divisor < 1:
         return Call("div", dividend, divisor).dim
-    whole = _collect((atoms, scale // divisor) for atoms, scale in terms(dividend))
-    rest = dividend - whole * divisor
+
+    # Take out what divides evenly: (5x + 7) // 4 is x + 1 + (x + 3) // 4.
+    even = _collect((atoms, scale // divisor) for atoms, scale in terms(dividend))
+    rest = dividend - even * divisor
     if isinstance(rest, int):
-        return whole
-    shared = math.gcd(divisor, *(scale for atoms, scale in rest.terms if atoms))
-    rest, divisor = (
-        _collect((atoms, scale // shared) for atoms, scale in rest.terms),
-        divisor // shared,
-    )
-    (atoms, scale), offset = terms(rest)[-1], rest - _collect(terms(rest)[-1:])
-    inner = atoms[0] if len(atoms) == 1 and scale == 1 else None
-    if (
-        isinstance(inner, Call)
-        and inner.function == "div"
-        and isinstance(inner.right, int)
-        and inner.right > 0
-    ):
-        return whole + (inner.left + offset * inner.right) // (inner.right * divisor)
-    return whole + Call("div", rest, divisor).dim
+        return even
+
+    # Cancel a common factor: (2x + 1) // 4 is x // 2.
+    common = math.gcd(divisor, *(scale for atoms, scale in rest.terms if atoms))
+    rest = _collect((atoms, scale // common) for atoms, scale in rest.terms)
+    divisor //= common
+
+    # Merge nested divisions: (x // 2 + 1) // 3 is (x + 2) // 6.
+    leading = _collect(terms(rest)[-1:])
+    inner = _as_atom(leading)
+    if isinstance(inner, Call) and inner.function == "div":
+        inner_divisor = inner.right
+        if isinstance(inner_divisor, int) and inner_divisor > 0:
+            offset = rest - leading
+            return even + (inner.left + offset * inner_divisor) // (inner_divisor * divisor)
+    return even + Call("div", rest, divisor).dim
 
 
 def ceil_divide(dividend: Dim, divisor: int) -> Dim:
@@ -277,15 +318,17 @@ def ceil_divide(dividend: Dim, divisor: int) -> Dim:
 
 
 def interval(dim: Dim, largest: float = math.inf) -> tuple[float, float]:
-    """Bounds that hold for every value of the symbols, or for those up to `largest` in magnitude."""
+    """Bounds on `dim` for all values of its symbols up to `largest` in magnitude."""
     low: float = 0
     high: float = 0
     for atoms, scale in terms(dim):
         ends: list[float] = [scale]
         for atom in atoms:
             bounds = (atom.low, atom.high) if largest == math.inf else _bounds(atom, largest)
+            # 0 times infinity would be NaN.
             ends = [end * bound if end and bound else 0 for end in ends for bound in bounds]
-        low, high = low + min(ends), high + max(ends)
+        low += min(ends)
+        high += max(ends)
     return low, high
 
 
@@ -302,31 +345,33 @@ def at_most(a: Dim, b: Dim) -> bool:
     gap = b - a
     if interval(gap)[0] >= 0:
         return True
-    for atoms, scale in terms(
-        gap
-    ):  # A subtracted minimum, or an added maximum, is bounded by either argument.
-        if (
-            len(atoms) == 1
-            and isinstance(call := atoms[0], Call)
-            and call.function == ("max" if scale > 0 else "min")
-        ):
-            return any(
-                interval(gap + (side - call.dim) * scale)[0] >= 0
-                for side in (call.left, call.right)
-            )
+    # A subtracted minimum, or an added maximum, is bounded by either of its arguments.
+    for atoms, scale in terms(gap):
+        call = atoms[0] if len(atoms) == 1 else None
+        if isinstance(call, Call) and call.function == ("max" if scale > 0 else "min"):
+            gaps = (gap + (side - call.dim) * scale for side in (call.left, call.right))
+            return any(interval(bounded)[0] >= 0 for bounded in gaps)
     return False
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return min(a, b)
-    return a if at_most(a, b) else b if at_most(b, a) else Call("min", *sorted((a, b), key=str)).dim
+    if at_most(a, b):
+        return a
+    if at_most(b, a):
+        return b
+    return Call("min", *sorted((a, b), key=str)).dim
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return max(a, b)
-    return b if at_most(a, b) else a if at_most(b, a) else Call("max", *sorted((a, b), key=str)).dim
+    if at_most(a, b):
+        return b
+    if at_most(b, a):
+        return a
+    return Call("max", *sorted((a, b), key=str)).dim
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
@@ -338,19 +383,16 @@ def distance(a: Dim, b: Dim) -> Dim:
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
-    """Of two sizes that fit each other, the one that is not 1."""
+    """The size to which two compatible sizes broadcast: the one that is not 1."""
     for first, second in ((a, b), (b, a)):
-        if (
-            second == 1
-            or (isinstance(first, int) and first != 1)
-            or broadcast_sizes(second) <= broadcast_sizes(first)
-        ):
+        is_fixed = isinstance(first, int) and first != 1
+        if second == 1 or is_fixed or broadcast_sizes(second) <= broadcast_sizes(first):
             return first
     return Call("broadcast", *sorted((a, b), key=str)).dim
 
 
 def broadcast_sizes(dim: Dim) -> set[Dim]:
-    """The sizes that it is the broadcast of."""
+    """The sizes that were broadcast to give `dim`, or just `dim` if it is no broadcast."""
     call = _as_atom(dim)
     if isinstance(call, Call) and call.function == "broadcast":
         return broadcast_sizes(call.left) | broadcast_sizes(call.right)
@@ -366,6 +408,7 @@ _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 
 
 def substitute(dim: Dim, meaning: Callable[[Symbol], Dim]) -> Dim:
+    """`dim` with each symbol replaced by `meaning(symbol)`, and simplified."""
     if isinstance(dim, int):
         return dim
 
@@ -379,8 +422,8 @@ def substitute(dim: Dim, meaning: Callable[[Symbol], Dim]) -> Dim:
             known[atom] = _FUNCTIONS[atom.function](of_dim(atom.left), of_dim(atom.right))
         return known[atom]
 
-    def of_dim(each: Dim) -> Dim:
-        return total(product(map(of_atom, atoms)) * scale for atoms, scale in terms(each))
+    def of_dim(inner: Dim) -> Dim:
+        return total(product(map(of_atom, atoms)) * scale for atoms, scale in terms(inner))
 
     return of_dim(dim)
 
@@ -393,6 +436,7 @@ def evaluate(dim: Dim, sample: Sample) -> int:
 
 
 def symbols(dims: Iterable[object]) -> Iterator[Symbol]:
+    """The symbols in these sizes, with repeats. Items that are no Dims are skipped."""
     for dim in dims:
         if isinstance(dim, Expr):
             for atom in (atom for atoms, _ in dim.terms for atom in atoms):
@@ -403,26 +447,31 @@ def symbols(dims: Iterable[object]) -> Iterator[Symbol]:
 
 
 def _as_atom(dim: Dim) -> Atom | None:
-    (atoms, scale), *others = terms(dim) or [((), 0)]
-    return atoms[0] if not others and scale == 1 and len(atoms) == 1 else None
+    if not isinstance(dim, Expr) or len(dim.terms) != 1:
+        return None
+    atoms, scale = dim.terms[0]
+    return atoms[0] if scale == 1 and len(atoms) == 1 else None
 
 
 def as_symbol(dim: Dim) -> Symbol | None:
-    return atom if isinstance(atom := _as_atom(dim), Symbol) else None
+    """The symbol that `dim` consists of, if it is nothing else."""
+    atom = _as_atom(dim)
+    return atom if isinstance(atom, Symbol) else None
 
 
 def count_of(dim: Dim) -> Count | None:
-    return symbol.count if (symbol := as_symbol(dim)) else None
+    """The Count that `dim` is the total size of, if it is one."""
+    symbol = as_symbol(dim)
+    return symbol.count if symbol else None
 
 
 def are_twins(a: Dim, b: Dim) -> bool:
-    first, second = count_of(a), count_of(b)
-    return (
-        first is not None
-        and second is not None
-        and first.cause is not None
-        and first.cause == second.cause
-    )
+    """Whether both sizes are counts with the same cause, and so are equal block by block."""
+    first = count_of(a)
+    second = count_of(b)
+    if first is None or second is None:
+        return False
+    return first.cause is not None and first.cause == second.cause
 
 
 def from_inputs(dims: Iterable[Dim]) -> bool:
@@ -431,4 +480,5 @@ def from_inputs(dims: Iterable[Dim]) -> bool:
 
 
 def static(shape: Iterable[Dim]) -> list[int | None]:
+    """The shape as TensorFlow would state it, with None for each dynamic size."""
     return [size if isinstance(size, int) else None for size in shape]

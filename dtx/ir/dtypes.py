@@ -44,11 +44,12 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        """Strings and handles are Python objects, which makes each count as 8 bytes."""
+        """The NumPy type. Strings and handles are Python objects, and so count as 8 bytes each."""
         if self.name in ("string", "resource", "variant"):
             return np.dtype(object)
-        if hasattr(np, plain := self.name.removeprefix("q")) or plain == "bool":
-            return np.dtype(plain)
+        unquantized = self.name.removeprefix("q")
+        if unquantized == "bool" or hasattr(np, unquantized):  # NumPy 1.26 has no `np.bool`.
+            return np.dtype(unquantized)
         import ml_dtypes  # It can take a second to import, and few models need it.
 
         scalar: type[np.generic] = getattr(ml_dtypes, self.name)
@@ -56,6 +57,7 @@ class DType(enum.Enum):
 
     @property
     def size(self) -> int:
+        """Bytes of one element."""
         return self.numpy.itemsize
 
 
@@ -67,5 +69,7 @@ HANDLES = frozenset({DType.resource, DType.variant})
 
 
 def negative_zero(dtype: DType) -> complex:
-    """The one number that leaves every other as it is when added, 0.0 and -0.0 included."""
-    return complex(-0.0, -0.0) if dtype.numpy.kind == "c" else -0.0 if dtype in FLOATS else 0
+    """The exact identity of addition. Adding +0.0 is not one, since it turns -0.0 into +0.0."""
+    if dtype.numpy.kind == "c":
+        return complex(-0.0, -0.0)
+    return -0.0 if dtype in FLOATS else 0

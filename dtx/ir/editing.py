@@ -80,6 +80,7 @@ class Builder:
 
     def constant(self, name: str, elements: ArrayLike, dtype: DType = DType.int32) -> Value:
         node = constant_node(f"{self.origin.name}/{name}", np.array(elements, dtype.numpy), dtype)
+        node.compiled = self.origin.compiled
         self.nodes.append(node)
         return node.outputs[0]
 
@@ -91,10 +92,27 @@ def mutate(node: Node, op: str, operands: Iterable[Value], attrs: Mapping[str, A
     node.attrs = dict(attrs)
 
 
+def set_results(node: Node, results: Iterable[Value]) -> None:
+    """Make a node the producer of these values. Their users need no change."""
+    node.outputs = list(results)
+    for value in node.outputs:
+        value.producer = node
+
+
+def producer_of(
+    value: Value, op: str, operands: Iterable[Value], attrs: Mapping[str, Any], like: Node
+) -> Node:
+    """A new node that takes over an existing value and its name. It is compiled if `like` is."""
+    name = value.name.replace(":", "_")
+    node = Node(name, op, list(operands), dict(attrs), compiled=like.compiled)
+    set_results(node, [value])
+    return node
+
+
 def replace_nodes(graph: Graph, replace: Callable[[Node], Sequence[Node] | None]) -> bool:
     """Put `replace(node)` in the place of each node, in regions too. None keeps the node.
 
-    Returns whether any node was replaced.
+    A graph is rewritten before the regions in it. Returns whether any node was replaced.
     """
     changed = False
     for region in graph.graphs():

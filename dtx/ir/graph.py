@@ -1,4 +1,8 @@
-"""Dataflow graphs with structured control flow."""
+"""Dataflow graphs with structured control flow.
+
+A `Graph` is a list of `Node`s in SSA form, like a jaxpr or an MLIR block. Nodes are TensorFlow ops
+with their attributes. Loops and branches hold their bodies as regions, and calls are inlined.
+"""
 
 from __future__ import annotations
 
@@ -15,38 +19,42 @@ from dtx.ir.dtypes import HANDLES, DType
 from dtx.ir.locality import Locality
 from dtx.ir.requirements import Requirement
 
+# A shape as TensorFlow states it: None for a dynamic size, or for an unknown rank.
 PartialShape = tuple[int | None, ...] | None
 CONSTANT = "Const"
 
 
 @dataclass(eq=False, repr=False)
 class Value(Anchor):
-    """A tensor. A variable's handle carries the variable's shape, and a list the shape of its items.
+    """A tensor: a result of a node, an argument of a graph, or the handle of a variable or table.
 
+    For a variable's handle, `shape` is the variable's. For a TensorList, it is that of the items.
     Any other variant has no `shape`, and is never split.
     """
 
     name: str
     dtype: DType
-    shape: Shape | None = None  # None: not even the rank is known
+    shape: Shape | None = None  # the global shape; None if not even the rank is known
     producer: Node | None = None
-    constant: NDArray[Any] | None = None  # may hold Dims, and None for elements not known
-    held: DType | None = None  # what a variable or a list holds
-    declared: PartialShape = None  # the shape that the export states
-    list_origin: Node | None = None  # the op that made this list
+    # The elements, if any are known while planning. They may be Dims, and None where unknown.
+    constant: NDArray[Any] | None = None
+    held: DType | None = None  # the element type of a variable or a list
+    declared: PartialShape = None  # the shape that the export declares
+    list_origin: Node | None = None  # the op that created this list
     list_length: Dim | None = None
     list_limit: Dim | None = None  # the length at which a push fails, if there may be one
-    anchored: set[str] = field(default_factory=set)
-    count: Count | None = None
-    locality: Locality | None = None
+    anchored: set[str] = field(default_factory=set)  # see `Anchor`
+    count: Count | None = None  # set if the first dimension depends on data
+    locality: Locality | None = None  # set if it holds indices that point into their own block
 
     def counted(self, count: Count) -> Dim:
-        """The size of its first dimension, which it is the anchor of."""
+        """Mark the first dimension as depending on data, and return the symbol for its size."""
         self.count = count
         return Symbol(self, 0, "size").dim
 
     @property
     def dims(self) -> Shape:
+        """The shape, or () if the rank is unknown."""
         return self.shape or ()
 
     @property
@@ -59,51 +67,53 @@ class Value(Anchor):
 
     @property
     def own_shape(self) -> Shape | None:
-        """What TensorFlow's `Shape` gives. A handle or a list is a scalar, but other variants may have any shape."""
+        """What TensorFlow's `Shape` op returns for this value.
+
+        A handle or a list is a scalar to TensorFlow, but other variants may have any shape.
+        """
         if self.dtype not in HANDLES:
             return self.shape
         if self.dtype == DType.resource or self.held is not None:
             return ()
-        return (
-            None if self.declared is None or None in self.declared else cast(Shape, self.declared)
-        )
+        is_static = self.declared is not None and None not in self.declared
+        return cast(Shape, self.declared) if is_static else None
 
     @property
     def is_known(self) -> bool:
         """Whether every element is a constant, or follows from sizes."""
-        return self.constant is not None and not (
-            self.constant.dtype == object and any(item is None for item in self.constant.flat)
-        )
+        if self.constant is None:
+            return False
+        return self.constant.dtype != object or all(item is not None for item in self.constant.flat)
+
+    def symbols(self) -> Iterator[Symbol]:
+        """The symbols in its shape and in its known elements."""
+        yield from symbols(self.dims)
+        is_symbolic = self.constant is not None and self.constant.dtype == object
+        if is_symbolic and self.dtype != DType.string:
+            yield from symbols(np.ravel(cast(NDArray[Any], self.constant)))
 
     def anchors(self) -> Iterator[Value]:
-        """The tensors from which this one's sizes and symbolic elements are read at run time."""
-        symbolic = (
-            self.constant is not None
-            and self.constant.dtype == object
-            and self.dtype != DType.string
-        )
-        elements = np.ravel(self.constant) if symbolic and self.constant is not None else ()
-        return (
-            cast(Value, each.anchor)
-            for each in symbols([*self.dims, *elements])
-            if each.kind != "input"
-        )
+        """The tensors, other than inputs, from which its symbols are read at run time."""
+        return (cast(Value, symbol.anchor) for symbol in self.symbols() if symbol.kind != "input")
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}{'[*]' if self.shape is None else list(self.shape)}"
 
 
 class Effect(enum.IntEnum):
+    """How a node depends on state. A larger value includes the smaller ones."""
+
     NONE = 0
-    READS = 1  # depends on state, but may be dropped if its results are unused
+    READS = 1  # it depends on state, but may be dropped if its results are unused
     WRITES = 2
 
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One op. The IR knows only `Const`, `Identity` and the ops with regions; rules know the others.
+    """One op. The IR itself knows only `Const`, `Identity` and the ops with regions.
 
-    `While` has the regions (condition, body), `If` (then, else), and `Case` one for each index.
+    `While` has the regions (condition, body), `If` has (then, else), and `Case` has one for each
+    index. What other ops mean is declared in `rules/`.
     """
 
     name: str
@@ -111,16 +121,15 @@ class Node:
     inputs: list[Value]
     attrs: dict[str, Any] = field(default_factory=dict)
     outputs: list[Value] = field(default_factory=list)
-    controls: list[Node] = field(default_factory=list)  # must run first
+    controls: list[Node] = field(default_factory=list)  # the nodes that must run first
     regions: list[Graph] = field(default_factory=list)
     effect: Effect = Effect.NONE
-    requirements: list[Requirement] = field(
-        default_factory=list
-    )  # checked where it stands, since the host cannot
-    may_fail: bool = False  # by itself, on some operands. It then runs even if only its results' shapes are used.
-    compiled: bool = (
-        False  # the original runs it under XLA, which clamps or drops an index that is out of range
-    )
+    # Conditions on sizes that depend on data. They are checked just before this node runs.
+    requirements: list[Requirement] = field(default_factory=list)
+    # Its kernel rejects some operands. It then runs even if only its results' shapes are used.
+    may_fail: bool = False
+    # The original runs it under XLA, where some ops differ: a bad index is clamped, for example.
+    compiled: bool = False
 
     @property
     def is_constant(self) -> bool:
@@ -136,15 +145,25 @@ class Node:
 
     @property
     def is_indexed(self) -> bool:
-        """Whether it chooses its region by an index, and not by a predicate."""
+        """Whether it is a `Case`, which chooses its region by an index and not by a predicate."""
         return self.op == "Case"
 
-    def region_name(self, at: int) -> str:
-        return (
-            f"case {at}"
-            if self.is_indexed
-            else (("condition", "body") if self.is_loop else ("then", "else"))[at]
-        )
+    @property
+    def is_folded(self) -> bool:
+        """Whether all its results are known while planning, so it need not read its operands."""
+        return bool(self.outputs) and all(value.is_known for value in self.outputs)
+
+    def region_name(self, position: int) -> str:
+        if self.is_indexed:
+            return f"case {position}"
+        names = ("condition", "body") if self.is_loop else ("then", "else")
+        return names[position]
+
+    def walk(self) -> Iterator[Node]:
+        """The nodes in its regions, and then the node itself."""
+        for region in self.regions:
+            yield from region.walk()
+        yield self
 
     def part(self, name: str, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Node:
         """A new op that does some of this one's work."""
@@ -161,13 +180,14 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    """Nodes in an order in which they can run. A region may use the values of the graphs around it."""
+    """Nodes in an order in which they can run. A region may use values of the graphs around it."""
 
     args: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
 
     def graphs(self) -> Iterator[Graph]:
+        """This graph and all regions within it, each before those that it contains."""
         yield self
         for node in self.nodes:
             for region in node.regions:

@@ -1,4 +1,9 @@
-"""What is known of where indices point, so that a device which holds them need ask no other."""
+"""What is known of where a tensor of indices points.
+
+If each device's indices point into that device's own block of a table, a gather or a scatter needs
+no communication. The row numbers from `Where` are an example. `rules/inference/locality.py` tracks
+this through a graph.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +12,10 @@ from dtx.ir.dims import Dim, Shape
 
 
 class Span(NamedTuple):
-    """A dimension that is split as one of the size `blocks` is, with `inner` indices for each of that one's."""
+    """A dimension of size `blocks * inner` that is split only between groups of `inner` indices.
+
+    A batch that is flattened with its sequence is `Span(batch, length)`.
+    """
 
     blocks: Dim
     inner: Dim = 1
@@ -19,16 +27,19 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Locality:
-    """The tensor's first dimension is a multiple of `source`. If that and `target` are split as many ways, the indices
-    in each block point into the same block of `target`. Where either is a count, its op must have been split so too.
+    """Says that block k of a tensor of indices points only into block k of a target dimension.
+
+    The tensor's first dimension is a multiple of `source`. The claim holds if that dimension and
+    `target` are split the same number of ways. Where either is a Count, the op that produced the
+    count must have been split that way too.
     """
 
     source: Dim
     target: Span
-    is_sure: bool = True  # else it is only to be expected, and costs alone rely on it
+    is_sure: bool = True  # else it is only likely, and nothing but costs may rely on it
     is_ordered: bool = True  # the indices ascend, and none is out of range
     covers: bool = False  # each index of the target occurs
-    columns: Shape | None = (
-        None  # it holds coordinates, and this is of the first. The others' bounds, or -1.
-    )
-    is_splits: bool = False  # it holds where each row's entries begin, and their end
+    # Set if the rows are coordinates, as a sparse tensor's are. The claim is then about the first
+    # column, and these are the bounds of the other columns, or -1 where they are unknown.
+    columns: Shape | None = None
+    is_splits: bool = False  # the tensor is the row splits of a ragged tensor

@@ -1,4 +1,4 @@
-"""A whole model: its signatures, and the weights and tables that they share."""
+"""A model: its signatures, and the weights and lookup tables that they share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +18,11 @@ from dtx.ir.traversal import is_temporary, written_resources
 class Weight:
     """A variable, or a constant large enough to be sharded like one."""
 
-    names: tuple[str, ...]  # all that a spec may call it; the first is shown
+    names: tuple[str, ...]  # every name by which a spec may refer to it; the first is shown
     handle: Value
-    source_node: str
+    source_node: str  # its node in the export
     checkpoint_key: str | None = None
-    checkpoint_offset: tuple[int, ...] = ()  # where a part of a partitioned variable starts
+    checkpoint_offset: tuple[int, ...] = ()  # where a shard of a partitioned variable starts
     array: NDArray[Any] | None = None  # a constant's value
 
     @property
@@ -37,25 +37,27 @@ class Weight:
 
 @dataclass(eq=False)
 class Function:
-    """A signature. Its graph's arguments and results are its inputs and outputs, in the order of their keys."""
+    """A signature, or the model's initializer.
+
+    The graph's arguments and results are the inputs and outputs, in the order of their keys.
+    """
 
     name: str
     graph: Graph
     input_keys: list[str]
     output_keys: list[str]
-    definition: bytes = b""  # the export's SignatureDef, for what the expanded one keeps of it
-    output_shapes: list[PartialShape] = field(default_factory=list)  # as the export states them
-    aliases: dict[str, str] = field(default_factory=dict)  # further keys of an input, and its first
-    composite_inputs: set[Value] = field(
-        default_factory=set
-    )  # the inputs that make up a sparse or ragged one
-    requirements: list[Requirement] = field(
-        default_factory=list
-    )  # of the inputs' sizes, which the host checks
-    usual_sizes: dict[Symbol, Dim] = field(
-        default_factory=dict
-    )  # of inputs that may have others, as 1 to broadcast
-    # Only if the outputs differ in their side effects: for each node's name, those for which TensorFlow runs it.
+    definition: bytes = b""  # the export's SignatureDef, from which the expanded one is derived
+    output_shapes: list[PartialShape] = field(default_factory=list)  # as the export declares them
+    # Where several keys name one input tensor, this maps each later key to the first.
+    aliases: dict[str, str] = field(default_factory=dict)
+    # The inputs that are components of a sparse or ragged input.
+    composite_inputs: set[Value] = field(default_factory=set)
+    # Conditions on the inputs' sizes, which the host checks before each call.
+    requirements: list[Requirement] = field(default_factory=list)
+    # What costs assume for input sizes that usually equal another, but may be 1 to broadcast.
+    usual_sizes: dict[Symbol, Dim] = field(default_factory=dict)
+    # For each node's name, the keys of the outputs for which TensorFlow runs that node. It is empty
+    # unless the outputs differ in their side effects.
     needed_by: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
     @property
@@ -63,21 +65,22 @@ class Function:
         return dict(zip(self.input_keys, self.graph.args, strict=True))
 
     def keys_of(self, key: str) -> list[str]:
+        """An input's key and its aliases."""
         return [key, *(alias for alias, first in self.aliases.items() if first == key)]
 
 
 @dataclass(eq=False)
 class Model:
+    """A loaded export. It holds no variable's value, only where each is stored."""
+
     path: Path
     functions: list[Function]
     weights: list[Weight]
     initializer: Function | None = None  # fills the tables; its input keys are files under assets/
-    resources: list[Node] = field(
-        default_factory=list
-    )  # ops that make tables and other shared state
-    library: list[bytes] = field(
-        default_factory=list
-    )  # serialized functions that ops name in their attributes
+    # The ops that create tables and other shared state.
+    resources: list[Node] = field(default_factory=list)
+    # The serialized FunctionDefs that ops refer to in their attributes.
+    library: list[bytes] = field(default_factory=list)
     producer: int = 0  # the GraphDef version, on which some kernels' behaviour depends
     tags: list[str] | None = None
     fetch: Sequence[str] = ()  # the outputs that were asked of a bare GraphDef
@@ -85,40 +88,39 @@ class Model:
 
     @property
     def all_functions(self) -> list[Function]:
+        """The signatures, and then the initializer if there is one."""
         return [*self.functions, *filter(None, [self.initializer])]
 
     @property
     def input_names(self) -> dict[Value, list[str]]:
-        """All that a spec may call each input."""
+        """Every name by which a spec may refer to each input."""
         return {
-            value: each.keys_of(key)
-            for each in self.functions
-            for key, value in each.inputs.items()
+            value: function.keys_of(key)
+            for function in self.functions
+            for key, value in function.inputs.items()
         }
 
     @property
     def nodes(self) -> list[Node]:
-        """Of the signatures, those in loops and branches too."""
+        """The nodes of all signatures, including those in loops and branches."""
         return [node for function in self.functions for node in function.graph.walk()]
 
     @property
     def shared(self) -> list[Value]:
-        """The values that every function may use."""
+        """The handles of the weights and tables, which every function may use."""
         handles = [value for node in self.resources for value in node.outputs]
         return [*(weight.handle for weight in self.weights), *handles]
 
     @property
     def written(self) -> set[Value]:
-        """The variables and tables that some function changes."""
-        return {
-            handle
-            for function in self.all_functions
-            for handle in written_resources(function.graph)
-        }
+        """The resources that a signature or the initializer writes to."""
+        return _written_by(self.all_functions)
 
     @property
     def changed_by_calls(self) -> set[Value]:
-        written = (
-            handle for function in self.functions for handle in written_resources(function.graph)
-        )
-        return {handle for handle in written if not is_temporary(handle)}
+        """The variables and tables that one call changes for the next."""
+        return {handle for handle in _written_by(self.functions) if not is_temporary(handle)}
+
+
+def _written_by(functions: Sequence[Function]) -> set[Value]:
+    return {handle for function in functions for handle in written_resources(function.graph)}

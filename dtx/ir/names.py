@@ -1,17 +1,19 @@
-"""Handing out names that differ from one another."""
+"""Generating unique names."""
 
 from collections.abc import Iterable
 
 
 class Names:
+    """The names that are in use in one namespace."""
+
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = dict.fromkeys(taken, 0)
+        self._last_suffix = dict.fromkeys(taken, 0)
 
     def unique(self, name: str) -> str:
-        """`name`, or else it with the first free suffix of _1, _2 and so on."""
+        """Claim `name`, or if it is taken, the first free one of name_1, name_2 and so on."""
         base = name
-        while name in self._taken:
-            self._taken[base] += 1
-            name = f"{base}_{self._taken[base]}"
-        self._taken[name] = 0
+        while name in self._last_suffix:
+            self._last_suffix[base] += 1
+            name = f"{base}_{self._last_suffix[base]}"
+        self._last_suffix[name] = 0
         return name

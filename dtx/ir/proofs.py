@@ -1,4 +1,8 @@
-"""What is certain of sizes, whatever the inputs. Each size is taken in turn to be 0, to be 1, and to be more."""
+"""Proofs about symbolic sizes, so that a check which always passes need not run.
+
+Most facts about sizes fail only at 0 or 1. So a proof takes each size to be 0, 1 and at least 2,
+and bounds each case with interval arithmetic.
+"""
 
 import functools
 import itertools
@@ -8,21 +12,20 @@ from collections.abc import Iterator
 from dtx.ir import dims
 from dtx.ir.dims import Call, Dim, Symbol
 
-_MOST_SYMBOLS = 3  # beyond this, cases are not told apart
-_DEPTH = 3  # of the calls that one proof opens
+_MOST_SYMBOLS = 3  # with more, there would be too many cases, and none are told apart
+_DEPTH = 3  # how many nested calls one proof expands, and how many it tries at each level
 
 
 def _cases(*values: Dim) -> Iterator[tuple[Dim, ...]]:
-    """Together they cover all sizes. The last is the one in which none is 0 or 1."""
-    sizes = list(
-        dict.fromkeys(symbol for symbol in dims.symbols(values) if symbol.kind != "element")
-    )
-    sizes = sizes if len(sizes) <= _MOST_SYMBOLS else []
+    """The values under each case of their sizes. In the last case, no size is 0 or 1."""
+    symbols = dict.fromkeys(dims.symbols(values))
+    sizes = [symbol for symbol in symbols if symbol.kind != "element"]
+    if len(sizes) > _MOST_SYMBOLS:
+        sizes = []
     for case in itertools.product(*((0, 1, size.dim + 2) for size in sizes)):
         meanings: dict[Symbol, Dim] = dict(zip(sizes, case, strict=True))
-        yield tuple(
-            dims.substitute(value, functools.partial(_meaning, meanings)) for value in values
-        )
+        meaning = functools.partial(_meaning, meanings)
+        yield tuple(dims.substitute(value, meaning) for value in values)
 
 
 def _meaning(meanings: dict[Symbol, Dim], symbol: Symbol) -> Dim:
@@ -31,30 +34,38 @@ def _meaning(meanings: dict[Symbol, Dim], symbol: Symbol) -> Dim:
 
 @functools.lru_cache(maxsize=4096)
 def is_never_negative(dim: Dim) -> bool:
-    return _is_bounded(dim, _DEPTH) or all(_is_bounded(each, _DEPTH) for (each,) in _cases(dim))
+    """Whether `dim >= 0` can be proved for all inputs."""
+    return _is_bounded(dim, _DEPTH) or all(_is_bounded(case, _DEPTH) for (case,) in _cases(dim))
 
 
 def _is_bounded(dim: Dim, depth: int) -> bool:
-    """Whether it is at least 0, once some of its calls are replaced by what bounds them."""
+    """Whether `dim` is at least 0, once up to `depth` calls are replaced by their bounds."""
     if dims.interval(dim)[0] >= 0:
         return True
+    if not depth:
+        return False
     calls = [
-        (a[0], scale) for a, scale in dims.terms(dim) if len(a) == 1 and isinstance(a[0], Call)
+        (atoms[0], scale)
+        for atoms, scale in dims.terms(dim)
+        if len(atoms) == 1 and isinstance(atoms[0], Call)
     ]
-    for call, scale in calls[:_DEPTH] if depth else ():
-        rest = dim - call.dim * scale
-        if call.function != "div":
-            one_suffices = call.function == ("max" if scale > 0 else "min")
-            sides = (
-                _is_bounded(rest + side * scale, depth - 1) for side in (call.left, call.right)
-            )
-            if any(sides) if one_suffices else all(sides):
-                return True
-        elif isinstance(call.right, int) and call.right > 0:
-            dividend = call.left - (call.right - 1) * (scale > 0)
-            if _is_bounded(rest * call.right + dividend * scale + call.right - 1, depth - 1):
-                return True
-    return False
+    return any(_is_bounded_without(dim, call, scale, depth - 1) for call, scale in calls[:_DEPTH])
+
+
+def _is_bounded_without(dim: Dim, call: Call, scale: int, depth: int) -> bool:
+    """Try to prove `dim >= 0` by replacing its term `scale * call` with a lower bound."""
+    rest = dim - call.dim * scale
+    if call.function != "div":
+        # The call equals one of its arguments. An added maximum is at least either of them.
+        one_suffices = call.function == ("max" if scale > 0 else "min")
+        sides = (_is_bounded(rest + side * scale, depth) for side in (call.left, call.right))
+        return any(sides) if one_suffices else all(sides)
+    divisor = call.right
+    if not isinstance(divisor, int) or divisor <= 0:
+        return False
+    # Multiply through by the divisor. Rounding down takes up to `divisor - 1` from the dividend.
+    dividend = call.left - (divisor - 1) if scale > 0 else call.left
+    return _is_bounded(rest * divisor + dividend * scale + divisor - 1, depth)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,8 +73,8 @@ def is_unit(size: Dim) -> bool:
     """Whether a size is 1, or else 0 for some tiny inputs, as that of `x[:, :1]` is."""
     if isinstance(size, int) or dims.as_symbol(size):
         return size == 1
-    *tiny, usual = (each for (each,) in _cases(size))
-    return usual == 1 and all(each in (0, 1) for each in tiny)
+    *tiny, usual = (case for (case,) in _cases(size))
+    return usual == 1 and all(case in (0, 1) for case in tiny)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,19 +95,25 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 
 
 def leads(a: Dim, b: Dim) -> list[tuple[Dim, Dim]]:
-    """Each broadcast in one size of which the other mentions only some operands, and the broadcast of those."""
-    found: list[tuple[Dim, Dim]] = []
+    """The assumptions on broadcasts that could make the sizes `a` and `b` equal.
+
+    Each pair is a broadcast in one of the sizes, and the broadcast of just those of its operands
+    that the other size mentions. For `broadcast(B, M) * 4` and `B * 4`, that is
+    `(broadcast(B, M), B)`.
+    """
+    pairs: list[tuple[Dim, Dim]] = []
     for size, other in ((a, b), (b, a)):
         mentioned = set(dims.symbols([other]))
-        for atom in (atom for atoms, _ in dims.terms(size) for atom in atoms):
+        atoms = [atom for monomial, _ in dims.terms(size) for atom in monomial]
+        for atom in atoms:
             operands = dims.broadcast_sizes(atom.dim)
-            shared = sorted(
-                (each for each in operands if mentioned.issuperset(dims.symbols([each]))), key=str
-            )
+            shared = [each for each in operands if mentioned.issuperset(dims.symbols([each]))]
             if 0 < len(shared) < len(operands):
-                found.append((atom.dim, functools.reduce(dims.broadcast, shared)))
-    return found
+                lead = functools.reduce(dims.broadcast, sorted(shared, key=str))
+                pairs.append((atom.dim, lead))
+    return pairs
 
 
 def simplest(*sizes: Dim) -> Dim:
+    """Of sizes that are equal, an integer if there is one, and else the shortest formula."""
     return min(sizes, key=lambda size: (not isinstance(size, int), len(str(size))))

@@ -1,4 +1,8 @@
-"""What an op demands of sizes. A block alone cannot tell, so what is not proved is checked on every call."""
+"""The conditions that an op puts on its operands' sizes.
+
+A device sees only its own block, so its kernels cannot check a condition on global sizes. Each one
+that `proofs.py` cannot prove is therefore checked on every call.
+"""
 
 from __future__ import annotations
 
@@ -8,28 +12,32 @@ from dataclasses import dataclass, replace
 from dtx.ir import dims
 from dtx.ir.dims import Dim, Symbol
 
-WAY_OUT = "dtx relies on this, though TensorFlow may not. Expand the model with these sizes fixed by --shape"
-SHOWN = ". It has"  # ends a message, before its numbers
+WAY_OUT = (
+    "dtx relies on this, though TensorFlow may not. "
+    "Expand the model with these sizes fixed by --shape"
+)
+SHOWN = ". It has"  # ends a message; the numbers follow it
 
 
 @dataclass(frozen=True)
 class Requirement:
-    """It holds where `slack` is 0 or more. A call that breaks it fails with the text and the numbers `shown`."""
+    """The condition `slack >= 0`. A call that breaks it fails with `text` and the `shown` sizes."""
 
     slack: Dim
     text: str
     shown: tuple[Dim, ...]
-    is_assumed: bool = False  # the original may run without it
+    is_assumed: bool = False  # dtx needs it, and the original model may run without it
 
     def unless(self, slack: Dim) -> Requirement:
-        """Waived where this other number is 0 or more."""
+        """The same requirement, waived where this other `slack` is 0 or more."""
         return replace(self, slack=dims.maximum(self.slack, slack))
 
     def assumed(self) -> Requirement:
         return replace(self, is_assumed=True)
 
     def message(self) -> str:
-        return (f"{self.text}. {WAY_OUT}" if self.is_assumed else self.text) + SHOWN
+        text = f"{self.text}. {WAY_OUT}" if self.is_assumed else self.text
+        return text + SHOWN
 
     def symbols(self) -> Iterator[Symbol]:
         return dims.symbols([self.slack, *self.shown])
@@ -56,8 +64,5 @@ def multiple(size: Dim, step: Dim, what: str) -> Requirement:
 
 
 def broadcastable(a: Dim, b: Dim) -> Requirement:
-    return (
-        equal(a, b, "two sizes must be equal, or one of them 1")
-        .unless(-dims.distance(a, 1))
-        .unless(-dims.distance(b, 1))
-    )
+    requirement = equal(a, b, "two sizes must be equal, or one of them 1")
+    return requirement.unless(-dims.distance(a, 1)).unless(-dims.distance(b, 1))

@@ -1,1 +1,1 @@
-"""Every rewrite of a graph, a file each. `pipeline.py` lists them in the order in which they run."""
+"""Every rewrite of a graph, a file each. `pipeline.py` lists them in the order that they run."""

@@ -31,7 +31,7 @@ class PassContext:
     before_folding: dict[Function, list[Value]] = field(default_factory=dict)
 
     def invalidate_shapes(self, function: Function) -> None:
-        """Have the next `infer_shapes` in the pipeline run. Until then, new values have no shape."""
+        """Make the pipeline's next `infer_shapes` run. Until then, new values have no shape."""
         self.stale.add(function)
 
     @cached_property

@@ -1,31 +1,25 @@
-"""The tensors that a rewrite must not fuse away, because the spec says something of them."""
-
-from collections import defaultdict
+"""Finding the tensors that no fusion may remove, because the spec refers to them."""
 
 from dtx.ir import Model, Value
-from dtx.spec import PlaceEntry, Spec, match
+from dtx.ir.editing import Users
+from dtx.spec import Spec, match
 
 
 def pinned_tensors(model: Model, spec: Spec) -> set[Value]:
-    """Those with a layout, and those with a place that a fusion into their users would lose."""
+    """The tensors that the spec gives a layout, or a place that a fusion would lose."""
+    if not spec.tensors and not spec.place:
+        return set()
     names = {value: [value.name] for node in model.nodes for value in node.outputs}
-    # Faults are reported when the plan matches the same keys, against all that they may name.
-    pinned = match(spec.tensors, names, "tensor", spec, [])
+    # Faults are dropped here. Planning matches the same keys against all names, and reports them.
+    pinned = set(match(spec.tensors, names, "tensor", spec, []))
     placed = match(spec.place, names, "tensor", spec, [])
-    results: dict[Value, list[Value]] = defaultdict(list)  # of the ops that use each tensor
-    for node in model.nodes:
-        for value in node.inputs:
-            results[value] += node.outputs
+    users = [Users(function.graph) for function in model.functions] if placed else []
 
-    def is_place_of_its_own(value: Value, entry: PlaceEntry) -> bool:
-        """A glob over a whole layer also places the result of the fused op, which then runs there."""
-        if entry.key.removesuffix(":0") == value.name:
-            return True
-        return any(
-            result not in placed or placed[result].at != entry.at for result in results[value]
-        )
-
-    return {
-        *pinned,
-        *(value for value, entry in placed.items() if is_place_of_its_own(value, entry)),
-    }
+    for value, entry in placed.items():
+        is_named_exactly = entry.key.removesuffix(":0") == value.name
+        # A glob over a layer places the fused op's result as well, so the op still runs there.
+        results = (result for each in users for user in each.of(value) for result in user.outputs)
+        users_stay = all(result in placed and placed[result].at == entry.at for result in results)
+        if is_named_exactly or not users_stay:
+            pinned.add(value)
+    return pinned

@@ -100,7 +100,7 @@ def run_phase(phase: Phase, context: PassContext) -> None:
 
 
 def analyze_model(model: Model, spec: Spec) -> Analysis:
-    """Run the passes of `Phase.ANALYZE` on a loaded model, in place, and collect what they found."""
+    """Run the passes of `Phase.ANALYZE` on a loaded model, in place, and collect the results."""
     faults: list[str] = []
     context = PassContext(
         model,

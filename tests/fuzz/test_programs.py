@@ -2,7 +2,8 @@
 
 import pytest
 
-from dtx.analysis import analysis
+from dtx.passes import pipeline
+from dtx.passes.semantics.guard_updates import guard_updates
 from dtx.rules import RULES, supported_ops
 from dtx.rules.ops import reduction
 from tests.fuzz.judging import Tally, judge
@@ -35,7 +36,8 @@ def test_it_finds_a_planted_fault(monkeypatch):
 
 
 def test_it_finds_an_update_that_was_not_fetched(monkeypatch):
-    monkeypatch.setattr(analysis, "guard_updates", lambda _: False)
+    without_guards = [entry for entry in pipeline.PIPELINE if guard_updates not in entry]
+    monkeypatch.setattr(pipeline, "PIPELINE", without_guards)
     with pytest.raises((AssertionError, ExceptionGroup)):
         for_programs(
             50, 0, lambda program: judge_stateful(program, Tally()), False, STATEFUL_PROGRAMS

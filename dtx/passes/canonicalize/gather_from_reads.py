@@ -1,47 +1,40 @@
-"""TODO"""
+"""Look up rows in a plain read of a variable, if nothing ever changes that variable.
 
-import numpy as np
+After one `ResourceGather`, TensorFlow copies the whole variable on every dense read. A tied
+embedding, which is both gathered from and multiplied with, would be copied in each call.
 
-from dtx.ir import DType, Effect, Function, constant_node
-from dtx.ir.editing import read_node
+    y = ResourceGather(table, ids)    ->    t = ReadVariableOp(table)
+                                            y = GatherV2(t, ids, 0)
+"""
+
+from dtx.ir import DType, Effect, Function, Node
+from dtx.ir.editing import Builder, mutate, read_node, replace_nodes
 from dtx.passes.context import PassContext
 
 
 def gather_from_reads(function: Function, context: PassContext) -> None:
-    """Look up rows in a plain read of a variable that nothing changes.
-
-    After one ResourceGather, TensorFlow copies a variable on every read, as a tied embedding's in each call.
-    """
-    graph = function.graph
-    top, written = graph, context.written
-    if function is context.model.initializer:
+    if function is context.model.initializer:  # It runs once.
         return
-    for graph in top.graphs():
-        nodes = []
-        for node in graph.nodes:
-            batch = node.attrs.get("batch_dims", 0)
-            if (
-                node.op == "ResourceGather"
-                and node.inputs[0].held
-                and node.inputs[0] not in written
-                and batch >= 0
-            ):
-                nodes.append(read := read_node(f"{node.name}/read", node.inputs[0]))
-                nodes.append(
-                    axis := constant_node(
-                        f"{node.name}/axis", np.array(batch, np.int32), DType.int32
-                    )
-                )
-                node.op, node.effect, node.inputs = (
-                    "GatherV2",
-                    Effect.NONE,
-                    [*read.outputs, node.inputs[1], *axis.outputs],
-                )
-                types = {
-                    "Tparams": node.attrs["dtype"],
-                    "Tindices": node.attrs["Tindices"],
-                    "Taxis": DType.int32,
-                }
-                node.attrs = {"batch_dims": batch, **types}
-            nodes.append(node)
-        graph.nodes = nodes
+
+    def rewrite(node: Node) -> list[Node] | None:
+        if node.op != "ResourceGather":
+            return None
+        table, indices = node.inputs
+        batch_dims = node.attrs.get("batch_dims", 0)
+        if not table.held or table in context.written or batch_dims < 0:
+            return None
+
+        read = read_node(f"{node.name}/read", table)
+        builder = Builder(node)
+        axis = builder.constant("axis", batch_dims)
+        attrs = {
+            "batch_dims": batch_dims,
+            "Tparams": node.attrs["dtype"],
+            "Tindices": node.attrs["Tindices"],
+            "Taxis": DType.int32,
+        }
+        mutate(node, "GatherV2", [read.outputs[0], indices, axis], attrs)
+        node.effect = Effect.NONE
+        return [read, *builder.nodes, node]
+
+    replace_nodes(function.graph, rewrite)

@@ -1,6 +1,15 @@
-"""Bringing the uses of variables into one form."""
+"""Rewrite TF1 reference variables as resource variables, so that later passes know only one kind.
+
+An op that uses a reference as a value gets an explicit read, and an op that changes it becomes its
+`Resource*` form. A copy such as `w/read` shares the variable's memory in TF1. So an op that waits
+for a change, and then uses a copy that was made before it, reads the variable again.
+
+    w2 = AssignAdd(w, one)          AssignAddVariableOp(w, one)
+    y = Mul(x, w2)            ->    y = Mul(x, ReadVariableOp(w))
+"""
 
 from collections import defaultdict
+from typing import TypeAlias
 
 from dtx.errors import ModelError
 from dtx.ir import Function, Graph, Node, Value
@@ -8,84 +17,102 @@ from dtx.ir.editing import read_node
 from dtx.ir.traversal import source, used_values
 from dtx.passes.context import PassContext
 
+# An attribute that the importer sets: how many of a node's first operands are references.
+REFERENCES = "_references"
+
+_Variables: TypeAlias = frozenset[Value]  # their handles
+
 
 def replace_references(function: Function, context: PassContext) -> None:
-    """Read a TF1 variable where an op uses it as a value, and make the ops that change it take its handle.
-
-    A copy, such as `w/read`, shares the variable's memory. So an op that waits for a change, and then uses a copy that
-    was made before, reads the variable again.
-    """
     graph = function.graph
     handles = context.reference_variables
-    aliases = {handle: handle for handle in handles}
-    copies: dict[Value, Value] = {}
-    awaited: dict[Node | None, frozenset[Value]] = defaultdict(
-        frozenset
-    )  # the variables changed by it, or before it
+    if handles or any(REFERENCES in node.attrs for node in graph.walk()):
+        _Rewriter(handles).rewrite(graph, frozenset())
 
-    def rewrite(region: Graph, around: frozenset[Value]) -> None:
+
+class _Rewriter:
+    def __init__(self, handles: set[Value]) -> None:
+        # The variable behind each reference. An assignment's result is a reference too.
+        self._references = {handle: handle for handle in handles}
+        # The variable behind each copy of a reference.
+        self._copies: dict[Value, Value] = {}
+        # The variables that each node changes, or whose changes it waits for.
+        self._changed_by: dict[Node | None, _Variables] = defaultdict(frozenset)
+
+    def rewrite(self, graph: Graph, changed_outside: _Variables) -> None:
+        """`changed_outside` are the variables whose changes the whole region waits for."""
         nodes: list[Node] = []
-
-        def as_value(value: Value, user: str, changed: frozenset[Value]) -> Value:
-            handle = copies[value] if copies.get(value) in changed else aliases.get(value)
-            if handle is None:
-                return value
-            nodes.append(read_node(f"{user}/read_{len(nodes)}", handle))
-            return nodes[-1].outputs[0]
-
-        for node in region.nodes:
-            inner = [each for part in node.regions for each in part.walk()]
-            earlier = [*(value.producer for value in used_values(node)), *node.controls]
-            before = around.union(*(awaited[each] for each in earlier))
-            written = (
-                v
-                for each in (node, *inner)
-                for v in each.inputs[: each.attrs.get("_references", 0)]
-            )
-            awaited[node] = before.union(
-                aliases[value] for value in map(source, written) if value in aliases
-            )
-            count = node.attrs.pop("_references", 0)
-            if any(value not in aliases for value in node.inputs[:count]):
-                raise ModelError(
-                    f"{node.name} ({node.op}) changes TF1 state that is not a variable. Export the model again "
-                    "after tf.compat.v1.enable_resource_variables(), with the V2 form of this op."
-                )
-            if node.is_copy and (
-                handle := aliases.get(node.inputs[0]) or copies.get(node.inputs[0])
-            ):
-                copies[node.outputs[0]] = handle
-            changed = [aliases[value] for value in node.inputs[:count]]
-            node.inputs = changed + [
-                as_value(value, node.name, before) for value in node.inputs[count:]
-            ]
-            if changed and _to_resource_op(node):
-                aliases[node.outputs.pop()] = changed[0]
-            for part in node.regions:
-                rewrite(part, awaited[node] if node.is_loop else before)
+        for node in graph.nodes:
+            awaited = [*(value.producer for value in used_values(node)), *node.controls]
+            changed_before = changed_outside.union(*(self._changed_by[each] for each in awaited))
+            self._changed_by[node] = changed_before | self._written_in(node)
+            self._rewrite_node(node, changed_before, nodes)
+            for region in node.regions:
+                # In a loop, each iteration comes after the changes of the one before.
+                self.rewrite(region, self._changed_by[node] if node.is_loop else changed_before)
             nodes.append(node)
-        at_end = around.union(*(awaited[node] for node in region.nodes))
-        region.results = [
-            as_value(value, value.name.replace(":", "_"), at_end) for value in region.results
+
+        changed = changed_outside.union(*(self._changed_by[node] for node in graph.nodes))
+        graph.results = [
+            self._as_value(value, value.name.replace(":", "_"), changed, nodes)
+            for value in graph.results
         ]
-        region.nodes = nodes
+        graph.nodes = nodes
 
-    if handles or any("_references" in node.attrs for node in graph.walk()):
-        rewrite(graph, frozenset())
-
-
-def _to_resource_op(node: Node) -> bool:
-    """Rename the op and its attributes; say whether its result was the variable itself."""
-    if node.op == "IsVariableInitialized":
-        node.op, node.attrs = "VarIsInitializedOp", {}
-        return False
-    if node.op.startswith("Assign"):
-        node.op, node.attrs = f"{node.op}VariableOp", {"dtype": node.attrs["T"]}
-    elif node.op.startswith("Scatter") and not node.op.startswith("ScatterNd"):
-        node.op, node.attrs = (
-            f"Resource{node.op}",
-            {"dtype": node.attrs["T"], "Tindices": node.attrs["Tindices"]},
+    def _written_in(self, node: Node) -> set[Value]:
+        """The variables that a node changes, in its regions too."""
+        written = (
+            source(value)
+            for inner in node.walk()
+            for value in inner.inputs[: inner.attrs.get(REFERENCES, 0)]
         )
+        return {self._references[value] for value in written if value in self._references}
+
+    def _rewrite_node(self, node: Node, changed: _Variables, nodes: list[Node]) -> None:
+        count = node.attrs.pop(REFERENCES, 0)
+        references = node.inputs[:count]
+        if any(value not in self._references for value in references):
+            raise ModelError(
+                f"{node.name} ({node.op}) changes TF1 state that is not a variable. Export the "
+                "model again after tf.compat.v1.enable_resource_variables(), with the V2 form of "
+                "this op."
+            )
+        if node.is_copy:
+            operand = node.inputs[0]
+            variable = self._references.get(operand) or self._copies.get(operand)
+            if variable:
+                self._copies[node.outputs[0]] = variable
+
+        handles = [self._references[value] for value in references]
+        values = [self._as_value(value, node.name, changed, nodes) for value in node.inputs[count:]]
+        node.inputs = handles + values
+        if handles:
+            returns_reference = node.op not in ("IsVariableInitialized", "CountUpTo")
+            _make_resource_op(node)
+            if returns_reference:
+                self._references[node.outputs.pop()] = handles[0]
+
+    def _as_value(self, value: Value, user: str, changed: _Variables, nodes: list[Node]) -> Value:
+        """For a reference or an outdated copy, append a read to `nodes` and return its result."""
+        is_outdated = self._copies.get(value) in changed
+        handle = self._copies[value] if is_outdated else self._references.get(value)
+        if handle is None:
+            return value
+        read = read_node(f"{user}/read_{len(nodes)}", handle)
+        nodes.append(read)
+        return read.outputs[0]
+
+
+def _make_resource_op(node: Node) -> None:
+    """Give an op on a reference the name and the attributes of its form for resource variables."""
+    if node.op == "IsVariableInitialized":
+        node.op = "VarIsInitializedOp"
+        node.attrs = {}
+    elif node.op.startswith("Assign"):
+        node.op = f"{node.op}VariableOp"
+        node.attrs = {"dtype": node.attrs["T"]}
+    elif node.op.startswith("Scatter") and not node.op.startswith("ScatterNd"):
+        node.op = f"Resource{node.op}"
+        node.attrs = {"dtype": node.attrs["T"], "Tindices": node.attrs["Tindices"]}
     else:
         node.op = f"Resource{node.op}"
-    return node.op != "ResourceCountUpTo"

@@ -1,44 +1,51 @@
-"""The gradient of a broadcast with respect to one operand, restated without the other operand's shape."""
+"""Make the gradient of a broadcast independent of the other operand's shape.
 
-from collections import defaultdict
+For the gradient of `x * mask` by `x`, TensorFlow asks `BroadcastGradientArgs` which axes to sum. If
+the mask's batch may be 1, those axes are unknown while planning, and the sum cannot be sharded.
+Comparing `x` with the result's shape gives the same gradient, and axes that follow from `x` alone.
+This applies where only one operand's axes are used.
+
+                                                    both = BroadcastArgs(sx, sm)
+    axes, _ = BroadcastGradientArgs(sx, sm)   ->    axes, _ = BroadcastGradientArgs(sx, both)
+"""
 
 from dtx.ir import Function, Node, Value
+from dtx.ir.editing import Builder, Users, replace_nodes
 from dtx.passes.context import PassContext
 
 
 def simplify_broadcast_gradients(function: Function, context: PassContext) -> None:
-    """Where only the axes for `x` are used, BroadcastGradientArgs(x, mask) gets the result's shape for the mask's.
-
-    The gradient is the same. But its axes then follow from the batch of `x` alone, whether the mask's is 1 or not.
-    """
     graph = function.graph
-    users: dict[Value, list[Node | None]] = defaultdict(list)  # None stands for the end of a graph
-    for each in graph.graphs():
-        for value in each.results:
-            users[value].append(None)
-        for node in each.nodes:
-            for value in node.inputs:
-                users[value].append(node)
+    if not any(node.op == "BroadcastGradientArgs" for node in graph.walk()):
+        return
+    users = Users(graph)
 
-    def ignores_unit_axes(user: Node | None) -> bool:
-        """The two forms may differ in the axes of size 1 that they list."""
-        if user is None or user.op != "Sum":
-            return False
-        is_reshaped = all(
-            later is not None and later.op == "Reshape" for later in users[user.outputs[0]]
+    def rewrite(node: Node) -> list[Node] | None:
+        if node.op != "BroadcastGradientArgs":
+            return None
+        used = [position for position, axes in enumerate(node.outputs) if users.count(axes)]
+        if len(used) != 1 or not _unit_axes_are_harmless(node.outputs[used[0]], users):
+            return None
+        builder = Builder(node)
+        dtype = node.inputs[0].dtype
+        result_shape = builder.value(
+            "result_shape", "BroadcastArgs", node.inputs, node.attrs, dtype
         )
-        return user.attrs["keep_dims"] or is_reshaped
+        node.inputs[1 - used[0]] = result_shape
+        return [*builder.nodes, node]
 
-    for each in graph.graphs():
-        nodes = []
-        for node in each.nodes:
-            used = [at for at, value in enumerate(node.outputs) if users[value]]
-            is_one_sided = node.op == "BroadcastGradientArgs" and len(used) == 1
-            if is_one_sided and all(map(ignores_unit_axes, users[node.outputs[used[0]]])):
-                result = node.part(
-                    "result_shape", "BroadcastArgs", list(node.inputs), dict(node.attrs)
-                )
-                node.inputs[1 - used[0]] = result.add_output(node.inputs[0].dtype)
-                nodes.append(result)
-            nodes.append(node)
-        each.nodes = nodes
+    replace_nodes(graph, rewrite)
+
+
+def _unit_axes_are_harmless(axes: Value, users: Users) -> bool:
+    """The two forms may list different axes of size 1, which changes the rank of a plain Sum."""
+    if not _only_feeds(axes, "Sum", users):
+        return False
+    return all(
+        total.attrs["keep_dims"] or _only_feeds(total.outputs[0], "Reshape", users)
+        for total in users.of(axes)
+    )
+
+
+def _only_feeds(value: Value, op: str, users: Users) -> bool:
+    return not users.is_returned(value) and all(user.op == op for user in users.of(value))

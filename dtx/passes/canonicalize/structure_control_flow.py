@@ -1,16 +1,23 @@
-"""TF1's Switch, Merge, Enter and Exit, rebuilt as If and While nodes with regions."""
+"""Rebuild TF1's dataflow control flow as `If` and `While` nodes with regions.
+
+TF1 graphs and frozen graphs spell a conditional with `Switch` and `Merge`, and a loop with `Enter`,
+`Exit`, `NextIteration` and `LoopCond` as well. Shape inference and partitioning need to know which
+nodes lie in which construct, so this pass works that out from the edges, and nests them.
+
+    f, t = Switch(x, p)                 y = If(p)
+    y = Merge(Neg(f), Exp(t))     ->      then: Exp(x)
+                                          else: Neg(x)
+"""
 
 import graphlib
 import heapq
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import NamedTuple, NoReturn
-
-import numpy as np
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from dtx.errors import ModelError
-from dtx.ir import DType, Function, Graph, Node, Value, constant_node
-from dtx.ir.editing import replace_uses
+from dtx.ir import Function, Graph, Node, Value
+from dtx.ir.editing import Builder, replace_uses, set_results
 from dtx.ir.traversal import source, used_values
 from dtx.passes.context import PassContext
 
@@ -18,27 +25,28 @@ _PRIMITIVES = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 
 
 class _Level(NamedTuple):
-    """One enclosing construct: a loop's frame, its body, or one side of a predicate."""
+    """One enclosing construct: a loop's frame, that loop's body, or one side of a predicate."""
 
-    kind: str
-    key: Hashable
-    side: int = 0
+    kind: str  # "loop", "body" or "branch"
+    key: Hashable  # the frame's name, or the predicate
+    side: int = 0  # of a branch: 1 where the predicate is true
 
 
-Context = tuple[_Level, ...]
+_BODY = _Level("body", None)
+_Nesting: TypeAlias = tuple[_Level, ...]  # the outermost first
 
 
 def structure_control_flow(function: Function, context: PassContext) -> None:
-    graph = function.graph
-    for each in list(graph.graphs()):
-        for node in each.nodes:
-            if node.op.removeprefix("Ref") in _PRIMITIVES:
-                node.op = node.op.removeprefix("Ref")
-        if any(node.op in _PRIMITIVES for node in each.nodes):
-            builder = _Structurer(each)
-            each.nodes = builder.build(each.nodes, 0)
-            replace_uses(graph, builder.replacements)
-            _sort(each)
+    for graph in list(function.graph.graphs()):
+        primitives = [node for node in graph.nodes if node.op.removeprefix("Ref") in _PRIMITIVES]
+        if not primitives:
+            continue
+        for node in primitives:
+            node.op = node.op.removeprefix("Ref")
+        structurer = _Structurer(graph)
+        graph.nodes = structurer.build(graph.nodes, depth=0)
+        replace_uses(function.graph, structurer.replacements)
+        _sort(graph)
 
 
 def _unsupported(node: Node, why: str) -> NoReturn:
@@ -49,227 +57,256 @@ def _unsupported(node: Node, why: str) -> NoReturn:
 
 
 class _Structurer:
+    """Finds the nesting of each node of one graph, and then builds the constructs."""
+
     def __init__(self, graph: Graph) -> None:
-        self.replacements: dict[Value, Value] = {}
-        self._of_node: dict[Node, Context] = {}
-        self._of_value: dict[Value, Context] = {}
-        self._after: dict[Node, Context] = {}  # of what has a control edge from the node
-        self._outside: dict[Hashable, Context] = {}  # of each frame and each predicate
-        settled = None
-        while settled != self._outside:
-            settled = dict(self._outside)
+        self.replacements: dict[Value, Value] = {}  # for the results of the primitives
+        self._of_node: dict[Node, _Nesting] = {}
+        self._of_value: dict[Value, _Nesting] = {}
+        self._after: dict[Node, _Nesting] = {}  # of a node that has a control edge from this one
+        self._around: dict[Hashable, _Nesting] = {}  # each frame, and each predicate's branches
+
+        # A construct may turn out to lie deeper than its first node showed. Repeat until none does.
+        previous = None
+        while previous != self._around:
+            previous = dict(self._around)
             self._of_value.clear()
             for node in graph.nodes:
-                self._place(node)
+                self._find_nesting(node)
         for value in graph.results:
             if self._of_value.get(value) and value.producer:
                 _unsupported(value.producer, "an output is computed in only one branch")
 
-    def _place(self, node: Node) -> None:
-        """Find the loops and branches around a node from those around its inputs."""
-        around = [self._of_value.get(value, ()) for value in used_values(node)]
-        context = max(
-            [*around, *(self._after.get(control, ()) for control in node.controls), ()], key=len
-        )
-        if node.op in (
-            "Enter",
-            "Switch",
-        ):  # One that takes a loop's invariant does not show how deep it lies.
+    def _find_nesting(self, node: Node) -> None:
+        """A node lies as deep as its deepest input. A primitive's results go in or out by one."""
+        by_operands = [self._of_value.get(value, ()) for value in used_values(node)]
+        by_controls = [self._after.get(control, ()) for control in node.controls]
+        nesting = max([*by_operands, *by_controls, ()], key=len)
+        if node.op in ("Enter", "Switch"):
+            # One that takes a loop's invariant does not show how deep it lies. Its peers do.
             key = node.attrs["frame_name"] if node.op == "Enter" else node.inputs[1]
-            context = self._outside[key] = max(self._outside.get(key, ()), context, key=len)
-        results = [context] * len(node.outputs)
+            nesting = max(self._around.get(key, ()), nesting, key=len)
+            self._around[key] = nesting
+
+        of_results = [nesting] * len(node.outputs)
         if node.op == "Enter":
-            context = (*context, _Level("loop", node.attrs["frame_name"]))
-            results = [context]
+            nesting = (*nesting, _Level("loop", node.attrs["frame_name"]))
+            of_results = [nesting]
         elif node.op == "Exit" or (node.op == "Merge" and not _is_loop_merge(node)):
-            results = [context[:-1]] * len(node.outputs)
-        elif node.op == "Switch" and _is_loop_switch(node):
-            results = [context, (*context, _Level("body", None))]
+            of_results = [nesting[:-1]] * len(node.outputs)
+        elif _is_loop_switch(node):
+            of_results = [nesting, (*nesting, _BODY)]
         elif node.op == "Switch":
-            results = [
-                (*context, _Level("branch", self._predicate(node.inputs[1]), side))
-                for side in (0, 1)
-            ]
+            predicate = self._predicate(node.inputs[1])
+            of_results = [(*nesting, _Level("branch", predicate, side)) for side in (0, 1)]
             self.replacements |= dict.fromkeys(node.outputs, node.inputs[0])
-        self._of_node[node], self._after[node] = context, min([context, *results], key=len)
-        self._of_value |= zip(node.outputs, results, strict=True)
+
+        self._of_node[node] = nesting
+        self._after[node] = min([nesting, *of_results], key=len)
+        self._of_value |= zip(node.outputs, of_results, strict=True)
 
     def _predicate(self, value: Value) -> Value:
-        while (value := source(value)) in self.replacements:
-            value = self.replacements[value]
+        """The tensor behind a predicate, through copies and outer Switches."""
+        value = source(value)
+        while value in self.replacements:
+            value = source(self.replacements[value])
         return value
 
     def build(self, nodes: list[Node], depth: int) -> list[Node]:
-        """The nodes of one level; each deeper group becomes one node, in the place of its first member."""
-        nodes = [node for node in nodes if node.op != "Switch" or _is_loop_switch(node)]
-        groups = self._group([node for node in nodes if len(self._of_node[node]) > depth], depth)
-        built = {}
-        for members in groups:
-            make = self._loop if self._of_node[members[0]][depth].kind == "loop" else self._branch
-            built[members[0]] = whole = make(members, depth)
-            inside = set(members)
-            whole.controls = [
-                control
-                for member in members
-                for control in member.controls
-                if control not in inside
-            ]
-            for node in nodes:
-                if node not in inside:
-                    node.controls = [
-                        whole if control in inside else control for control in node.controls
-                    ]
+        """The nodes at one depth. Each deeper construct becomes one node, where its first stood."""
+        nodes = [node for node in nodes if not _is_branch_switch(node)]
+        deeper = [node for node in nodes if len(self._of_node[node]) > depth]
+        constructs: dict[Node, Node] = {}  # by their first members
+        for members in self._group(deeper, depth):
+            first = members[0]
+            if self._of_node[first][depth].kind == "loop":
+                constructs[first] = self._loop(members, depth)
+            else:
+                constructs[first] = self._branch(members, depth)
+            _move_control_edges(members, constructs[first], nodes)
         return [
-            built.get(node, node)
+            constructs.get(node, node)
             for node in nodes
-            if node in built or len(self._of_node[node]) <= depth
+            if node in constructs or len(self._of_node[node]) <= depth
         ]
 
     def _group(self, nodes: list[Node], depth: int) -> list[list[Node]]:
-        """Loops go by their frame. Conditionals that share a predicate are told apart by their edges."""
-        leaders: dict[Hashable, Hashable] = {node: node for node in nodes}
+        """The members of each construct at this depth, by union-find."""
+        parents: dict[Hashable, Hashable] = {}
 
-        def leader(item: Hashable) -> Hashable:
-            while (above := leaders.setdefault(item, item)) != item:
-                leaders[item] = item = leaders[above]
+        def root(item: Hashable) -> Hashable:
+            while parents.setdefault(item, item) != item:
+                parents[item] = parents[parents[item]]
+                item = parents[item]
             return item
 
         for node in nodes:
-            context = self._of_node[node]
-            predicates = [
-                level.key for level in context[depth + 1 :] if isinstance(level.key, Value)
-            ]
-            links: list[Hashable] = [
-                self._maker(value, depth) for value in (*used_values(node), *predicates)
-            ]
-            links += [
-                control for control in node.controls if len(self._after.get(control, ())) > depth
-            ]
-            for link in filter(None, [context[depth]] if context[depth].kind == "loop" else links):
-                leaders[leader(link)] = leader(node)
+            for link in self._links(node, depth):
+                parents[root(link)] = root(node)
         groups = defaultdict(list)
         for node in nodes:
-            groups[leader(node)].append(node)
+            groups[root(node)].append(node)
         return list(groups.values())
 
-    def _maker(self, value: Value, depth: int) -> Node | None:
-        """The node inside a branch at this depth that makes a value; None if the value comes from outside."""
+    def _links(self, node: Node, depth: int) -> list[Hashable]:
+        """What must be in the same construct as this node.
+
+        A loop is known by its frame. Two conditionals may share a predicate, so those are told
+        apart by their edges.
+        """
+        nesting = self._of_node[node]
+        if nesting[depth].kind == "loop":
+            return [nesting[depth]]
+        inner_keys = (level.key for level in nesting[depth + 1 :])
+        values = [*used_values(node), *(key for key in inner_keys if isinstance(key, Value))]
+        producers = (self._producer_inside(value, depth) for value in values)
+        controls = (each for each in node.controls if len(self._after.get(each, ())) > depth)
+        return [*filter(None, producers), *controls]
+
+    def _producer_inside(self, value: Value, depth: int) -> Node | None:
+        """The node in a branch at this depth that produces a value; None if it is from outside."""
         while len(self._of_value.get(value, ())) > depth:
             assert value.producer is not None
-            if value.producer.op != "Switch" or _is_loop_switch(value.producer):
+            if not _is_branch_switch(value.producer):
                 return value.producer
             value = value.producer.inputs[0]
         return None
 
     def _branch(self, members: list[Node], depth: int) -> Node:
-        merges = [
-            node for node in members if node.op == "Merge" and len(self._of_node[node]) == depth + 1
-        ]
+        merges = [node for node in self._directly_in(members, depth) if node.op == "Merge"]
         predicate = self._of_node[members[0]][depth].key
         assert isinstance(predicate, Value)
-        node = Node(f"{(merges or members)[0].name}/if", "If", [predicate])
+        branch = Node(f"{(merges or members)[0].name}/if", "If", [predicate])
+        computing = [node for node in members if node not in merges]
         for side in (1, 0):
-            own = [m for m in members if m not in merges and self._of_node[m][depth].side == side]
-            region = Graph(nodes=self.build(own, depth + 1))
+            on_side = [node for node in computing if self._of_node[node][depth].side == side]
+            region = Graph(nodes=self.build(on_side, depth + 1))
             for merge in merges:
-                sides = [
-                    (*self._of_value.get(value, ()), None)[depth:][0] for value in merge.inputs
-                ]
-                if (level := _Level("branch", predicate, side)) not in sides or len(sides) != 2:
-                    _unsupported(merge, "this Merge does not join the two sides of one predicate")
-                index = constant_node(
-                    f"{merge.name}/index_{side}",
-                    np.array(sides.index(level), np.int32),
-                    DType.int32,
-                )
-                region.nodes.append(index)
-                region.results += [merge.inputs[sides.index(level)], index.outputs[0]]
-            node.regions.append(region)
-        node.outputs = [value for merge in merges for value in merge.outputs]
-        for value in node.outputs:
-            value.producer = node
-        return node
+                self._return_side(merge, _Level("branch", predicate, side), depth, region)
+            branch.regions.append(region)
+        set_results(branch, [value for merge in merges for value in merge.outputs])
+        return branch
+
+    def _return_side(self, merge: Node, side: _Level, depth: int, region: Graph) -> None:
+        """Have a region return a Merge's two results: its operand from this side, and its index."""
+        levels = [self._of_value.get(value, ())[depth : depth + 1] for value in merge.inputs]
+        if len(levels) != 2 or (side,) not in levels:
+            _unsupported(merge, "this Merge does not join the two sides of one predicate")
+        position = levels.index((side,))
+        builder = Builder(merge)
+        index = builder.constant(f"index_{side.side}", position)
+        region.nodes += builder.nodes
+        region.results += [merge.inputs[position], index]
 
     def _loop(self, members: list[Node], depth: int) -> Node:
-        own = [node for node in members if len(self._of_node[node]) == depth + 1]
-        merges = [node for node in own if node.op == "Merge"]
-        tests = [node for node in own if node.op == "LoopCond"]
+        frame = self._directly_in(members, depth)
+        enters = [node for node in frame if node.op == "Enter"]
+        merges = [node for node in frame if node.op == "Merge"]
+        tests = [node for node in frame if node.op == "LoopCond"]
+        # Each by the value that it takes.
+        switches = {node.inputs[0]: node for node in frame if _is_loop_switch(node)}
+        exits = {node.inputs[0]: node for node in frame if node.op == "Exit"}
         if len(tests) != 1:
             _unsupported(members[0], "its loop has no single condition")
-        enters = [each for each in own if each.op == "Enter"]
-        overlap = max((each.attrs["parallel_iterations"] for each in enters), default=1)
-        node = Node(f"{tests[0].name}/while", "While", [], {"parallel_iterations": overlap})
-        condition, body = Graph(results=tests[0].inputs), Graph()
-        exits = {each.inputs[0]: each.outputs[0] for each in own if each.op == "Exit"}
-        switches = {
-            each.inputs[0]: each for each in own if each.op == "Switch" and _is_loop_switch(each)
-        }
-        self.replacements |= {each.outputs[0]: each.inputs[0] for each in enters}
+
+        overlap = max((enter.attrs["parallel_iterations"] for enter in enters), default=1)
+        loop = Node(f"{tests[0].name}/while", "While", [], {"parallel_iterations": overlap})
+        condition = Graph(results=tests[0].inputs)
+        body = Graph()
+        loop.regions = [condition, body]
+        self.replacements |= {enter.outputs[0]: enter.inputs[0] for enter in enters}
         for merge in merges:
-            value = merge.outputs[0]
-            first, again = sorted(
-                merge.inputs, key=lambda v: bool(v.producer and v.producer.op == "NextIteration")
-            )
-            assert again.producer is not None
-            node.inputs.append(first)
-            condition.args.append(Value(value.name, value.dtype))
-            body.args.append(Value(f"{value.name}/carried", value.dtype))
-            body.results.append(again.producer.inputs[0])
-            self.replacements[value] = condition.args[-1]
-            result = node.add_output(value.dtype)
-            if switch := switches.get(value):
-                self.replacements[switch.outputs[1]] = body.args[-1]
-                self.replacements |= (
-                    {exits[switch.outputs[0]]: result} if switch.outputs[0] in exits else {}
-                )
-        frame = {
-            *merges,
-            *switches.values(),
-            *(each for each in own if each.op in ("Enter", "Exit", "LoopCond")),
-        }
-        rest = [each for each in members if each not in frame]
-        inside = [
-            each for each in rest if self._of_node[each][depth + 1 :][:1] == (_Level("body", None),)
-        ]
-        steps = {value.producer for merge in merges for value in merge.inputs}
-        body.nodes = self.build([each for each in inside if each not in steps], depth + 2)
-        condition.nodes = self.build(
-            [each for each in rest if each not in set(inside) | steps], depth + 1
-        )
-        node.regions = [condition, body]
-        return node
+            self._carry(loop, merge, switches.get(merge.outputs[0]), exits)
+
+        # Each Merge's operands come from an Enter and a NextIteration.
+        feeders = {value.producer for merge in merges for value in merge.inputs}
+        leavers = [node for node in frame if node.op == "Exit"]
+        primitives = {*enters, *merges, *tests, *switches.values(), *leavers, *feeders}
+        rest = [node for node in members if node not in primitives]
+        in_body = {node for node in rest if self._of_node[node][depth + 1 : depth + 2] == (_BODY,)}
+        body.nodes = self.build([node for node in rest if node in in_body], depth + 2)
+        condition.nodes = self.build([node for node in rest if node not in in_body], depth + 1)
+        return loop
+
+    def _carry(
+        self, loop: Node, merge: Node, switch: Node | None, exits: dict[Value, Node]
+    ) -> None:
+        """Add the loop variable that a Merge stands for."""
+        condition, body = loop.regions
+        value = merge.outputs[0]
+        initial, updated = sorted(merge.inputs, key=_is_back_edge)
+        assert updated.producer is not None
+        loop.inputs.append(initial)
+        condition.args.append(Value(value.name, value.dtype))
+        body.args.append(Value(f"{value.name}/carried", value.dtype))
+        body.results.append(updated.producer.inputs[0])
+        result = loop.add_output(value.dtype)
+
+        self.replacements[value] = condition.args[-1]
+        if switch:
+            leaving, staying = switch.outputs
+            self.replacements[staying] = body.args[-1]
+            if leaving in exits:
+                self.replacements[exits[leaving].outputs[0]] = result
+
+    def _directly_in(self, members: list[Node], depth: int) -> list[Node]:
+        """The members of a construct at this depth that lie in no further one."""
+        return [node for node in members if len(self._of_node[node]) == depth + 1]
 
 
-def _is_loop_merge(node: Node) -> bool:
-    return any(
-        value.producer is not None and value.producer.op == "NextIteration" for value in node.inputs
-    )
+def _move_control_edges(members: list[Node], construct: Node, nodes: list[Node]) -> None:
+    """Edges that entered or left the members now enter or leave the construct as a whole."""
+    inside = set(members)
+    controls = (control for member in members for control in member.controls)
+    construct.controls = [control for control in controls if control not in inside]
+    for node in nodes:
+        if node not in inside:
+            node.controls = [construct if each in inside else each for each in node.controls]
+
+
+def _is_back_edge(value: Value) -> bool:
+    return value.producer is not None and value.producer.op == "NextIteration"
+
+
+def _is_loop_merge(merge: Node) -> bool:
+    return any(map(_is_back_edge, merge.inputs))
 
 
 def _is_loop_switch(node: Node) -> bool:
-    return node.inputs[1].producer is not None and node.inputs[1].producer.op == "LoopCond"
+    if node.op != "Switch":
+        return False
+    test = node.inputs[1].producer
+    return test is not None and test.op == "LoopCond"
+
+
+def _is_branch_switch(node: Node) -> bool:
+    return node.op == "Switch" and not _is_loop_switch(node)
 
 
 def _sort(graph: Graph) -> None:
-    """Put every node after what it uses, changing the order no more than that takes."""
-    places = {node: at for at, node in enumerate(graph.nodes)}
+    """Put every node after what it uses, and otherwise keep the order."""
+    positions = {node: position for position, node in enumerate(graph.nodes)}
     sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
-    for node, at in places.items():
-        before = [*(value.producer for value in used_values(node)), *node.controls]
-        sorter.add(
-            at, *(places[other] for other in before if other in places and other is not node)
-        )
+    for node, position in positions.items():
+        awaited = [*(value.producer for value in used_values(node)), *node.controls]
+        earlier = [
+            positions[other] for other in awaited if other in positions and other is not node
+        ]
+        sorter.add(position, *earlier)
         for region in node.regions:
             _sort(region)
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
-        _unsupported(graph.nodes[error.args[1][0]], "its branches depend on their own result")
+        cycle = error.args[1]
+        _unsupported(graph.nodes[cycle[0]], "its branches depend on their own result")
+
     ready: list[int] = []
-    order = []
+    ordered = []
     while sorter.is_active():
-        for at in sorter.get_ready():
-            heapq.heappush(ready, at)
-        order.append(heapq.heappop(ready))
-        sorter.done(order[-1])
-    graph.nodes = [graph.nodes[at] for at in order]
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        first = heapq.heappop(ready)
+        ordered.append(graph.nodes[first])
+        sorter.done(first)
+    graph.nodes = ordered

@@ -1,257 +1,345 @@
-"""Joining a lookup in a weight with the pooling that follows it, so that the rows need never leave the table."""
+"""Fuse an embedding lookup with the pooling that follows it into one `Bag` op.
 
-from collections import Counter
-from collections.abc import Callable, Container
+This is PyTorch's `EmbeddingBag`. With the table split by rows, the lookup alone would send a row
+for each id. A Bag pools the rows on the device that owns them, and sends one sum for each example.
+It matches what `embedding_lookup_sparse`, feature columns and ragged lookups export, with or
+without weights, a `Unique` of the ids, or a table that is partitioned into several variables.
 
-from dtx.ir import FLOATS, HALVES, DType, Function, Graph, Node, Value, dims, traversal
-from dtx.ir.traversal import source
-from dtx.passes.adding import Adder
+    rows = GatherV2(table, ids, 0)
+    y = SegmentSum(rows, segments)    ->    y = Bag(table, ids, segments)
+
+The fused ops stay as dead code, since their shapes may still be read.
+"""
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from dtx.ir import FLOATS, HALVES, DType, Function, Graph, Node, Value, dims
+from dtx.ir.editing import Users, insert_before, mutate
+from dtx.ir.traversal import source, written_resources
 from dtx.passes.context import PassContext
+from dtx.passes.typed_builder import TypedBuilder
 from dtx.rules.helpers.operands import is_number, made_by
 from dtx.rules.ops.bags import BAG, CHECKED_IDS, PARTS, POOLINGS, form_of
 from dtx.rules.ops.filtering import IS_EVEN, permuted
 from dtx.rules.traits import original
 
-_BY_SEGMENT = (*POOLINGS, "SegmentSum", "SegmentMean", "UnsortedSegmentSum")
+# POOLINGS, such as SparseSegmentSum, gather their rows themselves. These others take them as given.
+_SEGMENT_OPS = (*POOLINGS, "SegmentSum", "SegmentMean", "UnsortedSegmentSum")
+_LOOKUPS = ("Gather", "GatherV2", "ResourceGather")
+
+
+class _PartitionedLookup(NamedTuple):
+    """A lookup in a table that is stored as several variables."""
+
+    lookups: list[Node]  # one for each variable
+    ids: Node  # the DynamicPartition that sends each id to its variable
+    positions: Node  # the DynamicPartition of the ids' positions, by which the rows are stitched
 
 
 def fuse_bags(function: Function, context: PassContext) -> None:
     graph = function.graph
-    if absorbed := _run(graph, context.annotations[function].factors, context.pinned.__contains__):
-        context.fused_away += absorbed
-        context.invalidate_shapes(function)
+    if not any(node.op in _LOOKUPS or node.op in POOLINGS for node in graph.walk()):
+        return
+    has_rule = context.annotations[function].factors
+    users = Users(graph)
+    for region in graph.graphs():
+        fusible = dict.fromkeys(n for n in region.nodes if n in has_rule and not n.compiled)
+        for node in fusible:
+            if node.op not in (*_SEGMENT_OPS, "Sum") or node.outputs[0].dtype not in FLOATS:
+                continue
+            fusion = _Fusion(node, region, fusible, users, context.pinned)
+            if fusion.run():
+                context.fused_away += fusion.chain
+                context.invalidate_shapes(function)
 
 
-def _run(graph: Graph, ruled: Container[Node], is_pinned: Callable[[Value], bool]) -> list[Node]:
-    """Returns the ops whose work and checks the bags have taken over. They stay, since their shapes may be read."""
-    computing = (
-        node
-        for node in graph.walk()
-        if not node.outputs or not all(each.is_known for each in node.outputs)
-    )
-    uses = Counter(value for node in computing for value in node.inputs)
-    uses.update(value for each in graph.graphs() for value in each.results)
-    absorbed: list[Node] = []
-    for each in graph.graphs():
-        usable = dict.fromkeys(node for node in each.nodes if node in ruled and not node.compiled)
-        for node in usable:
-            if node.op in (*_BY_SEGMENT, "Sum") and node.outputs[0].dtype in FLOATS:
-                chain = _Chain(
-                    each, lambda value: uses[value] == 1 and not is_pinned(value), usable
-                )
-                absorbed += chain.fuse_dense(node) if node.op == "Sum" else chain.fuse(node)
-    return absorbed
-
-
-class _Chain:
-    """Walks back from one pooling op, through results that nothing else needs."""
+class _Fusion:
+    """Matches backwards from one pooling op, and turns that op into a Bag."""
 
     def __init__(
-        self, graph: Graph, is_private: Callable[[Value], bool], usable: Container[Node]
-    ) -> None:
-        self._graph, self._is_private, self._usable = graph, is_private, usable
-        self._passed: list[Node] = []
-
-    def _maker(self, value: Value, *ops: str) -> Node | None:
-        node = value.producer
-        if node is None or node not in self._usable or not self._is_private(value):
-            return None
-        is_wider = (
-            node.op == "Cast"
-            and node.inputs[0].dtype in FLOATS
-            and node.inputs[0].dtype.size < value.dtype.size
-        )
-        found = (
-            self._maker(node.inputs[0], *ops)
-            if node.is_copy or (is_wider and "Mul" not in ops)
-            else node
-        )
-        if found is None or found.op not in ops:
-            return None
-        self._passed.append(node)
-        return found
-
-    def _lookup(self, value: Value, rank: int = 1) -> Node | None:
-        node = self._maker(value, "Gather", "GatherV2", "ResourceGather")
-        is_plain = (
-            node
-            and not node.attrs.get("batch_dims")
-            and all(is_number(axis, 0) for axis in node.inputs[2:])
-        )
-        return node if node and is_plain and node.inputs[1].rank == rank else None
-
-    def fuse_dense(self, node: Node) -> list[Node]:
-        """The sum of each row of a weighted matrix of lookups.
-
-        Without weights, the devices' parts of the rows can just be added up. An infinite weight makes NaN of a zero.
-        """
-        terms, product = node.inputs[0], self._maker(node.inputs[0], "Mul")
-        is_by_row = not node.attrs["keep_dims"] and any(
-            is_number(node.inputs[1], at) for at in (1, 1 - terms.rank)
-        )
-        if (
-            not product
-            or not is_by_row
-            or any(each.anchor is source(terms) for each in dims.symbols(terms.dims))
-        ):
-            return []
-        rows, weights = sorted(product.inputs, key=lambda each: set(each.dims[2:]) <= {1})
-        if not rows.rank == weights.rank == terms.rank or not set(weights.dims[2:]) <= {1}:
-            return []
-        if any(own == 1 != size for own, size in zip(rows.dims, terms.dims, strict=True)):
-            return []  # Each copy of a row would be looked up anew.
-        if (lookup := self._lookup(rows, rank=2)) is None or not self._is_steady_weight(
-            lookup, node
-        ):
-            return []
-        add, (table, ids) = _BagAdder(self._graph, node), lookup.inputs[:2]
-        if (
-            ids.dims != terms.dims[:2]
-        ):  # A size of 1 may be stretched to 0, and the bag would never see those ids.
-            add.node(CHECKED_IDS, [ids], {"rows": table.dims[0]}, [ids.dtype])
-        node.inputs = [table, *add.entries(terms, ids, weights)]
-        node.op, node.attrs, node.effect = BAG, form_of("UnsortedSegmentSum"), lookup.effect
-        return self._passed
-
-    def fuse(self, node: Node) -> list[Node]:
-        rows, segments, weights, places = node.inputs[0], node.inputs[1:], [], None
-        if node.op in POOLINGS:
-            places, *segments = segments
-        elif product := self._maker(rows, "Mul"):
-            rows, *weights = sorted(product.inputs, key=lambda each: set(each.dims[1:]) <= {1})
-            is_stretched = rows.dims[:1] not in (weights[0].dims[:1], segments[0].shape)
-            if is_stretched or weights[0].rank != rows.rank or not set(weights[0].dims[1:]) <= {1}:
-                return []
-        lookup = None if places else self._lookup(rows)
-        rows, places = lookup.inputs[:2] if lookup else (rows, places)
-        ids, unique = places, places and made_by(places, "Unique")
-        if segments[0].rank != 1:
-            return []
-        if (not places or (unique and source(places) is unique.outputs[1])) and (
-            stitch := self._stitch(rows)
-        ):
-            return self._fuse_parts(node, stitch, places, segments, weights)
-        if places and unique and source(places) is unique.outputs[1]:
-            lookup = self._lookup(rows)
-            if lookup is None or source(lookup.inputs[1]) is not unique.outputs[0]:
-                return []
-            ids = unique.inputs[0]
-        if lookup is None or ids is None or not self._is_steady_weight(lookup, node):
-            return []
-        add = _BagAdder(self._graph, node)
-        node.inputs = [
-            lookup.inputs[0],
-            ids,
-            *segments,
-            *(add.one_for_each(each, ids) for each in weights),
-        ]
-        node.op, node.attrs, node.effect = BAG, form_of(node.op), lookup.effect
-        return self._passed
-
-    def _stitch(self, rows: Value) -> Node | None:
-        known = len(self._passed)
-        reshape = self._maker(rows, "Reshape")
-        rows = reshape.inputs[0] if reshape and reshape.inputs[0].shape == rows.shape else rows
-        if (stitch := self._maker(rows, "DynamicStitch", "ParallelDynamicStitch")) is None:
-            del self._passed[known:]
-        return stitch
-
-    def _dealt_out(self, stitch: Node) -> tuple[list[Node], Node, Node] | None:
-        """If it joins lookups in the parts of a table: those, and the ops that deal out their ids and their places."""
-        count = len(stitch.inputs) // 2
-        lookups = [each for rows in stitch.inputs[count:] if (each := self._lookup(rows))]
-        if len(lookups) < count or count == 1 or permuted(stitch.inputs[:count]) is None:
-            return None
-        ids, numbers = (
-            made_by(each, "DynamicPartition") for each in (lookups[0].inputs[1], stitch.inputs[0])
-        )
-        if not numbers or not ids or ids.outputs != [source(each.inputs[1]) for each in lookups]:
-            return None
-        is_alike = source(ids.inputs[1]) is source(numbers.inputs[1]) and ids.inputs[0].rank == 1
-        return (lookups, ids, numbers) if is_alike else None
-
-    def _fuse_parts(
         self,
-        node: Node,
-        stitch: Node,
-        places: Value | None,
-        segments: list[Value],
-        weights: list[Value],
-    ) -> list[Node]:
-        """Each variable of a partitioned table gets a bag of its own, and their sums are added."""
-        if (found := self._dealt_out(stitch)) is None or node.outputs[0].dtype in HALVES:
-            return []
-        (lookups, ids, numbers), form, known = found, form_of(node.op), segments[0].locality
-        is_aligned = (
-            known and known.is_ordered and (places or ids.inputs[0]).shape == (known.source,)
-        )
-        has_all_rows = known and is_aligned and known.covers and not form["has_count"]
-        if (form["is_sorted"] and not has_all_rows) or not all(
-            self._is_steady_weight(each, node) for each in lookups
-        ):
-            return []
-        add, dtype = _BagAdder(self._graph, node), node.outputs[0].dtype
-        own, part = (
-            add("GatherV2", each, places, add.constant(0), batch_dims=0)[0] if places else each
-            for each in ids.inputs
-        )
-        sent = (own, segments[0], *(add.one_for_each(each, own) for each in weights))
-        dealing = {"num_partitions": len(lookups), IS_EVEN: True}
-        parts = zip(
-            lookups, *(add("DynamicPartition", each, part, **dealing) for each in sent), strict=True
-        )
+        pooling: Node,
+        graph: Graph,
+        fusible: Container[Node],
+        users: Users,
+        pinned: Container[Value],
+    ) -> None:
+        self._pooling = pooling
+        self._graph = graph
+        self._fusible = fusible
+        self._users = users
+        self._pinned = pinned
+        self._builder = TypedBuilder(pooling, "pooling")
+        self.chain: list[Node] = []  # the ops matched so far
+
+    def run(self) -> bool:
+        """Whether the pooling was fused. If not, the graph is unchanged."""
+        is_fused = self._fuse_dense() if self._pooling.op == "Sum" else self._fuse_segments()
+        if is_fused:
+            insert_before(self._graph, self._pooling, self._builder.nodes)
+        return is_fused
+
+    def _fuse_dense(self) -> bool:
+        """Fuse `Sum(gather(table, ids) * weights, axis=1)`, for a matrix of ids.
+
+        Without weights no Bag is needed: each device looks up zeros for the rows that it lacks, and
+        the sums are added. With weights that is wrong, since an infinite weight times 0 is NaN.
+        """
+        terms, axes = self._pooling.inputs
+        product = self._match(terms, "Mul")
+        sums_axis_1 = is_number(axes, 1) or is_number(axes, 1 - terms.rank)
+        if not product or not sums_axis_1 or self._pooling.attrs["keep_dims"]:
+            return False
+        if any(symbol.anchor is source(terms) for symbol in dims.symbols(terms.dims)):
+            return False  # A size is read from the product, so that would still be computed.
+        rows, weights = _rows_and_weights(product, id_rank=2)
+        if not rows.rank == weights.rank == terms.rank or not _is_one_per_id(weights, id_rank=2):
+            return False
+        if any(own == 1 and size != 1 for own, size in zip(rows.dims, terms.dims, strict=True)):
+            return False  # The rows are broadcast, and each copy would be looked up anew.
+        lookup = self._match_lookup(rows, id_rank=2)
+        if lookup is None or not self._reads_steady_weight(lookup):
+            return False
+
+        table, ids = lookup.inputs[:2]
+        if ids.dims != terms.dims[:2]:
+            # A size of 1 may be broadcast to 0. The Bag would never see those ids, nor check them.
+            name = self._builder.name_for(CHECKED_IDS)
+            self._builder.node(name, CHECKED_IDS, [ids], {"rows": table.dims[0]}, ids.dtype)
+        operands = [table, *_flatten_dense(self._builder, terms, ids, weights)]
+        self._become_bag(lookup, operands, "UnsortedSegmentSum")
+        return True
+
+    def _fuse_segments(self) -> bool:
+        """Fuse a pooling by segment ids. `segments` are those ids and any count of segments."""
+        rows, *segments = self._pooling.inputs
+        indices: Value | None = None  # which of `rows` are pooled, if not all of them in order
+        weights: list[Value] = []  # none or one
+        if self._pooling.op in POOLINGS:
+            indices, *segments = segments
+        elif product := self._match(rows, "Mul"):
+            rows, weight = _rows_and_weights(product, id_rank=1)
+            is_broadcast = rows.dims[:1] not in (weight.dims[:1], segments[0].shape)
+            if is_broadcast or weight.rank != rows.rank or not _is_one_per_id(weight, id_rank=1):
+                return False
+            weights = [weight]
+
+        lookup = None
+        if indices is None:
+            lookup = self._match_lookup(rows)
+            if lookup:
+                rows, indices = lookup.inputs[:2]
+        if segments[0].rank != 1:
+            return False
+
+        # The distinct ids may have been looked up first, and `indices` then point into those rows.
+        unique = _unique_behind(indices) if indices else None
+        if indices is None or unique:
+            stitch = self._match_stitch(rows)
+            if stitch:
+                return self._fuse_partitioned(stitch, indices, segments, weights)
+        ids = indices
+        if unique:
+            lookup = self._match_lookup(rows)
+            if lookup is None or source(lookup.inputs[1]) is not unique.outputs[0]:
+                return False
+            ids = unique.inputs[0]
+        if lookup is None or ids is None or not self._reads_steady_weight(lookup):
+            return False
+
+        weights = [_weight_for_each(self._builder, weight, ids) for weight in weights]
+        self._become_bag(lookup, [lookup.inputs[0], ids, *segments, *weights], self._pooling.op)
+        return True
+
+    def _fuse_partitioned(
+        self, stitch: Node, indices: Value | None, segments: list[Value], weights: list[Value]
+    ) -> bool:
+        """Give each variable of a partitioned table a Bag of its own, and add up their sums."""
+        partitioned = self._match_partitioned(stitch)
+        dtype = self._pooling.outputs[0].dtype
+        if partitioned is None or dtype in HALVES:
+            return False
+        form = form_of(self._pooling.op)
+        segment_ids, *segment_count = segments
+        ids, owners = partitioned.ids.inputs
+        # Each Bag sees only some entries, so the number of segments must not depend on them.
+        has_every_segment = not form["has_count"] and _covers_all(segment_ids, indices or ids)
+        if form["is_sorted"] and not has_every_segment:
+            return False
+        if not all(map(self._reads_steady_weight, partitioned.lookups)):
+            return False
+
+        builder = self._builder
+        if indices:  # Undo the Unique.
+            ids = builder.op("GatherV2", ids, indices, builder.literal(0), batch_dims=0)
+            owners = builder.op("GatherV2", owners, indices, builder.literal(0), batch_dims=0)
+        entries = [ids, segment_ids, *(_weight_for_each(builder, each, ids) for each in weights)]
+        count = len(partitioned.lookups)
+        partition_attrs = {"num_partitions": count, IS_EVEN: True}
+        by_variable = [
+            builder.results("DynamicPartition", value, owners, **partition_attrs)
+            for value in entries
+        ]
+
         sums = []
-        for lookup, part_ids, part_segments, *part_weights in parts:
-            operands = [lookup.inputs[0], part_ids, part_segments, *segments[1:], *part_weights]
-            bag = add.node(BAG, operands, form | {"kind": "Sum", PARTS: len(lookups)}, [dtype])
+        bag_attrs = form | {"kind": "Sum", PARTS: count}
+        for lookup, *own_entries in zip(partitioned.lookups, *by_variable, strict=True):
+            own_ids, own_segments, *own_weights = own_entries
+            operands = [lookup.inputs[0], own_ids, own_segments, *segment_count, *own_weights]
+            bag = builder.node(builder.name_for(BAG), BAG, operands, bag_attrs, dtype)
             bag.effect = lookup.effect
             sums += bag.outputs
-        (result,) = add("AddN", *sums)
-        if form["kind"] != "Sum":  # No bag is empty.
-            ones = add("Cast", add("Equal", segments[0], segments[0])[0], DstT=dtype)
-            (sizes,) = add("SegmentSum", *ones, segments[0])
-            (sizes,) = add("Reshape", sizes, add.constant([-1, *[1] * (node.outputs[0].rank - 1)]))
-            (result,) = add(
-                "RealDiv", result, sizes if form["kind"] == "Mean" else add("Sqrt", sizes)[0]
-            )
-        node.op, node.attrs, node.inputs = "Identity", {"T": dtype}, [result]
-        return [*self._passed, numbers, ids]
+        result = builder.op("AddN", *sums)
+        if form["kind"] != "Sum":
+            result = builder.op("RealDiv", result, self._divisors(form["kind"], segment_ids))
+        mutate(self._pooling, "Identity", [result], {"T": dtype})
+        self.chain += [partitioned.positions, partitioned.ids]
+        return True
 
-    def _is_steady_weight(self, lookup: Node, pooling: Node) -> bool:
-        """Whether it looks into a weight, and no state changes before the pooling, where a bad id will now fail."""
-        table, nodes = lookup.inputs[0], self._graph.nodes
-        between = Graph(nodes=nodes[nodes.index(lookup) : nodes.index(pooling)])
-        is_weight = original(table).dtype == DType.resource and original(table).producer is None
-        return is_weight and not traversal.written_resources(between)
+    def _divisors(self, kind: str, segment_ids: Value) -> Value:
+        """The length of each segment for a mean, or else its square root. No segment is empty."""
+        builder = self._builder
+        result = self._pooling.outputs[0]
+        trues = builder.op("Equal", segment_ids, segment_ids)
+        ones = builder.op("Cast", trues, DstT=result.dtype)
+        lengths = builder.op("SegmentSum", ones, segment_ids)
+        column_shape = builder.literal([-1, *[1] * (result.rank - 1)])
+        lengths = builder.op("Reshape", lengths, column_shape)
+        return lengths if kind == "Mean" else builder.op("Sqrt", lengths)
+
+    def _become_bag(self, lookup: Node, operands: Sequence[Value], pooling_op: str) -> None:
+        mutate(self._pooling, BAG, operands, form_of(pooling_op))
+        self._pooling.effect = lookup.effect
+
+    def _reads_steady_weight(self, lookup: Node) -> bool:
+        """Whether the table is a weight, and no state changes between the lookup and the pooling.
+
+        A bad id will now fail at the pooling, and must not let an update run that it prevented.
+        """
+        table = original(lookup.inputs[0])
+        is_weight = table.dtype == DType.resource and table.producer is None
+        nodes = self._graph.nodes
+        between = Graph(nodes=nodes[nodes.index(lookup) : nodes.index(self._pooling)])
+        return is_weight and not written_resources(between)
+
+    def _match(self, value: Value, *ops: str) -> Node | None:
+        """The producer of `value`, if it is one of `ops` and nothing else needs its result.
+
+        It looks through copies, and before a lookup through casts to a wider float. The ops that
+        it passes join the chain.
+        """
+        node = value.producer
+        if node is None or node not in self._fusible or not self._is_private(value):
+            return None
+        is_transparent = node.is_copy or (_is_widening(node) and "Mul" not in ops)
+        matched = self._match(node.inputs[0], *ops) if is_transparent else node
+        if matched is None or matched.op not in ops:
+            return None
+        self.chain.append(node)
+        return matched
+
+    def _is_private(self, value: Value) -> bool:
+        """Whether it has one user, not counting those that only read its shape."""
+        readers = [node for node in self._users.of(value) if not node.is_folded]
+        has_one_user = len(readers) == 1 and not self._users.is_returned(value)
+        return has_one_user and value not in self._pinned
+
+    def _match_lookup(self, value: Value, id_rank: int = 1) -> Node | None:
+        """A gather of whole rows."""
+        node = self._match(value, *_LOOKUPS)
+        if node is None or node.attrs.get("batch_dims"):
+            return None
+        _, ids, *axis = node.inputs
+        takes_rows = all(is_number(each, 0) for each in axis)
+        return node if takes_rows and ids.rank == id_rank else None
+
+    def _match_stitch(self, rows: Value) -> Node | None:
+        """A DynamicStitch, perhaps behind a Reshape that changes nothing."""
+        length = len(self.chain)
+        reshape = self._match(rows, "Reshape")
+        if reshape and reshape.inputs[0].shape == rows.shape:
+            rows = reshape.inputs[0]
+        stitch = self._match(rows, "DynamicStitch", "ParallelDynamicStitch")
+        if stitch is None:
+            del self.chain[length:]
+        return stitch
+
+    def _match_partitioned(self, stitch: Node) -> _PartitionedLookup | None:
+        count = len(stitch.inputs) // 2
+        positions = stitch.inputs[:count]
+        lookups = list(filter(None, map(self._match_lookup, stitch.inputs[count:])))
+        if len(lookups) < count or count == 1 or permuted(positions) is None:
+            return None
+        of_ids = made_by(lookups[0].inputs[1], "DynamicPartition")
+        of_positions = made_by(positions[0], "DynamicPartition")
+        if not of_ids or not of_positions:
+            return None
+        feeds_lookups = of_ids.outputs == [source(lookup.inputs[1]) for lookup in lookups]
+        have_same_owners = source(of_ids.inputs[1]) is source(of_positions.inputs[1])
+        if feeds_lookups and have_same_owners and of_ids.inputs[0].rank == 1:
+            return _PartitionedLookup(lookups, of_ids, of_positions)
+        return None
 
 
-class _BagAdder(Adder):
-    def __init__(self, graph: Graph, pooling: Node) -> None:
-        super().__init__(graph, pooling, "pooling")
+def _is_widening(node: Node) -> bool:
+    if node.op != "Cast":
+        return False
+    narrow = node.inputs[0].dtype
+    return narrow in FLOATS and narrow.size < node.outputs[0].dtype.size
 
-    def one_for_each(self, weights: Value, ids: Value) -> Value:
-        """Weights that are a feature of their own have a count of their own, and one would be stretched."""
-        if weights.dims[:1] == ids.shape:
-            return weights
-        (length,), ones = (
-            self("Shape", ids, out_type=DType.int32),
-            self.constant([1] * (weights.rank - 1)),
-        )
-        return self("BroadcastTo", weights, *self("ConcatV2", length, ones, self.constant(0)))[0]
 
-    def entries(self, terms: Value, ids: Value, weights: Value) -> list[Value]:
-        """A Bag's ids, segments, count and weights, from matrices that broadcast to the first two sizes of `terms`."""
-        zero, one, ones = self.constant(0), self.constant(1), [1] * (terms.rank - 2)
-        (sizes,) = self("Shape", terms, out_type=DType.int32)
-        count, shape = (
-            self("GatherV2", sizes, self.constant(at), zero, batch_dims=0)[0] for at in (0, [0, 1])
-        )
+def _is_one_per_id(value: Value, id_rank: int) -> bool:
+    return set(value.dims[id_rank:]) <= {1}
 
-        def flat(matrix: Value, inner: list[int]) -> Value:
-            (full,) = self(
-                "BroadcastTo", matrix, *self("ConcatV2", shape, self.constant(inner), zero)
-            )
-            return self("Reshape", full, self.constant([-1, *inner]))[0]
 
-        (segments,) = self("ExpandDims", *self("Range", zero, count, one), one)
-        return [flat(ids, []), flat(segments, []), count, flat(weights, ones)]
+def _rows_and_weights(product: Node, id_rank: int) -> tuple[Value, Value]:
+    """The two operands of a Mul. The weights are the one with a single number for each id."""
+    rows, weights = sorted(product.inputs, key=lambda value: _is_one_per_id(value, id_rank))
+    return rows, weights
+
+
+def _unique_behind(indices: Value) -> Node | None:
+    """The Unique whose second result these indices are."""
+    unique = made_by(indices, "Unique")
+    return unique if unique and source(indices) is unique.outputs[1] else None
+
+
+def _covers_all(segment_ids: Value, entries: Value) -> bool:
+    """Whether the segment ids, one for each entry, surely ascend and name every segment."""
+    locality = segment_ids.locality
+    if locality is None:
+        return False
+    return locality.is_ordered and locality.covers and entries.shape == (locality.source,)
+
+
+def _weight_for_each(builder: TypedBuilder, weights: Value, ids: Value) -> Value:
+    """One weight for each id. A separate feature has its own length, which may be 1."""
+    if weights.dims[:1] == ids.shape:
+        return weights
+    length = builder.op("Shape", ids, out_type=DType.int32)
+    ones = builder.literal([1] * (weights.rank - 1))
+    shape = builder.op("ConcatV2", length, ones, builder.literal(0))
+    return builder.op("BroadcastTo", weights, shape)
+
+
+def _flatten_dense(builder: TypedBuilder, terms: Value, ids: Value, weights: Value) -> list[Value]:
+    """A Bag's ids, segment ids, segment count and weights, from matrices of ids and weights.
+
+    Both broadcast to the first two sizes of `terms`.
+    """
+    zero = builder.literal(0)
+    one = builder.literal(1)
+    sizes = builder.op("Shape", terms, out_type=DType.int32)
+    count = builder.op("GatherV2", sizes, builder.literal(0), zero, batch_dims=0)
+    matrix_shape = builder.op("GatherV2", sizes, builder.literal([0, 1]), zero, batch_dims=0)
+
+    def flattened(matrix: Value, inner_sizes: list[int]) -> Value:
+        shape = builder.op("ConcatV2", matrix_shape, builder.literal(inner_sizes), zero)
+        full = builder.op("BroadcastTo", matrix, shape)
+        return builder.op("Reshape", full, builder.literal([-1, *inner_sizes]))
+
+    row_numbers = builder.op("ExpandDims", builder.op("Range", zero, count, one), one)
+    flat_ids = flattened(ids, [])
+    segment_ids = flattened(row_numbers, [])
+    return [flat_ids, segment_ids, count, flattened(weights, [1] * (terms.rank - 2))]

@@ -1,88 +1,115 @@
-"""Rewrites of neighbouring ops after which less has to move. Each says whether shapes must be inferred again."""
+"""Fold explicit padding, and TF1's form of a dilation, into the `Conv2D` itself.
 
-from collections.abc import Callable
+Split by rows, a `Pad` shifts the blocks and so moves data, and the convolution then exchanges halos
+again. `SpaceToBatchND` and `BatchToSpaceND` move far more. Fused, one halo exchange serves.
+
+    y = Conv2D(Pad(x, p), w)                              ->    y = Conv2D(x, w) with padding p
+    y = BatchToSpaceND(Conv2D(SpaceToBatchND(x, d), w))   ->    y = Conv2D(x, w) with dilation d
+"""
+
+from collections.abc import Container
+from typing import NamedTuple
 
 from dtx.ir import Dim, Function, Graph, Node, Value
-from dtx.ir.editing import Users
+from dtx.ir.editing import Users, mutate, remove_nodes
 from dtx.passes.context import PassContext
+
+
+class _Match(NamedTuple):
+    """A chain of ops that equals one convolution."""
+
+    first: Node  # the Pad or the SpaceToBatchND, which takes the image
+    convolution: Node
+    paddings: list[Dim]  # before and after each of the four dimensions
+    dilations: list[Dim]
 
 
 def fuse_into_convolutions(function: Function, context: PassContext) -> None:
     graph = function.graph
-    if _run(graph, context.pinned.__contains__):
+    if not any(map(_is_unpadded_convolution, graph.walk())):
+        return
+    matcher = _Matcher(graph, context.pinned)
+    fused: set[Node] = set()
+    for node in graph.walk():
+        match = matcher.padded(node) or matcher.dilated(node)
+        if match and _are_static_amounts([*match.paddings, *match.dilations]):
+            attrs = match.convolution.attrs | {
+                "padding": "EXPLICIT",
+                "explicit_paddings": match.paddings,
+                "dilations": match.dilations,
+            }
+            mutate(node, "Conv2D", [match.first.inputs[0], match.convolution.inputs[1]], attrs)
+            fused |= {match.first, match.convolution} - {node}
+    if fused:
+        remove_nodes(graph, fused)
         context.invalidate_shapes(function)
 
 
-def _run(graph: Graph, is_pinned: Callable[[Value], bool]) -> bool:
-    """Fold Pad, or SpaceToBatchND and BatchToSpaceND, into a Conv2D, so that one halo exchange serves."""
-    uses, absorbed = Users(graph), set[Node]()
+class _Matcher:
+    """Matches the chains that end at a node."""
 
-    def sole_producer(value: Value, op: str) -> Node | None:
-        fits = (
-            value.producer is not None
-            and value.producer.op == op
-            and uses.count(value) == 1
-            and not is_pinned(value)
-        )
-        return value.producer if fits else None
+    def __init__(self, graph: Graph, pinned: Container[Value]) -> None:
+        self._users = Users(graph)
+        self._pinned = pinned
 
-    for node in graph.walk():
-        if _is_unpadded_convolution(node) and (pad := sole_producer(node.inputs[0], "Pad")):
-            amounts = _known(pad.inputs[1])
-            if amounts and not any(amounts[:2] + amounts[6:]):
-                absorbed |= _become(node, node, pad, amounts, node.attrs["dilations"])
-        elif node.op == "BatchToSpaceND" and (conv := sole_producer(node.inputs[0], "Conv2D")):
-            spread = sole_producer(conv.inputs[0], "SpaceToBatchND")
-            if (
-                spread
-                and _is_unpadded_convolution(conv)
-                and {*conv.attrs["strides"], *conv.attrs["dilations"]} == {1}
-            ):
-                steps, paddings, crops = (
-                    _known(spread.inputs[1]),
-                    _known(spread.inputs[2]),
-                    _known(node.inputs[2]),
-                )
-                # Of a dynamic size, only SpaceToBatchND itself can check that the steps divide it.
-                is_checked = None not in (spread.inputs[0].static_shape or [None])[1:3]
-                if (
-                    is_checked
-                    and len(steps) == 2
-                    and steps == _known(node.inputs[1])
-                    and paddings
-                    and crops
-                ):
-                    amounts = [
-                        padding - crop for padding, crop in zip(paddings, crops, strict=True)
-                    ]
-                    absorbed |= _become(node, conv, spread, [0, 0, *amounts, 0, 0], [1, *steps, 1])
-    for each in graph.graphs():
-        each.nodes = [node for node in each.nodes if node not in absorbed]
-    return bool(absorbed)
+    def padded(self, node: Node) -> _Match | None:
+        if not _is_unpadded_convolution(node):
+            return None
+        pad = self._fusible_producer(node, "Pad")
+        if pad is None:
+            return None
+        paddings = _known(pad.inputs[1])
+        pads_batch_or_channels = any(paddings[:2] + paddings[6:])
+        if not paddings or pads_batch_or_channels:
+            return None
+        return _Match(pad, node, paddings, node.attrs["dilations"])
+
+    def dilated(self, node: Node) -> _Match | None:
+        if node.op != "BatchToSpaceND":
+            return None
+        convolution = self._fusible_producer(node, "Conv2D")
+        if convolution is None or not _is_unpadded_convolution(convolution):
+            return None
+        if {*convolution.attrs["strides"], *convolution.attrs["dilations"]} != {1}:
+            return None
+        to_batch = self._fusible_producer(convolution, "SpaceToBatchND")
+        if to_batch is None:
+            return None
+
+        # For a dynamic size, only SpaceToBatchND itself can check that the dilation divides it.
+        image_shape = to_batch.inputs[0].static_shape
+        if image_shape is not None and None in image_shape[1:3]:
+            return None
+        dilations = _known(to_batch.inputs[1])
+        paddings = _known(to_batch.inputs[2])
+        crops = _known(node.inputs[2])
+        if len(dilations) != 2 or dilations != _known(node.inputs[1]) or not paddings or not crops:
+            return None
+        net_paddings = [padding - crop for padding, crop in zip(paddings, crops, strict=True)]
+        return _Match(to_batch, convolution, [0, 0, *net_paddings, 0, 0], [1, *dilations, 1])
+
+    def _fusible_producer(self, node: Node, op: str) -> Node | None:
+        """The producer of a node's first operand, if it is an `op` that nothing else needs."""
+        value = node.inputs[0]
+        if value.producer is None or value.producer.op != op:
+            return None
+        is_private = self._users.count(value) == 1 and value not in self._pinned
+        return value.producer if is_private else None
 
 
 def _is_unpadded_convolution(node: Node) -> bool:
-    return (
-        node.op == "Conv2D"
-        and node.attrs["padding"] == "VALID"
-        and node.attrs["data_format"] == "NHWC"
-    )
+    if node.op != "Conv2D":
+        return False
+    return bool(node.attrs["padding"] == "VALID" and node.attrs["data_format"] == "NHWC")
 
 
 def _known(value: Value) -> list[Dim]:
-    return value.constant.ravel().tolist() if value.constant is not None and value.is_known else []
+    """Its elements, or [] unless all are known."""
+    if value.constant is None or not value.is_known:
+        return []
+    return list(value.constant.ravel().tolist())
 
 
-def _become(
-    node: Node, conv: Node, first: Node, amounts: list[Dim], dilations: list[Dim]
-) -> set[Node]:
-    """Returns the nodes that it has absorbed."""
-    if not all(isinstance(number, int) and number >= 0 for number in (*amounts, *dilations)):
-        return set()
-    node.op, node.inputs = "Conv2D", [first.inputs[0], conv.inputs[1]]
-    node.attrs = conv.attrs | {
-        "padding": "EXPLICIT",
-        "explicit_paddings": amounts,
-        "dilations": dilations,
-    }
-    return {conv, first} - {node}
+def _are_static_amounts(numbers: list[Dim]) -> bool:
+    """Whether they can be a convolution's attributes."""
+    return all(isinstance(number, int) and number >= 0 for number in numbers)

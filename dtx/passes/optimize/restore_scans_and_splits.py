@@ -1,126 +1,133 @@
-"""Rewrites of what JAX spells out in several ops, or in a general one, into the op whose rule moves less."""
+"""Recognise the cumulative ops and the splits that JAX has lowered to more general ops.
+
+JAX writes `cumsum` as a window as wide as the dimension, whose halo would be the whole tensor. It
+writes `split` as separate slices, which hide that a fused QKV product has equal groups. The rules
+of `Cumsum` and `Split` move far less. This needs sizes, so the importer cannot do it.
+
+    y = XlaReduceWindow(x, add, width n, padding n-1)   ->    y = Cumsum(x, axis)
+    a, b = Slice(x, 0, 4), Slice(x, 4, 4)               ->    a, b = Split(axis, x)
+"""
 
 from collections import defaultdict
+from typing import NamedTuple
 
-import numpy as np
-
-from dtx.ir import HALVES, DType, Function, Graph, Node, Value, constant_node
+from dtx.ir import HALVES, DType, Function, Graph, Node, Value
+from dtx.ir.editing import Builder, mutate, replace_nodes, set_results
 from dtx.passes.context import PassContext
 from dtx.rules.helpers.operands import elements
 from dtx.tf.ops.xla import COMBINER
 
-_SCANS = {"add": "Cumsum", "multiply": "Cumprod"}
+_SCAN_OPS = {"add": "Cumsum", "multiply": "Cumprod"}  # by the window's reducer
+
+
+class _Scan(NamedTuple):
+    dim: int
+    reverse: bool
+
+
+class _EqualSplit(NamedTuple):
+    """A split of one dimension of a tensor into `ways` equal chunks."""
+
+    operand: Value
+    dim: int
+    ways: int
 
 
 def restore_scans_and_splits(function: Function, context: PassContext) -> None:
-    graph = function.graph
-    if _run(graph):
+    splits: dict[Node, list[Node]] = {}
+    for region in function.graph.graphs():
+        splits |= _splits(region)
+
+    def rewrite(node: Node) -> list[Node] | None:
+        scan = _match_scan(node)
+        return _as_scan(node, scan) if scan else splits.get(node)
+
+    if replace_nodes(function.graph, rewrite):
         context.invalidate_shapes(function)
 
 
-def _run(graph: Graph) -> bool:
-    """Returns whether shapes must be inferred again."""
-    changed = False
-    for each in graph.graphs():
-        nodes: list[Node] = []
-        splits = _splits(each)
-        for node in each.nodes:
-            if scan := _scan(node):
-                nodes += _as_scan(node, *scan)
-            elif node in splits:
-                nodes += splits[node]
-            else:
-                nodes.append(node)
-        changed |= nodes != each.nodes
-        each.nodes = nodes
-    return changed
-
-
-def _axis(owner: Node, axis: int) -> Node:
-    return constant_node(f"{owner.name}/axis", np.array(axis, np.int32), DType.int32)
-
-
-def _scan(node: Node) -> tuple[int, bool] | None:
-    """The axis of a window that takes in all that precedes each element, and whether it takes all that follows."""
-    if node.op != "XlaReduceWindow" or node.attrs.get(COMBINER) not in _SCANS:
+def _match_scan(node: Node) -> _Scan | None:
+    """A window that covers, along one dimension, all that precedes or follows each element."""
+    if node.op != "XlaReduceWindow" or node.attrs.get(COMBINER) not in _SCAN_OPS:
         return None
-    if node.inputs[0].shape is None or not all(value.is_known for value in node.inputs[2:]):
+    operand, _, *geometry = node.inputs
+    if operand.shape is None or not all(value.is_known for value in geometry):
         return None
-    widths, *steps, padding = map(elements, node.inputs[2:])
-    wide = [
-        dim
-        for dim, width in enumerate(widths)
-        if (width, *padding[2 * dim : 2 * dim + 2]) != (1, 0, 0)
-    ]
-    if len(wide) != 1 or any(step != 1 for each in steps for step in each):
+    widths, *strides_and_dilations, paddings = map(elements, geometry)
+    if any(step != 1 for steps in strides_and_dilations for step in steps):
         return None
-    size, margins = node.inputs[0].dims[wide[0]], padding[2 * wide[0] : 2 * wide[0] + 2]
-    is_scan = widths[wide[0]] == size and margins in ([size - 1, 0], [0, size - 1])
-    return (wide[0], margins[0] == 0) if is_scan else None
+
+    padding_of = [paddings[2 * dim : 2 * dim + 2] for dim in range(len(widths))]
+    windowed = [dim for dim, width in enumerate(widths) if width != 1 or padding_of[dim] != [0, 0]]
+    if len(windowed) != 1:
+        return None
+    (dim,) = windowed
+    size = operand.dims[dim]
+    if widths[dim] != size or padding_of[dim] not in ([size - 1, 0], [0, size - 1]):
+        return None
+    return _Scan(dim, reverse=padding_of[dim][0] == 0)
 
 
-def _as_scan(node: Node, dim: int, reverse: bool) -> list[Node]:
-    """In float32 for halves, which TensorFlow's own kernel would add up one by one until the sum stands still."""
-    value, axis, op = node.inputs[0], _axis(node, dim), _SCANS[node.attrs[COMBINER]]
-    dtype = DType.float32 if value.dtype in HALVES else value.dtype
-    attrs = {"T": dtype, "Tidx": DType.int32, "exclusive": False, "reverse": reverse}
-    if dtype == value.dtype:
-        node.op, node.inputs, node.attrs = op, [value, *axis.outputs], attrs
-        return [axis, node]
-    widened = node.part("widened", "Cast", [value], {"SrcT": value.dtype, "DstT": dtype})
-    scan = node.part(op, op, [widened.add_output(dtype), *axis.outputs], attrs)
-    node.op, node.inputs, node.attrs = (
-        "Cast",
-        [scan.add_output(dtype)],
-        {"SrcT": dtype, "DstT": value.dtype},
-    )
-    return [axis, widened, scan, node]
+def _as_scan(node: Node, scan: _Scan) -> list[Node]:
+    builder = Builder(node)
+    operand = node.inputs[0]
+    op = _SCAN_OPS[node.attrs[COMBINER]]
+    axis = builder.constant("axis", scan.dim)
+    attrs = {"Tidx": DType.int32, "exclusive": False, "reverse": scan.reverse}
+    if operand.dtype in HALVES:
+        # TensorFlow's kernel would add 16-bit floats one by one, until the sum stops growing.
+        wide = DType.float32
+        cast_attrs = {"SrcT": operand.dtype, "DstT": wide}
+        widened = builder.value("widened", "Cast", [operand], cast_attrs, wide)
+        result = builder.value(op, op, [widened, axis], {"T": wide, **attrs}, wide)
+        mutate(node, "Cast", [result], {"SrcT": wide, "DstT": operand.dtype})
+    else:
+        mutate(node, op, [operand, axis], {"T": operand.dtype, **attrs})
+    return [*builder.nodes, node]
 
 
 def _splits(graph: Graph) -> dict[Node, list[Node]]:
-    """What replaces each of the slices that together cut a tensor into equal parts, as a fused weight's product is."""
-    families: dict[tuple[Value, int, int], dict[int, Node]] = defaultdict(dict)
+    """The replacement of each slice that, with others in this graph, makes up a whole split."""
+    slices: dict[_EqualSplit, dict[int, Node]] = defaultdict(dict)  # by the chunk's index
     for node in graph.nodes:
-        if part := _part(node):
-            dim, index, count = part
-            families[node.inputs[0], dim, count].setdefault(index, node)
+        if found := _match_chunk(node):
+            split, index = found
+            slices[split].setdefault(index, node)
+
     replacements: dict[Node, list[Node]] = {}
-    for (whole, dim, count), parts in families.items():
-        if len(parts) == count:
-            first, *others = parts.values()
-            axis, results = _axis(first, dim), [parts[index].outputs[0] for index in range(count)]
-            attrs = {"T": whole.dtype, "num_split": count}
-            split = Node(first.name, "Split", [*axis.outputs, whole], attrs, results, compiled=True)
-            for value in results:
-                value.producer = split
-            replacements |= {first: [axis, split]} | {node: [] for node in others}
+    for split, chunks in slices.items():
+        if len(chunks) < split.ways:
+            continue
+        # The Split takes the place and the name of the first slice.
+        first, *others = chunks.values()
+        builder = Builder(first)
+        axis = builder.constant("axis", split.dim)
+        attrs = {"T": split.operand.dtype, "num_split": split.ways}
+        split_node = Node(first.name, "Split", [axis, split.operand], attrs, compiled=True)
+        set_results(split_node, [chunks[index].outputs[0] for index in range(split.ways)])
+        replacements[first] = [*builder.nodes, split_node]
+        replacements |= {node: [] for node in others}
     return replacements
 
 
-def _part(node: Node) -> tuple[int, int, int] | None:
-    """The dimension that a slice cuts, which of its equal parts it takes, and how many there are."""
-    if (
-        node.op != "Slice"
-        or not node.compiled
-        or not all(value.is_known for value in node.inputs[1:])
-    ):
+def _match_chunk(node: Node) -> tuple[_EqualSplit, int] | None:
+    """If this slice takes one chunk of an equal split: that split, and the chunk's index."""
+    if node.op != "Slice" or not node.compiled:
         return None
-    sides = enumerate(zip(*map(elements, node.inputs[1:]), node.inputs[0].dims, strict=False))
-    cut = [
-        (dim, start, count, size)
-        for dim, (start, count, size) in sides
-        if (start, count) != (0, size)
+    operand, starts, lengths = node.inputs
+    if not starts.is_known or not lengths.is_known:
+        return None
+    ranges = zip(elements(starts), elements(lengths), operand.dims, strict=False)
+    sliced = [
+        (dim, start, length, size)
+        for dim, (start, length, size) in enumerate(ranges)
+        if (start, length) != (0, size)
     ]
-    if len(cut) != 1:
+    if len(sliced) != 1:
         return None
-    dim, start, count, size = cut[0]
-    if (
-        not (isinstance(start, int) and isinstance(count, int) and isinstance(size, int))
-        or count < 2
-    ):
+    dim, start, length, size = sliced[0]
+    if not (isinstance(start, int) and isinstance(length, int) and isinstance(size, int)):
         return None
-    return (
-        None
-        if size % count or start % count or not 0 <= start < size
-        else (dim, start // count, size // count)
-    )
+    if length < 2 or size % length or start % length or not 0 <= start < size:
+        return None
+    return _EqualSplit(operand, dim, size // length), start // length

@@ -1,11 +1,19 @@
-"""A loop that carries one stack of all layers' caches is made to carry each, so that each can stay on its stage."""
+"""Have a decoding loop carry each layer's KV cache by itself, and not one stack of all of them.
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+KerasHub's `generate` stacks the caches of all layers in every iteration. With pipeline stages, that
+stack would pull every cache to one device and back. Carried apart, each stays on its layer's stage.
+The pass runs only if the spec has stages or places. The stack is rebuilt wherever it was used, and
+is dead code unless something still needs all of it.
 
-import numpy as np
+    c = While(c0)                                a, b = While(Unpack(c0))
+      body(c)                              ->      body(a, b)
+        return Pack(f(c[0]), g(c[1]))                return f(a), g(b)
+"""
 
-from dtx.ir import DType, Function, Graph, Node, Value, constant_node
+from collections.abc import Iterator, Sequence
+
+from dtx.ir import DType, Function, Graph, Node, Value
+from dtx.ir.editing import Builder, Users, producer_of, replace_nodes
 from dtx.ir.traversal import source
 from dtx.passes.context import PassContext
 from dtx.rules.helpers.operands import made_by
@@ -13,139 +21,126 @@ from dtx.rules.ops.slicing import row_taken
 
 
 def unstack_caches(function: Function, context: PassContext) -> None:
+    if not context.has_placement:
+        return
     graph = function.graph
-    if context.has_placement and _run(graph, context.pinned.__contains__):
-        context.invalidate_shapes(function)
-
-
-def _run(graph: Graph, is_pinned: Callable[[Value], bool]) -> bool:
-    """Returns whether shapes must be inferred again. Stacks that nothing reads any more are left as dead code."""
-    users, changed = defaultdict[Value, list[Node]](list), False
-    for node in graph.walk():
-        for value in node.inputs:
-            users[source(value)] += [] if node.is_copy else [node]
-    for each in list(graph.graphs()):
-        for loop in [node for node in each.nodes if node.is_loop]:
-            for at in reversed(range(len(loop.outputs))):
-                stack = made_by(source(loop.regions[1].results[at]), "Pack")
-                if (
-                    stack
-                    and _is_used_by_rows(loop, at, stack, users)
-                    and not is_pinned(stack.outputs[0])
-                ):
-                    _carry_rows(each, loop, at, stack)
+    users = Users(graph)
+    changed = False
+    for region in list(graph.graphs()):
+        for loop in [node for node in region.nodes if node.is_loop]:
+            # Backwards, since unstacking a variable shifts the positions of the later ones.
+            for position in reversed(range(len(loop.outputs))):
+                stack = made_by(loop.regions[1].results[position], "Pack")
+                if not stack or stack.outputs[0] in context.pinned:
+                    continue
+                if _is_only_read_by_rows(loop, position, stack, users):
+                    _carry_rows(region, loop, position, stack)
                     changed = True
     if changed:
-        _take_rows_directly(graph)
-    return changed
+        replace_nodes(graph, _take_rows_directly)
+        context.invalidate_shapes(function)
 
 
 def _axis(node: Node, stacked: Value) -> int:
     return int(node.attrs["axis"]) % stacked.rank
 
 
-def _is_used_by_rows(
-    loop: Node, at: int, stack: Node, users: Mapping[Value, Sequence[Node]]
-) -> bool:
-    carried, made = [region.args[at] for region in loop.regions], stack.outputs[0]
-    if (
-        not made.rank
-        or len(stack.inputs) == 1
-        or not carried[1].rank == made.rank == loop.inputs[at].rank
-    ):
+def _is_only_read_by_rows(loop: Node, position: int, stack: Node, users: Users) -> bool:
+    """Whether the loop only takes single rows from this variable, along the stacked axis."""
+    initial = loop.inputs[position]
+    in_condition, in_body = (region.args[position] for region in loop.regions)
+    stacked = stack.outputs[0]
+    rows = len(stack.inputs)
+    if not stacked.rank or rows == 1 or not in_body.rank == stacked.rank == initial.rank:
         return False
-    axis = _axis(stack, made)
-    if not carried[1].dims[axis] == loop.inputs[at].dims[axis] == len(stack.inputs):
+    axis = _axis(stack, stacked)
+    if not in_body.dims[axis] == initial.dims[axis] == rows:
         return False
-    readers = [node for value in carried for node in users.get(value, ())]
-    readers = [
-        node
-        for node in readers
-        if not node.outputs or not all(each.is_known for each in node.outputs)
-    ]
+    readers = [*_readers(in_condition, users), *_readers(in_body, users)]
     return bool(readers) and all(_rows_read(node, axis) for node in readers)
 
 
+def _readers(value: Value, users: Users) -> Iterator[Node]:
+    """The ops that read the elements of a value, or of a copy of it."""
+    for node in users.of(value):
+        if node.is_copy:
+            yield from _readers(node.outputs[0], users)
+        elif not node.is_folded:
+            yield node
+
+
 def _rows_read(node: Node, axis: int) -> Sequence[int]:
-    """The row of its first operand that each of its results is."""
-    if node.op == "Unpack" and node.inputs[0].rank and _axis(node, node.inputs[0]) == axis:
-        return range(len(node.outputs))
-    taken = row_taken(node) if node.op == "StridedSlice" else None
-    return [taken[1]] if taken and taken[0] == axis else []
+    """For each result, the row of the first operand that it is. Empty for any other kind of op."""
+    if node.op == "Unpack":
+        operand = node.inputs[0]
+        if operand.rank and _axis(node, operand) == axis:
+            return range(len(node.outputs))
+    elif node.op == "StridedSlice" and (taken := row_taken(node)):
+        dim, row = taken
+        if dim == axis:
+            return [row]
+    return []
 
 
-def _carry_rows(graph: Graph, loop: Node, at: int, stack: Node) -> None:
-    """The stack is put together again wherever it was had, under its old name."""
-    axis, count, first = _axis(stack, stack.outputs[0]), len(stack.inputs), loop.inputs[at]
+def _carry_rows(graph: Graph, loop: Node, position: int, stack: Node) -> None:
+    """Replace one loop variable by its rows."""
+    axis = _axis(stack, stack.outputs[0])
+    count = len(stack.inputs)
+    variable = slice(position, position + 1)
 
-    def restacked(values: list[Value], producer: Node | None) -> Node:
-        whole, name = values[at], values[at].name.replace(":", "_")
-        rows = [Value(f"{name}/row_{row}", whole.dtype, producer=producer) for row in range(count)]
-        values[at : at + 1] = rows
-        whole.producer = Node(
-            name, "Pack", rows, {**stack.attrs, "axis": axis}, [whole], compiled=loop.compiled
-        )
-        return whole.producer
+    def unstack(values: list[Value], producer: Node | None) -> Node:
+        """Put rows in the variable's place, and return a Pack that produces the old value."""
+        stacked = values[position]
+        name = stacked.name.replace(":", "_")
+        rows = [
+            Value(f"{name}/row_{row}", stacked.dtype, producer=producer) for row in range(count)
+        ]
+        values[variable] = rows
+        return producer_of(stacked, "Pack", rows, stack.attrs | {"axis": axis}, like=loop)
 
-    attrs = {"T": first.dtype, "num": count, "axis": axis}
-    apart = loop.part(f"rows_of_{at}", "Unpack", [first], attrs)
-    loop.inputs[at : at + 1] = [apart.add_output(first.dtype) for _ in range(count)]
-    loop.regions[1].results[at : at + 1] = stack.inputs
+    initial = loop.inputs[position]
+    attrs = {"T": initial.dtype, "num": count, "axis": axis}
+    row_types = [initial.dtype] * count
+    unpack = Builder(loop).node(f"rows_of_{position}", "Unpack", [initial], attrs, *row_types)
+    loop.inputs[variable] = unpack.outputs
+    loop.regions[1].results[variable] = stack.inputs
     for region in loop.regions:
-        region.nodes.insert(0, restacked(region.args, None))
-    position = graph.nodes.index(loop)
-    graph.nodes[position : position + 1] = [apart, loop, restacked(loop.outputs, loop)]
+        region.nodes.insert(0, unstack(region.args, None))
+    index = graph.nodes.index(loop)
+    graph.nodes[index : index + 1] = [unpack, loop, unstack(loop.outputs, loop)]
 
 
-def _take_rows_directly(graph: Graph) -> None:
-    """A row of a stack is what was stacked, and a row of an empty cache is filled by itself."""
-    for each in graph.graphs():
-        nodes = []
-        for node in each.nodes:
-            maker = source(node.inputs[0]).producer if node.inputs and node.inputs[0].rank else None
-            if (
-                maker
-                and maker.op == "Pack"
-                and (rows := _rows_read(node, _axis(maker, node.inputs[0])))
-            ):
-                nodes += [
-                    _copy(value, maker.inputs[row], node)
-                    for value, row in zip(node.outputs, rows, strict=True)
-                ]
-            elif (
-                maker
-                and maker.op == "Fill"
-                and (axes := [a for a in range(node.inputs[0].rank) if _rows_read(node, a)])
-            ):
-                nodes += _filled(node, maker, axes[0])
-            else:
-                nodes.append(node)
-        each.nodes = nodes
+def _take_rows_directly(node: Node) -> list[Node] | None:
+    """A row of a Pack is its operand. A row of a Fill, as of an empty cache, is a smaller Fill."""
+    if not node.inputs or not node.inputs[0].rank:
+        return None
+    operand = node.inputs[0]
+    producer = source(operand).producer
+    if producer and producer.op == "Pack":
+        if rows := _rows_read(node, _axis(producer, operand)):
+            return [
+                producer_of(
+                    value, "Identity", [producer.inputs[row]], {"T": value.dtype}, like=node
+                )
+                for value, row in zip(node.outputs, rows, strict=True)
+            ]
+    elif producer and producer.op == "Fill":
+        for axis in range(operand.rank):
+            if _rows_read(node, axis):
+                return _fill_rows(node, producer, axis)
+    return None
 
 
-def _remade(
-    value: Value, op: str, inputs: list[Value], attrs: Mapping[str, object], former: Node
-) -> Node:
-    value.producer = Node(
-        value.name.replace(":", "_"), op, inputs, dict(attrs), [value], compiled=former.compiled
-    )
-    return value.producer
-
-
-def _copy(value: Value, original: Value, former: Node) -> Node:
-    return _remade(value, "Identity", [original], {"T": value.dtype}, former)
-
-
-def _filled(node: Node, fill: Node, axis: int) -> list[Node]:
-    shape, others = fill.inputs[0], np.delete(np.arange(node.inputs[0].rank, dtype=np.int32), axis)
-    kept = constant_node(f"{node.name}/kept", others, DType.int32)
-    first = constant_node(f"{node.name}/axis", np.array(0, np.int32), DType.int32)
+def _fill_rows(node: Node, fill: Node, axis: int) -> list[Node]:
+    """A Fill for each result of `node`, whose shape is that of `fill` without this axis."""
+    shape, element = fill.inputs
+    builder = Builder(node)
+    kept_dims = builder.constant("kept", [dim for dim in range(node.inputs[0].rank) if dim != axis])
+    operands = [shape, kept_dims, builder.constant("axis", 0)]
     attrs = {"Tparams": shape.dtype, "Tindices": DType.int32, "Taxis": DType.int32, "batch_dims": 0}
-    sizes = node.part("sizes", "GatherV2", [shape, kept.outputs[0], first.outputs[0]], attrs)
-    operands = [sizes.add_output(shape.dtype), fill.inputs[1]]
-    return [
-        kept,
-        first,
-        sizes,
-        *(_remade(value, "Fill", [*operands], fill.attrs, node) for value in node.outputs),
+    row_shape = builder.value("sizes", "GatherV2", operands, attrs, shape.dtype)
+    fills = [
+        producer_of(value, "Fill", [row_shape, element], fill.attrs, like=node)
+        for value in node.outputs
     ]
+    return [*builder.nodes, *fills]

@@ -1,35 +1,37 @@
-"""Records in the graph what XLA does with an op because it knows an operand while it compiles, or does not.
+"""In code that the original compiles, mark the slices whose start XLA clamps.
 
-A piece of the expanded model has other constants than the original's function, so this cannot be left to XLA. Both
-passes run before shapes are inferred.
+If XLA knows a slice's start while it compiles, it refuses a slice that does not fit. It treats a
+function's arguments as constants to that end. A value that a loop carries cannot be a constant, so
+a start that depends on one gives a dynamic slice, whose start is moved until the slice fits. The
+expanded model has other functions than the original, so the choice is recorded here.
+
+    body(i)                           body(i)
+      y = Slice(x, i, size)     ->      y = Slice(x, i, size) {_dtx_clamps=True}
 """
 
 from dtx.ir import Function, Graph, Value
 from dtx.passes.context import PassContext
 from dtx.tf.ops.xla import CLAMPS
 
-_MEASURES = ("Shape", "ShapeN", "Size", "Rank", "TensorListLength")
+# XLA knows their results whatever their operands' elements are.
+_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "TensorListLength")
 
 
 def mark_clamping_slices(function: Function, context: PassContext) -> None:
-    """XLA takes a function's arguments as constants where a slice starts at one, and refuses a slice that does not fit.
-    What a loop carries cannot be a constant. A start that follows from that is moved so that the slice fits.
-    """
-    graph = function.graph
-    _mark(graph, set())
+    _mark(function.graph, set())
 
 
-def _mark(graph: Graph, varying: set[Value]) -> None:
-    """`varying` collects the tensors that XLA cannot know while it compiles."""
+def _mark(graph: Graph, dynamic: set[Value]) -> None:
+    """`dynamic` collects the tensors that XLA cannot know while it compiles."""
     for node in graph.nodes:
         if node.is_loop and node.compiled:
-            varying.update(node.outputs, *(region.args for region in node.regions))
+            dynamic.update(node.outputs, *(region.args for region in node.regions))
         for region in node.regions:
-            _mark(region, varying)
-        if not node.compiled or node.op in _MEASURES:
+            _mark(region, dynamic)
+        if not node.compiled or node.op in _SHAPE_OPS:
             continue
         sources = [*node.inputs, *(value for region in node.regions for value in region.results)]
-        if not varying.isdisjoint(sources):
-            varying.update(node.outputs)
-        if node.op in ("Slice", "StridedSlice") and node.inputs[1] in varying:
+        if not dynamic.isdisjoint(sources):
+            dynamic.update(node.outputs)
+        if node.op in ("Slice", "StridedSlice") and node.inputs[1] in dynamic:
             node.attrs[CLAMPS] = True
