@@ -1,13 +1,15 @@
 """Shard an exported TensorFlow model over a mesh of devices.
 
-The names in `__all__` are the whole public API. Everything else is internal, and may change.
+The names in `__all__` are the entire public API. Everything else is internal, and may change.
 """
 
 import importlib
 
 from dtx.version import __version__ as __version__
 
-TYPE_CHECKING = False  # Nothing is imported here, not even typing: until `__main__` runs, Ctrl-C prints a traceback.
+# Even `typing` is not imported: until `__main__` runs, Ctrl-C prints a traceback, so this module
+# must load at once.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from dtx.api import analyze, check, expand, validate
     from dtx.errors import DtxError, InputError, ModelError, RunError, SpecError, ValidationError
@@ -28,16 +30,17 @@ __all__ = [
     "expand",
     "validate",
 ]
-_HOMES = {"Layout": "dtx.sharding.layout", "Mesh": "dtx.sharding.mesh"}
+_SHARDING_MODULES = {"Layout": "dtx.sharding.layout", "Mesh": "dtx.sharding.mesh"}
 
 
 def __getattr__(name: str) -> object:
-    """Import on first use, so that `dtx --help` need not wait for NumPy."""
+    """Import a public name on first use, so that `dtx --help` need not wait for NumPy."""
     if name not in __all__:
         raise AttributeError(f"module 'dtx' has no attribute {name!r}")
-    return getattr(
-        importlib.import_module(
-            _HOMES.get(name, "dtx.errors" if name.endswith("Error") else "dtx.api")
-        ),
-        name,
-    )
+    if name in _SHARDING_MODULES:
+        module = _SHARDING_MODULES[name]
+    elif name.endswith("Error"):
+        module = "dtx.errors"
+    else:
+        module = "dtx.api"
+    return getattr(importlib.import_module(module), name)

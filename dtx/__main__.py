@@ -1,4 +1,4 @@
-"""The entry of the `dtx` command."""
+"""The entry point of the `dtx` command and of `python -m dtx`."""
 
 import sys
 
@@ -10,7 +10,8 @@ def main() -> None:
         from dtx import cli
 
         cli.main()
-    except KeyboardInterrupt:  # while the command line's own modules load
+    except KeyboardInterrupt:
+        # Ctrl-C came while `cli` was being imported. After that, `cli.main` handles it.
         sys.exit(_INTERRUPTED)
 
 

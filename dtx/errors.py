@@ -1,16 +1,19 @@
-"""The errors that dtx raises on purpose. Each carries the exit status of the command line."""
+"""The errors that dtx raises on purpose. Each class carries the command line's exit status."""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
 
 class DtxError(Exception):
-    """Base of every error that dtx reports without a traceback."""
+    """The base of every error that dtx reports without a traceback.
+
+    `lines` holds the message and then one indented line for each detail. A line break inside one of
+    them can only come from a user's text, so the command line shows it escaped.
+    """
 
     status = 3
 
     def __init__(self, message: object = "", *details: object) -> None:
-        """Each detail is a line of its own. A line break within either is a user's text, and is shown escaped."""
         self.lines = [str(message), *(f"  {detail}" for detail in details)]
         super().__init__("\n".join(self.lines))
 
@@ -30,12 +33,14 @@ class ModelError(InputError):
 
 
 class SpecError(InputError):
-    """The spec has faults. `faults` lists them all, each with its line."""
+    """The spec has faults. `faults` lists them all, each with its line number."""
 
     def __init__(self, faults: Sequence[str]) -> None:
         self.faults = tuple(faults)
-        heading = [] if len(faults) == 1 else [f"{len(faults)} faults in the spec:"]
-        super().__init__(*heading, *faults)
+        if len(faults) == 1:
+            super().__init__(faults[0])
+        else:
+            super().__init__(f"{len(faults)} faults in the spec:", *faults)
 
 
 class ValidationError(DtxError):
@@ -45,7 +50,7 @@ class ValidationError(DtxError):
 
 
 class NothingFits(DtxError):
-    """No layouts or stages are within the limits. The message gives the least that would do."""
+    """No layouts or pipeline stages meet the limits. The message names the least that would do."""
 
     status = 1
 
@@ -55,6 +60,6 @@ class RunError(DtxError):
 
 
 def nearest(word: str, known: Iterable[str], count: int = 3) -> str:
-    """A sentence that offers the known names most like `word`; empty if there are none."""
+    """Return a "did you mean" sentence to append to a message, or "" if no known name is close."""
     close = difflib.get_close_matches(word, sorted(known), count, cutoff=0.3)
     return f" Nearest: {', '.join(close)}." if close else ""

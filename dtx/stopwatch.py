@@ -1,4 +1,4 @@
-"""Timing calls that are to be compared, for `dtx bench` and for the project's benchmarks."""
+"""Times calls so that they can be compared fairly, for `dtx bench` and the project's benchmarks."""
 
 import contextlib
 import itertools
@@ -9,19 +9,20 @@ from typing import NamedTuple, Self
 
 
 class Stopwatch:
+    """Adds up the time that is spent inside `with stopwatch.running()` blocks."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Adds the time that the block takes."""
         start = perf_counter()
         yield
         self.seconds += perf_counter() - start
 
 
 class Timing(NamedTuple):
-    """The quartiles of some calls, in seconds. Half of the calls lie between `low` and `high`."""
+    """The quartiles of some calls' durations, in seconds. Half lie between `low` and `high`."""
 
     low: float
     median: float
@@ -31,11 +32,12 @@ class Timing(NamedTuple):
     @classmethod
     def of(cls, seconds: Sequence[float]) -> Self:
         low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-        return cls(low, median, high, len(seconds))
+        return cls(low, median, high, calls=len(seconds))
 
 
 def seconds_of(call: Callable[[], object]) -> float:
-    start = perf_counter()  # A Stopwatch would add its own microseconds to a short call.
+    """Time one call. A Stopwatch would add microseconds of its own, which distort a short call."""
+    start = perf_counter()
     call()
     return perf_counter() - start
 
@@ -43,19 +45,24 @@ def seconds_of(call: Callable[[], object]) -> float:
 def time_interleaved(
     calls: Mapping[str, Callable[[], object]], rounds: int, seconds: float = 0, warm_up: int = 1
 ) -> dict[str, Timing]:
-    """Time at least `rounds` rounds, which must be two or more, and go on until they have taken `seconds`.
+    """Time several functions in rounds that call each of them once.
 
-    Each round starts with the next call, so that a change in the machine's load falls on all alike.
+    The first `warm_up` rounds are not counted. Timing then goes on for at least `rounds` rounds,
+    which must be two or more, and for at least `seconds`. The order of the calls rotates from round
+    to round, so that a change in the machine's load affects them all alike.
     """
-    names, spent = list(calls), 0.0
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in itertools.count():
-        first = turn % len(names)
-        taken = {name: seconds_of(calls[name]) for name in names[first:] + names[:first]}
-        if turn >= warm_up:
-            spent += sum(taken.values())
+    names = list(calls)
+    durations: dict[str, list[float]] = {name: [] for name in names}
+    total_seconds = 0.0
+    for round_index in itertools.count():
+        first = round_index % len(names)
+        order = names[first:] + names[:first]
+        this_round = {name: seconds_of(calls[name]) for name in order}
+        if round_index >= warm_up:
+            total_seconds += sum(this_round.values())
             for name in names:
-                times[name].append(taken[name])
-        if turn + 1 >= warm_up + rounds and spent >= seconds:
+                durations[name].append(this_round[name])
+        counted_rounds = round_index + 1 - warm_up
+        if counted_rounds >= rounds and total_seconds >= seconds:
             break
-    return {name: Timing.of(each) for name, each in times.items()}
+    return {name: Timing.of(durations[name]) for name in names}

@@ -1,4 +1,4 @@
-"""Sizes, lists and tables as text, in which whatever users wrote stays text."""
+"""Formats sizes, lists and tables as plain text, and escapes the names that users supply."""
 
 import json
 import re
@@ -6,110 +6,138 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 Json = dict[str, Any]
-_RUNNER_COMMAND = re.compile(
-    r"^ *::|##\["
-)  # A CI runner obeys `::error::` and `##[error]` in its log.
+# A CI runner obeys commands in its log, such as `::error::` and `##[error]`.
+_CI_COMMAND = re.compile(r"^ *::|##\[")
+_BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+_FLOP_UNITS = ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP")
 
 
 class Line(NamedTuple):
-    """Plain text, in which nothing is markup, and a style of rich's for the whole of it."""
+    """A line of output: plain text that is never read as markup, and a `rich` style for it."""
 
     text: str = ""
     style: str = ""
 
 
 def printable(text: str) -> str:
-    """One line that neither a terminal nor a CI runner acts on, whatever a model calls its parts."""
-    text = (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    )
-    return _RUNNER_COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):x}", text)
+    """Escape `text` into one line that neither a terminal nor a CI runner acts on.
+
+    The names in a model can hold anything, control characters included.
+    """
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return _CI_COMMAND.sub(_escape_last_character, text)
+
+
+def _escape_last_character(command: re.Match[str]) -> str:
+    text = command[0]
+    return f"{text[:-1]}\\x{ord(text[-1]):x}"
 
 
 def size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+    """Format a number of bytes, as in "512 B" or "1.5 MiB"."""
+    log2 = max(count.bit_length() - 1, 0)
+    power = min(log2 // 10, len(_BYTE_UNITS) - 1)
+    if power == 0:
+        return f"{count} B"
+    return f"{count / 1024**power:.1f} {_BYTE_UNITS[power]}"
 
 
 def rough(is_guessed: bool) -> str:
-    """What stands before a figure that rests on a guess."""
-    return "~" * is_guessed
+    """Return the "~" that precedes a figure based on a guess, or "" for any other figure."""
+    return "~" if is_guessed else ""
 
 
 def flops(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 5)
-    return f"{count / 1000**power:.1f} {' kMGTP'[power]}FLOP" if power else f"{count} FLOP"
+    """Format a number of floating-point operations, as in "2.5 GFLOP"."""
+    log10 = len(str(count)) - 1
+    power = min(log10 // 3, len(_FLOP_UNITS) - 1)
+    if power == 0:
+        return f"{count} FLOP"
+    return f"{count / 1000**power:.1f} {_FLOP_UNITS[power]}"
 
 
 def duration(seconds: float) -> str:
+    """Format a time, as in "1.25 s", "250 ms", "2.5 ms" or "0.025 ms"."""
     if seconds >= 1:
         return f"{seconds:.2f} s"
-    return f"{seconds * 1000:.{0 if seconds >= 0.1 else 1 if seconds >= 0.001 else 3}f} ms"
+    if seconds >= 0.1:
+        decimals = 0
+    elif seconds >= 0.001:
+        decimals = 1
+    else:
+        decimals = 3
+    return f"{seconds * 1000:.{decimals}f} ms"
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
+    """Format a count with its noun, as in "1 device" or "1,024 devices"."""
+    if count != 1:
+        noun = plural or f"{noun}s"
+    return f"{count:,} {noun}"
 
 
 def listed(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
-    every = list(items)
-    return between.join(every[:most]) + (
-        f" and {len(every) - most:,} more" if len(every) > most else ""
-    )
+    """Join the first `most` items and count the rest, as in "a, b, c and 4 more"."""
+    all_items = list(items)
+    text = between.join(all_items[:most])
+    if len(all_items) > most:
+        text += f" and {len(all_items) - most:,} more"
+    return text
 
 
 def shape_text(shape: Sequence[int | str | None] | None) -> str:
-    return (
-        "[*]"
-        if shape is None
-        else f"[{', '.join('?' if each is None else str(each) for each in shape)}]"
-    )
+    """Format a shape, as in "[?, 128]". An unknown rank is "[*]"."""
+    if shape is None:
+        return "[*]"
+    sizes = ("?" if dim is None else str(dim) for dim in shape)
+    return f"[{', '.join(sizes)}]"
 
 
 def spans(numbers: Iterable[int], through: str = "-") -> list[str]:
-    """0, 1, 2, 5 as 0-2 and 5."""
+    """Write runs of three or more consecutive numbers as ranges: 0, 1, 2, 5 gives "0-2", "5"."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][-1] == number - 1:
             runs[-1].append(number)
         else:
             runs.append([number])
-    return [
-        part
-        for run in runs
-        for part in ([f"{run[0]}{through}{run[-1]}"] if len(run) > 2 else map(str, run))
-    ]
+    texts = []
+    for run in runs:
+        if len(run) > 2:
+            texts.append(f"{run[0]}{through}{run[-1]}")
+        else:
+            texts.extend(map(str, run))
+    return texts
 
 
 def table(
     head: Sequence[str], rows: Iterable[Sequence[str] | Line], right: Collection[int] = ()
 ) -> list[Line]:
-    """Aligned columns that are never cut, so that names can be copied. A Line among the rows spans them all."""
-    cells = [
-        row if isinstance(row, Line) else [printable(cell) for cell in row] for row in (head, *rows)
-    ]
-    widths = [
-        max(map(len, column))
-        for column in zip(*(row for row in cells if isinstance(row, list)), strict=True)
-    ]
+    """Lay out rows in aligned columns, under a bold header.
 
-    def aligned(row: list[str], style: str) -> Line:
+    `right` holds the indices of the right-aligned columns. A Line among the rows spans all columns.
+    Cells are never truncated, so that names can be copied.
+    """
+    header = [printable(cell) for cell in head]
+    body = [row if isinstance(row, Line) else [printable(cell) for cell in row] for row in rows]
+    cell_rows = [row for row in body if not isinstance(row, Line)]
+    widths = [max(map(len, column)) for column in zip(header, *cell_rows, strict=True)]
+
+    def aligned(cells: list[str]) -> str:
         padded = (
-            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at])
-            for at, cell in enumerate(row)
+            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+            for column, cell in enumerate(cells)
         )
-        return Line("  ".join(padded).rstrip(), style)
+        return "  ".join(padded).rstrip()
 
-    return [
-        row if isinstance(row, Line) else aligned(row, "" if at else "bold")
-        for at, row in enumerate(cells)
-    ]
+    lines = [row if isinstance(row, Line) else Line(aligned(row)) for row in body]
+    return [Line(aligned(header), "bold"), *lines]
 
 
 def json_text(document: object) -> str:
-    """In ASCII, so that no name holds a control character."""
-    from msgspec import to_builtins  # --help need not wait for it.
+    """Serialise structs or plain data as JSON in ASCII, which escapes all control characters."""
+    # Imported here so that --help need not wait for it.
+    from msgspec import to_builtins
 
     return json.dumps(to_builtins(document), indent=1)

@@ -1,4 +1,8 @@
-"""The command line. Its modules import the rest of dtx only inside a command, so that --help is instant."""
+"""The command line: it parses options, calls the rest of dtx, and prints the results.
+
+Its modules import the rest of dtx only inside a command, so that --help and shell completion are
+instant.
+"""
 
 import gc
 import io
@@ -7,7 +11,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from dtx.collector import rarely_collecting
 from dtx.errors import DtxError, RunError
@@ -15,61 +19,73 @@ from dtx.text import printable
 
 _INTERRUPTED = 128 + signal.SIGINT
 _CLOSED_PIPE = 128 + signal.SIGPIPE
+_STDOUT_DESCRIPTOR = 1
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run one command and exit with its status."""
+    """Run one command, by default the one in `sys.argv`, and exit with its status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # A name must not crash a terminal that cannot show it.
+    # --debug is accepted anywhere on the line, so it is taken out before Typer parses the rest.
+    debug = "--debug" in words
+    words = [word for word in words if word != "--debug"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not crash the command.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with rarely_collecting():
-            status = _run([word for word in words if word != "--debug"], debug="--debug" in words)
+            status = _run(words, debug)
             if arguments is None:
-                gc.freeze()  # The process ends here, and need not search its graphs for garbage first.
+                # The process is about to end, and need not scan its graphs for garbage first.
+                gc.freeze()
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes once more as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        # Python flushes stdout once more as it exits, and would report the closed pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT_DESCRIPTOR)
         status = _CLOSED_PIPE
     sys.exit(status)
 
 
 def _run(words: list[str], debug: bool) -> int:
+    """Run a command, print any error that it raises, and return the exit status."""
     from dtx.cli import console
     from dtx.cli.app import app
 
     try:
         return int(app(words, prog_name="dtx", standalone_mode=False) or 0)
     except SystemExit as stop:
-        # Typer and rich answer a closed pipe with status 1, which here means a failed check.
+        # Typer and rich exit with status 1 on a closed pipe, but for dtx 1 means a failed check.
         if isinstance(stop.__context__, BrokenPipeError):
             raise stop.__context__ from None
         return int(stop.code or 0)
     except BrokenPipeError:
         raise
     except Exception as error:
-        if hasattr(
-            usage := cast(Any, error), "format_message"
-        ):  # Typer's own, which may quote the words.
-            usage.message = (
-                usage.message if "".join(words).isprintable() else printable(usage.message)
-            )
-            usage.show()
-            return int(usage.exit_code)
-        console.error(*_describe(error), *(traceback.format_exc().splitlines() if debug else ()))
+        # A usage error's class is Click's in some versions of Typer, and private in others.
+        if hasattr(error, "format_message"):
+            return _show_usage_error(error, words)
+        traceback_lines = traceback.format_exc().splitlines() if debug else []
+        console.error(*_error_lines(error), *traceback_lines)
         return error.status if isinstance(error, DtxError) else RunError.status
 
 
-def _describe(error: Exception) -> list[str]:
+def _show_usage_error(error: Any, words: list[str]) -> int:
+    # The message may quote the user's words. It is escaped only if they need it, because it may
+    # also be the help text, whose line breaks must stay.
+    if not "".join(words).isprintable():
+        error.message = printable(error.message)
+    error.show()
+    return int(error.exit_code)
+
+
+def _error_lines(error: Exception) -> list[str]:
     if isinstance(error, DtxError):
         return error.lines
-    if isinstance(error, (OSError, MemoryError)):
-        return [str(error) if isinstance(error, OSError) else "out of memory"]
+    if isinstance(error, OSError):
+        return [str(error)]
+    if isinstance(error, MemoryError):
+        return ["out of memory"]
     return [
         f"a bug in dtx: {type(error).__name__}: {error}",
         "Run again with --debug for the traceback.",

@@ -1,24 +1,25 @@
-"""All that dtx prints. Results go to stdout; progress, warnings and errors to stderr."""
+"""All printing that dtx does. Results go to stdout; progress, warnings and errors go to stderr."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dtx.text import Line, json_text, printable
 
+if TYPE_CHECKING:
+    from rich.console import Console
+
 
 def show(lines: Iterable[Line | str] | str) -> None:
-    _write(
-        [
-            Line(line) if isinstance(line, str) else line
-            for line in ([lines] if isinstance(lines, str) else lines)
-        ]
-    )
+    """Print one line or several, with control characters escaped."""
+    if isinstance(lines, str):
+        lines = [lines]
+    _write([Line(line) if isinstance(line, str) else line for line in lines])
 
 
 def show_document(text: str) -> None:
-    """For a file in some format, whose writer has escaped the names in it as that format needs."""
+    """Print a document, such as YAML, unescaped. Its writer has escaped the names in it."""
     sys.stdout.write(text.removesuffix("\n") + "\n")
 
 
@@ -36,30 +37,31 @@ def error(message: str, *details: str) -> None:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """Yields a function that says what is being done: beside a spinner on a terminal, and nowhere in a pipe."""
+    """Yield a function that shows what is being done beside a spinner, if stderr is a terminal."""
     from rich.text import Text
 
-    if not (console := _console(stderr=True)).is_terminal:
-        yield lambda _: None
+    console = _console(stderr=True)
+    if not console.is_terminal:
+        yield lambda doing: None
         return
     with console.status("") as status:
         yield lambda doing: status.update(Text(printable(doing)))
 
 
-def _console(stderr: bool) -> Any:
+def _console(stderr: bool) -> "Console":
     from rich.console import Console
 
     return Console(stderr=stderr)
 
 
 def _write(lines: list[Line], stderr: bool = False) -> None:
-    """Lines are left whole, so that paths can be copied and logs searched."""
+    """Print lines without wrapping them, so that paths can be copied and logs searched."""
     from rich.text import Text
 
-    if (console := _console(stderr)).is_terminal and lines:
-        console.print(
-            Text("\n").join(Text(printable(text), style) for text, style in lines), soft_wrap=True
-        )
+    console = _console(stderr)
+    if console.is_terminal and lines:
+        styled = (Text(printable(line.text), line.style) for line in lines)
+        console.print(Text("\n").join(styled), soft_wrap=True)
     else:
-        console.file.write("".join(f"{printable(text)}\n" for text, _ in lines))
+        console.file.write("".join(f"{printable(line.text)}\n" for line in lines))
     console.file.flush()

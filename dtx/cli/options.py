@@ -1,19 +1,26 @@
-"""Arguments and options that several commands share, singly and in groups."""
+"""The arguments and options that several commands share.
+
+A single option is an `Annotated` type. A group of options is a dataclass, which a command that is
+decorated with `@grouped()` takes as one parameter.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from dtx import defaults
+
 if TYPE_CHECKING:
     from dtx.planning.request import Request
     from dtx.runtime.cluster import Workers
 
 Command = Callable[..., None]
+
 Model = Annotated[
     Path,
     Argument(
@@ -25,9 +32,10 @@ Model = Annotated[
 Out = Annotated[
     Path, Argument(metavar="OUT", help="A folder that dtx expand wrote.", show_default=False)
 ]
+Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Match = Annotated[str | None, Option(metavar="GLOB", help="Only the names that this matches.")]
-All = Annotated[bool, Option("--all", help="List everything, and fold no repeated layers.")]
+Match = Annotated[str | None, Option(metavar="GLOB", help="Show only the names that match GLOB.")]
+All = Annotated[bool, Option("--all", help="List everything, without folding repeated layers.")]
 Inputs = Annotated[
     Path | None,
     Option(
@@ -42,11 +50,7 @@ AllowUnsafeOps = Annotated[
 ]
 Original = Annotated[
     Path | None,
-    Option(
-        "--model",
-        metavar="MODEL",
-        help="The original, if it is no longer where it was expanded from.",
-    ),
+    Option("--model", metavar="MODEL", help="The original model, if it has moved since expanding."),
 ]
 Cluster = Annotated[
     str | None,
@@ -59,13 +63,15 @@ TrustNetwork = Annotated[
     bool,
     Option(
         "--trust-network",
-        help="Accept that workers run whatever anyone who reaches their ports sends.",
+        help="Accept that anyone who reaches a worker's port can run code on it.",
     ),
 ]
 
 
 @dataclass(kw_only=True)
 class CustomOps:
+    """The options that load custom ops. Creating the group selects them for the process."""
+
     op_libraries: Annotated[
         list[Path] | None,
         Option("--op-library", metavar="FILE", help="A shared library of custom ops. Repeatable."),
@@ -87,22 +93,26 @@ class CustomOps:
 
 @dataclass
 class Planning(CustomOps):
+    """The options of the commands that load and plan a model."""
+
     mesh: Annotated[
         str | None,
-        Option(metavar="AXES", help="The devices, as in data=2,model=4. Overrides the spec."),
+        Option(metavar="AXES", help="The device mesh, as in data=2,model=4. Overrides the spec."),
     ] = None
     stages: Annotated[
         int | None,
         Option(
             metavar="N",
             min=1,
-            help="Cut the model into N consecutive parts, on a first axis, stage.",
+            help="Divide the model into N pipeline stages, along a first mesh axis called stage.",
         ),
     ] = None
     micro_batches: Annotated[
         int | None,
         Option(
-            metavar="N", min=1, help="Cut the batch into N parts, so that the stages work at once."
+            metavar="N",
+            min=1,
+            help="Split the batch into N micro-batches, so that the pipeline stages overlap.",
         ),
     ] = None
     spec: Annotated[Path | None, Option(metavar="FILE", help="A YAML file of layouts.")] = None
@@ -123,7 +133,7 @@ class Planning(CustomOps):
         Option(
             "--sample",
             metavar="INPUT=SIZES",
-            help="Sizes to assume for costs where they are dynamic. Repeatable.",
+            help="Sizes that cost estimates assume for dynamic dimensions. Repeatable.",
         ),
     ] = None
     fetch: Annotated[
@@ -139,27 +149,27 @@ class Planning(CustomOps):
     def request(self, model: Path) -> "Request":
         from dtx.planning.request import Request
 
-        tags = (
-            None
-            if self.tags is None
-            else [tag.strip() for tag in self.tags.split(",") if tag.strip()]
-        )
-        sizes = self.shapes or (), self.samples or ()
-        staging = self.stages, self.micro_batches
+        tags = None
+        if self.tags is not None:
+            tags = [tag.strip() for tag in self.tags.split(",") if tag.strip()]
         return Request(
             model,
-            self.mesh,
-            self.spec,
-            self.signatures or (),
-            *sizes,
-            self.fetch or (),
-            tags,
-            *staging,
+            mesh=self.mesh,
+            spec=self.spec,
+            signatures=self.signatures or (),
+            shapes=self.shapes or (),
+            samples=self.samples or (),
+            fetch=self.fetch or (),
+            tags=tags,
+            stages=self.stages,
+            micro_batches=self.micro_batches,
         )
 
 
 @dataclass
 class Running(CustomOps):
+    """The options that say where a model runs: in this process, or on worker processes."""
+
     workers: Annotated[
         int | None, Option(metavar="N", help="Start N local worker processes and run on them.")
     ] = None
@@ -168,42 +178,65 @@ class Running(CustomOps):
     timeout: Annotated[
         float,
         Option(metavar="SECONDS", min=0.1, max=1e6, help="How long a worker may stay silent."),
-    ] = 60
+    ] = defaults.WORKER_TIMEOUT_SECONDS
 
-    def chosen(self) -> "Workers":
+    def to_workers(self) -> "Workers":
         from dtx.runtime.cluster import Workers
 
         return Workers(self.workers, self.cluster, self.trust_network, self.timeout)
 
 
 def grouped(without: Sequence[str] = ()) -> Callable[[Command], Command]:
-    """Typer has no groups of options. This offers a dataclass's fields in place of a parameter of that type."""
+    """Let a command take groups of options, which Typer itself does not support.
+
+    Typer sees the fields of each dataclass parameter as options, except those named in `without`.
+    The command receives them gathered into instances of the dataclasses.
+    """
 
     def decorate(command: Command) -> Command:
-        own = inspect.signature(command).parameters
-        groups: dict[str, Any] = {
-            name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)
-        }
-        members = {name: inspect.signature(group).parameters for name, group in groups.items()}
-        offered = [
-            p
-            for name in own
-            for p in members.get(name, {name: own[name]}).values()
-            if p.name not in without
-        ]
+        groups: dict[str, Any] = {}
+        flattened: list[inspect.Parameter] = []
+        for name, parameter in inspect.signature(command).parameters.items():
+            if is_dataclass(parameter.annotation):
+                groups[name] = parameter.annotation
+                flattened.extend(inspect.signature(groups[name]).parameters.values())
+            else:
+                flattened.append(parameter)
 
         @functools.wraps(command)
-        def call(**given: Any) -> None:
-            made = {
-                name: groups[name](**{k: given.pop(k) for k in members[name] if k in given})
-                for name in groups
-            }
-            command(**given, **made)
+        def call_with_groups(**values: Any) -> None:
+            instances = {}
+            for name, group in groups.items():
+                given = [field for field in inspect.signature(group).parameters if field in values]
+                instances[name] = group(**{field: values.pop(field) for field in given})
+            command(**values, **instances)
 
-        call.__annotations__ = {each.name: each.annotation for each in offered}
-        call.__dict__["__signature__"] = inspect.Signature(
-            [each.replace(kind=each.KEYWORD_ONLY) for each in offered]
-        )
-        return call
+        offered = [parameter for parameter in flattened if parameter.name not in without]
+        _set_parameters(call_with_groups, offered)
+        return call_with_groups
 
     return decorate
+
+
+def with_debug_option(command: Command) -> Command:
+    """Declare --debug on a command, for --help and shell completion.
+
+    `main` removes the flag from the line and acts on it, so the command never receives it.
+    """
+
+    @functools.wraps(command)
+    def call_without_debug(debug: bool, **values: Any) -> None:
+        command(**values)
+
+    debug = inspect.Parameter(
+        "debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Debug
+    )
+    _set_parameters(call_without_debug, [*inspect.signature(command).parameters.values(), debug])
+    return call_without_debug
+
+
+def _set_parameters(function: Command, parameters: Iterable[inspect.Parameter]) -> None:
+    """Set the parameters that Typer sees. As keywords, required ones may follow optional ones."""
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    function.__dict__["__signature__"] = inspect.Signature(keywords)

@@ -1,1 +1,1 @@
-"""The built-in example."""
+"""The model, spec and inputs that `dtx example` writes."""

@@ -1,4 +1,4 @@
-"""The built-in example: a small transformer language model with random weights, and its spec."""
+"""The example model, a small transformer language model with random weights, and its spec."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from dtx.runtime.quiet import tf
 
-_VOCABULARY, _WIDTH, _HEADS, _LAYERS = 1001, 64, 4, 2
+_VOCABULARY = 1001
+_WIDTH = 64
+_HEADS = 4
+_LAYERS = 2
 _HEAD_SIZE = _WIDTH // _HEADS
 
 SPEC = """\
@@ -19,7 +22,7 @@ mesh: {data: 2, model: 2}
 samples:
   tokens: [4, 16]
 
-# A layout has one entry for each dimension: the axis that splits it, or null to keep it whole.
+# A layout has one entry for each dimension: the axis that splits it, or null to leave it unsplit.
 inputs:
   tokens: [data, null]  # [batch, length]
 
@@ -50,15 +53,17 @@ def sample_tokens() -> NDArray[np.int32]:
 
 
 def export(path: Path) -> None:
-    weights = _weights()
+    """Save the model as a SavedModel with a dynamic batch size and sequence length."""
+    weights = _random_weights()
     module = tf.Module()
+    # A SavedModel holds only the variables that its module tracks.
     module.held = list(weights.values())
     serve = tf.function(lambda tokens: {"logits": _logits(weights, tokens)}, autograph=False)
     signature = serve.get_concrete_function(tf.TensorSpec([None, None], tf.int32, "tokens"))
     tf.saved_model.save(module, str(path), signatures=signature)
 
 
-def _weights() -> dict[str, Any]:
+def _random_weights() -> dict[str, Any]:
     shapes: dict[str, tuple[int, ...]] = {"embedding": (_VOCABULARY, _WIDTH)}
     for layer in range(_LAYERS):
         shapes |= {
@@ -76,27 +81,36 @@ def _weights() -> dict[str, Any]:
 
 
 def _logits(weights: dict[str, Any], tokens: Any) -> Any:
+    """Run the forward pass.
+
+    In the einsums, b is the batch; s, q and k are positions; d is the width; f is the MLP's width;
+    v is the vocabulary; h is the heads; e is the head size; and t selects query, key or value.
+    """
     positions = tf.range(tf.shape(tokens)[1], dtype=tf.float32)[:, None]
-    waves = tf.sin(positions * np.geomspace(1, 1e-3, _WIDTH, dtype=np.float32))
-    x = tf.gather(weights["embedding"], tokens) * _WIDTH**0.5 + waves
-    future = tf.where(positions < tf.transpose(positions), -1e9, 0.0)
+    position_encoding = tf.sin(positions * np.geomspace(1, 1e-3, _WIDTH, dtype=np.float32))
+    x = tf.gather(weights["embedding"], tokens) * _WIDTH**0.5 + position_encoding
+    causal_mask = tf.where(positions < tf.transpose(positions), -1e9, 0.0)
     for layer in range(_LAYERS):
-        with tf.name_scope(name := f"block_{layer}/attention"):
-            x += _attend(_norm(x), weights[f"{name}/qkv"], weights[f"{name}/out"], future)
-        with tf.name_scope(name := f"block_{layer}/mlp"):
-            hidden = tf.einsum("bsd,df->bsf", _norm(x), weights[f"{name}/up"], name="widen")
-            hidden = tf.nn.relu(hidden + weights[f"{name}/up_bias"], name="hidden")
-            x += tf.einsum("bsf,fd->bsd", hidden, weights[f"{name}/down"], name="narrow")
-    return tf.einsum("bsd,vd->bsv", _norm(x), weights["embedding"], name="unembed")
+        scope = f"block_{layer}/attention"
+        with tf.name_scope(scope):
+            x += _attention(
+                _rms_norm(x), weights[f"{scope}/qkv"], weights[f"{scope}/out"], causal_mask
+            )
+        scope = f"block_{layer}/mlp"
+        with tf.name_scope(scope):
+            hidden = tf.einsum("bsd,df->bsf", _rms_norm(x), weights[f"{scope}/up"], name="widen")
+            hidden = tf.nn.relu(hidden + weights[f"{scope}/up_bias"], name="hidden")
+            x += tf.einsum("bsf,fd->bsd", hidden, weights[f"{scope}/down"], name="narrow")
+    return tf.einsum("bsd,vd->bsv", _rms_norm(x), weights["embedding"], name="unembed")
 
 
-def _attend(x: Any, qkv: Any, out: Any, future: Any) -> Any:
+def _attention(x: Any, qkv: Any, out: Any, causal_mask: Any) -> Any:
     query, key, value = tf.unstack(tf.einsum("bsd,dthe->tbshe", x, qkv, name="project"))
     scores = tf.einsum("bqhe,bkhe->bhqk", query, key, name="scores") * _HEAD_SIZE**-0.5
-    heads = tf.einsum("bhqk,bkhe->bqhe", tf.nn.softmax(scores + future), value, name="heads")
+    heads = tf.einsum("bhqk,bkhe->bqhe", tf.nn.softmax(scores + causal_mask), value, name="heads")
     return tf.einsum("bshe,hed->bsd", heads, out, name="mix")
 
 
-def _norm(x: Any) -> Any:
+def _rms_norm(x: Any) -> Any:
     with tf.name_scope("norm"):
         return x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + 1e-6)

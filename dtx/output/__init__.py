@@ -1,1 +1,1 @@
-"""The folder of an expanded model: written, read, and joined into a checkpoint again."""
+"""The output folder of `dtx expand`: writing it safely, reading it, and gathering its weights."""

@@ -1,4 +1,4 @@
-"""Copying the files that come with a model."""
+"""Copies a SavedModel's assets, such as vocabularies, into the output folder."""
 
 import shutil
 from collections.abc import Iterator
@@ -7,63 +7,91 @@ from pathlib import Path
 from dtx.analysis.dataflow import edges_of, reach
 from dtx.errors import ModelError
 from dtx.files import real_path
-from dtx.ir import Model
+from dtx.ir import Model, Node
 from dtx.output.serving import BATCHING_PARAMETERS
 from dtx.report.document import Advice
 from dtx.rules import Trait, has
 from dtx.text import listed
 
+# The entries of a SavedModel's folder that are copied as they are.
 ASSETS = ("assets", "assets.extra", BATCHING_PARAMETERS)
 
 
 def copy_assets(model: Model, target: Path) -> list[Advice]:
-    """All of them, since an op may open the neighbours of a file that is listed. Returns a note on any left out."""
-    needed = [model.path / "assets" / name for name in _opened(model)]
+    """Copy the model's assets into `target`, and return a warning if any had to be skipped.
+
+    Files that the model does not list are copied too, since an op may open the neighbours of a
+    listed one. Special files, and links that lead outside the model, are skipped. ModelError is
+    raised if the model needs such a file, or one that is missing.
+    """
+    needed = [model.path / "assets" / name for name in _used_assets(model)]
     for path in needed:
         if not path.exists():
             raise ModelError(
                 f"the asset {path} is missing. Copy the model's whole folder, or export it again."
             )
     (target / "assets").mkdir()
-    skipped, root = [], real_path(model.path)
-    present = [model.path / name for name in ASSETS if (model.path / name).exists()]
-    for path in (each for top in present for each in _entries(top, root)):
-        copy = target / path.relative_to(model.path)
-        if real_path(path).is_relative_to(root) and (path.is_dir() or path.is_file()):
-            copy.mkdir(exist_ok=True) if path.is_dir() else shutil.copyfile(path, copy)
-        elif any(path.is_relative_to(each) or each.is_relative_to(path) for each in needed):
+    root = real_path(model.path)
+    skipped = []
+    for path in _asset_paths(model.path):
+        relative = path.relative_to(model.path)
+        is_inside_model = real_path(path).is_relative_to(root)
+        if is_inside_model and path.is_dir():
+            (target / relative).mkdir(exist_ok=True)
+        elif is_inside_model and path.is_file():
+            shutil.copyfile(path, target / relative)
+        elif any(path.is_relative_to(asset) or asset.is_relative_to(path) for asset in needed):
             raise ModelError(
-                f"the asset {path} is a link that leads outside the model. Put the file itself there."
+                f"the asset {path} is a link that leads outside the model. "
+                "Put the file itself there."
             )
         else:
-            skipped.append(str(path.relative_to(model.path)))
+            skipped.append(str(relative))
+    if not skipped:
+        return []
     message = (
         f"not copied, as no file within the model: {listed(skipped)}. Put the file itself there."
     )
-    return [Advice("asset-left-out", message)] if skipped else []
+    return [Advice("asset-left-out", message)]
 
 
-def _entries(path: Path, root: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links to folders are followed while they stay under `root` and lead to none of their own parents."""
-    if (real := real_path(path)) not in above:
-        yield path
-        for inner in sorted(path.iterdir()) if path.is_dir() and real.is_relative_to(root) else ():
-            yield from _entries(inner, root, (*above, real))
+def _asset_paths(model_folder: Path) -> Iterator[Path]:
+    """Yield every file and folder among the assets, with each folder before its contents."""
+    root = real_path(model_folder)
+    for name in ASSETS:
+        if (model_folder / name).exists():
+            yield from _walk(model_folder / name, root)
 
 
-def _opened(model: Model) -> Iterator[str]:
-    """The listed assets whose paths are not just stored. TensorFlow loads a model that lacks the others."""
-    paths = model.initializer.inputs if model.initializer else {}
-    nodes = (
-        [node for function in model.all_functions for node in function.graph.walk()]
-        if paths
-        else []
-    )
+def _walk(path: Path, root: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield `path` and all below it. Links are followed unless they leave `root` or form a loop."""
+    resolved = real_path(path)
+    if resolved in ancestors:
+        return
+    yield path
+    if path.is_dir() and resolved.is_relative_to(root):
+        for child in sorted(path.iterdir()):
+            yield from _walk(child, root, (*ancestors, resolved))
+
+
+def _used_assets(model: Model) -> list[str]:
+    """Return the names of the listed assets whose paths reach an op that may open them.
+
+    The paths of the others are only stored, and TensorFlow loads a model that lacks those files.
+    """
+    path_tensors = model.initializer.inputs if model.initializer else {}
+    if not path_tensors:
+        return []
+    nodes = [node for function in model.all_functions for node in function.graph.walk()]
     edges = list(edges_of(nodes))
-    used = {
-        value
-        for node in nodes
-        if not (node.is_copy or has(node, Trait.READS_VARIABLE) or has(node, Trait.ASSIGNS))
-        for value in node.inputs
-    }
-    return (name for name, path in paths.items() if not used.isdisjoint(reach([path], edges)))
+    consumed = {value for node in nodes if not _only_forwards(node) for value in node.inputs}
+    return [
+        name
+        for name, tensor in path_tensors.items()
+        if not consumed.isdisjoint(reach([tensor], edges))
+    ]
+
+
+def _only_forwards(node: Node) -> bool:
+    """Return whether a node just copies its inputs, or moves them into or out of a variable."""
+    return node.is_copy or has(node, Trait.READS_VARIABLE) or has(node, Trait.ASSIGNS)

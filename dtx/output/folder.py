@@ -1,4 +1,4 @@
-"""A folder that `dtx expand` wrote, and what its report says about running it."""
+"""Reads the output folder of `dtx expand`, and updates the report in it."""
 
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,21 @@ from dtx.tf.graphs import restored_keys
 
 
 class NamedSignature(Signature, kw_only=True):
+    """A signature's entry in the report, together with its name."""
+
     name: str
 
     @property
     def inputs_by_any_key(self) -> dict[str, Input]:
-        return {alias: each for key, each in self.inputs.items() for alias in (key, *each.aliases)}
+        """The inputs, each under its key and under all its aliases."""
+        return {name: entry for key, entry in self.inputs.items() for name in (key, *entry.aliases)}
 
 
 def write_report(folder: Path, report: Report) -> None:
-    """Write report.json and report.html, which always show the same."""
+    """Write report.json and report.html together, so that they always agree.
+
+    Raises RunError if another run has replaced the folder since `report` was read from it.
+    """
     page = render_html(report)
     if (folder / "report.json").exists() and read_report(folder).files != report.files:
         raise RunError(f"another result has taken the place of {folder}")
@@ -38,65 +44,83 @@ def write_report(folder: Path, report: Report) -> None:
 
 
 class Folder:
+    """An expanded model on disk. Its report is read at once, and its graphs on demand."""
+
     def __init__(self, path: Path) -> None:
         refuse_url(path)
         if not (path / "report.json").is_file():
             cause = "has no report.json" if path.exists() else "does not exist"
             raise InputError(f"{path} {cause}. Give a folder that dtx expand wrote.")
-        self.report = report = read_report(path)
-        self.path, self.prefix = path, checkpoint_prefix(path)
-        self.mesh, self.source, self.variables = Mesh(report.mesh), report.source, report.variables
-        self.model, self.on_gpus = Path(self.source.model), self.source.device_type == "gpu"
+        self.path = path
+        self.report = read_report(path)
+        self.prefix = checkpoint_prefix(path)
+        self.mesh = Mesh(self.report.mesh)
+        self.source = self.report.source
+        self.variables = self.report.variables
+        # Where the original model was when it was expanded.
+        self.model = Path(self.source.model)
+        self.on_gpus = self.source.device_type == "gpu"
         self.signatures = {
-            key: NamedSignature(**asdict(each), name=key) for key, each in report.signatures.items()
+            name: NamedSignature(**asdict(signature), name=name)
+            for name, signature in self.report.signatures.items()
         }
 
     def signature(self, name: str | None) -> NamedSignature:
-        """The signature of this name; by default serving_default, or the only one."""
+        """Return the signature called `name`, or by default the only one or serving_default."""
         if name is None and len(self.signatures) == 1:
             return next(iter(self.signatures.values()))
-        if (found := self.signatures.get(name or "serving_default")) is not None:
-            return found
+        signature = self.signatures.get(name or "serving_default")
+        if signature is not None:
+            return signature
+        all_names = ", ".join(self.signatures)
         if name is None:
-            raise InputError(f"choose a signature with --signature: {', '.join(self.signatures)}")
-        advice = nearest(name, self.signatures) or f" It has: {', '.join(self.signatures)}."
+            raise InputError(f"choose a signature with --signature: {all_names}")
+        advice = nearest(name, self.signatures) or f" It has: {all_names}."
         raise InputError(f"{self.path} has no signature {name!r}.{advice}")
 
     def meta_graph(self) -> Any:
-        """The linked model."""
-        saved = self._parse(protos.SavedModel, "saved_model.pb")
-        if len(saved.meta_graphs) != 1:
+        """Return the MetaGraphDef in saved_model.pb, which links the graphs of all devices."""
+        saved_model = self._read_proto(protos.SavedModel, "saved_model.pb")
+        if len(saved_model.meta_graphs) != 1:
             raise ModelError(f"{self.path / 'saved_model.pb'} is damaged. Expand the model again.")
-        planned = {
+        meta_graph = saved_model.meta_graphs[0]
+        self._check_checkpoint_keys(meta_graph.graph_def)
+        return meta_graph
+
+    def defaults(self, signature: str) -> dict[str, NDArray[Any]]:
+        """Return the default values of the inputs that a call may leave out."""
+        declared = self.meta_graph().signature_def[signature].defaults
+        arrays = {key: read_tensor(proto) for key, proto in declared.items()}
+        return {key: array for key, array in arrays.items() if array is not None}
+
+    def device_graphs(self) -> Any:
+        """Return host.pb and the files in devices/, merged into one GraphDef."""
+        merged = self._read_proto(protos.GraphDef, "host.pb")
+        for device in range(self.mesh.devices):
+            merged.MergeFrom(self._read_proto(protos.GraphDef, f"devices/{device}.pb"))
+        return merged
+
+    def _check_checkpoint_keys(self, graph_def: Any) -> None:
+        """Raise ModelError unless the report and the graph agree on each block's checkpoint key.
+
+        If they did not, trained weights would be saved under the wrong keys.
+        """
+        reported_keys = {
             variable.node(device): variable.block_key(self.mesh, device).encode(errors="replace")
             for variable in self.variables.values()
             for device in variable.holders(self.mesh)
         }
-        for node, key in restored_keys(saved.meta_graphs[0].graph_def).items():
-            if planned.get(node) != key:  # A state would be saved under the wrong keys.
+        for node, key in restored_keys(graph_def).items():
+            if reported_keys.get(node) != key:
                 raise ModelError(
-                    f"{self.path / 'report.json'} does not describe {node} as saved_model.pb has it: its `mesh` or "
-                    "`variables` were changed, or sorted by a formatter. Expand the model again."
+                    f"{self.path / 'report.json'} does not describe {node} as saved_model.pb has "
+                    "it: its `mesh` or `variables` were changed, or sorted by a formatter. "
+                    "Expand the model again."
                 )
-        return saved.meta_graphs[0]
 
-    def defaults(self, signature: str) -> dict[str, NDArray[Any]]:
-        """The values of the inputs that a call may leave out."""
-        stated = self.meta_graph().signature_def[signature].defaults
-        return {
-            key: value for key, proto in stated.items() if (value := read_tensor(proto)) is not None
-        }
-
-    def device_graphs(self) -> Any:
-        """host.pb and the files in devices/, as one GraphDef."""
-        merged = self._parse(protos.GraphDef, "host.pb")
-        for device in range(self.mesh.devices):
-            merged.MergeFrom(self._parse(protos.GraphDef, f"devices/{device}.pb"))
-        return merged
-
-    def _parse(self, message: Any, name: str) -> Any:
+    def _read_proto(self, message_type: Any, name: str) -> Any:
         try:
-            return message.FromString((self.path / name).read_bytes())
+            return message_type.FromString((self.path / name).read_bytes())
         except (OSError, DecodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is cut short or corrupt"
             raise ModelError(

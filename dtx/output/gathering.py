@@ -1,10 +1,13 @@
-"""Join an expanded model's blocks into a checkpoint of the original. Needs no TensorFlow."""
+"""Joins the blocks of an expanded model's weights into a checkpoint for the original model.
+
+This is the work of `dtx gather`. It needs no TensorFlow.
+"""
 
 import glob
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,15 +21,7 @@ from dtx.ir import HANDLES, DType
 from dtx.output.folder import Folder
 from dtx.output.guard import FileDestination
 from dtx.output.manifest import has_trained_weights
-from dtx.output.weights import (
-    Block,
-    blocks_of,
-    checkpoint_of,
-    find_model,
-    lies_within,
-    stored_shape,
-    whole,
-)
+from dtx.output.weights import Block, blocks_of, checkpoint_of, find_model, stored_shape, whole
 from dtx.report.document import Variable
 from dtx.seal import is_sealed
 from dtx.sharding import Mesh
@@ -37,8 +32,10 @@ from dtx.tf.conventions import block_key_in
 
 @dataclass(frozen=True)
 class Gathered:
-    joined: int  # tensors put together from blocks
-    copied: int  # tensors that the expanded model does not hold, taken from the original
+    """A summary of what `gather` wrote."""
+
+    joined: int  # the tensors that were put together from blocks
+    copied: int  # the tensors that the expanded model lacks, and that came from the original
     warnings: list[str]
 
 
@@ -50,147 +47,189 @@ def gather(
     force: bool = False,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Gathered:
-    """Write the weights in `out`, or in its checkpoint `state`, as a checkpoint of the original model."""
+    """Write the weights of the expanded model `out` as a checkpoint of the original, at `prefix`.
+
+    `model` is the original, if it has moved. `state` is a checkpoint that was saved from the loaded
+    `out`, to be read in place of the folder's own.
+    """
     folder = Folder(out)
-    by_key: dict[str, list[Variable]] = defaultdict(
-        list
-    )  # the partitions of a TF1 variable share a key
-    for variable in folder.variables.values():
-        if variable.checkpoint_key:
-            by_key[variable.checkpoint_key].append(variable)
-    if not by_key:
+    variables_by_key = _variables_by_checkpoint_key(folder)
+    if not variables_by_key:
         raise InputError(
             f"the original of {out} keeps no weights in a checkpoint, so there is nothing to gather"
         )
-    warnings, source = [], None
+    warnings = []
+    original = None
     if model or folder.model.exists():
-        source = checkpoint_of(model := find_model(folder, model))
-    if source is None:
+        model = find_model(folder, model)
+        original = checkpoint_of(model)
+    model = model or folder.model
+    if original is None:
         warnings.append(
-            f"found no checkpoint in {model or folder.model}, so the new one has no object graph and no tensor that "
-            "the signatures leave unused. Say where the original is with --model."
+            f"found no checkpoint in {model}, so the new one has no object graph and no tensor "
+            "that the signatures leave unused. Say where the original is with --model."
         )
-    stored = Checkpoint(state or folder.prefix)
-    stored.rename(block_key_in)
-    sources = [folder.prefix.parent, Path(f"{stored.prefix}.index"), model or folder.model]
+    sharded = Checkpoint(state or folder.prefix)
+    sharded.rename(block_key_in)
+    sources = [folder.prefix.parent, Path(f"{sharded.prefix}.index"), model]
     destination = _checked_destination(prefix, force, sources)
 
+    # Trained weights get no seal, so that no later run replaces them.
+    is_trained = state is not None or has_trained_weights(out)
     copied = 0
-    is_trained = state is not None or has_trained_weights(
-        out
-    )  # Such weights get no seal, and so are never replaced.
-    with staging_area(prefix) as stage:
-        with CheckpointWriter(stage / "new", seals=not is_trained) as writer:
-            for key, variables in by_key.items():
+    with staging_area(prefix) as staging:
+        with CheckpointWriter(staging / "new", seals=not is_trained) as writer:
+            for key, variables in variables_by_key.items():
                 progress(f"Joining {variables[0].name}")
-                _add_joined(writer, key, variables, stored, source, folder.mesh)
-            for key in source or ():
-                assert source is not None
-                if (entry := source.entry(key)).dtype in HANDLES:
-                    warnings.append(
-                        f"{key} is a {entry.dtype} tensor, which dtx cannot copy; it is left out"
-                    )
-                elif key not in by_key:
-                    writer.add(
-                        key, entry.dtype, entry.shape, source.read_block(key, whole(entry.shape))
-                    )
-                    copied += 1
+                _write_joined(writer, key, variables, sharded, original, folder.mesh)
+            if original is not None:
+                copied = _copy_other_tensors(writer, original, variables_by_key, warnings)
         warnings += destination.make_room()
         for suffix in (DATA_SUFFIX, ".index"):
-            Path(stage, f"new{suffix}").replace(f"{prefix}{suffix}")
-    return Gathered(len(by_key), copied, warnings)
+            Path(staging, f"new{suffix}").replace(f"{prefix}{suffix}")
+    return Gathered(len(variables_by_key), copied, warnings)
+
+
+def _variables_by_checkpoint_key(folder: Folder) -> dict[str, list[Variable]]:
+    """Group the variables by their key in the original. A TF1 variable's partitions share a key."""
+    by_key: dict[str, list[Variable]] = defaultdict(list)
+    for variable in folder.variables.values():
+        if variable.checkpoint_key:
+            by_key[variable.checkpoint_key].append(variable)
+    return by_key
 
 
 def _checked_destination(prefix: Path, force: bool, sources: list[Path]) -> FileDestination:
+    """Return the new checkpoint's destination, or raise InputError if it may not be written."""
+
     def data_files() -> list[Path]:
         return sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}.data-?????-of-?????"))
 
-    def was_gathered(_: Path) -> bool:
+    def was_gathered(index: Path) -> bool:
         try:
             return is_sealed(Checkpoint(prefix).header)
         except ModelError:
             return False
 
-    destination = FileDestination(Path(f"{prefix}.index"), sources, force, was_gathered, data_files)
+    destination = FileDestination(
+        Path(f"{prefix}.index"), sources, force, is_own=was_gathered, companions=data_files
+    )
     destination.check()
     if prefix.is_dir():
         raise InputError(
-            f"{prefix} is a folder. Give the prefix of the checkpoint's files, as in {prefix / 'weights'}"
+            f"{prefix} is a folder. "
+            f"Give the prefix of the checkpoint's files, as in {prefix / 'weights'}"
         )
     if destination.path.exists() and not force:
         raise InputError(
-            f"{destination.path} exists. Pass --force to replace it, or choose another prefix with -o."
+            f"{destination.path} exists. "
+            "Pass --force to replace it, or choose another prefix with -o."
         )
     return destination
 
 
-def _add_joined(
+def _copy_other_tensors(
+    writer: CheckpointWriter, original: Checkpoint, joined: Container[str], warnings: list[str]
+) -> int:
+    """Copy the original's tensors that were not joined from blocks, and return their number."""
+    copied = 0
+    for key in original:
+        entry = original.entry(key)
+        if entry.dtype in HANDLES:
+            warnings.append(
+                f"{key} is a {entry.dtype} tensor, which dtx cannot copy; it is left out"
+            )
+        elif key not in joined:
+            writer.add(key, entry.dtype, entry.shape, original.read_block(key, whole(entry.shape)))
+            copied += 1
+    return copied
+
+
+def _write_joined(
     writer: CheckpointWriter,
     key: str,
     variables: list[Variable],
-    stored: Checkpoint,
-    source: Checkpoint | None,
+    sharded: Checkpoint,
+    original: Checkpoint | None,
     mesh: Mesh,
 ) -> None:
+    """Write the tensor `key` from the blocks of one variable, or of its TF1 partitions."""
     first = variables[0]
-    shape, base = stored_shape(first, stored, mesh), None
-    if first.checkpoint_offset:  # Partitions that no signature uses stay as the original has them.
-        if source is None:
+    shape = stored_shape(first, sharded, mesh)
+    background = None
+    if first.checkpoint_offset:
+        # The variable is partitioned. Partitions that no signature uses have no blocks, and keep
+        # the original's values.
+        if original is None:
             raise InputError(
                 f"{key} is partitioned, so gathering it needs the original. Give it with --model."
             )
-        shape, base = source.entry(key).shape, source
-    blocks = [block for variable in variables for block in blocks_of(variable, stored, mesh)]
+        shape = original.entry(key).shape
+        background = original
+    blocks = [block for variable in variables for block in blocks_of(variable, sharded, mesh)]
     for block in blocks:
-        entry = stored.entry(block.key)
-        if (entry.dtype, entry.shape) != (first.dtype, block.shape) or not lies_within(
-            block, shape
-        ):
+        if not block.fits(sharded, first.dtype, shape):
             raise ModelError(
-                f"{block.key} in {stored.prefix} does not fit the plan. It comes from another expansion."
+                f"{block.key} in {sharded.prefix} does not fit the plan. "
+                "It comes from another expansion."
             )
-    bands = (
-        _bands(key, first.dtype, shape, blocks, stored, base)
-        if shape
-        else [stored.read(blocks[0].key)]
-    )
-    writer.add(key, first.dtype, shape, bands)
+    if shape:
+        chunks = _joined_chunks(key, first.dtype, shape, blocks, sharded, background)
+        writer.add(key, first.dtype, shape, chunks)
+    else:
+        writer.add(key, first.dtype, shape, [sharded.read(blocks[0].key)])
 
 
-def _bands(
+def _joined_chunks(
     key: str,
     dtype: DType,
     shape: tuple[int, ...],
     blocks: list[Block],
-    stored: Checkpoint,
-    base: Checkpoint | None,
+    sharded: Checkpoint,
+    background: Checkpoint | None,
 ) -> Iterator[NDArray[Any]]:
-    """The whole tensor, some rows at a time."""
-    step = max(1, reader.CHUNK_BYTES // max(1, math.prod(shape[1:]) * dtype.size))
-    for top in range(0, shape[0], step):
-        rows = range(top, min(top + step, shape[0]))
-        band = _rows(base, key, rows) if base else np.empty((len(rows), *shape[1:]), dtype.numpy)
+    """Yield the global tensor some rows at a time, so that it never has to fit in memory.
+
+    Elements that no block covers come from `background`.
+    """
+    row_bytes = max(1, math.prod(shape[1:]) * dtype.size)
+    rows_per_chunk = max(1, reader.CHUNK_BYTES // row_bytes)
+    for first_row in range(0, shape[0], rows_per_chunk):
+        rows = range(first_row, min(first_row + rows_per_chunk, shape[0]))
+        if background:
+            chunk = _read_rows(background, key, rows)
+        else:
+            chunk = np.empty((len(rows), *shape[1:]), dtype.numpy)
         for block in blocks:
-            columns = _index(block.ranges[1:])
-            for group, span in enumerate(block.ranges[0]):
-                start, stop = max(span.start, rows.start), min(span.stop, rows.stop)
-                if start < stop:
-                    shift = group * len(span) - span.start
-                    band[start - top : stop - top, *columns] = _rows(
-                        stored, block.key, range(start + shift, stop + shift)
-                    )
-        yield band
+            _copy_block_into(chunk, rows, block, sharded)
+        yield chunk
 
 
-def _index(ranges: list[list[range]]) -> tuple[Any, ...]:
-    """Slices where each dimension is one run, since they copy many times faster than index arrays."""
+def _copy_block_into(chunk: NDArray[Any], rows: range, block: Block, sharded: Checkpoint) -> None:
+    """Copy what a block holds of the global rows `rows` into `chunk`, which has those rows."""
+    columns = _numpy_index(block.ranges[1:])
+    # The block stores its ranges of rows, which are equally long, one after another.
+    for position, span in enumerate(block.ranges[0]):
+        start = max(span.start, rows.start)
+        stop = min(span.stop, rows.stop)
+        if start >= stop:
+            continue
+        global_to_local = position * len(span) - span.start
+        local_rows = range(start + global_to_local, stop + global_to_local)
+        chunk_rows = slice(start - rows.start, stop - rows.start)
+        chunk[chunk_rows, *columns] = _read_rows(sharded, block.key, local_rows)
+
+
+def _numpy_index(ranges: list[list[range]]) -> tuple[Any, ...]:
+    """Return a NumPy index that selects the given ranges of each dimension."""
+    # Slices copy many times faster than index arrays.
     if all(len(spans) == 1 for spans in ranges):
         return tuple(slice(span.start, span.stop) for (span,) in ranges)
-    return np.ix_(*(np.fromiter(itertools.chain(*spans), int) for spans in ranges))
+    indices = [np.fromiter(itertools.chain(*spans), int) for spans in ranges]
+    return np.ix_(*indices)
 
 
-def _rows(checkpoint: Checkpoint, key: str, rows: range) -> NDArray[Any]:
-    trailing = checkpoint.entry(key).shape[1:]
-    return np.concatenate(list(checkpoint.read_block(key, [[rows], *whole(trailing)]))).reshape(
-        len(rows), *trailing
-    )
+def _read_rows(checkpoint: Checkpoint, key: str, rows: range) -> NDArray[Any]:
+    row_shape = checkpoint.entry(key).shape[1:]
+    flat_chunks = list(checkpoint.read_block(key, [[rows], *whole(row_shape)]))
+    return np.concatenate(flat_chunks).reshape(len(rows), *row_shape)

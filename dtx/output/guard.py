@@ -1,7 +1,8 @@
-"""The one rule for writing over things: dtx replaces only what it wrote and can write again.
+"""Protects users' files from being overwritten: dtx replaces only what it wrote and can rewrite.
 
-A user's files, a user's edits and trained weights are kept, or the command refuses and names them. dtx knows a file
-of its own by a seal, and a folder of its own by the manifest in its report.
+A user's files, a user's edits and trained weights are kept, or else the command refuses and names
+them. dtx recognises its own file by a seal (`dtx/seal.py`), and its own folder by the manifest in
+the folder's report (`manifest.py`).
 """
 
 import contextlib
@@ -16,15 +17,15 @@ from pathlib import Path
 from dtx import seal
 from dtx.errors import DtxError, InputError
 from dtx.files import (
-    exclusively,
+    exclusive_lock,
     link_or_copy,
     model_folder,
     real_path,
     refuse_url,
     replace_folder,
+    reporting_write_errors,
     staging_area,
     write_atomically,
-    writing,
 )
 from dtx.output.manifest import Contents, read_contents
 from dtx.text import listed
@@ -35,63 +36,65 @@ def check_outside(path: Path, sources: Sequence[Path]) -> None:
     refuse_url(path)
     target = real_path(path)
     for source in sources:
-        whole = real_path(model_folder(source))
-        if (target.is_relative_to(whole) and not whole.is_file()) or whole.is_relative_to(target):
-            relation = (
-                "is"
-                if target == whole
-                else "lies inside"
-                if target.is_relative_to(whole)
-                else "holds"
-            )
-            raise InputError(
-                f"{path} {relation} {source}, which dtx only reads. Write somewhere else."
-            )
+        protected = real_path(model_folder(source))
+        if target == protected:
+            relation = "is"
+        elif target.is_relative_to(protected) and not protected.is_file():
+            relation = "lies inside"
+        elif protected.is_relative_to(target):
+            relation = "holds"
+        else:
+            continue
+        raise InputError(f"{path} {relation} {source}, which dtx only reads. Write somewhere else.")
 
 
 def has_seal(path: Path) -> bool:
+    """Return whether a file has a valid seal. Without any seal, only its last bytes are read."""
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - seal.LENGTH, 0))
-        return seal.ends_in_a_seal(file.read()) and seal.is_sealed(path.read_bytes())
+        tail = file.read()
+    return seal.ends_in_a_seal(tail) and seal.is_sealed(path.read_bytes())
 
 
 @dataclass(frozen=True)
 class FileDestination:
-    """A file to write. `--force`, where a command has it, moves a user's file aside and deletes nothing."""
+    """A file that a command is to write.
+
+    A user's file at that path is never deleted. With --force, it is renamed to a backup.
+    """
 
     path: Path
-    sources: Sequence[Path] = ()  # what the command reads
-    force: bool | None = None  # None if no flag overrides a refusal
+    # The paths that the command reads, and must not change.
+    sources: Sequence[Path] = ()
+    # None if the command has no --force that could override a refusal.
+    force: bool | None = None
+    # Says whether dtx wrote an existing file, and may therefore replace it.
     is_own: Callable[[Path], bool] = has_seal
-    companions: Callable[[], Sequence[Path]] = (
-        tuple  # other files that belong with it, as a checkpoint's data do
-    )
+    # Lists other files that belong with this one, such as a checkpoint's data files.
+    companions: Callable[[], Sequence[Path]] = lambda: ()
 
     def check(self) -> list[Path]:
-        """Raise InputError unless it may be written. Returns the user's files that have to make room."""
+        """Raise InputError unless the file may be written. Returns the user's files in the way."""
         check_outside(self.path, self.sources)
-        with writing(self.path):
+        with reporting_write_errors(self.path):
             if self.path.is_dir():
                 raise InputError(
                     f"cannot write {self.path}: it is a folder. Give the name of a file."
                 )
             if self.path.is_file() and self.is_own(self.path):
                 return []
-            taken = [
-                each
-                for each in (self.path, *self.companions())
-                if each.is_file() and each.stat().st_size
-            ]
-        if taken and not self.force:
-            flag = "" if self.force is None else ", or pass --force to have it renamed"
+            candidates = (self.path, *self.companions())
+            in_the_way = [path for path in candidates if path.is_file() and path.stat().st_size > 0]
+        if in_the_way and not self.force:
+            force_hint = "" if self.force is None else ", or pass --force to have it renamed"
             raise InputError(
-                f"{taken[0]} exists, and dtx did not write it or cannot write it again, so it is not replaced. "
-                f"Choose another name, or move it away{flag}."
+                f"{in_the_way[0]} exists, and dtx did not write it or cannot write it again, so it "
+                f"is not replaced. Choose another name, or move it away{force_hint}."
             )
-        return taken
+        return in_the_way
 
     def check_early(self) -> None:
-        """Before any long work."""
+        """Like `check`, but also require the parent folder, so that no long work is wasted."""
         self.check()
         if not self.path.parent.is_dir():
             raise InputError(
@@ -99,24 +102,18 @@ class FileDestination:
             )
 
     def make_room(self) -> list[str]:
-        """Returns a warning for each file that it renamed."""
-        taken = self.check()
-        for number in itertools.count(1):
-            backups = [
-                each.with_name(f"{each.stem}.backup-{number}{each.suffix}") for each in taken
-            ]
-            if not any(map(os.path.lexists, backups)):
-                break
-        with writing(self.path):
-            for each, backup in zip(taken, backups, strict=True):
-                each.rename(backup)
+        """Rename the user's files that are in the way, and return a warning for each."""
+        backups = _backup_names(self.check())
+        with reporting_write_errors(self.path):
+            for path, backup in backups.items():
+                path.rename(backup)
         return [
-            f"{each} is nothing that dtx can write again, and is now {to}"
-            for each, to in zip(taken, backups, strict=True)
+            f"{path} is nothing that dtx can write again, and is now {backup}"
+            for path, backup in backups.items()
         ]
 
     def write(self, content: bytes) -> list[str]:
-        """Returns the warnings of `make_room`."""
+        """Write the file atomically, and return the warnings of `make_room`."""
         warnings = self.make_room()
         write_atomically(self.path, content)
         return warnings
@@ -124,22 +121,26 @@ class FileDestination:
 
 @dataclass(frozen=True)
 class FolderDestination:
-    """An expanded folder to write. Files that a user added to the earlier one are carried over."""
+    """An output folder that a command is to write.
+
+    If it replaces an earlier one, the files that a user added there are carried over.
+    """
 
     path: Path
+    # The paths that the command reads, and must not change.
     sources: Sequence[Path] = ()
     force: bool = False
-    is_trained: bool = (
-        False  # It cannot be written again, and may take the place of earlier trained weights.
-    )
-    updates: Collection[
-        str
-    ] = ()  # Only if the new folder is a copy of the old one: the files in which it differs.
+    # Whether the new folder holds trained weights. It then cannot be written again, and it may
+    # replace earlier trained weights.
+    is_trained: bool = False
+    # If the new folder is a copy of the old one, the files in which it differs. Otherwise empty.
+    updates: Collection[str] = ()
 
     def check(self) -> Contents | None:
-        """Raise InputError unless it may be written. Returns what is there now."""
-        path, target = self.path, real_path(self.path)
-        with writing(path):
+        """Raise InputError unless the folder may be written. Returns its contents, if any."""
+        path = self.path
+        target = real_path(path)
+        with reporting_write_errors(path):
             check_outside(path, self.sources)
             if Path.cwd().is_relative_to(target):
                 raise InputError(f"{path} is or holds the current folder. Choose a new folder.")
@@ -148,12 +149,13 @@ class FolderDestination:
             contents = read_contents(target)
         if contents is None:
             raise InputError(
-                f"{path} exists and dtx did not write it, so it is never replaced. Choose another folder."
+                f"{path} exists and dtx did not write it, so it is never replaced. "
+                "Choose another folder."
             )
         if contents.is_trained and not self.is_trained:
             raise InputError(
-                f"{path} holds trained weights, which dtx cannot write again, so it is not replaced. "
-                "Choose another folder, or move it away."
+                f"{path} holds trained weights, which dtx cannot write again, so it is not "
+                "replaced. Choose another folder, or move it away."
             )
         if contents.edited and not self.updates:
             raise self._refusal(contents.edited, "changed since dtx wrote it")
@@ -164,43 +166,51 @@ class FolderDestination:
         return contents
 
     def is_vacant(self) -> bool:
+        """Return whether the path is unused, or is an empty folder."""
         target = real_path(self.path)
         return not target.exists() or (target.is_dir() and not any(target.iterdir()))
 
     def claimed(self) -> contextlib.AbstractContextManager[None]:
-        """Other runs wait until this ends. `staged` and `take` need it."""
-        return exclusively(real_path(self.path))
+        """Lock the destination against other runs. Hold this lock around `staged` and `take`."""
+        return exclusive_lock(real_path(self.path))
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
-        """An empty folder to fill, which takes the place of the destination if the block ends without an error."""
-        with staging_area(real_path(self.path)) as stage:
-            (folder := stage / "filled").mkdir()
+        """Yield an empty folder to fill, which then replaces the destination unless that raised."""
+        with staging_area(real_path(self.path)) as staging:
+            folder = staging / "filled"
+            folder.mkdir()
             yield folder
             try:
                 self.take(folder)
             except DtxError as error:
                 if self.is_trained and folder.exists():
-                    error.add_detail(f"The new state is in {self._rescue(folder)}.")
+                    rescued = self._rescue(folder)
+                    error.add_detail(f"The new state is in {rescued}.")
                 raise
 
     def take(self, folder: Path) -> None:
-        """Put a finished folder in its place."""
-        target = real_path(self.path)
-        with writing(self.path):
-            if contents := self.check():
-                users = [
-                    name for name in (*contents.added, *contents.edited) if name not in self.updates
-                ]
-                missing = [name for name in users if not os.path.lexists(folder / name)]
-                if differing := [
-                    name for name in users if name not in missing and _differs(name, target, folder)
-                ]:
-                    raise self._refusal(
-                        differing, "yours, and the new result has another of that name"
-                    )
-                _carry_over(target, folder, missing)
-            replace_folder(folder, target)
+        """Move a finished folder to the destination, keeping the user's files that were there."""
+        with reporting_write_errors(self.path):
+            if old_contents := self.check():
+                self._keep_user_files(old_contents, folder)
+            replace_folder(folder, real_path(self.path))
+
+    def _keep_user_files(self, old_contents: Contents, new: Path) -> None:
+        """Bring the user's files into `new`. Raises InputError if it has others of their names."""
+        old = real_path(self.path)
+        missing = []
+        conflicting = []
+        for name in (*old_contents.added, *old_contents.edited):
+            if name in self.updates:
+                continue
+            if not os.path.lexists(new / name):
+                missing.append(name)
+            elif not _are_equal_files(old / name, new / name):
+                conflicting.append(name)
+        if conflicting:
+            raise self._refusal(conflicting, "yours, and the new result has another of that name")
+        _carry_over(old, new, missing)
 
     def _refusal(self, names: Collection[str], cause: str) -> InputError:
         return InputError(
@@ -209,24 +219,38 @@ class FolderDestination:
         )
 
     def _rescue(self, folder: Path) -> Path:
+        """Move a staged folder to an unused name beside the destination, so that it survives."""
         target = real_path(self.path)
         names = (target.with_name(f"{target.name}.new-{number}") for number in itertools.count(1))
-        return folder.rename(next(name for name in names if not os.path.lexists(name)))
+        unused = next(name for name in names if not os.path.lexists(name))
+        return folder.rename(unused)
 
 
-def _differs(name: str, first: Path, second: Path) -> bool:
-    both = (first / name, second / name)
-    return not all(each.is_file() for each in both) or not filecmp.cmp(*both, shallow=False)
+def _backup_names(paths: Sequence[Path]) -> dict[Path, Path]:
+    """Choose an unused name for each file. All get the same number, since they belong together."""
+    number = 1
+    while True:
+        backups = {
+            path: path.with_name(f"{path.stem}.backup-{number}{path.suffix}") for path in paths
+        }
+        if not any(os.path.lexists(backup) for backup in backups.values()):
+            return backups
+        number += 1
 
 
-def _carry_over(old: Path, new: Path, files: Sequence[str]) -> None:
-    """These files, and with them the folders' permissions and all empty folders."""
-    for name in files:
+def _are_equal_files(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def _carry_over(old: Path, new: Path, names: Sequence[str]) -> None:
+    """Bring the named files from `old` to `new`, with all empty folders and folder permissions."""
+    for name in names:
         (new / name).parent.mkdir(parents=True, exist_ok=True)
         link_or_copy(old / name, new / name)
-    for parent, folders, names in os.walk(old, topdown=False):
-        twin = new / Path(parent).relative_to(old)
-        if not folders and not names and not os.path.lexists(twin):
-            twin.mkdir(parents=True)
-        if twin.is_dir():
-            shutil.copymode(parent, twin)
+    for old_folder, subfolders, files in os.walk(old, topdown=False):
+        new_folder = new / Path(old_folder).relative_to(old)
+        is_empty = not subfolders and not files
+        if is_empty and not os.path.lexists(new_folder):
+            new_folder.mkdir(parents=True)
+        if new_folder.is_dir():
+            shutil.copymode(old_folder, new_folder)

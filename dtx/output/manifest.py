@@ -1,4 +1,7 @@
-"""Which files of an expanded folder dtx wrote, and which a user has added or edited."""
+"""Tells the files that dtx wrote in an output folder from those that a user added or edited.
+
+The manifest is the entry "files" of report.json, which maps each file's path to its checksum.
+"""
 
 import hashlib
 import json
@@ -13,69 +16,76 @@ from dtx.output.serving import SESSION_CONFIG, fingerprinted_files, session_conf
 from dtx.tf.checkpoint.writer import DATA_SUFFIX
 from dtx.tf.conventions import NO_RESAVING
 
-REPORTS = ("report.json", "report.html")  # Every validation writes them again.
-INDEX, DATA = "variables/variables.index", f"variables/variables{DATA_SUFFIX}"
-_GRAPHS = re.compile(r"saved_model\.pb|host\.pb|devices/\d+\.pb")
+# The reports are not in the manifest, since every validation rewrites them.
+REPORTS = ("report.json", "report.html")
+# The two files of the checkpoint.
+INDEX = "variables/variables.index"
+DATA = f"variables/variables{DATA_SUFFIX}"
+_GRAPH_FILE = re.compile(r"saved_model\.pb|host\.pb|devices/\d+\.pb")
 
 
 @dataclass(frozen=True)
 class Contents:
-    """Paths are relative to the folder."""
+    """The files in an output folder, compared with its manifest. Paths are relative to it."""
 
-    unchanged: dict[str, str]  # what dtx wrote, with the checksums
-    edited: dict[str, str]  # with the checksums that they had
-    added: list[str]
-    is_trained: bool
+    unchanged: dict[str, str]  # the files that are as dtx wrote them, with their checksums
+    edited: dict[str, str]  # the files that have changed, with their checksums in the manifest
+    added: list[str]  # the files that are not in the manifest
+    is_trained: bool  # whether `dtx run` saved trained weights here
 
 
 def checksums(folder: Path) -> dict[str, str]:
-    """The manifest of a folder that dtx has just filled."""
-    return {name: _checksum(folder, name) for name in sorted(_files(folder)) if name not in REPORTS}
+    """Return the manifest of a folder that dtx has just filled."""
+    return {name: _checksum(folder, name) for name in _tracked_files(folder)}
 
 
 def read_contents(folder: Path) -> Contents | None:
-    """None if dtx did not write the folder."""
+    """Compare a folder with its manifest. Returns None if dtx did not write the folder."""
     try:
         report = json.loads((folder / "report.json").read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    if (
-        not isinstance(report, dict)
-        or not {"format", "mesh"} <= report.keys()
-        or not (folder / "devices").is_dir()
-    ):
+    is_dtx_report = isinstance(report, dict) and "format" in report and "mesh" in report
+    if not is_dtx_report or not (folder / "devices").is_dir():
         return None
-    present = sorted(set(_files(folder)) - set(REPORTS))
-    written = (
-        report["files"]
-        if isinstance(report.get("files"), dict)
-        else _inferred(folder, report, present)
-    )
-    unchanged = {
-        name: written[name]
-        for name in present
-        if name in written and written[name] == _checksum(folder, name)
-    }
-    edited = {name: written[name] for name in present if name in written and name not in unchanged}
-    added = [name for name in present if name not in written]
-    return Contents(unchanged, edited, added, bool(report.get("trained")))
+    present = _tracked_files(folder)
+    manifest = report.get("files")
+    if not isinstance(manifest, dict):
+        manifest = _infer_manifest(folder, report, present)
+
+    contents = Contents(unchanged={}, edited={}, added=[], is_trained=bool(report.get("trained")))
+    for name in present:
+        if name not in manifest:
+            contents.added.append(name)
+        elif manifest[name] == _checksum(folder, name):
+            contents.unchanged[name] = manifest[name]
+        else:
+            contents.edited[name] = manifest[name]
+    return contents
 
 
 def has_trained_weights(folder: Path) -> bool:
-    """By `dtx run`, or by a user's own program that saved into the folder."""
+    """Return whether `dtx run`, or a user's own program, has saved new weights into the folder."""
     contents = read_contents(folder)
     return contents is not None and (contents.is_trained or INDEX in contents.edited)
 
 
-def _files(folder: Path) -> Iterator[str]:
-    """A link counts as a file, wherever it leads."""
-    for parent, folders, files in os.walk(folder):
-        links = [name for name in folders if Path(parent, name).is_symlink()]
-        yield from (Path(parent, name).relative_to(folder).as_posix() for name in (*files, *links))
+def _tracked_files(folder: Path) -> list[str]:
+    return sorted(name for name in _walk_files(folder) if name not in REPORTS)
+
+
+def _walk_files(folder: Path) -> Iterator[str]:
+    """Yield the relative path of every file. A link counts as a file, wherever it leads."""
+    for parent, subfolders, files in os.walk(folder):
+        links_to_folders = [name for name in subfolders if Path(parent, name).is_symlink()]
+        for name in (*files, *links_to_folders):
+            yield Path(parent, name).relative_to(folder).as_posix()
 
 
 def _checksum(folder: Path, name: str) -> str:
-    """The index holds a checksum of each weight, and so stands for the data, which may take minutes to read."""
+    """Return the checksum of a regular file, or "" for a link or anything else."""
+    # The checkpoint's data may take minutes to read. Its index holds a checksum of each weight, and
+    # so can stand in for it.
     path = folder / (INDEX if name == DATA else name)
     if (folder / name).is_symlink() or not path.is_file():
         return ""
@@ -83,23 +93,34 @@ def _checksum(folder: Path, name: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def _inferred(folder: Path, report: dict[str, Any], present: list[str]) -> dict[str, str]:
-    """The manifest of a folder whose report has none. Its fingerprint and the original tell what has been edited."""
+def _infer_manifest(folder: Path, report: dict[str, Any], present: list[str]) -> dict[str, str]:
+    """Reconstruct the manifest of a folder whose report has none.
+
+    Edits are detected by means of fingerprint.pb and the original model. An edited file gets a
+    checksum that matches nothing.
+    """
     source = report["source"] if isinstance(report.get("source"), dict) else {}
-    original, devices = Path(str(source.get("model"))), len(report.get("device_weight_bytes") or ())
-    is_intact = dict.fromkeys([INDEX, "fingerprint.pb", f"assets/{NO_RESAVING}/README"], True)
-    is_intact |= dict.fromkeys(filter(_GRAPHS.fullmatch, present), True) | fingerprinted_files(
-        folder
-    )
-    is_intact[DATA] = is_intact[INDEX]
-    if (folder / SESSION_CONFIG).is_file():
-        expected = session_config(str(source.get("device_type")), devices)
-        is_intact[SESSION_CONFIG.as_posix()] = (
-            folder / SESSION_CONFIG
-        ).read_bytes() == expected.encode()
+    graphs = [name for name in present if _GRAPH_FILE.fullmatch(name)]
+    # These count as unedited, unless the fingerprint shows otherwise.
+    generated = [INDEX, "fingerprint.pb", f"assets/{NO_RESAVING}/README", *graphs]
+    is_unedited = dict.fromkeys(generated, True) | fingerprinted_files(folder)
+    is_unedited[DATA] = is_unedited[INDEX]
+
+    config = folder / SESSION_CONFIG
+    if config.is_file():
+        device_count = len(report.get("device_weight_bytes") or ())
+        expected = session_config(str(source.get("device_type")), device_count)
+        is_unedited[SESSION_CONFIG.as_posix()] = config.read_bytes() == expected.encode()
+
+    # Any other file is a copied asset if the original has the same one.
+    original = Path(str(source.get("model")))
     for name in present:
-        if name not in is_intact and _checksum(original, name) == _checksum(folder, name) != "":
-            is_intact[name] = True
+        if name in is_unedited:
+            continue
+        checksum = _checksum(folder, name)
+        if checksum and checksum == _checksum(original, name):
+            is_unedited[name] = True
     return {
-        name: _checksum(folder, name) if intact else "unknown" for name, intact in is_intact.items()
+        name: _checksum(folder, name) if unedited else "unknown"
+        for name, unedited in is_unedited.items()
     }

@@ -1,4 +1,4 @@
-"""Bringing a new result to its folder: it takes the place of an old one, or of a server's version, once it is valid."""
+"""Moves a new result to its output folder, after validating it if a bad one would do harm there."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,70 +9,80 @@ from dtx.files import real_path
 from dtx.output.guard import FolderDestination
 from dtx.output.manifest import read_contents
 from dtx.output.serving import is_version
-from dtx.output.writing import fill_folder
+from dtx.output.writing import FoundSpec, fill_folder
 from dtx.planning.plan import Plan
 from dtx.report.document import Report
 
 
 class Publication(contextlib.ExitStack):
-    """From `write` until it is closed, any other run with the same destination waits."""
+    """The writing of one result to the folder `out`: call `write`, and then enter `validating`.
+
+    A result that will be validated is first written to `<out>.unvalidated` in two cases. It must
+    not replace an earlier result before it has passed. And it must not appear under a version
+    number, since TF Serving loads a numbered folder as soon as it sees one, but ignores other
+    names.
+
+    From `write` until this context manager exits, other runs with the same destination wait.
+    """
 
     def __init__(self, out: Path, force: bool, validates: bool, sources: Sequence[Path]) -> None:
-        """Raises InputError, before any long work, if `out` may not be written."""
+        """Raise InputError, before any long work, if `out` may not be written."""
         super().__init__()
         self._final = FolderDestination(out, sources, force)
         self._validates = validates
-        self._choose_first()
+        self._initial = self._choose_initial_destination()
 
     @property
     def written(self) -> Path:
-        """Where the result is until it has validated."""
-        return self._first.path
-
-    def _choose_first(self) -> None:
-        """A server loads a numbered folder as soon as it sees one, and ignores any other name."""
-        self._final.check()
-        self._first, out = self._final, self._final.path
-        if self._validates and (is_version(out) or not self._final.is_vacant()):
-            target = real_path(out) if out.is_symlink() or out.name == ".." else out
-            waiting = target.with_name(f"{target.name}.unvalidated")
-            self._first = FolderDestination(waiting, self._final.sources, force=True)
-            self._first.check()
+        """The folder that holds the result until it has passed validation."""
+        return self._initial.path
 
     def write(
         self, plan: Plan, progress: Callable[[str], None], found_spec: str | None = None
     ) -> Report:
-        """`found_spec` is the text of the layouts that a search found."""
+        """Write the expanded model. `found_spec` is the text of a spec that a search found."""
         progress(f"Waiting for other runs that write {self._final.path}")
         self.enter_context(self._final.claimed())
-        self._choose_first()  # Another run may have come first.
-        if self._first is not self._final:
-            self.enter_context(self._first.claimed())
-        with self._first.staged() as folder:
-            found = None if found_spec is None else (self._final.path, found_spec)
+        # Another run may have filled the destination in the meantime.
+        self._initial = self._choose_initial_destination()
+        if self._initial is not self._final:
+            self.enter_context(self._initial.claimed())
+        found = None if found_spec is None else FoundSpec(found_spec, self._final.path)
+        with self._initial.staged() as folder:
             report = fill_folder(plan, folder, progress, found)
-        self._files = report.files
+        self._manifest = report.files
         return report
 
     @contextlib.contextmanager
     def validating(self) -> Iterator[None]:
-        """Once the block has validated `written`, that becomes the destination."""
-        if self._first is self._final:
+        """Enclose the validation of `written`. Unless that raises, the result moves to `out`."""
+        if self._initial is self._final:
             yield
             return
         try:
             yield
             contents = read_contents(self.written)
-            if contents is None or contents.unchanged != self._files:
+            if contents is None or contents.unchanged != self._manifest:
                 raise RunError(f"{self.written} was changed while it was being validated.")
             self._final.take(real_path(self.written))
         except DtxError as error:
-            ignored = (
-                ", which TF Serving ignores until you rename it"
-                if is_version(self._final.path)
-                else ""
-            )
-            error.add_detail(
-                f"{self._final.path} is left as it was. The result is in {self.written}{ignored}."
-            )
+            detail = f"{self._final.path} is left as it was. The result is in {self.written}"
+            if is_version(self._final.path):
+                detail += ", which TF Serving ignores until you rename it"
+            error.add_detail(f"{detail}.")
             raise
+
+    def _choose_initial_destination(self) -> FolderDestination:
+        """Return where to write first. Raises InputError if that or `out` may not be written."""
+        self._final.check()
+        out = self._final.path
+        must_wait = self._validates and (is_version(out) or not self._final.is_vacant())
+        if not must_wait:
+            return self._final
+        # The two folders must be siblings, for one to be renamed to the other.
+        if out.is_symlink() or out.name == "..":
+            out = real_path(out)
+        unvalidated = out.with_name(f"{out.name}.unvalidated")
+        destination = FolderDestination(unvalidated, self._final.sources, force=True)
+        destination.check()
+        return destination

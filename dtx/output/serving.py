@@ -1,4 +1,4 @@
-"""What TF Serving needs of an expanded model: a session config, a fingerprint, and the flags to start it with."""
+"""What TF Serving needs for an expanded model: a session config, a fingerprint and its flags."""
 
 import hashlib
 import os
@@ -13,80 +13,102 @@ from dtx.tf import protos
 from dtx.tf.conventions import checkpoint_prefix
 
 SESSION_CONFIG = Path("serving", "session_config.pbtxt")
-BATCHING_PARAMETERS = (
-    "batching_params.pbtxt"  # The server reads it from the root of a version's folder.
+# The server reads this file from the root of a version's folder.
+BATCHING_PARAMETERS = "batching_params.pbtxt"
+# Existing folders are compared with this text to detect edits, so its wording must stay.
+_SESSION_CONFIG_HEADER = (
+    "# For tensorflow_model_server --tensorflow_session_config_file. "
+    "Its default session has one CPU device.\n"
 )
-_CONFIG = """\
-# For tensorflow_model_server --tensorflow_session_config_file. Its default session has one CPU device.
-device_count {{ key: "{kind}" value: {count} }}
-"""
 
 
 def session_config(device_type: str, devices: int) -> str:
-    return _CONFIG.format(kind=device_type.upper(), count=devices)
+    """Return a ConfigProto, as text, that gives the server's session enough devices."""
+    device_count = f'device_count {{ key: "{device_type.upper()}" value: {devices} }}\n'
+    return _SESSION_CONFIG_HEADER + device_count
 
 
 def write_session_config(folder: Path, device_type: str, devices: int) -> None:
-    (folder / SESSION_CONFIG).parent.mkdir(exist_ok=True)
-    (folder / SESSION_CONFIG).write_text(session_config(device_type, devices))
+    path = folder / SESSION_CONFIG
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(session_config(device_type, devices))
 
 
 def write_fingerprint(folder: Path, meta_graph: Any) -> None:
-    """Each field is a hash of the part that TensorFlow's is. Loaders only compare and log them."""
-    signatures = [
+    """Write fingerprint.pb for a folder that already has its graph and its checkpoint.
+
+    Each field hashes the same content as TensorFlow's does, but with another hash function. That
+    suffices, since loaders only compare and log the values.
+    """
+    signatures = b"".join(
         name.encode() + meta_graph.signature_def[name].SerializeToString(deterministic=True)
         for name in sorted(meta_graph.signature_def)
-    ]
+    )
     fingerprint = protos.FingerprintDef(
-        saved_model_checksum=_hashed((folder / "saved_model.pb").read_bytes()),
-        graph_def_program_hash=_hashed(meta_graph.graph_def.SerializeToString(deterministic=True)),
-        signature_def_hash=_hashed(*signatures),
-        saved_object_graph_hash=_hashed(),
-        checkpoint_hash=_hashed(checkpoint_prefix(folder).with_suffix(".index").read_bytes()),
+        saved_model_checksum=_hash64((folder / "saved_model.pb").read_bytes()),
+        graph_def_program_hash=_hash64(meta_graph.graph_def.SerializeToString(deterministic=True)),
+        signature_def_hash=_hash64(signatures),
+        saved_object_graph_hash=_hash64(b""),
+        checkpoint_hash=_hash64(checkpoint_prefix(folder).with_suffix(".index").read_bytes()),
         version={"producer": 1},
     )
     (folder / "fingerprint.pb").write_bytes(fingerprint.SerializeToString())
 
 
 def fingerprinted_files(folder: Path) -> dict[str, bool]:
-    """For the files that the fingerprint covers, whether each is as it was. Empty if there is no fingerprint."""
+    """Return whether each file that the fingerprint covers is unchanged, or {} if there is none."""
     try:
-        stated = protos.FingerprintDef.FromString((folder / "fingerprint.pb").read_bytes())
-        hashes = {
-            "saved_model.pb": stated.saved_model_checksum,
-            "variables/variables.index": stated.checkpoint_hash,
+        fingerprint = protos.FingerprintDef.FromString((folder / "fingerprint.pb").read_bytes())
+        recorded_hashes = {
+            "saved_model.pb": fingerprint.saved_model_checksum,
+            "variables/variables.index": fingerprint.checkpoint_hash,
         }
         return {
-            name: _hashed((folder / name).read_bytes()) == each for name, each in hashes.items()
+            name: _hash64((folder / name).read_bytes()) == recorded
+            for name, recorded in recorded_hashes.items()
         }
     except (OSError, DecodeError):
         return {}
 
 
-def _hashed(*parts: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little")
-
-
 def is_version(out: Path) -> bool:
-    return re.fullmatch("[0-9]+", os.path.basename(os.path.abspath(out))) is not None
+    """Return whether a folder's name is a number, which TF Serving takes for a model version."""
+    name = os.path.basename(os.path.abspath(out))
+    return re.fullmatch("[0-9]+", name) is not None
 
 
 def serving_command(out: Path, device_type: str) -> str:
-    """The server takes a folder of numbered versions. Any other OUT is linked into one."""
-    whole = Path(os.path.abspath(out))
-    base = whole.parent if is_version(out) else whole.with_name(f"{whole.name}-versions")
-    name = (base if is_version(out) else whole).name or "model"
-    flags = [f"--model_name={name}", f"--model_base_path={base}", "--rest_api_port=8501"]
-    flags.append(f"--tensorflow_session_config_file={whole / SESSION_CONFIG}")
-    # Without it the server turns XLA off. The flag only permits XLA, so it suits a later, compiled version too.
-    flags += [
-        f"--xla_{kind}_compilation_enabled=true" for kind in dict.fromkeys(["cpu", device_type])
+    """Return a shell command that serves the folder `out` with TF Serving.
+
+    The server takes a folder of numbered versions. Unless `out` is such a version, the command
+    first links it as version 1 in a new folder.
+    """
+    folder = Path(os.path.abspath(out))
+    commands = []
+    if is_version(out):
+        base = folder.parent
+        name = base.name
+    else:
+        base = folder.with_name(f"{folder.name}-versions")
+        name = folder.name
+        commands.append(["mkdir", "-p", str(base)])
+        commands.append(["ln", "-sfn", str(folder), str(base / "1")])
+    flags = [
+        f"--model_name={name or 'model'}",
+        f"--model_base_path={base}",
+        "--rest_api_port=8501",
+        f"--tensorflow_session_config_file={folder / SESSION_CONFIG}",
+        # Without this flag the server turns XLA off. It only permits XLA, so it is given even for
+        # an uncompiled model, whose next version may be compiled.
+        "--xla_cpu_compilation_enabled=true",
     ]
+    if device_type != "cpu":
+        flags.append(f"--xla_{device_type}_compilation_enabled=true")
     if (out / BATCHING_PARAMETERS).is_file():
         flags += ["--enable_batching=true", "--enable_per_model_batching_parameters=true"]
-    links = (
-        []
-        if is_version(out)
-        else [["mkdir", "-p", str(base)], ["ln", "-sfn", str(whole), str(base / "1")]]
-    )
-    return " && ".join(map(shlex.join, [*links, ["tensorflow_model_server", *flags]]))
+    commands.append(["tensorflow_model_server", *flags])
+    return " && ".join(shlex.join(command) for command in commands)
+
+
+def _hash64(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")

@@ -1,9 +1,9 @@
-"""Writing an expanded model's folder: its graphs, weights, assets and report."""
+"""Writes the files of an output folder: the graphs, the weights, the assets and the report."""
 
 import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -33,19 +33,37 @@ from dtx.tf.conventions import NO_RESAVING, checkpoint_prefix
 from dtx.tf.exports import read_export
 from dtx.tf.ops.catalog import OpCatalog
 
+# The file in which `dtx expand --auto` saves the layouts that it found.
 FOUND_SPEC = "layouts.yaml"
-_FEWER = "Use fewer devices or micro-batches, or expand fewer signatures with --signature."
+# About what protobuf adds to a nested message, for its tag and its length.
+_FIELD_OVERHEAD_BYTES = 4
+_HOW_TO_SHRINK = "Use fewer devices or micro-batches, or expand fewer signatures with --signature."
 _NO_RESAVING_NOTE = (
     "This folder makes tf.saved_model.save fail on the loaded model, whose weights it would lose.\n"
 )
 
 
+class FoundSpec(NamedTuple):
+    """A spec that a search found, to be saved with the expanded model."""
+
+    text: str
+    # Where the folder will be in the end. The report refers to the spec under that path.
+    final_folder: Path
+
+
+class _BlockData(NamedTuple):
+    shape: tuple[int, ...]
+    chunks: Iterable[NDArray[Any]]
+
+
 def fitting_plan(
     request: Request, topology: Topology, progress: Callable[[str], None] = lambda doing: None
 ) -> Plan:
+    """Plan a request. Raises NothingFits if its pipeline stages exceed the memory limits."""
     progress("Planning")
-    if lines := misfit(plan := request.plan(topology)):
-        raise NothingFits(*lines)
+    plan = request.plan(topology)
+    if complaints := misfit(plan):
+        raise NothingFits(*complaints)
     return plan
 
 
@@ -53,121 +71,144 @@ def fill_folder(
     plan: Plan,
     folder: Path,
     progress: Callable[[str], None] = lambda doing: None,
-    found_spec: tuple[Path, str] | None = None,
+    found_spec: FoundSpec | None = None,
 ) -> Report:
-    """Write all files into an empty folder. `found_spec` is that folder's final name, and what a search found."""
-    notes = copy_assets(plan.model, folder)
-    compilations = write_model(plan, folder, progress)
+    """Write all files of an expanded model into an empty folder, and return the report."""
+    asset_warnings = copy_assets(plan.model, folder)
+    compilations = _write_model(plan, folder, progress)
     report = build_report(plan)
     note_compilation(report, plan, compilations)
-    report.warnings += notes
+    report.warnings += asset_warnings
     if found_spec:
-        out, text = found_spec
-        (folder / FOUND_SPEC).write_text(text, "utf-8")
-        report.source.spec = str(out / FOUND_SPEC)
+        (folder / FOUND_SPEC).write_text(found_spec.text, "utf-8")
+        report.source.spec = str(found_spec.final_folder / FOUND_SPEC)
     report.files = checksums(folder)
     write_report(folder, report)
     return report
 
 
-def write_model(
+def _write_model(
     plan: Plan, folder: Path, progress: Callable[[str], None]
 ) -> dict[str, Compilation]:
+    """Lower the plan, and write it as a SavedModel. Returns what XLA compiles in each signature."""
     _refuse_too_many_steps(plan)
     model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
-    checkpoint = Checkpoint(checkpoint_prefix(model.path)) if needs_checkpoint else None
+    original = Checkpoint(checkpoint_prefix(model.path)) if needs_checkpoint else None
+
     progress("Writing the device graphs")
-    linked = link(plan, _token(plan, checkpoint))
+    linked = link(plan, _expansion_token(plan, original))
     saved = saved_model(linked, model, linked.placement)
-    graph = saved.meta_graphs[0].graph_def
+    meta_graph = saved.meta_graphs[0]
     if model.changed_by_calls:
         exported_ops = read_export(model.path, model.tags).meta_graph.meta_info_def.stripped_op_list
-        add_object_graph(saved.meta_graphs[0], linked, plan, OpCatalog(exported_ops))
-    _refuse_oversized(
-        sum(each.ByteSize() + 4 for each in (*graph.node, *graph.library.function)), plan
-    )
+        add_object_graph(meta_graph, linked, plan, OpCatalog(exported_ops))
+    _refuse_oversized_graph(meta_graph.graph_def, plan)
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))
-    (folder / "devices").mkdir()
-    files = DeviceFiles(linked, graph, linked.placement, plan.mesh.devices)
-    for device, graph in files.graphs.items():
-        path = folder / "host.pb" if device == HOST else folder / "devices" / f"{device}.pb"
-        path.write_bytes(graph.SerializeToString(deterministic=True))
-    with CheckpointWriter(checkpoint_prefix(folder)) as writer:
-        weights = list(stored_weights(plan))
-        for count, weight in enumerate(weights, 1):
-            progress(f"Writing weights, {count} of {len(weights)}")
-            for device in first_holders(plan, weight):
-                writer.add(
-                    block_key(plan, weight, device),
-                    weight.dtype,
-                    *_block(plan, weight, device, checkpoint),
-                )
-        if model.changed_by_calls:
-            for key, (dtype, value) in checkpoint_entries().items():
-                writer.add(key, dtype, (), [value])
+    device_files = DeviceFiles(linked, meta_graph.graph_def, linked.placement, plan.mesh.devices)
+    _write_device_graphs(device_files, folder)
+
+    _write_checkpoint(plan, original, folder, progress)
     if NO_RESAVING in dict(linked.assets):
-        (folder / "assets" / NO_RESAVING).mkdir(exist_ok=True)
-        (folder / "assets" / NO_RESAVING / "README").write_text(_NO_RESAVING_NOTE)
+        marker_folder = folder / "assets" / NO_RESAVING
+        marker_folder.mkdir(exist_ok=True)
+        (marker_folder / "README").write_text(_NO_RESAVING_NOTE)
     write_session_config(folder, plan.topology.device_type, plan.mesh.devices)
-    write_fingerprint(folder, saved.meta_graphs[0])
+    write_fingerprint(folder, meta_graph)
     return linked.compilations
 
 
-def _token(plan: Plan, checkpoint: Checkpoint | None) -> str:
-    """The same for the same weights and plan, so that expanding again gives the same files."""
-    digest = hashlib.sha256(checkpoint.fingerprint if checkpoint else b"")
+def _write_device_graphs(device_files: DeviceFiles, folder: Path) -> None:
+    (folder / "devices").mkdir()
+    for device, graph in device_files.graphs.items():
+        name = "host.pb" if device == HOST else f"devices/{device}.pb"
+        (folder / name).write_bytes(graph.SerializeToString(deterministic=True))
+
+
+def _write_checkpoint(
+    plan: Plan, original: Checkpoint | None, folder: Path, progress: Callable[[str], None]
+) -> None:
+    """Write each distinct block of each weight once, however many devices hold it."""
+    with CheckpointWriter(checkpoint_prefix(folder)) as writer:
+        weights = list(stored_weights(plan))
+        for number, weight in enumerate(weights, start=1):
+            progress(f"Writing weights, {number} of {len(weights)}")
+            for device in first_holders(plan, weight):
+                block = _read_block(plan, weight, device, original)
+                writer.add(block_key(plan, weight, device), weight.dtype, block.shape, block.chunks)
+        if plan.model.changed_by_calls:
+            for key, (dtype, value) in checkpoint_entries().items():
+                writer.add(key, dtype, (), [value])
+
+
+def _read_block(plan: Plan, weight: Weight, device: int, original: Checkpoint | None) -> _BlockData:
+    """Return a device's block of a weight, from the graph's constant or from the checkpoint."""
+    layout = plan.layout(weight.handle)
+    # A weight of unknown rank is never split.
+    has_known_rank = weight.handle.shape is not None
+    if weight.array is not None:
+        array = layout.block(weight.array, plan.mesh, device) if has_known_rank else weight.array
+        return _BlockData(array.shape, [array])
+
+    key = weight.checkpoint_key
+    assert original is not None and key is not None
+    entry = original.entry(key)
+    if not has_known_rank:
+        return _BlockData(entry.shape, original.read_block(key, whole(entry.shape)))
+
+    shape = tuple(size or 0 for size in dims.static(weight.handle.dims))
+    # A partition of a TF1 variable is smaller than the checkpoint's tensor.
+    is_partition = bool(weight.checkpoint_offset)
+    if entry.dtype != weight.dtype or (entry.shape != shape and not is_partition):
+        raise ModelError(
+            f"the checkpoint holds {entry.dtype}{list(entry.shape)} for {weight.name}, but the "
+            f"graph needs {weight.dtype}{list(shape)}. "
+            "The two are not from one export; export the model again."
+        )
+    ranges = block_ranges(layout, shape, weight.checkpoint_offset, plan.mesh, device)
+    local_shape = layout.local_shape(shape, plan.mesh, device)
+    return _BlockData(local_shape, original.read_block(key, ranges))
+
+
+def _expansion_token(plan: Plan, original: Checkpoint | None) -> str:
+    """Return an identifier of the model, its weights and their sharding.
+
+    It is a hash and not a random value, so that expanding again gives the same files.
+    """
+    digest = hashlib.sha256(original.fingerprint if original else b"")
     digest.update(f"{plan.mesh} {plan.model.path.resolve()}".encode(errors="replace"))
     for weight in plan.model.weights:
         digest.update(f"{weight.name} {plan.layout(weight.handle)}{plan.place(weight)}".encode())
-        digest.update(b"" if weight.array is None else weight.array.tobytes())
+        if weight.array is not None:
+            digest.update(weight.array.tobytes())
     return digest.hexdigest()[:16]
 
 
 def _refuse_too_many_steps(plan: Plan) -> None:
-    """Each device's nodes are written before any are shared, which for thousands of devices takes long."""
-    places = [step.at for each in plan.signatures for step in each.partitioned.program.walk()]
-    steps = sum(
-        len(place.members(plan.micro_mesh))
-        for place in (*places, *map(plan.place, plan.model.weights * 2))
-    )
+    """Raise InputError if lowering would take too long.
+
+    Lowering emits the nodes of every device before it shares any, so its time grows with the steps
+    of all devices together.
+    """
+    places = []
+    for signature in plan.signatures:
+        places += [step.at for step in signature.partitioned.program.walk()]
+    # A weight counts as two steps on each device that holds it.
+    places += 2 * [plan.place(weight) for weight in plan.model.weights]
+    steps = sum(len(place.members(plan.micro_mesh)) for place in places)
     if steps > bounds.MAX_DEVICE_STEPS:
         raise InputError(
             f"{plan.mesh.devices:,} devices would have {steps:,} steps together, and the limit is "
-            f"{bounds.MAX_DEVICE_STEPS:,}. {_FEWER}"
+            f"{bounds.MAX_DEVICE_STEPS:,}. {_HOW_TO_SHRINK}"
         )
 
 
-def _refuse_oversized(size: int, plan: Plan) -> None:
+def _refuse_oversized_graph(graph_def: Any, plan: Plan) -> None:
+    # The size is summed here because protobuf cannot measure a message beyond its limit.
+    messages = (*graph_def.node, *graph_def.library.function)
+    size = sum(message.ByteSize() + _FIELD_OVERHEAD_BYTES for message in messages)
     if size > bounds.MAX_GRAPH_BYTES:
         raise InputError(
-            f"the graph for {plan.mesh.devices:,} devices would take about {size / 2**30:.1f} GiB, and protobuf "
-            f"cannot hold more than 2 GiB. {_FEWER}"
+            f"the graph for {plan.mesh.devices:,} devices would take about {size / 2**30:.1f} GiB, "
+            f"and protobuf cannot hold more than 2 GiB. {_HOW_TO_SHRINK}"
         )
-
-
-def _block(
-    plan: Plan, weight: Weight, device: int, checkpoint: Checkpoint | None
-) -> tuple[tuple[int, ...], Iterable[NDArray[Any]]]:
-    layout = plan.layout(weight.handle)
-    if weight.array is not None:
-        block = (
-            weight.array
-            if weight.handle.shape is None
-            else layout.block(weight.array, plan.mesh, device)
-        )
-        return block.shape, [block]
-    assert checkpoint is not None and weight.checkpoint_key is not None
-    entry = checkpoint.entry(weight.checkpoint_key)
-    if weight.handle.shape is None:
-        return entry.shape, checkpoint.read_block(weight.checkpoint_key, whole(entry.shape))
-    shape = tuple(size or 0 for size in dims.static(weight.handle.dims))
-    if entry.dtype != weight.dtype or (entry.shape != shape and not weight.checkpoint_offset):
-        raise ModelError(
-            f"the checkpoint holds {entry.dtype}{list(entry.shape)} for {weight.name}, but the graph needs "
-            f"{weight.dtype}{list(shape)}. The two are not from one export; export the model again."
-        )
-    ranges = block_ranges(layout, shape, weight.checkpoint_offset, plan.mesh, device)
-    return layout.local_shape(shape, plan.mesh, device), checkpoint.read_block(
-        weight.checkpoint_key, ranges
-    )

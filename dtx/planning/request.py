@@ -1,4 +1,4 @@
-"""What a user asks to have planned."""
+"""A planning request: the model, the spec and the options that a user gave."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +13,22 @@ from dtx.planning.plan import Plan, make_plan
 from dtx.planning.scheduling import ONE_PROCESS, Topology
 from dtx.spec import Spec, StageFlags, read_spec
 
+# "data=2,model=4", or {"data": 2, "model": 4}
 MeshLike = str | Mapping[str, int] | None
+# The path of a spec, or its contents as a mapping.
 SpecLike = str | Path | Mapping[str, Any] | None
+# ["tokens=?,128"], or {"tokens": [None, 128]}
 SizesLike = Sequence[str] | Mapping[str, Sequence[int | None]]
 
 
 @dataclass(frozen=True)
 class Request:
+    """What to plan, as the command line or the Python API received it.
+
+    Nothing is read until a method is called. `mesh`, `shapes`, `samples`, `stages` and
+    `micro_batches` override the spec. `signatures`, `fetch` and `tags` select what is loaded.
+    """
+
     model: str | Path
     mesh: MeshLike = None
     spec: SpecLike = None
@@ -33,31 +42,42 @@ class Request:
 
     @property
     def files(self) -> list[Path]:
-        """What it reads, and so no command may write."""
-        return [Path(each) for each in (self.model, self.spec) if isinstance(each, str | Path)]
+        """The paths that the request reads, which no command may therefore write."""
+        sources = (self.model, self.spec)
+        return [Path(source) for source in sources if isinstance(source, str | Path)]
 
-    def read_spec(self) -> Spec:
-        return read_spec(
-            self.spec,
-            self.mesh,
-            self.shapes,
-            self.samples,
-            StageFlags(self.stages, self.micro_batches),
+    def with_complete_spec(self, spec: Path) -> "Request":
+        """Return a request for the same model that takes `spec` as it is, with no overrides."""
+        return Request(
+            self.model, spec=spec, signatures=self.signatures, fetch=self.fetch, tags=self.tags
         )
 
+    def read_spec(self) -> Spec:
+        """Read the spec and apply the overrides."""
+        stage_flags = StageFlags(self.stages, self.micro_batches)
+        return read_spec(self.spec, self.mesh, self.shapes, self.samples, stage_flags)
+
     def read_open_spec(self) -> Spec:
-        """For a search that adds axes. If only --stages gives a mesh, the layouts are not held to its one axis."""
-        if (spec := read_spec(self.spec, self.mesh, self.shapes, self.samples)).mesh is not None:
+        """Read the spec for a search that chooses the mesh.
+
+        If --stages is all that gives a mesh, layouts are not checked against its single axis, since
+        the search adds more axes.
+        """
+        spec = read_spec(self.spec, self.mesh, self.shapes, self.samples)
+        if spec.mesh is not None:
             return self.read_spec()
-        mesh, stages = StageFlags(self.stages, self.micro_batches).over(None, spec.stages)
+        mesh, stages = StageFlags(self.stages, self.micro_batches).override(None, spec.stages)
         return replace(spec, mesh=mesh, stages=stages)
 
     def load(self, topology: Topology = ONE_PROCESS) -> Model:
+        """Import the model into the IR."""
         return load_model(self.model, self.signatures, self.fetch, self.tags, topology.device_type)
 
     def analyze(self, spec: Spec, topology: Topology = ONE_PROCESS) -> Analysis:
+        """Load the model, and run the passes and analyses that need no mesh."""
         return analyze_model(self.load(topology), spec)
 
     def plan(self, topology: Topology = ONE_PROCESS) -> Plan:
+        """Read the spec, and load, analyse and plan the model."""
         spec = self.read_spec()
         return make_plan(self.analyze(spec, topology), spec, topology)

@@ -1,4 +1,7 @@
-"""The spec: the mesh, sizes, layouts and limits that the user asks for. Knows nothing of graphs."""
+"""The spec: the mesh, sizes, layouts and limits that the user asks for.
+
+This package reads, matches and writes specs. It knows nothing about graphs.
+"""
 
 from dtx.spec.matching import match
 from dtx.spec.model import (
@@ -13,8 +16,9 @@ from dtx.spec.model import (
     Spec,
     Stages,
 )
-from dtx.spec.parser import parse_size, parse_spec, read_spec
+from dtx.spec.parser import parse_spec, read_spec
 from dtx.spec.staging import STAGE_AXIS, StageFlags
+from dtx.spec.values import parse_size
 
 __all__ = [
     "STAGE_AXIS",

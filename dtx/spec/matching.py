@@ -1,112 +1,159 @@
-"""Match a spec's keys, exact or glob, against the names in a model."""
+"""Decides which entry of a spec applies to each input, variable or tensor of a model."""
 
 import bisect
-import fnmatch
 import heapq
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from dtx.errors import nearest
+from dtx.spec import globs
 from dtx.spec.model import Assumption, Pin, PlaceEntry, Sizes, Spec
 
-K = TypeVar("K")
-E = TypeVar("E", bound=Pin | Sizes | Assumption | PlaceEntry)
+Target = TypeVar("Target")
+Entry = TypeVar("Entry", bound=Pin | Sizes | Assumption | PlaceEntry)
 
-_MAX_SUGGESTIONS = 20  # each one reads every name
-_SHORTLIST = 40
+# Only this many unmatched keys get a suggestion, since each suggestion reads every name.
+_MAX_SUGGESTIONS = 20
+_SHORTLIST_LENGTH = 40
+_WILDCARD = re.compile(r"[*?]|\[.*\]")
+
+
+class _Priority(NamedTuple):
+    """Orders the entries that match one target: a flag beats the spec, and then a name a glob."""
+
+    is_flag: bool
+    is_exact: bool
 
 
 def match(
-    entries: Sequence[E], names: Mapping[K, Sequence[str]], kind: str, spec: Spec, faults: list[str]
-) -> dict[K, E]:
-    """The entry that applies to each thing, given all the names that it answers to.
+    entries: Sequence[Entry],
+    names: Mapping[Target, Sequence[str]],
+    kind: str,
+    spec: Spec,
+    faults: list[str],
+) -> dict[Target, Entry]:
+    """Return the entry that applies to each target. `names` gives all the names of each target.
 
-    A flag beats the spec, and an exact name beats a glob. A key that matches nothing, and two keys of equal
-    standing that disagree, are added to `faults`. `kind` is what a thing is called there, such as "variable".
+    A flag beats the spec, and an exact name beats a glob. A fault is appended to `faults` for a key
+    that matches nothing, and for two keys of equal priority that disagree. `kind` is what those
+    messages call a target, such as "variable".
     """
     if not entries:
         return {}
-    things: dict[str, list[K]] = defaultdict(list)
-    for thing, aliases in names.items():
-        for alias in aliases:
-            things[alias.removesuffix(":0")].append(thing)
-    index = _NameIndex(things)
-    claims: dict[K, list[tuple[int, E]]] = defaultdict(list)
-    misses = 0
-    for entry in entries:
-        key = entry.key.removesuffix(":0")
-        matched = [key] if key in things else index.glob(key)
-        standing = 2 * (entry.line is None) + (key in things)
-        for thing in dict.fromkeys(thing for name in matched for thing in things[name]):
-            claims[thing].append((standing, entry))
-        if not matched:
-            misses += 1
-            advice = index.suggest(key) if misses <= _MAX_SUGGESTIONS else ""
-            faults.append(f"{spec.where(entry.line)}: {entry.key!r} matches no {kind}.{advice}")
-
-    chosen: dict[K, E] = {}
-    reported = set()
-    for thing in filter(claims.__contains__, names):
-        highest = max(standing for standing, _ in claims[thing])
-        first, *others = (entry for standing, entry in claims[thing] if standing == highest)
-        chosen[thing] = first
-        for other in others:
-            if (first.key, other.key) not in reported and not _agree(first, other):
-                reported.add((first.key, other.key))
-                way_out = (
-                    "Remove one of them."
-                    if highest % 2
-                    else f"Narrow a glob, or give that {kind} by its name."
-                )
-                faults.append(
-                    f"{spec.where(other.line)}: {other.key!r} disagrees with {first.key!r} "
-                    f"({spec.where(first.line)}) on the {kind} {names[thing][0]}. {way_out}"
-                )
+    candidates = _find_candidates(entries, names, kind, spec, faults)
+    chosen: dict[Target, Entry] = {}
+    reported_pairs = set()
+    for target in names:
+        if target not in candidates:
+            continue
+        highest = max(priority for priority, _ in candidates[target])
+        first, *rivals = (entry for priority, entry in candidates[target] if priority == highest)
+        chosen[target] = first
+        for rival in rivals:
+            if (first.key, rival.key) in reported_pairs or _agree(first, rival):
+                continue
+            reported_pairs.add((first.key, rival.key))
+            if highest.is_exact:
+                way_out = "Remove one of them."
+            else:
+                way_out = f"Narrow a glob, or give that {kind} by its name."
+            faults.append(
+                f"{spec.where(rival.line)}: {rival.key!r} disagrees with {first.key!r} "
+                f"({spec.where(first.line)}) on the {kind} {names[target][0]}. {way_out}"
+            )
     return chosen
 
 
-def _agree(first: E, other: E) -> bool:
-    if not isinstance(first, Pin) or not isinstance(other, Pin):
-        return replace(first, key="", line=0) == replace(other, key="", line=0)
-    layouts = (first.layout, other.layout)
-    ranks = {len(layout.dims) for layout in layouts if layout.rest is None}
-    rank = max(ranks, default=sum(len(layout.dims) for layout in layouts))
-    if len(ranks) > 1 or any(len(layout.dims) > rank for layout in layouts):
+def _find_candidates(
+    entries: Sequence[Entry],
+    names: Mapping[Target, Sequence[str]],
+    kind: str,
+    spec: Spec,
+    faults: list[str],
+) -> dict[Target, list[tuple[_Priority, Entry]]]:
+    """Return all entries that match each target, and record a fault for each that matches none."""
+    targets_by_name: dict[str, list[Target]] = defaultdict(list)
+    for target, aliases in names.items():
+        for alias in aliases:
+            targets_by_name[globs.canonical(alias)].append(target)
+    index = _NameIndex(targets_by_name)
+
+    candidates: dict[Target, list[tuple[_Priority, Entry]]] = defaultdict(list)
+    unmatched_count = 0
+    for entry in entries:
+        key = globs.canonical(entry.key)
+        priority = _Priority(is_flag=entry.line is None, is_exact=key in targets_by_name)
+        # A key that is a name is not also read as a glob, even if it holds wildcard characters.
+        matched_names = [key] if priority.is_exact else index.select(entry.key)
+        targets = (target for name in matched_names for target in targets_by_name[name])
+        for target in dict.fromkeys(targets):
+            candidates[target].append((priority, entry))
+        if not matched_names:
+            unmatched_count += 1
+            advice = index.suggest(key) if unmatched_count <= _MAX_SUGGESTIONS else ""
+            faults.append(f"{spec.where(entry.line)}: {entry.key!r} matches no {kind}.{advice}")
+    return candidates
+
+
+def _agree(first: Entry, second: Entry) -> bool:
+    """Return whether two entries ask for the same thing, apart from their keys and lines."""
+    if not isinstance(first, Pin) or not isinstance(second, Pin):
+        return replace(first, key="", line=0) == replace(second, key="", line=0)
+    layouts = (first.layout, second.layout)
+    # A layout with `...` fits any rank that is large enough, and any other layout fits just one.
+    fixed_ranks = {len(layout.dims) for layout in layouts if layout.rest is None}
+    rank = max(fixed_ranks, default=sum(len(layout.dims) for layout in layouts))
+    if len(fixed_ranks) > 1 or any(len(layout.dims) > rank for layout in layouts):
         return False
-    return first.layout.for_shape([0] * rank) == other.layout.for_shape([0] * rank)
+    shape = [0] * rank
+    return first.layout.for_shape(shape) == second.layout.for_shape(shape)
 
 
 class _NameIndex:
-    """All names in one string, so that a glob is tried only on those that hold its longest literal part."""
+    """Searches many names quickly.
+
+    The names are joined in one string. A glob is tried only on the names in which `str.find` meets
+    its longest literal substring.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = list(names)
         self._text = "\n".join(self._names)
         self._starts = [0, *itertools.accumulate(len(name) + 1 for name in self._names)]
 
-    def _holding(self, part: str) -> Iterator[str]:
-        at = self._text.find(part) if self._names else -1
-        while at >= 0:
-            following = bisect.bisect(self._starts, at)
-            yield self._names[following - 1]
-            at = self._text.find(part, self._starts[following])
-
-    def glob(self, pattern: str) -> list[str]:
-        literal = max(re.split(r"[*?]|\[.*\]", pattern), key=len)
-        return fnmatch.filter(self._holding(literal), pattern)
+    def select(self, pattern: str) -> list[str]:
+        literal = max(_WILDCARD.split(globs.canonical(pattern)), key=len)
+        return globs.select(self._names_containing(literal), pattern)
 
     def suggest(self, key: str) -> str:
-        """The nearest names. Shared trigrams make a shortlist, since difflib is slow on thousands."""
+        """Return a sentence with the names nearest to a key that matched none.
+
+        difflib is slow on thousands of names, so it sees only those that share the most trigrams.
+        """
         key = key[-200:].strip("*")
-        trigrams = {key[at : at + 3] for at in range(len(key) - 2)}
-        shortlist = heapq.nlargest(
-            _SHORTLIST,
-            self._names,
-            key=lambda name: (sum(map(name.__contains__, trigrams)), -len(name)),
-        )
-        some = f" The model has: {', '.join(shortlist[:3])}{', ...' if len(shortlist) > 3 else '.'}"
-        return nearest(key, shortlist) or (some if shortlist else " The model has none.")
+        trigrams = {key[start : start + 3] for start in range(len(key) - 2)}
+
+        def similarity(name: str) -> tuple[int, int]:
+            shared = [trigram for trigram in trigrams if trigram in name]
+            return len(shared), -len(name)
+
+        shortlist = heapq.nlargest(_SHORTLIST_LENGTH, self._names, key=similarity)
+        if not shortlist:
+            return " The model has none."
+        if advice := nearest(key, shortlist):
+            return advice
+        ending = ", ..." if len(shortlist) > 3 else "."
+        return f" The model has: {', '.join(shortlist[:3])}{ending}"
+
+    def _names_containing(self, substring: str) -> Iterator[str]:
+        if not self._names:
+            return
+        position = self._text.find(substring)
+        while position >= 0:
+            next_name = bisect.bisect(self._starts, position)
+            yield self._names[next_name - 1]
+            position = self._text.find(substring, self._starts[next_name])

@@ -1,4 +1,8 @@
-"""What a spec holds. A line of None means a flag, and line 0 a spec that was given as a mapping."""
+"""The data classes of a parsed spec.
+
+An entry's `key` is a name or a glob, and its `line` says where it was written. The line is None for
+a command-line flag, and 0 in a spec that was given as a Python mapping.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Pin:
-    """The layout asked for whatever `key` matches."""
+    """A sharding annotation: the layout that everything matched by `key` must have."""
 
     key: str
     layout: Layout
@@ -21,7 +25,10 @@ class Pin:
 
 @dataclass(frozen=True)
 class PlaceEntry:
-    """The indices along some axes of the devices that are to hold whatever `key` matches."""
+    """An entry of `place`, which confines everything matched by `key` to some of the devices.
+
+    `at` selects those devices by pairs of a mesh axis and an index along it.
+    """
 
     key: str
     at: tuple[tuple[str, int], ...]
@@ -30,10 +37,11 @@ class PlaceEntry:
 
 @dataclass(frozen=True)
 class Stages:
-    """The axis along which the model is cut into consecutive parts."""
+    """Pipeline parallelism: the mesh axis of the stages, and the number of micro-batches."""
 
     axis: str
-    stated_batches: int | None = None  # A search chooses their number if it is not stated.
+    # None if the user gave no number of micro-batches. A search then chooses it.
+    stated_batches: int | None = None
     line: int | None = None
 
     @property
@@ -43,7 +51,10 @@ class Stages:
 
 @dataclass(frozen=True)
 class Sizes:
-    """The sizes given for the inputs that `key` matches. None leaves a size as it is."""
+    """An entry of `shapes` or `samples`: sizes for the inputs that `key` matches.
+
+    A size of None leaves that dimension as the model declares it.
+    """
 
     key: str
     sizes: tuple[int | None, ...]
@@ -52,19 +63,21 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Runs:
-    """How often each side of a branch is taken, by its name."""
+    """How often each side of a conditional is taken, as pairs of a side's name and its count."""
 
     sides: tuple[tuple[str, int], ...]
 
 
-Amount: TypeAlias = (
-    float | tuple[int | None, ...] | Runs
-)  # a number, a shape or a vector, or the runs of a branch
+# A value under `assume`: a number, a shape or vector, or the counts of a conditional's sides.
+Amount: TypeAlias = float | tuple[int | None, ...] | Runs
 
 
 @dataclass(frozen=True)
 class Assumption:
-    """What costs take the loops, tensors or branches that `key` matches to be."""
+    """An entry of `assume`: a figure that only run time decides, given for the cost model.
+
+    It is the iteration count, shape, value or branch counts of whatever `key` matches.
+    """
 
     key: str
     value: Amount
@@ -73,13 +86,15 @@ class Assumption:
 
 @dataclass(frozen=True)
 class Limit(Generic[T]):
+    """The value of one limit, and the line that sets it."""
+
     value: T
     line: int
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What `dtx check` enforces. Sizes are in bytes."""
+    """The limits that `dtx check` enforces. Sizes are in bytes."""
 
     max_communication: Limit[int] | None = None
     max_device_weights: Limit[int] | None = None
@@ -92,7 +107,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Spec:
-    """A parsed spec. An entry with a fault is left out, and described in `faults`."""
+    """A parsed spec. An entry with a fault is left out, and is described in `faults`."""
 
     path: Path | None = None
     mesh: Mesh | None = None
@@ -107,9 +122,8 @@ class Spec:
     faults: tuple[str, ...] = ()
     stages: Stages | None = None
     place: tuple[PlaceEntry, ...] = ()
-    quotes: Mapping[int, str] = field(
-        default_factory=dict, compare=False
-    )  # entries as written, by their first lines
+    # The source text of each entry, by the number of its first line.
+    quotes: Mapping[int, str] = field(default_factory=dict, compare=False)
 
     @property
     def pins(self) -> tuple[Pin, ...]:
@@ -117,16 +131,21 @@ class Spec:
 
     @property
     def pinned_axes(self) -> list[str]:
+        """The mesh axes that the pins split over, with repeats."""
         return [axis for pin in self.pins for axis in pin.layout.axes]
 
     @property
     def placing_axes(self) -> list[str]:
-        """Those of `stages` and `place`."""
-        named = (axis for home in self.place for axis, _ in home.at)
-        return list(dict.fromkeys([*([self.stages.axis] if self.stages else []), *named]))
+        """The mesh axes that `stages` and `place` use, each once."""
+        axes = [self.stages.axis] if self.stages else []
+        for entry in self.place:
+            axes.extend(axis for axis, _ in entry.at)
+        return list(dict.fromkeys(axes))
 
     def where(self, line: int | None) -> str:
-        """The place to name in a message about an entry."""
+        """Return how a message refers to an entry's line, as in "spec.yaml:7"."""
         if line is None:
             return "the command line"
-        return f"{self.path}:{line}" if self.path and line else "the spec"
+        if self.path and line:
+            return f"{self.path}:{line}"
+        return "the spec"

@@ -1,7 +1,8 @@
-"""YAML text as a tree that keeps line numbers.
+"""Parses YAML text into a tree that keeps line numbers.
 
-The tree is built from the parser's events, so that size limits hold before anything large exists, and so
-that only null and whole numbers are given a type: axes called `y`, `no` or `on` stay words.
+The tree is built from PyYAML's event stream, for two reasons. Limits on size and depth then apply
+before anything large is built. And only nulls and integers get a type, so that mesh axes called
+`y`, `no` or `on` stay strings.
 """
 
 import re
@@ -17,202 +18,241 @@ from dtx import bounds
 from dtx.errors import SpecError
 from dtx.sharding import Layout
 
+# Receives the line and the cause of a fault after which parsing can go on.
+FaultHandler = Callable[[int, str], None]
+
+# PyYAML has the faster C loader only if it was built with libyaml.
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_STANDARD_TAG = "tag:yaml.org,2002:"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,24}(\.0)?")
-_BARE_QUESTION_MARK = re.compile(r"([\[,] *)\?(?= *[,\]])")  # [?, 128], which YAML takes for a key
-_LONGEST_QUOTE = 400  # a whole spec may be one line of JSON
+# A dynamic size, as in [?, 128]. YAML would take the question mark for the start of a key.
+_BARE_QUESTION_MARK = re.compile(r"([\[,] *)\?(?= *[,\]])")
+# Quotes are truncated because an entire spec may be one line of JSON.
+_LONGEST_QUOTE = 400
 _TOO_DEEP = f"the spec is nested more than {bounds.MAX_SPEC_DEPTH} levels deep"
 
 
 @dataclass(frozen=True)
 class Node:
-    """A scalar, a list of nodes or a dict of nodes. A value in a dict has the line of its key, and its last."""
+    """A YAML value and its position. `value` is a scalar, a list of nodes or a dict of nodes.
+
+    For a value in a dict, `line` is the line of its key, and `last_line` is where the value ends.
+    """
 
     value: Any
     line: int
-    count: int = 1  # of the values in it, with aliases expanded
-    depth: int = 0
+    count: int = 1  # the values in this subtree, with aliases expanded
+    depth: int = 0  # the levels of nesting in this subtree
     last_line: int = 0
 
     def plain(self) -> Any:
+        """Return the value as ordinary dicts, lists and scalars."""
         if isinstance(self.value, dict):
             return {key: node.plain() for key, node in self.value.items()}
-        return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
+        if isinstance(self.value, list):
+            return [node.plain() for node in self.value]
+        return self.value
 
 
 def from_python(value: Any, depth: int = 0) -> Node:
+    """Build the tree of a spec, or of a section, that was given as Python objects."""
     if depth > bounds.MAX_SPEC_DEPTH:
         raise SpecError([_TOO_DEEP])
     if isinstance(value, Layout):
         value = value.to_json()
     if isinstance(value, Mapping):
-        return Node({str(key): from_python(item, depth + 1) for key, item in value.items()}, 0)
-    if isinstance(value, (list, tuple)):
-        return Node([from_python(item, depth + 1) for item in value], 0)
-    return Node(
-        int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value, 0
-    )
+        value = {str(key): from_python(item, depth + 1) for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        value = [from_python(item, depth + 1) for item in value]
+    elif isinstance(value, Integral) and not isinstance(value, bool):
+        value = int(value)  # It may be one of NumPy's integers.
+    return Node(value, line=0)
 
 
-def _with_plain_spaces(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\xa0", " ").expandtabs(4)
+def from_yaml(text: str, name: str, on_fault: FaultHandler) -> Node:
+    """Parse one YAML document, which messages call `name`.
+
+    A duplicate key is reported to `on_fault`. Anything else that is wrong raises SpecError.
+    """
+    normalized = _BARE_QUESTION_MARK.sub(r"\1~", _normalize_spaces(text))
+    try:
+        return _TreeBuilder(yaml.parse(normalized, _LOADER), name, on_fault).document()
+    except yaml.MarkedYAMLError as error:
+        line_index = error.problem_mark.line if error.problem_mark else 0
+        hint = _syntax_hint(text.splitlines(), line_index)
+        fault = f"{name}:{line_index + 1}: not valid YAML: {error.problem}.{hint}"
+        raise SpecError([fault]) from error
+    except (yaml.YAMLError, UnicodeError) as error:
+        cause = str(error).splitlines()[0]
+        raise SpecError([f"{name}: not a text file: {cause}"]) from error
 
 
 def quote(text: str, entries: Iterable[Node]) -> dict[int, str]:
-    """Entries of mappings as `text` has them, by their first lines."""
-    lines = _with_plain_spaces(text).splitlines()
-    ends = dict(sorted((entry.line, entry.last_line) for entry in entries if entry.line))
-    found = {
-        first: textwrap.dedent("\n".join(map(str.rstrip, lines[first - 1 : end])))
-        for first, end in ends.items()
-    }
-    return {
-        line: each[:_LONGEST_QUOTE] + "..." * (len(each) > _LONGEST_QUOTE)
-        for line, each in found.items()
-    }
+    """Return the source text of mapping entries, by the number of each one's first line."""
+    lines = _normalize_spaces(text).splitlines()
+    # Of several entries that start on one line, the longest comes last and so is kept.
+    last_lines = dict(sorted((entry.line, entry.last_line) for entry in entries if entry.line))
+    quotes = {}
+    for first, last in last_lines.items():
+        source = textwrap.dedent("\n".join(line.rstrip() for line in lines[first - 1 : last]))
+        if len(source) > _LONGEST_QUOTE:
+            source = source[:_LONGEST_QUOTE] + "..."
+        quotes[first] = source
+    return quotes
 
 
-def from_yaml(text: str, name: str, fault: Callable[[int, str], None]) -> Node:
-    """Parse one document. Duplicate keys go to `fault`; what is not YAML raises SpecError."""
-    tidy = _BARE_QUESTION_MARK.sub(r"\1~", _with_plain_spaces(text))
-    try:
-        return _Builder(yaml.parse(tidy, _LOADER), name, fault).document()
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        cause = f"not valid YAML: {error.problem}.{_hint(text.splitlines(), line)}"
-        raise SpecError([f"{name}:{line + 1}: {cause}"]) from error
-    except (yaml.YAMLError, UnicodeError) as error:
-        raise SpecError([f"{name}: not a text file: {str(error).splitlines()[0]}"]) from error
+def _normalize_spaces(text: str) -> str:
+    """Tidy what editors and web pages leave: a stray byte order mark, no-break spaces and tabs."""
+    return text.removeprefix("\ufeff").replace("\xa0", " ").expandtabs(4)
 
 
-def _hint(lines: list[str], at: int) -> str:
-    line = "".join(lines[at : at + 1]).strip()
+def _syntax_hint(lines: list[str], line_index: int) -> str:
+    """Return a sentence on the likely cause of a syntax error, or else one that quotes its line."""
+    line = lines[line_index].strip() if line_index < len(lines) else ""
     if re.search(r"(^|[{,])\s*\*", line):
         return ' Put a key that starts with * in quotes, as in "*/kernel".'
-    if any(earlier.lstrip(" ").startswith("\t") for earlier in lines[: at + 1]):
+    if any(earlier.lstrip(" ").startswith("\t") for earlier in lines[: line_index + 1]):
         return " Indent with spaces, not tabs."
     return f" The line reads: {line[:80]}" if line else ""
 
 
-class _Builder:
-    def __init__(self, events: Iterator[Any], name: str, fault: Callable[[int, str], None]) -> None:
-        self._events = self._following(events)
+class _TreeBuilder:
+    """Builds nodes from a stream of PyYAML events, by recursive descent."""
+
+    def __init__(self, events: Iterator[Any], name: str, on_fault: FaultHandler) -> None:
+        self._events = self._tracking_last_line(events)
         self._name = name
-        self._fault = fault
+        self._on_fault = on_fault
         self._anchors: dict[str, Node] = {}
-        self._count = 0
+        self._value_count = 0
         self._last_line = 0
 
-    def _following(self, events: Iterator[Any]) -> Iterator[Any]:
+    def document(self) -> Node:
+        """Return the root of the only document that is not empty."""
+        root = Node(None, line=1)
+        for event in self._events:
+            if not isinstance(event, yaml.NodeEvent):
+                continue
+            node = self._node(event, depth=0)
+            if node.value is None:
+                continue
+            if root.value is not None:
+                self._refuse(
+                    node.line, "a second YAML document starts here; remove the --- before it"
+                )
+            root = node
+        return root
+
+    def _tracking_last_line(self, events: Iterator[Any]) -> Iterator[Any]:
         for event in events:
-            if (
-                event.end_mark.index > event.start_mark.index
-            ):  # The end of a block is empty, and on a later line.
+            # The event that ends a block has no text, and lies on a later line than the block.
+            has_text = event.end_mark.index > event.start_mark.index
+            if has_text:
                 self._last_line = event.end_mark.line + 1
             yield event
 
-    def document(self) -> Node:
-        root = Node(None, 1)
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                node = self._node(event, 0)
-                if node.value is not None and root.value is not None:
-                    self._refuse(
-                        node.line, "a second YAML document starts here; remove the --- before it"
-                    )
-                root = root if node.value is None else node
-        return root
-
-    def _refuse(self, line: int, cause: str) -> NoReturn:
-        raise SpecError([f"{self._name}:{line}: {cause}"])
-
     def _node(self, event: Any, depth: int) -> Node:
-        line, before = event.start_mark.line + 1, self._count
+        """Build the node that starts with `event`."""
+        line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                self._refuse(
-                    line,
-                    f"*{event.anchor} refers to no earlier anchor. If it is a glob, put it in quotes",
-                )
-            node = self._anchors[event.anchor]
-            self._admit(line, node.count, depth + node.depth)
-            return node
-        self._admit(line, 1, depth)
-        if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
+            return self._resolve_alias(event.anchor, line, depth)
+        self._enforce_limits(line, 1, depth)
+        if event.tag and not event.tag.startswith(_STANDARD_TAG):
             self._refuse(line, f"dtx does not read the YAML tag {event.tag}")
         if isinstance(event, yaml.ScalarEvent):
             node = Node(_scalar(event), line)
         else:
-            value = (
-                self._mapping(depth)
-                if isinstance(event, yaml.MappingStartEvent)
-                else self._sequence(depth)
-            )
-            children = value.values() if isinstance(value, dict) else value
-            node = Node(
-                value,
-                line,
-                self._count - before,
-                1 + max((child.depth for child in children), default=0),
-            )
+            node = self._collection(event, line, depth)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _admit(self, line: int, count: int, depth: int) -> None:
-        self._count += count
-        if depth > bounds.MAX_SPEC_DEPTH:
-            self._refuse(line, _TOO_DEEP)
-        if self._count > bounds.MAX_SPEC_VALUES:
+    def _resolve_alias(self, anchor: str | None, line: int, depth: int) -> Node:
+        if anchor is None or anchor not in self._anchors:
             self._refuse(
-                line,
-                f"the spec holds more than {bounds.MAX_SPEC_VALUES:,} values once aliases are expanded",
+                line, f"*{anchor} refers to no earlier anchor. If it is a glob, put it in quotes"
             )
+        node = self._anchors[anchor]
+        self._enforce_limits(line, node.count, depth + node.depth)
+        return node
 
-    def _until_end(self) -> Iterator[Any]:
+    def _collection(self, start_event: Any, line: int, depth: int) -> Node:
+        count_before = self._value_count
+        value: dict[str, Node] | list[Node]
+        if isinstance(start_event, yaml.MappingStartEvent):
+            value = self._mapping(depth)
+            children = list(value.values())
+        else:
+            children = [self._node(event, depth + 1) for event in self._until_collection_end()]
+            value = children
+        nested_count = self._value_count - count_before
+        nested_depth = max((child.depth for child in children), default=0)
+        return Node(value, line, count=1 + nested_count, depth=1 + nested_depth)
+
+    def _mapping(self, depth: int) -> dict[str, Node]:
+        """Read a mapping's entries. Its own entries override those that `<<` merges in."""
+        entries: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        for event in self._until_collection_end():
+            line = event.start_mark.line + 1
+            key = self._key(event, line, depth + 1)
+            node = self._node(next(self._events), depth + 1)
+            if key == "<<":
+                self._merge(node, merged, line)
+            elif key in entries:
+                self._on_fault(
+                    line,
+                    f"{key!r} is given twice, first on line {entries[key].line}. "
+                    "Remove one, or merge them.",
+                )
+            else:
+                entries[key] = replace(node, line=line, last_line=self._last_line)
+        return merged | entries
+
+    def _key(self, event: Any, line: int, depth: int) -> str:
+        """Read a key. It keeps its spelling even if it looks like a number or a null."""
+        parsed = self._node(event, depth).value
+        if isinstance(parsed, list | dict):
+            self._refuse(line, "a key must be a name; put it in quotes if it starts with [ or {")
+        return str(event.value if isinstance(event, yaml.ScalarEvent) else parsed)
+
+    def _merge(self, node: Node, merged: dict[str, Node], line: int) -> None:
+        """Add the entries of a mapping, or of a list of mappings, to `merged`. The first wins."""
+        sources = node.value if isinstance(node.value, list) else [node]
+        for source in sources:
+            if not isinstance(source.value, dict):
+                self._refuse(line, "<< merges only mappings, as in <<: *defaults")
+            for key, item in source.value.items():
+                merged.setdefault(key, item)
+
+    def _until_collection_end(self) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
 
-    def _sequence(self, depth: int) -> list[Node]:
-        return [self._node(event, depth + 1) for event in self._until_end()]
+    def _enforce_limits(self, line: int, new_values: int, depth: int) -> None:
+        """Count some more values, and refuse a spec that has become too large or too deep."""
+        self._value_count += new_values
+        if depth > bounds.MAX_SPEC_DEPTH:
+            self._refuse(line, _TOO_DEEP)
+        if self._value_count > bounds.MAX_SPEC_VALUES:
+            self._refuse(
+                line,
+                f"the spec holds more than {bounds.MAX_SPEC_VALUES:,} values "
+                "once aliases are expanded",
+            )
 
-    def _mapping(self, depth: int) -> dict[str, Node]:
-        own: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
-        for event in self._until_end():
-            line = event.start_mark.line + 1
-            parsed = self._node(event, depth + 1).value
-            if isinstance(parsed, (list, dict)):
-                self._refuse(
-                    line, "a key must be a name; put it in quotes if it starts with [ or {"
-                )
-            key = event.value if isinstance(event, yaml.ScalarEvent) else str(parsed)
-            node = self._node(next(self._events), depth + 1)
-            if key == "<<":
-                for source in node.value if isinstance(node.value, list) else [node]:
-                    if not isinstance(source.value, dict):
-                        self._refuse(line, "<< merges only mappings, as in <<: *defaults")
-                    for name, item in source.value.items():
-                        merged.setdefault(name, item)
-            elif key in own:
-                self._fault(
-                    line,
-                    f"{key!r} is given twice, first on line {own[key].line}. Remove one, or merge them.",
-                )
-            else:
-                own[key] = replace(node, line=line, last_line=self._last_line)
-        return merged | own
+    def _refuse(self, line: int, cause: str) -> NoReturn:
+        raise SpecError([f"{self._name}:{line}: {cause}"])
 
 
 def _scalar(event: Any) -> str | int | None:
     text: str = event.value
-    if event.style or event.tag == "tag:yaml.org,2002:str":
+    # A scalar has a style if it is in quotes, or is a block of text.
+    if event.style or event.tag == f"{_STANDARD_TAG}str":
         return text
-    return (
-        None
-        if text in _NULLS
-        else int(text.replace("_", "").removesuffix(".0"))
-        if _INTEGER.fullmatch(text)
-        else text
-    )
+    if text in _NULLS:
+        return None
+    if _INTEGER.fullmatch(text):
+        return int(text.replace("_", "").removesuffix(".0"))
+    return text

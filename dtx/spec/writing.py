@@ -1,38 +1,39 @@
-"""The parts of a spec as YAML that reads back as it was meant."""
+"""Formats the entries of a spec as lines of YAML that read back unchanged."""
 
 import json
 import math
 import re
+from collections.abc import Iterable
 
 import yaml
 
 from dtx.sharding import Mesh
 from dtx.spec.model import Amount, PlaceEntry, Runs, Sizes, Stages
 
-_PLAIN = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./-]*", re.ASCII)
+# A name that needs no quotes: it has no special characters, and is not a null or a boolean.
+_PLAIN_KEY = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./-]*", re.ASCII)
 
 
 def key_text(name: str) -> str:
-    if _PLAIN.fullmatch(name):
+    """Return a name as a YAML key, in quotes if it needs them."""
+    if _PLAIN_KEY.fullmatch(name):
         return name
-    quoted = yaml.dump(
-        name, default_style='"', allow_unicode=name.isprintable(), width=math.inf
-    ).strip()
-    return re.sub(
-        r"\?(?= *[,\]])", r"\\x3f", quoted
-    )  # The reader takes [?, for a dynamic size, even in quotes.
+    quoted = yaml.dump(name, default_style='"', allow_unicode=name.isprintable(), width=math.inf)
+    # The reader takes the question mark of `[?,` for a dynamic size even in quotes, so escape it.
+    return re.sub(r"\?(?= *[,\]])", r"\\x3f", quoted.strip())
 
 
 def mesh_line(mesh: Mesh) -> str:
-    return f"mesh: {{{', '.join(f'{axis}: {size}' for axis, size in mesh.items())}}}"
+    axes = ", ".join(f"{axis}: {size}" for axis, size in mesh.items())
+    return f"mesh: {{{axes}}}"
 
 
 def stages_line(stages: Stages) -> str:
     return f"stages: {{axis: {key_text(stages.axis)}, micro_batches: {stages.micro_batches}}}"
 
 
-def place_line(home: PlaceEntry) -> str:
-    return f"{key_text(home.key)}: {{{', '.join(f'{key_text(axis)}: {index}' for axis, index in home.at)}}}"
+def place_line(entry: PlaceEntry) -> str:
+    return f"{key_text(entry.key)}: {_inline_mapping(entry.at)}"
 
 
 def sizes_line(entry: Sizes) -> str:
@@ -40,6 +41,11 @@ def sizes_line(entry: Sizes) -> str:
 
 
 def amount_line(key: str, amount: Amount) -> str:
-    if isinstance(amount, Runs):
-        return f"{key_text(key)}: {{{', '.join(f'{key_text(side)}: {runs}' for side, runs in amount.sides)}}}"
-    return f"{key_text(key)}: {json.dumps(amount)}"
+    """Format an entry of `assume`."""
+    value = _inline_mapping(amount.sides) if isinstance(amount, Runs) else json.dumps(amount)
+    return f"{key_text(key)}: {value}"
+
+
+def _inline_mapping(pairs: Iterable[tuple[str, int]]) -> str:
+    entries = ", ".join(f"{key_text(name)}: {number}" for name, number in pairs)
+    return f"{{{entries}}}"

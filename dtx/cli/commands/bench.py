@@ -1,4 +1,4 @@
-"""dtx bench"""
+"""The command `dtx bench`, which compares the speed of an expanded model and its original."""
 
 from typing import Annotated
 
@@ -13,15 +13,16 @@ def bench(
     model: options.Original = None,
     inputs: options.Inputs = None,
     signature: Annotated[
-        str | None, Option(metavar="NAME", help="Default: serving_default.")
+        str | None, Option(metavar="NAME", help="The signature to call. Default: serving_default.")
     ] = None,
     seconds: Annotated[
-        float, Option(metavar="N", min=0, max=3600, help="The time to spend on later calls.")
+        float,
+        Option(metavar="N", min=0, max=3600, help="The time to spend on calls after the first."),
     ] = 5,
     as_json: options.Json = False,
     allow_unsafe_ops: options.AllowUnsafeOps = False,
     *,
-    custom: options.CustomOps,
+    custom_ops: options.CustomOps,
 ) -> None:
     """Time an expanded model beside the original."""
     with console.progress() as progress:

@@ -1,4 +1,4 @@
-"""dtx example"""
+"""The command `dtx example`, which builds and shards a small model for a first look at dtx."""
 
 import shlex
 from pathlib import Path
@@ -9,7 +9,8 @@ from typer import Argument
 from dtx.cli import console
 from dtx.cli.commands.expand import expand
 
-_NEXT = """
+_DEFAULT_FOLDER = Path("dtx-example")
+_NEXT_STEPS = """
 Open {report} in a browser, or try:
 
   cd {folder}
@@ -21,14 +22,14 @@ Open {report} in a browser, or try:
 
 
 def example(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")] = Path(
-        "dtx-example"
-    ),
+    folder: Annotated[
+        Path, Argument(metavar="DIR", help="A new or empty folder.")
+    ] = _DEFAULT_FOLDER,
 ) -> None:
     """Build a small language model, shard it and validate it.
 
-    Nothing is downloaded. DIR gets the model, a commented spec, sample inputs and the sharded result. A second
-    run keeps the first three as you left them, and shards the model again.
+    Nothing is downloaded. DIR gets the model, a commented spec, sample inputs and the sharded
+    result. A second run keeps the first three as you left them, and shards the model again.
     """
     from dtx.example.folder import ExampleFolder
 
@@ -37,20 +38,17 @@ def example(
     with console.progress() as progress:
         progress("Building the model")
         written = files.write_missing()
-    sources = (
-        (files.model, "a small transformer with random weights"),
-        (files.spec, "how to shard it"),
-        (files.inputs, "a batch of tokens"),
-    )
-    console.show(
-        [
-            *(
-                f"Wrote {path}: {what}" if path in written else f"Kept {path}"
-                for path, what in sources
-            ),
-            "",
-        ]
-    )
+    descriptions = {
+        files.model: "a small transformer with random weights",
+        files.spec: "how to shard it",
+        files.inputs: "a batch of tokens",
+    }
+    for path, description in descriptions.items():
+        console.show(f"Wrote {path}: {description}" if path in written else f"Kept {path}")
+    console.show("")
+
     expand(model=files.model, spec=files.spec, out=files.out, force=True, inputs=files.inputs)
-    places = {"report": files.out / "report.html", "folder": shlex.quote(str(folder))}
-    console.show(line.format(**places) for line in _NEXT.splitlines())
+
+    # The template is split first, so that a line break in a path is shown escaped.
+    paths = {"report": files.out / "report.html", "folder": shlex.quote(str(folder))}
+    console.show(line.format(**paths) for line in _NEXT_STEPS.splitlines())

@@ -1,11 +1,10 @@
-"""dtx explain"""
+"""The command `dtx explain`, which traces a tensor's layout back to its cause."""
 
 from typing import Annotated
 
 from typer import Argument, Option
 
-from dtx.cli import options
-from dtx.cli.console import show, show_json
+from dtx.cli import console, options
 
 
 @options.grouped()
@@ -20,15 +19,19 @@ def explain(
         ),
     ],
     planning: options.Planning,
-    everything: Annotated[bool, Option("--all", help="Show every op on the way.")] = False,
+    show_all: Annotated[
+        bool, Option("--all", help="Show every op that the layout propagated through.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Say why a tensor has its layout."""
     from dtx.inspection import explanation
     from dtx.report.building import build_report
 
-    report = build_report(plan := planning.request(model).plan())
-    found = explanation.explain(plan, report, tensor)
-    show_json(found) if as_json else show(
-        explanation.explanation_lines(found, report.source.spec, everything)
-    )
+    plan = planning.request(model).plan()
+    report = build_report(plan)
+    result = explanation.explain(plan, report, tensor)
+    if as_json:
+        console.show_json(result)
+    else:
+        console.show(explanation.explanation_lines(result, report.source.spec, show_all))

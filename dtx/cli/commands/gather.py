@@ -1,4 +1,4 @@
-"""dtx gather"""
+"""The command `dtx gather`, which turns sharded weights back into an ordinary checkpoint."""
 
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +22,7 @@ def gather(
     model: options.Original = None,
     state: Annotated[
         Path | None,
-        Option(metavar="PREFIX", help="Take the blocks from this checkpoint of the loaded OUT."),
+        Option(metavar="PREFIX", help="Read a checkpoint that was saved from the loaded OUT."),
     ] = None,
     force: Annotated[
         bool, Option("--force", help="Replace an earlier gather; rename any other checkpoint.")
@@ -35,5 +35,6 @@ def gather(
         gathered = gathering.gather(out, prefix, model, state, force, progress)
     console.warn(*gathered.warnings)
     console.show(
-        f"Wrote {prefix}: {gathered.joined} joined from blocks, {gathered.copied} copied from the original."
+        f"Wrote {prefix}: {gathered.joined} joined from blocks, "
+        f"{gathered.copied} copied from the original."
     )

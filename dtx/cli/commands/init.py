@@ -1,7 +1,8 @@
-"""dtx init and dtx schema, which help to write a spec"""
+"""The commands `dtx init` and `dtx schema`, which help to write a spec."""
 
 import enum
 import shlex
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
@@ -24,41 +25,42 @@ def init(
 ) -> None:
     """Print a starter spec with the model's own names.
 
-    Weights are split over the axis called model, or else over the last of several. The batch is split over
-    the first other axis; if that is the only one, large tables are too. With --inputs, the model runs once, and the
-    spec states the sizes and turns that it saw.
+    Weights are split over the axis called model, or else over the last of several. The batch is
+    split over the first other axis; if that is the only one, large tables are too. With --inputs,
+    the model runs once, and the spec records the sizes and loop iterations that were seen.
     """
     from dtx.analysis.analysis import raise_faults
     from dtx.planning.resolve.resolved_spec import NO_MESH
     from dtx.starter.writing import starter_spec
-    from dtx.tf.ops import custom_ops
 
     request = planning.request(model)
-    flags = {
-        "--signature": planning.signatures,
-        "--fetch": planning.fetch,
-        "--tags": planning.tags and [planning.tags],
-    }
-    words = [
-        word for flag, values in flags.items() for value in values or () for word in (flag, value)
-    ]
-    words += custom_ops.chosen().flags
-    given = request.read_spec()
-    analysis = request.analyze(given)
-    raise_faults([*([NO_MESH] if given.mesh is None else []), *given.faults, *analysis.faults])
+    spec = request.read_spec()
+    analysis = request.analyze(spec)
+    mesh_faults = [NO_MESH] if spec.mesh is None else []
+    raise_faults([*mesh_faults, *spec.faults, *analysis.faults])
     if inputs is not None:
         from dtx.observation.observing import observe
 
         with console.progress() as progress:
-            observed = observe(request, analysis, given, inputs, allow_unsafe_ops, progress)
-        console.warn(
-            *(
-                f"{inputs} does not fit {name}, so its costs may still be guesses."
-                for name in observed.skipped
-            )
-        )
-        given = observed.spec
-    console.show_document(starter_spec(analysis, given, shlex.join([str(model), *words])))
+            observed = observe(request, analysis, spec, inputs, allow_unsafe_ops, progress)
+        for signature in observed.skipped:
+            console.warn(f"{inputs} does not fit {signature}, so its costs may still be guesses.")
+        spec = observed.spec
+    console.show_document(starter_spec(analysis, spec, _loading_arguments(model, planning)))
+
+
+def _loading_arguments(model: Path, planning: options.Planning) -> str:
+    """Return the shell words that load the same model again. A spec cannot hold these options."""
+    from dtx.tf.ops import custom_ops
+
+    words = [str(model)]
+    for signature in planning.signatures or ():
+        words += ["--signature", signature]
+    for node in planning.fetch or ():
+        words += ["--fetch", node]
+    if planning.tags:
+        words += ["--tags", planning.tags]
+    return shlex.join([*words, *custom_ops.chosen().flags])
 
 
 def schema(document: Annotated[Document, Argument(show_default=False)]) -> None:
@@ -70,7 +72,9 @@ def schema(document: Annotated[Document, Argument(show_default=False)]) -> None:
     from dtx.report.stored import schema_of
 
     if document == Document.spec:
-        return console.show_document(
-            resources.files("dtx").joinpath("schemas", "spec.schema.json").read_text("utf-8")
-        )
-    console.show_json(schema_of(Report if document == Document.report else Baseline))
+        schema_file = resources.files("dtx").joinpath("schemas", "spec.schema.json")
+        console.show_document(schema_file.read_text("utf-8"))
+    elif document == Document.report:
+        console.show_json(schema_of(Report))
+    else:
+        console.show_json(schema_of(Baseline))

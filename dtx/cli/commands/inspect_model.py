@@ -1,12 +1,16 @@
-"""dtx inspect shapes, names and ops, which need no mesh"""
+"""The commands `dtx inspect shapes`, `names` and `ops`, which need only a model and no mesh."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from dtx.cli import options
-from dtx.cli.console import show, show_json
+from dtx.cli import console, options
+from dtx.seal import sealed, sealed_proto
+
+if TYPE_CHECKING:
+    from dtx.ir import Model
+    from dtx.output.guard import FileDestination
 
 
 @options.grouped(without=("mesh", "samples"))
@@ -21,7 +25,7 @@ def shapes(
         ),
     ] = None,
     match: options.Match = None,
-    everything: options.All = False,
+    show_all: options.All = False,
     as_json: options.Json = False,
 ) -> None:
     """Show the global shape of every tensor.
@@ -30,32 +34,38 @@ def shapes(
     """
     from dtx.inspection import annotated, inventory
     from dtx.output.guard import FileDestination
-    from dtx.seal import sealed, sealed_proto
 
     request = planning.request(model)
     destination = FileDestination(annotate, request.files) if annotate else None
     if destination:
         destination.check()
-    annotated.infer_shapes(loaded := request.load(), request.read_spec())
-    found = inventory.inventory(loaded, {}, match)
-    if destination:
-        graph = annotated.annotated_graph(loaded)
-        if destination.path.suffix == ".pbtxt":
-            destination.write(sealed(str(graph).encode()))
-        else:
-            destination.write(sealed_proto(graph.SerializeToString(deterministic=True)))
+    loaded = request.load()
+    annotated.infer_shapes(loaded, request.read_spec())
+    listing = inventory.inventory(loaded, {}, match)
+    wrote_message = _write_annotated_graph(loaded, destination) if destination else None
+
+    asks_for_tensors = show_all or match is not None
     if as_json:
-        show_json(found)
-    elif annotate and match is None and not everything:
-        show(
-            f"Wrote {annotate}: {len(graph.node):,} nodes and {len(graph.library.function):,} functions."
-        )
+        console.show_json(listing)
+    elif wrote_message and not asks_for_tensors:
+        console.show(wrote_message)
     else:
-        show(
-            inventory.shape_lines(
-                found, fold=not everything, constants=everything or match is not None
-            )
-        )
+        console.show(inventory.shape_lines(listing, fold=not show_all, constants=asks_for_tensors))
+
+
+def _write_annotated_graph(model: "Model", destination: "FileDestination") -> str:
+    """Write the file of --annotate, and return a line that describes it."""
+    from dtx.inspection.annotated import annotated_graph
+
+    graph = annotated_graph(model)
+    if destination.path.suffix == ".pbtxt":
+        destination.write(sealed(str(graph).encode()))
+    else:
+        destination.write(sealed_proto(graph.SerializeToString(deterministic=True)))
+    return (
+        f"Wrote {destination.path}: {len(graph.node):,} nodes and "
+        f"{len(graph.library.function):,} functions."
+    )
 
 
 @options.grouped(without=("mesh", "spec", "shapes", "samples"))
@@ -70,8 +80,11 @@ def names(
     from dtx.spec import Spec
 
     analysis = planning.request(model).analyze(Spec())
-    found = inventory.inventory(analysis.model, analysis.folded, match)
-    show_json(found) if as_json else show(inventory.name_lines(found))
+    listing = inventory.inventory(analysis.model, analysis.folded, match)
+    if as_json:
+        console.show_json(listing)
+    else:
+        console.show(inventory.name_lines(listing))
 
 
 @options.grouped(without=("mesh", "spec", "shapes", "samples"))
@@ -85,20 +98,23 @@ def ops(
     *,
     planning: options.Planning,
     shape_only: Annotated[
-        bool, Option("--shape-only", help="Only the ops whose rule splits nothing.")
+        bool, Option("--shape-only", help="List only the ops whose rule splits nothing.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
     """List the op types that have a rule.
 
-    Most shard. Those marked "shape only" have a rule for the shapes of their results, and every device runs all of
-    them. For a MODEL, --json lists its op types that have no rule, or with --shape-only those that have only that.
+    Most of them shard. Those marked "shape only" have a rule just for the shapes of their results,
+    and run replicated. For a MODEL, --json lists its op types that have no rule, or with
+    --shape-only those that are shape only.
     """
     from dtx.inspection import inventory
     from dtx.spec import Spec
 
     analysis = planning.request(model).analyze(Spec()) if model else None
-    if analysis and not shape_only and not as_json:
-        return show(inventory.op_lines(analysis))
-    types = inventory.op_types(analysis, shape_only)
-    show_json(types) if as_json else show(inventory.marked(types))
+    if as_json:
+        console.show_json(inventory.op_types(analysis, shape_only))
+    elif analysis and not shape_only:
+        console.show(inventory.op_lines(analysis))
+    else:
+        console.show(inventory.marked(inventory.op_types(analysis, shape_only)))

@@ -1,17 +1,16 @@
-"""dtx inspect layouts, collectives, costs and program"""
+"""The commands `dtx inspect layouts`, `collectives`, `costs` and `program`, which show a plan."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 from dtx.cli import console, options
-from dtx.cli.console import show, show_json
 from dtx.errors import InputError, nearest
+from dtx.text import Json
 
 if TYPE_CHECKING:
-    from dtx.report.document import Report
+    from dtx.report.document import Report, Signature
 
 Source = Annotated[
     Path,
@@ -28,7 +27,7 @@ def layouts(
     source: Source,
     planning: options.Planning,
     match: options.Match = None,
-    everything: options.All = False,
+    show_all: options.All = False,
     as_json: options.Json = False,
 ) -> None:
     """Show each tensor's layout, and its global and local shape.
@@ -37,36 +36,38 @@ def layouts(
     """
     from dtx.report.render import tables
 
-    report = _report(source, planning)
+    report = _report_of(source, planning)
     if as_json:
-        show_json(report if match is None else tables.select(report, match))
+        console.show_json(report if match is None else tables.select(report, match))
     else:
-        show(tables.layouts(report, match, everything))
-    _warn(report)
+        console.show(tables.layouts(report, match, show_all))
+    _show_warnings(report)
 
 
 @options.grouped()
 def collectives(
     source: Source,
     planning: options.Planning,
-    everything: options.All = False,
+    show_all: options.All = False,
     as_json: options.Json = False,
 ) -> None:
     """Show each transfer and its cause, largest first."""
     from dtx.report.render import tables
 
-    report = _report(source, planning)
+    report = _report_of(source, planning)
     if as_json:
-        plans = _figures(report, "communication_bytes", "collectives")
-        show_json(
-            {
-                name: plan | {"collectives": tables.largest_first(plan["collectives"])}
-                for name, plan in plans
+        by_signature = {
+            name: {
+                **_assumptions_json(signature),
+                "communication_bytes": signature.communication_bytes,
+                "collectives": tables.largest_first(signature.collectives),
             }
-        )
+            for name, signature in report.signatures.items()
+        }
+        console.show_json(by_signature)
     else:
-        show(tables.collectives(report, everything))
-    _warn(report)
+        console.show(tables.collectives(report, show_all))
+    _show_warnings(report)
 
 
 @options.grouped()
@@ -74,68 +75,87 @@ def costs(source: Source, planning: options.Planning, as_json: options.Json = Fa
     """Show each device's weights, peak memory, work and traffic."""
     from dtx.report.render import tables
 
-    report = _report(source, planning)
-    plans = _figures(
-        report, "device_activation_bytes", "device_flops", "device_sent_bytes", "largest_at_peak"
-    )
-    figures = {
-        name: {"device_weight_bytes": report.device_weight_bytes} | plan for name, plan in plans
-    }
-    show_json(figures) if as_json else show(tables.device_costs(report))
-    _warn(report)
+    report = _report_of(source, planning)
+    if as_json:
+        by_signature = {
+            name: {
+                "device_weight_bytes": report.device_weight_bytes,
+                **_assumptions_json(signature),
+                "device_activation_bytes": signature.device_activation_bytes,
+                "device_flops": signature.device_flops,
+                "device_sent_bytes": signature.device_sent_bytes,
+                "largest_at_peak": signature.largest_at_peak,
+            }
+            for name, signature in report.signatures.items()
+        }
+        console.show_json(by_signature)
+    else:
+        console.show(tables.device_costs(report))
+    _show_warnings(report)
 
 
 @options.grouped()
 def program(model: options.Model, planning: options.Planning, match: options.Match = None) -> None:
     """List the steps that every device takes, in order.
 
-    Each line has a step's results, its operands, their layouts, the bytes that it holds or moves, and its node.
-    --match keeps the steps whose node, op or kind of collective it matches.
+    Each line has a step's results, its operands, their layouts, the bytes that it holds or moves,
+    and its node. --match keeps the steps whose node, op or kind of collective it matches.
     """
     from dtx.inspection.listing import program_lines
     from dtx.report.stored import is_stored
 
     if is_stored(model):
         raise InputError(
-            f"{model} holds a plan's results, but not its steps. Give the original model and its spec."
+            f"{model} holds a plan's results, but not its steps. "
+            "Give the original model and its spec."
         )
-    show(program_lines(planning.request(model).plan(), match))
+    console.show(program_lines(planning.request(model).plan(), match))
 
 
-def _figures(report: "Report", *keys: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, plan in report.signatures.items():
-        assumed = {key: entry.sample_shape for key, entry in plan.inputs.items()}
-        shown = ("loops_counted_once", "guesses", *keys)
-        yield name, {"sample_shapes": assumed} | {key: getattr(plan, key) for key in shown}
+def _assumptions_json(signature: "Signature") -> Json:
+    """Return the sizes and guesses that a signature's costs are based on."""
+    return {
+        "sample_shapes": {key: entry.sample_shape for key, entry in signature.inputs.items()},
+        "loops_counted_once": signature.loops_counted_once,
+        "guesses": signature.guesses,
+    }
 
 
-def _report(source: Path, planning: options.Planning) -> "Report":
-    from dtx.report.stored import is_stored, read_report
+def _report_of(source: Path, planning: options.Planning) -> "Report":
+    """Read the report if `source` is an earlier result, and otherwise plan it as a model."""
+    from dtx.report.stored import is_stored
 
-    if not is_stored(source):
-        from dtx.report.building import build_report
+    if is_stored(source):
+        return _read_stored_report(source, planning)
 
-        return build_report(planning.request(source).plan())
-    if given := [key for key, value in vars(planning).items() if value and key != "signatures"]:
+    from dtx.report.building import build_report
+
+    return build_report(planning.request(source).plan())
+
+
+def _read_stored_report(source: Path, planning: options.Planning) -> "Report":
+    """Read a report. Of the planning options, only --signature can still apply to it."""
+    from dtx.report.stored import read_report
+
+    inapplicable = [
+        name for name, value in vars(planning).items() if value and name != "signatures"
+    ]
+    if inapplicable:
         raise InputError(
-            f"{source} is planned already, so it takes no {' or '.join(given)}. Give the original model."
+            f"{source} is planned already, so it takes no {' or '.join(inapplicable)}. "
+            "Give the original model."
         )
     report = read_report(source)
-    for name in planning.signatures or ():
-        if name not in report.signatures:
-            raise InputError(
-                f"{source} has no signature {name!r}.{nearest(name, report.signatures)}"
-            )
-    report.signatures = {
-        name: report.signatures[name] for name in planning.signatures or report.signatures
-    }
+    if planning.signatures:
+        for name in planning.signatures:
+            if name not in report.signatures:
+                advice = nearest(name, report.signatures)
+                raise InputError(f"{source} has no signature {name!r}.{advice}")
+        report.signatures = {name: report.signatures[name] for name in planning.signatures}
     return report
 
 
-def _warn(report: "Report") -> None:
-    for each in report.warnings:
-        console.warn(
-            f"{report.source.spec}:{each.spec_line}: {each.message}"
-            if each.spec_line
-            else each.message
-        )
+def _show_warnings(report: "Report") -> None:
+    for warning in report.warnings:
+        location = f"{report.source.spec}:{warning.spec_line}: " if warning.spec_line else ""
+        console.warn(location + warning.message)

@@ -1,4 +1,4 @@
-"""dtx plan"""
+"""The command `dtx plan`, and the options of its search, which `dtx expand --auto` shares."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,31 +13,40 @@ from dtx.errors import InputError
 from dtx.text import listed
 
 if TYPE_CHECKING:
+    from dtx.planning.cost.timing import Rates
     from dtx.planning.request import Request
     from dtx.search.searching import Found
+
+# The key of the bandwidth that --bandwidth gives without naming an axis.
+_ALL_AXES = ""
+_MICROSECONDS_PER_SECOND = 1e6
 
 
 @dataclass
 class Searching:
+    """The options of the search for layouts: the devices, their limits and their speeds."""
+
     devices: Annotated[
         int | None,
         Option(metavar="N", min=1, help="In place of --mesh: compare the meshes of N devices."),
     ] = None
     max_device_memory: Annotated[
-        str | None, Option(metavar="SIZE", help="For weights and live activations, as in 8GiB.")
+        str | None,
+        Option(metavar="SIZE", help="A device's limit for weights and activations, as in 8GiB."),
     ] = None
     max_device_weights: Annotated[
-        str | None, Option(metavar="SIZE", help="For the weights alone.")
+        str | None, Option(metavar="SIZE", help="A device's limit for the weights alone.")
     ] = None
     flops: Annotated[
         float | None,
-        Option(metavar="RATE", help="A device's arithmetic in a second. Default: 10e12."),
+        Option(metavar="RATE", help="A device's FLOPs per second. Default: 10e12."),
     ] = None
     bandwidth: Annotated[
         list[str] | None,
         Option(
             metavar="[AXIS=]SIZE",
-            help="What a device sends in a second, along one axis or all. Repeatable. Default: 10GB.",
+            help="The bytes that a device sends per second, along one axis or all. Repeatable. "
+            "Default: 10GB.",
         ),
     ] = None
     latency: Annotated[
@@ -46,11 +55,16 @@ class Searching:
     ] = None
     time_limit: Annotated[
         float | None,
-        Option(metavar="SECONDS", help="Then take the best found so far. Default: 120."),
+        Option(metavar="SECONDS", help="Stop after this long, with the best so far. Default: 120."),
     ] = None
 
-    def find(self, request: "Request", progress: Callable[[str], None]) -> "Found":
-        from dtx.planning.cost.timing import Rates
+    @property
+    def is_given(self) -> bool:
+        """Whether the user gave any of these options."""
+        return any(value not in (None, []) for value in vars(self).values())
+
+    def search(self, request: "Request", progress: Callable[[str], None]) -> "Found":
+        """Parse these options, and search for the fastest layouts with them."""
         from dtx.search.ilp.problem import Budget
         from dtx.search.searching import TIME_LIMIT, search
 
@@ -58,15 +72,22 @@ class Searching:
             raise InputError("give --mesh or --devices, not both")
         if self.time_limit is not None and not 0 < self.time_limit < math.inf:
             raise InputError("--time-limit must be a number of seconds above 0")
-        by_axis = _bandwidths(self.bandwidth or ())
-        flops = Rates.flops if self.flops is None else self.flops
-        latency = Rates.latency if self.latency is None else self.latency / 1e6
-        rates = Rates(flops, by_axis.pop("", Rates.bandwidth), latency, by_axis)
-        weights = _size("--max-device-weights", self.max_device_weights)
-        budget = Budget(weights, _size("--max-device-memory", self.max_device_memory))
-        seconds = self.time_limit or TIME_LIMIT
+        rates = self._rates()
+        max_weights = _parse_size_option("--max-device-weights", self.max_device_weights)
+        max_memory = _parse_size_option("--max-device-memory", self.max_device_memory)
+        budget = Budget(max_weights, max_memory)
+        time_limit = self.time_limit or TIME_LIMIT
         spec = request.read_spec() if self.devices is None else request.read_open_spec()
-        return search(request.analyze, spec, budget, rates, self.devices, seconds, progress)
+        return search(request.analyze, spec, budget, rates, self.devices, time_limit, progress)
+
+    def _rates(self) -> "Rates":
+        from dtx.planning.cost.timing import Rates
+
+        axis_bandwidths = _parse_bandwidths(self.bandwidth or ())
+        bandwidth = axis_bandwidths.pop(_ALL_AXES, Rates.bandwidth)
+        flops = Rates.flops if self.flops is None else self.flops
+        latency = Rates.latency if self.latency is None else self.latency / _MICROSECONDS_PER_SECOND
+        return Rates(flops, bandwidth, latency, axis_bandwidths)
 
 
 @options.grouped()
@@ -90,49 +111,55 @@ def plan(
     if destination:
         destination.check_early()
     with console.progress() as progress:
-        found = searching.find(planning.request(model), progress)
+        found = searching.search(planning.request(model), progress)
     if destination:
-        console.warn(*destination.write(sealed(found.text.encode())))
+        warnings = destination.write(sealed(found.text.encode()))
+        console.warn(*warnings)
         console.show([f"Wrote {out} for the mesh {found.plan.mesh}.", *found.summary])
     else:
         console.show_document(found.text)
-    warn_about(found)
+    warn_about_search(found)
 
 
-def warn_about(found: "Found") -> None:
+def warn_about_search(found: "Found") -> None:
+    """Warn if the search ran out of time, or relied on figures that the user did not give."""
     if found.timed_out:
         console.warn(
-            "the time limit stopped the search. Raise --time-limit for a result that every run repeats."
+            "the time limit stopped the search. "
+            "Raise --time-limit for a result that every run repeats."
         )
     if found.assumed:
-        sizes = " ".join(found.assumed)
         console.warn(
-            f"the layouts suit the assumed sizes {sizes}. Give those that you will run with --sample."
+            f"the layouts suit the assumed sizes {' '.join(found.assumed)}. "
+            "Give those that you will run with --sample."
         )
     if found.guesses:
         console.warn(
             f"the layouts suit the guesses {listed(found.guesses, between='; ')}. "
-            "State the real figures under `assume` in a --spec; dtx init --inputs FILE measures them."
+            "Give the real figures under `assume` in a --spec; "
+            "dtx init --inputs FILE measures them."
         )
 
 
-def _size(option: str, text: str | None) -> int | None:
+def _parse_size_option(option: str, text: str | None) -> int | None:
     from dtx.spec import parse_size
 
+    if text is None:
+        return None
     try:
-        return None if text is None else parse_size(text)
+        return parse_size(text)
     except InputError as error:
         raise InputError(f"{option}: {error}") from None
 
 
-def _bandwidths(flags: Sequence[str]) -> dict[str, float]:
-    """By axis; the rate for all others has the key ''."""
-    rates: dict[str, float] = {}
-    for item in (item for flag in flags for item in flag.split(",")):
-        axis, _, written = (part.strip() for part in item.rpartition("="))
-        if axis in rates:
-            raise InputError(
-                f"--bandwidth is given twice for {f'the axis {axis!r}' if axis else 'all axes'}"
-            )
-        rates[axis] = _size("--bandwidth", written.removesuffix("/s")) or 0
-    return rates
+def _parse_bandwidths(flags: Sequence[str]) -> dict[str, float]:
+    """Return bytes per second by mesh axis. One flag may hold several, as in 10GB,model=100GB."""
+    items = [item for flag in flags for item in flag.split(",")]
+    bandwidths: dict[str, float] = {}
+    for item in items:
+        axis, _, size = (text.strip() for text in item.rpartition("="))
+        if axis in bandwidths:
+            subject = "all axes" if axis == _ALL_AXES else f"the axis {axis!r}"
+            raise InputError(f"--bandwidth is given twice for {subject}")
+        bandwidths[axis] = _parse_size_option("--bandwidth", size.removesuffix("/s")) or 0
+    return bandwidths

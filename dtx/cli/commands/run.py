@@ -1,12 +1,17 @@
-"""dtx run"""
+"""The command `dtx run`, which calls an expanded model."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from dtx import defaults
 from dtx.cli import console, options
-from dtx.text import table
+from dtx.text import Line, table
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 @options.grouped()
@@ -25,12 +30,14 @@ def run(
     signature: Annotated[
         str | None,
         Option(
-            metavar="NAME", help="Default: serving_default. NAME_shards gives each device's blocks."
+            metavar="NAME",
+            help="The signature to call. Default: serving_default. "
+            "NAME_shards gives each device's blocks.",
         ),
     ] = None,
     steps: Annotated[
         int, Option(metavar="N", min=1, max=10_000_000, help="Go through the inputs N times.")
-    ] = 1,
+    ] = defaults.RUN_STEPS,
     save_state: Annotated[
         Path | None,
         Option(
@@ -48,7 +55,7 @@ def run(
     with console.progress() as progress:
         from dtx.runtime import running
 
-        ran = running.run(
+        result = running.run(
             out,
             inputs or (),
             outputs,
@@ -57,20 +64,21 @@ def run(
             save_state=save_state,
             force=force,
             allow_unsafe_ops=allow_unsafe_ops,
-            workers=where.chosen(),
+            workers=where.to_workers(),
             progress=progress,
         )
-    types = {
-        key: "string" if array.dtype.hasobject else str(array.dtype)
-        for key, array in ran.outputs.items()
-    }
-    rows = (
-        [key, types[key], str([*a.shape]), "" if a.ndim else str(a[()])]
-        for key, a in sorted(ran.outputs.items())
-    )
-    console.show(table(["output", "dtype", "shape", "value"], rows))
-    console.warn(*ran.warnings)
-    console.show(
-        f"Called {ran.signature} {'once' if ran.calls == 1 else f'{ran.calls} times'} on {ran.where}."
-    )
-    console.show(f"Wrote {written}" for written in (outputs, save_state) if written)
+    console.show(_outputs_table(result.outputs))
+    console.warn(*result.warnings)
+    how_often = "once" if result.calls == 1 else f"{result.calls} times"
+    console.show(f"Called {result.signature} {how_often} on {result.where}.")
+    console.show(f"Wrote {path}" for path in (outputs, save_state) if path)
+
+
+def _outputs_table(outputs: Mapping[str, "NDArray[Any]"]) -> list[Line]:
+    """List each output's dtype and shape, and the value of each scalar."""
+    rows = []
+    for key, array in sorted(outputs.items()):
+        dtype = "string" if array.dtype.hasobject else str(array.dtype)
+        value = str(array[()]) if array.ndim == 0 else ""
+        rows.append([key, dtype, str(list(array.shape)), value])
+    return table(["output", "dtype", "shape", "value"], rows)

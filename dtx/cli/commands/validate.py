@@ -1,13 +1,15 @@
-"""dtx validate"""
+"""The command `dtx validate`, which compares an expanded model's results with the original's."""
 
-from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from dtx import defaults
 from dtx.cli import console, options
-from dtx.runtime.cluster import HERE
 from dtx.text import Line
+
+if TYPE_CHECKING:
+    from dtx.report.document import Validation
 
 
 @options.grouped()
@@ -16,8 +18,9 @@ def validate(
     model: options.Original = None,
     inputs: options.Inputs = None,
     steps: Annotated[
-        int, Option(metavar="N", min=1, help="Calls of a signature that updates variables.")
-    ] = 3,
+        int,
+        Option(metavar="N", min=1, help="How often to call a signature that updates variables."),
+    ] = defaults.VALIDATION_STEPS,
     tolerance: Annotated[
         float | None,
         Option(metavar="X", min=0, help="The relative error to allow. Default: by dtype."),
@@ -28,39 +31,26 @@ def validate(
     where: options.Running,
 ) -> None:
     """Run an expanded model against the original."""
-    validate_and_print(
-        out, inputs, allow_unsafe_ops, where, as_json, model=model, steps=steps, tolerance=tolerance
+    from dtx.api.workflows import Listener, ValidationOptions, validate_folder
+
+    validation = ValidationOptions(
+        model=model,
+        inputs=inputs,
+        steps=steps,
+        tolerance=tolerance,
+        allow_unsafe_ops=allow_unsafe_ops,
+        workers=where.to_workers(),
     )
+    show_result = console.show_json if as_json else show_validation
+    validate_folder(out, validation, Listener(console.progress, on_validated=show_result))
 
 
-def validate_and_print(
-    out: Path,
-    inputs: Path | None,
-    allow_unsafe_ops: bool = False,
-    where: options.Running | None = None,
-    as_json: bool = False,
-    **settings: Any,
-) -> None:
-    """Print the result even if it is a failure, and then raise ValidationError."""
+def show_validation(result: "Validation") -> None:
+    """Print a validation's result. The verdict of a failed one comes later, as an error."""
     from dtx.report.render.validation import caveats, result_lines, verdict
 
-    with console.progress() as progress:
-        from dtx.validation.validating import Validator
-
-        validator = Validator(out, allow_unsafe_ops=allow_unsafe_ops, progress=progress, **settings)
-        result = validator.run(inputs, where.chosen() if where else HERE)
-    if as_json:
-        console.show_json(result)
-    else:
-        console.show(result_lines(result))
-        console.warn(*caveats(result))
-        if result.passed:
-            console.show(
-                [
-                    Line(
-                        verdict(result).sentence,
-                        "bold yellow" if result.not_compared else "bold green",
-                    )
-                ]
-            )
-    validator.raise_if_failed(result)
+    console.show(result_lines(result))
+    console.warn(*caveats(result))
+    if result.passed:
+        style = "bold yellow" if result.not_compared else "bold green"
+        console.show([Line(verdict(result).sentence, style)])

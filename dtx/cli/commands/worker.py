@@ -1,4 +1,4 @@
-"""dtx worker"""
+"""The command `dtx worker`, which serves as one process of a TensorFlow cluster."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ def worker(
         Option(
             metavar="N",
             min=0,
-            help="This worker's place in the cluster. Default: TF_CONFIG's task.",
+            help="This worker's index in the cluster. Default: TF_CONFIG's task.",
         ),
     ] = None,
     devices: Annotated[
@@ -33,30 +33,31 @@ def worker(
         bool, Option("--stop-with-stdin", help="Stop when standard input closes.")
     ] = False,
     no_tf32: Annotated[
-        bool, Option("--no-tf32", help="Use all of float32 on GPUs, as validation must.")
+        bool, Option("--no-tf32", help="Use full float32 precision on GPUs, for validation.")
     ] = False,
     *,
-    custom: options.CustomOps,
+    custom_ops: options.CustomOps,
 ) -> None:
     """Serve as one process of a cluster, until stopped."""
     from dtx.runtime.cluster import TF_CONFIG, read_cluster, require_trust
     from dtx.runtime.worker import start_server
 
     require_trust(trust_network)
-    tasks, own = read_cluster(cluster or TF_CONFIG)
+    tasks, own_task = read_cluster(cluster or TF_CONFIG)
     if task is not None:
-        own = tasks[task] if task < len(tasks) else None
-    if own is None:
+        own_task = tasks[task] if task < len(tasks) else None
+    if own_task is None:
         raise InputError(f"say which worker this is with --task, from 0 to {len(tasks) - 1}")
     if stop_with_stdin:
-        threading.Thread(target=_stop_with_stdin, daemon=True).start()
-    # TensorFlow's server cannot be shut down, and holds nothing that needs it.
-    signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
-    server = start_server(tasks, own, devices, allows_tf32=not no_tf32)  # noqa: F841
-    console.show(f"{own} is ready.")
+        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
+    # TensorFlow's server cannot be shut down, and has nothing to clean up, so Ctrl-C just exits.
+    signal.signal(signal.SIGINT, lambda number, frame: os._exit(128 + number))
+    # The variable keeps the server alive.
+    _server = start_server(tasks, own_task, devices, allows_tf32=not no_tf32)
+    console.show(f"{own_task} is ready.")
     threading.Event().wait()
 
 
-def _stop_with_stdin() -> None:
+def _exit_when_stdin_closes() -> None:
     sys.stdin.buffer.read()
     os._exit(0)

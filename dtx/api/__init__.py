@@ -1,19 +1,24 @@
-"""The jobs of dtx as Python functions. They take the options of the command line, and return plain dicts."""
+"""The functions of the public Python API.
 
+They take the options of the command line and return plain dicts. Each calls the same code as the
+command of its name; for `expand` and `validate`, that code is in `workflows.py`.
+"""
+
+import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import to_builtins
 
+from dtx import defaults
+from dtx.api.workflows import Listener, ValidationOptions, expand_model, validate_folder
 from dtx.checking.verdict import check_plan
 from dtx.collector import rarely_collecting
-from dtx.output.publishing import Publication
-from dtx.output.writing import fitting_plan
 from dtx.planning.request import MeshLike, Request, SizesLike, SpecLike
 from dtx.planning.scheduling import Topology
 from dtx.report.building import build_report
-from dtx.runtime.cluster import DEFAULT_TIMEOUT, Workers
+from dtx.runtime.cluster import Workers
 from dtx.tf.ops import custom_ops
 
 
@@ -36,9 +41,18 @@ def analyze(
     """Plan a model without writing or running anything, and return the report."""
     custom_ops.choose(op_libraries, imports)
     request = Request(
-        model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches
+        model,
+        mesh=mesh,
+        spec=spec,
+        signatures=signatures,
+        shapes=shapes,
+        samples=samples,
+        fetch=fetch,
+        tags=tags,
+        stages=stages,
+        micro_batches=micro_batches,
     )
-    return dict(to_builtins(build_report(request.plan())))
+    return _as_dict(build_report(request.plan()))
 
 
 @rarely_collecting()
@@ -59,15 +73,25 @@ def check(
     baseline: str | Path | None = None,
     update: bool = False,
 ) -> dict[str, Any]:
-    """Hold a plan to the limits in its spec and to a baseline, which `update` records instead.
+    """Check a plan against the limits in its spec, and against a baseline if one is given.
 
-    Returns what `dtx check --format json` prints, with the verdict under "passed".
+    With `update`, the plan is recorded as the baseline instead. Returns what
+    `dtx check --format json` prints, with the verdict under "passed".
     """
     custom_ops.choose(op_libraries, imports)
     request = Request(
-        model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches
+        model,
+        mesh=mesh,
+        spec=spec,
+        signatures=signatures,
+        shapes=shapes,
+        samples=samples,
+        fetch=fetch,
+        tags=tags,
+        stages=stages,
+        micro_batches=micro_batches,
     )
-    return dict(to_builtins(check_plan(request, _path(baseline), update)))
+    return _as_dict(check_plan(request, _optional_path(baseline), update))
 
 
 @rarely_collecting()
@@ -96,26 +120,35 @@ def expand(
     """Shard a model into the folder `out`, validate the result, and return the report."""
     custom_ops.choose(op_libraries, imports)
     request = Request(
-        model, mesh, spec, signatures, shapes, samples, fetch, tags, stages, micro_batches
+        model,
+        mesh=mesh,
+        spec=spec,
+        signatures=signatures,
+        shapes=shapes,
+        samples=samples,
+        fetch=fetch,
+        tags=tags,
+        stages=stages,
+        micro_batches=micro_batches,
     )
-    validation = None
-    with Publication(Path(out), force, validate, request.files) as publication:
-        topology = Topology(processes, device_type, compile)
-        report = publication.write(fitting_plan(request, topology, progress), progress)
-        if validate:
-            with publication.validating():
-                validation = _validate(
-                    publication.written, op_libraries=op_libraries, imports=imports
-                )
-    return dict(to_builtins(report), validation=validation)
+    report = expand_model(
+        request,
+        Path(out),
+        Topology(processes, device_type, compile),
+        force=force,
+        validation=ValidationOptions() if validate else None,
+        listener=Listener(progress=lambda: contextlib.nullcontext(progress)),
+    )
+    return _as_dict(report)
 
 
+@rarely_collecting()
 def validate(
     out: str | Path,
     model: str | Path | None = None,
     inputs: str | Path | None = None,
     *,
-    steps: int = 3,
+    steps: int = defaults.VALIDATION_STEPS,
     tolerance: float | None = None,
     allow_unsafe_ops: bool = False,
     op_libraries: Sequence[str | Path] = (),
@@ -123,26 +156,34 @@ def validate(
     workers: int | None = None,
     cluster: str | Path | None = None,
     trust_network: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = defaults.WORKER_TIMEOUT_SECONDS,
     progress: Callable[[str], None] = lambda doing: None,
     on_result: Callable[[dict[str, Any]], None] = lambda result: None,
 ) -> dict[str, Any]:
-    """Run an expanded model against the original, and return what its report then holds under "validation".
+    """Run an expanded model against the original, and return the "validation" entry of its report.
 
-    If they differ, ValidationError is raised once the report is written and `on_result` has seen the result.
+    If the two differ, ValidationError is raised, but only after the report has been updated and
+    `on_result` has been called with the result.
     """
-    from dtx.validation.validating import Validator
-
     custom_ops.choose(op_libraries, imports)
-    validator = Validator(Path(out), _path(model), steps, tolerance, allow_unsafe_ops, progress)
-    result = validator.run(_path(inputs), Workers(workers, cluster, trust_network, timeout))
-    on_result(plain := dict(to_builtins(result)))
-    validator.raise_if_failed(result)
-    return plain
+    options = ValidationOptions(
+        model=_optional_path(model),
+        inputs=_optional_path(inputs),
+        steps=steps,
+        tolerance=tolerance,
+        allow_unsafe_ops=allow_unsafe_ops,
+        workers=Workers(workers, cluster, trust_network, timeout),
+    )
+    listener = Listener(
+        progress=lambda: contextlib.nullcontext(progress),
+        on_validated=lambda result: on_result(_as_dict(result)),
+    )
+    return _as_dict(validate_folder(Path(out), options, listener))
 
 
-_validate = validate  # `expand` has an option of that name.
+def _as_dict(struct: object) -> dict[str, Any]:
+    return dict(to_builtins(struct))
 
 
-def _path(given: str | Path | None) -> Path | None:
-    return None if given is None else Path(given)
+def _optional_path(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(path)

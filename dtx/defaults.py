@@ -1,0 +1,11 @@
+"""Default values of the options that the command line and the code behind it share.
+
+This module imports nothing, so `dtx --help` can show the values without loading that code.
+"""
+
+# How long a worker process may stay silent before it counts as lost.
+WORKER_TIMEOUT_SECONDS: float = 60
+# How often validation calls a signature that updates variables.
+VALIDATION_STEPS = 3
+# How often `dtx run` goes through its inputs.
+RUN_STEPS = 1

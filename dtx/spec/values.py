@@ -1,0 +1,115 @@
+"""Parses the values of a spec's entries: byte sizes, shapes, assumptions and limits.
+
+Each function raises InputError with the cause. The caller adds the file, the line and the key.
+"""
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from dtx import bounds
+from dtx.errors import InputError
+from dtx.spec.model import Amount, Runs
+
+_UNKNOWN_WORDS = ("?", "null", "none", "~")
+# In an input's shape, -1 also marks a dynamic size. Under `assume`, it is an ordinary number.
+_DYNAMIC_SIZE_WORDS = (*_UNKNOWN_WORDS, "-1")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BYTES_PER_UNIT = {
+    "": 1,
+    "b": 1,
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgtp", start=1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", start=1)},
+}
+_BYTE_SIZE = re.compile(
+    r"(?P<number>[0-9]{1,24}(?:\.[0-9]{1,24})?(?:e\+?[0-9]{1,2})?) *(?P<unit>[a-z]*)"
+)
+_COUNT = re.compile(r"[0-9]{1,18}")
+_NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]{1,18})?")
+
+
+def parse_size(text: str | int) -> int:
+    """Parse a number of bytes, with or without a unit: 4096, 64MiB or 1.5 GB."""
+    normalized = str(text).strip().replace("_", "").lower()
+    size = _BYTE_SIZE.fullmatch(normalized)
+    if not size or size["unit"] not in _BYTES_PER_UNIT:
+        raise InputError(
+            f"{text!r} is not a size: write a number of bytes, or add a unit, as in 64MiB or 2GB"
+        )
+    return int(Fraction(size["number"]) * _BYTES_PER_UNIT[size["unit"]])
+
+
+def parse_shape(value: Any) -> tuple[int | None, ...]:
+    """Parse an input's shape from a list, or from text such as "?,128". None is a dynamic size."""
+    if isinstance(value, str):
+        text = value.strip("[]() ").removesuffix(",")
+        value = text.split(",") if text else []
+    if not isinstance(value, list):
+        raise InputError("write one size per dimension, as in [8, 128]; null keeps a size dynamic")
+    return tuple(_parse_dimension(size) for size in value)
+
+
+def parse_amount(value: Any) -> Amount:
+    """Parse a value under `assume`: the counts of a conditional's sides, a shape, or a number."""
+    if isinstance(value, dict):
+        counts = {side: _parse_count(count) for side, count in value.items()}
+        _check_magnitudes(list(counts.values()))
+        return Runs(tuple(counts.items()))
+    if isinstance(value, list):
+        sizes = tuple(
+            None if str(size).lower() in _UNKNOWN_WORDS else round(_parse_number(size))
+            for size in value
+        )
+        _check_magnitudes(sizes)
+        return sizes
+    number = _parse_number(value)
+    _check_magnitudes([number])
+    return number
+
+
+def parse_limit(key: str, value: Any) -> int | bool:
+    """Parse the value of the limit called `key`: a boolean, a count or a number of bytes."""
+    if key.startswith("allow_"):
+        return _parse_boolean(value)
+    if key == "max_collectives":
+        return _parse_count(value)
+    return parse_size(value)
+
+
+def _parse_dimension(value: Any) -> int | None:
+    word = str(value).strip().lower()
+    if word in _DYNAMIC_SIZE_WORDS:
+        return None
+    if not _COUNT.fullmatch(word):
+        raise InputError(
+            f"{word!r} is not a size: write whole numbers, as in 8,128; null keeps a size dynamic"
+        )
+    return int(word)
+
+
+def _parse_boolean(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in _BOOLEANS:
+        raise InputError(f"{value!r} is neither true nor false")
+    return _BOOLEANS[word]
+
+
+def _parse_count(value: Any) -> int:
+    if not _COUNT.fullmatch(str(value)):
+        raise InputError(f"{value!r} is not a count: write a whole number, 0 or more")
+    return int(value)
+
+
+def _parse_number(value: Any) -> float:
+    if not _NUMBER.fullmatch(str(value)):
+        raise InputError(
+            f"{value!r} is not a number: write a count, a shape in brackets, "
+            "or {then: 1, else: 9}"
+        )
+    return float(value) if "." in str(value) else int(value)
+
+
+def _check_magnitudes(numbers: Sequence[float | None]) -> None:
+    if any(abs(number) > bounds.MAX_ASSUMED for number in numbers if number is not None):
+        raise InputError(f"a number here may be at most {bounds.MAX_ASSUMED:,}")
