@@ -1,4 +1,4 @@
-"""Output appears whole or not at all, and nothing else is ever replaced."""
+"""Output appears complete or not at all, and nothing else is ever replaced."""
 
 import contextlib
 import errno
@@ -167,7 +167,10 @@ def test_write_atomically(tmp_path):
 
 
 def test_a_killed_write_of_a_file_is_cleaned_up_by_the_next(tmp_path):
-    killed = "import os, sys, pathlib, dtx.files as f; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)"
+    killed = (
+        "import os, sys, pathlib, dtx.files as f; "
+        "pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)"
+    )
     subprocess.run(
         [sys.executable, "-c", f"{killed}; f.write_atomically(pathlib.Path('plan.json'), 'a')"],
         cwd=tmp_path,

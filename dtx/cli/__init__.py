@@ -49,9 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _run(words: list[str], debug: bool) -> int:
     """Run a command, print any error that it raises, and return the exit status."""
-    from dtx.cli import console
+    from dtx.cli import completion, console
     from dtx.cli.app import app
 
+    completion.drop_bash_equals_sign()
     try:
         return int(app(words, prog_name="dtx", standalone_mode=False) or 0)
     except SystemExit as stop:

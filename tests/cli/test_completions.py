@@ -27,13 +27,17 @@ STARTUP_FILES = {"bash": ".bashrc", "zsh": ".zshrc", "fish": ".config/fish/confi
 USERS_LINES = "# my own settings\nalias ll='ls -l'\n"
 
 # zsh completes only in its line editor, so this types into a second zsh on a pseudo-terminal. A
-# wrapper around `compadd` records the candidates that match.
+# wrapper around `compadd` records the candidates that match. The first Tab in a session only loads
+# Typer's script.
 ZSH_DRIVER = r"""
 zmodload zsh/zpty
 zpty shell zsh -i
 zpty -w shell 'source ~/record.zsh; print RE""ADY'
 zpty -r shell screen '*READY*'
-zpty -w -n shell "$1"$'\t'
+zpty -w -n shell $'dtx --none\t'
+zpty -r shell screen '*FINISHED*'
+: > ~/candidates
+zpty -w -n shell $'\C-u'"$1"$'\t'
 zpty -r shell screen '*FINISHED*'
 zpty -d shell
 cat ~/candidates

@@ -69,8 +69,8 @@ def test_a_baseline_guards_places_and_names_their_line(model, tmp_path, capsys):
     status, printed, _ = dtx(capsys, *check, *moved, "--micro-batches", 2)
     assert status == 1 and "micro-batches were 1, and are 2" in printed
     assert (
-        "spec.yaml:2: error: layout: weight w0 was [null, null] at stage=0, and is [null, null] at stage=1"
-        in printed
+        "spec.yaml:2: error: layout: weight w0 was [null, null] at stage=0, "
+        "and is [null, null] at stage=1" in printed
     )
     assert "spec.yaml:2 places it" in dtx(capsys, "explain", model, "w0", "--stages", 2, *moved)[1]
 

@@ -1,4 +1,4 @@
-"""What a model server needs. The server cannot be installed here, so its own way of loading is used: the C API."""
+"""What a model server needs. The tests load as TF Serving does, through TensorFlow's C API."""
 
 import ctypes
 import shlex
@@ -34,7 +34,7 @@ class Port(ctypes.Structure):
 
 
 def through_the_c_api(out, config, x):
-    """Load OUT with TF_LoadSessionFromSavedModel and call it. Raises RuntimeError with TensorFlow's message."""
+    """Load OUT with TF_LoadSessionFromSavedModel and call it. A failure is a RuntimeError."""
     library = ctypes.CDLL(str(c_library()))
 
     def c(name, *operands, result=ctypes.c_void_p):

@@ -103,6 +103,21 @@ def test_other_spellings_mean_the_same(data, tmp_path):
     assert meaning(read_spec(path)) == meaning(parse_spec(FULL, "clean"))
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("byte_order_mark", ["", "\ufeff", "\ufeff\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_every_encoding_gives_the_same_entries_lines_and_faults(
+    encoding, byte_order_mark, line_end, tmp_path
+):
+    text = FULL + "ouputs:  # 模型 🙂\n"
+    path = tmp_path / "s.yaml"
+    path.write_bytes((byte_order_mark + text.replace("\n", line_end)).encode(encoding))
+    spec = read_spec(path)
+    expected = parse_spec(text, str(path))
+    assert spec == expected and spec.quotes == expected.quotes
+    assert spec.faults[0].startswith(f"{path}:21: unknown section")
+
+
 def test_a_mapping_means_the_same_and_may_hold_objects():
     written = yaml.safe_load(FULL) | {
         "mesh": Mesh.parse("data=2,model=4"),
@@ -129,8 +144,10 @@ def test_anchors_and_merge_keys():
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_entries_are_quoted_as_written(newline):
     text = (
-        "\ufeffmesh: {x: 2, stage: 2}\nstages:\n\taxis: stage\n\n# private\ninputs:\n  a: &rows [x, null]  # why  \n"
-        "  b:\n  - x\n  - null\n  # private\n  c: [\n    x\n  ]\n  d: *rows\noutputs: {e: [x], f: [\n  x]}\n"
+        "\ufeffmesh: {x: 2, stage: 2}\nstages:\n\taxis: stage\n\n# private\n"
+        "inputs:\n  a: &rows [x, null]  # why  \n"
+        "  b:\n  - x\n  - null\n  # private\n  c: [\n    x\n  ]\n  d: *rows\n"
+        "outputs: {e: [x], f: [\n  x]}\n"
     )
     assert parse_spec(text.replace("\n", newline), "s.yaml").quotes == {
         2: "stages:\n    axis: stage",
@@ -142,7 +159,7 @@ def test_entries_are_quoted_as_written(newline):
     }
 
 
-def test_a_long_line_is_quoted_once_and_cut_short():
+def test_a_long_line_is_quoted_once_and_truncated():
     written = {"inputs": {f"input_{at}": ["x"] for at in range(1000)}}
     assert parse_spec(json.dumps(written), "s.json").quotes == {
         1: f"{json.dumps(written)[:400]}..."
@@ -176,7 +193,10 @@ def test_flags_override_the_file():
 
 
 def test_all_faults_are_listed_in_line_order():
-    text = "mesh: {data: 2}\nvariables:\n  a: [dta]\n  b: 3\n  a: [data]\nouputs:\nlimits:\n  max_colectives: 1\n"
+    text = (
+        "mesh: {data: 2}\nvariables:\n  a: [dta]\n  b: 3\n  a: [data]\n"
+        "ouputs:\nlimits:\n  max_colectives: 1\n"
+    )
     assert faults_of(text, shapes=["8,128"]) == (
         "the command line: '8,128' names no input: write INPUT=SIZES, as in tokens=8,128",
         "s.yaml:3: a: unknown axis 'dta': the mesh is data=2. Nearest: data.",
@@ -272,7 +292,8 @@ def test_exact_names_beat_globs():
 
 def test_a_key_that_matches_nothing_gets_the_nearest_names():
     assert matched("dense/kernal: [x]")[1] == [
-        "s.yaml:2: 'dense/kernal' matches no variable. Nearest: dense/kernel, dense_1/kernel, dense/bias."
+        "s.yaml:2: 'dense/kernal' matches no variable. "
+        "Nearest: dense/kernel, dense_1/kernel, dense/bias."
     ]
     assert matched("a: [x]", names={})[1] == [
         "s.yaml:2: 'a' matches no variable. The model has none."
