@@ -1,21 +1,29 @@
-"""Which of a signature's costs rest on which guesses."""
+"""Finds which of a signature's costs depend on guesses, so that a report can mark them as rough.
+
+A guess is a number that costs need, and that neither the graph nor the spec gives: the size of an
+input or of a data-dependent tensor, the iterations of a loop, or the side that a branch takes.
+"""
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from dtx.ir import Dim, DType, dims
+from dtx.ir import Dim, DType, Node, dims
 from dtx.ir.dims import Symbol
 from dtx.planning.cost.costs import heaviest_side
-from dtx.planning.cost.estimates import Guess
+from dtx.planning.cost.estimates import Estimate, Guess
 from dtx.planning.plan import FunctionPlan
+from dtx.sharding import CostModel
 from dtx.spec import Runs
 from dtx.spmd import Branch, Collective, Compute, Loop, Program, Sharded, Step
 
-Doubt = frozenset[Guess]
+GuessSet = frozenset[Guess]
+_NO_GUESSES: GuessSet = frozenset()
 
 
 class Cost(enum.StrEnum):
+    """The costs that a report gives for a signature. The values are the report's words for them."""
+
     MEMORY = "memory"
     WORK = "work"
     TRAFFIC = "traffic"
@@ -23,76 +31,165 @@ class Cost(enum.StrEnum):
 
 
 class Guesses:
+    """The guesses behind one signature's costs."""
+
     def __init__(self, plan: FunctionPlan) -> None:
-        self._cost_model, self._derivation = plan.cost_model, plan.estimate.derivation
-        steps = (step for step in plan.partitioned.program.walk() if isinstance(step, Branch))
-        self._branches = {
-            step.node: self._side(step) for step in steps if step.node not in self._cost_model.runs
-        }
-        self._of = plan.estimate.doubts(_of_inputs(plan), self._branches)
+        program = plan.partitioned.program
+        self._cost_model = plan.cost_model
+        self._derivation = plan.estimate.derivation
+        self._branch_guesses = _guesses_of_branches(program, plan.cost_model)
+        self._tracer = _SizeTracer(plan.estimate, _guesses_of_inputs(plan), self._branch_guesses)
         self._amounts = {value.name: amount for value, amount in self._derivation.amounts.items()}
-        self.costs: dict[Guess, set[Cost]] = defaultdict(set)  # in the order of the run
-        self.sizes: dict[Step, Doubt] = {}  # behind the bytes that a step holds, or moves at a time
-        self.runs: dict[Step, Doubt] = {}  # behind how often it runs
-        self._note(self._of_tensors(plan.partitioned.program.args), Cost.MEMORY)
-        self._follow(plan.partitioned.program, frozenset())
+        # The costs that each guess affects. The guesses are in the order in which a run meets them.
+        self.costs: dict[Guess, set[Cost]] = defaultdict(set)
+        # For each step, the guesses behind the bytes that it holds or moves each time it runs.
+        self.sizes: dict[Step, GuessSet] = {}
+        # For each step, the guesses behind how often it runs.
+        self.runs: dict[Step, GuessSet] = {}
+        self._record(self._of_tensors(program.args), Cost.MEMORY)
+        self._visit(program, _NO_GUESSES)
 
     def affect(self, cost: Cost) -> bool:
+        """Whether any guess affects this cost."""
         return any(cost in costs for costs in self.costs.values())
 
-    def _note(self, doubt: Doubt, *costs: Cost) -> None:
-        for guess in sorted(doubt, key=lambda each: each.name):
-            self.costs[guess].update(costs)
-
-    def _of_tensors(self, values: Iterable[Sharded]) -> Doubt:
-        sizes: list[Dim] = []
-        for value in (value for value in values if value.dtype != DType.resource):
-            sizes += [*value.dims, self._amounts.get(value.name, 0)]
-            sizes += [
-                run.count for need in value.ragged.values() for runs in need.runs for run in runs
-            ]
-        return frozenset().union(*map(self._of, sizes))
-
-    def _follow(self, program: Program, around: Doubt) -> None:
-        for step in program.steps:
-            sizes = self.sizes[step] = self._of_tensors((*step.inputs, *step.outputs))
-            self.runs[step] = around
-            self._note(sizes, Cost.MEMORY)
-            if isinstance(step, Collective) and self._cost_model.crossing(step.axes):
-                self._note(sizes | around, Cost.TRAFFIC)
-                self._note(around, Cost.COLLECTIVES)
-            elif isinstance(step, Compute) and step.inputs and not step.view:
-                self._note(sizes | around, Cost.WORK)
-            inner = around | self.of_regions(step) if step.regions else around
-            for region in step.regions:
-                self._follow(region, inner)
-
-    def of_regions(self, step: Step) -> Doubt:
-        """Behind the turns of a loop, or the side that a branch takes."""
+    def of_regions(self, step: Step) -> GuessSet:
+        """The guesses behind the iterations of a loop, or behind the side that a branch takes."""
         node = step.node
         if isinstance(step, Loop):
-            return self._of(self._derivation.loops[node].count.dim)
-        return frozenset(
-            [self._branches[node]]
-            if node in self._branches and node in self._derivation.branches
-            else ()
-        )
+            return self._tracer.of_size(self._derivation.loops[node].count.dim)
+        if node in self._branch_guesses and node in self._derivation.branches:
+            return frozenset([self._branch_guesses[node]])
+        return _NO_GUESSES
 
-    def _side(self, branch: Step) -> Guess:
-        node, taken = branch.node, heaviest_side(branch, self._cost_model)
-        runs = Runs(
-            tuple((node.region_name(at), int(at == taken)) for at in range(len(node.regions)))
-        )
-        return Guess("assume", node.name, runs, "runs of each side of a branch")
+    def _visit(self, program: Program, of_runs: GuessSet) -> None:
+        """`of_runs` has the guesses behind how often this Program or region runs."""
+        for step in program.steps:
+            of_sizes = self._of_tensors((*step.inputs, *step.outputs))
+            self.sizes[step] = of_sizes
+            self.runs[step] = of_runs
+            self._record(of_sizes, Cost.MEMORY)
+            if isinstance(step, Collective) and self._cost_model.crossing(step.axes):
+                self._record(of_sizes | of_runs, Cost.TRAFFIC)
+                self._record(of_runs, Cost.COLLECTIVES)
+            elif isinstance(step, Compute) and step.inputs and not step.view:
+                self._record(of_sizes | of_runs, Cost.WORK)
+            for region in step.regions:
+                self._visit(region, of_runs | self.of_regions(step))
+
+    def _record(self, guesses: GuessSet, cost: Cost) -> None:
+        for guess in sorted(guesses, key=lambda guess: guess.name):
+            self.costs[guess].add(cost)
+
+    def _of_tensors(self, values: Iterable[Sharded]) -> GuessSet:
+        sizes: list[Dim] = []
+        for value in values:
+            if value.dtype == DType.resource:
+                continue
+            sizes += value.dims
+            sizes.append(self._amounts.get(value.name, 0))
+            for need in value.ragged.values():
+                sizes += [run.count for runs in need.runs for run in runs]
+        return self._tracer.of_sizes(sizes)
 
 
-def _of_inputs(plan: FunctionPlan) -> dict[Symbol, Guess]:
-    found: dict[Symbol, Guess] = {}
+def _guesses_of_branches(program: Program, cost_model: CostModel) -> dict[Node, Guess]:
+    """Unless the spec says how often a branch takes each side, it takes the heaviest."""
+    guesses = {}
+    for step in program.walk():
+        node = step.node
+        if isinstance(step, Branch) and node not in cost_model.runs:
+            taken = heaviest_side(step, cost_model)
+            sides = tuple(
+                (node.region_name(side), 1 if side == taken else 0)
+                for side in range(len(node.regions))
+            )
+            guesses[node] = Guess("assume", node.name, Runs(sides), "runs of each side of a branch")
+    return guesses
+
+
+def _guesses_of_inputs(plan: FunctionPlan) -> dict[Symbol, Guess]:
+    """For each dynamic size without a sample in the spec, the shape of the first input with it."""
+    guesses: dict[Symbol, Guess] = {}
     for key, value in plan.function.inputs.items():
-        guess = Guess(
-            "samples", key, tuple(map(plan.cost_model.size, value.dims)), "sizes of an input"
-        )
+        shape = tuple(plan.cost_model.size(size) for size in value.dims)
         for symbol in dims.symbols(value.dims):
-            if symbol not in plan.stated:
-                found.setdefault(symbol, guess)
-    return found
+            if symbol not in plan.given_sizes:
+                guesses.setdefault(symbol, Guess("samples", key, shape, "sizes of an input"))
+    return guesses
+
+
+class _SizeTracer:
+    """Traces a symbolic size back to the guesses that its estimate depends on."""
+
+    def __init__(
+        self, estimate: Estimate, inputs: Mapping[Symbol, Guess], branches: Mapping[Node, Guess]
+    ) -> None:
+        self._estimate = estimate
+        self._derivation = estimate.derivation
+        self._size = estimate.evaluator().size
+        self._inputs = inputs
+        self._branches = branches
+        self._by_size: dict[Dim, GuessSet] = {}
+        self._by_symbol: dict[Symbol, GuessSet] = {}
+
+    def of_sizes(self, sizes: Iterable[Dim]) -> GuessSet:
+        return _NO_GUESSES.union(*map(self.of_size, sizes))
+
+    def of_size(self, size: Dim) -> GuessSet:
+        if size not in self._by_size:
+            self._by_size[size] = _NO_GUESSES.union(*map(self._of_symbol, dims.symbols([size])))
+        return self._by_size[size]
+
+    def _of_symbol(self, symbol: Symbol) -> GuessSet:
+        if symbol not in self._by_symbol:
+            self._by_symbol[symbol] = self._trace(symbol)
+        return self._by_symbol[symbol]
+
+    def _trace(self, symbol: Symbol) -> GuessSet:
+        estimate = self._estimate
+        if symbol in self._derivation.meanings:
+            return self.of_size(self._derivation.resolve(symbol.dim))
+        if symbol in estimate.trip_count_of_index:
+            return self._of_symbol(estimate.trip_count_of_index[symbol])
+        loop = estimate.loop_of_trip_count.get(symbol)
+        if loop is not None and loop not in estimate.assumed.iterations:
+            return self._of_trip_count(loop)
+        if symbol in self._derivation.choices:
+            branch, sides = self._derivation.choices[symbol]
+            of_sides = self.of_sizes(sides)
+            return of_sides | {self._branches[branch]} if branch in self._branches else of_sides
+        if estimate.is_guessed(symbol):
+            return frozenset([self._guess_of_unknown(symbol)])
+        if symbol in self._inputs:
+            return frozenset([self._inputs[symbol]])
+        return _NO_GUESSES
+
+    def _of_trip_count(self, loop: Node) -> GuessSet:
+        trips = self._derivation.loops[loop]
+        of_bound = self.of_size(trips.most or 0)
+        if trips.is_exact:
+            return of_bound
+        what = "iterations of a loop"
+        if trips.most is not None:
+            what = "iterations of a loop that may end sooner"
+        return of_bound | {Guess("assume", loop.name, self._size(trips.count.dim), what)}
+
+    def _guess_of_unknown(self, symbol: Symbol) -> Guess:
+        """The guess for a symbol that only data decides. It covers all of the symbol's tensor."""
+        tensor = self._derivation.unknowns[symbol]
+        if symbol.kind == "element":
+            known = {
+                sibling.index: number
+                for sibling, number in self._estimate.unknowns.items()
+                if sibling.anchor is symbol.anchor
+            }
+            count = self._size(dims.product(tensor.dims))
+            elements = tuple(known.get(index) for index in range(count))
+            value = elements if tensor.rank else known[0]
+            return Guess("assume", tensor.name, value, "value that decides a size")
+        extent = tuple(max(self._size(size), 0) for size in self._derivation.extent(tensor))
+        if tensor not in self._derivation.amounts:
+            return Guess("assume", tensor.name, extent, "shape that depends on data")
+        what = "items of a list" if tensor.held else "elements, of unknown rank"
+        return Guess("assume", tensor.name, extent[0], what)

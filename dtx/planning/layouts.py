@@ -1,4 +1,4 @@
-"""TODO"""
+"""The result of sharding propagation: each tensor's sharding, and the reasons for it."""
 
 from dataclasses import dataclass, field
 
@@ -8,19 +8,21 @@ from dtx.sharding import Axes, Sharding
 
 @dataclass(frozen=True)
 class Reason:
-    """A tensor is split over `axes` because `source` is, and `node` ties the two."""
+    """Why a tensor is split over `axes`: `source` is split over them, and `node` links the two."""
 
     axes: Axes
     node: Node
     source: Value
-    forward: bool
+    forward: bool  # the tensor is a result of `node`, and not an operand
 
 
 @dataclass
 class Shardings:
+    """The sharding of every tensor of a model. A tensor without an entry is replicated."""
+
     shardings: dict[Value, Sharding] = field(default_factory=dict)
     reasons: dict[Value, list[Reason]] = field(default_factory=dict)
-    had_conflicts: bool = False
+    had_conflicts: bool = False  # the tensors of some op asked for incompatible splits
 
     def of(self, value: Value) -> Sharding:
         return self.shardings.get(value) or Sharding.replicated(value.rank)

@@ -1,4 +1,4 @@
-"""The Plan: layouts, transfers and costs, and the reason for each. It reads no weights."""
+"""The Plan: a model's shardings, Programs and costs. Making one reads no weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import Model, Value, Weight
+from dtx.ir import Function, Model, Value, Weight
 from dtx.ir.editing import Users
-from dtx.planning.arranging import Arranger
 from dtx.planning.cost.costs import Costs
 from dtx.planning.cost.pipeline import Pipeline
 from dtx.planning.cost.timing import Rates
 from dtx.planning.layouts import Shardings
 from dtx.planning.partition.partitioner import Partitioned
+from dtx.planning.programs import ProgramFactory
 from dtx.planning.resolve.pins import Pinned
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec, resolve_spec
@@ -22,146 +22,182 @@ from dtx.sharding import Layout, Mesh, PerDevice, Place
 from dtx.spec import Assumption, Spec
 from dtx.spmd.instrumentation import after_program_pass
 
-_RECUTS = 6
+_MOST_STAGING_ATTEMPTS = 6
 
 
 @dataclass(frozen=True)
 class FunctionPlan(ResolvedFunction):
+    """The plan of one signature, or of the initializer."""
+
     partitioned: Partitioned
     costs: Costs
-    locked: set[
-        Value
-    ]  # what it uses of the state that calls change. Calls take turns at that, or blocks would differ.
+    # The variables and tables that it uses and that some call changes. Calls that use these run one
+    # at a time, or else devices could apply them in different orders.
+    locked: set[Value]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How a model runs on a mesh. Reports and lowering both start from it."""
+
     analysis: Analysis
     spec: Spec
-    mesh: Mesh
+    mesh: Mesh  # the real devices, without the micro-batch axis
     pins: Mapping[Value, Pinned]
     placements: Placements
     layouts: Shardings  # without the micro-batches
     signatures: list[FunctionPlan]
     initializer: FunctionPlan | None
     topology: Topology
-    unused: list[Assumption]  # they state what follows from the graph
+    unused: list[Assumption]  # the `assume` entries for what already follows from the graph
 
     @property
     def model(self) -> Model:
         return self.analysis.model
 
+    @property
+    def micro_mesh(self) -> Mesh:
+        """The mesh of the Programs, which has the micro-batches as an axis."""
+        return self.signatures[0].cost_model.mesh
+
     def layout(self, value: Value) -> Layout:
         """The layout of an input, an output or a weight's handle."""
-        layout = (
-            self.pins[value].layout
-            if value in self.pins
-            else self.layouts.of(value).layout(value.dims, self.mesh)
-        )
+        if value in self.pins:
+            return self.pins[value].layout
+        layout = self.layouts.of(value).layout(value.dims, self.mesh)
         assert layout is not None, f"propagation gave {value.name} a layout that cannot be written"
         return layout
 
-    @property
-    def micro_mesh(self) -> Mesh:
-        """The mesh of its programs, which has the micro-batches as an axis."""
-        return self.signatures[0].cost_model.mesh
-
     def place(self, weight: Weight) -> Place:
+        """The devices that hold a weight."""
         return self.signatures[0].partitioned.held[weight.handle].at
 
     def weight_bytes(self, weight: Weight) -> PerDevice:
-        handle, cost_model = weight.handle, self.signatures[0].cost_model
-        held = cost_model.within(self.place(weight)) * weight.dtype.size
-        return cost_model.folded(cost_model.elements(handle.dims, self.layouts.of(handle)) * held)
+        """Each device's bytes of one weight."""
+        cost_model = self.signatures[0].cost_model
+        elements = cost_model.elements(weight.handle.dims, self.layouts.of(weight.handle))
+        is_holder = cost_model.within(self.place(weight))
+        return cost_model.folded(np.where(is_holder, elements * weight.dtype.size, 0))
 
     def device_weight_bytes(self) -> PerDevice:
-        return sum(
-            map(self.weight_bytes, self.model.weights), np.zeros(self.mesh.devices, np.int64)
-        )
+        """Each device's bytes of all weights."""
+        total = np.zeros(self.mesh.devices, np.int64)
+        for weight in self.model.weights:
+            total += self.weight_bytes(weight)
+        return total
 
     def by_stage(self, amounts: PerDevice) -> PerDevice:
-        """The most that a device of each stage has."""
+        """For each stage, the largest amount that any of its devices has."""
         assert self.spec.stages is not None
-        return amounts[self.mesh.groups((self.spec.stages.axis,))].max(0)  # type: ignore[no-any-return]
+        largest: PerDevice = amounts[self.mesh.groups((self.spec.stages.axis,))].max(0)
+        return largest
 
     def excess(self) -> PerDevice:
-        """Bytes by which each device is over the spec's limits on weights and on memory."""
-        limits, weights = self.spec.limits, self.device_weight_bytes()
-        over = [weights - limits.max_device_weights.value] if limits.max_device_weights else []
-        for each in self.signatures if (memory := limits.max_device_memory) else ():
-            over.append(weights + each.costs.peak - (memory.value if memory else 0))
-        return np.max([weights * 0, *over], 0)  # type: ignore[no-any-return]
+        """The bytes by which each device exceeds the spec's limits on weights and on memory."""
+        limits = self.spec.limits
+        weights = self.device_weight_bytes()
+        excess: PerDevice = np.zeros_like(weights)
+        if limits.max_device_weights:
+            excess = np.maximum(excess, weights - limits.max_device_weights.value)
+        if limits.max_device_memory:
+            for signature in self.signatures:
+                memory = weights + signature.costs.peak
+                excess = np.maximum(excess, memory - limits.max_device_memory.value)
+        return excess
 
     def most_weights(self) -> int:
-        """Bytes on the fullest device."""
+        """The bytes of weights on the device that has the most."""
         return int(self.device_weight_bytes().max())
 
     def most_memory(self, *signatures: FunctionPlan) -> int:
-        """Weights and peak activations on the fullest device, in these signatures or in any."""
+        """Weights plus peak activations on the fullest device, in these signatures or in any."""
         weights = self.device_weight_bytes()
-        return max(int((each.costs.peak + weights).max()) for each in signatures or self.signatures)
+        return max(
+            int((signature.costs.peak + weights).max())
+            for signature in signatures or self.signatures
+        )
 
     def seconds(self, rates: Rates, *signatures: FunctionPlan) -> float:
-        """For one call of each of these signatures, or of each that there is."""
-        return sum(self.pipeline(rates, each).seconds for each in signatures or self.signatures)
+        """The estimated time for one call of each of these signatures, or of each that there is."""
+        return sum(
+            self.pipeline(rates, signature).seconds for signature in signatures or self.signatures
+        )
 
     def pipeline(self, rates: Rates, signature: FunctionPlan) -> Pipeline:
+        """The estimated time of one call, and how busy each stage is during it."""
         axis = self.spec.stages.axis if self.spec.stages else None
         return Pipeline(signature.partitioned.program, signature.cost_model, rates, axis)
 
 
 def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) -> Plan:
-    """Raises SpecError with every fault of the spec. Stages are cut within its limits on memory, if they can be."""
+    """Plans a model. Raises a SpecError that lists every fault of the spec.
+
+    Pipeline stages are kept within the spec's limits on weights and memory, if that is possible.
+    """
     resolved = resolve_spec(analysis, spec)
-    arranger = Arranger(resolved)
+    factory = ProgramFactory(resolved)
     if spec.stages is None:
-        return _planned(resolved, arranger, (), topology)
-    limits = (
-        limit.value
-        for limit in (spec.limits.max_device_weights, spec.limits.max_device_memory)
-        if limit
-    )
-    room, tried = np.full(resolved.mesh[spec.stages.axis], min(limits, default=np.inf), float), []
-    for _ in range(_RECUTS):
-        tried.append(plan := _planned(resolved, arranger, room.tolist(), topology))
-        excess, weights = plan.by_stage(plan.excess()), plan.by_stage(plan.device_weight_bytes())
-        # Activations are known only once the model is cut. A stage that is over gets as much less room.
-        if not (tighter := np.where(excess > 0, weights - excess, np.inf) < room).any():
+        return _build_plan(resolved, factory, (), topology)
+
+    limits = (spec.limits.max_device_weights, spec.limits.max_device_memory)
+    tightest_limit = min((limit.value for limit in limits if limit), default=np.inf)
+    weight_budgets = np.full(resolved.mesh[spec.stages.axis], tightest_limit, float)
+    attempts = []
+    for _ in range(_MOST_STAGING_ATTEMPTS):
+        plan = _build_plan(resolved, factory, weight_budgets.tolist(), topology)
+        attempts.append(plan)
+        # A stage's activations are known only once its boundaries are. If it turns out to be over
+        # the limit, the next attempt allows it that many fewer bytes of weights.
+        excess = plan.by_stage(plan.excess())
+        weights = plan.by_stage(plan.device_weight_bytes())
+        affordable = np.where(excess > 0, weights - excess, np.inf)
+        if not (affordable < weight_budgets).any():
             break
-        room[tighter] = (weights - excess)[tighter]
-    return min(tried, key=lambda each: each.excess().max())
+        weight_budgets = np.minimum(weight_budgets, affordable)
+    return min(attempts, key=lambda attempt: attempt.excess().max())
 
 
-def _planned(
-    resolved: ResolvedSpec, arranger: Arranger, room: Sequence[float], topology: Topology
+def _build_plan(
+    resolved: ResolvedSpec,
+    factory: ProgramFactory,
+    weight_budgets: Sequence[float],
+    topology: Topology,
 ) -> Plan:
-    analysis, mesh, (functions, placements) = (
-        resolved.analysis,
-        resolved.mesh.real,
-        arranger.programs(room),
-    )
-    planned, changed = [], analysis.model.changed_by_calls if mesh.devices > 1 else set()
-    for part, partitioned in zip(resolved.functions, functions, strict=True):
-        schedule(partitioned.program, part.cost_model, topology)
-        after_program_pass("schedule", part.function.name, partitioned.program, part.cost_model)
-        measured = Costs(partitioned.program, part.estimate)
-        locked: set[Value] = set()
-        if changed and part.function in analysis.model.functions:
-            users = Users(part.function.graph)
-            locked = {handle for handle in changed if users.count(handle)}
-        planned.append(
-            FunctionPlan(**vars(part), partitioned=partitioned, costs=measured, locked=locked)
+    model = resolved.analysis.model
+    mesh = resolved.mesh.real
+    programs = factory.build(weight_budgets)
+    mutable_state = model.changed_by_calls if mesh.devices > 1 else set()
+    function_plans = []
+    for function, partitioned in zip(resolved.functions, programs.functions, strict=True):
+        program = partitioned.program
+        schedule(program, function.cost_model, topology)
+        after_program_pass("schedule", function.function.name, program, function.cost_model)
+        function_plans.append(
+            FunctionPlan(
+                **vars(function),
+                partitioned=partitioned,
+                costs=Costs(program, function.estimate),
+                locked=_state_to_lock(model, function.function, mutable_state),
+            )
         )
-    initializer = planned.pop() if analysis.model.initializer else None
+    initializer = function_plans.pop() if model.initializer else None
     return Plan(
-        analysis,
-        resolved.spec,
-        mesh,
-        resolved.pins,
-        placements,
-        arranger.layouts,
-        planned,
-        initializer,
-        topology,
-        resolved.unused,
+        analysis=resolved.analysis,
+        spec=resolved.spec,
+        mesh=mesh,
+        pins=resolved.pins,
+        placements=programs.placements,
+        layouts=factory.shardings,
+        signatures=function_plans,
+        initializer=initializer,
+        topology=topology,
+        unused=resolved.unused_assumptions,
     )
+
+
+def _state_to_lock(model: Model, function: Function, mutable_state: set[Value]) -> set[Value]:
+    """The mutable state that a signature uses. The initializer runs alone, and needs no lock."""
+    if not mutable_state or function not in model.functions:
+        return set()
+    users = Users(function.graph)
+    return {handle for handle in mutable_state if users.count(handle)}

@@ -30,14 +30,8 @@ def test_replicated_work_after_a_sum_runs_once_and_moves_no_more(dynamic):
     )
     assert outcome.kinds == ["AllReduce"] * 3
     assert outcome.moved == 3 * 6 * (3 * 5 * 8 * 4)
-    assert sorted(devices_running(outcome.plan, "Rsqrt")) == [
-        0,
-        0,
-        0,
-        1,
-        2,
-        3,
-    ]  # The first follows no sum.
+    # The first normalisation follows no sum, and so runs on all four devices.
+    assert sorted(devices_running(outcome.plan, "Rsqrt")) == [0, 0, 0, 1, 2, 3]
 
 
 def test_work_that_makes_a_sum_larger_is_repeated():
@@ -46,13 +40,13 @@ def test_work_that_makes_a_sum_larger_is_repeated():
     assert (outcome.moved, devices_running(outcome.plan, "Sin")) == (6 * 5 * 4, [0, 1, 2, 3])
 
 
-@pytest.mark.parametrize(("processes", "is_spread"), [(1, False), (2, False), (3, True)])
-def test_no_device_carries_a_group_that_spans_processes(processes, is_spread):
+@pytest.mark.parametrize(("processes", "is_balanced"), [(1, False), (2, False), (3, True)])
+def test_no_device_carries_a_group_that_spans_processes(processes, is_balanced):
     bench = Bench(tf.matmul, [F(301, 6), F(6, 149)], dynamic=(301,), topology=Topology(processes))
     outcome = bench.run({"d": 2, "x": 3}, inputs={"a0": ["d", "x"], "a1": ["x", None]})
     sent = outcome.plan.signatures[0].costs.sent
     assert outcome.moved == sent.sum() == 4 * 301 * 149 * 4
-    assert (sent.max() < 1.01 * sent.mean()) == is_spread
+    assert (sent.max() < 1.01 * sent.mean()) == is_balanced
 
 
 def test_small_sums_travel_together():
@@ -64,7 +58,5 @@ def test_small_sums_travel_together():
     bench = Bench(sums, [F(8, 2), F(8), F(8, 3, 2)], topology=Topology(processes=4))
     outcome = bench.run({"x": 4}, inputs={"*": ["x", "..."]})
     assert_traffic_is_reported(outcome)
-    assert (len(outcome.kinds), len(devices_running(outcome.plan, "AddN"))) == (
-        5,
-        2,
-    )  # The last needs the mean.
+    # The last sum needs the mean, and so travels in a second batch.
+    assert (len(outcome.kinds), len(devices_running(outcome.plan, "AddN"))) == (5, 2)

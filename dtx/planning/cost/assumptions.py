@@ -1,8 +1,12 @@
-"""Finding the loops, tensors and branches that the spec's `assume` speaks of."""
+"""Resolves the spec's `assume` section, which gives numbers that only the cost estimates use.
 
-from collections.abc import Iterator
+An entry gives a loop's iterations, how often a branch takes each side, the shape of a tensor that
+depends on data, the length of a list, or the value of an integer tensor that decides a size.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from dtx.analysis.analysis import Analysis
 from dtx.analysis.derivation import Derivation
@@ -11,117 +15,163 @@ from dtx.ir import Function, Node, Value, dims
 from dtx.spec import Amount, Assumption, Runs, Spec, match
 from dtx.text import counted, shape_text
 
-Thing: TypeAlias = Node | Value
-_FORMS: dict[str, type | tuple[type, ...]] = {
-    "loop, list or integer": (int, float),
-    "tensor": tuple,
-    "branch": Runs,
-}
+Target: TypeAlias = Node | Value  # what an entry is about: a loop, a branch or a tensor
+Numbers: TypeAlias = tuple[int | None, ...]  # None leaves a number open
 
 
 @dataclass
 class Assumed:
-    iterations: dict[Node, float] = field(default_factory=dict)
-    extents: dict[Value, tuple[int | None, ...]] = field(
-        default_factory=dict
-    )  # a shape, or else an amount
-    elements: dict[Value, tuple[int | None, ...]] = field(
-        default_factory=dict
-    )  # of integers that decide sizes
+    """The entries of `assume`, by the loops, branches and tensors that they match."""
+
+    iterations: dict[Node, float] = field(default_factory=dict)  # of each loop
     runs: dict[Node, list[int]] = field(default_factory=dict)  # of each side of a branch
-    unused: list[Assumption] = field(
-        default_factory=list
-    )  # all that these match follows from the graph
+    # A tensor's shape. For a list or a tensor of unknown rank, its number of items or elements.
+    extents: dict[Value, Numbers] = field(default_factory=dict)
+    # The elements of an integer tensor that decides a size.
+    elements: dict[Value, Numbers] = field(default_factory=dict)
+    # The entries that change nothing, because all that they match follows from the graph.
+    unused: list[Assumption] = field(default_factory=list)
 
 
 def in_signature(function: str, name: str) -> str:
-    """The name that tells a node from its namesakes in other signatures."""
+    """The name that distinguishes a node from those of the same name in other signatures."""
     return f"{function}/{name}"
 
 
+def _targets_of_number(analysis: Analysis, function: Function) -> list[Target]:
+    derivation = analysis.derivations[function]
+    lists = [value for value in derivation.tensors if value in derivation.amounts]
+    scalars = [value for value in derivation.unknowns.values() if value.shape == ()]
+    # The first result of a loop has the loop's name, and the name is to mean the loop.
+    loop_names = {loop.name for loop in derivation.loops}
+    tensors = [value for value in (*lists, *scalars) if value.name not in loop_names]
+    return [*derivation.loops, *tensors]
+
+
+def _targets_of_shape(analysis: Analysis, function: Function) -> list[Target]:
+    derivation = analysis.derivations[function]
+    results = [value for node in function.graph.walk() for value in node.outputs]
+    folded = analysis.folded[function]
+    return [*results, *folded, *derivation.tensors, *derivation.unknowns.values()]
+
+
+def _targets_of_runs(analysis: Analysis, function: Function) -> list[Target]:
+    return [node for node in function.graph.walk() if node.regions and not node.is_loop]
+
+
+class _Form(NamedTuple):
+    """One form that an entry's value can have, and what an entry of that form can match."""
+
+    types: type | tuple[type, ...]
+    noun: str  # for messages
+    find_targets: Callable[[Analysis, Function], list[Target]]
+
+
+_FORMS = (
+    _Form((int, float), "loop, list or integer", _targets_of_number),
+    _Form(tuple, "tensor", _targets_of_shape),
+    _Form(Runs, "branch", _targets_of_runs),
+)
+
+
 def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[str]) -> Assumed:
-    """An entry's form says what it is for, so a glob need not tell a loop from the tensors inside it."""
-    assumed, used = Assumed(), set[Assumption]()
-    for kind, form in _FORMS.items():
-        if not (entries := [entry for entry in spec.assume if isinstance(entry.value, form)]):
+    """Matches the entries against the model. Mistakes in them are added to `faults`.
+
+    An entry matches only what its form suits, so a glob need not tell a loop from its tensors.
+    """
+    assumed = Assumed()
+    used: set[Assumption] = set()
+    for form in _FORMS:
+        entries = [entry for entry in spec.assume if isinstance(entry.value, form.types)]
+        if not entries:
             continue
-        homes = {
-            thing: each for each in analysis.derivations for thing in _things(analysis, each, form)
+        function_of = {
+            target: function
+            for function in analysis.derivations
+            for target in form.find_targets(analysis, function)
         }
         names = {
-            thing: [thing.name, in_signature(each.name, thing.name)]
-            for thing, each in homes.items()
+            target: [target.name, in_signature(function.name, target.name)]
+            for target, function in function_of.items()
         }
-        for thing, entry in match(entries, names, kind, spec, faults).items():
+        for target, entry in match(entries, names, form.noun, spec, faults).items():
+            derivation = analysis.derivations[function_of[target]]
             try:
-                used |= (
-                    {entry}
-                    if _take(assumed, analysis.derivations[homes[thing]], thing, entry.value)
-                    else set()
-                )
+                if _record(assumed, derivation, target, entry.value):
+                    used.add(entry)
             except InputError as error:
                 faults.append(f"{spec.where(entry.line)}: {error}")
     assumed.unused = [entry for entry in spec.assume if entry not in used]
     return assumed
 
 
-def _things(analysis: Analysis, function: Function, form: object) -> Iterator[Thing]:
-    derivation, nodes = analysis.derivations[function], list(function.graph.walk())
-    if form is Runs:
-        yield from (node for node in nodes if node.regions and not node.is_loop)
-    elif form is tuple:
-        yield from (value for node in nodes for value in node.outputs)
-        yield from (*analysis.folded[function], *derivation.tensors, *derivation.unknowns.values())
-    else:
-        yield from derivation.loops
-        lists = [value for value in derivation.tensors if value in derivation.amounts]
-        scalars = [value for value in derivation.unknowns.values() if value.shape == ()]
-        taken = {
-            loop.name for loop in derivation.loops
-        }  # The first result of a loop bears the loop's name.
-        yield from (value for value in (*lists, *scalars) if value.name not in taken)
-
-
-def _take(assumed: Assumed, derivation: Derivation, thing: Thing, amount: Amount) -> bool:
-    """Whether it settles anything."""
+def _record(assumed: Assumed, derivation: Derivation, target: Target, amount: Amount) -> bool:
+    """Adds one match to `assumed`. Returns False if the graph already decides the number."""
     if isinstance(amount, Runs):
-        assert isinstance(thing, Node)
-        sides, stated = list(map(thing.region_name, range(len(thing.regions)))), dict(amount.sides)
-        if not stated or stated.keys() - sides:
-            raise InputError(f"say how often {thing.name} takes its sides {', '.join(sides)}")
-        assumed.runs[thing] = [stated.get(side, 0) for side in sides]
+        assert isinstance(target, Node)
+        assumed.runs[target] = _side_counts(target, amount)
         return True
-    numbers = amount if isinstance(amount, tuple) else (round(amount),)
-    if isinstance(thing, Value) and any(
-        s.kind == "element" and v is thing for s, v in derivation.unknowns.items()
-    ):
-        if len(numbers) != (count := dims.evaluate(dims.product(thing.dims), {})):
-            raise InputError(f"{thing.name} holds {counted(count, 'integer')}: give each, or null")
-        assumed.elements[thing] = numbers
-        return True
-    if any(
-        number is not None and number < 0
-        for number in (amount if isinstance(amount, tuple) else [amount])
-    ):
-        raise InputError(
-            f"what is given for {thing.name} must not be negative; null leaves a size open"
-        )
-    if isinstance(thing, Node):
-        turns = derivation.loops[thing]
-        assert not isinstance(amount, tuple)
-        if not (turns.is_exact and dims.from_inputs([turns.most or 0])):
-            assumed.iterations[thing] = amount
-        return thing in assumed.iterations
-    if thing not in derivation.tensors or isinstance(amount, tuple) == (
-        thing in derivation.amounts
-    ):
+    if isinstance(target, Node):
+        assert not isinstance(amount, tuple)  # A shape matches only tensors.
+        return _record_iterations(assumed, derivation, target, amount)
+    return _record_tensor(assumed, derivation, target, amount)
+
+
+def _side_counts(branch: Node, runs: Runs) -> list[int]:
+    sides = [branch.region_name(side) for side in range(len(branch.regions))]
+    given = dict(runs.sides)
+    if not given or any(side not in sides for side in given):
+        raise InputError(f"say how often {branch.name} takes its sides {', '.join(sides)}")
+    return [given.get(side, 0) for side in sides]
+
+
+def _record_iterations(assumed: Assumed, derivation: Derivation, loop: Node, count: float) -> bool:
+    _check_not_negative(loop, [count])
+    trips = derivation.loops[loop]
+    if trips.is_exact and dims.from_inputs([trips.most or 0]):
         return False
-    pairs = zip(numbers, dims.static(thing.dims), strict=False)
-    if isinstance(amount, tuple) and (
-        len(amount) != thing.rank or any(None not in p and p[0] != p[1] for p in pairs)
-    ):
-        raise InputError(
-            f"the sizes given for {thing.name} do not fit its shape {shape_text(thing.static_shape)}"
-        )
-    assumed.extents[thing] = numbers
+    assumed.iterations[loop] = count
     return True
+
+
+def _record_tensor(
+    assumed: Assumed, derivation: Derivation, tensor: Value, amount: float | Numbers
+) -> bool:
+    is_shape = isinstance(amount, tuple)
+    numbers = amount if isinstance(amount, tuple) else (round(amount),)
+    elements_decide_sizes = any(
+        symbol.kind == "element" and value is tensor
+        for symbol, value in derivation.unknowns.items()
+    )
+    if elements_decide_sizes:
+        count = dims.evaluate(dims.product(tensor.dims), {})
+        if len(numbers) != count:
+            raise InputError(f"{tensor.name} holds {counted(count, 'integer')}: give each, or null")
+        assumed.elements[tensor] = numbers
+        return True
+
+    _check_not_negative(tensor, amount if isinstance(amount, tuple) else [amount])
+    # A list, or a tensor of unknown rank, takes a single number. Any other takes a shape.
+    takes_shape = tensor not in derivation.amounts
+    if tensor not in derivation.tensors or is_shape != takes_shape:
+        return False
+    if is_shape and not _fits_shape(numbers, dims.static(tensor.dims)):
+        shape = shape_text(tensor.static_shape)
+        raise InputError(f"the sizes given for {tensor.name} do not fit its shape {shape}")
+    assumed.extents[tensor] = numbers
+    return True
+
+
+def _check_not_negative(target: Target, numbers: Iterable[float | None]) -> None:
+    if any(number is not None and number < 0 for number in numbers):
+        raise InputError(
+            f"what is given for {target.name} must not be negative; null leaves a size open"
+        )
+
+
+def _fits_shape(given: Sequence[int | None], shape: Sequence[int | None]) -> bool:
+    """Whether two shapes have the same rank, and agree wherever both have a size."""
+    return len(given) == len(shape) and all(
+        one is None or other is None or one == other
+        for one, other in zip(given, shape, strict=True)
+    )

@@ -1,9 +1,9 @@
-"""What a program costs each device in one call: bytes sent, arithmetic and memory."""
+"""Counts what one call of a Program costs each device: bytes sent, arithmetic and peak memory."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dtx.errors import InputError
 from dtx.ir import HANDLES, dims
 from dtx.planning.cost.estimates import Estimate
-from dtx.planning.cost.liveness import Timeline
+from dtx.planning.cost.liveness import Peak, Timeline
 from dtx.rules import Trait, has
 from dtx.sharding import CostModel, PerDevice
 from dtx.spmd import Collective, Compute, Program, Sharded, Step
@@ -22,9 +22,11 @@ _LISTED_AT_PEAK = 10
 
 @dataclass(frozen=True)
 class Transfer:
+    """A collective, with what it moves in one call."""
+
     step: Collective
     sent: PerDevice  # bytes, over all repeats
-    repeats: int  # turns of the loops around it
+    repeats: int  # how often it runs, which follows from the loops around it
 
     @property
     def bytes(self) -> int:
@@ -32,71 +34,80 @@ class Transfer:
 
 
 class Costs:
-    """Each is counted when it is first asked for, since a search asks for few."""
+    """The costs of one call. Each is counted when it is first asked for, as a search needs few."""
 
     def __init__(self, program: Program, estimate: Estimate) -> None:
-        self._program, self._estimate = program, estimate
-
-    @cached_property
-    def _runs(self) -> list[tuple[Step, float, CostModel]]:
-        cost_models = self._estimate.across_iterations()
-        return [
-            (step, runs / len(cost_models), cost_model)
-            for cost_model in cost_models
-            for step, runs in _run(self._program, cost_model).steps
-        ]
+        self._program = program
+        self._estimate = estimate
 
     @cached_property
     def transfers(self) -> list[Transfer]:
-        sent, repeats = dict[Collective, NDArray[np.float64]](), dict[Collective, float]()
-        for step, runs, cost_model in self._runs:
+        """The collectives that move any bytes, in the order in which they run."""
+        sent: dict[Collective, NDArray[np.float64]] = {}
+        repeats: dict[Collective, float] = {}
+        for step, runs, cost_model in self._weighted_steps:
             if isinstance(step, Collective):
                 sent[step] = sent.get(step, 0) + cost_model.folded(step.sent(cost_model)) * runs
                 repeats[step] = repeats.get(step, 0) + runs
-        _refuse_overflow(sum(each.sum() for each in sent.values()))
-        moving = (
-            Transfer(step, _whole(each), math.ceil(round(repeats[step], 6)))
-            for step, each in sent.items()
-        )
-        return [transfer for transfer in moving if transfer.sent.any()]
+        _refuse_overflow(sum(amounts.sum() for amounts in sent.values()))
+        # Rounding first keeps an error of floating point from adding a repeat.
+        transfers = [
+            Transfer(step, _to_integers(amounts), math.ceil(round(repeats[step], 6)))
+            for step, amounts in sent.items()
+        ]
+        return [transfer for transfer in transfers if transfer.sent.any()]
 
     @property
     def sent(self) -> PerDevice:
-        return sum(
-            (transfer.sent for transfer in self.transfers),
-            np.zeros(self._estimate.cost_model.mesh.real.devices, np.int64),
-        )
+        """The bytes that each device sends."""
+        total = np.zeros(self._estimate.cost_model.mesh.real.devices, np.int64)
+        for transfer in self.transfers:
+            total += transfer.sent
+        return total
 
     @property
     def communication(self) -> int:
+        """The bytes that all devices send together."""
         return int(self.sent.sum())
 
     @cached_property
     def flops(self) -> PerDevice:
-        shares = (
-            flops(step, cost_model) * runs
-            for step, runs, cost_model in self._runs
-            if isinstance(step, Compute)
-        )
-        cost_model = self._estimate.cost_model
-        return _whole(cost_model.folded(reduce(np.add, shares, np.zeros(cost_model.mesh.devices))))
-
-    @cached_property
-    def _peaks(self) -> list[tuple[PerDevice, list[tuple[Sharded, int]]]]:
-        return list(map(Timeline(self._program).peak, self._estimate.at_extremes()))
+        """The arithmetic that each device does."""
+        total = np.zeros(self._estimate.cost_model.mesh.devices)
+        for step, runs, cost_model in self._weighted_steps:
+            if isinstance(step, Compute):
+                total += flops(step, cost_model) * runs
+        return _to_integers(self._estimate.cost_model.folded(total))
 
     @property
     def peak(self) -> PerDevice:
-        """Of live activations, without weights."""
-        return np.max([peak for peak, _ in self._peaks], 0)  # type: ignore[no-any-return]
+        """The most bytes of live activations that each device has. Weights are not included."""
+        highest: PerDevice = np.max([peak.bytes for peak in self._peaks], 0)
+        return highest
 
     @property
     def largest_at_peak(self) -> list[tuple[Sharded, int]]:
-        """On the fullest device."""
-        return max(self._peaks, key=lambda each: each[0].max())[1][:_LISTED_AT_PEAK]
+        """The largest tensors on the fullest device at its peak, with their bytes there."""
+        highest = max(self._peaks, key=lambda peak: peak.bytes.max())
+        return highest.tensors[:_LISTED_AT_PEAK]
+
+    @cached_property
+    def _weighted_steps(self) -> list[tuple[Step, float, CostModel]]:
+        """Each step under each cost model, with the number of its runs that this stands for."""
+        cost_models = self._estimate.cost_models_to_average
+        return [
+            (step, runs / len(cost_models), cost_model)
+            for cost_model in cost_models
+            for step, runs in _trace(self._program, cost_model).steps
+        ]
+
+    @cached_property
+    def _peaks(self) -> list[Peak]:
+        timeline = Timeline(self._program)
+        return [timeline.peak(cost_model) for cost_model in self._estimate.cost_models_for_peak()]
 
 
-def _whole(amounts: NDArray[np.float64]) -> PerDevice:
+def _to_integers(amounts: NDArray[np.float64]) -> PerDevice:
     _refuse_overflow(amounts.max(initial=0))
     return np.rint(amounts).astype(np.int64)
 
@@ -104,85 +115,107 @@ def _whole(amounts: NDArray[np.float64]) -> PerDevice:
 def _refuse_overflow(amount: float) -> None:
     if amount >= 2**63:
         raise InputError(
-            f"one call would cost {amount:.3g} bytes or operations, too many to count. State fewer turns."
+            f"one call would cost {amount:.3g} bytes or operations, too many to count. "
+            "Give fewer iterations under `assume`."
         )
 
 
+class _Trace(NamedTuple):
+    """What happens when a Program or a region runs once."""
+
+    steps: list[tuple[Step, float]]  # with how often each runs; those of regions are included
+    bytes: float  # moved between devices
+
+
+def _trace(program: Program, cost_model: CostModel) -> _Trace:
+    """A branch counts as its heaviest side, unless the spec says how often it takes each."""
+    steps: list[tuple[Step, float]] = []
+    moved = 0.0
+    for step in program.steps:
+        steps.append((step, 1))
+        if isinstance(step, Collective):
+            moved += int(step.sent(cost_model).sum())
+        if not step.regions:
+            continue
+        traces = [_trace(region, cost_model) for region in step.regions]
+        region_runs = step.runs(cost_model)
+        if not region_runs:
+            traces = [traces[_heaviest(step, traces)]]
+            region_runs = [1]
+        for trace, runs in zip(traces, region_runs, strict=True):
+            steps += [(inner, inner_runs * runs) for inner, inner_runs in trace.steps]
+            moved += trace.bytes * runs
+    return _Trace(steps, moved)
+
+
 def traffic(program: Program, cost_model: CostModel) -> int:
-    return round(_run(program, cost_model).bytes)
-
-
-class _Run(NamedTuple):
-    steps: list[tuple[Step, float]]  # with how often each runs
-    bytes: float
+    """The bytes that one call moves between devices, under a single cost model."""
+    return round(_trace(program, cost_model).bytes)
 
 
 def heaviest_side(branch: Step, cost_model: CostModel) -> int:
-    return _heaviest(branch, [_run(region, cost_model) for region in branch.regions])
+    """The index of the side that moves the most bytes. A tie goes to the one with more steps."""
+    return _heaviest(branch, [_trace(side, cost_model) for side in branch.regions])
 
 
-def _heaviest(branch: Step, runs: Sequence[_Run]) -> int:
-    return max(range(len(runs)), key=lambda at: (runs[at].bytes, len(branch.regions[at].steps)))
+def _heaviest(branch: Step, traces: Sequence[_Trace]) -> int:
+    def weight(side: int) -> tuple[float, int]:
+        return traces[side].bytes, len(branch.regions[side].steps)
+
+    return max(range(len(traces)), key=weight)
 
 
-def _run(program: Program, cost_model: CostModel) -> _Run:
-    """Unless the runs of a branch's sides are stated, the one that moves the most counts."""
-    steps, moved = list[tuple[Step, float]](), 0.0
-    for step in program.steps:
-        steps.append((step, 1))
-        moved += int(step.sent(cost_model).sum()) if isinstance(step, Collective) else 0
-        runs = [_run(region, cost_model) for region in step.regions]
-        repeats = step.runs(cost_model)
-        if runs and not repeats:
-            runs, repeats = [runs[_heaviest(step, runs)]], [1]
-        for run, count in zip(runs, repeats, strict=True):
-            steps += [(inner, times * count) for inner, times in run.steps]
-            moved += run.bytes * count
-    return _Run(steps, moved)
+class WorkShare(NamedTuple):
+    """How the arithmetic of one step, over one call, is divided among the devices."""
+
+    step: Step
+    per_device: NDArray[Any]
+    unsharded: float  # what a single device would have to do
 
 
-def shares_of_work(
-    program: Program, cost_model: CostModel
-) -> list[tuple[Step, NDArray[Any], float]]:
-    """For each step in a call, each device's arithmetic, and what one device would need for all of it."""
-    ways = {
+def shares_of_work(program: Program, cost_model: CostModel) -> list[WorkShare]:
+    """The WorkShare of each step that computes."""
+    # In a map that is split, a step's runs are those of one device only.
+    devices_sharing_map = {
         inner: cost_model.mesh.ways(step.map_axes)
         for step in program.walk()
         if step.map_axes
         for inner in step.walk()
     }
-    found: list[tuple[Step, NDArray[Any], float]] = []
-    for step, runs in _run(program, cost_model).steps:
+    shares = []
+    for step, runs in _trace(program, cost_model).steps:
         if isinstance(step, Compute):
-            sizes = (
-                [step.work.flops]
-                if step.work
-                else [dims.product(value.dims) for value in _touched(step)]
-            )
-            found.append(
-                (
-                    step,
-                    cost_model.folded(flops(step, cost_model)) * runs,
-                    max(map(cost_model.size, sizes), default=0) * runs * ways.get(step, 1),
-                )
-            )
-    return found
-
-
-def _touched(step: Compute) -> list[Sharded]:
-    """The tensors of which the largest gives an op's arithmetic, unless its rule states that."""
-    touched = step.outputs if has(step.node, Trait.PICKS) else (*step.inputs, *step.outputs)
-    return (
-        []
-        if step.view or not step.inputs
-        else [value for value in touched if value.dtype not in HANDLES]
-    )
+            per_device = cost_model.folded(flops(step, cost_model)) * runs
+            unsharded = _unsharded_flops(step, cost_model) * runs * devices_sharing_map.get(step, 1)
+            shares.append(WorkShare(step, per_device, unsharded))
+    return shares
 
 
 def flops(step: Compute, cost_model: CostModel) -> PerDevice:
+    """Each device's arithmetic for one run of a step.
+
+    Unless the op's rule gives a count, it is one operation for each element of the largest block.
+    """
     if step.work is not None:
         return step.work.shares(cost_model) * cost_model.within(step.at)
-    if not (tensors := _touched(step)):
+    tensors = _processed_tensors(step)
+    if not tensors:
         return cost_model.zeros()
-    sizes = [cost_model.elements(value.dims, value.sharding, value.ragged) for value in tensors]
-    return np.max(sizes, 0) * cost_model.within(step.at)  # type: ignore[no-any-return]
+    elements = [cost_model.elements(value.dims, value.sharding, value.ragged) for value in tensors]
+    largest: PerDevice = np.max(elements, 0)
+    return largest * cost_model.within(step.at)
+
+
+def _unsharded_flops(step: Compute, cost_model: CostModel) -> int:
+    if step.work is not None:
+        return cost_model.size(step.work.flops)
+    elements = [cost_model.size(dims.product(value.dims)) for value in _processed_tensors(step)]
+    return max(elements, default=0)
+
+
+def _processed_tensors(step: Compute) -> list[Sharded]:
+    """The tensors that a step goes through element by element. A lookup skips most of its table."""
+    if step.view or not step.inputs:
+        return []
+    tensors = step.outputs if has(step.node, Trait.PICKS) else (*step.inputs, *step.outputs)
+    return [value for value in tensors if value.dtype not in HANDLES]

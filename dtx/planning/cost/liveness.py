@@ -1,8 +1,10 @@
-"""When each tensor of a program takes memory, if a device runs its steps one at a time."""
+"""Liveness analysis: when each tensor takes memory, if a device runs its steps one at a time."""
 
 import bisect
 from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,133 +13,168 @@ from dtx.rules import Trait, has
 from dtx.sharding import CostModel, PerDevice
 from dtx.spmd import Collective, Compute, Program, Sharded, Step
 
+# For each tensor of a Program or a region, the tensor whose memory it uses: itself, or the one that
+# it is a view of. None stands for memory that is counted elsewhere.
+_Buffers: TypeAlias = dict[Sharded, Sharded | None]
+
 
 @dataclass
 class Span:
+    """The first and the last moment at which a tensor is live."""
+
     first: int
     last: int
 
 
-class Timeline:
-    """A moment for each step, those of regions included, and one each before and after them all.
+class Peak(NamedTuple):
+    """The peak memory of a Program's activations."""
 
-    A tensor is freed after its last use. Views and weights take no memory of their own, and so have no span.
+    bytes: PerDevice  # each device's own peak
+    # What is live on the fullest device at its peak, with its bytes there, the largest first.
+    tensors: list[tuple[Sharded, int]]
+
+
+class Timeline:
+    """A Program as a sequence of moments, with the Span of each tensor.
+
+    Each step is a moment, those in regions too. The start, and the end of the Program and of each
+    region, are moments without a step. A tensor is freed after its last use. Views and weights take
+    no memory of their own, and so have no span.
     """
 
     def __init__(self, program: Program) -> None:
         self.moments: list[Step | None] = [None]
         self.spans = {value: Span(0, 0) for value in program.args}
-        self._indexed = {
-            v
+        self._operands_of_sparse_access = {
+            value
             for step in program.walk()
             if has(step.node, Trait.INDEXES_VARIABLE)
-            for v in step.inputs
+            for value in step.inputs
         }
-        self._follow(program, {value: value for value in program.args})
-        self._pauses = [now for now, step in enumerate(self.moments) if _is_pause(step)]
+        self._add(program, {value: value for value in program.args})
+        self._pauses = [moment for moment, step in enumerate(self.moments) if _is_pause(step)]
 
-    def _follow(self, program: Program, owners: dict[Sharded, Sharded | None]) -> list[Sharded]:
-        """`owners` has the buffer behind each of this program's tensors. Returns the outer tensors that it uses."""
+    def _add(self, program: Program, buffers: _Buffers) -> list[Sharded]:
+        """Adds the moments of a Program or a region. Returns the outer tensors that it uses."""
         outer: list[Sharded] = []
-        starts: list[int] = []
 
-        def use(values: list[Sharded]) -> None:
+        def use_now(values: Iterable[Sharded]) -> None:
             for value in values:
-                if value not in owners:
+                if value not in buffers:
                     outer.append(value)
-                elif buffer := owners[value]:
+                elif buffer := buffers[value]:
                     self.spans[buffer].last = len(self.moments) - 1
 
+        step_moments = []
         for step in program.steps:
-            starts.append(len(self.moments))
+            moment = len(self.moments)
+            step_moments.append(moment)
             self.moments.append(step)
-            # What a loop carries is counted as its results.
-            inner = [
-                value
-                for region in step.regions
-                for value in self._follow(region, dict.fromkeys(region.args))
-            ]
+            captured = []
+            for region in step.regions:
+                # A loop's variables are counted as the loop's results.
+                captured += self._add(region, dict.fromkeys(region.args))
             for value in step.outputs:
-                is_view = (
-                    isinstance(step, Compute) and step.view and not self._copies_variable(step)
-                )
-                owners[value] = owners.get(step.inputs[0]) if is_view else value
-                if not is_view:
-                    self.spans[value] = Span(starts[-1], starts[-1])
-            use([*step.inputs, *inner, *step.outputs])
+                if self._is_view(step):
+                    buffers[value] = buffers.get(step.inputs[0])
+                else:
+                    buffers[value] = value
+                    self.spans[value] = Span(moment, moment)
+            use_now([*step.inputs, *captured, *step.outputs])
         self.moments.append(None)
-        use([value for value in (*program.results, *program.args) if value in owners])
-        for step, now in zip(program.steps, starts, strict=True):
-            buffers = (owners.get(value) for value in _overwritable(step))
-            if ending := next(
-                (each for each in buffers if each and self.spans[each].last == now), None
-            ):
-                self.spans[ending].last -= 1
+        use_now(value for value in (*program.results, *program.args) if value in buffers)
+        self._reuse_buffers(program.steps, step_moments, buffers)
         return list(dict.fromkeys(outer))
 
-    def _copies_variable(self, step: Step) -> bool:
-        return step.inputs[0].dtype == DType.resource and step.inputs[0] in self._indexed
+    def _is_view(self, step: Step) -> bool:
+        if not isinstance(step, Compute) or not step.view:
+            return False
+        # TensorFlow copies a variable on each read if some op gathers from it or scatters into it.
+        operand = step.inputs[0]
+        return not (operand.dtype == DType.resource and operand in self._operands_of_sparse_access)
 
-    def _bytes(self, value: Sharded, cost_model: CostModel) -> PerDevice:
-        """Between two transfers, a device finishes one micro-batch before it starts the next."""
-        held, span = value.local_bytes(cost_model) * cost_model.within(value.at), self.spans[value]
-        if cost_model.mesh.micro_batches == 1:
-            return held
-        if bisect.bisect_left(self._pauses, span.first) < bisect.bisect_right(
-            self._pauses, span.last
-        ):
-            return cost_model.folded(held)
-        return held.reshape(cost_model.mesh.micro_batches, -1).max(0)  # type: ignore[no-any-return]
+    def _reuse_buffers(
+        self, steps: Sequence[Step], step_moments: Sequence[int], buffers: _Buffers
+    ) -> None:
+        """Frees an operand one moment early if its last user can write the result over it."""
+        for step, moment in zip(steps, step_moments, strict=True):
+            for operand in _overwritable_operands(step):
+                buffer = buffers.get(operand)
+                if buffer is not None and self.spans[buffer].last == moment:
+                    self.spans[buffer].last -= 1
+                    break
 
-    def peak(self, cost_model: CostModel) -> tuple[PerDevice, list[tuple[Sharded, int]]]:
-        """Each device's most bytes, and the tensors that the fullest has at its fullest, the largest first."""
+    def peak(self, cost_model: CostModel) -> Peak:
         sizes = {
             value: self._bytes(value, cost_model)
             for value in self.spans
             if value.dtype != DType.resource
         }
-        changes: dict[int, list[tuple[np.ufunc, PerDevice]]] = defaultdict(list)
+        peak_bytes, peak_moment = self._sweep(sizes, cost_model.mesh.real.devices)
+        fullest_device = int(peak_bytes.argmax())
+        live = [
+            (value, int(size[fullest_device]))
+            for value, size in sizes.items()
+            if self.spans[value].first <= peak_moment <= self.spans[value].last
+        ]
+        return Peak(peak_bytes, sorted(live, key=lambda entry: -entry[1]))
+
+    def _sweep(self, sizes: Mapping[Sharded, PerDevice], devices: int) -> tuple[PerDevice, int]:
+        """Each device's most live bytes, and the first moment at which any has the most of all."""
+        allocated: dict[int, list[PerDevice]] = defaultdict(list)
+        freed: dict[int, list[PerDevice]] = defaultdict(list)
         for value, size in sizes.items():
-            changes[self.spans[value].first].append((np.add, size))
-            changes[self.spans[value].last + 1].append((np.subtract, size))
-        live, peak, highest, moment = (
-            cost_model.folded(cost_model.zeros()),
-            cost_model.folded(cost_model.zeros()),
-            0,
-            0,
-        )
-        for now in sorted(changes):
-            for change, size in changes[now]:
-                change(live, size, out=live)
-            np.maximum(peak, live, out=peak)
+            allocated[self.spans[value].first].append(size)
+            freed[self.spans[value].last + 1].append(size)
+        live = np.zeros(devices, np.int64)
+        peak_bytes = np.zeros(devices, np.int64)
+        highest = 0
+        peak_moment = 0
+        for moment in sorted(allocated.keys() | freed.keys()):
+            for size in allocated[moment]:
+                live += size
+            for size in freed[moment]:
+                live -= size
+            np.maximum(peak_bytes, live, out=peak_bytes)
             if (most := live.max()) > highest:
-                highest, moment = most, now
-        fullest = int(peak.argmax())
-        held = (
-            value for value in sizes if self.spans[value].first <= moment <= self.spans[value].last
-        )
-        return peak, sorted(
-            ((value, int(sizes[value][fullest])) for value in held), key=lambda pair: -pair[1]
-        )
+                highest = most
+                peak_moment = moment
+        return peak_bytes, peak_moment
+
+    def _bytes(self, value: Sharded, cost_model: CostModel) -> PerDevice:
+        """What a tensor takes on each real device while it is live.
+
+        Between two pauses, a device finishes one micro-batch before it starts the next. So it holds
+        all micro-batches of a tensor only if that is live across a pause.
+        """
+        block_bytes = value.local_bytes(cost_model) * cost_model.within(value.at)
+        micro_batches = cost_model.mesh.micro_batches
+        if micro_batches == 1:
+            return block_bytes
+        span = self.spans[value]
+        pauses_before = bisect.bisect_left(self._pauses, span.first)
+        pauses_until_end = bisect.bisect_right(self._pauses, span.last)
+        if pauses_before < pauses_until_end:
+            return cost_model.folded(block_bytes)
+        largest: PerDevice = block_bytes.reshape(micro_batches, -1).max(0)
+        return largest
 
 
 def _is_pause(step: Step | None) -> bool:
-    return step is None or bool(step.regions) or (isinstance(step, Collective) and bool(step.axes))
+    """Whether a device may turn to other micro-batches here: at a transfer, or a region's edge."""
+    if step is None or step.regions:
+        return True
+    return isinstance(step, Collective) and bool(step.axes)
 
 
-def _overwritable(step: Step) -> list[Sharded]:
-    """TensorFlow lets an elementwise op write over an operand of its result's size that nothing else needs."""
-    if (
-        not isinstance(step, Compute)
-        or step.view
-        or step.work is not None
-        or len(step.outputs) != 1
-    ):
+def _overwritable_operands(step: Step) -> list[Sharded]:
+    """The operands that TensorFlow may reuse for an elementwise op's result: those of its size."""
+    if not isinstance(step, Compute) or step.view or step.work is not None:
+        return []
+    if len(step.outputs) != 1 or step.outputs[0].dtype == DType.resource:
         return []
     result = step.outputs[0]
-    wanted = (result.shape, result.dtype, result.sharding.dims)
+    form = (result.shape, result.dtype, result.sharding.dims)
     return [
-        v
-        for v in step.inputs
-        if (v.shape, v.dtype, v.sharding.dims) == wanted and v.dtype != DType.resource
+        value for value in step.inputs if (value.shape, value.dtype, value.sharding.dims) == form
     ]

@@ -1,4 +1,4 @@
-"""The estimate of a call's time, and the rates behind it."""
+"""Estimates the time of a call from the rates at which devices compute and communicate."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,23 +10,22 @@ from dtx.planning.cost import costs
 from dtx.sharding import MICRO, CostModel
 from dtx.spmd import Collective, Compute, Program, Step
 
-TEXT_RATE = (
-    1e8  # elements in a second. Strings are parsed, split and hashed on a CPU, whatever the device.
-)
+# Strings are parsed, split and hashed on a CPU, whatever the device is.
+STRINGS_PER_SECOND = 1e8
 
 
 @dataclass(frozen=True)
 class Rates:
+    """The speed of the hardware, as far as the estimate of time knows it."""
+
     flops: float = 10e12  # of one device, in a second
-    bandwidth: float = 10e9  # bytes that one device sends in a second
-    latency: float = 5e-6  # seconds for each collective
+    bandwidth: float = 10e9  # the bytes that one device sends in a second
+    latency: float = 5e-6  # the seconds that each collective adds
     axis_bandwidths: Mapping[str, float] = field(default_factory=dict)  # where an axis has its own
 
     def __post_init__(self) -> None:
-        if not all(
-            1 <= rate < math.inf
-            for rate in (self.flops, self.bandwidth, *self.axis_bandwidths.values())
-        ):
+        rates = (self.flops, self.bandwidth, *self.axis_bandwidths.values())
+        if not all(1 <= rate < math.inf for rate in rates):
             raise InputError(
                 "--flops and --bandwidth must be at least 1, as in --flops 10e12 --bandwidth 10GB"
             )
@@ -34,31 +33,53 @@ class Rates:
             raise InputError("--latency must be 0 or more microseconds")
 
     def along(self, axis: str) -> float:
+        """The bandwidth along one mesh axis."""
         return self.axis_bandwidths.get(axis, self.bandwidth)
 
     def seconds(self, program: Program, cost_model: CostModel) -> float:
-        """Unless stages overlap, the time of a program is the sum of its steps', and can be priced piece by piece."""
+        """The time of a Program whose stages do not overlap.
+
+        It is a plain sum over the steps, so that the search can price each op by itself.
+        """
         return sum(self.step_seconds(step, cost_model) for step in program.steps)
 
     def step_seconds(self, step: Step, cost_model: CostModel) -> float:
         if isinstance(step, Compute):
-            is_text = any(value.dtype == DType.string for value in step.inputs)
-            return int(cost_model.folded(costs.flops(step, cost_model)).max()) / (
-                min(self.flops, TEXT_RATE) if is_text else self.flops
-            )
+            return self._compute_seconds(step, cost_model)
         if isinstance(step, Collective):
-            bandwidth = min(map(self.along, cost_model.crossing(step.axes)), default=self.bandwidth)
-            batches = len(step.at.along(MICRO, cost_model.mesh))
-            sent = float(step.sent(cost_model).sum()) / (
-                len(step.at.members(cost_model.mesh)) / batches
-            )
-            return sent and self.latency * batches + sent / bandwidth
-        pairs = zip(
-            step.regions, step.runs(cost_model) or expected_runs(step.node, cost_model), strict=True
+            return self._transfer_seconds(step, cost_model)
+        return sum(
+            runs * self.seconds(region, cost_model)
+            for region, runs in zip(step.regions, region_runs(step, cost_model), strict=True)
         )
-        return sum(runs * self.seconds(region, cost_model) for region, runs in pairs)
+
+    def _compute_seconds(self, step: Compute, cost_model: CostModel) -> float:
+        """The time of the device that has the most to do."""
+        most_flops = int(cost_model.folded(costs.flops(step, cost_model)).max())
+        takes_strings = any(value.dtype == DType.string for value in step.inputs)
+        rate = min(self.flops, STRINGS_PER_SECOND) if takes_strings else self.flops
+        return most_flops / rate
+
+    def _transfer_seconds(self, step: Collective, cost_model: CostModel) -> float:
+        """The time of the average device, at the bandwidth of the slowest axis that is crossed."""
+        mesh = cost_model.mesh
+        micro_batches = len(step.at.along(MICRO, mesh))
+        real_devices = len(step.at.members(mesh)) / micro_batches
+        sent_per_device = float(step.sent(cost_model).sum()) / real_devices
+        if not sent_per_device:
+            return 0.0
+        bandwidth = min(map(self.along, cost_model.crossing(step.axes)), default=self.bandwidth)
+        return self.latency * micro_batches + sent_per_device / bandwidth
 
 
 def expected_runs(node: Node, cost_model: CostModel) -> Sequence[float]:
-    """Of each of a node's regions. Unless stated, branches are equally likely, so that a search minds them all."""
+    """How often each region of a loop or a branch runs, each time that the node does.
+
+    Unless the spec says otherwise, a branch's sides are equally likely, so a search minds them all.
+    """
     return cost_model.runs.get(node) or [1 / len(node.regions)] * len(node.regions)
+
+
+def region_runs(step: Step, cost_model: CostModel) -> Sequence[float]:
+    """Like `expected_runs`, but for one device, which runs only its share of a sharded map."""
+    return step.runs(cost_model) or expected_runs(step.node, cost_model)

@@ -1,278 +1,344 @@
-"""Expanding one op: choosing how to split its labels, and adding the steps for that choice."""
+"""Partitions a single op that has a rule: chooses an assignment, and adds the steps for it.
+
+An assignment says over which mesh axes each label of the op's rule is split. For a MatMul with the
+labels `mk,kn->mn`, splitting `m` is data parallelism, and splitting `k` leaves a pending sum.
+"""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dtx.ir import DType, Node
+from dtx.planning.partition.fallback import is_split_across_devices
 from dtx.planning.partition.policies import linear_operands, passing_assignment
 from dtx.planning.partition.reductions import natural_assignment
 from dtx.rules import Trait, declare, has
 from dtx.rules.binding import Trust, bind
 from dtx.rules.expansion import Expansion
-from dtx.rules.factors import Factors
+from dtx.rules.factors import DimFactors, Factors
 from dtx.rules.inference.locality import note_localities
 from dtx.sharding import MICRO, Sharding, axes_of
 from dtx.sharding.tensor_sharding import without_micro_batches
-from dtx.spmd import Assignment, Builder, Program, Sharded, held_as, narrowed
+from dtx.spmd import Assignment, Builder, Label, Program, Sharded, held_as, narrowed
 
 
 @dataclass
 class Site:
-    """An op with its operands as they are held, and the layouts asked of its results."""
+    """An op that is to be partitioned, with all that bears on how."""
 
     node: Node
     factors: Factors
-    operands: dict[int, Sharded]
-    asked: Sequence[Sharding] = ()
-    views: dict[int, Sharding] = field(
-        default_factory=dict
-    )  # a pending operand counts as what it will become
-    open_results: bool = False  # the results may yet gain cuts
-    shrinkage: float = 1  # of a pending result, before it has to be finished
-    barred: Collection[
-        str
-    ] = ()  # it runs at one index of these axes, and so cannot be split over them
+    operands: dict[int, Sharded]  # by position, as the devices hold them
+    # The shardings that propagation gave the results. Without them, any will do.
+    result_shardings: Sequence[Sharding] = ()
+    # What each operand counts as when choosing: by default its own sharding. For one with a
+    # pending reduction, a caller can give the sharding that it will have once that is finished.
+    operand_shardings: dict[int, Sharding] = field(default_factory=dict)
+    results_may_gain_splits: bool = False  # propagation is still running
+    shrinkage: float = 1  # see `Usage.shrinkage`
+    forbidden_axes: Collection[str] = ()  # the op is placed at one index of each of these
 
     def __post_init__(self) -> None:
-        self.views = {
-            at: value.sharding.reduced for at, value in self.operands.items()
-        } | self.views
+        own = {position: operand.sharding.reduced for position, operand in self.operands.items()}
+        self.operand_shardings = own | self.operand_shardings
+
+    @property
+    def resources(self) -> dict[int, Sharded]:
+        """The operands that are handles of variables or tables, by position."""
+        return {
+            position: operand
+            for position, operand in self.operands.items()
+            if operand.dtype == DType.resource
+        }
 
 
 @dataclass(frozen=True)
 class Option:
-    """One way to run an op whose tensors disagree."""
+    """One way to run an op whose tensors' shardings conflict, as `dtx explain` lists it."""
 
     operands: tuple[Sharding | None, ...]
-    bytes: int
+    bytes: int  # moved between devices
     chosen: bool
 
 
-def without(assignment: Assignment, axes: Collection[str]) -> Assignment:
-    """Each label's cuts before the first that uses one of these axes."""
+def without_axes(assignment: Assignment, axes: Collection[str]) -> Assignment:
+    """Keeps only those splits of each label that come before the first over one of the axes."""
     if not axes:
         return assignment
-    pairs = (
-        (label, itertools.takewhile(lambda c: {*c.axes}.isdisjoint(axes), splits))
-        for label, splits in assignment.items()
-    )
-    return {label: kept for label, splits in pairs if (kept := tuple(splits))}
+    banned = set(axes)
+    shortened: Assignment = {}
+    for label, splits in assignment.items():
+        kept = tuple(itertools.takewhile(lambda split: banned.isdisjoint(split.axes), splits))
+        if kept:
+            shortened[label] = kept
+    return shortened
+
+
+def _without_labels(assignment: Assignment, labels: Collection[Label]) -> Assignment:
+    return {label: splits for label, splits in assignment.items() if label not in labels}
+
+
+def _labels_of(dim_factors: Sequence[DimFactors] | None) -> list[Label]:
+    """The labels of all of a tensor's dimensions."""
+    return [label for factors in dim_factors or () for label in factors.labels]
 
 
 class Expander:
+    """Adds the steps for ops to a Builder, and records the alternatives that it has weighed."""
+
     def __init__(self, builder: Builder) -> None:
-        self.builder, self.mesh = builder, builder.mesh
+        self._builder = builder
+        self._mesh = builder.mesh
         self.options: dict[Node, list[Option]] = {}
 
     def expand(self, site: Site) -> Sequence[Sharded]:
-        passing = self._passing(site)
-        return (
-            passing.default()
-            if passing
-            else self.run(site, self._joined_if_leaner(site, self.choose(site)))
-        )
+        """Adds the steps for an op under its best assignment, and returns its results."""
+        if expansion := self._pass_pending_reduction(site):
+            return expansion.default()
+        assignment = self.choose(site)
+        if self._should_join_micro_batches(site, assignment):
+            joined = {label: without_micro_batches(splits) for label, splits in assignment.items()}
+            assignment = {label: splits for label, splits in joined.items() if splits}
+        return self.run(site, assignment)
 
     def choose(self, site: Site) -> Assignment:
-        """The split of the labels that moves the fewest bytes. Among equals, the one that divides the work most."""
+        """The assignment that moves the fewest bytes. In a tie, the one with the most blocks."""
         if has(site.node, Trait.REDUCES):
             natural = natural_assignment(
-                site.factors, site.operands, site.views, site.asked, self.builder.cost_model
+                site.factors,
+                site.operands,
+                site.operand_shardings,
+                site.result_shardings,
+                self._builder.cost_model,
             )
-            return without(natural, site.barred)
-        allowed = (without(each, site.barred) for each in self._candidates(site))
-        candidates = list({tuple(sorted(each.items(), key=str)): each for each in allowed}.values())
+            return without_axes(natural, site.forbidden_axes)
+
+        distinct = {}
+        for candidate in self._candidates(site):
+            allowed = without_axes(candidate, site.forbidden_axes)
+            distinct[tuple(sorted(allowed.items(), key=str))] = allowed
+        candidates = list(distinct.values())
         if len(candidates) == 1:
             return candidates[0]
-        prices = [self.price(site, candidate) for candidate in candidates]
-        shares = [
-            self.mesh.ways(a for splits in candidate.values() for a in axes_of(splits))
-            for candidate in candidates
-        ]
-        best = min(range(len(candidates)), key=lambda at: (prices[at], -shares[at]))
+
+        prices = [self._bytes_moved(site, candidate) for candidate in candidates]
+        blocks = [self._count_blocks(candidate) for candidate in candidates]
+        best = min(range(len(candidates)), key=lambda index: (prices[index], -blocks[index]))
         self.options[site.node] = [
-            Option(tuple(self._operand_shardings(site, candidate)), price, at == best)
-            for at, (candidate, price) in enumerate(zip(candidates, prices, strict=True))
+            Option(tuple(self._needed_shardings(site, candidate)), prices[index], index == best)
+            for index, candidate in enumerate(candidates)
         ]
         return candidates[best]
 
-    def price(self, site: Site, assignment: Assignment) -> int:
-        """Bytes moved to run the op so, and to deliver its results."""
-        with self.builder.region() as trial:
-            results, start = self.run(site, assignment), len(trial.steps)
-            for at, result in enumerate(results):
-                asked = site.asked[at] if site.asked else result.sharding.reduced
-                asked = (
-                    narrowed(asked, result.sharding, result.dims) if site.open_results else asked
-                )
-                trial.results.append(self.builder.relayout(result, asked))
-        later = Program(
-            steps=trial.steps[start:] if any(result.sharding.pending for result in results) else []
-        )
-        trial.remove_dead_steps(set())
-        return self.builder.traffic(trial) - round(
-            (1 - site.shrinkage) * self.builder.traffic(later)
-        )
-
     def run(self, site: Site, assignment: Assignment) -> Sequence[Sharded]:
-        """Relayout the operands as the assignment asks, and run the op. The results keep their natural layouts."""
-        shardings = self._operand_shardings(site, assignment)
-        given = {
-            at: self.builder.relayout(site.operands[at], t)
-            for at, t in enumerate(shardings)
-            if t is not None
-        }
+        """Adds the relayouts of the operands that an assignment needs, and then the op's steps.
+
+        The results stay in the shardings in which the op leaves them.
+        """
+        operands = self._relayout_operands(site, assignment)
         rule = site.factors.rule
         if rule.copies:
-            return [given[0]]
-        expansion = self._expansion(site, assignment, given)
+            return [operands[0]]
+        expansion = self._expansion(site, assignment, operands)
         expansion.realign(site.factors.misaligned)
-        hooked = (*rule.special, *rule.routed)
-        if rule.expand is None or (hooked and assignment.keys().isdisjoint(hooked)):
+        # A rule that names labels for its `expand` hook needs the hook only if one is split.
+        hook_labels = (*rule.special, *rule.routed)
+        if rule.expand is None or (hook_labels and assignment.keys().isdisjoint(hook_labels)):
             return expansion.default()
         results = rule.expand(expansion)
         return [results] if isinstance(results, Sharded) else results
 
     def gathers(self, site: Site) -> bool:
-        """Whether the op can follow none of the splits of its operands or results, so that it runs whole on them."""
-        factors = site.factors
-        read = [at for at, uses in enumerate(factors.operands) if uses is not None]
-        if factors.rule.view or not any(
-            {*site.operands[at].sharding.axes} - {MICRO} for at in read
-        ):
+        """Whether the op has a split operand, yet can follow no split, and so runs replicated."""
+        if site.factors.rule.view:
             return False
-        return not any(self._candidates(site))
+        reads_split_operand = any(
+            is_split_across_devices(site.operands[position])
+            for position, dim_factors in enumerate(site.factors.operands)
+            if dim_factors is not None
+        )
+        return reads_split_operand and not any(self._candidates(site))
 
     def fits_variables(self, site: Site) -> bool:
         """Whether the op can work on its variables as they are split."""
-        shardings = self._operand_shardings(site, without(self._locked(site)[0], site.barred))
+        assignment = without_axes(self._assignment_of_variables(site), site.forbidden_axes)
+        needed = self._needed_shardings(site, assignment)
         return all(
-            shardings[at] == value.sharding
-            for at, value in site.operands.items()
-            if value.dtype == DType.resource
+            needed[position] == handle.sharding for position, handle in site.resources.items()
         )
 
-    def _joined_if_leaner(self, site: Site, assignment: Assignment) -> Assignment:
-        """A sum over micro-batches, as a weight's gradient is, runs once on all if its parts outweigh its operands."""
-        if MICRO not in self.mesh:
-            return assignment
-        cost_model, shardings = (
-            self.builder.cost_model,
-            site.factors.result_shardings(site.node, assignment, self.mesh, None),
-        )
-        parts = [
-            held_as(v, t)
-            for v, t in zip(site.node.outputs, shardings, strict=True)
-            if MICRO in t.pending
+    def _assignment_of_variables(self, site: Site) -> Assignment:
+        """The splits that the op must use, because a variable cannot change its sharding."""
+        factors = site.factors
+        proposals = [
+            factors.read(factors.operands[position] or [], handle.sharding, self._mesh)
+            for position, handle in site.resources.items()
         ]
-        split = [value for value in site.operands.values() if MICRO in value.sharding.axes]
-        if sum(each.local_bytes(cost_model).sum() for each in parts) <= sum(
-            each.local_bytes(cost_model).sum() for each in split
-        ):
-            return assignment
-        return {
-            label: kept
-            for label, splits in assignment.items()
-            if (kept := without_micro_batches(splits))
-        }
+        assignment, _ = factors.merge(proposals, self._mesh)
+        return assignment
 
-    def _operand_shardings(self, site: Site, assignment: Assignment) -> list[Sharding | None]:
-        return site.factors.operand_shardings(site.node, assignment, self.mesh)
+    def _candidates(self, site: Site) -> Iterator[Assignment]:
+        """The assignments that are worth pricing. Some may be equal.
+
+        Each tensor proposes the assignment that suits its own sharding. Merging proposals favours
+        the earlier ones, so different orders give different candidates.
+        """
+        factors = site.factors
+        required = self._assignment_of_variables(site)
+        # The variables also decide that their other labels stay unsplit.
+        variable_labels = {
+            label for position in site.resources for label in _labels_of(factors.operands[position])
+        }
+        tensors = [
+            (dim_factors, site.operand_shardings[position])
+            for position, dim_factors in enumerate(factors.operands)
+            if dim_factors
+        ]
+        tensors += zip(factors.results, site.result_shardings, strict=False)
+        proposals = [
+            _without_labels(factors.read(dim_factors, sharding, self._mesh), variable_labels)
+            for dim_factors, sharding in tensors
+        ]
+
+        def merge(ordered: Sequence[Assignment], routing: bool = False) -> Assignment:
+            return factors.merge([required, *ordered], self._mesh, routing)[0]
+
+        merged, has_conflict = factors.merge([required, *proposals], self._mesh)
+        yield merged
+        if site.results_may_gain_splits and not has_conflict:
+            return
+        if has_conflict:
+            if factors.rule.routed:
+                yield merge(proposals, routing=True)
+            for favoured in proposals:
+                if favoured:
+                    yield merge([favoured, *proposals])
+                    yield merge([favoured, *reversed(proposals)])
+
+        # Splitting a reduced or special label takes communication. If not all tensors ask for the
+        # same split of one, leaving these labels unsplit may be cheaper.
+        costly_labels = {*factors.rule.reduce, *factors.rule.special} - variable_labels
+        is_disputed = any(
+            label in costly_labels and proposal.get(label, ()) != merged.get(label, ())
+            for (dim_factors, _), proposal in zip(tensors, proposals, strict=True)
+            for label in _labels_of(dim_factors)
+        )
+        if is_disputed:
+            yield merge([_without_labels(proposal, costly_labels) for proposal in proposals])
+
+    def _bytes_moved(self, site: Site, assignment: Assignment) -> int:
+        """The traffic of running the op under an assignment and delivering its results.
+
+        It is measured on a trial expansion, which is thrown away.
+        """
+        builder = self._builder
+        with builder.region() as trial:
+            results = self.run(site, assignment)
+            delivery_start = len(trial.steps)
+            for position, result in enumerate(results):
+                wanted = _wanted_sharding(site, position, result)
+                trial.results.append(builder.relayout(result, wanted))
+        # A pending result may shrink before its reduction is finished, and then less of it moves.
+        is_pending = any(result.sharding.pending for result in results)
+        deferrable = Program(steps=trial.steps[delivery_start:] if is_pending else [])
+        trial.remove_dead_steps(set())
+        return builder.traffic(trial) - round((1 - site.shrinkage) * builder.traffic(deferrable))
+
+    def _count_blocks(self, assignment: Assignment) -> int:
+        """Into how many pieces of work an assignment divides the op."""
+        return self._mesh.ways(axis for splits in assignment.values() for axis in axes_of(splits))
+
+    def _should_join_micro_batches(self, site: Site, assignment: Assignment) -> bool:
+        """Whether an op that sums over micro-batches should instead run once, on the full batch.
+
+        That saves memory if the partial results outweigh the operands, as a weight's gradient may.
+        """
+        if MICRO not in self._mesh:
+            return False
+        shardings = site.factors.result_shardings(site.node, assignment, self._mesh, None)
+        partial_results = [
+            held_as(value, sharding)
+            for value, sharding in zip(site.node.outputs, shardings, strict=True)
+            if MICRO in sharding.pending
+        ]
+        operands = [value for value in site.operands.values() if MICRO in value.sharding.axes]
+        return self._total_bytes(partial_results) > self._total_bytes(operands)
+
+    def _total_bytes(self, values: Sequence[Sharded]) -> int:
+        return sum(int(value.local_bytes(self._builder.cost_model).sum()) for value in values)
+
+    def _pass_pending_reduction(self, site: Site) -> Expansion | None:
+        """The expansion in which the operands' pending reduction stays pending, if there is one."""
+        has_pending = any(operand.sharding.pending for operand in site.operands.values())
+        if site.forbidden_axes or not has_pending:
+            return None
+        positions = linear_operands(site.node, site.factors, self._builder.cost_model)
+        linear = {position: site.operands[position].sharding for position in positions}
+        assignment = passing_assignment(site.node, site.factors, linear, self._mesh)
+        if assignment is None:
+            return None
+        operands = self._relayout_operands(site, assignment, unchanged=positions)
+        return self._expansion(site, assignment, operands, passing=linear[positions[0]])
+
+    def _needed_shardings(self, site: Site, assignment: Assignment) -> list[Sharding | None]:
+        return site.factors.operand_shardings(site.node, assignment, self._mesh)
+
+    def _relayout_operands(
+        self, site: Site, assignment: Assignment, unchanged: Collection[int] = ()
+    ) -> dict[int, Sharded]:
+        """The operands that the op reads, by position, sharded as an assignment needs."""
+        operands = {}
+        for position, sharding in enumerate(self._needed_shardings(site, assignment)):
+            if sharding is None:
+                continue
+            operand = site.operands[position]
+            if position not in unchanged:
+                operand = self._builder.relayout(operand, sharding)
+            operands[position] = operand
+        return operands
 
     def _expansion(
         self,
         site: Site,
         assignment: Assignment,
-        given: dict[int, Sharded],
+        operands: dict[int, Sharded],
         passing: Sharding | None = None,
     ) -> Expansion:
-        node, factors, rule = site.node, site.factors, site.factors.rule
-        natural = factors.result_shardings(node, assignment, self.mesh, passing)
-        manner = (rule.fails_on_empty, rule.view, factors.work(assignment, self.mesh))
-        return Expansion(
-            self.builder,
-            node,
-            assignment,
-            factors.sizes,
-            given,
-            natural,
-            self._expand_part,
-            *manner,
-        )
-
-    def _locked(self, site: Site) -> tuple[Assignment, set[object]]:
-        """A variable cannot be relaid, so its splits are given, and so is that its other labels stay whole."""
+        """`passing` is the sharding of an operand whose pending reduction passes through the op."""
         factors = site.factors
-        held = [
-            (factors.operands[at] or [], v)
-            for at, v in site.operands.items()
-            if v.dtype == DType.resource
-        ]
-        given = factors.merge(
-            (factors.read(uses, value.sharding, self.mesh) for uses, value in held), self.mesh
-        )[0]
-        return given, {label for uses, _ in held for use in uses for label in use.labels}
-
-    def _candidates(self, site: Site) -> Iterator[Assignment]:
-        factors, mesh = site.factors, self.mesh
-        given, locked = self._locked(site)
-        tensors = [(uses, site.views[at]) for at, uses in enumerate(factors.operands) if uses]
-        tensors += zip(factors.results, site.asked, strict=False)
-        wishes = [factors.read(uses, sharding, mesh) for uses, sharding in tensors]
-        wishes = [
-            {label: splits for label, splits in wish.items() if label not in locked}
-            for wish in wishes
-        ]
-        merged, conflict = factors.merge([given, *wishes], mesh)
-        yield merged
-        costly = {*factors.rule.reduce, *factors.rule.special} - locked
-        unshared = any(
-            label in costly and wish.get(label, ()) != merged.get(label, ())
-            for (uses, _), wish in zip(tensors, wishes, strict=True)
-            for use in uses
-            for label in use.labels
+        return Expansion(
+            builder=self._builder,
+            node=site.node,
+            assignment=assignment,
+            sizes=factors.sizes,
+            given=operands,
+            natural=factors.result_shardings(site.node, assignment, self._mesh, passing),
+            partition=self._expand_decomposed_op,
+            fails_on_empty=factors.rule.fails_on_empty,
+            view=factors.rule.view,
+            work=factors.work(assignment, self._mesh),
         )
-        if site.open_results and not conflict:
-            return
-        if conflict and factors.rule.routed:
-            yield factors.merge([given, *wishes], mesh, routing=True)[0]
-        if conflict:
-            for lead in filter(None, wishes):
-                yield factors.merge([given, lead, *wishes], mesh)[0]
-                yield factors.merge([given, lead, *reversed(wishes)], mesh)[0]
-        if unshared:
-            free = [
-                {label: splits for label, splits in wish.items() if label not in costly}
-                for wish in wishes
-            ]
-            yield factors.merge([given, *free], mesh)[0]
 
-    def _passing(self, site: Site) -> Expansion | None:
-        if site.barred or not any(value.sharding.pending for value in site.operands.values()):
-            return None
-        linear = {
-            at: site.operands[at].sharding
-            for at in linear_operands(site.node, site.factors, self.builder.cost_model)
-        }
-        if (assignment := passing_assignment(site.node, site.factors, linear, self.mesh)) is None:
-            return None
-        given = {
-            at: site.operands[at]
-            if at in linear
-            else self.builder.relayout(site.operands[at], sharding)
-            for at, sharding in enumerate(self._operand_shardings(site, assignment))
-            if sharding is not None
-        }
-        return self._expansion(site, assignment, given, next(iter(linear.values())))
-
-    def _expand_part(self, node: Node) -> Sequence[Sharded]:
-        """Expand one of the ops into which a rule decomposes its own."""
+    def _expand_decomposed_op(self, node: Node) -> Sequence[Sharded]:
+        """Partitions one of the smaller ops into which a rule's hook decomposes its own."""
         factors = bind(declare(node), node, Trust())
         for value, shape in zip(node.outputs, factors.shapes, strict=True):
             value.shape = tuple(size for size in shape or () if size is not None)
         note_localities(node, factors.rule)
-        operands = {at: value for at, value in enumerate(node.inputs) if isinstance(value, Sharded)}
+        operands = {
+            position: value
+            for position, value in enumerate(node.inputs)
+            if isinstance(value, Sharded)
+        }
         site = Site(node, factors, operands)
         results = self.run(site, self.choose(site))
-        self.options.pop(node, None)
+        self.options.pop(node, None)  # The model has no such op to explain.
         return results
+
+
+def _wanted_sharding(site: Site, position: int, result: Sharded) -> Sharding:
+    """The sharding in which one of an op's results has to be delivered."""
+    wanted = site.result_shardings[position] if site.result_shardings else result.sharding.reduced
+    if site.results_may_gain_splits:
+        return narrowed(wanted, result.sharding, result.dims)
+    return wanted

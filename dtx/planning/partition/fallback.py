@@ -1,4 +1,7 @@
-"""Running an op whole, on gathered operands: slow, but never wrong."""
+"""The fallback for an op that cannot be sharded: gather its operands, and run it replicated.
+
+That is slow, but never wrong.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,91 +15,123 @@ from dtx.tf.conventions import DRAWS_INSIDE
 
 @dataclass(frozen=True)
 class Fallback:
+    """An op that runs replicated, as the report lists it."""
+
     node: Node
     reason: str
     sharded: bool  # an operand had to be gathered
-    has_rule: bool = False  # it would be no fallback on other layouts
+    has_rule: bool = False  # the op could be sharded if its tensors had other layouts
+
+
+def replicate(builder: Builder, value: Sharded) -> Sharded:
+    """A copy of the tensor that every device has in full."""
+    return builder.relayout(value, Sharding.replicated(value.rank))
+
+
+def is_split_across_devices(value: Sharded) -> bool:
+    """Whether the tensor is split in any other way than into micro-batches."""
+    return any(axis != MICRO for axis in value.sharding.axes)
+
+
+def has_single_device_resource(values: Iterable[Value]) -> bool:
+    """Whether any of these is a resource that only device 0 has.
+
+    Weights and the model's tables are on every device. Any other resource, such as a queue or a
+    table that a call creates, exists once.
+    """
+    producers = (value.producer for value in values if value.dtype == DType.resource)
+    return any(
+        producer is not None and (producer.effect or not has(producer, Trait.PER_DEVICE))
+        for producer in producers
+    )
 
 
 class FallbackExpander:
+    """Adds the steps that run ops replicated, and lists those ops."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._once: dict[
-            Sharded, Sharded
-        ] = {}  # a broadcast tensor, and the one on device 0 behind it
+        # For each tensor that was broadcast, its original on device 0.
+        self._before_broadcast: dict[Sharded, Sharded] = {}
         self.fallbacks: list[Fallback] = []
 
-    def is_solitary(self, operands: Iterable[Value]) -> bool:
-        """Whether one of these is a resource that only device 0 has: no table, or one that the call itself makes."""
-        makers = (value.producer for value in operands if value.dtype == DType.resource)
-        return any(
-            maker is not None and (maker.effect or not has(maker, Trait.PER_DEVICE))
-            for maker in makers
-        )
-
     def run(self, node: Node, operands: Sequence[Sharded], reason: str) -> Sequence[Sharded]:
+        """Returns the op's results, replicated."""
         builder = self._builder
-        self.fallbacks.append(
-            Fallback(node, reason, any({*value.sharding.axes} - {MICRO} for value in operands))
-        )
-        has_handles = any(value.dtype == DType.resource for value in operands)
-        draws = DRAWS_INSIDE in node.attrs  # Replicas would draw different numbers.
-        once = node.effect != Effect.NONE and (
-            self.is_solitary(operands) or not has_handles or draws
-        )
-        variables = [
-            at for at, value in enumerate(operands) if value.dtype == DType.resource and value.held
-        ]
-        # A write that fails halfway, on some devices only, would leave replicas that differ. XLA's kernels never fail.
-        may_diverge = (
-            node.effect == Effect.WRITES
-            and node.may_fail
-            and not node.compiled
-            and builder.mesh.real.devices > 1
-        )
-        copied = [
-            at for at in variables if operands[at].sharding.axes or draws or may_diverge
-        ]  # It gets whole copies.
-        inputs = [
-            self._read(node, value) if at in copied else value for at, value in enumerate(operands)
-        ]
-        inputs = [builder.relayout(value, Sharding.replicated(value.rank)) for value in inputs]
-        changed = copied if node.effect == Effect.WRITES else []
+        gathers = any(is_split_across_devices(operand) for operand in operands)
+        self.fallbacks.append(Fallback(node, reason, sharded=gathers))
+        once = _runs_on_one_device(node, operands)
+        copied = self._variables_to_copy(node, operands)
+        written = copied if node.effect == Effect.WRITES else []
+
+        inputs = list(operands)
+        for position in copied:
+            inputs[position] = self._read_variable(node, operands[position])
+        inputs = [replicate(builder, value) for value in inputs]
         results = [held_as(value, Sharding.replicated(value.rank)) for value in node.outputs]
-        updated = [replace(inputs[at]) for at in changed]
-        used = [self._once.get(value, value) for value in inputs] if once else inputs
+        updated_copies = [replace(inputs[position]) for position in written]
+        if once:
+            inputs = [self._before_broadcast.get(value, value) for value in inputs]
         builder.add(
             Compute(
                 node,
-                used,
-                [*results, *updated],
+                inputs,
+                [*results, *updated_copies],
                 RunReplicated(tuple(copied)),
-                once,
+                once=once,
                 effect=node.effect,
                 fails=node.may_fail,
             )
         )
-        for at, value in zip(changed, updated, strict=True):
-            block = builder.relayout(
-                self._broadcast(node, value) if once else value, operands[at].sharding
-            )
-            builder.add(
-                Compute(node, [operands[at], block], [], Primitive.ASSIGN, effect=Effect.WRITES)
-            )
-        return [self._broadcast(node, value) if once else value for value in results]
+
+        for position, updated in zip(written, updated_copies, strict=True):
+            everywhere = self._broadcast(node, updated) if once else updated
+            self._assign_variable(node, operands[position], everywhere)
+        return [self._broadcast(node, result) for result in results] if once else results
+
+    def _variables_to_copy(self, node: Node, operands: Sequence[Sharded]) -> list[int]:
+        """The positions of the variables for which the op gets a full, temporary copy."""
+        # A write that fails halfway, on some devices only, would leave replicas that differ.
+        # XLA's kernels never fail.
+        may_diverge = (
+            node.effect == Effect.WRITES
+            and node.may_fail
+            and not node.compiled
+            and self._builder.mesh.real.devices > 1
+        )
+        copies_all = may_diverge or DRAWS_INSIDE in node.attrs
+        return [
+            position
+            for position, value in enumerate(operands)
+            if value.dtype == DType.resource and value.held and (copies_all or value.sharding.axes)
+        ]
 
     def _broadcast(self, node: Node, value: Sharded) -> Sharded:
+        """Sends a result from device 0 to all others. A resource stays where it is."""
         if value.dtype == DType.resource:
             return value
-        step = Broadcast(node, [value], [replace(value)], tuple(self._builder.mesh))
-        self._once[step.outputs[0]] = value
-        return self._builder.add(step).outputs[0]
+        copy = replace(value)
+        self._before_broadcast[copy] = value
+        self._builder.add(Broadcast(node, [value], [copy], tuple(self._builder.mesh)))
+        return copy
 
-    def _read(self, node: Node, handle: Sharded) -> Sharded:
+    def _read_variable(self, node: Node, handle: Sharded) -> Sharded:
         assert handle.held is not None
-        value = Sharded(
-            f"{node.name}/read", handle.held, handle.shape, node, sharding=handle.sharding
-        )
-        return self._builder.add(
-            Compute(node, [handle], [value], Primitive.READ, effect=Effect.READS)
-        ).outputs[0]
+        name = f"{node.name}/read"
+        value = Sharded(name, handle.held, handle.shape, node, sharding=handle.sharding)
+        self._builder.add(Compute(node, [handle], [value], Primitive.READ, effect=Effect.READS))
+        return value
+
+    def _assign_variable(self, node: Node, handle: Sharded, value: Sharded) -> None:
+        block = self._builder.relayout(value, handle.sharding)
+        step = Compute(node, [handle, block], [], Primitive.ASSIGN, effect=Effect.WRITES)
+        self._builder.add(step)
+
+
+def _runs_on_one_device(node: Node, operands: Sequence[Sharded]) -> bool:
+    """An op with a side effect runs once, unless each device has its own copy of the state."""
+    if node.effect == Effect.NONE:
+        return False
+    takes_resources = any(value.dtype == DType.resource for value in operands)
+    # Replicas of an op that draws random numbers would each draw different ones.
+    return has_single_device_resource(operands) or not takes_resources or DRAWS_INSIDE in node.attrs

@@ -1,91 +1,146 @@
-"""Letting each device run the turns of a `tf.map_fn` that take its own rows."""
+"""Partitions a `tf.map_fn` over its rows: each device runs the iterations for the rows that it has.
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+No data moves inside such a loop. There, a tensor that is marked as replicated in fact differs
+between devices.
+"""
 
-from dtx.ir import HANDLES, DType, Node, Value, traversal
+from collections.abc import Callable, Container, Mapping, Sequence
+
+from dtx.ir import HANDLES, DType, Graph, Node, Value, traversal
 from dtx.planning.layouts import Shardings
+from dtx.planning.partition.fallback import has_single_device_resource, replicate
 from dtx.rules.inference.maps import Map
 from dtx.sharding import MICRO, Axes, DimLayout, Sharding, axes_of
 from dtx.sharding.tensor_sharding import splits_of
 from dtx.spmd import BlockSize, Builder, Compute, Loop, Primitive, Sharded, held_as
 
 
-def map_axes(found: Map, layouts: Shardings) -> Axes:
-    """Those that split its rows. There are none if anything in a turn is split: devices could not keep in step."""
-    loop = found.loop
-    made = (value for region in loop.regions for node in region.walk() for value in node.outputs)
-    if any(layouts.of(value).axes for value in (*traversal.used_values(loop), *made)):
-        return ()
-    ends = (*found.sources.values(), *(stack.outputs[0] for stack in found.stacks))
-    splits = (
-        tuple(axis for axis in axes_of(layouts.of(value).dims[0]) if axis != MICRO)
-        for value in ends
-    )
-    return next(filter(None, splits), ())
-
-
 class ShardedMap:
-    """The steps around a map that devices run apart. Inside it, a tensor that is called whole differs between them."""
+    """A map whose rows are split over `axes`. It adds the steps for the loop and its lists."""
 
-    def __init__(self, found: Map, axes: Axes, builder: Builder) -> None:
-        self.found, self.axes, self._builder = found, axes, builder
+    def __init__(self, map_fn: Map, axes: Axes, builder: Builder) -> None:
+        self._map = map_fn
+        self._axes = axes
+        self._builder = builder
 
     @property
     def nodes(self) -> list[Node]:
-        found = self.found
-        return [found.loop, *found.sources, *found.stacks, *(node for node, _ in found.bounds)]
+        """The loop, the ops that unstack and stack its rows, and those that take its length."""
+        bounded = [node for node, _ in self._map.bounds]
+        return [self._map.loop, *self._map.sources, *self._map.stacks, *bounded]
 
-    def _sharding(self, value: Value) -> Sharding:
-        return Sharding.replicated(value.rank).with_dim(
-            0, splits_of(DimLayout(self.axes), value.dims[0], self._builder.mesh)
-        )
+    def partition(
+        self,
+        node: Node,
+        held: dict[Value, Sharded],
+        partition_op: Callable[[Node, list[Sharded]], Sequence[Sharded]],
+        build_loop: Callable[[Node], Loop],
+    ) -> Sequence[Sharded]:
+        """Adds the steps for one of `nodes`, and returns its results.
 
-    def _add(
-        self, node: Node, kernel: Primitive, inputs: Sequence[Sharded], result: Sharded
-    ) -> Sharded:
-        return self._builder.add(Compute(node, inputs, [result], kernel)).outputs[0]
+        `held` has the partitioner's tensors so far. The two callbacks are its ordinary ways of
+        handling an op and a loop.
+        """
+        if node.regions:
+            return self._loop(node, held, build_loop)
+        if node in self._map.stacks:
+            return [self._stack(node, held[node.inputs[0]])]
+        if node in self._map.sources:
+            rows = self._map.sources[node]
+            own_rows = self._builder.relayout(held[rows], self._split_by_rows(rows))
+            return [self._unstack(node, own_rows)]
+        operands = [held[value] for value in node.inputs]
+        operands[1] = self._local_iterations(node)
+        return partition_op(node, operands)
 
-    def at_border(self, node: Node, held: Mapping[Value, Sharded]) -> Sharded | None:
-        """The result of an op that makes a list of the rows or joins one; None for any other."""
-        result = node.outputs[0]
-        if node in self.found.stacks:
-            return self._add(
-                node,
-                Primitive.STACK,
-                [held[node.inputs[0]]],
-                held_as(result, self._sharding(result)),
-            )
-        if (rows := self.found.sources.get(node)) is None:
-            return None
-        own = self._builder.relayout(held[rows], self._sharding(rows))
-        return self._add(
-            node, Primitive.UNSTACK, [own], held_as(result, Sharding.replicated(result.rank))
-        )
-
-    def iterations(self, node: Node) -> Sharded:
-        """Each device's own number of them, for the operand of this op that states how many there are."""
-        result = Sharded(f"{node.name}/turns", node.inputs[1].dtype, (), node)
-        kernel = BlockSize(self.found.iterations, self.axes)
-        return self._builder.add(Compute(node, [], [result], kernel)).outputs[0]
-
-    @contextlib.contextmanager
-    def inside(self, held: dict[Value, Sharded]) -> Iterator[None]:
-        """Nothing can move in a turn, so what the turns read is made whole before the first."""
-        used = (
-            value for value in traversal.used_values(self.found.loop) if value.dtype not in HANDLES
-        )
-        outside = {value: held[value] for value in used if value in held}
-        held |= {
-            value: self._builder.relayout(each, Sharding.replicated(each.rank))
-            for value, each in outside.items()
+    def _loop(
+        self, node: Node, held: dict[Value, Sharded], build_loop: Callable[[Node], Loop]
+    ) -> Sequence[Sharded]:
+        # Nothing can move during an iteration, so all that the loop reads is replicated first.
+        originals = {
+            value: held[value]
+            for value in traversal.used_values(self._map.loop)
+            if value.dtype not in HANDLES and value in held
         }
-        yield
-        held |= outside
+        for value, original in originals.items():
+            held[value] = replicate(self._builder, original)
+        loop = build_loop(node)
+        held.update(originals)
 
-    def share_out(self, loop: Loop) -> Loop:
-        loop.map_axes = self.axes
-        for value in (value for step in loop.walk() for value in (*step.inputs, *step.outputs)):
-            if value.dtype == DType.variant and value.list_length == self.found.iterations:
-                value.per_device_axes = self.axes
-        return loop
+        loop.map_axes = self._axes
+        for step in loop.walk():
+            for value in (*step.inputs, *step.outputs):
+                if value.dtype == DType.variant and value.list_length == self._map.iterations:
+                    value.per_device_axes = self._axes
+        return self._builder.add(loop).outputs
+
+    def _unstack(self, node: Node, rows: Sharded) -> Sharded:
+        """A list of each device's own rows."""
+        result = node.outputs[0]
+        items = held_as(result, Sharding.replicated(result.rank))
+        self._builder.add(Compute(node, [rows], [items], Primitive.UNSTACK))
+        return items
+
+    def _stack(self, node: Node, items: Sharded) -> Sharded:
+        """Joins each device's list into its block of the result."""
+        result = node.outputs[0]
+        rows = held_as(result, self._split_by_rows(result))
+        self._builder.add(Compute(node, [items], [rows], Primitive.STACK))
+        return rows
+
+    def _local_iterations(self, node: Node) -> Sharded:
+        """Each device's number of iterations. The op takes it in place of the global number."""
+        count = Sharded(f"{node.name}/turns", node.inputs[1].dtype, (), node)
+        self._builder.add(Compute(node, [], [count], BlockSize(self._map.iterations, self._axes)))
+        return count
+
+    def _split_by_rows(self, value: Value) -> Sharding:
+        splits = splits_of(DimLayout(self._axes), value.dims[0], self._builder.mesh)
+        return Sharding.replicated(value.rank).with_dim(0, splits)
+
+
+def find_sharded_maps(
+    graph: Graph,
+    maps: Mapping[Node, Map],
+    shardings: Shardings,
+    placed_nodes: Container[Node],
+    builder: Builder,
+) -> dict[Node, ShardedMap]:
+    """The maps that are split over their rows, by each of their `nodes`.
+
+    Of nested maps, only the outermost that qualifies is split.
+    """
+    by_node: dict[Node, ShardedMap] = {}
+    inside_sharded_map: set[Node] = set()
+    for loop in reversed([node for node in graph.walk() if node in maps]):
+        if loop in inside_sharded_map:
+            continue
+        inner_nodes = [node for region in loop.regions for node in region.walk()]
+        axes = _row_axes(maps[loop], inner_nodes, shardings)
+        if not axes or has_single_device_resource(traversal.used_values(loop)):
+            continue
+        sharded_map = ShardedMap(maps[loop], axes, builder)
+        # Each device needs its own lists, so none of the ops may be restricted to some devices.
+        if any(node in placed_nodes for node in (*inner_nodes, *sharded_map.nodes)):
+            continue
+        inside_sharded_map.update(inner_nodes)
+        by_node |= dict.fromkeys(sharded_map.nodes, sharded_map)
+    return by_node
+
+
+def _row_axes(map_fn: Map, inner_nodes: Sequence[Node], shardings: Shardings) -> Axes:
+    """The axes that split a map's rows.
+
+    There are none if any tensor inside the loop is split: the devices run different numbers of
+    iterations, and so could not take part in the same collectives.
+    """
+    inner_results = [value for node in inner_nodes for value in node.outputs]
+    tensors = (*traversal.used_values(map_fn.loop), *inner_results)
+    if any(shardings.of(value).axes for value in tensors):
+        return ()
+    stacked = [stack.outputs[0] for stack in map_fn.stacks]
+    for value in (*map_fn.sources.values(), *stacked):
+        axes = tuple(axis for axis in axes_of(shardings.of(value).dims[0]) if axis != MICRO)
+        if axes:
+            return axes
+    return ()

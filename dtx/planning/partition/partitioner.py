@@ -1,6 +1,24 @@
-"""Turning a graph and its layouts into the program that all devices run."""
+"""The `partition` pass: turns a function's graph and its shardings into one SPMD Program.
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+Shardings only say where each tensor should lie. This pass makes that explicit, so that later steps
+can count costs and emit code. It visits the ops in order. For each, it chooses how to split the
+work, adds the collectives that bring the operands into the shardings that this choice needs, and
+adds a step that computes on each device's blocks. A result keeps the sharding in which its op
+leaves it, perhaps with a reduction pending, until a user needs another.
+
+Before, with `x` split by columns and `w` by rows over the axis `model`:
+
+    y = MatMul(x, w)
+    z = Relu(y)
+
+After:
+
+    %0 = MatMul(x, w)           # partial sums, pending over model
+    %1 = AllReduce[model](%0)
+    %2 = Relu(%1)
+"""
+
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
@@ -9,12 +27,18 @@ from dtx.ir import DType, Function, Graph, Node, Value, dims, traversal
 from dtx.ir.dims import Anchor
 from dtx.planning.layouts import Shardings
 from dtx.planning.partition.expander import Expander, Option, Site
-from dtx.planning.partition.fallback import Fallback, FallbackExpander
-from dtx.planning.partition.maps import ShardedMap, map_axes
-from dtx.planning.partition.policies import Usage
-from dtx.planning.partition.reductions import produces_directly
+from dtx.planning.partition.fallback import (
+    Fallback,
+    FallbackExpander,
+    has_single_device_resource,
+    replicate,
+)
+from dtx.planning.partition.maps import find_sharded_maps
+from dtx.planning.partition.policies import Usage, must_stay_unsplit
+from dtx.planning.partition.reductions import is_reduce_scatter
 from dtx.planning.resolve.placements import Placements
 from dtx.rules import Trait, has
+from dtx.rules.factors import Factors
 from dtx.sharding import CostModel, Need, Run, Sharding, axes_of
 from dtx.sharding.tensor_sharding import even_range
 from dtx.spmd import Branch, Builder, Check, Compute, Loop, Program, Sharded, held_as
@@ -23,277 +47,284 @@ from dtx.spmd.instrumentation import after_program_pass
 
 @dataclass
 class Partitioned:
+    """The Program of one function, and how it relates to the function's graph."""
+
     program: Program
-    held: dict[Value, Sharded]  # each tensor of the model, as its op leaves it or as it is pinned
-    needed: set[Sharded]  # those that something reads
-    anchors: dict[tuple[Anchor, str], Sharded]  # where the devices read each kind of symbol
+    held: dict[Value, Sharded]  # each tensor of the graph, as its op leaves it or as it is pinned
+    needed: set[Sharded]  # the tensors that something reads
+    # The tensor from which devices read a symbol, by the symbol's anchor and kind.
+    anchors: dict[tuple[Anchor, str], Sharded]
     fallbacks: list[Fallback]
-    options: dict[Node, list[Option]]  # the conflicts, and how each was settled
+    options: dict[Node, list[Option]]  # for each op with a conflict, the alternatives considered
 
 
 class Partitioner:
+    """Partitions one function. `run` may be called only once."""
+
     def __init__(
         self,
         analysis: Analysis,
-        layouts: Shardings,
+        shardings: Shardings,
         pins: Container[Value],
         placements: Placements,
         cost_model: CostModel,
     ) -> None:
-        self._analysis, self._layouts, self._pins, self._placements = (
-            analysis,
-            layouts,
-            pins,
-            placements,
-        )
+        self._analysis = analysis
+        self._shardings = shardings
+        self._pins = pins
+        self._placements = placements
         self._builder = Builder(cost_model)
         self._expander = Expander(self._builder)
-        self._whole = FallbackExpander(self._builder)
-        self._held = {value: held_as(value, layouts.of(value)) for value in analysis.model.shared}
+        self._fallback = FallbackExpander(self._builder)
+        self._held = {value: held_as(value, shardings.of(value)) for value in analysis.model.shared}
         self._anchors: dict[tuple[Anchor, str], Sharded] = {}
-        self._reads: dict[Value, Sharded] = {}
+        self._shared_reads: dict[Value, Sharded] = {}  # by the variable's handle
 
-    def run(self, function: Function, outputs: Mapping[str, Value], ends: Shardings) -> Partitioned:
-        """`ends` has the layouts in which the caller gives the inputs and gets the outputs."""
-        graph, program = function.graph, self._builder.program
+    def run(
+        self, function: Function, outputs: Mapping[str, Value], external: Shardings
+    ) -> Partitioned:
+        """`external` has the shardings in which the caller passes inputs and receives outputs."""
+        builder = self._builder
+        program = builder.program
+        graph = function.graph
         self._usage = Usage(graph, self._pins)
-        self._apart = {node: each for each in self._maps_apart(graph) for node in each.nodes}
-        self._builder.node = Node("inputs", "Input", [])
-        program.args = [held_as(value, ends.of(value)) for value in graph.args]
-        pairs = zip(graph.args, program.args, strict=True)
-        self._graph(
-            graph, [self._builder.relayout(held, self._layouts.of(value)) for value, held in pairs]
+        self._sharded_maps = find_sharded_maps(
+            graph, self._analysis.maps, self._shardings, self._placements.nodes, builder
         )
+
+        builder.node = Node("inputs", "Input", [])
+        program.args = [held_as(value, external.of(value)) for value in graph.args]
+        args = [
+            builder.relayout(arg, self._shardings.of(value))
+            for value, arg in zip(graph.args, program.args, strict=True)
+        ]
+        self._partition_graph(graph, args)
         for (key, output), result in zip(outputs.items(), graph.results, strict=True):
-            self._builder.node = result.producer or Node(key, "Output", [])
-            program.results.append(
-                self._evened(self._builder.relayout(self._held[result], ends.of(output)))
-            )
-        needed = {*self._anchors.values()}
+            builder.node = result.producer or Node(key, "Output", [])
+            delivered = builder.relayout(self._held[result], external.of(output))
+            program.results.append(self._with_even_blocks(delivered))
+
+        needed = set(self._anchors.values())
         program.remove_dead_steps(needed)
-        after_program_pass("partition", function.name, program, self._builder.cost_model)
+        after_program_pass("partition", function.name, program, builder.cost_model)
         return Partitioned(
-            program,
-            self._held,
-            needed,
-            self._anchors,
-            self._whole.fallbacks,
-            self._expander.options,
+            program=program,
+            held=self._held,
+            needed=needed,
+            anchors=self._anchors,
+            fallbacks=self._fallback.fallbacks,
+            options=self._expander.options,
         )
 
-    def _maps_apart(self, graph: Graph) -> Iterator[ShardedMap]:
-        inside: set[Node] = set()
-        for loop in reversed([node for node in graph.walk() if node in self._analysis.maps]):
-            found, used = self._analysis.maps[loop], traversal.used_values(loop)
-            axes = map_axes(found, self._layouts)
-            nodes = {node for region in loop.regions for node in region.walk()}
-            apart = ShardedMap(found, axes, self._builder)
-            is_placed = not {*nodes, *apart.nodes}.isdisjoint(
-                self._placements.nodes
-            )  # Each device needs its own lists.
-            if axes and loop not in inside and not self._whole.is_solitary(used) and not is_placed:
-                inside |= nodes
-                yield apart
-
-    def _evened(self, output: Sharded) -> Sharded:
-        """An output's blocks follow the block rule, which those of a count do not."""
+    def _with_even_blocks(self, output: Sharded) -> Sharded:
+        """Realigns a split count, whose blocks depend on data, to the even blocks of an output."""
         needs = {}
-        for dim, (size, axes) in enumerate(
-            zip(output.dims, map(axes_of, output.sharding.dims), strict=True)
-        ):
+        for dim, (size, splits) in enumerate(zip(output.dims, output.sharding.dims, strict=True)):
+            axes = axes_of(splits)
             if axes and dims.count_of(size):
                 ways = self._builder.mesh.ways(axes)
-                needs[dim] = Need(
-                    axes, tuple((Run.between(*even_range(size, ways, at)),) for at in range(ways))
-                )
+                runs = [Run.between(*even_range(size, ways, block)) for block in range(ways)]
+                needs[dim] = Need(axes, tuple((run,) for run in runs))
         return self._builder.exchange(output, needs, "Realign") if needs else output
 
-    def _graph(self, graph: Graph, args: Sequence[Sharded] = ()) -> None:
-        for value, held in zip(graph.args, args, strict=True):
-            self._define(value, held)
+    def _partition_graph(self, graph: Graph, args: Sequence[Sharded]) -> None:
+        for value, arg in zip(graph.args, args, strict=True):
+            self._define(value, arg)
         for node in graph.nodes:
             self._builder.node = node
             if node.requirements:
-                self._builder.add(
-                    Compute(node, [], [], Check(tuple(node.requirements)), fails=True)
-                )
-            results = self._control(node) if node.regions else self._op(node)
-            for value, held in zip(node.outputs, results, strict=True):
-                self._define(value, held)
+                check = Check(tuple(node.requirements))
+                self._builder.add(Compute(node, [], [], check, fails=True))
+            for value, result in zip(node.outputs, self._partition_node(node), strict=True):
+                self._define(value, result)
+
+    def _partition_node(self, node: Node) -> Sequence[Sharded]:
+        if node.regions:
+            self._prepare_control_flow(node)
+        if sharded_map := self._sharded_maps.get(node):
+            return sharded_map.partition(node, self._held, self._partition_op, self._build_loop)
+        if not node.regions:
+            return self._partition_op(node, [self._held[value] for value in node.inputs])
+        step = self._build_loop(node) if node.is_loop else self._build_branch(node)
+        return self._builder.add(step).outputs
 
     def _define(self, value: Value, held: Sharded) -> None:
-        builder, asked = self._builder, self._layouts.of(value)
+        """Records how the devices hold a tensor of the graph, after any relayout that is due."""
         held.locality = value.locality or held.locality
         if "size" in value.anchored:
             self._anchors[value, "size"] = held
         if value.count and value.producer:
-            builder.note_count(
-                value.dims[0],
-                held,
-                (size for each in value.producer.inputs for size in each.dims[:1]),
-            )
-        if self._usage.is_relaid_at_once(value, bool(held.sharding.pending)):
-            if has(value.producer, Trait.REDUCES) and not produces_directly(held.sharding, asked):
-                held = builder.relayout(held, held.sharding.reduced)
-            held = (builder.pin if value in self._pins else builder.relayout)(held, asked)
-        if not {*held.sharding.axes, *held.sharding.pending}.isdisjoint(
-            axes := self._placements.values.get(value, ())
-        ):
-            held = builder.pin(
-                held, asked if {*asked.axes}.isdisjoint(axes) else Sharding.replicated(held.rank)
-            )
+            operand_rows = [operand.dims[0] for operand in value.producer.inputs if operand.rank]
+            self._builder.note_count(value.dims[0], held, operand_rows)
+        if self._usage.is_relaid_at_once(value, is_pending=bool(held.sharding.pending)):
+            held = self._relayout_now(value, held)
+        if value in self._placements.values:
+            held = self._unsplit_along_placed_axes(value, held)
         if "element" in value.anchored:
-            self._anchors[value, "element"] = builder.relayout(held, Sharding.replicated(held.rank))
+            self._anchors[value, "element"] = replicate(self._builder, held)
         self._held[value] = held
 
-    def _op(self, node: Node) -> Sequence[Sharded]:
-        operands = {at: self._held[value] for at, value in enumerate(node.inputs)}
+    def _relayout_now(self, value: Value, held: Sharded) -> Sharded:
+        wanted = self._shardings.of(value)
+        if has(value.producer, Trait.REDUCES) and not is_reduce_scatter(held.sharding, wanted):
+            held = self._builder.relayout(held, held.sharding.reduced)
+        if value in self._pins:
+            return self._builder.pin(held, wanted)
+        return self._builder.relayout(held, wanted)
+
+    def _unsplit_along_placed_axes(self, value: Value, held: Sharded) -> Sharded:
+        """A tensor that is placed at one index of an axis cannot be split or pending over it."""
+        placed_axes = self._placements.values[value].keys()
+        if placed_axes.isdisjoint((*held.sharding.axes, *held.sharding.pending)):
+            return held
+        wanted = self._shardings.of(value)
+        if not placed_axes.isdisjoint(wanted.axes):
+            wanted = Sharding.replicated(held.rank)
+        return self._builder.pin(held, wanted)
+
+    def _partition_op(self, node: Node, operands: list[Sharded]) -> Sequence[Sharded]:
         factors = self._analysis.factors.get(node)
-        if apart := self._apart.get(node):
-            if result := apart.at_border(node, self._held):
-                return [result]
-            operands[1] = apart.iterations(node)
-        if factors is None or self._whole.is_solitary(operands.values()):
-            return self._whole.run(
-                node, list(operands.values()), self._analysis.fallbacks.get(node, "it runs once")
-            )
+        if factors is None or has_single_device_resource(operands):
+            reason = self._analysis.fallbacks.get(node, "it runs once")
+            return self._fallback.run(node, operands, reason)
         if factors.rule.copies:
             return [operands[0]]
-        views = {
-            at: self._layouts.of(node.inputs[at])
-            for at, held in operands.items()
-            if held.sharding.pending
+        site = self._site(node, factors, operands)
+        if node.effect and not self._expander.fits_variables(site):
+            reason = "it cannot work on its variables as they are split"
+            return self._fallback.run(node, operands, reason)
+        if self._usage.is_read_once(node):
+            return [self._shared_read(site)]
+        if self._expander.gathers(site):
+            fallback = Fallback(node, _why_replicated(node), sharded=True, has_rule=True)
+            self._fallback.fallbacks.append(fallback)
+        return self._expander.expand(site)
+
+    def _site(self, node: Node, factors: Factors, operands: Sequence[Sharded]) -> Site:
+        after_reduction = {
+            position: self._shardings.of(node.inputs[position])
+            for position, operand in enumerate(operands)
+            if operand.sharding.pending
         }
         site = Site(
-            node, factors, operands, [self._layouts.of(value) for value in node.outputs], views
+            node,
+            factors,
+            dict(enumerate(operands)),
+            result_shardings=[self._shardings.of(value) for value in node.outputs],
+            operand_shardings=after_reduction,
+            forbidden_axes=self._forbidden_axes(node),
         )
-        site.barred = self._barred(node)
-        if (
-            factors.rule.routed and node.outputs
-        ):  # Rows that are pooled next are cheaper to move afterwards.
+        if factors.rule.routed and node.outputs:
+            # Looked-up rows that are pooled next are cheaper to move after the pooling.
             site.shrinkage = self._usage.shrinkage(
                 node.outputs[0], self._analysis.factors, self._builder.cost_model
             )
-        if node.effect and not self._expander.fits_variables(site):
-            return self._whole.run(
-                node, list(operands.values()), "it cannot work on its variables as they are split"
-            )
-        if self._usage.is_read_once(node):
-            return [self._read_once(site)]
-        if self._expander.gathers(site):
-            self._whole.fallbacks.append(
-                Fallback(node, _why_whole(node), sharded=True, has_rule=True)
-            )
-        return self._expander.expand(site)
+        return site
 
-    def _barred(self, node: Node) -> set[str]:
-        """An expert is cut from its own device's block, and a split variable is worked on where its blocks are."""
+    def _forbidden_axes(self, node: Node) -> set[str]:
+        """The axes over which an op cannot be split, because it is placed at one index of them."""
         placements = self._placements
-        if node not in placements.nodes or not placements.experts.isdisjoint(node.outputs):
+        if node not in placements.nodes:
             return set()
+        # The op that slices an expert out of a split weight works on its own device's block.
+        if not placements.experts.isdisjoint(node.outputs):
+            return set()
+        forbidden = set(placements.nodes[node])
         variables = [value for value in node.inputs if value.dtype == DType.resource]
-        split = {axis for value in variables for axis in self._held[value].sharding.axes}
-        return ({*placements.nodes[node]} - split).union(
-            *(placements.values.get(value, ()) for value in variables)
-        )
+        # An op on a split variable has to run wherever the variable's blocks are.
+        for variable in variables:
+            forbidden.difference_update(self._held[variable].sharding.axes)
+        for variable in variables:
+            forbidden.update(placements.values.get(variable, ()))
+        return forbidden
 
-    def _read_once(self, site: Site) -> Sharded:
+    def _shared_read(self, site: Site) -> Sharded:
+        """The one read of a variable that never changes. It goes outside all loops and branches."""
         handle = site.node.inputs[0]
-        if handle not in self._reads:
+        if handle not in self._shared_reads:
             with self._builder.region() as read:
-                self._reads[handle] = self._expander.expand(site)[0]
+                self._shared_reads[handle] = self._expander.expand(site)[0]
             for step in read.steps:
                 self._builder.add(step, outermost=True)
-        return self._reads[handle]
+        return self._shared_reads[handle]
 
-    def _control(self, node: Node) -> Sequence[Sharded]:
-        builder = self._builder
+    def _prepare_control_flow(self, node: Node) -> None:
+        """Finishes the pending reductions that a loop or a branch uses, lest they repeat inside."""
         if any(value.dtype == DType.resource for value in node.outputs):
             raise ModelError(
                 f"{node.name} picks among variables or tables at run time, which dtx cannot follow"
             )
         for value in traversal.used_values(node):
-            if (
-                value in self._held and self._held[value].sharding.pending
-            ):  # Else it might be reduced in every turn.
-                self._held[value] = builder.relayout(self._held[value], self._layouts.of(value))
-        if apart := self._apart.get(node):
-            with apart.inside(self._held):
-                return builder.add(apart.share_out(self._loop(node))).outputs
-        return builder.add(self._loop(node) if node.is_loop else self._branch(node)).outputs
+            held = self._held.get(value)
+            if held is not None and held.sharding.pending:
+                self._held[value] = self._builder.relayout(held, self._shardings.of(value))
 
-    def _branch(self, node: Node) -> Branch:
-        index = self._whole_value(node.inputs[0])
-        shardings = [_measurable(value, self._layouts.of(value)) for value in node.outputs]
-        programs = [self._region(node, region, (), shardings) for region in node.regions]
+    def _build_branch(self, node: Node) -> Branch:
+        index = replicate(self._builder, self._held[node.inputs[0]])
+        shardings = [self._branch_result_sharding(value) for value in node.outputs]
+        sides = [self._partition_region(node, side, (), shardings) for side in node.regions]
         results = [
             held_as(value, sharding)
             for value, sharding in zip(node.outputs, shardings, strict=True)
         ]
-        return Branch(node, [index], results, effect=node.effect, regions=programs)
+        return Branch(node, [index], results, effect=node.effect, regions=sides)
 
-    def _loop(self, node: Node) -> Loop:
+    def _branch_result_sharding(self, value: Value) -> Sharding:
+        """A size that differs between the sides is measured on the result, before any split."""
+        sharding = self._shardings.of(value)
+        for dim, size in enumerate(value.dims):
+            if must_stay_unsplit(value, size):
+                sharding = sharding.with_dim(dim, ())
+        return sharding
+
+    def _build_loop(self, node: Node) -> Loop:
         condition, body = node.regions
-        shardings = [self._layouts.of(value) for value in body.args]
-        operands = [
-            self._deliver(value, sharding)
-            for value, sharding in zip(node.inputs, shardings, strict=True)
+        carried = [self._shardings.of(value) for value in body.args]
+        operands = self._cross_region_edge(node.inputs, carried)
+        predicate = Sharding.replicated(condition.results[0].rank)
+        regions = [
+            self._partition_region(node, condition, carried, [predicate]),
+            self._partition_region(node, body, carried, carried),
         ]
-        programs = [
-            self._region(
-                node, condition, shardings, [Sharding.replicated(condition.results[0].rank)]
-            ),
-            self._region(node, body, shardings, shardings),
-        ]
-        # The export may state the rank of a result that is not known inside the loop.
-        pairs = zip(node.outputs, shardings, strict=True)
+        # The model may declare the rank of a result whose rank is unknown inside the loop.
         results = [
             held_as(value, sharding if sharding.axes else Sharding.replicated(value.rank))
-            for value, sharding in pairs
+            for value, sharding in zip(node.outputs, carried, strict=True)
         ]
-        return Loop(node, operands, results, effect=node.effect, regions=programs)
+        return Loop(node, operands, results, effect=node.effect, regions=regions)
 
-    def _region(
-        self, node: Node, region: Graph, given: Sequence[Sharding], asked: Sequence[Sharding]
+    def _partition_region(
+        self,
+        node: Node,
+        region: Graph,
+        arg_shardings: Sequence[Sharding],
+        result_shardings: Sequence[Sharding],
     ) -> Program:
         args = [
-            held_as(value, sharding) for value, sharding in zip(region.args, given, strict=True)
+            held_as(value, sharding)
+            for value, sharding in zip(region.args, arg_shardings, strict=True)
         ]
         with self._builder.region(args, repeats=node.is_loop) as program:
-            self._graph(region, args)
+            self._partition_graph(region, args)
             self._builder.node = node
-            program.results = [
-                self._deliver(value, sharding)
-                for value, sharding in zip(region.results, asked, strict=True)
-            ]
+            program.results = self._cross_region_edge(region.results, result_shardings)
         return program
 
-    def _deliver(self, value: Value, sharding: Sharding) -> Sharded:
-        """`sharding` is that of a loop's or a branch's result, whose rank may be unknown."""
-        return (
-            self._builder.relayout(self._held[value], sharding)
-            if sharding.axes
-            else self._whole_value(value)
-        )
-
-    def _whole_value(self, value: Value) -> Sharded:
-        held = self._held[value]
-        return self._builder.relayout(held, Sharding.replicated(held.rank))
-
-
-def _measurable(value: Value, sharding: Sharding) -> Sharding:
-    """Devices learn a size that differs between branches from their own copy of the result, so a pin must wait,
-    unless that is a count.
-    """
-    for dim, size in enumerate(value.dims):
-        if any(each.anchor is value and not each.count for each in dims.symbols([size])):
-            sharding = sharding.with_dim(dim, ())
-    return sharding
+    def _cross_region_edge(
+        self, values: Sequence[Value], shardings: Sequence[Sharding]
+    ) -> list[Sharded]:
+        """Brings tensors into the shardings of the loop variables or results that they become."""
+        converted = []
+        for value, sharding in zip(values, shardings, strict=True):
+            if sharding.axes:
+                converted.append(self._builder.relayout(self._held[value], sharding))
+            else:
+                # The rank may be unknown across the edge, so the tensor's own is used.
+                converted.append(replicate(self._builder, self._held[value]))
+        return converted
 
 
-def _why_whole(node: Node) -> str:
-    return (
-        "its rule is shape only"
-        if has(node, Trait.SHAPE_ONLY)
-        else "it cannot be split as its operands are"
-    )
+def _why_replicated(node: Node) -> str:
+    if has(node, Trait.SHAPE_ONLY):
+        return "its rule is shape only"
+    return "it cannot be split as its operands are"

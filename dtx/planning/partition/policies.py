@@ -1,84 +1,141 @@
-"""Choices that the planner always makes alike. The search prices by these too, so the two agree."""
+"""Fixed policies of the partitioner. Propagation and the search apply them too, so all agree."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
-from dtx.ir import Graph, Node, Value, dims, traversal
+from dtx.ir import Dim, Graph, Node, Value, dims, traversal
 from dtx.ir.editing import Users
 from dtx.rules import Trait, has
-from dtx.rules.declaration import ANY_REDUCER
 from dtx.rules.factors import Factors
 from dtx.sharding import Axes, CostModel, Mesh, Reducer, Sharding
 from dtx.spmd import Assignment
 
 
-def linear_operands(node: Node, factors: Factors, cost_model: CostModel) -> list[int]:
-    """The operands whose pending reductions could wait until after the op, which must make nothing larger."""
-    if not node.outputs or not (factors.rule.linear or factors.rule.copies):
-        return []
-    linear = [
-        at for at, entries in enumerate(factors.rule.operands) if isinstance(entries, Sequence)
-    ]
-    linear = linear if factors.rule.linear_in is None else [factors.rule.linear_in]
-    sides = ([node.inputs[at] for at in linear], node.outputs)
-    before, after = (
-        sum(cost_model.size(dims.product(value.dims)) for value in values) for values in sides
+def must_stay_unsplit(value: Value, size: Dim) -> bool:
+    """Whether devices learn this size of a tensor by measuring their own copy of that tensor.
+
+    A device that had only a block would measure the wrong size. A count is the exception, since
+    each of its blocks has a symbol of its own.
+    """
+    return any(
+        symbol.anchor is value and symbol.kind == "size" and not symbol.count
+        for symbol in dims.symbols([size])
     )
-    return linear if after <= before else []
+
+
+def linear_operands(node: Node, factors: Factors, cost_model: CostModel) -> list[int]:
+    """The positions of the operands whose pending reduction may be put off until after the op.
+
+    The op must be linear in them, and its results must be no larger than they are.
+    """
+    rule = factors.rule
+    if not node.outputs or not (rule.linear or rule.copies):
+        return []
+    if rule.linear_in is not None:
+        positions = [rule.linear_in]
+    else:
+        positions = [
+            position
+            for position, entries in enumerate(rule.operands)
+            if isinstance(entries, Sequence)
+        ]
+    before = _elements((node.inputs[position] for position in positions), cost_model)
+    after = _elements(node.outputs, cost_model)
+    return positions if after <= before else []
+
+
+def _elements(values: Iterable[Value], cost_model: CostModel) -> int:
+    return sum(cost_model.size(dims.product(value.dims)) for value in values)
+
+
+def _reducer_after(factors: Factors | None, reducer: Reducer | None) -> Reducer | None:
+    """What a pending reduction becomes by passing through an op; None if it cannot pass."""
+    if factors is None or reducer is None:
+        return None
+    return reducer if factors.rule.copies else factors.rule.linear.get(reducer)
 
 
 def passes_as(factors: Factors | None, sharding: Sharding) -> tuple[Axes, Reducer | None]:
-    """What would be pending in an op's result, if an operand's reduction waited. No reducer means that it cannot."""
-    passing = {} if factors is None else ANY_REDUCER if factors.rule.copies else factors.rule.linear
-    return sharding.pending, sharding.reducer and passing.get(sharding.reducer)
+    """The axes and the reducer that are pending after an op, if its operand has this sharding.
+
+    The reducer is None if the operand's reduction cannot pass through the op.
+    """
+    return sharding.pending, _reducer_after(factors, sharding.reducer)
 
 
 def passing_assignment(
     node: Node, factors: Factors, held: Mapping[int, Sharding], mesh: Mesh
 ) -> Assignment | None:
-    """The split under which the op takes its linear operands as they are `held`, if their reductions can wait."""
+    """The assignment under which pending reductions pass through an op, if there is one.
+
+    `held` has the shardings of the op's linear operands, by position. They must all have the same
+    reduction pending, and the op must be able to take them without a relayout.
+    """
     pending = {passes_as(factors, sharding) for sharding in held.values()}
-    if len(pending) != 1 or not pending.pop()[1] or factors.misaligned:
+    if len(pending) != 1:
         return None
-    wishes = (
-        factors.read(factors.operands[at] or [], sharding, mesh) for at, sharding in held.items()
-    )
-    assignment = factors.merge(wishes, mesh)[0]
+    _, reducer = pending.pop()
+    if reducer is None or factors.misaligned:
+        return None
+    proposals = [
+        factors.read(factors.operands[position] or [], sharding, mesh)
+        for position, sharding in held.items()
+    ]
+    assignment, _ = factors.merge(proposals, mesh)
     needed = factors.operand_shardings(node, assignment, mesh)
-    fits = all(needed[at] == sharding.reduced for at, sharding in held.items())
-    return assignment if fits and assignment.keys().isdisjoint(factors.rule.special) else None
+    needs_relayout = any(
+        needed[position] != sharding.reduced for position, sharding in held.items()
+    )
+    splits_special_label = not assignment.keys().isdisjoint(factors.rule.special)
+    return None if needs_relayout or splits_special_label else assignment
 
 
 class Usage:
-    """What follows from how one signature uses its tensors."""
+    """The policies that depend on how one function uses its tensors."""
 
     def __init__(self, graph: Graph, pins: Container[Value]) -> None:
-        self._users, self._written, self._pins = (
-            Users(graph),
-            traversal.written_resources(graph),
-            pins,
+        self._users = Users(graph)
+        self._written = traversal.written_resources(graph)
+        self._pins = pins
+
+    def is_read_once(self, node: Node) -> bool:
+        """Whether the op reads a variable that the function never changes.
+
+        All such reads of a variable share one step, and so one gather if that is needed.
+        """
+        return (
+            has(node, Trait.READS_VARIABLE)
+            and node.inputs[0] not in self._written
+            and node.outputs[0].shape is not None
         )
+
+    def is_relaid_at_once(self, value: Value, is_pending: bool) -> bool:
+        """Whether a tensor gets its propagated sharding right after its op, and not at its use.
+
+        A pinned tensor does. So does one with a pending reduction, unless it has a single user,
+        which may need only a block of it, or may pass the reduction on.
+        """
+        return value in self._pins or (is_pending and self._users.count(value) > 1)
 
     def shrinkage(
         self, value: Value, factors: Mapping[Node, Factors], cost_model: CostModel
     ) -> float:
-        """What is left of a lookup's result where the parts that the devices have found must be put together."""
+        """The share of a lookup's result that is left when its pending reduction is finished.
+
+        It is below 1 if the reduction passes through ops that make the result smaller, as pooling
+        does.
+        """
         last = value
         reducer: Reducer | None = Reducer.PICK
         while self._users.uses(last) and not self.is_relaid_at_once(last, is_pending=True):
-            node, at = self._users.uses(last)[-1]
-            if node not in factors or linear_operands(node, factors[node], cost_model) != [at]:
+            user, position = self._users.uses(last)[-1]
+            if user not in factors:
                 break
-            if (reducer := passes_as(factors[node], Sharding((), (), reducer))[1]) is None:
+            if linear_operands(user, factors[user], cost_model) != [position]:
                 break
-            last = node.outputs[0]
-        before, after = (cost_model.size(dims.product(each.dims)) for each in (value, last))
+            reducer = _reducer_after(factors[user], reducer)
+            if reducer is None:
+                break
+            last = user.outputs[0]
+        before = _elements([value], cost_model)
+        after = _elements([last], cost_model)
         return after / before if before else 1
-
-    def is_read_once(self, node: Node) -> bool:
-        """A variable that the call does not change is read, and gathered if need be, once for all its uses."""
-        is_read = has(node, Trait.READS_VARIABLE)
-        return is_read and node.inputs[0] not in self._written and node.outputs[0].shape is not None
-
-    def is_relaid_at_once(self, value: Value, is_pending: bool) -> bool:
-        """A pending reduction waits for its only user, which may need less of it, or pass it on."""
-        return value in self._pins or (is_pending and self._users.count(value) > 1)

@@ -1,6 +1,6 @@
-"""Laying reductions out so that what moves between devices is the small result and not the operand."""
+"""Partitions reductions so that the small result moves between devices, and not the operand."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dtx.rules.factors import Factors
 from dtx.sharding import CostModel, Sharding
@@ -9,39 +9,41 @@ from dtx.spmd import Assignment, Sharded
 
 def natural_assignment(
     factors: Factors,
-    operands: dict[int, Sharded],
-    views: dict[int, Sharding],
-    asked: Sequence[Sharding],
+    operands: Mapping[int, Sharded],
+    operand_shardings: Mapping[int, Sharding],
+    result_shardings: Sequence[Sharding],
     cost_model: CostModel,
 ) -> Assignment:
-    """Give all operands one layout, the one that is cheapest to reach, and reduce in that."""
-    reduced = {at: uses for at, uses in enumerate(factors.operands) if uses}
+    """The assignment that reduces the operands as they are sharded.
 
-    def price(sharding: Sharding) -> int:
-        moves = ((operands[at], views[at]) for at in reduced)
-        return sum(
-            int(cost_model.relayout(value.dims, view, sharding).sum()) * value.dtype.size
-            for value, view in moves
-        )
-
-    if not reduced:
+    If their shardings differ, all take the one that is cheapest to reach.
+    """
+    positions = [position for position, dim_factors in enumerate(factors.operands) if dim_factors]
+    if not positions:
         return {}
-    choices = list(dict.fromkeys(views[at] for at in reduced))
-    common = choices[0] if len(choices) == 1 else min(choices, key=price)
-    natural = factors.read(next(iter(reduced.values())), common, cost_model.mesh)
-    wanted = [
-        factors.read(uses, sharding, cost_model.mesh)
-        for uses, sharding in zip(factors.results, asked, strict=False)
+
+    def bytes_to_reach(target: Sharding) -> int:
+        total = 0
+        for position in positions:
+            operand = operands[position]
+            moved = cost_model.relayout(operand.dims, operand_shardings[position], target)
+            total += int(moved.sum()) * operand.dtype.size
+        return total
+
+    choices = list(dict.fromkeys(operand_shardings[position] for position in positions))
+    common = choices[0] if len(choices) == 1 else min(choices, key=bytes_to_reach)
+    mesh = cost_model.mesh
+    of_operands = factors.read(factors.operands[positions[0]] or [], common, mesh)
+    of_results = [
+        factors.read(dim_factors, sharding, mesh)
+        for dim_factors, sharding in zip(factors.results, result_shardings, strict=False)
     ]
-    return factors.merge([natural, *wanted], cost_model.mesh)[
-        0
-    ]  # It takes only those cuts that cost nothing.
+    # The operands come first, so the results add only those splits that cost nothing.
+    assignment, _ = factors.merge([of_operands, *of_results], mesh)
+    return assignment
 
 
-def produces_directly(natural: Sharding, asked: Sharding) -> bool:
-    """Whether finishing the pending reduction as a reduce-scatter already gives the layout asked for."""
-    return (
-        bool(natural.pending)
-        and natural.reduced.contains(asked)
-        and bool({*natural.pending} & {*asked.axes})
-    )
+def is_reduce_scatter(natural: Sharding, wanted: Sharding) -> bool:
+    """Whether a reduce-scatter takes a result with a pending reduction to the wanted sharding."""
+    is_scattered = not set(natural.pending).isdisjoint(wanted.axes)
+    return is_scattered and natural.reduced.contains(wanted)

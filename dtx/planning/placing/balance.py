@@ -1,4 +1,7 @@
-"""Cutting a row of positions into consecutive stages, exactly, by dynamic programming."""
+"""Divides a sequence of layers into consecutive, balanced stages, by dynamic programming.
+
+A layer is known here only by its position in the sequence. The division is optimal.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -10,94 +13,134 @@ from numpy.typing import NDArray
 
 from dtx.planning.cost.timing import Rates
 
-Table: TypeAlias = NDArray[
-    np.float64
-]  # at [i, j], a figure of the stage with the positions from i to before j
-SLACK = 1.1  # how much fuller than need be the fullest stage may get, for the sake of narrow cuts
+# A figure for every possible stage: at [start, stop], that of the positions in range(start, stop).
+Table: TypeAlias = NDArray[np.float64]
+
+# How much fuller than necessary the fullest stage may get, so that less crosses stage boundaries.
+SLACK = 1.1
 
 
-class Amount(NamedTuple):
-    """It counts once for a stage that has any of some positions, unless the stage has the `source` too."""
+class Load(NamedTuple):
+    """Arithmetic, weight bytes or received bytes, which count once for a stage that needs them.
+
+    A stage needs them if it has any of the `positions`, unless it also has the `source`.
+    """
 
     size: float
     positions: Collection[int]
-    source: int | None = None
+    source: int | None = None  # for a tensor that is received, the position of its producer
 
 
-def table_of(amounts: Iterable[Amount], count: int) -> Table:
+def tabulate(loads: Iterable[Load], count: int) -> Table:
+    """The total load of every possible stage of a sequence of `count` positions."""
+    # A load adds to rectangles of the table. Only their corners are marked, and two cumulative sums
+    # then fill them all in.
     corners = np.zeros((count + 2, count + 2))
-    for size, positions, source in amounts:
-        points = sorted({*positions, *([] if source is None else [source])})
-        for before, point in itertools.pairwise(
-            [-1, *points]
-        ):  # the stages whose first point this is
-            if point != source:
-                stop = (source if source is not None and source > point else count) + 1
-                corners[before + 1, point + 1] += size
-                corners[before + 1, stop] -= size
-                corners[point + 1, point + 1] -= size
-                corners[point + 1, stop] += size
-    return np.maximum(corners.cumsum(0).cumsum(1)[:-1, :-1], 0)  # type: ignore[no-any-return]
+    for size, positions, source in loads:
+        points = set(positions)
+        if source is not None:
+            points.add(source)
+        for previous, point in itertools.pairwise([-1, *sorted(points)]):
+            if point == source:
+                continue
+            # The stages whose first point this is, and which stop short of a later source.
+            last_stop = source if source is not None and source > point else count
+            corners[previous + 1, point + 1] += size
+            corners[previous + 1, last_stop + 1] -= size
+            corners[point + 1, point + 1] -= size
+            corners[point + 1, last_stop + 1] += size
+    table: Table = np.maximum(corners.cumsum(0).cumsum(1)[:-1, :-1], 0)
+    return table
 
 
-class Cutting(NamedTuple):
-    stages: list[int]  # of each position
-    fits: bool
-    fullest: float  # the largest share of the work or of the weights that a stage has
-    cost: float
+class Division(NamedTuple):
+    """A division of the positions into stages."""
+
+    stages: list[int]  # the stage of each position
+    fits: bool  # no stage's weights exceed its budget
+    fullest: float  # the least share of the work or the weights that the fullest stage can have
+    cost: float  # the sum of the squares of the stages' times
 
 
 @dataclass(frozen=True)
-class Loads:
+class StageLoads:
+    """The loads of all possible stages, and those that the spec has already put on each stage."""
+
     work: Table
     weights: Table
     received: Table
-    given_work: Sequence[float]  # what the spec has placed on each stage
-    given_weights: Sequence[float]
+    placed_work: Sequence[float]
+    placed_weights: Sequence[float]
 
-    def cut(self, room: Sequence[float], held: Collection[tuple[int, int]] = ()) -> Cutting | None:
-        """First the fullest stage is made as light as can be. Then, within a slack, the stages are made even and
-        quick. If the weights cannot stay within each stage's `room`, they exceed it as little as they can.
+    def divide(
+        self, weight_budgets: Sequence[float], required: Collection[tuple[int, int]] = ()
+    ) -> Division | None:
+        """The best division, by three goals in order of priority.
 
-        `held` has positions with the stage that each must be on. None means that no consecutive stages allow that.
+        1. Each stage's weights stay within its budget, or exceed it as little as possible.
+        2. The fullest stage is as light as possible, give or take `SLACK`.
+        3. The stages are even and quick.
+
+        `required` has pairs of a position and the stage that it must be on. The result is None if
+        no consecutive stages allow that.
         """
 
         def excess(stage: int) -> Table:
-            table: Table = np.maximum(self.weights + self.given_weights[stage] - room[stage], 0)
-            for position in (position for position, own in held if own == stage):
-                table[position + 1 :] = table[:, : position + 1] = np.inf
+            weights = self.weights + self.placed_weights[stage]
+            table: Table = np.maximum(weights - weight_budgets[stage], 0)
+            for position, required_stage in required:
+                if required_stage == stage:
+                    table[position + 1 :, :] = np.inf  # starts too late
+                    table[:, : position + 1] = np.inf  # stops too early
             return table
 
-        def share(stage: int) -> Table:
-            pairs = ((self.work, self.given_work), (self.weights, self.given_weights))
-            shares = [
-                (table + given[stage]) / max(table[0, -1] + sum(given), 1) for table, given in pairs
-            ]
-            return np.where(excess(stage) <= least_excess, np.maximum(*shares), np.inf)
-
-        def cost(stage: int) -> Table:
-            seconds = (
-                self.work + self.given_work[stage]
-            ) / Rates.flops + self.received / Rates.bandwidth
-            return np.where(share(stage) <= fullest * SLACK, seconds**2, np.inf)
-
-        if (least_excess := self._best(excess, np.maximum)[0]) == np.inf:
+        least_excess, _ = self._minimize(excess, np.maximum)
+        if least_excess == np.inf:
             return None
-        fullest = self._best(share, np.maximum)[0]
-        total, stages = self._best(cost, np.add)
-        return Cutting(stages, not least_excess, fullest, total)
 
-    def _best(self, price: Callable[[int], Table], combine: np.ufunc) -> tuple[float, list[int]]:
+        def share(stage: int) -> Table:
+            of_work = _share_of_total(self.work, self.placed_work, stage)
+            of_weights = _share_of_total(self.weights, self.placed_weights, stage)
+            return np.where(excess(stage) <= least_excess, np.maximum(of_work, of_weights), np.inf)
+
+        fullest, _ = self._minimize(share, np.maximum)
+
+        def squared_seconds(stage: int) -> Table:
+            computing = (self.work + self.placed_work[stage]) / Rates.flops
+            receiving = self.received / Rates.bandwidth
+            return np.where(share(stage) <= fullest * SLACK, (computing + receiving) ** 2, np.inf)
+
+        cost, stages = self._minimize(squared_seconds, np.add)
+        return Division(stages, fits=least_excess == 0, fullest=fullest, cost=cost)
+
+    def _minimize(
+        self, cost_of_stage: Callable[[int], Table], combine: np.ufunc
+    ) -> tuple[float, list[int]]:
+        """The least maximum or sum of the stages' costs, and each position's stage under it."""
         count = len(self.work) - 1
-        best, starts = np.array([0, *[np.inf] * count]), []
-        for stage, given in enumerate(zip(self.given_work, self.given_weights, strict=True)):
-            may_be_empty = stage >= count or any(given)
-            totals = combine(best[:, None], price(stage))
-            totals[np.tril_indices(count + 1, -may_be_empty)] = np.inf
-            starts.append(totals.argmin(0))
+        stage_count = len(self.placed_work)
+        # At [stop], the least cost of giving the positions before `stop` to the stages so far.
+        best = np.array([0, *[np.inf] * count])
+        best_starts = []  # for each stage, its best start for each stop
+        for stage in range(stage_count):
+            totals = combine(best[:, None], cost_of_stage(stage))
+            has_placed_load = self.placed_work[stage] != 0 or self.placed_weights[stage] != 0
+            may_be_empty = stage >= count or has_placed_load
+            # Below the diagonal a stage would stop before it starts, and on it, it is empty.
+            totals[np.tril_indices(count + 1, -1 if may_be_empty else 0)] = np.inf
+            best_starts.append(totals.argmin(0))
             best = totals.min(0)
-        stages, stop = [0] * count, count
-        for stage in reversed(range(len(starts))):
-            start = int(starts[stage][stop])
-            stages[start:stop], stop = [stage] * (stop - start), start
+
+        stages = [0] * count
+        stop = count
+        for stage in reversed(range(stage_count)):
+            start = int(best_starts[stage][stop])
+            stages[start:stop] = [stage] * (stop - start)
+            stop = start
         return float(best[-1]), stages
+
+
+def _share_of_total(table: Table, placed: Sequence[float], stage: int) -> Table:
+    """For every possible extent of a stage, its load as a fraction of the model's."""
+    total: float = table[0, -1] + sum(placed)
+    return (table + placed[stage]) / max(total, 1)

@@ -1,139 +1,167 @@
-"""The programs of all functions as one flow of data, seen along one mesh axis."""
+"""The Programs of all functions as one dataflow graph, for placing along one mesh axis.
 
-from collections.abc import Iterator, Sequence
+The functions share their weights, so they have to be placed together.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from dtx.ir import Model, Value
 from dtx.planning.cost import costs
-from dtx.planning.cost.timing import expected_runs
+from dtx.planning.cost.timing import region_runs
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.sharding import CostModel
 from dtx.spmd import Compute, Exchange, Loop, Program, Sharded, Step
 
-_LIGHT_WORK = 2  # operations for each element of a result
+_LIGHT_FLOPS = 2  # for each element of its results, the most that a step which is not heavy does
 
 
 @dataclass(eq=False)
-class Slot:
-    """A tensor that a loop carries, or that a branch yields."""
+class RegionResult:
+    """One variable of a loop, or one result of a branch.
 
-    owner: Step
+    Each is placed by itself, so that a loop or a branch can span several stages.
+    """
+
+    owner: Step  # the loop or the branch
     position: int
 
     @property
     def defined(self) -> list[Sharded]:
-        args = (region.args for region in self.owner.regions if region.args)
-        return [values[self.position] for values in (*args, self.owner.outputs)]
+        """The tensors that stand for it: the regions' arguments, and the owner's result."""
+        args = [region.args[self.position] for region in self.owner.regions if region.args]
+        return [*args, self.owner.outputs[self.position]]
 
     @property
-    def sources(self) -> list[Sequence[Sharded]]:
-        """The lists in which its values stand, at its position."""
+    def source_lists(self) -> list[Sequence[Sharded]]:
+        """The operand and result lists that hold, at `position`, the tensors that flow into it."""
         if isinstance(self.owner, Loop):
-            return [self.owner.inputs, self.owner.regions[1].results]
-        return [region.results for region in self.owner.regions]
+            _, body = self.owner.regions
+            return [self.owner.inputs, body.results]
+        return [side.results for side in self.owner.regions]
 
-    @property
-    def taken(self) -> list[Sharded]:
-        return [values[self.position] for values in self.sources]
+    def used(self) -> list[Sharded]:
+        """The tensors that flow into it."""
+        return [values[self.position] for values in self.source_lists]
 
 
-Part: TypeAlias = Step | Slot | Value  # a Value is a weight's handle
+# Whatever can be given an index along the axis. A Value is the handle of a weight.
+Placeable: TypeAlias = Step | RegionResult | Value
+
+
+class _Pricing(NamedTuple):
+    """What is needed to price a step or a tensor."""
+
+    cost_model: CostModel  # of its function
+    runs: float  # how often it runs, or is computed, in one call
 
 
 class Dataflow:
+    """The steps of all functions, with the producer and the cost of each tensor."""
+
     def __init__(
         self, model: Model, functions: Sequence[tuple[Partitioned, CostModel]], axis: str
     ) -> None:
-        self.model, self.axis, self.mesh = model, axis, functions[0][1].mesh
-        self.programs = [each.program for each, _ in functions]
-        self.weights = {
-            each.held[w.handle]: w.handle for each, _ in functions for w in model.weights
-        }
-        self.makers: dict[Sharded, Part] = dict(self.weights)
-        self.slots: dict[Step, list[Slot]] = {}
-        self.differing = {
-            value for value in self.weights if axis in value.varying
-        }  # between the indices
-        self.orders: list[
-            list[Step]
-        ] = []  # of each function. A loop or a branch comes before its inner steps.
-        self._counted: dict[Step | Sharded, tuple[CostModel, float]] = {}
-        for at, (each, cost_model) in enumerate(functions):
-            self._counted |= {each.held[weight.handle]: (cost_model, 1) for weight in model.weights}
-            self.orders.append(
-                list(self._follow(each.program, cost_model, float(at < len(model.functions))))
-            )
-        self.steps = [step for order in self.orders for step in order]
+        self.model = model
+        self.axis = axis
+        self.mesh = functions[0][1].mesh
+        self.programs = [function.program for function, _ in functions]
+        # Each function has its own Sharded for a weight's handle. This maps them to the model's.
+        self.weights: dict[Sharded, Value] = {}
+        self._pricing: dict[Step | Sharded, _Pricing] = {}
+        for function, cost_model in functions:
+            for weight in model.weights:
+                held = function.held[weight.handle]
+                self.weights[held] = weight.handle
+                self._pricing[held] = _Pricing(cost_model, 1)
+        self.producers: dict[Sharded, Placeable] = dict(self.weights)
+        self.region_results: dict[Step, list[RegionResult]] = {}  # by loop or branch
+        # The tensors whose contents differ between the indices of the axis, as a split one's do.
+        self.varying = {held for held in self.weights if axis in held.varying}
+        # A loop or a branch comes before the steps inside it.
+        self.steps_by_function: list[list[Step]] = []
+        for position, (function, cost_model) in enumerate(functions):
+            is_initializer = position >= len(model.functions)
+            runs = 0.0 if is_initializer else 1.0
+            self.steps_by_function.append(self._add(function.program, _Pricing(cost_model, runs)))
+        self.steps = [step for steps in self.steps_by_function for step in steps]
 
-    def _follow(self, program: Program, cost_model: CostModel, runs: float) -> Iterator[Step]:
-        self._define(program.args, cost_model, runs)
+    def _add(self, program: Program, pricing: _Pricing) -> list[Step]:
+        """Records a Program or a region, and returns its steps, with those of its own regions."""
+        self._add_tensors(program.args, pricing)
+        steps = []
         for step in program.steps:
-            yield step
-            self._counted[step] = cost_model, runs
+            steps.append(step)
+            self._pricing[step] = pricing
             if step.regions:
-                self.slots[step] = [Slot(step, at) for at in range(len(step.outputs))]
-                self.makers |= {value: slot for slot in self.slots[step] for value in slot.defined}
-                for region, count in zip(
-                    step.regions,
-                    step.runs(cost_model) or expected_runs(step.node, cost_model),
-                    strict=True,
-                ):
-                    yield from self._follow(region, cost_model, runs * count)
+                steps += self._add_regions(step, pricing)
             else:
-                self.makers |= dict.fromkeys(step.outputs, step)
-            self._define(step.outputs, cost_model, runs)
+                self.producers |= dict.fromkeys(step.outputs, step)
+            self._add_tensors(step.outputs, pricing)
             if isinstance(step, Exchange) and self.axis in step.alike:
-                self.differing.remove(step.outputs[0])
-            elif isinstance(step, Compute) and not self.differing.isdisjoint(step.inputs):
-                self.differing.update(step.outputs)
+                self.varying.remove(step.outputs[0])
+            elif isinstance(step, Compute) and self.any_varies(step.inputs):
+                self.varying.update(step.outputs)
+        return steps
 
-    def _define(self, values: Sequence[Sharded], cost_model: CostModel, runs: float) -> None:
-        self._counted |= dict.fromkeys(values, (cost_model, runs))
-        self.differing.update(value for value in values if self.axis in value.varying)
+    def _add_regions(self, step: Step, pricing: _Pricing) -> list[Step]:
+        results = [RegionResult(step, position) for position in range(len(step.outputs))]
+        self.region_results[step] = results
+        for result in results:
+            self.producers |= dict.fromkeys(result.defined, result)
+        steps = []
+        for region, runs in zip(step.regions, region_runs(step, pricing.cost_model), strict=True):
+            steps += self._add(region, _Pricing(pricing.cost_model, pricing.runs * runs))
+        return steps
+
+    def _add_tensors(self, values: Sequence[Sharded], pricing: _Pricing) -> None:
+        self._pricing |= dict.fromkeys(values, pricing)
+        self.varying.update(value for value in values if self.axis in value.varying)
+
+    def any_varies(self, values: Sequence[Sharded]) -> bool:
+        """Whether any of these tensors differs between the indices of the axis."""
+        return not self.varying.isdisjoint(values)
 
     def sources(self, value: Sharded) -> Sequence[Sharded]:
-        maker = self.makers.get(value)
-        return (
-            maker.inputs
-            if isinstance(maker, Step)
-            else maker.taken
-            if isinstance(maker, Slot)
-            else ()
-        )
+        """The tensors from which this one is directly computed."""
+        producer = self.producers.get(value)
+        if isinstance(producer, Step):
+            return producer.inputs
+        if isinstance(producer, RegionResult):
+            return producer.used()
+        return ()
 
-    def bytes(self, value: Sharded) -> float:
-        """What it takes in one call to send it to one other index."""
-        cost_model, runs = self._counted[value]
-        return (
-            float((value.local_bytes(cost_model) * cost_model.within(value.at)).sum())
-            * runs
-            / self.mesh[self.axis]
-        )
+    def bytes_to_send(self, value: Sharded) -> float:
+        """The traffic, in one call, of sending a tensor from one index of the axis to another."""
+        cost_model, runs = self._pricing[value]
+        on_all_devices = (value.local_bytes(cost_model) * cost_model.within(value.at)).sum()
+        return float(on_all_devices) * runs / self.mesh[self.axis]
 
-    def block_bytes(self) -> dict[Value, int]:
-        """Of each weight, on the device that has most of it."""
-        sizes = (
-            (weight, held.local_bytes(self._counted[held][0]))
+    def weight_bytes(self) -> dict[Value, int]:
+        """The size of each weight's largest block."""
+        return {
+            weight: int(held.local_bytes(self._pricing[held].cost_model).max())
             for held, weight in self.weights.items()
-        )
-        return {weight: int(each.max()) for weight, each in sizes}
+        }
 
     def is_heavy(self, step: Step) -> bool:
-        """A product is, unless it sums over next to nothing, as that of positions and frequencies does."""
+        """Whether a step does much arithmetic for the size of its results, as a MatMul does.
+
+        A product that sums over next to nothing, like that of positions and frequencies in a rotary
+        embedding, is not heavy.
+        """
         if not isinstance(step, Compute) or step.work is None:
             return False
-        cost_model = self._counted[step][0]
-        made = sum(
+        cost_model = self._pricing[step].cost_model
+        result_elements = sum(
             int(cost_model.elements(value.dims, value.sharding).max()) for value in step.outputs
         )
-        return int(costs.flops(step, cost_model).max()) > _LIGHT_WORK * made
+        return int(costs.flops(step, cost_model).max()) > _LIGHT_FLOPS * result_elements
 
-    def work(self, step: Step) -> float:
-        """In one call, on the device that does most of it."""
-        cost_model, runs = self._counted[step]
-        return (
-            float(cost_model.folded(costs.flops(step, cost_model)).max()) * runs
-            if isinstance(step, Compute)
-            else 0
-        )
+    def flops(self, step: Step) -> float:
+        """A step's arithmetic in one call, on the device that does the most of it."""
+        if not isinstance(step, Compute):
+            return 0
+        cost_model, runs = self._pricing[step]
+        return float(cost_model.folded(costs.flops(step, cost_model)).max()) * runs

@@ -1,4 +1,8 @@
-"""Finding experts: static slices of a split weight that lie on one device, and that all devices would be sent."""
+"""Finds experts: constant slices, such as `w[3]`, of a split weight that lie on a single device.
+
+Partitioning alone would send such a slice to all devices. Placing its users on the device that has
+it sends the activations there instead, which is expert parallelism.
+"""
 
 from collections.abc import Sequence
 
@@ -6,33 +10,48 @@ import numpy as np
 
 from dtx.ir import Value
 from dtx.planning.partition.partitioner import Partitioned
-from dtx.planning.resolve.placements import Indices
+from dtx.planning.resolve.placements import Placement
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.rules.traits import is_weight
-from dtx.sharding import MICRO
-from dtx.spmd import Exchange
+from dtx.sharding import MICRO, CostModel
+from dtx.spmd import Exchange, Sharded
 
 
-def find_experts(resolved: ResolvedSpec, functions: Sequence[Partitioned]) -> dict[Value, Indices]:
-    found: dict[Value, Indices] = {}
-    for part, each in zip(resolved.functions, functions, strict=True):
-        steps = list(each.program.walk())
-        owners = {}
+def find_experts(
+    resolved: ResolvedSpec, functions: Sequence[Partitioned]
+) -> dict[Value, Placement]:
+    """The tensors of the model that are experts, each with the placement of its owner."""
+    experts: dict[Value, Placement] = {}
+    for resolved_function, function in zip(resolved.functions, functions, strict=True):
+        steps = list(function.program.walk())
+        owners: dict[Sharded, Placement] = {
+            step.outputs[0]: _sole_sender(step, resolved_function.cost_model)
+            for step in steps
+            if isinstance(step, Exchange) and _fetches_constant_slice_of_weight(step)
+        }
+        # The step after the Exchange turns the fetched rows into the result of the model's op.
         for step in steps:
-            if isinstance(step, Exchange) and any(map(is_weight, step.node.inputs)):
-                runs = (run for need in step.outputs[0].ragged.values() for run in need.runs[0])
-                if all(isinstance(run.start, int) and isinstance(run.count, int) for run in runs):
-                    senders = np.flatnonzero(step.sent(part.cost_model))
-                    indices = {
-                        axis: {*part.cost_model.index((axis,))[senders].tolist()}
-                        for axis in step.alike - {MICRO}
-                    }
-                    owners[step.outputs[0]] = {
-                        axis: min(at) for axis, at in indices.items() if len(at) == 1
-                    }
-        for step in (
-            step for step in steps if len(step.inputs) == 1 and owners.get(step.inputs[0])
-        ):
-            slices = (value for value in step.node.outputs if each.held.get(value) in step.outputs)
-            found |= dict.fromkeys(slices, owners[step.inputs[0]])
-    return found
+            if len(step.inputs) != 1 or not owners.get(step.inputs[0]):
+                continue
+            for value in step.node.outputs:
+                if function.held.get(value) in step.outputs:
+                    experts[value] = owners[step.inputs[0]]
+    return experts
+
+
+def _fetches_constant_slice_of_weight(step: Exchange) -> bool:
+    if not any(is_weight(value) for value in step.node.inputs):
+        return False
+    runs = (run for need in step.outputs[0].ragged.values() for run in need.runs[0])
+    return all(isinstance(run.start, int) and isinstance(run.count, int) for run in runs)
+
+
+def _sole_sender(step: Exchange, cost_model: CostModel) -> Placement:
+    """The sender's index along each axis where one index sends the same data to all others."""
+    senders = np.flatnonzero(step.sent(cost_model))
+    placement = {}
+    for axis in step.alike - {MICRO}:
+        indices = set(cost_model.index((axis,))[senders].tolist())
+        if len(indices) == 1:
+            placement[axis] = indices.pop()
+    return placement

@@ -1,100 +1,136 @@
-"""Minimum cuts of a graph whose edges are tensors, each of which crosses once however many use it."""
+"""Places the items of a dataflow graph by minimum cuts, which SciPy's maximum flow finds.
+
+The graph is a hypergraph: a tensor crosses a boundary once, however many users it has beyond.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
 
-_UNCUT = 2**30  # SciPy counts in 32 bits
-_SOURCE, _SINK = 0, 1
+_INFINITE_CAPACITY = 2**30  # SciPy counts in 32 bits.
+# The vertices for all items that are fixed on one side of the cut, or on the other.
+_SOURCE = 0
+_SINK = 1
 
 
 @dataclass(frozen=True, eq=False)
-class Net(Generic[Item]):
-    maker: Item
+class Hyperedge(Generic[Item]):
+    """A tensor that connects its producer to its users."""
+
+    producer: Item
     users: frozenset[Item]
-    cost: float
+    cost: float  # of crossing one boundary
 
     @property
     def members(self) -> list[Item]:
-        return [self.maker, *self.users]
+        return [self.producer, *self.users]
 
 
-def line_up(
-    nets: Iterable[Net[Item]], items: Iterable[Item], fixed: Mapping[Item, int], count: int
+def assign_positions(
+    hyperedges: Iterable[Hyperedge[Item]],
+    items: Iterable[Item],
+    fixed: Mapping[Item, int],
+    count: int,
 ) -> dict[Item, int]:
-    """A position below `count` for each item, such that every boundary between two positions is a minimum cut.
+    """Gives each item a position below `count`, so that each boundary is a minimum cut.
 
-    Such cuts never cross, so the middle one is found first, and then those of each half. Ties go to the front.
+    The `fixed` items keep their positions. Such cuts never cross, so the middle one is found first,
+    and then those of each half. In a tie, an item takes the earlier position.
     """
-    touching = defaultdict(list)
-    for net in nets:
-        for item in net.members:
-            touching[item].append(net)
+    hyperedges_of = defaultdict(list)
+    for hyperedge in hyperedges:
+        for item in hyperedge.members:
+            hyperedges_of[item].append(hyperedge)
     positions = dict.fromkeys(items, 0) | dict(fixed)
 
-    def divide(first: int, stop: int, undecided: list[Item]) -> None:
-        if undecided and (middle := (first + stop) // 2) > first:
-            own = dict.fromkeys(net for item in undecided for net in touching[item])
-            # What can reach the later ones at no cost lies behind, and nothing else.
-            behind = _near_side(
-                own, undecided, lambda item: positions[item] >= middle, both_ways=True
-            )
-            positions.update(dict.fromkeys(behind, middle))
-            divide(first, middle, [item for item in undecided if item not in behind])
-            divide(middle, stop, [item for item in undecided if item in behind])
+    def bisect(start: int, stop: int, undecided: list[Item]) -> None:
+        """Distributes items that are all at `start` over the positions from there to `stop`."""
+        middle = (start + stop) // 2
+        if not undecided or middle == start:
+            return
+        touched = dict.fromkeys(edge for item in undecided for edge in hyperedges_of[item])
+        # The later half is the source side, so it gets only the items that lower the cost.
+        later = _smallest_source_side(
+            touched, undecided, lambda item: positions[item] >= middle, is_directed=False
+        )
+        positions.update(dict.fromkeys(later, middle))
+        bisect(start, middle, [item for item in undecided if item not in later])
+        bisect(middle, stop, [item for item in undecided if item in later])
 
-    divide(0, count, [item for item in positions if item not in fixed])
+    bisect(0, count, [item for item in positions if item not in fixed])
     return positions
 
 
-def followers(
-    nets: Collection[Net[Item]], undecided: Sequence[Item], leading: Collection[Item]
+def items_to_join(
+    hyperedges: Collection[Hyperedge[Item]], undecided: Sequence[Item], core: Collection[Item]
 ) -> set[Item]:
-    """The fewest items that should join the `leading` ones, so that least is sent to all the others."""
-    return _near_side(nets, undecided, leading.__contains__, both_ways=False)
+    """The fewest undecided items that should join `core`, so that it sends out the least."""
+    return _smallest_source_side(hyperedges, undecided, lambda item: item in core, is_directed=True)
 
 
-def _near_side(
-    nets: Collection[Net[Item]],
+class _Connection(NamedTuple):
+    """A hyperedge between vertices. It is cut if a tail is on the source side and a head is not."""
+
+    tails: set[int]
+    heads: set[int]
+    cost: float
+
+
+def _smallest_source_side(
+    hyperedges: Collection[Hyperedge[Item]],
     undecided: Sequence[Item],
-    is_near: Callable[[Item], bool],
-    both_ways: bool,
+    is_source: Callable[[Item], bool],
+    is_directed: bool,
 ) -> set[Item]:
-    """The smallest near side of any minimum cut. Unless `both_ways`, what is sent to the near side is free."""
-    from scipy.sparse import (  # It is slow to import, and most plans place nothing.
-        csgraph,
-        csr_array,
-    )
+    """The undecided items on the source side of the minimum cut that has the fewest there.
 
-    numbers = {item: at for at, item in enumerate(undecided, 2)}
+    `is_source` gives the side of all other items. If `is_directed`, a tensor that is sent to the
+    source side is free.
+    """
+    vertices = {item: vertex for vertex, item in enumerate(undecided, start=_SINK + 1)}
 
-    def vertices(items: Iterable[Item]) -> set[int]:
-        return {numbers.get(item) or (_SOURCE if is_near(item) else _SINK) for item in items}
+    def vertex_of(item: Item) -> int:
+        if item in vertices:
+            return vertices[item]
+        return _SOURCE if is_source(item) else _SINK
 
-    ends = [
-        (vertices(n.members if both_ways else [n.maker]), vertices(n.members), n.cost) for n in nets
-    ]
-    ends = [
-        (tails, heads, cost)
-        for tails, heads, cost in ends
-        if _SOURCE not in tails or _SINK not in heads
-    ]
-    scale = _UNCUT / 2 / max(sum(cost for *_, cost in ends), 1)
-    edges, count = [], len(numbers) + 2
-    for tails, heads, cost in ends:
-        edges += [(tail, count, _UNCUT) for tail in tails - {_SINK}]
-        edges += [(count, count + 1, max(round(cost * scale), 1))]
-        edges += [(count + 1, head, _UNCUT) for head in heads - {_SOURCE}]
-        count += 2
-    if not edges:
+    connections = []
+    for hyperedge in hyperedges:
+        heads = {vertex_of(item) for item in hyperedge.members}
+        tails = {vertex_of(hyperedge.producer)} if is_directed else heads
+        is_always_cut = _SOURCE in tails and _SINK in heads
+        if not is_always_cut:
+            connections.append(_Connection(tails, heads, hyperedge.cost))
+    if not connections:
         return set()
+    reached = _reachable_after_maximum_flow(connections, vertex_count=len(vertices) + 2)
+    return {item for item, vertex in vertices.items() if vertex in reached}
+
+
+def _reachable_after_maximum_flow(
+    connections: Sequence[_Connection], vertex_count: int
+) -> set[int]:
+    """The vertices that the source reaches in the residual graph of a maximum flow."""
+    # SciPy is slow to import, and most plans place nothing.
+    from scipy.sparse import csgraph, csr_array
+
+    # Costs become integers whose sum stays well below the infinite capacity.
+    total_cost = sum(connection.cost for connection in connections)
+    scale = _INFINITE_CAPACITY / 2 / max(total_cost, 1)
+    edges = []
+    for tails, heads, cost in connections:
+        # A hyperedge becomes one edge between two new vertices, so that it is paid for only once.
+        inlet = vertex_count
+        outlet = vertex_count + 1
+        vertex_count += 2
+        edges += [(tail, inlet, _INFINITE_CAPACITY) for tail in tails - {_SINK}]
+        edges.append((inlet, outlet, max(round(cost * scale), 1)))
+        edges += [(outlet, head, _INFINITE_CAPACITY) for head in heads - {_SOURCE}]
     rows, columns, capacities = zip(*edges, strict=True)
-    graph = csr_array((capacities, (rows, columns)), (count, count), "int32")
-    spare = graph - csgraph.maximum_flow(graph, _SOURCE, _SINK).flow
-    reached = set(
-        csgraph.breadth_first_order(spare > 0, _SOURCE, return_predecessors=False).tolist()
-    )
-    return {item for item, at in numbers.items() if at in reached}
+    graph = csr_array((capacities, (rows, columns)), (vertex_count, vertex_count), "int32")
+    residual = graph - csgraph.maximum_flow(graph, _SOURCE, _SINK).flow
+    reached = csgraph.breadth_first_order(residual > 0, _SOURCE, return_predecessors=False)
+    return set(reached.tolist())

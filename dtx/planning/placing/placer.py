@@ -1,207 +1,233 @@
-"""Placing the programs of a model along each axis that has stages or homes."""
+"""The `place` pass: restricts steps and tensors to some indices of a mesh axis, and adds Sends.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+After partitioning, every device runs every step. Pipeline stages, experts and the spec's `place`
+section instead want a weight, and the work on it, at one index of an axis. This pass decides an
+index for all steps, such that the stages are balanced and few bytes move. It handles one axis at a
+time, and comes after partitioning so that the ops' rules need to know nothing of it.
+
+Before, with two stages along the axis `stage`:
+
+    %0 = MatMul(x, w0)
+    %1 = MatMul(%0, w1)
+
+After:
+
+    %0 = MatMul(x, w0)          # at stage=0
+    %1 = Send[stage](%0)        # to stage=1
+    %2 = MatMul(%1, w1)         # at stage=1
+
+Micro-batches are indices of the virtual axis `MICRO`. Along that axis, the pass only restricts the
+work that is the same for all micro-batches to the first.
+"""
+
+from collections.abc import Mapping, Sequence
 
 from dtx.errors import SpecError
-from dtx.ir import HANDLES, Effect
+from dtx.ir import Effect
 from dtx.planning.partition.partitioner import Partitioned
-from dtx.planning.placing.anchors import Layers
-from dtx.planning.placing.dataflow import Dataflow, Part
-from dtx.planning.placing.min_cut import followers, line_up
+from dtx.planning.placing.chain_sums import chain_sums
+from dtx.planning.placing.colocation import ColocationGroups
+from dtx.planning.placing.dataflow import Dataflow, Placeable
+from dtx.planning.placing.layers import Layers
+from dtx.planning.placing.min_cut import assign_positions, items_to_join
 from dtx.planning.placing.sending import Sender
-from dtx.planning.placing.stages import cut_into_stages
-from dtx.planning.placing.units import Units
+from dtx.planning.placing.stages import assign_stages
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.rules import Trait, has
 from dtx.sharding import MICRO
-from dtx.spmd import Check, Compute, Fetch, Primitive, Program, Sharded, Step
+from dtx.spmd import Check, Compute, Fetch, Sharded, Step
 from dtx.spmd.instrumentation import after_program_pass
 
 
 class Placer:
+    """Runs the passes `chain_sums` and `place` on the Programs of all of a model's functions."""
+
     def __init__(
         self, resolved: ResolvedSpec, placements: Placements, functions: Sequence[Partitioned]
     ) -> None:
-        self._resolved, self._placements, self._functions = resolved, placements, functions
+        self._resolved = resolved
+        self._placements = placements
+        self._functions = functions
 
-    def run(self, room: Sequence[float]) -> None:
-        """`room` is each stage's bytes for weights."""
-        mesh, stages = self._resolved.mesh, self._resolved.spec.stages
+    def run(self, weight_budgets: Sequence[float]) -> None:
+        """Changes the Programs in place. `weight_budgets` has each stage's bytes for weights."""
+        mesh = self._resolved.mesh
+        stages = self._resolved.spec.stages
+        stage_axis = stages.axis if stages else None
         axes = [
             axis
             for axis in mesh
-            if mesh[axis] > 1 and axis in (*self._placements.axes, stages and stages.axis)
+            if mesh[axis] > 1 and (axis == stage_axis or axis in self._placements.axes)
         ]
-        for each in self._functions if axes else ():
-            _chain_sums(each.program)
         if axes:
+            for function in self._functions:
+                chain_sums(function.program)
             self._after_pass("chain_sums")
         if MICRO in mesh:
-            _share_among_micro_batches(self._flow(MICRO))
+            _share_among_micro_batches(self._dataflow(MICRO))
         for axis in axes:
-            self._place(self._flow(axis), room if stages and axis == stages.axis else None)
+            self._place_along(axis, weight_budgets if axis == stage_axis else None)
         if axes or MICRO in mesh:
             self._after_pass("place")
 
     def _after_pass(self, name: str) -> None:
-        for part, each in zip(self._resolved.functions, self._functions, strict=True):
-            after_program_pass(name, part.function.name, each.program, part.cost_model)
+        for resolved, function in zip(self._resolved.functions, self._functions, strict=True):
+            after_program_pass(name, resolved.function.name, function.program, resolved.cost_model)
 
-    def _flow(self, axis: str) -> Dataflow:
-        cost_models = (part.decision_model for part in self._resolved.functions)
-        return Dataflow(
-            self._resolved.analysis.model, [*zip(self._functions, cost_models, strict=True)], axis
-        )
+    def _dataflow(self, axis: str) -> Dataflow:
+        cost_models = [function.decision_model for function in self._resolved.functions]
+        functions = list(zip(self._functions, cost_models, strict=True))
+        return Dataflow(self._resolved.analysis.model, functions, axis)
 
-    def _place(self, flow: Dataflow, room: Sequence[float] | None) -> None:
-        given, layers, is_shared = self._given(flow), Layers(flow), bool(flow.differing)
-        outputs = list(self._outputs(only_pinned=not is_shared))
-        if room is not None and not is_shared:
-            units, fixed = cut_into_stages(layers, given, room)
+    def _place_along(self, axis: str, weight_budgets: Sequence[float] | None) -> None:
+        """`weight_budgets` is None unless this is the axis of the pipeline stages."""
+        flow = self._dataflow(axis)
+        required = self._required_indices(flow)
+        layers = Layers(flow)
+        # An axis that also splits tensors keeps all its devices busy, and gets no balanced stages.
+        axis_splits_tensors = bool(flow.varying)
+        outputs = self._outputs(only_pinned=not axis_splits_tensors)
+
+        if weight_budgets is not None and not axis_splits_tensors:
+            groups, fixed, _ = assign_stages(layers, required, weight_budgets)
         else:
-            copied = layers.unchanged if is_shared else layers.anchors(()).copied
-            units = Units(flow, given, copied - given.keys())
-            fixed = units.placements(given)
-        self._refuse_parted(units, given, fixed)
-        if is_shared:
-            # The axis splits other tensors, so all runs everywhere unless that would move more.
-            placed = {units.of[weight] for weight in layers.sizes if weight in given}
-            unplaced = {units.of.get(weight) for weight in layers.sizes} - placed
-            fixed = {unit: at for unit, at in fixed.items() if unit not in unplaced}
-            undecided = [
-                unit for unit in units.single if unit not in fixed and unit not in unplaced
-            ]
-            joining = followers(units.nets(outputs), undecided, fixed)
-            units.single = [unit for unit in units.single if unit in fixed or unit in joining]
-        Sender(
-            units, line_up(units.nets(), units.single, fixed, flow.mesh[flow.axis]), is_shared
-        ).run({*outputs})
+            if axis_splits_tensors:
+                copyable = layers.read_only_weights
+            else:
+                copyable = layers.order(untied=()).copied_weights
+            groups = ColocationGroups(flow, required, copyable - required.keys())
+            fixed = groups.by_group(required)
+        self._check_placed_weights(groups, required, fixed)
+        if axis_splits_tensors:
+            fixed = _place_only_what_pays(groups, required, fixed, outputs)
 
-    def _given(self, flow: Dataflow) -> dict[Part, int]:
-        """The homes that nothing may change, the most binding first."""
-        placements, axis, weights = self._placements, flow.axis, {*flow.weights.values()}
-        placed = {value: at[axis] for value, at in placements.values.items() if axis in at}
+        indices = assign_positions(groups.hyperedges(), groups.placeable, fixed, flow.mesh[axis])
+        Sender(groups, indices, default_everywhere=axis_splits_tensors).run(set(outputs))
+
+    def _required_indices(self, flow: Dataflow) -> dict[Placeable, int]:
+        """The indices that are decided before balancing, the most binding first."""
+        axis = flow.axis
+        placed_values = {
+            value: placement[axis]
+            for value, placement in self._placements.values.items()
+            if axis in placement
+        }
         steps = [
             step
             for step in flow.steps
             if isinstance(step, Compute) and not isinstance(step.kernel, Check)
         ]
-        held = (
-            (each.held.get(value), at) for value, at in placed.items() for each in self._functions
-        )
-        pairs: list[tuple[Part, int]] = [
-            (step, 0) for step in steps if step.once and not _only_draws(step)
-        ]
-        pairs += [(weight, at) for weight, at in placed.items() if weight in weights]
-        pairs += [
-            (flow.makers[value], at)
-            for value, at in held
-            if value is not None and value in flow.makers
-        ]
-        pairs += [
-            (step, placements.nodes[step.node][axis])
-            for step in steps
-            if axis in placements.nodes.get(step.node, ())
-        ]
-        given: dict[Part, int] = {}
-        for part, at in pairs:
-            given.setdefault(part, at)
-        return given
+        required: dict[Placeable, int] = {step: 0 for step in steps if _needs_device_0(step)}
+        weights = set(flow.weights.values())
+        for value, index in placed_values.items():
+            if value in weights:
+                required.setdefault(value, index)
+        for value, index in placed_values.items():
+            for function in self._functions:
+                held = function.held.get(value)
+                if held is not None and held in flow.producers:
+                    required.setdefault(flow.producers[held], index)
+        for step in steps:
+            placement = self._placements.nodes.get(step.node, {})
+            if axis in placement:
+                required.setdefault(step, placement[axis])
+        return required
 
-    def _outputs(self, only_pinned: bool) -> Iterator[Sharded]:
-        for part, each in zip(self._resolved.functions, self._functions, strict=True):
-            pairs = zip(part.outputs.values(), each.program.results, strict=True)
-            yield from (
-                result
-                for output, result in pairs
-                if output in self._resolved.pins or not only_pinned
+    def _outputs(self, only_pinned: bool) -> list[Sharded]:
+        """The results of all Programs, or only those of pinned outputs."""
+        results = []
+        for resolved, function in zip(self._resolved.functions, self._functions, strict=True):
+            outputs = resolved.outputs.values()
+            for output, result in zip(outputs, function.program.results, strict=True):
+                if not only_pinned or output in self._resolved.pins:
+                    results.append(result)
+        return results
+
+    def _check_placed_weights(
+        self,
+        groups: ColocationGroups,
+        required: Mapping[Placeable, int],
+        fixed: Mapping[Placeable, int],
+    ) -> None:
+        """Raises a SpecError if a placed weight's group has to be somewhere else."""
+        flow = groups.flow
+        for weight in flow.model.weights:
+            if weight.handle not in required:
+                continue
+            group = groups.group_of[weight.handle]
+            index = required[weight.handle]
+            if fixed.get(group) == index:
+                continue
+            node = _step_with_most_weights(groups, group).node
+            where = self._resolved.spec.where(self._placements.lines.get(weight.handle))
+            fault = (
+                f"{where}: {weight.name} cannot live at {flow.axis}={index}: "
+                f"{node.name} ({node.op}) works on it directly, and has to run elsewhere. "
+                "Give the variables that this op takes one place, or none."
             )
+            raise SpecError([fault])
 
-    def _refuse_parted(self, units: Units, given: dict[Part, int], fixed: dict[Part, int]) -> None:
-        flow, spec = units.flow, self._resolved.spec
-        for weight in (each for each in flow.model.weights if each.handle in given):
-            if fixed.get(unit := units.of[weight.handle]) != given[weight.handle]:
-                steps = (
-                    part for part, own in units.of.items() if own is unit and isinstance(part, Step)
-                )
-                step = max(
-                    steps,
-                    key=lambda each: (sum(v in flow.weights for v in each.inputs), each.node.name),
-                )
-                raise SpecError(
-                    [
-                        f"{spec.where(self._placements.lines.get(weight.handle))}: {weight.name} cannot live at {flow.axis}="
-                        f"{given[weight.handle]}: {step.node.name} ({step.node.op}) works on it directly, and has to "
-                        "run elsewhere. Give the variables that this op takes one place, or none."
-                    ]
-                )
+
+def _step_with_most_weights(groups: ColocationGroups, group: Placeable) -> Step:
+    """The step of a group that takes the most weights, and so most likely holds it together."""
+
+    def weights_then_name(step: Step) -> tuple[int, str]:
+        weights = [value for value in step.inputs if value in groups.flow.weights]
+        return len(weights), step.node.name
+
+    members = [member for member, its_group in groups.group_of.items() if its_group is group]
+    return max((member for member in members if isinstance(member, Step)), key=weights_then_name)
+
+
+def _place_only_what_pays(
+    groups: ColocationGroups,
+    required: Mapping[Placeable, int],
+    fixed: Mapping[Placeable, int],
+    outputs: Sequence[Sharded],
+) -> dict[Placeable, int]:
+    """On an axis that also splits tensors, lets all run everywhere unless that would move more.
+
+    This narrows `groups.placeable`, and returns the entries of `fixed` that still hold.
+    """
+    weights = groups.flow.weights.values()
+    with_placed_weight = {groups.group_of[weight] for weight in weights if weight in required}
+    # A weight that the spec does not place stays on every device, with its group.
+    replicated = {groups.group_of.get(weight) for weight in weights} - with_placed_weight
+    kept = {group: index for group, index in fixed.items() if group not in replicated}
+    undecided = [
+        group for group in groups.placeable if group not in kept and group not in replicated
+    ]
+    joining = items_to_join(groups.hyperedges(outputs), undecided, kept)
+    groups.placeable = [group for group in groups.placeable if group in kept or group in joining]
+    return kept
+
+
+def _needs_device_0(step: Compute) -> bool:
+    """Whether a step that runs once has to do so on device 0.
+
+    That device has the queues, and keeps side effects in order. A random draw can run anywhere.
+    """
+    is_random_draw = step.effect == Effect.READS and has(step.node, Trait.RANDOM)
+    return step.once and not is_random_draw
 
 
 def _share_among_micro_batches(flow: Dataflow) -> None:
-    """What is the same for all micro-batches is done once, with the first."""
-    handles = (value for step in flow.steps for value in step.inputs if value not in flow.makers)
-    shared: list[Sharded | Step] = [
-        *flow.makers,
-        *handles,
-        *(value for each in flow.programs for value in each.args),
-    ]
-    shared = [value for value in shared if value not in flow.differing]
+    """Restricts the steps and tensors that are the same for all micro-batches to the first."""
+    tensors = list(flow.producers)
     for step in flow.steps:
-        used = () if isinstance(step, Fetch) else step.inputs
-        shared += (
-            [step] if step.regions or flow.differing.isdisjoint((*used, *step.outputs)) else []
-        )
-        if (
-            step.effect == Effect.WRITES
-            and not step.regions
-            and all(MICRO not in v.varying for v in step.inputs)
-        ):
-            shared += [
-                step,
-                *step.outputs,
-            ]  # Each micro-batch may have worked out the same operands for it.
-    for each in shared:
-        each.at = each.at.narrowed(MICRO, [0], flow.mesh)
-
-
-def _chain_sums(program: Program) -> None:
-    """Sum many tensors two at a time, so that each device can add its own before any is sent."""
-    for each in (program, *(region for step in program.walk() for region in step.regions)):
-        steps: list[Step] = []
-        for step in each.steps:
-            if (
-                isinstance(step, Compute)
-                and has(step.node, Trait.SUMS_OPERANDS)
-                and _are_alike(step)
-            ):
-                result = step.outputs[0]
-                sums = [
-                    *(
-                        replace(result, name=f"{result.name}/part", anchored=set())
-                        for _ in step.inputs[2:]
-                    ),
-                    result,
-                ]
-                terms = zip([step.inputs[0], *sums], step.inputs[1:], sums, strict=False)
-                steps += [
-                    Compute(step.node, [total, term], [new], Primitive.SUM)
-                    for total, term, new in terms
-                ]
-            else:
-                steps.append(step)
-        each.steps = steps
-
-
-def _are_alike(step: Step) -> bool:
-    kinds = {
-        (value.sharding, value.carried, bool(value.ragged))
-        for value in (*step.inputs, *step.outputs)
-    }
-    return len(step.inputs) > 2 and len(kinds) == 1 and step.outputs[0].carried not in HANDLES
-
-
-def _only_draws(step: Step) -> bool:
-    """Other steps that run once do so on device 0, which has their queues and keeps their effects in order."""
-    return step.effect == Effect.READS and has(step.node, Trait.RANDOM)
+        tensors += [value for value in step.inputs if value not in flow.producers]
+    for program in flow.programs:
+        tensors += program.args
+    shared: list[Sharded | Step] = [value for value in tensors if value not in flow.varying]
+    for step in flow.steps:
+        # A Fetch runs where its results are, wherever its operands come from.
+        operands = () if isinstance(step, Fetch) else step.inputs
+        if step.regions or not flow.any_varies((*operands, *step.outputs)):
+            shared.append(step)
+        # A write must happen once, even if each micro-batch has computed equal operands for it.
+        is_write = step.effect == Effect.WRITES and not step.regions
+        if is_write and all(MICRO not in value.varying for value in step.inputs):
+            shared += [step, *step.outputs]
+    for item in shared:
+        item.at = item.at.narrowed(MICRO, [0], flow.mesh)

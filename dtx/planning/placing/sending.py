@@ -1,164 +1,204 @@
-"""Writing homes into the programs: where each step runs, and the Sends that bring it its operands."""
+"""Writes a placement into the Programs: sets `at` on each step and tensor, and adds the Sends."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias, cast
 
 from dtx.ir import DType, Node
-from dtx.planning.placing.dataflow import Part
-from dtx.planning.placing.units import Units
+from dtx.planning.placing.colocation import ColocationGroups
+from dtx.planning.placing.dataflow import Placeable
 from dtx.spmd import Branch, Broadcast, Fetch, Loop, Program, Send, Sharded, Step
 
-Indices: TypeAlias = frozenset[int]
+Indices: TypeAlias = frozenset[int]  # along the axis
 
 
-class _Use(NamedTuple):
-    values: Sequence[Sharded]  # the operands or results among which the tensor stands
-    position: int
-    indices: Indices
-    node: Node | None
+class _Demand(NamedTuple):
+    """One use of a tensor, which is redirected to a copy if the tensor has to be sent."""
+
+    values: Sequence[Sharded]  # the list of operands or results that holds the tensor
+    position: int  # in that list
+    indices: Indices  # where the tensor is needed
+    node: Node | None  # the op that needs it; None for the function's caller
 
 
 class Sender:
-    """A unit without a home runs at every index. So does, if `is_shared`, all that has no reason to be elsewhere."""
+    """Applies the index of each colocation group to the Programs, along one axis.
 
-    def __init__(self, units: Units, placements: Mapping[Part, int], is_shared: bool) -> None:
-        self._units, self._flow, self._placements, self._is_shared = (
-            units,
-            units.flow,
-            placements,
-            is_shared,
-        )
-        self._all = frozenset(range(units.flow.mesh[units.flow.axis]))
-        self._uses: dict[Sharded, list[_Use]] = defaultdict(list)
-        self._served: dict[Node, Indices] = defaultdict(frozenset)
+    A group without an index runs at every index. If `default_everywhere`, so does all else that has
+    no reason to be anywhere in particular.
+    """
 
-    def run(self, everywhere: Collection[Sharded]) -> None:
-        """`everywhere` are the results that every index must have."""
+    def __init__(
+        self,
+        groups: ColocationGroups,
+        group_indices: Mapping[Placeable, int],
+        default_everywhere: bool,
+    ) -> None:
+        self._groups = groups
+        self._flow = groups.flow
+        self._group_indices = group_indices
+        self._default_everywhere = default_everywhere
+        self._all_indices = frozenset(range(self._flow.mesh[self._flow.axis]))
+        self._demands: dict[Sharded, list[_Demand]] = defaultdict(list)
+        # For each op of the model, where its steps that have been placed so far run.
+        self._node_indices: dict[Node, Indices] = defaultdict(frozenset)
+
+    def run(self, outputs_needed_everywhere: Collection[Sharded]) -> None:
         flow = self._flow
         for step in flow.steps:
-            step.inputs = list(step.inputs)
+            step.inputs = list(step.inputs)  # a list of its own, in which uses can be redirected
         for program in flow.programs:
-            for at in (at for at, value in enumerate(program.results) if value in everywhere):
-                self._use(program.results, at, self._all, None)
-            self._settle(program, self._all)
+            for position, value in enumerate(program.results):
+                if value in outputs_needed_everywhere:
+                    self._demand(program.results, position, self._all_indices, None)
+            self._place_steps(program, self._all_indices)
             for value in program.args:
-                self._put([value], self._kept(self._wanted([value])))
-        wanted: dict[Part, Indices] = defaultdict(frozenset)
-        for held, weight in flow.weights.items():
-            wanted[weight] |= self._wanted([held])
-        for held, weight in flow.weights.items():
-            self._put([held], self._home(weight) or self._kept(wanted[weight]))
-        for program in (
-            *flow.programs,
-            *(region for step in flow.steps for region in step.regions),
-        ):
-            steps: list[Step] = [*self._sends(program.args)]
-            for step in program.steps:
-                steps += [step, *self._sends(step.outputs)]
-            program.steps = steps
+                self._restrict([value], self._indices_of_source(self._demanded([value])))
+        self._place_weights()
+        regions = [region for step in flow.steps for region in step.regions]
+        for program in (*flow.programs, *regions):
+            self._insert_sends(program)
 
-    def _kept(self, wanted: Indices) -> Indices:
-        """Where an input or a copied weight is."""
-        return self._all if self._is_shared else wanted or frozenset([0])
+    def _place_weights(self) -> None:
+        """A weight without an index of its own is kept wherever any function needs it."""
+        demanded: dict[Placeable, Indices] = defaultdict(frozenset)
+        for held, weight in self._flow.weights.items():
+            demanded[weight] |= self._demanded([held])
+        for held, weight in self._flow.weights.items():
+            indices = self._assigned(weight) or self._indices_of_source(demanded[weight])
+            self._restrict([held], indices)
 
-    def _home(self, part: Part | None) -> Indices:
-        """Nothing for a part that follows demand."""
-        if part is None or part not in self._units.of:
+    def _place_steps(self, program: Program, available: Indices) -> None:
+        """Places the steps of a Program or a region, which runs at the `available` indices.
+
+        It goes backward, so that all demands for a step's results are known when it is placed.
+        """
+        for step in reversed(program.steps):
+            indices = self._indices_of_step(step, available)
+            self._restrict([step], indices)
+            self._node_indices[step.node] |= indices
+            if step.regions:
+                self._place_regions(step, indices)
+            else:
+                self._restrict(step.outputs, indices)
+            # A loop's operands are demanded by its variables. The other two move data themselves.
+            if not isinstance(step, (Loop, Broadcast)) and not self._groups.fetches_directly(step):
+                for position in range(len(step.inputs)):
+                    self._demand(step.inputs, position, indices, step.node)
+
+    def _place_regions(self, step: Step, indices: Indices) -> None:
+        for result in self._flow.region_results[step]:
+            result_indices = self._assigned(result)
+            self._restrict(result.defined, result_indices)
+            for values in result.source_lists:
+                self._demand(values, result.position, result_indices, step.node)
+        if not isinstance(step, Branch):
+            # Every index that takes part in a loop needs its predicate.
+            condition = step.regions[0]
+            self._demand(condition.results, 0, indices, step.node)
+        for region in step.regions:
+            self._place_steps(region, indices)
+
+    def _indices_of_step(self, step: Step, available: Indices) -> Indices:
+        if step.regions:
+            indices = self._participants(step)
+        else:
+            indices = self._assigned(step) or self._demanded(step.outputs)
+        return indices or self._default_indices(step, available)
+
+    def _assigned(self, member: Placeable | None) -> Indices:
+        """The indices of a member's group. There are none for a step that runs on demand."""
+        if member is None or member not in self._groups.group_of:
             return frozenset()
-        unit = self._units.of[part]
-        return frozenset([self._placements[unit]]) if unit in self._placements else self._all
+        group = self._groups.group_of[member]
+        if group in self._group_indices:
+            return frozenset([self._group_indices[group]])
+        return self._all_indices
 
-    def _wanted(self, values: Iterable[Sharded]) -> Indices:
-        return frozenset().union(
-            *(use.indices for value in values for use in self._uses.get(value, ()))
-        )
+    def _participants(self, step: Step) -> Indices:
+        """The indices that have to run a loop or a branch, because something inside needs them."""
+        indices: set[int] = set()
+        for inner in step.walk():
+            indices |= self._assigned(inner)
+            indices |= self._fetched_from(inner)
+            for result in self._flow.region_results.get(inner, ()):
+                indices |= self._assigned(result)
+        return frozenset(indices)
 
-    def _use(
+    def _fetched_from(self, step: Step) -> Indices:
+        """The indices that a Fetch takes data from. They follow the control flow around it."""
+        if isinstance(step, Fetch) and step.inputs[0] in self._flow.varying:
+            return self._all_indices
+        if self._groups.fetches_directly(step):
+            return self._assigned(self._groups.producer(step.inputs[0]))
+        return frozenset()
+
+    def _default_indices(self, step: Step, available: Indices) -> Indices:
+        """Where a step runs that has no group, and whose results no other step needs.
+
+        A check runs wherever its op does. A step whose results only the caller or a dynamic size
+        needs runs at one index, beside its operands.
+        """
+        with_its_op = self._node_indices[step.node]
+        if self._default_everywhere:
+            return (with_its_op & available) or available
+        nearby = with_its_op
+        for value in step.inputs:
+            for root in self._groups.roots(value):
+                nearby |= self._assigned(self._groups.producer(root))
+        nearby &= available
+        if not nearby:
+            return frozenset([min(available)])
+        return nearby if step.fails else frozenset([max(nearby)])
+
+    def _indices_of_source(self, demanded: Indices) -> Indices:
+        """Where an input or a copied weight is kept, given where it is needed."""
+        if self._default_everywhere:
+            return self._all_indices
+        return demanded or frozenset([0])
+
+    def _demand(
         self, values: Sequence[Sharded], position: int, indices: Indices, node: Node | None
     ) -> None:
-        self._uses[values[position]].append(_Use(values, position, indices, node))
+        self._demands[values[position]].append(_Demand(values, position, indices, node))
 
-    def _put(self, things: Iterable[Step | Sharded], indices: Indices) -> None:
-        for thing in things:
-            thing.at = thing.at.narrowed(self._flow.axis, indices, self._flow.mesh)
-
-    def _settle(self, program: Program, members: Indices) -> None:
-        """From the last step to the first, so that all users of a result are known."""
-        for step in reversed(program.steps):
-            indices = (
-                self._members(step)
-                if step.regions
-                else self._home(step) or self._wanted(step.outputs)
-            )
-            indices = indices or self._by_default(step, members)
-            self._put([step], indices)
-            self._served[step.node] |= indices
-            if step.regions:
-                self._settle_regions(step, indices)
-            else:
-                self._put(step.outputs, indices)
-            if not isinstance(step, (Loop, Broadcast)) and not self._units.fetches_directly(step):
-                for at in range(len(step.inputs)):
-                    self._use(step.inputs, at, indices, step.node)
-
-    def _settle_regions(self, step: Step, members: Indices) -> None:
-        for slot in self._flow.slots[step]:
-            self._put(slot.defined, self._home(slot))
-            for values in slot.sources:
-                self._use(values, slot.position, self._home(slot), step.node)
-        if not isinstance(step, Branch):
-            self._use(step.regions[0].results, 0, members, step.node)
-        for region in step.regions:
-            self._settle(region, members)
-
-    def _members(self, step: Step) -> Indices:
-        parts = (
-            part for inner in step.walk() for part in (inner, *self._flow.slots.get(inner, ()))
-        )
-        return frozenset().union(*map(self._home, parts), *map(self._senders, step.walk()))
-
-    def _senders(self, step: Step) -> Indices:
-        """Those that a fetch takes from. They must follow the loop or the branch around it, though they do no more."""
-        if isinstance(step, Fetch) and step.inputs[0] in self._flow.differing:
-            return self._all
-        return (
-            self._home(self._units.maker(step.inputs[0]))
-            if self._units.fetches_directly(step)
-            else frozenset()
-        )
-
-    def _by_default(self, step: Step, members: Indices) -> Indices:
-        """A check runs with its op. What only the caller or a size needs is made beside its operands."""
-        if self._is_shared:
-            return (members & self._served[step.node]) or members
-        roots = (root for value in step.inputs for root in self._units.roots(value))
-        near = (
-            self._served[step.node].union(*(self._home(self._units.maker(root)) for root in roots))
-            & members
-        )
-        return near if near and step.fails else frozenset([max(near, default=min(members))])
-
-    def _sends(self, values: Iterable[Sharded]) -> Iterator[Send]:
-        """Each tensor is sent once, as soon as it is made, straight to all that lack it."""
-        axis, mesh = self._flow.axis, self._flow.mesh
+    def _demanded(self, values: Iterable[Sharded]) -> Indices:
+        """The indices that need any of these tensors."""
+        indices: set[int] = set()
         for value in values:
-            if away := [
-                use
-                for use in self._uses.get(value, ())
-                if not use.indices <= {*value.at.along(axis, mesh)}
-            ]:
-                assert value.dtype != DType.resource, f"{value.name} cannot be sent"
-                place = value.at.narrowed(
-                    axis, frozenset().union(*(use.indices for use in away)), mesh
-                )
-                copy, node = (
-                    replace(value, at=place, anchored=set()),
-                    value.producer or away[-1].node,
-                )
-                for use in away:
-                    cast(list[Sharded], use.values)[use.position] = copy
-                yield Send(
-                    node or Node(value.name, "Output", []), [value], [copy], (axis,), at=place
-                )
+            for demand in self._demands.get(value, ()):
+                indices |= demand.indices
+        return frozenset(indices)
+
+    def _restrict(self, items: Iterable[Step | Sharded], indices: Indices) -> None:
+        for item in items:
+            item.at = item.at.narrowed(self._flow.axis, indices, self._flow.mesh)
+
+    def _insert_sends(self, program: Program) -> None:
+        """Each tensor is sent once, right after it is computed, straight to all that lack it."""
+        steps = self._sends(program.args)
+        for step in program.steps:
+            steps.append(step)
+            steps += self._sends(step.outputs)
+        program.steps = steps
+
+    def _sends(self, values: Iterable[Sharded]) -> list[Step]:
+        """A Send for each tensor that is needed elsewhere. The users there get its copy."""
+        axis = self._flow.axis
+        mesh = self._flow.mesh
+        sends: list[Step] = []
+        for value in values:
+            holders = set(value.at.along(axis, mesh))
+            unmet = [d for d in self._demands.get(value, ()) if not d.indices <= holders]
+            if not unmet:
+                continue
+            assert value.dtype != DType.resource, f"{value.name} cannot be sent"
+            receivers = {index for demand in unmet for index in demand.indices}
+            place = value.at.narrowed(axis, receivers, mesh)
+            copy = replace(value, at=place, anchored=set())
+            for demand in unmet:
+                cast(list[Sharded], demand.values)[demand.position] = copy
+            node = value.producer or unmet[-1].node or Node(value.name, "Output", [])
+            sends.append(Send(node, [value], [copy], (axis,), at=place))
+        return sends

@@ -1,75 +1,136 @@
-"""Cutting a model into consecutive stages."""
+"""Assigns a model's layers to pipeline stages.
 
-import functools
+This measures the work, the weights and the traffic at each layer, and has `balance.py` divide them.
+"""
+
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from dtx.ir import Value
-from dtx.planning.placing.anchors import Layers
-from dtx.planning.placing.balance import SLACK, Amount, Cutting, Loads, table_of
-from dtx.planning.placing.dataflow import Part
-from dtx.planning.placing.min_cut import line_up
-from dtx.planning.placing.units import Units
+from dtx.planning.placing.balance import SLACK, Division, Load, StageLoads, tabulate
+from dtx.planning.placing.colocation import ColocationGroups
+from dtx.planning.placing.dataflow import Placeable
+from dtx.planning.placing.layers import Layers
+from dtx.planning.placing.min_cut import assign_positions
 
-_FOR_ORDER = 1.5  # how much fuller the fullest stage may get, so that placed layers need no detour
-
-
-class _Choice(NamedTuple):
-    units: Units
-    fixed: dict[Part, int]
-    cutting: Cutting
+# How much fuller the fullest stage may get, so that data needs no detour to layers that are placed.
+_SLACK_AGAINST_DETOURS = 1.5
 
 
-def cut_into_stages(
-    layers: Layers, given: Mapping[Part, int], room: Sequence[float]
-) -> tuple[Units, dict[Part, int]]:
-    """The units, and the stages of those that the others follow. `room` is each stage's bytes for weights."""
-    choices = [_cut(layers, given, room, ())]
-    if untied := (layers.tied & layers.unchanged) - given.keys():
-        choices.append(_cut(layers, given, room, untied))
-    choices = [each for each in choices if each.cutting.fits] or choices[:1]
-    fullest = min(each.cutting.fullest for each in choices)
-    even = (each for each in choices if each.cutting.fullest <= fullest * SLACK)
-    return min(even, key=lambda each: each.cutting.cost)[:2]
+class Staging(NamedTuple):
+    """The stages of a model's layers."""
+
+    groups: ColocationGroups
+    stages: dict[Placeable, int]  # of the groups that hold a layer, or that the spec places
+    division: Division
 
 
-def _cut(
-    layers: Layers, given: Mapping[Part, int], room: Sequence[float], untied: Collection[Value]
-) -> _Choice:
-    flow, anchors = layers.flow, layers.anchors(untied)
-    units = Units(flow, {*given, *anchors.positions}, anchors.copied - given.keys())
-    placements, anchored = units.placements(given), units.placements(anchors.positions)
-    nets = units.nets()
-    positions = line_up(nets, units.single, anchored, anchors.count)
+def assign_stages(
+    layers: Layers, required: Mapping[Placeable, int], weight_budgets: Sequence[float]
+) -> Staging:
+    """The best staging, with tied embeddings either kept on one stage or copied to two.
 
-    def load(amounts: Mapping[Part, float]) -> tuple[list[Amount], list[float]]:
-        along, placed = [], [0.0] * len(room)
-        for part, amount in amounts.items():
-            if (unit := units.of.get(part, part)) in placements:
-                placed[placements[unit]] += amount
-            elif unit in positions:
-                along.append(Amount(amount, [positions[unit]]))
-        return along, placed
+    `required` has the stages that are already decided. `weight_budgets` has each stage's bytes for
+    weights.
+    """
+    candidates = [_stage(layers, required, weight_budgets, untied=())]
+    copyable = (layers.tied_weights & layers.read_only_weights) - required.keys()
+    if copyable:
+        candidates.append(_stage(layers, required, weight_budgets, untied=copyable))
+    fitting = [staging for staging in candidates if staging.division.fits]
+    if not fitting:
+        return candidates[0]
+    fullest = min(staging.division.fullest for staging in fitting)
+    balanced = [staging for staging in fitting if staging.division.fullest <= fullest * SLACK]
+    return min(balanced, key=lambda staging: staging.division.cost)
 
-    work, given_work = load({step: flow.work(step) for step in flow.steps})
-    weights, given_weights = load({weight: float(size) for weight, size in layers.sizes.items()})
-    for weight in (weight for weight in layers.sizes if weight in units.copied):
-        users = (units.of.get(step, step) for step in layers.users[weight])
-        weights.append(
-            Amount(layers.sizes[weight], [positions[user] for user in users if user in positions])
-        )
-    received = (
-        Amount(net.cost, [positions[user] for user in net.users], positions[net.maker])
-        for net in nets
+
+def _stage(
+    layers: Layers,
+    required: Mapping[Placeable, int],
+    weight_budgets: Sequence[float],
+    untied: Collection[Value],
+) -> Staging:
+    order = layers.order(untied)
+    groups = ColocationGroups(
+        layers.flow,
+        fixed={*required, *order.positions},
+        copied_weights=order.copied_weights - required.keys(),
     )
-    table = functools.partial(table_of, count=anchors.count)
-    loads = Loads(table(work), table(weights), table(received), given_work, given_weights)
-    cutting = loads.cut(room)
-    assert cutting is not None
-    # Layers that the user has placed should lie among their neighbours, or data goes there and back.
-    held = {(at, placements[unit]) for unit, at in anchored.items() if unit in placements}
-    if held and (around := loads.cut(room, held)) and around.fits >= cutting.fits:
-        cutting = around if around.fullest <= cutting.fullest * _FOR_ORDER else cutting
-    return _Choice(
-        units, {unit: cutting.stages[at] for unit, at in anchored.items()} | placements, cutting
+    required_stages = groups.by_group(required)
+    layer_positions = groups.by_group(order.positions)
+    loads = _measure_loads(
+        layers, groups, layer_positions, order.count, required_stages, len(weight_budgets)
     )
+    placed_layers = {
+        (position, required_stages[group])
+        for group, position in layer_positions.items()
+        if group in required_stages
+    }
+    division = _divide(loads, weight_budgets, placed_layers)
+    stages = {group: division.stages[position] for group, position in layer_positions.items()}
+    return Staging(groups, stages | required_stages, division)
+
+
+def _measure_loads(
+    layers: Layers,
+    groups: ColocationGroups,
+    layer_positions: Mapping[Placeable, int],
+    position_count: int,
+    required_stages: Mapping[Placeable, int],
+    stage_count: int,
+) -> StageLoads:
+    """Puts every group at some layer's position, and totals the loads of each possible stage."""
+    hyperedges = groups.hyperedges()
+    positions = assign_positions(hyperedges, groups.placeable, layer_positions, position_count)
+
+    def distribute(sizes: Mapping[Placeable, float]) -> tuple[list[Load], list[float]]:
+        """The loads that go with a position, and the total that is fixed on each stage."""
+        at_positions = []
+        on_stages = [0.0] * stage_count
+        for member, size in sizes.items():
+            group = groups.group_of.get(member, member)
+            if group in required_stages:
+                on_stages[required_stages[group]] += size
+            elif group in positions:
+                at_positions.append(Load(size, [positions[group]]))
+        return at_positions, on_stages
+
+    flow = layers.flow
+    work, placed_work = distribute({step: flow.flops(step) for step in flow.steps})
+    weights, placed_weights = distribute(
+        {weight: float(size) for weight, size in layers.weight_bytes.items()}
+    )
+    for weight, size in layers.weight_bytes.items():
+        if weight in groups.copied_weights:
+            users = [groups.group_of.get(step, step) for step in layers.applying_steps[weight]]
+            weights.append(Load(size, [positions[user] for user in users if user in positions]))
+    received = [
+        Load(edge.cost, [positions[user] for user in edge.users], source=positions[edge.producer])
+        for edge in hyperedges
+    ]
+    return StageLoads(
+        work=tabulate(work, position_count),
+        weights=tabulate(weights, position_count),
+        received=tabulate(received, position_count),
+        placed_work=placed_work,
+        placed_weights=placed_weights,
+    )
+
+
+def _divide(
+    loads: StageLoads, weight_budgets: Sequence[float], placed_layers: Collection[tuple[int, int]]
+) -> Division:
+    """The best division that keeps placed layers among their neighbours, if that costs little.
+
+    Otherwise data goes to such a layer's stage and back. `placed_layers` has pairs of a position
+    and a stage.
+    """
+    free = loads.divide(weight_budgets)
+    assert free is not None
+    if not placed_layers:
+        return free
+    in_order = loads.divide(weight_budgets, required=placed_layers)
+    if in_order is None or (free.fits and not in_order.fits):
+        return free
+    return in_order if in_order.fullest <= free.fullest * _SLACK_AGAINST_DETOURS else free

@@ -1,13 +1,13 @@
-"""Finding the tensors that a spec pins, and checking the layouts against them."""
+"""Finds the pinned tensors: those whose layout is fixed by the spec, by the model or by default."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError
-from dtx.ir import DType, Function, Value, dims
-from dtx.planning.resolve.exported_shardings import stated_layouts
+from dtx.ir import DType, Function, Model, Value, dims
+from dtx.planning.resolve.exported_shardings import exported_layouts
 from dtx.rules import Trait, has
 from dtx.sharding import MAX_RUNS, DimLayout, Layout, Mesh
 from dtx.spec import Pin, Spec, match
@@ -15,29 +15,39 @@ from dtx.spec import Pin, Spec, match
 
 @dataclass(frozen=True)
 class Pinned:
+    """A layout that propagation must not change, and where it comes from."""
+
     layout: Layout  # with one entry for each dimension
-    origin: Literal[
-        "spec", "model", "default"
-    ]  # "model" is a Relayout op, or a sharding in a module
-    key: str = ""
-    line: int | None = None
+    # "model" stands for a DTensor Relayout op, or a sharding annotation in a JAX export.
+    origin: Literal["spec", "model", "default"]
+    key: str = ""  # the key of the spec's entry, or the name of the model's op or tensor
+    line: int | None = None  # in the spec
+
+
+class _Section(NamedTuple):
+    """A section of the spec that pins layouts."""
+
+    entries: Sequence[Pin]
+    names: Mapping[Value, Sequence[str]]  # of the tensors that its entries may match
+    noun: str  # what messages call such a tensor
 
 
 def output_values(function: Function) -> dict[str, Value]:
-    """A stand-in for each output, since an output's layout need not be that of the tensor behind it."""
-    pairs = zip(function.output_keys, function.graph.results, strict=True)
-    return {key: Value(key, value.dtype, value.shape, held=value.held) for key, value in pairs}
+    """A new Value for each output, so that its layout can differ from the returned tensor's."""
+    return {
+        key: Value(key, result.dtype, result.shape, held=result.held)
+        for key, result in zip(function.output_keys, function.graph.results, strict=True)
+    }
 
 
 def tensor_names(analysis: Analysis) -> dict[Value, list[str]]:
-    """The intermediate results that a spec may name."""
-    return {
-        value: [value.name]
-        for function in analysis.model.functions
-        for values in (*(node.outputs for node in function.graph.walk()), analysis.folded[function])
-        for value in values
-        if value.dtype != DType.resource
-    }
+    """The intermediate tensors that a spec may name, with their names."""
+    tensors: list[Value] = []
+    for function in analysis.model.functions:
+        for node in function.graph.walk():
+            tensors += node.outputs
+        tensors += analysis.folded[function]
+    return {value: [value.name] for value in tensors if value.dtype != DType.resource}
 
 
 def resolve_pins(
@@ -47,63 +57,81 @@ def resolve_pins(
     mesh: Mesh,
     faults: list[str],
 ) -> dict[Value, Pinned]:
+    """All pins of a model. The spec's override the model's. Mistakes are added to `faults`.
+
+    `outputs` has the `output_values` of each function.
+    """
     model = analysis.model
-    inputs = model.input_names
-    sections: list[tuple[Sequence[Pin], Mapping[Value, Sequence[str]], str]] = [
-        (spec.inputs, inputs, "input"),
-        (spec.variables, {weight.handle: weight.names for weight in model.weights}, "variable"),
-        (spec.tensors, tensor_names(analysis) if spec.tensors else {}, "tensor"),
-        (spec.outputs, {value: [key] for each in outputs for key, value in each.items()}, "output"),
+    weight_names = {weight.handle: weight.names for weight in model.weights}
+    output_names = {value: [key] for values in outputs for key, value in values.items()}
+    sections = [
+        _Section(spec.inputs, model.input_names, "input"),
+        _Section(spec.variables, weight_names, "variable"),
+        _Section(spec.tensors, tensor_names(analysis) if spec.tensors else {}, "tensor"),
+        _Section(spec.outputs, output_names, "output"),
     ]
-    pins = _relayout_ops(analysis, mesh, faults)
-    for value, layout in stated_layouts(analysis, outputs, mesh, spec.placing_axes).items():
-        pins[value] = Pinned(_fitted(layout, value), "model", value.name)
-    for entries, names, kind in sections:
-        failed: set[Pin] = set()
-        for value, entry in match(entries, names, kind, spec, faults).items():
-            try:
-                pins[value] = Pinned(_fitted(entry.layout, value), "spec", entry.key, entry.line)
-            except InputError as error:
-                if entry not in failed:
-                    faults.append(f"{spec.where(entry.line)}: {kind} {names[value][0]}: {error}")
-                failed.add(entry)
-    free = [axis for axis in mesh if axis not in spec.placing_axes]
-    if free and not pins and not any(entries for entries, _, _ in sections):
-        first = Layout((DimLayout((free[0],)),), rest=1)
-        batches = (
-            value
-            for each in model.functions
-            for value in each.graph.args
-            if value not in each.composite_inputs
-        )
-        pins = {value: Pinned(_fitted(first, value), "default") for value in batches if value.rank}
+    pins = _pins_of_relayout_ops(analysis, mesh, faults)
+    for value, layout in exported_layouts(analysis, outputs, mesh, spec.placing_axes).items():
+        pins[value] = Pinned(_fit_layout(layout, value), "model", value.name)
+    for section in sections:
+        pins |= _pins_of_section(section, spec, faults)
+    if pins or any(section.entries for section in sections):
+        return pins
+    free_axes = [axis for axis in mesh if axis not in spec.placing_axes]
+    return _data_parallel_pins(model, free_axes[0]) if free_axes else {}
+
+
+def _pins_of_section(section: _Section, spec: Spec, faults: list[str]) -> dict[Value, Pinned]:
+    pins = {}
+    reported: set[Pin] = set()  # A glob gets one message, however many tensors it does not fit.
+    for value, entry in match(section.entries, section.names, section.noun, spec, faults).items():
+        try:
+            pins[value] = Pinned(_fit_layout(entry.layout, value), "spec", entry.key, entry.line)
+        except InputError as error:
+            if entry not in reported:
+                name = section.names[value][0]
+                faults.append(f"{spec.where(entry.line)}: {section.noun} {name}: {error}")
+            reported.add(entry)
     return pins
 
 
-def _fitted(layout: Layout, value: Value) -> Layout:
+def _data_parallel_pins(model: Model, axis: str) -> dict[Value, Pinned]:
+    """The default if nothing is pinned: each dense input's first dimension is split over `axis`."""
+    batch_split = Layout((DimLayout((axis,)),), rest=1)
+    pins = {}
+    for function in model.functions:
+        for value in function.graph.args:
+            if value.rank and value not in function.composite_inputs:
+                pins[value] = Pinned(_fit_layout(batch_split, value), "default")
+    return pins
+
+
+def _pins_of_relayout_ops(analysis: Analysis, mesh: Mesh, faults: list[str]) -> dict[Value, Pinned]:
+    """The layouts that a DTensor program wrote into its graph."""
+    pins = {}
+    for node in analysis.model.nodes:
+        if not has(node, Trait.STATES_LAYOUT) or "sharding_specs:match" in node.attrs["layout"]:
+            continue
+        result = node.outputs[0]
+        try:
+            layout = Layout.parse(node.attrs["layout"])
+            layout.check_axes(mesh)
+            # DTensor may leave out trailing dimensions.
+            padded = Layout(layout.dims, rest=len(layout.dims))
+            pins[result] = Pinned(_fit_layout(padded, result), "model", node.name)
+        except InputError as error:
+            faults.append(f"the model's Relayout op {node.name}: {error}")
+    return pins
+
+
+def _fit_layout(layout: Layout, value: Value) -> Layout:
+    """The layout with one entry for each of the tensor's dimensions. Raises if it does not fit."""
     if value.shape is None:
         if layout.axes:
             raise InputError(
                 "its rank is not known, so it cannot be split; give the inputs' sizes with --shape"
             )
         return Layout()
-    if any(split.groups > MAX_RUNS for split in layout.dims):
+    if any(dim_layout.groups > MAX_RUNS for dim_layout in layout.dims):
         raise InputError(f"a dimension can have at most {MAX_RUNS} groups")
     return layout.for_shape(dims.static(value.shape))
-
-
-def _relayout_ops(analysis: Analysis, mesh: Mesh, faults: list[str]) -> dict[Value, Pinned]:
-    """The layouts that a DTensor program wrote into its graph."""
-    pins = {}
-    for node in analysis.model.nodes:
-        if has(node, Trait.STATES_LAYOUT) and "sharding_specs:match" not in node.attrs["layout"]:
-            try:
-                layout = Layout.parse(node.attrs["layout"])
-                layout.check_axes(mesh)
-                padded = Layout(
-                    layout.dims, len(layout.dims)
-                )  # DTensor may leave out trailing dimensions.
-                pins[node.outputs[0]] = Pinned(_fitted(padded, node.outputs[0]), "model", node.name)
-            except InputError as error:
-                faults.append(f"the model's Relayout op {node.name}: {error}")
-    return pins

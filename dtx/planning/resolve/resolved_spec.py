@@ -1,6 +1,6 @@
-"""What planning and the search both start from: the pins, the sizes to price, and where layouts meet."""
+"""Resolves a whole spec against a model. Planning and the search both start from the result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dtx.analysis.analysis import Analysis, match_sizes, raise_faults
@@ -20,79 +20,97 @@ NO_MESH = "no mesh: give one with --mesh data=2,model=4, or under `mesh` in the 
 
 @dataclass(frozen=True)
 class ResolvedFunction:
-    """One function."""
+    """A signature or the initializer, with its constraints and the sizes at which it is priced."""
 
     function: Function
-    outputs: dict[str, Value]
-    cost_model: CostModel  # at the sample sizes
-    decision_model: CostModel  # at the sizes by which conflicts are settled
+    outputs: dict[str, Value]  # the stand-ins from `output_values`, by key
+    # Prices at the sample sizes. It is the estimate's, unless a caller has put in another.
+    cost_model: CostModel
+    # Prices at the sizes by which alternatives are compared, which have a larger batch.
+    decision_model: CostModel
     constraints: list[Constraint]
-    estimate: Estimate  # behind `cost_model`
-    stated: set[Symbol]  # the inputs' sizes that have a sample in the spec
+    estimate: Estimate
+    given_sizes: set[Symbol]  # the inputs' dynamic sizes that follow from the spec's `samples`
 
 
 @dataclass(frozen=True)
 class ResolvedSpec:
+    """A spec whose names and globs have been replaced by the model's tensors and ops."""
+
     analysis: Analysis
     spec: Spec
-    mesh: Mesh  # with the micro-batches
+    mesh: Mesh  # with the micro-batch axis, if there is one
     pins: Mapping[Value, Pinned]
     placements: Placements
     functions: list[ResolvedFunction]
-    unused: list[Assumption]
+    unused_assumptions: list[Assumption]
 
     @property
     def constraints(self) -> list[Constraint]:
-        return [constraint for part in self.functions for constraint in part.constraints]
+        return [constraint for function in self.functions for constraint in function.constraints]
 
 
 def resolve_spec(analysis: Analysis, spec: Spec, searching: bool = False) -> ResolvedSpec:
-    """Raises SpecError with every fault of the spec. For a search, no input is split by default, and any may be."""
-    model, mesh = analysis.model, spec.mesh
+    """Raises a SpecError that lists every fault of the spec.
+
+    If `searching`, there are no default pins, no micro-batches and no initializer.
+    """
+    model = analysis.model
+    mesh = spec.mesh
     faults = [*spec.faults, *analysis.faults]
-    raise_faults([NO_MESH, *faults] if mesh is None else [])
+    if mesh is None:
+        raise_faults([NO_MESH, *faults])
     assert mesh is not None
     functions = model.functions if searching else model.all_functions
     outputs = [output_values(function) for function in functions]
     pins = resolve_pins(analysis, outputs, spec, mesh, faults)
     placements = resolve_placements(analysis, spec, mesh, pins, faults)
-    stated = match_sizes(spec.samples, model, spec, faults)
+    sample_shapes = match_sizes(spec.samples, model, spec, faults)
     assumed = resolve_assumptions(analysis, spec, faults)
     raise_faults(faults)
+
+    # The default sample sizes are rounded up so that these layouts divide them evenly.
     layouts = {value: pin.layout for value, pin in pins.items()}
-    if searching:  # The default batch is rounded up so that all devices could share it.
+    if searching:
         pins = {value: pin for value, pin in pins.items() if pin.origin != "default"}
-        free = (
-            value
-            for function in functions
-            for value in function.graph.args
-            if value.rank and value not in pins
-        )
-        layouts |= {
-            value: Layout((DimLayout(tuple(mesh)), *[DimLayout()] * (value.rank - 1)))
-            for value in free
-        }
+        layouts |= _widest_batch_layouts(functions, pins, mesh)
     elif spec.stages:
         mesh = Mesh(mesh, spec.stages.micro_batches)
-    parts = []
-    for function, ends in zip(functions, outputs, strict=True):
-        sample, large, given = choose_samples(function, stated, layouts, mesh)
-        own = replace(assumed, extents=assumed.extents | unranked_inputs(function, stated))
-        estimate = Estimate(analysis.derivations[function], own, sample, mesh)
-        is_same = searching or (large == sample and mesh.micro_batches == 1)
-        decision_model = (
-            estimate if is_same else Estimate(estimate.derivation, own, large, mesh, decides=True)
-        )
-        constraints = list(constraints_of(analysis, function, ends, decision_model.cost_model))
-        parts.append(
+
+    resolved_functions = []
+    for function, function_outputs in zip(functions, outputs, strict=True):
+        samples = choose_samples(function, sample_shapes, layouts, mesh)
+        derivation = analysis.derivations[function]
+        extents = assumed.extents | unranked_inputs(function, sample_shapes)
+        assumed_here = replace(assumed, extents=extents)
+        estimate = Estimate(derivation, assumed_here, samples.for_costs, mesh)
+        if searching or (samples.for_decisions == samples.for_costs and mesh.micro_batches == 1):
+            decision_model = estimate.cost_model
+        else:
+            large = Estimate(derivation, assumed_here, samples.for_decisions, mesh, decides=True)
+            decision_model = large.cost_model
+        resolved_functions.append(
             ResolvedFunction(
-                function,
-                ends,
-                estimate.cost_model,
-                decision_model.cost_model,
-                constraints,
-                estimate,
-                given,
+                function=function,
+                outputs=function_outputs,
+                cost_model=estimate.cost_model,
+                decision_model=decision_model,
+                constraints=constraints_of(analysis, function, function_outputs, decision_model),
+                estimate=estimate,
+                given_sizes=samples.given,
             )
         )
-    return ResolvedSpec(analysis, spec, mesh, pins, placements, parts, assumed.unused)
+    return ResolvedSpec(analysis, spec, mesh, pins, placements, resolved_functions, assumed.unused)
+
+
+def _widest_batch_layouts(
+    functions: Sequence[Function], pins: Mapping[Value, Pinned], mesh: Mesh
+) -> dict[Value, Layout]:
+    """For each unpinned input, the layout that splits its first dimension over all devices."""
+    layouts = {}
+    for function in functions:
+        for value in function.graph.args:
+            if value.rank and value not in pins:
+                unsplit = [DimLayout()] * (value.rank - 1)
+                layouts[value] = Layout((DimLayout(tuple(mesh)), *unsplit))
+    return layouts

@@ -1,92 +1,126 @@
-"""The sizes that costs and validation assume where an input's size is dynamic."""
+"""Chooses a number for each dynamic size of a function's inputs, for costs and for validation."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from dtx.analysis.shapes.solving import mended, positive_sizes
-from dtx.ir import Function, PartialShape, Value, dims
+from dtx.ir import Dim, Function, PartialShape, Value, dims
 from dtx.ir.dims import Symbol
 from dtx.sharding import Layout, Mesh
 
 BATCH = 8
-LENGTHS = (
-    32,
-    64,
-    48,
-    96,
-    60,
-    128,
-    256,
-    16,
-    8,
-    224,
-    384,
-    4,
-    2,
-    1,
-)  # tried in turn, until the model's ops accept one
 LARGE_BATCH = 256
+# For dimensions other than the first. They are tried in order, until the model's ops accept one.
+LENGTHS = (32, 64, 48, 96, 60, 128, 256, 16, 8, 224, 384, 4, 2, 1)
+
+
+class Samples(NamedTuple):
+    """Numbers for the dynamic sizes of one function's inputs."""
+
+    for_costs: dict[Symbol, int]
+    # For comparing alternatives. It has a large batch, unless the spec gives one: moving
+    # activations instead of weights looks good at a batch of 8, and gets worse with every row.
+    for_decisions: dict[Symbol, int]
+    # The sizes that the spec gives, or that follow from those. All others are guesses.
+    given: set[Symbol]
 
 
 def choose_samples(
     function: Function,
-    stated: Mapping[Value, PartialShape],
+    sample_shapes: Mapping[Value, PartialShape],
     layouts: Mapping[Value, Layout],
     mesh: Mesh,
-) -> tuple[dict[Symbol, int], dict[Symbol, int], set[Symbol]]:
-    """The sample for costs, the one by which conflicts are settled, and the sizes that follow from those stated.
-
-    The second has a large batch unless the user states one. A plan that moves activations to spare
-    the weights looks good at a batch of 8, and gets worse with every row.
-    """
-    given: dict[Symbol, int] = {}
-    ways: dict[Symbol, int] = {}
-    for value in function.graph.args:
-        for dim, size in enumerate(value.dims):
-            if symbol := dims.as_symbol(size):
-                blocks = mesh.ways(layouts[value].dims[dim].axes) if value in layouts else 1
-                ways[symbol] = max(ways.get(symbol, 1), blocks * (1 if dim else mesh.micro_batches))
-                if (sizes := stated.get(value)) and (number := sizes[dim]) is not None:
-                    given[symbol] = number
-
-    usual = {symbol: size for symbol, size in function.usual_sizes.items() if symbol in ways}
-    for symbol, size in usual.items():
-        if (namesake := dims.as_symbol(size)) in ways and namesake:
-            ways[namesake] = max(ways[namesake], ways[symbol])
-            given |= {namesake: given[symbol]} if symbol in given and namesake not in given else {}
-
-    def completed(sizes: dict[Symbol, int]) -> dict[Symbol, int]:
-        sizes = sizes | given
-        return (
-            sizes | {symbol: dims.evaluate(size, sizes) for symbol, size in usual.items()} | given
-        )
-
-    def sample(length: int) -> dict[Symbol, int]:
-        sizes = {symbol: BATCH if symbol.index == 0 else length for symbol in ways}
-        return completed(
-            {symbol: -(-size // ways[symbol]) * ways[symbol] for symbol, size in sizes.items()}
-        )
-
-    slacks = [
-        each.slack
-        for each in function.requirements
-        if all(s in ways for s in dims.symbols([each.slack]))
-    ]
-    slacks += positive_sizes(function.graph, lambda symbol: symbol.kind == "input")
-
-    def misfits(sizes: dict[Symbol, int]) -> Iterator[int]:
-        return (1 for slack in slacks if dims.evaluate(slack, sizes) < 0)
-
-    if (
-        chosen := next((each for each in map(sample, LENGTHS) if not any(misfits(each))), None)
-    ) is None:
-        better = mended(sample(LENGTHS[0]), slacks, given)
-        chosen = min(
-            sample(LENGTHS[0]), completed(better), better, key=lambda each: sum(misfits(each))
-        )
-    batches = {
-        symbol: max(size, LARGE_BATCH) for symbol, size in chosen.items() if symbol.index == 0
+) -> Samples:
+    """Takes the sizes in `sample_shapes`, and fills in the rest so that `layouts` divide them."""
+    sampler = _Sampler(function, sample_shapes, layouts, mesh)
+    sample = sampler.choose()
+    large_batches = {
+        symbol: max(size, LARGE_BATCH) for symbol, size in sample.items() if symbol.index == 0
     }
-    following = (
-        symbol for symbol, size in usual.items() if given.keys() >= {*dims.symbols([size])}
-    )
-    return chosen, completed(chosen | batches), {*given, *following}
+    return Samples(sample, sampler.complete(sample | large_batches), sampler.given_symbols())
+
+
+class _Sampler:
+    def __init__(
+        self,
+        function: Function,
+        sample_shapes: Mapping[Value, PartialShape],
+        layouts: Mapping[Value, Layout],
+        mesh: Mesh,
+    ) -> None:
+        self._function = function
+        self._given: dict[Symbol, int] = {}  # by the spec
+        self._blocks: dict[Symbol, int] = {}  # into how many each dynamic size is split, at most
+        for value in function.graph.args:
+            self._add_input(value, sample_shapes.get(value), layouts.get(value), mesh)
+        # Sizes that usually follow from others, such as two that meet in a broadcast.
+        self._usual = {
+            symbol: size for symbol, size in function.usual_sizes.items() if symbol in self._blocks
+        }
+        for symbol, size in self._usual.items():
+            twin = dims.as_symbol(size)
+            if twin is not None and twin in self._blocks:
+                self._blocks[twin] = max(self._blocks[twin], self._blocks[symbol])
+                if symbol in self._given:
+                    self._given.setdefault(twin, self._given[symbol])
+
+    def _add_input(
+        self, value: Value, sample_shape: PartialShape, layout: Layout | None, mesh: Mesh
+    ) -> None:
+        for dim, size in enumerate(value.dims):
+            symbol = dims.as_symbol(size)
+            if symbol is None:
+                continue
+            blocks = 1 if layout is None else mesh.ways(layout.dims[dim].axes)
+            if dim == 0:
+                blocks *= mesh.micro_batches
+            self._blocks[symbol] = max(self._blocks.get(symbol, 1), blocks)
+            number = sample_shape[dim] if sample_shape else None
+            if number is not None:
+                self._given[symbol] = number
+
+    def choose(self) -> dict[Symbol, int]:
+        """A sample that the model's ops accept, or else one that breaks the fewest requirements."""
+        slacks = self._slacks()
+        for length in LENGTHS:
+            sample = self._with_length(length)
+            if all(dims.evaluate(slack, sample) >= 0 for slack in slacks):
+                return sample
+
+        def violations(sample: dict[Symbol, int]) -> int:
+            return sum(1 for slack in slacks if dims.evaluate(slack, sample) < 0)
+
+        solved = mended(self._with_length(LENGTHS[0]), slacks, self._given)
+        return min(self._with_length(LENGTHS[0]), self.complete(solved), solved, key=violations)
+
+    def complete(self, sample: dict[Symbol, int]) -> dict[Symbol, int]:
+        """Overrides a sample with the given sizes, and those that usually follow from others."""
+        sample = sample | self._given
+        following = {symbol: dims.evaluate(size, sample) for symbol, size in self._usual.items()}
+        return sample | following | self._given
+
+    def given_symbols(self) -> set[Symbol]:
+        symbols = set(self._given)
+        for symbol, size in self._usual.items():
+            if all(operand in self._given for operand in dims.symbols([size])):
+                symbols.add(symbol)
+        return symbols
+
+    def _with_length(self, length: int) -> dict[Symbol, int]:
+        """The default batch, and `length` for all other sizes, rounded up to divide evenly."""
+        sample = {}
+        for symbol, blocks in self._blocks.items():
+            size = BATCH if symbol.index == 0 else length
+            sample[symbol] = math.ceil(size / blocks) * blocks
+        return self.complete(sample)
+
+    def _slacks(self) -> Sequence[Dim]:
+        """Expressions in the inputs' sizes that the model's ops require to be 0 or more."""
+        slacks = [
+            requirement.slack
+            for requirement in self._function.requirements
+            if all(symbol in self._blocks for symbol in dims.symbols([requirement.slack]))
+        ]
+        slacks += positive_sizes(self._function.graph, lambda symbol: symbol.kind == "input")
+        return slacks

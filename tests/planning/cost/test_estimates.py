@@ -1,4 +1,4 @@
-"""Sizes and counts are derived where the graph tells them, and otherwise stated or listed as guesses."""
+"""Sizes and counts are derived from the graph, given in the spec, or listed as guesses."""
 
 import pytest
 import tensorflow as tf
@@ -32,17 +32,17 @@ def growing(x, w):
 
 
 def until_long(x, w):
-    def turn(at, y):
+    def body(at, y):
         return at, tf.concat([layer(y, w), x[:1]], 0)
 
-    return tf.while_loop(lambda _, y: tf.shape(y)[0] < 11, turn, (0, x), GROWING)[1]
+    return tf.while_loop(lambda _, y: tf.shape(y)[0] < 11, body, (0, x), GROWING)[1]
 
 
 def prefixes(x, w):
-    def turn(at, total):
+    def body(at, total):
         return at + 1, total + tf.reduce_max(layer(x[: at + 1], w), 0)
 
-    return tf.while_loop(lambda at, _: at < 6, turn, (0, x[0]))[1]
+    return tf.while_loop(lambda at, _: at < 6, body, (0, x[0]))[1]
 
 
 def triangle(x, w):
@@ -52,21 +52,21 @@ def triangle(x, w):
 
 
 def alternating(x, w):
-    def turn(at, total):
+    def body(at, total):
         return at + 1, total + tf.reduce_max(layer(x[: 1 + 5 * (at % 2)], w), 0)
 
-    return tf.while_loop(lambda at, _: at < 9, turn, (0, x[0]))[1]
+    return tf.while_loop(lambda at, _: at < 9, body, (0, x[0]))[1]
 
 
 def by_inner_counter(x, w, _):
-    def turn(at, total, x):
+    def body(at, total, x):
         return (
             at + 1,
             tf.while_loop(lambda j, _: j <= at, lambda j, n: (j + 1, n + 1), (0, total))[1],
             layer(x, w),
         )
 
-    return tf.while_loop(lambda _, total, x: total < 20, turn, (0, 0, x))[2]
+    return tf.while_loop(lambda _, total, x: total < 20, body, (0, 0, x))[2]
 
 
 def positive_rows(x, w):
@@ -130,7 +130,7 @@ def test_a_list_counts_the_items_that_a_loop_pushes():
         (lambda x, w, n: branching(x, w), "cond: {then: 1, else: 0}", {"else": 1}),
     ],
 )
-def test_a_guess_names_the_line_that_settles_it(function, line, real):
+def test_a_guess_names_the_line_that_replaces_it(function, line, real):
     bench = Bench(function, [*WEIGHTS, N(low=5, high=6)])
     (guess,) = (plan := figures(bench)).guesses
     assert (guess.section, guess.line) == (
@@ -138,14 +138,14 @@ def test_a_guess_names_the_line_that_settles_it(function, line, real):
         line or guess.line,
     ) and "traffic" in guess.affects
     assert all(each.guessed for each in plan.collectives)
-    stated = figures(bench, assume=yaml.safe_load(guess.line))
-    assert stated.guesses == [] and (
-        not line or stated.communication_bytes == plan.communication_bytes
+    given = figures(bench, assume=yaml.safe_load(guess.line))
+    assert given.guesses == [] and (
+        not line or given.communication_bytes == plan.communication_bytes
     )
     assert_bytes_are_those_moved(bench, assume={guess.name: real})
 
 
-def test_a_size_may_be_stated_at_any_tensor_that_has_it():
+def test_a_size_may_be_given_at_any_tensor_that_has_it():
     bench = Bench(positive_rows, WEIGHTS)
     rows = int((bench.feed["a0"][:, 0] > 0).sum())
     assert [guess.line for guess in figures(bench).guesses] == ["boolean_mask/Where: [6, 1]"]
@@ -153,7 +153,7 @@ def test_a_size_may_be_stated_at_any_tensor_that_has_it():
     assert_bytes_are_those_moved(bench, assume={"Tanh": [rows, 64]})
 
 
-def test_a_stated_shape_settles_the_integer_behind_it():
+def test_a_given_shape_decides_the_integer_behind_it():
     def window(x, w, n):
         return layer(tf.reshape(x[:, :5, None] * w[0], [-1, 64])[n : 2 * n], w)
 

@@ -1,4 +1,4 @@
-"""A decoder's cache stays where it is, and its masks are made by block."""
+"""A decoder's cache stays where it is, and its masks are computed block by block."""
 
 import pytest
 import tensorflow as tf
@@ -26,9 +26,9 @@ BY_HEADS = {
 
 @tf.function(jit_compile=True, autograph=False)
 def beam_search(tokens, table, q, k, o):
-    """The cache is padded as transformers does it, and the beams are chosen and reordered as in KerasHub."""
+    """Pads the cache as transformers does, and chooses and reorders beams as KerasHub does."""
 
-    def turn(at, tokens, cache):
+    def body(at, tokens, cache):
         x = tf.gather(table, tokens)
         cache = xla.dynamic_update_slice(
             cache, tf.einsum("bd,dhs->bhs", x, k)[:, None], [0, at, 0, 0]
@@ -41,7 +41,7 @@ def beam_search(tokens, table, q, k, o):
         return at + 1, best % WORDS, tf.gather(cache, best // WORDS)
 
     cache = tf.pad(tf.zeros([BEAMS, 1, HEADS, SIZE]), tf.scatter_nd([[1, 1]], [LENGTH - 1], [4, 2]))
-    return tf.while_loop(lambda at, *_: at < LENGTH, turn, (0, tokens, cache))[1]
+    return tf.while_loop(lambda at, *_: at < LENGTH, body, (0, tokens, cache))[1]
 
 
 def test_only_sums_and_candidates_move_for_each_token():
@@ -100,7 +100,7 @@ def test_keys_take_the_batch_of_the_queries_and_stay_split():
         lambda n: tf.sign((steps := tf.range(tf.cast(n, tf.float32)))[:, None] - steps),
     ],
 )
-def test_a_mask_is_made_by_block(mask):
+def test_a_mask_is_computed_block_by_block(mask):
     outcome = Bench(lambda x: x * mask(tf.shape(x)[0]), [F(32, 32)], dynamic=(32,)).run({"x": 4})
     plan = outcome.plan.signatures[0]
     blocks = (

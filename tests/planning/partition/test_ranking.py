@@ -1,4 +1,4 @@
-"""Sparse features by batch, and tables split by rows: what moves, and that answers and failures stay the original's."""
+"""Sparse features split by batch, and tables split by rows: the traffic, answers and failures."""
 
 import re
 
@@ -18,7 +18,7 @@ v1 = tf.compat.v1
 X4, COUNTS = {"x": 4}, 700  # bytes
 BY_BATCH = {"a0": ["x", "..."]}
 BAGS, TABLE = N(32, 40, dtype="int64", high=400), F(400, 16)
-SUMS = 3 * 32 * 16 * 4  # bytes, when each device sends every other its part of the pooled rows
+SUMS = 3 * 32 * 16 * 4  # bytes, when each device sends every other its block of the pooled rows
 
 
 def held(value, name="table"):
@@ -199,7 +199,7 @@ def test_entries_are_scattered_back_beside_a_split_of_their_columns(mesh):
     )
 
 
-def test_a_sparse_shape_must_state_its_rows():
+def test_a_sparse_shape_must_declare_its_rows():
     def function(ids):
         entries = sparse(ids)
         return tf.raw_ops.SparseSlice(
@@ -362,7 +362,7 @@ def decoded(records):
 
 
 @pytest.mark.parametrize("is_old", [False, True])
-def test_each_device_runs_its_own_turns_of_a_map(is_old, monkeypatch):
+def test_each_device_runs_its_own_iterations_of_a_map(is_old, monkeypatch):
     pictures = [
         tf.io.encode_png(np.full((3 + at, 5, 3), 9 * at, np.uint8)).numpy() for at in range(6)
     ]
@@ -390,7 +390,7 @@ def test_each_device_runs_its_own_turns_of_a_map(is_old, monkeypatch):
         ),
         lambda x: tf.map_fn(lambda row: row - tf.reduce_mean(x, 0), x),
     ],
-    ids=["turns depend on each other", "a turn reads another row", "a turn reads all rows"],
+    ids=["iterations depend on each other", "one reads another row", "one reads all rows"],
 )
 def test_a_loop_that_needs_other_rows_gets_them(function):
     assert Bench(function, [F(7, 5)]).run(X4, inputs=BY_BATCH).moved

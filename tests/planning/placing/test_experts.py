@@ -1,4 +1,4 @@
-"""Experts run where they live, and a routing mask is made by block."""
+"""Experts run where they live, and a routing mask is computed block by block."""
 
 import numpy as np
 import pytest
@@ -26,9 +26,9 @@ TAKING_APART = {
 }
 
 
-def mixture(apart):
+def mixture(unstack):
     def run(x):
-        pairs = zip(apart(stack("up")), apart(stack("down")), strict=True)
+        pairs = zip(unstack(stack("up")), unstack(stack("down")), strict=True)
         return tf.add_n([tf.nn.gelu(x @ up) @ down for up, down in pairs])
 
     return Bench(run, [F(TOKENS, WIDTH)])

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from dtx.errors import SpecError
 from dtx.planning.cost.timing import Rates
-from dtx.planning.placing.balance import SLACK, Amount, Loads, table_of
-from dtx.planning.placing.min_cut import Net, line_up
+from dtx.planning.placing.balance import SLACK, Load, StageLoads, tabulate
+from dtx.planning.placing.min_cut import Hyperedge, assign_positions
 from dtx.planning.scheduling import Topology
 from tests.harness import Bench, F, N, assert_traffic_is_reported, read_after, variable
 from tests.support import normal
@@ -46,16 +46,16 @@ def sends(outcome):
     )
 
 
-def test_the_fullest_stage_is_that_of_the_best_of_all_cuts():
+def test_the_fullest_stage_is_that_of_the_best_of_all_divisions():
     rng = np.random.default_rng(0)
     for _ in range(20):
         work, weights = rng.integers(1, 50, (2, 7))
         tables = [
-            table_of((Amount(each, [at]) for at, each in enumerate(row)), 7)
+            tabulate((Load(each, [at]) for at, each in enumerate(row)), 7)
             for row in (work, weights, [0] * 7)
         ]
         room = weights.sum() / 2
-        cutting = Loads(*tables, [0] * 3, [0] * 3).cut([room] * 3)
+        division = StageLoads(*tables, [0] * 3, [0] * 3).divide([room] * 3)
 
         def figures(stages, work=work, weights=weights, room=room):
             loads = [np.bincount(stages, row) for row in (work, weights)]
@@ -66,17 +66,25 @@ def test_the_fullest_stage_is_that_of_the_best_of_all_cuts():
             for cuts in itertools.combinations(range(1, 7), 2)
         )
         excess, fullest = min(map(figures, every))
-        assert (cutting.fits, cutting.fullest) == (not excess, pytest.approx(fullest))
-        assert figures(cutting.stages) <= (excess, fullest * SLACK)
+        assert (division.fits, division.fullest) == (not excess, pytest.approx(fullest))
+        assert figures(division.stages) <= (excess, fullest * SLACK)
 
 
 def test_each_boundary_is_a_minimum_cut():
     costs = [9, 2, 7, 8, 3, 9]
-    nets = [Net(at, frozenset([at + 1]), cost) for at, cost in enumerate(costs)]
-    assert list(line_up(nets, range(7), {0: 0, 3: 1, 6: 2}, 3).values()) == [0, 0, 1, 1, 1, 2, 2]
+    edges = [Hyperedge(at, frozenset([at + 1]), cost) for at, cost in enumerate(costs)]
+    assert list(assign_positions(edges, range(7), {0: 0, 3: 1, 6: 2}, 3).values()) == [
+        0,
+        0,
+        1,
+        1,
+        1,
+        2,
+        2,
+    ]
 
 
-def test_a_skip_goes_straight_and_a_mask_is_made_anew():
+def test_a_skip_goes_straight_and_a_mask_is_recomputed():
     def model(x, lengths):
         mask = tf.cast(tf.range(WIDTH) < lengths[:, None], tf.float32)
         first = chain(x, 1) * mask
@@ -89,7 +97,7 @@ def test_a_skip_goes_straight_and_a_mask_is_made_anew():
 
 
 @pytest.mark.parametrize(
-    "topology", [Topology(), Topology(processes=2)], ids=["freely", "in turns"]
+    "topology", [Topology(), Topology(processes=2)], ids=["freely", "one at a time"]
 )
 def test_micro_batches_change_no_mean_of_any_batch(topology):
     def model(x):
@@ -109,7 +117,7 @@ def test_a_scan_over_micro_batches_sends_what_is_reported():
     )
 
 
-def test_a_part_that_two_micro_batches_take_is_sent_as_reported():
+def test_a_block_that_two_micro_batches_take_is_sent_as_reported():
     bench = Bench(lambda x: tf.tile(x, [5])[:5], [F(12)])
     stages = {"axis": "s", "micro_batches": 2}
     assert_traffic_is_reported(bench.run({"s": 1, "x": 3}, inputs={"a0": ["x"]}, stages=stages))
@@ -146,7 +154,7 @@ def test_a_tied_embedding_is_copied_only_if_that_balances(vocabulary, holders):
     assert outcome.moved == ACTIVATION * (2 if holders == 0 else 1)
 
 
-def test_stages_are_cut_within_the_limit_on_weights():
+def test_stages_stay_within_the_limit_on_weights():
     def model(x):
         return chain(tf.tile(chain(x, 3), [8, 1]), 1, 3)
 
@@ -162,12 +170,12 @@ def test_stages_are_cut_within_the_limit_on_weights():
     "rows", [lambda stack: [stack[:, at] for at in range(2)], lambda s: tf.unstack(s, axis=1)]
 )
 def test_a_loop_keeps_each_layers_cache_on_its_stage(rows):
-    turns = 3
+    iterations = 3
 
     def model(x):
         weights = [weight(f"w{at}") for at in range(2)]
 
-        def turn(i, x, caches):
+        def body(i, x, caches):
             updated = []
             for w, cache in zip(weights, rows(caches), strict=True):
                 updated.append(cache + tf.one_hot(i, 16)[:, None] * (x @ w)[:, None])
@@ -175,14 +183,16 @@ def test_a_loop_keeps_each_layers_cache_on_its_stage(rows):
             return i + 1, x, tf.stack(updated, 1)
 
         return tf.while_loop(
-            lambda i, *_: i < turns, turn, (0, x, tf.fill([tf.shape(x)[0], 2, 16, WIDTH], 0.01))
+            lambda i, *_: i < iterations,
+            body,
+            (0, x, tf.fill([tf.shape(x)[0], 2, 16, WIDTH], 0.01)),
         )[1]
 
     outcome = Bench(
         model, [F(ROWS, WIDTH)], dynamic=(ROWS,), spec={"mesh": {"s": 2}, **STAGED}
     ).run({"s": 2}, **batches(2))
     assert stages_of(outcome.plan) == {"w0": 0, "w1": 1}
-    assert outcome.moved <= turns * (2 * ACTIVATION + 32)
+    assert outcome.moved <= iterations * (2 * ACTIVATION + 32)
 
 
 def test_what_is_not_placed_follows_and_layouts_combine():
@@ -194,7 +204,7 @@ def test_what_is_not_placed_follows_and_layouts_combine():
         bench.plan({"s": 2}, place=places, variables={"w0": ["s", None]})
 
 
-def test_cuts_fall_around_a_placed_layer():
+def test_stage_boundaries_fall_around_a_placed_layer():
     outcome = Bench(lambda x: chain(x, 9), [F(ROWS, WIDTH)]).run(
         {"s": 3}, **STAGED, place={"w3": {"s": 0}}
     )
@@ -212,7 +222,7 @@ def test_a_lookup_that_is_routed_takes_micro_batches():
     )
 
 
-def test_a_map_whose_list_is_placed_keeps_all_its_turns():
+def test_a_map_whose_list_is_placed_keeps_all_its_iterations():
     bench = Bench(lambda x: tf.map_fn(tf.tanh, x), [F(3, 2)])
     bench.run({"x": 2}, inputs={"a0": ["x", None]}, place={"map/TensorArrayV2_1": {"x": 1}})
 
@@ -254,7 +264,7 @@ def test_a_placed_op_in_a_branch_gathers_from_devices_that_do_nothing_else():
     )
 
 
-def test_an_update_that_every_micro_batch_works_out_alike_is_made_once():
+def test_an_update_that_every_micro_batch_computes_alike_is_applied_once():
     def model(ids):
         ids = tf.sparse.from_dense(ids)
         shape = tf.raw_ops.SparseReshape(

@@ -14,11 +14,11 @@ def chain(x, k, depth):
 
 
 def loops(x, k, depth):
-    def turn(at, y):
+    def body(at, y):
         return at + 1, loops(tf.concat([y, y[:, :1]], 1), k, depth - 1)
 
     shapes = (tf.TensorShape([]), tf.TensorShape([None, None]))
-    return tf.while_loop(lambda at, _: at < k, turn, (0, x), shapes)[1] if depth else x
+    return tf.while_loop(lambda at, _: at < k, body, (0, x), shapes)[1] if depth else x
 
 
 def calls_to_plan(model):

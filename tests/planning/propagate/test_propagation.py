@@ -69,7 +69,7 @@ def test_a_weight_split_over_the_data_axis_is_gathered_and_its_gradient_scattere
     assert moved == [("AllGather", 3 * 4096), ("AllReduce", 24), ("ReduceScatter", 3 * 4096)]
 
 
-def test_device_nodes_state_their_shapes_and_layouts(mlp, tmp_path):
+def test_device_nodes_declare_their_shapes_and_layouts(mlp, tmp_path):
     dtx.expand(
         mlp, tmp_path / "out", mesh="x=3", spec={"variables": {"up": [None, "x"]}}, validate=False
     )
@@ -90,7 +90,9 @@ def test_device_nodes_state_their_shapes_and_layouts(mlp, tmp_path):
 def test_all_faults_of_a_spec_are_listed_at_once(mlp, tmp_path):
     spec = tmp_path / "layouts.yaml"
     spec.write_text(
-        "inputs:\n  x: [data]\nvariables:\n  upp: [null, data]\n  down: [modle, null]\ntensors:\n  hiden: replicated\n"
+        "inputs:\n  x: [data]\n"
+        "variables:\n  upp: [null, data]\n  down: [modle, null]\n"
+        "tensors:\n  hiden: replicated\n"
     )
     with pytest.raises(dtx.SpecError) as caught:
         dtx.analyze(mlp, mesh="data=2,model=2", spec=spec, shapes=["x=3,7"])
@@ -126,15 +128,15 @@ def test_batch_and_sequence_splits_survive_a_dense_layer():
 
 
 @pytest.mark.parametrize(
-    "part",
+    "separate",
     [
         lambda y: tf.split(y, 3, -1),
         lambda y: [y[:, :8], y[:, 8:16], y[:, 16:]],
         lambda y: tf.unstack(tf.reshape(y, [2, 3, 8]), axis=1),
     ],
 )
-def test_fused_weights_come_apart_without_traffic(part):
-    bench = Bench(lambda x, w: part(x @ w), [F(2, 5), F(5, 24)])
+def test_fused_weights_are_separated_without_traffic(separate):
+    bench = Bench(lambda x, w: separate(x @ w), [F(2, 5), F(5, 24)])
     assert (
         bench.run(
             {"x": 4}, inputs={"a1": [None, {"axes": "x", "groups": 3}]}, outputs={"*": [None, "x"]}
@@ -167,7 +169,7 @@ def test_a_reduction_runs_before_a_transpose_and_in_its_natural_layout():
     ).kinds == ["ReduceScatter"]
 
 
-def test_an_op_without_a_rule_runs_whole_and_is_reported():
+def test_an_op_without_a_rule_runs_replicated_and_is_reported():
     outcome = Bench(
         lambda x: tf.raw_ops.RGBToHSV(images=tf.sigmoid(x)) + x, [F(5, 3)], dynamic=(5,)
     ).run({"x": 2}, inputs={"a0": ["x", None]})
@@ -289,7 +291,7 @@ def test_the_plan_does_not_grow_with_the_mesh(mlp):
     assert len({len(plan.signatures[0].partitioned.program.steps) for plan in plans}) == 1
 
 
-def test_a_loop_states_the_rank_that_its_operand_lacks(tmp_path):
+def test_a_loop_declares_the_rank_that_its_operand_lacks(tmp_path):
     graph, outputs = build(tf.function(nested, autograph=False), [F(5, 7)])
     graph.node[0].attr["shape"].shape.CopyFrom(tf.TensorShape(None).as_proto())
     del graph.node[0].attr["_output_shapes"]

@@ -1,4 +1,4 @@
-"""What a user states is kept or refused, and never dropped. What dtx guesses in its place is possible."""
+"""A spec's entries are kept or refused, never dropped. Where one is missing, the guess is valid."""
 
 import pytest
 import tensorflow as tf
