@@ -1,8 +1,9 @@
 """Matrix products. Splitting a contracted dimension leaves a pending sum."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from dtx.ir import Dim, Node, Value, dims
+from dtx.ir import Dim, Node, Shape, Value, dims
 from dtx.rules.declaration import CannotShard, Entry, Rule, rule
 from dtx.rules.helpers.operands import broadcast, dimension_numbers, named, plain, replaced
 from dtx.rules.traits import Trait
@@ -11,74 +12,88 @@ from dtx.spmd import Label
 from dtx.tf import protos
 
 
-def _contract(
-    node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[Entry], batch: Sequence[Entry]
+def _contraction(
+    node: Node,
+    operands: Sequence[Sequence[Entry]],
+    result: Sequence[Entry],
+    broadcasts: Sequence[Entry] = (),
 ) -> Rule:
+    """The rule of a product that sums over every label which its result lacks."""
     sizes: dict[Label, Dim] = {}
     for value, entries in zip(node.inputs, operands, strict=True):
-        sizes |= {
-            label: size
-            for label, size in zip(entries, value.dims, strict=False)
-            if isinstance(label, (str, int))
-        }
+        for entry, size in zip(entries, value.dims, strict=False):
+            if isinstance(entry, (str, int)):
+                sizes[entry] = size
     summed = {label: Reducer.ADD for label in sizes if label not in plain(result)}
     flops = dims.product(sizes.values()) * len(operands)
-    return Rule(operands, [result], reduce=summed, broadcasts=plain(batch), flops=flops)
+    return Rule(operands, [result], reduce=summed, broadcasts=plain(broadcasts), flops=flops)
 
 
 @rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
 def matmul(node: Node) -> Rule:
-    a = "km" if node.attrs.get("transpose_a") or node.attrs.get("adj_x") else "mk"
-    b = "nk" if node.attrs.get("transpose_b") or node.attrs.get("adj_y") else "kn"
-    (left, right), batch = broadcast([value.dims[:-2] for value in node.inputs])
-    return _contract(
-        node,
-        [[*left, *a], [*right, *b]],
-        [*batch, *"mn"],
-        () if node.op == "BatchMatMul" else batch,
-    )
+    left = "km" if node.attrs.get("transpose_a") or node.attrs.get("adj_x") else "mk"
+    right = "nk" if node.attrs.get("transpose_b") or node.attrs.get("adj_y") else "kn"
+    (left_batch, right_batch), batch = broadcast([value.dims[:-2] for value in node.inputs])
+    operands = [[*left_batch, *left], [*right_batch, *right]]
+    broadcasts = () if node.op == "BatchMatMul" else batch
+    return _contraction(node, operands, [*batch, "m", "n"], broadcasts)
 
 
 @rule("XlaDot XlaDotV2", Trait.TRUSTS_RANKS)
-def dot(node: Node) -> Rule:
+def dot_general(node: Node) -> Rule:
     numbers = dimension_numbers(node, protos.DotDimensionNumbers)
     batch = named("batch", len(numbers.lhs_batch_dimensions))
-    summed = named("summed", len(numbers.lhs_contracting_dimensions))
+    shared = batch + named("summed", len(numbers.lhs_contracting_dimensions))
 
-    def side(name: str, value: Value) -> list[Entry]:
-        paired = (
-            *getattr(numbers, f"{name}_batch_dimensions"),
-            *getattr(numbers, f"{name}_contracting_dimensions"),
+    def operand_labels(side: str, value: Value) -> list[Entry]:
+        shared_dims = (
+            *getattr(numbers, f"{side}_batch_dimensions"),
+            *getattr(numbers, f"{side}_contracting_dimensions"),
         )
-        return replaced(named(name, value.rank), dict(zip(paired, batch + summed, strict=True)))
+        return replaced(named(side, value.rank), dict(zip(shared_dims, shared, strict=True)))
 
-    operands = [side("lhs", node.inputs[0]), side("rhs", node.inputs[1])]
-    free = [entry for entries in operands for entry in entries if entry not in batch + summed]
-    return _contract(node, operands, batch + free, ())
+    left = operand_labels("lhs", node.inputs[0])
+    right = operand_labels("rhs", node.inputs[1])
+    free = [entry for entry in left + right if entry not in shared]
+    return _contraction(node, [left, right], batch + free)
+
+
+class _Term(NamedTuple):
+    """The letters of one tensor in an einsum equation, before and after its `...`, if any."""
+
+    before: str
+    ellipsis: str
+    after: str
+
+    @classmethod
+    def parse(cls, text: str) -> "_Term":
+        return cls(*text.partition("..."))
+
+    def ellipsis_shape(self, value: Value) -> Shape:
+        return value.dims[len(self.before) : value.rank - len(self.after)] if self.ellipsis else ()
+
+    def labels(self, for_ellipsis: Sequence[Entry]) -> list[Entry]:
+        return [*self.before, *(for_ellipsis if self.ellipsis else ()), *self.after]
 
 
 @rule("Einsum XlaEinsum")
 def einsum(node: Node) -> Rule:
-    written, _, output = node.attrs["equation"].replace(" ", "").partition("->")
-    terms = [term.partition("...") for term in written.split(",")]
+    inputs, _, output = node.attrs["equation"].replace(" ", "").partition("->")
+    terms = [_Term.parse(text) for text in inputs.split(",")]
     if len(terms) != len(node.inputs):
         raise CannotShard("its equation does not fit its operands")
-    pairs = zip(node.inputs, terms, strict=True)
-    middles, batch = broadcast(
-        [v.dims[len(head) : v.rank - len(tail)] if dots else () for v, (head, dots, tail) in pairs]
-    )
-    head, dots, tail = output.partition("...")
-    operands = [
-        [*before, *middle, *after]
-        for (before, _, after), middle in zip(terms, middles, strict=True)
-    ]
-    declared = _contract(node, operands, [*head, *(batch if dots else ()), *tail], batch)
-    if node.op == "XlaEinsum":  # It sums each operand by itself along a letter whose sizes differ.
-        sizes = {
-            pair
-            for each, v in zip(operands, node.inputs, strict=True)
-            for pair in zip(each, v.dims, strict=True)
-        }
-        if len(sizes) > len({entry for entry, _ in sizes}):
-            raise CannotShard("its operands' sizes may differ")
+    shapes = [term.ellipsis_shape(value) for term, value in zip(terms, node.inputs, strict=True)]
+    operand_batches, batch = broadcast(shapes)
+    operands = [term.labels(own) for term, own in zip(terms, operand_batches, strict=True)]
+    declared = _contraction(node, operands, _Term.parse(output).labels(batch), batch)
+    # Along a letter whose sizes differ, XlaEinsum sums each operand by itself.
+    if node.op == "XlaEinsum" and _has_label_with_two_sizes(node, operands):
+        raise CannotShard("its operands' sizes may differ")
     return declared
+
+
+def _has_label_with_two_sizes(node: Node, operands: Sequence[Sequence[Entry]]) -> bool:
+    sized_labels: set[tuple[Entry, Dim]] = set()
+    for entries, value in zip(operands, node.inputs, strict=True):
+        sized_labels.update(zip(entries, value.dims, strict=True))
+    return len(sized_labels) > len({entry for entry, _ in sized_labels})

@@ -1,12 +1,22 @@
 """Convolutions and their gradients, split by batch, by space or by channels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dtx.emit import Operand, Ref
 from dtx.ir import Dim, DType, Node, Value, dims, requirements
-from dtx.rules.declaration import UNUSED, Entry, Resized, Rule, Unsplit, Unused, rule
-from dtx.rules.expansion import Expansion, Local
+from dtx.rules.declaration import (
+    UNUSED,
+    Dims,
+    Entry,
+    ExpandHook,
+    Resized,
+    Rule,
+    Unsplit,
+    Unused,
+    rule,
+)
+from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.rules.helpers.grouped_convolution import Groups
 from dtx.rules.helpers.operands import elements, rebuilt
 from dtx.rules.helpers.windows import Geometry
@@ -14,204 +24,230 @@ from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
 
-# These take a tensor only for its shape. Each is written as its twin, which takes the sizes.
-_TWINS = {
+# These gradient ops take a tensor only for its shape. Each is emitted as the equivalent op that
+# takes the sizes.
+_EQUIVALENT_WITH_SIZES = {
     "Conv2DBackpropInputV2": "Conv2DBackpropInput",
     "Conv2DBackpropFilterV2": "Conv2DBackpropFilter",
     "Conv3DBackpropInput": "Conv3DBackpropInputV2",
     "Conv3DBackpropFilter": "Conv3DBackpropFilterV2",
 }
 
-
-mark(
-    "Conv2D* Conv3D* DepthwiseConv2dNative*", Trait.MISHANDLES_EMPTY
-)  # oneDNN gives the operand's shape
+# For an empty operand, oneDNN gives a result of the operand's shape.
+mark("Conv2D* Conv3D* DepthwiseConv2dNative*", Trait.MISHANDLES_EMPTY)
 
 
 class _Convolution(Geometry):
-    """The labels of the input `x`, the filter `f` and the output `y`, whichever of them is the result."""
+    """The labels and sizes that a convolution shares with its two gradients.
+
+    "Input", "filter" and "output" are those of the forward op, whichever of them is the result.
+    The channels have the labels "in" and "out", and "group" if there are known to be several.
+    """
 
     def __init__(
-        self, node: Node, image: Sequence[Dim], kernel: Sequence[Dim], *outputs: Sequence[Dim]
+        self,
+        node: Node,
+        image: Sequence[Dim],
+        kernel: Sequence[Dim],
+        *output_shapes: Sequence[Dim],
     ) -> None:
+        """`output_shapes` are those of the operands that must have the output's shape."""
         super().__init__(node.attrs, image, kernel[:-2], node.attrs["strides"])
-        self.sizes: dict[Label, Dim] = {"in": kernel[-2], "out": kernel[-1]}
+        self._kernel = kernel
         channels = image[self.channel]
-        count = dims.quotient(channels, kernel[-2])
-        is_known = isinstance(count, int) and (
-            count < 2 or dims.quotient(kernel[-1], count) is not None
-        )
-        is_dynamic = not is_known and not node.op.startswith(
-            "Depthwise"
-        )  # the groups, or the outputs of each
-        self.groups = Groups(channels, kernel, is_dynamic)
-        source: Entry = "in"
-        target: Entry = "out"
-        filter_target: Entry = "out"
-        if node.op.startswith("Depthwise"):
-            target = ("in", "out")
-        elif is_dynamic:
-            source = Resized("in", channels)
-        elif isinstance(count, int) and count > 1:
-            self.sizes |= {"group": count, "out": kernel[-1] // count}
-            source, target, filter_target = ("group", "in"), ("group", "out"), ("group", "out")
-        self.x, self.y = self.image(source), self.image(target, is_output=True)
-        self.f: list[Entry] = [*map(Unsplit, kernel[:-2]), "in", filter_target]
-        flops = dims.product(
-            [2, image[0], *kernel, *(window.count for window in self.windows.values())]
-        )
-        self.options: dict[str, Any] = {
-            "special": self.special,
-            "fails_on_empty": True,
-            "flops": flops,
-        }
-        self.options["requires"] = self.requirements(*outputs)
-        if is_dynamic:
-            self.options["requires"] += self.groups.requirements()
-            self.options |= {"special": [*self.special, "in"], "ranged": ["out"]}
-            self.options["usually_equal"] = (
-                [] if isinstance(count, int) else [(kernel[-2], channels)]
-            )
+        filter_in = kernel[-2]
+        filter_out = kernel[-1]
+        self.sizes: dict[Label, Dim] = {"in": filter_in, "out": filter_out}
 
-    def fetched_image(self, op: Expansion, image: Sharded) -> Sharded:
-        """With its halos, and with the channels of all groups."""
+        is_depthwise = node.op.startswith("Depthwise")
+        self._group_count = group_count = dims.quotient(channels, filter_in)
+        # Both the number of groups and the number of outputs of each must be known.
+        are_groups_known = isinstance(group_count, int) and (
+            group_count < 2 or dims.quotient(filter_out, group_count) is not None
+        )
+        self.groups = Groups(channels, kernel, not are_groups_known and not is_depthwise)
+
+        input_channels: Entry = "in"
+        output_channels: Entry = "out"
+        filter_outputs: Entry = "out"
+        if is_depthwise:
+            output_channels = ("in", "out")
+        elif self.groups.is_dynamic:
+            input_channels = Resized("in", channels)
+        elif isinstance(group_count, int) and group_count > 1:
+            self.sizes |= {"group": group_count, "out": filter_out // group_count}
+            input_channels = ("group", "in")
+            output_channels = filter_outputs = ("group", "out")
+        self.input_labels = self.image(input_channels)
+        self.output_labels = self.image(output_channels, is_output=True)
+        self.filter_labels: list[Entry] = [*map(Unsplit, kernel[:-2]), "in", filter_outputs]
+
+        output_area = [window.count for window in self.windows.values()]
+        self._flops = dims.product([2, image[0], *kernel, *output_area])
+        self.requires = self.requirements(*output_shapes)
+        if self.groups.is_dynamic:
+            self.requires += self.groups.requirements()
+
+    def rule(
+        self,
+        operands: Sequence[Dims | Unused | None],
+        result: Dims,
+        summed: Sequence[Label],
+        emit: EmitHook,
+        expand: ExpandHook,
+        windowed: EmitHook,
+    ) -> Rule:
+        """`expand` fetches what a block needs of other blocks, and then runs `windowed`."""
+        reduce: Mapping[Label, Reducer] = dict.fromkeys(summed, Reducer.ADD)
+        declared = Rule(
+            operands,
+            [result],
+            sizes=self.sizes,
+            reduce=reduce,
+            emit=emit,
+            expand=expand,
+            emit_hooks=[windowed],
+            special=self.special,
+            fails_on_empty=True,
+            flops=self._flops,
+            requires=self.requires,
+        )
+        if self.groups.is_dynamic:
+            declared.special = [*self.special, "in"]
+            declared.ranged = ["out"]
+            if not isinstance(self._group_count, int):
+                declared.usually_equal = [(self._kernel[-2], self.groups.channels)]
+        return declared
+
+    def fetch_image(self, op: Expansion, image: Sharded) -> Sharded:
+        """Brings each block of the input its halos, and the channels of all groups."""
         channels = self.groups.fetches(op, self.channel, self.groups.channels)
         return op.fetch(image, self.halos(op) | channels, "Halo")
 
-    def own_image(self, device: Local) -> Ref:
-        """What a device convolves, from its block of the `fetched_image`."""
+    def local_image(self, device: Local) -> Ref:
+        """What a device convolves without padding, made from its block of `fetch_image`."""
         return self.padded(device, self.groups.own_channels(device, self.channel))
 
 
-def _sizes_of(node: Node, value: Value) -> tuple[list[Dim], Unused | None]:
-    return (list(value.dims), UNUSED) if node.op in _TWINS else (elements(value), rebuilt(value))
+def _result_shape(node: Node, operand: Value) -> tuple[list[Dim], Unused | None]:
+    """The shape of a gradient's result, and the rule's entry for the operand that gives it."""
+    if node.op in _EQUIVALENT_WITH_SIZES:
+        return list(operand.dims), UNUSED
+    return elements(operand), rebuilt(operand)
 
 
-def _gradient(device: Local, *operands: Operand, **attrs: object) -> Ref:
-    node = device.origin
-    if node.op not in _TWINS:
+def _emit_gradient(device: Local, *operands: Operand, **attrs: object) -> Ref:
+    """Emits the model's gradient op, given its result's shape as sizes."""
+    op = device.origin.op
+    if op not in _EQUIVALENT_WITH_SIZES:
         return device.same(*operands, **attrs)[0]
-    refs = [each if isinstance(each, Ref) else device.ints(each, DType.int32) for each in operands]
-    return Ref(device.like_origin(_TWINS[node.op], refs, attrs))
+    refs = [
+        operand if isinstance(operand, Ref) else device.ints(operand, DType.int32)
+        for operand in operands
+    ]
+    return Ref(device.like_origin(_EQUIVALENT_WITH_SIZES[op], refs, attrs))
 
 
 @rule("Conv2D Conv3D DepthwiseConv2dNative")
 def convolution(node: Node) -> Rule:
-    c = _Convolution(node, node.inputs[0].dims, node.inputs[1].dims)
+    kernel = node.inputs[1].dims
+    conv = _Convolution(node, node.inputs[0].dims, kernel)
+    conv.requires += [requirements.not_empty(size, "the filter") for size in kernel]
 
-    c.options["requires"] += [
-        requirements.not_empty(size, "the filter") for size in node.inputs[1].dims
-    ]
+    def convolve(device: Local, image: Ref, **attrs: Any) -> Ref:
+        weights = conv.groups.with_all_outputs(device, device.inputs[1], conv.rank - 1)
+        output = device.same(image, weights, **attrs)[0]
+        return conv.groups.own_part(device, output, conv.channel, "out")
 
-    def convolved(device: Local, image: Ref, **attrs: Any) -> Ref:
-        kernel = c.groups.with_all_outputs(device, device.inputs[1], c.rank - 1)
-        return c.groups.own_part(device, device.same(image, kernel, **attrs)[0], c.channel, "out")
-
-    def unsplit(device: Local) -> Ref:
-        return convolved(device, device.inputs[0])
+    def emit(device: Local) -> Ref:
+        return convolve(device, device.inputs[0])
 
     def windowed(device: Local) -> Ref:
-        return convolved(device, c.own_image(device), **c.unpadded)
+        return convolve(device, conv.local_image(device), **conv.unpadded)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(windowed, [c.fetched_image(op, op.given[0]), op.given[1]])
+        return op.local(windowed, [conv.fetch_image(op, op.given[0]), op.given[1]])
 
-    summed: dict[Label, Reducer] = {"in": Reducer.ADD}
-    return Rule(
-        [c.x, c.f],
-        [c.y],
-        c.sizes,
-        summed,
-        emit=unsplit,
-        expand=expand,
-        emit_hooks=[windowed],
-        **c.options,
+    operands = [conv.input_labels, conv.filter_labels]
+    return conv.rule(
+        operands, conv.output_labels, summed=["in"], emit=emit, expand=expand, windowed=windowed
     )
 
 
 @rule("Conv2DBackpropInput Conv2DBackpropInputV2 Conv3DBackpropInput Conv3DBackpropInputV2")
 @rule("DepthwiseConv2dNativeBackpropInput")
 def input_gradient(node: Node) -> Rule:
-    """This is also the transposed convolution."""
-    image, sizes_operand = _sizes_of(node, node.inputs[0])
-    kernel, batch = node.inputs[1].dims, node.inputs[2].dims[0]
-    if len(image) == 2:  # Only height and width are given.
-        image.insert(0 if node.attrs["data_format"] == "NCHW" else 2, kernel[-2])
-        image.insert(0, batch)
-    c = _Convolution(node, [batch, *image[1:]], kernel, node.inputs[2].dims)
-    depth = image[c.channel] if c.groups.is_dynamic else kernel[-2] * c.sizes.get("group", 1)
-    c.options["requires"] += [
+    """The gradient of a convolution's input, which is also the transposed convolution."""
+    image, shape_operand = _result_shape(node, node.inputs[0])
+    kernel = node.inputs[1].dims
+    batch = node.inputs[2].dims[0]
+    if len(image) == 2:
+        # Only height and width are given.
+        if node.attrs["data_format"] == "NCHW":
+            image = [batch, kernel[-2], *image]
+        else:
+            image = [batch, *image, kernel[-2]]
+    conv = _Convolution(node, [batch, *image[1:]], kernel, node.inputs[2].dims)
+    channels = image[conv.channel]
+    expected = channels if conv.groups.is_dynamic else kernel[-2] * conv.sizes.get("group", 1)
+    conv.requires += [
         requirements.equal(image[0], batch, "the batch of its result must be its operand's"),
-        requirements.equal(image[c.channel], depth, "the channels must be the filter's"),
+        requirements.equal(channels, expected, "the channels must be the filter's"),
     ]
 
-    def transposed(
+    def backpropagate(
         device: Local, shape: Sequence[Dim], weights: Ref, gradient: Ref, **attrs: Any
     ) -> Ref:
-        weights = c.groups.with_all_outputs(device, weights, c.rank - 1)
-        gradient = c.groups.with_all_outputs(device, gradient, c.channel)
-        wide = c.groups.widened(device, shape, c.channel, "in")
-        return c.groups.own_part(
-            device, _gradient(device, wide, weights, gradient, **attrs), c.channel, "in"
-        )
+        weights = conv.groups.with_all_outputs(device, weights, conv.rank - 1)
+        gradient = conv.groups.with_all_outputs(device, gradient, conv.channel)
+        computed_shape = conv.groups.widened(device, shape, conv.channel, "in")
+        result = _emit_gradient(device, computed_shape, weights, gradient, **attrs)
+        return conv.groups.own_part(device, result, conv.channel, "in")
 
-    def unsplit(device: Local) -> Ref:
-        return transposed(device, device.shape(), device.inputs[1], device.inputs[2])
+    def emit(device: Local) -> Ref:
+        return backpropagate(device, device.shape(), device.inputs[1], device.inputs[2])
 
     def windowed(device: Local) -> Ref:
-        return c.cropped(
-            device, transposed(device, c.span_shape(device), *device.inputs.values(), **c.unpadded)
-        )
+        weights, gradient = device.inputs.values()
+        result = backpropagate(device, conv.span_shape(device), weights, gradient, **conv.unpadded)
+        return conv.cropped(device, result)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        weights = op.fetch(op.given[1], c.groups.fetches(op, c.rank - 2, kernel[-2]))
-        return op.local(windowed, [weights, c.with_touching(op, op.given[2])])
+        weights = op.fetch(op.given[1], conv.groups.fetches(op, conv.rank - 2, kernel[-2]))
+        return op.local(windowed, [weights, conv.with_touching(op, op.given[2])])
 
-    summed: dict[Label, Reducer] = {"out": Reducer.ADD}
-    operands = [sizes_operand, c.f, c.y]
-    return Rule(
-        operands,
-        [c.x],
-        c.sizes,
-        summed,
-        emit=unsplit,
-        expand=expand,
-        emit_hooks=[windowed],
-        **c.options,
+    operands = [shape_operand, conv.filter_labels, conv.output_labels]
+    return conv.rule(
+        operands, conv.input_labels, summed=["out"], emit=emit, expand=expand, windowed=windowed
     )
 
 
 @rule("Conv2DBackpropFilter Conv2DBackpropFilterV2 Conv3DBackpropFilter Conv3DBackpropFilterV2")
 @rule("DepthwiseConv2dNativeBackpropFilter")
 def filter_gradient(node: Node) -> Rule:
-    kernel, sizes_operand = _sizes_of(node, node.inputs[1])
-    c = _Convolution(node, node.inputs[0].dims, kernel, node.inputs[2].dims)
+    kernel, shape_operand = _result_shape(node, node.inputs[1])
+    conv = _Convolution(node, node.inputs[0].dims, kernel, node.inputs[2].dims)
 
-    def correlated(device: Local, image: Ref, gradient: Ref, **attrs: Any) -> Ref:
-        gradient = c.groups.with_all_outputs(device, gradient, c.channel)
-        wide = c.groups.widened(device, device.shape(), c.rank - 1, "out")
-        return c.groups.own_part(
-            device, _gradient(device, image, wide, gradient, **attrs), c.rank - 1, "out"
-        )
+    def backpropagate(device: Local, image: Ref, gradient: Ref, **attrs: Any) -> Ref:
+        gradient = conv.groups.with_all_outputs(device, gradient, conv.channel)
+        computed_shape = conv.groups.widened(device, device.shape(), conv.rank - 1, "out")
+        result = _emit_gradient(device, image, computed_shape, gradient, **attrs)
+        return conv.groups.own_part(device, result, conv.rank - 1, "out")
 
-    def unsplit(device: Local) -> Ref:
-        return correlated(device, device.inputs[0], device.inputs[2])
+    def emit(device: Local) -> Ref:
+        return backpropagate(device, device.inputs[0], device.inputs[2])
 
     def windowed(device: Local) -> Ref:
-        return correlated(device, c.own_image(device), device.inputs[1], **c.unpadded)
+        return backpropagate(device, conv.local_image(device), device.inputs[1], **conv.unpadded)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(windowed, [c.fetched_image(op, op.given[0]), op.given[2]])
+        return op.local(windowed, [conv.fetch_image(op, op.given[0]), op.given[2]])
 
-    summed: dict[Label, Reducer] = dict.fromkeys((0, *c.windows), Reducer.ADD)
-    operands = [c.x, sizes_operand, c.y]
-    return Rule(
-        operands,
-        [c.f],
-        c.sizes,
-        summed,
-        emit=unsplit,
+    return conv.rule(
+        [conv.input_labels, shape_operand, conv.output_labels],
+        conv.filter_labels,
+        summed=[0, *conv.windows],
+        emit=emit,
         expand=expand,
-        emit_hooks=[windowed],
-        **c.options,
+        windowed=windowed,
     )

@@ -2,6 +2,7 @@
 
 import math
 
+from dtx.emit import Ref
 from dtx.ir import FLOATS, INTEGERS, DType, Node, ShapeAttr, Value, requirements
 from dtx.ir.dims import from_inputs, symbols
 from dtx.ir.proofs import is_unit
@@ -15,37 +16,43 @@ from dtx.rules.declaration import (
     Unsplit,
     rule,
 )
-from dtx.rules.expansion import Expansion
+from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers.operands import broadcast, is_number, labels, made_by, plain, replaced
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
 
 _UNARY = """
-    Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0
-    BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Bucketize Cast Ceil CheckNumerics CheckNumericsV2 ComplexAbs Conj
-    Cos Cosh Dawsn Digamma Elu Erf Erfc Erfinv Exp Expint Expm1 FakeQuantWithMinMaxArgs Floor FresnelCos FresnelSin
-    Imag Inv Invert IsFinite IsInf IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri OnesLike PopulationCount Real
-    Reciprocal Relu Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softplus Softsign Spence Sqrt Square Tan Tanh
+    Abs Acos Acosh Angle Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0
+    BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Bucketize Cast Ceil
+    CheckNumerics CheckNumericsV2 ComplexAbs Conj Cos Cosh Dawsn Digamma Elu Erf Erfc Erfinv Exp
+    Expint Expm1 FakeQuantWithMinMaxArgs Floor FresnelCos FresnelSin Imag Inv Invert IsFinite IsInf
+    IsNan LeakyRelu Lgamma Log Log1p LogicalNot Ndtri OnesLike PopulationCount Real Reciprocal Relu
+    Relu6 Rint Round Rsqrt Selu Sigmoid Sign Sin Sinh Softplus Softsign Spence Sqrt Square Tan Tanh
     ZerosLike AsString StaticRegexFullMatch StaticRegexReplace StringLength StringLower StringStrip
     StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper XlaReducePrecision
 """
 _BROADCASTING = """
-    Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual
-    Igamma IgammaGradA Igammac LeftShift Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mod Mul MulNoNan NextAfter
-    NotEqual Polygamma Pow RealDiv RightShift SelectV2 SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy
-    Zeta
+    Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Complex Div DivNoNan Equal FloorDiv FloorMod
+    Greater GreaterEqual Igamma IgammaGradA Igammac LeftShift Less LessEqual LogicalAnd LogicalOr
+    Maximum Minimum Mod Mul MulNoNan NextAfter NotEqual Polygamma Pow RealDiv RightShift SelectV2
+    SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy Zeta
 """
-_OF_ONE_SHAPE = """
-    AddN ApproximateEqual Betainc ClipByValue EluGrad InvGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad
-    SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad StringJoin TanhGrad
+_SAME_SHAPE = """
+    AddN ApproximateEqual Betainc ClipByValue EluGrad InvGrad LeakyReluGrad ReciprocalGrad Relu6Grad
+    ReluGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad StringJoin TanhGrad
 """
-_BROADCASTS = frozenset(_BROADCASTING.split())
+_BROADCASTING_OPS = frozenset(_BROADCASTING.split())
 _DIVISIONS = ("Div", "FloorDiv", "FloorMod", "Mod", "RealDiv", "TruncateDiv", "TruncateMod")
-# Mul is left out: a sum of products with an infinite factor can be NaN where the product of the sum is not.
-# A negation would turn the -0.0 of a lookup's other parts into 0.0.
-_LINEAR = dict.fromkeys(("Add", "AddV2", "AddN"), SUMS) | {
-    op: {Reducer.ADD: Reducer.ADD} for op in ("Sub", "Neg")
+# The pending reductions that may pass through each op. Mul is left out: with an infinite factor, a
+# sum of products can be NaN where the product of the sum is not. Sub and Neg let no lookup pass,
+# since they would turn the -0.0 of its other partial results into 0.0.
+_LINEAR = {
+    "Add": SUMS,
+    "AddV2": SUMS,
+    "AddN": SUMS,
+    "Sub": {Reducer.ADD: Reducer.ADD},
+    "Neg": {Reducer.ADD: Reducer.ADD},
 }
 
 mark("Assert CheckNumerics CheckNumericsV2", Trait.CHECKS)
@@ -55,69 +62,89 @@ mark("Cast", Trait.CONVERTS)
 mark("Relayout", Trait.STATES_LAYOUT)
 
 
+def pass_through(device: Local) -> Ref:
+    """An emit hook whose result is its first operand."""
+    return device.inputs[0]
+
+
+def is_positive_constant(value: Value) -> bool:
+    array = value.constant
+    return array is not None and array.dtype != object and bool((array > 0).all())
+
+
 def _may_not_broadcast(node: Node) -> bool:
-    """Python's == gives a scalar, and no error, on shapes that do not fit."""
+    """Whether two sizes that meet are different constants, or may differ and depend on data."""
     pairs = zip(*(reversed(value.dims) for value in node.inputs), strict=False)
     unequal = [pair for pair in pairs if pair[0] != pair[1] and not any(map(is_unit, pair))]
     return any(not from_inputs(pair) or not any(symbols(pair)) for pair in unequal)
 
 
-def _masked(node: Node) -> int | None:
-    """The operand that the op only keeps or sets to zero or NaN, so that the parts of a lookup still add up exactly."""
+def _masked_operand(node: Node) -> int | None:
+    """The position of an operand whose elements the op only keeps, or sets to zero or NaN.
+
+    The partial results of a lookup still add up exactly after such an op.
+    """
     if node.outputs[0].dtype not in FLOATS:
         return None
     if node.op == "SelectV2":
-        return next(
-            (3 - at for at in (2, 1) if is_number(node.inputs[at], 0) or _is_nan(node.inputs[at])),
-            None,
-        )
-    return next((1 - at for at in (1, 0) if node.op == "Mul" and _is_mask(node.inputs[at])), None)
+        if _is_zero_or_nan(node.inputs[2]):
+            return 1
+        if _is_zero_or_nan(node.inputs[1]):
+            return 2
+    if node.op == "Mul":
+        if _is_mask(node.inputs[1]):
+            return 0
+        if _is_mask(node.inputs[0]):
+            return 1
+    return None
 
 
-def _is_nan(value: Value) -> bool:
-    """JAX gives that for an index out of range."""
-    return (
-        value.constant is not None
-        and value.constant.size == 1
-        and math.isnan(value.constant.item())
-    )
+def _is_zero_or_nan(value: Value) -> bool:
+    """JAX's lookups select NaN for an index out of range."""
+    if is_number(value, 0):
+        return True
+    array = value.constant
+    return array is not None and array.size == 1 and math.isnan(array.item())
 
 
 def _is_mask(value: Value) -> bool:
-    while maker := made_by(value, "Cast", "ExpandDims", "Reshape", "StridedSlice", "Tile"):
-        if (value := maker.inputs[0]).dtype == DType.bool:
+    """Whether a tensor was cast from booleans, and so holds only 0 and 1."""
+    while producer := made_by(value, "Cast", "ExpandDims", "Reshape", "StridedSlice", "Tile"):
+        value = producer.inputs[0]
+        if value.dtype == DType.bool:
             return True
     return False
 
 
 def _may_fail(node: Node) -> bool:
     if node.outputs[0].dtype in INTEGERS and node.op in (*_DIVISIONS, "Pow"):
-        known = node.inputs[1].constant
-        return known is None or known.dtype == object or not (known > 0).all()
+        return not is_positive_constant(node.inputs[1])
     return node.op in ("StringToNumber", "ClipByValue")
 
 
-@rule(f"{_UNARY} Neg {_BROADCASTING} {_OF_ONE_SHAPE}")
+@rule(f"{_UNARY} Neg {_BROADCASTING} {_SAME_SHAPE}")
 def elementwise(node: Node) -> Rule:
-    if node.attrs.get("incompatible_shape_error") is False and _may_not_broadcast(node):
+    # Python's == gives a scalar, and no error, for shapes that do not broadcast.
+    takes_any_shapes = node.attrs.get("incompatible_shape_error") is False
+    if takes_any_shapes and _may_not_broadcast(node):
         raise CannotShard("the shape of its result depends on whether its operands' shapes fit")
-    if (
-        any(value.dtype == DType.variant for value in node.inputs)
-        and len({v.shape for v in node.inputs}) > 1
-    ):
+    takes_lists = any(value.dtype == DType.variant for value in node.inputs)
+    if takes_lists and len({value.shape for value in node.inputs}) > 1:
         raise CannotShard("its lists hold items of different shapes")
+
     operands, result = broadcast([value.dims for value in node.inputs])
     declared = Rule(operands, [result], linear=_LINEAR.get(node.op, {}), fails=_may_fail(node))
-    if (masked := _masked(node)) is not None:
-        declared.linear, declared.linear_in = {Reducer.PICK: Reducer.PICK}, masked
-    if node.op in _BROADCASTS:
-        declared.broadcasts, declared.guesses = (
-            plain(result),
-            node.attrs.get("incompatible_shape_error") is False,
-        )
-    else:  # Some take a scalar for any operand.
+    if (masked := _masked_operand(node)) is not None:
+        declared.linear = {Reducer.PICK: Reducer.PICK}
+        declared.linear_in = masked
+    if node.op in _BROADCASTING_OPS:
+        declared.broadcasts = plain(result)
+        declared.guesses = takes_any_shapes
+    else:
+        # Some of these ops take a scalar for any operand.
         declared.operands = [result if value.rank else [] for value in node.inputs]
-        declared.guesses = node.op.endswith("Grad")  # Several ask only for equally many elements.
+        # Several gradient kernels ask only for equally many elements.
+        declared.guesses = node.op.endswith("Grad")
     return declared
 
 
@@ -130,55 +157,59 @@ def copy(node: Node) -> Rule:
 @rule("RelayoutLike")
 def relayout_like(node: Node) -> Rule:
     dims = labels(node.inputs[0])
-    return Rule([dims, dims], [dims], emit=lambda device: device.inputs[0], view=True)
+    return Rule([dims, dims], [dims], emit=pass_through, view=True)
 
 
 @rule("EnsureShape", Trait.ANY_RANK)
 def ensure_shape(node: Node) -> Rule:
-    value, stated = node.inputs[0], node.attrs["shape"].dims
-    if value.shape is None or stated is None:
-        return (
-            copy(node)
-            if stated is None
-            else Rule([None], [[Unsplit(size) for size in stated]], view=True)
-        )
-    pairs = list(zip(value.shape, stated, strict=False))
-    if len(stated) != value.rank or any(
-        isinstance(a, int) and b is not None and a != b for a, b in pairs
-    ):
-        raise InvalidOperands(f"the shape must be {list(stated)}")
-    unchecked: dict[int, Entry] = {
-        dim: Unsplit(b) for dim, (a, b) in enumerate(pairs) if b is not None and a != b
-    }
-    shape = ShapeAttr(tuple(size if dim in unchecked else None for dim, size in enumerate(stated)))
-    dims = replaced(labels(value), unchecked)
-    checks = [
-        requirements.equal(a, b, f"the shape must be {list(stated)}")
-        for a, b in pairs
-        if b is not None
-    ]
-    return Rule(
-        [dims],
-        [dims],
-        emit=lambda device: device.changed({}, shape=shape),
-        view=True,
-        requires=checks,
-    )
+    """A dimension that is not known to have the expected size stays unsplit, to be checked."""
+    value = node.inputs[0]
+    expected = node.attrs["shape"].dims
+    if expected is None:
+        return copy(node)
+    if value.shape is None:
+        return Rule([None], [[Unsplit(size) for size in expected]], view=True)
+    message = f"the shape must be {list(expected)}"
+    if len(expected) != value.rank:
+        raise InvalidOperands(message)
+
+    checks = []
+    unproved: dict[int, Entry] = {}
+    for dim, (size, wanted) in enumerate(zip(value.shape, expected, strict=True)):
+        if wanted is None:
+            continue
+        if size != wanted:
+            if isinstance(size, int):
+                raise InvalidOperands(message)
+            unproved[dim] = Unsplit(wanted)
+        checks.append(requirements.equal(size, wanted, message))
+    block_shape = tuple(size if dim in unproved else None for dim, size in enumerate(expected))
+
+    def emit(device: Local) -> list[Ref]:
+        return device.changed({}, shape=ShapeAttr(block_shape))
+
+    dims = replaced(labels(value), unproved)
+    return Rule([dims], [dims], emit=emit, view=True, requires=checks)
 
 
 @rule("Select")
 def select(node: Node) -> Rule:
-    """The condition has the operands' shape, or chooses whole rows, or is a scalar."""
+    """The condition has the operands' shape, or has one element for each row, or is a scalar."""
     dims = labels(node.inputs[1])
     return Rule([dims[: node.inputs[0].rank], dims, dims], [dims])
 
 
 @rule("Bitcast")
 def bitcast(node: Node) -> Rule:
-    value, wide, narrow = node.inputs[0], node.inputs[0].dtype.size, node.outputs[0].dtype.size
-    if wide < narrow:
+    """A wider type consumes the last dimension, and a narrower type adds one."""
+    value = node.inputs[0]
+    old_bytes = value.dtype.size
+    new_bytes = node.outputs[0].dtype.size
+    if old_bytes < new_bytes:
         return Rule([[*labels(value.rank - 1), UNSPLIT]], [labels(value.rank - 1)])
-    return Rule([labels(value)], [labels(value) + [Unsplit(wide // narrow)] * (wide > narrow)])
+    if old_bytes > new_bytes:
+        return Rule([labels(value)], [[*labels(value), Unsplit(old_bytes // new_bytes)]])
+    return Rule([labels(value)], [labels(value)])
 
 
 def _channel(node: Node) -> int:
@@ -192,21 +223,16 @@ def bias_add(node: Node) -> Rule:
 
 
 @rule("BiasAddGrad")
-def bias_add_grad(node: Node) -> Rule:
-    summed: dict[Label, Reducer] = {
-        dim: Reducer.ADD for dim in range(node.inputs[0].rank) if dim != _channel(node)
-    }
-    return Rule(
-        [labels(node.inputs[0])],
-        [[_channel(node)]],
-        reduce=summed,
-        linear=SUMS,
-        fails_on_empty=True,
-    )
+def bias_add_gradient(node: Node) -> Rule:
+    value = node.inputs[0]
+    channel = _channel(node)
+    summed: dict[Label, Reducer] = {dim: Reducer.ADD for dim in range(value.rank) if dim != channel}
+    return Rule([labels(value)], [[channel]], reduce=summed, linear=SUMS, fails_on_empty=True)
 
 
 @rule("AdjustHue AdjustSaturation LRN LRNGrad")
 def across_channels(node: Node) -> Rule:
+    """These ops mix the channels of each pixel, so the last dimension stays unsplit."""
     dims = labels(node.inputs[0])
     operands = [dims if value.rank else None for value in node.inputs]
     return Rule(operands, [dims], unsplit=[len(dims) - 1], fails_on_empty=True)
@@ -214,14 +240,18 @@ def across_channels(node: Node) -> Rule:
 
 @rule("AdjustContrastv2")
 def adjust_contrast(node: Node) -> Rule:
-    dims, area = labels(node.inputs[0]), [node.inputs[0].rank - 3, node.inputs[0].rank - 2]
+    """Under a spatial split, only the mean of each channel moves."""
+    images = node.inputs[0]
+    spatial = [images.rank - 3, images.rank - 2]
 
     def expand(op: Expansion) -> Sharded:
-        mean = op.settled(op.apply("Mean", op.given[0], area, keep_dims=True))
+        mean = op.settled(op.apply("Mean", op.given[0], spatial, keep_dims=True))
         factor = op.cast(op.given[1], mean.dtype)
-        return op.apply("AddV2", op.apply("Mul", op.apply("Sub", op.given[0], mean), factor), mean)
+        centred = op.apply("Sub", op.given[0], mean)
+        return op.apply("AddV2", op.apply("Mul", centred, factor), mean)
 
-    return Rule([dims], [dims], special=area, expand=expand, fails_on_empty=True)
+    dims = labels(images)
+    return Rule([dims], [dims], special=spatial, expand=expand, fails_on_empty=True)
 
 
 @rule("EncodePng")
@@ -237,8 +267,11 @@ def string_format(node: Node) -> Rule:
 
 @rule("Assert", Trait.ANY_RANK)
 def assertion(node: Node) -> Rule:
-    """Every device learns the verdict. Each shows its own block of the data, so that none need move."""
+    """Every device checks the condition, and prints its own block of the data, so none moves."""
     data = [
-        [f"{at}.{dim}" for dim in range(value.rank)] for at, value in enumerate(node.inputs[1:])
+        [f"{position}.{dim}" for dim in range(value.rank)]
+        for position, value in enumerate(node.inputs[1:])
     ]
+    # `Trait.CHECKS` says that the op's side effect changes no state, and `fails` that its step is
+    # ordered and placed as one that may fail.
     return Rule([None, *data], [], fails=True)

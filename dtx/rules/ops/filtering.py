@@ -1,4 +1,6 @@
-"""Ops that pick, sort out or merge entries by their data. Each device keeps those of its own rows."""
+"""Ops that filter, partition or merge entries by their values. Each device keeps the entries of its
+own rows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,81 +16,93 @@ from dtx.rules.helpers.rowwise import ROW, RowWise
 from dtx.rules.traits import Trait
 from dtx.spmd import Sharded
 
-# The attributes that `passes/optimize/relax_uniques.py` gives a Unique whose result nothing depends on in every detail.
-MAY_REPEAT = "_dtx_may_repeat"  # true if its values may come in any order too
-INDEXES_ROWS = "_dtx_indexes_rows"  # of a variable with so many, in any order
-IS_EVEN = "_dtx_is_even"  # on a DynamicPartition: only the sum of its parts' sizes counts for costs
+# `passes/optimize/relax_uniques.py` gives a Unique one of these two attributes if its result need
+# not be exact. With this one, a value may repeat across blocks. The attribute is true if the values
+# may come in any order too.
+MAY_REPEAT = "_dtx_may_repeat"
+# The values, in any order, index the rows of a variable. The attribute is the number of those rows.
+INDEXES_ROWS = "_dtx_indexes_rows"
+# An attribute of a DynamicPartition whose costs depend only on the total size of its results.
+# Taking the results to be equally large is then no guess, so their counts are `is_derived`.
+IS_EVEN = "_dtx_is_even"
 
 
-def _leading(value: Value) -> Span:
-    """A flattened tensor is split as it was before."""
-    flattening = None if value.is_known else made_by(value, "Reshape")
-    rows = flattening.inputs[0].dims[:1] if flattening else ()
-    inner = dims.quotient(value.dims[0], rows[0]) if rows and rows[0] != 1 else None
-    return Span(value.dims[0]) if inner is None else Span(rows[0], inner)
+def _first_dim_span(value: Value) -> Span:
+    """How a tensor's first dimension is split. A flattened tensor is split as it was before."""
+    size = value.dims[0]
+    reshape = None if value.is_known else made_by(value, "Reshape")
+    if reshape is None or not reshape.inputs[0].dims:
+        return Span(size)
+    rows = reshape.inputs[0].dims[0]
+    per_row = None if rows == 1 else dims.quotient(size, rows)
+    return Span(size) if per_row is None else Span(rows, per_row)
 
 
 @rule("Where")
 def where(node: Node) -> Rule:
+    """Each device finds the true elements of its own rows, and gives their global coordinates."""
     mask = node.inputs[0]
     if node.compiled or not mask.rank:
         return Rule([], [[UNSPLIT, Unsplit(mask.rank)]], fails=True)
-    rows, count = (
-        _leading(mask),
-        node.outputs[0].counted(Count(dims.product(mask.dims), ("where", source(mask)))),
-    )
+    rows = _first_dim_span(mask)
+    count = node.outputs[0].counted(Count(dims.product(mask.dims), cause=("where", source(mask))))
 
-    def own(device: Local) -> Ref:
-        return moved(device, device.unchanged()[0], device.span(ROW, rows).start, mask.rank)
+    def emit(device: Local) -> Ref:
+        coordinates = device.unchanged()[0]
+        return moved(device, coordinates, device.span(ROW, rows).start, mask.rank)
 
     declared = Rule(
-        [], [["found", Unsplit(mask.rank)]], {"found": count}, together=[ROW, "found"], emit=own
+        [],
+        [["found", Unsplit(mask.rank)]],
+        sizes={"found": count},
+        together=[ROW, "found"],
+        emit=emit,
+        localities={0: Locality(count, rows, columns=mask.dims[1:] or None)},
     )
     declared.operands = [[declared.spanning(ROW, rows), *[UNSPLIT] * (mask.rank - 1)]]
-    declared.localities = {0: Locality(count, rows, columns=mask.dims[1:] or None)}
     return declared
 
 
 @rule("DynamicPartition")
 def dynamic_partition(node: Node) -> Rule:
-    (data, partitions), ways = node.inputs, len(node.outputs)
-    inner = labels(data.rank - partitions.rank)
+    """Each device partitions its own rows."""
+    data, partitions = node.inputs
+    result_count = len(node.outputs)
+    features = labels(data.rank - partitions.rank)
     if node.compiled or not partitions.rank:
-        return Rule(
-            [[*[UNSPLIT] * partitions.rank, *inner]], [[UNSPLIT, *inner]] * ways, fails=True
-        )
-    usual, parts = (
-        dims.ceil_divide(dims.product(partitions.dims), ways),
-        [f"part {at}" for at in range(ways)],
-    )
-    is_even, cause = (
-        IS_EVEN in node.attrs,
-        (source(partitions), data.dims[0]),
-    )  # Its blocks may be those of either.
+        operand = [*[UNSPLIT] * partitions.rank, *features]
+        return Rule([operand], [[UNSPLIT, *features]] * result_count, fails=True)
+
+    usual_size = dims.ceil_divide(dims.product(partitions.dims), result_count)
+    # The op's blocks may be those of either operand, so both decide the blocks of the results.
+    cause = (source(partitions), data.dims[0])
     counts = [
-        value.counted(Count(usual, (cause, at), is_even)) for at, value in enumerate(node.outputs)
+        value.counted(Count(usual_size, cause=(cause, slot), is_derived=IS_EVEN in node.attrs))
+        for slot, value in enumerate(node.outputs)
     ]
+    result_labels = [f"part {slot}" for slot in range(result_count)]
     entries: list[Entry] = [ROW, *[UNSPLIT] * (partitions.rank - 1)]
     declared = Rule(
-        [[*entries, *inner], entries], [[part, *inner] for part in parts], together=[ROW, *parts]
+        [[*entries, *features], entries],
+        [[label, *features] for label in result_labels],
+        sizes=dict(zip(result_labels, counts, strict=True)),
+        together=[ROW, *result_labels],
+        fails=True,
     )
-    declared.sizes, declared.fails = dict(zip(parts, counts, strict=True)), True
-    known = locality_of(data, is_vector=True)
-    if known and partitions.shape == (known.source,):
+    locality = locality_of(data, is_vector=True)
+    if locality and partitions.shape == (locality.source,):
         declared.localities = {
-            at: replace(known, source=count, covers=False) for at, count in enumerate(counts)
+            slot: replace(locality, source=count, covers=False) for slot, count in enumerate(counts)
         }
     return declared
 
 
 def permuted(indices: Sequence[Value]) -> Dim | None:
-    """How many there are, if they are all the parts of the numbers up to that."""
+    """Returns n if these tensors are all the results of a DynamicPartition of `range(n)`."""
     partition = made_by(indices[0], "DynamicPartition")
-    if (
-        partition is None
-        or partition.outputs != list(map(source, indices))
-        or not indices[0].locality
-    ):
+    if partition is None or not indices[0].locality:
+        return None
+    if partition.outputs != [source(value) for value in indices]:
         return None
     numbers = partition.inputs[0]
     return numbers.dims[0] if counts_up(numbers, numbers.dims[0]) else None
@@ -96,62 +110,68 @@ def permuted(indices: Sequence[Value]) -> Dim | None:
 
 @rule("DynamicStitch ParallelDynamicStitch")
 def dynamic_stitch(node: Node) -> Rule:
+    """The rows can be split only where the op undoes a DynamicPartition."""
     count = len(node.inputs) // 2
-    inner = labels(node.inputs[count].rank - node.inputs[0].rank)
-    if (size := permuted(node.inputs[:count])) is None:
-        data = [[*[UNSPLIT] * indices.rank, *inner] for indices in node.inputs[:count]]
-        return Rule([*[None] * count, *data], [[UNSPLIT, *inner]], fails=True)
+    index_operands = node.inputs[:count]
+    features = labels(node.inputs[count].rank - node.inputs[0].rank)
+    size = permuted(index_operands)
+    if size is None:
+        data = [[*[UNSPLIT] * indices.rank, *features] for indices in index_operands]
+        return Rule([*[None] * count, *data], [[UNSPLIT, *features]], fails=True)
     rows = RowWise(node, Span(size))
-    for at in range(count):
-        rows.takes_entries(at, count + at, rest=inner)
-    rows.gives_rows(0, *inner)
+    for position in range(count):
+        rows.takes_entries(position, count + position, rest=features)
+    rows.gives_rows(0, *features)
     return rows.rule()
 
 
 @rule("UniqueWithCounts", Trait.SHAPE_ONLY)
 def exact_unique(node: Node) -> Rule:
-    return Rule(
-        [],
-        [[UNSPLIT], [Unsplit(node.inputs[0].dims[0])], [UNSPLIT]][: len(node.outputs)],
-        fails=True,
-    )
+    results = [[UNSPLIT], [Unsplit(node.inputs[0].dims[0])], [UNSPLIT]]
+    return Rule([], results[: len(node.outputs)], fails=True)
 
 
 @rule("Unique")
 def unique(node: Node) -> Rule:
-    size, table = node.inputs[0].dims[0], node.attrs.get(INDEXES_ROWS)
-    if table is None and MAY_REPEAT not in node.attrs:
-        return exact_unique(node)
-    count, router = node.outputs[0].counted(Count(size)), Router(ROW, Span(table or 0))
+    """A Unique is split only if it has the attribute `MAY_REPEAT` or `INDEXES_ROWS`.
 
-    def positions(device: Local) -> Ref:
+    With the first, each device finds the distinct values of its block. With the second, it finds
+    those of all the ids that point into its block of the variable.
+    """
+    size = node.inputs[0].dims[0]
+    table_rows = node.attrs.get(INDEXES_ROWS)
+    if table_rows is None and MAY_REPEAT not in node.attrs:
+        return exact_unique(node)
+    count = node.outputs[0].counted(Count(size))
+    router = Router(ROW, Span(table_rows or 0))
+
+    def global_positions(device: Local) -> Ref:
         return device.shifted(device.inputs[0], device.range(ROW, count).start)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        """Each device finds the distinct values of its block, or else of the ids in its block of the variable."""
-        delivery = router.deliver(op, op.given[0]) if table else Delivery([op.given[0]])
-        places = delivery.answers(op, result := op.result(1))
-        values, own = op.local(
-            None,
-            delivery.tensors,
-            [op.result(0), op.tensor(places.dtype, places.dims, places.sharding)],
-        )
-        return [values, delivery.back(op.local(positions, [own], [places])[0], result)]
+        delivery = router.deliver(op, op.given[0]) if table_rows else Delivery([op.given[0]])
+        positions = op.result(1)
+        answers = delivery.answers(op, positions)
+        values = op.result(0)
+        local_positions = op.tensor(answers.dtype, answers.dims, answers.sharding)
+        op.local(None, delivery.tensors, [values, local_positions])
+        op.local(global_positions, [local_positions], [answers])
+        return [values, delivery.back(answers, positions)]
 
-    declared = Rule(
+    if table_rows:
+        localities = {0: Locality(count, Span(table_rows), is_ordered=False)}
+    else:
+        localities = {1: Locality(size, Span(count), is_ordered=False)}
+    return Rule(
         [[ROW]],
         [["distinct"], [ROW]],
-        {"distinct": count},
+        sizes={"distinct": count},
         together=[ROW, "distinct"],
         special=[ROW],
+        expand=expand,
+        emit_hooks=[router.owners, global_positions],
+        localities=localities,
     )
-    declared.expand, declared.emit_hooks = expand, [router.owners, positions]
-    declared.localities = (
-        {0: Locality(count, Span(table), is_ordered=False)}
-        if table
-        else {1: Locality(size, Span(count), is_ordered=False)}
-    )
-    return declared
 
 
 @rule("LowerBound UpperBound")

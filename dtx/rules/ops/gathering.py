@@ -1,15 +1,15 @@
-"""Lookups. In a split table each device looks up the rows that it has, and a pending sum puts them together.
-Where one axis splits both the table and the indices, those go to their owners, and the rows come back.
+"""Lookups. In a split table, each device looks up the rows that it has, and a pending sum combines
+them. Where one axis splits both the table and the indices, each index is sent to the device that
+owns its row, and the row comes back.
 """
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from dtx.emit import Ref
 from dtx.ir import FLOATS, INDICES, INTEGERS, Dim, DType, Effect, Node, Span, dims
-from dtx.rules.declaration import UNSPLIT, CannotShard, Entry, Rule, rule
+from dtx.rules.declaration import UNSPLIT, CannotShard, Dims, Rule, rule
 from dtx.rules.expansion import Expansion, Local, reshaped
 from dtx.rules.helpers.operands import axis_of, elements, labels, named
 from dtx.rules.helpers.routing import Router, checked_indices, in_range, moved, table_span
@@ -24,236 +24,278 @@ mark("*Gather*", Trait.PICKS)
 mark("ResourceGather*", Trait.ONLY_READS | Trait.INDEXES_VARIABLE)
 
 
-def own_indices(
+def indices_in_block(
     device: Local,
     indices: Ref,
     indexed: Sequence[Label],
-    is_vector: bool,
+    *,
+    is_vector: bool = False,
     by_row: bool = False,
-    **leniency: Any,
+    allow_negative: bool = False,
+    picked: Dim = 1,
 ) -> tuple[Ref, Ref]:
-    """The indices counted from this device's block, and which of them lie in it.
+    """The indices relative to this device's block, and a mask of those that lie in the block.
 
-    With `is_vector`, the last dimension of `indices` has one coordinate for each of the labels.
-    The first block checks them. Before a variable is changed all do, so that none is.
-    With `by_row`, each block of the first label has indices of its own.
+    With `is_vector`, the last dimension of `indices` has one coordinate for each indexed label.
+    With `by_row`, each block of the first label has indices of its own. `allow_negative` and
+    `picked` are passed to `checked_indices`.
     """
 
-    def numbers(values: Sequence[Dim]) -> Dim | Sequence[Dim]:
+    def per_label(values: Sequence[Dim]) -> Dim | Sequence[Dim]:
         return values if is_vector else values[0]
 
-    indices = indices if indices.dtype == DType.int64 else device.cast(indices, DType.int32)
-    is_checker = device.origin.effect == Effect.WRITES or not any(
-        map(device.block, indexed[by_row:])
-    )
-    is_checker |= any(
-        dims.count_of(device.kernel.sizes[label]) for label in indexed
-    )  # Its first block may be empty.
-    if is_checker:
-        indices = checked_indices(
-            device, indices, numbers([device.kernel.sizes[each] for each in indexed]), **leniency
-        )
+    if indices.dtype != DType.int64:
+        indices = device.cast(indices, DType.int32)
+    sizes = [device.kernel.sizes[label] for label in indexed]
+    # Of the blocks that see the same indices, the first checks them. All blocks do before a write,
+    # so that none is changed, and along a count, whose first block may be empty.
+    is_first_block = not any(map(device.block, indexed[1:] if by_row else indexed))
+    if is_first_block or device.origin.effect == Effect.WRITES or any(map(dims.count_of, sizes)):
+        indices = checked_indices(device, indices, per_label(sizes), allow_negative, picked)
     blocks = [device.range(label) for label in indexed]
-    local = device.op(
-        "Sub", indices, device.ints(numbers([block.start for block in blocks]), indices.dtype)
-    )
-    inside = in_range(device, local, numbers([block.count for block in blocks]))
-    return local, device.op("All", inside, -1) if is_vector else inside
+    starts = device.ints(per_label([block.start for block in blocks]), indices.dtype)
+    relative = device.op("Sub", indices, starts)
+    inside = in_range(device, relative, per_label([block.count for block in blocks]))
+    if is_vector:
+        inside = device.op("All", inside, -1)
+    return relative, inside
 
 
-def picking(indexed: Iterable[Label], dtype: DType) -> dict[Label, Reducer]:
-    """How the elements that the blocks along these labels have found are put together. Strings cannot be."""
-    can_sum = dtype in FLOATS | INTEGERS or "complex" in dtype.name
-    reducer = Reducer.PICK if can_sum else Reducer.ANY if dtype == DType.bool else None
-    return dict.fromkeys(indexed, reducer) if reducer else {}
+def lookup_reducers(indexed: Iterable[Label], dtype: DType) -> dict[Label, Reducer]:
+    """The reductions that combine what each block of a table has found. Strings have none."""
+    if dtype in FLOATS | INTEGERS or "complex" in dtype.name:
+        return dict.fromkeys(indexed, Reducer.PICK)
+    if dtype == DType.bool:
+        return dict.fromkeys(indexed, Reducer.ANY)
+    return {}
 
 
-def _lookup(
-    node: Node, operands: Sequence[Sequence[Entry]], result: Sequence[Entry], indexed: Sequence[int]
-) -> Rule:
-    is_vector, dtype = node.op.endswith("Nd"), node.outputs[0].dtype
-    table = node.inputs[0]
-    index_labels = operands[1][:-1] if is_vector else operands[1]
+@dataclass
+class _Lookup:
+    """The rule and the hooks of a gather. Each of the table's labels is its dimension."""
 
-    def emit(device: Local) -> Sequence[Ref] | Ref:
-        if not any(device.axes(label) for label in indexed):
+    node: Node
+    index_labels: Dims  # without the last dimension of a GatherNd's indices
+    result_labels: Dims
+    indexed: Sequence[int]  # the table's dimensions that the indices point into
+    is_vector: bool = False  # each index is a vector of coordinates, as in GatherNd
+
+    @property
+    def _ignores_bad_indices(self) -> bool:
+        return self.node.attrs.get("bad_indices_policy") == "IGNORE"
+
+    @property
+    def _indexed_sizes(self) -> list[Dim]:
+        return [self.node.inputs[0].dims[dim] for dim in self.indexed]
+
+    def rule(self) -> Rule:
+        node = self.node
+        index_operand = [*self.index_labels, UNSPLIT] if self.is_vector else self.index_labels
+        declared = Rule(
+            [labels(node.inputs[0]), index_operand],
+            [self.result_labels],
+            reduce=lookup_reducers(self.indexed, node.outputs[0].dtype),
+            emit=self._emit,
+            ranged=self.indexed,
+            fails=True,
+        )
+        declared.fails_on_empty = self.is_vector or not all(
+            isinstance(size, int) for size in self._indexed_sizes
+        )
+        if len(self.indexed) == 1:
+            declared.indexes = (1, self._indexed_sizes[0])
+        if 0 not in self.indexed:
+            return declared
+        row = None if self.is_vector else _constant_row(node)
+        if row is None:
+            self._add_routing(declared)
+        else:
+            _fetch_row_from_owner(declared, row)
+        return declared
+
+    def _emit(self, device: Local) -> Sequence[Ref] | Ref:
+        """Looks up the indices in a device's block, and gives the sum's identity for the others."""
+        node = self.node
+        dtype = node.outputs[0].dtype
+        if not any(map(device.axes, self.indexed)):
             return device.unchanged()
+        is_first_block = not any(map(device.block, self.indexed))
+        if not is_first_block and any(device.range(dim).count == 0 for dim in self.indexed):
+            # A variable's block may be empty, and then no index is valid.
+            return device.fill(device.shape(), device.results[0].nothing, dtype)
+
         # GatherNd checks its indices even if its result is empty.
-        picked = 1 if is_vector else dims.product(node.outputs[0].dims)
-        local, inside = own_indices(
-            device, as_taken(device, device.inputs[1]), indexed, is_vector, picked=picked
+        picked = 1 if self.is_vector else dims.product(node.outputs[0].dims)
+        indices = self._effective_indices(device)
+        relative, inside = indices_in_block(
+            device, indices, self.indexed, is_vector=self.is_vector, picked=picked
         )
-        chosen = device.op("ExpandDims", inside, -1) if is_vector else inside
-        safe = device.op("SelectV2", chosen, local, device.ints(0, local.dtype))
+        keep = device.op("ExpandDims", inside, -1) if self.is_vector else inside
+        safe = device.op("SelectV2", keep, relative, device.ints(0, relative.dtype))
         rows = device.changed({1: safe}, Tindices=safe.dtype)[0]
-        others = device.constant(device.results[0].nothing, dtype)
-        if node.attrs.get("bad_indices_policy") == "IGNORE" and not any(map(device.block, indexed)):
-            is_valid = in_range(
-                device, device.cast(device.inputs[1], local.dtype), [table.dims[d] for d in indexed]
-            )
-            rows = where(device, device.op("All", is_valid, -1), rows, device.constant(0, dtype))
-            inside = device.op(
-                "LogicalOr", inside, device.op("LogicalNot", device.op("All", is_valid, -1))
-            )
-        return where(device, inside, rows, others)
+        identity = device.constant(device.results[0].nothing, dtype)
+        if self._ignores_bad_indices and is_first_block:
+            # The first block answers an index out of range with zeros.
+            given = device.cast(device.inputs[1], relative.dtype)
+            within = in_range(device, given, self._indexed_sizes)
+            is_valid = device.op("All", within, -1)
+            rows = self._select_by_index(device, is_valid, rows, device.constant(0, dtype))
+            is_bad = device.op("LogicalNot", device.op("All", within, -1))
+            inside = device.op("LogicalOr", inside, is_bad)
+        return self._select_by_index(device, inside, rows, identity)
 
-    def as_taken(device: Local, indices: Ref) -> Ref:
-        """XLA clamps them, if the original is compiled."""
-        if not node.compiled or node.attrs.get("bad_indices_policy") == "IGNORE":
-            return indices
-        sizes = [table.dims[dim] for dim in indexed]
-        return clamped(device, indices, device.ints(sizes if is_vector else sizes[0], DType.int64))
+    def _effective_indices(self, device: Local) -> Ref:
+        """The indices as the original takes them. If it is compiled, XLA clamps them."""
+        if not self.node.compiled or self._ignores_bad_indices:
+            return device.inputs[1]
+        sizes = self._indexed_sizes if self.is_vector else self._indexed_sizes[0]
+        return clamped(device, device.inputs[1], device.ints(sizes, DType.int64))
 
-    def where(device: Local, condition: Ref, rows: Ref, others: Ref) -> Ref:
-        """Neighbouring dimensions are merged first, since SelectV2 broadcasts only a few."""
-        groups = itertools.groupby(
-            zip(result, device.shape(), strict=True), lambda pair: pair[0] in index_labels
+    def _select_by_index(self, device: Local, condition: Ref, rows: Ref, otherwise: Ref) -> Ref:
+        """Selects from a result's block by a condition that has one element for each index."""
+        # Neighbouring dimensions are merged first, since SelectV2 broadcasts only a few.
+        merged_shape = []
+        condition_shape = []
+        sized = zip(self.result_labels, device.shape(), strict=True)
+        for is_index, group in itertools.groupby(sized, lambda pair: pair[0] in self.index_labels):
+            merged_size = dims.product(size for _, size in group)
+            merged_shape.append(merged_size)
+            condition_shape.append(merged_size if is_index else 1)
+        condition = device.op("Reshape", condition, condition_shape)
+        rows = device.op("Reshape", rows, merged_shape)
+        selected = device.op("SelectV2", condition, rows, otherwise)
+        return device.op("Reshape", selected, device.shape())
+
+    def _add_routing(self, declared: Rule) -> None:
+        """Where possible, lets one axis split both the indices and the table's first dimension."""
+        node = self.node
+        table, indices = node.inputs[:2]
+        is_vector = self.is_vector
+        depth = len(self.indexed)
+        can_combine = bool(declared.reduce)
+        span, are_local = table_span(node)
+        # What is known of coordinates holds only for an op that takes them as coordinates.
+        locality = indices.locality
+        if locality is None or (locality.columns is not None) != (depth > 1):
+            are_local = False
+
+        has_several = indices.rank > (1 if is_vector else 0)
+        if indices.dtype not in INDICES or not has_several:
+            return
+        if node.compiled or self._ignores_bad_indices:
+            return
+        if not are_local and not (can_combine and depth == 1):
+            return
+        if table.dtype == DType.resource and not can_combine:
+            return
+        router = Router(
+            0,
+            span if are_local else Span(table.dims[0]),
+            checks=1 if is_vector else dims.product(table.dims[1:]),
         )
-        merged = [(is_index, dims.product(size for _, size in group)) for is_index, group in groups]
-        condition = device.op(
-            "Reshape", condition, [size if is_index else 1 for is_index, size in merged]
-        )
-        rows = device.op(
-            "SelectV2", condition, device.op("Reshape", rows, [size for _, size in merged]), others
-        )
-        return device.op("Reshape", rows, device.shape())
 
-    def guarded(device: Local) -> Sequence[Ref] | Ref:
-        """A variable's block may be empty, and then no index is valid."""
-        is_empty = any(map(device.block, indexed)) and any(
-            device.range(label).count == 0 for label in indexed
-        )
-        return (
-            device.fill(device.shape(), device.results[0].nothing, dtype)
-            if is_empty
-            else emit(device)
-        )
+        def own_rows(device: Local) -> list[Ref]:
+            relative = moved(device, device.inputs[1], -router.own(device).start, depth)
+            return device.changed({1: relative})
 
-    declared = Rule(
-        operands, [result], reduce=picking(indexed, dtype), emit=guarded, ranged=indexed, fails=True
-    )
-    declared.fails_on_empty = is_vector or any(
-        not isinstance(node.inputs[0].dims[dim], int) for dim in indexed
-    )
-    declared.indexes = (1, node.inputs[0].dims[indexed[0]]) if len(indexed) == 1 else None
-    if not is_vector and indexed == [0] and (row := _fixed_row(node)) is not None:
-        return _one_row(declared, row)
-    return _routing(node, declared, len(indexed)) if indexed[:1] in ([0], range(1)) else declared
+        def expand(op: Expansion) -> Sequence[Sharded] | Sharded:
+            shared_axes = router.shared(op, op.given[1])
+            if not can_combine and set(shared_axes) != set(op.axes(0)):
+                # No sum can combine strings, so the table's rows are gathered.
+                assignment = {
+                    label: splits for label, splits in op.assignment.items() if label != 0
+                }
+                operands = {**op.given, 0: op.relaid(op.given[0], ())}
+                return replace(op, assignment=assignment, given=operands).default()
+            if not shared_axes and router.span.inner == 1 and not dims.count_of(span.size):
+                return op.default()
+            delivery = router.deliver(op, op.given[1], is_vector=is_vector)
+            result = op.result()
+            rows = delivery.answers(op, result)
+            operands = {**op.given, 1: delivery.tensors[0]}
+            op.local(own_rows, operands, [rows], fails_on_empty=is_vector, is_main=True)
+            return delivery.back(rows, result)
+
+        declared.unsplit = list(range(1, depth))
+        table_labels = [declared.spanning(0, router.span), *labels(table)[1:]]
+        declared.operands = [table_labels, *declared.operands[1:]]
+        declared.routed = [0]
+        declared.indexes_locally = are_local
+        declared.expand = expand
+        declared.emit_hooks = [router.owners, own_rows]
 
 
-def _fixed_row(node: Node) -> int | None:
+def _constant_row(node: Node) -> int | None:
+    """The row, if a gather takes one constant, valid row of a weight."""
     table, index = node.inputs[:2]
     if not is_weight(table) or index.rank or not index.is_known:
         return None
-    row, size = elements(index)[0], table.dims[0]
+    row = elements(index)[0]
+    size = table.dims[0]
     return row if isinstance(row, int) and isinstance(size, int) and 0 <= row < size else None
 
 
-def _one_row(declared: Rule, row: int) -> Rule:
-    """It may be an expert, so it is fetched from its owner, and not summed. Every block offers a row for that."""
+def _fetch_row_from_owner(declared: Rule, row: int) -> None:
+    """Has one row of a weight fetched and not summed, since it may be an expert that should stay.
 
-    def offered(device: Local) -> Ref:
+    Each block of the table contributes one row to a stack, from which the owner's is fetched.
+    """
+
+    def row_or_zeros(device: Local) -> Ref:
         block = device.range(0)
         assert isinstance(block.start, int) and isinstance(block.count, int)
         if not 0 <= row - block.start < block.count:
-            return device.op(
-                "BroadcastTo", device.fill([], 0, device.results[0].dtype), device.shape()
-            )
+            zero = device.fill([], 0, device.results[0].dtype)
+            return device.op("BroadcastTo", zero, device.shape())
         return device.op("Reshape", device.changed({1: row - block.start})[0], device.shape())
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        blocks, result = op.blocks(0), op.result()
-        sharding = Sharding(
-            (splits_of(DimLayout(op.axes(0)), len(blocks), op.mesh), *result.sharding.dims)
-        )
-        rows = op.tensor(result.dtype, (len(blocks), *result.dims), sharding)
-        op.local(offered, op.given, [rows], is_main=True)
-        owner = next(at for at, block in enumerate(blocks) if dims.at_most(row + 1, block.stop))
-        return op.local(reshaped, [fetch_row(op, rows, 0, owner)], [result], can_fail=False)
+        blocks = op.blocks(0)
+        result = op.result()
+        one_row_each = splits_of(DimLayout(op.axes(0)), len(blocks), op.mesh)
+        sharding = Sharding((one_row_each, *result.sharding.dims))
+        stack = op.tensor(result.dtype, (len(blocks), *result.dims), sharding)
+        op.local(row_or_zeros, op.given, [stack], is_main=True)
+        owner = next(i for i, block in enumerate(blocks) if dims.at_most(row + 1, block.stop))
+        return op.local(reshaped, [fetch_row(op, stack, 0, owner)], [result], can_fail=False)
 
-    return replace(declared, reduce={}, special=[0], expand=expand, emit_hooks=[offered, reshaped])
-
-
-def _routing(node: Node, declared: Rule, depth: int) -> Rule:
-    (table, indices), is_vector = node.inputs[:2], node.op.endswith("Nd")
-    span, stays = table_span(node)
-    stays &= indices.locality is not None and (indices.locality.columns is not None) == (depth > 1)
-    router = Router(
-        0,
-        span if stays else Span(table.dims[0]),
-        checks=1 if is_vector else dims.product(table.dims[1:]),
-    )
-    is_plain = indices.dtype in INDICES and indices.rank > is_vector and not node.compiled
-    if (
-        not is_plain
-        or node.attrs.get("bad_indices_policy") == "IGNORE"
-        or not (stays or (declared.reduce and depth == 1))
-    ):
-        return declared
-    if table.dtype == DType.resource and not declared.reduce:
-        return declared
-
-    def own_rows(device: Local) -> list[Ref]:
-        return device.changed(
-            {1: moved(device, device.inputs[1], -router.own(device).start, depth)}
-        )
-
-    def expand(op: Expansion) -> Sequence[Sharded] | Sharded:
-        shared = router.shared(op, op.given[1])
-        if not declared.reduce and {*shared} != {*op.axes(0)}:  # No sum would put strings together.
-            rest = {label: splits for label, splits in op.assignment.items() if label != 0}
-            return replace(
-                op, assignment=rest, given={**op.given, 0: op.relaid(op.given[0], ())}
-            ).default()
-        if not shared and router.span.inner == 1 and not dims.count_of(span.size):
-            return op.default()
-        delivery, result = router.deliver(op, op.given[1], is_vector=is_vector), op.result()
-        rows = delivery.answers(op, result)
-        op.local(
-            own_rows,
-            {**op.given, 1: delivery.tensors[0]},
-            [rows],
-            fails_on_empty=is_vector,
-            is_main=True,
-        )
-        return delivery.back(rows, result)
-
-    declared.unsplit = list(range(1, depth))
-    declared.operands = [
-        [declared.spanning(0, router.span), *labels(table)[1:]],
-        *declared.operands[1:],
-    ]
-    return replace(
-        declared,
-        routed=[0],
-        indexes_locally=stays,
-        expand=expand,
-        emit_hooks=[router.owners, own_rows],
-    )
+    declared.reduce = {}
+    declared.special = [0]
+    declared.expand = expand
+    declared.emit_hooks = [row_or_zeros, reshaped]
 
 
 @rule("Gather GatherV2 ResourceGather")
 def gather(node: Node) -> Rule:
     table, indices = node.inputs[:2]
-    batch = node.attrs.get("batch_dims", 0)
-    batch += indices.rank if batch < 0 else 0
-    axis = axis_of(node.inputs[2], table.rank) if node.op == "GatherV2" else batch
-    axis = axis or batch  # TensorFlow reads an axis of 0 as the first one after the batch.
-    picks, entries = named("index", indices.rank - batch), labels(table)
-    return _lookup(
+    batch_dims = node.attrs.get("batch_dims", 0)
+    if batch_dims < 0:
+        batch_dims += indices.rank
+    axis = axis_of(node.inputs[2], table.rank) if node.op == "GatherV2" else 0
+    if axis == 0:
+        # TensorFlow reads an axis of 0 as the first one after the batch.
+        axis = batch_dims
+    table_labels = labels(table)
+    picks = named("index", indices.rank - batch_dims)
+    return _Lookup(
         node,
-        [entries, entries[:batch] + picks],
-        [*entries[:axis], *picks, *entries[axis + 1 :]],
-        [axis],
-    )
+        index_labels=table_labels[:batch_dims] + picks,
+        result_labels=[*table_labels[:axis], *picks, *table_labels[axis + 1 :]],
+        indexed=[axis],
+    ).rule()
 
 
 @rule("GatherNd ResourceGatherNd")
 def gather_nd(node: Node) -> Rule:
     table, indices = node.inputs
-    if not isinstance(depth := indices.dims[-1], int):
+    depth = indices.dims[-1]
+    if not isinstance(depth, int):
         raise CannotShard("the length of its index vectors is dynamic")
     picks = named("index", indices.rank - 1)
-    return _lookup(
-        node, [labels(table), [*picks, UNSPLIT]], picks + labels(table)[depth:], range(depth)
-    )
+    return _Lookup(
+        node,
+        index_labels=picks,
+        result_labels=picks + labels(table)[depth:],
+        indexed=range(depth),
+        is_vector=True,
+    ).rule()

@@ -1,6 +1,6 @@
-"""Batched linear algebra and Fourier transforms. Each matrix or signal stays whole."""
+"""Batched linear algebra and Fourier transforms. No single matrix or signal is split."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dtx.ir import Dim, Node, dims, requirements
 from dtx.rules.declaration import UNSPLIT, Entry, Rule, Unsplit, rule
@@ -8,69 +8,62 @@ from dtx.rules.helpers.operands import broadcast, elements, labels, plain
 from dtx.rules.traits import Trait
 
 
-def _batched(node: Node, cores: Sequence[int], results: Sequence[Sequence[Dim]]) -> Rule:
-    """`cores` says how many trailing dimensions of each operand make up one item."""
-    batch = labels(node.inputs[0].rank - cores[0])
-    operands = [[*batch, *[UNSPLIT] * core] for core in cores]
-    return Rule(
-        operands,
-        [[*batch, *map(Unsplit, sizes)] for sizes in results],
-        fails_on_empty=True,
-        fails=True,
-    )
+def _batched(node: Node, item_rank: int, result_shapes: Sequence[Sequence[Dim]]) -> Rule:
+    """The rule of an op that maps over all but the last `item_rank` dimensions of its operand.
+
+    `result_shapes` are those of the results for one item.
+    """
+    batch = labels(node.inputs[0].rank - item_rank)
+    results = [[*batch, *map(Unsplit, shape)] for shape in result_shapes]
+    return Rule([[*batch, *[UNSPLIT] * item_rank]], results, fails_on_empty=True, fails=True)
 
 
-def _inner(node: Node, m: Dim, n: Dim) -> tuple[Dim, Dim]:
-    """The numbers of left and of right singular vectors."""
-    return (m, n) if node.attrs["full_matrices"] else (dims.minimum(m, n),) * 2
+def _result_shapes(node: Node, rows: Dim, columns: Dim) -> list[list[Dim]]:
+    """The shapes of an op's results for one matrix."""
+    match node.op:
+        case "MatrixDeterminant":
+            return [[]]
+        case "LogMatrixDeterminant":
+            return [[], []]
+        case "Lu":
+            return [[rows, columns], [rows]]
+        case "SelfAdjointEigV2":
+            return [[rows], [rows, columns]]
+        case "Qr":
+            inner = rows if node.attrs["full_matrices"] else dims.minimum(rows, columns)
+            return [[rows, inner], [inner, columns]]
+        case "Svd":
+            singular = dims.minimum(rows, columns)
+            if node.attrs["full_matrices"]:
+                return [[singular], [rows, rows], [columns, columns]]
+            return [[singular], [rows, singular], [columns, singular]]
+    return [[rows, columns]]
 
 
-_RESULTS: dict[str, Callable[[Node, Dim, Dim], list[list[Dim]]]] = {
-    **dict.fromkeys(
-        ("Cholesky", "MatrixInverse", "MatrixSquareRoot", "MatrixLogarithm"),
-        lambda _, m, n: [[m, n]],
-    ),
-    "MatrixDeterminant": lambda _, m, n: [[]],
-    "LogMatrixDeterminant": lambda _, m, n: [[], []],
-    "Lu": lambda _, m, n: [[m, n], [m]],
-    "Qr": lambda node, m, n: [[m, _inner(node, m, n)[0]], [_inner(node, m, n)[0], n]],
-    "Svd": lambda node, m, n: [
-        [dims.minimum(m, n)],
-        [m, _inner(node, m, n)[0]],
-        [n, _inner(node, m, n)[1]],
-    ],
-    "SelfAdjointEigV2": lambda _, m, n: [[m], [m, n]],
-}
-
-
-@rule(" ".join(_RESULTS))
-def of_matrices(node: Node) -> Rule:
-    declared = _batched(node, [2], _RESULTS[node.op](node, *node.inputs[0].dims[-2:]))
+@rule("Cholesky MatrixInverse MatrixSquareRoot MatrixLogarithm")
+@rule("MatrixDeterminant LogMatrixDeterminant Lu Qr Svd SelfAdjointEigV2")
+def matrix_function(node: Node) -> Rule:
+    declared = _batched(node, 2, _result_shapes(node, *node.inputs[0].dims[-2:]))
     if node.attrs.get("compute_uv") is False or node.attrs.get("compute_v") is False:
-        declared.results = [
-            declared.results[0],
-            *[None] * (len(node.outputs) - 1),
-        ]  # placeholders, never read
+        # The other results are placeholders that are never read.
+        declared.results = [declared.results[0], *[None] * (len(node.outputs) - 1)]
         declared.fails_on_empty = False
     return declared
 
 
 @rule("MatrixSolve MatrixTriangularSolve MatrixSolveLs")
 def solve(node: Node) -> Rule:
-    """Each column of the right-hand side is a system of its own."""
+    """Each column of the right-hand side is a system of its own, so those can be split too."""
     (left, right), batch = broadcast([value.dims[:-2] for value in node.inputs[:2]])
     operands: list[list[Entry]] = [[*left, UNSPLIT, UNSPLIT], [*right, UNSPLIT, "column"]]
     rows, columns = node.inputs[0].dims[-2:]
-    return Rule(
-        operands,
-        [[*batch, Unsplit(columns), "column"]],
-        requires=[]
-        if node.op == "MatrixSolveLs"
-        else [requirements.equal(rows, columns, "the matrix must be square")],
-        broadcasts=plain(batch) if node.op == "MatrixTriangularSolve" else (),
-        fails_on_empty=True,
-        fails=True,
-    )
+    result: list[Entry] = [*batch, Unsplit(columns), "column"]
+    declared = Rule(operands, [result], fails_on_empty=True, fails=True)
+    if node.op != "MatrixSolveLs":
+        declared.requires = [requirements.equal(rows, columns, "the matrix must be square")]
+    if node.op == "MatrixTriangularSolve":
+        declared.broadcasts = plain(batch)
+    return declared
 
 
 @rule("FFT FFT2D FFT3D IFFT IFFT2D IFFT3D")
@@ -79,5 +72,6 @@ def fourier(node: Node) -> Rule:
     rank = int(node.op[-2]) if node.op.endswith("D") else 1
     sizes = elements(node.inputs[1]) if "RFFT" in node.op else list(node.inputs[0].dims[-rank:])
     if node.op.startswith("RFFT"):
+        # A real signal has n // 2 + 1 distinct frequencies, or none if it is empty.
         sizes[-1] = (sizes[-1] // 2 + 1) * dims.minimum(sizes[-1], 1)
-    return _batched(node, [rank], [sizes])
+    return _batched(node, rank, [sizes])

@@ -1,12 +1,12 @@
-"""Softmax, cross-entropy and batch normalisation. Along a split dimension, only their statistics move."""
+"""Softmax, cross-entropy and batch normalisation. Along a split dimension, only statistics move."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 from dtx.emit import Ref
-from dtx.ir import DType, Node, dims, requirements
-from dtx.rules.declaration import UNUSED, Dims, Rule, Unsplit, rule
+from dtx.ir import Dim, DType, Node, dims, requirements
+from dtx.rules.declaration import UNUSED, Dims, Rule, Unsplit, Unused, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers.operands import broadcast, labels, plain
 from dtx.rules.helpers.routing import checked_indices
@@ -14,13 +14,28 @@ from dtx.rules.traits import Trait
 from dtx.spmd import Sharded
 
 
-def _softmax_parts(op: Expansion, logits: Sharded) -> tuple[Sharded, Sharded, Sharded]:
-    """The logits less their maximum, the exponentials of that, and their sum. Halves give float32."""
-    shifted = op.apply(
-        "Sub", op.widened(logits), op.widened(op.apply("Max", logits, -1, keep_dims=True))
-    )
-    powers = op.apply("Exp", shifted)
-    return shifted, powers, op.settled(op.apply("Sum", powers, -1, keep_dims=True))
+class _SoftmaxTerms(NamedTuple):
+    """The intermediate values of a stable softmax. They are float32 for 16-bit logits."""
+
+    shifted: Sharded  # the logits minus their maximum
+    exponentials: Sharded
+    total: Sharded  # the sum of the exponentials
+
+
+def _softmax_terms(op: Expansion, logits: Sharded) -> _SoftmaxTerms:
+    wide = op.widened(logits)
+    maximum = op.widened(op.apply("Max", logits, -1, keep_dims=True))
+    shifted = op.apply("Sub", wide, maximum)
+    exponentials = op.apply("Exp", shifted)
+    total = op.settled(op.apply("Sum", exponentials, -1, keep_dims=True))
+    return _SoftmaxTerms(shifted, exponentials, total)
+
+
+def class_mask(op: Expansion, targets: Sharded, classes: Dim) -> Sharded:
+    """A boolean one-hot matrix that is true at each row's target class."""
+    on = op.constant(True, DType.bool)
+    off = op.constant(False, DType.bool)
+    return op.apply("OneHot", targets, classes, on, off, axis=-1)
 
 
 @rule("Softmax LogSoftmax")
@@ -28,9 +43,9 @@ def softmax(node: Node) -> Rule:
     value = node.inputs[0]
 
     def expand(op: Expansion) -> Sharded:
-        shifted, powers, total = _softmax_parts(op, op.given[0])
+        shifted, exponentials, total = _softmax_terms(op, op.given[0])
         if node.op == "Softmax":
-            return op.cast(op.apply("RealDiv", powers, total), value.dtype)
+            return op.cast(op.apply("RealDiv", exponentials, total), value.dtype)
         return op.cast(op.apply("Sub", shifted, op.apply("Log", total)), value.dtype)
 
     return Rule([labels(value)], [labels(value)], special=[value.rank - 1], expand=expand)
@@ -38,22 +53,23 @@ def softmax(node: Node) -> Rule:
 
 @rule("SoftmaxCrossEntropyWithLogits")
 def cross_entropy(node: Node) -> Rule:
+    """The results are the loss and its gradient. Dimension 0 is the batch, and 1 the classes."""
+    dtype = node.outputs[0].dtype
+
     def expand(op: Expansion) -> list[Sharded]:
-        shifted, powers, total = _softmax_parts(op, op.given[0])
+        shifted, exponentials, total = _softmax_terms(op, op.given[0])
         targets = op.widened(op.given[1])
-        losses = op.apply("Mul", targets, op.apply("Sub", op.apply("Log", total), shifted))
-        results = (
-            op.apply("Sum", losses, -1),
-            op.apply("Sub", op.apply("RealDiv", powers, total), targets),
-        )
-        return [op.cast(each, node.outputs[0].dtype) for each in results]
+        negative_logs = op.apply("Sub", op.apply("Log", total), shifted)
+        loss = op.apply("Sum", op.apply("Mul", targets, negative_logs), -1)
+        gradient = op.apply("Sub", op.apply("RealDiv", exponentials, total), targets)
+        return [op.cast(loss, dtype), op.cast(gradient, dtype)]
 
     operands, result = broadcast([value.dims for value in node.inputs])
-    whole = () if node.inputs[0].shape == node.inputs[1].shape else [1]
+    shapes_agree = node.inputs[0].shape == node.inputs[1].shape
     return Rule(
         operands,
         [[0], result],
-        unsplit=whole,
+        unsplit=() if shapes_agree else [1],
         special=[1],
         expand=expand,
         broadcasts=plain(result),
@@ -61,131 +77,138 @@ def cross_entropy(node: Node) -> Rule:
     )
 
 
+def _nan_unless_in_range(op: Expansion, targets: Sharded, classes: Dim, dtype: DType) -> Sharded:
+    """For each target, 0 if it is one of the classes, and NaN if it is not."""
+    lowest = op.constant(0, targets.dtype)
+    limit = op.constant(classes, targets.dtype)
+    is_valid = op.apply(
+        "LogicalAnd", op.apply("GreaterEqual", targets, lowest), op.apply("Less", targets, limit)
+    )
+    return op.apply("SelectV2", is_valid, op.constant(0, dtype), op.constant(math.nan, dtype))
+
+
 @rule("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_cross_entropy(node: Node) -> Rule:
-    classes, dtype = node.inputs[0].dims[1], node.inputs[0].dtype
+    """The results are the loss and its gradient."""
+    classes = node.inputs[0].dims[1]
+    dtype = node.inputs[0].dtype
 
-    def check(device: Local) -> Ref:
+    def check_targets(device: Local) -> Ref:
         return checked_indices(device, device.inputs[0], classes)
 
     def expand(op: Expansion) -> list[Sharded]:
-        shifted, powers, total = _softmax_parts(op, op.given[0])
-        given = op.given[1]
-        targets = op.local(
-            check,
-            [given],
-            [op.tensor(given.dtype, given.dims, given.sharding)],
-            fails_on_empty=False,
-        )[0]
-        chosen = op.apply(
-            "OneHot",
-            targets,
-            classes,
-            *(op.constant(b, DType.bool) for b in (True, False)),
-            axis=-1,
-        )
-        losses = op.apply("Sub", op.apply("Log", total), shifted)
-        loss = op.apply(
-            "Sum", op.apply("SelectV2", chosen, losses, op.constant(0, total.dtype)), -1
-        )
-        gradient = op.apply("Sub", op.apply("RealDiv", powers, total), op.cast(chosen, total.dtype))
-        if node.compiled:  # XLA answers a label out of range with NaN.
-            lowest, limit = (op.constant(bound, given.dtype) for bound in (0, classes))
-            is_valid = op.apply(
-                "LogicalAnd",
-                op.apply("GreaterEqual", given, lowest),
-                op.apply("Less", given, limit),
-            )
-            penalty = op.apply(
-                "SelectV2",
-                is_valid,
-                op.constant(0, total.dtype),
-                op.constant(math.nan, total.dtype),
-            )
+        shifted, exponentials, total = _softmax_terms(op, op.given[0])
+        targets = op.given[1]
+        checked = op.tensor(targets.dtype, targets.dims, targets.sharding)
+        op.local(check_targets, [targets], [checked], fails_on_empty=False)
+        is_target = class_mask(op, checked, classes)
+        negative_logs = op.apply("Sub", op.apply("Log", total), shifted)
+        losses = op.apply("SelectV2", is_target, negative_logs, op.constant(0, total.dtype))
+        loss = op.apply("Sum", losses, -1)
+        probabilities = op.apply("RealDiv", exponentials, total)
+        gradient = op.apply("Sub", probabilities, op.cast(is_target, total.dtype))
+        if node.compiled:
+            # XLA answers a target out of range with NaN.
+            penalty = _nan_unless_in_range(op, targets, classes, total.dtype)
             loss = op.apply("AddV2", loss, penalty)
             gradient = op.apply("AddV2", gradient, op.apply("ExpandDims", penalty, 1))
         return [op.cast(loss, dtype), op.cast(gradient, dtype)]
 
-    declared = Rule.parse(
-        "bc,b->b,bc",
-        special="c",
-        expand=expand,
-        emit_hooks=[check],
-        fails_on_empty=True,
-        indexes=(1, classes),
-    )
-    return replace(declared, requires=[requirements.not_empty(classes, "the classes")], fails=True)
+    declared = Rule.parse("bc,b->b,bc")
+    declared.special = ["c"]
+    declared.expand = expand
+    declared.emit_hooks = [check_targets]
+    declared.indexes = (1, classes)
+    declared.requires = [requirements.not_empty(classes, "the classes")]
+    declared.fails = True
+    declared.fails_on_empty = True
+    return declared
 
 
 class _Channels:
-    """Moves between an image and its per-channel statistics."""
+    """The channel dimension of a batch normalisation's image, and the dimensions around it."""
 
     def __init__(self, node: Node) -> None:
         image = node.inputs[0]
         self.dim = 1 if node.attrs["data_format"][1] == "C" else image.rank - 1
-        self.others = [dim for dim in range(image.rank) if dim != self.dim]
-        self.count = dims.product(image.dims[dim] for dim in self.others)
+        self.other_dims = [dim for dim in range(image.rank) if dim != self.dim]
+        self.sample_count = dims.product(image.dims[dim] for dim in self.other_dims)
         self._shape = [size if dim == self.dim else 1 for dim, size in enumerate(image.dims)]
 
-    def spread(self, op: Expansion, vector: Sharded) -> Sharded:
+    def broadcastable(self, op: Expansion, vector: Sharded) -> Sharded:
+        """A vector with an element for each channel, reshaped to broadcast over the image."""
         return op.apply("Reshape", vector, self._shape)
 
     def scaled(self, op: Expansion, image: Sharded, vector: Sharded) -> Sharded:
-        return op.apply("Mul", image, self.spread(op, vector))
+        return op.apply("Mul", image, self.broadcastable(op, vector))
 
 
 def _inverse_deviation(op: Expansion, variance: Sharded) -> Sharded:
-    return op.apply(
-        "Rsqrt", op.apply("AddV2", variance, op.constant(op.node.attrs["epsilon"], variance.dtype))
-    )
+    epsilon = op.constant(op.node.attrs["epsilon"], variance.dtype)
+    return op.apply("Rsqrt", op.apply("AddV2", variance, epsilon))
+
+
+def _moving_average(op: Expansion, old: Sharded, new: Sharded, factor: float) -> Sharded:
+    kept = op.apply("Mul", old, op.constant(1 - factor, new.dtype))
+    added = op.apply("Mul", new, op.constant(factor, new.dtype))
+    return op.apply("AddV2", kept, added)
 
 
 @rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", Trait.MISHANDLES_EMPTY)
 def batch_norm(node: Node) -> Rule:
-    channels, image = _Channels(node), labels(node.inputs[0])
-    training, momentum = node.attrs["is_training"], node.attrs["exponential_avg_factor"]
+    """The operands are the image, the scale, the offset, and the running mean and variance.
+
+    The results are the image, the new running mean and variance, the mean and the variance that
+    the gradient uses, and in V3 some scratch space.
+    """
+    channels = _Channels(node)
+    is_training = node.attrs["is_training"]
+    average_factor = node.attrs["exponential_avg_factor"]
 
     def only_image(device: Local) -> Ref:
         return device.unchanged()[0]
 
-    def expand(op: Expansion) -> list[Sharded]:
-        reserve = [op.constant(0, DType.float32)] * (len(node.outputs) - 5)
-        if not training:  # On an empty block the kernel would report NaN statistics.
-            return [
-                *op.local(only_image, op.given, [op.result()]),
-                *[op.given[3], op.given[4]] * 2,
-                *reserve,
-            ]
-        x = op.widened(op.given[0])
-        mean = op.settled(op.apply("Mean", x, channels.others))
-        centred = op.apply("Sub", x, channels.spread(op, mean))
-        variance = op.settled(op.apply("Mean", op.apply("Square", centred), channels.others))
-        scaled = channels.scaled(
-            op, centred, op.apply("Mul", op.given[1], _inverse_deviation(op, variance))
-        )
-        y = op.cast(
-            op.apply("AddV2", scaled, channels.spread(op, op.given[2])), node.outputs[0].dtype
-        )
-        sizes = [
-            op.constant(size, x.dtype)
-            for size in (channels.count, dims.maximum(channels.count - 1, 1))
-        ]
-        running = [mean, op.apply("Mul", variance, op.apply("RealDiv", *sizes))]
-        for at in range(2 if momentum != 1 else 0):
-            old = op.apply("Mul", op.given[3 + at], op.constant(1 - momentum, x.dtype))
-            running[at] = op.apply(
-                "AddV2", old, op.apply("Mul", running[at], op.constant(momentum, x.dtype))
-            )
-        return [y, *running, mean, variance, *reserve]
+    def expand_inference(op: Expansion) -> list[Sharded]:
+        # The statistics bypass the kernel, which would give NaN for them on an empty block.
+        (image,) = op.local(only_image, op.given, [op.result()])
+        mean = op.given[3]
+        variance = op.given[4]
+        return [image, mean, variance, mean, variance]
 
+    def expand_training(op: Expansion) -> list[Sharded]:
+        image = op.widened(op.given[0])
+        mean = op.settled(op.apply("Mean", image, channels.other_dims))
+        centred = op.apply("Sub", image, channels.broadcastable(op, mean))
+        variance = op.settled(op.apply("Mean", op.apply("Square", centred), channels.other_dims))
+        gain = op.apply("Mul", op.given[1], _inverse_deviation(op, variance))
+        scaled = channels.scaled(op, centred, gain)
+        shifted = op.apply("AddV2", scaled, channels.broadcastable(op, op.given[2]))
+        result = op.cast(shifted, node.outputs[0].dtype)
+
+        # The running variance has Bessel's correction.
+        count = op.constant(channels.sample_count, image.dtype)
+        degrees_of_freedom = op.constant(dims.maximum(channels.sample_count - 1, 1), image.dtype)
+        running_mean = mean
+        running_variance = op.apply("Mul", variance, op.apply("RealDiv", count, degrees_of_freedom))
+        if average_factor != 1:
+            running_mean = _moving_average(op, op.given[3], running_mean, average_factor)
+            running_variance = _moving_average(op, op.given[4], running_variance, average_factor)
+        return [result, running_mean, running_variance, mean, variance]
+
+    def expand(op: Expansion) -> list[Sharded]:
+        scratch = op.constant(0, DType.float32)
+        results = expand_training(op) if is_training else expand_inference(op)
+        return [*results, scratch][: len(node.outputs)]
+
+    image_labels = labels(node.inputs[0])
     vector: Dims = [channels.dim]
-    estimates = None if training and momentum == 1 else vector  # They may be empty then.
-    results = [image, *[vector] * 4, []][: len(node.outputs)]
-    operands = [image, vector, vector, estimates, estimates]
+    # Running statistics that the op does not read may be empty.
+    running = None if is_training and average_factor == 1 else vector
+    results = [image_labels, vector, vector, vector, vector, []]
     return Rule(
-        operands,
-        results,
-        special=channels.others,
+        [image_labels, vector, vector, running, running],
+        results[: len(node.outputs)],
+        special=channels.other_dims,
         expand=expand,
         emit_hooks=[only_image],
         fails_on_empty=True,
@@ -193,45 +216,50 @@ def batch_norm(node: Node) -> Rule:
 
 
 @rule("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3", Trait.MISHANDLES_EMPTY)
-def batch_norm_grad(node: Node) -> Rule:
-    channels, image = _Channels(node), labels(node.inputs[0])
+def batch_norm_gradient(node: Node) -> Rule:
+    """The operands are the upstream gradient, the image, the scale, the mean and the variance.
+
+    V3 also takes the forward op's scratch space. The results are the gradients of the image, the
+    scale and the offset, and two empty placeholders.
+    """
+    channels = _Channels(node)
+    takes_scratch = len(node.inputs) > 5
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        upstream, inverse = op.widened(op.given[0]), _inverse_deviation(op, op.given[4])
-        normal = channels.scaled(
-            op, op.apply("Sub", op.widened(op.given[1]), channels.spread(op, op.given[3])), inverse
-        )
-        of_offset = op.apply("Sum", upstream, channels.others)
-        of_scale = op.apply("Sum", op.apply("Mul", upstream, normal), channels.others)
+        upstream = op.widened(op.given[0])
+        inverse_deviation = _inverse_deviation(op, op.given[4])
+        centred = op.apply("Sub", op.widened(op.given[1]), channels.broadcastable(op, op.given[3]))
+        normalized = channels.scaled(op, centred, inverse_deviation)
+        offset_grad = op.apply("Sum", upstream, channels.other_dims)
+        scale_grad = op.apply("Sum", op.apply("Mul", upstream, normalized), channels.other_dims)
         if node.attrs["is_training"]:
-            of_offset, of_scale = op.settled(of_offset), op.settled(of_scale)
-            through = op.apply(
-                "AddV2", channels.scaled(op, normal, of_scale), channels.spread(op, of_offset)
-            )
-            upstream = op.apply(
-                "Sub",
-                upstream,
-                op.apply("RealDiv", through, op.constant(channels.count, through.dtype)),
-            )
-        of_x = op.cast(
-            channels.scaled(op, upstream, op.apply("Mul", op.given[2], inverse)),
-            node.outputs[0].dtype,
-        )
-        return [of_x, of_scale, of_offset, *[op.constant([], of_scale.dtype)] * 2]
+            # In training, the gradient also flows through the batch's variance and mean.
+            offset_grad = op.settled(offset_grad)
+            scale_grad = op.settled(scale_grad)
+            via_variance = channels.scaled(op, normalized, scale_grad)
+            via_both = op.apply("AddV2", via_variance, channels.broadcastable(op, offset_grad))
+            count = op.constant(channels.sample_count, via_both.dtype)
+            upstream = op.apply("Sub", upstream, op.apply("RealDiv", via_both, count))
+        gain = op.apply("Mul", op.given[2], inverse_deviation)
+        image_grad = op.cast(channels.scaled(op, upstream, gain), node.outputs[0].dtype)
+        placeholder = op.constant([], scale_grad.dtype)
+        return [image_grad, scale_grad, offset_grad, placeholder, placeholder]
 
     def emit(device: Local) -> list[Ref]:
-        return device.changed(
-            {5: device.constant(0, DType.float32)} if len(node.inputs) > 5 else {}
-        )
+        if takes_scratch:
+            return device.changed({5: device.constant(0, DType.float32)})
+        return device.unchanged()
 
+    image = labels(node.inputs[0])
     vector: Dims = [channels.dim]
-    operands = [image, image, vector, vector, vector, UNUSED][: len(node.inputs)]
-    results = [image, vector, vector, [Unsplit(0)], [Unsplit(0)]]
+    operands: list[Dims | Unused] = [image, image, vector, vector, vector]
+    if takes_scratch:
+        operands.append(UNUSED)
     return Rule(
-        operands,  # type: ignore[arg-type]
-        results,
+        operands,
+        [image, vector, vector, [Unsplit(0)], [Unsplit(0)]],
         emit=emit,
-        special=channels.others,
+        special=channels.other_dims,
         expand=expand,
         fails_on_empty=True,
     )

@@ -1,74 +1,96 @@
-"""Parsing records. Each device parses its own."""
+"""Parsing `tf.Example` and CSV records. Each device parses its own records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from dtx.ir import Node, ShapeAttr, Span
 from dtx.rules.declaration import CannotShard, Rule, Unsplit, rule
+from dtx.rules.helpers.operands import labels
 from dtx.rules.helpers.rowwise import RowWise
 
-
-def _records(node: Node) -> RowWise:
-    records, names = node.inputs[:2]
-    if records.rank != 1:
-        raise CannotShard("it parses a single record")
-    if names.rank != 1 or not (names.dims[0] == 0 or names.shape == records.shape):
-        raise CannotShard("its names are not known to be none, or one for each record")
-    rows = RowWise(node, Span(records.dims[0]))
-    rows.takes_rows(0, *([] if names.dims[0] == 0 else [1]))
-    return rows
+_UNKNOWN_SHAPE = "the shape of a dense feature is not known"
 
 
-def _take(slots: Iterator[int], count: int) -> list[int]:
-    return [next(slots) for _ in range(count)]
+class _Parser:
+    """Builds the rule of a parsing op. Its methods declare the op's results, in their order."""
 
-
-def _sparse(rows: RowWise, slots: Iterator[int], count: int, rank: int) -> None:
-    for indices, values, shape in zip(*(_take(slots, count) for _ in range(3)), strict=True):
-        rows.gives_sparse(indices, values, rows.usual(rank - 1), rows.gives_shape(shape, rank))
-
-
-def _features(
-    rows: RowWise, slots: Iterator[int], sparse: int, shapes: Sequence[ShapeAttr], ragged: int
-) -> None:
-    """The defaults of the dense features are the last operands."""
-    _sparse(rows, slots, sparse, 2)
-    for default, shape in enumerate(shapes, len(rows.node.inputs) - len(shapes)):
-        if shape.dims is None or None in shape.dims[1:]:
-            raise CannotShard("the shape of a dense feature is not known")
-        if None in shape.dims:
-            rows.gives_padded(next(slots), default, *map(Unsplit, shape.dims[1:]))
+    def __init__(self, node: Node) -> None:
+        records, names = node.inputs[:2]
+        if records.rank != 1:
+            raise CannotShard("it parses a single record")
+        has_no_names = names.dims == (0,)
+        if not has_no_names and names.shape != records.shape:
+            raise CannotShard("its names are not known to be none, or one for each record")
+        self._node = node
+        self._slots = iter(range(len(node.outputs)))
+        self.rows = RowWise(node, Span(records.dims[0]))
+        if has_no_names:
+            self.rows.takes_rows(0)
         else:
-            rows.gives_rows(next(slots), *map(Unsplit, shape.dims))
-    for values, splits in zip(_take(slots, ragged), _take(slots, ragged), strict=True):
-        rows.gives_splits(splits, rows.gives_entries(values, rows.usual()))
+            self.rows.takes_rows(0, 1)
+
+    def _next_slots(self, count: int) -> list[int]:
+        return [next(self._slots) for _ in range(count)]
+
+    def sparse_features(self, count: int, rank: int) -> None:
+        indices = self._next_slots(count)
+        values = self._next_slots(count)
+        shapes = self._next_slots(count)
+        for index_slot, value_slot, shape_slot in zip(indices, values, shapes, strict=True):
+            widths = self.rows.gives_shape(shape_slot, rank)
+            self.rows.gives_sparse(index_slot, value_slot, self.rows.usual(rank - 1), widths)
+
+    def dense_features(self, shapes: Sequence[ShapeAttr]) -> None:
+        """A feature of variable length is padded with its default. Those are the last operands."""
+        first_default = len(self._node.inputs) - len(shapes)
+        for default, shape in enumerate(shapes, first_default):
+            if shape.dims is None or None in shape.dims[1:]:
+                raise CannotShard(_UNKNOWN_SHAPE)
+            if None in shape.dims:
+                self.rows.gives_padded(next(self._slots), default, *map(Unsplit, shape.dims[1:]))
+            else:
+                self.rows.gives_rows(next(self._slots), *map(Unsplit, shape.dims))
+
+    def ragged_features(self, count: int) -> None:
+        values = self._next_slots(count)
+        row_splits = self._next_slots(count)
+        for value_slot, splits_slot in zip(values, row_splits, strict=True):
+            value_count = self.rows.gives_entries(value_slot, self.rows.usual())
+            self.rows.gives_splits(splits_slot, value_count)
+
+    def dense_feature_lists(self, shapes: Sequence[ShapeAttr], count: int) -> None:
+        """Declares the padded lists, and then their lengths."""
+        for shape in shapes:
+            if shape.dims is None or None in shape.dims:
+                raise CannotShard(_UNKNOWN_SHAPE)
+            self.rows.gives_padded(next(self._slots), None, *map(Unsplit, shape.dims))
+        for slot in self._next_slots(count):
+            self.rows.gives_rows(slot)
 
 
 @rule("ParseExample ParseExampleV2")
 def parse_example(node: Node) -> Rule:
-    rows, attrs = _records(node), node.attrs
-    sparse, ragged = len(attrs["sparse_types"]), len(attrs.get("ragged_value_types", ()))
-    _features(rows, iter(range(len(node.outputs))), sparse, attrs["dense_shapes"], ragged)
-    return rows.rule()
+    parser = _Parser(node)
+    parser.sparse_features(len(node.attrs["sparse_types"]), rank=2)
+    parser.dense_features(node.attrs["dense_shapes"])
+    parser.ragged_features(len(node.attrs.get("ragged_value_types", ())))
+    return parser.rows.rule()
 
 
 @rule("ParseSequenceExample ParseSequenceExampleV2")
 def parse_sequence_example(node: Node) -> Rule:
-    rows, attrs, slots = _records(node), node.attrs, iter(range(len(node.outputs)))
-    ragged = len(attrs.get("context_ragged_value_types", ()))
-    _features(rows, slots, attrs["Ncontext_sparse"], attrs["context_dense_shapes"], ragged)
-    _sparse(rows, slots, attrs["Nfeature_list_sparse"], 3)
-    for shape in attrs["feature_list_dense_shapes"]:
-        if shape.dims is None or None in shape.dims:
-            raise CannotShard("the shape of a dense feature is not known")
-        rows.gives_padded(next(slots), None, *map(Unsplit, shape.dims))
-    for slot in _take(slots, attrs["Nfeature_list_dense"]):
-        rows.gives_rows(slot)
+    attrs = node.attrs
+    parser = _Parser(node)
+    parser.sparse_features(attrs["Ncontext_sparse"], rank=2)
+    parser.dense_features(attrs["context_dense_shapes"])
+    parser.ragged_features(len(attrs.get("context_ragged_value_types", ())))
+    parser.sparse_features(attrs["Nfeature_list_sparse"], rank=3)
+    parser.dense_feature_lists(attrs["feature_list_dense_shapes"], attrs["Nfeature_list_dense"])
     if attrs.get("feature_list_ragged_value_types"):
         raise CannotShard("it has a ragged feature list")
-    return rows.rule()
+    return parser.rows.rule()
 
 
 @rule("DecodeCSV")
 def decode_csv(node: Node) -> Rule:
-    entries = list(range(node.inputs[0].rank))
-    return Rule([entries], [entries] * len(node.outputs), fails=True)
+    records = labels(node.inputs[0])
+    return Rule([records], [records] * len(node.outputs), fails=True)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dtx.emit import Ref
-from dtx.ir import DType, Effect, Node
+from dtx.emit import DeviceNode, Ref
+from dtx.ir import Dim, DType, Effect, Node
 from dtx.rules.declaration import Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.helpers.blocks import slice_block
@@ -14,17 +14,25 @@ from dtx.sharding import Sharding
 from dtx.spmd import Broadcast, ByRule, Compute, Sharded, held_as
 from dtx.tf.ops.random_ops import DRAW, REPEATABLE_OPS, STAND_IN, is_seeded
 
-_STATELESS_TWINS = {
+_STATELESS_EQUIVALENTS = {
     "RandomUniform": "StatelessRandomUniform",
     "RandomUniformInt": "StatelessRandomUniformInt",
     "RandomStandardNormal": "StatelessRandomNormal",
     "TruncatedNormal": "StatelessTruncatedNormal",
 }
 _STATELESS = """
-    StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformFullInt StatelessRandomNormal
-    StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2 StatelessRandomNormalV2
+    StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformFullInt
+    StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2
+    StatelessRandomNormal StatelessRandomNormalV2
     StatelessTruncatedNormal StatelessTruncatedNormalV2
 """
+# The shapes of the results of the ops that give a generator's state.
+_STATE_SHAPES: dict[str, list[list[int]]] = {
+    "StatelessRandomGetKeyCounter": [[1], [2]],
+    "StatelessRandomGetAlg": [[]],
+    "RngReadAndSkip": [[3]],
+}
+
 mark("Random* *TruncatedNormal Multinomial", Trait.RANDOM | Trait.ONLY_READS)
 mark(
     "Stateless*Random* StatelessMultinomial Stateless*Normal* StatelessShuffle",
@@ -37,93 +45,104 @@ mark("FractionalAvgPool FractionalMaxPool", Trait.RANDOM | Trait.PICKS_SEEDS)
 
 @rule(_STATELESS, Trait.SHAPE_ONLY)
 def stateless(node: Node) -> Rule:
-    """Each device draws the whole tensor and keeps its block. Only that gives the original's numbers."""
+    """Each device draws the full tensor, since only that gives the original's numbers."""
     return Rule([], [[Unsplit(size) for size in elements(node.inputs[0])]])
 
 
 @rule("StatelessMultinomial", Trait.SHAPE_ONLY)
-def stateless_choice(node: Node) -> Rule:
-    """What a row draws depends on its place among all rows, and on all its classes."""
+def stateless_multinomial(node: Node) -> Rule:
+    """What a row draws depends on its position among all rows, and on all of its classes."""
     return Rule([], [[Unsplit(node.inputs[0].dims[0]), Unsplit(elements(node.inputs[1])[0])]])
 
 
-@rule("StatelessRandomGetKeyCounter StatelessRandomGetAlg RngReadAndSkip", Trait.SHAPE_ONLY)
+@rule(" ".join(_STATE_SHAPES), Trait.SHAPE_ONLY)
 def generator_state(node: Node) -> Rule:
-    lengths = {"StatelessRandomGetKeyCounter": (1, 2), "RngReadAndSkip": (3,)}
-    return Rule([], [[Unsplit(length)] for length in lengths.get(node.op, ())] or [[]])
+    return Rule([], [[Unsplit(size) for size in shape] for shape in _STATE_SHAPES[node.op]])
 
 
-@rule(" ".join(_STATELESS_TWINS))
+@rule(" ".join(_STATELESS_EQUIVALENTS))
 def stateful(node: Node) -> Rule:
-    """Unless the op is seeded, one device draws a seed for each call, and each block derives its numbers from that.
+    """One device draws a seed for each call, and each block derives its numbers from that seed.
 
-    Validation runs each block's stand-in instead, which can be given the numbers that the original is given.
+    An op that has seeds of its own must give the original's numbers, so one device runs it instead.
     """
-    sizes, dtype = elements(node.inputs[0]), node.outputs[0].dtype
+    shape = elements(node.inputs[0])
+    dtype = node.outputs[0].dtype
 
     def draw_seed(device: Local) -> Ref:
-        limits = [device.ints(limit, DType.int64) for limit in (0, 2**62)]
-        seeds = {key: node.attrs[key] for key in ("seed", "seed2")}
-        return Ref(device.stateful(device.typed("RandomUniformInt", [2], *limits, **seeds)))
+        low = device.ints(0, DType.int64)
+        high = device.ints(2**62, DType.int64)
+        seed = device.typed(
+            "RandomUniformInt", [2], low, high, seed=node.attrs["seed"], seed2=node.attrs["seed2"]
+        )
+        return Ref(device.stateful(seed))
 
     def draw(device: Local) -> Ref:
-        block = device.mesh.index(device.device, device.results[0].sharding.axes)
-        seed = device.op("AddV2", device.inputs[0], device.ints([0, block], DType.int64))
-        operands = [
-            device.ints(device.shape(), DType.int64),
-            seed,
-            *list(device.inputs.values())[1:],
-        ]
+        shared_seed, *bounds = device.inputs.values()
+        block_index = device.mesh.index(device.device, device.results[0].sharding.axes)
+        seed = device.op("AddV2", shared_seed, device.ints([0, block_index], DType.int64))
+        operands = [device.ints(device.shape(), DType.int64), seed, *bounds]
         attrs = {"dtype": dtype, "T": DType.int64, "Tseed": DType.int64}
-        drawn = device.node(_STATELESS_TWINS[node.op], operands, attrs, [dtype], device.name)
+        drawn = device.node(_STATELESS_EQUIVALENTS[node.op], operands, attrs, [dtype], device.name)
         if DRAW in node.attrs:
-            whole = device.node(
-                node.op,
-                [device.ints(sizes, node.inputs[0].dtype), *operands[2:]],
-                node.attrs,
-                [dtype],
-            )
-            stand_in = slice_block(device, Ref(whole), device.results[0], device.device).node
-            device.graph.spare.append(stand_in)
-            drawn.attrs[STAND_IN], drawn.follows = stand_in.name, [stand_in]
+            _add_stand_in(device, drawn, shape, bounds)
         return Ref(drawn)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         if op.mesh.devices == 1:
             return op.default()
         if is_seeded(node.attrs) and not node.compiled:
-            return _drawn_once(op)
+            return _draw_on_one_device(op)
         seed = op.tensor(DType.int64, (2,), Sharding.replicated(1))
-        op.builder.add(
-            Compute(node, [], [seed], op.kernel(draw_seed), effect=Effect.READS, once=True)
-        )
-        shared = op.builder.add(Broadcast(node, [seed], [replace(seed)], tuple(op.mesh))).outputs[0]
-        return op.local(draw, [shared, *(value for at, value in op.given.items() if at)])
+        kernel = op.kernel(draw_seed)
+        op.builder.add(Compute(node, [], [seed], kernel, effect=Effect.READS, once=True))
+        shared_seed = replace(seed)
+        op.builder.add(Broadcast(node, [seed], [shared_seed], tuple(op.mesh)))
+        bounds = [value for position, value in op.given.items() if position > 0]
+        return op.local(draw, [shared_seed, *bounds])
 
-    operands, results = [rebuilt(node.inputs[0])], [labels(len(sizes))]
-    declared = Rule(
-        operands,
-        results,
-        dict(enumerate(sizes)),
+    return Rule(
+        [rebuilt(node.inputs[0])],
+        [labels(len(shape))],
+        sizes=dict(enumerate(shape)),
         emit=with_own_shape(0),
+        expand=expand,
+        emit_hooks=[draw_seed, draw],
+        # RandomUniformInt fails on bounds with nothing between them.
         fails=len(node.inputs) > 1,
     )
-    return replace(declared, expand=expand, emit_hooks=[draw_seed, draw])
 
 
-def _drawn_once(op: Expansion) -> Sequence[Sharded]:
-    """One device runs the original's op, and sends each of the others its block.
+def _add_stand_in(
+    device: Local, drawn: DeviceNode, shape: Sequence[Dim], bounds: Sequence[Ref]
+) -> None:
+    """Adds what validation runs in the place of `drawn`: this device's block of the original op.
 
-    The op's place in its stream of numbers lies in its kernel. With a kernel on each device nothing would move, but
-    concurrent calls, or one that fails, would set those apart, and replicas would differ from then on.
+    Validation can give that op the same numbers as the original model's.
     """
-    node, result = op.node, op.result()
-    whole = held_as(result, Sharding.replicated(result.rank))
+    node = device.origin
+    operands = [device.ints(shape, node.inputs[0].dtype), *bounds]
+    original = device.node(node.op, operands, node.attrs, [node.outputs[0].dtype])
+    stand_in = slice_block(device, Ref(original), device.results[0], device.device).node
+    device.graph.spare.append(stand_in)
+    drawn.attrs[STAND_IN] = stand_in.name
+    drawn.follows = [stand_in]
+
+
+def _draw_on_one_device(op: Expansion) -> Sequence[Sharded]:
+    """One device runs the original op, and sends each of the others its block.
+
+    An op's position in its stream of numbers is state in its kernel. With a kernel on each device
+    nothing would have to move. But concurrent calls, or a call that fails, would leave those
+    kernels at different positions, and replicas would differ from then on.
+    """
+    node = op.node
+    result = op.result()
+    drawn = held_as(result, Sharding.replicated(result.rank))
     kernel = ByRule("", {}, op.sizes, tuple(op.given))
     operands = list(op.given.values())
-    op.builder.add(
-        Compute(
-            node, operands, [whole], kernel, once=True, effect=Effect.READS, fails=node.may_fail
-        )
+    step = Compute(
+        node, operands, [drawn], kernel, once=True, effect=Effect.READS, fails=node.may_fail
     )
-    return op.builder.add(Broadcast(node, [whole], [result], tuple(op.mesh))).outputs
+    op.builder.add(step)
+    return op.builder.add(Broadcast(node, [drawn], [result], tuple(op.mesh))).outputs

@@ -1,85 +1,119 @@
-"""Joining, splitting, padding, repeating and reordering. Each result is a list of runs of its operand's indices."""
+"""Reversing, rolling and repeating a tensor, and moving space into the batch. Along a split
+dimension, each block of the result fetches the runs of the operand's indices that it is made of.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from dtx.emit import Ref
-from dtx.ir import Dim, Node, Requirement, dims, requirements
+from dtx.ir import Dim, Node, Requirement, Value, dims, requirements
 from dtx.rules.declaration import UNSPLIT, UNUSED, CannotShard, Entry, Resized, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers.operands import (
     axes_in,
     axis_in,
-    axis_of,
     elements,
     integers,
     labels,
     rebuilt,
     replaced,
 )
-from dtx.rules.helpers.stacks import unstacking
 from dtx.rules.helpers.windows import overhang
-from dtx.rules.traits import Trait, is_weight, mark
 from dtx.sharding import Run
 from dtx.spmd import Label, Sharded
 
 
-def _portion(runs: Sequence[Run], block: Run) -> list[Run]:
-    """The part of a sequence of runs that a block of their concatenation holds."""
-    parts, offset = [], block.start
-    for run in runs:
-        inside = Run(offset, block.count).within(Run(0, run.count))
-        parts += (
-            [Run(run.start + inside.start * run.step, inside.count, run.step)]
-            if inside.count != 0
-            else []
-        )
-        offset -= run.count
-    return parts
+def fetch_for_blocks(
+    op: Expansion,
+    value: Sharded,
+    result_sizes: Mapping[int, Dim],
+    needed: Callable[[int, Run], Sequence[Run]],
+    purpose: str = "Exchange",
+) -> Sharded:
+    """Brings each block of a result the indices of `value` that it is computed from.
 
-
-def _remap(op: Expansion, value: Sharded, sequences: Mapping[int, Sequence[Run]]) -> Sharded:
-    """Along each split dimension, give every block its part of a sequence of the operand's indices."""
+    That is done along those dimensions of `result_sizes` that are split, each of which must be its
+    own label. `needed` maps a dimension and a block of the result to runs of `value`'s indices.
+    """
     wanted = {
-        dim: (
-            dim,
-            [
-                _portion(runs, block)
-                for block in op.blocks(dim, dims.total(run.count for run in runs))
-            ],
-        )
-        for dim, runs in sequences.items()
+        dim: (dim, [needed(dim, block) for block in op.blocks(dim, size)])
+        for dim, size in result_sizes.items()
         if op.axes(dim)
     }
-    return op.fetch(value, wanted)
+    return op.fetch(value, wanted, purpose)
 
 
-def _remapping(
+def overlap(block: Run, start: Dim, size: Dim) -> Run:
+    """The indices of a tensor that lie in `block` if the tensor is placed at `start`."""
+    return Run(block.start - start, block.count).within(Run(0, size))
+
+
+def _runs_in_block(runs: Sequence[Run], block: Run) -> list[Run]:
+    """The indices that one block of the concatenation of `runs` holds."""
+    held = []
+    start: Dim = 0
+    for run in runs:
+        inside = overlap(block, start, run.count)
+        if inside.count != 0:
+            held.append(Run(run.start + inside.start * run.step, inside.count, run.step))
+        start += run.count
+    return held
+
+
+def _lengths(sequences: Mapping[int, Sequence[Run]]) -> dict[int, Dim]:
+    return {dim: dims.total(run.count for run in runs) for dim, runs in sequences.items()}
+
+
+def fetch_sequences(
+    op: Expansion, value: Sharded, sequences: Mapping[int, Sequence[Run]]
+) -> Sharded:
+    """Along each split dimension, gives each block its share of a sequence of `value`'s indices."""
+
+    def needed(dim: int, block: Run) -> list[Run]:
+        return _runs_in_block(sequences[dim], block)
+
+    return fetch_for_blocks(op, value, _lengths(sequences), needed)
+
+
+def rearrangement(
     node: Node,
     sequences: Mapping[int, Sequence[Run]],
-    rest: Callable[[Local, list[int]], list[Ref]],
+    apply_along: Callable[[Local, list[int]], list[Ref]],
 ) -> Rule:
-    """`rest` applies the op along the given dimensions, which are those that are not split."""
-    value = node.inputs[0]
+    """The rule of an op whose result, along some dimensions, is a sequence of runs of its operand.
 
-    def remapped(device: Local) -> list[Ref]:
-        return rest(device, [dim for dim in sequences if not device.axes(dim)])
+    A fetch does the op's work along the split dimensions. `apply_along` emits it for the others.
+    """
+
+    def along_unsplit_dims(device: Local) -> list[Ref]:
+        return apply_along(device, [dim for dim in sequences if not device.axes(dim)])
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(remapped, [_remap(op, op.given[0], sequences)])
+        return op.local(along_unsplit_dims, [fetch_sequences(op, op.given[0], sequences)])
 
-    resized: dict[int, Entry] = {
-        d: Resized(d, dims.total(run.count for run in runs)) for d, runs in sequences.items()
-    }
-    entries = replaced(labels(value), resized)
-    return Rule([entries], [entries], special=list(sequences), expand=expand, emit_hooks=[remapped])
+    entries = resized_labels(node.inputs[0], _lengths(sequences))
+    return Rule(
+        [entries],
+        [entries],
+        special=list(sequences),
+        expand=expand,
+        emit_hooks=[along_unsplit_dims],
+    )
 
 
-def _pairs(items: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
-    return list(zip(items[::2], items[1::2], strict=True))
+def resized_labels(value: Value, result_sizes: Mapping[int, Dim]) -> list[Entry]:
+    """The labels of an operand and of a result that has other sizes along some dimensions."""
+    return replaced(labels(value), {dim: Resized(dim, size) for dim, size in result_sizes.items()})
 
 
-def _margins(amounts: Iterable[Sequence[Dim]], what: str = "a padding") -> list[Requirement]:
-    return [requirements.not_negative(amount, what) for pair in amounts for amount in pair]
+def amount_pairs(value: Value) -> list[tuple[Dim, Dim]]:
+    """An operand of paddings or crops, as the amounts before and after each dimension."""
+    amounts = elements(value)
+    return list(zip(amounts[::2], amounts[1::2], strict=True))
+
+
+def none_negative(pairs: Iterable[tuple[Dim, Dim]], what: str) -> list[Requirement]:
+    return [requirements.not_negative(amount, what) for pair in pairs for amount in pair]
 
 
 @rule("ReverseV2")
@@ -89,335 +123,173 @@ def reverse(node: Node) -> Rule:
         dim: [Run(value.dims[dim] - 1, value.dims[dim], -1)]
         for dim in axes_in(node.inputs[1], value.rank)
     }
-    return _remapping(node, sequences, lambda device, axes: device.same(device.inputs[0], axes))
+    return rearrangement(node, sequences, lambda device, axes: device.same(device.inputs[0], axes))
 
 
 @rule("Roll")
 def roll(node: Node) -> Rule:
-    value, shifts = node.inputs[0], dict[int, Dim]()
+    value = node.inputs[0]
+    shifts: dict[int, Dim] = {}
     for axis, shift in zip(integers(node.inputs[2]), elements(node.inputs[1]), strict=True):
         dim = axis_in(axis, value.rank)
         shifts[dim] = (shifts.get(dim, 0) + shift) % dims.maximum(value.dims[dim], 1)
     sequences = {
-        dim: [Run(value.dims[dim] - s, s), Run(0, value.dims[dim] - s)]
-        for dim, s in shifts.items()
-        if s != 0
+        dim: [Run(value.dims[dim] - shift, shift), Run(0, value.dims[dim] - shift)]
+        for dim, shift in shifts.items()
+        if shift != 0
     }
 
-    def rest(device: Local, axes: list[int]) -> list[Ref]:
-        return (
-            device.same(device.inputs[0], [shifts[dim] for dim in axes], axes)
-            if axes
-            else [device.inputs[0]]
-        )
+    def roll_along(device: Local, axes: list[int]) -> list[Ref]:
+        if not axes:
+            return [device.inputs[0]]
+        return device.same(device.inputs[0], [shifts[dim] for dim in axes], axes)
 
-    declared = _remapping(node, sequences, rest)
+    declared = rearrangement(node, sequences, roll_along)
     declared.fails_on_empty = True
-    declared.emit = lambda device: rest(device, list(sequences))
+    declared.emit = lambda device: roll_along(device, list(sequences))
     return declared
-
-
-@rule("MirrorPad")
-def mirror_pad(node: Node) -> Rule:
-    value, edge = node.inputs[0], int(node.attrs["mode"] == "REFLECT")
-    amounts = _pairs(elements(node.inputs[1]))
-    sequences = {
-        dim: [Run(before - 1 + edge, before, -1), Run(0, size), Run(size - 1 - edge, after, -1)]
-        for dim, (size, (before, after)) in enumerate(zip(value.dims, amounts, strict=True))
-        if (before, after) != (0, 0)
-    }
-
-    def rest(device: Local, axes: list[int]) -> list[Ref]:
-        paddings = [pair if dim in axes else (0, 0) for dim, pair in enumerate(amounts)]
-        return [device.op("Reshape", device.same(device.inputs[0], paddings)[0], device.shape())]
-
-    declared = _remapping(node, sequences, rest)
-    limits = (
-        (dims.maximum(*pair), size - edge) for pair, size in zip(amounts, value.dims, strict=True)
-    )
-    declared.requires = _margins(amounts) + [
-        requirements.at_most(*each, "it cannot mirror more than there is") for each in limits
-    ]
-    declared.fails_on_empty = True
-    return declared
-
-
-@rule("MirrorPadGrad")
-def mirror_pad_gradient(node: Node) -> Rule:
-    value, amounts = node.inputs[0], enumerate(_pairs(elements(node.inputs[1])))
-    padded: dict[int, Entry] = {
-        dim: Unsplit(value.dims[dim] - a - b) for dim, (a, b) in amounts if (a, b) != (0, 0)
-    }
-    return Rule(
-        [replaced(labels(value), padded)],
-        [replaced(labels(value), padded)],
-        fails_on_empty=True,
-        fails=True,
-    )
-
-
-@rule("Pad PadV2")
-def pad(node: Node) -> Rule:
-    value = node.inputs[0]
-    amounts = {
-        dim: pair for dim, pair in enumerate(_pairs(elements(node.inputs[1]))) if pair != (0, 0)
-    }
-    sizes = {dim: value.dims[dim] + before + after for dim, (before, after) in amounts.items()}
-
-    def shifted(dim: int, block: Run) -> Run:
-        return Run(block.start - amounts[dim][0], block.count)
-
-    def at_edges(device: Local) -> list[Ref]:
-        own = {
-            dim: overhang(shifted(dim, device.range(dim, size)), value.dims[dim])
-            for dim, size in sizes.items()
-        }
-        return device.changed({1: [own.get(dim, [0, 0]) for dim in range(value.rank)]})
-
-    def expand(op: Expansion) -> Sequence[Sharded]:
-        wanted = {
-            dim: (
-                dim,
-                [
-                    [shifted(dim, block).within(Run(0, value.dims[dim]))]
-                    for block in op.blocks(dim, size)
-                ],
-            )
-            for dim, size in sizes.items()
-            if op.axes(dim)
-        }
-        return op.local(at_edges, {**op.given, 0: op.fetch(op.given[0], wanted)})
-
-    entries = replaced(labels(value), {dim: Resized(dim, size) for dim, size in sizes.items()})
-    return Rule(
-        [entries],
-        [entries],
-        special=list(sizes),
-        expand=expand,
-        emit_hooks=[at_edges],
-        requires=_margins(amounts.values()),
-    )
 
 
 @rule("Tile")
 def tile(node: Node) -> Rule:
-    value, multiples = node.inputs[0], elements(node.inputs[1])
-    source, result, repeated = labels(value), labels(value), {}
+    value = node.inputs[0]
+    multiples = elements(node.inputs[1])
+    operand = labels(value)
+    result = labels(value)
+    # The multiples of the dimensions along which a block of the result needs other blocks' data.
+    repeats: dict[int, int] = {}
     for dim, (size, times) in enumerate(zip(value.dims, multiples, strict=True)):
-        if times == 1 or times == size // dims.maximum(
-            size, 1
-        ):  # The second is how gradients write 1.
+        # Gradients write a multiple of 1 as size // max(size, 1).
+        if times == 1 or times == size // dims.maximum(size, 1):
             multiples[dim] = 1
-        elif size == 1 or not isinstance(times, int):
-            source[dim], result[dim] = (
-                UNSPLIT,
-                Resized(dim, times) if size == 1 else Unsplit(size * times),
-            )
+        elif size == 1:
+            operand[dim] = UNSPLIT
+            result[dim] = Resized(dim, times)
+        elif not isinstance(times, int):
+            operand[dim] = UNSPLIT
+            result[dim] = Unsplit(size * times)
         else:
-            source[dim] = result[dim] = Resized(dim, size * times)
-            repeated[dim] = times
+            operand[dim] = result[dim] = Resized(dim, size * times)
+            repeats[dim] = times
+    result_sizes = {dim: value.dims[dim] * times for dim, times in repeats.items()}
 
-    def is_gathered(op: Expansion | Local, dim: int) -> bool:
-        """A block that holds more than one copy is sent one, and repeats it itself."""
-        return repeated[dim] > op.mesh.ways(op.axes(dim))
+    def repeats_locally(op: Expansion | Local, dim: int) -> bool:
+        """A block that holds more than one copy is sent one, and repeats that itself."""
+        return repeats[dim] > op.mesh.ways(op.axes(dim))
 
     def emit(device: Local) -> list[Ref]:
-        block, split = device.inputs[0], [dim for dim in repeated if device.axes(dim)]
-        for dim in (dim for dim in split if is_gathered(device, dim)):
-            own = device.range(dim, value.dims[dim] * repeated[dim])
-            indices = device.op(
-                "FloorMod",
-                device.op("Range", own.start, own.stop, 1),
-                dims.maximum(value.dims[dim], 1),
-            )
-            block = device.op("GatherV2", block, indices, dim)
-        pairs = enumerate(zip(value.dims, multiples, strict=True))
-        own_multiples = [
-            1 if d in split or m == 1 else device.shape()[d] if size == 1 else m
-            for d, (size, m) in pairs
-        ]
-        return device.same(block, own_multiples)
+        block = device.inputs[0]
+        split_dims = [dim for dim in repeats if device.axes(dim)]
+        for dim in split_dims:
+            if repeats_locally(device, dim):
+                rows = device.range(dim, result_sizes[dim])
+                positions = device.op("Range", rows.start, rows.stop, 1)
+                indices = device.op("FloorMod", positions, dims.maximum(value.dims[dim], 1))
+                block = device.op("GatherV2", block, indices, dim)
+        local_multiples = list(multiples)
+        for dim, size in enumerate(value.dims):
+            if dim in split_dims:
+                local_multiples[dim] = 1
+            elif size == 1 and multiples[dim] != 1:
+                local_multiples[dim] = device.shape()[dim]
+        return device.same(block, local_multiples)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        wanted = {
-            dim: (
-                dim,
-                [
-                    [run] if is_gathered(op, dim) else _portion([run] * repeated[dim], block)
-                    for block in blocks
-                ],
-            )
-            for dim, run in ((dim, Run(0, value.dims[dim])) for dim in repeated if op.axes(dim))
-            for blocks in [op.blocks(dim, run.count * repeated[dim])]
-        }
-        return op.local(None, [op.fetch(op.given[0], wanted)])
+        def needed(dim: int, block: Run) -> list[Run]:
+            one_copy = [Run(0, value.dims[dim])]
+            if repeats_locally(op, dim):
+                return one_copy
+            return _runs_in_block(one_copy * repeats[dim], block)
 
-    operands, requires = [source, rebuilt(node.inputs[1])], _margins([multiples], "a multiple")
+        return op.local(None, [fetch_for_blocks(op, op.given[0], result_sizes, needed)])
+
     return Rule(
-        operands, [result], emit=emit, special=list(repeated), expand=expand, requires=requires
-    )
-
-
-@rule("Concat ConcatV2")
-def concat(node: Node) -> Rule:
-    first = int(node.op == "Concat")
-    parts = node.inputs[first : len(node.inputs) - 1 + first]
-    axis = axis_of(node.inputs[0 if first else -1], parts[0].rank)
-    sizes, entries = (
-        [part.dims[axis] if axis < part.rank else 0 for part in parts],
-        labels(parts[0]),
-    )
-    if (
-        len(set(sizes)) == 1 and sizes[0] != 1
-    ):  # Equal parts stay where they are: the result is split in groups.
-        result = replaced(entries, {axis: ("part", axis)})
-        return Rule(
-            [*[None] * first, *[entries] * len(parts)],
-            [result],
-            {"part": len(parts)},
-            unsplit=["part"],
-        )
-
-    def expand(op: Expansion) -> Sequence[Sharded]:
-        operands, blocks = dict(op.given), op.blocks(axis, dims.total(sizes))
-        for at, size in enumerate(sizes):
-            offset = dims.total(sizes[:at])
-            wanted = [
-                [Run(block.start - offset, block.count).within(Run(0, size))] for block in blocks
-            ]
-            operands[first + at] = op.fetch(operands[first + at], {axis: (axis, wanted)})
-        return op.local(None, operands)
-
-    entries = replaced(entries, {axis: Resized(axis, dims.total(sizes))})
-    return Rule(
-        [*[None] * first, *[entries] * len(parts)], [entries], special=[axis], expand=expand
-    )
-
-
-mark("SplitV", Trait.TRUSTS_AXIS)
-
-
-@rule("Split SplitV")
-def split(node: Node) -> Rule:
-    is_even, count = node.op == "Split", len(node.outputs)
-    value = node.inputs[int(is_even)]
-    axis = axis_of(node.inputs[0 if is_even else 2], value.rank)
-    size, entries = value.dims[axis], labels(value)
-    sizes = [size // count] * count if is_even else elements(node.inputs[1])
-    flags = [dims.clamp(-each, 0, 1) for each in sizes]  # One size may be -1, for what remains.
-    requires = [
-        requirements.at_most(
-            -1, dims.total(dims.minimum(each, 0) for each in sizes), "one size at most may be -1"
-        )
-    ]
-    rest = size - dims.total(sizes)
-    sizes = [each + flag * rest for each, flag in zip(sizes, flags, strict=True)]
-    requires.append(
-        requirements.equal(
-            size, dims.total(sizes), f"its operand must split into {count} such parts"
-        )
-    )
-
-    def operands(dims_of_value: list[Entry]) -> list[list[Entry] | None]:
-        return [None, dims_of_value] if is_even else [dims_of_value]
-
-    if set(sizes) == {1} and is_weight(value):
-        return unstacking(node, int(is_even), axis, replaced(entries, {axis: Unsplit(1)}), requires)
-    if len(set(sizes)) == 1 and sizes[0] != 1:  # A fused weight's groups become the parts.
-
-        def emit(device: Local) -> list[Ref]:
-            return device.changed({} if is_even else {1: [device.shape()[axis]] * count})
-
-        parts: dict[Label, Dim] = {"part": count, axis: sizes[0]}
-        return Rule(
-            operands(replaced(entries, {axis: ("part", axis)})),
-            [entries] * count,
-            parts,
-            emit=emit,
-            requires=requires,
-        )
-
-    def piece(device: Local) -> Ref:
-        return device.inputs[0]
-
-    def expand(op: Expansion) -> list[Sharded]:
-        runs = [Run(dims.total(sizes[:at]), each) for at, each in enumerate(sizes)]
-        pieces = [_remap(op, op.given[int(is_even)], {axis: [run]}) for run in runs]
-        return [op.local(piece, [each], [op.result(at)])[0] for at, each in enumerate(pieces)]
-
-    results = [replaced(entries, {axis: Resized(axis, each)}) for each in sizes]
-    return Rule(
-        operands(results[0]),
-        results,
-        special=[axis],
+        [operand, rebuilt(node.inputs[1])],
+        [result],
+        emit=emit,
+        special=list(repeats),
         expand=expand,
-        emit_hooks=[piece],
-        requires=requires,
+        requires=[requirements.not_negative(times, "a multiple") for times in multiples],
     )
+
+
+class _BlockSource(NamedTuple):
+    """What one block of the result of SpaceToBatchND or BatchToSpaceND is made of."""
+
+    rows: Run  # of the operand
+    amounts: list[Dim]  # the block's own paddings or crops
 
 
 @rule("SpaceToBatchND BatchToSpaceND")
 def space_and_batch(node: Node) -> Rule:
-    """A dilated convolution is often written with these two around a plain one."""
-    value, to_batch = node.inputs[0], node.op == "SpaceToBatchND"
-    block_shape = list(
-        integers(node.inputs[1])
-    )  # Written anew, since a graph loads only if its length is known.
+    """A dilated convolution is often written as a plain one between these two ops.
+
+    The label "phase" is a position within `block_shape`, which SpaceToBatchND moves to the batch.
+    """
+    value = node.inputs[0]
+    to_batch = node.op == "SpaceToBatchND"
+    # Each device gets this as a new constant, since a graph loads only if its length is known.
+    block_shape = list(integers(node.inputs[1]))
     steps = dict(enumerate(block_shape, 1))
-    amounts = dict(enumerate(_pairs(elements(node.inputs[2])), 1))
+    amounts = dict(enumerate(amount_pairs(node.inputs[2]), 1))
     if not steps:
         raise CannotShard("it has no block dimensions")
-    phases = dims.product(steps.values())
-    sizes = {
-        dim: (value.dims[dim] + sum(amounts[dim])) // step
-        if to_batch
-        else value.dims[dim] * step - sum(amounts[dim])
-        for dim, step in steps.items()
-    }
 
-    def plan(dim: int, block: Run) -> tuple[Run, list[Dim]]:
-        """The operand's rows for a block of the result, and that block's own paddings or crops."""
-        step, before = steps[dim], amounts[dim][0]
+    requires = none_negative(amounts.values(), "a padding or a crop")
+    result_sizes: dict[int, Dim] = {}
+    for dim, step in steps.items():
         if to_batch:
+            padded = value.dims[dim] + sum(amounts[dim])
+            requires.append(requirements.multiple(padded, step, "a padded size"))
+            result_sizes[dim] = padded // step
+        else:
+            result_sizes[dim] = value.dims[dim] * step - sum(amounts[dim])
+
+    def source_of(dim: int, block: Run) -> _BlockSource:
+        step = steps[dim]
+        before, _ = amounts[dim]
+        if to_batch:
+            size = value.dims[dim]
             rows = Run(block.start * step - before, block.count * step)
-            return rows.within(Run(0, value.dims[dim])), overhang(rows, value.dims[dim])
-        first, last = (block.start + before) // step, dims.ceil_divide(block.stop + before, step)
-        rows = Run(first, (last - first) * dims.minimum(block.count, 1))
-        return rows, [block.start + before - first * step, last * step - block.stop - before]
+            return _BlockSource(rows.within(Run(0, size)), overhang(rows, size))
+        first = (block.start + before) // step
+        stop = dims.ceil_divide(block.stop + before, step)
+        rows = Run(first, (stop - first) * dims.minimum(block.count, 1))
+        crops = [block.start + before - first * step, stop * step - block.stop - before]
+        return _BlockSource(rows, crops)
+
+    def emit(device: Local) -> list[Ref]:
+        return device.changed({1: block_shape})
 
     def windowed(device: Local) -> list[Ref]:
-        split = [dim for dim in steps if device.axes(dim)]
-        own = [
-            plan(d, device.range(d, sizes[d]))[1] if d in split else list(amounts[d]) for d in steps
-        ]
-        return device.changed({1: block_shape, 2: own})
+        local_amounts = []
+        for dim in steps:
+            if device.axes(dim):
+                local_amounts.append(source_of(dim, device.range(dim, result_sizes[dim])).amounts)
+            else:
+                local_amounts.append(list(amounts[dim]))
+        return device.changed({1: block_shape, 2: local_amounts})
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        wanted = {
-            d: (d, [[plan(d, block)[0]] for block in op.blocks(d, sizes[d])])
-            for d in steps
-            if op.axes(d)
-        }
-        return op.local(
-            windowed,
-            {**op.given, 0: op.fetch(op.given[0], wanted, "Halo")},
-            fails_on_empty=to_batch is False,
+        fetched = fetch_for_blocks(
+            op, op.given[0], result_sizes, lambda dim, block: [source_of(dim, block).rows], "Halo"
         )
+        return op.local(windowed, {**op.given, 0: fetched}, fails_on_empty=not to_batch)
 
-    spread = replaced(labels(value), {dim: Resized(dim, size) for dim, size in sizes.items()})
-    stacked = replaced(spread, {0: ("phase", 0)})
-    parts: dict[Label, Dim] = {
-        "phase": phases,
-        0: value.dims[0] if to_batch else value.dims[0] // phases,
-    }
-    source, result = (spread, stacked) if to_batch else (stacked, spread)
-    declared = Rule(
-        [source, UNUSED], [result], parts, unsplit=["phase"], special=list(steps), expand=expand
+    in_space = resized_labels(value, result_sizes)
+    in_batch = replaced(in_space, {0: ("phase", 0)})
+    operand, result = (in_space, in_batch) if to_batch else (in_batch, in_space)
+    phases = dims.product(block_shape)
+    batch = value.dims[0] if to_batch else value.dims[0] // phases
+    sizes: dict[Label, Dim] = {"phase": phases, 0: batch}
+    return Rule(
+        [operand, UNUSED],
+        [result],
+        sizes=sizes,
+        unsplit=["phase"],
+        special=list(steps),
+        emit=emit,
+        expand=expand,
+        emit_hooks=[windowed],
+        requires=requires,
     )
-    declared.emit_hooks, declared.emit = [windowed], lambda device: device.changed({1: block_shape})
-    padded = {dim: value.dims[dim] + sum(amounts[dim]) for dim in steps if to_batch}
-    declared.requires = _margins(amounts.values(), "a padding or a crop")
-    declared.requires += [
-        requirements.multiple(size, steps[dim], "a padded size") for dim, size in padded.items()
-    ]
-    return declared

@@ -1,7 +1,10 @@
-"""Reshape. A split stays where it is if both shapes have the factor that it cuts."""
+"""Reshape. Both shapes are written as products of factors, and a split stays where it is if both
+have the factor that it divides.
+"""
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dtx.ir import Dim, Node, Requirement, Shape, dims, proofs, requirements
 from dtx.rules.declaration import ANY_REDUCER, UNSPLIT, Entry, Resized, Rule, Unsplit, rule
@@ -13,238 +16,319 @@ from dtx.sharding.tensor_sharding import compose
 from dtx.spmd import Compute, Label, Primitive, Sharded
 
 _BATCH = "batch"
-_PROBE = 1009  # a stand-in for dynamic sizes, to tell which of two products is the smaller
+# Substituted for every dynamic size, to guess which of two products is the smaller.
+_TYPICAL_SIZE = 1009
+# The ends of a list of dimensions.
+_MAJOR, _MINOR = 0, -1
+
+
+def _wildcard_flag(size: Dim) -> Dim:
+    """1 if a requested size is the wildcard -1, and else 0. Only the run may be able to tell."""
+    if size == -1:
+        return 1
+    if dims.at_most(0, size):
+        return 0
+    is_read_from_tensor = any(symbol.kind == "element" for symbol in dims.symbols([size]))
+    return dims.clamp(-size, 0, 1) if is_read_from_tensor else 0
+
+
+def _product_of_nonzero(sizes: Sequence[Dim]) -> Dim:
+    return dims.product(dims.maximum(size, 1) for size in sizes)
 
 
 @functools.lru_cache(maxsize=1024)
 def _target_shape(asked: Shape, source: Shape) -> tuple[Shape, Sequence[Requirement]]:
-    """Resolve the -1 of a Reshape, which may be known only at run time."""
-    count = dims.product(source)
-    free = [
-        int(size == -1) if dims.at_most(0, size) or size == -1 else _is_negative(size)
-        for size in asked
-    ]
-    stated = [
-        dims.maximum(size, -size) if flag else size for size, flag in zip(asked, free, strict=True)
-    ]
-    others = dims.product(stated)
-    # Where a stated size is 0, TensorFlow finds the free one from those that are not.
-    of_nonzero = dims.product(dims.maximum(s, 1) for s in source) // dims.product(
-        dims.maximum(s, 1) for s in stated
-    )
-    rest = dims.quotient(
-        count, others
-    )  # Such a plain size is worth assuming, since later ops can be split by it.
-    is_plain = rest is not None
-    rest = (
-        count // dims.maximum(others, 1) + of_nonzero * (1 - dims.minimum(others, 1))
-        if rest is None
-        else rest
-    )
-    sizes = (size + flag * (rest + 1) for size, flag in zip(asked, free, strict=True))
-    target = tuple(
-        size if isinstance(flag, int) else dims.maximum(size, 0)
-        for size, flag in zip(sizes, free, strict=True)
-    )
-    negatives = dims.total(
-        dims.minimum(size, 0) for size, flag in zip(asked, free, strict=True) if flag
-    )
-    agrees = requirements.equal(
-        rest, of_nonzero, "in an empty tensor, -1 must stand for the size that it has in others"
-    )
-    return target, [
-        requirements.at_most(-1, negatives, "one size at most may be -1"),
+    """The shape of a Reshape's result, with its -1 resolved, and what must hold of the sizes."""
+    element_count = dims.product(source)
+    flags = [_wildcard_flag(size) for size in asked]
+    flagged = list(zip(asked, flags, strict=True))
+    # The requested sizes, with 1 in the place of the wildcard.
+    explicit = [dims.maximum(size, -size) if flag else size for size, flag in flagged]
+    explicit_count = dims.product(explicit)
+    # If an explicit size is 0, TensorFlow infers the wildcard from the sizes that are not.
+    inferred_if_empty = _product_of_nonzero(source) // _product_of_nonzero(explicit)
+
+    # An exact quotient is worth assuming even for empty tensors: later ops can be split by it.
+    quotient = dims.quotient(element_count, explicit_count)
+    if quotient is None:
+        is_empty = 1 - dims.minimum(explicit_count, 1)
+        inferred = element_count // dims.maximum(explicit_count, 1) + inferred_if_empty * is_empty
+    else:
+        inferred = quotient
+
+    target = []
+    for size, flag in flagged:
+        resolved = size + flag * (inferred + 1)
+        target.append(resolved if isinstance(flag, int) else dims.maximum(resolved, 0))
+
+    sum_of_negatives = dims.total(dims.minimum(size, 0) for size, flag in flagged if flag)
+    requires = [
+        requirements.at_most(-1, sum_of_negatives, "one size at most may be -1"),
         requirements.equal(
-            count, dims.product(target), "its result must have as many elements as its operand"
+            element_count,
+            dims.product(target),
+            "its result must have as many elements as its operand",
         ),
-        *([agrees.unless(others - 1).unless(-dims.total(free)).assumed()] if is_plain else []),
     ]
+    if quotient is not None:
+        text = "in an empty tensor, -1 must stand for the size that it has in others"
+        agrees = requirements.equal(quotient, inferred_if_empty, text)
+        # It is waived if no explicit size is 0, or if there is no wildcard.
+        requires.append(agrees.unless(explicit_count - 1).unless(-dims.total(flags)).assumed())
+    return tuple(target), requires
 
 
-def _is_negative(size: Dim) -> Dim:
-    is_read = any(symbol.kind == "element" for symbol in dims.symbols([size]))
-    return dims.clamp(-size, 0, 1) if is_read else 0
+class _Remainder(NamedTuple):
+    """What is left of a dimension after the factors that already have labels."""
+
+    dim: int
+    size: Dim
+
+
+class _FactoredShape:
+    """One of the two shapes of a Reshape, while it is being factored."""
+
+    def __init__(self, shape: Shape) -> None:
+        # For each dimension, the labels of its factors, major first.
+        self.factors: list[list[Label]] = [[] for _ in shape]
+        self.remaining = [_Remainder(dim, size) for dim, size in enumerate(shape)]
+
+    def divide(self, end: int, factor: Dim) -> int:
+        """Takes a factor off the remaining dimension at one end, and returns that dimension."""
+        dim, size = self.remaining[end]
+        if size == factor:
+            del self.remaining[end]
+        else:
+            self.remaining[end] = _Remainder(dim, size // factor)
+        return dim
+
+    def entries(self) -> list[Entry]:
+        return [factors[0] if len(factors) == 1 else tuple(factors) for factors in self.factors]
+
+    def all_factors(self) -> list[Label]:
+        return [label for factors in self.factors for label in factors]
 
 
 class _Factoring:
-    """Finds the factors that two shapes share, from the major end. What does not line up stays whole."""
+    """Finds the factors that two shapes share. Factors that do not line up are never split."""
 
     def __init__(self, source: Shape, target: Shape) -> None:
         self.sizes: dict[Label, Dim] = {}
-        self.whole: list[Label] = []
-        self.parts: list[list[list[Label]]] = [[[] for _ in shape] for shape in (source, target)]
-        self._minor: list[
-            tuple[Label, int, int]
-        ] = []  # factors found from the minor end, and their two dimensions
-        self._left = [
-            list(enumerate(source)),
-            list(enumerate(target)),
-        ]  # each dimension, and what remains of it
-        a, b = self._left
-        while a and b and a[-1][1] == b[-1][1] != 1:
-            self._label(a[-1][1], {0: a.pop()[0], 1: b.pop()[0]})
-        while a and b:
+        self.unsplit: list[Label] = []
+        self.source = _FactoredShape(source)
+        self.target = _FactoredShape(target)
+        self._shapes = (self.source, self.target)
+        # The factors found from the minor end, each with the list that it must be added to last.
+        self._minor_factors: list[tuple[list[Label], Label]] = []
+
+        self._match_trailing_dims()
+        while self.source.remaining and self.target.remaining:
             self._step()
-        for side in (0, 1):
-            while self._left[side]:
-                self._keep_whole(side)
-        for label, *places in reversed(self._minor):
-            for side, dim in enumerate(places):
-                self.parts[side][dim].append(label)
+        for shape in self._shapes:
+            while shape.remaining:
+                self._leave_unsplit(shape)
+        for factors, label in reversed(self._minor_factors):
+            factors.append(label)
 
-    def entries(self, side: int) -> list[Entry]:
-        return [parts[0] if len(parts) == 1 else tuple(parts) for parts in self.parts[side]]
+    def _sizes_at(self, end: int) -> tuple[Dim, Dim]:
+        return self.source.remaining[end].size, self.target.remaining[end].size
 
-    def _label(self, size: Dim, places: dict[int, int]) -> None:
+    def _new_label(self, size: Dim) -> Label:
         label = len(self.sizes)
         self.sizes[label] = size
-        self.whole += [label] if len(places) == 1 else []
-        for side, dim in places.items():
-            self.parts[side][dim].append(label)
+        return label
 
-    def _keep_whole(self, side: int) -> Dim:
-        dim, size = self._left[side].pop(0)
-        self._label(size, {side: dim})
+    def _share(self, end: int, factor: Dim) -> None:
+        """Takes a factor off one end of both shapes, under one label."""
+        label = self._new_label(factor)
+        for shape in self._shapes:
+            factors = shape.factors[shape.divide(end, factor)]
+            if end == _MAJOR:
+                factors.append(label)
+            else:
+                self._minor_factors.append((factors, label))
+
+    def _leave_unsplit(self, shape: _FactoredShape) -> Dim:
+        """Makes the first remaining dimension of a shape an unsplit factor. Returns its size."""
+        dim, size = shape.remaining.pop(0)
+        label = self._new_label(size)
+        shape.factors[dim].append(label)
+        self.unsplit.append(label)
         return size
 
-    def _step(self) -> None:
-        (i, a), (j, b) = self._left[0][0], self._left[1][0]
-        shared = dims.common_divisor(a, b)
-        if shared != 1 or a == b:
-            self._label(shared, {0: i, 1: j})
-            for side, dim, size in ((0, i, a), (1, j, b)):
-                self._left[side][:1] = [] if size == shared else [(dim, size // shared)]
-        elif 1 in (a, b):
-            self._keep_whole(int(b == 1))
-        elif (isinstance(a, int) and isinstance(b, int)) or not self._step_from_minor_end():
-            spans = [self._keep_whole(0), self._keep_whole(1)]
-            while spans[0] != spans[1] and any(self._left):
-                probed = [dims.substitute(span, lambda _: _PROBE) for span in spans]
-                side = int(
-                    not self._left[0] or bool(self._left[1] and dims.at_most(probed[1], probed[0]))
-                )
-                spans[side] *= self._keep_whole(side)
+    def _match_trailing_dims(self) -> None:
+        while self.source.remaining and self.target.remaining:
+            old, new = self._sizes_at(_MINOR)
+            if old != new or new == 1:
+                break
+            self._share(_MINOR, old)
 
-    def _step_from_minor_end(self) -> bool:
-        """Dynamic sizes that differ may never line up again, while a width still becomes heads behind them."""
-        (i, a), (j, b) = self._left[0][-1], self._left[1][-1]
-        if (
-            not isinstance(a, int)
-            or not isinstance(b, int)
-            or max(a, b) % (shared := min(a, b))
-            or shared == 1
-        ):
-            return False
-        self._minor.append((label := len(self.sizes), i, j))
-        self.sizes[label] = shared
-        for side, dim, size in ((0, i, a), (1, j, b)):
-            self._left[side][-1:] = [] if size == shared else [(dim, size // shared)]
-        return True
+    def _step(self) -> None:
+        old, new = self._sizes_at(_MAJOR)
+        divisor = dims.common_divisor(old, new)
+        if divisor != 1 or old == new:
+            self._share(_MAJOR, divisor)
+        elif new == 1:
+            self._leave_unsplit(self.target)
+        elif old == 1:
+            self._leave_unsplit(self.source)
+        elif isinstance(old, int) and isinstance(new, int):
+            self._skip_until_aligned()
+        elif factor := self._static_minor_factor():
+            # Dynamic sizes that differ may never line up again. Behind them, a width may still be
+            # divided into heads.
+            self._share(_MINOR, factor)
+        else:
+            self._skip_until_aligned()
+
+    def _static_minor_factor(self) -> int | None:
+        """The smaller of the last remaining sizes, if both are static and it divides the other."""
+        old, new = self._sizes_at(_MINOR)
+        if not isinstance(old, int) or not isinstance(new, int):
+            return None
+        smaller, larger = sorted((old, new))
+        return smaller if smaller != 1 and larger % smaller == 0 else None
+
+    def _skip_until_aligned(self) -> None:
+        """Leaves dimensions unsplit until equally many elements are skipped in both shapes."""
+        in_source = self._leave_unsplit(self.source)
+        in_target = self._leave_unsplit(self.target)
+        while in_source != in_target and (self.source.remaining or self.target.remaining):
+            if self.source.remaining and self.target.remaining:
+                is_target_next = dims.at_most(_typical(in_target), _typical(in_source))
+            else:
+                is_target_next = bool(self.target.remaining)
+            if is_target_next:
+                in_target *= self._leave_unsplit(self.target)
+            else:
+                in_source *= self._leave_unsplit(self.source)
+
+
+def _typical(size: Dim) -> Dim:
+    return dims.substitute(size, lambda _: _TYPICAL_SIZE)
+
+
+def _is_input_size(size: Dim) -> bool:
+    symbol = dims.as_symbol(size)
+    return symbol is not None and symbol.kind == "input"
 
 
 class _Rebatching:
-    """Keeps dimension 0 split where it changes from one input's batch to another's, as cross-attention's keys do.
+    """Keeps dimension 0 split where it changes from one input's batch size to another's.
 
-    Each block fetches its range of the elements. If the batches are equal, as they mostly are, it has that already.
+    The keys of cross-attention are reshaped so. Each block fetches its range of the elements. If
+    the batch sizes are equal, as they mostly are, it has that range already.
     """
 
     def __init__(self, factoring: _Factoring, source: Shape, target: Shape) -> None:
-        self._batches, self._sizes = (source[0], target[0]), factoring.sizes
-        sides = [[label for parts in side for label in parts] for side in factoring.parts]
-        self._shared = [label for label in sides[0] if label not in factoring.whole]
-        self._rows = [
-            dims.product(self._sizes[each] for each in side[1:] if each in factoring.whole)
-            for side in sides
+        self._factoring = factoring
+        self._old_batch = source[0]
+        self._new_batch = target[0]
+        self._shared = [
+            label for label in factoring.source.all_factors() if label not in factoring.unsplit
         ]
-        is_first = all(
-            side[len(side) - len(self._shared) :] == self._shared != side for side in sides
-        )
-        symbols = [dims.as_symbol(size) for size in self._batches]
-        is_plain = all(len(side[0]) == 1 for side in factoring.parts)
-        self.applies = (
-            is_first and is_plain and all(each and each.kind == "input" for each in symbols)
-        )
+
+    def applies(self) -> bool:
+        """Whether both shapes begin with an input's size, and end with all the shared factors."""
+        for shape in (self._factoring.source, self._factoring.target):
+            factors = shape.all_factors()
+            unshared = len(factors) - len(self._shared)
+            if len(shape.factors[0]) != 1 or not unshared or factors[unshared:] != self._shared:
+                return False
+        return _is_input_size(self._old_batch) and _is_input_size(self._new_batch)
+
+    def _rows_per_example(self, shape: _FactoredShape) -> Dim:
+        """The product of the factors between the batch and the shared ones."""
+        between = [label for label in shape.all_factors()[1:] if label not in self._shared]
+        return dims.product(self._factoring.sizes[label] for label in between)
 
     def expand(self, op: Expansion) -> Sequence[Sharded]:
-        value, (before, after) = op.given[0], self._rows
-        splits = compose([value.sharding.dims[0], ()], [self._batches[0], before])
-        shape = (self._batches[0] * before, *(self._sizes[label] for label in self._shared))
+        value = op.given[0]
+        old_rows = self._rows_per_example(self._factoring.source)
+        new_rows = self._rows_per_example(self._factoring.target)
+        row_splits = compose([value.sharding.dims[0], ()], [self._old_batch, old_rows])
         flat = op.tensor(
             value.dtype,
-            shape,
-            Sharding((splits, *(op.assignment.get(label, ()) for label in self._shared))),
+            (self._old_batch * old_rows, *(self._factoring.sizes[label] for label in self._shared)),
+            Sharding((row_splits, *(op.assignment.get(label, ()) for label in self._shared))),
         )
         op.builder.add(Compute(op.node, [value], [flat], Primitive.RESHAPE, view=True))
         runs = [
-            [Run(block.start * after, block.count * after)]
-            for block in op.blocks(_BATCH, self._batches[1])
+            [Run(block.start * new_rows, block.count * new_rows)]
+            for block in op.blocks(_BATCH, self._new_batch)
         ]
         return op.local(reshaped, [op.fetch(flat, {0: (_BATCH, runs)})])
 
 
-def _namesakes(source: Shape, target: Shape) -> dict[int, int]:
-    """Pairs the dimensions where one input takes the sizes of another, as a mask takes those of its tokens."""
-    before, after = (
-        [(dim, size) for dim, size in enumerate(shape) if size != 1] for shape in (source, target)
-    )
-    differing = [
-        tuple(map(dims.as_symbol, (a, b)))
-        for (_, a), (_, b) in zip(before, after, strict=False)
-        if a != b
+def _are_same_dim_of_inputs(old: Dim, new: Dim) -> bool:
+    """Whether both are sizes of the model's inputs, and along the same dimension of each."""
+    old_symbol = dims.as_symbol(old)
+    new_symbol = dims.as_symbol(new)
+    if old_symbol is None or new_symbol is None:
+        return False
+    return old_symbol.kind == new_symbol.kind == "input" and old_symbol.index == new_symbol.index
+
+
+def _borrowed_dims(source: Shape, target: Shape) -> dict[int, int]:
+    """Maps the target's dimensions to the source's, if one input takes on the sizes of another.
+
+    A mask that is reshaped to the sizes of its tokens does so. Sizes of 1 are left out. The map is
+    empty for any other Reshape.
+    """
+    old_dims = [dim for dim, size in enumerate(source) if size != 1]
+    new_dims = [dim for dim, size in enumerate(target) if size != 1]
+    if len(old_dims) != len(new_dims):
+        return {}
+    pairs = dict(zip(new_dims, old_dims, strict=True))
+    changes = [
+        (source[old], target[new]) for new, old in pairs.items() if source[old] != target[new]
     ]
-    alike = all(
-        a and b and a.kind == b.kind == "input" and a.index == b.index for a, b in differing
-    )
-    return (
-        {new: old for (old, _), (new, _) in zip(before, after, strict=False)}
-        if differing and alike and len(before) == len(after)
-        else {}
-    )
+    return pairs if changes and all(_are_same_dim_of_inputs(*pair) for pair in changes) else {}
 
 
 @rule("Reshape", Trait.ANY_RANK | Trait.KEEPS_ELEMENTS)
 def reshape(node: Node) -> Rule:
-    value, asked = node.inputs[0], elements(node.inputs[1])
-    if value.shape is None:
+    value = node.inputs[0]
+    asked = elements(node.inputs[1])
+    source = value.shape
+    if source is None:
         return Rule([], [[Unsplit(size if dims.at_most(0, size) else None) for size in asked]])
-    target, requires = _target_shape(tuple(asked), value.shape)
-    if 0 in value.shape or 0 in target:
+    target, requires = _target_shape(tuple(asked), source)
+    if 0 in source or 0 in target:
         return Rule([], [[Unsplit(size) for size in target]], requires=requires)
+
     declared = Rule(
         [], [], emit=with_own_shape(1), linear=ANY_REDUCER, view=True, requires=requires
     )
-    differing = [dim for dim, (a, b) in enumerate(zip(value.shape, target, strict=False)) if a != b]
-    if len(target) == value.rank and len(differing) == 1:  # Two names for one size.
-        dim = differing[0]
-        is_counted = dims.count_of(value.dims[dim]) or dims.count_of(
-            target[dim]
-        )  # Then their blocks may differ.
-        source = result = replaced(
-            labels(value), {} if is_counted else {dim: Resized(dim, target[dim])}
-        )
-        declared.sizes = {dim: target[dim]} if is_counted else {}
-    elif pairs := _namesakes(value.shape, target):
-        source = [dim if dim in pairs.values() else UNSPLIT for dim in range(value.rank)]
-        result = [pairs.get(dim, Unsplit(1)) for dim in range(len(target))]
-        declared.sizes, declared.guesses = (
-            {label: target[dim] for dim, label in pairs.items()},
-            True,
-        )
+    differing = [dim for dim, (a, b) in enumerate(zip(source, target, strict=False)) if a != b]
+    if len(target) == len(source) and len(differing) == 1:
+        # The two sizes that differ must be two names for one number.
+        (dim,) = differing
+        if dims.count_of(source[dim]) or dims.count_of(target[dim]):
+            # Equal counts may still have different blocks, so the label is left to be realigned.
+            operand = result = labels(value)
+            declared.sizes = {dim: target[dim]}
+        else:
+            operand = result = replaced(labels(value), {dim: Resized(dim, target[dim])})
+    elif source_dims := _borrowed_dims(source, target):
+        operand = [dim if dim in source_dims.values() else UNSPLIT for dim in range(len(source))]
+        result = [source_dims.get(dim, Unsplit(1)) for dim in range(len(target))]
+        declared.sizes = {label: target[dim] for dim, label in source_dims.items()}
+        declared.guesses = True
     else:
-        factoring = _Factoring(value.shape, target)
-        source, result = factoring.entries(0), factoring.entries(1)
-        declared.prefers_equal = proofs.leads(dims.product(value.shape), dims.product(asked))
-        declared.sizes, declared.unsplit = factoring.sizes, factoring.whole
-        if (
-            source
-            and result
-            and (rebatching := _Rebatching(factoring, value.shape, target)).applies
-        ):
-            source[0], result[0] = Resized(_BATCH), Resized(_BATCH, target[0])
-            declared.special, declared.expand, declared.emit_hooks = (
-                [_BATCH],
-                rebatching.expand,
-                [reshaped],
-            )
-    declared.operands, declared.results = [source, rebuilt(node.inputs[1])], [result]
+        factoring = _Factoring(source, target)
+        operand = factoring.source.entries()
+        result = factoring.target.entries()
+        declared.prefers_equal = proofs.leads(dims.product(source), dims.product(asked))
+        declared.sizes = factoring.sizes
+        declared.unsplit = factoring.unsplit
+        rebatching = _Rebatching(factoring, source, target) if source and target else None
+        if rebatching and rebatching.applies():
+            operand[0] = Resized(_BATCH)
+            result[0] = Resized(_BATCH, target[0])
+            declared.special = [_BATCH]
+            declared.expand = rebatching.expand
+            declared.emit_hooks = [reshaped]
+    declared.operands = [operand, rebuilt(node.inputs[1])]
+    declared.results = [result]
     return declared

@@ -1,22 +1,31 @@
-"""Resizing images. Along a split dimension, each device fetches the rows that it interpolates between."""
+"""Resizing and cropping images. Along a split dimension, each device fetches the rows that it
+interpolates between.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, Requirement, dims, requirements
-from dtx.rules.declaration import UNSPLIT, UNUSED, Entry, Resized, Rule, Unsplit, rule
+from dtx.rules.declaration import UNSPLIT, UNUSED, Dims, Entry, Resized, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.helpers.operands import elements, rebuilt
+from dtx.rules.ops.rearranging import fetch_for_blocks
 from dtx.sharding import Reducer, Run
 from dtx.spmd import Sharded
 
 _SPATIAL = (1, 2)
-_IMAGES: list[Entry] = [UNSPLIT, UNSPLIT, UNSPLIT, "channel"]
-_NUMPY: dict[str, Callable[..., Any]] = {
+# The labels of the tensors of CropAndResize and its gradients.
+_IMAGES: Dims = [UNSPLIT, UNSPLIT, UNSPLIT, "channel"]
+_CROPS: Dims = ["box", UNSPLIT, UNSPLIT, "channel"]
+_BOXES: Dims = ["box", UNSPLIT]
+_BOX_INDICES: Dims = ["box"]
+
+_NUMPY_OPS: dict[str, Callable[..., Any]] = {
     "AddV2": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
@@ -28,99 +37,112 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
+class _Tap(NamedTuple):
+    """For each output row, one input row that it reads. The fields are tensors or NumPy arrays."""
+
+    rows: Any
+    weights: Any = None  # None for the only tap of a nearest neighbour
+
+
 @dataclass(frozen=True)
-class _Axis:
-    """One dimension of a resize, from `size` rows to `count`."""
+class _ResizedDim:
+    """One spatial dimension of a resize. Its indices are called rows, even along the width."""
 
     node: Node
-    size: Dim
-    count: Dim
+    input_size: Dim
+    output_size: Dim
 
-    def taps(
-        self, rows: Any, op: Callable[..., Any], number: Callable[[Any], Any]
-    ) -> list[tuple[Any, Any]]:
-        """For these output rows, the input rows that each draws on and their weights, in the kernel's own floats.
+    def _taps(self, rows: Any, op: Callable[..., Any], number: Callable[[Any], Any]) -> list[_Tap]:
+        """The taps of these output rows, computed in the same floats as the kernel's.
 
         `op` and `number` either emit nodes or compute with NumPy, so that both agree to the bit.
         """
-        attrs, half = self.node.attrs, number(0.5)
-        corner = dims.minimum(self.count - 1, 1) if attrs["align_corners"] else 0
-        scale = op("RealDiv", number(self.size - corner), number(self.count - corner))
-        place = op("Mul", op("AddV2", rows, half) if attrs["half_pixel_centers"] else rows, scale)
+        align_corners = self.node.attrs["align_corners"]
+        half_pixel_centers = self.node.attrs["half_pixel_centers"]
+        half = number(0.5)
+        corner = dims.minimum(self.output_size - 1, 1) if align_corners else 0
+        scale = op("RealDiv", number(self.input_size - corner), number(self.output_size - corner))
+        if half_pixel_centers:
+            rows = op("AddV2", rows, half)
+        position = op("Mul", rows, scale)
 
-        def inside(index: Any) -> Any:
-            return op("Minimum", op("Maximum", index, number(0)), number(self.size - 1))
+        def clamped(row: Any) -> Any:
+            return op("Minimum", op("Maximum", row, number(0)), number(self.input_size - 1))
 
         if "Nearest" in self.node.op:
-            return [
-                (
-                    inside(
-                        op("Floor", op("AddV2", place, half) if attrs["align_corners"] else place)
-                    ),
-                    None,
-                )
-            ]
-        place = op("Sub", place, half) if attrs["half_pixel_centers"] else place
-        weight = op("Sub", place, op("Floor", place))
-        return [
-            (inside(op("Floor", place)), op("Sub", number(1), weight)),
-            (inside(op("Ceil", place)), weight),
-        ]
+            if align_corners:
+                position = op("AddV2", position, half)
+            return [_Tap(clamped(op("Floor", position)))]
+        if half_pixel_centers:
+            position = op("Sub", position, half)
+        fraction = op("Sub", position, op("Floor", position))
+        lower = _Tap(clamped(op("Floor", position)), op("Sub", number(1), fraction))
+        upper = _Tap(clamped(op("Ceil", position)), fraction)
+        return [lower, upper]
 
-    def device_taps(self, device: Local, rows: Run, first: Dim) -> list[tuple[Ref, Ref | None]]:
-        """The taps as tensors, with the input rows counted from `first`."""
+    def emit_taps(self, device: Local, outputs: Run, first_input: Dim) -> list[_Tap]:
+        """The taps of some output rows as tensors, with input rows counted from `first_input`."""
 
         def number(value: Any) -> Ref:
-            return (
-                device.constant(value, DType.float32)
-                if isinstance(value, float)
-                else device.number(value, DType.float32)
-            )
+            if isinstance(value, float):
+                return device.constant(value, DType.float32)
+            return device.number(value, DType.float32)
 
-        taps = self.taps(
-            device.cast(device.op("Range", rows.start, rows.stop, 1), DType.float32),
-            device.op,
-            number,
-        )
+        rows = device.cast(device.op("Range", outputs.start, outputs.stop, 1), DType.float32)
         return [
-            (device.op("Sub", device.cast(index, DType.int32), first), weight)
-            for index, weight in taps
+            _Tap(device.op("Sub", device.cast(tap.rows, DType.int32), first_input), tap.weights)
+            for tap in self._taps(rows, device.op, number)
         ]
 
-    def _table(self) -> Any:
-        rows = np.arange(self.count, dtype=np.float32)  # type: ignore[arg-type]
-        return np.array(
-            [index for index, _ in self.taps(rows, lambda op, *xs: _NUMPY[op](*xs), np.float32)],
-            np.int64,
-        )
+    def _tap_rows(self) -> NDArray[np.int64] | None:
+        """The input row for each tap and each output row, if the sizes are static."""
+        if not isinstance(self.input_size, int) or not isinstance(self.output_size, int):
+            return None
+        rows = np.arange(self.output_size, dtype=np.float32)
+        taps = self._taps(rows, lambda op, *arrays: _NUMPY_OPS[op](*arrays), np.float32)
+        return np.array([tap.rows for tap in taps], np.int64)
 
-    def sources(self, rows: Run) -> Run:
-        """The input rows that these output rows draw on."""
-        if not isinstance(self.size, int) or not isinstance(self.count, int):
-            return _scaled(rows, self.count, self.size)
-        used = self._table()[:, rows.start : rows.stop]
-        return Run.between(int(used.min()), int(used.max()) + 1) if used.size else Run(0, 0)
+    def inputs_of(self, outputs: Run) -> Run:
+        """The input rows that these output rows read."""
+        tap_rows = self._tap_rows()
+        if tap_rows is None:
+            return _rescaled(outputs, self.output_size, self.input_size)
+        read = tap_rows[:, outputs.start : outputs.stop]
+        return Run.between(int(read.min()), int(read.max()) + 1) if read.size else Run(0, 0)
 
-    def targets(self, rows: Run) -> Run:
-        """The output rows that draw on these input rows."""
-        if not isinstance(self.size, int) or not isinstance(self.count, int):
-            return _scaled(Run(rows.start - 1, rows.count + 2), self.size, self.count)
-        table = self._table()
-        users = np.flatnonzero(((table >= rows.start) & (table < rows.stop)).any(0))
-        return Run.between(int(users[0]), int(users[-1]) + 1) if users.size else Run(0, 0)
+    def outputs_of(self, inputs: Run) -> Run:
+        """The output rows that read these input rows."""
+        tap_rows: Any = self._tap_rows()
+        if tap_rows is None:
+            with_neighbours = Run(inputs.start - 1, inputs.count + 2)
+            return _rescaled(with_neighbours, self.input_size, self.output_size)
+        readers = np.flatnonzero(((tap_rows >= inputs.start) & (tap_rows < inputs.stop)).any(0))
+        return Run.between(int(readers[0]), int(readers[-1]) + 1) if readers.size else Run(0, 0)
 
 
-def _scaled(rows: Run, before: Dim, after: Dim) -> Run:
+def _resized_dims(
+    node: Node, input_sizes: Sequence[Dim], output_sizes: Sequence[Dim]
+) -> dict[int, _ResizedDim]:
+    return {
+        dim: _ResizedDim(node, input_size, output_size)
+        for dim, input_size, output_size in zip(_SPATIAL, input_sizes, output_sizes, strict=True)
+    }
+
+
+def _rescaled(rows: Run, old_size: Dim, new_size: Dim) -> Run:
     """The rows at the same place in a dimension of another size, with a margin for rounding."""
-    start, stop = (end * after // dims.maximum(before, 1) for end in (rows.start, rows.stop))
-    return Run.between(start - 2, stop + 3).within(Run(0, after))
+    start = rows.start * new_size // dims.maximum(old_size, 1)
+    stop = rows.stop * new_size // dims.maximum(old_size, 1)
+    return Run.between(start - 2, stop + 3).within(Run(0, new_size))
 
 
-def _along(device: Local, weights: Ref, dim: int, dtype: DType) -> Ref:
-    return device.op("Reshape", device.cast(weights, dtype), [-1] + [1] * (3 - dim))
+def _weighted(device: Local, images: Ref, weights: Ref, dim: int) -> Ref:
+    """Multiplies a tensor of rank 4 by one weight for each index of a dimension."""
+    column = device.op("Reshape", device.cast(weights, images.dtype), [-1] + [1] * (3 - dim))
+    return device.op("Mul", images, column)
 
 
-def _image(sizes: Sequence[Dim]) -> list[Entry]:
+def _image_labels(sizes: Sequence[Dim]) -> list[Entry]:
     return [0, Resized(1, sizes[0]), Resized(2, sizes[1]), 3]
 
 
@@ -130,141 +152,141 @@ def _not_empty(*sizes: Dim) -> list[Requirement]:
 
 @rule("ResizeBilinear ResizeNearestNeighbor")
 def resize(node: Node) -> Rule:
-    before, after = node.inputs[0].dims[1:3], elements(node.inputs[1])
-    axes = {
-        dim: _Axis(node, size, count)
-        for dim, size, count in zip(_SPATIAL, before, after, strict=True)
-    }
+    images = node.inputs[0]
+    input_sizes = images.dims[1:3]
+    output_sizes = elements(node.inputs[1])
+    resized = _resized_dims(node, input_sizes, output_sizes)
 
     def unless_copied(device: Local, interpolated: Ref, copied: Ref) -> Ref:
-        """TensorFlow's kernel copies an image that keeps its size, so that infinity stays. XLA's does not."""
-        changes = [count - size for size, count in zip(before, after, strict=True)]
-        if node.compiled or any(isinstance(change, int) and change for change in changes):
+        """TensorFlow's kernel copies an image that keeps its size, so infinity does not become NaN.
+
+        XLA's kernel interpolates even then.
+        """
+        changes = [new - old for old, new in zip(input_sizes, output_sizes, strict=True)]
+        surely_changes = any(isinstance(change, int) and change != 0 for change in changes)
+        if node.compiled or surely_changes:
             return interpolated
-        is_copied = device.op("All", device.op("Equal", list(before), after), 0)
-        return device.op("SelectV2", is_copied, copied, interpolated)
+        keeps_size = device.op("All", device.op("Equal", list(input_sizes), output_sizes), 0)
+        return device.op("SelectV2", keeps_size, copied, interpolated)
+
+    def resize_along(device: Local, block: Ref, dim: int) -> Ref:
+        outputs = device.range(dim, resized[dim].output_size)
+        first_input = resized[dim].inputs_of(outputs).start if device.axes(dim) else 0
+        taps = resized[dim].emit_taps(device, outputs, first_input)
+        lower = device.op("GatherV2", block, taps[0].rows, dim)
+        if len(taps) == 1:
+            return lower
+        upper = device.op("GatherV2", block, taps[1].rows, dim)
+        rise = _weighted(device, device.op("Sub", upper, lower), taps[1].weights, dim)
+        return unless_copied(device, device.op("AddV2", lower, rise), lower)
 
     def emit(device: Local) -> Ref:
         if not any(map(device.axes, _SPATIAL)):
-            return device.same(device.inputs[0], after)[0]
-        image = device.cast(device.inputs[0], node.outputs[0].dtype)
-        for dim in reversed(
-            _SPATIAL
-        ):  # In the kernel's own order, which decides whether infinity becomes NaN.
-            rows = device.range(dim, axes[dim].count)
-            first = axes[dim].sources(rows).start if device.axes(dim) else 0
-            (index, _), *second = axes[dim].device_taps(device, rows, first)
-            lower = device.op("GatherV2", image, index, dim)
-            for index, weight in second:
-                assert weight is not None
-                rise = device.op("Sub", device.op("GatherV2", image, index, dim), lower)
-                between = device.op(
-                    "AddV2", lower, device.op("Mul", rise, _along(device, weight, dim, image.dtype))
-                )
-                lower = unless_copied(device, between, lower)
-            image = lower
-        return image
+            return device.same(device.inputs[0], output_sizes)[0]
+        block = device.cast(device.inputs[0], node.outputs[0].dtype)
+        # This is the kernel's order, which decides whether infinity becomes NaN.
+        for dim in reversed(_SPATIAL):
+            block = resize_along(device, block, dim)
+        return block
+
+    def needed(dim: int, block: Run) -> list[Run]:
+        return [resized[dim].inputs_of(block)]
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        wanted = {
-            d: (d, [[a.sources(rows)] for rows in op.blocks(d, a.count)])
-            for d, a in axes.items()
-            if op.axes(d)
-        }
-        return op.local(None, [op.fetch(op.given[0], wanted, "Halo")])
+        sizes = dict(zip(_SPATIAL, output_sizes, strict=True))
+        return op.local(None, [fetch_for_blocks(op, op.given[0], sizes, needed, "Halo")])
 
-    operands = [_image(before), rebuilt(node.inputs[1])]
-    requires = _not_empty(*before, *after, node.inputs[0].dims[3])
     return Rule(
-        operands,
-        [_image(after)],
+        [_image_labels(input_sizes), rebuilt(node.inputs[1])],
+        [_image_labels(output_sizes)],
         emit=emit,
         expand=expand,
         special=_SPATIAL,
         fails_on_empty=True,
-        requires=requires,
+        requires=_not_empty(*input_sizes, *output_sizes, images.dims[3]),
     )
 
 
 @rule("ResizeBilinearGrad ResizeNearestNeighborGrad")
 def resize_gradient(node: Node) -> Rule:
-    is_bilinear, after = "Bilinear" in node.op, node.inputs[0].dims[1:3]
-    before = node.inputs[1].dims[1:3] if is_bilinear else elements(node.inputs[1])
-    axes = {
-        dim: _Axis(node, size, count)
-        for dim, size, count in zip(_SPATIAL, before, after, strict=True)
-    }
+    """Here the input and the output are those of the forward op.
+
+    The second operand is that op's input if it is bilinear, and else the input's height and width.
+    """
+    upstream, original = node.inputs
+    is_bilinear = "Bilinear" in node.op
+    input_sizes = original.dims[1:3] if is_bilinear else elements(original)
+    output_sizes = upstream.dims[1:3]
+    resized = _resized_dims(node, input_sizes, output_sizes)
+
+    def scatter_along(device: Local, gradient: Ref, dim: int) -> Ref:
+        """Adds the gradient of each output row to the input rows of this block that it read."""
+        block = device.range(dim, resized[dim].input_size)
+        if device.axes(dim):
+            outputs = resized[dim].outputs_of(block)
+        else:
+            outputs = Run(0, resized[dim].output_size)
+        swap_with_batch = [dim, *range(1, dim), 0, *range(dim + 1, 4)]
+        rows = device.op("Transpose", gradient, swap_with_batch)
+        sums = []
+        for tap in resized[dim].emit_taps(device, outputs, block.start):
+            weighted = rows if tap.weights is None else _weighted(device, rows, tap.weights, 0)
+            # The sum drops negative segments: the rows before the block, and these beyond it.
+            segments = device.op("SelectV2", device.op("Less", tap.rows, block.count), tap.rows, -1)
+            sums.append(device.op("UnsortedSegmentSum", weighted, segments, block.count))
+        return device.op("Transpose", device.op("AddN", *sums), swap_with_batch)
 
     def emit(device: Local) -> Sequence[Ref] | Ref:
         gradient = device.inputs[0]
         if not any(map(device.axes, _SPATIAL)):
-            return device.same(
-                gradient,
-                device.fill(device.shape(), 0, node.inputs[1].dtype) if is_bilinear else before,
-            )
+            if is_bilinear:
+                return device.same(gradient, device.fill(device.shape(), 0, original.dtype))
+            return device.same(gradient, input_sizes)
         for dim in _SPATIAL:
-            block, order = (
-                device.range(dim, axes[dim].size),
-                [dim, *range(1, dim), 0, *range(dim + 1, 4)],
-            )
-            targets = axes[dim].targets(block) if device.axes(dim) else Run(0, axes[dim].count)
-            rows, parts = device.op("Transpose", gradient, order), []
-            for index, weight in axes[dim].device_taps(device, targets, block.start):
-                share = (
-                    rows
-                    if weight is None
-                    else device.op("Mul", rows, _along(device, weight, 0, rows.dtype))
-                )
-                own = device.op(
-                    "SelectV2", device.op("Less", index, block.count), index, -1
-                )  # Negatives are dropped.
-                parts.append(device.op("UnsortedSegmentSum", share, own, block.count))
-            gradient = device.op("Transpose", device.op("AddN", *parts), order)
+            gradient = scatter_along(device, gradient, dim)
         return device.cast(gradient, node.outputs[0].dtype)
 
-    def expand(op: Expansion) -> Sequence[Sharded]:
-        wanted = {
-            d: (d, [[a.targets(rows)] for rows in op.blocks(d, a.size)])
-            for d, a in axes.items()
-            if op.axes(d)
-        }
-        return op.local(None, [op.fetch(op.given[0], wanted, "Halo")])
+    def needed(dim: int, block: Run) -> list[Run]:
+        return [resized[dim].outputs_of(block)]
 
-    operands = [_image(after), UNUSED if is_bilinear else rebuilt(node.inputs[1])]
-    requires = [] if is_bilinear else _not_empty(*before)
-    declared = Rule(operands, [_image(before)], emit=emit, fails_on_empty=True, requires=requires)
-    if node.compiled:  # XLA convolves, and so spreads NaN and infinity further than the taps reach.
-        return replace(declared, unsplit=_SPATIAL)
-    return replace(declared, expand=expand, special=_SPATIAL)
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        sizes = dict(zip(_SPATIAL, input_sizes, strict=True))
+        return op.local(None, [fetch_for_blocks(op, op.given[0], sizes, needed, "Halo")])
+
+    declared = Rule(
+        [_image_labels(output_sizes), UNUSED if is_bilinear else rebuilt(original)],
+        [_image_labels(input_sizes)],
+        emit=emit,
+        fails_on_empty=True,
+        requires=[] if is_bilinear else _not_empty(*input_sizes),
+    )
+    if node.compiled:
+        # XLA convolves, and so carries NaN and infinity further than the taps reach.
+        declared.unsplit = _SPATIAL
+    else:
+        declared.special = _SPATIAL
+        declared.expand = expand
+    return declared
 
 
 @rule("ResizeBicubic ResizeArea")
-def resize_whole_images(node: Node) -> Rule:
-    return Rule(
-        [[0, UNSPLIT, UNSPLIT, 3]],
-        [[0, *map(Unsplit, elements(node.inputs[1])), 3]],
-        fails_on_empty=True,
-        fails=True,
-    )
+def resize_unsplit_images(node: Node) -> Rule:
+    """Only the batch and the channels are split."""
+    result: Dims = [0, *map(Unsplit, elements(node.inputs[1])), 3]
+    return Rule([[0, UNSPLIT, UNSPLIT, 3]], [result], fails_on_empty=True, fails=True)
 
 
 @rule("CropAndResize")
 def crop(node: Node) -> Rule:
-    """A box may be of any image, so each device needs them all."""
-    crops: list[Entry] = ["box", *map(Unsplit, elements(node.inputs[3])), "channel"]
-    return Rule([_IMAGES, ["box", UNSPLIT], ["box"]], [crops], fails_on_empty=True, fails=True)
+    """A box may lie in any image, so each device needs all the images."""
+    crops: Dims = ["box", *map(Unsplit, elements(node.inputs[3])), "channel"]
+    return Rule([_IMAGES, _BOXES, _BOX_INDICES], [crops], fails_on_empty=True, fails=True)
 
 
 @rule("CropAndResizeGradBoxes")
 def crop_gradient_of_boxes(_: Node) -> Rule:
-    operands: list[list[Entry]] = [
-        ["box", UNSPLIT, UNSPLIT, "channel"],
-        _IMAGES,
-        ["box", UNSPLIT],
-        ["box"],
-    ]
     return Rule(
-        operands,
+        [_CROPS, _IMAGES, _BOXES, _BOX_INDICES],
         [["box", Unsplit(4)]],
         reduce={"channel": Reducer.ADD},
         fails_on_empty=True,
@@ -274,12 +296,13 @@ def crop_gradient_of_boxes(_: Node) -> Rule:
 
 @rule("CropAndResizeGradImage")
 def crop_gradient_of_images(node: Node) -> Rule:
-    sizes = elements(node.inputs[3])
-    crops: list[list[Entry]] = [["box", UNSPLIT, UNSPLIT, "channel"], ["box", UNSPLIT], ["box"]]
-    operands = [*crops, rebuilt(node.inputs[3])]
-    result: list[Entry] = [*map(Unsplit, sizes[:3]), "channel"]
-    declared = Rule(
-        operands, [result], {"channel": sizes[3]}, {"box": Reducer.ADD}, emit=with_own_shape(3)
+    shape = elements(node.inputs[3])
+    return Rule(
+        [_CROPS, _BOXES, _BOX_INDICES, rebuilt(node.inputs[3])],
+        [[*map(Unsplit, shape[:3]), "channel"]],
+        sizes={"channel": shape[3]},
+        reduce={"box": Reducer.ADD},
+        emit=with_own_shape(3),
+        fails_on_empty=True,
+        fails=True,
     )
-    declared.fails_on_empty = declared.fails = True
-    return declared

@@ -1,4 +1,4 @@
-"""Cumulative ops. Along a split axis, each block scans itself, and only the totals move."""
+"""Cumulative ops. Along a split axis, each device scans its own block, and only totals move."""
 
 import math
 from collections.abc import Sequence
@@ -11,55 +11,61 @@ from dtx.rules.helpers.operands import axis_of, labels
 from dtx.sharding import Need, Run
 from dtx.spmd import Carry, Sharded
 
-_FOLDS = {"Cumsum": "Sum", "Cumprod": "Prod"}
+_REDUCTIONS = {"Cumsum": "Sum", "Cumprod": "Prod"}
 
 
 @rule("Cumsum Cumprod CumulativeLogsumexp")
 def scan(node: Node) -> Rule:
-    rank, reverse = node.inputs[0].rank, node.attrs["reverse"]
+    """Each block starts its scan from a carry: the total of all the blocks before it."""
+    rank = node.inputs[0].rank
+    reverse = node.attrs["reverse"]
     axis = axis_of(node.inputs[1], rank)
 
-    def fold(device: Emitter, ref: Ref) -> Ref:
-        if node.op in _FOLDS:
-            return device.op(_FOLDS[node.op], ref, axis, keep_dims=True)
-        paddings = [[int(dim == axis), 0] for dim in range(rank)]
-        padded = device.op("PadV2", ref, paddings, device.constant(-math.inf, ref.dtype))
-        return device.select(
-            device.op(node.op, padded, axis, reverse=True), rank, {axis: Run(0, 1)}
-        )
+    def total_of(device: Emitter, values: Ref) -> Ref:
+        if node.op in _REDUCTIONS:
+            return device.op(_REDUCTIONS[node.op], values, axis, keep_dims=True)
+        # No op reduces by log-sum-exp, so take the end of a scan. One -inf keeps it from being
+        # empty.
+        paddings = [[1, 0] if dim == axis else [0, 0] for dim in range(rank)]
+        padded = device.op("PadV2", values, paddings, device.constant(-math.inf, values.dtype))
+        scanned = device.op(node.op, padded, axis, reverse=True)
+        return device.select(scanned, rank, {axis: Run(0, 1)})
 
-    def total(device: Local) -> Ref:
-        return fold(device, device.cast(device.inputs[0], device.results[0].dtype))
+    def block_total(device: Local) -> Ref:
+        return total_of(device, device.cast(device.inputs[0], device.results[0].dtype))
 
     def merge(device: Emitter, _: Sequence[Sharded], members: list[list[Ref]]) -> list[Ref]:
-        return [fold(device, device.concat(members[0], axis))]
+        return [total_of(device, device.concat(members[0], axis))]
 
-    def finish(device: Local) -> Sequence[Ref] | Ref:
-        block, carry = device.inputs[0], device.cast(device.inputs[1], device.inputs[0].dtype)
-        if device.block(axis) == (device.mesh.ways(device.axes(axis)) - 1 if reverse else 0):
+    def scan_from_carry(device: Local) -> Sequence[Ref] | Ref:
+        block = device.inputs[0]
+        carry = device.cast(device.inputs[1], block.dtype)
+        first_block = device.mesh.ways(device.axes(axis)) - 1 if reverse else 0
+        if device.block(axis) == first_block:
             return device.same(block, axis)
         # Scanning on from the carry keeps the original's order of operations within the block.
-        scanned = device.same(
-            device.concat([block, carry] if reverse else [carry, block], axis), axis
-        )[0]
-        return device.select(scanned, rank, {axis: Run(int(not reverse), device.shape()[axis])})
+        with_carry = device.concat([block, carry] if reverse else [carry, block], axis)
+        scanned = device.same(with_carry, axis)[0]
+        without_carry = Run(0 if reverse else 1, device.shape()[axis])
+        return device.select(scanned, rank, {axis: without_carry})
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        value, over = op.given[0], op.axes(axis)
-        one_each = {axis: Need(over, ((Run(0, 1),),) * op.mesh.ways(over))}
-        dtype = (
-            DType.float32 if value.dtype in HALVES else value.dtype
-        )  # A total may overflow where no result does.
-        totals, carries = (op.tensor(dtype, value.dims, value.sharding, one_each) for _ in range(2))
-        op.local(total, [value], [totals])
-        op.builder.add(Carry(node, [totals], [carries], over, reverse))
-        return op.local(finish, [value, carries])
+        value = op.given[0]
+        mesh_axes = op.axes(axis)
+        one_per_block = {axis: Need(mesh_axes, ((Run(0, 1),),) * op.mesh.ways(mesh_axes))}
+        # A block's total may overflow 16 bits even where no element of the result does.
+        dtype = DType.float32 if value.dtype in HALVES else value.dtype
+        totals = op.tensor(dtype, value.dims, value.sharding, one_per_block)
+        carries = op.tensor(dtype, value.dims, value.sharding, one_per_block)
+        op.local(block_total, [value], [totals])
+        op.builder.add(Carry(node, [totals], [carries], mesh_axes, reverse))
+        return op.local(scan_from_carry, [value, carries])
 
     return Rule(
         [labels(rank)],
         [labels(rank)],
         special=[axis],
         expand=expand,
-        emit_hooks=[total, finish],
+        emit_hooks=[block_total, scan_from_carry],
         merge=merge,
     )

@@ -1,198 +1,227 @@
-"""Scatters. In a split target each device applies the updates that fall into its block."""
+"""Scatters. In a split target, each device applies the updates that fall into its block."""
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 from dtx.emit import Operand, Ref
-from dtx.ir import INDICES, Dim, DType, Effect, Node, Requirement, Span, Value, dims, requirements
+from dtx.ir import (
+    INDICES,
+    Dim,
+    DType,
+    Effect,
+    Locality,
+    Node,
+    Requirement,
+    Span,
+    Value,
+    dims,
+    requirements,
+)
 from dtx.rules.declaration import UNSPLIT, CannotShard, Dims, Entry, Rule, Unsplit, rule
-from dtx.rules.expansion import Expansion, Local, with_own_shape
+from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers.operands import elements, integers, labels, named, plain, rebuilt
 from dtx.rules.helpers.routing import Router, checked_indices, locality_of, moved, table_span
 from dtx.rules.helpers.rowwise import RowWise, rows_of
-from dtx.rules.ops.gathering import own_indices
+from dtx.rules.ops.gathering import indices_in_block
 from dtx.sharding import Reducer
 from dtx.spmd import Sharded
 
 
-def own_updates(
-    device: Local, at: int, updates_at: int, depth: int | None, by_row: bool = False
+def _updates_in_block(
+    device: Local, indices_at: int, updates_at: int, depth: int | None, by_row: bool = False
 ) -> dict[int, Operand]:
-    """The indices and updates that fall into this device's block, in their order. `depth` is an index's length."""
+    """The operands to replace, so that a device applies just the updates for its block, in order.
+
+    `depth` is the length of an index vector, or None if each index is a scalar. With `by_row`, the
+    indices are split as the target's rows are, and already point into the device's own.
+    """
+    indices = device.inputs[indices_at]
     indexed = range(depth or 1)
-    if not any(device.axes(label) for label in indexed):
+    if not any(map(device.axes, indexed)):
+        if device.origin.effect != Effect.WRITES or device.mesh.devices == 1:
+            return {}
+        # A kernel that meets a bad index has already changed some rows, and maybe not the same
+        # ones on every device. So the indices are checked first.
         sizes = [device.kernel.sizes[label] for label in indexed]
-        # A kernel that meets a bad index has already changed some rows, and might not have on every device.
-        is_shared = device.origin.effect == Effect.WRITES and device.mesh.devices > 1
-        return (
-            {at: checked_indices(device, device.inputs[at], sizes if depth else sizes[0])}
-            if is_shared
-            else {}
-        )
+        return {indices_at: checked_indices(device, indices, sizes if depth else sizes[0])}
     if by_row and depth and not any(map(device.axes, indexed[1:])):
-        return {at: moved(device, device.inputs[at], -device.range(0).start, depth)}
-    if (
-        device.origin.compiled and device.inputs[at].dtype in INDICES
-    ):  # XLA drops what then lies outside the block.
+        return {indices_at: moved(device, indices, -device.range(0).start, depth)}
+    if device.origin.compiled and indices.dtype in INDICES:
+        # XLA drops the updates that lie outside the block.
         starts = [device.range(label).start for label in indexed]
-        offset = device.ints(starts if depth else starts[0], device.inputs[at].dtype)
-        return {at: device.op("Sub", device.inputs[at], offset)}
-    shape = device.operand_shape(at)[: -1 if depth else None]
-    count, indices = dims.product(shape), device.inputs[at]
-    local, inside = own_indices(
-        device,
-        device.op("Reshape", indices, [count, *filter(None, [depth])]),
-        indexed,
-        bool(depth),
-        by_row,
-    )
+        offset = device.ints(starts if depth else starts[0], indices.dtype)
+        return {indices_at: device.op("Sub", indices, offset)}
+
+    indices_shape = device.operand_shape(indices_at)
+    batch_shape = indices_shape[:-1] if depth else indices_shape
+    count = dims.product(batch_shape)
+    flat = device.op("Reshape", indices, [count, depth] if depth else [count])
+    relative, inside = indices_in_block(device, flat, indexed, is_vector=bool(depth), by_row=by_row)
     kept = device.op("Reshape", device.op("Where", inside), [-1])
-    changes: dict[int, Operand] = {
-        at: device.cast(device.op("GatherV2", local, kept, 0), indices.dtype)
-    }
-    if device.operands[updates_at].rank or depth:
-        rows = device.op(
-            "Reshape",
-            device.inputs[updates_at],
-            [count, *device.operand_shape(updates_at)[len(shape) :]],
-        )
-        changes[updates_at] = device.op("GatherV2", rows, kept, 0)
-    return changes
+    kept_indices = device.cast(device.op("GatherV2", relative, kept, 0), indices.dtype)
+    if not depth and not device.operands[updates_at].rank:
+        # One scalar is the update for every index.
+        return {indices_at: kept_indices}
+    update_shape = device.operand_shape(updates_at)[len(batch_shape) :]
+    updates = device.op("Reshape", device.inputs[updates_at], [count, *update_shape])
+    return {indices_at: kept_indices, updates_at: device.op("GatherV2", updates, kept, 0)}
 
 
-def _is_idle(device: Local) -> bool:
-    """Whether its block of a variable is empty. The first is so only if the variable is, and the op then says so."""
-    is_first = not device.mesh.index(device.device, device.operands[0].sharding.axes)
-    return not device.results and not is_first and 0 in device.operand_shape()
+def _has_nothing_to_update(device: Local) -> bool:
+    """Whether a device's block of a variable is empty, and is not the first.
+
+    The first block is empty only if the variable is, and then the op must run to report that.
+    """
+    updates_variable = not device.results
+    is_first_block = device.mesh.index(device.device, device.operands[0].sharding.axes) == 0
+    return updates_variable and not is_first_block and 0 in device.operand_shape()
 
 
-def _depth(indices: Value) -> int:
-    if not indices.rank or not isinstance(depth := indices.dims[-1], int) or not depth:
+def _index_depth(indices: Value) -> int:
+    depth = indices.dims[-1] if indices.rank else 0
+    if not isinstance(depth, int) or depth == 0:
         raise CannotShard("the length of its index vectors is dynamic or 0")
     return depth
 
 
-def _has_room(target: Sequence[Dim], indices: Value, updates: Value) -> Requirement:
-    counts = tuple(map(dims.product, (target, indices.dims, updates.dims)))
+def _not_empty(target_shape: Sequence[Dim], indices: Value, updates: Value) -> Requirement:
+    index_count = dims.product(indices.dims)
+    update_count = dims.product(updates.dims)
+    counts = (dims.product(target_shape), index_count, update_count)
     text = "its target, indices and updates must not be empty, unless the last two both are"
-    return Requirement(functools.reduce(dims.minimum, counts) - 1, text, counts).unless(
-        -counts[1] - counts[2]
-    )
+    none_empty = Requirement(functools.reduce(dims.minimum, counts) - 1, text, counts)
+    return none_empty.unless(-index_count - update_count)
 
 
 def _one_update_each(indices: Sequence[Dim], updates: Sequence[Dim]) -> list[Requirement]:
-    """A variable's kernel checks this too, but a failure there would pass for a write that was cut off."""
+    """A variable's kernel checks this too, but a failure there looks like an interrupted write."""
     return [
         requirements.equal(*pair, "each index must have one update")
         for pair in zip(indices, updates, strict=False)
     ]
 
 
-def _by_row(node: Node, at: int, rows: Dim) -> Span | None:
-    """How the indices run along the target's rows, if those of each row name only that row, as in a routing mask."""
-    column, depth = node.inputs[at], node.inputs[at].dims[-1]
-    inner = (
-        dims.quotient(column.dims[0], rows)
-        if column.rank > 1 and not dims.count_of(rows) and rows != 0
-        else None
-    )
-    if inner is None or node.effect or node.inputs[at + 1].dims[:1] != column.dims[:1]:
+def _span_of_own_rows(node: Node, indices_at: int, rows: Dim) -> Span | None:
+    """The span of the indices' first dimension, if the indices of each row name only that row.
+
+    That is so for a routing mask. `rows` is the size of the target's first dimension.
+    """
+    indices, updates = node.inputs[indices_at : indices_at + 2]
+    if indices.rank < 2 or dims.count_of(rows) or rows == 0:
         return None
-    while (
-        (maker := column.producer)
-        and maker.op in ("Reshape", "Cast", "Identity")
-        and not column.locality
-    ):
-        if (
-            (column := maker.inputs[0]).dtype not in INDICES
-            or not column.rank
-            or column.dims[-1] != depth
-        ):
+    per_row = dims.quotient(indices.dims[0], rows)
+    if per_row is None or node.effect or updates.dims[:1] != indices.dims[:1]:
+        return None
+    locality = _first_coordinate_locality(indices)
+    if locality and locality.is_sure and (locality.source, locality.target) == (rows, Span(rows)):
+        return Span(rows, per_row)
+    return None
+
+
+def _first_coordinate_locality(indices: Value) -> Locality | None:
+    """Where the first coordinate of each index vector points, looking back through reshapes."""
+    depth = indices.dims[-1]
+    producer = indices.producer
+    while producer and producer.op in ("Reshape", "Cast", "Identity") and not indices.locality:
+        indices = producer.inputs[0]
+        if indices.dtype not in INDICES or not indices.rank or indices.dims[-1] != depth:
             return None
-    known = locality_of(column, is_vector=True)
-    if known is None and maker and maker.op in ("Pack", "ConcatV2"):
-        axis = maker.attrs["axis"] if maker.op == "Pack" else integers(maker.inputs[-1])[0]
-        known = locality_of(maker.inputs[0]) if axis in (-1, column.rank - 1) else None
-    is_own = known and known.is_sure and (known.source, known.target) == (rows, Span(rows))
-    return Span(rows, inner) if is_own else None
+        producer = indices.producer
+    locality = locality_of(indices, is_vector=True)
+    if locality is not None or producer is None or producer.op not in ("Pack", "ConcatV2"):
+        return locality
+    axis = producer.attrs["axis"] if producer.op == "Pack" else integers(producer.inputs[-1])[0]
+    joins_coordinates = axis in (-1, indices.rank - 1)
+    return locality_of(producer.inputs[0]) if joins_coordinates else None
+
+
+def _scatter_into_block(device: Local, changes: Mapping[int, Operand] | None = None) -> list[Ref]:
+    """Emits a ScatterNd that has the shape of this device's block, with other operands changed."""
+    return device.changed({**(changes or {}), 2: device.shape()})
 
 
 @rule("ScatterNd")
 def scatter_nd(node: Node) -> Rule:
-    indices, sizes = node.inputs[0], elements(node.inputs[2])
-    depth, picks = _depth(indices), named("index", indices.rank - 1)
-    by_row = _by_row(node, 0, sizes[0]) if sizes else None
+    """Where the updates are split, each device scatters its own, which leaves a pending sum.
+
+    No sum is needed if each device is known to have the updates of its own rows.
+    """
+    indices, updates, shape_operand = node.inputs
+    shape = elements(shape_operand)
+    depth = _index_depth(indices)
+    own_rows = _span_of_own_rows(node, 0, shape[0]) if shape else None
+    requires = [_not_empty(shape, indices, updates)]
+    features = labels(len(shape))[depth:]
+
+    if dims.count_of(indices.dims[0]) and updates.dims[1:] == tuple(shape[depth:]):
+        with contextlib.suppress(CannotShard):
+            rows = RowWise(node, rows_of(node, 0, shape[0]))
+            rows.takes_entries(0, 1, rest=features)
+            rows.takes_shape(2)
+            rows.gives_rows(0, *map(Unsplit, shape[1:depth]), *features)
+            by_rows = rows.rule(_scatter_into_block)
+            by_rows.emit = _scatter_into_block
+            by_rows.requires = requires
+            by_rows.fails_on_empty = True
+            return by_rows
 
     def emit(device: Local) -> list[Ref]:
-        return device.changed({**own_updates(device, 0, 1, depth, bool(by_row)), 2: device.shape()})
+        changes = _updates_in_block(device, 0, 1, depth, by_row=own_rows is not None)
+        return _scatter_into_block(device, changes)
 
-    requires, inner = [_has_room(sizes, *node.inputs[:2])], labels(len(sizes))[depth:]
-    if dims.count_of(indices.dims[0]) and node.inputs[1].dims[1:] == tuple(sizes[depth:]):
-        with contextlib.suppress(
-            CannotShard
-        ):  # Unless each device is known to have its own rows, they are partial.
-            rows = RowWise(node, rows_of(node, 0, sizes[0]))
-            rows.takes_entries(0, 1, rest=inner)
-            rows.takes_shape(2)
-            rows.gives_rows(0, *map(Unsplit, sizes[1:depth]), *inner)
-            declared = rows.rule(
-                lambda device, changes: device.changed({**changes, 2: device.shape()})
-            )
-            return replace(declared, emit=with_own_shape(2), requires=requires, fails_on_empty=True)
     declared = Rule(
-        [], [labels(len(sizes))], dict(enumerate(sizes)), emit=emit, ranged=range(depth)
+        [],
+        [labels(len(shape))],
+        sizes=dict(enumerate(shape)),
+        emit=emit,
+        ranged=range(depth),
+        requires=requires,
+        fails=True,
+        fails_on_empty=True,
     )
-    entries = [declared.spanning(0, by_row), *picks[1:]] if by_row else picks
-    declared.operands = [[*entries, UNSPLIT], entries + inner, rebuilt(node.inputs[2])]
+    entries = summed = named("index", indices.rank - 1)
+    if own_rows is not None:
+        summed = entries[1:]
+        entries = [declared.spanning(0, own_rows), *summed]
+    declared.operands = [[*entries, UNSPLIT], entries + features, rebuilt(shape_operand)]
     if node.outputs[0].dtype not in (DType.bool, DType.string):
-        declared.reduce = dict.fromkeys(plain(picks[bool(by_row) :]), Reducer.ADD)
-    declared.fails_on_empty = declared.fails = True
-    declared.requires = requires
+        declared.reduce = dict.fromkeys(plain(summed), Reducer.ADD)
     return declared
 
 
 @rule("TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax TensorScatterUpdate")
-@rule(
-    "ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdMin ResourceScatterNdMax ResourceScatterNdUpdate"
-)
+@rule("ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdMin ResourceScatterNdMax")
+@rule("ResourceScatterNdUpdate")
 def scatter_into(node: Node) -> Rule:
-    target, indices = node.inputs[:2]
-    depth = _depth(indices)
-    by_row = _by_row(node, 1, target.dims[0]) if target.rank else None
+    """Each device needs all the indices, unless those of each row name only that row."""
+    target, indices, updates = node.inputs
+    depth = _index_depth(indices)
+    own_rows = _span_of_own_rows(node, 1, target.dims[0]) if target.rank else None
 
     def emit(device: Local) -> list[Ref]:
-        return (
-            []
-            if _is_idle(device)
-            else device.changed(own_updates(device, 1, 2, depth, bool(by_row)))
-        )
+        if _has_nothing_to_update(device):
+            return []
+        return device.changed(_updates_in_block(device, 1, 2, depth, by_row=own_rows is not None))
 
-    results, requires = (
-        [labels(target)] * len(node.outputs),
-        [_has_room(target.dims, *node.inputs[1:3])],
-    )
+    requires = [_not_empty(target.dims, indices, updates)]
     if node.effect:
-        requires += _one_update_each(indices.dims[:-1], node.inputs[2].dims)
+        requires += _one_update_each(indices.dims[:-1], updates.dims)
     declared = Rule(
         [],
-        results,
+        [labels(target)] * len(node.outputs),
         emit=emit,
         ranged=range(depth),
         requires=requires,
         fails_on_empty=True,
         fails=True,
     )
-    entries = [
-        declared.spanning(0, by_row) if by_row and not dim else UNSPLIT
-        for dim in range(indices.rank - 1)
-    ]
-    declared.operands = [
-        labels(target),
-        [*entries, UNSPLIT] if by_row else None,
-        [*entries, *labels(target)[depth:]],
-    ]
+    entries: list[Entry] = [UNSPLIT] * (indices.rank - 1)
+    index_labels = None
+    if own_rows is not None:
+        entries[0] = declared.spanning(0, own_rows)
+        index_labels = [*entries, UNSPLIT]
+    declared.operands = [labels(target), index_labels, [*entries, *labels(target)[depth:]]]
     return declared
 
 
@@ -203,43 +232,54 @@ def scatter_rows(node: Node) -> Rule:
 
 
 def row_update(node: Node, indices_at: int, updates_at: int) -> Rule:
-    """An op that changes some rows of its variables. Where one axis splits both, updates go only to their owners."""
-    variable, indices = node.inputs[0], node.inputs[indices_at]
+    """The rule of an op that changes some rows of its variables.
+
+    Where one axis splits both the rows and the updates, each update is sent only to its owner.
+    """
+    variable = node.inputs[0]
+    indices = node.inputs[indices_at]
+    updates = node.inputs[updates_at]
+    is_routed = indices.rank > 0 and variable.rank > 0 and not node.compiled
+
+    entries: list[Entry] = [UNSPLIT] * indices.rank
+    if is_routed:
+        entries[0] = "entry"
     operands: list[Dims | None] = [
-        labels(variable) if v.dtype == DType.resource else None for v in node.inputs
+        labels(variable) if value.dtype == DType.resource else None for value in node.inputs
     ]
-    is_routed = bool(indices.rank and variable.rank) and not node.compiled
-    entries: list[Entry] = [
-        "entry" if is_routed and not dim else UNSPLIT for dim in range(indices.rank)
-    ]
-    sent = [indices_at, *[updates_at] * bool(node.inputs[updates_at].rank)]
-    for at, rest in zip(sent, ([], labels(variable)[1:]), strict=False):
-        operands[at] = [*entries, *rest]
+    operands[indices_at] = entries
+    routed_positions = [indices_at]
+    if updates.rank:
+        operands[updates_at] = [*entries, *labels(variable)[1:]]
+        routed_positions.append(updates_at)
     router = Router(0, Span(variable.dims[0]))
 
     def emit(device: Local) -> list[Ref]:
-        return (
-            []
-            if _is_idle(device)
-            else device.changed(own_updates(device, indices_at, updates_at, None))
-        )
+        if _has_nothing_to_update(device):
+            return []
+        return device.changed(_updates_in_block(device, indices_at, updates_at, depth=None))
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        shared = router.shared(op, op.given[indices_at])
-        tensors: Sequence[Sharded] = [op.relaid(op.given[at], shared) for at in sent]
-        tensors = router.deliver(op, *tensors).tensors if shared else tensors
-        return op.local(None, {**op.given, **dict(zip(sent, tensors, strict=True))})
+        shared_axes = router.shared(op, op.given[indices_at])
+        tensors: Sequence[Sharded] = [
+            op.relaid(op.given[position], shared_axes) for position in routed_positions
+        ]
+        if shared_axes:
+            tensors = router.deliver(op, *tensors).tensors
+        return op.local(None, {**op.given, **dict(zip(routed_positions, tensors, strict=True))})
 
     declared = Rule(
         operands, [], emit=emit, ranged=[0], indexes=(indices_at, variable.dims[0]), fails=True
     )
-    if not node.compiled:  # The label "entry" already holds the first sizes equal.
-        is_empty = -dims.product(indices.dims)
-        later = _one_update_each(indices.dims[1:], node.inputs[updates_at].dims[1:])
-        declared.requires = [each.unless(is_empty) for each in later]
-    if not is_routed:
-        return declared
-    declared.indexes_locally = table_span(node, indices_at)[1]
-    return replace(
-        declared, routed=[0], special=["entry"], expand=expand, emit_hooks=[router.owners]
-    )
+    if not node.compiled:
+        # The label "entry" already requires the first sizes to be equal.
+        sizes_agree = _one_update_each(indices.dims[1:], updates.dims[1:])
+        index_count = dims.product(indices.dims)
+        declared.requires = [requirement.unless(-index_count) for requirement in sizes_agree]
+    if is_routed:
+        _, declared.indexes_locally = table_span(node, indices_at)
+        declared.routed = [0]
+        declared.special = ["entry"]
+        declared.expand = expand
+        declared.emit_hooks = [router.owners]
+    return declared

@@ -1,14 +1,16 @@
-"""Splitting, matching and joining strings. Each device keeps the parts of its own."""
+"""Splitting, matching and joining strings. Each device keeps the tokens of its own strings."""
 
 from dtx.ir import Count, Node, Span
 from dtx.rules.declaration import CannotShard, Rule, rule
 from dtx.rules.helpers.operands import elements, labels
-from dtx.rules.helpers.rowwise import RowWise, rows_of, rows_of_splits
+from dtx.rules.helpers.rowwise import RowWise, rows_of
+from dtx.rules.ops.ragged import ragged_rows
 
 
-def _strings(node: Node) -> RowWise:
+def _string_rows(node: Node) -> RowWise:
+    """Starts the rule of an op whose first operand has one string for each row."""
     if node.inputs[0].rank != 1:
-        raise CannotShard("its operand is no vector")
+        raise CannotShard("its operand is not a vector")
     rows = RowWise(node, Span(node.inputs[0].dims[0]))
     rows.takes_rows(0)
     return rows
@@ -16,22 +18,23 @@ def _strings(node: Node) -> RowWise:
 
 @rule("StringSplit StringSplitV2")
 def split(node: Node) -> Rule:
-    rows = _strings(node)
-    rows.gives_sparse(0, 1, rows.usual(), rows.gives_shape(2, 2))
+    rows = _string_rows(node)
+    widths = rows.gives_shape(2, rank=2)
+    rows.gives_sparse(0, 1, rows.usual(), widths)
     return rows.rule()
 
 
 @rule("UnicodeDecode UnicodeDecodeWithOffsets")
 def decode(node: Node) -> Rule:
-    rows = _strings(node)
-    rows.gives_splits(0, rows.gives_entries(1, rows.usual(), alike=range(2, len(node.outputs))))
+    rows = _string_rows(node)
+    characters = rows.gives_entries(1, rows.usual(), alike=range(2, len(node.outputs)))
+    rows.gives_splits(0, characters)
     return rows.rule()
 
 
 @rule("UnicodeEncode")
 def encode(node: Node) -> Rule:
-    rows = RowWise(node, rows_of_splits(node, 1))
-    rows.takes_splits(1, 0)
+    rows = ragged_rows(node, row_splits=1, values=0)
     rows.gives_rows(0)
     return rows.rule()
 
@@ -40,19 +43,19 @@ def encode(node: Node) -> Rule:
 def ngrams(node: Node) -> Rule:
     if node.attrs["pad_width"]:
         raise CannotShard("it pads an empty row only if some other row has words")
-    rows = RowWise(node, rows_of_splits(node, 1))
-    rows.takes_splits(1, 0)
-    rows.gives_splits(
-        1, rows.gives_entries(0, Count(node.inputs[0].dims[0] * len(node.attrs["ngram_widths"])))
-    )
+    rows = ragged_rows(node, row_splits=1, values=0)
+    usual_count = node.inputs[0].dims[0] * len(node.attrs["ngram_widths"])
+    count = rows.gives_entries(0, Count(usual_count))
+    rows.gives_splits(1, count)
     return rows.rule()
 
 
 @rule("UnsortedSegmentJoin")
 def join_segments(node: Node) -> Rule:
-    if node.inputs[0].rank != 1 or node.inputs[2].rank:
-        raise CannotShard("its operand is no vector")
-    rows = RowWise(node, rows_of(node, 1, elements(node.inputs[2])[0]))
+    strings, _, num_segments = node.inputs
+    if strings.rank != 1 or num_segments.rank:
+        raise CannotShard("its operand is not a vector")
+    rows = RowWise(node, rows_of(node, 1, elements(num_segments)[0]))
     rows.takes_entries(1, 0)
     rows.takes_shape(2)
     rows.gives_rows(0)
@@ -60,9 +63,10 @@ def join_segments(node: Node) -> Rule:
 
 
 @rule("RegexFullMatch RegexReplace Substr")
-def by_element(node: Node) -> Rule:
+def per_string(node: Node) -> Rule:
     """The other operands are scalars, or have one element for each string."""
-    entries = labels(node.inputs[0])
-    if any(value.shape not in ((), node.inputs[0].shape) for value in node.inputs):
+    strings = node.inputs[0]
+    if any(value.shape not in ((), strings.shape) for value in node.inputs):
         raise CannotShard("its operands are broadcast")
-    return Rule([entries if value.rank else None for value in node.inputs], [entries], fails=True)
+    operands = [labels(strings) if value.rank else None for value in node.inputs]
+    return Rule(operands, [labels(strings)], fails=True)

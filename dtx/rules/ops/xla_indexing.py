@@ -1,6 +1,8 @@
-"""XLA's slices, updates, gathers and scatters. Along a split dimension, each device serves the indices in its block."""
+"""XLA's dynamic slices, updates, gathers and scatters. Along a split dimension, each device serves
+the indices that lie in its block.
+"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from dtx.emit import Operand, Ref
 from dtx.ir import HALVES, Dim, DType, Node, Requirement, Shape, Value, dims, requirements
@@ -16,8 +18,9 @@ from dtx.rules.helpers.operands import (
     rebuilt,
     replaced,
 )
-from dtx.rules.ops.gathering import picking
-from dtx.rules.ops.slicing import slicing
+from dtx.rules.ops.gathering import lookup_reducers
+from dtx.rules.ops.rearranging import fetch_for_blocks, overlap
+from dtx.rules.ops.slicing import slice_rule
 from dtx.rules.traits import Trait
 from dtx.sharding import Reducer, Run
 from dtx.spmd import Sharded
@@ -25,327 +28,341 @@ from dtx.tf import protos
 from dtx.tf.ops.xla import COMBINER
 
 
-def _wide(device: Local, numbers: Dim | Sequence[Dim]) -> Ref:
+def _int64(device: Local, numbers: Dim | Sequence[Dim]) -> Ref:
     return device.ints(numbers, DType.int64)
 
 
-def _clamped(device: Local, indices: Ref, highest: Dim | Sequence[Dim]) -> Ref:
-    return device.op(
-        "Maximum", device.op("Minimum", indices, _wide(device, highest)), _wide(device, 0)
-    )
+def _clamped(device: Local, indices: Ref, highest: Ref) -> Ref:
+    """The indices as int64, clamped between 0 and `highest`."""
+    at_most_highest = device.op("Minimum", device.cast(indices, DType.int64), highest)
+    return device.op("Maximum", at_most_highest, _int64(device, 0))
 
 
-def _fits(part: Sequence[Dim], whole: Shape, what: str) -> list[Requirement]:
+def _last_starts(shape: Sequence[Dim], window: Sequence[Dim]) -> list[Dim]:
+    """The highest start along each dimension at which a window fits into a shape."""
+    return [size - width for size, width in zip(shape, window, strict=True)]
+
+
+def _fits(window: Sequence[Dim], shape: Shape, what: str) -> list[Requirement]:
     return [
-        requirements.at_most(*pair, f"the {what} must fit its operand")
-        for pair in zip(part, whole, strict=True)
+        requirements.at_most(width, size, f"the {what} must fit its operand")
+        for width, size in zip(window, shape, strict=True)
     ]
 
 
 class _Window:
-    """A part of the first operand. XLA clamps its start so that it fits, and so to 0 where it is as large as that."""
+    """The box of the first operand that a dynamic slice reads, or a dynamic update writes.
+
+    XLA clamps the start so that the window fits. Along a dimension that the window covers, the
+    start is therefore 0.
+    """
 
     def __init__(self, node: Node, sizes: Sequence[Dim], start: Value, what: str) -> None:
-        self.whole, self.sizes = node.inputs[0].dims, sizes
-        if len(sizes) != len(self.whole) or start.rank != 1:
+        self._shape = node.inputs[0].dims
+        self.sizes = sizes
+        if len(sizes) != len(self._shape) or start.rank != 1:
             raise InvalidOperands(
                 "its start must be a vector, and its slice must have the rank of its operand"
             )
         is_complete = requirements.equal(
             start.dims[0], len(sizes), "its start must have an index for each dimension"
         )
-        self.requires = [is_complete, *_fits(sizes, self.whole, what)]
-        self.partial = [dim for dim, size in enumerate(sizes) if size != self.whole[dim]]
+        self.requires = [is_complete, *_fits(sizes, self._shape, what)]
+        # The dimensions that the window is not known to cover.
+        self.sliced_dims = [dim for dim, size in enumerate(sizes) if size != self._shape[dim]]
 
-    def start(self, device: Local, given: Ref) -> Ref:
-        """Counted from this device's block, which it may lie before or beyond."""
-        last = [whole - size for whole, size in zip(self.whole, self.sizes, strict=True)]
-        block = [
-            device.range(dim, size).start if dim in self.partial else 0
-            for dim, size in enumerate(self.whole)
+    def run(self, dim: int, start: Dim) -> Run:
+        """The window's indices along a dimension whose start is known."""
+        size = self.sizes[dim]
+        return Run(dims.clamp(start, 0, self._shape[dim] - size), size)
+
+    def relative_start(self, device: Local, start: Ref) -> Ref:
+        """The clamped start relative to a device's block. It may lie before or beyond the block."""
+        block_starts = [
+            device.range(dim, size).start if dim in self.sliced_dims else 0
+            for dim, size in enumerate(self._shape)
         ]
-        return device.op(
-            "Sub", _clamped(device, device.cast(given, DType.int64), last), _wide(device, block)
-        )
+        start = device.cast(start, DType.int64)
+        start = _clamped(device, start, _int64(device, _last_starts(self._shape, self.sizes)))
+        return device.op("Sub", start, _int64(device, block_starts))
 
 
-def _shifted(
-    device: Local, source: Ref, shape: Shape, offsets: Ref, counts: Mapping[int, Dim], others: Ref
+def _slice_or_fill(
+    device: Local, source: Ref, shape: Shape, starts: Ref, counts: Mapping[int, Dim], fill: Ref
 ) -> Ref:
-    """Along some dimensions, so many elements of `source` from an offset on, and `others` where it has none."""
+    """Slices `source`, of this shape, along the dimensions in `counts`.
+
+    The slice may reach beyond `source` on either side, and takes those elements from `fill`.
+    """
     inside = device.constant(True, DType.bool)
     for dim, count in counts.items():
-        steps = device.op("Range", *(_wide(device, each) for each in (0, count, 1)))
-        wanted = device.op("AddV2", steps, device.op("GatherV2", offsets, dim, 0))
-        nearest = _clamped(device, wanted, shape[dim] - 1)
+        steps = device.op("Range", _int64(device, 0), _int64(device, count), _int64(device, 1))
+        wanted = device.op("AddV2", steps, device.op("GatherV2", starts, dim, 0))
+        nearest = _clamped(device, wanted, _int64(device, shape[dim] - 1))
         source = device.op("GatherV2", source, nearest, dim)
-        found = device.op(
-            "Reshape", device.op("Equal", wanted, nearest), [count, *[1] * (len(shape) - dim - 1)]
-        )
-        inside = device.op("LogicalAnd", inside, found)
-    return device.op("SelectV2", inside, source, others)
+        along_dim = [count, *[1] * (len(shape) - dim - 1)]
+        is_in_range = device.op("Reshape", device.op("Equal", wanted, nearest), along_dim)
+        inside = device.op("LogicalAnd", inside, is_in_range)
+    return device.op("SelectV2", inside, source, fill)
 
 
 @rule("XlaDynamicSlice", Trait.PICKS)
 def dynamic_slice(node: Node) -> Rule:
-    window, dtype = (
-        _Window(node, elements(node.inputs[2]), node.inputs[1], "slice"),
-        node.outputs[0].dtype,
-    )
-    if node.inputs[1].is_known and node.inputs[2].is_known:
-        sides = zip(elements(node.inputs[1]), window.sizes, window.whole, strict=False)
-        return slicing(
-            node,
-            [Run(dims.clamp(at, 0, whole - size), size) for at, size, whole in sides],
-            window.requires,
-        )
+    """With a start that is not known, each block gives what it has, as in a lookup."""
+    value, start, sizes = node.inputs
+    dtype = node.outputs[0].dtype
+    window = _Window(node, elements(sizes), start, "slice")
+    if start.is_known and sizes.is_known:
+        runs = [window.run(dim, first) for dim, first in enumerate(elements(start)[: value.rank])]
+        return slice_rule(node, runs, window.requires)
 
     def emit(device: Local) -> Sequence[Ref] | Ref:
-        split = {dim: window.sizes[dim] for dim in window.partial if device.axes(dim)}
+        split = {dim: window.sizes[dim] for dim in window.sliced_dims if device.axes(dim)}
         if not split:
             return device.changed({2: device.shape()})
-        held, start = device.operand_shape(), window.start(device, device.inputs[1])
-        sizes = [held[dim] if dim in split else size for dim, size in enumerate(device.shape())]
-        rows = device.same(device.inputs[0], start, _wide(device, sizes), Tindices=DType.int64)[0]
-        return _shifted(
-            device, rows, held, start, split, device.constant(device.results[0].nothing, dtype)
-        )
+        block_shape = device.operand_shape()
+        first = window.relative_start(device, device.inputs[1])
+        # The op itself slices only along the unsplit dimensions.
+        shape = [
+            block_shape[dim] if dim in split else size for dim, size in enumerate(device.shape())
+        ]
+        rows = device.same(device.inputs[0], first, _int64(device, shape), Tindices=DType.int64)[0]
+        identity = device.constant(device.results[0].nothing, dtype)
+        return _slice_or_fill(device, rows, block_shape, first, split, identity)
 
-    result = replaced(
-        labels(node.inputs[0]), {dim: Unsplit(window.sizes[dim]) for dim in window.partial}
-    )
-    declared = Rule(
-        [labels(node.inputs[0]), [UNSPLIT], rebuilt(node.inputs[2])],
-        [result],
+    sliced: dict[int, Entry] = {dim: Unsplit(window.sizes[dim]) for dim in window.sliced_dims}
+    return Rule(
+        [labels(value), [UNSPLIT], rebuilt(sizes)],
+        [replaced(labels(value), sliced)],
+        reduce=lookup_reducers(window.sliced_dims, dtype),
+        ranged=window.sliced_dims,
         emit=emit,
+        requires=window.requires,
         fails_on_empty=True,
     )
-    declared.reduce, declared.ranged = picking(window.partial, dtype), window.partial
-    declared.requires = window.requires
-    return declared
 
 
 @rule("XlaDynamicUpdateSlice")
 def dynamic_update_slice(node: Node) -> Rule:
-    """Where the start is known, each block is sent its part of the update. Elsewhere each needs all of it."""
+    """Along a dimension whose start is known, each block is sent only its share of the update.
+
+    Along any other, each block needs all of it.
+    """
     target, update, start = node.inputs
     window = _Window(node, update.dims, start, "update")
-    given = enumerate(() if start.constant is None else start.constant.tolist())
-    known = {
-        dim: Run(dims.clamp(first, 0, target.dims[dim] - update.dims[dim]), update.dims[dim])
-        for dim, first in given
-        if first is not None and dim in window.partial
+    known_starts = [] if start.constant is None else start.constant.tolist()
+    known_runs = {
+        dim: window.run(dim, first)
+        for dim, first in enumerate(known_starts)
+        if first is not None and dim in window.sliced_dims
     }
 
     def emit(device: Local) -> list[Ref]:
-        if not any(map(device.axes, window.partial)):
+        if not any(map(device.axes, window.sliced_dims)):
             return device.unchanged()
-        block, new, first = (
-            device.inputs[0],
-            device.inputs[1],
-            window.start(device, device.inputs[2]),
-        )
-        held, sizes = device.operand_shape(0), device.operand_shape(1)
-        # A window that is clamped into the block covers all that lands there. The rest of it is written back as it was.
+        block = device.inputs[0]
+        new = device.inputs[1]
+        block_shape = device.operand_shape(0)
+        update_shape = device.operand_shape(1)
+        first = window.relative_start(device, device.inputs[2])
+        # A window that is clamped into the block covers all of the update that falls there. Its
+        # other elements are written back as they were.
         counts = {
-            d: dims.minimum(sizes[d], held[d])
-            for d in window.partial
-            if device.axes(d) and d not in known
+            dim: dims.minimum(update_shape[dim], block_shape[dim])
+            for dim in window.sliced_dims
+            if device.axes(dim) and dim not in known_runs
         }
-        covered = [counts.get(dim, size) for dim, size in enumerate(sizes)]
-        at = _clamped(
-            device, first, [whole - size for whole, size in zip(held, covered, strict=True)]
-        )
+        written_shape = [counts.get(dim, size) for dim, size in enumerate(update_shape)]
+        corner = _clamped(device, first, _int64(device, _last_starts(block_shape, written_shape)))
         if counts:
-            old = device.op("XlaDynamicSlice", block, at, _wide(device, covered))
-            new = _shifted(device, new, sizes, device.op("Sub", at, first), counts, old)
-        return device.same(block, new, at, Tindices=DType.int64)
+            old = device.op("XlaDynamicSlice", block, corner, _int64(device, written_shape))
+            offsets = device.op("Sub", corner, first)
+            new = _slice_or_fill(device, new, update_shape, offsets, counts, old)
+        return device.same(block, new, corner, Tindices=DType.int64)
+
+    def needed(dim: int, block: Run) -> list[Run]:
+        return [overlap(block, known_runs[dim].start, known_runs[dim].count)]
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        wanted = {
-            dim: (
-                dim,
-                [
-                    [Run(block.start - run.start, block.count).within(Run(0, run.count))]
-                    for block in blocks
-                ],
-            )
-            for dim, run in known.items()
-            if len(blocks := op.blocks(dim, target.dims[dim])) > 1
-        }
-        return op.local(None, {**op.given, 1: op.fetch(op.given[1], wanted)})
+        sizes = {dim: target.dims[dim] for dim in known_runs if op.mesh.ways(op.axes(dim)) > 1}
+        return op.local(None, {**op.given, 1: fetch_for_blocks(op, op.given[1], sizes, needed)})
 
-    placed: dict[int, Entry] = {
-        dim: Resized(dim) if dim in known else UNSPLIT for dim in window.partial
+    sliced: dict[int, Entry] = {
+        dim: Resized(dim) if dim in known_runs else UNSPLIT for dim in window.sliced_dims
     }
-    operands: list[list[Entry]] = [labels(target), replaced(labels(target), placed), [UNSPLIT]]
-    declared = Rule(
-        operands,
+    return Rule(
+        [labels(target), replaced(labels(target), sliced), [UNSPLIT]],
         [labels(target)],
         emit=emit,
-        ranged=window.partial,
-        special=list(known),
+        ranged=window.sliced_dims,
+        special=list(known_runs),
         expand=expand,
+        requires=window.requires,
     )
-    declared.requires = window.requires
-    return declared
 
 
 class _Indices:
-    """The index operand of a gather or a scatter: vectors along one dimension, or else scalars."""
+    """The index operand of a gather or a scatter.
+
+    It holds vectors along `vector_dim`, or scalars if that is its rank.
+    """
 
     def __init__(
-        self, value: Value, along: int, indexed: Sequence[int], paired: Mapping[int, int]
+        self,
+        value: Value,
+        vector_dim: int,
+        indexed_dims: Sequence[int],
+        batching: Mapping[int, int],
     ) -> None:
-        """`paired` has the dimension of the first operand that goes with each of its batching dimensions."""
-        self._rank, self._along, self.indexed = value.rank, along, list(indexed)
-        self.entries = replaced(named("index", value.rank), {**paired, along: UNSPLIT})
-        self.batch = [entry for entry in self.entries if entry != UNSPLIT]
+        """`batching` maps each of its batching dimensions to that of the op's first operand."""
+        self._rank = value.rank
+        self._vector_dim = vector_dim
+        self._has_vectors = vector_dim < value.rank
+        self.indexed_dims = list(indexed_dims)
+        self.labels = replaced(named("index", value.rank), {**batching, vector_dim: UNSPLIT})
+        self.batch_labels = [entry for entry in self.labels if entry != UNSPLIT]
 
-    def vector(self, device: Local, numbers: Sequence[Dim]) -> Ref:
-        """One number for each indexed dimension, shaped to meet the indices."""
-        shape = (
-            [len(numbers), *[1] * (self._rank - self._along - 1)]
-            if self._along < self._rank
-            else []
-        )
-        return device.op("Reshape", _wide(device, numbers), shape)
+    def _vector(self, device: Local, numbers: Sequence[Dim]) -> Ref:
+        """One number for each indexed dimension, shaped to broadcast against the indices."""
+        trailing = [1] * (self._rank - self._vector_dim - 1)
+        shape = [len(numbers), *trailing] if self._has_vectors else []
+        return device.op("Reshape", _int64(device, numbers), shape)
 
-    def from_block(self, device: Local, indices: Ref, split: Sequence[int]) -> Ref:
-        starts = [device.range(dim).start if dim in split else 0 for dim in self.indexed]
-        return device.op("Sub", device.cast(indices, DType.int64), self.vector(device, starts))
+    def relative(self, device: Local, indices: Ref, split_dims: Collection[int]) -> Ref:
+        """The indices as int64, relative to a device's block."""
+        starts = [device.range(dim).start if dim in split_dims else 0 for dim in self.indexed_dims]
+        return device.op("Sub", device.cast(indices, DType.int64), self._vector(device, starts))
 
-    def clamped(self, device: Local, indices: Ref, shape: Shape, window: Sequence[Dim]) -> Ref:
-        last = self.vector(device, [shape[dim] - window[dim] for dim in self.indexed])
-        return device.op(
-            "Maximum",
-            device.op("Minimum", device.cast(indices, DType.int64), last),
-            _wide(device, 0),
-        )
+    def last_starts(self, device: Local, shape: Shape, window: Sequence[Dim]) -> Ref:
+        """The highest index vector at which a window fits into a shape."""
+        return self._vector(device, [shape[dim] - window[dim] for dim in self.indexed_dims])
 
-    def all(self, device: Local, truths: Ref) -> Ref:
-        return device.op("All", truths, self._along) if self._along < self._rank else truths
+    def all_coordinates(self, device: Local, mask: Ref) -> Ref:
+        """Whether a mask of the indices' shape is true for all coordinates of each index."""
+        return device.op("All", mask, self._vector_dim) if self._has_vectors else mask
 
 
-def _interleaved(windows: Mapping[int, Entry], batch: Sequence[Entry]) -> list[Entry]:
-    rest = iter(batch)
-    return [
-        windows[dim] if dim in windows else next(rest) for dim in range(len(windows) + len(batch))
-    ]
+def _pair_window_dims(
+    rank: int, dropped: Collection[int], window_dims: Sequence[int]
+) -> dict[int, int]:
+    """Maps the first operand's dimensions to those of a gather's result or a scatter's updates."""
+    kept = [dim for dim in range(rank) if dim not in dropped]
+    return dict(zip(kept, window_dims, strict=True))
+
+
+def _interleaved(window_labels: Mapping[int, Entry], batch_labels: Sequence[Entry]) -> list[Entry]:
+    """The window's labels at their dimensions, and the batch's in order at all others."""
+    remaining = iter(batch_labels)
+    rank = len(window_labels) + len(batch_labels)
+    return [window_labels[dim] if dim in window_labels else next(remaining) for dim in range(rank)]
 
 
 @rule("XlaGather", Trait.PICKS)
 def gather(node: Node) -> Rule:
-    table, sizes, dtype = node.inputs[0], elements(node.inputs[2]), node.outputs[0].dtype
+    """A dimension of which each index takes one row can be split, as a lookup's table is."""
+    table = node.inputs[0]
+    slice_sizes = elements(node.inputs[2])
+    dtype = node.outputs[0].dtype
     numbers = dimension_numbers(node, protos.GatherDimensionNumbers)
-    paired = dict(
+    batching = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     )
-    indices = _Indices(node.inputs[1], numbers.index_vector_dim, numbers.start_index_map, paired)
-    kept = [
-        dim
-        for dim in range(table.rank)
-        if dim not in (*numbers.collapsed_slice_dims, *paired.values())
-    ]
-    places = dict(zip(kept, numbers.offset_dims, strict=True))
-    windows: dict[int, Entry] = {
-        at: d if sizes[d] == table.dims[d] else Unsplit(sizes[d]) for d, at in places.items()
+    indices = _Indices(node.inputs[1], numbers.index_vector_dim, numbers.start_index_map, batching)
+    dropped = (*numbers.collapsed_slice_dims, *batching.values())
+    result_dim_of = _pair_window_dims(table.rank, dropped, numbers.offset_dims)
+    window_labels: dict[int, Entry] = {
+        result_dim: dim if slice_sizes[dim] == table.dims[dim] else Unsplit(slice_sizes[dim])
+        for dim, result_dim in result_dim_of.items()
     }
-    picked = [dim for dim in indices.indexed if dim in numbers.collapsed_slice_dims]
+    row_dims = [dim for dim in indices.indexed_dims if dim in numbers.collapsed_slice_dims]
 
     def emit(device: Local) -> Sequence[Ref] | Ref:
-        own = [
-            device.shape()[places[dim]] if dim in places else size for dim, size in enumerate(sizes)
-        ]
-        for dim in paired.values():  # An empty block has no row to take.
-            own[dim] = dims.minimum(own[dim], device.operand_shape()[dim])
-        if not (split := [dim for dim in picked if device.axes(dim)]):
-            return device.changed({2: own})
-        local = indices.from_block(
-            device, indices.clamped(device, device.inputs[1], table.dims, sizes), split
-        )
-        nearest = indices.clamped(device, local, device.operand_shape(), own)
-        changes: dict[int, Operand] = {1: nearest, 2: _wide(device, own)}
-        rows = device.changed(changes, Tindices=DType.int64, indices_are_sorted=False)[0]
-        shape = [1 if dim in windows else size for dim, size in enumerate(device.shape())]
-        inside = device.op(
-            "Reshape", indices.all(device, device.op("Equal", local, nearest)), shape
-        )
-        return device.op(
-            "SelectV2", inside, rows, device.constant(device.results[0].nothing, dtype)
-        )
+        block_shape = device.operand_shape()
+        local_sizes = list(slice_sizes)
+        for dim, result_dim in result_dim_of.items():
+            local_sizes[dim] = device.shape()[result_dim]
+        for dim in batching.values():
+            # An empty block has no row to take.
+            local_sizes[dim] = dims.minimum(local_sizes[dim], block_shape[dim])
+        split_dims = [dim for dim in row_dims if device.axes(dim)]
+        if not split_dims:
+            return device.changed({2: local_sizes})
 
-    operands, result = (
-        [labels(table), indices.entries, rebuilt(node.inputs[2])],
-        _interleaved(windows, indices.batch),
-    )
+        last_in_table = indices.last_starts(device, table.dims, slice_sizes)
+        in_table = _clamped(device, device.inputs[1], last_in_table)
+        relative = indices.relative(device, in_table, split_dims)
+        in_block = _clamped(device, relative, indices.last_starts(device, block_shape, local_sizes))
+        changes: dict[int, Operand] = {1: in_block, 2: _int64(device, local_sizes)}
+        rows = device.changed(changes, Tindices=DType.int64, indices_are_sorted=False)[0]
+        inside = indices.all_coordinates(device, device.op("Equal", relative, in_block))
+        mask_shape = [
+            1 if dim in window_labels else size for dim, size in enumerate(device.shape())
+        ]
+        mask = device.op("Reshape", inside, mask_shape)
+        return device.op("SelectV2", mask, rows, device.constant(device.results[0].nothing, dtype))
+
     declared = Rule(
-        operands,
-        [result],
-        reduce=picking(picked, dtype),
+        [labels(table), indices.labels, rebuilt(node.inputs[2])],
+        [_interleaved(window_labels, indices.batch_labels)],
+        reduce=lookup_reducers(row_dims, dtype),
         emit=emit,
-        ranged=picked,
+        ranged=row_dims,
+        requires=_fits(slice_sizes, table.dims, "slice"),
         fails_on_empty=True,
     )
-    declared.requires = _fits(sizes, table.dims, "slice")
-    declared.indexes = (
-        (1, table.dims[picked[0]]) if len(picked) == len(indices.indexed) == 1 else None
-    )
+    if len(row_dims) == len(indices.indexed_dims) == 1:
+        declared.indexes = (1, table.dims[row_dims[0]])
     return declared
 
 
 @rule("XlaScatter")
 def scatter(node: Node) -> Rule:
-    """XLA drops an update that is out of range, and so each device drops those for other blocks."""
-    target, updates = node.inputs[0], node.inputs[2]
+    """XLA drops an update that is out of range, so each device drops those for other blocks."""
+    target, index_operand, updates = node.inputs
     numbers = dimension_numbers(node, protos.ScatterDimensionNumbers)
-    paired = dict(
+    batching = dict(
         zip(numbers.scatter_indices_batching_dims, numbers.input_batching_dims, strict=True)
     )
     indices = _Indices(
-        node.inputs[1], numbers.index_vector_dim, numbers.scatter_dims_to_operand_dims, paired
+        index_operand, numbers.index_vector_dim, numbers.scatter_dims_to_operand_dims, batching
     )
-    kept = [
+    dropped = (*numbers.inserted_window_dims, *batching.values())
+    update_dim_of = _pair_window_dims(target.rank, dropped, numbers.update_window_dims)
+    covered_dims = [
         dim
-        for dim in range(target.rank)
-        if dim not in (*numbers.inserted_window_dims, *paired.values())
+        for dim, update_dim in update_dim_of.items()
+        if updates.dims[update_dim] == target.dims[dim]
     ]
-    places = dict(zip(kept, numbers.update_window_dims, strict=True))
-    windows: dict[int, Entry] = {
-        at: d if updates.dims[at] == target.dims[d] else UNSPLIT for d, at in places.items()
+    window_labels: dict[int, Entry] = {
+        update_dim: dim if dim in covered_dims else UNSPLIT
+        for dim, update_dim in update_dim_of.items()
     }
-    picked = [dim for dim in indices.indexed if dim in numbers.inserted_window_dims]
+    row_dims = [dim for dim in indices.indexed_dims if dim in numbers.inserted_window_dims]
 
-    # Parts of halves would be float32, which its function does not take.
-    adds = node.attrs.get(COMBINER) == "add" and target.dtype not in (*HALVES, DType.bool)
-    summed = [label for label in plain(indices.batch) if adds and label not in paired.values()]
+    # Updates that are added can be split, which leaves a pending sum. The partial sums of 16-bit
+    # floats would be float32, which the op's function does not take.
+    summed = []
+    if node.attrs.get(COMBINER) == "add" and target.dtype not in (*HALVES, DType.bool):
+        summed = [label for label in plain(indices.batch_labels) if label not in batching.values()]
 
     def emit(device: Local) -> list[Ref]:
         changes: dict[int, Operand] = {}
-        if any(
-            map(device.block, summed)
-        ):  # Only the first block of the updates is added to the target.
+        if any(map(device.block, summed)):
+            # Only the first block of the updates is added to the target.
             changes[0] = device.fill(device.shape(), negative_zero(target.dtype), target.dtype)
-        if not (split := [dim for dim in picked if device.axes(dim)]):
+        split_dims = [dim for dim in row_dims if device.axes(dim)]
+        if not split_dims:
             return device.changed(changes)
-        return device.changed(
-            changes | {1: indices.from_block(device, device.inputs[1], split)}, Tindices=DType.int64
-        )
+        changes[1] = indices.relative(device, device.inputs[1], split_dims)
+        return device.changed(changes, Tindices=DType.int64)
 
-    operands = [labels(target), indices.entries, _interleaved(windows, indices.batch)]
-    free = {
-        *picked,
-        *paired.values(),
-        *(dim for dim, at in places.items() if windows[at] != UNSPLIT),
-    }
-    whole = [dim for dim in range(target.rank) if dim not in free]
-    reduce = dict.fromkeys(summed, Reducer.ADD)
+    splittable = {*row_dims, *batching.values(), *covered_dims}
     return Rule(
-        operands,
+        [labels(target), indices.labels, _interleaved(window_labels, indices.batch_labels)],
         [labels(target)],
-        reduce=reduce,
-        unsplit=whole,
+        reduce=dict.fromkeys(summed, Reducer.ADD),
+        unsplit=[dim for dim in range(target.rank) if dim not in splittable],
         emit=emit,
-        ranged=picked,
+        ranged=row_dims,
         fails_on_empty=not summed,
     )

@@ -1,6 +1,8 @@
-"""StableHLO modules that were not opened: a whole one, one op that has no rule, or one that works on each element."""
+"""StableHLO modules that were not translated into ops: an entire module, a single op that has no
+rule, or a single elementwise op.
+"""
 
-from dtx.ir import Dim, Node, requirements
+from dtx.ir import Dim, Node, Requirement
 from dtx.rules.declaration import CannotShard, Rule, Unsplit, rule
 from dtx.rules.helpers.operands import elements, labels, rebuilt
 from dtx.rules.traits import Trait
@@ -12,33 +14,37 @@ def call_module(node: Node) -> Rule:
     if ELEMENTWISE in node.attrs:
         dims = labels(len(node.attrs["Sout"][0].dims))
         return Rule([dims if value.rank else [] for value in node.inputs], [dims])
-    models = node.attrs.get(SHAPED_LIKE, [-1] * len(node.outputs))
-    shapes = [_result_shape(node, *pair) for pair in enumerate(models)]
+    like_operands = node.attrs.get(SHAPED_LIKE, [-1] * len(node.outputs))
+    shapes = [_result_shape(node, slot, like) for slot, like in enumerate(like_operands)]
     if WHY_WHOLE in node.attrs:
         raise CannotShard(node.attrs[WHY_WHOLE], shapes)
-    return Rule([], [[Unsplit(size) for size in shape or ()] for shape in shapes])  # a constant
+    # Any other module gives a constant.
+    return Rule([], [[Unsplit(size) for size in shape or ()] for shape in shapes])
 
 
-def _result_shape(node: Node, at: int, model: int) -> list[Dim | None] | None:
-    """The sizes that the op states, and in the place of the others those of an operand."""
-    stated, like = (
-        node.attrs["Sout"][at].dims,
-        dict(enumerate(node.inputs[model].dims if model >= 0 else ())),
-    )
-    return (
-        None
-        if stated is None
-        else [like.get(dim) if size is None else size for dim, size in enumerate(stated)]
-    )
+def _result_shape(node: Node, slot: int, like_operand: int) -> list[Dim | None] | None:
+    """A result's declared shape, with the sizes that it leaves open taken from an operand.
+
+    `like_operand` is that operand's position, or -1 for none.
+    """
+    declared = node.attrs["Sout"][slot].dims
+    if declared is None:
+        return None
+    operand_sizes = dict(enumerate(node.inputs[like_operand].dims)) if like_operand >= 0 else {}
+    return [operand_sizes.get(dim) if size is None else size for dim, size in enumerate(declared)]
 
 
 @rule(SIZE_CHECK, Trait.INTERNAL)
 def size_check(node: Node) -> Rule:
-    """What a module asserts of its sizes: that the first number is the second, or else at least that."""
+    """A module's assertion that one size equals another, or is at least as large.
+
+    It becomes a requirement, so the op itself emits nothing.
+    """
     (size,), (other,) = map(elements, node.inputs)
+    text = node.attrs["text"]
     declared = Rule([rebuilt(value) for value in node.inputs], [], emit=lambda _: [])
     if node.attrs["is_equality"]:
-        declared.equates = [(size, other, node.attrs["text"])]
+        declared.equates = [(size, other, text)]
     else:
-        declared.requires = [requirements.Requirement(size - other, node.attrs["text"], (size,))]
+        declared.requires = [Requirement(size - other, text, (size,))]
     return declared

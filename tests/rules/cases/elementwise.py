@@ -1,4 +1,7 @@
-"""Elementwise ops, contractions and linear algebra. On four devices, a size of 3 or 5 leaves a block empty."""
+"""Elementwise ops, contractions and linear algebra.
+
+On four devices, a size of 3 or 5 leaves a block empty.
+"""
 
 import numpy as np
 import tensorflow as tf
@@ -18,14 +21,16 @@ def positive_definite(values):
 SQUARES = F(5, 3, 3, make=positive_definite)
 CASES = [
     *each(
-        """Abs Acos Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e
-        BesselK1 BesselK1e BesselY0 BesselY1 Cos Cosh Dawsn Digamma Erf Erfc Erfinv Exp Expint Expm1 FresnelCos
-        FresnelSin Inv Lgamma Log Log1p Ndtri Reciprocal Rsqrt Sin Sinh Spence Sqrt Square Tan AsString""",
+        """Abs Acos Asin Asinh Atan Atanh BesselI0 BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1
+        BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Cos Cosh Dawsn Digamma Erf Erfc
+        Erfinv Exp Expint Expm1 FresnelCos FresnelSin Inv Lgamma Log Log1p Ndtri Reciprocal Rsqrt
+        Sin Sinh Spence Sqrt Square Tan AsString""",
         UNIT,
     ),
     *each(
-        """Ceil Elu Floor Identity IsFinite IsInf IsNan LeakyRelu Neg OnesLike PreventGradient Relu Relu6 Rint Round
-        Selu Sigmoid Sign Softplus Softsign StopGradient Tanh ZerosLike FakeQuantWithMinMaxArgs""",
+        """Ceil Elu Floor Identity IsFinite IsInf IsNan LeakyRelu Neg OnesLike PreventGradient Relu
+        Relu6 Rint Round Selu Sigmoid Sign Softplus Softsign StopGradient Tanh ZerosLike
+        FakeQuantWithMinMaxArgs""",
         F(5, 7),
     ),
     *each("Acosh", LARGE),
@@ -42,15 +47,15 @@ CASES = [
     *each("StaticRegexFullMatch", TEXT, pattern="1.*"),
     *each("StaticRegexReplace", TEXT, pattern="1", rewrite="one"),
     *each(
-        """Add AddV2 Atan2 Complex Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Igamma IgammaGradA Igammac
-        Less LessEqual Maximum Minimum Mod Mul MulNoNan NextAfter NotEqual Pow RealDiv SquaredDifference Sub Xdivy
-        Xlog1py Xlogy Zeta""",
+        """Add AddV2 Atan2 Complex Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Igamma
+        IgammaGradA Igammac Less LessEqual Maximum Minimum Mod Mul MulNoNan NextAfter NotEqual Pow
+        RealDiv SquaredDifference Sub Xdivy Xlog1py Xlogy Zeta""",
         LARGE,
         F(7, low=0.5, high=2),
     ),
     *each(
-        """ApproximateEqual EluGrad InvGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad
-        SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad TanhGrad""",
+        """ApproximateEqual EluGrad InvGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad
+        RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad TanhGrad""",
         F(5, 7),
         UNIT,
     ),
@@ -136,7 +141,8 @@ CASES = [
         [F(3, 3, 5)],
     ),
     *each(
-        "Cholesky MatrixInverse MatrixSquareRoot MatrixDeterminant LogMatrixDeterminant Lu SelfAdjointEigV2",
+        """Cholesky MatrixInverse MatrixSquareRoot MatrixDeterminant LogMatrixDeterminant Lu
+        SelfAdjointEigV2""",
         SQUARES,
         splits="fww",
     ),

@@ -17,7 +17,7 @@ def with_constant(name, *constants, **attrs):
 def best_with_index(values, indices):
     @tf.function(autograph=False)
     def larger(a, i, b, j):
-        """XLA reduces in any order, so this must not depend on it: NaN is largest, and the lower index wins a tie."""
+        """XLA reduces in any order, so NaN is the largest, and the lower index wins a tie."""
         are_nan = tf.math.is_nan(a), tf.math.is_nan(b)
         is_tie = (a == b) | (are_nan[0] & are_nan[1])
         takes_a = tf.where(is_tie, i < j, (a > b) | are_nan[0])

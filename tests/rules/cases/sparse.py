@@ -1,4 +1,7 @@
-"""Sparse and ragged features. Each case starts from a dense batch or from records, whose rows may be empty."""
+"""Sparse and ragged features.
+
+Each case starts from a dense batch or from records, whose rows may be empty.
+"""
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +13,7 @@ v1 = tf.compat.v1
 
 
 def with_empty_rows(ids):
-    """The first rows too, so that device 0 has nothing while others have."""
+    """The first rows are empty too, so that device 0 has no entries while others have some."""
     return ids * (np.arange(len(ids)) % 5 > 1).reshape(-1, *[1] * (ids.ndim - 1))
 
 
@@ -62,7 +65,7 @@ RAGGED = {
 }
 
 
-def parts(*tensors):
+def components(*tensors):
     return tf.nest.flatten(tensors, expand_composites=True)
 
 
@@ -90,7 +93,7 @@ def parse_v1(examples):
 
 def parse_sequences(sequences):
     lists = {"ids": LISTS["ids"], "pair": tf.io.FixedLenSequenceFeature([2], tf.float32)}
-    return parts(
+    return components(
         tf.io.parse_sequence_example(
             sequences, {"words": LISTS["words"], "ids": RAGGED["ids"]}, lists
         )
@@ -135,7 +138,7 @@ def crossed(examples):
     hashed = op("SparseCrossHashed")(
         *columns, operands[2:], 10, False, tf.constant([1, 2], tf.int64)
     )
-    return parts(tf.sparse.cross_hashed(operands, 10), tf.sparse.cross(operands), hashed)
+    return components(tf.sparse.cross_hashed(operands, 10), tf.sparse.cross(operands), hashed)
 
 
 def pooled(name):
@@ -187,7 +190,7 @@ def cropped(boxes, images, which):
 
 
 def filled(ids):
-    return op("SparseFillEmptyRows")(*parts(sparse(ids)), tf.constant(3, tf.int64))
+    return op("SparseFillEmptyRows")(*components(sparse(ids)), tf.constant(3, tf.int64))
 
 
 def ragged_filled(ids):
@@ -208,7 +211,7 @@ def characters(sentences):
 
 def first_columns(ids):
     entries = sparse(ids)
-    return parts(tf.sparse.slice(entries, [0, 1], [entries.dense_shape[0], 3]))
+    return components(tf.sparse.slice(entries, [0, 1], [entries.dense_shape[0], 3]))
 
 
 def with_dense(ids):
@@ -216,7 +219,7 @@ def with_dense(ids):
     return (
         (entries * dense).values,
         (entries / dense[:, :1]).values,
-        op("SparseDenseCwiseAdd")(*parts(entries), [2.0]),
+        op("SparseDenseCwiseAdd")(*components(entries), [2.0]),
     )
 
 
@@ -243,7 +246,10 @@ POOLING = [
 CASES = [
     Case("ParseExample", "p", parse_v1, [EXAMPLES]),
     Case(
-        "ParseExampleV2", "p", lambda x: parts(parsed(x, FEATURES), parsed(x, RAGGED)), [EXAMPLES]
+        "ParseExampleV2",
+        "p",
+        lambda x: components(parsed(x, FEATURES), parsed(x, RAGGED)),
+        [EXAMPLES],
     ),
     Case(
         "a padded feature",
@@ -259,7 +265,7 @@ CASES = [
     Case(
         "StringSplit",
         "p",
-        lambda x: parts(v1.string_split(x), tf.strings.split(x).to_sparse()),
+        lambda x: components(v1.string_split(x), tf.strings.split(x).to_sparse()),
         [SENTENCES],
     ),
     Case("characters", "p", characters, [SENTENCES]),
@@ -295,15 +301,17 @@ CASES = [
         lambda x: tf.sparse.to_dense(tf.sparse.reshape(sparse(x), [-1, 2])),
         [N(7, 3, 2)],
     ),
-    Case("SparseReorder", "fw", lambda x: parts(tf.sparse.reorder(sparse(x))), [IDS]),
+    Case("SparseReorder", "fw", lambda x: components(tf.sparse.reorder(sparse(x))), [IDS]),
     Case(
         "SparseConcat",
         "pw",
-        lambda x: parts(tf.sparse.concat(1, [sparse(x), sparse(x // 3)])),
+        lambda x: components(tf.sparse.concat(1, [sparse(x), sparse(x // 3)])),
         [IDS],
     ),
     Case("SparseSlice", "pw", first_columns, [IDS]),
-    Case("SparseAdd", "pw", lambda x: parts(tf.sparse.add(sparse(x), sparse(x // 3 - 1))), [IDS]),
+    Case(
+        "SparseAdd", "pw", lambda x: components(tf.sparse.add(sparse(x), sparse(x // 3 - 1))), [IDS]
+    ),
     Case("SparseSoftmax", "pw", lambda x: tf.sparse.softmax(floats(x)).values, [IDS]),
     Case("sparse with dense", "pw", with_dense, [IDS]),
     Case("ScatterNd by batch", "pw", scattered, [IDS]),
@@ -328,7 +336,9 @@ CASES = [
         lambda x: [ragged(x).to_tensor(4), ragged(x)[:, -2:].to_tensor(shape=[None, 3])],
         [EXAMPLES],
     ),
-    Case("RaggedRange", "p", lambda x: parts(tf.ragged.range(x)), [N(7, make=with_empty_rows)]),
+    Case(
+        "RaggedRange", "p", lambda x: components(tf.ragged.range(x)), [N(7, make=with_empty_rows)]
+    ),
     Case(
         "RaggedBincount",
         "p",
@@ -338,7 +348,7 @@ CASES = [
     Case(
         "RaggedCross",
         "p",
-        lambda x: parts(tf.ragged.cross([ragged(x), parsed(x)["words"], x[:, None]])),
+        lambda x: components(tf.ragged.cross([ragged(x), parsed(x)["words"], x[:, None]])),
         [EXAMPLES],
     ),
     Case(

@@ -140,7 +140,10 @@ def generator(state):
 
 
 def stateful(name):
-    """The numbers differ from the original's, so only their range is compared. test_random.py does the rest."""
+    """The numbers differ from the original's, so only their range is compared.
+
+    test_random.py tests the rest.
+    """
     bounds = [0, 9] if name.endswith("Int") else []
     attrs = {} if bounds else {"dtype": tf.float32}
     return lambda x: tf.where(tf.abs(op(name, **attrs)(tf.shape(x), *bounds)) < 10, x, 0)

@@ -14,7 +14,7 @@ AREA = (5, 13, 7)  # the sizes of IMAGE to try as dynamic
 
 
 def gradients(function):
-    """The gradients of `function` in all its operands, for an upstream gradient that depends on its result."""
+    """The gradients of `function` in all its operands. The upstream one depends on its result."""
 
     def backward(*operands):
         result = function(*operands)
@@ -24,7 +24,7 @@ def gradients(function):
 
 
 def by_sizes(name, at, **attrs):
-    """The twin of a gradient op that takes a tensor only for its shape."""
+    """The equivalent of a gradient op that takes a tensor only for its shape."""
     return lambda *operands: op(name, **attrs)(
         *(tf.shape(x) if i == at else x for i, x in enumerate(operands))
     )

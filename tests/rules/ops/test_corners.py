@@ -160,7 +160,7 @@ def test_tensors_of_rank_nine():
 
 
 def test_a_slice_of_rank_nine_whose_blocks_tensorflow_would_have_to_copy():
-    """The kernel takes any rank only if it can share the operand's memory, and for that a row must be aligned."""
+    """The kernel takes any rank only if it can share the operand's memory, so if rows align."""
     nine = ramp(3, 4, 1, 2, 1, 2, 1, 1, 1)
     gives(lambda x: x[1:], f"-,x{',-' * 7}", (nine, nine[1:]))
 

@@ -101,14 +101,14 @@ FAILURES = {
     ),
     "index": (lambda x, n: x[n], "x .", (FOUR, -1, 4), (FOUR, 4), "within its dimension"),
     "list": (written, "x .", (FOUR, 1, 2), (FOUR, 2), "element 2 in a list with 2"),
-    "empty map of unstated width": (
+    "empty map of undeclared width": (
         lambda x: tf.map_fn(tf.square, x),
         "x,-",
         (ramp(2, 1), [[1], [4]]),
         (ramp(0, 2),),
-        "unstated shape must not be empty",
+        "undeclared shape must not be empty",
     ),
-    "empty list of unstated width": (
+    "empty list of undeclared width": (
         pushed,
         "x .",
         (FOUR, 1, [FOUR]),
@@ -128,7 +128,7 @@ FAILURES = {
         "x",
         (FOUR, [1, 2]),
         (ramp(5),),
-        "split into 2 such parts",
+        "split into 2 results of these sizes",
     ),
     "reshape": (
         lambda x: tf.reshape(x, [-1, 2]),
@@ -190,7 +190,7 @@ def test_failure(name):
     gives(function, layouts, answered, (*failing, re.compile(cause)))
 
 
-def test_an_empty_list_of_a_stated_shape_is_stacked():
+def test_an_empty_list_of_a_declared_shape_is_stacked():
     gives(
         lambda x: tf.map_fn(tf.square, x), "x,-", (ramp(1, 2), [[1, 4]]), (ramp(0, 2), ramp(0, 2))
     )
@@ -229,14 +229,17 @@ def test_an_op_that_only_a_branch_never_taken_uses_still_fails():
 
 
 def test_a_module_in_a_loop_fails_on_sizes_that_are_known_to_differ():
-    def looped(x, turns):
+    def looped(x, iterations):
         module = converted(lambda y, other: y + other.sum(), [range(1), range(1)])
 
-        def turn(at, y):
+        def body(at, y):
             return at + 1, module(y, y[: tf.size(y) // 4])
 
         return tf.while_loop(
-            lambda at, _: at < turns, turn, (0, x), (tf.TensorShape([]), tf.TensorShape([None]))
+            lambda at, _: at < iterations,
+            body,
+            (0, x),
+            (tf.TensorShape([]), tf.TensorShape([None])),
         )[1]
 
     gives(looped, "x .", (FOUR, 0, FOUR), (FOUR, 1, re.compile("inconsistency")))

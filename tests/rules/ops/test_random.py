@@ -1,4 +1,4 @@
-"""Seeded random ops give the original's numbers, call after call, or the plan says that they may not."""
+"""Seeded random ops give the original's numbers on every call, or the plan has a warning."""
 
 from concurrent.futures import ThreadPoolExecutor
 

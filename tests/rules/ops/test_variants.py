@@ -1,4 +1,4 @@
-"""Tensors of variants that are no lists: encoded ragged rows, serialized sparse rows, and stacks of lists."""
+"""Tensors of variants other than lists: encoded ragged or sparse rows, and stacks of lists."""
 
 import pytest
 import tensorflow as tf
