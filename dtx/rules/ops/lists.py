@@ -385,7 +385,7 @@ def resize(node: Node) -> Rule:
 
 @rule("TensorListLength")
 def length(node: Node) -> Rule:
-    """Every device's list is equally long, so `special` lets the items stay split."""
+    """Every device's list is equally long, so the items stay split, though the result is not."""
     return Rule([labels(node.inputs[0])], [[]], special=range(node.inputs[0].rank))
 
 

@@ -51,7 +51,7 @@ def assign(node: Node) -> Rule:
 
 @rule("DestroyResourceOp DisableCopyOnRead VarIsInitializedOp", Trait.ANY_RANK)
 def handle_op(node: Node) -> Rule:
-    """Each device runs the op on its own block, so `special` lets the variable stay split."""
+    """Each device runs the op on its own block, so the variable stays split."""
     handle = node.inputs[0]
     return Rule([labels(handle)], [[]] * len(node.outputs), special=range(handle.rank))
 

@@ -177,6 +177,6 @@ def test_segments_that_are_summed_across_processes():
         {"x": 2}, inputs={"a0": ["x", None], "a1": ["x"]}, outputs={"out0": [None, None]}
     )
     assert any(
-        getattr(step, "is_spread", False)
+        getattr(step, "uses_reduce_scatter", False)
         for step in outcome.plan.signatures[0].partitioned.program.steps
     )
