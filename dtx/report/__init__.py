@@ -1,1 +1,1 @@
-"""A plan as a typed document: declared, built and read back."""
+"""The report of a plan: its stored format, building it from a Plan, and reading it back."""

@@ -1,4 +1,8 @@
-"""A baseline: the part of a report that a review should see, in a file that changes only when the plan does."""
+"""The baseline: the summary of a report that `dtx check` records and compares later plans with.
+
+It holds what a code review should see, and its file changes only when the plan does. The structs
+here are a stored format, so a field that is added needs a default.
+"""
 
 import codecs
 import json
@@ -14,9 +18,10 @@ from dtx.report.document import Count, Laid, MeshOrder, MeshSizes, Report, Sampl
 from dtx.report.names import natural
 
 T = TypeVar("T")
-MARK = "dtx_baseline"
+
+FORMAT_KEY = "dtx_baseline"  # Holds the format's number, and marks a JSON file as a baseline.
 _HEAD_BYTES = 4096
-_ONE_TO_A_LINE = ("variables", "signatures", "inputs", "outputs", "traffic", "fallbacks")
+_MULTILINE_SECTIONS = ("variables", "inputs", "outputs", "traffic", "fallbacks")
 
 
 class Figures(Struct):
@@ -25,106 +30,121 @@ class Figures(Struct):
     communication_bytes: Count
     collectives: Count
     peak_device_bytes: Count
-    device_flops: Annotated[Count, Meta(description="On the busiest device.")]
+    device_flops: Annotated[Count, Meta(description="The work of the busiest device.")]
 
 
 class Recorded(Figures):
+    """What a baseline records of one signature."""
+
     inputs: dict[str, Sampled]
     outputs: dict[str, Laid]
     traffic: Annotated[
         dict[str, dict[str, Count]], Meta(description="Bytes, by layer and then by collective.")
     ]
     fallbacks: Annotated[
-        dict[str, str], Meta(description="The op type of each node that runs whole on any layout.")
+        dict[str, str],
+        Meta(description="The op type of each node that runs replicated, whatever the layouts."),
     ]
-    micro_batches: Annotated[Count, Meta(description="Only if there are several.")] | UnsetType = (
-        UNSET
-    )
+    micro_batches: (
+        Annotated[Count, Meta(description="Present only if there are several.")] | UnsetType
+    ) = UNSET
 
 
 class Baseline(Struct, kw_only=True):
-    """A recorded plan. It holds no path, time, version or spec line, and nothing for each device."""
+    """A recorded plan. It holds no path, time, version, spec line or per-device figure."""
 
     dtx_baseline: Literal[1]
     mesh: MeshSizes
     mesh_order: MeshOrder | UnsetType = UNSET
-    device_weight_bytes: Annotated[Count, Meta(description="On the fullest device.")]
+    device_weight_bytes: Annotated[Count, Meta(description="The weights on the fullest device.")]
     signatures: dict[str, Recorded]
     variables: dict[str, Laid]
 
 
 def summarize(report: Report) -> Baseline:
+    """The baseline that records a report's plan."""
+    signatures = sorted(report.signatures.items())
     return Baseline(
         dtx_baseline=1,
         mesh=report.mesh,
         mesh_order=report.mesh_order,
         device_weight_bytes=max(report.device_weight_bytes),
-        signatures={name: _recorded(plan) for name, plan in sorted(report.signatures.items())},
-        variables=_entries(report.variables, Laid),
+        signatures={name: _record_signature(signature) for name, signature in signatures},
+        variables=_narrow_entries(report.variables, Laid),
     )
 
 
-def figures(plan: Signature) -> Figures:
+def figures(signature: Signature) -> Figures:
     return Figures(
-        plan.communication_bytes,
-        plan.collective_count,
-        plan.peak_device_bytes,
-        max(plan.device_flops),
+        communication_bytes=signature.communication_bytes,
+        collectives=signature.collective_count,
+        peak_device_bytes=signature.peak_device_bytes,
+        device_flops=max(signature.device_flops),
     )
 
 
-def _entries(entries: Mapping[str, object], kind: type[T]) -> dict[str, T]:
-    return {
-        name: convert(to_builtins(entries[name]), kind) for name in sorted(entries, key=natural)
-    }
+def _narrow_entries(entries: Mapping[str, object], base: type[T]) -> dict[str, T]:
+    """Sorts entries by name, and keeps only the fields that they have from a base class."""
+    names = sorted(entries, key=natural)
+    return {name: convert(to_builtins(entries[name]), base) for name in names}
 
 
-def _recorded(plan: Signature) -> Recorded:
+def _record_signature(signature: Signature) -> Recorded:
     traffic: dict[str, Counter[str]] = defaultdict(Counter)
-    for transfer in plan.collectives:
+    for transfer in signature.collectives:
         traffic[transfer.layer][str(transfer)] += transfer.bytes
-    whole = (each for each in plan.fallbacks if not each.has_rule)  # The others show as traffic.
+    layers = sorted(traffic, key=natural)
+
+    # A fallback that only its operands' layouts cause shows up as traffic instead.
+    fallbacks = [fallback for fallback in signature.fallbacks if not fallback.has_rule]
+    fallbacks.sort(key=lambda fallback: natural(fallback.node))
+
+    micro_batches = signature.staging.micro_batches if signature.staging else 1
     return Recorded(
-        **asdict(figures(plan)),
-        inputs=_entries(plan.inputs, Sampled),
-        outputs=_entries(plan.outputs, Laid),
-        traffic={
-            layer: dict(sorted(traffic[layer].items())) for layer in sorted(traffic, key=natural)
-        },
-        fallbacks={
-            each.node: each.op for each in sorted(whole, key=lambda each: natural(each.node))
-        },
-        micro_batches=plan.staging.micro_batches
-        if plan.staging and plan.staging.micro_batches > 1
-        else UNSET,
+        **asdict(figures(signature)),
+        inputs=_narrow_entries(signature.inputs, Sampled),
+        outputs=_narrow_entries(signature.outputs, Laid),
+        traffic={layer: dict(sorted(traffic[layer].items())) for layer in layers},
+        fallbacks={fallback.node: fallback.op for fallback in fallbacks},
+        micro_batches=micro_batches if micro_batches > 1 else UNSET,
     )
-
-
-def baseline_text(baseline: Baseline) -> str:
-    return _text(to_builtins(baseline), "", "") + "\n"
 
 
 def is_baseline(path: Path) -> bool:
-    """The mark is sought as text, so that a baseline with a merge conflict can be recorded again."""
+    """Whether a file looks like a baseline.
+
+    The file is not parsed, so that a baseline with a merge conflict can be recorded again.
+    """
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
-        return head.startswith((b"{", b"<<<<<<<")) and f'"{MARK}"'.encode() in head + file.read()
+        if not head.startswith((b"{", b"<<<<<<<")):
+            return False
+        return f'"{FORMAT_KEY}"'.encode() in head + file.read()
 
 
-def _text(mapping: dict[str, Any], parent: str, indent: str) -> str:
-    """JSON with one weight, input or layer to a line, so that a diff names what changed."""
+def baseline_text(baseline: Baseline) -> str:
+    """JSON with one weight, input or layer on each line, so that a diff names what changed."""
+    return _format_struct(to_builtins(baseline)) + "\n"
 
-    def value(key: str) -> str:
-        opens = parent == "signatures" or (parent not in _ONE_TO_A_LINE and key in _ONE_TO_A_LINE)
-        child = "signature" if parent == "signatures" else key
-        return (
-            _text(mapping[key], child, f"{indent} ")
-            if opens and mapping[key]
-            else json.dumps(mapping[key])
-        )
 
-    return (
-        "{\n"
-        + ",\n".join(f"{indent} {json.dumps(key)}: {value(key)}" for key in mapping)
-        + f"\n{indent}}}"
-    )
+def _format_struct(struct: dict[str, Any]) -> str:
+    """Formats the baseline itself, or one of its signatures."""
+    members = {}
+    for key, value in struct.items():
+        if key == "signatures":
+            texts = {name: _format_struct(signature) for name, signature in value.items()}
+            members[key] = _format_object(texts)
+        elif key in _MULTILINE_SECTIONS:
+            texts = {name: json.dumps(entry) for name, entry in value.items()}
+            members[key] = _format_object(texts)
+        else:
+            members[key] = json.dumps(value)
+    return _format_object(members)
+
+
+def _format_object(members: Mapping[str, str]) -> str:
+    """A JSON object whose values are already text. Each member starts a line, indented by one."""
+    if not members:
+        return "{}"
+    body = ",\n".join(f"{json.dumps(key)}: {text}" for key, text in members.items())
+    return "{\n " + body.replace("\n", "\n ") + "\n}"

@@ -1,4 +1,4 @@
-"""A Plan as a report. Everything else that shows a plan reads this."""
+"""Builds the report from a Plan. Everything else that shows a plan reads the report."""
 
 from typing import Any
 
@@ -7,13 +7,12 @@ from msgspec import UNSET
 from dtx.analysis.indices import index_limits
 from dtx.analysis.random_ops import random_values
 from dtx.emit import device_prefix
-from dtx.ir import HANDLES, Function, Node, Value, Weight, dims, traversal
+from dtx.ir import HANDLES, Node, Value, Weight, dims, traversal
 from dtx.load.tables import changed_tables, set_at_load, stored_tables
 from dtx.lowering.device_graphs.variables import handle_names, resource_name, table_holders
 from dtx.lowering.linking import scopes
 from dtx.planning.cost import costs
 from dtx.planning.cost.assumptions import in_signature
-from dtx.planning.cost.estimates import Guess
 from dtx.planning.guesses import Cost, Guesses
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report import document
@@ -22,260 +21,359 @@ from dtx.report.causes import Tracer
 from dtx.report.names import layer_of
 from dtx.report.stages import describe_stages
 from dtx.rules.traits import original
-from dtx.sharding import Axes, Layout, Sharding
+from dtx.sharding import Layout, Sharding
 from dtx.sharding.tensor_sharding import without_micro_batches
 from dtx.spec.writing import amount_line
-from dtx.spmd import Loop, Send, Sharded
+from dtx.spmd import Collective, Loop, Program, Send, Sharded, Step
 from dtx.version import __version__
 
 
 def build_report(plan: Plan) -> document.Report:
+    """The report of a plan, with its warnings but without validation results."""
     tracer = Tracer(plan)
-    report = _Writer(plan, tracer).report()
+    report = _ReportBuilder(plan, tracer).build()
     report.warnings = advise(plan, report, tracer)
     return report
 
 
-class _Writer:
-    def __init__(self, plan: Plan, tracer: Tracer) -> None:
-        self._plan, self._mesh, self._tracer = plan, plan.mesh, tracer
-        self._random = random_values(plan.model)
-        self._limits = index_limits(plan.analysis)
-        self._weights = {weight.handle: weight.name for weight in plan.model.weights}
-        self._weight_bytes = plan.device_weight_bytes()
+class _ReportBuilder:
+    """Builds the model-wide sections, and holds the analyses that all signatures share."""
 
-    def report(self) -> document.Report:
-        plan, model, names = self._plan, self._plan.model, scopes(self._plan)
-        spec = None if plan.spec.path is None else str(plan.spec.path)
-        handles = sorted(handle_names(plan).items(), key=lambda pair: pair[0].name)
-        entries = [document.SpecEntry(*entry) for entry in plan.spec.quotes.items()]
-        initialized = set_at_load(model)
+    def __init__(self, plan: Plan, tracer: Tracer) -> None:
+        self.plan = plan
+        self.tracer = tracer
+        self.index_limits = index_limits(plan.analysis)
+        self.weight_names = {weight.handle: weight.name for weight in plan.model.weights}
+        self.device_weight_bytes = plan.device_weight_bytes()
+        self._repeatable = random_values(plan.model)
+
+    def build(self) -> document.Report:
+        plan = self.plan
+        scope_names = scopes(plan)
+        handles = handle_names(plan)
+        weights = sorted(handles, key=lambda weight: weight.name)
+        initialized = set_at_load(plan.model)
         return document.Report(
             format=1,
             dtx=__version__,
-            source=document.Source(
-                str(model.path.resolve()),
-                spec,
-                model.tags,
-                [*model.fetch],
-                plan.topology.device_type,
-                entries,
-            ),
-            mesh=dict(self._mesh),
-            mesh_order=list(self._mesh),
-            device_weight_bytes=self._weight_bytes.tolist(),
-            variables={weight.name: self._variable(weight, handle) for weight, handle in handles},
+            source=self._source(),
+            mesh=dict(plan.mesh),
+            mesh_order=list(plan.mesh),
+            device_weight_bytes=self.device_weight_bytes.tolist(),
+            variables={weight.name: self._variable(weight, handles[weight]) for weight in weights},
             tables={
-                table.name: self._table(table, *contents)
-                for table, contents in stored_tables(model).items()
+                table.name: self._table(table, keys, values)
+                for table, (keys, values) in stored_tables(plan.model).items()
                 if table.outputs[0] not in initialized
             },
-            set_at_load=[weight.name for weight in model.weights if weight.handle in initialized],
+            set_at_load=[
+                weight.name for weight in plan.model.weights if weight.handle in initialized
+            ],
             signatures={
-                each.function.name: self._signature(each, names) for each in plan.signatures
+                signature.function.name: _SignatureBuilder(self, signature).build(scope_names)
+                for signature in plan.signatures
             },
             warnings=[],
             validation=None,
         )
 
-    def _variable(self, weight: Weight, handle: str) -> document.Variable:
-        value, plan = weight.handle, self._plan.signatures[0]
-        placed = self._boundary(value, plan.partitioned.held[value], plan)
-        placed["dtype_name"] = str(weight.dtype)
+    def _source(self) -> document.Source:
+        model = self.plan.model
+        spec = self.plan.spec
+        return document.Source(
+            model=str(model.path.resolve()),
+            spec=None if spec.path is None else str(spec.path),
+            tags=model.tags,
+            fetch=list(model.fetch),
+            device_type=self.plan.topology.device_type,
+            spec_entries=[document.SpecEntry(line, text) for line, text in spec.quotes.items()],
+        )
+
+    def _variable(self, weight: Weight, handle_name: str) -> document.Variable:
+        handle = weight.handle
+        signature = self.plan.signatures[0]  # All signatures hold a weight alike.
+        fields = self.boundary_fields(handle, signature.partitioned.held[handle], signature)
+        fields["dtype_name"] = str(weight.dtype)  # The handle's own type is `resource`.
+        elements = signature.cost_model.elements(handle.dims, Sharding.replicated(handle.rank))
         return document.Variable(
-            **placed,
-            bytes=int(plan.cost_model.elements(value.dims, Sharding.replicated(value.rank))[0])
-            * weight.dtype.size,
-            device_bytes=int(self._plan.weight_bytes(weight).max()),
+            **fields,
+            **self.random_fields(handle),
+            bytes=int(elements[0]) * weight.dtype.size,
+            device_bytes=int(self.plan.weight_bytes(weight).max()),
             names=list(weight.names),
-            handle=handle,
+            handle=handle_name,
             checkpoint_key=weight.checkpoint_key,
             checkpoint_offset=list(weight.checkpoint_offset),
             source_node=weight.source_node,
-            **self._randomness(value),
         )
 
     def _table(self, table: Node, keys: Weight, values: Weight) -> document.Table:
-        device = device_prefix(table_holders(self._plan, table)[0])
-        return document.Table(f"{device}/{resource_name(table)}", keys.name, values.name)
+        device = device_prefix(table_holders(self.plan, table)[0])
+        node = f"{device}/{resource_name(table)}"
+        return document.Table(node=node, keys=keys.name, values=values.name)
 
-    def _randomness(self, value: Value) -> dict[str, Any]:
-        return (
-            {"random": True, "repeatable": self._random[value]}
-            if value in self._random
-            else {"random": False}
-        )
+    def random_fields(self, value: Value) -> dict[str, Any]:
+        """The fields that say whether a value depends on random ops."""
+        if value in self._repeatable:
+            return {"random": True, "repeatable": self._repeatable[value]}
+        return {"random": False}
 
-    def _signature(self, plan: FunctionPlan, scopes: dict[str, str]) -> document.Signature:
-        function, costs, guesses = plan.function, plan.costs, Guesses(plan)
-        loops, program = plan.estimate.derivation.loops, plan.partitioned.program
-        written, top = traversal.written_resources(function.graph), set(function.graph.nodes)
-        named = {value.name: value for value in plan.partitioned.held if value not in self._weights}
-        outermost_first = reversed([step for step in program.walk() if isinstance(step, Loop)])
-        around = {inner: step.node.name for step in outermost_first for inner in step.walk()}
-        return document.Signature(
-            scope=scopes[function.name],
-            inputs={
-                key: document.Input(
-                    **self._boundary(value, held, plan),
-                    index_limit=self._limits.get(value),
-                    aliases=function.keys_of(key)[1:],
-                )
-                for (key, value), held in zip(function.inputs.items(), program.args, strict=True)
-            },
-            outputs={
-                key: document.Output(
-                    **self._boundary(value, held, plan),
-                    tensor=result.name,
-                    **self._randomness(result),
-                )
-                for (key, value), result, held in zip(
-                    plan.outputs.items(), function.graph.results, program.results, strict=True
-                )
-            },
-            tensors={
-                value.name: self._tensor(value, node, plan, node not in top)
-                for node in function.graph.walk()
-                for value in node.outputs
-                if value.dtype not in HANDLES and not value.is_known
-            },
-            collectives=[
-                self._transfer(each, named, guesses, around.get(each.step))
-                for each in costs.transfers
-            ],
-            fallbacks=[
-                document.WholeOp(f.node.name, f.node.op, f.reason, f.sharded, f.has_rule)
-                for f in plan.partitioned.fallbacks
-            ],
-            updates=[name for handle, name in self._weights.items() if handle in written],
-            updated_tables=[table.name for table in changed_tables(function)],
-            loops_counted_once=[
-                n.name
-                for n, each in loops.items()
-                if each.most is None and not plan.estimate.is_counted(n)
-            ],
-            communication_bytes=costs.communication,
-            peak_device_bytes=int((costs.peak + self._weight_bytes).max()),
-            device_activation_bytes=costs.peak.tolist(),
-            device_flops=costs.flops.tolist(),
-            device_sent_bytes=costs.sent.tolist(),
-            largest_at_peak=[
-                document.LiveTensor(
-                    value.name, size, self._causes(named.get(value.name), value.sharding.axes)
-                )
-                for value, size in costs.largest_at_peak
-            ],
-            locked=sorted(self._weights.get(value, value.name) for value in plan.locked),
-            guesses=[
-                self._guess(guess, affected, function) for guess, affected in guesses.costs.items()
-            ],
-            loops={
-                node.name: document.Loop(
-                    round(plan.cost_model.runs[node][1]), each.most is not None
-                )
-                for node, each in loops.items()
-            },
-            staging=describe_stages(self._plan, plan) if self._plan.spec.stages else UNSET,
-        )
-
-    def _guess(self, guess: Guess, affected: set[Cost], function: Function) -> document.Guess:
-        is_ambiguous = guess.section == "assume" and len(self._plan.signatures) > 1
-        key = in_signature(function.name, guess.name) if is_ambiguous else guess.name
-        line, affects = (
-            amount_line(key, guess.value),
-            [cost.value for cost in Cost if cost in affected],
-        )
-        return document.Guess(guess.name, guess.what, guess.section, line, affects)
-
-    def _causes(self, value: Value | None, axes: Axes) -> list[document.Cause]:
-        return self._tracer.causes([value] if value else [], axes)
-
-    def _placed(
-        self, value: Value, sharding: Sharding, layout: Layout | None, plan: FunctionPlan
+    def layout_fields(
+        self, value: Value, sharding: Sharding, layout: Layout | None, signature: FunctionPlan
     ) -> dict[str, Any]:
-        known, pin = value.shape is not None, self._plan.pins.get(value)
-        return {
+        """The fields that inputs, outputs, variables and tensors all have, apart from `at`."""
+        pin = self.plan.pins.get(value)
+        fields: dict[str, Any] = {
             "dtype_name": str(value.dtype),
-            "shape": dims.static(value.dims) if known else None,
             "splits": None if layout is None else layout.to_json(),
-            "sample_shape": plan.cost_model.shape(value.dims) if known else None,
-            "local_shape": dims.static(sharding.local_shape(value.dims, plan.cost_model.mesh, 0))
-            if known
-            else None,
             "origin": pin.origin if pin else "inferred",
             "spec_line": pin.line if pin else None,
-            "place_line": self._plan.placements.lines.get(value, UNSET),
+            "place_line": self.plan.placements.lines.get(value, UNSET),
+            "shape": None,
+            "sample_shape": None,
+            "local_shape": None,
+        }
+        if value.shape is not None:
+            first_block = sharding.local_shape(value.dims, signature.cost_model.mesh, 0)
+            fields["shape"] = dims.static(value.dims)
+            fields["sample_shape"] = signature.cost_model.shape(value.dims)
+            fields["local_shape"] = dims.static(first_block)
+        return fields
+
+    def boundary_fields(
+        self, value: Value, held: Sharded, signature: FunctionPlan
+    ) -> dict[str, Any]:
+        """The layout and the place of an input, an output or a variable."""
+        sharding = self.plan.layouts.of(value)
+        fields = self.layout_fields(value, sharding, self.plan.layout(value), signature)
+        return {**fields, "at": held.at.to_json() or UNSET}
+
+
+class _SignatureBuilder:
+    """Builds the report's entry for one signature."""
+
+    def __init__(self, shared: _ReportBuilder, signature: FunctionPlan) -> None:
+        self._shared = shared
+        self._plan = shared.plan
+        self._tracer = shared.tracer
+        self._signature = signature
+        self._function = signature.function
+        self._program = signature.partitioned.program
+        self._guesses = Guesses(signature)
+        self._loop_names = _innermost_loop_names(self._program)
+        # A program's tensors are named after the model's values that they hold.
+        self._values_by_name = {
+            value.name: value
+            for value in signature.partitioned.held
+            if value not in shared.weight_names
         }
 
-    def _boundary(self, value: Value, held: Sharded, plan: FunctionPlan) -> dict[str, Any]:
-        placed = self._placed(value, self._plan.layouts.of(value), self._plan.layout(value), plan)
-        return {**placed, "at": held.at.to_json() or UNSET}
+    def build(self, scope_names: dict[str, str]) -> document.Signature:
+        signature = self._signature
+        call_costs = signature.costs
+        weight_names = self._shared.weight_names
+        written = traversal.written_resources(self._function.graph)
+        return document.Signature(
+            scope=scope_names[self._function.name],
+            inputs=self._inputs(),
+            outputs=self._outputs(),
+            tensors=self._tensors(),
+            collectives=[self._transfer(transfer) for transfer in call_costs.transfers],
+            fallbacks=self._fallbacks(),
+            updates=[name for handle, name in weight_names.items() if handle in written],
+            updated_tables=[table.name for table in changed_tables(self._function)],
+            loops_counted_once=self._loops_counted_once(),
+            communication_bytes=call_costs.communication,
+            peak_device_bytes=int((call_costs.peak + self._shared.device_weight_bytes).max()),
+            device_activation_bytes=call_costs.peak.tolist(),
+            device_flops=call_costs.flops.tolist(),
+            device_sent_bytes=call_costs.sent.tolist(),
+            largest_at_peak=[
+                self._live_tensor(tensor, size) for tensor, size in call_costs.largest_at_peak
+            ],
+            locked=sorted(weight_names.get(value, value.name) for value in signature.locked),
+            guesses=self._guess_entries(),
+            loops=self._loops(),
+            staging=describe_stages(self._plan, signature) if self._plan.spec.stages else UNSET,
+        )
 
-    def _tensor(
-        self, value: Value, node: Node, plan: FunctionPlan, in_control_flow: bool
-    ) -> document.Tensor:
-        pin, held = self._plan.pins.get(value), plan.partitioned.held[value]
-        on_devices = Sharding(tuple(map(without_micro_batches, held.sharding.dims)))
-        layout = pin.layout if pin else on_devices.layout(held.dims, self._mesh)
-        if any(
-            splits and dims.count_of(size)
-            for splits, size in zip(held.sharding.dims, held.dims, strict=True)
+    def _inputs(self) -> dict[str, document.Input]:
+        inputs = {}
+        for (key, value), held in zip(
+            self._function.inputs.items(), self._program.args, strict=True
         ):
-            layout = None  # The block rule does not say which entries a device has.
+            inputs[key] = document.Input(
+                **self._shared.boundary_fields(value, held, self._signature),
+                index_limit=self._shared.index_limits.get(value),
+                aliases=self._function.keys_of(key)[1:],
+            )
+        return inputs
+
+    def _outputs(self) -> dict[str, document.Output]:
+        outputs = {}
+        results = self._function.graph.results
+        for (key, value), result, held in zip(
+            self._signature.outputs.items(), results, self._program.results, strict=True
+        ):
+            outputs[key] = document.Output(
+                **self._shared.boundary_fields(value, held, self._signature),
+                **self._shared.random_fields(result),
+                tensor=result.name,
+            )
+        return outputs
+
+    def _tensors(self) -> dict[str, document.Tensor]:
+        """The results of all ops, except handles and values that are known without running."""
+        top_level = set(self._function.graph.nodes)
+        tensors = {}
+        for node in self._function.graph.walk():
+            for value in node.outputs:
+                if value.dtype not in HANDLES and not value.is_known:
+                    tensors[value.name] = self._tensor(value, node, node not in top_level)
+        return tensors
+
+    def _tensor(self, value: Value, node: Node, in_control_flow: bool) -> document.Tensor:
+        held = self._signature.partitioned.held[value]
+        cost_model = self._signature.cost_model
+        layout = self._tensor_layout(value, held)
         return document.Tensor(
-            **self._placed(value, held.sharding, layout, plan),
+            **self._shared.layout_fields(value, held.sharding, layout, self._signature),
+            **self._shared.random_fields(value),
             at=held.at.to_json() or UNSET,
-            described=held.sharding.describe(held.dims, plan.cost_model.mesh),
-            device_bytes=int(held.local_bytes(plan.cost_model).max()),
+            described=held.sharding.describe(held.dims, cost_model.mesh),
+            device_bytes=int(held.local_bytes(cost_model).max()),
             pending=list(held.sharding.pending),
-            **self._randomness(value),
             op=node.op,
             operands=[
-                self._weights.get(each, each.name) for each in node.inputs if not each.is_known
+                self._shared.weight_names.get(operand, operand.name)
+                for operand in node.inputs
+                if not operand.is_known
             ],
             in_control_flow=in_control_flow,
         )
 
-    def _transfer(
-        self, transfer: costs.Transfer, named: dict[str, Value], guesses: Guesses, loop: str | None
-    ) -> document.Transfer:
-        step, mesh = transfer.step, self._plan.micro_mesh
-        source, result = step.inputs[0], step.outputs[0]
-        moved, is_split = named.get(source.name), not isinstance(step, Send)
-        cause = (
-            self._tracer.reducer(moved, step.axes) if moved and source.sharding.pending else None
-        ) or step.node
-        involved = [*filter(None, [moved]), *step.node.inputs, *step.node.outputs]
+    def _tensor_layout(self, value: Value, held: Sharded) -> Layout | None:
+        """A tensor's sharding as a spec would write it, or None if a spec cannot."""
+        for splits, size in zip(held.sharding.dims, held.dims, strict=True):
+            if splits and dims.count_of(size):
+                # Data decides the blocks of a count, so a layout would misstate them.
+                return None
+        if pin := self._plan.pins.get(value):
+            return pin.layout
+        over_devices = Sharding(tuple(map(without_micro_batches, held.sharding.dims)))
+        return over_devices.layout(held.dims, self._plan.mesh)
+
+    def _transfer(self, transfer: costs.Transfer) -> document.Transfer:
+        step = transfer.step
+        source = step.inputs[0]
+        result = step.outputs[0]
+        moved = self._values_by_name.get(source.name)
+        cause_node = step.node
+        if moved and source.sharding.pending:
+            cause_node = self._tracer.reduction_start(moved, step.axes) or step.node
+        size_guessed = bool(self._guesses.sizes[step])
+        repeats_guessed = bool(self._guesses.runs[step])
         return document.Transfer(
             kind=step.kind,
-            axes=list(self._mesh.ordered(step.axes)),
+            axes=list(self._plan.mesh.ordered(step.axes)),
             bytes=transfer.bytes,
             repeats=transfer.repeats,
             tensor=source.name,
-            weight=self._weights.get(original(source)),
+            weight=self._shared.weight_names.get(original(source)),
             shape=dims.static(source.dims),
-            before=source.sharding.describe(source.dims, mesh),
-            after=result.sharding.describe(result.dims, mesh),
-            whole=bool(source.sharding.axes)
-            and result.sharding.is_replicated
-            and not result.ragged
-            and not source.sharding.pending,
-            causes=[
-                *self._tracer.placements(
-                    moved or next(iter(step.node.outputs), None), source.at, result.at
-                ),
-                *(self._tracer.causes(involved, step.axes, with_agreeing=True) if is_split else ()),
-            ],
-            cause_node=cause.name,
-            cause_op=cause.op,
+            before=source.sharding.describe(source.dims, self._plan.micro_mesh),
+            after=result.sharding.describe(result.dims, self._plan.micro_mesh),
+            whole=_is_full_gather(source, result),
+            causes=self._transfer_causes(step, moved),
+            cause_node=cause_node.name,
+            cause_op=cause_node.op,
             node=step.node.name,
             op=step.node.op,
             layer=layer_of(step.node.name),
             widened=source.carried != source.dtype,
-            guessed=bool(guesses.sizes[step] or guesses.runs[step]),
-            repeats_guessed=bool(guesses.runs[step]),
-            size_guessed=bool(guesses.sizes[step]),
-            loop=loop or UNSET,
+            guessed=size_guessed or repeats_guessed,
+            repeats_guessed=repeats_guessed,
+            size_guessed=size_guessed,
+            loop=self._loop_names.get(step) or UNSET,
             from_at=source.at.to_json() or UNSET,
             to_at=result.at.to_json() or UNSET,
         )
+
+    def _transfer_causes(self, step: Collective, moved: Value | None) -> list[document.Cause]:
+        """The places, and then the pins, that lead to a transfer.
+
+        `moved` is the model's value that the step moves. It is None for a tensor that dtx adds.
+        """
+        causes = []
+        subject = moved or next(iter(step.node.outputs), None)
+        if subject:
+            causes += self._tracer.placement_causes(subject, step.inputs[0].at, step.outputs[0].at)
+        if not isinstance(step, Send):
+            involved = [*step.node.inputs, *step.node.outputs]
+            if moved:
+                involved.insert(0, moved)
+            causes += self._tracer.causes(involved, step.axes, with_agreeing=True)
+        return causes
+
+    def _fallbacks(self) -> list[document.WholeOp]:
+        return [
+            document.WholeOp(
+                node=fallback.node.name,
+                op=fallback.node.op,
+                reason=fallback.reason,
+                sharded=fallback.sharded,
+                has_rule=fallback.has_rule,
+            )
+            for fallback in self._signature.partitioned.fallbacks
+        ]
+
+    def _live_tensor(self, tensor: Sharded, size: int) -> document.LiveTensor:
+        value = self._values_by_name.get(tensor.name)
+        causes = self._tracer.causes([value], tensor.sharding.axes) if value else []
+        return document.LiveTensor(tensor=tensor.name, bytes=size, causes=causes)
+
+    def _guess_entries(self) -> list[document.Guess]:
+        entries = []
+        for guess, affected in self._guesses.costs.items():
+            key = guess.name
+            if guess.section == "assume" and len(self._plan.signatures) > 1:
+                # Other signatures may have a node of the same name.
+                key = in_signature(self._function.name, guess.name)
+            entries.append(
+                document.Guess(
+                    name=guess.name,
+                    what=guess.what,
+                    section=guess.section,
+                    line=amount_line(key, guess.value),
+                    affects=[cost.value for cost in Cost if cost in affected],
+                )
+            )
+        return entries
+
+    def _loops(self) -> dict[str, document.Loop]:
+        loops = {}
+        for node, loop in self._signature.estimate.derivation.loops.items():
+            body_runs = self._signature.cost_model.runs[node][1]
+            loops[node.name] = document.Loop(turns=round(body_runs), bounded=loop.most is not None)
+        return loops
+
+    def _loops_counted_once(self) -> list[str]:
+        estimate = self._signature.estimate
+        return [
+            node.name
+            for node, loop in estimate.derivation.loops.items()
+            if loop.most is None and not estimate.is_counted(node)
+        ]
+
+
+def _innermost_loop_names(program: Program) -> dict[Step, str]:
+    """The name of the innermost loop around each step that is in a loop."""
+    loops = [step for step in program.walk() if isinstance(step, Loop)]
+    # A walk yields inner loops first. Reversed, an inner loop overwrites the outer one's name.
+    return {step: loop.node.name for loop in reversed(loops) for step in loop.walk()}
+
+
+def _is_full_gather(source: Sharded, result: Sharded) -> bool:
+    """Whether a transfer makes a split tensor replicated, without reducing it."""
+    was_split = bool(source.sharding.axes) and not source.sharding.pending
+    return was_split and result.sharding.is_replicated and not result.ragged

@@ -1,4 +1,4 @@
-"""What a report says of XLA. That is known only once the device graphs are written."""
+"""Adds to a report what XLA compiles, which is known only once the device graphs are written."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,32 +9,41 @@ from dtx.report.document import Advice, Compiled, LeftOut, Report
 from dtx.report.names import folded
 from dtx.text import listed
 
-_LOST = "compilation-lost"
-
 
 def note_compilation(report: Report, plan: Plan, compilations: Mapping[str, Compilation]) -> None:
-    for name, done in compilations.items():
-        if done.compiled or done.left_out:
-            report.signatures[name].compiled = Compiled(
-                pieces=max(done.pieces.values(), default=0),
-                ops=len({node.name for node in done.compiled if not node.regions}),
-                whole=[node.name for node in done.compiled if node.regions],
-                left_out=[
-                    LeftOut(node.name, node.op, why, node.compiled)
-                    for node, why in done.left_out.items()
-                ],
-            )
-    report.warnings += _losses(compilations)
+    """Records each signature's compilation, and warns of ops that are no longer compiled."""
+    for name, compilation in compilations.items():
+        if compilation.compiled or compilation.left_out:
+            report.signatures[name].compiled = _describe(compilation)
+    report.warnings.extend(_lost_compilation(compilations))
 
 
-def _losses(compilations: Mapping[str, Compilation]) -> Iterator[Advice]:
-    """A loop that moves data is no loss that a user could mend, and its turns are still compiled."""
-    by_cause: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for node, reason in (pair for done in compilations.values() for pair in done.left_out.items()):
-        if node.compiled and reason != MOVES_DATA:
-            by_cause[node.op, reason][node.name] = None
-    for (op, reason), names in by_cause.items():
+def _describe(compilation: Compilation) -> Compiled:
+    return Compiled(
+        pieces=max(compilation.pieces.values(), default=0),
+        ops=len({node.name for node in compilation.compiled if not node.regions}),
+        whole=[node.name for node in compilation.compiled if node.regions],
+        left_out=[
+            LeftOut(node=node.name, op=node.op, reason=reason, was_compiled=node.compiled)
+            for node, reason in compilation.left_out.items()
+        ],
+    )
+
+
+def _lost_compilation(compilations: Mapping[str, Compilation]) -> Iterator[Advice]:
+    """Warns of the ops that the original model compiled and the expanded one does not.
+
+    A loop that moves data between devices gets no warning: a user cannot change that, and the
+    ops in its body are still compiled.
+    """
+    names_by_cause: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for compilation in compilations.values():
+        for node, reason in compilation.left_out.items():
+            if node.compiled and reason != MOVES_DATA:
+                names_by_cause[node.op, reason][node.name] = None
+    for (op, reason), names in names_by_cause.items():
         yield Advice(
-            _LOST,
-            f"{op} was compiled in the original and is not here, as {reason}: {listed(folded(names))}.",
+            "compilation-lost",
+            f"{op} was compiled in the original and is not here, as {reason}: "
+            f"{listed(folded(names))}.",
         )

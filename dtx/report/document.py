@@ -1,4 +1,9 @@
-"""report.json, which is also the manifest of an expanded folder. Its schema and its checks follow from these types."""
+"""The structs of report.json, which is also the manifest of an expanded folder.
+
+The JSON schema and the checks on reading follow from these types, and `dtx schema report` prints
+their docstrings and descriptions. They are a stored format: names and values must not change, and
+a field that is added needs a default, so that the files of earlier releases still open.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeAlias
@@ -13,7 +18,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 PerDevice: TypeAlias = Annotated[list[Count], Meta(description="One figure for each device.")]
 Shape: TypeAlias = Annotated[
     list[Count | None] | None,
-    Meta(description="A null size is dynamic. The whole is null if the rank is unknown."),
+    Meta(description="A null size is dynamic. The shape is null if the rank is unknown."),
 ]
 SpecLine: TypeAlias = Annotated[
     Count | None, Meta(description="A line of the spec; 0 if the spec was not a file.")
@@ -21,7 +26,8 @@ SpecLine: TypeAlias = Annotated[
 Origin: TypeAlias = Annotated[
     Literal["spec", "model", "default", "inferred"],
     Meta(
-        description="model is a layout that the export states, default the split made when nothing is pinned."
+        description="Where a layout comes from. `model` means that the model declares it, and "
+        "`default` that it is the split that dtx applies when nothing is pinned."
     ),
 ]
 Kind: TypeAlias = Literal["input", "variable", "tensor", "output"]
@@ -38,12 +44,15 @@ _Splits: TypeAlias = Annotated[
 At: TypeAlias = Annotated[
     dict[str, Count | Annotated[list[Count], Meta(min_length=1)]] | UnsetType,
     Meta(
-        description="Only if some devices alone hold it: their index along each axis, or their indices."
+        description="Present if only some devices hold the tensor: "
+        "their index or indices along each axis."
     ),
 ]
 
 
 class Typed(Struct):
+    """The element type and the global shape of a tensor."""
+
     dtype_name: str = field(name="dtype")
     shape: Shape
 
@@ -56,6 +65,8 @@ class Typed(Struct):
 
 
 class Laid(Typed, kw_only=True):
+    """A tensor's type with its layout, and its place if only some devices hold it."""
+
     splits: _Splits = field(name="layout")
     at: At = UNSET
 
@@ -64,28 +75,33 @@ class Laid(Typed, kw_only=True):
         return Place.parse(self.at or {})
 
     def holders(self, mesh: Mesh) -> Sequence[int]:
+        """The devices that hold a block or a copy of the tensor."""
         return self.place.members(mesh)
 
     @property
     def layout(self) -> Layout:
-        return Layout.parse(
-            None if self.shape is None else self.splits
-        )  # Of unknown rank, it is whole at any.
+        # A tensor of unknown rank is replicated, and that layout fits any rank.
+        return Layout.parse(None if self.shape is None else self.splits)
 
     def layout_text(self) -> str:
         return self.place.beside(str(Layout.parse(self.splits)))
 
 
 class Sampled(Laid):
+    """A tensor with a layout, and the sample shape at which its costs are counted."""
+
     sample_shape: Annotated[list[Count] | None, Meta(description="The sizes that costs assume.")]
 
 
 class Placed(Sampled, kw_only=True):
-    local_shape: Annotated[Shape, Meta(description="The first block.")]
+    """A tensor of a plan, with the shape of its blocks and the origin of its layout."""
+
+    local_shape: Annotated[Shape, Meta(description="The shape of the first block.")]
     origin: Origin
     spec_line: SpecLine
     place_line: (
-        Annotated[Count, Meta(description="Only if a line under `place` matches it.")] | UnsetType
+        Annotated[Count, Meta(description="The line under `place` that matches, if any.")]
+        | UnsetType
     ) = UNSET
 
     @property
@@ -93,13 +109,16 @@ class Placed(Sampled, kw_only=True):
         return [line for line in (self.spec_line, self.place_line) if line]
 
     def cells(self) -> tuple[str, str, str, str]:
-        """As tables show it: the global type, the layout, the first block, and where the layout is from."""
-        origin = f"line {', '.join(map(str, self.spec_lines))}" if self.spec_lines else self.origin
+        """The cells of a table row: global type, layout, first block and the layout's origin."""
+        lines = ", ".join(map(str, self.spec_lines))
+        origin = f"line {lines}" if lines else self.origin
         return self.type_text(), self.layout_text(), shape_text(self.local_shape), origin
 
 
 class Computed(Placed, kw_only=True):
-    random: Annotated[bool, Meta(description="It depends on a stateful random op.")]
+    """A tensor whose value the model may compute, so that it can depend on random ops."""
+
+    random: Annotated[bool, Meta(description="Whether it depends on a stateful random op.")]
     repeatable: (
         Annotated[bool, Meta(description="Validation can give those ops the original's numbers.")]
         | UnsetType
@@ -107,26 +126,36 @@ class Computed(Placed, kw_only=True):
 
     @property
     def is_comparable(self) -> bool:
+        """Whether validation can compare the value with the original model's."""
         return not self.random or self.repeatable is True
 
 
 class Input(Placed, kw_only=True):
-    index_limit: Annotated[int | None, Meta(description="Its elements are indices below this.")]
+    """An input of a signature."""
+
+    index_limit: Annotated[int | None, Meta(description="The elements are indices below this.")]
     aliases: Annotated[list[str], Meta(description="Other keys that name the same tensor.")] = []
 
 
 class Output(Computed):
+    """An output of a signature. `tensor` names the tensor that it returns."""
+
     tensor: str
 
 
 class Variable(Computed):
+    """A weight of the model, with where it came from and where its blocks are."""
+
     bytes: Count
-    device_bytes: Annotated[Count, Meta(description="The largest block.")]
-    names: Annotated[list[str], Meta(min_length=1, description="All that a spec may call it.")]
+    device_bytes: Annotated[Count, Meta(description="The size of the largest block.")]
+    names: Annotated[
+        list[str], Meta(min_length=1, description="Every name that a spec may use for it.")
+    ]
     handle: Annotated[str | None, Meta(description="Its node, below device_K/.")]
     checkpoint_key: Annotated[str | None, Meta(description="Its key in the original checkpoint.")]
     checkpoint_offset: Annotated[
-        list[Count], Meta(description="Of a partition, in the tensor under that key.")
+        list[Count],
+        Meta(description="If it is a partition of the tensor under that key, its offset there."),
     ]
     source_node: str
 
@@ -139,9 +168,11 @@ class Variable(Computed):
         return self.device_bytes == self.bytes and not self.at
 
     def block_key(self, mesh: Mesh, device: int) -> str:
+        """The key of a device's block in the expanded model's checkpoint."""
         return self.layout.block_key(self.name, mesh, device)
 
     def node(self, device: int) -> str:
+        """The name of the variable's handle on a device."""
         return f"device_{device}/{self.handle}"
 
 
@@ -154,8 +185,10 @@ class Table(Struct):
 
 
 class Tensor(Computed):
+    """An intermediate tensor: a result of one of the model's ops."""
+
     described: Annotated[str, Meta(description="The layout as text, with any pending reduction.")]
-    device_bytes: Annotated[Count, Meta(description="The largest block.")]
+    device_bytes: Annotated[Count, Meta(description="The size of the largest block.")]
     pending: Annotated[
         list[str], Meta(description="The axes over which it is still to be reduced.")
     ]
@@ -168,7 +201,7 @@ class Tensor(Computed):
 
 
 class Cause(Struct):
-    """A pin behind a layout or a transfer. In a list of them, the nearest comes first."""
+    """A pin or a place that leads to a layout or a transfer. Lists have the nearest first."""
 
     kind: Kind
     name: str
@@ -182,20 +215,23 @@ class Cause(Struct):
 
     @property
     def is_place(self) -> bool:
+        """Whether the cause is a place, such as `at stage=1`, rather than a pinned layout."""
         return self.layout.startswith("at ")
 
 
 class Transfer(Struct):
+    """A collective or a send: one step that moves a tensor between devices."""
+
     kind: str
     axes: list[str]
     bytes: Annotated[Count, Meta(description="Sent by all devices, over all repeats.")]
-    repeats: Annotated[Count, Meta(description="Turns of the loops around it.")]
+    repeats: Annotated[Count, Meta(description="Iterations of the loops around it.")]
     tensor: str
     weight: Annotated[str | None, Meta(description="The weight that the tensor is a copy of.")]
     shape: Shape
     before: str = field(name="from")
     after: str = field(name="to")
-    whole: Annotated[bool, Meta(description="It gathers a split tensor whole.")]
+    whole: Annotated[bool, Meta(description="Whether it makes a split tensor replicated.")]
     causes: list[Cause]
     cause_node: Annotated[
         str, Meta(description="The op that needs it, or that began the reduction.")
@@ -207,54 +243,63 @@ class Transfer(Struct):
     widened: Annotated[
         bool, Meta(description="Partial results of float16 or bfloat16 travel as float32.")
     ] = False
-    guessed: Annotated[bool, Meta(description="Its bytes rest on a guess.")] = False
+    guessed: Annotated[bool, Meta(description="Whether its bytes depend on a guess.")] = False
     repeats_guessed: bool = False
-    size_guessed: Annotated[bool, Meta(description="Its bytes in one turn rest on a guess.")] = (
-        False
-    )
-    loop: Annotated[str, Meta(description="The innermost loop around it, if any.")] | UnsetType = (
-        UNSET
-    )
+    size_guessed: Annotated[
+        bool, Meta(description="Whether its bytes in one iteration depend on a guess.")
+    ] = False
+    loop: Annotated[str, Meta(description="The innermost loop around it.")] | UnsetType = UNSET
     from_at: At = UNSET
     to_at: At = UNSET
+
+    @property
+    def source_place(self) -> Place:
+        return Place.parse(self.from_at or {})
+
+    @property
+    def target_place(self) -> Place:
+        return Place.parse(self.to_at or {})
 
     def bytes_text(self) -> str:
         return rough(self.guessed) + size(self.bytes)
 
     def ends(self) -> tuple[str, str]:
         """The layouts before and after, each with its place."""
-        return Place.parse(self.from_at or {}).beside(self.before), Place.parse(
-            self.to_at or {}
-        ).beside(self.after)
+        return self.source_place.beside(self.before), self.target_place.beside(self.after)
 
     def __str__(self) -> str:
+        """Baselines store this text as a key and compare it, so it must not be reworded."""
         return f"{self.kind} over {', '.join(self.axes)}"
 
 
 class WholeOp(Struct):
+    """A fallback: an op that runs replicated, on unsplit operands."""
+
     node: str
     op: str
     reason: str
-    sharded: Annotated[bool, Meta(description="An operand had to be gathered.")]
+    sharded: Annotated[bool, Meta(description="Whether an operand had to be gathered.")]
     has_rule: Annotated[
-        bool, Meta(description="Only the layouts of its operands make it run whole.")
+        bool, Meta(description="Whether only the layouts of its operands make it run replicated.")
     ] = False
 
 
 class LiveTensor(Struct):
+    """A tensor that is in memory at the peak, with its size on the fullest device."""
+
     tensor: str
     bytes: Count
     causes: list[Cause]
 
 
 class Guess(Struct):
-    """A size or a count that neither the model nor the spec states."""
+    """A size or a count that the model does not declare and the spec does not give."""
 
     name: str
     what: str
-    section: Annotated[str, Meta(description="Of the spec: samples or assume.")]
+    section: Annotated[str, Meta(description="The spec section for it: samples or assume.")]
     line: Annotated[
-        str, Meta(description="The entry there that settles it, with the value that costs take.")
+        str, Meta(description="The entry that would give it there, with the guessed value.")
     ]
     affects: Annotated[
         list[str], Meta(description="Some of memory, work, traffic and collectives.")
@@ -262,63 +307,80 @@ class Guess(Struct):
 
 
 class Loop(Struct):
-    turns: Annotated[Count, Meta(description="As costs count them.")]
+    """How often a loop runs."""
+
+    turns: Annotated[Count, Meta(description="The number of iterations that costs assume.")]
     bounded: Annotated[
-        bool, Meta(description="A counter ends it, after turns that follow from sizes.")
+        bool, Meta(description="Whether a counter ends it, at a limit that follows from sizes.")
     ]
 
 
 class LeftOut(Struct):
+    """An op that XLA does not compile, and why."""
+
     node: str
     op: str
     reason: str
-    was_compiled: Annotated[bool, Meta(description="The original compiled it.")]
+    was_compiled: Annotated[bool, Meta(description="Whether the original model compiled it.")]
 
 
 class Compiled(Struct):
-    """What XLA compiles. Reads and writes of variables, and dtx's own checks, stay outside and are not listed."""
+    """What XLA compiles of a signature.
+
+    Reads and writes of variables, and dtx's own checks, stay outside and are not listed.
+    """
 
     pieces: Annotated[Count, Meta(description="The most compiled calls that one device has.")]
     ops: Annotated[Count, Meta(description="How many of the model's ops are in them.")]
-    whole: Annotated[list[str], Meta(description="The loops and branches that are compiled whole.")]
+    whole: Annotated[list[str], Meta(description="The loops and branches compiled as one unit.")]
     left_out: Annotated[
         list[LeftOut],
-        Meta(description="Of a loop or a branch, the ops inside may still be compiled."),
+        Meta(description="Ops inside a listed loop or branch may still be compiled."),
     ]
 
 
 class Stage(Struct):
-    """Its figures are those of its fullest or busiest device."""
+    """A pipeline stage. The figures are those of its fullest or busiest device."""
 
     layers: Annotated[
-        list[str], Meta(description="Those with a product or a lookup, in the model's order.")
+        list[str], Meta(description="Its layers with a product or a lookup, in the model's order.")
     ]
     weight_bytes: Count
     activation_bytes: Count
     flops: Count
-    busy_share: Annotated[float, Meta(ge=0, description="Of the time of a call.")]
+    busy_share: Annotated[
+        float, Meta(ge=0, description="The share of a call's time that it works.")
+    ]
 
 
 class Staging(Struct):
+    """How a signature is divided into pipeline stages along a mesh axis."""
+
     axis: str
     micro_batches: Count
     stages: Annotated[list[Stage], Meta(min_length=1)]
     idle_share: Annotated[
         float,
-        Meta(ge=0, le=1, description="Of all devices' time, at the default rates of dtx plan."),
+        Meta(
+            ge=0,
+            le=1,
+            description="The share of all devices' time spent waiting, at dtx plan's default rates.",
+        ),
     ]
 
 
 class Signature(Struct):
+    """The plan of one signature: its layouts, transfers and costs."""
+
     scope: Annotated[str, Meta(description="The scope of its nodes, below device_K/.")]
     inputs: dict[str, Input]
     outputs: dict[str, Output]
     tensors: dict[str, Tensor]
     collectives: list[Transfer]
-    fallbacks: Annotated[list[WholeOp], Meta(description="Ops that run whole.")]
+    fallbacks: Annotated[list[WholeOp], Meta(description="The ops that run replicated.")]
     updates: Annotated[list[str], Meta(description="The variables that a call changes.")]
     loops_counted_once: Annotated[
-        list[str], Meta(description="Loops of unknown length that the spec does not state.")
+        list[str], Meta(description="Loops whose length is unknown and not given in the spec.")
     ]
     communication_bytes: Annotated[
         Count, Meta(description="All that crosses between devices in one call.")
@@ -332,33 +394,31 @@ class Signature(Struct):
     largest_at_peak: list[LiveTensor]
     locked: Annotated[
         list[str],
-        Meta(description="The variables and tables at which concurrent calls take turns."),
+        Meta(description="The variables and tables that concurrent calls use one at a time."),
     ] = []
     compiled: (
-        Annotated[Compiled, Meta(description="Only of an expanded model that was to compile.")]
+        Annotated[Compiled, Meta(description="Present only if expanded with compilation.")]
         | UnsetType
     ) = UNSET
-
     guesses: list[Guess] = []
     loops: dict[str, Loop] = {}
     updated_tables: (
         Annotated[list[str], Meta(description="The lookup tables that a call changes.")] | UnsetType
     ) = UNSET
-    staging: Annotated[Staging, Meta(description="Only if the spec has `stages`.")] | UnsetType = (
-        UNSET
-    )
+    staging: (
+        Annotated[Staging, Meta(description="Present only if the spec has `stages`.")] | UnsetType
+    ) = UNSET
 
     @property
     def guessed(self) -> set[str]:
-        """The costs that rest on a guess."""
+        """The names of the costs that depend on a guess."""
         return {cost for guess in self.guesses for cost in guess.affects}
 
     @property
     def has_endless_loop(self) -> bool:
-        """Whether only its data may end one."""
-        return bool(self.loops_counted_once) or not all(
-            loop.bounded for loop in self.loops.values()
-        )
+        """Whether a loop ends only when its data says so, and thus might never end."""
+        has_unbounded_loop = any(not loop.bounded for loop in self.loops.values())
+        return has_unbounded_loop or bool(self.loops_counted_once)
 
     @property
     def collective_count(self) -> int:
@@ -366,28 +426,30 @@ class Signature(Struct):
 
 
 class SpecEntry(Struct):
+    """An entry of the spec file, kept so that the report can quote it."""
+
     line: Count
     text: Annotated[
         str,
-        Meta(
-            description="As the file has it, with any further lines. A very long one is cut short."
-        ),
+        Meta(description="As in the file, on one line or several. A very long one is shortened."),
     ]
 
 
 class Source(Struct):
+    """The model, the spec and the options that the plan was made from."""
+
     model: Annotated[str, Meta(pattern=r"^[^\x00]*$")]
     spec: str | None
     tags: list[str] | None
     fetch: list[str]
     device_type: Annotated[str, Meta(pattern="^(cpu|gpu)$")]
     spec_entries: Annotated[
-        list[SpecEntry], Meta(description="Those that a spec_line can name.")
+        list[SpecEntry], Meta(description="The entries that a spec_line can refer to.")
     ] = []
 
 
 class Advice(Struct):
-    """What is valid in the plan, but poor."""
+    """A warning about something in the plan that is valid but probably unwanted."""
 
     code: str
     message: str
@@ -395,6 +457,8 @@ class Advice(Struct):
 
 
 class Match(Struct):
+    """How closely one output or variable agrees with the original model's."""
+
     passed: bool
     error: Annotated[float | None, Meta(description="Null if shapes or NaNs differ.")]
     tolerance: Annotated[float, Meta(description="0 means exact.")]
@@ -403,6 +467,8 @@ class Match(Struct):
 
 
 class Compared(Struct):
+    """The results of validating one signature."""
+
     passed: bool
     calls: Count
     outputs: dict[str, Match]
@@ -413,12 +479,16 @@ class Compared(Struct):
 
 
 class NotCompared(Struct):
+    """An output or a variable that validation could not compare, and why."""
+
     signature: str
     name: str
     reason: str
 
 
 class Divergence(Struct):
+    """Why a validation did not pass, and where the two models first differ if they do."""
+
     message: str
     signature: str | None = None
     tensor: str | None = None
@@ -427,11 +497,13 @@ class Divergence(Struct):
 
     @property
     def is_mismatch(self) -> bool:
-        """Otherwise nothing could be compared."""
+        """Whether results differ. If not, the failure is that nothing could be compared."""
         return bool(self.signature or self.tensor)
 
 
 class Validation(Struct):
+    """The outcome of running the expanded model against the original."""
+
     passed: bool
     ran_on: str
     signatures: dict[str, Compared]
@@ -451,7 +523,9 @@ class Report(Struct, kw_only=True):
     mesh_order: MeshOrder | UnsetType = UNSET
     device_weight_bytes: PerDevice
     variables: dict[str, Variable]
-    tables: Annotated[dict[str, Table], Meta(description="Those that a saved state can keep.")] = {}
+    tables: Annotated[
+        dict[str, Table], Meta(description="The tables that --save-state keeps.")
+    ] = {}
     set_at_load: Annotated[
         list[str], Meta(description="The variables that the model's init op assigns.")
     ] = []
@@ -459,12 +533,13 @@ class Report(Struct, kw_only=True):
     warnings: list[Advice]
     validation: Annotated[Validation | None, Meta(description="Null until a validation has run.")]
     trained: (
-        Annotated[bool, Meta(description="dtx run --save-state changed the weights.")] | UnsetType
+        Annotated[bool, Meta(description="Whether dtx run --save-state changed the weights.")]
+        | UnsetType
     ) = UNSET
     files: (
         Annotated[
             dict[str, str],
-            Meta(description="Only of a folder: a checksum of each file that dtx wrote."),
+            Meta(description="In a folder's report only: a checksum of each file that dtx wrote."),
         ]
         | UnsetType
     ) = UNSET

@@ -1,4 +1,4 @@
-"""Layers, and the folding of names that differ only in their numbers."""
+"""Works with the names of nodes and weights: their layers, their order, and repeated layers."""
 
 import fnmatch
 import re
@@ -10,27 +10,32 @@ from dtx.text import spans
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
 _PORT = re.compile(r":[0-9]+$")
-_SUFFIX = re.compile(r"(.*?)(?:_([0-9]{1,18}))?", re.DOTALL)
+_OPTIONAL_SUFFIX = re.compile(r"(?P<base>.*?)(?:_(?P<number>[0-9]{1,18}))?", re.DOTALL)
 # The scopes that TensorFlow's own functions open inside a layer.
 _OP_SCOPE = re.compile(
-    r"/(Tensordot|einsum|moments|batchnorm|embedding_lookup|convolution|Gelu|BiasAdd|MatMul|Conv[123]D|Cast"
-    r"|Reshape|strided_slice|assert_\w+|Assert)(_[0-9]+)?/.*"
+    r"/(Tensordot|einsum|moments|batchnorm|embedding_lookup|convolution|Gelu|BiasAdd|MatMul"
+    r"|Conv[123]D|Cast|Reshape|strided_slice|assert_\w+|Assert)(_[0-9]+)?/.*"
 )
 
 
 def layer_of(name: str) -> str:
-    """The scope in which a node or its tensor was made, which for Keras is its layer."""
-    name = _PORT.sub("", name)
-    scope, count = _OP_SCOPE.subn("", name)
-    return (scope if count else name.rpartition("/")[0]) or name
+    """The name scope of a node or a tensor, which in a Keras model is its layer."""
+    node_name = _PORT.sub("", name)
+    scope, op_scopes = _OP_SCOPE.subn("", node_name)
+    if not op_scopes:
+        scope = node_name.rpartition("/")[0]
+    return scope or node_name
 
 
 def natural(name: str) -> list[list[str | int]]:
-    """A sort key under which dense precedes dense_2, and that dense_10."""
-    parts = (_NUMBER.split(part) for part in name.split("/"))
-    return [
-        [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)] for pieces in parts
-    ]
+    """A sort key that compares numbers by value: dense, then dense_2, then dense_10."""
+    return [_text_and_numbers(component) for component in name.split("/")]
+
+
+def _text_and_numbers(component: str) -> list[str | int]:
+    # Splitting at a captured pattern puts the matches at the odd positions.
+    tokens = _NUMBER.split(component)
+    return [int(token) if position % 2 else token for position, token in enumerate(tokens)]
 
 
 def matches(names: Iterable[str], pattern: str) -> bool:
@@ -41,7 +46,10 @@ def matches(names: Iterable[str], pattern: str) -> bool:
 def repeats(
     names: Iterable[str], traits: Callable[[str], Hashable] = lambda name: None
 ) -> list[list[str]]:
-    """Groups of the names that differ only in their numbers and have equal traits, in order of appearance."""
+    """Groups the names that differ only in their numbers and have equal `traits`.
+
+    Groups and their members keep the order in which the names appear.
+    """
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for name in names:
         groups[stem(name), traits(name)].append(name)
@@ -49,26 +57,37 @@ def repeats(
 
 
 def label(group: Sequence[str]) -> str:
-    """One name for a group of repeats, as in layer_{0..5}/kernel or dense{,_2}/kernel."""
-    columns = zip(*(name.split("/") for name in group), strict=True)
-    return "/".join(_part_label(sorted(set(column), key=natural)) for column in columns)
+    """One name for a group of repeated names, as in layer_{0..5}/kernel or dense{,_2}/kernel."""
+    components = zip(*(name.split("/") for name in group), strict=True)
+    return "/".join(_fold_component(sorted(set(variants), key=natural)) for variants in components)
 
 
-def _part_label(parts: list[str]) -> str:
-    if len(parts) == 1:
-        return parts[0]
-    pieces = [_NUMBER.split(part) for part in parts]
-    if len({tuple(each[::2]) for each in pieces}) == 1:
-        columns = (set(column) for column in zip(*pieces, strict=True))
-        return "".join(
-            c.pop() if len(c) == 1 else f"{{{','.join(spans(map(int, c), '..'))}}}" for c in columns
-        )
-    found = [match for match in map(_SUFFIX.fullmatch, parts) if match]
-    if len({match[1] for match in found}) == 1:
-        numbers = spans((int(match[2]) for match in found if match[2]), "..")
-        return f"{found[0][1]}{{,{','.join(f'_{each}' for each in numbers)}}}"
-    return f"{{{','.join(parts)}}}"
+def _fold_component(variants: list[str]) -> str:
+    """Writes the variants of one component of a name in the brace notation of a shell."""
+    if len(variants) == 1:
+        return variants[0]
+
+    tokenized = [_NUMBER.split(variant) for variant in variants]
+    differ_only_in_numbers = len({tuple(tokens[::2]) for tokens in tokenized}) == 1
+    if differ_only_in_numbers:
+        return "".join(_fold_token(set(column)) for column in zip(*tokenized, strict=True))
+
+    # Keras gives the first layer of a kind no suffix: dense, dense_1, dense_2.
+    suffixed = [match for match in map(_OPTIONAL_SUFFIX.fullmatch, variants) if match]
+    if len({match["base"] for match in suffixed}) == 1:
+        numbers = [int(match["number"]) for match in suffixed if match["number"]]
+        suffixes = ",".join(f"_{span}" for span in spans(numbers, ".."))
+        return suffixed[0]["base"] + "{," + suffixes + "}"
+
+    return "{" + ",".join(variants) + "}"
+
+
+def _fold_token(variants: set[str]) -> str:
+    if len(variants) == 1:
+        return variants.pop()
+    return "{" + ",".join(spans(map(int, variants), "..")) + "}"
 
 
 def folded(names: Iterable[str]) -> list[str]:
+    """The names, with each group of repeated ones folded into a single name."""
     return [label(group) for group in repeats(names)]

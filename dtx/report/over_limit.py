@@ -1,6 +1,7 @@
-"""Why no cut into stages is within the limits on memory, and what would help."""
+"""Explains why a model's stages do not fit in the limits on memory, and what would help."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,90 +11,129 @@ from dtx.sharding import DimLayout, Layout
 from dtx.spec.writing import key_text
 from dtx.text import counted, listed, size
 
-_LISTED = 3
-_NEW_AXES = ("model", "weights")
+_MAX_LISTED_WEIGHTS = 3
+_NEW_AXIS_NAMES = ("model", "weights")
 
 
 def misfit(plan: Plan) -> list[str]:
-    """The cause, and then the ways out. Nothing if the plan fits, or has no stages."""
-    if plan.spec.stages is None or not plan.excess().any():
+    """Sentences that give the cause, and then the ways out. Empty if the stages fit or are none."""
+    stages = plan.spec.stages
+    if stages is None or not plan.excess().any():
         return []
-    limits, count = plan.spec.limits, plan.mesh[plan.spec.stages.axis]
-    if (limit := limits.max_device_weights) and limit.value < plan.most_weights():
-        what, least, ways_out = "weights", plan.most_weights(), "Use more stages"
+    limit = plan.spec.limits.max_device_weights
+    if limit and limit.value < plan.most_weights():
+        resource = "weights"
+        least = plan.most_weights()
+        way_out = "Use more stages"
     else:
-        limit, what, least = limits.max_device_memory, "memory", plan.most_memory()
-        ways_out = "Use more stages or micro-batches, or smaller inputs"
+        limit = plan.spec.limits.max_device_memory
+        resource = "memory"
+        least = plan.most_memory()
+        way_out = "Use more stages or micro-batches, or smaller inputs"
     assert limit is not None
     cause = (
-        f"no cut into {counted(count, 'stage')} fits in {size(limit.value)} of {what} a device "
-        f"({plan.spec.where(limit.line)}). The least found is {size(least)}."
+        f"no division into {counted(plan.mesh[stages.axis], 'stage')} fits in "
+        f"{size(limit.value)} of {resource} a device ({plan.spec.where(limit.line)}). "
+        f"The least found is {size(least)}."
     )
     if oversized := list(oversized_weights(plan)):
         return [cause, *oversized]
+
     device = int(plan.excess().argmax())
-    held = {
-        weight: amount
-        for weight in plan.model.weights
-        if (amount := int(plan.weight_bytes(weight)[device]))
-    }
-    load = f"{size(sum(held.values()))} of weights"
-    if what == "memory":
-        load += f" and {size(max(int(each.costs.peak[device]) for each in plan.signatures))} of activations"
-    largest = [
-        f"{each.name} ({size(held[each])})" for each in sorted(held, key=lambda each: -held[each])
-    ]
-    if lines := [
-        plan.placements.lines[each.handle] for each in held if each.handle in plan.placements.lines
-    ]:
-        ways_out = f"Place less there ({plan.spec.where(lines[0])})"
+    stage = plan.mesh.index(device, (stages.axis,))
+    load = _describe_load(plan, device, with_activations=resource == "memory")
+    for weight in weights_on_device(plan, device):
+        if weight.handle in plan.placements.lines:
+            way_out = f"Place less there ({plan.spec.where(plan.placements.lines[weight.handle])})"
+            break
     return [
         cause,
-        f"Stage {plan.mesh.index(device, (plan.spec.stages.axis,))} has {load}{': ' * bool(held)}{listed(largest)}.",
-        f"{ways_out}, raise the limit, or let dtx plan split weights too.",
+        f"Stage {stage} has {load}.",
+        f"{way_out}, raise the limit, or let dtx plan split weights too.",
     ]
+
+
+def weights_on_device(plan: Plan, device: int) -> dict[Weight, int]:
+    """The bytes that each weight takes on a device, leaving out those that take none."""
+    sizes = {weight: int(plan.weight_bytes(weight)[device]) for weight in plan.model.weights}
+    return {weight: amount for weight, amount in sizes.items() if amount}
+
+
+def _describe_load(plan: Plan, device: int, with_activations: bool) -> str:
+    """How many bytes a device holds, followed by its largest weights."""
+    sizes = weights_on_device(plan, device)
+    text = f"{size(sum(sizes.values()))} of weights"
+    if with_activations:
+        peak = max(int(signature.costs.peak[device]) for signature in plan.signatures)
+        text += f" and {size(peak)} of activations"
+    if sizes:
+        largest_first = sorted(sizes, key=lambda weight: -sizes[weight])
+        text += ": " + listed(f"{weight.name} ({size(sizes[weight])})" for weight in largest_first)
+    return text
 
 
 def oversized_weights(plan: Plan) -> Iterator[str]:
-    """Those that no stage has room for, each with a layout whose blocks would fit."""
+    """Sentences on the weights too large for any stage, and on layouts whose blocks would fit."""
     limits = (plan.spec.limits.max_device_weights, plan.spec.limits.max_device_memory)
-    room = min((limit.value for limit in limits if limit), default=0)
-    blocks = {
+    capacity = min((limit.value for limit in limits if limit), default=0)
+    if not plan.spec.stages or not capacity:
+        return
+    block_bytes = {
         weight: int(plan.weight_bytes(weight).max())
         for weight in plan.model.weights
         if weight.handle.rank
     }
-    large = sorted(
-        (weight for weight in blocks if blocks[weight] > room), key=lambda w: (-blocks[w], w.name)
-    )
-    if not (plan.spec.stages and room and large):
+    oversized = [weight for weight, amount in block_bytes.items() if amount > capacity]
+    if not oversized:
         return
-    crowded = np.sum([plan.weight_bytes(weight) for weight in large], 0).max()
-    ways, taken = -(-int(crowded) // room), {*plan.spec.placing_axes}
-    taken.update(axis for weight in large for axis in plan.layout(weight.handle).axes)
-    usable = [axis for axis in plan.mesh if axis not in taken and plan.mesh[axis] >= ways]
-    axis = next(
-        iter(usable or [each for each in _NEW_AXES if each not in plan.mesh]),
-        f"{plan.spec.stages.axis}_2",
-    )
-    for weight in large[:_LISTED]:
-        yield f"{weight.name} alone takes {size(blocks[weight])}, and a stage holds a weight whole."
+    oversized.sort(key=lambda weight: (-block_bytes[weight], weight.name))
+    for weight in oversized[:_MAX_LISTED_WEIGHTS]:
+        yield (
+            f"{weight.name} alone takes {size(block_bytes[weight])}, "
+            "and a weight cannot span stages."
+        )
+    yield _how_to_split(plan, oversized, capacity)
+
+
+def _how_to_split(plan: Plan, weights: Sequence[Weight], capacity: int) -> str:
+    """The spec entries, and a new mesh axis if need be, that make these weights fit."""
+    fullest_bytes = int(np.sum([plan.weight_bytes(weight) for weight in weights], 0).max())
+    ways = -(-fullest_bytes // capacity)
+    axis = _free_axis(plan, weights, ways)
+    new_axis = ""
+    if axis is None:
+        axis = _new_axis_name(plan)
+        new_axis = f"add the mesh axis {axis}={ways}, and "
     entries = ", ".join(
         f"{key_text(weight.name)}: {_split_further(plan, weight, axis)}"
-        for weight in large[:_LISTED]
+        for weight in weights[:_MAX_LISTED_WEIGHTS]
     )
-    added = "" if usable else f"add the mesh axis {axis}={ways}, and "
-    more = f", and likewise {len(large) - _LISTED:,} more" if len(large) > _LISTED else ""
-    yield f"To split {'it' if len(large) == 1 else 'them'}, {added}write in the spec: variables: {{{entries}}}{more}"
+    pronoun = "it" if len(weights) == 1 else "them"
+    unlisted = len(weights) - _MAX_LISTED_WEIGHTS
+    more = f", and likewise {unlisted:,} more" if unlisted > 0 else ""
+    return f"To split {pronoun}, {new_axis}write in the spec: variables: {{{entries}}}{more}"
+
+
+def _free_axis(plan: Plan, weights: Sequence[Weight], ways: int) -> str | None:
+    """A mesh axis of at least `ways` devices that neither places nor splits these weights."""
+    split_axes = (plan.layout(weight.handle).axes for weight in weights)
+    taken = set(itertools.chain(plan.spec.placing_axes, *split_axes))
+    return next((axis for axis in plan.mesh if axis not in taken and plan.mesh[axis] >= ways), None)
+
+
+def _new_axis_name(plan: Plan) -> str:
+    assert plan.spec.stages is not None
+    unused = (name for name in _NEW_AXIS_NAMES if name not in plan.mesh)
+    return next(unused, f"{plan.spec.stages.axis}_2")
 
 
 def _split_further(plan: Plan, weight: Weight, axis: str) -> Layout:
+    """A weight's layout, with the longest dimension of its blocks also split over `axis`."""
     splits = list(plan.layout(weight.handle).dims)
-    shape = dims.static(weight.handle.dims)
-    lengths = [
+    block_lengths = [
         (length or 0) / plan.mesh.ways(split.axes)
-        for length, split in zip(shape, splits, strict=True)
+        for length, split in zip(dims.static(weight.handle.dims), splits, strict=True)
     ]
-    longest = lengths.index(max(lengths))
+    longest = block_lengths.index(max(block_lengths))
     splits[longest] = DimLayout((*splits[longest].axes, axis), splits[longest].groups)
     return Layout(tuple(splits))

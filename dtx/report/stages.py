@@ -1,4 +1,4 @@
-"""What each stage of a signature holds and does."""
+"""Builds the report's account of pipeline stages: the layers, memory and work of each."""
 
 from dtx.planning.cost.timing import Rates
 from dtx.planning.plan import FunctionPlan, Plan
@@ -6,28 +6,46 @@ from dtx.report.document import Stage, Staging
 from dtx.report.names import layer_of
 from dtx.rules import Trait, has
 from dtx.rules.traits import is_weight
-from dtx.spmd import Compute
+from dtx.spmd import Compute, Step
 
 
 def describe_stages(plan: Plan, signature: FunctionPlan) -> Staging:
     assert plan.spec.stages is not None
-    axis, pipeline = plan.spec.stages.axis, plan.pipeline(Rates(), signature)
-    layers = [dict[str, None]() for _ in range(plan.mesh[axis])]
-    for step in signature.partitioned.program.walk():
-        if isinstance(step, Compute) and (
-            step.work or (has(step.node, Trait.PICKS) and is_weight(step.node.inputs[0]))
-        ):
-            for stage in step.at.along(axis, plan.mesh):
-                layers[stage][layer_of(step.node.name)] = None
-    figures = map(
-        plan.by_stage, (plan.device_weight_bytes(), signature.costs.peak, signature.costs.flops)
-    )
+    axis = plan.spec.stages.axis
+    pipeline = plan.pipeline(Rates(), signature)
+    busy_seconds = pipeline.busy.tolist()
+    weight_bytes = plan.by_stage(plan.device_weight_bytes())
+    activation_bytes = plan.by_stage(signature.costs.peak)
+    flops = plan.by_stage(signature.costs.flops)
     stages = [
         Stage(
-            [*names], int(weights), int(peak), int(flops), round(busy / (pipeline.seconds or 1), 4)
+            layers=layers,
+            weight_bytes=int(weight_bytes[index]),
+            activation_bytes=int(activation_bytes[index]),
+            flops=int(flops[index]),
+            busy_share=round(busy_seconds[index] / (pipeline.seconds or 1), 4),
         )
-        for names, busy, weights, peak, flops in zip(
-            layers, pipeline.busy.tolist(), *figures, strict=True
-        )
+        for index, layers in enumerate(_layers_by_stage(plan, signature, axis))
     ]
-    return Staging(axis, plan.spec.stages.micro_batches, stages, round(pipeline.idle_share, 4))
+    return Staging(
+        axis=axis,
+        micro_batches=plan.spec.stages.micro_batches,
+        stages=stages,
+        idle_share=round(pipeline.idle_share, 4),
+    )
+
+
+def _layers_by_stage(plan: Plan, signature: FunctionPlan, axis: str) -> list[list[str]]:
+    """For each stage, the layers that have a product or a lookup there, in program order."""
+    layers: list[dict[str, None]] = [{} for _ in range(plan.mesh[axis])]
+    for step in signature.partitioned.program.walk():
+        if _is_product_or_lookup(step):
+            for stage in step.at.along(axis, plan.mesh):
+                layers[stage][layer_of(step.node.name)] = None
+    return [list(names) for names in layers]
+
+
+def _is_product_or_lookup(step: Step) -> bool:
+    if not isinstance(step, Compute):
+        return False
+    return bool(step.work) or (has(step.node, Trait.PICKS) and is_weight(step.node.inputs[0]))

@@ -1,10 +1,7 @@
-"""Reports and baselines as files: reading them back, and their schemas."""
+"""Reads reports and baselines from files, checks them, and gives their JSON schemas."""
 
 import json
-import re
-from bisect import bisect_left
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +9,13 @@ import msgspec
 
 from dtx.errors import InputError
 from dtx.ir import DType
-from dtx.report.baseline import MARK, Baseline, summarize
-from dtx.report.document import At, Laid, Report, Sampled
+from dtx.report.baseline import FORMAT_KEY, Baseline, summarize
+from dtx.report.decoding import decode
+from dtx.report.document import At, Laid, Report, Sampled, Signature
 from dtx.sharding import Mesh, Place
 
-_EXPAND = "Expand the model again."
+_EXPAND_AGAIN = "Expand the model again."
+_RECORD_AGAIN = "Record a baseline with: dtx check MODEL --spec SPEC --baseline FILE --update"
 
 
 def is_stored(path: Path) -> bool:
@@ -25,159 +24,149 @@ def is_stored(path: Path) -> bool:
 
 
 def read_report(path: Path) -> Report:
-    if isinstance(document := _read(path), Baseline):
+    """Reads a report.json, or the one in a folder."""
+    document = _read(path)
+    if isinstance(document, Baseline):
         raise InputError(
-            f"{path} is a baseline, which only dtx check and dtx diff read. Give the model and its spec."
+            f"{path} is a baseline, which only dtx check and dtx diff read. "
+            "Give the model and its spec."
         )
     return document
 
 
 def read_baseline(path: Path) -> Baseline:
-    """From a baseline, a report.json or the folder around one."""
-    return document if isinstance(document := _read(path), Baseline) else summarize(document)
+    """Reads a baseline, or derives one from a report.json or a folder that holds one."""
+    document = _read(path)
+    return document if isinstance(document, Baseline) else summarize(document)
 
 
 def schema_of(kind: type[Report | Baseline]) -> dict[str, Any]:
-    parts = msgspec.json.schema(kind)["$defs"]
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **parts.pop(kind.__name__),
-        "$defs": parts,
-    }
+    """The JSON schema of a document, with the document's own properties at the top level."""
+    definitions = msgspec.json.schema(kind)["$defs"]
+    root = definitions.pop(kind.__name__)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}
 
 
 def _read(path: Path) -> Report | Baseline:
     file = path / "report.json" if path.is_dir() else path
-    record = "Record a baseline with: dtx check MODEL --spec SPEC --baseline FILE --update"
-    way_out = _EXPAND if file.name == "report.json" else record
+    data = _read_json(file)
+    if "mesh_order" not in data and list(data) == sorted(data):
+        # Only the keys of `mesh` gave the order of the axes, and a formatter has sorted all keys.
+        # An empty list says that the order is unknown.
+        data["mesh_order"] = []
+    is_baseline = FORMAT_KEY in data
     try:
-        written = json.loads(file.read_bytes(), parse_float=_number)
+        document = decode(data, Baseline) if is_baseline else decode(data, Report)
+        _restore_axis_order(document)
+        _check_consistency(document)
+    except ValueError as error:
+        way_out = _RECORD_AGAIN if is_baseline else _EXPAND_AGAIN
+        raise InputError(f"{file} is damaged: {error}. {way_out}") from error
+    return document
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    """Parses a file that must hold a JSON object with a known format number."""
+    way_out = _EXPAND_AGAIN if file.name == "report.json" else _RECORD_AGAIN
+    try:
+        data = json.loads(file.read_bytes(), parse_float=_parse_number)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not JSON ({error}). {way_out}") from error
-    if not isinstance(written, dict) or written.get("format", written.get(MARK)) != 1:
+    if not isinstance(data, dict) or data.get("format", data.get(FORMAT_KEY)) != 1:
         raise InputError(f"{file} is not a report or a baseline of format 1. {way_out}")
-    if "mesh_order" not in written and list(written) == sorted(written):
-        written[
-            "mesh_order"
-        ] = []  # It has only its keys for the order of the axes, and a formatter sorted those.
-    try:
-        _check(document := _converted(written, Baseline if MARK in written else Report))
-    except ValueError as error:
-        raise InputError(
-            f"{file} is damaged: {error}. {record if MARK in written else _EXPAND}"
-        ) from error
-    return document
+    return data
 
 
-def _converted(written: dict[str, Any], kind: type[Report | Baseline]) -> Report | Baseline:
-    """msgspec writes `[...]` for a name in the path of a fault. That entry is found by halving."""
-    try:
-        return msgspec.convert(written, kind)
-    except msgspec.ValidationError as error:
-        fault = str(error)
-
-    def fails_with(part: dict[str, Any], entries: list[tuple[str, Any]], last: int) -> bool:
-        part.clear()
-        part.update(entries[: last + 1])
-        try:
-            return not msgspec.convert(written, kind)
-        except msgspec.ValidationError as error:
-            return str(error) == fault
-
-    part: Any = written
-    cause, at, path = fault.rpartition(" - at `$")
-    for key, index in re.findall(r"\.(\w+)|\[(\d*)\.*\]", path if at else ""):
-        if not key and not index:
-            fails = partial(fails_with, part, entries := list(part.items()))
-            fails(last := bisect_left(range(len(entries)), True, key=fails))
-            key = entries[last][0]
-            path = path.replace("[...]", f"[{key!r}]", 1)
-        part = part[int(index) if index else key]
-    raise ValueError(cause + at + path)
+def _parse_number(text: str) -> float:
+    """Reads 4.0 as the integer 4. JSON has one kind of number, so a formatter may write either."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
-def _number(text: str) -> float:
-    """JSON has one kind of number, so a formatter may write 4 as 4.0."""
-    return int(number) if (number := float(text)).is_integer() else number
-
-
-def _check(document: Report | Baseline) -> None:
-    """What types cannot say: that the parts fit the mesh and one another. It also puts the mesh's axes in order."""
+def _restore_axis_order(document: Report | Baseline) -> None:
+    """Puts the mesh's axes in their recorded order, which decides how devices are numbered."""
     order = document.mesh_order or list(document.mesh)
-    _require(sorted(order) == sorted(document.mesh), "mesh_order", "Expected the axes of the mesh")
+    if sorted(order) != sorted(document.mesh):
+        raise _fault("mesh_order", "Expected the axes of the mesh")
     document.mesh = {axis: document.mesh[axis] for axis in order}
-    key = "mesh"
+
+
+def _check_consistency(document: Report | Baseline) -> None:
+    """Checks what types cannot express: that the entries fit the mesh and one another."""
     try:
         mesh = Mesh(document.mesh)
-        for key, entry in _entries(document):
-            _require(
-                entry.dtype_name in DType.__members__,
-                f"{key}.dtype",
-                f"Unknown type {entry.dtype_name!r}",
-            )
-            entry.layout.check_axes(mesh)
-            _check_place(entry.at, mesh, f"{key}.at")
-            for shape in (entry.shape, entry.sample_shape if isinstance(entry, Sampled) else None):
-                if shape is not None:
-                    entry.layout.for_shape([size or 0 for size in shape])
     except InputError as error:
-        _require(False, key, str(error))
+        raise _fault("mesh", str(error)) from error
+    for path, entry in _entries_with_layouts(document):
+        try:
+            _check_entry(entry, mesh, path)
+        except InputError as error:
+            raise _fault(path, str(error)) from error
     if isinstance(document, Report):
-        figures = {"device_weight_bytes": document.device_weight_bytes}
-        for name, plan in document.signatures.items():
-            for each in ("device_activation_bytes", "device_flops", "device_sent_bytes"):
-                figures[f"signatures[{name!r}].{each}"] = getattr(plan, each)
-            _require(
-                {*plan.updates} <= {*document.variables},
-                f"signatures[{name!r}].updates",
-                "Expected variables",
-            )
-            for at, transfer in enumerate(plan.collectives):
-                for end in ("from_at", "to_at"):
-                    _check_place(
-                        getattr(transfer, end),
-                        mesh,
-                        f"signatures[{name!r}].collectives[{at}].{end}",
-                    )
-            fits = not plan.staging or len(plan.staging.stages) == document.mesh.get(
-                plan.staging.axis
-            )
-            _require(
-                fits,
-                f"signatures[{name!r}].staging",
-                "Expected a stage for each index of a mesh axis",
-            )
-        for name, variable in document.variables.items():
-            _require(
-                variable.name == name, f"variables[{name!r}].names", "Expected its own name first"
-            )
-        for name, table in document.tables.items():
-            _require(
-                {table.keys, table.values} <= {*document.variables},
-                f"tables[{name!r}]",
-                "Expected variables",
-            )
-        for key, numbers in figures.items():
-            _require(len(numbers) == mesh.devices, key, "Expected a figure for each device")
+        _check_report(document, mesh)
 
 
-def _check_place(at: At, mesh: Mesh, key: str) -> None:
-    fits = all(
-        axis in mesh and max(each) < mesh[axis] for axis, each in Place.parse(at or {}).indices
-    )
-    _require(fits, key, f"Expected indices of the mesh {mesh}")
-
-
-def _entries(document: Report | Baseline) -> Iterator[tuple[str, Laid]]:
-    yield from ((f"variables[{name!r}]", entry) for name, entry in document.variables.items())
-    for name, plan in document.signatures.items():
+def _entries_with_layouts(document: Report | Baseline) -> Iterator[tuple[str, Laid]]:
+    """Every variable, input, output and tensor, with its path in the document."""
+    for name, variable in document.variables.items():
+        yield f"variables[{name!r}]", variable
+    for name, signature in document.signatures.items():
         for section in ("inputs", "outputs", "tensors"):
-            for key, entry in getattr(plan, section, {}).items():
+            # A baseline has no tensors.
+            for key, entry in getattr(signature, section, {}).items():
                 yield f"signatures[{name!r}].{section}[{key!r}]", entry
 
 
-def _require(holds: bool, key: str, cause: str) -> None:
-    if not holds:
-        raise ValueError(f"{cause} - at `$.{key}`")
+def _check_entry(entry: Laid, mesh: Mesh, path: str) -> None:
+    if entry.dtype_name not in DType.__members__:
+        raise _fault(f"{path}.dtype", f"Unknown type {entry.dtype_name!r}")
+    entry.layout.check_axes(mesh)
+    _check_place(entry.at, mesh, f"{path}.at")
+    sample_shape = entry.sample_shape if isinstance(entry, Sampled) else None
+    for shape in (entry.shape, sample_shape):
+        if shape is not None:
+            # This raises an InputError if the layout does not fit the shape.
+            entry.layout.for_shape([size or 0 for size in shape])
+
+
+def _check_report(report: Report, mesh: Mesh) -> None:
+    for name, signature in report.signatures.items():
+        _check_signature(signature, report, mesh, f"signatures[{name!r}]")
+    for name, variable in report.variables.items():
+        if variable.name != name:
+            raise _fault(f"variables[{name!r}].names", "Expected its own name first")
+    for name, table in report.tables.items():
+        if not {table.keys, table.values} <= report.variables.keys():
+            raise _fault(f"tables[{name!r}]", "Expected variables")
+    _check_per_device(report.device_weight_bytes, mesh, "device_weight_bytes")
+
+
+def _check_signature(signature: Signature, report: Report, mesh: Mesh, path: str) -> None:
+    if not set(signature.updates) <= report.variables.keys():
+        raise _fault(f"{path}.updates", "Expected variables")
+    for index, transfer in enumerate(signature.collectives):
+        _check_place(transfer.from_at, mesh, f"{path}.collectives[{index}].from_at")
+        _check_place(transfer.to_at, mesh, f"{path}.collectives[{index}].to_at")
+    staging = signature.staging
+    if staging and len(staging.stages) != report.mesh.get(staging.axis):
+        raise _fault(f"{path}.staging", "Expected a stage for each index of a mesh axis")
+    for field in ("device_activation_bytes", "device_flops", "device_sent_bytes"):
+        _check_per_device(getattr(signature, field), mesh, f"{path}.{field}")
+
+
+def _check_per_device(figures: list[int], mesh: Mesh, path: str) -> None:
+    if len(figures) != mesh.devices:
+        raise _fault(path, "Expected a figure for each device")
+
+
+def _check_place(at: At, mesh: Mesh, path: str) -> None:
+    for axis, indices in Place.parse(at or {}).indices:
+        if axis not in mesh or max(indices) >= mesh[axis]:
+            raise _fault(path, f"Expected indices of the mesh {mesh}")
+
+
+def _fault(path: str, cause: str) -> ValueError:
+    """An error in the same form as msgspec's own."""
+    return ValueError(f"{cause} - at `$.{path}`")

@@ -1,4 +1,4 @@
-"""What every account of a plan's costs and their causes says alike."""
+"""The sentences and table rows about costs and causes that several commands and the page share."""
 
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
@@ -11,142 +11,161 @@ from dtx.text import Line, counted, flops, listed, rough, size
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
 MICRO_MARK = f"{MICRO} marks the micro-batches. A device has all of those, one after another."
 
-_SETTLING = "State the real figures in the spec, or have dtx init --inputs FILE measure them"
-_MOST_INPUTS = 8  # a ranking model has dozens
-_MOST_GUESSES = 5  # in each section
+_MAX_INPUTS = 8  # A ranking model has dozens.
+_MAX_GUESSES_PER_SECTION = 5
+_DISTINCTIVE_COMPONENTS = 3  # The last components of a layer's name tell one block from the next.
 
 
-def cost_row(name: str, weights: int, each: Figures, guessed: Container[str]) -> list[str]:
-    """`guessed` has the costs that rest on a guess."""
+def cost_row(name: str, weights: int, figures: Figures, guessed: Container[str]) -> list[str]:
+    """A signature's row under `COST_HEAD`. `guessed` names the costs that depend on a guess."""
     cells = {
-        "memory": size(each.peak_device_bytes),
-        "work": flops(each.device_flops),
-        "traffic": size(each.communication_bytes),
-        "collectives": str(each.collectives),
+        "memory": size(figures.peak_device_bytes),
+        "work": flops(figures.device_flops),
+        "traffic": size(figures.communication_bytes),
+        "collectives": str(figures.collectives),
     }
     return [name, size(weights), *(rough(cost in guessed) + cell for cost, cell in cells.items())]
 
 
-def guess_lines(of_signatures: Iterable[Guess]) -> list[str]:
-    """What a spec could say to settle these, under a line that says so."""
-    guesses, most = (
-        {(guess.section, guess.line): guess for guess in of_signatures}.values(),
-        _MOST_GUESSES,
-    )
-    lines = [f"~ marks what rests on {counted(len(guesses), 'guess', 'guesses')}. {_SETTLING}:"]
+def guess_lines(guesses: Iterable[Guess]) -> list[str]:
+    """The spec entries that would replace these guesses, under a line that explains them."""
+    distinct = {(guess.section, guess.line): guess for guess in guesses}.values()
+    if not distinct:
+        return []
+    lines = [
+        f"~ marks what rests on {counted(len(distinct), 'guess', 'guesses')}. "
+        "State the real figures in the spec, or have dtx init --inputs FILE measure them:"
+    ]
     for section in ("samples", "assume"):
-        entries = [
-            f"    {guess.line}  # {guess.what}" for guess in guesses if guess.section == section
-        ]
-        rest = (
-            [f"    # and {len(entries) - most:,} more; --json lists all"]
-            if len(entries) > most
-            else []
-        )
-        lines += [f"  {section}:", *entries[:most], *rest] if entries else []
-    return lines if guesses else []
+        in_section = [guess for guess in distinct if guess.section == section]
+        if in_section:
+            lines.append(f"  {section}:")
+        for guess in in_section[:_MAX_GUESSES_PER_SECTION]:
+            lines.append(f"    {guess.line}  # {guess.what}")
+        unlisted = len(in_section) - _MAX_GUESSES_PER_SECTION
+        if unlisted > 0:
+            lines.append(f"    # and {unlisted:,} more; --json lists all")
+    return lines
 
 
 def basis(signatures: Collection[Signature]) -> list[Line]:
-    """The lines that go with any table of costs."""
-    guesses = (guess for plan in signatures for guess in plan.guesses)
+    """The notes under any table of costs: the input sizes and the guesses that it assumes."""
+    guesses = (guess for signature in signatures for guess in signature.guesses)
     return [Line(text) for text in (assumptions(signatures), *guess_lines(guesses))]
 
 
 def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
-    """The sentence that goes with any cost of these signatures."""
+    """Says at which input sizes costs are counted, and which loops count only once."""
     dynamic: dict[str, None] = {}
     fixed: dict[str, None] = {}
     loops: dict[str, None] = {}
-    for plan in signatures:
-        loops |= dict.fromkeys(plan.loops_counted_once if isinstance(plan, Signature) else ())
-        for key, entry in plan.inputs.items():
-            sizes = (
-                "unknown" if entry.sample_shape is None else ",".join(map(str, entry.sample_shape))
-            )
-            (dynamic if entry.shape is None or None in entry.shape else fixed)[
-                f"{key}={sizes or 'scalar'}"
-            ] = None
-    sizes = listed(dynamic or fixed, _MOST_INPUTS, " ")
+    for signature in signatures:
+        if isinstance(signature, Signature):
+            loops |= dict.fromkeys(signature.loops_counted_once)
+        for key, entry in signature.inputs.items():
+            sample = f"{key}={_sizes_text(entry.sample_shape)}"
+            if entry.shape is None or None in entry.shape:
+                dynamic[sample] = None
+            else:
+                fixed[sample] = None
+    sizes = listed(dynamic or fixed, _MAX_INPUTS, " ")
     if dynamic:
-        sentence = f"Costs assume {sizes}; set other sizes with --sample, or as the spec's samples."
+        text = f"Costs assume {sizes}; set other sizes with --sample, or as the spec's samples."
+    elif fixed:
+        text = f"Costs are for the fixed sizes {sizes}."
     else:
-        sentence = (
-            f"Costs are for the fixed sizes {sizes}." if fixed else "The model has no inputs."
+        text = "The model has no inputs."
+    if loops:
+        text += f" Loops of unknown length count as one iteration: {listed(loops)}."
+    return text
+
+
+def _sizes_text(shape: Sequence[int] | None) -> str:
+    if shape is None:
+        return "unknown"
+    return ",".join(map(str, shape)) if shape else "scalar"
+
+
+def exactness_notes(signatures: Collection[Signature]) -> list[str]:
+    """What these signatures pay, in traffic and in waiting, to give the original's results."""
+    transfers = (transfer for signature in signatures for transfer in signature.collectives)
+    widened_bytes = sum(transfer.bytes for transfer in transfers if transfer.widened)
+    locked = {name for signature in signatures for name in signature.locked}
+    notes = []
+    if widened_bytes:
+        notes.append(
+            "Partial sums of 16-bit floats travel as float32, "
+            f"in transfers of {size(widened_bytes)}."
         )
-    return sentence + (
-        f" Loops of unknown length count as one turn: {listed(loops)}." if loops else ""
-    )
+    if locked:
+        notes.append(
+            "Concurrent calls run one at a time where they use the variables and tables that "
+            f"calls change ({len(locked):,})."
+        )
+    return notes
 
 
-def prices(signatures: Collection[Signature]) -> list[str]:
-    """What these signatures pay to stay exact."""
-    widened = sum(each.bytes for plan in signatures for each in plan.collectives if each.widened)
-    locked = {name for plan in signatures for name in plan.locked}
-    return [
-        *(
-            [f"Partial sums of halves travel as float32, in transfers of {size(widened)}."]
-            if widened
-            else []
-        ),
-        *(
-            [
-                f"Concurrent calls take turns at the variables and tables that calls change ({len(locked):,})."
-            ]
-            if locked
-            else []
-        ),
-    ]
-
-
-def author(cause: Cause, spec: str | None) -> str:
-    """Who asks for it: a line of the spec, if any does."""
+def cause_source(cause: Cause, spec: str | None) -> str:
+    """Who asks for a pin or a place: a line of the spec, an option, the model or the default."""
+    if cause.origin == "model":
+        return "the model itself"
     if cause.origin != "spec":
-        return "the model itself" if cause.origin == "model" else "the default split"
+        return "the default split"
     if cause.spec_line is None:
         return "the option --stages"
     return f"{spec}:{cause.spec_line}" if spec and cause.spec_line else "the spec"
 
 
-def deed(cause: Cause) -> str:
+def cause_action(cause: Cause) -> str:
+    """What is asked for, as in "pins the input x to [data, null]"."""
     subject = f"the {cause.kind} {cause.name}"
-    return (
-        f"puts {subject} {cause.layout}" if cause.is_place else f"pins {subject} to {cause.layout}"
-    )
+    if cause.is_place:
+        return f"puts {subject} {cause.layout}"
+    return f"pins {subject} to {cause.layout}"
 
 
 def demand(cause: Cause, spec: str | None) -> str:
-    return f"{author(cause, spec)} {deed(cause)}"
+    """A cause as a clause, as in "spec.yaml:3 pins the input x to [data, null]"."""
+    return f"{cause_source(cause, spec)} {cause_action(cause)}"
 
 
-def stretch(layers: Sequence[str]) -> str:
-    """The first and the last of a stage's layers, without the scope that they share."""
+def layer_range(layers: Sequence[str]) -> str:
+    """How many layers a stage has, and the first and the last without the scope that they share."""
     if len(layers) < 2:
         return "".join(layers)
-    first, last = layers[0].split("/"), layers[-1].split("/")
-    shared = sum(first[:end] == last[:end] for end in range(1, min(len(first), len(last))))
-    shared = max(
-        min(shared, len(first) - 3, len(last) - 3), 0
-    )  # The last few parts tell one block from the next.
+    first = layers[0].split("/")
+    last = layers[-1].split("/")
+    most_to_drop = min(len(first), len(last)) - _DISTINCTIVE_COMPONENTS
+    shared = 0
+    while shared < most_to_drop and first[shared] == last[shared]:
+        shared += 1
     return f"{len(layers)}, from {'/'.join(first[shared:])} to {'/'.join(last[shared:])}"
 
 
-def idleness(staging: Staging) -> str:
+def idle_note(staging: Staging) -> str:
+    """Says how large the pipeline's bubble is."""
     batches = counted(staging.micro_batches, "micro-batch", "micro-batches")
-    advice = " With --micro-batches N they work at once." if staging.micro_batches == 1 else ""
-    return f"With {batches}, the stages are idle for an estimated {staging.idle_share:.0%} of a call.{advice}"
+    text = (
+        f"With {batches}, the stages are idle for an estimated {staging.idle_share:.0%} of a call."
+    )
+    if staging.micro_batches == 1:
+        text += " With --micro-batches N they work at once."
+    return text
 
 
-def compilation(signatures: Mapping[str, Signature]) -> list[str]:
-    """What XLA compiles, and the commonest reasons for what it does not."""
-    sentences = []
-    for name, done in ((name, plan.compiled) for name, plan in signatures.items() if plan.compiled):
+def compilation_notes(signatures: Mapping[str, Signature]) -> list[str]:
+    """What XLA compiles, and the most common reasons for what it does not."""
+    notes = []
+    for name, signature in signatures.items():
+        compiled = signature.compiled
+        if not compiled:
+            continue
         where = f"In {name}, " if len(signatures) > 1 else ""
-        whole = f", with all of {listed(done.whole)}" if done.whole else ""
-        sentences.append(
-            f"{where}XLA compiles {counted(done.ops, 'op')} in {counted(done.pieces, 'piece')}{whole}."
-        )
-        causes = Counter((each.op, each.reason) for each in done.left_out).most_common()
-        outside = (f"{count:,} {op} ({reason})" for (op, reason), count in causes)
-        sentences += [f"Left to TensorFlow: {listed(outside)}."] if causes else []
-    return sentences
+        amount = f"{counted(compiled.ops, 'op')} in {counted(compiled.pieces, 'piece')}"
+        control_flow = f", with all of {listed(compiled.whole)}" if compiled.whole else ""
+        notes.append(f"{where}XLA compiles {amount}{control_flow}.")
+        if compiled.left_out:
+            causes = Counter((node.op, node.reason) for node in compiled.left_out).most_common()
+            left_out = (f"{count:,} {op} ({reason})" for (op, reason), count in causes)
+            notes.append(f"Left to TensorFlow: {listed(left_out)}.")
+    return notes

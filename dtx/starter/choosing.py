@@ -15,7 +15,7 @@ from dtx.analysis.analysis import Analysis
 from dtx.ir import DType, Node, Value, Weight, dims, traversal
 from dtx.planning.cost.timing import Rates
 from dtx.planning.resolve.resolved_spec import ResolvedSpec, resolve_spec
-from dtx.report.advice import LARGE_WEIGHT
+from dtx.report.inefficiencies import LARGE_WEIGHT
 from dtx.rules import Trait, has
 from dtx.rules.traits import original
 from dtx.search.ilp.candidates import Candidates

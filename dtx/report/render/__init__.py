@@ -1,1 +1,1 @@
-"""The report for people: in a terminal, and as a page."""
+"""Renders a report for people: as tables in a terminal, and as an HTML page."""

@@ -1,139 +1,141 @@
-"""A picture of which device holds which block of a tensor."""
+"""Draws which devices hold which block of a tensor, as text."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dtx.report.document import Placed, Tensor
 from dtx.sharding import DimLayout, Mesh
 from dtx.text import Line, counted, listed, shape_text, spans, table
 
-_MOST_COLUMNS, _MOST_ROWS, _MOST_LISTED = 8, 16, 32
+_MAX_COLUMNS = 8
+_MAX_ROWS = 16
+_MAX_LISTED_BLOCKS = 32
+
+
+class _Band(NamedTuple):
+    """A row or a column of the grid."""
+
+    # The index of its block along the dimension, or nothing if no dimension runs that way.
+    block_index: tuple[int, ...]
+    title: str  # The range of indices that it covers.
 
 
 def draw_blocks(entry: Placed, mesh: Mesh, everything: bool = False) -> list[Line]:
     """A grid if at most two dimensions are split, and into few blocks; otherwise a list."""
     if entry.splits is None or entry.sample_shape is None:
-        return [
-            Line(
-                "Its blocks cannot be drawn: they are not ranges of its dimensions, or its rank is not known."
-            )
-        ]
-    shape = entry.sample_shape
-    splits = entry.layout.for_shape(shape).dims
-    split = [dim for dim, each in enumerate(splits) if mesh.ways(each.axes) > 1]
-    notes = (
-        [Line(f"Drawn at the sample size {shape_text(shape)}.", "dim")]
-        if entry.shape != shape
-        else []
-    )
+        reason = "they are not ranges of its dimensions, or its rank is not known"
+        return [Line(f"Its blocks cannot be drawn: {reason}.")]
+    blocks = _Blocks(entry, entry.sample_shape, mesh)
+    if blocks.split_dims:
+        lines = blocks.as_grid() or blocks.as_list(everything)
+    elif entry.at:
+        devices = _devices_text(entry.holders(mesh))
+        lines = [Line(f"The full shape is at {entry.place}, on device {devices}.")]
+    else:
+        lines = [Line(f"Each of the {counted(mesh.devices, 'device')} holds the full shape.")]
+    if entry.shape != entry.sample_shape:
+        lines.append(Line(f"Drawn at the sample size {shape_text(entry.sample_shape)}.", "dim"))
     if isinstance(entry, Tensor) and entry.pending:
-        notes.append(
-            Line(
-                f"Devices hold partial results, still to be reduced over {', '.join(entry.pending)}."
-            )
-        )
-    if not split and entry.at:
-        return [
-            Line(
-                f"The whole shape is at {entry.place}, on device {_devices(entry.holders(mesh))}."
-            ),
-            *notes,
-        ]
-    if not split:
-        return [
-            Line(f"Each of the {counted(mesh.devices, 'device')} holds the whole shape."),
-            *notes,
-        ]
-    holders: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for device in entry.holders(mesh):
-        holders[tuple(mesh.index(device, splits[dim].axes) for dim in split)].append(device)
-    down = split[0] if len(split) == 2 or (split == [0] and len(shape) > 1) else None
-    across = None if split == [down] else split[-1]
-    rows, columns = (
-        [(None, "")] if dim is None else _bands(splits[dim], shape[dim], mesh)
-        for dim in (down, across)
-    )
-    if len(split) > 2 or len(rows) > _MOST_ROWS or len(columns) > _MOST_COLUMNS:
-        return [*_list(holders, splits, shape, mesh, everything), *notes]
-    cells = [
-        [
-            _devices(holders[tuple(block for block in (row, column) if block is not None)])
-            for column, _ in columns
-        ]
-        for row, _ in rows
-    ]
-    sides = [
-        f"dimension {dim} runs {way}"
-        for dim, way in ((down, "down"), (across, "across"))
-        if dim is not None
-    ]
-    grid = _grid([text for _, text in rows], [text for _, text in columns], cells)
-    return [
-        Line(f"The devices that hold each block; {', '.join(sides)}:"),
-        *map(Line, grid),
-        *notes,
-    ]
+        axes = ", ".join(entry.pending)
+        lines.append(Line(f"Devices hold partial results, still to be reduced over {axes}."))
+    return lines
 
 
-def _range(indices: range) -> str:
+class _Blocks:
+    """The blocks of a tensor at its sample shape, with the devices that hold each."""
+
+    def __init__(self, entry: Placed, shape: list[int], mesh: Mesh) -> None:
+        self._shape = shape
+        self._mesh = mesh
+        self._splits: Sequence[DimLayout] = entry.layout.for_shape(shape).dims
+        self.split_dims = [
+            dim for dim, split in enumerate(self._splits) if mesh.ways(split.axes) > 1
+        ]
+        # The key is a block's index along each split dimension.
+        self._holders: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for device in entry.holders(mesh):
+            index = tuple(mesh.index(device, self._splits[dim].axes) for dim in self.split_dims)
+            self._holders[index].append(device)
+
+    def as_grid(self) -> list[Line] | None:
+        """None if the blocks do not fit in a small two-dimensional grid."""
+        if len(self.split_dims) > 2:
+            return None
+        if len(self.split_dims) == 2:
+            directions = {"down": self.split_dims[0], "across": self.split_dims[1]}
+        elif self.split_dims == [0] and len(self._shape) > 1:
+            directions = {"down": 0}
+        else:
+            directions = {"across": self.split_dims[0]}
+        rows = self._bands(directions.get("down"))
+        columns = self._bands(directions.get("across"))
+        if len(rows) > _MAX_ROWS or len(columns) > _MAX_COLUMNS:
+            return None
+
+        def cell(row: _Band, column: _Band) -> str:
+            return _devices_text(self._holders[row.block_index + column.block_index])
+
+        cells = [[cell(row, column) for column in columns] for row in rows]
+        grid = _grid([row.title for row in rows], [column.title for column in columns], cells)
+        legend = ", ".join(f"dimension {dim} runs {way}" for way, dim in directions.items())
+        return [Line(f"The devices that hold each block; {legend}:"), *map(Line, grid)]
+
+    def _bands(self, dim: int | None) -> list[_Band]:
+        """The runs of indices along a dimension, in order. A block has one run in each group."""
+        if dim is None:
+            return [_Band((), "")]
+        split = self._splits[dim]
+        mesh = self._mesh
+        ranges_by_block = [
+            split.ranges(self._shape[dim], mesh, mesh.moved(0, split.axes, block))
+            for block in range(mesh.ways(split.axes))
+        ]
+        return [
+            _Band((block,), _range_text(ranges[group]))
+            for group in range(split.groups)
+            for block, ranges in enumerate(ranges_by_block)
+        ]
+
+    def as_list(self, everything: bool) -> list[Line]:
+        shown = [self._holders[index] for index in sorted(self._holders)]
+        if not everything:
+            shown = shown[:_MAX_LISTED_BLOCKS]
+        rows = ([_devices_text(devices), self._block_text(devices[0])] for devices in shown)
+        lines = table(["devices", "block"], rows)
+        if unlisted := len(self._holders) - len(shown):
+            lines.append(Line(f"and {counted(unlisted, 'more block')}; --all lists them", "dim"))
+        return lines
+
+    def _block_text(self, device: int) -> str:
+        """A device's block as slices, as in [0:4, 8:16]."""
+        slices = [
+            listed(map(_range_text, split.ranges(size, self._mesh, device)))
+            for split, size in zip(self._splits, self._shape, strict=True)
+        ]
+        return shape_text(slices)
+
+
+def _range_text(indices: range) -> str:
     return f"{indices.start}:{indices.stop}" if indices else "empty"
 
 
-def _devices(devices: Sequence[int]) -> str:
+def _devices_text(devices: Sequence[int]) -> str:
     return listed(spans(devices), 4)
 
 
-def _bands(split: DimLayout, size: int, mesh: Mesh) -> list[tuple[int | None, str]]:
-    """Along one dimension, each stretch of indices and the block that it belongs to."""
-    ranges = [
-        split.ranges(size, mesh, mesh.moved(0, split.axes, block))
-        for block in range(mesh.ways(split.axes))
-    ]
-    return [
-        (block, _range(each[group]))
-        for group in range(split.groups)
-        for block, each in enumerate(ranges)
-    ]
+def _grid(row_titles: list[str], column_titles: list[str], cells: list[list[str]]) -> list[str]:
+    """Draws cells of equal width with borders, and titles above and to the left of them."""
+    margin = max(map(len, row_titles))
+    width = max(len(text) for texts in (column_titles, *cells) for text in texts) + 2
 
+    def line(title: str, texts: list[str], border: str) -> str:
+        inside = border.join(text.center(width) for text in texts)
+        return f"{title:>{margin}} {border}{inside}{border}".rstrip()
 
-def _grid(rows: list[str], columns: list[str], cells: list[list[str]]) -> list[str]:
-    margin = max(map(len, rows))
-    width = max(len(text) for texts in (columns, *cells) for text in texts) + 2
-
-    def line(side: str, texts: list[str], bar: str) -> str:
-        return (
-            f"{side:>{margin}} {bar}{bar.join(text.center(width) for text in texts)}{bar}".rstrip()
-        )
-
-    rule = line("", ["-" * width] * len(columns), "+")
-    body = [
-        text
-        for side, texts in zip(rows, cells, strict=True)
-        for text in (line(side, texts, "|"), rule)
-    ]
-    return [*filter(None, [line("", columns, " ")]), rule, *body]
-
-
-def _list(
-    holders: dict[tuple[int, ...], list[int]],
-    splits: Sequence[DimLayout],
-    shape: list[int],
-    mesh: Mesh,
-    everything: bool,
-) -> list[Line]:
-    def block(device: int) -> str:
-        pairs = zip(splits, shape, strict=True)
-        return shape_text(
-            [listed(map(_range, split.ranges(size, mesh, device))) for split, size in pairs]
-        )
-
-    shown = [holders[key] for key in sorted(holders)][: None if everything else _MOST_LISTED]
-    lines = table(
-        ["devices", "block"], ([_devices(devices), block(devices[0])] for devices in shown)
-    )
-    rest = len(holders) - len(shown)
-    return (
-        [*lines, Line(f"and {counted(rest, 'more block')}; --all lists them", "dim")]
-        if rest
-        else lines
-    )
+    header = line("", column_titles, " ")
+    separator = line("", ["-" * width] * len(column_titles), "+")
+    lines = [header, separator] if header else [separator]
+    for title, texts in zip(row_titles, cells, strict=True):
+        lines += [line(title, texts, "|"), separator]
+    return lines

@@ -1,4 +1,4 @@
-"""report.html: one file that holds its data, its style and its script, and asks the network for nothing."""
+"""Renders report.html: one file with its data, style and script, which needs no network."""
 
 import base64
 import hashlib
@@ -11,6 +11,7 @@ from msgspec import to_builtins
 from dtx.report.document import Report
 from dtx.report.render.view import view
 
+# The files under page/ are joined in this order, and share one scope.
 _SCRIPTS = (
     "elements",
     "address",
@@ -25,12 +26,15 @@ _SCRIPTS = (
 
 
 def render_html(report: Report) -> str:
-    def read(name: str) -> str:
-        return resources.files("dtx.report.render").joinpath("page", name).read_text("utf-8")
-
-    script = "\n".join(['"use strict";', *(read(f"{name}.js") for name in _SCRIPTS)])
-    # Names reach the page only as JSON, with no `<` that could end its element, and from there as text nodes.
-    data = json.dumps(to_builtins(view(report)), separators=(",", ":")).replace("<", "\\u003c")
+    script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)])
+    # The page's Content-Security-Policy lets only the script with this digest run.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = Template(read("page.html"))
-    return page.substitute(style=read("page.css"), script=script, script_digest=digest, data=data)
+    # Names from the model reach the page only as JSON, and from there as text nodes. No `<` is
+    # left that could end the JSON's element.
+    data = json.dumps(to_builtins(view(report)), separators=(",", ":")).replace("<", "\\u003c")
+    page = Template(_read("page.html"))
+    return page.substitute(style=_read("page.css"), script=script, script_digest=digest, data=data)
+
+
+def _read(name: str) -> str:
+    return resources.files("dtx.report.render").joinpath("page", name).read_text("utf-8")

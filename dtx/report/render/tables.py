@@ -1,8 +1,8 @@
-"""A report as tables for the terminal: layouts, collectives and costs."""
+"""Renders a report as tables for the terminal: layouts, costs and collectives."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -10,200 +10,258 @@ from dtx.errors import InputError, nearest
 from dtx.report import wording
 from dtx.report.baseline import figures
 from dtx.report.crossings import crossings
-from dtx.report.document import Placed, Report, Signature, Transfer
+from dtx.report.document import Placed, Report, Signature, Transfer, Variable
 from dtx.report.names import label, matches, natural, repeats
 from dtx.report.render.blocks import draw_blocks
 from dtx.sharding import Mesh
 from dtx.text import Line, counted, flops, listed, rough, shape_text, size, spans, table
 
+Entry = TypeVar("Entry", bound=Placed)
+Rows = Mapping[str, tuple[str, ...]]  # The cells that follow each name.
+
 _LONG_NAME = 40
-_SECTIONS = ("inputs", "outputs", "tensors")
-Rows = Mapping[str, tuple[str, ...]]
+_LAYOUTS_HINT = (
+    "--match GLOB picks among all tensors, and draws a single one's blocks. "
+    "--all lists them unfolded."
+)
 
 
 def named_table(head: Sequence[str], rows: Rows, fold: bool) -> list[Line]:
-    """With `fold`, repeated layers share a row, and long names of weights stand under a heading for their scope."""
+    """A table whose first column holds names.
+
+    With `fold`, repeated layers share a row, and weights with long names are listed under a
+    heading for their scope.
+    """
     if not fold:
         return table(head, ([name, *cells] for name, cells in rows.items()))
-    groups = [
-        (label(group), len(group), rows[group[0]]) for group in repeats(rows, rows.__getitem__)
-    ]
-    nested = head[0] == "weight" and any(len(name) > _LONG_NAME for name, _, _ in groups)
-    scopes: dict[str, list[Sequence[str]]] = defaultdict(list)
-    for name, count, cells in groups:
-        parts = name.split("/")
-        scope, leaf = ("/".join(parts[:-2]), "/".join(parts[-2:])) if nested else ("", name)
-        scopes[scope].append([f"{'  ' * bool(scope)}{leaf}{f' x{count}' * (count > 1)}", *cells])
-    lines: list[Sequence[str] | Line] = []
-    for scope, members in scopes.items():
-        lines += [Line(f"{scope}/", "cyan"), *members] if scope else members
-    return table(head, lines)
+    groups = [(label(group), group) for group in repeats(rows, lambda name: rows[name])]
+    use_headings = head[0] == "weight" and any(len(name) > _LONG_NAME for name, _ in groups)
+    rows_by_scope: dict[str, list[Sequence[str]]] = defaultdict(list)
+    for name, group in groups:
+        scope = ""
+        title = name
+        if use_headings:
+            components = name.split("/")
+            scope = "/".join(components[:-2])
+            title = "/".join(components[-2:])
+        if scope:
+            title = f"  {title}"
+        if len(group) > 1:
+            title += f" x{len(group)}"
+        rows_by_scope[scope].append([title, *rows[group[0]]])
+    body: list[Sequence[str] | Line] = []
+    for scope, scope_rows in rows_by_scope.items():
+        if scope:
+            body.append(Line(f"{scope}/", "cyan"))
+        body.extend(scope_rows)
+    return table(head, body)
 
 
 def per_signature(tables: Mapping[str, list[Line]]) -> Iterator[Line]:
-    """Signatures whose tables are the same share one."""
-    alike: dict[tuple[Line, ...], list[str]] = defaultdict(list)
+    """Each signature's table, between a heading and a blank line. Equal tables are shown once."""
+    names_by_table: dict[tuple[Line, ...], list[str]] = defaultdict(list)
     for name, lines in tables.items():
-        alike[tuple(lines)].append(name)
-    for shared, names in alike.items():
-        if shared:
-            yield from (Line(f"Signature {', '.join(names)}", "bold underline"), *shared, Line())
+        if lines:
+            names_by_table[tuple(lines)].append(name)
+    for shared_lines, names in names_by_table.items():
+        yield Line(f"Signature {', '.join(names)}", "bold underline")
+        yield from shared_lines
+        yield Line()
+
+
+def _without_last_blank(lines: Iterable[Line]) -> list[Line]:
+    return list(lines)[:-1]
 
 
 def select(report: Report, pattern: str) -> Report:
-    """The report with only the inputs, outputs, weights and tensors that a name or a glob matches."""
-
-    def kept(entries: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: entry
-            for name, entry in entries.items()
-            if matches(getattr(entry, "names", [name]), pattern)
-        }
-
+    """The report with only the inputs, outputs, weights and tensors that a name or glob matches."""
     signatures = {
-        name: replace(plan, **{key: kept(getattr(plan, key)) for key in _SECTIONS})
-        for name, plan in report.signatures.items()
+        name: replace(
+            signature,
+            inputs=_matching(signature.inputs, pattern),
+            outputs=_matching(signature.outputs, pattern),
+            tensors=_matching(signature.tensors, pattern),
+        )
+        for name, signature in report.signatures.items()
     }
-    chosen = replace(report, variables=kept(report.variables), signatures=signatures)
-    if not _entries(chosen):
-        raise no_match(pattern, (name for name, _ in _entries(report)))
-    return chosen
+    variables = _matching(report.variables, pattern)
+    selected = replace(report, variables=variables, signatures=signatures)
+    if not _all_entries(selected):
+        raise no_match(pattern, (name for name, _ in _all_entries(report)))
+    return selected
+
+
+def _matching(entries: Mapping[str, Entry], pattern: str) -> dict[str, Entry]:
+    return {
+        name: entry
+        for name, entry in entries.items()
+        if matches(entry.names if isinstance(entry, Variable) else [name], pattern)
+    }
 
 
 def no_match(pattern: str, names: Iterable[str]) -> InputError:
+    """The error for a pattern that matches none of these names, with a suggestion."""
     known = set(names)
-    if any(matches([name], f"*{pattern}*") for name in known):
+    if matches(known, f"*{pattern}*"):
         return InputError(
-            f"nothing is called {pattern!r}. A glob covers the whole name: try '*{pattern.strip('*')}*'."
+            f"nothing is called {pattern!r}. "
+            f"A glob covers the whole name: try '*{pattern.strip('*')}*'."
         )
     return InputError(
-        f"nothing matches {pattern!r}.{nearest(pattern, known)} `dtx inspect names` lists all names."
+        f"nothing matches {pattern!r}.{nearest(pattern, known)} "
+        "`dtx inspect names` lists all names."
     )
 
 
-def _entries(report: Report) -> list[tuple[str, Placed]]:
-    sections = [
-        report.variables,
-        *(getattr(plan, key) for plan in report.signatures.values() for key in _SECTIONS),
-    ]
-    return [item for section in sections for item in section.items()]
-
-
-def _layout_table(kind: str, entries: Mapping[str, Placed], fold: bool) -> list[Line]:
-    rows = {name: entry.cells() for name, entry in entries.items()}
-    return (
-        named_table([kind, "global", "layout", "first block", "from"], rows, fold) if rows else []
-    )
+def _all_entries(report: Report) -> list[tuple[str, Placed]]:
+    entries: list[tuple[str, Placed]] = list(report.variables.items())
+    for signature in report.signatures.values():
+        entries.extend(signature.inputs.items())
+        entries.extend(signature.outputs.items())
+        entries.extend(signature.tensors.items())
+    return entries
 
 
 def layouts(report: Report, pattern: str | None = None, everything: bool = False) -> list[Line]:
-    """Inputs, outputs and weights; with a pattern or `everything`, the other tensors too."""
+    """The layouts of inputs, outputs and weights; with a pattern or `everything`, of tensors too.
+
+    Without a pattern, the costs follow. If a pattern selects one tensor, its blocks are drawn.
+    """
     mesh = Mesh(report.mesh)
-    chosen = report if pattern is None else select(report, pattern)
-    sections = _SECTIONS if everything or pattern is not None else _SECTIONS[:2]
-    tables = {
-        name: [
-            line
-            for key in sections
-            for line in _layout_table(key[:-1], getattr(plan, key), not everything)
-        ]
-        for name, plan in chosen.signatures.items()
-    }
-    weights = {name: chosen.variables[name] for name in sorted(chosen.variables, key=natural)}
-    lines = [
-        Line(f"Mesh {mesh}: {counted(mesh.devices, 'device')}", "bold"),
-        Line(),
-        *per_signature(tables),
-    ]
-    lines += [*_layout_table("weight", weights, not everything), Line()] if weights else []
+    selected = report if pattern is None else select(report, pattern)
+    fold = not everything
+    tables = {}
+    for name, signature in selected.signatures.items():
+        tables[name] = _layout_table("input", signature.inputs, fold)
+        tables[name] += _layout_table("output", signature.outputs, fold)
+        if everything or pattern is not None:
+            tables[name] += _layout_table("tensor", signature.tensors, fold)
+    lines = [Line(f"Mesh {mesh}: {counted(mesh.devices, 'device')}", "bold"), Line()]
+    lines += per_signature(tables)
+    if selected.variables:
+        weights = {
+            name: selected.variables[name] for name in sorted(selected.variables, key=natural)
+        }
+        lines += [*_layout_table("weight", weights, fold), Line()]
+
     if pattern is None:
-        hint = "--match GLOB picks among all tensors, and draws a single one's blocks. --all lists them unfolded."
-        return [*lines, *summary(report), *([] if everything else [Line(hint, "dim")])]
-    found = _entries(chosen)
-    if (
-        len({(name, shape_text(entry.sample_shape), entry.layout_text()) for name, entry in found})
-        == 1
-    ):
-        return [*lines, *draw_blocks(found[0][1], mesh, everything)]
-    return lines[:-1]
+        lines += summary(report)
+        if not everything:
+            lines.append(Line(_LAYOUTS_HINT, "dim"))
+        return lines
+    if entry := _only_entry(selected):
+        return lines + draw_blocks(entry, mesh, everything)
+    return _without_last_blank(lines)
+
+
+def _layout_table(kind: str, entries: Mapping[str, Placed], fold: bool) -> list[Line]:
+    if not entries:
+        return []
+    rows = {name: entry.cells() for name, entry in entries.items()}
+    return named_table([kind, "global", "layout", "first block", "from"], rows, fold)
+
+
+def _only_entry(report: Report) -> Placed | None:
+    """A report's only entry, if it has just one. Equal entries of several signatures are one."""
+    entries = _all_entries(report)
+    distinct = {
+        (name, shape_text(entry.sample_shape), entry.layout_text()) for name, entry in entries
+    }
+    return entries[0][1] if len(distinct) == 1 else None
 
 
 def summary(report: Report) -> list[Line]:
-    """What each signature costs on its fullest device."""
-    plans, weights = report.signatures, max(report.device_weight_bytes)
+    """What each signature costs on its fullest device, after its stages if it has any."""
+    by_name = sorted(report.signatures.items())
+    weights = max(report.device_weight_bytes)
     rows = [
-        wording.cost_row(name, weights, figures(plan), plan.guessed)
-        for name, plan in sorted(plans.items())
+        wording.cost_row(name, weights, figures(signature), signature.guessed)
+        for name, signature in by_name
     ]
-    notes = [*wording.prices(plans.values()), *wording.compilation(plans)]
-    staged = per_signature({name: _stages(plan) for name, plan in sorted(plans.items())})
     return [
-        *staged,
-        *table(wording.COST_HEAD, rows, range(1, 6)),
-        *wording.basis(plans.values()),
-        *map(Line, notes),
+        *per_signature({name: _stage_table(signature) for name, signature in by_name}),
+        *table(wording.COST_HEAD, rows, right=range(1, 6)),
+        *wording.basis(report.signatures.values()),
+        *map(Line, wording.exactness_notes(report.signatures.values())),
+        *map(Line, wording.compilation_notes(report.signatures)),
     ]
 
 
-def _stages(plan: Signature) -> list[Line]:
-    if not plan.staging or len(plan.staging.stages) == 1:
+def _guess_mark(signature: Signature, cost: str) -> str:
+    """The mark that goes before a signature's figures for a cost, if they depend on a guess."""
+    return rough(cost in signature.guessed)
+
+
+def _stage_table(signature: Signature) -> list[Line]:
+    staging = signature.staging
+    if not staging or len(staging.stages) == 1:
         return []
-    memory, working = (rough(cost in plan.guessed) for cost in ("memory", "work"))
-    sent: dict[int, list[str]] = defaultdict(list)
-    for each in crossings(plan):
-        sent[each.source].append(
-            f"{rough(each.guessed)}{size(each.tensors.total())} to {each.target}"
-        )
-    rows = (
-        [
-            str(at),
-            size(stage.weight_bytes),
-            memory + size(stage.activation_bytes),
-            working + flops(stage.flops),
-            f"{stage.busy_share:.0%}",
-            listed(sent[at], 3),
-            wording.stretch(stage.layers),
-        ]
-        for at, stage in enumerate(plan.staging.stages)
-    )
+    memory_mark = _guess_mark(signature, "memory")
+    work_mark = _guess_mark(signature, "work")
+    sends: dict[int, list[str]] = defaultdict(list)
+    for crossing in crossings(signature):
+        amount = rough(crossing.guessed) + size(crossing.tensors.total())
+        sends[crossing.source].append(f"{amount} to {crossing.target}")
     head = ["stage", "weights", "activations", "work", "busy", "sends", "layers"]
-    return [*table(head, rows, range(1, 5)), Line(wording.idleness(plan.staging))]
+    rows = [
+        [
+            str(index),
+            size(stage.weight_bytes),
+            memory_mark + size(stage.activation_bytes),
+            work_mark + flops(stage.flops),
+            f"{stage.busy_share:.0%}",
+            listed(sends[index], 3),
+            wording.layer_range(stage.layers),
+        ]
+        for index, stage in enumerate(staging.stages)
+    ]
+    return [*table(head, rows, right=range(1, 5)), Line(wording.idle_note(staging))]
 
 
 def device_costs(report: Report) -> list[Line]:
-    def rows(plan: Signature) -> list[Line]:
-        alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        columns = (plan.device_activation_bytes, plan.device_flops, plan.device_sent_bytes)
-        for device, amounts in enumerate(zip(report.device_weight_bytes, *columns, strict=True)):
-            alike[amounts].append(device)
-        memory, working, traffic = (
-            rough(cost in plan.guessed) for cost in ("memory", "work", "traffic")
-        )
-        cells = (
-            [
-                listed(spans(devices), 6),
-                size(held),
-                *(memory + size(each) for each in (live, held + live)),
-                working + flops(work),
-                traffic + size(sent),
-            ]
-            for (held, live, work, sent), devices in alike.items()
-        )
-        largest = listed(
-            f"{each.tensor} ({memory}{size(each.bytes)})" for each in plan.largest_at_peak[:3]
-        )
-        return [
-            *table(
-                ["devices", "weights", "peak activations", "peak memory", "work", "sent"],
-                cells,
-                range(1, 6),
-            ),
-            Line(f"Largest at the peak: {largest}"),
-            *_stages(plan),
-            *wording.basis([plan]),
-        ]
+    """Each device's memory, work and traffic. Devices with equal figures share a row."""
+    tables = {
+        name: _device_table(signature, report.device_weight_bytes)
+        for name, signature in report.signatures.items()
+    }
+    return _without_last_blank(per_signature(tables))
 
-    return list(per_signature({name: rows(plan) for name, plan in report.signatures.items()}))[:-1]
+
+def _device_table(signature: Signature, device_weight_bytes: list[int]) -> list[Line]:
+    per_device = zip(
+        device_weight_bytes,
+        signature.device_activation_bytes,
+        signature.device_flops,
+        signature.device_sent_bytes,
+        strict=True,
+    )
+    devices_by_costs: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for device, costs in enumerate(per_device):
+        devices_by_costs[costs].append(device)
+    memory_mark = _guess_mark(signature, "memory")
+    work_mark = _guess_mark(signature, "work")
+    traffic_mark = _guess_mark(signature, "traffic")
+    head = ["devices", "weights", "peak activations", "peak memory", "work", "sent"]
+    rows = [
+        [
+            listed(spans(devices), 6),
+            size(weights),
+            memory_mark + size(activations),
+            memory_mark + size(weights + activations),
+            work_mark + flops(work),
+            traffic_mark + size(sent),
+        ]
+        for (weights, activations, work, sent), devices in devices_by_costs.items()
+    ]
+    largest = listed(
+        f"{live.tensor} ({memory_mark}{size(live.bytes)})" for live in signature.largest_at_peak[:3]
+    )
+    return [
+        *table(head, rows, right=range(1, 6)),
+        Line(f"Largest at the peak: {largest}"),
+        *_stage_table(signature),
+        *wording.basis([signature]),
+    ]
 
 
 def largest_first(transfers: Iterable[Transfer]) -> list[Transfer]:
@@ -211,59 +269,91 @@ def largest_first(transfers: Iterable[Transfer]) -> list[Transfer]:
 
 
 def collectives(report: Report, everything: bool = False) -> list[Line]:
-    return list(
-        per_signature(
-            {name: _transfers(plan, everything) for name, plan in report.signatures.items()}
-        )
-    )[:-1]
-
-
-def _transfers(plan: Signature, everything: bool) -> list[Line]:
-    transfers = {
-        f"{each.node}/{at}": each for at, each in enumerate(largest_first(plan.collectives))
+    """Each signature's transfers. Those of repeated layers share a row, unless `everything`."""
+    tables = {
+        name: _transfer_table(signature, everything)
+        for name, signature in report.signatures.items()
     }
-    if not transfers:
-        return [Line("Nothing moves between devices."), *wording.basis([plan])]
+    return _without_last_blank(per_signature(tables))
 
-    def cells(key: str) -> tuple[str, ...]:
-        each = transfers[key]
-        lines = ", ".join(str(cause.spec_line) for cause in each.causes if cause.spec_line)
-        return (
-            each.bytes_text(),
-            each.kind,
-            ", ".join(each.axes),
-            lines,
-            each.cause_op,
-            *each.ends(),
-        )
 
-    rows: list[Sequence[str] | Line] = []
-    for group in [[key] for key in transfers] if everything else repeats(transfers, cells):
-        first, (moved, *columns, source, target) = transfers[group[0]], cells(group[0])
-        rows.append(
-            [moved, str(len(group)), *columns, label([transfers[key].layer for key in group])]
-        )
-        what = f"weight {shape_text(first.shape)}" if first.weight else shape_text(first.shape)
-        count = rough(first.repeats_guessed) + counted(first.repeats, "turn")
-        turns = f", in {count} of a loop" if first.repeats > 1 else ""
-        node = f" for {first.cause_node}" if everything else ""
-        rows.append(
-            Line(
-                f"{'':12}{what}: {source}{f' -> {target}' * (source != target)}{turns}{node}", "dim"
-            )
-        )
-    kinds: Counter[str] = Counter()
-    for each in transfers.values():
-        kinds[each.kind] += each.bytes
-    guessed = {each.kind for each in transfers.values() if each.guessed}
-    totals = ", ".join(
-        f"{kind} {rough(kind in guessed)}{size(moved)}" for kind, moved in kinds.most_common()
+class _TransferCells(NamedTuple):
+    """The texts in which the transfers of repeated layers must agree to share a row."""
+
+    bytes: str
+    kind: str
+    axes: str
+    spec_lines: str
+    op: str
+    layouts: tuple[str, str]
+
+
+def _transfer_cells(transfer: Transfer) -> _TransferCells:
+    return _TransferCells(
+        bytes=transfer.bytes_text(),
+        kind=transfer.kind,
+        axes=", ".join(transfer.axes),
+        spec_lines=", ".join(str(cause.spec_line) for cause in transfer.causes if cause.spec_line),
+        op=transfer.cause_op,
+        layouts=transfer.ends(),
     )
+
+
+def _transfer_table(signature: Signature, everything: bool) -> list[Line]:
+    transfers = largest_first(signature.collectives)
+    if not transfers:
+        return [Line("Nothing moves between devices."), *wording.basis([signature])]
+    groups = [[transfer] for transfer in transfers] if everything else _group_repeats(transfers)
+    head = ["bytes each", "count", "kind", "axes", "spec lines", "op", "layer"]
+    rows: list[Sequence[str] | Line] = []
+    for group in groups:
+        cells = _transfer_cells(group[0])
+        count = str(len(group))
+        layers = label([transfer.layer for transfer in group])
+        rows.append(
+            [cells.bytes, count, cells.kind, cells.axes, cells.spec_lines, cells.op, layers]
+        )
+        rows.append(Line(" " * 12 + _transfer_detail(group[0], with_node=everything), "dim"))
     return [
-        *table(["bytes each", "count", "kind", "axes", "spec lines", "op", "layer"], rows, (0, 1)),
-        Line(
-            f"In all {rough('traffic' in plan.guessed)}{size(plan.communication_bytes)} in one call: {totals}."
-        ),
-        *wording.basis([plan]),
-        *map(Line, wording.prices([plan])),
+        *table(head, rows, right=(0, 1)),
+        Line(_traffic_total(signature, transfers)),
+        *wording.basis([signature]),
+        *map(Line, wording.exactness_notes([signature])),
     ]
+
+
+def _group_repeats(transfers: Sequence[Transfer]) -> list[list[Transfer]]:
+    # One node may have several transfers. A number keeps them apart, and grouping ignores it.
+    by_key = {f"{transfer.node}/{index}": transfer for index, transfer in enumerate(transfers)}
+    groups = repeats(by_key, lambda key: _transfer_cells(by_key[key]))
+    return [[by_key[key] for key in group] for group in groups]
+
+
+def _transfer_detail(transfer: Transfer, with_node: bool) -> str:
+    """The second line of a row: the tensor's shape, its layouts and how often it moves."""
+    before, after = transfer.ends()
+    text = f"{shape_text(transfer.shape)}: {before}"
+    if transfer.weight:
+        text = f"weight {text}"
+    if after != before:
+        text += f" -> {after}"
+    if transfer.repeats > 1:
+        iterations = rough(transfer.repeats_guessed) + counted(transfer.repeats, "iteration")
+        text += f", in {iterations} of a loop"
+    if with_node:
+        text += f" for {transfer.cause_node}"
+    return text
+
+
+def _traffic_total(signature: Signature, transfers: Sequence[Transfer]) -> str:
+    """The bytes of one call, in all and by kind of collective."""
+    bytes_by_kind: Counter[str] = Counter()
+    for transfer in transfers:
+        bytes_by_kind[transfer.kind] += transfer.bytes
+    guessed_kinds = {transfer.kind for transfer in transfers if transfer.guessed}
+    by_kind = ", ".join(
+        f"{kind} {rough(kind in guessed_kinds)}{size(amount)}"
+        for kind, amount in bytes_by_kind.most_common()
+    )
+    total = _guess_mark(signature, "traffic") + size(signature.communication_bytes)
+    return f"In all {total} in one call: {by_kind}."

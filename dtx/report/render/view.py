@@ -1,39 +1,53 @@
-"""What report.html shows, as data for its script. Transfers and layers are referred to by position."""
+"""Turns a report into the JSON data that the script of report.html draws.
+
+To keep the data small, transfers and layers are referred to by their index in a signature's lists.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 from msgspec.structs import asdict
 
 from dtx.report import wording
 from dtx.report.crossings import crossings
-from dtx.report.document import Cause, Placed, Report, Signature, Transfer, Validation
+from dtx.report.document import (
+    Cause,
+    Placed,
+    Report,
+    Signature,
+    Tensor,
+    Transfer,
+    Validation,
+    Variable,
+)
 from dtx.report.layers import Layers
 from dtx.report.names import label, natural, repeats
 from dtx.report.render.tables import largest_first
-from dtx.report.render.validation import extent, result_rows, verdict
+from dtx.report.render.validation import extra_call_notes, result_rows, verdict
 from dtx.sharding import Mesh
 from dtx.text import Json, shape_text
 
+# What each kind of transfer is for.
 MEANINGS = {
     "AllReduce": "Each device has a partial result, and all need the total.",
     "ReduceScatter": "Each device has a partial result, and needs its own block of the total.",
-    "AllGather": "It is split, and is needed in larger blocks or whole.",
-    "AllToAll": "It is split along one dimension, and is needed split along another.",
-    "Relayout": "It is needed in another layout.",
+    "AllGather": "The tensor is split, and is needed in larger blocks or replicated.",
+    "AllToAll": "The tensor is split along one dimension, and is needed split along another.",
+    "Relayout": "The tensor is needed in another layout.",
     "Halo": "A window reaches into other devices' blocks.",
     "Exchange": "The op needs indices that other devices hold.",
     "Combine": "Each device has candidates, and all need the choice among them.",
     "Carry": "A running total passes from block to block.",
     "Broadcast": "One device ran the op, and the others need its result.",
-    "Send": "It is made in one place and used in another.",
+    "Send": "The tensor is produced in one place and used in another.",
     "Route": "Entries go to the devices that own what they point to.",
     "Reply": "Answers go back to the devices that asked.",
 }
 
 
 def view(report: Report) -> Json:
+    """The page's data. With it, the page needs neither the model nor the spec."""
     return {
         "model": PurePath(report.source.model).name,
         "spec": report.source.spec,
@@ -42,107 +56,125 @@ def view(report: Report) -> Json:
         "mesh": list(report.mesh.items()),
         "meshText": str(Mesh(report.mesh)),
         "weights": report.device_weight_bytes,
-        "allWeights": sum(entry.bytes for entry in report.variables.values()),
+        "allWeights": sum(variable.bytes for variable in report.variables.values()),
         "meanings": MEANINGS,
         "signatures": [_SignatureView(report, name).json() for name in report.signatures],
         "warnings": report.warnings,
-        "validation": report.validation and _validation(report.validation),
+        "validation": _validation(report.validation) if report.validation else None,
     }
 
 
 class _SignatureView:
+    """Builds the page's data for one signature."""
+
     def __init__(self, report: Report, name: str) -> None:
-        self._name, self._plan, self._weights = name, report.signatures[name], report.variables
-        self._spec = report.source.spec and PurePath(report.source.spec).name
-        self._transfers = largest_first(self._plan.collectives)
-        self._layers = Layers(self._plan, report.variables)
-        self._places = {layer: at for at, layer in enumerate(self._layers.names)}
+        self._name = name
+        self._signature = report.signatures[name]
+        self._weights = report.variables
+        self._spec_name = PurePath(report.source.spec).name if report.source.spec else None
+        self._transfers = largest_first(self._signature.collectives)
+        self._layers = Layers(self._signature, report.variables)
+        self._layer_indices = {layer: index for index, layer in enumerate(self._layers.names)}
 
     def json(self) -> Json:
-        plan, by_layer = self._plan, self._grouped(lambda each: [each.layer])
-        by_author = self._grouped(
-            lambda each: [wording.author(c, self._spec) for c in each.causes] or ["no pin"]
-        )
-        lines = {
-            wording.author(c, self._spec): c.spec_line
-            for each in self._transfers
-            for c in each.causes
-        }
-        basis = [
-            wording.assumptions([plan]),
-            *wording.prices([plan]),
-            *wording.compilation({self._name: plan}),
+        signature = self._signature
+        by_layer = self._group_transfers(lambda transfer: [transfer.layer])
+        by_kind = self._group_transfers(lambda transfer: [str(transfer)])
+        notes = [
+            wording.assumptions([signature]),
+            *wording.exactness_notes([signature]),
+            *wording.compilation_notes({self._name: signature}),
         ]
         return {
             "name": self._name,
-            "assumed": " ".join(basis),
-            "traffic": plan.communication_bytes,
-            "collectives": plan.collective_count,
-            "fallbacks": plan.fallbacks,
-            "activations": plan.device_activation_bytes,
-            "flops": plan.device_flops,
-            "sent": plan.device_sent_bytes,
-            "guesses": plan.guesses,
-            "staging": _staging(plan),
+            "assumed": " ".join(notes),
+            "traffic": signature.communication_bytes,
+            "collectives": signature.collective_count,
+            "fallbacks": signature.fallbacks,
+            "activations": signature.device_activation_bytes,
+            "flops": signature.device_flops,
+            "sent": signature.device_sent_bytes,
+            "guesses": signature.guesses,
+            "staging": _staging(signature),
             "atPeak": [
-                {**asdict(each), "causes": self._causes(each.causes)}
-                for each in plan.largest_at_peak
+                {**asdict(live), "causes": self._causes(live.causes)}
+                for live in signature.largest_at_peak
             ],
-            "transfers": [self._transfer(each) for each in self._transfers],
-            "byKind": _ranked(
-                self._total(*item) for item in self._grouped(lambda each: [str(each)]).items()
-            ),
-            "byLine": _ranked(
-                self._total(key, found) | {"line": lines.get(key)}
-                for key, found in by_author.items()
-            ),
-            "byLayer": _ranked(self._repeated_layers(by_layer)),
-            "layers": [self._total(layer, by_layer.get(layer, [])) for layer in self._places],
-            "edges": sorted([self._places[end] for end in edge] for edge in self._layers.edges),
-            "tensors": self._tensors(),
+            "transfers": [self._transfer(transfer) for transfer in self._transfers],
+            "byKind": _ranked(self._total(kind, indices) for kind, indices in by_kind.items()),
+            "byLine": _ranked(self._totals_by_spec_line()),
+            "byLayer": _ranked(self._totals_by_repeated_layer(by_layer)),
+            "layers": [self._total(layer, by_layer.get(layer, [])) for layer in self._layers.names],
+            "edges": sorted(self._indices_of(edge) for edge in self._layers.edges),
+            "tensors": list(self._tensor_rows()),
         }
 
-    def _grouped(self, keys: Callable[[Transfer], Iterable[str]]) -> dict[str, list[int]]:
-        found = defaultdict(list)
-        for at, transfer in enumerate(self._transfers):
+    def _indices_of(self, layers: Iterable[str]) -> list[int]:
+        return [self._layer_indices[layer] for layer in layers]
+
+    def _group_transfers(self, keys: Callable[[Transfer], Iterable[str]]) -> dict[str, list[int]]:
+        """The indices of the transfers under each key. A transfer may have several keys."""
+        groups = defaultdict(list)
+        for index, transfer in enumerate(self._transfers):
             for key in dict.fromkeys(keys(transfer)):
-                found[key].append(at)
-        return found
+                groups[key].append(index)
+        return groups
 
-    def _total(self, name: str, positions: list[int]) -> Json:
-        found = [self._transfers[at] for at in positions]
-        moved, guessed = sum(each.bytes for each in found), any(each.guessed for each in found)
-        return {"name": name, "bytes": moved, "guessed": guessed, "transfers": positions}
-
-    def _repeated_layers(self, by_layer: dict[str, list[int]]) -> Iterable[Json]:
-        """A group has the bytes of one of its layers, so that many small ones do not outrank the largest."""
-        moved = {
-            layer: self._total(layer, positions)["bytes"] for layer, positions in by_layer.items()
+    def _total(self, name: str, indices: list[int]) -> Json:
+        """A row of a ranking, which sums up some transfers."""
+        transfers = [self._transfers[index] for index in indices]
+        return {
+            "name": name,
+            "bytes": sum(transfer.bytes for transfer in transfers),
+            "guessed": any(transfer.guessed for transfer in transfers),
+            "transfers": indices,
         }
-        for group in repeats(sorted(by_layer, key=natural), moved.__getitem__):
-            total = self._total(label(group), [at for layer in group for at in by_layer[layer]])
-            yield total | {"bytes": moved[group[0]], "layers": len(group)}
+
+    def _totals_by_spec_line(self) -> Iterator[Json]:
+        def sources(transfer: Transfer) -> list[str]:
+            return [self._source(cause) for cause in transfer.causes] or ["no pin"]
+
+        causes = (cause for transfer in self._transfers for cause in transfer.causes)
+        lines = {self._source(cause): cause.spec_line for cause in causes}
+        for source, indices in self._group_transfers(sources).items():
+            yield self._total(source, indices) | {"line": lines.get(source)}
+
+    def _totals_by_repeated_layer(self, by_layer: dict[str, list[int]]) -> Iterator[Json]:
+        """One row for each group of repeated layers.
+
+        A row has the bytes of one of its layers, so that many small layers do not outrank the
+        largest.
+        """
+        layer_bytes = {
+            layer: self._total(layer, indices)["bytes"] for layer, indices in by_layer.items()
+        }
+        for group in repeats(sorted(by_layer, key=natural), lambda layer: layer_bytes[layer]):
+            indices = [index for layer in group for index in by_layer[layer]]
+            total = self._total(label(group), indices)
+            yield total | {"bytes": layer_bytes[group[0]], "layers": len(group)}
+
+    def _source(self, cause: Cause) -> str:
+        return wording.cause_source(cause, self._spec_name)
 
     def _causes(self, causes: Sequence[Cause]) -> list[Json]:
         return [
-            {"line": c.spec_line, "author": wording.author(c, self._spec), "deed": wording.deed(c)}
-            for c in causes
+            {
+                "line": cause.spec_line,
+                "source": self._source(cause),
+                "action": wording.cause_action(cause),
+            }
+            for cause in causes
         ]
 
     def _transfer(self, transfer: Transfer) -> Json:
         before, after = transfer.ends()
-        behind = [transfer.weight, *(cause.name for cause in transfer.causes)]
-        aliases = (
-            alias for name in behind if name in self._weights for alias in self._weights[name].names
-        )
-        names = [transfer.tensor, transfer.node, transfer.cause_node, *behind, *aliases]
         return {
             "kind": transfer.kind,
             "title": str(transfer),
             "bytes": transfer.bytes,
             "guessed": transfer.guessed,
-            "turns": transfer.repeats,
-            "turnsGuessed": transfer.repeats_guessed,
+            "iterations": transfer.repeats,
+            "iterationsGuessed": transfer.repeats_guessed,
             "sizeGuessed": transfer.size_guessed,
             "loop": transfer.loop or None,
             "tensor": transfer.tensor,
@@ -152,69 +184,75 @@ class _SignatureView:
             "after": after,
             "node": transfer.cause_node,
             "op": transfer.cause_op,
-            "layer": self._places[transfer.layer],
+            "layer": self._layer_indices[transfer.layer],
             "causes": self._causes(transfer.causes),
-            "names": list(dict.fromkeys(filter(None, names))),
+            "names": self._search_names(transfer),
         }
 
-    def _tensors(self) -> list[list[object]]:
-        plan, of_tensor, of_weight = self._plan, self._layers.of_tensor, self._layers.of_weight
-        weights = sorted(self._weights.items(), key=lambda item: natural(item[0]))
-        return [
-            *(
-                self._row([key, *each.aliases], "input", each, [key])
-                for key, each in plan.inputs.items()
-            ),
-            *(
-                self._row([key], "output", each, of_tensor[each.tensor])
-                for key, each in plan.outputs.items()
-            ),
-            *(self._row(each.names, "weight", each, of_weight[name]) for name, each in weights),
-            *(
-                self._row([name], each.op, each, of_tensor[name])
-                for name, each in plan.tensors.items()
-            ),
-        ]
+    def _search_names(self, transfer: Transfer) -> list[str]:
+        """The names under which the page's search finds a transfer."""
+        related = [transfer.weight, *(cause.name for cause in transfer.causes)]
+        names = [transfer.tensor, transfer.node, transfer.cause_node, *related]
+        for name in related:
+            if name in self._weights:
+                names.extend(self._weights[name].names)
+        return list(dict.fromkeys(name for name in names if name))
 
-    def _row(self, names: list[str], op: str, entry: Placed, layers: list[str]) -> list[object]:
-        """A list, since a model may have a million."""
-        held = getattr(entry, "device_bytes", None)
-        return [
-            names,
-            op,
-            *entry.cells(),
-            entry.spec_lines,
-            held,
-            [self._places[layer] for layer in layers],
-        ]
+    def _tensor_rows(self) -> Iterator[list[object]]:
+        signature = self._signature
+        layers = self._layers
+        for key, entry in signature.inputs.items():
+            yield self._tensor_row([key, *entry.aliases], "input", entry, [key])
+        for key, output in signature.outputs.items():
+            yield self._tensor_row([key], "output", output, layers.of_tensor[output.tensor])
+        for name in sorted(self._weights, key=natural):
+            weight = self._weights[name]
+            yield self._tensor_row(weight.names, "weight", weight, layers.of_weight[name])
+        for name, tensor in signature.tensors.items():
+            yield self._tensor_row([name], tensor.op, tensor, layers.of_tensor[name])
+
+    def _tensor_row(
+        self, names: list[str], op: str, entry: Placed, layers: list[str]
+    ) -> list[object]:
+        """A list without keys, since a model may have a million. `unpackTensor` reads it."""
+        block_bytes = entry.device_bytes if isinstance(entry, Variable | Tensor) else None
+        return [names, op, *entry.cells(), entry.spec_lines, block_bytes, self._indices_of(layers)]
 
 
 def _ranked(totals: Iterable[Json]) -> list[Json]:
     return sorted(totals, key=lambda total: -total["bytes"])
 
 
-def _staging(plan: Signature) -> Json | None:
-    if not plan.staging:
+def _staging(signature: Signature) -> Json | None:
+    staging = signature.staging
+    if not staging:
         return None
+    idle = wording.idle_note(staging)
+    if staging.micro_batches > 1:
+        idle += f" {wording.MICRO_MARK}"
     return {
         "stages": [
-            {**asdict(stage), "layers": wording.stretch(stage.layers)}
-            for stage in plan.staging.stages
+            {**asdict(stage), "layers": wording.layer_range(stage.layers)}
+            for stage in staging.stages
         ],
-        "idle": wording.idleness(plan.staging)
-        + f" {wording.MICRO_MARK}" * (plan.staging.micro_batches > 1),
+        "idle": idle,
         "crossings": [
-            {**each._asdict(), "bytes": each.tensors.total(), "tensors": each.tensors.most_common()}
-            for each in crossings(plan)
+            {
+                "source": crossing.source,
+                "target": crossing.target,
+                "tensors": crossing.tensors.most_common(),
+                "guessed": crossing.guessed,
+                "bytes": crossing.tensors.total(),
+            }
+            for crossing in crossings(signature)
         ],
     }
 
 
 def _validation(result: Validation) -> Json:
-    notes = [*extent(result), *result.warnings]
     return {
         **verdict(result)._asdict(),
-        "rows": result_rows(result),
-        "notes": notes,
+        "rows": [list(row) for row in result_rows(result)],
+        "notes": [*extra_call_notes(result), *result.warnings],
         "leftOut": result.not_compared,
     }
