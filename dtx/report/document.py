@@ -364,7 +364,7 @@ class Staging(Struct):
         Meta(
             ge=0,
             le=1,
-            description="The share of all devices' time spent waiting, at dtx plan's default rates.",
+            description="The idle share of all devices' time, at dtx plan's default rates.",
         ),
     ]
 

@@ -1,1 +1,1 @@
-"""Searching for the layouts with the lowest estimated step time."""
+"""`dtx plan`: searches for the mesh and the layouts with the lowest estimated time for a call."""

@@ -1,9 +1,8 @@
-"""The meshes to compare, and the axes along which to try stages."""
+"""Lists the meshes that a search compares, and the axes along which it tries pipeline stages."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from dtx.errors import InputError, SpecError
@@ -12,100 +11,145 @@ from dtx.sharding import Mesh
 from dtx.spec import Spec, Stages
 from dtx.spec.staging import STAGE_AXIS
 
-_NEW_AXES = ("x", "y", "z")
+_NEW_AXIS_NAMES = ("x", "y", "z")
+_LEAST_AXES = 2  # New axes are added until a mesh has this many to choose sizes for.
 
 
 def arrangements(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
-    """The spec with each mesh, and after those with each choice of stages, unless it places anything itself."""
+    """Variants of the spec to compare: one for each mesh, then one for each choice of stages.
+
+    If `devices` is None, the spec's own mesh is the only one. A spec that has stages or places of
+    its own gets no other stages.
+    """
     if spec.placing_axes:
-        return [spec] if devices is None else _around_places(spec, devices, rates)
-    meshes = [*filter(None, [spec.mesh])] if devices is None else meshes_of(devices, spec, rates)
-    if (
-        spec.mesh or rates.axis_bandwidths or devices is None
-    ):  # A new axis would have links that the user has not.
-        pairs = (
-            (mesh, axis)
-            for mesh in meshes
-            for axis in mesh
-            if mesh[axis] > 1 and axis not in spec.pinned_axes
-        )
-        staged = {
-            (mesh, mesh[axis], rates.along(axis)): (mesh, axis) for mesh, axis in reversed([*pairs])
-        }
-        choices = list(staged.values())[::-1]
+        if devices is None:
+            return [spec]
+        return [replace(spec, mesh=mesh) for mesh in _meshes_around_places(spec, devices, rates)]
+
+    if devices is None:
+        meshes = [spec.mesh] if spec.mesh else []
     else:
-        choices = [(mesh, STAGE_AXIS) for mesh in _with_stages(STAGE_AXIS, spec, devices, rates)]
-    plain = [replace(spec, mesh=mesh) for mesh in meshes]
-    return plain + [replace(spec, mesh=mesh, stages=Stages(axis)) for mesh, axis in choices]
+        meshes = meshes_of(devices, spec, rates)
+    if spec.mesh or rates.axis_bandwidths or devices is None:
+        # The user has named the axes, and a new one would assume links that they do not have.
+        staged = _stages_on_existing_axes(meshes, spec, rates)
+    else:
+        with_stages = _meshes_with_stage_axis(STAGE_AXIS, spec, devices, rates)
+        staged = [(mesh, STAGE_AXIS) for mesh in with_stages]
+    return [
+        *(replace(spec, mesh=mesh) for mesh in meshes),
+        *(replace(spec, mesh=mesh, stages=Stages(axis)) for mesh, axis in staged),
+    ]
 
 
-def _around_places(spec: Spec, devices: int, rates: Rates) -> list[Spec]:
-    """The axes that place keep their sizes. Micro-batches alone leave the number of stages open."""
+def _stages_on_existing_axes(
+    meshes: Sequence[Mesh], spec: Spec, rates: Rates
+) -> list[tuple[Mesh, str]]:
+    """Each mesh with each axis that could hold stages.
+
+    Of a mesh's axes that have the same size and bandwidth, only the first is tried.
+    """
+    usable = [
+        (mesh, axis)
+        for mesh in meshes
+        for axis, size in mesh.items()
+        if size > 1 and axis not in spec.pinned_axes
+    ]
+    distinct = {
+        (mesh, mesh[axis], rates.along(axis)): (mesh, axis) for mesh, axis in reversed(usable)
+    }
+    return list(reversed(distinct.values()))
+
+
+def _meshes_around_places(spec: Spec, devices: int, rates: Rates) -> list[Mesh]:
+    """The meshes in which the axes of the spec's stages and places keep their sizes.
+
+    A spec that only asks for micro-batches leaves the number of stages open.
+    """
     kept = {axis: spec.mesh.get(axis, 1) if spec.mesh else 1 for axis in spec.placing_axes}
-    for home in spec.place:
-        if missing := [axis for axis, index in home.at if index >= kept[axis]]:
-            raise SpecError(
-                [f"{spec.where(home.line)}: state the size of the axis {missing[0]} under `mesh`"]
-            )
-    if devices % (parts := math.prod(kept.values())):
-        raise InputError(f"--devices is {devices}, but {Mesh(kept)} needs a multiple of {parts}")
-    meshes = list(_beside(kept, spec, devices // parts, rates))
-    if spec.stages and parts == 1 and not spec.place:
-        meshes += _with_stages(spec.stages.axis, spec, devices, rates)
-    return [replace(spec, mesh=mesh) for mesh in meshes]
+    for placement in spec.place:
+        for axis, index in placement.at:
+            if index >= kept[axis]:
+                where = spec.where(placement.line)
+                raise SpecError([f"{where}: state the size of the axis {axis} under `mesh`"])
+    ways = math.prod(kept.values())
+    if devices % ways:
+        raise InputError(f"--devices is {devices}, but {Mesh(kept)} needs a multiple of {ways}")
+    meshes = _meshes_with_axes(kept, spec, devices // ways, rates)
+    if spec.stages and ways == 1 and not spec.place:
+        meshes += _meshes_with_stage_axis(spec.stages.axis, spec, devices, rates)
+    return meshes
 
 
-def _with_stages(axis: str, spec: Spec, devices: int, rates: Rates) -> Iterator[Mesh]:
+def _meshes_with_stage_axis(axis: str, spec: Spec, devices: int, rates: Rates) -> Iterator[Mesh]:
+    """The meshes with two or more stages along an axis, from the most stages down."""
     pinned = spec.pinned_axes
-    for count in (
-        count for count in range(devices, 1, -1) if devices % count == 0 and axis not in pinned
-    ):
-        with contextlib.suppress(InputError):  # Too few devices are left for the pins.
-            meshes = _beside({axis: count}, spec, devices // count, rates)
-            yield from (mesh for mesh in meshes if all(mesh[each] > 1 for each in pinned))
+    if axis in pinned:
+        return
+    for stages in _divisors(devices)[:-1]:
+        try:
+            meshes = _meshes_with_axes({axis: stages}, spec, devices // stages, rates)
+        except InputError:
+            continue  # Too few devices are left for the pins.
+        for mesh in meshes:
+            if all(mesh[pinned_axis] > 1 for pinned_axis in pinned):
+                yield mesh
 
 
-def _beside(kept: dict[str, int], spec: Spec, devices: int, rates: Rates) -> Iterator[Mesh]:
-    others = {axis: size for axis, size in (spec.mesh or {}).items() if axis not in kept}
-    links = {axis: rate for axis, rate in rates.axis_bandwidths.items() if axis not in kept}
-    named = replace(spec, mesh=Mesh(others) if others else None)
-    for mesh in meshes_of(devices, named, replace(rates, axis_bandwidths=links), kept):
-        yield Mesh(
-            kept
-            | {axis: size for axis, size in mesh.items() if size > 1 or axis in spec.pinned_axes}
-        )
+def _meshes_with_axes(kept: dict[str, int], spec: Spec, devices: int, rates: Rates) -> list[Mesh]:
+    """The meshes that start with the `kept` axes, and have `devices` devices on the others."""
+    other_axes = {axis: size for axis, size in (spec.mesh or {}).items() if axis not in kept}
+    bandwidths = {axis: rate for axis, rate in rates.axis_bandwidths.items() if axis not in kept}
+    inner_spec = replace(spec, mesh=Mesh(other_axes) if other_axes else None)
+    inner_rates = replace(rates, axis_bandwidths=bandwidths)
+    meshes = []
+    for inner in meshes_of(devices, inner_spec, inner_rates, taken=kept):
+        sizes = {axis: size for axis, size in inner.items() if size > 1 or axis in spec.pinned_axes}
+        meshes.append(Mesh(kept | sizes))
+    return meshes
 
 
 def meshes_of(devices: int, spec: Spec, rates: Rates, taken: Container[str] = ()) -> list[Mesh]:
-    """Every shape over the axes that the user names, or over two new ones. Those with fewer real axes come first."""
+    """Every mesh of this many devices over the axes that the user names, or over new ones.
+
+    Axes of size 1 are dropped unless a pin uses them. Meshes with fewer axes come first.
+    """
     if devices < 1:
         raise InputError(f"--devices is {devices}; give 1 or more")
-    Mesh({"x": devices})  # It refuses too many devices.
+    Mesh({"x": devices})  # This raises an InputError if there are too many devices.
     pinned = [axis for axis in spec.pinned_axes if axis not in taken]
-    named = list(spec.mesh or dict.fromkeys([*pinned, *rates.axis_bandwidths]))
-    axes = [
-        *named,
-        *[axis for axis in _NEW_AXES if axis not in named and axis not in taken][
-            : max(2 - len(named), 0)
-        ],
-    ]
-    divisors = [size for size in range(devices, 0, -1) if devices % size == 0]
-    shapes: dict[object, Mesh] = {}
-    for sizes in itertools.product(divisors, repeat=len(axes) - 1):
-        if devices % math.prod(sizes) == 0:
-            mesh = dict(zip(axes, (*sizes, devices // math.prod(sizes)), strict=True))
-            if all(mesh[axis] > 1 for axis in pinned) or devices == 1:
-                # Axes that nothing tells apart may be swapped.
-                key = sorted(
-                    (axis if axis in pinned else "", rates.along(axis), size)
-                    for axis, size in mesh.items()
-                )
-                kept = {
-                    axis: size for axis, size in mesh.items() if size > 1 or axis in pinned
-                } or {axes[0]: 1}
-                shapes.setdefault(tuple(key), Mesh(kept))
-    if not shapes:
-        raise InputError(
-            f"{devices} devices cannot be shared among the axes that the spec uses. Give --mesh instead."
+    axes = list(spec.mesh or dict.fromkeys([*pinned, *rates.axis_bandwidths]))
+    for name in _NEW_AXIS_NAMES:
+        if len(axes) < _LEAST_AXES and name not in axes and name not in taken:
+            axes.append(name)
+
+    meshes: dict[object, Mesh] = {}
+    for sizes in _factorizations(devices, axes):
+        if devices > 1 and not all(sizes[axis] > 1 for axis in pinned):
+            continue
+        # Swapping two axes that have no pins and the same bandwidth gives an equivalent mesh.
+        key = sorted(
+            (axis if axis in pinned else "", rates.along(axis), size)
+            for axis, size in sizes.items()
         )
-    return sorted(shapes.values(), key=len)
+        needed = {axis: size for axis, size in sizes.items() if size > 1 or axis in pinned}
+        meshes.setdefault(tuple(key), Mesh(needed or {axes[0]: 1}))
+    if not meshes:
+        raise InputError(
+            f"{devices} devices cannot be shared among the axes that the spec uses. "
+            "Give --mesh instead."
+        )
+    return sorted(meshes.values(), key=len)
+
+
+def _factorizations(devices: int, axes: Sequence[str]) -> Iterator[dict[str, int]]:
+    """Every way to give the axes sizes whose product is `devices`, largest first axis first."""
+    for leading in itertools.product(_divisors(devices), repeat=len(axes) - 1):
+        last, remainder = divmod(devices, math.prod(leading))
+        if remainder == 0:
+            yield dict(zip(axes, (*leading, last), strict=True))
+
+
+def _divisors(number: int) -> list[int]:
+    """From `number` down to 1."""
+    return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]

@@ -1,136 +1,163 @@
-"""The search on one mesh: solve, pin, plan for real, and solve again if the real plan is over a limit."""
+"""Searches the layouts on one mesh.
+
+It solves the integer program, finds pins for the solution, and plans the model with those. If that
+real plan is over a limit, it solves again with a tighter one.
+"""
 
 import time
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dtx.planning.cost.timing import Rates
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
+from dtx.search.attempts import Attempt, Excess
+from dtx.search.ilp.building import formulate
 from dtx.search.ilp.candidates import Candidates
-from dtx.search.ilp.formulation import Formulation
 from dtx.search.ilp.pricing import Pricer
 from dtx.search.ilp.problem import Budget
-from dtx.search.ilp.repeats import representatives
 from dtx.search.ilp.solver import Solution, Solver
-from dtx.search.pinning import Attempt, Pinner
+from dtx.search.pinning import Pinner
 
-JOINT_AXES = 2  # the most that one program places; the options of an op multiply with each
-_RETRIES = 4
+# The most axes that one integer program assigns. An op's options multiply with each further axis.
+MAX_JOINT_AXES = 2
+_MAX_TRIES = 4
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of the search on one mesh."""
+
     pinner: Pinner
-    attempt: Attempt  # the fastest that fits, or else the smallest
-    bound: float  # seconds that no candidate within the limits beats
-    layouts: Attempt  # the same pins as the pinner plans them, without stages
-    floor: float  # seconds, if all work were spread evenly and nothing sent
+    attempt: Attempt  # The fastest that fits, or else the smallest.
+    unstaged: Attempt  # The pinner's own plan for the same layouts, without stages or places.
+    bound: float  # No candidate within the limits takes fewer seconds.
+    ideal_seconds: float  # If all work were divided evenly and nothing were sent.
+
+
+class _Pinned(NamedTuple):
+    pinner: Pinner
+    attempt: Attempt
 
 
 class MeshSearch:
+    """The search on a mesh without stages or places. `run` may be called once."""
+
     def __init__(
         self, resolved: ResolvedSpec, rates: Rates, budget: Budget, deadline: float
     ) -> None:
-        self._resolved, self._rates, self._budget, self._deadline = (
-            resolved,
-            rates,
-            budget,
-            deadline,
-        )
-        self._candidates, self._pricer = Candidates(resolved), Pricer(rates)
-        self._stages: list[Solver | Pinner] = []
+        self._resolved = resolved
+        self._rates = rates
+        self._budget = budget
+        self._deadline = deadline
+        self._candidates = Candidates(resolved)
+        self._pricer = Pricer(rates)
+        self._timed_workers: list[Solver | Pinner] = []
 
     @property
     def timed_out(self) -> bool:
-        return any(stage.timed_out for stage in self._stages)
+        return any(worker.timed_out for worker in self._timed_workers)
 
     def run(self) -> Outcome | None:
-        """None if the time ran out before anything was found."""
-        is_joint = len(self._candidates.axes) <= JOINT_AXES
+        """Returns None if nothing was found in time, or if no layouts agree with the pins."""
+        is_joint = len(self._candidates.axes) <= MAX_JOINT_AXES
         if not is_joint:
-            self._place_all_but_last()
+            self._assign_all_axes_but_last()
         self._formulate()
-        first = solution = self._solver.fastest(self._budget, self._stop())
-        budget, tried = self._budget, []
-        for _ in range(_RETRIES):
-            if solution is None:
-                break
-            tried.append(self._realize(solution, self._budget))
-            if tried[-1][1].fits:
-                break
-            budget = _tightened(budget, solution, tried[-1][1])
-            solution = self._solver.fastest(budget, self._stop(), thorough=False)
-        if not any(attempt.fits for _, attempt in tried):
-            tried += self._smallest()
+        fastest = self._solver.fastest(self._budget, self._solver_deadline())
+        tried = self._pin_until_it_fits(fastest)
+        if not any(pinned.attempt.fits for pinned in tried):
+            smallest = self._smallest()
+            if smallest:
+                tried.append(smallest)
         if not tried:
             return None
-        pinner, attempt = min(tried, key=lambda pair: pair[1].rank)
-        solved = first.bound - self._formulation.slack if first and is_joint else 0
-        return Outcome(
-            pinner, attempt, max(solved, self._formulation.floor), attempt, self._formulation.floor
-        )
+        pinner, attempt = min(tried, key=lambda pinned: pinned.attempt.rank)
+
+        ideal_seconds = self._formulation.ideal_seconds
+        bound = ideal_seconds
+        # Axes that are assigned one at a time give no bound on assigning them together.
+        if fastest and is_joint:
+            bound = max(fastest.bound - self._formulation.slack, ideal_seconds)
+        return Outcome(pinner, attempt, unstaged=attempt, bound=bound, ideal_seconds=ideal_seconds)
 
     def _formulate(self) -> None:
-        self._formulation = Formulation(
-            self._resolved, self._candidates, self._pricer, self._budget
-        )
-        problem = self._formulation.problem
-        self._solver = Solver(
-            problem, representatives(problem, merge_layers=not self._formulation.is_small)
-        )
-        self._stages.append(self._solver)
+        """Builds the Problem and its solver from the current candidates."""
+        self._formulation = formulate(self._resolved, self._candidates, self._pricer, self._budget)
+        self._solver = Solver(self._formulation.problem, self._formulation.representatives())
+        self._timed_workers.append(self._solver)
 
-    def _stop(self) -> float:
-        """When the solver must stop, so that some time is left for finding the pins."""
+    def _solver_deadline(self) -> float:
+        """Leaves a quarter of the remaining time for finding the pins."""
         return self._deadline - (self._deadline - time.monotonic()) / 4
 
-    def _realize(self, solution: Solution, budget: Budget) -> tuple[Pinner, Attempt]:
+    def _quick_solution(self, budget: Budget) -> Solution | None:
+        return self._solver.fastest(budget, self._solver_deadline(), thorough=False)
+
+    def _find_pins(self, solution: Solution, budget: Budget) -> _Pinned:
         pinner = Pinner(self._formulation, solution, self._rates, budget)
-        self._stages.append(pinner)
-        return pinner, pinner.realize(self._deadline)
+        self._timed_workers.append(pinner)
+        return _Pinned(pinner, pinner.find_pins(self._deadline))
 
-    def _least(self, budget: Budget) -> Solution | None:
+    def _pin_until_it_fits(self, solution: Solution | None) -> list[_Pinned]:
+        """Pins a solution, and then ones for tighter limits for as long as the plan is over."""
+        tried = []
+        solver_budget = self._budget
+        for _ in range(_MAX_TRIES):
+            if solution is None:
+                break
+            pinned = self._find_pins(solution, self._budget)
+            tried.append(pinned)
+            if pinned.attempt.fits:
+                break
+            solver_budget = _tightened(solver_budget, solution, pinned.attempt.excess)
+            solution = self._quick_solution(solver_budget)
+        return tried
+
+    def _nearest_to_limits(self, budget: Budget) -> Solution | None:
         """The choices that come nearest to limits that cannot be met."""
-        leanest = (
-            None if budget.memory is None else self._solver.leanest(budget.weights, self._stop())
-        )
-        return leanest or self._solver.lightest(self._stop())
+        solution = None
+        if budget.memory is not None:
+            solution = self._solver.least_memory(budget.weights, self._solver_deadline())
+        return solution or self._solver.least_weights(self._solver_deadline())
 
-    def _smallest(self) -> list[tuple[Pinner, Attempt]]:
-        if (solution := self._least(self._budget)) is None:
-            return []
-        if self._budget.memory is not None and solution.weights <= (
-            self._budget.weights or solution.weights
-        ):
-            as_lean = Budget(self._budget.weights, int(solution.memory))
-            solution = self._solver.fastest(as_lean, self._stop(), thorough=False) or solution
-        # With a limit that nothing meets, the pins are the same whichever limit was asked for.
-        _, attempt = self._realize(
-            solution, replace(self._budget, memory=self._budget.memory and 0)
-        )
-        pinner = Pinner(self._formulation, solution, self._rates, self._budget)
-        return [(pinner, pinner.attempt(attempt.pins))]
+    def _smallest(self) -> _Pinned | None:
+        """The plan that takes the least memory, for when no other has fitted."""
+        budget = self._budget
+        solution = self._nearest_to_limits(budget)
+        if solution is None:
+            return None
+        pinning_budget = budget
+        if budget.memory is not None:
+            if not budget.weights or solution.weights <= budget.weights:
+                equally_small = replace(budget, memory=int(solution.memory))
+                solution = self._quick_solution(equally_small) or solution
+            # A limit that nothing meets gives the same pins, whichever limit the user asked for.
+            pinning_budget = replace(budget, memory=0)
+        pins = self._find_pins(solution, pinning_budget).attempt.pins
+        pinner = Pinner(self._formulation, solution, self._rates, budget)
+        return _Pinned(pinner, pinner.attempt(pins))
 
-    def _place_all_but_last(self) -> None:
-        """With many axes, place the largest first, one at a time, each within its share of the limits."""
-        candidates, mesh = self._candidates, self._resolved.mesh
+    def _assign_all_axes_but_last(self) -> None:
+        """Assigns axes one at a time, the largest first, and leaves only the smallest open.
+
+        Each round's limits are looser by the factor that the remaining axes can still save.
+        """
+        candidates = self._candidates
+        mesh = self._resolved.mesh
         axes = sorted(candidates.axes, key=lambda axis: -mesh[axis])
-        for count in range(1, len(axes)):
-            candidates.settled = (*axes[: count - 1], *axes[count:])
-            ways = mesh.ways(axes[count:])
-            share = Budget(
-                *(limit and limit * ways for limit in (self._budget.weights, self._budget.memory))
-            )
+        for position, open_axis in enumerate(axes[:-1]):
+            candidates.frozen_axes = tuple(axis for axis in axes if axis != open_axis)
+            budget = self._budget.times(mesh.ways(axes[position + 1 :]))
             self._formulate()
-            solution = self._solver.fastest(share, self._stop(), thorough=False)
-            if solution := solution or self._least(share):
-                candidates.earlier = self._formulation.places(solution.choices)
-        candidates.settled = tuple(axes[:-1])
+            solution = self._quick_solution(budget) or self._nearest_to_limits(budget)
+            if solution:
+                candidates.earlier_targets = self._formulation.axis_targets(solution.choices)
+        candidates.frozen_axes = tuple(axes[:-1])
 
 
-def _tightened(budget: Budget, solution: Solution, attempt: Attempt) -> Budget:
-    """Ask for as much less as the real plan was over."""
-    weights, memory = attempt.excess
+def _tightened(budget: Budget, solution: Solution, excess: Excess) -> Budget:
+    """Lowers each exceeded limit to the solution's own figure, less the real plan's excess."""
     return Budget(
-        int(solution.weights) - weights if weights else budget.weights,
-        int(solution.memory) - memory if memory else budget.memory,
+        weights=int(solution.weights) - excess.weights if excess.weights else budget.weights,
+        memory=int(solution.memory) - excess.memory if excess.memory else budget.memory,
     )

@@ -1,269 +1,273 @@
-"""From the solver's choices to few pins that make the planner take the same ones."""
+"""Turns the solver's choices into a few pins that lead the planner to the same shardings."""
 
 import time
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from dtx.ir import HANDLES, Value
 from dtx.planning.cost.timing import Rates
-from dtx.planning.plan import Plan, make_plan
 from dtx.planning.resolve.pins import tensor_names
 from dtx.rules import Trait, has
+from dtx.search.attempts import Attempt, PinKey, Pins, try_pins
+from dtx.search.ilp.candidates import writable_layout
 from dtx.search.ilp.formulation import Formulation
 from dtx.search.ilp.highs import GAP
 from dtx.search.ilp.problem import Budget
 from dtx.search.ilp.solver import Solution
-from dtx.sharding import MAX_RUNS, Layout, Sharding
-from dtx.spec import Pin, Spec
+from dtx.sharding import Layout, Sharding
 from dtx.spec.globs import stem
 
-_ROUNDS = 6  # of adding pins, for each kind of goal
-_NEAR = 0.99  # the solver's sum of live tensors leaves out halos and other scratch
-_PRUNING_WORK = 30_000  # ops planned while taking pins away again; a count, so that timing cannot change the result
-
-Key = tuple[str, str]  # a section of the spec, and an exact name
-Pins = Mapping[Key, Layout]
-
-
-def excess(plan: Plan, budget: Budget) -> tuple[int, int]:
-    """The bytes of weights and of memory by which a plan is over."""
-    weights = 0 if budget.weights is None else plan.most_weights() - budget.weights
-    memory = 0 if budget.memory is None else plan.most_memory() - budget.memory
-    return max(weights, 0), max(memory, 0)
+_ROUNDS = 6  # How often to add pins, for each of the two kinds of goal.
+# The solver's sum of live tensors leaves out halos and other temporary buffers, so it may be only
+# this share of the real peak.
+_MEMORY_ACCURACY = 0.99
+# How many ops may be planned, in all, while pruning. A count keeps timing out of the result.
+_PRUNING_WORK = 30_000
 
 
-def with_pins(spec: Spec, pins: Pins) -> Spec:
-    sections = {
-        name: [*getattr(spec, name)] for name in ("inputs", "variables", "tensors", "outputs")
-    }
-    for (section, name), layout in pins.items():
-        sections[section].append(Pin(name, layout, 0))
-    return replace(spec, **{name: tuple(entries) for name, entries in sections.items()})  # type: ignore[arg-type]
+def is_matrix(value: Value) -> bool:
+    """Whether a tensor has two or more dimensions that are not of size 1."""
+    return sum(size != 1 for size in value.dims) > 1
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """Pins, and the plan that they really give."""
+class _Goal(NamedTuple):
+    """The sharding that a tensor should have, and the layout that pins it to that."""
 
-    pins: Pins
-    plan: Plan
-    excess: tuple[int, int]
-    seconds: float
-
-    @classmethod
-    def of(cls, pins: Pins, plan: Plan, rates: Rates, budget: Budget) -> "Attempt":
-        return cls(pins, plan, excess(plan, budget), plan.seconds(rates))
-
-    @property
-    def fits(self) -> bool:
-        return not any(self.excess)
-
-    @property
-    def rank(self) -> tuple[tuple[int, int], float]:
-        return self.excess, self.seconds
+    sharding: Sharding
+    layout: Layout
 
 
 class Pinner:
+    """Finds pins that reproduce one Solution, by planning the model with more and more of them."""
+
     def __init__(
         self, formulation: Formulation, solution: Solution, rates: Rates, budget: Budget
     ) -> None:
-        self._formulation, self._resolved, self._solution = (
-            formulation,
-            formulation.resolved,
-            solution,
-        )
-        self._rates, self._budget = rates, budget
-        self._weights = {
-            weight.handle: weight.name for weight in reversed(self._resolved.analysis.model.weights)
-        }
-        self._goals: dict[Value, tuple[Sharding, Layout]] = {}
+        self._formulation = formulation
+        self._resolved = formulation.resolved
+        self._solution = solution
+        self._choices = solution.choices
+        self._rates = rates
+        self._budget = budget
+        weights = self._resolved.analysis.model.weights
+        self._weight_names = {weight.handle: weight.name for weight in reversed(weights)}
         self.timed_out = False
 
     def attempt(self, pins: Pins) -> Attempt:
-        plan = make_plan(self._resolved.analysis, with_pins(self._resolved.spec, pins))
-        return Attempt.of(pins, plan, self._rates, self._budget)
+        resolved = self._resolved
+        return try_pins(resolved.analysis, resolved.spec, pins, self._rates, self._budget)
 
-    def realize(self, deadline: float) -> Attempt:
-        """Start from the inputs, the outputs and the split matrices, and pin whatever then comes out otherwise."""
-        pins = self._ends() | {
-            ("variables", name): layout
-            for handle, name in self._weights.items()
-            if (layout := self._chosen(handle))
-            and layout.axes
-            and sum(size != 1 for size in handle.dims) > 1
-        }
-        best = first = self.attempt(pins)
+    def find_pins(self, deadline: float) -> Attempt:
+        """Pins inputs, outputs and split matrices, then whatever the planner shards differently."""
+        pins = self._input_and_output_pins()
+        for handle, key, layout in self._chosen_weight_layouts():
+            if layout.axes and is_matrix(handle):
+                pins[key] = layout
+        first = self.attempt(pins)
+        best = first
         for as_used in (True, False):
-            self._goals, latest = self._tensor_goals(as_used), first
-            for left in reversed(range(_ROUNDS)):
-                if self._is_as_solved(best) or self._is_late(deadline):
+            goals = self._tensor_goals(as_used)
+            latest = first
+            for rounds_left in reversed(range(_ROUNDS)):
+                if self._is_as_good_as_solution(best) or self._is_late(deadline):
                     return best
-                more = self._stray_weights(latest) or (
-                    left and self._stray_tensors(latest, first_only=left > 1)
-                )
-                if not (more := more or self._inferred_otherwise(latest)):
+                corrections = self._corrections(latest, goals, rounds_left)
+                if not corrections:
                     break
-                latest = self.attempt({**latest.pins, **more})
-                best = min(best, latest, key=lambda each: each.rank)
-        return min(best, self._unaided(), key=lambda each: each.rank)
-
-    def _is_as_solved(self, attempt: Attempt) -> bool:
-        """As fast as the solution, and within the limits, or else as near to them as it is."""
-        solution, limits = self._solution, (self._budget.weights, self._budget.memory)
-        sizes = zip((solution.weights, solution.memory), limits, attempt.excess, strict=True)
-        is_small = all(
-            not over or (limit or 0) < size >= ((limit or 0) + over) * _NEAR
-            for size, limit, over in sizes
-        )
-        return is_small and attempt.seconds <= solution.seconds * (1 + GAP)
-
-    def _unaided(self) -> Attempt:
-        """What the user's spec gives without a search. The result should never be worse."""
-        plan, inferred = self.attempt({}).plan, defaultdict(set)
-        for signature in plan.signatures:
-            for section, values in (
-                ("inputs", signature.function.inputs),
-                ("outputs", signature.outputs),
-            ):
-                for key, value in values.items():
-                    inferred[section, key].add(plan.layout(value))
-        return self.attempt(
-            {
-                key: inferred[key].pop() if len(inferred[key]) == 1 else each
-                for key, each in self._ends().items()
-            }
-        )
+                latest = self.attempt({**latest.pins, **corrections})
+                if latest.rank < best.rank:
+                    best = latest
+        without_search = self._attempt_without_search()
+        return without_search if without_search.rank < best.rank else best
 
     def prune(self, attempt: Attempt, deadline: float) -> Attempt:
-        """Take away the pins that propagation makes up for, a family of names at a time, by halving."""
-        families = defaultdict(list)
-        for key in attempt.pins:
-            families[key[0], stem(key[1])].append(key)
-        sections = ("tensors", "variables")
-        queue = [
-            [keys for (section, _), keys in families.items() if section == each]
-            for each in sections
-        ]
-        small = [
-            keys for keys in queue[1] if all(self._is_minor(attempt.pins[key]) for key in keys)
-        ]
-        queue, goal = [batch for batch in (queue[0], small) if batch], attempt
-        for _ in range(max(_PRUNING_WORK // max(len(self._resolved.constraints), 500), 2)):
-            if not queue or self._is_late(deadline):
-                break
-            batch = queue.pop(0)
-            dropped = {key for keys in batch for key in keys}
-            trial = self.attempt(
-                {key: layout for key, layout in attempt.pins.items() if key not in dropped}
-            )
-            if trial.rank <= (goal.excess, goal.seconds * (1 + GAP)):
-                attempt = trial
-            elif len(batch) > 1:
-                queue += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
-        return attempt
+        """Removes the pins that propagation makes unnecessary.
 
-    @staticmethod
-    def _is_minor(layout: Layout) -> bool:
-        """A split matrix stays pinned even if it could be inferred: it is what a reader looks for."""
-        return not layout.axes or len(layout.dims) == 1
+        It tries to drop a batch of families at once, and halves a batch that cannot be dropped.
+        """
+        batches = deque(_prunable_batches(attempt.pins))
+        pruned = attempt
+        max_trials = max(_PRUNING_WORK // max(len(self._resolved.constraints), 500), 2)
+        for _ in range(max_trials):
+            if not batches or self._is_late(deadline):
+                break
+            batch = batches.popleft()
+            dropped = {key for family in batch for key in family}
+            remaining = {key: layout for key, layout in pruned.pins.items() if key not in dropped}
+            trial = self.attempt(remaining)
+            if trial.is_about_as_good_as(attempt):
+                pruned = trial
+            elif len(batch) > 1:
+                middle = len(batch) // 2
+                batches.extend([batch[:middle], batch[middle:]])
+        return pruned
 
     def _is_late(self, deadline: float) -> bool:
         self.timed_out |= time.monotonic() > deadline
         return self.timed_out
 
-    def _chosen(self, value: Value) -> Layout | None:
-        """None if the user has pinned it."""
-        if value not in self._formulation.boundary:
-            return None
-        decision, layouts = self._formulation.boundary[value]
-        return layouts[self._solution.choices[decision]]
-
-    def _ends(self) -> dict[Key, Layout]:
-        return {
-            (section, key): layout
-            for part in self._resolved.functions
-            for section, values in (("inputs", part.function.inputs), ("outputs", part.outputs))
-            for key, value in values.items()
-            if (layout := self._chosen(value))
-        }
-
-    def _stray_weights(self, attempt: Attempt) -> Pins:
-        held, choices = self._formulation.held, self._solution.choices
-        return {
-            ("variables", name): layout
-            for handle, name in self._weights.items()
-            if (layout := self._chosen(handle))
-            and attempt.plan.layouts.of(handle) != held[handle].at(choices)
-        }
-
-    def _tensor_goals(self, as_used: bool) -> dict[Value, tuple[Sharding, Layout]]:
-        """What to pin each tensor to, if a spec can write it and no namesake in another signature differs.
-
-        A tensor that is relaid can be pinned as its op leaves it, or as it is used. Each steers one of the two ops.
-        """
-        formulation, choices, goals = self._formulation, self._solution.choices, {}
-        namesakes = defaultdict(list)
-        for value in tensor_names(self._resolved.analysis):
-            namesakes[value.name].append(value)
-            first = formulation.same.get(value, value)
-            is_free = value not in self._resolved.pins and value not in formulation.constants
-            if (
-                not is_free
-                or first not in formulation.held
-                or not value.rank
-                or value.dtype in HANDLES
-            ):
-                continue
-            sharding = formulation.held[first].at(choices)
-            wanted = {each.at(choices) for each in formulation.wanted[first]}
-            is_read = has(value.producer, Trait.READS_VARIABLE)
-            if len(wanted) == 1 and (as_used or is_read or sharding.pending):
-                sharding = wanted.pop()
-            layout = None if sharding.pending else sharding.layout(value.dims, self._resolved.mesh)
-            if layout and all(split.groups <= MAX_RUNS for split in layout.dims):
-                goals[value] = sharding, layout
-        agreed = (
-            each
-            for each in namesakes.values()
-            if len({v in goals and goals[v][1] for v in each}) == 1
+    def _is_as_good_as_solution(self, attempt: Attempt) -> bool:
+        """Whether a plan is as fast as the solution, and within the limits or as near to them."""
+        solution = self._solution
+        budget = self._budget
+        return (
+            _is_excess_expected(attempt.excess.weights, budget.weights, solution.weights)
+            and _is_excess_expected(attempt.excess.memory, budget.memory, solution.memory)
+            and attempt.seconds <= solution.seconds * (1 + GAP)
         )
-        return {value: goals[value] for each in agreed for value in each if value in goals}
 
-    def _stray_tensors(self, attempt: Attempt, first_only: bool) -> Pins:
-        """Those that the plan holds otherwise; with `first_only`, not those that may only follow such a one."""
-        actual = {
-            v: held.sharding
-            for each in attempt.plan.signatures
-            for v, held in each.partitioned.held.items()
-        }
-        strays, following = [], set[Value]()
-        for value in (
-            value
-            for constraint in self._resolved.constraints
-            if not constraint.resumes
-            for value in constraint.node.outputs
-        ):
-            held = self._formulation.held.get(self._formulation.same.get(value, value))
-            if (
-                held is None
-                or value not in actual
-                or value.producer is None
-                or value in attempt.plan.pins
-            ):
-                continue
-            goal = self._goals.get(value)
-            if actual[value] not in (held.at(self._solution.choices), goal and goal[0]):
-                follows = not following.isdisjoint(value.producer.inputs)
-                strays += [value] if goal and not (first_only and follows) else []
-                following |= {value} if goal or follows else set()
-        return {("tensors", value.name): self._goals[value][1] for value in strays}
+    def _attempt_without_search(self) -> Attempt:
+        """What the user's spec gives by itself. The search's result should never be worse."""
+        plan = self.attempt({}).plan
+        inferred: dict[PinKey, set[Layout]] = defaultdict(set)
+        for signature in plan.signatures:
+            for name, value in signature.function.inputs.items():
+                inferred[PinKey("inputs", name)].add(plan.layout(value))
+            for name, value in signature.outputs.items():
+                inferred[PinKey("outputs", name)].add(plan.layout(value))
+        pins = self._input_and_output_pins()
+        for key in pins:
+            if len(inferred[key]) == 1:
+                (pins[key],) = inferred[key]
+        return self.attempt(pins)
 
-    def _inferred_otherwise(self, attempt: Attempt) -> Pins:
-        """The last resort: a tensor may be held as chosen, and still be asked of its op in another layout."""
-        of = attempt.plan.layouts.of
+    def _input_and_output_pins(self) -> dict[PinKey, Layout]:
+        """The solver's layouts for the inputs and outputs that the user has not pinned."""
+        boundary = self._formulation.boundary
+        pins = {}
+        for function in self._resolved.functions:
+            sections = {"inputs": function.function.inputs, "outputs": function.outputs}
+            for section, values in sections.items():
+                for name, value in values.items():
+                    if value in boundary:
+                        pins[PinKey(section, name)] = boundary[value].at(self._choices)
+        return pins
+
+    def _chosen_weight_layouts(self) -> Iterator[tuple[Value, PinKey, Layout]]:
+        """The handle, the key and the solver's layout of each weight that has no user's pin."""
+        boundary = self._formulation.boundary
+        for handle, name in self._weight_names.items():
+            if handle in boundary:
+                yield handle, PinKey("variables", name), boundary[handle].at(self._choices)
+
+    def _tensor_goals(self, as_used: bool) -> dict[Value, _Goal]:
+        """What to pin each tensor to, for those that can be pinned.
+
+        A tensor that is resharded can be pinned as its producer leaves it, or as it is used. Each
+        steers one of the two ops. A pin applies to the tensors of one name in all signatures, so
+        those must have the same goal.
+        """
+        goals_by_name: dict[str, dict[Value, _Goal | None]] = defaultdict(dict)
+        for value in tensor_names(self._resolved.analysis):
+            goals_by_name[value.name][value] = self._tensor_goal(value, as_used)
+        agreed = {}
+        for goals in goals_by_name.values():
+            layouts = {goal.layout if goal else None for goal in goals.values()}
+            if len(layouts) == 1:
+                agreed.update({value: goal for value, goal in goals.items() if goal})
+        return agreed
+
+    def _tensor_goal(self, value: Value, as_used: bool) -> _Goal | None:
+        formulation = self._formulation
+        canonical = formulation.canonical(value)
+        is_free = value not in self._resolved.pins and value not in formulation.constants
+        is_splittable = value.rank and value.dtype not in HANDLES
+        if not (is_free and is_splittable and canonical in formulation.held):
+            return None
+        sharding = formulation.held[canonical].at(self._choices)
+        wanted = {options.at(self._choices) for options in formulation.wanted[canonical]}
+        pin_as_used = as_used or has(value.producer, Trait.READS_VARIABLE) or sharding.pending
+        if pin_as_used and len(wanted) == 1:
+            (sharding,) = wanted
+        if sharding.pending:
+            return None
+        layout = writable_layout(sharding, value, self._resolved.mesh)
+        return None if layout is None else _Goal(sharding, layout)
+
+    def _corrections(
+        self, attempt: Attempt, goals: Mapping[Value, _Goal], rounds_left: int
+    ) -> Pins:
+        """Further pins that bring a plan nearer to the solution. Few are tried before many."""
+        if pins := self._deviating_weights(attempt):
+            return pins
+        deviating = []
+        if rounds_left:
+            deviating = self._deviating_tensors(attempt, goals, skip_followers=rounds_left > 1)
+        if not deviating:
+            # The last resort. A tensor may be held as chosen, although propagation asked its
+            # producer for another sharding.
+            propagated = attempt.plan.layouts
+            deviating = [value for value in goals if propagated.of(value) != goals[value].sharding]
+        return {PinKey("tensors", value.name): goals[value].layout for value in deviating}
+
+    def _deviating_weights(self, attempt: Attempt) -> Pins:
+        """Pins for the weights that a plan shards differently from the solution."""
         return {
-            ("tensors", value.name): layout
-            for value, (goal, layout) in self._goals.items()
-            if of(value) != goal
+            key: layout
+            for handle, key, layout in self._chosen_weight_layouts()
+            if attempt.plan.layouts.of(handle) != self._formulation.held[handle].at(self._choices)
         }
+
+    def _deviating_tensors(
+        self, attempt: Attempt, goals: Mapping[Value, _Goal], skip_followers: bool
+    ) -> list[Value]:
+        """The tensors with a goal that a plan holds neither as chosen nor as the goal says.
+
+        `skip_followers` leaves out those downstream of another, which its pin may correct too.
+        """
+        actual: dict[Value, Sharding] = {}
+        for signature in attempt.plan.signatures:
+            for value, tensor in signature.partitioned.held.items():
+                actual[value] = tensor.sharding
+        deviating = []
+        affected: set[Value] = set()  # By a deviation that a pin can correct.
+        for value in self._results_in_order():
+            held = self._formulation.held.get(self._formulation.canonical(value))
+            is_comparable = value in actual and value not in attempt.plan.pins
+            if held is None or value.producer is None or not is_comparable:
+                continue
+            goal = goals.get(value)
+            if actual[value] == held.at(self._choices) or (goal and actual[value] == goal.sharding):
+                continue
+            is_follower = not affected.isdisjoint(value.producer.inputs)
+            if goal and not (skip_followers and is_follower):
+                deviating.append(value)
+            if goal or is_follower:
+                affected.add(value)
+        return deviating
+
+    def _results_in_order(self) -> Iterator[Value]:
+        for constraint in self._resolved.constraints:
+            if not constraint.resumes:
+                yield from constraint.node.outputs
+
+
+def _is_excess_expected(excess: int, limit: int | None, solved_bytes: float) -> bool:
+    """Whether a plan is within a limit, or the solution itself is about as far over it."""
+    if limit is None or not excess:
+        return True
+    return solved_bytes > limit and solved_bytes >= (limit + excess) * _MEMORY_ACCURACY
+
+
+def _prunable_batches(pins: Pins) -> list[list[list[PinKey]]]:
+    """The pins to try without: first those on tensors, then those on minor weights.
+
+    A batch is a list of families, and a family has the pins whose names differ only in numbers.
+    """
+    families: dict[tuple[str, str], list[PinKey]] = defaultdict(list)
+    for key in pins:
+        families[key.section, stem(key.name)].append(key)
+    tensors = []
+    minor_weights = []
+    for (section, _), family in families.items():
+        if section == "tensors":
+            tensors.append(family)
+        elif section == "variables" and all(_is_minor(pins[key]) for key in family):
+            minor_weights.append(family)
+    return [batch for batch in (tensors, minor_weights) if batch]
+
+
+def _is_minor(layout: Layout) -> bool:
+    """Whether a weight's pin may be pruned. A split matrix's stays, as readers look for it."""
+    return not layout.axes or len(layout.dims) == 1

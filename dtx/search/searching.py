@@ -1,10 +1,13 @@
-"""The whole search: over the meshes, and then to a spec whose costs are those of planning it afresh."""
+"""The entry point of the search. It compares meshes, and writes the best layouts as a spec.
 
-import itertools
+The costs that it reports come from planning that spec anew, as any other command would.
+"""
+
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError, NothingFits, RunError, SpecError, nearest
@@ -14,35 +17,48 @@ from dtx.planning.guesses import Guesses
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.resolve.resolved_spec import NO_MESH, ResolvedSpec, resolve_spec
 from dtx.report.over_limit import oversized_weights
-from dtx.search import writing
+from dtx.search import wording, writing
+from dtx.search.attempts import Pins, excess
 from dtx.search.ilp.highs import GAP
 from dtx.search.ilp.problem import Budget
 from dtx.search.meshes import arrangements
 from dtx.search.on_mesh import MeshSearch, Outcome
-from dtx.search.pinning import Pins, excess
-from dtx.search.staging import StagedSearch, for_stages, least_slowdown, one_part
+from dtx.search.staging import StagedSearch, least_slowdown, pins_for_stages, resolve_unstaged
 from dtx.spec import Limit, Sizes, Spec, parse_spec
 from dtx.spec.writing import amount_line
 from dtx.text import listed
 
-TIME_LIMIT = 120.0  # seconds
-_STAGED_SHARE = 0.25  # of the time for a mesh without stages, which has more layouts to weigh
+TIME_LIMIT = 120.0  # In seconds.
+# The time for a mesh to which the search adds stages, relative to one without. That has more
+# layouts to compare.
+_STAGED_TIME_SHARE = 0.25
+
+Loader = Callable[[Spec], Analysis]
 
 
 @dataclass(frozen=True)
 class Found:
-    text: str  # the spec
-    plan: Plan  # of that text
-    summary: list[str]  # the text's opening comment
-    seconds: float  # the plan's estimate
-    bound: float  # no candidate takes less
+    """The result of a search."""
+
+    text: str  # The spec, as YAML.
+    plan: Plan  # The plan of that spec.
+    summary: list[str]  # The sentences of the spec's opening comment.
+    seconds: float  # The plan's estimated time.
+    bound: float  # No candidate takes less time.
     timed_out: bool
-    assumed: list[str]  # the samples that the user did not state, as INPUT=SIZES
-    guesses: list[str]  # what else the costs rest on, as entries of `assume`
+    assumed: list[str]  # The samples that the user did not give, as INPUT=SIZES.
+    guesses: list[str]  # The other guesses behind the costs, as entries of `assume`.
+
+
+class _Result(NamedTuple):
+    """A variant of the user's spec, with a mesh and samples, and what the search found for it."""
+
+    spec: Spec
+    outcome: Outcome
 
 
 def search(
-    load: Callable[[Spec], Analysis],
+    load: Loader,
     spec: Spec,
     budget: Budget = Budget(),  # noqa: B008
     rates: Rates = Rates(),  # noqa: B008
@@ -50,175 +66,235 @@ def search(
     time_limit: float = TIME_LIMIT,
     progress: Callable[[str], None] = lambda doing: None,
 ) -> Found:
-    """The fastest layouts that keep what `spec` pins. `budget` overrides the spec's limits on memory."""
-    spec, budget = _with_limits(spec, budget)
-    choices = _choices(spec, devices, rates)
-    has_samples = bool(spec.samples)
+    """Finds the fastest layouts that keep what `spec` pins.
+
+    `budget` overrides the spec's limits on memory. With `devices`, it compares the meshes of that
+    many devices.
+    """
+    spec, budget = _merge_limits(spec, budget)
+    _check_mesh_options(spec, devices, rates)
+    variants = arrangements(spec, devices, rates)
     progress("Reading the model")
-    analyses = {
-        bool(spec.placing_axes): load(spec)
-    }  # Where anything is placed, loops are rewritten for that.
-    deadline = time.monotonic() + time_limit
-    outcomes: dict[int, Outcome] = {}
-    verdicts, timed_out = [], False
-    shares = [1 if choice.stages is spec.stages else _STAGED_SHARE for choice in choices]
-    for at, choice in enumerate(choices):
-        if choice.stages is not spec.stages and _cannot_win(choice, [*outcomes.values()]):
-            continue
-        progress(f"Searching on the mesh {writing.mesh_title(choice)}")
-        choice = replace(choice, samples=spec.samples)
-        if (places := bool(choice.placing_axes)) not in analyses:
-            analyses[places] = load(choice)
-        analysis = analyses[places]
-        if places:
-            resolve_spec(analysis, choice)  # It raises the faults of `place`.
-        resolved = one_part(analysis, choice)
-        spec = replace(
-            spec, samples=_priced_sizes(resolved) or spec.samples
-        )  # All meshes are priced at the same.
-        resolved = replace(resolved, spec=replace(resolved.spec, samples=spec.samples))
-        choices[at] = choice = replace(choice, samples=spec.samples)
-        stop = time.monotonic() + (deadline - time.monotonic()) * shares[at] / sum(shares[at:])
-        searcher = (
-            StagedSearch(resolved, choice, rates, budget, stop)
-            if places
-            else MeshSearch(resolved, rates, budget, stop)
-        )
-        if outcome := searcher.run():
-            outcomes[at] = outcome
-        verdicts.append(_verdict(choice, outcome))
-        timed_out |= searcher.timed_out
-    fitting = {at: outcome for at, outcome in outcomes.items() if outcome.attempt.fits}
-    if not fitting and timed_out:
-        raise RunError(
-            f"no layouts that fit were found in {time_limit:g} s. Raise --time-limit, or pin more."
-        )
-    if not outcomes:
-        raise InputError(
-            "no layouts agree with the pins: ops that update variables together need them split alike"
-        )
-    if not fitting:
-        smallest = min(outcomes.values(), key=lambda outcome: outcome.attempt.rank)
-        # Without stages of the user's, every axis was tried for splitting, and a new one is no way out.
-        advice = oversized_weights(smallest.attempt.plan) if spec.stages else ()
-        raise NothingFits(*writing.shortfall(smallest.attempt.plan, budget), *advice)
+    comparison = _MeshComparison(load, spec, budget, rates, time_limit)
+    comparison.run(variants, progress)
+    best = comparison.best()
 
-    fastest = min(outcome.attempt.seconds for outcome in fitting.values())
-    at, best = next(
-        item for item in fitting.items() if item[1].attempt.seconds <= fastest * (1 + GAP)
-    )
     progress("Shortening the spec")
-    pins = best.pinner.prune(best.layouts, deadline).pins
-    timed_out |= best.pinner.timed_out
-    chosen = replace(choices[at], stages=best.attempt.plan.spec.stages)
-    analysis = best.attempt.plan.analysis
-    pinnings = [for_stages(pins, analysis), best.attempt.pins] if chosen.placing_axes else [pins]
-    body, plan = _planned_afresh(load, analysis, chosen, pinnings, budget)
-    seconds, bound = plan.seconds(rates), min(outcome.bound for outcome in fitting.values())
-    summary = [*writing.cost_lines(plan, rates)]
-    summary += (
-        [f"For one call of each signature: {'; '.join(verdicts)}."]
-        if devices or len(verdicts) > 1
-        else []
-    )
-    summary += [writing.distance(seconds, bound)]
-    summary += (
-        ["The time limit stopped the search, so another run may give other layouts."]
-        if timed_out
-        else []
-    )
-    assumed = (
-        []
-        if has_samples
-        else [f"{each.key}={','.join(map(str, each.sizes))}" for each in spec.samples]
-    )
-    guessed = (
-        guess
-        for each in plan.signatures
-        for guess in Guesses(each).costs
-        if guess.section == "assume"
-    )
-    guesses = list(dict.fromkeys(amount_line(guess.name, guess.value) for guess in guessed))
-    summary += (
-        [f"~ marks what rests on the guesses {listed(guesses, between='; ')}."] if guesses else []
-    )
-    summary += ["The samples were not given, and are guesses."] if assumed else []
+    pinner = best.outcome.pinner
+    pruned = pinner.prune(best.outcome.unstaged, comparison.deadline)
+    timed_out = comparison.timed_out or pinner.timed_out
+    body, plan = _write_and_replan(load, best, pruned.pins, budget)
+
+    seconds = plan.seconds(rates)
+    bound = min(result.outcome.bound for result in comparison.fitting())
+    guesses_by_signature = [Guesses(signature) for signature in plan.signatures]
+    guesses = _assume_entries(guesses_by_signature)
+    assumed = [] if spec.samples else [_sample_option(sample) for sample in comparison.samples]
+
+    summary = list(wording.cost_lines(plan, rates, guesses_by_signature))
+    if devices or len(comparison.verdicts) > 1:
+        summary.append(f"For one call of each signature: {'; '.join(comparison.verdicts)}.")
+    summary.append(wording.optimality_gap(seconds, bound))
+    if timed_out:
+        summary.append("The time limit stopped the search, so another run may give other layouts.")
+    if guesses:
+        summary.append(f"~ marks what rests on the guesses {listed(guesses, between='; ')}.")
+    if assumed:
+        summary.append("The samples were not given, and are guesses.")
     return Found(
-        writing.comment(summary) + body, plan, summary, seconds, bound, timed_out, assumed, guesses
+        text=writing.header_comment(summary) + body,
+        plan=plan,
+        summary=summary,
+        seconds=seconds,
+        bound=bound,
+        timed_out=timed_out,
+        assumed=assumed,
+        guesses=guesses,
     )
 
 
-def _with_limits(spec: Spec, budget: Budget) -> tuple[Spec, Budget]:
-    weights = spec.limits.max_device_weights if budget.weights is None else Limit(budget.weights, 0)
-    memory = spec.limits.max_device_memory if budget.memory is None else Limit(budget.memory, 0)
-    limits = replace(spec.limits, max_device_weights=weights, max_device_memory=memory)
-    return replace(spec, limits=limits), Budget(
-        weights.value if weights else None, memory.value if memory else None
+class _MeshComparison:
+    """Searches on each variant of a spec, within one time limit, and picks the best."""
+
+    def __init__(
+        self, load: Loader, spec: Spec, budget: Budget, rates: Rates, time_limit: float
+    ) -> None:
+        self._load = load
+        self._spec = spec
+        self._budget = budget
+        self._rates = rates
+        self._time_limit = time_limit
+        # By whether anything is placed, since the analysis then rewrites loops for that.
+        self._analyses = {bool(spec.placing_axes): load(spec)}
+        self._results: list[_Result] = []
+        self.deadline = time.monotonic() + time_limit
+        self.samples = spec.samples  # The input sizes at which all meshes are priced.
+        self.verdicts: list[str] = []
+        self.timed_out = False
+
+    def run(self, variants: Sequence[Spec], progress: Callable[[str], None]) -> None:
+        shares = [_STAGED_TIME_SHARE if self._adds_stages(variant) else 1 for variant in variants]
+        for position, variant in enumerate(variants):
+            if self._adds_stages(variant) and self._cannot_win(variant):
+                continue
+            progress(f"Searching on the mesh {wording.mesh_title(variant)}")
+            self._search_variant(variant, time_share=shares[position] / sum(shares[position:]))
+
+    def fitting(self) -> list[_Result]:
+        return [result for result in self._results if result.outcome.attempt.fits]
+
+    def best(self) -> _Result:
+        """The first variant that fits and is about as fast as any. Raises if none fits."""
+        fitting = self.fitting()
+        if not fitting:
+            raise self._failure()
+        good_enough = min(result.outcome.attempt.seconds for result in fitting) * (1 + GAP)
+        return next(result for result in fitting if result.outcome.attempt.seconds <= good_enough)
+
+    def _failure(self) -> Exception:
+        if self.timed_out:
+            return RunError(
+                f"no layouts that fit were found in {self._time_limit:g} s. "
+                "Raise --time-limit, or pin more."
+            )
+        if not self._results:
+            return InputError(
+                "no layouts agree with the pins: "
+                "ops that update variables together need them split alike"
+            )
+        attempts = (result.outcome.attempt for result in self._results)
+        smallest = min(attempts, key=lambda attempt: attempt.rank).plan
+        lines = wording.shortfall(smallest, self._budget)
+        # Unless the user asked for stages, every axis was tried for splitting weights, so a new
+        # axis is no way out.
+        if self._spec.stages:
+            lines.extend(oversized_weights(smallest))
+        return NothingFits(*lines)
+
+    def _adds_stages(self, variant: Spec) -> bool:
+        return variant.stages is not self._spec.stages
+
+    def _cannot_win(self, staged: Spec) -> bool:
+        """Whether even equal stages with free transfers would be slower than a known plan."""
+        fitting = self.fitting()
+        if not fitting:
+            return False
+        assert staged.mesh is not None and staged.stages is not None
+        slowdown = least_slowdown(staged.mesh[staged.stages.axis])
+        least_seconds = self._results[0].outcome.ideal_seconds * slowdown
+        return any(result.outcome.attempt.seconds <= least_seconds for result in fitting)
+
+    def _search_variant(self, variant: Spec, time_share: float) -> None:
+        """Searches on one mesh, for at most this share of the remaining time."""
+        unstaged = self._resolve(replace(variant, samples=self.samples))
+        self.samples = _sample_sizes(unstaged) or self.samples
+        unstaged = replace(unstaged, spec=replace(unstaged.spec, samples=self.samples))
+        variant = replace(variant, samples=self.samples)
+
+        now = time.monotonic()
+        deadline = now + (self.deadline - now) * time_share
+        searcher: StagedSearch | MeshSearch
+        if variant.placing_axes:
+            searcher = StagedSearch(unstaged, variant, self._rates, self._budget, deadline)
+        else:
+            searcher = MeshSearch(unstaged, self._rates, self._budget, deadline)
+        outcome = searcher.run()
+        if outcome:
+            self._results.append(_Result(variant, outcome))
+        self.verdicts.append(wording.verdict(variant, outcome.attempt if outcome else None))
+        self.timed_out |= searcher.timed_out
+
+    def _resolve(self, variant: Spec) -> ResolvedSpec:
+        has_places = bool(variant.placing_axes)
+        if has_places not in self._analyses:
+            self._analyses[has_places] = self._load(variant)
+        analysis = self._analyses[has_places]
+        if has_places:
+            resolve_spec(analysis, variant)  # This raises the faults of the `place` section.
+        return resolve_unstaged(analysis, variant)
+
+
+def _merge_limits(spec: Spec, budget: Budget) -> tuple[Spec, Budget]:
+    """Gives a spec and a budget the same limits on memory. The budget's take precedence."""
+    limits = spec.limits
+    if budget.weights is not None:
+        limits = replace(limits, max_device_weights=Limit(budget.weights, line=0))
+    if budget.memory is not None:
+        limits = replace(limits, max_device_memory=Limit(budget.memory, line=0))
+    merged = Budget(
+        weights=limits.max_device_weights.value if limits.max_device_weights else None,
+        memory=limits.max_device_memory.value if limits.max_device_memory else None,
     )
+    return replace(spec, limits=limits), merged
 
 
-def _choices(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
+def _check_mesh_options(spec: Spec, devices: int | None, rates: Rates) -> None:
     for axis in rates.axis_bandwidths:
         if spec.mesh and axis not in spec.mesh:
             raise InputError(
-                f"--bandwidth names the axis {axis!r}, but the mesh is {spec.mesh}.{nearest(axis, spec.mesh)}"
+                f"--bandwidth names the axis {axis!r}, but the mesh is {spec.mesh}."
+                f"{nearest(axis, spec.mesh)}"
             )
     if devices is None and spec.mesh is None:
         raise SpecError([f"{NO_MESH}, or let dtx choose one with --devices 8", *spec.faults])
-    return arrangements(spec, devices, rates)
 
 
-def _cannot_win(staged: Spec, outcomes: Sequence[Outcome]) -> bool:
-    """Whether even equal stages on free links would be slower than a plan that is known."""
-    if not any(each.attempt.fits for each in outcomes):
-        return False
-    assert staged.mesh is not None and staged.stages is not None
-    least = outcomes[0].floor * least_slowdown(staged.mesh[staged.stages.axis])
-    return any(each.attempt.fits and each.attempt.seconds <= least for each in outcomes)
+def _sample_sizes(resolved: ResolvedSpec) -> tuple[Sizes, ...]:
+    """The sizes at which the dynamic inputs are priced, as entries of `samples`.
+
+    Where signatures that share an input's key disagree on a size, it is left open. Where they
+    disagree on the rank, the input is left out.
+    """
+    shapes_by_key: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+    dynamic_keys: dict[str, None] = {}
+    for function in resolved.functions:
+        for key, value in function.function.inputs.items():
+            shapes_by_key[key].add(tuple(map(function.cost_model.size, value.dims)))
+            if None in dims.static(value.dims):
+                dynamic_keys[key] = None
+    samples = []
+    for key in dynamic_keys:
+        shapes = shapes_by_key[key]
+        if len({len(shape) for shape in shapes}) == 1:
+            by_dim = zip(*shapes, strict=True)
+            agreed = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in by_dim)
+            samples.append(Sizes(key, agreed, line=0))
+    return tuple(samples)
 
 
-def _priced_sizes(resolved: ResolvedSpec) -> tuple[Sizes, ...]:
-    """Of the dynamic inputs, as far as the signatures that share a key agree on them."""
-    shapes, dynamic = defaultdict(set), dict[str, None]()
-    for part in resolved.functions:
-        for key, value in part.function.inputs.items():
-            shapes[key].add(tuple(map(part.cost_model.size, value.dims)))
-            dynamic |= {key: None} if None in dims.static(value.dims) else {}
-    return tuple(
-        Sizes(
-            key,
-            tuple(
-                sizes[0] if len({*sizes}) == 1 else None for sizes in zip(*shapes[key], strict=True)
-            ),
-            0,
-        )
-        for key in dynamic
-        if len({*map(len, shapes[key])}) == 1
+def _sample_option(sample: Sizes) -> str:
+    """A sample as the argument of `--sample`."""
+    return f"{sample.key}={','.join(map(str, sample.sizes))}"
+
+
+def _assume_entries(guesses_by_signature: Sequence[Guesses]) -> list[str]:
+    """The entries of `assume` that would give what the costs guess."""
+    guesses = (guess for of_signature in guesses_by_signature for guess in of_signature.costs)
+    entries = (
+        amount_line(guess.name, guess.value) for guess in guesses if guess.section == "assume"
     )
+    return list(dict.fromkeys(entries))
 
 
-def _planned_afresh(
-    load: Callable[[Spec], Analysis],
-    analysis: Analysis,
-    spec: Spec,
-    pinnings: Sequence[Pins],
-    budget: Budget,
+def _write_and_replan(
+    load: Loader, best: _Result, pruned_pins: Pins, budget: Budget
 ) -> tuple[str, Plan]:
-    """The first that fits. A key under `tensors` can keep the analysis from fusing ops, so it needs a new one."""
-    for pins, use_globs in itertools.product(pinnings, (True, False)):
-        text = writing.spec_text(spec, pins, analysis, use_globs)
-        written = parse_spec(text, "the spec that was found")
-        plan = make_plan(
-            load(written) if len(written.tensors) > len(spec.tensors) else analysis, written
-        )
-        if not any(excess(plan, budget)):
-            return text, plan
-    raise NothingFits(*writing.shortfall(plan, budget))
-
-
-def _verdict(spec: Spec, outcome: Outcome | None) -> str:
-    title = writing.mesh_title(spec)
-    if outcome is None:
-        return f"{title} gave no result"
-    attempt = outcome.attempt
-    return f"{title} {f'takes {writing.duration(attempt.seconds)}' if attempt.fits else 'does not fit'}"
+    """Writes the spec and plans it anew. If the shortest form does not fit, tries longer ones."""
+    attempt = best.outcome.attempt
+    analysis = attempt.plan.analysis
+    # The attempt's stages have the number of micro-batches that the search chose.
+    spec = replace(best.spec, stages=attempt.plan.spec.stages)
+    if spec.placing_axes:
+        alternatives = [pins_for_stages(pruned_pins, analysis), attempt.pins]
+    else:
+        alternatives = [pruned_pins]
+    for pins in alternatives:
+        for use_globs in (True, False):
+            text = writing.spec_text(spec, pins, analysis, use_globs)
+            written = parse_spec(text, "the spec that was found")
+            # A key under `tensors` can keep the analysis from fusing ops, so it needs a new one.
+            adds_tensors = len(written.tensors) > len(spec.tensors)
+            plan = make_plan(load(written) if adds_tensors else analysis, written)
+            if not any(excess(plan, budget)):
+                return text, plan
+    raise NothingFits(*wording.shortfall(plan, budget))

@@ -1,144 +1,156 @@
-"""The search where devices have different parts of the model: layouts within one part, and then the real plan."""
+"""Searches on a mesh with pipeline stages or places, where devices run different ops.
+
+The integer program cannot price stages, since they overlap in time. So the layouts are searched as
+if one stage's devices ran the entire model, and the result is then planned with the real stages.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 from dtx import bounds
 from dtx.analysis.analysis import Analysis
 from dtx.planning.cost.timing import Rates
-from dtx.planning.plan import Plan, make_plan
+from dtx.planning.plan import Plan
 from dtx.planning.resolve.pins import tensor_names
 from dtx.planning.resolve.resolved_spec import ResolvedSpec, resolve_spec
-from dtx.search.ilp.highs import GAP
+from dtx.search.attempts import Attempt, Excess, PinKey, Pins, try_pins
 from dtx.search.ilp.problem import Budget
 from dtx.search.on_mesh import MeshSearch, Outcome
-from dtx.search.pinning import Attempt, Pins, with_pins
-from dtx.sharding import Mesh
+from dtx.sharding import Layout, Mesh
 from dtx.spec import Spec
 
-_MOST_FOR_A_STAGE = 4  # micro-batches. More would hide little, and the estimate does not know that small ones are slow.
-_RETRIES = 3
+# More would shrink the bubble little, and the estimate does not know that small ones are slow.
+_MAX_MICRO_BATCHES_PER_STAGE = 4
+_MAX_TRIES = 3
 
 
-def one_part(analysis: Analysis, spec: Spec) -> ResolvedSpec:
-    """The setting of the devices at one index of the axes that place."""
+def resolve_unstaged(analysis: Analysis, spec: Spec) -> ResolvedSpec:
+    """Resolves a spec without its stages and places, on a mesh where their axes have size 1."""
     assert spec.mesh is not None
-    mesh = Mesh(
-        {axis: 1 if axis in spec.placing_axes else size for axis, size in spec.mesh.items()}
-    )
-    return resolve_spec(analysis, replace(spec, mesh=mesh, stages=None, place=()), searching=True)
+    sizes = {axis: 1 if axis in spec.placing_axes else size for axis, size in spec.mesh.items()}
+    unstaged = replace(spec, mesh=Mesh(sizes), stages=None, place=())
+    return resolve_spec(analysis, unstaged, searching=True)
 
 
-def for_stages(pins: Pins, analysis: Analysis) -> Pins:
-    """A pinned output goes to every stage. So the tensor behind it is pinned instead, unless a namesake differs."""
-    wanted = {
-        value: pins.get(("outputs", key))
-        for function in analysis.model.functions
-        for key, value in zip(function.output_keys, function.graph.results, strict=True)
-    }
-    layouts = defaultdict(set)
+def pins_for_stages(pins: Pins, analysis: Analysis) -> Pins:
+    """Replaces the pins on outputs, since a pinned output would be sent to every stage.
+
+    The tensor behind a split output is pinned instead, unless another signature has a tensor of
+    that name that should differ.
+    """
+    output_layouts = {}
+    for function in analysis.model.functions:
+        for key, result in zip(function.output_keys, function.graph.results, strict=True):
+            output_layouts[result] = pins.get(PinKey("outputs", key))
+    layouts_by_name: dict[str, set[Layout | None]] = defaultdict(set)
     for value in tensor_names(analysis):
-        layouts[value.name].add(wanted.get(value))
-    behind = {
-        ("tensors", name): each
-        for name, (each, *others) in layouts.items()
-        if each and each.axes and not others
-    }
-    return behind | {key: layout for key, layout in pins.items() if key[0] != "outputs"}
+        layouts_by_name[value.name].add(output_layouts.get(value))
+
+    tensor_pins = {}
+    for name, (layout, *conflicting) in layouts_by_name.items():
+        if layout and layout.axes and not conflicting:
+            tensor_pins[PinKey("tensors", name)] = layout
+    return tensor_pins | {key: layout for key, layout in pins.items() if key.section != "outputs"}
 
 
 def least_slowdown(stages: int) -> float:
-    """Against an even split of all work. Equal stages on free links still wait for the first and the last batch."""
-    return 1 + (stages - 1) / (_MOST_FOR_A_STAGE * stages)
+    """The least factor by which a pipeline is slower than an even split of all work.
+
+    Even equal stages with free transfers wait while the pipeline fills and drains.
+    """
+    return 1 + (stages - 1) / (_MAX_MICRO_BATCHES_PER_STAGE * stages)
 
 
 class StagedSearch:
-    """It also chooses the number of micro-batches, unless the spec states it."""
+    """Searches the layouts, and the number of micro-batches unless the spec gives that."""
 
     def __init__(
-        self, inner: ResolvedSpec, spec: Spec, rates: Rates, budget: Budget, deadline: float
+        self, unstaged: ResolvedSpec, spec: Spec, rates: Rates, budget: Budget, deadline: float
     ) -> None:
-        self._inner, self._spec = inner, spec
-        self._rates, self._budget, self._deadline = rates, budget, deadline
+        self._unstaged = unstaged
+        self._spec = spec
+        self._rates = rates
+        self._budget = budget
+        self._deadline = deadline
         self.timed_out = False
 
     def run(self) -> Outcome | None:
-        """The layouts are first sought for parts of equal size, and with less room if the cuts do not allow those."""
+        """Assumes equal stages first, and tightens the limits if the real stages do not fit."""
         assert self._spec.mesh is not None
-        parts = self._spec.mesh.ways(self._spec.placing_axes)
-        room = Budget(
-            *(limit and limit * parts for limit in (self._budget.weights, self._budget.memory))
-        )
-        tried: list[Outcome] = []
-        for _ in range(_RETRIES):
-            searcher = MeshSearch(self._inner, self._rates, room, self._deadline)
-            found = searcher.run()
-            self.timed_out |= searcher.timed_out
-            if found is None:
+        ways = self._spec.mesh.ways(self._spec.placing_axes)
+        unstaged_budget = self._budget.times(ways)
+        outcomes = []
+        for _ in range(_MAX_TRIES):
+            mesh_search = MeshSearch(self._unstaged, self._rates, unstaged_budget, self._deadline)
+            outcome = mesh_search.run()
+            self.timed_out |= mesh_search.timed_out
+            if outcome is None:
                 break
-            real = self._planned(found.attempt)
-            # The cuts are no choice of the solver's, so only its gap on the layouts carries over.
-            bound = real.seconds * min(found.bound / (found.attempt.seconds or 1), 1)
-            tried.append(replace(found, attempt=real, bound=bound, floor=found.floor / parts))
-            if tried[-1].attempt.fits or not found.attempt.fits or self._inner.mesh.devices == 1:
+            unstaged = outcome.attempt
+            staged = self._plan_with_stages(unstaged)
+            # The solver does not choose the stage boundaries, so only its relative gap on the
+            # layouts carries over.
+            bound = staged.seconds * min(outcome.bound / (unstaged.seconds or 1), 1)
+            ideal_seconds = outcome.ideal_seconds / ways
+            outcomes.append(
+                replace(outcome, attempt=staged, bound=bound, ideal_seconds=ideal_seconds)
+            )
+            can_split_further = unstaged.fits and self._unstaged.mesh.devices > 1
+            if staged.fits or not can_split_further:
                 break
-            room = self._tightened(room, found.attempt.plan, tried[-1].attempt)
-        return min(tried, key=lambda each: each.attempt.rank, default=None)
+            unstaged_budget = self._tightened(unstaged_budget, unstaged.plan, staged.excess)
+        return min(outcomes, key=lambda outcome: outcome.attempt.rank, default=None)
 
-    def _planned(self, layouts: Attempt) -> Attempt:
-        """With the fewest micro-batches that are as good as more."""
-        first, *fewer = self._specs(layouts.plan)
-        best = self._attempt(first, layouts.pins)
+    def _plan_with_stages(self, unstaged: Attempt) -> Attempt:
+        """Plans the layouts with stages, and the fewest micro-batches that are as good as more."""
+        analysis = self._unstaged.analysis
+        pins = pins_for_stages(unstaged.pins, analysis)
+        most, *fewer = self._micro_batch_variants(unstaged.plan)
+        best = try_pins(analysis, most, pins, self._rates, self._budget)
         for spec in fewer:
-            if (other := self._attempt(spec, layouts.pins)).rank > (
-                best.excess,
-                best.seconds * (1 + GAP),
-            ):
+            attempt = try_pins(analysis, spec, pins, self._rates, self._budget)
+            if not attempt.is_about_as_good_as(best):
                 break
-            best = other
+            best = attempt
         return best
 
-    def _attempt(self, spec: Spec, found: Pins) -> Attempt:
-        pins = for_stages(found, self._inner.analysis)
-        return Attempt.of(
-            pins, make_plan(self._inner.analysis, with_pins(spec, pins)), self._rates, self._budget
-        )
-
-    def _specs(self, inner: Plan) -> Sequence[Spec]:
+    def _micro_batch_variants(self, unstaged: Plan) -> list[Spec]:
+        """The spec with each number of micro-batches to try, from the most to the fewest."""
         spec = self._spec
         if spec.stages is None or spec.stages.stated_batches or spec.mesh is None:
             return [spec]
-        fed = (
-            (value, each.cost_model)
-            for each in inner.signatures
-            for value in each.partitioned.program.args
+        limit = min(
+            _largest_local_batch(unstaged),
+            bounds.MAX_MICRO_BATCHES,
+            bounds.MAX_DEVICES // spec.mesh.devices,
         )
-        rows = max(
-            (
-                cost_model.size(v.local_shape(cost_model.mesh, 0)[0])
-                for v, cost_model in fed
-                if v.rank
-            ),
-            default=1,
-        )
-        most = max(min(rows, bounds.MAX_MICRO_BATCHES, bounds.MAX_DEVICES // spec.mesh.devices), 1)
-        counts = {min(each * spec.mesh[spec.stages.axis], most) for each in (1, _MOST_FOR_A_STAGE)}
+        stages = spec.mesh[spec.stages.axis]
+        wanted = (1, stages, stages * _MAX_MICRO_BATCHES_PER_STAGE)
+        counts = {min(count, max(limit, 1)) for count in wanted}
         return [
-            replace(spec, stages=replace(spec.stages, stated_batches=each))
-            for each in sorted({1, *counts})[::-1]
+            replace(spec, stages=replace(spec.stages, stated_batches=count))
+            for count in sorted(counts, reverse=True)
         ]
 
-    def _tightened(self, room: Budget, inner: Plan, real: Attempt) -> Budget:
-        """Ask for less than the layouts take, by the share that the real plan was over."""
-        limits, taken = (
-            (self._budget.weights, self._budget.memory),
-            (inner.most_weights(), inner.most_memory()),
-        )
-        figures = zip((room.weights, room.memory), limits, taken, real.excess, strict=True)
-        return Budget(
-            *(
-                now * most // (most + over) if over and most else old
-                for old, most, now, over in figures
-            )
-        )
+    def _tightened(self, unstaged_budget: Budget, unstaged: Plan, excess: Excess) -> Budget:
+        """Asks for less than the layouts take, in the proportion that the staged plan was over."""
+        weights = unstaged_budget.weights
+        if excess.weights and self._budget.weights:
+            limit = self._budget.weights
+            weights = unstaged.most_weights() * limit // (limit + excess.weights)
+        memory = unstaged_budget.memory
+        if excess.memory and self._budget.memory:
+            limit = self._budget.memory
+            memory = unstaged.most_memory() * limit // (limit + excess.memory)
+        return Budget(weights, memory)
+
+
+def _largest_local_batch(plan: Plan) -> int:
+    """The most rows that the first device has of any input, at the sample sizes."""
+    rows = []
+    for signature in plan.signatures:
+        cost_model = signature.cost_model
+        for tensor in signature.partitioned.program.args:
+            if tensor.rank:
+                rows.append(cost_model.size(tensor.local_shape(cost_model.mesh, 0)[0]))
+    return max(rows, default=1)

@@ -1,167 +1,100 @@
-"""The spec that a search writes, and what it says when nothing fits."""
+"""Writes the result of a search as the YAML text of a spec."""
 
 import json
-import math
 import textwrap
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 
 from dtx.analysis.analysis import Analysis
-from dtx.planning.cost.timing import Rates
-from dtx.planning.guesses import Cost, Guesses
-from dtx.planning.plan import Plan
 from dtx.planning.resolve.pins import tensor_names
 from dtx.report.names import natural
-from dtx.search.ilp.highs import GAP
-from dtx.search.ilp.problem import Budget
-from dtx.search.pinning import Pins, excess
+from dtx.search.attempts import PIN_SECTIONS, Pins
 from dtx.sharding import Layout
 from dtx.spec import Spec, match
 from dtx.spec.globs import shorten
-from dtx.spec.staging import STAGE_AXIS
 from dtx.spec.writing import amount_line, key_text, mesh_line, place_line, sizes_line, stages_line
-from dtx.text import counted, flops, rough, size
 
 _HEADER = "# Layouts found by dtx plan."
-_ROUNDING = 1e-6
-_LISTED = 5  # tensors that stand in the way
+_COMMENT_WIDTH = 118
+_BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "GB": 10**9, "MB": 10**6, "KiB": 2**10, "": 1}
 
 
-def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True) -> str:
-    """All that `spec` holds, and the pins."""
-    assert spec.mesh is not None
-    model = analysis.model
-    aliases: dict[str, Mapping[str, Sequence[str]]] = {
-        "variables": {weight.name: weight.names for weight in model.weights},
-        "tensors": {value.name: names for value, names in tensor_names(analysis).items()},
-    }
-    # Flags beat the spec, which a file cannot say, so each input is given by its own key.
-    keys = {key: [key] for function in model.functions for key in function.input_keys}
-    shapes = [
-        replace(entry, key=key)
-        for key, entry in match(spec.shapes, keys, "input", spec, []).items()
-    ]
-    sections = {"shapes": [*map(sizes_line, shapes)], "samples": [*map(sizes_line, spec.samples)]}
-    sections["assume"] = [amount_line(entry.key, entry.value) for entry in spec.assume]
-    for section in ("inputs", "variables", "tensors", "outputs"):
-        found = {name: layout for (where, name), layout in pins.items() if where == section}
-        found = shorten(found, aliases[section]) if use_globs and section in aliases else found
-        sections[section] = [
-            f"{key_text(pin.key)}: {_layout(pin.layout)}  # given" for pin in getattr(spec, section)
-        ]
-        sections[section] += [
-            f"{key_text(key)}: {_layout(layout)}"
-            for key, layout in sorted(found.items(), key=lambda pair: natural(pair[0]))
-        ]
-    sections["place"] = [f"{place_line(home)}  # given" for home in spec.place]
-    limits = ((field.name, getattr(spec.limits, field.name)) for field in fields(spec.limits))
-    sections["limits"] = [f"{name}: {_limit(name, limit.value)}" for name, limit in limits if limit]
-    lines = [mesh_line(spec.mesh), *([stages_line(spec.stages)] if spec.stages else [])]
-    for section, entries in sections.items():
-        lines += [f"{section}:", *(f"  {entry}" for entry in entries)] if entries else []
-    return "\n".join(lines) + "\n"
-
-
-def cost_lines(plan: Plan, rates: Rates) -> Iterator[str]:
-    guesses = [Guesses(signature) for signature in plan.signatures]
-    peak = rough(any(each.affect(Cost.MEMORY) for each in guesses)) + size(plan.most_memory())
-    yield f"On the fullest device: {size(plan.most_weights())} of weights, {peak} at the peak."
-    for signature, each in zip(plan.signatures, guesses, strict=True):
-        costs, mark = signature.costs, {cost: rough(each.affect(cost)) for cost in Cost}
-        count = counted(sum(transfer.repeats for transfer in costs.transfers), "collective")
-        yield (
-            f"{key_text(signature.function.name)}: about {duration(plan.seconds(rates, signature))} a call; "
-            f"{mark[Cost.WORK]}{flops(int(costs.flops.max()))} a device; "
-            f"{mark[Cost.TRAFFIC]}{costs.communication:,} bytes in {mark[Cost.COLLECTIVES]}{count}."
-        )
-        if plan.spec.stages:
-            yield f"Its stages are idle for {plan.pipeline(rates, signature).idle_share:.0%} of that time."
-    bandwidths = ", ".join(f"{rates.along(axis) / 1e9:g} GB/s along {axis}" for axis in plan.mesh)
-    yield f"Rates: {flops(int(rates.flops))}/s; {bandwidths}; {duration(rates.latency)} a collective."
-
-
-def comment(lines: Sequence[str]) -> str:
+def header_comment(sentences: Sequence[str]) -> str:
+    """The comment that opens a spec, with each sentence on a line of its own."""
     wrapped = (
-        textwrap.fill(line, 118, initial_indent="# ", subsequent_indent="#   ") for line in lines
+        textwrap.fill(sentence, _COMMENT_WIDTH, initial_indent="# ", subsequent_indent="#   ")
+        for sentence in sentences
     )
     return "\n".join([_HEADER, *wrapped]) + "\n"
 
 
-def shortfall(plan: Plan, budget: Budget) -> list[str]:
-    """Why even the smallest plan does not fit."""
-    device = int(plan.device_weight_bytes().argmax())
-    weights = {
-        weight: count
-        for weight in plan.model.weights
-        if (count := int(plan.weight_bytes(weight)[device]))
+def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True) -> str:
+    """A spec with everything in `spec`, and with the pins. Globs can stand for repeated layers."""
+    assert spec.mesh is not None
+    sections = {
+        "shapes": _shape_entries(spec, analysis),
+        "samples": [sizes_line(sample) for sample in spec.samples],
+        "assume": [amount_line(entry.key, entry.value) for entry in spec.assume],
+        **_pin_sections(spec, pins, analysis, use_globs),
+        "place": [f"{place_line(placement)}  # given" for placement in spec.place],
+        "limits": _limit_entries(spec),
     }
-    given = {pin.key for pin in plan.spec.variables if pin.line}
-    sizes = Counter[str]()
-    for weight, count in weights.items():
-        pin = plan.pins.get(weight.handle)
-        cause = f", pinned at {plan.spec.where(pin.line)}" if pin and pin.key in given else ""
-        if weight.handle in plan.placements.lines:
-            cause += f", placed at {plan.spec.where(plan.placements.lines[weight.handle])}"
-        sizes[
-            f"weight {weight.name} {plan.place(weight).beside(_layout(plan.layout(weight.handle)))}{cause}"
-        ] = count
-    if excess(plan, budget)[0]:
-        what, option, limit, least = (
-            "weights",
-            "--max-device-weights",
-            budget.weights,
-            plan.most_weights(),
-        )
-        ways_out = "use more devices"
-    else:
-        what, option, limit, least = (
-            "memory",
-            "--max-device-memory",
-            budget.memory,
-            plan.most_memory(),
-        )
-        ways_out = "use more devices or smaller inputs"
-        fullest = max(plan.signatures, key=lambda each: each.costs.peak.max())
-        for value, count in fullest.costs.largest_at_peak:
-            sizes[
-                f"tensor {value.name} {value.sharding.describe(value.dims, plan.micro_mesh)}"
-            ] += count
-    return [
-        f"no layouts fit in {size(limit or 0)} of {what} a device. The least found is {size(least)}, on the mesh "
-        f"{mesh_title(plan.spec)}. The largest on the fullest device are:",
-        *(f"{size(count):>10}  {name}" for name, count in sizes.most_common(_LISTED)),
-        f"Pass {option} {least}, or {ways_out}.",
-    ]
+    lines = [mesh_line(spec.mesh)]
+    if spec.stages:
+        lines.append(stages_line(spec.stages))
+    for section, entries in sections.items():
+        if entries:
+            lines.append(f"{section}:")
+            lines.extend(f"  {entry}" for entry in entries)
+    return "\n".join(lines) + "\n"
 
 
-def mesh_title(spec: Spec) -> str:
-    axis = spec.stages.axis if spec.stages else STAGE_AXIS
-    return str(spec.mesh) if axis == STAGE_AXIS else f"{spec.mesh} with stages along {axis}"
-
-
-def duration(seconds: float) -> str:
-    scale, unit = next(
-        ((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us")
-    )
-    return f"{seconds * scale:.3g} {unit}"
-
-
-def distance(seconds: float, bound: float) -> str:
-    """From the plan's estimate to the solver's lower bound."""
-    if bound > seconds * (1 + _ROUNDING):
-        return f"The plan beats the candidates' bound of {duration(bound)}, so how near it is to the best is unknown."
-    share = max(1 - bound / seconds if seconds else 0, GAP)  # The solver proves no less.
-    percent = math.ceil(round(share * 1000, 3)) / 10  # up, since it is a bound
-    return f"By this estimate, the best of all candidates would save at most {percent:g}%."
-
-
-def _layout(layout: Layout) -> str:
+def layout_text(layout: Layout) -> str:
     return str(layout) if layout.axes else "replicated"
 
 
-def _limit(name: str, value: int) -> str:
-    if name.startswith("allow_") or name == "max_collectives" or not value:
+def _shape_entries(spec: Spec, analysis: Analysis) -> list[str]:
+    """An entry for each input by its own key, since a file cannot say that flags beat the spec."""
+    keys = {key: [key] for function in analysis.model.functions for key in function.input_keys}
+    matched = match(spec.shapes, keys, "input", spec, [])
+    return [sizes_line(replace(entry, key=key)) for key, entry in matched.items()]
+
+
+def _pin_sections(
+    spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool
+) -> dict[str, list[str]]:
+    """The entries of each section of layouts: first the user's, then the search's."""
+    aliases: dict[str, Mapping[str, Sequence[str]]] = {
+        "variables": {weight.name: weight.names for weight in analysis.model.weights},
+        "tensors": {value.name: names for value, names in tensor_names(analysis).items()},
+    }
+    sections = {}
+    for section in PIN_SECTIONS:
+        layouts = {key.name: layout for key, layout in pins.items() if key.section == section}
+        if use_globs and section in aliases:
+            layouts = shorten(layouts, aliases[section])
+        given = [f"{_pin_entry(pin.key, pin.layout)}  # given" for pin in getattr(spec, section)]
+        found = [_pin_entry(key, layouts[key]) for key in sorted(layouts, key=natural)]
+        sections[section] = given + found
+    return sections
+
+
+def _pin_entry(key: str, layout: Layout) -> str:
+    return f"{key_text(key)}: {layout_text(layout)}"
+
+
+def _limit_entries(spec: Spec) -> list[str]:
+    entries = []
+    for field in fields(spec.limits):
+        if limit := getattr(spec.limits, field.name):
+            entries.append(f"{field.name}: {_limit_text(field.name, limit.value)}")
+    return entries
+
+
+def _limit_text(name: str, value: int) -> str:
+    """A limit's exact value. Bytes take the first unit that divides them."""
+    is_bytes = not name.startswith("allow_") and name != "max_collectives"
+    if not is_bytes or not value:
         return json.dumps(value)
-    units = (("GiB", 2**30), ("MiB", 2**20), ("GB", 10**9), ("MB", 10**6), ("KiB", 2**10), ("", 1))
-    return next(f"{value // scale}{unit}" for unit, scale in units if value % scale == 0)
+    unit = next(unit for unit, scale in _BYTE_UNITS.items() if value % scale == 0)
+    return f"{value // _BYTE_UNITS[unit]}{unit}"

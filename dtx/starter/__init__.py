@@ -1,1 +1,1 @@
-"""The first spec for a model."""
+"""`dtx init`: writes a first spec for a model, for the user to edit."""

@@ -1,7 +1,8 @@
-"""How to split each matrix for tensor parallelism: the search's program, with a narrower question.
+"""Chooses which weights a starter spec splits, and along which dimension.
 
-Only traffic counts, and only in plans that need no pin but the weights'. A matrix stays whole if splitting it costs far
-more, for each byte that it saves, than splitting does on average.
+It uses the search's integer program with narrower questions. For tensor parallelism only traffic
+counts, and only in plans that need no pins but those on weights. A matrix stays replicated if
+splitting it costs far more, for each byte that it saves, than splitting does on average.
 """
 
 import time
@@ -9,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import DType, Node, Value, Weight, dims, traversal
@@ -18,221 +18,249 @@ from dtx.planning.resolve.resolved_spec import ResolvedSpec, resolve_spec
 from dtx.report.inefficiencies import LARGE_WEIGHT
 from dtx.rules import Trait, has
 from dtx.rules.traits import original
+from dtx.search.ilp.building import formulate
 from dtx.search.ilp.candidates import Candidates
 from dtx.search.ilp.formulation import Formulation
 from dtx.search.ilp.pricing import Pricer
 from dtx.search.ilp.problem import Budget, Choices, Table, Term
-from dtx.search.ilp.repeats import representatives
 from dtx.search.ilp.solver import Solver
+from dtx.search.pinning import is_matrix
 from dtx.search.searching import TIME_LIMIT
 from dtx.sharding import CostModel, Layout, Mesh, Sharding
 from dtx.spec import Pin, Spec
 
-_FAR_MORE = (2, 3, 5, 8, 16, 32)  # each is tried in turn, until little enough stays whole
-_LITTLE = 0.05  # of the bytes that splitting could save
-_GATHER_FACTOR = 2.5  # an all-reduce moves twice what a gather does
+REPLICATED = Layout(rest=0)
 
-
-def is_matrix(weight: Weight) -> bool:
-    return sum(size != 1 for size in weight.handle.dims) > 1
+# The penalties to try for a byte that stays on a device, as multiples of the average time that
+# saving a byte costs.
+_PENALTY_FACTORS = (2, 3, 5, 8, 16, 32)
+# Of the bytes that splitting could save, at most this share may stay unsaved.
+_MAX_UNSAVED_SHARE = 0.05
+# An all-reduce moves twice as much as an all-gather, so this factor makes the gather dearer.
+_GATHER_FACTOR = 2.5
+_FREE_ARITHMETIC = Rates(flops=1e30)
 
 
 def split_matrices(analysis: Analysis, given: Spec, axis: str, size: int) -> dict[Weight, Layout]:
-    """Those that are worth splitting over this axis. `given` holds the sizes to price."""
+    """The matrices worth splitting over an axis, for tensor parallelism, with their layouts.
+
+    `given` holds the input sizes at which to count costs.
+    """
     model = analysis.model
-    if size == 1 or not (matrices := list(filter(is_matrix, model.weights))):
+    matrices = [weight for weight in model.weights if is_matrix(weight.handle)]
+    if size == 1 or not matrices:
         return {}
-    whole = (
-        Pin(key, Layout(rest=0), 0)
-        for key in dict.fromkeys(keys[0] for keys in model.input_names.values())
-    )
-    resolved = _at_large_batch(
-        analysis, replace(given, mesh=Mesh({axis: size}), inputs=tuple(whole))
-    )
-    formulation = Formulation(
-        resolved, Candidates(resolved), _PlainMoves(resolved, matrices), Budget()
-    )
-    held = {
-        each: term
-        for each, term in zip(model.weights, formulation.problem.weights, strict=True)
-        if is_matrix(each)
-    }
-    choices = _choose(formulation, held)
-    return {} if choices is None else _layouts(formulation, matrices, choices)
+    input_keys = dict.fromkeys(keys[0] for keys in model.input_names.values())
+    spec = replace(given, mesh=Mesh({axis: size}), inputs=_replicating_pins(input_keys))
+    resolved = _resolve_at_large_batch(analysis, spec)
+    pricer = _TensorParallelPricer(resolved, matrices)
+    formulation = formulate(resolved, Candidates(resolved), pricer, Budget())
+    choices = _trade_traffic_for_memory(formulation, _size_terms(formulation, matrices))
+    return {} if choices is None else _split_layouts(formulation, matrices, choices)
 
 
 def split_tables(analysis: Analysis, given: Spec, inputs: Iterable[Pin]) -> dict[Weight, Layout]:
-    """The tables to split, by rows or by columns, over a mesh's only axis, which splits the batch too.
+    """The embedding tables to split over a mesh's only axis, which splits the batch too.
 
-    Time decides, but no table stays whole that is large enough for a warning.
+    The estimated time decides whether a table is split by rows, by columns or not at all. But a
+    table that is large enough to get a warning if replicated is always split.
     """
     model = analysis.model
-    looked_up = _tables(model.nodes)
+    # An optimizer's slots have the shape of their table, and count as tables too.
+    table_shapes = [handle.dims for handle in _looked_up_handles(model.nodes)]
     tables = [
-        each
-        for each in model.weights
-        if is_matrix(each) and any(_is_like(each, t) for t in looked_up)
+        weight
+        for weight in model.weights
+        if is_matrix(weight.handle) and weight.handle.dims in table_shapes
     ]
     if not tables or given.mesh is None or given.mesh.devices == 1:
         return {}
-    others = (Pin(each.name, Layout(rest=0), 0) for each in model.weights if each not in tables)
-    resolved = _at_large_batch(
-        analysis, replace(given, inputs=tuple(inputs), variables=tuple(others))
+    other_weights = _replicating_pins(
+        weight.name for weight in model.weights if weight not in tables
     )
-    formulation = Formulation(
-        resolved, Candidates(resolved), _WeightsStay(Rates(), tables), Budget()
-    )
-    problem, rules = formulation.problem, []
-    for weight, term in zip(model.weights, problem.weights, strict=True):
-        if weight in tables and term.table.min() < term.table.max() >= LARGE_WEIGHT:
-            rules.append(
-                Term(term.decisions, np.where(term.table == term.table.max(), np.inf, 0.0))
-            )
-    alike = representatives(problem, merge_layers=not formulation.is_small)
-    found = Solver(replace(problem, seconds=[*problem.seconds, *rules]), alike).fastest(
-        Budget(), time.monotonic() + TIME_LIMIT
-    )
-    return _layouts(formulation, tables, found.choices) if found else {}
+    spec = replace(given, inputs=tuple(inputs), variables=other_weights)
+    resolved = _resolve_at_large_batch(analysis, spec)
+    pricer = _StationaryWeightsPricer(Rates(), tables)
+    formulation = formulate(resolved, Candidates(resolved), pricer, Budget())
+
+    prohibitions = []
+    for term in _size_terms(formulation, tables).values():
+        full_size = term.table.max()
+        if full_size >= LARGE_WEIGHT and term.table.min() < full_size:
+            ruled_out = np.where(term.table == full_size, np.inf, 0.0)
+            prohibitions.append(Term(term.decisions, ruled_out))
+    problem = replace(formulation.problem, seconds=[*formulation.problem.seconds, *prohibitions])
+    solver = Solver(problem, formulation.representatives())
+    solution = solver.fastest(Budget(), time.monotonic() + TIME_LIMIT)
+    return _split_layouts(formulation, tables, solution.choices) if solution else {}
 
 
-def _tables(nodes: Iterable[Node]) -> set[Value]:
-    picked = (original(node.inputs[0]) for node in nodes if has(node, Trait.PICKS))
-    return {value for value in picked if value.dtype == DType.resource}
+def _replicating_pins(keys: Iterable[str]) -> tuple[Pin, ...]:
+    return tuple(Pin(key, REPLICATED, line=0) for key in keys)
 
 
-def _is_like(weight: Weight, table: Value) -> bool:
-    """An optimizer's slots have their table's shape."""
-    return weight.handle.dims == table.dims
+def _looked_up_handles(nodes: Iterable[Node]) -> set[Value]:
+    """The handles of the variables in which these ops look up rows."""
+    sources = (original(node.inputs[0]) for node in nodes if has(node, Trait.PICKS))
+    return {value for value in sources if value.dtype == DType.resource}
 
 
-def _at_large_batch(analysis: Analysis, spec: Spec) -> ResolvedSpec:
-    """At the sizes by which the planner settles conflicts, so that a small sample does not hide the traffic."""
+def _resolve_at_large_batch(analysis: Analysis, spec: Spec) -> ResolvedSpec:
+    """Resolves a spec for the signatures, at the sizes by which the planner decides conflicts.
+
+    A small sample would hide the traffic of activations.
+    """
     resolved = resolve_spec(analysis, spec)
-    parts = [
-        replace(part, cost_model=part.decision_model)
-        for part in resolved.functions[: len(analysis.model.functions)]
-    ]
-    return replace(resolved, functions=parts)
+    signatures = resolved.functions[: len(analysis.model.functions)]
+    functions = [replace(function, cost_model=function.decision_model) for function in signatures]
+    return replace(resolved, functions=functions)
 
 
-def _layouts(
+def _size_terms(formulation: Formulation, weights: Iterable[Weight]) -> dict[Weight, Term]:
+    """The Problem's terms for the bytes that these weights take on a device."""
+    all_weights = formulation.resolved.analysis.model.weights
+    terms = dict(zip(all_weights, formulation.problem.weights, strict=True))
+    return {weight: terms[weight] for weight in weights}
+
+
+def _split_layouts(
     formulation: Formulation, weights: Iterable[Weight], choices: Choices
 ) -> dict[Weight, Layout]:
-    options = {weight: formulation.boundary[weight.handle] for weight in weights}
-    chosen = {weight: layouts[choices[decision]] for weight, (decision, layouts) in options.items()}
-    return {
-        weight: each.for_shape(dims.static(weight.handle.dims))
-        for weight, each in chosen.items()
-        if each.axes
-    }
+    """The chosen layouts of those weights that the choices split."""
+    layouts = {}
+    for weight in weights:
+        layout = formulation.boundary[weight.handle].at(choices)
+        if layout.axes:
+            layouts[weight] = layout.for_shape(dims.static(weight.handle.dims))
+    return layouts
 
 
-def _choose(formulation: Formulation, held: Mapping[Weight, Term]) -> Choices | None:
-    """Each byte on a device pays a rent. Tables do not set it, nor the head that scores a table's rows: beside a huge
-    one, every layer would stay whole.
+def _trade_traffic_for_memory(
+    formulation: Formulation, sizes: Mapping[Weight, Term]
+) -> Choices | None:
+    """Splits nearly all bytes of the matrices, but leaves out those that are dearest to split.
+
+    Each byte that stays on a device is charged a penalty in seconds, which rises until enough is
+    split. If no penalty achieves that, every matrix is split as far as it can be.
     """
-    problem, deadline = (
-        replace(formulation.problem, weights=list(held.values())),
-        time.monotonic() + TIME_LIMIT,
-    )
-    alike = representatives(problem, merge_layers=not formulation.is_small)
-    if (lightest := Solver(problem, alike).lightest(deadline)) is None:
+    deadline = time.monotonic() + TIME_LIMIT
+    problem = replace(formulation.problem, weights=list(sizes.values()))
+    representatives = formulation.representatives()
+    fully_split = Solver(problem, representatives).least_weights(deadline)
+    if fully_split is None:
         return None
-    tables = _tables(constraint.node for constraint in formulation.resolved.constraints)
-    tables |= {
-        weight.handle
-        for weight in held
-        if any(weight.handle.dims == each.dims[::-1] for each in tables)
-    }
-    kernels = [
-        term for weight, term in held.items() if weight.handle not in tables
-    ] or problem.weights
+    # Tables do not set the penalty: beside a huge one, every layer would stay replicated.
+    kernels = _without_tables(formulation, sizes) or problem.weights
+    kernel_savings = _saved_bytes(kernels, fully_split.choices)
+    total_savings = _saved_bytes(problem.weights, fully_split.choices)
+    if not fully_split.seconds or not kernel_savings:
+        return fully_split.choices
 
-    def saved(choices: Choices) -> NDArray[np.float64]:
-        return np.array(
-            [
-                sum(t.table.max() - t.at(choices) for t in terms)
-                for terms in (kernels, problem.weights)
-            ]
+    def saves_enough(choices: Choices) -> bool:
+        share = 1 - _MAX_UNSAVED_SHARE
+        return (
+            _saved_bytes(kernels, choices) >= share * kernel_savings
+            and _saved_bytes(problem.weights, choices) >= share * total_savings
         )
 
-    most = saved(lightest.choices)
-    for factor in _FAR_MORE if lightest.seconds and most[0] else ():
-        rent = factor * lightest.seconds / most[0]
-        rents = [
-            Term(term.decisions, rent * (term.table - term.table.min())) for term in problem.weights
+    for factor in _PENALTY_FACTORS:
+        seconds_per_byte = factor * fully_split.seconds / kernel_savings
+        penalties = [
+            Term(term.decisions, seconds_per_byte * (term.table - term.table.min()))
+            for term in problem.weights
         ]
-        found = Solver(replace(problem, seconds=[*problem.seconds, *rents]), alike).fastest(
-            Budget(), deadline
-        )
-        if found and all(saved(found.choices) >= (1 - _LITTLE) * most):
-            return found.choices
-    return lightest.choices
+        penalized = replace(problem, seconds=[*problem.seconds, *penalties])
+        solution = Solver(penalized, representatives).fastest(Budget(), deadline)
+        if solution and saves_enough(solution.choices):
+            return solution.choices
+    return fully_split.choices
 
 
-class _WeightsStay(Pricer):
-    """None of these moves: one that is gathered for every call saves no memory."""
+def _without_tables(formulation: Formulation, sizes: Mapping[Weight, Term]) -> list[Term]:
+    """The sizes of the matrices that are neither a table nor a head that scores its rows."""
+    nodes = (constraint.node for constraint in formulation.resolved.constraints)
+    tables = _looked_up_handles(nodes)
+    head_shapes = [table.dims[::-1] for table in tables]
+    return [
+        term
+        for weight, term in sizes.items()
+        if weight.handle not in tables and weight.handle.dims not in head_shapes
+    ]
+
+
+def _saved_bytes(sizes: Iterable[Term], choices: Choices) -> float:
+    """How many bytes fewer a device holds than if these weights were replicated."""
+    return float(sum(term.table.max() - term.at(choices) for term in sizes))
+
+
+class _StationaryWeightsPricer(Pricer):
+    """Rules out moving some weights, since one that is gathered in every call saves no memory."""
 
     def __init__(self, rates: Rates, weights: Iterable[Weight]) -> None:
         super().__init__(rates)
         self._handles = {weight.handle for weight in weights}
 
-    def moves(
+    def _is_stationary(self, value: Value) -> bool:
+        return original(value) in self._handles
+
+    def relayout_seconds(
         self,
         value: Value,
         sources: Sequence[Sharding],
         targets: Sequence[Sharding],
         cost_model: CostModel,
     ) -> Table:
-        table = super().moves(value, sources, targets, cost_model)
-        return np.where(table > 0, np.inf, 0.0) if original(value) in self._handles else table
+        seconds = super().relayout_seconds(value, sources, targets, cost_model)
+        return np.where(seconds > 0, np.inf, 0.0) if self._is_stationary(value) else seconds
 
 
-class _PlainMoves(_WeightsStay):
-    """No matrix moves, and another tensor moves only to be whole again.
+class _TensorParallelPricer(_StationaryWeightsPricer):
+    """Allows only plans in which no matrix moves, and other tensors move only to be replicated.
 
-    Without pins on tensors, propagation puts a gather off and may then need several. It also carries the slice that a
-    product takes of a whole operand back to that one's other users. So both are priced above an all-reduce.
+    It also steers away from two things that propagation does badly without pins on tensors.
+    Propagation postpones a gather, and may then need several. And where a product slices a
+    replicated operand, it carries that split back to the operand's other users. So both a gather
+    and such a slice are priced above an all-reduce.
     """
 
     def __init__(self, resolved: ResolvedSpec, matrices: Iterable[Weight]) -> None:
-        super().__init__(Rates(flops=1e30), matrices)
+        super().__init__(_FREE_ARITHMETIC, matrices)
         products = {
             constraint.node
             for constraint in resolved.constraints
             if constraint.factors and constraint.factors.rule.flops is not None
         }
-        weighted = (
-            node for node in products if not self._handles.isdisjoint(map(original, node.inputs))
-        )
 
-        def as_large(value: Value) -> list[Value]:
-            operands = (
-                value.producer.inputs if value.producer and value.producer not in products else []
-            )
-            return [
-                each for each in operands if dims.product(each.dims) == dims.product(value.dims)
-            ]
+        def equally_large_operands(value: Value) -> list[Value]:
+            if value.producer is None or value.producer in products:
+                return []
+            elements = dims.product(value.dims)
+            operands = value.producer.inputs
+            return [operand for operand in operands if dims.product(operand.dims) == elements]
 
-        self._multiplied = traversal.reachable(
-            (value for node in weighted for value in node.inputs), as_large
-        )
+        with_matrix = (node for node in products if any(map(self._is_stationary, node.inputs)))
+        operands = (value for node in with_matrix for value in node.inputs)
+        # The tensors that reach a product with a matrix, through ops that keep their size.
+        self._multiplied = traversal.reachable(operands, equally_large_operands)
 
-    def moves(
+    def relayout_seconds(
         self,
         value: Value,
         sources: Sequence[Sharding],
         targets: Sequence[Sharding],
         cost_model: CostModel,
     ) -> Table:
-        table = super().moves(value, sources, targets, cost_model)
-        if original(value) in self._handles:
-            return table
-        prices = np.where([not each.is_replicated for each in targets] & (table > 0), np.inf, table)
+        seconds = super().relayout_seconds(value, sources, targets, cost_model)
+        if self._is_stationary(value):
+            return seconds
+        is_split_target = np.array([not target.is_replicated for target in targets])
+        seconds = np.where(is_split_target & (seconds > 0), np.inf, seconds)
         if value.producer and value in self._multiplied:
-            is_whole = [each.is_replicated and not each.pending for each in sources]
-            prices[is_whole] = (
-                super().moves(value, targets, [Sharding.replicated(value.rank)], cost_model).T
-            )
-        prices[[not each.pending for each in sources]] *= _GATHER_FACTOR
-        return prices
+            # A slice costs as much as the gather that would undo it.
+            replicated = [Sharding.replicated(value.rank)]
+            gathers = super().relayout_seconds(value, targets, replicated, cost_model)
+            is_sliced = [source.is_replicated and not source.pending for source in sources]
+            seconds[is_sliced] = gathers.T
+        has_no_reduction = [not source.pending for source in sources]
+        seconds[has_no_reduction] *= _GATHER_FACTOR
+        return seconds

@@ -1,219 +1,272 @@
-"""The starter spec that `dtx init` prints."""
+"""Writes the starter spec that `dtx init` prints: valid YAML, with comments on what to edit."""
 
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import Value
+from dtx.ir import Value, Weight
 from dtx.planning.guesses import Cost
 from dtx.planning.plan import make_plan
 from dtx.report.building import build_report
 from dtx.report.document import Report
 from dtx.report.names import natural
 from dtx.report.wording import basis
+from dtx.search.pinning import is_matrix
 from dtx.sharding import DimLayout, Layout, Mesh
 from dtx.spec import Pin, Spec, match, parse_spec
 from dtx.spec.globs import shorten
 from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line, stages_line
-from dtx.starter.choosing import is_matrix, split_matrices, split_tables
+from dtx.starter.choosing import REPLICATED, split_matrices, split_tables
 from dtx.text import printable, rough, shape_text, size
 
-_WEIGHT_AXES = ("model", "tensor", "tp", "mp")
-_HEADROOM = 1.1
+_WEIGHT_AXIS_NAMES = ("model", "tensor", "tp", "mp")
+_HEADROOM = 1.1  # A suggested limit is this many times the current figure.
+_MAX_COMMENT_COLUMN = 64
+_INTRODUCTION = """\
+# A starter spec, valid as it stands. Save it as spec.yaml and edit it. A layout has one entry for
+# each dimension: a mesh axis, or null for unsplit. dtx infers every layout that is not given here.
+#
+#   dtx inspect layouts {model} --spec spec.yaml       # what was inferred
+#   dtx inspect collectives {model} --spec spec.yaml   # what moves, and why
+#   dtx check {model} --spec spec.yaml --baseline plan.json --update   # record it as a CI baseline
+#   dtx expand {model} --spec spec.yaml                # write the sharded model
+"""
+
+
+class _Entry(NamedTuple):
+    """A line of a section, and the comment beside it."""
+
+    text: str
+    comment: str
+
+    def commented_out(self) -> "_Entry":
+        return _Entry(f"# {self.text}", self.comment)
 
 
 def starter_spec(analysis: Analysis, given: Spec, model: str) -> str:
-    """`given` holds the mesh and the sizes to price; `model` is the model's path as a shell takes it."""
-    layouts = "\n".join(_Starter(analysis, given).lines())
+    """The text of a starter spec.
+
+    `given` holds the mesh and the sizes at which to count costs. `model` is the model's path and
+    options, quoted for a shell.
+    """
+    layouts = "\n".join(_LayoutWriter(analysis, given).lines())
     report = build_report(make_plan(analysis, parse_spec(layouts, "the starter spec")))
-    head = [
-        "# A starter spec, valid as it stands. Save it as spec.yaml and edit it. A layout has one entry for each",
-        "# dimension: a mesh axis, or null for whole. dtx infers every layout that is not given here.",
-        "#",
-        *(
-            f"#   dtx {command.format(printable(model))}"
-            for command in (
-                "inspect layouts {} --spec spec.yaml       # what was inferred",
-                "inspect collectives {} --spec spec.yaml   # what moves, and why",
-                "check {} --spec spec.yaml --baseline plan.json --update   # record it, to guard it in CI",
-                "expand {} --spec spec.yaml                # write the sharded model",
-            )
-        ),
-    ]
-    return "\n".join([*head, "", layouts, "", *_limits(report)])
+    introduction = _INTRODUCTION.format(model=printable(model))
+    return "\n".join([introduction, layouts, "", *_limits_section(report)])
 
 
-def _type(value: Value) -> str:
+def _type_text(value: Value) -> str:
     return f"{value.held or value.dtype}{shape_text(value.static_shape)}"
 
 
-def _aligned(entries: Sequence[tuple[str, str]]) -> Iterator[str]:
-    width = min(max((len(entry) for entry, _ in entries), default=0), 64)
-    return (f"  {entry:{width}}  # {comment}" for entry, comment in entries)
+def _section(name: str, entries: Sequence[_Entry]) -> Iterator[str]:
+    """The lines of a section, with its comments aligned."""
+    longest = max((len(entry.text) for entry in entries), default=0)
+    width = min(longest, _MAX_COMMENT_COLUMN)
+    yield f"{name}:"
+    for entry in entries:
+        yield f"  {entry.text:{width}}  # {entry.comment}"
 
 
-class _Starter:
+def _weight_axis(axes: Sequence[str]) -> str | None:
+    """The axis for tensor parallelism: one with a usual name, or else the last of several."""
+    for axis in axes:
+        if axis.lower() in _WEIGHT_AXIS_NAMES:
+            return axis
+    return axes[-1] if len(axes) > 1 else None
+
+
+class _LayoutWriter:
+    """Writes all of a starter spec but its introduction and its limits."""
+
     def __init__(self, analysis: Analysis, given: Spec) -> None:
         assert given.mesh is not None
-        self._analysis, self._given, self._mesh = analysis, given, given.mesh
+        self._analysis = analysis
+        self._model = analysis.model
+        self._given = given
+        self._mesh = given.mesh
         axes = [axis for axis in self._mesh if axis not in given.placing_axes]
-        named = [axis for axis in axes if axis.lower() in _WEIGHT_AXES]
-        self._weight_axis = next(iter(named), axes[-1] if len(axes) > 1 else None)
+        self._weight_axis = _weight_axis(axes)
         self._batch_axis = next((axis for axis in axes if axis != self._weight_axis), None)
-        self._ways = self._mesh[self._batch_axis] if self._batch_axis else 1
 
     def lines(self) -> Iterator[str]:
+        given = self._given
         yield mesh_line(self._mesh)
-        yield from [stages_line(self._given.stages)] if self._given.stages else []
-        for section, entries in (("shapes", self._given.shapes), ("samples", self._given.samples)):
+        if given.stages:
+            yield stages_line(given.stages)
+        for section, entries in (("shapes", given.shapes), ("samples", given.samples)):
             if entries:
-                yield from ("", f"{section}:", *(f"  {sizes_line(e)}" for e in entries))
-        if assumed := [f"  {amount_line(entry.key, entry.value)}" for entry in self._given.assume]:
-            yield from (
-                "",
-                "# As in one real call. They count for costs, and never change a result.",
-                "assume:",
-                *assumed,
-            )
-        yield from ("", "inputs:", *_aligned(list(self._inputs())))
-        yield from ("", *self._variables())
-        functions = self._analysis.model.functions
-        outputs = {
-            key: v
-            for each in functions
-            for key, v in zip(each.output_keys, each.graph.results, strict=True)
-        }
-        yield from (
-            "",
-            "outputs:",
-            *_aligned([(f"# {key_text(key)}: replicated", _type(v)) for key, v in outputs.items()]),
-        )
+                yield ""
+                yield f"{section}:"
+                yield from (f"  {sizes_line(entry)}" for entry in entries)
+        if given.assume:
+            yield ""
+            yield "# As in one real call. They count for costs, and never change a result."
+            yield "assume:"
+            yield from (f"  {amount_line(entry.key, entry.value)}" for entry in given.assume)
+        yield ""
+        yield from _section("inputs", self._input_entries())
+        yield ""
+        yield from self._variables_section()
+        yield ""
+        yield from _section("outputs", self._output_entries())
 
-    def _inputs(self) -> Iterator[tuple[str, str]]:
-        model = self._analysis.model
+    def _input_entries(self) -> list[_Entry]:
         types = {
-            key: _type(value) for each in model.functions for key, value in each.inputs.items()
+            key: _type_text(value)
+            for function in self._model.functions
+            for key, value in function.inputs.items()
         }
-        return self._entries(
-            self._input_layouts(), {keys[0]: keys for keys in model.input_names.values()}, types
-        )
+        aliases = {keys[0]: keys for keys in self._model.input_names.values()}
+        return self._layout_entries(self._input_layouts(), aliases, types)
 
     def _input_layouts(self) -> dict[str, Layout]:
-        functions, values = self._analysis.model.functions, defaultdict(list)
-        for key, value in (item for each in functions for item in each.inputs.items()):
-            values[key].append(value)
-        parts = {value for each in functions for value in each.composite_inputs}
+        """Splits each input by its batch, if it has one in all signatures that share its key."""
+        values_by_key = defaultdict(list)
+        components: set[Value] = set()  # Of sparse and ragged inputs.
+        for function in self._model.functions:
+            components.update(function.composite_inputs)
+            for key, value in function.inputs.items():
+                values_by_key[key].append(value)
+        axis = self._batch_axis
+        if axis is None:
+            return dict.fromkeys(values_by_key, REPLICATED)
 
         def has_batch(value: Value) -> bool:
-            is_short = value.rank and isinstance(value.dims[0], int) and value.dims[0] < self._ways
-            return bool(self._batch_axis and value.rank and not is_short and value not in parts)
+            if not value.rank or value in components:
+                return False
+            rows = value.dims[0]
+            return not isinstance(rows, int) or rows >= self._mesh[axis]
 
-        batch = Layout((DimLayout((self._batch_axis or "",)),), rest=1)
+        by_batch = Layout((DimLayout((axis,)),), rest=1)
         return {
-            key: batch if all(map(has_batch, alike)) else Layout(rest=0)
-            for key, alike in values.items()
+            key: by_batch if all(map(has_batch, values)) else REPLICATED
+            for key, values in values_by_key.items()
         }
 
-    def _variables(self) -> Iterator[str]:
-        axis, weights = (
-            self._weight_axis,
-            sorted(self._analysis.model.weights, key=lambda each: natural(each.name)),
-        )
-        unstaged = replace(
-            self._given, mesh=Mesh({self._batch_axis or "whole": self._ways}), stages=None
-        )
+    def _output_entries(self) -> list[_Entry]:
+        results: dict[str, Value] = {}
+        for function in self._model.functions:
+            results.update(zip(function.output_keys, function.graph.results, strict=True))
+        return [
+            _Entry(f"{key_text(key)}: replicated", _type_text(value)).commented_out()
+            for key, value in results.items()
+        ]
+
+    def _variables_section(self) -> Iterator[str]:
+        """Pins the weights that are worth splitting, and lists the other matrices as comments."""
+        weights = sorted(self._model.weights, key=lambda weight: natural(weight.name))
+        chosen = self._choose_weight_layouts()
+        split = {weight.name: chosen[weight] for weight in weights if weight in chosen}
+        replicated = {
+            weight.name: Layout((DimLayout(),) * weight.handle.rank)
+            for weight in weights
+            if is_matrix(weight.handle) and weight not in chosen
+        }
+        aliases = {weight.name: weight.names for weight in weights}
+        types = {weight.name: _type_text(weight.handle) for weight in weights}
+        entries = self._layout_entries(split, aliases, types)
+        for entry in self._layout_entries(replicated, aliases, types):
+            entries.append(entry.commented_out())
+        yield f"# {self._variables_comment(any_split=bool(split))}"
+        yield from _section("variables", entries)
+
+    def _choose_weight_layouts(self) -> dict[Weight, Layout]:
+        batch_axis = self._batch_axis
+        batch_mesh = Mesh({batch_axis: self._mesh[batch_axis]} if batch_axis else {"batch": 1})
+        unstaged = replace(self._given, mesh=batch_mesh, stages=None)
+        if axis := self._weight_axis:
+            return split_matrices(self._analysis, unstaged, axis, self._mesh[axis])
+        inputs = [Pin(key, layout, line=0) for key, layout in self._input_layouts().items()]
+        return split_tables(self._analysis, unstaged, inputs)
+
+    def _variables_comment(self, any_split: bool) -> str:
+        axis = self._weight_axis
+        if axis and any_split:
+            return (
+                f"Tensor parallelism over {axis}, by the traffic that it costs. "
+                "Biases and scales follow."
+            )
         if axis:
-            chosen = split_matrices(self._analysis, unstaged, axis, self._mesh[axis])
-        else:
-            inputs = [Pin(key, layout, 0) for key, layout in self._input_layouts().items()]
-            chosen = split_tables(self._analysis, unstaged, inputs)
-        split = {each.name: chosen[each] for each in weights if each in chosen}
-        whole = {
-            w.name: Layout((DimLayout(),) * w.handle.rank)
-            for w in weights
-            if is_matrix(w) and w not in chosen
-        }
-        names, types = (
-            {each.name: each.names for each in weights},
-            {each.name: _type(each.handle) for each in weights},
+            return f"No op can use a weight that is split. dtx plan can find a use for {axis}."
+        if any_split:
+            return (
+                "Tables that are large, or cheaper to update so, "
+                "are split by what their lookups cost."
+            )
+        return (
+            "The weights stay replicated. "
+            "For tensor parallelism, run dtx init with an axis called model."
         )
-        if split and not axis:
-            yield "# Tables that are large, or cheaper to update so, are split by what their lookups cost."
-        elif split:
-            yield f"# Tensor parallelism over {axis}, by the traffic that it costs. Biases and scales follow."
-        elif not axis:
-            yield "# The weights stay whole. For tensor parallelism, run dtx init with an axis called model."
-        else:
-            yield f"# No op can use a weight that is split. dtx plan can find a use for {axis}."
-        others = [(f"# {entry}", comment) for entry, comment in self._entries(whole, names, types)]
-        yield from ("variables:", *_aligned([*self._entries(split, names, types), *others]))
 
-    def _entries(
+    def _layout_entries(
         self,
         layouts: Mapping[str, Layout],
-        names: Mapping[str, Sequence[str]],
+        aliases: Mapping[str, Sequence[str]],
         types: Mapping[str, str],
-    ) -> Iterator[tuple[str, str]]:
-        """Repeated layers share a line. Its comment says what it stands for."""
-        pins = [Pin(key, layout, 0) for key, layout in shorten(layouts, names).items()]
-        matched = defaultdict(list)
-        for name, pin in match(pins, names, "name", self._given, []).items():
-            matched[pin.key].append(types[name])
-        for pin in (pin for pin in pins if matched[pin.key]):
-            first, *others = matched[pin.key]
-            more = (
-                f" x{len(others) + 1}"
-                if {*others} == {first}
-                else f" and {len(others)} more"
-                if others
-                else ""
-            )
-            yield (
-                f"{key_text(pin.key)}: {pin.layout if pin.layout.dims else 'replicated'}",
-                first + more,
-            )
+    ) -> list[_Entry]:
+        """Entries for these layouts. Repeated layers share a glob, whose comment counts them."""
+        pins = [Pin(key, layout, line=0) for key, layout in shorten(layouts, aliases).items()]
+        matched_types = defaultdict(list)
+        for name, pin in match(pins, aliases, "name", self._given, []).items():
+            matched_types[pin.key].append(types[name])
+        entries = []
+        for pin in pins:
+            if matched_types[pin.key]:
+                layout = pin.layout if pin.layout.dims else "replicated"
+                comment = _types_comment(matched_types[pin.key])
+                entries.append(_Entry(f"{key_text(pin.key)}: {layout}", comment))
+        return entries
 
 
-def _limits(report: Report) -> Iterator[str]:
-    plans = list(report.signatures.values())
-    marks = {cost: rough(any(cost in plan.guessed for plan in plans)) for cost in Cost}
-    sizes = {
-        "max_communication": (max(plan.communication_bytes for plan in plans), marks[Cost.TRAFFIC]),
-        "max_device_weights": (max(report.device_weight_bytes), ""),
-        "max_device_memory": (max(plan.peak_device_bytes for plan in plans), marks[Cost.MEMORY]),
-    }
-    count = max(plan.collective_count for plan in plans)
-    fallbacks, guesses = (
-        max(len(getattr(plan, key)) for plan in plans) for key in ("fallbacks", "guesses")
-    )
+def _types_comment(types: Sequence[str]) -> str:
+    first, *others = types
+    if not others:
+        return first
+    if all(other == first for other in others):
+        return f"{first} x{len(types)}"
+    return f"{first} and {len(others)} more"
+
+
+def _limits_section(report: Report) -> Iterator[str]:
+    """Suggests limits that the plan meets, all commented out."""
+    signatures = list(report.signatures.values())
+    guessed = {cost for signature in signatures for cost in signature.guessed}
+    traffic = max(signature.communication_bytes for signature in signatures)
+    memory = max(signature.peak_device_bytes for signature in signatures)
+    collectives = max(signature.collective_count for signature in signatures)
+    fallbacks = max(len(signature.fallbacks) for signature in signatures)
+    guesses = max(len(signature.guesses) for signature in signatures)
     entries = [
-        (f"# {name}: {_with_headroom(now)}", f"now {mark}{size(now)}")
-        for name, (now, mark) in sizes.items()
+        _byte_limit("max_communication", traffic, is_guessed=Cost.TRAFFIC in guessed),
+        _byte_limit("max_device_weights", max(report.device_weight_bytes), is_guessed=False),
+        _byte_limit("max_device_memory", memory, is_guessed=Cost.MEMORY in guessed),
+        _Entry(
+            f"max_collectives: {collectives}",
+            f"now {rough(Cost.COLLECTIVES in guessed)}{collectives}",
+        ),
+        _Entry("max_replicated_variable: 16MiB", "the largest weight that may be replicated"),
+        _Entry(
+            f"allow_fallbacks: {json.dumps(bool(fallbacks))}",
+            f"ops that run replicated: now {fallbacks}",
+        ),
+        _Entry(
+            f"allow_guesses: {json.dumps(bool(guesses))}",
+            f"sizes and counts that are guessed: now {guesses}",
+        ),
     ]
-    entries.append((f"# max_collectives: {count}", f"now {marks[Cost.COLLECTIVES]}{count}"))
-    entries.append(
-        ("# max_replicated_variable: 16MiB", "the largest weight that every device may hold whole")
-    )
-    entries.append(
-        (
-            f"# allow_fallbacks: {json.dumps(bool(fallbacks))}",
-            f"ops that run whole: now {fallbacks}",
-        )
-    )
-    entries.append(
-        (
-            f"# allow_guesses: {json.dumps(bool(guesses))}",
-            f"sizes and counts not stated: now {guesses}",
-        )
-    )
     yield "# Uncomment the limits that dtx check should enforce."
-    yield from (f"# {printable(line.text)}" for line in basis(plans))
-    yield from ("limits:", *_aligned(entries))
+    for line in basis(signatures):
+        yield f"# {printable(line.text)}"
+    yield from _section("limits", [entry.commented_out() for entry in entries])
 
 
-def _with_headroom(amount: int) -> str:
-    unit, scale = ("MiB", 2**20) if amount >= 8 * 2**20 else ("KiB", 2**10)
-    return f"{math.ceil(amount * _HEADROOM / scale)}{unit}"
+def _byte_limit(name: str, current: int, is_guessed: bool) -> _Entry:
+    """A limit a little above the current figure, rounded up to a whole KiB or MiB."""
+    unit, scale = ("MiB", 2**20) if current >= 8 * 2**20 else ("KiB", 2**10)
+    limit = math.ceil(current * _HEADROOM / scale)
+    return _Entry(f"{name}: {limit}{unit}", f"now {rough(is_guessed)}{size(current)}")

@@ -1,11 +1,8 @@
-"""The ways to split each op and each tensor, read off the rules' declarations."""
+"""Lists the ways to split each op and each tensor, from what the sharding rules declare."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
-
-from scipy.cluster.hierarchy import DisjointSet
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dtx.errors import InputError
 from dtx.ir import Dim, DType, Node, Value, dims
@@ -14,287 +11,258 @@ from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
 from dtx.rules.traits import original
-from dtx.sharding import MAX_RUNS, Axes, CostModel, DimLayout, Layout, Sharding, Split, Splits
-from dtx.sharding.tensor_sharding import axes_of, compose, project, splits_of, with_split
+from dtx.search.ilp.views import PLAIN_VIEW, View, Views
+from dtx.sharding import MAX_RUNS, Axes, CostModel, DimLayout, Layout, Mesh, Sharding, Splits
+from dtx.sharding.tensor_sharding import axes_of, compose, splits_of, with_split
 from dtx.spmd import Assignment, Label
 
-MAX_VIEWS = 6  # of one dimension
-CACHE_LINE = 128  # bytes
+CACHE_LINE_BYTES = 128
 
-K = TypeVar("K")
-View: TypeAlias = Split  # without axes: the extent of a dimension that may be split
-Places: TypeAlias = Mapping[str, Hashable]  # the label or the dimension that each axis splits
-_PLAIN = Split(())
+# What an axis can split: a label of an op, or a dimension of a tensor.
+Target = TypeVar("Target")
+AxisTargets: TypeAlias = Mapping[str, Hashable]  # The target that each axis splits.
+
+
+class _Splittable(NamedTuple):
+    """The size of a target, and the views along which it may be split."""
+
+    size: Dim
+    views: tuple[View, ...]
 
 
 class Candidates:
-    """With `settled` axes, only the options that keep those axes where `earlier` has them."""
+    """Enumerates the options for ops and tensors on one mesh.
+
+    To search one axis at a time, a caller sets `frozen_axes`. Each of those then splits only what
+    `earlier_targets` says, or nothing if it has no entry there.
+    """
 
     def __init__(self, resolved: ResolvedSpec) -> None:
-        self._resolved, self._mesh = resolved, resolved.mesh
+        self._pins = resolved.pins
+        self._mesh = resolved.mesh
         self.axes = tuple(axis for axis, size in resolved.mesh.items() if size > 1)
-        self.settled: Axes = ()
-        self.earlier: dict[Node | Value, Places] = {}
-        self._orders = {
-            frozenset(s.axes): s.axes for pin in resolved.pins.values() for s in pin.layout.dims
+        self.frozen_axes: Axes = ()
+        self.earlier_targets: dict[Node | Value, AxisTargets] = {}
+        # Where a pin splits a dimension over several axes, candidates use the same order.
+        self._pinned_orders = {
+            frozenset(split.axes): split.axes
+            for pin in resolved.pins.values()
+            for split in pin.layout.dims
         }
-        self._alike = DisjointSet()  # of dimensions and labels that are one and the same index
-        self._views: dict[Hashable, list[View]] = defaultdict(lambda: [_PLAIN])
-        self._changing: set[tuple[Value, int]] = (
-            set()
-        )  # between the turns of a loop, or between branches
+        self._views = Views(resolved)
         self._cache: dict[Hashable, list[dict[Any, Splits]]] = {}
-        self._find_views()
 
     def labels(self, constraint: Constraint) -> list[Label]:
-        """Those that can be split."""
+        """The labels of an op that can be split."""
         factors = constraint.factors
         if factors is None:
             return []
-        used = dict.fromkeys(
-            label for _, uses in constraint.tensors() for use in uses for label in use.labels
-        )
+        uses = (use for _, tensor_uses in constraint.tensors() for use in tensor_uses)
+        labels = dict.fromkeys(label for use in uses for label in use.labels)
         return [
             label
-            for label in used
+            for label in labels
             if label not in factors.unsplit and _extent(factors, label, constraint.cost_model) > 1
         ]
 
     def assignments(self, constraint: Constraint) -> list[Assignment]:
+        """The ways to split an op's labels."""
         factors = constraint.factors
         if factors is None:
             return [{}]
-        ranged = [label for label in self.labels(constraint) if label in factors.ranged]
-        places = {
-            label: (_extent(factors, label, constraint.cost_model), (_PLAIN,))
-            if label in ranged
-            else (
-                factors.sizes[label],
-                self._views_of((constraint.node, label), factors.sizes[label]),
-            )
-            for label in self.labels(constraint)
-        }
-        found = [
-            each
-            | {
-                label: splits_of(DimLayout(axes_of(each[label])), self._mesh.devices, self._mesh)
-                for label in nominal
-            }
-            for each in self._splits(constraint.node, places, constraint.cost_model)
-            for nominal in [[label for label in ranged if label in each]]
+        plain = self._plain_assignments(constraint, factors)
+        routed = [variant for base in plain for variant in self._routed_variants(factors, base)]
+        assignments = [
+            assignment
+            for assignment in (*plain, *routed)
+            if not self._fragments_rows(constraint, factors, assignment)
         ]
-        found += [routed for each in found for routed in self._routings(factors, each)]
-        found = [each for each in found if not self._shreds_rows(constraint, factors, each)] or [{}]
-        for (
-            value,
-            uses,
-        ) in (
-            constraint.tensors()
-        ):  # A pin may ask for what no candidate offers, such as empty blocks.
-            source = (
-                value.producer.inputs[0]
-                if value.producer and has(value.producer, Trait.READS_VARIABLE)
-                else value
-            )
-            if source in self._resolved.pins:
-                sharding = Sharding.of(self._resolved.pins[source].layout, value.dims, self._mesh)
-                asked = factors.merge([factors.read(uses, sharding, self._mesh)], self._mesh)[0]
-                found += [] if asked in found else [asked]
-        return found
-
-    def _routings(self, factors: Factors, assignment: Assignment) -> Iterator[Assignment]:
-        """A table may also be split over axes that split the indices into it."""
-        for label in (each for each in factors.rule.routed if each not in factors.unsplit):
-            shared = (
-                axis
-                for other, splits in assignment.items()
-                if factors.may_share(label, other)
-                for axis in axes_of(splits)
-            )
-            offered, own = [*shared], axes_of(assignment.get(label, ()))
-            for axes in (
-                each
-                for count in range(len(offered))
-                for each in itertools.combinations(offered, count + 1)
-            ):
-                split = DimLayout(
-                    self._orders.get(frozenset((*axes, *own)), self._mesh.ordered((*axes, *own)))
-                )
-                yield assignment | {label: splits_of(split, self._mesh.devices, self._mesh)}
+        if not assignments:
+            assignments.append({})
+        # A pin may ask for something that no candidate offers, such as empty blocks.
+        for pinned in self._pinned_assignments(constraint, factors):
+            if pinned not in assignments:
+                assignments.append(pinned)
+        return assignments
 
     def shardings(self, value: Value, cost_model: CostModel) -> list[Sharding]:
-        places = {
-            dim: (size, self._views_of((value, dim), size))
+        """The ways to split a tensor."""
+        targets = {
+            dim: _Splittable(size, self._views.of((value, dim), size))
             for dim, size in enumerate(value.dims)
-            if _can_split([size]) and (value, dim) not in self._changing
+            if _can_split([size]) and (value, dim) not in self._views.varying
         }
-        found = self._splits(value, places, cost_model)
-        return [Sharding(tuple(each.get(dim, ()) for dim in range(value.rank))) for each in found]
+        return [
+            Sharding(tuple(splits_by_dim.get(dim, ()) for dim in range(value.rank)))
+            for splits_by_dim in self._all_splits(value, targets, cost_model)
+        ]
 
     def layouts(self, values: Sequence[Value], cost_model: CostModel) -> list[Layout]:
-        """Those that a spec can write, and that fit all of these tensors."""
-        found = []
+        """The layouts that a spec can write, and that fit all of these tensors."""
+        ranks_differ = len({value.rank for value in values}) > 1
+        layouts = []
         for sharding in self.shardings(values[0], cost_model):
-            layout = sharding.layout(values[0].dims, self._mesh)
-            if layout is not None and all(split.groups <= MAX_RUNS for split in layout.dims):
-                kept = max(
-                    (dim + 1 for dim, split in enumerate(layout.dims) if split.axes), default=0
-                )
-                is_open = not kept or len({value.rank for value in values}) > 1
-                layout = Layout(layout.dims[:kept], kept) if is_open else layout
-                found += [layout] if all(_fits(layout, value) for value in values) else []
-        return found or [Layout(rest=0)]
+            layout = writable_layout(sharding, values[0], self._mesh)
+            if layout is None:
+                continue
+            split_dims = [dim for dim, split in enumerate(layout.dims) if split.axes]
+            if ranks_differ or not split_dims:
+                # Leave the dimensions after the last split one open, so that any rank fits.
+                length = max(split_dims, default=-1) + 1
+                layout = Layout(layout.dims[:length], rest=length)
+            if all(_fits(layout, value) for value in values):
+                layouts.append(layout)
+        return layouts or [Layout(rest=0)]
 
-    def _shreds_rows(
+    def _plain_assignments(self, constraint: Constraint, factors: Factors) -> list[Assignment]:
+        """The assignments in which each axis splits at most one label."""
+        targets = {}
+        for label in self.labels(constraint):
+            if label in factors.ranged:
+                extent = _extent(factors, label, constraint.cost_model)
+                targets[label] = _Splittable(extent, (PLAIN_VIEW,))
+            else:
+                size = factors.sizes[label]
+                targets[label] = _Splittable(size, self._views.of((constraint.node, label), size))
+        assignments: list[Assignment] = []
+        for splits_by_label in self._all_splits(constraint.node, targets, constraint.cost_model):
+            assignment = dict(splits_by_label)
+            for label, splits in splits_by_label.items():
+                if label in factors.ranged:
+                    assignment[label] = self._nominal_splits(axes_of(splits))
+            assignments.append(assignment)
+        return assignments
+
+    def _nominal_splits(self, axes: Axes) -> Splits:
+        """A plain split over these axes, for a label whose own size must not affect it."""
+        return splits_of(DimLayout(axes), self._mesh.devices, self._mesh)
+
+    def _routed_variants(self, factors: Factors, assignment: Assignment) -> Iterator[Assignment]:
+        """Variants in which a table is also split over axes that split the indices into it."""
+        for label in factors.rule.routed:
+            if label in factors.unsplit:
+                continue
+            shareable: list[str] = []
+            for other, splits in assignment.items():
+                if factors.may_share(label, other):
+                    shareable.extend(axes_of(splits))
+            own_axes = axes_of(assignment.get(label, ()))
+            for count in range(1, len(shareable) + 1):
+                for shared in itertools.combinations(shareable, count):
+                    axes = self._mesh.ordered((*shared, *own_axes))
+                    yield assignment | {label: self._nominal_splits(self._in_pinned_order(axes))}
+
+    def _pinned_assignments(self, constraint: Constraint, factors: Factors) -> Iterator[Assignment]:
+        """The assignment that each pinned operand or result of an op asks for."""
+        for value, uses in constraint.tensors():
+            pinned = value
+            if value.producer and has(value.producer, Trait.READS_VARIABLE):
+                pinned = value.producer.inputs[0]
+            if pinned in self._pins:
+                sharding = Sharding.of(self._pins[pinned].layout, value.dims, self._mesh)
+                yield factors.merge([factors.read(uses, sharding, self._mesh)], self._mesh)[0]
+
+    def _fragments_rows(
         self, constraint: Constraint, factors: Factors, assignment: Assignment
     ) -> bool:
-        """Whether a lookup in a weight would fetch pieces of rows that are shorter than a cache line.
+        """Whether a lookup in a weight would read fragments of rows shorter than a cache line.
 
-        Memory serves whole lines, so such pieces waste most of its bandwidth, which the estimate does not see.
+        Memory serves full lines, so such fragments waste most of its bandwidth. The estimate of
+        time does not see that.
         """
-        table = constraint.node.inputs[0] if constraint.node.inputs else None
-        is_weight = table is not None and original(table).dtype == DType.resource
-        if (
-            not table
-            or not is_weight
-            or not factors.rule.indexes
-            or not factors.rule.reduce
-            or not factors.operands[0]
-        ):
+        is_lookup = constraint.node.inputs and factors.rule.indexes and factors.rule.reduce
+        if not is_lookup:
             return False
+        table = constraint.node.inputs[0]
         uses = factors.operands[0]
+        if original(table).dtype != DType.resource or not uses:
+            return False
         indexed = [use.dim for use in uses if not factors.rule.reduce.keys().isdisjoint(use.labels)]
-        start = max(indexed, default=table.rank) + 1
-        row = Sharding(factors.write(uses, table.rank, assignment, self._mesh).dims[start:])
-        size = (
-            int(constraint.cost_model.elements(table.dims[start:], row).max())
-            * (table.held or table.dtype).size
-        )
-        return bool(row.axes) and size < CACHE_LINE
+        row_start = max(indexed, default=table.rank) + 1
+        table_sharding = factors.write(uses, table.rank, assignment, self._mesh)
+        row_sharding = Sharding(table_sharding.dims[row_start:])
+        elements = int(constraint.cost_model.elements(table.dims[row_start:], row_sharding).max())
+        fragment_bytes = elements * (table.held or table.dtype).size
+        return bool(row_sharding.axes) and fragment_bytes < CACHE_LINE_BYTES
 
-    def _splits(
-        self,
-        owner: Node | Value,
-        places: Mapping[K, tuple[Dim, Sequence[View]]],
-        cost_model: CostModel,
-    ) -> list[dict[K, Splits]]:
-        """Every way to give each axis to one view of one place, or to none. The first splits nothing."""
-        earlier = self.earlier.get(owner, {})
-        slots = [(place, view) for place, (_, views) in places.items() for view in views]
-        offers = tuple(
-            tuple(slot for slot in slots if axis in earlier and slot[0] == earlier[axis]) or (None,)
-            if axis in self.settled
-            else (None, *slots)
-            for axis in self.axes
-        )
-        key = (offers, *places.items())
+    def _all_splits(
+        self, owner: Node | Value, targets: Mapping[Target, _Splittable], cost_model: CostModel
+    ) -> list[dict[Target, Splits]]:
+        """Every way to give each axis to one slot or to none. A slot is one view of one target.
+
+        Unless axes are frozen, the first way splits nothing.
+        """
+        earlier = self.earlier_targets.get(owner, {})
+        slots = [(target, view) for target, (_, views) in targets.items() for view in views]
+        slots_by_axis: list[tuple[tuple[Target, View] | None, ...]] = []
+        for axis in self.axes:
+            if axis in self.frozen_axes:
+                kept = tuple(slot for slot in slots if axis in earlier and slot[0] == earlier[axis])
+                slots_by_axis.append(kept or (None,))
+            else:
+                slots_by_axis.append((None, *slots))
+
+        key = (tuple(slots_by_axis), *targets.items())
         if key not in self._cache:
-            found = (
-                self._split(choice, places, cost_model) for choice in itertools.product(*offers)
-            )
-            unique = {frozenset(each.items()): each for options in found for each in options}
-            self._cache[key] = list(unique.values()) or [{}]
+            distinct = {}
+            for slot_of_axis in itertools.product(*slots_by_axis):
+                splits = self._splits_for(slot_of_axis, targets, cost_model)
+                if splits is not None:
+                    distinct[frozenset(splits.items())] = splits
+            self._cache[key] = list(distinct.values()) or [{}]
         return self._cache[key]
 
-    def _split(
+    def _splits_for(
         self,
-        choice: Sequence[tuple[K, View] | None],
-        places: Mapping[K, tuple[Dim, Sequence[View]]],
+        slot_of_axis: Sequence[tuple[Target, View] | None],
+        targets: Mapping[Target, _Splittable],
         cost_model: CostModel,
-    ) -> Iterator[dict[K, Splits]]:
-        """The cuts for one choice, unless they overlap or there are more blocks than indices."""
-        chosen_splits: dict[K, Splits] = {}
-        for slot in dict.fromkeys(filter(None, choice)):
-            (place, view), size = slot, places[slot[0]][0]
-            axes = tuple(
-                axis for axis, chosen in zip(self.axes, choice, strict=True) if chosen == slot
-            )
+    ) -> dict[Target, Splits] | None:
+        """The splits if each axis takes its slot. None if they overlap, or a block is empty."""
+        axes_by_slot: dict[tuple[Target, View], Axes] = {}
+        for axis, slot in zip(self.axes, slot_of_axis, strict=True):
+            if slot is not None:
+                axes_by_slot[slot] = (*axes_by_slot.get(slot, ()), axis)
+
+        splits_by_target: dict[Target, Splits] = {}
+        for (target, view), axes in axes_by_slot.items():
+            size = targets[target].size
             extent = view.extent(size)
             if cost_model.size(extent) < self._mesh.ways(axes):
-                return
-            splits = splits_of(
-                DimLayout(self._orders.get(frozenset(axes), axes)), extent, self._mesh
-            )
-            for split in compose([(), splits, ()], [view.outer, extent, view.inner]):
-                if (wider := with_split(chosen_splits.get(place, ()), split, size)) is None:
-                    return
-                chosen_splits[place] = wider
-        yield chosen_splits
+                return None
+            within_view = splits_of(DimLayout(self._in_pinned_order(axes)), extent, self._mesh)
+            for split in compose([(), within_view, ()], [view.outer, extent, view.inner]):
+                combined = with_split(splits_by_target.get(target, ()), split, size)
+                if combined is None:
+                    return None
+                splits_by_target[target] = combined
+        return splits_by_target
 
-    def _views_of(self, index: Hashable, size: Dim) -> tuple[View, ...]:
-        views = self._views[self._root(index)]
-        # Blocks of a dynamic product that ignore its factors would be lost at the next reshape.
-        is_product = not isinstance(size, int) and any(view.outer == 1 for view in views[1:])
-        return tuple(views[is_product:])
+    def _in_pinned_order(self, axes: Axes) -> Axes:
+        return self._pinned_orders.get(frozenset(axes), axes)
 
-    def _root(self, index: Hashable) -> Hashable:
-        self._alike.add(index)
-        return self._alike[index]  # type: ignore[no-any-return]
 
-    def _find_views(self) -> None:
-        """Where an op sees a dimension as a product, each factor is a view of it, wherever else it occurs."""
-        products = []
-        for constraint in (
-            constraint for constraint in self._resolved.constraints if not constraint.resumes
-        ):
-            for value, uses in constraint.tensors():
-                assert constraint.factors is not None
-                for use in uses:
-                    if len(use.labels) > 1:
-                        products.append((constraint.node, constraint.factors, value, use))
-                    elif use.labels[0] in constraint.factors.unsplit:
-                        self._changing |= (
-                            {(value, use.dim)} if constraint.is_link and use.in_result else set()
-                        )
-                    elif use.labels[0] not in constraint.factors.ranged:
-                        self._alike.merge(
-                            self._root((value, use.dim)),
-                            self._root((constraint.node, use.labels[0])),
-                        )
-        for value, pin in self._resolved.pins.items():
-            for dim, split in enumerate(pin.layout.dims):
-                self._offer((value, dim), Split((), split.groups))
-        growing = True
-        while growing:
-            growing = False
-            for node, factors, value, use in products:
-                for at, label in enumerate(use.labels):
-                    if label in factors.unsplit or use.sizes[at] == 1:
-                        continue
-                    for view in list(self._views[self._root((node, label))]):
-                        parts = [(view,) if each == at else () for each in range(len(use.labels))]
-                        growing |= self._offer((value, use.dim), compose(parts, use.sizes)[0])
-                    for view in list(self._views[self._root((value, use.dim))]):
-                        for part in (
-                            project((view,), use.sizes)[0][at]
-                            if label not in factors.ranged
-                            else ()
-                        ):
-                            growing |= self._offer((node, label), part)
-
-    def _offer(self, index: Hashable, view: View) -> bool:
-        views = self._views[self._root(index)]
-        if (
-            view in views
-            or len(views) >= MAX_VIEWS
-            or (isinstance(view.outer, int) and view.outer > MAX_RUNS)
-        ):
-            return False
-        views.append(view)
-        return True
+def writable_layout(sharding: Sharding, value: Value, mesh: Mesh) -> Layout | None:
+    """A sharding as a layout, or None if a spec cannot write it."""
+    layout = sharding.layout(value.dims, mesh)
+    if layout is None or any(split.groups > MAX_RUNS for split in layout.dims):
+        return None
+    return layout
 
 
 def _extent(factors: Factors, label: Label, cost_model: CostModel) -> int:
-    """The label's size at the sample; 0 if only the run can tell, and it is no count."""
-    size = factors.sizes[label]
-    if label in factors.ranged:  # It has a size of its own in each tensor.
-        uses = (use for each in (*factors.operands, *factors.results) for use in each or ())
+    """A label's size at the sample, or 0 if its size does not allow a split."""
+    sizes = [factors.sizes[label]]
+    if label in factors.ranged:
+        # Such a label has a size of its own in each tensor.
+        tensors = (*factors.operands, *factors.results)
+        uses = (use for tensor_uses in tensors if tensor_uses for use in tensor_uses)
         sizes = [use.sizes[use.labels.index(label)] for use in uses if label in use.labels]
-        return max(map(cost_model.size, sizes)) if _can_split(sizes) else 0
-    return cost_model.size(size) if _can_split([size]) else 0
+    return max(map(cost_model.size, sizes)) if _can_split(sizes) else 0
 
 
 def _can_split(sizes: Sequence[Dim]) -> bool:
+    """Whether sizes depend only on the inputs' sizes and on counts, and not on other data."""
     return all(symbol.kind == "input" or symbol.count for symbol in dims.symbols(sizes))
 
 

@@ -1,12 +1,13 @@
-"""Solving an integer program with HiGHS, with an effort that is counted and not timed.
+"""Solves an integer program with HiGHS, limiting the effort by counts so that runs repeat.
 
-The relaxation is solved first. A variable's reduced cost there is the least that using it adds to the
-relaxation's optimum. So the variables with small ones make a small program that holds the good answers,
-and the smallest that was left out bounds what any other answer could gain.
+The linear relaxation is solved first. A variable's reduced cost there is the least that using it
+adds to the relaxation's optimum. So the variables with small reduced costs form a small program
+that contains the good answers, and the smallest reduced cost that was left out bounds what any
+other answer could gain.
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,25 +18,31 @@ from dtx.errors import RunError
 from dtx.files import silenced
 from dtx.search.ilp.problem import Table
 
-GAP = 1e-3  # the solver stops when it has proved to be this near the optimum
-_MARGINS = (
-    0.01,
-    0.05,
-    0.25,
-    np.inf,
-)  # of reduced cost, as a share of the optimum; widened until an answer exists
-_NODES = 300  # of branch and bound
+GAP = 1e-3  # The solver stops once it has proved to be within this share of the optimum.
+
+# The largest reduced cost to admit, as a share of the optimum. It widens until an answer exists.
+_MARGINS = (0.01, 0.05, 0.25, np.inf)
+_MAX_BRANCH_AND_BOUND_NODES = 300
 _TOLERANCE = 1e-6
-_OPTIMAL, _STOPPED, _INFEASIBLE = range(3)
+_STDOUT = 1
+
+# SciPy's status codes.
+_OPTIMAL = 0
+_STOPPED = 1
+_INFEASIBLE = 2
 
 
 @dataclass(frozen=True)
 class IntegerProgram:
-    """Minimise `objective @ x` for x >= 0, with `equal @ x == totals` and `limited @ x <= ceilings`."""
+    """A mixed-integer linear program over x >= 0.
 
-    objective: Table  # infinite for a variable that must be 0
+    Minimise `objective @ x`, subject to `equal @ x == totals` and `limited @ x <= ceilings`.
+    """
+
+    objective: Table  # Infinite for a variable that must be 0.
     is_integer: NDArray[np.bool_]
-    upper: Table  # what no optimum exceeds; the relaxation does without, so that no reduced cost is negative
+    # Bounds that no optimum exceeds. The relaxation omits them, so no reduced cost is negative.
+    upper: Table
     equal: sparse.csc_matrix
     totals: Table
     limited: sparse.csc_matrix
@@ -44,56 +51,60 @@ class IntegerProgram:
 
 @dataclass(frozen=True)
 class Answer:
+    """The best `x` that was found, if any, and its objective value."""
+
     x: Table | None = None
     value: float = np.inf
-    bound: float = -np.inf  # no x has a lower value
+    bound: float = -np.inf  # No x has a lower value.
     timed_out: bool = False
 
 
-@silenced(
-    1
-)  # HiGHS prints stray lines whatever its options say, and standard output may be the spec.
+# HiGHS prints stray lines whatever its options say, and standard output may be the spec.
+@silenced(_STDOUT)
 def minimize(program: IntegerProgram, effort: int, deadline: float) -> Answer:
-    """`effort` is the most variables to take up in looking for a better answer than the first."""
+    """Solves a program. Improving on the first answer may take up to `effort` variables."""
     allowed = np.flatnonzero(np.isfinite(program.objective))
     relaxed = optimize.linprog(
-        program.objective[allowed],
-        program.limited[:, allowed],
-        program.ceilings,
-        program.equal[:, allowed],
-        program.totals,
+        c=program.objective[allowed],
+        A_ub=program.limited[:, allowed],
+        b_ub=program.ceilings,
+        A_eq=program.equal[:, allowed],
+        b_eq=program.totals,
         method="highs-ds",
-        options={"presolve": False, "time_limit": _left(deadline)},
+        options={"presolve": False, "time_limit": _seconds_left(deadline)},
     )
     if relaxed.status in (_STOPPED, _INFEASIBLE):
         return Answer(timed_out=relaxed.status == _STOPPED)
-    if relaxed.status != _OPTIMAL:  # Without reduced costs, all variables are taken.
-        return _restricted(program, allowed, deadline)
-    order = np.argsort(relaxed.lower.marginals, kind="stable")
-    reduced = np.append(relaxed.lower.marginals[order], np.inf)
+    if relaxed.status != _OPTIMAL:
+        # There are no reduced costs to choose variables by.
+        return _solve_restricted(program, allowed, deadline)
+    cheapest_first = np.argsort(relaxed.lower.marginals, kind="stable")
+    reduced_costs = relaxed.lower.marginals[cheapest_first]
 
-    def within(margin: float) -> int:
-        return int(np.searchsorted(reduced[:-1], margin + _TOLERANCE, "right"))
+    def count_within(margin: float) -> int:
+        return int(np.searchsorted(reduced_costs, margin + _TOLERANCE, "right"))
 
-    def solve(count: int) -> Answer:
-        answer = _restricted(program, np.sort(allowed[order[:count]]), deadline)
-        bound = max(min(answer.bound, relaxed.fun + reduced[count]), relaxed.fun)
-        return Answer(answer.x, answer.value, bound, answer.timed_out)
+    def solve_with_cheapest(count: int) -> Answer:
+        answer = _solve_restricted(program, np.sort(allowed[cheapest_first[:count]]), deadline)
+        cheapest_left_out = reduced_costs[count] if count < len(reduced_costs) else np.inf
+        bound = min(answer.bound, relaxed.fun + cheapest_left_out)
+        return replace(answer, bound=max(bound, relaxed.fun))
 
-    for count in dict.fromkeys(within(share * max(relaxed.fun, 1)) for share in _MARGINS):
-        first = solve(count)
+    for count in dict.fromkeys(count_within(share * max(relaxed.fun, 1)) for share in _MARGINS):
+        first = solve_with_cheapest(count)
         if first.x is not None or first.timed_out:
             break
-    wider = min(within(first.value - relaxed.fun), effort)
-    if first.timed_out or wider <= count or first.value <= first.bound * (1 + GAP):
+    # Only a variable whose reduced cost is below the remaining gap can be in a better answer.
+    wider_count = min(count_within(first.value - relaxed.fun), effort)
+    if first.timed_out or wider_count <= count or first.value <= first.bound * (1 + GAP):
         return first
-    second = solve(wider)
+    second = solve_with_cheapest(wider_count)
     best = second if second.value < first.value else first
-    return Answer(best.x, best.value, max(first.bound, second.bound), second.timed_out)
+    return replace(best, bound=max(first.bound, second.bound), timed_out=second.timed_out)
 
 
-def _restricted(program: IntegerProgram, kept: NDArray[np.intp], deadline: float) -> Answer:
-    """The best answer in which all other variables are 0."""
+def _solve_restricted(program: IntegerProgram, kept: NDArray[np.intp], deadline: float) -> Answer:
+    """The best answer in which all variables but the kept ones are 0."""
     result: Any = optimize.milp(
         program.objective[kept],
         integrality=program.is_integer[kept],
@@ -102,25 +113,26 @@ def _restricted(program: IntegerProgram, kept: NDArray[np.intp], deadline: float
             optimize.LinearConstraint(program.equal[:, kept], program.totals, program.totals),
             optimize.LinearConstraint(program.limited[:, kept], -np.inf, program.ceilings),
         ],
-        # Presolve gains little here, and HiGHS 1.12 can loop in it for ever, past the time limit.
         options={
-            "time_limit": _left(deadline),
+            "time_limit": _seconds_left(deadline),
             "mip_rel_gap": GAP,
-            "node_limit": _NODES,
+            "node_limit": _MAX_BRANCH_AND_BOUND_NODES,
+            # Presolve gains little here, and HiGHS 1.12 can loop in it past the time limit.
             "presolve": False,
         },
     )
     if result.status == _INFEASIBLE:
         return Answer(bound=np.inf)
-    timed_out = result.status != _OPTIMAL and _left(deadline) == 0
+    timed_out = result.status != _OPTIMAL and _seconds_left(deadline) == 0
     if result.x is None:
-        if result.status != _STOPPED and "limit" not in result.message.lower():
+        reached_limit = result.status == _STOPPED or "limit" in result.message.lower()
+        if not reached_limit:
             raise RunError(f"the solver failed: {result.message}")
         return Answer(timed_out=timed_out)
     x = np.zeros(len(program.objective))
     x[kept] = result.x
-    return Answer(x, result.fun, result.mip_dual_bound, timed_out)
+    return Answer(x, value=result.fun, bound=result.mip_dual_bound, timed_out=timed_out)
 
 
-def _left(deadline: float) -> float:
+def _seconds_left(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0)

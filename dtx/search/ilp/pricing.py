@@ -1,4 +1,4 @@
-"""Pricing ops and relayouts by dry runs of the planner. Equal cases are run once."""
+"""Estimates the time of ops and relayouts by dry runs of the planner. Equal cases run once."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -16,108 +16,124 @@ from dtx.search.ilp.problem import Table
 from dtx.sharding import CostModel, Sharding, Splits
 from dtx.spmd import Assignment, Builder, Exchange, held_as
 
-_SMALL_CONSTANT = 64  # elements; larger ones are data, and do not steer their op
+# A constant operand of up to this many elements may be a parameter of its op, such as an axis or a
+# permutation. Larger ones are data.
+_SMALL_CONSTANT = 64
 
 
 class Fetch(NamedTuple):
-    """An exchange of an operand's blocks."""
+    """An exchange in which devices get parts of an operand from other blocks, such as a halo."""
 
-    operand: int
-    sharding: int  # by its number
+    operand: int  # Its position among the op's inputs.
+    sharding_id: int
     axes: set[str]
     is_halo: bool
     seconds: float
 
 
 class Price(NamedTuple):
+    """The time of an op. Its fetches are listed apart, since several ops may share one."""
+
     seconds: float
-    fetches: list[Fetch]  # on top of that
+    fetches: list[Fetch]
 
 
 class Pricer:
+    """Prices ops and relayouts at some rates, and caches the prices by kind of op or tensor."""
+
     def __init__(self, rates: Rates) -> None:
         self._rates = rates
-        self._ops: dict[Hashable, dict[Hashable, Price]] = {}
-        self._moves: dict[Hashable, dict[tuple[int, int], float]] = {}
-        self._numbers: dict[Hashable, int] = {}
+        self._op_prices: dict[Hashable, dict[Hashable, Price]] = {}
+        self._relayout_prices: dict[Hashable, dict[tuple[int, int], float]] = {}
+        self._sharding_ids: dict[Hashable, int] = {}
 
-    def ops(
+    def op_prices(
         self, constraint: Constraint, assignments: Sequence[Assignment], needed: tuple[bool, ...]
     ) -> list[Price]:
-        """Of the op itself under each assignment. `needed` says which of its results are used."""
-        known = self._ops.setdefault((op_kind(constraint), needed), {})
-        keys = [
-            frozenset((label, _sampled(c, constraint.cost_model)) for label, c in each.items())
-            for each in assignments
-        ]
-        for key, assignment in zip(keys, assignments, strict=True):
-            if key not in known:
-                known[key] = self._op(constraint, assignment, needed)
-        return [known[key] for key in keys]
+        """An op's price under each assignment. `needed` says which of its results are used."""
+        cache = self._op_prices.setdefault((op_kind(constraint), needed), {})
+        prices = []
+        for assignment in assignments:
+            key = frozenset(
+                (label, _at_sample(splits, constraint.cost_model))
+                for label, splits in assignment.items()
+            )
+            if key not in cache:
+                cache[key] = self._price_op(constraint, assignment, needed)
+            prices.append(cache[key])
+        return prices
 
-    def moves(
+    def relayout_seconds(
         self,
         value: Value,
         sources: Sequence[Sharding],
         targets: Sequence[Sharding],
         cost_model: CostModel,
     ) -> Table:
-        """Seconds for the relayout from each source to each target."""
-        known = self._moves.setdefault(tensor_kind(value, cost_model), {})
-        rows, columns = (
-            [self.number(sharding, cost_model) for sharding in each] for each in (sources, targets)
-        )
-        distinct = dict(zip(columns, targets, strict=True))
-        for row, source in dict(zip(rows, sources, strict=True)).items():
-            for column, target in distinct.items():
-                if (row, column) not in known:
-                    known[row, column] = self._move(value, source, target, cost_model)
-        return np.array([[known[row, column] for column in columns] for row in rows])
+        """The time of a relayout, with a row for each source and a column for each target."""
+        cache = self._relayout_prices.setdefault(tensor_kind(value, cost_model), {})
+        source_ids = self.sharding_ids(sources, cost_model)
+        target_ids = self.sharding_ids(targets, cost_model)
+        distinct_sources = dict(zip(source_ids, sources, strict=True))
+        distinct_targets = dict(zip(target_ids, targets, strict=True))
+        for row, source in distinct_sources.items():
+            for column, target in distinct_targets.items():
+                if (row, column) not in cache:
+                    cache[row, column] = self._price_relayout(value, source, target, cost_model)
+        return np.array([[cache[row, column] for column in target_ids] for row in source_ids])
 
-    def number(self, sharding: Sharding, cost_model: CostModel) -> int:
-        """Equal for shardings that are equal at the sample, in whichever signature."""
-        key = (
-            tuple(_sampled(splits, cost_model) for splits in sharding.dims),
-            sharding.pending,
-            sharding.reducer,
-        )
-        return self._numbers.setdefault(key, len(self._numbers))
+    def gather_seconds(self, handle: Value, source: Sharding, cost_model: CostModel) -> float:
+        """The time to make a replicated copy of a split variable."""
+        assert handle.held is not None
+        contents = replace(handle, dtype=handle.held)
+        return self._price_relayout(contents, source, Sharding.replicated(handle.rank), cost_model)
 
-    def _op(
+    def sharding_id(self, sharding: Sharding, cost_model: CostModel) -> int:
+        """A number that shardings share if they are equal at the sample sizes, in any signature."""
+        splits = tuple(_at_sample(splits, cost_model) for splits in sharding.dims)
+        key = (splits, sharding.pending, sharding.reducer)
+        return self._sharding_ids.setdefault(key, len(self._sharding_ids))
+
+    def sharding_ids(self, shardings: Sequence[Sharding], cost_model: CostModel) -> list[int]:
+        return [self.sharding_id(sharding, cost_model) for sharding in shardings]
+
+    def _price_op(
         self, constraint: Constraint, assignment: Assignment, needed: tuple[bool, ...]
     ) -> Price:
-        node, cost_model, builder = (
-            constraint.node,
-            constraint.cost_model,
-            Builder(constraint.cost_model),
-        )
+        node = constraint.node
+        cost_model = constraint.cost_model
+        builder = Builder(cost_model)
         builder.node = node
-        pairs = zip(node.inputs, constraint.operand_shardings(assignment), strict=True)
+        shardings = constraint.operand_shardings(assignment)
         operands = [
-            held_as(value, sharding or Sharding.replicated(value.rank)) for value, sharding in pairs
+            held_as(value, sharding or Sharding.replicated(value.rank))
+            for value, sharding in zip(node.inputs, shardings, strict=True)
         ]
         if constraint.factors is None:
             results = FallbackExpander(builder).run(node, operands, "")
         else:
-            results = Expander(builder).run(
-                Site(node, constraint.factors, dict(enumerate(operands))), assignment
-            )
+            site = Site(node, constraint.factors, dict(enumerate(operands)))
+            results = Expander(builder).run(site, assignment)
         builder.program.remove_dead_steps(set(itertools.compress(results, needed)))
-        seconds, fetches = 0.0, []
+
+        seconds = 0.0
+        fetches = []
         for step in builder.program.steps:
-            taken = self._rates.step_seconds(step, cost_model)
-            if isinstance(step, Exchange) and (source := step.inputs[0]) in operands:
-                number = self.number(source.sharding, cost_model)
-                fetches.append(
-                    Fetch(
-                        operands.index(source), number, {*step.axes}, step.purpose == "Halo", taken
-                    )
+            step_seconds = self._rates.step_seconds(step, cost_model)
+            if isinstance(step, Exchange) and step.inputs[0] in operands:
+                fetch = Fetch(
+                    operand=operands.index(step.inputs[0]),
+                    sharding_id=self.sharding_id(step.inputs[0].sharding, cost_model),
+                    axes=set(step.axes),
+                    is_halo=step.purpose == "Halo",
+                    seconds=step_seconds,
                 )
+                fetches.append(fetch)
             else:
-                seconds += taken
+                seconds += step_seconds
         return Price(seconds, fetches)
 
-    def _move(
+    def _price_relayout(
         self, value: Value, source: Sharding, target: Sharding, cost_model: CostModel
     ) -> float:
         if source == target:
@@ -125,22 +141,15 @@ class Pricer:
         if target.pending or value.dtype in HANDLES:
             return np.inf
         if not source.pending and source.contains(target):
-            return 0.0
+            return 0.0  # Each device slices its own block.
         builder = Builder(cost_model)
         builder.node = Node(value.name, "Identity", [])
         builder.relayout(held_as(value, source), target)
         return self._rates.seconds(builder.program, cost_model)
 
-    def gathers(self, handle: Value, source: Sharding, cost_model: CostModel) -> float:
-        """Seconds to make a whole copy of a split variable."""
-        assert handle.held is not None
-        return self._move(
-            replace(handle, dtype=handle.held), source, Sharding.replicated(handle.rank), cost_model
-        )
-
 
 def local_bytes(value: Value, shardings: Sequence[Sharding], cost_model: CostModel) -> Table:
-    """On the fullest device, under each sharding."""
+    """The size of a tensor's largest block, under each sharding."""
     sizes = {
         sharding: held_as(value, sharding).local_bytes(cost_model).max()
         for sharding in set(shardings)
@@ -149,37 +158,36 @@ def local_bytes(value: Value, shardings: Sequence[Sharding], cost_model: CostMod
 
 
 def tensor_kind(value: Value, cost_model: CostModel) -> Hashable:
-    return (
-        value.dtype,
-        value.held,
-        *((cost_model.size(size), isinstance(size, int)) for size in value.dims),
-    )
+    """A key that is equal for tensors with the same type, sample shape and static dimensions."""
+    shape = ((cost_model.size(size), isinstance(size, int)) for size in value.dims)
+    return (value.dtype, value.held, *shape)
 
 
 def op_kind(constraint: Constraint) -> Hashable:
-    """Equal for ops that cost the same however they are split."""
+    """A key that is equal for ops that cost the same however they are split."""
     node = constraint.node
-    steering = (
-        v.constant
-        for v in node.inputs
-        if v.constant is not None and 0 < v.constant.size <= _SMALL_CONSTANT
-    )
-    return (
-        node.op,
-        *(each.locality and each.locality.is_sure for each in node.inputs),
-        repr(
-            [
-                item
-                for item in node.attrs.items()
-                if item[0] != "value" and not item[0].startswith("_")
-            ]
-        ),
-        repr([array.tolist() for array in steering if array.dtype.kind in "iubO"]),
-        *(tensor_kind(value, constraint.cost_model) for value in (*node.inputs, *node.outputs)),
-    )
+    localities = (operand.locality.is_sure if operand.locality else None for operand in node.inputs)
+    attributes = [
+        (name, value)
+        for name, value in node.attrs.items()
+        if name != "value" and not name.startswith("_")
+    ]
+    tensors = (tensor_kind(value, constraint.cost_model) for value in (*node.inputs, *node.outputs))
+    return (node.op, *localities, repr(attributes), repr(_constant_parameters(node)), *tensors)
 
 
-def _sampled(splits: Splits, cost_model: CostModel) -> Hashable:
+def _constant_parameters(node: Node) -> list[object]:
+    """The values of an op's small constant operands of integers, booleans or strings."""
+    constants = (operand.constant for operand in node.inputs if operand.constant is not None)
+    return [
+        array.tolist()
+        for array in constants
+        if 0 < array.size <= _SMALL_CONSTANT and array.dtype.kind in "iubO"
+    ]
+
+
+def _at_sample(splits: Splits, cost_model: CostModel) -> Hashable:
+    """A dimension's splits, with the sample sizes in place of symbols."""
     return tuple(
         (split.axes, cost_model.size(split.outer), cost_model.size(split.inner)) for split in splits
     )

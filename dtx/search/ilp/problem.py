@@ -1,4 +1,4 @@
-"""The search as plain numbers: decisions with options, and tables of what the options cost."""
+"""The layout search as plain numbers: decisions with options, and tables of what those cost."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -12,22 +12,31 @@ Table: TypeAlias = NDArray[np.float64]
 
 @dataclass(eq=False)
 class Decision:
-    """How to split one op, and the ops that follow it, or how to hold one tensor."""
+    """A choice among `count` options: how to split an op and its followers, or shard a tensor."""
 
     name: str
-    kind: Hashable  # decisions of one kind have the same options
+    kind: Hashable  # Decisions of one kind have the same options.
     count: int
 
 
-Choices: TypeAlias = Mapping[Decision, int]
+Choices: TypeAlias = Mapping[Decision, int]  # The index of the option taken for each decision.
 
 
 @dataclass(eq=False)
 class Term:
-    """A cost that depends on one decision or two. The table has a dimension for each; infinity rules a case out."""
+    """A cost that depends on one or two decisions.
+
+    The table has a dimension for each decision. An infinite entry rules its options out.
+    """
 
     decisions: tuple[Decision, ...]
     table: Table
+
+    def simplified(self) -> "Term":
+        """Keeps only the table's diagonal if the two decisions are one and the same."""
+        if len(self.decisions) == 2 and self.decisions[0] is self.decisions[1]:
+            return Term(self.decisions[:1], np.diagonal(self.table))
+        return self
 
     def at(self, choices: Choices) -> float:
         return float(self.table[tuple(choices[decision] for decision in self.decisions)])
@@ -35,18 +44,27 @@ class Term:
 
 @dataclass
 class Problem:
+    """Decisions, and the terms that add up to each cost. Bytes are those on the fullest device."""
+
     decisions: list[Decision] = field(default_factory=list)
     seconds: list[Term] = field(default_factory=list)
-    weights: list[Term] = field(default_factory=list)  # bytes on the fullest device
-    inputs: list[Term] = field(default_factory=list)  # likewise; these only break ties
-    moments: list[list[Term]] = field(
-        default_factory=list
-    )  # the bytes that are live where memory may peak
+    # The bytes of each weight.
+    weights: list[Term] = field(default_factory=list)
+    # The bytes of each input. They only break ties.
+    inputs: list[Term] = field(default_factory=list)
+    # For each moment at which memory may peak, the bytes of the tensors that are live then.
+    moments: list[list[Term]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Bytes for each device. None is no limit."""
+    """The most bytes that a device may have of weights, and of all memory. None is no limit."""
 
     weights: int | None = None
     memory: int | None = None
+
+    def times(self, factor: int) -> "Budget":
+        return Budget(
+            weights=None if self.weights is None else self.weights * factor,
+            memory=None if self.memory is None else self.memory * factor,
+        )

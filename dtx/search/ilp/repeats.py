@@ -1,41 +1,58 @@
-"""Finding repeated layers by their structure, so that one decision serves all the copies."""
+"""Finds repeated layers by their structure, so that one decision can serve all the copies."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 from dtx.search.ilp.problem import Decision, Problem
 
-RADIUS = 3  # decisions are copies if all within this many steps of them is alike
+RADIUS = 3  # Two decisions are copies if their neighbourhoods of this many steps look the same.
+
+
+class _Edge(NamedTuple):
+    """A cost that a decision shares with a neighbour."""
+
+    free_cells: bytes  # Which pairs of options cost nothing.
+    is_outgoing: bool
+    neighbour: Decision
 
 
 def representatives(problem: Problem, merge_layers: bool) -> dict[Decision, Decision]:
-    """The decision that stands for each. Those of one name in several signatures always share one, as a pin does."""
-    named = _firsts({decision: (decision.name, decision.kind) for decision in problem.decisions})
+    """Maps each decision to the one that is solved in its place.
+
+    Decisions of one name and kind in several signatures always share one, since a pin applies to
+    all of them. With `merge_layers`, so do those that colour refinement (the Weisfeiler-Leman
+    test) cannot tell apart.
+    """
+    by_name = _first_with_key(
+        {decision: (decision.name, decision.kind) for decision in problem.decisions}
+    )
     if not merge_layers:
-        return named
-    neighbours = defaultdict(set)
+        return by_name
+
+    edges: dict[Decision, set[_Edge]] = defaultdict(set)
     for term in problem.seconds:
         if len(term.decisions) == 2:
-            first, second = (named[decision] for decision in term.decisions)
-            edge = (term.table == 0).tobytes()
-            neighbours[first].add((edge, True, second))
-            neighbours[second].add((edge, False, first))
-    colours = _firsts({decision: decision.kind for decision in named.values()})
+            first, second = (by_name[decision] for decision in term.decisions)
+            free_cells = (term.table == 0).tobytes()
+            edges[first].add(_Edge(free_cells, is_outgoing=True, neighbour=second))
+            edges[second].add(_Edge(free_cells, is_outgoing=False, neighbour=first))
+
+    # A colour is represented by the first decision that has it.
+    colours = _first_with_key({decision: decision.kind for decision in by_name.values()})
     for _ in range(RADIUS):
-        colours = _firsts(
-            {
-                decision: (
-                    colour,
-                    frozenset(
-                        (edge, side, colours[other]) for edge, side, other in neighbours[decision]
-                    ),
-                )
-                for decision, colour in colours.items()
-            }
-        )
-    return {decision: colours[first] for decision, first in named.items()}
+        refined: dict[Decision, Hashable] = {}
+        for decision, colour in colours.items():
+            neighbourhood = frozenset(
+                (edge.free_cells, edge.is_outgoing, colours[edge.neighbour])
+                for edge in edges[decision]
+            )
+            refined[decision] = (colour, neighbourhood)
+        colours = _first_with_key(refined)
+    return {decision: colours[first] for decision, first in by_name.items()}
 
 
-def _firsts(keys: Mapping[Decision, Hashable]) -> dict[Decision, Decision]:
-    first: dict[Hashable, Decision] = {}
-    return {decision: first.setdefault(key, decision) for decision, key in keys.items()}
+def _first_with_key(keys: Mapping[Decision, Hashable]) -> dict[Decision, Decision]:
+    """Maps each decision to the first one that has the same key."""
+    firsts: dict[Hashable, Decision] = {}
+    return {decision: firsts.setdefault(key, decision) for decision, key in keys.items()}

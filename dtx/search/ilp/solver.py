@@ -1,218 +1,214 @@
-"""A Problem as an integer program.
-
-Each option of a decision is a 0/1 variable. Two decisions that share a cost have a variable for each pair of
-options, whose sums by row and by column must equal the options' own. That makes every cost linear.
-"""
+"""Solves a Problem for the least time within limits on memory, or for the least memory."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
+from dtx.search.ilp.encoding import Encoding, Tables
 from dtx.search.ilp.highs import IntegerProgram, minimize
 from dtx.search.ilp.problem import Budget, Choices, Decision, Problem, Table, Term
 
-_EFFORT, _LOW_EFFORT = 16_000, 8_000  # variables
-_SCALE = 1e4  # the size of a typical cost or limit, well above the solver's tolerances
-_NUDGE, _INPUT_NUDGE = 1e-3, 2e-2  # at that scale
+# The most variables to take up in improving on a first answer.
+_HIGH_EFFORT = 16_000
+_LOW_EFFORT = 8_000
 
-Key = tuple[Decision, ...]
-Sums = dict[Key, Table]
+# Costs and limits are scaled to about this size, which is well above the solver's tolerances.
+_SCALE = 1e4
+# The largest penalties that break ties, at that scale.
+_LATER_OPTION_PENALTY = 1e-3
+_LARGER_INPUT_PENALTY = 2e-2
 
 
 @dataclass(frozen=True)
 class Solution:
+    """The options that the solver chose, with their estimated time and bytes."""
+
     choices: Choices
     seconds: float
-    bound: float  # no choices within the budget take less
+    bound: float  # No choices within the budget take fewer seconds.
     weights: float
     memory: float
 
 
+class _Limit(NamedTuple):
+    cost: Tables
+    most: float
+
+
 class Solver:
+    """Solves one Problem for several goals. Decisions with one representative are solved as one."""
+
     def __init__(self, problem: Problem, representatives: Mapping[Decision, Decision]) -> None:
         self._representatives = representatives
-        self._order = {
-            decision: at for at, decision in enumerate(dict.fromkeys(representatives.values()))
-        }
-        self._seconds, self._weights = self._summed(problem.seconds), self._summed(problem.weights)
-        self._inputs = self._summed(problem.inputs)
-        self._moments = [self._summed([*moment, *problem.weights]) for moment in problem.moments]
+        distinct = dict.fromkeys(representatives.values())
+        self._positions = {decision: position for position, decision in enumerate(distinct)}
+        self._seconds = self._merge(problem.seconds)
+        self._weights = self._merge(problem.weights)
+        self._inputs = self._merge(problem.inputs)
+        self._moments = [self._merge([*moment, *problem.weights]) for moment in problem.moments]
+        self._encoding = Encoding(distinct, [self._seconds, *self._moments])
         self.timed_out = False
-        self._lay_out()
 
     def fastest(self, budget: Budget, deadline: float, thorough: bool = True) -> Solution | None:
-        """None if nothing fits, or if nothing was found in time."""
-        limits = [
-            (self._weights, budget.weights),
-            *((moment, budget.memory) for moment in self._moments),
-        ]
-        given = [(sums, limit) for sums, limit in limits if limit is not None]
-        return self._solve(given, [], deadline, _EFFORT if thorough else _LOW_EFFORT)
+        """The fastest choices within a budget. None if none fit, or none were found in time."""
+        effort = _HIGH_EFFORT if thorough else _LOW_EFFORT
+        return self._solve(self._limits(budget), deadline, effort=effort)
 
-    def lightest(self, deadline: float) -> Solution | None:
+    def least_weights(self, deadline: float) -> Solution | None:
         """The fastest choices among those with the fewest bytes of weights."""
-        least = sum(table.min() for table in self._weights.values())
-        return self._solve([(self._weights, least)], [], deadline) or self._solve(
-            [], [self._weights], deadline
-        )
+        all_smallest = _Limit(self._weights, _lower_bound(self._weights))
+        if solution := self._solve([all_smallest], deadline):
+            return solution
+        return self._solve([], deadline, peak_of=[self._weights])
 
-    def leanest(self, weights: int | None, deadline: float) -> Solution | None:
+    def least_memory(self, max_weights: int | None, deadline: float) -> Solution | None:
         """The choices with the lowest peak of memory."""
-        return self._solve(
-            [] if weights is None else [(self._weights, weights)], self._moments, deadline
-        )
+        limits = self._limits(Budget(weights=max_weights))
+        return self._solve(limits, deadline, peak_of=self._moments)
 
-    def _summed(self, terms: Iterable[Term]) -> Sums:
-        """One table for each representative, and for each pair of them."""
-        sums: Sums = {}
+    def _limits(self, budget: Budget) -> list[_Limit]:
+        limits = []
+        if budget.weights is not None:
+            limits.append(_Limit(self._weights, budget.weights))
+        if budget.memory is not None:
+            limits.extend(_Limit(moment, budget.memory) for moment in self._moments)
+        return limits
+
+    def _merge(self, terms: Iterable[Term]) -> Tables:
+        """Adds terms up into one table for each representative, and for each pair of them."""
+        tables: Tables = {}
         for term in terms:
-            key, table = (
-                tuple(self._representatives[decision] for decision in term.decisions),
-                term.table,
-            )
-            if len(key) == 2 and key[0] is key[1]:
-                key, table = key[:1], np.diagonal(table)
-            elif len(key) == 2 and 1 in table.shape:
-                key, table = (key[table.shape[0] == 1],), table.ravel()
-            elif len(key) == 2 and self._order[key[0]] > self._order[key[1]]:
-                key, table = key[::-1], table.T
-            sums[key] = sums.get(key, 0) + table
-        return sums
+            merged = self._on_representatives(term)
+            tables[merged.decisions] = tables.get(merged.decisions, 0) + merged.table
+        return tables
 
-    def _lay_out(self) -> None:
-        """Number the variables, and tie those of pairs to those of options."""
-        tables = defaultdict(list)
-        for sums in (self._seconds, *self._moments):
-            for key, table in sums.items():
-                tables[key].append(table)
-        self._cells: dict[
-            Key, tuple[int, tuple[NDArray[np.intp], ...]]
-        ] = {}  # the first variable, and each one's cell
-        entries, count = [], 0
-        for decision, row in self._order.items():
-            self._cells[decision,] = count, (np.arange(decision.count),)
-            entries.append(
-                (
-                    np.full(decision.count, row),
-                    count + np.arange(decision.count),
-                    np.ones(decision.count),
-                )
-            )
-            count += decision.count
-        self._options, rows = count, len(self._order)
-        for key in (key for key in tables if len(key) == 2):
-            # Options that cost the same against every option of the other decision share their variables.
-            sides = [
-                _distinct(np.hstack([t.T if side else t for t in tables[key]])) for side in (0, 1)
-            ]
-            cells = np.nonzero(np.isfinite(sum(tables[key])[np.ix_(sides[0][0], sides[1][0])]))  # type: ignore[index]
-            self._cells[key] = (
-                count,
-                tuple(firsts[cell] for (firsts, _), cell in zip(sides, cells, strict=True)),
-            )
-            for decision, (firsts, groups), cell in zip(key, sides, cells, strict=True):
-                options = self._cells[decision,][0] + np.arange(decision.count)
-                entries.append((rows + cell, count + np.arange(len(cell)), np.ones(len(cell))))
-                entries.append((rows + groups, options, -np.ones(decision.count)))
-                rows += len(firsts)
-            count += len(cells[0])
-        self.variables = count
-        in_row, in_column, value = map(np.concatenate, zip(*entries, strict=True))
-        self._totals = (np.arange(rows) < len(self._order)).astype(float)
-        self._equal = sparse.csc_matrix((value, (in_row, in_column)), shape=(rows, count + 1))
-
-    def _vector(self, sums: Sums) -> Table:
-        """Coefficients of all variables. The last one is the peak, where that is minimised."""
-        vector = np.zeros(self.variables + 1)
-        for key, table in sums.items():
-            start, cells = self._cells[key]
-            vector[start : start + len(cells[0])] = table[cells]
-        return vector
+    def _on_representatives(self, term: Term) -> Term:
+        """Restates a term on as few representatives as possible, in a fixed order."""
+        decisions = tuple(self._representatives[decision] for decision in term.decisions)
+        if len(decisions) == 1:
+            return Term(decisions, term.table)
+        first, second = decisions
+        if first is not second:
+            rows, columns = term.table.shape
+            if rows == 1:
+                return Term((second,), term.table.ravel())
+            if columns == 1:
+                return Term((first,), term.table.ravel())
+            if self._positions[first] > self._positions[second]:
+                return Term((second, first), term.table.T)
+        return Term(decisions, term.table).simplified()
 
     def _solve(
         self,
-        limits: Sequence[tuple[Sums, float]],
-        peaks: Sequence[Sums],
+        limits: Sequence[_Limit],
         deadline: float,
+        peak_of: Sequence[Tables] = (),
         effort: int = _LOW_EFFORT,
     ) -> Solution | None:
-        """Minimise the highest of `peaks` if there are any, and else the time."""
-        seconds = self._vector(self._seconds)
+        """Minimises the largest of the costs in `peak_of` if there are any, and else the time."""
+        seconds = self._encoding.coefficients(self._seconds)
+        least_seconds = _lower_bound(self._seconds)
         slowest = seconds[np.isfinite(seconds)].max() or 1
-        unit = (
-            slowest if peaks else max(_floor(self._seconds), slowest / _SCALE) / _SCALE
-        )  # or time only breaks ties
-        objective: Table = seconds / unit
-        objective[-1] = 1
-        # Among equals, inputs are small, and the earlier option wins: an image is cut into rows, not columns.
-        nudges: Sums = {(d,): _NUDGE * np.arange(d.count) / d.count for d in self._order}
-        nudges |= {
-            key: _INPUT_NUDGE * sizes / max(sizes.max(), 1) for key, sizes in self._inputs.items()
-        }
-        objective += self._vector(nudges)
-        nudged = sum(table.max() for table in nudges.values())
-        rows = [self._vector(sums) * (_SCALE / max(limit, 1)) for sums, limit in limits]
-        ceilings = [_SCALE * (limit + 0.5) / max(limit, 1) for _, limit in limits]
-        for sums in peaks:
-            rows.append(
-                np.append(self._vector(sums)[:-1] * (_SCALE / max(*map(_floor, peaks), 1)), -1)
-            )
-            ceilings.append(0)
-        limited = sparse.csc_matrix(np.reshape(rows, (-1, len(objective))))
-        is_integer = np.arange(len(objective)) < self._options
-        upper = np.append(
-            np.ones(self.variables), max((np.abs(row).sum() for row in rows), default=0)
-        )
-        program = IntegerProgram(
-            objective, is_integer, upper, self._equal, self._totals, limited, np.array(ceilings)
-        )
-        answer = minimize(program, effort, deadline)
+        # Beside a peak, time is scaled so small that it only breaks ties.
+        time_unit = slowest if peak_of else max(least_seconds, slowest / _SCALE) / _SCALE
+        penalties = self._tie_breaking_penalties()
+        objective: Table = seconds / time_unit
+        objective[-1] = 1  # The variable for the peak.
+        objective += self._encoding.coefficients(penalties)
+
+        answer = minimize(self._program(objective, limits, peak_of), effort, deadline)
         self.timed_out |= answer.timed_out
         if answer.x is None:
             return None
-        chosen = {d: int(answer.x[self._cells[d,][0] :][: d.count].argmax()) for d in self._order}
-        self._break_constraints(chosen, [*peaks, *(sums for sums, _ in limits)])
+        chosen = {
+            decision: self._encoding.chosen_option(decision, answer.x)
+            for decision in self._positions
+        }
+        self._shrink_where_free(chosen, [*peak_of, *(limit.cost for limit in limits)])
+
+        bound = least_seconds
+        if not peak_of:
+            most_penalty = sum(table.max() for table in penalties.values())
+            bound = max((answer.bound - most_penalty) * time_unit, least_seconds)
         return Solution(
-            {decision: chosen[first] for decision, first in self._representatives.items()},
-            _total(self._seconds, chosen),
-            _floor(self._seconds)
-            if peaks
-            else max((answer.bound - nudged) * unit, _floor(self._seconds)),
-            _total(self._weights, chosen),
-            max((_total(moment, chosen) for moment in self._moments), default=0),
+            choices={decision: chosen[first] for decision, first in self._representatives.items()},
+            seconds=_total(self._seconds, chosen),
+            bound=bound,
+            weights=_total(self._weights, chosen),
+            memory=max((_total(moment, chosen) for moment in self._moments), default=0),
         )
 
-    def _break_constraints(self, chosen: dict[Decision, int], limited: Sequence[Sums]) -> None:
-        """Slicing is free, so a weight or an input may be whole for no reason. Take the smallest that is no worse."""
-        touching = defaultdict(list)
-        for at, sums in enumerate((self._seconds, *limited)):
-            for key, table in sums.items():
+    def _tie_breaking_penalties(self) -> Tables:
+        """Small costs that, among equally fast choices, prefer small inputs and earlier options.
+
+        That is why an image is split into rows and not into columns.
+        """
+        penalties: Tables = {
+            (decision,): _LATER_OPTION_PENALTY * np.arange(decision.count) / decision.count
+            for decision in self._positions
+        }
+        for key, sizes in self._inputs.items():
+            penalties[key] = _LARGER_INPUT_PENALTY * sizes / max(sizes.max(), 1)
+        return penalties
+
+    def _program(
+        self, objective: Table, limits: Sequence[_Limit], peak_of: Sequence[Tables]
+    ) -> IntegerProgram:
+        encoding = self._encoding
+        rows = []
+        ceilings = []
+        for cost, most in limits:
+            rows.append(encoding.coefficients(cost) * (_SCALE / max(most, 1)))
+            # Half a byte of room keeps rounding from ruling out choices that fit exactly.
+            ceilings.append(_SCALE * (most + 0.5) / max(most, 1))
+        peak_scale = _SCALE / max([*map(_lower_bound, peak_of), 1])
+        for cost in peak_of:
+            row = encoding.coefficients(cost) * peak_scale
+            row[-1] = -1  # The cost minus the peak must not exceed 0.
+            rows.append(row)
+            ceilings.append(0)
+        upper = np.ones(encoding.variable_count)
+        upper[-1] = max((np.abs(row).sum() for row in rows), default=0)
+        return IntegerProgram(
+            objective=objective,
+            is_integer=np.arange(encoding.variable_count) < encoding.option_count,
+            upper=upper,
+            equal=encoding.equations,
+            totals=encoding.totals,
+            limited=sparse.csc_matrix(np.reshape(rows, (-1, encoding.variable_count))),
+            ceilings=np.array(ceilings),
+        )
+
+    def _shrink_where_free(self, chosen: dict[Decision, int], limited: Sequence[Tables]) -> None:
+        """Gives each weight and input its smallest option that raises no time or limited cost.
+
+        Slicing is free, so the solver may leave one replicated for no reason.
+        """
+        costs = [self._seconds, *limited]
+        tables_of = defaultdict(list)
+        for cost_index, cost in enumerate(costs):
+            for key, table in cost.items():
                 for decision in key:
-                    touching[decision].append((at, key, table))
+                    tables_of[decision].append((cost_index, key, table))
         for (decision,), sizes in (self._weights | self._inputs).items():
-            costs = np.zeros((len(limited) + 1, decision.count))
-            for at, key, table in touching[decision]:
-                costs[at] += table[
-                    tuple(slice(None) if each is decision else chosen[each] for each in key)
-                ]
-            no_worse = np.flatnonzero((costs <= costs[:, [chosen[decision]]] * (1 + 1e-9)).all(0))
+            # Each cost under each option of this decision, while all other decisions stay.
+            by_option = np.zeros((len(costs), decision.count))
+            for cost_index, key, table in tables_of[decision]:
+                index = tuple(slice(None) if other is decision else chosen[other] for other in key)
+                by_option[cost_index] += table[index]
+            current = by_option[:, [chosen[decision]]]
+            no_worse = np.flatnonzero((by_option <= current * (1 + 1e-9)).all(axis=0))
             chosen[decision] = int(no_worse[sizes[no_worse].argmin()])
 
 
-def _distinct(table: Table) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The first row of each group of equal rows, and each row's group."""
-    numbers: dict[bytes, int] = {}
-    groups = np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in table])
-    return np.unique(groups, return_index=True)[1], groups
+def _total(cost: Tables, chosen: Choices) -> float:
+    return sum(Term(key, table).at(chosen) for key, table in cost.items())
 
 
-def _total(sums: Sums, chosen: Choices) -> float:
-    return sum(Term(key, table).at(chosen) for key, table in sums.items())
-
-
-def _floor(sums: Sums) -> float:
-    return float(sum(table.min() for table in sums.values()))
+def _lower_bound(cost: Tables) -> float:
+    """The cost if every table could be at its own minimum."""
+    return float(sum(table.min() for table in cost.values()))

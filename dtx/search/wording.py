@@ -1,0 +1,127 @@
+"""Words what a search found: the costs of its plan, or why nothing fits."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from dtx.planning.cost.timing import Rates
+from dtx.planning.guesses import Cost, Guesses
+from dtx.planning.plan import Plan
+from dtx.report.over_limit import weights_on_device
+from dtx.search.attempts import Attempt, excess
+from dtx.search.ilp.highs import GAP
+from dtx.search.ilp.problem import Budget
+from dtx.search.writing import layout_text
+from dtx.spec import Spec
+from dtx.spec.staging import STAGE_AXIS
+from dtx.spec.writing import key_text
+from dtx.text import counted, flops, rough, size
+
+_ROUNDING_ERROR = 1e-6
+_MAX_LISTED_TENSORS = 5
+_ROUNDS_UP_TO_ONE = 0.9995  # At three significant digits.
+
+
+def cost_lines(plan: Plan, rates: Rates, guesses_by_signature: Sequence[Guesses]) -> Iterator[str]:
+    """Sentences on a plan's memory, on each signature's time and traffic, and on the rates."""
+    is_peak_guessed = any(guesses.affect(Cost.MEMORY) for guesses in guesses_by_signature)
+    peak = rough(is_peak_guessed) + size(plan.most_memory())
+    yield f"On the fullest device: {size(plan.most_weights())} of weights, {peak} at the peak."
+    for signature, guesses in zip(plan.signatures, guesses_by_signature, strict=True):
+        costs = signature.costs
+        marks = {cost: rough(guesses.affect(cost)) for cost in Cost}
+        time = _duration(plan.seconds(rates, signature))
+        collectives = counted(sum(transfer.repeats for transfer in costs.transfers), "collective")
+        yield (
+            f"{key_text(signature.function.name)}: about {time} a call; "
+            f"{marks[Cost.WORK]}{flops(int(costs.flops.max()))} a device; "
+            f"{marks[Cost.TRAFFIC]}{costs.communication:,} bytes in "
+            f"{marks[Cost.COLLECTIVES]}{collectives}."
+        )
+        if plan.spec.stages:
+            idle_share = plan.pipeline(rates, signature).idle_share
+            yield f"Its stages are idle for {idle_share:.0%} of that time."
+    bandwidths = ", ".join(f"{rates.along(axis) / 1e9:g} GB/s along {axis}" for axis in plan.mesh)
+    latency = _duration(rates.latency)
+    yield f"Rates: {flops(int(rates.flops))}/s; {bandwidths}; {latency} a collective."
+
+
+def mesh_title(spec: Spec) -> str:
+    """A spec's mesh, and the axis of its stages unless the axis's name says that."""
+    if spec.stages and spec.stages.axis != STAGE_AXIS:
+        return f"{spec.mesh} with stages along {spec.stages.axis}"
+    return str(spec.mesh)
+
+
+def verdict(spec: Spec, attempt: Attempt | None) -> str:
+    """How the search on one mesh ended, in a few words."""
+    title = mesh_title(spec)
+    if attempt is None:
+        return f"{title} gave no result"
+    if not attempt.fits:
+        return f"{title} does not fit"
+    return f"{title} takes {_duration(attempt.seconds)}"
+
+
+def optimality_gap(seconds: float, bound: float) -> str:
+    """Says how far a plan's estimated time is above the solver's lower bound."""
+    if bound > seconds * (1 + _ROUNDING_ERROR):
+        return (
+            f"The plan beats the candidates' bound of {_duration(bound)}, "
+            "so how near it is to the best is unknown."
+        )
+    share = 1 - bound / seconds if seconds else 0
+    share = max(share, GAP)  # The solver proves no smaller gap.
+    percent = math.ceil(round(share * 1000, 3)) / 10  # Rounded up, since it is a bound.
+    return f"By this estimate, the best of all candidates would save at most {percent:g}%."
+
+
+def shortfall(plan: Plan, budget: Budget) -> list[str]:
+    """Lines that say why even the smallest plan does not fit, and what would."""
+    sizes = _weight_sizes(plan)
+    if excess(plan, budget).weights:
+        resource = "weights"
+        limit = budget.weights
+        least = plan.most_weights()
+        way_out = "use more devices"
+    else:
+        resource = "memory"
+        limit = budget.memory
+        least = plan.most_memory()
+        way_out = "use more devices or smaller inputs"
+        fullest = max(plan.signatures, key=lambda signature: signature.costs.peak.max())
+        for tensor, amount in fullest.costs.largest_at_peak:
+            layout = tensor.sharding.describe(tensor.dims, plan.micro_mesh)
+            sizes[f"tensor {tensor.name} {layout}"] += amount
+    return [
+        f"no layouts fit in {size(limit or 0)} of {resource} a device. The least found is "
+        f"{size(least)}, on the mesh {mesh_title(plan.spec)}. "
+        "The largest on the fullest device are:",
+        *(f"{size(amount):>10}  {name}" for name, amount in sizes.most_common(_MAX_LISTED_TENSORS)),
+        f"Pass --max-device-{resource} {least}, or {way_out}.",
+    ]
+
+
+def _weight_sizes(plan: Plan) -> Counter[str]:
+    """The bytes of each weight on the fullest device, by a text with its layout and spec lines."""
+    device = int(plan.device_weight_bytes().argmax())
+    user_keys = {pin.key for pin in plan.spec.variables if pin.line}
+    sizes: Counter[str] = Counter()
+    for weight, amount in weights_on_device(plan, device).items():
+        layout = plan.place(weight).beside(layout_text(plan.layout(weight.handle)))
+        text = f"weight {weight.name} {layout}"
+        pin = plan.pins.get(weight.handle)
+        if pin and pin.key in user_keys:
+            text += f", pinned at {plan.spec.where(pin.line)}"
+        if weight.handle in plan.placements.lines:
+            text += f", placed at {plan.spec.where(plan.placements.lines[weight.handle])}"
+        sizes[text] = amount
+    return sizes
+
+
+def _duration(seconds: float) -> str:
+    """A time with three significant digits. Estimates go down to microseconds."""
+    for scale, unit in ((1, "s"), (1e3, "ms")):
+        if seconds * scale >= _ROUNDS_UP_TO_ONE:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} us"
