@@ -91,6 +91,8 @@ def test_a_baseline_without_the_order_of_its_axes(written, tmp_path, capsys):
             "$.signatures['serving_default'].communication_bytes",
         ),
         ("baseline", ["signatures", S, "traffic"], {"ok": {}, "a": [1]}, ".traffic['a']"),
+        ("baseline", ["signatures", S, "traffic"], {"[...]": {"a": 1, "b": ""}}, "['[...]']['b']"),
+        ("baseline", ["variables", "embedding/table", "at"], {"data": [0, ""]}, ".at['data'][1]"),
         ("baseline", ["device_weight_bytes"], -1, "$.device_weight_bytes"),
         ("baseline", ["device_weight_bytes"], 10**400, "$.device_weight_bytes"),
         ("baseline", ["mesh", "data"], 0, "$.mesh"),

@@ -1,4 +1,4 @@
-"""The search agrees with the planner on loops, branches and ops that run whole."""
+"""The search agrees with the planner on loops, branches and ops that run replicated."""
 
 import random
 
@@ -16,13 +16,13 @@ def block(rng, depth, x, k, weights):
 
     for _ in range(rng.randint(1, 2)):
         kind = rng.choice(
-            ["dense", "dense", "softmax", "whole", *["cond", "case", "loop"] * (depth > 0)]
+            ["dense", "dense", "softmax", "fallback", *["cond", "case", "loop"] * (depth > 0)]
         )
         if kind == "dense":
             x = tf.tanh(x @ rng.choice(weights))
         elif kind == "softmax":
             x = tf.nn.softmax(x)
-        elif kind == "whole":
+        elif kind == "fallback":
             x = tf.reshape(
                 tf.image.extract_glimpse(x[None, :, :, None], x.shape, [[0.0, 0.0]]), x.shape
             )

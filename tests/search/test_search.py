@@ -13,15 +13,15 @@ from dtx.planning.plan import Plan, make_plan
 from dtx.planning.request import Request
 from dtx.planning.resolve.pins import tensor_names
 from dtx.planning.resolve.resolved_spec import resolve_spec
+from dtx.search.attempts import excess
+from dtx.search.ilp.building import formulate
 from dtx.search.ilp.candidates import Candidates
-from dtx.search.ilp.formulation import Formulation
 from dtx.search.ilp.highs import GAP
 from dtx.search.ilp.pricing import Pricer
 from dtx.search.ilp.problem import Budget, Decision, Problem, Term
 from dtx.search.ilp.repeats import representatives
 from dtx.search.ilp.solver import Solver
 from dtx.search.meshes import meshes_of
-from dtx.search.pinning import excess
 from dtx.search.searching import NothingFits, search
 from dtx.spec import parse_spec, read_spec
 from dtx.spec.globs import shorten
@@ -92,7 +92,10 @@ def convolutions(tmp_path_factory):
 
 
 def every_plan(model, given):
-    """The real plan for each way of pinning the input, the weights, the output and, on one axis, the first product."""
+    """The real plan for each way of pinning the input, the weights and the output.
+
+    On a mesh with one axis, the first product is pinned in each way too.
+    """
     analysis = Request(model).analyze(read_spec(given))
     products = [value.name for value in tensor_names(analysis) if value.producer.op == "MatMul"]
     axes = list(given["mesh"])
@@ -245,7 +248,7 @@ def test_repeated_layers_share_decisions_and_globs(blocks):
     assert kinds(found.plan) == ["AllReduce"] * 12
 
     resolved = resolve_spec(found.plan.analysis, read_spec(spec), searching=True)
-    problem = Formulation(resolved, Candidates(resolved), Pricer(Rates()), Budget()).problem
+    problem = formulate(resolved, Candidates(resolved), Pricer(Rates()), Budget()).problem
     assert len(problem.decisions) < len(resolved.constraints)
     assert (
         len(set(representatives(problem, merge_layers=True).values())) < len(problem.decisions) / 2
@@ -277,10 +280,8 @@ def test_the_comments_give_the_costs_of_planning_the_spec_anew(blocks, tmp_path)
     found = find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000)
     (tmp_path / "found.yaml").write_text(found.text)
     signature = api.analyze(blocks, spec=tmp_path / "found.yaml")["signatures"]["serving_default"]
-    assert (
-        f" {signature['communication_bytes']:,} bytes in {len(signature['collectives'])} collectives"
-        in found.text
-    )
+    collectives = len(signature["collectives"])
+    assert f" {signature['communication_bytes']:,} bytes in {collectives} collectives" in found.text
     assert signature["peak_device_bytes"] == found.plan.most_memory() <= 300_000
     assert find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000).text == found.text
 
@@ -294,7 +295,7 @@ def test_the_slow_axis_carries_no_traffic(two_layers):
         } == {fast}
 
 
-def test_three_axes_are_placed_in_turn(two_layers):
+def test_three_axes_are_assigned_one_at_a_time(two_layers):
     found = find(
         two_layers,
         {"mesh": {"a": 2, "b": 2, "c": 2}, "samples": {"x": [64, 24]}},
@@ -330,7 +331,7 @@ def test_signatures_share_the_entries_of_one_key(tmp_path):
     assert "samples:\n  x: [512, null]\ninputs:\n  x: [a, null]\n" in found.text
 
 
-def test_a_loop_is_priced_by_its_turns(tmp_path):
+def test_a_loop_is_priced_by_its_iterations(tmp_path):
     def model(x, w):
         return tf.while_loop(lambda at, _: at < 50, lambda at, y: (at + 1, tf.tanh(y @ w)), (0, x))[
             1
@@ -343,7 +344,7 @@ def test_a_loop_is_priced_by_its_turns(tmp_path):
         return [(each.step.kind, each.repeats) for each in found]
 
     assert transfers({"variables": {"w": ["a", None]}}) == [("AllGather", 1)]
-    # A copy that stays for the whole loop does not meet a limit on weights.
+    # A copy that stays for the entire loop does not meet a limit on weights.
     assert [repeats for _, repeats in transfers({}, weights=4096)] == [50]
 
 

@@ -1,4 +1,4 @@
-"""A browser, and a model with something for each part of the page."""
+"""A browser, and a model with something for each section of the page."""
 
 import shutil
 
@@ -37,7 +37,10 @@ WIDTHS |= {"dense_4": (32, 32), "dense_5": (32, 32), "attention/query": (32, 32)
 
 
 def export(folder):
-    """Pairs of layers, then 30 that move nothing. One signature goes on with a loop, and nine ops without a rule."""
+    """Exports pairs of layers, followed by 30 layers that move nothing.
+
+    One signature goes on with a loop, and with nine ops that have no rule.
+    """
     module = tf.Module()
     module.kernels = {
         name: tf.Variable(normal(*shape), name=f"{name}/kernel") for name, shape in WIDTHS.items()
@@ -57,8 +60,8 @@ def export(folder):
 
     def generate(x):
         _, x = tf.while_loop(
-            lambda turn, x: x[0, 0] > turn,
-            lambda turn, x: (turn + 1, tf.tanh(layer("attention/query", tf.tanh(x)))),
+            lambda step, x: x[0, 0] > step,
+            lambda step, x: (step + 1, tf.tanh(layer("attention/query", tf.tanh(x)))),
             (0.0, serve(x)["y"]),
         )
         x = x[:, :3]

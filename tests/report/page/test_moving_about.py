@@ -13,7 +13,7 @@ VIEW = """() => [
 
 
 def go_back(page):
-    """Returns once the page has answered, which Playwright's own does not wait for."""
+    """Goes back, and waits for the page to react. Playwright's own `go_back` does not wait."""
     page.evaluate("new Promise(done => { onpopstate = () => setTimeout(done); history.back() })")
 
 
@@ -64,10 +64,11 @@ def test_a_link_keeps_the_view_and_back_returns_the_focus(visit, report):
 
 def test_a_warning_leads_to_the_signature_that_it_is_about(visit, report):
     page = visit(
-        report | {"warnings": [{"code": "fallback", "message": "Cross runs whole."}]}, "layer=x"
+        report | {"warnings": [{"code": "fallback", "message": "Cross runs replicated."}]},
+        "layer=x",
     )
     page.get_by_role("link", name="9 ops of generate").click()
-    expect(page.locator("#whole")).to_be_in_viewport()
+    expect(page.locator("#fallbacks")).to_be_in_viewport()
 
 
 def test_a_link_works_twice(visit, report):
@@ -105,9 +106,9 @@ def test_what_a_link_names_in_vain_is_said(visit, report):
 def test_every_layer_opens_by_keyboard_and_keeps_the_focus(visit, report):
     page = visit(report)
     page.get_by_role("link", name="Layers", exact=True).press("Enter")
-    opened, focused = (
-        [],
-        "document.activeElement.id || document.querySelector(':has(> summary:focus)')?.dataset",
+    opened = []
+    focused = (
+        "document.activeElement.id || document.querySelector(':has(> summary:focus)')?.dataset"
     )
     while (row := page.evaluate(focused)) != "mesh":
         if isinstance(row, dict):

@@ -51,10 +51,11 @@ def test_globs_match_as_in_a_spec(visit, report):
         "*a" * 30 + "b",
     ]
     tried = [*texts("aab1/]-^\\![", 100), "a" * 200]
-    matching = "([globs, names]) => globs.map(globPattern).map(glob => names.map(name => +glob.test(name)).join(''))"
-    with warnings.catch_warnings(
-        action="ignore", category=FutureWarning
-    ):  # re's, of sets such as [[]
+    matching = """([globs, names]) => globs
+      .map(globToRegExp)
+      .map(glob => names.map(name => +glob.test(name)).join(''))"""
+    # The module re warns of sets such as [[].
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
         expected = ["".join(str(+fnmatchcase(name, glob)) for name in tried) for glob in globs]
     got = visit(report).evaluate(matching, [globs, tried])
     assert [

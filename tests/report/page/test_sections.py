@@ -1,4 +1,4 @@
-"""What each part of report.html shows."""
+"""What each section of report.html shows."""
 
 import json
 import re
@@ -59,8 +59,10 @@ def test_a_layer_leads_to_its_spec_lines(visit, report):
         "net/dense_3/matmul [8, 32]",
         "[null, null] pending Add(model) → [null, null]",
         "MatMul in net/dense_3",
-        'spec.yaml:8 "*_[35]/kernel": - model - null pins the variable dense_3/kernel to [model, null] '
-        'spec.yaml:7 "*_[24]/kernel": [null, model] pins the variable dense_2/kernel to [null, model]',
+        'spec.yaml:8 "*_[35]/kernel": - model - null '
+        "pins the variable dense_3/kernel to [model, null] "
+        'spec.yaml:7 "*_[24]/kernel": [null, model] '
+        "pins the variable dense_2/kernel to [null, model]",
     ]
     row.get_by_role("link", name="spec.yaml:8").click()
     expect(page.locator("#tensors td.name")).to_have_text(["dense_3/kernel", "dense_5/kernel"])
@@ -109,10 +111,11 @@ def test_the_figures_of_memory_lead_to_what_is_largest(visit, report):
     expect(page.locator("#largest .transfer").first).to_be_in_viewport()
 
 
-def test_a_transfer_in_a_loop_has_its_turns(visit, report, model):
+def test_a_transfer_in_a_loop_has_its_iterations(visit, report, model):
     fragment = "signature=generate&search=while/+AllReduce"
     (card,) = words(visit(report, fragment).locator("#transfers .transfer"))
-    assert card.startswith("72.0 KiB") and "6.0 KiB a turn × 12 turns of while" in card  # noqa: RUF001
+    assert card.startswith("72.0 KiB")
+    assert "6.0 KiB an iteration × 12 iterations of while" in card  # noqa: RUF001
     guessed = dtx.analyze(
         model,
         mesh="model=4",
@@ -120,17 +123,18 @@ def test_a_transfer_in_a_loop_has_its_turns(visit, report, model):
     )
     card = words(visit(guessed, fragment).locator("#transfers .transfer"))[0]
     assert re.search(
-        r"^~6.0 KiB .* 6.0 KiB a turn . ~1 turn of while .* the spec pins the variable", card
+        r"^~6.0 KiB .* 6.0 KiB an iteration . ~1 iteration of while .* the spec pins the variable",
+        card,
     )
 
 
-def test_ops_that_run_whole_are_listed_with_their_reasons(visit, report):
+def test_ops_that_run_replicated_are_listed_with_their_reasons(visit, report):
     page = visit(report, "signature=generate")
-    page.get_by_role("link", name="9 ops run whole").click()
-    expect(page.locator("#whole")).to_be_in_viewport()
+    page.get_by_role("link", name="9 ops run replicated").click()
+    expect(page.locator("#fallbacks")).to_be_in_viewport()
     found = report["signatures"]["generate"]["fallbacks"]
-    assert names(page.locator("#whole")) == [each["node"] for each in found]
-    assert words(page.locator("#whole td.text")) == [each["reason"] for each in found]
+    assert names(page.locator("#fallbacks")) == [each["node"] for each in found]
+    assert words(page.locator("#fallbacks td.text")) == [each["reason"] for each in found]
 
 
 def test_guesses_are_marked_and_listed(visit):
@@ -196,8 +200,10 @@ def test_stages_are_drawn_with_what_crosses(visit):
 def test_nothing_is_cut_off_in_a_narrow_window(visit, width):
     report = dtx.analyze(transformer(), mesh="data=8,model=8", spec=FIXTURE / "spec.yaml")
     page = visit(report, "layer=block_0/out&largest=weights&by-kind=AllReduce+over+model", width)
-    cut = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1 && e.clientWidth).map(e => e.outerHTML.slice(0, 80))"
-    assert page.locator("html, main :not(svg, path)").evaluate_all(cut) == []
+    overflowing = """all => all
+      .filter(e => e.scrollWidth > e.clientWidth + 1 && e.clientWidth)
+      .map(e => e.outerHTML.slice(0, 80))"""
+    assert page.locator("html, main :not(svg, path)").evaluate_all(overflowing) == []
     cells = page.locator("#mesh .devices span").evaluate_all(
         "all => all.map(e => [e.offsetLeft, e.offsetTop])"
     )

@@ -1,76 +1,117 @@
-// The address holds the view, as in #signature=train&layer=dense&search=kernel, and its last part is scrolled to.
-// An element that a part can name has it as data-key and data-value. Without a value, it stands for any.
+// Keeps the state of the view in the URL's fragment, as in #signature=train&layer=dense&search=x.
+// The page scrolls to what the last parameter names. An element that a parameter can name has its
+// key and value as data-key and data-value. Without a data-value, it stands for any value.
 
-let asked = new URLSearchParams();
-const followed = []; // links, for Back to return the focus to
+let params = new URLSearchParams();
+// The links that were followed, so that Back can return the focus to them.
+const followedLinks = [];
 
-const partsOf = (address) => new URLSearchParams(address.slice(1));
-const fragment = (parts, signature = plan.name) =>
-  `#${String(new URLSearchParams([["signature", signature], ...parts])).replaceAll("%2F", "/")}`;
-const link = (key, value, ...text) => html("a", { href: fragment([[key, value]]) }, text);
-const isAsked = (key, value) => asked.getAll(key).includes(value);
+const parseFragment = (fragment) => new URLSearchParams(fragment.slice(1));
+const hasParam = (key, value) => params.getAll(key).includes(value);
+const link = (key, value, ...text) => html("a", { href: toFragment([[key, value]]) }, text);
 
-// A row that opens. What it holds is drawn only then.
-function opening(key, value, title, drawBody, holdsAsked = false) {
-  const [summary, body] = [html("summary", {}, title), html("div", { class: "body" })];
+function toFragment(pairs, signature = plan.name) {
+  const query = String(new URLSearchParams([["signature", signature], ...pairs]));
+  return `#${query.replaceAll("%2F", "/")}`;
+}
+
+// A row that the reader or a parameter can open. Its body is drawn only then.
+function expandableRow(key, value, title, drawBody, startsOpen = false) {
+  const summary = html("summary", {}, title);
+  const body = html("div", { class: "body" });
   const row = html("details", { "data-key": key, "data-value": value }, summary, body);
-  const setOpen = (isOpen) => {
+
+  function setOpen(isOpen) {
     row.open = isOpen;
     show(body, isOpen ? drawBody() : []);
-  };
-  setOpen(holdsAsked || isAsked(key, value));
-  // Not on toggle, which also fires for the rows that an address opens.
+  }
+
+  setOpen(startsOpen || hasParam(key, value));
+  // The toggle event would not do, since it also fires for the rows that a parameter opens.
   summary.addEventListener("click", (event) => {
     event.preventDefault();
     setOpen(!row.open);
-    record(row);
+    recordView(row);
     body.querySelector(".transfer, summary, tbody tr")?.scrollIntoView({ block: "nearest" });
   });
   return row;
 }
 
-// A list of rows that open, long enough to show those that are asked for.
-const openings = (items, draw, isWanted, first) => list(items, draw, Math.max(first, items.findLastIndex(isWanted) + 1));
+// A list of expandable rows, long enough to include those that the URL asks for.
+function expandableList(items, draw, isRequested, firstCount) {
+  return list(items, draw, Math.max(firstCount, items.findLastIndex(isRequested) + 1));
+}
 
-// Writes the view into the address. A run of keystrokes is one step of the history.
-function record(changed) {
-  const [search, everyLayer] = [byId("search"), byId("every-layer")];
-  const parts = new Map([...document.querySelectorAll("details[open]")].map((row) => [row, row.dataset.value]));
-  if (everyLayer.checked !== hasFewLayers()) parts.set(everyLayer, everyLayer.checked ? "yes" : "no");
-  if (search.value) parts.set(search, search.value);
-  const ordered = [...parts].sort(([a], [b]) => (a === changed) - (b === changed));
-  const address = fragment(ordered.map(([node, value]) => [node.dataset.key, value]));
+// Writes the view into the URL, after the reader has used the element `changed`.
+function recordView(changed) {
+  const search = byId("search");
+  const everyLayer = byId("every-layer");
+  const values = new Map();
+  for (const row of document.querySelectorAll("details[open]")) values.set(row, row.dataset.value);
+  if (everyLayer.checked !== hasFewLayers()) {
+    values.set(everyLayer, everyLayer.checked ? "yes" : "no");
+  }
+  if (search.value) values.set(search, search.value);
+
+  // The changed element goes last, so that the URL scrolls to it.
+  const nodes = [...values.keys()].filter((node) => node !== changed);
+  if (values.has(changed)) nodes.push(changed);
+  const fragment = toFragment(nodes.map((node) => [node.dataset.key, values.get(node)]));
+
+  // A run of keystrokes is one step of the history.
   const isTyping = changed === search;
-  history[isTyping && history.state?.isTyping ? "replaceState" : "pushState"]({ isTyping }, "", address);
-  asked = partsOf(address);
-  // A notice was about the earlier address. Its going must not move what the reader is using.
-  const before = changed.getBoundingClientRect().top;
+  if (isTyping && history.state?.isTyping) history.replaceState({ isTyping }, "", fragment);
+  else history.pushState({ isTyping }, "", fragment);
+  params = parseFragment(fragment);
+
+  // Any notice was about the previous URL. Removing it must not move what the reader is using.
+  const topBefore = changed.getBoundingClientRect().top;
   show(byId("notice"));
-  scrollBy(0, changed.getBoundingClientRect().top - before);
+  scrollBy(0, changed.getBoundingClientRect().top - topBefore);
 }
 
-// Within a signature, a link adds its part to the view.
+// Writes a followed link into the URL. Within one signature, the link adds to the current view.
 function recordLink(anchor) {
-  const [[, signature], [key, value]] = partsOf(anchor.hash);
-  const isKept = (part) => !["signature", "at"].includes(part[0]) && (part[0] !== key || (key !== "search" && part[1] !== value));
-  const address = fragment([...(signature === plan.name ? [...asked].filter(isKept) : []), [key, value]], signature);
-  history.replaceState({ link: followed.push(anchor) - 1 }, "");
-  if (address !== location.hash) history.pushState({}, "", address);
+  const [[, signature], [key, value]] = parseFragment(anchor.hash);
+
+  function isKept([oldKey, oldValue]) {
+    if (oldKey === "signature" || oldKey === "at") return false;
+    if (oldKey !== key) return true;
+    // Several rows may be open at once, but there is only one search.
+    return key !== "search" && oldValue !== value;
+  }
+
+  const kept = signature === plan.name ? [...params].filter(isKept) : [];
+  const fragment = toFragment([...kept, [key, value]], signature);
+  followedLinks.push(anchor);
+  history.replaceState({ link: followedLinks.length - 1 }, "");
+  if (fragment !== location.hash) history.pushState({}, "", fragment);
 }
 
-// Goes to what the address names last, and says what it names in vain.
-function arrive(scrolls) {
-  const named = [...document.querySelectorAll("[data-key]:not([hidden])")];
-  const find = ([key, value]) => named.find(({ dataset }) => dataset.key === key && (dataset.value ?? value) === value);
-  const parts = [...asked].filter(([key, value]) => key !== "signature" || value !== plan.name);
-  const missing = parts.filter((part) => !find(part));
-  for (const part of missing) asked.delete(...part);
-  const listed = missing.map(([key, value]) => `${key} “${value}”`).join(" and ");
-  byId("notice").textContent = listed && `The link asks for ${listed}, which is not here. This is the signature ${plan.name}.`;
-  const left = followed[history.state?.link];
-  if (!scrolls && left?.isConnected) return focusOn(left);
-  const target = missing.length ? byId("notice") : parts.length && find(parts.at(-1));
-  if (!target) return;
+// Moves the focus to what the last parameter names, or to a notice of those that name nothing.
+function goToTarget(shouldScroll) {
+  const nameable = [...document.querySelectorAll("[data-key]:not([hidden])")];
+  const elementOf = ([key, value]) =>
+    nameable.find(({ dataset }) => dataset.key === key && (dataset.value ?? value) === value);
+  const requested = [...params].filter(
+    ([key, value]) => key !== "signature" || value !== plan.name,
+  );
+  const missing = requested.filter((pair) => !elementOf(pair));
+  for (const [key, value] of missing) params.delete(key, value);
+  byId("notice").textContent = missing.length ? missingNotice(missing) : "";
+
+  const linkLeftBy = followedLinks[history.state?.link];
+  if (!shouldScroll && linkLeftBy?.isConnected) {
+    focusOn(linkLeftBy);
+    return;
+  }
+  if (!requested.length) return;
+  const target = missing.length ? byId("notice") : elementOf(requested.at(-1));
   focusOn(target.querySelector(":scope > summary, #search") ?? target);
-  if (scrolls) (target.closest("details, section") ?? document.body).scrollIntoView();
+  if (shouldScroll) (target.closest("details, section") ?? document.body).scrollIntoView();
+}
+
+function missingNotice(pairs) {
+  const listed = pairs.map(([key, value]) => `${key} “${value}”`).join(" and ");
+  return `The link asks for ${listed}, which is not here. This is the signature ${plan.name}.`;
 }

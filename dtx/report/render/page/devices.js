@@ -1,68 +1,154 @@
-// The stages, the mesh, and what each device holds.
+// Draws the pipeline stages, the mesh, and the memory and work of each device.
 
-// A card for each stage. Between two stands all that passes that cut, whichever stage it is for.
+const MAX_UNMERGED_DEVICES = 8;
+
 function drawStages() {
   byId("stages").hidden = !plan.staging;
   if (!plan.staging) return;
   const { stages, crossings, idle } = plan.staging;
-  const most = largest(stages.map((stage) => stage.weight_bytes + stage.activation_bytes));
-  const card = (stage, at) => html("div", { class: "stage" },
-    html("b", {}, `Stage ${at}`),
-    html("div", { class: "track" }, bar("weights", stage.weight_bytes / most), bar("activations", stage.activation_bytes / most)),
-    `${size(stage.weight_bytes)} + ${mark("memory")}${size(stage.activation_bytes)}`,
-    html("div", { class: "track" }, bar("busy", stage.busy_share)),
-    `${Math.round(100 * stage.busy_share)}% busy, ${mark("work")}${flops(stage.flops)}`,
-    note(breakable(`Layers: ${stage.layers || "none"}`)));
-  const passing = (found, direction) => (found.length ? html("div", { class: direction }, moved(found)) : []);
-  const cut = (at) => html("div", { class: "cut" },
-    passing(crossings.filter((each) => each.source < at && each.target >= at), "forward"),
-    passing(crossings.filter((each) => each.source >= at && each.target < at), "backward"));
+  const mostBytes = largest(stages.map((stage) => stage.weight_bytes + stage.activation_bytes));
+  const pipeline = stages.map((stage, index) => [
+    index > 0 ? stageBoundary(crossings, index) : [],
+    stageCard(stage, index, mostBytes),
+  ]);
   byId("idle").textContent = idle;
-  show(byId("pipeline"), stages.map((stage, at) => [at ? cut(at) : [], card(stage, at)]));
-  const rows = crossings
-    .flatMap((each) => each.tensors.map(([name, bytes]) => ({ ...each, name, bytes })))
-    .sort((a, b) => b.bytes - a.bytes);
-  const columns = [["tensor", "name"], ["from stage", "number"], ["to stage", "number"], ["in one call", "number"]];
-  const isGuessed = (name) => plan.transfers.some(({ tensor, guessed }) => tensor === name && guessed);
-  const cells = ({ source, target, name, bytes }) => [searchLink(name), source, target, rough(isGuessed(name)) + size(bytes)];
-  show(byId("crossings"), rows.length ? table(columns, rows, cells, 5) : note("Nothing passes between stages."));
+  show(byId("pipeline"), pipeline);
+  show(byId("crossings"), crossingTable(crossings));
 }
 
-// A row that is too long wraps, and so do the indices above it.
+function stageCard(stage, index, mostBytes) {
+  const memoryBars = [
+    bar("weights", stage.weight_bytes / mostBytes),
+    bar("activations", stage.activation_bytes / mostBytes),
+  ];
+  return html(
+    "div",
+    { class: "stage" },
+    html("b", {}, `Stage ${index}`),
+    html("div", { class: "track" }, memoryBars),
+    `${size(stage.weight_bytes)} + ${guessMark("memory")}${size(stage.activation_bytes)}`,
+    html("div", { class: "track" }, bar("busy", stage.busy_share)),
+    `${Math.round(100 * stage.busy_share)}% busy, ${guessMark("work")}${flops(stage.flops)}`,
+    note(breakable(`Layers: ${stage.layers || "none"}`)),
+  );
+}
+
+// All traffic across the boundary before a stage, whichever stages it goes from and to.
+function stageBoundary(crossings, stage) {
+  const forward = crossings.filter(({ source, target }) => source < stage && target >= stage);
+  const backward = crossings.filter(({ source, target }) => source >= stage && target < stage);
+  return html(
+    "div",
+    { class: "boundary" },
+    forward.length ? html("div", { class: "forward" }, totalSize(forward)) : [],
+    backward.length ? html("div", { class: "backward" }, totalSize(backward)) : [],
+  );
+}
+
+function crossingTable(crossings) {
+  const rows = crossings
+    .flatMap(({ source, target, tensors }) =>
+      tensors.map(([name, bytes]) => ({ source, target, name, bytes })),
+    )
+    .sort((a, b) => b.bytes - a.bytes);
+  if (!rows.length) return note("Nothing passes between stages.");
+  const columns = [
+    ["tensor", "name"],
+    ["from stage", "number"],
+    ["to stage", "number"],
+    ["in one call", "number"],
+  ];
+
+  function cells({ source, target, name, bytes }) {
+    const isGuessed = plan.transfers.some(({ tensor, guessed }) => tensor === name && guessed);
+    return [searchLink(name), source, target, rough(isGuessed) + size(bytes)];
+  }
+
+  return table(columns, rows, cells, 5);
+}
+
+// The last axis runs across. A row that is too long wraps, and so do the indices above it.
 function drawMesh() {
-  const [outer, [lastAxis, width]] = [report.mesh.slice(0, -1), report.mesh.at(-1)];
-  const places = (row) =>
-    outer.reduceRight(([rest, names], [axis, length]) => [Math.floor(rest / length), [`${axis} ${rest % length}`, ...names]], [row, []])[1];
-  const across = (kind, first) => html("div", { class: kind }, Array.from({ length: width }, (_, at) => html("span", {}, first + at)));
-  const rows = Array.from({ length: report.weights.length / width }, (_, row) => [faint(places(row).join(", ")), across("devices", row * width)]);
-  show(byId("mesh"), outer.length ? [faint(lastAxis), across("faint", 0)] : [], rows);
-  byId("mesh").style.setProperty("--digits", String(report.weights.length - 1).length);
-  byId("axes").textContent = `${count(report.weights.length, "device")}, numbered row-major. The axis ${lastAxis} runs across.`;
+  const devices = report.weights.length;
+  const outerAxes = report.mesh.slice(0, -1);
+  const [lastAxis, width] = report.mesh.at(-1);
+
+  function numberRow(className, first) {
+    const numbers = Array.from({ length: width }, (_, index) => html("span", {}, first + index));
+    return html("div", { class: className }, numbers);
+  }
+
+  const header = outerAxes.length ? [faint(lastAxis), numberRow("faint", 0)] : [];
+  const rows = Array.from({ length: devices / width }, (_, row) => [
+    faint(meshRowTitle(outerAxes, row)),
+    numberRow("devices", row * width),
+  ]);
+  show(byId("mesh"), header, rows);
+  byId("mesh").style.setProperty("--digits", String(devices - 1).length);
+  byId("axes").textContent =
+    `${count(devices, "device")}, numbered row-major. The axis ${lastAxis} runs across.`;
+}
+
+// A row's index along each of these axes, as in "data 1, model 0".
+function meshRowTitle(axes, row) {
+  const indices = [];
+  let remaining = row;
+  for (const [axis, length] of [...axes].reverse()) {
+    indices.unshift(`${axis} ${remaining % length}`);
+    remaining = Math.floor(remaining / length);
+  }
+  return indices.join(", ");
+}
+
+// The figures of each device. On a large mesh, consecutive devices with equal ones share an entry.
+function deviceRuns() {
+  const mergesEqual = report.weights.length > MAX_UNMERGED_DEVICES;
+  const runs = [];
+  report.weights.forEach((weights, device) => {
+    const figures = [weights, plan.activations[device], plan.flops[device], plan.sent[device]];
+    const previous = runs.at(-1);
+    if (mergesEqual && String(previous?.figures) === String(figures)) previous.last = device;
+    else runs.push({ first: device, last: device, figures });
+  });
+  return runs;
 }
 
 function drawMemory() {
-  const runs = [];
-  const merge = report.weights.length > 8;
-  report.weights.forEach((weights, device) => {
-    const figures = [weights, plan.activations[device], plan.flops[device], plan.sent[device]];
-    if (merge && String(runs.at(-1)?.figures) === String(figures)) runs.at(-1).last = device;
-    else runs.push({ first: device, last: device, figures });
-  });
-  const most = largest(runs.map(({ figures }) => figures[0] + figures[1]));
+  const runs = deviceRuns();
+  const mostBytes = largest(runs.map(({ figures: [weights, live] }) => weights + live));
+  const numberColumns = ["weights", "activations", "work", "sent"].map((name) => [name, "number"]);
   const cells = ({ first, last, figures: [weights, live, work, sent] }) => [
     first === last ? first : `${first}–${last}`,
-    [bar("weights", weights / most), bar("activations", live / most)],
-    size(weights), mark("memory") + size(live), mark("work") + flops(work), mark("traffic") + size(sent),
+    [bar("weights", weights / mostBytes), bar("activations", live / mostBytes)],
+    size(weights),
+    guessMark("memory") + size(live),
+    guessMark("work") + flops(work),
+    guessMark("traffic") + size(sent),
   ];
-  const numbers = ["weights", "activations", "work", "sent"].map((title) => [title, "number"]);
-  show(byId("memory"), table([["device"], ["", "bars"], ...numbers], runs, cells, 8));
+  show(byId("memory"), table([["device"], ["", "bars"], ...numberColumns], runs, cells, 8));
+}
+
+function largestWeights() {
+  if (!report.allWeights) return note("The model has no weights.");
+  const weights = plan.tensors.filter(isWeight).sort((a, b) => b.bytes - a.bytes);
+  return tensorTable(weights, 10);
+}
+
+function largestActivations() {
+  function card({ tensor, bytes, causes }) {
+    const amount = html("b", {}, guessMark("memory") + size(bytes));
+    const heading = html("p", {}, amount, " ", searchLink(tensor));
+    return html("div", { class: "transfer" }, heading, causeList(causes));
+  }
+
+  return plan.atPeak.filter(({ bytes }) => bytes).map(card);
 }
 
 function drawLargest() {
-  const weights = () => plan.tensors.filter(isWeight).sort((a, b) => b.bytes - a.bytes);
-  const live = ({ tensor, bytes, causes }) => html("div", { class: "transfer" },
-    html("p", {}, html("b", {}, mark("memory") + size(bytes)), " ", searchLink(tensor)), causeList(causes));
-  show(byId("largest"),
-    opening("largest", "weights", "The largest blocks of weights", () => (report.allWeights ? tensorTable(weights(), 10) : note("The model has no weights."))),
-    opening("largest", "activations", "The largest activations at the peak", () => plan.atPeak.filter(({ bytes }) => bytes).map(live)));
+  const row = (value, title, drawBody) => expandableRow("largest", value, title, drawBody);
+  show(
+    byId("largest"),
+    row("weights", "The largest blocks of weights", largestWeights),
+    row("activations", "The largest activations at the peak", largestActivations),
+  );
 }

@@ -1,39 +1,73 @@
-// The page's data, and what all its parts are made of. Text from the model enters only as text nodes.
+// The page's data, and the helpers that build its elements and format its numbers.
+// Text from the model only ever becomes text nodes, so it cannot act as markup.
 
+// See view.py for what this holds.
 const report = JSON.parse(document.getElementById("data").textContent);
-const ONE_DECIMAL = new Intl.NumberFormat("en", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven", useGrouping: false });
-const MORE_AT_ONCE = 200;
-let plan; // the signature that is shown
+// The entry of `report.signatures` that is shown.
+let plan;
+
+const ONE_DECIMAL = new Intl.NumberFormat("en", {
+  minimumFractionDigits: 1,
+  maximumFractionDigits: 1,
+  roundingMode: "halfEven", // As in Python, so that the page and the terminal agree.
+  useGrouping: false,
+});
+const ITEMS_PER_CLICK = 200;
 
 const byId = (id) => document.getElementById(id);
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
-const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
+// Sets a node's attributes and appends its children. Those may be nested arrays, and `[]` is none.
 function fill(node, attributes, children) {
   for (const [key, value] of Object.entries(attributes)) node.setAttribute(key, value);
   for (const child of children.flat(Infinity)) node.append(child);
   return node;
 }
-const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes) => fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, []);
 
+function html(tag, attributes, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+function svg(tag, attributes) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, []);
+}
+
+// Replaces a node's children.
 function show(node, ...children) {
   node.replaceChildren();
   fill(node, {}, children);
 }
 
-function scaled(value, base, units) {
+function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+function withUnit(value, base, units) {
   let power = 0;
   while (value >= base ** (power + 1) && power < units.length - 1) power++;
-  return `${power ? ONE_DECIMAL.format(value / base ** power) : Math.round(value)} ${units[power]}`;
+  const number = power ? ONE_DECIMAL.format(value / base ** power) : Math.round(value);
+  return `${number} ${units[power]}`;
 }
-const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
-const flops = (total) => scaled(total, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
+
+const size = (bytes) => withUnit(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
+const flops = (work) => withUnit(work, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
+
+// A figure that depends on a guess has a ~ before it.
 const rough = (isGuessed) => (isGuessed ? "~" : "");
-const moved = (parts) => rough(parts.some((each) => each.guessed)) + size(parts.reduce((sum, each) => sum + each.bytes, 0));
-const mark = (cost) => rough(plan.guesses.some((guess) => guess.affects.includes(cost)));
-const bar = (kind, share) => html("span", { class: `bar ${kind}`, style: `width:${(share || 0) * 99}%` });
-const breakable = (name) => name.split(/(?<=\/)/).map((part) => [part, html("wbr", {})]);
+const guessMark = (cost) => rough(plan.guesses.some((guess) => guess.affects.includes(cost)));
+
+// The bytes of some transfers together, as text.
+function totalSize(transfers) {
+  const bytes = transfers.reduce((sum, transfer) => sum + transfer.bytes, 0);
+  return rough(transfers.some((transfer) => transfer.guessed)) + size(bytes);
+}
+
+function bar(kind, share) {
+  return html("span", { class: `bar ${kind}`, style: `width:${(share || 0) * 99}%` });
+}
+
+// A name that may wrap after each slash.
+const breakable = (name) => name.split(/(?<=\/)/).map((component) => [component, html("wbr", {})]);
 const faint = (...text) => html("span", { class: "faint" }, text);
 const note = (...text) => html("p", { class: "faint" }, text);
 
@@ -42,37 +76,50 @@ function focusOn(node) {
   node.focus({ preventScroll: true });
 }
 
-// Fills `holder` with the first items. Returns the button that adds more, if any are left.
-function pages(holder, items, draw, first) {
+// Draws the first items into `container`. Returns the button that draws more, if any are left.
+function paginate(container, items, draw, firstCount) {
   const button = html("button", {});
   let shown = 0;
-  const add = (number) => {
-    const added = items.slice(shown, shown + number).map((item) => draw(item));
-    shown += added.length;
-    fill(holder, {}, added);
+
+  function drawNext(number) {
+    const nodes = items.slice(shown, shown + number).map((item) => draw(item));
+    shown += nodes.length;
+    fill(container, {}, nodes);
     const left = items.length - shown;
-    button.textContent = `Show ${Math.min(left, MORE_AT_ONCE)} more${left > MORE_AT_ONCE ? ` of ${left.toLocaleString("en")}` : ""}`;
+    const outOf = left > ITEMS_PER_CLICK ? ` of ${left.toLocaleString("en")}` : "";
+    button.textContent = `Show ${Math.min(left, ITEMS_PER_CLICK)} more${outOf}`;
     if (!left) button.remove();
-    return added[0];
-  };
-  add(items.length > 1.5 * first ? first : items.length); // A few more are no reason for a button.
+    return nodes;
+  }
+
+  // Only a few more items are no reason for a button.
+  drawNext(items.length > 1.5 * firstCount ? firstCount : items.length);
   button.addEventListener("click", () => {
-    const next = add(MORE_AT_ONCE);
-    focusOn(next.querySelector("summary") ?? next);
+    const [firstNew] = drawNext(ITEMS_PER_CLICK);
+    focusOn(firstNew.querySelector("summary") ?? firstNew);
   });
   return shown < items.length ? [button] : [];
 }
 
-function list(items, draw, first) {
-  const holder = html("div", {});
-  return [holder, pages(holder, items, draw, first)];
+function list(items, draw, firstCount) {
+  const container = html("div", {});
+  return [container, paginate(container, items, draw, firstCount)];
 }
 
-// `columns` holds a title and a class for each column. In a narrow place, each cell is shown after its title.
-function table(columns, items, cellsOf, first = 10) {
-  const cell = (tag, content, at) => html(tag, { class: columns[at][1] ?? "", "data-title": columns[at][0] }, content);
+// Each column is [title, CSS class]. In a narrow window, each cell is shown after its title.
+function table(columns, items, cellsOf, firstCount = 10) {
+  function row(tag, contents) {
+    const cells = contents.map((content, index) => {
+      const [title, className = ""] = columns[index];
+      return html(tag, { class: className, "data-title": title }, content);
+    });
+    return html("tr", {}, cells);
+  }
+
+  const titles = columns.map(([title]) => title);
+  const head = html("thead", {}, row("th", titles));
   const body = html("tbody", {});
-  const more = pages(body, items, (item) => html("tr", {}, cellsOf(item).map((each, at) => cell("td", each, at))), first);
-  const head = html("thead", {}, html("tr", {}, columns.map(([title], at) => cell("th", title, at))));
-  return html("div", { class: columns.length > 6 ? "table broad" : "table" }, html("table", {}, head, body), more);
+  const moreButton = paginate(body, items, (item) => row("td", cellsOf(item)), firstCount);
+  const className = columns.length > 6 ? "table broad" : "table";
+  return html("div", { class: className }, html("table", {}, head, body), moreButton);
 }

@@ -1,61 +1,89 @@
-// Draws the view that the address asks for, and keeps the two in step.
+// Starts the page: draws the view that the URL asks for, and keeps the two in step.
 
-const SECTIONS = ["Traffic", "Layers", "Devices", "Validation", "Search"];
-// Each part of the page, and the keys of the address that it follows beside the signature.
-const PARTS = [
-  [drawNavigation], [drawSummary], [drawWarnings], [drawGuesses], [drawStages], [drawMemory], [drawWholeOps],
-  [drawByLayer, "by-layer"], [drawByLine, "by-line"], [drawByKind, "by-kind"],
-  [drawLayers, "layer", "layers-from", "every-layer"], [drawLargest, "largest"], [drawSearch, "search"],
+const NAVIGATION = ["Traffic", "Layers", "Devices", "Validation", "Search"];
+
+// Each function that draws a section, followed by the URL parameters that the section depends on.
+// All of them also depend on the signature.
+const SECTIONS = [
+  [drawNavigation],
+  [drawSummary],
+  [drawWarnings],
+  [drawGuesses],
+  [drawStages],
+  [drawMemory],
+  [drawFallbacks],
+  [drawByLayer, "by-layer"],
+  [drawByLine, "by-line"],
+  [drawByKind, "by-kind"],
+  [drawLayers, "layer", "layers-from", "every-layer"],
+  [drawLargest, "largest"],
+  [drawSearch, "search"],
 ];
 
 function drawNavigation() {
+  const links = NAVIGATION.map((title) => link("at", title.toLowerCase(), title));
+  show(document.querySelector("nav"), links);
   byId("signature").selectedIndex = report.signatures.indexOf(plan);
-  show(document.querySelector("nav"), SECTIONS.map((title) => link("at", title.toLowerCase(), title)));
 }
 
-// Only what differs is drawn again, so that the rest keeps its length and its focus.
-function drawView(wanted) {
-  const named = (name) => report.signatures.find((each) => each.name === name);
-  const [earlier, shown] = [asked, plan];
-  const differs = (key) => String(earlier.getAll(key).sort()) !== String(wanted.getAll(key).sort());
-  asked = wanted;
-  plan = named(asked.get("signature")) ?? named("serving_default") ?? report.signatures[0];
-  byId("search").value = asked.get("search") ?? "";
-  byId("every-layer").checked = asked.has("every-layer") ? isAsked("every-layer", "yes") : hasFewLayers();
-  for (const [draw, ...keys] of PARTS) if (plan !== shown || keys.some(differs)) draw();
+// Only the sections that change are drawn again, so that the others keep their length and focus.
+function drawView(newParams) {
+  const oldParams = params;
+  const oldPlan = plan;
+  const named = (name) => report.signatures.find((signature) => signature.name === name);
+  params = newParams;
+  plan = named(params.get("signature")) ?? named("serving_default") ?? report.signatures[0];
+
+  byId("search").value = params.get("search") ?? "";
+  byId("every-layer").checked = params.has("every-layer")
+    ? hasParam("every-layer", "yes")
+    : hasFewLayers();
+  const hasChanged = (key) =>
+    String(oldParams.getAll(key).sort()) !== String(newParams.getAll(key).sort());
+  for (const [draw, ...keys] of SECTIONS) {
+    if (plan !== oldPlan || keys.some(hasChanged)) draw();
+  }
 }
 
-function followAddress(scrolls) {
-  drawView(partsOf(location.hash));
-  arrive(scrolls);
+function followAddress(shouldScroll) {
+  drawView(parseFragment(location.hash));
+  goToTarget(shouldScroll);
   if (!history.state) history.replaceState({}, "");
 }
 
-function followLink(event) {
+function onClick(event) {
   const anchor = event.target.closest("a");
-  if (!anchor || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  const opensElsewhere = event.ctrlKey || event.metaKey || event.shiftKey;
+  if (!anchor || opensElsewhere) return;
   event.preventDefault();
   recordLink(anchor);
   followAddress(true);
 }
 
 function start() {
-  for (const each of report.signatures) each.tensors = each.tensors.map(unpackTensor);
-  document.title = byId("model").textContent = `${report.model} on ${report.meshText}`;
-  show(byId("signature"), report.signatures.map(({ name }) => html("option", {}, name)));
+  for (const signature of report.signatures) {
+    signature.tensors = signature.tensors.map(unpackTensor);
+  }
+  const title = `${report.model} on ${report.meshText}`;
+  document.title = title;
+  byId("model").textContent = title;
+  const options = report.signatures.map(({ name }) => html("option", {}, name));
+  show(byId("signature"), options);
+
   byId("signature").addEventListener("change", ({ target }) => {
-    asked.set("signature", report.signatures[target.selectedIndex].name);
-    drawView(asked);
-    record(target);
+    params.set("signature", report.signatures[target.selectedIndex].name);
+    drawView(params);
+    recordView(target);
   });
   byId("every-layer").addEventListener("change", ({ target }) => {
     drawLayers();
-    record(target);
+    recordView(target);
   });
-  byId("search").addEventListener("input", searchAgain);
-  // Only a step back or forward has a state, and then the browser returns to where the reader was.
+  byId("search").addEventListener("input", onSearchInput);
+  // Only a step back or forward has a state, and then the browser restores the scroll position.
   window.addEventListener("popstate", ({ state }) => followAddress(!state));
-  document.addEventListener("click", followLink);
+  document.addEventListener("click", onClick);
+
   drawMesh();
   drawValidation();
   followAddress(true);

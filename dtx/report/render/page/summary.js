@@ -1,58 +1,142 @@
-// The figures at the top, and all that qualifies them: warnings, guesses, ops that run whole and the validation.
+// Draws the figures at the top, and what qualifies them: warnings, guesses, the ops that run
+// replicated, and the validation.
 
-const MOODS = { passed: "good", ok: "good", partly: "caution", "not run": "faint" };
-const outcome = (tag, word, text = word) => html(tag, { class: MOODS[word] ?? "bad" }, text);
+// The CSS class for each outcome of a validation. Any other outcome is "bad".
+const OUTCOME_CLASSES = { passed: "good", ok: "good", partly: "caution", "not run": "faint" };
+
+function outcome(tag, word, text = word) {
+  return html(tag, { class: OUTCOME_CLASSES[word] ?? "bad" }, text);
+}
+
+function figure({ target: [key, value], title, amount, detail }) {
+  return html("div", { class: "figure" }, link(key, value, title, amount), faint(detail));
+}
+
+function fallbackSummary() {
+  const number = plan.fallbacks.length;
+  const text = `${count(number, "op")} ${number === 1 ? "runs" : "run"} replicated`;
+  return number ? link("at", "whole", text) : text;
+}
 
 function drawSummary() {
-  const figure = (key, value, title, amount, detail) =>
-    html("div", { class: "figure" }, link(key, value, title, amount), faint(detail));
   const bold = (text) => html("b", {}, text);
-  const held = largest(report.weights);
-  const share = report.allWeights ? `${Math.round((100 * held) / report.allWeights)}% of ${size(report.allWeights)}` : "";
+  const weights = largest(report.weights);
+  const weightPercent = Math.round((100 * weights) / report.allWeights);
   const peak = largest(report.weights.map((bytes, device) => bytes + plan.activations[device]));
-  const whole = `${count(plan.fallbacks.length, "op")} ${plan.fallbacks.length === 1 ? "runs" : "run"} whole`;
   const { word, leftOut } = report.validation ?? { word: "not run", leftOut: [] };
-  show(byId("summary"),
-    figure("largest", "weights", "Weights per device", bold(size(held)), share),
-    figure("largest", "activations", "Peak per device", bold(mark("memory") + size(peak)), "weights and activations"),
-    figure("at", "traffic", "Traffic per call", bold(mark("traffic") + size(plan.traffic)), mark("collectives") + count(plan.collectives, "collective")),
-    figure("at", "devices", "Work per device", bold(mark("work") + flops(largest(plan.flops))), plan.fallbacks.length ? link("at", "whole", whole) : whole),
-    figure("at", "validation", "Validation", outcome("b", word), leftOut.length ? `${count(leftOut.length, "result")} not compared` : "against the original"));
+  const notCompared = `${count(leftOut.length, "result")} not compared`;
+  const figures = [
+    {
+      target: ["largest", "weights"],
+      title: "Weights per device",
+      amount: bold(size(weights)),
+      detail: report.allWeights ? `${weightPercent}% of ${size(report.allWeights)}` : "",
+    },
+    {
+      target: ["largest", "activations"],
+      title: "Peak per device",
+      amount: bold(guessMark("memory") + size(peak)),
+      detail: "weights and activations",
+    },
+    {
+      target: ["at", "traffic"],
+      title: "Traffic per call",
+      amount: bold(guessMark("traffic") + size(plan.traffic)),
+      detail: guessMark("collectives") + count(plan.collectives, "collective"),
+    },
+    {
+      target: ["at", "devices"],
+      title: "Work per device",
+      amount: bold(guessMark("work") + flops(largest(plan.flops))),
+      detail: fallbackSummary(),
+    },
+    {
+      target: ["at", "validation"],
+      title: "Validation",
+      amount: outcome("b", word),
+      detail: leftOut.length ? notCompared : "against the original",
+    },
+  ];
+  show(byId("summary"), figures.map(figure));
   byId("assumed").textContent = plan.assumed;
 }
 
+// A link to the fallbacks of each signature that has some.
+function fallbackLinks() {
+  const signatures = report.signatures.filter(({ fallbacks }) => fallbacks.length);
+  return signatures.map(({ name, fallbacks }) => {
+    const href = toFragment([["at", "whole"]], name);
+    return [" ", html("a", { href }, `See the ${count(fallbacks.length, "op")} of ${name}.`)];
+  });
+}
+
 function drawWarnings() {
-  const wholeOps = () => report.signatures.filter(({ fallbacks }) => fallbacks.length).map(({ name, fallbacks }) =>
-    [" ", html("a", { href: fragment([["at", "whole"]], name) }, `See the ${count(fallbacks.length, "op")} of ${name}.`)]);
-  const item = ({ code, message, spec_line: line }) =>
-    html("li", {}, line ? [lineLink(line), " ", quote(line), " "] : [], message, code === "fallback" ? wholeOps() : []);
-  show(byId("warnings").querySelector("ul"), report.warnings.map(item));
-  byId("warnings").hidden = !report.warnings.length;
+  const items = report.warnings.map(({ code, message, spec_line: line }) => {
+    const source = line ? [lineLink(line), " ", quote(line), " "] : [];
+    return html("li", {}, source, message, code === "fallback" ? fallbackLinks() : []);
+  });
+  show(byId("warnings").querySelector("ul"), items);
+  byId("warnings").hidden = !items.length;
 }
 
 function drawGuesses() {
-  const columns = [["line that settles it", "name"], ["spec section"], ["what", "text"], ["affects", "text"]];
-  const cells = (guess) => [html("code", {}, guess.line), guess.section, guess.what, guess.affects.join(", ")];
+  const columns = [["spec entry", "name"], ["spec section"], ["what", "text"], ["affects", "text"]];
+  const cells = ({ line, section, what, affects }) => [
+    html("code", {}, line),
+    section,
+    what,
+    affects.join(", "),
+  ];
   show(byId("guesses").querySelector("div"), table(columns, plan.guesses, cells, 5));
   byId("guesses").hidden = !plan.guesses.length;
 }
 
-function drawWholeOps() {
+function drawFallbacks() {
   const columns = [["node", "name"], ["op"], ["reason", "text"], ["operands"]];
-  const cells = ({ node, op, reason, sharded }) => [searchLink(node), op, reason, sharded ? "gathered" : "whole already"];
-  show(byId("whole").querySelector("div"), table(columns, plan.fallbacks, cells, 25));
-  byId("whole").hidden = !plan.fallbacks.length;
+  const cells = ({ node, op, reason, sharded }) => [
+    searchLink(node),
+    op,
+    reason,
+    sharded ? "gathered" : "already replicated",
+  ];
+  show(byId("fallbacks").querySelector("div"), table(columns, plan.fallbacks, cells, 25));
+  byId("fallbacks").hidden = !plan.fallbacks.length;
+}
+
+function resultTable(rows) {
+  const columns = [
+    ["signature"],
+    ["result", "name"],
+    ["error", "number"],
+    ["tolerance", "number"],
+    [""],
+  ];
+  return table(columns, rows, ([signature, name, error, tolerance, word]) => [
+    signature,
+    breakable(name),
+    error,
+    tolerance,
+    outcome("span", word),
+  ]);
+}
+
+function notComparedTable(entries) {
+  const columns = [["signature"], ["not compared", "name"], ["reason", "text"]];
+  const cells = ({ signature, name, reason }) => [signature, breakable(name), reason];
+  return table(columns, entries, cells);
 }
 
 function drawValidation() {
   const result = report.validation;
-  if (!result) return show(byId("validation"), note("Not run yet. Run dtx validate on this folder."));
-  const columns = [["signature"], ["result", "name"], ["error", "number"], ["tolerance", "number"], [""]];
-  const cells = ([signature, name, error, tolerance, word]) => [signature, breakable(name), error, tolerance, outcome("span", word)];
-  const leftColumns = [["signature"], ["not compared", "name"], ["reason", "text"]];
-  show(byId("validation"),
+  if (!result) {
+    show(byId("validation"), note("Not run yet. Run dtx validate on this folder."));
+    return;
+  }
+  show(
+    byId("validation"),
     outcome("p", result.word, result.sentence),
-    result.rows.length ? table(columns, result.rows, cells) : [],
+    result.rows.length ? resultTable(result.rows) : [],
     result.notes.map((text) => note(text)),
-    result.leftOut.length ? table(leftColumns, result.leftOut, ({ signature, name, reason }) => [signature, breakable(name), reason]) : []);
+    result.leftOut.length ? notComparedTable(result.leftOut) : [],
+  );
 }

@@ -1,55 +1,92 @@
-// Transfers, each with the spec lines behind it, and the rankings that open to them.
+// Draws transfers, each with the spec lines behind it, and the rankings of traffic that list them.
 
-const unaligned = (text) => text.replace(/(?<=\S) {3,}/g, "  "); // as before a comment
-const quote = (line) => (report.quotes[line] ? html("code", {}, unaligned(report.quotes[line])) : []);
-const lineLink = (line, text = `${report.specName}:${line}`) => link("search", `line ${line}`, text);
-const layerLink = (at, text = plan.layers[at].name) => link("layer", plan.layers[at].name, breakable(text));
-
-function causeList(causes) {
-  const item = ({ line, author, deed }) =>
-    html("p", {}, line ? lineLink(line) : author, " ", quote(line), " ", faint(breakable(deed)));
-  return causes.map(item);
+// A line of the spec as the file has it, without the padding that aligns its comment.
+function quote(line) {
+  const text = report.quotes[line];
+  return text ? html("code", {}, text.replace(/(?<=\S) {3,}/g, "  ")) : [];
 }
 
-function turnsText({ bytes, turns, loop, sizeGuessed, turnsGuessed }) {
-  return `${rough(sizeGuessed)}${size(bytes / turns)} a turn × ${rough(turnsGuessed)}${count(turns, "turn")} of ${loop ?? "a loop"}`;
+function lineLink(line, text = `${report.specName}:${line}`) {
+  return link("search", `line ${line}`, text);
+}
+
+function layerLink(index, text = plan.layers[index].name) {
+  return link("layer", plan.layers[index].name, breakable(text));
+}
+
+function causeList(causes) {
+  return causes.map(({ line, source, action }) =>
+    html("p", {}, line ? lineLink(line) : source, " ", quote(line), " ", faint(breakable(action))),
+  );
+}
+
+function iterationsText({ bytes, iterations, loop, sizeGuessed, iterationsGuessed }) {
+  const each = rough(sizeGuessed) + size(bytes / iterations);
+  const times = rough(iterationsGuessed) + count(iterations, "iteration");
+  return `${each} an iteration × ${times} of ${loop ?? "a loop"}`;
 }
 
 function transferCard(transfer) {
-  const { tensor, weight, node, before, after, causes } = transfer;
-  const whole = plan.fallbacks.find((each) => each.node === node);
+  const { tensor, weight, before, after, causes } = transfer;
+  const fallback = plan.fallbacks.find(({ node }) => node === transfer.node);
+  const weightNote = weight ? faint(", the weight ", breakable(weight)) : [];
+  const fallbackNote = fallback ? faint(`. It runs replicated, as ${fallback.reason}.`) : [];
+  const isInLoop = transfer.loop || transfer.iterations > 1;
+  const fact = (name, ...content) => [html("dt", {}, name), html("dd", {}, content)];
   const facts = [
-    ["loop", (transfer.loop || transfer.turns > 1) && breakable(turnsText(transfer))],
-    ["tensor", [breakable(tensor), ` ${transfer.shape}`, weight ? faint(", the weight ", breakable(weight)) : []]],
-    ["layout", [html("code", {}, before), " → ", html("code", {}, after)]],
-    ["op", [transfer.op, " in ", layerLink(transfer.layer), whole ? faint(`. It runs whole, as ${whole.reason}.`) : []]],
-    ["why", causes.length ? causeList(causes) : faint("No pin leads here.")],
+    isInLoop ? fact("loop", breakable(iterationsText(transfer))) : [],
+    fact("tensor", breakable(tensor), ` ${transfer.shape}`, weightNote),
+    fact("layout", html("code", {}, before), " → ", html("code", {}, after)),
+    fact("op", transfer.op, " in ", layerLink(transfer.layer), fallbackNote),
+    fact("why", causes.length ? causeList(causes) : faint("No pin leads here.")),
   ];
-  const title = html("b", {}, `${rough(transfer.guessed)}${size(transfer.bytes)} ${transfer.title}`);
-  return html("div", { class: "transfer" },
-    html("p", {}, title, " ", faint(report.meanings[transfer.kind] ?? "")),
-    html("dl", {}, facts.filter(([, fact]) => fact).map(([name, fact]) => [html("dt", {}, name), html("dd", {}, fact)])));
+  const title = html("b", {}, `${totalSize([transfer])} ${transfer.title}`);
+  const heading = html("p", {}, title, " ", faint(report.meanings[transfer.kind] ?? ""));
+  return html("div", { class: "transfer" }, heading, html("dl", {}, facts));
 }
 
-const transferList = (transfers, first = 5) => list(transfers, transferCard, first);
-const transfersOf = (total) => total.transfers.map((at) => plan.transfers[at]);
+const transferList = (transfers, firstCount = 5) => list(transfers, transferCard, firstCount);
 
-// The title of a row: a bar for its bytes out of `most`, its name and a detail.
-function totalTitle({ name, bytes, guessed }, most, detail) {
+// A total is a named sum of transfers, such as those of one layer or one spec line.
+const transfersOf = (total) => total.transfers.map((index) => plan.transfers[index]);
+
+// The title of a total's row: a bar for its bytes out of `mostBytes`, its name and a detail.
+function totalTitle({ name, bytes, guessed }, mostBytes, detail) {
   return [
-    html("span", { class: "meter" }, bytes ? bar("traffic", bytes / most) : []),
+    html("span", { class: "share" }, bytes ? bar("traffic", bytes / mostBytes) : []),
     html("span", { class: "amount" }, bytes ? rough(guessed) + size(bytes) : ""),
     html("span", { class: "words" }, html("span", {}, breakable(name)), " ", detail),
   ];
 }
 
-function drawRanking(id, totals, detail) {
-  const row = (total) => opening(id, total.name, totalTitle(total, totals[0].bytes, detail(total)), () => transferList(transfersOf(total)));
-  show(byId(id), totals.length ? openings(totals, row, ({ name }) => isAsked(id, name), 10) : note("Nothing moves between devices."));
+// `totals` has the largest first. `id` is both the element's id and the key of its parameters.
+function drawRanking(id, totals, detailOf) {
+  if (!totals.length) {
+    show(byId(id), note("Nothing moves between devices."));
+    return;
+  }
+
+  function row(total) {
+    const title = totalTitle(total, totals[0].bytes, detailOf(total));
+    return expandableRow(id, total.name, title, () => transferList(transfersOf(total)));
+  }
+
+  const isRequested = (total) => hasParam(id, total.name);
+  show(byId(id), expandableList(totals, row, isRequested, 10));
 }
 
-const groupDetail = ({ layers, bytes, guessed }) =>
-  layers > 1 ? faint(`each of ${count(layers, "layer")}, ${rough(guessed)}${size(layers * bytes)} in all`) : [];
-const drawByLayer = () => drawRanking("by-layer", plan.byLayer, groupDetail);
-const drawByLine = () => drawRanking("by-line", plan.byLine, ({ line }) => quote(line));
-const drawByKind = () => drawRanking("by-kind", plan.byKind, ({ transfers }) => faint(count(transfers.length, "transfer")));
+function drawByLayer() {
+  drawRanking("by-layer", plan.byLayer, ({ layers, bytes, guessed }) => {
+    if (layers === 1) return [];
+    const inAll = rough(guessed) + size(layers * bytes);
+    return faint(`each of ${count(layers, "layer")}, ${inAll} in all`);
+  });
+}
+
+function drawByLine() {
+  drawRanking("by-line", plan.byLine, (total) => quote(total.line));
+}
+
+function drawByKind() {
+  drawRanking("by-kind", plan.byKind, (total) => faint(count(total.transfers.length, "transfer")));
+}
