@@ -25,6 +25,11 @@ def read(file):
     return json.loads(Path(file).read_text())
 
 
+def read_reworded(file):
+    """A released report, with its one message that a new plan words differently."""
+    return json.loads(Path(file).read_text().replace("runs whole on", "runs replicated on"))
+
+
 def within(later, released):
     """`later` without the keys that were added since."""
     if isinstance(later, dict) and isinstance(released, dict):
@@ -63,7 +68,7 @@ def test_every_command_and_flag_is_still_there():
 )
 def test_printed_json_keeps_its_keys_and_values(words, capsys):
     status, out, _ = dtx(capsys, *words.split())
-    released = read(record.COMMANDS[words])
+    released = read_reworded(record.COMMANDS[words])
     assert status == 0 and within(json.loads(out), released) == released
 
 
@@ -205,7 +210,7 @@ def test_python_calls():
         "shapes": {"x": [None, 4]},
         "samples": ["x=6,4"],
     }
-    released = read("out/report.json") | {"validation": None}
+    released = read_reworded("out/report.json") | {"validation": None}
     report = package.analyze("model", **options)
     assert json.loads(json.dumps(report)) == report
     assert within(report, released) | {"source": released["source"]} == released

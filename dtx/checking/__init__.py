@@ -1,1 +1,1 @@
-"""Holding a plan to its limits and its baseline, and telling people and CI systems."""
+"""`dtx check` and `dtx diff`: comparing a plan with its limits and its baseline, for CI."""

@@ -1,14 +1,15 @@
-"""What changed between two plans. A change that a check must not let pass is an error; any other is a note."""
+"""The differences between two plans. Those that must fail a check are errors, the rest notes."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
-from dtx.checking.findings import Finding, Share, largest, lines_of, merged
-from dtx.checking.limits import peak_shares
+from dtx.checking.findings import Contribution, Finding, largest, lines_of, merged
+from dtx.checking.limits import peak_contributions
+from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Baseline, Recorded
 from dtx.report.document import Cause, Laid, Placed, Report, Signature
 from dtx.report.names import folded, label, natural, repeats
@@ -17,69 +18,151 @@ from dtx.spec.globs import stem
 from dtx.text import flops, listed, rough, shape_text, size
 
 T = TypeVar("T")
-_Traffic = Mapping[str, Mapping[str, int]]
-_MOST_GROUPS = 12
+_Traffic: TypeAlias = Mapping[str, Mapping[str, int]]  # bytes, by layer and by kind of collective
+_MOST_GROUPS = 12  # of changed entries that get a finding each
+
+
+class _Change(NamedTuple):
+    """An entry's layout or type in both plans, as text, and the spec line that now pins it."""
+
+    before: str
+    after: str
+    spec_line: int | None
 
 
 def compare(old: Baseline, new: Baseline, report: Report | None = None) -> list[Finding]:
-    """The report behind `new`, if given, adds the spec's lines."""
-    found = []
-    if old.mesh == new.mesh and len(new.mesh) > 1 and [] in (old.mesh_order, new.mesh_order):
-        found.append(
-            Finding(
-                "note",
-                "mesh",
-                "the order of the mesh's axes is not compared: a formatter sorted it",
-            )
-        )
-    elif Mesh(old.mesh) != Mesh(new.mesh):
-        found.append(
-            Finding("error", "mesh", f"the mesh was {Mesh(old.mesh)}, and is {Mesh(new.mesh)}")
-        )
-    weights = report.variables if report else {}
-    found += _layouts("weight", old.variables, new.variables, weights)
-    for finding in _cost(
-        "weights", "weights on the fullest device", old.device_weight_bytes, new.device_weight_bytes
+    """What changed, errors first. With the report behind `new`, findings name the spec's lines."""
+    pinned = report.variables if report else {}
+    findings = [
+        *_mesh_changes(old, new),
+        *_entry_changes("weight", old.variables, new.variables, pinned),
+    ]
+    subject = "weights on the fullest device"
+    if finding := _cost_change(
+        "weights", subject, old.device_weight_bytes, new.device_weight_bytes
     ):
-        found.append(replace(finding, details=largest(_grown_weights(old, new, weights), _more)))
+        finding.details = largest(_grown_weights(old, new, pinned), _more)
+        findings.append(finding)
+
     for name in sorted({*old.signatures, *new.signatures}):
         if name not in new.signatures:
-            found.append(Finding("note", "signature", f"the signature {name} is gone"))
+            findings.append(Finding("note", "signature", f"the signature {name} is gone"))
         elif name not in old.signatures:
-            found.append(
-                Finding(
-                    "error",
-                    "signature",
-                    f"the signature {name} is new, so its costs are not recorded",
-                )
-            )
+            message = f"the signature {name} is new, so its costs are not recorded"
+            findings.append(Finding("error", "signature", message))
         else:
             plan = report.signatures[name] if report else None
-            changes = _signature(old.signatures[name], new.signatures[name], plan)
-            found += (replace(finding, signatures=[name]) for finding in changes)
-    return sorted(merged(found), key=lambda finding: finding.severity != "error")
+            changes = _signature_changes(old.signatures[name], new.signatures[name], plan)
+            findings += [replace(change, signatures=[name]) for change in changes]
+    return sorted(merged(findings), key=lambda finding: finding.severity != "error")
 
 
-def paired(
+def former_names(
     old: Mapping[str, T], new: Mapping[str, T], traits: Callable[[T], Hashable] = type
 ) -> dict[str, str]:
-    """The old name of each new one that has one.
+    """The old name of each new entry that has one.
 
-    Keras numbers its layers by a counter of the process, so dense_1 of one export may be dense_7 of the
-    next. Names that differ only in their numbers are therefore paired in order, if they are as many.
+    Keras numbers its layers by a counter in the process, so `dense_1` of one export may be
+    `dense_7` of the next. Names that differ only in their numbers, and whose entries have equal
+    `traits`, are therefore paired in order if both plans have equally many.
     """
-    groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for side, entries in enumerate((old, new)):
+
+    def grouped(entries: Mapping[str, T]) -> dict[Hashable, list[str]]:
+        groups: dict[Hashable, list[str]] = defaultdict(list)
         for name in sorted(entries, key=natural):
-            groups[stem(name), traits(entries[name])][side].append(name)
-    even = [(after, before) for before, after in groups.values() if len(before) == len(after)]
-    pairs = {name: former for names in even for name, former in zip(*names, strict=True)}
-    taken = set(pairs.values())
-    return {
-        name: pairs.get(name, name)
-        for name in new
-        if name in pairs or (name in old and name not in taken)
-    }
+            groups[stem(name), traits(entries[name])].append(name)
+        return groups
+
+    old_groups = grouped(old)
+    in_order: dict[str, str] = {}
+    for key, names in grouped(new).items():
+        if len(names) == len(old_groups[key]):
+            in_order.update(zip(names, old_groups[key], strict=True))
+
+    taken = set(in_order.values())
+    former = {}
+    for name in new:
+        if name in in_order:
+            former[name] = in_order[name]
+        elif name in old and name not in taken:
+            former[name] = name
+    return former
+
+
+def _unpaired(old: Mapping[str, object], former: Mapping[str, str]) -> list[str]:
+    """The old names that no new entry continues."""
+    kept = set(former.values())
+    return [name for name in old if name not in kept]
+
+
+def _mesh_changes(old: Baseline, new: Baseline) -> Iterator[Finding]:
+    is_order_lost = not old.mesh_order or not new.mesh_order
+    if old.mesh == new.mesh and len(new.mesh) > 1 and is_order_lost:
+        message = "the order of the mesh's axes is not compared: a formatter sorted it"
+        yield Finding("note", "mesh", message)
+    elif Mesh(old.mesh) != Mesh(new.mesh):
+        yield Finding("error", "mesh", f"the mesh was {Mesh(old.mesh)}, and is {Mesh(new.mesh)}")
+
+
+def _entry_changes(
+    kind: str, old: Mapping[str, Laid], new: Mapping[str, Laid], pinned: Mapping[str, Placed]
+) -> Iterator[Finding]:
+    """Changes among the weights, the inputs or the outputs. `kind` says which they are."""
+    former = former_names(old, new, Laid.type_text)
+
+    def changes(describe: Callable[[Laid], str]) -> dict[str, _Change]:
+        changed = {}
+        for name, old_name in former.items():
+            before = describe(old[old_name])
+            after = describe(new[name])
+            if before != after:
+                line = max(lines_of([pinned.get(name)]), default=None)
+                changed[name] = _Change(before, after, line)
+        return changed
+
+    for message, line in _described(kind, changes(Laid.layout_text)):
+        yield Finding("error", "layout", message, line)
+    for message, line in _described(kind, changes(Laid.type_text)):
+        yield Finding("note", "shape", message, line)
+
+    added = [name for name in new if name not in former]
+    for fate, names in (("new", added), ("gone", _unpaired(old, former))):
+        if names:
+            message = f"{kind}s that are {fate}: {listed(folded(names))}"
+            yield Finding("note", f"{kind}s-{fate}", message)
+
+
+def _described(kind: str, changes: Mapping[str, _Change]) -> Iterator[tuple[str, int | None]]:
+    """A message and a spec line for each group of layers that changed alike."""
+    groups = repeats(changes, changes.get)
+    # Pinned entries first, since they cause the others' changes.
+    groups.sort(key=lambda group: not changes[group[0]].spec_line)
+    for group in groups[:_MOST_GROUPS]:
+        before, after, line = changes[group[0]]
+        yield f"{kind} {label(group)} was {before}, and is {after}", line
+    if rest := groups[_MOST_GROUPS:]:
+        yield f"more {kind}s changed: {listed([label(group) for group in rest])}", None
+
+
+def _cost_change(
+    code: str,
+    subject: str,
+    before: int,
+    after: int,
+    unit: Callable[[int], str] = size,
+    may_rise: bool = False,
+) -> Finding | None:
+    """An error if the cost rose, unless it `may_rise`. A note for any other change."""
+    if after == before:
+        return None
+    change = after - before
+    direction = "rose" if change > 0 else "fell"
+    percentage = f", {change / before:+.1%}" if before else ""
+    message = (
+        f"{subject} {direction} from {unit(before)} to {unit(after)} "
+        f"(by {unit(abs(change))}{percentage})"
+    )
+    return Finding("error" if change > 0 and not may_rise else "note", code, message)
 
 
 def _more(amount: int) -> str:
@@ -90,152 +173,108 @@ def _less(amount: int) -> str:
     return f"-{size(amount)}"
 
 
-def _layouts(
-    kind: str, old: Mapping[str, Laid], new: Mapping[str, Laid], pinned: Mapping[str, Placed]
-) -> Iterator[Finding]:
-    pairs = paired(old, new, Laid.type_text)
+def _grown_weights(
+    old: Baseline, new: Baseline, pinned: Mapping[str, Placed]
+) -> Iterator[Contribution]:
+    """The weights that take more room than before on the device that is now the fullest."""
+    # Split weights fill device 0 at least as much as any other, so only places decide.
+    placed_bytes: Counter[int] = Counter()
+    for entry in new.variables.values():
+        if entry.at:
+            placed_bytes += _block_bytes(new, entry)
+    device = max(placed_bytes, key=lambda each: placed_bytes[each], default=0)
 
-    def changes(describe: Callable[[Laid], str]) -> Iterator[tuple[str, int | None]]:
-        traits = {
-            name: (
-                describe(old[former]),
-                describe(new[name]),
-                max(lines_of([pinned.get(name)]), default=None),
-            )
-            for name, former in pairs.items()
-        }
-        groups = repeats(
-            (name for name in traits if traits[name][0] != traits[name][1]), traits.__getitem__
-        )
-        groups.sort(
-            key=lambda group: not traits[group[0]][2]
-        )  # A pinned one is the cause; the rest follow.
-        for group in groups[:_MOST_GROUPS]:
-            before, after, line = traits[group[0]]
-            yield f"{kind} {label(group)} was {before}, and is {after}", line
-        if rest := [label(group) for group in groups[_MOST_GROUPS:]]:
-            yield f"more {kind}s changed: {listed(rest)}", None
-
-    yield from (Finding("error", "layout", *change) for change in changes(Laid.layout_text))
-    yield from (Finding("note", "shape", *change) for change in changes(Laid.type_text))
-    kept = set(pairs.values())
-    for fate, names in (
-        ("new", [n for n in new if n not in pairs]),
-        ("gone", [n for n in old if n not in kept]),
-    ):
-        if names:
-            yield Finding(
-                "note", f"{kind}s-{fate}", f"{kind}s that are {fate}: {listed(folded(names))}"
-            )
-
-
-def _cost(
-    code: str,
-    subject: str,
-    before: int,
-    after: int,
-    unit: Callable[[int], str] = size,
-    guarded: bool = True,
-) -> Iterator[Finding]:
-    if change := after - before:
-        share = f", {change / before:+.1%}" if before else ""
-        way = f"{'rose' if change > 0 else 'fell'} from {unit(before)} to {unit(after)}"
-        message = f"{subject} {way} (by {unit(abs(change))}{share})"
-        yield Finding("error" if guarded and change > 0 else "note", code, message)
-
-
-def _grown_weights(old: Baseline, new: Baseline, pinned: Mapping[str, Placed]) -> Iterator[Share]:
-    """On the device that is now the fullest."""
-
-    def blocks(summary: Baseline, entry: Laid) -> Counter[int]:
-        shape, mesh = [size or 0 for size in entry.shape or ()], Mesh(summary.mesh)
-        largest_block = math.prod(entry.layout.local_shape(shape, mesh, 0)) * entry.dtype.size
-        return Counter(dict.fromkeys(entry.holders(mesh), largest_block))
-
-    placed = sum(
-        (blocks(new, entry) for entry in new.variables.values() if entry.at), Counter[int]()
-    )
-    device = max(placed, key=placed.__getitem__, default=0)
-    pairs = paired(old.variables, new.variables, Laid.type_text)
+    former = former_names(old.variables, new.variables, Laid.type_text)
     for name, entry in new.variables.items():
-        before = blocks(old, old.variables[pairs[name]])[device] if name in pairs else 0
-        if (growth := blocks(new, entry)[device] - before) > 0:
-            yield Share(name, f"weight {entry.layout_text()}", growth, lines_of([pinned.get(name)]))
+        before = _block_bytes(old, old.variables[former[name]])[device] if name in former else 0
+        growth = _block_bytes(new, entry)[device] - before
+        if growth > 0:
+            lines = lines_of([pinned.get(name)])
+            yield Contribution(name, f"weight {entry.layout_text()}", growth, lines)
 
 
-def _signature(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator[Finding]:
-    yield from _layouts("input", old.inputs, new.inputs, plan.inputs if plan else {})
-    yield from _layouts("output", old.outputs, new.outputs, plan.outputs if plan else {})
+def _block_bytes(baseline: Baseline, weight: Laid) -> Counter[int]:
+    """The bytes of a weight's largest block, for each device that holds a block."""
+    mesh = Mesh(baseline.mesh)
+    shape = [size or 0 for size in weight.shape or ()]
+    block_bytes = math.prod(weight.layout.local_shape(shape, mesh, 0)) * weight.dtype.size
+    return Counter(dict.fromkeys(weight.holders(mesh), block_bytes))
+
+
+def _signature_changes(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator[Finding]:
+    yield from _entry_changes("input", old.inputs, new.inputs, plan.inputs if plan else {})
+    yield from _entry_changes("output", old.outputs, new.outputs, plan.outputs if plan else {})
     if old.micro_batches != new.micro_batches:
         message = f"micro-batches were {old.micro_batches or 1}, and are {new.micro_batches or 1}"
         yield Finding("error", "micro-batches", message)
-    for name, former in paired(old.inputs, new.inputs).items():
-        before, after = (
-            shape_text(old.inputs[former].sample_shape),
-            shape_text(new.inputs[name].sample_shape),
-        )
+    for name, old_name in former_names(old.inputs, new.inputs).items():
+        before = shape_text(old.inputs[old_name].sample_shape)
+        after = shape_text(new.inputs[name].sample_shape)
         if before != after:
             message = f"costs assumed {name} as {before}, and now as {after}: they do not compare"
             yield Finding("error", "sizes", message)
+    yield from _cost_changes(old, new, plan)
+    yield from _fallback_changes(old.fallbacks, new.fallbacks)
 
-    def marked(cost: str, unit: Callable[[int], str] = size) -> Callable[[int], str]:
-        return lambda amount: rough(plan is not None and cost in plan.guessed) + unit(amount)
 
-    moved, peaks = (
-        (old.communication_bytes, new.communication_bytes),
-        (old.peak_device_bytes, new.peak_device_bytes),
-    )
-    for finding in _cost("traffic", "traffic in one call", *moved, marked("traffic")):
-        rose = finding.severity == "error"
-        shares = _moved(old.traffic, new.traffic, plan, rose)
-        yield replace(finding, details=largest(shares, _more if rose else _less))
-    for finding in _cost("memory", "peak memory on the fullest device", *peaks, marked("memory")):
-        yield replace(
-            finding,
-            details=largest(peak_shares(plan)[:3]) if plan and finding.severity == "error" else [],
+def _cost_changes(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator[Finding]:
+    def change(
+        cost: Cost, subject: str, before: int, after: int, unit: Callable[[int], str] = size
+    ) -> Finding | None:
+        mark = rough(plan is not None and cost in plan.guessed)
+        may_rise = cost in (Cost.COLLECTIVES, Cost.WORK)
+        return _cost_change(
+            cost.value, subject, before, after, lambda amount: mark + unit(amount), may_rise
         )
-    counts = old.collectives, new.collectives
-    yield from _cost(
-        "collectives",
-        "collectives in one call",
-        *counts,
-        marked("collectives", "{:,}".format),
-        guarded=False,
-    )
-    yield from _cost(
-        "work",
-        "work on the busiest device",
-        old.device_flops,
-        new.device_flops,
-        marked("work", flops),
-        guarded=False,
-    )
-    pairs = paired(old.fallbacks, new.fallbacks, str)
-    added = (
-        name
-        for name, op in new.fallbacks.items()
-        if name not in pairs or old.fallbacks[pairs[name]] != op
-    )
-    for group in repeats(added, new.fallbacks.get):
-        yield Finding(
-            "error", "fallback", f"{label(group)} ({new.fallbacks[group[0]]}) now runs whole"
-        )
-    if gone := sorted({*old.fallbacks} - {*pairs.values()}):
-        yield Finding("note", "fallback", f"no longer run whole: {listed(folded(gone))}")
+
+    subject = "traffic in one call"
+    if traffic := change(Cost.TRAFFIC, subject, old.communication_bytes, new.communication_bytes):
+        rose = traffic.severity == "error"
+        layers = _changed_layers(old.traffic, new.traffic, plan, rose)
+        traffic.details = largest(layers, _more if rose else _less)
+        yield traffic
+
+    subject = "peak memory on the fullest device"
+    if memory := change(Cost.MEMORY, subject, old.peak_device_bytes, new.peak_device_bytes):
+        if plan and memory.severity == "error":
+            memory.details = largest(peak_contributions(plan)[:3])
+        yield memory
+
+    subject = "collectives in one call"
+    if count := change(Cost.COLLECTIVES, subject, old.collectives, new.collectives, "{:,}".format):
+        yield count
+
+    subject = "work on the busiest device"
+    if work := change(Cost.WORK, subject, old.device_flops, new.device_flops, flops):
+        yield work
 
 
-def _moved(old: _Traffic, new: _Traffic, plan: Signature | None, rose: bool) -> Iterator[Share]:
-    """The layers whose traffic went the way that the total did."""
-    pairs = paired(old, new)
+def _changed_layers(
+    old: _Traffic, new: _Traffic, plan: Signature | None, rose: bool
+) -> Iterator[Contribution]:
+    """The layers whose traffic changed in the same direction as the total."""
     causes: dict[str, list[Cause]] = defaultdict(list)
-    for transfer in plan.collectives if plan else ():
-        causes[transfer.layer] += transfer.causes
-    kept = set(pairs.values())
-    sides = [(layer, old[pairs[layer]] if layer in pairs else {}, new[layer]) for layer in new]
-    sides += [(layer, old[layer], {}) for layer in old if layer not in kept]
-    for layer, before, after in sides:
+    if plan:
+        for transfer in plan.collectives:
+            causes[transfer.layer] += transfer.causes
+
+    former = former_names(old, new)
+    layers = [(layer, old[former[layer]] if layer in former else {}, new[layer]) for layer in new]
+    layers += [(layer, old[layer], {}) for layer in _unpaired(old, former)]
+    for layer, before, after in layers:
         change = sum(after.values()) - sum(before.values())
         if change and (change > 0) == rose:
-            kinds = [" and ".join(each) or "nothing" for each in (before, after)]
-            what = f"which had {kinds[0]}, and has {kinds[1]}"
-            yield Share(layer, what, abs(change), lines_of(causes[layer]))
+            had = " and ".join(before) or "nothing"
+            has = " and ".join(after) or "nothing"
+            what = f"which had {had}, and has {has}"
+            yield Contribution(layer, what, abs(change), lines_of(causes[layer]))
+
+
+def _fallback_changes(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Finding]:
+    """Each mapping gives the op type of each node that runs replicated."""
+    former = former_names(old, new, str)
+    added = [name for name, op in new.items() if name not in former or old[former[name]] != op]
+    for group in repeats(added, new.get):
+        yield Finding("error", "fallback", f"{label(group)} ({new[group[0]]}) now runs replicated")
+    if gone := sorted(_unpaired(old, former)):
+        yield Finding("note", "fallback", f"no longer run replicated: {listed(folded(gone))}")

@@ -1,4 +1,4 @@
-"""What a check or a comparison has to say."""
+"""Findings: the errors, warnings and notes that a check or a diff reports."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -14,21 +14,25 @@ MOST_DETAILS = 5
 
 
 class Detail(Struct):
+    """A line below a finding, such as one of the largest contributors to a cost."""
+
     text: str
     spec_lines: list[int] = []
 
 
 class Finding(Struct):
+    """One entry of `findings` in `dtx check --format json`. Only an error fails the check."""
+
     severity: Literal["error", "warning", "note"]
     code: str
     message: str
     spec_line: int | None = None
     details: list[Detail] = []
-    signatures: list[str] = []
+    signatures: list[str] = []  # those that it applies to
 
 
-class Share(NamedTuple):
-    """One contributor to a cost."""
+class Contribution(NamedTuple):
+    """What one layer, weight or tensor adds to a cost."""
 
     name: str
     what: str
@@ -37,38 +41,46 @@ class Share(NamedTuple):
 
 
 def lines_of(causes: Iterable[Cause | Placed | None]) -> tuple[int, ...]:
+    """The distinct spec lines behind these causes or entries, in order."""
     return tuple(dict.fromkeys(line for cause in causes if cause for line in cause.spec_lines))
 
 
 def largest(
-    shares: Iterable[Share], unit: Callable[[int], str] = size, mark: str = ""
+    contributions: Iterable[Contribution], unit: Callable[[int], str] = size, mark: str = ""
 ) -> list[Detail]:
-    """The largest contributors, with repeated layers as one."""
-    keyed = {f"{share.name}/{at}": share for at, share in enumerate(shares)}
-    groups = [[keyed[key] for key in group] for group in repeats(keyed, lambda key: keyed[key][1:])]
-    groups.sort(key=lambda group: -group[0].amount * len(group))
+    """A detail for each of the largest contributions, and one for the rest.
 
-    def detail(group: Sequence[Share]) -> Detail:
-        first, names = group[0], label([share.name for share in group])
-        times = f" x{len(group)}" if len(group) > 1 else ""
-        return Detail(
-            f"{mark}{unit(first.amount * len(group))}: {names}{times}, {first.what}",
-            [*first.spec_lines],
-        )
+    Layers that differ only in their numbers share a detail. `mark` goes before each amount.
+    """
+    # One layer may contribute several times, so each key gets a number.
+    by_key = {f"{each.name}/{number}": each for number, each in enumerate(contributions)}
+    key_groups = repeats(by_key, lambda key: by_key[key]._replace(name=""))
+    groups = [[by_key[key] for key in keys] for keys in key_groups]
+    groups.sort(key=_total, reverse=True)
 
-    rest = [share for group in groups[MOST_DETAILS:] for share in group]
-    others = (
-        [Detail(f"{mark}{unit(sum(share.amount for share in rest))}: {len(rest):,} more")]
-        if rest
-        else []
-    )
-    return [*map(detail, groups[:MOST_DETAILS]), *others]
+    details = []
+    for group in groups[:MOST_DETAILS]:
+        first = group[0]
+        names = label([each.name for each in group])
+        if len(group) > 1:
+            names += f" x{len(group)}"
+        text = f"{mark}{unit(_total(group))}: {names}, {first.what}"
+        details.append(Detail(text, list(first.spec_lines)))
+    rest = [each for group in groups[MOST_DETAILS:] for each in group]
+    if rest:
+        details.append(Detail(f"{mark}{unit(_total(rest))}: {len(rest):,} more"))
+    return details
+
+
+def _total(contributions: Sequence[Contribution]) -> int:
+    return sum(each.amount for each in contributions)
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding where several signatures have the same."""
-    alike: dict[str, Finding] = {}
+    """The findings, with those that differ only in their signatures as one."""
+    distinct: dict[str, Finding] = {}
     for finding in findings:
         bare = replace(finding, signatures=[])
-        alike.setdefault(repr(bare), bare).signatures += finding.signatures
-    return list(alike.values())
+        kept = distinct.setdefault(repr(bare), bare)
+        kept.signatures += finding.signatures
+    return list(distinct.values())

@@ -1,8 +1,9 @@
-"""The verdict of a check for people and for CI systems. In each format, names stay text."""
+"""The output formats of `dtx check`. In each, names from the model are escaped to plain text."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from dtx.checking.findings import Finding
@@ -12,223 +13,250 @@ from dtx.sharding import Mesh
 from dtx.text import Line, counted, json_text, printable, table
 
 _STYLES = {"error": "bold red", "warning": "yellow", "note": ""}
-_ANNOTATIONS = 10  # of each level, GitHub shows no more for one step
-_IN_PROPERTIES = "%\r\n:,"
+_GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
+_MOST_ANNOTATIONS = 10  # GitHub shows no more of each level for one step
+# What a GitHub workflow command must percent-encode.
+_SPECIAL_IN_MESSAGES = "%\r\n"
+_SPECIAL_IN_PROPERTIES = "%\r\n:,"
 
 
-def _message(finding: Finding, signatures: int) -> str:
-    """Signatures are named only where the finding does not hold for all of them."""
-    some = finding.signatures if len(finding.signatures) < signatures else []
-    return f"{finding.message} [in {', '.join(some)}]" if some else finding.message
+# What all formats say.
+
+
+def _message(finding: Finding, signature_count: int) -> str:
+    """It names the finding's signatures, unless the finding applies to all of them."""
+    if 0 < len(finding.signatures) < signature_count:
+        return f"{finding.message} [in {', '.join(finding.signatures)}]"
+    return finding.message
 
 
 def _details(finding: Finding) -> Iterator[str]:
     for detail in finding.details:
-        lines, plural = ", ".join(map(str, detail.spec_lines)), "s" * (len(detail.spec_lines) > 1)
-        yield f"{detail.text} (spec line{plural} {lines})" if lines else detail.text
+        if detail.spec_lines:
+            noun = "spec line" if len(detail.spec_lines) == 1 else "spec lines"
+            yield f"{detail.text} ({noun} {', '.join(map(str, detail.spec_lines))})"
+        else:
+            yield detail.text
 
 
-def finding_lines(
-    finding: Finding, spec: str | None, signatures: int, graded: bool = True
-) -> list[Line]:
-    place = f"{spec}:{finding.spec_line}: " if spec and finding.spec_line else ""
-    grade = f"{finding.severity}: " if graded else ""
-    head = f"{place}{grade}{finding.code}: {_message(finding, signatures)}"
-    return [
-        Line(head, _STYLES[finding.severity]),
-        *(Line(f"    {text}") for text in _details(finding)),
-    ]
-
-
-def _verdict(result: Verdict) -> str:
-    counts = {
-        kind: sum(each.severity == kind for each in result.findings)
-        for kind in ("error", "warning")
-    }
-    found = (
-        " with " + " and ".join(counted(n, kind) for kind, n in counts.items() if n)
-        if any(counts.values())
-        else ""
-    )
-    return f"dtx check {'passed' if result.passed else 'failed'}{found}"
+def _headline(result: Verdict) -> str:
+    headline = "dtx check passed" if result.passed else "dtx check failed"
+    counts = Counter(finding.severity for finding in result.findings)
+    found = [counted(counts[kind], kind) for kind in ("error", "warning") if counts[kind]]
+    return f"{headline} with {' and '.join(found)}" if found else headline
 
 
 def _next_step(result: Verdict) -> str:
+    """What the user should do now, or nothing."""
     baseline = result.baseline
     if baseline is None:
-        guard = "add --baseline plan.json --update to record this plan, or set `limits` in the spec"
-        return "" if result.limits else f"Nothing is guarded yet: {guard}."
+        if result.limits:
+            return ""
+        return (
+            "Nothing is guarded yet: add --baseline plan.json --update to record this plan, "
+            "or set `limits` in the spec."
+        )
+    path = baseline.path
     if baseline.updated:
         return (
-            f"Recorded {baseline.path}. Commit it, and have CI run this command without --update "
+            f"Recorded {path}. Commit it, and have CI run this command without --update "
             "(with --format github, junit or markdown, as suits)."
         )
     if not baseline.passed:
-        return f"The plan differs from {baseline.path}. If that is meant, run this again with --update."
+        return f"The plan differs from {path}. If that is meant, run this again with --update."
     if baseline.changed:
-        return f"The plan is no worse than {baseline.path}. Run this again with --update to hold on to that."
-    return f"The plan is the one in {baseline.path}."
+        return f"The plan is no worse than {path}. Run this again with --update to hold on to that."
+    return f"The plan is the one in {path}."
 
 
 def _cost_rows(result: Verdict) -> list[list[str]]:
-    return [
-        cost_row(
-            name,
-            result.device_weight_bytes,
-            each,
-            {cost for guess in each.guesses for cost in guess.affects},
-        )
-        for name, each in result.signatures.items()
-    ]
+    rows = []
+    for name, figures in result.signatures.items():
+        guessed = {cost for guess in figures.guesses for cost in guess.affects}
+        rows.append(cost_row(name, result.device_weight_bytes, figures, guessed))
+    return rows
 
 
 def _guesses(result: Verdict) -> list[str]:
     return guess_lines([guess for each in result.signatures.values() for guess in each.guesses])
 
 
+# For the terminal.
+
+
+def finding_lines(
+    finding: Finding, spec: str | None, signature_count: int, graded: bool = True
+) -> list[Line]:
+    """A finding in the style of a compiler's message. Unless `graded`, it omits the severity."""
+    location = f"{spec}:{finding.spec_line}: " if spec and finding.spec_line else ""
+    severity = f"{finding.severity}: " if graded else ""
+    head = f"{location}{severity}{finding.code}: {_message(finding, signature_count)}"
+    details = [Line(f"    {detail}") for detail in _details(finding)]
+    return [Line(head, _STYLES[finding.severity]), *details]
+
+
 def text(result: Verdict) -> list[Line]:
-    costs = _cost_rows(result)
-    lines = [Line(f"Mesh {Mesh(result.mesh)}"), *table(COST_HEAD, costs, range(1, 6))]
+    lines = [Line(f"Mesh {Mesh(result.mesh)}"), *table(COST_HEAD, _cost_rows(result), range(1, 6))]
     lines += [Line(result.assumptions), *map(Line, _guesses(result)), Line()]
-    said = [Line(f"ok: {each.name}: {each.text}") for each in result.limits if each.passed]
+
+    outcomes = [Line(f"ok: {limit.name}: {limit.text}") for limit in result.limits if limit.passed]
     for finding in result.findings:
-        said += finding_lines(finding, result.spec, len(result.signatures))
-    verdict = Line(f"{_verdict(result)}.", "bold green" if result.passed else "bold red")
-    return [
-        *lines,
-        *said,
-        *[Line()] * bool(said),
-        verdict,
-        *map(Line, filter(None, [_next_step(result)])),
-    ]
+        outcomes += finding_lines(finding, result.spec, len(result.signatures))
+    if outcomes:
+        lines += [*outcomes, Line()]
+
+    lines.append(Line(f"{_headline(result)}.", "bold green" if result.passed else "bold red"))
+    if next_step := _next_step(result):
+        lines.append(Line(next_step))
+    return lines
 
 
-def _gravity(finding: Finding) -> int:
-    """Broken limits come first, then what the plan costs, and the many changes of single layouts last."""
-    if finding.code.startswith(("max_", "allow_")):
-        return 0
-    return 3 if finding.code in ("layout", "shape") else 2 if finding.code == "fallback" else 1
+# For GitHub Actions.
 
 
 def github(result: Verdict) -> str:
-    """Workflow commands, which put each finding on its line of the spec."""
-
-    def escaped(words: str, special: str = "%\r\n") -> str:
-        return "".join(f"%{ord(char):02X}" if char in special else char for char in words)
-
-    def command(level: str, title: str, line: int | None, lines: list[str]) -> str:
-        properties = (
-            {"file": os.path.relpath(result.spec, root), "line": str(line or 1)}
-            if result.spec
-            else {}
-        )
-        pairs = (
-            f"{k}={escaped(printable(v), _IN_PROPERTIES)}"
-            for k, v in (properties | {"title": title}).items()
-        )
-        return f"::{level} {','.join(pairs)}::" + escaped("\n".join(map(printable, lines)))
-
-    root = (
-        os.environ.get("GITHUB_WORKSPACE") or os.curdir
-    )  # GitHub looks a file up from the repository's root.
+    """Workflow commands, which annotate each finding's line of the spec."""
     commands = []
-    for severity, level in (("error", "error"), ("warning", "warning"), ("note", "notice")):
-        findings = sorted(
-            (each for each in result.findings if each.severity == severity), key=_gravity
-        )
-        room = _ANNOTATIONS - (level == "notice")  # The verdict is a notice too.
-        shown = findings if len(findings) <= room else findings[: room - 1]
-        for finding in shown:
-            causes = [line for detail in finding.details for line in detail.spec_lines]
-            lines = [_message(finding, len(result.signatures)), *_details(finding)]
-            commands.append(
-                command(
-                    level,
-                    f"dtx {finding.code}",
-                    finding.spec_line or next(iter(causes), None),
-                    lines,
-                )
-            )
-        if rest := [
-            f"{each.code}: {_message(each, len(result.signatures))}"
-            for each in findings[len(shown) :]
-        ]:
-            commands.append(
-                command(level, f"dtx: {counted(len(rest), f'more {severity}')}", None, rest)
-            )
-    closing = [result.assumptions, *_guesses(result), *filter(None, [_next_step(result)])]
-    return "\n".join(
-        [
-            *commands,
-            f"::notice title={_verdict(result)}::" + escaped("\n".join(map(printable, closing))),
-        ]
-    )
+    for severity in _GITHUB_LEVELS:
+        commands += _annotations(result, severity)
+    closing = [result.assumptions, *_guesses(result)]
+    if next_step := _next_step(result):
+        closing.append(next_step)
+    commands.append(f"::notice title={_headline(result)}::{_command_message(closing)}")
+    return "\n".join(commands)
+
+
+def _annotations(result: Verdict, severity: str) -> Iterator[str]:
+    """The findings of one severity. If GitHub would not show all, the last one lists the rest."""
+    level = _GITHUB_LEVELS[severity]
+    findings = sorted((each for each in result.findings if each.severity == severity), key=_rank)
+    # The closing summary is a notice too.
+    room = _MOST_ANNOTATIONS - 1 if level == "notice" else _MOST_ANNOTATIONS
+    shown = findings if len(findings) <= room else findings[: room - 1]
+    signature_count = len(result.signatures)
+
+    for finding in shown:
+        cause_lines = (line for detail in finding.details for line in detail.spec_lines)
+        spec_line = finding.spec_line or next(cause_lines, None)
+        lines = [_message(finding, signature_count), *_details(finding)]
+        yield _command(level, f"dtx {finding.code}", result.spec, spec_line, lines)
+    if rest := findings[len(shown) :]:
+        title = f"dtx: {counted(len(rest), f'more {severity}')}"
+        lines = [f"{finding.code}: {_message(finding, signature_count)}" for finding in rest]
+        yield _command(level, title, result.spec, None, lines)
+
+
+def _rank(finding: Finding) -> int:
+    """Broken limits come first, then costs, then fallbacks, and the many single layouts last."""
+    if finding.code.startswith(("max_", "allow_")):
+        return 0
+    return {"fallback": 2, "layout": 3, "shape": 3}.get(finding.code, 1)
+
+
+def _command(
+    level: str, title: str, spec: str | None, spec_line: int | None, lines: Sequence[str]
+) -> str:
+    properties = {}
+    if spec:
+        # GitHub looks the file up from the repository's root.
+        root = os.environ.get("GITHUB_WORKSPACE") or os.curdir
+        properties = {"file": os.path.relpath(spec, root), "line": str(spec_line or 1)}
+    properties["title"] = title
+    pairs = [
+        f"{key}={_percent_encoded(printable(value), _SPECIAL_IN_PROPERTIES)}"
+        for key, value in properties.items()
+    ]
+    return f"::{level} {','.join(pairs)}::{_command_message(lines)}"
+
+
+def _command_message(lines: Sequence[str]) -> str:
+    return _percent_encoded("\n".join(map(printable, lines)), _SPECIAL_IN_MESSAGES)
+
+
+def _percent_encoded(words: str, special: str) -> str:
+    return "".join(f"%{ord(char):02X}" if char in special else char for char in words)
+
+
+# For test reports.
 
 
 def junit(result: Verdict) -> str:
-    """One test case for each limit, and one for the baseline."""
-    limits = [each.name for each in result.limits]
-    errors = [finding for finding in result.findings if finding.severity == "error"]
-    cases = {name: [each for each in errors if each.code == name] for name in limits}
-    if result.baseline or not cases:
-        cases["baseline" if result.baseline else "plan"] = [
-            each for each in errors if each.code not in limits
-        ]
-    counts = {"tests": str(len(cases)), "failures": str(sum(map(bool, cases.values())))}
+    """JUnit XML, with one test case for each limit and one for the baseline."""
+    cases = _test_cases(result)
+    failed = [name for name, errors in cases.items() if errors]
+    counts = {"tests": str(len(cases)), "failures": str(len(failed))}
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", {"name": "dtx check", "errors": "0"} | counts)
-    for name, failures in cases.items():
+    for name, errors in cases.items():
         case = ElementTree.SubElement(suite, "testcase", classname="dtx.check", name=name)
-        if failures:
-            lines = (
-                line
-                for each in failures
-                for line in finding_lines(each, result.spec, len(result.signatures))
-            )
-            failure = ElementTree.SubElement(
-                case, "failure", message=printable(failures[0].message)
-            )
-            failure.text = "\n".join(printable(line.text) for line in lines)
-    ElementTree.SubElement(suite, "system-out").text = "\n".join(
-        printable(line.text) for line in text(result)
-    )
+        if errors:
+            lines = []
+            for error in errors:
+                lines += finding_lines(error, result.spec, len(result.signatures))
+            failure = ElementTree.SubElement(case, "failure", message=printable(errors[0].message))
+            failure.text = _plain(lines)
+    ElementTree.SubElement(suite, "system-out").text = _plain(text(result))
     ElementTree.indent(root)
     return str(ElementTree.tostring(root, "us-ascii", xml_declaration=True), "ascii")
 
 
-def markdown(result: Verdict) -> str:
-    """For a comment on a pull request."""
-
-    def code(words: str) -> str:
-        """In a code span nothing is markup, a link or a mention."""
-        fence = "`" * (max(map(len, re.findall("`+", words)), default=0) + 1)
-        pad = " " * (len(fence) > 1)
-        return f"{fence}{pad}{printable(words)}{pad}{fence}"
-
-    def row(cells: list[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    costs = _cost_rows(result)
-    lines = [f"### {_verdict(result)}", "", f"Mesh {code(str(Mesh(result.mesh)))}", ""]
-    lines += [row([*COST_HEAD]), row(["---", *["---:"] * 5])]
-    lines += [row([code(name).replace("|", "\\|"), *cells]) for name, *cells in costs]
-    lines += ["", code(result.assumptions), ""]
-    if guesses := _guesses(result):
-        lines += [
-            *(f"    {printable(line)}" for line in guesses),
-            "",
-        ]  # Indented, it is a block of code.
-    for finding in result.findings:
-        place = f", spec line {finding.spec_line}" if finding.spec_line else ""
-        message = code(_message(finding, len(result.signatures)))
-        lines.append(f"- **{finding.severity}** ({code(finding.code)}{place}): {message}")
-        lines += [f"  - {code(detail)}" for detail in _details(finding)]
-    lines += [f"- ok ({code(each.name)}): {each.text}" for each in result.limits if each.passed]
-    step = _next_step(result)
+def _test_cases(result: Verdict) -> dict[str, list[Finding]]:
+    """The errors of each case. There is always at least one case."""
+    limit_names = [limit.name for limit in result.limits]
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    cases = {name: [error for error in errors if error.code == name] for name in limit_names}
+    other_errors = [error for error in errors if error.code not in limit_names]
     if result.baseline:
-        before, _, after = step.partition(f" {result.baseline.path}")
-        step = f"{before} {code(result.baseline.path)}{after}"
-    return "\n".join([*lines, "", step]).rstrip()
+        cases["baseline"] = other_errors
+    elif not cases:
+        cases["plan"] = other_errors
+    return cases
+
+
+def _plain(lines: Sequence[Line]) -> str:
+    return "\n".join(printable(line.text) for line in lines)
+
+
+# For a pull request.
+
+
+def markdown(result: Verdict) -> str:
+    """A comment for a pull request, or a job summary."""
+    lines = [f"### {_headline(result)}", "", f"Mesh {_code_span(str(Mesh(result.mesh)))}", ""]
+    lines += [_table_row(COST_HEAD), _table_row(["---", *["---:"] * 5])]
+    for name, *cells in _cost_rows(result):
+        # A bar ends a table's cell even inside a code span.
+        lines.append(_table_row([_code_span(name).replace("|", "\\|"), *cells]))
+    lines += ["", _code_span(result.assumptions), ""]
+    if guesses := _guesses(result):
+        code_block = [f"    {printable(line)}" for line in guesses]
+        lines += [*code_block, ""]
+
+    for finding in result.findings:
+        location = f", spec line {finding.spec_line}" if finding.spec_line else ""
+        message = _code_span(_message(finding, len(result.signatures)))
+        lines.append(f"- **{finding.severity}** ({_code_span(finding.code)}{location}): {message}")
+        lines += [f"  - {_code_span(detail)}" for detail in _details(finding)]
+    passed = [limit for limit in result.limits if limit.passed]
+    lines += [f"- ok ({_code_span(limit.name)}): {limit.text}" for limit in passed]
+
+    next_step = _next_step(result)
+    if result.baseline:
+        path = result.baseline.path
+        next_step = next_step.replace(f" {path}", f" {_code_span(path)}", 1)
+    return "\n".join([*lines, "", next_step]).rstrip()
+
+
+def _code_span(words: str) -> str:
+    """Inside a code span, nothing is markup, a link or a mention."""
+    longest_run = max(map(len, re.findall("`+", words)), default=0)
+    fence = "`" * (longest_run + 1)
+    padding = " " if longest_run else ""
+    return f"{fence}{padding}{printable(words)}{padding}{fence}"
+
+
+def _table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 WRITERS = {"json": json_text, "github": github, "junit": junit, "markdown": markdown}

@@ -1,5 +1,6 @@
-"""The verdict of `dtx check`."""
+"""Running `dtx check`: planning a model, and judging the plan by its limits and its baseline."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -17,13 +18,17 @@ from dtx.report.document import Guess, Report
 from dtx.report.stored import read_baseline
 from dtx.report.wording import assumptions
 
+_SEVERITIES = ("error", "warning", "note")
+
 
 class SampledFigures(Figures):
+    """A signature's costs, with the input sizes and the guesses that they were computed for."""
+
     sample_shapes: dict[str, list[int] | None]
     guesses: list[Guess]
 
 
-class Guarded(Struct):
+class BaselineResult(Struct):
     """How a plan fares against its baseline."""
 
     path: str
@@ -33,6 +38,8 @@ class Guarded(Struct):
 
 
 class Verdict(Struct):
+    """What `dtx check --format json` prints, and `dtx.check` returns."""
+
     passed: bool
     spec: str | None
     mesh: dict[str, int]
@@ -40,63 +47,70 @@ class Verdict(Struct):
     signatures: dict[str, SampledFigures]
     assumptions: str
     limits: list[LimitResult]
-    baseline: Guarded | None
+    baseline: BaselineResult | None
     findings: list[Finding]
 
 
 def check_plan(request: Request, baseline: Path | None, update: bool) -> Verdict:
-    """Hold a plan to the limits in its spec and to a baseline, which `update` records instead."""
+    """Check a plan against its spec's limits and a baseline. `update` records the baseline anew."""
     destination = None
     if update:
         if baseline is None:
             raise InputError("--update needs the file to write: add --baseline plan.json")
         destination = FileDestination(baseline, request.files, is_own=is_baseline)
-        destination.check()
+        destination.check()  # before the planning, which takes time
+
     plan = request.plan()
     report = build_report(plan)
-    summary, guarded = summarize(report), None
-    limits, findings = enforce(plan.spec.limits, report)
+    summary = summarize(report)
+    limits, broken_limits = enforce(plan.spec.limits, report)
+
+    changes: list[Finding] = []
+    baseline_result = None
     if baseline is not None:
         changes = _changes(baseline, summary, report, update)
         if destination:
             destination.write(baseline_text(summary).encode())
             changes = [replace(change, severity="note") for change in changes]
-        guarded = Guarded(
-            str(baseline), update, all(each.severity != "error" for each in changes), bool(changes)
+        baseline_result = BaselineResult(
+            str(baseline), updated=update, passed=_has_no_error(changes), changed=bool(changes)
         )
-        findings = [*changes, *findings]
-    findings += [
-        Finding("warning", each.code, each.message, each.spec_line) for each in report.warnings
+
+    warnings = [
+        Finding("warning", warning.code, warning.message, warning.spec_line)
+        for warning in report.warnings
     ]
-    findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
-    passed = all(finding.severity != "error" for finding in findings)
+    findings = [*changes, *broken_limits, *warnings]
+    findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
     figures = {
-        name: _figures(each, report.signatures[name].guesses)
-        for name, each in summary.signatures.items()
+        name: _figures(recorded, report.signatures[name].guesses)
+        for name, recorded in summary.signatures.items()
     }
-    weights, assumed = summary.device_weight_bytes, assumptions(report.signatures.values())
     return Verdict(
-        passed,
-        report.source.spec,
-        report.mesh,
-        weights,
-        figures,
-        assumed,
-        limits,
-        guarded,
-        findings,
+        passed=_has_no_error(findings),
+        spec=report.source.spec,
+        mesh=report.mesh,
+        device_weight_bytes=summary.device_weight_bytes,
+        signatures=figures,
+        assumptions=assumptions(report.signatures.values()),
+        limits=limits,
+        baseline=baseline_result,
+        findings=findings,
     )
 
 
-def _figures(plan: Recorded, guesses: list[Guess]) -> SampledFigures:
-    shapes = {key: entry.sample_shape for key, entry in plan.inputs.items()}
+def _has_no_error(findings: Iterable[Finding]) -> bool:
+    return all(finding.severity != "error" for finding in findings)
+
+
+def _figures(recorded: Recorded, guesses: list[Guess]) -> SampledFigures:
     return SampledFigures(
-        plan.communication_bytes,
-        plan.collectives,
-        plan.peak_device_bytes,
-        plan.device_flops,
-        shapes,
-        guesses,
+        communication_bytes=recorded.communication_bytes,
+        collectives=recorded.collectives,
+        peak_device_bytes=recorded.peak_device_bytes,
+        device_flops=recorded.device_flops,
+        sample_shapes={key: entry.sample_shape for key, entry in recorded.inputs.items()},
+        guesses=guesses,
     )
 
 
@@ -108,6 +122,6 @@ def _changes(baseline: Path, summary: Baseline, report: Report, update: bool) ->
     try:
         return compare(read_baseline(baseline), summary, report)
     except InputError:
-        if update:  # A missing or damaged baseline is what --update is there to mend.
+        if update:  # Replacing a missing or damaged baseline is what --update is for.
             return []
         raise

@@ -1,1 +1,1 @@
-"""Answers that need more than the report: a model's names and shapes, a program, the reason for a layout."""
+"""`dtx inspect` and `dtx explain`, where they need the model or the plan and not only a report."""

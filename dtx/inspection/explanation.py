@@ -1,149 +1,185 @@
-"""Why a tensor has its layout: the chain from a pin, and the conflicts on the way."""
+"""`dtx explain`: why a tensor has its layout, from a pin through the conflicts on the way."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 
 from dtx.errors import InputError
 from dtx.ir import Node, Value
 from dtx.ir.editing import Users
+from dtx.planning.partition.expander import Option
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Link, Tracer
 from dtx.report.document import Report
-from dtx.report.names import folded, matches
+from dtx.report.names import folded
 from dtx.report.render.tables import no_match
-from dtx.report.wording import MICRO_MARK, assumptions, demand
+from dtx.report.wording import assumptions
 from dtx.rules import Trait, has
-from dtx.sharding import MICRO, Place, Sharding
-from dtx.text import Json, Line, counted, listed, size
-
-_FEW_STEPS = 8
+from dtx.sharding import MICRO, Sharding
+from dtx.spec.globs import canonical, matches
+from dtx.text import Json, listed
 
 
 def explain(plan: Plan, report: Report, name: str) -> Json:
-    """`name` is that of an input, an output, a weight or a tensor, or a glob or an ending that fits just one."""
+    """What `dtx explain --json` prints.
+
+    `name` is that of an input, an output, a weight or a tensor. It may also be a glob, or the end
+    of a name, if only one matches.
+    """
     tracer = Tracer(plan)
     function, value = _find(plan, name)
     kind, name = tracer.name(value)
     signature = report.signatures[function.function.name]
     entries = report.variables if kind == "variable" else getattr(signature, f"{kind}s")
-    sharding = tracer.sharding(value)
-    pinned = value in plan.pins
-    axes = () if pinned else _real_axes(sharding)
-    # For a whole tensor, the story is that of the operand whose split ends here.
-    split = value if pinned or axes else _split_operand(tracer, value) or value
-    held = tracer.sharding(split)
-    chains = {axis: tracer.chain(split, axis) for axis in (() if pinned else _real_axes(held))}
-    place = entries[name].place if name in entries else tracer.place(value)
-    near = _ops_around(function, value)
-    on_the_way = dict.fromkeys([*(link.node for chain in chains.values() for link in chain), *near])
-    near_names = {node.name for node in near}
+    if name in entries:
+        type_text = entries[name].type_text()
+        place = entries[name].place
+    else:
+        type_text = repr(value).rpartition(": ")[2]
+        place = tracer.place(value)
+
+    is_pinned = value in plan.pins
+    is_replicated = not is_pinned and not _mesh_axes(tracer.sharding(value))
+    # For a replicated tensor, trace the operand whose split ends there.
+    traced = value
+    if is_replicated:
+        traced = _split_operand(tracer, value) or value
+    axes = [] if is_pinned else _mesh_axes(tracer.sharding(traced))
+    chains = {axis: tracer.chain(traced, axis) for axis in axes}
+
+    nearby = _ops_around(function, value)
+    on_the_way = [link.node for chain in chains.values() for link in chain]
+    nearby_names = {node.name for node in nearby}
+    transfers = [
+        transfer
+        for transfer in signature.collectives
+        if transfer.node in nearby_names or transfer.tensor == traced.name
+    ]
     return {
         "name": name,
         "kind": kind,
         "signature": function.function.name,
-        "type": entries[name].type_text() if name in entries else repr(value).rpartition(": ")[2],
+        "type": type_text,
         "layout": tracer.described(value),
         "at": place.to_json(),
         "placed_because": [_why_there(plan, function, value, axis) for axis in place.to_json()],
-        "pin": tracer.pin(value) if pinned else None,
-        "whole_because": None if pinned or axes else _why_whole(plan, tracer, function, value),
-        "chains": [_chain(plan, tracer, split, axis, links) for axis, links in chains.items()],
-        "conflicts": list(_conflicts(plan, tracer, on_the_way)),
-        "transfers": [
-            each
-            for each in signature.collectives
-            if each.node in near_names or each.tensor == split.name
-        ],
+        "pin": tracer.pin(value) if is_pinned else None,
+        "whole_because": _why_replicated(plan, tracer, function, value) if is_replicated else None,
+        "chains": [_chain(plan, tracer, traced, axis, links) for axis, links in chains.items()],
+        "conflicts": list(_conflicts(plan, tracer, dict.fromkeys([*on_the_way, *nearby]))),
+        "transfers": transfers,
         "assumptions": assumptions([signature]),
     }
 
 
-def _real_axes(sharding: Sharding) -> list[str]:
-    return [axis for axis in (*sharding.axes, *sharding.pending) if axis != MICRO]
-
-
-def _why_there(plan: Plan, function: FunctionPlan, value: Value, axis: str) -> str:
-    placements, node, stages = plan.placements, value.producer, plan.spec.stages
-    if value in placements.lines and axis in placements.values[value]:
-        return f"{plan.spec.where(placements.lines[value])} places it along {axis}"
-    if value in placements.experts:
-        return f"it is cut from a weight that is split over {axis}, and it costs less to bring the data to it"
-    if node is not None and axis in placements.nodes.get(node, ()):
-        return f"its op runs beside a weight or an operand that has its place along {axis}"
-    if value in function.function.graph.args:
-        return f"along {axis}, it is fed only to the devices that use it"
-    if stages and axis == stages.axis:
-        return "the cuts that balance the stages leave it there; what is small or cheap is on each stage that uses it"
-    return f"along {axis}, that moves the fewest bytes"
-
-
 def _find(plan: Plan, asked: str) -> tuple[FunctionPlan, Value]:
+    """The tensor that a name stands for. Of several signatures, `serving_default` is preferred."""
     functions = sorted(plan.signatures, key=lambda each: each.function.name != "serving_default")
     known: dict[str, tuple[FunctionPlan, Value]] = {}
-    for each in functions:
-        users = Users(each.function.graph)
-        named = [*each.function.inputs.items(), *each.outputs.items()]
-        named += [
-            (name, weight.handle)
-            for weight in plan.model.weights
-            if users.count(weight.handle)
-            for name in weight.names
-        ]
-        tensors = (value for node in each.function.graph.walk() for value in node.outputs)
-        named += [(value.name, value) for value in (*tensors, *plan.analysis.folded[each.function])]
-        for name, value in named:
-            known.setdefault(name, (each, value))
-    asked = asked.removesuffix(":0")
-    fitting = (
-        [asked]
-        if asked in known
-        else [n for n in known if matches([n], asked) or n.endswith(f"/{asked}")]
-    )
+    for function in functions:
+        for name, value in _named_values(plan, function):
+            known.setdefault(name, (function, value))
+
+    asked = canonical(asked)
+    if asked in known:
+        return known[asked]
+    fitting = [name for name in known if matches([name], asked) or name.endswith(f"/{asked}")]
     if not fitting:
         raise no_match(asked, known)
     if len({known[name][1] for name in fitting}) > 1:
-        raise InputError(
-            f"{asked!r} fits {len(fitting):,} names; give one of them: {listed(folded(fitting), 6)}"
-        )
+        examples = listed(folded(fitting), 6)
+        raise InputError(f"{asked!r} fits {len(fitting):,} names; give one of them: {examples}")
     return known[fitting[0]]
 
 
-def _ops_around(function: FunctionPlan, value: Value) -> list[Node]:
-    """The op that makes a value, and those that use it or a copy of it."""
-    graph = function.function.graph
-    behind = dict(zip(function.outputs.values(), graph.results, strict=True)).get(value, value)
-    nodes, copies = [*filter(None, [behind.producer])], {value}
-    for node in graph.walk():
-        if not copies.isdisjoint(node.inputs):
-            nodes.append(node)
-            copies.update(node.outputs if has(node, Trait.KEEPS_ELEMENTS) else ())
-    return nodes
+def _named_values(plan: Plan, signature: FunctionPlan) -> Iterator[tuple[str, Value]]:
+    """A signature's inputs, outputs, weights and tensors, under each of their names."""
+    function = signature.function
+    yield from function.inputs.items()
+    yield from signature.outputs.items()
+    users = Users(function.graph)
+    for weight in plan.model.weights:
+        if users.count(weight.handle):
+            yield from ((name, weight.handle) for name in weight.names)
+    for node in function.graph.walk():
+        yield from ((value.name, value) for value in node.outputs)
+    yield from ((value.name, value) for value in plan.analysis.folded[function])
+
+
+def _mesh_axes(sharding: Sharding) -> list[str]:
+    """The axes along which its blocks differ, without that of the micro-batches."""
+    return [axis for axis in (*sharding.axes, *sharding.pending) if axis != MICRO]
 
 
 def _split_operand(tracer: Tracer, value: Value) -> Value | None:
-    operands = value.producer.inputs if value.producer and not value.is_known else ()
-    return next((operand for operand in operands if _real_axes(tracer.sharding(operand))), None)
+    """The first operand of its op that is not replicated."""
+    if value.producer is None or value.is_known:
+        return None
+    split = (operand for operand in value.producer.inputs if _mesh_axes(tracer.sharding(operand)))
+    return next(split, None)
 
 
-def _why_whole(plan: Plan, tracer: Tracer, function: FunctionPlan, value: Value) -> str:
-    node = value.producer
+def _ops_around(function: FunctionPlan, value: Value) -> list[Node]:
+    """The op that produces a value, and those that use the value or a copy of it."""
+    graph = function.function.graph
+    # An output is a Value of its own, so that it can have another layout than the graph's result.
+    results = dict(zip(function.outputs.values(), graph.results, strict=True))
+    producer = results.get(value, value).producer
+    nodes = [producer] if producer else []
+    copies = {value}
+    for node in graph.walk():
+        if not copies.isdisjoint(node.inputs):
+            nodes.append(node)
+            if has(node, Trait.KEEPS_ELEMENTS):
+                copies.update(node.outputs)
+    return nodes
+
+
+def _why_there(plan: Plan, function: FunctionPlan, value: Value, axis: str) -> str:
+    """Why only some indices of this axis hold the value."""
+    placements = plan.placements
+    if value in placements.lines and axis in placements.values[value]:
+        return f"{plan.spec.where(placements.lines[value])} places it along {axis}"
+    if value in placements.experts:
+        return (
+            f"it is a slice of a weight that is split over {axis}, "
+            "and it costs less to bring the data to it"
+        )
+    if value.producer is not None and axis in placements.nodes.get(value.producer, ()):
+        return f"its op runs beside a weight or an operand that has its place along {axis}"
+    if value in function.function.graph.args:
+        return f"along {axis}, it is fed only to the devices that use it"
+    if plan.spec.stages and axis == plan.spec.stages.axis:
+        return (
+            "balancing the stages leaves it there; "
+            "what is small or cheap is on each stage that uses it"
+        )
+    return f"along {axis}, that moves the fewest bytes"
+
+
+def _why_replicated(plan: Plan, tracer: Tracer, function: FunctionPlan, value: Value) -> str:
     if value.is_known:
-        return "it is a constant, or follows from sizes alone, so each device makes the part that it needs"
-    if node is not None and value not in function.partitioned.held:
+        return (
+            "it is a constant, or follows from sizes alone, "
+            "so each device computes the block that it needs"
+        )
+    if value.producer is not None and value not in function.partitioned.held:
         return "no device computes it: only its shape is used"
     for fallback in function.partitioned.fallbacks:
-        if fallback.node is node:
-            return f"its op, {fallback.node.op}, runs whole: {fallback.reason}"
+        if fallback.node is value.producer:
+            return f"its op, {fallback.node.op}, runs replicated: {fallback.reason}"
     if reasons := plan.layouts.reasons.get(value):
-        offer = f"{reasons[0].node.name} would take it split over {', '.join(reasons[0].axes)}"
-        return f"{offer}, but it can be had whole, and slicing it there is free, whereas gathering it is not"
+        return (
+            f"{reasons[0].node.name} would take it split over {', '.join(reasons[0].axes)}, but "
+            "every device can have all of it, and slicing it is free, whereas gathering it is not"
+        )
     if operand := _split_operand(tracer, value):
-        held = f"{tracer.name(operand)[1]} is {tracer.described(operand)}"
-        return f"its operand {held}, which is reduced or gathered on the way"
+        _, name = tracer.name(operand)
+        layout = tracer.described(operand)
+        return f"its operand {name} is {layout}, which is reduced or gathered on the way"
     return "no split from the spec reaches it"
 
 
 def _chain(plan: Plan, tracer: Tracer, value: Value, axis: str, links: list[Link]) -> Json:
+    """The ops through which one axis propagated to a value."""
     start = links[0].source if links else value
     steps = [
         {
@@ -160,116 +196,54 @@ def _chain(plan: Plan, tracer: Tracer, value: Value, axis: str, links: list[Link
 
 
 def _conflicts(plan: Plan, tracer: Tracer, nodes: Iterable[Node]) -> Iterator[Json]:
+    """For each of these ops whose tensors disagreed, the options that were priced."""
     for function in plan.signatures:
-        options = function.partitioned.options
-        if not (disputed := [node for node in nodes if node in options]):
-            continue
-        cost_model = function.decision_model
-        sizes = {
-            key: [cost_model.size(dim) for dim in each.dims]
-            for key, each in function.function.inputs.items()
-        }
-        for node in disputed:
-            used = [
-                at for at, sharding in enumerate(options[node][0].operands) if sharding is not None
-            ]
-            tensors = [("operand", node.inputs[at]) for at in used] + [
-                ("result", each) for each in node.outputs
-            ]
-            yield {
-                "node": node.name,
-                "op": node.op,
-                "priced_at": sizes,
-                "tensors": [_wish(plan, tracer, role, value) for role, value in tensors],
-                "options": [
-                    {
-                        "operands": [
-                            sharding.describe(value.dims, plan.micro_mesh)
-                            for sharding, value in zip(option.operands, node.inputs, strict=True)
-                            if sharding is not None
-                        ],
-                        "bytes": option.bytes,
-                        "chosen": option.chosen,
-                    }
-                    for option in sorted(
-                        options[node], key=lambda each: (not each.chosen, each.bytes)
-                    )
-                ],
-            }
+        for node in nodes:
+            if node in function.partitioned.options:
+                yield _conflict(plan, tracer, function, node)
 
 
-def _wish(plan: Plan, tracer: Tracer, role: str, value: Value) -> Json:
-    sharding = tracer.sharding(value) if role == "operand" else plan.layouts.of(value)
-    causes = tracer.causes([value], (*sharding.axes, *sharding.pending))
+def _conflict(plan: Plan, tracer: Tracer, function: FunctionPlan, node: Node) -> Json:
+    options = function.partitioned.options[node]
+    sizes = {
+        key: [function.decision_model.size(dim) for dim in value.dims]
+        for key, value in function.function.inputs.items()
+    }
+    tensors = [
+        _tensor(plan, tracer, "operand", value, tracer.sharding(value))
+        for value, _ in _read_operands(node, options[0])
+    ]
+    tensors += [
+        _tensor(plan, tracer, "result", value, plan.layouts.of(value)) for value in node.outputs
+    ]
+    ranked = sorted(options, key=lambda option: (not option.chosen, option.bytes))
+    return {
+        "node": node.name,
+        "op": node.op,
+        "priced_at": sizes,
+        "tensors": tensors,
+        "options": [_option(plan, node, option) for option in ranked],
+    }
+
+
+def _read_operands(node: Node, option: Option) -> list[tuple[Value, Sharding]]:
+    """The operands whose elements the op reads, each with its sharding under this option."""
+    pairs = zip(node.inputs, option.operands, strict=True)
+    return [(value, sharding) for value, sharding in pairs if sharding is not None]
+
+
+def _option(plan: Plan, node: Node, option: Option) -> Json:
+    operands = [
+        sharding.describe(value.dims, plan.micro_mesh)
+        for value, sharding in _read_operands(node, option)
+    ]
+    return {"operands": operands, "bytes": option.bytes, "chosen": option.chosen}
+
+
+def _tensor(plan: Plan, tracer: Tracer, role: str, value: Value, sharding: Sharding) -> Json:
     return {
         "role": role,
         "name": value.name,
         "layout": sharding.describe(value.dims, plan.micro_mesh),
-        "causes": causes,
+        "causes": tracer.causes([value], (*sharding.axes, *sharding.pending)),
     }
-
-
-def explanation_lines(found: Json, spec: str | None, everything: bool = False) -> list[Line]:
-    layout = Place.parse(found["at"]).beside(found["layout"])
-    lines = [
-        Line(f"The {found['kind']} {found['name']}, {found['type']}, is {layout}", "bold"),
-        Line(),
-    ]
-    if found["at"]:
-        lines += [Line(f"Not every device has it: {'; '.join(found['placed_because'])}."), Line()]
-    if MICRO in found["layout"]:
-        lines += [Line(MICRO_MARK), Line()]
-    if found["pin"]:
-        lines += [Line(f"It is given: {demand(found['pin'], spec)}."), Line()]
-    if found["whole_because"]:
-        holders = "those that do" if found["at"] else "every device"
-        lines += [Line(f"It is whole on {holders}: {found['whole_because']}."), Line()]
-    goal = "that operand" if found["whole_because"] else "it"
-    for chain in found["chains"]:
-        start = demand(chain["pin"], spec) if chain["pin"] else f"it begins at {chain['start']}"
-        lines += [Line(f"How the axis {chain['axis']} reaches {goal}", "bold"), Line(f"  {start}")]
-        lines += [*_step_lines(chain["steps"], everything), Line()]
-    for conflict in found["conflicts"]:
-        lines += [*_conflict_lines(conflict), Line()]
-    if not found["conflicts"]:
-        lines += [Line("There is no conflict on the way, or at the ops that use it."), Line()]
-    if found["transfers"]:
-        lines.append(Line("Data that moves at the ops that make and use it", "bold"))
-        for each in found["transfers"]:
-            moved = f"{each.bytes_text()}, {each}"
-            lines.append(
-                Line(f"  {moved}: {each.weight or each.tensor}, {' -> '.join(each.ends())}")
-            )
-        lines += [Line(found["assumptions"]), Line()]
-    return lines[:-1]
-
-
-def _step_lines(steps: list[Json], everything: bool) -> Iterator[Line]:
-    def line(step: Json) -> Line:
-        way = "forward" if step["forward"] else "backward"
-        return Line(f"  {way} through {step['op']} to {step['name']}: {step['layout']}")
-
-    for _, group in itertools.groupby(steps, lambda step: (step["layout"], step["forward"])):
-        run = list(group)
-        if everything or len(steps) <= _FEW_STEPS or len(run) <= 3:
-            yield from map(line, run)
-        else:
-            skipped = Line(
-                f"  ... unchanged through {counted(len(run) - 2, 'op')}; --all shows them", "dim"
-            )
-            yield from (line(run[0]), skipped, line(run[-1]))
-
-
-def _conflict_lines(conflict: Json) -> Iterator[Line]:
-    yield Line(f"Conflict at {conflict['node']} ({conflict['op']})", "bold")
-    for each in conflict["tensors"]:
-        lines = [str(cause.spec_line) for cause in each["causes"] if cause.spec_line]
-        cause = f", from spec line {', '.join(lines)}" if lines else ""
-        yield Line(f"  the {each['role']} {each['name']} is {each['layout']}{cause}")
-    sizes = " ".join(
-        f"{key}={','.join(map(str, shape))}" for key, shape in conflict["priced_at"].items()
-    )
-    yield Line(f"  Settled by the bytes that each way moves, at {sizes}:")
-    for option in conflict["options"]:
-        way = f"{size(option['bytes']):>10}  with operands {' and '.join(option['operands'])}"
-        yield Line(f"    chosen {way}", "green") if option["chosen"] else Line(f"           {way}")

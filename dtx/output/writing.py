@@ -77,7 +77,7 @@ def fill_folder(
     asset_warnings = copy_assets(plan.model, folder)
     compilations = _write_model(plan, folder, progress)
     report = build_report(plan)
-    note_compilation(report, plan, compilations)
+    note_compilation(report, compilations)
     report.warnings += asset_warnings
     if found_spec:
         (folder / FOUND_SPEC).write_text(found_spec.text, "utf-8")

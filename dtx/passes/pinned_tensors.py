@@ -3,6 +3,7 @@
 from dtx.ir import Model, Value
 from dtx.ir.editing import Users
 from dtx.spec import Spec, match
+from dtx.spec.globs import canonical
 
 
 def pinned_tensors(model: Model, spec: Spec) -> set[Value]:
@@ -16,7 +17,7 @@ def pinned_tensors(model: Model, spec: Spec) -> set[Value]:
     users = [Users(function.graph) for function in model.functions] if placed else []
 
     for value, entry in placed.items():
-        is_named_exactly = entry.key.removesuffix(":0") == value.name
+        is_named_exactly = canonical(entry.key) == value.name
         # A glob over a layer places the fused op's result as well, so the op still runs there.
         results = (result for each in users for user in each.of(value) for result in user.outputs)
         users_stay = all(result in placed and placed[result].at == entry.at for result in results)

@@ -4,7 +4,6 @@ A guess is a number that costs need, and that neither the graph nor the spec giv
 input or of a data-dependent tensor, the iterations of a loop, or the side that a branch takes.
 """
 
-import enum
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -12,6 +11,7 @@ from dtx.ir import Dim, DType, Node, dims
 from dtx.ir.dims import Symbol
 from dtx.planning.cost.costs import heaviest_side
 from dtx.planning.cost.estimates import Estimate, Guess
+from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import FunctionPlan
 from dtx.sharding import CostModel
 from dtx.spec import Runs
@@ -19,15 +19,6 @@ from dtx.spmd import Branch, Collective, Compute, Loop, Program, Sharded, Step
 
 GuessSet = frozenset[Guess]
 _NO_GUESSES: GuessSet = frozenset()
-
-
-class Cost(enum.StrEnum):
-    """The costs that a report gives for a signature. The values are the report's words for them."""
-
-    MEMORY = "memory"
-    WORK = "work"
-    TRAFFIC = "traffic"
-    COLLECTIVES = "collectives"
 
 
 class Guesses:

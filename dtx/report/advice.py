@@ -158,8 +158,7 @@ def _fallbacks(plan: Plan, report: Report) -> Iterator[Advice]:
             if fallback.sharded and fallback.node not in unopened:
                 names_by_cause[fallback.op, fallback.reason][fallback.node] = None
     for (op, reason), names in names_by_cause.items():
-        # tests/test_release.py holds this message to the wording of earlier releases.
         yield Advice(
             "fallback",
-            f"{op} runs whole on gathered operands, as {reason}: {listed(folded(names))}.",
+            f"{op} runs replicated on gathered operands, as {reason}: {listed(folded(names))}.",
         )

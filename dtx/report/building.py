@@ -13,7 +13,8 @@ from dtx.lowering.device_graphs.variables import handle_names, resource_name, ta
 from dtx.lowering.linking import scopes
 from dtx.planning.cost import costs
 from dtx.planning.cost.assumptions import in_signature
-from dtx.planning.guesses import Cost, Guesses
+from dtx.planning.cost.kinds import Cost
+from dtx.planning.guesses import Guesses
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report import document
 from dtx.report.advice import advise

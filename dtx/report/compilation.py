@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from dtx.lowering.compilable import MOVES_DATA, Compilation
-from dtx.planning.plan import Plan
 from dtx.report.document import Advice, Compiled, LeftOut, Report
 from dtx.report.names import folded
 from dtx.text import listed
 
 
-def note_compilation(report: Report, plan: Plan, compilations: Mapping[str, Compilation]) -> None:
+def note_compilation(report: Report, compilations: Mapping[str, Compilation]) -> None:
     """Records each signature's compilation, and warns of ops that are no longer compiled."""
     for name, compilation in compilations.items():
         if compilation.compiled or compilation.left_out:

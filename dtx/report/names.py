@@ -1,6 +1,5 @@
 """Works with the names of nodes and weights: their layers, their order, and repeated layers."""
 
-import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -36,11 +35,6 @@ def _text_and_numbers(component: str) -> list[str | int]:
     # Splitting at a captured pattern puts the matches at the odd positions.
     tokens = _NUMBER.split(component)
     return [int(token) if position % 2 else token for position, token in enumerate(tokens)]
-
-
-def matches(names: Iterable[str], pattern: str) -> bool:
-    pattern = pattern.removesuffix(":0")
-    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
 def repeats(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
+from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Figures, Recorded
 from dtx.report.document import Cause, Guess, Signature, Staging
 from dtx.sharding import MICRO
@@ -19,10 +20,10 @@ _DISTINCTIVE_COMPONENTS = 3  # The last components of a layer's name tell one bl
 def cost_row(name: str, weights: int, figures: Figures, guessed: Container[str]) -> list[str]:
     """A signature's row under `COST_HEAD`. `guessed` names the costs that depend on a guess."""
     cells = {
-        "memory": size(figures.peak_device_bytes),
-        "work": flops(figures.device_flops),
-        "traffic": size(figures.communication_bytes),
-        "collectives": str(figures.collectives),
+        Cost.MEMORY: size(figures.peak_device_bytes),
+        Cost.WORK: flops(figures.device_flops),
+        Cost.TRAFFIC: size(figures.communication_bytes),
+        Cost.COLLECTIVES: str(figures.collectives),
     }
     return [name, size(weights), *(rough(cost in guessed) + cell for cost, cell in cells.items())]
 

@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from dtx.planning.cost.kinds import Cost
 from dtx.planning.cost.timing import Rates
-from dtx.planning.guesses import Cost, Guesses
+from dtx.planning.guesses import Guesses
 from dtx.planning.plan import Plan
 from dtx.report.over_limit import weights_on_device
 from dtx.search.attempts import Attempt, excess

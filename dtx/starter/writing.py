@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import Value, Weight
-from dtx.planning.guesses import Cost
+from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import make_plan
 from dtx.report.building import build_report
 from dtx.report.document import Report

@@ -84,7 +84,7 @@ def test_a_fallback_breaks_the_limit_and_the_baseline(tmp_path, monkeypatch):
     assert "fallback" in warnings(after, mesh="data=2")
     package.check(before, mesh="data=2", baseline=tmp_path / "plan.json", update=True)
     result = package.check(after, mesh="data=2", baseline=tmp_path / "plan.json")
-    assert errors(result)["fallback"]["message"] == "bend (Erf) now runs whole"
+    assert errors(result)["fallback"]["message"] == "bend (Erf) now runs replicated"
 
 
 def test_the_committed_baseline_is_what_this_export_gives(baseline):

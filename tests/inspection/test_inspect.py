@@ -9,7 +9,8 @@ import tensorflow as tf
 
 import dtx as package
 from benchmarks.memory_estimate import traced_peaks
-from dtx.inspection.explanation import explain, explanation_lines
+from dtx.inspection.explanation import explain
+from dtx.inspection.explanation_text import explanation_lines
 from dtx.planning.request import Request
 from dtx.report.building import build_report
 from dtx.rules.declaration import RULES

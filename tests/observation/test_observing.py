@@ -38,7 +38,9 @@ def test_one_run_settles_every_guess(tmp_path, capsys):
     strict = "mesh: {model: 2}\nvariables: {w: [model, null]}\nlimits: {allow_guesses: false}\n"
     status, said, _ = dtx(capsys, "check", model, "--spec", spec_file(tmp_path, strict))
     assert (
-        status == 1 and "error: allow_guesses" in said and "    while: 1  # turns of a loop" in said
+        status == 1
+        and "error: allow_guesses" in said
+        and "    while: 1  # iterations of a loop" in said
     )
     assert [cell[0] for cell in said.splitlines()[2].split()[3::2]] == ["~"] * 4
     file = inputs_file(tmp_path, x=X, turns=np.int32(5))

@@ -25,7 +25,7 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Say why a tensor has its layout."""
-    from dtx.inspection import explanation
+    from dtx.inspection import explanation, explanation_text
     from dtx.report.building import build_report
 
     plan = planning.request(model).plan()
@@ -34,4 +34,4 @@ def explain(
     if as_json:
         console.show_json(result)
     else:
-        console.show(explanation.explanation_lines(result, report.source.spec, show_all))
+        console.show(explanation_text.explanation_lines(result, report.source.spec, show_all))

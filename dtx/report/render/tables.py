@@ -7,13 +7,15 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from dtx.errors import InputError, nearest
+from dtx.planning.cost.kinds import Cost
 from dtx.report import wording
 from dtx.report.baseline import figures
 from dtx.report.crossings import crossings
 from dtx.report.document import Placed, Report, Signature, Transfer, Variable
-from dtx.report.names import label, matches, natural, repeats
+from dtx.report.names import label, natural, repeats
 from dtx.report.render.blocks import draw_blocks
 from dtx.sharding import Mesh
+from dtx.spec.globs import matches
 from dtx.text import Line, counted, flops, listed, rough, shape_text, size, spans, table
 
 Entry = TypeVar("Entry", bound=Placed)
@@ -187,7 +189,7 @@ def summary(report: Report) -> list[Line]:
     ]
 
 
-def _guess_mark(signature: Signature, cost: str) -> str:
+def _guess_mark(signature: Signature, cost: Cost) -> str:
     """The mark that goes before a signature's figures for a cost, if they depend on a guess."""
     return rough(cost in signature.guessed)
 
@@ -196,8 +198,8 @@ def _stage_table(signature: Signature) -> list[Line]:
     staging = signature.staging
     if not staging or len(staging.stages) == 1:
         return []
-    memory_mark = _guess_mark(signature, "memory")
-    work_mark = _guess_mark(signature, "work")
+    memory_mark = _guess_mark(signature, Cost.MEMORY)
+    work_mark = _guess_mark(signature, Cost.WORK)
     sends: dict[int, list[str]] = defaultdict(list)
     for crossing in crossings(signature):
         amount = rough(crossing.guessed) + size(crossing.tensors.total())
@@ -238,9 +240,9 @@ def _device_table(signature: Signature, device_weight_bytes: list[int]) -> list[
     devices_by_costs: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for device, costs in enumerate(per_device):
         devices_by_costs[costs].append(device)
-    memory_mark = _guess_mark(signature, "memory")
-    work_mark = _guess_mark(signature, "work")
-    traffic_mark = _guess_mark(signature, "traffic")
+    memory_mark = _guess_mark(signature, Cost.MEMORY)
+    work_mark = _guess_mark(signature, Cost.WORK)
+    traffic_mark = _guess_mark(signature, Cost.TRAFFIC)
     head = ["devices", "weights", "peak activations", "peak memory", "work", "sent"]
     rows = [
         [
@@ -355,5 +357,5 @@ def _traffic_total(signature: Signature, transfers: Sequence[Transfer]) -> str:
         f"{kind} {rough(kind in guessed_kinds)}{size(amount)}"
         for kind, amount in bytes_by_kind.most_common()
     )
-    total = _guess_mark(signature, "traffic") + size(signature.communication_bytes)
+    total = _guess_mark(signature, Cost.TRAFFIC) + size(signature.communication_bytes)
     return f"In all {total} in one call: {by_kind}."

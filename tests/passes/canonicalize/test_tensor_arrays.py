@@ -267,7 +267,9 @@ def test_a_shared_out_map_of_no_rows_fails_without_a_stated_shape(tmp_path):
 
     expands(model := export_v1(tmp_path, build), {"x": normal(1, 3)})
     for each in (model, tmp_path / "out"):
-        with pytest.raises(tf.errors.OpError, match=r"size zero|unstated shape must not be empty"):
+        with pytest.raises(
+            tf.errors.OpError, match=r"size zero|undeclared shape must not be empty"
+        ):
             serve(each, {"x": normal(0, 3)})
 
 
