@@ -1,4 +1,4 @@
-"""The nodes of all devices, as they are being written."""
+"""The graph that lowering builds: TensorFlow nodes, each of which is assigned to one device."""
 
 from __future__ import annotations
 
@@ -10,106 +10,143 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dtx.ir import DType, Node, ShapeAttr
 from dtx.ir.traversal import in_order
 from dtx.tf.ops.registry import core_ops
 from dtx.tf.ops.xla import MUST_COMPILE
 
+# The device number of the host, which takes a signature's inputs and returns its outputs.
 HOST = -1
+
+# Annotations are attributes that describe a node's results, with one entry for each result.
+GLOBAL_SHAPES = "_global_shape"
+LAYOUTS = "_layout"
 LOCAL_SHAPES = "_output_shapes"
-# The attributes that describe a node's results, with what they hold for a result of which nothing is said.
-NOTES = {
-    "_global_shape": ShapeAttr(None),
-    "_layout": "",
+TENSOR_NAMES = "_tensors"
+# Each annotation, with the entry that it has for a result that is not described.
+ANNOTATIONS = {
+    GLOBAL_SHAPES: ShapeAttr(None),
+    LAYOUTS: "",
     LOCAL_SHAPES: ShapeAttr(None),
-    "_tensors": "",
+    TENSOR_NAMES: "",
 }
-NEEDLESS_IN_XLA = "_dtx_needless_in_xla"  # on a Case: compiled code may always take its last branch
-NO_FAILURE = 2**31 - 1  # above every code of a failure
-_FUNCTIONS = {  # the attributes in which an op holds its bodies
-    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",)),
-    **dict.fromkeys(("While", "StatelessWhile"), ("cond", "body")),
-    **dict.fromkeys(("Case", "StatelessCase"), ("branches",)),
+
+# An attribute that marks a Case whose last branch is always safe to take in compiled code.
+NEEDLESS_IN_XLA = "_dtx_needless_in_xla"
+
+# The failure code of a check that has passed. It is greater than every other code.
+NO_FAILURE = 2**31 - 1
+
+# The attributes in which each op holds its functions.
+_BODY_ATTRS = {
+    "PartitionedCall": ("f",),
+    "StatefulPartitionedCall": ("f",),
+    "While": ("cond", "body"),
+    "StatelessWhile": ("cond", "body"),
+    "Case": ("branches",),
+    "StatelessCase": ("branches",),
 }
 
 
 @dataclass(eq=False, slots=True)
 class DeviceNode:
+    """One TensorFlow node on one real device, or on the host. It becomes a NodeDef."""
+
     name: str
     op: str
     device: int
     inputs: list[Ref]
     attrs: dict[str, Any]
+    # The types of its results.
     dtypes: list[DType]
     scope: Scope
+    # Its control inputs.
     controls: list[DeviceNode] = field(default_factory=list)
-    follows: Sequence[DeviceNode] = ()  # it runs after these too, though no edge says so
+    # Further nodes that it runs after, although no edge says so.
+    follows: Sequence[DeviceNode] = ()
     micro_batch: int = 0
 
     @property
     def sources(self) -> list[DeviceNode]:
+        """The producers of its operands, followed by its control inputs."""
         return [*(ref.node for ref in self.inputs), *self.controls]
 
     @property
     def data_inputs(self) -> list[Ref]:
-        """Without the predicate of a Switch."""
+        """Its operands, without the predicate of a Switch."""
         return self.inputs[:1] if self.op == "Switch" else self.inputs
 
     @property
     def bodies(self) -> list[Body]:
-        if self.op not in _FUNCTIONS:
-            return []
-        values = (self.attrs[key] for key in _FUNCTIONS[self.op])
-        return [
-            body for value in values for body in (value if isinstance(value, list) else [value])
-        ]
+        """The functions of a call, a While or a Case. Other ops have none."""
+        bodies: list[Body] = []
+        for key in _BODY_ATTRS.get(self.op, ()):
+            value = self.attrs[key]
+            if isinstance(value, list):
+                bodies += value
+            else:
+                bodies.append(value)
+        return bodies
 
-    def is_like(self, origin: Node) -> bool:
-        """Whether it is the model's op itself, and not one that dtx adds around it."""
+    def walk(self) -> Iterator[DeviceNode]:
+        """Yields this node, and then the nodes of its functions at any depth."""
+        yield self
+        for body in self.bodies:
+            for node in body.nodes:
+                yield from node.walk()
+
+    def is_op_of(self, origin: Node) -> bool:
+        """Whether this node runs the model's op itself, and is not one that dtx adds around it."""
         return self.op == origin.op
 
-    def bare_copy(self) -> DeviceNode:
-        return replace(
-            self, attrs={key: value for key, value in self.attrs.items() if key not in NOTES}
-        )
+    def annotate(self, key: str, slot: int, value: Any) -> None:
+        """Sets one result's entry in one of the `ANNOTATIONS`."""
+        entries = self.attrs.setdefault(key, [ANNOTATIONS[key]] * len(self.dtypes))
+        entries[slot] = value
+
+    def without_annotations(self) -> DeviceNode:
+        """Returns a shallow copy that has none of the `ANNOTATIONS`."""
+        attrs = {key: value for key, value in self.attrs.items() if key not in ANNOTATIONS}
+        return replace(self, attrs=attrs)
 
     def for_xla(self) -> DeviceNode:
-        """XLA interprets all that leads to a Case's operands, to learn whether they are constant. With a Case in each
-        layer, that takes minutes and gigabytes.
+        """Returns this node, or a call of its last branch if it is a Case that XLA does not need.
+
+        XLA interprets everything that leads to a Case's operands, to learn whether they are
+        constant. With a Case in each layer, that takes minutes and gigabytes.
         """
         if NEEDLESS_IN_XLA not in self.attrs:
             return self
         attrs = {"f": self.bodies[-1], "Tin": self.attrs["Tin"], "Tout": self.attrs["Tout"]}
         return replace(self, op="PartitionedCall", inputs=self.inputs[1:], attrs=attrs)
 
-    def note(self, key: str, slot: int, value: Any) -> None:
-        self.attrs.setdefault(key, [NOTES[key]] * len(self.dtypes))[slot] = value
-
-    def walk(self) -> Iterator[DeviceNode]:
-        yield self
-        for body in self.bodies:
-            for node in body.nodes:
-                yield from node.walk()
-
     @property
     def is_call(self) -> bool:
-        return _FUNCTIONS.get(self.op) == ("f",)
+        return _BODY_ATTRS.get(self.op) == ("f",)
 
     @property
-    def is_control_flow(self) -> bool:
-        return self.op in _FUNCTIONS and not self.is_call
+    def is_while_or_case(self) -> bool:
+        return self.op in _BODY_ATTRS and not self.is_call
+
+    @property
+    def is_while(self) -> bool:
+        return "cond" in self.attrs
 
     @property
     def is_compiled(self) -> bool:
+        """Whether it is a call that XLA must compile."""
         return MUST_COMPILE in self.attrs
 
     @property
     def is_stateful(self) -> bool:
+        """Whether TensorFlow registers its op as stateful. Custom ops are assumed to be."""
         return self.op not in core_ops() or bool(core_ops()[self.op].is_stateful)
 
     @property
     def is_constant(self) -> bool:
+        """Whether it is a Const whose value is held as a NumPy array."""
         return self.op == "Const" and isinstance(self.attrs["value"], np.ndarray)
 
     @property
@@ -117,38 +154,35 @@ class DeviceNode:
         return self.op == "Identity"
 
     @property
-    def repeats(self) -> bool:
-        """Whether it is one device's own loop."""
-        return "cond" in self.attrs
-
-    @property
     def passes_on(self) -> bool:
         """Whether it only copies its operand, or brings it into a loop or a branch."""
         return self.op in ("Identity", "Enter", "Switch")
 
     @property
-    def measures(self) -> bool:
-        """Whether it reads only the shape of its operand."""
+    def reads_only_shape(self) -> bool:
+        """Whether it reads the shape of its operand, and none of the elements."""
         return self.op in ("Shape", "ShapeN", "Size", "Rank")
 
     @property
-    def steers(self) -> bool:
-        """Whether it is a part of a loop or a branch that spans devices."""
-        return self.routes or self.op in ("Enter", "Exit", "NextIteration", "LoopCond")
+    def is_control_primitive(self) -> bool:
+        """Whether it is one of the ops from which loops and branches across devices are built."""
+        return self.is_switch_or_merge or self.op in ("Enter", "Exit", "NextIteration", "LoopCond")
 
     @property
-    def starts_micro_batch(self) -> bool:
-        """Whether its last operand comes from the turn before."""
-        return self.op == "Merge" and self.inputs[-1].node.op == "NextIteration"
-
-    @property
-    def routes(self) -> bool:
-        """Whether it only passes tensors into or out of a branch or a turn of a loop."""
+    def is_switch_or_merge(self) -> bool:
         return self.op in ("Merge", "Switch")
+
+    @property
+    def is_loop_merge(self) -> bool:
+        """Whether it is the Merge that takes its last operand from a loop's previous iteration."""
+        return self.op == "Merge" and self.inputs[-1].node.op == "NextIteration"
 
 
 class Ref(NamedTuple):
-    """A tensor on one device. An edge from another device makes TensorFlow send it."""
+    """A tensor on one device: one result of a node.
+
+    Using it as an operand on another device makes TensorFlow send it there.
+    """
 
     node: DeviceNode
     slot: int = 0
@@ -168,29 +202,41 @@ class Ref(NamedTuple):
 
 @dataclass(eq=False)
 class Scope:
-    """The top level, a part of a loop, or a branch."""
+    """A control-flow context: the top level, a loop's condition or body, or one branch."""
 
     parent: Scope | None = None
-    admit: Callable[[Ref, int], Ref] | None = None  # brings a tensor of the parent in, on a device
-    pivots: dict[int, DeviceNode] = field(default_factory=dict)  # runs whenever this scope does
-    shared: dict[Hashable, Any] = field(default_factory=dict)  # pure nodes, to be used again
-    admitted: dict[tuple[Ref, int], Ref] = field(default_factory=dict)
-    is_function: bool = (
-        False  # on each device its nodes are a Body. Those of other scopes lie in the graph itself.
-    )
-    failures: Failures | None = None  # if it is to be compiled
+    # Brings a tensor of the parent scope into this one, on a given real device.
+    capture: Callable[[Ref, int], Ref] | None = None
+    # For each real device, a node that runs exactly when this scope does.
+    pivots: dict[int, DeviceNode] = field(default_factory=dict)
+    # The results of pure nodes, for `Emitter.cached` to reuse.
+    cache: dict[Hashable, Ref] = field(default_factory=dict)
+    # The results of `capture`, by its arguments.
+    captured: dict[tuple[Ref, int], Ref] = field(default_factory=dict)
+    # Whether its nodes form a Body on each device. Otherwise they lie in the enclosing graph.
+    is_function: bool = False
+    # Present if its assertions are deferred, so that XLA can compile it.
+    failures: Failures | None = None
 
     def pivot(self, device: int) -> list[DeviceNode]:
-        """What a node must wait for, lest it run when the scope does not."""
-        return [] if self.parent is None or self.is_function else [self.pivots[device]]
+        """The control inputs, if any, that keep a node from running when this scope does not."""
+        if self.parent is None or self.is_function:
+            return []
+        return [self.pivots[device]]
 
 
 @dataclass
 class Failures:
-    """XLA ignores assertions. So a compiled scope yields a code for each, to be checked once it has ended."""
+    """The deferred assertions of a scope.
 
-    messages: dict[str, int]  # with their codes, which rise in the order of the checks
-    codes: dict[int, list[Ref]] = field(default_factory=lambda: defaultdict(list))  # by device
+    XLA ignores Assert ops. So each assertion yields an integer code, or `NO_FAILURE`. The scope
+    returns the least of them, which is checked outside.
+    """
+
+    # The code of each message. Codes rise in the order of the checks.
+    messages: dict[str, int]
+    # The tensors that hold the codes, by real device.
+    codes: dict[int, list[Ref]] = field(default_factory=lambda: defaultdict(list))
 
 
 @dataclass(eq=False)
@@ -199,66 +245,74 @@ class Body:
 
     args: list[DeviceNode]
     results: list[Ref]
-    awaited: list[DeviceNode] = field(default_factory=list)
-    is_named: bool = (
-        True  # its nodes keep their names, and the notes that say which tensors they make
-    )
+    # Nodes that must have run before the function returns, even if no result depends on them.
+    control_results: list[DeviceNode] = field(default_factory=list)
+    # Whether its nodes keep their names, and the annotations that say which tensors they produce.
+    keeps_names: bool = True
 
     @functools.cached_property
     def nodes(self) -> list[DeviceNode]:
-        args, ends = set(self.args), [*(ref.node for ref in self.results), *self.awaited]
-        return [node for node in in_order(ends, lambda node: node.sources) if node not in args]
+        """The nodes that the results depend on, in topological order and without the arguments."""
+        args = set(self.args)
+        sinks = [*(ref.node for ref in self.results), *self.control_results]
+        return [node for node in in_order(sinks, lambda node: node.sources) if node not in args]
 
     @property
     def is_stateful(self) -> bool:
         return any(node.is_stateful for node in self.nodes)
 
     def attrs_of(self, node: DeviceNode) -> dict[str, Any]:
-        """Without the notes that differ between the callers."""
-        dropped = (LOCAL_SHAPES,) if self.is_named else NOTES
+        """The attributes of one of its nodes, without annotations that differ between callers."""
+        dropped = (LOCAL_SHAPES,) if self.keeps_names else ANNOTATIONS
         return {key: value for key, value in node.attrs.items() if key not in dropped}
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same for bodies that differ at most in the names of their nodes."""
-        places = {node: at for at, node in enumerate([*self.args, *self.nodes])}
+        """A structural hash, equal for bodies that differ at most in the names of their nodes."""
+        positions = {node: position for position, node in enumerate([*self.args, *self.nodes])}
 
         def edges(refs: Sequence[Ref], controls: Sequence[DeviceNode]) -> object:
-            return [(places[node], slot) for node, slot in refs], [
-                places[node] for node in controls
-            ]
+            data_edges = [(positions[node], slot) for node, slot in refs]
+            control_edges = [positions[node] for node in controls]
+            return data_edges, control_edges
 
-        def plain(value: Any) -> object:
-            if isinstance(value, np.ndarray):
-                return value.shape, value.tolist() if value.dtype == object else value.tobytes()
-            return (
-                value.digest
-                if isinstance(value, Body)
-                else [*map(plain, value)]
-                if type(value) is list
-                else value
-            )
+        def describe(node: DeviceNode) -> object:
+            attrs = {key: _plain(value) for key, value in sorted(self.attrs_of(node).items())}
+            return node.op, edges(node.inputs, node.controls), attrs
 
-        described = [
-            (
-                node.op,
-                edges(node.inputs, node.controls),
-                {k: plain(v) for k, v in sorted(self.attrs_of(node).items())},
-            )
-            for node in self.nodes
-        ]
-        whole = (
+        description = (
             [arg.dtypes for arg in self.args],
-            described,
-            edges(self.results, self.awaited),
-            self.is_named,
+            [describe(node) for node in self.nodes],
+            edges(self.results, self.control_results),
+            self.keeps_names,
         )
-        return hashlib.sha256(repr(whole).encode()).hexdigest()[:24]
+        return hashlib.sha256(repr(description).encode()).hexdigest()[:24]
+
+
+def _plain(attr: Any) -> object:
+    """An attribute's value in a form whose `repr` is complete, and free of node names."""
+    if isinstance(attr, np.ndarray):
+        elements = attr.tolist() if attr.dtype == object else attr.tobytes()
+        return attr.shape, elements
+    if isinstance(attr, Body):
+        return attr.digest
+    if type(attr) is list:
+        return [_plain(item) for item in attr]
+    return attr
 
 
 def argument(dtype: DType, device: int, scope: Scope) -> Ref:
-    return Ref(DeviceNode("argument", "_Arg", device, [], {}, [dtype], scope))
+    """A new formal parameter for a Body."""
+    node = DeviceNode("argument", "_Arg", device, inputs=[], attrs={}, dtypes=[dtype], scope=scope)
+    return Ref(node)
+
+
+def constant_key(array: NDArray[Any], dtype: DType) -> Hashable:
+    """A hashable value that is equal for constants of the same type, shape and elements."""
+    elements = tuple(array.flat) if array.dtype == object else array.tobytes()
+    return dtype, array.shape, elements
 
 
 def device_prefix(device: int) -> str:
+    """The first component of the names of a device's nodes."""
     return "host" if device == HOST else f"device_{device}"

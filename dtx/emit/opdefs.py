@@ -1,16 +1,19 @@
-"""The type attributes of the TensorFlow ops that dtx adds to a graph."""
+"""Derives the type attributes and the result types of the TensorFlow ops that dtx adds."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtx.ir import DType
 
-# "attribute of each input -> type of each result". `-` is an input of fixed type, and `T*N` a list
-# of inputs whose length is N. A result is an attribute's name or a type's.
-_FORMS = {
-    "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div FloorDiv FloorMod
-        Maximum Minimum BitwiseXor InvertPermutation Squeeze EnsureShape Enter Exit NextIteration
-        MaxPool MaxPool3D AvgPool AvgPool3D""",
+# The ops that have each type signature. A signature reads "operands -> results".
+# - An operand is the name of the attribute that holds its type, or `-` if it has none to set.
+#   Operands beyond those listed set no attribute either.
+# - `T*N` is a list of operands of type T, whose length is the attribute N.
+# - A result is the name of an attribute, or of a fixed type.
+_OPS_BY_SIGNATURE = {
+    "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div
+        FloorDiv FloorMod Maximum Minimum BitwiseXor InvertPermutation Squeeze EnsureShape
+        Enter Exit NextIteration MaxPool MaxPool3D AvgPool AvgPool3D""",
     "T -> bool": "ToBool Equal Less Greater GreaterEqual IsFinite IsNan",
     "- -> bool": "LogicalAnd LogicalOr LogicalNot LoopCond VarIsInitializedOp",
     "- T -> T": "SelectV2",
@@ -44,8 +47,8 @@ _FORMS = {
     "Tparams Tindices Taxis -> Tparams": "GatherV2",
     "T Tindices -> T": "XlaDynamicSlice SegmentSum SegmentProd SegmentMin SegmentMax",
     "T Tindices Tnumsegments -> T": "UnsortedSegmentSum",
-    "T Tidx Tsegmentids Tnumsegments -> T": """SparseSegmentSumWithNumSegments SparseSegmentMeanWithNumSegments
-        SparseSegmentSqrtNWithNumSegments""",
+    "T Tidx Tsegmentids Tnumsegments -> T": """SparseSegmentSumWithNumSegments
+        SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments""",
     "- Tindices -> dtype": "ResourceGather",
     "T Tout -> Tout": "RandomUniformInt",
     "dtype -> dtype": "PlaceholderWithDefault",
@@ -61,27 +64,46 @@ _FORMS = {
     "- -> variant": "MutexLock",
     "- ->": "NoOp ConsumeMutexLock DestroyResourceOp",
 }
-_OPS = {
-    op: (form.partition("->")[0].split(), form.partition("->")[2].split())
-    for form, ops in _FORMS.items()
-    for op in ops.split()
+
+
+class _Signature(NamedTuple):
+    operands: list[str]
+    results: list[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "_Signature":
+        operands, _, results = text.partition("->")
+        return cls(operands.split(), results.split())
+
+
+_SIGNATURES = {
+    op: _Signature.parse(text) for text, ops in _OPS_BY_SIGNATURE.items() for op in ops.split()
 }
 
 
 def type_op(
     op: str, inputs: Sequence[DType], attrs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[DType]]:
-    """All the attributes of such an op, and the types of its results."""
-    operands, results = _OPS[op]
-    typed: dict[str, Any] = {}
-    if "*" in operands[0]:
-        count = len(inputs) - len(operands) + 1
-        typed["N"], operands, inputs = count, ["T", *operands[1:]], inputs[count - 1 :]
-    typed |= {
-        name: dtype for name, dtype in zip(operands, inputs, strict=False) if name != "-"
-    } | dict(attrs)
-    results = results * typed.get("num_split", typed.get("num_partitions", 1))
-    return typed, [
-        DType.resource if op == "VarHandleOp" else typed.get(name) or DType[name]
-        for name in results
-    ]
+    """Returns all of an op's attributes and its result types, given its operand types.
+
+    `attrs` must have the attributes that the operands do not decide, such as a Cast's `DstT`.
+    """
+    operands, results = _SIGNATURES[op]
+    all_attrs: dict[str, Any] = {}
+    if operands[0] == "T*N":
+        list_length = len(inputs) - len(operands) + 1
+        all_attrs["N"] = list_length
+        # The last tensor of the list stands for all of them.
+        operands = ["T", *operands[1:]]
+        inputs = inputs[list_length - 1 :]
+    for name, dtype in zip(operands, inputs, strict=False):
+        if name != "-":
+            all_attrs[name] = dtype
+    all_attrs.update(attrs)
+
+    if op == "VarHandleOp":
+        # Its `dtype` is that of the variable, and not that of the handle.
+        return all_attrs, [DType.resource]
+    dtypes = [all_attrs[name] if name in all_attrs else DType[name] for name in results]
+    repeats = all_attrs.get("num_split", all_attrs.get("num_partitions", 1))
+    return all_attrs, dtypes * repeats

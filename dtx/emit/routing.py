@@ -1,4 +1,4 @@
-"""Branches that span devices, written with Switch and Merge."""
+"""Builds branches that span devices, from TensorFlow's Switch and Merge ops."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,34 +7,35 @@ from dtx.emit.nodes import Ref, Scope
 from dtx.ir import DType
 
 
-def branch_scope(around: Emitter, predicates: Mapping[int, Ref], side: int) -> Scope:
-    """A scope that runs where each real device's predicate equals `side`."""
-    scope = Scope(around.scope)
+def branch_scope(outer: Emitter, predicates: Mapping[int, Ref], side: int) -> Scope:
+    """A scope that runs on each real device if that device's predicate equals `side`, 0 or 1.
 
-    def admit(ref: Ref, device: int) -> Ref:
-        switch = around.on(device).node(
-            "Switch", [predicates[device]], {"T": ref.dtype}, [ref.dtype] * 2
+    Tensors from outside enter it through a Switch.
+    """
+    scope = Scope(outer.scope)
+
+    def capture(ref: Ref, device: int) -> Ref:
+        switch = outer.on(device).node(
+            "Switch", [predicates[device]], {"T": ref.dtype}, [ref.dtype, ref.dtype]
         )
         switch.inputs.insert(0, ref)
         switch.scope = scope
         return Ref(switch, side)
 
-    scope.admit = admit
+    scope.capture = capture
     for device, predicate in predicates.items():
-        inner = around.on(device, scope)
-        scope.pivots[device] = inner.typed(
-            "Identity", admit(around.on(device).admit(predicate), device)
-        )
+        switched = capture(outer.on(device).capture(predicate), device)
+        scope.pivots[device] = outer.on(device, scope).typed("Identity", switched)
     return scope
 
 
-def merge(around: Emitter, refs: Sequence[Ref], scopes: Sequence[Scope]) -> Ref:
-    """Whichever of these tensors, one from each branch, was computed."""
-    node = around.node(
-        "Merge", [], {"T": refs[0].dtype, "N": len(refs)}, [refs[0].dtype, DType.int32]
-    )
+def merge(outer: Emitter, refs: Sequence[Ref], scopes: Sequence[Scope]) -> Ref:
+    """Given one tensor for each branch's scope, returns that of the branch that was taken."""
+    dtype = refs[0].dtype
+    # The operands are set afterwards, since they must stay in their own scopes.
+    node = outer.node("Merge", [], {"T": dtype, "N": len(refs)}, [dtype, DType.int32])
     node.inputs = [
-        around.on(around.device, scope).admit(ref) for ref, scope in zip(refs, scopes, strict=True)
+        outer.on(outer.device, scope).capture(ref) for ref, scope in zip(refs, scopes, strict=True)
     ]
     node.controls.clear()
     return Ref(node)

@@ -1,292 +1,201 @@
-"""All signatures on all devices, linked into one graph."""
+"""Lowers all signatures of a plan, for all devices, and links them into one graph."""
 
-import functools
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
-from dtx.ir import DType, Names, Node, PartialShape, Value, dims
+from dtx.ir import DType, Names, Node
 from dtx.ir.traversal import reachable
-from dtx.lowering.compilable import Compilation, Policy
-from dtx.lowering.device_graphs import host as hosting
-from dtx.lowering.device_graphs.context import Context, node_name
-from dtx.lowering.device_graphs.variables import (
-    SAVER,
-    Saver,
-    add_saver,
-    declare_mutex,
-    declare_resources,
-    stored_weights,
-)
-from dtx.lowering.device_graphs.writer import lower_program
-from dtx.lowering.effects.fetch_detection import FetchDetector
-from dtx.lowering.effects.interruptions import Markers
-from dtx.lowering.effects.ordering import Lock
-from dtx.lowering.effects.sections import Section, sections_of
+from dtx.lowering.compilable import Compilation, CompilePolicy
+from dtx.lowering.dependencies import implied_pivots
+from dtx.lowering.device_graphs.context import Context, NodeInRegion, node_name
+from dtx.lowering.device_graphs.host import asset_path
+from dtx.lowering.device_graphs.saver import SAVER, Saver, add_saver
+from dtx.lowering.device_graphs.signatures import EntryPoint, ModelState, SignatureWriter
+from dtx.lowering.device_graphs.variables import declare_mutex, declare_resources, stored_weights
+from dtx.lowering.effects.interruptions import WriteMarkers
 from dtx.lowering.micro_batch_order import needs_micro_batch_order, order_micro_batches
-from dtx.lowering.outlining.calls import Calls
+from dtx.lowering.outlining.calls import OutliningRounds
 from dtx.lowering.outlining.outliner import CALLS
 from dtx.lowering.tf_devices import DeviceAssigner
-from dtx.lowering.transport.fetching import Blocks
-from dtx.planning.plan import FunctionPlan, Plan
-from dtx.spmd.verifier import verify_program
-from dtx.tf.conventions import INIT_SIGNATURE, NO_RESAVING
+from dtx.planning.plan import Plan
+from dtx.tf.conventions import NO_RESAVING
 
-Endpoint = tuple[Ref, PartialShape]
-
-
-@dataclass
-class EntryPoint:
-    definition: bytes  # the original's SignatureDef
-    inputs: dict[str, Endpoint]
-    outputs: dict[str, Endpoint] = field(default_factory=dict)
-    returns_blocks: bool = False
+_INIT = "init"
 
 
 @dataclass
 class Linked:
+    """The finished nodes of all devices and of the host, with the ways into that graph."""
+
     nodes: list[DeviceNode]
+    # Each of the model's signatures, and a twin named `<name>_shards` that returns the blocks.
     signatures: dict[str, EntryPoint]
     saver: Saver
+    # The op that a loader runs after restoring, if the model has one.
     initializer: DeviceNode | None
+    # The name of each asset file, and the tensor into which a loader feeds its path.
     assets: list[tuple[str, Ref]]
     placement: DeviceAssigner
-    compilations: dict[str, Compilation]  # by signature
+    # What XLA compiles, by signature.
+    compilations: dict[str, Compilation]
 
 
 def scopes(plan: Plan) -> dict[str, str]:
-    """The part of node names that tells the signatures apart."""
-    names = Names(("weights", "resources", SAVER, "init", "send", "receive", CALLS))
+    """Maps each signature's name to the name scope of its nodes."""
+    names = Names(taken=("weights", "resources", SAVER, _INIT, "send", "receive", CALLS))
     return {
-        each.function.name: names.unique(node_name(each.function.name)) for each in plan.signatures
+        signature.function.name: names.unique(node_name(signature.function.name))
+        for signature in plan.signatures
     }
 
 
 def link(plan: Plan, token: str) -> Linked:
-    """A loop that turns out not to compile whole is written again as any other, so that its parts still do."""
+    """Lowers a plan. `token` goes into the shared names of the model's variables and tables.
+
+    Some ops are written differently for XLA, and only their nodes show whether XLA can take them.
+    If it cannot, the plan is lowered again with those ops in their ordinary form. A loop that does
+    not compile as one op thus still has pieces of its body compiled.
+    """
     refused: dict[Node, str] = {}
     while True:
-        linked = _link(plan, token, Policy(plan.topology, plan.micro_mesh, refused))
-        if not (
-            news := {
-                node: why
-                for each in linked.compilations.values()
-                for node, why in each.refused.items()
-            }
-        ):
+        linked = _link_once(plan, token, CompilePolicy(plan.topology, plan.micro_mesh, refused))
+        newly_refused: dict[Node, str] = {}
+        for compilation in linked.compilations.values():
+            newly_refused |= compilation.refused
+        if not newly_refused:
             return linked
-        refused |= news
+        refused |= newly_refused
 
 
-def _link(plan: Plan, token: str, policy: Policy) -> Linked:
-    graph = DeviceGraph(plan.micro_mesh, bool(plan.model.changed_by_calls))
-    handles, mutex = declare_resources(graph, plan, token), declare_mutex(graph, token)
-    saver, markers = add_saver(graph, plan, handles, mutex), Markers(graph, token)
+def _link_once(plan: Plan, token: str, policy: CompilePolicy) -> Linked:
+    graph = DeviceGraph(plan.micro_mesh, has_writes=bool(plan.model.changed_by_calls))
+    handles = declare_resources(graph, plan, token)
+    mutex = declare_mutex(graph, token)
+    saver = add_saver(graph, plan, handles, mutex)
+    state = ModelState(handles, mutex, WriteMarkers(graph, token), token)
+
+    writers: dict[str, SignatureWriter] = {}
     signatures: dict[str, EntryPoint] = {}
-    lowered: dict[str, _Call] = {}
-    for each, (name, scope) in zip(plan.signatures, scopes(plan).items(), strict=True):
-        lowered[name] = call = _Call(graph, each, handles, mutex, scope, policy, markers, token)
-        signatures[name], signatures[f"{name}_shards"] = call.signatures()
-    contexts = [context for call in lowered.values() for context in call.sections.values()]
-    unfinished = [pair for call in lowered.values() for pair in call.context.unfinished]
-    fallible = [pair for call in lowered.values() for pair in call.context.fallible]
-    for scope, lock in [
-        (SAVER, saver.lock),
-        *((context.prefix, context.lock) for context in contexts),
-    ]:
-        if lock:
-            graph.top.shared.clear()
-            lock.ready.controls += markers.checks(scope, lock.acquired)
-    saver.restore.controls += markers.resets(SAVER, [*saver.restore.controls])
-    roots = [saver.restore, saver.save.node]
-    roots += [
-        ref.node
-        for each in signatures.values()
-        for ref, _ in (*each.inputs.values(), *each.outputs.values())
-    ]
-    initializer, assets = None, []
+    for signature, (name, prefix) in zip(plan.signatures, scopes(plan).items(), strict=True):
+        writers[name] = SignatureWriter(graph, signature, prefix, state, policy)
+        signatures[name], signatures[f"{name}_shards"] = writers[name].add_outputs()
+    contexts = [context for writer in writers.values() for context in writer.section_contexts]
+    arrivals = [item for writer in writers.values() for item in writer.context.arrivals]
+    fallible = [item for writer in writers.values() for item in writer.context.fallible]
+    _add_marker_checks(graph, state.markers, saver, contexts)
+
+    initializer = None
+    assets = []
     if plan.initializer:
-        once = replace(policy, topology=replace(plan.topology, compile="off"))
-        call = _Call(graph, plan.initializer, handles, mutex, "init", once, markers, token)
-        initializer = call.host.typed("NoOp")
-        initializer.controls += [end for ends in call.ends.values() for end in ends]
-        fallible += call.context.fallible
-        assets = list(zip(plan.initializer.function.input_keys, call.fed.values(), strict=True))
-        roots.append(initializer)
+        # The initializer runs once, so compiling it would not pay.
+        uncompiled = replace(policy, topology=replace(plan.topology, compile="off"))
+        writer = SignatureWriter(graph, plan.initializer, _INIT, state, uncompiled)
+        initializer = writer.add_completion()
+        fallible += writer.context.fallible
+        assets = list(zip(plan.initializer.function.input_keys, writer.fed.values(), strict=True))
     if any(stored_weights(plan)) or plan.model.changed_by_calls:
-        assets.append(
-            (NO_RESAVING, hosting.asset(Emitter(graph, HOST, graph.top, SAVER), NO_RESAVING))
-        )
-    roots += [ref.node for _, ref in assets]
-    _keep_running(graph, fallible, roots)
+        host = Emitter(graph, HOST, graph.top, SAVER)
+        assets.append((NO_RESAVING, asset_path(host, NO_RESAVING)))
 
-    # A device may not use all that a collective brings it. It still receives it, so that the plan's
-    # traffic is the traffic of the run.
-    live = reachable(roots, _awaited)
-    # These never run in a call, so what only they use is still to be received.
-    spare = reachable(graph.spare, lambda node: () if node in live else _awaited(node))
-    unused = [(node, end) for node, end in unfinished if node not in live and end in live]
-    for node, end in unused:
-        end.controls.append(node)
-    live |= reachable(
-        (node for node, _ in unused), lambda node: () if node in live else _awaited(node)
-    )
-
-    nodes = [node for node in graph.nodes if node in live or node in spare]
+    roots = _roots(signatures.values(), saver, initializer, assets)
+    _keep_failures(graph, fallible, roots)
+    live, for_validation = _needed_nodes(graph, roots, arrivals)
+    nodes = [node for node in graph.nodes if node in live or node in for_validation]
     if needs_micro_batch_order(plan):
         nodes += order_micro_batches(graph, [node for node in nodes if node in live], contexts)
-    calls = Calls(nodes, contexts, spare - live)
-    calls.compile(policy)
-    placement = DeviceAssigner(plan.topology.device_type, calls.nodes, graph.size_arithmetic)
-    weights = {ref.node for weight in plan.model.weights for ref in handles[weight.handle]}
-    calls.bundle_handles(
-        {node for node in weights if not placement.is_displaced(node)}, saver.assignments
+
+    rounds = OutliningRounds(nodes, contexts, for_validation)
+    rounds.compile(policy)
+    assigner = DeviceAssigner(plan.topology.device_type, rounds.nodes, graph.size_nodes)
+    weight_handles = {ref.node for weight in plan.model.weights for ref in handles[weight.handle]}
+    rounds.bundle_handles(
+        {node for node in weight_handles if not assigner.is_kept_on_cpu(node)}, saver.assignments
     )
-    calls.share(placement)
-    compilations = {name: call.context.compilation for name, call in lowered.items()}
-    return Linked(calls.nodes, signatures, saver, initializer, assets, placement, compilations)
+    rounds.share(assigner)
+    return Linked(
+        nodes=rounds.nodes,
+        signatures=signatures,
+        saver=saver,
+        initializer=initializer,
+        assets=assets,
+        placement=assigner,
+        compilations={name: writer.context.compilation for name, writer in writers.items()},
+    )
 
 
-def _keep_running(
-    graph: DeviceGraph, fallible: list[tuple[DeviceNode, DeviceNode]], roots: list[DeviceNode]
+def _add_marker_checks(
+    graph: DeviceGraph, markers: WriteMarkers, saver: Saver, contexts: Sequence[Context]
 ) -> None:
-    """Grappler drops an op whose results nothing reads, and so its failure. An assertion that holds reads them."""
+    """Makes whatever takes the lock fail after an interrupted call, until the model is restored."""
+    locks = [(SAVER, saver.lock), *((context.prefix, context.lock) for context in contexts)]
+    for prefix, lock in locks:
+        if lock:
+            # The checks share no cached nodes with those of another signature or section.
+            graph.top.cache.clear()
+            lock.ready.controls += markers.assert_none_set(prefix, after=lock.acquired)
+    saver.restore.controls += markers.clear_all(SAVER, after=list(saver.restore.controls))
+
+
+def _roots(
+    signatures: Iterable[EntryPoint],
+    saver: Saver,
+    initializer: DeviceNode | None,
+    assets: Iterable[tuple[str, Ref]],
+) -> list[DeviceNode]:
+    """The nodes that a caller or a loader may feed, fetch or run."""
+    roots = [saver.restore, saver.save.node]
+    for signature in signatures:
+        endpoints = (*signature.inputs.values(), *signature.outputs.values())
+        roots += [endpoint.ref.node for endpoint in endpoints]
+    if initializer:
+        roots.append(initializer)
+    roots += [ref.node for _, ref in assets]
+    return roots
+
+
+def _keep_failures(
+    graph: DeviceGraph, fallible: Iterable[NodeInRegion], roots: Sequence[DeviceNode]
+) -> None:
+    """Makes sure that each op that may fail runs, even if its results are not used.
+
+    Grappler drops an op whose results nothing reads, and its failure with it. So such a result is
+    passed to an assertion that always holds.
+    """
     sinks = [*roots, *(node for node in graph.nodes if not node.dtypes)]
     read = reachable(sinks, lambda node: (ref.node for ref in node.inputs))
-    for node, end in fallible:
+    for node, region_end in fallible:
         if node not in read:
-            emitter = Emitter(graph, node.device, end.scope, node.name.partition("/")[2])
-            end.controls.append(
-                emitter.assertion(emitter.constant(True, DType.bool), "", [Ref(node)])
-            )
+            _, _, name_on_device = node.name.partition("/")
+            emitter = Emitter(graph, node.device, region_end.scope, name_on_device)
+            always = emitter.constant(True, DType.bool)
+            region_end.controls.append(emitter.assertion(always, "", shown=[Ref(node)]))
 
 
-def _awaited(node: DeviceNode) -> list[DeviceNode]:
-    before = node.sources
-    # A call that takes the node's place waits for its scope's pivot. So does a Recv, in the device's own file.
-    around = [node.scope, *(other.scope for other in before if other.device != node.device)]
-    return [*before, *filter(None, (scope.pivots.get(node.device) for scope in around))]
+def _needed_nodes(
+    graph: DeviceGraph, roots: Sequence[DeviceNode], arrivals: Iterable[NodeInRegion]
+) -> tuple[set[DeviceNode], set[DeviceNode]]:
+    """Returns the nodes that can run in a call, and the others that validation needs.
+
+    A device may not use all that a collective brings it. A control edge is added so that it still
+    receives the tensor, and a run moves exactly the bytes that the plan counts.
+    """
+    live = reachable(roots, _dependencies)
+
+    def dead_dependencies(node: DeviceNode) -> list[DeviceNode]:
+        return [] if node in live else _dependencies(node)
+
+    # These never run in a call, so a tensor that only they use still counts as unused.
+    for_validation = reachable(graph.spare, dead_dependencies)
+
+    unused = [item for item in arrivals if item.node not in live and item.region_end in live]
+    for node, region_end in unused:
+        region_end.controls.append(node)
+    live |= reachable((item.node for item in unused), dead_dependencies)
+    return live, for_validation - live
 
 
-class _Call:
-    """One signature, from its placeholders to each device's results."""
-
-    def __init__(
-        self,
-        graph: DeviceGraph,
-        plan: FunctionPlan,
-        handles: dict[Value, Blocks],
-        mutex: DeviceNode,
-        scope: str,
-        policy: Policy,
-        markers: Markers,
-        token: str,
-    ) -> None:
-        function, program = plan.function, plan.partitioned.program
-        verify_program(program)
-        graph.top.shared.clear()  # Symbols mean something else in each signature.
-        self.plan, self.host = plan, Emitter(graph, HOST, graph.top, scope)
-        self.context = context = Context(graph, plan.partitioned, scope, policy, markers)
-        self.roll_call = FetchDetector(self.host, function, token)
-        graph.is_fetched = self.roll_call.answers
-        # A loader feeds the assets' paths, but `tf.saved_model.load` refuses a placeholder for one.
-        self.fed = {
-            value: hosting.asset(self.host, key)
-            if function.name == INIT_SIGNATURE
-            else hosting.placeholder(self.host, value)
-            for key, value in function.inputs.items()
-        }
-        context.input_sizes = sizes = hosting.read_sizes(self.host, function, self.fed)
-        self.checks = hosting.check_inputs(self.host, function, self.fed)
-        context.input_sizes = {
-            each: hosting.once_checked(self.host, ref, 0, self.checks)
-            for each, ref in sizes.items()
-        }
-        graph.sizes.update(ref.node for ref in context.input_sizes.values())
-        for value, blocks in handles.items():
-            context.blocks[plan.partitioned.held[value]] = blocks
-            context.annotate(plan.partitioned.held[value], blocks)
-        for held, ref in zip(program.args, self.fed.values(), strict=True):
-            context.blocks[held] = hosting.cut(self.host, held, ref, self.checks)
-            context.annotate(held, context.blocks[held])
-        self.sections: dict[frozenset[str], Context] = {}  # by the outputs for which each runs
-        self.ends: dict[frozenset[str], list[DeviceNode]] = {}
-        sections = sections_of(function, program)
-        for section in sections:
-            self._lower(section, mutex, is_alone=len(sections) == 1)
-
-    def _lower(self, section: Section, mutex: DeviceNode, is_alone: bool) -> None:
-        """A section starts on the state once all that run whenever it does have ended."""
-        context = self.sections[section.outputs] = (
-            self.context if is_alone else self.context.for_section()
-        )
-        context.after = [
-            end for outputs, ends in self.ends.items() if outputs > section.outputs for end in ends
-        ]
-        if self.plan.locked:
-            guarded = {self.plan.partitioned.held[each] for each in self.plan.locked}
-            lock = Lock(
-                self.host,
-                mutex,
-                guarded,
-                [*self.checks, *context.after],
-                covers_failures=not is_alone,
-            )
-            context.lock = lock if any(map(lock.guards, section.program.steps)) else None
-        devices = range(context.mesh.real.devices)
-        ends = lower_program(
-            context, section.program, context.graph.top, Node("done", "NoOp", []), devices
-        )
-        self.ends[section.outputs] = [
-            *ends.values(),
-            *([context.lock.released] if context.lock else []),
-        ]
-
-    def signatures(self) -> tuple[EntryPoint, EntryPoint]:
-        """The signature as the model had it, and the one that returns each device's blocks."""
-        function, host = self.plan.function, self.host
-        inputs = {key: (self.fed[value], value.declared) for key, value in function.inputs.items()}
-        inputs |= {alias: inputs[key] for alias, key in function.aliases.items()}
-        whole = EntryPoint(function.definition, inputs)
-        shards = EntryPoint(function.definition, inputs, returns_blocks=True)
-
-        @functools.cache
-        def done(sections: tuple[frozenset[str], ...]) -> DeviceNode:
-            node = host.typed("NoOp")
-            node.controls += [
-                *(end for outputs in sections for end in self.ends[outputs]),
-                *self.checks,
-            ]
-            return node
-
-        def endpoint(key: str, name: str, ref: Ref) -> Ref:
-            node = host.node(
-                "Identity",
-                [ref],
-                {"T": ref.dtype},
-                [ref.dtype],
-                node_name(f"{host.name}/outputs/{name}"),
-            )
-            node.controls.append(done(tuple(outputs for outputs in self.ends if key in outputs)))
-            node.controls += self.roll_call.replies[key]
-            return Ref(node)
-
-        results = zip(
-            function.output_keys,
-            self.plan.partitioned.program.results,
-            function.output_shapes,
-            strict=True,
-        )
-        for key, value, declared in results:
-            blocks = self.context.blocks[value]
-            whole.outputs[key] = (endpoint(key, key, hosting.join(host, value, blocks)), declared)
-            for device in self.context.real_members(value.at):
-                shape = (
-                    None
-                    if value.shape is None
-                    else tuple(dims.static(value.local_shape(host.mesh, device)))
-                )
-                shards.outputs[f"{key}_{device}"] = (
-                    endpoint(key, f"{key}_{device}", blocks[device]),
-                    shape,
-                )
-        return whole, shards
+def _dependencies(node: DeviceNode) -> list[DeviceNode]:
+    """The nodes that must be kept if this one is."""
+    sources = node.sources
+    return [*sources, *implied_pivots(node, sources)]

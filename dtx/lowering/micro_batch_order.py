@@ -1,67 +1,111 @@
-"""Having a device finish one micro-batch before it starts the next.
+"""Adds control edges that make a device finish one micro-batch before it starts the next.
 
-Left alone, TensorFlow would advance them all layer by layer. The next stage would then get them all at once.
+Without them, TensorFlow would advance all micro-batches layer by layer. The next pipeline stage
+would then receive them all at once, and stages would not overlap.
+
+A segment is the work that one device can do for one micro-batch without waiting for any other.
+Each node has a level, which rises along every path that leaves a segment. So segments of the same
+level do not depend on one another, and can be chained in any order without a deadlock.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from dtx.emit import DeviceGraph, DeviceNode, Emitter
+from dtx.emit import DeviceGraph, DeviceNode, Emitter, Scope
 from dtx.ir.traversal import in_order
+from dtx.lowering.dependencies import predecessors
 from dtx.lowering.device_graphs.context import Context
-from dtx.lowering.outlining.pieces import preceding
 from dtx.planning.plan import Plan
+
+_Segment = list[DeviceNode]
+
+
+class _Lane(NamedTuple):
+    """One device's nodes for one micro-batch, in one scope of one signature."""
+
+    context: Context
+    device: int
+    scope: Scope
+    micro_batch: int
 
 
 def needs_micro_batch_order(plan: Plan) -> bool:
-    """CPU devices of one process share its threads. A stage that waited for its turn would only leave cores idle."""
+    """Whether the plan has micro-batches that gain from running one at a time.
+
+    CPU devices in one process share its threads. If the stages are on such devices, making one of
+    them wait would only leave cores idle.
+    """
     stages = plan.spec.stages
     if stages is None or stages.micro_batches == 1:
         return False
-    return plan.mesh[stages.axis] == 1 or not plan.topology.shares_memory(plan.mesh, (stages.axis,))
+    has_one_stage = plan.mesh[stages.axis] == 1
+    return has_one_stage or not plan.topology.shares_memory(plan.mesh, (stages.axis,))
 
 
 def order_micro_batches(
     graph: DeviceGraph, nodes: Sequence[DeviceNode], contexts: Sequence[Context]
 ) -> list[DeviceNode]:
-    """Returns the nodes that it adds.
+    """Chains the segments that do heavy arithmetic. Returns the NoOps that it adds between them."""
+    lanes = _lanes(nodes, contexts)
 
-    A stretch is what a device can do for one micro-batch without waiting for anything else. Its level rises along every
-    path that leaves it, so stretches of one level do not depend on each other, and may be put in any order.
-    """
-    steps = {node: (context, step) for context in contexts for node, step in context.served.items()}
-    tracks = {}
-    for node in (node for node in nodes if node in steps and not (node.steers or node.is_constant)):
-        if (
-            not node.scope.is_function
-            and (batch := steps[node][0].micro_batch_of(node)) is not None
-        ):
-            tracks[node] = (steps[node][0], node.device, node.scope), batch
+    def is_heavy(segment: _Segment) -> bool:
+        return any(lanes[node].context.step_of[node].has_flops for node in segment)
+
+    barriers = []
+    for segments in _parallel_segments(nodes, lanes):
+        for earlier, later in itertools.pairwise(filter(is_heavy, segments)):
+            lane = lanes[later[0]]
+            emitter = Emitter(graph, lane.device, lane.scope, lane.context.prefix)
+            barriers.append(_add_barrier(emitter, earlier, later))
+    return barriers
+
+
+def _lanes(nodes: Sequence[DeviceNode], contexts: Sequence[Context]) -> dict[DeviceNode, _Lane]:
+    """The lane of each node that belongs to a single micro-batch."""
+    context_of = {node: context for context in contexts for node in context.step_of}
+    lanes = {}
+    for node in nodes:
+        context = context_of.get(node)
+        if context is None or node.scope.is_function:
+            continue
+        if node.is_control_primitive or node.is_constant:
+            continue
+        micro_batch = context.micro_batch_of(node)
+        if micro_batch is not None:
+            lanes[node] = _Lane(context, node.device, node.scope, micro_batch)
+    return lanes
+
+
+def _parallel_segments(
+    nodes: Sequence[DeviceNode], lanes: Mapping[DeviceNode, _Lane]
+) -> list[list[_Segment]]:
+    """Groups the segments that differ only in their micro-batch, in the order of micro-batches."""
     levels: dict[DeviceNode, int] = {}
-    stretches: dict[Hashable, dict[int, list[DeviceNode]]] = defaultdict(lambda: defaultdict(list))
-    for node in in_order(nodes, preceding):
-        own = tracks.get(node)
-        # What all micro-batches share, such as a weight's read, comes after the stretches that it follows.
-        levels[node] = max(
-            (levels[s] + (s in tracks and tracks[s] != own) for s in preceding(node)), default=0
-        )
-        if own:
-            stretches[own[0], levels[node]][own[1]].append(node)
+    groups: dict[tuple[Context, int, Scope, int], dict[int, _Segment]] = defaultdict(dict)
+    for node in in_order(nodes, predecessors):
+        lane = lanes.get(node)
+        level = 0
+        for source in predecessors(node):
+            # This also puts what all micro-batches share, such as the read of a weight, above the
+            # segments that it follows.
+            leaves_segment = source in lanes and lanes[source] != lane
+            level = max(level, levels[source] + 1 if leaves_segment else levels[source])
+        levels[node] = level
+        if lane is not None:
+            group = groups[lane.context, lane.device, lane.scope, level]
+            group.setdefault(lane.micro_batch, []).append(node)
+    return [[group[micro_batch] for micro_batch in sorted(group)] for group in groups.values()]
 
-    def is_heavy(node: DeviceNode) -> bool:
-        return steps[node][1].has_flops
 
-    added = []
-    for alike in stretches.values():
-        heavy = (alike[batch] for batch in sorted(alike) if any(map(is_heavy, alike[batch])))
-        for earlier, later in itertools.pairwise(heavy):
-            used, inside = {source for node in earlier for source in node.sources}, set(later)
-            done = Emitter(graph, later[0].device, later[0].scope, steps[later[0]][0].prefix).typed(
-                "NoOp"
-            )
-            done.controls += [node for node in earlier if node not in used]
-            for node in (node for node in later if inside.isdisjoint(node.sources)):
-                node.controls.append(done)
-            added.append(done)
-    return added
+def _add_barrier(emitter: Emitter, earlier: _Segment, later: _Segment) -> DeviceNode:
+    """Adds a NoOp that follows the last nodes of `earlier`, and precedes the first of `later`."""
+    barrier = emitter.typed("NoOp")
+    used = {source for node in earlier for source in node.sources}
+    barrier.controls += [node for node in earlier if node not in used]
+    later_nodes = set(later)
+    for node in later:
+        if later_nodes.isdisjoint(node.sources):
+            node.controls.append(barrier)
+    return barrier

@@ -1,150 +1,189 @@
-"""What the steps of one signature share while they are lowered: tensors, effects and sizes."""
+"""The state that the steps of one signature share while they are lowered."""
 
 import copy
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref, Scope
-from dtx.emit.nodes import LOCAL_SHAPES
+from dtx.emit.nodes import GLOBAL_SHAPES, LAYOUTS, LOCAL_SHAPES, TENSOR_NAMES
 from dtx.ir import HANDLES, DType, Node, ShapeAttr, dims
 from dtx.ir.dims import Share, Symbol
-from dtx.lowering.compilable import Compilation, Policy
-from dtx.lowering.effects.interruptions import Markers
-from dtx.lowering.effects.ordering import Hazard, Lock, hazards
+from dtx.lowering.compilable import Compilation, CompilePolicy
+from dtx.lowering.effects.interruptions import WriteMarkers
+from dtx.lowering.effects.ordering import Hazard, Hazards, Lock
+from dtx.lowering.transport.blocks import Blocks
 from dtx.lowering.transport.counts import read_count
-from dtx.lowering.transport.fetching import Blocks
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.sharding import MICRO, Place
 from dtx.spmd import Sharded, Step
 
 
 def node_name(name: str) -> str:
-    """`name` with only the characters that TensorFlow allows in a node's."""
+    """Replaces each character that TensorFlow does not allow in a node's name."""
     return re.sub(r"[^A-Za-z0-9_./-]", "_", name)
 
 
+class NodeInRegion(NamedTuple):
+    """A node, and the NoOp that ends its region, or the top level, on the same device."""
+
+    node: DeviceNode
+    region_end: DeviceNode
+
+
 class Context:
-    """At the start, `blocks` must hold the inputs and the model's shared resources."""
+    """The tensors, side effects and sizes of one signature, as far as it has been lowered.
+
+    Before the first step, the caller sets `input_sizes`, and puts the signature's inputs and the
+    model's resources into `blocks`.
+    """
 
     def __init__(
         self,
         graph: DeviceGraph,
         partitioned: Partitioned,
         prefix: str,
-        policy: Policy,
-        markers: Markers,
+        policy: CompilePolicy,
+        markers: WriteMarkers,
     ) -> None:
-        self.graph, self.mesh, self.prefix, self.policy = graph, graph.mesh, prefix, policy
-        self.markers = markers
+        self.graph = graph
+        self.mesh = graph.mesh
+        # The name scope of the signature's nodes.
+        self.prefix = prefix
+        self.policy = policy
         self.compilation = Compilation()
-        self.served: dict[DeviceNode, Step] = {}  # the nodes that do a step's work
-        self.blocks: dict[Sharded, Blocks] = {}
-        self.input_sizes: Mapping[Symbol, Ref] = {}
-        self.unfinished: list[
-            tuple[DeviceNode, DeviceNode]
-        ] = []  # a received tensor, and its scope's last node
-        self.fallible: list[tuple[DeviceNode, DeviceNode]] = []  # the same for an op that may fail
-        self.lock: Lock | None = None
-        self.is_section = False  # whether it lowers one of several parts of a signature
-        self.after: Sequence[
-            DeviceNode
-        ] = ()  # the ends of earlier sections, which its effects wait for
-        self.needs_fences = hazards(partitioned.program.steps) == Hazard.BOTH
         self._partitioned = partitioned
-        self.effects: dict[Node, dict[int, list[DeviceNode]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-        self._names = {held: value.name for value, held in reversed(partitioned.held.items())}
+        # The model's name for each tensor. If several share their blocks, the first one's is used.
+        self._tensor_names = {
+            sharded: value.name for value, sharded in reversed(partitioned.held.items())
+        }
+
+        self.blocks: dict[Sharded, Blocks] = {}
+        # The host's tensor for each dynamic size of the inputs.
+        self.input_sizes: Mapping[Symbol, Ref] = {}
         graph.read_symbol = self._read_symbol
+        # The step whose work each node does. Nodes that only keep the order have none.
+        self.step_of: dict[DeviceNode, Step] = {}
+        # The tensors that devices receive, and the ops that may fail. Linking keeps both running
+        # even if nothing uses their results.
+        self.arrivals: list[NodeInRegion] = []
+        self.fallible: list[NodeInRegion] = []
+
+        self.markers = markers
+        self.lock: Lock | None = None
+        self.hazards = Hazards()
+        self.needs_fences = self.hazards.of_all(partitioned.program.steps) == Hazard.BOTH
+        # The nodes with side effects, for each op of the model and each device.
+        self.effects: dict[Node, dict[int, list[DeviceNode]]] = _no_effects()
+        # Whether it lowers one of several sections of the signature.
+        self.is_section = False
+        # The ends of the earlier sections that this one's side effects wait for.
+        self.earlier_ends: Sequence[DeviceNode] = ()
 
     def for_section(self) -> "Context":
-        """It sees the tensors of the signature's earlier sections. It shares no node with them by chance, and no piece,
-        since one may not run.
+        """A context for the next section of this signature, which sees the earlier ones' tensors.
+
+        A call may run one section and not another. So sections share no cached nodes, and their
+        nodes are never outlined into the same piece.
         """
-        self.graph.top.shared.clear()
+        self.graph.top.cache.clear()
         section = copy.copy(self)
         section.is_section = True
-        section.served, section.effects = {}, defaultdict(lambda: defaultdict(list))
+        section.step_of = {}
+        section.effects = _no_effects()
         return section
 
     def emitter(self, device: int, scope: Scope, node: Node) -> Emitter:
+        """An emitter whose nodes are named after this signature and an op of the model."""
         return Emitter(self.graph, device, scope, node_name(f"{self.prefix}/{node.name}"))
 
     def real_members(self, place: Place) -> Sequence[int]:
         return place.members(self.mesh.real)
 
-    def micro_batch_of(self, node: DeviceNode) -> int | None:
-        """None for what they share."""
-        is_own = (
-            MICRO in self.mesh
-            and MICRO not in self.served[node].at.axes
-            and node not in self.graph.sizes
-        )
-        return node.micro_batch if is_own else None
+    def attribute_nodes(self, start: int, step: Step) -> None:
+        """Records that the graph's nodes from position `start` on do this step's work."""
+        self.step_of |= dict.fromkeys(self.graph.nodes[start:], step)
 
-    def before(self, step: Step, device: int) -> list[DeviceNode]:
-        """The nodes that a step's effect on a real device must wait for. Where a control runs on the same devices,
-        those are its own there, for all micro-batches.
+    def micro_batch_of(self, node: DeviceNode) -> int | None:
+        """The micro-batch that a node works for, or None if it works for all of them."""
+        is_shared = (
+            MICRO not in self.mesh
+            or MICRO in self.step_of[node].at.axes
+            or node in self.graph.input_size_nodes
+        )
+        return None if is_shared else node.micro_batch
+
+    def control_inputs(self, step: Step, device: int) -> list[DeviceNode]:
+        """The nodes that a step's side effect on a real device must wait for.
+
+        If an earlier op has its effects on the same devices as the step, the device waits only for
+        its own, of all micro-batches. Otherwise it waits for those of every device.
         """
-        awaited, members = [], self.real_members(step.at)
+        members = set(self.real_members(step.at))
+        awaited = []
         for control in step.node.controls:
-            lasts = [nodes[-1] for nodes in self.effects[control].values() if nodes]
-            is_alike = {node.device for node in lasts} == {*members}
-            awaited += [node for node in lasts if node.device == device or not is_alike]
+            last_effects = [nodes[-1] for nodes in self.effects[control].values() if nodes]
+            if {node.device for node in last_effects} == members:
+                last_effects = [node for node in last_effects if node.device == device]
+            awaited += last_effects
         return awaited
 
-    def annotate(self, value: Sharded, blocks: Blocks) -> None:
-        """Note the global shape, the layout and the local shape on the nodes that hold a tensor."""
-        known, whole = value.shape is not None, ShapeAttr(value.static_shape)
-        layout = value.sharding.describe(value.dims, self.mesh) if not value.ragged else "ragged"
+    def define(self, value: Sharded, blocks: Blocks) -> None:
+        """Records a tensor's blocks, and annotates their producers with its shapes and layout."""
+        self.blocks[value] = blocks
+        global_shape = ShapeAttr(value.static_shape)
+        layout = "ragged" if value.ragged else value.sharding.describe(value.dims, self.mesh)
+        has_local_shape = value.shape is not None and value.dtype not in HANDLES
+        has_name = value in self._tensor_names and MICRO not in value.varying
+
         for device in value.at.members(self.mesh):
             node, slot = blocks[device]
-            if node.device != device % self.mesh.real.devices or (
-                "_layout" in node.attrs and node.attrs["_layout"][slot]
-            ):
+            is_remote = node.device != device % self.mesh.real.devices
+            is_annotated = LAYOUTS in node.attrs and node.attrs[LAYOUTS][slot]
+            if is_remote or is_annotated:
                 continue
-            node.note("_global_shape", slot, whole)
-            node.note("_layout", slot, layout)
-            if known and value.dtype not in HANDLES and not node.routes:
-                node.note(
-                    LOCAL_SHAPES,
-                    slot,
-                    ShapeAttr(tuple(dims.static(value.local_shape(self.mesh, device)))),
-                )
-            if value in self._names and MICRO not in value.varying:
-                node.note("_tensors", slot, self._names[value])
+            node.annotate(GLOBAL_SHAPES, slot, global_shape)
+            node.annotate(LAYOUTS, slot, layout)
+            if has_local_shape and not node.is_switch_or_merge:
+                local_shape = dims.static(value.local_shape(self.mesh, device))
+                node.annotate(LOCAL_SHAPES, slot, ShapeAttr(tuple(local_shape)))
+            if has_name:
+                node.annotate(TENSOR_NAMES, slot, self._tensor_names[value])
 
     def knows_sizes(self, value: Sharded) -> bool:
-        """Whether the tensors from which its sizes are read have been lowered."""
+        """Whether every tensor from whose shape this one's sizes are read has been lowered."""
         if value.shape is None:
             return False
-        return all(
-            self._holder(each) in self.blocks
-            for each in dims.symbols(value.dims)
-            if each.kind == "size"
-        )
+        symbols = (symbol for symbol in dims.symbols(value.dims) if symbol.kind == "size")
+        return all(self._anchor_of(symbol) in self.blocks for symbol in symbols)
 
-    def _holder(self, symbol: Symbol) -> Sharded:
-        anchor = symbol.anchor
-        return (
-            anchor
-            if isinstance(anchor, Sharded)
-            else self._partitioned.anchors[anchor, symbol.kind]
-        )
+    def _anchor_of(self, symbol: Symbol) -> Sharded:
+        """The tensor from which a symbol's value is read."""
+        if isinstance(symbol.anchor, Sharded):
+            return symbol.anchor
+        return self._partitioned.anchors[symbol.anchor, symbol.kind]
 
     def _read_symbol(self, symbol: Symbol, emitter: Emitter) -> Ref:
+        """Emits the nodes that bring a symbol's run-time value to the emitter's device."""
         if symbol.kind == "input":
             return emitter.on(emitter.device, self.graph.top).received(self.input_sizes[symbol])
-        held = self._holder(symbol)
+        anchor = self._anchor_of(symbol)
         if symbol.count or isinstance(symbol, Share):
-            return read_count(symbol, held, self.blocks[held], emitter)
-        block = self.blocks[held][max(emitter.device, 0)]
-        # A function can receive nothing, and another device may take no part in this loop or branch.
-        holder = emitter.beside(block, None if block.device == emitter.real else block.node.scope)
-        vector = (
-            holder.op("Shape", block, out_type=DType.int64)
-            if symbol.kind == "size"
-            else holder.op("Reshape", block, [-1])
-        )
+            return read_count(symbol, anchor, self.blocks[anchor], emitter)
+
+        # The host reads from the block of device 0.
+        block = self.blocks[anchor][max(emitter.device, 0)]
+        # Another device reads in the scope that produced the block. It may take no part in the
+        # present loop or branch, and a function cannot receive from it.
+        scope = emitter.scope if block.device == emitter.real else block.node.scope
+        holder = emitter.beside(block, scope)
+        if symbol.kind == "size":
+            vector = holder.op("Shape", block, out_type=DType.int64)
+        else:
+            vector = holder.op("Reshape", block, [-1])
         return emitter.received(holder.op("GatherV2", vector, symbol.index, 0))
+
+
+def _no_effects() -> dict[Node, dict[int, list[DeviceNode]]]:
+    return defaultdict(lambda: defaultdict(list))

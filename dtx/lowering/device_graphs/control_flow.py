@@ -1,245 +1,259 @@
-"""Loops and branches.
+"""Lowers loops and branches that span devices, to TensorFlow's control-flow primitives.
 
-A functional While has one device of its own, through which its carried tensors would travel. So both are written with
-Enter, Merge, Switch and NextIteration, each on the device that holds the tensor. One that is to be compiled moves
-nothing, and there each device has a While or a Case of its own.
+A functional While runs on one device, through which all its carried tensors would have to travel.
+So loops and branches are built from Enter, Merge, Switch, NextIteration and Exit, each on the
+device that holds the tensor. `local_control_flow.py` has the functional form.
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from dtx.emit import DeviceNode, Emitter, Ref, Scope
-from dtx.emit.functional import Ending, Functions
-from dtx.emit.nodes import argument
 from dtx.emit.routing import branch_scope, merge
 from dtx.ir import DType, Node
 from dtx.lowering.device_graphs.context import Context
-from dtx.lowering.transport.fetching import Blocks, blocks_at
+from dtx.lowering.transport.blocks import Blocks, blocks_at
 from dtx.spmd import Program, Sharded, Step
 
-Lower = Callable[
-    [Context, Program, Scope, Node, Sequence[int]], dict[int, DeviceNode]
-]  # a region, on some devices
-After = Mapping[
-    int, Sequence[DeviceNode]
-]  # the real devices that take part, and what each waits for
-Lowered = tuple[
-    list[Blocks], list[Ref]
-]  # the results, and for each of those a token that comes when all is done there
-_PARALLEL_TURNS = 10  # TensorFlow's default
+# TensorFlow's default.
+_PARALLEL_ITERATIONS = 10
+
+# A tensor that a loop carries, on each device that holds a block of it.
+_Carried = dict[int, Ref]
 
 
-def lower_loop(
-    context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
-) -> Lowered:
-    node, (condition, body), mesh = step.node, step.regions, context.mesh
-    devices, outer = list(after), context.emitter(0, scope, node)
-    frame = context.graph.names.unique(f"{outer.name}/frame")
-    testing, running = Scope(scope), Scope(scope)
+@dataclass(frozen=True)
+class ControlFlowStep:
+    """A loop or a branch, with all that is needed to lower it."""
 
-    def enter(inner: Scope, is_constant: bool, ref: Ref, device: int) -> Ref:
-        attrs = {
-            "frame_name": frame,
-            "is_constant": is_constant,
-            "parallel_iterations": _PARALLEL_TURNS,
-        }
-        entered = outer.on(device).op("Enter", ref, **attrs)
-        entered.node.scope = inner
-        return entered
+    context: Context
+    step: Step
+    inputs: Sequence[Blocks]
+    # An emitter in the scope around the loop or the branch.
+    outer: Emitter
+    # For each real device that takes part, the nodes that it must wait for before it starts.
+    control_inputs: Mapping[int, Sequence[DeviceNode]]
+    # This is `writer.lower_program`, whose module imports this one.
+    lower_program: Callable[[Context, Program, Scope, Node, Sequence[int]], dict[int, DeviceNode]]
 
-    def each_of(
-        rows: Sequence[Mapping[int, Ref]], make: Callable[[int, Ref], Ref]
-    ) -> list[dict[int, Ref]]:
-        return [{device: make(device, ref) for device, ref in row.items()} for row in rows]
+    @property
+    def devices(self) -> list[int]:
+        """The real devices that take part."""
+        return list(self.control_inputs)
 
-    def as_blocks(rows: Sequence[Mapping[int, Ref]]) -> list[Blocks]:
-        return [
-            blocks_at(value.at, mesh, row.__getitem__)
-            for value, row in zip(body.args, rows[1:], strict=True)
-        ]
-
-    testing.admit, running.admit = (
-        functools.partial(enter, inner, True) for inner in (testing, running)
-    )
-
-    # Each device carries a token. It marks the turns there, and orders the effects of one before the next.
-    tokens = {device: outer.on(device).op("Identity", 0) for device in devices}
-    for device, token in tokens.items():
-        token.node.controls += after[device]
-    starts = [
-        {d: blocks[d] for d in v.at.members(mesh)}
-        for v, blocks in zip(body.args, inputs, strict=True)
-    ]
-    merges = each_of(
-        [tokens, *starts],
-        lambda d, ref: outer.on(d, testing).op("Merge", *[enter(testing, False, ref, d)] * 2),
-    )
-    testing.pivots = {device: ref.node for device, ref in merges[0].items()}
-    context.blocks |= zip(condition.args, as_blocks(merges), strict=True)
-    tested = lower(context, condition, testing, node, devices)
-    leader, (holds,) = outer.on(devices[0], testing), condition.results
-    verdict = leader.op("Identity", _truth(leader, context.blocks[holds][devices[0]], holds))
-    go_on = leader.op(
-        "LoopCond", verdict
-    )  # A frame has only one; TensorFlow tells the other devices.
-    switches = each_of(
-        merges, lambda device, ref: outer.on(device, testing).op("Switch", ref, go_on)
-    )
-    for device, switch in switches[0].items():
-        switch.node.controls.append(tested[device])
-    for switch in (switch for row in switches for switch in row.values()):
-        switch.node.scope = running
-
-    carried = each_of(
-        switches, lambda device, ref: outer.on(device, running).op("Identity", Ref(ref.node, 1))
-    )
-    running.pivots = {device: ref.node for device, ref in carried[0].items()}
-    for value, blocks in zip(body.args, as_blocks(carried), strict=True):
-        context.blocks[value] = blocks
-        context.annotate(value, blocks)
-    ends = lower(context, body, running, node, devices)
-    turn = DeviceNode(
-        frame, "NoOp", 0, [], {}, [], running
-    )  # not in the graph: it stands for the end of a turn
-    nexts: list[Mapping[int, Ref] | Blocks] = [
-        carried[0],
-        *(context.blocks[value] for value in body.results),
-    ]
-    for row, results in zip(merges, nexts, strict=True):
-        for device, merged in row.items():
-            again = outer.on(device, running).op("NextIteration", results[device])
-            again.node.controls += [ends[device]] if row is merges[0] else []
-            merged.node.inputs[1] = again
-            turn.controls.append(again.node)
-
-    exits = each_of(switches, lambda device, ref: outer.on(device, running).op("Exit", ref))
-    for ref in (ref for row in exits for ref in row.values()):
-        ref.node.scope, ref.node.follows = scope, [turn]
-    return as_blocks(exits), list(exits[0].values())
+    def lower_region(self, region: Program, scope: Scope) -> dict[int, DeviceNode]:
+        """Lowers one of the step's regions, and returns the node that ends it on each device."""
+        return self.lower_program(self.context, region, scope, self.step.node, self.devices)
 
 
-def lower_branches(
-    context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
-) -> Lowered:
-    node, devices = step.node, list(after)
-    outer = context.emitter(0, scope, node)
-    tests = {device: _tests(outer.on(device), step, inputs[0][device]) for device in devices}
-    for device in devices:
-        for test in tests[device]:
-            test.node.controls += after[device]
-    scopes = [
-        branch_scope(outer, {device: tests[device][at] for device in devices}, 1)
-        for at in range(len(step.regions))
-    ]
-    results, tokens = [], []
-    for program, inner in zip(step.regions, scopes, strict=True):
-        ends = lower(context, program, inner, node, devices)
-        results.append([context.blocks[value] for value in program.results])
-        tokens.append(
-            {
-                device: outer.on(device, inner).op("Identity", Ref(inner.pivots[device]))
-                for device in devices
-            }
-        )
-        for device, token in tokens[-1].items():
-            token.node.controls.append(ends[device])
-
-    def merged(sides: Sequence[Blocks | Mapping[int, Ref]], device: int) -> Ref:
-        return merge(outer.on(device), [blocks[device] for blocks in sides], scopes)
-
-    pairs = zip(step.outputs, zip(*results, strict=True), strict=True)
-    outputs = [
-        blocks_at(value.at, context.mesh, functools.partial(merged, sides))
-        for value, sides in pairs
-    ]
-    return outputs, [merged(tokens, device) for device in devices]
+class LoweredControlFlow(NamedTuple):
+    results: list[Blocks]
+    # For each real device, a tensor that is produced once the loop or the branch has ended there.
+    tokens: list[Ref]
 
 
-def lower_locally(
-    context: Context, step: Step, inputs: Sequence[Blocks], scope: Scope, after: After, lower: Lower
-) -> Lowered:
-    node, devices, mesh = step.node, list(after), context.mesh
-    outer = context.emitter(0, scope, node)
-    places = [value.at for value in step.outputs]
-    columns = defaultdict(
-        list
-    )  # for each real device, which block of which result it has, by micro-batch
-    for at, member in (
-        (at, member) for at, place in enumerate(places) for member in place.members(mesh)
-    ):
-        columns[outer.on(member).real].append((at, member))
-
-    def column(tensors: Sequence[Blocks], device: int) -> list[Ref]:
-        return [tensors[at][member] for at, member in columns[device]]
-
-    def arguments(value: Sharded, inner: Scope) -> Blocks:
-        return blocks_at(
-            value.at, mesh, lambda member: argument(value.carried, outer.on(member).real, inner)
-        )
-
-    functions, args, endings = Functions(outer), [], []
-    for program in step.regions:
-        is_test = (
-            node.is_loop and program is step.regions[0]
-        )  # It can return nothing but its verdict.
-        inner = functions.scope(defers_failures=not is_test)
-        args.append([arguments(value, inner) for value in program.args])
-        context.blocks |= zip(program.args, args[-1], strict=True)
-        ends, ending = lower(context, program, inner, node, devices), {}
-        results = [context.blocks[value] for value in program.results]
-        for device, end in ends.items():
-            inside = outer.on(device, inner)
-            own = (
-                [_truth(inside, results[0][device], program.results[0])]
-                if is_test
-                else column(results, device)
-            )
-            ending[device] = Ending(inner, own, [end] if end.controls else [])
-        endings.append(ending)
-    outputs, tokens = [dict[int, Ref]() for _ in places], []
-    for device in devices:
-        emitter, parts, start = (
-            outer.on(device),
-            [each[device] for each in endings],
-            len(context.graph.nodes),
-        )
-        if node.is_loop:
-            refs, call = functions.repeat(
-                device, column(inputs, device), [column(each, device) for each in args], *parts
-            )
-        else:
-            index = inputs[0][device]
-            if not node.is_indexed:
-                index = emitter.cast(
-                    emitter.op("LogicalNot", _truth(emitter, index, step.inputs[0])), DType.int32
-                )
-            refs, call = functions.choose(device, index, parts)
-        call.controls += after[device]
-        context.served |= dict.fromkeys(context.graph.nodes[start:], step)
-        for (position, member), ref in zip(columns[device], refs, strict=True):
-            outputs[position][member] = ref
-        tokens.append(emitter.op("Identity", 0))
-        tokens[-1].node.controls += functions.finish(call)
-    return [
-        blocks_at(place, mesh, own.__getitem__) for place, own in zip(places, outputs, strict=True)
-    ], tokens
-
-
-def _truth(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:
+def as_predicate(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:
+    """Converts a condition of any type and shape to a boolean scalar, as If and While do."""
     if value.dtype == DType.bool and value.shape == ():
         return ref
     return emitter.op("ToBool", ref)
 
 
-def _tests(emitter: Emitter, step: Step, choice: Ref) -> list[Ref]:
-    """For each branch, whether it is taken. An index out of range takes the last."""
-    if not step.node.is_indexed:
-        tests = [emitter.op("Identity", _truth(emitter, choice, step.inputs[0]))]
+def lower_loop(loop: ControlFlowStep) -> LoweredControlFlow:
+    """Builds a loop in which each carried tensor takes this path, on each device that holds it:
+
+        Enter -> Merge -> Switch -> Exit
+                   ^        |
+                   |        v
+          NextIteration <- body
+
+    Each device also carries a token, ahead of the model's tensors. The token marks the iterations
+    on that device, and orders the side effects of one iteration before those of the next.
+    """
+    writer = _LoopWriter(loop)
+    merges = writer.enter()
+    switches = writer.test_condition(merges)
+    iteration_end = writer.run_body(merges, switches)
+    return writer.exit(switches, iteration_end)
+
+
+class _LoopWriter:
+    """The phases of `lower_loop`. Each list of carried tensors starts with the tokens."""
+
+    def __init__(self, loop: ControlFlowStep) -> None:
+        self._loop = loop
+        self._context = loop.context
+        self._outer = loop.outer
+        self._condition, self._body = loop.step.regions
+        self._frame = loop.context.graph.names.unique(f"{loop.outer.name}/frame")
+        self._condition_scope = self._new_scope()
+        self._body_scope = self._new_scope()
+
+    def enter(self) -> list[_Carried]:
+        """Brings the initial values into the loop's frame, and returns their Merges."""
+        tokens = {}
+        for device, control_inputs in self._loop.control_inputs.items():
+            tokens[device] = self._outer.on(device).op("Identity", 0)
+            tokens[device].node.controls += control_inputs
+        initial = [tokens]
+        for arg, blocks in zip(self._body.args, self._loop.inputs, strict=True):
+            members = arg.at.members(self._context.mesh)
+            initial.append({device: blocks[device] for device in members})
+
+        def add_merge(device: int, ref: Ref) -> Ref:
+            entered = self._add_enter(self._condition_scope, ref, device, is_constant=False)
+            # `run_body` replaces the second operand by a NextIteration.
+            return self._outer.on(device, self._condition_scope).op("Merge", entered, entered)
+
+        return _map_carried(add_merge, initial)
+
+    def test_condition(self, merges: Sequence[_Carried]) -> list[_Carried]:
+        """Lowers the condition, and returns the Switches that it controls."""
+        scope = self._condition_scope
+        scope.pivots = {device: token.node for device, token in merges[0].items()}
+        self._context.blocks.update(zip(self._condition.args, self._as_blocks(merges), strict=True))
+        ends = self._loop.lower_region(self._condition, scope)
+
+        # A frame has only one LoopCond. TensorFlow sends its value to the other devices.
+        leader = self._outer.on(self._loop.devices[0], scope)
+        (result,) = self._condition.results
+        predicate = as_predicate(leader, self._context.blocks[result][leader.device], result)
+        continues = leader.op("LoopCond", leader.op("Identity", predicate))
+
+        def add_switch(device: int, ref: Ref) -> Ref:
+            switch = self._outer.on(device, scope).op("Switch", ref, continues)
+            switch.node.scope = self._body_scope
+            return switch
+
+        switches = _map_carried(add_switch, merges)
+        for device, token in switches[0].items():
+            token.node.controls.append(ends[device])
+        return switches
+
+    def run_body(self, merges: Sequence[_Carried], switches: Sequence[_Carried]) -> DeviceNode:
+        """Lowers the body, and feeds its results back into the Merges.
+
+        Returns a node that stands for the end of an iteration. It is not added to the graph.
+        """
+        scope = self._body_scope
+
+        def take_true_side(device: int, switch: Ref) -> Ref:
+            return self._outer.on(device, scope).op("Identity", Ref(switch.node, 1))
+
+        args = _map_carried(take_true_side, switches)
+        tokens = args[0]
+        scope.pivots = {device: token.node for device, token in tokens.items()}
+        for arg, blocks in zip(self._body.args, self._as_blocks(args), strict=True):
+            self._context.define(arg, blocks)
+        ends = self._loop.lower_region(self._body, scope)
+
+        iteration_end = DeviceNode(
+            self._frame, "NoOp", device=0, inputs=[], attrs={}, dtypes=[], scope=scope
+        )
+
+        def add_back_edge(device: int, merged: Ref, result: Ref) -> DeviceNode:
+            back_edge = self._outer.on(device, scope).op("NextIteration", result)
+            merged.node.inputs[1] = back_edge
+            iteration_end.controls.append(back_edge.node)
+            return back_edge.node
+
+        for device, merged in merges[0].items():
+            add_back_edge(device, merged, tokens[device]).controls.append(ends[device])
+        for carried, result in zip(merges[1:], self._body.results, strict=True):
+            for device, merged in carried.items():
+                add_back_edge(device, merged, self._context.blocks[result][device])
+        return iteration_end
+
+    def exit(self, switches: Sequence[_Carried], iteration_end: DeviceNode) -> LoweredControlFlow:
+        """Takes the final values out of the frame, from the false side of the Switches."""
+
+        def add_exit(device: int, switch: Ref) -> Ref:
+            result = self._outer.on(device, self._body_scope).op("Exit", switch)
+            result.node.scope = self._outer.scope
+            result.node.follows = [iteration_end]
+            return result
+
+        exits = _map_carried(add_exit, switches)
+        return LoweredControlFlow(self._as_blocks(exits), tokens=list(exits[0].values()))
+
+    def _new_scope(self) -> Scope:
+        """A scope in the loop's frame, which tensors from outside enter as loop invariants."""
+        scope = Scope(self._outer.scope)
+        scope.capture = functools.partial(self._add_enter, scope, is_constant=True)
+        return scope
+
+    def _add_enter(self, scope: Scope, ref: Ref, device: int, is_constant: bool) -> Ref:
+        entered = self._outer.on(device).op(
+            "Enter",
+            ref,
+            frame_name=self._frame,
+            is_constant=is_constant,
+            parallel_iterations=_PARALLEL_ITERATIONS,
+        )
+        entered.node.scope = scope
+        return entered
+
+    def _as_blocks(self, carried: Sequence[_Carried]) -> list[Blocks]:
+        """The blocks of the model's carried tensors, without the tokens."""
+        return [
+            blocks_at(arg.at, self._context.mesh, by_device)
+            for arg, by_device in zip(self._body.args, carried[1:], strict=True)
+        ]
+
+
+def _map_carried(
+    function: Callable[[int, Ref], Ref], carried: Sequence[_Carried]
+) -> list[_Carried]:
+    """Applies a function to each device's block of each carried tensor."""
+    return [{device: function(device, ref) for device, ref in refs.items()} for refs in carried]
+
+
+def lower_branches(conditional: ControlFlowStep) -> LoweredControlFlow:
+    """Lowers each branch under a predicate of its own, and merges their results on each device."""
+    context, step, outer = conditional.context, conditional.step, conditional.outer
+    devices = conditional.devices
+
+    predicates = {}
+    for device in devices:
+        choice = conditional.inputs[0][device]
+        predicates[device] = _branch_predicates(outer.on(device), step, choice)
+        for predicate in predicates[device]:
+            predicate.node.controls += conditional.control_inputs[device]
+    scopes = [
+        branch_scope(outer, {device: predicates[device][branch] for device in devices}, side=1)
+        for branch in range(len(step.regions))
+    ]
+
+    results_by_branch = []
+    tokens_by_branch = []
+    for region, scope in zip(step.regions, scopes, strict=True):
+        ends = conditional.lower_region(region, scope)
+        results_by_branch.append([context.blocks[value] for value in region.results])
+        tokens = {}
+        for device in devices:
+            tokens[device] = outer.on(device, scope).op("Identity", Ref(scope.pivots[device]))
+            tokens[device].node.controls.append(ends[device])
+        tokens_by_branch.append(tokens)
+
+    def add_merge(by_branch: Sequence[Blocks | Mapping[int, Ref]], device: int) -> Ref:
+        return merge(outer.on(device), [refs[device] for refs in by_branch], scopes)
+
+    results = []
+    for position, output in enumerate(step.outputs):
+        by_branch = [branch_results[position] for branch_results in results_by_branch]
+        results.append(blocks_at(output.at, context.mesh, functools.partial(add_merge, by_branch)))
+    merged_tokens = [add_merge(tokens_by_branch, device) for device in devices]
+    return LoweredControlFlow(results, merged_tokens)
+
+
+def _branch_predicates(emitter: Emitter, step: Step, choice: Ref) -> list[Ref]:
+    """For each branch, whether it is taken. An index that is out of range takes the last."""
+    if step.node.is_indexed:
+        predicates = [emitter.op("Equal", choice, index) for index in range(len(step.regions) - 1)]
     else:
-        tests = [emitter.op("Equal", choice, index) for index in range(len(step.regions) - 1)]
-    never = emitter.constant(False, DType.bool)
-    earlier = (
-        functools.reduce(functools.partial(emitter.op, "LogicalOr"), tests) if tests else never
-    )
-    return [*tests, emitter.op("LogicalNot", earlier)]
+        predicates = [emitter.op("Identity", as_predicate(emitter, choice, step.inputs[0]))]
+    false = emitter.constant(False, DType.bool)
+    takes_earlier_branch = emitter.fold("LogicalOr", predicates) if predicates else false
+    return [*predicates, emitter.op("LogicalNot", takes_earlier_branch)]

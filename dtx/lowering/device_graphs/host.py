@@ -1,4 +1,4 @@
-"""The host's part of a signature: checking the inputs, cutting them into blocks, and joining the outputs."""
+"""The host's work for a signature: it checks the inputs, splits them, and joins the outputs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,90 +8,113 @@ from dtx.emit import HOST, DeviceNode, Emitter, Ref
 from dtx.ir import DType, Function, ShapeAttr, Value, dims
 from dtx.ir.dims import Anchor, Symbol
 from dtx.lowering.device_graphs.context import node_name
-from dtx.lowering.transport.fetching import Blocks, Fetcher, blocks_at
+from dtx.lowering.transport.blocks import Blocks, blocks_at
+from dtx.lowering.transport.fetching import Fetcher
 from dtx.sharding import Sharding, need_of
 from dtx.spmd import Sharded, held_as
 
 
 def placeholder(host: Emitter, value: Value) -> Ref:
+    """The tensor into which a caller feeds an input."""
     attrs = {"dtype": value.dtype, "shape": ShapeAttr(value.declared)}
-    return Ref(
-        host.node("Placeholder", [], attrs, [value.dtype], node_name(f"{host.name}/{value.name}"))
-    )
+    name = node_name(f"{host.name}/{value.name}")
+    return Ref(host.node("Placeholder", [], attrs, [value.dtype], name))
 
 
-def asset(host: Emitter, filename: str) -> Ref:
+def asset_path(host: Emitter, filename: str) -> Ref:
+    """The tensor into which a loader feeds an asset's path.
+
+    It is a Const, since `tf.saved_model.load` refuses a Placeholder for an asset.
+    """
     attrs = {"dtype": DType.string, "value": np.array(filename.encode(), object)}
     return Ref(host.node("Const", [], attrs, [DType.string], f"{host.name}/asset"))
 
 
 def read_sizes(host: Emitter, function: Function, fed: Mapping[Value, Ref]) -> dict[Symbol, Ref]:
-    """The dynamic sizes, each read from the input that it is named after."""
-    symbols = dict.fromkeys(symbol for value in fed for symbol in dims.symbols(value.dims))
-    symbols |= dict.fromkeys(symbol for each in function.requirements for symbol in each.symbols())
+    """Reads each dynamic size of a signature from the input that its symbol is named after."""
+    in_shapes = [symbol for value in fed for symbol in dims.symbols(value.dims)]
+    in_requirements = [
+        symbol for requirement in function.requirements for symbol in requirement.symbols()
+    ]
+    symbols = dict.fromkeys([*in_shapes, *in_requirements])
     anchors = {symbol.anchor for symbol in symbols}
-    shapes: dict[Anchor, Ref] = {
-        value: _ranked_shape(host, value, ref) for value, ref in fed.items() if value in anchors
-    }
+
+    shapes: dict[Anchor, Ref] = {}
+    for value, ref in fed.items():
+        if value in anchors:
+            ranked = _with_rank(host, ref, value.rank)
+            shapes[value] = host.op("Shape", ranked, out_type=DType.int64)
     return {
         symbol: host.op("GatherV2", shapes[symbol.anchor], symbol.index, 0) for symbol in symbols
     }
 
 
-def _ranked_shape(host: Emitter, value: Value, ref: Ref) -> Ref:
-    ranked = host.op("EnsureShape", ref, shape=ShapeAttr((None,) * value.rank))
-    return host.op("Shape", ranked, out_type=DType.int64)
-
-
 def check_inputs(host: Emitter, function: Function, fed: Mapping[Value, Ref]) -> list[DeviceNode]:
-    """Fail the call unless the inputs have the sizes that the plan relies on."""
-    checks = host.require(function.requirements)
-    after = list(checks)
+    """Adds assertions that fail the call unless the inputs have the sizes that the plan needs."""
+    requirement_checks = host.require(function.requirements)
+    shape_checks = []
     for value, ref in fed.items():
         if value.shape is not None:
-            actual, expected = (
-                host.op("Shape", ref, out_type=DType.int64),
-                host.ints(value.shape, DType.int64),
-            )
-            same = host.op("Equal", actual, expected, incompatible_shape_error=False)
-            ranks = host.op("Equal", host.op("Size", actual, out_type=DType.int32), value.rank)
-            holds = host.op("LogicalAnd", host.op("All", host.op("Reshape", same, [-1]), 0), ranks)
-            message = f"input {value.name} must have the shape {list(value.shape)} that this model was expanded for; it has"
-            checks.append(host.assertion(holds, message, [actual]))
-            checks[-1].controls += after
-    return checks
+            check = _check_shape(host, value, ref)
+            check.controls += requirement_checks
+            shape_checks.append(check)
+    return [*requirement_checks, *shape_checks]
 
 
-def once_checked(host: Emitter, ref: Ref, rank: int | None, checks: Sequence[DeviceNode]) -> Ref:
-    """Grappler knows not even the rank of what is fed, and may take a wrong one from the ops that use it."""
-    checked = host.op("EnsureShape", ref, shape=ShapeAttr(None if rank is None else (None,) * rank))
+def _check_shape(host: Emitter, value: Value, ref: Ref) -> DeviceNode:
+    actual = host.op("Shape", ref, out_type=DType.int64)
+    expected = host.ints(value.dims, DType.int64)
+    sizes_match = host.op("Equal", actual, expected, incompatible_shape_error=False)
+    # Equal broadcasts, so the ranks are compared as well.
+    rank_matches = host.op("Equal", host.op("Size", actual, out_type=DType.int32), value.rank)
+    all_sizes_match = host.op("All", host.op("Reshape", sizes_match, [-1]), 0)
+    holds = host.op("LogicalAnd", all_sizes_match, rank_matches)
+    message = (
+        f"input {value.name} must have the shape {list(value.dims)} "
+        "that this model was expanded for; it has"
+    )
+    return host.assertion(holds, message, shown=[actual])
+
+
+def after_checks(host: Emitter, ref: Ref, rank: int | None, checks: Sequence[DeviceNode]) -> Ref:
+    """A copy of a tensor that waits for the checks of the inputs, and has a known rank."""
+    checked = _with_rank(host, ref, rank)
     checked.node.controls += checks
     return checked
 
 
-def cut(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[DeviceNode]) -> Blocks:
-    """Give each device its own block of an input, once the checks have passed."""
-    mesh, checked = (
-        host.mesh,
-        once_checked(host, ref, None if value.shape is None else value.rank, checks),
-    )
+def _with_rank(host: Emitter, ref: Ref, rank: int | None) -> Ref:
+    """Tells Grappler a fed tensor's rank, which it might else infer wrongly from the users."""
+    shape = None if rank is None else (None,) * rank
+    return host.op("EnsureShape", ref, shape=ShapeAttr(shape))
+
+
+def split_input(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[DeviceNode]) -> Blocks:
+    """Sends each device its block of an input, once the checks have passed."""
+    mesh = host.mesh
+    rank = None if value.shape is None else value.rank
+    checked = after_checks(host, ref, rank, checks)
     needs = {
-        dim: need_of(cuts, value.dims[dim], mesh)
-        for dim, cuts in enumerate(value.sharding.dims)
-        if cuts
+        dim: need_of(splits, value.dims[dim], mesh)
+        for dim, splits in enumerate(value.sharding.dims)
+        if splits
     }
-    fetcher = Fetcher(
-        host, held_as(value, Sharding.replicated(value.rank)), [checked] * mesh.devices, needs, ()
-    )
-    return blocks_at(
-        value.at, mesh, lambda device: host.on(device).received(fetcher.fetch(HOST, device, device))
-    )
+    replicated = held_as(value, Sharding.replicated(value.rank))
+    fetcher = Fetcher(host, replicated, [checked] * mesh.devices, needs, crossed_axes=())
+
+    def block_of(device: int) -> Ref:
+        on_host = fetcher.fetch(receiver=HOST, needed_by=device, partner=device)
+        return host.on(device).received(on_host)
+
+    return blocks_at(value.at, mesh, block_of)
 
 
-def join(host: Emitter, value: Sharded, blocks: Blocks) -> Ref:
+def join_output(host: Emitter, value: Sharded, blocks: Blocks) -> Ref:
+    """Concatenates the blocks of an output on the host."""
     needs = {
         dim: need_of((), value.dims[dim], host.mesh)
-        for dim, cuts in enumerate(value.sharding.dims)
-        if cuts
+        for dim, splits in enumerate(value.sharding.dims)
+        if splits
     }
-    return Fetcher(host, value, blocks, needs, value.sharding.axes).fetch(HOST, 0, 0)
+    fetcher = Fetcher(host, value, blocks, needs, crossed_axes=value.sharding.axes)
+    return fetcher.fetch(receiver=HOST, needed_by=0, partner=0)

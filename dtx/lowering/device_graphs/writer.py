@@ -1,228 +1,206 @@
-"""Writing a Program out for every device."""
+"""Lowers the steps of a Program, one after another, to nodes on every device that runs them.
+
+Throughout, a step's "completion" is a list of nodes. Once they have run, the step's side effects
+have happened, and it can no longer fail.
+"""
 
 from collections.abc import Sequence
 
 from dtx.emit import DeviceNode, Emitter, Scope
 from dtx.ir import Effect, Node
-from dtx.lowering.device_graphs.context import Context
-from dtx.lowering.device_graphs.control_flow import lower_branches, lower_locally, lower_loop
-from dtx.lowering.device_graphs.kernels import write_block, writer_of
-from dtx.lowering.effects.interruptions import MarkedWrites
-from dtx.lowering.effects.ordering import Fences, Gates, Hazard, hazards, hold_back
+from dtx.lowering.compilable import is_size_check
+from dtx.lowering.device_graphs.compute import lower_compute
+from dtx.lowering.device_graphs.context import Context, NodeInRegion
+from dtx.lowering.device_graphs.control_flow import ControlFlowStep, lower_branches, lower_loop
+from dtx.lowering.device_graphs.local_control_flow import lower_on_each_device
+from dtx.lowering.device_graphs.step_order import StepOrder
+from dtx.lowering.effects.ordering import Gates
 from dtx.lowering.transport import collectives
 from dtx.lowering.transport.batches import lower_batch
-from dtx.lowering.transport.fetching import Blocks, blocks_at, by_tensor
-from dtx.spmd import Check, Collective, Compute, Loop, Program, Sharded, Step
+from dtx.lowering.transport.blocks import Blocks, blocks_at
+from dtx.spmd import Collective, Compute, Loop, Program, Sharded, Step
 from dtx.tf.ops.random_ops import MATCHED
 
 
 def lower_program(
     context: Context, program: Program, scope: Scope, owner: Node, devices: Sequence[int]
 ) -> dict[int, DeviceNode]:
-    """Lower the steps. Returns, for each of the real devices that take part, a node that runs after all its effects
-    and all that may fail there.
+    """Lowers a signature's top level, or one region of the loop or branch `owner`.
+
+    Returns a NoOp for each of the real `devices`, which marks the end of the program there. It runs
+    after the device's side effects, and after everything on the device that may fail.
     """
-    led = {value for step in program.steps if step.leaders for value in step.outputs}
-    order = _Order(context, context.emitter(devices[0], scope, owner))
-    checks: dict[Node, list[DeviceNode]] = {}
-    arrivals: list[DeviceNode] = []
-    awaited: list[DeviceNode] = []
-    fallible: list[DeviceNode] = []
+    writer = _ProgramWriter(context, program, context.emitter(devices[0], scope, owner))
     for step in program.steps:
-        if step.outputs and step.outputs[0] in context.blocks:
-            continue  # It travelled with an earlier collective.
-        is_local = bool(step.regions) and _stays_local(context, step, scope)
-        hazard = hazards([step])
-        gates = _gates(order.before(step, hazard), checks.get(step.node, []))
-        start = len(context.graph.nodes)
-        last = _lower_step(context, step, scope, gates, is_local)
-        order.passed(step, hazard, start, last, is_local)
-        if isinstance(step, Compute) and isinstance(step.kernel, Check):
-            checks[step.node] = last
-        # A later write waits for the end of a region or a section, and so that must wait for the reads in it.
-        is_in_part = scope.parent is not None or context.is_section
-        # A seeded op moves on in its stream even if the outputs that are fetched do not use its numbers.
-        awaited += last if hazard or is_in_part or MATCHED in step.node.attrs else []
-        fallible += (
-            last if step.fails and step.effect == Effect.NONE and not scope.is_function else []
-        )
-        if isinstance(step, Collective) and step.axes and not step.leaders:
-            together = step.batch or [step]
-            arrivals += [
-                ref.node
-                for each in together
-                for value in each.outputs
-                for ref in context.blocks[value]
-            ]
-        arrivals += [
-            ref.node
-            for v in step.inputs
-            if v in led and not step.leaders
-            for ref in context.blocks[v]
-        ]
-    awaited += order.finish()
-    ends = {device: context.emitter(device, scope, owner).typed("NoOp") for device in devices}
-    for node in awaited:
-        ends[node.device].controls.append(node)
-    context.fallible += [(node, ends[node.device]) for node in fallible if node.dtypes]
-    context.unfinished += [
-        (node, ends[node.device]) for node in dict.fromkeys(arrivals) if node.scope is scope
-    ]
-    return ends
+        # The first collective of a batch lowers the others with it.
+        is_lowered = bool(step.outputs) and step.outputs[0] in context.blocks
+        if not is_lowered:
+            writer.lower_step(step)
+    return writer.finish(devices)
 
 
-class _Order:
-    """The fences, the lock and the markers among the steps of the top level, or of one region."""
+class _ProgramWriter:
+    """Lowers steps into one scope, and collects what the end of that scope must wait for."""
 
-    def __init__(self, context: Context, emitter: Emitter) -> None:
-        self._context, self._scope = context, emitter.scope
-        self._is_top = emitter.scope.parent is None
-        self._lock = (
-            context.lock if self._is_top else None
-        )  # A region runs under the lock of its step.
-        self._fences = Fences(emitter)
-        self._marked = MarkedWrites(context.markers, emitter)
-
-    def before(self, step: Step, hazard: Hazard) -> list[DeviceNode]:
-        """What the step waits for on all its devices."""
-        if step.has_flops or step.regions or Hazard.FAILS in hazard:
-            self._end_writes()
-        gates = [*self._fences.before(hazard if self._context.needs_fences else Hazard.NONE)]
-        if self._lock and self._lock.guards(step):
-            gates.append(self._lock.ready)
-        if self._is_top and (hazard or step.effect != Effect.NONE):
-            gates += self._context.after
-        if step.regions and self._changes_state(step):
-            gates += self._marked.before
-        return gates
-
-    def passed(
-        self, step: Step, hazard: Hazard, start: int, last: list[DeviceNode], is_local: bool
-    ) -> None:
-        """The step made the graph's nodes from `start` on, and ends with `last`."""
-        self._fences.passed(hazard, last)
-        if self._lock and self._lock.guards(step):
-            self._lock.released.controls += last
-        if not self._changes_state(step):
-            return
-        if step.regions and not is_local:  # It has marked its own writes.
-            self._marked.before = last
-        elif len(self._context.real_members(step.at)) > 1:
-            self._marked.add(start)
-
-    def finish(self) -> list[DeviceNode]:
-        """The nodes after which no marker is set."""
-        self._end_writes()
-        return self._marked.before
-
-    def _changes_state(self, step: Step) -> bool:
-        lock = self._context.lock
-        return lock is not None and not self._scope.is_function and lock.is_changed_by(step)
-
-    def _end_writes(self) -> None:
-        cleared = self._marked.end()
-        if cleared:
-            self._fences.passed(Hazard.WRITES, cleared)
-        if self._lock:
-            self._lock.released.controls += cleared
-
-
-def _stays_local(context: Context, step: Step, scope: Scope) -> bool:
-    """Whether each device has a loop or a branch of its own for the step, as XLA needs."""
-    if scope.is_function:
-        return True
-    is_compiled = context.policy.wants(step)
-    if is_compiled and (reason := context.policy.why_not_whole(step)):
-        context.compilation.left_out[step.node], is_compiled = reason, False
-    return is_compiled or bool(step.map_axes)
-
-
-def _gates(common: Sequence[DeviceNode], checks: Sequence[DeviceNode]) -> Gates | None:
-    own = {check.device: [check] for check in checks}
-    return (lambda device: [*common, *own.get(device, ())]) if common or checks else None
-
-
-def _lower_step(
-    context: Context, step: Step, scope: Scope, gates: Gates | None, is_local: bool
-) -> list[DeviceNode]:
-    """Returns the nodes after which its effects have happened and it can no longer fail."""
-    outputs, emitter, start = (
-        step.outputs,
-        context.emitter(0, scope, step.node),
-        len(context.graph.nodes),
-    )
-    inputs = [context.blocks[value] for value in step.inputs]
-    last: list[DeviceNode] = []
-    if isinstance(step, Collective) and len(step.batch) > 1:
-        outputs = [each.outputs[0] for each in step.batch]
-        results = lower_batch(
-            step.batch, [context.blocks[s.inputs[0]] for s in step.batch], emitter
-        )
-    elif isinstance(step, Collective):
-        results = collectives.lower(step, inputs, emitter)
-    elif isinstance(step, Compute):
-        results, last = _compute(context, step, inputs, scope)
-    else:
-        after = {
-            d: [*(gates(d) if gates else ()), *context.before(step, d)]
-            for d in context.real_members(step.at)
+    def __init__(self, context: Context, program: Program, emitter: Emitter) -> None:
+        self._context = context
+        self._emitter = emitter
+        self._scope = emitter.scope
+        self._order = StepOrder(context, emitter)
+        # The tensors that only the leader of each group holds, until another device uses them.
+        self._held_by_leaders = {
+            value for step in program.steps if step.leaders for value in step.outputs
         }
-        lower = (
-            lower_locally if is_local else lower_loop if isinstance(step, Loop) else lower_branches
+        # For an op of the model, the assertions on sizes that its later steps wait for.
+        self._size_checks: dict[Node, list[DeviceNode]] = {}
+        # The nodes that the end of the program waits for.
+        self._awaited: list[DeviceNode] = []
+        # What `finish` adds to the context's lists of the same names.
+        self._arrivals: list[DeviceNode] = []
+        self._fallible: list[DeviceNode] = []
+
+    def lower_step(self, step: Step) -> None:
+        """Emits a step's nodes, ordered after those of the earlier steps where that matters."""
+        is_local = bool(step.regions) and self._stays_on_each_device(step)
+        gates = Gates(self._order.before(step), self._size_checks.get(step.node, ()))
+
+        start = len(self._context.graph.nodes)
+        if step.regions:
+            completion = self._lower_control_flow(step, gates, is_local)
+        else:
+            completion = self._lower_op(step, gates)
+        self._order.after(step, start, completion, is_local)
+
+        if is_size_check(step):
+            self._size_checks[step.node] = completion
+        if self._is_awaited(step):
+            self._awaited += completion
+        if step.fails and step.effect == Effect.NONE and not self._scope.is_function:
+            self._fallible += completion
+        self._record_arrivals(step)
+
+    def finish(self, devices: Sequence[int]) -> dict[int, DeviceNode]:
+        """Adds the NoOp that ends the program on each device."""
+        self._awaited += self._order.finish()
+        ends = {device: self._emitter.on(device).typed("NoOp") for device in devices}
+        for node in self._awaited:
+            ends[node.device].controls.append(node)
+        for node in self._fallible:
+            if node.dtypes:
+                self._context.fallible.append(NodeInRegion(node, ends[node.device]))
+        for node in dict.fromkeys(self._arrivals):
+            if node.scope is self._scope:
+                self._context.arrivals.append(NodeInRegion(node, ends[node.device]))
+        return ends
+
+    def _lower_op(self, step: Step, gates: Gates) -> list[DeviceNode]:
+        """Lowers a local computation or a collective, and returns its completion."""
+        context = self._context
+        emitter = context.emitter(0, self._scope, step.node)
+        inputs = [context.blocks[value] for value in step.inputs]
+        outputs = step.outputs
+        completion: list[DeviceNode] = []
+
+        start = len(context.graph.nodes)
+        if isinstance(step, Compute):
+            results, completion = lower_compute(context, step, inputs, self._scope)
+        else:
+            assert isinstance(step, Collective)
+            if len(step.batch) > 1:
+                outputs = [member.outputs[0] for member in step.batch]
+                inputs = [context.blocks[member.inputs[0]] for member in step.batch]
+                results = lower_batch(step.batch, inputs, emitter)
+            else:
+                results = collectives.lower(step, inputs, emitter)
+        gates.hold_back(context.graph.nodes[start:], self._scope)
+        context.attribute_nodes(start, step)
+
+        self._define_results(step, outputs, results, emitter)
+        return completion
+
+    def _lower_control_flow(self, step: Step, gates: Gates, is_local: bool) -> list[DeviceNode]:
+        """Lowers a loop or a branch, and returns its completion."""
+        context = self._context
+        emitter = context.emitter(0, self._scope, step.node)
+        control_flow = ControlFlowStep(
+            context=context,
+            step=step,
+            inputs=[context.blocks[value] for value in step.inputs],
+            outer=emitter,
+            control_inputs={
+                device: [*gates.on(device), *context.control_inputs(step, device)]
+                for device in context.real_members(step.at)
+            },
+            lower_program=lower_program,
         )
-        results, tokens = lower(context, step, inputs, scope, after, lower_program)
-        for token in tokens if step.effect != Effect.NONE or hazards([step]) else ():
-            last.append(emitter.on(token.device).typed("Identity", token))
-            context.effects[step.node][token.device].append(last[-1])
-    if gates and not step.regions:
-        hold_back(context.graph.nodes[start:], scope, gates)
-    if not step.regions:
-        context.served |= dict.fromkeys(context.graph.nodes[start:], step)
-    for value, blocks in zip(outputs, results, strict=True):
-        if (
-            isinstance(step, Collective) or step.leaders
-        ):  # Those of these nodes that nothing uses are dropped.
-            blocks = _received(emitter, value, blocks)
-        context.blocks[value] = blocks
-        context.annotate(value, blocks)
-    return last
+        if is_local:
+            results, tokens = lower_on_each_device(control_flow)
+        elif isinstance(step, Loop):
+            results, tokens = lower_loop(control_flow)
+        else:
+            results, tokens = lower_branches(control_flow)
+
+        completion = []
+        if step.effect != Effect.NONE or context.hazards.of(step):
+            for token in tokens:
+                done = emitter.on(token.device).typed("Identity", token)
+                context.effects[step.node][token.device].append(done)
+                completion.append(done)
+
+        self._define_results(step, step.outputs, results, emitter)
+        return completion
+
+    def _stays_on_each_device(self, step: Step) -> bool:
+        """Whether each device runs a loop or a branch by itself, as a functional While or Case.
+
+        XLA needs that form. So does a loop whose iterations are divided among the devices, and
+        anything that is nested in a function.
+        """
+        if self._scope.is_function:
+            return True
+        context = self._context
+        if context.policy.wants(step):
+            obstacle = context.policy.control_flow_obstacle(step, context.hazards.of(step))
+            if not obstacle:
+                return True
+            context.compilation.left_out[step.node] = obstacle
+        return bool(step.map_axes)
+
+    def _define_results(
+        self, step: Step, outputs: Sequence[Sharded], results: Sequence[Blocks], emitter: Emitter
+    ) -> None:
+        """Records the blocks of a step's outputs, each on the device that is to hold it."""
+        may_be_remote = isinstance(step, Collective) or bool(step.leaders)
+        for value, blocks in zip(outputs, results, strict=True):
+            if may_be_remote:
+                blocks = _received(emitter, value, blocks)
+            self._context.define(value, blocks)
+
+    def _is_awaited(self, step: Step) -> bool:
+        """Whether the end of the program waits for a step's completion."""
+        if self._context.hazards.of(step):
+            return True
+        # A later write waits for the end of a region or a section, which must thus follow the
+        # reads in it.
+        if self._scope.parent is not None or self._context.is_section:
+            return True
+        # A seeded random op advances its stream even if no fetched output uses its numbers.
+        return MATCHED in step.node.attrs
+
+    def _record_arrivals(self, step: Step) -> None:
+        """Records the blocks that the plan counts as sent to their devices for this step."""
+        if step.leaders:
+            return
+        sent: list[Sharded] = []
+        if isinstance(step, Collective) and step.axes:
+            batch = step.batch or [step]
+            sent += [value for member in batch for value in member.outputs]
+        sent += [value for value in step.inputs if value in self._held_by_leaders]
+        self._arrivals += [ref.node for value in sent for ref in self._context.blocks[value]]
 
 
 def _received(emitter: Emitter, value: Sharded, blocks: Blocks) -> Blocks:
+    """Copies each remote block to its own device. Linking drops the copies that are not needed."""
     return blocks_at(
         value.at, emitter.mesh, lambda device: emitter.on(device).received(blocks[device])
     )
-
-
-def _compute(
-    context: Context, step: Compute, inputs: Sequence[Blocks], scope: Scope
-) -> tuple[list[Blocks], list[DeviceNode]]:
-    mesh = context.mesh
-    members = step.at.members(mesh)
-    workers = {
-        device: members[0] if step.once else mesh.moved(device, step.leaders, 0)
-        for device in members
-    }
-    results, emit, last = {}, writer_of(step, context.policy, scope), []
-    has_known_sizes = all(map(context.knows_sizes, step.outputs))
-    for device in dict.fromkeys(workers.values()):
-        emitter = context.emitter(device, scope, step.node)
-        if step.effect != Effect.NONE:
-            emitter.after = [
-                *context.before(step, emitter.real),
-                *context.effects[step.node][device][-1:],
-            ]
-        operands = [blocks[device] for blocks in inputs]
-        results[device] = write_block(step, emit, emitter, operands, has_known_sizes)
-        if (
-            step.effect != Effect.NONE and not emitter.effects
-        ):  # An empty block's part still keeps the order.
-            emitter.stateful(emitter.typed("NoOp"))
-        context.effects[step.node][device] += emitter.effects
-        made = [
-            ref.node for ref in results[device] if ref not in operands and ref.node.scope is scope
-        ]
-        last += [*emitter.effects[-1:], *(dict.fromkeys(made) if step.fails else ())]
-    return by_tensor(
-        step.at, mesh, {device: results[worker] for device, worker in workers.items()}
-    ), last

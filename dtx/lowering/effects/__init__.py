@@ -1,1 +1,1 @@
-"""Keeping reads, writes and failures in order, so that replicas of a variable never diverge."""
+"""Keeps reads, writes and failures in order, so that the replicas of a variable never diverge."""

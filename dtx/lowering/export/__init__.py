@@ -1,1 +1,1 @@
-"""The linked graph as protobuf messages: the SavedModel, and a GraphDef for each device."""
+"""Writes the linked graph as protobuf messages: the SavedModel, and a GraphDef for each device."""

@@ -1,10 +1,12 @@
-"""The linked SavedModel, and the same nodes as one GraphDef for each device."""
+"""Writes the linked graph as a SavedModel, and the same nodes as one GraphDef for each device."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from dtx.emit import HOST, DeviceNode, Ref, device_prefix
 from dtx.ir import DType, Model
-from dtx.lowering.linking import EntryPoint, Linked
+from dtx.lowering.device_graphs.signatures import Endpoint, EntryPoint
+from dtx.lowering.linking import Linked
 from dtx.lowering.outlining.library import Library
 from dtx.lowering.tf_devices import DeviceAssigner
 from dtx.tf import protos
@@ -14,160 +16,159 @@ from dtx.tf.ops.catalog import strip_default_attrs
 from dtx.tf.serialize import write_node, write_shape
 from dtx.tf.signatures import Entry, write_entry
 
+# The value of SaverDef.V2.
 _CHECKPOINT_V2 = 2
+# Send and Recv need full device names.
+_LOCAL_TASK = "/job:localhost/replica:0/task:0"
 
 
-def _edge(ref: Ref) -> str:
-    return ref.name if ref.slot else ref.node.name
+def saved_model(linked: Linked, model: Model, assigner: DeviceAssigner) -> Any:
+    """Builds a SavedModel with placed variables, a restore op and no variable collections.
 
-
-def saved_model(linked: Linked, model: Model, placement: DeviceAssigner) -> Any:
-    """A MetaGraph with placed variables, a restore op and no variable collections.
-
-    That is the one form for which `tf.saved_model.load` leaves each variable on its device.
+    That is the only form for which `tf.saved_model.load` leaves each variable on its device.
     """
     saved = protos.SavedModel(saved_model_schema_version=1)
     meta_graph = saved.meta_graphs.add()
     meta_graph.meta_info_def.tags.append("serve")
     meta_graph.meta_info_def.stripped_default_attrs = True
-    graph, library = meta_graph.graph_def, Library(meta_graph.graph_def.library)
-    graph.versions.producer = model.producer
-    for function in model.library:
-        graph.library.function.add().ParseFromString(function)
-    for node in linked.nodes:
-        edges = [
-            *map(_edge, node.inputs),
-            *(f"^{control.name}" for control in dict.fromkeys(node.controls)),
-        ]
-        write_node(
-            graph.node.add(),
-            node.name,
-            node.op,
-            edges,
-            placement.of(node),
-            library.attrs_of(node, node.attrs),
-        )
-    strip_default_attrs(all_nodes(graph))
+    _write_graph(meta_graph.graph_def, linked, model, assigner)
+
     for name, signature in linked.signatures.items():
         _write_signature(meta_graph.signature_def[name], signature)
-    saver = meta_graph.saver_def
-    saver.filename_tensor_name, saver.save_tensor_name = (
-        linked.saver.filename.name,
-        linked.saver.save.name,
-    )
-    saver.restore_op_name, saver.version = linked.saver.restore.name, _CHECKPOINT_V2
     if linked.initializer:
-        meta_graph.signature_def[INIT_SIGNATURE].outputs[
-            INIT_SIGNATURE
-        ].name = linked.initializer.name
+        init_signature = meta_graph.signature_def[INIT_SIGNATURE]
+        init_signature.outputs[INIT_SIGNATURE].name = linked.initializer.name
     for filename, ref in linked.assets:
         meta_graph.asset_file_def.add(filename=filename).tensor_info.name = ref.name
+
+    saver_def = meta_graph.saver_def
+    saver_def.filename_tensor_name = linked.saver.filename.name
+    saver_def.save_tensor_name = linked.saver.save.name
+    saver_def.restore_op_name = linked.saver.restore.name
+    saver_def.version = _CHECKPOINT_V2
     return saved
 
 
+def _write_graph(graph: Any, linked: Linked, model: Model, assigner: DeviceAssigner) -> None:
+    graph.versions.producer = model.producer
+    for function in model.library:
+        graph.library.function.add().ParseFromString(function)
+    library = Library(graph.library)
+    for node in linked.nodes:
+        inputs = [_input_name(ref) for ref in node.inputs]
+        inputs += [f"^{control.name}" for control in dict.fromkeys(node.controls)]
+        attrs = library.serialisable_attrs(node, node.attrs)
+        write_node(graph.node.add(), node.name, node.op, inputs, assigner.of(node), attrs)
+    strip_default_attrs(all_nodes(graph))
+
+
+def _input_name(ref: Ref) -> str:
+    """How a GraphDef names a tensor as an input. A node's first result needs no suffix."""
+    return ref.node.name if ref.slot == 0 else ref.name
+
+
 def _write_signature(definition: Any, signature: EntryPoint) -> None:
-    """The original's, with its method, its defaults and its sparse and ragged entries, on the new graph's tensors."""
+    """Copies the original SignatureDef, and points it at the tensors of the linked graph.
+
+    That keeps its method, its default values, and its sparse and ragged entries.
+    """
     definition.ParseFromString(signature.definition)
     if signature.returns_blocks:
         definition.outputs.clear()
         for key in signature.outputs:
             definition.outputs.get_or_create(key)
-    for infos, endpoints in (
-        (definition.inputs, signature.inputs),
-        (definition.outputs, signature.outputs),
-    ):
-        entries = {
-            key: Entry(ref.name, ref.dtype.value, shape) for key, (ref, shape) in endpoints.items()
-        }
-        for key in list(infos):
-            write_entry(infos[key], key, entries)
+    _write_tensor_infos(definition.inputs, signature.inputs)
+    _write_tensor_infos(definition.outputs, signature.outputs)
+
+
+def _write_tensor_infos(infos: Any, endpoints: Mapping[str, Endpoint]) -> None:
+    entries = {
+        key: Entry(ref.name, ref.dtype.value, shape) for key, (ref, shape) in endpoints.items()
+    }
+    for key in list(infos):
+        write_entry(infos[key], key, entries)
 
 
 class DeviceFiles:
-    """Splits the linked graph, putting a Send and a Recv in the place of each edge that crosses."""
+    """Partitions the linked graph into `graphs`, a GraphDef for each device and for the host.
 
-    def __init__(self, linked: Linked, graph: Any, placement: DeviceAssigner, devices: int) -> None:
+    Each edge between devices becomes a Send and a Recv.
+    """
+
+    def __init__(self, linked: Linked, graph: Any, assigner: DeviceAssigner, devices: int) -> None:
+        """`graph` is the GraphDef that `saved_model` wrote for `linked`."""
         self.graphs = {
             device: protos.GraphDef(versions=graph.versions) for device in (HOST, *range(devices))
         }
-        self._placement = placement
-        self._received: dict[tuple[str, int], str] = {}
-        for node, proto in zip(linked.nodes, graph.node, strict=True):
-            copy = self.graphs[node.device].node.add()
-            copy.CopyFrom(proto)
-            if any(
-                other.device != node.device
-                for other in (*(ref.node for ref in node.inputs), *node.controls)
-            ):
-                controls = [
-                    f"^{self._signal(control, node.device)}"
-                    for control in dict.fromkeys(node.controls)
-                ]
-                copy.input[:] = [
-                    *(self._tensor(ref, node.device) for ref in node.inputs),
-                    *controls,
-                ]
+        self._assigner = assigner
+        # The name of the Recv for each tensor's name and receiving device.
+        self._recv_names: dict[tuple[str, int], str] = {}
+        for node, node_def in zip(linked.nodes, graph.node, strict=True):
+            self._add_copy(node, node_def)
+
         library = {function.signature.name: function for function in graph.library.function}
-        for own in self.graphs.values() if library else ():
-            own.library.function.extend(
-                library[name] for name in sorted(functions_of(own.node, library))
-            )
+        if library:
+            for device_graph in self.graphs.values():
+                called = sorted(functions_of(device_graph.node, library))
+                device_graph.library.function.extend(library[name] for name in called)
 
-    def _tensor(self, ref: Ref, device: int) -> str:
-        return (
-            _edge(ref)
-            if ref.device == device
-            else self._cross(ref.node, _edge(ref), ref.dtype, device)
-        )
+    def _add_copy(self, node: DeviceNode, node_def: Any) -> None:
+        device = node.device
+        copy = self.graphs[device].node.add()
+        copy.CopyFrom(node_def)
+        if any(source.device != device for source in node.sources):
+            controls = [
+                self._control_input(control, device) for control in dict.fromkeys(node.controls)
+            ]
+            operands = [self._data_input(ref, device) for ref in node.inputs]
+            copy.input[:] = [*operands, *controls]
 
-    def _signal(self, node: DeviceNode, device: int) -> str:
-        """A control edge crosses as an empty tensor."""
+    def _data_input(self, ref: Ref, device: int) -> str:
+        """The input by which a node on this device takes a tensor."""
+        if ref.device == device:
+            return _input_name(ref)
+        return self._transfer(ref.node, _input_name(ref), ref.dtype, device)
+
+    def _control_input(self, node: DeviceNode, device: int) -> str:
+        """The input by which a node on this device waits for another node.
+
+        Between devices, a control edge travels as an empty tensor.
+        """
         if node.device == device:
-            return node.name
-        name = f"{node.name}/signal_to_{device_prefix(device)}"
-        if (name, device) not in self._received:
-            proto = self.graphs[node.device].node.add()
-            write_node(
-                proto,
-                name,
-                "Const",
-                [f"^{node.name}"],
-                self._placement.of(node),
-                {"dtype": DType.float32},
-            )
-            proto.attr["value"].tensor.dtype = DType.float32.value
-            write_shape(proto.attr["value"].tensor.tensor_shape, (0,))
-        return self._cross(node, name, DType.float32, device)
+            return f"^{node.name}"
+        signal = f"{node.name}/signal_to_{device_prefix(device)}"
+        if (signal, device) not in self._recv_names:
+            const = self.graphs[node.device].node.add()
+            attrs = {"dtype": DType.float32}
+            write_node(const, signal, "Const", [f"^{node.name}"], self._assigner.of(node), attrs)
+            const.attr["value"].tensor.dtype = DType.float32.value
+            write_shape(const.attr["value"].tensor.tensor_shape, (0,))
+        return f"^{self._transfer(node, signal, DType.float32, device)}"
 
-    def _cross(self, node: DeviceNode, edge: str, dtype: DType, device: int) -> str:
-        if (edge, device) not in self._received:
-            key = f"transfer_{len(self._received)}"
-            sender, receiver = self._placement.of(node), self._placement.of_tensor(device, dtype)
-            ends = {
-                "send_device": f"/job:localhost/replica:0/task:0{sender}",
-                "send_device_incarnation": 1,
-            }
-            ends |= {
-                "recv_device": f"/job:localhost/replica:0/task:0{receiver}",
-                "tensor_name": key,
-            }
-            write_node(
-                self.graphs[node.device].node.add(),
-                f"{device_prefix(node.device)}/send/{key}",
-                "Send",
-                [edge],
-                sender,
-                ends | {"T": dtype},
-            )
-            pivot = node.scope.pivots.get(device)  # In a loop or a branch, wait only when it runs.
-            name = self._received[edge, device] = f"{device_prefix(device)}/receive/{key}"
-            controls = [f"^{pivot.name}"] if pivot else []
-            write_node(
-                self.graphs[device].node.add(),
-                name,
-                "Recv",
-                controls,
-                receiver,
-                ends | {"tensor_type": dtype},
-            )
-        return self._received[edge, device]
+    def _transfer(self, producer: DeviceNode, tensor: str, dtype: DType, device: int) -> str:
+        """Sends a tensor to a device, unless that has been done. Returns the name of its Recv."""
+        if (tensor, device) in self._recv_names:
+            return self._recv_names[tensor, device]
+        key = f"transfer_{len(self._recv_names)}"
+        send_device = self._assigner.of(producer)
+        recv_device = self._assigner.of_tensor(device, dtype)
+        rendezvous = {
+            "send_device": f"{_LOCAL_TASK}{send_device}",
+            "send_device_incarnation": 1,
+            "recv_device": f"{_LOCAL_TASK}{recv_device}",
+            "tensor_name": key,
+        }
+
+        send = self.graphs[producer.device].node.add()
+        send_name = f"{device_prefix(producer.device)}/send/{key}"
+        write_node(send, send_name, "Send", [tensor], send_device, rendezvous | {"T": dtype})
+
+        # In a loop or a branch, the device must wait for the tensor only when that scope runs.
+        pivot = producer.scope.pivots.get(device)
+        controls = [f"^{pivot.name}"] if pivot else []
+        recv = self.graphs[device].node.add()
+        recv_name = f"{device_prefix(device)}/receive/{key}"
+        recv_attrs = rendezvous | {"tensor_type": dtype}
+        write_node(recv, recv_name, "Recv", controls, recv_device, recv_attrs)
+        self._recv_names[tensor, device] = recv_name
+        return recv_name

@@ -1,10 +1,10 @@
-"""The functions that the devices' nodes call, as FunctionDefs."""
+"""Writes the functions that the devices' nodes call into a FunctionDefLibrary."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from dtx.emit import Body, DeviceNode, Ref
 from dtx.ir import Names
+from dtx.lowering.function_defs import Edge, add_arguments, add_results, argument_name, result_names
 from dtx.tf.conventions import NO_INLINE
 from dtx.tf.ops.catalog import core_op
 from dtx.tf.ops.xla import MUST_COMPILE
@@ -12,75 +12,85 @@ from dtx.tf.serialize import FunctionName, write_node
 
 
 class Library:
+    """Writes each Body once, as a FunctionDef that is named after its digest.
+
+    In the methods, `compiled_piece` is the digest of the compiled function in which a node or a
+    body lies, at any depth. It is empty outside compiled code.
+    """
+
     def __init__(self, proto: Any) -> None:
         self._proto = proto
         self._written: set[str] = set()
 
-    def attrs_of(self, node: DeviceNode, attrs: dict[str, Any], piece: str = "") -> dict[str, Any]:
-        """With names in the place of its bodies, which are written if they are new.
-
-        `piece` is the digest of the compiled piece that the node lies in, if it does.
-        """
+    def serialisable_attrs(
+        self, node: DeviceNode, attrs: dict[str, Any], compiled_piece: str = ""
+    ) -> dict[str, Any]:
+        """Returns a node's attributes with a name for each Body, and writes the new bodies."""
         if not node.bodies:
             return attrs
-        piece = node.bodies[0].digest if node.is_compiled else piece
+        if node.is_compiled:
+            compiled_piece = node.bodies[0].digest
 
-        def named(value: Any) -> Any:
+        def with_names(value: Any) -> Any:
             if isinstance(value, Body):
-                return self._function(value, node, piece)
-            return list(map(named, value)) if isinstance(value, list) else value
+                return self._function_for(value, node, compiled_piece)
+            if isinstance(value, list):
+                return [with_names(item) for item in value]
+            return value
 
-        # Unless XLA takes it, TensorFlow runs a loop or a branch fastest as Switch and Merge.
-        manner = {
-            "_xla_propagate_compile_time_consts" if piece else "_lower_using_switch_merge": True
-        }
-        return {key: named(value) for key, value in attrs.items()} | (
-            {} if node.is_call else manner
-        )
+        result = {key: with_names(value) for key, value in attrs.items()}
+        if node.is_while_or_case:
+            if compiled_piece:
+                result["_xla_propagate_compile_time_consts"] = True
+            else:
+                # Without XLA, TensorFlow runs a loop or a branch fastest as Switch and Merge.
+                result["_lower_using_switch_merge"] = True
+        return result
 
-    def _function(self, body: Body, caller: DeviceNode, piece: str) -> FunctionName:
-        # Pieces share no function. TensorFlow caches on a branch which of its operands must be constants, and that
-        # answer would replace the one for the other branches of the next piece's Case.
-        kind = "compiled" if caller.is_compiled else f"inner_{piece[:8]}" if piece else "shared"
+    def _function_for(self, body: Body, caller: DeviceNode, compiled_piece: str) -> FunctionName:
+        if caller.is_compiled:
+            kind = "compiled"
+        elif compiled_piece:
+            # Compiled pieces share no inner function. TensorFlow caches, on a branch, which of its
+            # operands must be constants. That answer would override the one for the other branches
+            # of the next piece's Case.
+            kind = f"inner_{compiled_piece[:8]}"
+        else:
+            kind = "shared"
         name = f"dtx_{kind}_{body.digest}"
+
         if name not in self._written:
             self._written.add(name)
             function = self._proto.function.add()
-            function.signature.name, function.signature.is_stateful = name, body.is_stateful
-            for key in filter(caller.attrs.__contains__, (MUST_COMPILE, NO_INLINE)):
-                function.attr[key].b = True
-            self._write(function, body, piece)
+            function.signature.name = name
+            function.signature.is_stateful = body.is_stateful
+            for key in (MUST_COMPILE, NO_INLINE):
+                if key in caller.attrs:
+                    function.attr[key].b = True
+            self._write_body(function, body, compiled_piece)
         return FunctionName(name)
 
-    def _write(self, function: Any, body: Body, piece: str) -> None:
-        names = {arg: f"arg_{at}" for at, arg in enumerate(body.args)}
-        edges = {Ref(arg): name for arg, name in names.items()}
-        for arg, name in names.items():
-            function.signature.input_arg.add(name=name, type=arg.dtypes[0].value)
-        taken = Names(names.values())
-        for planned in body.nodes:
-            node = planned.for_xla() if piece else planned
-            name = names[planned] = taken.unique(
-                node.name.partition("/")[2] if body.is_named else node.op
-            )
-            edges |= {
-                Ref(planned, slot): f"{name}:{label}" for slot, label in enumerate(_labels(node))
-            }
-            inputs = [
-                *(edges[ref] for ref in node.inputs),
-                *(f"^{names[c]}" for c in dict.fromkeys(node.controls)),
-            ]
-            attrs = self.attrs_of(node, body.attrs_of(node), piece)
+    def _write_body(self, function: Any, body: Body, compiled_piece: str) -> None:
+        add_arguments(function, [arg.dtypes[0] for arg in body.args])
+        node_names = {arg: argument_name(position) for position, arg in enumerate(body.args)}
+        tensor_names = {Ref(arg): name for arg, name in node_names.items()}
+        names = Names(taken=node_names.values())
+
+        for original in body.nodes:
+            node = original.for_xla() if compiled_piece else original
+            _, _, name_on_device = node.name.partition("/")
+            name = names.unique(name_on_device if body.keeps_names else node.op)
+            node_names[original] = name
+            for slot, result in enumerate(result_names(name, core_op(node.op), node.attrs)):
+                tensor_names[Ref(original, slot)] = result
+
+            inputs = [tensor_names[ref] for ref in node.inputs]
+            inputs += [f"^{node_names[control]}" for control in dict.fromkeys(node.controls)]
+            attrs = self.serialisable_attrs(node, body.attrs_of(node), compiled_piece)
             write_node(function.node_def.add(), name, node.op, inputs, "", attrs)
-        for at, ref in enumerate(body.results):
-            function.signature.output_arg.add(name=f"result_{at}", type=ref.dtype.value)
-            function.ret[f"result_{at}"] = edges[ref]
-        for node in body.awaited:
-            function.signature.control_output.append(names[node])
-            function.control_ret[names[node]] = names[node]
 
-
-def _labels(node: DeviceNode) -> Iterable[str]:
-    """How a function refers to each of a node's results."""
-    info = core_op(node.op)
-    return (label for label, _ in info.results(info.defaults | node.attrs))
+        add_results(function, [Edge(ref.dtype, tensor_names[ref]) for ref in body.results])
+        for node in body.control_results:
+            name = node_names[node]
+            function.signature.control_output.append(name)
+            function.control_ret[name] = name

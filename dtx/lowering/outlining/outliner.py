@@ -1,63 +1,92 @@
-"""Putting a call in the place of each piece. Pieces that are alike call one function."""
+"""Replaces each piece of a graph by a call. Pieces that are alike call the same function.
 
-import itertools
+Pieces are alike if they differ at most in the names of their nodes, and in the values of their
+constants. A constant that differs among them becomes an argument.
+"""
+
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dtx.emit import Body, DeviceNode, Ref, device_prefix
-from dtx.emit.nodes import NOTES, argument
+from dtx.emit.nodes import ANNOTATIONS, argument, constant_key
 from dtx.ir import DType, Names
-from dtx.lowering.outlining.pieces import Piece
+from dtx.lowering.outlining.pieces import Piece, piece_numbers
 from dtx.rules import Trait, has
 from dtx.tf.ops.xla import MUST_COMPILE
 
-CALLS = "calls"  # the scope of their names. An inlined call puts its nodes below its own, where no others may be.
+# The name scope of the calls. It must hold no other nodes, since TensorFlow names the nodes of an
+# inlined call after the call.
+CALLS = "calls"
 
 
 @dataclass
-class _Outline:
-    """A piece with its edges to the rest of the graph."""
+class _CallSite:
+    """A piece, with its edges to the rest of the graph."""
 
+    # The name scope of the piece's signature.
+    prefix: str
     nodes: Piece
+    # The tensors that it takes from outside, except for constants on its own device.
     operands: list[Ref]
-    constants: list[
-        Ref
-    ]  # one for each use, since two that are equal on one device may differ on another
+    # Those constants, listed once for each use. Two uses that have equal values on one device may
+    # have different ones on another.
+    constants: list[Ref]
+    # The tensors that nodes outside take as operands, and the nodes that they wait for.
     results: list[Ref]
-    awaited: list[DeviceNode]
+    control_results: list[DeviceNode]
 
-    def body(self, is_named: bool, columns: Sequence[Hashable], passed: Sequence[Hashable]) -> Body:
-        """Constants of one column are one tensor. Those of the columns that are `passed` are the last arguments."""
-        first = self.nodes[0]
-        given = {ref: argument(ref.dtype, first.device, first.scope) for ref in self.operands}
-        samples = dict(zip(columns, self.constants, strict=True))
-        inner = {key: argument(samples[key].dtype, first.device, first.scope) for key in passed}
-        args = [ref.node for ref in (*given.values(), *inner.values())]
-        inner |= {
-            key: Ref(replace(ref.node, controls=[]))
-            for key, ref in samples.items()
-            if key not in inner
+    def body(
+        self, constant_ids: Sequence[Hashable], passed_ids: Iterable[Hashable], keeps_names: bool
+    ) -> Body:
+        """Copies the piece into a function.
+
+        `constant_ids` has an id for each of `constants`, and uses with the same id share a tensor.
+        Those in `passed_ids` become the last arguments. The others are copied into the function.
+        """
+        device, scope = self.nodes[0].device, self.nodes[0].scope
+        operand_args = {ref: argument(ref.dtype, device, scope) for ref in self.operands}
+        constant_by_id = dict(zip(constant_ids, self.constants, strict=True))
+        constant_args = {
+            key: argument(constant_by_id[key].dtype, device, scope) for key in passed_ids
         }
-        copies, uses = {node: replace(node) for node in self.nodes}, iter(columns)
+        inner_constants = dict(constant_args)
+        for key, constant in constant_by_id.items():
+            if key not in constant_args:
+                inner_constants[key] = Ref(replace(constant.node, controls=[]))
+
+        copies = {node: replace(node) for node in self.nodes}
+        # The loop below meets the uses of constants in the order in which `constants` lists them.
+        remaining_ids = iter(constant_ids)
 
         def inside(ref: Ref) -> Ref:
-            return (
-                Ref(copies[ref.node], ref.slot)
-                if ref.node in copies
-                else given.get(ref) or inner[next(uses)]
-            )
+            if ref.node in copies:
+                return Ref(copies[ref.node], ref.slot)
+            if ref in operand_args:
+                return operand_args[ref]
+            return inner_constants[next(remaining_ids)]
 
         for copy in copies.values():
-            copy.inputs = list(map(inside, copy.inputs))
+            copy.inputs = [inside(ref) for ref in copy.inputs]
             copy.controls = [copies[control] for control in copy.controls if control in copies]
         return Body(
-            args, list(map(inside, self.results)), [copies[node] for node in self.awaited], is_named
+            args=[ref.node for ref in (*operand_args.values(), *constant_args.values())],
+            results=[inside(ref) for ref in self.results],
+            control_results=[copies[node] for node in self.control_results],
+            keeps_names=keeps_names,
         )
+
+    def likeness(self, keeps_names: bool) -> Hashable:
+        """A key that is equal for call sites which can call the same function."""
+        uses = range(len(self.constants))
+        with_all_constants_passed = self.body(uses, uses, keeps_names)
+        return with_all_constants_passed.digest, len(uses), _constant_axes(self.nodes)
 
 
 class Outliner:
+    """Holds the nodes of a graph while pieces of it are replaced by calls."""
+
     def __init__(self, nodes: list[DeviceNode]) -> None:
         self.nodes = nodes
         self._names = Names()
@@ -66,151 +95,180 @@ class Outliner:
         self,
         pieces: Mapping[str, Sequence[Piece]],
         attrs: Mapping[str, Any] | None = None,
-        is_named: bool = True,
-        is_worth: Callable[[Sequence[Piece]], bool] = bool,
+        keeps_names: bool = True,
+        least_nodes: int = 0,
     ) -> None:
-        """`pieces` are by scope, and `attrs` are for the calls. `is_worth` is asked of each set of alike ones."""
-        read = self._used_outside([piece for each in pieces.values() for piece in each])
-        alike: dict[Hashable, list[tuple[str, _Outline]]] = defaultdict(list)
-        for scope, piece in ((scope, piece) for scope, each in pieces.items() for piece in each):
-            uses = range(len((outline := _outline(piece, *read)).constants))
-            alike[outline.body(is_named, uses, uses).digest, uses, _split_axes(piece)].append(
-                (scope, outline)
-            )
-        calls: dict[DeviceNode, DeviceNode] = {}
-        results: dict[Ref, Ref] = {}
-        for members in alike.values():
-            if is_worth([outline.nodes for _, outline in members]):
-                for outline, call in self._calls(members, attrs or {}, is_named):
-                    calls |= dict.fromkeys(outline.nodes, call)
-                    results |= {ref: Ref(call, slot) for slot, ref in enumerate(outline.results)}
-        if calls:
-            self._rewire(calls, results)
+        """Replaces pieces, which are given by name scope, by calls that have these attributes.
 
-    def _used_outside(self, pieces: Sequence[Piece]) -> tuple[set[Ref], set[DeviceNode]]:
-        places = {node: at for at, piece in enumerate(pieces) for node in piece}
-        read = {
-            ref
-            for node in self.nodes
-            for ref in node.inputs
-            if places.get(ref.node) != places.get(node)
-        }
-        return read, {
-            each
-            for node in self.nodes
-            for each in node.controls
-            if places.get(each) != places.get(node)
-        }
+        Alike pieces stay as they are if together they have fewer than `least_nodes` nodes.
+        """
+        attrs = attrs or {}
+        alike: dict[Hashable, list[_CallSite]] = defaultdict(list)
+        for site in self._call_sites(pieces):
+            alike[site.likeness(keeps_names)].append(site)
 
-    def _calls(
-        self, members: Sequence[tuple[str, _Outline]], attrs: Mapping[str, Any], is_named: bool
-    ) -> Iterator[tuple[_Outline, DeviceNode]]:
-        """The constants in which the members differ, such as where a block starts, become operands."""
-        columns = [
-            tuple(map(_value, column))
-            for column in zip(*(each.constants for _, each in members), strict=True)
+        call_of: dict[DeviceNode, DeviceNode] = {}
+        new_refs: dict[Ref, Ref] = {}
+        for sites in alike.values():
+            nodes_in_each = sum(1 for node in sites[0].nodes for _ in node.walk())
+            if len(sites) * nodes_in_each < least_nodes:
+                continue
+            body, passed_uses = _shared_body(sites, keeps_names)
+            # Grappler turns a stateless call that is only waited for into a NoOp, which XLA would
+            # then be asked to compile.
+            is_stateful = MUST_COMPILE in attrs or body.is_stateful
+            op = "StatefulPartitionedCall" if is_stateful else "PartitionedCall"
+            for site in sites:
+                call = self._call(site, op, {"f": body, **attrs}, passed_uses)
+                call_of |= dict.fromkeys(site.nodes, call)
+                new_refs |= {ref: Ref(call, slot) for slot, ref in enumerate(site.results)}
+        if call_of:
+            self._rewire(call_of, new_refs)
+
+    def _call_sites(self, pieces: Mapping[str, Sequence[Piece]]) -> list[_CallSite]:
+        numbers = piece_numbers(piece for group in pieces.values() for piece in group)
+        used_outside: set[Ref] = set()
+        awaited_outside: set[DeviceNode] = set()
+        for user in self.nodes:
+            number = numbers.get(user)
+            used_outside.update(ref for ref in user.inputs if numbers.get(ref.node) != number)
+            awaited_outside.update(node for node in user.controls if numbers.get(node) != number)
+        return [
+            _call_site(prefix, piece, used_outside, awaited_outside)
+            for prefix, group in pieces.items()
+            for piece in group
         ]
-        passed = {column: at for at, column in enumerate(columns) if len({*column}) > 1}
-        body = members[0][1].body(is_named, columns, list(passed))
-        # Grappler makes a NoOp of a stateless call that is only waited for, and XLA would be asked to compile that.
-        op = (
-            "StatefulPartitionedCall"
-            if body.is_stateful or MUST_COMPILE in attrs
-            else "PartitionedCall"
-        )
-        for scope, outline in members:
-            first, inside = outline.nodes[0], set(outline.nodes)
-            operands = [*outline.operands, *(outline.constants[at] for at in passed.values())]
-            dtypes = [ref.dtype for ref in outline.results]
-            typed = {"f": body, "Tin": [ref.dtype for ref in operands], "Tout": dtypes, **attrs}
-            name = self._names.unique(f"{device_prefix(first.device)}/{CALLS}/{scope}/piece")
+
+    def _call(
+        self, site: _CallSite, op: str, attrs: Mapping[str, Any], passed_uses: Sequence[int]
+    ) -> DeviceNode:
+        """Builds the call that stands for one piece."""
+        device, scope = site.nodes[0].device, site.nodes[0].scope
+        operands = [*site.operands, *(site.constants[use] for use in passed_uses)]
+        dtypes = [ref.dtype for ref in site.results]
+        inside = set(site.nodes)
+        controls = [control for node in site.nodes for control in node.controls]
+        outside_controls = [control for control in controls if control not in inside]
+        call = DeviceNode(
+            name=self._names.unique(f"{device_prefix(device)}/{CALLS}/{site.prefix}/piece"),
+            op=op,
+            device=device,
+            inputs=operands,
+            attrs={"Tin": [ref.dtype for ref in operands], "Tout": dtypes, **attrs},
+            dtypes=dtypes,
+            scope=scope,
             # Once the call is inlined, only the pivot keeps its constants inside their loop.
-            controls = [
-                each for node in outline.nodes for each in node.controls if each not in inside
-            ]
-            call = DeviceNode(name, op, first.device, operands, typed, dtypes, first.scope)
-            call.controls = [*controls, *first.scope.pivot(first.device)]
-            for (slot, ref), key in itertools.product(enumerate(outline.results), NOTES):
+            controls=[*outside_controls, *scope.pivot(device)],
+        )
+        for slot, ref in enumerate(site.results):
+            for key in ANNOTATIONS:
                 if key in ref.node.attrs:
-                    call.note(key, slot, ref.node.attrs[key][ref.slot])
-            yield outline, call
+                    call.annotate(key, slot, ref.node.attrs[key][ref.slot])
+        return call
 
-    def _rewire(self, calls: Mapping[DeviceNode, DeviceNode], results: Mapping[Ref, Ref]) -> None:
-        received: dict[tuple[Ref, int], Ref] = {}
-
-        def at_hand(ref: Ref, user: DeviceNode) -> Ref:
-            if (ref, user.device) not in received:
-                name = self._names.unique(f"{device_prefix(user.device)}/{CALLS}/received")
-                nodes.append(
-                    DeviceNode(
-                        name,
-                        "Identity",
-                        user.device,
-                        [ref],
-                        {"T": ref.dtype},
-                        [ref.dtype],
-                        user.scope,
-                    )
-                )
-                received[ref, user.device] = Ref(nodes[-1])
-            return received[ref, user.device]
-
-        before = {ref.node for node in self.nodes for ref in node.inputs}
+    def _rewire(
+        self, call_of: Mapping[DeviceNode, DeviceNode], new_refs: Mapping[Ref, Ref]
+    ) -> None:
+        """Puts each call in the place of its piece's first node, and redirects all edges to it."""
+        operands_before = {ref.node for node in self.nodes for ref in node.inputs}
         nodes: list[DeviceNode] = []
-        for node in dict.fromkeys(calls.get(node, node) for node in self.nodes):
-            node.inputs = [results.get(ref, ref) for ref in node.inputs]
-            strays = _taken_elsewhere(node)
-            node.inputs = [at_hand(ref, node) if ref in strays else ref for ref in node.inputs]
-            node.controls = [calls.get(control, control) for control in node.controls]
+        local_copies: dict[tuple[Ref, int], Ref] = {}
+
+        def local_copy(ref: Ref, user: DeviceNode) -> Ref:
+            if (ref, user.device) not in local_copies:
+                copy = self._identity(ref, user)
+                nodes.append(copy)
+                local_copies[ref, user.device] = Ref(copy)
+            return local_copies[ref, user.device]
+
+        for node in dict.fromkeys(call_of.get(node, node) for node in self.nodes):
+            node.inputs = [new_refs.get(ref, ref) for ref in node.inputs]
+            needing_copy = _operands_needing_local_copy(node)
+            node.inputs = [
+                local_copy(ref, node) if ref in needing_copy else ref for ref in node.inputs
+            ]
+            node.controls = [call_of.get(control, control) for control in node.controls]
             nodes.append(node)
-        used = {source for node in nodes for source in node.sources}
-        self.nodes = [
-            node for node in nodes if not node.is_constant or node in used or node not in before
-        ]
+
+        still_used = {source for node in nodes for source in node.sources}
+        moved_constants = {node for node in operands_before - still_used if node.is_constant}
+        self.nodes = [node for node in nodes if node not in moved_constants]
+
+    def _identity(self, ref: Ref, user: DeviceNode) -> DeviceNode:
+        """Builds an Identity of a tensor, on a user's device and in its scope."""
+        return DeviceNode(
+            name=self._names.unique(f"{device_prefix(user.device)}/{CALLS}/received"),
+            op="Identity",
+            device=user.device,
+            inputs=[ref],
+            attrs={"T": ref.dtype},
+            dtypes=[ref.dtype],
+            scope=user.scope,
+        )
 
 
-def _taken_elsewhere(node: DeviceNode) -> set[Ref]:
-    """TensorFlow takes the operands of an inlined call, a Case or a While on the devices that their sources ask for.
+def _call_site(
+    prefix: str, piece: Piece, used_outside: Container[Ref], awaited_outside: Container[DeviceNode]
+) -> _CallSite:
+    inside = set(piece)
+    device = piece[0].device
+    operands: dict[Ref, None] = {}
+    constants = []
+    for node in piece:
+        for ref in node.inputs:
+            if ref.node in inside:
+                continue
+            if ref.node.is_constant and ref.device == device:
+                constants.append(ref)
+            else:
+                operands[ref] = None
+    produced = (Ref(node, slot) for node in piece for slot in range(len(node.dtypes)))
+    return _CallSite(
+        prefix=prefix,
+        nodes=piece,
+        operands=list(operands),
+        constants=constants,
+        results=[ref for ref in produced if ref in used_outside],
+        control_results=[node for node in piece if node in awaited_outside],
+    )
 
-    An inlined call's results ask for none, so those two would take them on the default device. Handles find their own.
+
+def _shared_body(sites: Sequence[_CallSite], keeps_names: bool) -> tuple[Body, list[int]]:
+    """Builds the function for alike call sites.
+
+    The constants in which they differ, such as the start of a block, become arguments. Also returns
+    the positions in `_CallSite.constants` of the values that each call is to pass for those.
     """
-    remote = {ref for ref in node.inputs if ref.device != node.device} if node.is_call else set()
-    returned = {ref for ref in node.inputs if ref.node.is_call and ref.dtype != DType.resource}
-    return (
-        remote | returned
-        if returned and any(each.is_control_flow for each in node.walk())
-        else remote
-    )
-
-
-def _outline(piece: Piece, read: set[Ref], awaited: set[DeviceNode]) -> _Outline:
-    inside, device = set(piece), piece[0].device
-    outer = [ref for node in piece for ref in node.inputs if ref.node not in inside]
-    constants = [ref for ref in outer if ref.node.is_constant and ref.device == device]
-    operands = dict.fromkeys(
-        ref for ref in outer if not (ref.node.is_constant and ref.device == device)
-    )
-    results = [
-        ref
-        for node in piece
-        for slot in range(len(node.dtypes))
-        if (ref := Ref(node, slot)) in read
+    # A use of a constant is identified by the values that it has at all the sites.
+    constant_ids = [
+        tuple(_value_of(constant) for constant in at_each_site)
+        for at_each_site in zip(*(site.constants for site in sites), strict=True)
     ]
-    return _Outline(
-        piece, list(operands), constants, results, [node for node in piece if node in awaited]
-    )
+    passed = {values: use for use, values in enumerate(constant_ids) if len(set(values)) > 1}
+    return sites[0].body(constant_ids, passed.keys(), keeps_names), list(passed.values())
 
 
-def _split_axes(piece: Piece) -> Hashable:
-    """These stay constants, or TensorFlow would infer wrong shapes."""
+def _operands_needing_local_copy(node: DeviceNode) -> set[Ref]:
+    """The operands that must pass through an Identity on the node's own device.
+
+    TensorFlow takes the operands of an inlined call, a Case or a While on the devices that their
+    producers ask for. The results of an inlined call ask for none, so a Case or a While would take
+    them on the default device. Resource handles always find their own device.
+    """
+    operands: set[Ref] = set()
+    if node.is_call:
+        operands.update(ref for ref in node.inputs if ref.device != node.device)
+    from_calls = {ref for ref in node.inputs if ref.node.is_call and ref.dtype != DType.resource}
+    if from_calls and any(inner.is_while_or_case for inner in node.walk()):
+        operands |= from_calls
+    return operands
+
+
+def _constant_axes(piece: Piece) -> Hashable:
+    """The axis operands that must stay constants, or TensorFlow would infer wrong shapes."""
     axes = (node.inputs[-1] for node in piece if has(node.op, Trait.TRUSTS_AXIS))
-    return tuple(_value(axis) for axis in axes if axis.node.is_constant)
+    return tuple(_value_of(axis) for axis in axes if axis.node.is_constant)
 
 
-def _value(constant: Ref) -> Hashable:
-    array = constant.node.attrs["value"]
-    return (
-        constant.dtype,
-        array.shape,
-        tuple(array.flat) if array.dtype == object else array.tobytes(),
-    )
+def _value_of(constant: Ref) -> Hashable:
+    return constant_key(constant.node.attrs["value"], constant.dtype)

@@ -1,91 +1,129 @@
-"""Cutting each device's nodes into few, large pieces, each of which could run as one op."""
+"""Groups each device's nodes into a few large pieces, each of which could run as one call.
+
+Every node gets a level, which rises wherever a path leaves a group of like nodes, or a result is
+sent to another device. A piece is one level of one group. So no path leads out of a piece and back
+into it, and no device waits for a tensor while its sender is busy with the work that follows it.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from dtx.emit import HOST, DeviceNode
 from dtx.ir import DType
-from dtx.ir.traversal import in_order, reachable
+from dtx.ir.traversal import in_order
+from dtx.lowering.dependencies import connected_through, predecessors
 
 Piece = list[DeviceNode]
-
-
-def preceding(node: DeviceNode) -> list[DeviceNode]:
-    """What it waits for within one turn of any loop. In a device's own file, a Recv waits for its scope's pivot too."""
-    sources = [node.inputs[0].node] if node.starts_micro_batch else node.sources
-    scopes = (
-        {}
-        if node.steers
-        else dict.fromkeys([node.scope, *(e.scope for e in sources if e.device != node.device)])
-    )
-    pivots = (scope.pivots.get(node.device) for scope in scopes)
-    return [*sources, *node.follows, *(pivot for pivot in pivots if pivot and pivot is not node)]
 
 
 def find_pieces(
     nodes: Sequence[DeviceNode], kinds: Mapping[DeviceNode, Hashable], heavy: Container[DeviceNode]
 ) -> list[Piece]:
-    """A piece holds nodes of one kind, one device and one scope. Those without a kind stay outside.
+    """Groups the nodes that have a kind. Those of a piece have the same kind, device and scope.
 
-    Every node gets a level, which rises wherever a path leaves a piece or a result is sent. So no path leads out of a
-    piece and back into it, and no device waits for a tensor while its sender is busy with what follows from it.
+    `nodes` is the entire graph, and `heavy` are the nodes that do much arithmetic.
     """
     groups = {node: (kind, node.device, node.scope) for node, kind in kinds.items()}
-    sent = {
-        ref.node
-        for node in nodes
-        if node.device != HOST
-        for ref in node.inputs
-        if ref.device != node.device
-    }
+    order = in_order(nodes, predecessors)
+    levels = _Levels(order, groups, _sent_to_other_devices(nodes))
+    levels.delay_light_work(heavy)
 
-    def rise(source: DeviceNode, user: DeviceNode) -> bool:
-        return source in groups and (source in sent or groups[source] != groups.get(user))
+    piece_keys: dict[DeviceNode, Hashable] = {}
+    for node in order:
+        if node not in groups:
+            continue
+        key = (groups[node], levels.of[node])
+        # A copy of a tensor from outside stays outside. It costs nothing there, and it may be the
+        # node that receives the tensor.
+        if not node.is_copy or any(piece_keys.get(source) == key for source in node.sources):
+            piece_keys[node] = key
 
-    levels: dict[DeviceNode, int] = {}
-    users = defaultdict(list)
-    firsts: dict[Hashable, int] = {}
-    for node in (order := in_order(nodes, preceding)):
-        sources = preceding(node)
-        levels[node] = max((levels[source] + rise(source, node) for source in sources), default=0)
-        for source in sources:
-            users[source].append(node)
-        if node in groups:
-            firsts[groups[node]] = min(firsts.get(groups[node], levels[node]), levels[node])
-
-    # What could run at the very start, such as a weight's cast, would be held until it is needed. It runs then instead.
-    # Heavy work does not, since a device would then idle while it waits for the others.
-    for node in filter(groups.__contains__, reversed(order)):
-        is_early = levels[node] == firsts[groups[node]] and node not in heavy
-        if is_early or node.measures or DType.variant in node.dtypes:
-            latest = min(
-                (levels[user] - rise(node, user) for user in users[node]), default=levels[node]
-            )
-            if any(
-                groups.get(user) == groups[node] and levels[user] == latest for user in users[node]
-            ):
-                levels[node] = latest
-
-    places: dict[DeviceNode, Hashable] = {}
-    for node in (node for node in order if node in groups):
-        place = (groups[node], levels[node])
-        if not node.is_copy or any(places.get(source) == place for source in node.sources):
-            places[node] = (
-                place  # A copy of what comes from outside is free there, and is how a tensor is received.
-            )
     pieces = defaultdict(list)
-    for node in filter(places.__contains__, nodes):
-        pieces[places[node]].append(node)
+    for node in nodes:
+        if node in piece_keys:
+            pieces[piece_keys[node]].append(node)
     return list(pieces.values())
 
 
-def divided_lists(nodes: Sequence[DeviceNode], pieces: Collection[Piece]) -> set[DeviceNode]:
-    """The nodes that work on a list which would enter or leave a piece."""
-    places = {node: at for at, piece in enumerate(pieces) for node in piece}
-    partners, crossing = defaultdict(list), []
-    for node in nodes:
-        for maker in (ref.node for ref in node.inputs if ref.dtype == DType.variant):
-            partners[node].append(maker)
-            partners[maker].append(node)
-            crossing += [node] if places.get(node) != places.get(maker) else []
-    return reachable(crossing, partners.__getitem__)
+def piece_numbers(pieces: Iterable[Piece]) -> dict[DeviceNode, int]:
+    """Maps each node to the position of its piece."""
+    return {node: number for number, piece in enumerate(pieces) for node in piece}
+
+
+def nodes_of_escaping_lists(
+    nodes: Sequence[DeviceNode], pieces: Iterable[Piece]
+) -> set[DeviceNode]:
+    """The nodes that work on any TensorList that would enter or leave a piece."""
+    numbers = piece_numbers(pieces)
+
+    def takes_list_across_boundary(node: DeviceNode) -> bool:
+        producers = (ref.node for ref in node.inputs if ref.dtype == DType.variant)
+        return any(numbers.get(producer) != numbers.get(node) for producer in producers)
+
+    return connected_through({DType.variant}, nodes, filter(takes_list_across_boundary, nodes))
+
+
+def _sent_to_other_devices(nodes: Iterable[DeviceNode]) -> set[DeviceNode]:
+    """The nodes with a result that another device uses. The host's uses do not count."""
+    sent: set[DeviceNode] = set()
+    for user in nodes:
+        if user.device != HOST:
+            sent.update(ref.node for ref in user.inputs if ref.device != user.device)
+    return sent
+
+
+class _Levels:
+    """The level of each node, which at first is the lowest that its predecessors allow."""
+
+    def __init__(
+        self,
+        order: Sequence[DeviceNode],
+        groups: Mapping[DeviceNode, Hashable],
+        sent: Container[DeviceNode],
+    ) -> None:
+        self._order = order
+        self._groups = groups
+        self._sent = sent
+        self.of: dict[DeviceNode, int] = {}
+        self._successors: dict[DeviceNode, list[DeviceNode]] = defaultdict(list)
+        for node in order:
+            level = 0
+            for source in predecessors(node):
+                level = max(level, self.of[source] + self._rise(source, node))
+                self._successors[source].append(node)
+            self.of[node] = level
+
+    def delay_light_work(self, heavy: Container[DeviceNode]) -> None:
+        """Moves some nodes up into the piece that first needs their results.
+
+        A node that could run at the very start, such as a weight's cast, would otherwise hold its
+        result in memory until then. Heavy work stays early, since a device would else idle while
+        it waits for the others. Nodes that read a shape or produce a list move up from any level.
+        """
+        lowest_levels: dict[Hashable, int] = {}
+        for node, group in self._groups.items():
+            lowest_levels[group] = min(self.of[node], lowest_levels.get(group, self.of[node]))
+
+        for node in reversed(self._order):
+            if node not in self._groups:
+                continue
+            is_early = self.of[node] == lowest_levels[self._groups[node]] and node not in heavy
+            if is_early or node.reads_only_shape or DType.variant in node.dtypes:
+                self._delay(node)
+
+    def _delay(self, node: DeviceNode) -> None:
+        """Gives a node the highest level that it can have, if it then shares a user's piece."""
+        successors = self._successors[node]
+        if not successors:
+            return
+        highest = min(self.of[user] - self._rise(node, user) for user in successors)
+        group = self._groups[node]
+        if any(self._groups.get(user) == group and self.of[user] == highest for user in successors):
+            self.of[node] = highest
+
+    def _rise(self, source: DeviceNode, user: DeviceNode) -> int:
+        """By how much the level must rise along an edge."""
+        if source not in self._groups:
+            return 0
+        ends_piece = source in self._sent or self._groups[source] != self._groups.get(user)
+        return 1 if ends_piece else 0

@@ -1,39 +1,55 @@
-"""Reading a count that is spread over devices. Each knows its own share; others cross only if a node reads them."""
+"""Reads the sizes of a count: a first dimension whose blocks' sizes depend on data.
+
+Each device reads its own share from its block's shape. Shares travel only if a node needs them.
+"""
 
 from dtx.emit import Emitter, Ref
 from dtx.ir import DType
 from dtx.ir.dims import Share, Symbol
-from dtx.lowering.transport.fetching import Blocks
+from dtx.lowering.transport.blocks import Blocks
 from dtx.sharding import axes_of
 from dtx.sharding.tensor_sharding import evenly
 from dtx.spmd import Sharded
 
 
-def read_count(symbol: Symbol, held: Sharded, blocks: Blocks, user: Emitter) -> Ref:
-    """It is read where its anchor is made, since a function that uses it can receive nothing."""
-    mesh, axes, device = user.mesh, axes_of(held.sharding.dims[0]), max(user.device, 0)
-    reader, ways = user.on(user.device, blocks[device].node.scope), mesh.ways(axes)
+def read_count(symbol: Symbol, anchor: Sharded, blocks: Blocks, user: Emitter) -> Ref:
+    """Emits the value of a count, or of a `Share` of one, on the user's device.
 
-    def share(member: int) -> Ref:
+    The nodes go into the scope that produces `anchor`, the tensor that has the count. The user's
+    own scope may be a function, which cannot receive from other devices.
+    """
+    mesh = user.mesh
+    axes = axes_of(anchor.sharding.dims[0])
+    ways = mesh.ways(axes)
+    # The host reads as device 0 does.
+    device = max(user.device, 0)
+    reader = user.on(user.device, blocks[device].node.scope)
+
+    def share_of(member: int) -> Ref:
         block = blocks[member]
-        block = block.node.inputs[0] if block in reader.graph.shifts else block
-        return reader.beside(block).shared(("share", block), lambda holder: holder.length(block))
+        if block in reader.graph.shifts:
+            # The unshifted indices have the same length, and do not wait for other shares.
+            block = block.node.inputs[0]
+        return reader.beside(block).cached(("share", block), lambda holder: holder.length(block))
 
-    def all_shares(leader: Emitter) -> Ref:
-        shares = (share(mesh.moved(device, axes, at)) for at in range(ways))
-        return leader.op("Pack", leader.ints(0, DType.int64), *shares)
+    def gather_shares(leader: Emitter) -> Ref:
+        """A vector of 0 and then the share of each block."""
+        zero = leader.ints(0, DType.int64)
+        shares = [share_of(mesh.moved(device, axes, block)) for block in range(ways)]
+        return leader.op("Pack", zero, *shares)
 
-    def bound(block: int) -> Ref:
-        """Not by Cumsum, through which XLA cannot work out a size while it compiles."""
-        known = reader.on(mesh.moved(device, axes, 0)).shared(("shares", held), all_shares)
-        return reader.op("Sum", reader.op("Slice", known, [0], [block + 1]), 0)
+    def start_of(block: int) -> Ref:
+        """The sum of the shares before a block."""
+        shares = reader.on(mesh.moved(device, axes, 0)).cached(("shares", anchor), gather_shares)
+        # XLA could not evaluate a size through a Cumsum while it compiles.
+        return reader.op("Sum", reader.op("Slice", shares, [0], [block + 1]), 0)
 
     if not isinstance(symbol, Share):
-        return bound(ways) if axes else reader.received(share(device))
+        return start_of(ways) if axes else reader.received(share_of(device))
     if symbol.ways != ways:
         return reader.ints(evenly(symbol), DType.int64)
     if symbol.before:
-        return bound(symbol.block)
+        return start_of(symbol.block)
     if symbol.block == mesh.index(device, axes):
-        return reader.received(share(device))
-    return reader.op("Sub", bound(symbol.block + 1), bound(symbol.block))
+        return reader.received(share_of(device))
+    return reader.op("Sub", start_of(symbol.block + 1), start_of(symbol.block))

@@ -1,75 +1,101 @@
-"""Gathering and scattering within a group. A large one works in stages, so that n devices need n log n edges.
+"""All-gather and reduce-scatter within a group, as a hierarchy of subgroups if it is large.
 
-The bytes are those of sending directly: a device is never sent what it has, and sends only what it has summed.
+That way n devices need about n log n edges, and not n squared. The bytes are the same as for direct
+sends: a device is never sent what it has, and it passes on only what it has reduced.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from dtx.emit import Emitter, Ref
 from dtx.ir import Dim, dims
 
-FAN = 8  # the most parts that one op joins, or cuts a tensor into
-Item = TypeVar("Item")
+# The most tensors that one op concatenates, or splits a tensor into.
+FAN = 8
 
 
-class Part(NamedTuple):
+class Contribution(NamedTuple):
+    """One slice of the result of an all-gather, on the device that holds it."""
+
     holder: int
-    kept: Ref  # as the holder itself takes it
+    # The tensor that the holder itself uses, and the one that it sends to the others.
+    kept: Ref
     sent: Ref
 
 
-def _teams(items: Sequence[Item]) -> list[Sequence[Item]]:
-    size = -(-len(items) // FAN)
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def all_gather(
+    emitter: Emitter, group: Sequence[int], contributions: Sequence[Contribution], dim: int
+) -> list[Ref]:
+    """Returns the concatenation of all contributions on each member of a group.
+
+    Each subgroup concatenates its own first, and each member passes that on to a few others.
+    """
+    position_of = {device: position for position, device in enumerate(group)}
+    known: dict[tuple[int, range], Ref] = {}
+
+    def concatenated(receiver: int, span: range) -> Ref:
+        """A span of the contributions, concatenated on the receiver."""
+        if (receiver, span) not in known:
+            operands = [source_for(receiver, subspan) for subspan in _subdivide(span)]
+            known[receiver, span] = emitter.on(receiver).concat(operands, dim)
+        return known[receiver, span]
+
+    def source_for(receiver: int, span: range) -> Ref:
+        """The same, on the one of the span's holders from which the receiver takes it."""
+        holders = [contributions[position].holder for position in span]
+        if len(span) == 1:
+            contribution = contributions[span[0]]
+            return contribution.kept if receiver in holders else contribution.sent
+        if receiver in holders:
+            return concatenated(receiver, span)
+        return concatenated(holders[position_of[receiver] % len(span)], span)
+
+    return [concatenated(device, range(len(contributions))) for device in group]
 
 
-def gather(emitter: Emitter, group: Sequence[int], parts: Sequence[Part], dim: int) -> list[Ref]:
-    """For each member, all the parts joined. Neighbours join theirs first, and each passes that on to a few others."""
-    places = {device: at for at, device in enumerate(group)}
-    made: dict[tuple[int, Sequence[int]], Ref] = {}
-
-    def joined(receiver: int, span: Sequence[int]) -> Ref:
-        if (receiver, span) not in made:
-            made[receiver, span] = emitter.on(receiver).concat(
-                [taken(receiver, team) for team in _teams(span)], dim
-            )
-        return made[receiver, span]
-
-    def taken(receiver: int, team: Sequence[int]) -> Ref:
-        holders = [parts[at].holder for at in team]
-        if len(team) == 1:
-            return parts[team[0]].kept if receiver in holders else parts[team[0]].sent
-        return joined(
-            receiver if receiver in holders else holders[places[receiver] % len(team)], team
-        )
-
-    return [joined(device, range(len(parts))) for device in group]
-
-
-def scatter(
+def reduce_scatter(
     emitter: Emitter,
     group: Sequence[int],
     tensors: Sequence[Ref],
-    counts: Sequence[Dim],
+    sizes: Sequence[Dim],
     dim: int,
     reduce: Callable[[Emitter, Sequence[Ref]], Ref],
 ) -> list[Ref]:
-    """For each member, its part of all the tensors, reduced. Each team is first sent its share, to deal with alone."""
+    """Reduces the members' tensors, and returns each member's slice of the result.
+
+    `sizes` are those of the slices along `dim`. Each subgroup is first sent its range of every
+    tensor, and then reduce-scatters that range by itself.
+    """
     if len(group) == 1:
         return list(tensors)
-    teams, results = _teams(range(len(group))), []
-    sizes = [dims.total(counts[at] for at in team) for team in teams]
-    shares = [
-        emitter.on(device).split(tensor, sizes, dim)
+    subgroups = _subdivide(range(len(group)))
+    subgroup_sizes = [
+        dims.total(sizes[position] for position in subgroup) for subgroup in subgroups
+    ]
+    # Indexed by sender, then by subgroup.
+    slices = [
+        emitter.on(device).split(tensor, subgroup_sizes, dim)
         for device, tensor in zip(group, tensors, strict=True)
     ]
-    for team, column in zip(teams, zip(*shares, strict=True), strict=True):
-        taken: dict[int, list[Ref]] = {at: [] for at in team}
-        for sender, share in enumerate(column):
-            taken[sender if sender in taken else team[sender % len(team)]].append(share)
-        sums = [reduce(emitter.on(group[at]), taken[at]) for at in team]
-        results += scatter(
-            emitter, [group[at] for at in team], sums, [counts[at] for at in team], dim, reduce
-        )
+
+    results = []
+    for number, subgroup in enumerate(subgroups):
+        # Members keep their own slices, and those from outside are dealt to them in rotation.
+        inboxes: dict[int, list[Ref]] = {position: [] for position in subgroup}
+        for sender, by_subgroup in enumerate(slices):
+            receiver = sender if sender in subgroup else subgroup[sender % len(subgroup)]
+            inboxes[receiver].append(by_subgroup[number])
+        partial_results = [
+            reduce(emitter.on(group[position]), inboxes[position]) for position in subgroup
+        ]
+        members = [group[position] for position in subgroup]
+        member_sizes = [sizes[position] for position in subgroup]
+        results += reduce_scatter(emitter, members, partial_results, member_sizes, dim, reduce)
     return results
+
+
+def _subdivide(span: range) -> list[range]:
+    """Divides a range into at most `FAN` consecutive ones."""
+    size = math.ceil(len(span) / FAN)
+    return [span[start : start + size] for start in range(0, len(span), size)]

@@ -20,7 +20,7 @@ def expanded(folder, function, **variables):
     return expand(model, folder / "out", SPLIT, mesh="m=2")
 
 
-def test_it_waits_for_the_copies_of_split_weights_and_keeps_them_apart(tmp_path):
+def test_it_waits_for_the_copies_of_split_weights_and_keeps_them_separate(tmp_path):
     x, first, second = (normal(4, 4, seed=seed) for seed in range(3))
     out = expanded(
         tmp_path, lambda x, a, b: batched(lambda rows: rows @ a - rows @ b)(x), a=first, b=second

@@ -1,4 +1,4 @@
-"""A call that is cut off among its writes leaves the devices agreeing, or makes the later calls fail."""
+"""A call interrupted among its writes leaves the replicas equal, or makes later calls fail."""
 
 import time
 
@@ -50,13 +50,13 @@ def in_a_branch(module, x):
 
 
 def in_a_compiled_loop(module, _):
-    def turn(at):
+    def body(at):
         for w in module.held:
             w.assign(tf.tanh(w @ w) + 0.01)
         return [at + 1]
 
     repeat = tf.function(
-        lambda: tf.while_loop(lambda at: at < 20, turn, [0])[0], autograph=False, jit_compile=True
+        lambda: tf.while_loop(lambda at: at < 20, body, [0])[0], autograph=False, jit_compile=True
     )
     return repeat()
 
@@ -73,8 +73,8 @@ def replicas_agree(model):
 
 
 @pytest.mark.parametrize("train", [descend, in_a_loop, in_a_branch, in_a_compiled_loop])
-def test_no_call_goes_on_with_replicas_that_a_deadline_has_parted(train, tmp_path):
-    feed, cut_off = {"x": normal(2048, 64)}, 0
+def test_no_call_goes_on_with_replicas_that_a_deadline_has_made_diverge(train, tmp_path):
+    feed, interrupted = {"x": normal(2048, 64)}, 0
     with served(trainer(tmp_path, train)) as model:
         model.call("step", feed)
         for share in np.random.default_rng(0).uniform(0.2, 1.1, 150):
@@ -85,13 +85,13 @@ def test_no_call_goes_on_with_replicas_that_a_deadline_has_parted(train, tmp_pat
                     "step", feed, timeout_ms=max(1, int((time.monotonic() - begin) * 1e3 * share))
                 )
             except tf.errors.DeadlineExceededError:
-                cut_off += 1
+                interrupted += 1
             try:
                 assert replicas_agree(model)
             except tf.errors.InvalidArgumentError as error:
                 assert MESSAGE in error.message
                 model.restore()
-    assert cut_off
+    assert interrupted
 
 
 def test_calls_and_saving_fail_while_a_marker_is_set_and_a_restore_clears_it(tmp_path):

@@ -1,4 +1,4 @@
-"""Reads and writes keep their order, and the devices' copies of a variable never part."""
+"""Reads and writes keep their order, and the replicas of a variable never diverge."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -55,7 +55,7 @@ def test_a_write_waits_for_the_reads_in_a_region(region):
 
 
 @pytest.mark.parametrize("layout", ["x", "-"])
-def test_concurrent_calls_take_turns(layout):
+def test_concurrent_calls_run_one_at_a_time(layout):
     def function(x):
         handle = variable(x)
         return read_after(raw.AssignAddVariableOp(resource=handle, value=x), handle)

@@ -15,7 +15,7 @@ X = np.arange(8, dtype="f").reshape(4, 2)
 
 
 def chain(use_resource, around=lambda update: update()):
-    """`first` needs `y`, and `second` needs `first`. `other` is apart from all."""
+    """`first` needs `y`, and `second` needs `first`. `other` is independent of all."""
 
     def build():
         x = v1.placeholder(tf.float32, [None, 2])

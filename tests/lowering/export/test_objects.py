@@ -161,7 +161,7 @@ def test_signatures_are_called_as_the_originals_are(tmp_path):
     ):
         want, got = original.signatures[SERVE](**feed), call(**feed)
         tf.nest.assert_same_structure(got, want, expand_composites=True)
-        for parts in zip(
+        for components in zip(
             *(tf.nest.flatten(each, expand_composites=True) for each in (got, want)), strict=True
         ):
-            np.testing.assert_array_equal(*parts, strict=True)
+            np.testing.assert_array_equal(*components, strict=True)

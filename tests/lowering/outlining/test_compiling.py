@@ -72,7 +72,7 @@ def test_modes(mode, is_original_compiled, inside):
     )
 
 
-def test_only_the_compiled_part_of_a_model_is_compiled():
+def test_only_the_compiled_function_of_a_model_is_compiled():
     outcome = Bench(lambda x, up, down: tf.sin(jit(layer)(x @ up @ down, up, down)), WEIGHTS).run(
         {"x": 2}
     )
@@ -89,7 +89,7 @@ def test_a_piece_reaches_from_one_transfer_to_the_next_and_layers_share_it():
     assert len({call.bodies[0].digest for call in calls}) < len(calls)
 
 
-def test_a_loop_is_compiled_whole_unless_data_moves_in_it():
+def test_a_loop_is_compiled_as_one_op_unless_data_moves_in_it():
     bench = Bench(jit(looped), WEIGHTS, dynamic=(4,))
     local = bench.run({"x": 3}, inputs={"a0": ["x", None], "a1": "replicated", "a2": "replicated"})
     assert "StatelessWhile" in ops(local, True) and "Enter" not in ops(local, False)
@@ -108,15 +108,15 @@ def test_a_scatter_into_a_split_tensor_is_compiled():
     )
 
 
-def test_the_parts_of_a_loop_that_cannot_be_compiled_whole_are_compiled():
+def test_the_pieces_of_a_loop_that_cannot_be_compiled_as_one_op_are_compiled():
     def counting(x):
-        def turn(at, x):
+        def body(at, x):
             noisy = x + tf.random.stateless_normal([6], [at, 0])
             return at + 1, noisy + tf.reduce_sum(
                 tf.gather(tf.stack([x, -x], 1), tf.where([at < 2, at > 0]), axis=1), [1, 2]
             )
 
-        return tf.while_loop(lambda at, _: at < 3, turn, (0, x))[1]
+        return tf.while_loop(lambda at, _: at < 3, body, (0, x))[1]
 
     outcome = Bench(jit(counting), [F(6)]).run({"x": 2})
     assert left_out(outcome).keys() == {"While", "Where"}
@@ -135,12 +135,12 @@ def test_sizes_reach_compiled_pieces_in_a_branch_that_moves_data():
 
 def test_lists_and_branches_stay_inside_a_compiled_loop():
     def scan(x):
-        def turn(at, rows):
+        def body(at, rows):
             return at + 1, rows.write(
                 at, tf.cond(at % 2 < 1, lambda: tf.sin(x[:, at]), lambda: -x[:, at])
             )
 
-        return tf.while_loop(lambda at, _: at < 3, turn, (0, tf.TensorArray(tf.float32, 3)))[
+        return tf.while_loop(lambda at, _: at < 3, body, (0, tf.TensorArray(tf.float32, 3)))[
             1
         ].stack()
 
@@ -151,12 +151,12 @@ def test_lists_and_branches_stay_inside_a_compiled_loop():
 
 def test_a_check_of_sizes_in_a_compiled_loop_still_fails_the_call():
     def columns(x, start):
-        def turn(at, total):
+        def body(at, total):
             return at + 1, total + tf.cond(
                 at < 9, lambda: tf.slice(x, [0, at], [-1, 1])[:, 0], lambda: total
             )
 
-        return tf.while_loop(lambda at, _: at < start + 2, turn, (start, x[:, 0]))[1]
+        return tf.while_loop(lambda at, _: at < start + 2, body, (start, x[:, 0]))[1]
 
     bench = Bench(jit(columns), [F(4, 6), N(high=3)])
     assert "StatelessWhile" in ops(bench.run({"x": 2}), True)
@@ -213,19 +213,19 @@ def test_on_leaves_out_what_xla_would_answer_otherwise():
     ).keys()
 
 
-def test_nothing_is_compiled_anew_for_each_turn():
+def test_nothing_is_compiled_anew_for_each_iteration():
     def growing(x):
-        def turn(at, total):
+        def body(at, total):
             return at + 1, total + tf.reduce_sum(tf.tile(x, [1, at])) + tf.reduce_sum(x[:, at])
 
-        return tf.while_loop(lambda at, _: at < 3, turn, (1, 0.0))[1]
+        return tf.while_loop(lambda at, _: at < 3, body, (1, 0.0))[1]
 
     outcome = Bench(growing, [F(4, 6)], topology=ON).run({"x": 2})
     assert {"Tile", "StridedSlice"} <= {*ops(outcome, False)}
     assert {"Tile", "StridedSlice"}.isdisjoint(ops(outcome, True))
 
 
-def test_an_empty_block_is_spared_the_op_when_compiled_too():
+def test_an_empty_block_skips_the_op_when_compiled_too():
     bench = Bench(jit(lambda x: tf.argmax(x, 1)), [N(3, 2)], dynamic=(2,))
     assert "ArgMax" in ops(bench.run({"x": 4}, inputs={"a0": [None, "x"]}), True)
 

@@ -51,14 +51,14 @@ def test_a_branch_in_a_call_takes_the_result_of_another_on_its_own_device():
     assert any(node.op == "StatelessCase" for each in calls for node in each.walk())
 
 
-def test_a_function_in_a_loop_that_spans_devices_runs_in_every_turn():
+def test_a_function_in_a_loop_that_spans_devices_runs_in_every_iteration():
     def looped(x):
-        def turn(at, x):
+        def body(at, x):
             for _ in range(LEAST_NODES):
                 x = tf.sin(x) + 1
             return at + 1, x - tf.reduce_mean(x)
 
-        return tf.while_loop(lambda at, _: at < 3, turn, (0, x))[1]
+        return tf.while_loop(lambda at, _: at < 3, body, (0, x))[1]
 
     outcome = Bench(looped, [F(6, 2)]).run({"x": 3})
     assert any(node.bodies and node.scope.parent for node in link(outcome.plan, "test").nodes)

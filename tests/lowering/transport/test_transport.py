@@ -49,12 +49,12 @@ def test_stages_move_the_same_bytes(kind, dynamic, monkeypatch):
     assert_traffic_is_reported(outcome)
 
 
-def test_a_large_sum_is_spread_in_stages(monkeypatch):
+def test_a_large_sum_is_reduce_scattered_in_stages(monkeypatch):
     monkeypatch.setattr(relays, "FAN", 2)
     outcome = Bench(summed, [F(5, 20_001)], topology=Topology(5)).run(
         {"x": 5}, inputs={"a0": ["x", None]}, outputs={"out0": [None]}
     )
-    assert outcome.plan.signatures[0].costs.transfers[0].step.is_spread
+    assert outcome.plan.signatures[0].costs.transfers[0].step.uses_reduce_scatter
     assert_traffic_is_reported(outcome)
 
 
@@ -67,7 +67,7 @@ def test_edges_grow_as_n_log_n(function, after):
     assert (crossing_edges(few), crossing_edges(many)) == (8 * 7, 64 * 7 * 2)
 
 
-def test_small_weights_are_gathered_as_one_though_they_are_used_in_turn(tmp_path):
+def test_small_weights_are_gathered_as_one_though_they_are_used_one_at_a_time(tmp_path):
     weights = {name: normal(4, 4) for name in "uvw"}
     model = export(tmp_path / "m", lambda x, u, v, w: x @ u @ v @ w, {"x": [400, 4]}, weights)
     spec = {

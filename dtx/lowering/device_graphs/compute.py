@@ -1,0 +1,52 @@
+"""Lowers a Compute step, in which each device works on its own blocks."""
+
+from collections.abc import Sequence
+
+from dtx.emit import DeviceNode, Ref, Scope
+from dtx.ir import Effect
+from dtx.lowering.device_graphs.context import Context
+from dtx.lowering.device_graphs.empty_blocks import emit_unless_empty
+from dtx.lowering.device_graphs.kernels import kernel_emitter
+from dtx.lowering.transport.blocks import Blocks, blocks_by_tensor
+from dtx.sharding import Mesh
+from dtx.spmd import Compute
+
+
+def lower_compute(
+    context: Context, step: Compute, inputs: Sequence[Blocks], scope: Scope
+) -> tuple[list[Blocks], list[DeviceNode]]:
+    """Returns a step's results, and the nodes after which its effects and failures are over."""
+    workers = _workers(step, context.mesh)
+    emit_kernel = kernel_emitter(step, context.policy, scope)
+    has_known_sizes = all(context.knows_sizes(value) for value in step.outputs)
+    has_effect = step.effect != Effect.NONE
+    effects = context.effects[step.node]
+
+    results: dict[int, list[Ref]] = {}
+    completion: list[DeviceNode] = []
+    for device in dict.fromkeys(workers.values()):
+        emitter = context.emitter(device, scope, step.node)
+        if has_effect:
+            emitter.after = [*context.control_inputs(step, emitter.real), *effects[device][-1:]]
+        operands = [blocks[device] for blocks in inputs]
+        results[device] = emit_unless_empty(step, emit_kernel, emitter, operands, has_known_sizes)
+
+        if has_effect and not emitter.effects:
+            # A device that has nothing to do for its empty block must still keep the order.
+            emitter.stateful(emitter.typed("NoOp"))
+        effects[device] += emitter.effects
+        completion += emitter.effects[-1:]
+        if step.fails:
+            new_results = (ref for ref in results[device] if ref not in operands)
+            completion += dict.fromkeys(ref.node for ref in new_results if ref.node.scope is scope)
+
+    results_by_member = {member: results[worker] for member, worker in workers.items()}
+    return blocks_by_tensor(step.at, context.mesh, results_by_member), completion
+
+
+def _workers(step: Compute, mesh: Mesh) -> dict[int, int]:
+    """Maps each device that takes part in a step to the device that computes its results."""
+    members = step.at.members(mesh)
+    if step.once:
+        return dict.fromkeys(members, members[0])
+    return {device: mesh.moved(device, step.leaders, 0) for device in members}
