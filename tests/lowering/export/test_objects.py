@@ -97,7 +97,9 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 tf.config.set_soft_device_placement(False)
 tf.debugging.set_log_device_placement(True)
 first, second = (tf.saved_model.load(sys.argv[1]) for _ in range(2))
-step = lambda loaded: {float(each) for each in loaded.signatures["serving_default_shards"](tf.ones([4, 5])).values()}
+def step(loaded):
+    blocks = loaded.signatures["serving_default_shards"](tf.ones([4, 5]))
+    return {float(block) for block in blocks.values()}
 step(first)
 tf.train.Checkpoint(second).read(tf.train.Checkpoint(first).write(sys.argv[2]))
 assert len(step(first) | step(second)) == 1
@@ -123,7 +125,7 @@ def test_a_checkpoint_has_the_tables(tmp_path):
 
 
 def test_signatures_are_called_as_the_originals_are(tmp_path):
-    """With sparse and ragged entries, keys that are no Python names, an asset, a loop and a branch."""
+    """Covers sparse and ragged entries, non-identifier keys, an asset, a loop and a branch."""
     (tmp_path / "words.txt").write_text("one\ntwo\n")
 
     def build():
