@@ -1,4 +1,15 @@
-"""All that dtx knows of single ops: one rule for each, their traits, and the engine that applies them."""
+"""What dtx knows about each op: its sharding rule, its traits, and the code that applies them.
+
+A rule goes through three stages:
+
+1. `declare(node)` gives the op's `Rule` (declaration.py), which labels its dimensions.
+2. `bind` (binding.py) gives the labels the node's sizes. The result is `Factors` (factors.py),
+   which shape inference and propagation use.
+3. Once the labels' splits are chosen, an `Expansion` (expansion.py) adds the op's steps to the
+   Program.
+
+The rules themselves are under `ops/`.
+"""
 
 import importlib
 import pkgutil
@@ -10,45 +21,46 @@ from dtx.rules.traits import Trait, has
 
 __all__ = ["FAMILIES", "STRUCTURAL", "Trait", "declare", "has", "supported_ops"]
 
+# A module for each family of ops. Importing one registers its rules.
 FAMILIES = [
-    importlib.import_module(each.name)
-    for each in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")
+    importlib.import_module(module.name)
+    for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")
 ]
-# These need no rule: the loader turns them into variables, copies, regions and lists.
+# These ops need no rule: the loader turns them into variables, copies, regions and lists.
 STRUCTURAL = (
-    *(
-        "VarHandleOp",
-        "IdentityN",
-        "While",
-        "StatelessWhile",
-        "If",
-        "StatelessIf",
-        "Case",
-        "StatelessCase",
-    ),
-    *(
-        "OptionalFromValue",
-        "OptionalNone",
-        "OptionalGetValue",
-        "OptionalHasValue",
-        "XlaOptimizationBarrier",
-    ),
-    *("PreventGradient", "XlaSharding"),
+    "VarHandleOp",
+    "IdentityN",
+    "While",
+    "StatelessWhile",
+    "If",
+    "StatelessIf",
+    "Case",
+    "StatelessCase",
+    "OptionalFromValue",
+    "OptionalNone",
+    "OptionalGetValue",
+    "OptionalHasValue",
+    "XlaOptimizationBarrier",
+    "PreventGradient",
+    "XlaSharding",
 )
 
 
 def supported_ops() -> list[str]:
-    return sorted([*(op for op in RULES if not has(op, Trait.INTERNAL)), *STRUCTURAL])
+    """The TensorFlow op types that have a rule or need none."""
+    with_rules = [op for op in RULES if not has(op, Trait.INTERNAL)]
+    return sorted([*with_rules, *STRUCTURAL])
 
 
 def declare(node: Node) -> Rule:
-    """Raises RunsWhole, with the reason, if the op cannot be sharded."""
+    """The node's rule. Raises CannotShard, with the reason, if the node must run replicated."""
     if node.op not in RULES:
         raise CannotShard("it has no sharding rule")
     has_variants = any(value.dtype == DType.variant for value in (*node.inputs, *node.outputs))
     if has_variants and not has(node, Trait.TAKES_LISTS):
         raise CannotShard("it works on a tensor of variants")
-    for value in () if has(node, Trait.ANY_RANK) else node.inputs:
-        if value.shape is None:
-            raise CannotShard(f"the shape of {value.name} is not known")
+    if not has(node, Trait.ANY_RANK):
+        for value in node.inputs:
+            if value.shape is None:
+                raise CannotShard(f"the shape of {value.name} is not known")
     return RULES[node.op](node)

@@ -1,32 +1,39 @@
-"""Binding a Rule to the shapes of one node: which sizes must agree, and what follows where they may not."""
+"""Binds a `Rule` to the shapes of one node, which gives its `Factors`.
+
+Each label takes its size from the operands. With dynamic sizes, two operands may give a label
+different expressions. An `Agreement` then decides whether they are equal. If it cannot tell, the
+label stays unsplit, and the op itself checks the sizes at run time.
+"""
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Sequence
 
 from dtx.ir import Node, Value, proofs
 from dtx.ir.dims import Count, Dim, are_twins, broadcast, count_of, from_inputs, maximum, product
-from dtx.rules.declaration import UNUSED, CannotShard, Dims, Resized, Rule, Unsplit
-from dtx.rules.expansion import Misaligned
-from dtx.rules.factors import DimFactors, Factors
+from dtx.rules.declaration import UNUSED, CannotShard, Dims, Resized, Rule, Unsplit, Unused
+from dtx.rules.factors import DimFactors, Factors, labels_of
+from dtx.rules.realignment import Misaligned
 from dtx.spmd import Label
 
 
 class Agreement:
-    """Asked where a label has two sizes. It answers with the label's size, or with None if only the op can tell."""
+    """Decides what size a label has where its operands differ. This base class assumes nothing."""
 
     def equal(self, a: Dim, b: Dim) -> Dim | None:
+        """The size of two that must be equal, or None if only the op can tell."""
         return None
 
     def broadcast(self, a: Dim, b: Dim) -> Dim | None:
+        """The size to which two sizes broadcast, or None if only the op can tell."""
         return self.equal(a, b)
 
     def stretches(self, size: Dim, result: Dim) -> bool:
-        """Asked where either is a count: whether the call fails unless `size` is 1 or `result`."""
+        """Whether the call is sure to fail unless `size` is 1 or `result`. One is a count."""
         return False
 
 
 class Trust(Agreement):
-    """For the ops into which a rule decomposes its own, whose sizes have been checked."""
+    """Assumes that sizes agree. It is for the ops into which a rule decomposes a checked op."""
 
     def equal(self, a: Dim, b: Dim) -> Dim | None:
         return a
@@ -36,189 +43,244 @@ class Trust(Agreement):
 
 
 def bind(rule: Rule, node: Node, agreement: Agreement | None = None) -> Factors:
-    factors = Factors(rule, [], [], [], dict(rule.sizes), set(rule.unsplit), set())
-    factors.ranged.update(rule.ranged, rule.routed, {*rule.special}.difference(rule.scattered))
-    agreement = agreement or Agreement()
-    operands = list(
-        zip(
-            node.inputs,
-            [*rule.operands, *[None] * (len(node.inputs) - len(rule.operands))],
-            strict=True,
-        )
-    )
-    for value, dims in operands:
-        if dims is not None and dims is not UNUSED and len(dims) != value.rank:
-            raise CannotShard(f"{value.name} has rank {value.rank}, not {len(dims)}")
-    unsure: set[Label] = set()
-    leads: dict[Label, tuple[Dim, ...]] = {}
-    for label in rule.broadcasts:
-        listed = ((value, dims) for value, dims in operands if dims and dims is not UNUSED)
-        sizes = [value.dims[dims.index(label)] for value, dims in listed if label in dims]
-        if found := _broadcast_counts(factors, node, label, sizes, agreement):
-            leads[label] = found
-        elif sizes and not _broadcast(factors, label, sizes, agreement):
-            unsure.add(label)
-    for value, dims in operands:
-        factors.operands.append(
-            None if dims is UNUSED else _bind_operand(factors, value, dims, agreement, leads)
-        )
-    for dims in rule.results:
-        factors.results.append(_bind_result(factors, dims, unsure))
-    _find_misaligned(factors, leads)
-    _join_labels(factors)
-    if rule.results:
-        kept = {label for uses in factors.results for use in uses for label in use.labels}
-        factors.unsplit.update(
-            factors.sizes.keys() - kept - {*rule.reduce, *rule.special, *rule.routed}
-        )
-    for uses in filter(None, [*factors.operands, *factors.results]):
-        labels = [label for use in uses for label in use.labels]
-        factors.unsplit.update(label for label in labels if labels.count(label) > 1)  # a diagonal
-    return factors
+    """Raises CannotShard if an operand does not have the rank that the rule expects."""
+    return _Binder(rule, node, agreement or Agreement()).bind()
 
 
-def _join_labels(factors: Factors) -> None:
-    if not (together := factors.rule.together):
-        return
-    first = together[0]
-    factors.ranged.add(first)
-    factors.unsplit.update([] if factors.unsplit.isdisjoint(together) else [first])
-    for uses in filter(None, [*factors.operands, *factors.results]):
-        uses[:] = [
-            use._replace(labels=tuple(first if each in together else each for each in use.labels))
-            for use in uses
+class _Binder:
+    """Fills in the `Factors` of one node."""
+
+    def __init__(self, rule: Rule, node: Node, agreement: Agreement) -> None:
+        self._rule = rule
+        self._node = node
+        self._agreement = agreement
+        omitted = [None] * (len(node.inputs) - len(rule.operands))
+        self._operands = list(zip(node.inputs, [*rule.operands, *omitted], strict=True))
+        self._factors = Factors(rule, sizes=dict(rule.sizes), unsplit=set(rule.unsplit))
+        self._factors.ranged.update(rule.ranged, rule.routed)
+        self._factors.ranged.update(set(rule.special).difference(rule.scattered))
+        # The broadcast labels whose size in the results is known only at run time.
+        self._unknown_sizes: set[Label] = set()
+        # For each broadcast label at which counts meet, the sizes whose blocks it may take.
+        self._leads: dict[Label, tuple[Dim, ...]] = {}
+
+    def bind(self) -> Factors:
+        factors = self._factors
+        for value, entries in self._operands:
+            if entries is not None and entries is not UNUSED and len(entries) != value.rank:
+                raise CannotShard(f"{value.name} has rank {value.rank}, not {len(entries)}")
+        for label in self._rule.broadcasts:
+            self._size_broadcast_label(label)
+        for position, (value, entries) in enumerate(self._operands):
+            factors.operands.append(self._bind_operand(position, value, entries))
+        for entries in self._rule.results:
+            self._bind_result(entries)
+        self._find_misaligned_counts()
+        self._join_labels()
+        self._find_unsplit_labels()
+        return factors
+
+    # Labels along which operands broadcast.
+
+    def _size_broadcast_label(self, label: Label) -> None:
+        sizes = [
+            value.dims[entries.index(label)]
+            for value, entries in self._operands
+            if entries and entries is not UNUSED and label in entries
         ]
+        leads = self._count_leads(label, sizes)
+        if leads:
+            self._leads[label] = leads
+            self._factors.sizes[label] = self._size_of_leads(leads)
+        elif sizes:
+            self._broadcast_sizes(label, sizes)
 
+    def _count_leads(self, label: Label, sizes: list[Dim]) -> tuple[Dim, ...]:
+        """The sizes whose blocks a label may take, where a count is broadcast with another size.
 
-def _find_misaligned(factors: Factors, leads: Mapping[Label, tuple[Dim, ...]]) -> None:
-    for at, (uses, entries) in enumerate(
-        zip(factors.operands, factors.rule.operands, strict=False)
-    ):
-        for dim, (label, *others), (size, *_), _ in uses or ():
-            assert isinstance(entries, Sequence)
-            if (
-                others
-                or isinstance(entries[dim], Resized)
-                or label in factors.unsplit
-                or size == factors.sizes[label]
-            ):
-                continue
-            if label in leads or count_of(size) or count_of(factors.sizes[label]):
-                factors.misaligned.append(
-                    Misaligned(at, dim, leads.get(label, (factors.sizes[label],)), label in leads)
-                )
+        Either may turn out to be 1, and the label takes the blocks of the first that is not. The
+        result is empty if no count is involved, or if this way of binding does not apply.
+        """
+        declared = self._factors.sizes.get(label)
+        all_sizes = sizes if declared is None else [declared, *sizes]
+        non_units = list(dict.fromkeys(size for size in all_sizes if not proofs.is_unit(size)))
+        if len(non_units) < 2 or not any(map(count_of, non_units)):
+            return ()
+        if any(size not in non_units and size != 1 for size in sizes):  # It may be 1 or 0.
+            return ()
 
-
-def _broadcast_counts(
-    factors: Factors, node: Node, label: Label, sizes: list[Dim], agreement: Agreement
-) -> tuple[Dim, ...]:
-    """Where a count meets another size, either may turn out to be 1. Returns those whose blocks the label may have."""
-    stated = factors.sizes.get(label)
-    wide = dict.fromkeys(
-        size for size in (stated, *sizes) if size is not None and not proofs.is_unit(size)
-    )
-    leads = tuple(
-        sorted(wide, key=lambda size: (not isinstance(size, int), count_of(size) is not None))
-    )
-    if (
-        len(leads) < 2
-        or not any(map(count_of, leads))
-        or any(size not in wide and size != 1 for size in sizes)
-    ):
-        return ()
-    if (
-        stated is not None
-        or isinstance(leads[0], int)
-        or all(are_twins(leads[0], each) for each in leads)
-    ):
-        leads = (leads[0] if stated is None else stated,)
-    elif label not in (factors.rule.results[0] or ())[:1]:
-        return ()
-    whole = functools.reduce(broadcast, leads)
-    if not all(agreement.stretches(size, whole) for size in wide):
-        return ()
-    own = Count(functools.reduce(maximum, leads), is_derived=True)
-    factors.sizes[label] = leads[0] if len(leads) == 1 else node.outputs[0].counted(own)
-    return leads
-
-
-def _broadcast(factors: Factors, label: Label, sizes: list[Dim], agreement: Agreement) -> bool:
-    """Give the label the size to which its sizes broadcast. Says whether that is known."""
-    size: Dim | None = sizes[0]
-    for other in sizes[1:]:
-        size = size if size is None or size == other else agreement.broadcast(size, other)
-    if (stated := factors.sizes.get(label)) is not None and size is not None and size != stated:
-        wider = agreement.broadcast(size, stated)
-        size = (
-            stated if wider == stated else None if wider is None else agreement.equal(wider, stated)
+        # Static sizes come first, and counts last.
+        leads = sorted(
+            non_units, key=lambda size: (not isinstance(size, int), count_of(size) is not None)
         )
-    if size is None:
-        factors.unsplit.add(label)
-    factors.sizes.setdefault(label, proofs.simplest(*sizes) if size is None else size)
-    return size is not None or stated is not None
+        if declared is not None:
+            leads = [declared]
+        elif isinstance(leads[0], int) or all(are_twins(leads[0], lead) for lead in leads):
+            leads = leads[:1]
+        elif label not in (self._rule.results[0] or ())[:1]:
+            # Several leads give a new count, which can only be the result's first dimension.
+            return ()
+        result_size = functools.reduce(broadcast, leads)
+        if not all(self._agreement.stretches(size, result_size) for size in non_units):
+            return ()
+        return tuple(leads)
 
+    def _size_of_leads(self, leads: Sequence[Dim]) -> Dim:
+        if len(leads) == 1:
+            return leads[0]
+        count = Count(functools.reduce(maximum, leads), is_derived=True)
+        return self._node.outputs[0].counted(count)
 
-def _bind_operand(
-    factors: Factors,
-    value: Value,
-    dims: Dims | None,
-    agreement: Agreement,
-    settled: Container[Label],
-) -> list[DimFactors]:
-    uses = []
-    for dim, (entry, size) in enumerate(zip(dims or (), value.dims, strict=False)):
-        if isinstance(entry, Unsplit):
-            continue
-        if isinstance(entry, tuple):
-            uses.append(DimFactors(dim, entry, tuple(factors.sizes[label] for label in entry)))
-            stated = product(uses[-1].sizes)
-            if stated != size and (
-                agreement.equal(size, stated) is None or not from_inputs((size, stated))
-            ):
-                factors.unsplit.update(entry)
-            continue
-        label = entry.label if isinstance(entry, Resized) else entry
-        known, broadcasts = factors.sizes.setdefault(label, size), label in factors.rule.broadcasts
-        if broadcasts and known != size and proofs.is_unit(size):
-            continue
-        uses.append(DimFactors(dim, (label,), (size,)))
-        if isinstance(entry, Resized) or known != size:
-            factors.ranged.add(label)
-        if isinstance(entry, Resized) or known == size or label in settled:
-            continue
-        if broadcasts:
-            if proofs.may_broadcast(size, known):
-                factors.misaligned.append(
-                    Misaligned(len(factors.operands), dim, (known,), stretches=True)
-                )
-        elif (agreed := agreement.equal(known, size)) is not None:
-            factors.sizes[label] = agreed
-        else:
+    def _broadcast_sizes(self, label: Label, sizes: list[Dim]) -> None:
+        """Give a label the size to which its sizes broadcast. If that is unknown, it is unsplit."""
+        factors = self._factors
+        declared = factors.sizes.get(label)
+        size = self._broadcast_of(sizes)
+        if size is not None and declared is not None and size != declared:
+            size = self._agreement.broadcast(size, declared)
+            if size is not None and size != declared:
+                size = self._agreement.equal(size, declared)
+        if size is None:
             factors.unsplit.add(label)
-            factors.sizes[label] = size if isinstance(size, int) else known
-    return uses
+            size = proofs.simplest(*sizes)
+            if declared is None:
+                self._unknown_sizes.add(label)
+        factors.sizes.setdefault(label, size)
 
+    def _broadcast_of(self, sizes: list[Dim]) -> Dim | None:
+        size = sizes[0]
+        for other in sizes[1:]:
+            if size != other:
+                agreed = self._agreement.broadcast(size, other)
+                if agreed is None:
+                    return None
+                size = agreed
+        return size
 
-def _bind_result(factors: Factors, dims: Dims | None, unsure: set[Label]) -> list[DimFactors]:
-    uses: list[DimFactors] = []
-    shape: list[Dim | None] = []
-    for dim, entry in enumerate(dims or ()):
-        if isinstance(entry, Unsplit):
-            shape.append(entry.size)
-            continue
-        if isinstance(entry, Resized):
-            assert entry.size is not None
-            factors.ranged.add(entry.label)
-            factors.sizes.setdefault(entry.label, entry.size)
-            uses.append(DimFactors(dim, (entry.label,), (entry.size,), in_result=True))
-        else:
-            labels = entry if isinstance(entry, tuple) else (entry,)
-            uses.append(
-                DimFactors(
-                    dim, labels, tuple(factors.sizes[label] for label in labels), in_result=True
-                )
-            )
-        known = unsure.isdisjoint(uses[-1].labels) or isinstance(product(uses[-1].sizes), int)
-        shape.append(product(uses[-1].sizes) if known else None)
-    factors.shapes.append(None if dims is None else shape)
-    return uses
+    # Operands and results.
+
+    def _bind_operand(
+        self, position: int, value: Value, entries: Dims | Unused | None
+    ) -> list[DimFactors] | None:
+        if entries is UNUSED:
+            return None
+        factors = self._factors
+        tensor = []
+        for dim, (entry, size) in enumerate(zip(entries or (), value.dims, strict=False)):
+            if isinstance(entry, Unsplit):
+                continue
+            if isinstance(entry, tuple):
+                tensor.append(self._bind_product(dim, entry, size))
+                continue
+            label = entry.label if isinstance(entry, Resized) else entry
+            label_size = factors.sizes.setdefault(label, size)
+            if label_size != size and label in self._rule.broadcasts and proofs.is_unit(size):
+                continue  # This dimension is broadcast, so every device needs it.
+            tensor.append(DimFactors(dim, (label,), (size,)))
+            if isinstance(entry, Resized):
+                factors.ranged.add(label)
+            elif label_size != size:
+                factors.ranged.add(label)
+                self._reconcile(label, size, position, dim)
+        return tensor
+
+    def _bind_product(self, dim: int, labels: tuple[Label, ...], size: Dim) -> DimFactors:
+        """Bind an operand's dimension that is a product of labels, whose sizes must be known."""
+        sizes = tuple(self._factors.sizes[label] for label in labels)
+        expected = product(sizes)
+        if expected != size:
+            is_agreed = self._agreement.equal(size, expected) is not None
+            if not is_agreed or not from_inputs((size, expected)):
+                self._factors.unsplit.update(labels)
+        return DimFactors(dim, labels, sizes)
+
+    def _reconcile(self, label: Label, size: Dim, position: int, dim: int) -> None:
+        """Deal with an operand's dimension whose size is not the one that its label has so far."""
+        factors = self._factors
+        label_size = factors.sizes[label]
+        if label in self._leads:
+            return  # `_find_misaligned_counts` covers it.
+        if label in self._rule.broadcasts:
+            if proofs.may_broadcast(size, label_size):
+                factors.misaligned.append(Misaligned(position, dim, (label_size,), stretches=True))
+            return
+        agreed = self._agreement.equal(label_size, size)
+        if agreed is not None:
+            factors.sizes[label] = agreed
+            return
+        factors.unsplit.add(label)
+        if isinstance(size, int):
+            factors.sizes[label] = size
+
+    def _bind_result(self, entries: Dims | None) -> None:
+        factors = self._factors
+        tensor = []
+        shape: list[Dim | None] = []
+        for dim, entry in enumerate(entries or ()):
+            if isinstance(entry, Unsplit):
+                shape.append(entry.size)
+                continue
+            if isinstance(entry, Resized):
+                assert entry.size is not None
+                factors.ranged.add(entry.label)
+                factors.sizes.setdefault(entry.label, entry.size)
+                dim_factors = DimFactors(dim, (entry.label,), (entry.size,), in_result=True)
+            else:
+                labels = entry if isinstance(entry, tuple) else (entry,)
+                sizes = tuple(factors.sizes[label] for label in labels)
+                dim_factors = DimFactors(dim, labels, sizes, in_result=True)
+            tensor.append(dim_factors)
+            size = product(dim_factors.sizes)
+            is_known = isinstance(size, int) or self._unknown_sizes.isdisjoint(dim_factors.labels)
+            shape.append(size if is_known else None)
+        factors.results.append(tensor)
+        factors.shapes.append(None if entries is None else shape)
+
+    # What follows once every tensor is bound.
+
+    def _find_misaligned_counts(self) -> None:
+        """Find where a count meets another size. Equal totals may still have unequal blocks."""
+        factors = self._factors
+        operands = zip(factors.operands, self._rule.operands, strict=False)
+        for position, (tensor, entries) in enumerate(operands):
+            for dim, labels, sizes, _ in tensor or ():
+                assert isinstance(entries, Sequence)
+                if len(labels) > 1 or isinstance(entries[dim], Resized):
+                    continue
+                label, size = labels[0], sizes[0]
+                label_size = factors.sizes[label]
+                if label in factors.unsplit or size == label_size:
+                    continue
+                if label in self._leads:
+                    leads = self._leads[label]
+                    factors.misaligned.append(Misaligned(position, dim, leads, stretches=True))
+                elif count_of(size) or count_of(label_size):
+                    leads = (label_size,)
+                    factors.misaligned.append(Misaligned(position, dim, leads, stretches=False))
+
+    def _join_labels(self) -> None:
+        """Replace the labels that are split together by the first of them."""
+        factors = self._factors
+        together = self._rule.together
+        if not together:
+            return
+        first = together[0]
+        factors.ranged.add(first)
+        if not factors.unsplit.isdisjoint(together):
+            factors.unsplit.add(first)
+        for tensor in factors.tensors():
+            for index, dim_factors in enumerate(tensor):
+                labels = (first if label in together else label for label in dim_factors.labels)
+                tensor[index] = dim_factors._replace(labels=tuple(labels))
+
+    def _find_unsplit_labels(self) -> None:
+        factors, rule = self._factors, self._rule
+        if rule.results:
+            # A label that vanishes can be split only if the rule says how its blocks combine.
+            kept = {label for tensor in factors.results for label in labels_of(tensor)}
+            combined = {*rule.reduce, *rule.special, *rule.routed}
+            factors.unsplit.update(factors.sizes.keys() - kept - combined)
+        # A label that a tensor has twice, as for a diagonal, would need an axis twice.
+        for tensor in factors.tensors():
+            labels = labels_of(tensor)
+            factors.unsplit.update(label for label in labels if labels.count(label) > 1)

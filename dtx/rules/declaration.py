@@ -1,14 +1,19 @@
-"""The one declaration that each op has: how the dimensions of its operands and results correspond.
+"""Sharding rules: how the dimensions of an op's operands and results correspond.
 
-Dimensions that carry the same label are split alike. From that follow the result's shape, both
-directions of propagation, and the expansion: relayout the operands, and run the op on each block.
+A rule gives each dimension a label, as an einsum equation does, and dimensions with the same label
+are split alike. A label is what Shardy calls a factor. The rule of a matmul is:
+
+    Rule([["m", "k"], ["k", "n"]], [["m", "n"]], reduce={"k": Reducer.ADD})
+
+From that follow the result's shape, propagation in both directions, and the default expansion:
+relayout the operands, and run the op on each device's blocks.
 """
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from dtx.emit import Emitter, Ref
@@ -21,17 +26,17 @@ from dtx.spmd import Label, Sharded
 
 @dataclass(frozen=True)
 class Unsplit:
-    """A dimension that is never split. A result states its size, or None if only the run can tell."""
+    """A dimension that is never split."""
 
-    size: Dim | None = None
+    size: Dim | None = None  # A result gives it, unless it is known only at run time.
 
 
 @dataclass(frozen=True)
 class Resized:
-    """A labelled dimension whose size differs between tensors, as along a window. A result states its size."""
+    """A labelled dimension whose size differs between tensors, as an image's does in a pooling."""
 
     label: Label
-    size: Dim | None = None
+    size: Dim | None = None  # A result must give it.
 
 
 class Unused(enum.Enum):
@@ -42,118 +47,154 @@ class Unused(enum.Enum):
 
 UNUSED = Unused.UNUSED
 UNSPLIT = Unsplit()
-Entry: TypeAlias = (
-    Label | tuple[Label, ...] | Unsplit | Resized
-)  # a tuple is a product of labels, major first
-Dims: TypeAlias = Sequence[Entry]
+
+# What a rule says of one dimension. A tuple is a product of labels, major first: a reshape from
+# [B, S] to [B*S] has the operand ["b", "s"] and the result [("b", "s")].
+Entry: TypeAlias = Label | tuple[Label, ...] | Unsplit | Resized
+Dims: TypeAlias = Sequence[Entry]  # an entry for each dimension of one tensor
+
+# Adds the steps of an op to the Program, and returns the op's results.
 ExpandHook: TypeAlias = Callable[[Expansion], Sequence[Sharded] | Sharded]
-# Given a collective's results, and for each of its operands the members' blocks in order, makes those results.
+# Emits the reduction of a `Combine` or a `Carry`. It is given the collective's results, and for
+# each of its operands the members' blocks in order. It returns the blocks of those results.
 MergeHook: TypeAlias = Callable[[Emitter, Sequence[Sharded], list[list[Ref]]], Sequence[Ref]]
 
+# Common values of `Rule.linear`: for ops that only move elements, and for linear arithmetic.
 ANY_REDUCER = {reducer: reducer for reducer in Reducer}
 SUMS = {Reducer.ADD: Reducer.ADD, Reducer.PICK: Reducer.ADD}
 
 
 @dataclass
 class Rule:
-    operands: Sequence[
-        Dims | Unused | None
-    ]  # None: needed whole. Operands left out at the end are None.
-    results: Sequence[Dims | None]  # None: of unknown rank
-    sizes: Mapping[Label, Dim] = field(
-        default_factory=dict
-    )  # of labels that no operand's dimension gives
-    reduce: Mapping[Label, Reducer] = field(
-        default_factory=dict
-    )  # splitting these leaves a pending reduction
+    """How an op can be sharded, like Shardy's op sharding rule. Most set only the first fields."""
+
+    # -- The labels.
+
+    # The entries of each operand. None, or leaving an operand out at the end, means that it is
+    # needed replicated.
+    operands: Sequence[Dims | Unused | None]
+    # The entries of each result. None means that its rank is not known.
+    results: Sequence[Dims | None]
+    # The sizes of the labels that no operand's dimension gives.
+    sizes: Mapping[Label, Dim] = field(default_factory=dict)
+    # The labels that the op reduces over (Shardy's reduction factors). Splitting one leaves a
+    # pending reduction in each result that lacks it.
+    reduce: Mapping[Label, Reducer] = field(default_factory=dict)
+    _: KW_ONLY
+
+    # -- Limits on how labels are split.
+
+    # These labels are never split. Nor is one that no result has, unless it is reduced, routed or
+    # handled by `expand`.
     unsplit: Collection[Label] = ()
-    emit: EmitHook | None = None  # the op on one device, if that is not the op unchanged
-    ranged: Collection[
-        Label
-    ] = ()  # `emit` asks for the range of these, so their blocks must be contiguous
-    expand: ExpandHook | None = (
-        None  # replaces the default expansion where a `special` label is split
-    )
+    # Each block of these labels must be one range of indices, since `emit` asks for that range.
+    ranged: Collection[Label] = ()
+    # These labels are split over the same axes, each by its own size, as the rows and the entries
+    # of a sparse tensor are. Hooks refer to all of them by the first.
+    together: Sequence[Label] = ()
+    # Along these labels, an operand's dynamic size may turn out to be 1 and be broadcast.
+    broadcasts: Collection[Label] = ()
+
+    # -- What each device runs.
+
+    # Emits the op for one device. By default that is the model's op, unchanged.
+    emit: EmitHook | None = None
+    # Adds the op's steps where a device needs other devices' data, as for a halo. It replaces the
+    # default expansion if one of the following labels is split.
+    expand: ExpandHook | None = None
     special: Collection[Label] = ()
-    scattered: Collection[
-        Label
-    ] = ()  # `expand` takes any blocks of these special labels, contiguous or not
-    emit_hooks: Sequence[
-        EmitHook
-    ] = ()  # what `expand` has devices run. A step holds only the name of one.
-    merge: MergeHook | None = None  # for the Combine or the Carry that `expand` adds
-    linear: Mapping[Reducer, Reducer] = field(
-        default_factory=dict
-    )  # pending reductions that may pass, and as what
-    linear_in: int | None = (
-        None  # the only operand whose reduction may; else all that have labels must have one
-    )
-    broadcasts: Collection[
-        Label
-    ] = ()  # along these, a dynamic size may turn out to be 1 and be stretched
-    requires: Sequence[
-        Requirement
-    ] = ()  # besides that a label has one size, and that no result's is negative
-    equates: Sequence[
-        tuple[Dim, Dim, str]
-    ] = ()  # sizes that must be equal though no label says so, and why
-    prefers_equal: Sequence[
-        tuple[Dim, Dim]
-    ] = ()  # sizes that may differ, but then keep it from being split or folded
-    usually_equal: Sequence[
-        tuple[Dim, Dim]
-    ] = ()  # sizes that may differ, and that the sample for costs makes equal
-    guesses: bool = False  # TensorFlow may accept sizes of one label that differ
-    fails: bool = False  # on some elements of its operands
-    fails_on_empty: bool = False  # the kernel fails on empty blocks
-    copies: bool = False  # the result is the first operand itself
-    view: bool = False  # the result shares the first operand's memory
-    flops: Dim | None = None  # of the whole op; one for each element by default
-    indexes: tuple[int, Dim] | None = None  # this operand holds indices below this size
-    together: Sequence[
-        Label
-    ] = ()  # split over the same axes, each by its own size. Hooks know them all as the first.
-    routed: Collection[
-        Label
-    ] = ()  # may share axes with the indices into them; `expand` then takes those to the owners
-    indexes_locally: bool = (
-        False  # the indices are known or expected to point into their own device's block
-    )
-    localities: Mapping[int, Locality] = field(default_factory=dict)  # of results
-    known: Mapping[int, Sequence[Dim]] = field(
-        default_factory=dict
-    )  # the elements of results that are shapes
+    # `expand` is given one range of each of those labels, except of these: their blocks may
+    # interleave.
+    scattered: Collection[Label] = ()
+    # The functions that `expand` has devices run. They are listed since a step holds only a name.
+    emit_hooks: Sequence[EmitHook] = ()
+    # The reduction of the `Combine` or the `Carry` that `expand` adds.
+    merge: MergeHook | None = None
 
-    def hook(self, name: str) -> EmitHook:
-        """What a step calls by this name; without one, the op itself."""
-        return (
-            {part.__name__: part for part in self.emit_hooks}[name]
-            if name
-            else self.emit or Local.unchanged
-        )
+    # -- Pending reductions.
 
-    def spanning(self, label: Label, span: Span) -> Entry:
-        """The entry for a dimension that is split as the span says."""
-        self.sizes = {**self.sizes, label: span.blocks}
-        if span.inner == 1:
-            return label
-        self.sizes[inner := f"within {label}"] = span.inner
-        self.unsplit = [*self.unsplit, inner]
-        return (label, inner)
+    # The reductions that may stay pending through the op, and what each becomes. For example, a
+    # transpose of partial sums is a partial sum.
+    linear: Mapping[Reducer, Reducer] = field(default_factory=dict)
+    # The only operand in which the op is linear. If None, the same reduction must be pending in all
+    # operands that have labels, as for an addition.
+    linear_in: int | None = None
+
+    # -- Sizes. It goes without saying that a label has one size, and that no size is negative.
+
+    # What else the op demands of sizes.
+    requires: Sequence[Requirement] = ()
+    # Pairs of sizes that must be equal though they share no label, each with the reason.
+    equates: Sequence[tuple[Dim, Dim, str]] = ()
+    # Pairs of sizes that may differ, though the op can then not be split or folded.
+    prefers_equal: Sequence[tuple[Dim, Dim]] = ()
+    # Pairs of sizes that may differ, but that costs take to be equal.
+    usually_equal: Sequence[tuple[Dim, Dim]] = ()
+    # TensorFlow may accept different sizes for one label, so their equality is only an assumption.
+    guesses: bool = False
+    # By position, the elements of the results that are shapes.
+    known: Mapping[int, Sequence[Dim]] = field(default_factory=dict)
+
+    # -- Indices.
+
+    # The position of an operand that holds indices, and the size that they are below.
+    indexes: tuple[int, Dim] | None = None
+    # These labels may be split over the same axes as the indices into them. `expand` then sends
+    # each index to the device that owns it: see `helpers/routing.py`.
+    routed: Collection[Label] = ()
+    # The indices are known or expected to point into their own device's block.
+    indexes_locally: bool = False
+    # By position, where the indices in the results point.
+    localities: Mapping[int, Locality] = field(default_factory=dict)
+
+    # -- The kernel's behaviour and cost.
+
+    # It fails on some values of its operands, such as an index that is out of range.
+    fails: bool = False
+    # It fails or misbehaves on an empty block, so a device that has one must skip it.
+    fails_on_empty: bool = False
+    # The result is the first operand itself.
+    copies: bool = False
+    # The result shares the first operand's memory.
+    view: bool = False
+    # The FLOPs of the unsharded op. None stands for one for each element.
+    flops: Dim | None = None
 
     @classmethod
     def parse(cls, equation: str, **options: Any) -> Rule:
-        """From one letter for each dimension, as in `mk,kn->mn`."""
+        """A rule from an equation with a letter for each dimension, such as `mk,kn->mn`."""
         operands, _, results = equation.partition("->")
         return cls(
-            [list(each) for each in operands.split(",")],
-            [list(each) for each in results.split(",")],
+            [list(letters) for letters in operands.split(",")],
+            [list(letters) for letters in results.split(",")],
             **options,
         )
 
+    def hook(self, name: str) -> EmitHook:
+        """The function that a step names. The empty name stands for the op itself."""
+        if not name:
+            return self.emit or Local.unchanged
+        return {hook.__name__: hook for hook in self.emit_hooks}[name]
+
+    def spanning(self, label: Label, span: Span) -> Entry:
+        """Add a label of the size `span.blocks`, and return the entry for a dimension of that span.
+
+        The dimension has `span.inner` indices for each of the label's, which are never separated.
+        """
+        self.sizes = {**self.sizes, label: span.blocks}
+        if span.inner == 1:
+            return label
+        inner = f"within {label}"
+        self.sizes = {**self.sizes, inner: span.inner}
+        self.unsplit = [*self.unsplit, inner]
+        return (label, inner)
+
 
 class CannotShard(Exception):
-    """Raised by a rule that cannot shard this use of its op. Unless it gives the shapes, TensorFlow is asked."""
+    """Raised by a rule that cannot shard this use of its op, which then runs replicated.
+
+    The rule may give the results' `shapes`. Otherwise TensorFlow is asked for them.
+    """
 
     def __init__(
         self, reason: str, shapes: Sequence[Sequence[Dim | None] | None] | None = None
@@ -163,15 +204,15 @@ class CannotShard(Exception):
 
 
 class InvalidOperands(Exception):
-    """Raised where TensorFlow would refuse the op too: an axis out of range, or sizes that differ."""
+    """Raised where TensorFlow would refuse the op too, as for an axis that is out of range."""
 
 
 Declare: TypeAlias = Callable[[Node], Rule]
-RULES: dict[str, Declare] = {}
+RULES: dict[str, Declare] = {}  # by op type
 
 
 def rule(ops: str, traits: Trait = Trait.NONE) -> Callable[[Declare], Declare]:
-    """Declare the rule and the traits of these op types, separated by white space."""
+    """A decorator that registers a rule and traits for op types, separated by white space."""
 
     def register(function: Declare) -> Declare:
         for op in ops.split():

@@ -1,28 +1,30 @@
-"""What the hooks of a rule work with: `Expansion` for all devices together, and `Local` for one."""
+"""What a rule's hooks work with: `Expansion` for all devices together, and `Local` for one device.
+
+An `expand` hook runs while planning. It is given an `Expansion`, by convention called `op`, and
+adds steps to the Program. An `emit` hook runs while lowering, once for each device. It is given a
+`Local`, called `device`, and adds TensorFlow nodes to that device's graph. For example:
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        first_row = [[Run(0, 1)] for _ in op.blocks("row")]
+        fetched = op.fetch(op.operands[0], {0: ("row", first_row)})
+        return op.local(subtract_row, [op.operands[0], fetched])
+
+    def subtract_row(device: Local) -> Ref:
+        return device.op("Sub", device.inputs[0], device.inputs[1])
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dtx.emit import DeviceNode, Emitter, Operand, Ref
 from dtx.emit.opdefs import type_op
-from dtx.ir import HALVES, Count, DType, Effect, Node, Span, dims
+from dtx.ir import HALVES, Count, DType, Effect, Node, Span, editing
 from dtx.ir.dims import Dim, Expr, Shape
-from dtx.sharding import (
-    Axes,
-    DimLayout,
-    Mesh,
-    Need,
-    Run,
-    Sharding,
-    Split,
-    axes_of,
-    block_range,
-    need_of_blocks,
-    need_of_broadcast,
-)
+from dtx.rules.realignment import Misaligned, realigned
+from dtx.sharding import Axes, DimLayout, Mesh, Need, Run, Sharding, Split, axes_of, block_run
 from dtx.sharding.tensor_sharding import splits_of
 from dtx.spmd import (
     Assignment,
@@ -31,41 +33,38 @@ from dtx.spmd import (
     Compute,
     Constant,
     Label,
-    Primitive,
     Sharded,
     Work,
+    block_dtypes,
     held_as,
 )
 
+# Emits one device's nodes for a step, and returns the blocks of the step's results.
 EmitHook: TypeAlias = Callable[["Local"], Sequence[Ref] | Ref]
-Write: TypeAlias = Callable[
-    ..., list[Ref]
-]  # adds the model's op, given its operands and any changed attributes
-Restatement: TypeAlias = Callable[
-    ["Local", list[Ref], Write], list[Ref]
-]  # stands for the op, given its operands
-
-
-class Misaligned(NamedTuple):
-    """A dimension of an operand whose blocks need not be those of its label: it may be 1, or either size is a count."""
-
-    operand: int
-    dim: int
-    leads: tuple[Dim, ...]  # it is to have the blocks of the first of these that is not 1
-    stretches: bool  # if it turns out to be 1, each block gets that one index
+# Emits the model's own op, given a list of operands, and any changed attributes as keywords.
+Write: TypeAlias = Callable[..., list[Ref]]
+# Emits nodes in place of the model's op, given its operands: see `helpers/xla_semantics.py`.
+Restatement: TypeAlias = Callable[["Local", list[Ref], Write], list[Ref]]
+# What `Expansion.fetch` is asked for: by dimension, a label, and the runs for each of its blocks.
+WantedRuns: TypeAlias = Mapping[int, tuple[Label, Sequence[Sequence[Run]]]]
 
 
 @dataclass
 class Expansion:
-    """One op under one assignment. Its operands are already laid out as the assignment asks."""
+    """Adds the steps of one op to the Program, once the splits of its labels are chosen.
+
+    It does the job of an op's handler in XLA's SPMD partitioner. The operands already have the
+    shardings that the assignment asks for.
+    """
 
     builder: Builder
     node: Node
     assignment: Assignment
-    sizes: Mapping[Label, Dim]
-    given: Mapping[int, Sharded]  # by position; unused operands are absent
-    natural: Sequence[Sharding]  # of its results
+    sizes: Mapping[Label, Dim]  # the global size of each label
+    given: Mapping[int, Sharded]  # the operands by position, without the unused ones
+    natural: Sequence[Sharding]  # the shardings that the assignment implies for the results
     partition: Callable[[Node], Sequence[Sharded]]  # expands a new op whose operands are Sharded
+    # These three describe the op's main step, as the fields of `Compute` do.
     fails_on_empty: bool
     view: bool
     work: Work | None
@@ -75,16 +74,20 @@ class Expansion:
         return self.builder.mesh
 
     def axes(self, label: Label) -> Axes:
+        """The axes that split a label. There are none if it is unsplit."""
         return axes_of(self.assignment.get(label, ()))
 
     def blocks(self, label: Label, size: Dim | None = None) -> list[Run]:
-        """The range of each block of a label, in a tensor where it has this size."""
+        """The indices of each block of a label, in a tensor where it has this size."""
+        if size is None:
+            size = self.sizes[label]
         ways = self.mesh.ways(self.axes(label))
-        whole = self.sizes[label] if size is None else size
-        return [Run.between(*block_range(whole, ways, index)) for index in range(ways)]
+        return [block_run(size, ways, index) for index in range(ways)]
+
+    # New tensors, which a step must then produce.
 
     def result(self, index: int = 0) -> Sharded:
-        """A new tensor of the type of one of the op's results, in its natural layout."""
+        """A tensor for one of the op's results, with the sharding that the assignment implies."""
         return held_as(self.node.outputs[index], self.natural[index])
 
     def tensor(
@@ -94,89 +97,108 @@ class Expansion:
         sharding: Sharding,
         ragged: Mapping[int, Need] | None = None,
     ) -> Sharded:
-        return Sharded(
-            f"{self.node.name}/part",
-            dtype,
-            shape,
-            self.node,
-            sharding=sharding,
-            ragged=ragged or {},
-        )
+        """A tensor for an intermediate result."""
+        name = f"{self.node.name}/part"
+        return Sharded(name, dtype, shape, self.node, sharding=sharding, ragged=ragged or {})
+
+    def varying(self, dtype: DType, axes: Axes, usual: Dim) -> Sharded:
+        """A vector whose length is a new count: each device along `axes` has what it produces.
+
+        Costs take the total length to be `usual`.
+        """
+        splits = (Split(axes),) if axes else ()
+        vector = self.tensor(dtype, (), Sharding((splits,)))
+        vector.shape = (vector.counted(Count(usual)),)
+        return vector
+
+    # Local steps.
 
     def default(self) -> Sequence[Sharded]:
-        """Run the op, or its `emit`, on each device's blocks."""
+        """The default expansion: run the op, or its `emit` hook, on each device's blocks."""
         return self.local(None, self.given)
 
-    def kernel(self, part: EmitHook | None, positions: Iterable[int] = ()) -> ByRule:
-        return ByRule(part.__name__ if part else "", self.assignment, self.sizes, tuple(positions))
+    def kernel(self, hook: EmitHook | None, positions: Iterable[int] = ()) -> ByRule:
+        """The kernel that runs one of the rule's `emit_hooks`, or with None the op itself."""
+        return ByRule(hook.__name__ if hook else "", self.assignment, self.sizes, tuple(positions))
 
     def local(
         self,
-        part: EmitHook | None,
+        hook: EmitHook | None,
         inputs: Mapping[int, Sharded] | Sequence[Sharded],
         results: Sequence[Sharded] | None = None,
         fails_on_empty: bool | None = None,
         is_main: bool = False,
         can_fail: bool = True,
     ) -> Sequence[Sharded]:
-        """One of the rule's `parts` on each device. Without `results` it is the main step, and gives the op's."""
-        operands = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs))
-        outputs = (
-            [self.result(at) for at in range(len(self.node.outputs))]
-            if results is None
-            else results
+        """Add a step that runs one of the rule's `emit_hooks` on each device. Returns its results.
+
+        Without `results`, the step produces the op's own, and is the main step: the one that
+        carries the op's side effects and FLOPs.
+        """
+        if results is None:
+            results = [self.result(index) for index in range(len(self.node.outputs))]
+            is_main = True
+        by_position = inputs if isinstance(inputs, Mapping) else dict(enumerate(inputs))
+        step = Compute(
+            self.node,
+            list(by_position.values()),
+            results,
+            self.kernel(hook, by_position.keys()),
+            fails=can_fail and self.node.may_fail,
+            fails_on_empty=self.fails_on_empty if fails_on_empty is None else fails_on_empty,
         )
-        step = Compute(self.node, list(operands.values()), outputs, self.kernel(part, operands))
-        step.fails_on_empty, step.fails = (
-            self.fails_on_empty if fails_on_empty is None else fails_on_empty,
-            can_fail and self.node.may_fail,
-        )
-        if results is None or is_main:
-            step.effect, step.view, step.work = self.node.effect, self.view, self.work
+        if is_main:
+            step.effect = self.node.effect
+            step.view = self.view
+            step.work = self.work
         return self.builder.add(step).outputs
 
+    # Ops on global tensors.
+
     def apply(self, op: str, *operands: Sharded | Dim | Sequence[Dim], **attrs: Any) -> Sharded:
-        """A global op on sharded tensors, expanded by its own rule. Numbers become int32 constants."""
+        """Add an op on global tensors, sharded by its own rule. Numbers become int32 constants."""
         inputs = [
-            each if isinstance(each, Sharded) else self.constant(each, DType.int32)
-            for each in operands
+            operand if isinstance(operand, Sharded) else self.constant(operand, DType.int32)
+            for operand in operands
         ]
-        typed, dtypes = type_op(op, [value.dtype for value in inputs], attrs)
-        node = self.node.part(op, op, list(inputs), typed)
-        node.add_output(dtypes[0]).producer = self.node
+        typed_attrs, result_types = type_op(op, [value.dtype for value in inputs], attrs)
+        node = editing.Builder(self.node).node(op, op, inputs, typed_attrs, result_types[0])
+        node.outputs[0].producer = self.node  # Reports know only the model's ops.
         return self.partition(node)[0]
 
     def constant(self, value: Any, dtype: DType) -> Sharded:
-        array = np.array(value, object)
-        symbolic = any(isinstance(item, Expr) for item in array.flat)
-        result = self.tensor(dtype, array.shape, Sharding.replicated(array.ndim))
-        result.constant = (
-            None
-            if symbolic and dtype != DType.int32
-            else array
-            if symbolic
-            else array.astype(dtype.numpy)
-        )
-        return self.builder.add(Compute(self.node, [], [result], Constant(array))).outputs[0]
+        """A replicated constant, whose elements may be symbolic sizes."""
+        elements = np.array(value, object)
+        result = self.tensor(dtype, elements.shape, Sharding.replicated(elements.ndim))
+        if not any(isinstance(element, Expr) for element in elements.flat):
+            result.constant = elements.astype(dtype.numpy)
+        elif dtype == DType.int32:
+            result.constant = elements
+        return self.builder.add(Compute(self.node, [], [result], Constant(elements))).outputs[0]
 
     def cast(self, value: Sharded, dtype: DType) -> Sharded:
         return value if value.dtype == dtype else self.apply("Cast", value, DstT=dtype)
 
     def widened(self, value: Sharded) -> Sharded:
-        """Halves as float32, for statistics that they could not hold."""
+        """A tensor of 16-bit floats as float32, for statistics that it could not hold."""
         return self.cast(value, DType.float32) if value.dtype in HALVES else value
+
+    # Communication.
 
     def settled(self, value: Sharded) -> Sharded:
         """The tensor with any pending reduction finished."""
         return self.builder.relayout(value, value.sharding.reduced)
 
-    def fetch(
-        self,
-        value: Sharded,
-        wanted: Mapping[int, tuple[Label, Sequence[Sequence[Run]]]],
-        purpose: str = "Exchange",
-    ) -> Sharded:
-        """Bring each block of a label the runs of global indices that it wants of a dimension of `value`."""
+    def relaid(self, value: Sharded, axes: Axes) -> Sharded:
+        """The tensor with its first dimension split into contiguous blocks over these axes."""
+        splits = splits_of(DimLayout(axes), value.dims[0], self.mesh)
+        return self.builder.relayout(value, value.sharding.with_dim(0, splits))
+
+    def fetch(self, value: Sharded, wanted: WantedRuns, purpose: str = "Exchange") -> Sharded:
+        """Bring each device some global indices of a tensor. Reports call the step `purpose`.
+
+        `wanted[dim]` is a label and, for each block of that label, the runs that it needs of `dim`.
+        """
         needs = {
             dim: Need(self.axes(label), tuple(map(tuple, runs)))
             for dim, (label, runs) in wanted.items()
@@ -184,136 +206,107 @@ class Expansion:
         return self.builder.exchange(value, needs, purpose)
 
     def realign(self, misaligned: Iterable[Misaligned]) -> None:
-        """Give operands the blocks of their labels. Mostly they turn out to have them, and at most counts cross."""
-        split = [each for each in misaligned if self.given[each.operand].sharding.dims[each.dim]]
-        self.given = {
-            at: self._realigned(value, [each for each in split if each.operand == at])
-            for at, value in self.given.items()
-        }
-
-    def _realigned(self, given: Sharded, misaligned: Sequence[Misaligned]) -> Sharded:
-        mesh, needs, shape, sharding, purpose = (
-            self.mesh,
-            {},
-            list(given.dims),
-            given.sharding,
-            "Exchange",
-        )
-        for _, dim, leads, stretches in misaligned:
-            size, axes = given.dims[dim], axes_of(given.sharding.dims[dim])
-            are_twins = len(leads) == 1 and dims.are_twins(size, leads[0])
-            if not any(map(dims.count_of, (size, *leads))):
-                needs[dim] = need_of_broadcast(size, leads[0], axes, mesh)
-            elif not are_twins or not self.builder.are_made_in([size, *leads], mesh.ways(axes)):
-                needs[dim], purpose = need_of_blocks(size, leads, stretches, axes, mesh), "Realign"
-            if not stretches:
-                shape[dim], sharding = (
-                    leads[0],
-                    sharding.with_dim(dim, splits_of(DimLayout(axes), leads[0], mesh)),
-                )
-        value = self.builder.exchange(given, needs, purpose) if needs else given
-        if all(each.stretches for each in misaligned):
-            return value
-        ragged = {dim: need for dim, need in value.ragged.items() if shape[dim] == given.dims[dim]}
-        renamed, known = self.tensor(value.dtype, tuple(shape), sharding, ragged), given.locality
-        if known and shape[0] == given.dims[0]:
-            renamed.locality = known
-        elif known and known.source == given.dims[0]:
-            renamed.locality = replace(known, source=shape[0], is_sure=False)
-        return self.builder.add(
-            Compute(self.node, [value], [renamed], Primitive.RESHAPE, view=True)
-        ).outputs[0]
-
-    def relaid(self, value: Sharded, axes: Axes) -> Sharded:
-        """With its first dimension in plain blocks over these axes."""
-        return self.builder.relayout(
-            value, value.sharding.with_dim(0, splits_of(DimLayout(axes), value.dims[0], self.mesh))
-        )
-
-    def varying(self, dtype: DType, axes: Axes, usual: Dim) -> Sharded:
-        """A vector of which each device along these axes has as many elements as it makes."""
-        value = self.tensor(dtype, (), Sharding(((Split(axes),) if axes else (),)))
-        value.shape = (value.counted(Count(usual)),)
-        return value
+        """Replace each operand that is split along a misaligned dimension by one that lines up."""
+        by_operand: dict[int, list[Misaligned]] = {}
+        for entry in misaligned:
+            if self.given[entry.operand].sharding.dims[entry.dim]:
+                by_operand.setdefault(entry.operand, []).append(entry)
+        operands = dict(self.given)
+        for position, operand in self.given.items():
+            if entries := by_operand.get(position):
+                operands[position] = realigned(self.builder, self.node, operand, entries)
+        self.given = operands
 
 
 @dataclass(kw_only=True)
 class Local(Emitter):
-    """One device's part of a step."""
+    """Emits one device's nodes for a step, and tells an `emit` hook about that device's blocks."""
 
-    origin: Node  # the op that the step serves
+    origin: Node  # the op of the model that the step serves
     kernel: ByRule
-    inputs: Mapping[int, Ref]
-    operands: Mapping[int, Sharded]
+    inputs: Mapping[int, Ref]  # this device's blocks of the step's operands, by position
+    operands: Mapping[int, Sharded]  # the global tensors that those are blocks of
     results: Sequence[Sharded]
     device_type: str
-    is_under_xla: bool  # if the original compiled the op, whether XLA runs it here too
-    restatement: Restatement | None  # what gives the op XLA's meaning outside XLA
+    is_under_xla: bool  # If the original model compiled the op: whether XLA runs it here too.
+    restatement: Restatement | None  # what gives the op XLA's semantics outside XLA
+
+    # This device's blocks.
 
     def axes(self, label: Label) -> Axes:
+        """The axes that split a label. There are none if it is unsplit."""
         return axes_of(self.kernel.assignment.get(label, ()))
 
     def shape(self, result: int = 0) -> Shape:
-        """This device's shape of a result."""
+        """The shape of this device's block of a result."""
         return self.results[result].local_shape(self.mesh, self.device)
 
     def operand_shape(self, position: int = 0) -> Shape:
+        """The shape of this device's block of an operand."""
         return self.operands[position].local_shape(self.mesh, self.device)
 
     def block(self, label: Label) -> int:
+        """Which of a label's blocks this device has."""
         return self.mesh.index(self.device, self.axes(label))
 
     def range(self, label: Label, size: Dim | None = None) -> Run:
-        """This device's global indices of a ranged label, in a tensor where it has this size."""
-        whole = self.kernel.sizes[label] if size is None else size
-        return Run.between(*block_range(whole, self.mesh.ways(self.axes(label)), self.block(label)))
+        """This device's indices of a contiguous label, in a tensor where it has this size."""
+        if size is None:
+            size = self.kernel.sizes[label]
+        return block_run(size, self.mesh.ways(self.axes(label)), self.block(label))
 
     def span(self, label: Label, span: Span) -> Run:
-        """The same for a dimension with several indices for each of the label's."""
+        """Like `range`, for a dimension that has `span.inner` indices for each of the label's."""
         block = self.range(label, span.blocks)
         return Run(block.start * span.inner, block.count * span.inner)
 
+    # Emitting the model's own op.
+
+    def unchanged(self) -> list[Ref]:
+        """The model's op on this device's blocks."""
+        return self.changed({})
+
+    def changed(self, replacements: Mapping[int, Operand], **attrs: Any) -> list[Ref]:
+        """The model's op on this device's blocks, with some operands and attributes replaced."""
+        operands = {**self.inputs, **replacements}
+        positions = range(len(self.origin.inputs))
+        return self.same(*(operands[position] for position in positions), **attrs)
+
     def same(self, *operands: Operand, **attrs: Any) -> list[Ref]:
-        """The model's own op on these operands, with some attributes changed."""
-        node = self.origin
+        """The model's op on these operands, with some attributes replaced."""
+        origin = self.origin
         refs = [
             operand if isinstance(operand, Ref) else self.ints(operand, original.dtype)
-            for operand, original in zip(operands, node.inputs, strict=True)
+            for operand, original in zip(operands, origin.inputs, strict=True)
         ]
 
-        def write(inputs: Sequence[Ref], **more: Any) -> list[Ref]:
-            added = self.like_origin(node.op, inputs, attrs | more)
-            if node.effect != Effect.NONE:
-                self.stateful(added)
-            return [Ref(added, slot) for slot in range(len(added.dtypes))]
+        def write(inputs: Sequence[Ref], **more_attrs: Any) -> list[Ref]:
+            node = self.like_origin(origin.op, inputs, attrs | more_attrs)
+            if origin.effect != Effect.NONE:
+                self.stateful(node)
+            return [Ref(node, slot) for slot in range(len(node.dtypes))]
 
         return self.restatement(self, refs, write) if self.restatement else write(refs)
 
     def like_origin(self, op: str, refs: Sequence[Ref], attrs: Mapping[str, Any]) -> DeviceNode:
-        """A node with the attributes and results of the model's op. Where those are partial, halves become float32."""
-        wider = {value.dtype: value.carried for value in self.results}
-        typed = {
-            k: wider.get(v, v) if isinstance(v, DType) else v
-            for k, v in {**self.origin.attrs, **attrs}.items()
+        """A node of any op type, with the attributes and the result types of the model's op.
+
+        Where the results are partial sums or products, 16-bit floats become float32.
+        """
+        widened = block_dtypes(self.results)
+        all_attrs = {
+            name: widened.get(attr, attr) if isinstance(attr, DType) else attr
+            for name, attr in {**self.origin.attrs, **attrs}.items()
         }
-        return self.node(
-            op, refs, typed, [wider.get(v.dtype, v.dtype) for v in self.origin.outputs], self.name
-        )
-
-    def changed(self, replacements: Mapping[int, Operand], **attrs: Any) -> list[Ref]:
-        """The model's own op, with the operands at some positions replaced."""
-        operands = {**self.inputs, **replacements}
-        return self.same(*(operands[at] for at in range(len(self.origin.inputs))), **attrs)
-
-    def unchanged(self) -> list[Ref]:
-        return self.changed({})
+        result_types = [widened.get(value.dtype, value.dtype) for value in self.origin.outputs]
+        return self.node(op, refs, all_attrs, result_types, self.name)
 
 
-def with_own_shape(at: int) -> EmitHook:
-    """For an op whose operand at this position is the shape of its result."""
-    return lambda device: device.changed({at: device.shape()})
+def with_own_shape(position: int) -> EmitHook:
+    """The `emit` hook of an op whose operand at this position is the shape of its result."""
+    return lambda device: device.changed({position: device.shape()})
 
 
 def reshaped(device: Local) -> Ref:
-    """A part that gives fetched elements the shape of the result's block."""
+    """An emit hook that gives fetched elements the shape of the result's block."""
     return device.op("Reshape", device.inputs[0], device.shape())

@@ -1,4 +1,7 @@
-"""What an op type is, whatever its operands. Passes ask for a trait, and never for an op by name."""
+"""Traits: properties of an op type that hold whatever its operands are, as in MLIR.
+
+Passes ask whether an op has a trait, instead of testing for its name.
+"""
 
 import enum
 import functools
@@ -8,85 +11,108 @@ from dtx.ir import DType, Node, Value
 
 
 class Trait(enum.Flag):
+    """A property of an op type. Each comment describes an op that has the trait below it."""
+
     NONE = 0
-    # Of its rule.
-    ANY_RANK = enum.auto()  # it also takes operands of unknown rank
-    SHAPE_ONLY = (
-        enum.auto()
-    )  # it gives the results' shapes and splits nothing, so every device runs all of the op
-    TAKES_LISTS = (
-        enum.auto()
-    )  # it knows that a list's `shape` is that of its items. Other ops run whole on variants.
-    INTERNAL = enum.auto()  # TensorFlow has no such op; a rewrite makes it
-    # Of its shape function in TensorFlow.
-    TRUSTS_RANKS = (
-        enum.auto()
-    )  # given too few dimensions, it reads past them, and then crashes or gives garbage
-    TRUSTS_AXIS = (
-        enum.auto()
-    )  # if its last operand, an axis, is no constant, it infers shapes as along the last
-    # Of its effects. An op that TensorFlow calls stateful is taken to write, unless it only reads or hints.
+
+    # -- Its rule.
+
+    # The rule also accepts operands of unknown rank.
+    ANY_RANK = enum.auto()
+    # The rule gives only the results' shapes and splits nothing, so the op runs replicated.
+    SHAPE_ONLY = enum.auto()
+    # The rule knows that a list's `shape` is that of its items. Without this trait, an op on
+    # variants runs replicated.
+    TAKES_LISTS = enum.auto()
+    # TensorFlow has no such op. A pass of dtx creates it.
+    INTERNAL = enum.auto()
+
+    # -- Its shape function in TensorFlow.
+
+    # Given too few dimensions, the shape function reads past them, and crashes or gives garbage.
+    TRUSTS_RANKS = enum.auto()
+    # If the last operand, an axis, is not a constant, the shape function assumes the last axis.
+    TRUSTS_AXIS = enum.auto()
+
+    # -- Its side effects. A stateful op is assumed to write, unless it has one of the first two.
+
+    # It reads state, and changes none.
     ONLY_READS = enum.auto()
-    ONLY_HINTS = enum.auto()  # it changes no result
+    # It is a hint, and changes no result.
+    ONLY_HINTS = enum.auto()
+    # It draws random numbers.
     RANDOM = enum.auto()
-    PICKS_SEEDS = (
-        enum.auto()
-    )  # TensorFlow calls it stateless, but without seeds each of its kernels draws others
-    REPEATABLE = enum.auto()  # validation can have it draw the same numbers in both models
-    CHECKS = enum.auto()  # it is there to fail the call, and changes nothing
-    READS_VARIABLE = enum.auto()  # its result is all of the variable
-    ASSIGNS = enum.auto()  # it sets all of a variable
-    INDEXES_VARIABLE = (
-        enum.auto()
-    )  # after it, TensorFlow copies the variable for every read of the whole
-    PER_DEVICE = enum.auto()  # each device has its own copy of the resource that it makes
+    # TensorFlow calls it stateless, but without seeds each of its kernels picks its own.
+    PICKS_SEEDS = enum.auto()
+    # Validation can make it draw the same numbers in the original and the expanded model.
+    REPEATABLE = enum.auto()
+    # Its only purpose is to fail the call, like an assertion.
+    CHECKS = enum.auto()
+    # Its result is the full value of a variable.
+    READS_VARIABLE = enum.auto()
+    # It sets the full value of a variable.
+    ASSIGNS = enum.auto()
+    # It accesses a variable by index. After that, TensorFlow copies the variable on each full read.
+    INDEXES_VARIABLE = enum.auto()
+    # Each device has its own copy of the resource that it creates.
+    PER_DEVICE = enum.auto()
+    # It changes a lookup table.
     WRITES_TABLE = enum.auto()
-    ASKS_HOST = enum.auto()  # whether the caller has fetched some outputs
-    # Of what it computes.
-    MISHANDLES_EMPTY = (
-        enum.auto()
-    )  # on an empty tensor, its CPU kernel may crash or give a wrong shape or garbage
-    KEEPS_ELEMENTS = (
-        enum.auto()
-    )  # its result is its first operand, in another type or arrangement at most
+    # It asks the host whether the caller has fetched certain outputs.
+    ASKS_HOST = enum.auto()
+
+    # -- What it computes.
+
+    # On an empty tensor, its CPU kernel may crash, or give a wrong shape or garbage.
+    MISHANDLES_EMPTY = enum.auto()
+    # Its result is its first operand, at most in another type or arrangement.
+    KEEPS_ELEMENTS = enum.auto()
+    # It converts its operand to another type.
     CONVERTS = enum.auto()
-    STATES_LAYOUT = enum.auto()  # its attribute `layout` pins its result
-    REDUCES = (
-        enum.auto()
-    )  # along axes that it is given, to a result that is cheaper to move than the operand
-    SUMS_OPERANDS = enum.auto()  # any number of them, of one shape
-    PICKS = enum.auto()  # it touches only the elements that it returns
-    # Under XLA.
-    DRAWS_FROM_SEED = (
-        enum.auto()
-    )  # its numbers are the original's only if both are compiled, or neither is
-    SIZED_BY_DATA = enum.auto()  # XLA pads its result, and not every op takes that
-    REFUSES_EMPTY = enum.auto()  # XLA may refuse it even where its result is empty
-    SUMS_BATCH = (
-        enum.auto()
-    )  # over its operands' first dimension. XLA gives zeros if that is empty.
+    # Its attribute `layout` pins the layout of its result.
+    STATES_LAYOUT = enum.auto()
+    # It reduces along axes that it is given, so its result is cheaper to move than its operand.
+    REDUCES = enum.auto()
+    # It adds up any number of operands of one shape.
+    SUMS_OPERANDS = enum.auto()
+    # It touches only the elements that it returns, like a gather.
+    PICKS = enum.auto()
+
+    # -- Its behaviour under XLA.
+
+    # It draws the same numbers as in the original model only if both are compiled, or neither is.
+    DRAWS_FROM_SEED = enum.auto()
+    # Its result's size depends on data, so XLA pads it, which not every later op accepts.
+    SIZED_BY_DATA = enum.auto()
+    # XLA may refuse it even where its result is empty.
+    REFUSES_EMPTY = enum.auto()
+    # It sums over its operands' first dimension. XLA gives zeros if that is empty.
+    SUMS_BATCH = enum.auto()
 
 
-_NAMED: dict[str, Trait] = {}
-_GLOBS: list[tuple[str, Trait]] = []
+_BY_OP: dict[str, Trait] = {}
+_BY_GLOB: list[tuple[str, Trait]] = []
 
 
 def mark(ops: str, traits: Trait) -> None:
-    """Give traits to op types or globs of them, separated by white space. They need have no rule."""
+    """Give traits to op types, or to globs of them, separated by white space. They need no rule."""
     for op in ops.split():
         if "*" in op:
-            _GLOBS.append((op, traits))
+            _BY_GLOB.append((op, traits))
         else:
-            _NAMED[op] = _NAMED.get(op, Trait.NONE) | traits
+            _BY_OP[op] = _BY_OP.get(op, Trait.NONE) | traits
     _traits_of.cache_clear()
 
 
 def has(op: Node | str | None, trait: Trait) -> bool:
-    return op is not None and trait in _traits_of(op if isinstance(op, str) else op.op)
+    """Whether a node or an op type has this one trait. It is False for a missing producer."""
+    if op is None:
+        return False
+    return trait in _traits_of(op if isinstance(op, str) else op.op)
 
 
 def original(value: Value) -> Value:
-    """The tensor or the variable that this is a copy of, in whatever type or arrangement."""
+    """The tensor or variable behind a chain of reads, copies, casts and rearrangements."""
     while value.producer is not None and has(value.producer, Trait.KEEPS_ELEMENTS):
         value = value.producer.inputs[0]
     return value
@@ -98,5 +124,8 @@ def is_weight(value: Value) -> bool:
 
 @functools.cache
 def _traits_of(op: str) -> frozenset[Trait]:
-    matched = (traits for pattern, traits in _GLOBS if fnmatchcase(op, pattern))
-    return frozenset(trait for traits in (_NAMED.get(op, Trait.NONE), *matched) for trait in traits)
+    combined = _BY_OP.get(op, Trait.NONE)
+    for pattern, traits in _BY_GLOB:
+        if fnmatchcase(op, pattern):
+            combined |= traits
+    return frozenset(combined)

@@ -1,4 +1,9 @@
-"""Meshes, layouts, block arithmetic and the cost of transfers. Pure: no graphs."""
+"""The arithmetic of sharding: which device holds which indices, and how much a transfer sends.
+
+A `Mesh` is the grid of devices. A `Layout` is what a user writes for a tensor, like a JAX
+`PartitionSpec`. A `Sharding` is a layout bound to the tensor's sizes, and is what the planner works
+with. A `Place` confines a tensor to some of the devices. The `CostModel` counts elements.
+"""
 
 from dtx.sharding.cost_model import CostModel, PerDevice
 from dtx.sharding.layout import DimLayout, Layout
@@ -8,10 +13,12 @@ from dtx.sharding.ranges import (
     MAX_RUNS,
     Need,
     Run,
+    block_run,
     held_runs,
+    indices_to_broadcast,
+    indices_to_realign,
     need_of,
-    need_of_blocks,
-    need_of_broadcast,
+    select_run,
 )
 from dtx.sharding.tensor_sharding import (
     Reducer,

@@ -1,4 +1,4 @@
-"""Layouts as users write them: for each dimension, the mesh axes that split it."""
+"""Layouts as users write them: for each dimension of a tensor, the mesh axes that split it."""
 
 from __future__ import annotations
 
@@ -12,68 +12,73 @@ from numpy.typing import NDArray
 from dtx.errors import InputError, nearest
 from dtx.sharding.mesh import Axes, Mesh
 
-_NOT_SHARDED = ("null", "none", "unsharded", "~")
-_REST = "..."
+_UNSPLIT_WORDS = ("null", "none", "unsharded", "~")
+_ELLIPSIS = "..."
+_DTENSOR_PREFIX = "sharding_specs:"
+_GROUPED_KEYS = ("axes", "groups")
 
 
 @dataclass(frozen=True)
 class DimLayout:
-    """How one dimension is split. Each of its `groups` equal parts is split alike."""
+    """How one dimension is split: over which axes, and in how many groups.
+
+    With several `groups`, the dimension is first divided into that many equal ranges, and each is
+    split over the axes. So with `{axes: model, groups: 3}`, a device holds matching slices of Q, K
+    and V in a fused projection.
+    """
 
     axes: Axes = ()
     groups: int = 1
 
     def to_json(self) -> Any:
-        axes = None if not self.axes else self.axes[0] if len(self.axes) == 1 else list(self.axes)
-        return {"axes": axes, "groups": self.groups} if self.axes and self.groups > 1 else axes
+        if not self.axes:
+            return None
+        axes = self.axes[0] if len(self.axes) == 1 else list(self.axes)
+        return {"axes": axes, "groups": self.groups} if self.groups > 1 else axes
 
     def __str__(self) -> str:
-        axes = (
-            "null"
-            if not self.axes
-            else self.axes[0]
-            if len(self.axes) == 1
-            else f"[{', '.join(self.axes)}]"
-        )
-        return f"{{axes: {axes}, groups: {self.groups}}}" if self.axes and self.groups > 1 else axes
+        if not self.axes:
+            return "null"
+        axes = self.axes[0] if len(self.axes) == 1 else f"[{', '.join(self.axes)}]"
+        return f"{{axes: {axes}, groups: {self.groups}}}" if self.groups > 1 else axes
 
     def ranges(self, size: int, mesh: Mesh, device: int) -> list[range]:
-        """The indices that a device holds, one range for each group."""
-        part = size // self.groups
-        step = -(-part // mesh.ways(self.axes))
-        start = min(mesh.index(device, self.axes) * step, part)
-        stop = min(start + step, part)
-        return [range(group * part + start, group * part + stop) for group in range(self.groups)]
+        """The indices that a device holds, as one range for each group."""
+        group_size = size // self.groups
+        block_size = -(-group_size // mesh.ways(self.axes))  # rounded up
+        start = min(mesh.index(device, self.axes) * block_size, group_size)
+        stop = min(start + block_size, group_size)
+        offsets = (group * group_size for group in range(self.groups))
+        return [range(offset + start, offset + stop) for offset in offsets]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One Split for each dimension. If `rest` is set, any number of whole dimensions stand at that place."""
+    """How each dimension of a tensor is split, as in `[data, null]`; like a JAX `PartitionSpec`.
+
+    The tensor is replicated along the axes that the layout does not name.
+    """
 
     dims: tuple[DimLayout, ...] = ()
+    # The position of `...`, which stands for any number of unsplit dimensions.
     rest: int | None = None
 
     @classmethod
     def parse(cls, written: Any) -> Layout:
-        """Read a layout as a spec holds it: a list, `replicated`, or one of DTensor's layout strings."""
-        if isinstance(written, str) and written.strip().startswith("sharding_specs:"):
-            listed = written.strip().removeprefix("sharding_specs:").partition("mesh:")[0]
-            written = [entry.strip() for entry in listed.split(",") if entry.strip()]
-        elif written is None or (
-            isinstance(written, str) and written.lower() in ("replicated", *_NOT_SHARDED)
-        ):
+        """Read a layout as a spec holds it: a list, `replicated`, or a DTensor layout string."""
+        if _means_unsplit(written) or _is_word(written, "replicated"):
             return cls(rest=0)
+        if isinstance(written, str) and written.strip().startswith(_DTENSOR_PREFIX):
+            written = _dtensor_entries(written)
         if not isinstance(written, (list, tuple)):
             raise InputError(
                 f"{written!r} is not a layout: write one entry per dimension, as in [data, null]"
             )
-        entries = [_REST if entry is Ellipsis else entry for entry in written]
-        if entries.count(_REST) > 1:
+        entries = [_ELLIPSIS if entry is Ellipsis else entry for entry in written]
+        if entries.count(_ELLIPSIS) > 1:
             raise InputError("a layout may hold ... only once")
-        layout = cls(
-            tuple(_parse_split(entry) for entry in entries if entry != _REST),
-            entries.index(_REST) if _REST in entries else None,
-        )
+        dims = tuple(_parse_dim(entry) for entry in entries if entry != _ELLIPSIS)
+        layout = cls(dims, entries.index(_ELLIPSIS) if _ELLIPSIS in entries else None)
         for axis in layout.axes:
             if layout.axes.count(axis) > 1:
                 raise InputError(
@@ -83,7 +88,7 @@ class Layout:
 
     @property
     def axes(self) -> Axes:
-        return tuple(axis for split in self.dims for axis in split.axes)
+        return tuple(axis for dim_layout in self.dims for axis in dim_layout.axes)
 
     def check_axes(self, mesh: Mesh) -> None:
         for axis in self.axes:
@@ -91,78 +96,102 @@ class Layout:
                 raise InputError(f"unknown axis {axis!r}: the mesh is {mesh}.{nearest(axis, mesh)}")
 
     def for_shape(self, shape: Sequence[int | None]) -> Layout:
-        """This layout with exactly one entry for each dimension of `shape`, where None is a dynamic size."""
+        """This layout with its `...` expanded to fit a shape, in which None is a dynamic size.
+
+        Raises InputError if the layout does not suit the shape.
+        """
         missing = len(shape) - len(self.dims)
-        if missing < 0 or (missing and self.rest is None):
+        if missing < 0 or (missing > 0 and self.rest is None):
             shown = ", ".join("?" if size is None else str(size) for size in shape)
             raise InputError(
                 f"{self} has rank {len(self.dims)}, but the shape [{shown}] has rank {len(shape)}"
             )
-        at = self.rest or 0
-        splits = self.dims[:at] + (DimLayout(),) * missing + self.dims[at:]
-        for split, size in zip(splits, shape, strict=True):
-            if split.groups > 1 and (size is None or size % split.groups):
-                cause = (
-                    "a dynamic size; fix it under `shapes`" if size is None else f"the size {size}"
-                )
-                raise InputError(f"{split.groups} groups do not divide {cause}")
-        return Layout(splits)
+        gap = self.rest or 0
+        dims = self.dims[:gap] + (DimLayout(),) * missing + self.dims[gap:]
+        for dim_layout, size in zip(dims, shape, strict=True):
+            _check_groups(dim_layout.groups, size)
+        return Layout(dims)
 
     def local_shape(self, shape: Sequence[int], mesh: Mesh, device: int) -> tuple[int, ...]:
-        pairs = zip(self.for_shape(shape).dims, shape, strict=True)
-        return tuple(sum(map(len, split.ranges(size, mesh, device))) for split, size in pairs)
+        """The shape of one device's block of a tensor with this global shape."""
+        return tuple(
+            sum(map(len, dim_layout.ranges(size, mesh, device)))
+            for dim_layout, size in zip(self.for_shape(shape).dims, shape, strict=True)
+        )
 
     def block(self, array: NDArray[Any], mesh: Mesh, device: int) -> NDArray[Any]:
-        """The part of a global array that one device holds."""
-        for dim, split in enumerate(self.for_shape(array.shape).dims):
-            before = (slice(None),) * dim
-            parts = [
-                array[(*before, slice(r.start, r.stop))]
-                for r in split.ranges(array.shape[dim], mesh, device)
-            ]
-            array = parts[0] if len(parts) == 1 else np.concatenate(parts, dim)
+        """One device's block of a global array."""
+        for dim, dim_layout in enumerate(self.for_shape(array.shape).dims):
+            leading = (slice(None),) * dim
+            ranges = dim_layout.ranges(array.shape[dim], mesh, device)
+            slices = [array[(*leading, slice(held.start, held.stop))] for held in ranges]
+            array = slices[0] if len(slices) == 1 else np.concatenate(slices, dim)
         return array
 
     def block_key(self, name: str, mesh: Mesh, device: int) -> str:
-        """What an expanded model's checkpoint calls one device's block of a weight."""
+        """The key of one device's block of a weight in an expanded model's checkpoint."""
         return f"{name}/block_{mesh.index(device, self.axes)}"
 
     def to_json(self) -> list[Any]:
-        entries = [split.to_json() for split in self.dims]
-        return (
-            entries if self.rest is None else [*entries[: self.rest], _REST, *entries[self.rest :]]
-        )
+        return self._with_ellipsis([dim_layout.to_json() for dim_layout in self.dims])
 
     def __str__(self) -> str:
-        entries = [str(split) for split in self.dims]
-        if self.rest is not None:
-            entries.insert(self.rest, _REST)
+        entries = self._with_ellipsis([str(dim_layout) for dim_layout in self.dims])
         return f"[{', '.join(entries)}]"
 
+    def _with_ellipsis(self, entries: list[Any]) -> list[Any]:
+        if self.rest is None:
+            return entries
+        return [*entries[: self.rest], _ELLIPSIS, *entries[self.rest :]]
 
-def _parse_split(entry: Any) -> DimLayout:
+
+def _check_groups(groups: int, size: int | None) -> None:
+    if groups <= 1:
+        return
+    if size is None:
+        raise InputError(f"{groups} groups do not divide a dynamic size; fix it under `shapes`")
+    if size % groups:
+        raise InputError(f"{groups} groups do not divide the size {size}")
+
+
+def _is_word(entry: Any, *words: str) -> bool:
+    return isinstance(entry, str) and entry.lower() in words
+
+
+def _means_unsplit(entry: Any) -> bool:
+    return entry is None or _is_word(entry, *_UNSPLIT_WORDS)
+
+
+def _dtensor_entries(text: str) -> list[str]:
+    """The entries of a string such as `sharding_specs:x,unsharded, mesh:...`."""
+    listed = text.strip().removeprefix(_DTENSOR_PREFIX).partition("mesh:")[0]
+    return [entry.strip() for entry in listed.split(",") if entry.strip()]
+
+
+def _parse_dim(entry: Any) -> DimLayout:
     if not isinstance(entry, dict):
         return DimLayout(_parse_axes(entry))
     for key in entry:
-        if key not in ("axes", "groups"):
-            raise InputError(
-                f"unknown key {key!r} in a layout.{nearest(str(key), ('axes', 'groups'))}"
-            )
+        if key not in _GROUPED_KEYS:
+            raise InputError(f"unknown key {key!r} in a layout.{nearest(str(key), _GROUPED_KEYS)}")
     groups = entry.get("groups", 1)
-    if "axes" not in entry or isinstance(groups, bool) or not isinstance(groups, int) or groups < 1:
+    is_count = isinstance(groups, int) and not isinstance(groups, bool) and groups >= 1
+    if "axes" not in entry or not is_count:
         raise InputError(
-            "a grouped dimension needs axes and a whole number of groups, as in {axes: model, groups: 3}"
+            "a grouped dimension needs axes and a whole number of groups, "
+            "as in {axes: model, groups: 3}"
         )
     axes = _parse_axes(entry["axes"])
-    return DimLayout(axes, groups if axes else 1)
+    return DimLayout(axes, groups) if axes else DimLayout()
 
 
 def _parse_axes(entry: Any) -> Axes:
-    if entry is None or (isinstance(entry, str) and entry.lower() in _NOT_SHARDED):
+    if _means_unsplit(entry):
         return ()
     names = entry if isinstance(entry, (list, tuple)) else [entry]
-    if not all(
-        isinstance(name, str) and name.lower() not in (*_NOT_SHARDED, _REST) for name in names
-    ):
-        raise InputError(f"{entry!r} is not an axis: write an axis name, a list of them, or null")
+    for name in names:
+        if not isinstance(name, str) or _is_word(name, *_UNSPLIT_WORDS, _ELLIPSIS):
+            raise InputError(
+                f"{entry!r} is not an axis: write an axis name, a list of them, or null"
+            )
     return tuple(names)

@@ -1,4 +1,4 @@
-"""The grid of devices."""
+"""The mesh: a grid of devices with named axes."""
 
 from __future__ import annotations
 
@@ -9,35 +9,40 @@ from collections.abc import Iterable, Iterator, Mapping
 from dtx import bounds
 from dtx.errors import InputError
 
-Axes = tuple[str, ...]
+Axes = tuple[str, ...]  # names of mesh axes, major first
+MICRO = "(micro)"  # The axis of micro-batches. No spec can name it.
 _AXIS_NAME = re.compile(r"[^\W\d][\w-]*")
-_RESERVED = ("null", "none", "unsharded", "replicated")
-MICRO = "(micro)"  # the axis of micro-batches. No spec can name it.
+_RESERVED_NAMES = ("null", "none", "unsharded", "replicated")
 
 
 class Mesh(Mapping[str, int]):
-    """Named axes and their sizes. Devices are numbered row-major over the axes.
+    """Maps each axis's name to its size. Devices are numbered row-major over the axes.
 
-    Micro-batches are one more axis, the first, all of whose indices lie on one device. Each pair of a micro-batch and
-    a device then has a number, and those of the first micro-batch are the numbers of the `real` devices.
+    In `data=2,model=4`, device 6 has the index 1 along `data` and 2 along `model`.
+
+    Micro-batches are modelled as one more axis, `MICRO`. It comes first, and all its indices lie on
+    one physical device. A device number then stands for a pair of a micro-batch and a physical
+    device. The numbers of the first micro-batch are also those of the mesh `physical`.
     """
 
     def __init__(self, sizes: Mapping[str, int], micro_batches: int = 1) -> None:
-        _check(dict(sizes), micro_batches)
-        self._sizes = {MICRO: micro_batches, **sizes} if micro_batches > 1 else dict(sizes)
+        _check_sizes(sizes, micro_batches)
         self.micro_batches = micro_batches
+        self._sizes = {MICRO: micro_batches, **sizes} if micro_batches > 1 else dict(sizes)
         self.real: Mesh = Mesh(sizes) if micro_batches > 1 else self
-        self.devices = math.prod(self._sizes.values())
         lengths = list(self._sizes.values())
-        self._strides = {axis: math.prod(lengths[at + 1 :]) for at, axis in enumerate(self._sizes)}
+        self.devices = math.prod(lengths)
+        self._strides = {
+            axis: math.prod(lengths[position + 1 :]) for position, axis in enumerate(self._sizes)
+        }
 
     @classmethod
     def parse(cls, text: str) -> Mesh:
-        """Read `data=2,model=4`, or one of DTensor's mesh strings."""
+        """Read `data=2,model=4`, or a DTensor mesh string, whose second field lists the axes."""
         axes = text.split("|")[1] if "|" in text else text
         sizes: dict[str, int] = {}
         for item in axes.split(","):
-            axis, _, size = (part.strip() for part in item.partition("="))
+            axis, _, size = (word.strip() for word in item.partition("="))
             if not re.fullmatch(r"[0-9]{1,18}", size):
                 raise InputError(
                     f"bad mesh {text!r}: write each axis as NAME=SIZE, as in data=2,model=4"
@@ -57,6 +62,7 @@ class Mesh(Mapping[str, int]):
         return len(self._sizes)
 
     def __eq__(self, other: object) -> bool:
+        # Unlike with a dict, the order matters, since it decides the devices' numbers.
         return isinstance(other, Mapping) and list(self.items()) == list(other.items())
 
     def __hash__(self) -> int:
@@ -69,47 +75,48 @@ class Mesh(Mapping[str, int]):
         return f"Mesh({self._sizes!r})"
 
     def ways(self, axes: Iterable[str]) -> int:
-        """Into how many blocks these axes split a dimension."""
+        """How many ways these axes split a dimension: the product of their sizes."""
         return math.prod(self._sizes[axis] for axis in axes)
 
     def ordered(self, axes: Iterable[str]) -> Axes:
+        """These axes in the mesh's order, each once."""
         chosen = set(axes)
         return tuple(axis for axis in self._sizes if axis in chosen)
 
     def index(self, device: int, axes: Axes) -> int:
-        """The device's place along these axes, the first being major."""
+        """The device's row-major index along these axes: which block it has of a split by them."""
         index = 0
         for axis in axes:
-            index = index * self._sizes[axis] + device // self._strides[axis] % self._sizes[axis]
+            coordinate = device // self._strides[axis] % self._sizes[axis]
+            index = index * self._sizes[axis] + coordinate
         return index
 
     def moved(self, device: int, axes: Axes, index: int) -> int:
         """The device that has `index` along these axes, and agrees with `device` on the others."""
         for axis in reversed(axes):
-            index, place = divmod(index, self._sizes[axis])
-            device += (place - self.index(device, (axis,))) * self._strides[axis]
+            index, coordinate = divmod(index, self._sizes[axis])
+            device += (coordinate - self.index(device, (axis,))) * self._strides[axis]
         return device
 
     def groups(self, axes: Axes, among: Iterable[int] | None = None) -> list[list[int]]:
-        """The sets of devices that differ only along these axes, each in block order."""
-        leaders = (
-            each
-            for each in (range(self.devices) if among is None else among)
-            if self.index(each, axes) == 0
-        )
-        return [
-            [self.moved(leader, axes, index) for index in range(self.ways(axes))]
-            for leader in leaders
-        ]
+        """The groups of devices that differ only along these axes, like XLA's replica groups.
+
+        Each group is in block order. `among` keeps only the groups whose first device it lists.
+        """
+        candidates = range(self.devices) if among is None else among
+        leaders = (device for device in candidates if self.index(device, axes) == 0)
+        indices = range(self.ways(axes))
+        return [[self.moved(leader, axes, index) for index in indices] for leader in leaders]
 
 
-def _check(sizes: dict[str, int], micro_batches: int) -> None:
+def _check_sizes(sizes: Mapping[str, int], micro_batches: int) -> None:
     if not 0 < len(sizes) <= bounds.MAX_MESH_AXES:
         raise InputError(
             f"a mesh needs 1 to {bounds.MAX_MESH_AXES} axes, as in data=2,model=4; got {len(sizes)}"
         )
     for axis, size in sizes.items():
-        if not isinstance(axis, str) or not _AXIS_NAME.fullmatch(axis) or axis.lower() in _RESERVED:
+        is_word = isinstance(axis, str) and _AXIS_NAME.fullmatch(axis)
+        if not is_word or axis.lower() in _RESERVED_NAMES:
             raise InputError(
                 f"bad mesh: {axis!r} cannot name an axis; use a word such as data or model"
             )
@@ -117,10 +124,12 @@ def _check(sizes: dict[str, int], micro_batches: int) -> None:
             raise InputError(
                 f"bad mesh: axis {axis!r} has size {size!r}; give a whole number, 1 or more"
             )
-    if (devices := math.prod(sizes.values())) > bounds.MAX_DEVICES:
+    devices = math.prod(sizes.values())
+    if devices > bounds.MAX_DEVICES:
         raise InputError(f"the mesh has {devices:,} devices; the limit is {bounds.MAX_DEVICES:,}")
     if devices * micro_batches > bounds.MAX_DEVICES:
         raise InputError(
-            f"{micro_batches:,} micro-batches on each of {devices:,} devices make {devices * micro_batches:,}; "
-            f"the limit is {bounds.MAX_DEVICES:,}. Use fewer micro-batches."
+            f"{micro_batches:,} micro-batches on each of {devices:,} devices make "
+            f"{devices * micro_batches:,}; the limit is {bounds.MAX_DEVICES:,}. "
+            "Use fewer micro-batches."
         )

@@ -1,4 +1,4 @@
-"""Which devices hold a tensor, or run a step, when not all do."""
+"""Places: the subset of the devices that holds a tensor or runs a step, such as one stage."""
 
 from __future__ import annotations
 
@@ -8,59 +8,79 @@ from dataclasses import dataclass
 
 from dtx.sharding.mesh import MICRO, Axes, Mesh
 
-At = Mapping[str, int | list[int]]  # a place as documents write it
+At = Mapping[str, int | list[int]]  # a place as specs and reports write it: {"stage": 2}
 
 
 @dataclass(frozen=True)
 class Place:
-    """For some axes, the indices of the devices that take part. Along any other axis, all do."""
+    """A subset of a mesh, such as `stage=2`. The devices in it are its members.
 
-    indices: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    For some axes it lists the indices that take part. Along any other axis, all do.
+    """
+
+    indices: tuple[tuple[str, tuple[int, ...]], ...] = ()  # sorted, so equal places compare equal
 
     @classmethod
     def parse(cls, at: At) -> Place:
-        listed = {axis: [each] if isinstance(each, int) else each for axis, each in at.items()}
-        return cls(tuple((axis, tuple(sorted(listed[axis]))) for axis in sorted(listed)))
+        indices = []
+        for axis, written in sorted(at.items()):
+            listed = [written] if isinstance(written, int) else written
+            indices.append((axis, tuple(sorted(listed))))
+        return cls(tuple(indices))
 
     def to_json(self) -> dict[str, int | list[int]]:
         return {
-            axis: each[0] if len(each) == 1 else list(each)
-            for axis, each in self.indices
+            axis: indices[0] if len(indices) == 1 else list(indices)
+            for axis, indices in self.indices
             if axis != MICRO
         }
 
     def __str__(self) -> str:
         return ", ".join(
-            f"{axis}={'+'.join(map(str, each))}" for axis, each in self.indices if axis != MICRO
+            f"{axis}={'+'.join(map(str, indices))}"
+            for axis, indices in self.indices
+            if axis != MICRO
         )
 
     def beside(self, layout: str) -> str:
+        """A layout's text with this place appended, unless every physical device is a member."""
         return f"{layout} at {self}" if self.to_json() else layout
 
     @property
     def axes(self) -> Axes:
+        """The axes along which only some indices take part."""
         return tuple(axis for axis, _ in self.indices)
 
     def along(self, axis: str, mesh: Mesh) -> Sequence[int]:
-        return dict(self.indices).get(axis, range(mesh.ways([axis] if axis in mesh else [])))
+        """The indices that take part along an axis. One that the mesh lacks has only index 0."""
+        return dict(self.indices).get(axis, range(mesh.get(axis, 1)))
 
     def differs(self, other: Place, axis: str) -> bool:
         return dict(self.indices).get(axis) != dict(other.indices).get(axis)
 
     def narrowed(self, axis: str, indices: Iterable[int], mesh: Mesh) -> Place:
-        """With just these indices along an axis."""
-        own, others = tuple(sorted(indices)), (each for each in self.indices if each[0] != axis)
-        return Place(tuple(sorted([*others, (axis, own)] if len(own) < mesh[axis] else others)))
+        """This place with its indices along one axis replaced."""
+        by_axis = dict(self.indices)
+        by_axis[axis] = tuple(sorted(indices))
+        if len(by_axis[axis]) >= mesh[axis]:
+            del by_axis[axis]
+        return Place(tuple(sorted(by_axis.items())))
 
     def covers(self, other: Place, mesh: Mesh) -> bool:
-        """Whether it has all the real devices that the other has."""
+        """Whether every physical device of `other` is a member of this place too."""
         return all(
-            {*other.along(axis, mesh)} <= {*each} for axis, each in self.indices if axis != MICRO
+            set(other.along(axis, mesh)) <= set(indices)
+            for axis, indices in self.indices
+            if axis != MICRO
         )
 
     def holders(self, mesh: Mesh) -> Sequence[int]:
-        """For each device, the member that it turns to: itself, else the nearest before it, else the first."""
-        return _holders(self, mesh)
+        """For each device, the member from which it gets a tensor that lives in this place.
+
+        A member serves itself. Any other device is served by the nearest member before it along
+        each axis, or by the first if there is none before it.
+        """
+        return _nearest_members(self, mesh)
 
     def members(self, mesh: Mesh) -> Sequence[int]:
         return _members(self, mesh)
@@ -70,19 +90,21 @@ EVERYWHERE = Place()
 
 
 @functools.lru_cache(maxsize=1024)
-def _holders(place: Place, mesh: Mesh) -> Sequence[int]:
-    found: Sequence[int] = range(mesh.devices)
-    for axis, indices in (each for each in place.indices if each[0] in mesh):
+def _nearest_members(place: Place, mesh: Mesh) -> Sequence[int]:
+    devices: Sequence[int] = range(mesh.devices)
+    for axis, indices in place.indices:
+        if axis not in mesh:
+            continue
         nearest = [
-            max((at for at in indices if at <= own), default=indices[0])
-            for own in range(mesh[axis])
+            max((index for index in indices if index <= coordinate), default=indices[0])
+            for coordinate in range(mesh[axis])
         ]
-        found = [
-            mesh.moved(device, (axis,), nearest[mesh.index(device, (axis,))]) for device in found
+        devices = [
+            mesh.moved(device, (axis,), nearest[mesh.index(device, (axis,))]) for device in devices
         ]
-    return found
+    return devices
 
 
 @functools.lru_cache(maxsize=1024)
 def _members(place: Place, mesh: Mesh) -> Sequence[int]:
-    return [device for device, holder in enumerate(place.holders(mesh)) if device == holder]
+    return [device for device, member in enumerate(place.holders(mesh)) if device == member]

@@ -1,4 +1,8 @@
-"""Ranges of global indices: which a device holds, which it needs, and where the two meet."""
+"""Runs of global indices along one dimension: those that a block holds, and those that it needs.
+
+Relayouts, halos and slices are all described as "each block needs these indices". Intersecting
+those with the indices that each block holds gives what is sent. All bounds may be symbolic.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +12,14 @@ from dataclasses import dataclass
 
 from dtx.ir.dims import Dim, ceil_divide, clamp, distance, minimum, quotient, total
 from dtx.sharding.mesh import Axes, Mesh
-from dtx.sharding.tensor_sharding import Splits, axes_of, block_range
+from dtx.sharding.tensor_sharding import Split, Splits, axes_of, block_range
 
-MAX_RUNS = 256  # for one block; each run costs a few nodes
+MAX_RUNS = 256  # The limit for one block. Each run costs a few nodes in the device's graph.
 
 
 @dataclass(frozen=True)
 class Run:
-    """The indices start, start + step, ...; `count` of them."""
+    """The `count` indices start, start + step, ...: a Python `range` with symbolic bounds."""
 
     start: Dim
     count: Dim
@@ -30,132 +34,174 @@ class Run:
         return self.start + self.count * self.step
 
     def up_to(self, count: Dim) -> Run:
-        """Its first indices, this many at most."""
+        """The first `count` indices of this run, or all if it has fewer."""
         return Run(self.start, minimum(self.count, count), self.step)
 
     def within(self, held: Run) -> Run:
-        """The part of this run that lies in an ascending run of step 1."""
+        """The indices of this run that also lie in `held`, whose step must be 1."""
+        # How far this run has to go, in its own direction, to enter `held` and to leave it.
         if self.step > 0:
-            first, last = held.start - self.start, held.stop - self.start
+            to_enter = held.start - self.start
+            to_leave = held.stop - self.start
         else:
-            first, last = self.start - held.stop + 1, self.start - held.start + 1
-        first, last = (
-            clamp(ceil_divide(end, abs(self.step)), 0, self.count) for end in (first, last)
-        )
-        return Run(self.start + first * self.step, last - first, self.step)
+            to_enter = self.start - held.stop + 1
+            to_leave = self.start - held.start + 1
+        first = clamp(ceil_divide(to_enter, abs(self.step)), 0, self.count)
+        end = clamp(ceil_divide(to_leave, abs(self.step)), 0, self.count)
+        return Run(self.start + first * self.step, end - first, self.step)
 
 
 @dataclass(frozen=True)
 class Need:
-    """For each block along `axes`, the indices of one dimension that it is to hold, in order."""
+    """For each block along `axes`, the global indices of one dimension that it holds or needs.
+
+    Unlike with a `Split`, blocks may overlap or leave gaps. With 8 indices on 2 devices and a halo
+    of 1, block 0 has the indices 0 to 4, and block 1 has 3 to 7.
+    """
 
     axes: Axes
-    runs: tuple[tuple[Run, ...], ...]
+    runs: tuple[tuple[Run, ...], ...]  # for each block, in the order in which it stores them
 
     def of(self, mesh: Mesh, device: int) -> tuple[Run, ...]:
+        """The runs of one device's block."""
         return self.runs[mesh.index(device, self.axes)]
 
     def count(self, mesh: Mesh, device: int) -> Dim:
+        """The length of one device's block."""
         return total(run.count for run in self.of(mesh, device))
 
 
 @dataclass(frozen=True)
 class HeldRun:
-    """Consecutive indices that one block holds, from its own position `offset` on."""
+    """Consecutive global indices that one block holds."""
 
     run: Run
     block: int
-    offset: Dim
+    offset: Dim  # the local index at which the block stores the first of them
+
+
+def block_run(size: Dim, ways: int, index: int) -> Run:
+    """The indices of block `index` of a dimension that is split into `ways` contiguous blocks."""
+    return Run.between(*block_range(size, ways, index))
 
 
 @functools.lru_cache(maxsize=1024)
 def held_runs(splits: Splits, size: Dim, mesh: Mesh) -> tuple[HeldRun, ...] | None:
-    """The whole dimension in ascending order; None if the stretches are too many, or dynamic in number."""
-    found, ways = [(Run(0, size), 0)], 1
+    """All indices of a dimension in ascending order, as runs that each lie in one block.
+
+    Returns None if there are too many runs, or if their number depends on a dynamic size.
+    """
+    runs_and_blocks = [(Run(0, size), 0)]
+    blocks = 1
     for split in splits:
-        period, parts = size // split.outer, mesh.ways(split.axes)
-        ranges = [block_range(split.extent(size), parts, index) for index in range(parts)]
-        repeats = [
-            split.outer if run.count == size else quotient(run.count, period) for run, _ in found
-        ]
-        counts = [count for count in repeats if isinstance(count, int)]
-        if len(counts) < len(repeats) or sum(counts) > MAX_RUNS * ways:
+        ways = mesh.ways(split.axes)
+        refined = _refine(runs_and_blocks, split, size, ways, limit=MAX_RUNS * blocks)
+        if refined is None:
             return None
-        found = [
-            (
-                Run(
-                    run.start + period * repeat + start * split.inner, (stop - start) * split.inner
-                ),
-                block * parts + index,
-            )
-            for (run, block), count in zip(found, counts, strict=True)
-            for repeat in range(count)
-            for index, (start, stop) in enumerate(ranges)
-        ]
-        ways *= parts
-    offsets: list[Dim] = [0] * ways
-    result = []
-    for run, block in found:
-        result.append(HeldRun(run, block, offsets[block]))
+        runs_and_blocks = refined
+        blocks *= ways
+
+    offsets: list[Dim] = [0] * blocks
+    held = []
+    for run, block in runs_and_blocks:
+        held.append(HeldRun(run, block, offsets[block]))
         offsets[block] += run.count
-    return tuple(result)
+    return tuple(held)
+
+
+def _refine(
+    runs_and_blocks: Sequence[tuple[Run, int]], split: Split, size: Dim, ways: int, limit: int
+) -> list[tuple[Run, int]] | None:
+    """Divide each run by one more split, whose pattern of blocks repeats `split.outer` times.
+
+    Returns None if the repetitions are dynamic in number, or more than `limit`.
+    """
+    period = size // split.outer
+    ranges = [block_range(split.extent(size), ways, index) for index in range(ways)]
+    repetitions = []
+    for run, _ in runs_and_blocks:
+        count = split.outer if run.count == size else quotient(run.count, period)
+        if not isinstance(count, int):
+            return None
+        repetitions.append(count)
+    if sum(repetitions) > limit:
+        return None
+
+    refined = []
+    for (run, block), count in zip(runs_and_blocks, repetitions, strict=True):
+        for repetition in range(count):
+            base = run.start + period * repetition
+            for index, (start, stop) in enumerate(ranges):
+                smaller = Run(base + start * split.inner, (stop - start) * split.inner)
+                refined.append((smaller, block * ways + index))
+    return refined
 
 
 @functools.lru_cache(maxsize=1024)
 def need_of(splits: Splits, size: Dim, mesh: Mesh) -> Need:
-    """The indices that each block holds under these cuts."""
-    runs: list[list[Run]] = [[] for _ in range(mesh.ways(axes_of(splits)))]
-    found = held_runs(splits, size, mesh)
-    assert found is not None, "relayouts go through a view in which the stretches can be listed"
-    for stretch in found:
-        runs[stretch.block].append(stretch.run)
-    return Need(axes_of(splits), tuple(map(tuple, runs)))
+    """The indices that each block holds of a dimension with these splits."""
+    all_runs = held_runs(splits, size, mesh)
+    assert all_runs is not None, "relayouts go through a view in which the runs can be listed"
+    axes = axes_of(splits)
+    by_block: list[list[Run]] = [[] for _ in range(mesh.ways(axes))]
+    for held in all_runs:
+        by_block[held.block].append(held.run)
+    return Need(axes, tuple(map(tuple, by_block)))
+
+
+# Whether a dynamic size is 1 is known only at run time, and a symbolic size has no `if`. So the two
+# functions below choose between cases by multiplying with `_is_one(size)`.
 
 
 @functools.lru_cache(maxsize=1024)
-def need_of_broadcast(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need:
-    """Each block's own indices; but if `size` is 1, that one index for every block of `result` that is not empty."""
-    ways, is_one = mesh.ways(axes), _is_one(size)
-    own, wanted = (
-        [Run.between(*block_range(each, ways, at)) for at in range(ways)] for each in (size, result)
-    )
-    rest = (1 - is_one) * size
-    pairs = zip(own, wanted, strict=True)
-    return Need(
-        axes,
-        tuple(
-            (own[0].up_to(is_one * minimum(block.count, 1)), held.up_to(rest))
-            for held, block in pairs
-        ),
-    )
+def indices_to_broadcast(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need:
+    """What each block needs of an operand whose `size` is either `result` or 1. Neither is a count.
 
-
-def need_of_blocks(
-    size: Dim, leads: Sequence[Dim], stretches: bool, axes: Axes, mesh: Mesh
-) -> Need:
-    """The blocks of the first of `leads` that is not 1. If `size` `stretches` and is 1, that index for each.
-
-    Any block may then need any other's. Without counts, `need_of_stretch` shows that only the first can send.
+    A block keeps its own indices. But if `size` is 1, it needs index 0, unless its block of the
+    result is empty. The two cases are separate runs, of which one is empty. That lets lowering see
+    that only the first block can ever have to send.
     """
-    ways, is_one, runs = mesh.ways(axes), _is_one(size) if stretches else 0, []
-    for at in range(ways):
-        block = Run.between(*block_range(leads[-1], ways, at))
-        for lead in reversed(leads[:-1]):
-            own, yields = Run.between(*block_range(lead, ways, at)), _is_one(lead)
-            block = Run(
-                own.start + yields * (block.start - own.start),
-                own.count + yields * (block.count - own.count),
-            )
-        runs.append(
-            (
-                Run(
-                    block.start * (1 - is_one),
-                    block.count + is_one * (minimum(block.count, 1) - block.count),
-                ),
-            )
-        )
+    ways = mesh.ways(axes)
+    is_one = _is_one(size)
+    first_block = block_run(size, ways, 0)
+    size_unless_one = (1 - is_one) * size
+    runs = []
+    for index in range(ways):
+        is_filled = minimum(block_run(result, ways, index).count, 1)
+        if_one = first_block.up_to(is_one * is_filled)
+        otherwise = block_run(size, ways, index).up_to(size_unless_one)
+        runs.append((if_one, otherwise))
     return Need(axes, tuple(runs))
 
 
+def indices_to_realign(
+    size: Dim, leads: Sequence[Dim], may_broadcast: bool, axes: Axes, mesh: Mesh
+) -> Need:
+    """What each block needs of an operand to line up with the first of `leads` that is not 1.
+
+    This is for counts, whose blocks have any lengths, so any block may need indices of any other.
+    If the operand may broadcast and its `size` is 1, each block that is not empty needs index 0.
+    """
+    ways = mesh.ways(axes)
+    is_one = _is_one(size) if may_broadcast else 0
+    runs = []
+    for index in range(ways):
+        block = block_run(leads[-1], ways, index)
+        for lead in reversed(leads[:-1]):
+            block = select_run(_is_one(lead), block, block_run(lead, ways, index))
+        only_index = Run(0, minimum(block.count, 1))
+        runs.append((select_run(is_one, only_index, block),))
+    return Need(axes, tuple(runs))
+
+
+def select_run(condition: Dim, if_one: Run, if_zero: Run) -> Run:
+    """One of two runs of step 1, chosen by a symbolic condition that is 1 or 0 at run time."""
+    return Run(
+        if_zero.start + condition * (if_one.start - if_zero.start),
+        if_zero.count + condition * (if_one.count - if_zero.count),
+    )
+
+
 def _is_one(size: Dim) -> Dim:
+    """1 if the size is 1, and otherwise 0."""
     return 1 - minimum(distance(size, 1), 1)

@@ -1,11 +1,20 @@
-"""How a tensor is spread over the mesh: a Layout bound to sizes, closed under reshaping.
+"""How a tensor is distributed over the mesh: a `Layout` bound to sizes, which survives reshapes.
 
-A dimension is seen as (outer, extent, inner), and a Split splits the extent into blocks. So the batch
-split of [B, S] is the Split (outer 1, inner S) of [B*S], and a sequence split is (outer B, inner 1).
-A split that divides evenly is stored as one Split for each axis, whose extent is that axis's size. Then
-equal placements compare equal, and [x] is visibly contained in [[x, y]].
+A layout can only split a dimension from its major end. That is too little once [B, S] is reshaped
+to [B*S], so a `Split` views its dimension as [outer, extent, inner], and divides the extent:
 
-The blocks of a count are in order too, but their sizes are symbols: each device has the entries that it made.
+    in [B, S]                  in [B*S]
+    the batch is split         Split(axes, outer=1, inner=S)
+    the sequence is split      Split(axes, outer=B, inner=1)
+
+A dimension may have several splits, so both can hold at once, and a reshape moves no data.
+
+A split that divides evenly is stored as one `Split` for each axis, whose extent is that axis's
+size. Equal shardings then compare equal, and a block of `[[x, y]]` visibly lies in one of `[x]`.
+
+Nothing is padded, unlike in GSPMD. Where a size does not divide, the last blocks are short or
+empty. The blocks of a count (a size that depends on data) are in order too, but each has a symbolic
+length of its own, since each device keeps the entries that it produced.
 """
 
 from __future__ import annotations
@@ -21,8 +30,12 @@ from dtx.sharding.mesh import MICRO, Axes, Mesh
 
 
 class Reducer(enum.Enum):
+    """How the devices' partial results combine into the tensor."""
+
     ADD = "Add"
-    PICK = "Pick"  # a sum in which all parts of an element but one are -0.0, so that it is exact
+    # A sum in which one device has each element and the others have -0.0, as after a lookup in a
+    # split table. It is exact.
+    PICK = "Pick"
     MUL = "Mul"
     MIN = "Min"
     MAX = "Max"
@@ -32,6 +45,11 @@ class Reducer(enum.Enum):
 
 @dataclass(frozen=True)
 class Split:
+    """Views a dimension as [outer, extent, inner], and divides the extent into blocks over `axes`.
+
+    With 8 indices on 2 devices, `outer=2` gives device 0 the indices 0, 1, 4 and 5.
+    """
+
     axes: Axes
     outer: Dim = 1
     inner: Dim = 1
@@ -40,18 +58,26 @@ class Split:
         return size // (self.outer * self.inner)
 
     def precedes(self, other: Split, size: Dim) -> bool:
-        """Whether this cut's extent lies within the other's outer part."""
+        """Whether this split is major to `other`: its extent lies within the other's `outer`."""
         return quotient(other.outer * self.inner, size) is not None
 
 
-Splits = tuple[Split, ...]  # of one dimension, major first
+Splits = tuple[Split, ...]  # the splits of one dimension, major first; empty if it is unsplit
 
 
 @dataclass(frozen=True)
 class Sharding:
+    """The splits of each dimension of a tensor, and any reduction that is still to be done.
+
+    It plays the role of Shardy's tensor sharding. The tensor is replicated along every axis that
+    appears in neither `dims` nor `pending`.
+    """
+
     dims: tuple[Splits, ...]
-    pending: Axes = ()  # the tensor is still to be reduced over these axes
-    reducer: Reducer | None = None
+    # Along these axes each device holds a partial result, as after a matmul whose contracted
+    # dimension is split. Shardy calls them unreduced axes, and PyTorch's DTensor says `Partial`.
+    pending: Axes = ()
+    reducer: Reducer | None = None  # set exactly if a reduction is pending
 
     @classmethod
     def replicated(cls, rank: int) -> Sharding:
@@ -59,14 +85,13 @@ class Sharding:
 
     @classmethod
     def of(cls, layout: Layout, shape: Shape, mesh: Mesh) -> Sharding:
-        return cls(
-            tuple(
-                splits_of(split, size, mesh) for split, size in zip(layout.dims, shape, strict=True)
-            )
-        )
+        """Bind a layout, which must have an entry for each dimension, to a tensor's shape."""
+        pairs = zip(layout.dims, shape, strict=True)
+        return cls(tuple(splits_of(dim_layout, size, mesh) for dim_layout, size in pairs))
 
     @property
     def axes(self) -> Axes:
+        """The axes that split a dimension. The pending axes are not among them."""
         return tuple(axis for splits in self.dims for split in splits for axis in split.axes)
 
     @property
@@ -75,47 +100,55 @@ class Sharding:
 
     @property
     def reduced(self) -> Sharding:
+        """The sharding after an all-reduce has finished the pending reduction."""
         return Sharding(self.dims) if self.pending else self
 
     def with_dim(self, dim: int, splits: Splits) -> Sharding:
         return replace(self, dims=(*self.dims[:dim], splits, *self.dims[dim + 1 :]))
 
     def contains(self, other: Sharding) -> bool:
-        """Whether each device's block here includes its block under `other`."""
+        """Whether each device can slice its block under `other` out of its block under this one."""
         return all(
-            split in theirs
-            for mine, theirs in zip(self.dims, other.dims, strict=True)
-            for split in mine
+            split in other_splits
+            for splits, other_splits in zip(self.dims, other.dims, strict=True)
+            for split in splits
         )
 
     def layout(self, shape: Shape, mesh: Mesh) -> Layout | None:
-        """The same placement as a spec writes it, if a spec can."""
-        splits = [
-            dim_layout_of(splits, size, mesh) for splits, size in zip(self.dims, shape, strict=True)
-        ]
-        return None if None in splits else Layout(tuple(filter(None, splits)))
+        """The layout that gives these splits, or None if a spec cannot express them."""
+        dims = []
+        for splits, size in zip(self.dims, shape, strict=True):
+            dim_layout = dim_layout_of(splits, size, mesh)
+            if dim_layout is None:
+                return None
+            dims.append(dim_layout)
+        return Layout(tuple(dims))
 
     def local_shape(self, shape: Shape, mesh: Mesh, device: int) -> Shape:
-        return tuple(
-            local_size(splits, size, mesh, device)
-            for splits, size in zip(self.dims, shape, strict=True)
-        )
+        """The shape of one device's block of a tensor with this global shape."""
+        pairs = zip(self.dims, shape, strict=True)
+        return tuple(local_size(splits, size, mesh, device) for splits, size in pairs)
 
     def describe(self, shape: Shape, mesh: Mesh) -> str:
-        def entry(splits: Splits, size: Dim) -> str:
-            if (split := dim_layout_of(splits, size, mesh)) is not None:
-                return str(split)
-            return " & ".join(
-                f"{DimLayout(split.axes)} of ({split.outer}, {split.extent(size)}, {split.inner})"
-                for split in splits
-            )
+        """The text that users see, such as `[data, null] pending Add(model)`."""
+        pairs = zip(self.dims, shape, strict=True)
+        entries = ", ".join(_describe_dim(splits, size, mesh) for splits, size in pairs)
+        if self.reducer is None:
+            return f"[{entries}]"
+        return f"[{entries}] pending {self.reducer.value}({', '.join(self.pending)})"
 
-        text = f"[{', '.join(entry(splits, size) for splits, size in zip(self.dims, shape, strict=True))}]"
-        return (
-            f"{text} pending {self.reducer.value}({', '.join(self.pending)})"
-            if self.reducer
-            else text
-        )
+
+def _describe_dim(splits: Splits, size: Dim, mesh: Mesh) -> str:
+    dim_layout = dim_layout_of(splits, size, mesh)
+    if dim_layout is not None:
+        return str(dim_layout)
+    return " & ".join(
+        f"{DimLayout(split.axes)} of ({split.outer}, {split.extent(size)}, {split.inner})"
+        for split in splits
+    )
+
+
+# The splits of one dimension.
 
 
 def axes_of(splits: Splits) -> Axes:
@@ -123,108 +156,143 @@ def axes_of(splits: Splits) -> Axes:
 
 
 def without_micro_batches(splits: Splits) -> Splits:
-    return tuple(
-        replace(split, axes=axes)
-        for split in splits
-        if (axes := tuple(a for a in split.axes if a != MICRO))
-    )
+    kept = []
+    for split in splits:
+        axes = tuple(axis for axis in split.axes if axis != MICRO)
+        if axes:
+            kept.append(replace(split, axes=axes))
+    return tuple(kept)
 
 
-def splits_of(split: DimLayout, size: Dim, mesh: Mesh) -> Splits:
-    axes = tuple(axis for axis in split.axes if mesh[axis] > 1)
+def splits_of(dim_layout: DimLayout, size: Dim, mesh: Mesh) -> Splits:
+    """Bind one entry of a layout to a size. Axes of size 1 split nothing, and are dropped."""
+    axes = tuple(axis for axis in dim_layout.axes if mesh[axis] > 1)
     if not axes or size == 0:
         return ()
-    block = quotient(size, split.groups * mesh.ways(axes))
-    if block is None:
-        return (Split(axes, split.groups),)
+    block_size = quotient(size, dim_layout.groups * mesh.ways(axes))
+    if block_size is None:  # The size may not divide evenly.
+        return (Split(axes, outer=dim_layout.groups),)
     return tuple(
-        Split((axis,), split.groups * mesh.ways(axes[:at]), block * mesh.ways(axes[at + 1 :]))
-        for at, axis in enumerate(axes)
+        Split(
+            (axis,),
+            outer=dim_layout.groups * mesh.ways(axes[:position]),
+            inner=block_size * mesh.ways(axes[position + 1 :]),
+        )
+        for position, axis in enumerate(axes)
     )
 
 
 def dim_layout_of(splits: Splits, size: Dim, mesh: Mesh) -> DimLayout | None:
+    """The inverse of `splits_of`, or None if no entry of a layout gives these splits."""
     if not splits:
         return DimLayout()
-    if not isinstance(groups := splits[0].outer, int) or (groups > 1 and not isinstance(size, int)):
+    groups = splits[0].outer
+    if not isinstance(groups, int):
         return None
-    split = DimLayout(axes_of(splits), groups)
-    return split if splits_of(split, size, mesh) == splits else None
+    if groups > 1 and not isinstance(size, int):  # A spec can group only a static size.
+        return None
+    dim_layout = DimLayout(axes_of(splits), groups)
+    return dim_layout if splits_of(dim_layout, size, mesh) == splits else None
 
 
 def contiguous(splits: Splits, size: Dim, mesh: Mesh) -> Splits:
-    """The ordinary block split of a dimension of this size over the same axes."""
+    """The splits over the same axes that give each device one range of a dimension of this size."""
     return splits_of(DimLayout(axes_of(splits)), size, mesh)
 
 
 def with_split(splits: Splits, split: Split, size: Dim) -> Splits | None:
-    """`splits` and one more, or None if they overlap."""
-    before = tuple(other for other in splits if other.precedes(split, size))
-    after = splits[len(before) :]
-    return (*before, split, *after) if all(split.precedes(other, size) for other in after) else None
+    """`splits` with one more inserted in order, or None if its extent overlaps one of theirs."""
+    major = tuple(other for other in splits if other.precedes(split, size))
+    minor = splits[len(major) :]
+    if all(split.precedes(other, size) for other in minor):
+        return (*major, split, *minor)
+    return None
+
+
+# Splits through a reshape.
 
 
 def project(splits: Splits, sizes: Sequence[Dim]) -> tuple[list[Splits], Splits]:
-    """The cuts of each part when a dimension is reshaped into `sizes`, and the cuts that straddle parts."""
-    parts: list[Splits] = [() for _ in sizes]
-    lost: Splits = ()
+    """Follow splits through a reshape of one dimension into several, which have these sizes.
+
+    Returns the splits of each new dimension, and the splits that fit in no single one.
+    """
+    new_dims: list[Splits] = [() for _ in sizes]
+    straddling: Splits = ()
     for split in splits:
         fits = []
-        for at in range(len(sizes)):
-            outer, inner = (
-                quotient(split.outer, product(sizes[:at])),
-                quotient(split.inner, product(sizes[at + 1 :])),
-            )
-            if (
-                outer is not None
-                and inner is not None
-                and quotient(sizes[at], outer * inner) is not None
-            ):
-                fits.append((at, Split(split.axes, outer, inner)))
-        if fits:  # Only an extent of 1 fits in several places.
-            at, own = min(fits, key=lambda fit: (fit[1].outer != 1, fit[1].inner != 1))
-            parts[at] += (own,)
+        for dim, size in enumerate(sizes):
+            outer = quotient(split.outer, product(sizes[:dim]))
+            inner = quotient(split.inner, product(sizes[dim + 1 :]))
+            if outer is None or inner is None or quotient(size, outer * inner) is None:
+                continue
+            fits.append((dim, Split(split.axes, outer, inner)))
+        if fits:
+            # Only an extent of 1 fits in several dimensions. Take the one where it is plainest.
+            dim, new_split = min(fits, key=lambda fit: (fit[1].outer != 1, fit[1].inner != 1))
+            new_dims[dim] += (new_split,)
         else:
-            lost += (split,)
-    return parts, lost
+            straddling += (split,)
+    return new_dims, straddling
 
 
-def compose(parts: Sequence[Splits], sizes: Sequence[Dim]) -> Splits:
-    """The cuts of the dimension into which parts of these sizes are merged."""
-    return tuple(
-        Split(split.axes, split.outer * product(sizes[:at]), split.inner * product(sizes[at + 1 :]))
-        for at, splits in enumerate(parts)
-        for split in splits
-    )
+def compose(dims: Sequence[Splits], sizes: Sequence[Dim]) -> Splits:
+    """Follow splits through a reshape of several dimensions, which have these sizes, into one."""
+    merged = []
+    for dim, splits in enumerate(dims):
+        for split in splits:
+            outer = split.outer * product(sizes[:dim])
+            inner = split.inner * product(sizes[dim + 1 :])
+            merged.append(Split(split.axes, outer, inner))
+    return tuple(merged)
+
+
+# The bounds of blocks.
 
 
 def block_range(size: Dim, ways: int, index: int) -> tuple[Dim, Dim]:
-    """Block `index` of `size` indices split `ways` ways."""
-    if ways == 1 or not (symbol := as_symbol(size)) or not symbol.count:
+    """The start and the stop of block `index` of `size` indices that are split `ways` ways."""
+    symbol = as_symbol(size) if ways != 1 else None
+    if symbol is None or symbol.count is None:
         return even_range(size, ways, index)
     start = Share(symbol, ways, index, before=True).dim if index else 0
     return start, start + Share(symbol, ways, index).dim
 
 
 def evenly(share: Share) -> Dim:
-    """What a share is where its count was not made in that many blocks. Costs take every share to be so."""
+    """The value that a share of a count has if the count is split by the block rule.
+
+    That holds where the op that produced the count was not split that many ways. Costs assume it
+    of every share.
+    """
     start, stop = even_range(share.total.dim, share.ways, share.block)
     return start if share.before else stop - start
 
 
 def even_range(size: Dim, ways: int, index: int) -> tuple[Dim, Dim]:
-    """By the block rule: the last blocks may be short or empty."""
-    step = ceil_divide(size, ways)
-    start = step * index if index <= 1 else minimum(step * index, size)
-    stop = size if index == ways - 1 else step if index == 0 else minimum(step * (index + 1), size)
-    return start, stop
+    """The block rule: blocks have ceil(size / ways) indices, until the indices run out.
+
+    So 5 indices on 4 devices give blocks of 2, 2, 1 and 0.
+    """
+    block_size = ceil_divide(size, ways)
+
+    def boundary(block: int) -> Dim:
+        # Leaving out a `minimum` that changes nothing keeps symbolic bounds simple.
+        if block <= 1:
+            return block_size * block
+        return minimum(block_size * block, size)
+
+    return boundary(index), size if index == ways - 1 else boundary(index + 1)
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def local_size(splits: Splits, size: Dim, mesh: Mesh, device: int) -> Dim:
-    result = size
-    for split in splits if size != 0 else ():
+    """How many indices one device holds of a dimension with these splits."""
+    if size == 0:
+        return size
+    local = size
+    for split in splits:
         extent = split.extent(size)
         start, stop = block_range(extent, mesh.ways(split.axes), mesh.index(device, split.axes))
-        result = result // extent * (stop - start)
-    return result
+        local = local // extent * (stop - start)
+    return local

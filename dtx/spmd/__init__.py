@@ -1,21 +1,21 @@
-"""The program that all devices run together: local steps and collectives, whatever the number of devices."""
+"""The SPMD program: one list of local steps and collectives, for any number of devices.
+
+Partitioning builds a `Program` from the model's graph, and lowering turns it into one graph for
+each device. It corresponds to the module that XLA's SPMD partitioner produces.
+"""
 
 from dtx.spmd.builder import Builder, narrowed
 from dtx.spmd.collectives import (
-    AllGather,
     AllReduce,
     Broadcast,
     Carry,
     Collective,
     Combine,
-    Exchange,
-    Fetch,
-    ReduceScatter,
-    Relayout,
     Reply,
     Route,
     Send,
 )
+from dtx.spmd.fetches import AllGather, Exchange, Fetch, ReduceScatter, Relayout
 from dtx.spmd.kernels import (
     Assignment,
     BlockSize,
@@ -27,4 +27,13 @@ from dtx.spmd.kernels import (
     RunReplicated,
     Work,
 )
-from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step, held_as
+from dtx.spmd.program import (
+    Branch,
+    Compute,
+    Loop,
+    Program,
+    Sharded,
+    Step,
+    block_dtypes,
+    held_as,
+)

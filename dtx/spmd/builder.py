@@ -1,4 +1,4 @@
-"""Building a Program: choosing the collectives for a relayout, and making each only once."""
+"""Builds a Program. It chooses the collectives for each relayout, and reuses earlier relayouts."""
 
 import contextlib
 import itertools
@@ -21,7 +21,8 @@ from dtx.sharding import (
     project,
     with_split,
 )
-from dtx.spmd.collectives import AllReduce, Collective, Exchange, relayout_kind
+from dtx.spmd.collectives import AllReduce, Collective
+from dtx.spmd.fetches import Exchange, relayout_kind
 from dtx.spmd.kernels import Primitive
 from dtx.spmd.program import Compute, Program, Sharded, Step, held_as
 
@@ -29,143 +30,172 @@ AnyStep = TypeVar("AnyStep", bound=Step)
 
 
 @dataclass
-class _Frame:
+class _Scope:
+    """A program that is being built, and what later steps in it or in its regions can reuse."""
+
     program: Program
-    repeats: bool = False  # a loop's region: relayouts of outer tensors are made before the loop
-    copies: dict[Sharded, list[Sharded]] = field(default_factory=dict)
+    repeats: bool = False  # It is a region of a loop.
+    copies: dict[Sharded, list[Sharded]] = field(default_factory=dict)  # by their original
     exchanges: dict[Hashable, Sharded] = field(default_factory=dict)
-    defined: set[Sharded] = field(default_factory=set)
+    defined: set[Sharded] = field(default_factory=set)  # its arguments, and its steps' results
 
 
 class Builder:
-    node: Node  # the op that the next steps serve
+    """Appends steps to a Program.
+
+    A relayout gives a copy: the same global tensor under another sharding. The builder remembers
+    the copies of each original, so that it computes none twice, and starts from the cheapest.
+    """
+
+    node: Node  # the op of the model that the next steps serve
 
     def __init__(self, cost_model: CostModel) -> None:
-        self.cost_model, self.mesh = cost_model, cost_model.mesh
+        self.cost_model = cost_model
+        self.mesh = cost_model.mesh
         self.program = Program()
-        self._frames = [_Frame(self.program)]
+        self._scopes = [_Scope(self.program)]
         self._originals: dict[Sharded, Sharded] = {}
-        self._made_in: dict[
-            Dim, int
-        ] = {}  # of each count, into how many blocks its op and those before it were split
-
-    def note_count(self, count: Dim, held: Sharded, behind: Iterable[Dim]) -> None:
-        ways = self.mesh.ways(axes_of(held.sharding.dims[0]))
-        self._made_in[count] = ways if self.are_made_in(behind, ways) else 1
-
-    def are_made_in(self, sizes: Iterable[Dim], ways: int) -> bool:
-        """Whether what is known of the blocks of these sizes holds. A trial, which sees one op only, takes it to."""
-        return all(self._made_in.get(symbol.dim, ways) == ways for symbol in symbols(sizes))
+        # For each count, how many ways the op that produced it was split. It is 1 unless the counts
+        # that it derives from were split as many ways.
+        self._count_ways: dict[Dim, int] = {}
 
     def add(self, step: AnyStep, outermost: bool = False) -> AnyStep:
-        frame = self._frames[0 if outermost else -1]
-        frame.program.steps.append(step)
-        frame.defined.update(step.outputs)
+        """Append a step to the current region, or to the program outside all regions."""
+        scope = self._scopes[0] if outermost else self._scopes[-1]
+        scope.program.steps.append(step)
+        scope.defined.update(step.outputs)
         return step
 
     @contextlib.contextmanager
     def region(self, args: Sequence[Sharded] = (), repeats: bool = False) -> Iterator[Program]:
-        """Collect the next steps in a program of their own: a branch, a part of a loop, or a trial."""
-        self._frames.append(_Frame(Program(list(args)), repeats, defined=set(args)))
+        """Collect the next steps in a program of their own.
+
+        That is a region of a branch, a region of a loop (which `repeats`), or a trial that is only
+        built to be priced.
+        """
+        program = Program(list(args))
+        self._scopes.append(_Scope(program, repeats, defined=set(args)))
         try:
-            yield self._frames[-1].program
+            yield program
         finally:
-            self._frames.pop()
+            self._scopes.pop()
 
     def traffic(self, program: Program) -> int:
-        return sum(
-            int(step.sent(self.cost_model).sum())
-            for step in program.steps
-            if isinstance(step, Collective)
-        )
+        """The bytes that all devices send in a program's steps, not counting their regions."""
+        collectives = (step for step in program.steps if isinstance(step, Collective))
+        return sum(int(step.sent(self.cost_model).sum()) for step in collectives)
+
+    # Counts.
+
+    def note_count(self, count: Dim, held: Sharded, behind: Iterable[Dim]) -> None:
+        """Record how the op was split that produced a count, as the first dimension of `held`.
+
+        `behind` are the sizes from which the count derives.
+        """
+        ways = self.mesh.ways(axes_of(held.sharding.dims[0]))
+        self._count_ways[count] = ways if self.were_counted_in(behind, ways) else 1
+
+    def were_counted_in(self, sizes: Iterable[Dim], ways: int) -> bool:
+        """Whether each count in these sizes was produced in `ways` blocks.
+
+        Only then does what is known of its blocks hold, such as a `Locality`. A count that was
+        never recorded passes, since a trial sees only one op.
+        """
+        return all(self._count_ways.get(symbol.dim, ways) == ways for symbol in symbols(sizes))
+
+    # Relayouts and exchanges.
 
     def relayout(self, value: Sharded, sharding: Sharding) -> Sharded:
-        """The tensor under `sharding`, made from whichever existing copy is nearest."""
+        """The tensor under `sharding`: an existing copy, or a new one from the cheapest source."""
         if value.sharding == sharding:
             return value
         original = self._originals.get(value, value)
-        copies = self._copies(value) or [original]
+        copies = self._finished_copies(value) or [original]
         for copy in copies:
             if copy.sharding == sharding:
                 return copy
-        nearest = (
-            copies[0]
-            if len(copies) == 1
-            else min(copies, key=lambda copy: self._price(copy, sharding))
-        )
-        depth = len(self._frames)
-        while self._frames[depth - 1].repeats and nearest not in self._frames[depth - 1].defined:
-            depth -= 1
-        self._frames, inner = self._frames[:depth], self._frames[depth:]
-        result = self._convert(nearest, sharding)
-        self._frames[-1].copies.setdefault(original, []).append(result)
+        source = copies[0]
+        if len(copies) > 1:
+            source = min(copies, key=lambda copy: self._price(copy, sharding))
+
+        # Hoist the relayout out of each enclosing loop that does not define its source.
+        left_scopes = []
+        while self._scopes[-1].repeats and source not in self._scopes[-1].defined:
+            left_scopes.append(self._scopes.pop())
+        result = self._convert(source, sharding)
+        self._scopes[-1].copies.setdefault(original, []).append(result)
         self._originals[result] = original
-        self._frames += inner
+        self._scopes += reversed(left_scopes)
         return result
 
     def pin(self, value: Sharded, sharding: Sharding) -> Sharded:
-        """Like `relayout`, but later steps must start from the result, and not from an earlier copy."""
+        """Like `relayout`, but later steps must start from the result, not from an earlier copy."""
         result = self.relayout(value, sharding)
         self._originals.pop(result, None)
         return result
 
     def nearest(self, value: Sharded, needs: Mapping[int, Need]) -> Sharded:
-        """The copy of a tensor from which least has to be sent to meet these needs."""
-        sources = [
-            (
-                copy,
-                Sharding(
-                    tuple(
-                        (copy if dim in needs else value).sharding.dims[dim]
-                        for dim in range(value.rank)
-                    )
-                ),
+        """The copy of a tensor from which the least has to be sent to meet these needs.
+
+        The dimensions that are not in `needs` are split in it as they are in `value`.
+        """
+        candidates: list[tuple[Sharded, Sharding]] = []
+        for copy in self._finished_copies(value):
+            copy_dims = copy.sharding.dims
+            if not all(held_runs(copy_dims[dim], value.dims[dim], self.mesh) for dim in needs):
+                continue
+            dims = (
+                copy_dims[dim] if dim in needs else value.sharding.dims[dim]
+                for dim in range(value.rank)
             )
-            for copy in self._copies(value)
-            if all(held_runs(copy.sharding.dims[dim], value.dims[dim], self.mesh) for dim in needs)
-        ]
-        sources = [
-            (c, t) for c, t in sources if c.sharding.contains(t) and len(t.axes) == len({*t.axes})
-        ]
-        if len(sources) < 2:
+            sharding = Sharding(tuple(dims))
+            has_distinct_axes = len(sharding.axes) == len(set(sharding.axes))
+            if has_distinct_axes and copy.sharding.contains(sharding):
+                candidates.append((copy, sharding))
+        if len(candidates) < 2:
             return value
-        return self.relayout(
-            *min(sources, key=lambda s: self.cost_model.exchange(value.dims, s[1], needs).sum())
-        )
+
+        def elements_sent(candidate: tuple[Sharded, Sharding]) -> int:
+            return int(self.cost_model.exchange(value.dims, candidate[1], needs).sum())
+
+        return self.relayout(*min(candidates, key=elements_sent))
 
     def exchange(self, value: Sharded, needs: Mapping[int, Need], purpose: str) -> Sharded:
-        """A tensor whose blocks hold the indices in `needs`, taken from whichever copy of `value` is nearest."""
-        sharding, value = value.sharding, self.nearest(value, needs)
-        held = value.sharding.dims
-        needs = {
+        """A tensor whose blocks hold the indices in `needs`, taken from the cheapest copy."""
+        source = self.nearest(value, needs)
+        unmet = {
             dim: need
             for dim, need in needs.items()
-            if need != need_of(held[dim], value.dims[dim], self.mesh)
+            if need != need_of(source.sharding.dims[dim], source.dims[dim], self.mesh)
         }
-        if not needs and value.sharding == sharding:
-            return value
-        key = (value, *needs.items())
-        for frame in self._frames:
-            if key in frame.exchanges:
-                return frame.exchanges[key]
-        result = replace(held_as(value, sharding), ragged=needs, constant=None, locality=None)
-        self._frames[-1].exchanges[key] = result
-        self.add(Exchange(self.node, [value], [result], purpose))
-        return result
+        if not unmet and source.sharding == value.sharding:
+            return source
+        key = (source, *unmet.items())
+        for scope in self._scopes:
+            if key in scope.exchanges:
+                return scope.exchanges[key]
+        result = _rearranged(source, value.sharding)
+        result.ragged = unmet
+        self._scopes[-1].exchanges[key] = result
+        return self._result_of(Exchange(self.node, [source], [result], purpose))
 
-    def _copies(self, value: Sharded) -> list[Sharded]:
-        """The finished copies of a tensor, under whatever layouts."""
+    def _result_of(self, step: Step) -> Sharded:
+        return self.add(step).outputs[0]
+
+    def _finished_copies(self, value: Sharded) -> list[Sharded]:
+        """A tensor's original and its copies in scope, except those with a pending reduction."""
         original = self._originals.get(value, value)
-        copies = [
-            original,
-            *(copy for frame in self._frames for copy in frame.copies.get(original, ())),
-        ]
+        copies = [original]
+        for scope in self._scopes:
+            copies += scope.copies.get(original, ())
         return [copy for copy in copies if not copy.sharding.pending]
 
     def _price(self, value: Sharded, sharding: Sharding) -> int:
         with self.region() as trial:
             self._convert(value, sharding)
         return self.traffic(trial)
+
+    # The steps of one relayout.
 
     def _convert(self, value: Sharded, target: Sharding) -> Sharded:
         assert value.dtype != DType.resource, "a variable stays where it is"
@@ -176,125 +206,138 @@ class Builder:
         return self._move(value, target)
 
     def _finish_reduction(self, value: Sharded, target: Sharding) -> Sharded:
-        """Drop what the target does not need, scatter along the axes that it uses, and all-reduce the rest."""
+        """Slice off what the target does not need, reduce-scatter, and all-reduce the rest."""
         value = self._move(value, narrowed(value.sharding, target, value.dims))
-        if (
-            MICRO in value.sharding.pending
-        ):  # Each device first sums its own, and then has less to send.
-            rest = tuple(axis for axis in value.sharding.pending if axis != MICRO)
-            value = self._all_reduce(
-                value, replace(value.sharding, pending=rest) if rest else value.sharding.reduced
-            )
-        sharding = value.sharding
-        for dim, wanted in enumerate(target.dims):
-            others = set(sharding.with_dim(dim, ()).axes)
-            kept = set(axes_of(sharding.dims[dim])) <= set(axes_of(wanted))
-            if (
-                kept
-                and set(axes_of(wanted)) & set(sharding.pending)
-                and not set(axes_of(wanted)) & others
-            ):
-                sharding = sharding.with_dim(dim, wanted)
-        rest = tuple(axis for axis in sharding.pending if axis not in sharding.axes)
-        value = self._move(
-            value, Sharding(sharding.dims, rest, sharding.reducer if rest else None), value.producer
-        )
-        return self._all_reduce(value, value.sharding.reduced) if rest else value
+        if MICRO in value.sharding.pending:
+            # Each device first sums its own micro-batches, and then has less to send.
+            value = self._all_reduce(value, _finished_along(value.sharding, [MICRO]))
+        value = self._move(value, _reduce_scattered(value.sharding, target), value.producer)
+        if value.sharding.pending:
+            value = self._all_reduce(value, value.sharding.reduced)
+        return value
 
     def _all_reduce(self, value: Sharded, sharding: Sharding) -> Sharded:
-        return self.add(
-            AllReduce(value.producer or self.node, [value], [held_as(value, sharding)])
-        ).outputs[0]
+        cause = value.producer or self.node
+        return self._result_of(AllReduce(cause, [value], [held_as(value, sharding)]))
 
     def _move(self, value: Sharded, target: Sharding, cause: Node | None = None) -> Sharded:
-        if value.sharding == target:
+        """Add a `Relayout`. Reports charge it to the op `cause`, by default the current one."""
+        source = value.sharding
+        if source == target:
             return value
         for dim, (size, old, new) in enumerate(
-            zip(value.dims, value.sharding.dims, target.dims, strict=True)
+            zip(value.dims, source.dims, target.dims, strict=True)
         ):
             if old == new:
                 continue
-            if sizes := _common_view(old, new, size, self.mesh):
-                shape = (*value.dims[:dim], *sizes, *value.dims[dim + 1 :])
-                source, goal = (
-                    _viewed(sharding, dim, sizes) for sharding in (value.sharding, target)
-                )
-                result = self._reshape(
-                    self._move(self._reshape(value, shape, source), goal, cause), value.dims, target
-                )
-                result.locality = value.locality
-                return result
+            view = _common_view(old, new, size, self.mesh)
+            if view:
+                return self._move_in_view(value, target, dim, view, cause)
             if held_runs(old, size, self.mesh) is None or held_runs(new, size, self.mesh) is None:
+                # The blocks cannot be listed as runs, so go by way of the unsplit dimension.
                 assert old and new, f"no view of {value.name} shows {old or new} as blocks"
-                return self._move(
-                    self._move(value, value.sharding.with_dim(dim, ())), target, cause
-                )
-        step = relayout_kind(value.sharding, target)(
-            cause or self.node, [value], [held_as(value, target)]
-        )
-        return self.add(step).outputs[0]
+                gathered = self._move(value, source.with_dim(dim, ()))
+                return self._move(gathered, target, cause)
+        kind = relayout_kind(source, target)
+        return self._result_of(kind(cause or self.node, [value], [held_as(value, target)]))
+
+    def _move_in_view(
+        self, value: Sharded, target: Sharding, dim: int, view: Sequence[Dim], cause: Node | None
+    ) -> Sharded:
+        """Reshape one dimension into the sizes `view`, relayout that, and reshape it back."""
+        shape = (*value.dims[:dim], *view, *value.dims[dim + 1 :])
+        viewed = self._reshape(value, shape, _in_view(value.sharding, dim, view))
+        moved = self._move(viewed, _in_view(target, dim, view), cause)
+        result = self._reshape(moved, value.dims, target)
+        result.locality = value.locality
+        return result
 
     def _reshape(self, value: Sharded, shape: Shape, sharding: Sharding) -> Sharded:
-        result = replace(held_as(value, sharding), shape=shape, constant=None, locality=None)
-        return self.add(
-            Compute(self.node, [value], [result], Primitive.RESHAPE, view=True)
-        ).outputs[0]
+        result = _rearranged(value, sharding)
+        result.shape = shape
+        return self._result_of(Compute(self.node, [value], [result], Primitive.RESHAPE, view=True))
 
     def _convert_list(self, items: Sharded, target: Sharding) -> Sharded:
-        """Stack the items, relayout that tensor, and take it apart again."""
+        """Stack a list's items, relayout that tensor, and unstack it again."""
         assert items.held is not None
-        dtype, result = items.held, held_as(items, target)
-        stacked = Sharded(
-            items.name,
-            dtype,
-            producer=items.producer,
-            sharding=Sharding(((), *items.sharding.dims)),
-        )
+        sharding = Sharding(((), *items.sharding.dims))
+        stacked = Sharded(items.name, items.held, producer=items.producer, sharding=sharding)
         length = Symbol(stacked, 0, "size").dim if items.list_length is None else items.list_length
         stacked.shape = (length, *items.dims)
         self.add(Compute(self.node, [items], [stacked], Primitive.STACK))
         moved = self._move(stacked, Sharding(((), *target.dims)))
-        return self.add(Compute(self.node, [moved], [result], Primitive.UNSTACK)).outputs[0]
+        result = held_as(items, target)
+        return self._result_of(Compute(self.node, [moved], [result], Primitive.UNSTACK))
 
 
 def narrowed(sharding: Sharding, target: Sharding, shape: Shape) -> Sharding:
-    """`sharding` with those of the target's cuts that each device can apply by itself."""
+    """`sharding` with those splits of `target` added that each device can apply by slicing."""
     for dim, wanted in enumerate(target.dims):
         for split in wanted:
-            if not set(split.axes) & {*sharding.axes, *sharding.pending}:
-                sharding = sharding.with_dim(
-                    dim, with_split(sharding.dims[dim], split, shape[dim]) or sharding.dims[dim]
-                )
+            if set(split.axes).isdisjoint((*sharding.axes, *sharding.pending)):
+                splits = with_split(sharding.dims[dim], split, shape[dim])
+                if splits is not None:
+                    sharding = sharding.with_dim(dim, splits)
     return sharding
 
 
-def _viewed(sharding: Sharding, dim: int, sizes: Sequence[Dim]) -> Sharding:
-    return replace(
-        sharding,
-        dims=(
-            *sharding.dims[:dim],
-            *project(sharding.dims[dim], sizes)[0],
-            *sharding.dims[dim + 1 :],
-        ),
-    )
+def _rearranged(value: Sharded, sharding: Sharding) -> Sharded:
+    """A tensor for the same elements at other positions, so what was known by position is lost."""
+    return replace(held_as(value, sharding), constant=None, locality=None)
+
+
+def _finished_along(sharding: Sharding, axes: Sequence[str]) -> Sharding:
+    """The sharding once its pending reduction is finished over these axes."""
+    pending = tuple(axis for axis in sharding.pending if axis not in axes)
+    return Sharding(sharding.dims, pending, sharding.reducer if pending else None)
+
+
+def _reduce_scattered(sharding: Sharding, target: Sharding) -> Sharding:
+    """The sharding after a reduce-scatter over the pending axes by which `target` is split."""
+    for dim, wanted in enumerate(target.dims):
+        wanted_axes = set(axes_of(wanted))
+        uses_pending_axis = not wanted_axes.isdisjoint(sharding.pending)
+        keeps_current_axes = wanted_axes.issuperset(axes_of(sharding.dims[dim]))
+        is_free_elsewhere = wanted_axes.isdisjoint(sharding.with_dim(dim, ()).axes)
+        if uses_pending_axis and keeps_current_axes and is_free_elsewhere:
+            sharding = sharding.with_dim(dim, wanted)
+    return _finished_along(sharding, sharding.axes)
+
+
+def _in_view(sharding: Sharding, dim: int, view: Sequence[Dim]) -> Sharding:
+    """The sharding once one dimension is reshaped into the sizes `view`."""
+    view_dims, _ = project(sharding.dims[dim], view)
+    return replace(sharding, dims=(*sharding.dims[:dim], *view_dims, *sharding.dims[dim + 1 :]))
 
 
 def _common_view(old: Splits, new: Splits, size: Dim, mesh: Mesh) -> list[Dim] | None:
-    """Sizes into which to reshape a dimension so that, before and after, each block is one range in each."""
-    breaks: list[Dim] = []
+    """Sizes to reshape a dimension into, such that each old and new block is one range in each.
+
+    For [B*S] with a split of S, they are [B, S]. It is None if no reshape is needed, or none helps.
+    """
+    # A new dimension must begin at each split that does not directly continue the one before it.
+    # Such a boundary is given as the product of the sizes before it.
+    found: list[Dim] = []
     for splits in (old, new):
-        reached: Dim | None = 1
+        continues_at: Dim | None = 1
         for split in splits:
-            if split.outer != reached and split.outer not in breaks:
-                breaks.append(split.outer)
-            reached = size // split.inner if split.extent(size) == mesh.ways(split.axes) else None
-    breaks = [each for each in breaks if each != 1]
-    breaks = sorted(
-        breaks, key=lambda each: sum(quotient(each, other) is not None for other in breaks)
-    )
-    if not breaks or any(
-        quotient(after, before) is None for before, after in itertools.pairwise(breaks)
-    ):
+            if split.outer not in (1, continues_at, *found):
+                found.append(split.outer)
+            is_even = split.extent(size) == mesh.ways(split.axes)
+            continues_at = size // split.inner if is_even else None
+    if not found:
         return None
-    sizes = [after // before for before, after in itertools.pairwise([1, *breaks, size])]
-    return None if any(project(splits, sizes)[1] for splits in (old, new)) else sizes
+
+    def divisors(boundary: Dim) -> int:
+        return sum(quotient(boundary, other) is not None for other in found)
+
+    # Symbolic sizes cannot be compared, so order them by divisibility. Each must divide the next.
+    boundaries = sorted(found, key=divisors)
+    if any(quotient(after, before) is None for before, after in itertools.pairwise(boundaries)):
+        return None
+    view = [after // before for before, after in itertools.pairwise([1, *boundaries, size])]
+    for splits in (old, new):
+        _, straddling = project(splits, view)
+        if straddling:
+            return None
+    return view

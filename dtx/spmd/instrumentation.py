@@ -1,4 +1,4 @@
-"""Dumping and verifying a Program after a pass, as `ir/instrumentation.py` does a graph."""
+"""Dumps and verifies a Program after a pass, as `ir/instrumentation.py` does for a graph."""
 
 from dtx.ir.instrumentation import after_pass
 from dtx.sharding import CostModel

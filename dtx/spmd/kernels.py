@@ -1,4 +1,4 @@
-"""What a local step has each device run. These only name it; lowering writes the nodes."""
+"""What each device runs in a local step. A kernel is only data: lowering writes its nodes."""
 
 import enum
 from collections.abc import Mapping
@@ -11,51 +11,55 @@ from numpy.typing import NDArray
 from dtx.ir import Dim, Requirement, Shape
 from dtx.sharding import Axes, CostModel, PerDevice, Sharding, Splits
 
+# A rule's name for dimensions that are split alike, as a letter is in an einsum equation.
 Label: TypeAlias = str | int
+# One way to shard an op: the splits of each label. A label that is left out is unsplit.
 Assignment: TypeAlias = dict[Label, Splits]
 
 
 @dataclass(frozen=True)
 class ByRule:
-    """The step's op on each device's blocks, as its rule writes it."""
+    """Runs the step's op on each device's blocks, as the op's rule emits it."""
 
-    hook: str  # one of the rule's `parts`; empty for the op itself
+    hook: str  # the name of one of the rule's `emit_hooks`; empty for the op itself
     assignment: Assignment
-    sizes: Mapping[Label, Dim]
-    positions: tuple[int, ...]  # under which the rule finds the step's inputs
+    sizes: Mapping[Label, Dim]  # the global size of each label
+    positions: tuple[int, ...]  # for each input of the step, the key under which the hook finds it
 
 
 @dataclass(frozen=True)
 class RunReplicated:
-    """The step's op, unchanged, on whole operands."""
+    """Runs the step's op unchanged, on replicated operands."""
 
-    copied: tuple[
-        int, ...
-    ] = ()  # these inputs are the values of split variables; the op gets a temporary variable
+    # The inputs that are the gathered values of split variables. The op is given a temporary
+    # variable for each.
+    copied: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    elements: NDArray[Any]  # numbers, or Dims
+    """Produces a tensor whose elements are numbers, or symbolic sizes."""
+
+    elements: NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Check:
-    """Fails the call, before the step's op runs, unless these hold."""
+    """Fails the call, before the step's op runs, unless these requirements hold."""
 
     requirements: tuple[Requirement, ...]
 
 
 @dataclass(frozen=True)
 class BlockSize:
-    """A scalar that differs between devices: how much of a size each has."""
+    """Produces a scalar on each device: the length of its block of `size`, split over `axes`."""
 
     size: Dim
     axes: Axes
 
 
 class Primitive(enum.Enum):
-    """Ops that dtx adds. Their inputs and results say all about them."""
+    """The ops that dtx adds which are fully described by the step's inputs and results."""
 
     RESHAPE = "Reshape"
     SUM = "AddN"
@@ -70,17 +74,20 @@ Kernel: TypeAlias = ByRule | RunReplicated | Constant | Check | BlockSize | Prim
 
 @dataclass(frozen=True)
 class Work:
-    """An op's arithmetic, shared out as a tensor with a dimension for each split label would be."""
+    """An op's FLOPs, and how they are divided among the devices.
+
+    `shape` and `sharding` describe the op's iteration space, with a dimension for each split label.
+    A device's share of the FLOPs is its share of that space.
+    """
 
     flops: Dim
     shape: Shape
     sharding: Sharding
 
     def shares(self, cost_model: CostModel) -> PerDevice:
-        whole = max(
-            int(cost_model.elements(self.shape, Sharding.replicated(len(self.shape)))[0]), 1
-        )
+        """The FLOPs of each device."""
+        replicated = Sharding.replicated(len(self.shape))
+        all_elements = max(int(cost_model.elements(self.shape, replicated)[0]), 1)
+        fractions = cost_model.elements(self.shape, self.sharding) / all_elements
         flops = max(cost_model.size(self.flops), 0)
-        return np.asarray(
-            np.rint(cost_model.elements(self.shape, self.sharding) / whole * flops), np.int64
-        )
+        return np.asarray(np.rint(fractions * flops), np.int64)

@@ -1,16 +1,23 @@
-"""A Program as text, with a line for each step."""
+"""Prints a Program as text, with a line for each step, as `dtx inspect program` shows it."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from dtx.sharding import CostModel
 from dtx.spmd.collectives import Collective, Send
-from dtx.spmd.kernels import BlockSize, ByRule, Check, Primitive, RunReplicated
+from dtx.spmd.kernels import BlockSize, ByRule, Check, Constant, Primitive, RunReplicated
 from dtx.spmd.program import Compute, Loop, Program, Sharded, Step
 from dtx.text import Line, counted, rough, shape_text, size
 
+# A constant is shown by its elements if it has at most this many, in at most this many characters.
+_MAX_SHOWN_ELEMENTS = 8
+_MAX_CONSTANT_LENGTH = 60
+
 
 class Printer:
-    """Tensors in `names`, such as inputs and weights, go by those. The others are numbered as they are made."""
+    """Prints the tensors in `names`, such as inputs and weights, by name, and numbers the others.
+
+    `shows` selects the steps to print. The guessed sizes and iteration counts are marked with `~`.
+    """
 
     def __init__(
         self,
@@ -20,96 +27,117 @@ class Printer:
         guessed_sizes: Container[Step] = (),
         guessed_turns: Container[Step] = (),
     ) -> None:
-        self._cost_model, self._names, self._shows = cost_model, dict(names), shows
-        self._guessed_sizes, self._guessed_turns = guessed_sizes, guessed_turns
-        self._named = len(names)
+        self._cost_model = cost_model
+        self._names = dict(names)
+        self._given_names = len(names)
+        self._shows = shows
+        self._guessed_sizes = guessed_sizes
+        self._guessed_iterations = guessed_turns
 
     def lines(self, program: Program, head: str, indent: str = "") -> list[Line]:
-        """With `shows`, only those steps, inside their loops and branches; nothing if there is none."""
-        first = Line(f"{indent}{head}({self._defined(program.args)})", "" if indent else "bold")
-        steps = [line for step in program.steps for line in self._step(step, f"{indent}  ")]
-        last = Line(f"{indent}  return {self._used(program.results)}".rstrip())
-        return [first, *steps, last] if self._shows is None else steps and [first, *steps]
+        """The lines of a program that is titled `head`.
 
-    def _step(self, step: Step, indent: str) -> list[Line]:
-        known = [
-            value.constant
-            for value in step.outputs
-            if not step.inputs and value.constant is not None
-        ]
-        # An operand's layout stands where it is made. It is repeated where it changes, or that line may be hidden.
-        operands = self._used(step.inputs, isinstance(step, Collective) or self._shows is not None)
-        if isinstance(step, Compute) and isinstance(step.kernel, Check):
-            operands = "; ".join(each.text.partition("): ")[2] for each in step.kernel.requirements)
-        call = f"{title(step)}({str(known[0].tolist())[:60] if known and known[0].size <= 8 else operands})"
-        results = f"{self._defined(step.outputs)} = " if step.outputs else ""
-        inner = [
-            line
-            for at, region in enumerate(step.regions)
-            for line in self.lines(region, step.node.region_name(at), f"{indent}  ")
-        ]
-        if self._shows and not inner and not self._shows(step):
+        With `shows`, they are only the selected steps inside their loops and branches, and there
+        are no lines if no step is selected.
+        """
+        style = "" if indent else "bold"
+        header = Line(f"{indent}{head}({self._definitions(program.args)})", style)
+        body = [line for step in program.steps for line in self._step_lines(step, f"{indent}  ")]
+        footer = Line(f"{indent}  return {self._uses(program.results)}".rstrip())
+        if self._shows is None:
+            return [header, *body, footer]
+        return [header, *body] if body else []
+
+    def _step_lines(self, step: Step, indent: str) -> list[Line]:
+        # Hidden steps are formatted too, so that tensors are numbered as in a full listing.
+        call = f"{title(step)}({self._arguments(step)})"
+        results = f"{self._definitions(step.outputs)} = " if step.outputs else ""
+        region_lines = []
+        for index, region in enumerate(step.regions):
+            region_lines += self.lines(region, step.node.region_name(index), f"{indent}  ")
+        if self._shows and not region_lines and not self._shows(step):
             return []
-        text = f"{indent}{results}{call}  # {'; '.join([*self._notes(step), step.node.name])}"
-        return [Line(text, "yellow" if isinstance(step, Collective) and step.axes else ""), *inner]
+        comment = "; ".join([*self._notes(step), step.node.name])
+        style = "yellow" if isinstance(step, Collective) and step.axes else ""
+        return [Line(f"{indent}{results}{call}  # {comment}", style), *region_lines]
+
+    def _arguments(self, step: Step) -> str:
+        """The text in a step's parentheses: a small constant, what it checks, or its operands."""
+        # An operand's layout is shown where the operand is defined. It is repeated where it
+        # changes, and where that line may be hidden.
+        with_layouts = isinstance(step, Collective) or self._shows is not None
+        operands = self._uses(step.inputs, with_layouts)
+        constants = [value.constant for value in step.outputs if value.constant is not None]
+        if not step.inputs and constants and constants[0].size <= _MAX_SHOWN_ELEMENTS:
+            return str(constants[0].tolist())[:_MAX_CONSTANT_LENGTH]
+        if isinstance(step, Compute) and isinstance(step.kernel, Check):
+            # A requirement's text begins with "name (Op): ", which the line's comment repeats.
+            texts = (requirement.text for requirement in step.kernel.requirements)
+            return "; ".join(text.partition("): ")[2] for text in texts)
+        return operands
 
     def _notes(self, step: Step) -> Iterator[str]:
+        cost_model = self._cost_model
         mark = rough(step in self._guessed_sizes)
         if isinstance(step, Collective):
-            yield f"moves {mark}{size(int(step.sent(self._cost_model).sum()))}"
+            yield f"moves {mark}{size(int(step.sent(cost_model).sum()))}"
         elif step.outputs:
-            yield f"{mark}{size(int(sum(value.local_bytes(self._cost_model).max() for value in step.outputs)))} a device"
+            largest = sum(int(value.local_bytes(cost_model).max()) for value in step.outputs)
+            yield f"{mark}{size(largest)} a device"
         if isinstance(step, Loop):
-            yield rough(step in self._guessed_turns) + counted(
-                round(self._cost_model.runs[step.node][1]), "turn"
-            )
+            _, body_runs = cost_model.runs[step.node]
+            yield rough(step in self._guessed_iterations) + counted(round(body_runs), "iteration")
         if str(step.at):
-            yield f"{'to' if isinstance(step, Send) else 'at'} {step.at}"
+            yield f"to {step.at}" if isinstance(step, Send) else f"at {step.at}"
         if step.map_axes:
-            yield f"shared out along {', '.join(step.map_axes)}"
-        if isinstance(step, Compute):
-            yield from ["runs whole"] * isinstance(step.kernel, RunReplicated) + [
-                "runs once"
-            ] * step.once
+            yield f"iterations split along {', '.join(step.map_axes)}"
+        if isinstance(step, Compute) and isinstance(step.kernel, RunReplicated):
+            yield "runs replicated"
+        if isinstance(step, Compute) and step.once:
+            yield "runs once"
         if step.leaders:
             yield f"on the first device along {', '.join(step.leaders)}"
 
     def _name(self, value: Sharded) -> str:
-        return self._names.setdefault(value, f"%{len(self._names) - self._named}")
+        return self._names.setdefault(value, f"%{len(self._names) - self._given_names}")
 
-    def _layout(self, value: Sharded) -> str:
-        text = (
-            f" {value.sharding.describe(value.dims, self._cost_model.mesh)}"
-            if not value.sharding.is_replicated
-            else ""
-        )
-        return f"{text} ragged" if value.ragged else text
+    def _layout_suffix(self, value: Sharded) -> str:
+        suffix = ""
+        if not value.sharding.is_replicated:
+            suffix += f" {value.sharding.describe(value.dims, self._cost_model.mesh)}"
+        if value.ragged:
+            suffix += " ragged"
+        return suffix
 
-    def _used(self, values: Iterable[Sharded], laid_out: bool = False) -> str:
-        return ", ".join(self._name(value) + self._layout(value) * laid_out for value in values)
+    def _uses(self, values: Iterable[Sharded], with_layouts: bool = False) -> str:
+        if with_layouts:
+            return ", ".join(self._name(value) + self._layout_suffix(value) for value in values)
+        return ", ".join(map(self._name, values))
 
-    def _defined(self, values: Iterable[Sharded]) -> str:
-        def typed(value: Sharded) -> str:
-            element = f"list of {value.held}" if value.held else value.carried
-            return f"{element}{shape_text(value.static_shape)}"
-
+    def _definitions(self, values: Iterable[Sharded]) -> str:
         return ", ".join(
-            f"{self._name(value)}: {typed(value)}{self._layout(value)}" for value in values
+            f"{self._name(value)}: {_type_text(value)}{self._layout_suffix(value)}"
+            for value in values
         )
+
+
+def _type_text(value: Sharded) -> str:
+    element = f"list of {value.held}" if value.held else value.carried
+    return f"{element}{shape_text(value.static_shape)}"
 
 
 def title(step: Step) -> str:
+    """What a step is called in listings, such as `MatMul` or `AllReduce[model]`."""
     if isinstance(step, Collective):
         return f"{step.kind}[{', '.join(dict.fromkeys(step.axes))}]" if step.axes else step.kind
-    kernel = step.kernel if isinstance(step, Compute) else RunReplicated()
-    if isinstance(kernel, ByRule):
-        return f"{step.node.op}.{kernel.hook.strip('_')}" if kernel.hook else step.node.op
-    if isinstance(kernel, (Check, BlockSize)):
-        return type(kernel).__name__
-    return (
-        kernel.value
-        if isinstance(kernel, Primitive)
-        else step.node.op
-        if isinstance(kernel, RunReplicated)
-        else "Const"
-    )
+    if isinstance(step, Compute):
+        match step.kernel:
+            case ByRule(hook=hook) if hook:
+                return f"{step.node.op}.{hook.strip('_')}"
+            case Check() | BlockSize():
+                return type(step.kernel).__name__
+            case Primitive():
+                return step.kernel.value
+            case Constant():
+                return "Const"
+    return step.node.op

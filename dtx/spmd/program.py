@@ -1,8 +1,18 @@
-"""Sharded tensors, and the steps that compute on them without moving data. A step is plain data."""
+"""A Program, its steps, and the sharded tensors that they work on.
+
+A matmul whose contracted dimension is split over the axis `m` becomes two steps:
+
+    %0: float32[2, 4] [null, null] pending Add(m) = MatMul(x, w)
+    %1: float32[2, 4] = AllReduce[m](%0)
+
+Shapes stay global, unlike in XLA's partitioned HLO: each tensor has a sharding, from which each
+device's shape follows. Steps are plain data and hold no code, so a Program can be printed, verified
+and rewritten.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from dtx.ir import HALVES, DType, Effect, Node, Shape, Value
@@ -25,64 +35,74 @@ from dtx.spmd.kernels import Kernel, Work
 
 @dataclass(eq=False, repr=False)
 class Sharded(Value):
-    """A global tensor as the devices hold it. `producer` is the op of the model that it stems from."""
+    """A global tensor, and how the devices hold it.
+
+    Its `producer` is the op of the model that it stems from, and not the step that computes it.
+    """
 
     sharding: Sharding = field(default_factory=lambda: Sharding(()))
-    ragged: Mapping[int, Need] = field(
-        default_factory=dict
-    )  # dimensions that hold halos or candidates
-    per_device_axes: Axes = ()  # along these, each device has its own part of a list's items, or its own routes
-    at: Place = EVERYWHERE
+    # The dimensions whose blocks hold other indices than the sharding says, such as a block with
+    # its halo, or each device's candidates for a top-k.
+    ragged: Mapping[int, Need] = field(default_factory=dict)
+    # Along these axes devices hold different data though no dimension is split by them: each has
+    # its own items of a list, or its own destinations for a `Route`.
+    per_device_axes: Axes = ()
+    at: Place = EVERYWHERE  # the devices that hold it
 
     @property
     def varying(self) -> set[str]:
-        """The axes along which devices hold different blocks."""
-        split = (
-            self.ragged[dim].axes if dim in self.ragged else axes_of(c)
-            for dim, c in enumerate(self.sharding.dims)
-        )
-        return {*self.sharding.pending, *self.per_device_axes}.union(*split)
+        """The axes along which devices hold different data."""
+        axes = {*self.sharding.pending, *self.per_device_axes}
+        for dim, splits in enumerate(self.sharding.dims):
+            axes.update(self.ragged[dim].axes if dim in self.ragged else axes_of(splits))
+        return axes
 
     @property
     def carried(self) -> DType:
-        """The type of its blocks. Partial sums and products of halves could overflow or cancel, so are float32."""
-        is_partial = self.sharding.reducer in (Reducer.ADD, Reducer.MUL)
-        return DType.float32 if is_partial and self.dtype in HALVES else self.dtype
+        """The type of the blocks.
+
+        It is `dtype`, except that partial sums and products of 16-bit floats are kept in float32,
+        since they could overflow or cancel.
+        """
+        accumulates = self.sharding.reducer in (Reducer.ADD, Reducer.MUL)
+        return DType.float32 if accumulates and self.dtype in HALVES else self.dtype
 
     @property
     def nothing(self) -> complex:
-        """The element of a device that has nothing to add."""
+        """The zero with which a device fills the elements that it contributes nothing to."""
         return negative_zero(self.dtype) if self.sharding.reducer == Reducer.PICK else 0
 
     def local_shape(self, mesh: Mesh, device: int) -> Shape:
-        return tuple(
-            self.ragged[dim].count(mesh, device)
-            if dim in self.ragged
-            else local_size(splits, size, mesh, device)
-            for dim, (size, splits) in enumerate(zip(self.dims, self.sharding.dims, strict=True))
-        )
+        """The shape of one device's block."""
+        shape = []
+        for dim, (size, splits) in enumerate(zip(self.dims, self.sharding.dims, strict=True)):
+            if dim in self.ragged:
+                shape.append(self.ragged[dim].count(mesh, device))
+            else:
+                shape.append(local_size(splits, size, mesh, device))
+        return tuple(shape)
 
     def local_bytes(self, cost_model: CostModel) -> PerDevice:
-        is_counted = self.dtype == DType.variant or self.shape is None
-        items = (
-            -(-cost_model.amounts.get(self.name, 1) // cost_model.mesh.ways(self.per_device_axes))
-            if is_counted
-            else 1
-        )
-        return cost_model.elements(self.dims, self.sharding, self.ragged) * (
-            (self.held or self.carried).size * items
-        )
+        """The bytes of each device's block."""
+        items = 1
+        if self.dtype == DType.variant or self.shape is None:
+            # The shape of a list is that of one item, and a tensor of unknown rank has no shape.
+            all_items = cost_model.amounts.get(self.name, 1)
+            items = -(-all_items // cost_model.mesh.ways(self.per_device_axes))  # rounded up
+        element_type = self.held or self.carried
+        elements = cost_model.elements(self.dims, self.sharding, self.ragged)
+        return elements * (element_type.size * items)
 
 
 def held_as(value: Value, sharding: Sharding) -> Sharded:
-    """The same tensor under a sharding."""
+    """A new `Sharded` for the same global tensor, with this sharding. It adds no step."""
     return Sharded(
         value.name,
         value.dtype,
         value.shape,
-        value.producer,
-        value.constant,
-        value.held,
+        producer=value.producer,
+        constant=value.constant,
+        held=value.held,
         list_origin=value.list_origin,
         list_length=value.list_length,
         list_limit=value.list_limit,
@@ -91,37 +111,43 @@ def held_as(value: Value, sharding: Sharding) -> Sharded:
     )
 
 
+def block_dtypes(results: Iterable[Sharded]) -> dict[DType, DType]:
+    """Maps the type of each of a step's results to the type in which the step must compute it."""
+    return {value.dtype: value.carried for value in results}
+
+
 @dataclass(eq=False)
 class Step:
+    """One instruction of a Program: a `Compute`, a `Collective`, a `Loop` or a `Branch`."""
+
     node: Node  # the op of the model that this step serves
     inputs: Sequence[Sharded]
     outputs: Sequence[Sharded]
     _: KW_ONLY
     effect: Effect = Effect.NONE
     regions: Sequence[Program] = ()
-    leaders: Axes = ()  # along these axes only the first device has the results, until another needs them
-    map_axes: Axes = ()  # along these, devices share out a loop's turns, and each runs its own
-    fails: bool = False  # on some operands, so it runs even if its results are not used
-    at: Place = EVERYWHERE  # the devices that run it; of a transfer, those that receive
+    # Along these axes only the first device, the leader, runs the step and has its results. The
+    # others are sent them once they need them.
+    leaders: Axes = ()
+    # Along these axes a loop's iterations are divided among the devices: each runs only its own.
+    map_axes: Axes = ()
+    fails: bool = False  # It may fail on some operands, so it runs even if its results are unused.
+    at: Place = EVERYWHERE  # the devices that run it; for a transfer, those that receive
 
     def runs(self, cost_model: CostModel) -> Sequence[float]:
-        """Of each of its regions, on a device. A branch may have none stated."""
-        return (
-            [
-                count / cost_model.mesh.ways(self.map_axes)
-                for count in cost_model.runs.get(self.node, ())
-            ]
-            if self.regions
-            else ()
-        )
+        """How often a device runs each region. It is empty for a branch with no estimate."""
+        if not self.regions:
+            return ()
+        ways = cost_model.mesh.ways(self.map_axes)
+        return [count / ways for count in cost_model.runs.get(self.node, ())]
 
     @property
     def has_flops(self) -> bool:
-        """Whether its rule counts arithmetic for it, as for a product or a convolution."""
+        """Whether its op's rule counts FLOPs for it, as for a matmul or a convolution."""
         return isinstance(self, Compute) and self.work is not None
 
     def used(self) -> Iterator[Sharded]:
-        """Its operands, and those of all in its regions."""
+        """Its operands, and every tensor that its regions read or return."""
         yield from self.inputs
         for region in self.regions:
             yield from region.results
@@ -129,6 +155,7 @@ class Step:
                 yield from inner.used()
 
     def walk(self) -> Iterator[Step]:
+        """The steps of its regions at any depth, and then itself."""
         for region in self.regions:
             yield from region.walk()
         yield self
@@ -136,40 +163,51 @@ class Step:
 
 @dataclass(eq=False)
 class Compute(Step):
-    """Each device works on its own blocks."""
+    """A local step: each device runs the kernel on its own blocks, and nothing is sent."""
 
     kernel: Kernel
-    once: bool = False  # device 0 alone runs it
-    fails_on_empty: bool = False  # the kernel fails on empty blocks
-    view: bool = False  # the result shares the operand's memory
-    work: Work | None = None  # by default, one operation for each element
+    once: bool = False  # Only the first device of its place runs it.
+    fails_on_empty: bool = False  # The kernel fails on empty blocks.
+    view: bool = False  # The result shares the operand's memory.
+    work: Work | None = None  # None stands for one operation for each element.
 
 
 class Loop(Step):
-    """Its regions are its condition and its body."""
+    """A while loop. Its regions are its condition and its body."""
 
 
 class Branch(Step):
-    """Its one input chooses among its regions."""
+    """A conditional. Its one input chooses among its regions."""
 
 
 @dataclass(eq=False)
 class Program:
+    """The steps of a signature, or of a region of a loop or a branch, in the order of running.
+
+    A region may use the tensors of the programs around it.
+    """
+
     args: list[Sharded] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     results: list[Sharded] = field(default_factory=list)
 
     def walk(self) -> Iterator[Step]:
+        """Every step, each after the steps of its regions."""
         for step in self.steps:
             yield from step.walk()
 
     def remove_dead_steps(self, live: set[Sharded]) -> None:
-        """Drop the steps behind unused results of decompositions, and behind operands that no device reads."""
+        """Drop the steps on which no result and no tensor in `live` depends. This adds to `live`.
+
+        Such steps remain where a rule decomposes an op with unused results, and where no device
+        reads an operand.
+        """
         live.update(self.results)
         kept = []
         for step in reversed(self.steps):
-            is_root = step.effect == Effect.WRITES or step.fails or step.regions
-            if is_root or any(value in live or value.anchored for value in step.outputs):
+            must_run = step.effect == Effect.WRITES or step.fails or step.regions
+            # A tensor is also needed if a symbolic size is read from it at run time.
+            if must_run or any(value in live or value.anchored for value in step.outputs):
                 kept.append(step)
                 live.update(step.inputs)
                 for region in step.regions:

@@ -1,141 +1,140 @@
-"""What holds of every Program between two passes. One that breaks it shows a bug in dtx."""
+"""Checks the invariants that every Program has between passes. A failure is a bug in dtx."""
+
+from collections.abc import Sequence
 
 from dtx.ir import DType, Node
 from dtx.ir.verifier import Definitions, require
-from dtx.sharding import MICRO, Reducer
-from dtx.spmd.collectives import (
-    AllReduce,
-    Broadcast,
-    Collective,
-    Fetch,
-    Relayout,
-    Send,
-    relayout_kind,
-)
+from dtx.sharding import MICRO, Reducer, Sharding
+from dtx.spmd.collectives import AllReduce, Broadcast, Collective, Send
+from dtx.spmd.fetches import Fetch, Relayout, relayout_kind
 from dtx.spmd.kernels import RunReplicated
-from dtx.spmd.program import Branch, Compute, Loop, Program, Step
+from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step
 
 
 def verify_program(
     program: Program, owner: Node | None = None, around: Definitions | None = None
 ) -> None:
-    known = around or Definitions()
-    known.define(program.args, owner)
+    """Raises Malformed. For a region, `owner` is its loop or branch, and `around` is in scope."""
+    definitions = around or Definitions()
+    definitions.define(program.args, owner)
     for step in program.steps:
-        # Collectives that travel together do so at the first of them.
-        known.use(
-            [
-                v
-                for each in (step.batch if isinstance(step, Collective) else ())
-                for v in each.inputs
-            ],
-            step.node,
-        )
-        known.use(step.inputs, step.node)
+        if isinstance(step, Collective):
+            # Combined collectives all run at the first of them, which so needs all their operands.
+            for combined in step.batch:
+                definitions.use(combined.inputs, step.node)
+        definitions.use(step.inputs, step.node)
         for region in step.regions:
-            verify_program(region, step.node, known)
-        known.define(step.outputs, step.node)
+            verify_program(region, step.node, definitions)
+        definitions.define(step.outputs, step.node)
         verify_step(step)
-    known.use(program.results, owner)
-    require(
-        not any(value.sharding.pending for value in program.results),
-        owner,
-        "a result is still to be reduced",
-    )
-    known.visible.difference_update(program.args, *(step.outputs for step in program.steps))
+    definitions.use(program.results, owner)
+    is_pending = any(value.sharding.pending for value in program.results)
+    require(not is_pending, owner, "a result is still to be reduced")
+    definitions.visible.difference_update(program.args, *(step.outputs for step in program.steps))
 
 
 def verify_step(step: Step) -> None:
-    node = step.node
     for value in (*step.inputs, *step.outputs):
-        sharding, axes = value.sharding, (*value.sharding.axes, *value.sharding.pending)
-        require(
-            len(sharding.dims) == value.rank, node, f"the layout of {value.name} must have its rank"
-        )
-        require(len(axes) == len(set(axes)), node, f"the layout of {value.name} uses an axis twice")
-        require(
-            bool(sharding.pending) == bool(sharding.reducer),
-            node,
-            "a pending reduction needs axes and a reducer",
-        )
-        is_logical = sharding.reducer in (Reducer.ANY, Reducer.ALL)
-        require(
-            not sharding.pending or is_logical == (value.dtype == DType.bool),
-            node,
-            "only Any and All reduce bool",
-        )
-    pending = {axis for value in step.inputs for axis in value.sharding.pending}
+        _verify_sharding(value, step.node)
     if isinstance(step, (Relayout, AllReduce)):
-        (source,), (result,) = step.inputs, step.outputs
-        require(
-            (source.shape, source.dtype) == (result.shape, result.dtype),
-            node,
-            "a transfer changes no type",
-        )
-        if isinstance(step, Relayout):
-            kind = relayout_kind(source.sharding, result.sharding)
-            require(
-                type(step) is kind, node, f"these layouts call for {kind.__name__}, not {step.kind}"
-            )
-            require(
-                {*step.summed} <= {*result.sharding.axes},
-                node,
-                "the reduced axes must split the result",
-            )
-        else:
-            is_finished = step.axes and source.sharding.dims == result.sharding.dims
-            require(
-                is_finished and {*result.sharding.pending} < pending,
-                node,
-                "it must finish what is pending, only",
-            )
+        _verify_transfer(step)
     else:
-        kept = {axis for value in step.outputs for axis in value.sharding.pending}
-        require(pending <= kept, node, "it takes a partial result for a finished one")
+        stays_pending = _pending_axes(step.inputs) <= _pending_axes(step.outputs)
+        require(stays_pending, step.node, "it takes a partial result for a finished one")
     if isinstance(step, Compute) and isinstance(step.kernel, RunReplicated):
-        require(
-            all(value.sharding.is_replicated for value in step.inputs),
-            node,
-            "it needs whole operands",
-        )
+        are_replicated = all(value.sharding.is_replicated for value in step.inputs)
+        require(are_replicated, step.node, "it needs replicated operands")
     if isinstance(step, (Loop, Branch)):
-        choice, alike = step.inputs, [region.results for region in step.regions]
-        if isinstance(step, Loop):
-            condition, body = step.regions
-            choice, alike = (
-                condition.results,
-                [[*step.inputs], condition.args, body.args, body.results],
-            )
-        require(
-            len(choice) == 1 and choice[0].sharding.is_replicated,
-            node,
-            "every device must know which way to go",
-        )
-        # A whole tensor may differ in rank between turns or branches.
-        splits = {
-            tuple(v.sharding.axes and v.sharding for v in values)
-            for values in (step.outputs, *alike)
-        }
-        require(len(splits) == 1, node, "its regions must keep the layouts of its results")
+        _verify_control_flow(step)
     if step.map_axes:
-        shared = (
-            each.axes if isinstance(each, Collective) else getattr(each, "once", ())
-            for each in step.walk()
+        require(
+            not any(map(_involves_other_devices, step.walk())),
+            step.node,
+            "devices that run their own iterations can exchange nothing",
         )
-        require(not any(shared), node, "devices that run their own turns can exchange nothing")
+    _verify_places(step)
+
+
+def _verify_sharding(value: Sharded, node: Node) -> None:
+    sharding = value.sharding
+    require(
+        len(sharding.dims) == value.rank, node, f"the layout of {value.name} must have its rank"
+    )
+    axes = (*sharding.axes, *sharding.pending)
+    require(len(axes) == len(set(axes)), node, f"the layout of {value.name} uses an axis twice")
+    has_both_or_neither = bool(sharding.pending) == bool(sharding.reducer)
+    require(has_both_or_neither, node, "a pending reduction needs axes and a reducer")
+    if sharding.pending:
+        is_logical = sharding.reducer in (Reducer.ANY, Reducer.ALL)
+        require(is_logical == (value.dtype == DType.bool), node, "only Any and All reduce bool")
+
+
+def _pending_axes(values: Sequence[Sharded]) -> set[str]:
+    return {axis for value in values for axis in value.sharding.pending}
+
+
+def _verify_transfer(step: Relayout | AllReduce) -> None:
+    node = step.node
+    (source,) = step.inputs
+    (result,) = step.outputs
+    keeps_type = source.shape == result.shape and source.dtype == result.dtype
+    require(keeps_type, node, "a transfer changes no type")
+    if isinstance(step, Relayout):
+        kind = relayout_kind(source.sharding, result.sharding)
+        require(
+            type(step) is kind, node, f"these layouts call for {kind.__name__}, not {step.kind}"
+        )
+        is_scattered = set(step.summed) <= set(result.sharding.axes)
+        require(is_scattered, node, "the reduced axes must split the result")
+    else:
+        keeps_splits = source.sharding.dims == result.sharding.dims
+        reduces = set(result.sharding.pending) < set(source.sharding.pending)
+        require(keeps_splits and reduces, node, "it must finish what is pending, and do no more")
+
+
+def _verify_control_flow(step: Loop | Branch) -> None:
+    selector: Sequence[Sharded]
+    if isinstance(step, Loop):
+        condition, body = step.regions
+        selector = condition.results
+        matching = [step.inputs, condition.args, body.args, body.results]
+    else:
+        selector = step.inputs
+        matching = [region.results for region in step.regions]
+    is_replicated = len(selector) == 1 and selector[0].sharding.is_replicated
+    require(is_replicated, step.node, "every device must know which way to go")
+
+    def shardings(values: Sequence[Sharded]) -> list[Sharding | None]:
+        # An unsplit tensor may differ in rank between iterations or branches.
+        return [value.sharding if value.sharding.axes else None for value in values]
+
+    are_kept = all(shardings(values) == shardings(step.outputs) for values in matching)
+    require(are_kept, step.node, "its regions must keep the layouts of its results")
+
+
+def _involves_other_devices(step: Step) -> bool:
+    if isinstance(step, Collective):
+        return bool(step.axes)
+    return isinstance(step, Compute) and step.once
+
+
+def _verify_places(step: Step) -> None:
+    node = step.node
     for value in step.outputs:
-        require(
-            value.varying.isdisjoint(value.at.axes) or value.ragged,
-            node,
-            f"blocks of {value.name} are left out",
-        )
-    for value in () if isinstance(step, (Fetch, Send, Loop)) else step.inputs:
-        held, needed = dict(value.at.indices), dict(step.at.indices)
-        is_there = all(
-            axis in needed and {*needed[axis]} <= {*held[axis]} for axis in held.keys() - {MICRO}
-        )
-        require(
-            is_there or isinstance(step, Broadcast), node, f"{value.name} is not where it is used"
-        )
-    split = {axis for value in step.outputs for axis in value.sharding.axes}
-    require(split.isdisjoint(step.leaders), node, "only replicated work can be left to one device")
+        has_all_blocks = value.varying.isdisjoint(value.at.axes)
+        require(has_all_blocks or value.ragged, node, f"blocks of {value.name} are left out")
+    if not isinstance(step, (Fetch, Send, Broadcast, Loop)):
+        for value in step.inputs:
+            require(_is_held_where_run(value, step), node, f"{value.name} is not where it is used")
+    split_axes = {axis for value in step.outputs for axis in value.sharding.axes}
+    is_replicated = split_axes.isdisjoint(step.leaders)
+    require(is_replicated, node, "only replicated work can be left to one device")
+
+
+def _is_held_where_run(value: Sharded, step: Step) -> bool:
+    running = dict(step.at.indices)
+    return all(
+        axis in running and set(running[axis]) <= set(holding)
+        for axis, holding in value.at.indices
+        if axis != MICRO
+    )

@@ -12,7 +12,8 @@ from dtx.lowering.transport import collectives
 from dtx.sharding.layout import Layout
 from dtx.sharding.mesh import Mesh
 from dtx.sharding.tensor_sharding import Reducer, Sharding
-from dtx.spmd.collectives import AllGather, AllReduce, AllScatter, AllToAll, ReduceScatter
+from dtx.spmd.collectives import AllReduce
+from dtx.spmd.fetches import AllGather, AllScatter, AllToAll, ReduceScatter
 from dtx.spmd.program import Sharded
 from dtx.spmd.verifier import verify_step
 from dtx.tf import protos

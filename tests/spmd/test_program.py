@@ -26,7 +26,7 @@ serving_default(x: float32[2, 4])
   %0: int32[] = Const(0)  # 4 B a device; Const
   %1: float32[4, 6] [null, m] = ReadVariableOp(up)  # 48 B a device; loop/in/ReadVariableOp
   %2: float32[6, 4] [m, null] = ReadVariableOp(down)  # 48 B a device; loop/out/ReadVariableOp
-  %3: int32[], %4: float32[2, 4] = While(%0, x)  # 36 B a device; 3 turns; loop
+  %3: int32[], %4: float32[2, 4] = While(%0, x)  # 36 B a device; 3 iterations; loop
     condition(%5: int32[], %6: float32[2, 4])
       %7: int32[] = Const(3)  # 4 B a device; loop/Less/y
       %8: bool[] = Less(%5, %7)  # 1 B a device; loop/Less
@@ -45,10 +45,10 @@ serving_default(x: float32[2, 4])
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     def function(x, up, down):
-        def turn(at, y):
+        def body(at, y):
             return at + 1, tf.matmul(tf.tanh(tf.matmul(y, up, name="in")), down, name="out")
 
-        return tf.while_loop(lambda at, _: at < 3, turn, (0, x), name="loop")[1]
+        return tf.while_loop(lambda at, _: at < 3, body, (0, x), name="loop")[1]
 
     folder = tmp_path_factory.mktemp("program")
     (folder / "spec.yaml").write_text(SPEC)

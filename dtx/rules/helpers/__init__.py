@@ -1,1 +1,1 @@
-"""What the rules of several op families share."""
+"""Code that the rules of several op families share."""

@@ -1,4 +1,4 @@
-"""Helpers for rules: reading constant operands, and labelling dimensions."""
+"""Helpers for writing rules: labelling dimensions, and reading operands that are shapes or axes."""
 
 import math
 from collections.abc import Sequence
@@ -12,22 +12,56 @@ from dtx.ir.traversal import source
 from dtx.rules.declaration import UNSPLIT, UNUSED, CannotShard, Entry, InvalidOperands, Unused
 from dtx.spmd import Label
 
+# Labelling dimensions.
+
 
 def labels(value: Value | int) -> list[Entry]:
-    """A label for each dimension: its position."""
-    return list(range(value if isinstance(value, int) else value.rank))
+    """The labels 0, 1, ... for the dimensions of a tensor, or for a rank."""
+    rank = value if isinstance(value, int) else value.rank
+    return list(range(rank))
 
 
 def named(prefix: str, count: int) -> list[Entry]:
-    return [f"{prefix}{at}" for at in range(count)]
+    """Labels such as "b0", "b1", ..."""
+    return [f"{prefix}{index}" for index in range(count)]
 
 
 def plain(entries: Sequence[Entry]) -> list[Label]:
+    """Those entries that are single labels."""
     return [entry for entry in entries if isinstance(entry, (str, int))]
 
 
 def replaced(entries: Sequence[Entry], changes: dict[int, Entry]) -> list[Entry]:
+    """The entries, with those of some dimensions replaced."""
     return [changes.get(dim, entry) for dim, entry in enumerate(entries)]
+
+
+def broadcast(shapes: Sequence[Shape]) -> tuple[list[list[Entry]], list[Entry]]:
+    """The entries for operands that broadcast as in NumPy, and the entries for their result.
+
+    A dimension of size 1 that meets a larger one is unsplit, since every device needs it.
+    """
+    rank = max(map(len, shapes))
+    # Shapes are aligned at their ends. A dimension's label is its position in the result.
+    labelled = [list(enumerate(shape, start=rank - len(shape))) for shape in shapes]
+    not_one = {label for operand in labelled for label, size in operand if size != 1}
+
+    def entry(label: int, size: Dim) -> Entry:
+        return UNSPLIT if size == 1 and label in not_one else label
+
+    operands = [[entry(label, size) for label, size in operand] for operand in labelled]
+    return operands, labels(rank)
+
+
+def rebuilt(value: Value) -> Unused | None:
+    """How to declare an operand, such as a shape, that `emit` rebuilds from its `elements`.
+
+    It is unused if all elements are known. Otherwise they are read from it, so it is replicated.
+    """
+    return UNUSED if value.is_known else None
+
+
+# Reading the elements of operands.
 
 
 def elements(value: Value) -> list[Dim]:
@@ -36,36 +70,42 @@ def elements(value: Value) -> list[Dim]:
         raise CannotShard(f"the length of {value.name} is not known")
     count = math.prod(size for size in value.shape if isinstance(size, int))
     known = [None] * count if value.constant is None else value.constant.ravel().tolist()
-    return [_element(value, at) if item is None else item for at, item in enumerate(known)]
+    return [
+        _element_symbol(value, index) if element is None else element
+        for index, element in enumerate(known)
+    ]
 
 
-def _element(value: Value, at: int) -> Dim:
-    """A scalar has the same symbol in each shape that it is packed into."""
-    if (stack := made_by(value, "Pack")) and value.rank == 1 and stack.inputs[at].shape == ():
-        return elements(stack.inputs[at])[0]
-    symbol, larger = Symbol(value, at, "element"), made_by(value, "Maximum")
-    floors = (
-        each for each in (larger.inputs if larger else ()) if each.is_known and each.shape == ()
-    )
-    return (
-        symbol.never_negative()
-        if any(at_most(0, elements(each)[0]) for each in floors)
-        else symbol.dim
+def _element_symbol(value: Value, index: int) -> Dim:
+    pack = made_by(value, "Pack")
+    if pack and value.rank == 1 and pack.inputs[index].shape == ():
+        # A scalar keeps one symbol, whatever shapes it is packed into.
+        return elements(pack.inputs[index])[0]
+    symbol = Symbol(value, index, "element")
+    return symbol.never_negative() if _is_clamped_at_zero(value) else symbol.dim
+
+
+def _is_clamped_at_zero(value: Value) -> bool:
+    """Whether it is the maximum of something and a known scalar that is not negative."""
+    maximum = made_by(value, "Maximum")
+    return maximum is not None and any(
+        operand.is_known and operand.shape == () and at_most(0, elements(operand)[0])
+        for operand in maximum.inputs
     )
 
 
 def integers(value: Value) -> list[int]:
-    """The elements of an operand that must be constant."""
-    items = [None] if value.constant is None else value.constant.ravel().tolist()
-    if not all(isinstance(item, int) for item in items):
+    """The elements of an operand that must be a constant. Raises CannotShard if it is not."""
+    items = None if value.constant is None else value.constant.ravel().tolist()
+    if items is None or not all(isinstance(item, int) for item in items):
         raise CannotShard(f"{value.name} is known only at run time")
-    return items  # type: ignore[return-value]
+    return items  # type: ignore[no-any-return]
 
 
 def is_number(value: Value, number: Dim) -> bool:
-    return (
-        value.constant is not None and value.constant.size == 1 and value.constant.item() == number
-    )
+    """Whether it is known to have just one element, which is `number`."""
+    constant = value.constant
+    return constant is not None and constant.size == 1 and constant.item() == number
 
 
 def is_iota(node: Node) -> bool:
@@ -74,65 +114,46 @@ def is_iota(node: Node) -> bool:
 
 
 def counts_up(indices: Value, size: Dim | None) -> bool:
-    """Whether it is known to hold the numbers below `size`, in order."""
-    known = indices.locality
-    return bool(
-        known
-        and known.covers
-        and known.is_ordered
-        and known.target.size == size
-        and indices.shape == (size,)
-    )
+    """Whether a tensor is known to be the vector 0, 1, ..., size - 1."""
+    locality = indices.locality
+    if locality is None or indices.shape != (size,):
+        return False
+    return locality.covers and locality.is_ordered and locality.target.size == size
 
 
 def made_by(value: Value, *ops: str) -> Node | None:
-    """The op behind a tensor or its copies, if it is one of these."""
-    maker = source(value).producer
-    return maker if maker is not None and maker.op in ops else None
+    """The producer of a tensor, looking through copies, if it has one of these op types."""
+    producer = source(value).producer
+    return producer if producer is not None and producer.op in ops else None
 
 
-def rebuilt(value: Value) -> Unused | None:
-    """How to declare an operand whose `elements` the rule writes anew for each device."""
-    return UNUSED if value.is_known else None
-
-
-def dimension_numbers(node: Node, message: Any) -> Any:
-    """An XLA op keeps them as a serialized message of this type."""
-    try:
-        return message.FromString(
-            node.attrs["dimension_numbers"].encode("utf-8", "surrogateescape")
-        )
-    except DecodeError:
-        raise InvalidOperands("its dimension numbers are damaged") from None
+# Reading axes. Here an axis is a dimension of a tensor, as in TensorFlow, and not a mesh axis.
 
 
 def axis_in(axis: int, rank: int) -> int:
+    """The dimension that an axis names, which may count from the end."""
     if not -rank <= axis < rank:
         raise InvalidOperands(f"axis {axis} is out of range for a tensor of rank {rank}")
     return axis % rank
 
 
 def axis_of(value: Value, rank: int) -> int:
+    """The dimension that a constant operand names."""
     return axis_in(integers(value)[0], rank)
 
 
 def axes_in(value: Value, rank: int) -> list[int]:
+    """The dimensions that a constant operand lists, in ascending order."""
     axes = sorted(axis_in(axis, rank) for axis in integers(value))
     if len(set(axes)) < len(axes):
         raise InvalidOperands(f"the axes {integers(value)} name a dimension twice")
     return axes
 
 
-def broadcast(shapes: Sequence[Shape]) -> tuple[list[list[Entry]], list[Entry]]:
-    """Labels for operands that broadcast, and for their result. A dimension that is stretched shares none."""
-    rank = max(map(len, shapes))
-    wide = {
-        rank - len(shape) + dim for shape in shapes for dim, size in enumerate(shape) if size != 1
-    }
-
-    def entry(label: int, size: Dim) -> Entry:
-        return UNSPLIT if label in wide and size == 1 else label
-
-    return [
-        [entry(rank - len(shape) + dim, size) for dim, size in enumerate(shape)] for shape in shapes
-    ], labels(rank)
+def dimension_numbers(node: Node, message: Any) -> Any:
+    """An XLA op's dimension numbers, which it stores as a serialized protobuf of type `message`."""
+    serialized = node.attrs["dimension_numbers"].encode("utf-8", "surrogateescape")
+    try:
+        return message.FromString(serialized)
+    except DecodeError:
+        raise InvalidOperands("its dimension numbers are damaged") from None

@@ -1,4 +1,10 @@
-"""Taking indices, and what goes with them, to the devices whose blocks they point into."""
+"""Sends indices, and the data that goes with them, to the devices whose blocks they point into.
+
+This is how a gather or a scatter works where one mesh axis splits both the table and the indices.
+Each index goes to its owner, the device that holds that row of the table, and any answer comes
+back. Indices stay global throughout. Nothing is sent if a `Locality` proves that each device's
+indices point into its own block.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,51 +19,68 @@ from dtx.spmd import Label, Reply, Route, Sharded
 
 
 class Delivery(NamedTuple):
-    """Entries at their owners: the indices, which are still global, and then what came with them."""
+    """Entries that have arrived at their owners, and the way back for answers to them."""
 
-    tensors: Sequence[Sharded]
-    reply: Callable[[Sharded, Sharded], Sharded] | None = (
-        None  # gives the second the answers; None if none has left
-    )
-    index_rank: int = 1  # before they left
+    tensors: Sequence[Sharded]  # the indices, which are still global, and then their payloads
+    # `reply(answers, result)` adds the step that returns answers. It is None if nothing was sent.
+    reply: Callable[[Sharded, Sharded], Sharded] | None = None
+    # How many leading dimensions listed the entries before they were sent. They arrive as one.
+    index_rank: int = 1
 
     def answers(self, op: Expansion, result: Sharded) -> Sharded:
-        """A new tensor for what the owners make of the entries, where the senders are to have `result`."""
+        """A tensor for the owners' answers, which become `result` once they are sent back."""
         if self.reply is None:
             return result
-        keys, skipped = self.tensors[0], self.index_rank
-        sharding = Sharding((keys.sharding.dims[0], *result.sharding.dims[skipped:]))
-        return op.tensor(result.dtype, (keys.dims[0], *result.dims[skipped:]), sharding)
+        indices = self.tensors[0]
+        shape = (indices.dims[0], *result.dims[self.index_rank :])
+        splits = (indices.sharding.dims[0], *result.sharding.dims[self.index_rank :])
+        return op.tensor(result.dtype, shape, Sharding(splits))
 
     def back(self, answers: Sharded, result: Sharded) -> Sharded:
+        """Send the answers to the devices that the entries came from, as `result`."""
         return answers if self.reply is None else self.reply(answers, result)
 
 
 def splits_over(span: Span, axes: Axes, mesh: Mesh) -> Splits:
-    return compose([splits_of(DimLayout(axes), span.blocks, mesh), ()], span)
+    """The splits of a dimension whose `span.blocks` units are split contiguously over `axes`."""
+    unit_splits = splits_of(DimLayout(axes), span.blocks, mesh)
+    return compose([unit_splits, ()], [span.blocks, span.inner])
 
 
 @dataclass(frozen=True)
 class Router:
-    """For indices into a dimension that carries `label`. A rule that uses one lists `owners` among its parts."""
+    """Routes indices into one dimension. A rule that uses one lists `owners` in its `emit_hooks`.
 
-    label: Label
-    span: Span
-    drops_negative: bool = False
-    checks: Dim = 1  # as TensorFlow does only if this is above 0
+    Where its methods take `is_vector`, the last dimension of `keys` holds coordinates, as for a
+    GatherNd, and the first coordinate is the index.
+    """
+
+    label: Label  # of the dimension that the indices point into
+    span: Span  # that dimension's size, and the units in which it is split
+    drops_negative: bool = False  # The op ignores negative indices instead of failing.
+    # The elements that one index selects. TensorFlow checks indices only if there are any.
+    checks: Dim = 1
 
     def shared(self, op: Expansion | Local, keys: Sharded) -> Axes:
-        """The axes that split both the indices and what they point into."""
+        """The axes that split both the indices and the dimension that they point into."""
         return tuple(axis for axis in keys.sharding.axes if axis in op.axes(self.label))
 
+    def own(self, device: Local) -> Run:
+        """The indices that this device owns."""
+        return device.span(self.label, self.span)
+
     def is_local(self, op: Expansion, keys: Sharded, is_vector: bool = False) -> bool:
-        known, axes = locality_of(keys, is_vector), op.axes(self.label)
-        if not axes or known is None or not known.is_sure or known.target != self.span:
-            return not axes
-        own = splits_over(Span(known.source, keys.dims[0] // known.source), axes, op.mesh)
-        return keys.sharding.dims[0] == own and op.builder.are_made_in(
-            [known.source, self.span.blocks], op.mesh.ways(axes)
-        )
+        """Whether each device's indices are sure to point into its own block."""
+        axes = op.axes(self.label)
+        if not axes:
+            return True
+        locality = locality_of(keys, is_vector)
+        if locality is None or not locality.is_sure or locality.target != self.span:
+            return False
+        key_span = Span(locality.source, keys.dims[0] // locality.source)
+        if keys.sharding.dims[0] != splits_over(key_span, axes, op.mesh):
+            return False
+        return op.builder.were_counted_in([locality.source, self.span.blocks], op.mesh.ways(axes))
 
     def deliver(
         self,
@@ -67,108 +90,151 @@ class Router:
         is_vector: bool = False,
         owners: EmitHook | None = None,
     ) -> Delivery:
-        """With `is_vector`, the last dimension of `keys` holds coordinates, and the first of them counts.
+        """Add the steps that send each index, with its entry of each payload, to its owner.
 
-        A rule's second router needs a part of another name for its `owners`.
+        A step names its hook, so a rule's second router must pass `owners` under another name.
         """
         if self.is_local(op, keys, is_vector):
             return Delivery([keys, *payloads])
-        rank, over, mesh = keys.rank - is_vector, self.shared(op, keys), op.mesh
-        targets = op.tensor(DType.int32, keys.dims[:rank], Sharding(keys.sharding.dims[:rank]))
-        # Along the label's other axes every device has the same entries, and keeps those that are its own.
-        others = tuple(axis for axis in op.axes(self.label) if axis not in over)
-        targets.per_device_axes = others
-        op.local(owners or self.owners, [keys], [targets], fails_on_empty=False)
-        first = op.varying(keys.dtype, (*keys.sharding.axes, *others), dims.product(targets.dims))
-        arrived = [first, *(op.tensor(each.dtype, first.dims, first.sharding) for each in payloads)]
-        for value, sent in zip(arrived, (keys, *payloads), strict=True):
-            value.shape = (*value.dims, *sent.dims[rank:])
-            value.sharding = Sharding((*value.sharding.dims, *sent.sharding.dims[rank:]))
-        tally = op.tensor(DType.int64, (mesh.ways(over),), Sharding.replicated(1))
-        tally.per_device_axes = first.sharding.axes
-        known = locality_of(keys, is_vector)
-        stays = (
-            known is not None
-            and points_into(known.target, self.span)
-            and over == op.axes(self.label)
-        )
-        crossing = 0 if stays else (1 - 1 / mesh.ways(over)) / mesh.ways(others)
-        op.builder.add(
-            Route(op.node, [keys, *payloads, targets], [*arrived, tally], over, crossing)
-        )
+        index_rank = keys.rank - 1 if is_vector else keys.rank
+        shared_axes = self.shared(op, keys)
+        # Along the label's other axes all devices have the same entries, and each keeps its own.
+        other_axes = tuple(axis for axis in op.axes(self.label) if axis not in shared_axes)
+
+        index_sharding = Sharding(keys.sharding.dims[:index_rank])
+        destinations = op.tensor(DType.int32, keys.dims[:index_rank], index_sharding)
+        destinations.per_device_axes = other_axes
+        op.local(owners or self.owners, [keys], [destinations], fails_on_empty=False)
+
+        sent = [keys, *payloads]
+        arrived = _arrivals(op, sent, index_rank, (*keys.sharding.axes, *other_axes))
+        from_each = op.tensor(DType.int64, (op.mesh.ways(shared_axes),), Sharding.replicated(1))
+        from_each.per_device_axes = arrived[0].sharding.axes
+        fraction = self._remote_fraction(op, locality_of(keys, is_vector), shared_axes, other_axes)
+        route = Route(op.node, [*sent, destinations], [*arrived, from_each], shared_axes, fraction)
+        op.builder.add(route)
 
         def reply(answers: Sharded, result: Sharded) -> Sharded:
-            return op.builder.add(
-                Reply(op.node, [answers, targets, tally], [result], over, crossing)
-            ).outputs[0]
+            operands = [answers, destinations, from_each]
+            op.builder.add(Reply(op.node, operands, [result], shared_axes, fraction))
+            return result
 
-        return Delivery(arrived, reply, rank)
+        return Delivery(arrived, reply, index_rank)
+
+    def _remote_fraction(
+        self, op: Expansion, locality: Locality | None, shared_axes: Axes, other_axes: Axes
+    ) -> float:
+        """The fraction of the entries that costs assume to change devices."""
+        is_expected_local = locality is not None and points_into(locality.target, self.span)
+        if is_expected_local and shared_axes == op.axes(self.label):
+            return 0
+        # Otherwise the indices are taken to be uniformly distributed.
+        return (1 - 1 / op.mesh.ways(shared_axes)) / op.mesh.ways(other_axes)
 
     def owners(self, device: Local) -> Ref:
-        """For each index, the member of this device's group that holds it; or one more than the last, if none does."""
-        mesh, axes, keys = (
-            device.mesh,
-            device.axes(self.label),
-            device.cast(device.inputs[0], DType.int64),
-        )
-        if device.operands[0].rank > device.results[0].rank:
-            keys = device.op("GatherV2", keys, 0, device.results[0].rank)
-        keys = checked_indices(device, keys, self.span.size, self.drops_negative, self.checks)
-        over, ways = self.shared(device, device.operands[0]), mesh.ways(axes)
-        members = {
-            mesh.index(mesh.moved(device.device, over, at), axes): at
-            for at in range(mesh.ways(over))
-        }
-        stops = [
-            0,
-            *(block_range(self.span.blocks, ways, at)[1] * self.span.inner for at in range(ways)),
-        ]
-        flat = device.op("Reshape", keys, [1, -1])
-        blocks = device.op(
-            "UpperBound", device.ints([stops], DType.int64), flat, out_type=DType.int32
-        )
-        chosen = device.op(
-            "GatherV2", [members.get(at, len(members)) for at in range(-1, ways + 1)], blocks, 0
-        )
-        return device.op("Reshape", chosen, device.op("Shape", keys, out_type=DType.int32))
+        """An emit hook: for each index, the member of this device's group that owns it.
 
-    def own(self, device: Local) -> Run:
-        return device.span(self.label, self.span)
+        If no member does, it gives the number of members.
+        """
+        keys = device.cast(device.inputs[0], DType.int64)
+        index_rank = device.results[0].rank
+        if device.operands[0].rank > index_rank:
+            keys = device.op("GatherV2", keys, 0, index_rank)  # the first coordinate
+        keys = checked_indices(device, keys, self.span.size, self.drops_negative, self.checks)
+
+        # A binary search among the blocks' boundaries gives each index a bucket: 0 if it is
+        # negative, b + 1 if it lies in block b, and the last one if it is too large.
+        ways = device.mesh.ways(device.axes(self.label))
+        stops = (block_range(self.span.blocks, ways, block)[1] for block in range(ways))
+        boundaries = [0, *(stop * self.span.inner for stop in stops)]
+        flat = device.op("Reshape", keys, [1, -1])
+        sorted_row = device.ints([boundaries], DType.int64)
+        buckets = device.op("UpperBound", sorted_row, flat, out_type=DType.int32)
+        members = self._members_by_block(device)
+        member_of_bucket = [members.get(block, len(members)) for block in range(-1, ways + 1)]
+        owners = device.op("GatherV2", member_of_bucket, buckets, 0)
+        return device.op("Reshape", owners, device.op("Shape", keys, out_type=DType.int32))
+
+    def _members_by_block(self, device: Local) -> dict[int, int]:
+        """For each block that a member of this device's group holds, which member that is."""
+        mesh = device.mesh
+        shared_axes = self.shared(device, device.operands[0])
+        members = {}
+        for member in range(mesh.ways(shared_axes)):
+            peer = mesh.moved(device.device, shared_axes, member)
+            members[mesh.index(peer, device.axes(self.label))] = member
+        return members
+
+
+def _arrivals(op: Expansion, sent: Sequence[Sharded], index_rank: int, axes: Axes) -> list[Sharded]:
+    """Tensors for routed entries. Their first `index_rank` dimensions become one shared count."""
+    keys, *payloads = sent
+    first = op.varying(keys.dtype, axes, usual=dims.product(keys.dims[:index_rank]))
+    arrived = [
+        first,
+        *(op.tensor(payload.dtype, first.dims, first.sharding) for payload in payloads),
+    ]
+    for arrival, source in zip(arrived, sent, strict=True):
+        arrival.shape = (*arrival.dims, *source.dims[index_rank:])
+        arrival.sharding = Sharding((*arrival.sharding.dims, *source.sharding.dims[index_rank:]))
+    return arrived
+
+
+# What is known of where indices point.
 
 
 def locality_of(keys: Value, is_vector: bool = False) -> Locality | None:
-    """Where its elements point. What is known of coordinates says nothing to an op that takes each for an index."""
-    known = keys.locality
-    return known if known and not known.is_splits and (is_vector or known.columns is None) else None
+    """What is known of where a tensor's elements point, if they are used as indices.
+
+    What is known of coordinates holds for the first only, so it applies only with `is_vector`.
+    """
+    locality = keys.locality
+    if locality is None or locality.is_splits:
+        return None
+    return locality if is_vector or locality.columns is None else None
+
+
+def coordinate_count(locality: Locality) -> int:
+    """How many coordinates each entry has. A plain index has one."""
+    return 1 + len(locality.columns or ())
 
 
 def table_span(node: Node, indices_at: int = 1, size: Dim | None = None) -> tuple[Span, bool]:
-    """The dimension that these indices point into, and whether they are known or expected to stay in their block."""
-    plain = Span(node.inputs[0].dims[0] if size is None else size)
-    if (known := locality_of(node.inputs[indices_at], is_vector=True)) is None:
-        return plain, False
-    return (
-        (known.target, True)
-        if known.target.size == plain.size
-        else (plain, points_into(known.target, plain))
-    )
+    """The dimension that an op's indices point into, and whether they are expected to be local.
+
+    That dimension has this `size`. By default it is the first one of the first operand.
+    """
+    table = Span(node.inputs[0].dims[0] if size is None else size)
+    locality = locality_of(node.inputs[indices_at], is_vector=True)
+    if locality is None:
+        return table, False
+    if locality.target.size == table.size:
+        return locality.target, True
+    return table, points_into(locality.target, table)
 
 
 def points_into(target: Span, span: Span) -> bool:
-    """Whether indices into the one are to be expected to suit the other.
+    """Whether indices that are local to the blocks of `target` are expected to be so for `span`.
 
-    Counts that meet are mostly equal, and the splits of some rows are one more than those.
+    This is a heuristic, which affects plans and costs but never results. Two counts that meet are
+    usually equal. And a dimension that is one larger is taken to hold the row splits of the
+    target's rows, though any size that happens to be one larger passes too.
     """
-    is_near = target == span or target.size + 1 == span.size
-    return is_near or bool(dims.count_of(target.size) and dims.count_of(span.size))
+    if target == span or target.size + 1 == span.size:
+        return True
+    return bool(dims.count_of(target.size) and dims.count_of(span.size))
+
+
+# Emitting arithmetic and checks on indices.
 
 
 def moved(device: Local, indices: Ref, amount: Dim, columns: Dim = 1) -> Ref:
-    """Indices plus an amount; of coordinates, only the first."""
+    """Indices plus an amount. If each has several `columns`, it is added to the first only."""
     if columns == 1 or amount == 0:
         return device.shifted(indices, amount)
     assert isinstance(columns, int)
-    return device.op("AddV2", indices, device.ints([amount, *[0] * (columns - 1)], indices.dtype))
+    offsets = [amount] + [0] * (columns - 1)
+    return device.op("AddV2", indices, device.ints(offsets, indices.dtype))
 
 
 def checked_indices(
@@ -178,29 +244,29 @@ def checked_indices(
     allow_negative: bool = False,
     picked: Dim = 1,
 ) -> Ref:
-    """Fail the call on an index out of range, as the unsharded op does unless it picks no element. XLA checks none."""
-    if device.origin.compiled or device.origin.attrs.get("bad_indices_policy") == "IGNORE":
+    """The indices, behind a check that fails the call wherever the unsharded op would.
+
+    TensorFlow checks the range only if an index selects some elements, whose number is `picked`.
+    XLA never checks.
+    """
+    origin = device.origin
+    if origin.compiled or origin.attrs.get("bad_indices_policy") == "IGNORE":
         return indices
-    holds = in_range(device, indices, sizes, allow_negative)
+    is_valid = in_range(device, indices, sizes, allow_negative)
     if not dims.at_most(1, picked):
-        holds = device.op(
-            "LogicalOr",
-            holds,
-            device.op("Less", device.ints(picked, DType.int64), device.ints(1, DType.int64)),
-        )
-    return device.checked(
-        indices,
-        holds,
-        f"{device.origin.name} ({device.origin.op}): an index is not in [0, {sizes})",
-    )
+        count = device.ints(picked, DType.int64)
+        picks_nothing = device.op("Less", count, device.ints(1, DType.int64))
+        is_valid = device.op("LogicalOr", is_valid, picks_nothing)
+    message = f"{origin.name} ({origin.op}): an index is not in [0, {sizes})"
+    return device.checked(indices, is_valid, message)
 
 
 def in_range(
     device: Local, indices: Ref, sizes: Dim | Sequence[Dim], allow_negative: bool = False
 ) -> Ref:
-    below = device.op("Less", indices, device.ints(sizes, indices.dtype))
+    """For each index, whether it lies in [0, size)."""
+    is_below = device.op("Less", indices, device.ints(sizes, indices.dtype))
     if allow_negative:
-        return below
-    return device.op(
-        "LogicalAnd", below, device.op("GreaterEqual", indices, device.ints(0, indices.dtype))
-    )
+        return is_below
+    is_not_negative = device.op("GreaterEqual", indices, device.ints(0, indices.dtype))
+    return device.op("LogicalAnd", is_below, is_not_negative)

@@ -1,4 +1,7 @@
-"""Taking a stacked weight apart. Each row is fetched by itself, so that an expert can stay where it lives."""
+"""Unstacks a tensor, such as the weights of all experts, along a dimension that may be split.
+
+Each row is fetched by a step of its own, so that an expert can be placed where its row lives.
+"""
 
 from collections.abc import Sequence
 
@@ -11,23 +14,33 @@ from dtx.spmd import Sharded
 
 
 def fetch_row(op: Expansion, value: Sharded, axis: int, row: Dim) -> Sharded:
-    return op.fetch(value, {axis: (axis, [[Run(row, 1)]] * op.mesh.ways(op.axes(axis)))})
+    """Bring every device one index of the dimension `axis`, whose label must be `axis` too."""
+    blocks = op.mesh.ways(op.axes(axis))
+    return op.fetch(value, {axis: (axis, [[Run(row, 1)]] * blocks)})
 
 
 def unstacking(
-    node: Node, at: int, axis: int, result: Dims, requires: Sequence[Requirement]
+    node: Node, position: int, axis: int, result: Dims, requires: Sequence[Requirement]
 ) -> Rule:
-    """For an op with one result for each row of an operand. Its other operands are needed whole."""
+    """The rule of an op that has a result for each index along `axis` of the operand at `position`.
+
+    Each result has the entries `result`. The other operands are needed replicated.
+    """
 
     def expand(op: Expansion) -> list[Sharded]:
-        rows = (fetch_row(op, op.given[at], axis, row) for row in range(len(node.outputs)))
-        return [
-            op.local(reshaped, [row], [op.result(slot)], is_main=True)[0]
-            for slot, row in enumerate(rows)
-        ]
+        results: list[Sharded] = []
+        for index in range(len(node.outputs)):
+            row = fetch_row(op, op.given[position], axis, index)
+            results += op.local(reshaped, [row], [op.result(index)], is_main=True)
+        return results
 
-    stack = replaced(labels(node.inputs[at]), {axis: Resized(axis, node.inputs[at].dims[axis])})
-    operands, results = [*[None] * at, stack], [result] * len(node.outputs)
+    stack = node.inputs[position]
+    stack_entries = replaced(labels(stack), {axis: Resized(axis, stack.dims[axis])})
     return Rule(
-        operands, results, special=[axis], expand=expand, emit_hooks=[reshaped], requires=requires
+        operands=[*[None] * position, stack_entries],
+        results=[result] * len(node.outputs),
+        special=[axis],
+        expand=expand,
+        emit_hooks=[reshaped],
+        requires=requires,
     )

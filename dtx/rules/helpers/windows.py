@@ -1,4 +1,9 @@
-"""The geometry of sliding windows, and the halos that follow from it."""
+"""The geometry of the sliding windows of convolutions and poolings, and the halos that they need.
+
+A device computes one range of the outputs. The inputs under those outputs' windows are its own
+block and a halo from its neighbours. Deriving the halo from that range covers strides, dilation,
+uneven blocks, padding, corners, and halos that are wider than a neighbour's block.
+"""
 
 from __future__ import annotations
 
@@ -18,77 +23,78 @@ from dtx.spmd import Label, Sharded
 class Window:
     """One spatial dimension of a convolution or a pooling."""
 
-    size: Dim  # of the input
-    width: Dim  # of the window, with its dilation
+    size: Dim  # the length of the input
+    width: Dim  # the length of the window, with its dilation
     stride: int
-    before: Dim
-    count: Dim  # of the output
-    least: Dim = 0  # the smallest input that TensorFlow takes
+    before: Dim  # the padding before the input
+    count: Dim  # the length of the output
+    least: Dim = 0  # the shortest input that TensorFlow accepts
 
     @classmethod
     def of(
         cls, size: Dim, width: Dim, stride: int, padding: str, explicit: Sequence[int]
     ) -> Window:
+        """From TensorFlow's `padding` attribute, and the two explicit amounts if there are any."""
         if padding == "SAME":
             count = dims.ceil_divide(size, stride)
-            return cls(
-                size,
-                width,
-                stride,
-                dims.maximum((count - 1) * stride + width - size, 0) // 2,
-                count,
-            )
+            total_padding = dims.maximum((count - 1) * stride + width - size, 0)
+            return cls(size, width, stride, before=total_padding // 2, count=count)
         before, after = explicit or (0, 0)
         count = (size + before + after - width) // stride + 1
-        # TensorFlow rounds toward zero, so an input that is a little too small gives an empty output.
-        is_rounded = stride > 1 and not dims.at_most(width, stride + before + after)
+        # TensorFlow rounds toward zero, so an input that is a little too short gives no outputs.
+        if stride > 1 and not dims.at_most(width, stride + before + after):
+            count = dims.maximum(count, 0)
         least = width - before - after - 2 * stride + 1
-        return cls(
-            size, width, stride, before, dims.maximum(count, 0) if is_rounded else count, least
-        )
+        return cls(size, width, stride, before, count, least)
 
     @property
     def is_pointwise(self) -> bool:
+        """Whether each output depends only on the input at the same index."""
         return self.width == 1 and self.stride == 1 and self.count == self.size
 
     def span(self, outputs: Run) -> Run:
-        """The input indices under these outputs' windows, padding included."""
-        count = ((outputs.count - 1) * self.stride + self.width) * dims.minimum(outputs.count, 1)
-        return Run(outputs.start * self.stride - self.before, count)
+        """The input indices under these outputs' windows. Those of padding are out of range."""
+        length = (outputs.count - 1) * self.stride + self.width
+        has_outputs = dims.minimum(outputs.count, 1)
+        return Run(outputs.start * self.stride - self.before, length * has_outputs)
+
+    def without_padding(self, inputs: Run) -> Run:
+        """These input indices, without those of padding."""
+        return inputs.within(Run(0, self.size))
 
     def reach(self, inputs: Run) -> Run:
         """The outputs whose windows touch these input indices."""
+        all_outputs = Run(0, self.count)
         if inputs == Run(0, self.size):
-            return Run(0, self.count)
+            return all_outputs
         first = dims.ceil_divide(inputs.start + self.before - self.width + 1, self.stride)
         last = (inputs.stop - 1 + self.before) // self.stride
-        touching = Run(first, (last - first + 1) * dims.minimum(inputs.count, 1))
-        return touching.within(Run(0, self.count))
+        has_inputs = dims.minimum(inputs.count, 1)
+        return Run(first, (last - first + 1) * has_inputs).within(all_outputs)
 
 
 def overhang(run: Run, size: Dim) -> list[Dim]:
-    """How much of a run lies before index 0, and how much beyond `size`."""
+    """How many indices of a run lie before 0, and how many lie at or beyond `size`."""
     return [dims.clamp(-run.start, 0, run.count), dims.clamp(run.stop - size, 0, run.count)]
 
 
 def pad(
     device: Emitter, ref: Ref, rank: int, amounts: Mapping[int, Sequence[Dim]], value: Any = 0
 ) -> Ref:
-    if not any(amount != 0 for pair in amounts.values() for amount in pair):
+    """Pad some dimensions with `value`, each by its amounts before and after."""
+    if all(amount == 0 for pair in amounts.values() for amount in pair):
         return ref
     paddings = [amounts.get(dim, (0, 0)) for dim in range(rank)]
-    return (
-        device.op("PadV2", ref, paddings, device.constant(value, ref.dtype))
-        if value
-        else device.op("Pad", ref, paddings)
-    )
+    if not value:
+        return device.op("Pad", ref, paddings)
+    return device.op("PadV2", ref, paddings, device.constant(value, ref.dtype))
 
 
 class Geometry:
-    """The windows of one op, by dimension. Each dimension's label is its position.
+    """The windows of one op, by dimension. The label of a spatial dimension is its position.
 
-    A halo follows from a device's range of outputs. That covers stride, dilation, uneven blocks and
-    padding, corners, and halos wider than a neighbour's block.
+    Input and output always mean those of the forward op. With `backward`, a device computes its
+    block of the input's gradient, and so works on the windows that touch that block.
     """
 
     def __init__(
@@ -98,135 +104,136 @@ class Geometry:
         widths: Sequence[Dim],
         strides: Sequence[int],
     ):
+        """`shape` is the input's. `widths` has the undilated window of each spatial dimension."""
         self.rank = len(shape)
-        self.channel = 1 if attrs.get("data_format", "NHWC")[1] == "C" else self.rank - 1
-        spatial = [dim for dim in range(1, self.rank) if dim != self.channel]
+        is_channels_first = attrs.get("data_format", "NHWC")[1] == "C"
+        self.channel = 1 if is_channels_first else self.rank - 1
+        spatial_dims = [dim for dim in range(1, self.rank) if dim != self.channel]
         dilations = attrs.get("dilations") or [1] * self.rank
-        explicit = attrs["explicit_paddings"] if attrs["padding"] == "EXPLICIT" else []
-        self.windows = {
-            dim: Window.of(
-                shape[dim],
-                (width - 1) * dilations[dim] + 1,
-                strides[dim],
-                attrs["padding"],
-                explicit[2 * dim : 2 * dim + 2],
-            )
-            for dim, width in zip(spatial, widths, strict=True)
-        }
+        padding = attrs["padding"]
+        explicit = attrs["explicit_paddings"] if padding == "EXPLICIT" else []
+
+        self.windows: dict[int, Window] = {}
+        for dim, width in zip(spatial_dims, widths, strict=True):
+            dilated = (width - 1) * dilations[dim] + 1
+            amounts = explicit[2 * dim : 2 * dim + 2]
+            self.windows[dim] = Window.of(shape[dim], dilated, strides[dim], padding, amounts)
+        # The dimensions that need a halo if they are split.
         self.special = [dim for dim, window in self.windows.items() if not window.is_pointwise]
-        self.unpadded: dict[str, Any] = {"padding": "VALID"} | (
-            {"explicit_paddings": []} if "explicit_paddings" in attrs else {}
-        )
+        # The attributes with which the op runs on a block that is already padded.
+        self.unpadded: dict[str, Any] = {"padding": "VALID"}
+        if "explicit_paddings" in attrs:
+            self.unpadded["explicit_paddings"] = []
+
+    # For the rule.
 
     def requirements(self, *outputs: Sequence[Dim]) -> list[Requirement]:
-        """Of the input, and of the operands that must have the output's shape."""
-        found = []
+        """What the op demands of its input's sizes, and of operands with the output's shape."""
+        large_enough = "the image must not be smaller than the window"
+        same_size = "an operand must have the output's size"
+        demands = []
         for dim, window in self.windows.items():
-            found.append(
-                requirements.at_most(
-                    window.least, window.size, "the image must not be smaller than the window"
-                )
-            )
-            found += [
-                requirements.equal(
-                    shape[dim], window.count, "an operand must have the output's size"
-                )
-                for shape in outputs
+            demands.append(requirements.at_most(window.least, window.size, large_enough))
+            demands += [
+                requirements.equal(shape[dim], window.count, same_size) for shape in outputs
             ]
-        return found
+        return demands
 
     def image(self, channel: Entry, is_output: bool = False) -> list[Entry]:
-        """The labels of the op's input, or of its output."""
+        """The rule's entries for the op's input, or for its output."""
         entries: list[Entry] = list(range(self.rank))
         entries[self.channel] = channel
         for dim, window in self.windows.items():
             entries[dim] = Resized(dim, window.count if is_output else window.size)
         return entries
 
-    def outputs(self, device: Local, backward: bool = False) -> dict[int, Run]:
-        """The windows that a device works on: its block of the output, or those that touch its block of the input."""
-        return {
-            dim: window.reach(device.range(dim, window.size))
-            if backward
-            else device.range(dim, window.count)
-            for dim, window in self.windows.items()
-        }
+    # For all devices: the exchanges.
 
-    def _block_outputs(self, op: Expansion, backward: bool) -> dict[int, list[Run]]:
-        return {
-            dim: [window.reach(run) for run in op.blocks(dim, window.size)]
-            if backward
-            else op.blocks(dim, window.count)
-            for dim, window in self.windows.items()
-            if op.axes(dim)
-        }
+    def _outputs_of_blocks(self, op: Expansion, backward: bool) -> dict[int, list[Run]]:
+        """For each split dimension, the outputs that each of its blocks works on."""
+        outputs = {}
+        for dim, window in self.windows.items():
+            if not op.axes(dim):
+                continue
+            if backward:
+                outputs[dim] = [window.reach(block) for block in op.blocks(dim, window.size)]
+            else:
+                outputs[dim] = op.blocks(dim, window.count)
+        return outputs
 
     def halos(
         self, op: Expansion, backward: bool = False
     ) -> dict[int, tuple[Label, list[list[Run]]]]:
-        """For each split dimension of the input, what lies under each block's windows."""
-        return {
-            dim: (
+        """What to fetch of the input: for each split dimension, all under each block's windows."""
+        wanted: dict[int, tuple[Label, list[list[Run]]]] = {}
+        for dim, blocks in self._outputs_of_blocks(op, backward).items():
+            window = self.windows[dim]
+            wanted[dim] = (
                 dim,
-                [
-                    [self.windows[dim].span(run).within(Run(0, self.windows[dim].size))]
-                    for run in runs
-                ],
+                [[window.without_padding(window.span(outputs))] for outputs in blocks],
             )
-            for dim, runs in self._block_outputs(op, backward).items()
-        }
+        return wanted
 
     def with_halo(self, op: Expansion, image: Sharded, backward: bool = False) -> Sharded:
-        """An input-shaped tensor, each block holding what lies under its device's windows."""
+        """An input-shaped tensor in which each block holds all under its device's windows."""
         return op.fetch(image, self.halos(op, backward), "Halo")
 
     def with_touching(self, op: Expansion, gradient: Sharded) -> Sharded:
-        """An output-shaped tensor, each block holding the windows that touch its device's inputs."""
-        blocks = self._block_outputs(op, backward=True)
-        return op.fetch(
-            gradient, {dim: (dim, [[run] for run in runs]) for dim, runs in blocks.items()}, "Halo"
-        )
+        """An output-shaped tensor, in which each block holds the outputs that its inputs affect."""
+        wanted = {
+            dim: (dim, [[outputs] for outputs in blocks])
+            for dim, blocks in self._outputs_of_blocks(op, backward=True).items()
+        }
+        return op.fetch(gradient, wanted, "Halo")
+
+    # For one device.
+
+    def outputs(self, device: Local, backward: bool = False) -> dict[int, Run]:
+        """For each spatial dimension, the outputs that this device works on."""
+        outputs = {}
+        for dim, window in self.windows.items():
+            if backward:
+                outputs[dim] = window.reach(device.range(dim, window.size))
+            else:
+                outputs[dim] = device.range(dim, window.count)
+        return outputs
 
     def spans(self, device: Local, backward: bool = False) -> dict[int, Run]:
-        return {
-            dim: self.windows[dim].span(run) for dim, run in self.outputs(device, backward).items()
-        }
+        """For each spatial dimension, the inputs under this device's windows, padding included."""
+        outputs = self.outputs(device, backward)
+        return {dim: window.span(outputs[dim]) for dim, window in self.windows.items()}
 
     def padded(self, device: Local, ref: Ref, value: Any = 0, backward: bool = False) -> Ref:
         """A block from `with_halo`, padded so that the op needs no padding of its own."""
         spans = self.spans(device, backward)
         amounts = {dim: overhang(span, self.windows[dim].size) for dim, span in spans.items()}
-        if (
-            backward
-        ):  # A gradient op checks sizes exactly, so inputs that no window reaches must go.
-            unsplit = {
-                d: s.within(Run(0, self.windows[d].size))
-                for d, s in spans.items()
-                if not device.axes(d)
-            }
-            ref = device.select(
-                ref,
-                self.rank,
-                {d: s for d, s in unsplit.items() if s.count != self.windows[d].size},
-            )
+        if backward:
+            # A gradient op checks sizes exactly, so inputs that no window reaches must go. The
+            # fetch has already left them out of the split dimensions.
+            kept = {}
+            for dim, window in self.windows.items():
+                if not device.axes(dim):
+                    reached = window.without_padding(spans[dim])
+                    if reached.count != window.size:
+                        kept[dim] = reached
+            ref = device.select(ref, self.rank, kept)
         return pad(device, ref, self.rank, amounts, value)
 
     def span_shape(self, device: Local) -> list[Dim]:
-        """The shape of the input under the windows that touch this device's block of the result."""
+        """The shape of the padded input under the windows that touch this device's block of it."""
         spans = self.spans(device, backward=True)
         return [
             spans[dim].count if dim in spans else size for dim, size in enumerate(device.shape())
         ]
 
     def cropped(self, device: Local, ref: Ref) -> Ref:
-        """The device's block of an input gradient, from one of `span_shape`."""
-        runs, amounts = {}, {}
+        """This device's block of the input's gradient, from a tensor of the shape `span_shape`."""
+        kept = {}
+        amounts = {}  # Inputs that no window reaches have the gradient 0.
         for dim, span in self.spans(device, backward=True).items():
             block = device.range(dim, self.windows[dim].size)
             if block != span:
-                local = Run(block.start - span.start, block.count)
-                runs[dim], amounts[dim] = (
-                    local.within(Run(0, span.count)),
-                    overhang(local, span.count),
-                )
-        return pad(device, device.select(ref, self.rank, runs), self.rank, amounts)
+                in_span = Run(block.start - span.start, block.count)
+                kept[dim] = in_span.within(Run(0, span.count))
+                amounts[dim] = overhang(in_span, span.count)
+        return pad(device, device.select(ref, self.rank, kept), self.rank, amounts)

@@ -1,1 +1,1 @@
-"""What ops reveal before anything runs: constant values, index locality, and loop structure."""
+"""What can be inferred from ops before anything runs: constants, index locality, loop structure."""

@@ -1,215 +1,263 @@
-"""Following where indices point, through the ops that feature pipelines put between a maker and a user of them."""
+"""Propagates `Locality`, the knowledge that each device's indices point into its own block.
+
+An op such as `Where` produces such indices, and an op such as a gather profits from them, since it
+then has to send nothing. In between, feature pipelines cast, slice, reshape and gather the indices.
+This module follows the locality through those ops.
+"""
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dtx.ir import INDICES, Locality, Node, Span, Value, dims
+from dtx.ir import INDICES, Dim, Locality, Node, Span, Value, dims
 from dtx.rules.declaration import CannotShard, Rule
 from dtx.rules.helpers.operands import integers, is_iota, is_number, made_by
-from dtx.rules.helpers.routing import locality_of, points_into
+from dtx.rules.helpers.routing import coordinate_count, locality_of, points_into
 from dtx.rules.ops.slicing import slice_items
 
-_ALL = slice(None, None, 1)
+_FULL_SLICE = slice(None, None, 1)
 
 
 def note_localities(node: Node, rule: Rule) -> None:
-    for at, locality in rule.localities.items():
-        node.outputs[at].locality = locality
-    result = node.outputs[0] if node.outputs else None
-    if (
-        result is None
-        or node.op not in _FOLLOWERS
-        or result.dtype not in INDICES
-        or not result.rank
-        or node.compiled
-    ):
+    """Set the locality of a node's results, from its rule or from those of its operands."""
+    for slot, declared in rule.localities.items():
+        node.outputs[slot].locality = declared
+    if node.op not in _PROPAGATORS or node.compiled or not node.outputs:
+        return
+    result = node.outputs[0]
+    if result.dtype not in INDICES or result.rank == 0:
         return
     try:
-        found = _FOLLOWERS[node.op](node)
-    except CannotShard:
+        locality = _PROPAGATORS[node.op](node)
+    except CannotShard:  # An operand that it needs, such as an axis, is not a constant.
         return
-    if found and (found.is_splits or dims.quotient(result.dims[0], found.source) is not None):
-        result.locality = found
+    if locality is None:
+        return
+    if locality.is_splits or dims.quotient(result.dims[0], locality.source) is not None:
+        result.locality = locality
 
 
 def of_either(value: Value, sides: Iterable[Value], inner: Container[Value]) -> Locality | None:
-    """What to expect of a branch's result. Ragged tensors broadcast so, by each row's own number or else by 0."""
-    for known in filter(None, map(locality_of, sides)):
-        is_outer = not any(each.anchor in inner for each in dims.symbols(known.target))
-        if is_outer and value.shape == (known.source,):
-            return Locality(known.source, known.target, is_sure=False, is_ordered=False)
+    """The locality to expect of a branch's result: that of the first of its `sides` that has one.
+
+    Ragged tensors broadcast through such a branch, which gives either each row's own index or 0.
+    The locality may not mention a size that is read from a tensor in `inner`, within the branch.
+    """
+    for side in sides:
+        locality = locality_of(side)
+        if locality is None or value.shape != (locality.source,):
+            continue
+        if not any(symbol.anchor in inner for symbol in dims.symbols(locality.target)):
+            return _expected(locality.source, locality.target)
     return None
 
 
-def _counting(node: Node) -> Locality | None:
+def _expected(source: Dim, target: Span) -> Locality:
+    """A locality that is likely but not proved, so that only costs rely on it."""
+    return Locality(source, target, is_sure=False, is_ordered=False)
+
+
+def _is_one_column(value: Value) -> bool:
+    return dims.product(value.dims[1:]) == 1
+
+
+def _of_iota(node: Node) -> Locality | None:
+    """The indices 0, 1, 2, ... each point at their own position."""
     result = node.outputs[0]
     if node.is_constant:
-        items = node.attrs["value"] if result.is_known and result.rank == 1 else None
-        counts = items is not None and np.array_equal(items, np.arange(len(items)))
+        counts_up = result.is_known and result.rank == 1 and _is_arange(node.attrs["value"])
     else:
-        counts = is_iota(node)
-    return Locality(result.dims[0], Span(result.dims[0]), covers=True) if counts else None
+        counts_up = is_iota(node)
+    return Locality(result.dims[0], Span(result.dims[0]), covers=True) if counts_up else None
 
 
-def _rearranged(node: Node) -> Locality | None:
-    value = node.inputs[0]
-    return value.locality if value.shape == node.outputs[0].shape else locality_of(value)
+def _is_arange(vector: NDArray[Any]) -> bool:
+    if len(vector) and vector[-1] != len(vector) - 1:  # This rules out most constants cheaply.
+        return False
+    return np.array_equal(vector, np.arange(len(vector)))
 
 
-def _repeated(node: Node) -> Locality | None:
-    value, result = node.inputs[0], node.outputs[0]
-    if not (known := locality_of(value)) or (value.rank, value.dims[0]) != (
-        result.rank,
-        result.dims[0],
-    ):
+def _of_reshape(node: Node) -> Locality | None:
+    """Plain indices survive any reshape. Coordinates and row splits need the shape to stay."""
+    operand = node.inputs[0]
+    return operand.locality if operand.shape == node.outputs[0].shape else locality_of(operand)
+
+
+def _of_repetition(node: Node) -> Locality | None:
+    """A Tile or a BroadcastTo keeps the locality if it leaves the first dimension alone."""
+    operand, result = node.inputs[0], node.outputs[0]
+    locality = locality_of(operand)
+    if locality is None or operand.rank != result.rank or operand.dims[0] != result.dims[0]:
         return None
-    is_column = dims.product(value.dims[1:]) == 1
     return replace(
-        known,
-        covers=known.covers and value.shape == result.shape,
-        is_ordered=known.is_ordered and is_column,
+        locality,
+        covers=locality.covers and operand.shape == result.shape,
+        is_ordered=locality.is_ordered and _is_one_column(operand),
     )
 
 
-def _sliced(node: Node) -> Locality | None:
-    known, result = node.inputs[0].locality, node.outputs[0]
-    if known is None:
+def _of_slice(node: Node) -> Locality | None:
+    operand, result = node.inputs[0], node.outputs[0]
+    locality = operand.locality
+    if locality is None:
         return None
+    # The slice as a Python subscript. For a Slice, only the starts matter beyond the rows.
+    subscript: list[Any]
     if node.op == "Slice":
-        items = [
-            _ALL if result.dims[0] == node.inputs[0].dims[0] else None,
-            *integers(node.inputs[1])[1:],
-        ]
+        keeps_rows = result.dims[0] == operand.dims[0]
+        subscript = [_FULL_SLICE if keeps_rows else None, *integers(node.inputs[1])[1:]]
     else:
-        items = slice_items(node.attrs, *map(integers, node.inputs[1:]))
-    if node.op == "StridedSlice" and all(item in (None, _ALL, Ellipsis) for item in items):
-        return _rearranged(node)
-    if known.is_splits:  # A row's start or end is where its entries lie, give or take.
-        return (
-            Locality(known.source, known.target, is_sure=False, is_ordered=False)
-            if result.rank == 1
-            else None
-        )
-    if known.columns is None or len(items) != 2 or items[0] not in (_ALL, Ellipsis):
-        return None
-    if not (
-        items[1] == 0
-        or (isinstance(items[1], slice) and items[1].start in (0, None) and items[1].step == 1)
-    ):
+        subscript = slice_items(node.attrs, *map(integers, node.inputs[1:]))
+        if all(item in (None, _FULL_SLICE, Ellipsis) for item in subscript):
+            return _of_reshape(node)
+    if locality.is_splits:
+        # The rows' starts or ends point about to where their entries lie.
+        return _expected(locality.source, locality.target) if result.rank == 1 else None
+    if locality.columns is None or not _takes_leading_columns(subscript):
         return None
     width = result.dims[1] if result.rank == 2 else 1
-    return (
-        replace(known, columns=known.columns[: width - 1] or None)
-        if isinstance(width, int) and width
-        else None
-    )
-
-
-def _near(node: Node) -> Locality | None:
-    known = next(filter(None, map(locality_of, node.inputs)), None)
-    if not known or not dims.count_of(known.target.size):
+    if not isinstance(width, int) or width == 0:
         return None
-    size = node.outputs[0].dims[0]  # Two counts that broadcast give a third.
-    return Locality(
-        size if dims.count_of(size) else known.source, known.target, is_sure=False, is_ordered=False
-    )
+    return replace(locality, columns=locality.columns[: width - 1] or None)
 
 
-def _gathered(node: Node) -> Locality | None:
-    (table, indices), result = node.inputs[:2], node.outputs[0]
-    held, picked = (locality_of(each, is_vector=True) for each in (table, indices))
+def _takes_leading_columns(subscript: list[Any]) -> bool:
+    """Whether a subscript is `[:, 0]` or `[:, :n]`."""
+    if len(subscript) != 2:
+        return False
+    rows, columns = subscript
+    if rows not in (_FULL_SLICE, Ellipsis):
+        return False
+    if isinstance(columns, slice):
+        return columns.start in (0, None) and columns.step == 1
+    return bool(columns == 0)
+
+
+def _of_arithmetic(node: Node) -> Locality | None:
+    """Indices into a count are expected to stay near their block if they are offset or clamped."""
+    locality = next(filter(None, map(locality_of, node.inputs)), None)
+    if locality is None or not dims.count_of(locality.target.size):
+        return None
+    length = node.outputs[0].dims[0]  # Two counts that broadcast give a third.
+    return _expected(length if dims.count_of(length) else locality.source, locality.target)
+
+
+def _of_gather(node: Node) -> Locality | None:
+    """The locality of what is gathered from a table that itself holds indices."""
+    table, indices = node.inputs[:2]
+    of_table = locality_of(table, is_vector=True)
+    of_indices = locality_of(indices, is_vector=True)
     if node.op == "GatherV2" and not is_number(node.inputs[2], 0):
-        is_first = held and held.columns and is_number(node.inputs[2], 1) and is_number(indices, 0)
-        return replace(held, columns=None) if held and is_first else None
-    if (
-        picked
-        and (splits := table.locality)
-        and splits.is_splits
-        and points_into(picked.target, Span(splits.source))
-    ):
-        return (
-            Locality(picked.source, splits.target, is_sure=False, is_ordered=False)
-            if result.rank == 1
-            else None
-        )
-    if not held or not picked or node.attrs.get("batch_dims"):
+        takes_first_column = is_number(node.inputs[2], 1) and is_number(indices, 0)
+        if of_table and of_table.columns and takes_first_column:
+            return replace(of_table, columns=None)
         return None
-    is_vector = node.op == "GatherNd"
-    if (picked.columns and not is_vector) or (held.columns and result.dims[1:] != table.dims[1:]):
+    if of_indices is None:
         return None
-    if (is_vector and indices.dims[-1] != 1 + len(picked.columns or ())) or node.attrs.get(
-        "bad_indices_policy"
-    ):
+    if table.locality and table.locality.is_splits:
+        # The starts or ends of some rows point about to where those rows' entries lie.
+        picks_rows = points_into(of_indices.target, Span(table.locality.source))
+        if picks_rows and node.outputs[0].rank == 1:
+            return _expected(of_indices.source, table.locality.target)
         return None
-    span = Span(held.source, table.dims[0] // held.source)
-    if not points_into(picked.target, span):
+    if of_table is None or not _gathers_rows(node, of_table, of_indices):
         return None
-    # A row that is picked twice breaks the order, unless it holds one index only.
-    is_uniform = held.columns or dims.product(table.dims[1:]) == 1
-    is_ordered = held.is_ordered and picked.is_ordered and bool(is_uniform)
-    is_sure = held.is_sure and picked.is_sure and picked.target == span
-    covers = (
-        held.covers and picked.covers and picked.target.size == table.dims[0] and not picked.columns
+    return _composed(table, of_table, of_indices)
+
+
+def _gathers_rows(node: Node, of_table: Locality, of_indices: Locality) -> bool:
+    """Whether a gather uses its indices, and keeps its table's rows, as their localities assume."""
+    table, indices = node.inputs[:2]
+    if node.attrs.get("batch_dims") or node.attrs.get("bad_indices_policy"):
+        return False
+    if of_table.columns and node.outputs[0].dims[1:] != table.dims[1:]:
+        return False
+    if node.op == "GatherNd":
+        return indices.dims[-1] == coordinate_count(of_indices)
+    return not of_indices.columns
+
+
+def _composed(table: Value, of_table: Locality, of_indices: Locality) -> Locality | None:
+    """Indices that are local to a table pick entries that are local to what the table indexes."""
+    table_span = Span(of_table.source, table.dims[0] // of_table.source)
+    if not points_into(of_indices.target, table_span):
+        return None
+    # A row that is picked twice breaks the order, unless it holds only one index.
+    has_one_index = bool(of_table.columns) or _is_one_column(table)
+    picks_every_row = (
+        of_indices.covers and of_indices.target.size == table.dims[0] and not of_indices.columns
     )
     return replace(
-        held, source=picked.source, is_sure=is_sure, is_ordered=is_ordered, covers=covers
+        of_table,
+        source=of_indices.source,
+        is_sure=of_table.is_sure and of_indices.is_sure and of_indices.target == table_span,
+        is_ordered=of_table.is_ordered and of_indices.is_ordered and has_one_index,
+        covers=of_table.covers and picks_every_row,
     )
 
 
-def _joined(node: Node) -> Locality | None:
-    """Columns that become coordinates, or the lengths of rows that become their splits."""
+def _of_join(node: Node) -> Locality | None:
+    """Columns that are joined become coordinates, which have the locality of the first column."""
     result = node.outputs[0]
     if node.op == "ConcatV2" and result.rank == 1:
-        return _splits(node)
-    first = node.inputs[0]
-    if node.op == "Transpose":
-        stack = made_by(first, "Pack")
-        if not stack or stack.attrs["axis"] or integers(node.inputs[1]) != [1, 0]:
-            return None
-        first = stack.inputs[0]
-    elif (node.attrs["axis"] if node.op == "Pack" else integers(node.inputs[-1])[0]) not in (1, -1):
+        return _of_row_splits(node)
+    first = _first_joined_column(node)
+    if first is None:
         return None
-    known, width = locality_of(first, is_vector=True), result.dims[-1]
-    if not known or result.rank != 2 or not isinstance(width, int):
+    locality = locality_of(first, is_vector=True)
+    width = result.dims[-1]
+    if locality is None or result.rank != 2 or not isinstance(width, int):
         return None
-    if known.columns is None and dims.product(first.dims[1:]) != 1:
+    if locality.columns is None and not _is_one_column(first):
         return None
-    return replace(known, columns=(-1,) * (width - 1) or None)
+    unknown_bounds = (-1,) * (width - 1)
+    return replace(locality, columns=unknown_bounds or None)
 
 
-def _splits(node: Node) -> Locality | None:
-    ends = (
-        made_by(node.inputs[1], "Cumsum")
-        if len(node.inputs) == 3 and is_number(node.inputs[0], 0)
-        else None
-    )
-    if ends is None or ends.attrs["exclusive"] or ends.attrs["reverse"]:
+def _first_joined_column(node: Node) -> Value | None:
+    """The first of the tensors that a node joins as columns, if that is what it does."""
+    if node.op == "Transpose":  # tf.transpose(tf.stack(columns))
+        pack = made_by(node.inputs[0], "Pack")
+        if pack and pack.attrs["axis"] == 0 and integers(node.inputs[1]) == [1, 0]:
+            return pack.inputs[0]
         return None
-    lengths = made_by(ends.inputs[0], "DenseBincount")
-    if lengths is None or lengths.attrs["binary_output"] or 0 not in lengths.inputs[2].dims:
-        return None
-    rows, known = lengths.inputs[0], locality_of(lengths.inputs[0])
-    if (
-        not known
-        or not known.is_ordered
-        or rows.shape != (known.source,)
-        or known.target != Span(*ends.outputs[0].dims)
-    ):
-        return None
-    return Locality(known.target.size, Span(known.source), known.is_sure, is_splits=True)
+    axis = node.attrs["axis"] if node.op == "Pack" else integers(node.inputs[-1])[0]
+    return node.inputs[0] if axis in (1, -1) else None
 
 
-_FOLLOWERS: dict[str, Callable[[Node], Locality | None]] = {
-    **dict.fromkeys(("Const", "Range"), _counting),
-    **dict.fromkeys(
-        ("Identity", "StopGradient", "EnsureShape", "Cast", "Reshape", "Squeeze", "ExpandDims"),
-        _rearranged,
-    ),
-    **dict.fromkeys(("Tile", "BroadcastTo"), _repeated),
-    **dict.fromkeys(("Slice", "StridedSlice"), _sliced),
-    **dict.fromkeys(("Add", "AddV2", "Minimum", "Maximum"), _near),
-    **dict.fromkeys(("Gather", "GatherV2", "GatherNd"), _gathered),
-    **dict.fromkeys(("Pack", "ConcatV2", "Transpose"), _joined),
+def _of_row_splits(concat: Node) -> Locality | None:
+    """Recognises `concat([0], cumsum(bincount(row_ids)))`, which turns row ids into row splits."""
+    if len(concat.inputs) != 3 or not is_number(concat.inputs[0], 0):
+        return None
+    cumsum = made_by(concat.inputs[1], "Cumsum")
+    if cumsum is None or cumsum.attrs["exclusive"] or cumsum.attrs["reverse"]:
+        return None
+    bincount = made_by(cumsum.inputs[0], "DenseBincount")
+    if bincount is None or bincount.attrs["binary_output"]:
+        return None
+    row_ids, _, weights = bincount.inputs
+    if 0 not in weights.dims:  # An empty tensor stands for no weights.
+        return None
+    locality = locality_of(row_ids)
+    if locality is None or not locality.is_ordered or row_ids.shape != (locality.source,):
+        return None
+    if locality.target != Span(*cumsum.outputs[0].dims):
+        return None
+    rows, entries = locality.target.size, locality.source
+    return Locality(rows, Span(entries), is_sure=locality.is_sure, is_splits=True)
+
+
+# By op type: what gives the locality of the op's first result.
+_PROPAGATORS: dict[str, Callable[[Node], Locality | None]] = {
+    **dict.fromkeys(("Const", "Range"), _of_iota),
+    **dict.fromkeys(("Identity", "StopGradient", "EnsureShape", "Cast"), _of_reshape),
+    **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims"), _of_reshape),
+    **dict.fromkeys(("Tile", "BroadcastTo"), _of_repetition),
+    **dict.fromkeys(("Slice", "StridedSlice"), _of_slice),
+    **dict.fromkeys(("Add", "AddV2", "Minimum", "Maximum"), _of_arithmetic),
+    **dict.fromkeys(("Gather", "GatherV2", "GatherNd"), _of_gather),
+    **dict.fromkeys(("Pack", "ConcatV2", "Transpose"), _of_join),
 }

@@ -1,4 +1,4 @@
-"""Reading what each turn adds to a loop's variable."""
+"""Reading what each iteration adds to a loop's variable."""
 
 import functools
 
