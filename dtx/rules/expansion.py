@@ -5,7 +5,7 @@ adds steps to the Program. An `emit` hook runs while lowering, once for each dev
 `Local`, called `device`, and adds TensorFlow nodes to that device's graph. For example:
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        first_row = [[Run(0, 1)] for _ in op.blocks("row")]
+        first_row = [[IndexRun(0, 1)] for _ in op.blocks("row")]
         fetched = op.fetch(op.operands[0], {0: ("row", first_row)})
         return op.local(subtract_row, [op.operands[0], fetched])
 

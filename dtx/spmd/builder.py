@@ -90,7 +90,7 @@ class Builder:
     def note_count(self, count: Dim, held: Sharded, behind: Iterable[Dim]) -> None:
         """Record how the op was split that produced a count, as the first dimension of `held`.
 
-        `behind` are the sizes from which the count derives.
+        `derived_from` are the sizes from which the count derives.
         """
         ways = self.mesh.ways(axes_of(held.sharding.dims[0]))
         self._count_ways[count] = ways if self.were_counted_in(behind, ways) else 1

@@ -14,7 +14,7 @@ X, Y = ("x",), ("y",)
 
 
 def sent_by_brute_force(shape, source, target, summed=(), held=EVERYWHERE, wanted=EVERYWHERE):
-    """Each receiver is served by the devices that differ from it only along the axes that change."""
+    """A receiver is served by the devices that differ from it only along the axes that change."""
     changed = [old for old, new in zip(source.dims, target.dims, strict=True) if old != new]
     group_axes = {*summed, *(axis for splits in changed for split in splits for axis in split.axes)}
     fixed_axes = tuple(axis for axis in MESH if axis not in group_axes)

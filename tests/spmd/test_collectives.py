@@ -71,10 +71,10 @@ def run(step, blocks):
 )
 def test_reductions_over_groups(kind, layout, reducer):
     for dtype in ["bool"] if reducer in (Reducer.ANY, Reducer.ALL) else NUMBERS:
-        parts = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 5, (2, 3, *SHAPE))
+        partials = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 5, (2, 3, *SHAPE))
         step = kind(NODE, [held([None, None], dtype, ("y",), reducer)], [held(layout, dtype)])
-        expected = NUMPY[reducer.value](parts, 1).astype(DType[dtype].numpy)
-        for device, got in enumerate(run(step, parts.reshape(6, *SHAPE))):
+        expected = NUMPY[reducer.value](partials, 1).astype(DType[dtype].numpy)
+        for device, got in enumerate(run(step, partials.reshape(6, *SHAPE))):
             assert_close(got, Layout.parse(layout).block(expected[device // 3], MESH, device))
 
 

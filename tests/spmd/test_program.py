@@ -110,19 +110,15 @@ def code_in(data, seen):
     if id(data) in seen or isinstance(data, (Node, Value, enum.Enum)):
         return []
     seen[id(data)] = data
-    parts = (
-        vars(data).values()
-        if dataclasses.is_dataclass(data)
-        else data.values()
-        if isinstance(data, dict)
-        else data
-    )
-    is_container = dataclasses.is_dataclass(data) or isinstance(data, (dict, list, tuple))
-    return (
-        [code for part in parts for code in code_in(part, seen)]
-        if is_container
-        else [data] * callable(data)
-    )
+    if dataclasses.is_dataclass(data):
+        members = vars(data).values()
+    elif isinstance(data, dict):
+        members = data.values()
+    elif isinstance(data, (list, tuple)):
+        members = data
+    else:
+        return [data] if callable(data) else []
+    return [code for member in members for code in code_in(member, seen)]
 
 
 def test_no_step_of_any_rule_holds_code(tmp_path):

@@ -1,4 +1,4 @@
-"""An op of a compiled original means what XLA makes of it, whether it is split, runs whole, or runs outside XLA."""
+"""A compiled op keeps XLA's semantics, whether it is split, replicated or run outside XLA."""
 
 import dataclasses
 import re
@@ -31,8 +31,9 @@ def in_mode(plan, mode, device_type="cpu"):
 
 
 def keeps(function, layouts, *calls, mesh="x=2"):
-    """Each call is its inputs and then the original's answer; None for random numbers. Returns the ops that XLA
-    compiles even with `--compile off`.
+    """Each call is its inputs and then the original's answer; None for random numbers.
+
+    Returns the ops that XLA compiles even with `--compile off`.
     """
     expanded = Expanded(function, layouts, [call[:-1] for call in calls], mesh)
     wanted = [expanded.original(feed) for feed in expanded.feeds]
@@ -95,7 +96,7 @@ def test_a_reduction_passes_over_nan_unless_it_is_alone(function, sign, layout):
     assert not keeps(jit(lambda x: function(x, 1)), layout, three, one, mesh="x=3")
 
 
-def test_a_reduction_that_runs_whole_passes_over_nan():
+def test_a_reduction_that_runs_replicated_skips_nan():
     keeps(
         jit(tf.reduce_max),
         "x,- .",
@@ -178,14 +179,14 @@ def test_a_variable_drops_updates_out_of_range_and_clamps_reads(layout):
     assert not keeps(function, f"- x v={layout}", [ramp(4), [-1, 3, 4], [1, 2, 3, 22, 1, 22, 22]])
 
 
-def pushed(x, turns):
-    """Each turn moves data, so that the list cannot stay in XLA."""
+def pushed(x, iterations):
+    """Each iteration moves data, so that the list cannot stay in XLA."""
     items = raw.EmptyTensorList(element_shape=[2], max_num_elements=3, element_dtype=tf.float32)
 
-    def turn(at, x, items):
+    def body(at, x, items):
         return at + 1, x + tf.reduce_sum(x), raw.TensorListPushBack(input_handle=items, tensor=x)
 
-    return tf.while_loop(lambda at, *_: at < turns, turn, (0, x, items))[2]
+    return tf.while_loop(lambda at, *_: at < iterations, body, (0, x, items))[2]
 
 
 def stacked(items):
@@ -205,9 +206,9 @@ def test_a_list_has_all_the_items_that_it_has_room_for():
 
 
 def test_a_popped_item_stays_in_its_list():
-    def popped(x, turns):
+    def popped(x, iterations):
         rest, last = raw.TensorListPopBack(
-            input_handle=pushed(x, turns), element_shape=[2], element_dtype=tf.float32
+            input_handle=pushed(x, iterations), element_shape=[2], element_dtype=tf.float32
         )
         return tf.concat([stacked(rest), [last]], 0)
 
@@ -228,10 +229,10 @@ def test_a_list_clamps_its_indices_and_does_not_grow():
 )
 def test_a_slice_is_clamped_if_a_loop_carries_its_start(take, layout):
     def rows(x, start):
-        def turn(at, total):
+        def body(at, total):
             return at + 1, total + take(x, at)
 
-        return tf.while_loop(lambda at, _: at < start + 2, turn, (start, tf.zeros([2])))[1]
+        return tf.while_loop(lambda at, _: at < start + 2, body, (start, tf.zeros([2])))[1]
 
     keeps(jit(rows), f"{layout} .", [ramp(3, 2), 2, [10, 12]], [ramp(3, 2), -9, [2, 4]])
 
@@ -356,10 +357,10 @@ def test_on_leaves_out_what_differs_only_in_corners():
 @pytest.mark.parametrize("layouts", ["- y=-,x", "- y=-,-"])
 def test_a_loop_whose_blocks_depend_on_its_counter_runs(layouts):
     def rolled(x):
-        def turn(at, items):
+        def body(at, items):
             return at + 1, items.write(at, tf.roll(x, at, 0))
 
-        return tf.while_loop(lambda at, _: at < 2, turn, (0, tf.TensorArray(x.dtype, 2)))[1].stack()
+        return tf.while_loop(lambda at, _: at < 2, body, (0, tf.TensorArray(x.dtype, 2)))[1].stack()
 
     keeps(jit(rolled), layouts, [ramp(4), [[1, 2, 3, 4], [4, 1, 2, 3]]])
 
