@@ -1,1 +1,1 @@
-"""What holds whatever the mesh: shapes, folded shape arithmetic, and the order of effects."""
+"""Analyses of a model that need no mesh: shapes, data flow, side effects and run-time sizes."""

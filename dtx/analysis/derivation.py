@@ -1,16 +1,23 @@
-"""What the graph says of the sizes that are read at run time, and of its loops' turns. Only costs rely on this.
+"""Derives formulas for the sizes that are read at run time, and for the trip counts of loops.
 
-Each such size is restated in the inputs' sizes, the turn that each loop is at, and the few that only data decide.
+Costs need a number for every size. So each run-time size is rewritten in terms of the inputs'
+sizes, the current iteration of each loop, and the few unknowns that only data decides. Only the
+cost model uses these formulas, so unlike the IR's shapes they may be approximate.
+
+Three kinds of number are tracked for a tensor: the sizes of its dimensions, its elements if it is a
+small integer tensor, and its *flat size* if no shape describes it. The flat size of a list is its
+length, and that of a tensor of unknown rank is its number of elements.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from dtx.analysis.trip_counts import LoopCondition, Recurrence, TripCount
 from dtx.ir import HANDLES, INDICES, Dim, DType, Graph, Node, Shape, Value, dims, traversal
 from dtx.ir.dims import Anchor, Atom, Call, Symbol
 from dtx.rules import Trait, has
@@ -19,365 +26,375 @@ from dtx.rules.inference.folding import fold
 from dtx.rules.inference.loops import margins
 from dtx.rules.ops.lists import length_after, stacked_length
 
-_MOST_ELEMENTS = 16  # of an integer tensor that may hold sizes or counters
-_MOST_ATOMS = 48  # a longer formula is some computation rather than a size
-_NO_BOUND = (
-    10**6
-)  # turns; a loop that has another test and allows more than this is not meant to get there
-_AMOUNT = "amount"
+_MAX_ELEMENTS = 16  # of an integer tensor that may hold sizes or counters
+_MAX_ATOMS = 48  # a longer formula is some computation rather than a size
 
-Numbers = dict[Hashable, Dim]  # of one tensor: its sizes, its elements, and its amount
-
-
-@dataclass(frozen=True)
-class TripCount:
-    index: Symbol  # the turn that the loop is at, from 0
-    count: Symbol
-    most: Dim | None = None  # where a counter ends it
-    is_exact: bool = False  # nothing else can
+# Names one of a tensor's numbers: ("size", dim), ("element", position) or _FLAT_SIZE.
+_Key = tuple[str, int]
+_FLAT_SIZE = ("flat size", 0)
 
 
 @dataclass
 class Derivation:
+    """The formulas for one function."""
+
+    # The formula for each symbol that has one.
     meanings: dict[Symbol, Dim] = field(default_factory=dict)
-    amounts: dict[Value, Dim] = field(
-        default_factory=dict
-    )  # a list's items, or the elements if the rank is unknown
+    # The flat size of each list and each tensor of unknown rank.
+    amounts: dict[Value, Dim] = field(default_factory=dict)
     loops: dict[Node, TripCount] = field(default_factory=dict)
-    branches: set[Node] = field(default_factory=set)  # those on whose choice a cost can depend
-    choices: dict[Symbol, tuple[Node, list[Dim]]] = field(
-        default_factory=dict
-    )  # a branch's result, on each side
-    unknowns: dict[Symbol, Value] = field(
-        default_factory=dict
-    )  # a size, an element or the amount of this tensor
-    tensors: list[Value] = field(
-        default_factory=list
-    )  # all whose extent does not follow from the inputs
+    # The `If` and `Case` nodes whose choice can change a cost.
+    branches: set[Node] = field(default_factory=set)
+    # For each symbol that is a result of an `If` or `Case`: that node, and each region's formula.
+    choices: dict[Symbol, tuple[Node, list[Dim]]] = field(default_factory=dict)
+    # The symbols that only data decides, each with the tensor whose number it is.
+    unknowns: dict[Symbol, Value] = field(default_factory=dict)
+    # The tensors whose extent does not follow from the inputs' sizes.
+    tensors: list[Value] = field(default_factory=list)
+    _loop_by_symbol: dict[Symbol, Node] = field(default_factory=dict)
+
+    def add_loop(self, loop: Node, trips: TripCount) -> None:
+        self.loops[loop] = trips
+        self._loop_by_symbol[trips.index] = loop
+        self._loop_by_symbol[trips.count] = loop
 
     def resolve(self, dim: Dim) -> Dim:
-        return dims.substitute(
-            dim,
-            lambda each: self.resolve(self.meanings[each]) if each in self.meanings else each.dim,
-        )
+        """Replace symbols by their formulas, until only those without one are left."""
+
+        def formula(symbol: Symbol) -> Dim:
+            return self.resolve(self.meanings[symbol]) if symbol in self.meanings else symbol.dim
+
+        return dims.substitute(dim, formula)
 
     def extent(self, value: Value) -> Shape:
-        """The shape of a tensor, or else its amount."""
-        return tuple(
-            map(self.resolve, (self.amounts[value],) if value in self.amounts else value.dims)
-        )
+        """The resolved shape of a tensor. If it has a flat size, that is its only dimension."""
+        sizes = (self.amounts[value],) if value in self.amounts else value.dims
+        return tuple(map(self.resolve, sizes))
 
     def behind(self, sizes: Iterable[Dim]) -> set[Symbol]:
-        """Every symbol that their numbers depend on, however indirectly."""
-        through: dict[Symbol, Dim] = {each.index: each.count.dim for each in self.loops.values()}
-        through |= {each.count: each.most or 0 for each in self.loops.values()}
+        """All the symbols on which these sizes depend, directly or indirectly."""
+        return traversal.reachable(dims.symbols(sizes), self._direct_dependencies)
 
-        def following(symbol: Symbol) -> Iterator[Symbol]:
-            sides = self.choices[symbol][1] if symbol in self.choices else ()
-            return dims.symbols([self.meanings.get(symbol), through.get(symbol), *sides])
-
-        return traversal.reachable(dims.symbols(sizes), following)
+    def _direct_dependencies(self, symbol: Symbol) -> Iterator[Symbol]:
+        formulas = [self.meanings.get(symbol)]
+        if symbol in self._loop_by_symbol:
+            trips = self.loops[self._loop_by_symbol[symbol]]
+            formulas.append(trips.count.dim if symbol == trips.index else trips.most)
+        if symbol in self.choices:
+            _, alternatives = self.choices[symbol]
+            formulas += alternatives
+        return dims.symbols(formulas)
 
 
 def derive(graph: Graph, factors: Mapping[Node, Factors]) -> Derivation:
+    """Derive the formulas for a function's graph, whose shapes have been inferred."""
     deriver = _Deriver(factors)
     for value in graph.args:
-        deriver.admit(value)
-    deriver.graph(graph)
-    found = deriver.found
-    for loop, (
-        tests,
-        inner,
-    ) in deriver.conditions.items():  # Only now are the counters of outer loops known.
-        found.loops[loop] = _bounded(found, found.loops[loop], tests, inner)
-    extents = {value: found.extent(value) for value in deriver.values}
-    found.tensors = [value for value, extent in extents.items() if not dims.from_inputs(extent)]
-    named, bounds = (
-        {value.name: value for value in deriver.values},
-        (each.most or 0 for each in found.loops.values()),
-    )
-    symbols = found.behind([*bounds, *(size for value in found.tensors for size in extents[value])])
-    found.branches |= {branch for symbol, (branch, _) in found.choices.items() if symbol in symbols}
-    free = symbols - found.meanings.keys() - found.choices.keys()
-    for symbol in sorted(free, key=lambda each: each.text):
-        if symbol.kind != "input" and symbol.anchor.name in named:
-            found.unknowns[symbol] = named[symbol.anchor.name]
-    return found
+        deriver.add_tensor(value)
+    deriver.visit(graph)
+    derivation = deriver.derivation
+    # Bounds come last, since that of an inner loop may depend on the counter of an outer one.
+    for loop, condition in deriver.conditions.items():
+        derivation.loops[loop] = condition.with_bound(derivation.loops[loop], derivation)
+    _find_unknowns(derivation, deriver.values)
+    return derivation
 
 
-def _stand_in(name: str) -> Anchor:
-    """A symbol marks its anchor as one that devices must keep, so those made here have one of their own."""
-    return Value(name, DType.int64)
+def _find_unknowns(derivation: Derivation, values: list[Value]) -> None:
+    """List the tensors, branches and unknowns through which data can change a cost."""
+    extents = {value: derivation.extent(value) for value in values}
+    derivation.tensors = [value for value in extents if not dims.from_inputs(extents[value])]
+    bounds = [trips.most for trips in derivation.loops.values() if trips.most is not None]
+    sizes = [size for value in derivation.tensors for size in extents[value]]
+    relevant = derivation.behind([*bounds, *sizes])
+    for symbol, (branch, _) in derivation.choices.items():
+        if symbol in relevant:
+            derivation.branches.add(branch)
+    values_by_name = {value.name: value for value in values}
+    without_formula = relevant - derivation.meanings.keys() - derivation.choices.keys()
+    for symbol in sorted(without_formula, key=lambda symbol: symbol.text):
+        if symbol.kind != "input" and symbol.anchor.name in values_by_name:
+            derivation.unknowns[symbol] = values_by_name[symbol.anchor.name]
 
 
 class _Deriver:
-    def __init__(self, factors: Mapping[Node, Factors]) -> None:
-        self.found, self._factors = Derivation(), factors
-        self.values: list[Value] = []
-        self.conditions: dict[
-            Node, tuple[list[Dim | None], set[str]]
-        ] = {}  # with the names made in the loop
-        self._elements: dict[Value, list[Dim]] = {}
-        self._counts: dict[Dim, int] = {}  # in the order of the run
-        self._causes: dict[Hashable, Dim] = {}
+    """Walks a graph once, and fills in a Derivation."""
 
-    def graph(self, graph: Graph) -> None:
+    def __init__(self, factors: Mapping[Node, Factors]) -> None:
+        self.derivation = Derivation()
+        self.values: list[Value] = []  # all tensors so far
+        self.conditions: dict[Node, LoopCondition] = {}
+        self._factors = factors
+        self._elements: dict[Value, list[Dim]] = {}
+        # A count is a first dimension that data decides. They are numbered in the order of the run.
+        self._count_order: dict[Dim, int] = {}
+        self._count_by_cause: dict[Hashable, Dim] = {}
+
+    def visit(self, graph: Graph) -> None:
         for node in graph.nodes:
             if node.is_loop:
-                self._loop(node)
+                self._visit_loop(node)
             elif node.regions:
-                self._branches(node)
+                self._visit_branches(node)
             else:
-                self._op(node)
+                self._visit_op(node)
 
-    def admit(
-        self, value: Value, elements: Sequence[Dim | None] = (), amount: Dim | None = None
+    def add_tensor(
+        self, value: Value, elements: Sequence[Dim | None] = (), flat_size: Dim | None = None
     ) -> None:
-        """Whatever is not known of a tensor gets a symbol."""
+        """Record a tensor's numbers. Each that has no formula gets a symbol of its own."""
         self.values.append(value)
         if value.count:
-            self._counts[value.dims[0]] = len(self._counts)
-            self._unify(
-                self._causes.setdefault(value.count.cause or value, value.dims[0]), value.dims[0]
-            )
-        found, anchor = self.found, _stand_in(value.name)
-        is_list = value.list_length is not None or (
-            value.dtype == DType.variant and value.held not in (None, *HANDLES)
-        )
-        if is_list or (value.shape is None and value.dtype not in HANDLES):
-            known = amount if value.list_length is None else value.list_length
-            found.amounts[value] = Symbol(anchor, 0, "size").dim if known is None else known
-        if (count := _counted_elements(value)) is None:
-            return
-        given = [None] * count if value.constant is None else value.constant.ravel().tolist()
-        given = [
-            None if any(each.anchor is value for each in dims.symbols([item])) else item
-            for item in given
-        ]
-        derived = (each if each is not None and _is_short(each) else None for each in elements)
-        items = (b if a is None else a for a, b in zip(given, list(derived) or given, strict=True))
-        self._elements[value] = [
-            Symbol(anchor, at, "element").dim if item is None else found.resolve(item)
-            for at, item in enumerate(items)
-        ]
+            size = value.dims[0]
+            self._count_order[size] = len(self._count_order)
+            first_with_cause = self._count_by_cause.setdefault(value.count.cause or value, size)
+            self._unify_counts(first_with_cause, size)
+        if _has_flat_size(value):
+            if value.list_length is not None:
+                flat_size = value.list_length
+            if flat_size is None:
+                flat_size = Symbol(_detached_anchor(value.name), 0, "size").dim
+            self.derivation.amounts[value] = flat_size
+        length = _tracked_elements(value)
+        if length is not None:
+            self._add_elements(value, list(elements) or [None] * length)
+
+    def _add_elements(self, value: Value, derived: Sequence[Dim | None]) -> None:
+        """Take each element from shape inference, or else from `derived`, or else as unknown."""
+        folded = [None] * len(derived)
+        if value.constant is not None:
+            folded = value.constant.ravel().tolist()
+        elements = []
+        for position, (element, formula) in enumerate(zip(folded, derived, strict=True)):
+            is_read_from_itself = any(symbol.anchor is value for symbol in dims.symbols([element]))
+            if element is not None and not is_read_from_itself:
+                elements.append(self.derivation.resolve(element))
+            elif formula is not None and _is_short(formula):
+                elements.append(self.derivation.resolve(formula))
+            else:
+                elements.append(Symbol(_detached_anchor(value.name), position, "element").dim)
+        self._elements[value] = elements
         if "element" in value.anchored:
-            found.meanings |= {
-                Symbol(value, at, "element"): item for at, item in enumerate(self._elements[value])
-            }
+            for position, formula in enumerate(elements):
+                self.derivation.meanings[Symbol(value, position, "element")] = formula
 
-    def _op(self, node: Node) -> None:
-        folded = []
-        if any(_counted_elements(value) and not value.is_known for value in node.outputs):
-            folded = fold(replace(node, inputs=list(map(self._with_elements, node.inputs))))
-        amounts = [self.found.amounts.get(value) for value in node.inputs]
-        for at, value in enumerate(node.outputs):
-            array = folded[at] if at < len(folded) else None
-            amount = amounts[0] if has(node, Trait.KEEPS_ELEMENTS) else None
-            if value.dtype == DType.variant:
-                amount = length_after(
-                    node, amounts, [self._elements.get(each, []) for each in node.inputs]
-                )
-            self.admit(value, () if array is None else array.ravel().tolist(), amount)
-            for dim, size in enumerate(value.dims):
-                own = dims.as_symbol(size)
-                if (
-                    own
-                    and own.anchor is value
-                    and (meaning := self._size(node, at, dim, amounts)) is not None
-                ):
-                    self.found.meanings |= {own: meaning} if _is_short(meaning) else {}
-        for at, dim, leads, stretches in (
-            self._factors[node].misaligned if node in self._factors else ()
-        ):
-            if not stretches:
-                self._unify(node.inputs[at].dims[dim], leads[0])
+    def _unify_counts(self, a: Dim, b: Dim) -> None:
+        """Of two sizes that must be equal, define the later count as the other size."""
 
-    def _unify(self, *equal: Dim) -> None:
-        """Of two sizes that must be equal, the later count is the other."""
-        sizes = sorted(
-            {*map(self.found.resolve, equal)}, key=lambda size: self._counts.get(size, -1)
-        )
-        if (
-            len(sizes) < 2
-            or sizes[1] not in self._counts
-            or not (later := dims.as_symbol(sizes[1]))
-        ):
+        def order(size: Dim) -> int:
+            return self._count_order.get(size, -1)
+
+        distinct = {self.derivation.resolve(a), self.derivation.resolve(b)}
+        if len(distinct) < 2:
             return
-        if all(
-            self._counts.get(each.dim, -1) < self._counts[sizes[1]]
-            for each in self.found.behind(sizes[:1])
-        ):
-            self.found.meanings[later] = sizes[0]
+        earlier, later = sorted(distinct, key=order)
+        symbol = dims.as_symbol(later)
+        if later not in self._count_order or symbol is None:
+            return
+        # A formula may use only earlier counts, or else it could be circular.
+        if all(order(used.dim) < order(later) for used in self.derivation.behind([earlier])):
+            self.derivation.meanings[symbol] = earlier
 
-    def _with_elements(self, value: Value) -> Value:
+    def _visit_op(self, node: Node) -> None:
+        folded = []
+        if any(_tracked_elements(value) and not value.is_known for value in node.outputs):
+            operands = [self._as_constant(operand) for operand in node.inputs]
+            folded = fold(replace(node, inputs=operands))
+        flat_sizes = [self.derivation.amounts.get(operand) for operand in node.inputs]
+        for position, value in enumerate(node.outputs):
+            array = folded[position] if position < len(folded) else None
+            elements = () if array is None else array.ravel().tolist()
+            self.add_tensor(value, elements, self._flat_size_of_result(node, value, flat_sizes))
+            for dim, size in enumerate(value.dims):
+                symbol = dims.as_symbol(size)
+                if symbol and symbol.anchor is value:
+                    formula = self._size_of_result(node, position, dim, flat_sizes)
+                    if formula is not None and _is_short(formula):
+                        self.derivation.meanings[symbol] = formula
+        if node in self._factors:
+            for position, dim, label_sizes, may_broadcast in self._factors[node].misaligned:
+                if not may_broadcast:
+                    self._unify_counts(node.inputs[position].dims[dim], label_sizes[0])
+
+    def _as_constant(self, value: Value) -> Value:
+        """A copy of a tensor with its formulas as its elements, so that its users can be folded."""
         if value not in self._elements:
             return value
-        elements = np.array(self._elements[value], object).reshape(value.static_shape)  # type: ignore[arg-type]
-        return replace(value, constant=elements)
+        elements = np.array(self._elements[value], object)
+        return replace(value, constant=elements.reshape(value.static_shape))  # type: ignore[arg-type]
 
-    def _size(self, node: Node, result: int, dim: int, amounts: Sequence[Dim | None]) -> Dim | None:
-        """Sizes that depend on data and meet in an op are equal, or one is stretched to the other."""
-        if (factors := self._factors.get(node)) is None:
-            return None
-        if dim == 0 and (count := node.outputs[result].count):
-            return self.found.resolve(count.usual) if count.is_derived else None
-        labels = next((use.labels for use in factors.results[result] if use.dim == dim), None)
-        sizes = [
-            dims.product(use.sizes)
-            for uses in factors.operands
-            for use in uses or ()
-            if use.labels == labels
-        ]
-        if not sizes:
-            return stacked_length(node, amounts)
-        return functools.reduce(dims.maximum, map(self.found.resolve, sizes))
-
-    def _numbers(self, value: Value) -> Numbers:
-        numbers: Numbers = {("size", dim): size for dim, size in enumerate(value.dims)}
-        numbers |= {("element", at): item for at, item in enumerate(self._elements.get(value, ()))}
-        return numbers | (
-            {_AMOUNT: self.found.amounts[value]} if value in self.found.amounts else {}
-        )
-
-    def _open(self, value: Value) -> dict[Hashable, Symbol]:
-        """The numbers of a tensor that are symbols of its own."""
-        symbols = {key: dims.as_symbol(number) for key, number in self._numbers(value).items()}
-        return {
-            key: each for key, each in symbols.items() if each and each.anchor.name == value.name
-        }
-
-    def _number(self, value: Value, key: Hashable) -> Dim | None:
-        """A tensor of known rank may become one whose rank is not known."""
-        number = self._numbers(value).get(key, dims.product(value.dims) if key == _AMOUNT else None)
-        return None if number is None else self.found.resolve(number)
-
-    def _branches(self, node: Node) -> None:
-        for region in node.regions:
-            self.graph(region)
-        ops = [
-            each for region in node.regions for each in region.walk() if not has(each, Trait.CHECKS)
-        ]
-        touched = (
-            *node.outputs,
-            *(value for each in ops if not each.is_copy for value in each.inputs),
-        )
-        is_guard = has(
-            node.inputs[0].producer, Trait.ASKS_HOST
-        )  # Costs are those of a call that fetches all outputs.
-        if not is_guard and any(
-            (value.rank or value.shape is None) and not value.is_known for value in touched
-        ):
-            self.found.branches.add(node)
-        for at, value in enumerate(node.outputs):
-            self.admit(value)
-            for key, symbol in self._open(value).items():
-                sides = [self._number(region.results[at], key) for region in node.regions]
-                self.found.choices[symbol] = node, [side or 0 for side in sides]
-
-    def _loop(self, node: Node) -> None:
-        (condition, body), meanings, start = node.regions, self.found.meanings, len(self.values)
-        index, count = (
-            Symbol(_stand_in(f"{node.name} {role}"), 0, "size") for role in ("turn", "turns")
-        )
-        turns = TripCount(index, count)
-        self.found.loops[node] = turns
-        for value in body.args:
-            self.admit(value)
-        self.graph(body)
-        carried = {symbol for value in body.args for symbol in self._open(value).values()}
-        courses, inner = {}, {each.name for each in self.values[start:]}
-        for entry, value, result in zip(node.inputs, body.args, body.results, strict=True):
-            for key, symbol in self._open(value).items():
-                first, following = self._number(entry, key), self._number(result, key)
-                if first is not None and following is not None:
-                    courses[symbol] = self._course(symbol, first, following, index, carried, inner)
-        meanings |= {symbol: course for symbol, course in courses.items() if course is not None}
-        for value, twin in zip(condition.args, body.args, strict=True):
-            self.admit(value)
-            meanings |= {
-                symbol: self._numbers(twin)[key] for key, symbol in self._open(value).items()
-            }
-        self.graph(condition)
-        tests = margins(
-            condition.results[0], lambda value: next(iter(self._elements.get(value, ())), None)
-        )
-        self.conditions[node] = list(tests), {each.name for each in self.values[start:]}
-        for value, twin in zip(node.outputs, body.args, strict=True):
-            self.admit(value)
-            for key, symbol in self._open(value).items():
-                inside = self._number(twin, key)
-                # What goes its own way inside is unknown afterwards too. The first result has no name to state it by.
-                if inside is not None and (
-                    dims.as_symbol(inside) not in carried or value.name == node.name
-                ):
-                    meanings[symbol] = _at(inside, index, count.dim)
-
-    def _course(
-        self,
-        own: Symbol,
-        first: Dim,
-        following: Dim,
-        index: Symbol,
-        carried: set[Symbol],
-        inner: Container[str],
+    def _flat_size_of_result(
+        self, node: Node, result: Value, flat_sizes: list[Dim | None]
     ) -> Dim | None:
-        """A carried number in each turn, if every turn adds to it, or replaces it, whatever the turns before did.
+        if result.dtype == DType.variant:
+            elements = [self._elements.get(operand, []) for operand in node.inputs]
+            return length_after(node, flat_sizes, elements)
+        return flat_sizes[0] if has(node, Trait.KEEPS_ELEMENTS) else None
 
-        Data in the loop may decide what is added, since means add up. The last of several values is not their mean.
-        """
-        if carried.isdisjoint(self.found.behind([following - own.dim])):
-            return first + (following - own.dim) * index.dim
-        if all(each.anchor.name not in inner for each in self.found.behind([following])):
-            return first + (following - first) * dims.minimum(index.dim, 1)
-        return None
+    def _size_of_result(
+        self, node: Node, position: int, dim: int, flat_sizes: Sequence[Dim | None]
+    ) -> Dim | None:
+        """A formula for a result's dimension that shape inference left to be read at run time."""
+        factors = self._factors.get(node)
+        if factors is None:
+            return None
+        count = node.outputs[position].count
+        if dim == 0 and count:
+            return self.derivation.resolve(count.usual) if count.is_derived else None
+        labels = next((use.labels for use in factors.results[position] if use.dim == dim), None)
+        operand_dims = [use for uses in factors.operands if uses for use in uses]
+        sizes = [dims.product(use.sizes) for use in operand_dims if use.labels == labels]
+        if not sizes:
+            return stacked_length(node, flat_sizes)
+        # Sizes with the same labels are equal, or else one is broadcast to the other.
+        return functools.reduce(dims.maximum, map(self.derivation.resolve, sizes))
 
+    def _visit_branches(self, node: Node) -> None:
+        for region in node.regions:
+            self.visit(region)
+        if _choice_changes_costs(node):
+            self.derivation.branches.add(node)
+        for position, value in enumerate(node.outputs):
+            self.add_tensor(value)
+            for key, symbol in self._own_symbols(value).items():
+                formulas = [self._number(region.results[position], key) for region in node.regions]
+                alternatives = [0 if formula is None else formula for formula in formulas]
+                self.derivation.choices[symbol] = (node, alternatives)
 
-def _bounded(
-    found: Derivation, turns: TripCount, tests: Sequence[Dim | None], inner: Container[str]
-) -> TripCount:
-    """Each test holds while it is above 0. One that falls by the same amount in every turn is a counter."""
-    bounds = []
-    for test in (found.resolve(test) for test in tests if test is not None):
-        first = _at(test, turns.index, 0)
-        step = dims.quotient(first - test, turns.index.dim)
-        given = (
-            each.kind != "element" and each.anchor.name not in inner
-            for each in dims.symbols([test])
+    def _visit_loop(self, loop: Node) -> None:
+        condition, body = loop.regions
+        start = len(self.values)
+
+        def inner_names() -> set[str]:
+            return {value.name for value in self.values[start:]}
+
+        trips = TripCount(
+            index=Symbol(_detached_anchor(f"{loop.name} iteration"), 0, "size"),
+            count=Symbol(_detached_anchor(f"{loop.name} iterations"), 0, "size"),
         )
-        if (
-            step
-            and dims.at_most(0, step)
-            and all(given)
-            and turns.count not in found.behind([first, step])
-        ):
-            bounds.append(dims.maximum((first + step - 1) // step, 0))
-    most, is_exact = (
-        functools.reduce(dims.minimum, bounds) if bounds else None,
-        len(bounds) == len(tests),
+        self.derivation.add_loop(loop, trips)
+        for value in body.args:
+            self.add_tensor(value)
+        self.visit(body)
+        carried = {symbol for value in body.args for symbol in self._own_symbols(value).values()}
+        self._solve_recurrences(loop, trips, carried, inner_names())
+
+        for value, body_arg in zip(condition.args, body.args, strict=True):
+            self.add_tensor(value)
+            for key, symbol in self._own_symbols(value).items():
+                self.derivation.meanings[symbol] = self._numbers(body_arg)[key]
+        self.visit(condition)
+        tests = margins(condition.results[0], self._first_element)
+        self.conditions[loop] = LoopCondition(list(tests), inner_names())
+        self._add_loop_results(loop, trips, carried)
+
+    def _solve_recurrences(
+        self, loop: Node, trips: TripCount, carried: set[Symbol], inner_names: set[str]
+    ) -> None:
+        """Give the numbers that a loop carries their formulas in the loop's index."""
+        _, body = loop.regions
+        formulas = {}  # They are added together, so that none is solved in terms of another.
+        for operand, arg, result in zip(loop.inputs, body.args, body.results, strict=True):
+            for key, symbol in self._own_symbols(arg).items():
+                initial = self._number(operand, key)
+                following = self._number(result, key)
+                if initial is None or following is None:
+                    continue
+                recurrence = Recurrence(symbol, initial, following)
+                formula = recurrence.closed_form(trips.index, carried, inner_names, self.derivation)
+                if formula is not None:
+                    formulas[symbol] = formula
+        self.derivation.meanings |= formulas
+
+    def _add_loop_results(self, loop: Node, trips: TripCount, carried: set[Symbol]) -> None:
+        _, body = loop.regions
+        for value, body_arg in zip(loop.outputs, body.args, strict=True):
+            self.add_tensor(value)
+            for key, symbol in self._own_symbols(value).items():
+                inside = self._number(body_arg, key)
+                if inside is None:
+                    continue
+                # A number without a formula in the loop is a separate unknown after it. The first
+                # result cannot be one: it has the loop's name, so a spec could not refer to it.
+                has_formula = dims.as_symbol(inside) not in carried
+                if has_formula or value.name == loop.name:
+                    self.derivation.meanings[symbol] = trips.at_iteration(inside, trips.count.dim)
+
+    def _numbers(self, value: Value) -> dict[_Key, Dim]:
+        """All the numbers that are tracked for a tensor, unresolved."""
+        numbers = {("size", dim): size for dim, size in enumerate(value.dims)}
+        for position, element in enumerate(self._elements.get(value, ())):
+            numbers["element", position] = element
+        if value in self.derivation.amounts:
+            numbers[_FLAT_SIZE] = self.derivation.amounts[value]
+        return numbers
+
+    def _own_symbols(self, value: Value) -> dict[_Key, Symbol]:
+        """The numbers of a tensor that are symbols named after the tensor itself."""
+        symbols = {}
+        for key, number in self._numbers(value).items():
+            symbol = dims.as_symbol(number)
+            if symbol and symbol.anchor.name == value.name:
+                symbols[key] = symbol
+        return symbols
+
+    def _number(self, value: Value, key: _Key) -> Dim | None:
+        """One number of a tensor, resolved."""
+        number = self._numbers(value).get(key)
+        if number is None and key == _FLAT_SIZE:
+            # A loop or a branch may turn a tensor of known rank into one of unknown rank.
+            number = dims.product(value.dims)
+        return None if number is None else self.derivation.resolve(number)
+
+    def _first_element(self, value: Value) -> Dim | None:
+        elements = self._elements.get(value)
+        return elements[0] if elements else None
+
+
+def _choice_changes_costs(branch: Node) -> bool:
+    """Whether an `If` or `Case` computes on more than scalars and constants, checks aside."""
+    # A guard on which outputs are fetched always passes: costs are those of fetching them all.
+    if has(branch.inputs[0].producer, Trait.ASKS_HOST):
+        return False
+    values = list(branch.outputs)
+    for region in branch.regions:
+        for node in region.walk():
+            if not has(node, Trait.CHECKS) and not node.is_copy:
+                values += node.inputs
+    return any(value.shape != () and not value.is_known for value in values)
+
+
+def _detached_anchor(name: str) -> Anchor:
+    """An anchor outside the graph. A symbol on a real tensor would make devices keep the tensor."""
+    return Value(name, DType.int64)
+
+
+def _has_flat_size(value: Value) -> bool:
+    is_list = value.list_length is not None or (
+        value.dtype == DType.variant and value.held not in (None, *HANDLES)
     )
-    if most is None or (not is_exact and dims.at_most(_NO_BOUND, most)):
-        return turns
-    return replace(turns, most=most, is_exact=is_exact)
+    has_unknown_rank = value.shape is None and value.dtype not in HANDLES
+    return is_list or has_unknown_rank
 
 
-def _is_short(dim: Dim) -> bool:
-    def atoms(each: Dim) -> Iterator[Atom]:
-        for atom in (atom for factors, _ in dims.terms(each) for atom in factors):
+def _tracked_elements(value: Value) -> int | None:
+    """The number of elements in a small integer tensor of static shape; None for other tensors."""
+    static_sizes = tuple(size for size in value.dims if isinstance(size, int))
+    if value.dtype not in INDICES or static_sizes != value.shape:
+        return None
+    length = math.prod(static_sizes)
+    return length if length <= _MAX_ELEMENTS else None
+
+
+def _is_short(formula: Dim) -> bool:
+    atoms_beyond_limit = itertools.islice(_atoms(formula), _MAX_ATOMS, None)
+    return next(atoms_beyond_limit, None) is None
+
+
+def _atoms(formula: Dim) -> Iterator[Atom]:
+    for monomial, _ in dims.terms(formula):
+        for atom in monomial:
             yield atom
-            yield from (
-                itertools.chain(atoms(atom.left), atoms(atom.right))
-                if isinstance(atom, Call)
-                else ()
-            )
-
-    return next(itertools.islice(atoms(dim), _MOST_ATOMS, None), None) is None
-
-
-def _counted_elements(value: Value) -> int | None:
-    sizes = [size for size in value.dims if isinstance(size, int)]
-    is_static = value.dtype in INDICES and tuple(sizes) == value.shape
-    return math.prod(sizes) if is_static and math.prod(sizes) <= _MOST_ELEMENTS else None
-
-
-def _at(dim: Dim, index: Symbol, turn: Dim) -> Dim:
-    return dims.substitute(dim, lambda each: turn if each == index else each.dim)
+            if isinstance(atom, Call):
+                yield from _atoms(atom.left)
+                yield from _atoms(atom.right)

@@ -1,4 +1,9 @@
-"""Which stateful random ops give the original's numbers, and which validation can have draw the same in both models."""
+"""Decides which stateful random ops can give the same numbers in the original and expanded models.
+
+There are two ways. A seeded op is *matched* if it gives the original's numbers as it is. An op is
+*repeatable* if it has a key, in the attribute `DRAW`, with which validation can replace it by the
+same stateless op in both models.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
@@ -9,98 +14,135 @@ from dtx.rules import Trait, has
 from dtx.rules.inference.loops import is_counted
 from dtx.tf.ops.random_ops import DRAW, MATCHED, PER_FETCH, STREAM, UNMATCHED, is_seeded
 
+# The reasons why a seeded op may not give the original's numbers.
 _COMPILED = "XLA ignores the seeds, in the original too"
-_SHARED = (
+_SHARED_STREAM = (
     "the original can draw from one stream of numbers in several places, and here each has its own"
 )
-_RACING = (
-    "iterations of a loop that overlap draw in no fixed order in the original, and in their own order here. "
-    "Export the loop with parallel_iterations=1"
+_OVERLAPPING_ITERATIONS = (
+    "iterations of a loop that overlap draw in no fixed order in the original, "
+    "and in their own order here. Export the loop with parallel_iterations=1"
 )
-_REFETCHED = (
-    "inside a function call, the original can start a new stream for each choice of fetched outputs, and here all "
-    "share one. Fetch the same outputs in every call"
+_STREAM_PER_FETCH = (
+    "inside a function call, the original can start a new stream for each choice of fetched "
+    "outputs, and here all share one. Fetch the same outputs in every call"
 )
-
-
-def _draws(nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in nodes if node.effect and has(node, Trait.RANDOM)]
 
 
 def match_seeded_ops(model: Model) -> None:
-    """Mark the seeded ops that give the original's numbers, and say of the others why they may not.
+    """Mark each seeded op as `MATCHED`, or as `UNMATCHED` with the reason.
 
-    Call this before shapes are folded, since a draw may wait for the last iteration only by way of its shape.
+    Call this before shapes are folded. A random op in a loop may depend on the previous iteration
+    only through its shape operand, and folding would hide that.
     """
     nodes = model.nodes
-    seeded = [node for node in _draws(nodes) if is_seeded(node.attrs)]
-    streams = defaultdict(list)
+    seeded = [node for node in _stateful_random_ops(nodes) if is_seeded(node.attrs)]
+    ops_by_stream = defaultdict(list)
     for node in seeded:
-        streams[node.attrs.pop(STREAM, node)].append(node)
-    reasons = {node: _RACING for loop in nodes if loop.is_loop for node in _racing(loop, {*seeded})}
-    reasons |= {
-        node: _SHARED for sharers in streams.values() if len(sharers) > 1 for node in sharers
-    }
+        stream = node.attrs.pop(STREAM, node)
+        ops_by_stream[stream].append(node)
+
+    # Where several reasons apply, the last one is reported.
+    reasons: dict[Node, str] = {}
+    for node in nodes:
+        if node.is_loop:
+            reasons |= dict.fromkeys(_racing_ops(node, set(seeded)), _OVERLAPPING_ITERATIONS)
+    for ops in ops_by_stream.values():
+        if len(ops) > 1:
+            reasons |= dict.fromkeys(ops, _SHARED_STREAM)
     reasons |= {node: _COMPILED for node in seeded if node.compiled}
+
     for node in seeded:
-        if node.attrs.pop(
-            PER_FETCH, False
-        ):  # It earns the warning, yet stays matched for calls that fetch the same.
-            node.attrs[UNMATCHED] = _REFETCHED
-        node.attrs |= {UNMATCHED: reasons[node]} if node in reasons else {MATCHED: True}
+        # Such an op gets a warning, but stays matched for calls that all fetch the same outputs.
+        if node.attrs.pop(PER_FETCH, False):
+            node.attrs[UNMATCHED] = _STREAM_PER_FETCH
+        if node in reasons:
+            node.attrs[UNMATCHED] = reasons[node]
+        else:
+            node.attrs[MATCHED] = True
 
 
-def _racing(loop: Node, seeded: Container[Node]) -> list[Node]:
-    """The seeded ops that can start in one iteration before they have run in the last."""
+def _racing_ops(loop: Node, seeded: Container[Node]) -> list[Node]:
+    """The seeded ops that can start in one iteration before they have run in the previous one."""
     condition, body = loop.regions
-    inner = [node for region in loop.regions for node in region.walk()]
-    draws = [node for node in inner if node in seeded]
-    if not draws or loop.attrs.get("parallel_iterations") == 1:
+    inner = _inner_nodes(loop)
+    candidates = [node for node in inner if node in seeded]
+    if not candidates or loop.attrs.get("parallel_iterations") == 1:
         return []
     edges = list(edges_of(inner))
 
-    def waits(draw: Node) -> bool:
-        drawn = reach(draw.outputs, edges)
-        carried = [at for at, result in enumerate(body.results) if result in drawn]
-        later = reach((region.args[at] for region in loop.regions for at in carried), edges)
-        return condition.results[0] in drawn | later or not later.isdisjoint(draw.inputs)
+    def waits_for_previous_iteration(op: Node) -> bool:
+        in_this_iteration = reach(op.outputs, edges)
+        carried = [
+            position for position, result in enumerate(body.results) if result in in_this_iteration
+        ]
+        next_args = (region.args[position] for region in loop.regions for position in carried)
+        in_next_iteration = reach(next_args, edges)
+        feeds_predicate = condition.results[0] in in_this_iteration | in_next_iteration
+        feeds_itself = not in_next_iteration.isdisjoint(op.inputs)
+        return feeds_predicate or feeds_itself
 
-    return [draw for draw in draws if not waits(draw)]
+    return [op for op in candidates if not waits_for_previous_iteration(op)]
 
 
 def drop_unsafe_keys(model: Model) -> None:
-    """A repeated draw gives the same numbers in every turn of a loop, and so must not be what ends one."""
-    nodes, unsafe = model.nodes, set()
-    for loop in (node for node in nodes if node.is_loop and not is_counted(node)):
-        inner = [node for region in loop.regions for node in region.walk()]
-        edges = list(edges_of([loop, *inner])) if _draws(inner) else []
-        test = loop.regions[0].results[0]
-        unsafe |= {
-            node.attrs.get(DRAW) for node in _draws(inner) if test in reach(node.outputs, edges)
-        }
-    for node in _draws(nodes):
-        if (
-            node.attrs.get(DRAW) in unsafe
-        ):  # A function's draws have one key, wherever it is called.
-            node.attrs.pop(DRAW, None)
+    """Take the key from each random op that decides when a loop ends.
+
+    Its stateless replacement would give the same numbers in every iteration, so the loop might
+    never end.
+    """
+    nodes = model.nodes
+    unsafe_keys = set()
+    for loop in nodes:
+        if not loop.is_loop or is_counted(loop):
+            continue
+        inner = _inner_nodes(loop)
+        random_ops = _stateful_random_ops(inner)
+        if not random_ops:
+            continue
+        edges = list(edges_of([loop, *inner]))
+        predicate = loop.regions[0].results[0]
+        for op in random_ops:
+            if predicate in reach(op.outputs, edges):
+                unsafe_keys.add(op.attrs.get(DRAW))
+    # An op in a function has one key for all the function's calls, so every copy must lose it.
+    for op in _stateful_random_ops(nodes):
+        if op.attrs.get(DRAW) in unsafe_keys:
+            op.attrs.pop(DRAW, None)
 
 
 def random_values(model: Model) -> dict[Value, bool]:
-    """The tensors and variables that a stateful random op feeds, and whether all those ops can be repeated."""
-    return _fed_by_draws(model, lambda node: DRAW in node.attrs)
+    """The tensors and variables that depend on stateful random ops.
+
+    Each maps to whether all the random ops that it depends on are repeatable.
+    """
+    return _random_dependents(model, lambda op: DRAW in op.attrs)
 
 
 def seeded_values(model: Model) -> set[Value]:
-    """Those of them that have the original's numbers as they are."""
-    fed = _fed_by_draws(model, lambda node: MATCHED in node.attrs)
-    return {value for value, is_matched in fed.items() if is_matched}
+    """The tensors and variables that depend on stateful random ops, and only on matched ones."""
+    dependents = _random_dependents(model, lambda op: MATCHED in op.attrs)
+    return {value for value, is_matched in dependents.items() if is_matched}
 
 
-def _fed_by_draws(model: Model, is_known: Callable[[Node], bool]) -> dict[Value, bool]:
-    draws = _draws(nodes := model.nodes)
-    edges = list(edges_of(nodes)) if draws else []
-    lost = reach((value for node in draws if not is_known(node) for value in node.outputs), edges)
-    return {
-        value: value not in lost
-        for value in reach((value for node in draws for value in node.outputs), edges)
-    }
+def _random_dependents(model: Model, is_reproducible: Callable[[Node], bool]) -> dict[Value, bool]:
+    """For each value that depends on random ops, whether all of those ops are reproducible."""
+    nodes = model.nodes
+    random_ops = _stateful_random_ops(nodes)
+    if not random_ops:
+        return {}
+    edges = list(edges_of(nodes))
+
+    def dependents(ops: Iterable[Node]) -> set[Value]:
+        return reach((value for op in ops for value in op.outputs), edges)
+
+    irreproducible = dependents(op for op in random_ops if not is_reproducible(op))
+    return {value: value not in irreproducible for value in dependents(random_ops)}
+
+
+def _stateful_random_ops(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.effect and has(node, Trait.RANDOM)]
+
+
+def _inner_nodes(loop: Node) -> list[Node]:
+    return [node for region in loop.regions for node in region.walk()]

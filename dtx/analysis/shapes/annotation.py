@@ -1,115 +1,197 @@
-"""Inferring a function's shapes until they settle, with as few guesses about sizes as a good plan allows."""
+"""Infers a function's shapes, assuming as little about dynamic sizes as a good plan allows.
+
+Two dynamic sizes that meet in a broadcast are usually equal, but one of them may be 1. Allowing for
+that hides their equality from later ops, such as a `Reshape`, which then cannot be split. Assuming
+equality refuses some calls that the original model accepts, with a message that names the way out.
+So `annotate` picks the weakest assumptions under which as much can be split as if all such sizes
+were equal.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from dtx.analysis.shapes.agreement import Guesses
-from dtx.analysis.shapes.inference import Annotations, Inference
-from dtx.analysis.shapes.leads import Leads
+from dtx.analysis.shapes.dominant_sizes import DominantSizes
+from dtx.analysis.shapes.inference import Annotations, InferencePass
+from dtx.analysis.shapes.unification import Assume, Equality
 from dtx.errors import ModelError
-from dtx.ir import Dim, DType, Function, PartialShape, Requirement, Value, dims
+from dtx.ir import Dim, DType, Function, Graph, PartialShape, Requirement, Value, dims
 from dtx.ir.dims import Symbol
+from dtx.rules.factors import Factors
 from dtx.rules.ops.lists import ListShapes
 
 
 @dataclass
-class _Names:
-    """Sizes of inputs that are named after others, since an op needs them to be equal."""
+class _Substitution:
+    """Replaces input sizes by the other sizes that some op needs them to equal."""
 
-    meanings: dict[Symbol, Dim] = field(default_factory=dict)
-    reasons: list[Requirement] = field(default_factory=list)
+    replacements: dict[Symbol, Dim] = field(default_factory=dict)
+    requirements: list[Requirement] = field(default_factory=list)  # the checks that justify them
 
-    def of(self, dim: Dim) -> Dim:
-        return dims.substitute(
-            dim, lambda each: self.of(self.meanings[each]) if each in self.meanings else each.dim
-        )
+    def apply(self, size: Dim) -> Dim:
+        def replacement(symbol: Symbol) -> Dim:
+            if symbol in self.replacements:
+                return self.apply(self.replacements[symbol])
+            return symbol.dim
+
+        return dims.substitute(size, replacement)
 
     def merge(self, first: Dim, second: Dim) -> bool:
-        """Name one after the other, if either is a symbol. Says whether that is new."""
-        for keep, drop in (map(self.of, pair) for pair in ((first, second), (second, first))):
-            if (symbol := dims.as_symbol(drop)) and symbol not in dims.symbols([keep]):
-                self.meanings[symbol] = keep
+        """Replace one size by the other, if either is a symbol. Returns whether that is new."""
+        first = self.apply(first)
+        second = self.apply(second)
+        for kept, replaced in ((first, second), (second, first)):
+            symbol = dims.as_symbol(replaced)
+            if symbol and symbol not in dims.symbols([kept]):
+                self.replacements[symbol] = kept
                 return True
         return False
 
-    def unify(self, first: Dim, second: Dim, reason: Requirement) -> bool:
-        is_new = self.merge(first, second)
-        self.reasons += [reason] if is_new else []
-        return is_new
+    def add_equalities(self, equalities: list[Equality]) -> bool:
+        """Merge the sizes of each equality. Returns whether any of them is new."""
+        has_changed = False
+        for first, second, requirement in equalities:
+            if self.merge(first, second):
+                self.requirements.append(requirement)
+                has_changed = True
+        return has_changed
+
+
+class _Outcome(NamedTuple):
+    annotations: Annotations
+    usual: _Substitution  # all the sizes that are usually equal
+    applied: _Substitution  # those of them that the annotations treat as equal
 
 
 def annotate(function: Function, inputs: Mapping[Value, PartialShape]) -> Annotations:
-    """Infer shapes from those of the inputs, and say what each call must check."""
-    annotations, usual, names = _least_guessed(function, inputs)
-    usual = _Names(dict(usual.meanings))
-    for pair in annotations.usually_equal:
-        usual.merge(*pair)
-    function.usual_sizes = {symbol: names.of(usual.of(symbol.dim)) for symbol in usual.meanings}
-    return annotations
+    """Give every tensor its shape, from the shapes of the inputs.
 
-
-def _least_guessed(
-    function: Function, inputs: Mapping[Value, PartialShape]
-) -> tuple[Annotations, _Names, _Names]:
-    """Also returns the sizes that are usually equal, and those of them that the annotations take to be.
-
-    Two dynamic sizes that meet in a broadcast are mostly equal, but one may be 1. Allowing for that hides from later
-    ops, such as a Reshape, that the two are the same. So this takes the weakest guesses under which as many ops can be
-    split as if all such sizes were equal. A call that breaks a guess fails with the way out.
+    This also sets the function's `requirements`, which each call must check, and its `usual_sizes`.
     """
-    names = _Names()
+    outcome = _infer_with_weakest_assumptions(function, inputs)
+    usual = _Substitution(dict(outcome.usual.replacements))
+    for first, second in outcome.annotations.usually_equal:
+        usual.merge(first, second)
+    function.usual_sizes = {
+        symbol: outcome.applied.apply(usual.apply(symbol.dim)) for symbol in usual.replacements
+    }
+    return outcome.annotations
+
+
+def _infer_with_weakest_assumptions(
+    function: Function, inputs: Mapping[Value, PartialShape]
+) -> _Outcome:
+    """Infer shapes under the strongest assumptions, and then look for weaker ones that do as well.
+
+    The first run is the only one if it assumed nothing. Otherwise it sets the target for up to
+    three attempts with weaker assumptions. Each run overwrites the shapes in the graph, so the
+    chosen run must come last: if no attempt reaches the target, the first run is repeated.
+    """
+    usual = _Substitution()
     try:
-        guessed = _settle(function, inputs, names, Guesses.ALL)
-    except ModelError:
-        names = _Names()
-        return _settle(function, inputs, names, Guesses.NONE), names, names
-    if not guessed.has_guessed and not any(reason.is_assumed for reason in names.reasons):
-        return guessed, names, names
-    obstacles, leads = guessed.obstacles(function.graph), Leads()
-    attempts = [(_Names(), Guesses.NONE), (_Names(), Guesses.NEEDED)]
-    attempts += [(names, Guesses.NONE)] if names.meanings else []
-    for given, guesses in attempts:
-        found = _settle(
-            function, inputs, given, guesses, leads if guesses == Guesses.NEEDED else None
-        )
-        if found.obstacles(function.graph) <= obstacles:
-            return found, names, given
-        leads.add(found.wanted_leads)  # This spares the next attempt a pass.
-    return _settle(function, inputs, names, Guesses.ALL), names, names
+        strongest = _infer_to_fixed_point(function, inputs, usual, Assume.ALL_EQUAL)
+    except ModelError:  # The fault may lie in the assumptions, and not in the model.
+        required = _Substitution()
+        annotations = _infer_to_fixed_point(function, inputs, required, Assume.NOTHING)
+        return _Outcome(annotations, usual=required, applied=required)
+    if not strongest.has_assumed and not any(check.is_assumed for check in usual.requirements):
+        return _Outcome(strongest, usual, applied=usual)
+
+    target = _count_obstacles(function.graph, strongest)
+    attempts = [(_Substitution(), Assume.NOTHING), (_Substitution(), Assume.AS_NEEDED)]
+    if usual.replacements:
+        attempts.append((usual, Assume.NOTHING))
+    wanted = DominantSizes()
+    for substitution, assume in attempts:
+        dominant_sizes = wanted if assume == Assume.AS_NEEDED else None
+        annotations = _infer_to_fixed_point(function, inputs, substitution, assume, dominant_sizes)
+        if _count_obstacles(function.graph, annotations) <= target:
+            return _Outcome(annotations, usual, applied=substitution)
+        wanted.add(annotations.wanted_dominances)  # This saves the next attempt a pass.
+    annotations = _infer_to_fixed_point(function, inputs, usual, Assume.ALL_EQUAL)
+    return _Outcome(annotations, usual, applied=usual)
 
 
-def _settle(
+def _infer_to_fixed_point(
     function: Function,
     inputs: Mapping[Value, PartialShape],
-    names: _Names,
-    guesses: Guesses,
-    leads: Leads | None = None,
+    substitution: _Substitution,
+    assume: Assume,
+    dominant_sizes: DominantSizes | None = None,
 ) -> Annotations:
-    """A pass starts again when it has found a lead or two sizes to be one, or has learned the shape of a list's items.
+    """Repeat inference until a pass learns nothing. It adds to `substitution` on the way.
 
-    Leads come first: what follows a Reshape that lacked one has sizes that mean nothing in the next pass.
+    A pass can learn a dominant size, that two sizes are equal, or the shape of a list's items.
     """
-    lists, leads = ListShapes(), leads or Leads()
+    if dominant_sizes is None:
+        dominant_sizes = DominantSizes()
+    lists = ListShapes()
     while True:
-        for value, shape in inputs.items():
-            sizes = (
-                Symbol(value, at, "input").dim if size is None else size
-                for at, size in enumerate(shape or ())
-            )
-            value.shape = (
-                None
-                if shape is None or value.dtype == DType.variant
-                else tuple(map(names.of, sizes))
-            )
-        leads.rename(names.of)
-        inference = Inference(lists, guesses, leads)
-        inference.graph(function.graph)
-        has_new_leads = guesses == Guesses.NEEDED and leads.add(inference.annotations.wanted_leads)
-        if has_new_leads or sum(names.unify(*each) for each in inference.equalities):
+        _set_input_shapes(inputs, substitution)
+        dominant_sizes.substitute(substitution.apply)
+        inference = InferencePass(lists, assume, dominant_sizes)
+        inference.visit(function.graph)
+
+        has_new_sizes = False
+        if assume == Assume.AS_NEEDED:
+            has_new_sizes = dominant_sizes.add(inference.annotations.wanted_dominances)
+        # Dominant sizes come first. After a Reshape that lacked one, the equalities are between
+        # sizes that mean nothing in the next pass.
+        if not has_new_sizes:
+            has_new_sizes = substitution.add_equalities(inference.equalities)
+
+        if has_new_sizes:
             lists = ListShapes()
         elif not lists.take_news():
-            distinct = {
-                each.slack: each for each in reversed([*names.reasons, *inference.requirements])
-            }
-            function.requirements = list(distinct.values())[::-1]
+            checks = [*substitution.requirements, *inference.host_requirements]
+            function.requirements = _without_duplicates(checks)
             return inference.annotations
+
+
+def _set_input_shapes(inputs: Mapping[Value, PartialShape], substitution: _Substitution) -> None:
+    for value, shape in inputs.items():
+        if shape is None or value.dtype == DType.variant:
+            value.shape = None
+            continue
+        sizes = (
+            Symbol(value, dim, "input").dim if size is None else size
+            for dim, size in enumerate(shape)
+        )
+        value.shape = tuple(map(substitution.apply, sizes))
+
+
+def _without_duplicates(checks: list[Requirement]) -> list[Requirement]:
+    """One check for each slack. It has the text of the first, and the position of the last."""
+    by_slack = {check.slack: check for check in reversed(checks)}
+    return list(reversed(by_slack.values()))
+
+
+def _count_obstacles(graph: Graph, annotations: Annotations) -> int:
+    """A score for how much keeps the graph from being split or folded, with its current shapes."""
+    count = 0
+    for node in graph.walk():
+        count += sum(map(_obstacles_in_tensor, node.outputs))
+        if node in annotations.fallbacks:
+            count += 1
+        if factors := annotations.factors.get(node):
+            count += _obstacles_in_op(factors)
+    return count
+
+
+def _obstacles_in_tensor(value: Value) -> int:
+    """One if it is not folded, and one for an unknown rank or for each size read at run time."""
+    count = 0 if value.is_known else 1
+    if value.shape is None:
+        return count + 1
+    return count + sum(1 for size in value.dims if not dims.from_inputs([size]))
+
+
+def _obstacles_in_op(factors: Factors) -> int:
+    """One for each label that must stay unsplit, and one if a product must stay contiguous."""
+    count = sum(1 for label in factors.unsplit if factors.sizes.get(label) != 1)
+    # Contiguous blocks of a size that is a product cannot follow the splits of its factors.
+    for label in factors.ranged:
+        for size in dims.broadcast_sizes(factors.sizes.get(label, 1)):
+            if any(len(atoms) > 1 for atoms, _ in dims.terms(size)):
+                return count + 1
+    return count

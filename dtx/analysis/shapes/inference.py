@@ -1,31 +1,26 @@
-"""Giving every tensor its global shape, and every op its factors."""
+"""One forward pass of shape inference and constant folding over a function.
+
+It gives every tensor its global shape, and every op its factors: its sharding rule, bound to those
+shapes. `annotation.py` repeats the pass until it learns nothing new.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.analysis.shapes.agreement import Guesses, Terms
-from dtx.analysis.shapes.leads import Leads
+from dtx.analysis.shapes.dominant_sizes import Dominance, DominantSizes
+from dtx.analysis.shapes.kernel_failures import kernel_may_fail
+from dtx.analysis.shapes.partial_shapes import InferredShape, complete_shape, copy_type, join_shapes
 from dtx.analysis.shapes.probing import probe_shapes, refusal
+from dtx.analysis.shapes.unification import Assume, Equality, SizeUnifier
 from dtx.errors import ModelError
-from dtx.ir import (
-    HANDLES,
-    INDICES,
-    DType,
-    Graph,
-    Node,
-    Requirement,
-    Value,
-    dims,
-    proofs,
-    requirements,
-)
-from dtx.ir.dims import Count, Dim, Shape, Symbol
-from dtx.rules import Trait, declare, has
+from dtx.ir import INDICES, DType, Graph, Node, Requirement, Value, dims, proofs, requirements
+from dtx.ir.dims import Count, Dim, Shape
+from dtx.rules import declare
 from dtx.rules.binding import bind
 from dtx.rules.declaration import CannotShard, InvalidOperands
 from dtx.rules.factors import Factors
@@ -36,341 +31,340 @@ from dtx.rules.ops.lists import ListShapes, is_empty_list
 
 @dataclass
 class Annotations:
+    """What shape inference finds, apart from the shapes and constants that it writes on values."""
+
     factors: dict[Node, Factors] = field(default_factory=dict)
-    fallbacks: dict[Node, str] = field(
-        default_factory=dict
-    )  # why each op without factors runs whole
-    has_guessed: bool = False  # that two sizes are equal
-    wanted_leads: list[tuple[Dim, Dim]] = field(
-        default_factory=list
-    )  # broadcasts, and the leads that ops ask for
+    # For each op that has no factors, the reason why it runs replicated.
+    fallbacks: dict[Node, str] = field(default_factory=dict)
+    # Whether two sizes were assumed to be equal, though the original model does not need that.
+    has_assumed: bool = False
+    # The choices of dominant sizes that ops ask for.
+    wanted_dominances: list[Dominance] = field(default_factory=list)
+    # Input sizes that need not be equal, but are in a typical call.
     usually_equal: list[tuple[Dim, Dim]] = field(default_factory=list)
-
-    def obstacles(self, graph: Graph) -> int:
-        """How much in the graph, as it is annotated now, stands in the way of a split."""
-
-        def of(node: Node) -> Iterator[int]:
-            for value in node.outputs:
-                yield not value.is_known
-                yield (
-                    1 + value.rank
-                    if value.shape is None
-                    else sum(not dims.from_inputs([s]) for s in value.dims)
-                )
-            yield node in self.fallbacks
-            if factors := self.factors.get(node):
-                sizes = factors.sizes
-                yield sum(sizes.get(label) != 1 for label in factors.unsplit)
-                # Blocks of a product of sizes that must be contiguous cannot follow its factors.
-                ranged = (
-                    size
-                    for label in factors.ranged
-                    for size in dims.broadcast_sizes(sizes.get(label, 1))
-                )
-                yield any(len(atoms) > 1 for size in ranged for atoms, _ in dims.terms(size))
-
-        return sum(count for node in graph.walk() for count in of(node))
 
 
 def taken_branch(node: Node) -> Graph | None:
-    """The only branch that can run, if the predicate is a constant."""
-    choice = node.inputs[0].constant if node.regions and not node.is_loop else None
-    if choice is None or choice.ndim or choice.dtype == object:
+    """The only region of an `If` or `Case` that can run, if its predicate is a constant."""
+    if not node.regions or node.is_loop:
         return None
-    index = int(choice) if node.is_indexed else int(not choice)
-    return node.regions[index if 0 <= index < len(node.regions) else -1]
+    predicate = node.inputs[0].constant
+    if predicate is None or predicate.ndim or predicate.dtype == object:
+        return None
+    if not node.is_indexed:
+        return node.regions[0] if predicate else node.regions[1]
+    index = int(predicate)
+    return node.regions[index] if 0 <= index < len(node.regions) else node.regions[-1]
 
 
 @dataclass
-class _Changes:
-    """What a loop's body changes of a tensor that it carries."""
+class _LoopVariance:
+    """The properties of one loop variable that the loop's body is known to change."""
 
     rank: bool = False
-    sizes: set[int] = field(default_factory=set)
-    length: bool = False  # of a list
+    dims: set[int] = field(default_factory=set)
+    list_length: bool = False
 
-    def kept(self, shape: Shape | None) -> list[Dim | None] | None:
-        return (
-            None
-            if shape is None or self.rank
-            else [None if at in self.sizes else s for at, s in enumerate(shape)]
-        )
+    def invariant_shape(self, shape: Shape | None) -> list[Dim | None] | None:
+        """The shape on entry to the loop, with gaps for what varies."""
+        if shape is None or self.rank:
+            return None
+        return [None if dim in self.dims else size for dim, size in enumerate(shape)]
 
-    def note(self, entry: Value, result: Value) -> bool:
-        """Whether this is news."""
-        before = (self.kept(entry.shape), self.length)
-        joined = _join(before[0], result.shape)
-        self.rank |= joined is None
-        self.sizes.update(at for at, size in enumerate(joined or ()) if size is None)
-        self.length |= entry.list_length not in (None, result.list_length)
-        return before != (joined, self.length)
+    def update(self, initial: Value, result: Value) -> bool:
+        """Record how the body's result differs from the initial value. True if that is new."""
+        old_shape = self.invariant_shape(initial.shape)
+        length_varied = self.list_length
+        new_shape = join_shapes(old_shape, result.shape)
+        if new_shape is None:
+            self.rank = True
+        else:
+            self.dims.update(dim for dim, size in enumerate(new_shape) if size is None)
+        if initial.list_length not in (None, result.list_length):
+            self.list_length = True
+        return new_shape != old_shape or self.list_length != length_varied
 
 
-class Inference:
-    """One pass over a function."""
+class InferencePass:
+    """Visits each node of a function, and writes shapes and folded constants on its results."""
 
-    def __init__(self, lists: ListShapes, guesses: Guesses, leads: Leads) -> None:
+    def __init__(self, lists: ListShapes, assume: Assume, dominant_sizes: DominantSizes) -> None:
         self.annotations = Annotations()
-        self.equalities: list[tuple[Dim, Dim, Requirement]] = []
-        self.requirements: list[Requirement] = []  # that the host can check
-        self._guesses, self._leads = guesses, leads
+        self.equalities: list[Equality] = []
+        self.host_requirements: list[Requirement] = []  # checked once, before the call starts
         self._lists = lists
-        self._regions: list[Node] = []  # the ops around the current node
-        self._changing: dict[Value, _Changes] = defaultdict(_Changes)  # by a loop's result
-        self._differing: set[frozenset[Dim]] = (
-            set()
-        )  # a tensor's sizes in two turns or branches, where they differ
-        self._is_settled = True  # no loop has given up a size in this pass over the outermost one
+        self._assume = assume
+        self._dominant_sizes = dominant_sizes
+        self._enclosing: list[Node] = []  # the loops and branches around the current node
+        # The variance of each loop variable, by the loop's result.
+        self._variances: dict[Value, _LoopVariance] = defaultdict(_LoopVariance)
+        # Pairs of different sizes that one dimension has in two iterations, or in two branches.
+        self._differing_sizes: set[frozenset[Dim]] = set()
+        # Whether this visit of the outermost loop has found nothing new that a loop changes.
+        self._loops_are_stable = True
 
-    def graph(self, graph: Graph) -> None:
+    def visit(self, graph: Graph) -> None:
         for node in graph.nodes:
             if node.is_loop:
-                self._loop(node)
+                self._visit_loop(node)
             elif branch := taken_branch(node):
-                self.graph(branch)
-                for value, result in zip(node.outputs, branch.results, strict=True):
-                    _copy_type(value, result, result.shape)
-                    value.constant = result.constant
+                self._visit_taken_branch(node, branch)
             elif node.regions:
-                self._branches(node)
+                self._visit_branches(node)
             else:
-                self._op(node)
+                self._visit_op(node)
 
-    def _op(self, node: Node) -> None:
+    def _visit_region(self, node: Node, region: Graph) -> None:
+        self._enclosing.append(node)
+        self.visit(region)
+        self._enclosing.pop()
+
+    # Ops without regions
+
+    def _visit_op(self, node: Node) -> None:
         self.annotations.factors.pop(node, None)
         self.annotations.fallbacks.pop(node, None)
         for value in node.outputs:
-            value.count = value.locality = None
-        terms, factors = Terms(node, self._regions, self._guesses, self._leads), None
-        shapes: Sequence[Sequence[Dim | None] | None] = [None] * len(node.outputs)
+            value.count = None
+            value.locality = None
+
+        unifier = self._new_unifier(node)
         try:
-            try:
-                factors = self.annotations.factors[node] = self._factors(node, terms)
-                shapes = factors.shapes
-            except CannotShard as error:
-                self.annotations.fallbacks[node], shapes = (
-                    str(error),
-                    error.shapes or probe_shapes(node),
-                )
-            self._results(node, shapes)
-            self._fold(node, terms)
-            if factors:
-                note_localities(node, factors.rule)
+            self._infer_results(node, unifier)
         except InvalidOperands as error:
-            if not self._regions:
-                raise ModelError(_describe_misfit(node, str(error))) from None
-            # The branch may never be taken. If it is, the op says what is wrong.
+            if not self._enclosing:
+                raise ModelError(_describe_invalid_operands(node, str(error))) from None
+            # The region may never run. If it does, the op's kernel reports the error.
             self.annotations.factors.pop(node, None)
             self.annotations.fallbacks[node] = str(error)
-            terms, factors = Terms(node, self._regions, self._guesses, self._leads), None
-            self._results(node, [None] * len(node.outputs))
+            unifier = self._new_unifier(node)
+            self._set_shapes(node, [None] * len(node.outputs))
+
         is_folded = bool(node.outputs) and all(value.is_known for value in node.outputs)
         if is_folded:
             self.annotations.fallbacks.pop(node, None)
-        node.may_fail = not is_folded and (
-            factors is None or terms.is_open or _may_fail(node, factors)
-        )
-        self._keep(node, terms)
+            node.may_fail = False
+        else:
+            factors = self.annotations.factors.get(node)
+            node.may_fail = (
+                factors is None or unifier.has_unchecked_sizes or kernel_may_fail(node, factors)
+            )
+        self._collect(node, unifier)
         self._lists.finish(node)
 
-    def _results(self, node: Node, shapes: Sequence[Sequence[Dim | None] | None]) -> None:
-        for value, shape in zip(node.outputs, shapes, strict=True):
-            value.count = value.count if node in self.annotations.factors else None
-            value.shape = _completed(value, shape)
-            value.constant = value.constant if node.is_constant else None
+    def _new_unifier(self, node: Node) -> SizeUnifier:
+        return SizeUnifier(node, self._enclosing, self._assume, self._dominant_sizes)
 
-    def _fold(self, node: Node, terms: Terms) -> None:
-        for value, array in zip(node.outputs, fold(node), strict=False):
-            if array is not None:
-                value.constant, value.shape = _with_leads(array, value.dtype, terms), array.shape
-        factors = self.annotations.factors.get(node)
-        for at, elements in factors.rule.known.items() if factors else ():
-            node.outputs[at].constant = stored(elements, node.outputs[at].dtype)
-        for requirement in folding_requirements(node, factors):
-            terms.require(requirement)
+    def _infer_results(self, node: Node, unifier: SizeUnifier) -> None:
+        """Take the shapes from the op's rule, or else from TensorFlow, and fold the op."""
+        factors = None
+        shapes: Sequence[InferredShape]
+        try:
+            factors = self._bind_rule(node, unifier)
+        except CannotShard as error:
+            shapes = error.shapes or probe_shapes(node)
+            self.annotations.fallbacks[node] = str(error)
+        else:
+            shapes = factors.shapes
+            self.annotations.factors[node] = factors
+        self._set_shapes(node, shapes)
+        _fold(node, factors, unifier)
+        if factors:
+            note_localities(node, factors.rule)
 
-    def _keep(self, node: Node, terms: Terms) -> None:
-        node.requirements = []
-        # XLA checks the sizes in a loop even if it makes no turn.
-        is_certain = all(each.is_loop and each.compiled for each in self._regions)
-        for each in terms.requirements:
-            is_for_host = is_certain and dims.from_inputs([each.slack, *each.shown])
-            (self.requirements if is_for_host else node.requirements).append(each)
-        self.equalities += terms.equalities
-        self.annotations.wanted_leads += terms.wanted_leads
-        self.annotations.has_guessed |= terms.has_guessed
+    def _bind_rule(self, node: Node, unifier: SizeUnifier) -> Factors:
+        """Bind the op's rule to the shapes of its operands.
 
-    def _factors(self, node: Node, terms: Terms) -> Factors:
-        """A rule may rely on operands that TensorFlow accepts. If it fails on those, that is a bug, and goes on up."""
+        A rule may rely on operands that TensorFlow accepts. So if the rule crashes, TensorFlow is
+        asked: either the operands are invalid, or the rule has a bug and its error is raised.
+        """
         try:
             self._lists.prepare(node)
             rule = declare(node)
             for requirement in rule.requires:
-                terms.require(requirement)
+                unifier.require(requirement)
             for equality in rule.equates:
-                terms.equate(*equality)
+                unifier.equate(*equality)
             for pair in rule.prefers_equal:
-                terms.prefer_equal(*pair)
+                unifier.prefer_equal(*pair)
             self.annotations.usually_equal += filter(dims.from_inputs, rule.usually_equal)
-            terms.is_exact = not rule.guesses
-            factors = bind(rule, node, terms)
+            unifier.kernel_checks_sizes = not rule.guesses
+            factors = bind(rule, node, unifier)
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
             if cause := refusal(node):
                 raise InvalidOperands(cause) from error
             error.add_note(f"in the rule of {node.op}, at {node.name}")
             raise
-        given = {None, *(size for value in node.inputs for size in value.dims)}
-        for size in (size for shape in factors.shapes for size in shape or () if size not in given):
-            terms.require(requirements.not_negative(size or 0, "a size of its result"))
+        operand_sizes = {size for value in node.inputs for size in value.dims}
+        for shape in factors.shapes:
+            for size in shape or ():
+                if size is not None and size not in operand_sizes:
+                    unifier.require(requirements.not_negative(size, "a size of its result"))
         return factors
 
-    def _region(self, node: Node, region: Graph) -> None:
-        self._regions.append(node)
-        self.graph(region)
-        self._regions.pop()
+    def _set_shapes(self, node: Node, shapes: Sequence[InferredShape]) -> None:
+        for value, shape in zip(node.outputs, shapes, strict=True):
+            if node not in self.annotations.factors:
+                value.count = None
+            value.shape = complete_shape(value, shape)
+            if not node.is_constant:
+                value.constant = None
 
-    def _loop(self, node: Node) -> None:
-        """Only the outermost loop goes round until nothing changes. If each did, nesting would multiply the passes."""
-        if any(each.is_loop for each in self._regions):
-            return self._turn(node)
-        known, self._is_settled = len(self.equalities), False
-        while not self._is_settled:
-            # A guess that rested on a size which the body changes is void, unless the guess is what changed it.
-            self.equalities[known:] = [
-                each for each in self.equalities[known:] if frozenset(each[:2]) in self._differing
+    def _collect(self, node: Node, unifier: SizeUnifier) -> None:
+        """Keep what unification found. Each requirement goes to the host, or stays on the op."""
+        node.requirements = []
+        # XLA checks the sizes in a loop even if the loop makes no iteration.
+        is_always_checked = all(outer.is_loop and outer.compiled for outer in self._enclosing)
+        for requirement in unifier.requirements:
+            if is_always_checked and dims.from_inputs([requirement.slack, *requirement.shown]):
+                self.host_requirements.append(requirement)
+            else:
+                node.requirements.append(requirement)
+        self.equalities += unifier.equalities
+        self.annotations.wanted_dominances += unifier.wanted_dominances
+        self.annotations.has_assumed |= unifier.has_assumed
+
+    # Loops
+
+    def _visit_loop(self, loop: Node) -> None:
+        """Visit a loop until the shapes of its variables are stable.
+
+        Only the outermost loop repeats. If each did, nesting would multiply the visits.
+        """
+        if any(outer.is_loop for outer in self._enclosing):
+            self._visit_loop_once(loop)
+            return
+        start = len(self.equalities)
+        self._loops_are_stable = False
+        while not self._loops_are_stable:
+            # The last visit's equalities may rest on a size that the body turned out to change.
+            # Keep only those that would undo such a change.
+            self.equalities[start:] = [
+                equality
+                for equality in self.equalities[start:]
+                if frozenset((equality.first, equality.second)) in self._differing_sizes
             ]
-            self._is_settled = True
-            self._turn(node)
+            self._loops_are_stable = True
+            self._visit_loop_once(loop)
 
-    def _turn(self, node: Node) -> None:
-        """Take the carried shapes to be those on entry, and give up the sizes that the body changes."""
-        condition, body = node.regions
-        changes = [self._changing[value] for value in node.outputs]
+    def _visit_loop_once(self, loop: Node) -> None:
+        """Give the variables their initial shapes, and give up the sizes that the body changes."""
+        condition, body = loop.regions
+        variances = [self._variances[value] for value in loop.outputs]
 
-        def carry(*copies: list[Value]) -> None:
-            for operand, change, *values in zip(node.inputs, changes, *copies, strict=True):
-                for value in values:
-                    _copy_type(value, operand, change.kept(operand.shape))
-                    value.list_length = None if change.length else operand.list_length
+        def set_invariant_types(values: list[Value]) -> None:
+            for value, initial, variance in zip(values, loop.inputs, variances, strict=True):
+                copy_type(value, initial, variance.invariant_shape(initial.shape))
+                if variance.list_length:
+                    value.list_length = None
 
-        carry(condition.args, body.args)
-        self._region(node, body)
-        for pair in zip(node.inputs, body.results, strict=True):
-            self._prefer_one_shape(*pair)
-        news = list(map(_Changes.note, changes, node.inputs, body.results))
-        self._is_settled &= not any(news)
-        carry(node.outputs)
-        if not any(news):
-            for operand, result in zip(node.inputs, body.results, strict=True):
-                self._lists.meet([operand, result])
-            self._region(node, condition)
+        set_invariant_types(condition.args)
+        set_invariant_types(body.args)
+        self._visit_region(loop, body)
+        is_stable = True
+        for variance, initial, result in zip(variances, loop.inputs, body.results, strict=True):
+            self._note_differing_sizes(initial, result)
+            if variance.update(initial, result):
+                is_stable = False
+        set_invariant_types(loop.outputs)
+        if not is_stable:
+            self._loops_are_stable = False
+            return
+        for initial, result in zip(loop.inputs, body.results, strict=True):
+            self._lists.meet([initial, result])
+        self._visit_region(loop, condition)
 
-    def _branches(self, node: Node) -> None:
+    # Branches
+
+    def _visit_taken_branch(self, node: Node, branch: Graph) -> None:
+        self.visit(branch)
+        for value, result in zip(node.outputs, branch.results, strict=True):
+            copy_type(value, result, result.shape)
+            value.constant = result.constant
+
+    def _visit_branches(self, node: Node) -> None:
+        inner_values = set()
         for region in node.regions:
-            self._region(node, region)
-        inner = {v for region in node.regions for each in region.walk() for v in each.outputs}
-        for at, value in enumerate(node.outputs):
-            results = [region.results[at] for region in node.regions]
-            shape: Sequence[Dim | None] | None = results[0].shape
-            for result in results:
-                shape = _join(shape, result.shape)
-                self._prefer_one_shape(results[0], result)
-            if shape is not None:
-                shape = [
-                    None if any(s.anchor in inner for s in dims.symbols([size])) else size
-                    for size in shape
-                ]
-            _copy_type(
-                value,
-                next((result for result in results if not is_empty_list(result)), results[0]),
-                shape,
-            )
-            # Where the sides differ in their rows, each device keeps as many as its side gave it.
-            is_open = shape and (own := dims.as_symbol(value.dims[0])) and own.anchor is value
-            value.count = Count(dims.UNSAMPLED_SIZE) if is_open and not node.compiled else None
-            value.locality = of_either(value, results, inner)
-            lengths = {result.list_length for result in results}
-            value.list_length = (
-                lengths.pop()
-                if len(lengths) == 1 and dims.from_inputs(filter(None, lengths))
-                else None
-            )
+            self._visit_region(node, region)
+            inner_values |= {value for inner in region.walk() for value in inner.outputs}
+        for position, value in enumerate(node.outputs):
+            results = [region.results[position] for region in node.regions]
+            typical = next((result for result in results if not is_empty_list(result)), results[0])
+            shape = self._common_shape(results, inner_values)
+            copy_type(value, typical, shape)
+            # Where the branches differ in their rows, each device keeps as many as it was given.
+            if shape and not node.compiled and _has_own_first_size(value):
+                value.count = Count(dims.UNSAMPLED_SIZE)
+            value.locality = of_either(value, results, inner_values)
+            value.list_length = _common_list_length(results)
             self._lists.meet(results)
 
-    def _prefer_one_shape(self, first: Value, second: Value) -> None:
-        """A size that differs between turns or branches is known only at run time."""
+    def _common_shape(self, results: list[Value], inner_values: Container[object]) -> InferredShape:
+        """The sizes that all branches agree on, except those that are read inside a branch."""
+        shape: InferredShape = results[0].shape
+        for result in results:
+            shape = join_shapes(shape, result.shape)
+            self._note_differing_sizes(results[0], result)
+        if shape is None:
+            return None
+
+        def is_read_inside(size: Dim | None) -> bool:
+            return any(symbol.anchor in inner_values for symbol in dims.symbols([size]))
+
+        return [None if is_read_inside(size) else size for size in shape]
+
+    def _note_differing_sizes(self, first: Value, second: Value) -> None:
+        """Ask for dominant sizes that would make two iterations or branches agree on a shape.
+
+        Otherwise a size in which they differ is known only at run time.
+        """
         for a, b in zip(first.dims, second.dims, strict=False):
             if a != b:
-                self.annotations.wanted_leads += proofs.leads(a, b)
-                self._differing.add(frozenset((a, b)))
+                self.annotations.wanted_dominances += proofs.leads(a, b)
+                self._differing_sizes.add(frozenset((a, b)))
 
 
-def _with_leads(array: NDArray[Any], dtype: DType, terms: Terms) -> NDArray[Any]:
-    """Shape arithmetic broadcasts sizes too, and must arrive at those that the tensors have."""
+def _fold(node: Node, factors: Factors | None, unifier: SizeUnifier) -> None:
+    """Set the elements of the op's results, as far as they follow from constants and sizes."""
+    for value, array in zip(node.outputs, fold(node), strict=False):
+        if array is not None:
+            value.constant = _with_dominant_sizes(array, value.dtype, unifier)
+            value.shape = array.shape
+    if factors:
+        for position, elements in factors.rule.known.items():
+            value = node.outputs[position]
+            value.constant = stored(elements, value.dtype)
+    for requirement in folding_requirements(node, factors):
+        unifier.require(requirement)
+
+
+def _with_dominant_sizes(array: NDArray[Any], dtype: DType, unifier: SizeUnifier) -> NDArray[Any]:
+    """Apply dominant sizes to folded shape arithmetic, so that it agrees with tensors' shapes."""
     if array.dtype != object or dtype not in INDICES:
         return array
-    items = [None if item is None else terms.led(item) for item in array.flat]
-    return np.array(items, object).reshape(array.shape)
+    sizes = [None if size is None else unifier.dominant(size) for size in array.flat]
+    return np.array(sizes, object).reshape(array.shape)
 
 
-def _may_fail(node: Node, factors: Factors) -> bool:
-    """Unless its rule accounts for all that the kernel might object to."""
-    rule = factors.rule
-    if rule.fails or rule.copies or not node.outputs:
-        return rule.fails
-    if has(node, Trait.SHAPE_ONLY):
-        return bool(node.inputs)
-    for value, uses in zip(node.inputs, factors.operands, strict=True):
-        if uses is None or value.is_known:
-            continue
-        labelled = {use.dim for use in uses}
-        is_free = any(
-            not isinstance(size, int) and dim not in labelled for dim, size in enumerate(value.dims)
-        )
-        if value.shape is None or is_free or (value.dtype in INDICES and value.rank and not uses):
-            return True
-    sizes = (size for value in node.inputs for size in value.dims)
-    return rule.fails_on_empty and not all(proofs.is_never_negative(size - 1) for size in sizes)
+def _has_own_first_size(value: Value) -> bool:
+    """Whether the size of the first dimension must be read from the tensor itself."""
+    symbol = dims.as_symbol(value.dims[0]) if value.dims else None
+    return symbol is not None and symbol.anchor is value
 
 
-def _join(first: Sequence[Dim | None] | None, second: Shape | None) -> list[Dim | None] | None:
-    if first is None or second is None or len(first) != len(second):
+def _common_list_length(lists: list[Value]) -> Dim | None:
+    """The length that all these lists have, if it follows from the inputs' sizes."""
+    lengths = {value.list_length for value in lists}
+    if len(lengths) > 1:
         return None
-    return [a if a == b else None for a, b in zip(first, second, strict=True)]
+    (length,) = lengths
+    return length if length is not None and dims.from_inputs([length]) else None
 
 
-def _copy_type(value: Value, model: Value, shape: Sequence[Dim | None] | None) -> None:
-    value.shape, value.constant, value.count = _completed(value, shape), None, None
-    value.held, value.list_origin = model.held, model.list_origin
-    value.list_length, value.list_limit = model.list_length, model.list_limit
-
-
-def _completed(value: Value, shape: Sequence[Dim | None] | None) -> Shape | None:
-    """Fill the gaps from what the export states, or else with sizes that are read at run time."""
-    if value.dtype in HANDLES:
-        known = tuple(size for size in shape or () if size is not None)
-        return (
-            known
-            if shape is not None and len(known) == len(shape) and value.dtype == DType.variant
-            else None
-        )
-    shape = value.declared if shape is None else shape
-    if shape is None:
-        return None
-    stated = (
-        value.declared
-        if value.declared and len(value.declared) == len(shape)
-        else [None] * len(shape)
-    )
-    sizes = [other if size is None else size for size, other in zip(shape, stated, strict=True)]
-    return tuple(
-        Symbol(value, at, "size").dim if size is None else size for at, size in enumerate(sizes)
-    )
-
-
-def _describe_misfit(node: Node, cause: str) -> str:
+def _describe_invalid_operands(node: Node, cause: str) -> str:
     shapes = ", ".join(str(list(value.dims)) for value in node.inputs[:4])
     return (
         f"{node.name} ({node.op}) cannot run on operands of shape {shapes}: {cause}. "
-        "Check any sizes given with --shape or under `shapes`; otherwise the model itself is at fault."
+        "Check any sizes given with --shape or under `shapes`; "
+        "otherwise the model itself is at fault."
     )

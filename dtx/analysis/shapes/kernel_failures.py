@@ -1,0 +1,35 @@
+"""Decides whether an op may fail at run time, which keeps it from being removed as dead code."""
+
+from collections.abc import Sequence
+
+from dtx.ir import INDICES, Node, Value, proofs
+from dtx.rules import Trait, has
+from dtx.rules.factors import DimFactors, Factors
+
+
+def kernel_may_fail(node: Node, factors: Factors) -> bool:
+    """False only if the op's rule accounts for everything that its kernel might reject."""
+    rule = factors.rule
+    if rule.fails or rule.copies or not node.outputs:
+        return rule.fails
+    if has(node, Trait.SHAPE_ONLY):
+        return bool(node.inputs)
+    for operand, labelled_dims in zip(node.inputs, factors.operands, strict=True):
+        if labelled_dims is not None and _is_unchecked(operand, labelled_dims):
+            return True
+    sizes = (size for operand in node.inputs for size in operand.dims)
+    return rule.fails_on_empty and not all(proofs.is_never_negative(size - 1) for size in sizes)
+
+
+def _is_unchecked(operand: Value, labelled_dims: Sequence[DimFactors]) -> bool:
+    """Whether an operand has a rank, a size or index values of which the rule says nothing."""
+    if operand.is_known:
+        return False
+    if operand.shape is None:
+        return True
+    labelled = {entry.dim for entry in labelled_dims}
+    has_unlabelled_dynamic_size = any(
+        not isinstance(size, int) and dim not in labelled for dim, size in enumerate(operand.dims)
+    )
+    may_hold_sizes = operand.dtype in INDICES and operand.rank > 0 and not labelled_dims
+    return has_unlabelled_dynamic_size or may_hold_sizes

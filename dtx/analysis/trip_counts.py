@@ -1,0 +1,100 @@
+"""Induction variables: how a number changes over a loop's iterations, and when the loop ends.
+
+Like the rest of `derivation.py`, this serves only the cost model, and may be approximate.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from dtx.ir import Dim, dims
+from dtx.ir.dims import Symbol
+
+if TYPE_CHECKING:
+    from dtx.analysis.derivation import Derivation
+
+# A loop that allows this many iterations, and has another test, is meant to end by that test.
+_UNREACHED_BOUND = 10**6
+
+
+@dataclass(frozen=True)
+class TripCount:
+    """The symbols for a loop's iterations, and what its condition says about their number."""
+
+    index: Symbol  # the current iteration, from 0
+    count: Symbol  # the number of iterations
+    most: Dim | None = None  # an upper bound, if a counter ends the loop
+    is_exact: bool = False  # nothing else can end the loop, so the bound is the trip count
+
+    def at_iteration(self, formula: Dim, iteration: Dim) -> Dim:
+        """A formula with `iteration` in the place of the loop's index."""
+        return dims.substitute(
+            formula, lambda symbol: iteration if symbol == self.index else symbol.dim
+        )
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A number that a loop carries, such as a counter or the size of a growing tensor."""
+
+    current: Symbol  # at the start of an iteration
+    initial: Dim
+    following: Dim  # at the end of that iteration
+
+    def closed_form(
+        self, index: Symbol, carried: set[Symbol], inner_names: Container[str], known: Derivation
+    ) -> Dim | None:
+        """The number in iteration `index`, if each iteration adds to it or replaces it.
+
+        Neither may depend on earlier iterations. Data in the loop may decide what is added, since
+        costs use means, and means add up. Data may not decide a replacement, since the last of
+        several values is not their mean.
+        """
+        increment = self.following - self.current.dim
+        if carried.isdisjoint(known.behind([increment])):
+            return self.initial + increment * index.dim
+        if all(symbol.anchor.name not in inner_names for symbol in known.behind([self.following])):
+            return self.initial + (self.following - self.initial) * dims.minimum(index.dim, 1)
+        return None
+
+
+@dataclass(frozen=True)
+class LoopCondition:
+    """The tests that must all hold for a loop to continue."""
+
+    # A test holds while its margin is above 0. None stands for one that compares no integers.
+    margins: Sequence[Dim | None]
+    inner_names: Container[str]  # of the tensors that are computed in the loop
+
+    def with_bound(self, trips: TripCount, known: Derivation) -> TripCount:
+        """`trips` with the upper bound that the loop's counters set, if they set one."""
+        bounds = []
+        for margin in self.margins:
+            if margin is not None:
+                bound = self._counter_bound(known.resolve(margin), trips, known)
+                if bound is not None:
+                    bounds.append(bound)
+        if not bounds:
+            return trips
+        lowest = functools.reduce(dims.minimum, bounds)
+        is_exact = len(bounds) == len(self.margins)
+        if not is_exact and dims.at_most(_UNREACHED_BOUND, lowest):
+            return trips
+        return replace(trips, most=lowest, is_exact=is_exact)
+
+    def _counter_bound(self, margin: Dim, trips: TripCount, known: Derivation) -> Dim | None:
+        """The iterations until a margin is used up, if it falls by the same step in each."""
+        initial = trips.at_iteration(margin, 0)
+        step = dims.quotient(initial - margin, trips.index.dim)
+        if not step or not dims.at_most(0, step):
+            return None
+        depends_on_data = any(
+            symbol.kind == "element" or symbol.anchor.name in self.inner_names
+            for symbol in dims.symbols([margin])
+        )
+        if depends_on_data or trips.count in known.behind([initial, step]):
+            return None
+        return dims.maximum((initial + step - 1) // step, 0)
