@@ -1,1 +1,1 @@
-"""`dtx bench`: the speed of an expanded model beside that of its original."""
+"""Implements `dtx bench`, which times an expanded model against its original."""

@@ -1,4 +1,4 @@
-"""What `dtx bench` finds, and how it says so."""
+"""The results of `dtx bench`, and their text for the terminal."""
 
 import math
 
@@ -6,76 +6,93 @@ from msgspec import Struct
 
 from dtx.text import Line, counted, duration, listed, size, table
 
-_MOST_INPUTS = 8
-_LEAST_RATIO = 1.01  # however steady the calls are
-_NOTCH = (
-    1.58  # as in a box plot: medians whose notches do not overlap differ, with about 95% confidence
-)
+_MAX_LISTED_INPUTS = 8
+_MIN_RATIO = 1.01  # a smaller difference is not reported, however steady the calls are
+# As in a notched box plot: medians whose notches do not overlap differ, with about 95% confidence.
+_NOTCH_FACTOR = 1.58
 
 
 class Figures(Struct):
+    """The measurements of one model."""
+
     ran_on: str
     load_seconds: float
     first_call_seconds: float
     call_seconds: float  # the median
     call_quartile_seconds: tuple[float, float]
     calls: int
-    peak_device_bytes: int | None  # Only GPUs report it.
+    peak_device_bytes: int | None  # only GPUs report it
 
     @property
     def margin(self) -> float:
         """How far the median may be off, in seconds."""
         low, high = self.call_quartile_seconds
-        return _NOTCH * (high - low) / math.sqrt(self.calls)
+        return _NOTCH_FACTOR * (high - low) / math.sqrt(self.calls)
 
 
 class Bench(Struct):
+    """The comparison of the two models on one signature."""
+
     signature: str
     input_shapes: dict[str, tuple[int, ...]]
-    inputs: str | None  # the file, unless they were made up
+    inputs: str | None  # the file, or None if the inputs were made up
     original: Figures
     expanded: Figures
-    ratio: float  # of the medians, expanded to original
+    ratio: float  # the expanded model's median over the original's
     verdict: str
     notes: list[str]
 
 
 def verdict(original: Figures, expanded: Figures) -> str:
-    quick, slow = sorted((original, expanded), key=lambda each: each.call_seconds)
-    ratio = slow.call_seconds / quick.call_seconds
-    if slow.call_seconds - quick.call_seconds <= slow.margin + quick.margin or ratio < _LEAST_RATIO:
+    """One sentence on which model is faster, if the difference exceeds the noise."""
+    fast, slow = sorted((original, expanded), key=lambda figures: figures.call_seconds)
+    ratio = slow.call_seconds / fast.call_seconds
+    is_within_noise = slow.call_seconds - fast.call_seconds <= slow.margin + fast.margin
+    if is_within_noise or ratio < _MIN_RATIO:
         return "These calls show no clear difference in speed."
-    way = "slower" if slow is expanded else "faster"
-    return (
-        f"The expanded model is {ratio:.{2 if ratio < 1.1 else 1}f} times {way} than the original."
-    )
+    direction = "slower" if slow is expanded else "faster"
+    decimals = 2 if ratio < 1.1 else 1
+    return f"The expanded model is {ratio:.{decimals}f} times {direction} than the original."
 
 
 def bench_lines(bench: Bench) -> list[Line]:
-    def cells(name: str, side: Figures) -> list[str]:
-        times = map(duration, (side.load_seconds, side.first_call_seconds, side.call_seconds))
-        memory = [] if side.peak_device_bytes is None else [size(side.peak_device_bytes)]
-        return [
-            name,
-            side.ran_on,
-            *times,
-            " to ".join(map(duration, side.call_quartile_seconds)),
-            *memory,
-        ]
-
-    head = ["model", "on", "load", "first call", "later calls", "middle half"]
-    head += [] if bench.expanded.peak_device_bytes is None else ["peak/device"]
-    rows = [cells("original", bench.original), cells("expanded", bench.expanded)]
-    shapes = (
-        f"{key}={','.join(map(str, shape)) or 'scalar'}"
-        for key, shape in bench.input_shapes.items()
-    )
-    source = f"the inputs in {bench.inputs}" if bench.inputs else "made-up inputs"
-    fed = f", on {source}: {listed(shapes, _MOST_INPUTS, ' ')}" if bench.input_shapes else ""
-    method = f"Later calls are the median of {counted(bench.expanded.calls, 'call')} of {bench.signature}{fed}."
+    """A table of both models' figures, followed by the method, the verdict and the notes."""
+    header = ["model", "on", "load", "first call", "later calls", "middle half"]
+    if bench.expanded.peak_device_bytes is not None:
+        header.append("peak/device")
+    rows = [_row("original", bench.original), _row("expanded", bench.expanded)]
+    numeric_columns = range(2, len(header))
     return [
-        *table(head, rows, range(2, len(head))),
-        Line(method, "dim"),
+        *table(header, rows, numeric_columns),
+        Line(_method(bench), "dim"),
         Line(bench.verdict, "bold"),
         *map(Line, bench.notes),
     ]
+
+
+def _row(name: str, figures: Figures) -> list[str]:
+    low, high = figures.call_quartile_seconds
+    cells = [
+        name,
+        figures.ran_on,
+        duration(figures.load_seconds),
+        duration(figures.first_call_seconds),
+        duration(figures.call_seconds),
+        f"{duration(low)} to {duration(high)}",
+    ]
+    if figures.peak_device_bytes is not None:
+        cells.append(size(figures.peak_device_bytes))
+    return cells
+
+
+def _method(bench: Bench) -> str:
+    calls = counted(bench.expanded.calls, "call")
+    sentence = f"Later calls are the median of {calls} of {bench.signature}"
+    if not bench.input_shapes:
+        return f"{sentence}."
+    shapes = []
+    for key, shape in bench.input_shapes.items():
+        sizes = ",".join(map(str, shape)) if shape else "scalar"
+        shapes.append(f"{key}={sizes}")
+    source = f"the inputs in {bench.inputs}" if bench.inputs else "made-up inputs"
+    return f"{sentence}, on {source}: {listed(shapes, _MAX_LISTED_INPUTS, ' ')}."

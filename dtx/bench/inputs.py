@@ -1,4 +1,4 @@
-"""The inputs that both models are timed on."""
+"""Makes up the inputs on which both models are timed, if the user gives none."""
 
 import contextlib
 from pathlib import Path
@@ -7,27 +7,24 @@ from dtx.errors import InputError
 from dtx.output.folder import Folder, NamedSignature
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.recipe import Recipe
-from dtx.tf.exports import read_export
-from dtx.validation.inputs.making import Maker, Original
-from dtx.validation.inputs.random_source import vocabulary
+from dtx.validation.inputs.generator import InputGenerator, ModelHints
 from dtx.validation.inputs.warmup import Warmup, read_warmups
 from dtx.validation.original import open_original
-from dtx.validation.trials import Recorder
+from dtx.validation.recording import Recorder
 
 
 def made_up_inputs(
     folder: Folder, model: Path, signature: NamedSignature, linked: Recipe, allow_unsafe_ops: bool
 ) -> Arrays:
-    """Those of validation's first call. They are tried in a session of their own, so that a first call stays one."""
+    """The inputs of validation's first call.
+
+    They are tried in a separate session, so that the first timed call really is a first call.
+    """
     warmups: list[Warmup] = []
     with contextlib.suppress(InputError):  # Validation warns of a damaged file.
         warmups = read_warmups(folder.path)
-    original = Original(
-        model, read_export(model, folder.source.tags).meta_graph, vocabulary(linked), warmups
-    )
-    with open_original(model, folder, allow_unsafe_ops, ()) as session:
-        return (
-            Recorder(session, folder, 1, None)
-            .record(signature, None, Maker(folder, signature, original))
-            .inputs[0]
-        )
+    hints = ModelHints.collect(model, folder, linked, warmups)
+    with open_original(model, folder, allow_unsafe_ops) as session:
+        recorder = Recorder(session, folder, steps=1, tolerance=None)
+        trial = recorder.record(signature, InputGenerator(folder, signature, hints))
+    return trial.inputs[0]

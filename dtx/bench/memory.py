@@ -1,4 +1,4 @@
-"""The memory that a model takes on GPUs. TensorFlow counts none on a CPU."""
+"""Measures the memory that a model takes on GPUs. TensorFlow keeps no such count for a CPU."""
 
 from collections.abc import Callable
 
@@ -6,21 +6,26 @@ from dtx.runtime.quiet import tf
 
 
 class MemoryGauge:
-    """Make it before the model is loaded: what the devices hold by then belongs to another."""
+    """Measures one model's memory.
+
+    Create it before loading the model, since what the devices hold by then is left out.
+    """
 
     def __init__(self, gpus: int) -> None:
-        # Sessions share each GPU's allocator with the eager context, which these functions ask.
-        self._before = {
-            name: self._read(name, "current") for name in (f"GPU:{at}" for at in range(gpus))
-        }
+        devices = [f"GPU:{index}" for index in range(gpus)]
+        self._baselines = {device: _allocated_bytes(device, "current") for device in devices}
 
     def peak_of(self, call: Callable[[], object]) -> int:
-        """The model's weights and one call's activations, on the fullest device."""
-        for name in self._before:
-            tf.config.experimental.reset_memory_stats(name)
+        """The bytes of the model's weights and one call's activations, on the fullest device."""
+        for device in self._baselines:
+            tf.config.experimental.reset_memory_stats(device)
         call()
-        return max(self._read(name, "peak") - before for name, before in self._before.items())
+        return max(
+            _allocated_bytes(device, "peak") - baseline
+            for device, baseline in self._baselines.items()
+        )
 
-    @staticmethod
-    def _read(device: str, key: str) -> int:
-        return int(tf.config.experimental.get_memory_info(device)[key])
+
+def _allocated_bytes(device: str, statistic: str) -> int:
+    # This asks the eager context, which shares each GPU's allocator with all sessions.
+    return int(tf.config.experimental.get_memory_info(device)[statistic])

@@ -1,1 +1,1 @@
-"""Running the unsharded model once, to see the sizes and counts that costs would otherwise guess."""
+"""Implements `dtx init --inputs`: profiles one real call, for numbers that costs would guess."""

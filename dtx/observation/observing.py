@@ -1,15 +1,16 @@
-"""The samples and assumptions that one real call bears out."""
+"""Runs a model on real inputs, and turns what it measures into a spec's `samples` and `assume`."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dtx import bounds
 from dtx.analysis.analysis import Analysis, match_sizes
 from dtx.errors import InputError
-from dtx.observation.tallies import Tallies, add_tallies
-from dtx.output.folder import Folder
+from dtx.ir import Graph
+from dtx.observation.counters import Counters, add_counters
+from dtx.output.folder import Folder, NamedSignature
 from dtx.output.writing import fill_folder
 from dtx.passes.pipeline import analyze_model
 from dtx.planning.cost.assumptions import in_signature
@@ -18,14 +19,18 @@ from dtx.planning.request import Request
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.inputs import InputFile
-from dtx.runtime.session import Rejected
+from dtx.runtime.session import Session
+from dtx.runtime.tf_errors import Rejected
 from dtx.sharding import Mesh
 from dtx.spec import Amount, Assumption, Runs, Sizes, Spec
+
+# What one call measured, by the name of the loop, branch or tensor.
+Measurements = dict[str, Amount]
 
 
 @dataclass(frozen=True)
 class Observed:
-    spec: Spec  # the one that was given, with `samples` and `assume`
+    spec: Spec  # the given spec, with `samples` and `assume` filled in
     skipped: list[str]  # the signatures that the inputs do not fit
 
 
@@ -37,21 +42,25 @@ def observe(
     allow_unsafe_ops: bool,
     progress: Callable[[str], None],
 ) -> Observed:
-    """TensorFlow cannot look into a compiled function, so the model is expanded for one device, with tallies."""
-    file, model, whole = (
-        InputFile(path),
-        request.load(),
-        Spec(mesh=Mesh({"whole": 1}), shapes=given.shapes),
-    )
-    pairs = zip(model.functions, analysis.model.functions, strict=True)
-    tallies = {
-        fresh.name: add_tallies(model, fresh, analysis.derivations[known]) for fresh, known in pairs
+    """Call each signature that fits the inputs in `path` once, and record its sizes and counts.
+
+    TensorFlow cannot look into a compiled function. So dtx adds counters to the model's IR, and
+    runs that as an expanded model for a single device.
+    """
+    file = InputFile(path)
+    model = request.load()
+    counters = {
+        function.name: add_counters(model, function, analysis.derivations[analysed])
+        for function, analysed in zip(model.functions, analysis.model.functions, strict=True)
     }
-    samples, seen = dict[str, Sizes](), dict[str, dict[str, Amount]]()
+    one_device = Spec(mesh=Mesh({"single": 1}), shapes=given.shapes)
+    samples: dict[str, Sizes] = {}
+    measured: dict[str, Measurements] = {}
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
-        fill_folder(make_plan(analyze_model(model, whole), whole), Path(scratch), progress)
+        plan = make_plan(analyze_model(model, one_device), one_device)
+        fill_folder(plan, Path(scratch), progress)
         folder = Folder(Path(scratch))
-        calls = _calls(file, folder)
+        calls = _inputs_by_signature(file, folder)
         with open_expanded(folder, linked_recipe(folder, allow_unsafe_ops)) as session:
             for name, inputs in calls.items():
                 progress(f"Running {name}")
@@ -59,93 +68,111 @@ def observe(
                     session.call([name], inputs)
                 except Rejected as error:
                     raise InputError(f"{name} fails on the inputs in {path}: {error}") from error
-                nodes = {
-                    key: each.node(0)
-                    for key, each in folder.variables.items()
-                    if key in tallies[name].names
-                }
-                sums = session.read(nodes.values())
-                seen[name] = dict(
-                    _amounts(
-                        tallies[name], {key: sums[node].tolist() for key, node in nodes.items()}
-                    )
-                )
-                shapes = {key: each.shape for key, each in folder.signatures[name].inputs.items()}
-                dynamic = (key for key, shape in shapes.items() if shape is None or None in shape)
-                samples |= {key: Sizes(key, inputs[key].shape, 0) for key in dynamic}
-    fitting = (each for each in samples.values() if _fits_all(each, analysis, given))
-    flagged = {value.name for value in match_sizes(given.samples, analysis.model, given, [])}
+                totals = _read_counters(session, folder, counters[name])
+                measured[name] = _measurements(counters[name], totals)
+                samples |= _samples(folder.signatures[name], inputs)
+
     spec = replace(
         given,
-        samples=(*(each for each in fitting if each.key not in flagged), *given.samples),
-        assume=tuple(Assumption(key, value, 0) for key, value in _keyed(seen, analysis).items()),
+        samples=(*_usable_samples(samples, analysis, given), *given.samples),
+        assume=_assumptions(measured, analysis),
     )
-    return Observed(spec, [name for name in folder.signatures if name not in calls])
+    return Observed(spec, skipped=[name for name in folder.signatures if name not in calls])
 
 
-def _calls(file: InputFile, folder: Folder) -> dict[str, Arrays]:
-    """The inputs of each signature that the file fits."""
-    file.refuse_unknown_keys(folder)
-    calls, misfits = {}, []
-    for name in sorted(folder.signatures, key=lambda name: name != "serving_default"):
-        try:
-            calls[name] = file.inputs_of(folder.signatures[name], folder)
-        except InputError as error:
-            misfits.append(error)
-    if not calls:
-        raise misfits[0]
-    return calls
+def _inputs_by_signature(file: InputFile, folder: Folder) -> dict[str, Arrays]:
+    """The inputs of each signature that the file fits, with `serving_default` first."""
+    names = sorted(folder.signatures, key=lambda name: name != "serving_default")
+    inputs, errors = file.inputs_of_each(names, folder)
+    if not inputs:
+        raise errors[names[0]]
+    return inputs
 
 
-def _keyed(seen: Mapping[str, Mapping[str, Amount]], analysis: Analysis) -> dict[str, Amount]:
-    """By a node's name alone, unless a namesake in another signature differs or was not seen."""
-    names = {
-        function.name: {
-            *(node.name for node in function.graph.walk()),
-            *(value.name for node in function.graph.walk() for value in node.outputs),
-            *(value.name for graph in function.graph.graphs() for value in graph.args),
-        }
-        for function in analysis.model.all_functions
+def _samples(signature: NamedSignature, inputs: Arrays) -> dict[str, Sizes]:
+    """The actual shape of each input whose declared shape is dynamic."""
+    return {
+        key: Sizes(key, inputs[key].shape, line=0)
+        for key, described in signature.inputs.items()
+        if described.shape is None or None in described.shape
     }
-    keyed = {}
-    for signature, amounts in seen.items():
-        for name, amount in amounts.items():
-            is_shared = all(
-                seen.get(other, {}).get(name) == amount for other in names if name in names[other]
-            )
-            keyed[name if is_shared else in_signature(signature, name)] = amount
-    return keyed
 
 
-def _fits_all(entry: Sizes, analysis: Analysis, given: Spec) -> bool:
-    """A signature that was not run may have another input of this name."""
-    match_sizes([entry], analysis.model, given, faults := list[str]())
-    return not faults
+def _usable_samples(samples: Mapping[str, Sizes], analysis: Analysis, given: Spec) -> list[Sizes]:
+    """The samples that fit every input of their name, unless the user has given their own.
+
+    A signature that was not run may have another input of the same name.
+    """
+    overridden = {value.name for value in match_sizes(given.samples, analysis.model, given, [])}
+    usable = []
+    for sample in samples.values():
+        faults: list[str] = []
+        match_sizes([sample], analysis.model, given, faults)
+        if not faults and sample.key not in overridden:
+            usable.append(sample)
+    return usable
 
 
-def _amounts(tallies: Tallies, sums: Mapping[str, list[int]]) -> Iterator[tuple[str, Amount]]:
-    """What runs several times counts by its mean, and what never ran as 0."""
+def _read_counters(session: Session, folder: Folder, counters: Counters) -> dict[str, list[int]]:
+    nodes = {
+        name: variable.node(0)
+        for name, variable in folder.variables.items()
+        if name in counters.names
+    }
+    values = session.read(nodes.values())
+    return {name: values[node].tolist() for name, node in nodes.items()}
 
-    def mean(total: int, runs: int) -> int:
-        return min(max(round(total / max(runs, 1)), -bounds.MAX_ASSUMED), bounds.MAX_ASSUMED)
 
-    for name, (entries, turns) in tallies.loops.items():
-        count = round(
-            sums[turns][0] / max(sums[entries][0], 1), 3
-        )  # An inner loop may seldom make a turn.
-        yield name, int(count) if count.is_integer() else count
-    for name, sides in tallies.branches.items():
-        yield name, Runs(tuple((side, sums[tally][0]) for side, tally in sides.items()))
-    for name, tally in tallies.numbers.items():
-        yield name, mean(sums[tally][1], sums[tally][0])
-    for name, tally in tallies.vectors.items():
-        yield name, tuple(mean(total, sums[tally][0]) for total in sums[tally][1:])
-    for name, (tally, static) in tallies.shapes.items():
-        runs, *totals = sums[tally]
-        yield (
-            name,
-            tuple(
-                mean(total, runs) if size is None else size
-                for total, size in zip(totals, static, strict=True)
-            ),
-        )
+def _measurements(counters: Counters, totals: Mapping[str, list[int]]) -> Measurements:
+    """Turn the counters' totals into means. What never ran is measured as 0."""
+
+    def runs(counter: str) -> int:
+        return totals[counter][0]
+
+    def means(counter: str) -> list[int]:
+        rounded = (round(total / max(runs(counter), 1)) for total in totals[counter][1:])
+        return [min(max(mean, -bounds.MAX_ASSUMED), bounds.MAX_ASSUMED) for mean in rounded]
+
+    measured: Measurements = {}
+    for name, loop in counters.loops.items():
+        # Keep decimals, since an inner loop may seldom make even one iteration.
+        trips = round(runs(loop.iterations) / max(runs(loop.entries), 1), 3)
+        measured[name] = int(trips) if trips.is_integer() else trips
+    for name, regions in counters.branches.items():
+        measured[name] = Runs(tuple((region, runs(counter)) for region, counter in regions.items()))
+    for name, counter in counters.scalars.items():
+        measured[name] = means(counter)[0]
+    for name, counter in counters.vectors.items():
+        measured[name] = tuple(means(counter))
+    for name, shape in counters.shapes.items():
+        pairs = zip(means(shape.name), shape.static_sizes, strict=True)
+        measured[name] = tuple(mean if size is None else size for mean, size in pairs)
+    return measured
+
+
+def _assumptions(
+    measured: Mapping[str, Measurements], analysis: Analysis
+) -> tuple[Assumption, ...]:
+    """The entries of `assume`.
+
+    A key is a bare name if every signature that has this name measured the same number for it.
+    Otherwise the key names the signature too.
+    """
+    names = {function.name: _names_in(function.graph) for function in analysis.model.all_functions}
+    by_key = {}
+    for signature, measurements in measured.items():
+        for name, amount in measurements.items():
+            namesakes = [other for other in names if name in names[other]]
+            all_agree = all(measured.get(other, {}).get(name) == amount for other in namesakes)
+            key = name if all_agree else in_signature(signature, name)
+            by_key[key] = amount
+    return tuple(Assumption(key, amount, line=0) for key, amount in by_key.items())
+
+
+def _names_in(graph: Graph) -> set[str]:
+    """The names of all nodes and tensors, in regions too."""
+    names = {value.name for region in graph.graphs() for value in region.args}
+    for node in graph.walk():
+        names.add(node.name)
+        names.update(value.name for value in node.outputs)
+    return names

@@ -1,1 +1,1 @@
-"""Loading and running an expanded model, here or on a cluster."""
+"""Loads and runs an expanded model with TensorFlow, in this process or on a cluster."""

@@ -1,4 +1,4 @@
-"""Arrays in .npz files. Nothing is ever unpickled."""
+"""Reads and writes arrays in .npz files. Nothing is ever unpickled."""
 
 import io
 import re
@@ -19,8 +19,11 @@ from dtx.output.guard import FileDestination
 
 Arrays = dict[str, NDArray[Any]]
 
-_PATH = re.compile(r"^/|^[A-Za-z]:[^0-9]|\\|(^|/)\.\./")
-_DAMAGE = (
+# A name that would lead out of the folder in which the file is unzipped.
+_ESCAPING_PATH = re.compile(r"^/|^[A-Za-z]:[^0-9]|\\|(^|/)\.\./")
+_USER_DEFINED = 2  # the value of `dtype.isbuiltin` for types such as bfloat16
+# What zipfile and NumPy raise on a damaged file.
+_DAMAGE_ERRORS = (
     ValueError,
     EOFError,
     OverflowError,
@@ -33,61 +36,66 @@ _DAMAGE = (
 
 
 def read_arrays(path: Path) -> Arrays:
+    """The arrays of an .npz file. A key such as `x:0` is read as `x`."""
+    arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
-            return {
-                name.removesuffix(".npy").removesuffix(":0"): np.lib.format.read_array(
-                    archive.open(name), False
-                )
-                for name in archive.namelist()
-            }
+            for name in archive.namelist():
+                key = name.removesuffix(".npy").removesuffix(":0")
+                arrays[key] = np.lib.format.read_array(archive.open(name), allow_pickle=False)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         if "allow_pickle" in str(error):
-            advice = "Save strings with .astype(bytes), and numbers as regular arrays."
             raise InputError(
-                f"{path} holds Python objects, which dtx never unpickles. {advice}"
+                f"{path} holds Python objects, which dtx never unpickles. "
+                "Save strings with .astype(bytes), and numbers as regular arrays."
             ) from error
-        advice = "Write one with numpy.savez(file, KEY=array)."
-        raise InputError(f"{path} is damaged or is not an .npz file: {error}. {advice}") from error
+        raise InputError(
+            f"{path} is damaged or is not an .npz file: {error}. "
+            "Write one with numpy.savez(file, KEY=array)."
+        ) from error
+    return arrays
 
 
 def write_arrays(destination: FileDestination, arrays: Arrays) -> list[str]:
-    """Strings are stored as bytes, and number types that NumPy lacks, such as bfloat16, as float32.
+    """Write a sealed .npz file, and return warnings.
 
-    A key that would lead out of the folder in which the file is unzipped is percent-encoded. Returns warnings.
+    A key that is not a safe file name is percent-encoded.
     """
-    content, names = io.BytesIO(), Names(arrays)
+    names = Names(arrays)
     renamed = {
         key: names.unique(quote(key, safe=""))
         for key in arrays
-        if _PATH.search(key) or not key.isprintable()
+        if _ESCAPING_PATH.search(key) or not key.isprintable()
     }
-    # Not np.savez, which takes the keys `file` and `allow_pickle` for its own arguments.
+    content = io.BytesIO()
+    # np.savez will not do, since it takes the keys `file` and `allow_pickle` as its own arguments.
     with zipfile.ZipFile(content, "w") as archive:
-        archive.comment = bytes(
-            seal.LENGTH
-        )  # A zip file ends with its comment, and the seal takes that place.
+        # A zip file ends with its comment, so a blank comment reserves the place of the seal.
+        archive.comment = bytes(seal.LENGTH)
         for key, array in arrays.items():
-            if array.dtype.hasobject or array.dtype.isbuiltin == 2:
-                array = array.astype(bytes if array.dtype.hasobject else np.float32)
             with archive.open(f"{renamed.get(key, key)}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, array, allow_pickle=False)
-    path = destination.path
+                np.lib.format.write_array(file, _storable(array), allow_pickle=False)
     destination.write(seal.sealed(content.getvalue()[: -seal.LENGTH]))
-    cut = [
-        key
-        for key, array in arrays.items()
-        if array.dtype.hasobject and any(s[-1:] == b"\0" for s in array.flat)
+
+    warnings = [
+        f"{key} is no safe name in a zip file, so it is stored as {name}"
+        for key, name in renamed.items()
     ]
-    return [
-        *(
-            f"{key} is no safe name in a zip file, so it is stored as {name}"
-            for key, name in renamed.items()
-        ),
-        *(
-            f"some strings of {key} end in NUL bytes, which NumPy drops when it reads {path}"
-            for key in cut
-        ),
-    ]
+    for key, array in arrays.items():
+        if array.dtype.hasobject and any(string[-1:] == b"\0" for string in array.flat):
+            warnings.append(
+                f"some strings of {key} end in NUL bytes, "
+                f"which NumPy drops when it reads {destination.path}"
+            )
+    return warnings
+
+
+def _storable(array: NDArray[Any]) -> NDArray[Any]:
+    """Strings become bytes, and number types that NumPy lacks, such as bfloat16, become float32."""
+    if array.dtype.hasobject:
+        return array.astype(bytes)
+    if array.dtype.isbuiltin == _USER_DEFINED:
+        return array.astype(np.float32)
+    return array

@@ -1,7 +1,8 @@
-"""Worker processes: where they are, whether they answer, and starting local ones."""
+"""Worker processes: reading their addresses, checking that they answer, and starting local ones."""
 
 import contextlib
 import json
+import math
 import os
 import re
 import socket
@@ -12,7 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtx.errors import InputError, RunError
 from dtx.tf.ops import custom_ops
@@ -20,33 +21,42 @@ from dtx.tf.ops import custom_ops
 DEFAULT_TIMEOUT = 60.0
 TF_CONFIG = "TF_CONFIG"
 
-_LEADERS = ("chief", "master")  # jobs whose tasks come first
-_BYSTANDERS = ("evaluator", "ps")  # jobs that hold no devices of the mesh
-_NO_PROXY = "no_grpc_proxy"
+_LEADING_JOBS = ("chief", "master")  # their tasks come first
+_IGNORED_JOBS = ("evaluator", "ps")  # they hold no devices of the mesh
+_EXAMPLE = 'Write {"worker": ["host1:2222", "host2:2222"]}.'
+_JOB_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+_TASK_INDEX = re.compile("[0-9]{1,9}")
 _ADDRESS = re.compile(
     r"(\[[0-9A-Fa-f:.]+\]|[\w-]{1,63}(\.[\w-]{1,63})*):(?P<port>[0-9]{1,5})", re.ASCII
 )
+_NO_GRPC_PROXY = "no_grpc_proxy"
+# The connection preface of HTTP/2, followed by an empty SETTINGS frame.
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _RETRY_SECONDS = 0.2
 
 
 def require_trust(trust_network: bool) -> None:
+    """Refuse to start or use workers unless the user has passed --trust-network."""
     if not trust_network:
         raise InputError(
-            "TensorFlow's workers listen on every network interface, whatever address they are given, and run any "
-            "graph that they are sent, without authentication or encryption. Whoever can reach their ports can run "
-            "code as you. If only people you trust can, pass --trust-network."
+            "TensorFlow's workers listen on every network interface, whatever address they are "
+            "given, and run any graph that they are sent, without authentication or encryption. "
+            "Whoever can reach their ports can run code as you. "
+            "If only people you trust can, pass --trust-network."
         )
 
 
 @dataclass(frozen=True)
 class Task:
+    """One worker process, as TensorFlow's cluster specs name it."""
+
     job: str
     index: int
     address: str
 
     @property
     def device(self) -> str:
+        """The prefix of the names of its devices."""
         return f"/job:{self.job}/replica:0/task:{self.index}"
 
     @property
@@ -62,123 +72,156 @@ class Task:
 
 
 def read_cluster(source: str | Path) -> tuple[list[Task], Task | None]:
-    """The tasks in a JSON file or in the variable TF_CONFIG, and the one that it names as this process."""
-    example = 'Write {"worker": ["host1:2222", "host2:2222"]}.'
-    try:
-        if str(source) == TF_CONFIG and TF_CONFIG not in os.environ:
+    """Read a cluster spec from a JSON file, or from the environment if `source` is "TF_CONFIG".
+
+    Returns its tasks, and the one among them that it names as this process, if any.
+    """
+    config = _read_json(source)
+    jobs: Any = config.get("cluster", config) if isinstance(config, dict) else None
+    tasks = _parse_tasks(jobs, source)
+    for task in tasks:
+        if not _is_address(task.address):
             raise InputError(
-                f"the variable {TF_CONFIG} is not set. Set it, or name a file with --cluster."
+                f"the cluster {source} has the address {task.address!r}, not HOST:PORT. {_EXAMPLE}"
             )
-        written = json.loads(
-            os.environ[TF_CONFIG] if str(source) == TF_CONFIG else Path(source).read_bytes()
+    addresses = {task.address for task in tasks}
+    names = {task.device for task in tasks}
+    if not tasks or len(addresses) < len(tasks) or len(names) < len(tasks):
+        raise InputError(
+            f"the cluster {source} must list at least one chief or worker, and each only once. "
+            f"{_EXAMPLE}"
         )
+    return tasks, _own_task(config.get("task"), tasks)
+
+
+def _read_json(source: str | Path) -> Any:
+    from_environment = str(source) == TF_CONFIG
+    if from_environment and TF_CONFIG not in os.environ:
+        raise InputError(
+            f"the variable {TF_CONFIG} is not set. Set it, or name a file with --cluster."
+        )
+    try:
+        return json.loads(os.environ[TF_CONFIG] if from_environment else Path(source).read_bytes())
     except OSError as error:
         raise InputError(f"cannot read the cluster {source}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"the cluster {source} is not JSON: {error}. {example}") from error
-    jobs: Any = written.get("cluster", written) if isinstance(written, dict) else None
-    if not isinstance(jobs, dict) or not all(
-        isinstance(listed, (list, dict)) for listed in jobs.values()
-    ):
-        raise InputError(f"the cluster {source} does not list addresses by job. {example}")
-    tasks = []
-    for job in sorted(jobs.keys() - _BYSTANDERS, key=lambda job: (job not in _LEADERS, job)):
-        listed = jobs[job] if isinstance(jobs[job], dict) else dict(enumerate(jobs[job]))
-        if not re.fullmatch(r"[A-Za-z]\w*", job, re.ASCII) or not all(map(_is_index, listed)):
-            raise InputError(
-                f"the job {job!r} in the cluster {source} needs a plain name and numbered tasks. {example}"
-            )
-        tasks += [Task(job, int(index), listed[index]) for index in sorted(listed, key=int)]
-    for task in tasks:
-        found = _ADDRESS.fullmatch(task.address) if isinstance(task.address, str) else None
-        if not found or not 0 < int(found["port"]) < 1 << 16:
-            raise InputError(
-                f"the cluster {source} has the address {task.address!r}, not HOST:PORT. {example}"
-            )
-    if min(len({task.address for task in tasks}), len({task.device for task in tasks})) < max(
-        len(tasks), 1
-    ):
-        raise InputError(
-            f"the cluster {source} must list at least one chief or worker, and each only once. {example}"
-        )
-    own = written.get("task")
-    job, index = (own.get("type"), own.get("index", 0)) if isinstance(own, dict) else (None, 0)
-    return tasks, next(
-        (task for task in tasks if (task.job, str(task.index)) == (job, str(index))), None
+        raise InputError(f"the cluster {source} is not JSON: {error}. {_EXAMPLE}") from error
+
+
+def _parse_tasks(jobs: Any, source: str | Path) -> list[Task]:
+    """The tasks of all jobs. A job gives its addresses as a list, or as a dict by index."""
+    is_well_formed = isinstance(jobs, dict) and all(
+        isinstance(addresses, (list, dict)) for addresses in jobs.values()
     )
+    if not is_well_formed:
+        raise InputError(f"the cluster {source} does not list addresses by job. {_EXAMPLE}")
+    tasks = []
+    for job in sorted(jobs.keys() - _IGNORED_JOBS, key=lambda job: (job not in _LEADING_JOBS, job)):
+        addresses = jobs[job] if isinstance(jobs[job], dict) else dict(enumerate(jobs[job]))
+        is_numbered = all(_TASK_INDEX.fullmatch(str(index)) for index in addresses)
+        if not _JOB_NAME.fullmatch(job) or not is_numbered:
+            raise InputError(
+                f"the job {job!r} in the cluster {source} needs a plain name and numbered tasks. "
+                f"{_EXAMPLE}"
+            )
+        tasks += [Task(job, int(index), addresses[index]) for index in sorted(addresses, key=int)]
+    return tasks
 
 
-def _is_index(written: object) -> bool:
-    return re.fullmatch("[0-9]{1,9}", str(written)) is not None
+def _is_address(address: object) -> bool:
+    parsed = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
+    return parsed is not None and 0 < int(parsed["port"]) < 1 << 16
+
+
+def _own_task(entry: object, tasks: list[Task]) -> Task | None:
+    """The task that the "task" entry of a TF_CONFIG names."""
+    if not isinstance(entry, dict):
+        return None
+    job = entry.get("type")
+    index = str(entry.get("index", 0))
+    return next((task for task in tasks if task.job == job and str(task.index) == index), None)
 
 
 def bypass_proxies(tasks: Sequence[Task]) -> None:
-    """gRPC would take its calls to whatever `http_proxy` names, and wait there for ever."""
-    known = os.environ.get(_NO_PROXY, os.environ.get("no_proxy", "")).split(",")
-    os.environ[_NO_PROXY] = ",".join(
-        dict.fromkeys(filter(None, [*known, *(task.host for task in tasks)]))
-    )
+    """Exempt the workers from `http_proxy`. gRPC would call the proxy, and wait there for ever."""
+    exempt = os.environ.get(_NO_GRPC_PROXY, os.environ.get("no_proxy", "")).split(",")
+    exempt += [task.host for task in tasks]
+    os.environ[_NO_GRPC_PROXY] = ",".join(dict.fromkeys(host for host in exempt if host))
+
+
+class LocalWorker(NamedTuple):
+    """A worker that this process has started."""
+
+    process: subprocess.Popen[bytes]
+    log: Path  # its standard error
 
 
 class Cluster:
-    """Workers as a client sees them. `processes` are those that this process started, with their logs."""
+    """A client's view of running workers."""
 
     def __init__(
-        self,
-        tasks: Sequence[Task],
-        timeout: float,
-        processes: Sequence[tuple[subprocess.Popen[bytes], Path]] = (),
+        self, tasks: Sequence[Task], timeout: float, processes: Sequence[LocalWorker] = ()
     ) -> None:
         self.tasks = tasks
-        self._timeout = timeout
         self.processes = dict(zip(tasks, processes, strict=False))
-        self._seen: set[Task] = set()
+        self._timeout = timeout
+        self._has_answered: set[Task] = set()
 
     @property
     def target(self) -> str:
+        """The address that a session connects to."""
         return f"grpc://{self.tasks[0].address}"
 
     def check(self) -> None:
-        """Raise RunError, naming it, if a worker has died or stays silent for the timeout.
+        """Raise a RunError that names the worker, if one has died or is silent for the timeout.
 
-        TensorFlow's own timeout would also end a step that is only long, and does not say who is at fault.
+        TensorFlow's own timeout would also end a step that is merely long, and does not say which
+        worker is at fault.
         """
         for task in self.tasks:
-            deadline = time.monotonic() + self._timeout
-            while (
-                error := _greet(task, max(deadline - time.monotonic(), _RETRY_SECONDS))
-            ) is not None:
-                self._check_process(task)
-                if task in self._seen and isinstance(error, ConnectionRefusedError):
-                    raise RunError(f"{task} has stopped. Start it again with dtx worker.")
-                if time.monotonic() >= deadline:
-                    state = (
-                        "is frozen or cut off"
-                        if task in self._seen
-                        else "has not started, or cannot be reached"
-                    )
-                    raise RunError(
-                        f"{task} {state}: no answer in {self._timeout:g} s. Set that time with --timeout."
-                    )
-                time.sleep(_RETRY_SECONDS)
-            self._seen.add(task)
+            self._wait_for_answer(task)
+            self._has_answered.add(task)
 
-    def _check_process(self, task: Task) -> None:
-        if task in self.processes:
-            process, log = self.processes[task]
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = process.wait(_RETRY_SECONDS)
-                how = (
-                    f"was killed by signal {-status}"
-                    if status < 0
-                    else f"ended with status {status}"
+    def _wait_for_answer(self, task: Task) -> None:
+        deadline = time.monotonic() + self._timeout
+        was_running = task in self._has_answered
+        while True:
+            error = _ping(task, max(deadline - time.monotonic(), _RETRY_SECONDS))
+            if error is None:
+                return
+            self._raise_if_exited(task)
+            if was_running and isinstance(error, ConnectionRefusedError):
+                raise RunError(f"{task} has stopped. Start it again with dtx worker.")
+            if time.monotonic() >= deadline:
+                if was_running:
+                    state = "is frozen or cut off"
+                else:
+                    state = "has not started, or cannot be reached"
+                raise RunError(
+                    f"{task} {state}: no answer in {self._timeout:g} s. "
+                    "Set that time with --timeout."
                 )
-                last_words = log.read_text(errors="replace").strip().splitlines()[-1:]
-                raise RunError(": ".join([f"{task} {how}", *last_words]))
+            time.sleep(_RETRY_SECONDS)
+
+    def _raise_if_exited(self, task: Task) -> None:
+        """Report the exit of a local worker, with the last line of its log."""
+        if task not in self.processes:
+            return
+        process, log = self.processes[task]
+        try:
+            status = process.wait(_RETRY_SECONDS)
+        except subprocess.TimeoutExpired:
+            return
+        how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        lines = log.read_text(errors="replace").strip().splitlines()
+        raise RunError(f"{task} {how}: {lines[-1]}" if lines else f"{task} {how}")
 
 
-def _greet(task: Task, timeout: float) -> OSError | None:
-    """None if a gRPC server answers. A connection alone proves nothing: the kernel accepts it for a frozen one."""
+def _ping(task: Task, timeout: float) -> OSError | None:
+    """Return None if a gRPC server answers, or else the error.
+
+    A connection alone proves nothing, since the kernel accepts one even for a frozen process.
+    """
     try:
         with socket.create_connection((task.host, task.port), timeout) as connection:
             connection.sendall(_HTTP2_GREETING)
@@ -189,16 +232,19 @@ def _greet(task: Task, timeout: float) -> OSError | None:
 
 @dataclass(frozen=True)
 class Workers:
-    """Where to run: on the running workers of `cluster`, on `workers` new local ones, or else in this process."""
+    """The user's choice of where a model runs. By default it runs in this process."""
 
-    workers: int | None = None
-    cluster: str | Path | None = None
+    workers: int | None = None  # start this many local workers
+    cluster: str | Path | None = None  # use the running workers of this cluster spec
     trust_network: bool = False
     timeout: float = DEFAULT_TIMEOUT
 
     @contextlib.contextmanager
     def connect(self, devices: int, allows_tf32: bool = True) -> Iterator[Cluster | None]:
-        """Workers that are already running keep their own precision."""
+        """Yield the cluster once all its workers answer, or None to run in this process.
+
+        `allows_tf32` affects only new workers. Those that already run keep their own precision.
+        """
         if self.workers is not None and self.cluster is not None:
             raise InputError(
                 "give --workers to start local workers, or --cluster for running ones, but not both"
@@ -213,59 +259,51 @@ class Workers:
         require_trust(self.trust_network)
         with contextlib.ExitStack() as stack:
             if self.workers:
-                connected = _start_local(
-                    self.workers, -(-devices // self.workers), self.timeout, allows_tf32, stack
-                )
+                tasks = _tasks_on_free_ports(self.workers)
+                devices_each = math.ceil(devices / self.workers)
+                processes = _start_workers(tasks, devices_each, allows_tf32, stack)
             else:
-                connected = Cluster(read_cluster(self.cluster or "")[0], self.timeout)
-            bypass_proxies(connected.tasks)
-            connected.check()
-            yield connected
+                tasks, _ = read_cluster(self.cluster or "")
+                processes = []
+            cluster = Cluster(tasks, self.timeout, processes)
+            bypass_proxies(tasks)
+            cluster.check()
+            yield cluster
 
 
 HERE = Workers()
 
 
-def _start_local(
-    count: int, devices_each: int, timeout: float, allows_tf32: bool, stack: contextlib.ExitStack
-) -> Cluster:
-    with contextlib.ExitStack() as reserved:
-        sockets = [
-            reserved.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        tasks = [
-            Task("worker", index, f"127.0.0.1:{held.getsockname()[1]}")
-            for index, held in enumerate(sockets)
-        ]
+def _tasks_on_free_ports(count: int) -> list[Task]:
+    tasks = []
+    with contextlib.ExitStack() as stack:  # All sockets stay open, so that their ports differ.
+        for index in range(count):
+            server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            _, port = server.getsockname()
+            tasks.append(Task("worker", index, f"127.0.0.1:{port}"))
+    return tasks
+
+
+def _start_workers(
+    tasks: list[Task], devices_each: int, allows_tf32: bool, stack: contextlib.ExitStack
+) -> list[LocalWorker]:
+    """Start `dtx worker` for each task. Closing `stack` kills the processes."""
     logs = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dtx-")))
-    sharing = {
-        "TF_FORCE_GPU_ALLOW_GROWTH": "true"
-    }  # Else the first worker takes all the memory of each GPU.
-    environment = (
-        sharing | os.environ | {TF_CONFIG: json.dumps({"worker": [task.address for task in tasks]})}
-    )
-    processes = []
+    environment = dict(os.environ)
+    # Otherwise the first worker takes all the memory of each GPU.
+    environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    environment[TF_CONFIG] = json.dumps({"worker": [task.address for task in tasks]})
+    workers = []
     for task in tasks:
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "dtx",
-            "worker",
-            "--trust-network",
-            "--stop-with-stdin",
-        ]
-        command += [
-            "--task",
-            str(task.index),
-            "--devices",
-            str(devices_each),
-            *custom_ops.chosen().flags,
-        ]
-        command += [] if allows_tf32 else ["--no-tf32"]
+        # A worker stops when its stdin closes, so even a kill of this process leaves none behind.
+        command = [sys.executable, "-P", "-m", "dtx", "worker"]
+        command += ["--trust-network", "--stop-with-stdin"]
+        command += ["--task", str(task.index), "--devices", str(devices_each)]
+        command += custom_ops.chosen().flags
+        if not allows_tf32:
+            command.append("--no-tf32")
         log = logs / f"{task.index}.log"
         with log.open("wb") as stderr:
-            # A worker stops when its stdin closes, so even a kill of this process leaves none behind.
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
@@ -275,5 +313,5 @@ def _start_local(
             )
         stack.enter_context(process)
         stack.callback(process.kill)
-        processes.append((process, log))
-    return Cluster(tasks, timeout, processes)
+        workers.append(LocalWorker(process, log))
+    return workers

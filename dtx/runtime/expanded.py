@@ -1,10 +1,10 @@
-"""Load an expanded model onto local devices or onto a cluster."""
+"""Loads an expanded model onto local devices or onto a cluster."""
 
 import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtx.output.folder import Folder
 from dtx.runtime.cluster import Cluster
@@ -16,69 +16,77 @@ from dtx.tf.channels_first import transpose_channels_first
 from dtx.tf.graphs import all_nodes
 
 _DEVICE = re.compile(r"(CPU|GPU):(\d+)$")
-_OWNER = re.compile(r"device_(\d+)/")
+_DEVICE_SCOPE = re.compile(r"device_(\d+)/")  # begins the name of each of a device's nodes
 
-
-Edit = Callable[[Any], object]  # changes a GraphDef
+Edit = Callable[[Any], object]  # changes a GraphDef in place
 
 
 def linked_recipe(folder: Folder, allow_unsafe_ops: bool, edit: Edit | None = None) -> Recipe:
-    """saved_model.pb."""
-    return _pruned(_whole_recipe(folder), folder, allow_unsafe_ops, edit)
+    """The recipe for saved_model.pb, in which the graphs of all devices are linked into one."""
+    return _edit_and_prune(_unpruned_recipe(folder), folder, allow_unsafe_ops, edit)
 
 
 def device_files_recipe(folder: Folder, allow_unsafe_ops: bool, edit: Edit | None = None) -> Recipe:
-    """host.pb and devices/*.pb, whose nodes have the names that they have in saved_model.pb."""
-    return _pruned(
-        replace(_whole_recipe(folder), graph=folder.device_graphs()), folder, allow_unsafe_ops, edit
-    )
+    """The recipe for host.pb and devices/*.pb, whose nodes are named as in saved_model.pb."""
+    recipe = replace(_unpruned_recipe(folder), graph=folder.device_graphs())
+    return _edit_and_prune(recipe, folder, allow_unsafe_ops, edit)
 
 
-def _whole_recipe(folder: Folder) -> Recipe:
+def _unpruned_recipe(folder: Folder) -> Recipe:
     names = [name + suffix for name in folder.signatures for suffix in ("", "_shards")]
     return Recipe.of_saved_model(folder.meta_graph(), folder.path, names)
 
 
-def _pruned(recipe: Recipe, folder: Folder, allow_unsafe_ops: bool, edit: Edit | None) -> Recipe:
+def _edit_and_prune(
+    recipe: Recipe, folder: Folder, allow_unsafe_ops: bool, edit: Edit | None
+) -> Recipe:
     if edit:
         edit(recipe.graph)
-    handles = [
+    variable_nodes = [
         variable.node(device)
         for variable in folder.variables.values()
         for device in variable.holders(folder.mesh)
     ]
-    return recipe.pruned(allow_unsafe_ops, handles)
+    return recipe.pruned(allow_unsafe_ops, keep=variable_nodes)
 
 
 class Expanded(Session):
-    where: str  # such as "4 logical CPU devices"
-    notes: list[str]  # how what runs differs from the files
+    """A session that holds an expanded model."""
+
+    where: str  # the devices that it runs on, such as "4 logical CPU devices"
+    notes: list[str]  # warnings about how the graph that runs differs from the files
+
+
+class _Placement(NamedTuple):
+    """Maps the devices of the mesh to those at hand."""
+
+    # Gives TensorFlow's device name for a kind, "CPU" or "GPU", and an index in the mesh.
+    device_name: Callable[[str, int], str]
+    on_gpus: bool
 
 
 @contextlib.contextmanager
 def open_expanded(
     folder: Folder, recipe: Recipe, cluster: Cluster | None = None, optimise: bool = False
 ) -> Iterator[Expanded]:
-    """The recipe, which is edited to suit the devices at hand, loaded and started."""
+    """Load an expanded model. The recipe's graph is edited in place to suit the devices at hand."""
     count = folder.mesh.devices
     gpus = None if cluster else local_gpus(folder)
     with Expanded(session_config(count, gpus, optimise), cluster) as session:
         if cluster:
-            place, on_gpus = _cluster_placement(cluster, session.devices(), count, folder.on_gpus)
+            placement = _cluster_placement(cluster, session.devices(), count, folder.on_gpus)
             session.where = f"{counted(count, 'device')} in {counted(len(cluster.tasks), 'worker')}"
-        else:
-            on_gpus = gpus is not None
-            place = lambda kind, device: f"/job:localhost/replica:0/task:0/device:{kind}:{device}"  # noqa: E731
-            session.where = str(gpus or counted(count, "logical CPU device"))
-        if cluster:
             _keep_cpu_nodes_with_their_devices(recipe.graph)
-        _place(recipe.graph, place, on_gpus)
+        else:
+            placement = _Placement(_local_device_name, on_gpus=gpus is not None)
+            session.where = str(gpus) if gpus else counted(count, "logical CPU device")
+        _assign_devices(recipe.graph, placement)
         session.notes = []
-        if folder.on_gpus and not on_gpus:
+        if folder.on_gpus and not placement.on_gpus:
             session.notes.append(
                 f"the model is placed on {counted(count, 'GPU')}, but ran on CPUs for lack of them"
             )
-        if not on_gpus and transpose_channels_first(recipe.graph):
+        if not placement.on_gpus and transpose_channels_first(recipe.graph):
             session.notes.append(
                 "channels-first ops have no CPU kernels, so they ran through transposes"
             )
@@ -86,43 +94,58 @@ def open_expanded(
         yield session
 
 
+def _local_device_name(kind: str, device: int) -> str:
+    return f"/job:localhost/replica:0/task:0/device:{kind}:{device}"
+
+
 def _cluster_placement(
     cluster: Cluster, available: list[str], count: int, wants_gpus: bool
-) -> tuple[Callable[[str, int], str], bool]:
-    """Each worker takes a run of neighbouring devices. With too few of its own, some share one."""
-    owned = {
-        (task, kind): sorted(
-            name for name in available if name.startswith(f"{task.device}/device:{kind}:")
-        )
-        for task in cluster.tasks
-        for kind in ("CPU", "GPU")
-    }
+) -> _Placement:
+    """Give each worker a run of neighbouring mesh devices. If it has too few, some share one."""
+    worker_devices = {}
+    for task in cluster.tasks:
+        for kind in ("CPU", "GPU"):
+            prefix = f"{task.device}/device:{kind}:"
+            worker_devices[task, kind] = sorted(
+                name for name in available if name.startswith(prefix)
+            )
 
-    def place(kind: str, device: int) -> str:
-        devices = owned[cluster.tasks[device * len(cluster.tasks) // count], kind]
-        return devices[device % len(devices)]
+    def device_name(kind: str, device: int) -> str:
+        task = cluster.tasks[device * len(cluster.tasks) // count]
+        names = worker_devices[task, kind]
+        return names[device % len(names)]
 
-    return place, wants_gpus and all(owned.values())
+    return _Placement(device_name, on_gpus=wants_gpus and all(worker_devices.values()))
 
 
 def _keep_cpu_nodes_with_their_devices(graph: Any) -> None:
-    """A plan for GPUs puts some of each device's nodes on CPU:0, such as the one that reads its blocks from the
-    checkpoint. On a cluster that must be a CPU of the device's own worker.
+    """Move each device's nodes that are on CPU:0 to the CPU that has the device's own index.
+
+    A plan for GPUs puts some of each device's nodes on CPU:0, such as the one that reads its blocks
+    from the checkpoint. On a cluster those must run on the device's own worker.
     """
     for node in graph.node:
-        if node.device.endswith("CPU:0") and (owner := _OWNER.match(node.name)):
-            node.device = f"/device:CPU:{owner[1]}"
+        scope = _DEVICE_SCOPE.match(node.name)
+        if scope and node.device.endswith("CPU:0"):
+            node.device = f"/device:CPU:{scope[1]}"
 
 
-def _place(graph: Any, place: Callable[[str, int], str], on_gpus: bool) -> None:
-    def moved(device: str) -> str:
-        found = _DEVICE.search(device)
-        return place(found[1] if on_gpus else "CPU", int(found[2])) if found else place("CPU", 0)
+def _assign_devices(graph: Any, placement: _Placement) -> None:
+    """Replace every device name in the graph by that of a device at hand."""
 
-    for node in graph.node:
-        node.device = node.device or "CPU:0"
+    def actual(planned: str) -> str:
+        parsed = _DEVICE.search(planned)
+        if not parsed:
+            return placement.device_name("CPU", 0)
+        kind = parsed[1] if placement.on_gpus else "CPU"
+        return placement.device_name(kind, int(parsed[2]))
+
+    for node in graph.node:  # A node in a function needs no device: it runs where the call does.
+        if not node.device:
+            node.device = "CPU:0"
     for node in all_nodes(graph):
         if node.device:
-            node.device = moved(node.device)
-        for end in filter(node.attr.__contains__, ("send_device", "recv_device")):
-            node.attr[end].s = moved(node.attr[end].s.decode()).encode()
+            node.device = actual(node.device)
+        for name in ("send_device", "recv_device"):
+            if name in node.attr:
+                node.attr[name].s = actual(node.attr[name].s.decode()).encode()

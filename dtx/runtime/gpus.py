@@ -1,12 +1,11 @@
-"""This machine's GPUs, cut into logical ones where a mesh needs more.
+"""Finds this machine's GPUs, and divides the cards into logical GPUs if a mesh needs more.
 
-The first session or eager op that uses GPUs fixes, for the whole process, the card and the memory of each GPU:K. So
-the cut is kept in tf.config, which eager ops follow, and every session copies it from there. A session without GPUs
-fixes nothing.
+The first session or eager op that uses GPUs fixes the card and the memory of each GPU:K for the
+whole process. So the division is kept in `tf.config`, which eager ops follow, and every session
+copies it from there. A session without GPUs fixes nothing.
 """
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,11 +19,11 @@ from dtx.text import counted
 
 @dataclass(frozen=True)
 class Gpus:
-    """GPU:0 to GPU:`count - 1`."""
+    """The devices GPU:0 to GPU:`count - 1`."""
 
     count: int
-    cards: int  # that these lie on
-    config: Any  # the part of a ConfigProto that gives a session these
+    cards: int  # the number of physical GPUs behind them
+    config: Any  # the fields of a ConfigProto that give a session these devices
 
     @property
     def are_logical(self) -> bool:
@@ -36,34 +35,35 @@ class Gpus:
         return counted(self.count, "GPU")
 
 
-def logical_gpus(folder: Folder) -> None:
-    """Cut the cards evenly if the model needs more GPUs than there are. Call it before anything runs or is traced.
+def create_logical_gpus(folder: Folder) -> None:
+    """Divide the cards evenly if the model needs more GPUs than there are.
 
-    A program that has already cut or used its GPUs keeps them as they are.
+    Call this before anything runs or is traced. A program that has already divided or used its GPUs
+    keeps them as they are.
     """
-    cards = tf.config.get_visible_devices("GPU") if folder.on_gpus else []
-    if not 0 < len(cards) < folder.mesh.devices or any(
-        map(tf.config.get_logical_device_configuration, cards)
-    ):
+    cards = _usable_cards(folder)
+    are_too_few = 0 < len(cards) < folder.mesh.devices
+    if not are_too_few or any(map(tf.config.get_logical_device_configuration, cards)):
         return
     try:
-        tf.config.set_logical_device_configuration(
-            cards[0], []
-        )  # This cuts nothing, but fails if it is too late.
+        # This divides nothing, but fails if it is too late.
+        tf.config.set_logical_device_configuration(cards[0], [])
     except RuntimeError:
         return
-    parts = math.ceil(folder.mesh.devices / len(cards))
-    limits = iter(_megabytes(cards, parts))
-    for card in cards:
-        logical = [
-            tf.config.LogicalDeviceConfiguration(limit) for limit in itertools.islice(limits, parts)
-        ]
+    per_card = math.ceil(folder.mesh.devices / len(cards))
+    all_limits = _memory_limits(cards, per_card)
+    for position, card in enumerate(cards):
+        limits = all_limits[position * per_card : (position + 1) * per_card]
+        logical = [tf.config.LogicalDeviceConfiguration(limit) for limit in limits]
         tf.config.set_logical_device_configuration(card, logical)
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """By default, recent GPUs round the operands of a float32 product to 10 bits. The setting is the process's."""
+    """Turn TensorFloat-32 off for the whole process.
+
+    By default, recent GPUs round the operands of a float32 product to 10 bits.
+    """
     was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
@@ -73,48 +73,53 @@ def without_tf32() -> Iterator[None]:
 
 
 def local_gpus(folder: Folder) -> Gpus | None:
-    """None if the model is placed on CPUs, or if there are too few GPUs."""
-    count, cards = (
-        folder.mesh.devices,
-        tf.config.get_visible_devices("GPU") if folder.on_gpus else [],
-    )
-    cuts = [tf.config.get_logical_device_configuration(card) or [] for card in cards]
-    owners = [card for card, cut in zip(cards, cuts, strict=True) for _ in range(len(cut) or 1)]
-    if len(owners) < count:
+    """The GPUs to run a model on. None if it is placed on CPUs, or if there are too few GPUs."""
+    count = folder.mesh.devices
+    cards = _usable_cards(folder)
+    divisions = [tf.config.get_logical_device_configuration(card) or [] for card in cards]
+    card_of_gpu = []
+    for card, division in zip(cards, divisions, strict=True):
+        card_of_gpu += [card] * max(len(division), 1)
+    if len(card_of_gpu) < count:
         return None
-    config = _config(cards)
-    if any(cuts):
-        for cut in cuts:
-            config.gpu_options.experimental.virtual_devices.add(
-                memory_limit_mb=[part.memory_limit for part in cut]
-            )
+    config = _config_for(cards)
+    if any(divisions):
+        for division in divisions:
+            limits = [logical.memory_limit for logical in division]
+            config.gpu_options.experimental.virtual_devices.add(memory_limit_mb=limits)
     else:
         config.device_count["GPU"] = count
-    return Gpus(count, len(set(owners[:count])), config)
+    return Gpus(count, cards=len(set(card_of_gpu[:count])), config=config)
 
 
-def _config(cards: list[Any]) -> Any:
-    """A session's `device_count` counts cards, however they are cut."""
-    every = tf.config.list_physical_devices("GPU")
-    visible = ",".join(str(every.index(card)) for card in cards)
+def _usable_cards(folder: Folder) -> list[Any]:
+    """The visible physical GPUs, or none if the model is placed on CPUs."""
+    return tf.config.get_visible_devices("GPU") if folder.on_gpus else []
+
+
+def _config_for(cards: list[Any]) -> Any:
+    """A ConfigProto for these cards. Its `device_count` counts cards, however they are divided."""
+    all_cards = tf.config.list_physical_devices("GPU")
+    visible = ",".join(str(all_cards.index(card)) for card in cards)
     return tf.compat.v1.ConfigProto(
         device_count={"GPU": len(cards)}, gpu_options={"visible_device_list": visible}
     )
 
 
-def _megabytes(cards: list[Any], parts: int) -> list[int]:
-    """The memory of each logical GPU, card by card. tf.config must be told it, and only a session can work it out."""
-    config = _config(cards)
-    config.gpu_options.experimental.num_virtual_devices_per_gpu = parts
+def _memory_limits(cards: list[Any], per_card: int) -> list[int]:
+    """The megabytes of each logical GPU, card by card.
+
+    `tf.config` must be told these numbers, and only a session can work them out.
+    """
+    config = _config_for(cards)
+    config.gpu_options.experimental.num_virtual_devices_per_gpu = per_card
     try:
         with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
-            return [
-                device.memory_limit_bytes >> 20
-                for device in session.list_devices()
-                if device.device_type == "GPU"
-            ]
+            gpus = [device for device in session.list_devices() if device.device_type == "GPU"]
+            return [gpu.memory_limit_bytes >> 20 for gpu in gpus]
     except tf.errors.OpError as error:
         raise RunError(
-            f"TensorFlow cannot cut {counted(len(cards), 'GPU')} into {parts * len(cards):,}: {error.message}",
+            f"TensorFlow cannot divide {counted(len(cards), 'GPU')} "
+            f"into {per_card * len(cards):,}: {error.message}",
             "To run on CPUs instead, set CUDA_VISIBLE_DEVICES=-1.",
         ) from error

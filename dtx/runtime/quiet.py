@@ -1,6 +1,7 @@
-"""TensorFlow, imported at its first use and without its log noise. Set TF_CPP_MIN_LOG_LEVEL=0 to see the log.
+"""Provides `tf`, which imports TensorFlow at its first use and hides its log noise.
 
-The import takes seconds, so whatever can be refused before that use is refused at once.
+The import takes seconds, so deferring it lets dtx refuse bad arguments at once. Set
+TF_CPP_MIN_LOG_LEVEL=0 to see the log.
 """
 
 import functools
@@ -14,12 +15,17 @@ from dtx.files import silenced
 from dtx.tf.ops import custom_ops
 from dtx.tf.ops.custom_ops import CustomOps
 
+_STDERR = 2
+
 
 def _import_quietly() -> Any:
-    if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
+    if "tensorflow" in sys.modules:  # The program has imported it, and chosen its own log level.
+        return importlib.import_module("tensorflow")
+    log_level = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if log_level == "0":
         return importlib.import_module("tensorflow")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    with silenced(2):  # Some lines are written before the log level is read.
+    with silenced(_STDERR):  # Some lines are written before the log level is read.
         tensorflow = importlib.import_module("tensorflow")
     for logger in (tensorflow.get_logger(), logging.getLogger("absl")):
         logger.setLevel(logging.ERROR)
@@ -27,18 +33,20 @@ def _import_quietly() -> Any:
 
 
 @functools.cache
-def _started(custom: CustomOps) -> Any:
+def _tensorflow_with(custom: CustomOps) -> Any:
+    """TensorFlow, with the user's custom ops loaded."""
     tensorflow = _import_quietly()
     try:
-        exec(custom.script, {})  # as the processes that planning asks do
+        # The subprocesses that planning starts load the ops with this same script.
+        exec(custom.script, {})
     except SystemExit as stop:
         raise custom_ops.failure(str(stop)) or stop from None
     return tensorflow
 
 
-class _AtFirstUse:
+class _LazyTensorFlow:
     def __getattr__(self, name: str) -> Any:
-        return getattr(_started(custom_ops.chosen()), name)
+        return getattr(_tensorflow_with(custom_ops.chosen()), name)
 
 
-tf: Any = _AtFirstUse()
+tf: Any = _LazyTensorFlow()

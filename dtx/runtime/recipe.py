@@ -1,4 +1,4 @@
-"""A graph with the steps that start it and call it, as a SavedModel's loader would take them."""
+"""Describes how to load a graph into a session and call it, as a SavedModel's loader would."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dtx.tf.signatures import flattened
 
 @dataclass(frozen=True)
 class Action:
-    """Ops to run, and the paths to feed them."""
+    """One `Session.run` that prepares a model: the ops to run, and the file paths to feed them."""
 
     targets: tuple[str, ...] = ()
     feeds: dict[str, str] = field(default_factory=dict)
@@ -23,7 +23,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Endpoints:
-    """The tensors of a signature, by key."""
+    """The names of a signature's input and output tensors, by their keys."""
 
     inputs: dict[str, str]
     outputs: dict[str, str]
@@ -31,45 +31,66 @@ class Endpoints:
 
 @dataclass(frozen=True)
 class Recipe:
-    origin: Path
+    """A GraphDef, with its signatures and the actions that must run before the first call."""
+
+    origin: Path  # the model's path, for messages
     graph: Any
     signatures: dict[str, Endpoints]
-    restore: Action = field(default_factory=Action)
-    initialise: Action = field(default_factory=Action)
+    restore: Action = field(default_factory=Action)  # reads the checkpoint
+    initialise: Action = field(default_factory=Action)  # runs the init ops, which fill tables
 
     @classmethod
     def of_saved_model(cls, meta_graph: Any, folder: Path, signatures: Iterable[str]) -> Recipe:
+        """The recipe for some signatures of the SavedModel in `folder`."""
         endpoints = {}
         for name in signatures:
             if name not in meta_graph.signature_def:
                 raise ModelError(
-                    f"{folder} has no signature {name!r}, so it is not the model that the report describes"
+                    f"{folder} has no signature {name!r}, "
+                    "so it is not the model that the report describes"
                 )
-            defined = meta_graph.signature_def[name]
-            sides = (defined.inputs, defined.outputs)
+            signature = meta_graph.signature_def[name]
             endpoints[name] = Endpoints(
-                *({key: each.tensor for key, each in flattened(side).items()} for side in sides)
+                inputs=_tensor_names(signature.inputs), outputs=_tensor_names(signature.outputs)
             )
-        saver, restore = meta_graph.saver_def, Action()
-        if saver.restore_op_name and conventions.has_checkpoint(folder):
-            prefix = conventions.checkpoint_prefix(folder.absolute())
-            restore = Action((saver.restore_op_name,), {saver.filename_tensor_name: str(prefix)})
-        files = {
-            tensor: str(folder.absolute() / "assets" / name)
-            for tensor, name in conventions.assets(meta_graph)
-        }
-        initialise = Action(tuple(conventions.init_ops(meta_graph)), files)
-        return cls(folder, meta_graph.graph_def, endpoints, restore, initialise)
+        return cls(
+            origin=folder,
+            graph=meta_graph.graph_def,
+            signatures=endpoints,
+            restore=_restore_action(meta_graph, folder),
+            initialise=_initialise_action(meta_graph, folder),
+        )
 
     def pruned(self, allow_unsafe_ops: bool, keep: Iterable[str] = ()) -> Recipe:
-        """With a graph of only what can run, which is checked. Nodes in `keep` stay if they exist."""
+        """The recipe with only the nodes that can run, and those in `keep` that exist.
+
+        Unless they are allowed, unsafe ops among those nodes raise an error.
+        """
         dependencies = Dependencies(self.graph, self.origin)
         roots = [name for name in keep if name in dependencies.nodes]
-        for step in (self.restore, self.initialise):
-            roots += [*step.targets, *step.feeds]
+        for action in (self.restore, self.initialise):
+            roots += [*action.targets, *action.feeds]
         for endpoints in self.signatures.values():
             roots += [*endpoints.inputs.values(), *endpoints.outputs.values()]
         graph = dependencies.pruned(roots)
         if not allow_unsafe_ops:
             refuse_unsafe_ops(graph, self.origin)
         return replace(self, graph=graph)
+
+
+def _tensor_names(tensor_infos: Any) -> dict[str, str]:
+    return {key: info.tensor for key, info in flattened(tensor_infos).items()}
+
+
+def _restore_action(meta_graph: Any, folder: Path) -> Action:
+    saver = meta_graph.saver_def
+    if not saver.restore_op_name or not conventions.has_checkpoint(folder):
+        return Action()
+    prefix = conventions.checkpoint_prefix(folder.absolute())
+    return Action((saver.restore_op_name,), {saver.filename_tensor_name: str(prefix)})
+
+
+def _initialise_action(meta_graph: Any, folder: Path) -> Action:
+    assets = folder.absolute() / "assets"
+    feeds = {tensor: str(assets / name) for tensor, name in conventions.assets(meta_graph)}
+    return Action(tuple(conventions.init_ops(meta_graph)), feeds)

@@ -1,4 +1,4 @@
-"""Call an expanded model on inputs from files, and keep its outputs and its state."""
+"""Implements `dtx run`: calls an expanded model on input files, and saves its outputs and state."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -8,23 +8,26 @@ from pathlib import Path
 from dtx.errors import InputError
 from dtx.files import real_path
 from dtx.output import weights
-from dtx.output.folder import Folder
+from dtx.output.folder import Folder, NamedSignature
 from dtx.output.guard import FileDestination, FolderDestination
 from dtx.runtime import saving
 from dtx.runtime.arrays import Arrays, write_arrays
 from dtx.runtime.cluster import HERE, Workers
 from dtx.runtime.expanded import linked_recipe, open_expanded
-from dtx.runtime.gpus import logical_gpus
+from dtx.runtime.gpus import create_logical_gpus
 from dtx.runtime.inputs import read_inputs
-from dtx.runtime.session import Rejected
+from dtx.runtime.session import Session
+from dtx.runtime.tf_errors import Rejected
 from dtx.text import listed
+
+_SHARDS = "_shards"  # the suffix of a signature's variant that returns each device's blocks
 
 
 @dataclass(frozen=True)
-class Ran:
+class RunResult:
     signature: str
     calls: int
-    where: str
+    where: str  # the devices that it ran on
     outputs: Arrays  # of the last call
     warnings: list[str]
 
@@ -41,82 +44,105 @@ def run(
     allow_unsafe_ops: bool = False,
     workers: Workers = HERE,
     progress: Callable[[str], None] = lambda _: None,
-) -> Ran:
-    """Call a signature on each file of `inputs` in turn, `steps` times over."""
+) -> RunResult:
+    """Call a signature of the model in `out` on each file of `inputs`, `steps` times over."""
+    # Check the inputs and the destinations first, so that none can stop a long run halfway.
     folder = Folder(out)
-    shards = (
-        signature is not None
-        and signature.endswith("_shards")
-        and signature not in folder.signatures
-    )
-    chosen = folder.signature(
-        signature.removesuffix("_shards") if signature and shards else signature
-    )
-    name = chosen.name + "_shards" * shards
-    defaults = {} if inputs or not chosen.inputs else folder.defaults(chosen.name)
-    if not inputs and chosen.inputs.keys() - defaults.keys():
-        raise InputError(f"{name} takes {', '.join(chosen.inputs)}. Give them with --inputs FILE.")
-    for path in inputs:  # A bad file must not stop a long run halfway.
+    chosen, name = _choose_signature(folder, signature)
+    defaults = {} if inputs else _default_inputs(folder, chosen, name)
+    for path in inputs:
         read_inputs(path, folder, chosen)
     sources = [folder.model, *inputs]
-    results_file = FileDestination(outputs, sources) if outputs else None
-    if results_file:
-        results_file.check_early()
+    outputs_file = FileDestination(outputs, sources) if outputs else None
+    if outputs_file:
+        outputs_file.check_early()
     state = None
     if save_state:
-        kept = [*sources, outputs] if outputs else sources
-        state = _state_destination(save_state, out, kept, force, saving.is_trained(folder, chosen))
+        protected = [*sources, outputs] if outputs else sources
+        is_trained = saving.is_trained(folder, chosen)
+        state = _state_destination(save_state, out, protected, force, is_trained)
     recipe = linked_recipe(folder, allow_unsafe_ops)
     if state:
         saving.check_saveable(folder, chosen, recipe.graph)
 
     progress("Loading the model")
     with contextlib.ExitStack() as stack:
-        connected = stack.enter_context(workers.connect(folder.mesh.devices))
-        if not connected:  # Workers check their own blocks as they read them.
+        cluster = stack.enter_context(workers.connect(folder.mesh.devices))
+        if not cluster:  # Workers verify their own blocks as they read them.
             weights.verify_blocks(folder)
-            logical_gpus(folder)
-        loaded = stack.enter_context(saving.pinned(folder, state.path)) if state else folder
-        session = stack.enter_context(open_expanded(folder, recipe, connected, optimise=True))
-        calls: list[Path | None] = [*inputs] * steps or [None] * steps
-        for number, file in enumerate(calls, 1):
-            progress(f"Call {number} of {len(calls)}")
+            create_logical_gpus(folder)
+        snapshot = stack.enter_context(saving.snapshot(folder, state.path)) if state else folder
+        session = stack.enter_context(open_expanded(folder, recipe, cluster, optimise=True))
+
+        files: Sequence[Path | None] = [*inputs] * steps if inputs else [None] * steps
+        for number, file in enumerate(files, 1):
+            progress(f"Call {number} of {len(files)}")
+            arrays = read_inputs(file, folder, chosen) if file else defaults
             try:
-                (results,) = session.call(
-                    [name], read_inputs(file, folder, chosen) if file else defaults
-                )
+                (results,) = session.call([name], arrays)
             except Rejected as error:
                 raise InputError(
                     f"call {number} of {name} fails on {file or 'no inputs'}: {error}"
                 ) from error
+
         warnings = list(session.notes)
         if state:
             progress("Saving the state")
-            if unsaved := saving.unsaved_variables(loaded, chosen):
-                warnings.append(
-                    f"the model sets {listed(unsaved)} whenever it is loaded, so the state starts anew there"
-                )
-            with state.claimed(), state.staged() as stage:
-                saving.save_state(session, loaded, chosen, stage, state)
+            warnings += _save_state(session, snapshot, chosen, state)
         elif chosen.updates or chosen.updated_tables:
             changed = "variables" if chosen.updates else "tables"
             warnings.append(
-                f"{name} updated {changed}, which were not kept. Keep them with --save-state FOLDER."
+                f"{name} updated {changed}, which were not kept. "
+                "Keep them with --save-state FOLDER."
             )
-    if results_file:
-        warnings += write_arrays(results_file, results)
-    return Ran(name, len(calls), session.where, results, warnings)
+    if outputs_file:
+        warnings += write_arrays(outputs_file, results)
+    return RunResult(name, len(files), session.where, results, warnings)
+
+
+def _choose_signature(folder: Folder, requested: str | None) -> tuple[NamedSignature, str]:
+    """The report's entry for a signature, and the name to call, which may end in `_shards`."""
+    if requested is not None and requested.endswith(_SHARDS) and requested not in folder.signatures:
+        signature = folder.signature(requested.removesuffix(_SHARDS))
+        return signature, signature.name + _SHARDS
+    signature = folder.signature(requested)
+    return signature, signature.name
+
+
+def _default_inputs(folder: Folder, signature: NamedSignature, name: str) -> Arrays:
+    """The inputs for a call without input files. The model must have a default for each."""
+    if not signature.inputs:
+        return {}
+    defaults = folder.defaults(signature.name)
+    if signature.inputs.keys() - defaults.keys():
+        keys = ", ".join(signature.inputs)
+        raise InputError(f"{name} takes {keys}. Give them with --inputs FILE.")
+    return defaults
 
 
 def _state_destination(
-    path: Path, out: Path, sources: list[Path], force: bool, is_trained: bool
+    path: Path, out: Path, protected: list[Path], force: bool, is_trained: bool
 ) -> FolderDestination:
-    """It may be `out` itself, but nothing else inside or around that."""
+    """Check where the state is to go. That may be `out` itself, but nothing inside or around it."""
     if real_path(path) == real_path(out):
         destination = FolderDestination(
-            path, sources, force, is_trained, updates=saving.UPDATED_FILES
+            path, protected, force, is_trained, updates=saving.UPDATED_FILES
         )
     else:
-        destination = FolderDestination(path, [*sources, out], force, is_trained)
+        destination = FolderDestination(path, [*protected, out], force, is_trained)
     destination.check()
     return destination
+
+
+def _save_state(
+    session: Session, folder: Folder, signature: NamedSignature, destination: FolderDestination
+) -> list[str]:
+    """Save the state, and return warnings."""
+    unsaved = saving.unsaved_variables(folder, signature)
+    with destination.claimed(), destination.staged() as stage:
+        saving.save_state(session, folder, signature, stage, destination)
+    if not unsaved:
+        return []
+    return [
+        f"the model sets {listed(unsaved)} whenever it is loaded, so the state starts anew there"
+    ]

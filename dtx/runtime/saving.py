@@ -1,4 +1,7 @@
-"""A saved state: a copy of an expanded model, with its variables and tables as the calls left them."""
+"""Implements `dtx run --save-state`.
+
+A saved state is a copy of an expanded model, with its variables and tables as the calls left them.
+"""
 
 import contextlib
 import shutil
@@ -27,48 +30,53 @@ from dtx.tf.conventions import checkpoint_prefix
 from dtx.tf.graphs import all_nodes
 
 UPDATED_FILES = (manifest.INDEX, manifest.DATA, "fingerprint.pb")
-_COPIED = ("saved_model.pb", "host.pb", "devices", SESSION_CONFIG, FOUND_SPEC, *ASSETS)
+_COPIED_FILES = ("saved_model.pb", "host.pb", "devices", SESSION_CONFIG, FOUND_SPEC, *ASSETS)
 
 
 def check_saveable(folder: Folder, signature: NamedSignature, graph: Any) -> None:
     """Raise InputError, before the first call, if a saved state would lose a change to a table."""
-    if signature.updated_tables is UNSET:
+    if signature.updated_tables is UNSET:  # An earlier release wrote the folder.
         if any(has(node.op, Trait.WRITES_TABLE) for node in all_nodes(graph)):
             raise InputError(
-                f"{folder.path} changes lookup tables, and the dtx that wrote it did not note where they are stored. "
-                "Expand the model again to save its state."
+                f"{folder.path} changes lookup tables, and the dtx that wrote it did not note "
+                "where they are stored. Expand the model again to save its state."
             )
-    elif lost := [name for name in signature.updated_tables if name not in folder.report.tables]:
+        return
+    lost = [name for name in signature.updated_tables if name not in folder.report.tables]
+    if lost:
         raise InputError(
-            f"{signature.name} changes the lookup table {listed(lost)}, which the model fills anew whenever it is "
-            "loaded, so a saved state cannot keep it. Export it with the table's entries in its checkpoint alone."
+            f"{signature.name} changes the lookup table {listed(lost)}, which the model fills anew "
+            "whenever it is loaded, so a saved state cannot keep it. "
+            "Export it with the table's entries in its checkpoint alone."
         )
 
 
 def unsaved_variables(folder: Folder, signature: NamedSignature) -> list[str]:
-    """Those that the model sets whenever it is loaded, as it does the counters of a TF1 metric."""
-    stored = weights.checkpoint_of(folder.path) or ()
+    """The updated variables that the model resets at each load, such as a TF1 metric's counters."""
+    checkpoint = weights.checkpoint_of(folder.path) or ()
 
-    def is_kept(variable: Variable) -> bool:
+    def is_saved(variable: Variable) -> bool:
         key = variable.block_key(folder.mesh, variable.holders(folder.mesh)[0])
-        return key in stored and variable.name not in folder.report.set_at_load
+        return key in checkpoint and variable.name not in folder.report.set_at_load
 
-    return [name for name in signature.updates if not is_kept(folder.variables[name])]
+    return [name for name in signature.updates if not is_saved(folder.variables[name])]
 
 
 def is_trained(folder: Folder, signature: NamedSignature) -> bool:
-    """Whether a state that is saved after these calls has other weights than the original."""
-    return bool(signature.updates or signature.updated_tables) or manifest.has_trained_weights(
-        folder.path
-    )
+    """Whether a state saved after calls of this signature has other weights than the original."""
+    changes_state = bool(signature.updates or signature.updated_tables)
+    return changes_state or manifest.has_trained_weights(folder.path)
 
 
 @contextlib.contextmanager
-def pinned(folder: Folder, beside: Path) -> Iterator[Folder]:
-    """The folder as it is now, to save a state from. It may be moved or replaced before a long run ends."""
+def snapshot(folder: Folder, beside: Path) -> Iterator[Folder]:
+    """A temporary copy of the folder, of hard links where possible, to save a state from.
+
+    The folder itself may be moved or replaced before a long run ends.
+    """
     with staging_area(real_path(beside)) as stage:
-        for name in (*_COPIED, *UPDATED_FILES, "report.json"):
-            _copy(folder.path / name, stage / name, _share)
+        for name in (*_COPIED_FILES, *UPDATED_FILES, "report.json"):
+            _copy_if_present(folder.path / name, stage / name, _link_file)
         yield Folder(stage)
 
 
@@ -79,27 +87,30 @@ def save_state(
     stage: Path,
     destination: FolderDestination,
 ) -> None:
-    """Fill `stage`. If it is to take the place of `folder`, what the user has added or edited there stays theirs."""
-    write_session_config(
-        stage, folder.source.device_type, folder.mesh.devices
-    )  # The oldest folders have none.
-    for name in _COPIED:
-        _copy(folder.path / name, stage / name, shutil.copyfile)
+    """Write the saved state into the staging folder `stage`."""
+    # The oldest folders have no session config. In others, the copy below overwrites this one.
+    write_session_config(stage, folder.source.device_type, folder.mesh.devices)
+    for name in _COPIED_FILES:
+        _copy_if_present(folder.path / name, stage / name, shutil.copyfile)
     _write_checkpoint(session, folder, signature, checkpoint_prefix(stage))
     write_fingerprint(stage, folder.meta_graph())
-    files = manifest.checksums(stage)
-    is_in_place = bool(destination.updates)
-    if is_in_place and (before := manifest.read_contents(folder.path)):
-        copied = (name for name in files if name not in UPDATED_FILES)
-        files |= {name: before.edited[name] for name in copied if name in before.edited}
-        files = {name: checksum for name, checksum in files.items() if name not in before.added}
-    write_report(
-        stage, replace(folder.report, validation=None, trained=destination.is_trained, files=files)
+
+    checksums = manifest.checksums(stage)
+    replaces_folder = bool(destination.updates)
+    if replaces_folder and (before := manifest.read_contents(folder.path)):
+        # The manifest must not claim as dtx's own what the user has edited or added.
+        for name in checksums:
+            if name in before.edited and name not in UPDATED_FILES:
+                checksums[name] = before.edited[name]
+        checksums = {name: value for name, value in checksums.items() if name not in before.added}
+    report = replace(
+        folder.report, validation=None, trained=destination.is_trained, files=checksums
     )
+    write_report(stage, report)
 
 
-def _copy(source: Path, target: Path, copy_file: Callable[[Any, Any], object]) -> None:
-    """Of a file or a folder, if there is one."""
+def _copy_if_present(source: Path, target: Path, copy_file: Callable[[Any, Any], object]) -> None:
+    """Copy a file or a folder."""
     if source.is_dir():
         shutil.copytree(source, target, copy_function=copy_file)
     elif source.exists():
@@ -107,46 +118,51 @@ def _copy(source: Path, target: Path, copy_file: Callable[[Any, Any], object]) -
         copy_file(source, target)
 
 
-def _share(source: str | Path, target: str | Path) -> None:
+def _link_file(source: str | Path, target: str | Path) -> None:
     link_or_copy(real_path(Path(source)), Path(target))
 
 
 def _write_checkpoint(
     session: Session, folder: Folder, signature: NamedSignature, prefix: Path
 ) -> None:
-    stored, tables = weights.checkpoint_of(folder.path), _table_contents(session, folder, signature)
-    updated = {
-        variable.block_key(folder.mesh, device): variable.node(device)
-        for variable in (folder.variables[name] for name in signature.updates)
-        for device in reversed(variable.holders(folder.mesh))
-        if session.has_variable(variable.node(device))
-    }
+    """Copy the folder's checkpoint, with the session's values for what the signature updates."""
+    checkpoint = weights.checkpoint_of(folder.path)
+    tables = _updated_tables(session, folder, signature)
+    nodes = _updated_blocks(session, folder, signature)
     with CheckpointWriter(prefix) as writer:
-        for key in stored or ():
-            assert stored is not None
-            entry = stored.entry(key)
+        if checkpoint is None:
+            return
+        for key in checkpoint:
+            entry = checkpoint.entry(key)
             if key in tables:
                 writer.add(key, entry.dtype, tables[key].shape, [tables[key]])
-            elif key in updated:
-                writer.add(key, entry.dtype, *session.read_in_chunks(updated[key]))
+            elif key in nodes:
+                shape, chunks = session.read_in_chunks(nodes[key])
+                writer.add(key, entry.dtype, shape, chunks)
             else:
-                writer.add(
-                    key,
-                    entry.dtype,
-                    entry.shape,
-                    stored.read_block(key, weights.whole(entry.shape)),
-                )
+                unchanged = checkpoint.read_block(key, weights.whole(entry.shape))
+                writer.add(key, entry.dtype, entry.shape, unchanged)
 
 
-def _table_contents(session: Session, folder: Folder, signature: NamedSignature) -> Arrays:
-    """The keys and the values of each table that the calls changed, by the checkpoint keys that it is loaded from."""
+def _updated_blocks(session: Session, folder: Folder, signature: NamedSignature) -> dict[str, str]:
+    """For the checkpoint key of each updated block, the node of the block's first replica."""
+    nodes: dict[str, str] = {}
+    for name in signature.updates:
+        variable = folder.variables[name]
+        for device in variable.holders(folder.mesh):
+            if session.has_variable(variable.node(device)):
+                nodes.setdefault(variable.block_key(folder.mesh, device), variable.node(device))
+    return nodes
+
+
+def _updated_tables(session: Session, folder: Folder, signature: NamedSignature) -> Arrays:
+    """The keys and values of each updated table, by the checkpoint keys that it is loaded from."""
     contents: Arrays = {}
     for name in signature.updated_tables or ():
         table = folder.report.tables[name]
-        holders = [folder.variables[table.keys], folder.variables[table.values]]
-        exported = session.export_table(table.node, *(each.dtype for each in holders))
-        contents |= {
-            each.block_key(folder.mesh, 0): array
-            for each, array in zip(holders, exported, strict=True)
-        }
+        keys_variable = folder.variables[table.keys]
+        values_variable = folder.variables[table.values]
+        keys, values = session.export_table(table.node, keys_variable.dtype, values_variable.dtype)
+        contents[keys_variable.block_key(folder.mesh, 0)] = keys
+        contents[values_variable.block_key(folder.mesh, 0)] = values
     return contents

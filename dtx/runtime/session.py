@@ -1,9 +1,8 @@
-"""A model loaded into a TensorFlow session of its own, which leaves the process's global state alone."""
+"""Runs a model in a TensorFlow session of its own, without touching the process's global state."""
 
 import concurrent.futures
 import contextlib
 import math
-import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
@@ -18,6 +17,7 @@ from dtx.runtime.cluster import Cluster
 from dtx.runtime.gpus import Gpus
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
+from dtx.runtime.tf_errors import Rejected, root_cause
 from dtx.stopwatch import Stopwatch
 from dtx.text import listed
 from dtx.tf.checkpoint import reader
@@ -27,36 +27,14 @@ from dtx.tf.ops import custom_ops
 
 T = TypeVar("T")
 
-_WATCH_SECONDS = 1.0
+_WORKER_CHECK_SECONDS = 1.0
 _CLOSE_SECONDS = 2.0
+# The error codes that blame the machines or the network, and not the model or its inputs.
 _ENVIRONMENT_FAILURES = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
 
 
-class Rejected(Exception):
-    """TensorFlow raised an error in a call. Whose fault that is depends on the caller."""
-
-    def __init__(self, error: Any) -> None:
-        super().__init__(_cause(error))
-        self.node: str = error.node_def.name if error.node_def else ""
-
-
-def _cause(error: Exception) -> str:
-    """The first of TensorFlow's root errors, and its node."""
-    # A session raises the kernel's error again, with Python's stack traces woven into its message.
-    raw = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
-    text = re.sub(
-        r"^.*?\d+ root error\(s\) found\.\s*\(0\) \w+: ",
-        "",
-        str(getattr(raw, "message", raw)),
-        flags=re.DOTALL,
-    )
-    text, *places = re.split(r"\n\t ?\[\[", text)
-    node = re.match(r"\{\{node ([^}]*)\}\}", places[0]) if places else None
-    lines = re.sub(r"\{\{function_node [^}]*\}\}", "", text).strip().splitlines()
-    return " ".join(line.strip() for line in lines[:3])[:800] + (f" (at {node[1]})" if node else "")
-
-
 def session_config(cpus: int = 1, gpus: Gpus | None = None, optimise: bool = False) -> Any:
+    """A ConfigProto with this many logical CPU devices. `optimise` turns Grappler on."""
     config = tf.compat.v1.ConfigProto(
         device_count={"CPU": cpus, "GPU": 0}, isolate_session_state=True
     )
@@ -67,15 +45,21 @@ def session_config(cpus: int = 1, gpus: Gpus | None = None, optimise: bool = Fal
 
 
 class Session:
-    """A context manager. `handles` maps a variable's node in the model's file to its node here, if they differ."""
+    """A context manager around a `tf.compat.v1.Session`, in this process or on a cluster.
+
+    A failed call raises Rejected, or RunError if the environment is at fault. Variables are named
+    by their nodes in the model's file.
+    """
 
     def __init__(self, config: Any, cluster: Cluster | None = None) -> None:
         self.graph = tf.Graph()
-        self.handles: dict[str, str] = {}
-        self.loading = Stopwatch()  # TensorFlow's share of it, without the checks of dtx
+        # For each variable that has another node here than in the model's file, its node here.
+        self.variable_nodes: dict[str, str] = {}
+        # The time that TensorFlow takes to load the model, without dtx's own checks.
+        self.loading = Stopwatch()
         self._cluster = cluster
         self._session = tf.compat.v1.Session(cluster.target if cluster else "", self.graph, config)
-        self._readers: dict[str, Any] = {}
+        self._value_tensors: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -85,22 +69,27 @@ class Session:
         concurrent.futures.wait([_in_background(self._session.close)], _CLOSE_SECONDS)
 
     def devices(self) -> list[str]:
-        return [device.name for device in self._wait(self._session.list_devices)]
+        return [device.name for device in self._wait_for(self._session.list_devices)]
+
+    # Loading
 
     def load(self, recipe: Recipe) -> None:
-        """Import the recipe's graph and start it."""
+        """Import the recipe's graph, and start it."""
         self.require_ops(recipe)
         try:
             with self.graph.as_default(), self.loading.running():
-                tf.import_graph_def(
-                    tf.compat.v1.GraphDef.FromString(recipe.graph.SerializeToString()), name=""
-                )
+                graph_def = tf.compat.v1.GraphDef.FromString(recipe.graph.SerializeToString())
+                tf.import_graph_def(graph_def, name="")
         except (ValueError, tf.errors.OpError) as error:
-            raise ModelError(f"TensorFlow cannot load {recipe.origin}: {_cause(error)}") from error
+            cause = root_cause(error)
+            raise ModelError(f"TensorFlow cannot load {recipe.origin}: {cause}") from error
         self.start(recipe)
 
     def require_ops(self, recipe: Recipe) -> None:
-        """TensorFlow itself misses an op in a function only once that is called."""
+        """Raise ModelError if the graph uses ops that are not registered.
+
+        TensorFlow itself notices such an op in a function only when the function is called.
+        """
         functions = {function.signature.name for function in recipe.graph.library.function}
         missing = []
         for op in sorted({node.op for node in all_nodes(recipe.graph)} - functions):
@@ -110,151 +99,171 @@ class Session:
                 missing.append(op)
         if missing:
             raise ModelError(
-                f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. {custom_ops.WAY_OUT}."
+                f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. "
+                f"{custom_ops.WAY_OUT}."
             )
 
     def start(self, recipe: Recipe) -> None:
+        """Restore the checkpoint and run the init ops of a graph that has been imported."""
         self.recipe = recipe
         self._dependencies = Dependencies(recipe.graph, recipe.origin)
         with self.loading.running():
-            self._take(recipe.restore)
-            self._take(recipe.initialise)
-        self._initial: Arrays = {}  # Tables cannot be filled twice, so what the init op gave variables is kept.
-        targets = filter(self._dependencies.nodes.__contains__, recipe.initialise.targets)
-        for node in sorted(self._dependencies.reach(targets) & self._dependencies.variables):
-            with contextlib.suppress(Rejected):  # It may have only asked whether this one is set.
-                self._initial |= self.read([node])
+            self._run_action(recipe.restore)
+            self._run_action(recipe.initialise)
+        # The init ops cannot run again, since a table cannot be filled twice. So `restore` needs a
+        # copy of the values that they gave to variables.
+        self._initial_values: Arrays = {}
+        init_ops = [name for name in recipe.initialise.targets if name in self._dependencies.nodes]
+        for node in sorted(self._dependencies.reach(init_ops) & self._dependencies.variables):
+            # The init ops may only have asked whether this variable is set.
+            with contextlib.suppress(Rejected):
+                self._initial_values |= self.read([node])
 
     def restore(self) -> None:
-        """Put the variables back as they were once the model was loaded."""
-        self._take(self.recipe.restore)
-        self.write(self._initial)
+        """Reset the variables to what they were just after loading."""
+        self._run_action(self.recipe.restore)
+        self.write(self._initial_values)
 
-    def _take(self, step: Action) -> None:
+    def _run_action(self, action: Action) -> None:
+        if not action.targets:
+            return
         try:
-            if step.targets:
-                self._run([*step.targets, *self._dependencies.sends(step.targets)], step.feeds)
+            self._run([*action.targets, *self._dependencies.sends(action.targets)], action.feeds)
         except Rejected as error:
             if self._cluster:
-                shared = f"Every worker must be able to read {self.recipe.origin.absolute()}."
-                raise RunError(f"the workers cannot load the model: {error}", shared) from error
+                advice = f"Every worker must be able to read {self.recipe.origin.absolute()}."
+                raise RunError(f"the workers cannot load the model: {error}", advice) from error
             raise ModelError(f"TensorFlow cannot load {self.recipe.origin}: {error}") from error
 
+    # Calls
+
     def call(self, signatures: Sequence[str], inputs: Arrays) -> list[Arrays]:
-        """The outputs of signatures that take the same inputs, from one step."""
-        wanted = [self.recipe.signatures[name].outputs for name in signatures]
-        values = self.fetch(
-            signatures, inputs, [tensor for outputs in wanted for tensor in outputs.values()]
-        )
-        return [{key: values[tensor] for key, tensor in outputs.items()} for outputs in wanted]
+        """Run signatures that take the same inputs in one step, and return the outputs of each."""
+        all_outputs = [self.recipe.signatures[name].outputs for name in signatures]
+        tensors = [tensor for outputs in all_outputs for tensor in outputs.values()]
+        values = self.fetch(signatures, inputs, tensors)
+        return [{key: values[tensor] for key, tensor in outputs.items()} for outputs in all_outputs]
 
     def fetch(self, signatures: Sequence[str], inputs: Arrays, tensors: Sequence[str]) -> Arrays:
-        """Any tensors that follow from the inputs of these signatures, by name."""
-        fed = [self.recipe.signatures[name].inputs for name in signatures]
-        feeds = {names[key]: value for names in fed for key, value in inputs.items()}
+        """Feed the inputs of these signatures, and fetch any tensors of the graph by name."""
+        feeds: Arrays = {}
+        for signature in signatures:
+            feeds |= self._feeds(signature, inputs)
         values, _ = self._run([list(tensors), self._dependencies.sends(tensors)], feeds)
         return dict(zip(tensors, map(_as_array, values), strict=True))
 
-    def bare_call(self, signature: str, inputs: Arrays) -> Callable[[], object]:
-        """A call to be timed: it is prepared here, and runs in the caller's thread."""
-        endpoints = self.recipe.signatures[signature]
-        tensors = list(endpoints.outputs.values())
+    def prepare_call(self, signature: str, inputs: Arrays) -> Callable[[], object]:
+        """A call for timing. It has no setup left to do, and it runs in the caller's thread."""
+        tensors = list(self.recipe.signatures[signature].outputs.values())
         fetches = [*tensors, *self._dependencies.sends(tensors)]
-        feeds = {endpoints.inputs[key]: value for key, value in inputs.items()}
-        return lambda: self._explained(lambda: self._session.run(fetches, feeds))
+        feeds = self._feeds(signature, inputs)
+        return lambda: self._translating_errors(lambda: self._session.run(fetches, feeds))
+
+    def _feeds(self, signature: str, inputs: Arrays) -> Arrays:
+        tensors = self.recipe.signatures[signature].inputs
+        return {tensors[key]: value for key, value in inputs.items()}
+
+    # Variables and tables
 
     def has_variable(self, node: str) -> bool:
-        return node in self.handles or node in self._dependencies.variables
+        return node in self.variable_nodes or node in self._dependencies.variables
 
     def read(self, nodes: Iterable[str]) -> Arrays:
-        """The present values of variables, by the names of their nodes."""
-        readers = {node: self._reader(node) for node in nodes}
-        return {node: _as_array(value) for node, value in self._run(readers, {}).items()}
+        """The current values of these variables."""
+        tensors = {node: self._value_tensor(node) for node in nodes}
+        return {node: _as_array(value) for node, value in self._run(tensors, {}).items()}
 
     def read_in_chunks(self, node: str) -> tuple[tuple[int, ...], Iterator[NDArray[Any]]]:
-        """A variable's shape, and its elements in order. No message between processes can hold more than 2 GiB."""
-        value = self._reader(node)
+        """A variable's shape, and its elements in flat chunks that are fetched one at a time.
+
+        No message between processes can hold more than 2 GiB.
+        """
+        value = self._value_tensor(node)
         with self.graph.as_default(), tf.device(value.device):
-            ends = tf.compat.v1.placeholder(tf.int64, [2])
-            sizes, chunk = (
-                tf.shape(value, tf.int64),
-                tf.reshape(value, tf.constant([-1], tf.int64))[ends[0] : ends[1]],
-            )
-        shape, step = (
-            tuple(self._run(sizes, {}).tolist()),
-            reader.CHUNK_BYTES // max(value.dtype.size, 1),
-        )
-        return shape, (
-            self._run(chunk, {ends: [at, at + step]}) for at in range(0, math.prod(shape), step)
-        )
-
-    def export_table(self, node: str, key_dtype: DType, value_dtype: DType) -> list[NDArray[Any]]:
-        """The keys and the values of a lookup table, as its import op takes them."""
-        table = self.graph.get_operation_by_name(node)
-        with self.graph.as_default(), tf.device(table.device):
-            types = {"Tkeys": key_dtype.value, "Tvalues": value_dtype.value}
-            exported = tf.raw_ops.LookupTableExportV2(table_handle=table.outputs[0], **types)
-        return list(self._run(list(exported), {}))
-
-    def _reader(self, node: str) -> Any:
-        if node not in self._readers:
-            variable = self.graph.get_operation_by_name(self.handles.get(node, node))
-            value = variable.outputs[0]
-            if variable.type == HANDLE_OP:
-                with self.graph.as_default(), tf.device(variable.device):
-                    value = tf.raw_ops.ReadVariableOp(
-                        resource=value, dtype=variable.get_attr("dtype")
-                    )
-            self._readers[node] = value
-        return self._readers[node]
+            bounds = tf.compat.v1.placeholder(tf.int64, [2])
+            shape_tensor = tf.shape(value, tf.int64)
+            flat = tf.reshape(value, tf.constant([-1], tf.int64))
+            chunk = flat[bounds[0] : bounds[1]]
+        shape = tuple(self._run(shape_tensor, {}).tolist())
+        length = reader.CHUNK_BYTES // max(value.dtype.size, 1)
+        starts = range(0, math.prod(shape), length)
+        return shape, (self._run(chunk, {bounds: [start, start + length]}) for start in starts)
 
     def write(self, values: Arrays) -> None:
-        """Assign variables, by the names of their nodes."""
-        assignments, feeds = [], {}
+        """Assign new values to variables."""
+        assignments = []
+        feeds = {}
         with self.graph.as_default():
             for node, value in values.items():
-                variable = self.graph.get_operation_by_name(self.handles.get(node, node))
-                fed = tf.compat.v1.placeholder(variable.get_attr("dtype"))
-                feeds[fed] = value
+                variable = self._variable_op(node)
+                handle = variable.outputs[0]
+                new_value = tf.compat.v1.placeholder(variable.get_attr("dtype"))
+                feeds[new_value] = value
                 if variable.type == HANDLE_OP:
-                    assignments.append(
-                        tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=fed)
-                    )
-                else:
-                    assignments.append(tf.raw_ops.Assign(ref=variable.outputs[0], value=fed).op)
+                    assignment = tf.raw_ops.AssignVariableOp(resource=handle, value=new_value)
+                else:  # a reference variable of TF1
+                    assignment = tf.raw_ops.Assign(ref=handle, value=new_value).op
+                assignments.append(assignment)
         self._run(assignments, feeds)
 
-    def _run(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
-        return self._wait(lambda: self._session.run(fetches, feeds))
+    def export_table(self, node: str, key_dtype: DType, value_dtype: DType) -> list[NDArray[Any]]:
+        """The keys and the values of a lookup table, in the form that its import op takes."""
+        table = self.graph.get_operation_by_name(node)
+        with self.graph.as_default(), tf.device(table.device):
+            exported = tf.raw_ops.LookupTableExportV2(
+                table_handle=table.outputs[0], Tkeys=key_dtype.value, Tvalues=value_dtype.value
+            )
+        return list(self._run(list(exported), {}))
 
-    def _wait(self, work: Callable[[], T]) -> T:
-        """Work in another thread, so that this one can take Ctrl-C and watch the workers."""
+    def _variable_op(self, node: str) -> Any:
+        return self.graph.get_operation_by_name(self.variable_nodes.get(node, node))
+
+    def _value_tensor(self, node: str) -> Any:
+        """The tensor that reads a variable. It is added to the graph only once."""
+        if node not in self._value_tensors:
+            variable = self._variable_op(node)
+            value = variable.outputs[0]
+            if variable.type == HANDLE_OP:
+                dtype = variable.get_attr("dtype")
+                with self.graph.as_default(), tf.device(variable.device):
+                    value = tf.raw_ops.ReadVariableOp(resource=value, dtype=dtype)
+            self._value_tensors[node] = value
+        return self._value_tensors[node]
+
+    # Running a step
+
+    def _run(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
+        return self._wait_for(lambda: self._session.run(fetches, feeds))
+
+    def _wait_for(self, work: Callable[[], T]) -> T:
+        """Run `work` in another thread, so that this one can take Ctrl-C and watch the workers."""
         future = _in_background(work)
-        while not concurrent.futures.wait([future], _WATCH_SECONDS).done:
+        while not concurrent.futures.wait([future], _WORKER_CHECK_SECONDS).done:
             if self._cluster:
                 self._cluster.check()
-        return self._explained(future.result)
+        return self._translating_errors(future.result)
 
-    def _explained(self, work: Callable[[], T]) -> T:
+    def _translating_errors(self, work: Callable[[], T]) -> T:
+        """Run `work`, and turn TensorFlow's errors into RunError or Rejected."""
         try:
             return work()
         except tf.errors.OpError as error:
             if self._cluster:
                 self._cluster.check()
             if error.error_code in (getattr(tf.errors, name) for name in _ENVIRONMENT_FAILURES):
-                raise RunError(f"TensorFlow failed: {_cause(error)}") from error
+                raise RunError(f"TensorFlow failed: {root_cause(error)}") from error
             if self._cluster and "Op type not registered" in error.message:
                 raise RunError(
-                    f"a worker lacks an op: {_cause(error)}",
+                    f"a worker lacks an op: {root_cause(error)}",
                     f"{custom_ops.WAY_OUT} on dtx worker too.",
                 ) from error
             raise Rejected(error) from error
-        except ValueError as error:  # the session checks the shapes of what it is fed
+        except ValueError as error:  # The session checks the shapes of what it is fed.
             raise Rejected(tf.errors.InvalidArgumentError(None, None, str(error))) from error
 
 
 def _in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Unlike an executor's threads, this one does not keep the process from ending."""
+    """Run `work` in a daemon thread. An executor's threads would keep the process from ending."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -268,4 +277,5 @@ def _in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
 
 
 def _as_array(value: Any) -> NDArray[Any]:
+    """A fetched value as an array. A session returns a scalar string as plain bytes."""
     return np.asarray(value, object if isinstance(value, bytes) else None)

@@ -1,1 +1,1 @@
-"""Comparing an expanded model with its original, and finding where they part."""
+"""Compares an expanded model with its original, and finds the tensor at which they diverge."""

@@ -1,14 +1,15 @@
-"""Find the first tensor at which an expanded model leaves the original.
+"""Finds the first intermediate tensor at which an expanded model differs from the original.
 
-TensorFlow cannot fetch from inside the original's functions, so the model is expanded again for one
-device. That graph names its tensors as the sharded one does. Of a compiled piece, only the results can be seen.
+TensorFlow cannot fetch tensors from inside the original's functions. So the model is expanded again
+for a single device, and that *reference* graph names its tensors as the sharded one does. Of a
+compiled piece, only the results can be seen.
 """
 
 import functools
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtx.emit.nodes import LOCAL_SHAPES
 from dtx.errors import DtxError
@@ -21,140 +22,181 @@ from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.recipe import Recipe
-from dtx.runtime.session import Rejected, Session
+from dtx.runtime.session import Session
+from dtx.runtime.tf_errors import Rejected
 from dtx.tf.ops.catalog import core_op
 from dtx.validation.comparison import Difference
 from dtx.validation.noise import is_noise, jitter_inputs, jitter_weights
-from dtx.validation.random_ops import repeat_expanded
+from dtx.validation.random_ops import make_expanded_stateless
 from dtx.validation.trials import Trial
 
 _TENSORS_PER_STEP = 128  # bounds the memory that fetched activations take
+_TENSOR_NAMES = "_tensors"  # an attribute: for each result of a node, the model's name for it
+
+
+class _Loaded(NamedTuple):
+    folder: Folder
+    session: Session
 
 
 def first_divergence(
     folder: Folder, recipe: Recipe, model: Path, trial: Trial, call: int
 ) -> tuple[str, Difference] | None:
-    """The first tensor of the report that differs in this call; None if the search finds none."""
-    signature, source = trial.signature, folder.source
-    shapes = {
-        key: given.shape for key, given in signature.inputs.items() if given.shape is not None
-    }
-    samples = {key: signature.inputs[key].sample_shape or [] for key in shapes}
-    request = Request(
-        model, "whole=1", None, [signature.name], shapes, samples, source.fetch, source.tags
-    )
-    needs_xla = any(has(tensor.op, Trait.DRAWS_FROM_SEED) for tensor in signature.tensors.values())
+    """The name of the first tensor of the report that differs in this call, and its difference.
+
+    Returns None if no such tensor is found, or if the search itself fails.
+    """
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         try:
-            fill_folder(
-                fitting_plan(request, Topology(compile="auto" if needs_xla else "off")),
-                Path(scratch),
+            reference = _expand_for_one_device(folder, model, trial.signature, Path(scratch))
+            # Unsafe ops are allowed, since the same ops have already run in the original.
+            reference_recipe = linked_recipe(
+                reference, allow_unsafe_ops=True, edit=make_expanded_stateless
             )
-            whole = Folder(Path(scratch))
-            reference = linked_recipe(whole, True, repeat_expanded)
-            for each in (reference, recipe):
-                _return_inner_tensors(each.graph)
-            # The same ops have already run in the original.
+            _expose_inner_tensors(reference_recipe.graph)
+            _expose_inner_tensors(recipe.graph)
             with (
-                open_expanded(whole, reference) as truth,
-                open_expanded(folder, recipe) as sharded,
+                open_expanded(reference, reference_recipe) as reference_session,
+                open_expanded(folder, recipe) as sharded_session,
             ):
-                return _search(folder, sharded, whole, truth, trial, call)
+                sharded = _Loaded(folder, sharded_session)
+                return _search(sharded, _Loaded(reference, reference_session), trial, call)
         except (DtxError, Rejected):
             return None
 
 
-def _search(
-    folder: Folder, sharded: Session, whole: Folder, truth: Session, trial: Trial, call: int
-) -> tuple[str, Difference] | None:
-    tensors, unsharded = trial.signature.tensors, whole.signatures[trial.signature.name]
-    blocks, wholes = (
-        _locate(sharded.recipe.graph, trial.signature),
-        _locate(truth.recipe.graph, unsharded),
+def _expand_for_one_device(
+    folder: Folder, model: Path, signature: NamedSignature, out: Path
+) -> Folder:
+    shapes = {key: each.shape for key, each in signature.inputs.items() if each.shape is not None}
+    request = Request(
+        model,
+        mesh="single=1",
+        signatures=[signature.name],
+        shapes=shapes,
+        samples={key: signature.inputs[key].sample_shape or [] for key in shapes},
+        fetch=folder.source.fetch,
+        tags=folder.source.tags,
     )
-    names = [name for name in tensors if name in blocks and name in wholes]
+    # Compiling hides tensors, but from one seed XLA gives other numbers than TensorFlow does.
+    needs_xla = any(has(tensor.op, Trait.DRAWS_FROM_SEED) for tensor in signature.tensors.values())
+    topology = Topology(compile="auto" if needs_xla else "off")
+    fill_folder(fitting_plan(request, topology), out)
+    return Folder(out)
+
+
+def _search(
+    sharded: _Loaded, reference: _Loaded, trial: Trial, call: int
+) -> tuple[str, Difference] | None:
+    """Compare the tensors in the order of the report, fetching a batch of them at a time."""
+    tensors = trial.signature.tensors
+    reference_signature = reference.folder.signatures[trial.signature.name]
+    sharded_blocks = _locate_blocks(sharded.session.recipe.graph, trial.signature)
+    reference_blocks = _locate_blocks(reference.session.recipe.graph, reference_signature)
+    names = [name for name in tensors if name in sharded_blocks and name in reference_blocks]
+    calls = trial.inputs[: call + 1]
+
     for start in range(0, len(names), _TENSORS_PER_STEP):
         batch = names[start : start + _TENSORS_PER_STEP]
-        calls, wanted = trial.inputs[: call + 1], [wholes[name][0] for name in batch]
-        want = _fetch(truth, trial, calls, wanted)
-        got = _fetch(
-            sharded, trial, calls, [edge for name in batch for edge in blocks[name].values()]
-        )
-        jittered: Arrays = {}
-        for name, tensor in zip(batch, wanted, strict=True):
-            layout, expected = tensors[name].layout, trial.expect(tensors[name], want[tensor])
-            held = {device: got[edge] for device, edge in blocks[name].items()}
-            if (difference := expected.blocks(held, layout, folder.mesh)).passed:
+        reference_fetches = [reference_blocks[name][0] for name in batch]
+        sharded_fetches = [block for name in batch for block in sharded_blocks[name].values()]
+        expected = _fetch(reference.session, trial, calls, reference_fetches)
+        actual = _fetch(sharded.session, trial, calls, sharded_fetches)
+        jittered: Arrays | None = None
+        for name, fetch in zip(batch, reference_fetches, strict=True):
+            expectation = trial.expect(tensors[name], expected[fetch])
+            blocks = {device: actual[block] for device, block in sharded_blocks[name].items()}
+            layout = tensors[name].layout
+            difference = expectation.compare_blocks(blocks, layout, sharded.folder.mesh)
+            if difference.passed:
                 continue
-            if (
-                not jittered
-            ):  # Some tensors, such as the mean of centred values, are nothing but rounding.
-                jitter_weights(
-                    truth, {variable.node(0): variable for variable in whole.variables.values()}
-                )
-                jittered = _fetch(truth, trial, jitter_inputs(trial.signature, calls), wanted)
-                truth.restore()
-            if not is_noise(difference, expected.whole(jittered[tensor]).error):
+            # Some tensors, such as the mean of centred values, are nothing but rounding noise.
+            if jittered is None:
+                jittered = _fetch_jittered(reference, trial, calls, reference_fetches)
+            noise = expectation.compare(jittered[fetch]).error
+            if not is_noise(difference, noise):
                 return name, difference
     return None
 
 
-def _return_inner_tensors(graph: Any) -> None:
-    """Have each shared function return all the model's tensors that it makes, so that they can be fetched."""
+def _expose_inner_tensors(graph: Any) -> None:
+    """Make each outlined function return all the model's tensors in it, so they can be fetched."""
     library = {function.signature.name: function for function in graph.library.function}
 
-    @functools.cache
-    def added_to(name: str) -> list[tuple[bytes, int]]:
-        function, added = library[name], list[tuple[bytes, int]]()
-        for node in (node for node in function.node_def if "_tensors" in node.attr):
-            info = core_op(node.op)
-            for (label, dtype), tensor in zip(
-                info.results(info.attrs_of(node)), node.attr["_tensors"].list.s, strict=True
-            ):
-                result = function.signature.output_arg.add(
-                    name=f"inner_{len(added)}", type=dtype.value
-                )
-                function.ret[result.name] = f"{node.name}:{label}"
-                added.append((tensor, dtype.value))
-        return added
+    @functools.cache  # Several calls may share a function, which must be extended only once.
+    def added_results(function_name: str) -> list[tuple[bytes, int]]:
+        return _add_inner_results(library[function_name])
 
-    for call in (
-        node for node in graph.node if node.name.split("/")[1:2] == [CALLS] and "f" in node.attr
-    ):
-        types, tensors = call.attr["Tout"].list.type, call.attr["_tensors"].list.s
-        tensors.extend([b""] * (len(types) - len(tensors)))
-        call.attr.pop(LOCAL_SHAPES, None)
-        for tensor, dtype in added_to(call.attr["f"].func.name):
-            tensors.append(tensor)
-            types.append(dtype)
-
-
-def _locate(graph: Any, signature: NamedSignature) -> dict[str, dict[int, str]]:
-    """For each tensor that can be compared, the graph's name for its block on each device."""
-    found: dict[str, dict[int, str]] = defaultdict(dict)
     for node in graph.node:
-        device, _, rest = node.name.removeprefix("device_").partition("/")
-        is_own = rest.removeprefix(f"{CALLS}/").startswith(signature.scope.rstrip("/") + "/")
-        if "_tensors" in node.attr and device.isdigit() and is_own:
-            for slot, name in enumerate(label.decode() for label in node.attr["_tensors"].list.s):
-                tensor = signature.tensors.get(name)
-                if (
-                    tensor
-                    and tensor.splits is not None
-                    and tensor.is_comparable
-                    and not (tensor.pending or tensor.in_control_flow)
-                ):
-                    found[name][int(device)] = f"{node.name}:{slot}"
-    return found
+        is_outlined_call = node.name.split("/")[1:2] == [CALLS] and "f" in node.attr
+        if not is_outlined_call:
+            continue
+        dtypes = node.attr["Tout"].list.type
+        names = node.attr[_TENSOR_NAMES].list.s
+        names.extend([b""] * (len(dtypes) - len(names)))
+        node.attr.pop(LOCAL_SHAPES, None)
+        for name, dtype in added_results(node.attr["f"].func.name):
+            names.append(name)
+            dtypes.append(dtype)
+
+
+def _add_inner_results(function: Any) -> list[tuple[bytes, int]]:
+    """Add the model's tensors to a FunctionDef's results. Returns the name and dtype of each."""
+    added: list[tuple[bytes, int]] = []
+    for node in function.node_def:
+        if _TENSOR_NAMES not in node.attr:
+            continue
+        op = core_op(node.op)
+        results = op.results(op.attrs_of(node))
+        for (slot, dtype), name in zip(results, node.attr[_TENSOR_NAMES].list.s, strict=True):
+            output = function.signature.output_arg.add(name=f"inner_{len(added)}", type=dtype.value)
+            function.ret[output.name] = f"{node.name}:{slot}"
+            added.append((name, dtype.value))
+    return added
+
+
+def _locate_blocks(graph: Any, signature: NamedSignature) -> dict[str, dict[int, str]]:
+    """For each tensor that can be compared, the graph's name for its block on each device."""
+    comparable = {
+        name
+        for name, tensor in signature.tensors.items()
+        if tensor.splits is not None
+        and tensor.is_comparable
+        and not tensor.pending
+        and not tensor.in_control_flow
+    }
+    scope = signature.scope.rstrip("/") + "/"
+    blocks: dict[str, dict[int, str]] = defaultdict(dict)
+    for node in graph.node:
+        device, _, local_name = node.name.removeprefix("device_").partition("/")
+        is_in_signature = local_name.removeprefix(f"{CALLS}/").startswith(scope)
+        if _TENSOR_NAMES not in node.attr or not device.isdigit() or not is_in_signature:
+            continue
+        for slot, encoded_name in enumerate(node.attr[_TENSOR_NAMES].list.s):
+            name = encoded_name.decode()
+            if name in comparable:
+                blocks[name][int(device)] = f"{node.name}:{slot}"
+    return blocks
 
 
 def _fetch(session: Session, trial: Trial, calls: list[Arrays], tensors: list[str]) -> Arrays:
-    """The tensors in the last of the calls. Variables that the calls update are put back."""
-    names = [trial.signature.name]
+    """The tensors in the last of these calls. Variables that the calls update are restored."""
+    signatures = [trial.signature.name]
     if not trial.variables:
-        return session.fetch(names, calls[-1], tensors)
+        return session.fetch(signatures, calls[-1], tensors)
     for inputs in calls[:-1]:
-        session.call(names, inputs)
-    fetched = session.fetch(names, calls[-1], tensors)
+        session.call(signatures, inputs)
+    fetched = session.fetch(signatures, calls[-1], tensors)
     session.restore()
+    return fetched
+
+
+def _fetch_jittered(
+    reference: _Loaded, trial: Trial, calls: list[Arrays], tensors: list[str]
+) -> Arrays:
+    """Like `_fetch`, but with the inputs and weights moved by one rounding step."""
+    variables = {variable.node(0): variable for variable in reference.folder.variables.values()}
+    jitter_weights(reference.session, variables)
+    fetched = _fetch(reference.session, trial, jitter_inputs(trial.signature, calls), tensors)
+    reference.session.restore()
     return fetched

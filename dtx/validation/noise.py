@@ -1,5 +1,6 @@
-"""Move inputs and weights by one rounding step, to learn how much of a result is rounding noise."""
+"""Estimates rounding noise by *jitter*: moving inputs and weights by one rounding step."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,26 +14,26 @@ from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Session
 from dtx.validation.comparison import Difference, is_inexact
 
-NOISE_FACTOR = 4
+NOISE_FACTOR = 4  # an error may be this many times the measured noise
 
 
 def is_noise(difference: Difference, noise: float) -> bool:
-    """Whether a float result fails by no more than rounding alone would explain."""
-    return 0 < difference.tolerance < difference.error <= NOISE_FACTOR * noise < float("inf")
+    """Whether a float result fails, but by no more than rounding alone would explain."""
+    return 0 < difference.tolerance < difference.error <= NOISE_FACTOR * noise < math.inf
 
 
 def jitter_weights(session: Session, variables: Mapping[str, Variable]) -> None:
-    """`variables` is keyed by node. `session.restore()` undoes this."""
-    floats = (node for node, variable in variables.items() if is_inexact(variable.dtype))
-    session.write(
-        {
-            node: _jitter(value)
-            for node, value in session.read(filter(session.has_variable, floats)).items()
-        }
-    )
+    """Jitter the float variables, which are given by node name. `session.restore()` undoes it."""
+    nodes = [
+        node
+        for node, variable in variables.items()
+        if is_inexact(variable.dtype) and session.has_variable(node)
+    ]
+    session.write({node: _jitter(value) for node, value in session.read(nodes).items()})
 
 
 def jitter_inputs(signature: NamedSignature, calls: list[Arrays]) -> list[Arrays]:
+    """The inputs of each call, with those that are floats jittered."""
     floats = {key for key, described in signature.inputs.items() if is_inexact(described.dtype)}
     return [
         {key: _jitter(value) if key in floats else value for key, value in inputs.items()}
@@ -41,9 +42,9 @@ def jitter_inputs(signature: NamedSignature, calls: list[Arrays]) -> list[Arrays
 
 
 def _jitter(array: NDArray[Any]) -> NDArray[Any]:
-    # Whole numbers are left alone: they are often masks or indices, which do not round.
-    whole = np.round(array.real.astype(np.float64)) == array
-    steps = np.where(whole, 0, np.random.default_rng(array.size).choice([-1.0, 1.0], array.shape))
-    return np.asarray(array * (1 + steps * float(ml_dtypes.finfo(array.dtype).eps))).astype(
-        array.dtype
-    )
+    signs = np.random.default_rng(array.size).choice([-1.0, 1.0], array.shape)
+    # Integer values are left alone: they are often masks or indices, which do not round.
+    is_integer = np.round(array.real.astype(np.float64)) == array
+    steps = np.where(is_integer, 0, signs)
+    epsilon = float(ml_dtypes.finfo(array.dtype).eps)
+    return np.asarray(array * (1 + steps * epsilon)).astype(array.dtype)

@@ -1,13 +1,14 @@
-"""Giving both models the same random numbers.
+"""Gives the original and the expanded model the same random numbers.
 
-Each stateful random op becomes a call of its stateless twin, seeded by the key of the original's node. So it draws the
-same in every call and every turn of a loop, whatever has run before. Seeded ops are also compared as they are.
+Each stateful random op is replaced by a call of a stateless equivalent, whose seed is the key of
+the original's node. So it gives the same numbers in every call and every iteration of a loop,
+whatever has run before. Seeded ops are also compared as they are, in a separate run.
 """
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtx.analysis.random_ops import match_seeded_ops, seeded_values
 from dtx.load.model import load_model
@@ -19,173 +20,194 @@ from dtx.tf.ops.random_ops import DRAW, DRAWN_BY_XLA, MATCHED, STAND_IN, draw_ke
 from dtx.tf.ops.registry import core_ops
 from dtx.tf.ops.xla import MUST_COMPILE
 
-_CALL = (
-    "PartitionedCall"  # In a function its result is called "output", as that of every random op is.
-)
-
 
 @dataclass
-class Seeded:
-    """The results that have the original's numbers with both models' own random ops."""
+class SeededResults:
+    """The random results that have the original's numbers even if no random op is replaced."""
 
-    outputs: set[tuple[str, str]] = field(default_factory=set)  # each with its signature
-    variables: set[str] = field(default_factory=set)  # by source node
+    outputs: set[tuple[str, str]] = field(default_factory=set)  # (signature, key)
+    variables: set[str] = field(default_factory=set)  # the names of their nodes in the original
 
 
-def find_seeded(folder: Folder, original: Path, graph: Any) -> Seeded:
-    """Empty for a graph of an earlier release, which marks no op, and for GPUs, which draw other numbers than a CPU."""
+def find_seeded_results(folder: Folder, original: Path, graph: Any) -> SeededResults:
+    """Find the results that depend on seeded ops alone. `graph` is the expanded model's.
+
+    There are none on GPUs, which give other numbers than a CPU does. Nor are there any in a graph
+    from an earlier release, which marks no op as matched.
+    """
+    seeded = SeededResults()
     if folder.on_gpus or not any(MATCHED in node.attr for node in all_nodes(graph)):
-        return Seeded()
+        return seeded
     model = load_model(original, list(folder.signatures), folder.source.fetch, folder.source.tags)
     match_seeded_ops(model)
     values = seeded_values(model)
-    seeded = Seeded(
-        variables={weight.source_node for weight in model.weights if weight.handle in values}
-    )
+    seeded.variables = {weight.source_node for weight in model.weights if weight.handle in values}
     for function in model.functions:
         results = zip(function.output_keys, function.graph.results, strict=True)
         seeded.outputs |= {(function.name, key) for key, value in results if value in values}
     return seeded
 
 
-def _shuffled(seed: Any, _: Any, value: Any) -> Any:
+# The stateless equivalents. Each takes a seed, the result's dtype, and the op's own operands.
+
+
+def _uniform(seed: Any, dtype: Any, shape: Any) -> Any:
+    return tf.random.stateless_uniform(shape, seed, dtype=dtype)
+
+
+def _uniform_int(seed: Any, dtype: Any, shape: Any, low: Any, high: Any) -> Any:
+    return tf.random.stateless_uniform(shape, seed, low, high, dtype)
+
+
+def _normal(seed: Any, dtype: Any, shape: Any) -> Any:
+    return tf.random.stateless_normal(shape, seed, dtype=dtype)
+
+
+def _truncated_normal(seed: Any, dtype: Any, shape: Any) -> Any:
+    return tf.random.stateless_truncated_normal(shape, seed, dtype=dtype)
+
+
+def _parameterized_truncated_normal(seed: Any, dtype: Any, shape: Any, *parameters: Any) -> Any:
+    # The parameters lie along the first dimension.
+    column_shape = tf.concat([[-1], tf.ones([tf.size(shape) - 1], tf.int32)], 0)
+    mean, deviation, low, high = (tf.reshape(parameter, column_shape) for parameter in parameters)
+    unbounded = mean + deviation * tf.random.stateless_normal(shape, seed, dtype=dtype)
+    # For a comparison, clipping serves as well as sampling again.
+    return tf.minimum(tf.maximum(unbounded, low), high)
+
+
+def _multinomial(seed: Any, dtype: Any, logits: Any, count: Any) -> Any:
+    return tf.random.stateless_categorical(logits, count, seed, dtype)
+
+
+def _shuffle(seed: Any, dtype: Any, value: Any) -> Any:
     shape = tf.shape(value)
-    count, width = tf.reduce_prod(shape[:1]), tf.reduce_prod(shape[1:])  # A scalar is one row.
-    order = tf.argsort(tf.random.stateless_uniform([count], seed))
-    return tf.reshape(tf.gather(tf.reshape(value, [count, width]), order), shape)
+    rows = tf.reduce_prod(shape[:1])  # A scalar is one row.
+    width = tf.reduce_prod(shape[1:])
+    order = tf.argsort(tf.random.stateless_uniform([rows], seed))
+    return tf.reshape(tf.gather(tf.reshape(value, [rows, width]), order), shape)
 
 
-def _for_each(shape: Any, parameters: Any) -> Any:
+def _gamma(seed: Any, dtype: Any, shape: Any, alpha: Any) -> Any:
+    return tf.random.stateless_gamma(_result_shape(shape, alpha), seed, alpha, dtype=dtype)
+
+
+def _poisson(seed: Any, dtype: Any, shape: Any, rate: Any) -> Any:
+    return tf.random.stateless_poisson(_result_shape(shape, rate), seed, rate, dtype)
+
+
+def _result_shape(shape: Any, parameters: Any) -> Any:
+    """The stateful op takes the shape for each parameter, and the stateless op the full shape."""
     return tf.concat([shape, tf.shape(parameters, shape.dtype)], 0)
 
 
-def _truncated(seed: Any, dtype: Any, shape: Any, *parameters: Any) -> Any:
-    """The parameters lie along the first dimension. Clipping serves as well as drawing again."""
-    column = tf.concat([[-1], tf.ones([tf.size(shape) - 1], tf.int32)], 0)
-    mean, deviation, low, high = (tf.reshape(each, column) for each in parameters)
-    return tf.minimum(
-        tf.maximum(mean + deviation * tf.random.stateless_normal(shape, seed, dtype=dtype), low),
-        high,
-    )
+class _Equivalent(NamedTuple):
+    function: Callable[..., Any]
+    # The attributes that give the dtypes of the operands and the result. "int32" is that dtype.
+    operand_types: tuple[str, ...]
+    result_type: str
 
 
-# The attributes that give the operands' types and the result's, and a function of a seed, that type and the operands.
-TWINS: dict[str, tuple[str, str, Callable[..., Any]]] = {
-    "RandomUniform": (
-        "T",
-        "dtype",
-        lambda seed, dtype, shape: tf.random.stateless_uniform(shape, seed, dtype=dtype),
+STATELESS_EQUIVALENTS = {
+    "RandomUniform": _Equivalent(_uniform, ("T",), "dtype"),
+    "RandomUniformInt": _Equivalent(_uniform_int, ("T", "Tout", "Tout"), "Tout"),
+    "RandomStandardNormal": _Equivalent(_normal, ("T",), "dtype"),
+    "TruncatedNormal": _Equivalent(_truncated_normal, ("T",), "dtype"),
+    "ParameterizedTruncatedNormal": _Equivalent(
+        _parameterized_truncated_normal, ("T", "dtype", "dtype", "dtype", "dtype"), "dtype"
     ),
-    "RandomUniformInt": (
-        "T Tout Tout",
-        "Tout",
-        lambda seed, dtype, shape, *ends: tf.random.stateless_uniform(shape, seed, *ends, dtype),
-    ),
-    "RandomStandardNormal": (
-        "T",
-        "dtype",
-        lambda seed, dtype, shape: tf.random.stateless_normal(shape, seed, dtype=dtype),
-    ),
-    "TruncatedNormal": (
-        "T",
-        "dtype",
-        lambda seed, dtype, shape: tf.random.stateless_truncated_normal(shape, seed, dtype=dtype),
-    ),
-    "ParameterizedTruncatedNormal": ("T dtype dtype dtype dtype", "dtype", _truncated),
-    "Multinomial": (
-        "T int32",
-        "output_dtype",
-        lambda seed, dtype, logits, count: tf.random.stateless_categorical(
-            logits, count, seed, dtype
-        ),
-    ),
-    "RandomShuffle": ("T", "T", _shuffled),
-    "RandomGamma": (
-        "S T",
-        "T",
-        lambda seed, dtype, shape, alpha: tf.random.stateless_gamma(
-            _for_each(shape, alpha), seed, alpha, dtype=dtype
-        ),
-    ),
-    "RandomPoissonV2": (
-        "S R",
-        "dtype",
-        lambda seed, dtype, shape, rate: tf.random.stateless_poisson(
-            _for_each(shape, rate), seed, rate, dtype
-        ),
-    ),
+    "Multinomial": _Equivalent(_multinomial, ("T", "int32"), "output_dtype"),
+    "RandomShuffle": _Equivalent(_shuffle, ("T",), "T"),
+    "RandomGamma": _Equivalent(_gamma, ("S", "T"), "T"),
+    "RandomPoissonV2": _Equivalent(_poisson, ("S", "R"), "dtype"),
 }
 
 
-def _type_of(node: Any, attr: str) -> Any:
-    """An export leaves out an attribute that has its default."""
-    stated = node.attr.get(attr) or next(
-        each.default_value for each in core_ops()[node.op].attr if each.name == attr
-    )
-    return tf.as_dtype(stated.type)
-
-
-def repeat_expanded(graph: Any) -> set[int]:
-    """Rewrite an expanded model's graph. Returns the keys of the draws that it repeats."""
+def make_expanded_stateless(graph: Any) -> set[int]:
+    """Replace the random ops in an expanded model's GraphDef, and return their keys."""
     keys = set()
     for node in list(all_nodes(graph)):
         if STAND_IN in node.attr:
-            _set_attrs(
-                node, {"T": tf.compat.v1.AttrValue(type=_type_of(node, "dtype").as_datatype_enum)}
-            )
-            node.op, node.input[:] = "Identity", [node.attr[STAND_IN].s.decode()]
+            # The op generates one block. Its stand-in slices that block from the full tensor.
+            dtype = _dtype_of(node, "dtype")
+            _replace_attrs(node, {"T": tf.compat.v1.AttrValue(type=dtype.as_datatype_enum)})
+            node.op = "Identity"
+            node.input[:] = [node.attr[STAND_IN].s.decode()]
         elif DRAW in node.attr:
-            keys.add(node.attr[DRAW].i)
-            _call_twin(graph, node, node.attr[DRAW].i)
-            if (
-                DRAWN_BY_XLA in node.attr
-            ):  # TensorFlow would fold a stateless call, and that without XLA.
-                node.op, node.attr[MUST_COMPILE].b = f"Stateful{_CALL}", True
+            key = node.attr[DRAW].i
+            keys.add(key)
+            _call_equivalent(graph, node, key)
+            if DRAWN_BY_XLA in node.attr:
+                # TensorFlow would constant-fold a stateless call, and would do so without XLA.
+                node.op = "StatefulPartitionedCall"
+                node.attr[MUST_COMPILE].b = True
     return keys
 
 
-def repeat_original(graph: Any, keys: Container[int]) -> None:
-    bodies = [
-        ("", graph.node),
-        *((each.signature.name, each.node_def) for each in graph.library.function),
-    ]
-    for function, nodes in bodies:
+def make_original_stateless(graph: Any, keys: Container[int]) -> None:
+    """Replace the random ops with these keys in the original's GraphDef."""
+    bodies = [("", graph.node)]
+    bodies += [(function.signature.name, function.node_def) for function in graph.library.function]
+    for function_name, nodes in bodies:
         for node in nodes:
-            if node.op in TWINS and (key := draw_key(function, node.name)) in keys:
-                _call_twin(graph, node, key)
+            if node.op in STATELESS_EQUIVALENTS:
+                key = draw_key(function_name, node.name)
+                if key in keys:
+                    _call_equivalent(graph, node, key)
 
 
-def _call_twin(graph: Any, node: Any, key: int) -> None:
-    operands, result, twin = TWINS[node.op]
-    names = [*operands.split(), result]
-    *given, dtype = (tf.int32 if name == "int32" else _type_of(node, name) for name in names)
-    name = "_".join(["dtx_draw", str(key), node.op, *(each.name for each in (*given, dtype))])
+def _call_equivalent(graph: Any, node: Any, key: int) -> None:
+    """Turn a random op into a call of its stateless equivalent."""
+    equivalent = STATELESS_EQUIVALENTS[node.op]
+    operand_dtypes = [_dtype_of(node, attr) for attr in equivalent.operand_types]
+    result_dtype = _dtype_of(node, equivalent.result_type)
+    dtype_names = [dtype.name for dtype in (*operand_dtypes, result_dtype)]
+    name = "_".join(["dtx_draw", str(key), node.op, *dtype_names])
+
+    def body(*operands: Any) -> Any:
+        seed = tf.constant([key, 0], tf.int64)
+        return equivalent.function(seed, result_dtype, *operands)
+
     if all(function.signature.name != name for function in graph.library.function):
-        traced = tf.function(
-            lambda *inputs: twin(tf.constant([key, 0], tf.int64), dtype, *inputs), autograph=False
-        )
-        definition = traced.get_concrete_function(
-            *(tf.TensorSpec(None, each) for each in given)
-        ).function_def
-        graph.library.function.add().MergeFromString(definition.SerializeToString())
-        graph.library.function[-1].signature.name = name
-        graph.library.function[-1].attr[
-            NO_INLINE
-        ].b = True  # Inlined, its nodes could take the names of others.
-    value = tf.compat.v1.AttrValue
-    inputs, outputs = (
-        {"type": [each.as_datatype_enum for each in side]} for side in (given, [dtype])
-    )
-    node.op = _CALL
-    _set_attrs(
-        node,
-        {"f": value(func={"name": name}), "Tin": value(list=inputs), "Tout": value(list=outputs)},
-    )
+        _add_function(graph, name, body, operand_dtypes)
+    # In a function, this op's result is called "output", as that of every random op is.
+    node.op = "PartitionedCall"
+    attrs = {
+        "f": tf.compat.v1.AttrValue(func={"name": name}),
+        "Tin": _type_list(operand_dtypes),
+        "Tout": _type_list([result_dtype]),
+    }
+    _replace_attrs(node, attrs)
 
 
-def _set_attrs(node: Any, attrs: dict[str, Any]) -> None:
-    """In the place of the op's own. The notes, which start with an underscore, stay."""
-    for name in [name for name in node.attr if not name.startswith("_")]:
-        del node.attr[name]
+def _add_function(graph: Any, name: str, body: Callable[..., Any], dtypes: list[Any]) -> None:
+    """Trace `body` on operands of any shape, and add it to the graph's library."""
+    specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]
+    traced = tf.function(body, autograph=False).get_concrete_function(*specs)
+    function = graph.library.function.add()
+    function.MergeFromString(traced.function_def.SerializeToString())
+    function.signature.name = name
+    function.attr[NO_INLINE].b = True  # If inlined, its nodes could take the names of others.
+
+
+def _dtype_of(node: Any, attr: str) -> Any:
+    """The dtype in an attribute. An export leaves out an attribute that has its default value."""
+    if attr == "int32":
+        return tf.int32
+    if attr in node.attr:
+        return tf.as_dtype(node.attr[attr].type)
+    defaults = {declared.name: declared.default_value for declared in core_ops()[node.op].attr}
+    return tf.as_dtype(defaults[attr].type)
+
+
+def _type_list(dtypes: list[Any]) -> Any:
+    return tf.compat.v1.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in dtypes]})
+
+
+def _replace_attrs(node: Any, attrs: dict[str, Any]) -> None:
+    """Replace the op's own attributes. Annotations, whose names start with an underscore, stay."""
+    for name in list(node.attr):
+        if not name.startswith("_"):
+            del node.attr[name]
     for name, value in attrs.items():
         node.attr[name].MergeFromString(value.SerializeToString())

@@ -1,170 +1,197 @@
-"""Make a trial's calls on an expanded model, and measure every block against the original."""
+"""Makes a trial's calls on an expanded model, and compares every block with the original's."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from dtx.report.document import Compared, Match, Variable
 from dtx.runtime.arrays import Arrays
-from dtx.runtime.session import Rejected, Session
+from dtx.runtime.session import Session
+from dtx.runtime.tf_errors import Rejected
 from dtx.sharding import Mesh
-from dtx.validation.comparison import Difference, worst
+from dtx.validation.comparison import Array, Difference, worst
 from dtx.validation.noise import NOISE_FACTOR, is_noise
 from dtx.validation.trials import Trial
 
 
 @dataclass
 class Score:
-    """The worst difference of each output and variable, over all calls and devices."""
+    """The worst difference of each output and variable in one trial, over all calls and devices."""
 
     trial: Trial
     outputs: dict[str, Difference] = field(default_factory=dict)
     variables: dict[str, Difference] = field(default_factory=dict)
-    failed_call: int | None = None  # the first
-    rejection: Rejected | None = None
-
-    def differences(self) -> list[tuple[str, Difference]]:
-        return [*self.outputs.items(), *self.variables.items()]
+    failed_call: int | None = None  # the index of the first call that failed
+    rejection: Rejected | None = None  # the error, if the expanded model raised one
 
     @property
     def passed(self) -> bool:
-        return self.rejection is None and all(
-            difference.passed for _, difference in self.differences()
-        )
+        return self.rejection is None and not self.failures()
 
-    def note_output(self, call: int, key: str, difference: Difference) -> None:
+    def failures(self) -> list[tuple[str, Difference]]:
+        """The outputs, and then the variables, that exceed their tolerance."""
+        differences = [*self.outputs.items(), *self.variables.items()]
+        return [(name, difference) for name, difference in differences if not difference.passed]
+
+    def describe_call(self) -> str:
+        """The call that failed, for a message."""
+        name = self.trial.signature.name
+        if self.trial.is_resized:
+            return f"a call of {name} on {self.trial.describe_sizes()}"
+        return f"call {(self.failed_call or 0) + 1} of {name}"
+
+    def add_output(self, call: int, key: str, difference: Difference) -> None:
         self.outputs[key] = worst([self.outputs.get(key, difference), difference])
         if not difference.passed and self.failed_call is None:
             self.failed_call = call
 
-    def leave_out(self, all_noise: Collection[str]) -> None:
-        """Drop the misses of results that are known to be rounding noise alone. A wrong shape or a NaN still counts."""
-        for found in (self.outputs, self.variables):
-            for name in found.keys() & all_noise:
-                if 0 < found[name].tolerance < found[name].error < float("inf"):
-                    del found[name]
+    def drop_noise(self, pure_noise: Collection[str]) -> None:
+        """Drop the failures of results that are known to be nothing but rounding noise.
 
-    def allow_for_noise(self, jittered: Trial) -> Iterator[tuple[str, float]]:
-        """Raise the tolerance of what fails only by as much as the original moves under rounding. Yields those."""
-        trial, outputs = self.trial, self.trial.signature.outputs
-        calls = list(zip(trial.outputs, jittered.outputs, strict=True))[: trial.certain_calls]
-        output_noise = {
-            key: max(trial.expect(tensor, want[key]).whole(got[key]).error for want, got in calls)
-            for key, tensor in outputs.items()
-            if tensor.is_comparable
-        }
-        variable_noise = {
-            v.name: trial.expect(v, trial.after[node], trial.before[node])
-            .whole(jittered.after[node])
-            .error
-            for v in trial.variables
-            if (node := v.source_node) in trial.after and v.is_comparable
-        }
-        for found, noises in ((self.outputs, output_noise), (self.variables, variable_noise)):
-            for name, noise in noises.items():
-                if name in found and is_noise(found[name], noise):
-                    found[name] = replace(found[name], tolerance=NOISE_FACTOR * noise)
-                    yield name, noise
+        A wrong shape or a NaN still counts.
+        """
+        for differences in (self.outputs, self.variables):
+            for name in differences.keys() & pure_noise:
+                difference = differences[name]
+                if 0 < difference.tolerance < difference.error < math.inf:
+                    del differences[name]
 
+    def widen_tolerances(self, jittered: Trial) -> list[tuple[str, float]]:
+        """Pass each result that fails by no more than rounding moves it in the original.
 
-def compared(scores: Sequence[Score]) -> Compared:
-    """The trials of one signature, the main one first. A result that fails in any shows its failure."""
-
-    def matches(found: Iterable[dict[str, Difference]]) -> dict[str, Match]:
-        by_name = defaultdict(list)
-        for name, difference in (item for each in found for item in each.items()):
-            by_name[name].append(difference)
-        return {
-            name: max(each, key=lambda d: (not d.passed, d.error)).match()
-            for name, each in by_name.items()
-        }
-
-    outputs, variables = (
-        matches(each.outputs for each in scores),
-        matches(each.variables for each in scores),
-    )
-    main, *others = (each.trial for each in scores)
-    passed = all(each.passed for each in scores)
-    return Compared(
-        passed,
-        len(main.inputs),
-        outputs,
-        variables,
-        [each.sizes() for each in others if each.is_resized],
-    )
-
-
-def score(session: Session, trial: Trial, mesh: Mesh) -> Score:
-    result, name = Score(trial), trial.signature.name
-    for call, inputs in enumerate(trial.inputs):
-        # Each of the two signatures must update the variables when it is called alone.
-        choices = [[name, f"{name}_shards"], [name], [f"{name}_shards"]]
-        names = choices[call % len(choices) if trial.variables else 0]
-        try:
-            answers = dict(zip(names, session.call(names, inputs), strict=True))
-        except Rejected as error:
-            result.rejection, result.failed_call = error, call
-            break
-        for key, difference in _outputs(
-            trial, call, answers.get(name), answers.get(f"{name}_shards"), mesh
+        Returns the names of those results, each with its noise.
+        """
+        widened = []
+        for differences, noises in (
+            (self.outputs, _output_noise(self.trial, jittered)),
+            (self.variables, _variable_noise(self.trial, jittered)),
         ):
-            result.note_output(call, key, difference)
+            for name, noise in noises.items():
+                if name in differences and is_noise(differences[name], noise):
+                    differences[name] = replace(differences[name], tolerance=NOISE_FACTOR * noise)
+                    widened.append((name, noise))
+        return widened
+
+
+def _output_noise(trial: Trial, jittered: Trial) -> dict[str, float]:
+    """How far each output moves under jitter, at most, in the calls that can be compared."""
+    calls = list(zip(trial.outputs, jittered.outputs, strict=True))[: trial.comparable_calls]
+    noise = {}
+    for key, tensor in trial.signature.outputs.items():
+        if tensor.is_comparable:
+            noise[key] = max(
+                trial.expect(tensor, plain[key]).compare(moved[key]).error for plain, moved in calls
+            )
+    return noise
+
+
+def _variable_noise(trial: Trial, jittered: Trial) -> dict[str, float]:
+    noise = {}
+    for variable in trial.variables:
+        if expectation := trial.expect_update(variable):
+            moved = jittered.state_after[variable.source_node]
+            noise[variable.name] = expectation.compare(moved).error
+    return noise
+
+
+def summarize(scores: Sequence[Score]) -> Compared:
+    """The report's entry for one signature, from the scores of its trials, the main one first."""
+    main, *others = (score.trial for score in scores)
+    return Compared(
+        passed=all(score.passed for score in scores),
+        calls=len(main.inputs),
+        outputs=_worst_matches(score.outputs for score in scores),
+        variables=_worst_matches(score.variables for score in scores),
+        other_sizes=[trial.describe_sizes() for trial in others if trial.is_resized],
+    )
+
+
+def _worst_matches(all_differences: Iterable[dict[str, Difference]]) -> dict[str, Match]:
+    """For each result, a failure if it has one in any trial, or else its largest error."""
+    by_name = defaultdict(list)
+    for differences in all_differences:
+        for name, difference in differences.items():
+            by_name[name].append(difference)
+
+    def severity(difference: Difference) -> tuple[bool, float]:
+        return not difference.passed, difference.error
+
+    return {name: max(found, key=severity).as_match() for name, found in by_name.items()}
+
+
+def score_trial(session: Session, trial: Trial, mesh: Mesh) -> Score:
+    """Run a trial on an expanded model, and restore the model's variables afterwards."""
+    score = Score(trial)
+    # Each signature has two variants: one returns global tensors, and one each device's blocks.
+    joined = trial.signature.name
+    shards = f"{joined}_shards"
+    rotation = [[joined, shards]]
+    if trial.variables:  # Each variant must also update the variables when it is called alone.
+        rotation += [[joined], [shards]]
+
+    for call, inputs in enumerate(trial.inputs):
+        variants = rotation[call % len(rotation)]
+        try:
+            outputs = dict(zip(variants, session.call(variants, inputs), strict=True))
+        except Rejected as error:
+            score.rejection = error
+            score.failed_call = call
+            break
+        differences = _compare_outputs(trial, call, outputs.get(joined), outputs.get(shards), mesh)
+        for key, difference in differences:
+            score.add_output(call, key, difference)
     if trial.variables:
-        result.variables = {} if result.rejection else dict(_variables(session, trial, mesh))
+        if not score.rejection:
+            score.variables = _compare_variables(session, trial, mesh)
         session.restore()
-    return result
+    return score
 
 
-def _outputs(
+def _compare_outputs(
     trial: Trial, call: int, joined: Arrays | None, shards: Arrays | None, mesh: Mesh
 ) -> Iterator[tuple[str, Difference]]:
     for key, tensor in trial.signature.outputs.items():
-        if tensor.is_comparable and call < trial.certain_calls:
-            expected = trial.expect(tensor, trial.outputs[call][key])
-        elif (
-            joined is not None
-        ):  # The numbers are the expanded model's own, but its replicas must agree.
-            expected = trial.expect(tensor, joined[key])
+        if tensor.is_comparable and call < trial.comparable_calls:
+            expectation = trial.expect(tensor, trial.outputs[call][key])
+        elif joined is not None:
+            # The expanded model has its own random numbers, but its replicas must still agree.
+            expectation = trial.expect(tensor, joined[key])
         else:
             continue
         if shards is not None:
             blocks = {device: shards[f"{key}_{device}"] for device in tensor.holders(mesh)}
-            yield key, expected.blocks(blocks, tensor.layout, mesh)
+            yield key, expectation.compare_blocks(blocks, tensor.layout, mesh)
         if joined is not None:
-            yield key, expected.whole(joined[key])
+            yield key, expectation.compare(joined[key])
 
 
-def _variables(session: Session, trial: Trial, mesh: Mesh) -> Iterator[tuple[str, Difference]]:
-    nodes = (
-        variable.node(device) for variable in trial.variables for device in range(mesh.devices)
-    )
-    state = session.read(filter(session.has_variable, nodes))
+def _compare_variables(session: Session, trial: Trial, mesh: Mesh) -> dict[str, Difference]:
+    devices = range(mesh.devices)
+    all_nodes = (variable.node(device) for variable in trial.variables for device in devices)
+    state = session.read(filter(session.has_variable, all_nodes))
+    differences = {}
     for variable in trial.variables:
-        blocks = {
-            device: state[node]
-            for device in range(mesh.devices)
-            if (node := variable.node(device)) in state
-        }
+        nodes = {device: variable.node(device) for device in devices}
+        blocks = {device: state[node] for device, node in nodes.items() if node in state}
         if not blocks:
-            yield variable.name, Difference(float("inf"), 0, problem="no device holds it")
-        elif not variable.is_comparable or variable.source_node not in trial.after:
-            yield variable.name, _replicas(trial, variable, blocks, mesh)
+            difference = Difference(math.inf, 0, problem="no device holds it")
+        elif expectation := trial.expect_update(variable):
+            difference = expectation.compare_blocks(blocks, variable.layout, mesh)
         else:
-            expected = trial.expect(
-                variable, trial.after[variable.source_node], trial.before[variable.source_node]
-            )
-            yield variable.name, expected.blocks(blocks, variable.layout, mesh)
+            difference = _compare_replicas(trial, variable, blocks, mesh)
+        differences[variable.name] = difference
+    return differences
 
 
-def _replicas(trial: Trial, variable: Variable, blocks: dict[int, Any], mesh: Mesh) -> Difference:
-    first: dict[str, Any] = {}
-    return worst(
-        replace(
-            trial.expect(variable, first.setdefault(variable.block_key(mesh, device), block)).whole(
-                block
-            ),
-            device=device,
-        )
-        for device, block in blocks.items()
-    )
+def _compare_replicas(
+    trial: Trial, variable: Variable, blocks: dict[int, Array], mesh: Mesh
+) -> Difference:
+    """The worst difference between any block and the first replica of the same block."""
+    first_replicas: Arrays = {}
+    differences = []
+    for device, block in blocks.items():
+        first = first_replicas.setdefault(variable.block_key(mesh, device), block)
+        difference = trial.expect(variable, first).compare(block)
+        differences.append(replace(difference, device=device))
+    return worst(differences)

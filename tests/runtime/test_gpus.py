@@ -8,7 +8,7 @@ from dtx import api
 from dtx.errors import RunError
 from dtx.output.folder import Folder
 from dtx.runtime.expanded import Expanded
-from dtx.runtime.gpus import local_gpus, logical_gpus
+from dtx.runtime.gpus import create_logical_gpus, local_gpus
 from dtx.runtime.running import run
 from dtx.runtime.session import session_config
 from tests.gpu_support import FakeMachine, gpu_plan
@@ -25,7 +25,7 @@ def out(tmp_path_factory):
 
 
 def gpus_for(out):
-    logical_gpus(folder := Folder(out))
+    create_logical_gpus(folder := Folder(out))
     return local_gpus(folder)
 
 
@@ -71,7 +71,7 @@ def test_a_programs_own_cut_is_kept(out, monkeypatch, parts, where):
 def test_a_plan_for_cpus_touches_no_gpu(out, monkeypatch):
     machine, folder = FakeMachine(monkeypatch, 1), Folder(out)
     folder.on_gpus = False
-    logical_gpus(folder)
+    create_logical_gpus(folder)
     assert (local_gpus(folder), machine.megabytes(), machine.configs) == (None, [[]], [])
 
 
@@ -82,7 +82,7 @@ def test_a_failed_cut_names_the_way_out(out, monkeypatch):
     FakeMachine(monkeypatch, 1)
     monkeypatch.setattr(tf.compat.v1, "Session", refuse)
     with pytest.raises(
-        RunError, match=r"(?s)cannot cut 1 GPU into 4: the card is busy.*CUDA_VISIBLE_DEVICES"
+        RunError, match=r"(?s)cannot divide 1 GPU into 4: the card is busy.*CUDA_VISIBLE_DEVICES"
     ):
         gpus_for(out)
 

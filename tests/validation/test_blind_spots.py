@@ -8,7 +8,7 @@ import tensorflow as tf
 from dtx import validate
 from dtx.errors import ValidationError
 from dtx.tf.ops.random_ops import REPEATABLE_OPS, STAND_IN
-from dtx.validation.random_ops import TWINS
+from dtx.validation.random_ops import STATELESS_EQUIVALENTS
 from tests.runtime_support import edit_linked, expand, export, report_of
 from tests.support import dtx as command
 from tests.validation.test_validate import ROWS, S, break_device_3, checked, failure
@@ -43,7 +43,7 @@ DRAWS = {
 
 
 def test_every_repeatable_op_has_a_twin_and_a_test():
-    assert set(REPEATABLE_OPS) == set(TWINS) == set(DRAWS)
+    assert set(REPEATABLE_OPS) == set(STATELESS_EQUIVALENTS) == set(DRAWS)
 
 
 @pytest.mark.parametrize("op", DRAWS)

@@ -53,14 +53,14 @@ def make_inputs(described, style, words=()):
 
 def test_error_is_relative_to_the_largest_magnitude():
     expected = Expectation(np.array([100.0, 0.0]), 1e-4)
-    assert expected.whole(np.array([100.0, 0.005])).passed
-    assert expected.whole(np.array([100.0, 0.02])).error == pytest.approx(2e-4)
+    assert expected.compare(np.array([100.0, 0.005])).passed
+    assert expected.compare(np.array([100.0, 0.02])).error == pytest.approx(2e-4)
 
 
 def test_mask_values_do_not_hide_errors_beside_them():
     expected = Expectation(np.array([-1e9, 1.0, -np.inf]), 1e-4)
-    assert expected.whole(np.array([-1e9 + 64, 1.0, -np.inf])).passed
-    assert not expected.whole(np.array([-1e9, 1.1, -np.inf])).passed
+    assert expected.compare(np.array([-1e9 + 64, 1.0, -np.inf])).passed
+    assert not expected.compare(np.array([-1e9, 1.1, -np.inf])).passed
 
 
 @pytest.mark.parametrize(
@@ -74,24 +74,24 @@ def test_mask_values_do_not_hide_errors_beside_them():
 )
 def test_nans_shapes_and_dtypes_must_be_the_same(got):
     expected = Expectation(np.array([1.0, np.nan]), 1e-4)
-    assert expected.whole(np.array([1.0, np.nan])).passed
-    assert expected.whole(got).match().error is None and not expected.whole(got).passed
+    assert expected.compare(np.array([1.0, np.nan])).passed
+    assert expected.compare(got).as_match().error is None and not expected.compare(got).passed
 
 
 def test_integers_and_strings_must_be_equal():
     assert tolerance_for([DType.int32, DType.string]) == 0 < tolerance_for([DType.float64])
     assert tolerance_for([DType.float32, DType.bfloat16]) == tolerance_for([DType.bfloat16])
-    assert not Expectation(np.array([10**15, 1]), 0).whole(np.array([10**15 + 1, 1])).passed
+    assert not Expectation(np.array([10**15, 1]), 0).compare(np.array([10**15 + 1, 1])).passed
     words = np.array([b"a", b"b"], object)
-    assert str(Expectation(words, 0).whole(words[[0, 0]])) == "50% of its elements differ"
+    assert str(Expectation(words, 0).compare(words[[0, 0]])) == "50% of its elements differ"
 
 
 def test_a_small_update_that_goes_missing_is_seen():
     before = np.linspace(1, 2, 100, dtype=np.float32)
     after = before + np.float32(1e-5)
-    assert Expectation(after, 1e-4).whole(before).passed
-    assert not Expectation(after, 1e-4, before).whole(before).passed
-    assert Expectation(after, 1e-4, before).whole(np.nextafter(after, 9)).passed
+    assert Expectation(after, 1e-4).compare(before).passed
+    assert not Expectation(after, 1e-4, before).compare(before).passed
+    assert Expectation(after, 1e-4, before).compare(np.nextafter(after, 9)).passed
 
 
 def test_made_up_inputs_are_valid():

@@ -10,7 +10,7 @@ import tensorflow as tf
 from dtx import validate
 from dtx.errors import InputError, ModelError, ValidationError
 from dtx.tf import protos
-from dtx.validation.trials import Recorder
+from dtx.validation.recording import Recorder
 from tests.runtime_support import (
     MLP_SPEC,
     edit_linked,

@@ -1,1 +1,1 @@
-"""Inputs to validate with, where the user gives none."""
+"""Makes up inputs that a model is likely to accept, for validation where the user gives none."""

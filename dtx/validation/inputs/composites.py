@@ -1,7 +1,6 @@
-"""Sparse and ragged inputs, whose parts must fit one another."""
+"""Finds and makes up sparse and ragged inputs, whose component tensors must fit one another."""
 
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,96 +12,108 @@ from dtx.runtime.arrays import Arrays
 from dtx.tf.signatures import components_of, stated_shape
 from dtx.validation.inputs.random_source import RandomSource, Style
 
-_WIDTH = 8  # of a sparse tensor that states none
+# For a sparse tensor that does not declare them.
+_SPARSE_RANK = 2
+_SPARSE_WIDTH = 8
 
-Values = Callable[[str, tuple[int, ...]], NDArray[Any]]  # makes up an input in this shape
+MakeArray = Callable[[str, tuple[int, ...]], NDArray[Any]]  # makes up an input, by key and shape
 
 
 class Composite(NamedTuple):
-    keys: list[
-        str
-    ]  # indices, values and dense shape; or values, and row splits from the outermost in
+    """A sparse or ragged tensor that a signature takes as several inputs."""
+
+    # Sparse: indices, values and dense shape. Ragged: values, then row splits, outermost first.
+    keys: list[str]
     is_sparse: bool
-    shape: PartialShape  # of a sparse one as a whole
+    dense_shape: PartialShape = None  # of a sparse tensor, if the model declares it
 
     def make(
-        self, inputs: Mapping[str, Input], rows: int, rng: RandomSource, values: Values
+        self, inputs: Mapping[str, Input], rows: int, source: RandomSource, make_array: MakeArray
     ) -> Arrays:
-        parts = (
-            self._sparse(inputs, rows, rng, values)
-            if self.is_sparse
-            else self._ragged(inputs, rows, rng, values)
-        )
+        """Make up all components. The tensor has `rows` rows, unless the model fixes that size."""
+        make_components = self._make_sparse if self.is_sparse else self._make_ragged
+        components = make_components(inputs, rows, source, make_array)
         return {
-            key: np.asarray(part, inputs[key].dtype.numpy)
-            for key, part in zip(self.keys, parts, strict=True)
+            key: np.asarray(component, inputs[key].dtype.numpy)
+            for key, component in zip(self.keys, components, strict=True)
         }
 
-    def _sparse(
-        self, inputs: Mapping[str, Input], rows: int, rng: RandomSource, values: Values
+    def _make_sparse(
+        self, inputs: Mapping[str, Input], rows: int, source: RandomSource, make_array: MakeArray
     ) -> list[Any]:
-        stated = self.shape or [None] * ((inputs[self.keys[2]].shape or [None])[0] or 2)
-        width = rng.length or (_WIDTH if rng.style is Style.VARIED else 1)
-        shape = [
-            size if size is not None else width if dim else rows for dim, size in enumerate(stated)
-        ]
-        places = [
-            [row, *rng.rng.integers(0, shape[1:])]
-            for row in range(shape[0])
-            for _ in range(rng.list_length())
-        ]
-        indices = np.unique(
-            np.reshape(places, (-1, len(shape))), axis=0
-        )  # in the order that kernels expect
-        return [indices, values(self.keys[1], (len(indices),)), shape]
+        _, values_key, shape_key = self.keys
+        declared = self.dense_shape
+        if not declared:
+            rank = _declared_length(inputs[shape_key]) or _SPARSE_RANK
+            declared = (None,) * rank
+        usual_width = _SPARSE_WIDTH if source.style is Style.VARIED else 1
+        width = source.length or usual_width
+        shape = [width if size is None else size for size in declared]
+        if declared[0] is None:
+            shape[0] = rows
 
-    def _ragged(
-        self, inputs: Mapping[str, Input], rows: int, rng: RandomSource, values: Values
+        coordinates = []
+        for row in range(shape[0]):
+            for _ in range(source.list_length()):
+                coordinates.append([row, *source.rng.integers(0, shape[1:])])
+        # Kernels expect the indices to be sorted and distinct.
+        indices = np.unique(np.reshape(coordinates, (-1, len(shape))), axis=0)
+        return [indices, make_array(values_key, (len(indices),)), shape]
+
+    def _make_ragged(
+        self, inputs: Mapping[str, Input], rows: int, source: RandomSource, make_array: MakeArray
     ) -> list[Any]:
-        rows, splits = ((inputs[self.keys[1]].shape or [None])[0] or rows + 1) - 1, []
-        for _ in self.keys[1:]:
-            splits.append(np.cumsum([0, *(rng.list_length() for _ in range(rows))]))
-            rows = int(splits[-1][-1])
-        return [
-            values(self.keys[0], (rows, *(inputs[self.keys[0]].sample_shape or [])[1:])),
-            *splits,
-        ]
+        values_key, *splits_keys = self.keys
+        if outer_splits_length := _declared_length(inputs[splits_keys[0]]):
+            rows = outer_splits_length - 1
+        all_splits = []
+        for _ in splits_keys:
+            lengths = [source.list_length() for _ in range(rows)]
+            all_splits.append(np.cumsum([0, *lengths]))
+            rows = sum(lengths)
+        item_shape = (inputs[values_key].sample_shape or [])[1:]
+        return [make_array(values_key, (rows, *item_shape)), *all_splits]
 
 
 def find_composites(
     meta_graph: Any, signature: str, inputs: Mapping[str, Input]
 ) -> list[Composite]:
-    """TF1 marks them in the signature. `tf.saved_model.save` leaves plain inputs, named as in x, x_1 and x_2."""
-    infos = (
-        meta_graph.signature_def[signature].inputs if signature in meta_graph.signature_def else {}
-    )
-    groups = [
-        (list(components_of(key, infos[key])), stated_shape(infos[key])) for key in sorted(infos)
-    ]
-    for key in inputs if meta_graph.HasField("object_graph_def") else ():
-        groups.append(
-            (
-                [
-                    key,
-                    *itertools.takewhile(
-                        inputs.__contains__, (f"{key}_{n}" for n in itertools.count(1))
-                    ),
-                ],
-                None,
-            )
-        )
+    """The groups of a signature's inputs that look like sparse or ragged tensors."""
 
     def holds_indices(key: str, rank: int) -> bool:
-        return inputs[key].dtype in INDICES and (
-            inputs[key].shape is None or len(inputs[key].shape or ()) == rank
-        )
+        shape = inputs[key].shape
+        return inputs[key].dtype in INDICES and (shape is None or len(shape) == rank)
 
-    found = []
-    for keys, shape in (
-        group for group in groups if len(group[0]) > 1 and all(key in inputs for key in group[0])
-    ):
+    composites = []
+    for keys, dense_shape in _input_groups(meta_graph, signature, inputs):
+        if len(keys) < 2 or any(key not in inputs for key in keys):
+            continue
         if len(keys) == 3 and holds_indices(keys[0], 2) and holds_indices(keys[2], 1):
-            found.append(Composite(keys, True, shape))
+            composites.append(Composite(keys, is_sparse=True, dense_shape=dense_shape))
         elif all(holds_indices(key, 1) for key in keys[1:]):
-            found.append(Composite(keys, False, None))
-    return found
+            composites.append(Composite(keys, is_sparse=False))
+    return composites
+
+
+def _input_groups(
+    meta_graph: Any, signature: str, inputs: Mapping[str, Input]
+) -> Iterator[tuple[list[str], PartialShape]]:
+    """The keys of inputs that may belong together, and the shape that is declared for the group.
+
+    TF1 marks a composite in the signature. `tf.saved_model.save` leaves only plain inputs, with
+    names such as x, x_1 and x_2.
+    """
+    if signature in meta_graph.signature_def:
+        tensor_infos = meta_graph.signature_def[signature].inputs
+        for key in sorted(tensor_infos):
+            yield list(components_of(key, tensor_infos[key])), stated_shape(tensor_infos[key])
+    if meta_graph.HasField("object_graph_def"):
+        for key in inputs:
+            keys = [key]
+            while f"{key}_{len(keys)}" in inputs:
+                keys.append(f"{key}_{len(keys)}")
+            yield keys, None
+
+
+def _declared_length(described: Input) -> int | None:
+    return described.shape[0] if described.shape else None

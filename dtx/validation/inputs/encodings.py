@@ -1,6 +1,10 @@
-"""Strings in the format that a model decodes: records, images, sounds and the like, within one another too."""
+"""Makes up strings in the format that a model decodes, such as records, images and sounds.
+
+Formats may nest, as with a JPEG inside a tf.Example.
+"""
 
 import base64
+import functools
 import io
 import math
 import wave
@@ -20,159 +24,196 @@ from dtx.runtime.session import session_config
 from dtx.validation.inputs.examples import PARSERS, make_example
 from dtx.validation.inputs.random_source import RandomSource
 
-_CARRIERS = (DType.string, DType.variant, DType.resource)  # lists and TensorArrays hand strings on
-_LONGEST_SIDE = 1024
-_SIDE, _SAMPLES, _SAMPLE_RATE, _ELEMENTS = 64, 16_000, 16_000, 32
+# Lists and TensorArrays may hold strings too.
+_STRING_CARRIERS = (DType.string, DType.variant, DType.resource)
+
+# The sizes to use where the graph leaves them open.
+_IMAGE_SIDE = 64
+_MAX_IMAGE_SIDE = 1024
+_SOUND_SAMPLES = 16_000
+_SAMPLE_RATE = 16_000
+_TENSOR_LENGTH = 32
+
+_PATCHES = 4  # along each side of an image
 
 
 class Encoder:
-    """For one annotated graph. `limits` holds the size that each tensor of indices must stay below."""
+    """Makes up the elements of any tensor in a graph, so that the ops after it can decode them.
+
+    The graph's shapes must have been inferred. `limits` holds the bound for each tensor of indices.
+    """
 
     def __init__(self, graph: Graph, limits: Mapping[Value, int]) -> None:
-        self._graph, self._limits = graph, limits
-        self._decoders: dict[Value, list[Node]] = defaultdict(list)
-        self._following: dict[Value, list[Value]] = defaultdict(list)
-        self._sizes: dict[tuple[Value, int], list[int]] = {}
-        self._found: dict[Value, list[Node]] = {}
+        self._graph = graph
+        self._limits = limits
+        # The decoding ops that take each tensor directly.
+        self._direct_decoders: dict[Value, list[Node]] = defaultdict(list)
+        # The tensors into which each tensor's strings flow without being decoded.
+        self._successors: dict[Value, list[Value]] = defaultdict(list)
         for node in graph.walk():
-            if node.op in _FORMATS:
-                self._decoders[node.inputs[0]].append(node)
+            if node.op in _ENCODERS:
+                self._direct_decoders[node.inputs[0]].append(node)
                 continue
             for source, target in edges_of([node]):
-                self._following[source] += [target] if target.dtype in _CARRIERS else []
+                if target.dtype in _STRING_CARRIERS:
+                    self._successors[source].append(target)
+        self._cached_decoders: dict[Value, list[Node]] = {}
+        self._cached_shapes: dict[tuple[Value, int], list[int]] = {}
 
-    def elements(self, value: Value, count: int, rng: RandomSource) -> NDArray[Any]:
-        """So many, of the kind that the ops after this tensor take."""
-        if value.dtype is not DType.string or not (nodes := self.decoders_of(value)):
-            return rng.array(value.dtype, [count], self._limits.get(value))
-        return np.array([_FORMATS[nodes[0].op](self, nodes, rng) for _ in range(count)], object)
+    def elements(self, value: Value, count: int, source: RandomSource) -> NDArray[Any]:
+        """A vector of `count` elements for this tensor."""
+        decoders = self.decoders_of(value) if value.dtype is DType.string else []
+        if not decoders:
+            return source.array(value.dtype, [count], self._limits.get(value))
+        encode = _ENCODERS[decoders[0].op]
+        return np.array([encode(self, decoders, source) for _ in range(count)], object)
 
     def decoders_of(self, value: Value) -> list[Node]:
-        """Where there are several, as tf.io.decode_image has, the first in the table comes first."""
-        if value not in self._found:
-            reached = traversal.reachable([value], self._following.__getitem__)
-            nodes = [
-                node for each, users in self._decoders.items() if each in reached for node in users
-            ]
-            self._found[value] = sorted(nodes, key=lambda node: list(_FORMATS).index(node.op))
-        return self._found[value]
+        """The decoding ops that a tensor's strings reach, in the order of `_ENCODERS`.
 
-    def with_rank(self, value: Value) -> Value:
-        """A tensor of unknown rank is mostly given its shape by the next op."""
-        following = (
-            node.outputs[0]
-            for node in self._graph.walk()
-            if node.inputs[:1] == [value] and node.outputs
-        )
-        return next((each for each in (value, *following) if each.shape is not None), value)
+        There may be several kinds, as in `tf.io.decode_image`. The first decides the format.
+        """
+        if value not in self._cached_decoders:
+            reached = traversal.reachable([value], lambda tensor: self._successors[tensor])
+            decoders = []
+            for operand, nodes in self._direct_decoders.items():
+                if operand in reached:
+                    decoders += nodes
+            decoders.sort(key=lambda node: list(_ENCODERS).index(node.op))
+            self._cached_decoders[value] = decoders
+        return self._cached_decoders[value]
 
-    def sizes(self, value: Value, usual: int) -> list[int]:
-        """A shape for a decoder's result that the ops after it accept, as far as they say."""
-        if (value, usual) not in self._sizes:
-            sample = dict.fromkeys(
-                (each for each in dims.symbols(value.dims) if each.kind == "size"), usual
-            )
-            slacks = [each.slack for node in self._graph.walk() for each in node.requirements]
-            slacks = [
-                slack for slack in slacks if any(each in sample for each in dims.symbols([slack]))
-            ]
-            sample = mended(sample, [*slacks, *positive_sizes(self._graph, sample.__contains__)])
-            self._sizes[value, usual] = [dims.evaluate(size, sample) for size in value.dims]
-        return self._sizes[value, usual]
+    def with_known_rank(self, value: Value) -> Value:
+        """The tensor itself, or if its rank is unknown, the result of an op that gives it one."""
+        if value.shape is not None:
+            return value
+        for node in self._graph.walk():
+            if node.inputs[:1] == [value] and node.outputs and node.outputs[0].shape is not None:
+                return node.outputs[0]
+        return value
+
+    def shape_for(self, value: Value, usual_size: int) -> list[int]:
+        """A shape for a decoder's result that meets the known requirements of the ops after it."""
+        if (value, usual_size) not in self._cached_shapes:
+            self._cached_shapes[value, usual_size] = self._solve_shape(value, usual_size)
+        return self._cached_shapes[value, usual_size]
+
+    def _solve_shape(self, value: Value, usual_size: int) -> list[int]:
+        free = [symbol for symbol in dims.symbols(value.dims) if symbol.kind == "size"]
+        slacks = []
+        for node in self._graph.walk():
+            for requirement in node.requirements:
+                if any(symbol in free for symbol in dims.symbols([requirement.slack])):
+                    slacks.append(requirement.slack)
+        slacks += positive_sizes(self._graph, lambda symbol: symbol in free)
+        sample = mended(dict.fromkeys(free, usual_size), slacks)
+        return [dims.evaluate(size, sample) for size in value.dims]
 
 
-def _record(encoder: Encoder, nodes: Sequence[Node], rng: RandomSource) -> bytes:
-    parsers = [node for node in nodes if node.op in PARSERS]
-    example = make_example(
-        parsers, rng.list_length(), lambda value, count: encoder.elements(value, count, rng)
-    )
+# Each function below makes up one string for a list of decoding ops, of which the first counts.
+
+
+def _example(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
+    parsers = [node for node in decoders if node.op in PARSERS]
+    make_elements = functools.partial(encoder.elements, source=source)
+    example = make_example(parsers, source.list_length(), make_elements)
     return bytes(example.SerializeToString(deterministic=True))
 
 
-def _json_record(encoder: Encoder, nodes: Sequence[Node], rng: RandomSource) -> bytes:
-    (record,) = encoder.elements(nodes[0].outputs[0], 1, rng)
-    is_parsed = any(node.op in PARSERS for node in encoder.decoders_of(nodes[0].outputs[0]))
-    return json_format.MessageToJson(
-        tf.train.Example.FromString(record if is_parsed else b"")
-    ).encode()
+def _json_example(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
+    result = decoders[0].outputs[0]
+    (record,) = encoder.elements(result, 1, source)
+    is_parsed = any(node.op in PARSERS for node in encoder.decoders_of(result))
+    example = tf.train.Example.FromString(record if is_parsed else b"")
+    return json_format.MessageToJson(example).encode()
 
 
-def _image(encoder: Encoder, nodes: Sequence[Node], rng: RandomSource) -> bytes:
-    image, side = nodes[0].outputs[0], min(rng.length or _SIDE, _LONGEST_SIDE)
-    height, width = encoder.sizes(image, side)[-3:-1] if image.rank >= 3 else (side, side)
-    channels = image.dims[-1] if image.rank >= 3 and isinstance(image.dims[-1], int) else 3
-    # Patches of one colour, since shrinking would turn noise into the same grey for every image.
-    patches = rng.rng.integers(0, 256, (4, 4, channels), np.uint8)
-    pixels = patches[np.arange(height) * 4 // height][:, np.arange(width) * 4 // width]
-    encode = tf.io.encode_jpeg if "Jpeg" in nodes[0].op and channels in (1, 3) else tf.io.encode_png
+def _image(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
+    decoder = decoders[0]
+    image = decoder.outputs[0]
+    side = min(source.length or _IMAGE_SIDE, _MAX_IMAGE_SIDE)
+    height = width = side
+    channels = 3
+    if image.rank >= 3:
+        height, width, _ = encoder.shape_for(image, side)[-3:]
+        if isinstance(image.dims[-1], int):
+            channels = image.dims[-1]
+    # Use patches of one colour, since shrinking would turn noise into the same grey in every image.
+    colours = source.rng.integers(0, 256, (_PATCHES, _PATCHES, channels), np.uint8)
+    patch_rows = np.arange(height) * _PATCHES // height
+    patch_columns = np.arange(width) * _PATCHES // width
+    pixels = colours[patch_rows][:, patch_columns]
+    is_jpeg = "Jpeg" in decoder.op and channels in (1, 3)
+    encode = tf.io.encode_jpeg if is_jpeg else tf.io.encode_png
     with tf.Graph().as_default(), tf.compat.v1.Session(config=session_config()) as session:
         return bytes(session.run(encode(pixels)))
 
 
-def _sound(encoder: Encoder, nodes: Sequence[Node], rng: RandomSource) -> bytes:
-    node, content = nodes[0], io.BytesIO()
-    samples, channels = (
-        encoder.sizes(node.outputs[0], rng.length or _SAMPLES)[0],
-        max(node.attrs["desired_channels"], 1),
-    )
-    tone = np.sin(np.arange(samples * channels) * rng.rng.uniform(0.02, 0.5)) + rng.rng.uniform(
-        -0.3, 0.3, samples * channels
-    )
+def _sound(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
+    """A WAV file of a noisy tone, in 16-bit samples."""
+    decoder = decoders[0]
+    samples = encoder.shape_for(decoder.outputs[0], source.length or _SOUND_SAMPLES)[0]
+    channels = max(decoder.attrs["desired_channels"], 1)
+    frequency = source.rng.uniform(0.02, 0.5)
+    noise = source.rng.uniform(-0.3, 0.3, samples * channels)
+    signal = np.sin(np.arange(samples * channels) * frequency) + noise
+    content = io.BytesIO()
     with wave.open(content, "wb") as file:
         file.setparams((channels, 2, _SAMPLE_RATE, samples, "NONE", ""))
-        file.writeframes((tone * 10_000).astype(np.int16).tobytes())
+        file.writeframes((signal * 10_000).astype(np.int16).tobytes())
     return content.getvalue()
 
 
-def _raw(encoder: Encoder, nodes: Sequence[Node], rng: RandomSource) -> bytes:
-    result = nodes[0].outputs[0]
-    count = math.prod(encoder.sizes(result, rng.length or _ELEMENTS)[-1:])
-    is_swapped = nodes[0].attrs["little_endian"] != np.little_endian
-    elements = encoder.elements(result, count, rng)
-    return (elements.byteswap() if is_swapped else elements).tobytes()
+def _raw_bytes(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
+    decoder = decoders[0]
+    result = decoder.outputs[0]
+    shape = encoder.shape_for(result, source.length or _TENSOR_LENGTH)
+    elements = encoder.elements(result, shape[-1] if shape else 1, source)
+    if decoder.attrs["little_endian"] != np.little_endian:
+        elements = elements.byteswap()
+    return elements.tobytes()
 
 
-def _tensor(encoder: Encoder, nodes: Sequence[Node], rng: RandomSource) -> bytes:
-    result = nodes[0].outputs[0]
-    shape = encoder.sizes(encoder.with_rank(result), rng.length or _ELEMENTS)
-    return bytes(
-        tf.make_tensor_proto(
-            encoder.elements(result, math.prod(shape), rng).reshape(shape)
-        ).SerializeToString()
-    )
+def _tensor_proto(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
+    result = decoders[0].outputs[0]
+    shape = encoder.shape_for(encoder.with_known_rank(result), source.length or _TENSOR_LENGTH)
+    array = encoder.elements(result, math.prod(shape), source).reshape(shape)
+    return bytes(tf.make_tensor_proto(array).SerializeToString())
 
 
-def _text(encoder: Encoder, result: Value, rng: RandomSource) -> bytes:
-    (element,) = encoder.elements(result, 1, rng)
+def _csv_line(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
+    decoder = decoders[0]
+    delimiter = decoder.attrs["field_delim"].encode()
+    columns = decoder.attrs["select_cols"] or range(len(decoder.outputs))
+    fields = [b""] * (max(columns) + 1)
+    for column, result in zip(columns, decoder.outputs, strict=True):
+        text = _element_as_text(encoder, result, source)
+        fields[column] = text.replace(delimiter, b"").replace(b'"', b"")
+    return bytes(delimiter.join(fields))
+
+
+def _base64(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
+    return base64.urlsafe_b64encode(_element_as_text(encoder, decoders[0].outputs[0], source))
+
+
+def _element_as_text(encoder: Encoder, result: Value, source: RandomSource) -> bytes:
+    (element,) = encoder.elements(result, 1, source)
     return element if isinstance(element, bytes) else str(element).encode()
 
 
-def _csv(encoder: Encoder, nodes: Sequence[Node], rng: RandomSource) -> bytes:
-    node, delimiter = nodes[0], nodes[0].attrs["field_delim"].encode()
-    columns = node.attrs["select_cols"] or range(len(node.outputs))
-    fields = {
-        at: _text(encoder, result, rng) for at, result in zip(columns, node.outputs, strict=True)
-    }
-    plain = (
-        fields.get(at, b"").replace(delimiter, b"").replace(b'"', b"")
-        for at in range(max(columns) + 1)
-    )
-    return bytes(delimiter.join(plain))
-
-
-def _base64(encoder: Encoder, nodes: Sequence[Node], rng: RandomSource) -> bytes:
-    return base64.urlsafe_b64encode(_text(encoder, nodes[0].outputs[0], rng))
-
-
-_FORMATS: dict[str, Callable[[Encoder, Sequence[Node], RandomSource], bytes]] = {
-    **dict.fromkeys(PARSERS, _record),
-    **dict.fromkeys(
-        ("DecodeJpeg", "DecodeAndCropJpeg", "DecodePng", "DecodeImage", "DecodeGif"), _image
-    ),
-    **dict.fromkeys(("DecodeRaw", "DecodePaddedRaw"), _raw),
-    "DecodeJSONExample": _json_record,
+# By decoding op. Where a tensor reaches several, the earliest in this table decides its format.
+_ENCODERS: dict[str, Callable[[Encoder, Sequence[Node], RandomSource], bytes]] = {
+    **dict.fromkeys(PARSERS, _example),
+    "DecodeJpeg": _image,
+    "DecodeAndCropJpeg": _image,
+    "DecodePng": _image,
+    "DecodeImage": _image,
+    "DecodeGif": _image,
+    "DecodeRaw": _raw_bytes,
+    "DecodePaddedRaw": _raw_bytes,
+    "DecodeJSONExample": _json_example,
     "DecodeWav": _sound,
-    "ParseTensor": _tensor,
-    "DecodeCSV": _csv,
+    "ParseTensor": _tensor_proto,
+    "DecodeCSV": _csv_line,
     "DecodeBase64": _base64,
 }

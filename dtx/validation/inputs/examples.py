@@ -1,5 +1,6 @@
-"""tf.Example and tf.SequenceExample records with the features that a model's parsers ask for."""
+"""Makes up tf.Example and tf.SequenceExample records with the features that a model parses."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,67 +14,84 @@ from dtx.tf.ops.catalog import OpInfo
 from dtx.tf.ops.registry import core_ops
 
 PARSERS = (
-    *("ParseExample", "ParseExampleV2", "ParseSingleExample"),
-    *("ParseSequenceExample", "ParseSequenceExampleV2", "ParseSingleSequenceExample"),
+    "ParseExample",
+    "ParseExampleV2",
+    "ParseSingleExample",
+    "ParseSequenceExample",
+    "ParseSequenceExampleV2",
+    "ParseSingleSequenceExample",
 )
-_LISTS = {DType.string: "bytes_list", DType.int64: "int64_list", DType.float32: "float_list"}
-_IN_STEPS = "feature_list_"
+_FIELDS = {DType.string: "bytes_list", DType.int64: "int64_list", DType.float32: "float_list"}
+# All parsers name their keys, shapes and results as in `context_dense_keys`: a prefix, then a kind.
+_FEATURE_LIST = "feature_list_"
+_PREFIXES = ("", "context_", _FEATURE_LIST)
+_KINDS = ("sparse", "ragged", "dense")
 
 
 class _Feature(NamedTuple):
-    values: Value  # the parser's result that holds them
-    size: int  # in elements, and in each item if it is a list
-    is_list: bool
+    key: str
+    in_feature_list: bool  # it occurs once for each step of a sequence
+    result: Value  # the parser's result that holds its values
+    size: int  # its number of elements, or that of each item if its length varies
+    has_variable_length: bool
 
 
 def make_example(
-    parsers: Sequence[Node], length: int, elements: Callable[[Value, int], NDArray[Any]]
+    parsers: Sequence[Node], length: int, make_elements: Callable[[Value, int], NDArray[Any]]
 ) -> Any:
-    """All its lists have this length, since weights must match their ids. `elements` makes up those of a result."""
-    features = {
-        (group, key): feature for node in parsers for group, key, feature in _features(node)
-    }
-    # The context of a SequenceExample is written as the features of an Example are.
+    """A record with every feature that these parsers ask for.
+
+    All its lists have the same `length`, since a list of weights must match its list of ids.
+    `make_elements(result, count)` makes up the elements for one of a parser's results.
+    """
+    features = {}
+    for parser in parsers:
+        for feature in _features(parser):
+            features[feature.in_feature_list, feature.key] = feature
+    # This serves as an Example too, whose features are serialized as this message's context is.
     example = tf.train.SequenceExample()
-    for (group, key), (values, count, is_list) in features.items():
-        if group == _IN_STEPS:
-            holders = [example.feature_lists.feature_list[key].feature.add() for _ in range(length)]
+    for feature in features.values():
+        if feature.in_feature_list:
+            steps = example.feature_lists.feature_list[feature.key]
+            messages = [steps.feature.add() for _ in range(length)]
         else:
-            holders = [example.context.feature[key]]
-        for holder in holders:
-            getattr(holder, _LISTS[values.dtype]).value.extend(
-                elements(values, count * length**is_list).tolist()
-            )
+            messages = [example.context.feature[feature.key]]
+        count = feature.size * length if feature.has_variable_length else feature.size
+        for message in messages:
+            values = getattr(message, _FIELDS[feature.result.dtype]).value
+            values.extend(make_elements(feature.result, count).tolist())
     return example
 
 
-def _features(node: Node) -> Iterator[tuple[str, str, _Feature]]:
-    """All the parsers name their keys, shapes and results alike. Keys are operands in some, attributes in others."""
-    info = OpInfo(core_ops()[node.op])
-    keys: dict[str, list[str]] = defaultdict(list)
-    for name, value in zip(info.operands(node.attrs), node.inputs, strict=True):
+def _features(parser: Node) -> Iterator[_Feature]:
+    """The features that one parser asks for. Some take keys as operands, others as attributes."""
+    op = OpInfo(core_ops()[parser.op])
+    operand_keys: dict[str, list[str]] = defaultdict(list)
+    for name, value in zip(op.operands(parser.attrs), parser.inputs, strict=True):
         if name.endswith("_keys") and value.constant is not None:
-            keys[name] += [key.decode(errors="replace") for key in value.constant.flat]
+            operand_keys[name] += [key.decode(errors="replace") for key in value.constant.flat]
     results: dict[str, list[Value]] = defaultdict(list)
-    for (name, _), value in zip(info.results(node.attrs), node.outputs, strict=True):
+    for (name, _), value in zip(op.results(parser.attrs), parser.outputs, strict=True):
         results[name.partition(":")[0]].append(value)
-    for group in ("", "context_", _IN_STEPS):
-        for kind in ("sparse", "ragged", "dense"):
-            named = node.attrs.get(f"{group}{kind}_keys") or keys[f"{group}{kind}_keys"]
-            for at, (key, values) in enumerate(
-                zip(named, results[f"{group}{kind}_values"], strict=False)
-            ):
-                shapes = node.attrs.get(f"{group}dense_shapes", ())
-                shape = (
-                    (None,)
-                    if kind != "dense"
-                    else shapes[at].dims or ()
-                    if at < len(shapes)
-                    else ()
-                )
-                count = math.prod(size for size in shape if size is not None)
-                yield (
-                    "" if group != _IN_STEPS else group,
-                    key,
-                    _Feature(values, count, None in shape),
-                )
+
+    for prefix, kind in itertools.product(_PREFIXES, _KINDS):
+        keys_name = f"{prefix}{kind}_keys"
+        keys = parser.attrs.get(keys_name) or operand_keys[keys_name]
+        values = results[f"{prefix}{kind}_values"]
+        for position, (key, result) in enumerate(zip(keys, values, strict=False)):
+            shape = _dense_shape(parser, prefix, position) if kind == "dense" else (None,)
+            yield _Feature(
+                key,
+                in_feature_list=prefix == _FEATURE_LIST,
+                result=result,
+                size=math.prod(size for size in shape if size is not None),
+                has_variable_length=None in shape,
+            )
+
+
+def _dense_shape(parser: Node, prefix: str, position: int) -> Sequence[int | None]:
+    """The shape of a dense feature. One that the parser does not give is taken as a scalar."""
+    shapes = parser.attrs.get(f"{prefix}dense_shapes", ())
+    if position >= len(shapes):
+        return ()
+    return shapes[position].dims or ()

@@ -1,4 +1,4 @@
-"""Random elements that a model is likely to accept."""
+"""Random arrays with values that a model is likely to accept."""
 
 import enum
 import itertools
@@ -18,66 +18,90 @@ _WORDS_PER_SOURCE = 64
 
 
 class Style(enum.Enum):
-    """Kinds of input, from the most telling to the most widely accepted."""
+    """Kinds of values, from the best at exposing faults to the most widely accepted."""
 
-    VARIED = (
-        enum.auto()
-    )  # normal floats, small integers, the model's own words, lists of several lengths
-    EVEN = enum.auto()  # the same, but every list has one item, as in all the styles that follow
-    POSITIVE = enum.auto()  # floats in (0, 1), integers 0 and 1, digits
-    PLAIN = enum.auto()  # floats in (0, 1), ones, empty strings
+    # Normal floats, small integers, the model's own words, and lists of several lengths.
+    VARIED = enum.auto()
+    # The same, but every list has one item, as in all the styles that follow.
+    EVEN = enum.auto()
+    # Floats in (0, 1), the integers 0 and 1, and strings of one digit.
+    POSITIVE = enum.auto()
+    # Floats in (0, 1), ones, and empty strings.
+    PLAIN = enum.auto()
 
 
 def vocabulary(recipe: Recipe) -> list[bytes]:
-    """Words that the model's lookup tables may know: from its string constants and its assets."""
-    words = [
-        word for strings in listed_strings(recipe.graph) for word in strings[:_WORDS_PER_SOURCE]
-    ]
+    """Words that the model's lookup tables may know, from its string constants and its assets."""
+    words: set[bytes] = set()
+    for strings in listed_strings(recipe.graph):
+        words.update(strings[:_WORDS_PER_SOURCE])
     for path in filter(os.path.isfile, recipe.initialise.feeds.values()):
         with open(path, "rb") as asset:
-            words += [line.strip() for line in itertools.islice(asset, _WORDS_PER_SOURCE)]
-    return sorted(set(words))
+            words.update(line.strip() for line in itertools.islice(asset, _WORDS_PER_SOURCE))
+    return sorted(words)
 
 
 @dataclass(frozen=True)
 class RandomSource:
+    """Makes up values in one style."""
+
     rng: np.random.Generator
     words: Sequence[bytes]
     style: Style
-    length: int | None = (
-        None  # for the sizes of an image, a sound or a sparse tensor that the graph leaves open
-    )
+    # The size to use for an image, a sound or a sparse tensor, where the graph leaves that open.
+    length: int | None = None
 
     def list_length(self) -> int:
+        """The length of a feature list, or of a sparse or ragged row."""
         return int(self.rng.integers(1, 4)) if self.style is Style.VARIED else 1
 
     def array(
         self, dtype: DType, shape: Sequence[int], index_limit: int | None = None
     ) -> NDArray[Any]:
+        """A random array. If it is used as indices, they stay below `index_limit`."""
         return np.asarray(self._elements(dtype, tuple(shape), index_limit)).astype(dtype.numpy)
 
     def mask(self, dtype: DType, shape: Sequence[int]) -> NDArray[Any]:
-        """Ones, then padding. No row is all padding."""
-        ends = self.rng.integers(shape[-1] // 2, max(shape[-1], 1), (*shape[:-1], 1)) + 1
-        return (np.arange(shape[-1]) < ends).astype(dtype.numpy)
+        """A padding mask: each row has ones, and then zeros. No row is all zeros."""
+        *batch_shape, width = shape
+        lengths = self.rng.integers(width // 2, max(width, 1), (*batch_shape, 1)) + 1
+        return (np.arange(width) < lengths).astype(dtype.numpy)
+
+    @property
+    def _is_varied(self) -> bool:
+        return self.style in (Style.VARIED, Style.EVEN)
 
     def _elements(self, dtype: DType, shape: tuple[int, ...], index_limit: int | None) -> Any:
-        rng, is_varied = self.rng, self.style in (Style.VARIED, Style.EVEN)
         if dtype is DType.string:
-            plain = [b""] if self.style is Style.PLAIN else [b"0", b"1", b"2"]
-            words = np.array([*self.words, b"some other words"] if is_varied else plain, object)
-            return np.asarray(rng.choice(words, shape), object)
+            return self._strings(shape)
         if dtype.numpy.kind == "c":
-            return rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
-        if dtype in FLOATS and is_varied and index_limit:  # Older Keras takes ids as floats.
-            return rng.integers(0, index_limit, shape)
+            return self.rng.standard_normal(shape) + 1j * self.rng.standard_normal(shape)
         if dtype in FLOATS:
-            return rng.standard_normal(shape) if is_varied else rng.uniform(0.1, 0.9, shape)
+            return self._floats(shape, index_limit)
+        return self._integers(dtype, shape, index_limit)
+
+    def _strings(self, shape: tuple[int, ...]) -> Any:
+        if self._is_varied:
+            words = [*self.words, b"some other words"]
+        elif self.style is Style.POSITIVE:
+            words = [b"0", b"1", b"2"]
+        else:
+            words = [b""]
+        return np.asarray(self.rng.choice(np.array(words, object), shape), object)
+
+    def _floats(self, shape: tuple[int, ...], index_limit: int | None) -> Any:
+        if not self._is_varied:
+            return self.rng.uniform(0.1, 0.9, shape)
+        if index_limit:  # Models from older versions of Keras take ids as floats.
+            return self.rng.integers(0, index_limit, shape)
+        return self.rng.standard_normal(shape)
+
+    def _integers(self, dtype: DType, shape: tuple[int, ...], index_limit: int | None) -> Any:
+        """Integers or booleans."""
         if self.style is Style.PLAIN:
-            return np.full(shape, index_limit != 1)
+            return np.full(shape, 0 if index_limit == 1 else 1)
         if dtype is DType.bool:
-            return rng.integers(0, 2, shape)
-        largest = index_limit or (256 if dtype is DType.uint8 else 8)
-        return rng.integers(
-            0, min(largest, np.iinfo(dtype.numpy).max + 1 if is_varied else 2), shape
-        )
+            return self.rng.integers(0, 2, shape)
+        usual_limit = 256 if dtype is DType.uint8 else 8
+        style_limit = np.iinfo(dtype.numpy).max + 1 if self._is_varied else 2
+        return self.rng.integers(0, min(index_limit or usual_limit, style_limit), shape)

@@ -1,4 +1,4 @@
-"""A call's inputs at other sizes."""
+"""Resizes a call's inputs, to test the expanded model on blocks that are uneven or empty."""
 
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
@@ -12,50 +12,46 @@ from dtx.runtime.arrays import Arrays
 
 
 def other_sizes(
-    signature: NamedSignature, inputs: Arrays, devices: int, kept: Container[str] = ()
+    signature: NamedSignature, inputs: Arrays, devices: int, unchanged: Container[str] = ()
 ) -> Iterator[Arrays]:
-    """The inputs cut or repeated, so that blocks are uneven or empty: first along the batch, then along the others.
+    """The inputs at other sizes, by slicing or repeating them.
 
-    Those in `kept` stay as they are.
+    First the batch dimension varies, and then all other dynamic dimensions do together. The inputs
+    whose keys are in `unchanged` stay as they are.
     """
-    sizes = [
-        size
-        for size in dict.fromkeys((None, devices - 1, 1, 0))
-        if size is None or size >= _least_size(signature)
-    ]
-    for is_batch in (True, False):
-        varied = {
-            key: [
-                dim
-                for dim, size in enumerate(described.shape or ())
-                if size is None and (dim == 0) == is_batch
-            ]
-            for key, described in signature.inputs.items()
-            if key not in kept
-        }
-        for wanted in sizes if any(varied.values()) else ():
-            yield {
-                key: _resized(array, varied.get(key, ()), wanted) for key, array in inputs.items()
-            }
+    smallest = _smallest_safe_size(signature)
+    small_sizes = [size for size in dict.fromkeys((devices - 1, 1, 0)) if size >= smallest]
+    batch_dims = {}
+    other_dims = {}
+    for key, described in signature.inputs.items():
+        if key not in unchanged:
+            dynamic = [dim for dim, size in enumerate(described.shape or ()) if size is None]
+            batch_dims[key] = [dim for dim in dynamic if dim == 0]
+            other_dims[key] = [dim for dim in dynamic if dim > 0]
+
+    for varied in (batch_dims, other_dims):
+        if not any(varied.values()):
+            continue
+        for size in (None, *small_sizes):
+            yield {key: _resize(array, varied.get(key, ()), size) for key, array in inputs.items()}
 
 
-def _least_size(signature: NamedSignature) -> int:
-    """A loop that goes by its data may never end on one element or none. And on an empty tensor, some kernels give
-    nonsense or end the process; those without a rule are untried.
-    """
+def _smallest_safe_size(signature: NamedSignature) -> int:
+    # A loop that only its data can end may never end on one element or none.
     if signature.has_endless_loop:
         return 2
-    is_untried = not all(each.has_rule for each in signature.fallbacks)
-    return int(
-        is_untried
-        or any(has(tensor.op, Trait.MISHANDLES_EMPTY) for tensor in signature.tensors.values())
-    )
+    # On an empty tensor, some kernels give nonsense or crash. Ops without a rule are untested.
+    has_untested_op = not all(fallback.has_rule for fallback in signature.fallbacks)
+    tensors = signature.tensors.values()
+    if has_untested_op or any(has(tensor.op, Trait.MISHANDLES_EMPTY) for tensor in tensors):
+        return 1
+    return 0
 
 
-def _resized(array: NDArray[Any], dims: Sequence[int], wanted: int | None) -> NDArray[Any]:
-    """None asks for one more than there is."""
-    for dim in (dim for dim in dims if array.shape[dim]):
-        array = array.take(
-            np.arange(array.shape[dim] + 1 if wanted is None else wanted), dim, mode="wrap"
-        )
+def _resize(array: NDArray[Any], dims: Sequence[int], size: int | None) -> NDArray[Any]:
+    """Give these dimensions a new size. None asks for one more than each has."""
+    for dim in dims:
+        if array.shape[dim] > 0:
+            new_size = array.shape[dim] + 1 if size is None else size
+            array = array.take(np.arange(new_size), dim, mode="wrap")
     return array
