@@ -1,4 +1,4 @@
-"""Small models, and ways to damage an expanded one, for the tests of dtx/runtime and the command line."""
+"""Small models, and ways to damage an expanded one, for tests of the runtime and commands."""
 
 import json
 

@@ -31,7 +31,7 @@ def inputs_file(folder, **arrays):
     return folder / "inputs.npz"
 
 
-def test_one_run_settles_every_guess(tmp_path, capsys):
+def test_one_run_replaces_every_guess(tmp_path, capsys):
     model = export(
         tmp_path / "m", restless, {"x": [None, 16], "turns": ([], tf.int32)}, {"w": normal(16, 16)}
     )

@@ -1,4 +1,7 @@
-"""Drives real workers, and prints what happened as JSON. test_cluster.py runs it in a network namespace."""
+"""Drives real workers, and prints what happened as JSON.
+
+test_cluster.py runs this script in a network namespace.
+"""
 
 import json
 import signal

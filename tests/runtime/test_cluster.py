@@ -1,4 +1,7 @@
-"""Several processes. TensorFlow's workers are only ever started inside a network namespace of their own."""
+"""Running on several worker processes.
+
+TensorFlow's workers are only ever started inside a network namespace of their own.
+"""
 
 import json
 import os
@@ -19,7 +22,7 @@ from tests.runtime_support import expand, export_trainer
 
 
 def isolated():
-    """The words before a command that is to have a network of its own."""
+    """The prefix that runs a command in a network namespace of its own."""
     alone = ["unshare", "--map-root-user", "--net"]
     if (
         not shutil.which("unshare")

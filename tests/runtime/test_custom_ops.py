@@ -49,7 +49,10 @@ def test_a_library_registers_an_op_for_run_and_its_workers(folder, capsys):
         and "written but not validated" in said
     )
     np.savez(folder / "x.npz", x=(x := normal(4, 3)))
-    words = "run out --inputs x.npz --outputs y.npz --op-library backwards.so --workers 2 --trust-network"
+    words = (
+        "run out --inputs x.npz --outputs y.npz --op-library backwards.so "
+        "--workers 2 --trust-network"
+    )
     done = process(folder, words, isolated())
     assert done.returncode == 0, done.stderr
     np.testing.assert_allclose(np.load(folder / "y.npz")["y"], np.tanh(x * 2)[::-1, ::-1], 1e-5)
@@ -60,7 +63,8 @@ def test_a_library_registers_an_op_for_run_and_its_workers(folder, capsys):
     [
         (
             [],
-            "Backwards op, which this TensorFlow does not have. If it is a custom op, register it with --op-library",
+            "Backwards op, which this TensorFlow does not have. "
+            "If it is a custom op, register it with --op-library",
         ),
         (["--op-library", "missing.so"], "missing.so is not a file"),
         (["--import", "a/b.py"], "takes the name of a module"),

@@ -1,4 +1,4 @@
-"""Cutting GPUs into logical ones, on imitated machines."""
+"""Dividing GPUs into logical ones, on imitated machines."""
 
 import numpy as np
 import pytest
@@ -38,7 +38,7 @@ def gpus_for(out):
         (4, [[]] * 4, "4 GPUs"),
     ],
 )
-def test_cards_are_cut_only_if_they_are_too_few(out, monkeypatch, cards, megabytes, where):
+def test_cards_are_divided_only_if_they_are_too_few(out, monkeypatch, cards, megabytes, where):
     machine = FakeMachine(monkeypatch, cards)
     gpus = gpus_for(out)
     assert (machine.megabytes(), str(gpus)) == (megabytes, where)
@@ -60,7 +60,7 @@ def test_hidden_cards_are_left_alone(out, monkeypatch):
 
 
 @pytest.mark.parametrize(("parts", "where"), [(5, "4 logical GPUs of 1 card"), (2, "None")])
-def test_a_programs_own_cut_is_kept(out, monkeypatch, parts, where):
+def test_a_programs_own_division_is_kept(out, monkeypatch, parts, where):
     machine = FakeMachine(monkeypatch, 1)
     tf.config.set_logical_device_configuration(
         machine.cards[0], [tf.config.LogicalDeviceConfiguration(100)] * parts
@@ -75,7 +75,7 @@ def test_a_plan_for_cpus_touches_no_gpu(out, monkeypatch):
     assert (local_gpus(folder), machine.megabytes(), machine.configs) == (None, [[]], [])
 
 
-def test_a_failed_cut_names_the_way_out(out, monkeypatch):
+def test_a_failed_division_names_the_way_out(out, monkeypatch):
     def refuse(**_):
         raise tf.errors.InternalError(None, None, "the card is busy")
 
@@ -120,7 +120,7 @@ def test_only_validation_turns_tf32_off(out, monkeypatch):
 
 
 @pytest.mark.parametrize("cards", [0, 1])
-def test_cpus_stand_in_without_a_gpu_that_can_still_be_cut(out, monkeypatch, cards):
+def test_cpus_stand_in_without_a_gpu_that_can_still_be_divided(out, monkeypatch, cards):
     machine = FakeMachine(monkeypatch, cards)
     with monkeypatch.context() as started:
         started.setattr(machine.context, "_context_handle", object())  # as after the first eager op

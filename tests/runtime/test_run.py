@@ -119,7 +119,9 @@ import sys
 from tensorflow.python.tools import saved_model_cli
 out, inputs, results = sys.argv[1:]
 chosen = ["--dir", out, "--tag_set", "serve", "--signature_def", "serving_default"]
-for words in (["show", "--dir", out, "--all"], ["run", *chosen, "--inputs", f"x={inputs}[x]", "--outdir", results]):
+show = ["show", "--dir", out, "--all"]
+run = ["run", *chosen, "--inputs", f"x={inputs}[x]", "--outdir", results]
+for words in (show, run):
     sys.argv = ["saved_model_cli", *words]
     try:
         saved_model_cli.main()

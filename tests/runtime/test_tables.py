@@ -65,7 +65,7 @@ def test_a_table_is_saved_and_gathered(kind, spec, tmp_path):
 
 
 @pytest.mark.parametrize("kind", TABLES)
-def test_so_is_one_that_the_original_leaves_out_of_its_checkpoint(kind, tmp_path):
+def test_a_table_outside_the_originals_checkpoint_is_saved_too(kind, tmp_path):
     def build():
         table = TABLES[kind](checkpoint=False)
         keys = v1.placeholder(table.key_dtype, [None])

@@ -42,7 +42,7 @@ DRAWS = {
 }
 
 
-def test_every_repeatable_op_has_a_twin_and_a_test():
+def test_every_repeatable_op_has_a_stateless_equivalent_and_a_test():
     assert set(REPEATABLE_OPS) == set(STATELESS_EQUIVALENTS) == set(DRAWS)
 
 
@@ -55,7 +55,7 @@ def test_a_fault_shows_behind_a_random_op(op, tmp_path):
     assert failure(tmp_path / "out")["first_divergence"]["tensor"] == "squash"
 
 
-def test_draws_are_cut_as_their_tensor_is(tmp_path):
+def test_random_ops_are_split_as_their_tensor_is(tmp_path):
     def flat(_, x):
         return {"y": tf.nn.dropout(tf.reshape(x, [-1, 6]), 0.5)}
 

@@ -126,7 +126,7 @@ def test_inputs_whose_gradients_are_both_taken_do_not_bind_the_mask():
     assert_answers(expanded, expanded.plan, expanded.feeds)
 
 
-def test_a_batch_of_one_that_a_reshape_names_is_not_stretched_and_the_way_out_is_named():
+def test_a_batch_of_one_that_a_reshape_names_is_not_broadcast_and_the_way_out_is_named():
     def flattened(x, mask):
         return tf.reshape(x * mask[..., None], [tf.shape(x)[0], -1, 4])
 

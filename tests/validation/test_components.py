@@ -1,4 +1,4 @@
-"""The parts of validation that need no expanded model."""
+"""The components of validation that can be tested without an expanded model."""
 
 import io
 import pickle
