@@ -1,23 +1,26 @@
 """Induction variables: how a number changes over a loop's iterations, and when the loop ends.
 
-Like the rest of `derivation.py`, this serves only the cost model, and may be approximate.
+Like `derivation.py`, this serves only the cost model, and may be approximate.
 """
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from dtx.ir import Dim, dims
 from dtx.ir.dims import Symbol
 
-if TYPE_CHECKING:
-    from dtx.analysis.derivation import Derivation
-
 # A loop that allows this many iterations, and has another test, is meant to end by that test.
 _UNREACHED_BOUND = 10**6
+
+
+class KnownFormulas(Protocol):
+    """The formulas that `derivation.py` has found so far."""
+
+    def resolve(self, dim: Dim) -> Dim: ...
+
+    def behind(self, sizes: Iterable[Dim]) -> set[Symbol]: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Recurrence:
     following: Dim  # at the end of that iteration
 
     def closed_form(
-        self, index: Symbol, carried: set[Symbol], inner_names: Container[str], known: Derivation
+        self, index: Symbol, carried: set[Symbol], inner_names: Container[str], known: KnownFormulas
     ) -> Dim | None:
         """The number in iteration `index`, if each iteration adds to it or replaces it.
 
@@ -69,7 +72,7 @@ class LoopCondition:
     margins: Sequence[Dim | None]
     inner_names: Container[str]  # of the tensors that are computed in the loop
 
-    def with_bound(self, trips: TripCount, known: Derivation) -> TripCount:
+    def with_bound(self, trips: TripCount, known: KnownFormulas) -> TripCount:
         """`trips` with the upper bound that the loop's counters set, if they set one."""
         bounds = []
         for margin in self.margins:
@@ -85,7 +88,7 @@ class LoopCondition:
             return trips
         return replace(trips, most=lowest, is_exact=is_exact)
 
-    def _counter_bound(self, margin: Dim, trips: TripCount, known: Derivation) -> Dim | None:
+    def _counter_bound(self, margin: Dim, trips: TripCount, known: KnownFormulas) -> Dim | None:
         """The iterations until a margin is used up, if it falls by the same step in each."""
         initial = trips.at_iteration(margin, 0)
         step = dims.quotient(initial - margin, trips.index.dim)
