@@ -1,1 +1,1 @@
-"""Measurements of dtx beside its peers. Run `python -m benchmarks`; docs/reference/benchmarks.md has the method."""
+"""Measurements of dtx beside its peers. docs/reference/benchmarks.md has the method."""

@@ -1,4 +1,4 @@
-"""Measure dtx beside its peers, and print the figures as Markdown. Exit status 1 means that a target was missed."""
+"""Measure dtx beside its peers, and print Markdown. The exit status is 1 if a target is missed."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ def machine() -> str:
     for package in ("dtx", "tensorflow", "tensorflow-cpu", "jax"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
-    return f"{processor}, {os.cpu_count()} cores, {memory:.0f} GiB, {platform.system()}; {', '.join(versions)}."
+    machine = f"{processor}, {os.cpu_count()} cores, {memory:.0f} GiB, {platform.system()}"
+    return f"{machine}; {', '.join(versions)}."
 
 
 def main() -> int:
@@ -64,7 +65,8 @@ def main() -> int:
         type=Path,
         default=Path("models"),
         metavar="DIR",
-        help="holds distilbert and distilgpt2, which are downloaded there if missing; default: %(default)s",
+        help="holds distilbert and distilgpt2, which are downloaded there if missing; "
+        "default: %(default)s",
     )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in NAMES]:

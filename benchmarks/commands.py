@@ -55,7 +55,7 @@ def many_devices(_: Path, models: Path) -> list[Row]:
 
 
 def wide_mesh(folder: Path, models: Path) -> list[Row]:
-    """The mesh grows along each axis in turn: wider groups are what would make all-reduces quadratic."""
+    """The mesh grows along one axis at a time. Wide groups could make all-reduces quadratic."""
     model, spec = pretrained.find("distilbert", models), SPECS / "distilbert.yaml"
 
     def expand(mesh: str) -> tuple[float, int]:

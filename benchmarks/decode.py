@@ -22,7 +22,8 @@ def measure(folder: Path, _: Path) -> list[Row]:
             Row(
                 f"Compiled decode loop: width {width:,} on {counted(devices, 'device')}",
                 duration(ours),
-                f"unsharded: {duration(whole)}; JAX: {duration(theirs.median) if theirs else 'not installed'}",
+                f"unsharded: {duration(whole)}; "
+                f"JAX: {duration(theirs.median) if theirs else 'not installed'}",
                 f"{ours / whole:.2f}x" + (f" (JAX {theirs.median / whole:.2f}x)" if theirs else ""),
                 f"at most {most:g}x",
                 ours / whole <= most,

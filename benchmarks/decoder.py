@@ -1,4 +1,4 @@
-"""A compiled decode loop with a key/value cache for each layer, written once for TensorFlow and JAX."""
+"""A compiled decode loop with a KV cache for each layer, written once for TensorFlow and JAX."""
 
 from __future__ import annotations
 
@@ -141,7 +141,8 @@ def _decode(ops: _Library, weights: Mapping[str, Any], prompt: Any) -> Any:
         return x + dense(ops.relu(dense(norm(x), "up")), "down"), (keys, values)
 
     def turn(at: Any, state: Any) -> Any:
-        # The prompt enters every turn. Otherwise rounding would grow from turn to turn, and no results would agree.
+        # The prompt enters every iteration. Otherwise rounding errors would grow with each one, and
+        # no results would agree.
         x, caches = prompt + norm(state[0]) / 2, []
         for number, cache in enumerate(state[1]):
             x, cache = layer(at, number, x, *cache)

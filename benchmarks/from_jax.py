@@ -1,4 +1,4 @@
-"""The decode loop as JAX exports it: beside that export itself, and beside the same loop exported from TensorFlow."""
+"""The decode loop as JAX exports it, beside that export and the same loop from TensorFlow."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The bytes that a compiled XLA program sends between devices, if each collective runs as a ring."""
+"""The bytes that a compiled XLA program sends between devices, with each collective as a ring."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Rows of figures, and whole processes. The main process stays small, since a child inherits its peak memory."""
+"""Rows of figures, and measurements of whole processes.
+
+The main process stays small, since a child inherits its peak memory.
+"""
 
 from __future__ import annotations
 

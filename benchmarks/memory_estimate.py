@@ -2,8 +2,9 @@
 
     python -m benchmarks.memory_estimate OUT [OUT ...]
 
-Each signature of each expanded model runs once at its sample sizes, with no graph optimiser. TensorFlow
-records when each op's buffers are taken and freed, and the peak of their sum on a device is the measure.
+Each signature of each expanded model runs once at its sample sizes, with no graph optimiser.
+TensorFlow records when each op's buffers are allocated and freed. The measure is the peak of their
+sum on a device.
 """
 
 import itertools
@@ -20,7 +21,7 @@ v1 = tf.compat.v1
 
 
 def traced_peaks(out: Path, signature: str) -> list[int]:
-    """For each device, the most bytes that its ops held at one time, with its blocks of the inputs."""
+    """For each device, the most bytes that its ops and its blocks of the inputs took at once."""
     report = json.loads((out / "report.json").read_text())
     devices, inputs = len(report["device_weight_bytes"]), report["signatures"][signature]["inputs"]
     config = v1.ConfigProto(
@@ -63,14 +64,16 @@ def _sample(entry: dict) -> np.ndarray:
 def main(folders: list[str]) -> None:
     v1.logging.set_verbosity(v1.logging.ERROR)
     print(
-        f"{'model':20} {'signature':16} {'estimate':>12} {'traced':>12} {'error':>7} {'with weights':>13}"
+        f"{'model':20} {'signature':16} {'estimate':>12} {'traced':>12} "
+        f"{'error':>7} {'with weights':>13}"
     )
     for out in map(Path, folders):
         report = json.loads((out / "report.json").read_text())
         weights = max(report["device_weight_bytes"])
         for name, plan in report["signatures"].items():
             estimate, traced = max(plan["device_activation_bytes"]), max(traced_peaks(out, name))
-            errors = f"{estimate / traced - 1:+7.0%} {(estimate + weights) / (traced + weights) - 1:+13.0%}"
+            with_weights = (estimate + weights) / (traced + weights)
+            errors = f"{estimate / traced - 1:+7.0%} {with_weights - 1:+13.0%}"
             print(f"{out.name:20} {name:16} {estimate:12,} {traced:12,} {errors}", flush=True)
 
 

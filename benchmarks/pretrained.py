@@ -1,4 +1,4 @@
-"""Download a pretrained model from Hugging Face, and export it as a SavedModel in the folder DIR."""
+"""Download a pretrained model from Hugging Face, and export it as a SavedModel in DIR."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ def export(name: str, folder: Path) -> None:
         )
     except OSError as error:
         raise BenchmarkError(f"cannot download {repository}: {error}") from None
-    # `from_pretrained` of transformers 4 cannot read the files of safetensors 0.8, so the weights go in as arrays.
+    # `from_pretrained` of transformers 4 cannot read the files of safetensors 0.8, so the weights
+    # go in as arrays.
     model = getattr(transformers, architecture)(config)
     model.build_in_name_scope()
     conversion.load_pytorch_state_dict_in_tf2_model(model, weights)

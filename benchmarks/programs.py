@@ -1,4 +1,4 @@
-"""Small programs, each written for TensorFlow and for JAX, with the layouts of its inputs and outputs."""
+"""Small programs for both TensorFlow and JAX, with the layouts of their inputs and outputs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running exports as their users do, with stock TensorFlow. For a process of its own, since it sets the devices."""
+"""Running exports with stock TensorFlow. It sets up the devices, so it needs its own process."""
 
 from __future__ import annotations
 

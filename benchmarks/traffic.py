@@ -1,4 +1,4 @@
-"""The bytes between devices in one call: dtx beside XLA's partitioner, for the same program and layouts."""
+"""The bytes that one call moves under dtx and under XLA, for the same program and layouts."""
 
 from __future__ import annotations
 

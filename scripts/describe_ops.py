@@ -12,13 +12,14 @@ PAGE = Path(__file__).parent.parent / "docs" / "reference" / "ops.md"
 _INTRODUCTION = """\
 # Supported ops
 
-dtx has rules for {count} op types. Each is tested against unsharded TensorFlow, in values and in traffic.
+dtx has sharding rules for {count} op types. Each is tested against unsharded TensorFlow, for its
+values and its traffic.
 
-- {sharding} shard.
-- {shape_only} are shape only: the rule gives the shapes of the results and splits nothing, so every
-  device runs all of the op, on gathered operands. Where one had to be gathered, the report lists a fallback.
-- Any other op runs whole too, and the report lists it as a fallback. So does a listed op whose axis or rank is known
-  only at run time.
+- {sharding} of them can be sharded.
+- {shape_only} are "shape only". Their rule gives the shapes of the results and splits nothing, so
+  every device runs all of the op. If an operand had to be gathered, the report lists a fallback.
+- Any other op runs replicated too, and the report lists it as a fallback. So does a listed op whose
+  axis or rank is known only at run time.
 
 `dtx inspect ops MODEL` names the ops of a model that do not shard.
 
@@ -31,7 +32,7 @@ def _section(title: str, summary: str, ops: list[str]) -> str:
         start: ", ".join(sorted(op for op in ops if has(op, Trait.SHAPE_ONLY) == bool(start)))
         for start in ("", "Shape only: ")
     }
-    paragraphs = [textwrap.fill(start + names, 120) for start, names in lists.items() if names]
+    paragraphs = [textwrap.fill(start + names, 100) for start, names in lists.items() if names]
     return "\n\n".join([f"\n## {title}", summary, *paragraphs]) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""Holding a small function to given answers and failures, over several calls of one expanded graph."""
+"""Checking a small function's answers and failures, over several calls of one expanded graph."""
 
 import re
 
@@ -28,7 +28,9 @@ def as_array(value):
 
 
 class Expanded:
-    """`layouts` has a word for each input, as "x,-", and may have "y=" and the output's or "v=" and the variable's.
+    """`layouts` has a word for each input, such as "x,-".
+
+    It may also have "y=" and the output's layout, or "v=" and the variable's.
 
     A size that differs between the feeds is dynamic.
     """
@@ -71,7 +73,7 @@ class Expanded:
 
 
 def gives(function, layouts, *calls, mesh="x=2"):
-    """Each call is its inputs and then the answer, or a pattern of the error. The original must agree."""
+    """Each call is its inputs and then the answer or the error's pattern. The original agrees."""
     expanded = Expanded(function, layouts, [call[:-1] for call in calls], mesh)
     for form in ("linked", "optimised"):
         with running(expanded.plan, form) as call:

@@ -7,7 +7,8 @@ import pytest
 
 from dtx.tf.ops import custom_ops
 
-# The tests compile thousands of tiny programs and run each once or twice, so optimising the machine code is no use.
+# The tests compile thousands of tiny programs and run each once or twice, so optimising the machine
+# code is no use.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )

@@ -1,4 +1,4 @@
-"""A custom op, compiled against TensorFlow's C API. Only other processes load it, so that no other test has it."""
+"""A custom op, built on TensorFlow's C API. Only child processes load it, so no test sees it."""
 
 import shutil
 import subprocess
@@ -17,7 +17,8 @@ static void compute(void*, TF_OpKernelContext* context) {
   TF_GetInput(context, 0, &x, status);
   int64_t sizes[] = {TF_Dim(x, 0), TF_Dim(x, 1)}, count = sizes[0] * sizes[1];
   TF_Tensor* y = TF_AllocateOutput(context, 0, TF_FLOAT, sizes, 2, TF_TensorByteSize(x), status);
-  for (int64_t at = 0; at < count; ++at) ((float*)TF_TensorData(y))[at] = ((float*)TF_TensorData(x))[count - 1 - at];
+  for (int64_t at = 0; at < count; ++at)
+    ((float*)TF_TensorData(y))[at] = ((float*)TF_TensorData(x))[count - 1 - at];
   TF_DeleteTensor(x);
   TF_DeleteTensor(y);
 }
@@ -35,21 +36,24 @@ __attribute__((constructor)) static void start() {
   TF_OpDefinitionBuilderAddOutput(op, "y: float");
   TF_OpDefinitionBuilderSetShapeInferenceFunction(op, shape);
   TF_RegisterOpDefinition(op, status);
-  TF_RegisterKernelBuilder("Backwards", TF_NewKernelBuilder("Backwards", "CPU", nullptr, compute, nullptr), status);
+  TF_RegisterKernelBuilder(
+      "Backwards", TF_NewKernelBuilder("Backwards", "CPU", nullptr, compute, nullptr), status);
 }
 """
 EXPORT = """
 import tensorflow as tf
 from backwards_op import library
 module = tf.Module()
-module.serve = tf.function(lambda x: {"y": tf.tanh(library.backwards(x * 2))}, [tf.TensorSpec([None, 3], name="x")])
+module.serve = tf.function(
+    lambda x: {"y": tf.tanh(library.backwards(x * 2))}, [tf.TensorSpec([None, 3], name="x")]
+)
 tf.saved_model.save(module, "model", signatures=module.serve)
 tf.io.write_graph(module.serve.get_concrete_function().graph, ".", "bare.pb", as_text=False)
 """
 
 
 def build(folder):
-    """Writes backwards.so, the module backwards_op that loads it, and the op's model as `model` and as `bare.pb`."""
+    """Writes backwards.so, the module backwards_op that loads it, `model` and `bare.pb`."""
     if not shutil.which("c++"):
         pytest.skip("this machine has no C++ compiler")
     flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]

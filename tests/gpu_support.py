@@ -8,12 +8,15 @@ from tensorflow.python.eager import context
 from tests.runtime_support import MLP_SPEC, expand, export_mlp
 
 CARD_MEGABYTES = 12_000
-_SETTINGS = "list_physical_devices get_visible_devices get_logical_device_configuration set_logical_device_configuration"
+_SETTINGS = (
+    "list_physical_devices get_visible_devices get_logical_device_configuration "
+    "set_logical_device_configuration"
+)
 v1 = tf.compat.v1
 
 
 def gpu_plan(folder):
-    """For four GPUs. It is edited from one for CPUs, since not every build of TensorFlow lists GPU kernels."""
+    """For four GPUs. It is edited from one for CPUs, since not every build lists GPU kernels."""
     out = expand(export_mlp(folder / "model"), folder / "out", MLP_SPEC)
     for file in (out / "saved_model.pb", *out.glob("devices/*.pb")):
         file.write_bytes(file.read_bytes().replace(b"device:CPU:", b"device:GPU:"))
@@ -22,7 +25,7 @@ def gpu_plan(folder):
 
 
 class FakeMachine:
-    """tf.config speaks to a context of TensorFlow's own that has `cards`, so its rules are the real ones."""
+    """Give tf.config a real TensorFlow context that has `cards`, so that its own rules apply."""
 
     def __init__(self, monkeypatch, cards):
         self.cards = [

@@ -1,4 +1,4 @@
-"""One harness for every rule: shard a small graph, run it, and hold its blocks and traffic to plain TensorFlow's."""
+"""The harness for rules: shard a small graph, run it, and check its blocks and its traffic."""
 
 import contextlib
 import inspect
@@ -30,7 +30,7 @@ v1 = tf.compat.v1
 
 @dataclass
 class In:
-    """An input. Floats are drawn from [low, high), or from a normal distribution; integers from [low, high)."""
+    """An input, drawn from [low, high). Floats without bounds are normally distributed."""
 
     shape: tuple
     dtype: str = "float32"
@@ -69,9 +69,11 @@ def B(*shape):
 
 @dataclass
 class Case:
-    """`splits` has a letter for each dimension of the first input, saying what a split of it may cost.
+    """`splits` has a letter for each dimension of the first input: what splitting it may cost.
 
-    f: free, nothing moves.  p: something moves, but the input is not gathered.  w: the op needs it whole.
+    f: free, nothing moves.
+    p: something moves, but the input is not gathered.
+    w: the op needs the dimension unsplit.
     """
 
     name: str
@@ -116,7 +118,10 @@ def read_after(op, handle, dtype=tf.float32):
 
 
 def build(function, inputs, dynamic=()):
-    """The GraphDef of `function`, with inputs a0, a1, ... and outputs out0, out1, ... `dynamic` lists sizes to hide."""
+    """The GraphDef of `function`, with inputs a0, a1, ... and outputs out0, out1, ...
+
+    `dynamic` lists the sizes to hide.
+    """
     with tf.Graph().as_default() as graph:
         shapes = [[None if size in dynamic else size for size in each.shape] for each in inputs]
         fed = [
@@ -166,7 +171,7 @@ def _traced_traffic(metadata):
 
 
 def _assert_placed_as_named(metadata):
-    """TensorFlow adds nodes as it inlines calls and lowers branches. One with no device takes its data to CPU:0."""
+    """TensorFlow adds nodes as it inlines and lowers. One with no device would run on CPU:0."""
     for node in (node for graph in metadata.partition_graphs for node in graph.node):
         if node.op == "_Send" and node.device.endswith("CPU:0"):
             assert not re.match(r"(Func/)*device_", node.input[0]), (
@@ -184,7 +189,8 @@ def analyze(graph_def, outputs, spec=None):
 def running(plan, form="linked"):
     """Yields a function from a feed to the joined outputs, the blocks and the bytes that moved.
 
-    Bytes are counted only in the form "linked". "optimised" adds Grappler, and "separate" runs the devices' own files.
+    Bytes are counted only in the form "linked". "optimised" adds Grappler, and "separate" runs the
+    devices' own files.
     """
     linked, placement = link(plan, "test"), DeviceAssigner("cpu")
     meta_graph = saved_model(linked, plan.model, placement).meta_graphs[0]
@@ -253,7 +259,7 @@ def _restore(session, plan, meta_graph, sends):
 
 
 def held_to(plan, name, want, joined, blocks):
-    """Pairs of what the expanded model gave for an output, joined and on each device, and what it should have."""
+    """Pairs of an output's actual and expected value, joined and on each device."""
     yield joined[name], want
     signature = plan.signatures[0]
     layout = plan.layout(signature.outputs[name])
@@ -387,7 +393,7 @@ def assert_traffic_is_reported(outcome):
 
 
 def sweep(case, rounds=2):
-    """Split each dimension four ways, with static and with dynamic sizes; then try random layouts on a 2-D mesh."""
+    """Split each dimension four ways, static and dynamic. Then try random layouts on a 2-D mesh."""
     seed = zlib.crc32(case.name.encode())
     rng, lead = np.random.default_rng(seed), case.inputs[case.lead]
     assert len(case.splits) == len(lead.shape)

@@ -9,7 +9,7 @@ jax.config.update("jax_num_cpu_devices", 4)  # for exports that state shardings
 
 
 def converted(function, nominal=None, **options):
-    """Dynamic sizes that are equal in the `nominal` shapes share a symbol. Without those, each has its own."""
+    """Dynamic sizes that are equal in the `nominal` shapes share a symbol. Others do not."""
 
     def call(*tensors):
         sizes = nominal or [

@@ -8,7 +8,7 @@ from dtx.cli import main
 
 
 def export(path, function, inputs, variables=None):
-    """Save `function(*inputs, *variables)` as a SavedModel. Both are given by name; outputs are out0, out1, ..."""
+    """Save `function(*inputs, *variables)` as a SavedModel, with the outputs out0, out1, ..."""
     module = tf.Module()
     module.held = {name: tf.Variable(value, name=name) for name, value in (variables or {}).items()}
 

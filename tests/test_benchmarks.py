@@ -11,17 +11,20 @@ from benchmarks.measuring import MIB, BenchmarkError, python
     [
         ("%a = f32[10]{0} all-reduce(%x), channel_id=1, replica_groups=[1,4]<=[4]", 2 * 3 * 40),
         (
-            "%a = (f32[10]{0}, /*index=1*/pred[8]{0}) all-reduce(%x, %y), replica_groups={{0,1},{2,3}}",
+            "%a = (f32[10]{0}, /*index=1*/pred[8]{0}) all-reduce(%x, %y), "
+            "replica_groups={{0,1},{2,3}}",
             2 * 2 * 48,
         ),
         (
-            "%a = bf16[4,8]{1,0} all-gather(%x), replica_groups=mesh['x'=2,'y'=2] {'y'}, dimensions={0}",
+            "%a = bf16[4,8]{1,0} all-gather(%x), replica_groups=mesh['x'=2,'y'=2] {'y'}, "
+            "dimensions={0}",
             4 * 32,
         ),
         ("%a = s32[] reduce-scatter(%x), replica_groups={}", 4 * 3 * 4),
         ("%a = (f32[2]{0}, f32[2]{0}) all-to-all(%x, %y), replica_groups={{0,2},{1,3}}", 4 * 8),
         (
-            "%a = f32[5]{0} collective-permute(%x), source_target_pairs={{0,0},{1,2},{2,1}}, metadata={}",
+            "%a = f32[5]{0} collective-permute(%x), source_target_pairs={{0,0},{1,2},{2,1}}, "
+            "metadata={}",
             2 * 20,
         ),
         ("%a = f32[5]{0} add(%all-reduce.1, %all-gather)", 0),

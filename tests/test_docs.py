@@ -1,4 +1,4 @@
-"""The manual's commands run, its specs parse, its links lead somewhere, and its generated page is current."""
+"""The manual's commands run, its specs parse, its links resolve, and its examples are current."""
 
 import json
 import os

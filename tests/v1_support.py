@@ -27,9 +27,9 @@ def dense():
 
 
 def export_v1(folder, build, is_functional=False, **others):
-    """`build` returns the inputs and the outputs of a signature, by key. `others` build further signatures.
+    """`build` returns a signature's inputs and outputs, by key. `others` build more signatures.
 
-    With `is_functional`, loops and branches are While and If ops, as `tf.compat.v1` makes them under TF2.
+    With `is_functional`, loops and branches are While and If ops, as under TF2's `tf.compat.v1`.
     """
     with (
         mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", is_functional),
@@ -86,7 +86,7 @@ def serve(model, feed):
 
 
 def expands(model, *feeds, **options):
-    """The plain command validates the model, and the result answers these calls as it does. Returns the report."""
+    """Check that the model validates, and that the result answers alike. Returns the report."""
     out = model.parent / "out"
     report = dtx.expand(model, out, **{"mesh": "data=2", "force": True} | options)
     assert report["validation"]["passed"] and not report["validation"]["not_compared"]

@@ -42,7 +42,8 @@ def baseline(tmp_path):
 @pytest.mark.parametrize(
     ("name", "actual", "contributor", "key"),
     [
-        # Five all-reduces of float32[4, 32, 64] in each of two groups: three blocks to the leader, and three back.
+        # Five all-reduces of float32[4, 32, 64] in each of two groups: three blocks go to the
+        # leader, and three come back.
         ("max_communication", 5 * 2 * 6 * 4 * 32 * 64 * 4, "block_{0,1}/out", "*/out/kernel"),
         ("max_collectives", 5, "block_{0,1}/out", "*/out/kernel"),
         (
@@ -131,8 +132,8 @@ def test_from_init_to_a_guarded_plan(tmp_path, capsys, monkeypatch):
     place = f"spec.yaml:{line_of(changed, 'block_1/down')}"
     assert status == 1
     assert (
-        f"{place}: error: layout: weight block_1/down/kernel was [model, null], and is [null, model]"
-        in out
+        f"{place}: error: layout: weight block_1/down/kernel was [model, null], "
+        "and is [null, model]" in out
     )
     assert re.search(r"traffic in one call rose.*\n +\+[\d.]+ KiB: block_1/down,", out)
     assert "Costs assume tokens=8,32" in out

@@ -1,4 +1,7 @@
-"""A long run of the fuzzer: python -m tests.fuzz COUNT SEED. Each batch has a process, since TensorFlow can crash."""
+"""A long run of the fuzzer: python -m tests.fuzz COUNT SEED.
+
+Each batch has its own process, since TensorFlow can crash.
+"""
 
 import argparse
 import multiprocessing

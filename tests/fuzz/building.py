@@ -224,13 +224,13 @@ class Builder:
             self.pool, self.is_compiled = outer, was_compiled
             return [each.tensor for each in made]
 
-        # Outside a function, TensorFlow would not order a compiled call among the ops on a variable.
+        # Outside a function, TensorFlow would not order a compiled call among a variable's ops.
         compiled = tf.function(function, autograph=False, jit_compile=self._compiles)
         results = tf.function(lambda: compiled(), autograph=False)()
         return [Made(tensor, each.error) for tensor, each in zip(results, made, strict=True)]
 
     def _control(self, statement, x):
-        """A region hands on its last exact tensor that could stand for `x`, and a sum over all its others."""
+        """A region returns its last exact tensor that can replace `x`, and a sum of the rest."""
 
         def region(statements, given):
             outer, self.pool = self.pool, [*self.pool, Made(given, is_used=True)]
@@ -295,7 +295,7 @@ class Builder:
         return int(self.rng.integers(x.shape.rank))
 
     def partner(self, x):
-        """A tensor of its type. Its shape may be the same, may broadcast, or may turn out not to fit."""
+        """A tensor of its type, whose shape may be the same, broadcast, or not fit."""
         others = [
             each for each in self._usable() if each.tensor is not x and each.tensor.dtype == x.dtype
         ]
@@ -400,7 +400,7 @@ def _is_usable(tensor):
 
 
 def _digest(made):
-    """A number that depends on a tensor's size, and on its elements unless rounding could move it too far."""
+    """A number that depends on a tensor's size, and on its elements unless rounding matters."""
     x = made.tensor
     if made.error > _ERRORS["float32"] or x.dtype == tf.string:
         return tf.cast(tf.size(x), tf.float64)

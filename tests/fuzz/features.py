@@ -1,4 +1,4 @@
-"""Moves that make sparse and ragged features of a tensor, and pipelines of them. Rows and whole blocks may be empty."""
+"""Moves that build sparse and ragged features, and their pipelines. Rows may be empty."""
 
 import tensorflow as tf
 

@@ -1,4 +1,4 @@
-"""Holding a program to three things: the same answers or the same failure, a verified Program, and exact traffic."""
+"""Judging a program: the same answers or failure, a verified Program, and exact traffic."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -42,7 +42,8 @@ def judge(program, tally):
     wanted = _answers(built)
     calls_held = dict(enumerate(zip(built.feeds, wanted, strict=True)))
     if "compiled" in moves_of(program.statements):
-        # XLA refuses much while it compiles: an op, a type, or a size that it cannot bound. dtx may answer instead.
+        # XLA refuses much while it compiles: an op, a type, or a size that it cannot bound. dtx may
+        # answer instead.
         calls_held = {
             number: pair
             for number, pair in calls_held.items()
@@ -123,7 +124,7 @@ def _answers(built):
 
 
 def _misfits(program, number, error):
-    """Whether a call fails for sizes that TensorFlow's kernels refuse too. XLA answers some, often with garbage."""
+    """Whether a call fails for sizes that TensorFlow's kernels refuse too, though XLA may not."""
     if "compiled" not in moves_of(program.statements):
         return False
     plain = build(program, compiles=False)
@@ -138,7 +139,7 @@ def _misfits(program, number, error):
 
 
 def _without_padding(program, number, want):
-    """The answer of TensorFlow's kernels, if XLA's is larger. A module takes a size's bound for the size itself."""
+    """The kernels' answer, if XLA's is larger. A module takes a size's bound for the size."""
     moves = {*moves_of(program.statements)}
     if isinstance(want, Exception) or "compiled" not in moves or moves.isdisjoint(JAX_MOVES):
         return None
@@ -150,7 +151,7 @@ def _without_padding(program, number, want):
 
 
 def _gathers_from_nothing(program, number, error):
-    """XLA's gather from an empty dimension gives a result of too low a rank, where TensorFlow's kernel fails."""
+    """XLA's gather from an empty dimension drops a dimension, where TensorFlow's kernel fails."""
     plain = build(program, compiles=False)
     is_candidate = ", not (" in str(error) and {"compiled", "gather"} <= moves_of(
         program.statements
@@ -160,7 +161,7 @@ def _gathers_from_nothing(program, number, error):
 
 
 def _reads_padding(program, number, analysis):
-    """Whether an index is out of range, and XLA may have clamped it to the bound of a size that depends on data."""
+    """Whether XLA may have clamped a bad index to the bound of a size that depends on data."""
     picking = (
         node
         for node in analysis.model.nodes
@@ -191,7 +192,7 @@ def _answer(session, outputs, feed):
 
 
 def _is_a_gap(answer):
-    """Whether the original fails only for lack of a kernel for this type or rank. A block need not."""
+    """Whether the original only lacks a kernel for this type or rank. A block may have one."""
     is_missing = isinstance(answer, (tf.errors.UnimplementedError, tf.errors.NotFoundError))
     return is_missing or (
         isinstance(answer, Exception) and any(text in answer.message for text in _GAPS)
@@ -241,7 +242,7 @@ def layouts(analysis, mesh, seed):
 
 
 def _places(analysis, mesh, sections, seed):
-    """Some inputs, variables and tensors, each along one or two axes that its own layout leaves free."""
+    """Some inputs, variables and tensors, each on one or two axes that its layout leaves free."""
     rng, model = np.random.default_rng(seed), analysis.model
     tensors = (names[0] for names in tensor_names(analysis).values())
     pinned = {

@@ -1,4 +1,4 @@
-"""Ops that take a tensor of any shape. Each gets the builder `b`, for its choices, and its operand."""
+"""Ops that take a tensor of any shape. Each gets the builder `b` and its operand."""
 
 import functools
 
@@ -14,7 +14,7 @@ MOVES = {}
 
 
 def move(rounds=False, smooth=True):
-    """`rounds`: the result's floats may depend on the split. Only a `smooth` op is given such floats."""
+    """With `rounds`, the result may depend on the split. Only a `smooth` op gets such floats."""
 
     def register(function):
         MOVES[function.__name__] = function

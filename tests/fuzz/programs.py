@@ -1,4 +1,4 @@
-"""Whole programs as plain data, and the Hypothesis strategy that draws them. `building.py` says what they mean."""
+"""Programs as plain data, and their Hypothesis strategy. `building.py` says what they mean."""
 
 from dataclasses import dataclass
 
@@ -132,7 +132,7 @@ STATEFUL_PROGRAMS = st.builds(
 
 
 def for_programs(count, number, check, shrink=True, programs=PROGRAMS):
-    """Call `check` on this many programs from the seed `number`. One on which it raises is shrunk, and shown."""
+    """Call `check` on this many programs from the seed `number`. One that fails is shrunk."""
     phases = [Phase.generate, *[Phase.shrink] * shrink]
     tried, has_failed = set(), False
 
@@ -147,7 +147,8 @@ def for_programs(count, number, check, shrink=True, programs=PROGRAMS):
     @given(programs)
     def each(program):
         nonlocal count, has_failed
-        # Hypothesis mostly varies what it has drawn by little. Until it shrinks, only new statements count.
+        # Hypothesis mostly makes small changes to what it has drawn. Until it shrinks, only new
+        # statements count.
         is_new = 3 * len(tried.intersection(program.statements)) <= len(program.statements)
         if has_failed or (count and is_new):
             tried.update(program.statements)

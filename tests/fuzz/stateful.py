@@ -1,7 +1,7 @@
 """TF1 programs whose state lasts from call to call: variables, and the streams of seeded ops.
 
-Each is served, and called in turn for some of its outputs, with a bad index, or with a deadline. The original has no
-race, since every use of a variable waits for the one before.
+Each is served, and then called for some of its outputs, with a bad index, or with a deadline. The
+original has no race, since every use of a variable waits for the one before.
 """
 
 import tempfile
@@ -37,7 +37,7 @@ class StatefulProgram:
 
 
 class _Builder:
-    """`state` has a matrix for each of LANES, and for each of VARIABLES the latest tensor that has used it."""
+    """`state` has a matrix for each of LANES, and the latest user of each of VARIABLES."""
 
     def __init__(self, program):
         self._program, self._use_resource = (
@@ -150,7 +150,7 @@ def judge_stateful(program, tally):
             if is_warned
             else ["some", "some", "all", *["bad index", "deadline"] * program.has_accidents]
         )
-        # Grappler would inline some calls, and then prune updates that the graph as written needs for them.
+        # Grappler would inline some calls, and then prune updates that the written graph needs.
         with served(model, optimise=False) as original, served(out) as expanded:
             for number in range(CALLS):
                 try:
@@ -208,7 +208,7 @@ def _variables(model):
 
 
 def _adopt_state(original, expanded, may_be_marked):
-    """A call that ends early has made some of its writes. The replicas must agree on which, or later calls fail."""
+    """After a call that ends among its writes, the replicas must agree or later calls fail."""
     try:
         values, blocks = _variables(expanded), expanded.call("read_shards", {})
     except tf.errors.InvalidArgumentError as error:

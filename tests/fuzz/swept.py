@@ -1,4 +1,4 @@
-"""The cases of the sweep as statements, which brings every rule into the programs. Here their sizes vary."""
+"""The sweep's cases as statements of varying sizes, which brings every rule into the programs."""
 
 import contextlib
 import functools
@@ -31,12 +31,12 @@ def ops_of(name):
 
 
 def is_touchy(case):
-    """Whether TensorFlow's own kernels disagree on it or leave garbage, given NaN, infinity or tiny sizes."""
+    """Whether TensorFlow's kernels disagree or leave garbage on NaN, infinity or tiny sizes."""
     return any(has(op, Trait.MISHANDLES_EMPTY) or op in _TOUCHY for op in ops_of(case.name))
 
 
 def second_inputs(case, rng):
-    """The case's inputs with some sizes changed: mostly alike in all of them, and sometimes in one alone."""
+    """The case's inputs with some sizes changed, mostly in all of them and sometimes in one."""
     sizes = sorted({size for each in case.inputs for size in each.shape})
     share = 0 if not case.dynamic else rng.choice([0, 0.3, 0.6])
 

@@ -29,7 +29,7 @@ def request(graph, outputs, folder):
 
 
 def vaguer(graph, ops=None):
-    """The graph with one input or constant less known: not its elements, nor its sizes, nor even its rank.
+    """The graph with one input or constant less known: in its elements, its sizes or its rank.
 
     With `ops`, only the operands of those types are tried.
     """
@@ -111,7 +111,7 @@ def test_only_rules_and_readers_of_graphs_know_ops_by_name():
         for file in root.rglob("*.py")
         if any(map(tests_an_op, ast.walk(ast.parse(file.read_text()))))
     }
-    # Validation rewrites the random ops of a GraphDef, and writes the formats that single ops decode.
+    # Validation rewrites a GraphDef's random ops, and writes the formats that single ops decode.
     known = {"ir/graph.py", "validation/random_ops.py", "validation/inputs/encodings.py"}
     assert {
         name
