@@ -1,1 +1,4 @@
-"""TensorFlow's formats, each written down once: protos, op definitions, checkpoints and SavedModel conventions."""
+"""TensorFlow's formats: protos, op definitions, checkpoints and the conventions of a SavedModel.
+
+Only `child`, which runs in other processes, imports TensorFlow itself.
+"""

@@ -1,4 +1,4 @@
-"""Reading attribute, shape and tensor protos into Python values."""
+"""Reads attribute, shape and tensor protos into Python values."""
 
 import math
 from typing import Any
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from dtx.errors import ModelError
 from dtx.ir import DType, PartialShape, RawAttr, ShapeAttr
 
-_REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT plus this
+_REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT plus this, and likewise for other types.
+# The field of a TensorProto that lists the elements of each type.
 _VALUE_FIELDS = {
     "float32": "float_val",
     "float64": "double_val",
@@ -27,6 +28,7 @@ _VALUE_FIELDS = {
 
 
 def read_dtype(number: int) -> DType:
+    """The type with this DataType number. A TF1 reference type reads as its plain type."""
     try:
         return DType(number % _REFERENCE_OFFSET)
     except ValueError:
@@ -36,69 +38,80 @@ def read_dtype(number: int) -> DType:
 
 
 def read_shape(proto: Any) -> PartialShape:
-    return (
-        None
-        if proto.unknown_rank
-        else tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
-    )
+    if proto.unknown_rank:
+        return None
+    return tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
 
 
 def noted_shapes(node: Any) -> list[PartialShape]:
-    """Of a node's results, as the exporter inferred them. Many graphs have none."""
-    return (
-        list(map(read_shape, node.attr["_output_shapes"].list.shape))
-        if "_output_shapes" in node.attr
-        else []
-    )
+    """The shapes that the exporter inferred for a NodeDef's results. Many graphs have none."""
+    if "_output_shapes" not in node.attr:
+        return []
+    return [read_shape(shape) for shape in node.attr["_output_shapes"].list.shape]
 
 
 def read_tensor(proto: Any) -> NDArray[Any] | None:
-    """The tensor's value, or None for a type without one. A repeated value takes no memory."""
-    dtype, shape = read_dtype(proto.dtype), tuple(dim.size for dim in proto.tensor_shape.dim)
-    if dtype.name not in _VALUE_FIELDS or (dtype == DType.string and proto.tensor_content):
+    """The value of a TensorProto, or None for a type or an encoding that dtx does not read.
+
+    A tensor of one repeated element comes as a broadcast view, which takes no memory.
+    """
+    dtype = read_dtype(proto.dtype)
+    shape = tuple(dim.size for dim in proto.tensor_shape.dim)
+    content = proto.tensor_content
+    if dtype.name not in _VALUE_FIELDS or (dtype == DType.string and content):
         return None
-    if content := proto.tensor_content:
+    if content:
         return np.frombuffer(content, dtype.numpy).reshape(shape)
+
+    elements = _listed_elements(proto, dtype)
+    if elements.size == 0:
+        elements = np.full(1, b"" if dtype == DType.string else 0, dtype.numpy)
+    if elements.size == 1:
+        return np.broadcast_to(elements.reshape(()), shape)
+    # If too few elements are listed, the last one repeats.
+    missing = math.prod(shape) - elements.size
+    return np.pad(elements, (0, missing), "edge").reshape(shape)
+
+
+def _listed_elements(proto: Any, dtype: DType) -> NDArray[Any]:
     listed = list(getattr(proto, _VALUE_FIELDS[dtype.name]))
-    if dtype in (DType.float16, DType.bfloat16):
-        values = np.array(listed, np.uint16).view(dtype.numpy)
-    elif dtype in (DType.complex64, DType.complex128):
-        values = np.array(listed, np.float64).view(np.complex128).astype(dtype.numpy)
-    else:
-        values = np.array(listed, dtype.numpy)
-    if values.size == 0:
-        values = np.full(1, b"" if dtype == DType.string else 0, dtype.numpy)
-    if values.size == 1:
-        return np.broadcast_to(values.reshape(()), shape)
-    return np.pad(values, (0, math.prod(shape) - values.size), "edge").reshape(
-        shape
-    )  # The last value repeats.
-
-
-def _text(raw: bytes) -> str:
-    return raw.decode("utf-8", "surrogateescape")
+    if dtype in (DType.float16, DType.bfloat16):  # These are listed as their bits.
+        return np.array(listed, np.uint16).view(dtype.numpy)
+    if dtype in (DType.complex64, DType.complex128):  # These are listed as pairs of floats.
+        return np.array(listed, np.float64).view(np.complex128).astype(dtype.numpy)
+    return np.array(listed, dtype.numpy)
 
 
 def read_attr(proto: Any) -> Any:
-    match kind := proto.WhichOneof("value"):
+    """The Python value of an AttrValue. Tensors and functions stay serialized, in a `RawAttr`."""
+    kind = proto.WhichOneof("value")
+    match kind:
         case "i" | "f" | "b":
             return getattr(proto, kind)
         case "s":
-            return _text(proto.s)
+            return _decode(proto.s)
         case "type" if proto.type:
             return read_dtype(proto.type)
         case "shape":
             return ShapeAttr(read_shape(proto.shape))
         case "list" | None if not proto.list.tensor and not proto.list.func:
-            listed = proto.list
-            shapes = [ShapeAttr(read_shape(shape)) for shape in listed.shape]
-            return [
-                *listed.i,
-                *listed.f,
-                *listed.b,
-                *map(_text, listed.s),
-                *map(read_dtype, listed.type),
-                *shapes,
-            ]
+            return _read_list(proto.list)
     functions = [proto.func] if kind == "func" else proto.list.func
     return RawAttr(proto.SerializeToString(), tuple(function.name for function in functions))
+
+
+def _read_list(proto: Any) -> list[Any]:
+    """The items of a list attribute, which fills at most one of these fields."""
+    return [
+        *proto.i,
+        *proto.f,
+        *proto.b,
+        *map(_decode, proto.s),
+        *map(read_dtype, proto.type),
+        *[ShapeAttr(read_shape(shape)) for shape in proto.shape],
+    ]
+
+
+def _decode(raw: bytes) -> str:
+    """A string attribute may hold any bytes. This decoding can be undone exactly."""
+    return raw.decode("utf-8", "surrogateescape")

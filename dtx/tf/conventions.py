@@ -1,4 +1,4 @@
-"""What a SavedModel means by convention: where its files are, what starts it, and what holds its variables."""
+"""The conventions of a SavedModel: its files, edges, init ops, assets and variables."""
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -8,21 +8,29 @@ from urllib.parse import quote, unquote
 from dtx.errors import ModelError
 from dtx.tf import protos
 
+# The signature whose outputs a loader runs after it has restored the variables.
 INIT_SIGNATURE = "__saved_model_init_op"
-NO_INLINE = "_noinline"  # an attribute of a function
-DRAWS_INSIDE = "_dtx_draws_inside"  # on an op whose function draws random numbers
-ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow makes a new resource for each use of this name
+# TensorFlow's attribute of a function that is not to be inlined.
+NO_INLINE = "_noinline"
+# dtx's attribute of an op whose function draws random numbers.
+DRAWS_INSIDE = "_dtx_draws_inside"
+# The shared name for which TensorFlow creates a new resource at each use.
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 HANDLE_OP = "VarHandleOp"
 VARIABLE_OPS = (HANDLE_OP, "VariableV2", "Variable")
-# `tf.saved_model.save` of a loaded OUT would lose the weights, which no tf.Variable holds. It does copy every
-# asset, and cannot copy a folder. So OUT lists one: no loader opens it, and saving again fails with this name.
+# Calling `tf.saved_model.save` on a loaded expanded model would lose the weights, since no
+# tf.Variable holds them. That call copies every asset, and cannot copy a folder. So an expanded
+# model lists a folder of this name as an asset. No loader opens it, and saving again fails with
+# the name in the message.
 NO_RESAVING = "a-dtx-model-cannot-be-saved-again.copy-its-folder-instead"
-OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"  # of a checkpoint
-STATE_OBJECT = (
-    "dtx_state"  # the attribute of a loaded OUT under which `tf.train.Checkpoint` finds its blocks
-)
+# The key under which a checkpoint stores its object graph.
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+# The attribute of a loaded expanded model under which `tf.train.Checkpoint` finds its blocks.
+STATE_OBJECT = "dtx_state"
+
+# Where TF1 models list their init ops. The first collection that is present counts.
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
-_TWIN_READ = "/Initializer/ReadVariableOp"
+_INITIALIZER_READ = "/Initializer/ReadVariableOp"
 
 
 def checkpoint_prefix(folder: Path) -> Path:
@@ -34,51 +42,83 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 def state_entry(block_key: str) -> str:
-    """A block's name within STATE_OBJECT. TensorFlow cannot restore one that holds a dot or a slash."""
+    """A block's name within STATE_OBJECT. TensorFlow cannot restore a name with a dot or slash."""
     return quote(block_key, safe="").replace(".", "%2E")
 
 
 def block_key_in(key: str) -> str:
-    """The block under a key of any checkpoint of OUT. `tf.train.Checkpoint` puts an object's path before it."""
-    _, found, entry = key.rpartition(f"{STATE_OBJECT}/.ATTRIBUTES/")
-    return unquote(entry) if found else key
+    """The key of the block that a checkpoint of an expanded model stores under `key`.
+
+    dtx stores a block under its own key. `tf.train.Checkpoint` stores it under an object's path
+    followed by its `state_entry`.
+    """
+    _, separator, entry = key.rpartition(f"{STATE_OBJECT}/.ATTRIBUTES/")
+    return unquote(entry) if separator else key
 
 
 def split_edge(edge: str) -> tuple[str, str]:
-    """The node that an input names, and which of its results."""
-    name, _, slot = edge.removeprefix("^").partition(":")
-    return name, slot
+    """Splits an input of a NodeDef into the producer's name and the result, which may be "".
+
+    An edge is "node" or "node:1" in a graph, "node:output:1" in a function, and "^node" for a
+    control dependency.
+    """
+    name, _, result = edge.removeprefix("^").partition(":")
+    return name, result
+
+
+def with_slot(edge: str) -> str:
+    """Spells out the result index of a graph's edge: "node" becomes "node:0"."""
+    return edge if ":" in edge else f"{edge}:0"
+
+
+def data_edges(node: Any) -> list[str]:
+    """The inputs of a NodeDef that are operands."""
+    return [edge for edge in node.input if not edge.startswith("^")]
+
+
+def control_edges(node: Any) -> list[str]:
+    """The inputs of a NodeDef that are control dependencies."""
+    return [edge for edge in node.input if edge.startswith("^")]
+
+
+def is_noinline(function: Any) -> bool:
+    """Whether a FunctionDef forbids TensorFlow to inline it."""
+    return NO_INLINE in function.attr and bool(function.attr[NO_INLINE].b)
 
 
 def init_ops(meta_graph: Any) -> list[str]:
-    """What runs once the variables are restored, to fill the tables."""
+    """The ops that a loader runs once the variables are restored, mostly to fill lookup tables."""
     if INIT_SIGNATURE in meta_graph.signature_def:
         return [info.name for info in meta_graph.signature_def[INIT_SIGNATURE].outputs.values()]
-    present = [
-        meta_graph.collection_def[key]
-        for key in _INIT_COLLECTIONS
-        if key in meta_graph.collection_def
-    ]
-    return list(present[0].node_list.value) if present else []
+    for key in _INIT_COLLECTIONS:
+        if key in meta_graph.collection_def:
+            return list(meta_graph.collection_def[key].node_list.value)
+    return []
 
 
 def assets(meta_graph: Any) -> Iterator[tuple[str, str]]:
-    """Each tensor that the loader feeds a path, and that file's name under assets/."""
+    """Yields each tensor that a loader feeds with a path, and that file's name under assets/."""
     listed = list(meta_graph.asset_file_def)
-    if not listed and "saved_model_assets" in meta_graph.collection_def:
+    if not listed and "saved_model_assets" in meta_graph.collection_def:  # as in TF1
         packed = meta_graph.collection_def["saved_model_assets"].any_list.value
         listed = [protos.AssetFileDef.FromString(item.value) for item in packed]
     for asset in listed:
         name = PurePosixPath(asset.filename.replace("\\", "/"))
         if name.is_absolute() or ".." in name.parts or not name.parts:
             raise ModelError(
-                f"the asset {asset.filename!r} lies outside the model's assets folder; dtx refuses it"
+                f"the asset {asset.filename!r} lies outside the model's assets folder; "
+                "dtx refuses it"
             )
         yield asset.tensor_info.name, asset.filename
 
 
 def twins(meta_graph: Any) -> Iterator[tuple[str, str]]:
-    """Keras 3 restores some variables into a second handle, tied to the live one only by its initializer."""
+    """Yields the names of each variable that the model uses and of a duplicate that is restored.
+
+    Keras 3 exports some variables twice, and restores the checkpoint only into the duplicate. The
+    one link between the two is that the duplicate's initializer reads the variable in use.
+    """
     for node in meta_graph.graph_def.node:
-        if node.op == "ReadVariableOp" and node.name.endswith(_TWIN_READ) and node.input:
-            yield split_edge(node.input[0])[0], node.name.removesuffix(_TWIN_READ)
+        if node.op == "ReadVariableOp" and node.name.endswith(_INITIALIZER_READ) and node.input:
+            in_use, _ = split_edge(node.input[0])
+            yield in_use, node.name.removesuffix(_INITIALIZER_READ)

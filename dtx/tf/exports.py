@@ -1,4 +1,4 @@
-"""Finding and parsing the file that holds a model."""
+"""Finds and parses the file that holds a model: a SavedModel, or a bare GraphDef."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,131 +19,153 @@ from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS, checkpoint_prefix, has_c
 from dtx.tf.graphs import Dependencies
 from dtx.tf.serialize import write_node
 
-_FILLS_TABLES = "init_all_tables"  # the name that tables_initializer() gives its op
-_NAMED_TABLES = {
-    f"Anonymous{kind}": f"{kind}V2"
-    for kind in (
-        "HashTable",
-        "MutableHashTable",
-        "MutableHashTableOfTensors",
-        "MutableDenseHashTable",
-    )
+_TABLES_INITIALIZER = "init_all_tables"  # the name that TF1's tables_initializer() gives its op
+# For each op that creates an anonymous table, the op that creates the same table under a name.
+_NAMED_TABLE_OPS = {
+    "AnonymousHashTable": "HashTableV2",
+    "AnonymousMutableHashTable": "MutableHashTableV2",
+    "AnonymousMutableHashTableOfTensors": "MutableHashTableOfTensorsV2",
+    "AnonymousMutableDenseHashTable": "MutableDenseHashTableV2",
 }
 
 
 @dataclass(frozen=True)
 class Export:
+    """A model's parsed file. A bare GraphDef is wrapped in an otherwise empty MetaGraphDef."""
+
     path: Path  # a SavedModel's folder, or a GraphDef's file
     meta_graph: Any
     is_bare_graph: bool
 
 
 def read_export(path: Path, tags: Sequence[str] | None = None) -> Export:
+    """Parses the model at `path`. `tags` chooses among the MetaGraphs of a SavedModel."""
     refuse_url(path)
-    path = model_folder(path) if path.is_file() else path
+    if path.is_file():
+        path = model_folder(path)
     if path.suffix in (".keras", ".h5", ".hdf5") and path.exists():
         raise ModelError(
             f"{path} is a Keras file, which holds no graph. Export it as a SavedModel first:",
             f"python -c \"import keras; keras.saving.load_model('{path}').export('{path.stem}')\"",
         )
     if path.is_file():
-        meta_graph = protos.MetaGraphDef()
-        _parse(path, meta_graph.graph_def)
-        if not meta_graph.graph_def.node:
-            raise ModelError(
-                f"{path} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt."
-            )
-        if any(node.name == _FILLS_TABLES for node in meta_graph.graph_def.node):
-            meta_graph.collection_def["table_initializer"].node_list.value.append(_FILLS_TABLES)
-        return Export(path, meta_graph, is_bare_graph=True)
-    file = next((path / name for name in MODEL_FILES if (path / name).is_file()), None)
-    if file is None:
-        raise InputError(_describe_absence(path))
-    meta_graph = _choose_meta_graph(_parse(file, protos.SavedModel()), tags, file)
-    if not meta_graph.saver_def.restore_op_name and has_checkpoint(path):
-        _add_restore_op(meta_graph, Checkpoint(checkpoint_prefix(path)))
-    return Export(path, _with_named_tables(meta_graph, path), is_bare_graph=False)
+        return Export(path, _read_bare_graph(path), is_bare_graph=True)
+    return Export(path, _read_saved_model(path, tags), is_bare_graph=False)
 
 
-def _add_restore_op(meta_graph: Any, checkpoint: Checkpoint) -> None:
-    """For a model without a saver, TensorFlow's Python loaders make one that goes by the variables' names."""
-    nodes, saver = meta_graph.graph_def.node, meta_graph.saver_def
-    variables = [node for node in nodes if node.op in VARIABLE_OPS and node.name in checkpoint]
-    names = Names(node.name for node in nodes)
-
-    def add(op: str, inputs: Sequence[str], **attrs: Any) -> str:
-        write_node(node := nodes.add(), names.unique(f"restore/{op}"), op, inputs, "", attrs)
-        return str(node.name)
-
-    def strings(value: object) -> str:
-        return add("Const", [], dtype=DType.string, value=np.array(value, object))
-
-    prefix, assignments = strings(b""), []
-    for variable in variables:
-        dtype = read_dtype(variable.attr["dtype"].type)
-        value = add(
-            "RestoreV2", [prefix, strings([variable.name.encode()]), strings([b""])], dtypes=[dtype]
+def _read_bare_graph(file: Path) -> Any:
+    meta_graph = protos.MetaGraphDef()
+    _parse_into(meta_graph.graph_def, file)
+    if not meta_graph.graph_def.node:
+        raise ModelError(
+            f"{file} holds no nodes. Give a SavedModel folder, or a GraphDef as .pb or .pbtxt."
         )
-        op, key = ("AssignVariableOp", "dtype") if variable.op == HANDLE_OP else ("Assign", "T")
-        assignments.append("^" + add(op, [variable.name, value], **{key: dtype}))
-    saver.filename_tensor_name, saver.restore_op_name = f"{prefix}:0", add("NoOp", assignments)
-
-
-def _with_named_tables(meta_graph: Any, path: Path) -> Any:
-    """An anonymous table is made anew in each step. One that is filled on loading is meant to be made once."""
-    if tables := [node for node in meta_graph.graph_def.node if node.op in _NAMED_TABLES]:
-        loading = filter(None, [*init_ops(meta_graph), meta_graph.saver_def.restore_op_name])
-        filled = Dependencies(meta_graph.graph_def, path).reach(loading)
-        for node in (node for node in tables if node.name in filled):
-            node.op, node.attr["shared_name"].s = _NAMED_TABLES[node.op], node.name.encode()
+    if any(node.name == _TABLES_INITIALIZER for node in meta_graph.graph_def.node):
+        meta_graph.collection_def["table_initializer"].node_list.value.append(_TABLES_INITIALIZER)
     return meta_graph
 
 
-def _describe_absence(path: Path) -> str:
+def _read_saved_model(folder: Path, tags: Sequence[str] | None) -> Any:
+    file = next((folder / name for name in MODEL_FILES if (folder / name).is_file()), None)
+    if file is None:
+        raise InputError(_describe_missing_model(folder))
+    saved_model = protos.SavedModel()
+    _parse_into(saved_model, file)
+    meta_graph = _choose_meta_graph(saved_model, tags, file)
+    if not meta_graph.saver_def.restore_op_name and has_checkpoint(folder):
+        _add_restore_op(meta_graph, Checkpoint(checkpoint_prefix(folder)))
+    _name_filled_tables(meta_graph, folder)
+    return meta_graph
+
+
+def _add_restore_op(meta_graph: Any, checkpoint: Checkpoint) -> None:
+    """Adds a saver that restores each variable by its name, as TensorFlow's Python loaders do."""
+    nodes = meta_graph.graph_def.node
+    variables = [node for node in nodes if node.op in VARIABLE_OPS and node.name in checkpoint]
+    names = Names(node.name for node in nodes)
+
+    def add_node(op: str, inputs: Sequence[str], **attrs: Any) -> str:
+        name = names.unique(f"restore/{op}")
+        write_node(nodes.add(), name, op, inputs, "", attrs)
+        return name
+
+    def add_strings(value: object) -> str:
+        return add_node("Const", [], dtype=DType.string, value=np.array(value, object))
+
+    prefix = add_strings(b"")
+    assignments = []
+    for variable in variables:
+        dtype = read_dtype(variable.attr["dtype"].type)
+        keys = add_strings([variable.name.encode()])
+        slices = add_strings([b""])
+        value = add_node("RestoreV2", [prefix, keys, slices], dtypes=[dtype])
+        if variable.op == HANDLE_OP:
+            assignments.append(add_node("AssignVariableOp", [variable.name, value], dtype=dtype))
+        else:
+            assignments.append(add_node("Assign", [variable.name, value], T=dtype))
+    meta_graph.saver_def.filename_tensor_name = f"{prefix}:0"
+    meta_graph.saver_def.restore_op_name = add_node("NoOp", [f"^{name}" for name in assignments])
+
+
+def _name_filled_tables(meta_graph: Any, folder: Path) -> None:
+    """Gives a name to each anonymous table that is filled when the model is loaded.
+
+    A session creates an anonymous table anew in each run, but these are meant to last.
+    """
+    tables = [node for node in meta_graph.graph_def.node if node.op in _NAMED_TABLE_OPS]
+    if not tables:
+        return
+    load_ops = [*init_ops(meta_graph), meta_graph.saver_def.restore_op_name]
+    run_at_load = Dependencies(meta_graph.graph_def, folder).reach(op for op in load_ops if op)
+    for table in tables:
+        if table.name in run_at_load:
+            table.op = _NAMED_TABLE_OPS[table.op]
+            table.attr["shared_name"].s = table.name.encode()
+
+
+def _describe_missing_model(path: Path) -> str:
     if not path.is_dir():
         neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         return f"no model at {path}: the path does not exist.{nearest(path.name, neighbours)}"
-    inside = sorted(str(model_folder(file)) for file in _model_files(path))
-    hint = (
-        f" Did you mean {' or '.join(inside[:3])}?"
-        if inside
-        else " Give the folder that the export wrote."
-    )
-    return f"{path} holds no saved_model.pb.{hint}"
+    candidates = sorted(str(model_folder(file)) for file in _model_files_under(path))
+    if candidates:
+        return f"{path} holds no saved_model.pb. Did you mean {' or '.join(candidates[:3])}?"
+    return f"{path} holds no saved_model.pb. Give the folder that the export wrote."
 
 
-def _model_files(folder: Path) -> list[Path]:
+def _model_files_under(folder: Path) -> list[Path]:
     patterns = ("*.pb", "*.pbtxt", "*.keras", "*.h5", "*/saved_model.pb", "*/*/saved_model.pb")
     return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
-def _parse(file: Path, message: Any) -> Any:
+def _parse_into(message: Any, file: Path) -> None:
     try:
         if file.suffix in (".pbtxt", ".txt"):
-            text_format.Parse(
-                file.read_text(encoding="utf-8-sig"), message, allow_unknown_field=True
-            )
+            text = file.read_text(encoding="utf-8-sig")
+            text_format.Parse(text, message, allow_unknown_field=True)
         else:
             message.ParseFromString(file.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     except (DecodeError, text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
-        kind = message.DESCRIPTOR.name
         raise ModelError(
-            f"{file} is truncated, corrupt or not a {kind} ({str(error)[:120]}). Export or copy the model again."
+            f"{file} is truncated, corrupt or not a {message.DESCRIPTOR.name} "
+            f"({str(error)[:120]}). Export or copy the model again."
         ) from None
-    return message
 
 
 def _choose_meta_graph(saved_model: Any, tags: Sequence[str] | None, file: Path) -> Any:
+    """The MetaGraph with exactly these tags. By default, the one for serving, or the only one."""
     graphs = list(saved_model.meta_graphs)
     if not graphs:
         raise ModelError(
             f"{file} holds no graph: it is empty or damaged. Export or copy the model again."
         )
-    chosen = [graph for graph in graphs if set(graph.meta_info_def.tags) == set(tags or ["serve"])]
+    wanted = set(tags or ["serve"])
+    chosen = [graph for graph in graphs if set(graph.meta_info_def.tags) == wanted]
     if not chosen and not tags:
-        chosen = [graph for graph in graphs if "serve" in graph.meta_info_def.tags] or graphs
+        for_serving = [graph for graph in graphs if "serve" in graph.meta_info_def.tags]
+        chosen = for_serving or graphs
     if len(chosen) != 1:
         offered = "; ".join(",".join(graph.meta_info_def.tags) for graph in graphs)
         raise InputError(f"choose one of the model's tag sets with --tags: {offered}")

@@ -1,4 +1,7 @@
-"""TFRecord files, read without TensorFlow. Each record is its length and its bytes, with a checksum after either."""
+"""Reads TFRecord files without TensorFlow.
+
+A record is its length, a checksum of the length, its bytes, and a checksum of the bytes.
+"""
 
 import gzip
 import io
@@ -7,40 +10,40 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dtx.errors import InputError
-from dtx.tf.checkpoint.encoding import extend_crc, masked
+from dtx.tf.checkpoint.encoding import CHECKSUM_BYTES, ends_with_checksum
 
-_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_LENGTH_BYTES = 8
 _MAX_RECORD_BYTES = (1 << 31) - 1
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_records(path: Path) -> Iterator[bytes]:
-    """Of a plain file, or one that is compressed with gzip, as TFX writes them. Damage raises ValueError."""
+    """Yields the records of a file that is plain, or compressed with gzip as TFX writes them.
+
+    Raises ValueError if the file is damaged.
+    """
     try:
         with path.open("rb") as file:
-            head = file.peek()[: _LENGTH_BYTES + _CHECKSUM_BYTES]
-            is_packed = head.startswith(b"\x1f\x8b") and not _is_intact(head)
-            stream = gzip.GzipFile(fileobj=file) if is_packed else file
+            # A plain file's first length may happen to start with the same bytes as a gzip file.
+            head = file.peek()[: _LENGTH_BYTES + CHECKSUM_BYTES]
+            is_gzipped = head.startswith(_GZIP_MAGIC) and not ends_with_checksum(head)
+            stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
             while stream.peek(1):
-                if (
-                    length := int.from_bytes(_read(stream, _LENGTH_BYTES), "little")
-                ) > _MAX_RECORD_BYTES:
+                length = int.from_bytes(_read_checked(stream, _LENGTH_BYTES), "little")
+                if length > _MAX_RECORD_BYTES:
                     raise ValueError("a record is longer than 2 GiB")
-                yield _read(stream, length)
+                yield _read_checked(stream, length)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(error) from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _is_intact(checked: bytes) -> bool:
-    return masked(extend_crc(0, checked[:-_CHECKSUM_BYTES])) == int.from_bytes(
-        checked[-_CHECKSUM_BYTES:], "little"
-    )
-
-
-def _read(stream: io.BufferedIOBase, count: int) -> bytes:
-    if len(checked := stream.read(count + _CHECKSUM_BYTES)) < count + _CHECKSUM_BYTES:
+def _read_checked(stream: io.BufferedIOBase, count: int) -> bytes:
+    """Reads `count` bytes, and verifies the checksum that follows them."""
+    data = stream.read(count + CHECKSUM_BYTES)
+    if len(data) < count + CHECKSUM_BYTES:
         raise ValueError("it is cut short")
-    if not _is_intact(checked):
+    if not ends_with_checksum(data):
         raise ValueError("a record fails its checksum")
-    return checked[:count]
+    return data[:count]

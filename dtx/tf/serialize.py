@@ -1,4 +1,4 @@
-"""From nodes and Python values to protobuf messages."""
+"""Writes nodes, attributes and function signatures into protobuf messages."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,20 +9,39 @@ import numpy as np
 from dtx.ir import DType, PartialShape, RawAttr, ShapeAttr
 from dtx.tf import protos
 
+_NUMBER_FIELDS = {bool: "b", int: "i", float: "f"}
+
 
 @dataclass(frozen=True)
 class FunctionName:
+    """The value of an attribute that names a function, as opposed to a plain string."""
+
     name: str
 
 
 def unoptimised() -> RawAttr:
-    """The attribute `config_proto` of a call on which Grappler is not to run."""
+    """A value for a call's attribute `config_proto` that keeps Grappler off its function."""
     config = protos.ConfigProto(graph_options={"rewrite_options": {"disable_meta_optimizer": True}})
     return RawAttr(protos.AttrValue(s=config.SerializeToString()).SerializeToString())
 
 
+def add_function_arg(function: Any, dtype: DType) -> str:
+    """Appends an argument to a FunctionDef, and returns its name: arg_0, arg_1 and so on."""
+    name = f"arg_{len(function.signature.input_arg)}"
+    function.signature.input_arg.add(name=name, type=dtype.value)
+    return name
+
+
+def add_function_result(function: Any, edge: str, dtype: DType) -> None:
+    """Makes a FunctionDef return this tensor of its body too, as result_0, result_1 and so on."""
+    name = f"result_{len(function.signature.output_arg)}"
+    function.signature.output_arg.add(name=name, type=dtype.value)
+    function.ret[name] = edge
+
+
 def write_shape(proto: Any, shape: PartialShape) -> None:
-    proto.SetInParent()
+    """Fills an empty TensorShapeProto."""
+    proto.SetInParent()  # A scalar's shape sets no field, and must still be present.
     proto.unknown_rank = shape is None
     for size in shape or ():
         proto.dim.add(size=-1 if size is None else size)
@@ -31,7 +50,10 @@ def write_shape(proto: Any, shape: PartialShape) -> None:
 def write_node(
     proto: Any, name: str, op: str, inputs: Iterable[str], device: str, attrs: Mapping[str, Any]
 ) -> None:
-    proto.name, proto.op, proto.device = name, op, device
+    """Fills an empty NodeDef. An array among `attrs` takes its type from the attribute `dtype`."""
+    proto.name = name
+    proto.op = op
+    proto.device = device
     proto.input.extend(inputs)
     for key, value in attrs.items():
         if isinstance(value, np.ndarray):
@@ -49,14 +71,6 @@ def _write_tensor(proto: Any, array: Any, dtype: DType) -> None:
         proto.tensor_content = array.tobytes()
 
 
-def _field(value: Any) -> tuple[str, Any]:
-    if isinstance(value, DType):
-        return "type", value.value
-    if isinstance(value, str):
-        return "s", value.encode("utf-8", "surrogateescape")
-    return {bool: "b", int: "i", float: "f"}[type(value)], value
-
-
 def _write_attr(proto: Any, value: Any) -> None:
     if isinstance(value, RawAttr):
         proto.ParseFromString(value.serialized)
@@ -64,15 +78,29 @@ def _write_attr(proto: Any, value: Any) -> None:
         write_shape(proto.shape, value.dims)
     elif isinstance(value, FunctionName):
         proto.func.name = value.name
-    elif not isinstance(value, list):
-        setattr(proto, *_field(value))
+    elif isinstance(value, list):
+        _write_list(proto.list, value)
     else:
-        proto.list.SetInParent()
-        for item in value:
-            if isinstance(item, ShapeAttr):
-                write_shape(proto.list.shape.add(), item.dims)
-            elif isinstance(item, FunctionName):
-                proto.list.func.add(name=item.name)
-            else:
-                name, stored = _field(item)
-                getattr(proto.list, name).append(stored)
+        field, encoded = _encode_scalar(value)
+        setattr(proto, field, encoded)
+
+
+def _write_list(proto: Any, items: list[Any]) -> None:
+    proto.SetInParent()  # An empty list sets no field, and must still be present.
+    for item in items:
+        if isinstance(item, ShapeAttr):
+            write_shape(proto.shape.add(), item.dims)
+        elif isinstance(item, FunctionName):
+            proto.func.add(name=item.name)
+        else:
+            field, encoded = _encode_scalar(item)
+            getattr(proto, field).append(encoded)
+
+
+def _encode_scalar(value: Any) -> tuple[str, Any]:
+    """The field of an AttrValue that holds a type, a string or a number, and what it holds."""
+    if isinstance(value, DType):
+        return "type", value.value
+    if isinstance(value, str):
+        return "s", value.encode("utf-8", "surrogateescape")
+    return _NUMBER_FIELDS[type(value)], value

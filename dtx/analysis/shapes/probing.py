@@ -1,180 +1,193 @@
-"""Asking TensorFlow's own shape functions about an op that has no rule, or that its rule fails on. No op is run.
+"""Infers result shapes with TensorFlow's own shape functions, without running any op.
 
-Without its shapes, one such op would hide the batch size, or even the rank, from all the ops after it.
-TensorFlow is slow to start and noisy, so it gets a process of its own, and only when it is needed.
+This is for an op that has no rule, or that its rule fails on. Without its shapes, one such op
+would hide the batch size, or even the rank, from all the ops after it. TensorFlow is slow to start
+and noisy, so it runs in a child process, which starts only when it is needed.
 """
 
-import atexit
 import functools
-import json
-import subprocess
-import sys
-from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
+from dtx.errors import InputError
 from dtx.ir import HANDLES, Dim, Node, PartialShape, RawAttr, ShapeAttr, Value, dims
 from dtx.rules import Trait, has
+from dtx.subprocesses import ChildCrashed, ChildProcess
 from dtx.tf import protos
 from dtx.tf.ops import custom_ops
 from dtx.tf.ops.custom_ops import CustomOps
 from dtx.tf.ops.registry import retired_in
 from dtx.tf.serialize import write_node
 
+# A shape for each result of a node. None stands for an unknown rank, or an unknown size.
 Shapes: TypeAlias = list[list[Dim | None] | None]
-_Answer: TypeAlias = (
-    list[list[int | None] | None] | str | None
-)  # shapes, a refusal, or None after a crash
+_StaticShapes: TypeAlias = list[list[int | None] | None]
+# TensorFlow's shapes, its error message if it rejects the op, or None after a crash.
+_Answer: TypeAlias = _StaticShapes | str | None
 
-_SERVER = """
-import json, os, sys
-answers = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)  # What registers custom ops may print.
-{register}
-for line in sys.stdin:
-    try:
-        with tf.Graph().as_default():
-            graph = tf.compat.v1.GraphDef.FromString(bytes.fromhex(line))
-            (op,) = tf.import_graph_def(graph, return_elements=["op"])
-        answer = [None if t.shape.rank is None else t.shape.as_list() for t in op.outputs]
-    except Exception as error:
-        answer = str(error)
-    print(json.dumps(answer), file=answers, flush=True)
-"""
-_USUAL = (840, 1320)  # sizes with many divisors, so that most ops accept them
-_EXTREME = (0, 1, 2, 7, 840 << 20)
+_PROBED_NODE = "op"
+_RECENT_GRAPH_VERSION = 1000  # Up to version 21, a scalar's shape would read as unknown.
+_USUAL_SIZES = (840, 1320)  # These have many divisors, so that most ops accept them.
+_EXTREME_SIZES = (0, 1, 2, 7, 840 << 20)
+
+
+class _Trial(NamedTuple):
+    """The result shapes that TensorFlow infers when each dynamic size is given a number."""
+
+    numbers: dict[Dim, int]
+    shapes: _StaticShapes
 
 
 def probe_shapes(node: Node) -> Shapes:
-    """A result's size is static where TensorFlow says so, and an operand's where it follows that in every trial."""
-    unknown: Shapes = [None] * len(node.outputs)
-    is_settled = all(
-        v.dtype in HANDLES or (v.declared is not None and None not in v.declared)
-        for v in node.outputs
-    )
-    if is_settled or _has_body(node) or any(v.dtype in HANDLES for v in node.inputs):
-        return unknown
-    dynamic: list[Dim] = list(
-        dict.fromkeys(
-            size for value in node.inputs for size in value.dims if not isinstance(size, int)
-        )
-    )
-    if not isinstance(general := _infer(node, {}), list) or general == unknown:
-        return unknown
-    trials = [
-        (numbers, shapes)
-        for numbers in _numberings(dynamic)
-        if isinstance(shapes := _infer(node, numbers), list)
-    ]
+    """The shapes of a node's results, as far as TensorFlow can tell them.
 
-    def size_of(result: int, dim: int) -> Dim | None:
-        seen = [
-            (numbers, shape[dim : dim + 1])
-            for numbers, shapes in trials
-            if (shape := shapes[result])
+    TensorFlow knows no symbolic sizes. So a size that it cannot infer is tried with several
+    numbers for the operands' dynamic sizes, and is taken to be the one that it always equals.
+    """
+    unknown: Shapes = [None] * len(node.outputs)
+    if not any(map(_needs_shape, node.outputs)):
+        return unknown
+    if _has_raw_attr(node) or any(value.dtype in HANDLES for value in node.inputs):
+        return unknown
+    static_shapes = _infer(node)
+    if not isinstance(static_shapes, list) or static_shapes == unknown:
+        return unknown
+
+    operand_sizes = dict.fromkeys(size for value in node.inputs for size in value.dims)
+    dynamic_sizes: list[Dim] = [size for size in operand_sizes if not isinstance(size, int)]
+    trials = []
+    for numbers in _trial_numbers(dynamic_sizes):
+        answer = _infer(node, numbers)
+        if isinstance(answer, list):
+            trials.append(_Trial(numbers, answer))
+
+    def with_dynamic_sizes(result: int, shape: list[int | None]) -> list[Dim | None]:
+        return [
+            _matching_size(dynamic_sizes, trials, result, dim) if size is None else size
+            for dim, size in enumerate(shape)
         ]
-        followed = [
-            size for size in dynamic if all([numbers[size]] == found for numbers, found in seen)
-        ]
-        return followed[0] if len(followed) == 1 and len(seen) > 1 else None
 
     return [
-        None
-        if shape is None
-        else [size_of(result, dim) if size is None else size for dim, size in enumerate(shape)]
-        for result, shape in enumerate(general)
+        None if shape is None else with_dynamic_sizes(result, shape)
+        for result, shape in enumerate(static_shapes)
     ]
 
 
-def _has_body(node: Node) -> bool:
+def _needs_shape(value: Value) -> bool:
+    is_static = value.declared is not None and None not in value.declared
+    return value.dtype not in HANDLES and not is_static
+
+
+def _has_raw_attr(node: Node) -> bool:
+    """Such an attribute may name a function, which the graph of a probe would lack."""
     return any(isinstance(attr, RawAttr) for attr in node.attrs.values())
 
 
+def _trial_numbers(dynamic_sizes: list[Dim]) -> Iterator[dict[Dim, int]]:
+    """Yields numbers for the sizes.
+
+    Each size is the least in one trial and the greatest in another, so that a result that is a
+    minimum, or is rounded, is not mistaken for one of the sizes.
+    """
+    for base in _USUAL_SIZES:
+        usual = {size: base * factor for factor, size in enumerate(dynamic_sizes, start=1)}
+        yield usual
+    for size in dynamic_sizes:
+        for number in _EXTREME_SIZES:
+            yield usual | {size: number}
+
+
+def _matching_size(
+    candidates: Sequence[Dim], trials: Sequence[_Trial], result: int, dim: int
+) -> Dim | None:
+    """The one candidate that equals this dimension of a result in all trials, of at least two."""
+    matching = list(candidates)
+    usable_trials = 0
+    for trial in trials:
+        if shape := trial.shapes[result]:
+            usable_trials += 1
+            inferred = shape[dim] if dim < len(shape) else None
+            matching = [size for size in matching if trial.numbers[size] == inferred]
+    return matching[0] if len(matching) == 1 and usable_trials > 1 else None
+
+
 def infer_with(node: Node, shapes: Mapping[Value, PartialShape]) -> list[PartialShape] | None:
-    """The results' shapes if some operands have these; None if TensorFlow would refuse the op then."""
-    answer = None if _has_body(node) or has(node, Trait.TRUSTS_RANKS) else _infer(node, {}, shapes)
+    """The results' shapes if some operands had these, or None if TensorFlow would reject those."""
+    unknown: list[PartialShape] = [None] * len(node.outputs)
+    if _has_raw_attr(node) or has(node, Trait.TRUSTS_RANKS):
+        return unknown
+    answer = _infer(node, shapes=shapes)
+    if isinstance(answer, list):
+        return [None if shape is None else tuple(shape) for shape in answer]
+    # The shapes are not at fault if TensorFlow rejects the op without them too.
     if isinstance(answer, str) and not refusal(node):
         return None
-    found = answer if isinstance(answer, list) else [None] * len(node.outputs)
-    return [None if shape is None else tuple(shape) for shape in found]
-
-
-def _numberings(dynamic: list[Dim]) -> Iterator[dict[Dim, int]]:
-    """Each size is the least in some trial and the greatest in another, so that a minimum or a rounding shows."""
-    for base in _USUAL:
-        yield (usual := {size: base * (at + 1) for at, size in enumerate(dynamic)})
-    yield from (usual | {size: number} for size in dynamic for number in _EXTREME)
+    return unknown
 
 
 def refusal(node: Node) -> str:
-    """Why TensorFlow would not build this op on these operands; empty if it would."""
-    answer = _infer(node, {})
-    return (
-        answer.partition(" for '{{")[0].strip().partition("\n")[0]
-        if isinstance(answer, str)
-        else ""
-    )
+    """Why TensorFlow would not build this op on its operands, or "" if it would."""
+    answer = _infer(node)
+    if not isinstance(answer, str):
+        return ""
+    cause = answer.partition(" for '{{")[0]  # A dump of the node follows.
+    return cause.strip().partition("\n")[0]
 
 
 def _infer(
-    node: Node, numbers: Mapping[Dim, int], shapes: Mapping[Value, PartialShape] | None = None
+    node: Node,
+    numbers: Mapping[Dim, int] | None = None,
+    shapes: Mapping[Value, PartialShape] | None = None,
 ) -> _Answer:
-    """TensorFlow's shapes for these values of the dynamic sizes, and these shapes in the place of operands' own."""
+    """Asks TensorFlow about a graph of only this node and a source for each operand.
+
+    `numbers` gives values to dynamic sizes, and `shapes` overrides the shapes of some operands.
+    """
     graph = protos.GraphDef()
     retired = retired_in(node.op)
-    graph.versions.producer = (
-        retired - 1 if retired else 1000
-    )  # Up to 21, a scalar's shape reads as unknown.
-    for at, value in enumerate(node.inputs):
-        attrs: dict[str, object] = {"dtype": value.dtype}
+    graph.versions.producer = retired - 1 if retired else _RECENT_GRAPH_VERSION
+    operand_names = [f"operand_{position}" for position in range(len(node.inputs))]
+    for name, value in zip(operand_names, node.inputs, strict=True):
         if shapes and value in shapes:
-            attrs["shape"] = ShapeAttr(shapes[value])
-        elif (
-            value.is_known
-            and value.constant is not None
-            and not any(dims.symbols(value.constant.flat))
-        ):
-            attrs["value"] = value.constant
+            op = "Placeholder"
+            attrs: dict[str, object] = {"shape": ShapeAttr(shapes[value])}
+        elif _is_plain_constant(value):
+            op = "Const"
+            attrs = {"value": value.constant}
         else:
-            sizes = tuple(
-                size if isinstance(size, int) else numbers.get(size)
-                for size in value.own_shape or ()
-            )
-            attrs["shape"] = ShapeAttr(None if value.own_shape is None else sizes)
-        write_node(
-            graph.node.add(),
-            f"operand_{at}",
-            "Const" if "value" in attrs else "Placeholder",
-            [],
-            "",
-            attrs,
-        )
-    write_node(
-        graph.node.add(), "op", node.op, [each.name for each in graph.node[:-1]], "", node.attrs
-    )
-    return _ask(graph.SerializeToString(deterministic=True), custom_ops.chosen())
+            op = "Placeholder"
+            attrs = {"shape": ShapeAttr(_numbered_shape(value, numbers or {}))}
+        write_node(graph.node.add(), name, op, [], "", {"dtype": value.dtype, **attrs})
+    write_node(graph.node.add(), _PROBED_NODE, node.op, operand_names, "", node.attrs)
+    return _ask_tensorflow(graph.SerializeToString(deterministic=True), custom_ops.chosen())
+
+
+def _is_plain_constant(value: Value) -> bool:
+    """Whether all elements are known, and none is a symbolic size."""
+    if value.constant is None or not value.is_known:
+        return False
+    return not any(dims.symbols(value.constant.flat))
+
+
+def _numbered_shape(value: Value, numbers: Mapping[Dim, int]) -> PartialShape:
+    if value.own_shape is None:
+        return None
+    return tuple(size if isinstance(size, int) else numbers.get(size) for size in value.own_shape)
 
 
 @functools.lru_cache(maxsize=4096)
-def _ask(graph: bytes, custom: CustomOps) -> _Answer:
-    server = _server(custom)
-    assert server.stdin and server.stdout
+def _ask_tensorflow(graph: bytes, custom: CustomOps) -> _Answer:
+    function = "dtx.tf.child.python_api:infer_shapes"
     try:
-        server.stdin.write(graph.hex().encode() + b"\n")
-        return json.loads(server.stdout.readline())  # type: ignore[no-any-return]
-    except (
-        OSError,
-        ValueError,
-    ):  # A shape function crashed on this node. The next gets a new process.
-        _server.cache_clear()
+        answer: _Answer = _tensorflow_process(custom).call(function, graph, _PROBED_NODE, custom)
+    except ChildCrashed:  # A shape function crashed on this node. The next gets a new process.
         return None
+    except InputError:  # The custom ops do not load. A step that cannot do without them says so.
+        return None
+    return answer
 
 
 @functools.cache
-def _server(custom: CustomOps) -> subprocess.Popen[bytes]:
-    pipe, script = subprocess.PIPE, _SERVER.format(register=custom.script)
-    server = subprocess.Popen(
-        [sys.executable, "-P", "-c", script], 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
-    )
-    atexit.register(server.wait)
-    atexit.register(server.kill)
-    return server
+def _tensorflow_process(custom: CustomOps) -> ChildProcess:
+    """A process for each choice of custom ops, since TensorFlow cannot unregister any."""
+    return ChildProcess()

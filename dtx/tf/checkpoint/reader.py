@@ -1,4 +1,4 @@
-"""Read tensors, or blocks of them, from a checkpoint."""
+"""Reads tensors, or blocks of them, from a checkpoint."""
 
 import contextlib
 import hashlib
@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -22,114 +22,131 @@ from dtx.tf.checkpoint.table import read_table
 
 CHUNK_BYTES = 32 << 20
 _MAX_RANK = 32
+_MAX_ELEMENTS = (1 << 56) - 1
+
+# A rectangular region of a tensor: one range of indices for each dimension.
+_Box: TypeAlias = tuple[range, ...]
 
 
 @dataclass(frozen=True)
-class _Part:
-    """A stored box of a tensor. Only a partitioned variable has more than one."""
+class _Partition:
+    """A box of a tensor, and where it is stored. Only a partitioned variable has more than one."""
 
-    box: tuple[range, ...]
-    shard: int
+    box: _Box
+    shard: int  # the number of the data file
     offset: int
-    size: int
+    size: int  # in bytes
     checksum: int
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self.box))
+    def elements(self) -> int:
+        return math.prod(_shape_of(self.box))
 
 
 @dataclass(frozen=True)
 class Entry:
+    """What a checkpoint's index says about one tensor."""
+
     dtype: DType
     shape: tuple[int, ...]
-    parts: tuple[_Part, ...]
+    partitions: tuple[_Partition, ...]
+
+
+class _CachedBox(NamedTuple):
+    key: str
+    box: _Box
+    array: NDArray[Any]
 
 
 class Checkpoint:
-    """The checkpoint whose files start with `prefix`. Data files are opened only to read a tensor."""
+    """The checkpoint whose files start with `prefix`. A data file is open only during a read."""
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
-        self._index = Path(f"{prefix}.index")
-        with _reading(self._index):
-            data = self._index.read_bytes()
-            self._table = read_table(data)
+        self._index_file = Path(f"{prefix}.index")
+        with _reading(self._index_file):
+            index = self._index_file.read_bytes()
+            self._table = read_table(index)
             self.header = self._table.pop(b"", b"")
             header = protos.BundleHeaderProto.FromString(self.header)
             if header.num_shards < 1:
                 raise ValueError("it has no header")
         if header.endianness:
             raise ModelError(
-                f"{self._index} was written on a big-endian machine, which dtx does not support"
+                f"{self._index_file} was written on a big-endian machine, "
+                "which dtx does not support"
             )
-        self.fingerprint = hashlib.sha256(data).digest()
-        self._shards: int = header.num_shards
-        self._keys = {
+        # The index holds each tensor's checksum, so its hash also changes with the values.
+        self.fingerprint = hashlib.sha256(index).digest()
+        self._shard_count: int = header.num_shards
+        # The keys that start with a zero byte are those of partitions.
+        self._stored_keys = {
             key.decode(errors="replace"): key for key in self._table if not key.startswith(b"\0")
         }
         self._verified: set[str] = set()
-        # Blocks of one tensor are read in turn, and often need the same rows.
-        self._last_read: tuple[object, NDArray[Any]] | None = None
+        # The blocks of one tensor are read one after another, and often need the same rows.
+        self._last_read: _CachedBox | None = None
 
     def rename(self, new_name: Callable[[str], str]) -> None:
-        """From now on, know its tensors by other keys."""
-        self._keys = {new_name(key): stored for key, stored in self._keys.items()}
+        """Changes the keys by which this object knows its tensors. The files stay as they are."""
+        self._stored_keys = {new_name(key): stored for key, stored in self._stored_keys.items()}
 
     def __contains__(self, key: object) -> bool:
-        return key in self._keys
+        return key in self._stored_keys
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
+        return iter(self._stored_keys)
 
     def entry(self, key: str) -> Entry:
-        if key not in self._keys:
-            raise ModelError(
-                f"the checkpoint {self.prefix} holds no tensor {key!r}.{nearest(key, self._keys)}"
+        if key not in self._stored_keys:
+            suggestion = nearest(key, self._stored_keys)
+            raise ModelError(f"the checkpoint {self.prefix} holds no tensor {key!r}.{suggestion}")
+        with _reading(self._index_file, key):
+            proto = protos.BundleEntryProto.FromString(self._table[self._stored_keys[key]])
+            dtype = DType(proto.dtype)
+            shape = tuple(dim.size for dim in proto.shape.dim)
+            _check_shape(shape)
+            if not proto.slices:
+                return Entry(dtype, shape, (self._partition(proto, dtype, _full_box(shape)),))
+            partitions = tuple(
+                self._find_partition(key, tensor_slice, dtype, shape)
+                for tensor_slice in proto.slices
             )
-        with _reading(self._index, key):
-            stored = protos.BundleEntryProto.FromString(self._table[self._keys[key]])
-            dtype, shape = DType(stored.dtype), tuple(dim.size for dim in stored.shape.dim)
-            if (
-                len(shape) > _MAX_RANK
-                or min(shape, default=0) < 0
-                or math.prod(filter(None, shape)) >> 56
-            ):
-                raise ValueError("its shape is impossible")
-            if stored.slices:
-                parts = tuple(
-                    self._sliced_part(key, piece, dtype, shape) for piece in stored.slices
-                )
-                _check_sharding(parts, shape)
-            else:
-                parts = (self._part(stored, dtype, tuple(map(range, shape))),)
-        return Entry(dtype, shape, parts)
+            _check_exact_cover(partitions, shape)
+            return Entry(dtype, shape, partitions)
 
-    def _sliced_part(self, key: str, piece: Any, dtype: DType, shape: tuple[int, ...]) -> _Part:
+    def _find_partition(
+        self, key: str, tensor_slice: Any, dtype: DType, shape: tuple[int, ...]
+    ) -> _Partition:
+        """Looks up the partition that a TensorSliceProto names. It has an entry of its own."""
         extents = [
             (extent.start, extent.length if extent.HasField("length") else -1)
-            for extent in piece.extent
+            for extent in tensor_slice.extent
         ]
-        stored = self._table.get(slice_key(self._keys[key], extents))
+        stored = self._table.get(slice_key(self._stored_keys[key], extents))
         box = tuple(
             range(size) if length < 0 else range(start, start + length)
             for (start, length), size in zip(extents, shape, strict=True)
         )
-        if stored is None or any(
-            span.start < 0 or span.stop > size for span, size in zip(box, shape, strict=True)
-        ):
+        if stored is None or not all(map(_is_within, box, shape)):
             raise ValueError("one of its partitions is missing")
-        return self._part(protos.BundleEntryProto.FromString(stored), dtype, box)
+        return self._partition(protos.BundleEntryProto.FromString(stored), dtype, box)
 
-    def _part(self, stored: Any, dtype: DType, box: tuple[range, ...]) -> _Part:
-        count = math.prod(map(len, box))
-        fits = stored.size >= count if dtype.numpy.hasobject else stored.size == count * dtype.size
-        if not fits or stored.offset < 0 or not 0 <= stored.shard_id < self._shards:
+    def _partition(self, proto: Any, dtype: DType, box: _Box) -> _Partition:
+        """Checks and reads the BundleEntryProto that holds this box."""
+        elements = math.prod(_shape_of(box))
+        if dtype.numpy.hasobject:
+            size_fits = proto.size >= elements
+        else:
+            size_fits = proto.size == elements * dtype.size
+        if not size_fits or proto.offset < 0 or not 0 <= proto.shard_id < self._shard_count:
             raise ValueError("its shape does not fit its place in the data")
-        return _Part(box, stored.shard_id, stored.offset, stored.size, stored.crc32c)
+        return _Partition(
+            box, shard=proto.shard_id, offset=proto.offset, size=proto.size, checksum=proto.crc32c
+        )
 
     def verify(self, key: str) -> None:
-        """Raise ModelError unless the tensor matches its checksum. Each is checked once."""
+        """Raises ModelError unless the tensor matches its checksum. Each is checked only once."""
         if key in self._verified:
             return
         entry = self.entry(key)
@@ -137,141 +154,189 @@ class Checkpoint:
             raise ModelError(
                 f"{key!r} in {self.prefix} is a {entry.dtype} tensor, which dtx cannot read"
             )
-        for part in entry.parts:
-            with _reading(self._data_file(part), key):
-                crc = 0
-                if entry.dtype is DType.string:
-                    _, crc = decode_strings(self._bytes(part, 0, part.size), math.prod(part.shape))
-                else:
-                    for start in range(0, part.size, CHUNK_BYTES):
-                        crc = extend_crc(
-                            crc, self._bytes(part, start, min(CHUNK_BYTES, part.size - start))
-                        )
-                if masked(crc) != part.checksum:
+        for partition in entry.partitions:
+            with _reading(self._data_file(partition), key):
+                if masked(self._crc(partition, entry.dtype)) != partition.checksum:
                     raise ValueError("it fails its checksum")
         self._verified.add(key)
 
+    def _crc(self, partition: _Partition, dtype: DType) -> int:
+        if dtype is DType.string:
+            _, crc = self._read_strings(partition)
+            return crc
+        crc = 0
+        for start in range(0, partition.size, CHUNK_BYTES):
+            count = min(CHUNK_BYTES, partition.size - start)
+            crc = extend_crc(crc, self._read_bytes(partition, start, count))
+        return crc
+
     def read(self, key: str) -> NDArray[Any]:
-        """The whole tensor. Strings come as an object array of bytes."""
+        """The full tensor. Strings come as an object array of bytes."""
         self.verify(key)
         entry = self.entry(key)
-        whole = np.empty(math.prod(entry.shape), entry.dtype.numpy)
-        at = 0
+        elements = np.empty(math.prod(entry.shape), entry.dtype.numpy)
+        filled = 0
         for chunk in self.read_block(key, [[range(size)] for size in entry.shape]):
-            whole[at : at + chunk.size] = chunk
-            at += chunk.size
-        return whole.reshape(entry.shape)
+            elements[filled : filled + chunk.size] = chunk
+            filled += chunk.size
+        return elements.reshape(entry.shape)
 
     def read_block(self, key: str, ranges: Sequence[Sequence[range]]) -> Iterator[NDArray[Any]]:
-        """A block's elements in row-major order, as flat read-only chunks of at most CHUNK_BYTES.
+        """Yields a block in row-major order, as flat read-only chunks of at most CHUNK_BYTES.
 
         `ranges` holds, for each dimension, the ascending runs of indices that are wanted.
         """
         self.verify(key)
         entry = self.entry(key)
-        wanted = [[span for span in spans if span] for spans in ranges]
-        if any(
-            s.start < 0 or s.stop > size
-            for spans, size in zip(wanted, entry.shape, strict=True)
-            for s in spans
-        ):
-            raise ValueError(f"{ranges} lies outside the shape {entry.shape} of {key!r}")
-        if not all(wanted):
+        wanted = [[run for run in runs if run] for runs in ranges]
+        for runs, size in zip(wanted, entry.shape, strict=True):
+            if not all(_is_within(run, size) for run in runs):
+                raise ValueError(f"{ranges} lies outside the shape {entry.shape} of {key!r}")
+        if not all(wanted):  # The block is empty.
             return
-        if not wanted:
-            yield self._box(key, entry, ()).ravel()
+        if not entry.shape:
+            yield self._read_box(key, entry, ()).ravel()
             return
-        # Read whole rows of the first dimension whose rows fit in a chunk, and cut them in memory.
-        row_bytes = [
-            math.prod(entry.shape[dim + 1 :]) * entry.dtype.size for dim in range(len(wanted))
-        ]
-        dim = next(dim for dim, size in enumerate(row_bytes) if size <= CHUNK_BYTES)
-        step = CHUNK_BYTES // row_bytes[dim]
-        trailing = tuple(map(range, entry.shape[dim + 1 :]))
-        for place in itertools.product(*(itertools.chain(*spans) for spans in wanted[:dim])):
-            for rows in (
-                span[at : at + step] for span in wanted[dim] for at in range(0, len(span), step)
-            ):
-                chunk = self._box(
-                    key, entry, (*(range(index, index + 1) for index in place), rows, *trailing)
-                )
-                for axis in range(dim + 1, len(wanted)):
-                    pieces = [
-                        chunk[(*[slice(None)] * axis, slice(s.start, s.stop))] for s in wanted[axis]
-                    ]
-                    chunk = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
-                yield chunk.ravel()
 
-    def _box(self, key: str, entry: Entry, box: tuple[range, ...]) -> NDArray[Any]:
-        """A box that is one run in row-major order, and so is one run in each part too."""
-        if self._last_read and self._last_read[0] == (key, box):
-            return self._last_read[1]
-        self._last_read = None
-        if len(entry.parts) == 1:
-            array = self._run(key, entry.dtype, entry.parts[0], box)
+        # Read full rows of the first dimension whose rows fit in a chunk, and slice them in memory.
+        rank = len(entry.shape)
+        row_bytes = [math.prod(entry.shape[dim + 1 :]) * entry.dtype.size for dim in range(rank)]
+        row_dim = next(dim for dim in range(rank) if row_bytes[dim] <= CHUNK_BYTES)
+        rows_per_chunk = CHUNK_BYTES // row_bytes[row_dim]
+        for box in _boxes_of_rows(entry.shape, wanted, row_dim, rows_per_chunk):
+            chunk = self._read_box(key, entry, box)
+            for dim in range(row_dim + 1, rank):
+                chunk = _take_runs(chunk, dim, wanted[dim])
+            yield chunk.ravel()
+
+    def _read_box(self, key: str, entry: Entry, box: _Box) -> NDArray[Any]:
+        """Reads a box that is contiguous in row-major order, and so also in each partition."""
+        if self._last_read and (self._last_read.key, self._last_read.box) == (key, box):
+            return self._last_read.array
+        self._last_read = None  # Its memory is freed before more is read.
+        if len(entry.partitions) == 1:
+            array = self._read_from_partition(key, entry.dtype, entry.partitions[0], box)
         else:
-            array = np.empty(tuple(map(len, box)), entry.dtype.numpy)
-            for part in entry.parts:
-                if all(common := _overlap(box, part.box)):
-                    places = zip(common, box, strict=True)
-                    target = tuple(
-                        slice(span.start - whole.start, span.stop - whole.start)
-                        for span, whole in places
-                    )
-                    array[target] = self._run(key, entry.dtype, part, common)
+            array = np.empty(_shape_of(box), entry.dtype.numpy)
+            for partition in entry.partitions:
+                common = _intersection(box, partition.box)
+                if all(common):
+                    target = _slices_within(common, box)
+                    array[target] = self._read_from_partition(key, entry.dtype, partition, common)
         array.flags.writeable = False
-        self._last_read = ((key, box), array)
+        self._last_read = _CachedBox(key, box, array)
         return array
 
-    def _run(self, key: str, dtype: DType, part: _Part, box: tuple[range, ...]) -> NDArray[Any]:
-        first = 0
-        for span, whole in zip(box, part.box, strict=True):
-            first = first * len(whole) + span.start - whole.start
-        shape = tuple(map(len, box))
+    def _read_from_partition(
+        self, key: str, dtype: DType, partition: _Partition, box: _Box
+    ) -> NDArray[Any]:
+        """Reads a box that is contiguous within the partition."""
+        first = 0  # the row-major index of the box's first element in the partition
+        for run, stored_run in zip(box, partition.box, strict=True):
+            first = first * len(stored_run) + run.start - stored_run.start
+        shape = _shape_of(box)
         count = math.prod(shape)
-        with _reading(self._data_file(part), key):
+        with _reading(self._data_file(partition), key):
             if dtype is DType.string:
-                strings, _ = decode_strings(self._bytes(part, 0, part.size), math.prod(part.shape))
+                strings, _ = self._read_strings(partition)
                 return np.array(strings[first : first + count], object).reshape(shape)
-            return np.frombuffer(
-                self._bytes(part, first * dtype.size, count * dtype.size), dtype.numpy
-            ).reshape(shape)
+            data = self._read_bytes(partition, first * dtype.size, count * dtype.size)
+            return np.frombuffer(data, dtype.numpy).reshape(shape)
 
-    def _data_file(self, part: _Part) -> Path:
-        return Path(f"{self.prefix}.data-{part.shard:05}-of-{self._shards:05}")
+    def _read_strings(self, partition: _Partition) -> tuple[list[bytes], int]:
+        """All strings of a partition, and their CRC."""
+        return decode_strings(self._read_bytes(partition, 0, partition.size), partition.elements)
 
-    def _bytes(self, part: _Part, start: int, count: int) -> bytes:
-        # Not mmap: the pages that it touches would count as the process's memory.
-        with self._data_file(part).open("rb") as file:
-            if part.offset + part.size > os.fstat(file.fileno()).st_size:
+    def _read_bytes(self, partition: _Partition, start: int, count: int) -> bytes:
+        # With mmap, the pages that were touched would count as the process's memory.
+        with self._data_file(partition).open("rb") as file:
+            if partition.offset + partition.size > os.fstat(file.fileno()).st_size:
                 raise ValueError("the file is cut short")
-            file.seek(part.offset + start)
+            file.seek(partition.offset + start)
             return file.read(count)
 
+    def _data_file(self, partition: _Partition) -> Path:
+        return Path(f"{self.prefix}.data-{partition.shard:05}-of-{self._shard_count:05}")
 
-def _overlap(first: tuple[range, ...], second: tuple[range, ...]) -> tuple[range, ...]:
+
+def _boxes_of_rows(
+    shape: tuple[int, ...], wanted: Sequence[Sequence[range]], row_dim: int, max_rows: int
+) -> Iterator[_Box]:
+    """Yields contiguous boxes that cover the wanted indices, in row-major order.
+
+    Each has one index of the dimensions before `row_dim`, up to `max_rows` indices of that
+    dimension, and all indices of those after it.
+    """
+    trailing = _full_box(shape[row_dim + 1 :])
+    leading_indices = [itertools.chain(*runs) for runs in wanted[:row_dim]]
+    for indices in itertools.product(*leading_indices):
+        leading = [range(index, index + 1) for index in indices]
+        for run in wanted[row_dim]:
+            for start in range(0, len(run), max_rows):
+                yield (*leading, run[start : start + max_rows], *trailing)
+
+
+def _take_runs(array: NDArray[Any], dim: int, runs: Sequence[range]) -> NDArray[Any]:
+    """Keeps only these runs of indices along one dimension."""
+    leading = [slice(None)] * dim
+    slices = [array[(*leading, slice(run.start, run.stop))] for run in runs]
+    return slices[0] if len(slices) == 1 else np.concatenate(slices, dim)
+
+
+def _full_box(shape: Sequence[int]) -> _Box:
+    return tuple(range(size) for size in shape)
+
+
+def _shape_of(box: _Box) -> tuple[int, ...]:
+    return tuple(len(run) for run in box)
+
+
+def _is_within(run: range, size: int) -> bool:
+    return run.start >= 0 and run.stop <= size
+
+
+def _intersection(first: _Box, second: _Box) -> _Box:
     return tuple(
         range(max(a.start, b.start), min(a.stop, b.stop))
         for a, b in zip(first, second, strict=True)
     )
 
 
-def _check_sharding(parts: Sequence[_Part], shape: tuple[int, ...]) -> None:
-    covered = sum(math.prod(part.shape) for part in parts)
-    if covered != math.prod(shape) or any(
-        all(_overlap(a.box, b.box)) for a, b in itertools.combinations(parts, 2)
+def _slices_within(inner: _Box, outer: _Box) -> tuple[slice, ...]:
+    """Where the box `inner` lies in an array that holds the box `outer`."""
+    return tuple(
+        slice(run.start - outer_run.start, run.stop - outer_run.start)
+        for run, outer_run in zip(inner, outer, strict=True)
+    )
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    # NumPy refuses huge sizes even in an array that another size of 0 makes empty.
+    if (
+        len(shape) > _MAX_RANK
+        or any(size < 0 for size in shape)
+        or math.prod(size for size in shape if size) > _MAX_ELEMENTS
     ):
-        raise ValueError("its partitions do not add up to the whole")
+        raise ValueError("its shape is impossible")
+
+
+def _check_exact_cover(partitions: Sequence[_Partition], shape: tuple[int, ...]) -> None:
+    """Raises ValueError unless each element of the tensor is in exactly one partition."""
+    covered = sum(partition.elements for partition in partitions)
+    pairs = itertools.combinations(partitions, 2)
+    if covered != math.prod(shape) or any(all(_intersection(a.box, b.box)) for a, b in pairs):
+        raise ValueError("its partitions do not add up to the full tensor")
 
 
 @contextlib.contextmanager
 def _reading(path: Path, key: str | None = None) -> Iterator[None]:
+    """Turns a failure to read or decode this file into a ModelError."""
     try:
         yield
     except OSError as error:
         raise ModelError(f"cannot read the checkpoint file {path}: {error.strerror}") from error
     except (ValueError, DecodeError) as error:
-        place = "" if key is None else f" at the tensor {key!r}"
+        where = "" if key is None else f" at the tensor {key!r}"
         raise ModelError(
-            f"{path} is damaged{place}: {error}. Copy or export the model again."
+            f"{path} is damaged{where}: {error}. Copy or export the model again."
         ) from error

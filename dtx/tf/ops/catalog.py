@@ -1,8 +1,8 @@
-"""The definitions of ops: their results and default attributes."""
+"""Reads op definitions: operands, results, default attributes, and the types that kernels take."""
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dtx.ir import DType
 from dtx.tf.attributes import read_attr, read_dtype
@@ -10,106 +10,142 @@ from dtx.tf.ops import custom_ops
 from dtx.tf.ops.registry import core_ops, installed_op
 
 
+class OpResult(NamedTuple):
+    """One result of a node."""
+
+    label: str  # how a function body refers to it after the node's name, as "output:0"
+    dtype: DType
+
+
 class OpInfo:
+    """What an OpDef says about the nodes of its op."""
+
     def __init__(self, definition: Any) -> None:
-        self.definition, self.stateful = definition, bool(definition.is_stateful)
+        self.definition = definition
+        self.stateful = bool(definition.is_stateful)
         self.defaults = {
-            a.name: read_attr(a.default_value)
-            for a in definition.attr
-            if a.HasField("default_value")
+            attr.name: read_attr(attr.default_value)
+            for attr in definition.attr
+            if attr.HasField("default_value")
         }
-        self.references = sum(
-            arg.is_ref for arg in definition.input_arg
-        )  # leading operands that are TF1 variables
+        # How many of the leading operands are TF1 reference variables.
+        self.references = len([arg for arg in definition.input_arg if arg.is_ref])
 
     def attrs_of(self, node: Any) -> dict[str, Any]:
-        """With the defaults, and without the notes that start with an underscore."""
-        return self.defaults | {
-            key: read_attr(attr) for key, attr in node.attr.items() if key[:1] != "_"
-        }
+        """A NodeDef's attributes, with defaults filled in and without the private `_` ones."""
+        given = {key: read_attr(attr) for key, attr in node.attr.items() if not key.startswith("_")}
+        return self.defaults | given
 
-    def check(self, attrs: dict[str, Any], operands: int) -> None:
-        """Raises ValueError unless a node has all its attributes and the right number of operands."""
-        if missing := [attr.name for attr in self.definition.attr if attr.name not in attrs]:
-            raise ValueError(f"it lacks the attribute {missing[0]}")
-        expected = sum(_length(arg, attrs) for arg in self.definition.input_arg)
-        if operands != expected:
-            raise ValueError(f"it has {operands} operands, not {expected}")
+    def check(self, attrs: dict[str, Any], operand_count: int) -> None:
+        """Raises ValueError if a node lacks an attribute, or has the wrong number of operands."""
+        for attr in self.definition.attr:
+            if attr.name not in attrs:
+                raise ValueError(f"it lacks the attribute {attr.name}")
+        expected = sum(_tensor_count(arg, attrs) for arg in self.definition.input_arg)
+        if operand_count != expected:
+            raise ValueError(f"it has {operand_count} operands, not {expected}")
 
     def operands(self, attrs: Mapping[str, Any]) -> list[str]:
-        """The name of each. Those of a list share one."""
-        return [arg.name for arg in self.definition.input_arg for _ in range(_length(arg, attrs))]
+        """The name of each operand. The tensors of a list argument all have its name."""
+        names = []
+        for arg in self.definition.input_arg:
+            names += [arg.name] * _tensor_count(arg, attrs)
+        return names
 
-    def results(self, attrs: dict[str, Any]) -> list[tuple[str, DType]]:
-        """The type of each result, with the name by which a function body refers to it."""
-        found: list[tuple[str, DType]] = []
+    def results(self, attrs: dict[str, Any]) -> list[OpResult]:
+        """The results of a node with these attributes, which must include the defaults."""
+        results = []
         for arg in self.definition.output_arg:
-            if arg.type_list_attr:
-                dtypes = attrs[arg.type_list_attr]
-            else:
-                dtype = attrs[arg.type_attr] if arg.type_attr else read_dtype(arg.type)
-                dtypes = [dtype] * (attrs[arg.number_attr] if arg.number_attr else 1)
-            found += [(f"{arg.name}:{at}", dtype) for at, dtype in enumerate(dtypes)]
-        return found
+            for index, dtype in enumerate(_tensor_types(arg, attrs)):
+                results.append(OpResult(f"{arg.name}:{index}", dtype))
+        return results
+
+    def result_labels(self, attrs: dict[str, Any]) -> list[str]:
+        """How a function body refers to each result. `attrs` may leave out the defaults."""
+        return [result.label for result in self.results(self.defaults | attrs)]
 
 
-def _length(arg: Any, attrs: Mapping[str, Any]) -> int:
-    return (
-        len(attrs[arg.type_list_attr]) if arg.type_list_attr else int(attrs.get(arg.number_attr, 1))
-    )
+def _tensor_count(arg: Any, attrs: Mapping[str, Any]) -> int:
+    """How many tensors an argument of an OpDef stands for."""
+    if arg.type_list_attr:
+        return len(attrs[arg.type_list_attr])
+    return int(attrs.get(arg.number_attr, 1))
+
+
+def _tensor_types(arg: Any, attrs: Mapping[str, Any]) -> list[DType]:
+    """The type of each tensor that an argument of an OpDef stands for."""
+    if arg.type_list_attr:
+        return list(attrs[arg.type_list_attr])
+    dtype = attrs[arg.type_attr] if arg.type_attr else read_dtype(arg.type)
+    count: int = attrs[arg.number_attr] if arg.number_attr else 1
+    return [dtype] * count
 
 
 class OpCatalog:
-    """The installed definitions come first, since an export's own list lacks the attributes that were added later."""
+    """The op definitions for one model: those that are installed, or else the model's own.
+
+    Installed ones come first, since a model's list lacks the attributes that were added later.
+    """
 
     def __init__(self, exported: Any) -> None:
+        """`exported` is the OpList that came with the model."""
         self._exported = {definition.name: definition for definition in exported.op}
         self._known: dict[str, OpInfo | None] = {}
 
     def get(self, op: str) -> OpInfo | None:
         if op not in self._known:
-            # Without a flag that registers it, a custom op can still be planned if the export defines it.
-            exported = None if op in core_ops() else self._exported.get(op)
-            definition = (
-                exported
-                if exported and not custom_ops.chosen().steps
-                else installed_op(op) or exported
-            )
-            self._known[op] = definition and OpInfo(definition)
+            definition = self._find_definition(op)
+            self._known[op] = None if definition is None else OpInfo(definition)
         return self._known[op]
+
+    def _find_definition(self, op: str) -> Any | None:
+        exported = None if op in core_ops() else self._exported.get(op)
+        # A custom op that no flag registers can still be planned, if the model defines it.
+        if exported is not None and custom_ops.chosen().is_empty:
+            return exported
+        return installed_op(op) or exported
 
 
 @functools.cache
 def core_op(op: str) -> OpInfo:
+    """The definition of an op in TensorFlow's C library. Raises KeyError for any other."""
     return OpInfo(core_ops()[op])
 
 
 def accepts(kernel: Any, attrs: Mapping[str, Any]) -> bool:
-    """Whether a kernel is for a node with these attributes."""
+    """Whether a node with these attributes meets all constraints of a KernelDef."""
     for constraint in kernel.constraint:
-        value = (attrs if constraint.name in attrs else OpInfo(installed_op(kernel.op)).defaults)[
-            constraint.name
-        ]
-        for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, DType):
-                if item.value not in constraint.allowed_values.list.type:
-                    return False
-            elif item not in read_attr(constraint.allowed_values):
-                return False
+        if constraint.name in attrs:
+            value = attrs[constraint.name]
+        else:
+            value = OpInfo(installed_op(kernel.op)).defaults[constraint.name]
+        items = value if isinstance(value, list) else [value]
+        if not all(_is_allowed(item, constraint.allowed_values) for item in items):
+            return False
     return True
 
 
+def _is_allowed(item: object, allowed_values: Any) -> bool:
+    if isinstance(item, DType):  # Compared by number, since the list may have types that dtx lacks.
+        return item.value in allowed_values.list.type
+    return item in read_attr(allowed_values)
+
+
 def strip_default_attrs(nodes: Iterable[Any]) -> None:
-    """A runtime that is older than an attribute refuses a node that spells it out. Every loader fills defaults in."""
+    """Removes the attributes that have their default values from these NodeDefs.
+
+    A runtime that is older than an attribute rejects a node that has it, and every loader fills
+    the defaults in again.
+    """
 
     @functools.cache
-    def defaults(op: str) -> list[tuple[str, Any]]:
-        listed = core_ops()[op].attr if op in core_ops() else ()
-        return [
-            (attr.name, attr.default_value) for attr in listed if attr.HasField("default_value")
-        ]
+    def defaults(op: str) -> dict[str, Any]:
+        if op not in core_ops():
+            return {}
+        attrs = core_ops()[op].attr
+        return {attr.name: attr.default_value for attr in attrs if attr.HasField("default_value")}
 
     for node in nodes:
-        for name, value in defaults(node.op):
-            if node.attr.get(name) == value:
+        for name, default in defaults(node.op).items():
+            if node.attr.get(name) == default:
                 del node.attr[name]

@@ -1,0 +1,195 @@
+"""Calls functions in a child process, to keep slow imports, log noise and crashes out of dtx's own.
+
+A function is named as "package.module:function", so that the parent never imports its module.
+Arguments and results are pickled. A `DtxError` that the function raises is raised in the parent.
+Any other exception ends the child, as a crash does, and the parent gets `ChildCrashed`. Only its
+text comes back, since unpickling an exception of TensorFlow's would import TensorFlow.
+
+The process pools of the standard library do not serve here. They either fork, or start a child
+that imports the user's main script again.
+"""
+
+import contextlib
+import faulthandler
+import os
+import pkgutil
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from dtx.errors import DtxError
+
+_KEPT_STDERR_LINES = 50
+_DTX_ROOT = Path(__file__).parent.parent
+
+
+class ChildCrashed(Exception):
+    """The child ended without an answer. The message is the end of its standard error."""
+
+    def __init__(self, stderr: str, returncode: int) -> None:
+        super().__init__(stderr)
+        self.returncode = returncode
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether it got SIGKILL, as a process does when the system runs out of memory."""
+        return self.returncode == -signal.SIGKILL
+
+
+class ChildProcess:
+    """A Python process that serves calls one at a time.
+
+    It starts at the first call, and again at the first call after a crash. It ends with `stop`,
+    when this object is collected, or when the parent exits.
+    """
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        """`environment` holds variables to set in the child, on top of the parent's."""
+        self._environment = environment or {}
+        self._running: _RunningChild | None = None
+
+    def call(self, function: str, *args: object) -> Any:
+        """Calls the function with this "package.module:function" name, and returns its result."""
+        if self._running is None:
+            self._running = _RunningChild(self._environment)
+        try:
+            result, error = self._running.exchange((function, args))
+        except BaseException:
+            # The child has crashed, or after Ctrl-C would send this answer to the next call.
+            self.stop()
+            raise
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        if self._running is not None:
+            self._running.end()
+            self._running = None
+
+
+def call_once(function: str, *args: object, environment: Mapping[str, str] | None = None) -> Any:
+    """Calls a function in a child process that is started for this one call."""
+    child = ChildProcess(environment)
+    try:
+        return child.call(function, *args)
+    finally:
+        child.stop()
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Ends the current process if the block takes longer. Its parent then gets `ChildCrashed`.
+
+    A function that runs in a child puts this around the step that may hang, so that imports and
+    other slow but sound work do not count. It also stops native code that holds the GIL.
+    """
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+class _RunningChild:
+    """One started process, and the connection to it."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._connection, child_end = Pipe()
+        with child_end:
+            # -P keeps the current directory off the child's module path.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=child_end.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env={**os.environ, **environment, "PYTHONPATH": _module_path()},
+            )
+        self.end = weakref.finalize(self, _end, self._process, self._connection)
+
+        # The child would block on a full pipe, so a thread reads its standard error all along.
+        self._stderr_tail = deque[bytes](maxlen=_KEPT_STDERR_LINES)
+        self._stderr_reader = threading.Thread(
+            target=_read_stderr, args=(self._process, self._stderr_tail), daemon=True
+        )
+        self._stderr_reader.start()
+
+    def exchange(self, request: object) -> Any:
+        """Sends a request, and waits for the reply."""
+        try:
+            self._connection.send(request)
+            return self._connection.recv()
+        except (OSError, EOFError):
+            returncode = self._process.wait()
+            # A process that the child has started may keep the pipe open.
+            self._stderr_reader.join(timeout=1)
+            stderr = b"".join(self._stderr_tail).decode(errors="replace")
+            raise ChildCrashed(stderr.strip(), returncode) from None
+
+
+def _read_stderr(process: subprocess.Popen[bytes], lines: deque[bytes]) -> None:
+    assert process.stderr is not None
+    with process.stderr:
+        lines.extend(process.stderr)
+
+
+def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    """A child holds nothing that needs saving, and TensorFlow is slow to exit, so it is killed."""
+    process.kill()
+    process.wait()
+    connection.close()
+
+
+def _module_path() -> str:
+    """The child's PYTHONPATH, on which it finds the same modules as the parent.
+
+    The current directory is left out, since it may hold files that came with a model. It stays if
+    dtx itself is imported from there, or if the user has put it on PYTHONPATH.
+    """
+    folders = [entry or os.curdir for entry in sys.path if isinstance(entry, str)]
+    if not _is_current_directory(_DTX_ROOT):
+        folders = [folder for folder in folders if not _is_current_directory(folder)]
+    if from_user := os.environ.get("PYTHONPATH"):
+        folders.append(from_user)
+    return os.pathsep.join(folders)
+
+
+def _is_current_directory(folder: str | Path) -> bool:
+    try:
+        return os.path.samefile(folder, os.curdir)
+    except OSError:
+        return False
+
+
+def _serve() -> None:
+    """The child's main loop, which answers calls until the parent closes the connection."""
+    # Ctrl-C reaches both processes. The parent decides whether the child is to end.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The connection comes as standard input. It is moved, so that no called function reads it.
+    connection = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    while True:
+        function, args = connection.recv()
+        try:
+            result = pkgutil.resolve_name(function)(*args)
+        except DtxError as error:
+            connection.send((None, error))
+        else:
+            connection.send((result, None))
+
+
+if __name__ == "__main__":
+    try:
+        _serve()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # An ordinary exit would wait for any thread that a library has started.
