@@ -1,1 +1,1 @@
-"""From a SavedModel or a GraphDef to the IR."""
+"""Loads a SavedModel or a GraphDef into the IR. `model.load_model` is the entry point."""

@@ -1,404 +1,321 @@
-"""Turning NodeDefs into IR nodes, with every call inlined."""
+"""Turns the NodeDefs of a MetaGraph into IR nodes.
+
+Every call is inlined, loops and branches become regions, and StableHLO modules are opened.
+Throughout, a `definition` is a NodeDef, and a `node` belongs to the IR.
+"""
 
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
-
-import numpy as np
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from dtx import bounds
 from dtx.errors import ModelError
-from dtx.ir import FLOATS, DType, Effect, Graph, Names, Node, RawAttr, Value, Weight, constant_node
-from dtx.ir.editing import read_node
+from dtx.ir import DType, Effect, Graph, Names, Node, Value
 from dtx.ir.traversal import source
-from dtx.load.ordering import SIGNATURE, CannotRun, missing_edge, needed_in_order
-from dtx.load.pruning import Site, lowered_functions, sites_behind
-from dtx.load.stablehlo.messages import CALLBACK, Unopened
+from dtx.load.constants import constant_nodes
+from dtx.load.effects import set_effect
+from dtx.load.library import FunctionLibrary
+from dtx.load.ordering import SIGNATURE, CannotRun, needed_in_order
+from dtx.load.pruning import REGION_ATTRS, Site, lowered_functions, sites_that_run
+from dtx.load.scopes import CallContext, Scope
+from dtx.load.stablehlo.messages import CALLBACK, CannotOpen
 from dtx.load.stablehlo.opening import open_module, splice
+from dtx.load.state import SharedState
 from dtx.rules import Trait, has
-from dtx.tf import protos
-from dtx.tf.attributes import noted_shapes, read_attr, read_dtype, read_shape, read_tensor
-from dtx.tf.conventions import DRAWS_INSIDE, NO_INLINE, VARIABLE_OPS, split_edge
-from dtx.tf.graphs import called_functions
+from dtx.tf.attributes import noted_shapes
+from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS, data_edges, split_edge, with_slot
 from dtx.tf.ops import custom_ops
 from dtx.tf.ops.catalog import OpCatalog, OpInfo
 from dtx.tf.ops.random_ops import DRAW, DRAWN_BY_XLA, PER_FETCH, STREAM, draw_key, is_seeded
 from dtx.tf.ops.xla import UNOPENED, WHY_WHOLE, must_compile
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-_WITH_BODIES = ("PartitionedCall", "While", "If", "Case")
-_CALL_NAME = re.compile(r"(^|(?<=/))(Stateful)?PartitionedCall(_\d+)?/")
-_COPIES = (
-    *("PlaceholderWithDefault", "RefIdentity", "CopyToMesh", "Snapshot", "DebugIdentityV2"),
-    *(
-        "PreventGradient",
-        "XlaSharding",
-    ),  # jax2tf puts these around a module, which states its own shardings
+# A NodeDef's results in order, by the labels that a function body uses, as "output:0".
+_Results: TypeAlias = dict[str, Value]
+
+_CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
+_MERGE_OPS = ("Merge", "RefMerge")
+# The default names of calls say nothing, and are left out of the names of inlined nodes.
+_DEFAULT_CALL_NAME = re.compile(r"(^|(?<=/))(Stateful)?PartitionedCall(_\d+)?/")
+# The ops that are imported as Identity.
+_COPY_OPS = (
+    "PlaceholderWithDefault",
+    "RefIdentity",
+    "CopyToMesh",
+    "Snapshot",
+    "DebugIdentityV2",
+    # jax2tf puts these two around a module, which declares its own shardings.
+    "PreventGradient",
+    "XlaSharding",
 )
-_COPIES_OF_SEVERAL = ("IdentityN", "XlaOptimizationBarrier")
-# These hold a table or a queue by a reference to its name. Their V2 forms do the same through a handle.
-_V1_STATE_OPS = re.compile(
+_MULTI_COPY_OPS = ("IdentityN", "XlaOptimizationBarrier")
+# These refer to a table or a queue by a reference to its name. They are imported as their V2
+# forms, which do the same through a handle.
+_V1_RESOURCE_OPS = re.compile(
     r"HashTable|Mutable(Dense)?HashTable(OfTensors)?|InitializeTable(FromTextFile)?"
     r"|LookupTable(Find|Insert|Size|Import|Export)"
-    r"|(FIFO|PaddingFIFO|Priority|RandomShuffle)Queue|Queue(Enqueue(Many)?|Dequeue(Many|UpTo)?|Close|Size)"
+    r"|(FIFO|PaddingFIFO|Priority|RandomShuffle)Queue"
+    r"|Queue(Enqueue(Many)?|Dequeue(Many|UpTo)?|Close|Size)"
 )
-WEIGHT_BYTES = 16_384  # in a SavedModel, a constant of this size is sharded as a weight
-
-
-@dataclass
-class _Body:
-    """One graph or function body, while it is being read."""
-
-    graph: Graph
-    prefix: str = ""
-    functions: tuple[str, ...] = ()  # the calls that lead here
-    pivots: Sequence[Node] = ()  # the call's control inputs
-    compiled: bool = False
-    site: Site = ()  # the calls and functions that tell its kernels from others in the original
-    is_pruned: bool = False  # whether a session runs only those of its nodes that a fetch needs
-    is_inlined: bool = (
-        True  # whether a session's graph has its nodes in place of the call, the loop or the branch
-    )
-    values: dict[str, Value] = field(default_factory=dict)
-    nodes: dict[str, list[Node]] = field(default_factory=dict)
-
-    def value(self, edge: str, user: str) -> Value:
-        found = self.values.get(edge) or self.values.get(f"{edge}:0")
-        if found is None:
-            raise missing_edge(user, edge)
-        return found
 
 
 class Importer:
-    """Reads the parts of one export. Weights and tables are made once and shared by all parts."""
+    """Imports subgraphs of one MetaGraph, such as its signatures. They all share its `state`."""
 
     def __init__(self, meta_graph: Any, is_bare_graph: bool, device_type: str) -> None:
+        self.library = FunctionLibrary(meta_graph.graph_def)
+        self.state = SharedState(is_bare_graph)
         self._definitions = {node.name: node for node in meta_graph.graph_def.node}
-        self._library = {
-            function.signature.name: function for function in meta_graph.graph_def.library.function
-        }
         self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list)
-        self._is_bare_graph, self._device_type = is_bare_graph, device_type
+        self._device_type = device_type
+
+        # These belong to the latest call of `read`.
         self._names = Names()
-        self._sizes: dict[str, int] = {}
-        self._fetches: Sequence[str] = ()  # of the last read
-        self._made: dict[
-            Site, list[Node]
-        ] = {}  # in the last read: what each node that may be pruned became
-        self.weights: dict[tuple[str, ...], Weight] = {}
-        self.resources: dict[str, Node] = {}
-        self.references: set[Value] = set()  # handles of TF1 variables, which ops use as values
+        self._fetches: Sequence[str] = ()
+        self._nodes_by_site: dict[Site, list[Node]] = {}  # for each NodeDef that may be pruned
 
     def read(
         self, feeds: Mapping[str, Value], fetches: Sequence[str], targets: Sequence[str] = ()
     ) -> Graph:
-        """The part of the export that computes `fetches` and runs `targets`, given the tensors in `feeds`."""
-        self._names, self._made, self._fetches = (
-            Names(value.name for value in feeds.values()),
-            {},
-            fetches,
-        )
-        body, roots = (
-            _Body(Graph(list(feeds.values())), is_pruned=True),
-            [*fetches, *(f"^{name}" for name in targets)],
-        )
-        body.values = {_with_slot(edge): value for edge, value in feeds.items()}
-        self._read_nodes(self._definitions, roots, body)
-        body.graph.results = [body.value(edge, SIGNATURE) for edge in fetches]
-        has_lowered_functions = any(len(site) > 1 for site in self._made)
-        if (
-            has_lowered_functions
-        ):  # They were read whole. What a session would prune of them becomes dead code.
-            needed = self.nodes_behind(roots, feeds)
-            for node in (node for node in body.graph.walk() if node not in needed):
-                node.effect, node.may_fail = Effect.NONE, False
-        return body.graph
+        """The subgraph that computes the tensors `fetches` from `feeds`, and runs `targets`."""
+        self._names = Names(value.name for value in feeds.values())
+        self._fetches = fetches
+        self._nodes_by_site = {}
+        graph = Graph(args=list(feeds.values()))
+        fed_values = {with_slot(edge): value for edge, value in feeds.items()}
+        scope = Scope(graph, CallContext(), fed_values)
+        roots = [*fetches, *(f"^{name}" for name in targets)]
+        self._read_body(self._definitions, roots, scope)
+        graph.results = [scope.value(edge, SIGNATURE) for edge in fetches]
 
-    def nodes_behind(self, roots: Sequence[str], feeds: Iterable[str]) -> set[Node]:
-        """Those nodes of the last read that a session runs for some of its fetches."""
-        sites = sites_behind(self._definitions, self._library, roots, {*map(_with_slot, feeds)})
-        return {node for site in sites for node in self._made[site]}
+        # The functions of lowered loops and branches were imported in full. The nodes that a
+        # session would prune from them lose their effects, and so become dead code.
+        has_lowered_functions = any(len(site) > 1 for site in self._nodes_by_site)
+        if has_lowered_functions:
+            running = self.nodes_that_run(roots, feeds)
+            for node in graph.walk():
+                if node not in running:
+                    node.effect = Effect.NONE
+                    node.may_fail = False
+        return graph
 
-    def functions_named_by(self, nodes: Iterable[Node]) -> list[bytes]:
-        """The serialized functions that these nodes need at run time."""
-        return [
-            self._library[name].SerializeToString(deterministic=True)
-            for name in sorted(self._called_by(nodes))
-        ]
+    def nodes_that_run(self, roots: Sequence[str], feeds: Iterable[str]) -> set[Node]:
+        """Those nodes of the latest `read` that a session runs for some of its fetches."""
+        fed = {with_slot(edge) for edge in feeds}
+        sites = sites_that_run(self._definitions, self.library.functions, roots, fed)
+        return {node for site in sites for node in self._nodes_by_site[site]}
 
-    def _called_by(self, nodes: Iterable[Node]) -> set[str]:
-        raw = (attr for node in nodes for attr in node.attrs.values() if isinstance(attr, RawAttr))
-        return called_functions(self._library, (name for attr in raw for name in attr.functions))
-
-    def _inlined_size(self, definition: Any, depth: int = 0) -> int:
-        """How many nodes this one becomes. Calls that multiply are thus refused before any is inlined."""
-        called = [
-            definition.op,
-            *(f.name for attr in definition.attr.values() for f in (attr.func, *attr.list.func)),
-        ]
-        for name in called if depth <= bounds.MAX_CALL_DEPTH else ():
-            if name in self._library and name not in self._sizes:
-                self._sizes[name] = 0  # A function that calls itself is refused when it is inlined.
-                nodes = self._library[name].node_def
-                calls = (
-                    node
-                    for node in nodes
-                    if node.op in self._library or node.op.endswith(_WITH_BODIES)
-                )
-                self._sizes[name] = len(nodes) + sum(
-                    self._inlined_size(node, depth + 1) for node in calls
-                )
-        return 1 + sum(self._sizes.get(name, 0) for name in called)
-
-    def _read_nodes(
-        self, definitions: Mapping[str, Any], roots: Sequence[str], body: _Body
-    ) -> None:
-        ordered = needed_in_order(definitions, roots, body.values)
-        if not body.functions and sum(map(self._inlined_size, ordered)) > bounds.MAX_NODES:
-            raise ModelError(
-                f"the model has over {bounds.MAX_NODES:,} nodes once its calls are inlined: the limit"
-            )
+    def _read_body(self, definitions: Mapping[str, Any], roots: list[str], scope: Scope) -> None:
+        """Imports the NodeDefs of a graph or a function that the edges `roots` need."""
+        ordered = needed_in_order(definitions, roots, scope.values)
+        if not scope.is_function:
+            self._check_inlined_size(ordered)
         for definition in ordered:
-            start = len(body.graph.nodes)
+            first_new = len(scope.graph.nodes)
             try:
-                results = self._read_node(definition, body)
+                results = self._read_node(definition, scope)
             except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise ModelError(
                     f"node {definition.name} is damaged ({cause}). Export the model again."
                 ) from error
-            for node in body.graph.nodes[start:] if body.compiled else ():
-                node.compiled = True
-            if body.is_pruned:
-                made = Graph(nodes=body.graph.nodes[start:])
-                whole = made.nodes if lowered_functions(definition, self._library) else made.walk()
-                self._made.setdefault((*body.site, definition.name), []).extend(whole)
-            body.nodes[definition.name] = [node for node in body.graph.nodes[start:] if node.effect]
-            body.nodes[definition.name] += body.graph.nodes[start:][-1:]
-            for slot, (label, value) in enumerate(results):
-                body.values.setdefault(
-                    f"{definition.name}:{label if body.functions else slot}", value
-                )
-        edges = (*roots, *(edge for definition in ordered for edge in definition.input))
-        awaited = {edge[1:] for edge in edges if edge.startswith("^")}
-        ops = (
-            each.name for each in ordered if each.op not in _CALLS and each.op not in self._library
-        )
-        for node in (node for name in ops if name in awaited for node in body.nodes[name]):
-            # What only a control edge needs still runs. Analysis finds out whether that can matter.
-            node.may_fail = bool(node.inputs) and not has(node, Trait.READS_VARIABLE)
-        for definition in ordered:
-            if definition.op in ("Merge", "RefMerge"):  # A loop's back edge exists only now.
-                given = [edge for edge in definition.input if not edge.startswith("^")]
-                body.nodes[definition.name][-1].inputs = [
-                    body.value(edge, definition.name) for edge in given
-                ]
+            self._record(definition, scope.graph.nodes[first_new:], results, scope)
+        self._keep_control_inputs_alive(ordered, roots, scope)
 
-    def _read_node(self, definition: Any, body: _Body) -> list[tuple[str, Value]]:
-        op, name = definition.op, _CALL_NAME.sub("", body.prefix + definition.name)
-        op += "V2" if _V1_STATE_OPS.fullmatch(op) else ""
+        # A Merge gets its operands last, since one may be the back edge of a loop.
+        for definition in ordered:
+            if definition.op in _MERGE_OPS:
+                merge = scope.control_nodes[definition.name][-1]
+                merge.inputs = _operands(definition, scope)
+
+    def _check_inlined_size(self, definitions: Iterable[Any]) -> None:
+        if sum(map(self.library.inlined_size, definitions)) > bounds.MAX_NODES:
+            raise ModelError(
+                f"the model has over {bounds.MAX_NODES:,} nodes once its calls are inlined: "
+                "the limit"
+            )
+
+    def _record(self, definition: Any, nodes: list[Node], results: _Results, scope: Scope) -> None:
+        """Notes the nodes and the results that a NodeDef has become, for its users to find."""
+        name = definition.name
+        context = scope.context
+        if context.compiled:
+            for node in nodes:
+                node.compiled = True
+        if context.is_pruned:
+            at_site = self._nodes_by_site.setdefault((*context.site, name), [])
+            # The nodes in the regions of a lowered node have sites of their own.
+            is_lowered = bool(lowered_functions(definition, self.library.functions))
+            at_site.extend(nodes if is_lowered else Graph(nodes=nodes).walk())
+        scope.control_nodes[name] = [node for node in nodes if node.effect] + nodes[-1:]
+        for slot, (label, value) in enumerate(results.items()):
+            edge = f"{name}:{label}" if scope.is_function else f"{name}:{slot}"
+            scope.values.setdefault(edge, value)  # A fed value takes precedence.
+
+    def _keep_control_inputs_alive(
+        self, ordered: list[Any], roots: list[str], scope: Scope
+    ) -> None:
+        """Marks the nodes that control edges name as able to fail, so that they are not dead code.
+
+        TensorFlow runs them even if nothing uses their results. Analysis later finds out whether
+        that can matter.
+        """
+        edges = itertools.chain(roots, *(definition.input for definition in ordered))
+        awaited = {edge[1:] for edge in edges if edge.startswith("^")}
+        for definition in ordered:
+            is_call = definition.op in _CALL_OPS or definition.op in self.library.functions
+            if definition.name in awaited and not is_call:
+                for node in scope.control_nodes[definition.name]:
+                    node.may_fail = bool(node.inputs) and not has(node, Trait.READS_VARIABLE)
+
+    def _read_node(self, definition: Any, scope: Scope) -> _Results:
+        """Adds the nodes for one NodeDef to the scope's graph."""
+        op = definition.op
+        if _V1_RESOURCE_OPS.fullmatch(op):
+            op += "V2"
+        name = _DEFAULT_CALL_NAME.sub("", scope.prefix + definition.name)
         if op == "Const":
-            return [("output:0", self._read_constant(definition, name, body))]
+            return {"output:0": self._read_constant(definition, name, scope)}
         if op in VARIABLE_OPS:
-            return [
-                ("resource:0" if op == "VarHandleOp" else "ref:0", self._variable(definition, body))
-            ]
-        edges = [edge for edge in definition.input if not edge.startswith("^")]
-        inputs = (
-            []
-            if op in ("Merge", "RefMerge")
-            else [body.value(edge, definition.name) for edge in edges]
-        )
-        controls = self._controls(definition, body)
-        if op == "Assert" and body.compiled:  # XLA ignores it.
-            return []
-        site = (*body.site, definition.name)
-        caller = replace(
-            body, compiled=body.compiled or must_compile(definition), site=site, is_pruned=False
-        )
-        if op in self._library:
-            labels = [f"{arg.name}:0" for arg in self._library[op].signature.output_arg]
-            return list(
-                zip(
-                    labels,
-                    self._inline(op, inputs, body.graph, f"{name}/", caller, controls),
-                    strict=True,
-                )
-            )
-        if op in _CALLS or op in _COPIES_OF_SEVERAL:
-            function = definition.attr["f"].func.name if op in _CALLS else None
-            results = (
-                self._inline(function, inputs, body.graph, f"{name}/", caller, controls)
-                if function
-                else inputs
-            )
-            if not function:
-                results = [self._copy(name, value, body, controls) for value in results]
-            return [(f"output:{at}", value) for at, value in enumerate(results)]
+            label = "resource:0" if op == HANDLE_OP else "ref:0"
+            return {label: self.state.variable(definition, scope.is_function)}
+
+        operands = [] if op in _MERGE_OPS else _operands(definition, scope)
+        if op == "Assert" and scope.context.compiled:  # XLA ignores it.
+            return {}
+        if op in self.library.functions:  # A function can be called as if it were an op.
+            results = self._read_call(definition, op, name, operands, scope)
+            labels = [f"{arg.name}:0" for arg in self.library.functions[op].signature.output_arg]
+            return dict(zip(labels, results, strict=True))
+        if op in _CALL_OPS:
+            function = definition.attr["f"].func.name
+            return _as_output_list(self._read_call(definition, function, name, operands, scope))
+        if op in _MULTI_COPY_OPS:
+            controls = scope.controls(definition)
+            return _as_output_list([self._copy(name, each, controls, scope) for each in operands])
         if op == "Placeholder":
             raise CannotRun(
                 f"the outputs need the placeholder {name}, which is not an input of the signature"
             )
+        return self._read_op(definition, op, name, operands, scope)
+
+    def _read_constant(self, definition: Any, name: str, scope: Scope) -> Value:
+        weight_key = scope.weight_key(definition.name)
+        nodes = constant_nodes(definition, name, weight_key, self._names, self.state)
+        nodes[-1].controls = scope.controls(definition)
+        scope.graph.nodes += nodes
+        return nodes[-1].outputs[0]
+
+    def _copy(self, name: str, value: Value, controls: list[Node], scope: Scope) -> Value:
+        name = self._names.unique(name)
+        node = Node(name, "Identity", [value], {"T": value.dtype}, controls=controls)
+        scope.graph.nodes.append(node)
+        return node.add_output(value.dtype)
+
+    def _read_op(
+        self, definition: Any, op: str, name: str, operands: list[Value], scope: Scope
+    ) -> _Results:
+        """Imports an op by its OpDef."""
         info = self._op_info(op, name)
         attrs = info.attrs_of(definition)
-        results_types = info.results(attrs)
-        info.check(attrs, len(edges))
-        is_fixed = all(
-            source(value).constant is not None for value in inputs
-        )  # as a dense table's empty key is
-        if (
-            is_fixed
-            and not op.startswith("Anonymous")
-            and [dtype for _, dtype in results_types] == [DType.resource]
-            and info.stateful
-        ):
-            return [(results_types[0][0], self._resource(op, name, [*map(source, inputs)], attrs))]
-        node = Node(self._names.unique(name), op, inputs, attrs, controls=controls)
-        for _, dtype in results_types:
+        results = info.results(attrs)
+        info.check(attrs, len(data_edges(definition)))
+        dtypes = [result.dtype for result in results]
+        if info.stateful and _creates_shared_resource(op, operands, dtypes):
+            constants = [source(operand) for operand in operands]
+            return {results[0].label: self.state.resource(op, name, constants, attrs)}
+
+        controls = scope.controls(definition)
+        node = Node(self._names.unique(name), op, operands, attrs, controls=controls)
+        for dtype in dtypes:
             node.add_output(dtype)
         for value, shape in zip(node.outputs, noted_shapes(definition), strict=False):
             value.declared = shape
-        if has(node, Trait.REPEATABLE):
-            node.attrs[DRAW] = draw_key(
-                body.functions[-1] if body.functions else "", definition.name
-            )
-            node.attrs |= {DRAWN_BY_XLA: True} if body.compiled else {}
-        if info.stateful and is_seeded(attrs) and has(node, Trait.RANDOM):
-            node.attrs |= {STREAM: "/".join(site), PER_FETCH: self._has_kernels_per_fetch(body)}
-        is_lowered = bool(lowered_functions(definition, self._library))
-        inner = replace(
-            body, is_pruned=body.is_pruned and is_lowered, is_inlined=body.is_inlined and is_lowered
-        )
-        self._classify(node, info, replace(inner, site=site))
-        if op == "XlaCallModule":
-            results = self._module(node, definition, body)
+        self._tag_random_op(node, info, definition.name, scope.context)
+
+        if op.removeprefix("Stateless") in REGION_ATTRS:
+            self._read_regions(node, definition, scope)
+        elif op in _COPY_OPS:
+            node.op = "Identity"
+            node.attrs = {"T": dtypes[0]}
         else:
-            body.graph.nodes.append(node)
-            results = node.outputs
-        return [(label, value) for (label, _), value in zip(results_types, results, strict=True)]
+            set_effect(node, info, self.library, self._op_info)
 
-    def _has_kernels_per_fetch(self, body: _Body) -> bool:
-        """A session prunes and optimises its graph for each choice of fetches, and they share a kernel by its name.
-
-        A function that stays one gets new kernels. Whether Grappler inlines a call, and under which names, depends on
-        the pruned graph. That is always the same if all fetches are results of one node, as in a TF2 export.
-        """
-        if not body.is_inlined:
-            return len({*self._fetches}) > 1
-        return not body.is_pruned and len({split_edge(edge)[0] for edge in self._fetches}) > 1
-
-    def _module(self, call: Node, definition: Any, body: _Body) -> list[Value]:
-        """Inline the StableHLO module of this op, or else add the op itself."""
-        callbacks = [function.name for function in definition.attr["function_list"].list.func]
-        try:
-            opened = open_module(call, self._device_type)
-        except Unopened as reason:
-            call.attrs |= {WHY_WHOLE: str(reason), UNOPENED: True}
-            call.effect = (
-                Effect.WRITES if callbacks else Effect.READS
-            )  # It may draw random numbers, and so runs once.
-            body.graph.nodes.append(call)
-            return call.outputs
-        self._library |= {
-            each.signature.name: each
-            for each in map(protos.FunctionDef.FromString, opened.functions)
-        }
-        prefix, numbers = _CALL_NAME.sub("", body.prefix), itertools.count()
-
-        def rename(name: str) -> str:
-            return self._names.unique(prefix + name)
-
-        def substitute(node: Node, graph: Graph) -> Sequence[Value] | None:
-            if node.op == CALLBACK:
-                function, caller = (
-                    callbacks[node.attrs["index"]],
-                    replace(body, compiled=True, is_pruned=False),
-                )
-                return self._inline(
-                    function, node.inputs, graph, f"{rename(node.name)}/", caller, node.controls
-                )
-            if node.is_constant and self._is_weight(
-                array := node.attrs["value"], dtype := node.attrs["dtype"]
-            ):
-                owner = (*body.functions[-1:], f"{definition.name}/constant_{next(numbers)}")
-                graph.nodes.append(
-                    read := self._constant_weight(owner, rename(node.name), array, dtype)
-                )
-                return read.outputs
-            return None
-
-        return splice(opened.graph, call, body.graph, rename, substitute)
-
-    def _controls(self, definition: Any, body: _Body) -> list[Node]:
-        names = [split_edge(edge)[0] for edge in definition.input if edge.startswith("^")]
-        return [*body.pivots, *(node for name in names for node in body.nodes.get(name, ()))]
+        if op == "XlaCallModule":
+            values = self._read_module(node, definition, scope)
+        else:
+            scope.graph.nodes.append(node)
+            values = node.outputs
+        return {result.label: value for result, value in zip(results, values, strict=True)}
 
     def _op_info(self, op: str, name: str) -> OpInfo:
-        if (info := self._catalog.get(op)) is None:
+        info = self._catalog.get(op)
+        if info is None:
             raise ModelError(
                 f"{name} is a {op} op, which this TensorFlow does not have. {custom_ops.WAY_OUT}; "
                 "if it is newer, upgrade TensorFlow."
             )
         return info
 
-    def _classify(self, node: Node, info: OpInfo, body: _Body) -> None:
-        kind = node.op.removeprefix("Stateless")
-        if kind == "While":
-            node.op = "While"
-            node.regions = [
-                self._region(node, node.attrs[key].functions[0], body) for key in ("cond", "body")
-            ]
+    def _tag_random_op(self, node: Node, info: OpInfo, name: str, context: CallContext) -> None:
+        """Sets the attributes that `tf/ops/random_ops.py` describes. `name` is the NodeDef's."""
+        if has(node, Trait.REPEATABLE):
+            function = context.functions[-1] if context.functions else ""
+            node.attrs[DRAW] = draw_key(function, name)
+            if context.compiled:
+                node.attrs[DRAWN_BY_XLA] = True
+        if info.stateful and is_seeded(node.attrs) and has(node, Trait.RANDOM):
+            node.attrs[STREAM] = "/".join([*context.site, name])
+            node.attrs[PER_FETCH] = self._has_kernels_per_fetch(context)
+
+    def _has_kernels_per_fetch(self, context: CallContext) -> bool:
+        """Whether an op in this context may get a new kernel for each choice of fetches.
+
+        A session prunes and optimises its graph for each choice, and the resulting graphs share
+        kernels by node name.
+        """
+        if not context.is_inlined:  # A function that stays a call gets new kernels each time.
+            return len(set(self._fetches)) > 1
+        if context.is_pruned:
+            return False
+        # Whether Grappler inlines a call, and under which names, depends on the pruned graph. That
+        # is always the same if all fetches are results of one node, as in a TF2 export.
+        fetched_nodes = {split_edge(edge)[0] for edge in self._fetches}
+        return len(fetched_nodes) > 1
+
+    def _read_regions(self, node: Node, definition: Any, scope: Scope) -> None:
+        """Turns a loop or a branch into the IR's form, with its functions inlined as regions."""
+        is_lowered = bool(lowered_functions(definition, self.library.functions))
+        context = scope.context.through_control_flow(definition.name, is_lowered)
+        node.op = node.op.removeprefix("Stateless")
+        function_attrs = [node.attrs[key] for key in REGION_ATTRS[node.op]]
+        if node.is_loop:
+            functions = [attr.functions[0] for attr in function_attrs]
             node.attrs = {"parallel_iterations": node.attrs["parallel_iterations"]}
-        elif kind in ("If", "Case"):
-            listed = [
-                node.attrs[key]
-                for key in (("branches",) if kind == "Case" else ("then_branch", "else_branch"))
-            ]
-            node.op, node.attrs = kind, {}
-            node.regions = [
-                self._region(node, function, body) for attr in listed for function in attr.functions
-            ]
-            node.inputs = node.inputs[:1]
-        elif node.op in _COPIES:
-            node.op, node.attrs = "Identity", {"T": node.outputs[0].dtype}
-        elif has(node, Trait.PICKS_SEEDS) and not is_seeded(node.attrs):
-            node.effect = Effect.READS
-        elif (
-            (info.stateful or info.references)
-            and not node.op.startswith("Ref")
-            and not has(node, Trait.ONLY_HINTS)
-        ):
-            node.effect = Effect.READS if has(node, Trait.ONLY_READS) else Effect.WRITES
         else:
-            self._inherit_effects(node)
-        if info.references and not node.op.startswith("Ref") and node.op != "Identity":
-            node.attrs["_references"] = info.references
+            functions = [function for attr in function_attrs for function in attr.functions]
+            node.attrs = {}
 
-    def _inherit_effects(self, node: Node) -> None:
-        """An op such as BatchFunction is declared stateless, whatever the function that it calls does."""
-        for name in self._called_by([node]):
-            for inner in self._library[name].node_def:
-                is_call = inner.op in self._library or inner.op.endswith(_WITH_BODIES)
-                if is_call or not self._op_info(inner.op, inner.name).stateful:
-                    continue
-                if has(inner.op, Trait.RANDOM):
-                    node.attrs[DRAWS_INSIDE] = True
-                keeps_state = (Trait.ONLY_READS, Trait.ONLY_HINTS, Trait.CHECKS)
-                only_reads = any(has(inner.op, trait) for trait in keeps_state)
-                node.effect = max(node.effect, Effect.READS if only_reads else Effect.WRITES)
+        for function in functions:
+            region = Graph()
+            if node.is_loop:
+                for result in node.outputs:
+                    name = self._names.unique(f"{node.name}/carried")
+                    region.args.append(Value(name, result.dtype))
+            # A branch has no arguments, and uses the values around it directly.
+            operands = region.args if node.is_loop else node.inputs[1:]
+            region.results = self._inline(function, operands, region, scope.prefix, context, ())
+            node.regions.append(region)
+        if not node.is_loop:
+            node.inputs = node.inputs[:1]
 
-    def _region(self, node: Node, function: str, body: _Body) -> Graph:
-        region = Graph()
-        if node.op == "While":
-            region.args = [
-                Value(self._names.unique(f"{node.name}/carried"), value.dtype)
-                for value in node.outputs
-            ]
-        operands = region.args if node.op == "While" else node.inputs[1:]
-        region.results = self._inline(function, operands, region, body.prefix, body, ())
-        return region
+    def _read_call(
+        self, definition: Any, function: str, name: str, operands: list[Value], scope: Scope
+    ) -> list[Value]:
+        context = scope.context.through_call(definition.name, must_compile(definition))
+        controls = scope.controls(definition)
+        return self._inline(function, operands, scope.graph, f"{name}/", context, controls)
 
     def _inline(
         self,
@@ -406,10 +323,11 @@ class Importer:
         operands: Sequence[Value],
         graph: Graph,
         prefix: str,
-        caller: _Body,
-        pivots: Sequence[Node],
+        caller: CallContext,
+        controls: Sequence[Node],
     ) -> list[Value]:
-        if name not in self._library:
+        """Adds the body of the function `name` to a graph, and returns the function's results."""
+        if name not in self.library.functions:
             raise ModelError(
                 f"the model calls the function {name}, which it does not hold. Export it again."
             )
@@ -421,118 +339,72 @@ class Importer:
             raise ModelError(
                 f"calls are nested more than {bounds.MAX_CALL_DEPTH} deep at {name}: the limit"
             )
-        function = self._library[name]
-        # A signature has one kernel for each op of a function that TensorFlow does not inline, whatever calls it.
-        is_kept = NO_INLINE in function.attr and function.attr[NO_INLINE].b
-        site = (*(caller.site[:1] if is_kept else caller.site), name)
-        body = _Body(
-            graph,
-            prefix,
-            (*caller.functions, name),
-            pivots,
-            caller.compiled,
-            site,
-            caller.is_pruned,
-        )
-        body.is_inlined = caller.is_inlined and not is_kept
-        body.values = {
-            arg.name: value
-            for arg, value in zip(function.signature.input_arg, operands, strict=True)
-        }
+        function = self.library.functions[name]
+        arg_names = [arg.name for arg in function.signature.input_arg]
+        args = dict(zip(arg_names, operands, strict=True))
+        scope = Scope(graph, caller.inside(function), args, prefix=prefix, call_controls=controls)
         results = [function.ret[arg.name] for arg in function.signature.output_arg]
         targets = [f"^{node}" for _, node in sorted(function.control_ret.items())]
-        self._read_nodes(
-            {node.name: node for node in function.node_def}, [*results, *targets], body
-        )
-        return [body.value(edge, name) for edge in results]
+        definitions = {node.name: node for node in function.node_def}
+        self._read_body(definitions, [*results, *targets], scope)
+        return [scope.value(edge, name) for edge in results]
 
-    def _copy(self, name: str, value: Value, body: _Body, controls: list[Node]) -> Value:
-        node = Node(
-            self._names.unique(name), "Identity", [value], {"T": value.dtype}, controls=controls
-        )
-        body.graph.nodes.append(node)
-        return node.add_output(value.dtype)
+    def _read_module(self, call: Node, definition: Any, scope: Scope) -> list[Value]:
+        """Inlines the StableHLO module of an XlaCallModule, or failing that adds the op itself."""
+        callbacks = [function.name for function in definition.attr["function_list"].list.func]
+        try:
+            module = open_module(call, self._device_type)
+        except CannotOpen as reason:
+            call.attrs |= {WHY_WHOLE: str(reason), UNOPENED: True}
+            # Even without callbacks it may draw random numbers, so it must run only once.
+            call.effect = Effect.WRITES if callbacks else Effect.READS
+            scope.graph.nodes.append(call)
+            return call.outputs
+        self.library.add_serialized(module.functions)
+        prefix = _DEFAULT_CALL_NAME.sub("", scope.prefix)
+        weight_numbers = itertools.count()
 
-    def _read_constant(self, definition: Any, name: str, body: _Body) -> Value:
-        name, dtype = self._names.unique(name), read_dtype(definition.attr["dtype"].type)
-        array = read_tensor(definition.attr["value"].tensor)
-        if array is None:
-            node = Node(
-                name, "Const", [], {"dtype": dtype, "value": read_attr(definition.attr["value"])}
+        def rename(name: str) -> str:
+            return self._names.unique(prefix + name)
+
+        def inline_callback(node: Node, graph: Graph) -> list[Value]:
+            function = callbacks[node.attrs["index"]]
+            context = replace(scope.context, compiled=True, is_pruned=False)
+            name = rename(node.name)
+            return self._inline(function, node.inputs, graph, f"{name}/", context, node.controls)
+
+        def read_as_weight(node: Node, graph: Graph) -> list[Value]:
+            key = scope.weight_key(f"{definition.name}/constant_{next(weight_numbers)}")
+            read = self.state.read_constant_weight(
+                key, rename(node.name), node.attrs["value"], node.attrs["dtype"]
             )
-            node.add_output(dtype).declared = read_shape(
-                definition.attr["value"].tensor.tensor_shape
-            )
-        elif array.size > bounds.MAX_FOLDED_ELEMENTS and not any(array.strides):
-            parts = [
-                constant_node(
-                    self._names.unique(f"{name}/shape"),
-                    np.array(array.shape, np.int64),
-                    DType.int64,
-                ),
-                constant_node(
-                    self._names.unique(f"{name}/value"), np.array(array.flat[0], dtype.numpy), dtype
-                ),
-            ]
-            body.graph.nodes += parts
-            node = Node(
-                name,
-                "Fill",
-                [part.outputs[0] for part in parts],
-                {"T": dtype, "index_type": DType.int64},
-            )
-            node.add_output(dtype)
-        elif self._is_weight(array, dtype):
-            node = self._constant_weight(
-                (*body.functions[-1:], definition.name), name, array, dtype
-            )
-        else:
-            node = constant_node(name, array, dtype)
-        node.controls = self._controls(definition, body)
-        body.graph.nodes.append(node)
-        return node.outputs[0]
+            graph.nodes.append(read)
+            return read.outputs
 
-    def _constant_weight(self, key: tuple[str, ...], name: str, array: Any, dtype: DType) -> Node:
-        """Returns a read of it."""
-        if key not in self.weights:
-            self.weights[key] = Weight(
-                (name,), Value(name, DType.resource, array.shape, held=dtype), key[-1], array=array
-            )
-        return read_node(name, self.weights[key].handle)
+        def substitute(node: Node, graph: Graph) -> list[Value] | None:
+            if node.op == CALLBACK:
+                return inline_callback(node, graph)
+            if node.is_constant and self.state.is_weight(node.attrs["value"], node.attrs["dtype"]):
+                return read_as_weight(node, graph)
+            return None
 
-    def _is_weight(self, array: Any, dtype: DType) -> bool:
-        if dtype == DType.string:
-            return False
-        return bool(
-            array.nbytes >= WEIGHT_BYTES
-            or (self._is_bare_graph and dtype in FLOATS and array.size > 2)
-        )
-
-    def _variable(self, definition: Any, body: _Body) -> Value:
-        shared_name = definition.attr["shared_name"].s.decode(errors="replace")
-        key = (definition.name,) if not body.functions else (shared_name or definition.name,)
-        if key not in self.weights:
-            declared = read_shape(definition.attr["shape"].shape)
-            if (
-                definition.op == "Variable" and not declared
-            ):  # This oldest form cannot tell a scalar from the unknown.
-                declared = next(iter(noted_shapes(definition)), None)
-            sizes = tuple(size for size in declared or () if size is not None)
-            shape = sizes if sizes == declared else None
-            held = read_dtype(definition.attr["dtype"].type)
-            handle = Value(key[0], DType.resource, shape, held=held, declared=declared)
-            self.weights[key] = Weight(key, handle, definition.name)
-            if definition.op != "VarHandleOp":
-                self.references.add(handle)
-        return self.weights[key].handle
-
-    def _resource(self, op: str, name: str, constants: list[Value], attrs: dict[str, Any]) -> Value:
-        key = attrs.get("shared_name") or name
-        if key not in self.resources:
-            self.resources[key] = Node(name, op, constants, attrs)
-            self.resources[key].add_output(DType.resource)
-        return self.resources[key].outputs[0]
+        return splice(module.graph, call, scope.graph, rename, substitute)
 
 
-def _with_slot(edge: str) -> str:
-    return edge if ":" in edge else f"{edge}:0"
+def _operands(definition: Any, scope: Scope) -> list[Value]:
+    return [scope.value(edge, definition.name) for edge in data_edges(definition)]
+
+
+def _as_output_list(values: Sequence[Value]) -> _Results:
+    """The results of an op whose one output is a list called "output"."""
+    return {f"output:{index}": value for index, value in enumerate(values)}
+
+
+def _creates_shared_resource(op: str, operands: list[Value], result_types: list[DType]) -> bool:
+    """Whether a stateful op gives a handle to a resource that is the same in every call.
+
+    Such an op may have constant operands, as a dense table has its empty key.
+    """
+    if result_types != [DType.resource] or op.startswith("Anonymous"):
+        return False
+    return all(source(operand).constant is not None for operand in operands)

@@ -1,22 +1,28 @@
-"""Which NodeDefs a result needs, and in what order they can run."""
+"""Finds the NodeDefs that some results need, and sorts them topologically."""
 
 import functools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from dtx.errors import ModelError
 from dtx.ir.traversal import reachable
 from dtx.tf.conventions import split_edge
 
+# Stands for the user of an edge where that is a signature, and not a node.
 SIGNATURE = "the signature"
-_BACK_EDGES = ("NextIteration", "RefNextIteration")
+# The edges from these ops close the cycles of TF1 loops.
+_BACK_EDGE_OPS = ("NextIteration", "RefNextIteration")
 
 
 class CannotRun(ModelError):
-    """A signature names a tensor that does not exist, or needs one that it is not given. The others may be sound."""
+    """A signature names a tensor that does not exist, or needs one that is not among its inputs.
+
+    The model's other signatures may be sound.
+    """
 
 
 def missing_edge(user: str, edge: str) -> ModelError:
+    """The error for an edge that names no tensor. `user` is a node's name, or SIGNATURE."""
     if user == SIGNATURE:
         return CannotRun(f"it names {edge}, which is no tensor of the graph")
     return ModelError(
@@ -24,48 +30,69 @@ def missing_edge(user: str, edge: str) -> ModelError:
     )
 
 
-def is_given(edge: str, given: Container[str]) -> bool:
-    """Whether its node need not run, since it is one of these tensors."""
-    name = split_edge(edge)[0]
-    is_first = edge == name or edge[0] == "^"
-    return edge in given or name in given or (is_first and f"{name}:0" in given)
+def is_fed(edge: str, fed: Container[str]) -> bool:
+    """Whether an edge needs no node to run, since it names a fed tensor or a function argument."""
+    name, _ = split_edge(edge)
+    if edge in fed or name in fed:
+        return True
+    has_no_slot = edge == name or edge.startswith("^")
+    return has_no_slot and f"{name}:0" in fed
 
 
 def needed_in_order(
-    definitions: Mapping[str, Any], roots: Sequence[str], given: Container[str]
+    definitions: Mapping[str, Any], roots: Sequence[str], fed: Container[str]
 ) -> list[Any]:
-    """The nodes behind `roots`, up to the tensors `given`. They keep the file's order where the edges allow."""
+    """The NodeDefs that the edges `roots` need if the tensors `fed` are given.
 
-    def producers(edges: Sequence[str], user: str) -> Iterator[str]:
+    Each comes after its producers. Where the edges allow, they keep the order of the file.
+    """
+
+    def producers(edges: Sequence[str], user: str) -> list[str]:
+        names = []
         for edge in edges:
-            if not is_given(edge, given):
-                if (name := split_edge(edge)[0]) not in definitions:
+            if not is_fed(edge, fed):
+                name, _ = split_edge(edge)
+                if name not in definitions:
                     raise missing_edge(user, edge)
-                yield name
+                names.append(name)
+        return names
 
-    before = functools.cache(lambda name: list(producers(definitions[name].input, name)))
-    needed = reachable(producers(roots, SIGNATURE), before)
-    ordered: list[Any] = []
-    finished: dict[str, bool] = {}
-    for start in definitions:
-        if start not in needed or start in finished:
+    @functools.cache
+    def predecessors(name: str) -> list[str]:
+        return producers(definitions[name].input, name)
+
+    needed = reachable(producers(roots, SIGNATURE), predecessors)
+    starts = [name for name in definitions if name in needed]
+    return _depth_first_order(definitions, starts, predecessors)
+
+
+def _depth_first_order(
+    definitions: Mapping[str, Any], starts: list[str], predecessors: Callable[[str], list[str]]
+) -> list[Any]:
+    """A depth-first topological sort. It does not recurse, since graphs can be very deep."""
+    ordered = []
+    entered: set[str] = set()
+    finished: set[str] = set()
+    for start in starts:
+        if start in entered:
             continue
-        finished[start] = False
-        path = [(start, iter(before(start)))]
-        while path:
-            name, rest = path[-1]
-            for earlier in rest:
-                if definitions[earlier].op in _BACK_EDGES or finished.get(earlier):
+        entered.add(start)
+        stack = [(start, iter(predecessors(start)))]
+        while stack:
+            name, unvisited = stack[-1]
+            for producer in unvisited:
+                if producer in finished or definitions[producer].op in _BACK_EDGE_OPS:
                     continue
-                if earlier in finished:
+                if producer in entered:
                     raise ModelError(
-                        f"the graph has a cycle through {earlier} that is not a loop. Export it again."
+                        f"the graph has a cycle through {producer} that is not a loop. "
+                        "Export it again."
                     )
-                finished[earlier] = False
-                path.append((earlier, iter(before(earlier))))
+                entered.add(producer)
+                stack.append((producer, iter(predecessors(producer))))
                 break
             else:
-                finished[name] = True
+                finished.add(name)
                 ordered.append(definitions[name])
-                path.pop()
+                stack.pop()
     return ordered

@@ -1,7 +1,9 @@
-"""The contents of mutable lookup tables. They are held as two weights, which the initializer imports."""
+"""Treats the contents of each mutable lookup table as two weights: its keys and its values.
 
-from collections.abc import Sequence
-from typing import Any
+The model's initializer imports those into the table.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,109 +11,130 @@ from numpy.typing import NDArray
 from dtx.ir import DType, Effect, Function, Graph, Model, Node, Value, Weight
 from dtx.ir.editing import read_node
 from dtx.ir.traversal import source
-from dtx.load.weights import stored_at
+from dtx.load.weights import checkpoint_location
 from dtx.rules import Trait, has
 
-_IMPORT = "LookupTableImportV2"
-_LOADS_CONTENTS = "_dtx_loads_contents"  # on the imports that are added here
+_IMPORT_OP = "LookupTableImportV2"
+# Tells the imports that `load_tables` adds from the model's own.
+_LOADS_CONTENTS = "_dtx_loads_contents"
 
 
-def load_tables(model: Model, restore: Graph, used: set[Value]) -> None:
-    """Have the initializer first load each table from the checkpoint. One that calls change but the checkpoint lacks
-    is loaded with nothing, so that a saved state has a place for it too.
+class _Contents(NamedTuple):
+    keys: Weight
+    values: Weight
+
+
+def load_tables(model: Model, restore_graph: Graph, used: set[Value]) -> None:
+    """Makes the initializer start by loading each used table from the checkpoint.
+
+    A table that calls change, but that the checkpoint lacks, is loaded from empty weights, so that
+    a saved state has a place for it too.
     """
     assert model.initializer is not None
-    contents: dict[Value, Sequence[Weight]] = {}
-    for node in restore.walk():
-        if node.op == _IMPORT and source(node.inputs[0]) in used:
-            stored = [_stored_weight(value) for value in node.inputs[1:]]
-            if None not in stored:
-                contents[source(node.inputs[0])] = list(filter(None, stored))
-    for table in (table for function in model.functions for table in changed_tables(function)):
-        if table in model.resources and table.outputs[0] not in contents:
-            contents[table.outputs[0]] = _empty_weights(table)
+    contents = _restored_contents(restore_graph, used)
+    for function in model.functions:
+        for table in changed_tables(function):
+            if table in model.resources and table.outputs[0] not in contents:
+                contents[table.outputs[0]] = _empty_contents(table)
+
     nodes: list[Node] = []
     for handle, (keys, values) in contents.items():
         model.weights += [keys, values]
-        reads = [
-            read_node(f"restore/{len(nodes) + at}", each.handle)
-            for at, each in enumerate((keys, values))
-        ]
-        operands = [handle, *(read.outputs[0] for read in reads)]
+        number = len(nodes)
+        read_keys = read_node(f"restore/{number}", keys.handle)
+        read_values = read_node(f"restore/{number + 1}", values.handle)
+        operands = [handle, *read_keys.outputs, *read_values.outputs]
         attrs = {"Tin": keys.dtype, "Tout": values.dtype, _LOADS_CONTENTS: True}
-        nodes += [
-            *reads,
-            Node(f"restore/{len(nodes) + 2}", _IMPORT, operands, attrs, effect=Effect.WRITES),
-        ]
+        load = Node(f"restore/{number + 2}", _IMPORT_OP, operands, attrs, effect=Effect.WRITES)
+        nodes += [read_keys, read_values, load]
     model.initializer.graph.nodes[:0] = nodes
 
 
 def changed_tables(function: Function) -> list[Node]:
-    """The ops that make the tables that it inserts into, removes from or imports into."""
-    writers = (
-        node
+    """The nodes that create the tables which a function inserts into, removes from or imports."""
+    producers = dict.fromkeys(
+        node.inputs[0].producer
         for node in function.graph.walk()
-        if has(node, Trait.WRITES_TABLE) or node.op == _IMPORT
+        if has(node, Trait.WRITES_TABLE) or node.op == _IMPORT_OP
     )
-    makers = dict.fromkeys(node.inputs[0].producer for node in writers)
     # An anonymous table lasts for one call, and an immutable one can only be filled, once.
-    return [maker for maker in makers if maker is not None and maker.op.startswith("Mutable")]
+    return [table for table in producers if table is not None and table.op.startswith("Mutable")]
 
 
 def stored_tables(model: Model) -> dict[Node, tuple[Weight, Weight]]:
     """The tables that calls change, each with the weights of its keys and its values."""
-    changed = {
-        table.outputs[0]: table
-        for function in model.functions
-        for table in changed_tables(function)
-    }
+    changed: dict[Value, Node] = {}
+    for function in model.functions:
+        changed |= {table.outputs[0]: table for table in changed_tables(function)}
     weights = {weight.handle: weight for weight in model.weights}
-    found = {}
-    for node in _initial_writes(model):
+
+    def weight_behind(read: Value) -> Weight:
+        assert read.producer is not None
+        return weights[read.producer.inputs[0]]
+
+    tables = {}
+    for node in _initializer_writes(model):
         if _LOADS_CONTENTS in node.attrs and node.inputs[0] in changed:
-            keys, values = (
-                weights[value.producer.inputs[0]] for value in node.inputs[1:] if value.producer
-            )
-            found[changed[node.inputs[0]]] = (keys, values)
-    return found
+            handle, keys, values = node.inputs
+            tables[changed[handle]] = (weight_behind(keys), weight_behind(values))
+    return tables
 
 
 def set_at_load(model: Model) -> set[Value]:
-    """The handles of the variables and tables that the model's own init op writes, over what a checkpoint holds."""
-    own = (node for node in _initial_writes(model) if _LOADS_CONTENTS not in node.attrs)
-    return {value for node in own for value in node.inputs if value.dtype == DType.resource}
+    """The handles of the variables and tables that the model's own init ops overwrite."""
+    writes = [node for node in _initializer_writes(model) if _LOADS_CONTENTS not in node.attrs]
+    return {value for node in writes for value in node.inputs if value.dtype == DType.resource}
 
 
-def _initial_writes(model: Model) -> list[Node]:
-    nodes = model.initializer.graph.walk() if model.initializer else ()
+def _initializer_writes(model: Model) -> list[Node]:
+    if model.initializer is None:
+        return []
+    nodes = model.initializer.graph.walk()
     return [node for node in nodes if node.effect == Effect.WRITES and not node.regions]
 
 
-def _stored_weight(restored: Value) -> Weight | None:
-    if (place := stored_at(restored)) is None:
+def _restored_contents(restore_graph: Graph, used: set[Value]) -> dict[Value, _Contents]:
+    """The contents of the used tables that the model's restore op imports, by their handles."""
+    contents = {}
+    for node in restore_graph.walk():
+        if node.op == _IMPORT_OP and source(node.inputs[0]) in used:
+            keys = _restored_weight(node.inputs[1])
+            values = _restored_weight(node.inputs[2])
+            if keys is not None and values is not None:
+                contents[source(node.inputs[0])] = _Contents(keys, values)
+    return contents
+
+
+def _restored_weight(restored: Value) -> Weight | None:
+    location = checkpoint_location(restored)
+    if location is None:
         return None
-    key, _ = place
-    return Weight(
-        (key.replace("/.ATTRIBUTES", ""),),
-        Value(key, DType.resource, held=restored.dtype),
-        restored.name,
-        key,
+    name = location.key.replace("/.ATTRIBUTES", "")
+    handle = Value(location.key, DType.resource, held=restored.dtype)
+    return Weight((name,), handle, source_node=restored.name, checkpoint_key=location.key)
+
+
+def _empty_contents(table: Node) -> _Contents:
+    key_dtype = table.attrs["key_dtype"]
+    value_dtype = table.attrs["value_dtype"]
+    value_shape = table.attrs["value_shape"].dims if "value_shape" in table.attrs else ()
+    keys: NDArray[Any]
+    values: NDArray[Any]
+    if buckets := table.attrs.get("initial_num_buckets"):
+        # A dense table imports all its buckets, one to a row, the empty ones too.
+        empty_key = np.ravel(np.asarray(table.inputs[0].constant))
+        keys = np.tile(empty_key, (buckets, 1))
+        row_shape = value_shape or [1]
+        filler = b"" if value_dtype == DType.string else 0
+        values = np.full([buckets, *row_shape], filler, value_dtype.numpy)
+    else:
+        keys = np.empty([0], key_dtype.numpy)
+        values = np.empty([0, *value_shape], value_dtype.numpy)
+    return _Contents(
+        _constant_weight(f"{table.name}-keys", key_dtype, keys),
+        _constant_weight(f"{table.name}-values", value_dtype, values),
     )
 
 
-def _empty_weights(table: Node) -> list[Weight]:
-    key_dtype, value_dtype = table.attrs["key_dtype"], table.attrs["value_dtype"]
-    item = table.attrs["value_shape"].dims if "value_shape" in table.attrs else ()
-    keys: NDArray[Any] = np.empty([0], key_dtype.numpy)
-    values: NDArray[Any] = np.empty([0, *item], value_dtype.numpy)
-    if buckets := table.attrs.get("initial_num_buckets"):
-        # A dense table imports all its buckets, one to a row. Its first operand is the key of an empty one.
-        keys = np.tile(np.ravel(np.asarray(table.inputs[0].constant)), (buckets, 1))
-        values = np.full(
-            [buckets, *(item or [1])], b"" if value_dtype == DType.string else 0, value_dtype.numpy
-        )
-    parts = ((f"{table.name}-keys", key_dtype, keys), (f"{table.name}-values", value_dtype, values))
-    return [
-        Weight((name,), Value(name, DType.resource, held=dtype), name, array=array)
-        for name, dtype, array in parts
-    ]
+def _constant_weight(name: str, dtype: DType, array: NDArray[Any]) -> Weight:
+    return Weight((name,), Value(name, DType.resource, held=dtype), source_node=name, array=array)

@@ -362,7 +362,7 @@ def test_relayout_ops_are_pins(tmp_path):
         expand(model, "y=2")
 
 
-def test_unknown_rank_runs_whole_until_a_shape_is_given(tmp_path):
+def test_unknown_rank_runs_replicated_until_a_shape_is_given(tmp_path):
     model = export(tmp_path / "m", lambda x: tf.reduce_sum(tf.exp(x), -1), {"x": None})
     out, report = expand(model)
     assert [each["op"] for each in main(report)["fallbacks"]] == ["Exp", "Sum"]
@@ -403,7 +403,7 @@ def test_an_index_out_of_range_fails_as_in_the_original(tmp_path, index):
         call(expand(model, spec={"variables": {"w": ["data", None]}})[0], i=[1, index])
 
 
-def test_two_expanded_models_keep_their_weights_apart(tmp_path):
+def test_two_expanded_models_share_no_weights(tmp_path):
     models = [
         export(tmp_path / name / "m", tf.matmul, {"x": [None, 4]}, {"w": normal(4, 2, seed=at)})
         for at, name in enumerate("ab")
@@ -527,7 +527,7 @@ def test_anonymous_and_dense_tables_are_filled(make, tmp_path):
         (lambda x: tf.signal.rfft(x), "RFFT"),
     ],
 )
-def test_an_op_that_gathers_its_operand_to_run_whole_is_a_fallback(function, op, tmp_path):
+def test_an_op_that_gathers_its_operand_to_run_replicated_is_a_fallback(function, op, tmp_path):
     model, strict = (
         export(tmp_path / "m", function, {"x": [6]}),
         {"limits": {"allow_fallbacks": False}},

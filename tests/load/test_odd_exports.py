@@ -249,7 +249,7 @@ def test_variables_that_the_init_op_sets_are_put_back_between_trials(tmp_path):
     )
 
 
-def test_a_retired_op_runs_whole_and_hides_no_shape(tmp_path):
+def test_a_retired_op_runs_replicated_and_hides_no_shape(tmp_path):
     with tf.Graph().as_default() as graph:
         x, ones = v1.placeholder(tf.float32, [None, 2, 2, 3], "x"), tf.ones(3)
         tf.tanh(tf.raw_ops.AddN(inputs=[x], name="norm"), "y")
@@ -286,7 +286,7 @@ def test_an_empty_shape_in_a_signature_does_not_make_a_scalar(tmp_path):
 
 
 def running_total(is_ordered):
-    """The read comes after the update in the graph's order. Nothing holds it back, and the update is slow."""
+    """The read follows the update in the graph's order, but need not wait for that slow update."""
     x, total = (
         v1.placeholder(tf.float32, [None, 4]),
         v1.Variable(1.0, name="total", use_resource=True),

@@ -1,4 +1,7 @@
-"""Small modules that hold one op, and so mean exactly what it meant in the original."""
+"""Copies one op into a StableHLO module of its own, where it means exactly what it meant before.
+
+Such a one-op module takes and returns narrow types in their wider storage types.
+"""
 
 import functools
 import math
@@ -9,162 +12,185 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
 from dtx.ir import DType, ShapeAttr
-from dtx.load.stablehlo.reading import Module, Op, Tensor, attribute, nested
+from dtx.load.stablehlo.hlo import HloModule, HloOp, HloTensor, attribute, nested_operations
 
-_CONVENTION = 9  # the version of the XlaCallModule op; every TensorFlow that dtx supports has it
-_SHARDINGS = ("sdy.sharding", "mhlo.sharding")
-
-
-def is_constant(tensor: Tensor) -> bool:
-    return tensor.maker is not None and tensor.maker.kind == "constant"
+_CALLING_CONVENTION = 9  # a version of XlaCallModule that every supported TensorFlow has
+_SHARDING_ATTRS = ("sdy.sharding", "mhlo.sharding")
+_FUNCTION_ATTRS = ("callee", "decomposition", "called_computations")
 
 
 def call_attrs(
-    serialized: bytes,
-    operands: Sequence[DType],
-    results: Sequence[Tensor],
-    is_resizable: bool = False,
+    module: bytes,
+    operand_types: Sequence[DType],
+    results: Sequence[HloTensor],
+    takes_any_sizes: bool,
 ) -> dict[str, Any]:
-    """Of the op that runs a small module. It is tied to no platform: a custom call that is unknown fails by itself."""
+    """The attributes of the XlaCallModule that runs a one-op module.
+
+    It may run on any platform, since a custom call that a platform lacks fails by itself.
+    """
+    shapes = [(None,) * result.rank if takes_any_sizes else result.shape for result in results]
     return {
-        "module": serialized.decode("utf-8", "surrogateescape"),
-        "version": _CONVENTION,
+        "module": module.decode("utf-8", "surrogateescape"),
+        "version": _CALLING_CONVENTION,
         "platforms": ["CPU"],
         "disabled_checks": ["platform"],
-        "Tin": list(operands),
-        "Tout": [each.dtype for each in results],
-        "Sout": [
-            ShapeAttr((None,) * each.rank if is_resizable else each.shape) for each in results
-        ],
+        "Tin": list(operand_types),
+        "Tout": [result.dtype for result in results],
+        "Sout": [ShapeAttr(shape) for shape in shapes],
     }
 
 
-def of_elementwise(module: Module, op: Op) -> bytes:
-    """For operands of any sizes."""
+def elementwise_module(original: HloModule, op: HloOp) -> bytes:
+    """A serialized module that applies an elementwise op to operands of any sizes."""
 
-    def write(args: Sequence[Any]) -> list[Any]:
-        given = zip(op.source.operands, map(_narrowed, args, op.operands), strict=True)
-        (result,) = _copy(op.source, dict(given)).results
-        result.set_type(
-            ir.RankedTensorType.get(_any_sizes(result.type.rank), result.type.element_type)
-        )
-        return [_widened(result, op.results[0])]
+    def write_body(args: Sequence[Any]) -> list[Any]:
+        operands = map(_from_storage_type, args, op.operands)
+        (result,) = _clone(op.mlir, dict(zip(op.mlir.operands, operands, strict=True))).results
+        sizes = _dynamic_sizes(result.type.rank)
+        result.set_type(ir.RankedTensorType.get(sizes, result.type.element_type))
+        return [_to_storage_type(result, op.results[0])]
 
-    return _module(module, [_held_type(each, _any_sizes(each.rank)) for each in op.operands], write)
+    arg_types = [_storage_type(operand, _dynamic_sizes(operand.rank)) for operand in op.operands]
+    return _build_module(original, arg_types, write_body)
 
 
-def of_op(module: Module, op: Op, passed: Sequence[Tensor], sizes: Container[Tensor]) -> bytes:
-    """It takes `passed`, and holds the op's other operands, which are constants.
+def op_module(
+    original: HloModule, op: HloOp, passed: Sequence[HloTensor], shapes: Container[HloTensor]
+) -> bytes:
+    """A serialized module that takes the tensors `passed`, and applies the op.
 
-    XLA needs an operand that is a shape while it compiles. So each of `sizes` comes in an empty tensor's shape.
+    The op's other operands must be constants, and are copied into the module.
+
+    XLA must know an operand that is a shape at compile time, and it knows the shapes of arguments
+    but not their values. So each of `shapes` is passed in the shape of an empty tensor, its
+    carrier: first the numbers that are positive, and then those that are negative, with zeros for
+    the others, and a last size of 0. For example, [3, -1] comes as a tensor of shape [3,0,0,1,0].
     """
 
-    def write(args: Sequence[Any]) -> list[Any]:
-        pairs = zip(passed, args, strict=True)
-        given = {
-            each: (_measured if each in sizes else _narrowed)(arg, each) for each, arg in pairs
+    def write_body(args: Sequence[Any]) -> list[Any]:
+        decoded = {}
+        for tensor, arg in zip(passed, args, strict=True):
+            decode = _decode_carrier if tensor in shapes else _from_storage_type
+            decoded[tensor] = decode(arg, tensor)
+        used = dict(zip(op.mlir.operands, op.operands, strict=True)) | op.captured
+        replacements = {
+            mlir_value: decoded[tensor] if tensor in decoded else _clone_constant(tensor)
+            for mlir_value, tensor in used.items()
         }
-        used = {**dict(zip(op.source.operands, op.operands, strict=True)), **op.captured}
-        copy = _copy(
-            op.source, {old: given.get(each) or _constant(each) for old, each in used.items()}
-        )
-        return list(map(_widened, copy.results, op.results))
+        copy = _clone(op.mlir, replacements)
+        return list(map(_to_storage_type, copy.results, op.results))
 
-    def carrier(tensor: Tensor) -> Any:
-        return ir.RankedTensorType.get(
-            [*_any_sizes(2 * math.prod(tensor.type.shape)), 0], ir.F32Type.get()
-        )
-
-    return _module(
-        module, [carrier(t) if t in sizes else _held_type(t, t.type.shape) for t in passed], write
-    )
+    arg_types = [
+        _carrier_type(tensor) if tensor in shapes else _storage_type(tensor, tensor.mlir_type.shape)
+        for tensor in passed
+    ]
+    return _build_module(original, arg_types, write_body)
 
 
-def _any_sizes(rank: int) -> list[int]:
+def _dynamic_sizes(rank: int) -> list[int]:
     return [ir.ShapedType.get_dynamic_size()] * rank
 
 
-def _held_type(tensor: Tensor, shape: Sequence[int]) -> Any:
-    return ir.RankedTensorType.get(shape, ir.Type.parse(tensor.held_as))
+def _storage_type(tensor: HloTensor, shape: Sequence[int]) -> Any:
+    return ir.RankedTensorType.get(shape, ir.Type.parse(tensor.storage_type))
 
 
-def _narrowed(value: Any, like: Tensor) -> Any:
-    stated = ir.RankedTensorType.get(value.type.shape, like.type.element_type)
-    return stablehlo.convert(stated, value) if like.is_narrow else value
+def _from_storage_type(value: Any, tensor: HloTensor) -> Any:
+    if not tensor.is_narrow:
+        return value
+    narrow_type = ir.RankedTensorType.get(value.type.shape, tensor.mlir_type.element_type)
+    return stablehlo.convert(narrow_type, value)
 
 
-def _widened(value: Any, like: Tensor) -> Any:
-    return stablehlo.convert(_held_type(like, value.type.shape), value) if like.is_narrow else value
+def _to_storage_type(value: Any, tensor: HloTensor) -> Any:
+    if not tensor.is_narrow:
+        return value
+    return stablehlo.convert(_storage_type(tensor, value.type.shape), value)
 
 
-def _constant(tensor: Tensor) -> Any:
-    assert tensor.maker is not None
-    return tensor.maker.source.clone().results[0]
+def _carrier_type(tensor: HloTensor) -> Any:
+    count = math.prod(tensor.mlir_type.shape)
+    return ir.RankedTensorType.get([*_dynamic_sizes(2 * count), 0], ir.F32Type.get())
 
 
-def _measured(carrier: Any, like: Tensor) -> Any:
-    one = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(32))
+def _decode_carrier(carrier: Any, tensor: HloTensor) -> Any:
+    """Adds the ops that recover a tensor from the shape of its carrier. See `op_module`."""
+    int32 = ir.IntegerType.get_signless(32)
+    one_element = ir.RankedTensorType.get([1], int32)
     sizes = [
-        stablehlo.reshape(one, stablehlo.get_dimension_size(carrier, at))
-        for at in range(carrier.type.rank - 1)
+        stablehlo.reshape(one_element, stablehlo.get_dimension_size(carrier, dim))
+        for dim in range(carrier.type.rank - 1)
     ]
-    above, below = (
-        stablehlo.concatenate(half, 0)
-        for half in (sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :])
-    )
-    vector = stablehlo.subtract(above, below)
-    shaped = stablehlo.reshape(ir.RankedTensorType.get(like.type.shape, one.element_type), vector)
-    return stablehlo.convert(like.type, shaped)
+    count = len(sizes) // 2
+    positive = stablehlo.concatenate(sizes[:count], 0)
+    negative = stablehlo.concatenate(sizes[count:], 0)
+    numbers = stablehlo.subtract(positive, negative)
+    reshaped = stablehlo.reshape(ir.RankedTensorType.get(tensor.mlir_type.shape, int32), numbers)
+    return stablehlo.convert(tensor.mlir_type, reshaped)
 
 
-def _copy(operation: Any, given: Mapping[Any, Any]) -> Any:
+def _clone_constant(tensor: HloTensor) -> Any:
+    assert tensor.producer is not None
+    return tensor.producer.mlir.clone().results[0]
+
+
+def _clone(operation: Any, replacements: Mapping[Any, Any]) -> Any:
+    """Copies an MLIR op to the insertion point, with other operands and without shardings."""
     copy = operation.clone().operation
-    for each in (copy, *nested(copy)):
-        for at, value in enumerate(each.operands):
-            each.operands[at] = given.get(value, value)
-        for key in filter(each.attributes.__contains__, _SHARDINGS):
-            del each.attributes[key]
+    for cloned in (copy, *nested_operations(copy)):
+        for position, value in enumerate(cloned.operands):
+            cloned.operands[position] = replacements.get(value, value)
+        for key in _SHARDING_ATTRS:
+            if key in cloned.attributes:
+                del cloned.attributes[key]
     return copy
 
 
-def _module(
-    original: Module, types: Sequence[Any], write: Callable[[Sequence[Any]], list[Any]]
+def _build_module(
+    original: HloModule, arg_types: list[Any], write_body: Callable[[Sequence[Any]], list[Any]]
 ) -> bytes:
+    """A serialized module whose main function `write_body` writes, from arguments to results."""
     module = ir.Module.create()
     module.operation.attributes["jax.uses_shape_polymorphism"] = ir.BoolAttr.get(True)
     with ir.InsertionPoint(module.body):
-        main = func.FuncOp("main", (list(types), []))
+        main = func.FuncOp("main", (arg_types, []))
         with ir.InsertionPoint(main.add_entry_block()):
-            func.ReturnOp(results := write(list(main.arguments)))
-        main.attributes["function_type"] = ir.TypeAttr.get(
-            ir.FunctionType.get(types, [each.type for each in results])
-        )
-        pending, copied = [main.operation], set[str]()
-        while pending:
-            for name in sorted(
-                {name for each in nested(pending.pop()) for name in _named_by(each)} - copied
-            ):
-                copied.add(name)
-                pending.append(original.symbols[name].clone().operation)
-    return _serialized(module.operation.get_asm(), original.version)
+            results = write_body(list(main.arguments))
+            func.ReturnOp(results)
+        function_type = ir.FunctionType.get(arg_types, [result.type for result in results])
+        main.attributes["function_type"] = ir.TypeAttr.get(function_type)
+        _clone_callees(main.operation, original)
+    return _serialize(module.operation.get_asm(), original.version)
 
 
-def _named_by(operation: Any) -> list[str]:
-    attrs = filter(
-        None,
-        (attribute(operation, key) for key in ("callee", "decomposition", "called_computations")),
-    )
-    return [
-        each.value
-        for attr in attrs
-        for each in (attr if isinstance(attr, ir.ArrayAttr) else [attr])
-    ]
+def _clone_callees(main: Any, original: HloModule) -> None:
+    """Copies the functions that `main` calls, directly or not, to the insertion point."""
+    pending = [main]
+    cloned: set[str] = set()
+    while pending:
+        operations = nested_operations(pending.pop())
+        callees = {name for operation in operations for name in _functions_named_by(operation)}
+        for name in sorted(callees - cloned):
+            cloned.add(name)
+            pending.append(original.symbols[name].clone().operation)
+
+
+def _functions_named_by(operation: Any) -> list[str]:
+    names = []
+    for key in _FUNCTION_ATTRS:
+        attr = attribute(operation, key)
+        if isinstance(attr, ir.ArrayAttr):
+            names += [symbol.value for symbol in attr]
+        elif attr is not None:
+            names.append(attr.value)
+    return names
 
 
 @functools.lru_cache(maxsize=1024)
-def _serialized(text: str, version: str) -> bytes:
-    """By way of its text, which has no locations: layers that are alike then share their compiled code.
+def _serialize(text: str, version: str) -> bytes:
+    """Serializes a module for the original's version, so that any runtime for that can run it.
 
-    It is written for the original's version, so whatever ran that runs this.
+    The text has no locations, so layers that are alike get equal bytes and share compiled code.
     """
     return bytes(stablehlo.serialize_portable_artifact(ir.Module.parse(text), version))

@@ -1,28 +1,36 @@
-"""What passes between dtx and the process that reads modules."""
+"""The request and the answers that pass between dtx and the process that translates modules."""
 
 from dataclasses import dataclass
 
 from dtx.ir import DType, Graph
 
-CALLBACK = "CallBack"  # stands for a call of the TensorFlow function at `index` in the op's `function_list`
+# The op that stands for a call from a module to a TensorFlow function. Its attribute `index` is the
+# function's position in the XlaCallModule's `function_list`.
+CALLBACK = "CallBack"
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
+    """What the translation needs to know of an XlaCallModule op."""
+
     module: bytes
-    platform: (
-        int | None
-    )  # the index that a module for several platforms takes as its first argument
-    checks_shapes: bool
-    operands: tuple[DType, ...]
-    results: tuple[DType, ...]
+    # A module for several platforms takes the index of one as its first argument.
+    platform_index: int | None
+    checks_shapes: bool  # whether the module's shape assertions are enabled
+    operand_types: tuple[DType, ...]
+    result_types: tuple[DType, ...]
 
 
 @dataclass
-class Opened:
+class OpenedModule:
+    """A module that has been translated to the IR."""
+
     graph: Graph
-    functions: list[bytes]  # the serialized reducers and comparators that its nodes name
+    functions: list[bytes]  # the serialized FunctionDefs of its reducers and comparators
 
 
-class Unopened(Exception):
-    """The module must run whole. The message says why, and reads on after "as"."""
+class CannotOpen(Exception):
+    """The module cannot be translated, so its op runs replicated.
+
+    The message gives the reason, as a clause that can follow "because".
+    """

@@ -1,48 +1,48 @@
-"""Reducers and comparators, as the functions that TensorFlow's XLA ops take."""
+"""Writes reducers and comparators as FunctionDefs, which is how TensorFlow's Xla* ops take them."""
 
 import hashlib
 from typing import Any
 
-from dtx.ir import Graph
+from dtx.ir import Graph, Node, Value
 from dtx.ir.traversal import in_order
 from dtx.tf import protos
 from dtx.tf.ops.catalog import core_op
 from dtx.tf.ops.registry import core_ops
-from dtx.tf.serialize import write_node
+from dtx.tf.serialize import add_function_arg, add_function_result, write_node
 
 
-def as_function(graph: Graph) -> Any | None:
-    """It takes along the constants that it uses from outside. None if it needs more, or holds what XLA refuses there.
+def as_function(region: Graph) -> Any | None:
+    """A FunctionDef that computes the region's results, with copies of the outer constants it uses.
 
-    Its name follows from its body, so that layers which are alike still share their compiled code.
+    It is None if the region needs an outer argument, or has an op that XLA refuses in a reducer.
+    Its name is a hash of its body, so that layers that are alike still share their compiled code.
     """
-    values = in_order(graph.results, lambda value: value.producer.inputs if value.producer else ())
+    values = in_order(region.results, _operands_of_producer)
     nodes = list(dict.fromkeys(value.producer for value in values if value.producer))
-    if any(
-        node.regions or node.op not in core_ops() or core_op(node.op).stateful for node in nodes
-    ):
+    uses_outer_arg = any(value.producer is None and value not in region.args for value in values)
+    if uses_outer_arg or not all(map(_is_allowed, nodes)):
         return None
-    if any(value.producer is None and value not in graph.args for value in values):
-        return None
-    function, edges = protos.FunctionDef(), {arg: f"arg_{at}" for at, arg in enumerate(graph.args)}
-    for arg, name in edges.items():
-        function.signature.input_arg.add(name=name, type=arg.dtype.value)
-    for at, node in enumerate(nodes):
-        write_node(
-            function.node_def.add(),
-            f"node_{at}",
-            node.op,
-            map(edges.__getitem__, node.inputs),
-            "",
-            node.attrs,
-        )
-        labels = (label for label, _ in core_op(node.op).results(node.attrs))
-        edges |= {
-            value: f"node_{at}:{label}" for value, label in zip(node.outputs, labels, strict=True)
-        }
-    for at, result in enumerate(graph.results):
-        function.signature.output_arg.add(name=f"result_{at}", type=result.dtype.value)
-        function.ret[f"result_{at}"] = edges[result]
+
+    function = protos.FunctionDef()
+    edges = {arg: add_function_arg(function, arg.dtype) for arg in region.args}
+    for number, node in enumerate(nodes):
+        name = f"node_{number}"
+        inputs = [edges[value] for value in node.inputs]
+        write_node(function.node_def.add(), name, node.op, inputs, "", node.attrs)
+        labels = core_op(node.op).result_labels(node.attrs)
+        for value, label in zip(node.outputs, labels, strict=True):
+            edges[value] = f"{name}:{label}"
+    for result in region.results:
+        add_function_result(function, edges[result], result.dtype)
     digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
     function.signature.name = f"dtx_scalars_{digest[:24]}"
     return function
+
+
+def _operands_of_producer(value: Value) -> list[Value]:
+    return value.producer.inputs if value.producer else []
+
+
+def _is_allowed(node: Node) -> bool:
+    """This also rules out XlaCallModule, which is stateful."""
+    return not node.regions and node.op in core_ops() and not core_op(node.op).stateful

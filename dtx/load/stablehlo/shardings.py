@@ -1,4 +1,7 @@
-"""Reading the shardings that a module states, in Shardy's form or in XLA's older one."""
+"""Reads the shardings that a module declares, in Shardy's form or in XLA's older one.
+
+Each function returns None if there is no sharding, or none that dtx can use as a pin.
+"""
 
 from typing import Any
 
@@ -6,61 +9,66 @@ import numpy as np
 from jaxlib.mlir.dialects import sdy
 from jaxlib.xla_client import HloSharding
 
-from dtx.load.stablehlo.reading import Module, Op, attribute
+from dtx.load.stablehlo.hlo import HloModule, HloOp, attribute
 from dtx.sharding.exported import ExportedSharding, Role
 
-CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard", "@Sharding")
+CONSTRAINT_KINDS = ("sdy.sharding_constraint", "sdy.reshard", "@Sharding")
 
 
-def of_border(module: Module, attrs: Any, rank: int, role: Role) -> ExportedSharding | None:
-    """From the attributes of one of the module's arguments or results."""
+def from_attrs(module: HloModule, attrs: Any, rank: int, role: Role) -> ExportedSharding | None:
+    """The sharding among the MLIR attributes of an argument, a result or an op."""
     if "sdy.sharding" in attrs:
-        return _of_shardy(module, attrs["sdy.sharding"], role)
-    return (
-        _of_xla(module, attrs["mhlo.sharding"].value, rank, role)
-        if "mhlo.sharding" in attrs
-        else None
-    )
+        return _from_shardy(module, attrs["sdy.sharding"], role)
+    if "mhlo.sharding" in attrs:
+        return _from_xla(module, attrs["mhlo.sharding"].value, rank, role)
+    return None
 
 
-def of_constraint(module: Module, op: Op) -> ExportedSharding | None:
+def from_constraint(module: HloModule, op: HloOp) -> ExportedSharding | None:
+    """The sharding that an op of one of the CONSTRAINT_KINDS asks for."""
     if op.kind != "@Sharding":
-        return _of_shardy(module, op.attr("sharding"), "tensor")
-    is_open = (
-        config := op.attr("backend_config")
-    ) is not None and "unspecified_dims" in config.value
-    return (
-        None if is_open else of_border(module, op.source.attributes, op.results[0].rank, "tensor")
-    )
-
-
-def _devices(module: Module) -> int:
-    count = attribute(module.source.operation, "mhlo.num_partitions")
-    return 1 if count is None else int(count.value)
-
-
-def _of_shardy(module: Module, attr: Any, role: Role) -> ExportedSharding | None:
-    sharding = sdy.TensorShardingAttr(attr)
-    named = getattr(sharding.mesh_or_ref, "value", None)
-    mesh = sdy.MeshAttr(module.symbols[named].attributes["mesh"] if named else sharding.mesh_or_ref)
-    sizes = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, mesh.axes)}
-    dims = [sdy.DimensionShardingAttr(each) for each in sharding.dimension_shardings]
-    axes = [[sdy.AxisRefAttr(each) for each in dim.axes] for dim in dims]
-    if not all(dim.is_closed for dim in dims) or any(
-        axis.sub_axis_info for each in axes for axis in each
-    ):
+        return _from_shardy(module, op.attr("sharding"), "tensor")
+    config = op.attr("backend_config")
+    if config is not None and "unspecified_dims" in config.value:
         return None
-    stated = ExportedSharding.by_names(role, sizes, [[axis.name for axis in each] for each in axes])
-    return stated if len(stated.blocks) > 1 else None
+    return from_attrs(module, op.mlir.attributes, op.results[0].rank, "tensor")
 
 
-def _of_xla(module: Module, text: str, rank: int, role: Role) -> ExportedSharding | None:
-    sharding, devices = HloSharding.from_string(text), _devices(module)
-    if devices == 1 or not (sharding.is_replicated() or sharding.is_tiled()):
+def _from_shardy(module: HloModule, attr: Any, role: Role) -> ExportedSharding | None:
+    sharding = sdy.TensorShardingAttr(attr)
+    axes_by_dim = []
+    for dim in map(sdy.DimensionShardingAttr, sharding.dimension_shardings):
+        axes = [sdy.AxisRefAttr(axis) for axis in dim.axes]
+        # An open dimension is left to the compiler, and a layout cannot name a sub-axis.
+        if not dim.is_closed or any(axis.sub_axis_info for axis in axes):
+            return None
+        axes_by_dim.append([axis.name for axis in axes])
+    exported = ExportedSharding.by_names(role, _axis_sizes(module, sharding), axes_by_dim)
+    has_several_devices = len(exported.blocks) > 1
+    return exported if has_several_devices else None
+
+
+def _axis_sizes(module: HloModule, sharding: Any) -> dict[str, int]:
+    """The mesh of a Shardy sharding, which either holds it or names it."""
+    mesh = sharding.mesh_or_ref
+    if name := getattr(mesh, "value", None):
+        mesh = module.symbols[name].attributes["mesh"]
+    return {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+
+
+def _from_xla(module: HloModule, text: str, rank: int, role: Role) -> ExportedSharding | None:
+    sharding = HloSharding.from_string(text)
+    partitions = attribute(module.mlir.operation, "mhlo.num_partitions")
+    device_count = 1 if partitions is None else int(partitions.value)
+    if device_count == 1:
         return None
     if sharding.is_replicated():
-        return ExportedSharding(role, ((0,) * rank,) * devices)
-    places = np.unravel_index(
-        np.argsort(sharding.tile_assignment_devices()), sharding.tile_assignment_dimensions()
-    )
-    return ExportedSharding(role, tuple(map(tuple, np.transpose(places[:rank]).tolist())))
+        first_block = (0,) * rank
+        return ExportedSharding(role, (first_block,) * device_count)
+    if not sharding.is_tiled():
+        return None
+    # XLA lists the devices in the order of their blocks. Dimensions past the rank are replicas.
+    positions = np.argsort(sharding.tile_assignment_devices())
+    indices_by_dim = np.unravel_index(positions, sharding.tile_assignment_dimensions())
+    indices_by_device = np.transpose(indices_by_dim[:rank]).tolist()
+    return ExportedSharding(role, tuple(tuple(indices) for indices in indices_by_device))

@@ -1,7 +1,9 @@
-"""Whole exports: what is opened, what runs whole, and what the user is told."""
+"""JAX exports end to end: what is opened, what runs replicated, and what the user is told."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -18,7 +20,7 @@ import dtx
 from dtx import bounds
 from dtx.load.model import load_model
 from dtx.load.stablehlo import opening, translating
-from dtx.load.stablehlo.messages import Call, Unopened
+from dtx.load.stablehlo.messages import CannotOpen, ModuleCall
 from dtx.lowering.outlining import calls
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
@@ -53,11 +55,11 @@ def model(intact, tmp_path):
 
 @pytest.fixture
 def own_worker():
-    """The process that reads modules is started anew, and its answers forgotten, before and after the test."""
+    """Stops the process that reads modules, and forgets its answers, before and after the test."""
 
     def forget():
-        opening._worker.cache_clear()
-        opening._ask.cache_clear()
+        opening._WORKER.stop()
+        opening._ask_worker.cache_clear()
 
     forget()
     yield
@@ -118,7 +120,7 @@ def test_check_imports_neither_tensorflow_nor_jax(model):
     )
 
 
-def test_without_the_extra_it_runs_whole_and_says_how_to_open_it(
+def test_without_the_extra_it_runs_replicated_and_says_how_to_open_it(
     model, tmp_path, monkeypatch, capsys, own_worker
 ):
     (tmp_path / "jaxlib.py").write_text("raise ModuleNotFoundError('jaxlib')")
@@ -140,28 +142,28 @@ def test_without_the_extra_it_runs_whole_and_says_how_to_open_it(
         (lambda module: b"", "dtx failed to read it"),
     ],
 )
-def test_a_module_that_cannot_be_read_runs_whole_with_the_cause(model, change, cause):
+def test_a_module_that_cannot_be_read_runs_replicated_with_the_cause(model, change, cause):
     edit_module(model, change)
     (fallback,) = signature_of(dtx.analyze(model, mesh="data=2"))["fallbacks"]
     assert cause in fallback["reason"]
 
 
 def test_a_crash_of_the_reader_is_bad_input_and_the_next_model_is_read(model, own_worker):
-    opening._worker().terminate()
+    os.kill(opening._WORKER.call("os:getpid"), signal.SIGTERM)
     with pytest.raises(dtx.ModelError, match="is damaged: MLIR crashes or hangs on it"):
         dtx.analyze(model, mesh="data=2")
     edit_module(model, lambda module: module.replace(b"head", b"tail"))
     assert "tail/dot_general" in signature_of(dtx.analyze(model, mesh="data=2"))["tensors"]
 
 
-def test_a_module_past_the_limit_of_nodes_runs_whole(model, monkeypatch):
+def test_a_module_past_the_limit_of_nodes_runs_replicated(model, monkeypatch):
     module = modules_of(protos.SavedModel.FromString((model / "saved_model.pb").read_bytes()))[0].s
     monkeypatch.setattr(bounds, "MAX_NODES", 5)
-    with pytest.raises(Unopened, match="over 5 ops once its calls are inlined"):
-        translating.translate(Call(module, None, True, (), ()))
+    with pytest.raises(CannotOpen, match="over 5 ops once its calls are inlined"):
+        translating.translate(ModuleCall(module, None, True, (), ()))
 
 
-def test_code_for_one_device_runs_whole(tmp_path):
+def test_code_for_one_device_runs_replicated(tmp_path):
     mesh, rows = (
         jax.make_mesh([2], ["a"], axis_types=(jax.sharding.AxisType.Auto,)),
         PartitionSpec("a"),
@@ -230,7 +232,7 @@ def test_a_large_constant_is_a_weight_of_the_layer_that_uses_it(tmp_path):
     )
 
 
-def test_state_that_is_only_handed_back_is_not_written(tmp_path):
+def test_state_that_is_only_passed_through_is_not_written(tmp_path):
     def function(x, kept, counted):
         y, same, more = converted(lambda x, kept, counted: (x * kept, kept, counted + 1))(
             x, kept, counted

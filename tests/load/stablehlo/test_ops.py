@@ -1,4 +1,4 @@
-"""Each op of a module is held to the module itself, as TensorFlow runs it."""
+"""Each op of a module is compared with the module itself, as TensorFlow runs it."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from tensorflow.compiler.tf2xla.python import xla as tf_xla
 
 from dtx.emit.opdefs import type_op
 from dtx.ir import DType
-from dtx.load.stablehlo.ops.elementwise import EQUALS
+from dtx.load.stablehlo.ops.elementwise import EQUIVALENT_OPS
 from dtx.load.stablehlo.ops.reductions import REDUCTIONS
 from dtx.planning.scheduling import Topology
 from dtx.tf.ops import xla
@@ -82,7 +82,7 @@ def test_where_stablehlo_and_tensorflow_differ(compile):
 
 
 def test_the_ops_that_stand_for_a_modules_have_kernels_with_and_without_xla():
-    for (_, dtype), op in (*EQUALS.items(), *REDUCTIONS.items()):
+    for (_, dtype), op in (*EQUIVALENT_OPS.items(), *REDUCTIONS.items()):
         attrs = type_op("Sum", [dtype, DType.int32], {})[0]
         kernels = (
             each
@@ -99,7 +99,7 @@ def test_narrow_and_complex_types():
     table = (np.arange(120).reshape(8, 15) / 8).astype(jnp.bfloat16)
 
     def function(x, codes):
-        few, turned = (
+        few, rotated = (
             jnp.array([1.5, -2], jnp.bfloat16),
             x * np.array([1j, *range(7)], np.complex64),
         )
@@ -111,7 +111,7 @@ def test_narrow_and_complex_types():
         return (
             x.astype(jnp.bfloat16) @ table,
             x[:, :2] * few,
-            abs(turned),
+            abs(rotated),
             scaled,
             product,
             codes.max(1),
@@ -206,7 +206,8 @@ func.func @main(%x: !rows, %w: tensor<3x3xf32>, %flag: tensor<i1>) -> !rows {
   %pair = stablehlo.tuple %x, %product : tuple<!rows, !rows>
   %second = stablehlo.get_tuple_element %pair[1] : (tuple<!rows, !rows>) -> !rows
   %kept = stablehlo.optimization_barrier %second : !rows
-  %chosen = "stablehlo.if"(%flag) ({ stablehlo.return %kept : !rows }, { stablehlo.return %x : !rows })
+  %chosen = "stablehlo.if"(%flag)
+    ({ stablehlo.return %kept : !rows }, { stablehlo.return %x : !rows })
     : (tensor<i1>) -> !rows
   return %chosen : !rows
 }

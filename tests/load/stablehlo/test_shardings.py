@@ -1,4 +1,4 @@
-"""The shardings that an export states are pins, where the spec has none."""
+"""The shardings that a model declares are pins, where the spec has none."""
 
 import jax
 import numpy as np

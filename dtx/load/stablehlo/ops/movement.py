@@ -1,4 +1,4 @@
-"""A module's ops that make, rearrange, slice or index tensors."""
+"""Writes the ops of a module that create, rearrange, slice or index tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,231 +6,251 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from dtx.ir import DType, Value
-from dtx.load.stablehlo.building import Builder, Held, LazyBroadcast, NotCovered, Operand
+from dtx.load.stablehlo.building import (
+    LazyBroadcast,
+    NoEquivalent,
+    Operand,
+    TfGraphBuilder,
+    Translated,
+)
+from dtx.load.stablehlo.hlo import HloOp
 from dtx.load.stablehlo.ops import patterns
-from dtx.load.stablehlo.ops.elementwise import REALS, WHOLES
-from dtx.load.stablehlo.ops.table import renamed, writes
-from dtx.load.stablehlo.reading import Op
+from dtx.load.stablehlo.ops.elementwise import REAL_TYPES
+from dtx.load.stablehlo.ops.table import WriterTable
+from dtx.load.stablehlo.ops.xla_attrs import dimension_numbers_attr
 from dtx.tf import protos
 from dtx.tf.ops.xla import COMBINER
 
+WRITERS = WriterTable()
 
-def result_sizes(builder: Builder, op: Op) -> Operand:
-    """An op whose result has dynamic sizes takes them as its last operand."""
-    shape = op.results[0].shape
-    return builder.indices(op.operands[-1])[0] if None in shape else [size or 0 for size in shape]
+_MAX_REVERSE_RANK = 8  # TensorFlow refuses to load a graph with a ReverseV2 of a higher rank.
 
 
-@writes("broadcast_in_dim dynamic_broadcast_in_dim")
-def broadcast(builder: Builder, op: Op) -> LazyBroadcast:
-    held, places = builder.held[op.operands[0]], op.numbers("broadcast_dimensions")
-    base, dims = (
-        (held.base, [places[dim] for dim in held.dims])
-        if isinstance(held, LazyBroadcast)
-        else (held, places)
-    )
-    return LazyBroadcast(base, tuple(dims), op.results[0].rank, result_sizes(builder, op))
+def result_sizes(builder: TfGraphBuilder, op: HloOp) -> Operand:
+    """The shape of an op's result. If that is dynamic, the op takes it as its last operand."""
+    result = op.results[0]
+    if None in result.shape:
+        return builder.indices(op.operands[-1])[0]
+    return list(result.mlir_type.shape)
 
 
-@writes("iota dynamic_iota", computes=True)
-def iota(builder: Builder, op: Op) -> LazyBroadcast:
-    result, dim, sizes = op.results[0], op.number("iota_dimension"), result_sizes(builder, op)
-    if result.dtype not in REALS | WHOLES:
-        raise NotCovered
-    size = result.shape[dim]
-    count = (
-        builder.op("GatherV2", sizes, dim, 0)
-        if size is None
-        else builder.constant(size, DType.int32)
-    )
-    steps = builder.op("Range", 0, count, 1, Tidx=count.dtype)
-    return LazyBroadcast(builder.cast(steps, result.dtype), (dim,), result.rank, sizes)
+@WRITERS.register(*patterns.BROADCAST_KINDS)
+def broadcast(builder: TfGraphBuilder, op: HloOp) -> LazyBroadcast:
+    operand = builder.translated[op.operands[0]]
+    dims = op.ints_attr("broadcast_dimensions")
+    if isinstance(operand, LazyBroadcast):  # Two broadcasts in a row become one.
+        dims = [dims[dim] for dim in operand.dims]
+        operand = operand.base
+    return LazyBroadcast(operand, tuple(dims), op.results[0].rank, result_sizes(builder, op))
 
 
-@writes("get_dimension_size")
-def dimension_size(builder: Builder, op: Op) -> Value:
-    return builder.op(
-        "GatherV2", builder.op("Shape", builder.full(op.operands[0])), op.number("dimension"), 0
-    )
+@WRITERS.register("iota", "dynamic_iota", computes=True)
+def iota(builder: TfGraphBuilder, op: HloOp) -> LazyBroadcast:
+    result = op.results[0]
+    dim = op.int_attr("iota_dimension")
+    sizes = result_sizes(builder, op)
+    if result.dtype not in REAL_TYPES:
+        raise NoEquivalent
+    if result.shape[dim] is None:
+        count = builder.op("GatherV2", sizes, dim, 0)
+    else:
+        count = builder.constant(result.shape[dim], DType.int32)
+    indices = builder.op("Range", 0, count, 1, Tidx=count.dtype)
+    return LazyBroadcast(builder.cast(indices, result.dtype), (dim,), result.rank, sizes)
 
 
-@writes("set_dimension_size")
-def same_size(builder: Builder, op: Op) -> Held:
-    """A TensorFlow function that was compiled into the module ends by restating its sizes."""
-    size = op.operands[0].shape[op.number("dimension")]
-    if size is None or patterns.uniform(op.operands[1]) != size:
-        raise NotCovered
-    return builder.held[op.operands[0]]
+@WRITERS.register("get_dimension_size")
+def get_dimension_size(builder: TfGraphBuilder, op: HloOp) -> Value:
+    shape = builder.op("Shape", builder.value(op.operands[0]))
+    return builder.op("GatherV2", shape, op.int_attr("dimension"), 0)
 
 
-@writes("reshape dynamic_reshape")
-def reshape(builder: Builder, op: Op) -> Held:
-    held, sizes = builder.held[op.operands[0]], result_sizes(builder, op)
-    if isinstance(held, LazyBroadcast) and not held.dims:
-        return LazyBroadcast(held.base, (), op.results[0].rank, sizes)
-    return builder.op("Reshape", builder.full(op.operands[0]), sizes)
+@WRITERS.register("set_dimension_size")
+def set_dimension_size(builder: TfGraphBuilder, op: HloOp) -> Translated:
+    """Only the form that sets the size which the dimension already has.
+
+    A TensorFlow function that was compiled into the module ends with those.
+    """
+    operand, new_size = op.operands
+    size = operand.shape[op.int_attr("dimension")]
+    if size is None or patterns.uniform_value(new_size) != size:
+        raise NoEquivalent
+    return builder.translated[operand]
 
 
-@writes("transpose")
-def transpose(builder: Builder, op: Op) -> Value:
-    return builder.op("Transpose", *builder.operands(op), op.numbers("permutation"))
+@WRITERS.register("reshape", "dynamic_reshape")
+def reshape(builder: TfGraphBuilder, op: HloOp) -> Translated:
+    operand = builder.translated[op.operands[0]]
+    sizes = result_sizes(builder, op)
+    if isinstance(operand, LazyBroadcast) and not operand.dims:  # It repeats one scalar.
+        return LazyBroadcast(operand.base, (), op.results[0].rank, sizes)
+    return builder.op("Reshape", builder.value(op.operands[0]), sizes)
 
 
-@writes("reverse")
-def reverse(builder: Builder, op: Op) -> Value:
-    if op.results[0].rank > 8:  # TensorFlow would refuse to load the graph.
-        raise NotCovered
-    return builder.op("ReverseV2", *builder.operands(op), op.numbers("dimensions"))
+@WRITERS.register("transpose")
+def transpose(builder: TfGraphBuilder, op: HloOp) -> Value:
+    return builder.op("Transpose", builder.value(op.operands[0]), op.ints_attr("permutation"))
 
 
-@writes("concatenate")
-def concatenate(builder: Builder, op: Op) -> Value:
-    parts = tuple(builder.operands(op))
-    return builder.op("ConcatV2", parts, op.number("dimension")) if len(parts) > 1 else parts[0]
+@WRITERS.register("reverse")
+def reverse(builder: TfGraphBuilder, op: HloOp) -> Value:
+    if op.results[0].rank > _MAX_REVERSE_RANK:
+        raise NoEquivalent
+    return builder.op("ReverseV2", builder.value(op.operands[0]), op.ints_attr("dimensions"))
 
 
-@writes("bitcast_convert", computes=True)
-def bitcast(builder: Builder, op: Op) -> Value:
-    if (
-        op.operands[0].is_narrow
-        or not {op.operands[0].dtype, op.results[0].dtype} <= REALS | WHOLES
-    ):
-        raise NotCovered
-    return builder.op("Bitcast", *builder.operands(op), type=op.results[0].dtype)
+@WRITERS.register("concatenate")
+def concatenate(builder: TfGraphBuilder, op: HloOp) -> Value:
+    operands = builder.values(op.operands)
+    if len(operands) == 1:
+        return operands[0]
+    return builder.op("ConcatV2", tuple(operands), op.int_attr("dimension"))
 
 
-@writes("pad dynamic_pad")
-def pad(builder: Builder, op: Op) -> Value:
-    keys = ("edge_padding_low", "edge_padding_high", "interior_padding")
-    amounts: Sequence[Operand] = builder.indices(*op.operands[2:]) or [
-        op.numbers(key) for key in keys
-    ]
-    return builder.op("XlaPad", *map(builder.full, op.operands[:2]), *amounts)
+@WRITERS.register("bitcast_convert", computes=True)
+def bitcast(builder: TfGraphBuilder, op: HloOp) -> Value:
+    operand = op.operands[0]
+    new_type = op.results[0].dtype
+    if operand.is_narrow or operand.dtype not in REAL_TYPES or new_type not in REAL_TYPES:
+        raise NoEquivalent
+    return builder.op("Bitcast", builder.value(operand), type=new_type)
 
 
-@writes("slice")
-def static_slice(builder: Builder, op: Op) -> Value:
-    value = builder.full(op.operands[0])
-    starts, ends, steps = map(op.numbers, ("start_indices", "limit_indices", "strides"))
-    if set(steps) - {1}:
-        return builder.op("StridedSlice", value, starts, ends, steps)
-    return builder.op(
-        "Slice", value, starts, [end - start for start, end in zip(starts, ends, strict=True)]
-    )
+@WRITERS.register("pad", "dynamic_pad")
+def pad(builder: TfGraphBuilder, op: HloOp) -> Value:
+    operand, padding_value, *dynamic_amounts = op.operands
+    amounts: Sequence[Operand]
+    if dynamic_amounts:
+        amounts = builder.indices(*dynamic_amounts)
+    else:
+        keys = ("edge_padding_low", "edge_padding_high", "interior_padding")
+        amounts = [op.ints_attr(key) for key in keys]
+    return builder.op("XlaPad", builder.value(operand), builder.value(padding_value), *amounts)
 
 
-@writes("real_dynamic_slice")
-def slice_of_dynamic_size(builder: Builder, op: Op) -> Value:
-    value, (starts, ends, steps) = builder.full(op.operands[0]), builder.indices(*op.operands[1:])
-    if patterns.uniform(op.operands[3]) != 1:
-        return builder.op("StridedSlice", value, starts, ends, steps)
-    found = patterns.match(("add", "starts", "sizes"), op.operands[2])
-    if found and found["starts"] is op.operands[1]:  # Only so may its start depend on data.
-        return builder.op(
-            "XlaDynamicSlice", value, *builder.indices(found["starts"], found["sizes"])
-        )
-    return builder.op("Slice", value, starts, builder.op("Sub", ends, starts))
+@WRITERS.register("slice")
+def static_slice(builder: TfGraphBuilder, op: HloOp) -> Value:
+    value = builder.value(op.operands[0])
+    starts = op.ints_attr("start_indices")
+    limits = op.ints_attr("limit_indices")
+    strides = op.ints_attr("strides")
+    if any(stride != 1 for stride in strides):
+        return builder.op("StridedSlice", value, starts, limits, strides)
+    sizes = [limit - start for start, limit in zip(starts, limits, strict=True)]
+    return builder.op("Slice", value, starts, sizes)
 
 
-@writes("dynamic_slice")
-def dynamic_slice(builder: Builder, op: Op) -> Value:
-    value, starts = builder.full(op.operands[0]), tuple(builder.indices(*op.operands[1:]))
-    return (
-        builder.op("XlaDynamicSlice", value, builder.op("Pack", starts), op.numbers("slice_sizes"))
-        if starts
-        else value
-    )
+@WRITERS.register("real_dynamic_slice")
+def slice_of_dynamic_size(builder: TfGraphBuilder, op: HloOp) -> Value:
+    operand, hlo_starts, hlo_limits, hlo_strides = op.operands
+    value = builder.value(operand)
+    starts, limits, strides = builder.indices(hlo_starts, hlo_limits, hlo_strides)
+    if patterns.uniform_value(hlo_strides) != 1:
+        return builder.op("StridedSlice", value, starts, limits, strides)
+    # Only if the limits are written as `starts + sizes` may the starts depend on data.
+    terms = patterns.match(("add", "starts", "sizes"), hlo_limits)
+    if terms and terms["starts"] is hlo_starts:
+        return builder.op("XlaDynamicSlice", value, *builder.indices(hlo_starts, terms["sizes"]))
+    return builder.op("Slice", value, starts, builder.op("Sub", limits, starts))
 
 
-@writes("dynamic_update_slice")
-def dynamic_update_slice(builder: Builder, op: Op) -> Value:
-    (target, update), starts = (
-        map(builder.full, op.operands[:2]),
-        tuple(builder.indices(*op.operands[2:])),
-    )
-    return (
-        builder.op("XlaDynamicUpdateSlice", target, update, builder.op("Pack", starts))
-        if starts
-        else update
-    )
+@WRITERS.register("dynamic_slice")
+def dynamic_slice(builder: TfGraphBuilder, op: HloOp) -> Value:
+    value = builder.value(op.operands[0])
+    starts = builder.indices(*op.operands[1:])
+    if not starts:  # The operand is a scalar.
+        return value
+    start_vector = builder.op("Pack", tuple(starts))
+    return builder.op("XlaDynamicSlice", value, start_vector, op.ints_attr("slice_sizes"))
 
 
-@writes("gather dynamic_gather")
-def gather(builder: Builder, op: Op) -> Value:
+@WRITERS.register("dynamic_update_slice")
+def dynamic_update_slice(builder: TfGraphBuilder, op: HloOp) -> Value:
+    starts = builder.indices(*op.operands[2:])
+    target, update = builder.values(op.operands[:2])
+    if not starts:  # The target is a scalar.
+        return update
+    return builder.op("XlaDynamicUpdateSlice", target, update, builder.op("Pack", tuple(starts)))
+
+
+@WRITERS.register("gather", "dynamic_gather")
+def gather(builder: TfGraphBuilder, op: HloOp) -> Value:
     numbers = stablehlo.GatherDimensionNumbers(op.attr("dimension_numbers"))
-    table, (indices, *given) = builder.full(op.operands[0]), builder.indices(*op.operands[1:])
-    sizes = given[0] if given else op.numbers("slice_sizes")
-    if op.operands[1].rank == 1 and numbers.index_vector_dim == 0 and numbers.start_index_map:
-        return _one_slice(builder, op, numbers, table, indices, sizes)
-    if _takes_whole_rows(op, numbers):
-        return _rows(builder, op, numbers, table, indices)
-    stated = renamed(numbers, protos.GatherDimensionNumbers)
+    table = builder.value(op.operands[0])
+    indices, *dynamic_sizes = builder.indices(*op.operands[1:])
+    sizes = dynamic_sizes[0] if dynamic_sizes else op.ints_attr("slice_sizes")
+    has_one_index_vector = op.operands[1].rank == 1 and numbers.index_vector_dim == 0
+    if has_one_index_vector and numbers.start_index_map:
+        return _gather_one_slice(builder, op, numbers, table, indices, sizes)
+    if _gathers_full_rows(op, numbers):
+        return _gather_rows(builder, op, numbers, table, indices)
+    attr = dimension_numbers_attr(numbers, protos.GatherDimensionNumbers)
     return builder.op(
-        "XlaGather", table, indices, sizes, dimension_numbers=stated, indices_are_sorted=False
+        "XlaGather", table, indices, sizes, dimension_numbers=attr, indices_are_sorted=False
     )
 
 
-def _one_slice(
-    builder: Builder, op: Op, numbers: Any, table: Value, indices: Value, sizes: Operand
+def _gather_one_slice(
+    builder: TfGraphBuilder, op: HloOp, numbers: Any, table: Value, indices: Value, sizes: Operand
 ) -> Value:
-    """That is how JAX subscripts a tensor with dynamic sizes."""
-    given = builder.ops("Unpack", indices, num=len(numbers.start_index_map))
-    starts, zero = (
-        dict(zip(numbers.start_index_map, given, strict=True)),
-        builder.constant(0, indices.dtype),
-    )
-    start = builder.op("Pack", tuple(starts.get(dim, zero) for dim in range(op.operands[0].rank)))
-    part, dropped = (
-        builder.op("XlaDynamicSlice", table, start, sizes),
-        list(numbers.collapsed_slice_dims),
-    )
-    return builder.op("Squeeze", part, squeeze_dims=dropped) if dropped else part
+    """Writes a gather of one slice as a slice. JAX subscripts a tensor of dynamic sizes so."""
+    scalars = builder.op_results("Unpack", indices, num=len(numbers.start_index_map))
+    start_by_dim = dict(zip(numbers.start_index_map, scalars, strict=True))
+    zero = builder.constant(0, indices.dtype)
+    starts = tuple(start_by_dim.get(dim, zero) for dim in range(op.operands[0].rank))
+    sliced = builder.op("XlaDynamicSlice", table, builder.op("Pack", starts), sizes)
+    collapsed = list(numbers.collapsed_slice_dims)
+    return builder.op("Squeeze", sliced, squeeze_dims=collapsed) if collapsed else sliced
 
 
-def _takes_whole_rows(op: Op, numbers: Any) -> bool:
+def _gathers_full_rows(op: HloOp, numbers: Any) -> bool:
+    """Whether a gather indexes one dimension of a static, non-empty size, and takes all others."""
     if len(numbers.start_index_map) != 1 or numbers.collapsed_slice_dims != numbers.start_index_map:
         return False
-    row = list(op.operands[0].shape)
-    count = row.pop(numbers.start_index_map[0])
-    return (
-        bool(count)
-        and None not in row
-        and row == [op.results[0].shape[dim] for dim in numbers.offset_dims]
-    )
+    row_shape = list(op.operands[0].shape)
+    row_count = row_shape.pop(numbers.start_index_map[0])
+    if not row_count or None in row_shape:
+        return False
+    return row_shape == [op.results[0].shape[dim] for dim in numbers.offset_dims]
 
 
-def _rows(builder: Builder, op: Op, numbers: Any, table: Value, indices: Value) -> Value:
-    """As TensorFlow's lookup, whose indices can also be routed to the rows' owners."""
-    (axis,), rank, offsets = numbers.start_index_map, op.results[0].rank, list(numbers.offset_dims)
+def _gather_rows(
+    builder: TfGraphBuilder, op: HloOp, numbers: Any, table: Value, indices: Value
+) -> Value:
+    """Writes a gather of rows as GatherV2, whose rule can route indices to the rows' owners."""
+    (axis,) = numbers.start_index_map
     if numbers.index_vector_dim < op.operands[1].rank:
         indices = builder.op("Squeeze", indices, squeeze_dims=[numbers.index_vector_dim])
-    last = (op.operands[0].shape[axis] or 0) - 1
-    rows = builder.op(
-        "GatherV2", table, builder.op("Minimum", builder.op("Maximum", indices, 0), last), axis
-    )
-    places = [*offsets[:axis], *(dim for dim in range(rank) if dim not in offsets), *offsets[axis:]]
-    return (
-        rows
-        if places == sorted(places)
-        else builder.op("Transpose", rows, [*map(places.index, range(rank))])
-    )
+    last_row = op.operands[0].mlir_type.shape[axis] - 1
+    clamped = builder.op("Minimum", builder.op("Maximum", indices, 0), last_row)
+    rows = builder.op("GatherV2", table, clamped, axis)
+
+    # GatherV2 puts the dimensions of the indices at `axis`. The op's result may have them anywhere.
+    rank = op.results[0].rank
+    row_dims = list(numbers.offset_dims)
+    index_dims = [dim for dim in range(rank) if dim not in row_dims]
+    result_dims = [*row_dims[:axis], *index_dims, *row_dims[axis:]]
+    if result_dims == sorted(result_dims):
+        return rows
+    return builder.op("Transpose", rows, [result_dims.index(dim) for dim in range(rank)])
 
 
-@writes("scatter", computes=True)
-def scatter(builder: Builder, op: Op) -> Value:
+@WRITERS.register("scatter", computes=True)
+def scatter(builder: TfGraphBuilder, op: HloOp) -> Value:
     if len(op.results) > 1 or op.operands[0].dtype != op.results[0].dtype:
-        raise NotCovered
-    numbers = renamed(
+        raise NoEquivalent
+    numbers = dimension_numbers_attr(
         stablehlo.ScatterDimensionNumbers(op.attr("scatter_dimension_numbers")),
         protos.ScatterDimensionNumbers,
         scatter_dims_to_operand_dims="scattered_dims_to_operand_dims",
     )
-    operands = [
-        builder.full(op.operands[0]),
-        *builder.indices(op.operands[1]),
-        builder.full(op.operands[2]),
-    ]
-    attrs = {"update_computation": builder.function(op), COMBINER: patterns.combiner(op)}
-    return builder.op(
-        "XlaScatter", *operands, dimension_numbers=numbers, indices_are_sorted=False, **attrs
-    )
+    target = builder.value(op.operands[0])
+    (indices,) = builder.indices(op.operands[1])
+    updates = builder.value(op.operands[2])
+    attrs = {
+        "dimension_numbers": numbers,
+        "indices_are_sorted": False,
+        "update_computation": builder.function_attr(op),
+        COMBINER: patterns.combiner(op),
+    }
+    return builder.op("XlaScatter", target, indices, updates, **attrs)

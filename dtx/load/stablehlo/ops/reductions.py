@@ -1,4 +1,4 @@
-"""A module's products, convolutions, reductions and sorts."""
+"""Writes a module's matrix products, convolutions, reductions and sorts."""
 
 import math
 from collections.abc import Sequence
@@ -9,184 +9,209 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from dtx.ir import INDICES, DType, Value
-from dtx.load.stablehlo.building import Builder, NotCovered, Operand
+from dtx.load.stablehlo.building import NoEquivalent, Operand, TfGraphBuilder
+from dtx.load.stablehlo.hlo import HloOp, HloTensor
 from dtx.load.stablehlo.ops import patterns
-from dtx.load.stablehlo.ops.elementwise import EQUALS, REALS
-from dtx.load.stablehlo.ops.table import as_attr, renamed, writes
-from dtx.load.stablehlo.reading import Op, Tensor
+from dtx.load.stablehlo.ops.elementwise import EQUIVALENT_OPS, FLOAT_TYPES
+from dtx.load.stablehlo.ops.table import WriterTable
+from dtx.load.stablehlo.ops.xla_attrs import dimension_numbers_attr, proto_attr
 from dtx.tf import protos
 from dtx.tf.ops.xla import COMBINER
 
+WRITERS = WriterTable()
+
+_COMMON_TYPES = FLOAT_TYPES | INDICES
+# For the kind of op that a reducer applies and its type, TensorFlow's reduction.
 REDUCTIONS = {
-    **{("add", dtype): "Sum" for dtype in REALS | INDICES},
-    **{("multiply", dtype): "Prod" for dtype in REALS | INDICES},
-    **{("maximum", dtype): "Max" for dtype in REALS | INDICES},
-    **{("minimum", dtype): "Min" for dtype in REALS | INDICES},
+    **{("add", dtype): "Sum" for dtype in _COMMON_TYPES},
+    **{("multiply", dtype): "Prod" for dtype in _COMMON_TYPES},
+    **{("maximum", dtype): "Max" for dtype in _COMMON_TYPES},
+    **{("minimum", dtype): "Min" for dtype in _COMMON_TYPES},
     ("and", DType.bool): "All",
     ("or", DType.bool): "Any",
 }
 
 
-def _product_attrs(op: Op) -> dict[str, object]:
-    if op.attr("algorithm") is not None or any(
-        each.dtype == DType.bool for each in (*op.operands, *op.results)
-    ):
-        raise NotCovered
-    precisions = [stablehlo.PrecisionAttr(each).value for each in op.attr("precision_config") or ()]
-    config = as_attr(protos.PrecisionConfig(operand_precision=precisions))
-    return {"precision_config": config, "preferred_element_type": op.results[0].dtype}
-
-
-@writes("dot_general", computes=True)
-def dot_general(builder: Builder, op: Op) -> Value:
-    numbers = renamed(
+@WRITERS.register("dot_general", computes=True)
+def dot_general(builder: TfGraphBuilder, op: HloOp) -> Value:
+    numbers = dimension_numbers_attr(
         stablehlo.DotDimensionNumbers(op.attr("dot_dimension_numbers")),
         protos.DotDimensionNumbers,
         lhs_batch_dimensions="lhs_batching_dimensions",
         rhs_batch_dimensions="rhs_batching_dimensions",
     )
-    return builder.op(
-        "XlaDotV2", *builder.operands(op), dimension_numbers=numbers, **_product_attrs(op)
+    return _write_dot(builder, op, numbers)
+
+
+@WRITERS.register("dot", computes=True)
+def dot(builder: TfGraphBuilder, op: HloOp) -> Value:
+    numbers = protos.DotDimensionNumbers(
+        lhs_contracting_dimensions=[op.operands[0].rank - 1], rhs_contracting_dimensions=[0]
     )
+    return _write_dot(builder, op, proto_attr(numbers))
 
 
-@writes("dot", computes=True)
-def dot(builder: Builder, op: Op) -> Value:
-    summed = {
-        "lhs_contracting_dimensions": [op.operands[0].rank - 1],
-        "rhs_contracting_dimensions": [0],
-    }
-    numbers = as_attr(protos.DotDimensionNumbers(**summed))
-    return builder.op(
-        "XlaDotV2", *builder.operands(op), dimension_numbers=numbers, **_product_attrs(op)
-    )
+def _write_dot(builder: TfGraphBuilder, op: HloOp, numbers: str) -> Value:
+    lhs, rhs = builder.values(op.operands)
+    return builder.op("XlaDotV2", lhs, rhs, dimension_numbers=numbers, **_precision_attrs(op))
 
 
-def _paddings(op: Op, count: int) -> list[list[int]]:
-    return np.reshape(op.numbers("padding", [0] * 2 * count), (count, 2)).tolist()  # type: ignore[no-any-return]
+def _precision_attrs(op: HloOp) -> dict[str, object]:
+    """The attributes for the precision and the result type of a product or a convolution."""
+    has_bools = any(tensor.dtype == DType.bool for tensor in (*op.operands, *op.results))
+    if has_bools or op.attr("algorithm") is not None:
+        raise NoEquivalent
+    precisions = [stablehlo.PrecisionAttr(attr).value for attr in op.attr("precision_config") or ()]
+    config = proto_attr(protos.PrecisionConfig(operand_precision=precisions))
+    return {"precision_config": config, "preferred_element_type": op.results[0].dtype}
 
 
-@writes("convolution dynamic_conv", computes=True)
-def convolution(builder: Builder, op: Op) -> Value:
+@WRITERS.register("convolution", "dynamic_conv", computes=True)
+def convolution(builder: TfGraphBuilder, op: HloOp) -> Value:
     numbers = stablehlo.ConvDimensionNumbers(op.attr("dimension_numbers"))
-    image, kernel, spatial = (
-        op.operands[0],
-        builder.full(op.operands[1]),
-        list(numbers.input_spatial_dimensions),
-    )
-    strides, spacings, dilations = (
-        op.numbers(key, [1] * len(spatial))
-        for key in ("window_strides", "lhs_dilation", "rhs_dilation")
-    )
-    if any(op.numbers("window_reversal")) or op.number("batch_group_count") > 1 or not spatial:
-        raise NotCovered
-    paddings: Any = _paddings(op, len(spatial))
-    if len(op.operands) > 2:
-        paddings = builder.cast(builder.full(op.operands[2]), DType.int32)
-    elif (
-        set(spacings) == {1}
-        and np.min(paddings) >= 0
-        and (margins := _zero_margins(image, spatial))
-    ):
-        assert image.maker is not None  # One halo exchange then serves both ops.
-        image, paddings = image.maker.operands[0], np.add(paddings, margins).tolist()
-    operands = (
-        builder.full(image),
+    image = op.operands[0]
+    kernel = builder.value(op.operands[1])
+    spatial_dims = list(numbers.input_spatial_dimensions)
+    reverses_window = any(op.ints_attr("window_reversal"))
+    if reverses_window or op.int_attr("batch_group_count") > 1 or not spatial_dims:
+        raise NoEquivalent
+    ones = [1] * len(spatial_dims)
+    strides = op.ints_attr("window_strides", ones)
+    image_dilations = op.ints_attr("lhs_dilation", ones)
+    kernel_dilations = op.ints_attr("rhs_dilation", ones)
+
+    paddings: Any = _paddings(op, len(spatial_dims))
+    has_dynamic_paddings = len(op.operands) > 2
+    if has_dynamic_paddings:
+        paddings = builder.cast(builder.value(op.operands[2]), DType.int32)
+    elif image_dilations == ones and np.min(paddings) >= 0:
+        # Zeros that a `pad` has added become the convolution's own padding. One halo exchange
+        # then serves both ops.
+        margins = _zero_margins(image, spatial_dims)
+        if margins:
+            assert image.producer is not None
+            image = image.producer.operands[0]
+            paddings = np.add(paddings, margins).tolist()
+
+    return builder.op(
+        "XlaConvV2",
+        builder.value(image),
         kernel,
         strides,
         paddings,
-        spacings,
-        dilations,
-        op.number("feature_group_count"),
+        image_dilations,
+        kernel_dilations,
+        op.int_attr("feature_group_count"),
+        dimension_numbers=dimension_numbers_attr(numbers, protos.ConvolutionDimensionNumbers),
+        **_precision_attrs(op),
     )
-    stated = renamed(numbers, protos.ConvolutionDimensionNumbers)
-    return builder.op("XlaConvV2", *operands, dimension_numbers=stated, **_product_attrs(op))
 
 
-def _zero_margins(image: Tensor, spatial: Sequence[int]) -> list[tuple[int, int]]:
-    """What a `pad` has put around these dimensions, if it has added zeros there and done nothing else."""
-    pad = image.maker
-    if (
-        pad is None
-        or pad.kind != "pad"
-        or patterns.uniform(pad.operands[1]) != 0
-        or any(pad.numbers("interior_padding"))
-    ):
+def _paddings(op: HloOp, dim_count: int) -> list[list[int]]:
+    """The low and the high padding of each dimension of a window."""
+    flat = op.ints_attr("padding", [0] * (2 * dim_count))
+    pairs: list[list[int]] = np.reshape(flat, (dim_count, 2)).tolist()
+    return pairs
+
+
+def _zero_margins(image: HloTensor, spatial_dims: Sequence[int]) -> list[tuple[int, int]]:
+    """The low and high padding of each spatial dimension, if the image is the result of a `pad`.
+
+    It is empty unless that op adds zeros around those dimensions, and does nothing else.
+    """
+    pad = image.producer
+    if pad is None or pad.kind != "pad":
         return []
-    margins = list(
-        zip(pad.numbers("edge_padding_low"), pad.numbers("edge_padding_high"), strict=True)
-    )
-    fits = all(
-        min(pair) >= 0 if dim in spatial else not any(pair) for dim, pair in enumerate(margins)
-    )
-    return [margins[dim] for dim in spatial] if fits else []
+    if patterns.uniform_value(pad.operands[1]) != 0 or any(pad.ints_attr("interior_padding")):
+        return []
+    lows = pad.ints_attr("edge_padding_low")
+    highs = pad.ints_attr("edge_padding_high")
+    margins = list(zip(lows, highs, strict=True))
+    for dim, margin in enumerate(margins):
+        crops = min(margin) < 0
+        if crops or (dim not in spatial_dims and any(margin)):
+            return []
+    return [margins[dim] for dim in spatial_dims]
 
 
-def _is_neutral(start: Tensor, kind: str) -> bool:
-    limits = np.iinfo(start.dtype.numpy) if start.dtype in INDICES else None
-    low, high = (limits.min, limits.max) if limits else (-math.inf, math.inf)
-    neutral = {"add": 0, "or": 0, "multiply": 1, "and": 1, "maximum": low, "minimum": high}
-    return bool(patterns.uniform(start) == neutral[kind])
-
-
-def _keeps_types(op: Op) -> bool:
-    """A reducer may also work in a wider type than its operands have."""
-    return all(
-        operand.dtype == result.dtype
-        for operand, result in zip(op.operands, op.results, strict=False)
-    )
-
-
-@writes("reduce", computes=True)
-def reduce(builder: Builder, op: Op) -> Value | list[Value]:
-    if not _keeps_types(op):
-        raise NotCovered
-    values, axes, count = builder.operands(op), op.numbers("dimensions"), len(op.results)
-    kind, dtype = patterns.combiner(op), op.results[0].dtype
-    if (kind, dtype) in REDUCTIONS:
-        result = builder.op(REDUCTIONS[kind, dtype], values[0], axes)
-        return (
-            result
-            if _is_neutral(op.operands[1], kind)
-            else builder.op(EQUALS[kind, dtype], result, values[1])
-        )
-    operands = tuple(values[:count]), tuple(values[count:])
-    return builder.ops(
-        "XlaVariadicReduceV2", *operands, dimensions_to_reduce=axes, reducer=builder.function(op)
-    )
-
-
-@writes("reduce_window @stablehlo.dynamic_reduce_window", computes=True)
-def reduce_window(builder: Builder, op: Op) -> Value:
-    if len(op.results) > 1 or not op.results[0].rank or not _keeps_types(op):
-        raise NotCovered
-    rank, keys = (
-        op.results[0].rank,
-        ("window_dimensions", "window_strides", "base_dilations", "window_dilations"),
-    )
-    stated: list[Operand] = [*(op.numbers(key, [1] * rank) for key in keys), _paddings(op, rank)]
+@WRITERS.register("reduce", computes=True)
+def reduce(builder: TfGraphBuilder, op: HloOp) -> Value | list[Value]:
+    if _changes_types(op):
+        raise NoEquivalent
+    operands = builder.values(op.operands)
+    count = len(op.results)
+    inputs = tuple(operands[:count])
+    initial_values = tuple(operands[count:])
+    axes = op.ints_attr("dimensions")
     kind = patterns.combiner(op)
-    is_plain = (kind, op.results[0].dtype) in REDUCTIONS and _is_neutral(op.operands[1], kind)
-    attrs = {"computation": builder.function(op), COMBINER: kind if is_plain else ""}
-    window = builder.indices(*op.operands[2:]) or stated
-    return builder.op("XlaReduceWindow", *map(builder.full, op.operands[:2]), *window, **attrs)
+    dtype = op.results[0].dtype
+    if (kind, dtype) not in REDUCTIONS:
+        attrs = {"dimensions_to_reduce": axes, "reducer": builder.function_attr(op)}
+        return builder.op_results("XlaVariadicReduceV2", inputs, initial_values, **attrs)
+    result = builder.op(REDUCTIONS[kind, dtype], inputs[0], axes)
+    if _is_identity(op.operands[1], kind):
+        return result
+    return builder.op(EQUIVALENT_OPS[kind, dtype], result, initial_values[0])
 
 
-@writes("sort")
-def sort(builder: Builder, op: Op) -> list[Value]:
-    axis = (-1 if op.attr("dimension") is None else op.number("dimension")) % op.results[0].rank
-    attrs = {"comparator": builder.function(op), "is_stable": bool(op.attr("is_stable"))}
-    return builder.ops("XlaVariadicSort", tuple(builder.operands(op)), axis, **attrs)
+@WRITERS.register("reduce_window", "@stablehlo.dynamic_reduce_window", computes=True)
+def reduce_window(builder: TfGraphBuilder, op: HloOp) -> Value:
+    result = op.results[0]
+    if len(op.results) > 1 or result.rank == 0 or _changes_types(op):
+        raise NoEquivalent
+    operand, initial_value, *dynamic_window = op.operands
+    kind = patterns.combiner(op)
+    is_plain = (kind, result.dtype) in REDUCTIONS and _is_identity(initial_value, kind)
+    attrs = {"computation": builder.function_attr(op), COMBINER: kind if is_plain else ""}
+    window: Sequence[Operand]
+    if dynamic_window:
+        window = builder.indices(*dynamic_window)
+    else:
+        keys = ("window_dimensions", "window_strides", "base_dilations", "window_dilations")
+        ones = [1] * result.rank
+        window = [*(op.ints_attr(key, ones) for key in keys), _paddings(op, result.rank)]
+    values = builder.values([operand, initial_value])
+    return builder.op("XlaReduceWindow", *values, *window, **attrs)
 
 
-@writes("chlo.top_k @mhlo.topk @stablehlo.dynamic_top_k")
-def top_k(builder: Builder, op: Op) -> list[Value]:
-    stated = op.attr("mhlo.attributes")
-    takes_least = (
-        stated is not None and "largest" in stated and not ir.BoolAttr(stated["largest"]).value
-    )
-    if takes_least or op.operands[0].dtype not in REALS | INDICES:
-        raise NotCovered
-    count = op.results[0].shape[-1]
-    k = builder.cast(builder.full(op.operands[1]), DType.int32) if count is None else count
-    return builder.ops("TopKV2", builder.full(op.operands[0]), k)
+def _changes_types(op: HloOp) -> bool:
+    """Whether a reducer works in a wider type than its operands have."""
+    pairs = zip(op.operands, op.results, strict=False)
+    return any(operand.dtype != result.dtype for operand, result in pairs)
+
+
+def _is_identity(initial_value: HloTensor, kind: str) -> bool:
+    """Whether a reduction's initial value is the identity element of the op that it applies."""
+    lowest = -math.inf
+    highest = math.inf
+    if initial_value.dtype in INDICES:
+        limits = np.iinfo(initial_value.dtype.numpy)
+        lowest = limits.min
+        highest = limits.max
+    identities = {"add": 0, "or": 0, "multiply": 1, "and": 1, "maximum": lowest, "minimum": highest}
+    return bool(patterns.uniform_value(initial_value) == identities[kind])
+
+
+@WRITERS.register("sort")
+def sort(builder: TfGraphBuilder, op: HloOp) -> list[Value]:
+    dim = -1 if op.attr("dimension") is None else op.int_attr("dimension")
+    axis = dim % op.results[0].rank
+    attrs = {"comparator": builder.function_attr(op), "is_stable": bool(op.attr("is_stable"))}
+    return builder.op_results("XlaVariadicSort", tuple(builder.values(op.operands)), axis, **attrs)
+
+
+@WRITERS.register("chlo.top_k", "@mhlo.topk", "@stablehlo.dynamic_top_k")
+def top_k(builder: TfGraphBuilder, op: HloOp) -> list[Value]:
+    if _takes_smallest(op) or op.operands[0].dtype not in _COMMON_TYPES:
+        raise NoEquivalent
+    k: Operand | None = op.results[0].shape[-1]
+    if k is None:
+        k = builder.cast(builder.value(op.operands[1]), DType.int32)
+    return builder.op_results("TopKV2", builder.value(op.operands[0]), k)
+
+
+def _takes_smallest(op: HloOp) -> bool:
+    options = op.attr("mhlo.attributes")
+    if options is None or "largest" not in options:
+        return False
+    return not ir.BoolAttr(options["largest"]).value

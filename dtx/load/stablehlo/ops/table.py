@@ -1,36 +1,32 @@
-"""The table of how each kind of op is written, which `movement` and `reductions` fill."""
+"""The type of a table from kinds of StableHLO op to the functions that write them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from dtx.load.stablehlo.building import Builder, Held, NotCovered
-from dtx.load.stablehlo.reading import Op
+from dtx.load.stablehlo.building import NoEquivalent, TfGraphBuilder, Translated
+from dtx.load.stablehlo.hlo import HloOp
 
-Write: TypeAlias = Callable[[Builder, Op], Held | Sequence[Held]]
-WRITERS: dict[str, Write] = {}
-
-
-def writes(kinds: str, computes: bool = False) -> Callable[[Write], Write]:
-    """An op that `computes` new elements would not round them to a narrow type, which is held in a wider one."""
-
-    def register(write: Write) -> Write:
-        def checked(builder: Builder, op: Op) -> Held | Sequence[Held]:
-            if computes and any(result.is_narrow for result in op.results):
-                raise NotCovered
-            return write(builder, op)
-
-        WRITERS.update(dict.fromkeys(kinds.split(), checked))
-        return write
-
-    return register
+# Adds the nodes for an op, and returns its result or results. It may raise NoEquivalent.
+Writer: TypeAlias = Callable[[TfGraphBuilder, HloOp], Translated | Sequence[Translated]]
 
 
-def as_attr(message: Any) -> str:
-    """TensorFlow's XLA ops keep their dimension numbers and precisions serialized."""
-    return str(message.SerializeToString().decode("utf-8", "surrogateescape"))
+class WriterTable(dict[str, Writer]):
+    """Writers, by the `HloOp.kind` that each handles."""
 
+    def register(self, *kinds: str, computes: bool = False) -> Callable[[Writer], Writer]:
+        """A decorator that adds a writer to this table.
 
-def renamed(numbers: Any, message: Any, **names: str) -> str:
-    """MLIR's dimension numbers as XLA's message. `names` has MLIR's name for each field whose name differs."""
-    fields = (field.name for field in message.DESCRIPTOR.fields)
-    return as_attr(message(**{name: getattr(numbers, names.get(name, name)) for name in fields}))
+        Set `computes` if the op computes new elements, and does not only move them. The writer is
+        then not used for narrow results, which it would leave unrounded in their storage type.
+        """
+
+        def add(write: Writer) -> Writer:
+            def checked(builder: TfGraphBuilder, op: HloOp) -> Translated | Sequence[Translated]:
+                if computes and any(result.is_narrow for result in op.results):
+                    raise NoEquivalent
+                return write(builder, op)
+
+            self.update(dict.fromkeys(kinds, checked))
+            return write
+
+        return add

@@ -1,64 +1,90 @@
-"""An op that has no equal among TensorFlow's runs whole, as a small module of its own."""
+"""Writes an op that has no equivalent in TensorFlow as a one-op module, which runs replicated."""
 
 from collections.abc import Sequence
 
 from dtx.ir import DType, Effect, Value
 from dtx.load.stablehlo import isolating
-from dtx.load.stablehlo.building import Builder
-from dtx.load.stablehlo.reading import Op, Tensor
+from dtx.load.stablehlo.building import TfGraphBuilder
+from dtx.load.stablehlo.hlo import HloOp, HloTensor
 from dtx.tf.ops.xla import SHAPED_LIKE, WHY_WHOLE
 
-# The operand whose dynamic sizes an op's first result has. Each further result has those of the next operand.
-_SHAPED_LIKE = {
+# For these kinds of op, the position of the operand that has the first result's dynamic sizes.
+# Each further result has those of the next operand.
+_FIRST_RESULT_SHAPED_LIKE = {
     "triangular_solve": 1,
     **dict.fromkeys(("cholesky", "fft", "scatter", "select_and_scatter", "sort"), 0),
 }
-_TAKE_NO_SHAPES = ("dynamic_slice", "dynamic_update_slice")  # unlike all other ops with such names
+# The last operand of these is the shape of their last result.
+_END_WITH_SHAPE = ("@stablehlo.dynamic_rng_bit_generator", "dynamic_iota")
+# Every other op with "dynamic_" in its name takes shapes as operands. These take only offsets.
+_TAKE_NO_SHAPES = ("dynamic_slice", "dynamic_update_slice")
 
 
-def by_itself(builder: Builder, op: Op, reason: str) -> list[Value]:
+def write_as_module(builder: TfGraphBuilder, op: HloOp, reason: str) -> list[Value]:
+    """`reason` tells the user why the op runs replicated."""
     shapes = _shape_operands(op)
-    needed_early = [*shapes, *op.captured.values()]
-    inside = {each for each in needed_early if isolating.is_constant(each)}
-    passed = [
-        each for each in dict.fromkeys([*op.operands, *op.captured.values()]) if each not in inside
+    captured = list(op.captured.values())
+    # XLA needs these at compile time, so those that are constants go into the module itself.
+    embedded = {tensor for tensor in [*shapes, *captured] if _is_constant(tensor)}
+    used = dict.fromkeys([*op.operands, *captured])
+    passed = [tensor for tensor in used if tensor not in embedded]
+    inputs = [
+        _encode_as_carrier(builder, tensor) if tensor in shapes else builder.value(tensor)
+        for tensor in passed
     ]
-    inputs = [_carrier(builder, each) if each in shapes else builder.full(each) for each in passed]
-    models = [passed.index(each) if each and each in passed else -1 for each in _models(op)]
-    effect = (
-        Effect.WRITES
-        if op.attr("has_side_effect")
-        else Effect.READS
-        if op.kind == "rng"
-        else Effect.NONE
-    )
-    serialized = isolating.of_op(builder.module, op, passed, shapes)
-    return builder.call(op, serialized, inputs, {WHY_WHOLE: reason, SHAPED_LIKE: models}, effect)
+    shaped_like = [
+        passed.index(tensor) if tensor is not None and tensor in passed else -1
+        for tensor in _sources_of_dynamic_sizes(op)
+    ]
+    module = isolating.op_module(builder.module, op, passed, shapes)
+    rule_attrs = {WHY_WHOLE: reason, SHAPED_LIKE: shaped_like}
+    return builder.call_module(op, module, inputs, rule_attrs, _effect(op))
 
 
-def _shape_operands(op: Op) -> list[Tensor]:
-    takes_sizes = "dynamic_" in op.kind and op.kind not in _TAKE_NO_SHAPES
-    return [*_result_shapes(op), *(each for each in op.operands if takes_sizes and each.is_size)]
+def _is_constant(tensor: HloTensor) -> bool:
+    return tensor.producer is not None and tensor.producer.kind == "constant"
 
 
-def _result_shapes(op: Op) -> list[Tensor]:
-    """A custom call may have an operand with the shape of each result."""
-    return [op.operands[at] for at in op.numbers("indices_of_shape_operands")]
+def _effect(op: HloOp) -> Effect:
+    if op.attr("has_side_effect"):
+        return Effect.WRITES
+    return Effect.READS if op.kind == "rng" else Effect.NONE
 
 
-def _models(op: Op) -> Sequence[Tensor | None]:
-    """For each result, the operand that has its dynamic sizes. Without those, no later op could be split by them."""
+def _shape_operands(op: HloOp) -> list[HloTensor]:
+    """The operands that are shapes, paddings or other sizes."""
+    shapes = _result_shape_operands(op)
+    if "dynamic_" in op.kind and op.kind not in _TAKE_NO_SHAPES:
+        shapes += [operand for operand in op.operands if operand.is_size]
+    return shapes
+
+
+def _result_shape_operands(op: HloOp) -> list[HloTensor]:
+    """The operands that hold the shape of each result, as a custom call may have."""
+    return [op.operands[position] for position in op.ints_attr("indices_of_shape_operands")]
+
+
+def _sources_of_dynamic_sizes(op: HloOp) -> Sequence[HloTensor | None]:
+    """For each result, the operand that has its dynamic sizes, if that is known.
+
+    Without it the sizes would be unknown, and no later op could be split along them.
+    """
     count = len(op.results)
-    if op.kind in _SHAPED_LIKE:
-        return op.operands[_SHAPED_LIKE[op.kind] :][:count]
-    if op.kind in ("@stablehlo.dynamic_rng_bit_generator", "dynamic_iota"):
-        return [*[None] * (count - 1), op.operands[-1]]
-    return _result_shapes(op) or [None] * count
+    if op.kind in _FIRST_RESULT_SHAPED_LIKE:
+        first = _FIRST_RESULT_SHAPED_LIKE[op.kind]
+        return op.operands[first : first + count]
+    unknown: list[HloTensor | None] = [None] * count
+    if op.kind in _END_WITH_SHAPE:
+        return [*unknown[1:], op.operands[-1]]
+    return _result_shape_operands(op) or unknown
 
 
-def _carrier(builder: Builder, sizes: Tensor) -> Value:
-    """An empty tensor whose shape has the numbers that are above zero, and then those below, as a padding may be."""
-    vector = builder.op("Reshape", builder.cast(builder.full(sizes), DType.int32), [-1])
-    above, below = (builder.op("Maximum", each, 0) for each in (vector, builder.op("Neg", vector)))
-    shape = builder.op("ConcatV2", (above, below, builder.constant([0], DType.int32)), 0)
+def _encode_as_carrier(builder: TfGraphBuilder, sizes: HloTensor) -> Value:
+    """An empty tensor whose shape holds these numbers, as `isolating.op_module` describes."""
+    numbers = builder.op("Reshape", builder.cast(builder.value(sizes), DType.int32), [-1])
+    negated = builder.op("Neg", numbers)
+    positive = builder.op("Maximum", numbers, 0)
+    negative = builder.op("Maximum", negated, 0)  # A padding may be negative.
+    zero = builder.constant([0], DType.int32)
+    shape = builder.op("ConcatV2", (positive, negative, zero), 0)
     return builder.op("Fill", shape, builder.constant(0, DType.float32))
