@@ -43,7 +43,7 @@ class CallContext:
         """The context of a FunctionDef's body, given this context on the way into it."""
         name = function.signature.name
         stays_a_call = is_noinline(function)
-        # Each op of a function that is not inlined has one kernel for a whole signature, whichever
+        # Each op of a function that is not inlined has one kernel per signature, whichever
         # node calls it. So only the outermost call stays in the site.
         caller_site = self.site[:1] if stays_a_call else self.site
         return replace(

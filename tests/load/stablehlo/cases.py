@@ -39,10 +39,10 @@ def arithmetic(x, row):
 
 
 def broadcasts(x, y):
-    turned = lax.broadcast_in_dim(x, (2, x.shape[1], 1, x.shape[0]), (3, 1))
+    transposed = lax.broadcast_in_dim(x, (2, x.shape[1], 1, x.shape[0]), (3, 1))
     rows = lax.broadcasted_iota(jnp.float32, x.shape, 0)
     return (
-        turned,
+        transposed,
         x[:, :1, None] * y[None, None, :],
         rows + x,
         jnp.ones_like(x) * y,
