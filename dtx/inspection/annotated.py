@@ -6,19 +6,18 @@ Each node has the shapes of its results in the attribute `_global_shape`.
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from dtx.analysis.analysis import match_sizes, raise_faults
 from dtx.analysis.shapes.annotation import annotate
+from dtx.emit.nodes import GLOBAL_SHAPES
 from dtx.ir import DType, Effect, Graph, Model, Names, Node, RawAttr, ShapeAttr, Value, Weight
 from dtx.lowering.device_graphs.context import node_name
 from dtx.passes.context import PassContext
 from dtx.passes.semantics.order_effects import order_effects
 from dtx.rules import Trait, has
 from dtx.spec import Spec
+from dtx.spec.matching import match_sizes, raise_faults
 from dtx.tf import protos
 from dtx.tf.ops.catalog import OpCatalog
 from dtx.tf.serialize import write_node, write_shape
-
-_SHAPES = "_global_shape"
 
 
 def infer_shapes(model: Model, spec: Spec) -> None:
@@ -102,7 +101,7 @@ class _NodeWriter:
         results: Sequence[Value],
     ) -> None:
         shapes = [ShapeAttr(value.static_shape) for value in results]
-        write_node(self._node_defs.add(), name, op, inputs, "", {**attrs, _SHAPES: shapes})
+        write_node(self._node_defs.add(), name, op, inputs, "", {**attrs, GLOBAL_SHAPES: shapes})
         # A graph refers to a result by its number, and a function by its name in the OpDef.
         slots: Sequence[object] = range(len(results))
         if self._in_function and (info := self._catalog.get(op)):
@@ -196,14 +195,14 @@ class _NodeWriter:
         for position, value in enumerate([*region.args, *captured]):
             body._edges[value] = body.unique(f"argument_{position}")
             signature.input_arg.add(name=body._edges[value], type=self._dtype(value).value)
-            shapes = function.arg_attr[position].attr[_SHAPES].list.shape
+            shapes = function.arg_attr[position].attr[GLOBAL_SHAPES].list.shape
             write_shape(shapes.add(), value.static_shape)
         body.nodes(region.nodes)
         for position, value in enumerate([*region.results, *also_returned]):
             result_name = f"result_{position}"
             signature.output_arg.add(name=result_name, type=self._dtype(value).value)
             function.ret[result_name] = body.copy(body.unique(f"returned_{position}"), value)
-            write_shape(function.attr[_SHAPES].list.shape.add(), value.static_shape)
+            write_shape(function.attr[GLOBAL_SHAPES].list.shape.add(), value.static_shape)
         writers = [node for node in region.nodes if node.effect == Effect.WRITES]
         for position, node in enumerate(writers):
             signature.control_output.append(f"effect_{position}")

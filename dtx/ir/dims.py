@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -482,3 +482,11 @@ def from_inputs(dims: Iterable[Dim]) -> bool:
 def static(shape: Iterable[Dim]) -> list[int | None]:
     """The shape as TensorFlow would state it, with None for each dynamic size."""
     return [size if isinstance(size, int) else None for size in shape]
+
+
+def are_compatible(given: Sequence[int | None], shape: Sequence[int | None]) -> bool:
+    """Whether two static shapes have the same rank, and agree wherever both have a size."""
+    return len(given) == len(shape) and all(
+        one is None or other is None or one == other
+        for one, other in zip(given, shape, strict=True)
+    )

@@ -165,10 +165,6 @@ class Node:
             yield from region.walk()
         yield self
 
-    def part(self, name: str, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Node:
-        """A new op that does some of this one's work."""
-        return Node(f"{self.name}/{name}", op, inputs, attrs, compiled=self.compiled)
-
     def add_output(self, dtype: DType, shape: Shape | None = None) -> Value:
         name = f"{self.name}:{len(self.outputs)}" if self.outputs else self.name
         self.outputs.append(Value(name, dtype, shape, self))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from dtx.ir import Effect, Node
 from dtx.load.library import FunctionLibrary
+from dtx.passes.canonicalize.replace_references import REFERENCES
 from dtx.rules import Trait, has
 from dtx.tf.conventions import DRAWS_INSIDE
 from dtx.tf.ops.catalog import OpInfo
@@ -30,7 +31,7 @@ def set_effect(
     else:
         _inherit_effects(node, library, op_info)
     if info.references and not passes_reference_on:
-        node.attrs["_references"] = info.references
+        node.attrs[REFERENCES] = info.references
 
 
 def _inherit_effects(

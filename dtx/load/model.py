@@ -15,6 +15,7 @@ from dtx.load.ordering import CannotRun
 from dtx.load.tables import load_tables
 from dtx.passes.context import PassContext
 from dtx.passes.pipeline import Phase, run_phase
+from dtx.spec.globs import canonical
 from dtx.tf import conventions, protos
 from dtx.tf.conventions import INIT_SIGNATURE, split_edge
 from dtx.tf.exports import Export, read_export
@@ -189,7 +190,7 @@ def _bare_graph_outputs(nodes: dict[str, Any], fetch: Sequence[str], path: Path)
         used = {split_edge(edge)[0] for node in nodes.values() for edge in node.input}
         unused = [node for name, node in nodes.items() if name not in used]
         fetch = [node.name for node in unused if node.op not in _NEVER_OUTPUTS]
-    keys = list(dict.fromkeys(name.removesuffix(":0") for name in fetch))
+    keys = list(dict.fromkeys(map(canonical, fetch)))
     if not keys:
         raise ModelError(f"{path} has no node that could be its output. Name one with --fetch.")
     for key in keys:

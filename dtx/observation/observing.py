@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dtx import bounds
-from dtx.analysis.analysis import Analysis, match_sizes
+from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError
 from dtx.ir import Graph
 from dtx.observation.counters import Counters, add_counters
@@ -23,6 +23,7 @@ from dtx.runtime.session import Session
 from dtx.runtime.tf_errors import Rejected
 from dtx.sharding import Mesh
 from dtx.spec import Amount, Assumption, Runs, Sizes, Spec
+from dtx.spec.matching import match_sizes
 
 # What one call measured, by the name of the loop, branch or tensor.
 Measurements = dict[str, Amount]

@@ -7,7 +7,7 @@ turns each graph into a Program, which has a few passes of its own.
 import enum
 import functools
 
-from dtx.analysis.analysis import Analysis, match_sizes
+from dtx.analysis.analysis import Analysis
 from dtx.analysis.derivation import derive
 from dtx.analysis.random_ops import drop_unsafe_keys, match_seeded_ops
 from dtx.ir import Function, Model
@@ -42,6 +42,7 @@ from dtx.passes.semantics.move_constants_right import move_constants_right
 from dtx.passes.semantics.order_effects import order_effects
 from dtx.rules.inference.maps import find_maps
 from dtx.spec import Spec
+from dtx.spec.matching import match_sizes
 
 
 class Phase(enum.Enum):

@@ -11,13 +11,13 @@ from dtx.ir.editing import Users
 from dtx.planning.cost.costs import Costs
 from dtx.planning.cost.pipeline import Pipeline
 from dtx.planning.cost.timing import Rates
-from dtx.planning.layouts import Shardings
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.planning.programs import ProgramFactory
 from dtx.planning.resolve.pins import Pinned
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec, resolve_spec
 from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
+from dtx.planning.shardings import Shardings
 from dtx.sharding import Layout, Mesh, PerDevice, Place
 from dtx.spec import Assumption, Spec
 from dtx.spmd.instrumentation import after_program_pass

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dtx.planning.cost import costs
-from dtx.planning.layouts import Shardings
 from dtx.planning.partition.partitioner import Partitioned, Partitioner
 from dtx.planning.placing.experts import find_experts
 from dtx.planning.placing.placer import Placer
@@ -13,6 +12,7 @@ from dtx.planning.propagate.micro_batches import with_micro_batches
 from dtx.planning.propagate.propagation import propagate
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
+from dtx.planning.shardings import Shardings
 
 
 class PlacedPrograms(NamedTuple):

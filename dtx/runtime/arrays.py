@@ -16,6 +16,7 @@ from dtx import seal
 from dtx.errors import InputError
 from dtx.ir import Names
 from dtx.output.guard import FileDestination
+from dtx.spec.globs import canonical
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -41,7 +42,7 @@ def read_arrays(path: Path) -> Arrays:
     try:
         with zipfile.ZipFile(path) as archive:
             for name in archive.namelist():
-                key = name.removesuffix(".npy").removesuffix(":0")
+                key = canonical(name.removesuffix(".npy"))
                 arrays[key] = np.lib.format.read_array(archive.open(name), allow_pickle=False)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error

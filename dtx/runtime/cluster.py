@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dtx import defaults
 from dtx.errors import InputError, RunError
 from dtx.tf.ops import custom_ops
 
-DEFAULT_TIMEOUT = 60.0
 TF_CONFIG = "TF_CONFIG"
 
 _LEADING_JOBS = ("chief", "master")  # their tasks come first
@@ -237,7 +237,7 @@ class Workers:
     workers: int | None = None  # start this many local workers
     cluster: str | Path | None = None  # use the running workers of this cluster spec
     trust_network: bool = False
-    timeout: float = DEFAULT_TIMEOUT
+    timeout: float = defaults.WORKER_TIMEOUT_SECONDS
 
     @contextlib.contextmanager
     def connect(self, devices: int, allows_tf32: bool = True) -> Iterator[Cluster | None]:

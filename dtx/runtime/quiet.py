@@ -36,11 +36,7 @@ def _import_quietly() -> Any:
 def _tensorflow_with(custom: CustomOps) -> Any:
     """TensorFlow, with the user's custom ops loaded."""
     tensorflow = _import_quietly()
-    try:
-        # The subprocesses that planning starts load the ops with this same script.
-        exec(custom.script, {})
-    except SystemExit as stop:
-        raise custom_ops.failure(str(stop)) or stop from None
+    custom.register(tensorflow)
     return tensorflow
 
 

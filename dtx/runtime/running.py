@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dtx import defaults
 from dtx.errors import InputError
 from dtx.files import real_path
 from dtx.output import weights
@@ -38,7 +39,7 @@ def run(
     outputs: Path | None = None,
     *,
     signature: str | None = None,
-    steps: int = 1,
+    steps: int = defaults.RUN_STEPS,
     save_state: Path | None = None,
     force: bool = False,
     allow_unsafe_ops: bool = False,

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from dtx.errors import nearest
+from dtx.errors import SpecError, nearest
+from dtx.ir import Model, PartialShape, Value
+from dtx.ir.dims import are_compatible
 from dtx.spec import globs
 from dtx.spec.model import Assumption, Pin, PlaceEntry, Sizes, Spec
 
@@ -157,3 +159,34 @@ class _NameIndex:
             next_name = bisect.bisect(self._starts, position)
             yield self._names[next_name - 1]
             position = self._text.find(substring, self._starts[next_name])
+
+
+def match_sizes(
+    entries: Sequence[Sizes], model: Model, spec: Spec, faults: list[str]
+) -> dict[Value, PartialShape]:
+    """The shapes that entries of the spec's `shapes` or `samples` give to the model's inputs.
+
+    A size that an entry leaves open is taken from the shape that the model declares. An entry that
+    contradicts that shape adds a message to `faults`.
+    """
+    shapes: dict[Value, PartialShape] = {}
+    for value, entry in match(entries, model.input_names, "input", spec, faults).items():
+        declared = (None,) * len(entry.sizes) if value.declared is None else value.declared
+        if are_compatible(entry.sizes, declared):
+            pairs = zip(entry.sizes, declared, strict=True)
+            shapes[value] = tuple(old if new is None else new for new, old in pairs)
+            continue
+        declared_text = ", ".join("?" if size is None else str(size) for size in declared)
+        fault = (
+            f"{spec.where(entry.line)}: the sizes given for {value.name} "
+            f"do not fit its shape [{declared_text}]"
+        )
+        if fault not in faults:
+            faults.append(fault)
+    return shapes
+
+
+def raise_faults(faults: Sequence[str]) -> None:
+    """Raise one SpecError that lists each distinct message, if there are any."""
+    if faults:
+        raise SpecError(list(dict.fromkeys(faults)))

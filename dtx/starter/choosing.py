@@ -112,7 +112,7 @@ def _resolve_at_large_batch(analysis: Analysis, spec: Spec) -> ResolvedSpec:
     """
     resolved = resolve_spec(analysis, spec)
     signatures = resolved.functions[: len(analysis.model.functions)]
-    functions = [replace(function, cost_model=function.decision_model) for function in signatures]
+    functions = [replace(function, estimate=function.decision_estimate) for function in signatures]
     return replace(resolved, functions=functions)
 
 

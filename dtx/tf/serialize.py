@@ -25,20 +25,6 @@ def unoptimised() -> RawAttr:
     return RawAttr(protos.AttrValue(s=config.SerializeToString()).SerializeToString())
 
 
-def add_function_arg(function: Any, dtype: DType) -> str:
-    """Appends an argument to a FunctionDef, and returns its name: arg_0, arg_1 and so on."""
-    name = f"arg_{len(function.signature.input_arg)}"
-    function.signature.input_arg.add(name=name, type=dtype.value)
-    return name
-
-
-def add_function_result(function: Any, edge: str, dtype: DType) -> None:
-    """Makes a FunctionDef return this tensor of its body too, as result_0, result_1 and so on."""
-    name = f"result_{len(function.signature.output_arg)}"
-    function.signature.output_arg.add(name=name, type=dtype.value)
-    function.ret[name] = edge
-
-
 def write_shape(proto: Any, shape: PartialShape) -> None:
     """Fills an empty TensorShapeProto."""
     proto.SetInParent()  # A scalar's shape sets no field, and must still be present.

@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtx.emit.nodes import LOCAL_SHAPES
+from dtx.emit.nodes import LOCAL_SHAPES, TENSOR_NAMES
 from dtx.errors import DtxError
 from dtx.lowering.outlining.outliner import CALLS
 from dtx.output.folder import Folder, NamedSignature
@@ -31,7 +31,6 @@ from dtx.validation.random_ops import make_expanded_stateless
 from dtx.validation.trials import Trial
 
 _TENSORS_PER_STEP = 128  # bounds the memory that fetched activations take
-_TENSOR_NAMES = "_tensors"  # an attribute: for each result of a node, the model's name for it
 
 
 class _Loaded(NamedTuple):
@@ -132,7 +131,7 @@ def _expose_inner_tensors(graph: Any) -> None:
         if not is_outlined_call:
             continue
         dtypes = node.attr["Tout"].list.type
-        names = node.attr[_TENSOR_NAMES].list.s
+        names = node.attr[TENSOR_NAMES].list.s
         names.extend([b""] * (len(dtypes) - len(names)))
         node.attr.pop(LOCAL_SHAPES, None)
         for name, dtype in added_results(node.attr["f"].func.name):
@@ -144,11 +143,11 @@ def _add_inner_results(function: Any) -> list[tuple[bytes, int]]:
     """Add the model's tensors to a FunctionDef's results. Returns the name and dtype of each."""
     added: list[tuple[bytes, int]] = []
     for node in function.node_def:
-        if _TENSOR_NAMES not in node.attr:
+        if TENSOR_NAMES not in node.attr:
             continue
         op = core_op(node.op)
         results = op.results(op.attrs_of(node))
-        for (slot, dtype), name in zip(results, node.attr[_TENSOR_NAMES].list.s, strict=True):
+        for (slot, dtype), name in zip(results, node.attr[TENSOR_NAMES].list.s, strict=True):
             output = function.signature.output_arg.add(name=f"inner_{len(added)}", type=dtype.value)
             function.ret[output.name] = f"{node.name}:{slot}"
             added.append((name, dtype.value))
@@ -170,9 +169,9 @@ def _locate_blocks(graph: Any, signature: NamedSignature) -> dict[str, dict[int,
     for node in graph.node:
         device, _, local_name = node.name.removeprefix("device_").partition("/")
         is_in_signature = local_name.removeprefix(f"{CALLS}/").startswith(scope)
-        if _TENSOR_NAMES not in node.attr or not device.isdigit() or not is_in_signature:
+        if TENSOR_NAMES not in node.attr or not device.isdigit() or not is_in_signature:
             continue
-        for slot, encoded_name in enumerate(node.attr[_TENSOR_NAMES].list.s):
+        for slot, encoded_name in enumerate(node.attr[TENSOR_NAMES].list.s):
             name = encoded_name.decode()
             if name in comparable:
                 blocks[name][int(device)] = f"{node.name}:{slot}"

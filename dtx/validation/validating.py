@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec import UNSET
 
+from dtx import defaults
 from dtx.errors import InputError, RunError, ValidationError
 from dtx.ir.requirements import WAY_OUT
 from dtx.output import weights
@@ -50,7 +51,7 @@ class Validator:
 
     out: Path
     model: Path | None = None  # the original; by default, the one that the report names
-    steps: int = 3  # the number of calls of a signature that updates variables
+    steps: int = defaults.VALIDATION_STEPS  # calls of a signature that updates variables
     tolerance: float | None = None  # by default, it follows from the dtypes
     allow_unsafe_ops: bool = False
     progress: Callable[[str], None] = lambda doing: None

@@ -140,7 +140,7 @@ class InferencePass:
             unifier = self._new_unifier(node)
             self._set_shapes(node, [None] * len(node.outputs))
 
-        is_folded = bool(node.outputs) and all(value.is_known for value in node.outputs)
+        is_folded = node.is_folded
         if is_folded:
             self.annotations.fallbacks.pop(node, None)
             node.may_fail = False

@@ -29,8 +29,8 @@ def init(
     split over the first other axis; if that is the only one, large tables are too. With --inputs,
     the model runs once, and the spec records the sizes and loop iterations that were seen.
     """
-    from dtx.analysis.analysis import raise_faults
     from dtx.planning.resolve.resolved_spec import NO_MESH
+    from dtx.spec.matching import raise_faults
     from dtx.starter.writing import starter_spec
 
     request = planning.request(model)

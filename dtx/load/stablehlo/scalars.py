@@ -6,9 +6,10 @@ from typing import Any
 from dtx.ir import Graph, Node, Value
 from dtx.ir.traversal import in_order
 from dtx.tf import protos
+from dtx.tf.function_defs import Edge, add_arguments, add_results, argument_name, result_names
 from dtx.tf.ops.catalog import core_op
 from dtx.tf.ops.registry import core_ops
-from dtx.tf.serialize import add_function_arg, add_function_result, write_node
+from dtx.tf.serialize import write_node
 
 
 def as_function(region: Graph) -> Any | None:
@@ -24,16 +25,16 @@ def as_function(region: Graph) -> Any | None:
         return None
 
     function = protos.FunctionDef()
-    edges = {arg: add_function_arg(function, arg.dtype) for arg in region.args}
+    add_arguments(function, [arg.dtype for arg in region.args])
+    edges = {arg: argument_name(position) for position, arg in enumerate(region.args)}
     for number, node in enumerate(nodes):
         name = f"node_{number}"
         inputs = [edges[value] for value in node.inputs]
         write_node(function.node_def.add(), name, node.op, inputs, "", node.attrs)
-        labels = core_op(node.op).result_labels(node.attrs)
-        for value, label in zip(node.outputs, labels, strict=True):
-            edges[value] = f"{name}:{label}"
-    for result in region.results:
-        add_function_result(function, edges[result], result.dtype)
+        edges.update(
+            zip(node.outputs, result_names(name, core_op(node.op), node.attrs), strict=True)
+        )
+    add_results(function, [Edge(result.dtype, edges[result]) for result in region.results])
     digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
     function.signature.name = f"dtx_scalars_{digest[:24]}"
     return function

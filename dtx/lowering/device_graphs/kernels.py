@@ -11,7 +11,17 @@ from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import EmitHook, Local
 from dtx.rules.helpers.xla_semantics import restatement_of
 from dtx.sharding import block_range
-from dtx.spmd import BlockSize, ByRule, Check, Compute, Constant, Primitive, RunReplicated, Sharded
+from dtx.spmd import (
+    BlockSize,
+    ByRule,
+    Check,
+    Compute,
+    Constant,
+    Primitive,
+    RunReplicated,
+    Sharded,
+    block_dtypes,
+)
 from dtx.tf.conventions import ANONYMOUS
 
 # Emits a step's nodes on one device, given its operands there, and returns its results.
@@ -105,7 +115,7 @@ class _ModelOp:
     ) -> list[Ref]:
         """Calls one of the rule's hooks on a device's blocks."""
         # Partial sums of 16-bit floats are computed in float32, so the operands are widened.
-        carried = {value.dtype: value.carried for value in self._step.outputs}
+        carried = block_dtypes(self._step.outputs)
         widened = [emitter.cast(ref, carried.get(ref.dtype, ref.dtype)) for ref in operands]
         results = hook(self._local(emitter, kernel, widened))
         return [results] if isinstance(results, Ref) else list(results)

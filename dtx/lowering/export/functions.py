@@ -11,8 +11,8 @@ import numpy as np
 from dtx.emit import DeviceNode, Ref
 from dtx.ir import DType, PartialShape
 from dtx.ir.traversal import reachable
-from dtx.lowering.function_defs import Edge, add_arguments, add_results, argument_name, result_names
 from dtx.lowering.tf_devices import HOST_DEVICE
+from dtx.tf.function_defs import Edge, add_arguments, add_results, argument_name, result_names
 from dtx.tf.ops.catalog import OpCatalog, OpInfo
 from dtx.tf.serialize import FunctionName, write_node, write_shape
 

@@ -23,11 +23,11 @@ from dtx.ir import DType, ShapeAttr
 from dtx.lowering.device_graphs.saver import Saver
 from dtx.lowering.device_graphs.signatures import EntryPoint
 from dtx.lowering.export.functions import FunctionWriter, GraphFunctions, Parameter, TensorType
-from dtx.lowering.function_defs import Edge
 from dtx.lowering.linking import Linked
 from dtx.planning.plan import Plan
 from dtx.tf import protos
 from dtx.tf.conventions import ANONYMOUS, NO_RESAVING, OBJECT_GRAPH_KEY, STATE_OBJECT, state_entry
+from dtx.tf.function_defs import Edge
 from dtx.tf.ops.catalog import OpCatalog
 from dtx.tf.signatures import components_of
 from dtx.tf.structures import output_spec, parameter_name, tensor_spec

@@ -4,8 +4,8 @@ from typing import Any
 
 from dtx.emit import Body, DeviceNode, Ref
 from dtx.ir import Names
-from dtx.lowering.function_defs import Edge, add_arguments, add_results, argument_name, result_names
 from dtx.tf.conventions import NO_INLINE
+from dtx.tf.function_defs import Edge, add_arguments, add_results, argument_name, result_names
 from dtx.tf.ops.catalog import core_op
 from dtx.tf.ops.xla import MUST_COMPILE
 from dtx.tf.serialize import FunctionName, write_node

@@ -4,7 +4,7 @@ An entry gives a loop's iterations, how often a branch takes each side, the shap
 depends on data, the length of a list, or the value of an integer tensor that decides a size.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ from dtx.analysis.analysis import Analysis
 from dtx.analysis.derivation import Derivation
 from dtx.errors import InputError
 from dtx.ir import Function, Node, Value, dims
+from dtx.ir.dims import are_compatible
 from dtx.spec import Amount, Assumption, Runs, Spec, match
 from dtx.text import counted, shape_text
 
@@ -155,7 +156,7 @@ def _record_tensor(
     takes_shape = tensor not in derivation.amounts
     if tensor not in derivation.tensors or is_shape != takes_shape:
         return False
-    if is_shape and not _fits_shape(numbers, dims.static(tensor.dims)):
+    if is_shape and not are_compatible(numbers, dims.static(tensor.dims)):
         shape = shape_text(tensor.static_shape)
         raise InputError(f"the sizes given for {tensor.name} do not fit its shape {shape}")
     assumed.extents[tensor] = numbers
@@ -167,11 +168,3 @@ def _check_not_negative(target: Target, numbers: Iterable[float | None]) -> None
         raise InputError(
             f"what is given for {target.name} must not be negative; null leaves a size open"
         )
-
-
-def _fits_shape(given: Sequence[int | None], shape: Sequence[int | None]) -> bool:
-    """Whether two shapes have the same rank, and agree wherever both have a size."""
-    return len(given) == len(shape) and all(
-        one is None or other is None or one == other
-        for one, other in zip(given, shape, strict=True)
-    )

@@ -7,8 +7,8 @@ between devices.
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from dtx.ir import HANDLES, DType, Graph, Node, Value, traversal
-from dtx.planning.layouts import Shardings
 from dtx.planning.partition.fallback import has_single_device_resource, replicate
+from dtx.planning.shardings import Shardings
 from dtx.rules.inference.maps import Map
 from dtx.sharding import MICRO, Axes, DimLayout, Sharding, axes_of
 from dtx.sharding.tensor_sharding import splits_of

@@ -25,7 +25,6 @@ from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
 from dtx.ir import DType, Function, Graph, Node, Value, dims, traversal
 from dtx.ir.dims import Anchor
-from dtx.planning.layouts import Shardings
 from dtx.planning.partition.expander import Expander, Option, Site
 from dtx.planning.partition.fallback import (
     Fallback,
@@ -37,6 +36,7 @@ from dtx.planning.partition.maps import find_sharded_maps
 from dtx.planning.partition.policies import Usage, must_stay_unsplit
 from dtx.planning.partition.reductions import is_reduce_scatter
 from dtx.planning.resolve.placements import Placements
+from dtx.planning.shardings import Shardings
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
 from dtx.sharding import CostModel, Need, Run, Sharding, axes_of

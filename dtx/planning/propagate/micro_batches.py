@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from dtx.ir import Model, Value, dims
-from dtx.planning.layouts import Shardings
 from dtx.planning.resolve.pins import Pinned
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
+from dtx.planning.shardings import Shardings
 from dtx.sharding import MICRO, DimLayout, Layout
 
 

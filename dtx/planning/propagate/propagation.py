@@ -10,13 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from dtx.ir import DType, Value, dims
-from dtx.planning.layouts import Reason, Shardings
 from dtx.planning.partition.expander import Expander, Site, without_axes
 from dtx.planning.partition.policies import must_stay_unsplit
 from dtx.planning.propagate.relaxation import fits_a_layout, relax
 from dtx.planning.resolve.constraints import Constraint
 from dtx.planning.resolve.pins import Pinned
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
+from dtx.planning.shardings import Reason, Shardings
 from dtx.rules.factors import Factors
 from dtx.sharding import Sharding, Splits, axes_of, contiguous, with_split
 from dtx.spmd import Assignment, Builder, held_as

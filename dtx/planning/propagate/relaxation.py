@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from dtx.ir import Dim, DType, Value
-from dtx.planning.layouts import Shardings
 from dtx.planning.resolve.constraints import Constraint
+from dtx.planning.shardings import Shardings
 from dtx.rules import Trait, has
 from dtx.rules.factors import DimFactors
 from dtx.sharding import MAX_RUNS, Mesh, Sharding, Split, Splits

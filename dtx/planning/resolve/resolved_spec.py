@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dtx.analysis.analysis import Analysis, match_sizes, raise_faults
+from dtx.analysis.analysis import Analysis
 from dtx.ir import Function, Value
 from dtx.ir.dims import Symbol
 from dtx.planning.cost.assumptions import resolve_assumptions
@@ -14,6 +14,7 @@ from dtx.planning.resolve.placements import Placements, resolve_placements
 from dtx.planning.resolve.samples import choose_samples
 from dtx.sharding import CostModel, DimLayout, Layout, Mesh
 from dtx.spec import Assumption, Spec
+from dtx.spec.matching import match_sizes, raise_faults
 
 NO_MESH = "no mesh: give one with --mesh data=2,model=4, or under `mesh` in the spec"
 
@@ -24,13 +25,18 @@ class ResolvedFunction:
 
     function: Function
     outputs: dict[str, Value]  # the stand-ins from `output_values`, by key
-    # Prices at the sample sizes. It is the estimate's, unless a caller has put in another.
-    cost_model: CostModel
-    # Prices at the sizes by which alternatives are compared, which have a larger batch.
-    decision_model: CostModel
+    estimate: Estimate  # at the sample sizes
+    decision_estimate: Estimate  # at the larger batch by which alternatives are compared
     constraints: list[Constraint]
-    estimate: Estimate
     given_sizes: set[Symbol]  # the inputs' dynamic sizes that follow from the spec's `samples`
+
+    @property
+    def cost_model(self) -> CostModel:
+        return self.estimate.cost_model
+
+    @property
+    def decision_model(self) -> CostModel:
+        return self.decision_estimate.cost_model
 
 
 @dataclass(frozen=True)
@@ -85,18 +91,16 @@ def resolve_spec(analysis: Analysis, spec: Spec, searching: bool = False) -> Res
         assumed_here = replace(assumed, extents=extents)
         estimate = Estimate(derivation, assumed_here, samples.for_costs, mesh)
         if searching or (samples.for_decisions == samples.for_costs and mesh.micro_batches == 1):
-            decision_model = estimate.cost_model
+            large = estimate
         else:
             large = Estimate(derivation, assumed_here, samples.for_decisions, mesh, decides=True)
-            decision_model = large.cost_model
         resolved_functions.append(
             ResolvedFunction(
                 function=function,
                 outputs=function_outputs,
-                cost_model=estimate.cost_model,
-                decision_model=decision_model,
-                constraints=constraints_of(analysis, function, function_outputs, decision_model),
                 estimate=estimate,
+                decision_estimate=large,
+                constraints=constraints_of(analysis, function, function_outputs, large.cost_model),
                 given_sizes=samples.given,
             )
         )

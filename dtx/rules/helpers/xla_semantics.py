@@ -180,8 +180,13 @@ def _top_k(device: Local, operands: list[Ref], _: Write) -> list[Ref]:
 def clamped(device: Emitter, indices: Ref, sizes: Ref) -> Ref:
     """The indices clamped to [0, size - 1]. `sizes` must have the type int64."""
     last = device.op("Sub", sizes, device.ints(1, DType.int64))
-    below = device.op("Minimum", device.cast(indices, DType.int64), last)
-    return device.cast(device.op("Maximum", below, device.ints(0, DType.int64)), indices.dtype)
+    return device.cast(clamped_to(device, indices, last), indices.dtype)
+
+
+def clamped_to(device: Emitter, indices: Ref, highest: Ref) -> Ref:
+    """The indices as int64, clamped between 0 and `highest`."""
+    at_most_highest = device.op("Minimum", device.cast(indices, DType.int64), highest)
+    return device.op("Maximum", at_most_highest, device.ints(0, DType.int64))
 
 
 def _table_shape(device: Local, table: Ref) -> Ref:

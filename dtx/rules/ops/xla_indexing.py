@@ -18,6 +18,7 @@ from dtx.rules.helpers.operands import (
     rebuilt,
     replaced,
 )
+from dtx.rules.helpers.xla_semantics import clamped_to
 from dtx.rules.ops.gathering import lookup_reducers
 from dtx.rules.ops.rearranging import fetch_for_blocks, overlap
 from dtx.rules.ops.slicing import slice_rule
@@ -30,12 +31,6 @@ from dtx.tf.ops.xla import COMBINER
 
 def _int64(device: Local, numbers: Dim | Sequence[Dim]) -> Ref:
     return device.ints(numbers, DType.int64)
-
-
-def _clamped(device: Local, indices: Ref, highest: Ref) -> Ref:
-    """The indices as int64, clamped between 0 and `highest`."""
-    at_most_highest = device.op("Minimum", device.cast(indices, DType.int64), highest)
-    return device.op("Maximum", at_most_highest, _int64(device, 0))
 
 
 def _last_starts(shape: Sequence[Dim], window: Sequence[Dim]) -> list[Dim]:
@@ -83,7 +78,7 @@ class _Window:
             for dim, size in enumerate(self._shape)
         ]
         start = device.cast(start, DType.int64)
-        start = _clamped(device, start, _int64(device, _last_starts(self._shape, self.sizes)))
+        start = clamped_to(device, start, _int64(device, _last_starts(self._shape, self.sizes)))
         return device.op("Sub", start, _int64(device, block_starts))
 
 
@@ -98,7 +93,7 @@ def _slice_or_fill(
     for dim, count in counts.items():
         steps = device.op("Range", _int64(device, 0), _int64(device, count), _int64(device, 1))
         wanted = device.op("AddV2", steps, device.op("GatherV2", starts, dim, 0))
-        nearest = _clamped(device, wanted, _int64(device, shape[dim] - 1))
+        nearest = clamped_to(device, wanted, _int64(device, shape[dim] - 1))
         source = device.op("GatherV2", source, nearest, dim)
         along_dim = [count, *[1] * (len(shape) - dim - 1)]
         is_in_range = device.op("Reshape", device.op("Equal", wanted, nearest), along_dim)
@@ -173,7 +168,7 @@ def dynamic_update_slice(node: Node) -> Rule:
             if device.axes(dim) and dim not in known_runs
         }
         written_shape = [counts.get(dim, size) for dim, size in enumerate(update_shape)]
-        corner = _clamped(device, first, _int64(device, _last_starts(block_shape, written_shape)))
+        corner = clamped_to(device, first, _int64(device, _last_starts(block_shape, written_shape)))
         if counts:
             old = device.op("XlaDynamicSlice", block, corner, _int64(device, written_shape))
             offsets = device.op("Sub", corner, first)
@@ -289,9 +284,11 @@ def gather(node: Node) -> Rule:
             return device.changed({2: local_sizes})
 
         last_in_table = indices.last_starts(device, table.dims, slice_sizes)
-        in_table = _clamped(device, device.inputs[1], last_in_table)
+        in_table = clamped_to(device, device.inputs[1], last_in_table)
         relative = indices.relative(device, in_table, split_dims)
-        in_block = _clamped(device, relative, indices.last_starts(device, block_shape, local_sizes))
+        in_block = clamped_to(
+            device, relative, indices.last_starts(device, block_shape, local_sizes)
+        )
         changes: dict[int, Operand] = {1: in_block, 2: _int64(device, local_sizes)}
         rows = device.changed(changes, Tindices=DType.int64, indices_are_sorted=False)[0]
         inside = indices.all_coordinates(device, device.op("Equal", relative, in_block))

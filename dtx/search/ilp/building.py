@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dtx.ir import Node, Value, dims
-from dtx.planning.layouts import Shardings
 from dtx.planning.partition.partitioner import Partitioner
 from dtx.planning.partition.policies import Usage
 from dtx.planning.resolve.constraints import Constraint, runs_of
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec
+from dtx.planning.shardings import Shardings
 from dtx.rules import Trait, has
 from dtx.search.ilp.candidates import Candidates
 from dtx.search.ilp.formulation import Formulation, LayoutOptions, OpOptions, ShardingOptions

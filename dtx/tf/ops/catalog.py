@@ -60,10 +60,6 @@ class OpInfo:
                 results.append(OpResult(f"{arg.name}:{index}", dtype))
         return results
 
-    def result_labels(self, attrs: dict[str, Any]) -> list[str]:
-        """How a function body refers to each result. `attrs` may leave out the defaults."""
-        return [result.label for result in self.results(self.defaults | attrs)]
-
 
 def _tensor_count(arg: Any, attrs: Mapping[str, Any]) -> int:
     """How many tensors an argument of an OpDef stands for."""

@@ -43,11 +43,6 @@ class CustomOps:
             words += [_LIBRARY_FLAG, library]
         return words
 
-    @property
-    def script(self) -> str:
-        """Python source that calls `register`."""
-        return f"import tensorflow; from {__name__} import CustomOps; {self!r}.register(tensorflow)"
-
     def register(self, tensorflow: Any) -> None:
         """Registers the ops with the `tensorflow` module of this process."""
         # Modules go first, since a library may need what they load.
@@ -62,10 +57,10 @@ def _load(load: Callable[[str], object], flag: str, name: str) -> None:
         load(name)
     except (Exception, SystemExit) as error:
         cause = " ".join(str(error).split())
-        raise failure(f"{flag} {name} fails: {cause}") from None
+        raise _failure(f"{flag} {name} fails: {cause}") from None
 
 
-def failure(message: str) -> InputError:
+def _failure(message: str) -> InputError:
     """The error for a module or library that does not load. The message starts with its flag."""
     advice = _MODULE_ADVICE if message.startswith(_MODULE_FLAG) else _LIBRARY_ADVICE
     return InputError(message[:500], advice)

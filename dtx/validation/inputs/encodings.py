@@ -125,7 +125,7 @@ def _json_example(encoder: Encoder, decoders: Sequence[Node], source: RandomSour
     (record,) = encoder.elements(result, 1, source)
     is_parsed = any(node.op in PARSERS for node in encoder.decoders_of(result))
     example = tf.train.Example.FromString(record if is_parsed else b"")
-    return json_format.MessageToJson(example).encode()
+    return json_format.MessageToJson(example, sort_keys=True).encode()
 
 
 def _image(encoder: Encoder, decoders: Sequence[Node], source: RandomSource) -> bytes:
