@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import pretrained
 from benchmarks.measuring import MIB, Row, dtx, python, ratio_row
 from dtx.stopwatch import time_interleaved
-from dtx.text import duration
+from dtx.text import duration_text
 
 SPECS = Path(__file__).parent / "specs"
 _ROUNDS = 5
@@ -23,9 +23,9 @@ def startup(_: Path, models: Path) -> list[Row]:
         "check": functools.partial(dtx, "check", model, "--spec", SPECS / "distilgpt2.yaml"),
     }
     taken = {name: timing.median for name, timing in time_interleaved(calls, _ROUNDS).items()}
-    peer = f"`import tensorflow`: {duration(taken['import'])}"
+    peer = f"`import tensorflow`: {duration_text(taken['import'])}"
     return [
-        ratio_row(what, duration(taken[name]), peer, taken[name] / taken["import"], most)
+        ratio_row(what, duration_text(taken[name]), peer, taken[name] / taken["import"], most)
         for what, name, most in (
             ("`dtx --help`", "help", 0.1),
             ("`dtx check` on DistilGPT-2", "check", 0.5),
@@ -46,8 +46,8 @@ def many_devices(_: Path, models: Path) -> list[Row]:
     return [
         ratio_row(
             "`dtx check` on 1,024 devices",
-            duration(many),
-            f"8 devices: {duration(few)}",
+            duration_text(many),
+            f"8 devices: {duration_text(few)}",
             many / few,
             1.5,
         )
@@ -83,8 +83,8 @@ def wide_mesh(folder: Path, models: Path) -> list[Row]:
         rows += [
             Row(
                 f"Expanding {what}",
-                duration(seconds),
-                f"{peer}: {duration(quick)}",
+                duration_text(seconds),
+                f"{peer}: {duration_text(quick)}",
                 "",
                 "under 60 s",
                 seconds < 60,

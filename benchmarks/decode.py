@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import Row, isolated
 from dtx.stopwatch import Timing, time_interleaved
-from dtx.text import counted, duration
+from dtx.text import counted, duration_text
 
 # width, devices, rounds, the most that dtx may take as a multiple of the unsharded loop
 _CASES = ((128, 1, 100, 1.15), (128, 4, 40, 12), (1024, 4, 15, 1.4))
@@ -21,9 +21,9 @@ def measure(folder: Path, _: Path) -> list[Row]:
         rows.append(
             Row(
                 f"Compiled decode loop: width {width:,} on {counted(devices, 'device')}",
-                duration(ours),
-                f"unsharded: {duration(whole)}; "
-                f"JAX: {duration(theirs.median) if theirs else 'not installed'}",
+                duration_text(ours),
+                f"unsharded: {duration_text(whole)}; "
+                f"JAX: {duration_text(theirs.median) if theirs else 'not installed'}",
                 f"{ours / whole:.2f}x" + (f" (JAX {theirs.median / whole:.2f}x)" if theirs else ""),
                 f"at most {most:g}x",
                 ours / whole <= most,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measuring import Row, isolated
 from dtx.stopwatch import Timing, time_interleaved
-from dtx.text import duration
+from dtx.text import duration_text
 
 _WIDTH, _DEVICES, _TARGET = 128, 4, 1.15
 
@@ -15,8 +15,8 @@ def measure(folder: Path, _: Path) -> list[Row]:
     timings, (moved, peer) = isolated(_figures, folder)
     whole, ours = timings["unsharded"].median, timings["dtx"].median
     times = (
-        duration(ours),
-        f"the export: {duration(whole)}",
+        duration_text(ours),
+        f"the export: {duration_text(whole)}",
         f"{ours / whole:.2f}x",
         f"at most {_TARGET:g}x",
     )

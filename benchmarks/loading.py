@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.measuring import Row, dtx, isolated, ratio_row
 from dtx.stopwatch import Timing, time_interleaved
-from dtx.text import duration
+from dtx.text import duration_text
 
 _DEVICES, _ROUNDS, _MOST = 4, 3, 4
 
@@ -20,7 +20,11 @@ def measure(folder: Path, _: Path) -> list[Row]:
     timings = isolated(_timings, model, out)
     whole, ours = timings["unsharded"].median, timings["dtx"].median
     what = f"Loading ResNet-50 for `data={_DEVICES}`"
-    return [ratio_row(what, duration(ours), f"unsharded: {duration(whole)}", ours / whole, _MOST)]
+    return [
+        ratio_row(
+            what, duration_text(ours), f"unsharded: {duration_text(whole)}", ours / whole, _MOST
+        )
+    ]
 
 
 def _export(path: Path) -> None:

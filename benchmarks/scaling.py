@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import MIB, Row, Usage, isolated, own_peak_bytes, ratio_row
 from dtx.stopwatch import seconds_of
-from dtx.text import duration
+from dtx.text import duration_text
 
 _LAYERS, _ROUNDS, _MOST = (10, 100), 3, 12
 
@@ -29,8 +29,8 @@ def measure(folder: Path, _: Path) -> list[Row]:
     return [
         ratio_row(
             f"{what}: time",
-            duration(large.seconds),
-            f"{peer}: {duration(small.seconds)}",
+            duration_text(large.seconds),
+            f"{peer}: {duration_text(small.seconds)}",
             large.seconds / small.seconds,
             _MOST,
         ),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measuring import Row, isolated
 from dtx.stopwatch import Timing, time_interleaved
-from dtx.text import duration
+from dtx.text import duration_text
 
 _LAYERS, _WIDTH, _BATCH = 8, 256, 2048
 _TARGET = 0.75
@@ -15,7 +15,7 @@ _TARGET = 0.75
 def measure(folder: Path, _: Path) -> list[Row]:
     timings = isolated(_timings, folder)
     one, four = timings["1"].median, timings["4"].median
-    figures = duration(four), f"one batch: {duration(one)}", f"{four / one:.2f}x"
+    figures = duration_text(four), f"one batch: {duration_text(one)}", f"{four / one:.2f}x"
     return [
         Row(
             "Two stages with four micro-batches",

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.measuring import Row, isolated
 from dtx.stopwatch import time_interleaved
-from dtx.text import duration
+from dtx.text import duration_text
 
 _LAYERS, _DEVICES = 12, 4
 # (batch, length, width), rounds, the most that dtx may take as a multiple of the unsharded step
@@ -23,8 +23,9 @@ def measure(folder: Path, _: Path) -> list[Row]:
         rows.append(
             Row(
                 "Transformer step: batch {}, length {}, width {}".format(*shape),
-                duration(taken["dtx"]),
-                f"unsharded: {duration(taken['unsharded'])}; DTensor: {duration(taken['DTensor'])}",
+                duration_text(taken["dtx"]),
+                f"unsharded: {duration_text(taken['unsharded'])}; "
+                f"DTensor: {duration_text(taken['DTensor'])}",
                 f"{ours:.2f}x (DTensor {theirs:.2f}x)",
                 f"at most {most:g}x, and below DTensor",
                 ours <= most and ours < theirs,

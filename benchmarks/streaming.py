@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from benchmarks.measuring import GIB, MIB, BenchmarkError, Row, dtx, isolated
-from dtx.text import duration
+from dtx.text import duration_text
 
 _WIDTH, _ROWS, _HIDDEN, _PAIRS = (
     2048,
@@ -48,7 +48,7 @@ def measure(folder: Path, _: Path) -> list[Row]:
     return [
         Row(
             "Peak memory of `dtx expand --no-validate`, 8 devices",
-            f"{used.peak_bytes / MIB:.0f} MiB, in {duration(used.seconds)}",
+            f"{used.peak_bytes / MIB:.0f} MiB, in {duration_text(used.seconds)}",
             f"the checkpoint: {read / GIB:.1f} GiB, with one table of 2 GiB",
             f"{used.peak_bytes / GIB:.2f} GiB",
             f"at most {_MOST / GIB:g} GiB",

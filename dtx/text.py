@@ -34,7 +34,7 @@ def _escape_last_character(command: re.Match[str]) -> str:
     return f"{text[:-1]}\\x{ord(text[-1]):x}"
 
 
-def size(count: int) -> str:
+def size_text(count: int) -> str:
     """Format a number of bytes, as in "512 B" or "1.5 MiB"."""
     log2 = max(count.bit_length() - 1, 0)
     power = min(log2 // 10, len(_BYTE_UNITS) - 1)
@@ -43,12 +43,12 @@ def size(count: int) -> str:
     return f"{count / 1024**power:.1f} {_BYTE_UNITS[power]}"
 
 
-def rough(is_guessed: bool) -> str:
+def guess_mark(is_guessed: bool) -> str:
     """Return the "~" that precedes a figure based on a guess, or "" for any other figure."""
     return "~" if is_guessed else ""
 
 
-def flops(count: int) -> str:
+def flops_text(count: int) -> str:
     """Format a number of floating-point operations, as in "2.5 GFLOP"."""
     log10 = len(str(count)) - 1
     power = min(log10 // 3, len(_FLOP_UNITS) - 1)
@@ -57,7 +57,7 @@ def flops(count: int) -> str:
     return f"{count / 1000**power:.1f} {_FLOP_UNITS[power]}"
 
 
-def duration(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     """Format a time, as in "1.25 s", "250 ms", "2.5 ms" or "0.025 ms"."""
     if seconds >= 1:
         return f"{seconds:.2f} s"
@@ -77,12 +77,12 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun}"
 
 
-def listed(items: Iterable[str], most: int = 3, between: str = ", ") -> str:
-    """Join the first `most` items and count the rest, as in "a, b, c and 4 more"."""
+def listed(items: Iterable[str], limit: int = 3, separator: str = ", ") -> str:
+    """Join the first `limit` items and count the rest, as in "a, b, c and 4 more"."""
     all_items = list(items)
-    text = between.join(all_items[:most])
-    if len(all_items) > most:
-        text += f" and {len(all_items) - most:,} more"
+    text = separator.join(all_items[:limit])
+    if len(all_items) > limit:
+        text += f" and {len(all_items) - limit:,} more"
     return text
 
 
@@ -112,12 +112,12 @@ def spans(numbers: Iterable[int], through: str = "-") -> list[str]:
 
 
 def table(
-    head: Sequence[str], rows: Iterable[Sequence[str] | Line], right: Collection[int] = ()
+    head: Sequence[str], rows: Iterable[Sequence[str] | Line], right_aligned: Collection[int] = ()
 ) -> list[Line]:
     """Lay out rows in aligned columns, under a bold header.
 
-    `right` holds the indices of the right-aligned columns. A Line among the rows spans all columns.
-    Cells are never truncated, so that names can be copied.
+    `right_aligned` holds the indices of the right-aligned columns. A Line among the rows spans all
+    columns. Cells are never truncated, so that names can be copied.
     """
     header = [printable(cell) for cell in head]
     body = [row if isinstance(row, Line) else [printable(cell) for cell in row] for row in rows]
@@ -126,7 +126,7 @@ def table(
 
     def aligned(cells: list[str]) -> str:
         padded = (
-            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+            cell.rjust(widths[column]) if column in right_aligned else cell.ljust(widths[column])
             for column, cell in enumerate(cells)
         )
         return "  ".join(padded).rstrip()

@@ -199,7 +199,7 @@ def running(plan, form="linked"):
         files = DeviceFiles(linked, meta_graph.graph_def, placement, plan.mesh.devices).graphs
         del graph_def.node[:]
         graph_def.node.extend(node for file in files.values() for node in file.node)
-    sends = Dependencies(graph_def, plan.model.path).sends
+    sends = Dependencies(graph_def, plan.model.path).needed_sends
     for node in graph_def.node if form != "separate" else ():
         number = 0 if node.name.startswith("host/") else int(re.search(r"\d+$", node.device)[0]) + 1
         node.device = f"/device:CPU:{number}"

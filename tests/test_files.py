@@ -22,7 +22,7 @@ from dtx.output.manifest import checksums
 @contextlib.contextmanager
 def staged_folder(out, force=True):
     destination = FolderDestination(out, force=force)
-    with destination.claimed(), destination.staged() as folder:
+    with destination.locked(), destination.staged() as folder:
         yield folder
 
 

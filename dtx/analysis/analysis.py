@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dtx.analysis.derivation import Derivation
+from dtx.analysis.derivation import SizeFormulas
 from dtx.ir import Function, Model, Node, Value
 from dtx.rules.factors import Factors
 from dtx.rules.inference.maps import Map
@@ -23,7 +23,7 @@ class Analysis:
     # Tensors that no device computes, such as those of shape arithmetic.
     folded: dict[Function, list[Value]] = field(default_factory=dict)
     # Formulas for the run-time sizes and trip counts of each function.
-    derivations: dict[Function, Derivation] = field(default_factory=dict)
+    size_formulas: dict[Function, SizeFormulas] = field(default_factory=dict)
     # Errors in the spec's `shapes`. They are reported later, with the spec's other errors.
     faults: list[str] = field(default_factory=list)
     # The loops whose iterations are independent of one another.

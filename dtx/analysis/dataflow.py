@@ -36,7 +36,7 @@ def _op_edges(node: Node) -> Iterator[Edge]:
     yield from itertools.product(node.inputs, targets)
 
 
-def reach(starts: Iterable[Value], edges: Iterable[Edge]) -> set[Value]:
+def reachable_values(starts: Iterable[Value], edges: Iterable[Edge]) -> set[Value]:
     """The values that can be reached from `starts` along `edges`, including `starts`."""
     successors = defaultdict(list)
     for source, target in edges:

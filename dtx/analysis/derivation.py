@@ -24,7 +24,7 @@ from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
 from dtx.rules.inference.folding import fold
 from dtx.rules.inference.loops import margins
-from dtx.rules.ops.lists import length_after, stacked_length
+from dtx.rules.ops.lists import list_length_after, stacked_length
 
 _MAX_ELEMENTS = 16  # of an integer tensor that may hold sizes or counters
 _MAX_ATOMS = 48  # a longer formula is some computation rather than a size
@@ -35,22 +35,22 @@ _FLAT_SIZE = ("flat size", 0)
 
 
 @dataclass
-class Derivation:
+class SizeFormulas:
     """The formulas for one function."""
 
     # The formula for each symbol that has one.
-    meanings: dict[Symbol, Dim] = field(default_factory=dict)
+    formulas: dict[Symbol, Dim] = field(default_factory=dict)
     # The flat size of each list and each tensor of unknown rank.
-    amounts: dict[Value, Dim] = field(default_factory=dict)
+    flat_sizes: dict[Value, Dim] = field(default_factory=dict)
     loops: dict[Node, TripCount] = field(default_factory=dict)
     # The `If` and `Case` nodes whose choice can change a cost.
     branches: set[Node] = field(default_factory=set)
     # For each symbol that is a result of an `If` or `Case`: that node, and each region's formula.
-    choices: dict[Symbol, tuple[Node, list[Dim]]] = field(default_factory=dict)
+    branch_results: dict[Symbol, tuple[Node, list[Dim]]] = field(default_factory=dict)
     # The symbols that only data decides, each with the tensor whose number it is.
     unknowns: dict[Symbol, Value] = field(default_factory=dict)
     # The tensors whose extent does not follow from the inputs' sizes.
-    tensors: list[Value] = field(default_factory=list)
+    dynamic_tensors: list[Value] = field(default_factory=list)
     _loop_by_symbol: dict[Symbol, Node] = field(default_factory=dict)
 
     def add_loop(self, loop: Node, trips: TripCount) -> None:
@@ -62,31 +62,31 @@ class Derivation:
         """Replace symbols by their formulas, until only those without one are left."""
 
         def formula(symbol: Symbol) -> Dim:
-            return self.resolve(self.meanings[symbol]) if symbol in self.meanings else symbol.dim
+            return self.resolve(self.formulas[symbol]) if symbol in self.formulas else symbol.dim
 
         return dims.substitute(dim, formula)
 
     def extent(self, value: Value) -> Shape:
         """The resolved shape of a tensor. If it has a flat size, that is its only dimension."""
-        sizes = (self.amounts[value],) if value in self.amounts else value.dims
+        sizes = (self.flat_sizes[value],) if value in self.flat_sizes else value.dims
         return tuple(map(self.resolve, sizes))
 
-    def behind(self, sizes: Iterable[Dim]) -> set[Symbol]:
+    def dependencies(self, sizes: Iterable[Dim]) -> set[Symbol]:
         """All the symbols on which these sizes depend, directly or indirectly."""
         return traversal.reachable(dims.symbols(sizes), self._direct_dependencies)
 
     def _direct_dependencies(self, symbol: Symbol) -> Iterator[Symbol]:
-        formulas = [self.meanings.get(symbol)]
+        formulas = [self.formulas.get(symbol)]
         if symbol in self._loop_by_symbol:
             trips = self.loops[self._loop_by_symbol[symbol]]
-            formulas.append(trips.count.dim if symbol == trips.index else trips.most)
-        if symbol in self.choices:
-            _, alternatives = self.choices[symbol]
+            formulas.append(trips.count.dim if symbol == trips.index else trips.bound)
+        if symbol in self.branch_results:
+            _, alternatives = self.branch_results[symbol]
             formulas += alternatives
         return dims.symbols(formulas)
 
 
-def derive(graph: Graph, factors: Mapping[Node, Factors]) -> Derivation:
+def derive_size_formulas(graph: Graph, factors: Mapping[Node, Factors]) -> SizeFormulas:
     """Derive the formulas for a function's graph, whose shapes have been inferred."""
     deriver = _Deriver(factors)
     for value in graph.args:
@@ -100,18 +100,20 @@ def derive(graph: Graph, factors: Mapping[Node, Factors]) -> Derivation:
     return derivation
 
 
-def _find_unknowns(derivation: Derivation, values: list[Value]) -> None:
+def _find_unknowns(derivation: SizeFormulas, values: list[Value]) -> None:
     """List the tensors, branches and unknowns through which data can change a cost."""
     extents = {value: derivation.extent(value) for value in values}
-    derivation.tensors = [value for value in extents if not dims.from_inputs(extents[value])]
-    bounds = [trips.most for trips in derivation.loops.values() if trips.most is not None]
-    sizes = [size for value in derivation.tensors for size in extents[value]]
-    relevant = derivation.behind([*bounds, *sizes])
-    for symbol, (branch, _) in derivation.choices.items():
+    derivation.dynamic_tensors = [
+        value for value in extents if not dims.from_inputs(extents[value])
+    ]
+    bounds = [trips.bound for trips in derivation.loops.values() if trips.bound is not None]
+    sizes = [size for value in derivation.dynamic_tensors for size in extents[value]]
+    relevant = derivation.dependencies([*bounds, *sizes])
+    for symbol, (branch, _) in derivation.branch_results.items():
         if symbol in relevant:
             derivation.branches.add(branch)
     values_by_name = {value.name: value for value in values}
-    without_formula = relevant - derivation.meanings.keys() - derivation.choices.keys()
+    without_formula = relevant - derivation.formulas.keys() - derivation.branch_results.keys()
     for symbol in sorted(without_formula, key=lambda symbol: symbol.text):
         if symbol.kind != "input" and symbol.anchor.name in values_by_name:
             derivation.unknowns[symbol] = values_by_name[symbol.anchor.name]
@@ -121,7 +123,7 @@ class _Deriver:
     """Walks a graph once, and fills in a Derivation."""
 
     def __init__(self, factors: Mapping[Node, Factors]) -> None:
-        self.derivation = Derivation()
+        self.derivation = SizeFormulas()
         self.values: list[Value] = []  # all tensors so far
         self.conditions: dict[Node, LoopCondition] = {}
         self._factors = factors
@@ -154,7 +156,7 @@ class _Deriver:
                 flat_size = value.list_length
             if flat_size is None:
                 flat_size = Symbol(_detached_anchor(value.name), 0, "size").dim
-            self.derivation.amounts[value] = flat_size
+            self.derivation.flat_sizes[value] = flat_size
         length = _tracked_elements(value)
         if length is not None:
             self._add_elements(value, list(elements) or [None] * length)
@@ -176,7 +178,7 @@ class _Deriver:
         self._elements[value] = elements
         if "element" in value.anchored:
             for position, formula in enumerate(elements):
-                self.derivation.meanings[Symbol(value, position, "element")] = formula
+                self.derivation.formulas[Symbol(value, position, "element")] = formula
 
     def _unify_counts(self, a: Dim, b: Dim) -> None:
         """Of two sizes that must be equal, define the later count as the other size."""
@@ -192,15 +194,15 @@ class _Deriver:
         if later not in self._count_order or symbol is None:
             return
         # A formula may use only earlier counts, or else it could be circular.
-        if all(order(used.dim) < order(later) for used in self.derivation.behind([earlier])):
-            self.derivation.meanings[symbol] = earlier
+        if all(order(used.dim) < order(later) for used in self.derivation.dependencies([earlier])):
+            self.derivation.formulas[symbol] = earlier
 
     def _visit_op(self, node: Node) -> None:
         folded = []
         if any(_tracked_elements(value) and not value.is_known for value in node.outputs):
             operands = [self._as_constant(operand) for operand in node.inputs]
             folded = fold(replace(node, inputs=operands))
-        flat_sizes = [self.derivation.amounts.get(operand) for operand in node.inputs]
+        flat_sizes = [self.derivation.flat_sizes.get(operand) for operand in node.inputs]
         for position, value in enumerate(node.outputs):
             array = folded[position] if position < len(folded) else None
             elements = () if array is None else array.ravel().tolist()
@@ -210,7 +212,7 @@ class _Deriver:
                 if symbol and symbol.anchor is value:
                     formula = self._size_of_result(node, position, dim, flat_sizes)
                     if formula is not None and _is_short(formula):
-                        self.derivation.meanings[symbol] = formula
+                        self.derivation.formulas[symbol] = formula
         if node in self._factors:
             for position, dim, label_sizes, may_broadcast in self._factors[node].misaligned:
                 if not may_broadcast:
@@ -228,7 +230,7 @@ class _Deriver:
     ) -> Dim | None:
         if result.dtype == DType.variant:
             elements = [self._elements.get(operand, []) for operand in node.inputs]
-            return length_after(node, flat_sizes, elements)
+            return list_length_after(node, flat_sizes, elements)
         return flat_sizes[0] if has(node, Trait.KEEPS_ELEMENTS) else None
 
     def _size_of_result(
@@ -259,7 +261,7 @@ class _Deriver:
             for key, symbol in self._own_symbols(value).items():
                 formulas = [self._number(region.results[position], key) for region in node.regions]
                 alternatives = [0 if formula is None else formula for formula in formulas]
-                self.derivation.choices[symbol] = (node, alternatives)
+                self.derivation.branch_results[symbol] = (node, alternatives)
 
     def _visit_loop(self, loop: Node) -> None:
         condition, body = loop.regions
@@ -282,7 +284,7 @@ class _Deriver:
         for value, body_arg in zip(condition.args, body.args, strict=True):
             self.add_tensor(value)
             for key, symbol in self._own_symbols(value).items():
-                self.derivation.meanings[symbol] = self._numbers(body_arg)[key]
+                self.derivation.formulas[symbol] = self._numbers(body_arg)[key]
         self.visit(condition)
         tests = margins(condition.results[0], self._first_element)
         self.conditions[loop] = LoopCondition(list(tests), inner_names())
@@ -304,7 +306,7 @@ class _Deriver:
                 formula = recurrence.closed_form(trips.index, carried, inner_names, self.derivation)
                 if formula is not None:
                     formulas[symbol] = formula
-        self.derivation.meanings |= formulas
+        self.derivation.formulas |= formulas
 
     def _add_loop_results(self, loop: Node, trips: TripCount, carried: set[Symbol]) -> None:
         _, body = loop.regions
@@ -318,15 +320,15 @@ class _Deriver:
                 # result cannot be one: it has the loop's name, so a spec could not refer to it.
                 has_formula = dims.as_symbol(inside) not in carried
                 if has_formula or value.name == loop.name:
-                    self.derivation.meanings[symbol] = trips.at_iteration(inside, trips.count.dim)
+                    self.derivation.formulas[symbol] = trips.at_iteration(inside, trips.count.dim)
 
     def _numbers(self, value: Value) -> dict[_Key, Dim]:
         """All the numbers that are tracked for a tensor, unresolved."""
         numbers = {("size", dim): size for dim, size in enumerate(value.dims)}
         for position, element in enumerate(self._elements.get(value, ())):
             numbers["element", position] = element
-        if value in self.derivation.amounts:
-            numbers[_FLAT_SIZE] = self.derivation.amounts[value]
+        if value in self.derivation.flat_sizes:
+            numbers[_FLAT_SIZE] = self.derivation.flat_sizes[value]
         return numbers
 
     def _own_symbols(self, value: Value) -> dict[_Key, Symbol]:
@@ -371,7 +373,7 @@ def _detached_anchor(name: str) -> Anchor:
 
 def _has_flat_size(value: Value) -> bool:
     is_list = value.list_length is not None or (
-        value.dtype == DType.variant and value.held not in (None, *HANDLES)
+        value.dtype == DType.variant and value.content_dtype not in (None, *HANDLES)
     )
     has_unknown_rank = value.shape is None and value.dtype not in HANDLES
     return is_list or has_unknown_rank

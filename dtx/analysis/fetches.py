@@ -11,7 +11,7 @@ from dtx.tf.ops.random_ops import is_seeded
 NeededBy = Mapping[str, frozenset[str]]
 
 
-def needed_by(function: Function, nodes_behind: Callable[[str], Collection[Node]]) -> NeededBy:
+def needed_by(function: Function, nodes_for_output: Callable[[str], Collection[Node]]) -> NeededBy:
     """Map each node to the outputs that need it, if the choice of outputs decides side effects.
 
     `nodes_behind(key)` gives the nodes that TensorFlow would run for an output. Outputs that cause
@@ -21,7 +21,7 @@ def needed_by(function: Function, nodes_behind: Callable[[str], Collection[Node]
     effectful = [node for node in function.graph.walk() if has_side_effect(node)]
     if not effectful or len(function.output_keys) < 2:
         return {}
-    nodes_by_key = {key: nodes_behind(key) for key in function.output_keys}
+    nodes_by_key = {key: nodes_for_output(key) for key in function.output_keys}
     keys_by_effects: dict[frozenset[Node], set[str]] = defaultdict(set)
     for key, nodes in nodes_by_key.items():
         effects = frozenset(node for node in effectful if node in nodes)

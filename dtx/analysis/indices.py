@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from dtx.analysis.analysis import Analysis
-from dtx.analysis.dataflow import Edge, edges_of, reach
+from dtx.analysis.dataflow import Edge, edges_of, reachable_values
 from dtx.ir import INTEGERS, DType, Node, Value
 from dtx.rules import Trait, has
 
@@ -17,15 +17,15 @@ def index_limits(analysis: Analysis) -> dict[Value, int]:
     indices_by_limit = defaultdict(list)
     for node in nodes:
         factors = analysis.factors.get(node)
-        if factors is not None and factors.rule.indexes:
-            position, limit = factors.rule.indexes
+        if factors is not None and factors.rule.index_operand:
+            position, limit = factors.rule.index_operand
             if isinstance(limit, int):
                 indices_by_limit[limit].append(node.inputs[position])
 
     edges = list(_backward_edges(nodes))
     limits: dict[Value, int] = {}
     for limit in sorted(indices_by_limit, reverse=True):  # Smaller limits overwrite larger ones.
-        limits |= dict.fromkeys(reach(indices_by_limit[limit], edges), limit)
+        limits |= dict.fromkeys(reachable_values(indices_by_limit[limit], edges), limit)
     return limits
 
 

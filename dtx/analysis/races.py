@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dtx.analysis.dataflow import edges_of, reach
+from dtx.analysis.dataflow import edges_of, reachable_values
 from dtx.analysis.effects import accesses_of
 from dtx.ir import Effect, Function, Graph, Node, Value, traversal
 
@@ -19,7 +19,7 @@ def racing_outputs(function: Function) -> set[str]:
     """
     graph = function.graph
     read_values = (value for read in _racing_reads(graph) for value in read.outputs)
-    affected = reach(read_values, edges_of(graph.walk()))
+    affected = reachable_values(read_values, edges_of(graph.walk()))
     outputs = zip(function.output_keys, graph.results, strict=True)
     return {key for key, value in outputs if value in affected}
 

@@ -20,7 +20,7 @@ class KnownFormulas(Protocol):
 
     def resolve(self, dim: Dim) -> Dim: ...
 
-    def behind(self, sizes: Iterable[Dim]) -> set[Symbol]: ...
+    def dependencies(self, sizes: Iterable[Dim]) -> set[Symbol]: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TripCount:
 
     index: Symbol  # the current iteration, from 0
     count: Symbol  # the number of iterations
-    most: Dim | None = None  # an upper bound, if a counter ends the loop
+    bound: Dim | None = None  # an upper bound, if a counter ends the loop
     is_exact: bool = False  # nothing else can end the loop, so the bound is the trip count
 
     def at_iteration(self, formula: Dim, iteration: Dim) -> Dim:
@@ -57,9 +57,11 @@ class Recurrence:
         several values is not their mean.
         """
         increment = self.following - self.current.dim
-        if carried.isdisjoint(known.behind([increment])):
+        if carried.isdisjoint(known.dependencies([increment])):
             return self.initial + increment * index.dim
-        if all(symbol.anchor.name not in inner_names for symbol in known.behind([self.following])):
+        if all(
+            symbol.anchor.name not in inner_names for symbol in known.dependencies([self.following])
+        ):
             return self.initial + (self.following - self.initial) * dims.minimum(index.dim, 1)
         return None
 
@@ -86,7 +88,7 @@ class LoopCondition:
         is_exact = len(bounds) == len(self.margins)
         if not is_exact and dims.at_most(_UNREACHED_BOUND, lowest):
             return trips
-        return replace(trips, most=lowest, is_exact=is_exact)
+        return replace(trips, bound=lowest, is_exact=is_exact)
 
     def _counter_bound(self, margin: Dim, trips: TripCount, known: KnownFormulas) -> Dim | None:
         """The iterations until a margin is used up, if it falls by the same step in each."""
@@ -98,6 +100,6 @@ class LoopCondition:
             symbol.kind == "element" or symbol.anchor.name in self.inner_names
             for symbol in dims.symbols([margin])
         )
-        if depends_on_data or trips.count in known.behind([initial, step]):
+        if depends_on_data or trips.count in known.dependencies([initial, step]):
             return None
         return dims.maximum((initial + step - 1) // step, 0)

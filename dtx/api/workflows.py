@@ -18,16 +18,16 @@ from dtx.output.writing import FOUND_SPEC, fitting_plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
 from dtx.report.document import Report, Validation
-from dtx.runtime.cluster import HERE, Workers
+from dtx.runtime.cluster import IN_PROCESS, Workers
 from dtx.tf.ops import custom_ops
 
 if TYPE_CHECKING:
-    from dtx.search.searching import Found
+    from dtx.search.searching import SearchResult
 
 # Receives a line that says what is being done.
 Progress = Callable[[str], None]
 # Searches for the layouts of a request, as `dtx plan` does.
-Search = Callable[[Request, Progress], "Found"]
+Search = Callable[[Request, Progress], "SearchResult"]
 
 
 class Written(NamedTuple):
@@ -36,7 +36,7 @@ class Written(NamedTuple):
     # The output folder, or the one beside it in which the result waits for its validation.
     folder: Path
     report: Report
-    search_result: "Found | None"
+    search_result: "SearchResult | None"
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class ValidationOptions:
     steps: int = defaults.VALIDATION_STEPS
     tolerance: float | None = None
     allow_unsafe_ops: bool = False
-    workers: Workers = HERE
+    workers: Workers = IN_PROCESS
 
     def __post_init__(self) -> None:
         if self.steps < 1:

@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from dtx.text import Line, counted, duration, listed, size, table
+from dtx.text import Line, counted, duration_text, listed, size_text, table
 
 _MAX_LISTED_INPUTS = 8
 _MIN_RATIO = 1.01  # a smaller difference is not reported, however steady the calls are
@@ -75,13 +75,13 @@ def _row(name: str, figures: Figures) -> list[str]:
     cells = [
         name,
         figures.ran_on,
-        duration(figures.load_seconds),
-        duration(figures.first_call_seconds),
-        duration(figures.call_seconds),
-        f"{duration(low)} to {duration(high)}",
+        duration_text(figures.load_seconds),
+        duration_text(figures.first_call_seconds),
+        duration_text(figures.call_seconds),
+        f"{duration_text(low)} to {duration_text(high)}",
     ]
     if figures.peak_device_bytes is not None:
-        cells.append(size(figures.peak_device_bytes))
+        cells.append(size_text(figures.peak_device_bytes))
     return cells
 
 

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from dtx.errors import InputError
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.recipe import Recipe
 from dtx.validation.inputs.generator import InputGenerator, ModelHints
@@ -14,7 +14,11 @@ from dtx.validation.recording import Recorder
 
 
 def made_up_inputs(
-    folder: Folder, model: Path, signature: NamedSignature, linked: Recipe, allow_unsafe_ops: bool
+    folder: OutputFolder,
+    model: Path,
+    signature: NamedSignature,
+    linked: Recipe,
+    allow_unsafe_ops: bool,
 ) -> Arrays:
     """The inputs of validation's first call.
 

@@ -13,9 +13,9 @@ from dtx.bench.inputs import made_up_inputs
 from dtx.bench.memory import MemoryGauge
 from dtx.errors import InputError, RunError
 from dtx.output import weights
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.runtime.arrays import Arrays
-from dtx.runtime.expanded import Expanded, linked_recipe, open_expanded
+from dtx.runtime.expanded import ExpandedSession, linked_recipe, open_expanded
 from dtx.runtime.gpus import Gpus, create_logical_gpus, local_gpus
 from dtx.runtime.inputs import read_inputs
 from dtx.runtime.quiet import tf
@@ -39,7 +39,7 @@ def bench(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Bench:
     """Time each model's load and first call, and then alternate their calls for about `seconds`."""
-    folder = Folder(out)
+    folder = OutputFolder(out)
     chosen = folder.signature(signature)
     model = weights.find_model(folder, model)
     arrays = read_inputs(inputs, folder, chosen) if inputs else None
@@ -157,7 +157,9 @@ def _describe_one_device(gpus: Gpus | None) -> str:
     return "1 logical GPU" if gpus.are_logical else "1 GPU"
 
 
-def _notes(folder: Folder, gpus: Gpus | None, original: Session, expanded: Expanded) -> list[str]:
+def _notes(
+    folder: OutputFolder, gpus: Gpus | None, original: Session, expanded: ExpandedSession
+) -> list[str]:
     """What a reader must know to interpret the figures."""
     notes = []
     if shared := _shared_hardware(folder, gpus):
@@ -175,7 +177,7 @@ def _notes(folder: Folder, gpus: Gpus | None, original: Session, expanded: Expan
     return notes
 
 
-def _shared_hardware(folder: Folder, gpus: Gpus | None) -> str | None:
+def _shared_hardware(folder: OutputFolder, gpus: Gpus | None) -> str | None:
     """What the devices of the mesh share, or None if each has hardware of its own."""
     if not gpus:
         return "the same cores" if folder.mesh.devices > 1 else None

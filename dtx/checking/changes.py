@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from dtx.checking.findings import Contribution, Finding, largest, lines_of, merged
 from dtx.checking.limits import peak_contributions
 from dtx.planning.cost.kinds import Cost
-from dtx.report.baseline import Baseline, Recorded
-from dtx.report.document import Cause, Laid, Placed, Report, Signature
-from dtx.report.names import folded, label, natural, repeats
+from dtx.report.baseline import Baseline, RecordedSignature
+from dtx.report.document import Cause, LayoutEntry, PlannedEntry, Report, Signature
+from dtx.report.names import fold_group, fold_names, group_repeats, natural_key
 from dtx.sharding import Mesh
 from dtx.spec.globs import stem
-from dtx.text import flops, listed, rough, shape_text, size
+from dtx.text import flops_text, guess_mark, listed, shape_text, size_text
 
 T = TypeVar("T")
 _Traffic: TypeAlias = Mapping[str, Mapping[str, int]]  # bytes, by layer and by kind of collective
@@ -69,7 +69,7 @@ def former_names(
 
     def grouped(entries: Mapping[str, T]) -> dict[Hashable, list[str]]:
         groups: dict[Hashable, list[str]] = defaultdict(list)
-        for name in sorted(entries, key=natural):
+        for name in sorted(entries, key=natural_key):
             groups[stem(name), traits(entries[name])].append(name)
         return groups
 
@@ -105,12 +105,15 @@ def _mesh_changes(old: Baseline, new: Baseline) -> Iterator[Finding]:
 
 
 def _entry_changes(
-    kind: str, old: Mapping[str, Laid], new: Mapping[str, Laid], pinned: Mapping[str, Placed]
+    kind: str,
+    old: Mapping[str, LayoutEntry],
+    new: Mapping[str, LayoutEntry],
+    pinned: Mapping[str, PlannedEntry],
 ) -> Iterator[Finding]:
     """Changes among the weights, the inputs or the outputs. `kind` says which they are."""
-    former = former_names(old, new, Laid.type_text)
+    former = former_names(old, new, LayoutEntry.type_text)
 
-    def changes(describe: Callable[[Laid], str]) -> dict[str, _Change]:
+    def changes(describe: Callable[[LayoutEntry], str]) -> dict[str, _Change]:
         changed = {}
         for name, old_name in former.items():
             before = describe(old[old_name])
@@ -120,28 +123,28 @@ def _entry_changes(
                 changed[name] = _Change(before, after, line)
         return changed
 
-    for message, line in _described(kind, changes(Laid.layout_text)):
+    for message, line in _described(kind, changes(LayoutEntry.layout_text)):
         yield Finding("error", "layout", message, line)
-    for message, line in _described(kind, changes(Laid.type_text)):
+    for message, line in _described(kind, changes(LayoutEntry.type_text)):
         yield Finding("note", "shape", message, line)
 
     added = [name for name in new if name not in former]
     for fate, names in (("new", added), ("gone", _unpaired(old, former))):
         if names:
-            message = f"{kind}s that are {fate}: {listed(folded(names))}"
+            message = f"{kind}s that are {fate}: {listed(fold_names(names))}"
             yield Finding("note", f"{kind}s-{fate}", message)
 
 
 def _described(kind: str, changes: Mapping[str, _Change]) -> Iterator[tuple[str, int | None]]:
     """A message and a spec line for each group of layers that changed alike."""
-    groups = repeats(changes, changes.get)
+    groups = group_repeats(changes, changes.get)
     # Pinned entries first, since they cause the others' changes.
     groups.sort(key=lambda group: not changes[group[0]].spec_line)
     for group in groups[:_MOST_GROUPS]:
         before, after, line = changes[group[0]]
-        yield f"{kind} {label(group)} was {before}, and is {after}", line
+        yield f"{kind} {fold_group(group)} was {before}, and is {after}", line
     if rest := groups[_MOST_GROUPS:]:
-        yield f"more {kind}s changed: {listed([label(group) for group in rest])}", None
+        yield f"more {kind}s changed: {listed([fold_group(group) for group in rest])}", None
 
 
 def _cost_change(
@@ -149,7 +152,7 @@ def _cost_change(
     subject: str,
     before: int,
     after: int,
-    unit: Callable[[int], str] = size,
+    unit: Callable[[int], str] = size_text,
     may_rise: bool = False,
 ) -> Finding | None:
     """An error if the cost rose, unless it `may_rise`. A note for any other change."""
@@ -166,15 +169,15 @@ def _cost_change(
 
 
 def _more(amount: int) -> str:
-    return f"+{size(amount)}"
+    return f"+{size_text(amount)}"
 
 
 def _less(amount: int) -> str:
-    return f"-{size(amount)}"
+    return f"-{size_text(amount)}"
 
 
 def _grown_weights(
-    old: Baseline, new: Baseline, pinned: Mapping[str, Placed]
+    old: Baseline, new: Baseline, pinned: Mapping[str, PlannedEntry]
 ) -> Iterator[Contribution]:
     """The weights that take more room than before on the device that is now the fullest."""
     # Split weights fill device 0 at least as much as any other, so only places decide.
@@ -184,7 +187,7 @@ def _grown_weights(
             placed_bytes += _block_bytes(new, entry)
     device = max(placed_bytes, key=lambda each: placed_bytes[each], default=0)
 
-    former = former_names(old.variables, new.variables, Laid.type_text)
+    former = former_names(old.variables, new.variables, LayoutEntry.type_text)
     for name, entry in new.variables.items():
         before = _block_bytes(old, old.variables[former[name]])[device] if name in former else 0
         growth = _block_bytes(new, entry)[device] - before
@@ -193,7 +196,7 @@ def _grown_weights(
             yield Contribution(name, f"weight {entry.layout_text()}", growth, lines)
 
 
-def _block_bytes(baseline: Baseline, weight: Laid) -> Counter[int]:
+def _block_bytes(baseline: Baseline, weight: LayoutEntry) -> Counter[int]:
     """The bytes of a weight's largest block, for each device that holds a block."""
     mesh = Mesh(baseline.mesh)
     shape = [size or 0 for size in weight.shape or ()]
@@ -201,7 +204,9 @@ def _block_bytes(baseline: Baseline, weight: Laid) -> Counter[int]:
     return Counter(dict.fromkeys(weight.holders(mesh), block_bytes))
 
 
-def _signature_changes(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator[Finding]:
+def _signature_changes(
+    old: RecordedSignature, new: RecordedSignature, plan: Signature | None
+) -> Iterator[Finding]:
     yield from _entry_changes("input", old.inputs, new.inputs, plan.inputs if plan else {})
     yield from _entry_changes("output", old.outputs, new.outputs, plan.outputs if plan else {})
     if old.micro_batches != new.micro_batches:
@@ -217,11 +222,13 @@ def _signature_changes(old: Recorded, new: Recorded, plan: Signature | None) -> 
     yield from _fallback_changes(old.fallbacks, new.fallbacks)
 
 
-def _cost_changes(old: Recorded, new: Recorded, plan: Signature | None) -> Iterator[Finding]:
+def _cost_changes(
+    old: RecordedSignature, new: RecordedSignature, plan: Signature | None
+) -> Iterator[Finding]:
     def change(
-        cost: Cost, subject: str, before: int, after: int, unit: Callable[[int], str] = size
+        cost: Cost, subject: str, before: int, after: int, unit: Callable[[int], str] = size_text
     ) -> Finding | None:
-        mark = rough(plan is not None and cost in plan.guessed)
+        mark = guess_mark(plan is not None and cost in plan.guessed)
         may_rise = cost in (Cost.COLLECTIVES, Cost.WORK)
         return _cost_change(
             cost.value, subject, before, after, lambda amount: mark + unit(amount), may_rise
@@ -245,7 +252,7 @@ def _cost_changes(old: Recorded, new: Recorded, plan: Signature | None) -> Itera
         yield count
 
     subject = "work on the busiest device"
-    if work := change(Cost.WORK, subject, old.device_flops, new.device_flops, flops):
+    if work := change(Cost.WORK, subject, old.device_flops, new.device_flops, flops_text):
         yield work
 
 
@@ -274,7 +281,9 @@ def _fallback_changes(old: Mapping[str, str], new: Mapping[str, str]) -> Iterato
     """Each mapping gives the op type of each node that runs replicated."""
     former = former_names(old, new, str)
     added = [name for name, op in new.items() if name not in former or old[former[name]] != op]
-    for group in repeats(added, new.get):
-        yield Finding("error", "fallback", f"{label(group)} ({new[group[0]]}) now runs replicated")
+    for group in group_repeats(added, new.get):
+        yield Finding(
+            "error", "fallback", f"{fold_group(group)} ({new[group[0]]}) now runs replicated"
+        )
     if gone := sorted(_unpaired(old, former)):
-        yield Finding("note", "fallback", f"no longer run replicated: {listed(folded(gone))}")
+        yield Finding("note", "fallback", f"no longer run replicated: {listed(fold_names(gone))}")

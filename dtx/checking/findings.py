@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dtx.report.document import Cause, Placed
-from dtx.report.names import label, repeats
-from dtx.text import size
+from dtx.report.document import Cause, PlannedEntry
+from dtx.report.names import fold_group, group_repeats
+from dtx.text import size_text
 
 MOST_DETAILS = 5
 
@@ -40,13 +40,13 @@ class Contribution(NamedTuple):
     spec_lines: tuple[int, ...] = ()
 
 
-def lines_of(causes: Iterable[Cause | Placed | None]) -> tuple[int, ...]:
+def lines_of(causes: Iterable[Cause | PlannedEntry | None]) -> tuple[int, ...]:
     """The distinct spec lines behind these causes or entries, in order."""
     return tuple(dict.fromkeys(line for cause in causes if cause for line in cause.spec_lines))
 
 
 def largest(
-    contributions: Iterable[Contribution], unit: Callable[[int], str] = size, mark: str = ""
+    contributions: Iterable[Contribution], unit: Callable[[int], str] = size_text, mark: str = ""
 ) -> list[Detail]:
     """A detail for each of the largest contributions, and one for the rest.
 
@@ -54,14 +54,14 @@ def largest(
     """
     # One layer may contribute several times, so each key gets a number.
     by_key = {f"{each.name}/{number}": each for number, each in enumerate(contributions)}
-    key_groups = repeats(by_key, lambda key: by_key[key]._replace(name=""))
+    key_groups = group_repeats(by_key, lambda key: by_key[key]._replace(name=""))
     groups = [[by_key[key] for key in keys] for keys in key_groups]
     groups.sort(key=_total, reverse=True)
 
     details = []
     for group in groups[:MOST_DETAILS]:
         first = group[0]
-        names = label([each.name for each in group])
+        names = fold_group([each.name for each in group])
         if len(group) > 1:
             names += f" x{len(group)}"
         text = f"{mark}{unit(_total(group))}: {names}, {first.what}"

@@ -116,7 +116,7 @@ def text(result: Verdict) -> list[Line]:
 
 def github(result: Verdict) -> str:
     """Workflow commands, which annotate each finding's line of the spec."""
-    commands = []
+    commands: list[str] = []
     for severity in _GITHUB_LEVELS:
         commands += _annotations(result, severity)
     closing = [result.assumptions, *_guesses(result)]

@@ -10,7 +10,7 @@ from dtx.planning.cost.kinds import Cost
 from dtx.report.document import Report, Signature, Transfer
 from dtx.sharding import Mesh
 from dtx.spec import Limit, Limits
-from dtx.text import counted, rough, size
+from dtx.text import counted, guess_mark, size_text
 
 
 class LimitResult(Struct):
@@ -37,7 +37,7 @@ class _Metric(NamedTuple):
 
     subject: str
     measure: Callable[[Report, Limit[int]], Iterator[_Measurement]]
-    unit: Callable[[int], str] = size
+    unit: Callable[[int], str] = size_text
 
 
 def enforce(limits: Limits, report: Report) -> tuple[list[LimitResult], list[Finding]]:
@@ -64,13 +64,13 @@ def enforce(limits: Limits, report: Report) -> tuple[list[LimitResult], list[Fin
             over = [
                 each.signature for each in measurements if each.signature and each.amount > most
             ]
-            details = largest(worst.contributions, metric.unit, rough(worst.is_guessed))
+            details = largest(worst.contributions, metric.unit, guess_mark(worst.is_guessed))
             findings.append(Finding("error", name, text, limit.line or None, details, over))
     return results, findings
 
 
 def _against_bound(metric: _Metric, measured: _Measurement, bound: int) -> str:
-    actual = f"{metric.subject}: {rough(measured.is_guessed)}{metric.unit(measured.amount)}"
+    actual = f"{metric.subject}: {guess_mark(measured.is_guessed)}{metric.unit(measured.amount)}"
     if measured.amount <= bound:
         return f"{actual}, within the limit of {metric.unit(bound)}"
     excess = metric.unit(measured.amount - bound)

@@ -12,11 +12,18 @@ from dtx.checking.limits import LimitResult, enforce
 from dtx.errors import InputError
 from dtx.output.guard import FileDestination
 from dtx.planning.request import Request
-from dtx.report.baseline import Baseline, Figures, Recorded, baseline_text, is_baseline, summarize
+from dtx.report.baseline import (
+    Baseline,
+    Figures,
+    RecordedSignature,
+    baseline_text,
+    is_baseline,
+    summarize,
+)
 from dtx.report.building import build_report
 from dtx.report.document import Guess, Report
 from dtx.report.stored import read_baseline
-from dtx.report.wording import assumptions
+from dtx.report.wording import sizes_note
 
 _SEVERITIES = ("error", "warning", "note")
 
@@ -92,7 +99,7 @@ def check_plan(request: Request, baseline: Path | None, update: bool) -> Verdict
         mesh=report.mesh,
         device_weight_bytes=summary.device_weight_bytes,
         signatures=figures,
-        assumptions=assumptions(report.signatures.values()),
+        assumptions=sizes_note(report.signatures.values()),
         limits=limits,
         baseline=baseline_result,
         findings=findings,
@@ -103,7 +110,7 @@ def _has_no_error(findings: Iterable[Finding]) -> bool:
     return all(finding.severity != "error" for finding in findings)
 
 
-def _figures(recorded: Recorded, guesses: list[Guess]) -> SampledFigures:
+def _figures(recorded: RecordedSignature, guesses: list[Guess]) -> SampledFigures:
     return SampledFigures(
         communication_bytes=recorded.communication_bytes,
         collectives=recorded.collectives,

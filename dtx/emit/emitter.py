@@ -14,7 +14,7 @@ from dtx.emit.opdefs import type_op
 from dtx.ir import DType, Names, Node, Requirement, dims
 from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
 from dtx.ir.requirements import SHOWN
-from dtx.sharding import Mesh, Run
+from dtx.sharding import IndexRun, Mesh
 
 # A tensor, or static or symbolic integers that become one.
 Operand: TypeAlias = Ref | Dim | Sequence[Dim] | Sequence[Sequence[Dim]]
@@ -36,7 +36,7 @@ class DeviceGraph:
         self.names = Names()
         self.top = Scope()
         # Nodes that are kept for validation, although no signature needs them.
-        self.spare: list[DeviceNode] = []
+        self.kept_for_validation: list[DeviceNode] = []
         # The nodes that compute symbolic sizes.
         self.size_nodes: set[DeviceNode] = set()
         # The nodes whose results depend only on the sizes of the signature's inputs.
@@ -55,7 +55,7 @@ class Emitter:
     """Adds nodes to one device, in one scope. They are named after the model's op that they serve.
 
     Micro-batches are an extra mesh axis, so `device` numbers a pair of a micro-batch and a real
-    device. Nodes and scopes know only the `real` device.
+    device. Nodes and scopes know only the `real_device` device.
     """
 
     graph: DeviceGraph
@@ -72,17 +72,17 @@ class Emitter:
         return self.graph.mesh
 
     @property
-    def real(self) -> int:
+    def real_device(self) -> int:
         """The number of the physical device, or `HOST`."""
-        return HOST if self.device == HOST else self.device % self.graph.mesh.real.devices
+        return HOST if self.device == HOST else self.device % self.graph.mesh.physical.devices
 
     def on(self, device: int, scope: Scope | None = None) -> Emitter:
         """An emitter of the same name for another device, and optionally another scope."""
         return Emitter(self.graph, device, scope or self.scope, self.name)
 
-    def beside(self, ref: Ref, scope: Scope | None = None) -> Emitter:
+    def at_producer_of(self, ref: Ref, scope: Scope | None = None) -> Emitter:
         """An emitter for the device and the micro-batch that produce a tensor."""
-        return self.on(ref.device + ref.node.micro_batch * self.mesh.real.devices, scope)
+        return self.on(ref.device + ref.node.micro_batch * self.mesh.physical.devices, scope)
 
     # Adding nodes
 
@@ -95,7 +95,7 @@ class Emitter:
         name: str = "",
     ) -> DeviceNode:
         """Adds a node of any op, with exactly these attributes and result types."""
-        device = self.real
+        device = self.real_device
         captured = [self.capture(ref) for ref in inputs]
         local_name = name or f"{self.name}/{op}"
         node = DeviceNode(
@@ -106,14 +106,14 @@ class Emitter:
             attrs=dict(attrs),
             dtypes=list(dtypes),
             scope=self.scope,
-            micro_batch=(self.device - device) // self.graph.mesh.real.devices,
+            micro_batch=(self.device - device) // self.graph.mesh.physical.devices,
         )
         if not any(ref.node.scope is self.scope for ref in inputs):
             node.controls += self.scope.pivot(device)
         self.graph.nodes.append(node)
         return node
 
-    def typed(self, op: str, *operands: Operand, **attrs: Any) -> DeviceNode:
+    def typed_node(self, op: str, *operands: Operand, **attrs: Any) -> DeviceNode:
         """Adds an op that `opdefs` lists. Its type attributes are derived from the operands."""
         inputs = [
             operand if isinstance(operand, Ref) else self.ints(operand) for operand in operands
@@ -122,26 +122,26 @@ class Emitter:
         return self.node(op, inputs, all_attrs, dtypes)
 
     def op(self, op: str, *operands: Operand, **attrs: Any) -> Ref:
-        """Adds an op as `typed` does, and returns its first result."""
-        return Ref(self.typed(op, *operands, **attrs))
+        """Adds an op as `typed_node` does, and returns its first result."""
+        return Ref(self.typed_node(op, *operands, **attrs))
 
     def ops(self, op: str, *operands: Operand, **attrs: Any) -> list[Ref]:
-        """Adds an op as `typed` does, and returns all its results."""
-        node = self.typed(op, *operands, **attrs)
+        """Adds an op as `typed_node` does, and returns all its results."""
+        node = self.typed_node(op, *operands, **attrs)
         return [Ref(node, slot) for slot in range(len(node.dtypes))]
 
     def stateful(self, node: DeviceNode) -> DeviceNode:
         """Records a node as a side effect, and orders it after the earlier ones."""
-        node.controls += [*self.after, *self.effects[-1:], *self.scope.pivot(self.real)]
+        node.controls += [*self.after, *self.effects[-1:], *self.scope.pivot(self.real_device)]
         self.effects.append(node)
         return node
 
     def cached(self, key: Hashable, build: Callable[[Emitter], Ref]) -> Ref:
         """Builds a pure tensor once for each real device and scope, and reuses it afterwards."""
         cache = self.scope.cache
-        if (self.real, key) not in cache:
-            cache[self.real, key] = build(self)
-        return cache[self.real, key]
+        if (self.real_device, key) not in cache:
+            cache[self.real_device, key] = build(self)
+        return cache[self.real_device, key]
 
     def capture(self, ref: Ref) -> Ref:
         """Brings a tensor of an enclosing scope into this one. Others are returned unchanged."""
@@ -150,18 +150,18 @@ class Emitter:
             return ref
         if scope.is_function and ref.node.is_constant:
             return self.constant(ref.node.attrs["value"], ref.dtype)
-        if (ref, self.real) not in scope.captured:
+        if (ref, self.real_device) not in scope.captured:
             assert scope.parent and scope.capture, f"{ref.name} is used outside its loop or branch"
             outer = self.on(self.device, scope.parent)
             # The tensor is received first, since TensorFlow would move a Switch to its operand's
             # device, and send the predicate there.
             in_parent = outer.capture(outer.received(ref))
-            scope.captured[ref, self.real] = scope.capture(in_parent, self.real)
-        return scope.captured[ref, self.real]
+            scope.captured[ref, self.real_device] = scope.capture(in_parent, self.real_device)
+        return scope.captured[ref, self.real_device]
 
     def received(self, ref: Ref) -> Ref:
         """The tensor on this device. If it lies on another, an Identity makes it travel here."""
-        return ref if ref.device == self.real else self.op("Identity", ref)
+        return ref if ref.device == self.real_device else self.op("Identity", ref)
 
     # Constants and symbolic sizes
 
@@ -293,7 +293,7 @@ class Emitter:
     def _without_shift(self, ref: Ref, amount: Dim) -> Ref | None:
         """Rebuilds `ref` without an earlier shift by `amount`. Returns None if there is none."""
         node = ref.node
-        if node.device != self.real or node.scope is not self.scope or node.controls:
+        if node.device != self.real_device or node.scope is not self.scope or node.controls:
             return None
         if self.graph.shifts.get(ref) == amount:
             return node.inputs[0]
@@ -305,7 +305,7 @@ class Emitter:
         attrs = node.without_annotations().attrs
         return Ref(self.node(node.op, [operand, *node.inputs[1:]], attrs, node.dtypes))
 
-    def select(self, ref: Ref, rank: int, runs: Mapping[int, Run]) -> Ref:
+    def select(self, ref: Ref, rank: int, runs: Mapping[int, IndexRun]) -> Ref:
         """Slices a run of local indices from each dimension in `runs`. The others are kept."""
         if not runs:
             return ref
@@ -330,7 +330,7 @@ class Emitter:
             "StridedSlice", ref, zeros, zeros, steps, begin_mask=all_dims, end_mask=all_dims
         )
 
-    def _select_along(self, ref: Ref, dim: int, run: Run) -> Ref:
+    def _select_along(self, ref: Ref, dim: int, run: IndexRun) -> Ref:
         """Slices one dimension with ops that take any rank."""
         if run.step != 1:
             return self.op("GatherV2", ref, self.op("Range", run.start, run.stop, run.step), dim)
@@ -371,7 +371,7 @@ class Emitter:
         if failures := self.scope.failures:
             code = failures.messages.setdefault(message.removesuffix(SHOWN), len(failures.messages))
             outcome = self.op("SelectV2", holds, NO_FAILURE, code)
-            failures.codes[self.real].append(outcome)
+            failures.codes[self.real_device].append(outcome)
             return outcome.node
         data = [self.constant(message.encode(errors="replace"), DType.string), *shown]
         attrs = {"T": [ref.dtype for ref in data], "summarize": 8}
@@ -384,7 +384,7 @@ def _index_type(values: Sequence[Dim]) -> DType:
     return DType.int64 if is_wide else DType.int32
 
 
-def _enclosing_range(run: Run) -> tuple[Dim, Dim]:
+def _enclosing_range(run: IndexRun) -> tuple[Dim, Dim]:
     """The start and the size of the smallest contiguous range that contains a run."""
     lowest = run.start if run.step > 0 else run.start + (run.count - 1) * run.step
     # An empty run starts at 0, since Slice refuses one that starts out of range.

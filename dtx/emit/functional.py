@@ -210,8 +210,8 @@ def if_positive(
         ("marker", length), [length], lambda outer: outer.fill([length], 0, DType.float32)
     )
     index = emitter.op("Size", marker, out_type=DType.int32)
-    results, node = builder.add_case(emitter.real, index, branches, keeps_names=False)
-    node.micro_batch = emitter.device // emitter.mesh.real.devices
+    results, node = builder.add_case(emitter.real_device, index, branches, keeps_names=False)
+    node.micro_batch = emitter.device // emitter.mesh.physical.devices
     if is_needless_in_xla:
         node.attrs[NEEDLESS_IN_XLA] = True
     return results

@@ -154,7 +154,7 @@ class DeviceNode:
         return self.op == "Identity"
 
     @property
-    def passes_on(self) -> bool:
+    def forwards_operand(self) -> bool:
         """Whether it only copies its operand, or brings it into a loop or a branch."""
         return self.op in ("Identity", "Enter", "Switch")
 

@@ -25,7 +25,7 @@ def branch_scope(outer: Emitter, predicates: Mapping[int, Ref], side: int) -> Sc
     scope.capture = capture
     for device, predicate in predicates.items():
         switched = capture(outer.on(device).capture(predicate), device)
-        scope.pivots[device] = outer.on(device, scope).typed("Identity", switched)
+        scope.pivots[device] = outer.on(device, scope).typed_node("Identity", switched)
     return scope
 
 

@@ -151,7 +151,9 @@ class _NodeWriter:
         self.write(name, op, inputs, attrs, results)
 
     def _dtype(self, value: Value) -> DType:
-        return value.held if value.held and value in self._constants else value.dtype
+        return (
+            value.content_dtype if value.content_dtype and value in self._constants else value.dtype
+        )
 
     def _loop_attrs(self, loop: Node, captured: list[Value]) -> dict[str, Any]:
         condition, body = loop.regions

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dtx.errors import InputError
 from dtx.ir import Node, Value
 from dtx.ir.editing import Users
-from dtx.planning.partition.expander import Option
+from dtx.planning.partition.expander import Alternative
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Link, Tracer
 from dtx.report.document import Report
-from dtx.report.names import folded
+from dtx.report.names import fold_names
 from dtx.report.render.tables import no_match
-from dtx.report.wording import assumptions
+from dtx.report.wording import sizes_note
 from dtx.rules import Trait, has
 from dtx.sharding import MICRO, Sharding
 from dtx.spec.globs import canonical, matches
@@ -58,7 +58,7 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
         "kind": kind,
         "signature": function.function.name,
         "type": type_text,
-        "layout": tracer.described(value),
+        "layout": tracer.layout_text(value),
         "at": place.to_json(),
         "placed_because": [_why_there(plan, function, value, axis) for axis in place.to_json()],
         "pin": tracer.pin(value) if is_pinned else None,
@@ -66,7 +66,7 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
         "chains": [_chain(plan, tracer, traced, axis, links) for axis, links in chains.items()],
         "conflicts": list(_conflicts(plan, tracer, dict.fromkeys([*on_the_way, *nearby]))),
         "transfers": transfers,
-        "assumptions": assumptions([signature]),
+        "assumptions": sizes_note([signature]),
     }
 
 
@@ -85,7 +85,7 @@ def _find(plan: Plan, asked: str) -> tuple[FunctionPlan, Value]:
     if not fitting:
         raise no_match(asked, known)
     if len({known[name][1] for name in fitting}) > 1:
-        examples = listed(folded(fitting), 6)
+        examples = listed(fold_names(fitting), 6)
         raise InputError(f"{asked!r} fits {len(fitting):,} names; give one of them: {examples}")
     return known[fitting[0]]
 
@@ -137,7 +137,7 @@ def _why_there(plan: Plan, function: FunctionPlan, value: Value, axis: str) -> s
     """Why only some indices of this axis hold the value."""
     placements = plan.placements
     if value in placements.lines and axis in placements.values[value]:
-        return f"{plan.spec.where(placements.lines[value])} places it along {axis}"
+        return f"{plan.spec.location(placements.lines[value])} places it along {axis}"
     if value in placements.experts:
         return (
             f"it is a slice of a weight that is split over {axis}, "
@@ -166,14 +166,14 @@ def _why_replicated(plan: Plan, tracer: Tracer, function: FunctionPlan, value: V
     for fallback in function.partitioned.fallbacks:
         if fallback.node is value.producer:
             return f"its op, {fallback.node.op}, runs replicated: {fallback.reason}"
-    if reasons := plan.layouts.reasons.get(value):
+    if reasons := plan.shardings.reasons.get(value):
         return (
             f"{reasons[0].node.name} would take it split over {', '.join(reasons[0].axes)}, but "
             "every device can have all of it, and slicing it is free, whereas gathering it is not"
         )
     if operand := _split_operand(tracer, value):
         _, name = tracer.name(operand)
-        layout = tracer.described(operand)
+        layout = tracer.layout_text(operand)
         return f"its operand {name} is {layout}, which is reduced or gathered on the way"
     return "no split from the spec reaches it"
 
@@ -184,7 +184,7 @@ def _chain(plan: Plan, tracer: Tracer, value: Value, axis: str, links: list[Link
     steps = [
         {
             "name": tracer.name(link.target)[1],
-            "layout": tracer.described(link.target),
+            "layout": tracer.layout_text(link.target),
             "node": link.node.name,
             "op": link.node.op,
             "forward": link.forward,
@@ -199,12 +199,12 @@ def _conflicts(plan: Plan, tracer: Tracer, nodes: Iterable[Node]) -> Iterator[Js
     """For each of these ops whose tensors disagreed, the options that were priced."""
     for function in plan.signatures:
         for node in nodes:
-            if node in function.partitioned.options:
+            if node in function.partitioned.alternatives:
                 yield _conflict(plan, tracer, function, node)
 
 
 def _conflict(plan: Plan, tracer: Tracer, function: FunctionPlan, node: Node) -> Json:
-    options = function.partitioned.options[node]
+    options = function.partitioned.alternatives[node]
     sizes = {
         key: [function.decision_model.size(dim) for dim in value.dims]
         for key, value in function.function.inputs.items()
@@ -214,7 +214,7 @@ def _conflict(plan: Plan, tracer: Tracer, function: FunctionPlan, node: Node) ->
         for value, _ in _read_operands(node, options[0])
     ]
     tensors += [
-        _tensor(plan, tracer, "result", value, plan.layouts.of(value)) for value in node.outputs
+        _tensor(plan, tracer, "result", value, plan.shardings.of(value)) for value in node.outputs
     ]
     ranked = sorted(options, key=lambda option: (not option.chosen, option.bytes))
     return {
@@ -226,13 +226,13 @@ def _conflict(plan: Plan, tracer: Tracer, function: FunctionPlan, node: Node) ->
     }
 
 
-def _read_operands(node: Node, option: Option) -> list[tuple[Value, Sharding]]:
+def _read_operands(node: Node, option: Alternative) -> list[tuple[Value, Sharding]]:
     """The operands whose elements the op reads, each with its sharding under this option."""
     pairs = zip(node.inputs, option.operands, strict=True)
     return [(value, sharding) for value, sharding in pairs if sharding is not None]
 
 
-def _option(plan: Plan, node: Node, option: Option) -> Json:
+def _option(plan: Plan, node: Node, option: Alternative) -> Json:
     operands = [
         sharding.describe(value.dims, plan.micro_mesh)
         for value, sharding in _read_operands(node, option)

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
-from dtx.report.wording import MICRO_MARK, demand
+from dtx.report.wording import MICRO_BATCH_NOTE, describe_cause
 from dtx.sharding import MICRO, Place
-from dtx.text import Json, Line, counted, size
+from dtx.text import Json, Line, counted, size_text
 
 _FEW_STEPS = 8  # a chain of no more is shown in full
 
@@ -19,14 +19,14 @@ def explanation_lines(found: Json, spec: str | None, everything: bool = False) -
 
 
 def _paragraphs(found: Json, spec: str | None, everything: bool) -> Iterator[list[Line]]:
-    layout = Place.parse(found["at"]).beside(found["layout"])
+    layout = Place.parse(found["at"]).appended_to(found["layout"])
     yield [Line(f"The {found['kind']} {found['name']}, {found['type']}, is {layout}", "bold")]
     if found["at"]:
         yield [Line(f"Not every device has it: {'; '.join(found['placed_because'])}.")]
     if MICRO in found["layout"]:
-        yield [Line(MICRO_MARK)]
+        yield [Line(MICRO_BATCH_NOTE)]
     if found["pin"]:
-        yield [Line(f"It is given: {demand(found['pin'], spec)}.")]
+        yield [Line(f"It is given: {describe_cause(found['pin'], spec)}.")]
     if found["whole_because"]:
         holders = "those that do" if found["at"] else "every device"
         yield [Line(f"It is replicated on {holders}: {found['whole_because']}.")]
@@ -34,7 +34,9 @@ def _paragraphs(found: Json, spec: str | None, everything: bool) -> Iterator[lis
     goal = "that operand" if found["whole_because"] else "it"
     for chain in found["chains"]:
         head = Line(f"How the axis {chain['axis']} reaches {goal}", "bold")
-        start = demand(chain["pin"], spec) if chain["pin"] else f"it begins at {chain['start']}"
+        start = (
+            describe_cause(chain["pin"], spec) if chain["pin"] else f"it begins at {chain['start']}"
+        )
         yield [head, Line(f"  {start}"), *_step_lines(chain["steps"], everything)]
 
     for conflict in found["conflicts"]:
@@ -71,7 +73,7 @@ def _conflict_lines(conflict: Json) -> Iterator[Line]:
     sizes = [f"{key}={','.join(map(str, shape))}" for key, shape in conflict["priced_at"].items()]
     yield Line(f"  Resolved by the bytes that each option moves, at {' '.join(sizes)}:")
     for option in conflict["options"]:
-        text = f"{size(option['bytes']):>10}  with operands {' and '.join(option['operands'])}"
+        text = f"{size_text(option['bytes']):>10}  with operands {' and '.join(option['operands'])}"
         if option["chosen"]:
             yield Line(f"    chosen {text}", "green")
         else:

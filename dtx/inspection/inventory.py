@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import DType, Function, Model, Value, dims
-from dtx.report.names import natural
+from dtx.report.names import natural_key
 from dtx.report.render.tables import named_table, no_match, per_signature
 from dtx.rules import Trait, has, supported_ops
 from dtx.spec.globs import matches
@@ -43,7 +43,7 @@ def inventory(
             "tensors": section((value.name, _tensor_entry(value)) for value in tensors),
         }
 
-    weights = sorted(model.weights, key=lambda weight: natural(weight.name))
+    weights = sorted(model.weights, key=lambda weight: natural_key(weight.name))
     variables = section(
         (weight.name, _entry(weight.handle) | {"names": list(weight.names)}) for weight in weights
     )
@@ -56,8 +56,8 @@ def inventory(
 
 def _entry(value: Value) -> Json:
     """A dynamic size is null in `shape`, and in `sizes` a formula such as tokens[0]*tokens[1]."""
-    is_variable = value.dtype == DType.resource and value.held is not None
-    dtype = str(value.held if is_variable else value.dtype)
+    is_variable = value.dtype == DType.resource and value.content_dtype is not None
+    dtype = str(value.content_dtype if is_variable else value.dtype)
     if value.shape is None:
         return {"dtype": dtype, "shape": None, "sizes": None}
     sizes = [size if isinstance(size, int) else str(size) for size in value.shape]

@@ -6,7 +6,7 @@ from dtx.errors import InputError, nearest
 from dtx.planning.guesses import Guesses
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.building import build_report
-from dtx.report.wording import basis
+from dtx.report.wording import cost_notes
 from dtx.spec.globs import matches
 from dtx.spmd import Step
 from dtx.spmd.printer import Printer, title
@@ -34,7 +34,7 @@ def program_lines(plan: Plan, pattern: str | None = None) -> list[Line]:
 
     devices = counted(plan.mesh.devices, "device")
     head = f"Mesh {plan.mesh}: {devices}. A tensor without a layout is replicated."
-    notes = basis(build_report(plan).signatures.values())
+    notes = cost_notes(build_report(plan).signatures.values())
     return [Line(head, "bold"), Line(), *lines, *notes]
 
 
@@ -48,7 +48,7 @@ def _printer(
     names |= dict(zip(program.args, signature.function.input_keys, strict=True))
 
     guesses = Guesses(signature)
-    guessed_sizes = {step for step, behind in guesses.sizes.items() if behind}
+    guessed_sizes = {step for step, behind in guesses.behind_sizes.items() if behind}
     loops = (step for step in program.walk() if step.node.is_loop and step.regions)
     guessed_iterations = {loop for loop in loops if guesses.of_regions(loop)}
     return Printer(signature.cost_model, names, is_shown, guessed_sizes, guessed_iterations)

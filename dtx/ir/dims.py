@@ -465,7 +465,7 @@ def count_of(dim: Dim) -> Count | None:
     return symbol.count if symbol else None
 
 
-def are_twins(a: Dim, b: Dim) -> bool:
+def have_same_cause(a: Dim, b: Dim) -> bool:
     """Whether both sizes are counts with the same cause, and so are equal block by block."""
     first = count_of(a)
     second = count_of(b)

@@ -172,7 +172,9 @@ def drop_results(node: Node, positions: Container[int]) -> None:
 
 def read_node(name: str, handle: Value) -> Node:
     """A node that reads the variable behind this handle."""
-    assert handle.held is not None
-    node = Node(name, "ReadVariableOp", [handle], {"dtype": handle.held}, effect=Effect.READS)
-    node.add_output(handle.held).declared = handle.declared
+    assert handle.content_dtype is not None
+    node = Node(
+        name, "ReadVariableOp", [handle], {"dtype": handle.content_dtype}, effect=Effect.READS
+    )
+    node.add_output(handle.content_dtype).declared = handle.declared
     return node

@@ -38,7 +38,7 @@ class Value(Anchor):
     producer: Node | None = None
     # The elements, if any are known while planning. They may be Dims, and None where unknown.
     constant: NDArray[Any] | None = None
-    held: DType | None = None  # the element type of a variable or a list
+    content_dtype: DType | None = None  # the element type of a variable or a list
     declared: PartialShape = None  # the shape that the export declares
     list_origin: Node | None = None  # the op that created this list
     list_length: Dim | None = None
@@ -66,14 +66,14 @@ class Value(Anchor):
         return None if self.shape is None else tuple(static(self.shape))
 
     @property
-    def own_shape(self) -> Shape | None:
+    def tf_shape(self) -> Shape | None:
         """What TensorFlow's `Shape` op returns for this value.
 
         A handle or a list is a scalar to TensorFlow, but other variants may have any shape.
         """
         if self.dtype not in HANDLES:
             return self.shape
-        if self.dtype == DType.resource or self.held is not None:
+        if self.dtype == DType.resource or self.content_dtype is not None:
             return ()
         is_static = self.declared is not None and None not in self.declared
         return cast(Shape, self.declared) if is_static else None

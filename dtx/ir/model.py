@@ -31,8 +31,8 @@ class Weight:
 
     @property
     def dtype(self) -> DType:
-        assert self.handle.held is not None
-        return self.handle.held
+        assert self.handle.content_dtype is not None
+        return self.handle.content_dtype
 
 
 @dataclass(eq=False)

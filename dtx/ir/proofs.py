@@ -94,7 +94,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return simplest(*certain) if certain else dims.broadcast(a, b)
 
 
-def leads(a: Dim, b: Dim) -> list[tuple[Dim, Dim]]:
+def dominant_sizes(a: Dim, b: Dim) -> list[tuple[Dim, Dim]]:
     """The assumptions on broadcasts that could make the sizes `a` and `b` equal.
 
     Each pair is a broadcast in one of the sizes, and the broadcast of just those of its operands

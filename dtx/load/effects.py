@@ -23,15 +23,15 @@ def set_effect(
     """
     # Ops such as RefSwitch only pass a TF1 variable on, and do not use it.
     passes_reference_on = node.op.startswith("Ref")
-    is_stateful = (info.stateful or info.references > 0) and not passes_reference_on
+    is_stateful = (info.stateful or info.reference_count > 0) and not passes_reference_on
     if has(node, Trait.PICKS_SEEDS) and not is_seeded(node.attrs):
         node.effect = Effect.READS
     elif is_stateful and not has(node, Trait.ONLY_HINTS):
         node.effect = Effect.READS if has(node, Trait.ONLY_READS) else Effect.WRITES
     else:
         _inherit_effects(node, library, op_info)
-    if info.references and not passes_reference_on:
-        node.attrs[REFERENCES] = info.references
+    if info.reference_count and not passes_reference_on:
+        node.attrs[REFERENCES] = info.reference_count
 
 
 def _inherit_effects(

@@ -8,10 +8,10 @@ from typing import Any
 
 from dtx.ir import PartialShape, Value
 from dtx.load.ordering import SIGNATURE, missing_edge
-from dtx.tf.attributes import noted_shapes, read_dtype, read_shape
+from dtx.tf.attributes import read_dtype, read_shape, recorded_output_shapes
 from dtx.tf.conventions import split_edge
 from dtx.tf.ops.catalog import OpCatalog
-from dtx.tf.signatures import Entry
+from dtx.tf.signatures import SignatureTensor
 
 # Up to this GraphDef version, a Placeholder whose shape is not fully known has a scalar's shape.
 _LAST_VERSION_WITHOUT_PARTIAL_SHAPES = 21
@@ -25,7 +25,7 @@ class FeedTypes:
         self._catalog = OpCatalog(meta_graph.meta_info_def.stripped_op_list)
         self._version = meta_graph.graph_def.versions.producer
 
-    def new_value(self, key: str, entry: Entry) -> Value:
+    def new_value(self, key: str, entry: SignatureTensor) -> Value:
         """A value named `key` for the tensor that this entry of a signature feeds."""
         name, slot = split_edge(entry.tensor)
         try:
@@ -45,7 +45,7 @@ class FeedTypes:
         return Value(key, dtype, declared=shape)
 
     def _shape_in_graph(self, node: Any, index: int) -> PartialShape:
-        inferred = next(iter(noted_shapes(node)[index:]), None)
+        inferred = next(iter(recorded_output_shapes(node)[index:]), None)
         if not node.op.startswith("Placeholder") or "shape" not in node.attr:
             return inferred
         declared = read_shape(node.attr["shape"].shape)

@@ -24,12 +24,19 @@ from dtx.load.stablehlo.messages import CALLBACK, CannotOpen
 from dtx.load.stablehlo.opening import open_module, splice
 from dtx.load.state import SharedState
 from dtx.rules import Trait, has
-from dtx.tf.attributes import noted_shapes
+from dtx.tf.attributes import recorded_output_shapes
 from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS, data_edges, split_edge, with_slot
 from dtx.tf.ops import custom_ops
 from dtx.tf.ops.catalog import OpCatalog, OpInfo
-from dtx.tf.ops.random_ops import DRAW, DRAWN_BY_XLA, PER_FETCH, STREAM, draw_key, is_seeded
-from dtx.tf.ops.xla import UNOPENED, WHY_WHOLE, must_compile
+from dtx.tf.ops.random_ops import (
+    DRAWN_BY_XLA,
+    KERNEL_ID,
+    KERNEL_PER_FETCH,
+    RANDOM_KEY,
+    is_seeded,
+    random_key,
+)
+from dtx.tf.ops.xla import UNOPENED, WHY_REPLICATED, must_compile
 
 # A NodeDef's results in order, by the labels that a function body uses, as "output:0".
 _Results: TypeAlias = dict[str, Value]
@@ -230,7 +237,7 @@ class Importer:
         node = Node(self._names.unique(name), op, operands, attrs, controls=controls)
         for dtype in dtypes:
             node.add_output(dtype)
-        for value, shape in zip(node.outputs, noted_shapes(definition), strict=False):
+        for value, shape in zip(node.outputs, recorded_output_shapes(definition), strict=False):
             value.declared = shape
         self._tag_random_op(node, info, definition.name, scope.context)
 
@@ -253,7 +260,8 @@ class Importer:
         info = self._catalog.get(op)
         if info is None:
             raise ModelError(
-                f"{name} is a {op} op, which this TensorFlow does not have. {custom_ops.WAY_OUT}; "
+                f"{name} is a {op} op, which this TensorFlow does not have. "
+                f"{custom_ops.REGISTRATION_ADVICE}; "
                 "if it is newer, upgrade TensorFlow."
             )
         return info
@@ -262,12 +270,12 @@ class Importer:
         """Sets the attributes that `tf/ops/random_ops.py` describes. `name` is the NodeDef's."""
         if has(node, Trait.REPEATABLE):
             function = context.functions[-1] if context.functions else ""
-            node.attrs[DRAW] = draw_key(function, name)
+            node.attrs[RANDOM_KEY] = random_key(function, name)
             if context.compiled:
                 node.attrs[DRAWN_BY_XLA] = True
         if info.stateful and is_seeded(node.attrs) and has(node, Trait.RANDOM):
-            node.attrs[STREAM] = "/".join([*context.site, name])
-            node.attrs[PER_FETCH] = self._has_kernels_per_fetch(context)
+            node.attrs[KERNEL_ID] = "/".join([*context.site, name])
+            node.attrs[KERNEL_PER_FETCH] = self._has_kernels_per_fetch(context)
 
     def _has_kernels_per_fetch(self, context: CallContext) -> bool:
         """Whether an op in this context may get a new kernel for each choice of fetches.
@@ -355,7 +363,7 @@ class Importer:
         try:
             module = open_module(call, self._device_type)
         except CannotOpen as reason:
-            call.attrs |= {WHY_WHOLE: str(reason), UNOPENED: True}
+            call.attrs |= {WHY_REPLICATED: str(reason), UNOPENED: True}
             # Even without callbacks it may draw random numbers, so it must run only once.
             call.effect = Effect.WRITES if callbacks else Effect.READS
             scope.graph.nodes.append(call)

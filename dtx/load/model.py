@@ -19,7 +19,7 @@ from dtx.spec.globs import canonical
 from dtx.tf import conventions, protos
 from dtx.tf.conventions import INIT_SIGNATURE, split_edge
 from dtx.tf.exports import Export, read_export
-from dtx.tf.signatures import Entry, flattened
+from dtx.tf.signatures import SignatureTensor, flattened
 
 _BARE_GRAPH_SIGNATURE = "serving_default"
 # A node of a bare graph that nothing uses is taken for an output, unless it is one of these.
@@ -159,7 +159,7 @@ def _read_bare_graph(
     nodes = {node.name: node for node in export.meta_graph.graph_def.node}
     output_keys = _bare_graph_outputs(nodes, fetch, export.path)
     feeds = {
-        name: feed_types.new_value(name, Entry(tensor=name, dtype=0, shape=None))
+        name: feed_types.new_value(name, SignatureTensor(tensor=name, dtype=0, shape=None))
         for name in sorted(nodes)
         if nodes[name].op == "Placeholder"
     }

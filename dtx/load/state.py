@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from dtx.ir import FLOATS, DType, Node, PartialShape, Value, Weight
 from dtx.ir.editing import read_node
-from dtx.tf.attributes import noted_shapes, read_dtype, read_shape
+from dtx.tf.attributes import read_dtype, read_shape, recorded_output_shapes
 from dtx.tf.conventions import HANDLE_OP
 
 _MIN_WEIGHT_BYTES = 16_384
@@ -32,7 +32,9 @@ class SharedState:
             known_sizes = tuple(size for size in declared or () if size is not None)
             static_shape = known_sizes if known_sizes == declared else None
             dtype = read_dtype(definition.attr["dtype"].type)
-            handle = Value(name, DType.resource, static_shape, held=dtype, declared=declared)
+            handle = Value(
+                name, DType.resource, static_shape, content_dtype=dtype, declared=declared
+            )
             self.weights[key] = Weight(key, handle, source_node=definition.name)
             if definition.op != HANDLE_OP:
                 self.references.add(handle)
@@ -65,7 +67,7 @@ class SharedState:
         `key` is the name of the constant's function, if it is in one, and then that of its NodeDef.
         """
         if key not in self.weights:
-            handle = Value(name, DType.resource, array.shape, held=dtype)
+            handle = Value(name, DType.resource, array.shape, content_dtype=dtype)
             self.weights[key] = Weight((name,), handle, source_node=key[-1], array=array)
         return read_node(name, self.weights[key].handle)
 
@@ -74,5 +76,5 @@ def _variable_shape(definition: Any) -> PartialShape:
     shape = read_shape(definition.attr["shape"].shape)
     # This oldest op has a scalar's shape for an unknown one too.
     if definition.op == "Variable" and not shape:
-        return next(iter(noted_shapes(definition)), None)
+        return next(iter(recorded_output_shapes(definition)), None)
     return shape

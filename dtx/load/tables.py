@@ -110,7 +110,7 @@ def _restored_weight(restored: Value) -> Weight | None:
     if location is None:
         return None
     name = location.key.replace("/.ATTRIBUTES", "")
-    handle = Value(location.key, DType.resource, held=restored.dtype)
+    handle = Value(location.key, DType.resource, content_dtype=restored.dtype)
     return Weight((name,), handle, source_node=restored.name, checkpoint_key=location.key)
 
 
@@ -137,4 +137,6 @@ def _empty_contents(table: Node) -> _Contents:
 
 
 def _constant_weight(name: str, dtype: DType, array: NDArray[Any]) -> Weight:
-    return Weight((name,), Value(name, DType.resource, held=dtype), source_node=name, array=array)
+    return Weight(
+        (name,), Value(name, DType.resource, content_dtype=dtype), source_node=name, array=array
+    )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dtx.ir import DType, Graph, Value, Weight
 from dtx.ir.traversal import source
 from dtx.load.importer import Importer
-from dtx.tf.conventions import data_edges, split_edge, twins
+from dtx.tf.conventions import data_edges, duplicated_variables, split_edge
 
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 _DEFAULT_NAME = re.compile(r"(Variable|variable)(_\d+)?")
@@ -62,7 +62,7 @@ def locate_values(weights: list[Weight], restore_graph: Graph, meta_graph: Any) 
             location = checkpoint_location(node.inputs[1])
             if location is not None:
                 locations[node.inputs[0].name] = location
-    for in_use, duplicate in twins(meta_graph):
+    for in_use, duplicate in duplicated_variables(meta_graph):
         if duplicate in locations:
             locations.setdefault(in_use, locations[duplicate])
     for weight in weights:

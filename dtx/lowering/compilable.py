@@ -87,7 +87,7 @@ class CompilePolicy:
         origin = step.node
         if origin.compiled:
             return None
-        if (isinstance(step, Compute) and step.fails) or has(origin, Trait.CHECKS):
+        if (isinstance(step, Compute) and step.may_fail) or has(origin, Trait.CHECKS):
             return CAN_FAIL
         if isinstance(step, (Compute, Combine)) and _differs_in_xla(origin):
             return DIFFERS
@@ -108,9 +108,9 @@ class CompilePolicy:
         if has_several_devices and any(map(_moves_data, steps)):
             return MOVES_DATA
 
-        places = {inner.at for inner in steps}
-        places.update(value.at for inner in steps for value in inner.outputs)
-        if not all(place.covers(step.at, self.mesh) for place in places):
+        places = {inner.place for inner in steps}
+        places.update(value.place for inner in steps for value in inner.outputs)
+        if not all(place.covers(step.place, self.mesh) for place in places):
             return _SEVERAL_PLACES
 
         for inner in steps:
@@ -174,4 +174,4 @@ def _moves_data(step: Step) -> bool:
     """Whether a step is a collective among devices, or runs on one device for all of them."""
     if isinstance(step, Collective):
         return bool(step.axes)
-    return isinstance(step, Compute) and step.once
+    return isinstance(step, Compute) and step.runs_once

@@ -36,12 +36,12 @@ class Linked:
     initializer: DeviceNode | None
     # The name of each asset file, and the tensor into which a loader feeds its path.
     assets: list[tuple[str, Ref]]
-    placement: DeviceAssigner
+    assigner: DeviceAssigner
     # What XLA compiles, by signature.
     compilations: dict[str, Compilation]
 
 
-def scopes(plan: Plan) -> dict[str, str]:
+def signature_prefixes(plan: Plan) -> dict[str, str]:
     """Maps each signature's name to the name scope of its nodes."""
     names = Names(taken=("weights", "resources", SAVER, _INIT, "send", "receive", CALLS))
     return {
@@ -77,7 +77,9 @@ def _link_once(plan: Plan, token: str, policy: CompilePolicy) -> Linked:
 
     writers: dict[str, SignatureWriter] = {}
     signatures: dict[str, EntryPoint] = {}
-    for signature, (name, prefix) in zip(plan.signatures, scopes(plan).items(), strict=True):
+    for signature, (name, prefix) in zip(
+        plan.signatures, signature_prefixes(plan).items(), strict=True
+    ):
         writers[name] = SignatureWriter(graph, signature, prefix, state, policy)
         signatures[name], signatures[f"{name}_shards"] = writers[name].add_outputs()
     contexts = [context for writer in writers.values() for context in writer.section_contexts]
@@ -119,7 +121,7 @@ def _link_once(plan: Plan, token: str, policy: CompilePolicy) -> Linked:
         saver=saver,
         initializer=initializer,
         assets=assets,
-        placement=assigner,
+        assigner=assigner,
         compilations={name: writer.context.compilation for name, writer in writers.items()},
     )
 
@@ -186,7 +188,7 @@ def _needed_nodes(
         return [] if node in live else _dependencies(node)
 
     # These never run in a call, so a tensor that only they use still counts as unused.
-    for_validation = reachable(graph.spare, dead_dependencies)
+    for_validation = reachable(graph.kept_for_validation, dead_dependencies)
 
     unused = [item for item in arrivals if item.node not in live and item.region_end in live]
     for node, region_end in unused:

@@ -101,7 +101,7 @@ def _parallel_segments(
 
 def _add_barrier(emitter: Emitter, earlier: _Segment, later: _Segment) -> DeviceNode:
     """Adds a NoOp that follows the last nodes of `earlier`, and precedes the first of `later`."""
-    barrier = emitter.typed("NoOp")
+    barrier = emitter.typed_node("NoOp")
     used = {source for node in earlier for source in node.sources}
     barrier.controls += [node for node in earlier if node not in used]
     later_nodes = set(later)

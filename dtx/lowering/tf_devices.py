@@ -9,7 +9,7 @@ from dtx.errors import InputError
 from dtx.ir import HANDLES, DType
 from dtx.lowering.dependencies import connected_through
 from dtx.tf.ops import custom_ops
-from dtx.tf.ops.catalog import accepts
+from dtx.tf.ops.catalog import kernel_accepts
 from dtx.tf.ops.registry import installed_kernels
 
 HOST_DEVICE = "/device:CPU:0"
@@ -72,7 +72,7 @@ def _unable_to_run_on_gpu(nodes: Sequence[DeviceNode]) -> set[DeviceNode]:
         stored_types = (node.attrs.get("dtype"), node.attrs.get("element_dtype"))
         if DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs), *stored_types):
             return True
-        if not any(accepts(kernel, node.attrs) for kernel in kernels.get(node.op, ())):
+        if not any(kernel_accepts(kernel, node.attrs) for kernel in kernels.get(node.op, ())):
             return True
         return any(needs_cpu(inner) for body in node.bodies for inner in body.nodes)
 
@@ -94,7 +94,7 @@ def _sizes_on_cpu(
         if node.reads_only_shape:
             # The shape of a GPU tensor is in host memory already.
             stays = has_operand_on_cpu
-        elif node.passes_on:
+        elif node.forwards_operand:
             stays = node in size_nodes or (has_operand_on_cpu and node.dtypes[0] == DType.int64)
         else:
             stays = node in size_nodes

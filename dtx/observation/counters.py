@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dtx.analysis.derivation import Derivation
+from dtx.analysis.derivation import SizeFormulas
 from dtx.emit.opdefs import type_op
 from dtx.ir import DType, Effect, Function, Graph, Model, Node, Value, Weight, constant_node, dims
 
@@ -41,7 +41,7 @@ class Counters:
     names: set[str] = field(default_factory=set)  # of all the above
 
 
-def add_counters(model: Model, function: Function, derivation: Derivation) -> Counters:
+def add_counters(model: Model, function: Function, derivation: SizeFormulas) -> Counters:
     """Add a counter for each number that `derivation` leaves unknown.
 
     `function` must not have been analysed, since analysis changes a graph. So `derivation` comes
@@ -55,7 +55,7 @@ def add_counters(model: Model, function: Function, derivation: Derivation) -> Co
 
 
 class _Instrumenter:
-    def __init__(self, model: Model, function: Function, derivation: Derivation) -> None:
+    def __init__(self, model: Model, function: Function, derivation: SizeFormulas) -> None:
         self.counters = Counters()
         self._model = model
         self._function = function
@@ -113,7 +113,7 @@ class _Instrumenter:
             counter.finish(value, dims.evaluate(dims.product(analysed.dims), {}))
             names = self.counters.vectors if analysed.rank else self.counters.scalars
             names[value.name] = counter.name
-        elif analysed not in self._derivation.amounts:
+        elif analysed not in self._derivation.flat_sizes:
             counter.finish(counter.op("Shape", value, out_type=DType.int64), analysed.rank)
             static_sizes = dims.static(analysed.dims)
             self.counters.shapes[value.name] = ShapeCounter(counter.name, static_sizes)
@@ -145,7 +145,7 @@ class _CounterBuilder:
     def finish(self, numbers: Value | None = None, length: int = 0) -> None:
         """Add the variable to the model, and the update that adds 1 and `numbers` to it."""
         shape = (length + 1,)
-        handle = Value(self.name, DType.resource, shape, held=DType.int64, declared=shape)
+        handle = Value(self.name, DType.resource, shape, content_dtype=DType.int64, declared=shape)
         zeros = np.zeros(shape, np.int64)
         self._model.weights.append(Weight((self.name,), handle, self.name, array=zeros))
         increment = self._constant("one", [1])

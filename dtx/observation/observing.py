@@ -10,7 +10,7 @@ from dtx.analysis.analysis import Analysis
 from dtx.errors import InputError
 from dtx.ir import Graph
 from dtx.observation.counters import Counters, add_counters
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.output.writing import fill_folder
 from dtx.passes.pipeline import analyze_model
 from dtx.planning.cost.assumptions import in_signature
@@ -22,7 +22,7 @@ from dtx.runtime.inputs import InputFile
 from dtx.runtime.session import Session
 from dtx.runtime.tf_errors import Rejected
 from dtx.sharding import Mesh
-from dtx.spec import Amount, Assumption, Runs, Sizes, Spec
+from dtx.spec import Amount, Assumption, BranchCounts, Sizes, Spec
 from dtx.spec.matching import match_sizes
 
 # What one call measured, by the name of the loop, branch or tensor.
@@ -51,7 +51,7 @@ def observe(
     file = InputFile(path)
     model = request.load()
     counters = {
-        function.name: add_counters(model, function, analysis.derivations[analysed])
+        function.name: add_counters(model, function, analysis.size_formulas[analysed])
         for function, analysed in zip(model.functions, analysis.model.functions, strict=True)
     }
     one_device = Spec(mesh=Mesh({"single": 1}), shapes=given.shapes)
@@ -60,7 +60,7 @@ def observe(
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         plan = make_plan(analyze_model(model, one_device), one_device)
         fill_folder(plan, Path(scratch), progress)
-        folder = Folder(Path(scratch))
+        folder = OutputFolder(Path(scratch))
         calls = _inputs_by_signature(file, folder)
         with open_expanded(folder, linked_recipe(folder, allow_unsafe_ops)) as session:
             for name, inputs in calls.items():
@@ -81,7 +81,7 @@ def observe(
     return Observed(spec, skipped=[name for name in folder.signatures if name not in calls])
 
 
-def _inputs_by_signature(file: InputFile, folder: Folder) -> dict[str, Arrays]:
+def _inputs_by_signature(file: InputFile, folder: OutputFolder) -> dict[str, Arrays]:
     """The inputs of each signature that the file fits, with `serving_default` first."""
     names = sorted(folder.signatures, key=lambda name: name != "serving_default")
     inputs, errors = file.inputs_of_each(names, folder)
@@ -114,7 +114,9 @@ def _usable_samples(samples: Mapping[str, Sizes], analysis: Analysis, given: Spe
     return usable
 
 
-def _read_counters(session: Session, folder: Folder, counters: Counters) -> dict[str, list[int]]:
+def _read_counters(
+    session: Session, folder: OutputFolder, counters: Counters
+) -> dict[str, list[int]]:
     nodes = {
         name: variable.node(0)
         for name, variable in folder.variables.items()
@@ -140,7 +142,9 @@ def _measurements(counters: Counters, totals: Mapping[str, list[int]]) -> Measur
         trips = round(runs(loop.iterations) / max(runs(loop.entries), 1), 3)
         measured[name] = int(trips) if trips.is_integer() else trips
     for name, regions in counters.branches.items():
-        measured[name] = Runs(tuple((region, runs(counter)) for region, counter in regions.items()))
+        measured[name] = BranchCounts(
+            tuple((region, runs(counter)) for region, counter in regions.items())
+        )
     for name, counter in counters.scalars.items():
         measured[name] = means(counter)[0]
     for name, counter in counters.vectors.items():

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from dtx.analysis.dataflow import edges_of, reach
+from dtx.analysis.dataflow import edges_of, reachable_values
 from dtx.errors import ModelError
 from dtx.files import real_path
 from dtx.ir import Model, Node
@@ -88,10 +88,10 @@ def _used_assets(model: Model) -> list[str]:
     return [
         name
         for name, tensor in path_tensors.items()
-        if not consumed.isdisjoint(reach([tensor], edges))
+        if not consumed.isdisjoint(reachable_values([tensor], edges))
     ]
 
 
 def _only_forwards(node: Node) -> bool:
     """Return whether a node just copies its inputs, or moves them into or out of a variable."""
-    return node.is_copy or has(node, Trait.READS_VARIABLE) or has(node, Trait.ASSIGNS)
+    return node.is_copy or has(node, Trait.READS_VARIABLE) or has(node, Trait.ASSIGNS_VARIABLE)

@@ -43,7 +43,7 @@ def write_report(folder: Path, report: Report) -> None:
     write_atomically(folder / "report.html", page)
 
 
-class Folder:
+class OutputFolder:
     """An expanded model on disk. Its report is read at once, and its graphs on demand."""
 
     def __init__(self, path: Path) -> None:
@@ -53,7 +53,7 @@ class Folder:
             raise InputError(f"{path} {cause}. Give a folder that dtx expand wrote.")
         self.path = path
         self.report = read_report(path)
-        self.prefix = checkpoint_prefix(path)
+        self.checkpoint_prefix = checkpoint_prefix(path)
         self.mesh = Mesh(self.report.mesh)
         self.source = self.report.source
         self.variables = self.report.variables

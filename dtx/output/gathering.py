@@ -18,10 +18,17 @@ from numpy.typing import NDArray
 from dtx.errors import InputError, ModelError
 from dtx.files import staging_area
 from dtx.ir import HANDLES, DType
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.output.guard import FileDestination
 from dtx.output.manifest import has_trained_weights
-from dtx.output.weights import Block, blocks_of, checkpoint_of, find_model, stored_shape, whole
+from dtx.output.weights import (
+    Block,
+    blocks_of,
+    checkpoint_of,
+    find_model,
+    full_ranges,
+    stored_shape,
+)
 from dtx.report.document import Variable
 from dtx.seal import is_sealed
 from dtx.sharding import Mesh
@@ -52,7 +59,7 @@ def gather(
     `model` is the original, if it has moved. `state` is a checkpoint that was saved from the loaded
     `out`, to be read in place of the folder's own.
     """
-    folder = Folder(out)
+    folder = OutputFolder(out)
     variables_by_key = _variables_by_checkpoint_key(folder)
     if not variables_by_key:
         raise InputError(
@@ -69,9 +76,9 @@ def gather(
             f"found no checkpoint in {model}, so the new one has no object graph and no tensor "
             "that the signatures leave unused. Say where the original is with --model."
         )
-    sharded = Checkpoint(state or folder.prefix)
+    sharded = Checkpoint(state or folder.checkpoint_prefix)
     sharded.rename(block_key_in)
-    sources = [folder.prefix.parent, Path(f"{sharded.prefix}.index"), model]
+    sources = [folder.checkpoint_prefix.parent, Path(f"{sharded.prefix}.index"), model]
     destination = _checked_destination(prefix, force, sources)
 
     # Trained weights get no seal, so that no later run replaces them.
@@ -90,7 +97,7 @@ def gather(
     return Gathered(len(variables_by_key), copied, warnings)
 
 
-def _variables_by_checkpoint_key(folder: Folder) -> dict[str, list[Variable]]:
+def _variables_by_checkpoint_key(folder: OutputFolder) -> dict[str, list[Variable]]:
     """Group the variables by their key in the original. A TF1 variable's partitions share a key."""
     by_key: dict[str, list[Variable]] = defaultdict(list)
     for variable in folder.variables.values():
@@ -140,7 +147,9 @@ def _copy_other_tensors(
                 f"{key} is a {entry.dtype} tensor, which dtx cannot copy; it is left out"
             )
         elif key not in joined:
-            writer.add(key, entry.dtype, entry.shape, original.read_block(key, whole(entry.shape)))
+            writer.add(
+                key, entry.dtype, entry.shape, original.read_block(key, full_ranges(entry.shape))
+            )
             copied += 1
     return copied
 
@@ -231,5 +240,5 @@ def _numpy_index(ranges: list[list[range]]) -> tuple[Any, ...]:
 
 def _read_rows(checkpoint: Checkpoint, key: str, rows: range) -> NDArray[Any]:
     row_shape = checkpoint.entry(key).shape[1:]
-    flat_chunks = list(checkpoint.read_block(key, [[rows], *whole(row_shape)]))
+    flat_chunks = list(checkpoint.read_block(key, [[rows], *full_ranges(row_shape)]))
     return np.concatenate(flat_chunks).reshape(len(rows), *row_shape)

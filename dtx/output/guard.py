@@ -170,8 +170,8 @@ class FolderDestination:
         target = real_path(self.path)
         return not target.exists() or (target.is_dir() and not any(target.iterdir()))
 
-    def claimed(self) -> contextlib.AbstractContextManager[None]:
-        """Lock the destination against other runs. Hold this lock around `staged` and `take`."""
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Lock the destination against other runs, around `staged` and `replace_with`."""
         return exclusive_lock(real_path(self.path))
 
     @contextlib.contextmanager
@@ -182,14 +182,14 @@ class FolderDestination:
             folder.mkdir()
             yield folder
             try:
-                self.take(folder)
+                self.replace_with(folder)
             except DtxError as error:
                 if self.is_trained and folder.exists():
                     rescued = self._rescue(folder)
                     error.add_detail(f"The new state is in {rescued}.")
                 raise
 
-    def take(self, folder: Path) -> None:
+    def replace_with(self, folder: Path) -> None:
         """Move a finished folder to the destination, keeping the user's files that were there."""
         with reporting_write_errors(self.path):
             if old_contents := self.check():

@@ -42,11 +42,11 @@ class Publication(contextlib.ExitStack):
     ) -> Report:
         """Write the expanded model. `found_spec` is the text of a spec that a search found."""
         progress(f"Waiting for other runs that write {self._final.path}")
-        self.enter_context(self._final.claimed())
+        self.enter_context(self._final.locked())
         # Another run may have filled the destination in the meantime.
         self._initial = self._choose_initial_destination()
         if self._initial is not self._final:
-            self.enter_context(self._initial.claimed())
+            self.enter_context(self._initial.locked())
         found = None if found_spec is None else FoundSpec(found_spec, self._final.path)
         with self._initial.staged() as folder:
             report = fill_folder(plan, folder, progress, found)
@@ -64,7 +64,7 @@ class Publication(contextlib.ExitStack):
             contents = read_contents(self.written)
             if contents is None or contents.unchanged != self._manifest:
                 raise RunError(f"{self.written} was changed while it was being validated.")
-            self._final.take(real_path(self.written))
+            self._final.replace_with(real_path(self.written))
         except DtxError as error:
             detail = f"{self._final.path} is left as it was. The result is in {self.written}"
             if is_version(self._final.path):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dtx.errors import InputError
 from dtx.files import model_folder, refuse_url
 from dtx.ir import DType
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.report.document import Variable
 from dtx.sharding import Layout, Mesh
 from dtx.tf.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ class Block:
         return all(stop <= size for stop, size in zip(stops, global_shape, strict=True))
 
 
-def find_model(folder: Folder, model: Path | None) -> Path:
+def find_model(folder: OutputFolder, model: Path | None) -> Path:
     """Return the original of an expanded model: a SavedModel's folder, or a GraphDef file.
 
     `model`, if given, overrides the path in the report.
@@ -57,7 +57,7 @@ def checkpoint_of(model: Path) -> Checkpoint | None:
     return Checkpoint(checkpoint_prefix(model)) if has_checkpoint(model) else None
 
 
-def whole(shape: Sequence[int]) -> list[list[range]]:
+def full_ranges(shape: Sequence[int]) -> list[list[range]]:
     """Return the ranges with which `Checkpoint.read_block` reads an entire tensor."""
     return [[range(size)] for size in shape]
 
@@ -98,16 +98,16 @@ def blocks_of(variable: Variable, sharded: Checkpoint, mesh: Mesh) -> Iterator[B
             yield block
 
 
-def verify_blocks(folder: Folder) -> None:
+def verify_blocks(folder: OutputFolder) -> None:
     """Raise ModelError if the expanded model's checkpoint is missing or fails a checksum."""
     needs_checkpoint = any(variable.checkpoint_key for variable in folder.variables.values())
     if needs_checkpoint or checkpoint_of(folder.path):
-        sharded = Checkpoint(folder.prefix)
+        sharded = Checkpoint(folder.checkpoint_prefix)
         for key in sharded:
             sharded.verify(key)
 
 
-def first_changed_weight(folder: Folder, model: Path) -> tuple[Variable, int] | None:
+def first_changed_weight(folder: OutputFolder, model: Path) -> tuple[Variable, int] | None:
     """Return a variable and a device whose stored block differs from the original, if any does.
 
     Comparing outputs could miss such a change, since the inputs may never reach that block.
@@ -124,7 +124,7 @@ def first_changed_weight(folder: Folder, model: Path) -> tuple[Variable, int] | 
         for block in blocks_of(variable, sharded, folder.mesh):
             if not block.fits(sharded, entry.dtype, entry.shape):
                 return variable, block.device
-            actual = sharded.read_block(block.key, whole(block.shape))
+            actual = sharded.read_block(block.key, full_ranges(block.shape))
             expected = original.read_block(key, block.ranges)
             if _digest(actual) != _digest(expected):
                 return variable, block.device

@@ -20,14 +20,14 @@ from dtx.output.assets import copy_assets
 from dtx.output.folder import write_report
 from dtx.output.manifest import checksums
 from dtx.output.serving import write_fingerprint, write_session_config
-from dtx.output.weights import block_ranges, whole
+from dtx.output.weights import block_ranges, full_ranges
 from dtx.planning.plan import Plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
 from dtx.report.building import build_report
-from dtx.report.compilation import note_compilation
+from dtx.report.compilation import record_compilation
 from dtx.report.document import Report
-from dtx.report.over_limit import misfit
+from dtx.report.over_limit import explain_over_limit
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import NO_RESAVING, checkpoint_prefix
 from dtx.tf.exports import read_export
@@ -62,7 +62,7 @@ def fitting_plan(
     """Plan a request. Raises NothingFits if its pipeline stages exceed the memory limits."""
     progress("Planning")
     plan = request.plan(topology)
-    if complaints := misfit(plan):
+    if complaints := explain_over_limit(plan):
         raise NothingFits(*complaints)
     return plan
 
@@ -77,7 +77,7 @@ def fill_folder(
     asset_warnings = copy_assets(plan.model, folder)
     compilations = _write_model(plan, folder, progress)
     report = build_report(plan)
-    note_compilation(report, compilations)
+    record_compilation(report, compilations)
     report.warnings += asset_warnings
     if found_spec:
         (folder / FOUND_SPEC).write_text(found_spec.text, "utf-8")
@@ -98,14 +98,14 @@ def _write_model(
 
     progress("Writing the device graphs")
     linked = link(plan, _expansion_token(plan, original))
-    saved = saved_model(linked, model, linked.placement)
+    saved = saved_model(linked, model, linked.assigner)
     meta_graph = saved.meta_graphs[0]
     if model.changed_by_calls:
         exported_ops = read_export(model.path, model.tags).meta_graph.meta_info_def.stripped_op_list
         add_object_graph(meta_graph, linked, plan, OpCatalog(exported_ops))
     _refuse_oversized_graph(meta_graph.graph_def, plan)
     (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))
-    device_files = DeviceFiles(linked, meta_graph.graph_def, linked.placement, plan.mesh.devices)
+    device_files = DeviceFiles(linked, meta_graph.graph_def, linked.assigner, plan.mesh.devices)
     _write_device_graphs(device_files, folder)
 
     _write_checkpoint(plan, original, folder, progress)
@@ -154,7 +154,7 @@ def _read_block(plan: Plan, weight: Weight, device: int, original: Checkpoint | 
     assert original is not None and key is not None
     entry = original.entry(key)
     if not has_known_rank:
-        return _BlockData(entry.shape, original.read_block(key, whole(entry.shape)))
+        return _BlockData(entry.shape, original.read_block(key, full_ranges(entry.shape)))
 
     shape = tuple(size or 0 for size in dims.static(weight.handle.dims))
     # A partition of a TF1 variable is smaller than the checkpoint's tensor.
@@ -192,7 +192,7 @@ def _refuse_too_many_steps(plan: Plan) -> None:
     """
     places = []
     for signature in plan.signatures:
-        places += [step.at for step in signature.partitioned.program.walk()]
+        places += [step.place for step in signature.partitioned.program.walk()]
     # A weight counts as two steps on each device that holds it.
     places += 2 * [plan.place(weight) for weight in plan.model.weights]
     steps = sum(len(place.members(plan.micro_mesh)) for place in places)

@@ -20,7 +20,9 @@ def pinned_tensors(model: Model, spec: Spec) -> set[Value]:
         is_named_exactly = canonical(entry.key) == value.name
         # A glob over a layer places the fused op's result as well, so the op still runs there.
         results = (result for each in users for user in each.of(value) for result in user.outputs)
-        users_stay = all(result in placed and placed[result].at == entry.at for result in results)
+        users_stay = all(
+            result in placed and placed[result].indices == entry.indices for result in results
+        )
         if is_named_exactly or not users_stay:
             pinned.add(value)
     return pinned

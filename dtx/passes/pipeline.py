@@ -8,8 +8,8 @@ import enum
 import functools
 
 from dtx.analysis.analysis import Analysis
-from dtx.analysis.derivation import derive
-from dtx.analysis.random_ops import drop_unsafe_keys, match_seeded_ops
+from dtx.analysis.derivation import derive_size_formulas
+from dtx.analysis.random_ops import drop_loop_ending_random_keys, match_seeded_ops
 from dtx.ir import Function, Model
 from dtx.ir.instrumentation import after_pass
 from dtx.ir.printer import graph_lines
@@ -111,7 +111,7 @@ def analyze_model(model: Model, spec: Spec) -> Analysis:
     )
     match_seeded_ops(model)
     run_phase(Phase.ANALYZE, context)
-    drop_unsafe_keys(model)
+    drop_loop_ending_random_keys(model)
 
     analysis = Analysis(model, faults=faults)
     for function in model.all_functions:
@@ -127,5 +127,5 @@ def _collect(function: Function, context: PassContext, analysis: Analysis) -> No
     analysis.factors |= annotations.factors
     analysis.fallbacks |= annotations.fallbacks
     analysis.folded[function] = [value for value in before if value not in remaining]
-    analysis.derivations[function] = derive(graph, analysis.factors)
+    analysis.size_formulas[function] = derive_size_formulas(graph, analysis.factors)
     analysis.maps |= {found.loop: found for found in find_maps(graph)}

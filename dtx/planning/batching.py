@@ -60,7 +60,7 @@ def _batch_key(step: AllReduce | Relayout, cost_model: CostModel) -> Hashable | 
     (operand,) = step.inputs
     (result,) = step.outputs
     is_static = all(isinstance(size, int) for size in operand.dims)
-    if step.leaders or MICRO in step.axes or not is_static or not is_small(step, cost_model):
+    if step.leader_axes or MICRO in step.axes or not is_static or not is_small(step, cost_model):
         return None
     axes = step.axes
     if isinstance(step, Relayout):
@@ -70,7 +70,14 @@ def _batch_key(step: AllReduce | Relayout, cost_model: CostModel) -> Hashable | 
         if even_split is None:
             return None
         _, axes = even_split
-    return step.kind, axes, operand.carried, result.carried, operand.sharding.reducer, step.at
+    return (
+        step.kind,
+        axes,
+        operand.block_dtype,
+        result.block_dtype,
+        operand.sharding.reducer,
+        step.place,
+    )
 
 
 def _hoist_weight_reads(program: Program, operands: Collection[Sharded]) -> None:

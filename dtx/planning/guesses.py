@@ -14,7 +14,7 @@ from dtx.planning.cost.estimates import Estimate, Guess
 from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import FunctionPlan
 from dtx.sharding import CostModel
-from dtx.spec import Runs
+from dtx.spec import BranchCounts
 from dtx.spmd import Branch, Collective, Compute, Loop, Program, Sharded, Step
 
 GuessSet = frozenset[Guess]
@@ -30,19 +30,21 @@ class Guesses:
         self._derivation = plan.estimate.derivation
         self._branch_guesses = _guesses_of_branches(program, plan.cost_model)
         self._tracer = _SizeTracer(plan.estimate, _guesses_of_inputs(plan), self._branch_guesses)
-        self._amounts = {value.name: amount for value, amount in self._derivation.amounts.items()}
+        self._amounts = {
+            value.name: amount for value, amount in self._derivation.flat_sizes.items()
+        }
         # The costs that each guess affects. The guesses are in the order in which a run meets them.
-        self.costs: dict[Guess, set[Cost]] = defaultdict(set)
+        self.affected_costs: dict[Guess, set[Cost]] = defaultdict(set)
         # For each step, the guesses behind the bytes that it holds or moves each time it runs.
-        self.sizes: dict[Step, GuessSet] = {}
+        self.behind_sizes: dict[Step, GuessSet] = {}
         # For each step, the guesses behind how often it runs.
-        self.runs: dict[Step, GuessSet] = {}
+        self.behind_runs: dict[Step, GuessSet] = {}
         self._record(self._of_tensors(program.args), Cost.MEMORY)
         self._visit(program, _NO_GUESSES)
 
     def affect(self, cost: Cost) -> bool:
         """Whether any guess affects this cost."""
-        return any(cost in costs for costs in self.costs.values())
+        return any(cost in costs for costs in self.affected_costs.values())
 
     def of_regions(self, step: Step) -> GuessSet:
         """The guesses behind the iterations of a loop, or behind the side that a branch takes."""
@@ -57,20 +59,20 @@ class Guesses:
         """`of_runs` has the guesses behind how often this Program or region runs."""
         for step in program.steps:
             of_sizes = self._of_tensors((*step.inputs, *step.outputs))
-            self.sizes[step] = of_sizes
-            self.runs[step] = of_runs
+            self.behind_sizes[step] = of_sizes
+            self.behind_runs[step] = of_runs
             self._record(of_sizes, Cost.MEMORY)
-            if isinstance(step, Collective) and self._cost_model.crossing(step.axes):
+            if isinstance(step, Collective) and self._cost_model.communicating_axes(step.axes):
                 self._record(of_sizes | of_runs, Cost.TRAFFIC)
                 self._record(of_runs, Cost.COLLECTIVES)
-            elif isinstance(step, Compute) and step.inputs and not step.view:
+            elif isinstance(step, Compute) and step.inputs and not step.is_view:
                 self._record(of_sizes | of_runs, Cost.WORK)
             for region in step.regions:
                 self._visit(region, of_runs | self.of_regions(step))
 
     def _record(self, guesses: GuessSet, cost: Cost) -> None:
         for guess in sorted(guesses, key=lambda guess: guess.name):
-            self.costs[guess].add(cost)
+            self.affected_costs[guess].add(cost)
 
     def _of_tensors(self, values: Iterable[Sharded]) -> GuessSet:
         sizes: list[Dim] = []
@@ -79,7 +81,7 @@ class Guesses:
                 continue
             sizes += value.dims
             sizes.append(self._amounts.get(value.name, 0))
-            for need in value.ragged.values():
+            for need in value.explicit_indices.values():
                 sizes += [run.count for runs in need.runs for run in runs]
         return self._tracer.of_sizes(sizes)
 
@@ -89,13 +91,15 @@ def _guesses_of_branches(program: Program, cost_model: CostModel) -> dict[Node, 
     guesses = {}
     for step in program.walk():
         node = step.node
-        if isinstance(step, Branch) and node not in cost_model.runs:
+        if isinstance(step, Branch) and node not in cost_model.region_runs:
             taken = heaviest_side(step, cost_model)
             sides = tuple(
                 (node.region_name(side), 1 if side == taken else 0)
                 for side in range(len(node.regions))
             )
-            guesses[node] = Guess("assume", node.name, Runs(sides), "runs of each side of a branch")
+            guesses[node] = Guess(
+                "assume", node.name, BranchCounts(sides), "runs of each side of a branch"
+            )
     return guesses
 
 
@@ -139,15 +143,15 @@ class _SizeTracer:
 
     def _trace(self, symbol: Symbol) -> GuessSet:
         estimate = self._estimate
-        if symbol in self._derivation.meanings:
+        if symbol in self._derivation.formulas:
             return self.of_size(self._derivation.resolve(symbol.dim))
         if symbol in estimate.trip_count_of_index:
             return self._of_symbol(estimate.trip_count_of_index[symbol])
         loop = estimate.loop_of_trip_count.get(symbol)
         if loop is not None and loop not in estimate.assumed.iterations:
             return self._of_trip_count(loop)
-        if symbol in self._derivation.choices:
-            branch, sides = self._derivation.choices[symbol]
+        if symbol in self._derivation.branch_results:
+            branch, sides = self._derivation.branch_results[symbol]
             of_sides = self.of_sizes(sides)
             return of_sides | {self._branches[branch]} if branch in self._branches else of_sides
         if estimate.is_guessed(symbol):
@@ -158,11 +162,11 @@ class _SizeTracer:
 
     def _of_trip_count(self, loop: Node) -> GuessSet:
         trips = self._derivation.loops[loop]
-        of_bound = self.of_size(trips.most or 0)
+        of_bound = self.of_size(trips.bound or 0)
         if trips.is_exact:
             return of_bound
         what = "iterations of a loop"
-        if trips.most is not None:
+        if trips.bound is not None:
             what = "iterations of a loop that may end sooner"
         return of_bound | {Guess("assume", loop.name, self._size(trips.count.dim), what)}
 
@@ -180,7 +184,7 @@ class _SizeTracer:
             value = elements if tensor.rank else known[0]
             return Guess("assume", tensor.name, value, "value that decides a size")
         extent = tuple(max(self._size(size), 0) for size in self._derivation.extent(tensor))
-        if tensor not in self._derivation.amounts:
+        if tensor not in self._derivation.flat_sizes:
             return Guess("assume", tensor.name, extent, "shape that depends on data")
-        what = "items of a list" if tensor.held else "elements, of unknown rank"
+        what = "items of a list" if tensor.content_dtype else "elements, of unknown rank"
         return Guess("assume", tensor.name, extent[0], what)

@@ -19,7 +19,7 @@ from dtx.spmd import AllReduce, Compute, Program, Sharded, Step
 def move_work_to_leaders(
     program: Program, reductions: Sequence[AllReduce], cost_model: CostModel
 ) -> None:
-    """Sets `leaders` on reductions and the steps after them, where that moves the same bytes.
+    """Sets `leader_axes` on reductions and the steps after them, where that moves the same bytes.
 
     The reductions must all have the same axes and the same place.
     """
@@ -27,7 +27,7 @@ def move_work_to_leaders(
     for component in work.components():
         if work.can_stay_on_leaders(component, cost_model):
             for value in component:
-                work.producers[value].leaders = reductions[0].axes
+                work.producers[value].leader_axes = reductions[0].axes
 
 
 class _WorkAfterSums:
@@ -35,7 +35,7 @@ class _WorkAfterSums:
 
     def __init__(self, program: Program, reductions: Sequence[AllReduce]) -> None:
         self._axes = reductions[0].axes
-        self._place = reductions[0].at
+        self._place = reductions[0].place
         self._sums = {step.outputs[0] for step in reductions}
         self._users = users_by_tensor(program.steps)
         self._returned = set(program.results)
@@ -47,12 +47,12 @@ class _WorkAfterSums:
 
     def _find_steps(self, program: Program) -> list[Step]:
         on_other_leaders = {
-            value for step in program.steps if step.leaders for value in step.outputs
+            value for step in program.steps if step.leader_axes for value in step.outputs
         }
         reached = set(self._sums)
         steps = []
         for step in program.steps:
-            if reached.isdisjoint(step.inputs) or step.at != self._place:
+            if reached.isdisjoint(step.inputs) or step.place != self._place:
                 continue
             tensors = (*step.inputs, *step.outputs)
             if (
@@ -66,14 +66,16 @@ class _WorkAfterSums:
 
     def _is_replicated(self, value: Sharded) -> bool:
         """Whether it is a plain tensor that is the same on all devices of a group."""
-        is_plain = value.dtype not in HANDLES and not value.ragged and not value.sharding.pending
+        is_plain = (
+            value.dtype not in HANDLES and not value.explicit_indices and not value.sharding.pending
+        )
         return is_plain and set(self._axes).isdisjoint(value.sharding.axes)
 
     def _without_trailing_views(self, steps: Sequence[Step]) -> set[Step]:
         """Leaves the last reshapes to all devices. Several views of a tensor would each be sent."""
         kept = set(steps)
         for step in reversed(steps):
-            if isinstance(step, Compute) and step.view:
+            if isinstance(step, Compute) and step.is_view:
                 users = (user for value in step.outputs for user in self._users[value])
                 if kept.isdisjoint(users):
                     kept.remove(step)
@@ -101,7 +103,7 @@ class _WorkAfterSums:
         sent = [value for value in component if self._is_needed_by_all(value)]
         # A user on fewer devices, or on others, would not receive what is counted as sent.
         for value in sent:
-            if any(user.leaders or user.at != self._place for user in self._users[value]):
+            if any(user.leader_axes or user.place != self._place for user in self._users[value]):
                 return False
         sums = self._sums.intersection(component)
         return _count_sizes(sent, cost_model) == _count_sizes(sums, cost_model)

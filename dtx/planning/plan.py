@@ -45,11 +45,13 @@ class Plan:
     mesh: Mesh  # the real devices, without the micro-batch axis
     pins: Mapping[Value, Pinned]
     placements: Placements
-    layouts: Shardings  # without the micro-batches
+    shardings: Shardings  # without the micro-batches
     signatures: list[FunctionPlan]
     initializer: FunctionPlan | None
     topology: Topology
-    unused: list[Assumption]  # the `assume` entries for what already follows from the graph
+    unused_assumptions: list[
+        Assumption
+    ]  # the `assume` entries for what already follows from the graph
 
     @property
     def model(self) -> Model:
@@ -64,20 +66,20 @@ class Plan:
         """The layout of an input, an output or a weight's handle."""
         if value in self.pins:
             return self.pins[value].layout
-        layout = self.layouts.of(value).layout(value.dims, self.mesh)
+        layout = self.shardings.of(value).layout(value.dims, self.mesh)
         assert layout is not None, f"propagation gave {value.name} a layout that cannot be written"
         return layout
 
     def place(self, weight: Weight) -> Place:
         """The devices that hold a weight."""
-        return self.signatures[0].partitioned.held[weight.handle].at
+        return self.signatures[0].partitioned.held[weight.handle].place
 
     def weight_bytes(self, weight: Weight) -> PerDevice:
         """Each device's bytes of one weight."""
         cost_model = self.signatures[0].cost_model
-        elements = cost_model.elements(weight.handle.dims, self.layouts.of(weight.handle))
-        is_holder = cost_model.within(self.place(weight))
-        return cost_model.folded(np.where(is_holder, elements * weight.dtype.size, 0))
+        elements = cost_model.local_elements(weight.handle.dims, self.shardings.of(weight.handle))
+        is_holder = cost_model.member_mask(self.place(weight))
+        return cost_model.sum_micro_batches(np.where(is_holder, elements * weight.dtype.size, 0))
 
     def device_weight_bytes(self) -> PerDevice:
         """Each device's bytes of all weights."""
@@ -164,7 +166,7 @@ def _build_plan(
     topology: Topology,
 ) -> Plan:
     model = resolved.analysis.model
-    mesh = resolved.mesh.real
+    mesh = resolved.mesh.physical
     programs = factory.build(weight_budgets)
     mutable_state = model.changed_by_calls if mesh.devices > 1 else set()
     function_plans = []
@@ -187,11 +189,11 @@ def _build_plan(
         mesh=mesh,
         pins=resolved.pins,
         placements=programs.placements,
-        layouts=factory.shardings,
+        shardings=factory.shardings,
         signatures=function_plans,
         initializer=initializer,
         topology=topology,
-        unused=resolved.unused_assumptions,
+        unused_assumptions=resolved.unused_assumptions,
     )
 
 

@@ -75,10 +75,10 @@ def _schedule_all_reduces(program: Program, cost_model: CostModel, topology: Top
     by_devices: dict[tuple[Axes, Place], list[AllReduce]] = defaultdict(list)
     for step in program.steps:
         if isinstance(step, AllReduce) and MICRO not in step.axes:
-            by_devices[step.axes, step.at].append(step)
+            by_devices[step.axes, step.place].append(step)
     for axes, place in sorted(by_devices, key=lambda devices: (devices[0], devices[1].indices)):
         reductions = by_devices[axes, place]
-        if topology.shares_memory(cost_model.mesh.real, axes):
+        if topology.shares_memory(cost_model.mesh.physical, axes):
             move_work_to_leaders(program, reductions, cost_model)
         else:
             for step in reductions:

@@ -20,9 +20,9 @@ class Reason:
 class Shardings:
     """The sharding of every tensor of a model. A tensor without an entry is replicated."""
 
-    shardings: dict[Value, Sharding] = field(default_factory=dict)
+    by_value: dict[Value, Sharding] = field(default_factory=dict)
     reasons: dict[Value, list[Reason]] = field(default_factory=dict)
     had_conflicts: bool = False  # the tensors of some op asked for incompatible splits
 
     def of(self, value: Value) -> Sharding:
-        return self.shardings.get(value) or Sharding.replicated(value.rank)
+        return self.by_value.get(value) or Sharding.replicated(value.rank)

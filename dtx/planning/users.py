@@ -8,7 +8,7 @@ from dtx.spmd import Sharded
 
 
 class _UsesTensors(Protocol):
-    def used(self) -> Iterable[Sharded]: ...
+    def used_tensors(self) -> Iterable[Sharded]: ...
 
 
 User = TypeVar("User", bound=_UsesTensors)
@@ -21,6 +21,6 @@ def users_by_tensor(steps: Iterable[User]) -> defaultdict[Sharded, list[User]]:
     """
     users: defaultdict[Sharded, list[User]] = defaultdict(list)
     for step in steps:
-        for value in step.used():
+        for value in step.used_tensors():
             users[value].append(step)
     return users

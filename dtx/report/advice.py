@@ -11,12 +11,12 @@ from dtx.planning.plan import Plan
 from dtx.report import inefficiencies
 from dtx.report.causes import Tracer
 from dtx.report.document import Advice, Report
-from dtx.report.names import folded
-from dtx.report.over_limit import misfit
+from dtx.report.names import fold_names
+from dtx.report.over_limit import explain_over_limit
 from dtx.sharding.exported import EXPORTED_SHARDING
 from dtx.text import listed, spans
-from dtx.tf.ops.random_ops import UNMATCHED
-from dtx.tf.ops.xla import UNOPENED, WHY_WHOLE
+from dtx.tf.ops.random_ops import MISMATCH_WARNING
+from dtx.tf.ops.xla import UNOPENED, WHY_REPLICATED
 
 
 def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
@@ -41,7 +41,7 @@ def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
 
 
 def _stages_over_limit(plan: Plan) -> Iterator[Advice]:
-    if sentences := misfit(plan):
+    if sentences := explain_over_limit(plan):
         yield Advice("no-cut-fits", " ".join(sentences))
 
 
@@ -53,12 +53,12 @@ def _left_out_signatures(plan: Plan) -> Iterator[Advice]:
 def _unmatched_random_ops(plan: Plan) -> Iterator[Advice]:
     names_by_reason: dict[str, dict[str, None]] = defaultdict(dict)
     for node in plan.model.nodes:
-        if UNMATCHED in node.attrs:
-            names_by_reason[node.attrs[UNMATCHED]][node.name] = None
+        if MISMATCH_WARNING in node.attrs:
+            names_by_reason[node.attrs[MISMATCH_WARNING]][node.name] = None
     for reason, names in names_by_reason.items():
         yield Advice(
             "seeded-random",
-            f"{listed(folded(names))} may not give the original's seeded numbers: {reason}.",
+            f"{listed(fold_names(names))} may not give the original's seeded numbers: {reason}.",
         )
 
 
@@ -99,7 +99,7 @@ def _ignored_shardings(plan: Plan) -> Iterator[Advice]:
 
 
 def _unused_axes(plan: Plan) -> Iterator[Advice]:
-    used = {axis for sharding in plan.layouts.shardings.values() for axis in sharding.axes}
+    used = {axis for sharding in plan.shardings.by_value.values() for axis in sharding.axes}
     for axis, count in plan.mesh.items():
         if count > 1 and axis not in used and axis not in plan.spec.placing_axes:
             yield Advice(
@@ -110,7 +110,7 @@ def _unused_axes(plan: Plan) -> Iterator[Advice]:
 
 
 def _unused_assumptions(plan: Plan) -> Iterator[Advice]:
-    for entry in plan.unused:
+    for entry in plan.unused_assumptions:
         yield Advice(
             "unused-assumption",
             f"{entry.key!r} under `assume` changes no cost, since the graph determines what it "
@@ -146,7 +146,7 @@ def _fallbacks(plan: Plan, report: Report) -> Iterator[Advice]:
     since it prevents every split.
     """
     unopened = {
-        node.name: node.attrs[WHY_WHOLE] for node in plan.model.nodes if UNOPENED in node.attrs
+        node.name: node.attrs[WHY_REPLICATED] for node in plan.model.nodes if UNOPENED in node.attrs
     }
     for name, reason in unopened.items():
         yield Advice(
@@ -160,5 +160,5 @@ def _fallbacks(plan: Plan, report: Report) -> Iterator[Advice]:
     for (op, reason), names in names_by_cause.items():
         yield Advice(
             "fallback",
-            f"{op} runs replicated on gathered operands, as {reason}: {listed(folded(names))}.",
+            f"{op} runs replicated on gathered operands, as {reason}: {listed(fold_names(names))}.",
         )

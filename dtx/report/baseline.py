@@ -14,8 +14,16 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import UNSET, Meta, Struct, UnsetType, convert, to_builtins
 from msgspec.structs import asdict
 
-from dtx.report.document import Count, Laid, MeshOrder, MeshSizes, Report, Sampled, Signature
-from dtx.report.names import natural
+from dtx.report.document import (
+    Count,
+    LayoutEntry,
+    MeshOrder,
+    MeshSizes,
+    Report,
+    SampledEntry,
+    Signature,
+)
+from dtx.report.names import natural_key
 
 T = TypeVar("T")
 
@@ -33,11 +41,11 @@ class Figures(Struct):
     device_flops: Annotated[Count, Meta(description="The work of the busiest device.")]
 
 
-class Recorded(Figures):
+class RecordedSignature(Figures):
     """What a baseline records of one signature."""
 
-    inputs: dict[str, Sampled]
-    outputs: dict[str, Laid]
+    inputs: dict[str, SampledEntry]
+    outputs: dict[str, LayoutEntry]
     traffic: Annotated[
         dict[str, dict[str, Count]], Meta(description="Bytes, by layer and then by collective.")
     ]
@@ -57,8 +65,8 @@ class Baseline(Struct, kw_only=True):
     mesh: MeshSizes
     mesh_order: MeshOrder | UnsetType = UNSET
     device_weight_bytes: Annotated[Count, Meta(description="The weights on the fullest device.")]
-    signatures: dict[str, Recorded]
-    variables: dict[str, Laid]
+    signatures: dict[str, RecordedSignature]
+    variables: dict[str, LayoutEntry]
 
 
 def summarize(report: Report) -> Baseline:
@@ -70,7 +78,7 @@ def summarize(report: Report) -> Baseline:
         mesh_order=report.mesh_order,
         device_weight_bytes=max(report.device_weight_bytes),
         signatures={name: _record_signature(signature) for name, signature in signatures},
-        variables=_narrow_entries(report.variables, Laid),
+        variables=_narrow_entries(report.variables, LayoutEntry),
     )
 
 
@@ -85,25 +93,25 @@ def figures(signature: Signature) -> Figures:
 
 def _narrow_entries(entries: Mapping[str, object], base: type[T]) -> dict[str, T]:
     """Sorts entries by name, and keeps only the fields that they have from a base class."""
-    names = sorted(entries, key=natural)
+    names = sorted(entries, key=natural_key)
     return {name: convert(to_builtins(entries[name]), base) for name in names}
 
 
-def _record_signature(signature: Signature) -> Recorded:
+def _record_signature(signature: Signature) -> RecordedSignature:
     traffic: dict[str, Counter[str]] = defaultdict(Counter)
     for transfer in signature.collectives:
         traffic[transfer.layer][str(transfer)] += transfer.bytes
-    layers = sorted(traffic, key=natural)
+    layers = sorted(traffic, key=natural_key)
 
     # A fallback that only its operands' layouts cause shows up as traffic instead.
     fallbacks = [fallback for fallback in signature.fallbacks if not fallback.has_rule]
-    fallbacks.sort(key=lambda fallback: natural(fallback.node))
+    fallbacks.sort(key=lambda fallback: natural_key(fallback.node))
 
     micro_batches = signature.staging.micro_batches if signature.staging else 1
-    return Recorded(
+    return RecordedSignature(
         **asdict(figures(signature)),
-        inputs=_narrow_entries(signature.inputs, Sampled),
-        outputs=_narrow_entries(signature.outputs, Laid),
+        inputs=_narrow_entries(signature.inputs, SampledEntry),
+        outputs=_narrow_entries(signature.outputs, LayoutEntry),
         traffic={layer: dict(sorted(traffic[layer].items())) for layer in layers},
         fallbacks={fallback.node: fallback.op for fallback in fallbacks},
         micro_batches=micro_batches if micro_batches > 1 else UNSET,

@@ -10,7 +10,7 @@ from dtx.emit import device_prefix
 from dtx.ir import HANDLES, Node, Value, Weight, dims, traversal
 from dtx.load.tables import changed_tables, set_at_load, stored_tables
 from dtx.lowering.device_graphs.variables import handle_names, resource_name, table_holders
-from dtx.lowering.linking import scopes
+from dtx.lowering.linking import signature_prefixes
 from dtx.planning.cost import costs
 from dtx.planning.cost.assumptions import in_signature
 from dtx.planning.cost.kinds import Cost
@@ -50,7 +50,7 @@ class _ReportBuilder:
 
     def build(self) -> document.Report:
         plan = self.plan
-        scope_names = scopes(plan)
+        scope_names = signature_prefixes(plan)
         handles = handle_names(plan)
         weights = sorted(handles, key=lambda weight: weight.name)
         initialized = set_at_load(plan.model)
@@ -95,7 +95,9 @@ class _ReportBuilder:
         signature = self.plan.signatures[0]  # All signatures hold a weight alike.
         fields = self.boundary_fields(handle, signature.partitioned.held[handle], signature)
         fields["dtype_name"] = str(weight.dtype)  # The handle's own type is `resource`.
-        elements = signature.cost_model.elements(handle.dims, Sharding.replicated(handle.rank))
+        elements = signature.cost_model.local_elements(
+            handle.dims, Sharding.replicated(handle.rank)
+        )
         return document.Variable(
             **fields,
             **self.random_fields(handle),
@@ -145,9 +147,9 @@ class _ReportBuilder:
         self, value: Value, held: Sharded, signature: FunctionPlan
     ) -> dict[str, Any]:
         """The layout and the place of an input, an output or a variable."""
-        sharding = self.plan.layouts.of(value)
+        sharding = self.plan.shardings.of(value)
         fields = self.layout_fields(value, sharding, self.plan.layout(value), signature)
-        return {**fields, "at": held.at.to_json() or UNSET}
+        return {**fields, "at": held.place.to_json() or UNSET}
 
 
 class _SignatureBuilder:
@@ -240,7 +242,7 @@ class _SignatureBuilder:
         return document.Tensor(
             **self._shared.layout_fields(value, held.sharding, layout, self._signature),
             **self._shared.random_fields(value),
-            at=held.at.to_json() or UNSET,
+            at=held.place.to_json() or UNSET,
             described=held.sharding.describe(held.dims, cost_model.mesh),
             device_bytes=int(held.local_bytes(cost_model).max()),
             pending=list(held.sharding.pending),
@@ -264,7 +266,7 @@ class _SignatureBuilder:
         over_devices = Sharding(tuple(map(without_micro_batches, held.sharding.dims)))
         return over_devices.layout(held.dims, self._plan.mesh)
 
-    def _transfer(self, transfer: costs.Transfer) -> document.Transfer:
+    def _transfer(self, transfer: costs.TransferCost) -> document.Transfer:
         step = transfer.step
         source = step.inputs[0]
         result = step.outputs[0]
@@ -272,8 +274,8 @@ class _SignatureBuilder:
         cause_node = step.node
         if moved and source.sharding.pending:
             cause_node = self._tracer.reduction_start(moved, step.axes) or step.node
-        size_guessed = bool(self._guesses.sizes[step])
-        repeats_guessed = bool(self._guesses.runs[step])
+        size_guessed = bool(self._guesses.behind_sizes[step])
+        repeats_guessed = bool(self._guesses.behind_runs[step])
         return document.Transfer(
             kind=step.kind,
             axes=list(self._plan.mesh.ordered(step.axes)),
@@ -291,13 +293,13 @@ class _SignatureBuilder:
             node=step.node.name,
             op=step.node.op,
             layer=layer_of(step.node.name),
-            widened=source.carried != source.dtype,
+            widened=source.block_dtype != source.dtype,
             guessed=size_guessed or repeats_guessed,
             repeats_guessed=repeats_guessed,
             size_guessed=size_guessed,
             loop=self._loop_names.get(step) or UNSET,
-            from_at=source.at.to_json() or UNSET,
-            to_at=result.at.to_json() or UNSET,
+            from_at=source.place.to_json() or UNSET,
+            to_at=result.place.to_json() or UNSET,
         )
 
     def _transfer_causes(self, step: Collective, moved: Value | None) -> list[document.Cause]:
@@ -308,7 +310,9 @@ class _SignatureBuilder:
         causes = []
         subject = moved or next(iter(step.node.outputs), None)
         if subject:
-            causes += self._tracer.placement_causes(subject, step.inputs[0].at, step.outputs[0].at)
+            causes += self._tracer.placement_causes(
+                subject, step.inputs[0].place, step.outputs[0].place
+            )
         if not isinstance(step, Send):
             involved = [*step.node.inputs, *step.node.outputs]
             if moved:
@@ -335,7 +339,7 @@ class _SignatureBuilder:
 
     def _guess_entries(self) -> list[document.Guess]:
         entries = []
-        for guess, affected in self._guesses.costs.items():
+        for guess, affected in self._guesses.affected_costs.items():
             key = guess.name
             if guess.section == "assume" and len(self._plan.signatures) > 1:
                 # Other signatures may have a node of the same name.
@@ -354,8 +358,8 @@ class _SignatureBuilder:
     def _loops(self) -> dict[str, document.Loop]:
         loops = {}
         for node, loop in self._signature.estimate.derivation.loops.items():
-            body_runs = self._signature.cost_model.runs[node][1]
-            loops[node.name] = document.Loop(turns=round(body_runs), bounded=loop.most is not None)
+            body_runs = self._signature.cost_model.region_runs[node][1]
+            loops[node.name] = document.Loop(turns=round(body_runs), bounded=loop.bound is not None)
         return loops
 
     def _loops_counted_once(self) -> list[str]:
@@ -363,7 +367,7 @@ class _SignatureBuilder:
         return [
             node.name
             for node, loop in estimate.derivation.loops.items()
-            if loop.most is None and not estimate.is_counted(node)
+            if loop.bound is None and not estimate.has_known_trip_count(node)
         ]
 
 
@@ -377,4 +381,4 @@ def _innermost_loop_names(program: Program) -> dict[Step, str]:
 def _is_full_gather(source: Sharded, result: Sharded) -> bool:
     """Whether a transfer makes a split tensor replicated, without reducing it."""
     was_split = bool(source.sharding.axes) and not source.sharding.pending
-    return was_split and result.sharding.is_replicated and not result.ragged
+    return was_split and result.sharding.is_replicated and not result.explicit_indices

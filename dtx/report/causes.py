@@ -76,12 +76,12 @@ class Tracer:
 
     def sharding(self, value: Value) -> Sharding:
         """How the devices hold a value, which may differ from what propagation asked for."""
-        return self._held[value].sharding if value in self._held else self._plan.layouts.of(value)
+        return self._held[value].sharding if value in self._held else self._plan.shardings.of(value)
 
     def place(self, value: Value) -> Place:
-        return self._held[value].at if value in self._held else Place()
+        return self._held[value].place if value in self._held else Place()
 
-    def described(self, value: Value) -> str:
+    def layout_text(self, value: Value) -> str:
         """A value's layout as text."""
         if value in self._plan.pins:
             return str(self._plan.pins[value].layout)
@@ -195,7 +195,7 @@ class Tracer:
         return (
             axis in sharding.axes
             or axis in sharding.pending
-            or axis in self._plan.layouts.of(value).axes
+            or axis in self._plan.shardings.of(value).axes
         )
 
     def _split_values(self, value: Value, axis: str) -> list[Value]:
@@ -220,7 +220,7 @@ class Tracer:
 
     def _recorded_link(self, value: Value, axis: str) -> Link | None:
         """The link that follows from the reason that propagation recorded for a split."""
-        reasons = self._plan.layouts.reasons.get(value, ())
+        reasons = self._plan.shardings.reasons.get(value, ())
         reason = next((reason for reason in reasons if axis in reason.axes), None)
         if reason is None or axis in self.sharding(value).pending:
             return None

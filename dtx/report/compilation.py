@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from dtx.lowering.compilable import MOVES_DATA, Compilation
 from dtx.report.document import Advice, Compiled, LeftOut, Report
-from dtx.report.names import folded
+from dtx.report.names import fold_names
 from dtx.text import listed
 
 
-def note_compilation(report: Report, compilations: Mapping[str, Compilation]) -> None:
+def record_compilation(report: Report, compilations: Mapping[str, Compilation]) -> None:
     """Records each signature's compilation, and warns of ops that are no longer compiled."""
     for name, compilation in compilations.items():
         if compilation.compiled or compilation.left_out:
@@ -44,5 +44,5 @@ def _lost_compilation(compilations: Mapping[str, Compilation]) -> Iterator[Advic
         yield Advice(
             "compilation-lost",
             f"{op} was compiled in the original and is not here, as {reason}: "
-            f"{listed(folded(names))}.",
+            f"{listed(fold_names(names))}.",
         )

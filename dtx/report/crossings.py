@@ -40,6 +40,6 @@ def crossings(signature: Signature) -> list[Crossing]:
 
 def _stage_pairs(transfer: Transfer, stage_mesh: Mesh) -> list[tuple[int, int]]:
     """The sending and the receiving stage, for each stage that does not have the tensor yet."""
-    senders = transfer.source_place.holders(stage_mesh)
+    senders = transfer.source_place.nearest_members(stage_mesh)
     receivers = transfer.target_place.members(stage_mesh)
     return [(senders[stage], stage) for stage in receivers if senders[stage] != stage]

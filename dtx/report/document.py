@@ -12,7 +12,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from dtx.ir import DType
 from dtx.sharding import Layout, Mesh, Place
-from dtx.text import rough, shape_text, size
+from dtx.text import guess_mark, shape_text, size_text
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 PerDevice: TypeAlias = Annotated[list[Count], Meta(description="One figure for each device.")]
@@ -50,7 +50,7 @@ At: TypeAlias = Annotated[
 ]
 
 
-class Typed(Struct):
+class TypedEntry(Struct):
     """The element type and the global shape of a tensor."""
 
     dtype_name: str = field(name="dtype")
@@ -64,7 +64,7 @@ class Typed(Struct):
         return f"{self.dtype_name}{shape_text(self.shape)}"
 
 
-class Laid(Typed, kw_only=True):
+class LayoutEntry(TypedEntry, kw_only=True):
     """A tensor's type with its layout, and its place if only some devices hold it."""
 
     splits: _Splits = field(name="layout")
@@ -84,16 +84,16 @@ class Laid(Typed, kw_only=True):
         return Layout.parse(None if self.shape is None else self.splits)
 
     def layout_text(self) -> str:
-        return self.place.beside(str(Layout.parse(self.splits)))
+        return self.place.appended_to(str(Layout.parse(self.splits)))
 
 
-class Sampled(Laid):
+class SampledEntry(LayoutEntry):
     """A tensor with a layout, and the sample shape at which its costs are counted."""
 
     sample_shape: Annotated[list[Count] | None, Meta(description="The sizes that costs assume.")]
 
 
-class Placed(Sampled, kw_only=True):
+class PlannedEntry(SampledEntry, kw_only=True):
     """A tensor of a plan, with the shape of its blocks and the origin of its layout."""
 
     local_shape: Annotated[Shape, Meta(description="The shape of the first block.")]
@@ -115,7 +115,7 @@ class Placed(Sampled, kw_only=True):
         return self.type_text(), self.layout_text(), shape_text(self.local_shape), origin
 
 
-class Computed(Placed, kw_only=True):
+class ComputedEntry(PlannedEntry, kw_only=True):
     """A tensor whose value the model may compute, so that it can depend on random ops."""
 
     random: Annotated[bool, Meta(description="Whether it depends on a stateful random op.")]
@@ -130,20 +130,20 @@ class Computed(Placed, kw_only=True):
         return not self.random or self.repeatable is True
 
 
-class Input(Placed, kw_only=True):
+class Input(PlannedEntry, kw_only=True):
     """An input of a signature."""
 
     index_limit: Annotated[int | None, Meta(description="The elements are indices below this.")]
     aliases: Annotated[list[str], Meta(description="Other keys that name the same tensor.")] = []
 
 
-class Output(Computed):
+class Output(ComputedEntry):
     """An output of a signature. `tensor` names the tensor that it returns."""
 
     tensor: str
 
 
-class Variable(Computed):
+class Variable(ComputedEntry):
     """A weight of the model, with where it came from and where its blocks are."""
 
     bytes: Count
@@ -184,7 +184,7 @@ class Table(Struct):
     values: str
 
 
-class Tensor(Computed):
+class Tensor(ComputedEntry):
     """An intermediate tensor: a result of one of the model's ops."""
 
     described: Annotated[str, Meta(description="The layout as text, with any pending reduction.")]
@@ -197,7 +197,7 @@ class Tensor(Computed):
     in_control_flow: bool
 
     def layout_text(self) -> str:
-        return self.place.beside(self.described)
+        return self.place.appended_to(self.described)
 
 
 class Cause(Struct):
@@ -261,11 +261,11 @@ class Transfer(Struct):
         return Place.parse(self.to_at or {})
 
     def bytes_text(self) -> str:
-        return rough(self.guessed) + size(self.bytes)
+        return guess_mark(self.guessed) + size_text(self.bytes)
 
-    def ends(self) -> tuple[str, str]:
+    def layout_texts(self) -> tuple[str, str]:
         """The layouts before and after, each with its place."""
-        return self.source_place.beside(self.before), self.target_place.beside(self.after)
+        return self.source_place.appended_to(self.before), self.target_place.appended_to(self.after)
 
     def __str__(self) -> str:
         """Baselines store this text as a key and compare it, so it must not be reworded."""
@@ -415,7 +415,7 @@ class Signature(Struct):
         return {cost for guess in self.guesses for cost in guess.affects}
 
     @property
-    def has_endless_loop(self) -> bool:
+    def may_loop_forever(self) -> bool:
         """Whether a loop ends only when its data says so, and thus might never end."""
         has_unbounded_loop = any(not loop.bounded for loop in self.loops.values())
         return has_unbounded_loop or bool(self.loops_counted_once)

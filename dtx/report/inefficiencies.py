@@ -10,8 +10,8 @@ from dtx.planning.cost.costs import shares_of_work
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Tracer
 from dtx.report.document import Advice, Cause, Report
-from dtx.report.names import folded
-from dtx.report.wording import assumptions
+from dtx.report.names import fold_names
+from dtx.report.wording import sizes_note
 from dtx.sharding import MICRO
 from dtx.spmd import (
     AllGather,
@@ -23,7 +23,7 @@ from dtx.spmd import (
     Sharded,
     Step,
 )
-from dtx.text import counted, listed, size
+from dtx.text import counted, listed, size_text
 
 LARGE_WEIGHT = 16 * 2**20  # From this many bytes on, a replicated weight gets a warning.
 SMALL_TRANSFER = 64 * 2**10  # Gathering a bias or a scale is not worth a warning.
@@ -51,8 +51,8 @@ def replicated_weights(plan: Plan, report: Report) -> Iterator[Advice]:
         largest_first = sorted(sizes, key=lambda name: -sizes[name])
         yield Advice(
             "replicated-weight",
-            f"every device holds all of {listed(folded(largest_first))} "
-            f"({size(sum(sizes.values()))}). "
+            f"every device holds all of {listed(fold_names(largest_first))} "
+            f"({size_text(sum(sizes.values()))}). "
             "Split it under `variables`, or pin it there as replicated if that is meant.",
         )
 
@@ -69,8 +69,9 @@ def gathered_weights(report: Report) -> Iterator[Advice]:
     for line, sizes in sizes_by_line.items():
         yield Advice(
             "gathered-weight",
-            f"{listed(folded(sizes))} is split, but gathered in full in every call "
-            f"({size(sum(sizes.values()))}). Unless that is to save memory, replicate it or split "
+            f"{listed(fold_names(sizes))} is split, but gathered in full in every call "
+            f"({size_text(sum(sizes.values()))}). Unless that is to save memory, "
+            "replicate it or split "
             "it to suit the op that reads it; see dtx explain.",
             spec_line=line,
         )
@@ -152,7 +153,7 @@ def _uneven_blocks(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
         empty = f", and {empty_blocks} of them hold nothing" if empty_blocks else ""
         yield Advice(
             "unbalanced",
-            f"dimension {dim} of {listed(folded(names))} is {length} split {ways} ways: "
+            f"dimension {dim} of {listed(fold_names(names))} is {length} split {ways} ways: "
             f"the largest block is {largest_block * ways / length:.1f} times the mean{empty}. "
             "Split another dimension, or choose an axis size that divides it.",
             spec_line=line,
@@ -177,7 +178,7 @@ def _uneven_work(plan: Plan, report: Report) -> Advice | None:
                 "unbalanced",
                 f"in {name}, device {work.index(max(work))} does {ratio:.1f} times the mean "
                 "arithmetic, since some sizes do not divide by their axes. "
-                f"{assumptions([signature])}",
+                f"{sizes_note([signature])}",
             )
     return None
 
@@ -194,7 +195,7 @@ def idle_splits(plan: Plan, tracer: Tracer) -> Iterator[Advice]:
             continue
         cost_model = signature.decision_model
         shares = shares_of_work(program, cost_model)
-        no_work = cost_model.folded(cost_model.zeros())
+        no_work = cost_model.sum_micro_batches(cost_model.zeros())
         busiest = max(sum((per_device for _, per_device, _ in shares), no_work))
         original = sum(unsplit for _, _, unsplit in shares)
         if not original or busiest < NEARLY_ALL * original:

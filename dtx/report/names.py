@@ -26,7 +26,7 @@ def layer_of(name: str) -> str:
     return scope or node_name
 
 
-def natural(name: str) -> list[list[str | int]]:
+def natural_key(name: str) -> list[list[str | int]]:
     """A sort key that compares numbers by value: dense, then dense_2, then dense_10."""
     return [_text_and_numbers(component) for component in name.split("/")]
 
@@ -37,7 +37,7 @@ def _text_and_numbers(component: str) -> list[str | int]:
     return [int(token) if position % 2 else token for position, token in enumerate(tokens)]
 
 
-def repeats(
+def group_repeats(
     names: Iterable[str], traits: Callable[[str], Hashable] = lambda name: None
 ) -> list[list[str]]:
     """Groups the names that differ only in their numbers and have equal `traits`.
@@ -50,10 +50,12 @@ def repeats(
     return list(groups.values())
 
 
-def label(group: Sequence[str]) -> str:
+def fold_group(group: Sequence[str]) -> str:
     """One name for a group of repeated names, as in layer_{0..5}/kernel or dense{,_2}/kernel."""
     components = zip(*(name.split("/") for name in group), strict=True)
-    return "/".join(_fold_component(sorted(set(variants), key=natural)) for variants in components)
+    return "/".join(
+        _fold_component(sorted(set(variants), key=natural_key)) for variants in components
+    )
 
 
 def _fold_component(variants: list[str]) -> str:
@@ -82,6 +84,6 @@ def _fold_token(variants: set[str]) -> str:
     return "{" + ",".join(spans(map(int, variants), "..")) + "}"
 
 
-def folded(names: Iterable[str]) -> list[str]:
+def fold_names(names: Iterable[str]) -> list[str]:
     """The names, with each group of repeated ones folded into a single name."""
-    return [label(group) for group in repeats(names)]
+    return [fold_group(group) for group in group_repeats(names)]

@@ -9,13 +9,13 @@ from dtx.ir import Weight, dims
 from dtx.planning.plan import Plan
 from dtx.sharding import DimLayout, Layout
 from dtx.spec.writing import key_text
-from dtx.text import counted, listed, size
+from dtx.text import counted, listed, size_text
 
 _MAX_LISTED_WEIGHTS = 3
 _NEW_AXIS_NAMES = ("model", "weights")
 
 
-def misfit(plan: Plan) -> list[str]:
+def explain_over_limit(plan: Plan) -> list[str]:
     """Sentences that give the cause, and then the ways out. Empty if the stages fit or are none."""
     stages = plan.spec.stages
     if stages is None or not plan.excess().any():
@@ -33,8 +33,8 @@ def misfit(plan: Plan) -> list[str]:
     assert limit is not None
     cause = (
         f"no division into {counted(plan.mesh[stages.axis], 'stage')} fits in "
-        f"{size(limit.value)} of {resource} a device ({plan.spec.where(limit.line)}). "
-        f"The least found is {size(least)}."
+        f"{size_text(limit.value)} of {resource} a device ({plan.spec.location(limit.line)}). "
+        f"The least found is {size_text(least)}."
     )
     if oversized := list(oversized_weights(plan)):
         return [cause, *oversized]
@@ -44,7 +44,9 @@ def misfit(plan: Plan) -> list[str]:
     load = _describe_load(plan, device, with_activations=resource == "memory")
     for weight in weights_on_device(plan, device):
         if weight.handle in plan.placements.lines:
-            way_out = f"Place less there ({plan.spec.where(plan.placements.lines[weight.handle])})"
+            way_out = (
+                f"Place less there ({plan.spec.location(plan.placements.lines[weight.handle])})"
+            )
             break
     return [
         cause,
@@ -62,13 +64,15 @@ def weights_on_device(plan: Plan, device: int) -> dict[Weight, int]:
 def _describe_load(plan: Plan, device: int, with_activations: bool) -> str:
     """How many bytes a device holds, followed by its largest weights."""
     sizes = weights_on_device(plan, device)
-    text = f"{size(sum(sizes.values()))} of weights"
+    text = f"{size_text(sum(sizes.values()))} of weights"
     if with_activations:
         peak = max(int(signature.costs.peak[device]) for signature in plan.signatures)
-        text += f" and {size(peak)} of activations"
+        text += f" and {size_text(peak)} of activations"
     if sizes:
         largest_first = sorted(sizes, key=lambda weight: -sizes[weight])
-        text += ": " + listed(f"{weight.name} ({size(sizes[weight])})" for weight in largest_first)
+        text += ": " + listed(
+            f"{weight.name} ({size_text(sizes[weight])})" for weight in largest_first
+        )
     return text
 
 
@@ -89,7 +93,7 @@ def oversized_weights(plan: Plan) -> Iterator[str]:
     oversized.sort(key=lambda weight: (-block_bytes[weight], weight.name))
     for weight in oversized[:_MAX_LISTED_WEIGHTS]:
         yield (
-            f"{weight.name} alone takes {size(block_bytes[weight])}, "
+            f"{weight.name} alone takes {size_text(block_bytes[weight])}, "
             "and a weight cannot span stages."
         )
     yield _how_to_split(plan, oversized, capacity)

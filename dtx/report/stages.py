@@ -40,7 +40,7 @@ def _layers_by_stage(plan: Plan, signature: FunctionPlan, axis: str) -> list[lis
     layers: list[dict[str, None]] = [{} for _ in range(plan.mesh[axis])]
     for step in signature.partitioned.program.walk():
         if _is_product_or_lookup(step):
-            for stage in step.at.along(axis, plan.mesh):
+            for stage in step.place.along(axis, plan.mesh):
                 layers[stage][layer_of(step.node.name)] = None
     return [list(names) for names in layers]
 
@@ -48,4 +48,4 @@ def _layers_by_stage(plan: Plan, signature: FunctionPlan, axis: str) -> list[lis
 def _is_product_or_lookup(step: Step) -> bool:
     if not isinstance(step, Compute):
         return False
-    return bool(step.work) or (has(step.node, Trait.PICKS) and is_weight(step.node.inputs[0]))
+    return bool(step.work) or (has(step.node, Trait.GATHERS) and is_weight(step.node.inputs[0]))

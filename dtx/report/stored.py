@@ -11,7 +11,7 @@ from dtx.errors import InputError
 from dtx.ir import DType
 from dtx.report.baseline import FORMAT_KEY, Baseline, summarize
 from dtx.report.decoding import decode
-from dtx.report.document import At, Laid, Report, Sampled, Signature
+from dtx.report.document import At, LayoutEntry, Report, SampledEntry, Signature
 from dtx.sharding import Mesh, Place
 
 _EXPAND_AGAIN = "Expand the model again."
@@ -108,7 +108,7 @@ def _check_consistency(document: Report | Baseline) -> None:
         _check_report(document, mesh)
 
 
-def _entries_with_layouts(document: Report | Baseline) -> Iterator[tuple[str, Laid]]:
+def _entries_with_layouts(document: Report | Baseline) -> Iterator[tuple[str, LayoutEntry]]:
     """Every variable, input, output and tensor, with its path in the document."""
     for name, variable in document.variables.items():
         yield f"variables[{name!r}]", variable
@@ -119,12 +119,12 @@ def _entries_with_layouts(document: Report | Baseline) -> Iterator[tuple[str, La
                 yield f"signatures[{name!r}].{section}[{key!r}]", entry
 
 
-def _check_entry(entry: Laid, mesh: Mesh, path: str) -> None:
+def _check_entry(entry: LayoutEntry, mesh: Mesh, path: str) -> None:
     if entry.dtype_name not in DType.__members__:
         raise _fault(f"{path}.dtype", f"Unknown type {entry.dtype_name!r}")
     entry.layout.check_axes(mesh)
     _check_place(entry.at, mesh, f"{path}.at")
-    sample_shape = entry.sample_shape if isinstance(entry, Sampled) else None
+    sample_shape = entry.sample_shape if isinstance(entry, SampledEntry) else None
     for shape in (entry.shape, sample_shape):
         if shape is not None:
             # This raises an InputError if the layout does not fit the shape.

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from dtx.planning.cost.kinds import Cost
-from dtx.report.baseline import Figures, Recorded
+from dtx.report.baseline import Figures, RecordedSignature
 from dtx.report.document import Cause, Guess, Signature, Staging
 from dtx.sharding import MICRO
-from dtx.text import Line, counted, flops, listed, rough, size
+from dtx.text import Line, counted, flops_text, guess_mark, listed, size_text
 
 COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
-MICRO_MARK = f"{MICRO} marks the micro-batches. A device has all of those, one after another."
+MICRO_BATCH_NOTE = f"{MICRO} marks the micro-batches. A device has all of those, one after another."
 
 _MAX_INPUTS = 8  # A ranking model has dozens.
 _MAX_GUESSES_PER_SECTION = 5
@@ -20,12 +20,16 @@ _DISTINCTIVE_COMPONENTS = 3  # The last components of a layer's name tell one bl
 def cost_row(name: str, weights: int, figures: Figures, guessed: Container[str]) -> list[str]:
     """A signature's row under `COST_HEAD`. `guessed` names the costs that depend on a guess."""
     cells = {
-        Cost.MEMORY: size(figures.peak_device_bytes),
-        Cost.WORK: flops(figures.device_flops),
-        Cost.TRAFFIC: size(figures.communication_bytes),
+        Cost.MEMORY: size_text(figures.peak_device_bytes),
+        Cost.WORK: flops_text(figures.device_flops),
+        Cost.TRAFFIC: size_text(figures.communication_bytes),
         Cost.COLLECTIVES: str(figures.collectives),
     }
-    return [name, size(weights), *(rough(cost in guessed) + cell for cost, cell in cells.items())]
+    return [
+        name,
+        size_text(weights),
+        *(guess_mark(cost in guessed) + cell for cost, cell in cells.items()),
+    ]
 
 
 def guess_lines(guesses: Iterable[Guess]) -> list[str]:
@@ -49,13 +53,13 @@ def guess_lines(guesses: Iterable[Guess]) -> list[str]:
     return lines
 
 
-def basis(signatures: Collection[Signature]) -> list[Line]:
+def cost_notes(signatures: Collection[Signature]) -> list[Line]:
     """The notes under any table of costs: the input sizes and the guesses that it assumes."""
     guesses = (guess for signature in signatures for guess in signature.guesses)
-    return [Line(text) for text in (assumptions(signatures), *guess_lines(guesses))]
+    return [Line(text) for text in (sizes_note(signatures), *guess_lines(guesses))]
 
 
-def assumptions(signatures: Iterable[Signature | Recorded]) -> str:
+def sizes_note(signatures: Iterable[Signature | RecordedSignature]) -> str:
     """Says at which input sizes costs are counted, and which loops count only once."""
     dynamic: dict[str, None] = {}
     fixed: dict[str, None] = {}
@@ -96,7 +100,7 @@ def exactness_notes(signatures: Collection[Signature]) -> list[str]:
     if widened_bytes:
         notes.append(
             "Partial sums of 16-bit floats travel as float32, "
-            f"in transfers of {size(widened_bytes)}."
+            f"in transfers of {size_text(widened_bytes)}."
         )
     if locked:
         notes.append(
@@ -125,7 +129,7 @@ def cause_action(cause: Cause) -> str:
     return f"pins {subject} to {cause.layout}"
 
 
-def demand(cause: Cause, spec: str | None) -> str:
+def describe_cause(cause: Cause, spec: str | None) -> str:
     """A cause as a clause, as in "spec.yaml:3 pins the input x to [data, null]"."""
     return f"{cause_source(cause, spec)} {cause_action(cause)}"
 

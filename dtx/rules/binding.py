@@ -9,7 +9,16 @@ import functools
 from collections.abc import Sequence
 
 from dtx.ir import Node, Value, proofs
-from dtx.ir.dims import Count, Dim, are_twins, broadcast, count_of, from_inputs, maximum, product
+from dtx.ir.dims import (
+    Count,
+    Dim,
+    broadcast,
+    count_of,
+    from_inputs,
+    have_same_cause,
+    maximum,
+    product,
+)
 from dtx.rules.declaration import UNUSED, CannotShard, Dims, Resized, Rule, Unsplit, Unused
 from dtx.rules.factors import DimFactors, Factors, labels_of
 from dtx.rules.realignment import Misaligned
@@ -27,7 +36,7 @@ class Agreement:
         """The size to which two sizes broadcast, or None if only the op can tell."""
         return self.equal(a, b)
 
-    def stretches(self, size: Dim, result: Dim) -> bool:
+    def must_broadcast_to(self, size: Dim, result: Dim) -> bool:
         """Whether the call is sure to fail unless `size` is 1 or `result`. One is a count."""
         return False
 
@@ -38,7 +47,7 @@ class Trust(Agreement):
     def equal(self, a: Dim, b: Dim) -> Dim | None:
         return a
 
-    def stretches(self, size: Dim, result: Dim) -> bool:
+    def must_broadcast_to(self, size: Dim, result: Dim) -> bool:
         return True
 
 
@@ -57,8 +66,8 @@ class _Binder:
         omitted = [None] * (len(node.inputs) - len(rule.operands))
         self._operands = list(zip(node.inputs, [*rule.operands, *omitted], strict=True))
         self._factors = Factors(rule, sizes=dict(rule.sizes), unsplit=set(rule.unsplit))
-        self._factors.ranged.update(rule.ranged, rule.routed)
-        self._factors.ranged.update(set(rule.special).difference(rule.scattered))
+        self._factors.contiguous.update(rule.contiguous, rule.routed)
+        self._factors.contiguous.update(set(rule.expand_if_split).difference(rule.may_interleave))
         # The broadcast labels whose size in the results is known only at run time.
         self._unknown_sizes: set[Label] = set()
         # For each broadcast label at which counts meet, the sizes whose blocks it may take.
@@ -115,13 +124,13 @@ class _Binder:
         )
         if declared is not None:
             leads = [declared]
-        elif isinstance(leads[0], int) or all(are_twins(leads[0], lead) for lead in leads):
+        elif isinstance(leads[0], int) or all(have_same_cause(leads[0], lead) for lead in leads):
             leads = leads[:1]
         elif label not in (self._rule.results[0] or ())[:1]:
             # Several leads give a new count, which can only be the result's first dimension.
             return ()
         result_size = functools.reduce(broadcast, leads)
-        if not all(self._agreement.stretches(size, result_size) for size in non_units):
+        if not all(self._agreement.must_broadcast_to(size, result_size) for size in non_units):
             return ()
         return tuple(leads)
 
@@ -178,9 +187,9 @@ class _Binder:
                 continue  # This dimension is broadcast, so every device needs it.
             tensor.append(DimFactors(dim, (label,), (size,)))
             if isinstance(entry, Resized):
-                factors.ranged.add(label)
+                factors.contiguous.add(label)
             elif label_size != size:
-                factors.ranged.add(label)
+                factors.contiguous.add(label)
                 self._reconcile(label, size, position, dim)
         return tensor
 
@@ -202,7 +211,9 @@ class _Binder:
             return  # `_find_misaligned_counts` covers it.
         if label in self._rule.broadcasts:
             if proofs.may_broadcast(size, label_size):
-                factors.misaligned.append(Misaligned(position, dim, (label_size,), stretches=True))
+                factors.misaligned.append(
+                    Misaligned(position, dim, (label_size,), may_broadcast=True)
+                )
             return
         agreed = self._agreement.equal(label_size, size)
         if agreed is not None:
@@ -222,7 +233,7 @@ class _Binder:
                 continue
             if isinstance(entry, Resized):
                 assert entry.size is not None
-                factors.ranged.add(entry.label)
+                factors.contiguous.add(entry.label)
                 factors.sizes.setdefault(entry.label, entry.size)
                 dim_factors = DimFactors(dim, (entry.label,), (entry.size,), in_result=True)
             else:
@@ -253,19 +264,19 @@ class _Binder:
                     continue
                 if label in self._leads:
                     leads = self._leads[label]
-                    factors.misaligned.append(Misaligned(position, dim, leads, stretches=True))
+                    factors.misaligned.append(Misaligned(position, dim, leads, may_broadcast=True))
                 elif count_of(size) or count_of(label_size):
                     leads = (label_size,)
-                    factors.misaligned.append(Misaligned(position, dim, leads, stretches=False))
+                    factors.misaligned.append(Misaligned(position, dim, leads, may_broadcast=False))
 
     def _join_labels(self) -> None:
         """Replace the labels that are split together by the first of them."""
         factors = self._factors
-        together = self._rule.together
+        together = self._rule.split_together
         if not together:
             return
         first = together[0]
-        factors.ranged.add(first)
+        factors.contiguous.add(first)
         if not factors.unsplit.isdisjoint(together):
             factors.unsplit.add(first)
         for tensor in factors.tensors():
@@ -278,7 +289,7 @@ class _Binder:
         if rule.results:
             # A label that vanishes can be split only if the rule says how its blocks combine.
             kept = {label for tensor in factors.results for label in labels_of(tensor)}
-            combined = {*rule.reduce, *rule.special, *rule.routed}
+            combined = {*rule.reduce, *rule.expand_if_split, *rule.routed}
             factors.unsplit.update(factors.sizes.keys() - kept - combined)
         # A label that a tensor has twice, as for a diagonal, would need an axis twice.
         for tensor in factors.tensors():

@@ -88,10 +88,10 @@ class Rule:
     # handled by `expand`.
     unsplit: Collection[Label] = ()
     # Each block of these labels must be one range of indices, since `emit` asks for that range.
-    ranged: Collection[Label] = ()
+    contiguous: Collection[Label] = ()
     # These labels are split over the same axes, each by its own size, as the rows and the entries
     # of a sparse tensor are. Hooks refer to all of them by the first.
-    together: Sequence[Label] = ()
+    split_together: Sequence[Label] = ()
     # Along these labels, an operand's dynamic size may turn out to be 1 and be broadcast.
     broadcasts: Collection[Label] = ()
 
@@ -102,10 +102,10 @@ class Rule:
     # Adds the op's steps where a device needs other devices' data, as for a halo. It replaces the
     # default expansion if one of the following labels is split.
     expand: ExpandHook | None = None
-    special: Collection[Label] = ()
+    expand_if_split: Collection[Label] = ()
     # `expand` is given one range of each of those labels, except of these: their blocks may
     # interleave.
-    scattered: Collection[Label] = ()
+    may_interleave: Collection[Label] = ()
     # The functions that `expand` has devices run. They are listed since a step holds only a name.
     emit_hooks: Sequence[EmitHook] = ()
     # The reduction of the `Combine` or the `Carry` that `expand` adds.
@@ -125,20 +125,20 @@ class Rule:
     # What else the op demands of sizes.
     requires: Sequence[Requirement] = ()
     # Pairs of sizes that must be equal though they share no label, each with the reason.
-    equates: Sequence[tuple[Dim, Dim, str]] = ()
+    requires_equal: Sequence[tuple[Dim, Dim, str]] = ()
     # Pairs of sizes that may differ, though the op can then not be split or folded.
     prefers_equal: Sequence[tuple[Dim, Dim]] = ()
     # Pairs of sizes that may differ, but that costs take to be equal.
     usually_equal: Sequence[tuple[Dim, Dim]] = ()
     # TensorFlow may accept different sizes for one label, so their equality is only an assumption.
-    guesses: bool = False
+    sizes_may_differ: bool = False
     # By position, the elements of the results that are shapes.
-    known: Mapping[int, Sequence[Dim]] = field(default_factory=dict)
+    known_elements: Mapping[int, Sequence[Dim]] = field(default_factory=dict)
 
     # -- Indices.
 
     # The position of an operand that holds indices, and the size that they are below.
-    indexes: tuple[int, Dim] | None = None
+    index_operand: tuple[int, Dim] | None = None
     # These labels may be split over the same axes as the indices into them. `expand` then sends
     # each index to the device that owns it: see `helpers/routing.py`.
     routed: Collection[Label] = ()
@@ -150,13 +150,13 @@ class Rule:
     # -- The kernel's behaviour and cost.
 
     # It fails on some values of its operands, such as an index that is out of range.
-    fails: bool = False
+    may_fail: bool = False
     # It fails or misbehaves on an empty block, so a device that has one must skip it.
     fails_on_empty: bool = False
     # The result is the first operand itself.
-    copies: bool = False
+    is_identity: bool = False
     # The result shares the first operand's memory.
-    view: bool = False
+    is_view: bool = False
     # The FLOPs of the unsharded op. None stands for one for each element.
     flops: Dim | None = None
 
@@ -176,7 +176,7 @@ class Rule:
             return self.emit or Local.unchanged
         return {hook.__name__: hook for hook in self.emit_hooks}[name]
 
-    def spanning(self, label: Label, span: Span) -> Entry:
+    def label_span(self, label: Label, span: Span) -> Entry:
         """Add a label of the size `span.blocks`, and return the entry for a dimension of that span.
 
         The dimension has `span.inner` indices for each of the label's, which are never separated.

@@ -24,19 +24,29 @@ from dtx.emit.opdefs import type_op
 from dtx.ir import HALVES, Count, DType, Effect, Node, Span, editing
 from dtx.ir.dims import Dim, Expr, Shape
 from dtx.rules.realignment import Misaligned, realigned
-from dtx.sharding import Axes, DimLayout, Mesh, Need, Run, Sharding, Split, axes_of, block_run
+from dtx.sharding import (
+    Axes,
+    BlockIndices,
+    DimLayout,
+    IndexRun,
+    Mesh,
+    Sharding,
+    Split,
+    axes_of,
+    block_run,
+)
 from dtx.sharding.tensor_sharding import splits_of
 from dtx.spmd import (
     Assignment,
-    Builder,
     ByRule,
     Compute,
     Constant,
     Label,
+    ProgramBuilder,
     Sharded,
     Work,
     block_dtypes,
-    held_as,
+    with_sharding,
 )
 
 # Emits one device's nodes for a step, and returns the blocks of the step's results.
@@ -46,7 +56,7 @@ Write: TypeAlias = Callable[..., list[Ref]]
 # Emits nodes in place of the model's op, given its operands: see `helpers/xla_semantics.py`.
 Restatement: TypeAlias = Callable[["Local", list[Ref], Write], list[Ref]]
 # What `Expansion.fetch` is asked for: by dimension, a label, and the runs for each of its blocks.
-WantedRuns: TypeAlias = Mapping[int, tuple[Label, Sequence[Sequence[Run]]]]
+WantedRuns: TypeAlias = Mapping[int, tuple[Label, Sequence[Sequence[IndexRun]]]]
 
 
 @dataclass
@@ -57,16 +67,18 @@ class Expansion:
     shardings that the assignment asks for.
     """
 
-    builder: Builder
+    builder: ProgramBuilder
     node: Node
     assignment: Assignment
     sizes: Mapping[Label, Dim]  # the global size of each label
-    given: Mapping[int, Sharded]  # the operands by position, without the unused ones
-    natural: Sequence[Sharding]  # the shardings that the assignment implies for the results
+    operands: Mapping[int, Sharded]  # the operands by position, without the unused ones
+    result_shardings: Sequence[
+        Sharding
+    ]  # the shardings that the assignment implies for the results
     partition: Callable[[Node], Sequence[Sharded]]  # expands a new op whose operands are Sharded
     # These three describe the op's main step, as the fields of `Compute` do.
     fails_on_empty: bool
-    view: bool
+    is_view: bool
     work: Work | None
 
     @property
@@ -77,7 +89,7 @@ class Expansion:
         """The axes that split a label. There are none if it is unsplit."""
         return axes_of(self.assignment.get(label, ()))
 
-    def blocks(self, label: Label, size: Dim | None = None) -> list[Run]:
+    def blocks(self, label: Label, size: Dim | None = None) -> list[IndexRun]:
         """The indices of each block of a label, in a tensor where it has this size."""
         if size is None:
             size = self.sizes[label]
@@ -88,20 +100,27 @@ class Expansion:
 
     def result(self, index: int = 0) -> Sharded:
         """A tensor for one of the op's results, with the sharding that the assignment implies."""
-        return held_as(self.node.outputs[index], self.natural[index])
+        return with_sharding(self.node.outputs[index], self.result_shardings[index])
 
     def tensor(
         self,
         dtype: DType,
         shape: Shape,
         sharding: Sharding,
-        ragged: Mapping[int, Need] | None = None,
+        explicit_indices: Mapping[int, BlockIndices] | None = None,
     ) -> Sharded:
         """A tensor for an intermediate result."""
         name = f"{self.node.name}/part"
-        return Sharded(name, dtype, shape, self.node, sharding=sharding, ragged=ragged or {})
+        return Sharded(
+            name,
+            dtype,
+            shape,
+            self.node,
+            sharding=sharding,
+            explicit_indices=explicit_indices or {},
+        )
 
-    def varying(self, dtype: DType, axes: Axes, usual: Dim) -> Sharded:
+    def counted_vector(self, dtype: DType, axes: Axes, usual: Dim) -> Sharded:
         """A vector whose length is a new count: each device along `axes` has what it produces.
 
         Costs take the total length to be `usual`.
@@ -115,7 +134,7 @@ class Expansion:
 
     def default(self) -> Sequence[Sharded]:
         """The default expansion: run the op, or its `emit` hook, on each device's blocks."""
-        return self.local(None, self.given)
+        return self.local(None, self.operands)
 
     def kernel(self, hook: EmitHook | None, positions: Iterable[int] = ()) -> ByRule:
         """The kernel that runs one of the rule's `emit_hooks`, or with None the op itself."""
@@ -144,12 +163,12 @@ class Expansion:
             list(by_position.values()),
             results,
             self.kernel(hook, by_position.keys()),
-            fails=can_fail and self.node.may_fail,
+            may_fail=can_fail and self.node.may_fail,
             fails_on_empty=self.fails_on_empty if fails_on_empty is None else fails_on_empty,
         )
         if is_main:
             step.effect = self.node.effect
-            step.view = self.view
+            step.is_view = self.is_view
             step.work = self.work
         return self.builder.add(step).outputs
 
@@ -185,11 +204,11 @@ class Expansion:
 
     # Communication.
 
-    def settled(self, value: Sharded) -> Sharded:
+    def reduced(self, value: Sharded) -> Sharded:
         """The tensor with any pending reduction finished."""
         return self.builder.relayout(value, value.sharding.reduced)
 
-    def relaid(self, value: Sharded, axes: Axes) -> Sharded:
+    def split_rows(self, value: Sharded, axes: Axes) -> Sharded:
         """The tensor with its first dimension split into contiguous blocks over these axes."""
         splits = splits_of(DimLayout(axes), value.dims[0], self.mesh)
         return self.builder.relayout(value, value.sharding.with_dim(0, splits))
@@ -200,7 +219,7 @@ class Expansion:
         `wanted[dim]` is a label and, for each block of that label, the runs that it needs of `dim`.
         """
         needs = {
-            dim: Need(self.axes(label), tuple(map(tuple, runs)))
+            dim: BlockIndices(self.axes(label), tuple(map(tuple, runs)))
             for dim, (label, runs) in wanted.items()
         }
         return self.builder.exchange(value, needs, purpose)
@@ -209,13 +228,13 @@ class Expansion:
         """Replace each operand that is split along a misaligned dimension by one that lines up."""
         by_operand: dict[int, list[Misaligned]] = {}
         for entry in misaligned:
-            if self.given[entry.operand].sharding.dims[entry.dim]:
+            if self.operands[entry.operand].sharding.dims[entry.dim]:
                 by_operand.setdefault(entry.operand, []).append(entry)
-        operands = dict(self.given)
-        for position, operand in self.given.items():
+        operands = dict(self.operands)
+        for position, operand in self.operands.items():
             if entries := by_operand.get(position):
                 operands[position] = realigned(self.builder, self.node, operand, entries)
-        self.given = operands
+        self.operands = operands
 
 
 @dataclass(kw_only=True)
@@ -249,30 +268,30 @@ class Local(Emitter):
         """Which of a label's blocks this device has."""
         return self.mesh.index(self.device, self.axes(label))
 
-    def range(self, label: Label, size: Dim | None = None) -> Run:
+    def range(self, label: Label, size: Dim | None = None) -> IndexRun:
         """This device's indices of a contiguous label, in a tensor where it has this size."""
         if size is None:
             size = self.kernel.sizes[label]
         return block_run(size, self.mesh.ways(self.axes(label)), self.block(label))
 
-    def span(self, label: Label, span: Span) -> Run:
+    def span(self, label: Label, span: Span) -> IndexRun:
         """Like `range`, for a dimension that has `span.inner` indices for each of the label's."""
         block = self.range(label, span.blocks)
-        return Run(block.start * span.inner, block.count * span.inner)
+        return IndexRun(block.start * span.inner, block.count * span.inner)
 
     # Emitting the model's own op.
 
     def unchanged(self) -> list[Ref]:
         """The model's op on this device's blocks."""
-        return self.changed({})
+        return self.with_operands({})
 
-    def changed(self, replacements: Mapping[int, Operand], **attrs: Any) -> list[Ref]:
+    def with_operands(self, replacements: Mapping[int, Operand], **attrs: Any) -> list[Ref]:
         """The model's op on this device's blocks, with some operands and attributes replaced."""
         operands = {**self.inputs, **replacements}
         positions = range(len(self.origin.inputs))
-        return self.same(*(operands[position] for position in positions), **attrs)
+        return self.original_op(*(operands[position] for position in positions), **attrs)
 
-    def same(self, *operands: Operand, **attrs: Any) -> list[Ref]:
+    def original_op(self, *operands: Operand, **attrs: Any) -> list[Ref]:
         """The model's op on these operands, with some attributes replaced."""
         origin = self.origin
         refs = [
@@ -304,7 +323,7 @@ class Local(Emitter):
 
 def with_own_shape(position: int) -> EmitHook:
     """The `emit` hook of an op whose operand at this position is the shape of its result."""
-    return lambda device: device.changed({position: device.shape()})
+    return lambda device: device.with_operands({position: device.shape()})
 
 
 def reshaped(device: Local) -> Ref:

@@ -16,11 +16,11 @@ from dtx.sharding import (
     Split,
     Splits,
     axes_of,
-    contiguous,
-    project,
+    contiguous_splits,
+    unflatten_splits,
     with_split,
 )
-from dtx.sharding.tensor_sharding import compose
+from dtx.sharding.tensor_sharding import flatten_splits
 from dtx.spmd import Assignment, Label, Work
 
 
@@ -58,14 +58,16 @@ class Factors:
     unsplit: set[Label] = field(default_factory=set)
     # The labels whose blocks must each be one range. Their size may differ between tensors, so an
     # assignment holds their splits for a nominal size: the number of devices, which always divides.
-    ranged: set[Label] = field(default_factory=set)
+    contiguous: set[Label] = field(default_factory=set)
     misaligned: list[Misaligned] = field(default_factory=list)
 
     def tensors(self) -> Iterator[list[DimFactors]]:
         """The labelled dimensions of each operand and result that has any."""
         return (tensor for tensor in itertools.chain(self.operands, self.results) if tensor)
 
-    def read(self, tensor: Iterable[DimFactors], sharding: Sharding, mesh: Mesh) -> Assignment:
+    def to_assignment(
+        self, tensor: Iterable[DimFactors], sharding: Sharding, mesh: Mesh
+    ) -> Assignment:
         """The splits of labels that a tensor's sharding stands for, or comes nearest to."""
         assignment: Assignment = {}
         for dim_factors in tensor:
@@ -76,8 +78,8 @@ class Factors:
             for label, splits in zip(dim_factors.labels, by_label, strict=True):
                 if not splits or label in self.unsplit or label in assignment:
                     continue
-                if label in self.ranged:
-                    splits = contiguous(splits, mesh.devices, mesh)
+                if label in self.contiguous:
+                    splits = contiguous_splits(splits, mesh.devices, mesh)
                 assignment[label] = splits
         return assignment
 
@@ -86,16 +88,16 @@ class Factors:
         _, labels, sizes, in_result = dim_factors
         if len(labels) == 1:
             return [splits]
-        by_label, _ = project(splits, sizes)
+        by_label, _ = unflatten_splits(splits, sizes)
         splittable = [index for index, label in enumerate(labels) if label not in self.unsplit]
         if splittable and not in_result and not any(by_label[index] for index in splittable):
             # The splits straddle the labels, as with 12 heads on 8 devices. Moving the operand to a
             # split of the major label is still cheaper than gathering it.
             major = next((index for index in splittable if sizes[index] != 1), splittable[0])
-            by_label[major] = contiguous(splits, sizes[major], mesh)
+            by_label[major] = contiguous_splits(splits, sizes[major], mesh)
         return by_label
 
-    def write(
+    def to_sharding(
         self, tensor: Iterable[DimFactors], rank: int, assignment: Assignment, mesh: Mesh
     ) -> Sharding:
         """The sharding that a tensor has under an assignment."""
@@ -106,10 +108,10 @@ class Factors:
             by_label = []
             for label, size in zip(labels, sizes, strict=True):
                 splits = assignment.get(label, ())
-                if splits and label in self.ranged:
-                    splits = contiguous(splits, size, mesh)
+                if splits and label in self.contiguous:
+                    splits = contiguous_splits(splits, size, mesh)
                 by_label.append(splits)
-            dims[dim] = by_label[0] if len(by_label) == 1 else compose(by_label, sizes)
+            dims[dim] = by_label[0] if len(by_label) == 1 else flatten_splits(by_label, sizes)
         return Sharding(tuple(dims))
 
     def operand_shardings(
@@ -117,7 +119,7 @@ class Factors:
     ) -> list[Sharding | None]:
         """The sharding that each operand must have, or None for one that the op does not read."""
         return [
-            None if tensor is None else self.write(tensor, value.rank, assignment, mesh)
+            None if tensor is None else self.to_sharding(tensor, value.rank, assignment, mesh)
             for tensor, value in zip(self.operands, node.inputs, strict=True)
         ]
 
@@ -131,7 +133,7 @@ class Factors:
         """
         shardings = []
         for tensor, value in zip(self.results, node.outputs, strict=True):
-            sharding = self.write(tensor, value.rank, assignment, mesh)
+            sharding = self.to_sharding(tensor, value.rank, assignment, mesh)
             axes, reducer = self._pending_reduction(tensor, assignment, passing)
             # Along an axis that also splits the result, entries are routed and not reduced.
             pending = [axis for axis in axes if axis not in sharding.axes]
@@ -168,7 +170,7 @@ class Factors:
         ]
         shape = tuple(self.sizes[label] for label in labels)
         space = [DimFactors(dim, (label,), (shape[dim],)) for dim, label in enumerate(labels)]
-        return Work(self.rule.flops, shape, self.write(space, len(space), assignment, mesh))
+        return Work(self.rule.flops, shape, self.to_sharding(space, len(space), assignment, mesh))
 
     def merge(
         self, proposals: Iterable[Assignment], mesh: Mesh, routing: bool = False
@@ -202,10 +204,10 @@ class Factors:
             if is_axis_taken and not (may_route and self.may_share(label, other)):
                 return None
         splits = assignment.get(label, ())
-        if label not in self.ranged:
+        if label not in self.contiguous:
             return with_split(splits, split, self.sizes[label])
         extended = with_split(splits, split, mesh.devices)
-        if extended is None or extended != contiguous(extended, mesh.devices, mesh):
+        if extended is None or extended != contiguous_splits(extended, mesh.devices, mesh):
             return None
         return extended
 

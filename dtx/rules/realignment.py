@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dtx.ir import Node
-from dtx.ir.dims import Dim, are_twins, count_of
-from dtx.sharding import axes_of, contiguous, indices_to_broadcast, indices_to_realign
-from dtx.spmd import Builder, Compute, Primitive, Sharded
+from dtx.ir.dims import Dim, count_of, have_same_cause
+from dtx.sharding import axes_of, contiguous_splits, indices_to_broadcast, indices_to_realign
+from dtx.spmd import Compute, Primitive, ProgramBuilder, Sharded
 
 
 class Misaligned(NamedTuple):
@@ -21,22 +21,26 @@ class Misaligned(NamedTuple):
     operand: int
     dim: int
     leads: tuple[Dim, ...]  # It must take the blocks of the first of these sizes that is not 1.
-    stretches: bool  # If its size turns out to be 1, each block gets that one index.
+    may_broadcast: bool  # If its size turns out to be 1, each block gets that one index.
 
 
 def realigned(
-    builder: Builder, node: Node, operand: Sharded, misaligned: Sequence[Misaligned]
+    builder: ProgramBuilder, node: Node, operand: Sharded, misaligned: Sequence[Misaligned]
 ) -> Sharded:
     """An operand of `node` with the blocks of its labels in these dimensions, which are split."""
     fetched = _fetch_blocks(builder, operand, misaligned)
-    equal_sizes = {entry.dim: entry.leads[0] for entry in misaligned if not entry.stretches}
+    equal_sizes = {entry.dim: entry.leads[0] for entry in misaligned if not entry.may_broadcast}
     if not equal_sizes:
         return fetched
     result = _with_sizes(builder, node, operand, fetched, equal_sizes)
-    return builder.add(Compute(node, [fetched], [result], Primitive.RESHAPE, view=True)).outputs[0]
+    return builder.add(Compute(node, [fetched], [result], Primitive.RESHAPE, is_view=True)).outputs[
+        0
+    ]
 
 
-def _fetch_blocks(builder: Builder, operand: Sharded, misaligned: Sequence[Misaligned]) -> Sharded:
+def _fetch_blocks(
+    builder: ProgramBuilder, operand: Sharded, misaligned: Sequence[Misaligned]
+) -> Sharded:
     """Bring each device the indices that line up with its block of the label."""
     mesh = builder.mesh
     needs = {}
@@ -48,7 +52,7 @@ def _fetch_blocks(builder: Builder, operand: Sharded, misaligned: Sequence[Misal
             needs[dim] = indices_to_broadcast(size, leads[0], axes, mesh)
             continue
         # Counts with one cause have the same blocks, if both were produced in this many.
-        has_one_cause = len(leads) == 1 and are_twins(size, leads[0])
+        has_one_cause = len(leads) == 1 and have_same_cause(size, leads[0])
         if not (has_one_cause and builder.were_counted_in([size, *leads], mesh.ways(axes))):
             needs[dim] = indices_to_realign(size, leads, may_broadcast, axes, mesh)
             purpose = "Realign"
@@ -56,17 +60,19 @@ def _fetch_blocks(builder: Builder, operand: Sharded, misaligned: Sequence[Misal
 
 
 def _with_sizes(
-    builder: Builder, node: Node, operand: Sharded, fetched: Sharded, sizes: dict[int, Dim]
+    builder: ProgramBuilder, node: Node, operand: Sharded, fetched: Sharded, sizes: dict[int, Dim]
 ) -> Sharded:
     """A tensor for the fetched blocks in which some dimensions go by their labels' sizes."""
     shape = tuple(sizes.get(dim, size) for dim, size in enumerate(operand.dims))
     sharding = operand.sharding
     for dim, size in sizes.items():
-        sharding = sharding.with_dim(dim, contiguous(sharding.dims[dim], size, builder.mesh))
+        sharding = sharding.with_dim(dim, contiguous_splits(sharding.dims[dim], size, builder.mesh))
     result = Sharded(f"{node.name}/part", fetched.dtype, shape, node, sharding=sharding)
     # The blocks of a renamed dimension are those that its new sharding implies.
-    result.ragged = {
-        dim: need for dim, need in fetched.ragged.items() if shape[dim] == operand.dims[dim]
+    result.explicit_indices = {
+        dim: need
+        for dim, need in fetched.explicit_indices.items()
+        if shape[dim] == operand.dims[dim]
     }
     locality = operand.locality
     if locality and shape[0] == operand.dims[0]:

@@ -51,7 +51,7 @@ class Trait(enum.Flag):
     # Its result is the full value of a variable.
     READS_VARIABLE = enum.auto()
     # It sets the full value of a variable.
-    ASSIGNS = enum.auto()
+    ASSIGNS_VARIABLE = enum.auto()
     # It accesses a variable by index. After that, TensorFlow copies the variable on each full read.
     INDEXES_VARIABLE = enum.auto()
     # Each device has its own copy of the resource that it creates.
@@ -70,13 +70,13 @@ class Trait(enum.Flag):
     # It converts its operand to another type.
     CONVERTS = enum.auto()
     # Its attribute `layout` pins the layout of its result.
-    STATES_LAYOUT = enum.auto()
+    PINS_LAYOUT = enum.auto()
     # It reduces along axes that it is given, so its result is cheaper to move than its operand.
     REDUCES = enum.auto()
     # It adds up any number of operands of one shape.
     SUMS_OPERANDS = enum.auto()
     # It touches only the elements that it returns, like a gather.
-    PICKS = enum.auto()
+    GATHERS = enum.auto()
 
     # -- Its behaviour under XLA.
 

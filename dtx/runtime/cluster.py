@@ -271,7 +271,7 @@ class Workers:
             yield cluster
 
 
-HERE = Workers()
+IN_PROCESS = Workers()
 
 
 def _tasks_on_free_ports(count: int) -> list[Task]:

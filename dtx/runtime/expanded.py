@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.runtime.cluster import Cluster
 from dtx.runtime.gpus import local_gpus
 from dtx.runtime.recipe import Recipe
@@ -21,24 +21,26 @@ _DEVICE_SCOPE = re.compile(r"device_(\d+)/")  # begins the name of each of a dev
 Edit = Callable[[Any], object]  # changes a GraphDef in place
 
 
-def linked_recipe(folder: Folder, allow_unsafe_ops: bool, edit: Edit | None = None) -> Recipe:
+def linked_recipe(folder: OutputFolder, allow_unsafe_ops: bool, edit: Edit | None = None) -> Recipe:
     """The recipe for saved_model.pb, in which the graphs of all devices are linked into one."""
     return _edit_and_prune(_unpruned_recipe(folder), folder, allow_unsafe_ops, edit)
 
 
-def device_files_recipe(folder: Folder, allow_unsafe_ops: bool, edit: Edit | None = None) -> Recipe:
+def device_files_recipe(
+    folder: OutputFolder, allow_unsafe_ops: bool, edit: Edit | None = None
+) -> Recipe:
     """The recipe for host.pb and devices/*.pb, whose nodes are named as in saved_model.pb."""
     recipe = replace(_unpruned_recipe(folder), graph=folder.device_graphs())
     return _edit_and_prune(recipe, folder, allow_unsafe_ops, edit)
 
 
-def _unpruned_recipe(folder: Folder) -> Recipe:
+def _unpruned_recipe(folder: OutputFolder) -> Recipe:
     names = [name + suffix for name in folder.signatures for suffix in ("", "_shards")]
     return Recipe.of_saved_model(folder.meta_graph(), folder.path, names)
 
 
 def _edit_and_prune(
-    recipe: Recipe, folder: Folder, allow_unsafe_ops: bool, edit: Edit | None
+    recipe: Recipe, folder: OutputFolder, allow_unsafe_ops: bool, edit: Edit | None
 ) -> Recipe:
     if edit:
         edit(recipe.graph)
@@ -50,7 +52,7 @@ def _edit_and_prune(
     return recipe.pruned(allow_unsafe_ops, keep=variable_nodes)
 
 
-class Expanded(Session):
+class ExpandedSession(Session):
     """A session that holds an expanded model."""
 
     where: str  # the devices that it runs on, such as "4 logical CPU devices"
@@ -67,12 +69,12 @@ class _Placement(NamedTuple):
 
 @contextlib.contextmanager
 def open_expanded(
-    folder: Folder, recipe: Recipe, cluster: Cluster | None = None, optimise: bool = False
-) -> Iterator[Expanded]:
+    folder: OutputFolder, recipe: Recipe, cluster: Cluster | None = None, optimise: bool = False
+) -> Iterator[ExpandedSession]:
     """Load an expanded model. The recipe's graph is edited in place to suit the devices at hand."""
     count = folder.mesh.devices
     gpus = None if cluster else local_gpus(folder)
-    with Expanded(session_config(count, gpus, optimise), cluster) as session:
+    with ExpandedSession(session_config(count, gpus, optimise), cluster) as session:
         if cluster:
             placement = _cluster_placement(cluster, session.devices(), count, folder.on_gpus)
             session.where = f"{counted(count, 'device')} in {counted(len(cluster.tasks), 'worker')}"

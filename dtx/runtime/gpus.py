@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtx.errors import RunError
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.runtime.quiet import tf
 from dtx.text import counted
 
@@ -35,7 +35,7 @@ class Gpus:
         return counted(self.count, "GPU")
 
 
-def create_logical_gpus(folder: Folder) -> None:
+def create_logical_gpus(folder: OutputFolder) -> None:
     """Divide the cards evenly if the model needs more GPUs than there are.
 
     Call this before anything runs or is traced. A program that has already divided or used its GPUs
@@ -72,7 +72,7 @@ def without_tf32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
 
-def local_gpus(folder: Folder) -> Gpus | None:
+def local_gpus(folder: OutputFolder) -> Gpus | None:
     """The GPUs to run a model on. None if it is placed on CPUs, or if there are too few GPUs."""
     count = folder.mesh.devices
     cards = _usable_cards(folder)
@@ -92,7 +92,7 @@ def local_gpus(folder: Folder) -> Gpus | None:
     return Gpus(count, cards=len(set(card_of_gpu[:count])), config=config)
 
 
-def _usable_cards(folder: Folder) -> list[Any]:
+def _usable_cards(folder: OutputFolder) -> list[Any]:
     """The visible physical GPUs, or none if the model is placed on CPUs."""
     return tf.config.get_visible_devices("GPU") if folder.on_gpus else []
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dtx.errors import InputError, nearest
 from dtx.files import refuse_url
 from dtx.ir import FLOATS, DType
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.runtime.arrays import Arrays, read_arrays
 from dtx.text import shape_text
 from dtx.tf.records import read_records
@@ -30,7 +30,7 @@ class InputFile:
         else:
             self._records = _read_tfrecord(path)
 
-    def refuse_unknown_keys(self, folder: Folder) -> None:
+    def refuse_unknown_keys(self, folder: OutputFolder) -> None:
         """Raise InputError if the file has an array that no signature takes."""
         known = {
             key for signature in folder.signatures.values() for key in signature.inputs_by_any_key
@@ -44,7 +44,7 @@ class InputFile:
             advice = f" Its inputs are: {', '.join(sorted(known)) or 'none'}."
         raise InputError(f"{self.path} holds {key!r}, which is not an input of the model.{advice}")
 
-    def inputs_of(self, signature: NamedSignature, folder: Folder) -> Arrays:
+    def inputs_of(self, signature: NamedSignature, folder: OutputFolder) -> Arrays:
         """The inputs for one signature. Raises InputError if the file does not fit it."""
         if self._records is None:
             arrays = self._arrays
@@ -53,7 +53,7 @@ class InputFile:
         return as_inputs(arrays, signature, self.path, lambda: folder.defaults(signature.name))
 
     def inputs_of_each(
-        self, names: Iterable[str], folder: Folder
+        self, names: Iterable[str], folder: OutputFolder
     ) -> tuple[dict[str, Arrays], dict[str, InputError]]:
         """The inputs for each of these signatures that the file fits, and errors for the others."""
         self.refuse_unknown_keys(folder)
@@ -81,7 +81,7 @@ def _read_tfrecord(path: Path) -> list[bytes]:
     return records
 
 
-def read_inputs(path: Path, folder: Folder, signature: NamedSignature) -> Arrays:
+def read_inputs(path: Path, folder: OutputFolder, signature: NamedSignature) -> Arrays:
     """The inputs in a file, fitted to one signature."""
     file = InputFile(path)
     file.refuse_unknown_keys(folder)

@@ -9,11 +9,11 @@ from dtx import defaults
 from dtx.errors import InputError
 from dtx.files import real_path
 from dtx.output import weights
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.output.guard import FileDestination, FolderDestination
 from dtx.runtime import saving
 from dtx.runtime.arrays import Arrays, write_arrays
-from dtx.runtime.cluster import HERE, Workers
+from dtx.runtime.cluster import IN_PROCESS, Workers
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.gpus import create_logical_gpus
 from dtx.runtime.inputs import read_inputs
@@ -43,12 +43,12 @@ def run(
     save_state: Path | None = None,
     force: bool = False,
     allow_unsafe_ops: bool = False,
-    workers: Workers = HERE,
+    workers: Workers = IN_PROCESS,
     progress: Callable[[str], None] = lambda _: None,
 ) -> RunResult:
     """Call a signature of the model in `out` on each file of `inputs`, `steps` times over."""
     # Check the inputs and the destinations first, so that none can stop a long run halfway.
-    folder = Folder(out)
+    folder = OutputFolder(out)
     chosen, name = _choose_signature(folder, signature)
     defaults = {} if inputs else _default_inputs(folder, chosen, name)
     for path in inputs:
@@ -101,7 +101,7 @@ def run(
     return RunResult(name, len(files), session.where, results, warnings)
 
 
-def _choose_signature(folder: Folder, requested: str | None) -> tuple[NamedSignature, str]:
+def _choose_signature(folder: OutputFolder, requested: str | None) -> tuple[NamedSignature, str]:
     """The report's entry for a signature, and the name to call, which may end in `_shards`."""
     if requested is not None and requested.endswith(_SHARDS) and requested not in folder.signatures:
         signature = folder.signature(requested.removesuffix(_SHARDS))
@@ -110,7 +110,7 @@ def _choose_signature(folder: Folder, requested: str | None) -> tuple[NamedSigna
     return signature, signature.name
 
 
-def _default_inputs(folder: Folder, signature: NamedSignature, name: str) -> Arrays:
+def _default_inputs(folder: OutputFolder, signature: NamedSignature, name: str) -> Arrays:
     """The inputs for a call without input files. The model must have a default for each."""
     if not signature.inputs:
         return {}
@@ -136,11 +136,14 @@ def _state_destination(
 
 
 def _save_state(
-    session: Session, folder: Folder, signature: NamedSignature, destination: FolderDestination
+    session: Session,
+    folder: OutputFolder,
+    signature: NamedSignature,
+    destination: FolderDestination,
 ) -> list[str]:
     """Save the state, and return warnings."""
     unsaved = saving.unsaved_variables(folder, signature)
-    with destination.claimed(), destination.staged() as stage:
+    with destination.locked(), destination.staged() as stage:
         saving.save_state(session, folder, signature, stage, destination)
     if not unsaved:
         return []

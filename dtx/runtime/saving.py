@@ -16,7 +16,7 @@ from dtx.errors import InputError
 from dtx.files import link_or_copy, real_path, staging_area
 from dtx.output import manifest, weights
 from dtx.output.assets import ASSETS
-from dtx.output.folder import Folder, NamedSignature, write_report
+from dtx.output.folder import NamedSignature, OutputFolder, write_report
 from dtx.output.guard import FolderDestination
 from dtx.output.serving import SESSION_CONFIG, write_fingerprint, write_session_config
 from dtx.output.writing import FOUND_SPEC
@@ -33,7 +33,7 @@ UPDATED_FILES = (manifest.INDEX, manifest.DATA, "fingerprint.pb")
 _COPIED_FILES = ("saved_model.pb", "host.pb", "devices", SESSION_CONFIG, FOUND_SPEC, *ASSETS)
 
 
-def check_saveable(folder: Folder, signature: NamedSignature, graph: Any) -> None:
+def check_saveable(folder: OutputFolder, signature: NamedSignature, graph: Any) -> None:
     """Raise InputError, before the first call, if a saved state would lose a change to a table."""
     if signature.updated_tables is UNSET:  # An earlier release wrote the folder.
         if any(has(node.op, Trait.WRITES_TABLE) for node in all_nodes(graph)):
@@ -51,7 +51,7 @@ def check_saveable(folder: Folder, signature: NamedSignature, graph: Any) -> Non
         )
 
 
-def unsaved_variables(folder: Folder, signature: NamedSignature) -> list[str]:
+def unsaved_variables(folder: OutputFolder, signature: NamedSignature) -> list[str]:
     """The updated variables that the model resets at each load, such as a TF1 metric's counters."""
     checkpoint = weights.checkpoint_of(folder.path) or ()
 
@@ -62,14 +62,14 @@ def unsaved_variables(folder: Folder, signature: NamedSignature) -> list[str]:
     return [name for name in signature.updates if not is_saved(folder.variables[name])]
 
 
-def is_trained(folder: Folder, signature: NamedSignature) -> bool:
+def is_trained(folder: OutputFolder, signature: NamedSignature) -> bool:
     """Whether a state saved after calls of this signature has other weights than the original."""
     changes_state = bool(signature.updates or signature.updated_tables)
     return changes_state or manifest.has_trained_weights(folder.path)
 
 
 @contextlib.contextmanager
-def snapshot(folder: Folder, beside: Path) -> Iterator[Folder]:
+def snapshot(folder: OutputFolder, beside: Path) -> Iterator[OutputFolder]:
     """A temporary copy of the folder, of hard links where possible, to save a state from.
 
     The folder itself may be moved or replaced before a long run ends.
@@ -77,12 +77,12 @@ def snapshot(folder: Folder, beside: Path) -> Iterator[Folder]:
     with staging_area(real_path(beside)) as stage:
         for name in (*_COPIED_FILES, *UPDATED_FILES, "report.json"):
             _copy_if_present(folder.path / name, stage / name, _link_file)
-        yield Folder(stage)
+        yield OutputFolder(stage)
 
 
 def save_state(
     session: Session,
-    folder: Folder,
+    folder: OutputFolder,
     signature: NamedSignature,
     stage: Path,
     destination: FolderDestination,
@@ -123,7 +123,7 @@ def _link_file(source: str | Path, target: str | Path) -> None:
 
 
 def _write_checkpoint(
-    session: Session, folder: Folder, signature: NamedSignature, prefix: Path
+    session: Session, folder: OutputFolder, signature: NamedSignature, prefix: Path
 ) -> None:
     """Copy the folder's checkpoint, with the session's values for what the signature updates."""
     checkpoint = weights.checkpoint_of(folder.path)
@@ -140,11 +140,13 @@ def _write_checkpoint(
                 shape, chunks = session.read_in_chunks(nodes[key])
                 writer.add(key, entry.dtype, shape, chunks)
             else:
-                unchanged = checkpoint.read_block(key, weights.whole(entry.shape))
+                unchanged = checkpoint.read_block(key, weights.full_ranges(entry.shape))
                 writer.add(key, entry.dtype, entry.shape, unchanged)
 
 
-def _updated_blocks(session: Session, folder: Folder, signature: NamedSignature) -> dict[str, str]:
+def _updated_blocks(
+    session: Session, folder: OutputFolder, signature: NamedSignature
+) -> dict[str, str]:
     """For the checkpoint key of each updated block, the node of the block's first replica."""
     nodes: dict[str, str] = {}
     for name in signature.updates:
@@ -155,7 +157,7 @@ def _updated_blocks(session: Session, folder: Folder, signature: NamedSignature)
     return nodes
 
 
-def _updated_tables(session: Session, folder: Folder, signature: NamedSignature) -> Arrays:
+def _updated_tables(session: Session, folder: OutputFolder, signature: NamedSignature) -> Arrays:
     """The keys and values of each updated table, by the checkpoint keys that it is loaded from."""
     contents: Arrays = {}
     for name in signature.updated_tables or ():

@@ -100,7 +100,7 @@ class Session:
         if missing:
             raise ModelError(
                 f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. "
-                f"{custom_ops.WAY_OUT}."
+                f"{custom_ops.REGISTRATION_ADVICE}."
             )
 
     def start(self, recipe: Recipe) -> None:
@@ -114,7 +114,9 @@ class Session:
         # copy of the values that they gave to variables.
         self._initial_values: Arrays = {}
         init_ops = [name for name in recipe.initialise.targets if name in self._dependencies.nodes]
-        for node in sorted(self._dependencies.reach(init_ops) & self._dependencies.variables):
+        for node in sorted(
+            self._dependencies.needed_nodes(init_ops) & self._dependencies.variables
+        ):
             # The init ops may only have asked whether this variable is set.
             with contextlib.suppress(Rejected):
                 self._initial_values |= self.read([node])
@@ -128,7 +130,9 @@ class Session:
         if not action.targets:
             return
         try:
-            self._run([*action.targets, *self._dependencies.sends(action.targets)], action.feeds)
+            self._run(
+                [*action.targets, *self._dependencies.needed_sends(action.targets)], action.feeds
+            )
         except Rejected as error:
             if self._cluster:
                 advice = f"Every worker must be able to read {self.recipe.origin.absolute()}."
@@ -149,13 +153,13 @@ class Session:
         feeds: Arrays = {}
         for signature in signatures:
             feeds |= self._feeds(signature, inputs)
-        values, _ = self._run([list(tensors), self._dependencies.sends(tensors)], feeds)
+        values, _ = self._run([list(tensors), self._dependencies.needed_sends(tensors)], feeds)
         return dict(zip(tensors, map(_as_array, values), strict=True))
 
     def prepare_call(self, signature: str, inputs: Arrays) -> Callable[[], object]:
         """A call for timing. It has no setup left to do, and it runs in the caller's thread."""
         tensors = list(self.recipe.signatures[signature].outputs.values())
-        fetches = [*tensors, *self._dependencies.sends(tensors)]
+        fetches = [*tensors, *self._dependencies.needed_sends(tensors)]
         feeds = self._feeds(signature, inputs)
         return lambda: self._translating_errors(lambda: self._session.run(fetches, feeds))
 
@@ -255,7 +259,7 @@ class Session:
             if self._cluster and "Op type not registered" in error.message:
                 raise RunError(
                     f"a worker lacks an op: {root_cause(error)}",
-                    f"{custom_ops.WAY_OUT} on dtx worker too.",
+                    f"{custom_ops.REGISTRATION_ADVICE} on dtx worker too.",
                 ) from error
             raise Rejected(error) from error
         except ValueError as error:  # The session checks the shapes of what it is fed.

@@ -68,9 +68,9 @@ def _meshes_around_places(spec: Spec, devices: int, rates: Rates) -> list[Mesh]:
     """
     kept = {axis: spec.mesh.get(axis, 1) if spec.mesh else 1 for axis in spec.placing_axes}
     for placement in spec.place:
-        for axis, index in placement.at:
+        for axis, index in placement.indices:
             if index >= kept[axis]:
-                where = spec.where(placement.line)
+                where = spec.location(placement.line)
                 raise SpecError([f"{where}: state the size of the axis {axis} under `mesh`"])
     ways = math.prod(kept.values())
     if devices % ways:

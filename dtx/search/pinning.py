@@ -197,7 +197,7 @@ class Pinner:
         if not deviating:
             # The last resort. A tensor may be held as chosen, although propagation asked its
             # producer for another sharding.
-            propagated = attempt.plan.layouts
+            propagated = attempt.plan.shardings
             deviating = [value for value in goals if propagated.of(value) != goals[value].sharding]
         return {PinKey("tensors", value.name): goals[value].layout for value in deviating}
 
@@ -206,7 +206,7 @@ class Pinner:
         return {
             key: layout
             for handle, key, layout in self._chosen_weight_layouts()
-            if attempt.plan.layouts.of(handle) != self._formulation.held[handle].at(self._choices)
+            if attempt.plan.shardings.of(handle) != self._formulation.held[handle].at(self._choices)
         }
 
     def _deviating_tensors(
@@ -239,7 +239,7 @@ class Pinner:
 
     def _results_in_order(self) -> Iterator[Value]:
         for constraint in self._resolved.constraints:
-            if not constraint.resumes:
+            if not constraint.is_hint:
                 yield from constraint.node.outputs
 
 

@@ -37,7 +37,7 @@ Loader = Callable[[Spec], Analysis]
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     """The result of a search."""
 
     text: str  # The spec, as YAML.
@@ -65,7 +65,7 @@ def search(
     devices: int | None = None,
     time_limit: float = TIME_LIMIT,
     progress: Callable[[str], None] = lambda doing: None,
-) -> Found:
+) -> SearchResult:
     """Finds the fastest layouts that keep what `spec` pins.
 
     `budget` overrides the spec's limits on memory. With `devices`, it compares the meshes of that
@@ -98,10 +98,10 @@ def search(
     if timed_out:
         summary.append("The time limit stopped the search, so another run may give other layouts.")
     if guesses:
-        summary.append(f"~ marks what rests on the guesses {listed(guesses, between='; ')}.")
+        summary.append(f"~ marks what rests on the guesses {listed(guesses, separator='; ')}.")
     if assumed:
         summary.append("The samples were not given, and are guesses.")
-    return Found(
+    return SearchResult(
         text=writing.header_comment(summary) + body,
         plan=plan,
         summary=summary,
@@ -269,7 +269,9 @@ def _sample_option(sample: Sizes) -> str:
 
 def _assume_entries(guesses_by_signature: Sequence[Guesses]) -> list[str]:
     """The entries of `assume` that would give what the costs guess."""
-    guesses = (guess for of_signature in guesses_by_signature for guess in of_signature.costs)
+    guesses = (
+        guess for of_signature in guesses_by_signature for guess in of_signature.affected_costs
+    )
     entries = (
         amount_line(guess.name, guess.value) for guess in guesses if guess.section == "assume"
     )

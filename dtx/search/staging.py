@@ -117,7 +117,7 @@ class StagedSearch:
     def _micro_batch_variants(self, unstaged: Plan) -> list[Spec]:
         """The spec with each number of micro-batches to try, from the most to the fewest."""
         spec = self._spec
-        if spec.stages is None or spec.stages.stated_batches or spec.mesh is None:
+        if spec.stages is None or spec.stages.given_micro_batches or spec.mesh is None:
             return [spec]
         limit = min(
             _largest_local_batch(unstaged),
@@ -128,7 +128,7 @@ class StagedSearch:
         wanted = (1, stages, stages * _MAX_MICRO_BATCHES_PER_STAGE)
         counts = {min(count, max(limit, 1)) for count in wanted}
         return [
-            replace(spec, stages=replace(spec.stages, stated_batches=count))
+            replace(spec, stages=replace(spec.stages, given_micro_batches=count))
             for count in sorted(counts, reverse=True)
         ]
 

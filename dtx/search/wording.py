@@ -16,7 +16,7 @@ from dtx.search.writing import layout_text
 from dtx.spec import Spec
 from dtx.spec.staging import STAGE_AXIS
 from dtx.spec.writing import key_text
-from dtx.text import counted, flops, rough, size
+from dtx.text import counted, flops_text, guess_mark, size_text
 
 _ROUNDING_ERROR = 1e-6
 _MAX_LISTED_TENSORS = 5
@@ -26,16 +26,16 @@ _ROUNDS_UP_TO_ONE = 0.9995  # At three significant digits.
 def cost_lines(plan: Plan, rates: Rates, guesses_by_signature: Sequence[Guesses]) -> Iterator[str]:
     """Sentences on a plan's memory, on each signature's time and traffic, and on the rates."""
     is_peak_guessed = any(guesses.affect(Cost.MEMORY) for guesses in guesses_by_signature)
-    peak = rough(is_peak_guessed) + size(plan.most_memory())
-    yield f"On the fullest device: {size(plan.most_weights())} of weights, {peak} at the peak."
+    peak = guess_mark(is_peak_guessed) + size_text(plan.most_memory())
+    yield f"On the fullest device: {size_text(plan.most_weights())} of weights, {peak} at the peak."
     for signature, guesses in zip(plan.signatures, guesses_by_signature, strict=True):
         costs = signature.costs
-        marks = {cost: rough(guesses.affect(cost)) for cost in Cost}
+        marks = {cost: guess_mark(guesses.affect(cost)) for cost in Cost}
         time = _duration(plan.seconds(rates, signature))
         collectives = counted(sum(transfer.repeats for transfer in costs.transfers), "collective")
         yield (
             f"{key_text(signature.function.name)}: about {time} a call; "
-            f"{marks[Cost.WORK]}{flops(int(costs.flops.max()))} a device; "
+            f"{marks[Cost.WORK]}{flops_text(int(costs.flops.max()))} a device; "
             f"{marks[Cost.TRAFFIC]}{costs.communication:,} bytes in "
             f"{marks[Cost.COLLECTIVES]}{collectives}."
         )
@@ -44,7 +44,7 @@ def cost_lines(plan: Plan, rates: Rates, guesses_by_signature: Sequence[Guesses]
             yield f"Its stages are idle for {idle_share:.0%} of that time."
     bandwidths = ", ".join(f"{rates.along(axis) / 1e9:g} GB/s along {axis}" for axis in plan.mesh)
     latency = _duration(rates.latency)
-    yield f"Rates: {flops(int(rates.flops))}/s; {bandwidths}; {latency} a collective."
+    yield f"Rates: {flops_text(int(rates.flops))}/s; {bandwidths}; {latency} a collective."
 
 
 def mesh_title(spec: Spec) -> str:
@@ -95,10 +95,13 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
             layout = tensor.sharding.describe(tensor.dims, plan.micro_mesh)
             sizes[f"tensor {tensor.name} {layout}"] += amount
     return [
-        f"no layouts fit in {size(limit or 0)} of {resource} a device. The least found is "
-        f"{size(least)}, on the mesh {mesh_title(plan.spec)}. "
+        f"no layouts fit in {size_text(limit or 0)} of {resource} a device. The least found is "
+        f"{size_text(least)}, on the mesh {mesh_title(plan.spec)}. "
         "The largest on the fullest device are:",
-        *(f"{size(amount):>10}  {name}" for name, amount in sizes.most_common(_MAX_LISTED_TENSORS)),
+        *(
+            f"{size_text(amount):>10}  {name}"
+            for name, amount in sizes.most_common(_MAX_LISTED_TENSORS)
+        ),
         f"Pass --max-device-{resource} {least}, or {way_out}.",
     ]
 
@@ -109,13 +112,13 @@ def _weight_sizes(plan: Plan) -> Counter[str]:
     user_keys = {pin.key for pin in plan.spec.variables if pin.line}
     sizes: Counter[str] = Counter()
     for weight, amount in weights_on_device(plan, device).items():
-        layout = plan.place(weight).beside(layout_text(plan.layout(weight.handle)))
+        layout = plan.place(weight).appended_to(layout_text(plan.layout(weight.handle)))
         text = f"weight {weight.name} {layout}"
         pin = plan.pins.get(weight.handle)
         if pin and pin.key in user_keys:
-            text += f", pinned at {plan.spec.where(pin.line)}"
+            text += f", pinned at {plan.spec.location(pin.line)}"
         if weight.handle in plan.placements.lines:
-            text += f", placed at {plan.spec.where(plan.placements.lines[weight.handle])}"
+            text += f", placed at {plan.spec.location(plan.placements.lines[weight.handle])}"
         sizes[text] = amount
     return sizes
 

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 
 from dtx.analysis.analysis import Analysis
 from dtx.planning.resolve.pins import tensor_names
-from dtx.report.names import natural
+from dtx.report.names import natural_key
 from dtx.search.attempts import PIN_SECTIONS, Pins
 from dtx.sharding import Layout
 from dtx.spec import Spec, match
@@ -74,7 +74,7 @@ def _pin_sections(
         if use_globs and section in aliases:
             layouts = shorten(layouts, aliases[section])
         given = [f"{_pin_entry(pin.key, pin.layout)}  # given" for pin in getattr(spec, section)]
-        found = [_pin_entry(key, layouts[key]) for key in sorted(layouts, key=natural)]
+        found = [_pin_entry(key, layouts[key]) for key in sorted(layouts, key=natural_key)]
         sections[section] = given + found
     return sections
 

@@ -11,13 +11,13 @@ from dtx.sharding.mesh import MICRO, Axes, Mesh
 from dtx.sharding.place import EVERYWHERE, Place
 from dtx.sharding.ranges import (
     MAX_RUNS,
-    Need,
-    Run,
+    BlockIndices,
+    IndexRun,
+    block_indices,
     block_run,
     held_runs,
     indices_to_broadcast,
     indices_to_realign,
-    need_of,
     select_run,
 )
 from dtx.sharding.tensor_sharding import (
@@ -27,7 +27,7 @@ from dtx.sharding.tensor_sharding import (
     Splits,
     axes_of,
     block_range,
-    contiguous,
-    project,
+    contiguous_splits,
+    unflatten_splits,
     with_split,
 )

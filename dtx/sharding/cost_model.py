@@ -11,8 +11,8 @@ from dtx.ir.dims import Dim, Sample, Shape, Share, Symbol, evaluate, substitute
 from dtx.ir.graph import Node
 from dtx.sharding.mesh import MICRO, Axes, Mesh
 from dtx.sharding.place import Place
-from dtx.sharding.ranges import Need, need_of
-from dtx.sharding.tensor_sharding import Sharding, Split, Splits, axes_of, evenly
+from dtx.sharding.ranges import BlockIndices, block_indices
+from dtx.sharding.tensor_sharding import Sharding, Split, Splits, axes_of, even_share
 
 PerDevice = NDArray[np.int64]  # one number for each device of the mesh
 
@@ -29,9 +29,9 @@ class CostModel:
         self,
         mesh: Mesh,
         sample: Sample,
-        amounts: Mapping[str, int] | None = None,
-        runs: Mapping[Node, Sequence[float]] | None = None,
-        decides: bool = False,
+        item_counts: Mapping[str, int] | None = None,
+        region_runs: Mapping[Node, Sequence[float]] | None = None,
+        chooses_layouts: bool = False,
     ) -> None:
         """A cost model that chooses between layouts treats micro-batches as separate devices.
 
@@ -40,14 +40,14 @@ class CostModel:
         """
         self.mesh = mesh
         self.sample = sample  # the number that stands for each dynamic size
-        self._chooses_layouts = decides
+        self._chooses_layouts = chooses_layouts
         # For each device number, the physical device behind it.
-        physical_devices = mesh.devices if decides else mesh.real.devices
-        self.real = np.arange(mesh.devices) % physical_devices
+        physical_devices = mesh.devices if chooses_layouts else mesh.physical.devices
+        self.physical_device = np.arange(mesh.devices) % physical_devices
         # By a tensor's name: the items of a list, or the elements of a tensor of unknown rank.
-        self.amounts = amounts or {}
+        self.item_counts = item_counts or {}
         # How often each region runs when its loop or branch runs once. A branch may be missing.
-        self.runs = runs or {}
+        self.region_runs = region_runs or {}
 
         grid = np.indices(tuple(mesh.values())).reshape(len(mesh), -1)
         self._coordinates = dict(zip(mesh, grid, strict=True))
@@ -73,14 +73,14 @@ class CostModel:
 
     def _symbol_value(self, symbol: Symbol) -> Dim:
         if isinstance(symbol, Share):
-            return self.size(evenly(symbol))
+            return self.size(even_share(symbol))
         if symbol in self.sample:
             return self.sample[symbol]
         if symbol.count:
             return self.size(symbol.count.usual)
         # The length of a list gets its symbol only when the list is stacked to be moved, which is
         # too late for the sample.
-        return self.amounts.get(symbol.anchor.name, symbol.dim)
+        return self.item_counts.get(symbol.anchor.name, symbol.dim)
 
     def _is_empty(self, shape: Shape) -> bool:
         return min(map(self.size, shape), default=1) <= 0
@@ -90,21 +90,23 @@ class CostModel:
     def zeros(self) -> PerDevice:
         return np.zeros(self.mesh.devices, np.int64)
 
-    def crossing(self, axes: Axes) -> Axes:
+    def communicating_axes(self, axes: Axes) -> Axes:
         """Those of these axes along which a transfer counts as communication."""
         if self._chooses_layouts:
             return axes
         return tuple(axis for axis in axes if axis != MICRO)
 
-    def folded(self, amounts: NDArray[Any]) -> NDArray[Any]:
+    def sum_micro_batches(self, amounts: NDArray[Any]) -> NDArray[Any]:
         """For each physical device, the sum over its micro-batches."""
         by_micro_batch = amounts.reshape(self.mesh.micro_batches, -1)
         return by_micro_batch.sum(0)  # type: ignore[no-any-return]
 
-    def within(self, place: Place) -> NDArray[np.bool_]:
+    def member_mask(self, place: Place) -> NDArray[np.bool_]:
         """For each device, whether it is a member of the place."""
         if place not in self._masks:
-            self._masks[place] = np.equal(place.holders(self.mesh), np.arange(self.mesh.devices))
+            self._masks[place] = np.equal(
+                place.nearest_members(self.mesh), np.arange(self.mesh.devices)
+            )
         return self._masks[place]
 
     def index(self, axes: Axes) -> PerDevice:
@@ -116,8 +118,8 @@ class CostModel:
 
     # What devices hold.
 
-    def elements(
-        self, shape: Shape, sharding: Sharding, needs: Mapping[int, Need] | None = None
+    def local_elements(
+        self, shape: Shape, sharding: Sharding, needs: Mapping[int, BlockIndices] | None = None
     ) -> PerDevice:
         """How many elements each device holds. `needs` overrides the splits of some dimensions."""
         needs = needs or {}
@@ -150,14 +152,14 @@ class CostModel:
         sizes: PerDevice = np.clip(size - self.index(axes) * block_size, 0, block_size)
         return sizes
 
-    def _needed_sizes(self, need: Need) -> PerDevice:
+    def _needed_sizes(self, need: BlockIndices) -> PerDevice:
         by_block = [sum(max(self.size(run.count), 0) for run in runs) for runs in need.runs]
         return np.array(by_block, np.int64)[self.index(need.axes)]
 
     # What devices send. A device is sent only the elements that it lacks. Along the axes `summed`,
     # devices hold partial results, so a receiver needs each element from every one of them.
 
-    def relayout(
+    def sent_by_relayout(
         self, shape: Shape, source: Sharding, target: Sharding, summed: Axes = ()
     ) -> PerDevice:
         """How many elements each device sends to change a tensor's sharding."""
@@ -165,11 +167,13 @@ class CostModel:
             return self.zeros()
         key = (shape, source.dims, target.dims, summed)
         if key not in self._counts:
-            needs = self.changes(shape, source, target)
-            self._counts[key] = self.exchange(shape, source, needs, summed)
+            needs = self.relayout_needs(shape, source, target)
+            self._counts[key] = self.sent_by_exchange(shape, source, needs, summed)
         return self._counts[key]
 
-    def changes(self, shape: Shape, source: Sharding, target: Sharding) -> dict[int, Need]:
+    def relayout_needs(
+        self, shape: Shape, source: Sharding, target: Sharding
+    ) -> dict[int, BlockIndices]:
         """For each dimension whose splits change, the indices of the new blocks in the sample."""
         return {
             dim: self._sampled_indices(new, size)
@@ -179,8 +183,8 @@ class CostModel:
             if old != new
         }
 
-    def exchange(
-        self, shape: Shape, source: Sharding, needs: Mapping[int, Need], summed: Axes = ()
+    def sent_by_exchange(
+        self, shape: Shape, source: Sharding, needs: Mapping[int, BlockIndices], summed: Axes = ()
     ) -> PerDevice:
         """How many elements each device sends so that every device gets the indices that it needs.
 
@@ -214,11 +218,11 @@ class CostModel:
         sums: PerDevice = by_coordinate.sum(within_group)[(held_block, *own_group)]
         return sums
 
-    def between(
+    def sent_between_places(
         self,
         shape: Shape,
         source: Sharding,
-        needs: Mapping[int, Need],
+        needs: Mapping[int, BlockIndices],
         summed: Axes,
         held: Place,
         wanted: Place,
@@ -232,12 +236,12 @@ class CostModel:
             return sent
         # The tables have a row for each device, and a column for each receiver. The block of a
         # row's device is sent by its nearest member of `held`.
-        senders = np.array(held.holders(self.mesh))
-        receivers = np.flatnonzero(self.within(wanted))
+        senders = np.array(held.nearest_members(self.mesh))
+        receivers = np.flatnonzero(self.member_mask(wanted))
         group_axes = _group_axes(source, needs, summed)
         group = self.index(tuple(axis for axis in self.mesh if axis not in group_axes))
         in_same_group = group[:, None] == group[receivers]
-        is_remote = self.real[senders, None] != self.real[receivers]
+        is_remote = self.physical_device[senders, None] != self.physical_device[receivers]
         unchanged = self._elements_of_unchanged_dims(shape, source, needs)
         amounts = (in_same_group & is_remote) * unchanged[receivers]
         for dim, need in needs.items():
@@ -248,23 +252,23 @@ class CostModel:
         return sent
 
     def _elements_of_unchanged_dims(
-        self, shape: Shape, source: Sharding, needs: Mapping[int, Need]
+        self, shape: Shape, source: Sharding, needs: Mapping[int, BlockIndices]
     ) -> PerDevice:
         """The product of each device's local sizes of the dimensions that are not in `needs`."""
         sizes = tuple(1 if dim in needs else size for dim, size in enumerate(shape))
         dims = tuple(() if dim in needs else splits for dim, splits in enumerate(source.dims))
-        return self.elements(sizes, Sharding(dims))
+        return self.local_elements(sizes, Sharding(dims))
 
-    def _sampled_indices(self, splits: Splits, size: Dim) -> Need:
+    def _sampled_indices(self, splits: Splits, size: Dim) -> BlockIndices:
         """The indices that each block holds of a dimension, in the sample."""
         # An outer or inner size of 0 leaves the dimension empty, so 1 serves as well in its place.
         sampled = tuple(
             Split(split.axes, self.size(split.outer) or 1, self.size(split.inner) or 1)
             for split in splits
         )
-        return need_of(sampled, self.size(size), self.mesh)
+        return block_indices(sampled, self.size(size), self.mesh)
 
-    def _run_table(self, need: Need) -> NDArray[np.int64]:
+    def _run_table(self, need: BlockIndices) -> NDArray[np.int64]:
         """A column for each run, and the four rows start, count, step and block."""
         runs = [
             (self.size(run.start), self.size(run.count), run.step, block)
@@ -273,7 +277,7 @@ class CostModel:
         ]
         return np.array(runs, np.int64).reshape(-1, 4).T
 
-    def _count_overlap(self, held: Need, need: Need) -> NDArray[np.int64]:
+    def _count_overlap(self, held: BlockIndices, need: BlockIndices) -> NDArray[np.int64]:
         """How many indices each block of `held` (a row) shares with each of `need` (a column)."""
         held_start, held_count, _, held_block = self._run_table(held)[:, :, None]
         start, count, step, needed_block = self._run_table(need)
@@ -294,6 +298,6 @@ class CostModel:
         return table.astype(np.int64).reshape(rows, columns)
 
 
-def _group_axes(source: Sharding, needs: Mapping[int, Need], summed: Axes) -> set[str]:
+def _group_axes(source: Sharding, needs: Mapping[int, BlockIndices], summed: Axes) -> set[str]:
     """The axes along which the devices that serve a receiver may differ from it."""
     return {*summed, *(axis for dim in needs for axis in axes_of(source.dims[dim]))}

@@ -48,7 +48,7 @@ class ExportedSharding:
         )
 
     @property
-    def made_for(self) -> str:
+    def mesh_description(self) -> str:
         """The export's mesh in words, for messages."""
         named = ",".join(f"{axis}={size}" for axis, size in self.mesh)
         return f"the mesh {named}" if named else f"{len(self.blocks)} devices"
@@ -75,7 +75,7 @@ def _layout_by_device_numbers(blocks: tuple[tuple[int, ...], ...], mesh: Mesh) -
     for block_of in zip(*blocks, strict=True):
         # One step along an axis advances the block by that axis's stride. Major axes have the
         # larger strides, and an axis that does not split this dimension has the stride 0.
-        strides = {axis: block_of[mesh.moved(0, (axis,), 1)] for axis in mesh if mesh[axis] > 1}
+        strides = {axis: block_of[mesh.peer(0, (axis,), 1)] for axis in mesh if mesh[axis] > 1}
         splitting = [axis for axis, stride in strides.items() if stride]
         axes = tuple(sorted(splitting, key=lambda axis: -strides[axis]))
         if any(block != mesh.index(device, axes) for device, block in enumerate(block_of)):

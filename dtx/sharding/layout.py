@@ -61,13 +61,13 @@ class Layout:
 
     dims: tuple[DimLayout, ...] = ()
     # The position of `...`, which stands for any number of unsplit dimensions.
-    rest: int | None = None
+    ellipsis: int | None = None
 
     @classmethod
     def parse(cls, written: Any) -> Layout:
         """Read a layout as a spec holds it: a list, `replicated`, or a DTensor layout string."""
         if _means_unsplit(written) or _is_word(written, "replicated"):
-            return cls(rest=0)
+            return cls(ellipsis=0)
         if isinstance(written, str) and written.strip().startswith(_DTENSOR_PREFIX):
             written = _dtensor_entries(written)
         if not isinstance(written, (list, tuple)):
@@ -101,12 +101,12 @@ class Layout:
         Raises InputError if the layout does not suit the shape.
         """
         missing = len(shape) - len(self.dims)
-        if missing < 0 or (missing > 0 and self.rest is None):
+        if missing < 0 or (missing > 0 and self.ellipsis is None):
             shown = ", ".join("?" if size is None else str(size) for size in shape)
             raise InputError(
                 f"{self} has rank {len(self.dims)}, but the shape [{shown}] has rank {len(shape)}"
             )
-        gap = self.rest or 0
+        gap = self.ellipsis or 0
         dims = self.dims[:gap] + (DimLayout(),) * missing + self.dims[gap:]
         for dim_layout, size in zip(dims, shape, strict=True):
             _check_groups(dim_layout.groups, size)
@@ -140,9 +140,9 @@ class Layout:
         return f"[{', '.join(entries)}]"
 
     def _with_ellipsis(self, entries: list[Any]) -> list[Any]:
-        if self.rest is None:
+        if self.ellipsis is None:
             return entries
-        return [*entries[: self.rest], _ELLIPSIS, *entries[self.rest :]]
+        return [*entries[: self.ellipsis], _ELLIPSIS, *entries[self.ellipsis :]]
 
 
 def _check_groups(groups: int, size: int | None) -> None:

@@ -29,7 +29,7 @@ class Mesh(Mapping[str, int]):
         _check_sizes(sizes, micro_batches)
         self.micro_batches = micro_batches
         self._sizes = {MICRO: micro_batches, **sizes} if micro_batches > 1 else dict(sizes)
-        self.real: Mesh = Mesh(sizes) if micro_batches > 1 else self
+        self.physical: Mesh = Mesh(sizes) if micro_batches > 1 else self
         lengths = list(self._sizes.values())
         self.devices = math.prod(lengths)
         self._strides = {
@@ -91,7 +91,7 @@ class Mesh(Mapping[str, int]):
             index = index * self._sizes[axis] + coordinate
         return index
 
-    def moved(self, device: int, axes: Axes, index: int) -> int:
+    def peer(self, device: int, axes: Axes, index: int) -> int:
         """The device that has `index` along these axes, and agrees with `device` on the others."""
         for axis in reversed(axes):
             index, coordinate = divmod(index, self._sizes[axis])
@@ -106,7 +106,7 @@ class Mesh(Mapping[str, int]):
         candidates = range(self.devices) if among is None else among
         leaders = (device for device in candidates if self.index(device, axes) == 0)
         indices = range(self.ways(axes))
-        return [[self.moved(leader, axes, index) for index in indices] for leader in leaders]
+        return [[self.peer(leader, axes, index) for index in indices] for leader in leaders]
 
 
 def _check_sizes(sizes: Mapping[str, int], micro_batches: int) -> None:

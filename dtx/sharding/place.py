@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dtx.sharding.mesh import MICRO, Axes, Mesh
 
-At = Mapping[str, int | list[int]]  # a place as specs and reports write it: {"stage": 2}
+PlaceJson = Mapping[str, int | list[int]]  # a place as specs and reports write it: {"stage": 2}
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Place:
     indices: tuple[tuple[str, tuple[int, ...]], ...] = ()  # sorted, so equal places compare equal
 
     @classmethod
-    def parse(cls, at: At) -> Place:
+    def parse(cls, at: PlaceJson) -> Place:
         indices = []
         for axis, written in sorted(at.items()):
             listed = [written] if isinstance(written, int) else written
@@ -42,7 +42,7 @@ class Place:
             if axis != MICRO
         )
 
-    def beside(self, layout: str) -> str:
+    def appended_to(self, layout: str) -> str:
         """A layout's text with this place appended, unless every physical device is a member."""
         return f"{layout} at {self}" if self.to_json() else layout
 
@@ -74,7 +74,7 @@ class Place:
             if axis != MICRO
         )
 
-    def holders(self, mesh: Mesh) -> Sequence[int]:
+    def nearest_members(self, mesh: Mesh) -> Sequence[int]:
         """For each device, the member from which it gets a tensor that lives in this place.
 
         A member serves itself. Any other device is served by the nearest member before it along
@@ -100,11 +100,11 @@ def _nearest_members(place: Place, mesh: Mesh) -> Sequence[int]:
             for coordinate in range(mesh[axis])
         ]
         devices = [
-            mesh.moved(device, (axis,), nearest[mesh.index(device, (axis,))]) for device in devices
+            mesh.peer(device, (axis,), nearest[mesh.index(device, (axis,))]) for device in devices
         ]
     return devices
 
 
 @functools.lru_cache(maxsize=1024)
 def _members(place: Place, mesh: Mesh) -> Sequence[int]:
-    return [device for device, member in enumerate(place.holders(mesh)) if device == member]
+    return [device for device, member in enumerate(place.nearest_members(mesh)) if device == member]

@@ -18,7 +18,7 @@ MAX_RUNS = 256  # The limit for one block. Each run costs a few nodes in the dev
 
 
 @dataclass(frozen=True)
-class Run:
+class IndexRun:
     """The `count` indices start, start + step, ...: a Python `range` with symbolic bounds."""
 
     start: Dim
@@ -26,18 +26,18 @@ class Run:
     step: int = 1
 
     @classmethod
-    def between(cls, start: Dim, stop: Dim) -> Run:
+    def between(cls, start: Dim, stop: Dim) -> IndexRun:
         return cls(start, stop - start)
 
     @property
     def stop(self) -> Dim:
         return self.start + self.count * self.step
 
-    def up_to(self, count: Dim) -> Run:
+    def up_to(self, count: Dim) -> IndexRun:
         """The first `count` indices of this run, or all if it has fewer."""
-        return Run(self.start, minimum(self.count, count), self.step)
+        return IndexRun(self.start, minimum(self.count, count), self.step)
 
-    def within(self, held: Run) -> Run:
+    def intersect(self, held: IndexRun) -> IndexRun:
         """The indices of this run that also lie in `held`, whose step must be 1."""
         # How far this run has to go, in its own direction, to enter `held` and to leave it.
         if self.step > 0:
@@ -48,11 +48,11 @@ class Run:
             to_leave = self.start - held.start + 1
         first = clamp(ceil_divide(to_enter, abs(self.step)), 0, self.count)
         end = clamp(ceil_divide(to_leave, abs(self.step)), 0, self.count)
-        return Run(self.start + first * self.step, end - first, self.step)
+        return IndexRun(self.start + first * self.step, end - first, self.step)
 
 
 @dataclass(frozen=True)
-class Need:
+class BlockIndices:
     """For each block along `axes`, the global indices of one dimension that it holds or needs.
 
     Unlike with a `Split`, blocks may overlap or leave gaps. With 8 indices on 2 devices and a halo
@@ -60,29 +60,29 @@ class Need:
     """
 
     axes: Axes
-    runs: tuple[tuple[Run, ...], ...]  # for each block, in the order in which it stores them
+    runs: tuple[tuple[IndexRun, ...], ...]  # for each block, in the order in which it stores them
 
-    def of(self, mesh: Mesh, device: int) -> tuple[Run, ...]:
+    def runs_of(self, mesh: Mesh, device: int) -> tuple[IndexRun, ...]:
         """The runs of one device's block."""
         return self.runs[mesh.index(device, self.axes)]
 
     def count(self, mesh: Mesh, device: int) -> Dim:
         """The length of one device's block."""
-        return total(run.count for run in self.of(mesh, device))
+        return total(run.count for run in self.runs_of(mesh, device))
 
 
 @dataclass(frozen=True)
 class HeldRun:
     """Consecutive global indices that one block holds."""
 
-    run: Run
+    run: IndexRun
     block: int
     offset: Dim  # the local index at which the block stores the first of them
 
 
-def block_run(size: Dim, ways: int, index: int) -> Run:
+def block_run(size: Dim, ways: int, index: int) -> IndexRun:
     """The indices of block `index` of a dimension that is split into `ways` contiguous blocks."""
-    return Run.between(*block_range(size, ways, index))
+    return IndexRun.between(*block_range(size, ways, index))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,7 +91,7 @@ def held_runs(splits: Splits, size: Dim, mesh: Mesh) -> tuple[HeldRun, ...] | No
 
     Returns None if there are too many runs, or if their number depends on a dynamic size.
     """
-    runs_and_blocks = [(Run(0, size), 0)]
+    runs_and_blocks = [(IndexRun(0, size), 0)]
     blocks = 1
     for split in splits:
         ways = mesh.ways(split.axes)
@@ -110,8 +110,8 @@ def held_runs(splits: Splits, size: Dim, mesh: Mesh) -> tuple[HeldRun, ...] | No
 
 
 def _refine(
-    runs_and_blocks: Sequence[tuple[Run, int]], split: Split, size: Dim, ways: int, limit: int
-) -> list[tuple[Run, int]] | None:
+    runs_and_blocks: Sequence[tuple[IndexRun, int]], split: Split, size: Dim, ways: int, limit: int
+) -> list[tuple[IndexRun, int]] | None:
     """Divide each run by one more split, whose pattern of blocks repeats `split.outer` times.
 
     Returns None if the repetitions are dynamic in number, or more than `limit`.
@@ -132,21 +132,21 @@ def _refine(
         for repetition in range(count):
             base = run.start + period * repetition
             for index, (start, stop) in enumerate(ranges):
-                smaller = Run(base + start * split.inner, (stop - start) * split.inner)
+                smaller = IndexRun(base + start * split.inner, (stop - start) * split.inner)
                 refined.append((smaller, block * ways + index))
     return refined
 
 
 @functools.lru_cache(maxsize=1024)
-def need_of(splits: Splits, size: Dim, mesh: Mesh) -> Need:
+def block_indices(splits: Splits, size: Dim, mesh: Mesh) -> BlockIndices:
     """The indices that each block holds of a dimension with these splits."""
     all_runs = held_runs(splits, size, mesh)
     assert all_runs is not None, "relayouts go through a view in which the runs can be listed"
     axes = axes_of(splits)
-    by_block: list[list[Run]] = [[] for _ in range(mesh.ways(axes))]
+    by_block: list[list[IndexRun]] = [[] for _ in range(mesh.ways(axes))]
     for held in all_runs:
         by_block[held.block].append(held.run)
-    return Need(axes, tuple(map(tuple, by_block)))
+    return BlockIndices(axes, tuple(map(tuple, by_block)))
 
 
 # Whether a dynamic size is 1 is known only at run time, and a symbolic size has no `if`. So the two
@@ -154,7 +154,7 @@ def need_of(splits: Splits, size: Dim, mesh: Mesh) -> Need:
 
 
 @functools.lru_cache(maxsize=1024)
-def indices_to_broadcast(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need:
+def indices_to_broadcast(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> BlockIndices:
     """What each block needs of an operand whose `size` is either `result` or 1. Neither is a count.
 
     A block keeps its own indices. But if `size` is 1, it needs index 0, unless its block of the
@@ -171,12 +171,12 @@ def indices_to_broadcast(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Need
         if_one = first_block.up_to(is_one * is_filled)
         otherwise = block_run(size, ways, index).up_to(size_unless_one)
         runs.append((if_one, otherwise))
-    return Need(axes, tuple(runs))
+    return BlockIndices(axes, tuple(runs))
 
 
 def indices_to_realign(
     size: Dim, leads: Sequence[Dim], may_broadcast: bool, axes: Axes, mesh: Mesh
-) -> Need:
+) -> BlockIndices:
     """What each block needs of an operand to line up with the first of `leads` that is not 1.
 
     This is for counts, whose blocks have any lengths, so any block may need indices of any other.
@@ -189,14 +189,14 @@ def indices_to_realign(
         block = block_run(leads[-1], ways, index)
         for lead in reversed(leads[:-1]):
             block = select_run(_is_one(lead), block, block_run(lead, ways, index))
-        only_index = Run(0, minimum(block.count, 1))
+        only_index = IndexRun(0, minimum(block.count, 1))
         runs.append((select_run(is_one, only_index, block),))
-    return Need(axes, tuple(runs))
+    return BlockIndices(axes, tuple(runs))
 
 
-def select_run(condition: Dim, if_one: Run, if_zero: Run) -> Run:
+def select_run(condition: Dim, if_one: IndexRun, if_zero: IndexRun) -> IndexRun:
     """One of two runs of step 1, chosen by a symbolic condition that is 1 or 0 at run time."""
-    return Run(
+    return IndexRun(
         if_zero.start + condition * (if_one.start - if_zero.start),
         if_zero.count + condition * (if_one.count - if_zero.count),
     )

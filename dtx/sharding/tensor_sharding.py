@@ -195,7 +195,7 @@ def dim_layout_of(splits: Splits, size: Dim, mesh: Mesh) -> DimLayout | None:
     return dim_layout if splits_of(dim_layout, size, mesh) == splits else None
 
 
-def contiguous(splits: Splits, size: Dim, mesh: Mesh) -> Splits:
+def contiguous_splits(splits: Splits, size: Dim, mesh: Mesh) -> Splits:
     """The splits over the same axes that give each device one range of a dimension of this size."""
     return splits_of(DimLayout(axes_of(splits)), size, mesh)
 
@@ -212,7 +212,7 @@ def with_split(splits: Splits, split: Split, size: Dim) -> Splits | None:
 # Splits through a reshape.
 
 
-def project(splits: Splits, sizes: Sequence[Dim]) -> tuple[list[Splits], Splits]:
+def unflatten_splits(splits: Splits, sizes: Sequence[Dim]) -> tuple[list[Splits], Splits]:
     """Follow splits through a reshape of one dimension into several, which have these sizes.
 
     Returns the splits of each new dimension, and the splits that fit in no single one.
@@ -236,7 +236,7 @@ def project(splits: Splits, sizes: Sequence[Dim]) -> tuple[list[Splits], Splits]
     return new_dims, straddling
 
 
-def compose(dims: Sequence[Splits], sizes: Sequence[Dim]) -> Splits:
+def flatten_splits(dims: Sequence[Splits], sizes: Sequence[Dim]) -> Splits:
     """Follow splits through a reshape of several dimensions, which have these sizes, into one."""
     merged = []
     for dim, splits in enumerate(dims):
@@ -259,7 +259,7 @@ def block_range(size: Dim, ways: int, index: int) -> tuple[Dim, Dim]:
     return start, start + Share(symbol, ways, index).dim
 
 
-def evenly(share: Share) -> Dim:
+def even_share(share: Share) -> Dim:
     """The value that a share of a count has if the count is split by the block rule.
 
     That holds where the op that produced the count was not split that many ways. Costs assume it

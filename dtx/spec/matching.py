@@ -64,8 +64,8 @@ def match(
             else:
                 way_out = f"Narrow a glob, or give that {kind} by its name."
             faults.append(
-                f"{spec.where(rival.line)}: {rival.key!r} disagrees with {first.key!r} "
-                f"({spec.where(first.line)}) on the {kind} {names[target][0]}. {way_out}"
+                f"{spec.location(rival.line)}: {rival.key!r} disagrees with {first.key!r} "
+                f"({spec.location(first.line)}) on the {kind} {names[target][0]}. {way_out}"
             )
     return chosen
 
@@ -97,7 +97,7 @@ def _find_candidates(
         if not matched_names:
             unmatched_count += 1
             advice = index.suggest(key) if unmatched_count <= _MAX_SUGGESTIONS else ""
-            faults.append(f"{spec.where(entry.line)}: {entry.key!r} matches no {kind}.{advice}")
+            faults.append(f"{spec.location(entry.line)}: {entry.key!r} matches no {kind}.{advice}")
     return candidates
 
 
@@ -107,7 +107,7 @@ def _agree(first: Entry, second: Entry) -> bool:
         return replace(first, key="", line=0) == replace(second, key="", line=0)
     layouts = (first.layout, second.layout)
     # A layout with `...` fits any rank that is large enough, and any other layout fits just one.
-    fixed_ranks = {len(layout.dims) for layout in layouts if layout.rest is None}
+    fixed_ranks = {len(layout.dims) for layout in layouts if layout.ellipsis is None}
     rank = max(fixed_ranks, default=sum(len(layout.dims) for layout in layouts))
     if len(fixed_ranks) > 1 or any(len(layout.dims) > rank for layout in layouts):
         return False
@@ -178,7 +178,7 @@ def match_sizes(
             continue
         declared_text = ", ".join("?" if size is None else str(size) for size in declared)
         fault = (
-            f"{spec.where(entry.line)}: the sizes given for {value.name} "
+            f"{spec.location(entry.line)}: the sizes given for {value.name} "
             f"do not fit its shape [{declared_text}]"
         )
         if fault not in faults:

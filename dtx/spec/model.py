@@ -27,11 +27,11 @@ class Pin:
 class PlaceEntry:
     """An entry of `place`, which confines everything matched by `key` to some of the devices.
 
-    `at` selects those devices by pairs of a mesh axis and an index along it.
+    `indices` selects those devices by pairs of a mesh axis and an index along it.
     """
 
     key: str
-    at: tuple[tuple[str, int], ...]
+    indices: tuple[tuple[str, int], ...]
     line: int
 
 
@@ -41,12 +41,12 @@ class Stages:
 
     axis: str
     # None if the user gave no number of micro-batches. A search then chooses it.
-    stated_batches: int | None = None
+    given_micro_batches: int | None = None
     line: int | None = None
 
     @property
     def micro_batches(self) -> int:
-        return self.stated_batches or 1
+        return self.given_micro_batches or 1
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,14 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Runs:
+class BranchCounts:
     """How often each side of a conditional is taken, as pairs of a side's name and its count."""
 
     sides: tuple[tuple[str, int], ...]
 
 
 # A value under `assume`: a number, a shape or vector, or the counts of a conditional's sides.
-Amount: TypeAlias = float | tuple[int | None, ...] | Runs
+Amount: TypeAlias = float | tuple[int | None, ...] | BranchCounts
 
 
 @dataclass(frozen=True)
@@ -139,10 +139,10 @@ class Spec:
         """The mesh axes that `stages` and `place` use, each once."""
         axes = [self.stages.axis] if self.stages else []
         for entry in self.place:
-            axes.extend(axis for axis, _ in entry.at)
+            axes.extend(axis for axis, _ in entry.indices)
         return list(dict.fromkeys(axes))
 
-    def where(self, line: int | None) -> str:
+    def location(self, line: int | None) -> str:
         """Return how a message refers to an entry's line, as in "spec.yaml:7"."""
         if line is None:
             return "the command line"

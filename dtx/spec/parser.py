@@ -13,7 +13,7 @@ from dtx.sharding import Layout, Mesh
 from dtx.spec import tree
 from dtx.spec.model import Assumption, Limit, Limits, Pin, PlaceEntry, Sizes, Spec, Stages
 from dtx.spec.staging import StageFlags, check_stages, parse_indices, parse_stages
-from dtx.spec.tree import Node
+from dtx.spec.tree import YamlNode
 from dtx.spec.values import parse_amount, parse_limit, parse_shape
 
 MeshArgument = Mesh | str | Mapping[str, int] | None
@@ -91,11 +91,11 @@ class _Parser:
         self._faults_with_lines: list[tuple[int, str]] = []
 
     def add_fault(self, line: int | None, cause: str) -> None:
-        self._faults_with_lines.append((line or 0, f"{self._empty_spec.where(line)}: {cause}"))
+        self._faults_with_lines.append((line or 0, f"{self._empty_spec.location(line)}: {cause}"))
 
     def parse(
         self,
-        root: Node,
+        root: YamlNode,
         mesh_flag: MeshArgument,
         shape_flags: SizesArgument,
         sample_flags: SizesArgument,
@@ -104,7 +104,7 @@ class _Parser:
         sections = self._sections(root)
         entries = {name: self._entries(name, sections.get(name)) for name in _ENTRY_SECTIONS}
 
-        mesh_node = sections.get("mesh", Node(None, line=0))
+        mesh_node = sections.get("mesh", YamlNode(None, line=0))
         mesh_in_spec = mesh_node.value not in (None, {}, [])
         mesh_is_flag = mesh_flag is not None
         mesh = None
@@ -156,18 +156,18 @@ class _Parser:
         except InputError as error:
             self.add_fault(line, f"{subject}: {error}" if subject else str(error))
 
-    def _sections(self, root: Node) -> dict[str, Node]:
+    def _sections(self, root: YamlNode) -> dict[str, YamlNode]:
         if not isinstance(root.value, dict | None):
             names = ", ".join(_SECTIONS)
             self.add_fault(root.line, f"a spec is a mapping with the sections {names}")
             raise SpecError(self._sorted_faults())
-        sections: dict[str, Node] = root.value or {}
+        sections: dict[str, YamlNode] = root.value or {}
         for key, node in sections.items():
             if key not in (*_SECTIONS, "$schema"):
                 self.add_fault(node.line, f"unknown section {key!r}.{_suggest(key, _SECTIONS)}")
         return sections
 
-    def _entries(self, section: str, node: Node | None) -> dict[str, Node]:
+    def _entries(self, section: str, node: YamlNode | None) -> dict[str, YamlNode]:
         if node is None or node.value is None or node.value == []:
             return {}
         if not isinstance(node.value, dict):
@@ -189,7 +189,7 @@ class _Parser:
         return None
 
     def _stages(
-        self, node: Node | None, mesh: Mesh | None, flags: StageFlags, mesh_is_flag: bool
+        self, node: YamlNode | None, mesh: Mesh | None, flags: StageFlags, mesh_is_flag: bool
     ) -> tuple[Mesh | None, Stages | None]:
         """Return the final mesh, which --stages can change, and the stages unless they are bad."""
         stages = None
@@ -216,14 +216,16 @@ class _Parser:
                     "Add another to the mesh.",
                 )
 
-    def _placements(self, entries: dict[str, Node], mesh: Mesh | None) -> tuple[PlaceEntry, ...]:
+    def _placements(
+        self, entries: dict[str, YamlNode], mesh: Mesh | None
+    ) -> tuple[PlaceEntry, ...]:
         placements = []
         for key, node in entries.items():
             with self._collecting_faults(node.line, key):
                 placements.append(PlaceEntry(key, parse_indices(node.plain(), mesh), node.line))
         return tuple(placements)
 
-    def _pins(self, entries: dict[str, Node], mesh: Mesh | None) -> tuple[Pin, ...]:
+    def _pins(self, entries: dict[str, YamlNode], mesh: Mesh | None) -> tuple[Pin, ...]:
         pins = []
         for key, node in entries.items():
             with self._collecting_faults(node.line, key):
@@ -233,7 +235,7 @@ class _Parser:
                 pins.append(Pin(key, layout, node.line))
         return tuple(pins)
 
-    def _sizes(self, entries: dict[str, Node], flags: SizesArgument) -> tuple[Sizes, ...]:
+    def _sizes(self, entries: dict[str, YamlNode], flags: SizesArgument) -> tuple[Sizes, ...]:
         """Parse `shapes` or `samples`. A flag replaces the spec's entry with the same key."""
         sizes: dict[str, Sizes] = {}
         for key, node in entries.items():
@@ -263,14 +265,14 @@ class _Parser:
                 self.add_fault(None, f"sizes are given twice for {key!r}")
         return by_key
 
-    def _assumptions(self, entries: dict[str, Node]) -> tuple[Assumption, ...]:
+    def _assumptions(self, entries: dict[str, YamlNode]) -> tuple[Assumption, ...]:
         assumptions = []
         for key, node in entries.items():
             with self._collecting_faults(node.line, key):
                 assumptions.append(Assumption(key, parse_amount(node.plain()), node.line))
         return tuple(assumptions)
 
-    def _limits(self, entries: dict[str, Node]) -> Limits:
+    def _limits(self, entries: dict[str, YamlNode]) -> Limits:
         limits: dict[str, Limit[Any]] = {}
         for key, node in entries.items():
             if key not in _LIMITS:

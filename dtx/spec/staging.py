@@ -50,7 +50,7 @@ class StageFlags(NamedTuple):
 
         if self.micro_batches is not None:
             micro_batches = _parse_micro_batches("--micro-batches", self.micro_batches)
-            stages = replace(stages, stated_batches=micro_batches)
+            stages = replace(stages, given_micro_batches=micro_batches)
         return Mesh(sizes), stages
 
 

@@ -34,7 +34,7 @@ _TOO_DEEP = f"the spec is nested more than {bounds.MAX_SPEC_DEPTH} levels deep"
 
 
 @dataclass(frozen=True)
-class Node:
+class YamlNode:
     """A YAML value and its position. `value` is a scalar, a list of nodes or a dict of nodes.
 
     For a value in a dict, `line` is the line of its key, and `last_line` is where the value ends.
@@ -55,7 +55,7 @@ class Node:
         return self.value
 
 
-def from_python(value: Any, depth: int = 0) -> Node:
+def from_python(value: Any, depth: int = 0) -> YamlNode:
     """Build the tree of a spec, or of a section, that was given as Python objects."""
     if depth > bounds.MAX_SPEC_DEPTH:
         raise SpecError([_TOO_DEEP])
@@ -67,10 +67,10 @@ def from_python(value: Any, depth: int = 0) -> Node:
         value = [from_python(item, depth + 1) for item in value]
     elif isinstance(value, Integral) and not isinstance(value, bool):
         value = int(value)  # It may be one of NumPy's integers.
-    return Node(value, line=0)
+    return YamlNode(value, line=0)
 
 
-def from_yaml(text: str, name: str, on_fault: FaultHandler) -> Node:
+def from_yaml(text: str, name: str, on_fault: FaultHandler) -> YamlNode:
     """Parse one YAML document, which messages call `name`.
 
     A duplicate key is reported to `on_fault`. Anything else that is wrong raises SpecError.
@@ -88,7 +88,7 @@ def from_yaml(text: str, name: str, on_fault: FaultHandler) -> Node:
         raise SpecError([f"{name}: not a text file: {cause}"]) from error
 
 
-def quote(text: str, entries: Iterable[Node]) -> dict[int, str]:
+def quote(text: str, entries: Iterable[YamlNode]) -> dict[int, str]:
     """Return the source text of mapping entries, by the number of each one's first line."""
     lines = _normalize_spaces(text).splitlines()
     # Of several entries that start on one line, the longest comes last and so is kept.
@@ -124,13 +124,13 @@ class _TreeBuilder:
         self._events = self._tracking_last_line(events)
         self._name = name
         self._on_fault = on_fault
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
         self._value_count = 0
         self._last_line = 0
 
-    def document(self) -> Node:
+    def document(self) -> YamlNode:
         """Return the root of the only document that is not empty."""
-        root = Node(None, line=1)
+        root = YamlNode(None, line=1)
         for event in self._events:
             if not isinstance(event, yaml.NodeEvent):
                 continue
@@ -152,7 +152,7 @@ class _TreeBuilder:
                 self._last_line = event.end_mark.line + 1
             yield event
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> YamlNode:
         """Build the node that starts with `event`."""
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
@@ -161,14 +161,14 @@ class _TreeBuilder:
         if event.tag and not event.tag.startswith(_STANDARD_TAG):
             self._refuse(line, f"dtx does not read the YAML tag {event.tag}")
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(_scalar(event), line)
+            node = YamlNode(_scalar(event), line)
         else:
             node = self._collection(event, line, depth)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _resolve_alias(self, anchor: str | None, line: int, depth: int) -> Node:
+    def _resolve_alias(self, anchor: str | None, line: int, depth: int) -> YamlNode:
         if anchor is None or anchor not in self._anchors:
             self._refuse(
                 line, f"*{anchor} refers to no earlier anchor. If it is a glob, put it in quotes"
@@ -177,9 +177,9 @@ class _TreeBuilder:
         self._enforce_limits(line, node.count, depth + node.depth)
         return node
 
-    def _collection(self, start_event: Any, line: int, depth: int) -> Node:
+    def _collection(self, start_event: Any, line: int, depth: int) -> YamlNode:
         count_before = self._value_count
-        value: dict[str, Node] | list[Node]
+        value: dict[str, YamlNode] | list[YamlNode]
         if isinstance(start_event, yaml.MappingStartEvent):
             value = self._mapping(depth)
             children = list(value.values())
@@ -188,12 +188,12 @@ class _TreeBuilder:
             value = children
         nested_count = self._value_count - count_before
         nested_depth = max((child.depth for child in children), default=0)
-        return Node(value, line, count=1 + nested_count, depth=1 + nested_depth)
+        return YamlNode(value, line, count=1 + nested_count, depth=1 + nested_depth)
 
-    def _mapping(self, depth: int) -> dict[str, Node]:
+    def _mapping(self, depth: int) -> dict[str, YamlNode]:
         """Read a mapping's entries. Its own entries override those that `<<` merges in."""
-        entries: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+        entries: dict[str, YamlNode] = {}
+        merged: dict[str, YamlNode] = {}
         for event in self._until_collection_end():
             line = event.start_mark.line + 1
             key = self._key(event, line, depth + 1)
@@ -217,7 +217,7 @@ class _TreeBuilder:
             self._refuse(line, "a key must be a name; put it in quotes if it starts with [ or {")
         return str(event.value if isinstance(event, yaml.ScalarEvent) else parsed)
 
-    def _merge(self, node: Node, merged: dict[str, Node], line: int) -> None:
+    def _merge(self, node: YamlNode, merged: dict[str, YamlNode], line: int) -> None:
         """Add the entries of a mapping, or of a list of mappings, to `merged`. The first wins."""
         sources = node.value if isinstance(node.value, list) else [node]
         for source in sources:

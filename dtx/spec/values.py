@@ -10,7 +10,7 @@ from typing import Any
 
 from dtx import bounds
 from dtx.errors import InputError
-from dtx.spec.model import Amount, Runs
+from dtx.spec.model import Amount, BranchCounts
 
 _UNKNOWN_WORDS = ("?", "null", "none", "~")
 # In an input's shape, -1 also marks a dynamic size. Under `assume`, it is an ordinary number.
@@ -55,7 +55,7 @@ def parse_amount(value: Any) -> Amount:
     if isinstance(value, dict):
         counts = {side: _parse_count(count) for side, count in value.items()}
         _check_magnitudes(list(counts.values()))
-        return Runs(tuple(counts.items()))
+        return BranchCounts(tuple(counts.items()))
     if isinstance(value, list):
         sizes = tuple(
             None if str(size).lower() in _UNKNOWN_WORDS else round(_parse_number(size))

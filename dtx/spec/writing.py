@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import yaml
 
 from dtx.sharding import Mesh
-from dtx.spec.model import Amount, PlaceEntry, Runs, Sizes, Stages
+from dtx.spec.model import Amount, BranchCounts, PlaceEntry, Sizes, Stages
 
 # A name that needs no quotes: it has no special characters, and is not a null or a boolean.
 _PLAIN_KEY = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./-]*", re.ASCII)
@@ -33,7 +33,7 @@ def stages_line(stages: Stages) -> str:
 
 
 def place_line(entry: PlaceEntry) -> str:
-    return f"{key_text(entry.key)}: {_inline_mapping(entry.at)}"
+    return f"{key_text(entry.key)}: {_inline_mapping(entry.indices)}"
 
 
 def sizes_line(entry: Sizes) -> str:
@@ -42,7 +42,9 @@ def sizes_line(entry: Sizes) -> str:
 
 def amount_line(key: str, amount: Amount) -> str:
     """Format an entry of `assume`."""
-    value = _inline_mapping(amount.sides) if isinstance(amount, Runs) else json.dumps(amount)
+    value = (
+        _inline_mapping(amount.sides) if isinstance(amount, BranchCounts) else json.dumps(amount)
+    )
     return f"{key_text(key)}: {value}"
 
 

@@ -4,7 +4,7 @@ Partitioning builds a `Program` from the model's graph, and lowering turns it in
 each device. It corresponds to the module that XLA's SPMD partitioner produces.
 """
 
-from dtx.spmd.builder import Builder, narrowed
+from dtx.spmd.builder import ProgramBuilder, sliced_toward
 from dtx.spmd.collectives import (
     AllReduce,
     Broadcast,
@@ -35,5 +35,5 @@ from dtx.spmd.program import (
     Sharded,
     Step,
     block_dtypes,
-    held_as,
+    with_sharding,
 )

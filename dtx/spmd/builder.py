@@ -10,21 +10,21 @@ from dtx.ir import DType, Node
 from dtx.ir.dims import Dim, Shape, Symbol, quotient, symbols
 from dtx.sharding import (
     MICRO,
+    BlockIndices,
     CostModel,
     Mesh,
-    Need,
     Sharding,
     Splits,
     axes_of,
+    block_indices,
     held_runs,
-    need_of,
-    project,
+    unflatten_splits,
     with_split,
 )
 from dtx.spmd.collectives import AllReduce, Collective
 from dtx.spmd.fetches import Exchange, relayout_kind
 from dtx.spmd.kernels import Primitive
-from dtx.spmd.program import Compute, Program, Sharded, Step, held_as
+from dtx.spmd.program import Compute, Program, Sharded, Step, with_sharding
 
 AnyStep = TypeVar("AnyStep", bound=Step)
 
@@ -40,7 +40,7 @@ class _Scope:
     defined: set[Sharded] = field(default_factory=set)  # its arguments, and its steps' results
 
 
-class Builder:
+class ProgramBuilder:
     """Appends steps to a Program.
 
     A relayout gives a copy: the same global tensor under another sharding. The builder remembers
@@ -87,13 +87,13 @@ class Builder:
 
     # Counts.
 
-    def note_count(self, count: Dim, held: Sharded, behind: Iterable[Dim]) -> None:
+    def note_count(self, count: Dim, held: Sharded, derived_from: Iterable[Dim]) -> None:
         """Record how the op was split that produced a count, as the first dimension of `held`.
 
         `derived_from` are the sizes from which the count derives.
         """
         ways = self.mesh.ways(axes_of(held.sharding.dims[0]))
-        self._count_ways[count] = ways if self.were_counted_in(behind, ways) else 1
+        self._count_ways[count] = ways if self.were_counted_in(derived_from, ways) else 1
 
     def were_counted_in(self, sizes: Iterable[Dim], ways: int) -> bool:
         """Whether each count in these sizes was produced in `ways` blocks.
@@ -134,7 +134,7 @@ class Builder:
         self._originals.pop(result, None)
         return result
 
-    def nearest(self, value: Sharded, needs: Mapping[int, Need]) -> Sharded:
+    def cheapest_copy(self, value: Sharded, needs: Mapping[int, BlockIndices]) -> Sharded:
         """The copy of a tensor from which the least has to be sent to meet these needs.
 
         The dimensions that are not in `needs` are split in it as they are in `value`.
@@ -156,17 +156,17 @@ class Builder:
             return value
 
         def elements_sent(candidate: tuple[Sharded, Sharding]) -> int:
-            return int(self.cost_model.exchange(value.dims, candidate[1], needs).sum())
+            return int(self.cost_model.sent_by_exchange(value.dims, candidate[1], needs).sum())
 
         return self.relayout(*min(candidates, key=elements_sent))
 
-    def exchange(self, value: Sharded, needs: Mapping[int, Need], purpose: str) -> Sharded:
+    def exchange(self, value: Sharded, needs: Mapping[int, BlockIndices], purpose: str) -> Sharded:
         """A tensor whose blocks hold the indices in `needs`, taken from the cheapest copy."""
-        source = self.nearest(value, needs)
+        source = self.cheapest_copy(value, needs)
         unmet = {
             dim: need
             for dim, need in needs.items()
-            if need != need_of(source.sharding.dims[dim], source.dims[dim], self.mesh)
+            if need != block_indices(source.sharding.dims[dim], source.dims[dim], self.mesh)
         }
         if not unmet and source.sharding == value.sharding:
             return source
@@ -175,7 +175,7 @@ class Builder:
             if key in scope.exchanges:
                 return scope.exchanges[key]
         result = _rearranged(source, value.sharding)
-        result.ragged = unmet
+        result.explicit_indices = unmet
         self._scopes[-1].exchanges[key] = result
         return self._result_of(Exchange(self.node, [source], [result], purpose))
 
@@ -207,7 +207,7 @@ class Builder:
 
     def _finish_reduction(self, value: Sharded, target: Sharding) -> Sharded:
         """Slice off what the target does not need, reduce-scatter, and all-reduce the rest."""
-        value = self._move(value, narrowed(value.sharding, target, value.dims))
+        value = self._move(value, sliced_toward(value.sharding, target, value.dims))
         if MICRO in value.sharding.pending:
             # Each device first sums its own micro-batches, and then has less to send.
             value = self._all_reduce(value, _finished_along(value.sharding, [MICRO]))
@@ -218,7 +218,7 @@ class Builder:
 
     def _all_reduce(self, value: Sharded, sharding: Sharding) -> Sharded:
         cause = value.producer or self.node
-        return self._result_of(AllReduce(cause, [value], [held_as(value, sharding)]))
+        return self._result_of(AllReduce(cause, [value], [with_sharding(value, sharding)]))
 
     def _move(self, value: Sharded, target: Sharding, cause: Node | None = None) -> Sharded:
         """Add a `Relayout`. Reports charge it to the op `cause`, by default the current one."""
@@ -239,7 +239,7 @@ class Builder:
                 gathered = self._move(value, source.with_dim(dim, ()))
                 return self._move(gathered, target, cause)
         kind = relayout_kind(source, target)
-        return self._result_of(kind(cause or self.node, [value], [held_as(value, target)]))
+        return self._result_of(kind(cause or self.node, [value], [with_sharding(value, target)]))
 
     def _move_in_view(
         self, value: Sharded, target: Sharding, dim: int, view: Sequence[Dim], cause: Node | None
@@ -255,22 +255,26 @@ class Builder:
     def _reshape(self, value: Sharded, shape: Shape, sharding: Sharding) -> Sharded:
         result = _rearranged(value, sharding)
         result.shape = shape
-        return self._result_of(Compute(self.node, [value], [result], Primitive.RESHAPE, view=True))
+        return self._result_of(
+            Compute(self.node, [value], [result], Primitive.RESHAPE, is_view=True)
+        )
 
     def _convert_list(self, items: Sharded, target: Sharding) -> Sharded:
         """Stack a list's items, relayout that tensor, and unstack it again."""
-        assert items.held is not None
+        assert items.content_dtype is not None
         sharding = Sharding(((), *items.sharding.dims))
-        stacked = Sharded(items.name, items.held, producer=items.producer, sharding=sharding)
+        stacked = Sharded(
+            items.name, items.content_dtype, producer=items.producer, sharding=sharding
+        )
         length = Symbol(stacked, 0, "size").dim if items.list_length is None else items.list_length
         stacked.shape = (length, *items.dims)
         self.add(Compute(self.node, [items], [stacked], Primitive.STACK))
         moved = self._move(stacked, Sharding(((), *target.dims)))
-        result = held_as(items, target)
+        result = with_sharding(items, target)
         return self._result_of(Compute(self.node, [moved], [result], Primitive.UNSTACK))
 
 
-def narrowed(sharding: Sharding, target: Sharding, shape: Shape) -> Sharding:
+def sliced_toward(sharding: Sharding, target: Sharding, shape: Shape) -> Sharding:
     """`sharding` with those splits of `target` added that each device can apply by slicing."""
     for dim, wanted in enumerate(target.dims):
         for split in wanted:
@@ -283,7 +287,7 @@ def narrowed(sharding: Sharding, target: Sharding, shape: Shape) -> Sharding:
 
 def _rearranged(value: Sharded, sharding: Sharding) -> Sharded:
     """A tensor for the same elements at other positions, so what was known by position is lost."""
-    return replace(held_as(value, sharding), constant=None, locality=None)
+    return replace(with_sharding(value, sharding), constant=None, locality=None)
 
 
 def _finished_along(sharding: Sharding, axes: Sequence[str]) -> Sharding:
@@ -306,7 +310,7 @@ def _reduce_scattered(sharding: Sharding, target: Sharding) -> Sharding:
 
 def _in_view(sharding: Sharding, dim: int, view: Sequence[Dim]) -> Sharding:
     """The sharding once one dimension is reshaped into the sizes `view`."""
-    view_dims, _ = project(sharding.dims[dim], view)
+    view_dims, _ = unflatten_splits(sharding.dims[dim], view)
     return replace(sharding, dims=(*sharding.dims[:dim], *view_dims, *sharding.dims[dim + 1 :]))
 
 
@@ -337,7 +341,7 @@ def _common_view(old: Splits, new: Splits, size: Dim, mesh: Mesh) -> list[Dim] |
         return None
     view = [after // before for before, after in itertools.pairwise([1, *boundaries, size])]
     for splits in (old, new):
-        _, straddling = project(splits, view)
+        _, straddling = unflatten_splits(splits, view)
         if straddling:
             return None
     return view

@@ -32,11 +32,11 @@ class Collective(Step):
         raise NotImplementedError
 
     def groups(self, mesh: Mesh) -> list[list[int]]:
-        return mesh.groups(self.axes, self.at.members(mesh))
+        return mesh.groups(self.axes, self.place.members(mesh))
 
     def sent(self, cost_model: CostModel) -> PerDevice:
         """The bytes that each device sends."""
-        return self._sent_in_groups(cost_model) * cost_model.within(self.at)
+        return self._sent_in_groups(cost_model) * cost_model.member_mask(self.place)
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
         """The bytes that each device would send if every group ran the step, whatever its place."""
@@ -64,10 +64,10 @@ class AllReduce(Collective):
         if not self.uses_reduce_scatter:
             return _sent_through_leader(self, self.inputs, cost_model)
         value = self.inputs[0]
-        elements = cost_model.elements(value.dims, value.sharding)
+        elements = cost_model.local_elements(value.dims, value.sharding)
         reduced_here = cost_model.block_sizes(elements, self.axes)
         peers = cost_model.mesh.ways(self.axes) - 1
-        scattered = (elements - reduced_here) * value.carried.size
+        scattered = (elements - reduced_here) * value.block_dtype.size
         gathered = reduced_here * peers * value.dtype.size
         return scattered + gathered
 
@@ -93,11 +93,11 @@ class Combine(_OverAxes):
     contributed: int  # Members send this many of the inputs. The leader already has the others.
     # In rare cases the leader needs the members' own copies of the other inputs. So it always sends
     # each member one byte, which says whether to send them.
-    recalls: bool = False
+    may_refetch: bool = False
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
         sent = _sent_through_leader(self, self.inputs[: self.contributed], cost_model)
-        if self.recalls:
+        if self.may_refetch:
             is_leader = cost_model.index(self.over) == 0
             sent = sent + np.where(is_leader, _remote_peers(self.over, cost_model), 0)
         return sent
@@ -117,7 +117,7 @@ class Carry(_OverAxes):
         for group in cost_model.mesh.groups(self.over):
             order = group[::-1] if self.reverse else group
             successor[order[:-1]] = order[1:]
-        is_remote = cost_model.real[successor] != cost_model.real
+        is_remote = cost_model.physical_device[successor] != cost_model.physical_device
         return np.where(is_remote, self.inputs[0].local_bytes(cost_model), 0)
 
 
@@ -126,9 +126,11 @@ class Broadcast(_OverAxes):
 
     def sent(self, cost_model: CostModel) -> PerDevice:
         result = self.outputs[0]
-        physical = cost_model.real
-        sender = self.inputs[0].at.members(cost_model.mesh)[0]
-        receivers = np.flatnonzero(cost_model.within(self.at) & (physical != physical[sender]))
+        physical = cost_model.physical_device
+        sender = self.inputs[0].place.members(cost_model.mesh)[0]
+        receivers = np.flatnonzero(
+            cost_model.member_mask(self.place) & (physical != physical[sender])
+        )
         if MICRO not in result.sharding.axes:
             # All micro-batches of a device share one block, so it is sent only to the first.
             _, first_of_each = np.unique(physical[receivers], return_index=True)
@@ -143,10 +145,10 @@ class Send(_OverAxes):
 
     def sent(self, cost_model: CostModel) -> PerDevice:
         value = self.inputs[0]
-        senders = np.array(value.at.holders(cost_model.mesh))
-        is_remote = cost_model.real[senders] != cost_model.real
+        senders = np.array(value.place.nearest_members(cost_model.mesh))
+        is_remote = cost_model.physical_device[senders] != cost_model.physical_device
         received = np.where(
-            cost_model.within(self.at) & is_remote, value.local_bytes(cost_model), 0
+            cost_model.member_mask(self.place) & is_remote, value.local_bytes(cost_model), 0
         )
         sent = cost_model.zeros()
         np.add.at(sent, senders, received)
@@ -162,7 +164,7 @@ class Route(_OverAxes):
     their senders, and the last result says how many came from each.
     """
 
-    crossing: float  # the fraction of the entries that is assumed to change devices
+    remote_fraction: float  # the fraction of the entries that is assumed to change devices
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
         return _sent_by_routing(self, self.inputs[:-1], cost_model)
@@ -175,7 +177,7 @@ class Reply(_OverAxes):
     Its operands are the answers, the Route's last operand, and the Route's last result.
     """
 
-    crossing: float  # the same as the Route's
+    remote_fraction: float  # the same as the Route's
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
         return _sent_by_routing(self, self.outputs[:1], cost_model)
@@ -187,7 +189,7 @@ def _local_bytes(values: Sequence[Sharded], cost_model: CostModel) -> PerDevice:
 
 def _remote_peers(axes: Axes, cost_model: CostModel) -> int:
     """How many physical devices a group has besides its leader."""
-    return cost_model.mesh.ways(cost_model.crossing(axes)) - 1
+    return cost_model.mesh.ways(cost_model.communicating_axes(axes)) - 1
 
 
 def _sent_by_routing(
@@ -195,7 +197,7 @@ def _sent_by_routing(
 ) -> PerDevice:
     if not _remote_peers(step.over, cost_model):
         return cost_model.zeros()
-    return np.asarray(np.rint(_local_bytes(entries, cost_model) * step.crossing), np.int64)
+    return np.asarray(np.rint(_local_bytes(entries, cost_model) * step.remote_fraction), np.int64)
 
 
 def _sent_through_leader(
@@ -203,7 +205,7 @@ def _sent_through_leader(
 ) -> PerDevice:
     """The bytes that move if members send to the leader, and the leader returns the results."""
     is_leader = cost_model.index(step.axes) == 0
-    is_remote_from_leader = cost_model.index(cost_model.crossing(step.axes)) != 0
+    is_remote_from_leader = cost_model.index(cost_model.communicating_axes(step.axes)) != 0
     contributed = np.where(is_remote_from_leader, _local_bytes(contributions, cost_model), 0)
     returned = _local_bytes(step.outputs, cost_model) * _remote_peers(step.axes, cost_model)
     sent: PerDevice = contributed + np.where(is_leader, returned, 0)

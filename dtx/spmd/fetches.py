@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from dtx.sharding import (
     MICRO,
     Axes,
+    BlockIndices,
     CostModel,
+    IndexRun,
     Mesh,
-    Need,
     PerDevice,
-    Run,
     Sharding,
     axes_of,
-    need_of,
+    block_indices,
 )
 from dtx.spmd.collectives import Collective, finished_axes
 
@@ -26,37 +26,42 @@ from dtx.spmd.collectives import Collective, finished_axes
 class Fetch(Collective):
     """Each device takes the indices that it needs of a tensor from the devices that hold them."""
 
-    def needs(self, mesh: Mesh) -> Mapping[int, Need]:
+    def needs(self, mesh: Mesh) -> Mapping[int, BlockIndices]:
         """For each dimension that changes, the indices that each block is to have."""
         raise NotImplementedError
 
     @property
-    def summed(self) -> Axes:
+    def reduced_axes(self) -> Axes:
         """The axes over which it also finishes a pending reduction."""
         return ()
 
     @property
     def _placed_axes(self) -> Axes:
         """The axes along which only some devices hold the operand, though all need the result."""
-        source_axes = self.inputs[0].at.axes
-        return tuple(axis for axis in source_axes if axis != MICRO and axis not in self.at.axes)
+        source_axes = self.inputs[0].place.axes
+        return tuple(axis for axis in source_axes if axis != MICRO and axis not in self.place.axes)
 
     def is_among_peers(self, mesh: Mesh) -> bool:
         """Whether it runs in complete groups of physical devices, which all hold the operand."""
-        has_complete_groups = set(self.axes).isdisjoint((MICRO, *self.at.axes))
-        return has_complete_groups and self.inputs[0].at.covers(self.at, mesh)
+        has_complete_groups = set(self.axes).isdisjoint((MICRO, *self.place.axes))
+        return has_complete_groups and self.inputs[0].place.covers(self.place, mesh)
 
     def sent(self, cost_model: CostModel) -> PerDevice:
         if self.is_among_peers(cost_model.mesh):
             return super().sent(cost_model)
         source = self.inputs[0]
         needs = self._needs_for_costs(cost_model)
-        elements = cost_model.between(
-            source.dims, source.sharding, needs, self.summed, held=source.at, wanted=self.at
+        elements = cost_model.sent_between_places(
+            source.dims,
+            source.sharding,
+            needs,
+            self.reduced_axes,
+            held=source.place,
+            wanted=self.place,
         )
-        return elements * source.carried.size
+        return elements * source.block_dtype.size
 
-    def _needs_for_costs(self, cost_model: CostModel) -> Mapping[int, Need]:
+    def _needs_for_costs(self, cost_model: CostModel) -> Mapping[int, BlockIndices]:
         return self.needs(cost_model.mesh)
 
 
@@ -64,11 +69,11 @@ class Fetch(Collective):
 class Relayout(Fetch):
     """Reshards a tensor from any sharding to any other. Each device is sent only what it lacks."""
 
-    def needs(self, mesh: Mesh) -> Mapping[int, Need]:
+    def needs(self, mesh: Mesh) -> Mapping[int, BlockIndices]:
         source, target = self.inputs[0], self.outputs[0]
         by_dim = zip(source.dims, source.sharding.dims, target.sharding.dims, strict=True)
         return {
-            dim: need_of(new, size, mesh)
+            dim: block_indices(new, size, mesh)
             for dim, (size, old, new) in enumerate(by_dim)
             if old != new
         }
@@ -83,17 +88,17 @@ class Relayout(Fetch):
         old, new = source.sharding.dims[dim], target.sharding.dims[dim]
         if old and new:
             return None
-        blocks = need_of(old or new, source.dims[dim], mesh)
+        blocks = block_indices(old or new, source.dims[dim], mesh)
         length = source.dims[dim] // len(blocks.runs)
         is_even = all(
-            runs == (Run(block * length, length),) for block, runs in enumerate(blocks.runs)
+            runs == (IndexRun(block * length, length),) for block, runs in enumerate(blocks.runs)
         )
         if is_even and set(blocks.axes) == set(self.axes):
             return dim, blocks.axes
         return None
 
     @property
-    def summed(self) -> Axes:
+    def reduced_axes(self) -> Axes:
         return finished_axes(self)
 
     @property
@@ -104,16 +109,18 @@ class Relayout(Fetch):
             for split in old:
                 if split not in new:
                     gathered += split.axes
-        return (*gathered, *self.summed, *self._placed_axes)
+        return (*gathered, *self.reduced_axes, *self._placed_axes)
 
-    def _needs_for_costs(self, cost_model: CostModel) -> Mapping[int, Need]:
+    def _needs_for_costs(self, cost_model: CostModel) -> Mapping[int, BlockIndices]:
         source, target = self.inputs[0], self.outputs[0]
-        return cost_model.changes(source.dims, source.sharding, target.sharding)
+        return cost_model.relayout_needs(source.dims, source.sharding, target.sharding)
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
         source, target = self.inputs[0], self.outputs[0]
-        elements = cost_model.relayout(source.dims, source.sharding, target.sharding, self.summed)
-        return elements * source.carried.size
+        elements = cost_model.sent_by_relayout(
+            source.dims, source.sharding, target.sharding, self.reduced_axes
+        )
+        return elements * source.block_dtype.size
 
 
 class AllScatter(Relayout):
@@ -158,14 +165,14 @@ class Exchange(Fetch):
     def kind(self) -> str:
         return self.purpose
 
-    def needs(self, mesh: Mesh) -> Mapping[int, Need]:
-        return self.outputs[0].ragged
+    def needs(self, mesh: Mesh) -> Mapping[int, BlockIndices]:
+        return self.outputs[0].explicit_indices
 
     @property
-    def alike(self) -> set[str]:
+    def uniform_axes(self) -> set[str]:
         """The axes along which all devices fetch the same indices."""
         axes: set[str] = set()
-        for need in self.outputs[0].ragged.values():
+        for need in self.outputs[0].explicit_indices.values():
             if len(set(need.runs)) == 1:
                 axes.update(need.axes)
         return axes
@@ -173,10 +180,14 @@ class Exchange(Fetch):
     @property
     def axes(self) -> Axes:
         splits = self.inputs[0].sharding.dims
-        split_axes = (axis for dim in self.outputs[0].ragged for axis in axes_of(splits[dim]))
+        split_axes = (
+            axis for dim in self.outputs[0].explicit_indices for axis in axes_of(splits[dim])
+        )
         return (*split_axes, *self._placed_axes)
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
         source = self.inputs[0]
-        elements = cost_model.exchange(source.dims, source.sharding, self.outputs[0].ragged)
+        elements = cost_model.sent_by_exchange(
+            source.dims, source.sharding, self.outputs[0].explicit_indices
+        )
         return elements * source.dtype.size

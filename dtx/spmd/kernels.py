@@ -84,10 +84,10 @@ class Work:
     shape: Shape
     sharding: Sharding
 
-    def shares(self, cost_model: CostModel) -> PerDevice:
+    def flops_per_device(self, cost_model: CostModel) -> PerDevice:
         """The FLOPs of each device."""
         replicated = Sharding.replicated(len(self.shape))
-        all_elements = max(int(cost_model.elements(self.shape, replicated)[0]), 1)
-        fractions = cost_model.elements(self.shape, self.sharding) / all_elements
+        all_elements = max(int(cost_model.local_elements(self.shape, replicated)[0]), 1)
+        fractions = cost_model.local_elements(self.shape, self.sharding) / all_elements
         flops = max(cost_model.size(self.flops), 0)
         return np.asarray(np.rint(fractions * flops), np.int64)

@@ -6,7 +6,7 @@ from dtx.sharding import CostModel
 from dtx.spmd.collectives import Collective, Send
 from dtx.spmd.kernels import BlockSize, ByRule, Check, Constant, Primitive, RunReplicated
 from dtx.spmd.program import Compute, Loop, Program, Sharded, Step
-from dtx.text import Line, counted, rough, shape_text, size
+from dtx.text import Line, counted, guess_mark, shape_text, size_text
 
 # A constant is shown by its elements if it has at most this many, in at most this many characters.
 _MAX_SHOWN_ELEMENTS = 8
@@ -25,14 +25,14 @@ class Printer:
         names: Mapping[Sharded, str],
         shows: Callable[[Step], bool] | None = None,
         guessed_sizes: Container[Step] = (),
-        guessed_turns: Container[Step] = (),
+        guessed_iterations: Container[Step] = (),
     ) -> None:
         self._cost_model = cost_model
         self._names = dict(names)
         self._given_names = len(names)
         self._shows = shows
         self._guessed_sizes = guessed_sizes
-        self._guessed_iterations = guessed_turns
+        self._guessed_iterations = guessed_iterations
 
     def lines(self, program: Program, head: str, indent: str = "") -> list[Line]:
         """The lines of a program that is titled `head`.
@@ -78,25 +78,27 @@ class Printer:
 
     def _notes(self, step: Step) -> Iterator[str]:
         cost_model = self._cost_model
-        mark = rough(step in self._guessed_sizes)
+        mark = guess_mark(step in self._guessed_sizes)
         if isinstance(step, Collective):
-            yield f"moves {mark}{size(int(step.sent(cost_model).sum()))}"
+            yield f"moves {mark}{size_text(int(step.sent(cost_model).sum()))}"
         elif step.outputs:
             largest = sum(int(value.local_bytes(cost_model).max()) for value in step.outputs)
-            yield f"{mark}{size(largest)} a device"
+            yield f"{mark}{size_text(largest)} a device"
         if isinstance(step, Loop):
-            _, body_runs = cost_model.runs[step.node]
-            yield rough(step in self._guessed_iterations) + counted(round(body_runs), "iteration")
-        if str(step.at):
-            yield f"to {step.at}" if isinstance(step, Send) else f"at {step.at}"
+            _, body_runs = cost_model.region_runs[step.node]
+            yield guess_mark(step in self._guessed_iterations) + counted(
+                round(body_runs), "iteration"
+            )
+        if str(step.place):
+            yield f"to {step.place}" if isinstance(step, Send) else f"at {step.place}"
         if step.map_axes:
             yield f"iterations split along {', '.join(step.map_axes)}"
         if isinstance(step, Compute) and isinstance(step.kernel, RunReplicated):
             yield "runs replicated"
-        if isinstance(step, Compute) and step.once:
+        if isinstance(step, Compute) and step.runs_once:
             yield "runs once"
-        if step.leaders:
-            yield f"on the first device along {', '.join(step.leaders)}"
+        if step.leader_axes:
+            yield f"on the first device along {', '.join(step.leader_axes)}"
 
     def _name(self, value: Sharded) -> str:
         return self._names.setdefault(value, f"%{len(self._names) - self._given_names}")
@@ -105,7 +107,7 @@ class Printer:
         suffix = ""
         if not value.sharding.is_replicated:
             suffix += f" {value.sharding.describe(value.dims, self._cost_model.mesh)}"
-        if value.ragged:
+        if value.explicit_indices:
             suffix += " ragged"
         return suffix
 
@@ -122,7 +124,7 @@ class Printer:
 
 
 def _type_text(value: Sharded) -> str:
-    element = f"list of {value.held}" if value.held else value.carried
+    element = f"list of {value.content_dtype}" if value.content_dtype else value.block_dtype
     return f"{element}{shape_text(value.static_shape)}"
 
 

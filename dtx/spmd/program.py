@@ -20,9 +20,9 @@ from dtx.ir.dtypes import negative_zero
 from dtx.sharding import (
     EVERYWHERE,
     Axes,
+    BlockIndices,
     CostModel,
     Mesh,
-    Need,
     PerDevice,
     Place,
     Reducer,
@@ -43,22 +43,24 @@ class Sharded(Value):
     sharding: Sharding = field(default_factory=lambda: Sharding(()))
     # The dimensions whose blocks hold other indices than the sharding says, such as a block with
     # its halo, or each device's candidates for a top-k.
-    ragged: Mapping[int, Need] = field(default_factory=dict)
+    explicit_indices: Mapping[int, BlockIndices] = field(default_factory=dict)
     # Along these axes devices hold different data though no dimension is split by them: each has
     # its own items of a list, or its own destinations for a `Route`.
     per_device_axes: Axes = ()
-    at: Place = EVERYWHERE  # the devices that hold it
+    place: Place = EVERYWHERE  # the devices that hold it
 
     @property
-    def varying(self) -> set[str]:
+    def varying_axes(self) -> set[str]:
         """The axes along which devices hold different data."""
         axes = {*self.sharding.pending, *self.per_device_axes}
         for dim, splits in enumerate(self.sharding.dims):
-            axes.update(self.ragged[dim].axes if dim in self.ragged else axes_of(splits))
+            axes.update(
+                self.explicit_indices[dim].axes if dim in self.explicit_indices else axes_of(splits)
+            )
         return axes
 
     @property
-    def carried(self) -> DType:
+    def block_dtype(self) -> DType:
         """The type of the blocks.
 
         It is `dtype`, except that partial sums and products of 16-bit floats are kept in float32,
@@ -68,7 +70,7 @@ class Sharded(Value):
         return DType.float32 if accumulates and self.dtype in HALVES else self.dtype
 
     @property
-    def nothing(self) -> complex:
+    def neutral_element(self) -> complex:
         """The zero with which a device fills the elements that it contributes nothing to."""
         return negative_zero(self.dtype) if self.sharding.reducer == Reducer.PICK else 0
 
@@ -76,8 +78,8 @@ class Sharded(Value):
         """The shape of one device's block."""
         shape = []
         for dim, (size, splits) in enumerate(zip(self.dims, self.sharding.dims, strict=True)):
-            if dim in self.ragged:
-                shape.append(self.ragged[dim].count(mesh, device))
+            if dim in self.explicit_indices:
+                shape.append(self.explicit_indices[dim].count(mesh, device))
             else:
                 shape.append(local_size(splits, size, mesh, device))
         return tuple(shape)
@@ -87,14 +89,14 @@ class Sharded(Value):
         items = 1
         if self.dtype == DType.variant or self.shape is None:
             # The shape of a list is that of one item, and a tensor of unknown rank has no shape.
-            all_items = cost_model.amounts.get(self.name, 1)
+            all_items = cost_model.item_counts.get(self.name, 1)
             items = -(-all_items // cost_model.mesh.ways(self.per_device_axes))  # rounded up
-        element_type = self.held or self.carried
-        elements = cost_model.elements(self.dims, self.sharding, self.ragged)
+        element_type = self.content_dtype or self.block_dtype
+        elements = cost_model.local_elements(self.dims, self.sharding, self.explicit_indices)
         return elements * (element_type.size * items)
 
 
-def held_as(value: Value, sharding: Sharding) -> Sharded:
+def with_sharding(value: Value, sharding: Sharding) -> Sharded:
     """A new `Sharded` for the same global tensor, with this sharding. It adds no step."""
     return Sharded(
         value.name,
@@ -102,7 +104,7 @@ def held_as(value: Value, sharding: Sharding) -> Sharded:
         value.shape,
         producer=value.producer,
         constant=value.constant,
-        held=value.held,
+        content_dtype=value.content_dtype,
         list_origin=value.list_origin,
         list_length=value.list_length,
         list_limit=value.list_limit,
@@ -113,7 +115,7 @@ def held_as(value: Value, sharding: Sharding) -> Sharded:
 
 def block_dtypes(results: Iterable[Sharded]) -> dict[DType, DType]:
     """Maps the type of each of a step's results to the type in which the step must compute it."""
-    return {value.dtype: value.carried for value in results}
+    return {value.dtype: value.block_dtype for value in results}
 
 
 @dataclass(eq=False)
@@ -128,31 +130,33 @@ class Step:
     regions: Sequence[Program] = ()
     # Along these axes only the first device, the leader, runs the step and has its results. The
     # others are sent them once they need them.
-    leaders: Axes = ()
+    leader_axes: Axes = ()
     # Along these axes a loop's iterations are divided among the devices: each runs only its own.
     map_axes: Axes = ()
-    fails: bool = False  # It may fail on some operands, so it runs even if its results are unused.
-    at: Place = EVERYWHERE  # the devices that run it; for a transfer, those that receive
+    may_fail: bool = (
+        False  # It may fail on some operands, so it runs even if its results are unused.
+    )
+    place: Place = EVERYWHERE  # the devices that run it; for a transfer, those that receive
 
-    def runs(self, cost_model: CostModel) -> Sequence[float]:
+    def region_runs(self, cost_model: CostModel) -> Sequence[float]:
         """How often a device runs each region. It is empty for a branch with no estimate."""
         if not self.regions:
             return ()
         ways = cost_model.mesh.ways(self.map_axes)
-        return [count / ways for count in cost_model.runs.get(self.node, ())]
+        return [count / ways for count in cost_model.region_runs.get(self.node, ())]
 
     @property
     def has_flops(self) -> bool:
         """Whether its op's rule counts FLOPs for it, as for a matmul or a convolution."""
         return isinstance(self, Compute) and self.work is not None
 
-    def used(self) -> Iterator[Sharded]:
+    def used_tensors(self) -> Iterator[Sharded]:
         """Its operands, and every tensor that its regions read or return."""
         yield from self.inputs
         for region in self.regions:
             yield from region.results
             for inner in region.steps:
-                yield from inner.used()
+                yield from inner.used_tensors()
 
     def walk(self) -> Iterator[Step]:
         """The steps of its regions at any depth, and then itself."""
@@ -166,9 +170,9 @@ class Compute(Step):
     """A local step: each device runs the kernel on its own blocks, and nothing is sent."""
 
     kernel: Kernel
-    once: bool = False  # Only the first device of its place runs it.
+    runs_once: bool = False  # Only the first device of its place runs it.
     fails_on_empty: bool = False  # The kernel fails on empty blocks.
-    view: bool = False  # The result shares the operand's memory.
+    is_view: bool = False  # The result shares the operand's memory.
     work: Work | None = None  # None stands for one operation for each element.
 
 
@@ -205,7 +209,7 @@ class Program:
         live.update(self.results)
         kept = []
         for step in reversed(self.steps):
-            must_run = step.effect == Effect.WRITES or step.fails or step.regions
+            must_run = step.effect == Effect.WRITES or step.may_fail or step.regions
             # A tensor is also needed if a symbolic size is read from it at run time.
             if must_run or any(value in live or value.anchored for value in step.outputs):
                 kept.append(step)

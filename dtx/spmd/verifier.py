@@ -84,7 +84,7 @@ def _verify_transfer(step: Relayout | AllReduce) -> None:
         require(
             type(step) is kind, node, f"these layouts call for {kind.__name__}, not {step.kind}"
         )
-        is_scattered = set(step.summed) <= set(result.sharding.axes)
+        is_scattered = set(step.reduced_axes) <= set(result.sharding.axes)
         require(is_scattered, node, "the reduced axes must split the result")
     else:
         keeps_splits = source.sharding.dims == result.sharding.dims
@@ -115,26 +115,28 @@ def _verify_control_flow(step: Loop | Branch) -> None:
 def _involves_other_devices(step: Step) -> bool:
     if isinstance(step, Collective):
         return bool(step.axes)
-    return isinstance(step, Compute) and step.once
+    return isinstance(step, Compute) and step.runs_once
 
 
 def _verify_places(step: Step) -> None:
     node = step.node
     for value in step.outputs:
-        has_all_blocks = value.varying.isdisjoint(value.at.axes)
-        require(has_all_blocks or value.ragged, node, f"blocks of {value.name} are left out")
+        has_all_blocks = value.varying_axes.isdisjoint(value.place.axes)
+        require(
+            has_all_blocks or value.explicit_indices, node, f"blocks of {value.name} are left out"
+        )
     if not isinstance(step, (Fetch, Send, Broadcast, Loop)):
         for value in step.inputs:
             require(_is_held_where_run(value, step), node, f"{value.name} is not where it is used")
     split_axes = {axis for value in step.outputs for axis in value.sharding.axes}
-    is_replicated = split_axes.isdisjoint(step.leaders)
+    is_replicated = split_axes.isdisjoint(step.leader_axes)
     require(is_replicated, node, "only replicated work can be left to one device")
 
 
 def _is_held_where_run(value: Sharded, step: Step) -> bool:
-    running = dict(step.at.indices)
+    running = dict(step.place.indices)
     return all(
         axis in running and set(running[axis]) <= set(holding)
-        for axis, holding in value.at.indices
+        for axis, holding in value.place.indices
         if axis != MICRO
     )

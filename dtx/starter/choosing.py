@@ -29,7 +29,7 @@ from dtx.search.searching import TIME_LIMIT
 from dtx.sharding import CostModel, Layout, Mesh, Sharding
 from dtx.spec import Pin, Spec
 
-REPLICATED = Layout(rest=0)
+REPLICATED = Layout(ellipsis=0)
 
 # The penalties to try for a byte that stays on a device, as multiples of the average time that
 # saving a byte costs.
@@ -101,7 +101,7 @@ def _replicating_pins(keys: Iterable[str]) -> tuple[Pin, ...]:
 
 def _looked_up_handles(nodes: Iterable[Node]) -> set[Value]:
     """The handles of the variables in which these ops look up rows."""
-    sources = (original(node.inputs[0]) for node in nodes if has(node, Trait.PICKS))
+    sources = (original(node.inputs[0]) for node in nodes if has(node, Trait.GATHERS))
     return {value for value in sources if value.dtype == DType.resource}
 
 

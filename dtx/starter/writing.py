@@ -13,15 +13,15 @@ from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import make_plan
 from dtx.report.building import build_report
 from dtx.report.document import Report
-from dtx.report.names import natural
-from dtx.report.wording import basis
+from dtx.report.names import natural_key
+from dtx.report.wording import cost_notes
 from dtx.search.pinning import is_matrix
 from dtx.sharding import DimLayout, Layout, Mesh
 from dtx.spec import Pin, Spec, match, parse_spec
 from dtx.spec.globs import shorten
 from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line, stages_line
 from dtx.starter.choosing import REPLICATED, split_matrices, split_tables
-from dtx.text import printable, rough, shape_text, size
+from dtx.text import guess_mark, printable, shape_text, size_text
 
 _WEIGHT_AXIS_NAMES = ("model", "tensor", "tp", "mp")
 _HEADROOM = 1.1  # A suggested limit is this many times the current figure.
@@ -60,7 +60,7 @@ def starter_spec(analysis: Analysis, given: Spec, model: str) -> str:
 
 
 def _type_text(value: Value) -> str:
-    return f"{value.held or value.dtype}{shape_text(value.static_shape)}"
+    return f"{value.content_dtype or value.dtype}{shape_text(value.static_shape)}"
 
 
 def _section(name: str, entries: Sequence[_Entry]) -> Iterator[str]:
@@ -142,7 +142,7 @@ class _LayoutWriter:
             rows = value.dims[0]
             return not isinstance(rows, int) or rows >= self._mesh[axis]
 
-        by_batch = Layout((DimLayout((axis,)),), rest=1)
+        by_batch = Layout((DimLayout((axis,)),), ellipsis=1)
         return {
             key: by_batch if all(map(has_batch, values)) else REPLICATED
             for key, values in values_by_key.items()
@@ -159,7 +159,7 @@ class _LayoutWriter:
 
     def _variables_section(self) -> Iterator[str]:
         """Pins the weights that are worth splitting, and lists the other matrices as comments."""
-        weights = sorted(self._model.weights, key=lambda weight: natural(weight.name))
+        weights = sorted(self._model.weights, key=lambda weight: natural_key(weight.name))
         chosen = self._choose_weight_layouts()
         split = {weight.name: chosen[weight] for weight in weights if weight in chosen}
         replicated = {
@@ -247,7 +247,7 @@ def _limits_section(report: Report) -> Iterator[str]:
         _byte_limit("max_device_memory", memory, is_guessed=Cost.MEMORY in guessed),
         _Entry(
             f"max_collectives: {collectives}",
-            f"now {rough(Cost.COLLECTIVES in guessed)}{collectives}",
+            f"now {guess_mark(Cost.COLLECTIVES in guessed)}{collectives}",
         ),
         _Entry("max_replicated_variable: 16MiB", "the largest weight that may be replicated"),
         _Entry(
@@ -260,7 +260,7 @@ def _limits_section(report: Report) -> Iterator[str]:
         ),
     ]
     yield "# Uncomment the limits that dtx check should enforce."
-    for line in basis(signatures):
+    for line in cost_notes(signatures):
         yield f"# {printable(line.text)}"
     yield from _section("limits", [entry.commented_out() for entry in entries])
 
@@ -269,4 +269,4 @@ def _byte_limit(name: str, current: int, is_guessed: bool) -> _Entry:
     """A limit a little above the current figure, rounded up to a whole KiB or MiB."""
     unit, scale = ("MiB", 2**20) if current >= 8 * 2**20 else ("KiB", 2**10)
     limit = math.ceil(current * _HEADROOM / scale)
-    return _Entry(f"{name}: {limit}{unit}", f"now {rough(is_guessed)}{size(current)}")
+    return _Entry(f"{name}: {limit}{unit}", f"now {guess_mark(is_guessed)}{size_text(current)}")

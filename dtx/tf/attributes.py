@@ -43,7 +43,7 @@ def read_shape(proto: Any) -> PartialShape:
     return tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
 
 
-def noted_shapes(node: Any) -> list[PartialShape]:
+def recorded_output_shapes(node: Any) -> list[PartialShape]:
     """The shapes that the exporter inferred for a NodeDef's results. Many graphs have none."""
     if "_output_shapes" not in node.attr:
         return []

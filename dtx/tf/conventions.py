@@ -112,7 +112,7 @@ def assets(meta_graph: Any) -> Iterator[tuple[str, str]]:
         yield asset.tensor_info.name, asset.filename
 
 
-def twins(meta_graph: Any) -> Iterator[tuple[str, str]]:
+def duplicated_variables(meta_graph: Any) -> Iterator[tuple[str, str]]:
     """Yields the names of each variable that the model uses and of a duplicate that is restored.
 
     Keras 3 exports some variables twice, and restores the checkpoint only into the duplicate. The

@@ -116,7 +116,9 @@ def _name_filled_tables(meta_graph: Any, folder: Path) -> None:
     if not tables:
         return
     load_ops = [*init_ops(meta_graph), meta_graph.saver_def.restore_op_name]
-    run_at_load = Dependencies(meta_graph.graph_def, folder).reach(op for op in load_ops if op)
+    run_at_load = Dependencies(meta_graph.graph_def, folder).needed_nodes(
+        op for op in load_ops if op
+    )
     for table in tables:
         if table.name in run_at_load:
             table.op = _NAMED_TABLE_OPS[table.op]

@@ -112,7 +112,7 @@ class Dependencies:
         }
         self._functions = functions_by_name(graph)
 
-    def reach(self, roots: Iterable[str]) -> set[str]:
+    def needed_nodes(self, roots: Iterable[str]) -> set[str]:
         """The names of the nodes that run."""
         return reachable((split_edge(root)[0] for root in roots), self._predecessors)
 
@@ -130,15 +130,15 @@ class Dependencies:
                 )
             yield sender
 
-    def sends(self, roots: Iterable[str]) -> list[str]:
+    def needed_sends(self, roots: Iterable[str]) -> list[str]:
         """The Send ops that must be run along with the roots, since no edge leads to them."""
         if not self._senders:
             return []
-        return sorted(name for name in self.reach(roots) if self.nodes[name].op == "Send")
+        return sorted(name for name in self.needed_nodes(roots) if self.nodes[name].op == "Send")
 
     def pruned(self, roots: Iterable[str], functions: Iterable[str] = ()) -> Any:
         """A new GraphDef with only what the roots, and the functions of these names, need."""
-        reached = self.reach(roots)
+        reached = self.needed_nodes(roots)
         graph = protos.GraphDef(versions=self._graph.versions)
         graph.node.extend(node for name, node in self.nodes.items() if name in reached)
         for node in graph.node:

@@ -19,7 +19,7 @@ class FunctionName:
     name: str
 
 
-def unoptimised() -> RawAttr:
+def config_without_grappler() -> RawAttr:
     """A value for a call's attribute `config_proto` that keeps Grappler off its function."""
     config = protos.ConfigProto(graph_options={"rewrite_options": {"disable_meta_optimizer": True}})
     return RawAttr(protos.AttrValue(s=config.SerializeToString()).SerializeToString())

@@ -14,7 +14,7 @@ from dtx.tf.conventions import with_slot
 from dtx.tf.serialize import write_shape
 
 
-class Entry(NamedTuple):
+class SignatureTensor(NamedTuple):
     """One plain tensor of a signature."""
 
     tensor: str  # its name in the graph
@@ -22,30 +22,34 @@ class Entry(NamedTuple):
     shape: PartialShape
 
 
-def stated_shape(info: Any) -> PartialShape:
+def declared_shape(info: Any) -> PartialShape:
     """The shape that a TensorInfo declares, or None."""
     return read_shape(info.tensor_shape) if info.HasField("tensor_shape") else None
 
 
-def components_of(key: str, info: Any) -> dict[str, Entry]:
+def components_of(key: str, info: Any) -> dict[str, SignatureTensor]:
     """The plain tensors of one input or output, by key. A dense one is its own only component."""
     if info.HasField("coo_sparse"):
         return _sparse_components(key, info)
     return {
-        name: Entry(with_slot(component.name), component.dtype, stated_shape(component))
+        name: SignatureTensor(with_slot(component.name), component.dtype, declared_shape(component))
         for name, component in _component_infos(key, info).items()
     }
 
 
-def _sparse_components(key: str, info: Any) -> dict[str, Entry]:
+def _sparse_components(key: str, info: Any) -> dict[str, SignatureTensor]:
     sparse = info.coo_sparse
-    shape = stated_shape(info)
+    shape = declared_shape(info)
     rank = None if shape is None else len(shape)
     int64 = DType.int64.value
     return {
-        f"{key}_indices": Entry(with_slot(sparse.indices_tensor_name), int64, (None, rank)),
-        f"{key}_values": Entry(with_slot(sparse.values_tensor_name), info.dtype, (None,)),
-        f"{key}_dense_shape": Entry(with_slot(sparse.dense_shape_tensor_name), int64, (rank,)),
+        f"{key}_indices": SignatureTensor(
+            with_slot(sparse.indices_tensor_name), int64, (None, rank)
+        ),
+        f"{key}_values": SignatureTensor(with_slot(sparse.values_tensor_name), info.dtype, (None,)),
+        f"{key}_dense_shape": SignatureTensor(
+            with_slot(sparse.dense_shape_tensor_name), int64, (rank,)
+        ),
     }
 
 
@@ -57,9 +61,9 @@ def _component_infos(key: str, info: Any) -> dict[str, Any]:
     return {f"{key}_component_{index}": component for index, component in enumerate(components)}
 
 
-def flattened(infos: Mapping[str, Any]) -> dict[str, Entry]:
+def flattened(infos: Mapping[str, Any]) -> dict[str, SignatureTensor]:
     """The plain tensors of a signature's inputs or outputs, in the order of their keys."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, SignatureTensor] = {}
     for key in sorted(infos):
         for name, entry in components_of(key, infos[key]).items():
             first = entries.setdefault(name, entry)
@@ -71,7 +75,7 @@ def flattened(infos: Mapping[str, Any]) -> dict[str, Entry]:
     return entries
 
 
-def write_entry(info: Any, key: str, entries: Mapping[str, Entry]) -> None:
+def write_entry(info: Any, key: str, entries: Mapping[str, SignatureTensor]) -> None:
     """Points a TensorInfo at its tensors among `entries`. A sparse or ragged one stays so."""
     if info.HasField("coo_sparse"):
         info.coo_sparse.indices_tensor_name = entries[f"{key}_indices"].tensor

@@ -6,7 +6,7 @@ Each description is a dict with the fields of a StructuredValue proto.
 from typing import Any
 
 from dtx.ir import DType, PartialShape
-from dtx.tf.signatures import stated_shape
+from dtx.tf.signatures import declared_shape
 
 
 def tensor_spec(dtype: DType, shape: PartialShape, name: str = "") -> dict[str, Any]:
@@ -20,7 +20,7 @@ def output_spec(key: str, info: Any) -> dict[str, Any]:
     if info.HasField("composite_tensor"):
         return {"type_spec_value": info.composite_tensor.type_spec}
     if info.HasField("coo_sparse"):
-        shape = {"tensor_shape_value": _shape_fields(stated_shape(info))}
+        shape = {"tensor_shape_value": _shape_fields(declared_shape(info))}
         dtype = {"tensor_dtype_value": info.dtype}
         spec = {
             "type_spec_class": "SPARSE_TENSOR_SPEC",
@@ -28,7 +28,7 @@ def output_spec(key: str, info: Any) -> dict[str, Any]:
             "num_flat_components": 3,
         }
         return {"type_spec_value": spec}
-    return tensor_spec(DType(info.dtype), stated_shape(info), key)
+    return tensor_spec(DType(info.dtype), declared_shape(info), key)
 
 
 def parameter_name(key: str) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from dtx.emit.nodes import LOCAL_SHAPES, TENSOR_NAMES
 from dtx.errors import DtxError
 from dtx.lowering.outlining.outliner import CALLS
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.output.writing import fill_folder, fitting_plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
@@ -34,12 +34,12 @@ _TENSORS_PER_STEP = 128  # bounds the memory that fetched activations take
 
 
 class _Loaded(NamedTuple):
-    folder: Folder
+    folder: OutputFolder
     session: Session
 
 
 def first_divergence(
-    folder: Folder, recipe: Recipe, model: Path, trial: Trial, call: int
+    folder: OutputFolder, recipe: Recipe, model: Path, trial: Trial, call: int
 ) -> tuple[str, Difference] | None:
     """The name of the first tensor of the report that differs in this call, and its difference.
 
@@ -65,8 +65,8 @@ def first_divergence(
 
 
 def _expand_for_one_device(
-    folder: Folder, model: Path, signature: NamedSignature, out: Path
-) -> Folder:
+    folder: OutputFolder, model: Path, signature: NamedSignature, out: Path
+) -> OutputFolder:
     shapes = {key: each.shape for key, each in signature.inputs.items() if each.shape is not None}
     request = Request(
         model,
@@ -81,7 +81,7 @@ def _expand_for_one_device(
     needs_xla = any(has(tensor.op, Trait.DRAWS_FROM_SEED) for tensor in signature.tensors.values())
     topology = Topology(compile="auto" if needs_xla else "off")
     fill_folder(fitting_plan(request, topology), out)
-    return Folder(out)
+    return OutputFolder(out)
 
 
 def _search(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.runtime.expanded import device_files_recipe, linked_recipe
 from dtx.runtime.recipe import Recipe
 from dtx.validation.original import open_original
@@ -22,7 +22,7 @@ DEVICE_FILES = "devices/"
 class ModelPair:
     """An expanded model and its original, with the options for running them."""
 
-    folder: Folder
+    folder: OutputFolder
     original: Path
     steps: int
     tolerance: float | None

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dtx.errors import InputError, ModelError
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Endpoints, Recipe
 from dtx.runtime.session import Session, session_config
 from dtx.tf import protos
 from dtx.tf.channels_first import transpose_channels_first
-from dtx.tf.conventions import init_ops, twins
+from dtx.tf.conventions import duplicated_variables, init_ops
 from dtx.tf.exports import read_export
 from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
 from dtx.validation.random_ops import make_original_stateless
@@ -24,7 +24,7 @@ from dtx.validation.random_ops import make_original_stateless
 @contextlib.contextmanager
 def open_original(
     model: Path,
-    folder: Folder,
+    folder: OutputFolder,
     allow_unsafe_ops: bool,
     random_keys: Container[int] = (),
     config: Any = None,
@@ -51,7 +51,9 @@ def open_original(
     pruned = recipe.pruned(allow_unsafe_ops)
 
     # Some exports hold one variable as several nodes, which only tf.saved_model.load joins.
-    needs_object_loader = meta_graph.HasField("object_graph_def") and any(twins(meta_graph))
+    needs_object_loader = meta_graph.HasField("object_graph_def") and any(
+        duplicated_variables(meta_graph)
+    )
     with Session(config) as session:
         if needs_object_loader:
             session.require_ops(pruned)
@@ -62,7 +64,7 @@ def open_original(
             yield session
 
 
-def _require_same_signatures(recipe: Recipe, folder: Folder) -> None:
+def _require_same_signatures(recipe: Recipe, folder: OutputFolder) -> None:
     for name, signature in folder.signatures.items():
         endpoints = recipe.signatures[name]
         same_inputs = set(endpoints.inputs) == set(signature.inputs_by_any_key)
@@ -74,7 +76,7 @@ def _require_same_signatures(recipe: Recipe, folder: Folder) -> None:
             )
 
 
-def _bare_graph_recipe(meta_graph: Any, model: Path, folder: Folder) -> Recipe:
+def _bare_graph_recipe(meta_graph: Any, model: Path, folder: OutputFolder) -> Recipe:
     """The recipe for a GraphDef file. It has no signatures, so the keys are tensors' names."""
 
     def tensor_names(keys: Iterable[str]) -> dict[str, str]:
@@ -90,7 +92,7 @@ def _bare_graph_recipe(meta_graph: Any, model: Path, folder: Folder) -> Recipe:
 
 @contextlib.contextmanager
 def _loaded_as_objects(
-    session: Session, meta_graph: Any, recipe: Recipe, folder: Folder, allow_unsafe_ops: bool
+    session: Session, meta_graph: Any, recipe: Recipe, folder: OutputFolder, allow_unsafe_ops: bool
 ) -> Iterator[None]:
     """Load the model into `session` with `tf.saved_model.load`, and start it."""
     if not allow_unsafe_ops:  # The loader may run any of the object graph's functions.

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from dtx.analysis.random_ops import match_seeded_ops, seeded_values
 from dtx.load.model import load_model
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.runtime.quiet import tf
 from dtx.tf.conventions import NO_INLINE
 from dtx.tf.graphs import all_nodes
-from dtx.tf.ops.random_ops import DRAW, DRAWN_BY_XLA, MATCHED, STAND_IN, draw_key
+from dtx.tf.ops.random_ops import DRAWN_BY_XLA, MATCHES_ORIGINAL, RANDOM_KEY, STAND_IN, random_key
 from dtx.tf.ops.registry import core_ops
 from dtx.tf.ops.xla import MUST_COMPILE
 
@@ -29,14 +29,14 @@ class SeededResults:
     variables: set[str] = field(default_factory=set)  # the names of their nodes in the original
 
 
-def find_seeded_results(folder: Folder, original: Path, graph: Any) -> SeededResults:
+def find_seeded_results(folder: OutputFolder, original: Path, graph: Any) -> SeededResults:
     """Find the results that depend on seeded ops alone. `graph` is the expanded model's.
 
     There are none on GPUs, which give other numbers than a CPU does. Nor are there any in a graph
     from an earlier release, which marks no op as matched.
     """
     seeded = SeededResults()
-    if folder.on_gpus or not any(MATCHED in node.attr for node in all_nodes(graph)):
+    if folder.on_gpus or not any(MATCHES_ORIGINAL in node.attr for node in all_nodes(graph)):
         return seeded
     model = load_model(original, list(folder.signatures), folder.source.fetch, folder.source.tags)
     match_seeded_ops(model)
@@ -133,8 +133,8 @@ def make_expanded_stateless(graph: Any) -> set[int]:
             _replace_attrs(node, {"T": tf.compat.v1.AttrValue(type=dtype.as_datatype_enum)})
             node.op = "Identity"
             node.input[:] = [node.attr[STAND_IN].s.decode()]
-        elif DRAW in node.attr:
-            key = node.attr[DRAW].i
+        elif RANDOM_KEY in node.attr:
+            key = node.attr[RANDOM_KEY].i
             keys.add(key)
             _call_equivalent(graph, node, key)
             if DRAWN_BY_XLA in node.attr:
@@ -151,7 +151,7 @@ def make_original_stateless(graph: Any, keys: Container[int]) -> None:
     for function_name, nodes in bodies:
         for node in nodes:
             if node.op in STATELESS_EQUIVALENTS:
-                key = draw_key(function_name, node.name)
+                key = random_key(function_name, node.name)
                 if key in keys:
                     _call_equivalent(graph, node, key)
 

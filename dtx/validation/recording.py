@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.errors import InputError
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Session
 from dtx.runtime.tf_errors import Rejected
@@ -62,7 +62,7 @@ class Recorder:
     """Records trials in one session of the original. Each leaves its variables as it found them."""
 
     def __init__(
-        self, original: Session, folder: Folder, steps: int, tolerance: float | None
+        self, original: Session, folder: OutputFolder, steps: int, tolerance: float | None
     ) -> None:
         self._original = original
         self._folder = folder

@@ -8,7 +8,7 @@ from msgspec.structs import replace as struct_replace
 from numpy.typing import NDArray
 
 from dtx.output.folder import NamedSignature
-from dtx.report.document import Typed, Variable
+from dtx.report.document import TypedEntry, Variable
 from dtx.runtime.arrays import Arrays
 from dtx.validation.comparison import Expectation, is_inexact
 from dtx.validation.random_ops import SeededResults
@@ -38,7 +38,7 @@ class Trial:
     keeps_random_ops: bool = False
 
     def expect(
-        self, tensor: Typed, value: NDArray[Any], before: NDArray[Any] | None = None
+        self, tensor: TypedEntry, value: NDArray[Any], before: NDArray[Any] | None = None
     ) -> Expectation:
         """Expect a value within the trial's tolerance, or exactly if its dtype does not round."""
         tolerance = self.tolerance if is_inexact(tensor.dtype) else 0.0

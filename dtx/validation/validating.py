@@ -15,10 +15,10 @@ from dtx import defaults
 from dtx.errors import InputError, RunError, ValidationError
 from dtx.ir.requirements import WAY_OUT
 from dtx.output import weights
-from dtx.output.folder import Folder, write_report
+from dtx.output.folder import OutputFolder, write_report
 from dtx.report.document import Compared, Divergence, NotCompared, Validation, Variable
 from dtx.rules import Trait, has
-from dtx.runtime.cluster import HERE, Cluster, Workers
+from dtx.runtime.cluster import IN_PROCESS, Cluster, Workers
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.gpus import create_logical_gpus, without_tf32
 from dtx.runtime.inputs import InputFile
@@ -57,7 +57,7 @@ class Validator:
     progress: Callable[[str], None] = lambda doing: None
 
     def __post_init__(self) -> None:
-        self._folder = Folder(self.out)
+        self._folder = OutputFolder(self.out)
         self._original = weights.find_model(self._folder, self.model)
         self._models = ModelPair(
             folder=self._folder,
@@ -70,7 +70,7 @@ class Validator:
         self._caveats = Caveats()
         self._judge = Judge(self._models, self._caveats)
 
-    def run(self, inputs: Path | None = None, workers: Workers = HERE) -> Validation:
+    def run(self, inputs: Path | None = None, workers: Workers = IN_PROCESS) -> Validation:
         """Compare the two models, and write the result into the folder's report."""
         folder = self._folder
         given = {} if inputs is None else self._read_inputs(inputs)

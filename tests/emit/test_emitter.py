@@ -5,7 +5,7 @@ import pytest
 
 from dtx.emit import HOST, Ref
 from dtx.ir import DType, dims, requirements
-from dtx.sharding import Run
+from dtx.sharding import IndexRun
 from tests.emit.building import constant_operands, evaluate, new_emitter, ops_of, placeholder, size
 
 
@@ -30,7 +30,7 @@ def test_a_micro_batch_runs_on_a_real_device():
     emitter = new_emitter(device=5, micro_batches=3)
     x = placeholder(emitter)
     assert (x.device, x.node.micro_batch, x.node.name) == (1, 2, "device_1/x")
-    assert emitter.on(0).beside(x).device == 5
+    assert emitter.on(0).at_producer_of(x).device == 5
 
 
 def test_only_a_tensor_of_another_device_is_received():
@@ -91,10 +91,10 @@ def test_a_size_that_depends_on_data_is_not_an_input_size():
 
 def test_side_effects_form_a_chain():
     emitter = new_emitter()
-    gate = emitter.typed("NoOp")
+    gate = emitter.typed_node("NoOp")
     emitter.after = [gate]
-    first = emitter.stateful(emitter.typed("NoOp"))
-    second = emitter.stateful(emitter.typed("NoOp"))
+    first = emitter.stateful(emitter.typed_node("NoOp"))
+    second = emitter.stateful(emitter.typed_node("NoOp"))
     assert (first.controls, second.controls) == ([gate], [gate, first])
     assert emitter.effects == [first, second]
 
@@ -115,19 +115,19 @@ def test_a_contiguous_selection_is_one_slice():
     emitter = new_emitter()
     x = placeholder(emitter)
     assert emitter.select(x, 2, {}) == x
-    node = emitter.select(x, 2, {1: Run(2, 3)}).node
+    node = emitter.select(x, 2, {1: IndexRun(2, 3)}).node
     assert (node.op, constant_operands(node)) == ("Slice", [[0, 2], [-1, 3]])
 
 
 def test_an_empty_selection_starts_at_zero():
     emitter = new_emitter()
-    node = emitter.select(placeholder(emitter), 1, {0: Run(99, 0)}).node
+    node = emitter.select(placeholder(emitter), 1, {0: IndexRun(99, 0)}).node
     assert constant_operands(node) == [[0], [0]]
 
 
 def test_a_strided_selection_slices_its_range_first():
     emitter = new_emitter()
-    strided = emitter.select(placeholder(emitter), 2, {1: Run(7, 3, -2)}).node
+    strided = emitter.select(placeholder(emitter), 2, {1: IndexRun(7, 3, -2)}).node
     assert (strided.op, constant_operands(strided)[-1]) == ("StridedSlice", [1, -2])
     assert (strided.attrs["begin_mask"], strided.attrs["end_mask"]) == (0b11, 0b11)
     assert constant_operands(strided.inputs[0].node) == [[0, 3], [-1, 5]]
@@ -135,7 +135,7 @@ def test_a_strided_selection_slices_its_range_first():
 
 def test_a_selection_of_high_rank_is_a_split():
     emitter = new_emitter()
-    node, slot = emitter.select(placeholder(emitter), 9, {4: Run(2, 3)})
+    node, slot = emitter.select(placeholder(emitter), 9, {4: IndexRun(2, 3)})
     assert (node.op, slot, constant_operands(node)) == ("SplitV", 1, [[2, 3, -1], 4])
 
 

@@ -302,7 +302,7 @@ def _hold(plan, call, feed, want, errors, form):
         for array in (*feed.values(), *want.values())
     )
     if not is_exact or (
-        has_nans and any(isinstance(step, Combine) and step.recalls for step in program.walk())
+        has_nans and any(isinstance(step, Combine) and step.may_refetch for step in program.walk())
     ):
         return "calls answered"
     inputs = plan.signatures[0].function.inputs.items()

@@ -1,4 +1,4 @@
-"""A seeded, quick run of the fuzzer. docs/reference/exactness.md says how to make a long one."""
+"""A seeded, short run of the fuzzer. CONTRIBUTING.md says how to make a long one."""
 
 import pytest
 
@@ -12,7 +12,7 @@ from tests.fuzz.stateful import judge_stateful
 from tests.fuzz.swept import SWEPT, ops_of
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_programs(seed):
     tally = Tally()
     for_programs(30, seed, lambda program: judge(program, tally))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import dtx
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.runtime import expanded
 from dtx.runtime.cluster import Task
 from dtx.tf import protos
@@ -116,9 +116,9 @@ def test_on_a_cluster_of_gpus_each_worker_restores_its_own_blocks(tmp_path, monk
         f"{task.device}/device:{name}" for task in tasks for name in ("CPU:0", "GPU:0", "GPU:1")
     ]
     cluster = SimpleNamespace(tasks=tasks, target="")
-    monkeypatch.setattr(expanded.Expanded, "devices", lambda _: devices)
-    monkeypatch.setattr(expanded.Expanded, "load", lambda *_: None)
-    folder = Folder(tmp_path / "out")
+    monkeypatch.setattr(expanded.ExpandedSession, "devices", lambda _: devices)
+    monkeypatch.setattr(expanded.ExpandedSession, "load", lambda *_: None)
+    folder = OutputFolder(tmp_path / "out")
     with expanded.open_expanded(folder, recipe := expanded.linked_recipe(folder, False), cluster):
         readers = [node.device for node in recipe.graph.node if node.op == "RestoreV2"]
     assert readers == [f"{tasks[device // 2].device}/device:CPU:0" for device in range(4)]

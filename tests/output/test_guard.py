@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import dtx as package
-from dtx.output.folder import Folder, write_report
+from dtx.output.folder import OutputFolder, write_report
 from dtx.runtime import saving
 from dtx.runtime.session import Session
 from dtx.tf.checkpoint import Checkpoint
@@ -205,7 +205,7 @@ def test_a_result_that_changes_during_its_validation_is_not_published(run, monke
 
 
 def test_a_validation_is_not_recorded_in_another_result(run):
-    folder = Folder(Path("out"))
+    folder = OutputFolder(Path("out"))
     run(f"{EXPAND} out")
     with pytest.raises(package.RunError, match="another result"):
         write_report(folder.path, folder.report)

@@ -63,7 +63,7 @@ class _Parser:
         self._nodes = {}
         if self._lines[0].startswith("variables("):
             for handle in self._declare(self._lines.pop(0)):
-                handle.held, handle.dtype = handle.dtype, DType.resource
+                handle.content_dtype, handle.dtype = handle.dtype, DType.resource
                 handle.shape = handle.declared
                 self.weights.append(Weight((handle.name,), handle, handle.name))
         # All values first, since a TF1 loop uses one before it is defined.

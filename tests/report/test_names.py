@@ -17,4 +17,4 @@ from dtx.report import names
     ],
 )
 def test_repeated_names_fold(group, label):
-    assert names.folded([*group, "other"]) == [label, "other"]
+    assert names.fold_names([*group, "other"]) == [label, "other"]

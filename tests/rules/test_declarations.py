@@ -1,7 +1,6 @@
 """What every rule owes its callers, whatever it is told of its operands."""
 
 import ast
-import random
 from pathlib import Path
 
 import pytest
@@ -15,12 +14,7 @@ from dtx.rules import Trait, has, supported_ops
 from dtx.rules.declaration import RULES
 from dtx.spec import Spec
 from tests.harness import F, build
-from tests.rules.cases import sparse
-from tests.rules.ops.test_rules import CASES, ROUNDS
-
-# A feature pipeline has dozens of other ops, which have cases of their own.
-FAMILIES = ("parsing", "strings", "sparse", "ragged", "filtering", "bags", "segments", "resizing")
-FEATURE_OPS = {op for op, rule in RULES.items() if rule.__module__.endswith(FAMILIES)}
+from tests.rules.ops.test_rules import CASES
 
 
 def request(graph, outputs, folder):
@@ -28,16 +22,12 @@ def request(graph, outputs, folder):
     return Request(folder / "graph.pb", "x=2", fetch=outputs)
 
 
-def vaguer(graph, ops=None):
-    """The graph with one input or constant less known: in its elements, its sizes or its rank.
-
-    With `ops`, only the operands of those types are tried.
-    """
-    tried = {name for node in graph.node if ops is None or node.op in ops for name in node.input}
+def vaguer(graph):
+    """The graph with one input or constant less known: in its elements, its sizes or its rank."""
     for node in graph.node:
         node.attr.pop("_output_shapes", None)
     for at, node in enumerate(graph.node):
-        if node.op == "Placeholder" or (node.op == "Const" and (ops is None or node.name in tried)):
+        if node.op in ("Placeholder", "Const"):
             shape = tf.TensorShape(
                 node.attr["value"].tensor.tensor_shape
                 if node.op == "Const"
@@ -60,8 +50,7 @@ def vaguer(graph, ops=None):
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_a_rule_shards_or_gives_way_when_less_is_known(case, tmp_path):
     graph, outputs = build(case.function, case.inputs)
-    variants = list(vaguer(graph, FEATURE_OPS if case in sparse.CASES else None))
-    for changed in random.Random(case.name).sample(variants, min(len(variants), 2 * ROUNDS)):
+    for changed in vaguer(graph):
         assert link(request(changed, outputs, tmp_path).plan(), "test").nodes
 
 
@@ -99,7 +88,7 @@ def test_operands_that_tensorflow_refuses_too_are_bad_input(tmp_path, monkeypatc
         request(graph, outputs, tmp_path).plan()
 
 
-def test_only_rules_and_readers_of_graphs_know_ops_by_name():
+def test_only_rules_passes_and_readers_of_graphs_know_ops_by_name():
     def tests_an_op(node):
         subject = node.left if isinstance(node, ast.Compare) else getattr(node, "subject", None)
         subject = node.value if getattr(node, "attr", "") in ("startswith", "endswith") else subject

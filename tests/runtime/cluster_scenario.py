@@ -28,7 +28,7 @@ def scenario(folder):
         import numpy as np
 
         from dtx import validate
-        from dtx.output.folder import Folder
+        from dtx.output.folder import OutputFolder
         from dtx.runtime.cluster import Cluster
         from dtx.runtime.expanded import linked_recipe, open_expanded
         from dtx.runtime.running import run
@@ -44,7 +44,7 @@ def scenario(folder):
             run(folder / "out", [folder / "in.npz"], steps=2, save_state=folder / name, **where)
 
         out, processes = (
-            Folder(folder / "out"),
+            OutputFolder(folder / "out"),
             [process for process, _ in local.processes.values()],
         )
         for name, number in (("frozen", signal.SIGSTOP), ("killed", signal.SIGKILL)):

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from dtx import api
 from dtx.errors import RunError
-from dtx.output.folder import Folder
-from dtx.runtime.expanded import Expanded
+from dtx.output.folder import OutputFolder
+from dtx.runtime.expanded import ExpandedSession
 from dtx.runtime.gpus import create_logical_gpus, local_gpus
 from dtx.runtime.running import run
 from dtx.runtime.session import session_config
@@ -25,7 +25,7 @@ def out(tmp_path_factory):
 
 
 def gpus_for(out):
-    create_logical_gpus(folder := Folder(out))
+    create_logical_gpus(folder := OutputFolder(out))
     return local_gpus(folder)
 
 
@@ -69,7 +69,7 @@ def test_a_programs_own_division_is_kept(out, monkeypatch, parts, where):
 
 
 def test_a_plan_for_cpus_touches_no_gpu(out, monkeypatch):
-    machine, folder = FakeMachine(monkeypatch, 1), Folder(out)
+    machine, folder = FakeMachine(monkeypatch, 1), OutputFolder(out)
     folder.on_gpus = False
     create_logical_gpus(folder)
     assert (local_gpus(folder), machine.megabytes(), machine.configs) == (None, [[]], [])
@@ -107,11 +107,11 @@ def test_only_validation_turns_tf32_off(out, monkeypatch):
     FakeMachine(monkeypatch, 1)
     seen, call, is_enabled = (
         [],
-        Expanded.call,
+        ExpandedSession.call,
         tf.config.experimental.tensor_float_32_execution_enabled,
     )
     monkeypatch.setattr(
-        Expanded, "call", lambda *arguments: seen.append(is_enabled()) or call(*arguments)
+        ExpandedSession, "call", lambda *arguments: seen.append(is_enabled()) or call(*arguments)
     )
     api.validate(out)
     assert seen and not any(seen)

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.errors import InputError
-from dtx.output.folder import Folder
+from dtx.output.folder import OutputFolder
 from dtx.output.gathering import gather
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.running import run
@@ -104,7 +104,10 @@ def test_gather_takes_a_checkpoint_from_the_models_own_saver(trainer, tmp_path):
 
 
 def test_concurrent_calls_of_different_sizes(mlp):
-    folder, batches = Folder(mlp / "out"), [normal(1 + n % 13, 5) + n / 100 for n in range(200)]
+    folder, batches = (
+        OutputFolder(mlp / "out"),
+        [normal(1 + n % 13, 5) + n / 100 for n in range(200)],
+    )
     with (
         open_expanded(folder, linked_recipe(folder, False), optimise=True) as program,
         ThreadPoolExecutor(8) as pool,

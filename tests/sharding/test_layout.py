@@ -99,7 +99,7 @@ def test_replicas_share_a_checkpoint_key():
 def test_an_exported_sharding_is_matched_by_axis_name():
     exported = ExportedSharding.by_names("tensor", {"x": 4, "z": 2}, [["z"], ["x"]])
     assert str(exported.layout(MESH, ())) == "[null, x]"
-    assert exported.made_for == "the mesh x=4,z=2"
+    assert exported.mesh_description == "the mesh x=4,z=2"
 
 
 @pytest.mark.parametrize("written", list(layouts(2)), ids=str)

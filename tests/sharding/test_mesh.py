@@ -51,7 +51,7 @@ def test_a_peer_differs_only_along_the_given_axes(axes):
     mesh = Mesh({"a": 2, "b": 3, "c": 2})
     others = tuple(axis for axis in mesh if axis not in axes)
     for device, index in itertools.product(range(mesh.devices), range(mesh.ways(axes))):
-        peer = mesh.moved(device, axes, index)
+        peer = mesh.peer(device, axes, index)
         assert mesh.index(peer, axes) == index
         assert mesh.index(peer, others) == mesh.index(device, others)
 
@@ -65,7 +65,7 @@ def test_groups_are_in_block_order():
 def test_micro_batches_are_a_leading_axis():
     mesh = Mesh({"x": 2}, micro_batches=3)
     assert dict(mesh) == {MICRO: 3, "x": 2}
-    assert mesh.real == Mesh({"x": 2})
+    assert mesh.physical == Mesh({"x": 2})
     assert mesh.groups((MICRO,)) == [[0, 2, 4], [1, 3, 5]]
     with pytest.raises(InputError, match="fewer micro-batches"):
         Mesh({"x": 2}, micro_batches=bounds.MAX_DEVICES)

@@ -8,13 +8,13 @@ def test_parsing_and_printing():
     place = Place.parse({"y": [2, 0], "x": 1})
     assert place == Place.parse({"x": [1], "y": [0, 2]})
     assert place.to_json() == {"x": 1, "y": [0, 2]}
-    assert place.beside("[null]") == "[null] at x=1, y=0+2"
-    assert EVERYWHERE.beside("[null]") == "[null]"
+    assert place.appended_to("[null]") == "[null] at x=1, y=0+2"
+    assert EVERYWHERE.appended_to("[null]") == "[null]"
 
 
 def test_users_never_see_the_axis_of_micro_batches():
     place = Place.parse({MICRO: 0})
-    assert (str(place), place.to_json(), place.beside("[x]")) == ("", {}, "[x]")
+    assert (str(place), place.to_json(), place.appended_to("[x]")) == ("", {}, "[x]")
 
 
 def test_members():
@@ -25,8 +25,8 @@ def test_members():
 
 
 def test_a_device_is_served_by_the_nearest_member_before_it_or_else_the_first():
-    assert list(Place.parse({"s": [1, 3]}).holders(Mesh({"s": 5}))) == [1, 1, 1, 3, 3]
-    assert list(Place.parse({"x": 1}).holders(MESH)) == [3, 4, 5, 3, 4, 5]
+    assert list(Place.parse({"s": [1, 3]}).nearest_members(Mesh({"s": 5}))) == [1, 1, 1, 3, 3]
+    assert list(Place.parse({"x": 1}).nearest_members(MESH)) == [3, 4, 5, 3, 4, 5]
 
 
 def test_the_indices_along_an_axis():

@@ -7,16 +7,16 @@ import pytest
 from dtx.ir.dims import evaluate
 from dtx.sharding import (
     MAX_RUNS,
+    IndexRun,
     Mesh,
-    Run,
     Sharding,
     Split,
+    block_indices,
     held_runs,
     indices_to_broadcast,
     indices_to_realign,
-    need_of,
 )
-from dtx.sharding.tensor_sharding import compose
+from dtx.sharding.tensor_sharding import flatten_splits
 from tests.sharding.support import MESH, block_of, dynamic_size, indices, layouts, sharding_of
 
 X = ("x",)
@@ -26,7 +26,9 @@ LINE = Mesh({"x": 3})
 def sampled(need, sample):
     """The indices of each block, for these values of the dynamic sizes."""
     return [
-        indices(*(Run(evaluate(run.start, sample), evaluate(run.count, sample)) for run in runs))
+        indices(
+            *(IndexRun(evaluate(run.start, sample), evaluate(run.count, sample)) for run in runs)
+        )
         for runs in need.runs
     ]
 
@@ -34,25 +36,25 @@ def sampled(need, sample):
 @pytest.mark.parametrize("step", [1, 2, 3, -1, -3])
 def test_an_intersection_keeps_the_order(step):
     for start, count, low, length in itertools.product(range(-2, 9), range(5), (0, 3), range(5)):
-        run, held = Run(start, count, step), Run(low, length)
-        assert indices(run.within(held)) == [i for i in indices(run) if i in indices(held)]
+        run, held = IndexRun(start, count, step), IndexRun(low, length)
+        assert indices(run.intersect(held)) == [i for i in indices(run) if i in indices(held)]
 
 
 def test_the_first_indices_of_a_run():
-    assert indices(Run(9, 3, -2).up_to(2)) == [9, 7]
-    assert indices(Run.between(2, 4).up_to(5)) == [2, 3]
+    assert indices(IndexRun(9, 3, -2).up_to(2)) == [9, 7]
+    assert indices(IndexRun.between(2, 4).up_to(5)) == [2, 3]
 
 
 @pytest.mark.parametrize("shape", [(6, 12), (5, 7), (1, 4)])
 def test_the_runs_of_a_flattened_tensor(shape):
     size = shape[0] * shape[1]
     for written in layouts(2):
-        splits = compose(sharding_of(written, shape).dims, shape)
+        splits = flatten_splits(sharding_of(written, shape).dims, shape)
         assert indices(*(held.run for held in held_runs(splits, size, MESH))) == list(range(size))
-        need = need_of(splits, size, MESH)
+        need = block_indices(splits, size, MESH)
         for device in range(MESH.devices):
             block = block_of(Sharding((splits,)), (size,), device).tolist()
-            assert indices(*need.of(MESH, device)) == block
+            assert indices(*need.runs_of(MESH, device)) == block
             assert need.count(MESH, device) == len(block)
 
 

@@ -15,11 +15,11 @@ from dtx.sharding import (
     Sharding,
     Split,
     block_range,
-    contiguous,
-    project,
+    contiguous_splits,
+    unflatten_splits,
     with_split,
 )
-from dtx.sharding.tensor_sharding import compose, evenly, without_micro_batches
+from dtx.sharding.tensor_sharding import even_share, flatten_splits, without_micro_batches
 from tests.sharding.support import ENTRIES, MESH, block_of, dynamic_size, layouts, sharding_of
 
 X, Y = ("x",), ("y",)
@@ -53,27 +53,27 @@ def test_flattening_moves_no_data_and_can_be_undone(shape):
     flat_shape = (shape[0] * shape[1],)
     for written in layouts(2):
         sharding = sharding_of(written, shape)
-        flat = Sharding((compose(sharding.dims, shape),))
+        flat = Sharding((flatten_splits(sharding.dims, shape),))
         for device in range(MESH.devices):
             expected = block_of(sharding, shape, device).ravel().tolist()
             assert block_of(flat, flat_shape, device).tolist() == expected
             assert flat.local_shape(flat_shape, MESH, device) == (len(expected),)
-        assert project(flat.dims[0], shape) == (list(sharding.dims), ())
+        assert unflatten_splits(flat.dims[0], shape) == (list(sharding.dims), ())
 
 
 def test_flattening_a_dynamic_batch():
     batch = dynamic_size().dim
     sharding = sharding_of(["x", "y"], (batch, 6))
-    flat = compose(sharding.dims, (batch, 6))
+    flat = flatten_splits(sharding.dims, (batch, 6))
     assert flat == (Split(X, 1, 6), Split(Y, batch, 2))
-    assert project(flat, (batch, 6)) == (list(sharding.dims), ())
+    assert unflatten_splits(flat, (batch, 6)) == (list(sharding.dims), ())
     assert Sharding((flat,)).layout((batch * 6,), MESH) is None
 
 
 def test_a_split_that_straddles_the_new_dimensions_is_returned_separately():
     (halves,) = sharding_of(["x"], (12,)).dims
-    assert project(halves, (3, 4)) == ([(), ()], halves)
-    assert project(halves, (4, 3)) == ([(Split(X, 1, 2),), ()], ())
+    assert unflatten_splits(halves, (3, 4)) == ([(), ()], halves)
+    assert unflatten_splits(halves, (4, 3)) == ([(Split(X, 1, 2),), ()], ())
 
 
 def test_adding_a_split():
@@ -84,7 +84,7 @@ def test_adding_a_split():
 
 
 def test_contiguous_splits_keep_only_the_axes():
-    assert contiguous((Split(X, 3, 2),), 8, MESH) == (Split(X, 1, 4),)
+    assert contiguous_splits((Split(X, 3, 2),), 8, MESH) == (Split(X, 1, 4),)
 
 
 def test_containment_means_that_slicing_suffices():
@@ -130,4 +130,4 @@ def test_the_blocks_of_a_count_have_lengths_of_their_own():
     )
     assert block_range(count, 1, 0) == (0, count)
     # Costs assume the block rule. A symbol that is not sampled is 8.
-    assert [evaluate(substitute(bound, evenly), {}) for bound in (start, stop)] == [3, 6]
+    assert [evaluate(substitute(bound, even_share), {}) for bound in (start, stop)] == [3, 6]

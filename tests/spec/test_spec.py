@@ -68,11 +68,11 @@ def test_every_section_is_read_with_its_lines():
     assert spec.variables[1] == Pin(
         "*/c_attn/weight", Layout((DimLayout(), DimLayout(("model",), 3))), 10
     )
-    assert spec.tensors[0].layout == Layout((DimLayout(("data",)),), rest=1)
+    assert spec.tensors[0].layout == Layout((DimLayout(("data",)),), ellipsis=1)
     assert spec.limits.max_communication == Limit(64 << 20, 17)
     assert spec.limits.allow_fallbacks == Limit(False, 20)
     assert spec.limits.max_device_memory is None
-    assert (spec.where(7), spec.where(None)) == ("s.yaml:7", "the command line")
+    assert (spec.location(7), spec.location(None)) == ("s.yaml:7", "the command line")
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def _infer_to_fixed_point(
 
         if has_new_sizes:
             lists = ListShapes()
-        elif not lists.take_news():
+        elif not lists.end_pass():
             checks = [*substitution.requirements, *inference.host_requirements]
             function.requirements = _without_duplicates(checks)
             return inference.annotations
@@ -190,7 +190,7 @@ def _obstacles_in_op(factors: Factors) -> int:
     """One for each label that must stay unsplit, and one if a product must stay contiguous."""
     count = sum(1 for label in factors.unsplit if factors.sizes.get(label) != 1)
     # Contiguous blocks of a size that is a product cannot follow the splits of its factors.
-    for label in factors.ranged:
+    for label in factors.contiguous:
         for size in dims.broadcast_sizes(factors.sizes.get(label, 1)):
             if any(len(atoms) > 1 for atoms, _ in dims.terms(size)):
                 return count + 1

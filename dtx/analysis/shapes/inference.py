@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dtx.analysis.shapes.dominant_sizes import Dominance, DominantSizes
 from dtx.analysis.shapes.kernel_failures import kernel_may_fail
 from dtx.analysis.shapes.partial_shapes import InferredShape, complete_shape, copy_type, join_shapes
-from dtx.analysis.shapes.probing import probe_shapes, refusal
+from dtx.analysis.shapes.probing import probe_shapes, rejection_reason
 from dtx.analysis.shapes.unification import Assume, Equality, SizeUnifier
 from dtx.errors import ModelError
 from dtx.ir import INDICES, DType, Graph, Node, Requirement, Value, dims, proofs, requirements
@@ -24,8 +24,8 @@ from dtx.rules import declare
 from dtx.rules.binding import bind
 from dtx.rules.declaration import CannotShard, InvalidOperands
 from dtx.rules.factors import Factors
-from dtx.rules.inference.folding import fold, folding_requirements, stored
-from dtx.rules.inference.locality import note_localities, of_either
+from dtx.rules.inference.folding import as_constant, fold, folding_requirements
+from dtx.rules.inference.locality import branch_locality, note_localities
 from dtx.rules.ops.lists import ListShapes, is_empty_list
 
 
@@ -150,7 +150,7 @@ class InferencePass:
                 factors is None or unifier.has_unchecked_sizes or kernel_may_fail(node, factors)
             )
         self._collect(node, unifier)
-        self._lists.finish(node)
+        self._lists.after_rule(node)
 
     def _new_unifier(self, node: Node) -> SizeUnifier:
         return SizeUnifier(node, self._enclosing, self._assume, self._dominant_sizes)
@@ -179,19 +179,19 @@ class InferencePass:
         asked: either the operands are invalid, or the rule has a bug and its error is raised.
         """
         try:
-            self._lists.prepare(node)
+            self._lists.before_rule(node)
             rule = declare(node)
             for requirement in rule.requires:
                 unifier.require(requirement)
-            for equality in rule.equates:
+            for equality in rule.requires_equal:
                 unifier.equate(*equality)
             for pair in rule.prefers_equal:
                 unifier.prefer_equal(*pair)
             self.annotations.usually_equal += filter(dims.from_inputs, rule.usually_equal)
-            unifier.kernel_checks_sizes = not rule.guesses
+            unifier.kernel_checks_sizes = not rule.sizes_may_differ
             factors = bind(rule, node, unifier)
         except (LookupError, ValueError, TypeError, ArithmeticError) as error:
-            if cause := refusal(node):
+            if cause := rejection_reason(node):
                 raise InvalidOperands(cause) from error
             error.add_note(f"in the rule of {node.op}, at {node.name}")
             raise
@@ -271,7 +271,7 @@ class InferencePass:
             self._loops_are_stable = False
             return
         for initial, result in zip(loop.inputs, body.results, strict=True):
-            self._lists.meet([initial, result])
+            self._lists.unify([initial, result])
         self._visit_region(loop, condition)
 
     # Branches
@@ -295,9 +295,9 @@ class InferencePass:
             # Where the branches differ in their rows, each device keeps as many as it was given.
             if shape and not node.compiled and _has_own_first_size(value):
                 value.count = Count(dims.UNSAMPLED_SIZE)
-            value.locality = of_either(value, results, inner_values)
+            value.locality = branch_locality(value, results, inner_values)
             value.list_length = _common_list_length(results)
-            self._lists.meet(results)
+            self._lists.unify(results)
 
     def _common_shape(self, results: list[Value], inner_values: Container[object]) -> InferredShape:
         """The sizes that all branches agree on, except those that are read inside a branch."""
@@ -320,7 +320,7 @@ class InferencePass:
         """
         for a, b in zip(first.dims, second.dims, strict=False):
             if a != b:
-                self.annotations.wanted_dominances += proofs.leads(a, b)
+                self.annotations.wanted_dominances += proofs.dominant_sizes(a, b)
                 self._differing_sizes.add(frozenset((a, b)))
 
 
@@ -331,9 +331,9 @@ def _fold(node: Node, factors: Factors | None, unifier: SizeUnifier) -> None:
             value.constant = _with_dominant_sizes(array, value.dtype, unifier)
             value.shape = array.shape
     if factors:
-        for position, elements in factors.rule.known.items():
+        for position, elements in factors.rule.known_elements.items():
             value = node.outputs[position]
-            value.constant = stored(elements, value.dtype)
+            value.constant = as_constant(elements, value.dtype)
     for requirement in folding_requirements(node, factors):
         unifier.require(requirement)
 

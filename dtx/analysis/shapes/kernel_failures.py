@@ -10,8 +10,8 @@ from dtx.rules.factors import DimFactors, Factors
 def kernel_may_fail(node: Node, factors: Factors) -> bool:
     """False only if the op's rule accounts for everything that its kernel might reject."""
     rule = factors.rule
-    if rule.fails or rule.copies or not node.outputs:
-        return rule.fails
+    if rule.may_fail or rule.is_identity or not node.outputs:
+        return rule.may_fail
     if has(node, Trait.SHAPE_ONLY):
         return bool(node.inputs)
     for operand, labelled_dims in zip(node.inputs, factors.operands, strict=True):

@@ -44,7 +44,7 @@ def copy_type(target: Value, source: Value, shape: InferredShape) -> None:
     target.shape = complete_shape(target, shape)
     target.constant = None
     target.count = None
-    target.held = source.held
+    target.content_dtype = source.content_dtype
     target.list_origin = source.list_origin
     target.list_length = source.list_length
     target.list_limit = source.list_limit

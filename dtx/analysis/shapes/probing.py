@@ -16,7 +16,7 @@ from dtx.subprocesses import ChildCrashed, ChildProcess
 from dtx.tf import protos
 from dtx.tf.ops import custom_ops
 from dtx.tf.ops.custom_ops import CustomOps
-from dtx.tf.ops.registry import retired_in
+from dtx.tf.ops.registry import deprecated_in
 from dtx.tf.serialize import write_node
 
 # A shape for each result of a node. None stands for an unknown rank, or an unknown size.
@@ -120,12 +120,12 @@ def infer_with(node: Node, shapes: Mapping[Value, PartialShape]) -> list[Partial
     if isinstance(answer, list):
         return [None if shape is None else tuple(shape) for shape in answer]
     # The shapes are not at fault if TensorFlow rejects the op without them too.
-    if isinstance(answer, str) and not refusal(node):
+    if isinstance(answer, str) and not rejection_reason(node):
         return None
     return unknown
 
 
-def refusal(node: Node) -> str:
+def rejection_reason(node: Node) -> str:
     """Why TensorFlow would not build this op on its operands, or "" if it would."""
     answer = _infer(node)
     if not isinstance(answer, str):
@@ -144,7 +144,7 @@ def _infer(
     `numbers` gives values to dynamic sizes, and `shapes` overrides the shapes of some operands.
     """
     graph = protos.GraphDef()
-    retired = retired_in(node.op)
+    retired = deprecated_in(node.op)
     graph.versions.producer = retired - 1 if retired else _RECENT_GRAPH_VERSION
     operand_names = [f"operand_{position}" for position in range(len(node.inputs))]
     for name, value in zip(operand_names, node.inputs, strict=True):
@@ -170,9 +170,9 @@ def _is_plain_constant(value: Value) -> bool:
 
 
 def _numbered_shape(value: Value, numbers: Mapping[Dim, int]) -> PartialShape:
-    if value.own_shape is None:
+    if value.tf_shape is None:
         return None
-    return tuple(size if isinstance(size, int) else numbers.get(size) for size in value.own_shape)
+    return tuple(size if isinstance(size, int) else numbers.get(size) for size in value.tf_shape)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -19,7 +19,7 @@ _MAX_CONSTANTS = 8  # how many of a slack's constants suggest sizes
 _MAX_FAILURES = 3
 
 
-def positive_sizes(graph: Graph, is_wanted: Callable[[Symbol], bool]) -> list[Dim]:
+def non_empty_slacks(graph: Graph, is_wanted: Callable[[Symbol], bool]) -> list[Dim]:
     """The slacks that keep tensors from being empty, for sizes whose symbols are all wanted."""
     sizes = dict.fromkeys(
         size for node in graph.walk() for value in node.outputs for size in value.dims
@@ -31,7 +31,7 @@ def positive_sizes(graph: Graph, is_wanted: Callable[[Symbol], bool]) -> list[Di
     ]
 
 
-def mended(sample: Sample, slacks: Iterable[Dim], fixed: Container[Symbol] = ()) -> Sample:
+def satisfy_slacks(sample: Sample, slacks: Iterable[Dim], fixed: Container[Symbol] = ()) -> Sample:
     """The sample, changed to satisfy as many of the slacks as a greedy search can.
 
     Slacks are taken in order, and a change never breaks an earlier one. Symbols in `fixed` keep

@@ -32,8 +32,8 @@ class Equality(NamedTuple):
 class SizeUnifier(Agreement):
     """Decides the size of each label of one op, where its operands have different symbolic sizes.
 
-    `bind` calls `equal`, `broadcast` and `stretches`. What must hold for their answers to be right
-    collects in the fields.
+    `bind` calls `equal`, `broadcast` and `must_broadcast_to`. What must hold for their answers to
+    be right collects in the fields.
     """
 
     node: Node
@@ -68,7 +68,7 @@ class SizeUnifier(Agreement):
     def equate(self, a: Dim, b: Dim, text: str) -> None:
         """Require two sizes to be equal, as the op's rule demands beyond its labels."""
         requirement = self.require(requirements.equal(a, b, text))
-        self.wanted_dominances += proofs.leads(a, b)
+        self.wanted_dominances += proofs.dominant_sizes(a, b)
         if a != b and not self.enclosing and dims.from_inputs((a, b)):
             self.equalities.append(Equality(a, b, requirement))
 
@@ -76,7 +76,7 @@ class SizeUnifier(Agreement):
         """Note that the op can be split or folded only if two sizes are equal."""
         if a == b or not dims.from_inputs((a, b)):
             return
-        if dominances := proofs.leads(a, b):
+        if dominances := proofs.dominant_sizes(a, b):
             self.wanted_dominances += dominances
         elif self.assume == Assume.AS_NEEDED:
             self._assume_equal(a, b, self._with_op_name(requirements.equal(a, b)))
@@ -86,7 +86,7 @@ class SizeUnifier(Agreement):
         if not dims.from_inputs((a, b)):
             return self._equal_at_run_time(a, b)
         requirement = self._require_of_label(requirements.equal(a, b))
-        self.wanted_dominances += proofs.leads(a, b)
+        self.wanted_dominances += proofs.dominant_sizes(a, b)
         if self.enclosing:
             self._assume_equal(a, b, requirement)
         else:
@@ -103,7 +103,7 @@ class SizeUnifier(Agreement):
         if not self.kernel_checks_sizes or not is_worth_checking:
             self.has_unchecked_sizes = True
             return None
-        if not dims.are_twins(a, b):
+        if not dims.have_same_cause(a, b):
             self._require_of_label(requirements.equal(a, b))
 
         def inputs_first_counts_last(size: Dim) -> tuple[bool, bool]:
@@ -134,9 +134,9 @@ class SizeUnifier(Agreement):
         """Replace a broadcast by its dominant size, if it has one."""
         return self._assume_result(size, self.dominant_sizes.of(size))
 
-    def stretches(self, size: Dim, result: Dim) -> bool:
+    def must_broadcast_to(self, size: Dim, result: Dim) -> bool:
         """Require `size` to be 1 or `result` if TensorFlow does, and return whether it does."""
-        if self.kernel_checks_sizes and not dims.are_twins(size, result):
+        if self.kernel_checks_sizes and not dims.have_same_cause(size, result):
             is_result = requirements.equal(size, result, "a size must be 1 or the result's")
             self.require(is_result.unless(-dims.distance(size, 1)))
         return self.kernel_checks_sizes

@@ -66,7 +66,7 @@ def diff(
     from dtx.checking.changes import compare
     from dtx.checking.formats import finding_lines
     from dtx.report.stored import read_baseline
-    from dtx.report.wording import assumptions
+    from dtx.report.wording import sizes_note
 
     before = read_baseline(old)
     after = read_baseline(new)
@@ -81,4 +81,4 @@ def diff(
             for change in changes
             for line in finding_lines(change, None, len(after.signatures), graded=False)
         ]
-        console.show([*lines, assumptions(after.signatures.values())])
+        console.show([*lines, sizes_note(after.signatures.values())])

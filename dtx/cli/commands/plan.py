@@ -15,7 +15,7 @@ from dtx.text import listed
 if TYPE_CHECKING:
     from dtx.planning.cost.timing import Rates
     from dtx.planning.request import Request
-    from dtx.search.searching import Found
+    from dtx.search.searching import SearchResult
 
 # The key of the bandwidth that --bandwidth gives without naming an axis.
 _ALL_AXES = ""
@@ -63,7 +63,7 @@ class Searching:
         """Whether the user gave any of these options."""
         return any(value not in (None, []) for value in vars(self).values())
 
-    def search(self, request: "Request", progress: Callable[[str], None]) -> "Found":
+    def search(self, request: "Request", progress: Callable[[str], None]) -> "SearchResult":
         """Parse these options, and search for the fastest layouts with them."""
         from dtx.search.ilp.problem import Budget
         from dtx.search.searching import TIME_LIMIT, search
@@ -121,7 +121,7 @@ def plan(
     warn_about_search(found)
 
 
-def warn_about_search(found: "Found") -> None:
+def warn_about_search(found: "SearchResult") -> None:
     """Warn if the search ran out of time, or relied on figures that the user did not give."""
     if found.timed_out:
         console.warn(
@@ -135,7 +135,7 @@ def warn_about_search(found: "Found") -> None:
         )
     if found.guesses:
         console.warn(
-            f"the layouts suit the guesses {listed(found.guesses, between='; ')}. "
+            f"the layouts suit the guesses {listed(found.guesses, separator='; ')}. "
             "Give the real figures under `assume` in a --spec; "
             "dtx init --inputs FILE measures them."
         )

@@ -27,26 +27,29 @@ def lower_compute(
     for device in dict.fromkeys(workers.values()):
         emitter = context.emitter(device, scope, step.node)
         if has_effect:
-            emitter.after = [*context.control_inputs(step, emitter.real), *effects[device][-1:]]
+            emitter.after = [
+                *context.control_inputs(step, emitter.real_device),
+                *effects[device][-1:],
+            ]
         operands = [blocks[device] for blocks in inputs]
         results[device] = emit_unless_empty(step, emit_kernel, emitter, operands, has_known_sizes)
 
         if has_effect and not emitter.effects:
             # A device that has nothing to do for its empty block must still keep the order.
-            emitter.stateful(emitter.typed("NoOp"))
+            emitter.stateful(emitter.typed_node("NoOp"))
         effects[device] += emitter.effects
         completion += emitter.effects[-1:]
-        if step.fails:
+        if step.may_fail:
             new_results = (ref for ref in results[device] if ref not in operands)
             completion += dict.fromkeys(ref.node for ref in new_results if ref.node.scope is scope)
 
     results_by_member = {member: results[worker] for member, worker in workers.items()}
-    return blocks_by_tensor(step.at, context.mesh, results_by_member), completion
+    return blocks_by_tensor(step.place, context.mesh, results_by_member), completion
 
 
 def _workers(step: Compute, mesh: Mesh) -> dict[int, int]:
     """Maps each device that takes part in a step to the device that computes its results."""
-    members = step.at.members(mesh)
-    if step.once:
+    members = step.place.members(mesh)
+    if step.runs_once:
         return dict.fromkeys(members, members[0])
-    return {device: mesh.moved(device, step.leaders, 0) for device in members}
+    return {device: mesh.peer(device, step.leader_axes, 0) for device in members}

@@ -99,7 +99,7 @@ class Context:
         return Emitter(self.graph, device, scope, node_name(f"{self.prefix}/{node.name}"))
 
     def real_members(self, place: Place) -> Sequence[int]:
-        return place.members(self.mesh.real)
+        return place.members(self.mesh.physical)
 
     def attribute_nodes(self, start: int, step: Step) -> None:
         """Records that the graph's nodes from position `start` on do this step's work."""
@@ -109,7 +109,7 @@ class Context:
         """The micro-batch that a node works for, or None if it works for all of them."""
         is_shared = (
             MICRO not in self.mesh
-            or MICRO in self.step_of[node].at.axes
+            or MICRO in self.step_of[node].place.axes
             or node in self.graph.input_size_nodes
         )
         return None if is_shared else node.micro_batch
@@ -120,7 +120,7 @@ class Context:
         If an earlier op has its effects on the same devices as the step, the device waits only for
         its own, of all micro-batches. Otherwise it waits for those of every device.
         """
-        members = set(self.real_members(step.at))
+        members = set(self.real_members(step.place))
         awaited = []
         for control in step.node.controls:
             last_effects = [nodes[-1] for nodes in self.effects[control].values() if nodes]
@@ -133,13 +133,15 @@ class Context:
         """Records a tensor's blocks, and annotates their producers with its shapes and layout."""
         self.blocks[value] = blocks
         global_shape = ShapeAttr(value.static_shape)
-        layout = "ragged" if value.ragged else value.sharding.describe(value.dims, self.mesh)
+        layout = (
+            "ragged" if value.explicit_indices else value.sharding.describe(value.dims, self.mesh)
+        )
         has_local_shape = value.shape is not None and value.dtype not in HANDLES
-        has_name = value in self._tensor_names and MICRO not in value.varying
+        has_name = value in self._tensor_names and MICRO not in value.varying_axes
 
-        for device in value.at.members(self.mesh):
+        for device in value.place.members(self.mesh):
             node, slot = blocks[device]
-            is_remote = node.device != device % self.mesh.real.devices
+            is_remote = node.device != device % self.mesh.physical.devices
             is_annotated = LAYOUTS in node.attrs and node.attrs[LAYOUTS][slot]
             if is_remote or is_annotated:
                 continue
@@ -176,8 +178,8 @@ class Context:
         block = self.blocks[anchor][max(emitter.device, 0)]
         # Another device reads in the scope that produced the block. It may take no part in the
         # present loop or branch, and a function cannot receive from it.
-        scope = emitter.scope if block.device == emitter.real else block.node.scope
-        holder = emitter.beside(block, scope)
+        scope = emitter.scope if block.device == emitter.real_device else block.node.scope
+        holder = emitter.at_producer_of(block, scope)
         if symbol.kind == "size":
             vector = holder.op("Shape", block, out_type=DType.int64)
         else:

@@ -99,7 +99,7 @@ class _LoopWriter:
             tokens[device].node.controls += control_inputs
         initial = [tokens]
         for arg, blocks in zip(self._body.args, self._loop.inputs, strict=True):
-            members = arg.at.members(self._context.mesh)
+            members = arg.place.members(self._context.mesh)
             initial.append({device: blocks[device] for device in members})
 
         def add_merge(device: int, ref: Ref) -> Ref:
@@ -198,7 +198,7 @@ class _LoopWriter:
     def _as_blocks(self, carried: Sequence[_Carried]) -> list[Blocks]:
         """The blocks of the model's carried tensors, without the tokens."""
         return [
-            blocks_at(arg.at, self._context.mesh, by_device)
+            blocks_at(arg.place, self._context.mesh, by_device)
             for arg, by_device in zip(self._body.args, carried[1:], strict=True)
         ]
 
@@ -243,7 +243,9 @@ def lower_branches(conditional: ControlFlowStep) -> LoweredControlFlow:
     results = []
     for position, output in enumerate(step.outputs):
         by_branch = [branch_results[position] for branch_results in results_by_branch]
-        results.append(blocks_at(output.at, context.mesh, functools.partial(add_merge, by_branch)))
+        results.append(
+            blocks_at(output.place, context.mesh, functools.partial(add_merge, by_branch))
+        )
     merged_tokens = [add_merge(tokens_by_branch, device) for device in devices]
     return LoweredControlFlow(results, merged_tokens)
 

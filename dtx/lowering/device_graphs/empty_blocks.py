@@ -28,7 +28,8 @@ def emit_unless_empty(
 
     def skip(inner: Emitter) -> list[Ref]:
         return [
-            inner.fill(block.shape(value), value.nothing, value.carried) for value in step.outputs
+            inner.fill(block.shape(value), value.neutral_element, value.block_dtype)
+            for value in step.outputs
         ]
 
     returns_handle = any(value.dtype in HANDLES for value in step.outputs)
@@ -76,7 +77,7 @@ class _DeviceBlocks:
         sizes = []
         for value in values:
             for dim, size in enumerate(self.shape(value)):
-                if value.sharding.dims[dim] or dim in value.ragged:
+                if value.sharding.dims[dim] or dim in value.explicit_indices:
                     sizes.append(size)
         return sizes
 
@@ -89,17 +90,17 @@ class _DeviceBlocks:
         step = self._step
         sizes = self.split_sizes(*step.inputs, *step.outputs)
         for value in step.inputs:
-            if value.ragged:
+            if value.explicit_indices:
                 sizes += self.shape(value)
         return [size for size in dict.fromkeys(sizes) if not dims.at_most(1, size)]
 
     def reproduces_failures(self) -> bool:
         """Whether this is the first device, and it must fail wherever the model's op would."""
         step = self._step
-        if not step.fails or self._device != step.at.members(self._mesh)[0]:
+        if not step.may_fail or self._device != step.place.members(self._mesh)[0]:
             return False
         runs_op_itself = isinstance(step.kernel, ByRule) and not step.kernel.hook
-        has_ragged_operand = any(value.ragged for value in step.inputs)
+        has_ragged_operand = any(value.explicit_indices for value in step.inputs)
         return (
             runs_op_itself and not has_ragged_operand and not has(step.node, Trait.MISHANDLES_EMPTY)
         )

@@ -10,8 +10,8 @@ from dtx.ir.dims import Anchor, Symbol
 from dtx.lowering.device_graphs.context import node_name
 from dtx.lowering.transport.blocks import Blocks, blocks_at
 from dtx.lowering.transport.fetching import Fetcher
-from dtx.sharding import Sharding, need_of
-from dtx.spmd import Sharded, held_as
+from dtx.sharding import Sharding, block_indices
+from dtx.spmd import Sharded, with_sharding
 
 
 def placeholder(host: Emitter, value: Value) -> Ref:
@@ -95,24 +95,24 @@ def split_input(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[Device
     rank = None if value.shape is None else value.rank
     checked = after_checks(host, ref, rank, checks)
     needs = {
-        dim: need_of(splits, value.dims[dim], mesh)
+        dim: block_indices(splits, value.dims[dim], mesh)
         for dim, splits in enumerate(value.sharding.dims)
         if splits
     }
-    replicated = held_as(value, Sharding.replicated(value.rank))
+    replicated = with_sharding(value, Sharding.replicated(value.rank))
     fetcher = Fetcher(host, replicated, [checked] * mesh.devices, needs, crossed_axes=())
 
     def block_of(device: int) -> Ref:
         on_host = fetcher.fetch(receiver=HOST, needed_by=device, partner=device)
         return host.on(device).received(on_host)
 
-    return blocks_at(value.at, mesh, block_of)
+    return blocks_at(value.place, mesh, block_of)
 
 
 def join_output(host: Emitter, value: Sharded, blocks: Blocks) -> Ref:
     """Concatenates the blocks of an output on the host."""
     needs = {
-        dim: need_of((), value.dims[dim], host.mesh)
+        dim: block_indices((), value.dims[dim], host.mesh)
         for dim, splits in enumerate(value.sharding.dims)
         if splits
     }

@@ -75,11 +75,11 @@ def _emit_primitive(
 ) -> list[Ref]:
     op = kernel.value
     if kernel is Primitive.ASSIGN:
-        emitter.stateful(emitter.typed(op, *operands))
+        emitter.stateful(emitter.typed_node(op, *operands))
         return []
     result = step.outputs[0]
     if kernel is Primitive.READ:
-        return [Ref(emitter.stateful(emitter.typed(op, *operands, dtype=result.dtype)))]
+        return [Ref(emitter.stateful(emitter.typed_node(op, *operands, dtype=result.dtype)))]
     if kernel is Primitive.SUM:
         return [emitter.op(op, *operands)]
     if kernel is Primitive.STACK:
@@ -146,7 +146,7 @@ class _ModelOp:
         if node.effect == Effect.WRITES:
             for position in kernel.copied:
                 dtype = inputs[position].dtype
-                read = emitter.typed("ReadVariableOp", operands[position], dtype=dtype)
+                read = emitter.typed_node("ReadVariableOp", operands[position], dtype=dtype)
                 new_values.append(Ref(emitter.stateful(read)))
         outputs = self._step.outputs[: len(node.outputs)]
         checked_results = [
@@ -159,7 +159,7 @@ class _ModelOp:
         """Runs an op that only dtx has. It has no TensorFlow kernel, so its rule must emit it."""
         rule = declare(self._step.node)
         # In a loop or a branch, its sizes may be known to be wrong, and no kernel would say so.
-        demands = [*rule.requires, *(requirements.equal(*sizes) for sizes in rule.equates)]
+        demands = [*rule.requires, *(requirements.equal(*sizes) for sizes in rule.requires_equal)]
         violated = [
             demand for demand in demands if isinstance(demand.slack, int) and demand.slack < 0
         ]
@@ -192,7 +192,7 @@ def _temporary_variable(emitter: Emitter, value: Ref) -> Ref:
     # `tf.saved_model.load` adds a suffix to the shared name, which then stops being anonymous.
     # After that, only their containers tell such variables from one another.
     handle.node.attrs["container"] = handle.node.name
-    emitter.stateful(emitter.typed("AssignVariableOp", handle, value))
+    emitter.stateful(emitter.typed_node("AssignVariableOp", handle, value))
     return handle
 
 

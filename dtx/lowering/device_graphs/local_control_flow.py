@@ -44,8 +44,8 @@ class _LocalWriter:
         # The results of each real device's op. For a While, they are its operands too.
         self._slots: dict[int, list[_Slot]] = defaultdict(list)
         for position, output in enumerate(self._step.outputs):
-            for member in output.at.members(self._context.mesh):
-                self._slots[self._outer.on(member).real].append(_Slot(position, member))
+            for member in output.place.members(self._context.mesh):
+                self._slots[self._outer.on(member).real_device].append(_Slot(position, member))
 
     def lower(self) -> LoweredControlFlow:
         context, step = self._context, self._step
@@ -66,7 +66,7 @@ class _LocalWriter:
             tokens.append(token)
 
         results = [
-            blocks_at(output.at, context.mesh, by_member)
+            blocks_at(output.place, context.mesh, by_member)
             for output, by_member in zip(step.outputs, outputs, strict=True)
         ]
         return LoweredControlFlow(results, tokens)
@@ -115,9 +115,9 @@ class _LocalWriter:
         """A function argument for each block of a tensor."""
 
         def argument_of(member: int) -> Ref:
-            return argument(value.carried, self._outer.on(member).real, scope)
+            return argument(value.block_dtype, self._outer.on(member).real_device, scope)
 
-        return blocks_at(value.at, self._context.mesh, argument_of)
+        return blocks_at(value.place, self._context.mesh, argument_of)
 
     def _blocks_on(self, device: int, tensors: Sequence[Blocks]) -> list[Ref]:
         """A real device's blocks of tensors that match the step's outputs, one for each slot."""

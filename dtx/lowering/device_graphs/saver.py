@@ -51,16 +51,18 @@ def add_saver(
     host = Emitter(graph, HOST, graph.top, SAVER)
     filename = host.op("Placeholder", dtype=DType.string, shape=ShapeAttr(()))
 
-    restore = host.typed("NoOp")
+    restore = host.typed_node("NoOp")
     restored: _Restored = {}
     assignments: set[DeviceNode] = set()
     for device, weights in sorted(_weights_by_device(plan).items()):
         emitter = host.on(device)
         blocks = _read_checkpoint(emitter, plan, filename, weights)
-        done = emitter.typed("NoOp")
+        done = emitter.typed_node("NoOp")
         for weight, block in zip(weights, blocks, strict=True):
             restored[weight, device] = block
-            assignment = emitter.typed("AssignVariableOp", handles[weight.handle][device], block)
+            assignment = emitter.typed_node(
+                "AssignVariableOp", handles[weight.handle][device], block
+            )
             assignments.add(assignment)
             done.controls.append(assignment)
         restore.controls.append(done)
@@ -106,11 +108,11 @@ def _import_tables(
     for table, keys_and_values in stored_tables(plan.model).items():
         for device in table_holders(plan, table):
             contents = [
-                restored[weight, plan.place(weight).holders(plan.mesh)[device]]
+                restored[weight, plan.place(weight).nearest_members(plan.mesh)[device]]
                 for weight in keys_and_values
             ]
             handle = handles[table.outputs[0]][device]
-            imports.append(host.on(device).typed("LookupTableImportV2", handle, *contents))
+            imports.append(host.on(device).typed_node("LookupTableImportV2", handle, *contents))
     return imports
 
 

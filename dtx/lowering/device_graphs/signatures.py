@@ -113,7 +113,7 @@ class SignatureWriter:
             blocks = self.context.blocks[value]
             tensor = host.join_output(self._host, value, blocks)
             joined.outputs[key] = Endpoint(self._add_output(key, key, tensor), shape)
-            for device in self.context.real_members(value.at):
+            for device in self.context.real_members(value.place):
                 name = f"{key}_{device}"
                 block = self._add_output(key, name, blocks[device])
                 shards.outputs[name] = Endpoint(block, self._block_shape(value, device))
@@ -121,7 +121,7 @@ class SignatureWriter:
 
     def add_completion(self) -> DeviceNode:
         """Adds a NoOp on the host that waits for all sections."""
-        node = self._host.typed("NoOp")
+        node = self._host.typed_node("NoOp")
         node.controls += [end for ends in self._section_ends.values() for end in ends]
         return node
 
@@ -164,7 +164,7 @@ class SignatureWriter:
         if self._plan.locked:
             context.lock = self._lock_for(section, context)
 
-        devices = range(context.mesh.real.devices)
+        devices = range(context.mesh.physical.devices)
         owner = Node("done", "NoOp", [])
         device_ends = lower_program(context, section.program, context.graph.top, owner, devices)
         ends = list(device_ends.values())
@@ -198,7 +198,7 @@ class SignatureWriter:
         """A NoOp that waits for the checks of the inputs, and for the sections of one output."""
         sections = tuple(outputs for outputs in self._section_ends if key in outputs)
         if sections not in self._completions:
-            node = self._host.typed("NoOp")
+            node = self._host.typed_node("NoOp")
             node.controls += [end for outputs in sections for end in self._section_ends[outputs]]
             node.controls += self._input_checks
             self._completions[sections] = node

@@ -55,7 +55,7 @@ class StepOrder:
         if step.regions and not is_local:
             # Its regions have set and cleared the marker themselves.
             self._marked_writes.last_cleared = completion
-        elif len(self._context.real_members(step.at)) > 1:
+        elif len(self._context.real_members(step.place)) > 1:
             self._marked_writes.add(start)
 
     def finish(self) -> list[DeviceNode]:

@@ -41,7 +41,7 @@ def first_holders(plan: Plan, weight: Weight) -> list[int]:
 def table_holders(plan: Plan, table: Node) -> Sequence[int]:
     """The devices whose copies of a table the calls use."""
     handle = plan.signatures[0].partitioned.held[table.outputs[0]]
-    return handle.at.members(plan.mesh)
+    return handle.place.members(plan.mesh)
 
 
 def stored_weights(plan: Plan) -> Iterator[Weight]:
@@ -71,7 +71,7 @@ def declare_resources(graph: DeviceGraph, plan: Plan, token: str) -> dict[Value,
 def declare_mutex(graph: DeviceGraph, token: str) -> DeviceNode:
     """Adds the host's mutex, which protects the state that calls change."""
     host = Emitter(graph, HOST, graph.top, "resources")
-    return host.typed("MutexV2", shared_name=f"dtx_{token}/mutex")
+    return host.typed_node("MutexV2", shared_name=f"dtx_{token}/mutex")
 
 
 def _declare_weight(
@@ -90,7 +90,9 @@ def _declare_weight(
     for device in holders(plan, weight):
         shape = value.declared
         if value.shape is not None:
-            shape = tuple(dims.static(plan.layouts.of(value).local_shape(value.dims, mesh, device)))
+            shape = tuple(
+                dims.static(plan.shardings.of(value).local_shape(value.dims, mesh, device))
+            )
         block = mesh.index(device, plan.layout(value).axes)
         named_after = device if is_written else first_holder_of_block[block]
         attrs = {
@@ -100,7 +102,7 @@ def _declare_weight(
         }
         emitter = Emitter(graph, device, graph.top, name)
         handles[device] = Ref(emitter.node("VarHandleOp", [], attrs, [DType.resource], name))
-    by_real_device = [handles[holder] for holder in plan.place(weight).holders(mesh)]
+    by_real_device = [handles[holder] for holder in plan.place(weight).nearest_members(mesh)]
     return by_real_device * graph.mesh.micro_batches
 
 

@@ -19,7 +19,7 @@ from dtx.lowering.transport import collectives
 from dtx.lowering.transport.batches import lower_batch
 from dtx.lowering.transport.blocks import Blocks, blocks_at
 from dtx.spmd import Collective, Compute, Loop, Program, Sharded, Step
-from dtx.tf.ops.random_ops import MATCHED
+from dtx.tf.ops.random_ops import MATCHES_ORIGINAL
 
 
 def lower_program(
@@ -49,7 +49,7 @@ class _ProgramWriter:
         self._order = StepOrder(context, emitter)
         # The tensors that only the leader of each group holds, until another device uses them.
         self._held_by_leaders = {
-            value for step in program.steps if step.leaders for value in step.outputs
+            value for step in program.steps if step.leader_axes for value in step.outputs
         }
         # For an op of the model, the assertions on sizes that its later steps wait for.
         self._size_checks: dict[Node, list[DeviceNode]] = {}
@@ -75,14 +75,14 @@ class _ProgramWriter:
             self._size_checks[step.node] = completion
         if self._is_awaited(step):
             self._awaited += completion
-        if step.fails and step.effect == Effect.NONE and not self._scope.is_function:
+        if step.may_fail and step.effect == Effect.NONE and not self._scope.is_function:
             self._fallible += completion
         self._record_arrivals(step)
 
     def finish(self, devices: Sequence[int]) -> dict[int, DeviceNode]:
         """Adds the NoOp that ends the program on each device."""
         self._awaited += self._order.finish()
-        ends = {device: self._emitter.on(device).typed("NoOp") for device in devices}
+        ends = {device: self._emitter.on(device).typed_node("NoOp") for device in devices}
         for node in self._awaited:
             ends[node.device].controls.append(node)
         for node in self._fallible:
@@ -129,7 +129,7 @@ class _ProgramWriter:
             outer=emitter,
             control_inputs={
                 device: [*gates.on(device), *context.control_inputs(step, device)]
-                for device in context.real_members(step.at)
+                for device in context.real_members(step.place)
             },
             lower_program=lower_program,
         )
@@ -143,7 +143,7 @@ class _ProgramWriter:
         completion = []
         if step.effect != Effect.NONE or context.hazards.of(step):
             for token in tokens:
-                done = emitter.on(token.device).typed("Identity", token)
+                done = emitter.on(token.device).typed_node("Identity", token)
                 context.effects[step.node][token.device].append(done)
                 completion.append(done)
 
@@ -170,7 +170,7 @@ class _ProgramWriter:
         self, step: Step, outputs: Sequence[Sharded], results: Sequence[Blocks], emitter: Emitter
     ) -> None:
         """Records the blocks of a step's outputs, each on the device that is to hold it."""
-        may_be_remote = isinstance(step, Collective) or bool(step.leaders)
+        may_be_remote = isinstance(step, Collective) or bool(step.leader_axes)
         for value, blocks in zip(outputs, results, strict=True):
             if may_be_remote:
                 blocks = _received(emitter, value, blocks)
@@ -185,11 +185,11 @@ class _ProgramWriter:
         if self._scope.parent is not None or self._context.is_section:
             return True
         # A seeded random op advances its stream even if no fetched output uses its numbers.
-        return MATCHED in step.node.attrs
+        return MATCHES_ORIGINAL in step.node.attrs
 
     def _record_arrivals(self, step: Step) -> None:
         """Records the blocks that the plan counts as sent to their devices for this step."""
-        if step.leaders:
+        if step.leader_axes:
             return
         sent: list[Sharded] = []
         if isinstance(step, Collective) and step.axes:
@@ -202,5 +202,5 @@ class _ProgramWriter:
 def _received(emitter: Emitter, value: Sharded, blocks: Blocks) -> Blocks:
     """Copies each remote block to its own device. Linking drops the copies that are not needed."""
     return blocks_at(
-        value.at, emitter.mesh, lambda device: emitter.on(device).received(blocks[device])
+        value.place, emitter.mesh, lambda device: emitter.on(device).received(blocks[device])
     )

@@ -40,11 +40,11 @@ def _add_detector(host: Emitter, mutex: Ref) -> tuple[DeviceNode, Ref]:
     )
 
     first_lock = host.op("MutexLock", mutex)
-    signal = host.typed("ConsumeMutexLock", first_lock)
-    signal.controls.append(host.typed("TensorArrayWriteV3", array, 0, 1, flow))
+    signal = host.typed_node("ConsumeMutexLock", first_lock)
+    signal.controls.append(host.typed_node("TensorArrayWriteV3", array, 0, 1, flow))
 
     second_lock = host.op("MutexLock", mutex)
     second_lock.node.controls.append(first_lock.node)
     size = host.op("TensorArraySizeV3", array, flow)
-    size.node.controls.append(host.typed("ConsumeMutexLock", second_lock))
+    size.node.controls.append(host.typed_node("ConsumeMutexLock", second_lock))
     return signal, host.op("Greater", size, 0)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref
 from dtx.ir import DType, ShapeAttr
 from dtx.ir.traversal import reachable
-from dtx.rules.ops.state import rehearsal
+from dtx.rules.ops.state import emit_trial_write
 
 MESSAGE = (
     "an earlier call was cut off while it changed variables or tables, as by a deadline, so the "
@@ -34,13 +34,15 @@ class WriteMarkers:
     def mark(self, emitter: Emitter, after: Sequence[DeviceNode]) -> DeviceNode:
         """Adds a node that sets the marker on the emitter's device."""
         handle = self._handle(emitter)
-        node = emitter.typed("AssignVariableOp", handle, emitter.constant(1, DType.float32))
+        node = emitter.typed_node("AssignVariableOp", handle, emitter.constant(1, DType.float32))
         node.controls += after
         return node
 
     def clear(self, emitter: Emitter, after: Sequence[DeviceNode]) -> DeviceNode:
         """Adds a node that clears the marker on the emitter's device."""
-        node = emitter.typed("DestroyResourceOp", self._handle(emitter), ignore_lookup_error=True)
+        node = emitter.typed_node(
+            "DestroyResourceOp", self._handle(emitter), ignore_lookup_error=True
+        )
         node.controls += after
         return node
 
@@ -58,8 +60,8 @@ class WriteMarkers:
         return checks
 
     def _handle(self, emitter: Emitter) -> Ref:
-        self._devices.add(emitter.real)
-        name = f"dtx_{self._token}/writing_on_{emitter.real}"
+        self._devices.add(emitter.real_device)
+        name = f"dtx_{self._token}/writing_on_{emitter.real_device}"
         return emitter.op("VarHandleOp", dtype=DType.float32, shape=ShapeAttr(()), shared_name=name)
 
     def _emitters(self, prefix: str) -> list[Emitter]:
@@ -103,7 +105,7 @@ class MarkedWrites:
         # Bad operands must fail before the marker is set. The rules of a variable's ops check them
         # first. For a table, one device tries the write out.
         first = writes[0]
-        if trial := rehearsal(emitter.on(first.device), first):
+        if trial := emit_trial_write(emitter.on(first.device), first):
             trial.controls += first.controls
             self._rehearsals.append(trial)
 
@@ -154,7 +156,7 @@ class MarkedWrites:
             by_device[node.device].append(node)
         joins = []
         for device, nodes_on_device in by_device.items():
-            join = self._emitter.on(device).typed("NoOp")
+            join = self._emitter.on(device).typed_node("NoOp")
             join.controls += nodes_on_device
             joins.append(join)
         return joins

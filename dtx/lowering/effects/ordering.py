@@ -47,7 +47,7 @@ class Hazards:
         if has(step.node, Trait.CHECKS):
             # An assertion may have the effect WRITES, but it changes no state.
             return Hazard.FAILS
-        hazard = Hazard.FAILS if step.fails else Hazard.NONE
+        hazard = Hazard.FAILS if step.may_fail else Hazard.NONE
         if step.effect == Effect.WRITES:
             hazard |= Hazard.WRITES
         return hazard
@@ -70,7 +70,7 @@ class Fences:
         if not hazard:
             return []
         if self._unfenced_hazard and (hazard | self._unfenced_hazard) == Hazard.BOTH:
-            fence = self._emitter.typed("NoOp")
+            fence = self._emitter.typed_node("NoOp")
             fence.controls += [*self._fence, *self._unfenced]
             self._fence = [fence]
             self._unfenced = []
@@ -106,12 +106,12 @@ class Lock:
         """
         self._guarded = guarded
         self._covers_failures = covers_failures
-        self.acquired = host.typed("MutexLock", Ref(mutex))
+        self.acquired = host.typed_node("MutexLock", Ref(mutex))
         self.acquired.controls += after
         # Linking also makes this wait for the checks that no earlier call was interrupted.
-        self.ready = host.typed("NoOp")
+        self.ready = host.typed_node("NoOp")
         self.ready.controls.append(self.acquired)
-        self.released = host.typed("ConsumeMutexLock", Ref(self.acquired))
+        self.released = host.typed_node("ConsumeMutexLock", Ref(self.acquired))
         self.released.controls.append(self.ready)
 
     def guards(self, step: Step, hazard: Hazard) -> bool:

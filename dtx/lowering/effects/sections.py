@@ -56,6 +56,6 @@ def _outputs_needing_steps(function: Function, program: Program) -> dict[Step, f
         if not outputs:
             outputs.update(function.output_keys)
         outputs_of_step[step] = frozenset(outputs)
-        for value in step.used():
+        for value in step.used_tensors():
             outputs_of_value[value].update(outputs)
     return outputs_of_step

@@ -14,7 +14,7 @@ from dtx.tf.conventions import INIT_SIGNATURE
 from dtx.tf.graphs import all_nodes, functions_of
 from dtx.tf.ops.catalog import strip_default_attrs
 from dtx.tf.serialize import write_node, write_shape
-from dtx.tf.signatures import Entry, write_entry
+from dtx.tf.signatures import SignatureTensor, write_entry
 
 # The value of SaverDef.V2.
 _CHECKPOINT_V2 = 2
@@ -83,7 +83,8 @@ def _write_signature(definition: Any, signature: EntryPoint) -> None:
 
 def _write_tensor_infos(infos: Any, endpoints: Mapping[str, Endpoint]) -> None:
     entries = {
-        key: Entry(ref.name, ref.dtype.value, shape) for key, (ref, shape) in endpoints.items()
+        key: SignatureTensor(ref.name, ref.dtype.value, shape)
+        for key, (ref, shape) in endpoints.items()
     }
     for key in list(infos):
         write_entry(infos[key], key, entries)

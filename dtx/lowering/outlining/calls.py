@@ -17,7 +17,7 @@ from dtx.spmd import Collective, Step
 from dtx.tf.conventions import NO_INLINE
 from dtx.tf.ops.registry import is_current
 from dtx.tf.ops.xla import MUST_COMPILE
-from dtx.tf.serialize import unoptimised
+from dtx.tf.serialize import config_without_grappler
 
 # A shared function must replace at least this many nodes, over all its calls. Fewer nodes load
 # faster if they stay in the graph.
@@ -158,7 +158,7 @@ class OutliningRounds:
             pieces[prefix].append(piece)
 
         # Restoring runs once, and would take far longer to optimise than to run.
-        attrs = {NO_INLINE: True, "config_proto": unoptimised()}
+        attrs = {NO_INLINE: True, "config_proto": config_without_grappler()}
         self._outliner.outline({SAVER: pieces.pop(SAVER, [])}, attrs, keeps_names=False)
         self._outliner.outline(pieces, keeps_names=False)
 
@@ -205,7 +205,7 @@ class OutliningRounds:
 
         uneven_steps = set()
         for step, ops_by_member in ops.items():
-            has_idle_member = len(ops_by_member) < len(step.at.members(self._mesh))
+            has_idle_member = len(ops_by_member) < len(step.place.members(self._mesh))
             variants = {tuple(member_ops) for member_ops in ops_by_member.values()}
             if has_idle_member or len(variants) > 1:
                 uneven_steps.add(step)

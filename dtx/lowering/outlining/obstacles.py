@@ -25,7 +25,7 @@ from dtx.rules import Trait, has
 from dtx.rules.ops.xla import differs_in_xla
 from dtx.spmd import Step
 from dtx.tf.ops import xla
-from dtx.tf.ops.random_ops import DRAW, STAND_IN
+from dtx.tf.ops.random_ops import RANDOM_KEY, STAND_IN
 
 
 def holds_op(node: DeviceNode, step: Step) -> bool:
@@ -35,7 +35,7 @@ def holds_op(node: DeviceNode, step: Step) -> bool:
 
 def is_tracked_draw(node: DeviceNode) -> bool:
     """Whether it is a random op that validation must be able to find in the graph itself."""
-    return DRAW in node.attrs or STAND_IN in node.attrs
+    return RANDOM_KEY in node.attrs or STAND_IN in node.attrs
 
 
 class Obstacles:
@@ -105,7 +105,7 @@ class Obstacles:
             step = self._step_of.get(node)
             if step is None or node.is_op_of(step.node) or node.reads_only_shape:
                 return False
-            positions = xla.sizing_operands(node.op, node.attrs)
+            positions = xla.required_constant_operands(node.op, node.attrs)
             return any(node.inputs[position].node in varying for position in positions)
 
         changed_positions = _positions_changed_by_loop(node)
@@ -127,7 +127,9 @@ class Obstacles:
             return all(self._has_static_operands_in(node, body) for body in node.bodies)
         if node.reads_only_shape:
             return True
-        operands = (node.inputs[position] for position in xla.fixed_operands(node.op, node.attrs))
+        operands = (
+            node.inputs[position] for position in xla.constant_operands(node.op, node.attrs)
+        )
         return all(ref.dtype == DType.resource or self._is_static(ref.node) for ref in operands)
 
     def _has_static_operands_in(self, caller: DeviceNode, body: Body) -> bool:

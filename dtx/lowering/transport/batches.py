@@ -39,7 +39,7 @@ def lower_batch(
 ) -> list[Blocks]:
     """Lowers all-reduces, all-gathers or reduce-scatters, each with one input and one result."""
     mesh, first = emitter.mesh, steps[0]
-    members = first.at.members(mesh)
+    members = first.place.members(mesh)
     splits = [_split_of(step, mesh) for step in steps]
     axes = splits[0].axes
     rows_before = mesh.ways(axes) if isinstance(first, ReduceScatter) else 1
@@ -67,9 +67,9 @@ def lower_batch(
             results.append(local.op("Reshape", in_order, shape))
         return results
 
-    moved = _move(first, axes, blocks_at(first.at, mesh, pack), emitter)
+    moved = _move(first, axes, blocks_at(first.place, mesh, pack), emitter)
     unpacked = {device: unpack(device, moved[device]) for device in members}
-    return blocks_by_tensor(first.at, mesh, unpacked)
+    return blocks_by_tensor(first.place, mesh, unpacked)
 
 
 def _split_of(step: Collective, mesh: Mesh) -> _Split:
@@ -89,7 +89,7 @@ def _move(step: Collective, axes: Axes, packed: Blocks, emitter: Emitter) -> dic
     if not isinstance(step, Relayout):
         return dict(enumerate(collectives.reduce_at_leaders(step, packed, emitter)))
     moved = dict(enumerate(packed))
-    for group in emitter.mesh.groups(axes, step.at.members(emitter.mesh)):
+    for group in emitter.mesh.groups(axes, step.place.members(emitter.mesh)):
         if isinstance(step, AllGather):
             moved |= collectives.all_gather(emitter, group, packed)
         else:

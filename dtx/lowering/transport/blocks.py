@@ -16,12 +16,12 @@ def blocks_at(
     """A tensor's blocks, given that of each member of its place. A function is called in order."""
     if callable(block_of):
         block_of = {device: block_of(device) for device in place.members(mesh)}
-    return [block_of[holder] for holder in place.holders(mesh)]
+    return [block_of[holder] for holder in place.nearest_members(mesh)]
 
 
 def blocks_by_tensor(
     place: Place, mesh: Mesh, results: Mapping[int, Sequence[Ref]]
 ) -> list[Blocks]:
     """The blocks of several tensors, given each member's block of each."""
-    by_device = [results[holder] for holder in place.holders(mesh)]
+    by_device = [results[holder] for holder in place.nearest_members(mesh)]
     return [list(blocks) for blocks in zip(*by_device, strict=True)]

@@ -29,7 +29,7 @@ from dtx.spmd import (
     Reply,
     Route,
     Send,
-    held_as,
+    with_sharding,
 )
 
 # Combines several tensors on one device. It is given, for each tensor, the block of each member.
@@ -97,7 +97,7 @@ def reduce_scatter(
     reduce = functools.partial(_reduce, step)
     slices = relays.reduce_scatter(emitter, group, tensors, sizes, dim, reduce)
     return {
-        device: emitter.on(device).cast(ref, step.outputs[0].carried)
+        device: emitter.on(device).cast(ref, step.outputs[0].block_dtype)
         for device, ref in zip(group, slices, strict=True)
     }
 
@@ -119,7 +119,7 @@ def _reduce_scatter_and_gather(step: AllReduce, blocks: Blocks, emitter: Emitter
     """An all-reduce in which each member reduces a slice of the elements for the whole group."""
     mesh = emitter.mesh
     vectors = blocks_at(
-        step.at, mesh, lambda device: emitter.on(device).op("Reshape", blocks[device], [-1])
+        step.place, mesh, lambda device: emitter.on(device).op("Reshape", blocks[device], [-1])
     )
     results = list(blocks)
     for group in step.groups(mesh):
@@ -143,7 +143,7 @@ def _one_dimension_at_a_time(step: Fetch, emitter: Emitter) -> Iterator[Fetch]:
     is_plain_reduce_scatter = (
         isinstance(step, ReduceScatter)
         and source.sharding.contains(target)
-        and set(target.axes) - set(source.sharding.axes) == set(step.summed)
+        and set(target.axes) - set(source.sharding.axes) == set(step.reduced_axes)
     )
     is_plain = isinstance(step, AllGather) or is_plain_reduce_scatter
     if not is_plain or not step.is_among_peers(emitter.mesh):
@@ -156,8 +156,10 @@ def _one_dimension_at_a_time(step: Fetch, emitter: Emitter) -> Iterator[Fetch]:
             continue
         pending = tuple(axis for axis in before.pending if axis not in axes_of(splits))
         reducer = before.reducer if pending else None
-        result = held_as(source, Sharding(before.with_dim(dim, splits).dims, pending, reducer))
-        result.at = step.at
+        result = with_sharding(
+            source, Sharding(before.with_dim(dim, splits).dims, pending, reducer)
+        )
+        result.place = step.place
         yield replace(step, inputs=[source], outputs=[result])
         source = result
 
@@ -165,20 +167,20 @@ def _one_dimension_at_a_time(step: Fetch, emitter: Emitter) -> Iterator[Fetch]:
 def _lower_fetch(step: Fetch, blocks: Blocks, emitter: Emitter) -> Blocks:
     """Brings each device the indices that it needs, and finishes any reduction on the way."""
     mesh = emitter.mesh
-    summed = step.summed
+    summed = step.reduced_axes
     fetcher = Fetcher(emitter, step.inputs[0], blocks, step.needs(mesh), step.axes)
     relayed = _relayed_blocks(step, fetcher, blocks, emitter)
 
     def block_of(device: int) -> Ref:
         if device in relayed:
             return relayed[device]
-        partners = [mesh.moved(device, summed, index) for index in range(mesh.ways(summed))]
+        partners = [mesh.peer(device, summed, index) for index in range(mesh.ways(summed))]
         partial_results = [fetcher.fetch(device, device, partner) for partner in partners]
         if not summed:
             return partial_results[0]
         return _finish_reduction(step, emitter.on(device), partial_results)
 
-    return blocks_at(step.at, mesh, block_of)
+    return blocks_at(step.place, mesh, block_of)
 
 
 def _relayed_blocks(
@@ -192,10 +194,12 @@ def _relayed_blocks(
         for group in step.groups(mesh):
             gathered = relays.all_gather(emitter, group, fetcher.contributions(group[0]), dim)
             relayed.update(zip(group, gathered, strict=True))
-    elif step.summed and len(fetcher.needs) == 1 and step.is_among_peers(mesh):
+    elif step.reduced_axes and len(fetcher.needs) == 1 and step.is_among_peers(mesh):
         (dim,) = fetcher.needs
-        scattered_axes = tuple(axis for axis in fetcher.needs[dim].axes if axis in step.summed)
-        for group in mesh.groups(scattered_axes, step.at.members(mesh)):
+        scattered_axes = tuple(
+            axis for axis in fetcher.needs[dim].axes if axis in step.reduced_axes
+        )
+        for group in mesh.groups(scattered_axes, step.place.members(mesh)):
             if sizes := fetcher.scatter_sizes(group):
                 relayed |= reduce_scatter(step, emitter, group, blocks, sizes, dim)
     return relayed
@@ -210,7 +214,7 @@ def _merge_at_leaders(
         tensors = [[blocks[device] for device in group] for blocks in inputs]
         merged = merge(emitter.on(group[0]), tensors)
         results |= dict.fromkeys(group, merged)
-    return blocks_by_tensor(step.at, emitter.mesh, results)
+    return blocks_by_tensor(step.place, emitter.mesh, results)
 
 
 def _lower_carry(step: Carry, totals: Blocks, emitter: Emitter) -> Blocks:
@@ -237,9 +241,9 @@ def _lower_send(step: Send, blocks: Blocks, emitter: Emitter) -> Blocks:
 
     @functools.cache
     def copy_of(block: Ref) -> Ref:
-        return emitter.beside(block).op("Identity", block)
+        return emitter.at_producer_of(block).op("Identity", block)
 
-    return blocks_at(step.at, emitter.mesh, lambda device: copy_of(blocks[device]))
+    return blocks_at(step.place, emitter.mesh, lambda device: copy_of(blocks[device]))
 
 
 def _lower_broadcast(step: Broadcast, blocks: Blocks, emitter: Emitter) -> Blocks:
@@ -248,7 +252,7 @@ def _lower_broadcast(step: Broadcast, blocks: Blocks, emitter: Emitter) -> Block
     if not result.sharding.axes:
         return blocks
     tensor = blocks[0]
-    holder = emitter.beside(tensor)
+    holder = emitter.at_producer_of(tensor)
     slices: dict[int, Ref] = {}
 
     def block_of(device: int) -> Ref:
@@ -257,7 +261,7 @@ def _lower_broadcast(step: Broadcast, blocks: Blocks, emitter: Emitter) -> Block
             slices[index] = slice_block(holder, tensor, result, device)
         return slices[index]
 
-    return blocks_at(step.at, mesh, block_of)
+    return blocks_at(step.place, mesh, block_of)
 
 
 def _merge_of_rule(step: Combine | Carry) -> _Merge:
@@ -278,4 +282,4 @@ def _reduce(step: Collective, emitter: Emitter, partial_results: Sequence[Ref]) 
 
 def _finish_reduction(step: Collective, emitter: Emitter, partial_results: Sequence[Ref]) -> Ref:
     """Combines partial results, and casts them back if they were held in a wider type."""
-    return emitter.cast(_reduce(step, emitter, partial_results), step.outputs[0].carried)
+    return emitter.cast(_reduce(step, emitter, partial_results), step.outputs[0].block_dtype)

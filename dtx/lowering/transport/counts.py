@@ -8,7 +8,7 @@ from dtx.ir import DType
 from dtx.ir.dims import Share, Symbol
 from dtx.lowering.transport.blocks import Blocks
 from dtx.sharding import axes_of
-from dtx.sharding.tensor_sharding import evenly
+from dtx.sharding.tensor_sharding import even_share
 from dtx.spmd import Sharded
 
 
@@ -30,24 +30,26 @@ def read_count(symbol: Symbol, anchor: Sharded, blocks: Blocks, user: Emitter) -
         if block in reader.graph.shifts:
             # The unshifted indices have the same length, and do not wait for other shares.
             block = block.node.inputs[0]
-        return reader.beside(block).cached(("share", block), lambda holder: holder.length(block))
+        return reader.at_producer_of(block).cached(
+            ("share", block), lambda holder: holder.length(block)
+        )
 
     def gather_shares(leader: Emitter) -> Ref:
         """A vector of 0 and then the share of each block."""
         zero = leader.ints(0, DType.int64)
-        shares = [share_of(mesh.moved(device, axes, block)) for block in range(ways)]
+        shares = [share_of(mesh.peer(device, axes, block)) for block in range(ways)]
         return leader.op("Pack", zero, *shares)
 
     def start_of(block: int) -> Ref:
         """The sum of the shares before a block."""
-        shares = reader.on(mesh.moved(device, axes, 0)).cached(("shares", anchor), gather_shares)
+        shares = reader.on(mesh.peer(device, axes, 0)).cached(("shares", anchor), gather_shares)
         # XLA could not evaluate a size through a Cumsum while it compiles.
         return reader.op("Sum", reader.op("Slice", shares, [0], [block + 1]), 0)
 
     if not isinstance(symbol, Share):
         return start_of(ways) if axes else reader.received(share_of(device))
     if symbol.ways != ways:
-        return reader.ints(evenly(symbol), DType.int64)
+        return reader.ints(even_share(symbol), DType.int64)
     if symbol.before:
         return start_of(symbol.block)
     if symbol.block == mesh.index(device, axes):

@@ -12,12 +12,12 @@ from dtx.emit import HOST, Emitter, Ref
 from dtx.ir import Dim, dims, proofs
 from dtx.lowering.transport.blocks import Blocks
 from dtx.lowering.transport.relays import Contribution
-from dtx.sharding import Axes, Need, Run, axes_of, held_runs
+from dtx.sharding import Axes, BlockIndices, IndexRun, axes_of, held_runs
 from dtx.sharding.ranges import HeldRun
 from dtx.spmd import Sharded
 
 # For each dimension that changes, a run of a block's local indices, or None for all of them.
-_Selection = tuple[Run | None, ...]
+_Selection = tuple[IndexRun | None, ...]
 
 
 class _Chunk(NamedTuple):
@@ -26,7 +26,7 @@ class _Chunk(NamedTuple):
     # The block's index along the axes that split the dimension. None is the receiver's own block.
     block: int | None
     # The indices, local to that block. None is all of them.
-    run: Run | None
+    run: IndexRun | None
 
 
 class Fetcher:
@@ -41,7 +41,7 @@ class Fetcher:
         emitter: Emitter,
         source: Sharded,
         blocks: Blocks,
-        needs: Mapping[int, Need],
+        needs: Mapping[int, BlockIndices],
         crossed_axes: Axes,
     ) -> None:
         self.needs = needs
@@ -103,7 +103,7 @@ class Fetcher:
             chunks = self._chunks_for(dim, device, device)
             if self._sender(device, chunks[:1]) != device:
                 return None
-            runs_by_member.append([chunk.run or Run(0, size) for chunk in chunks])
+            runs_by_member.append([chunk.run or IndexRun(0, size) for chunk in chunks])
         if not _is_partition(runs_by_member, size):
             return None
         return [runs[0].count for runs in runs_by_member]
@@ -131,7 +131,7 @@ class Fetcher:
         within_reach = [
             held
             for held in all_held
-            if mesh.index(mesh.moved(0, axes, held.block), uncrossed_axes) == uncrossed_index
+            if mesh.index(mesh.peer(0, axes, held.block), uncrossed_axes) == uncrossed_index
         ]
 
         chunks = []
@@ -143,12 +143,14 @@ class Fetcher:
                     chunks.append(_Chunk(held.block, None))
                 else:
                     local_start = overlap.start - held.run.start + held.offset
-                    chunks.append(_Chunk(held.block, Run(local_start, overlap.count, overlap.step)))
-        return chunks or [_Chunk(block=None, run=Run(0, 0))]
+                    chunks.append(
+                        _Chunk(held.block, IndexRun(local_start, overlap.count, overlap.step))
+                    )
+        return chunks or [_Chunk(block=None, run=IndexRun(0, 0))]
 
     def _overlaps(
-        self, dim: int, run: Run, candidates: Sequence[HeldRun]
-    ) -> Iterable[tuple[HeldRun, Run]]:
+        self, dim: int, run: IndexRun, candidates: Sequence[HeldRun]
+    ) -> Iterable[tuple[HeldRun, IndexRun]]:
         """The global indices that a needed run has in common with each held one, in its order."""
         for held in candidates:
             # With dynamic sizes, only this test shows that the other blocks contribute nothing.
@@ -159,9 +161,9 @@ class Fetcher:
         in_order = candidates if run.step > 0 else candidates[::-1]
         if not self._source.sharding.dims[dim]:
             return [(held, run) for held in in_order]
-        if run == Run(0, self._source.dims[dim]):
+        if run == IndexRun(0, self._source.dims[dim]):
             return [(held, held.run) for held in in_order]
-        return [(held, run.within(held.run)) for held in in_order]
+        return [(held, run.intersect(held.run)) for held in in_order]
 
     def _sender(self, partner: int, chunks: Sequence[_Chunk]) -> int:
         """The device that holds these chunks, one for each dimension that changes."""
@@ -169,10 +171,10 @@ class Fetcher:
         for dim, chunk in zip(self.needs, chunks, strict=True):
             if chunk.block is not None:
                 axes = axes_of(self._source.sharding.dims[dim])
-                sender = self._mesh.moved(sender, axes, chunk.block)
+                sender = self._mesh.peer(sender, axes, chunk.block)
         return sender
 
-    def _find_partition(self, dim: int) -> list[Run]:
+    def _find_partition(self, dim: int) -> list[IndexRun]:
         """The runs into which each sender divides an unsplit dimension, if it sends all of it.
 
         One SplitV then produces them all. Otherwise the list is empty.
@@ -192,7 +194,7 @@ class Fetcher:
         """A slice of the sender's block, still on the sender."""
         block = self._blocks[sender]
         is_entire_block = all(run is None for run in selection)
-        if is_entire_block and block.device == self._emitter.on(receiver).real:
+        if is_entire_block and block.device == self._emitter.on(receiver).real_device:
             return block
         if (sender, selection) not in self._slices:
             self._add_slices(sender, selection)
@@ -201,7 +203,7 @@ class Fetcher:
     def _add_slices(self, sender: int, selection: _Selection) -> None:
         """Emits one slice of a block, or all slices of a partition if it is one of those."""
         block = self._blocks[sender]
-        emitter = self._emitter.beside(block)
+        emitter = self._emitter.at_producer_of(block)
         runs = {dim: run for dim, run in zip(self.needs, selection, strict=True) if run is not None}
         if len(runs) == 1:
             (dim,) = runs
@@ -214,7 +216,7 @@ class Fetcher:
                 return
         self._slices[sender, selection] = self._slice(emitter, block, runs)
 
-    def _slice(self, emitter: Emitter, block: Ref, runs: Mapping[int, Run]) -> Ref:
+    def _slice(self, emitter: Emitter, block: Ref, runs: Mapping[int, IndexRun]) -> Ref:
         if not runs:
             # TensorFlow sends a tensor to a device only once. Each step sends a copy of its own, so
             # that a run moves the bytes that the plan counts.
@@ -231,19 +233,19 @@ class Fetcher:
 
         The plan counts a transfer for each micro-batch, and TensorFlow sends only a copy again.
         """
-        real = self._emitter.on(receiver).real
+        real = self._emitter.on(receiver).real_device
         if sliced.device in (real, HOST):
             return sliced
         first_receiver = self._first_receivers.setdefault((sliced, real), receiver)
         if first_receiver == receiver:
             return sliced
-        return self._emitter.beside(sliced).op("Identity", sliced)
+        return self._emitter.at_producer_of(sliced).op("Identity", sliced)
 
 
-def _is_partition(runs_by_block: Sequence[Sequence[Run]], size: Dim) -> bool:
+def _is_partition(runs_by_block: Sequence[Sequence[IndexRun]], size: Dim) -> bool:
     """Whether each block is one contiguous run, and together they cover a dimension in order."""
     if any(len(runs) != 1 or runs[0].step != 1 for runs in runs_by_block):
         return False
     non_empty = [run for (run,) in runs_by_block if run.count != 0]
-    bounded = [Run(0, 0), *non_empty, Run(size, 0)]
+    bounded = [IndexRun(0, 0), *non_empty, IndexRun(size, 0)]
     return all(before.stop == after.start for before, after in itertools.pairwise(bounded))

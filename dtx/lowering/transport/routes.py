@@ -34,7 +34,7 @@ def lower_route(step: Route, inputs: Sequence[Blocks], emitter: Emitter) -> list
             ]
             counts = receiver.op("Pack", *(receiver.length(entries) for entries in incoming[0]))
             results[device] = [*(receiver.concat(by_sender, 0) for by_sender in incoming), counts]
-    return blocks_by_tensor(step.at, emitter.mesh, results)
+    return blocks_by_tensor(step.place, emitter.mesh, results)
 
 
 def lower_reply(step: Reply, inputs: Sequence[Blocks], emitter: Emitter) -> Blocks:
@@ -50,7 +50,7 @@ def lower_reply(step: Reply, inputs: Sequence[Blocks], emitter: Emitter) -> Bloc
         for position, device in enumerate(group):
             incoming = [by_asker[position] for by_asker in outgoing]
             results[device] = _in_asked_order(step, emitter.on(device), incoming, targets[device])
-    return blocks_at(step.at, emitter.mesh, results)
+    return blocks_at(step.place, emitter.mesh, results)
 
 
 def _in_asked_order(step: Reply, asker: Emitter, incoming: Sequence[Ref], targets: Ref) -> Ref:
@@ -69,7 +69,9 @@ def _in_asked_order(step: Reply, asker: Emitter, incoming: Sequence[Ref], target
         unsent = asker.length(positions[-1])
         answer_shape = [asker.ints(size, DType.int64) for size in shape[targets_rank:]]
         filler_shape = asker.op("Pack", unsent, *answer_shape)
-        answers.append(asker.op("Fill", filler_shape, asker.constant(result.nothing, result.dtype)))
+        answers.append(
+            asker.op("Fill", filler_shape, asker.constant(result.neutral_element, result.dtype))
+        )
 
     order = asker.op("InvertPermutation", asker.concat(positions, 0))
     ordered = asker.op("GatherV2", asker.concat(answers, 0), order, 0)

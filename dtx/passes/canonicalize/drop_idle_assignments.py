@@ -24,7 +24,7 @@ def drop_idle_assignments(function: Function, context: PassContext) -> None:
 
 
 def _is_idle(node: Node) -> bool:
-    if not has(node, Trait.ASSIGNS):
+    if not has(node, Trait.ASSIGNS_VARIABLE):
         return False
     read = source(node.inputs[1]).producer
     if read is None or not has(read, Trait.READS_VARIABLE):

@@ -21,7 +21,7 @@ def gather_from_reads(function: Function, context: PassContext) -> None:
             return None
         table, indices = node.inputs
         batch_dims = node.attrs.get("batch_dims", 0)
-        if not table.held or table in context.written or batch_dims < 0:
+        if not table.content_dtype or table in context.written or batch_dims < 0:
             return None
 
         read = read_node(f"{node.name}/read", table)

@@ -20,8 +20,8 @@ from dtx.ir.traversal import source, written_resources
 from dtx.passes.context import PassContext
 from dtx.passes.typed_builder import TypedBuilder
 from dtx.rules.helpers.operands import is_number, made_by
-from dtx.rules.ops.bags import BAG, CHECKED_IDS, PARTS, POOLINGS, form_of
-from dtx.rules.ops.filtering import IS_EVEN, permuted
+from dtx.rules.ops.bags import BAG, CHECKED_IDS, POOLINGS, TABLE_PARTITIONS, bag_attrs
+from dtx.rules.ops.filtering import HAS_DERIVED_COUNTS, partitioned_range_size
 from dtx.rules.traits import original
 
 # POOLINGS, such as SparseSegmentSum, gather their rows themselves. These others take them as given.
@@ -160,7 +160,7 @@ class _Fusion:
         dtype = self._pooling.outputs[0].dtype
         if partitioned is None or dtype in HALVES:
             return False
-        form = form_of(self._pooling.op)
+        form = bag_attrs(self._pooling.op)
         segment_ids, *segment_count = segments
         ids, owners = partitioned.ids.inputs
         # Each Bag sees only some entries, so the number of segments must not depend on them.
@@ -176,18 +176,18 @@ class _Fusion:
             owners = builder.op("GatherV2", owners, indices, builder.literal(0), batch_dims=0)
         entries = [ids, segment_ids, *(_weight_for_each(builder, each, ids) for each in weights)]
         count = len(partitioned.lookups)
-        partition_attrs = {"num_partitions": count, IS_EVEN: True}
+        partition_attrs = {"num_partitions": count, HAS_DERIVED_COUNTS: True}
         by_variable = [
             builder.results("DynamicPartition", value, owners, **partition_attrs)
             for value in entries
         ]
 
         sums = []
-        bag_attrs = form | {"kind": "Sum", PARTS: count}
+        partial_attrs = form | {"kind": "Sum", TABLE_PARTITIONS: count}
         for lookup, *own_entries in zip(partitioned.lookups, *by_variable, strict=True):
             own_ids, own_segments, *own_weights = own_entries
             operands = [lookup.inputs[0], own_ids, own_segments, *segment_count, *own_weights]
-            bag = builder.node(builder.name_for(BAG), BAG, operands, bag_attrs, dtype)
+            bag = builder.node(builder.name_for(BAG), BAG, operands, partial_attrs, dtype)
             bag.effect = lookup.effect
             sums += bag.outputs
         result = builder.op("AddN", *sums)
@@ -209,7 +209,7 @@ class _Fusion:
         return lengths if kind == "Mean" else builder.op("Sqrt", lengths)
 
     def _become_bag(self, lookup: Node, operands: Sequence[Value], pooling_op: str) -> None:
-        mutate(self._pooling, BAG, operands, form_of(pooling_op))
+        mutate(self._pooling, BAG, operands, bag_attrs(pooling_op))
         self._pooling.effect = lookup.effect
 
     def _reads_steady_weight(self, lookup: Node) -> bool:
@@ -269,7 +269,7 @@ class _Fusion:
         count = len(stitch.inputs) // 2
         positions = stitch.inputs[:count]
         lookups = list(filter(None, map(self._match_lookup, stitch.inputs[count:])))
-        if len(lookups) < count or count == 1 or permuted(positions) is None:
+        if len(lookups) < count or count == 1 or partitioned_range_size(positions) is None:
             return None
         of_ids = made_by(lookups[0].inputs[1], "DynamicPartition")
         of_positions = made_by(positions[0], "DynamicPartition")

@@ -18,7 +18,7 @@ from dtx.ir.traversal import source
 from dtx.rules.factors import Factors
 from dtx.rules.helpers.operands import is_iota, is_number, made_by
 from dtx.rules.ops.bags import BAG
-from dtx.rules.ops.filtering import INDEXES_ROWS, MAY_REPEAT, permuted
+from dtx.rules.ops.filtering import INDEXES_ROWS, MAY_REPEAT, partitioned_range_size
 from dtx.rules.traits import Trait, has
 from dtx.spmd import Label
 
@@ -129,14 +129,14 @@ class UniqueUses:
     # Ops that take indices: lookups, poolings, their gradients, and updates of variables.
 
     def _is_indexing(self, node: Node) -> bool:
-        if not self._factors[node].rule.indexes and not node.op.startswith("SparseSegment"):
+        if not self._factors[node].rule.index_operand and not node.op.startswith("SparseSegment"):
             return False
         is_update = not node.outputs
         return is_update or node.op in (*_LOOKUPS, BAG) or "Segment" in node.op
 
     def _indexing(self, node: Node) -> _Rows | None:
         """The kind of the result, or None if that no longer depends on the Unique."""
-        indexes = self._factors[node].rule.indexes
+        indexes = self._factors[node].rule.index_operand
         position = indexes[0] if indexes else 1
         indices = self.rows.get(node.inputs[position])
         is_other_axis = node.op == "GatherV2" and not is_number(node.inputs[2], 0)
@@ -245,7 +245,10 @@ class UniqueUses:
     def _stitched(self, node: Node, given: list[_Rows]) -> _Rows:
         """Rows that were partitioned by id, put back in their order."""
         count = len(given) // 2
-        is_inverse = permuted(node.inputs[:count]) == self._size and given[0].kind == _Kind.IOTA
+        is_inverse = (
+            partitioned_range_size(node.inputs[:count]) == self._size
+            and given[0].kind == _Kind.IOTA
+        )
         if not is_inverse or {rows.kind for rows in given[count:]} != {_Kind.OF_ID}:
             raise _Observable
         return _Rows(_Kind.OF_ID, self._own_lengths)
@@ -253,10 +256,10 @@ class UniqueUses:
     def _row_by_row(self, node: Node, given: list[_Rows]) -> _Rows:
         """Any op whose rule shows that it treats the rows independently."""
         factors = self._factors[node]
-        if node.effect != Effect.NONE or factors.rule.together or not node.outputs:
+        if node.effect != Effect.NONE or factors.rule.split_together or not node.outputs:
             raise _Observable
         label = self._row_label(node, factors)
-        if label in {*factors.unsplit, *factors.ranged, *factors.rule.special}:
+        if label in {*factors.unsplit, *factors.contiguous, *factors.rule.expand_if_split}:
             raise _Observable
 
         # Two partial sums of one id stay right only under a linear op.

@@ -17,7 +17,7 @@ from dtx.ir.editing import Builder, Users, producer_of, replace_nodes
 from dtx.ir.traversal import source
 from dtx.passes.context import PassContext
 from dtx.rules.helpers.operands import made_by
-from dtx.rules.ops.slicing import row_taken
+from dtx.rules.ops.slicing import constant_index_taken
 
 
 def unstack_caches(function: Function, context: PassContext) -> None:
@@ -75,7 +75,7 @@ def _rows_read(node: Node, axis: int) -> Sequence[int]:
         operand = node.inputs[0]
         if operand.rank and _axis(node, operand) == axis:
             return range(len(node.outputs))
-    elif node.op == "StridedSlice" and (taken := row_taken(node)):
+    elif node.op == "StridedSlice" and (taken := constant_index_taken(node)):
         dim, row = taken
         if dim == axis:
             return [row]

@@ -29,7 +29,7 @@ from dtx.passes.context import PassContext
 from dtx.rules import Trait, has
 from dtx.rules.inference.loops import is_counted
 from dtx.rules.ops.state import IS_FETCHED
-from dtx.tf.ops.random_ops import MATCHED, UNMATCHED
+from dtx.tf.ops.random_ops import MATCHES_ORIGINAL, MISMATCH_WARNING
 
 _Outputs: TypeAlias = frozenset[str]  # their keys
 
@@ -83,7 +83,7 @@ def _outputs_running(graph: Graph, needed_by: NeededBy) -> dict[Node, _Outputs]:
 def _has_lasting_effect(node: Node) -> bool:
     """Whether running it can be noticed after the call."""
     if has(node, Trait.RANDOM):
-        return MATCHED in node.attrs
+        return MATCHES_ORIGINAL in node.attrs
     if not has_side_effect(node):
         return False
     handles = [value for value in node.inputs if value.dtype == DType.resource]
@@ -175,7 +175,11 @@ def _in_branch(is_fetched: Value, update: Node, used: Container[Value]) -> Node:
 
 def _without_seeds(node: Node) -> Node:
     """A copy of a random op that gives the same shape, and does not advance the seeded stream."""
-    attrs = {key: value for key, value in node.attrs.items() if key not in (MATCHED, UNMATCHED)}
+    attrs = {
+        key: value
+        for key, value in node.attrs.items()
+        if key not in (MATCHES_ORIGINAL, MISMATCH_WARNING)
+    }
     attrs |= {key: 0 for key in ("seed", "seed2") if key in attrs}
     return replace(node, name=f"{node.name}/unseeded", inputs=list(node.inputs), attrs=attrs)
 

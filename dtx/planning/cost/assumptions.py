@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from dtx.analysis.analysis import Analysis
-from dtx.analysis.derivation import Derivation
+from dtx.analysis.derivation import SizeFormulas
 from dtx.errors import InputError
 from dtx.ir import Function, Node, Value, dims
 from dtx.ir.dims import are_compatible
-from dtx.spec import Amount, Assumption, Runs, Spec, match
+from dtx.spec import Amount, Assumption, BranchCounts, Spec, match
 from dtx.text import counted, shape_text
 
 Target: TypeAlias = Node | Value  # what an entry is about: a loop, a branch or a tensor
@@ -40,8 +40,8 @@ def in_signature(function: str, name: str) -> str:
 
 
 def _targets_of_number(analysis: Analysis, function: Function) -> list[Target]:
-    derivation = analysis.derivations[function]
-    lists = [value for value in derivation.tensors if value in derivation.amounts]
+    derivation = analysis.size_formulas[function]
+    lists = [value for value in derivation.dynamic_tensors if value in derivation.flat_sizes]
     scalars = [value for value in derivation.unknowns.values() if value.shape == ()]
     # The first result of a loop has the loop's name, and the name is to mean the loop.
     loop_names = {loop.name for loop in derivation.loops}
@@ -50,10 +50,10 @@ def _targets_of_number(analysis: Analysis, function: Function) -> list[Target]:
 
 
 def _targets_of_shape(analysis: Analysis, function: Function) -> list[Target]:
-    derivation = analysis.derivations[function]
+    derivation = analysis.size_formulas[function]
     results = [value for node in function.graph.walk() for value in node.outputs]
     folded = analysis.folded[function]
-    return [*results, *folded, *derivation.tensors, *derivation.unknowns.values()]
+    return [*results, *folded, *derivation.dynamic_tensors, *derivation.unknowns.values()]
 
 
 def _targets_of_runs(analysis: Analysis, function: Function) -> list[Target]:
@@ -71,7 +71,7 @@ class _Form(NamedTuple):
 _FORMS = (
     _Form((int, float), "loop, list or integer", _targets_of_number),
     _Form(tuple, "tensor", _targets_of_shape),
-    _Form(Runs, "branch", _targets_of_runs),
+    _Form(BranchCounts, "branch", _targets_of_runs),
 )
 
 
@@ -88,7 +88,7 @@ def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[str]) -> As
             continue
         function_of = {
             target: function
-            for function in analysis.derivations
+            for function in analysis.size_formulas
             for target in form.find_targets(analysis, function)
         }
         names = {
@@ -96,19 +96,19 @@ def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[str]) -> As
             for target, function in function_of.items()
         }
         for target, entry in match(entries, names, form.noun, spec, faults).items():
-            derivation = analysis.derivations[function_of[target]]
+            derivation = analysis.size_formulas[function_of[target]]
             try:
                 if _record(assumed, derivation, target, entry.value):
                     used.add(entry)
             except InputError as error:
-                faults.append(f"{spec.where(entry.line)}: {error}")
+                faults.append(f"{spec.location(entry.line)}: {error}")
     assumed.unused = [entry for entry in spec.assume if entry not in used]
     return assumed
 
 
-def _record(assumed: Assumed, derivation: Derivation, target: Target, amount: Amount) -> bool:
+def _record(assumed: Assumed, derivation: SizeFormulas, target: Target, amount: Amount) -> bool:
     """Adds one match to `assumed`. Returns False if the graph already decides the number."""
-    if isinstance(amount, Runs):
+    if isinstance(amount, BranchCounts):
         assert isinstance(target, Node)
         assumed.runs[target] = _side_counts(target, amount)
         return True
@@ -118,7 +118,7 @@ def _record(assumed: Assumed, derivation: Derivation, target: Target, amount: Am
     return _record_tensor(assumed, derivation, target, amount)
 
 
-def _side_counts(branch: Node, runs: Runs) -> list[int]:
+def _side_counts(branch: Node, runs: BranchCounts) -> list[int]:
     sides = [branch.region_name(side) for side in range(len(branch.regions))]
     given = dict(runs.sides)
     if not given or any(side not in sides for side in given):
@@ -126,17 +126,19 @@ def _side_counts(branch: Node, runs: Runs) -> list[int]:
     return [given.get(side, 0) for side in sides]
 
 
-def _record_iterations(assumed: Assumed, derivation: Derivation, loop: Node, count: float) -> bool:
+def _record_iterations(
+    assumed: Assumed, derivation: SizeFormulas, loop: Node, count: float
+) -> bool:
     _check_not_negative(loop, [count])
     trips = derivation.loops[loop]
-    if trips.is_exact and dims.from_inputs([trips.most or 0]):
+    if trips.is_exact and dims.from_inputs([trips.bound or 0]):
         return False
     assumed.iterations[loop] = count
     return True
 
 
 def _record_tensor(
-    assumed: Assumed, derivation: Derivation, tensor: Value, amount: float | Numbers
+    assumed: Assumed, derivation: SizeFormulas, tensor: Value, amount: float | Numbers
 ) -> bool:
     is_shape = isinstance(amount, tuple)
     numbers = amount if isinstance(amount, tuple) else (round(amount),)
@@ -153,8 +155,8 @@ def _record_tensor(
 
     _check_not_negative(tensor, amount if isinstance(amount, tuple) else [amount])
     # A list, or a tensor of unknown rank, takes a single number. Any other takes a shape.
-    takes_shape = tensor not in derivation.amounts
-    if tensor not in derivation.tensors or is_shape != takes_shape:
+    takes_shape = tensor not in derivation.flat_sizes
+    if tensor not in derivation.dynamic_tensors or is_shape != takes_shape:
         return False
     if is_shape and not are_compatible(numbers, dims.static(tensor.dims)):
         shape = shape_text(tensor.static_shape)

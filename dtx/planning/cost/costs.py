@@ -21,7 +21,7 @@ _LISTED_AT_PEAK = 10
 
 
 @dataclass(frozen=True)
-class Transfer:
+class TransferCost:
     """A collective, with what it moves in one call."""
 
     step: Collective
@@ -41,18 +41,20 @@ class Costs:
         self._estimate = estimate
 
     @cached_property
-    def transfers(self) -> list[Transfer]:
+    def transfers(self) -> list[TransferCost]:
         """The collectives that move any bytes, in the order in which they run."""
         sent: dict[Collective, NDArray[np.float64]] = {}
         repeats: dict[Collective, float] = {}
         for step, runs, cost_model in self._weighted_steps:
             if isinstance(step, Collective):
-                sent[step] = sent.get(step, 0) + cost_model.folded(step.sent(cost_model)) * runs
+                sent[step] = (
+                    sent.get(step, 0) + cost_model.sum_micro_batches(step.sent(cost_model)) * runs
+                )
                 repeats[step] = repeats.get(step, 0) + runs
         _refuse_overflow(sum(amounts.sum() for amounts in sent.values()))
         # Rounding first keeps an error of floating point from adding a repeat.
         transfers = [
-            Transfer(step, _to_integers(amounts), math.ceil(round(repeats[step], 6)))
+            TransferCost(step, _to_integers(amounts), math.ceil(round(repeats[step], 6)))
             for step, amounts in sent.items()
         ]
         return [transfer for transfer in transfers if transfer.sent.any()]
@@ -60,7 +62,7 @@ class Costs:
     @property
     def sent(self) -> PerDevice:
         """The bytes that each device sends."""
-        total = np.zeros(self._estimate.cost_model.mesh.real.devices, np.int64)
+        total = np.zeros(self._estimate.cost_model.mesh.physical.devices, np.int64)
         for transfer in self.transfers:
             total += transfer.sent
         return total
@@ -77,7 +79,7 @@ class Costs:
         for step, runs, cost_model in self._weighted_steps:
             if isinstance(step, Compute):
                 total += flops(step, cost_model) * runs
-        return _to_integers(self._estimate.cost_model.folded(total))
+        return _to_integers(self._estimate.cost_model.sum_micro_batches(total))
 
     @property
     def peak(self) -> PerDevice:
@@ -138,7 +140,7 @@ def _trace(program: Program, cost_model: CostModel) -> _Trace:
         if not step.regions:
             continue
         traces = [_trace(region, cost_model) for region in step.regions]
-        region_runs = step.runs(cost_model)
+        region_runs = step.region_runs(cost_model)
         if not region_runs:
             traces = [traces[_heaviest(step, traces)]]
             region_runs = [1]
@@ -185,7 +187,7 @@ def shares_of_work(program: Program, cost_model: CostModel) -> list[WorkShare]:
     shares = []
     for step, runs in _trace(program, cost_model).steps:
         if isinstance(step, Compute):
-            per_device = cost_model.folded(flops(step, cost_model)) * runs
+            per_device = cost_model.sum_micro_batches(flops(step, cost_model)) * runs
             unsharded = _unsharded_flops(step, cost_model) * runs * devices_sharing_map.get(step, 1)
             shares.append(WorkShare(step, per_device, unsharded))
     return shares
@@ -197,13 +199,16 @@ def flops(step: Compute, cost_model: CostModel) -> PerDevice:
     Unless the op's rule gives a count, it is one operation for each element of the largest block.
     """
     if step.work is not None:
-        return step.work.shares(cost_model) * cost_model.within(step.at)
+        return step.work.flops_per_device(cost_model) * cost_model.member_mask(step.place)
     tensors = _processed_tensors(step)
     if not tensors:
         return cost_model.zeros()
-    elements = [cost_model.elements(value.dims, value.sharding, value.ragged) for value in tensors]
+    elements = [
+        cost_model.local_elements(value.dims, value.sharding, value.explicit_indices)
+        for value in tensors
+    ]
     largest: PerDevice = np.max(elements, 0)
-    return largest * cost_model.within(step.at)
+    return largest * cost_model.member_mask(step.place)
 
 
 def _unsharded_flops(step: Compute, cost_model: CostModel) -> int:
@@ -215,7 +220,7 @@ def _unsharded_flops(step: Compute, cost_model: CostModel) -> int:
 
 def _processed_tensors(step: Compute) -> list[Sharded]:
     """The tensors that a step goes through element by element. A lookup skips most of its table."""
-    if step.view or not step.inputs:
+    if step.is_view or not step.inputs:
         return []
-    tensors = step.outputs if has(step.node, Trait.PICKS) else (*step.inputs, *step.outputs)
+    tensors = step.outputs if has(step.node, Trait.GATHERS) else (*step.inputs, *step.outputs)
     return [value for value in tensors if value.dtype not in HANDLES]

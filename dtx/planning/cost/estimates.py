@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dtx.analysis.derivation import Derivation
+from dtx.analysis.derivation import SizeFormulas
 from dtx.ir import Dim, Function, Node, PartialShape, Shape, Value, dims
 from dtx.ir.dims import Sample, Symbol
 from dtx.planning.cost.assumptions import Assumed
@@ -75,7 +75,7 @@ class Estimate:
 
     def __init__(
         self,
-        derivation: Derivation,
+        derivation: SizeFormulas,
         assumed: Assumed,
         sample: Sample,
         mesh: Mesh,
@@ -92,7 +92,7 @@ class Estimate:
         self.unknowns: dict[Symbol, int] = {}  # the number for each symbol that only data decides
         self.given_unknowns: set[Symbol] = set()  # those whose number follows from the spec
         self._initialize_unknowns()
-        for value in derivation.tensors:
+        for value in derivation.dynamic_tensors:
             if value in assumed.extents:
                 self._fit_unknowns(derivation.extent(value), assumed.extents[value])
         self._raise_guesses_that_are_too_small()
@@ -107,14 +107,16 @@ class Estimate:
         """Whether the symbol is an unknown for which the spec gives no number."""
         return symbol in self.unknowns and symbol not in self.given_unknowns
 
-    def is_counted(self, loop: Node) -> bool:
+    def has_known_trip_count(self, loop: Node) -> bool:
         """Whether a loop's trip count is given in the spec, or follows from sizes."""
         return loop in self.assumed.iterations or self.derivation.loops[loop].is_exact
 
     @functools.cached_property
     def cost_models_to_average(self) -> list[CostModel]:
         """Cost models at several iterations. One is enough if no size depends on them."""
-        trip_counts = [math.ceil(self.cost_model.runs[loop][1]) for loop in self._changing_loops]
+        trip_counts = [
+            math.ceil(self.cost_model.region_runs[loop][1]) for loop in self._changing_loops
+        ]
         strata = min(max(trip_counts, default=0), _MOST_SAMPLED_ITERATIONS)
         if strata <= 0:
             return [self.cost_model]
@@ -127,7 +129,7 @@ class Estimate:
         """Cost models at the iterations in which memory may peak."""
         if not self._changing_loops:
             return [self.cost_model]
-        sizes = {size for value in self.derivation.tensors for size in value.dims}
+        sizes = {size for value in self.derivation.dynamic_tensors for size in value.dims}
         largest = max(
             self.cost_models_to_average, key=lambda cost_model: sum(map(cost_model.size, sizes))
         )
@@ -137,18 +139,20 @@ class Estimate:
     def _changing_loops(self) -> list[Node]:
         """The loops on whose iteration a size, or another loop's trip count, depends."""
         derivation = self.derivation
-        sizes = [size for value in derivation.tensors for size in derivation.extent(value)]
-        bounds = [trips.most or 0 for trips in derivation.loops.values()]
-        symbols = derivation.behind([*sizes, *bounds])
+        sizes = [size for value in derivation.dynamic_tensors for size in derivation.extent(value)]
+        bounds = [trips.bound or 0 for trips in derivation.loops.values()]
+        symbols = derivation.dependencies([*sizes, *bounds])
         return [loop for loop, trips in derivation.loops.items() if trips.index in symbols]
 
     def _cost_model_at(self, pick_iteration: PickIteration) -> CostModel:
         derivation = self.derivation
         size = SizeEvaluator(self, pick_iteration, {}).size
         sample = dict(self.sample)
-        for symbol in (*self.unknowns, *derivation.choices, *derivation.meanings):
+        for symbol in (*self.unknowns, *derivation.branch_results, *derivation.formulas):
             sample[symbol] = size(symbol.dim)
-        amounts = {value.name: max(size(amount), 0) for value, amount in derivation.amounts.items()}
+        amounts = {
+            value.name: max(size(amount), 0) for value, amount in derivation.flat_sizes.items()
+        }
         runs: dict[Node, Sequence[float]] = {}
         for loop, trips in derivation.loops.items():
             iterations = self.assumed.iterations.get(loop, size(trips.count.dim))
@@ -165,7 +169,7 @@ class Estimate:
             if given is not None:
                 self.unknowns[symbol] = given
                 self.given_unknowns.add(symbol)
-            elif tensor in self.derivation.amounts:
+            elif tensor in self.derivation.flat_sizes:
                 self.unknowns[symbol] = 1
             else:
                 self.unknowns[symbol] = dims.UNSAMPLED_SIZE
@@ -173,7 +177,7 @@ class Estimate:
     def _fit_unknowns(self, extent: Shape, wanted: Sequence[int | None]) -> None:
         """Sets the guessed unknowns behind a tensor's sizes, to bring those near to `wanted`."""
         goals = [(dim, goal) for dim, goal in zip(extent, wanted, strict=False) if goal is not None]
-        behind = self.derivation.behind(dim for dim, _ in goals)
+        behind = self.derivation.dependencies(dim for dim, _ in goals)
         symbols = [s for s in self.unknowns if s in behind and s not in self.given_unknowns]
         self.given_unknowns.update(symbols)
         # They are fitted one at a time. Several may depend on each other, and get a second round.
@@ -202,11 +206,11 @@ class Estimate:
             return
         derivation = self.derivation
         evaluator = self.evaluator()
-        sizes = (size for value in derivation.tensors for size in derivation.extent(value))
+        sizes = (size for value in derivation.dynamic_tensors for size in derivation.extent(value))
         for size in dict.fromkeys(sizes):
             if evaluator.size(size) >= 0:
                 continue
-            symbols = derivation.behind([size]) & guessed
+            symbols = derivation.dependencies([size]) & guessed
             for factor in _GROWTH_FACTORS:
                 larger = {symbol: max(self.unknowns[symbol], 1) * factor for symbol in symbols}
                 if self.evaluator(larger).size(size) > 0:
@@ -236,15 +240,15 @@ class SizeEvaluator:
 
     def _evaluate(self, symbol: Symbol) -> int:
         estimate = self._estimate
-        if symbol in estimate.derivation.meanings:
-            return self.size(estimate.derivation.meanings[symbol])
+        if symbol in estimate.derivation.formulas:
+            return self.size(estimate.derivation.formulas[symbol])
         if symbol in estimate.trip_count_of_index:
             trip_count = self._number(estimate.trip_count_of_index[symbol])
             return max(self._pick_iteration(trip_count), 0)
         if symbol in estimate.loop_of_trip_count:
             return self._trip_count(estimate.loop_of_trip_count[symbol])
-        if symbol in estimate.derivation.choices:
-            return self._size_after_branch(*estimate.derivation.choices[symbol])
+        if symbol in estimate.derivation.branch_results:
+            return self._size_after_branch(*estimate.derivation.branch_results[symbol])
         if symbol.count and symbol not in estimate.given_unknowns:
             return self.size(symbol.count.usual)
         for numbers in (self._overrides, estimate.sample, estimate.unknowns):
@@ -255,7 +259,7 @@ class SizeEvaluator:
 
     def _trip_count(self, loop: Node) -> int:
         """The spec's number, or else the most that the loop's counter allows, or else 1."""
-        bound = self._estimate.derivation.loops[loop].most
+        bound = self._estimate.derivation.loops[loop].bound
         default = 1 if bound is None else self.size(bound)
         return round(self._estimate.assumed.iterations.get(loop, default))
 

@@ -87,7 +87,7 @@ class Timeline:
         return list(dict.fromkeys(outer))
 
     def _is_view(self, step: Step) -> bool:
-        if not isinstance(step, Compute) or not step.view:
+        if not isinstance(step, Compute) or not step.is_view:
             return False
         # TensorFlow copies a variable on each read if some op gathers from it or scatters into it.
         operand = step.inputs[0]
@@ -110,7 +110,7 @@ class Timeline:
             for value in self.spans
             if value.dtype != DType.resource
         }
-        peak_bytes, peak_moment = self._sweep(sizes, cost_model.mesh.real.devices)
+        peak_bytes, peak_moment = self._sweep(sizes, cost_model.mesh.physical.devices)
         fullest_device = int(peak_bytes.argmax())
         live = [
             (value, int(size[fullest_device]))
@@ -147,7 +147,7 @@ class Timeline:
         Between two pauses, a device finishes one micro-batch before it starts the next. So it holds
         all micro-batches of a tensor only if that is live across a pause.
         """
-        block_bytes = value.local_bytes(cost_model) * cost_model.within(value.at)
+        block_bytes = value.local_bytes(cost_model) * cost_model.member_mask(value.place)
         micro_batches = cost_model.mesh.micro_batches
         if micro_batches == 1:
             return block_bytes
@@ -155,7 +155,7 @@ class Timeline:
         pauses_before = bisect.bisect_left(self._pauses, span.first)
         pauses_until_end = bisect.bisect_right(self._pauses, span.last)
         if pauses_before < pauses_until_end:
-            return cost_model.folded(block_bytes)
+            return cost_model.sum_micro_batches(block_bytes)
         largest: PerDevice = block_bytes.reshape(micro_batches, -1).max(0)
         return largest
 
@@ -169,7 +169,7 @@ def _is_pause(step: Step | None) -> bool:
 
 def _overwritable_operands(step: Step) -> list[Sharded]:
     """The operands that TensorFlow may reuse for an elementwise op's result: those of its size."""
-    if not isinstance(step, Compute) or step.view or step.work is not None:
+    if not isinstance(step, Compute) or step.is_view or step.work is not None:
         return []
     if len(step.outputs) != 1 or step.outputs[0].dtype == DType.resource:
         return []

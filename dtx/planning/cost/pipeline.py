@@ -58,10 +58,10 @@ class Pipeline:
                     )
                 )
                 continue
-            stages = list(step.at.along(axis, cost_model.mesh))
+            stages = list(step.place.along(axis, cost_model.mesh))
             seconds = self._rates.step_seconds(step, cost_model) * runs
             self.busy[stages] += seconds
-            runs_per_micro_batch = MICRO not in step.at.axes and not ends_phase
+            runs_per_micro_batch = MICRO not in step.place.axes and not ends_phase
             if len(stages) == 1 and runs_per_micro_batch:
                 loads[phase][stages] += seconds
         return saved_in_regions + sum(float(load.sum() - load.max()) for load in loads.values())

@@ -55,7 +55,7 @@ class Rates:
 
     def _compute_seconds(self, step: Compute, cost_model: CostModel) -> float:
         """The time of the device that has the most to do."""
-        most_flops = int(cost_model.folded(costs.flops(step, cost_model)).max())
+        most_flops = int(cost_model.sum_micro_batches(costs.flops(step, cost_model)).max())
         takes_strings = any(value.dtype == DType.string for value in step.inputs)
         rate = min(self.flops, STRINGS_PER_SECOND) if takes_strings else self.flops
         return most_flops / rate
@@ -63,12 +63,14 @@ class Rates:
     def _transfer_seconds(self, step: Collective, cost_model: CostModel) -> float:
         """The time of the average device, at the bandwidth of the slowest axis that is crossed."""
         mesh = cost_model.mesh
-        micro_batches = len(step.at.along(MICRO, mesh))
-        real_devices = len(step.at.members(mesh)) / micro_batches
+        micro_batches = len(step.place.along(MICRO, mesh))
+        real_devices = len(step.place.members(mesh)) / micro_batches
         sent_per_device = float(step.sent(cost_model).sum()) / real_devices
         if not sent_per_device:
             return 0.0
-        bandwidth = min(map(self.along, cost_model.crossing(step.axes)), default=self.bandwidth)
+        bandwidth = min(
+            map(self.along, cost_model.communicating_axes(step.axes)), default=self.bandwidth
+        )
         return self.latency * micro_batches + sent_per_device / bandwidth
 
 
@@ -77,9 +79,9 @@ def expected_runs(node: Node, cost_model: CostModel) -> Sequence[float]:
 
     Unless the spec says otherwise, a branch's sides are equally likely, so a search minds them all.
     """
-    return cost_model.runs.get(node) or [1 / len(node.regions)] * len(node.regions)
+    return cost_model.region_runs.get(node) or [1 / len(node.regions)] * len(node.regions)
 
 
 def region_runs(step: Step, cost_model: CostModel) -> Sequence[float]:
     """Like `expected_runs`, but for one device, which runs only its share of a sharded map."""
-    return step.runs(cost_model) or expected_runs(step.node, cost_model)
+    return step.region_runs(cost_model) or expected_runs(step.node, cost_model)

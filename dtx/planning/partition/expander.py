@@ -19,7 +19,15 @@ from dtx.rules.factors import DimFactors, Factors
 from dtx.rules.inference.locality import note_localities
 from dtx.sharding import MICRO, Sharding, axes_of
 from dtx.sharding.tensor_sharding import without_micro_batches
-from dtx.spmd import Assignment, Builder, Label, Program, Sharded, held_as, narrowed
+from dtx.spmd import (
+    Assignment,
+    Label,
+    Program,
+    ProgramBuilder,
+    Sharded,
+    sliced_toward,
+    with_sharding,
+)
 
 
 @dataclass
@@ -53,7 +61,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Option:
+class Alternative:
     """One way to run an op whose tensors' shardings conflict, as `dtx explain` lists it."""
 
     operands: tuple[Sharding | None, ...]
@@ -86,10 +94,10 @@ def _labels_of(dim_factors: Sequence[DimFactors] | None) -> list[Label]:
 class Expander:
     """Adds the steps for ops to a Builder, and records the alternatives that it has weighed."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: ProgramBuilder) -> None:
         self._builder = builder
         self._mesh = builder.mesh
-        self.options: dict[Node, list[Option]] = {}
+        self.alternatives: dict[Node, list[Alternative]] = {}
 
     def expand(self, site: Site) -> Sequence[Sharded]:
         """Adds the steps for an op under its best assignment, and returns its results."""
@@ -124,8 +132,10 @@ class Expander:
         prices = [self._bytes_moved(site, candidate) for candidate in candidates]
         blocks = [self._count_blocks(candidate) for candidate in candidates]
         best = min(range(len(candidates)), key=lambda index: (prices[index], -blocks[index]))
-        self.options[site.node] = [
-            Option(tuple(self._needed_shardings(site, candidate)), prices[index], index == best)
+        self.alternatives[site.node] = [
+            Alternative(
+                tuple(self._needed_shardings(site, candidate)), prices[index], index == best
+            )
             for index, candidate in enumerate(candidates)
         ]
         return candidates[best]
@@ -137,12 +147,12 @@ class Expander:
         """
         operands = self._relayout_operands(site, assignment)
         rule = site.factors.rule
-        if rule.copies:
+        if rule.is_identity:
             return [operands[0]]
         expansion = self._expansion(site, assignment, operands)
         expansion.realign(site.factors.misaligned)
         # A rule that names labels for its `expand` hook needs the hook only if one is split.
-        hook_labels = (*rule.special, *rule.routed)
+        hook_labels = (*rule.expand_if_split, *rule.routed)
         if rule.expand is None or (hook_labels and assignment.keys().isdisjoint(hook_labels)):
             return expansion.default()
         results = rule.expand(expansion)
@@ -150,7 +160,7 @@ class Expander:
 
     def gathers(self, site: Site) -> bool:
         """Whether the op has a split operand, yet can follow no split, and so runs replicated."""
-        if site.factors.rule.view:
+        if site.factors.rule.is_view:
             return False
         reads_split_operand = any(
             is_split_across_devices(site.operands[position])
@@ -171,7 +181,7 @@ class Expander:
         """The splits that the op must use, because a variable cannot change its sharding."""
         factors = site.factors
         proposals = [
-            factors.read(factors.operands[position] or [], handle.sharding, self._mesh)
+            factors.to_assignment(factors.operands[position] or [], handle.sharding, self._mesh)
             for position, handle in site.resources.items()
         ]
         assignment, _ = factors.merge(proposals, self._mesh)
@@ -196,7 +206,9 @@ class Expander:
         ]
         tensors += zip(factors.results, site.result_shardings, strict=False)
         proposals = [
-            _without_labels(factors.read(dim_factors, sharding, self._mesh), variable_labels)
+            _without_labels(
+                factors.to_assignment(dim_factors, sharding, self._mesh), variable_labels
+            )
             for dim_factors, sharding in tensors
         ]
 
@@ -217,7 +229,7 @@ class Expander:
 
         # Splitting a reduced or special label takes communication. If not all tensors ask for the
         # same split of one, leaving these labels unsplit may be cheaper.
-        costly_labels = {*factors.rule.reduce, *factors.rule.special} - variable_labels
+        costly_labels = {*factors.rule.reduce, *factors.rule.expand_if_split} - variable_labels
         is_disputed = any(
             label in costly_labels and proposal.get(label, ()) != merged.get(label, ())
             for (dim_factors, _), proposal in zip(tensors, proposals, strict=True)
@@ -257,7 +269,7 @@ class Expander:
             return False
         shardings = site.factors.result_shardings(site.node, assignment, self._mesh, None)
         partial_results = [
-            held_as(value, sharding)
+            with_sharding(value, sharding)
             for value, sharding in zip(site.node.outputs, shardings, strict=True)
             if MICRO in sharding.pending
         ]
@@ -311,11 +323,11 @@ class Expander:
             node=site.node,
             assignment=assignment,
             sizes=factors.sizes,
-            given=operands,
-            natural=factors.result_shardings(site.node, assignment, self._mesh, passing),
+            operands=operands,
+            result_shardings=factors.result_shardings(site.node, assignment, self._mesh, passing),
             partition=self._expand_decomposed_op,
             fails_on_empty=factors.rule.fails_on_empty,
-            view=factors.rule.view,
+            is_view=factors.rule.is_view,
             work=factors.work(assignment, self._mesh),
         )
 
@@ -332,7 +344,7 @@ class Expander:
         }
         site = Site(node, factors, operands)
         results = self.run(site, self.choose(site))
-        self.options.pop(node, None)  # The model has no such op to explain.
+        self.alternatives.pop(node, None)  # The model has no such op to explain.
         return results
 
 
@@ -340,5 +352,5 @@ def _wanted_sharding(site: Site, position: int, result: Sharded) -> Sharding:
     """The sharding in which one of an op's results has to be delivered."""
     wanted = site.result_shardings[position] if site.result_shardings else result.sharding.reduced
     if site.results_may_gain_splits:
-        return narrowed(wanted, result.sharding, result.dims)
+        return sliced_toward(wanted, result.sharding, result.dims)
     return wanted

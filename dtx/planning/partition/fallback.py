@@ -9,7 +9,15 @@ from dataclasses import dataclass, replace
 from dtx.ir import DType, Effect, Node, Value
 from dtx.rules import Trait, has
 from dtx.sharding import MICRO, Sharding
-from dtx.spmd import Broadcast, Builder, Compute, Primitive, RunReplicated, Sharded, held_as
+from dtx.spmd import (
+    Broadcast,
+    Compute,
+    Primitive,
+    ProgramBuilder,
+    RunReplicated,
+    Sharded,
+    with_sharding,
+)
 from dtx.tf.conventions import DRAWS_INSIDE
 
 
@@ -23,7 +31,7 @@ class Fallback:
     has_rule: bool = False  # the op could be sharded if its tensors had other layouts
 
 
-def replicate(builder: Builder, value: Sharded) -> Sharded:
+def replicate(builder: ProgramBuilder, value: Sharded) -> Sharded:
     """A copy of the tensor that every device has in full."""
     return builder.relayout(value, Sharding.replicated(value.rank))
 
@@ -49,7 +57,7 @@ def has_single_device_resource(values: Iterable[Value]) -> bool:
 class FallbackExpander:
     """Adds the steps that run ops replicated, and lists those ops."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: ProgramBuilder) -> None:
         self._builder = builder
         # For each tensor that was broadcast, its original on device 0.
         self._before_broadcast: dict[Sharded, Sharded] = {}
@@ -68,7 +76,7 @@ class FallbackExpander:
         for position in copied:
             inputs[position] = self._read_variable(node, operands[position])
         inputs = [replicate(builder, value) for value in inputs]
-        results = [held_as(value, Sharding.replicated(value.rank)) for value in node.outputs]
+        results = [with_sharding(value, Sharding.replicated(value.rank)) for value in node.outputs]
         updated_copies = [replace(inputs[position]) for position in written]
         if once:
             inputs = [self._before_broadcast.get(value, value) for value in inputs]
@@ -78,9 +86,9 @@ class FallbackExpander:
                 inputs,
                 [*results, *updated_copies],
                 RunReplicated(tuple(copied)),
-                once=once,
+                runs_once=once,
                 effect=node.effect,
-                fails=node.may_fail,
+                may_fail=node.may_fail,
             )
         )
 
@@ -97,13 +105,15 @@ class FallbackExpander:
             node.effect == Effect.WRITES
             and node.may_fail
             and not node.compiled
-            and self._builder.mesh.real.devices > 1
+            and self._builder.mesh.physical.devices > 1
         )
         copies_all = may_diverge or DRAWS_INSIDE in node.attrs
         return [
             position
             for position, value in enumerate(operands)
-            if value.dtype == DType.resource and value.held and (copies_all or value.sharding.axes)
+            if value.dtype == DType.resource
+            and value.content_dtype
+            and (copies_all or value.sharding.axes)
         ]
 
     def _broadcast(self, node: Node, value: Sharded) -> Sharded:
@@ -116,9 +126,9 @@ class FallbackExpander:
         return copy
 
     def _read_variable(self, node: Node, handle: Sharded) -> Sharded:
-        assert handle.held is not None
+        assert handle.content_dtype is not None
         name = f"{node.name}/read"
-        value = Sharded(name, handle.held, handle.shape, node, sharding=handle.sharding)
+        value = Sharded(name, handle.content_dtype, handle.shape, node, sharding=handle.sharding)
         self._builder.add(Compute(node, [handle], [value], Primitive.READ, effect=Effect.READS))
         return value
 

@@ -12,13 +12,13 @@ from dtx.planning.shardings import Shardings
 from dtx.rules.inference.maps import Map
 from dtx.sharding import MICRO, Axes, DimLayout, Sharding, axes_of
 from dtx.sharding.tensor_sharding import splits_of
-from dtx.spmd import BlockSize, Builder, Compute, Loop, Primitive, Sharded, held_as
+from dtx.spmd import BlockSize, Compute, Loop, Primitive, ProgramBuilder, Sharded, with_sharding
 
 
 class ShardedMap:
     """A map whose rows are split over `axes`. It adds the steps for the loop and its lists."""
 
-    def __init__(self, map_fn: Map, axes: Axes, builder: Builder) -> None:
+    def __init__(self, map_fn: Map, axes: Axes, builder: ProgramBuilder) -> None:
         self._map = map_fn
         self._axes = axes
         self._builder = builder
@@ -77,14 +77,14 @@ class ShardedMap:
     def _unstack(self, node: Node, rows: Sharded) -> Sharded:
         """A list of each device's own rows."""
         result = node.outputs[0]
-        items = held_as(result, Sharding.replicated(result.rank))
+        items = with_sharding(result, Sharding.replicated(result.rank))
         self._builder.add(Compute(node, [rows], [items], Primitive.UNSTACK))
         return items
 
     def _stack(self, node: Node, items: Sharded) -> Sharded:
         """Joins each device's list into its block of the result."""
         result = node.outputs[0]
-        rows = held_as(result, self._split_by_rows(result))
+        rows = with_sharding(result, self._split_by_rows(result))
         self._builder.add(Compute(node, [items], [rows], Primitive.STACK))
         return rows
 
@@ -104,7 +104,7 @@ def find_sharded_maps(
     maps: Mapping[Node, Map],
     shardings: Shardings,
     placed_nodes: Container[Node],
-    builder: Builder,
+    builder: ProgramBuilder,
 ) -> dict[Node, ShardedMap]:
     """The maps that are split over their rows, by each of their `nodes`.
 

@@ -25,7 +25,7 @@ from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
 from dtx.ir import DType, Function, Graph, Node, Value, dims, traversal
 from dtx.ir.dims import Anchor
-from dtx.planning.partition.expander import Expander, Option, Site
+from dtx.planning.partition.expander import Alternative, Expander, Site
 from dtx.planning.partition.fallback import (
     Fallback,
     FallbackExpander,
@@ -39,9 +39,9 @@ from dtx.planning.resolve.placements import Placements
 from dtx.planning.shardings import Shardings
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
-from dtx.sharding import CostModel, Need, Run, Sharding, axes_of
+from dtx.sharding import BlockIndices, CostModel, IndexRun, Sharding, axes_of
 from dtx.sharding.tensor_sharding import even_range
-from dtx.spmd import Branch, Builder, Check, Compute, Loop, Program, Sharded, held_as
+from dtx.spmd import Branch, Check, Compute, Loop, Program, ProgramBuilder, Sharded, with_sharding
 from dtx.spmd.instrumentation import after_program_pass
 
 
@@ -55,7 +55,9 @@ class Partitioned:
     # The tensor from which devices read a symbol, by the symbol's anchor and kind.
     anchors: dict[tuple[Anchor, str], Sharded]
     fallbacks: list[Fallback]
-    options: dict[Node, list[Option]]  # for each op with a conflict, the alternatives considered
+    alternatives: dict[
+        Node, list[Alternative]
+    ]  # for each op with a conflict, the alternatives considered
 
 
 class Partitioner:
@@ -73,10 +75,12 @@ class Partitioner:
         self._shardings = shardings
         self._pins = pins
         self._placements = placements
-        self._builder = Builder(cost_model)
+        self._builder = ProgramBuilder(cost_model)
         self._expander = Expander(self._builder)
         self._fallback = FallbackExpander(self._builder)
-        self._held = {value: held_as(value, shardings.of(value)) for value in analysis.model.shared}
+        self._held = {
+            value: with_sharding(value, shardings.of(value)) for value in analysis.model.shared
+        }
         self._anchors: dict[tuple[Anchor, str], Sharded] = {}
         self._shared_reads: dict[Value, Sharded] = {}  # by the variable's handle
 
@@ -93,7 +97,7 @@ class Partitioner:
         )
 
         builder.node = Node("inputs", "Input", [])
-        program.args = [held_as(value, external.of(value)) for value in graph.args]
+        program.args = [with_sharding(value, external.of(value)) for value in graph.args]
         args = [
             builder.relayout(arg, self._shardings.of(value))
             for value, arg in zip(graph.args, program.args, strict=True)
@@ -113,7 +117,7 @@ class Partitioner:
             needed=needed,
             anchors=self._anchors,
             fallbacks=self._fallback.fallbacks,
-            options=self._expander.options,
+            alternatives=self._expander.alternatives,
         )
 
     def _with_even_blocks(self, output: Sharded) -> Sharded:
@@ -123,8 +127,8 @@ class Partitioner:
             axes = axes_of(splits)
             if axes and dims.count_of(size):
                 ways = self._builder.mesh.ways(axes)
-                runs = [Run.between(*even_range(size, ways, block)) for block in range(ways)]
-                needs[dim] = Need(axes, tuple((run,) for run in runs))
+                runs = [IndexRun.between(*even_range(size, ways, block)) for block in range(ways)]
+                needs[dim] = BlockIndices(axes, tuple((run,) for run in runs))
         return self._builder.exchange(output, needs, "Realign") if needs else output
 
     def _partition_graph(self, graph: Graph, args: Sequence[Sharded]) -> None:
@@ -134,7 +138,7 @@ class Partitioner:
             self._builder.node = node
             if node.requirements:
                 check = Check(tuple(node.requirements))
-                self._builder.add(Compute(node, [], [], check, fails=True))
+                self._builder.add(Compute(node, [], [], check, may_fail=True))
             for value, result in zip(node.outputs, self._partition_node(node), strict=True):
                 self._define(value, result)
 
@@ -156,7 +160,7 @@ class Partitioner:
         if value.count and value.producer:
             operand_rows = [operand.dims[0] for operand in value.producer.inputs if operand.rank]
             self._builder.note_count(value.dims[0], held, operand_rows)
-        if self._usage.is_relaid_at_once(value, is_pending=bool(held.sharding.pending)):
+        if self._usage.is_resharded_at_once(value, is_pending=bool(held.sharding.pending)):
             held = self._relayout_now(value, held)
         if value in self._placements.values:
             held = self._unsplit_along_placed_axes(value, held)
@@ -187,7 +191,7 @@ class Partitioner:
         if factors is None or has_single_device_resource(operands):
             reason = self._analysis.fallbacks.get(node, "it runs once")
             return self._fallback.run(node, operands, reason)
-        if factors.rule.copies:
+        if factors.rule.is_identity:
             return [operands[0]]
         site = self._site(node, factors, operands)
         if node.effect and not self._expander.fits_variables(site):
@@ -264,7 +268,7 @@ class Partitioner:
         shardings = [self._branch_result_sharding(value) for value in node.outputs]
         sides = [self._partition_region(node, side, (), shardings) for side in node.regions]
         results = [
-            held_as(value, sharding)
+            with_sharding(value, sharding)
             for value, sharding in zip(node.outputs, shardings, strict=True)
         ]
         return Branch(node, [index], results, effect=node.effect, regions=sides)
@@ -288,7 +292,7 @@ class Partitioner:
         ]
         # The model may declare the rank of a result whose rank is unknown inside the loop.
         results = [
-            held_as(value, sharding if sharding.axes else Sharding.replicated(value.rank))
+            with_sharding(value, sharding if sharding.axes else Sharding.replicated(value.rank))
             for value, sharding in zip(node.outputs, carried, strict=True)
         ]
         return Loop(node, operands, results, effect=node.effect, regions=regions)
@@ -301,7 +305,7 @@ class Partitioner:
         result_shardings: Sequence[Sharding],
     ) -> Program:
         args = [
-            held_as(value, sharding)
+            with_sharding(value, sharding)
             for value, sharding in zip(region.args, arg_shardings, strict=True)
         ]
         with self._builder.region(args, repeats=node.is_loop) as program:

@@ -28,7 +28,7 @@ def linear_operands(node: Node, factors: Factors, cost_model: CostModel) -> list
     The op must be linear in them, and its results must be no larger than they are.
     """
     rule = factors.rule
-    if not node.outputs or not (rule.linear or rule.copies):
+    if not node.outputs or not (rule.linear or rule.is_identity):
         return []
     if rule.linear_in is not None:
         positions = [rule.linear_in]
@@ -51,10 +51,10 @@ def _reducer_after(factors: Factors | None, reducer: Reducer | None) -> Reducer 
     """What a pending reduction becomes by passing through an op; None if it cannot pass."""
     if factors is None or reducer is None:
         return None
-    return reducer if factors.rule.copies else factors.rule.linear.get(reducer)
+    return reducer if factors.rule.is_identity else factors.rule.linear.get(reducer)
 
 
-def passes_as(factors: Factors | None, sharding: Sharding) -> tuple[Axes, Reducer | None]:
+def pending_after(factors: Factors | None, sharding: Sharding) -> tuple[Axes, Reducer | None]:
     """The axes and the reducer that are pending after an op, if its operand has this sharding.
 
     The reducer is None if the operand's reduction cannot pass through the op.
@@ -70,14 +70,14 @@ def passing_assignment(
     `held` has the shardings of the op's linear operands, by position. They must all have the same
     reduction pending, and the op must be able to take them without a relayout.
     """
-    pending = {passes_as(factors, sharding) for sharding in held.values()}
+    pending = {pending_after(factors, sharding) for sharding in held.values()}
     if len(pending) != 1:
         return None
     _, reducer = pending.pop()
     if reducer is None or factors.misaligned:
         return None
     proposals = [
-        factors.read(factors.operands[position] or [], sharding, mesh)
+        factors.to_assignment(factors.operands[position] or [], sharding, mesh)
         for position, sharding in held.items()
     ]
     assignment, _ = factors.merge(proposals, mesh)
@@ -85,7 +85,7 @@ def passing_assignment(
     needs_relayout = any(
         needed[position] != sharding.reduced for position, sharding in held.items()
     )
-    splits_special_label = not assignment.keys().isdisjoint(factors.rule.special)
+    splits_special_label = not assignment.keys().isdisjoint(factors.rule.expand_if_split)
     return None if needs_relayout or splits_special_label else assignment
 
 
@@ -108,7 +108,7 @@ class Usage:
             and node.outputs[0].shape is not None
         )
 
-    def is_relaid_at_once(self, value: Value, is_pending: bool) -> bool:
+    def is_resharded_at_once(self, value: Value, is_pending: bool) -> bool:
         """Whether a tensor gets its propagated sharding right after its op, and not at its use.
 
         A pinned tensor does. So does one with a pending reduction, unless it has a single user,
@@ -126,7 +126,7 @@ class Usage:
         """
         last = value
         reducer: Reducer | None = Reducer.PICK
-        while self._users.uses(last) and not self.is_relaid_at_once(last, is_pending=True):
+        while self._users.uses(last) and not self.is_resharded_at_once(last, is_pending=True):
             user, position = self._users.uses(last)[-1]
             if user not in factors:
                 break

@@ -26,16 +26,16 @@ def natural_assignment(
         total = 0
         for position in positions:
             operand = operands[position]
-            moved = cost_model.relayout(operand.dims, operand_shardings[position], target)
+            moved = cost_model.sent_by_relayout(operand.dims, operand_shardings[position], target)
             total += int(moved.sum()) * operand.dtype.size
         return total
 
     choices = list(dict.fromkeys(operand_shardings[position] for position in positions))
     common = choices[0] if len(choices) == 1 else min(choices, key=bytes_to_reach)
     mesh = cost_model.mesh
-    of_operands = factors.read(factors.operands[positions[0]] or [], common, mesh)
+    of_operands = factors.to_assignment(factors.operands[positions[0]] or [], common, mesh)
     of_results = [
-        factors.read(dim_factors, sharding, mesh)
+        factors.to_assignment(dim_factors, sharding, mesh)
         for dim_factors, sharding in zip(factors.results, result_shardings, strict=False)
     ]
     # The operands come first, so the results add only those splits that cost nothing.

@@ -38,10 +38,10 @@ def _is_long_sum(step: Step) -> bool:
     if not isinstance(step, Compute) or not has(step.node, Trait.SUMS_OPERANDS):
         return False
     forms = {
-        (value.sharding, value.carried, bool(value.ragged))
+        (value.sharding, value.block_dtype, bool(value.explicit_indices))
         for value in (*step.inputs, *step.outputs)
     }
-    return len(step.inputs) > 2 and len(forms) == 1 and step.outputs[0].carried not in HANDLES
+    return len(step.inputs) > 2 and len(forms) == 1 and step.outputs[0].block_dtype not in HANDLES
 
 
 def _as_chain(step: Step) -> list[Step]:

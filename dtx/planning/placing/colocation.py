@@ -136,7 +136,7 @@ class ColocationGroups:
         # A variable or a list cannot be sent, so its users stay with its producer.
         users: Sequence[Step | RegionResult] = flow.region_results.get(step, [step])
         for user in users:
-            for value in user.used():
+            for value in user.used_tensors():
                 if self._cannot_be_sent(value):
                     yield user, flow.producers[value]
         # Nothing can move inside a map whose iterations are split among devices.
@@ -205,7 +205,7 @@ class ColocationGroups:
         )
         cost_of_results = sum(flow.bytes_to_send(value) for value in step.outputs)
         if cost_of_roots == cost_of_results:
-            does_arithmetic = isinstance(step, Compute) and not step.view
+            does_arithmetic = isinstance(step, Compute) and not step.is_view
             return None if does_arithmetic else roots
         return roots if cost_of_roots < cost_of_results else None
 
@@ -224,7 +224,7 @@ class ColocationGroups:
 
     def _sets_up_table(self, step: Step) -> bool:
         """Whether a step creates or changes a table of which every device has a copy."""
-        if not isinstance(step, Compute) or step.once:
+        if not isinstance(step, Compute) or step.runs_once:
             return False
         tables = [
             value
@@ -242,9 +242,9 @@ def _can_be_recomputed(step: Step) -> bool:
     """Whether it is safe, and cheap enough, to run a step at several indices."""
     if not isinstance(step, Compute):
         return isinstance(step, (Relayout, Send))
-    if has(step.node, Trait.READS_VARIABLE) and step.view:
+    if has(step.node, Trait.READS_VARIABLE) and step.is_view:
         return True  # It reads a copied weight: any other read is grouped with its variable.
-    if step.effect or step.fails or isinstance(step.kernel, RunReplicated):
+    if step.effect or step.may_fail or isinstance(step.kernel, RunReplicated):
         return False
     tensors = (*step.inputs, *step.outputs)
     return not any(value.dtype in HANDLES or value.dtype == DType.string for value in tensors)

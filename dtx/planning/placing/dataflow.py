@@ -41,7 +41,7 @@ class RegionResult:
             return [self.owner.inputs, body.results]
         return [side.results for side in self.owner.regions]
 
-    def used(self) -> list[Sharded]:
+    def used_tensors(self) -> list[Sharded]:
         """The tensors that flow into it."""
         return [values[self.position] for values in self.source_lists]
 
@@ -78,7 +78,7 @@ class Dataflow:
         self.producers: dict[Sharded, Placeable] = dict(self.weights)
         self.region_results: dict[Step, list[RegionResult]] = {}  # by loop or branch
         # The tensors whose contents differ between the indices of the axis, as a split one's do.
-        self.varying = {held for held in self.weights if axis in held.varying}
+        self.varying = {held for held in self.weights if axis in held.varying_axes}
         # A loop or a branch comes before the steps inside it.
         self.steps_by_function: list[list[Step]] = []
         for position, (function, cost_model) in enumerate(functions):
@@ -99,7 +99,7 @@ class Dataflow:
             else:
                 self.producers |= dict.fromkeys(step.outputs, step)
             self._add_tensors(step.outputs, pricing)
-            if isinstance(step, Exchange) and self.axis in step.alike:
+            if isinstance(step, Exchange) and self.axis in step.uniform_axes:
                 self.varying.remove(step.outputs[0])
             elif isinstance(step, Compute) and self.any_varies(step.inputs):
                 self.varying.update(step.outputs)
@@ -117,7 +117,7 @@ class Dataflow:
 
     def _add_tensors(self, values: Sequence[Sharded], pricing: _Pricing) -> None:
         self._pricing |= dict.fromkeys(values, pricing)
-        self.varying.update(value for value in values if self.axis in value.varying)
+        self.varying.update(value for value in values if self.axis in value.varying_axes)
 
     def any_varies(self, values: Sequence[Sharded]) -> bool:
         """Whether any of these tensors differs between the indices of the axis."""
@@ -129,13 +129,13 @@ class Dataflow:
         if isinstance(producer, Step):
             return producer.inputs
         if isinstance(producer, RegionResult):
-            return producer.used()
+            return producer.used_tensors()
         return ()
 
     def bytes_to_send(self, value: Sharded) -> float:
         """The traffic, in one call, of sending a tensor from one index of the axis to another."""
         cost_model, runs = self._pricing[value]
-        on_all_devices = (value.local_bytes(cost_model) * cost_model.within(value.at)).sum()
+        on_all_devices = (value.local_bytes(cost_model) * cost_model.member_mask(value.place)).sum()
         return float(on_all_devices) * runs / self.mesh[self.axis]
 
     def weight_bytes(self) -> dict[Value, int]:
@@ -155,7 +155,8 @@ class Dataflow:
             return False
         cost_model = self._pricing[step].cost_model
         result_elements = sum(
-            int(cost_model.elements(value.dims, value.sharding).max()) for value in step.outputs
+            int(cost_model.local_elements(value.dims, value.sharding).max())
+            for value in step.outputs
         )
         return int(costs.flops(step, cost_model).max()) > _LIGHT_FLOPS * result_elements
 
@@ -164,4 +165,4 @@ class Dataflow:
         if not isinstance(step, Compute):
             return 0
         cost_model, runs = self._pricing[step]
-        return float(cost_model.folded(costs.flops(step, cost_model)).max()) * runs
+        return float(cost_model.sum_micro_batches(costs.flops(step, cost_model)).max()) * runs

@@ -42,7 +42,7 @@ def find_experts(
 def _fetches_constant_slice_of_weight(step: Exchange) -> bool:
     if not any(is_weight(value) for value in step.node.inputs):
         return False
-    runs = (run for need in step.outputs[0].ragged.values() for run in need.runs[0])
+    runs = (run for need in step.outputs[0].explicit_indices.values() for run in need.runs[0])
     return all(isinstance(run.start, int) and isinstance(run.count, int) for run in runs)
 
 
@@ -50,7 +50,7 @@ def _sole_sender(step: Exchange, cost_model: CostModel) -> Placement:
     """The sender's index along each axis where one index sends the same data to all others."""
     senders = np.flatnonzero(step.sent(cost_model))
     placement = {}
-    for axis in step.alike - {MICRO}:
+    for axis in step.uniform_axes - {MICRO}:
         indices = set(cost_model.index((axis,))[senders].tolist())
         if len(indices) == 1:
             placement[axis] = indices.pop()

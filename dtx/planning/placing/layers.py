@@ -173,4 +173,4 @@ class Layers:
 
 
 def _is_lookup(step: Step) -> bool:
-    return has(step.node, Trait.PICKS)
+    return has(step.node, Trait.GATHERS)

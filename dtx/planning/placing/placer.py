@@ -160,7 +160,7 @@ class Placer:
             if fixed.get(group) == index:
                 continue
             node = _step_with_most_weights(groups, group).node
-            where = self._resolved.spec.where(self._placements.lines.get(weight.handle))
+            where = self._resolved.spec.location(self._placements.lines.get(weight.handle))
             fault = (
                 f"{where}: {weight.name} cannot live at {flow.axis}={index}: "
                 f"{node.name} ({node.op}) works on it directly, and has to run elsewhere. "
@@ -209,7 +209,7 @@ def _needs_device_0(step: Compute) -> bool:
     That device has the queues, and keeps side effects in order. A random draw can run anywhere.
     """
     is_random_draw = step.effect == Effect.READS and has(step.node, Trait.RANDOM)
-    return step.once and not is_random_draw
+    return step.runs_once and not is_random_draw
 
 
 def _share_among_micro_batches(flow: Dataflow) -> None:
@@ -227,7 +227,7 @@ def _share_among_micro_batches(flow: Dataflow) -> None:
             shared.append(step)
         # A write must happen once, even if each micro-batch has computed equal operands for it.
         is_write = step.effect == Effect.WRITES and not step.regions
-        if is_write and all(MICRO not in value.varying for value in step.inputs):
+        if is_write and all(MICRO not in value.varying_axes for value in step.inputs):
             shared += [step, *step.outputs]
     for item in shared:
-        item.at = item.at.narrowed(MICRO, [0], flow.mesh)
+        item.place = item.place.narrowed(MICRO, [0], flow.mesh)

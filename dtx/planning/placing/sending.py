@@ -1,4 +1,4 @@
-"""Writes a placement into the Programs: sets `at` on each step and tensor, and adds the Sends."""
+"""Writes a placement into the Programs: sets each step's and tensor's `place`, and adds Sends."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -150,7 +150,7 @@ class Sender:
         nearby &= available
         if not nearby:
             return frozenset([min(available)])
-        return nearby if step.fails else frozenset([max(nearby)])
+        return nearby if step.may_fail else frozenset([max(nearby)])
 
     def _indices_of_source(self, demanded: Indices) -> Indices:
         """Where an input or a copied weight is kept, given where it is needed."""
@@ -173,7 +173,7 @@ class Sender:
 
     def _restrict(self, items: Iterable[Step | Sharded], indices: Indices) -> None:
         for item in items:
-            item.at = item.at.narrowed(self._flow.axis, indices, self._flow.mesh)
+            item.place = item.place.narrowed(self._flow.axis, indices, self._flow.mesh)
 
     def _insert_sends(self, program: Program) -> None:
         """Each tensor is sent once, right after it is computed, straight to all that lack it."""
@@ -189,16 +189,16 @@ class Sender:
         mesh = self._flow.mesh
         sends: list[Step] = []
         for value in values:
-            holders = set(value.at.along(axis, mesh))
+            holders = set(value.place.along(axis, mesh))
             unmet = [d for d in self._demands.get(value, ()) if not d.indices <= holders]
             if not unmet:
                 continue
             assert value.dtype != DType.resource, f"{value.name} cannot be sent"
             receivers = {index for demand in unmet for index in demand.indices}
-            place = value.at.narrowed(axis, receivers, mesh)
-            copy = replace(value, at=place, anchored=set())
+            place = value.place.narrowed(axis, receivers, mesh)
+            copy = replace(value, place=place, anchored=set())
             for demand in unmet:
                 cast(list[Sharded], demand.values)[demand.position] = copy
             node = value.producer or unmet[-1].node or Node(value.name, "Output", [])
-            sends.append(Send(node, [value], [copy], (axis,), at=place))
+            sends.append(Send(node, [value], [copy], (axis,), place=place))
         return sends

@@ -18,8 +18,8 @@ from dtx.planning.resolve.pins import Pinned
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.planning.shardings import Reason, Shardings
 from dtx.rules.factors import Factors
-from dtx.sharding import Sharding, Splits, axes_of, contiguous, with_split
-from dtx.spmd import Assignment, Builder, held_as
+from dtx.sharding import Sharding, Splits, axes_of, contiguous_splits, with_split
+from dtx.spmd import Assignment, ProgramBuilder, with_sharding
 
 
 class _Priority(enum.IntEnum):
@@ -98,7 +98,7 @@ class _Propagation:
 
     def run_to_fixed_point(self, backward: bool) -> None:
         worklist = _Worklist(self._constraints)
-        split = [value for value, sharding in self.shardings.shardings.items() if sharding.axes]
+        split = [value for value, sharding in self.shardings.by_value.items() if sharding.axes]
         self._push_constraints_on(split, worklist)
         while worklist:
             constraint, priority = worklist.pop()
@@ -127,10 +127,10 @@ class _Propagation:
         factors = constraint.factors
         assert factors is not None
         tensors = self.tensors[constraint]
-        is_hint = constraint.resumes
+        is_hint = constraint.is_hint
         # What each tensor's sharding implies for the op's labels.
         proposals = [
-            factors.read(dim_factors, self.shardings.of(value), self._mesh)
+            factors.to_assignment(dim_factors, self.shardings.of(value), self._mesh)
             for value, dim_factors in tensors
         ]
         assignment, has_conflict = factors.merge(proposals, self._mesh)
@@ -149,13 +149,13 @@ class _Propagation:
             is_result = value in node.outputs
             if value in self._frozen or value.is_known or not (is_result or may_change_operands):
                 continue
-            offered = factors.write(dim_factors, value.rank, assignment, self._mesh)
+            offered = factors.to_sharding(dim_factors, value.rank, assignment, self._mesh)
             before = self.shardings.of(value)
             after = self._add_splits(value, before, offered)
             if after != before:
                 gained = tuple(axis for axis in after.axes if axis not in before.axes)
                 source = self._source_of_split(constraint, proposals, value, gained)
-                self.shardings.shardings[value] = after
+                self.shardings.by_value[value] = after
                 reason = Reason(gained, node, source, forward=is_result)
                 self.shardings.reasons.setdefault(value, []).append(reason)
                 changed.append(value)
@@ -182,9 +182,9 @@ class _Propagation:
         Returns None if the op cannot work on its variables as they are split.
         """
         node = constraint.node
-        builder = Builder(constraint.cost_model)
+        builder = ProgramBuilder(constraint.cost_model)
         builder.node = node
-        operands = [held_as(value, self.shardings.of(value)) for value in node.inputs]
+        operands = [with_sharding(value, self.shardings.of(value)) for value in node.inputs]
         site = Site(
             node,
             factors,
@@ -202,7 +202,7 @@ class _Propagation:
             if not splits or must_stay_unsplit(value, size):
                 continue
             if value in self.outputs and not fits_a_layout(splits, size, self._mesh):
-                splits = contiguous(splits, size, self._mesh)
+                splits = contiguous_splits(splits, size, self._mesh)
             sharding = self._add_splits_to_dim(value, sharding, dim, size, splits)
         return sharding
 

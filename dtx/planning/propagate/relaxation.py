@@ -89,7 +89,7 @@ class _Relaxation:
                 splits if fits_a_layout(splits, size, self._mesh) else ()
                 for splits, size in zip(kept, value.dims, strict=True)
             ]
-        self._shardings.shardings[value] = Sharding(tuple(kept))
+        self._shardings.by_value[value] = Sharding(tuple(kept))
 
     def _preferred_sharding(self, user: Constraint, operand: Value) -> Sharding | None:
         """The sharding in which an op would take an operand, given a free choice.
@@ -105,13 +105,13 @@ class _Relaxation:
             return None
         # The op's results decide first, and then those of its operands that must be split.
         proposals = [
-            factors.read(dim_factors, self._shardings.of(value), self._mesh)
+            factors.to_assignment(dim_factors, self._shardings.of(value), self._mesh)
             for value, dim_factors in reversed(self._tensors[user])
             if value in node.outputs or self._forced_axes.get(value)
         ]
         assignment, _ = factors.merge(proposals, self._mesh)
         if operand.dtype == DType.resource or has(operand.producer, Trait.READS_VARIABLE):
             # Splitting a variable along a special label would make the op communicate.
-            special = factors.rule.special
+            special = factors.rule.expand_if_split
             assignment = {label: s for label, s in assignment.items() if label not in special}
-        return factors.write(operand_factors, operand.rank, assignment, self._mesh)
+        return factors.to_sharding(operand_factors, operand.rank, assignment, self._mesh)

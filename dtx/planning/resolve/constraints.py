@@ -54,7 +54,7 @@ class Constraint:
     nest: Nest = ()
     target_nest: Nest | None = None  # the regions around a link's result; None if it is no link
     carries: bool = False  # a link whose result is a loop variable itself, so nothing can move
-    resumes: bool = False  # it is a hint
+    is_hint: bool = False  # it is a hint
 
     @property
     def is_link(self) -> bool:
@@ -66,7 +66,7 @@ class Constraint:
         if self.factors is None:
             return False
         rule = self.factors.rule
-        return not rule.reduce and not rule.special and rule.flops is None
+        return not rule.reduce and not rule.expand_if_split and rule.flops is None
 
     def tensors(self) -> list[tuple[Value, list[DimFactors]]]:
         """The operands and results that have labelled dimensions, each with those dimensions."""
@@ -181,12 +181,14 @@ class _Collector:
 
     def _add_hint(self, node: Node, operand: Value, result: Value, rule: Rule) -> None:
         hint = Node(node.name, node.op, [operand], outputs=[result])
-        self.constraints.append(Constraint(hint, bind(rule, hint), self._cost_model, resumes=True))
+        self.constraints.append(Constraint(hint, bind(rule, hint), self._cost_model, is_hint=True))
 
 
 def _is_local_lookup(node: Node, factors: Factors) -> bool:
     """Whether the op is a gather whose indices mostly point into their own device's block."""
-    return factors.rule.indexes_locally and has(node, Trait.PICKS) and not has(node, Trait.INTERNAL)
+    return (
+        factors.rule.indexes_locally and has(node, Trait.GATHERS) and not has(node, Trait.INTERNAL)
+    )
 
 
 def _label_dims(value: Value, labelled: Sequence[int]) -> Dims:
@@ -212,4 +214,4 @@ def _link_factors(link: Node) -> Factors | None:
         resized = {0: Resized(0, target.dims[0])}
         unsplit = [dim for dim in unsplit if dim != 0]
     entries = replaced(labels(source), resized)
-    return bind(Rule([entries], [entries], unsplit=unsplit, copies=True), link)
+    return bind(Rule([entries], [entries], unsplit=unsplit, is_identity=True), link)

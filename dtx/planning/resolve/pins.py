@@ -35,7 +35,7 @@ class _Section(NamedTuple):
 def output_values(function: Function) -> dict[str, Value]:
     """A new Value for each output, so that its layout can differ from the returned tensor's."""
     return {
-        key: Value(key, result.dtype, result.shape, held=result.held)
+        key: Value(key, result.dtype, result.shape, content_dtype=result.content_dtype)
         for key, result in zip(function.output_keys, function.graph.results, strict=True)
     }
 
@@ -90,14 +90,14 @@ def _pins_of_section(section: _Section, spec: Spec, faults: list[str]) -> dict[V
         except InputError as error:
             if entry not in reported:
                 name = section.names[value][0]
-                faults.append(f"{spec.where(entry.line)}: {section.noun} {name}: {error}")
+                faults.append(f"{spec.location(entry.line)}: {section.noun} {name}: {error}")
             reported.add(entry)
     return pins
 
 
 def _data_parallel_pins(model: Model, axis: str) -> dict[Value, Pinned]:
     """The default if nothing is pinned: each dense input's first dimension is split over `axis`."""
-    batch_split = Layout((DimLayout((axis,)),), rest=1)
+    batch_split = Layout((DimLayout((axis,)),), ellipsis=1)
     pins = {}
     for function in model.functions:
         for value in function.graph.args:
@@ -110,14 +110,14 @@ def _pins_of_relayout_ops(analysis: Analysis, mesh: Mesh, faults: list[str]) -> 
     """The layouts that a DTensor program wrote into its graph."""
     pins = {}
     for node in analysis.model.nodes:
-        if not has(node, Trait.STATES_LAYOUT) or "sharding_specs:match" in node.attrs["layout"]:
+        if not has(node, Trait.PINS_LAYOUT) or "sharding_specs:match" in node.attrs["layout"]:
             continue
         result = node.outputs[0]
         try:
             layout = Layout.parse(node.attrs["layout"])
             layout.check_axes(mesh)
             # DTensor may leave out trailing dimensions.
-            padded = Layout(layout.dims, rest=len(layout.dims))
+            padded = Layout(layout.dims, ellipsis=len(layout.dims))
             pins[result] = Pinned(_fit_layout(padded, result), "model", node.name)
         except InputError as error:
             faults.append(f"the model's Relayout op {node.name}: {error}")

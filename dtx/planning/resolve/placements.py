@@ -63,12 +63,12 @@ def resolve_placements(
     values = {}
     lines = {}
     for value, entry in match(spec.place, names, "variable or tensor", spec, faults).items():
-        placement = {axis: index for axis, index in entry.at if mesh[axis] > 1}
+        placement = {axis: index for axis, index in entry.indices if mesh[axis] > 1}
         split_axes = pins[value].layout.axes if value in pins else ()
         clashing_axes = [axis for axis in split_axes if axis in placement]
         if clashing_axes:
             faults.append(
-                f"{spec.where(entry.line)}: {names[value][0]} is placed at one index of "
+                f"{spec.location(entry.line)}: {names[value][0]} is placed at one index of "
                 f"{clashing_axes[0]}, and also split over that axis. "
                 "Split it over another axis, or do not place it."
             )

@@ -86,7 +86,7 @@ def resolve_spec(analysis: Analysis, spec: Spec, searching: bool = False) -> Res
     resolved_functions = []
     for function, function_outputs in zip(functions, outputs, strict=True):
         samples = choose_samples(function, sample_shapes, layouts, mesh)
-        derivation = analysis.derivations[function]
+        derivation = analysis.size_formulas[function]
         extents = assumed.extents | unranked_inputs(function, sample_shapes)
         assumed_here = replace(assumed, extents=extents)
         estimate = Estimate(derivation, assumed_here, samples.for_costs, mesh)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dtx.analysis.shapes.solving import mended, positive_sizes
+from dtx.analysis.shapes.solving import non_empty_slacks, satisfy_slacks
 from dtx.ir import Dim, Function, PartialShape, Value, dims
 from dtx.ir.dims import Symbol
 from dtx.sharding import Layout, Mesh
@@ -91,7 +91,7 @@ class _Sampler:
         def violations(sample: dict[Symbol, int]) -> int:
             return sum(1 for slack in slacks if dims.evaluate(slack, sample) < 0)
 
-        solved = mended(self._with_length(LENGTHS[0]), slacks, self._given)
+        solved = satisfy_slacks(self._with_length(LENGTHS[0]), slacks, self._given)
         return min(self._with_length(LENGTHS[0]), self.complete(solved), solved, key=violations)
 
     def complete(self, sample: dict[Symbol, int]) -> dict[Symbol, int]:
@@ -122,5 +122,5 @@ class _Sampler:
             for requirement in self._function.requirements
             if all(symbol in self._blocks for symbol in dims.symbols([requirement.slack]))
         ]
-        slacks += positive_sizes(self._function.graph, lambda symbol: symbol.kind == "input")
+        slacks += non_empty_slacks(self._function.graph, lambda symbol: symbol.kind == "input")
         return slacks

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dtx.report.document import Placed, Tensor
+from dtx.report.document import PlannedEntry, Tensor
 from dtx.sharding import DimLayout, Mesh
 from dtx.text import Line, counted, listed, shape_text, spans, table
 
@@ -21,7 +21,7 @@ class _Band(NamedTuple):
     title: str  # The range of indices that it covers.
 
 
-def draw_blocks(entry: Placed, mesh: Mesh, everything: bool = False) -> list[Line]:
+def draw_blocks(entry: PlannedEntry, mesh: Mesh, everything: bool = False) -> list[Line]:
     """A grid if at most two dimensions are split, and into few blocks; otherwise a list."""
     if entry.splits is None or entry.sample_shape is None:
         reason = "they are not ranges of its dimensions, or its rank is not known"
@@ -45,7 +45,7 @@ def draw_blocks(entry: Placed, mesh: Mesh, everything: bool = False) -> list[Lin
 class _Blocks:
     """The blocks of a tensor at its sample shape, with the devices that hold each."""
 
-    def __init__(self, entry: Placed, shape: list[int], mesh: Mesh) -> None:
+    def __init__(self, entry: PlannedEntry, shape: list[int], mesh: Mesh) -> None:
         self._shape = shape
         self._mesh = mesh
         self._splits: Sequence[DimLayout] = entry.layout.for_shape(shape).dims
@@ -88,7 +88,7 @@ class _Blocks:
         split = self._splits[dim]
         mesh = self._mesh
         ranges_by_block = [
-            split.ranges(self._shape[dim], mesh, mesh.moved(0, split.axes, block))
+            split.ranges(self._shape[dim], mesh, mesh.peer(0, split.axes, block))
             for block in range(mesh.ways(split.axes))
         ]
         return [

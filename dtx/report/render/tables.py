@@ -11,14 +11,24 @@ from dtx.planning.cost.kinds import Cost
 from dtx.report import wording
 from dtx.report.baseline import figures
 from dtx.report.crossings import crossings
-from dtx.report.document import Placed, Report, Signature, Transfer, Variable
-from dtx.report.names import label, natural, repeats
+from dtx.report.document import PlannedEntry, Report, Signature, Transfer, Variable
+from dtx.report.names import fold_group, group_repeats, natural_key
 from dtx.report.render.blocks import draw_blocks
 from dtx.sharding import Mesh
 from dtx.spec.globs import matches
-from dtx.text import Line, counted, flops, listed, rough, shape_text, size, spans, table
+from dtx.text import (
+    Line,
+    counted,
+    flops_text,
+    guess_mark,
+    listed,
+    shape_text,
+    size_text,
+    spans,
+    table,
+)
 
-Entry = TypeVar("Entry", bound=Placed)
+Entry = TypeVar("Entry", bound=PlannedEntry)
 Rows = Mapping[str, tuple[str, ...]]  # The cells that follow each name.
 
 _LONG_NAME = 40
@@ -36,7 +46,7 @@ def named_table(head: Sequence[str], rows: Rows, fold: bool) -> list[Line]:
     """
     if not fold:
         return table(head, ([name, *cells] for name, cells in rows.items()))
-    groups = [(label(group), group) for group in repeats(rows, lambda name: rows[name])]
+    groups = [(fold_group(group), group) for group in group_repeats(rows, lambda name: rows[name])]
     use_headings = head[0] == "weight" and any(len(name) > _LONG_NAME for name, _ in groups)
     rows_by_scope: dict[str, list[Sequence[str]]] = defaultdict(list)
     for name, group in groups:
@@ -115,8 +125,8 @@ def no_match(pattern: str, names: Iterable[str]) -> InputError:
     )
 
 
-def _all_entries(report: Report) -> list[tuple[str, Placed]]:
-    entries: list[tuple[str, Placed]] = list(report.variables.items())
+def _all_entries(report: Report) -> list[tuple[str, PlannedEntry]]:
+    entries: list[tuple[str, PlannedEntry]] = list(report.variables.items())
     for signature in report.signatures.values():
         entries.extend(signature.inputs.items())
         entries.extend(signature.outputs.items())
@@ -142,7 +152,7 @@ def layouts(report: Report, pattern: str | None = None, everything: bool = False
     lines += per_signature(tables)
     if selected.variables:
         weights = {
-            name: selected.variables[name] for name in sorted(selected.variables, key=natural)
+            name: selected.variables[name] for name in sorted(selected.variables, key=natural_key)
         }
         lines += [*_layout_table("weight", weights, fold), Line()]
 
@@ -156,14 +166,14 @@ def layouts(report: Report, pattern: str | None = None, everything: bool = False
     return _without_last_blank(lines)
 
 
-def _layout_table(kind: str, entries: Mapping[str, Placed], fold: bool) -> list[Line]:
+def _layout_table(kind: str, entries: Mapping[str, PlannedEntry], fold: bool) -> list[Line]:
     if not entries:
         return []
     rows = {name: entry.cells() for name, entry in entries.items()}
     return named_table([kind, "global", "layout", "first block", "from"], rows, fold)
 
 
-def _only_entry(report: Report) -> Placed | None:
+def _only_entry(report: Report) -> PlannedEntry | None:
     """A report's only entry, if it has just one. Equal entries of several signatures are one."""
     entries = _all_entries(report)
     distinct = {
@@ -182,8 +192,8 @@ def summary(report: Report) -> list[Line]:
     ]
     return [
         *per_signature({name: _stage_table(signature) for name, signature in by_name}),
-        *table(wording.COST_HEAD, rows, right=range(1, 6)),
-        *wording.basis(report.signatures.values()),
+        *table(wording.COST_HEAD, rows, right_aligned=range(1, 6)),
+        *wording.cost_notes(report.signatures.values()),
         *map(Line, wording.exactness_notes(report.signatures.values())),
         *map(Line, wording.compilation_notes(report.signatures)),
     ]
@@ -191,7 +201,7 @@ def summary(report: Report) -> list[Line]:
 
 def _guess_mark(signature: Signature, cost: Cost) -> str:
     """The mark that goes before a signature's figures for a cost, if they depend on a guess."""
-    return rough(cost in signature.guessed)
+    return guess_mark(cost in signature.guessed)
 
 
 def _stage_table(signature: Signature) -> list[Line]:
@@ -202,22 +212,22 @@ def _stage_table(signature: Signature) -> list[Line]:
     work_mark = _guess_mark(signature, Cost.WORK)
     sends: dict[int, list[str]] = defaultdict(list)
     for crossing in crossings(signature):
-        amount = rough(crossing.guessed) + size(crossing.tensors.total())
+        amount = guess_mark(crossing.guessed) + size_text(crossing.tensors.total())
         sends[crossing.source].append(f"{amount} to {crossing.target}")
     head = ["stage", "weights", "activations", "work", "busy", "sends", "layers"]
     rows = [
         [
             str(index),
-            size(stage.weight_bytes),
-            memory_mark + size(stage.activation_bytes),
-            work_mark + flops(stage.flops),
+            size_text(stage.weight_bytes),
+            memory_mark + size_text(stage.activation_bytes),
+            work_mark + flops_text(stage.flops),
             f"{stage.busy_share:.0%}",
             listed(sends[index], 3),
             wording.layer_range(stage.layers),
         ]
         for index, stage in enumerate(staging.stages)
     ]
-    return [*table(head, rows, right=range(1, 5)), Line(wording.idle_note(staging))]
+    return [*table(head, rows, right_aligned=range(1, 5)), Line(wording.idle_note(staging))]
 
 
 def device_costs(report: Report) -> list[Line]:
@@ -247,22 +257,23 @@ def _device_table(signature: Signature, device_weight_bytes: list[int]) -> list[
     rows = [
         [
             listed(spans(devices), 6),
-            size(weights),
-            memory_mark + size(activations),
-            memory_mark + size(weights + activations),
-            work_mark + flops(work),
-            traffic_mark + size(sent),
+            size_text(weights),
+            memory_mark + size_text(activations),
+            memory_mark + size_text(weights + activations),
+            work_mark + flops_text(work),
+            traffic_mark + size_text(sent),
         ]
         for (weights, activations, work, sent), devices in devices_by_costs.items()
     ]
     largest = listed(
-        f"{live.tensor} ({memory_mark}{size(live.bytes)})" for live in signature.largest_at_peak[:3]
+        f"{live.tensor} ({memory_mark}{size_text(live.bytes)})"
+        for live in signature.largest_at_peak[:3]
     )
     return [
-        *table(head, rows, right=range(1, 6)),
+        *table(head, rows, right_aligned=range(1, 6)),
         Line(f"Largest at the peak: {largest}"),
         *_stage_table(signature),
-        *wording.basis([signature]),
+        *wording.cost_notes([signature]),
     ]
 
 
@@ -297,29 +308,29 @@ def _transfer_cells(transfer: Transfer) -> _TransferCells:
         axes=", ".join(transfer.axes),
         spec_lines=", ".join(str(cause.spec_line) for cause in transfer.causes if cause.spec_line),
         op=transfer.cause_op,
-        layouts=transfer.ends(),
+        layouts=transfer.layout_texts(),
     )
 
 
 def _transfer_table(signature: Signature, everything: bool) -> list[Line]:
     transfers = largest_first(signature.collectives)
     if not transfers:
-        return [Line("Nothing moves between devices."), *wording.basis([signature])]
+        return [Line("Nothing moves between devices."), *wording.cost_notes([signature])]
     groups = [[transfer] for transfer in transfers] if everything else _group_repeats(transfers)
     head = ["bytes each", "count", "kind", "axes", "spec lines", "op", "layer"]
     rows: list[Sequence[str] | Line] = []
     for group in groups:
         cells = _transfer_cells(group[0])
         count = str(len(group))
-        layers = label([transfer.layer for transfer in group])
+        layers = fold_group([transfer.layer for transfer in group])
         rows.append(
             [cells.bytes, count, cells.kind, cells.axes, cells.spec_lines, cells.op, layers]
         )
         rows.append(Line(" " * 12 + _transfer_detail(group[0], with_node=everything), "dim"))
     return [
-        *table(head, rows, right=(0, 1)),
+        *table(head, rows, right_aligned=(0, 1)),
         Line(_traffic_total(signature, transfers)),
-        *wording.basis([signature]),
+        *wording.cost_notes([signature]),
         *map(Line, wording.exactness_notes([signature])),
     ]
 
@@ -327,20 +338,20 @@ def _transfer_table(signature: Signature, everything: bool) -> list[Line]:
 def _group_repeats(transfers: Sequence[Transfer]) -> list[list[Transfer]]:
     # One node may have several transfers. A number keeps them apart, and grouping ignores it.
     by_key = {f"{transfer.node}/{index}": transfer for index, transfer in enumerate(transfers)}
-    groups = repeats(by_key, lambda key: _transfer_cells(by_key[key]))
+    groups = group_repeats(by_key, lambda key: _transfer_cells(by_key[key]))
     return [[by_key[key] for key in group] for group in groups]
 
 
 def _transfer_detail(transfer: Transfer, with_node: bool) -> str:
     """The second line of a row: the tensor's shape, its layouts and how often it moves."""
-    before, after = transfer.ends()
+    before, after = transfer.layout_texts()
     text = f"{shape_text(transfer.shape)}: {before}"
     if transfer.weight:
         text = f"weight {text}"
     if after != before:
         text += f" -> {after}"
     if transfer.repeats > 1:
-        iterations = rough(transfer.repeats_guessed) + counted(transfer.repeats, "iteration")
+        iterations = guess_mark(transfer.repeats_guessed) + counted(transfer.repeats, "iteration")
         text += f", in {iterations} of a loop"
     if with_node:
         text += f" for {transfer.cause_node}"
@@ -354,8 +365,8 @@ def _traffic_total(signature: Signature, transfers: Sequence[Transfer]) -> str:
         bytes_by_kind[transfer.kind] += transfer.bytes
     guessed_kinds = {transfer.kind for transfer in transfers if transfer.guessed}
     by_kind = ", ".join(
-        f"{kind} {rough(kind in guessed_kinds)}{size(amount)}"
+        f"{kind} {guess_mark(kind in guessed_kinds)}{size_text(amount)}"
         for kind, amount in bytes_by_kind.most_common()
     )
-    total = _guess_mark(signature, Cost.TRAFFIC) + size(signature.communication_bytes)
+    total = _guess_mark(signature, Cost.TRAFFIC) + size_text(signature.communication_bytes)
     return f"In all {total} in one call: {by_kind}."

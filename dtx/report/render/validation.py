@@ -96,7 +96,9 @@ def result_lines(result: Validation) -> list[Line]:
     """The table of results for the terminal, coloured by outcome."""
     lines = []
     if rows := result_rows(result):
-        head, *body = table(["signature", "result", "error", "tolerance", ""], rows, right=(2, 3))
+        head, *body = table(
+            ["signature", "result", "error", "tolerance", ""], rows, right_aligned=(2, 3)
+        )
         lines.append(head)
         for line, row in zip(body, rows, strict=True):
             lines.append(Line(line.text, _OUTCOME_STYLES[row.outcome]))

@@ -13,7 +13,7 @@ from dtx.report import wording
 from dtx.report.crossings import crossings
 from dtx.report.document import (
     Cause,
-    Placed,
+    PlannedEntry,
     Report,
     Signature,
     Tensor,
@@ -22,7 +22,7 @@ from dtx.report.document import (
     Variable,
 )
 from dtx.report.layers import Layers
-from dtx.report.names import label, natural, repeats
+from dtx.report.names import fold_group, group_repeats, natural_key
 from dtx.report.render.tables import largest_first
 from dtx.report.render.validation import extra_call_notes, result_rows, verdict
 from dtx.sharding import Mesh
@@ -81,7 +81,7 @@ class _SignatureView:
         by_layer = self._group_transfers(lambda transfer: [transfer.layer])
         by_kind = self._group_transfers(lambda transfer: [str(transfer)])
         notes = [
-            wording.assumptions([signature]),
+            wording.sizes_note([signature]),
             *wording.exactness_notes([signature]),
             *wording.compilation_notes({self._name: signature}),
         ]
@@ -148,9 +148,11 @@ class _SignatureView:
         layer_bytes = {
             layer: self._total(layer, indices)["bytes"] for layer, indices in by_layer.items()
         }
-        for group in repeats(sorted(by_layer, key=natural), lambda layer: layer_bytes[layer]):
+        for group in group_repeats(
+            sorted(by_layer, key=natural_key), lambda layer: layer_bytes[layer]
+        ):
             indices = [index for layer in group for index in by_layer[layer]]
-            total = self._total(label(group), indices)
+            total = self._total(fold_group(group), indices)
             yield total | {"bytes": layer_bytes[group[0]], "layers": len(group)}
 
     def _source(self, cause: Cause) -> str:
@@ -167,7 +169,7 @@ class _SignatureView:
         ]
 
     def _transfer(self, transfer: Transfer) -> Json:
-        before, after = transfer.ends()
+        before, after = transfer.layout_texts()
         return {
             "kind": transfer.kind,
             "title": str(transfer),
@@ -205,14 +207,14 @@ class _SignatureView:
             yield self._tensor_row([key, *entry.aliases], "input", entry, [key])
         for key, output in signature.outputs.items():
             yield self._tensor_row([key], "output", output, layers.of_tensor[output.tensor])
-        for name in sorted(self._weights, key=natural):
+        for name in sorted(self._weights, key=natural_key):
             weight = self._weights[name]
             yield self._tensor_row(weight.names, "weight", weight, layers.of_weight[name])
         for name, tensor in signature.tensors.items():
             yield self._tensor_row([name], tensor.op, tensor, layers.of_tensor[name])
 
     def _tensor_row(
-        self, names: list[str], op: str, entry: Placed, layers: list[str]
+        self, names: list[str], op: str, entry: PlannedEntry, layers: list[str]
     ) -> list[object]:
         """A list without keys, since a model may have a million. `unpackTensor` reads it."""
         block_bytes = entry.device_bytes if isinstance(entry, Variable | Tensor) else None
@@ -229,7 +231,7 @@ def _staging(signature: Signature) -> Json | None:
         return None
     idle = wording.idle_note(staging)
     if staging.micro_batches > 1:
-        idle += f" {wording.MICRO_MARK}"
+        idle += f" {wording.MICRO_BATCH_NOTE}"
     return {
         "stages": [
             {**asdict(stage), "layers": wording.layer_range(stage.layers)}

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dtx.emit import Ref
 from dtx.ir import Dim, Requirement, dims, requirements
 from dtx.rules.expansion import Expansion, Local
-from dtx.sharding import Run, select_run
+from dtx.sharding import IndexRun, select_run
 from dtx.spmd import Label
 
 
@@ -45,7 +45,7 @@ class Groups:
 
     def fetches(
         self, op: Expansion, dim: int, size: Dim
-    ) -> dict[int, tuple[Label, list[list[Run]]]]:
+    ) -> dict[int, tuple[Label, list[list[IndexRun]]]]:
         """What each device must fetch of the image's or the filter's input channels."""
         if not self._is_split(op, "in"):
             return {}
@@ -81,7 +81,9 @@ class Groups:
         # ends the process if it is the filter's.
         return device.op("PadV2", ref, paddings, device.constant(0, ref.dtype))
 
-    def widened(self, device: Local, shape: Sequence[Dim], dim: int, label: Label) -> list[Dim]:
+    def computed_shape(
+        self, device: Local, shape: Sequence[Dim], dim: int, label: Label
+    ) -> list[Dim]:
         """The shape of the result that a device computes, given that of the block it keeps."""
         computed = list(shape)
         if self._is_split(device, label):
@@ -89,7 +91,7 @@ class Groups:
             computed[dim] = self._worked_on(device.range(label, size), size).count
         return computed
 
-    def own_part(self, device: Local, ref: Ref, dim: int, label: Label) -> Ref:
+    def own_block(self, device: Local, ref: Ref, dim: int, label: Label) -> Ref:
         """The block that a device keeps of the result that it computed."""
         if not self._is_split(device, label):
             return ref
@@ -102,10 +104,10 @@ class Groups:
     def _size(self, label: Label) -> Dim:
         return self.channels if label == "in" else self._outputs
 
-    def _worked_on(self, block: Run, size: Dim) -> Run:
+    def _worked_on(self, block: IndexRun, size: Dim) -> IndexRun:
         """The channels that a device works on: all with several groups, and its block with one."""
-        return select_run(self._are_several, Run(0, size), block)
+        return select_run(self._are_several, IndexRun(0, size), block)
 
-    def _kept(self, block: Run) -> Run:
+    def _kept(self, block: IndexRun) -> IndexRun:
         """Where a device's block lies among the channels that it works on."""
-        return Run(block.start * self._are_several, block.count)
+        return IndexRun(block.start * self._are_several, block.count)

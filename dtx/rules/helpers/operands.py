@@ -26,7 +26,7 @@ def named(prefix: str, count: int) -> list[Entry]:
     return [f"{prefix}{index}" for index in range(count)]
 
 
-def plain(entries: Sequence[Entry]) -> list[Label]:
+def single_labels(entries: Sequence[Entry]) -> list[Label]:
     """Those entries that are single labels."""
     return [entry for entry in entries if isinstance(entry, (str, int))]
 

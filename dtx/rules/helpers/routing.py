@@ -13,8 +13,8 @@ from typing import NamedTuple
 from dtx.emit import Ref
 from dtx.ir import Dim, DType, Locality, Node, Span, Value, dims
 from dtx.rules.expansion import EmitHook, Expansion, Local
-from dtx.sharding import Axes, DimLayout, Mesh, Run, Sharding, Splits, block_range
-from dtx.sharding.tensor_sharding import compose, splits_of
+from dtx.sharding import Axes, DimLayout, IndexRun, Mesh, Sharding, Splits, block_range
+from dtx.sharding.tensor_sharding import flatten_splits, splits_of
 from dtx.spmd import Label, Reply, Route, Sharded
 
 
@@ -36,7 +36,7 @@ class Delivery(NamedTuple):
         splits = (indices.sharding.dims[0], *result.sharding.dims[self.index_rank :])
         return op.tensor(result.dtype, shape, Sharding(splits))
 
-    def back(self, answers: Sharded, result: Sharded) -> Sharded:
+    def send_back(self, answers: Sharded, result: Sharded) -> Sharded:
         """Send the answers to the devices that the entries came from, as `result`."""
         return answers if self.reply is None else self.reply(answers, result)
 
@@ -44,7 +44,7 @@ class Delivery(NamedTuple):
 def splits_over(span: Span, axes: Axes, mesh: Mesh) -> Splits:
     """The splits of a dimension whose `span.blocks` units are split contiguously over `axes`."""
     unit_splits = splits_of(DimLayout(axes), span.blocks, mesh)
-    return compose([unit_splits, ()], [span.blocks, span.inner])
+    return flatten_splits([unit_splits, ()], [span.blocks, span.inner])
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ class Router:
     span: Span  # that dimension's size, and the units in which it is split
     drops_negative: bool = False  # The op ignores negative indices instead of failing.
     # The elements that one index selects. TensorFlow checks indices only if there are any.
-    checks: Dim = 1
+    elements_per_index: Dim = 1
 
-    def shared(self, op: Expansion | Local, keys: Sharded) -> Axes:
+    def shared_axes(self, op: Expansion | Local, keys: Sharded) -> Axes:
         """The axes that split both the indices and the dimension that they point into."""
         return tuple(axis for axis in keys.sharding.axes if axis in op.axes(self.label))
 
-    def own(self, device: Local) -> Run:
+    def owned_indices(self, device: Local) -> IndexRun:
         """The indices that this device owns."""
         return device.span(self.label, self.span)
 
@@ -97,7 +97,7 @@ class Router:
         if self.is_local(op, keys, is_vector):
             return Delivery([keys, *payloads])
         index_rank = keys.rank - 1 if is_vector else keys.rank
-        shared_axes = self.shared(op, keys)
+        shared_axes = self.shared_axes(op, keys)
         # Along the label's other axes all devices have the same entries, and each keeps its own.
         other_axes = tuple(axis for axis in op.axes(self.label) if axis not in shared_axes)
 
@@ -140,7 +140,9 @@ class Router:
         index_rank = device.results[0].rank
         if device.operands[0].rank > index_rank:
             keys = device.op("GatherV2", keys, 0, index_rank)  # the first coordinate
-        keys = checked_indices(device, keys, self.span.size, self.drops_negative, self.checks)
+        keys = checked_indices(
+            device, keys, self.span.size, self.drops_negative, self.elements_per_index
+        )
 
         # A binary search among the blocks' boundaries gives each index a bucket: 0 if it is
         # negative, b + 1 if it lies in block b, and the last one if it is too large.
@@ -158,10 +160,10 @@ class Router:
     def _members_by_block(self, device: Local) -> dict[int, int]:
         """For each block that a member of this device's group holds, which member that is."""
         mesh = device.mesh
-        shared_axes = self.shared(device, device.operands[0])
+        shared_axes = self.shared_axes(device, device.operands[0])
         members = {}
         for member in range(mesh.ways(shared_axes)):
-            peer = mesh.moved(device.device, shared_axes, member)
+            peer = mesh.peer(device.device, shared_axes, member)
             members[mesh.index(peer, device.axes(self.label))] = member
         return members
 
@@ -169,7 +171,7 @@ class Router:
 def _arrivals(op: Expansion, sent: Sequence[Sharded], index_rank: int, axes: Axes) -> list[Sharded]:
     """Tensors for routed entries. Their first `index_rank` dimensions become one shared count."""
     keys, *payloads = sent
-    first = op.varying(keys.dtype, axes, usual=dims.product(keys.dims[:index_rank]))
+    first = op.counted_vector(keys.dtype, axes, usual=dims.product(keys.dims[:index_rank]))
     arrived = [
         first,
         *(op.tensor(payload.dtype, first.dims, first.sharding) for payload in payloads),
@@ -228,7 +230,7 @@ def points_into(target: Span, span: Span) -> bool:
 # Emitting arithmetic and checks on indices.
 
 
-def moved(device: Local, indices: Ref, amount: Dim, columns: Dim = 1) -> Ref:
+def shift_indices(device: Local, indices: Ref, amount: Dim, columns: Dim = 1) -> Ref:
     """Indices plus an amount. If each has several `columns`, it is added to the first only."""
     if columns == 1 or amount == 0:
         return device.shifted(indices, amount)

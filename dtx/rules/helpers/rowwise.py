@@ -76,10 +76,16 @@ class RowWise:
         self._expander = RowWiseExpander(node, self.router)
         self._operands: list[Dims | None] = [None] * len(node.inputs)
         self._results: list[Dims | None] = [None] * len(node.outputs)
-        self._rule = Rule(self._operands, self._results, together=[ROW], special=[ROW], fails=True)
-        self._row_entry = self._rule.spanning(ROW, rows)
+        self._rule = Rule(
+            self._operands,
+            self._results,
+            split_together=[ROW],
+            expand_if_split=[ROW],
+            may_fail=True,
+        )
+        self._row_entry = self._rule.label_span(ROW, rows)
 
-    def rule(self, call: Call = Local.changed, *emit_hooks: EmitHook) -> Rule:
+    def rule(self, call: Call = Local.with_operands, *emit_hooks: EmitHook) -> Rule:
         """The finished rule. `call` emits the op for one device, given the operands to replace."""
         self._expander.call = call
         all_hooks = [*self._expander.emit_hooks(), *emit_hooks]
@@ -89,7 +95,7 @@ class RowWise:
         """The rule's `expand` hook, for a rule that wraps it in one of its own."""
         return self._expander.expand(op)
 
-    def usual(self, depth: int = 1) -> Count:
+    def guessed_count(self, depth: int = 1) -> Count:
         """A guess at the number of entries, for rows that are nested `depth` levels deep."""
         return Count(self.rows.size * _USUAL_ROW_LENGTH**depth)
 
@@ -205,7 +211,7 @@ class RowWise:
         length = self.gives_entries(slot, count, *rest, alike=[values])
         self._expander.coordinate_results.append(slot)
         bounds = tuple(columns) if columns else None
-        self.locates(slot, Locality(length, self.rows, covers=covers, columns=bounds))
+        self.set_locality(slot, Locality(length, self.rows, covers=covers, columns=bounds))
 
     def gives_shape(self, slot: int, rank: int) -> list[Dim]:
         """The dense shape of a sparse result: the number of rows, and then the widths.
@@ -217,7 +223,7 @@ class RowWise:
             Symbol(shape, dim, "element").never_negative() for dim in range(1, rank)
         ]
         self._results[slot] = [Unsplit(rank)]
-        self._rule.known = {**self._rule.known, slot: [self.rows.size, *widths]}
+        self._rule.known_elements = {**self._rule.known_elements, slot: [self.rows.size, *widths]}
         self._expander.shape_results.append(slot)
         return widths
 
@@ -227,21 +233,21 @@ class RowWise:
             raise CannotShard("its rows are subdivisions of a batch's rows")
         self._results[slot] = [Resized(ROW, self.rows.size + 1)]
         self._expander.split_results.append(slot)
-        self.locates(slot, Locality(self.rows.size, Span(count), is_splits=True))
+        self.set_locality(slot, Locality(self.rows.size, Span(count), is_splits=True))
 
-    def gives_places(self, slot: int, entry: Entry) -> None:
+    def gives_index_map(self, slot: int, entry: Entry) -> None:
         """For each entry that the op takes, that entry's index in the op's first result."""
         self._results[slot] = [entry]
         self._expander.index_map_result = slot
 
-    def locates(self, slot: int, locality: Locality) -> None:
+    def set_locality(self, slot: int, locality: Locality) -> None:
         """Declare where the indices in a result point."""
         self._rule.localities = {**self._rule.localities, slot: locality}
 
     def _add_label(self, label: str, span: Span) -> Entry:
         """Add a label that is split together with the rows, and return its entry."""
-        self._rule.together = [*self._rule.together, label]
-        return self._rule.spanning(label, span)
+        self._rule.split_together = [*self._rule.split_together, label]
+        return self._rule.label_span(label, span)
 
     def _have_length(self, positions: Sequence[int], length: Dim) -> bool:
         return all(self.node.inputs[position].dims[:1] == (length,) for position in positions)

@@ -12,8 +12,8 @@ from dtx.emit import Operand, Ref
 from dtx.ir import DType, Locality, Node, Span, dims
 from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.rules.helpers.operands import elements
-from dtx.rules.helpers.routing import Delivery, Router, moved, splits_over
-from dtx.sharding import Axes, Reducer, Run, Sharding, Splits
+from dtx.rules.helpers.routing import Delivery, Router, shift_indices, splits_over
+from dtx.sharding import Axes, IndexRun, Reducer, Sharding, Splits
 from dtx.spmd import Sharded
 
 # Emits the op for one device, given the operands to replace, by position.
@@ -33,7 +33,7 @@ class RowWiseExpander:
 
     node: Node
     router: Router  # for the rows
-    call: Call = Local.changed
+    call: Call = Local.with_operands
 
     # The operands, by position.
     entries: dict[int, Entries] = field(default_factory=dict)
@@ -91,7 +91,7 @@ class RowWiseExpander:
 
     def _own_operands(self, op: Expansion) -> tuple[dict[int, Sharded], Delivery]:
         """The operands with each device holding its own rows' entries, and the last delivery."""
-        inputs = dict(op.given)
+        inputs = dict(op.operands)
         delivery = Delivery([])
         for position, entries in self.entries.items():
             positions = (position, *entries.payloads)
@@ -101,9 +101,9 @@ class RowWiseExpander:
         for position, values in self.split_operands.items():
             # A block of n rows has n + 1 splits.
             row = self.router.label
-            windows = [[Run(block.start, block.count + 1)] for block in op.blocks(row)]
+            windows = [[IndexRun(block.start, block.count + 1)] for block in op.blocks(row)]
             inputs[position] = op.fetch(inputs[position], {0: (row, windows)})
-            inputs.update(self._own_values(op, op.given[position], inputs[position], values))
+            inputs.update(self._own_values(op, op.operands[position], inputs[position], values))
         return inputs, delivery
 
     def _own_values(
@@ -116,11 +116,11 @@ class RowWiseExpander:
         sizes = [locality.source, locality.target.size]
         if locality.is_sure and op.builder.were_counted_in(sizes, op.mesh.ways(axes)):
             return {}
-        indices = op.varying(splits.dtype, axes, usual=locality.target.size)
+        indices = op.counted_vector(splits.dtype, axes, usual=locality.target.size)
         indices.locality = Locality(indices.dims[0], locality.target, is_sure=False)
         op.local(self.positions, [own_splits], [indices])
         return {
-            position: op.relaid(op.apply("GatherV2", op.given[position], indices, 0), axes)
+            position: op.split_rows(op.apply("GatherV2", op.operands[position], indices, 0), axes)
             for position in values
         }
 
@@ -151,44 +151,44 @@ class RowWiseExpander:
         if slot in self.padded_results:
             own_width = op.tensor(DType.int64, (), self._pending_max(op, rank=0))
             op.local(self.widest, [partial], [own_width])
-            operands = [partial, op.settled(own_width)]
+            operands = [partial, op.reduced(own_width)]
             filler = self.padded_results[slot]
             if filler is not None:
-                operands.append(op.given[filler])
+                operands.append(op.operands[filler])
             return op.local(self.padded, operands, [result])[0]
         if self.segment_ids is not None:
-            last_row = op.settled(op.apply("Max", op.given[self.segment_ids], 0))
+            last_row = op.reduced(op.apply("Max", op.operands[self.segment_ids], 0))
             return op.local(self.trimmed, [partial, last_row], [result])[0]
         if slot == self.index_map_result:
             answers = delivery.answers(op, result)
             op.local(self.placed, [partial], [answers], can_fail=False)
-            return delivery.back(answers, result)
+            return delivery.send_back(answers, result)
         return partial
 
     # The emit hooks. Listings of a Program show their names.
 
     def own_rows(self, device: Local) -> Sequence[Ref]:
         """The op on this device's rows, which are numbered from 0 while it runs."""
-        rows = self.router.own(device)
+        rows = self.router.owned_indices(device)
         results = list(self.call(device, self._renumbered_operands(device, rows)))
         for slot in self.coordinate_results:
             columns = self.node.outputs[slot].dims[1:]
             local = results[slot] if columns else self._as_row_ids(device, results[slot])
-            results[slot] = moved(device, local, rows.start, dims.product(columns))
+            results[slot] = shift_indices(device, local, rows.start, dims.product(columns))
         for slot in self.shape_results:
             rank = self.node.outputs[slot].dims[0]
-            widths = device.select(results[slot], 1, {0: Run(1, rank - 1)})
+            widths = device.select(results[slot], 1, {0: IndexRun(1, rank - 1)})
             results[slot] = device.concat([device.ints([self._rows.size], widths.dtype), widths], 0)
         for slot in self.split_results:
-            ends = device.select(results[slot], 1, {0: Run(1, rows.count)})
-            starts = device.select(results[slot], 1, {0: Run(0, rows.count)})
+            ends = device.select(results[slot], 1, {0: IndexRun(1, rows.count)})
+            starts = device.select(results[slot], 1, {0: IndexRun(0, rows.count)})
             results[slot] = device.op("Sub", ends, starts)
         return results
 
-    def _renumbered_operands(self, device: Local, rows: Run) -> dict[int, Operand]:
+    def _renumbered_operands(self, device: Local, rows: IndexRun) -> dict[int, Operand]:
         operands: dict[int, Operand] = {}
         for position, entries in self.entries.items():
-            operands[position] = moved(
+            operands[position] = shift_indices(
                 device, device.inputs[position], -rows.start, entries.columns
             )
         for position in self.split_operands:
@@ -205,7 +205,7 @@ class RowWiseExpander:
         RaggedFillEmptyRows gives that shape for no rows, which an empty block alone must not keep.
         """
         rank = 2 - dims.minimum(self._rows.size, 1)
-        shape = device.select(device.ints([-1, 1], DType.int32), 1, {0: Run(0, rank)})
+        shape = device.select(device.ints([-1, 1], DType.int32), 1, {0: IndexRun(0, rank)})
         # Grappler takes the ids for a vector, and would drop a lone Reshape.
         return device.op("Reshape", device.op("ExpandDims", ids, 0), shape)
 
@@ -233,7 +233,7 @@ class RowWiseExpander:
     def trimmed(self, device: Local) -> Ref:
         """This device's block, without the rows beyond the last that any segment id names."""
         block, last_row = device.inputs.values()
-        rows = self.router.own(device)
+        rows = self.router.owned_indices(device)
         start = device.ints(rows.start, DType.int64)
         count = device.ints(rows.count, DType.int64)
         stop = device.op("AddV2", device.cast(last_row, DType.int64), device.ints(1, DType.int64))

@@ -9,14 +9,14 @@ from dtx.ir import Dim, Node, Requirement
 from dtx.rules.declaration import Dims, Resized, Rule
 from dtx.rules.expansion import Expansion, reshaped
 from dtx.rules.helpers.operands import labels, replaced
-from dtx.sharding import Run
+from dtx.sharding import IndexRun
 from dtx.spmd import Sharded
 
 
 def fetch_row(op: Expansion, value: Sharded, axis: int, row: Dim) -> Sharded:
     """Bring every device one index of the dimension `axis`, whose label must be `axis` too."""
     blocks = op.mesh.ways(op.axes(axis))
-    return op.fetch(value, {axis: (axis, [[Run(row, 1)]] * blocks)})
+    return op.fetch(value, {axis: (axis, [[IndexRun(row, 1)]] * blocks)})
 
 
 def unstacking(
@@ -30,7 +30,7 @@ def unstacking(
     def expand(op: Expansion) -> list[Sharded]:
         results: list[Sharded] = []
         for index in range(len(node.outputs)):
-            row = fetch_row(op, op.given[position], axis, index)
+            row = fetch_row(op, op.operands[position], axis, index)
             results += op.local(reshaped, [row], [op.result(index)], is_main=True)
         return results
 
@@ -39,7 +39,7 @@ def unstacking(
     return Rule(
         operands=[*[None] * position, stack_entries],
         results=[result] * len(node.outputs),
-        special=[axis],
+        expand_if_split=[axis],
         expand=expand,
         emit_hooks=[reshaped],
         requires=requires,

@@ -15,7 +15,7 @@ from dtx.emit import Emitter, Ref
 from dtx.ir import Dim, Requirement, dims, requirements
 from dtx.rules.declaration import Entry, Resized
 from dtx.rules.expansion import Expansion, Local
-from dtx.sharding import Run
+from dtx.sharding import IndexRun
 from dtx.spmd import Label, Sharded
 
 
@@ -26,9 +26,9 @@ class Window:
     size: Dim  # the length of the input
     width: Dim  # the length of the window, with its dilation
     stride: int
-    before: Dim  # the padding before the input
+    padding_before: Dim  # the padding before the input
     count: Dim  # the length of the output
-    least: Dim = 0  # the shortest input that TensorFlow accepts
+    min_size: Dim = 0  # the shortest input that TensorFlow accepts
 
     @classmethod
     def of(
@@ -38,7 +38,7 @@ class Window:
         if padding == "SAME":
             count = dims.ceil_divide(size, stride)
             total_padding = dims.maximum((count - 1) * stride + width - size, 0)
-            return cls(size, width, stride, before=total_padding // 2, count=count)
+            return cls(size, width, stride, padding_before=total_padding // 2, count=count)
         before, after = explicit or (0, 0)
         count = (size + before + after - width) // stride + 1
         # TensorFlow rounds toward zero, so an input that is a little too short gives no outputs.
@@ -52,28 +52,28 @@ class Window:
         """Whether each output depends only on the input at the same index."""
         return self.width == 1 and self.stride == 1 and self.count == self.size
 
-    def span(self, outputs: Run) -> Run:
+    def inputs_under(self, outputs: IndexRun) -> IndexRun:
         """The input indices under these outputs' windows. Those of padding are out of range."""
         length = (outputs.count - 1) * self.stride + self.width
         has_outputs = dims.minimum(outputs.count, 1)
-        return Run(outputs.start * self.stride - self.before, length * has_outputs)
+        return IndexRun(outputs.start * self.stride - self.padding_before, length * has_outputs)
 
-    def without_padding(self, inputs: Run) -> Run:
+    def without_padding(self, inputs: IndexRun) -> IndexRun:
         """These input indices, without those of padding."""
-        return inputs.within(Run(0, self.size))
+        return inputs.intersect(IndexRun(0, self.size))
 
-    def reach(self, inputs: Run) -> Run:
+    def outputs_touching(self, inputs: IndexRun) -> IndexRun:
         """The outputs whose windows touch these input indices."""
-        all_outputs = Run(0, self.count)
-        if inputs == Run(0, self.size):
+        all_outputs = IndexRun(0, self.count)
+        if inputs == IndexRun(0, self.size):
             return all_outputs
-        first = dims.ceil_divide(inputs.start + self.before - self.width + 1, self.stride)
-        last = (inputs.stop - 1 + self.before) // self.stride
+        first = dims.ceil_divide(inputs.start + self.padding_before - self.width + 1, self.stride)
+        last = (inputs.stop - 1 + self.padding_before) // self.stride
         has_inputs = dims.minimum(inputs.count, 1)
-        return Run(first, (last - first + 1) * has_inputs).within(all_outputs)
+        return IndexRun(first, (last - first + 1) * has_inputs).intersect(all_outputs)
 
 
-def overhang(run: Run, size: Dim) -> list[Dim]:
+def overhang(run: IndexRun, size: Dim) -> list[Dim]:
     """How many indices of a run lie before 0, and how many lie at or beyond `size`."""
     return [dims.clamp(-run.start, 0, run.count), dims.clamp(run.stop - size, 0, run.count)]
 
@@ -119,11 +119,11 @@ class Geometry:
             amounts = explicit[2 * dim : 2 * dim + 2]
             self.windows[dim] = Window.of(shape[dim], dilated, strides[dim], padding, amounts)
         # The dimensions that need a halo if they are split.
-        self.special = [dim for dim, window in self.windows.items() if not window.is_pointwise]
+        self.halo_dims = [dim for dim, window in self.windows.items() if not window.is_pointwise]
         # The attributes with which the op runs on a block that is already padded.
-        self.unpadded: dict[str, Any] = {"padding": "VALID"}
+        self.unpadded_attrs: dict[str, Any] = {"padding": "VALID"}
         if "explicit_paddings" in attrs:
-            self.unpadded["explicit_paddings"] = []
+            self.unpadded_attrs["explicit_paddings"] = []
 
     # For the rule.
 
@@ -133,7 +133,7 @@ class Geometry:
         same_size = "an operand must have the output's size"
         demands = []
         for dim, window in self.windows.items():
-            demands.append(requirements.at_most(window.least, window.size, large_enough))
+            demands.append(requirements.at_most(window.min_size, window.size, large_enough))
             demands += [
                 requirements.equal(shape[dim], window.count, same_size) for shape in outputs
             ]
@@ -149,28 +149,30 @@ class Geometry:
 
     # For all devices: the exchanges.
 
-    def _outputs_of_blocks(self, op: Expansion, backward: bool) -> dict[int, list[Run]]:
+    def _outputs_of_blocks(self, op: Expansion, backward: bool) -> dict[int, list[IndexRun]]:
         """For each split dimension, the outputs that each of its blocks works on."""
         outputs = {}
         for dim, window in self.windows.items():
             if not op.axes(dim):
                 continue
             if backward:
-                outputs[dim] = [window.reach(block) for block in op.blocks(dim, window.size)]
+                outputs[dim] = [
+                    window.outputs_touching(block) for block in op.blocks(dim, window.size)
+                ]
             else:
                 outputs[dim] = op.blocks(dim, window.count)
         return outputs
 
     def halos(
         self, op: Expansion, backward: bool = False
-    ) -> dict[int, tuple[Label, list[list[Run]]]]:
+    ) -> dict[int, tuple[Label, list[list[IndexRun]]]]:
         """What to fetch of the input: for each split dimension, all under each block's windows."""
-        wanted: dict[int, tuple[Label, list[list[Run]]]] = {}
+        wanted: dict[int, tuple[Label, list[list[IndexRun]]]] = {}
         for dim, blocks in self._outputs_of_blocks(op, backward).items():
             window = self.windows[dim]
             wanted[dim] = (
                 dim,
-                [[window.without_padding(window.span(outputs))] for outputs in blocks],
+                [[window.without_padding(window.inputs_under(outputs))] for outputs in blocks],
             )
         return wanted
 
@@ -188,20 +190,20 @@ class Geometry:
 
     # For one device.
 
-    def outputs(self, device: Local, backward: bool = False) -> dict[int, Run]:
+    def outputs(self, device: Local, backward: bool = False) -> dict[int, IndexRun]:
         """For each spatial dimension, the outputs that this device works on."""
         outputs = {}
         for dim, window in self.windows.items():
             if backward:
-                outputs[dim] = window.reach(device.range(dim, window.size))
+                outputs[dim] = window.outputs_touching(device.range(dim, window.size))
             else:
                 outputs[dim] = device.range(dim, window.count)
         return outputs
 
-    def spans(self, device: Local, backward: bool = False) -> dict[int, Run]:
+    def spans(self, device: Local, backward: bool = False) -> dict[int, IndexRun]:
         """For each spatial dimension, the inputs under this device's windows, padding included."""
         outputs = self.outputs(device, backward)
-        return {dim: window.span(outputs[dim]) for dim, window in self.windows.items()}
+        return {dim: window.inputs_under(outputs[dim]) for dim, window in self.windows.items()}
 
     def padded(self, device: Local, ref: Ref, value: Any = 0, backward: bool = False) -> Ref:
         """A block from `with_halo`, padded so that the op needs no padding of its own."""
@@ -233,7 +235,7 @@ class Geometry:
         for dim, span in self.spans(device, backward=True).items():
             block = device.range(dim, self.windows[dim].size)
             if block != span:
-                in_span = Run(block.start - span.start, block.count)
-                kept[dim] = in_span.within(Run(0, span.count))
+                in_span = IndexRun(block.start - span.start, block.count)
+                kept[dim] = in_span.intersect(IndexRun(0, span.count))
                 amounts[dim] = overhang(in_span, span.count)
         return pad(device, device.select(ref, self.rank, kept), self.rank, amounts)

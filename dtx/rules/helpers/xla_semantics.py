@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dtx.emit import Emitter, Ref
 from dtx.ir import FLOATS, HALVES, DType, Node
 from dtx.rules.expansion import Local, Restatement, Write
-from dtx.tf.ops.xla import ordinal
+from dtx.tf.ops.xla import total_order_key
 
 Condition = Callable[[Node], bool]
 _RESTATEMENTS: dict[str, tuple[Restatement, Condition]] = {}
@@ -167,7 +167,7 @@ def _top_k(device: Local, operands: list[Ref], _: Write) -> list[Ref]:
     """XLA always sorts, and by a total order that includes NaN and -0.0."""
     values = operands[0]
     count = device.cast(operands[1], DType.int32)
-    keys = ordinal(device, values) if values.dtype in FLOATS else values
+    keys = total_order_key(device, values) if values.dtype in FLOATS else values
     indices = device.ops("TopKV2", keys, count)[1]
     chosen = device.op("GatherV2", values, indices, -1, batch_dims=-1)
     return [chosen, device.cast(indices, device.origin.outputs[1].dtype)]
@@ -232,13 +232,13 @@ def _list_access(device: Local, operands: list[Ref], write: Write) -> list[Ref]:
     return write([items, clamped(device, indices, length), item_or_shape])
 
 
-def stretches_update(node: Node) -> bool:
+def broadcasts_update(node: Node) -> bool:
     """Whether it scatters a scalar update, which only XLA broadcasts to all indices."""
     return node.op.startswith(("TensorScatter", "ResourceScatterNd")) and node.inputs[2].shape == ()
 
 
 def _is_plain_scatter(node: Node) -> bool:
-    return _checks_indices(node) and not stretches_update(node)
+    return _checks_indices(node) and not broadcasts_update(node)
 
 
 @_restates(

@@ -75,7 +75,7 @@ def fold(node: Node) -> list[Array | None]:
     if results and node.op in _MAY_OVERFLOW:
         results = [_without_overflows(results[0], node.outputs[0].dtype)]
     pairs = zip(results, node.outputs, strict=False)
-    return [stored(result, value.dtype) for result, value in pairs]
+    return [as_constant(result, value.dtype) for result, value in pairs]
 
 
 def _raw_results(node: Node) -> list[Any]:
@@ -95,7 +95,7 @@ def _raw_results(node: Node) -> list[Any]:
 
 
 def _read_shape(op: str, value: Value) -> Any:
-    shape = value.shape if op == "VariableShape" else value.own_shape
+    shape = value.shape if op == "VariableShape" else value.tf_shape
     return None if shape is None else _SHAPE_READERS[op](shape)
 
 
@@ -118,7 +118,7 @@ def _clamped_to_one_value(node: Node) -> Dim | None:
     return None
 
 
-def stored(result: Any, dtype: DType) -> Array | None:
+def as_constant(result: Any, dtype: DType) -> Array | None:
     """A folded result as `Value.constant` holds it, or None if it is too large or all unknown.
 
     The array has this type, unless an element is symbolic or unknown: then it holds objects.

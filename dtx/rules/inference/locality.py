@@ -40,7 +40,9 @@ def note_localities(node: Node, rule: Rule) -> None:
         result.locality = locality
 
 
-def of_either(value: Value, sides: Iterable[Value], inner: Container[Value]) -> Locality | None:
+def branch_locality(
+    value: Value, sides: Iterable[Value], inner: Container[Value]
+) -> Locality | None:
     """The locality to expect of a branch's result: that of the first of its `sides` that has one.
 
     Ragged tensors broadcast through such a branch, which gives either each row's own index or 0.

@@ -26,7 +26,7 @@ BAG = "Bag"
 CHECKED_IDS = "CheckedIds"
 # An attribute of a Bag that reads one variable of a partitioned table: the number of variables.
 # Each such Bag gives every row of the result, and their results are added up.
-PARTS = "parts"
+TABLE_PARTITIONS = "parts"
 
 _KINDS = ("Sum", "Mean", "SqrtN")
 POOLINGS = [f"SparseSegment{kind}{ending}" for kind in _KINDS for ending in ("", "WithNumSegments")]
@@ -43,7 +43,7 @@ _TABLE_ROWS = 0
 mark("SparseSegment*Grad", Trait.MISHANDLES_EMPTY)
 
 
-def form_of(op: str) -> dict[str, Any]:
+def bag_attrs(op: str) -> dict[str, Any]:
     """The attributes of a Bag that pools as this op does."""
     kind = next(kind for kind in _KINDS if kind in op)
     is_sorted = not op.startswith("Unsorted")
@@ -61,11 +61,11 @@ class _Bag:
     """
 
     def __init__(self, node: Node) -> None:
-        attrs = node.attrs if node.op == BAG else form_of(node.op)
+        attrs = node.attrs if node.op == BAG else bag_attrs(node.op)
         self._node = node
         self._kind = attrs["kind"]
         self._requires_sorted = attrs["is_sorted"]
-        self._table_partitions = attrs.get(PARTS, 1)
+        self._table_partitions = attrs.get(TABLE_PARTITIONS, 1)
         self._feature_labels = labels(node.inputs[_TABLE])[1:]
 
         self._num_segments: Dim | None = None
@@ -92,14 +92,14 @@ class _Bag:
             raise CannotShard("its indices are not vectors")
         all_rows = [Unsplit(self._num_segments), *self._feature_labels]
         if self._node.compiled:
-            return Rule([[UNSPLIT, *self._feature_labels]], [all_rows], fails=True)
+            return Rule([[UNSPLIT, *self._feature_labels]], [all_rows], may_fail=True)
         declared = self._rule_by_rows() if self._can_split_by_rows else Rule([None], [all_rows])
         declared.operands = [labels(table), *declared.operands[1:]]
         declared.reduce = {_TABLE_ROWS: Reducer.ADD}
-        declared.ranged = [_TABLE_ROWS]
+        declared.contiguous = [_TABLE_ROWS]
         declared.emit = self._pool_all_entries
-        declared.indexes = (_IDS, table.dims[0])
-        declared.fails = True
+        declared.index_operand = (_IDS, table.dims[0])
+        declared.may_fail = True
         declared.flops = dims.product((ids.dims[0], *table.dims[1:]))
         return declared
 
@@ -126,10 +126,10 @@ class _Bag:
         return declared
 
     def _expand(self, op: Expansion) -> Sequence[Sharded]:
-        ids = op.given[_IDS]
-        segments = op.given[_SEGMENTS]
+        ids = op.operands[_IDS]
+        segments = op.operands[_SEGMENTS]
         row_router = self._rowwise.router
-        shared_axes = self._table_router.shared(op, ids)
+        shared_axes = self._table_router.shared_axes(op, ids)
         if shared_axes:
             is_local = self._table_router.is_local(op, ids) and row_router.is_local(op, segments)
             if not is_local:
@@ -138,12 +138,14 @@ class _Bag:
             # An entry of a negative segment is sent nowhere, but its id must still be in range.
             checked = op.tensor(ids.dtype, ids.dims, ids.sharding)
             (ids,) = op.local(self.check_ids, [ids], [checked])
-        return self._rowwise.expand(replace(op, given={**op.given, _IDS: ids}))
+        return self._rowwise.expand(replace(op, operands={**op.operands, _IDS: ids}))
 
     def _expand_with_routed_ids(self, op: Expansion, shared_axes: Axes) -> Sequence[Sharded]:
         """Sends the ids to the devices that own their rows, which answer with sums or with rows."""
-        operands = {position: value for position, value in op.given.items() if position != _TABLE}
-        result_sharding = op.natural[0].reduced
+        operands = {
+            position: value for position, value in op.operands.items() if position != _TABLE
+        }
+        result_sharding = op.result_shardings[0].reduced
         if self._are_sums_cheaper(op, shared_axes):
             sums = self._sum_at_owners(op)
             if self._table_partitions > 1:
@@ -157,7 +159,11 @@ class _Bag:
             label: splits for label, splits in op.assignment.items() if label != _TABLE_ROWS
         }
         without_table = replace(
-            op, assignment=assignment, work=None, given=operands, natural=[result_sharding]
+            op,
+            assignment=assignment,
+            work=None,
+            operands=operands,
+            result_shardings=[result_sharding],
         )
         return self._rowwise.expand(without_table)
 
@@ -166,29 +172,29 @@ class _Bag:
         if self._ids_are_local:
             return False
         size = op.builder.cost_model.size
-        id_count = size(op.given[_IDS].dims[0]) * self._table_partitions
+        id_count = size(op.operands[_IDS].dims[0]) * self._table_partitions
         rows_moved = id_count * (1 - 1 / op.mesh.ways(shared_axes))
         sums_moved = size(self._rowwise.rows.size) * (op.mesh.ways(op.axes(ROW)) - 1)
         return bool(sums_moved < rows_moved)
 
     def _fetch_rows(self, op: Expansion) -> Sharded:
         """The table's row for each id, on the device that has the id."""
-        table = op.given[_TABLE]
-        ids = op.given[_IDS]
+        table = op.operands[_TABLE]
+        ids = op.operands[_IDS]
         delivery = self._table_router.deliver(op, ids, owners=self.owners_of_ids)
-        pending = op.natural[0].pending
+        pending = op.result_shardings[0].pending
         reducer = Reducer.PICK if pending else None
         sharding = Sharding((*ids.sharding.dims, *table.sharding.dims[1:]), pending, reducer)
-        rows = op.tensor(table.held or table.dtype, (*ids.dims, *table.dims[1:]), sharding)
+        rows = op.tensor(table.content_dtype or table.dtype, (*ids.dims, *table.dims[1:]), sharding)
         answers = delivery.answers(op, rows)
         op.local(self.look_up_rows, [table, delivery.tensors[0]], [answers], is_main=True)
-        return op.settled(delivery.back(answers, rows))
+        return op.reduced(delivery.send_back(answers, rows))
 
     def _sum_at_owners(self, op: Expansion) -> Sharded:
         """For every segment, each device's partial sum over its block of the table."""
-        table = op.given[_TABLE]
+        table = op.operands[_TABLE]
         positions = [_IDS, _SEGMENTS, *self._weight_positions]
-        entries = [op.given[position] for position in positions]
+        entries = [op.operands[position] for position in positions]
         delivery = self._table_router.deliver(op, *entries, owners=self.owners_of_ids)
         pending = op.mesh.ordered({*op.axes(ROW), *op.axes(_TABLE_ROWS)})
         sums = op.tensor(
@@ -213,12 +219,12 @@ class _Bag:
         return self._pool(device, device.inputs[_SEGMENTS], self._rowwise.rows.size, "Sum")
 
     def _relative_ids(self, device: Local) -> Ref:
-        return device.shifted(device.inputs[_IDS], -self._table_router.own(device).start)
+        return device.shifted(device.inputs[_IDS], -self._table_router.owned_indices(device).start)
 
     def _pool_own_rows(self, device: Local, changes: dict[int, Operand]) -> list[Ref]:
         segments = changes[_SEGMENTS]
         assert isinstance(segments, Ref)
-        row_count = self._rowwise.router.own(device).count
+        row_count = self._rowwise.router.owned_indices(device).count
         return [self._pool(device, segments, row_count, self._kind)]
 
     def _pool_all_entries(self, device: Local) -> Sequence[Ref] | Ref:
@@ -235,7 +241,7 @@ class _Bag:
 
     def _pool(self, device: Local, segments: Ref, num_segments: Ref | Dim, kind: str) -> Ref:
         """Pools a device's entries, given the table, the rows for its ids, or finished sums."""
-        dtype = device.results[0].carried
+        dtype = device.results[0].block_dtype
 
         def normalized(sums: Ref) -> Ref:
             return _normalized(device, sums, segments, num_segments, kind)
@@ -296,8 +302,8 @@ def _look_up(device: Local, ids: Ref) -> Ref:
     table = device.inputs[_TABLE]
     if table.dtype != DType.resource:
         return device.op("GatherV2", table, ids, 0)
-    dtype = device.origin.inputs[_TABLE].held
-    return Ref(device.stateful(device.typed("ResourceGather", table, ids, dtype=dtype)))
+    dtype = device.origin.inputs[_TABLE].content_dtype
+    return Ref(device.stateful(device.typed_node("ResourceGather", table, ids, dtype=dtype)))
 
 
 def _distinct_rows(device: Local, ids: Ref, dtype: DType) -> tuple[Ref, Ref]:
@@ -338,7 +344,7 @@ def _checked_to_ascend(device: Local, segments: Ref, ids: Ref) -> Ref:
     return device.checked(ascending, lengths_agree, message)
 
 
-@rule(BAG, Trait.INTERNAL | Trait.PICKS | Trait.ONLY_READS | Trait.INDEXES_VARIABLE)
+@rule(BAG, Trait.INTERNAL | Trait.GATHERS | Trait.ONLY_READS | Trait.INDEXES_VARIABLE)
 @rule(" ".join(POOLINGS))
 def bag(node: Node) -> Rule:
     return _Bag(node).rule()
@@ -349,7 +355,7 @@ def checked_ids(node: Node) -> Rule:
     def emit(device: Local) -> Ref:
         return checked_indices(device, device.inputs[0], node.attrs["rows"])
 
-    return Rule([labels(node.inputs[0])], [labels(node.inputs[0])], emit=emit, fails=True)
+    return Rule([labels(node.inputs[0])], [labels(node.inputs[0])], emit=emit, may_fail=True)
 
 
 @rule(" ".join(f"SparseSegment{kind}Grad" for kind in _KINDS))
@@ -357,15 +363,15 @@ def bag_gradient(node: Node) -> Rule:
     """Each entry takes its segment's gradient, and the entries with one id are added up."""
     gradient = node.inputs[0]
     table_size = elements(node.inputs[3])[0]
-    kind = form_of(node.op)["kind"]
+    kind = bag_attrs(node.op)["kind"]
     features = labels(gradient)[1:]
     table_rows, ids_are_local = table_span(node, _IDS, table_size)
     if not ids_are_local or node.compiled:
-        return Rule([[UNSPLIT, *features]], [[Unsplit(table_size), *features]], fails=True)
+        return Rule([[UNSPLIT, *features]], [[Unsplit(table_size), *features]], may_fail=True)
 
     def expand(op: Expansion) -> Sharded:
-        by_segment = op.widened(op.given[0])
-        segments = op.given[_SEGMENTS]
+        by_segment = op.widened(op.operands[0])
+        segments = op.operands[_SEGMENTS]
         if kind != "Sum":
             num_segments = by_segment.dims[0]
             ones = op.cast(op.apply("Equal", segments, segments), by_segment.dtype)
@@ -376,15 +382,20 @@ def bag_gradient(node: Node) -> Rule:
             divisors = op.apply("Reshape", divisors, [num_segments, *[1] * len(features)])
             by_segment = op.apply("RealDiv", by_segment, divisors)
         by_entry = op.apply("GatherV2", by_segment, segments, 0)
-        sums = op.apply("UnsortedSegmentSum", by_entry, op.given[_IDS], table_size)
-        return op.cast(op.settled(sums), gradient.dtype)
+        sums = op.apply("UnsortedSegmentSum", by_entry, op.operands[_IDS], table_size)
+        return op.cast(op.reduced(sums), gradient.dtype)
 
     declared = Rule(
-        [], [], together=[ROW, "entry", "index"], special=[ROW], expand=expand, fails=True
+        [],
+        [],
+        split_together=[ROW, "entry", "index"],
+        expand_if_split=[ROW],
+        expand=expand,
+        may_fail=True,
     )
     gradient_rows, _ = table_span(node, _SEGMENTS)
-    declared.operands = [[declared.spanning(ROW, gradient_rows), *features], ["entry"], ["entry"]]
-    declared.results = [[declared.spanning("index", table_rows), *features]]
+    declared.operands = [[declared.label_span(ROW, gradient_rows), *features], ["entry"], ["entry"]]
+    declared.results = [[declared.label_span("index", table_rows), *features]]
     return declared
 
 

@@ -13,7 +13,7 @@ from dtx.rules.helpers.stacks import unstacking
 from dtx.rules.ops.elementwise import pass_through
 from dtx.rules.ops.rearranging import fetch_sequences, overlap
 from dtx.rules.traits import Trait, is_weight, mark
-from dtx.sharding import Run
+from dtx.sharding import IndexRun
 from dtx.spmd import Sharded
 
 # The label that counts the equally large tensors within the joined dimension.
@@ -47,7 +47,7 @@ def concat(node: Node) -> Rule:
         return Rule(operands(entries), [result], sizes={_GROUP: len(values)}, unsplit=[_GROUP])
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        fetched = dict(op.given)
+        fetched = dict(op.operands)
         blocks = op.blocks(axis, dims.total(sizes))
         start: Dim = 0
         for position, size in enumerate(sizes, first_position):
@@ -57,7 +57,7 @@ def concat(node: Node) -> Rule:
         return op.local(None, fetched)
 
     resized = replaced(entries, {axis: Resized(axis, dims.total(sizes))})
-    return Rule(operands(resized), [resized], special=[axis], expand=expand)
+    return Rule(operands(resized), [resized], expand_if_split=[axis], expand=expand)
 
 
 def _resolve_sizes(asked: Sequence[Dim], total: Dim) -> tuple[list[Dim], list[Requirement]]:
@@ -96,7 +96,7 @@ def split(node: Node) -> Rule:
     def emit_groups(device: Local) -> list[Ref]:
         if is_even:
             return device.unchanged()
-        return device.changed({1: [device.shape()[axis]] * count})
+        return device.with_operands({1: [device.shape()[axis]] * count})
 
     if _form_groups(sizes):
         # Each group of the operand, as of a fused weight, becomes one result.
@@ -109,8 +109,8 @@ def split(node: Node) -> Rule:
         )
 
     def expand(op: Expansion) -> list[Sharded]:
-        runs = [Run(dims.total(sizes[:slot]), size) for slot, size in enumerate(sizes)]
-        slices = [fetch_sequences(op, op.given[position], {axis: [run]}) for run in runs]
+        runs = [IndexRun(dims.total(sizes[:slot]), size) for slot, size in enumerate(sizes)]
+        slices = [fetch_sequences(op, op.operands[position], {axis: [run]}) for run in runs]
         return [
             op.local(pass_through, [fetched], [op.result(slot)])[0]
             for slot, fetched in enumerate(slices)
@@ -120,7 +120,7 @@ def split(node: Node) -> Rule:
     return Rule(
         operands(results[0]),
         results,
-        special=[axis],
+        expand_if_split=[axis],
         expand=expand,
         emit_hooks=[pass_through],
         requires=requires,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dtx.ir import Dim, Node, Shape, Value, dims
 from dtx.rules.declaration import CannotShard, Entry, Rule, rule
-from dtx.rules.helpers.operands import broadcast, dimension_numbers, named, plain, replaced
+from dtx.rules.helpers.operands import broadcast, dimension_numbers, named, replaced, single_labels
 from dtx.rules.traits import Trait
 from dtx.sharding import Reducer
 from dtx.spmd import Label
@@ -24,9 +24,11 @@ def _contraction(
         for entry, size in zip(entries, value.dims, strict=False):
             if isinstance(entry, (str, int)):
                 sizes[entry] = size
-    summed = {label: Reducer.ADD for label in sizes if label not in plain(result)}
+    summed = {label: Reducer.ADD for label in sizes if label not in single_labels(result)}
     flops = dims.product(sizes.values()) * len(operands)
-    return Rule(operands, [result], reduce=summed, broadcasts=plain(broadcasts), flops=flops)
+    return Rule(
+        operands, [result], reduce=summed, broadcasts=single_labels(broadcasts), flops=flops
+    )
 
 
 @rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")

@@ -107,14 +107,14 @@ class _Convolution(Geometry):
             emit=emit,
             expand=expand,
             emit_hooks=[windowed],
-            special=self.special,
+            expand_if_split=self.halo_dims,
             fails_on_empty=True,
             flops=self._flops,
             requires=self.requires,
         )
         if self.groups.is_dynamic:
-            declared.special = [*self.special, "in"]
-            declared.ranged = ["out"]
+            declared.expand_if_split = [*self.halo_dims, "in"]
+            declared.contiguous = ["out"]
             if not isinstance(self._group_count, int):
                 declared.usually_equal = [(self._kernel[-2], self.groups.channels)]
         return declared
@@ -140,7 +140,7 @@ def _emit_gradient(device: Local, *operands: Operand, **attrs: object) -> Ref:
     """Emits the model's gradient op, given its result's shape as sizes."""
     op = device.origin.op
     if op not in _EQUIVALENT_WITH_SIZES:
-        return device.same(*operands, **attrs)[0]
+        return device.original_op(*operands, **attrs)[0]
     refs = [
         operand if isinstance(operand, Ref) else device.ints(operand, DType.int32)
         for operand in operands
@@ -156,17 +156,17 @@ def convolution(node: Node) -> Rule:
 
     def convolve(device: Local, image: Ref, **attrs: Any) -> Ref:
         weights = conv.groups.with_all_outputs(device, device.inputs[1], conv.rank - 1)
-        output = device.same(image, weights, **attrs)[0]
-        return conv.groups.own_part(device, output, conv.channel, "out")
+        output = device.original_op(image, weights, **attrs)[0]
+        return conv.groups.own_block(device, output, conv.channel, "out")
 
     def emit(device: Local) -> Ref:
         return convolve(device, device.inputs[0])
 
     def windowed(device: Local) -> Ref:
-        return convolve(device, conv.local_image(device), **conv.unpadded)
+        return convolve(device, conv.local_image(device), **conv.unpadded_attrs)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(windowed, [conv.fetch_image(op, op.given[0]), op.given[1]])
+        return op.local(windowed, [conv.fetch_image(op, op.operands[0]), op.operands[1]])
 
     operands = [conv.input_labels, conv.filter_labels]
     return conv.rule(
@@ -200,21 +200,23 @@ def input_gradient(node: Node) -> Rule:
     ) -> Ref:
         weights = conv.groups.with_all_outputs(device, weights, conv.rank - 1)
         gradient = conv.groups.with_all_outputs(device, gradient, conv.channel)
-        computed_shape = conv.groups.widened(device, shape, conv.channel, "in")
+        computed_shape = conv.groups.computed_shape(device, shape, conv.channel, "in")
         result = _emit_gradient(device, computed_shape, weights, gradient, **attrs)
-        return conv.groups.own_part(device, result, conv.channel, "in")
+        return conv.groups.own_block(device, result, conv.channel, "in")
 
     def emit(device: Local) -> Ref:
         return backpropagate(device, device.shape(), device.inputs[1], device.inputs[2])
 
     def windowed(device: Local) -> Ref:
         weights, gradient = device.inputs.values()
-        result = backpropagate(device, conv.span_shape(device), weights, gradient, **conv.unpadded)
+        result = backpropagate(
+            device, conv.span_shape(device), weights, gradient, **conv.unpadded_attrs
+        )
         return conv.cropped(device, result)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        weights = op.fetch(op.given[1], conv.groups.fetches(op, conv.rank - 2, kernel[-2]))
-        return op.local(windowed, [weights, conv.with_touching(op, op.given[2])])
+        weights = op.fetch(op.operands[1], conv.groups.fetches(op, conv.rank - 2, kernel[-2]))
+        return op.local(windowed, [weights, conv.with_touching(op, op.operands[2])])
 
     operands = [shape_operand, conv.filter_labels, conv.output_labels]
     return conv.rule(
@@ -230,18 +232,20 @@ def filter_gradient(node: Node) -> Rule:
 
     def backpropagate(device: Local, image: Ref, gradient: Ref, **attrs: Any) -> Ref:
         gradient = conv.groups.with_all_outputs(device, gradient, conv.channel)
-        computed_shape = conv.groups.widened(device, device.shape(), conv.rank - 1, "out")
+        computed_shape = conv.groups.computed_shape(device, device.shape(), conv.rank - 1, "out")
         result = _emit_gradient(device, image, computed_shape, gradient, **attrs)
-        return conv.groups.own_part(device, result, conv.rank - 1, "out")
+        return conv.groups.own_block(device, result, conv.rank - 1, "out")
 
     def emit(device: Local) -> Ref:
         return backpropagate(device, device.inputs[0], device.inputs[2])
 
     def windowed(device: Local) -> Ref:
-        return backpropagate(device, conv.local_image(device), device.inputs[1], **conv.unpadded)
+        return backpropagate(
+            device, conv.local_image(device), device.inputs[1], **conv.unpadded_attrs
+        )
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(windowed, [conv.fetch_image(op, op.given[0]), op.given[2]])
+        return op.local(windowed, [conv.fetch_image(op, op.operands[0]), op.operands[2]])
 
     return conv.rule(
         [conv.input_labels, shape_operand, conv.output_labels],

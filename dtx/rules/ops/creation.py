@@ -28,7 +28,7 @@ from dtx.rules.declaration import (
     rule,
 )
 from dtx.rules.expansion import Local, with_own_shape
-from dtx.rules.helpers.operands import axis_in, elements, integers, labels, plain, rebuilt
+from dtx.rules.helpers.operands import axis_in, elements, integers, labels, rebuilt, single_labels
 from dtx.rules.traits import Trait, has
 
 # Up to these magnitudes, each type holds every integer exactly.
@@ -93,7 +93,7 @@ def broadcast_to(node: Node) -> Rule:
     if new_dims < 0:
         raise InvalidOperands("the target has fewer dimensions than the operand")
     if target.is_known and tuple(sizes) == value.dims:
-        return Rule([labels(value), UNUSED], [labels(value)], copies=True)
+        return Rule([labels(value), UNUSED], [labels(value)], is_identity=True)
     operand: list[Entry] = [
         UNSPLIT if size == 1 else new_dims + dim for dim, size in enumerate(value.dims)
     ]
@@ -102,7 +102,7 @@ def broadcast_to(node: Node) -> Rule:
         [labels(len(sizes))],
         sizes=dict(enumerate(sizes)),
         emit=with_own_shape(1),
-        broadcasts=plain(operand),
+        broadcasts=single_labels(operand),
     )
 
 
@@ -165,7 +165,7 @@ def _constant_range_length(node: Node) -> int | None:
 def arange(node: Node) -> Rule:
     bounds = _integer_range(node)
     if bounds is None:
-        return Rule([], [[Unsplit(_constant_range_length(node))]], fails=True)
+        return Rule([], [[Unsplit(_constant_range_length(node))]], may_fail=True)
     start, limit, step, requires = bounds
     if step == 0:
         raise InvalidOperands("the step must not be 0")
@@ -182,7 +182,9 @@ def arange(node: Node) -> Rule:
     def emit(device: Local) -> list[Ref]:
         block = device.range(0)
         numbers = [number_at(block.start), number_at(block.stop), step]
-        return device.same(*(device.ints(number, node.outputs[0].dtype) for number in numbers))
+        return device.original_op(
+            *(device.ints(number, node.outputs[0].dtype) for number in numbers)
+        )
 
     operands = [rebuilt(value) if value.dtype in INDICES else UNUSED for value in node.inputs]
     return Rule(operands, [[Resized(0, length)]], emit=emit, requires=requires)
@@ -198,9 +200,11 @@ def one_hot(node: Node) -> Rule:
     def emit(device: Local) -> list[Ref]:
         block = device.range("depth")
         if block.start == 0:
-            return device.changed({1: block.count})
+            return device.with_operands({1: block.count})
         wide = device.cast(device.inputs[0], DType.int64)
         relative = device.op("Sub", wide, device.ints(block.start, DType.int64))
-        return device.changed({0: relative, 1: block.count}, TI=DType.int64)
+        return device.with_operands({0: relative, 1: block.count}, TI=DType.int64)
 
-    return Rule([labels(indices), rebuilt(node.inputs[1])], [result], emit=emit, indexes=(0, depth))
+    return Rule(
+        [labels(indices), rebuilt(node.inputs[1])], [result], emit=emit, index_operand=(0, depth)
+    )

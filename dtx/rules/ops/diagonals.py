@@ -47,7 +47,7 @@ def band_part(node: Node) -> Rule:
         return device.op("SelectV2", mask, device.inputs[0], device.constant(0, value.dtype))
 
     entries: list[Entry] = [*labels(value.rank - 2), *_MATRIX]
-    declared = Rule([entries], [entries], emit=emit, ranged=_MATRIX)
+    declared = Rule([entries], [entries], emit=emit, contiguous=_MATRIX)
     if not node.compiled:
         text = "the band must not be wider than the matrix"
         declared.requires = [
@@ -82,7 +82,7 @@ def diagonal_matrix(node: Node) -> Rule:
         [[*batch, *_MATRIX]],
         sizes={"column": diagonal.dims[-1]},
         emit=emit,
-        ranged=_MATRIX,
+        contiguous=_MATRIX,
         fails_on_empty=True,
     )
 
@@ -94,7 +94,7 @@ def get_diagonal(node: Node) -> Rule:
     _require_main_diagonal(node.inputs[1])
     batch = labels(matrices.rank - 2)
     result = [*batch, Unsplit(dims.minimum(*matrices.dims[-2:]))]
-    return Rule([[*batch, UNSPLIT, UNSPLIT], None], [result], fails_on_empty=True, fails=True)
+    return Rule([[*batch, UNSPLIT, UNSPLIT], None], [result], fails_on_empty=True, may_fail=True)
 
 
 @rule("MatrixSetDiagV3")
@@ -105,7 +105,7 @@ def set_diagonal(node: Node) -> Rule:
     batch = labels(matrices.rank - 2)
     operands = [[*batch, UNSPLIT, UNSPLIT], [*batch, UNSPLIT]]
     result = [*batch, *map(Unsplit, matrices.dims[-2:])]
-    return Rule(operands, [result], fails_on_empty=True, fails=True)
+    return Rule(operands, [result], fails_on_empty=True, may_fail=True)
 
 
 @rule("DiagPart")
@@ -116,13 +116,13 @@ def diag_part(node: Node) -> Rule:
 
     def emit(device: Local) -> list[Ref]:
         columns = {half + dim: device.range(dim) for dim in range(half)}
-        return device.same(device.select(device.inputs[0], 2 * half, columns))
+        return device.original_op(device.select(device.inputs[0], 2 * half, columns))
 
     square = [requirements.equal(a, b) for a, b in zip(shape[:half], shape[half:], strict=True)]
     return Rule(
         [[*labels(half), *[UNSPLIT] * half]],
         [labels(half)],
         emit=emit,
-        ranged=range(half),
+        contiguous=range(half),
         requires=square,
     )

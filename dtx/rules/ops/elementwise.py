@@ -17,7 +17,14 @@ from dtx.rules.declaration import (
     rule,
 )
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.helpers.operands import broadcast, is_number, labels, made_by, plain, replaced
+from dtx.rules.helpers.operands import (
+    broadcast,
+    is_number,
+    labels,
+    made_by,
+    replaced,
+    single_labels,
+)
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
@@ -59,7 +66,7 @@ mark("Assert CheckNumerics CheckNumericsV2", Trait.CHECKS)
 mark("Identity Cast", Trait.KEEPS_ELEMENTS)
 mark("AddN", Trait.SUMS_OPERANDS)
 mark("Cast", Trait.CONVERTS)
-mark("Relayout", Trait.STATES_LAYOUT)
+mark("Relayout", Trait.PINS_LAYOUT)
 
 
 def pass_through(device: Local) -> Ref:
@@ -133,31 +140,31 @@ def elementwise(node: Node) -> Rule:
         raise CannotShard("its lists hold items of different shapes")
 
     operands, result = broadcast([value.dims for value in node.inputs])
-    declared = Rule(operands, [result], linear=_LINEAR.get(node.op, {}), fails=_may_fail(node))
+    declared = Rule(operands, [result], linear=_LINEAR.get(node.op, {}), may_fail=_may_fail(node))
     if (masked := _masked_operand(node)) is not None:
         declared.linear = {Reducer.PICK: Reducer.PICK}
         declared.linear_in = masked
     if node.op in _BROADCASTING_OPS:
-        declared.broadcasts = plain(result)
-        declared.guesses = takes_any_shapes
+        declared.broadcasts = single_labels(result)
+        declared.sizes_may_differ = takes_any_shapes
     else:
         # Some of these ops take a scalar for any operand.
         declared.operands = [result if value.rank else [] for value in node.inputs]
         # Several gradient kernels ask only for equally many elements.
-        declared.guesses = node.op.endswith("Grad")
+        declared.sizes_may_differ = node.op.endswith("Grad")
     return declared
 
 
 @rule("Identity StopGradient Relayout", Trait.ANY_RANK)
 def copy(node: Node) -> Rule:
     dims = None if node.inputs[0].shape is None else labels(node.inputs[0])
-    return Rule([dims], [dims], copies=True)
+    return Rule([dims], [dims], is_identity=True)
 
 
 @rule("RelayoutLike")
 def relayout_like(node: Node) -> Rule:
     dims = labels(node.inputs[0])
-    return Rule([dims, dims], [dims], emit=pass_through, view=True)
+    return Rule([dims, dims], [dims], emit=pass_through, is_view=True)
 
 
 @rule("EnsureShape", Trait.ANY_RANK)
@@ -168,7 +175,7 @@ def ensure_shape(node: Node) -> Rule:
     if expected is None:
         return copy(node)
     if value.shape is None:
-        return Rule([None], [[Unsplit(size) for size in expected]], view=True)
+        return Rule([None], [[Unsplit(size) for size in expected]], is_view=True)
     message = f"the shape must be {list(expected)}"
     if len(expected) != value.rank:
         raise InvalidOperands(message)
@@ -186,10 +193,10 @@ def ensure_shape(node: Node) -> Rule:
     block_shape = tuple(size if dim in unproved else None for dim, size in enumerate(expected))
 
     def emit(device: Local) -> list[Ref]:
-        return device.changed({}, shape=ShapeAttr(block_shape))
+        return device.with_operands({}, shape=ShapeAttr(block_shape))
 
     dims = replaced(labels(value), unproved)
-    return Rule([dims], [dims], emit=emit, view=True, requires=checks)
+    return Rule([dims], [dims], emit=emit, is_view=True, requires=checks)
 
 
 @rule("Select")
@@ -245,13 +252,13 @@ def adjust_contrast(node: Node) -> Rule:
     spatial = [images.rank - 3, images.rank - 2]
 
     def expand(op: Expansion) -> Sharded:
-        mean = op.settled(op.apply("Mean", op.given[0], spatial, keep_dims=True))
-        factor = op.cast(op.given[1], mean.dtype)
-        centred = op.apply("Sub", op.given[0], mean)
+        mean = op.reduced(op.apply("Mean", op.operands[0], spatial, keep_dims=True))
+        factor = op.cast(op.operands[1], mean.dtype)
+        centred = op.apply("Sub", op.operands[0], mean)
         return op.apply("AddV2", op.apply("Mul", centred, factor), mean)
 
     dims = labels(images)
-    return Rule([dims], [dims], special=spatial, expand=expand, fails_on_empty=True)
+    return Rule([dims], [dims], expand_if_split=spatial, expand=expand, fails_on_empty=True)
 
 
 @rule("EncodePng")
@@ -272,6 +279,6 @@ def assertion(node: Node) -> Rule:
         [f"{position}.{dim}" for dim in range(value.rank)]
         for position, value in enumerate(node.inputs[1:])
     ]
-    # `Trait.CHECKS` says that the op's side effect changes no state, and `fails` that its step is
-    # ordered and placed as one that may fail.
-    return Rule([None, *data], [], fails=True)
+    # `Trait.CHECKS` says that the op's side effect changes no state, and `may_fail` that its step
+    # is ordered and placed as one that may fail.
+    return Rule([None, *data], [], may_fail=True)

@@ -11,7 +11,7 @@ from dtx.ir.traversal import source
 from dtx.rules.declaration import UNSPLIT, Entry, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers.operands import counts_up, labels, made_by
-from dtx.rules.helpers.routing import Delivery, Router, locality_of, moved
+from dtx.rules.helpers.routing import Delivery, Router, locality_of, shift_indices
 from dtx.rules.helpers.rowwise import ROW, RowWise
 from dtx.rules.traits import Trait
 from dtx.spmd import Sharded
@@ -24,7 +24,7 @@ MAY_REPEAT = "_dtx_may_repeat"
 INDEXES_ROWS = "_dtx_indexes_rows"
 # An attribute of a DynamicPartition whose costs depend only on the total size of its results.
 # Taking the results to be equally large is then no guess, so their counts are `is_derived`.
-IS_EVEN = "_dtx_is_even"
+HAS_DERIVED_COUNTS = "_dtx_is_even"
 
 
 def _first_dim_span(value: Value) -> Span:
@@ -43,23 +43,23 @@ def where(node: Node) -> Rule:
     """Each device finds the true elements of its own rows, and gives their global coordinates."""
     mask = node.inputs[0]
     if node.compiled or not mask.rank:
-        return Rule([], [[UNSPLIT, Unsplit(mask.rank)]], fails=True)
+        return Rule([], [[UNSPLIT, Unsplit(mask.rank)]], may_fail=True)
     rows = _first_dim_span(mask)
     count = node.outputs[0].counted(Count(dims.product(mask.dims), cause=("where", source(mask))))
 
     def emit(device: Local) -> Ref:
         coordinates = device.unchanged()[0]
-        return moved(device, coordinates, device.span(ROW, rows).start, mask.rank)
+        return shift_indices(device, coordinates, device.span(ROW, rows).start, mask.rank)
 
     declared = Rule(
         [],
         [["found", Unsplit(mask.rank)]],
         sizes={"found": count},
-        together=[ROW, "found"],
+        split_together=[ROW, "found"],
         emit=emit,
         localities={0: Locality(count, rows, columns=mask.dims[1:] or None)},
     )
-    declared.operands = [[declared.spanning(ROW, rows), *[UNSPLIT] * (mask.rank - 1)]]
+    declared.operands = [[declared.label_span(ROW, rows), *[UNSPLIT] * (mask.rank - 1)]]
     return declared
 
 
@@ -71,13 +71,15 @@ def dynamic_partition(node: Node) -> Rule:
     features = labels(data.rank - partitions.rank)
     if node.compiled or not partitions.rank:
         operand = [*[UNSPLIT] * partitions.rank, *features]
-        return Rule([operand], [[UNSPLIT, *features]] * result_count, fails=True)
+        return Rule([operand], [[UNSPLIT, *features]] * result_count, may_fail=True)
 
     usual_size = dims.ceil_divide(dims.product(partitions.dims), result_count)
     # The op's blocks may be those of either operand, so both decide the blocks of the results.
     cause = (source(partitions), data.dims[0])
     counts = [
-        value.counted(Count(usual_size, cause=(cause, slot), is_derived=IS_EVEN in node.attrs))
+        value.counted(
+            Count(usual_size, cause=(cause, slot), is_derived=HAS_DERIVED_COUNTS in node.attrs)
+        )
         for slot, value in enumerate(node.outputs)
     ]
     result_labels = [f"part {slot}" for slot in range(result_count)]
@@ -86,8 +88,8 @@ def dynamic_partition(node: Node) -> Rule:
         [[*entries, *features], entries],
         [[label, *features] for label in result_labels],
         sizes=dict(zip(result_labels, counts, strict=True)),
-        together=[ROW, *result_labels],
-        fails=True,
+        split_together=[ROW, *result_labels],
+        may_fail=True,
     )
     locality = locality_of(data, is_vector=True)
     if locality and partitions.shape == (locality.source,):
@@ -97,7 +99,7 @@ def dynamic_partition(node: Node) -> Rule:
     return declared
 
 
-def permuted(indices: Sequence[Value]) -> Dim | None:
+def partitioned_range_size(indices: Sequence[Value]) -> Dim | None:
     """Returns n if these tensors are all the results of a DynamicPartition of `range(n)`."""
     partition = made_by(indices[0], "DynamicPartition")
     if partition is None or not indices[0].locality:
@@ -114,10 +116,10 @@ def dynamic_stitch(node: Node) -> Rule:
     count = len(node.inputs) // 2
     index_operands = node.inputs[:count]
     features = labels(node.inputs[count].rank - node.inputs[0].rank)
-    size = permuted(index_operands)
+    size = partitioned_range_size(index_operands)
     if size is None:
         data = [[*[UNSPLIT] * indices.rank, *features] for indices in index_operands]
-        return Rule([*[None] * count, *data], [[UNSPLIT, *features]], fails=True)
+        return Rule([*[None] * count, *data], [[UNSPLIT, *features]], may_fail=True)
     rows = RowWise(node, Span(size))
     for position in range(count):
         rows.takes_entries(position, count + position, rest=features)
@@ -128,7 +130,7 @@ def dynamic_stitch(node: Node) -> Rule:
 @rule("UniqueWithCounts", Trait.SHAPE_ONLY)
 def exact_unique(node: Node) -> Rule:
     results = [[UNSPLIT], [Unsplit(node.inputs[0].dims[0])], [UNSPLIT]]
-    return Rule([], results[: len(node.outputs)], fails=True)
+    return Rule([], results[: len(node.outputs)], may_fail=True)
 
 
 @rule("Unique")
@@ -149,14 +151,14 @@ def unique(node: Node) -> Rule:
         return device.shifted(device.inputs[0], device.range(ROW, count).start)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        delivery = router.deliver(op, op.given[0]) if table_rows else Delivery([op.given[0]])
+        delivery = router.deliver(op, op.operands[0]) if table_rows else Delivery([op.operands[0]])
         positions = op.result(1)
         answers = delivery.answers(op, positions)
         values = op.result(0)
         local_positions = op.tensor(answers.dtype, answers.dims, answers.sharding)
         op.local(None, delivery.tensors, [values, local_positions])
         op.local(global_positions, [local_positions], [answers])
-        return [values, delivery.back(answers, positions)]
+        return [values, delivery.send_back(answers, positions)]
 
     if table_rows:
         localities = {0: Locality(count, Span(table_rows), is_ordered=False)}
@@ -166,8 +168,8 @@ def unique(node: Node) -> Rule:
         [[ROW]],
         [["distinct"], [ROW]],
         sizes={"distinct": count},
-        together=[ROW, "distinct"],
-        special=[ROW],
+        split_together=[ROW, "distinct"],
+        expand_if_split=[ROW],
         expand=expand,
         emit_hooks=[router.owners, global_positions],
         localities=localities,

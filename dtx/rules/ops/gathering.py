@@ -12,7 +12,7 @@ from dtx.ir import FLOATS, INDICES, INTEGERS, Dim, DType, Effect, Node, Span, di
 from dtx.rules.declaration import UNSPLIT, CannotShard, Dims, Rule, rule
 from dtx.rules.expansion import Expansion, Local, reshaped
 from dtx.rules.helpers.operands import axis_of, elements, labels, named
-from dtx.rules.helpers.routing import Router, checked_indices, in_range, moved, table_span
+from dtx.rules.helpers.routing import Router, checked_indices, in_range, shift_indices, table_span
 from dtx.rules.helpers.stacks import fetch_row
 from dtx.rules.helpers.xla_semantics import clamped
 from dtx.rules.traits import Trait, is_weight, mark
@@ -20,7 +20,7 @@ from dtx.sharding import DimLayout, Reducer, Sharding
 from dtx.sharding.tensor_sharding import splits_of
 from dtx.spmd import Label, Sharded
 
-mark("*Gather*", Trait.PICKS)
+mark("*Gather*", Trait.GATHERS)
 mark("ResourceGather*", Trait.ONLY_READS | Trait.INDEXES_VARIABLE)
 
 
@@ -96,14 +96,14 @@ class _Lookup:
             [self.result_labels],
             reduce=lookup_reducers(self.indexed, node.outputs[0].dtype),
             emit=self._emit,
-            ranged=self.indexed,
-            fails=True,
+            contiguous=self.indexed,
+            may_fail=True,
         )
         declared.fails_on_empty = self.is_vector or not all(
             isinstance(size, int) for size in self._indexed_sizes
         )
         if len(self.indexed) == 1:
-            declared.indexes = (1, self._indexed_sizes[0])
+            declared.index_operand = (1, self._indexed_sizes[0])
         if 0 not in self.indexed:
             return declared
         row = None if self.is_vector else _constant_row(node)
@@ -122,7 +122,7 @@ class _Lookup:
         is_first_block = not any(map(device.block, self.indexed))
         if not is_first_block and any(device.range(dim).count == 0 for dim in self.indexed):
             # A variable's block may be empty, and then no index is valid.
-            return device.fill(device.shape(), device.results[0].nothing, dtype)
+            return device.fill(device.shape(), device.results[0].neutral_element, dtype)
 
         # GatherNd checks its indices even if its result is empty.
         picked = 1 if self.is_vector else dims.product(node.outputs[0].dims)
@@ -132,8 +132,8 @@ class _Lookup:
         )
         keep = device.op("ExpandDims", inside, -1) if self.is_vector else inside
         safe = device.op("SelectV2", keep, relative, device.ints(0, relative.dtype))
-        rows = device.changed({1: safe}, Tindices=safe.dtype)[0]
-        identity = device.constant(device.results[0].nothing, dtype)
+        rows = device.with_operands({1: safe}, Tindices=safe.dtype)[0]
+        identity = device.constant(device.results[0].neutral_element, dtype)
         if self._ignores_bad_indices and is_first_block:
             # The first block answers an index out of range with zeros.
             given = device.cast(device.inputs[1], relative.dtype)
@@ -191,33 +191,35 @@ class _Lookup:
         router = Router(
             0,
             span if are_local else Span(table.dims[0]),
-            checks=1 if is_vector else dims.product(table.dims[1:]),
+            elements_per_index=1 if is_vector else dims.product(table.dims[1:]),
         )
 
         def own_rows(device: Local) -> list[Ref]:
-            relative = moved(device, device.inputs[1], -router.own(device).start, depth)
-            return device.changed({1: relative})
+            relative = shift_indices(
+                device, device.inputs[1], -router.owned_indices(device).start, depth
+            )
+            return device.with_operands({1: relative})
 
         def expand(op: Expansion) -> Sequence[Sharded] | Sharded:
-            shared_axes = router.shared(op, op.given[1])
+            shared_axes = router.shared_axes(op, op.operands[1])
             if not can_combine and set(shared_axes) != set(op.axes(0)):
                 # No sum can combine strings, so the table's rows are gathered.
                 assignment = {
                     label: splits for label, splits in op.assignment.items() if label != 0
                 }
-                operands = {**op.given, 0: op.relaid(op.given[0], ())}
-                return replace(op, assignment=assignment, given=operands).default()
+                operands = {**op.operands, 0: op.split_rows(op.operands[0], ())}
+                return replace(op, assignment=assignment, operands=operands).default()
             if not shared_axes and router.span.inner == 1 and not dims.count_of(span.size):
                 return op.default()
-            delivery = router.deliver(op, op.given[1], is_vector=is_vector)
+            delivery = router.deliver(op, op.operands[1], is_vector=is_vector)
             result = op.result()
             rows = delivery.answers(op, result)
-            operands = {**op.given, 1: delivery.tensors[0]}
+            operands = {**op.operands, 1: delivery.tensors[0]}
             op.local(own_rows, operands, [rows], fails_on_empty=is_vector, is_main=True)
-            return delivery.back(rows, result)
+            return delivery.send_back(rows, result)
 
         declared.unsplit = list(range(1, depth))
-        table_labels = [declared.spanning(0, router.span), *labels(table)[1:]]
+        table_labels = [declared.label_span(0, router.span), *labels(table)[1:]]
         declared.operands = [table_labels, *declared.operands[1:]]
         declared.routed = [0]
         declared.indexes_locally = are_local
@@ -247,7 +249,7 @@ def _fetch_row_from_owner(declared: Rule, row: int) -> None:
         if not 0 <= row - block.start < block.count:
             zero = device.fill([], 0, device.results[0].dtype)
             return device.op("BroadcastTo", zero, device.shape())
-        return device.op("Reshape", device.changed({1: row - block.start})[0], device.shape())
+        return device.op("Reshape", device.with_operands({1: row - block.start})[0], device.shape())
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         blocks = op.blocks(0)
@@ -255,12 +257,12 @@ def _fetch_row_from_owner(declared: Rule, row: int) -> None:
         one_row_each = splits_of(DimLayout(op.axes(0)), len(blocks), op.mesh)
         sharding = Sharding((one_row_each, *result.sharding.dims))
         stack = op.tensor(result.dtype, (len(blocks), *result.dims), sharding)
-        op.local(row_or_zeros, op.given, [stack], is_main=True)
+        op.local(row_or_zeros, op.operands, [stack], is_main=True)
         owner = next(i for i, block in enumerate(blocks) if dims.at_most(row + 1, block.stop))
         return op.local(reshaped, [fetch_row(op, stack, 0, owner)], [result], can_fail=False)
 
     declared.reduce = {}
-    declared.special = [0]
+    declared.expand_if_split = [0]
     declared.expand = expand
     declared.emit_hooks = [row_or_zeros, reshaped]
 

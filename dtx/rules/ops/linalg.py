@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dtx.ir import Dim, Node, dims, requirements
 from dtx.rules.declaration import UNSPLIT, Entry, Rule, Unsplit, rule
-from dtx.rules.helpers.operands import broadcast, elements, labels, plain
+from dtx.rules.helpers.operands import broadcast, elements, labels, single_labels
 from dtx.rules.traits import Trait
 
 
@@ -15,7 +15,7 @@ def _batched(node: Node, item_rank: int, result_shapes: Sequence[Sequence[Dim]])
     """
     batch = labels(node.inputs[0].rank - item_rank)
     results = [[*batch, *map(Unsplit, shape)] for shape in result_shapes]
-    return Rule([[*batch, *[UNSPLIT] * item_rank]], results, fails_on_empty=True, fails=True)
+    return Rule([[*batch, *[UNSPLIT] * item_rank]], results, fails_on_empty=True, may_fail=True)
 
 
 def _result_shapes(node: Node, rows: Dim, columns: Dim) -> list[list[Dim]]:
@@ -58,11 +58,11 @@ def solve(node: Node) -> Rule:
     operands: list[list[Entry]] = [[*left, UNSPLIT, UNSPLIT], [*right, UNSPLIT, "column"]]
     rows, columns = node.inputs[0].dims[-2:]
     result: list[Entry] = [*batch, Unsplit(columns), "column"]
-    declared = Rule(operands, [result], fails_on_empty=True, fails=True)
+    declared = Rule(operands, [result], fails_on_empty=True, may_fail=True)
     if node.op != "MatrixSolveLs":
         declared.requires = [requirements.equal(rows, columns, "the matrix must be square")]
     if node.op == "MatrixTriangularSolve":
-        declared.broadcasts = plain(batch)
+        declared.broadcasts = single_labels(batch)
     return declared
 
 

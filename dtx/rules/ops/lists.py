@@ -62,14 +62,14 @@ class ListShapes:
         # Whether this pass has withdrawn something that an earlier one had learned.
         self._gave_up = False
 
-    def take_news(self) -> bool:
+    def end_pass(self) -> bool:
         """Ends a pass, and says whether it changed anything, so that another is needed."""
         has_changed = bool(self._learned) or self._gave_up
         self._learned = set()
         self._gave_up = False
         return has_changed
 
-    def prepare(self, node: Node) -> None:
+    def before_rule(self, node: Node) -> None:
         """Before a node's rule runs, gives a new list its shape, or learns from a stored item."""
         if node.op in _CREATORS:
             if node.attrs["element_dtype"] in HANDLES:
@@ -84,25 +84,25 @@ class ListShapes:
             else:
                 self._learn_shape(node.inputs[0], item.shape[leading_dims:])
 
-    def finish(self, node: Node) -> None:
+    def after_rule(self, node: Node) -> None:
         """After a node's rule has run, records what is known of the list that the node gives."""
         if not node.outputs or node.outputs[0].dtype != DType.variant:
             return
         self._track_constants(node)
         result = node.outputs[0]
         if node.op in _CREATORS:
-            result.held = node.attrs["element_dtype"]
+            result.content_dtype = node.attrs["element_dtype"]
             result.list_origin = node
             result.list_length = _declared_length(node)
             result.list_limit = _declared_limit(node)
         elif node.op in _FORWARDERS:
             operand = node.inputs[0]
-            result.held = operand.held
+            result.content_dtype = operand.content_dtype
             result.list_origin = operand.list_origin
             result.list_limit = None if node.op in ("ZerosLike", "AddN") else operand.list_limit
             result.list_length = operand.list_length if _keeps_length(node) else None
 
-    def meet(self, values: Sequence[Value]) -> None:
+    def unify(self, values: Sequence[Value]) -> None:
         """Unifies lists that stand for one another, in two iterations of a loop or two branches."""
         shapes = {
             value.shape
@@ -173,7 +173,7 @@ def is_empty_list(value: Value) -> bool:
     return producer is not None and producer.op == "EmptyTensorList"
 
 
-def length_after(
+def list_length_after(
     node: Node, lengths: Sequence[Dim | None], elements: Sequence[Sequence[Dim]]
 ) -> Dim | None:
     """The length of the list that an op gives, if its operands' lengths and elements tell."""
@@ -283,10 +283,10 @@ def _with_element_shape(
         shape = device.shape()[leading_dims:]
         if keeps_unknown_sizes():
             if _is_unranked(element_shape):
-                return device.changed({shape_position: -1})
+                return device.with_operands({shape_position: -1})
             unknown = _unknown_dims(element_shape, len(item_shape))
             shape = tuple(-1 if dim in unknown else size for dim, size in enumerate(shape))
-        return device.changed({shape_position: shape})
+        return device.with_operands({shape_position: shape})
 
     requires = []
     if element_shape.constant is not None and element_shape.rank:
@@ -295,7 +295,9 @@ def _with_element_shape(
                 text = "its items must have the shape that it declares"
                 requires.append(requirements.equal(declared, size, text))
     replicated = [None] * (shape_position - len(operands))
-    return Rule([*operands, *replicated, UNUSED], results, emit=emit, requires=requires, fails=True)
+    return Rule(
+        [*operands, *replicated, UNUSED], results, emit=emit, requires=requires, may_fail=True
+    )
 
 
 def _require_items(declared: Rule, count: Dim) -> None:
@@ -333,7 +335,7 @@ def store(node: Node) -> Rule:
         raise CannotShard("its items' shapes differ")
     item = labels(node.inputs[0])
     stored = [*[UNSPLIT] * leading_dims, *item]
-    return Rule([item, *[None] * (position - 1), stored], [item], view=True, fails=True)
+    return Rule([item, *[None] * (position - 1), stored], [item], is_view=True, may_fail=True)
 
 
 @rule("TensorListGetItem")
@@ -380,13 +382,13 @@ def stack(node: Node) -> Rule:
 
 @rule("TensorListResize")
 def resize(node: Node) -> Rule:
-    return Rule([labels(node.inputs[0])], [labels(node.inputs[0])], fails=True)
+    return Rule([labels(node.inputs[0])], [labels(node.inputs[0])], may_fail=True)
 
 
 @rule("TensorListLength")
 def length(node: Node) -> Rule:
     """Every device's list is equally long, so the items stay split, though the result is not."""
-    return Rule([labels(node.inputs[0])], [[]], special=range(node.inputs[0].rank))
+    return Rule([labels(node.inputs[0])], [[]], expand_if_split=range(node.inputs[0].rank))
 
 
 @rule("TensorListElementShape", Trait.SHAPE_ONLY)

@@ -40,7 +40,7 @@ def expand_dims(node: Node) -> Rule:
     value = node.inputs[0]
     result = labels(value)
     result.insert(axis_of(node.inputs[1], value.rank + 1), Unsplit(1))
-    return Rule([labels(value)], [result], linear=ANY_REDUCER, view=True)
+    return Rule([labels(value)], [result], linear=ANY_REDUCER, is_view=True)
 
 
 @rule("Squeeze")
@@ -54,14 +54,14 @@ def squeeze(node: Node) -> Rule:
 
     def emit(device: Local) -> Sequence[Ref] | Ref:
         # The axes are always named, since a block may have more sizes of 1 than the tensor.
-        return device.changed({}, squeeze_dims=axes) if axes else device.inputs[0]
+        return device.with_operands({}, squeeze_dims=axes) if axes else device.inputs[0]
 
     result = [dim for dim in range(value.rank) if dim not in axes]
     requires = [
         requirements.equal(value.dims[axis], 1, "a size that it drops must be 1") for axis in axes
     ]
     return Rule(
-        [labels(value)], [result], emit=emit, linear=ANY_REDUCER, view=True, requires=requires
+        [labels(value)], [result], emit=emit, linear=ANY_REDUCER, is_view=True, requires=requires
     )
 
 
@@ -71,7 +71,7 @@ def pack(node: Node) -> Rule:
     item = labels(node.inputs[0])
     result = list(item)
     result.insert(axis_in(node.attrs["axis"], len(item) + 1), Unsplit(count))
-    return Rule([item] * count, [result], linear=ANY_REDUCER, view=count == 1)
+    return Rule([item] * count, [result], linear=ANY_REDUCER, is_view=count == 1)
 
 
 @rule("Unpack")
@@ -119,4 +119,4 @@ def reverse_sequence(node: Node) -> Rule:
     seq_dim = node.attrs["seq_dim"]
     result = replaced(labels(value), {seq_dim: Unsplit(value.dims[seq_dim])})
     operands = [replaced(result, {seq_dim: UNSPLIT}), [node.attrs["batch_dim"]]]
-    return Rule(operands, [result], fails_on_empty=True, fails=True)
+    return Rule(operands, [result], fails_on_empty=True, may_fail=True)

@@ -8,7 +8,7 @@ from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, dims, requirements
 from dtx.rules.declaration import UNUSED, Dims, Rule, Unsplit, Unused, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.helpers.operands import broadcast, labels, plain
+from dtx.rules.helpers.operands import broadcast, labels, single_labels
 from dtx.rules.helpers.routing import checked_indices
 from dtx.rules.traits import Trait
 from dtx.spmd import Sharded
@@ -27,7 +27,7 @@ def _softmax_terms(op: Expansion, logits: Sharded) -> _SoftmaxTerms:
     maximum = op.widened(op.apply("Max", logits, -1, keep_dims=True))
     shifted = op.apply("Sub", wide, maximum)
     exponentials = op.apply("Exp", shifted)
-    total = op.settled(op.apply("Sum", exponentials, -1, keep_dims=True))
+    total = op.reduced(op.apply("Sum", exponentials, -1, keep_dims=True))
     return _SoftmaxTerms(shifted, exponentials, total)
 
 
@@ -43,12 +43,12 @@ def softmax(node: Node) -> Rule:
     value = node.inputs[0]
 
     def expand(op: Expansion) -> Sharded:
-        shifted, exponentials, total = _softmax_terms(op, op.given[0])
+        shifted, exponentials, total = _softmax_terms(op, op.operands[0])
         if node.op == "Softmax":
             return op.cast(op.apply("RealDiv", exponentials, total), value.dtype)
         return op.cast(op.apply("Sub", shifted, op.apply("Log", total)), value.dtype)
 
-    return Rule([labels(value)], [labels(value)], special=[value.rank - 1], expand=expand)
+    return Rule([labels(value)], [labels(value)], expand_if_split=[value.rank - 1], expand=expand)
 
 
 @rule("SoftmaxCrossEntropyWithLogits")
@@ -57,8 +57,8 @@ def cross_entropy(node: Node) -> Rule:
     dtype = node.outputs[0].dtype
 
     def expand(op: Expansion) -> list[Sharded]:
-        shifted, exponentials, total = _softmax_terms(op, op.given[0])
-        targets = op.widened(op.given[1])
+        shifted, exponentials, total = _softmax_terms(op, op.operands[0])
+        targets = op.widened(op.operands[1])
         negative_logs = op.apply("Sub", op.apply("Log", total), shifted)
         loss = op.apply("Sum", op.apply("Mul", targets, negative_logs), -1)
         gradient = op.apply("Sub", op.apply("RealDiv", exponentials, total), targets)
@@ -70,9 +70,9 @@ def cross_entropy(node: Node) -> Rule:
         operands,
         [[0], result],
         unsplit=() if shapes_agree else [1],
-        special=[1],
+        expand_if_split=[1],
         expand=expand,
-        broadcasts=plain(result),
+        broadcasts=single_labels(result),
         fails_on_empty=True,
     )
 
@@ -97,8 +97,8 @@ def sparse_cross_entropy(node: Node) -> Rule:
         return checked_indices(device, device.inputs[0], classes)
 
     def expand(op: Expansion) -> list[Sharded]:
-        shifted, exponentials, total = _softmax_terms(op, op.given[0])
-        targets = op.given[1]
+        shifted, exponentials, total = _softmax_terms(op, op.operands[0])
+        targets = op.operands[1]
         checked = op.tensor(targets.dtype, targets.dims, targets.sharding)
         op.local(check_targets, [targets], [checked], fails_on_empty=False)
         is_target = class_mask(op, checked, classes)
@@ -115,12 +115,12 @@ def sparse_cross_entropy(node: Node) -> Rule:
         return [op.cast(loss, dtype), op.cast(gradient, dtype)]
 
     declared = Rule.parse("bc,b->b,bc")
-    declared.special = ["c"]
+    declared.expand_if_split = ["c"]
     declared.expand = expand
     declared.emit_hooks = [check_targets]
-    declared.indexes = (1, classes)
+    declared.index_operand = (1, classes)
     declared.requires = [requirements.not_empty(classes, "the classes")]
-    declared.fails = True
+    declared.may_fail = True
     declared.fails_on_empty = True
     return declared
 
@@ -170,19 +170,19 @@ def batch_norm(node: Node) -> Rule:
 
     def expand_inference(op: Expansion) -> list[Sharded]:
         # The statistics bypass the kernel, which would give NaN for them on an empty block.
-        (image,) = op.local(only_image, op.given, [op.result()])
-        mean = op.given[3]
-        variance = op.given[4]
+        (image,) = op.local(only_image, op.operands, [op.result()])
+        mean = op.operands[3]
+        variance = op.operands[4]
         return [image, mean, variance, mean, variance]
 
     def expand_training(op: Expansion) -> list[Sharded]:
-        image = op.widened(op.given[0])
-        mean = op.settled(op.apply("Mean", image, channels.other_dims))
+        image = op.widened(op.operands[0])
+        mean = op.reduced(op.apply("Mean", image, channels.other_dims))
         centred = op.apply("Sub", image, channels.broadcastable(op, mean))
-        variance = op.settled(op.apply("Mean", op.apply("Square", centred), channels.other_dims))
-        gain = op.apply("Mul", op.given[1], _inverse_deviation(op, variance))
+        variance = op.reduced(op.apply("Mean", op.apply("Square", centred), channels.other_dims))
+        gain = op.apply("Mul", op.operands[1], _inverse_deviation(op, variance))
         scaled = channels.scaled(op, centred, gain)
-        shifted = op.apply("AddV2", scaled, channels.broadcastable(op, op.given[2]))
+        shifted = op.apply("AddV2", scaled, channels.broadcastable(op, op.operands[2]))
         result = op.cast(shifted, node.outputs[0].dtype)
 
         # The running variance has Bessel's correction.
@@ -191,8 +191,8 @@ def batch_norm(node: Node) -> Rule:
         running_mean = mean
         running_variance = op.apply("Mul", variance, op.apply("RealDiv", count, degrees_of_freedom))
         if average_factor != 1:
-            running_mean = _moving_average(op, op.given[3], running_mean, average_factor)
-            running_variance = _moving_average(op, op.given[4], running_variance, average_factor)
+            running_mean = _moving_average(op, op.operands[3], running_mean, average_factor)
+            running_variance = _moving_average(op, op.operands[4], running_variance, average_factor)
         return [result, running_mean, running_variance, mean, variance]
 
     def expand(op: Expansion) -> list[Sharded]:
@@ -208,7 +208,7 @@ def batch_norm(node: Node) -> Rule:
     return Rule(
         [image_labels, vector, vector, running, running],
         results[: len(node.outputs)],
-        special=channels.other_dims,
+        expand_if_split=channels.other_dims,
         expand=expand,
         emit_hooks=[only_image],
         fails_on_empty=True,
@@ -226,28 +226,30 @@ def batch_norm_gradient(node: Node) -> Rule:
     takes_scratch = len(node.inputs) > 5
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        upstream = op.widened(op.given[0])
-        inverse_deviation = _inverse_deviation(op, op.given[4])
-        centred = op.apply("Sub", op.widened(op.given[1]), channels.broadcastable(op, op.given[3]))
+        upstream = op.widened(op.operands[0])
+        inverse_deviation = _inverse_deviation(op, op.operands[4])
+        centred = op.apply(
+            "Sub", op.widened(op.operands[1]), channels.broadcastable(op, op.operands[3])
+        )
         normalized = channels.scaled(op, centred, inverse_deviation)
         offset_grad = op.apply("Sum", upstream, channels.other_dims)
         scale_grad = op.apply("Sum", op.apply("Mul", upstream, normalized), channels.other_dims)
         if node.attrs["is_training"]:
             # In training, the gradient also flows through the batch's variance and mean.
-            offset_grad = op.settled(offset_grad)
-            scale_grad = op.settled(scale_grad)
+            offset_grad = op.reduced(offset_grad)
+            scale_grad = op.reduced(scale_grad)
             via_variance = channels.scaled(op, normalized, scale_grad)
             via_both = op.apply("AddV2", via_variance, channels.broadcastable(op, offset_grad))
             count = op.constant(channels.sample_count, via_both.dtype)
             upstream = op.apply("Sub", upstream, op.apply("RealDiv", via_both, count))
-        gain = op.apply("Mul", op.given[2], inverse_deviation)
+        gain = op.apply("Mul", op.operands[2], inverse_deviation)
         image_grad = op.cast(channels.scaled(op, upstream, gain), node.outputs[0].dtype)
         placeholder = op.constant([], scale_grad.dtype)
         return [image_grad, scale_grad, offset_grad, placeholder, placeholder]
 
     def emit(device: Local) -> list[Ref]:
         if takes_scratch:
-            return device.changed({5: device.constant(0, DType.float32)})
+            return device.with_operands({5: device.constant(0, DType.float32)})
         return device.unchanged()
 
     image = labels(node.inputs[0])
@@ -259,7 +261,7 @@ def batch_norm_gradient(node: Node) -> Rule:
         operands,
         [image, vector, vector, [Unsplit(0)], [Unsplit(0)]],
         emit=emit,
-        special=channels.other_dims,
+        expand_if_split=channels.other_dims,
         expand=expand,
         fails_on_empty=True,
     )

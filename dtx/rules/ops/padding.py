@@ -18,7 +18,7 @@ from dtx.rules.ops.rearranging import (
     rearrangement,
     resized_labels,
 )
-from dtx.sharding import Run
+from dtx.sharding import IndexRun
 from dtx.spmd import Sharded
 
 
@@ -33,7 +33,7 @@ def pad(node: Node) -> Rule:
     paddings = _paddings_by_dim(node)
     sizes = {dim: value.dims[dim] + before + after for dim, (before, after) in paddings.items()}
 
-    def needed(dim: int, block: Run) -> list[Run]:
+    def needed(dim: int, block: IndexRun) -> list[IndexRun]:
         before, _ = paddings[dim]
         return [overlap(block, before, value.dims[dim])]
 
@@ -41,18 +41,20 @@ def pad(node: Node) -> Rule:
         local_paddings: list[Sequence[Dim]] = [(0, 0)] * value.rank
         for dim, (before, _) in paddings.items():
             block = device.range(dim, sizes[dim])
-            local_paddings[dim] = overhang(Run(block.start - before, block.count), value.dims[dim])
-        return device.changed({1: local_paddings})
+            local_paddings[dim] = overhang(
+                IndexRun(block.start - before, block.count), value.dims[dim]
+            )
+        return device.with_operands({1: local_paddings})
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        fetched = fetch_for_blocks(op, op.given[0], sizes, needed)
-        return op.local(pad_at_edges, {**op.given, 0: fetched})
+        fetched = fetch_for_blocks(op, op.operands[0], sizes, needed)
+        return op.local(pad_at_edges, {**op.operands, 0: fetched})
 
     entries = resized_labels(value, sizes)
     return Rule(
         [entries],
         [entries],
-        special=list(sizes),
+        expand_if_split=list(sizes),
         expand=expand,
         emit_hooks=[pad_at_edges],
         requires=none_negative(paddings.values(), "a padding"),
@@ -73,13 +75,13 @@ def mirror_pad(node: Node) -> Rule:
             requirements.at_most(widest, size - skipped, "it cannot mirror more than there is")
         )
         if (before, after) != (0, 0):
-            leading = Run(before - 1 + skipped, before, -1)
-            trailing = Run(size - 1 - skipped, after, -1)
-            sequences[dim] = [leading, Run(0, size), trailing]
+            leading = IndexRun(before - 1 + skipped, before, -1)
+            trailing = IndexRun(size - 1 - skipped, after, -1)
+            sequences[dim] = [leading, IndexRun(0, size), trailing]
 
     def pad_along(device: Local, axes: list[int]) -> list[Ref]:
         local_paddings = [pair if dim in axes else (0, 0) for dim, pair in enumerate(paddings)]
-        padded = device.same(device.inputs[0], local_paddings)[0]
+        padded = device.original_op(device.inputs[0], local_paddings)[0]
         return [device.op("Reshape", padded, device.shape())]
 
     declared = rearrangement(node, sequences, pad_along)
@@ -97,4 +99,4 @@ def mirror_pad_gradient(node: Node) -> Rule:
         for dim, (before, after) in _paddings_by_dim(node).items()
     }
     entries = replaced(labels(value), unpadded)
-    return Rule([entries], [entries], fails_on_empty=True, fails=True)
+    return Rule([entries], [entries], fails_on_empty=True, may_fail=True)

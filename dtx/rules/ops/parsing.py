@@ -37,7 +37,9 @@ class _Parser:
         shapes = self._next_slots(count)
         for index_slot, value_slot, shape_slot in zip(indices, values, shapes, strict=True):
             widths = self.rows.gives_shape(shape_slot, rank)
-            self.rows.gives_sparse(index_slot, value_slot, self.rows.usual(rank - 1), widths)
+            self.rows.gives_sparse(
+                index_slot, value_slot, self.rows.guessed_count(rank - 1), widths
+            )
 
     def dense_features(self, shapes: Sequence[ShapeAttr]) -> None:
         """A feature of variable length is padded with its default. Those are the last operands."""
@@ -54,7 +56,7 @@ class _Parser:
         values = self._next_slots(count)
         row_splits = self._next_slots(count)
         for value_slot, splits_slot in zip(values, row_splits, strict=True):
-            value_count = self.rows.gives_entries(value_slot, self.rows.usual())
+            value_count = self.rows.gives_entries(value_slot, self.rows.guessed_count())
             self.rows.gives_splits(splits_slot, value_count)
 
     def dense_feature_lists(self, shapes: Sequence[ShapeAttr], count: int) -> None:
@@ -93,4 +95,4 @@ def parse_sequence_example(node: Node) -> Rule:
 @rule("DecodeCSV")
 def decode_csv(node: Node) -> Rule:
     records = labels(node.inputs[0])
-    return Rule([records], [records] * len(node.outputs), fails=True)
+    return Rule([records], [records] * len(node.outputs), may_fail=True)

@@ -51,7 +51,7 @@ class _Pooling(Geometry):
         return Rule(
             operands,
             [result],
-            special=self.special,
+            expand_if_split=self.halo_dims,
             expand=expand,
             emit_hooks=[windowed],
             requires=requires,
@@ -86,11 +86,11 @@ def pool(node: Node) -> Rule:
     def windowed(device: Local) -> Ref:
         filler = identity_of(Reducer.MAX, image.dtype) if is_max else 0
         padded = pooling.padded(device, device.inputs[0], filler)
-        pooled = device.changed({0: padded}, **pooling.unpadded)[0]
+        pooled = device.with_operands({0: padded}, **pooling.unpadded_attrs)[0]
         return pooled if is_max else pooling.edge_corrected(device, pooled)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(windowed, {**op.given, 0: pooling.with_halo(op, op.given[0])})
+        return op.local(windowed, {**op.operands, 0: pooling.with_halo(op, op.operands[0])})
 
     requires = pooling.requirements()
     return pooling.rule([pooling.input_labels], pooling.output_labels, requires, expand, windowed)
@@ -98,7 +98,7 @@ def pool(node: Node) -> Rule:
 
 def _window_operands(op: Expansion) -> dict[int, Sharded]:
     """The `ksize` and the `strides`, which the V2 gradients of max pooling take as operands."""
-    return {position: value for position, value in op.given.items() if position > 2}
+    return {position: value for position, value in op.operands.items() if position > 2}
 
 
 def _padded_for_max(pooling: _Pooling, device: Local, backward: bool = False) -> Ref:
@@ -115,12 +115,12 @@ def max_pool_gradient(node: Node) -> Rule:
     def windowed(device: Local) -> Ref:
         padded = _padded_for_max(pooling, device, backward=True)
         pooled = pooling.pool(device, "Max", padded)
-        result = device.changed({0: padded, 1: pooled}, **pooling.unpadded)[0]
+        result = device.with_operands({0: padded, 1: pooled}, **pooling.unpadded_attrs)[0]
         return pooling.cropped(device, result)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        gradient = pooling.with_touching(op, op.given[2])
-        with_halo = pooling.with_halo(op, op.given[0], backward=True)
+        gradient = pooling.with_touching(op, op.operands[2])
+        with_halo = pooling.with_halo(op, op.operands[0], backward=True)
         return op.local(windowed, {0: with_halo, 2: gradient, **_window_operands(op)})
 
     operands = [pooling.input_labels, pooling.output_labels, pooling.output_labels]
@@ -138,11 +138,13 @@ def max_pool_second_gradient(node: Node) -> Rule:
         padded = _padded_for_max(pooling, device)
         gradient = pooling.padded(device, device.inputs[2])
         pooled = pooling.pool(device, "Max", padded)
-        return device.changed({0: padded, 1: pooled, 2: gradient}, **pooling.unpadded)[0]
+        return device.with_operands({0: padded, 1: pooled, 2: gradient}, **pooling.unpadded_attrs)[
+            0
+        ]
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        gradient = pooling.with_halo(op, op.given[2])
-        with_halo = pooling.with_halo(op, op.given[0])
+        gradient = pooling.with_halo(op, op.operands[2])
+        with_halo = pooling.with_halo(op, op.operands[0])
         return op.local(windowed, {0: with_halo, 2: gradient, **_window_operands(op)})
 
     operands = [pooling.input_labels, pooling.output_labels, pooling.input_labels]
@@ -160,11 +162,13 @@ def average_pool_gradient(node: Node) -> Rule:
 
     def windowed(device: Local) -> Ref:
         gradient = pooling.edge_corrected(device, device.inputs[0], backward=True)
-        result = device.same(pooling.span_shape(device), gradient, **pooling.unpadded)[0]
+        result = device.original_op(pooling.span_shape(device), gradient, **pooling.unpadded_attrs)[
+            0
+        ]
         return pooling.cropped(device, result)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(windowed, [pooling.with_touching(op, op.given[1])])
+        return op.local(windowed, [pooling.with_touching(op, op.operands[1])])
 
     requires = pooling.requirements(upstream.dims)
     if node.op == "AvgPoolGrad":

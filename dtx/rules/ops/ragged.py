@@ -71,9 +71,9 @@ def ragged_range(node: Node) -> Rule:
         # The ranges slice the rows of another ragged tensor, and so point into its values.
         count = rows.gives_entries(1, Count(starts.target.size))
         rows.gives_splits(0, count)
-        rows.locates(1, Locality(count, starts.target, is_sure=False, is_ordered=False))
+        rows.set_locality(1, Locality(count, starts.target, is_sure=False, is_ordered=False))
     else:
-        count = rows.gives_entries(1, rows.usual())
+        count = rows.gives_entries(1, rows.guessed_count())
         rows.gives_splits(0, count)
     return rows.rule()
 
@@ -107,6 +107,6 @@ def cross(node: Node) -> Rule:
     for indices in range(first_sparse, first_sparse + sparse):
         rows.takes_sparse(indices, indices + sparse, indices + 2 * sparse)
     rows.takes_rows(*range(first_dense, len(node.inputs)))
-    count = rows.gives_entries(0, rows.usual())
+    count = rows.gives_entries(0, rows.guessed_count())
     rows.gives_splits(1, count)
     return rows.rule()

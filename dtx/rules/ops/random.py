@@ -11,8 +11,8 @@ from dtx.rules.helpers.blocks import slice_block
 from dtx.rules.helpers.operands import elements, labels, rebuilt
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Sharding
-from dtx.spmd import Broadcast, ByRule, Compute, Sharded, held_as
-from dtx.tf.ops.random_ops import DRAW, REPEATABLE_OPS, STAND_IN, is_seeded
+from dtx.spmd import Broadcast, ByRule, Compute, Sharded, with_sharding
+from dtx.tf.ops.random_ops import RANDOM_KEY, REPEATABLE_OPS, STAND_IN, is_seeded
 
 _STATELESS_EQUIVALENTS = {
     "RandomUniform": "StatelessRandomUniform",
@@ -72,7 +72,7 @@ def stateful(node: Node) -> Rule:
     def draw_seed(device: Local) -> Ref:
         low = device.ints(0, DType.int64)
         high = device.ints(2**62, DType.int64)
-        seed = device.typed(
+        seed = device.typed_node(
             "RandomUniformInt", [2], low, high, seed=node.attrs["seed"], seed2=node.attrs["seed2"]
         )
         return Ref(device.stateful(seed))
@@ -84,7 +84,7 @@ def stateful(node: Node) -> Rule:
         operands = [device.ints(device.shape(), DType.int64), seed, *bounds]
         attrs = {"dtype": dtype, "T": DType.int64, "Tseed": DType.int64}
         drawn = device.node(_STATELESS_EQUIVALENTS[node.op], operands, attrs, [dtype], device.name)
-        if DRAW in node.attrs:
+        if RANDOM_KEY in node.attrs:
             _add_stand_in(device, drawn, shape, bounds)
         return Ref(drawn)
 
@@ -95,10 +95,10 @@ def stateful(node: Node) -> Rule:
             return _draw_on_one_device(op)
         seed = op.tensor(DType.int64, (2,), Sharding.replicated(1))
         kernel = op.kernel(draw_seed)
-        op.builder.add(Compute(node, [], [seed], kernel, effect=Effect.READS, once=True))
+        op.builder.add(Compute(node, [], [seed], kernel, effect=Effect.READS, runs_once=True))
         shared_seed = replace(seed)
         op.builder.add(Broadcast(node, [seed], [shared_seed], tuple(op.mesh)))
-        bounds = [value for position, value in op.given.items() if position > 0]
+        bounds = [value for position, value in op.operands.items() if position > 0]
         return op.local(draw, [shared_seed, *bounds])
 
     return Rule(
@@ -109,7 +109,7 @@ def stateful(node: Node) -> Rule:
         expand=expand,
         emit_hooks=[draw_seed, draw],
         # RandomUniformInt fails on bounds with nothing between them.
-        fails=len(node.inputs) > 1,
+        may_fail=len(node.inputs) > 1,
     )
 
 
@@ -124,7 +124,7 @@ def _add_stand_in(
     operands = [device.ints(shape, node.inputs[0].dtype), *bounds]
     original = device.node(node.op, operands, node.attrs, [node.outputs[0].dtype])
     stand_in = slice_block(device, Ref(original), device.results[0], device.device).node
-    device.graph.spare.append(stand_in)
+    device.graph.kept_for_validation.append(stand_in)
     drawn.attrs[STAND_IN] = stand_in.name
     drawn.follows = [stand_in]
 
@@ -138,11 +138,11 @@ def _draw_on_one_device(op: Expansion) -> Sequence[Sharded]:
     """
     node = op.node
     result = op.result()
-    drawn = held_as(result, Sharding.replicated(result.rank))
-    kernel = ByRule("", {}, op.sizes, tuple(op.given))
-    operands = list(op.given.values())
+    drawn = with_sharding(result, Sharding.replicated(result.rank))
+    kernel = ByRule("", {}, op.sizes, tuple(op.operands))
+    operands = list(op.operands.values())
     step = Compute(
-        node, operands, [drawn], kernel, once=True, effect=Effect.READS, fails=node.may_fail
+        node, operands, [drawn], kernel, runs_once=True, effect=Effect.READS, may_fail=node.may_fail
     )
     op.builder.add(step)
     return op.builder.add(Broadcast(node, [drawn], [result], tuple(op.mesh))).outputs

@@ -19,7 +19,7 @@ from dtx.rules.helpers.operands import (
     replaced,
 )
 from dtx.rules.helpers.windows import overhang
-from dtx.sharding import Run
+from dtx.sharding import IndexRun
 from dtx.spmd import Label, Sharded
 
 
@@ -27,7 +27,7 @@ def fetch_for_blocks(
     op: Expansion,
     value: Sharded,
     result_sizes: Mapping[int, Dim],
-    needed: Callable[[int, Run], Sequence[Run]],
+    needed: Callable[[int, IndexRun], Sequence[IndexRun]],
     purpose: str = "Exchange",
 ) -> Sharded:
     """Brings each block of a result the indices of `value` that it is computed from.
@@ -43,33 +43,33 @@ def fetch_for_blocks(
     return op.fetch(value, wanted, purpose)
 
 
-def overlap(block: Run, start: Dim, size: Dim) -> Run:
+def overlap(block: IndexRun, start: Dim, size: Dim) -> IndexRun:
     """The indices of a tensor that lie in `block` if the tensor is placed at `start`."""
-    return Run(block.start - start, block.count).within(Run(0, size))
+    return IndexRun(block.start - start, block.count).intersect(IndexRun(0, size))
 
 
-def _runs_in_block(runs: Sequence[Run], block: Run) -> list[Run]:
+def _runs_in_block(runs: Sequence[IndexRun], block: IndexRun) -> list[IndexRun]:
     """The indices that one block of the concatenation of `runs` holds."""
     held = []
     start: Dim = 0
     for run in runs:
         inside = overlap(block, start, run.count)
         if inside.count != 0:
-            held.append(Run(run.start + inside.start * run.step, inside.count, run.step))
+            held.append(IndexRun(run.start + inside.start * run.step, inside.count, run.step))
         start += run.count
     return held
 
 
-def _lengths(sequences: Mapping[int, Sequence[Run]]) -> dict[int, Dim]:
+def _lengths(sequences: Mapping[int, Sequence[IndexRun]]) -> dict[int, Dim]:
     return {dim: dims.total(run.count for run in runs) for dim, runs in sequences.items()}
 
 
 def fetch_sequences(
-    op: Expansion, value: Sharded, sequences: Mapping[int, Sequence[Run]]
+    op: Expansion, value: Sharded, sequences: Mapping[int, Sequence[IndexRun]]
 ) -> Sharded:
     """Along each split dimension, gives each block its share of a sequence of `value`'s indices."""
 
-    def needed(dim: int, block: Run) -> list[Run]:
+    def needed(dim: int, block: IndexRun) -> list[IndexRun]:
         return _runs_in_block(sequences[dim], block)
 
     return fetch_for_blocks(op, value, _lengths(sequences), needed)
@@ -77,7 +77,7 @@ def fetch_sequences(
 
 def rearrangement(
     node: Node,
-    sequences: Mapping[int, Sequence[Run]],
+    sequences: Mapping[int, Sequence[IndexRun]],
     apply_along: Callable[[Local, list[int]], list[Ref]],
 ) -> Rule:
     """The rule of an op whose result, along some dimensions, is a sequence of runs of its operand.
@@ -89,13 +89,13 @@ def rearrangement(
         return apply_along(device, [dim for dim in sequences if not device.axes(dim)])
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(along_unsplit_dims, [fetch_sequences(op, op.given[0], sequences)])
+        return op.local(along_unsplit_dims, [fetch_sequences(op, op.operands[0], sequences)])
 
     entries = resized_labels(node.inputs[0], _lengths(sequences))
     return Rule(
         [entries],
         [entries],
-        special=list(sequences),
+        expand_if_split=list(sequences),
         expand=expand,
         emit_hooks=[along_unsplit_dims],
     )
@@ -120,10 +120,12 @@ def none_negative(pairs: Iterable[tuple[Dim, Dim]], what: str) -> list[Requireme
 def reverse(node: Node) -> Rule:
     value = node.inputs[0]
     sequences = {
-        dim: [Run(value.dims[dim] - 1, value.dims[dim], -1)]
+        dim: [IndexRun(value.dims[dim] - 1, value.dims[dim], -1)]
         for dim in axes_in(node.inputs[1], value.rank)
     }
-    return rearrangement(node, sequences, lambda device, axes: device.same(device.inputs[0], axes))
+    return rearrangement(
+        node, sequences, lambda device, axes: device.original_op(device.inputs[0], axes)
+    )
 
 
 @rule("Roll")
@@ -134,7 +136,7 @@ def roll(node: Node) -> Rule:
         dim = axis_in(axis, value.rank)
         shifts[dim] = (shifts.get(dim, 0) + shift) % dims.maximum(value.dims[dim], 1)
     sequences = {
-        dim: [Run(value.dims[dim] - shift, shift), Run(0, value.dims[dim] - shift)]
+        dim: [IndexRun(value.dims[dim] - shift, shift), IndexRun(0, value.dims[dim] - shift)]
         for dim, shift in shifts.items()
         if shift != 0
     }
@@ -142,7 +144,7 @@ def roll(node: Node) -> Rule:
     def roll_along(device: Local, axes: list[int]) -> list[Ref]:
         if not axes:
             return [device.inputs[0]]
-        return device.same(device.inputs[0], [shifts[dim] for dim in axes], axes)
+        return device.original_op(device.inputs[0], [shifts[dim] for dim in axes], axes)
 
     declared = rearrangement(node, sequences, roll_along)
     declared.fails_on_empty = True
@@ -192,22 +194,22 @@ def tile(node: Node) -> Rule:
                 local_multiples[dim] = 1
             elif size == 1 and multiples[dim] != 1:
                 local_multiples[dim] = device.shape()[dim]
-        return device.same(block, local_multiples)
+        return device.original_op(block, local_multiples)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        def needed(dim: int, block: Run) -> list[Run]:
-            one_copy = [Run(0, value.dims[dim])]
+        def needed(dim: int, block: IndexRun) -> list[IndexRun]:
+            one_copy = [IndexRun(0, value.dims[dim])]
             if repeats_locally(op, dim):
                 return one_copy
             return _runs_in_block(one_copy * repeats[dim], block)
 
-        return op.local(None, [fetch_for_blocks(op, op.given[0], result_sizes, needed)])
+        return op.local(None, [fetch_for_blocks(op, op.operands[0], result_sizes, needed)])
 
     return Rule(
         [operand, rebuilt(node.inputs[1])],
         [result],
         emit=emit,
-        special=list(repeats),
+        expand_if_split=list(repeats),
         expand=expand,
         requires=[requirements.not_negative(times, "a multiple") for times in multiples],
     )
@@ -216,7 +218,7 @@ def tile(node: Node) -> Rule:
 class _BlockSource(NamedTuple):
     """What one block of the result of SpaceToBatchND or BatchToSpaceND is made of."""
 
-    rows: Run  # of the operand
+    rows: IndexRun  # of the operand
     amounts: list[Dim]  # the block's own paddings or crops
 
 
@@ -245,21 +247,21 @@ def space_and_batch(node: Node) -> Rule:
         else:
             result_sizes[dim] = value.dims[dim] * step - sum(amounts[dim])
 
-    def source_of(dim: int, block: Run) -> _BlockSource:
+    def source_of(dim: int, block: IndexRun) -> _BlockSource:
         step = steps[dim]
         before, _ = amounts[dim]
         if to_batch:
             size = value.dims[dim]
-            rows = Run(block.start * step - before, block.count * step)
-            return _BlockSource(rows.within(Run(0, size)), overhang(rows, size))
+            rows = IndexRun(block.start * step - before, block.count * step)
+            return _BlockSource(rows.intersect(IndexRun(0, size)), overhang(rows, size))
         first = (block.start + before) // step
         stop = dims.ceil_divide(block.stop + before, step)
-        rows = Run(first, (stop - first) * dims.minimum(block.count, 1))
+        rows = IndexRun(first, (stop - first) * dims.minimum(block.count, 1))
         crops = [block.start + before - first * step, stop * step - block.stop - before]
         return _BlockSource(rows, crops)
 
     def emit(device: Local) -> list[Ref]:
-        return device.changed({1: block_shape})
+        return device.with_operands({1: block_shape})
 
     def windowed(device: Local) -> list[Ref]:
         local_amounts = []
@@ -268,13 +270,17 @@ def space_and_batch(node: Node) -> Rule:
                 local_amounts.append(source_of(dim, device.range(dim, result_sizes[dim])).amounts)
             else:
                 local_amounts.append(list(amounts[dim]))
-        return device.changed({1: block_shape, 2: local_amounts})
+        return device.with_operands({1: block_shape, 2: local_amounts})
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         fetched = fetch_for_blocks(
-            op, op.given[0], result_sizes, lambda dim, block: [source_of(dim, block).rows], "Halo"
+            op,
+            op.operands[0],
+            result_sizes,
+            lambda dim, block: [source_of(dim, block).rows],
+            "Halo",
         )
-        return op.local(windowed, {**op.given, 0: fetched}, fails_on_empty=not to_batch)
+        return op.local(windowed, {**op.operands, 0: fetched}, fails_on_empty=not to_batch)
 
     in_space = resized_labels(value, result_sizes)
     in_batch = replaced(in_space, {0: ("phase", 0)})
@@ -287,7 +293,7 @@ def space_and_batch(node: Node) -> Rule:
         [result],
         sizes=sizes,
         unsplit=["phase"],
-        special=list(steps),
+        expand_if_split=list(steps),
         emit=emit,
         expand=expand,
         emit_hooks=[windowed],

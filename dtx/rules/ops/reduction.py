@@ -62,7 +62,7 @@ def reduction(node: Node) -> Rule:
             return device.unchanged()
         count = dims.product(value.dims[axis] for axis in axes)
         is_single = None if dims.at_most(2, count) else device.op("Equal", count, 1)
-        return device.changed({0: without_nan(device, device.inputs[0], unless=is_single)})
+        return device.with_operands({0: without_nan(device, device.inputs[0], unless=is_single)})
 
     if node.compiled and reducer in (Reducer.MIN, Reducer.MAX):
         declared.emit = skipping_nan
@@ -95,15 +95,17 @@ def mean(node: Node) -> Rule:
 
     def expand_integers(op: Expansion) -> Sharded:
         """Integer division rounds, so the sum is finished first."""
-        wide = op.cast(op.given[0], DType.uint64 if value.dtype == DType.uint64 else DType.int64)
-        total = op.settled(op.apply("Sum", wide, axes, keep_dims=keep_dims))
+        wide = op.cast(op.operands[0], DType.uint64 if value.dtype == DType.uint64 else DType.int64)
+        total = op.reduced(op.apply("Sum", wide, axes, keep_dims=keep_dims))
         # XLA does divide by zero, and gets -1.
         divisor = count if node.compiled else dims.maximum(count, 1)
         return op.cast(op.apply("Div", total, op.constant(divisor, wide.dtype)), value.dtype)
 
     declared = reduction(node)
     if value.dtype in INTEGERS:
-        return Rule(declared.operands, declared.results, special=axes, expand=expand_integers)
+        return Rule(
+            declared.operands, declared.results, expand_if_split=axes, expand=expand_integers
+        )
     declared.emit = emit
     return declared
 
@@ -114,7 +116,7 @@ def euclidean_norm(node: Node) -> Rule:
     axes = axes_in(node.inputs[1], value.rank)
 
     def expand(op: Expansion) -> Sharded:
-        wide = op.widened(op.given[0])
+        wide = op.widened(op.operands[0])
         conjugate = op.apply("Conj", wide) if "complex" in wide.dtype.name else wide
         squares = op.apply("Mul", wide, conjugate)
         total = op.apply("Sum", squares, axes, keep_dims=node.attrs["keep_dims"])
@@ -124,7 +126,7 @@ def euclidean_norm(node: Node) -> Rule:
         [labels(value)],
         [_result_labels(node, axes)],
         unsplit=axes if value.dtype in INTEGERS else (),
-        special=axes,
+        expand_if_split=axes,
         expand=expand,
     )
 
@@ -155,7 +157,7 @@ def variadic_reduce(node: Node) -> Rule:
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         mesh_axes = tuple(axis for dim in axes for axis in op.axes(dim))
-        initial_values = [op.given[count + slot] for slot in range(count)]
+        initial_values = [op.operands[count + slot] for slot in range(count)]
         results = [op.result(slot) for slot in range(count)]
         partials = op.default()
         step = Combine(node, [*partials, *initial_values], results, mesh_axes, count)
@@ -164,7 +166,7 @@ def variadic_reduce(node: Node) -> Rule:
     return Rule(
         [labels(rank)] * count,
         [_result_labels(node, axes)] * count,
-        special=axes,
+        expand_if_split=axes,
         expand=expand,
         merge=merge,
     )

@@ -11,8 +11,8 @@ from dtx.rules.declaration import ANY_REDUCER, UNSPLIT, Entry, Resized, Rule, Un
 from dtx.rules.expansion import Expansion, reshaped, with_own_shape
 from dtx.rules.helpers.operands import elements, labels, rebuilt, replaced
 from dtx.rules.traits import Trait
-from dtx.sharding import Run, Sharding
-from dtx.sharding.tensor_sharding import compose
+from dtx.sharding import IndexRun, Sharding
+from dtx.sharding.tensor_sharding import flatten_splits
 from dtx.spmd import Compute, Label, Primitive, Sharded
 
 _BATCH = "batch"
@@ -243,18 +243,18 @@ class _Rebatching:
         return dims.product(self._factoring.sizes[label] for label in between)
 
     def expand(self, op: Expansion) -> Sequence[Sharded]:
-        value = op.given[0]
+        value = op.operands[0]
         old_rows = self._rows_per_example(self._factoring.source)
         new_rows = self._rows_per_example(self._factoring.target)
-        row_splits = compose([value.sharding.dims[0], ()], [self._old_batch, old_rows])
+        row_splits = flatten_splits([value.sharding.dims[0], ()], [self._old_batch, old_rows])
         flat = op.tensor(
             value.dtype,
             (self._old_batch * old_rows, *(self._factoring.sizes[label] for label in self._shared)),
             Sharding((row_splits, *(op.assignment.get(label, ()) for label in self._shared))),
         )
-        op.builder.add(Compute(op.node, [value], [flat], Primitive.RESHAPE, view=True))
+        op.builder.add(Compute(op.node, [value], [flat], Primitive.RESHAPE, is_view=True))
         runs = [
-            [Run(block.start * new_rows, block.count * new_rows)]
+            [IndexRun(block.start * new_rows, block.count * new_rows)]
             for block in op.blocks(_BATCH, self._new_batch)
         ]
         return op.local(reshaped, [op.fetch(flat, {0: (_BATCH, runs)})])
@@ -298,7 +298,7 @@ def reshape(node: Node) -> Rule:
         return Rule([], [[Unsplit(size) for size in target]], requires=requires)
 
     declared = Rule(
-        [], [], emit=with_own_shape(1), linear=ANY_REDUCER, view=True, requires=requires
+        [], [], emit=with_own_shape(1), linear=ANY_REDUCER, is_view=True, requires=requires
     )
     differing = [dim for dim, (a, b) in enumerate(zip(source, target, strict=False)) if a != b]
     if len(target) == len(source) and len(differing) == 1:
@@ -314,19 +314,19 @@ def reshape(node: Node) -> Rule:
         operand = [dim if dim in source_dims.values() else UNSPLIT for dim in range(len(source))]
         result = [source_dims.get(dim, Unsplit(1)) for dim in range(len(target))]
         declared.sizes = {label: target[dim] for dim, label in source_dims.items()}
-        declared.guesses = True
+        declared.sizes_may_differ = True
     else:
         factoring = _Factoring(source, target)
         operand = factoring.source.entries()
         result = factoring.target.entries()
-        declared.prefers_equal = proofs.leads(dims.product(source), dims.product(asked))
+        declared.prefers_equal = proofs.dominant_sizes(dims.product(source), dims.product(asked))
         declared.sizes = factoring.sizes
         declared.unsplit = factoring.unsplit
         rebatching = _Rebatching(factoring, source, target) if source and target else None
         if rebatching and rebatching.applies():
             operand[0] = Resized(_BATCH)
             result[0] = Resized(_BATCH, target[0])
-            declared.special = [_BATCH]
+            declared.expand_if_split = [_BATCH]
             declared.expand = rebatching.expand
             declared.emit_hooks = [reshaped]
     declared.operands = [operand, rebuilt(node.inputs[1])]

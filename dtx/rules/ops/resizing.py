@@ -15,7 +15,7 @@ from dtx.rules.declaration import UNSPLIT, UNUSED, Dims, Entry, Resized, Rule, U
 from dtx.rules.expansion import Expansion, Local, with_own_shape
 from dtx.rules.helpers.operands import elements, rebuilt
 from dtx.rules.ops.rearranging import fetch_for_blocks
-from dtx.sharding import Reducer, Run
+from dtx.sharding import IndexRun, Reducer
 from dtx.spmd import Sharded
 
 _SPATIAL = (1, 2)
@@ -80,7 +80,7 @@ class _ResizedDim:
         upper = _Tap(clamped(op("Ceil", position)), fraction)
         return [lower, upper]
 
-    def emit_taps(self, device: Local, outputs: Run, first_input: Dim) -> list[_Tap]:
+    def emit_taps(self, device: Local, outputs: IndexRun, first_input: Dim) -> list[_Tap]:
         """The taps of some output rows as tensors, with input rows counted from `first_input`."""
 
         def number(value: Any) -> Ref:
@@ -102,22 +102,28 @@ class _ResizedDim:
         taps = self._taps(rows, lambda op, *arrays: _NUMPY_OPS[op](*arrays), np.float32)
         return np.array([tap.rows for tap in taps], np.int64)
 
-    def inputs_of(self, outputs: Run) -> Run:
+    def inputs_of(self, outputs: IndexRun) -> IndexRun:
         """The input rows that these output rows read."""
         tap_rows = self._tap_rows()
         if tap_rows is None:
             return _rescaled(outputs, self.output_size, self.input_size)
         read = tap_rows[:, outputs.start : outputs.stop]
-        return Run.between(int(read.min()), int(read.max()) + 1) if read.size else Run(0, 0)
+        return (
+            IndexRun.between(int(read.min()), int(read.max()) + 1) if read.size else IndexRun(0, 0)
+        )
 
-    def outputs_of(self, inputs: Run) -> Run:
+    def outputs_of(self, inputs: IndexRun) -> IndexRun:
         """The output rows that read these input rows."""
         tap_rows: Any = self._tap_rows()
         if tap_rows is None:
-            with_neighbours = Run(inputs.start - 1, inputs.count + 2)
+            with_neighbours = IndexRun(inputs.start - 1, inputs.count + 2)
             return _rescaled(with_neighbours, self.input_size, self.output_size)
         readers = np.flatnonzero(((tap_rows >= inputs.start) & (tap_rows < inputs.stop)).any(0))
-        return Run.between(int(readers[0]), int(readers[-1]) + 1) if readers.size else Run(0, 0)
+        return (
+            IndexRun.between(int(readers[0]), int(readers[-1]) + 1)
+            if readers.size
+            else IndexRun(0, 0)
+        )
 
 
 def _resized_dims(
@@ -129,11 +135,11 @@ def _resized_dims(
     }
 
 
-def _rescaled(rows: Run, old_size: Dim, new_size: Dim) -> Run:
+def _rescaled(rows: IndexRun, old_size: Dim, new_size: Dim) -> IndexRun:
     """The rows at the same place in a dimension of another size, with a margin for rounding."""
     start = rows.start * new_size // dims.maximum(old_size, 1)
     stop = rows.stop * new_size // dims.maximum(old_size, 1)
-    return Run.between(start - 2, stop + 3).within(Run(0, new_size))
+    return IndexRun.between(start - 2, stop + 3).intersect(IndexRun(0, new_size))
 
 
 def _weighted(device: Local, images: Ref, weights: Ref, dim: int) -> Ref:
@@ -182,26 +188,26 @@ def resize(node: Node) -> Rule:
 
     def emit(device: Local) -> Ref:
         if not any(map(device.axes, _SPATIAL)):
-            return device.same(device.inputs[0], output_sizes)[0]
+            return device.original_op(device.inputs[0], output_sizes)[0]
         block = device.cast(device.inputs[0], node.outputs[0].dtype)
         # This is the kernel's order, which decides whether infinity becomes NaN.
         for dim in reversed(_SPATIAL):
             block = resize_along(device, block, dim)
         return block
 
-    def needed(dim: int, block: Run) -> list[Run]:
+    def needed(dim: int, block: IndexRun) -> list[IndexRun]:
         return [resized[dim].inputs_of(block)]
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         sizes = dict(zip(_SPATIAL, output_sizes, strict=True))
-        return op.local(None, [fetch_for_blocks(op, op.given[0], sizes, needed, "Halo")])
+        return op.local(None, [fetch_for_blocks(op, op.operands[0], sizes, needed, "Halo")])
 
     return Rule(
         [_image_labels(input_sizes), rebuilt(node.inputs[1])],
         [_image_labels(output_sizes)],
         emit=emit,
         expand=expand,
-        special=_SPATIAL,
+        expand_if_split=_SPATIAL,
         fails_on_empty=True,
         requires=_not_empty(*input_sizes, *output_sizes, images.dims[3]),
     )
@@ -225,7 +231,7 @@ def resize_gradient(node: Node) -> Rule:
         if device.axes(dim):
             outputs = resized[dim].outputs_of(block)
         else:
-            outputs = Run(0, resized[dim].output_size)
+            outputs = IndexRun(0, resized[dim].output_size)
         swap_with_batch = [dim, *range(1, dim), 0, *range(dim + 1, 4)]
         rows = device.op("Transpose", gradient, swap_with_batch)
         sums = []
@@ -240,18 +246,18 @@ def resize_gradient(node: Node) -> Rule:
         gradient = device.inputs[0]
         if not any(map(device.axes, _SPATIAL)):
             if is_bilinear:
-                return device.same(gradient, device.fill(device.shape(), 0, original.dtype))
-            return device.same(gradient, input_sizes)
+                return device.original_op(gradient, device.fill(device.shape(), 0, original.dtype))
+            return device.original_op(gradient, input_sizes)
         for dim in _SPATIAL:
             gradient = scatter_along(device, gradient, dim)
         return device.cast(gradient, node.outputs[0].dtype)
 
-    def needed(dim: int, block: Run) -> list[Run]:
+    def needed(dim: int, block: IndexRun) -> list[IndexRun]:
         return [resized[dim].outputs_of(block)]
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         sizes = dict(zip(_SPATIAL, input_sizes, strict=True))
-        return op.local(None, [fetch_for_blocks(op, op.given[0], sizes, needed, "Halo")])
+        return op.local(None, [fetch_for_blocks(op, op.operands[0], sizes, needed, "Halo")])
 
     declared = Rule(
         [_image_labels(output_sizes), UNUSED if is_bilinear else rebuilt(original)],
@@ -264,7 +270,7 @@ def resize_gradient(node: Node) -> Rule:
         # XLA convolves, and so carries NaN and infinity further than the taps reach.
         declared.unsplit = _SPATIAL
     else:
-        declared.special = _SPATIAL
+        declared.expand_if_split = _SPATIAL
         declared.expand = expand
     return declared
 
@@ -273,14 +279,14 @@ def resize_gradient(node: Node) -> Rule:
 def resize_unsplit_images(node: Node) -> Rule:
     """Only the batch and the channels are split."""
     result: Dims = [0, *map(Unsplit, elements(node.inputs[1])), 3]
-    return Rule([[0, UNSPLIT, UNSPLIT, 3]], [result], fails_on_empty=True, fails=True)
+    return Rule([[0, UNSPLIT, UNSPLIT, 3]], [result], fails_on_empty=True, may_fail=True)
 
 
 @rule("CropAndResize")
 def crop(node: Node) -> Rule:
     """A box may lie in any image, so each device needs all the images."""
     crops: Dims = ["box", *map(Unsplit, elements(node.inputs[3])), "channel"]
-    return Rule([_IMAGES, _BOXES, _BOX_INDICES], [crops], fails_on_empty=True, fails=True)
+    return Rule([_IMAGES, _BOXES, _BOX_INDICES], [crops], fails_on_empty=True, may_fail=True)
 
 
 @rule("CropAndResizeGradBoxes")
@@ -290,7 +296,7 @@ def crop_gradient_of_boxes(_: Node) -> Rule:
         [["box", Unsplit(4)]],
         reduce={"channel": Reducer.ADD},
         fails_on_empty=True,
-        fails=True,
+        may_fail=True,
     )
 
 
@@ -304,5 +310,5 @@ def crop_gradient_of_images(node: Node) -> Rule:
         reduce={"box": Reducer.ADD},
         emit=with_own_shape(3),
         fails_on_empty=True,
-        fails=True,
+        may_fail=True,
     )

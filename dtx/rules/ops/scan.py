@@ -8,7 +8,7 @@ from dtx.ir import HALVES, DType, Node
 from dtx.rules.declaration import Rule, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers.operands import axis_of, labels
-from dtx.sharding import Need, Run
+from dtx.sharding import BlockIndices, IndexRun
 from dtx.spmd import Carry, Sharded
 
 _REDUCTIONS = {"Cumsum": "Sum", "Cumprod": "Prod"}
@@ -29,7 +29,7 @@ def scan(node: Node) -> Rule:
         paddings = [[1, 0] if dim == axis else [0, 0] for dim in range(rank)]
         padded = device.op("PadV2", values, paddings, device.constant(-math.inf, values.dtype))
         scanned = device.op(node.op, padded, axis, reverse=True)
-        return device.select(scanned, rank, {axis: Run(0, 1)})
+        return device.select(scanned, rank, {axis: IndexRun(0, 1)})
 
     def block_total(device: Local) -> Ref:
         return total_of(device, device.cast(device.inputs[0], device.results[0].dtype))
@@ -42,17 +42,19 @@ def scan(node: Node) -> Rule:
         carry = device.cast(device.inputs[1], block.dtype)
         first_block = device.mesh.ways(device.axes(axis)) - 1 if reverse else 0
         if device.block(axis) == first_block:
-            return device.same(block, axis)
+            return device.original_op(block, axis)
         # Scanning on from the carry keeps the original's order of operations within the block.
         with_carry = device.concat([block, carry] if reverse else [carry, block], axis)
-        scanned = device.same(with_carry, axis)[0]
-        without_carry = Run(0 if reverse else 1, device.shape()[axis])
+        scanned = device.original_op(with_carry, axis)[0]
+        without_carry = IndexRun(0 if reverse else 1, device.shape()[axis])
         return device.select(scanned, rank, {axis: without_carry})
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        value = op.given[0]
+        value = op.operands[0]
         mesh_axes = op.axes(axis)
-        one_per_block = {axis: Need(mesh_axes, ((Run(0, 1),),) * op.mesh.ways(mesh_axes))}
+        one_per_block = {
+            axis: BlockIndices(mesh_axes, ((IndexRun(0, 1),),) * op.mesh.ways(mesh_axes))
+        }
         # A block's total may overflow 16 bits even where no element of the result does.
         dtype = DType.float32 if value.dtype in HALVES else value.dtype
         totals = op.tensor(dtype, value.dims, value.sharding, one_per_block)
@@ -64,7 +66,7 @@ def scan(node: Node) -> Rule:
     return Rule(
         [labels(rank)],
         [labels(rank)],
-        special=[axis],
+        expand_if_split=[axis],
         expand=expand,
         emit_hooks=[block_total, scan_from_carry],
         merge=merge,

@@ -20,8 +20,14 @@ from dtx.ir import (
 )
 from dtx.rules.declaration import UNSPLIT, CannotShard, Dims, Entry, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local
-from dtx.rules.helpers.operands import elements, integers, labels, named, plain, rebuilt
-from dtx.rules.helpers.routing import Router, checked_indices, locality_of, moved, table_span
+from dtx.rules.helpers.operands import elements, integers, labels, named, rebuilt, single_labels
+from dtx.rules.helpers.routing import (
+    Router,
+    checked_indices,
+    locality_of,
+    shift_indices,
+    table_span,
+)
 from dtx.rules.helpers.rowwise import RowWise, rows_of
 from dtx.rules.ops.gathering import indices_in_block
 from dtx.sharding import Reducer
@@ -46,7 +52,7 @@ def _updates_in_block(
         sizes = [device.kernel.sizes[label] for label in indexed]
         return {indices_at: checked_indices(device, indices, sizes if depth else sizes[0])}
     if by_row and depth and not any(map(device.axes, indexed[1:])):
-        return {indices_at: moved(device, indices, -device.range(0).start, depth)}
+        return {indices_at: shift_indices(device, indices, -device.range(0).start, depth)}
     if device.origin.compiled and indices.dtype in INDICES:
         # XLA drops the updates that lie outside the block.
         starts = [device.range(label).start for label in indexed]
@@ -138,7 +144,7 @@ def _first_coordinate_locality(indices: Value) -> Locality | None:
 
 def _scatter_into_block(device: Local, changes: Mapping[int, Operand] | None = None) -> list[Ref]:
     """Emits a ScatterNd that has the shape of this device's block, with other operands changed."""
-    return device.changed({**(changes or {}), 2: device.shape()})
+    return device.with_operands({**(changes or {}), 2: device.shape()})
 
 
 @rule("ScatterNd")
@@ -175,18 +181,18 @@ def scatter_nd(node: Node) -> Rule:
         [labels(len(shape))],
         sizes=dict(enumerate(shape)),
         emit=emit,
-        ranged=range(depth),
+        contiguous=range(depth),
         requires=requires,
-        fails=True,
+        may_fail=True,
         fails_on_empty=True,
     )
     entries = summed = named("index", indices.rank - 1)
     if own_rows is not None:
         summed = entries[1:]
-        entries = [declared.spanning(0, own_rows), *summed]
+        entries = [declared.label_span(0, own_rows), *summed]
     declared.operands = [[*entries, UNSPLIT], entries + features, rebuilt(shape_operand)]
     if node.outputs[0].dtype not in (DType.bool, DType.string):
-        declared.reduce = dict.fromkeys(plain(summed), Reducer.ADD)
+        declared.reduce = dict.fromkeys(single_labels(summed), Reducer.ADD)
     return declared
 
 
@@ -202,7 +208,9 @@ def scatter_into(node: Node) -> Rule:
     def emit(device: Local) -> list[Ref]:
         if _has_nothing_to_update(device):
             return []
-        return device.changed(_updates_in_block(device, 1, 2, depth, by_row=own_rows is not None))
+        return device.with_operands(
+            _updates_in_block(device, 1, 2, depth, by_row=own_rows is not None)
+        )
 
     requires = [_not_empty(target.dims, indices, updates)]
     if node.effect:
@@ -211,15 +219,15 @@ def scatter_into(node: Node) -> Rule:
         [],
         [labels(target)] * len(node.outputs),
         emit=emit,
-        ranged=range(depth),
+        contiguous=range(depth),
         requires=requires,
         fails_on_empty=True,
-        fails=True,
+        may_fail=True,
     )
     entries: list[Entry] = [UNSPLIT] * (indices.rank - 1)
     index_labels = None
     if own_rows is not None:
-        entries[0] = declared.spanning(0, own_rows)
+        entries[0] = declared.label_span(0, own_rows)
         index_labels = [*entries, UNSPLIT]
     declared.operands = [labels(target), index_labels, [*entries, *labels(target)[depth:]]]
     return declared
@@ -257,19 +265,24 @@ def row_update(node: Node, indices_at: int, updates_at: int) -> Rule:
     def emit(device: Local) -> list[Ref]:
         if _has_nothing_to_update(device):
             return []
-        return device.changed(_updates_in_block(device, indices_at, updates_at, depth=None))
+        return device.with_operands(_updates_in_block(device, indices_at, updates_at, depth=None))
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        shared_axes = router.shared(op, op.given[indices_at])
+        shared_axes = router.shared_axes(op, op.operands[indices_at])
         tensors: Sequence[Sharded] = [
-            op.relaid(op.given[position], shared_axes) for position in routed_positions
+            op.split_rows(op.operands[position], shared_axes) for position in routed_positions
         ]
         if shared_axes:
             tensors = router.deliver(op, *tensors).tensors
-        return op.local(None, {**op.given, **dict(zip(routed_positions, tensors, strict=True))})
+        return op.local(None, {**op.operands, **dict(zip(routed_positions, tensors, strict=True))})
 
     declared = Rule(
-        operands, [], emit=emit, ranged=[0], indexes=(indices_at, variable.dims[0]), fails=True
+        operands,
+        [],
+        emit=emit,
+        contiguous=[0],
+        index_operand=(indices_at, variable.dims[0]),
+        may_fail=True,
     )
     if not node.compiled:
         # The label "entry" already requires the first sizes to be equal.
@@ -279,7 +292,7 @@ def row_update(node: Node, indices_at: int, updates_at: int) -> Rule:
     if is_routed:
         _, declared.indexes_locally = table_span(node, indices_at)
         declared.routed = [0]
-        declared.special = ["entry"]
+        declared.expand_if_split = ["entry"]
         declared.expand = expand
         declared.emit_hooks = [router.owners]
     return declared

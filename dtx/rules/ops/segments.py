@@ -16,7 +16,7 @@ from dtx.rules.helpers.rowwise import RowWise, rows_of, weights_of
 from dtx.rules.ops.elementwise import pass_through
 from dtx.rules.ops.gathering import indices_in_block
 from dtx.rules.ops.reduction import identity_of
-from dtx.sharding import Reducer, Run, Sharding
+from dtx.sharding import IndexRun, Reducer, Sharding
 from dtx.spmd import Label, Sharded
 
 _REDUCERS = {"Sum": Reducer.ADD, "Prod": Reducer.MUL, "Min": Reducer.MIN, "Max": Reducer.MAX}
@@ -36,7 +36,7 @@ def _sorted_by_rows(node: Node) -> Rule:
 
     def reduce_all_rows(device: Local, changes: dict[int, Operand]) -> list[Ref]:
         """The kernel stops at the last segment that it meets, so the block's others are added."""
-        (reduced,) = device.changed(changes)
+        (reduced,) = device.with_operands(changes)
         if not node.outputs[0].count:
             return [reduced]
         row_count, *row_shape = device.shape()
@@ -58,11 +58,11 @@ def _sorted_by_partial_results(node: Node) -> Rule:
     kind = node.op.removeprefix("Segment")
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        unchecked = op.given[1]
+        unchecked = op.operands[1]
         overlapping = _with_previous_id(op, unchecked)
         ids = op.tensor(unchecked.dtype, unchecked.dims, unchecked.sharding)
         op.local(_check_ascending, [unchecked, overlapping], [ids])
-        last_id = op.settled(op.apply("Max", ids, 0))
+        last_id = op.reduced(op.apply("Max", ids, 0))
 
         def reduced(values: Sharded, reducer: Reducer) -> Sharded:
             pending = op.mesh.ordered(op.axes(0))
@@ -71,12 +71,12 @@ def _sorted_by_partial_results(node: Node) -> Rule:
             # Its length is read from itself, since the op's result does not exist yet.
             partial.shape = (Symbol(partial, 0, "size").dim, *values.dims[1:])
             op.local(_reduce_block, [values, ids, overlapping, last_id], [partial])
-            return op.settled(partial)
+            return op.reduced(partial)
 
         if kind != "Mean":
-            return op.local(pass_through, [reduced(op.given[0], _REDUCERS[kind])])
+            return op.local(pass_through, [reduced(op.operands[0], _REDUCERS[kind])])
         ones = op.cast(op.apply("Equal", ids, ids), DType.int32)
-        sums = reduced(op.widened(op.given[0]), Reducer.ADD)
+        sums = reduced(op.widened(op.operands[0]), Reducer.ADD)
         sizes = reduced(ones, Reducer.ADD)
         return op.local(_divide_by_sizes, [sums, sizes])
 
@@ -84,10 +84,10 @@ def _sorted_by_partial_results(node: Node) -> Rule:
         [labels(data), [0]],
         [[UNSPLIT, *labels(data)[1:]]],
         unsplit=[0] if kind == "Mean" and data.dtype not in FLOATS else [],
-        special=[0],
+        expand_if_split=[0],
         expand=expand,
         emit_hooks=[_check_ascending, _reduce_block, pass_through, _divide_by_sizes],
-        fails=True,
+        may_fail=True,
     )
 
 
@@ -95,8 +95,8 @@ def _with_previous_id(op: Expansion, ids: Sharded) -> Sharded:
     """The segment ids, with the last id of the block before in front of each block that has any."""
     wanted = []
     for block in op.blocks(0):
-        extended = Run(block.start - 1, (block.count + 1) * dims.minimum(block.count, 1))
-        wanted.append([extended.within(Run(0, ids.dims[0]))])
+        extended = IndexRun(block.start - 1, (block.count + 1) * dims.minimum(block.count, 1))
+        wanted.append([extended.intersect(IndexRun(0, ids.dims[0]))])
     return op.fetch(ids, {0: (0, wanted)})
 
 
@@ -104,7 +104,7 @@ def _check_ascending(device: Local) -> Ref:
     """Checks a block of segment ids. The second operand is its block of `_with_previous_id`."""
     overlapping = device.inputs[1]
     after_zero = device.concat([device.ints([0], overlapping.dtype), overlapping], 0)
-    previous = device.select(after_zero, 1, {0: Run(0, device.operand_shape(1)[0])})
+    previous = device.select(after_zero, 1, {0: IndexRun(0, device.operand_shape(1)[0])})
     ascends = device.op("GreaterEqual", overlapping, previous)
     message = f"{device.origin.name} ({device.origin.op}): segment ids are not increasing from 0 on"
     return device.checked(device.inputs[0], ascends, message)
@@ -186,7 +186,7 @@ def unsorted_segment(node: Node) -> Rule:
         declared = _unsorted_by_partial_results(node, num_segments)
         if not node.compiled and ids.rank and ids.dtype in INDICES:
             _add_routing(declared, node, num_segments)
-    declared.indexes = (1, num_segments)
+    declared.index_operand = (1, num_segments)
     return declared
 
 
@@ -204,30 +204,32 @@ def _unsorted_by_partial_results(node: Node, num_segments: Dim) -> Rule:
             # The kernel drops the entries with a negative id.
             local_ids = device.op("SelectV2", inside, relative, device.ints(-1, relative.dtype))
             changes[1] = device.cast(local_ids, ids.dtype)
-        return device.changed(changes)
+        return device.with_operands(changes)
 
     reducer = _REDUCERS[node.op.removeprefix("UnsortedSegment")]
     reduced: dict[Label, Reducer] = dict.fromkeys(range(ids.rank), reducer)
     data_labels = labels(data)
     operands = [data_labels, data_labels[: ids.rank], rebuilt(node.inputs[2])]
     result: list[Entry] = [Resized("segment", num_segments), *data_labels[ids.rank :]]
-    return Rule(operands, [result], reduce=reduced, emit=emit, fails=True)
+    return Rule(operands, [result], reduce=reduced, emit=emit, may_fail=True)
 
 
 def _add_routing(declared: Rule, node: Node, num_segments: Dim) -> None:
     """Lets one axis split both entries and segments, by sending each entry to its segment."""
     data, ids = node.inputs[:2]
     row_size = dims.product(data.dims[ids.rank :])
-    router = Router("segment", Span(num_segments), drops_negative=True, checks=row_size)
+    router = Router("segment", Span(num_segments), drops_negative=True, elements_per_index=row_size)
 
     def reduce_delivered(device: Local) -> list[Ref]:
-        block = router.own(device)
-        return device.changed({1: device.shifted(device.inputs[1], -block.start), 2: block.count})
+        block = router.owned_indices(device)
+        return device.with_operands(
+            {1: device.shifted(device.inputs[1], -block.start), 2: block.count}
+        )
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        if not router.shared(op, op.given[1]):
+        if not router.shared_axes(op, op.operands[1]):
             return op.default()
-        delivered_ids, delivered_data = router.deliver(op, op.given[1], op.given[0]).tensors
+        delivered_ids, delivered_data = router.deliver(op, op.operands[1], op.operands[0]).tensors
         return op.local(reduce_delivered, {0: delivered_data, 1: delivered_ids})
 
     declared.routed = ["segment"]
@@ -256,7 +258,7 @@ def bincount(node: Node) -> Rule:
         [entries, None, None if 0 in weights.dims else entries],
         [[*entries[:-1], Unsplit(bins)]],
         reduce={values.rank - 1: Reducer.MAX if node.attrs["binary_output"] else Reducer.ADD},
-        indexes=(0, bins),
-        guesses=True,
-        fails=True,
+        index_operand=(0, bins),
+        sizes_may_differ=True,
+        may_fail=True,
     )

@@ -13,9 +13,9 @@ from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers import xla_semantics
 from dtx.rules.helpers.operands import axis_of, elements, labels
 from dtx.rules.ops.normalization import class_mask
-from dtx.sharding import Need, Run, Sharding, contiguous
+from dtx.sharding import BlockIndices, IndexRun, Sharding, contiguous_splits
 from dtx.spmd import Combine, Sharded
-from dtx.tf.ops.xla import ordinal
+from dtx.tf.ops.xla import total_order_key
 
 # For a row of at most this many elements, gathering it costs the same as sending candidates.
 _SHORT_ROW = 64
@@ -45,8 +45,8 @@ class _Selector:
 
     def configure(self, declared: Rule) -> Rule:
         """Adds to a rule what its `expand` needs in order to call `select`."""
-        declared.special = [self.label]
-        declared.scattered = [self.label]
+        declared.expand_if_split = [self.label]
+        declared.may_interleave = [self.label]
         declared.emit_hooks = [self.propose]
         declared.merge = self.merge
         declared.fails_on_empty = True
@@ -70,9 +70,9 @@ class _Selector:
 
         proposed_runs = []
         for block in range(mesh.ways(mesh_axes)):
-            block_length = value.local_shape(mesh, mesh.moved(0, mesh_axes, block))[-1]
-            proposed_runs.append((Run(0, dims.minimum(self.count, block_length)),))
-        proposed = {self.last_dim: Need(mesh_axes, tuple(proposed_runs))}
+            block_length = value.local_shape(mesh, mesh.peer(0, mesh_axes, block))[-1]
+            proposed_runs.append((IndexRun(0, dims.minimum(self.count, block_length)),))
+        proposed = {self.last_dim: BlockIndices(mesh_axes, tuple(proposed_runs))}
         candidates = [op.tensor(dtype, value.dims, sharding, proposed) for dtype in dtypes]
         result_shape = (*value.dims[:-1], self.count)
         result_sharding = sharding.with_dim(self.last_dim, ())
@@ -80,7 +80,7 @@ class _Selector:
 
         # Blocks that interleave take one more operand: the global index of each element.
         row_splits = sharding.dims[-1]
-        interleaves = row_splits != contiguous(row_splits, row_length, mesh)
+        interleaves = row_splits != contiguous_splits(row_splits, row_length, mesh)
         global_indices = []
         if interleaves:
             every_index = op.apply("Range", 0, row_length, 1)
@@ -168,14 +168,16 @@ class _Selector:
 
         def gathered(refs: Sequence[Ref], dim: int) -> Ref:
             # An Identity on each block's own device keeps it from being sent outside the branch.
-            return branch.concat([branch.beside(ref).op("Identity", ref) for ref in refs], dim)
+            return branch.concat(
+                [branch.at_producer_of(ref).op("Identity", ref) for ref in refs], dim
+            )
 
         rows = gathered(blocks, self.last_dim)
         if global_indices:
             order = _argsort(branch, gathered(global_indices, 0), 0)
             rows = branch.op("GatherV2", rows, order, self.last_dim)
         indices = branch.cast(self.find_best(branch, rows, self.count), chosen[1].dtype)
-        without_nan = branch_scope(leader, {leader.real: has_nan}, 0)
+        without_nan = branch_scope(leader, {leader.real_device: has_nan}, 0)
         redone = [self._take(branch, rows, indices), indices]
         return [
             merge(leader, pair, [with_nan, without_nan])
@@ -224,7 +226,7 @@ def arg_extreme(node: Node) -> Rule:
     )
 
     def expand(op: Expansion) -> Sharded:
-        rows = op.given[0]
+        rows = op.operands[0]
         if axis != last_dim:
             rows = op.apply("Transpose", rows, [*other_dims, axis])
         _, indices = selector.select(op, rows)
@@ -248,7 +250,7 @@ def top_k(node: Node) -> Rule:
     def find_best(device: Emitter, values: Ref, count: Dim) -> Ref:
         is_under_xla = isinstance(device, Local) and device.is_under_xla
         if has_total_order and not is_under_xla:
-            values = ordinal(device, values)
+            values = total_order_key(device, values)
         return device.ops("TopKV2", values, count)[1]
 
     selector = _Selector(
@@ -262,20 +264,20 @@ def top_k(node: Node) -> Rule:
     def is_gathering_cheaper(op: Expansion) -> bool:
         """It is for a large k, as when top-p sampling sorts the full row."""
         winners = op.builder.cost_model.size(k)
-        row_length = op.builder.cost_model.size(op.given[0].dims[last_dim])
+        row_length = op.builder.cost_model.size(op.operands[0].dims[last_dim])
         candidates = min(winners, row_length // op.mesh.ways(op.axes(last_dim)))
         # Candidates go one way and winners the other, each with its index.
         elements_moved = 2 * (candidates + winners)
         return row_length > _SHORT_ROW and elements_moved > row_length
 
     def emit(device: Local) -> list[Ref]:
-        return device.changed({}, sorted=is_sorted)
+        return device.with_operands({}, sorted=is_sorted)
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        rows = op.given[0]
+        rows = op.operands[0]
         if is_gathering_cheaper(op):
             gathered = op.builder.relayout(rows, rows.sharding.with_dim(last_dim, ()))
-            return op.local(None, {**op.given, 0: gathered})
+            return op.local(None, {**op.operands, 0: gathered})
         values, indices = selector.select(op, rows)
         return [values, op.cast(indices, node.outputs[1].dtype)]
 
@@ -296,7 +298,7 @@ def in_top_k(node: Node) -> Rule:
     """A target is among the top k if fewer than k classes score higher, so only counts move."""
 
     def expand(op: Expansion) -> Sharded:
-        scores, targets, k = (op.given[position] for position in range(3))
+        scores, targets, k = (op.operands[position] for position in range(3))
         is_target = class_mask(op, targets, scores.dims[1])
         masked = op.apply("SelectV2", is_target, scores, op.constant(0, scores.dtype))
         target_score = op.apply("Sum", masked, 1, keep_dims=True)
@@ -311,7 +313,7 @@ def in_top_k(node: Node) -> Rule:
         return op.apply("LogicalAnd", op.apply("Less", higher_count, k), is_valid)
 
     declared = Rule.parse("bc,b->b")
-    declared.special = ["c"]
+    declared.expand_if_split = ["c"]
     declared.expand = expand
-    declared.indexes = (1, node.inputs[0].dims[1])
+    declared.index_operand = (1, node.inputs[0].dims[1])
     return declared

@@ -23,7 +23,7 @@ from dtx.rules.declaration import (
 from dtx.rules.expansion import Expansion, Local, reshaped, with_own_shape
 from dtx.rules.helpers.operands import elements, integers, labels, rebuilt
 from dtx.rules.traits import is_weight
-from dtx.sharding import Need, Run, Sharding
+from dtx.sharding import BlockIndices, IndexRun, Sharding
 from dtx.spmd import Compute, Primitive, Sharded
 from dtx.tf.ops.xla import CLAMPS
 
@@ -82,7 +82,7 @@ def _from_start(index: Dim, size: Dim) -> Dim:
     return index + size * is_negative
 
 
-def _run_of(item: slice, size: Dim) -> Run:
+def _run_of(item: slice, size: Dim) -> IndexRun:
     """The indices that a Python slice takes of a dimension."""
     step = item.step
     if step == 0:
@@ -97,10 +97,10 @@ def _run_of(item: slice, size: Dim) -> Run:
         start = last if item.start is None else dims.minimum(_from_start(item.start, size), last)
         stop = -1 if item.stop is None else dims.maximum(_from_start(item.stop, size), -1)
         distance = start - stop
-    return Run(start, dims.maximum(dims.ceil_divide(distance, abs(step)), 0), step)
+    return IndexRun(start, dims.maximum(dims.ceil_divide(distance, abs(step)), 0), step)
 
 
-def _is_dynamic_slice(runs: Collection[Run]) -> bool:
+def _is_dynamic_slice(runs: Collection[IndexRun]) -> bool:
     """Whether only the starts depend on data. XLA would compile a Slice anew for each start."""
     if dims.from_inputs(run.start for run in runs):
         return False
@@ -110,8 +110,8 @@ def _is_dynamic_slice(runs: Collection[Run]) -> bool:
 class _Overlap(NamedTuple):
     """The elements of a slice that lie in one block of the tensor, in the tensor's order."""
 
-    in_slice: Run
-    in_block: Run
+    in_slice: IndexRun
+    in_block: IndexRun
 
 
 @dataclass
@@ -120,7 +120,7 @@ class _Selection:
 
     shape: Shape  # of the tensor
     # The indices along those dimensions of which the slice does not take everything.
-    runs: dict[int, Run] = field(default_factory=dict)
+    runs: dict[int, IndexRun] = field(default_factory=dict)
     slice_labels: list[Entry] = field(default_factory=list)
     requires: list[Requirement] = field(default_factory=list)
 
@@ -142,8 +142,8 @@ class _Selection:
             dim += 1
         return selection
 
-    def add_run(self, dim: int, run: Run) -> None:
-        if run == Run(0, self.shape[dim]):
+    def add_run(self, dim: int, run: IndexRun) -> None:
+        if run == IndexRun(0, self.shape[dim]):
             self.slice_labels.append(dim)
         else:
             self.runs[dim] = run
@@ -160,7 +160,7 @@ class _Selection:
             margin = dims.minimum(size + index, size - 1 - index)
             text = "an index must lie within its dimension"
             self.requires.append(Requirement(margin, text, (index, size)))
-        self.runs[dim] = Run(start, 1)
+        self.runs[dim] = IndexRun(start, 1)
 
     @property
     def tensor_labels(self) -> list[Entry]:
@@ -175,12 +175,12 @@ class _Selection:
             for entry in self.slice_labels
         )
 
-    def _shape_after(self, runs: Mapping[int, Run]) -> Shape:
+    def _shape_after(self, runs: Mapping[int, IndexRun]) -> Shape:
         return tuple(
             runs[dim].count if dim in runs else size for dim, size in enumerate(self.shape)
         )
 
-    def _unsplit_runs(self, op: Expansion | Local) -> dict[int, Run]:
+    def _unsplit_runs(self, op: Expansion | Local) -> dict[int, IndexRun]:
         return {dim: run for dim, run in self.runs.items() if not op.axes(dim)}
 
     def reading_rule(self, node: Node) -> Rule:
@@ -195,7 +195,7 @@ class _Selection:
         return Rule(
             [self.tensor_labels],
             [self.slice_labels],
-            special=list(self.runs),
+            expand_if_split=list(self.runs),
             expand=self._expand,
             emit_hooks=[self.take, reshaped],
             requires=self.requires,
@@ -207,7 +207,7 @@ class _Selection:
         unsplit = self._unsplit_runs(device)
         if device.is_under_xla and _is_dynamic_slice(unsplit.values()):
             shape = device.operand_shape()
-            runs = [unsplit.get(dim, Run(0, size)) for dim, size in enumerate(shape)]
+            runs = [unsplit.get(dim, IndexRun(0, size)) for dim, size in enumerate(shape)]
             starts = device.ints([run.start for run in runs], DType.int64)
             counts = device.ints([run.count for run in runs], DType.int64)
             taken = device.op("XlaDynamicSlice", block, starts, counts)
@@ -215,20 +215,21 @@ class _Selection:
             taken = device.select(block, len(self.shape), unsplit)
         return device.op("Reshape", taken, device.shape())
 
-    def _needed(self, op: Expansion, dim: int) -> list[list[Run]]:
+    def _needed(self, op: Expansion, dim: int) -> list[list[IndexRun]]:
         """For each block of the slice along a dimension, the tensor's indices that it holds."""
         run = self.runs[dim]
         if Resized(dim, run.count) in self.slice_labels:
             blocks = op.blocks(dim, run.count)
         else:
             # The slice is not split along this dimension, so every block needs its one index.
-            blocks = [Run(0, 1)] * op.mesh.ways(op.axes(dim))
+            blocks = [IndexRun(0, 1)] * op.mesh.ways(op.axes(dim))
         return [
-            [Run(run.start + block.start * run.step, block.count, run.step)] for block in blocks
+            [IndexRun(run.start + block.start * run.step, block.count, run.step)]
+            for block in blocks
         ]
 
     def _expand(self, op: Expansion) -> Sequence[Sharded]:
-        value = op.given[0]
+        value = op.operands[0]
         unsplit = self._unsplit_runs(op)
         wanted = {dim: (dim, self._needed(op, dim)) for dim in self.runs if op.axes(dim)}
         with op.builder.region() as trial:
@@ -241,19 +242,19 @@ class _Selection:
         op.local(self.take, [value], [narrowed])
         return op.local(reshaped, [op.fetch(narrowed, wanted)])
 
-    def _overlap(self, dim: int, block: Run) -> _Overlap:
+    def _overlap(self, dim: int, block: IndexRun) -> _Overlap:
         run = self.runs[dim]
         is_reversed = run.step < 0
         if is_reversed:
-            run = Run(run.start + (run.count - 1) * run.step, run.count, -run.step)
-        inside = run.within(block)
+            run = IndexRun(run.start + (run.count - 1) * run.step, run.count, -run.step)
+        inside = run.intersect(block)
         first = (inside.start - run.start) // run.step
         if is_reversed:
-            in_slice = Run(run.count - 1 - first, inside.count, -1)
+            in_slice = IndexRun(run.count - 1 - first, inside.count, -1)
         else:
-            in_slice = Run(first, inside.count)
+            in_slice = IndexRun(first, inside.count)
         start_in_block = (inside.start - block.start) * dims.minimum(inside.count, 1)
-        return _Overlap(in_slice, Run(start_in_block, inside.count, run.step))
+        return _Overlap(in_slice, IndexRun(start_in_block, inside.count, run.step))
 
     def deliver(self, op: Expansion, update: Sharded) -> Sharded:
         """Brings each block of the tensor the elements of a slice-shaped `update` that lie in it.
@@ -268,9 +269,9 @@ class _Selection:
         for dim in self.runs:
             blocks = op.blocks(dim, self.shape[dim])
             runs = tuple((self._overlap(dim, block).in_slice,) for block in blocks)
-            needs[dim] = Need(op.axes(dim), runs)
+            needs[dim] = BlockIndices(op.axes(dim), runs)
         slice_needs = {slice_dim_of[dim]: needs[dim] for dim in needs if dim in slice_dim_of}
-        update = op.builder.nearest(update, slice_needs)
+        update = op.builder.cheapest_copy(update, slice_needs)
         splits = tuple(
             update.sharding.dims[slice_dim_of[dim]] if dim in slice_dim_of else ()
             for dim in range(len(self.shape))
@@ -281,7 +282,7 @@ class _Selection:
 
     def write_block(self, device: Local, first_operand: Ref | Shape, update: Ref) -> list[Ref]:
         """Emits the op with the bounds at which a block takes the `update` from `deliver`."""
-        runs = [Run(0, 0)] * len(self.shape)
+        runs = [IndexRun(0, 0)] * len(self.shape)
         untouched = 0
         for dim, size in enumerate(self.shape):
             if dim in self.runs:
@@ -292,10 +293,10 @@ class _Selection:
         end = [run.stop for run in runs]
         strides = [run.step for run in runs]
         masks = dict.fromkeys(_MASKS, 0) | {"begin_mask": untouched, "end_mask": untouched}
-        return device.same(first_operand, begin, end, strides, update, **masks)
+        return device.original_op(first_operand, begin, end, strides, update, **masks)
 
 
-def row_taken(node: Node) -> tuple[int, int] | None:
+def constant_index_taken(node: Node) -> tuple[int, int] | None:
     """The dimension and the index, if all that a StridedSlice does is take one constant index."""
     shape = node.inputs[0].dims
     try:
@@ -339,7 +340,7 @@ def plain_slice(node: Node) -> Rule:
             start = dims.maximum(dims.minimum(start, size - count), 0)
         # A size of -1 stands for all that remains.
         is_negative = dims.clamp(-count, 0, 1)
-        run = Run(start, count + (size - start + 1) * is_negative)
+        run = IndexRun(start, count + (size - start + 1) * is_negative)
         runs.append(run)
         furthest = dims.maximum(start, run.stop)
         requires += [
@@ -350,7 +351,7 @@ def plain_slice(node: Node) -> Rule:
     return slice_rule(node, runs, requires)
 
 
-def slice_rule(node: Node, runs: Sequence[Run], requires: Sequence[Requirement]) -> Rule:
+def slice_rule(node: Node, runs: Sequence[IndexRun], requires: Sequence[Requirement]) -> Rule:
     """The rule of an op that takes these runs of its first operand, as its other operands say."""
     selection = _Selection(node.inputs[0].dims, requires=list(requires))
     for dim, run in enumerate(runs):
@@ -370,7 +371,7 @@ def strided_slice_gradient(node: Node) -> Rule:
         return selection.write_block(device, device.shape(), device.inputs[0])
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        upstream = selection.deliver(op, op.given[4])
+        upstream = selection.deliver(op, op.operands[4])
         # XLA pads an empty operand too far.
         return op.local(write_into_zeros, [upstream], fails_on_empty=True)
 
@@ -380,7 +381,7 @@ def strided_slice_gradient(node: Node) -> Rule:
         [selection.tensor_labels],
         sizes=dict(enumerate(shape)),
         emit=with_own_shape(0),
-        special=list(selection.runs),
+        expand_if_split=list(selection.runs),
         expand=expand,
         emit_hooks=[write_into_zeros],
         requires=[*selection.requires, *has_slice_shape],
@@ -398,12 +399,12 @@ def strided_slice_update(node: Node) -> Rule:
         return selection.write_block(device, device.inputs[0], device.inputs[1])
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        return op.local(write_into_block, [op.given[0], selection.deliver(op, op.given[4])])
+        return op.local(write_into_block, [op.operands[0], selection.deliver(op, op.operands[4])])
 
     return Rule(
         [labels(target), None, None, None, selection.slice_labels],
         [selection.tensor_labels] * len(node.outputs),
-        special=list(selection.runs),
+        expand_if_split=list(selection.runs),
         expand=expand,
         emit_hooks=[write_into_block],
         requires=selection.requires,

@@ -75,7 +75,7 @@ def fill_empty_rows(node: Node) -> Rule:
     count = Count(dims.maximum(indices.dims[0], shape[0]))
     rows.gives_sparse(_INDICES, _VALUES, count, bounds, covers=True)
     rows.gives_rows(2)
-    rows.gives_places(3, entry_label)
+    rows.gives_index_map(3, entry_label)
     return rows.rule()
 
 
@@ -89,9 +89,9 @@ def sparse_reshape(node: Node) -> Rule:
         if inferred is not None:
             new_shape[new_shape.index(-1)] = inferred
     new_rank = Unsplit(len(new_shape))
-    declared = Rule([[0, UNSPLIT]], [[0, new_rank], [new_rank]], fails=True)
+    declared = Rule([[0, UNSPLIT]], [[0, new_rank], [new_rank]], may_fail=True)
     if old_shape and new_shape and all(dims.at_most(0, size) for size in new_shape):
-        declared.known = {1: new_shape}
+        declared.known_elements = {1: new_shape}
         if locality := _reshaped_locality(node.inputs[0].locality, old_shape, new_shape):
             declared.localities = {0: locality}
     return declared
@@ -124,7 +124,7 @@ def sparse_to_dense(node: Node) -> Rule:
     try:
         rows = _sparse_rows(node, values=2, shape=1)
     except CannotShard:
-        return Rule([], [[Unsplit(size) for size in shape]], fails=True)
+        return Rule([], [[Unsplit(size) for size in shape]], may_fail=True)
     rows.gives_rows(0, *map(Unsplit, shape[1:]))
     return rows.rule()
 
@@ -179,7 +179,7 @@ def sparse_dense_elementwise(node: Node) -> Rule:
             rows.takes_rows(3)
             rows.gives_entries(0, _same_count(node))
             return rows.rule()
-    return Rule([[0, UNSPLIT], [0]], [[0]], fails=True)
+    return Rule([[0, UNSPLIT], [0]], [[0]], may_fail=True)
 
 
 @rule("SparseCross SparseCrossV2 SparseCrossHashed")
@@ -190,7 +190,7 @@ def sparse_cross(node: Node) -> Rule:
     _takes_sparse_tensors(rows, sparse_count)
     rows.takes_rows(*range(first_dense, first_dense + len(node.attrs["dense_types"])))
     widths = rows.gives_shape(_SHAPE, rank=2)
-    rows.gives_sparse(_INDICES, _VALUES, rows.usual(), widths)
+    rows.gives_sparse(_INDICES, _VALUES, rows.guessed_count(), widths)
     return rows.rule()
 
 

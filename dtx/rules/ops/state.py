@@ -24,7 +24,7 @@ _SPARSE_OPTIMIZERS = """
 
 mark("VarIsInitializedOp VariableShape IsVariableInitialized", Trait.ONLY_READS)
 mark("LookupTableFindV2 LookupTableSizeV2 LookupTableExportV2", Trait.ONLY_READS)
-mark("AssignVariableOp", Trait.ASSIGNS)
+mark("AssignVariableOp", Trait.ASSIGNS_VARIABLE)
 mark("DisableCopyOnRead", Trait.ONLY_HINTS)
 mark("ResourceScatter* ResourceSparse*", Trait.INDEXES_VARIABLE)
 # Only tables are copied to each device. Queues, iterators and the like exist once, on device 0.
@@ -38,7 +38,7 @@ mark("LookupTableInsert* LookupTableRemove*", Trait.WRITES_TABLE)
 )
 def read(node: Node) -> Rule:
     dims = None if node.inputs[0].shape is None else labels(node.inputs[0])
-    return Rule([dims], [dims], view=True)
+    return Rule([dims], [dims], is_view=True)
 
 
 @rule("AssignVariableOp AssignAddVariableOp AssignSubVariableOp", Trait.ANY_RANK)
@@ -46,14 +46,14 @@ def assign(node: Node) -> Rule:
     are_ranks_known = all(value.shape is not None for value in node.inputs)
     operands = [labels(value) for value in node.inputs] if are_ranks_known else []
     # A plain assignment may change the variable's shape.
-    return Rule(operands, [], guesses=node.op == "AssignVariableOp")
+    return Rule(operands, [], sizes_may_differ=node.op == "AssignVariableOp")
 
 
 @rule("DestroyResourceOp DisableCopyOnRead VarIsInitializedOp", Trait.ANY_RANK)
 def handle_op(node: Node) -> Rule:
     """Each device runs the op on its own block, so the variable stays split."""
     handle = node.inputs[0]
-    return Rule([labels(handle)], [[]] * len(node.outputs), special=range(handle.rank))
+    return Rule([labels(handle)], [[]] * len(node.outputs), expand_if_split=range(handle.rank))
 
 
 @rule(" ".join(f"ResourceApply{name}" for name in _OPTIMIZERS.split()))
@@ -98,7 +98,7 @@ def find(node: Node) -> Rule:
     Trait.ANY_RANK | Trait.SHAPE_ONLY,
 )
 def table_op(node: Node) -> Rule:
-    return Rule([], [[]] * len(node.outputs), fails=True)
+    return Rule([], [[]] * len(node.outputs), may_fail=True)
 
 
 @rule(IS_FETCHED, Trait.INTERNAL | Trait.ASKS_HOST)
@@ -109,7 +109,7 @@ def is_fetched(node: Node) -> Rule:
     return Rule([], [[]], emit=emit)
 
 
-def rehearsal(emitter: Emitter, write: DeviceNode) -> DeviceNode | None:
+def emit_trial_write(emitter: Emitter, write: DeviceNode) -> DeviceNode | None:
     """Emits a trial of a write to a mutable table: the same write to a scratch table of its kind.
 
     The trial fails on the same keys and values as the write, but changes nothing. Returns None for
@@ -117,7 +117,7 @@ def rehearsal(emitter: Emitter, write: DeviceNode) -> DeviceNode | None:
     """
     handle, *operands = write.inputs
     table = handle.node
-    while table.passes_on:
+    while table.forwards_operand:
         table = table.inputs[0].node
     if not table.op.startswith("Mutable"):
         return None

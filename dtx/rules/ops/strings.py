@@ -20,14 +20,14 @@ def _string_rows(node: Node) -> RowWise:
 def split(node: Node) -> Rule:
     rows = _string_rows(node)
     widths = rows.gives_shape(2, rank=2)
-    rows.gives_sparse(0, 1, rows.usual(), widths)
+    rows.gives_sparse(0, 1, rows.guessed_count(), widths)
     return rows.rule()
 
 
 @rule("UnicodeDecode UnicodeDecodeWithOffsets")
 def decode(node: Node) -> Rule:
     rows = _string_rows(node)
-    characters = rows.gives_entries(1, rows.usual(), alike=range(2, len(node.outputs)))
+    characters = rows.gives_entries(1, rows.guessed_count(), alike=range(2, len(node.outputs)))
     rows.gives_splits(0, characters)
     return rows.rule()
 
@@ -69,4 +69,4 @@ def per_string(node: Node) -> Rule:
     if any(value.shape not in ((), strings.shape) for value in node.inputs):
         raise CannotShard("its operands are broadcast")
     operands = [labels(strings) if value.rank else None for value in node.inputs]
-    return Rule(operands, [labels(strings)], fails=True)
+    return Rule(operands, [labels(strings)], may_fail=True)

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from dtx.ir import FLOATS, INTEGERS, DType, Node
 from dtx.rules.declaration import Rule, rule
 from dtx.rules.helpers.operands import axis_of, labels
-from dtx.rules.helpers.xla_semantics import stretches_update
+from dtx.rules.helpers.xla_semantics import broadcasts_update
 from dtx.rules.ops.elementwise import is_positive_constant
 from dtx.rules.traits import Trait, has, mark
 
@@ -69,7 +69,7 @@ def is_unchecked_in_xla(node: Node) -> bool:
     """Whether XLA's kernel may give an answer where TensorFlow's fails."""
     if _matches(node.op, _INTEGER_DIVISIONS) and node.outputs[0].dtype in INTEGERS:
         return not is_positive_constant(node.inputs[1])
-    return _matches(node.op, _UNCHECKED) or stretches_update(node)
+    return _matches(node.op, _UNCHECKED) or broadcasts_update(node)
 
 
 @rule("XlaSort XlaKeyValueSort XlaVariadicSort")

@@ -14,16 +14,16 @@ from dtx.rules.helpers.operands import (
     elements,
     labels,
     named,
-    plain,
     rebuilt,
     replaced,
+    single_labels,
 )
 from dtx.rules.helpers.xla_semantics import clamped_to
 from dtx.rules.ops.gathering import lookup_reducers
 from dtx.rules.ops.rearranging import fetch_for_blocks, overlap
 from dtx.rules.ops.slicing import slice_rule
 from dtx.rules.traits import Trait
-from dtx.sharding import Reducer, Run
+from dtx.sharding import IndexRun, Reducer
 from dtx.spmd import Sharded
 from dtx.tf import protos
 from dtx.tf.ops.xla import COMBINER
@@ -66,10 +66,10 @@ class _Window:
         # The dimensions that the window is not known to cover.
         self.sliced_dims = [dim for dim, size in enumerate(sizes) if size != self._shape[dim]]
 
-    def run(self, dim: int, start: Dim) -> Run:
+    def run(self, dim: int, start: Dim) -> IndexRun:
         """The window's indices along a dimension whose start is known."""
         size = self.sizes[dim]
-        return Run(dims.clamp(start, 0, self._shape[dim] - size), size)
+        return IndexRun(dims.clamp(start, 0, self._shape[dim] - size), size)
 
     def relative_start(self, device: Local, start: Ref) -> Ref:
         """The clamped start relative to a device's block. It may lie before or beyond the block."""
@@ -101,7 +101,7 @@ def _slice_or_fill(
     return device.op("SelectV2", inside, source, fill)
 
 
-@rule("XlaDynamicSlice", Trait.PICKS)
+@rule("XlaDynamicSlice", Trait.GATHERS)
 def dynamic_slice(node: Node) -> Rule:
     """With a start that is not known, each block gives what it has, as in a lookup."""
     value, start, sizes = node.inputs
@@ -114,15 +114,17 @@ def dynamic_slice(node: Node) -> Rule:
     def emit(device: Local) -> Sequence[Ref] | Ref:
         split = {dim: window.sizes[dim] for dim in window.sliced_dims if device.axes(dim)}
         if not split:
-            return device.changed({2: device.shape()})
+            return device.with_operands({2: device.shape()})
         block_shape = device.operand_shape()
         first = window.relative_start(device, device.inputs[1])
         # The op itself slices only along the unsplit dimensions.
         shape = [
             block_shape[dim] if dim in split else size for dim, size in enumerate(device.shape())
         ]
-        rows = device.same(device.inputs[0], first, _int64(device, shape), Tindices=DType.int64)[0]
-        identity = device.constant(device.results[0].nothing, dtype)
+        rows = device.original_op(
+            device.inputs[0], first, _int64(device, shape), Tindices=DType.int64
+        )[0]
+        identity = device.constant(device.results[0].neutral_element, dtype)
         return _slice_or_fill(device, rows, block_shape, first, split, identity)
 
     sliced: dict[int, Entry] = {dim: Unsplit(window.sizes[dim]) for dim in window.sliced_dims}
@@ -130,7 +132,7 @@ def dynamic_slice(node: Node) -> Rule:
         [labels(value), [UNSPLIT], rebuilt(sizes)],
         [replaced(labels(value), sliced)],
         reduce=lookup_reducers(window.sliced_dims, dtype),
-        ranged=window.sliced_dims,
+        contiguous=window.sliced_dims,
         emit=emit,
         requires=window.requires,
         fails_on_empty=True,
@@ -173,14 +175,16 @@ def dynamic_update_slice(node: Node) -> Rule:
             old = device.op("XlaDynamicSlice", block, corner, _int64(device, written_shape))
             offsets = device.op("Sub", corner, first)
             new = _slice_or_fill(device, new, update_shape, offsets, counts, old)
-        return device.same(block, new, corner, Tindices=DType.int64)
+        return device.original_op(block, new, corner, Tindices=DType.int64)
 
-    def needed(dim: int, block: Run) -> list[Run]:
+    def needed(dim: int, block: IndexRun) -> list[IndexRun]:
         return [overlap(block, known_runs[dim].start, known_runs[dim].count)]
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         sizes = {dim: target.dims[dim] for dim in known_runs if op.mesh.ways(op.axes(dim)) > 1}
-        return op.local(None, {**op.given, 1: fetch_for_blocks(op, op.given[1], sizes, needed)})
+        return op.local(
+            None, {**op.operands, 1: fetch_for_blocks(op, op.operands[1], sizes, needed)}
+        )
 
     sliced: dict[int, Entry] = {
         dim: Resized(dim) if dim in known_runs else UNSPLIT for dim in window.sliced_dims
@@ -189,8 +193,8 @@ def dynamic_update_slice(node: Node) -> Rule:
         [labels(target), replaced(labels(target), sliced), [UNSPLIT]],
         [labels(target)],
         emit=emit,
-        ranged=window.sliced_dims,
-        special=list(known_runs),
+        contiguous=window.sliced_dims,
+        expand_if_split=list(known_runs),
         expand=expand,
         requires=window.requires,
     )
@@ -252,7 +256,7 @@ def _interleaved(window_labels: Mapping[int, Entry], batch_labels: Sequence[Entr
     return [window_labels[dim] if dim in window_labels else next(remaining) for dim in range(rank)]
 
 
-@rule("XlaGather", Trait.PICKS)
+@rule("XlaGather", Trait.GATHERS)
 def gather(node: Node) -> Rule:
     """A dimension of which each index takes one row can be split, as a lookup's table is."""
     table = node.inputs[0]
@@ -281,7 +285,7 @@ def gather(node: Node) -> Rule:
             local_sizes[dim] = dims.minimum(local_sizes[dim], block_shape[dim])
         split_dims = [dim for dim in row_dims if device.axes(dim)]
         if not split_dims:
-            return device.changed({2: local_sizes})
+            return device.with_operands({2: local_sizes})
 
         last_in_table = indices.last_starts(device, table.dims, slice_sizes)
         in_table = clamped_to(device, device.inputs[1], last_in_table)
@@ -290,25 +294,27 @@ def gather(node: Node) -> Rule:
             device, relative, indices.last_starts(device, block_shape, local_sizes)
         )
         changes: dict[int, Operand] = {1: in_block, 2: _int64(device, local_sizes)}
-        rows = device.changed(changes, Tindices=DType.int64, indices_are_sorted=False)[0]
+        rows = device.with_operands(changes, Tindices=DType.int64, indices_are_sorted=False)[0]
         inside = indices.all_coordinates(device, device.op("Equal", relative, in_block))
         mask_shape = [
             1 if dim in window_labels else size for dim, size in enumerate(device.shape())
         ]
         mask = device.op("Reshape", inside, mask_shape)
-        return device.op("SelectV2", mask, rows, device.constant(device.results[0].nothing, dtype))
+        return device.op(
+            "SelectV2", mask, rows, device.constant(device.results[0].neutral_element, dtype)
+        )
 
     declared = Rule(
         [labels(table), indices.labels, rebuilt(node.inputs[2])],
         [_interleaved(window_labels, indices.batch_labels)],
         reduce=lookup_reducers(row_dims, dtype),
         emit=emit,
-        ranged=row_dims,
+        contiguous=row_dims,
         requires=_fits(slice_sizes, table.dims, "slice"),
         fails_on_empty=True,
     )
     if len(row_dims) == len(indices.indexed_dims) == 1:
-        declared.indexes = (1, table.dims[row_dims[0]])
+        declared.index_operand = (1, table.dims[row_dims[0]])
     return declared
 
 
@@ -340,7 +346,9 @@ def scatter(node: Node) -> Rule:
     # floats would be float32, which the op's function does not take.
     summed = []
     if node.attrs.get(COMBINER) == "add" and target.dtype not in (*HALVES, DType.bool):
-        summed = [label for label in plain(indices.batch_labels) if label not in batching.values()]
+        summed = [
+            label for label in single_labels(indices.batch_labels) if label not in batching.values()
+        ]
 
     def emit(device: Local) -> list[Ref]:
         changes: dict[int, Operand] = {}
@@ -349,9 +357,9 @@ def scatter(node: Node) -> Rule:
             changes[0] = device.fill(device.shape(), negative_zero(target.dtype), target.dtype)
         split_dims = [dim for dim in row_dims if device.axes(dim)]
         if not split_dims:
-            return device.changed(changes)
+            return device.with_operands(changes)
         changes[1] = indices.relative(device, device.inputs[1], split_dims)
-        return device.changed(changes, Tindices=DType.int64)
+        return device.with_operands(changes, Tindices=DType.int64)
 
     splittable = {*row_dims, *batching.values(), *covered_dims}
     return Rule(
@@ -360,6 +368,6 @@ def scatter(node: Node) -> Rule:
         reduce=dict.fromkeys(summed, Reducer.ADD),
         unsplit=[dim for dim in range(target.rank) if dim not in splittable],
         emit=emit,
-        ranged=row_dims,
+        contiguous=row_dims,
         fails_on_empty=not summed,
     )

@@ -6,7 +6,7 @@ from dtx.ir import Dim, Node, Requirement
 from dtx.rules.declaration import CannotShard, Rule, Unsplit, rule
 from dtx.rules.helpers.operands import elements, labels, rebuilt
 from dtx.rules.traits import Trait
-from dtx.tf.ops.xla import ELEMENTWISE, SHAPED_LIKE, SIZE_CHECK, WHY_WHOLE
+from dtx.tf.ops.xla import ELEMENTWISE, SHAPED_LIKE, SIZE_CHECK, WHY_REPLICATED
 
 
 @rule("XlaCallModule", Trait.ANY_RANK)
@@ -16,8 +16,8 @@ def call_module(node: Node) -> Rule:
         return Rule([dims if value.rank else [] for value in node.inputs], [dims])
     like_operands = node.attrs.get(SHAPED_LIKE, [-1] * len(node.outputs))
     shapes = [_result_shape(node, slot, like) for slot, like in enumerate(like_operands)]
-    if WHY_WHOLE in node.attrs:
-        raise CannotShard(node.attrs[WHY_WHOLE], shapes)
+    if WHY_REPLICATED in node.attrs:
+        raise CannotShard(node.attrs[WHY_REPLICATED], shapes)
     # Any other module gives a constant.
     return Rule([], [[Unsplit(size) for size in shape or ()] for shape in shapes])
 
@@ -44,7 +44,7 @@ def size_check(node: Node) -> Rule:
     text = node.attrs["text"]
     declared = Rule([rebuilt(value) for value in node.inputs], [], emit=lambda _: [])
     if node.attrs["is_equality"]:
-        declared.equates = [(size, other, text)]
+        declared.requires_equal = [(size, other, text)]
     else:
         declared.requires = [Requirement(size - other, text, (size,))]
     return declared

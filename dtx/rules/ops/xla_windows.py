@@ -11,7 +11,7 @@ from dtx.rules.helpers.operands import dimension_numbers, elements, integers, la
 from dtx.rules.helpers.windows import Window
 from dtx.rules.ops.rearranging import fetch_for_blocks
 from dtx.rules.traits import Trait
-from dtx.sharding import Reducer, Run
+from dtx.sharding import IndexRun, Reducer
 from dtx.spmd import Sharded
 from dtx.tf import protos
 
@@ -27,7 +27,7 @@ def _dilated(size: Dim, dilation: int) -> Dim:
 class _Footprint(NamedTuple):
     """What lies under the windows of some outputs, along one dimension."""
 
-    inputs: Run
+    inputs: IndexRun
     padding: list[Dim]  # before and after the inputs
 
 
@@ -62,13 +62,13 @@ class _SlidingWindows:
         self.operand_labels[dim] = Resized(dim, self._shape[dim])
         self.result_labels[dim] = Resized(dim, count)
 
-    def _footprint(self, dim: int, outputs: Run) -> _Footprint:
-        span = self._windows[dim].span(outputs)
+    def _footprint(self, dim: int, outputs: IndexRun) -> _Footprint:
+        span = self._windows[dim].inputs_under(outputs)
         dilation = self._base_dilations[dim]
-        inside = Run(0, self._shape[dim], dilation).within(span)
+        inside = IndexRun(0, self._shape[dim], dilation).intersect(span)
         before = dims.clamp(inside.start - span.start, 0, span.count)
         after = span.count - before - _dilated(inside.count, dilation)
-        return _Footprint(Run(inside.start // dilation, inside.count), [before, after])
+        return _Footprint(IndexRun(inside.start // dilation, inside.count), [before, after])
 
     def plain_rule(self) -> Rule:
         """The labels of an op that has a window along every dimension."""
@@ -87,14 +87,14 @@ class _SlidingWindows:
                     paddings[dim] = self._footprint(dim, device.range(dim, size)).padding
             return emit_with_paddings(device, list(paddings.values()))
 
-        def needed(dim: int, block: Run) -> list[Run]:
+        def needed(dim: int, block: IndexRun) -> list[IndexRun]:
             return [self._footprint(dim, block).inputs]
 
         def expand(op: Expansion) -> Sequence[Sharded]:
-            fetched = fetch_for_blocks(op, op.given[0], output_sizes, needed, "Halo")
-            return op.local(windowed, {**op.given, 0: fetched})
+            fetched = fetch_for_blocks(op, op.operands[0], output_sizes, needed, "Halo")
+            return op.local(windowed, {**op.operands, 0: fetched})
 
-        declared.special = list(self._windows)
+        declared.expand_if_split = list(self._windows)
         declared.expand = expand
         declared.emit_hooks = [windowed]
         return declared
@@ -116,7 +116,7 @@ def pad(node: Node) -> Rule:
 
     def emit_with_paddings(device: Local, paddings: Paddings) -> list[Ref]:
         befores, afters = zip(*paddings, strict=True)
-        return device.changed({2: befores, 3: afters})
+        return device.with_operands({2: befores, 3: afters})
 
     declared = sliding.plain_rule()
     declared.requires = requires
@@ -135,7 +135,7 @@ def reduce_window(node: Node) -> Rule:
         sliding.add(dim, extent, stride, base_dilation, padding[2 * dim : 2 * dim + 2])
 
     def emit_with_paddings(device: Local, paddings: Paddings) -> list[Ref]:
-        return device.changed({6: paddings})
+        return device.with_operands({6: paddings})
 
     return sliding.with_halos(sliding.plain_rule(), emit_with_paddings)
 
@@ -187,10 +187,10 @@ def convolution(node: Node) -> Rule:
         return {6: device.operand_shape()[numbers.input_feature_dimension] // inputs_per_group}
 
     def emit(device: Local) -> list[Ref]:
-        return device.changed(local_group_count(device))
+        return device.with_operands(local_group_count(device))
 
     def emit_with_paddings(device: Local, paddings: Paddings) -> list[Ref]:
-        return device.changed({3: paddings, **local_group_count(device)})
+        return device.with_operands({3: paddings, **local_group_count(device)})
 
     batch = image.dims[numbers.input_batch_dimension]
     declared = Rule(

@@ -134,7 +134,7 @@ class _SignatureBuilder:
 
     def build(self) -> None:
         for constraint in self._function.constraints:
-            if constraint.resumes:
+            if constraint.is_hint:
                 continue
             self._advance_moments(constraint)
             if constraint.is_link:
@@ -190,7 +190,7 @@ class _SignatureBuilder:
         self._formulation.ops[node] = op
         if node in self._computed:
             self._price_op(constraint, op)
-        if node in self._computed or (constraint.factors and constraint.factors.rule.copies):
+        if node in self._computed or (constraint.factors and constraint.factors.rule.is_identity):
             self._demand_operands(constraint, op)
         by_option = [self._chooser.result_shardings(constraint, option) for option in op.options]
         for position, value in enumerate(node.outputs):
@@ -269,7 +269,7 @@ class _SignatureBuilder:
         """Models the planner's reducing or resharding a tensor as soon as it is produced."""
         formulation = self._formulation
         produced = formulation.held[value]
-        if not self._usage.is_relaid_at_once(value, produced.may_be_pending):
+        if not self._usage.is_resharded_at_once(value, produced.may_be_pending):
             return
         reduced = [sharding.reduced for sharding in produced.shardings]
         if value in self._resolved.pins:

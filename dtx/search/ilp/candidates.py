@@ -13,7 +13,7 @@ from dtx.rules.factors import Factors
 from dtx.rules.traits import original
 from dtx.search.ilp.views import PLAIN_VIEW, View, Views
 from dtx.sharding import MAX_RUNS, Axes, CostModel, DimLayout, Layout, Mesh, Sharding, Splits
-from dtx.sharding.tensor_sharding import axes_of, compose, splits_of, with_split
+from dtx.sharding.tensor_sharding import axes_of, flatten_splits, splits_of, with_split
 from dtx.spmd import Assignment, Label
 
 CACHE_LINE_BYTES = 128
@@ -109,16 +109,16 @@ class Candidates:
             if ranks_differ or not split_dims:
                 # Leave the dimensions after the last split one open, so that any rank fits.
                 length = max(split_dims, default=-1) + 1
-                layout = Layout(layout.dims[:length], rest=length)
+                layout = Layout(layout.dims[:length], ellipsis=length)
             if all(_fits(layout, value) for value in values):
                 layouts.append(layout)
-        return layouts or [Layout(rest=0)]
+        return layouts or [Layout(ellipsis=0)]
 
     def _plain_assignments(self, constraint: Constraint, factors: Factors) -> list[Assignment]:
         """The assignments in which each axis splits at most one label."""
         targets = {}
         for label in self.labels(constraint):
-            if label in factors.ranged:
+            if label in factors.contiguous:
                 extent = _extent(factors, label, constraint.cost_model)
                 targets[label] = _Splittable(extent, (PLAIN_VIEW,))
             else:
@@ -128,7 +128,7 @@ class Candidates:
         for splits_by_label in self._all_splits(constraint.node, targets, constraint.cost_model):
             assignment = dict(splits_by_label)
             for label, splits in splits_by_label.items():
-                if label in factors.ranged:
+                if label in factors.contiguous:
                     assignment[label] = self._nominal_splits(axes_of(splits))
             assignments.append(assignment)
         return assignments
@@ -160,7 +160,9 @@ class Candidates:
                 pinned = value.producer.inputs[0]
             if pinned in self._pins:
                 sharding = Sharding.of(self._pins[pinned].layout, value.dims, self._mesh)
-                yield factors.merge([factors.read(uses, sharding, self._mesh)], self._mesh)[0]
+                yield factors.merge(
+                    [factors.to_assignment(uses, sharding, self._mesh)], self._mesh
+                )[0]
 
     def _fragments_rows(
         self, constraint: Constraint, factors: Factors, assignment: Assignment
@@ -170,7 +172,7 @@ class Candidates:
         Memory serves full lines, so such fragments waste most of its bandwidth. The estimate of
         time does not see that.
         """
-        is_lookup = constraint.node.inputs and factors.rule.indexes and factors.rule.reduce
+        is_lookup = constraint.node.inputs and factors.rule.index_operand and factors.rule.reduce
         if not is_lookup:
             return False
         table = constraint.node.inputs[0]
@@ -179,10 +181,12 @@ class Candidates:
             return False
         indexed = [use.dim for use in uses if not factors.rule.reduce.keys().isdisjoint(use.labels)]
         row_start = max(indexed, default=table.rank) + 1
-        table_sharding = factors.write(uses, table.rank, assignment, self._mesh)
+        table_sharding = factors.to_sharding(uses, table.rank, assignment, self._mesh)
         row_sharding = Sharding(table_sharding.dims[row_start:])
-        elements = int(constraint.cost_model.elements(table.dims[row_start:], row_sharding).max())
-        fragment_bytes = elements * (table.held or table.dtype).size
+        elements = int(
+            constraint.cost_model.local_elements(table.dims[row_start:], row_sharding).max()
+        )
+        fragment_bytes = elements * (table.content_dtype or table.dtype).size
         return bool(row_sharding.axes) and fragment_bytes < CACHE_LINE_BYTES
 
     def _all_splits(
@@ -231,7 +235,7 @@ class Candidates:
             if cost_model.size(extent) < self._mesh.ways(axes):
                 return None
             within_view = splits_of(DimLayout(self._in_pinned_order(axes)), extent, self._mesh)
-            for split in compose([(), within_view, ()], [view.outer, extent, view.inner]):
+            for split in flatten_splits([(), within_view, ()], [view.outer, extent, view.inner]):
                 combined = with_split(splits_by_target.get(target, ()), split, size)
                 if combined is None:
                     return None
@@ -253,7 +257,7 @@ def writable_layout(sharding: Sharding, value: Value, mesh: Mesh) -> Layout | No
 def _extent(factors: Factors, label: Label, cost_model: CostModel) -> int:
     """A label's size at the sample, or 0 if its size does not allow a split."""
     sizes = [factors.sizes[label]]
-    if label in factors.ranged:
+    if label in factors.contiguous:
         # Such a label has a size of its own in each tensor.
         tensors = (*factors.operands, *factors.results)
         uses = (use for tensor_uses in tensors if tensor_uses for use in tensor_uses)

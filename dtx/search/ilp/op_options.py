@@ -5,7 +5,7 @@ it shares the operand's decision instead of getting one of its own.
 """
 
 from dtx.ir import HANDLES, Node, Value, dims
-from dtx.planning.partition.policies import linear_operands, passes_as, passing_assignment
+from dtx.planning.partition.policies import linear_operands, passing_assignment, pending_after
 from dtx.planning.resolve.constraints import Constraint
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
@@ -88,7 +88,9 @@ class OpChooser:
         """
         operand = constraint.node.inputs[position]
         for sharding in self._formulation.options_of(operand).shardings:
-            if passes_as(constraint.factors, sharding) == passes_as(constraint.factors, passing):
+            if pending_after(constraint.factors, sharding) == pending_after(
+                constraint.factors, passing
+            ):
                 return sharding
         return passing
 
@@ -140,7 +142,7 @@ class OpChooser:
         for sharding in dict.fromkeys(held.shardings):
             option = self._passing_option(node, factors, linear, sharding)
             if option is None:
-                asked = factors.read(factors.operands[leader] or [], sharding, self._mesh)
+                asked = factors.to_assignment(factors.operands[leader] or [], sharding, self._mesh)
                 option = OpOption(factors.merge([asked], self._mesh)[0])
             options[sharding] = option
         return OpOptions(held.decision, [options[sharding] for sharding in held.shardings])

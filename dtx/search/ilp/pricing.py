@@ -14,7 +14,7 @@ from dtx.planning.partition.fallback import FallbackExpander
 from dtx.planning.resolve.constraints import Constraint
 from dtx.search.ilp.problem import Table
 from dtx.sharding import CostModel, Sharding, Splits
-from dtx.spmd import Assignment, Builder, Exchange, held_as
+from dtx.spmd import Assignment, Exchange, ProgramBuilder, with_sharding
 
 # A constant operand of up to this many elements may be a parameter of its op, such as an axis or a
 # permutation. Larger ones are data.
@@ -84,8 +84,8 @@ class Pricer:
 
     def gather_seconds(self, handle: Value, source: Sharding, cost_model: CostModel) -> float:
         """The time to make a replicated copy of a split variable."""
-        assert handle.held is not None
-        contents = replace(handle, dtype=handle.held)
+        assert handle.content_dtype is not None
+        contents = replace(handle, dtype=handle.content_dtype)
         return self._price_relayout(contents, source, Sharding.replicated(handle.rank), cost_model)
 
     def sharding_id(self, sharding: Sharding, cost_model: CostModel) -> int:
@@ -102,11 +102,11 @@ class Pricer:
     ) -> Price:
         node = constraint.node
         cost_model = constraint.cost_model
-        builder = Builder(cost_model)
+        builder = ProgramBuilder(cost_model)
         builder.node = node
         shardings = constraint.operand_shardings(assignment)
         operands = [
-            held_as(value, sharding or Sharding.replicated(value.rank))
+            with_sharding(value, sharding or Sharding.replicated(value.rank))
             for value, sharding in zip(node.inputs, shardings, strict=True)
         ]
         if constraint.factors is None:
@@ -142,16 +142,16 @@ class Pricer:
             return np.inf
         if not source.pending and source.contains(target):
             return 0.0  # Each device slices its own block.
-        builder = Builder(cost_model)
+        builder = ProgramBuilder(cost_model)
         builder.node = Node(value.name, "Identity", [])
-        builder.relayout(held_as(value, source), target)
+        builder.relayout(with_sharding(value, source), target)
         return self._rates.seconds(builder.program, cost_model)
 
 
 def local_bytes(value: Value, shardings: Sequence[Sharding], cost_model: CostModel) -> Table:
     """The size of a tensor's largest block, under each sharding."""
     sizes = {
-        sharding: held_as(value, sharding).local_bytes(cost_model).max()
+        sharding: with_sharding(value, sharding).local_bytes(cost_model).max()
         for sharding in set(shardings)
     }
     return np.array([sizes[sharding] for sharding in shardings], np.float64)
@@ -160,7 +160,7 @@ def local_bytes(value: Value, shardings: Sequence[Sharding], cost_model: CostMod
 def tensor_kind(value: Value, cost_model: CostModel) -> Hashable:
     """A key that is equal for tensors with the same type, sample shape and static dimensions."""
     shape = ((cost_model.size(size), isinstance(size, int)) for size in value.dims)
-    return (value.dtype, value.held, *shape)
+    return (value.dtype, value.content_dtype, *shape)
 
 
 def op_kind(constraint: Constraint) -> Hashable:

@@ -14,7 +14,7 @@ from dtx.ir import Dim, Node, Value
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.rules.factors import DimFactors, Factors
 from dtx.sharding import MAX_RUNS, Split
-from dtx.sharding.tensor_sharding import compose, project
+from dtx.sharding.tensor_sharding import flatten_splits, unflatten_splits
 
 MAX_VIEWS = 6  # For one dimension.
 
@@ -68,7 +68,7 @@ class Views:
         products = []
         for constraint in resolved.constraints:
             factors = constraint.factors
-            if constraint.resumes or factors is None:
+            if constraint.is_hint or factors is None:
                 continue
             for value, uses in constraint.tensors():
                 for use in uses:
@@ -77,7 +77,7 @@ class Views:
                     elif use.labels[0] in factors.unsplit:
                         if constraint.is_link and use.in_result:
                             self.varying.add((value, use.dim))
-                    elif use.labels[0] not in factors.ranged:
+                    elif use.labels[0] not in factors.contiguous:
                         dim_root = self._root((value, use.dim))
                         label_root = self._root((constraint.node, use.labels[0]))
                         self._same_index.merge(dim_root, label_root)
@@ -94,11 +94,11 @@ class Views:
                 by_label = [
                     (view,) if other == position else () for other in range(len(use.labels))
                 ]
-                changed |= self._add((value, use.dim), compose(by_label, use.sizes)[0])
-            if label in factors.ranged:
+                changed |= self._add((value, use.dim), flatten_splits(by_label, use.sizes)[0])
+            if label in factors.contiguous:
                 continue
             for view in list(self._views_of((value, use.dim))):
-                for projected in project((view,), use.sizes)[0][position]:
+                for projected in unflatten_splits((view,), use.sizes)[0][position]:
                     changed |= self._add((node, label), projected)
         return changed
 

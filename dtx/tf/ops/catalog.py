@@ -29,7 +29,7 @@ class OpInfo:
             if attr.HasField("default_value")
         }
         # How many of the leading operands are TF1 reference variables.
-        self.references = len([arg for arg in definition.input_arg if arg.is_ref])
+        self.reference_count = len([arg for arg in definition.input_arg if arg.is_ref])
 
     def attrs_of(self, node: Any) -> dict[str, Any]:
         """A NodeDef's attributes, with defaults filled in and without the private `_` ones."""
@@ -45,7 +45,7 @@ class OpInfo:
         if operand_count != expected:
             raise ValueError(f"it has {operand_count} operands, not {expected}")
 
-    def operands(self, attrs: Mapping[str, Any]) -> list[str]:
+    def operand_names(self, attrs: Mapping[str, Any]) -> list[str]:
         """The name of each operand. The tensors of a list argument all have its name."""
         names = []
         for arg in self.definition.input_arg:
@@ -108,7 +108,7 @@ def core_op(op: str) -> OpInfo:
     return OpInfo(core_ops()[op])
 
 
-def accepts(kernel: Any, attrs: Mapping[str, Any]) -> bool:
+def kernel_accepts(kernel: Any, attrs: Mapping[str, Any]) -> bool:
     """Whether a node with these attributes meets all constraints of a KernelDef."""
     for constraint in kernel.constraint:
         if constraint.name in attrs:

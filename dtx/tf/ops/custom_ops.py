@@ -15,7 +15,9 @@ from typing import Any
 
 from dtx.errors import InputError
 
-WAY_OUT = "If it is a custom op, register it with --op-library FILE.so or --import MODULE"
+REGISTRATION_ADVICE = (
+    "If it is a custom op, register it with --op-library FILE.so or --import MODULE"
+)
 _MODULE_FLAG = "--import"
 _LIBRARY_FLAG = "--op-library"
 _MODULE_ADVICE = "Install it, or put its folder on PYTHONPATH."

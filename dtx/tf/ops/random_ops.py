@@ -11,8 +11,8 @@ from typing import Any
 
 # For replacing an op in validation:
 
-# The `draw_key` of the op's node in the original, by which the two models' nodes are paired.
-DRAW = "_draw"
+# The `random_key` of the op's node in the original, by which the two models' nodes are paired.
+RANDOM_KEY = "_draw"
 # Set if the original runs the op under XLA, which makes other numbers from the same key.
 DRAWN_BY_XLA = "_drawn_by_xla"
 # On an op that draws only one device's block: the name of a node that draws the full tensor and
@@ -22,17 +22,17 @@ STAND_IN = "_stand_in"
 # Set on seeded ops by the importer, and consumed by `analysis/random_ops.py`:
 
 # Identifies the op's kernel in the original. Ops that share a kernel share its stream of numbers.
-STREAM = "_stream"
+KERNEL_ID = "_stream"
 # Whether the original may create a new kernel, and so restart the stream, for each set of fetches.
-PER_FETCH = "_per_fetch"
+KERNEL_PER_FETCH = "_per_fetch"
 
 # The verdict of that analysis. An op has one of these, or both if its numbers are the original's
 # only as long as all calls fetch the same outputs. It is then compared, and also warned about.
 
 # Set if the op gives the original's numbers when all calls fetch the same outputs.
-MATCHED = "_matched"
+MATCHES_ORIGINAL = "_matched"
 # The reason, for a warning, why the op may not give the original's numbers.
-UNMATCHED = "_unmatched"
+MISMATCH_WARNING = "_unmatched"
 
 # The ops that validation can replace by stateless ones.
 REPEATABLE_OPS = (
@@ -53,6 +53,6 @@ def is_seeded(attrs: Mapping[str, Any]) -> bool:
     return bool(attrs.get("seed") or attrs.get("seed2"))
 
 
-def draw_key(function: str, node: str) -> int:
+def random_key(function: str, node: str) -> int:
     """A number that identifies a random op of the original. `function` is "" in the main graph."""
     return zlib.crc32(f"{function}/{node}".encode())

@@ -49,7 +49,7 @@ def registered_ops(custom: CustomOps) -> dict[str, Any]:
     return _by_name(protos.OpList.FromString(query()))
 
 
-def retired_in(op: str) -> int:
+def deprecated_in(op: str) -> int:
     """The first GraphDef version that may not hold the op, or 0 if the op is not deprecated."""
     if op not in core_ops():
         return 0
@@ -58,7 +58,7 @@ def retired_in(op: str) -> int:
 
 def is_current(op: str) -> bool:
     """Whether the op is one of TensorFlow's own, and is not deprecated."""
-    return op in core_ops() and not retired_in(op)
+    return op in core_ops() and not deprecated_in(op)
 
 
 def installed_op(op: str) -> Any | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtx.ir import DType
-from dtx.tf.ops.catalog import accepts, core_op
+from dtx.tf.ops.catalog import core_op, kernel_accepts
 from dtx.tf.ops.registry import core_ops, kernels_with_xla
 
 # TensorFlow's attribute of a call that is to be compiled.
@@ -15,7 +15,7 @@ MUST_COMPILE = "_XlaMustCompile"
 # Attributes that loading puts on the nodes for a StableHLO module, and that their rules read:
 
 # On an XlaCallModule: the reason why it runs replicated.
-WHY_WHOLE = "_dtx_why_whole"
+WHY_REPLICATED = "_dtx_why_whole"
 # On an XlaCallModule: it is the model's own, whose module dtx could not translate.
 UNOPENED = "_dtx_unopened"
 # On an XlaCallModule: it holds one elementwise op, and takes operands of any sizes.
@@ -46,7 +46,7 @@ def _kernels_by_op(device: str) -> dict[str, list[Any]]:
 
 
 def _has_kernel_on(device: str, op: str, attrs: Mapping[str, Any]) -> bool:
-    return any(accepts(kernel, attrs) for kernel in _kernels_by_op(device).get(op, ()))
+    return any(kernel_accepts(kernel, attrs) for kernel in _kernels_by_op(device).get(op, ()))
 
 
 def has_kernel(op: str, attrs: Mapping[str, Any], device_type: str) -> bool:
@@ -59,7 +59,7 @@ def runs_without_xla(op: str, attrs: Mapping[str, Any]) -> bool:
     return _has_kernel_on("CPU", op, attrs) or _has_kernel_on("DEFAULT", op, attrs)
 
 
-def fixed_operands(op: str, attrs: Mapping[str, Any]) -> list[int]:
+def constant_operands(op: str, attrs: Mapping[str, Any]) -> list[int]:
     """The positions of the operands that XLA treats as compile-time constants.
 
     XLA compiles again for each new value of one.
@@ -68,19 +68,19 @@ def fixed_operands(op: str, attrs: Mapping[str, Any]) -> list[int]:
     constant_names = {name for kernel in kernels for name in kernel.host_memory_arg}
     if not constant_names:
         return []
-    names = core_op(op).operands(attrs)
+    names = core_op(op).operand_names(attrs)
     return [position for position, name in enumerate(names) if name in constant_names]
 
 
-def sizing_operands(op: str, attrs: Mapping[str, Any]) -> list[int]:
+def required_constant_operands(op: str, attrs: Mapping[str, Any]) -> list[int]:
     """The positions of the compile-time constants without which XLA cannot compile the op.
 
     The start of a `Slice` is not one: XLA can move a slice of a known size at run time.
     """
-    return [position for position in fixed_operands(op, attrs) if (op, position) != ("Slice", 1)]
+    return [position for position in constant_operands(op, attrs) if (op, position) != ("Slice", 1)]
 
 
-def ordinal(writer: Any, floats: Any) -> Any:
+def total_order_key(writer: Any, floats: Any) -> Any:
     """Maps floats to integers that sort in XLA's total order: -NaN < ... < -0.0 < 0.0 < ... < NaN.
 
     `writer` adds the nodes, through its methods `op` and `constant`.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dtx.ir import INDICES, PartialShape
 from dtx.report.document import Input
 from dtx.runtime.arrays import Arrays
-from dtx.tf.signatures import components_of, stated_shape
+from dtx.tf.signatures import components_of, declared_shape
 from dtx.validation.inputs.random_source import RandomSource, Style
 
 # For a sparse tensor that does not declare them.
@@ -106,7 +106,7 @@ def _input_groups(
     if signature in meta_graph.signature_def:
         tensor_infos = meta_graph.signature_def[signature].inputs
         for key in sorted(tensor_infos):
-            yield list(components_of(key, tensor_infos[key])), stated_shape(tensor_infos[key])
+            yield list(components_of(key, tensor_infos[key])), declared_shape(tensor_infos[key])
     if meta_graph.HasField("object_graph_def"):
         for key in inputs:
             keys = [key]

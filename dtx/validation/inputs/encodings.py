@@ -17,7 +17,7 @@ from google.protobuf import json_format
 from numpy.typing import NDArray
 
 from dtx.analysis.dataflow import edges_of
-from dtx.analysis.shapes.solving import mended, positive_sizes
+from dtx.analysis.shapes.solving import non_empty_slacks, satisfy_slacks
 from dtx.ir import DType, Graph, Node, Value, dims, traversal
 from dtx.runtime.quiet import tf
 from dtx.runtime.session import session_config
@@ -105,8 +105,8 @@ class Encoder:
             for requirement in node.requirements:
                 if any(symbol in free for symbol in dims.symbols([requirement.slack])):
                     slacks.append(requirement.slack)
-        slacks += positive_sizes(self._graph, lambda symbol: symbol in free)
-        sample = mended(dict.fromkeys(free, usual_size), slacks)
+        slacks += non_empty_slacks(self._graph, lambda symbol: symbol in free)
+        sample = satisfy_slacks(dict.fromkeys(free, usual_size), slacks)
         return [dims.evaluate(size, sample) for size in value.dims]
 
 

@@ -67,7 +67,7 @@ def _features(parser: Node) -> Iterator[_Feature]:
     """The features that one parser asks for. Some take keys as operands, others as attributes."""
     op = OpInfo(core_ops()[parser.op])
     operand_keys: dict[str, list[str]] = defaultdict(list)
-    for name, value in zip(op.operands(parser.attrs), parser.inputs, strict=True):
+    for name, value in zip(op.operand_names(parser.attrs), parser.inputs, strict=True):
         if name.endswith("_keys") and value.constant is not None:
             operand_keys[name] += [key.decode(errors="replace") for key in value.constant.flat]
     results: dict[str, list[Value]] = defaultdict(list)

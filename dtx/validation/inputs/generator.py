@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from dtx.analysis.indices import index_limits
 from dtx.errors import InputError
 from dtx.ir import DType
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.planning.resolve.samples import BATCH
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.recipe import Recipe
@@ -52,7 +52,7 @@ class ModelHints:
 
     @classmethod
     def collect(
-        cls, original: Path, folder: Folder, expanded: Recipe, warmups: Sequence[Warmup]
+        cls, original: Path, folder: OutputFolder, expanded: Recipe, warmups: Sequence[Warmup]
     ) -> Self:
         meta_graph = read_export(original, folder.source.tags).meta_graph
         return cls(original, meta_graph, vocabulary(expanded), warmups)
@@ -61,7 +61,7 @@ class ModelHints:
 class InputGenerator:
     """Generates inputs for one signature."""
 
-    def __init__(self, folder: Folder, signature: NamedSignature, hints: ModelHints) -> None:
+    def __init__(self, folder: OutputFolder, signature: NamedSignature, hints: ModelHints) -> None:
         self._folder = folder
         self._signature = signature
         self._hints = hints

@@ -8,7 +8,7 @@ from dtx.analysis.analysis import Analysis
 from dtx.analysis.shapes.ranks import possible_ranks
 from dtx.errors import InputError
 from dtx.ir import dims
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.planning.request import Request
 from dtx.planning.resolve.samples import choose_samples
 
@@ -20,7 +20,7 @@ _COMMON_RANKS = (2, 1, 4, 3, 0, 5)  # the commonest first
 class ShapeFinder:
     """Finds the likely shapes of one signature's inputs."""
 
-    def __init__(self, folder: Folder, signature: NamedSignature, original: Path) -> None:
+    def __init__(self, folder: OutputFolder, signature: NamedSignature, original: Path) -> None:
         self._folder = folder
         self._signature = signature
         self._original = original

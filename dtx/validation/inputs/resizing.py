@@ -38,7 +38,7 @@ def other_sizes(
 
 def _smallest_safe_size(signature: NamedSignature) -> int:
     # A loop that only its data can end may never end on one element or none.
-    if signature.has_endless_loop:
+    if signature.may_loop_forever:
         return 2
     # On an empty tensor, some kernels give nonsense or crash. Ops without a rule are untested.
     has_untested_op = not all(fallback.has_rule for fallback in signature.fallbacks)

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from dtx.errors import InputError
-from dtx.output.folder import Folder, NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.inputs import as_batch, as_inputs
 from dtx.tf import protos
@@ -68,7 +68,7 @@ def read_warmups(model: Path) -> list[Warmup]:
         raise InputError(f"{path} is damaged: {error}") from error
 
 
-def warmup_inputs(warmup: Warmup, signature: NamedSignature, folder: Folder) -> Arrays:
+def warmup_inputs(warmup: Warmup, signature: NamedSignature, folder: OutputFolder) -> Arrays:
     """The inputs of a request. Raises InputError if a server would refuse them."""
     if isinstance(warmup.inputs, list):
         arrays = as_batch(warmup.inputs, signature, WARMUP)

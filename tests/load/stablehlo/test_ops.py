@@ -15,7 +15,7 @@ from dtx.load.stablehlo.ops.elementwise import EQUIVALENT_OPS
 from dtx.load.stablehlo.ops.reductions import REDUCTIONS
 from dtx.planning.scheduling import Topology
 from dtx.tf.ops import xla
-from dtx.tf.ops.catalog import accepts
+from dtx.tf.ops.catalog import kernel_accepts
 from dtx.tf.ops.custom_ops import CustomOps
 from dtx.tf.ops.registry import installed_kernels
 from tests.harness import Bench, F, In, N, running, sweep
@@ -89,7 +89,9 @@ def test_the_ops_that_stand_for_a_modules_have_kernels_with_and_without_xla():
             for each in installed_kernels(CustomOps())
             if (each.op, each.device_type) == (op, "CPU")
         )
-        assert xla.has_kernel(op, attrs, "cpu") and any(accepts(each, attrs) for each in kernels), (
+        assert xla.has_kernel(op, attrs, "cpu") and any(
+            kernel_accepts(each, attrs) for each in kernels
+        ), (
             op,
             dtype,
         )

@@ -29,7 +29,7 @@ def test_it_waits_for_the_copies_of_split_weights_and_keeps_them_separate(tmp_pa
     graph = Dependencies(meta_graph_of(out).graph_def, out)
     calls = [name for name, node in graph.nodes.items() if node.op == "BatchFunction"]
     awaited = [
-        [graph.nodes[each].op for each in graph.reach([name])].count("AssignVariableOp")
+        [graph.nodes[each].op for each in graph.needed_nodes([name])].count("AssignVariableOp")
         for name in calls
     ]
     assert awaited == [2, 2]

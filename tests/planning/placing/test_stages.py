@@ -42,7 +42,8 @@ def stages_of(plan):
 def sends(outcome):
     steps = (each.step for each in outcome.plan.signatures[0].costs.transfers)
     return sorted(
-        (step.inputs[0].at.to_json()["s"], step.outputs[0].at.to_json()["s"]) for step in steps
+        (step.inputs[0].place.to_json()["s"], step.outputs[0].place.to_json()["s"])
+        for step in steps
     )
 
 

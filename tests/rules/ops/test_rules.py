@@ -13,7 +13,7 @@ ROUNDS = int(os.environ.get("DTX_SWEEP_ROUNDS", "2"))
 
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_rule(case):
-    sweep(case, (ROUNDS + 1) // 2 if case in sparse.CASES else ROUNDS)  # Those are whole pipelines.
+    sweep(case, ROUNDS)
 
 
 def test_every_supported_op_is_swept():
@@ -25,4 +25,4 @@ def test_every_supported_op_is_swept():
         for node in nodes
     ]
     assert set(supported_ops()) - {node.op for node in nodes} == set()
-    assert len(supported_ops()) >= 330
+    assert len(supported_ops()) >= 504  # A family that is no longer found would lower this.

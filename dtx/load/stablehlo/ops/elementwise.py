@@ -16,7 +16,7 @@ from dtx.load.stablehlo.building import LazyBroadcast, NoEquivalent, TfGraphBuil
 from dtx.load.stablehlo.hlo import HloOp, HloTensor
 from dtx.load.stablehlo.ops import patterns
 from dtx.load.stablehlo.ops.table import WriterTable
-from dtx.tf.ops.xla import ELEMENTWISE, ordinal
+from dtx.tf.ops.xla import ELEMENTWISE, total_order_key
 
 WRITERS = WriterTable()
 
@@ -134,7 +134,7 @@ def _compare(builder: TfGraphBuilder, op: HloOp) -> Translated:
     direction = patterns.direction(op)
 
     def in_total_order(*operands: Value) -> Value:
-        keys = [ordinal(builder, operand) for operand in operands]
+        keys = [total_order_key(builder, operand) for operand in operands]
         return builder.op(EQUIVALENT_OPS[direction, dtype], *keys)
 
     def as_integers(*operands: Value) -> Value:

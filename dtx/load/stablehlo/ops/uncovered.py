@@ -6,7 +6,7 @@ from dtx.ir import DType, Effect, Value
 from dtx.load.stablehlo import isolating
 from dtx.load.stablehlo.building import TfGraphBuilder
 from dtx.load.stablehlo.hlo import HloOp, HloTensor
-from dtx.tf.ops.xla import SHAPED_LIKE, WHY_WHOLE
+from dtx.tf.ops.xla import SHAPED_LIKE, WHY_REPLICATED
 
 # For these kinds of op, the position of the operand that has the first result's dynamic sizes.
 # Each further result has those of the next operand.
@@ -37,7 +37,7 @@ def write_as_module(builder: TfGraphBuilder, op: HloOp, reason: str) -> list[Val
         for tensor in _sources_of_dynamic_sizes(op)
     ]
     module = isolating.op_module(builder.module, op, passed, shapes)
-    rule_attrs = {WHY_WHOLE: reason, SHAPED_LIKE: shaped_like}
+    rule_attrs = {WHY_REPLICATED: reason, SHAPED_LIKE: shaped_like}
     return builder.call_module(op, module, inputs, rule_attrs, _effect(op))
 
 
