@@ -36,7 +36,8 @@ def _timings(folder: Path, width: int, devices: int, rounds: int) -> dict[str, T
     import numpy as np
 
     import dtx
-    from benchmarks import decoder, stock
+    from benchmarks import stock
+    from benchmarks.models import decoder
 
     stock.use_cpu_devices(devices)
     weights = decoder.initial_weights(width)

@@ -31,7 +31,8 @@ def _figures(folder: Path) -> tuple[dict[str, Timing], list[int]]:
     import numpy as np
 
     import dtx
-    from benchmarks import decoder, stock
+    from benchmarks import stock
+    from benchmarks.models import decoder
 
     stock.use_cpu_devices(1)
     weights = decoder.initial_weights(_WIDTH)

@@ -45,7 +45,7 @@ def measure(folder: Path, _: Path) -> list[Row]:
 
 
 def _export(folder: Path) -> object:
-    from benchmarks import transformer
+    from benchmarks.models import transformer
 
     for layers in _LAYERS:
         transformer.export(

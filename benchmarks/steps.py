@@ -38,7 +38,8 @@ def step_seconds(folder: Path, shape: tuple[int, int, int], rounds: int) -> dict
     import numpy as np
 
     import dtx
-    from benchmarks import stock, transformer
+    from benchmarks import stock
+    from benchmarks.models import transformer
 
     stock.use_cpu_devices(_DEVICES)
     weights = transformer.initial_weights(_LAYERS, shape[2])
@@ -57,7 +58,7 @@ def step_seconds(folder: Path, shape: tuple[int, int, int], rounds: int) -> dict
 
 
 def _dtensor_step(weights: Mapping[str, Any], x: Any) -> Callable[[], Any]:
-    from benchmarks import transformer
+    from benchmarks.models import transformer
     from dtx.runtime.quiet import tf
 
     dtensor = tf.experimental.dtensor

@@ -10,7 +10,7 @@ from benchmarks import hlo
 from benchmarks.measuring import BenchmarkError, isolated, markdown
 
 if TYPE_CHECKING:
-    from benchmarks.programs import Program
+    from benchmarks.models.programs import Program
 
 _DEVICES = 4
 
@@ -27,7 +27,7 @@ def _rows(folder: Path) -> list[tuple[str, ...]]:
     import jax
     import numpy as np
 
-    from benchmarks.programs import PROGRAMS
+    from benchmarks.models.programs import PROGRAMS
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", _DEVICES)

@@ -1,3 +1,3 @@
-"""The release number."""
+"""The number of this release. CONTRIBUTING.md says when it rises."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"

@@ -3,9 +3,12 @@
 import json
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import pytest
@@ -14,10 +17,24 @@ import tensorflow as tf
 import dtx
 from dtx.spec import parse_spec
 from scripts import describe_ops
-from tests.support import normal
+from tests.support import dtx as run_dtx
+from tests.support import normal, reports
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+# A command, and under it all that it prints for the model in fixtures/guarded.
+TRANSCRIPTS = [
+    transcript
+    for page in PAGES
+    for transcript in re.findall(r"(?s)```\n\$ dtx ([^\n]*)\n(.*?)```", page.read_text())
+]
+SPECS = [
+    spec
+    for page in PAGES
+    for spec in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text())
+    if "mesh:" in spec
+]
 DOWNLOADS = ("pip install", "benchmarks.pretrained", "venv", "pytest")
 
 
@@ -89,20 +106,52 @@ def test_the_recipe_for_ranking(tmp_path):
     assert plan["communication_bytes"] < 500_000 and not plan["guesses"] and not plan["fallbacks"]
 
 
-@pytest.mark.parametrize(
-    "text",
-    blocks("docs/guides/parallelism.md", "yaml")
-    + blocks("docs/getting-started/tutorial.md", "yaml"),
-)
+@pytest.mark.parametrize("text", SPECS, ids=range(len(SPECS)))
 def test_specs_parse(text):
     assert parse_spec(text, "recipe.yaml").faults == ()
 
 
+@pytest.mark.parametrize(("words", "printed"), TRANSCRIPTS, ids=[words for words, _ in TRANSCRIPTS])
+def test_transcripts_are_current(words, printed, tmp_path, monkeypatch, capsys):
+    (tmp_path / "model").symlink_to(reports.transformer())
+    (tmp_path / "spec.yaml").write_text(reports.SPEC)
+    (tmp_path / "columns.yaml").write_text(reports.COLUMNS)
+    shutil.copy(reports.FIXTURE / "plan.json", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert run_dtx(capsys, *shlex.split(words))[1] == printed
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    assert page == README or f"({page.relative_to(ROOT)})" in README.read_text()
+
+
+@pytest.mark.parametrize("page", ["docs/internals/architecture.md", "docs/internals/extending.md"])
+def test_the_modules_that_a_page_names_exist(page):
+    files = [f"/{file}" for folder in ("dtx", "tests") for file in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`([a-z_/]+\.py)`", prose(ROOT / page))
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_the_version_follows_the_releases():
+    releases = list((ROOT / "fixtures" / "released").glob("*/commands.json"))
+    assert dtx.__version__ == f"0.{len(releases) + 1}.0"
+    assert re.search(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[1] == dtx.__version__
 
 
 def test_the_page_of_ops_is_current():
@@ -116,6 +165,17 @@ def test_the_public_api_is_documented():
     assert [name for name in dtx.__all__ if f"`{name}" not in page or not getattr(dtx, name)] == []
 
 
-def test_the_example_rule_is_a_real_one():
-    example = textwrap.dedent(blocks("docs/internals/architecture.md", "python")[0]).strip()
-    assert example in (ROOT / "dtx/rules/ops/elementwise.py").read_text()
+def test_the_example_rule_and_its_case_are_real_ones():
+    rule, case, *_ = blocks("docs/internals/extending.md", "python")
+    assert textwrap.dedent(rule).strip() in (ROOT / "dtx/rules/ops/elementwise.py").read_text()
+    assert case.strip() in (ROOT / "tests/rules/cases/elementwise.py").read_text()
+
+
+def test_the_example_pass_passes_its_test(monkeypatch):
+    *_, source, test = map(textwrap.dedent, blocks("docs/internals/extending.md", "python"))
+    module = types.ModuleType("dtx.passes.optimize.drop_double_negations")
+    exec(source, vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    tests = {}
+    exec(test, tests)
+    tests["test_the_outer_negation_becomes_a_copy"]()

@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 
 from dtx.bench.memory import MemoryGauge
-from tests.gpu_support import FakeMachine, gpu_plan
-from tests.runtime_support import MLP_SPEC, expand, export, export_mlp, export_trainer, normal
 from tests.support import dtx
+from tests.support.gpus import FakeMachine, gpu_plan
+from tests.support.runtime import MLP_SPEC, expand, export, export_mlp, export_trainer, normal
 
 SIDES = ("original", "expanded")
 

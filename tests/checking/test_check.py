@@ -15,8 +15,8 @@ import yaml
 
 import dtx as package
 from dtx.rules.declaration import RULES
-from tests.report_support import COLUMNS, FIXTURE, NO_LIMITS, SPEC, line_of, spec_file, transformer
 from tests.support import dtx, export, normal
+from tests.support.reports import COLUMNS, FIXTURE, NO_LIMITS, SPEC, line_of, spec_file, transformer
 
 ODD_NAME = "<b>&`x`|[red]%,::error::\n@all\x1b"
 

@@ -13,8 +13,8 @@ from dtx.cli.app import app
 from dtx.errors import RunError
 from dtx.planning.request import Request
 from dtx.version import __version__
-from tests.runtime_support import MLP_SPEC, edit_weight, export_mlp, normal, report_of
 from tests.support import dtx
+from tests.support.runtime import MLP_SPEC, edit_weight, export_mlp, normal, report_of
 
 
 @pytest.fixture(scope="module")

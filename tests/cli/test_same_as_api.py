@@ -7,8 +7,8 @@ import pytest
 import dtx as api
 from dtx.errors import InputError, RunError
 from dtx.validation.validating import Validator
-from tests.runtime_support import export_mlp, report_of
 from tests.support import dtx
+from tests.support.runtime import export_mlp, report_of
 
 
 @pytest.fixture(scope="module")

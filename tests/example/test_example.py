@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dtx.cli import main
-from tests.runtime_support import report_of
 from tests.support import call, dtx
+from tests.support.runtime import report_of
 
 
 @pytest.fixture(scope="module")

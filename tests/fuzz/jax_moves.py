@@ -7,7 +7,7 @@ import tensorflow as tf
 from jax import lax
 
 from tests.fuzz.moves import DTYPES, move
-from tests.jax_support import converted
+from tests.support.jax_exports import converted
 
 
 def _module(b, steps, *operands):

@@ -24,7 +24,14 @@ from dtx.spmd import Combine
 from dtx.tf.ops.xla import CLAMPS
 from tests.fuzz.building import build, moves_of
 from tests.fuzz.jax_moves import JAX_MOVES
-from tests.harness import analyze, held_to, is_traffic_exact, random_layout, running, session_of
+from tests.support.harness import (
+    analyze,
+    held_to,
+    is_traffic_exact,
+    random_layout,
+    running,
+    session_of,
+)
 
 
 @dataclass

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 import dtx
 from dtx.lowering.effects.interruptions import MESSAGE
-from tests.harness import assert_close, random_layout
-from tests.v1_support import SERVE, export_v1, served, v1
+from tests.support.harness import assert_close, random_layout
+from tests.support.v1_exports import SERVE, export_v1, served, v1
 
 STATEFUL_MOVES = ("mix", "multiply", "update", "update", "scatter", "draw", "wait")
 CALLS, WIDTH = 8, 4

@@ -8,9 +8,9 @@ import numpy as np
 
 from dtx.rules import Trait, has
 from dtx.tf.graphs import all_nodes
-from tests.harness import build
 from tests.rules.cases import elementwise, movement, state, xla
 from tests.rules.ops.test_rules import CASES
+from tests.support.harness import build
 
 # A case with a reference has no kernel to compare with. The nested loop never ends on zeros.
 SWEPT = {

@@ -14,8 +14,8 @@ from dtx.inspection.explanation_text import explanation_lines
 from dtx.planning.request import Request
 from dtx.report.building import build_report
 from dtx.rules.declaration import RULES
-from tests.report_support import COLUMNS, FIXTURE, SPEC, line_of, spec_file, transformer
 from tests.support import dtx, export, normal
+from tests.support.reports import COLUMNS, FIXTURE, SPEC, line_of, spec_file, transformer
 
 PLANNED = ("--spec", FIXTURE / "spec.yaml")
 

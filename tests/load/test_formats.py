@@ -12,8 +12,8 @@ from tensorflow.python.ops import control_flow_util
 
 import dtx
 from dtx.tf import protos
-from tests.harness import assert_close
 from tests.support import call, export, normal
+from tests.support.harness import assert_close
 
 v1 = tf.compat.v1
 

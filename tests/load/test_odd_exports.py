@@ -10,7 +10,7 @@ import dtx
 from dtx.analysis.races import racing_outputs
 from dtx.load.model import load_model
 from tests.support import call, normal
-from tests.v1_support import (
+from tests.support.v1_exports import (
     SERVE,
     dense,
     edited,

@@ -13,7 +13,7 @@ from dtx.runtime import expanded
 from dtx.runtime.cluster import Task
 from dtx.tf import protos
 from tests.support import export, normal
-from tests.v1_support import meta_graph_of
+from tests.support.v1_exports import meta_graph_of
 
 pytestmark = pytest.mark.skipif(
     not tf.test.is_built_with_gpu_support(), reason="this TensorFlow lists no GPU kernels"

@@ -6,8 +6,8 @@ import tensorflow as tf
 import yaml
 
 import dtx as package
-from tests.report_support import spec_file
 from tests.support import dtx, export, normal
+from tests.support.reports import spec_file
 
 X = np.float32([1, -1, 2, 3, -2, 4])[:, None] * np.ones(16, np.float32)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from dtx.errors import InputError
 from dtx.output.gathering import gather
 from dtx.tf.checkpoint import reader
-from tests.runtime_support import MLP_SPEC, expand, export, export_mlp, normal
+from tests.support.runtime import MLP_SPEC, expand, export, export_mlp, normal
 
 v1 = tf.compat.v1
 

@@ -14,8 +14,8 @@ from dtx.runtime import saving
 from dtx.runtime.session import Session
 from dtx.tf.checkpoint import Checkpoint
 from dtx.validation.validating import Validator
-from tests.runtime_support import edit_weight, expand, export_mlp, export_trainer, normal, report_of
 from tests.support import dtx
+from tests.support.runtime import edit_weight, expand, export_mlp, export_trainer, normal, report_of
 
 EXPAND = "expand model --mesh d=3 --force --no-validate -o"
 TRAIN = "run out --inputs x.npz"

@@ -13,10 +13,10 @@ from dtx.output.serving import serving_command
 from dtx.runtime.running import run
 from dtx.tf.ops.registry import c_library
 from dtx.validation.validating import Validator
-from tests.runtime_support import expand, export_trainer
 from tests.support import dtx as command
 from tests.support import normal
-from tests.v1_support import (
+from tests.support.runtime import expand, export_trainer
+from tests.support.v1_exports import (
     SERVE,
     dense,
     edited,

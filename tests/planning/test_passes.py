@@ -5,8 +5,8 @@ import re
 import pytest
 import tensorflow as tf
 
-from tests.harness import Bench, F
 from tests.support import normal
+from tests.support.harness import Bench, F
 
 TYPES_AND_SIZES = re.compile(r": float32\[[\d, ]*\]|(moves )?[\d.]+ (B|KiB)( a device)?; ")
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from dtx.lowering.linking import link
 from dtx.planning.scheduling import Topology
-from tests.harness import Bench, F, assert_traffic_is_reported
+from tests.support.harness import Bench, F, assert_traffic_is_reported
 
 MEGATRON = {"a0": "replicated", "a1": [None, "x"], "a2": ["x", None]}
 

@@ -6,8 +6,8 @@ from msgspec import convert
 import dtx
 from dtx.report.document import Report
 from dtx.report.layers import Layers
-from tests.report_support import FIXTURE, transformer
 from tests.support import export, normal
+from tests.support.reports import FIXTURE, transformer
 
 
 def layers_of(model, **options):

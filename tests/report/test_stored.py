@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 import dtx as package
-from tests.report_support import FIXTURE, transformer
 from tests.support import dtx
+from tests.support.reports import FIXTURE, transformer
 
 CHECK = ["check", "--spec", FIXTURE / "spec.yaml"]
 S = "serving_default"

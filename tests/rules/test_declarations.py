@@ -13,8 +13,8 @@ from dtx.planning.request import Request
 from dtx.rules import Trait, has, supported_ops
 from dtx.rules.declaration import RULES
 from dtx.spec import Spec
-from tests.harness import F, build
 from tests.rules.ops.test_rules import CASES
+from tests.support.harness import F, build
 
 
 def request(graph, outputs, folder):

@@ -18,7 +18,7 @@ from dtx.errors import InputError, RunError
 from dtx.runtime.cluster import Cluster, Task, Workers, read_cluster
 from dtx.tf.checkpoint import Checkpoint
 from dtx.tf.conventions import OBJECT_GRAPH_KEY
-from tests.runtime_support import expand, export_trainer
+from tests.support.runtime import expand, export_trainer
 
 
 def isolated():

@@ -7,10 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from tests import custom_op
 from tests.runtime.test_cluster import isolated
-from tests.runtime_support import normal, report_of
-from tests.support import dtx
+from tests.support import custom_op, dtx
+from tests.support.runtime import normal, report_of
 
 
 @pytest.fixture(scope="module")

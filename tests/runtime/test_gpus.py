@@ -11,8 +11,8 @@ from dtx.runtime.expanded import ExpandedSession
 from dtx.runtime.gpus import create_logical_gpus, local_gpus
 from dtx.runtime.running import run
 from dtx.runtime.session import session_config
-from tests.gpu_support import FakeMachine, gpu_plan
-from tests.runtime_support import normal
+from tests.support.gpus import FakeMachine, gpu_plan
+from tests.support.runtime import normal
 
 FOUR = {f"GPU:{at}" for at in range(4)}
 

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 import dtx
 from dtx.runtime.running import run
-from tests.runtime_support import expand
-from tests.v1_support import dense, example, export_v1, v1, write_records
+from tests.support.runtime import expand
+from tests.support.v1_exports import dense, example, export_v1, v1, write_records
 
 RECORDS = [example(size=[1.0, 0.0]), example(size=[0.0, 0.0]), example(size=[2.0, 3.0])]
 

@@ -18,7 +18,7 @@ from dtx.spmd.program import Sharded
 from dtx.spmd.verifier import verify_step
 from dtx.tf import protos
 from dtx.tf.serialize import write_node
-from tests.harness import Bench, F, In, assert_close, random_layout
+from tests.support.harness import Bench, F, In, assert_close, random_layout
 
 MESH, SHAPE, NODE = Mesh({"x": 2, "y": 3}), (5, 4), Node("test", "Identity", [])
 NUMBERS = ["float16", "bfloat16", "float32", "float64"]

@@ -12,9 +12,9 @@ from dtx.planning.request import Request
 from dtx.sharding import Sharding
 from dtx.spmd import AllReduce
 from dtx.spmd.verifier import verify_program
-from tests.harness import build
 from tests.rules.ops.test_rules import CASES
 from tests.support import dtx, export, normal
+from tests.support.harness import build
 
 SPEC = """
 mesh: {m: 2}

@@ -9,8 +9,8 @@ import tensorflow as tf
 import yaml
 
 import dtx as package
-from tests.report_support import spec_file, transformer
 from tests.support import dtx, export, normal
+from tests.support.reports import spec_file, transformer
 
 
 @pytest.mark.parametrize("mesh", ["data=4", "model=2", "x=2,y=3"])

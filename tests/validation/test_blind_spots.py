@@ -9,8 +9,8 @@ from dtx import validate
 from dtx.errors import ValidationError
 from dtx.tf.ops.random_ops import REPEATABLE_OPS, STAND_IN
 from dtx.validation.random_ops import STATELESS_EQUIVALENTS
-from tests.runtime_support import edit_linked, expand, export, report_of
 from tests.support import dtx as command
+from tests.support.runtime import edit_linked, expand, export, report_of
 from tests.validation.test_validate import ROWS, S, break_device_3, checked, failure
 
 raw = tf.raw_ops

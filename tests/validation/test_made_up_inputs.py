@@ -7,7 +7,7 @@ import tensorflow as tf
 import dtx
 from tests.support import dtx as command
 from tests.support import normal
-from tests.v1_support import (
+from tests.support.v1_exports import (
     SERVE,
     dense,
     edited,

@@ -11,7 +11,7 @@ from dtx import validate
 from dtx.errors import InputError, ModelError, ValidationError
 from dtx.tf import protos
 from dtx.validation.recording import Recorder
-from tests.runtime_support import (
+from tests.support.runtime import (
     MLP_SPEC,
     edit_linked,
     edit_weight,

@@ -7,8 +7,8 @@ import tensorflow as tf
 from dtx.ir.requirements import WAY_OUT
 from dtx.planning.plan import make_plan
 from dtx.spec import read_spec
-from tests.answers import Expanded, ramp
-from tests.harness import assert_close, held_to, running
+from tests.support.answers import Expanded, ramp
+from tests.support.harness import assert_close, held_to, running
 
 WEIGHT = np.eye(4, dtype="float32")[::-1] / 2
 

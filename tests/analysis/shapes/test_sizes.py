@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dtx.ir import DType, Value, dims, proofs
-from tests.answers import Expanded, gives, ramp
-from tests.harness import running
+from tests.support.answers import Expanded, gives, ramp
+from tests.support.harness import running
 
 
 def rows(x):

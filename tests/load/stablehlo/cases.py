@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tests.harness import F, N
-from tests.jax_support import case
+from tests.support.harness import F, N
+from tests.support.jax_exports import case
 
 X, CUBE, IMAGE = F(5, 13), F(5, 7, 3), F(2, 13, 3, 6)
 FORMAT = ("NHWC", "HWIO", "NHWC")

@@ -26,10 +26,10 @@ from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
 from dtx.tf import protos
 from dtx.tf.graphs import all_nodes
-from tests.harness import Bench, F
-from tests.jax_support import converted
 from tests.support import call, export, normal
 from tests.support import dtx as command
+from tests.support.harness import Bench, F
+from tests.support.jax_exports import converted
 
 X = normal(6, 8, seed=3)
 MEGATRON = {"inputs": {"x": "replicated"}, "variables": {"up": [None, "m"], "down": ["m", None]}}

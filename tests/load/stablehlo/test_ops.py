@@ -18,10 +18,10 @@ from dtx.tf.ops import xla
 from dtx.tf.ops.catalog import kernel_accepts
 from dtx.tf.ops.custom_ops import CustomOps
 from dtx.tf.ops.registry import installed_kernels
-from tests.harness import Bench, F, In, N, running, sweep
-from tests.jax_support import converted
 from tests.load.stablehlo.cases import CASES
 from tests.rules.ops.test_rules import ROUNDS
+from tests.support.harness import Bench, F, In, N, running, sweep
+from tests.support.jax_exports import converted
 
 ROWS = {"inputs": {"a0": ["x", "..."]}}
 

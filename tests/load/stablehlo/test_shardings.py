@@ -8,8 +8,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import dtx
-from tests.jax_support import converted
 from tests.support import export, normal
+from tests.support.jax_exports import converted
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["shardy", "gspmd"])

@@ -4,9 +4,9 @@ import numpy as np
 import tensorflow as tf
 
 from dtx.tf.graphs import Dependencies
-from tests.runtime_support import expand
 from tests.support import call, export, normal
-from tests.v1_support import meta_graph_of
+from tests.support.runtime import expand
+from tests.support.v1_exports import meta_graph_of
 
 SPLIT = {"variables": {"*": [None, "m"]}}
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 import dtx
 from dtx.lowering.effects.interruptions import MESSAGE
-from tests.runtime_support import normal
-from tests.v1_support import served
+from tests.support.runtime import normal
+from tests.support.v1_exports import served
 
 raw = tf.raw_ops
 ROWS = tf.TensorSpec([None, 64], name="x")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.answers import Expanded, gives, ramp
-from tests.harness import read_after, running, variable
+from tests.support.answers import Expanded, gives, ramp
+from tests.support.harness import read_after, running, variable
 
 raw = tf.raw_ops
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import dtx
 from tests.support import normal
-from tests.v1_support import SERVE, export_v1, served, v1
+from tests.support.v1_exports import SERVE, export_v1, served, v1
 
 X = np.arange(8, dtype="f").reshape(4, 2)
 

@@ -12,8 +12,8 @@ import tensorflow as tf
 from dtx.output.gathering import gather
 from dtx.runtime.running import run
 from tests.runtime.test_tables import TABLES, count, export_counter
-from tests.runtime_support import expand, export_trainer, normal
-from tests.v1_support import SERVE, export_v1, v1
+from tests.support.runtime import expand, export_trainer, normal
+from tests.support.v1_exports import SERVE, export_v1, v1
 
 X = tf.constant(normal(4, 5))
 

@@ -11,9 +11,9 @@ from dtx.lowering.export.graph_files import saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.tf_devices import DeviceAssigner
 from dtx.planning.scheduling import Topology
-from tests.harness import Bench, F, N, assert_traffic_is_reported
 from tests.support import dtx as command
 from tests.support import export, normal
+from tests.support.harness import Bench, F, N, assert_traffic_is_reported
 
 MEGATRON = {"a0": "replicated", "a1": [None, "x"], "a2": ["x", None]}
 WEIGHTS = [F(4, 8), F(8, 12), F(12, 8)]

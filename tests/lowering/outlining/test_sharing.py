@@ -9,8 +9,8 @@ from dtx.lowering.linking import link
 from dtx.lowering.outlining.calls import LEAST_NODES
 from dtx.tf import protos
 from dtx.tf.graphs import all_nodes, restored_keys
-from tests.harness import Bench, F, assert_traffic_is_reported
 from tests.support import call, export, normal
+from tests.support.harness import Bench, F, assert_traffic_is_reported
 
 
 def deep(x):

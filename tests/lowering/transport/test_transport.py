@@ -7,8 +7,8 @@ from dtx.lowering.linking import link
 from dtx.lowering.transport import relays
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
-from tests.harness import Bench, F, assert_traffic_is_reported
 from tests.support import export, normal
+from tests.support.harness import Bench, F, assert_traffic_is_reported
 
 
 def crossing_edges(plan):

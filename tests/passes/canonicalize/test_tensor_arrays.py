@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import dtx
 from tests.support import call, normal
-from tests.v1_support import (
+from tests.support.v1_exports import (
     SERVE,
     edited,
     expands,

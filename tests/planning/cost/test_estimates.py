@@ -6,7 +6,7 @@ import yaml
 
 from dtx.errors import SpecError
 from dtx.report.building import build_report
-from tests.harness import Bench, F, N
+from tests.support.harness import Bench, F, N
 
 SPLIT = {"a0": "replicated", "a1": [None, "x"]}
 WEIGHTS = [F(6, 64), F(64, 64)]

@@ -6,8 +6,8 @@ import yaml
 from tensorflow.compiler.tf2xla.python import xla
 
 import dtx as package
-from tests.harness import Bench, F, N
 from tests.support import dtx, export, normal
+from tests.support.harness import Bench, F, N
 
 BEAMS, WIDTH, HEADS, SIZE, WORDS, LENGTH = 3, 32, 4, 8, 128, 6
 SHAPES = {

@@ -9,10 +9,10 @@ from tensorflow.python.ops import control_flow_util
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from dtx.report.building import build_report
-from tests.answers import gives
-from tests.harness import Bench, F, In, N, running, variable
 from tests.rules.cases import sparse as sparse_cases
 from tests.rules.cases.sparse import sparse
+from tests.support.answers import gives
+from tests.support.harness import Bench, F, In, N, running, variable
 
 v1 = tf.compat.v1
 X4, COUNTS = {"x": 4}, 700  # bytes

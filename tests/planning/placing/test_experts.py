@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.harness import Bench, F, assert_traffic_is_reported
+from tests.support.harness import Bench, F, assert_traffic_is_reported
 
 EXPERTS, TOKENS, WIDTH = 4, 8, 128
 ACTIVATION = TOKENS * WIDTH * 4

@@ -11,8 +11,8 @@ from dtx.planning.cost.timing import Rates
 from dtx.planning.placing.balance import SLACK, Load, StageLoads, tabulate
 from dtx.planning.placing.min_cut import Hyperedge, assign_positions
 from dtx.planning.scheduling import Topology
-from tests.harness import Bench, F, N, assert_traffic_is_reported, read_after, variable
 from tests.support import normal
+from tests.support.harness import Bench, F, N, assert_traffic_is_reported, read_after, variable
 
 ROWS, WIDTH = 8, 128
 ACTIVATION, LAYER = ROWS * WIDTH * 4, WIDTH * WIDTH * 4

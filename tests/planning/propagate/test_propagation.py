@@ -7,9 +7,9 @@ import tensorflow as tf
 import dtx
 from dtx.planning.request import Request
 from dtx.tf import protos
-from tests.harness import Bench, F, N, build, op, read_after, variable
 from tests.rules.cases.state import nested
 from tests.support import export, normal
+from tests.support.harness import Bench, F, N, build, op, read_after, variable
 
 
 @pytest.fixture(scope="module")

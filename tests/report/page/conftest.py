@@ -10,8 +10,8 @@ from playwright.sync_api import sync_playwright
 import dtx
 from dtx.report.document import Report
 from dtx.report.render.html import render_html
-from tests.report_support import spec_file
 from tests.support import normal
+from tests.support.reports import spec_file
 
 SPEC = """\
 mesh: {model: 4}

@@ -12,7 +12,7 @@ from dtx.report.document import Compared, Divergence, Match, NotCompared, Valida
 from dtx.report.render.view import MEANINGS
 from dtx.spmd import collectives
 from tests.report.page.support import layer, names, title, words
-from tests.report_support import FIXTURE, transformer
+from tests.support.reports import FIXTURE, transformer
 
 ODD_NAME = "</script><img src=x><!-- $style & 'é' #a=b+c%"
 EXACT = Match(True, 0.0, 1e-4)

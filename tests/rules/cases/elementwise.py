@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.dtensor.python import gen_dtensor_ops
 
-from tests.harness import B, Case, F, In, N, each, op
+from tests.support.harness import B, Case, F, In, N, each, op
 
 raw = tf.raw_ops
 UNIT, LARGE = F(5, 7, low=0.1, high=0.9), F(5, 7, low=1.1, high=3)

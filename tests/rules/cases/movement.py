@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.harness import B, Case, F, In, N, each, op
+from tests.support.harness import B, Case, F, In, N, each, op
 
 raw = tf.raw_ops
 X, CUBE = F(5, 13), F(5, 7, 3)

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from tests.harness import B, Case, F, N, each, op
+from tests.support.harness import B, Case, F, N, each, op
 
 raw = tf.raw_ops
 IMAGE, CHANNELS, VARIANCE = F(5, 7, 2, 3), F(3), F(3, low=0.5, high=2)

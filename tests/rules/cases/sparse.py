@@ -6,7 +6,7 @@ Each case starts from a dense batch or from records, whose rows may be empty.
 import numpy as np
 import tensorflow as tf
 
-from tests.harness import B, Case, F, In, N, each, op
+from tests.support.harness import B, Case, F, In, N, each, op
 
 raw = tf.raw_ops
 v1 = tf.compat.v1

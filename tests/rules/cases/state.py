@@ -8,8 +8,8 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from dtx.rules import RULES
-from tests.harness import Case, F, N, op, read_after, variable
 from tests.rules.cases.movement import PAIRS
+from tests.support.harness import Case, F, N, op, read_after, variable
 
 raw = tf.raw_ops
 X, POSITIVE = F(5, 7), F(5, 7, low=1, high=2)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tests.harness import Case, F, N, op
+from tests.support.harness import Case, F, N, op
 
 raw = tf.raw_ops
 IMAGE, FILTER, UPSTREAM = F(5, 13, 7, 3), F(2, 4, 3, 6), F(5, 7, 4, 6)

@@ -6,8 +6,8 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops as raw
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2 as numbers
 
-from tests.harness import B, Case, F, N
-from tests.jax_support import converted
+from tests.support.harness import B, Case, F, N
+from tests.support.jax_exports import converted
 
 X, CUBE = F(5, 13), F(5, 7, 3)
 START = N(2, low=-2, high=14)

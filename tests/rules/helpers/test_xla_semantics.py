@@ -12,9 +12,17 @@ from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from dtx.lowering.linking import link
 from dtx.planning.scheduling import Topology
-from tests.answers import Expanded, gives, ramp
-from tests.harness import Bench, F, N, assert_traffic_is_reported, read_after, running, variable
-from tests.jax_support import converted
+from tests.support.answers import Expanded, gives, ramp
+from tests.support.harness import (
+    Bench,
+    F,
+    N,
+    assert_traffic_is_reported,
+    read_after,
+    running,
+    variable,
+)
+from tests.support.jax_exports import converted
 
 raw = tf.raw_ops
 LARGEST = float(np.finfo(np.float32).max)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.rules.inference.loops import step_of
-from tests.harness import N, analyze, build
+from tests.support.harness import N, analyze, build
 
 
 def repeated(count, change):

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from dtx.planning.scheduling import Topology
-from tests.answers import Expanded, gives, ramp
-from tests.harness import Bench, F, N, assert_traffic_is_reported, running
+from tests.support.answers import Expanded, gives, ramp
+from tests.support.harness import Bench, F, N, assert_traffic_is_reported, running
 
 raw = tf.raw_ops
 

@@ -10,9 +10,9 @@ from tensorflow.compiler.tf2xla.python import xla
 from dtx.errors import ModelError
 from dtx.planning.plan import make_plan
 from dtx.spec import read_spec
-from tests.answers import Expanded, gives, ramp
-from tests.harness import running
-from tests.jax_support import converted
+from tests.support.answers import Expanded, gives, ramp
+from tests.support.harness import running
+from tests.support.jax_exports import converted
 
 raw = tf.raw_ops
 FOUR = ramp(4)

@@ -10,10 +10,10 @@ import dtx
 from dtx.errors import ValidationError
 from dtx.planning.plan import make_plan
 from dtx.spec import read_spec
-from tests.answers import Expanded, ramp
-from tests.harness import assert_close, held_to, running, session_of
-from tests.runtime_support import edit_linked, expand, export, export_trainer, report_of
-from tests.v1_support import SERVE, export_v1, served
+from tests.support.answers import Expanded, ramp
+from tests.support.harness import assert_close, held_to, running, session_of
+from tests.support.runtime import edit_linked, expand, export, export_trainer, report_of
+from tests.support.v1_exports import SERVE, export_v1, served
 
 v1 = tf.compat.v1
 ROWS = {"x": ([None, 4], "float32")}

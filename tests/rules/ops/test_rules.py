@@ -3,8 +3,8 @@ import os
 import pytest
 
 from dtx.rules import supported_ops
-from tests.harness import build, sweep
 from tests.rules.cases import elementwise, movement, reduction, sparse, state, windows, xla
+from tests.support.harness import build, sweep
 
 MODULES = (elementwise, reduction, windows, movement, state, xla, sparse)
 CASES = [case for module in MODULES for case in module.CASES]

@@ -3,8 +3,8 @@
 import pytest
 import tensorflow as tf
 
-from tests.answers import gives, ramp
-from tests.harness import op
+from tests.support.answers import gives, ramp
+from tests.support.harness import op
 
 raw = tf.raw_ops
 FOUR, FIVE = ramp(4, 2), ramp(5, 2)

@@ -9,9 +9,9 @@ from tensorflow.python.framework.test_util import IsMklEnabled
 
 from dtx.planning.plan import make_plan
 from dtx.spec import read_spec
-from tests.answers import Expanded, gives, ramp
-from tests.harness import Bench, F, assert_close, assert_traffic_is_reported, op, running
 from tests.rules.cases.windows import gradients
+from tests.support.answers import Expanded, gives, ramp
+from tests.support.harness import Bench, F, assert_close, assert_traffic_is_reported, op, running
 
 SEEDS = range(int(os.environ.get("DTX_WINDOW_SEEDS", "48")))
 KINDS = (

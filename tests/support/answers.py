@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dtx.planning.plan import make_plan
 from dtx.spec import read_spec
-from tests.harness import analyze, held_to, running, session_of
+from tests.support.harness import analyze, held_to, running, session_of
 
 v1 = tf.compat.v1
 

@@ -3,7 +3,7 @@
 import jax
 from jax.experimental import jax2tf
 
-from tests.harness import Case
+from tests.support.harness import Case
 
 jax.config.update("jax_num_cpu_devices", 4)  # for exports that state shardings
 

@@ -10,8 +10,8 @@ from tensorflow.python.ops import control_flow_util
 import dtx
 from dtx.tf import protos
 from dtx.tf.signatures import flattened
-from tests.harness import assert_close
 from tests.support import normal
+from tests.support.harness import assert_close
 
 v1 = tf.compat.v1
 SERVE = "serving_default"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from tests.runtime_support import MLP_SPEC, expand, export_mlp
+from tests.support.runtime import MLP_SPEC, expand, export_mlp
 
 CARD_MEGABYTES = 12_000
 _SETTINGS = (

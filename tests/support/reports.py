@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fixtures.guarded.build_model import export
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "guarded"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "guarded"
 SPEC = (FIXTURE / "spec.yaml").read_text()
 NO_LIMITS = SPEC.partition("limits:")[0]
 COLUMNS = SPEC.replace("variables:\n", "variables:\n  block_1/down/kernel: [null, model]\n")

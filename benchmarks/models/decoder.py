@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import transformer
+from benchmarks.models import transformer
 from dtx.runtime.quiet import tf
 
 LAYERS, BATCH, TURNS = 4, 4, 32

@@ -1,0 +1,1 @@
+"""The models and the small programs that the benchmarks measure."""
