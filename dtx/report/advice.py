@@ -93,8 +93,9 @@ def _ignored_shardings(plan: Plan) -> Iterator[Advice]:
         if is_split and is_ignored:
             yield Advice(
                 "shardings-ignored",
-                f"the model declares shardings for {declared.made_for}, and some do not fit this "
-                "mesh. To take them as pins, give a mesh of the export's shape.",
+                f"the model declares shardings for {declared.mesh_description}, "
+                "and some do not fit this mesh. "
+                "To take them as pins, give a mesh of the export's shape.",
             )
 
 

@@ -265,7 +265,7 @@ def held_to(plan, name, want, joined, blocks):
     layout = plan.layout(signature.outputs[name])
     for device in signature.partitioned.program.results[
         [*signature.outputs].index(name)
-    ].at.members(plan.mesh):
+    ].place.members(plan.mesh):
         yield (
             blocks[f"{name}_{device}"],
             layout.block(want, plan.mesh, device) if layout.axes else want,
