@@ -166,6 +166,8 @@ class _Deriver:
         folded = [None] * len(derived)
         if value.constant is not None:
             folded = value.constant.ravel().tolist()
+        # One anchor for all elements, since a guess names a tensor's elements together.
+        anchor = _detached_anchor(value.name)
         elements = []
         for position, (element, formula) in enumerate(zip(folded, derived, strict=True)):
             is_read_from_itself = any(symbol.anchor is value for symbol in dims.symbols([element]))
@@ -174,7 +176,7 @@ class _Deriver:
             elif formula is not None and _is_short(formula):
                 elements.append(self.derivation.resolve(formula))
             else:
-                elements.append(Symbol(_detached_anchor(value.name), position, "element").dim)
+                elements.append(Symbol(anchor, position, "element").dim)
         self._elements[value] = elements
         if "element" in value.anchored:
             for position, formula in enumerate(elements):

@@ -96,7 +96,8 @@ def _unpaired(old: Mapping[str, object], former: Mapping[str, str]) -> list[str]
 
 
 def _mesh_changes(old: Baseline, new: Baseline) -> Iterator[Finding]:
-    is_order_lost = not old.mesh_order or not new.mesh_order
+    # An empty list means that the order is lost. Where it is UNSET, the keys still give the order.
+    is_order_lost = [] in (old.mesh_order, new.mesh_order)
     if old.mesh == new.mesh and len(new.mesh) > 1 and is_order_lost:
         message = "the order of the mesh's axes is not compared: a formatter sorted it"
         yield Finding("note", "mesh", message)

@@ -124,7 +124,7 @@ class Node:
     controls: list[Node] = field(default_factory=list)  # the nodes that must run first
     regions: list[Graph] = field(default_factory=list)
     effect: Effect = Effect.NONE
-    # Conditions on sizes that depend on data. They are checked just before this node runs.
+    # Conditions on sizes that the host cannot check. They are checked just before this node runs.
     requirements: list[Requirement] = field(default_factory=list)
     # Its kernel rejects some operands. It then runs even if only its results' shapes are used.
     may_fail: bool = False

@@ -1,1 +1,1 @@
-"""Every rewrite of a graph, a file each. `pipeline.py` lists them in the order that they run."""
+"""The graph passes, a file each. `pipeline.py` lists them in the order that they run."""

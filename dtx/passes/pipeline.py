@@ -1,7 +1,8 @@
 """The order of the graph passes, and the code that runs them.
 
-`PIPELINE` lists every rewrite that a graph goes through before a mesh is considered. Planning then
-turns each graph into a Program, which has a few passes of its own.
+`PIPELINE` lists the passes that a graph goes through before a mesh is considered. Around them,
+`analyze_model` only marks the random ops, which takes a view of all signatures at once. Planning
+then turns each graph into a Program, which has a few passes of its own.
 """
 
 import enum

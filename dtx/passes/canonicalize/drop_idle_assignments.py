@@ -1,8 +1,8 @@
 """Remove assignments that store a variable's own value back into it.
 
 Keras on JAX ends each call by assigning all its state what it has read. Such a model would count as
-stateful, and its calls would run one at a time under a lock. An assignment stays if any other op
-really changes that variable.
+stateful, and its calls would run one at a time under a lock. An assignment stays if another op of
+the same function really changes that variable.
 
     r = ReadVariableOp(w)
     AssignVariableOp(w, r)      ->    r = ReadVariableOp(w)

@@ -10,11 +10,11 @@ is dead code unless something still needs all of it.
         return Pack(f(c[0]), g(c[1]))                return f(a), g(b)
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from dtx.ir import DType, Function, Graph, Node, Value
 from dtx.ir.editing import Builder, Users, producer_of, replace_nodes
-from dtx.ir.traversal import source
+from dtx.ir.traversal import reachable, source
 from dtx.passes.context import PassContext
 from dtx.rules.helpers.operands import made_by
 from dtx.rules.ops.slicing import constant_index_taken
@@ -60,13 +60,13 @@ def _is_only_read_by_rows(loop: Node, position: int, stack: Node, users: Users) 
     return bool(readers) and all(_rows_read(node, axis) for node in readers)
 
 
-def _readers(value: Value, users: Users) -> Iterator[Node]:
+def _readers(value: Value, users: Users) -> list[Node]:
     """The ops that read the elements of a value, or of a copy of it."""
-    for node in users.of(value):
-        if node.is_copy:
-            yield from _readers(node.outputs[0], users)
-        elif not node.is_folded:
-            yield node
+    copies = reachable(
+        [value], lambda copied: [node.outputs[0] for node in users.of(copied) if node.is_copy]
+    )
+    nodes = (node for copy in copies for node in users.of(copy))
+    return [node for node in nodes if not node.is_copy and not node.is_folded]
 
 
 def _rows_read(node: Node, axis: int) -> Sequence[int]:

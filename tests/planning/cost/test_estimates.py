@@ -145,6 +145,14 @@ def test_a_guess_names_the_line_that_replaces_it(function, line, real):
     assert_bytes_are_those_moved(bench, assume={guess.name: real})
 
 
+def test_the_elements_of_one_vector_are_one_guess():
+    def filled(x, w, sizes):
+        return layer(x, w) + tf.reduce_sum(tf.exp(tf.fill(sizes, x[0, 0])))
+
+    bench = Bench(filled, [*WEIGHTS, N(2, low=2, high=4)])
+    assert [guess.line for guess in figures(bench).guesses] == ["a2: [8, 8]"]
+
+
 def test_a_size_may_be_given_at_any_tensor_that_has_it():
     bench = Bench(positive_rows, WEIGHTS)
     rows = int((bench.feed["a0"][:, 0] > 0).sum())
