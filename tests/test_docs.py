@@ -173,9 +173,9 @@ def test_the_example_rule_and_its_case_are_real_ones():
 
 def test_the_example_pass_passes_its_test(monkeypatch):
     *_, source, test = map(textwrap.dedent, blocks("docs/internals/extending.md", "python"))
-    module = types.ModuleType("dtx.passes.optimize.drop_double_negations")
+    module = types.ModuleType("dtx.passes.optimize.factor_products")
     exec(source, vars(module))
     monkeypatch.setitem(sys.modules, module.__name__, module)
     tests = {}
     exec(test, tests)
-    tests["test_the_outer_negation_becomes_a_copy"]()
+    tests["test_the_sum_goes_first"]()

@@ -18,9 +18,11 @@ _UNREACHED_BOUND = 10**6
 class KnownFormulas(Protocol):
     """The formulas that `derivation.py` has found so far."""
 
-    def resolve(self, dim: Dim) -> Dim: ...
+    def resolve(self, dim: Dim) -> Dim:
+        """`dim` with the known formulas substituted."""
 
-    def dependencies(self, sizes: Iterable[Dim]) -> set[Symbol]: ...
+    def dependencies(self, sizes: Iterable[Dim]) -> set[Symbol]:
+        """The symbols that these sizes depend on, however indirectly."""
 
 
 @dataclass(frozen=True)
@@ -45,24 +47,24 @@ class Recurrence:
 
     current: Symbol  # at the start of an iteration
     initial: Dim
-    following: Dim  # at the end of that iteration
+    next_value: Dim  # at the end of that iteration
 
     def closed_form(
         self, index: Symbol, carried: set[Symbol], inner_names: Container[str], known: KnownFormulas
     ) -> Dim | None:
-        """The number in iteration `index`, if each iteration adds to it or replaces it.
+        """The number in iteration `index`, for the updates `x += c` and `x = c`. Otherwise None.
 
-        Neither may depend on earlier iterations. Data in the loop may decide what is added, since
-        costs use means, and means add up. Data may not decide a replacement, since the last of
-        several values is not their mean.
+        `c` may not depend on the symbols that the loop carries, `carried`. The `c` of `x += c` may
+        depend on the tensors computed in the loop, `inner_names`, since costs use means, and means
+        add up. That of `x = c` may not, since the last of several values is not their mean.
         """
-        increment = self.following - self.current.dim
+        increment = self.next_value - self.current.dim
         if carried.isdisjoint(known.dependencies([increment])):
             return self.initial + increment * index.dim
-        if all(
-            symbol.anchor.name not in inner_names for symbol in known.dependencies([self.following])
-        ):
-            return self.initial + (self.following - self.initial) * dims.minimum(index.dim, 1)
+        sources = known.dependencies([self.next_value])
+        if all(symbol.anchor.name not in inner_names for symbol in sources):
+            # `initial` in iteration 0, and `next_value` in all later ones.
+            return self.initial + (self.next_value - self.initial) * dims.minimum(index.dim, 1)
         return None
 
 
@@ -70,7 +72,8 @@ class Recurrence:
 class LoopCondition:
     """The tests that must all hold for a loop to continue."""
 
-    # A test holds while its margin is above 0. None stands for one that compares no integers.
+    # A test holds while its margin is above 0: `i < n` has the margin `n - i`. None stands for a
+    # test that compares no integers.
     margins: Sequence[Dim | None]
     inner_names: Container[str]  # of the tensors that are computed in the loop
 
@@ -86,7 +89,8 @@ class LoopCondition:
             return trips
         lowest = functools.reduce(dims.minimum, bounds)
         is_exact = len(bounds) == len(self.margins)
-        if not is_exact and dims.at_most(_UNREACHED_BOUND, lowest):
+        is_only_a_safety_limit = not is_exact and dims.at_most(_UNREACHED_BOUND, lowest)
+        if is_only_a_safety_limit:
             return trips
         return replace(trips, bound=lowest, is_exact=is_exact)
 
@@ -96,6 +100,7 @@ class LoopCondition:
         step = dims.quotient(initial - margin, trips.index.dim)
         if not step or not dims.at_most(0, step):
             return None
+        # Data means a tensor's elements, or the size of a tensor that the loop computes.
         depends_on_data = any(
             symbol.kind == "element" or symbol.anchor.name in self.inner_names
             for symbol in dims.symbols([margin])

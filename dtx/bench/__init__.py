@@ -1,1 +1,4 @@
-"""Implements `dtx bench`, which times an expanded model against its original."""
+"""Implements `dtx bench`, which times an expanded model against its original.
+
+Start at `measuring.py`.
+"""

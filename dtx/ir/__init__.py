@@ -1,4 +1,7 @@
-"""The graph IR: nodes, values and symbolic sizes. It imports neither protobuf nor TensorFlow."""
+"""The graph IR: nodes, values and symbolic sizes. It imports neither protobuf nor TensorFlow.
+
+`graph.py` has the data, `dims.py` the sizes, and `editing.py` what passes edit a graph with.
+"""
 
 from dtx.ir.attrs import RawAttr, ShapeAttr
 from dtx.ir.dims import Count, Dim, Shape

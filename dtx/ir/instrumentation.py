@@ -24,12 +24,15 @@ def after_pass(
     """`lines` prints what the pass has left, and `verify` checks it. Both run only on request."""
     if root := os.environ.get("DTX_DUMP_DIR"):
         _dump(Path(root), signature, name, lines())
-    if os.environ.get("DTX_VERIFY_EACH"):
+    if verifies_each():
         try:
             verify()
         except Malformed as error:
-            error.add_note(f"after the pass {name}")
-            raise
+            raise Malformed(f"after the pass {name}, {error}") from error
+
+
+def verifies_each() -> bool:
+    return bool(os.environ.get("DTX_VERIFY_EACH"))
 
 
 def _dump(root: Path, signature: str, name: str, lines: Iterable[str]) -> None:

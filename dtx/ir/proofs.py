@@ -109,8 +109,8 @@ def dominant_sizes(a: Dim, b: Dim) -> list[tuple[Dim, Dim]]:
             operands = dims.broadcast_sizes(atom.dim)
             shared = [each for each in operands if mentioned.issuperset(dims.symbols([each]))]
             if 0 < len(shared) < len(operands):
-                lead = functools.reduce(dims.broadcast, sorted(shared, key=str))
-                pairs.append((atom.dim, lead))
+                dominant = functools.reduce(dims.broadcast, sorted(shared, key=str))
+                pairs.append((atom.dim, dominant))
     return pairs
 
 

@@ -7,7 +7,7 @@ from dtx.ir.graph import Graph, Node, Value
 
 
 class Malformed(Exception):
-    """A pass has left a graph or a program in a form that the next cannot rely on."""
+    """A pass or a rule has produced something that later code cannot rely on."""
 
 
 def require(holds: object, node: Node | None, expectation: str) -> None:

@@ -25,6 +25,8 @@ class PassContext:
     # The last result of `infer_shapes`, and the functions that have changed since.
     annotations: dict[Function, Annotations] = field(default_factory=dict)
     stale: set[Function] = field(default_factory=set)
+    # With DTX_VERIFY_EACH: each node with its op and its operands, as of that inference.
+    inferred_nodes: dict[Function, list[tuple[object, ...]]] = field(default_factory=dict)
     # Ops whose work and run-time checks a fused op has taken over.
     fused_away: list[Node] = field(default_factory=list)
     # Every tensor that a function had before `fold_constants`.

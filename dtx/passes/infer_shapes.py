@@ -10,6 +10,8 @@ pass has called `invalidate_shapes`.
 from dtx.analysis.shapes.annotation import annotate
 from dtx.analysis.shapes.ranks import forced_ranks
 from dtx.ir import Function
+from dtx.ir.instrumentation import verifies_each
+from dtx.ir.verifier import Malformed
 from dtx.passes.context import PassContext
 
 
@@ -22,12 +24,23 @@ def infer_shapes(function: Function, context: PassContext) -> None:
             _annotate(function, context)
     elif function in context.stale:
         _annotate(function, context)
+    elif verifies_each() and context.inferred_nodes[function] != _nodes(function):
+        raise Malformed(
+            "a pass since the last infer_shapes has changed the graph, and has not called "
+            "context.invalidate_shapes"
+        )
+
+
+def _nodes(function: Function) -> list[tuple[object, ...]]:
+    return [(node, node.op, *node.inputs) for node in function.graph.walk()]
 
 
 def _annotate(function: Function, context: PassContext) -> None:
     inputs = {arg: context.input_shapes.get(arg, arg.declared) for arg in function.graph.args}
     context.annotations[function] = annotate(function, inputs)
     context.stale.discard(function)
+    if verifies_each():
+        context.inferred_nodes[function] = _nodes(function)
     # Inference gives these ops their checks back, which would keep them from being dead code.
     for node in context.fused_away:
         node.may_fail = False

@@ -19,6 +19,7 @@ from dtx.ir.dims import (
     maximum,
     product,
 )
+from dtx.ir.verifier import Malformed, require
 from dtx.rules.declaration import UNUSED, CannotShard, Dims, Resized, Rule, Unsplit, Unused
 from dtx.rules.factors import DimFactors, Factors, labels_of
 from dtx.rules.realignment import Misaligned
@@ -71,18 +72,22 @@ class _Binder:
         # The broadcast labels whose size in the results is known only at run time.
         self._unknown_sizes: set[Label] = set()
         # For each broadcast label at which counts meet, the sizes whose blocks it may take.
-        self._leads: dict[Label, tuple[Dim, ...]] = {}
+        self._targets: dict[Label, tuple[Dim, ...]] = {}
 
     def bind(self) -> Factors:
         factors = self._factors
         for value, entries in self._operands:
             if entries is not None and entries is not UNUSED and len(entries) != value.rank:
-                raise CannotShard(f"{value.name} has rank {value.rank}, not {len(entries)}")
+                raise CannotShard(
+                    f"{value.name} has rank {value.rank}, but its rule is for rank {len(entries)}"
+                )
         for label in self._rule.broadcasts:
             self._size_broadcast_label(label)
         for position, (value, entries) in enumerate(self._operands):
             factors.operands.append(self._bind_operand(position, value, entries))
         for entries in self._rule.results:
+            is_list = entries is None or isinstance(entries, Sequence)
+            require(is_list, self._node, "its rule must give a list of entries for each result")
             self._bind_result(entries)
         self._find_misaligned_counts()
         self._join_labels()
@@ -97,14 +102,14 @@ class _Binder:
             for value, entries in self._operands
             if entries and entries is not UNUSED and label in entries
         ]
-        leads = self._count_leads(label, sizes)
-        if leads:
-            self._leads[label] = leads
-            self._factors.sizes[label] = self._size_of_leads(leads)
+        targets = self._count_targets(label, sizes)
+        if targets:
+            self._targets[label] = targets
+            self._factors.sizes[label] = self._size_of_targets(targets)
         elif sizes:
             self._broadcast_sizes(label, sizes)
 
-    def _count_leads(self, label: Label, sizes: list[Dim]) -> tuple[Dim, ...]:
+    def _count_targets(self, label: Label, sizes: list[Dim]) -> tuple[Dim, ...]:
         """The sizes whose blocks a label may take, where a count is broadcast with another size.
 
         Either may turn out to be 1, and the label takes the blocks of the first that is not. The
@@ -119,25 +124,27 @@ class _Binder:
             return ()
 
         # Static sizes come first, and counts last.
-        leads = sorted(
+        targets = sorted(
             non_units, key=lambda size: (not isinstance(size, int), count_of(size) is not None)
         )
         if declared is not None:
-            leads = [declared]
-        elif isinstance(leads[0], int) or all(have_same_cause(leads[0], lead) for lead in leads):
-            leads = leads[:1]
+            targets = [declared]
+        elif isinstance(targets[0], int) or all(
+            have_same_cause(targets[0], target) for target in targets
+        ):
+            targets = targets[:1]
         elif label not in (self._rule.results[0] or ())[:1]:
-            # Several leads give a new count, which can only be the result's first dimension.
+            # Several targets give a new count, which can only be the result's first dimension.
             return ()
-        result_size = functools.reduce(broadcast, leads)
+        result_size = functools.reduce(broadcast, targets)
         if not all(self._agreement.must_broadcast_to(size, result_size) for size in non_units):
             return ()
-        return tuple(leads)
+        return tuple(targets)
 
-    def _size_of_leads(self, leads: Sequence[Dim]) -> Dim:
-        if len(leads) == 1:
-            return leads[0]
-        count = Count(functools.reduce(maximum, leads), is_derived=True)
+    def _size_of_targets(self, targets: Sequence[Dim]) -> Dim:
+        if len(targets) == 1:
+            return targets[0]
+        count = Count(functools.reduce(maximum, targets), is_derived=True)
         return self._node.outputs[0].counted(count)
 
     def _broadcast_sizes(self, label: Label, sizes: list[Dim]) -> None:
@@ -207,7 +214,7 @@ class _Binder:
         """Deal with an operand's dimension whose size is not the one that its label has so far."""
         factors = self._factors
         label_size = factors.sizes[label]
-        if label in self._leads:
+        if label in self._targets:
             return  # `_find_misaligned_counts` covers it.
         if label in self._rule.broadcasts:
             if proofs.may_broadcast(size, label_size):
@@ -238,7 +245,7 @@ class _Binder:
                 dim_factors = DimFactors(dim, (entry.label,), (entry.size,), in_result=True)
             else:
                 labels = entry if isinstance(entry, tuple) else (entry,)
-                sizes = tuple(factors.sizes[label] for label in labels)
+                sizes = tuple(map(self._result_label_size, labels))
                 dim_factors = DimFactors(dim, labels, sizes, in_result=True)
             tensor.append(dim_factors)
             size = product(dim_factors.sizes)
@@ -246,6 +253,14 @@ class _Binder:
             shape.append(size if is_known else None)
         factors.results.append(tensor)
         factors.shapes.append(None if entries is None else shape)
+
+    def _result_label_size(self, label: Label) -> Dim:
+        if label not in self._factors.sizes:
+            raise Malformed(
+                f"the rule of {self._node.op} gives a result the label {label!r}, which is neither "
+                "in an operand nor in `sizes`"
+            )
+        return self._factors.sizes[label]
 
     # What follows once every tensor is bound.
 
@@ -262,12 +277,16 @@ class _Binder:
                 label_size = factors.sizes[label]
                 if label in factors.unsplit or size == label_size:
                     continue
-                if label in self._leads:
-                    leads = self._leads[label]
-                    factors.misaligned.append(Misaligned(position, dim, leads, may_broadcast=True))
+                if label in self._targets:
+                    targets = self._targets[label]
+                    factors.misaligned.append(
+                        Misaligned(position, dim, targets, may_broadcast=True)
+                    )
                 elif count_of(size) or count_of(label_size):
-                    leads = (label_size,)
-                    factors.misaligned.append(Misaligned(position, dim, leads, may_broadcast=False))
+                    targets = (label_size,)
+                    factors.misaligned.append(
+                        Misaligned(position, dim, targets, may_broadcast=False)
+                    )
 
     def _join_labels(self) -> None:
         """Replace the labels that are split together by the first of them."""

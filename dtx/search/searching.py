@@ -29,8 +29,8 @@ from dtx.spec.writing import amount_line
 from dtx.text import listed
 
 TIME_LIMIT = 120.0  # In seconds.
-# The time for a mesh to which the search adds stages, relative to one without. That has more
-# layouts to compare.
+# A mesh with added stages gets this share of the time of a mesh without, which has more layouts to
+# compare.
 _STAGED_TIME_SHARE = 0.25
 
 Loader = Callable[[Spec], Analysis]
@@ -124,12 +124,12 @@ class _MeshComparison:
         self._budget = budget
         self._rates = rates
         self._time_limit = time_limit
-        # By whether anything is placed, since the analysis then rewrites loops for that.
+        # Keyed by whether the spec has `stages` or `place`, since `unstack_caches` runs only then.
         self._analyses = {bool(spec.placing_axes): load(spec)}
         self._results: list[_Result] = []
         self.deadline = time.monotonic() + time_limit
         self.samples = spec.samples  # The input sizes at which all meshes are priced.
-        self.verdicts: list[str] = []
+        self.verdicts: list[str] = []  # A summary phrase for each mesh that was searched.
         self.timed_out = False
 
     def run(self, variants: Sequence[Spec], progress: Callable[[str], None]) -> None:
@@ -172,6 +172,7 @@ class _MeshComparison:
         return NothingFits(*lines)
 
     def _adds_stages(self, variant: Spec) -> bool:
+        # `arrangements` reuses the spec's own `stages` object, unless it adds stages.
         return variant.stages is not self._spec.stages
 
     def _cannot_win(self, staged: Spec) -> bool:
@@ -181,23 +182,26 @@ class _MeshComparison:
             return False
         assert staged.mesh is not None and staged.stages is not None
         slowdown = least_slowdown(staged.mesh[staged.stages.axis])
+        # All meshes have as many devices, and so the same ideal time.
         least_seconds = self._results[0].outcome.ideal_seconds * slowdown
         return any(result.outcome.attempt.seconds <= least_seconds for result in fitting)
 
     def _search_variant(self, variant: Spec, time_share: float) -> None:
         """Searches on one mesh, for at most this share of the remaining time."""
-        unstaged = self._resolve(replace(variant, samples=self.samples))
-        self.samples = _sample_sizes(unstaged) or self.samples
-        unstaged = replace(unstaged, spec=replace(unstaged.spec, samples=self.samples))
+        unstaged_spec = self._resolve(replace(variant, samples=self.samples))
+        self.samples = _sample_sizes(unstaged_spec) or self.samples
+        unstaged_spec = replace(
+            unstaged_spec, spec=replace(unstaged_spec.spec, samples=self.samples)
+        )
         variant = replace(variant, samples=self.samples)
 
         now = time.monotonic()
         deadline = now + (self.deadline - now) * time_share
         searcher: StagedSearch | MeshSearch
         if variant.placing_axes:
-            searcher = StagedSearch(unstaged, variant, self._rates, self._budget, deadline)
+            searcher = StagedSearch(unstaged_spec, variant, self._rates, self._budget, deadline)
         else:
-            searcher = MeshSearch(unstaged, self._rates, self._budget, deadline)
+            searcher = MeshSearch(unstaged_spec, self._rates, self._budget, deadline)
         outcome = searcher.run()
         if outcome:
             self._results.append(_Result(variant, outcome))
@@ -217,6 +221,7 @@ class _MeshComparison:
 def _merge_limits(spec: Spec, budget: Budget) -> tuple[Spec, Budget]:
     """Gives a spec and a budget the same limits on memory. The budget's take precedence."""
     limits = spec.limits
+    # These limits come from the command line, so they have no line in the spec.
     if budget.weights is not None:
         limits = replace(limits, max_device_weights=Limit(budget.weights, line=0))
     if budget.memory is not None:
@@ -247,9 +252,9 @@ def _sample_sizes(resolved: ResolvedSpec) -> tuple[Sizes, ...]:
     """
     shapes_by_key: dict[str, set[tuple[int, ...]]] = defaultdict(set)
     dynamic_keys: dict[str, None] = {}
-    for function in resolved.functions:
-        for key, value in function.function.inputs.items():
-            shapes_by_key[key].add(tuple(map(function.cost_model.size, value.dims)))
+    for signature in resolved.functions:
+        for key, value in signature.function.inputs.items():
+            shapes_by_key[key].add(tuple(map(signature.cost_model.size, value.dims)))
             if None in dims.static(value.dims):
                 dynamic_keys[key] = None
     samples = []

@@ -26,7 +26,7 @@ class Mesh(Mapping[str, int]):
     """
 
     def __init__(self, sizes: Mapping[str, int], micro_batches: int = 1) -> None:
-        _check_sizes(sizes, micro_batches)
+        _check_sizes(dict(sizes), micro_batches)
         self.micro_batches = micro_batches
         self._sizes = {MICRO: micro_batches, **sizes} if micro_batches > 1 else dict(sizes)
         self.physical: Mesh = Mesh(sizes) if micro_batches > 1 else self

@@ -175,9 +175,9 @@ def indices_to_broadcast(size: Dim, result: Dim, axes: Axes, mesh: Mesh) -> Bloc
 
 
 def indices_to_realign(
-    size: Dim, leads: Sequence[Dim], may_broadcast: bool, axes: Axes, mesh: Mesh
+    size: Dim, targets: Sequence[Dim], may_broadcast: bool, axes: Axes, mesh: Mesh
 ) -> BlockIndices:
-    """What each block needs of an operand to line up with the first of `leads` that is not 1.
+    """What each block needs of an operand to line up with the first of `targets` that is not 1.
 
     This is for counts, whose blocks have any lengths, so any block may need indices of any other.
     If the operand may broadcast and its `size` is 1, each block that is not empty needs index 0.
@@ -186,9 +186,9 @@ def indices_to_realign(
     is_one = _is_one(size) if may_broadcast else 0
     runs = []
     for index in range(ways):
-        block = block_run(leads[-1], ways, index)
-        for lead in reversed(leads[:-1]):
-            block = select_run(_is_one(lead), block, block_run(lead, ways, index))
+        block = block_run(targets[-1], ways, index)
+        for target in reversed(targets[:-1]):
+            block = select_run(_is_one(target), block, block_run(target, ways, index))
         only_index = IndexRun(0, minimum(block.count, 1))
         runs.append((select_run(is_one, only_index, block),))
     return BlockIndices(axes, tuple(runs))

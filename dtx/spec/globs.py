@@ -86,7 +86,8 @@ def shorten(wanted: Mapping[str, T], aliases: Mapping[str, Sequence[str]]) -> di
         savings = {
             pattern: lines_saved(pattern, wanted[name])
             for pattern in _candidate_globs(name)
-            if matched(pattern) <= wanted.keys()
+            # A name that ends in ":0" is matched without that, so `a:*` would miss `a:0`.
+            if name in matched(pattern) and matched(pattern) <= wanted.keys()
         }
         useful = [pattern for pattern, saved in savings.items() if saved > 0]
         return max(useful, key=lambda pattern: (savings[pattern], -len(pattern)), default=None)

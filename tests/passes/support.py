@@ -18,12 +18,15 @@ from dtx.ir.printer import graph_lines
 from dtx.ir.verifier import verify_graph
 from dtx.passes.context import PassContext
 from dtx.passes.infer_shapes import infer_shapes
+from dtx.passes.pipeline import PIPELINE
 
 _DEFINITION = re.compile(r"([\w/:]+): (\w+)(?:\[([^\]]*)\])?")
 _NODE = re.compile(
     r"(?P<results>.+?) = (?P<op>\w+)\((?P<operands>.*?)\)"
     r"(?: after (?P<controls>[^{]+?))?(?: \{(?P<attrs>.*)\})?"
 )
+_PASSES = [run for _, run in PIPELINE]
+_AFTER_LAST_INFERENCE = _PASSES[-_PASSES[::-1].index(infer_shapes) :]
 _NAMES = {**DType.__members__, **Effect.__members__, "ShapeAttr": ShapeAttr}
 
 
@@ -44,7 +47,9 @@ def rewritten(run, before, shapes=False, needed_by=None, pinned=(), **facts):
         pinned={parser.values[name] for name in pinned},
         **facts,
     )
-    steps = [infer_shapes, run, infer_shapes] if shapes else [run]
+    steps = [infer_shapes, run] if shapes else [run]
+    if shapes and run not in _AFTER_LAST_INFERENCE:
+        steps.append(infer_shapes)
     for step in steps:
         step(function, context)
     verify_graph(graph)

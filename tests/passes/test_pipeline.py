@@ -11,7 +11,7 @@ from dtx import passes
 from dtx.ir.instrumentation import after_pass
 from dtx.ir.verifier import Malformed
 from dtx.passes.pipeline import PIPELINE, Phase
-from tests.passes.support import text
+from tests.passes.support import rewritten, text
 from tests.support import export
 
 PASSES = list(dict.fromkeys(run for _, run in PIPELINE))
@@ -80,6 +80,19 @@ def test_a_dump_folder_that_cannot_be_made_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("DTX_DUMP_DIR", str(tmp_path / "file"))
     with pytest.raises(dtx.InputError, match=r"cannot write to DTX_DUMP_DIR.*unset"):
         after_pass("fold", "serving_default", list, lambda: None)
+
+
+def test_a_pass_that_does_not_invalidate_shapes_is_caught():
+    def forgetful(function, context):
+        function.graph.nodes[0].op = "Exp"
+
+    before = """
+        graph(x: float32[4])
+          y: float32 = Neg(x)
+          return y
+    """
+    with pytest.raises(Malformed, match=r"has not called context\.invalidate_shapes"):
+        rewritten(forgetful, before, shapes=True)
 
 
 def test_the_verifier_blames_the_pass_that_it_follows():

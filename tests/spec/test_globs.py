@@ -3,7 +3,7 @@
 import pytest
 
 from dtx.spec import match, parse_spec
-from dtx.spec.globs import matches
+from dtx.spec.globs import matches, shorten
 from dtx.spec.writing import key_text
 
 
@@ -27,3 +27,9 @@ def test_a_spec_and_a_filter_match_alike(name, pattern, expected):
     assert matches(["other", name], pattern) == expected
     spec = parse_spec(f"tensors:\n  {key_text(pattern)}: replicated\n", "s.yaml")
     assert bool(match(spec.tensors, {"it": ["other", name]}, "tensor", spec, [])) == expected
+
+
+def test_shortening_leaves_out_no_name_that_ends_in_a_port():
+    wanted = dict.fromkeys(["a:0", "a:1", "a:2", "a:3"], "split")
+    keys = shorten(wanted, {name: [name] for name in wanted})
+    assert all(any(matches([name], key) for key in keys) for name in wanted)

@@ -68,12 +68,13 @@ class TfGraphBuilder:
         """Within the block, nodes go into a new region."""
         outer_graph = self.graph
         outer_prefix = self.name_prefix
+        outer_reusable = self._reusable
         self.graph = Graph()
-        self._reusable = self._reusable.new_child()
+        self._reusable = outer_reusable.new_child()
         yield self.graph
         self.graph = outer_graph
         self.name_prefix = outer_prefix
-        self._reusable = self._reusable.parents
+        self._reusable = outer_reusable
 
     def add_node(
         self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], dtypes: Sequence[DType]

@@ -21,9 +21,9 @@ SLACK = 1.1
 
 
 class Load(NamedTuple):
-    """Arithmetic, weight bytes or received bytes, which count once for a stage that needs them.
+    """A cost that a stage pays once if it holds any of `positions`: arithmetic or bytes.
 
-    A stage needs them if it has any of the `positions`, unless it also has the `source`.
+    A tensor that the stage receives is free if the stage also holds its `source`.
     """
 
     size: float
@@ -43,7 +43,7 @@ def tabulate(loads: Iterable[Load], count: int) -> Table:
         for previous, point in itertools.pairwise([-1, *sorted(points)]):
             if point == source:
                 continue
-            # The stages whose first point this is, and which stop short of a later source.
+            # The stages with previous < start <= point < stop <= last_stop.
             last_stop = source if source is not None and source > point else count
             corners[previous + 1, point + 1] += size
             corners[previous + 1, last_stop + 1] -= size
@@ -58,7 +58,9 @@ class Division(NamedTuple):
 
     stages: list[int]  # the stage of each position
     fits: bool  # no stage's weights exceed its budget
-    fullest: float  # the least share of the work or the weights that the fullest stage can have
+    # The smallest achievable maximum of the stages' shares of the work or the weights. The chosen
+    # division may exceed it by `SLACK`.
+    fullest: float
     cost: float  # the sum of the squares of the stages' times
 
 
@@ -79,7 +81,7 @@ class StageLoads:
 
         1. Each stage's weights stay within its budget, or exceed it as little as possible.
         2. The fullest stage is as light as possible, give or take `SLACK`.
-        3. The stages are even and quick.
+        3. The sum of the squares of the stages' times is least.
 
         `required` has pairs of a position and the stage that it must be on. The result is None if
         no consecutive stages allow that.
@@ -106,6 +108,7 @@ class StageLoads:
         fullest, _ = self._minimize(share, np.maximum)
 
         def squared_seconds(stage: int) -> Table:
+            # At the default rates, so that a spec gives the same stages in every command.
             computing = (self.work + self.placed_work[stage]) / Rates.flops
             receiving = self.received / Rates.bandwidth
             return np.where(share(stage) <= fullest * SLACK, (computing + receiving) ** 2, np.inf)
@@ -125,7 +128,8 @@ class StageLoads:
         for stage in range(stage_count):
             totals = combine(best[:, None], cost_of_stage(stage))
             has_placed_load = self.placed_work[stage] != 0 or self.placed_weights[stage] != 0
-            may_be_empty = stage >= count or has_placed_load
+            has_too_few_layers = stage >= count
+            may_be_empty = has_too_few_layers or has_placed_load
             # Below the diagonal a stage would stop before it starts, and on it, it is empty.
             totals[np.tril_indices(count + 1, -1 if may_be_empty else 0)] = np.inf
             best_starts.append(totals.argmin(0))

@@ -3,7 +3,8 @@
 Propagation and the search both work on this flat list, and not on the nested graph. It has three
 kinds of entry:
 
-- An op. Its rule's factors say which dimensions of its operands and results are split alike.
+- An op. Its `Factors`, which are its rule's labels with this node's sizes, say which dimensions of
+  its operands and results are split alike.
 - A link, which acts as an Identity across the edge of a loop, a branch or the function.
 - A hint, which suggests that a result be split like an operand, though no rule demands that.
 """
@@ -25,7 +26,7 @@ from dtx.spmd import Assignment
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class RegionRuns:
     """The condition or the body of a loop, or one side of a branch."""
 
     owner: Node  # the loop or the branch
@@ -36,7 +37,7 @@ class Region:
         return self.owner.is_loop
 
 
-Nest = tuple[Region, ...]  # the regions that enclose an op, the outermost first
+Nest = tuple[RegionRuns, ...]  # the regions that enclose an op, the outermost first
 
 
 def runs_of(nest: Nest) -> float:
@@ -53,8 +54,9 @@ class Constraint:
     cost_model: CostModel
     nest: Nest = ()
     target_nest: Nest | None = None  # the regions around a link's result; None if it is no link
-    carries: bool = False  # a link whose result is a loop variable itself, so nothing can move
-    is_hint: bool = False  # it is a hint
+    # A link whose two ends are the same loop variable, and so must have the same sharding.
+    carries: bool = False
+    is_hint: bool = False  # a preference, which propagation may ignore
 
     @property
     def is_link(self) -> bool:
@@ -66,7 +68,8 @@ class Constraint:
         if self.factors is None:
             return False
         rule = self.factors.rule
-        return not rule.reduce and not rule.expand_if_split and rule.flops is None
+        is_one_flop_per_element = rule.flops is None
+        return not rule.reduce and not rule.expand_if_split and is_one_flop_per_element
 
     def tensors(self) -> list[tuple[Value, list[DimFactors]]]:
         """The operands and results that have labelled dimensions, each with those dimensions."""
@@ -94,7 +97,7 @@ def constraints_of(
     collector = _Collector(analysis, cost_model)
     collector.add_nodes(function.graph.nodes, ())
     for (key, output), result in zip(outputs.items(), function.graph.results, strict=True):
-        collector.add_links(key, [result], [output], (), ())
+        collector.add_links(key, [result], [output], nest=(), target_nest=())
     return collector.constraints
 
 
@@ -159,7 +162,7 @@ class _Collector:
     def _inner_nests(self, node: Node, nest: Nest) -> list[Nest]:
         """The nest inside each region of a loop or a branch."""
         return [
-            (*nest, Region(node, runs * runs_of(nest)))
+            (*nest, RegionRuns(node, runs * runs_of(nest)))
             for runs in expected_runs(node, self._cost_model)
         ]
 
@@ -167,6 +170,7 @@ class _Collector:
         """Suggests that a fallback's results be split like its operands, where their sizes match.
 
         Slicing a replicated tensor is free, so the ops after a fallback need not run replicated.
+        Only the first two operands are tried, since an op's data usually precedes its parameters.
         """
         for operand, result in itertools.product(node.inputs[:2], node.outputs):
             sizes = enumerate(zip(operand.dims, result.dims, strict=False))
