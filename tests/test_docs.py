@@ -63,6 +63,7 @@ def run_commands(page, folder):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_readme(tmp_path):
     run_commands("README.md", tmp_path)
     assert all(
@@ -71,6 +72,7 @@ def test_the_readme(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_tutorial_on_a_small_model_with_the_same_signature(tmp_path):
     module = tf.Module()
     module.table, module.up, module.down = (
@@ -91,6 +93,7 @@ def test_the_tutorial_on_a_small_model_with_the_same_signature(tmp_path):
     assert all((tmp_path / name).exists() for name in ("result.npz", "plan.json", "found.yaml"))
 
 
+@pytest.mark.slow
 def test_the_recipe_for_ranking(tmp_path):
     subprocess.run(
         [sys.executable, "-c", *blocks("docs/guides/recommenders.md", "python")],

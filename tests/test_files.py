@@ -109,7 +109,7 @@ def test_a_kill_leaves_the_earlier_result_and_is_cleaned_up_later(out):
     script = (
         "import os, pathlib, sys, dtx.output.guard as guard\n"
         "destination = guard.FolderDestination(pathlib.Path(sys.argv[1]), force=True)\n"
-        "with destination.claimed(), destination.staged(): os.kill(os.getpid(), 9)"
+        "with destination.locked(), destination.staged(): os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, out]).returncode == -signal.SIGKILL
     assert "first" in listing(out) and len(listing(out.parent)) == 3

@@ -26,8 +26,10 @@ def read(file):
 
 
 def read_reworded(file):
-    """A released report, with its one message that a new plan words differently."""
-    return json.loads(Path(file).read_text().replace("runs whole on", "runs replicated on"))
+    """Released JSON, with the two messages that a new plan words differently."""
+    text = Path(file).read_text()
+    text = text.replace("runs whole on", "runs replicated on")
+    return json.loads(text.replace("ops that run whole", "ops that run replicated"))
 
 
 def within(later, released):
@@ -210,7 +212,7 @@ def test_python_calls():
         "shapes": {"x": [None, 4]},
         "samples": ["x=6,4"],
     }
-    released = read_reworded("out/report.json") | {"validation": None}
+    released = read_reworded("out/report.json") | {"validation": None, "dtx": package.__version__}
     report = package.analyze("model", **options)
     assert json.loads(json.dumps(report)) == report
     assert within(report, released) | {"source": released["source"]} == released

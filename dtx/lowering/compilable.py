@@ -17,7 +17,7 @@ from dtx.rules.ops.xla import differs_in_xla, is_unchecked_in_xla
 from dtx.sharding import Mesh
 from dtx.spmd import Check, Collective, Combine, Compute, Loop, Step
 from dtx.tf.ops import xla
-from dtx.tf.ops.registry import core_ops
+from dtx.tf.ops.registry import is_core
 
 # The reasons that a report gives for not compiling an op.
 MOVES_DATA = "data moves inside it"
@@ -152,7 +152,7 @@ def needs_xla(step: Step) -> bool:
     origin = step.node
     if not origin.compiled or not isinstance(step, Compute):
         return False
-    if origin.is_constant or origin.op not in core_ops():
+    if origin.is_constant or not is_core(origin.op):
         return False
     values = [*origin.inputs, *origin.outputs]
     if any(value.dtype == DType.variant for value in values):

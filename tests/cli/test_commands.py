@@ -98,6 +98,7 @@ def test_no_color(capsys, monkeypatch):
     assert "31m" not in dtx(capsys, "gather", "missing", "-o", "x")[2]
 
 
+@pytest.mark.slow
 def test_expand_validates_with_plain_output_and_no_log_noise(model, tmp_path):
     quiet = {
         key: value

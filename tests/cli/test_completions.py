@@ -149,11 +149,13 @@ def test_bash_is_left_to_complete_file_names(home_with):
     assert all(bash_offers(home, line) == set() for line, _ in FILE_CASES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("line", "expected"), [*CASES, *FILE_CASES])
 def test_fish(line, expected, home_with):
     assert home_with("fish").offered("fish", "complete -C $argv[1]", line) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("line", "expected"), [*CASES, *FILE_CASES])
 def test_zsh(line, expected, home_with):
     home = home_with("zsh")

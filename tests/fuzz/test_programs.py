@@ -12,6 +12,7 @@ from tests.fuzz.stateful import judge_stateful
 from tests.fuzz.swept import SWEPT, ops_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_random_programs(seed):
     tally = Tally()
@@ -23,6 +24,7 @@ def test_random_programs(seed):
     )
 
 
+@pytest.mark.slow
 def test_random_programs_with_state():
     tally = Tally()
     for_programs(8, 0, lambda program: judge_stateful(program, tally), programs=STATEFUL_PROGRAMS)
@@ -35,6 +37,7 @@ def test_it_finds_a_planted_fault(monkeypatch):
         for_programs(200, 0, lambda program: judge(program, Tally()), shrink=False)
 
 
+@pytest.mark.slow
 def test_it_finds_an_update_that_was_not_fetched(monkeypatch):
     without_guards = [entry for entry in pipeline.PIPELINE if guard_updates not in entry]
     monkeypatch.setattr(pipeline, "PIPELINE", without_guards)

@@ -80,6 +80,7 @@ def tf1(tmp_path, monkeypatch):
     return save
 
 
+@pytest.mark.slow
 def test_keras_transformer_serves_any_batch_and_length(tmp_path):
     tokens = keras.Input((None,), dtype="int32", name="tokens")
     x = keras.layers.Embedding(53, 12)(tokens)
@@ -122,6 +123,7 @@ def test_keras_recurrent_layers_keep_the_batch_split(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_height_and_width_stay_dynamic_under_a_spatial_split(tmp_path):
     image = keras.Input((None, None, 2), name="image")
     low = keras.layers.MaxPooling2D()(
@@ -144,6 +146,7 @@ def test_height_and_width_stay_dynamic_under_a_spatial_split(tmp_path):
     agree(tmp_path / "m", out, {"image": normal(2, 14, 6, 2)}, {"image": normal(1, 2, 8, 2)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec", [None, {"inputs": {"*": ["data", "..."]}, "variables": {"wide/kernel": ["data", None]}}]
 )
@@ -362,6 +365,7 @@ def test_relayout_ops_are_pins(tmp_path):
         expand(model, "y=2")
 
 
+@pytest.mark.slow
 def test_unknown_rank_runs_replicated_until_a_shape_is_given(tmp_path):
     model = export(tmp_path / "m", lambda x: tf.reduce_sum(tf.exp(x), -1), {"x": None})
     out, report = expand(model)

@@ -156,6 +156,7 @@ def places(part):
         yield from places(part[key])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["report", "baseline"])
 def test_no_damage_is_taken_for_a_bug(written, kind, tmp_path, capsys):
     rng = random.Random(0)

@@ -47,6 +47,7 @@ def vaguer(graph):
                 yield changed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_a_rule_shards_or_gives_way_when_less_is_known(case, tmp_path):
     graph, outputs = build(case.function, case.inputs)

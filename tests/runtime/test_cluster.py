@@ -58,6 +58,7 @@ def seen(folder):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_training_step_validates_across_two_workers(seen):
     assert (seen["validation"]["passed"], seen["validation"]["ran_on"]) == (
         True,

@@ -25,6 +25,7 @@ def process(folder, words, before=()):
     )
 
 
+@pytest.mark.slow
 def test_a_module_registers_an_op_for_planning_and_validation(folder):
     done = process(folder, "expand bare.pb --mesh data=2 -o bare --import backwards_op")
     assert done.returncode == 0, done.stderr
@@ -37,6 +38,7 @@ def test_a_module_registers_an_op_for_planning_and_validation(folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_library_registers_an_op_for_run_and_its_workers(folder, capsys):
     status, _, said = dtx(
         capsys, "expand", folder / "model", "--mesh", "data=2", "-o", folder / "out"

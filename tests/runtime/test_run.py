@@ -116,6 +116,7 @@ def test_concurrent_calls_of_different_sizes(mlp):
     np.testing.assert_allclose(np.concatenate(answers), mlp_of(np.concatenate(batches)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_saved_model_cli_shows_and_runs_it(mlp, tmp_path):
     script = """
 import sys

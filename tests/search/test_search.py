@@ -121,6 +121,7 @@ def every_plan(model, given):
         yield make_plan(analysis, read_spec(spec))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given",
     [

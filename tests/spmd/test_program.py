@@ -121,6 +121,7 @@ def code_in(data, seen):
     return [code for member in members for code in code_in(member, seen)]
 
 
+@pytest.mark.slow
 def test_no_step_of_any_rule_holds_code(tmp_path):
     assert code_in([{"step": (len,)}], {}) == [len]
     for case in CASES:

@@ -67,6 +67,7 @@ def test_a_table_beside_a_split_batch(shape, layout, tmp_path, capsys):
     assert variables(capsys, model, "data=4") == (layout and {"table": layout})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shared_heads", "keys"), [(4, [None, "model", None]), (1, None)])
 def test_grouped_query_attention_takes_one_line_for_all_its_layers(
     shared_heads, keys, tmp_path, capsys

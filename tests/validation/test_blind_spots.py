@@ -46,6 +46,7 @@ def test_every_repeatable_op_has_a_stateless_equivalent_and_a_test():
     assert set(REPEATABLE_OPS) == set(STATELESS_EQUIVALENTS) == set(DRAWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", DRAWS)
 def test_a_fault_shows_behind_a_random_op(op, tmp_path):
     model = export(tmp_path / "m", lambda _, x: {"y": DRAWS[op](tf.tanh(x, "squash"))}, ROWS)

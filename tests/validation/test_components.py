@@ -39,7 +39,7 @@ def signature(**inputs):
         for key, (dtype, shape, *limit) in inputs.items()
     }
     return SimpleNamespace(
-        name="s", inputs=described, fallbacks=[], has_endless_loop=False, tensors={}
+        name="s", inputs=described, fallbacks=[], may_loop_forever=False, tensors={}
     )
 
 

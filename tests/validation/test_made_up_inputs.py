@@ -79,6 +79,7 @@ def test_sizes_that_the_ops_demand(function, shape, sample, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_image_of_unknown_rank_beside_scalars(tmp_path):
     def build():
         x, scale, flag = (
@@ -154,6 +155,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_strings_are_in_the_format_that_is_decoded(name, tmp_path):
     function, shape = FORMATS[name]

@@ -49,16 +49,21 @@ def registered_ops(custom: CustomOps) -> dict[str, Any]:
     return _by_name(protos.OpList.FromString(query()))
 
 
+def is_core(op: str) -> bool:
+    """Whether the op is one of TensorFlow's own, and not a custom op."""
+    return op in core_ops()
+
+
 def deprecated_in(op: str) -> int:
     """The first GraphDef version that may not hold the op, or 0 if the op is not deprecated."""
-    if op not in core_ops():
+    if not is_core(op):
         return 0
     return int(core_ops()[op].deprecation.version)
 
 
 def is_current(op: str) -> bool:
     """Whether the op is one of TensorFlow's own, and is not deprecated."""
-    return op in core_ops() and not deprecated_in(op)
+    return is_core(op) and not deprecated_in(op)
 
 
 def installed_op(op: str) -> Any | None:

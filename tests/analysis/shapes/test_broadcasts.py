@@ -90,6 +90,7 @@ def assert_answers(expanded, plan, feeds):
                 assert_close(got, expected, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_mask_may_have_one_row(name):
     expanded = Expanded(MODELS[name], "x,-,- x,-", FEEDS, "x=3")

@@ -26,6 +26,7 @@ from tests.support.jax_exports import converted
 ROWS = {"inputs": {"a0": ["x", "..."]}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_ops(case):
     sweep(case, ROUNDS // 2)  # Each round is compiled.

@@ -72,6 +72,7 @@ def replicas_agree(model):
     return all(np.array_equal(first, other) for other in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [descend, in_a_loop, in_a_branch, in_a_compiled_loop])
 def test_no_call_goes_on_with_replicas_that_a_deadline_has_made_diverge(train, tmp_path):
     feed, interrupted = {"x": normal(2048, 64)}, 0
@@ -141,6 +142,7 @@ def look_up(module, ids):
     module.held[0].assign_add(tf.reduce_sum(tf.gather(module.held[1], ids)) * tf.ones([4, 3]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["replicated", ["d", None], [None, "d"]])
 @pytest.mark.parametrize(
     "update", [scatter, scatter_cells, apply_sparsely, apply_without_a_rule, look_up]

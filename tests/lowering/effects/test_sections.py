@@ -58,6 +58,7 @@ PLANS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "plan"),
     [*((each, "weights") for each in BUILDS), *(("resource", each) for each in PLANS)],
@@ -119,6 +120,7 @@ REGIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("region", "is_functional", "plan"),
     [
@@ -195,6 +197,7 @@ def asserted_to_be_counted(x):
         return x + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "is_shared"),
     [

@@ -89,6 +89,7 @@ def test_a_saved_state_loads_with_its_weights(trainer, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_each_block_stays_on_its_device(trainer, tmp_path):
     script = """
 import sys, tensorflow as tf

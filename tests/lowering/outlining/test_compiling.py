@@ -230,6 +230,7 @@ def test_an_empty_block_skips_the_op_when_compiled_too():
     assert "ArgMax" in ops(bench.run({"x": 4}, inputs={"a0": [None, "x"]}), True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "is_guarded"), [(["x", None, None, None], False), ([None, "x", None, None], True)]
 )

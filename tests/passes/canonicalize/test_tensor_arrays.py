@@ -273,6 +273,7 @@ def test_a_shared_out_map_of_no_rows_fails_without_a_stated_shape(tmp_path):
             serve(each, {"x": normal(0, 3)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [

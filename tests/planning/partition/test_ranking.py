@@ -43,6 +43,7 @@ def gathered(outcome):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["weighted bags", "bags in sequences", "ragged sums", "StringNGrams", "sparse crosses"]
 )
@@ -139,6 +140,7 @@ POOLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POOLINGS)
 def test_rows_are_pooled_before_they_move(name):
     bench = Bench(lambda ids, table: POOLINGS[name](ids, held(table)), [BAGS, TABLE])

@@ -2,6 +2,7 @@
 
 from urllib.parse import urldefrag
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.report.page.support import layer, names, title
@@ -17,6 +18,7 @@ def go_back(page):
     page.evaluate("new Promise(done => { onpopstate = () => setTimeout(done); history.back() })")
 
 
+@pytest.mark.slow
 def test_a_link_opens_the_same_view_and_back_undoes_each_step(visit, report):
     page = visit(report)
     steps = [

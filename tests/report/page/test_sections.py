@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 import dtx
 from dtx.report.document import Compared, Divergence, Match, NotCompared, Validation
 from dtx.report.render.view import MEANINGS
-from dtx.spmd import collectives
+from dtx.spmd import collectives, fetches
 from tests.report.page.support import layer, names, title, words
 from tests.support.reports import FIXTURE, transformer
 
@@ -32,7 +32,8 @@ def test_expand_writes_a_page_that_refers_to_nothing(tmp_path):
 
 
 def test_every_kind_of_transfer_is_explained():
-    steps = (each for each in vars(collectives).values() if isinstance(each, type))
+    names = vars(collectives) | vars(fetches)
+    steps = (each for each in names.values() if isinstance(each, type))
     kinds = {each.__name__ for each in steps if issubclass(each, collectives.Collective)}
     assert kinds - {"Collective", "Fetch", "_OverAxes", "AllScatter"} == MEANINGS.keys() - {"Halo"}
 

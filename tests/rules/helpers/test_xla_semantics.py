@@ -296,6 +296,7 @@ def test_a_scalar_update_serves_all_indices(layout):
     keeps(function, layout, [ramp(3, 2), [2, 7, 0], 10.0, [[11, 12], [3, 4], [15, 16]]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["-,x,-,-", "x,-,-,-"])
 @pytest.mark.parametrize("attrs", [{}, {"align_corners": True}, {"half_pixel_centers": True}])
 @pytest.mark.parametrize("corner", [nan, inf])

@@ -11,6 +11,7 @@ CASES = [case for module in MODULES for case in module.CASES]
 ROUNDS = int(os.environ.get("DTX_SWEEP_ROUNDS", "2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_rule(case):
     sweep(case, ROUNDS)

@@ -69,6 +69,7 @@ def draw(kind, rng):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_geometry(seed):
     rng = np.random.default_rng(seed)
