@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dtx.ir import DType, Node, ShapeAttr
 from dtx.ir.traversal import in_order
-from dtx.tf.ops.registry import core_ops
+from dtx.tf.ops.registry import core_ops, is_core
 from dtx.tf.ops.xla import MUST_COMPILE
 
 # The device number of the host, which takes a signature's inputs and returns its outputs.
@@ -142,7 +142,7 @@ class DeviceNode:
     @property
     def is_stateful(self) -> bool:
         """Whether TensorFlow registers its op as stateful. Custom ops are assumed to be."""
-        return self.op not in core_ops() or bool(core_ops()[self.op].is_stateful)
+        return not is_core(self.op) or bool(core_ops()[self.op].is_stateful)
 
     @property
     def is_constant(self) -> bool:

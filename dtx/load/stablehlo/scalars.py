@@ -8,7 +8,7 @@ from dtx.ir.traversal import in_order
 from dtx.tf import protos
 from dtx.tf.function_defs import Edge, add_arguments, add_results, argument_name, result_names
 from dtx.tf.ops.catalog import core_op
-from dtx.tf.ops.registry import core_ops
+from dtx.tf.ops.registry import is_core
 from dtx.tf.serialize import write_node
 
 
@@ -46,4 +46,4 @@ def _operands_of_producer(value: Value) -> list[Value]:
 
 def _is_allowed(node: Node) -> bool:
     """This also rules out XlaCallModule, which is stateful."""
-    return not node.regions and node.op in core_ops() and not core_op(node.op).stateful
+    return not node.regions and is_core(node.op) and not core_op(node.op).stateful

@@ -17,6 +17,7 @@ from dtx import bounds
 from dtx.ir import INDICES, DType, Node, Value, dims, proofs
 from dtx.ir.dims import Dim
 from dtx.rules.declaration import CannotShard
+from dtx.rules.helpers.exact_floats import EXACT_ON_FLOATS
 from dtx.rules.helpers.operands import integers
 from dtx.rules.ops.slicing import slice_items
 
@@ -24,15 +25,6 @@ Array: TypeAlias = NDArray[Any]
 Evaluator: TypeAlias = Callable[..., Any]
 
 FOLDED_TYPES = (*INDICES, DType.bool, DType.float32, DType.float64)
-# NumPy and TensorFlow round these alike.
-_EXACT_ON_FLOATS: dict[str, np.ufunc] = {
-    "AddV2": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "RealDiv": np.divide,
-    "Floor": np.floor,
-    "Ceil": np.ceil,
-}
 _MAX_FOLDED_FLOATS = 4
 
 
@@ -77,7 +69,7 @@ def _evaluate_floats(node: Node) -> Any:
     with np.errstate(all="raise"):
         if node.op in ("Cast", "Identity") and node.inputs[0].dtype in FOLDED_TYPES:
             return arrays[0].astype(node.outputs[0].dtype.numpy)
-        return _EXACT_ON_FLOATS[node.op](*arrays) if node.op in _EXACT_ON_FLOATS else None
+        return EXACT_ON_FLOATS[node.op](*arrays) if node.op in EXACT_ON_FLOATS else None
 
 
 # Elementwise ops and reductions. A comparison of symbolic sizes is None unless it can be proved.

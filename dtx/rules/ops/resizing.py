@@ -13,6 +13,7 @@ from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, Requirement, dims, requirements
 from dtx.rules.declaration import UNSPLIT, UNUSED, Dims, Entry, Resized, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local, with_own_shape
+from dtx.rules.helpers.exact_floats import EXACT_ON_FLOATS
 from dtx.rules.helpers.operands import elements, rebuilt
 from dtx.rules.ops.rearranging import fetch_for_blocks
 from dtx.sharding import IndexRun, Reducer
@@ -25,16 +26,7 @@ _CROPS: Dims = ["box", UNSPLIT, UNSPLIT, "channel"]
 _BOXES: Dims = ["box", UNSPLIT]
 _BOX_INDICES: Dims = ["box"]
 
-_NUMPY_OPS: dict[str, Callable[..., Any]] = {
-    "AddV2": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "RealDiv": np.divide,
-    "Floor": np.floor,
-    "Ceil": np.ceil,
-    "Minimum": np.minimum,
-    "Maximum": np.maximum,
-}
+_NUMPY_OPS = EXACT_ON_FLOATS | {"Minimum": np.minimum, "Maximum": np.maximum}
 
 
 class _Tap(NamedTuple):

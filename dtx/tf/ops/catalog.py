@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dtx.ir import DType
 from dtx.tf.attributes import read_attr, read_dtype
 from dtx.tf.ops import custom_ops
-from dtx.tf.ops.registry import core_ops, installed_op
+from dtx.tf.ops.registry import core_ops, installed_op, is_core
 
 
 class OpResult(NamedTuple):
@@ -95,7 +95,7 @@ class OpCatalog:
         return self._known[op]
 
     def _find_definition(self, op: str) -> Any | None:
-        exported = None if op in core_ops() else self._exported.get(op)
+        exported = None if is_core(op) else self._exported.get(op)
         # A custom op that no flag registers can still be planned, if the model defines it.
         if exported is not None and custom_ops.chosen().is_empty:
             return exported
@@ -136,7 +136,7 @@ def strip_default_attrs(nodes: Iterable[Any]) -> None:
 
     @functools.cache
     def defaults(op: str) -> dict[str, Any]:
-        if op not in core_ops():
+        if not is_core(op):
             return {}
         attrs = core_ops()[op].attr
         return {attr.name: attr.default_value for attr in attrs if attr.HasField("default_value")}

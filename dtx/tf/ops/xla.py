@@ -7,7 +7,7 @@ from typing import Any
 
 from dtx.ir import DType
 from dtx.tf.ops.catalog import core_op, kernel_accepts
-from dtx.tf.ops.registry import core_ops, kernels_with_xla
+from dtx.tf.ops.registry import is_core, kernels_with_xla
 
 # TensorFlow's attribute of a call that is to be compiled.
 MUST_COMPILE = "_XlaMustCompile"
@@ -40,7 +40,7 @@ def must_compile(node: Any) -> bool:
 def _kernels_by_op(device: str) -> dict[str, list[Any]]:
     kernels = defaultdict(list)
     for kernel in kernels_with_xla():
-        if kernel.device_type == device and kernel.op in core_ops():
+        if kernel.device_type == device and is_core(kernel.op):
             kernels[kernel.op].append(kernel)
     return dict(kernels)
 

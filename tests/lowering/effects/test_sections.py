@@ -274,6 +274,16 @@ def test_a_model_loaded_in_python_fetches_all_its_outputs(tmp_path):
     assert [int(signature(x=tf.constant(X))["counted"]) for _ in range(3)] == [1, 2, 3]
 
 
+def assert_same_draws(model, out):
+    """Fetches `plain` and `drawn` alternately, so that an extra draw shifts the stream."""
+    with served(model) as original, served(out) as expanded:
+        for key in ("plain", "drawn", "plain", "drawn"):
+            got, want = (
+                each.call(SERVE, {"x": X}, only=[key])[key] for each in (expanded, original)
+            )
+            np.testing.assert_array_equal(got, want)
+
+
 def test_a_seeded_op_in_a_branch_draws_only_when_it_is_fetched(tmp_path):
     def build():
         x = v1.placeholder(tf.float32, [None, 2])
@@ -283,12 +293,7 @@ def test_a_seeded_op_in_a_branch_draws_only_when_it_is_fetched(tmp_path):
         return {"x": x}, {"plain": plain, "drawn": drawn}
 
     dtx.expand(model := export_v1(tmp_path, build), tmp_path / "out", mesh="d=2")
-    with served(model) as original, served(tmp_path / "out") as expanded:
-        for key in ("plain", "drawn", "plain", "drawn"):
-            got, want = (
-                each.call(SERVE, {"x": X}, only=[key])[key] for each in (expanded, original)
-            )
-            np.testing.assert_array_equal(got, want)
+    assert_same_draws(model, tmp_path / "out")
 
 
 def test_updates_in_no_fixed_order_keep_the_replicas_equal(tmp_path):
@@ -321,12 +326,7 @@ def test_a_seeded_op_draws_for_an_output_that_only_waits_for_it(tmp_path):
             return {"x": x}, {"plain": x + 1, "drawn": drawn}
 
     dtx.expand(model := export_v1(tmp_path, build), tmp_path / "out", mesh="d=2", validate=False)
-    with served(model) as original, served(tmp_path / "out") as expanded:
-        for key in ("plain", "drawn", "plain", "drawn"):
-            got, want = (
-                each.call(SERVE, {"x": X}, only=[key])[key] for each in (expanded, original)
-            )
-            np.testing.assert_array_equal(got, want)
+    assert_same_draws(model, tmp_path / "out")
 
 
 def test_a_seeded_op_draws_only_when_it_is_fetched(tmp_path):
@@ -338,9 +338,4 @@ def test_a_seeded_op_draws_only_when_it_is_fetched(tmp_path):
         }
 
     dtx.expand(model := export_v1(tmp_path, build), tmp_path / "out", mesh="d=2", validate=False)
-    with served(model) as original, served(tmp_path / "out") as expanded:
-        for key in ("plain", "drawn", "plain", "drawn"):
-            got, want = (
-                each.call(SERVE, {"x": X}, only=[key])[key] for each in (expanded, original)
-            )
-            np.testing.assert_array_equal(got, want)
+    assert_same_draws(model, tmp_path / "out")
