@@ -14,6 +14,7 @@ from dtx.files import staging_area
 MODELS = {
     "distilbert": ("distilbert/distilbert-base-uncased", "TFDistilBertForMaskedLM"),
     "distilgpt2": ("distilbert/distilgpt2", "TFGPT2LMHeadModel"),
+    "flan-t5-base": ("google/flan-t5-base", "TFT5ForConditionalGeneration"),
 }
 
 

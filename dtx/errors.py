@@ -59,6 +59,20 @@ class RunError(DtxError):
     """A disk, a worker or TensorFlow failed while dtx was working."""
 
 
+class OutOfMemory(RunError):
+    """The work does not fit the memory at hand."""
+
+
+class OutOfTime(RunError):
+    """A call exceeded the time that dtx had allowed it."""
+
+
+class WorkerExited(RunError):
+    """A worker that dtx had started has ended."""
+
+    was_killed = False  # by SIGKILL, as a process is when the system runs out of memory
+
+
 def nearest(word: str, known: Iterable[str], count: int = 3) -> str:
     """Return a "did you mean" sentence to append to a message, or "" if no known name is close."""
     close = difflib.get_close_matches(word, sorted(known), count, cutoff=0.3)

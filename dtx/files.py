@@ -12,7 +12,7 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -118,12 +118,15 @@ def staging_area(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def exclusive_lock(target: Path) -> Iterator[None]:
-    """Wait until no other run of dtx is writing `target`, and then keep other runs waiting."""
+def exclusive_lock(target: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Wait until no other run of dtx is writing `target`, and then keep other runs waiting.
+
+    `on_wait` is called first if there is such a run.
+    """
     lock_path = target.with_name(f".{target.name}.dtx-lock")
     with reporting_write_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        lock_file = _wait_for_lock(lock_path)
+        lock_file = _wait_for_lock(lock_path, on_wait)
     with lock_file:
         try:
             yield
@@ -190,13 +193,17 @@ def _clear_leftovers(target: Path) -> None:
                 leftover.unlink()
 
 
-def _wait_for_lock(path: Path) -> BinaryIO:
+def _wait_for_lock(path: Path, on_wait: Callable[[], None]) -> BinaryIO:
     """Create a lock file if need be, wait for its lock, and return the open file."""
     while True:
         file = path.open("ab")
         # Some network file systems have no locks.
         with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                on_wait()
+                fcntl.flock(file, fcntl.LOCK_EX)
         # The previous holder deletes the file, and a lock on a deleted file keeps nobody out.
         if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
             return file

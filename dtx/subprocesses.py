@@ -20,7 +20,7 @@ import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from typing import Any
 from dtx.errors import DtxError
 
 _KEPT_STDERR_LINES = 50
+# The kinds of message that a child sends.
+_RESULT, _ERROR, _EVENT = range(3)
 _DTX_ROOT = Path(__file__).parent.parent
 
 
@@ -51,24 +53,37 @@ class ChildProcess:
     when this object is collected, or when the parent exits.
     """
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, shows_stderr: bool = False
+    ) -> None:
         """`environment` holds variables to set in the child, on top of the parent's."""
         self._environment = environment or {}
+        self._shows_stderr = shows_stderr
         self._running: _RunningChild | None = None
 
-    def call(self, function: str, *args: object) -> Any:
-        """Calls the function with this "package.module:function" name, and returns its result."""
+    def call(
+        self, function: str, *args: object, on_event: Callable[[Any], None] | None = None
+    ) -> Any:
+        """Calls the function with this "package.module:function" name, and returns its result.
+
+        With `on_event`, the function gets a last argument that passes a value on to that.
+        """
         if self._running is None:
-            self._running = _RunningChild(self._environment)
+            self._running = _RunningChild(self._environment, self._shows_stderr)
         try:
-            result, error = self._running.exchange((function, args))
+            self._running.send((function, args, on_event is not None))
+            while True:
+                kind, value = self._running.receive()
+                if kind != _EVENT or on_event is None:
+                    break
+                on_event(value)
         except BaseException:
             # The child has crashed, or after Ctrl-C would send this answer to the next call.
             self.stop()
             raise
-        if error is not None:
-            raise error
-        return result
+        if kind == _ERROR:
+            raise value
+        return value
 
     def stop(self) -> None:
         if self._running is not None:
@@ -102,7 +117,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 class _RunningChild:
     """One started process, and the connection to it."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], shows_stderr: bool) -> None:
         self._connection, child_end = Pipe()
         with child_end:
             # -P keeps the current directory off the child's module path.
@@ -118,15 +133,24 @@ class _RunningChild:
         # The child would block on a full pipe, so a thread reads its standard error all along.
         self._stderr_tail = deque[bytes](maxlen=_KEPT_STDERR_LINES)
         self._stderr_reader = threading.Thread(
-            target=_read_stderr, args=(self._process, self._stderr_tail), daemon=True
+            target=_read_stderr, args=(self._process, self._stderr_tail, shows_stderr), daemon=True
         )
         self._stderr_reader.start()
 
-    def exchange(self, request: object) -> Any:
-        """Sends a request, and waits for the reply."""
-        try:
+    def send(self, request: object) -> None:
+        with self._noticing_crash():
             self._connection.send(request)
-            return self._connection.recv()
+
+    def receive(self) -> tuple[int, Any]:
+        """Waits for the child's next message."""
+        with self._noticing_crash():
+            message: tuple[int, Any] = self._connection.recv()
+        return message
+
+    @contextlib.contextmanager
+    def _noticing_crash(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, EOFError):
             returncode = self._process.wait()
             # A process that the child has started may keep the pipe open.
@@ -135,10 +159,13 @@ class _RunningChild:
             raise ChildCrashed(stderr.strip(), returncode) from None
 
 
-def _read_stderr(process: subprocess.Popen[bytes], lines: deque[bytes]) -> None:
+def _read_stderr(process: subprocess.Popen[bytes], lines: deque[bytes], shows: bool) -> None:
     assert process.stderr is not None
     with process.stderr:
-        lines.extend(process.stderr)
+        for line in process.stderr:
+            lines.append(line)
+            if shows:
+                sys.stderr.write(line.decode(errors="replace"))
 
 
 def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
@@ -177,13 +204,15 @@ def _serve() -> None:
     connection = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     while True:
-        function, args = connection.recv()
+        function, args, sends_events = connection.recv()
+        if sends_events:
+            args = (*args, lambda event: connection.send((_EVENT, event)))
         try:
             result = pkgutil.resolve_name(function)(*args)
         except DtxError as error:
-            connection.send((None, error))
+            connection.send((_ERROR, error))
         else:
-            connection.send((result, None))
+            connection.send((_RESULT, result))
 
 
 if __name__ == "__main__":

@@ -12,14 +12,16 @@ from typing import Any
 from msgspec import to_builtins
 
 from dtx import defaults
-from dtx.api.workflows import Listener, ValidationOptions, expand_model, validate_folder
+from dtx.api.workflows import Listener, expand_model, validate_folder
 from dtx.checking.verdict import check_plan
 from dtx.collector import rarely_collecting
 from dtx.planning.request import MeshLike, Request, SizesLike, SpecLike
 from dtx.planning.scheduling import Topology
+from dtx.progress import Progress
 from dtx.report.building import build_report
 from dtx.runtime.cluster import Workers
 from dtx.tf.ops import custom_ops
+from dtx.validation.job import ValidationOptions
 
 
 @rarely_collecting()
@@ -115,6 +117,11 @@ def expand(
     compile: str = "auto",
     force: bool = False,
     validate: bool = True,
+    inputs: str | Path | None = None,
+    workers: int | None = None,
+    cluster: str | Path | None = None,
+    trust_network: bool = False,
+    timeout: float = defaults.WORKER_TIMEOUT_SECONDS,
     progress: Callable[[str], None] = lambda doing: None,
 ) -> dict[str, Any]:
     """Shard a model into the folder `out`, validate the result, and return the report."""
@@ -131,13 +138,17 @@ def expand(
         stages=stages,
         micro_batches=micro_batches,
     )
+    validation = ValidationOptions(
+        inputs=_optional_path(inputs), workers=Workers(workers, cluster, trust_network, timeout)
+    )
     report = expand_model(
         request,
         Path(out),
         Topology(processes, device_type, compile),
         force=force,
-        validation=ValidationOptions() if validate else None,
-        listener=Listener(progress=lambda: contextlib.nullcontext(progress)),
+        validation=validation if validate else None,
+        inputs=validation.inputs,
+        listener=Listener(progress=lambda: _as_text(progress)),
     )
     return _as_dict(report)
 
@@ -148,6 +159,8 @@ def validate(
     model: str | Path | None = None,
     inputs: str | Path | None = None,
     *,
+    expected: str | Path | None = None,
+    signature: str | None = None,
     steps: int = defaults.VALIDATION_STEPS,
     tolerance: float | None = None,
     allow_unsafe_ops: bool = False,
@@ -169,16 +182,22 @@ def validate(
     options = ValidationOptions(
         model=_optional_path(model),
         inputs=_optional_path(inputs),
+        expected=_optional_path(expected),
+        signature=signature,
         steps=steps,
         tolerance=tolerance,
         allow_unsafe_ops=allow_unsafe_ops,
         workers=Workers(workers, cluster, trust_network, timeout),
     )
     listener = Listener(
-        progress=lambda: contextlib.nullcontext(progress),
+        progress=lambda: _as_text(progress),
         on_validated=lambda result: on_result(_as_dict(result)),
     )
     return _as_dict(validate_folder(Path(out), options, listener))
+
+
+def _as_text(progress: Callable[[str], None]) -> contextlib.nullcontext[Progress]:
+    return contextlib.nullcontext(Progress(lambda status: progress(str(status))))
 
 
 def _as_dict(struct: object) -> dict[str, Any]:

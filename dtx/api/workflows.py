@@ -5,27 +5,26 @@ Nothing here prints. A caller follows the work through a `Listener`.
 
 import shlex
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from dtx import defaults
-from dtx.errors import InputError, RunError
+from dtx.errors import InputError, RunError, ValidationError
 from dtx.output.publishing import Publication
 from dtx.output.writing import FOUND_SPEC, fitting_plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
+from dtx.progress import Progress
 from dtx.report.document import Report, Validation
-from dtx.runtime.cluster import IN_PROCESS, Workers
+from dtx.runtime.inputs import InputFile
 from dtx.tf.ops import custom_ops
+from dtx.validation.job import Job, ValidationOptions
 
 if TYPE_CHECKING:
     from dtx.search.searching import SearchResult
 
-# Receives a line that says what is being done.
-Progress = Callable[[str], None]
 # Searches for the layouts of a request, as `dtx plan` does.
 Search = Callable[[Request, Progress], "SearchResult"]
 
@@ -44,31 +43,11 @@ class Listener:
     """The callbacks through which a caller follows a workflow."""
 
     # Entered for each phase of long work, and left before the other callbacks are called. The
-    # command line can thus remove its spinner before it prints.
+    # command line can thus remove its progress bar before it prints.
     progress: Callable[[], AbstractContextManager[Progress]]
     on_written: Callable[[Written], None] = lambda written: None
     # Called for a failed validation too, before ValidationError is raised.
     on_validated: Callable[[Validation], None] = lambda result: None
-
-
-@dataclass(frozen=True)
-class ValidationOptions:
-    """How to validate. The fields are the options of `dtx validate`."""
-
-    model: Path | None = None
-    inputs: Path | None = None
-    steps: int = defaults.VALIDATION_STEPS
-    tolerance: float | None = None
-    allow_unsafe_ops: bool = False
-    workers: Workers = IN_PROCESS
-
-    def __post_init__(self) -> None:
-        if self.steps < 1:
-            raise InputError(f"steps must be 1 or more, not {self.steps}")
-        if self.tolerance is not None and self.tolerance < 0:
-            raise InputError(f"the tolerance must be 0 or more, not {self.tolerance}")
-        if self.workers.timeout <= 0:
-            raise InputError(f"the timeout must be above 0 seconds, not {self.workers.timeout}")
 
 
 def expand_model(
@@ -80,18 +59,20 @@ def expand_model(
     validation: ValidationOptions | None,
     listener: Listener,
     search: Search | None = None,
-    protected: Sequence[Path] = (),
+    inputs: Path | None = None,
 ) -> Report:
     """Plan a model, write it to the folder `out`, validate it, and return the report.
 
     Validation is skipped if `validation` is None. With `search`, the layouts are searched for
-    first, and are saved as a spec in `out`. Writing must change neither the request's files nor
-    the `protected` ones.
+    first, and are saved as a spec in `out`. The file `inputs` gives the sizes for costs.
     """
-    sources = [*request.files, *protected]
+    sources = [*request.files, inputs] if inputs else request.files
     with Publication(out, force, validates=validation is not None, sources=sources) as publication:
-        if validation and validation.inputs:
-            _check_inputs_file(validation.inputs)
+        if inputs:
+            request = replace(request, real_inputs=InputFile(inputs).sizes)
+        if validation:
+            mesh = None if search else request.read_spec().mesh
+            validation.workers.check(mesh.devices if mesh else None)
         with listener.progress() as progress:
             written = _plan_and_write(request, topology, search, publication, progress)
         listener.on_written(written)
@@ -108,29 +89,16 @@ def validate_folder(out: Path, options: ValidationOptions, listener: Listener) -
 
     Raises ValidationError if the two differ.
     """
+    from dtx.validation.supervising import Supervisor
+
+    job = Job(out, options)
     with listener.progress() as progress:
-        # Importing TensorFlow takes seconds, so it happens only here, under the spinner.
-        from dtx.validation.validating import Validator
-
-        validator = Validator(
-            out,
-            model=options.model,
-            steps=options.steps,
-            tolerance=options.tolerance,
-            allow_unsafe_ops=options.allow_unsafe_ops,
-            progress=progress,
-        )
-        result = validator.run(options.inputs, options.workers)
+        result = Supervisor(job, progress).run()
     listener.on_validated(result)
-    validator.raise_if_failed(result)
+    if divergence := result.first_divergence:
+        verdict = "does not match" if divergence.is_mismatch else "is not validated against"
+        raise ValidationError(f"{out} {verdict} {job.reference}: {divergence.message}")
     return result
-
-
-def _check_inputs_file(path: Path) -> None:
-    """Read the file once, so that a bad one is refused before the long work."""
-    from dtx.runtime.inputs import InputFile
-
-    InputFile(path)
 
 
 def _plan_and_write(

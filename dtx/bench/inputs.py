@@ -5,12 +5,16 @@ from pathlib import Path
 
 from dtx.errors import InputError
 from dtx.output.folder import NamedSignature, OutputFolder
+from dtx.progress import SILENT
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.recipe import Recipe
 from dtx.validation.inputs.generator import InputGenerator, ModelHints
 from dtx.validation.inputs.warmup import Warmup, read_warmups
+from dtx.validation.job import ValidationOptions
+from dtx.validation.optional_calls import OptionalCalls
 from dtx.validation.original import open_original
 from dtx.validation.recording import Recorder
+from dtx.validation.spill import Spill
 
 
 def made_up_inputs(
@@ -28,7 +32,8 @@ def made_up_inputs(
     with contextlib.suppress(InputError):  # Validation warns of a damaged file.
         warmups = read_warmups(folder.path)
     hints = ModelHints.collect(model, folder, linked, warmups)
-    with open_original(model, folder, allow_unsafe_ops) as session:
-        recorder = Recorder(session, folder, steps=1, tolerance=None)
+    with open_original(model, folder, allow_unsafe_ops) as session, Spill() as spill:
+        options = ValidationOptions(steps=1)
+        recorder = Recorder(session, folder, options, spill, OptionalCalls(), SILENT)
         trial = recorder.record(signature, InputGenerator(folder, signature, hints))
     return trial.inputs[0]

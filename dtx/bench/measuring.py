@@ -14,6 +14,7 @@ from dtx.bench.memory import MemoryGauge
 from dtx.errors import InputError, RunError
 from dtx.output import weights
 from dtx.output.folder import OutputFolder
+from dtx.progress import SILENT, Progress
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import ExpandedSession, linked_recipe, open_expanded
 from dtx.runtime.gpus import Gpus, create_logical_gpus, local_gpus
@@ -36,7 +37,7 @@ def bench(
     signature: str | None = None,
     seconds: float,
     allow_unsafe_ops: bool = False,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Progress = SILENT,
 ) -> Bench:
     """Time each model's load and first call, and then alternate their calls for about `seconds`."""
     folder = OutputFolder(out)
@@ -44,19 +45,18 @@ def bench(
     model = weights.find_model(folder, model)
     arrays = read_inputs(inputs, folder, chosen) if inputs else None
     recipe = linked_recipe(folder, allow_unsafe_ops)
-    progress("Checking the weights")
-    weights.verify_blocks(folder)
+    weights.verify_blocks(folder, progress)
     create_logical_gpus(folder)
     gpus = local_gpus(folder)
     if arrays is None:
-        progress("Making up inputs")
+        progress.start("Making up inputs")
         arrays = made_up_inputs(folder, model, chosen, recipe, allow_unsafe_ops)
     config = session_config(1, gpus, optimise=True)
     config.allow_soft_placement = True  # The original's ops without a GPU kernel are not placed.
     _warm_up_tensorflow(config)
 
     with contextlib.ExitStack() as stack:
-        progress("Loading the original")
+        progress.start("Loading the original")
         gauge = MemoryGauge(1) if gpus else None
         try:
             original_session = stack.enter_context(
@@ -71,12 +71,12 @@ def bench(
                 )
             raise
 
-        progress("Loading the expanded model")
+        progress.start("Loading the expanded model")
         gauge = MemoryGauge(gpus.count) if gpus else None
         expanded_session = stack.enter_context(open_expanded(folder, recipe, optimise=True))
         expanded = _call_once(expanded_session, chosen.name, arrays, gauge)
 
-        progress("Calling both alternately")
+        progress.start("Calling both alternately")
         calls = {"original": original.call, "expanded": expanded.call}
         timings = time_interleaved(calls, _MIN_CALLS, seconds, _WARM_UP_CALLS)
 

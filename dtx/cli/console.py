@@ -10,6 +10,8 @@ from dtx.text import Line, json_text, printable
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from dtx.progress import Progress, Status
+
 
 def show(lines: Iterable[Line | str] | str) -> None:
     """Print one line or several, with control characters escaped."""
@@ -36,16 +38,32 @@ def error(message: str, *details: str) -> None:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """Yield a function that shows what is being done beside a spinner, if stderr is a terminal."""
-    from rich.text import Text
+def progress() -> Iterator["Progress"]:
+    """Show progress on stderr: as a bar on a terminal, and otherwise as a line for each phase."""
+    from rich.live import Live
+
+    from dtx.cli.progress_bar import StatusLine
+    from dtx.progress import Progress
 
     console = _console(stderr=True)
-    if not console.is_terminal:
-        yield lambda doing: None
-        return
-    with console.status("") as status:
-        yield lambda doing: status.update(Text(printable(doing)))
+    if console.is_terminal:
+        line = StatusLine()
+        with Live(line, console=console, transient=True, refresh_per_second=8):
+            yield Progress(line.update)
+    else:
+        yield Progress(_print_new_phases())
+
+
+def _print_new_phases() -> Callable[["Status"], None]:
+    last_phase = ""
+
+    def print_if_new(status: "Status") -> None:
+        nonlocal last_phase
+        if status.phase != last_phase:
+            last_phase = status.phase
+            _write([Line(status.phase)], stderr=True)
+
+    return print_if_new
 
 
 def _console(stderr: bool) -> "Console":

@@ -167,7 +167,7 @@ class Planning(CustomOps):
 
 
 @dataclass
-class Running(CustomOps):
+class Running:
     """The options that say where a model runs: in this process, or on worker processes."""
 
     workers: Annotated[

@@ -1,7 +1,7 @@
 """Runs a model on real inputs, and turns what it measures into a spec's `samples` and `assume`."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from dtx.passes.pipeline import analyze_model
 from dtx.planning.cost.assumptions import in_signature
 from dtx.planning.plan import make_plan
 from dtx.planning.request import Request
+from dtx.progress import Progress
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.inputs import InputFile
@@ -41,7 +42,7 @@ def observe(
     given: Spec,
     path: Path,
     allow_unsafe_ops: bool,
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> Observed:
     """Call each signature that fits the inputs in `path` once, and record its sizes and counts.
 
@@ -64,7 +65,7 @@ def observe(
         calls = _inputs_by_signature(file, folder)
         with open_expanded(folder, linked_recipe(folder, allow_unsafe_ops)) as session:
             for name, inputs in calls.items():
-                progress(f"Running {name}")
+                progress.start(f"Running {name}")
                 try:
                     session.call([name], inputs)
                 except Rejected as error:

@@ -7,7 +7,7 @@ import glob
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from dtx.output.weights import (
     full_ranges,
     stored_shape,
 )
+from dtx.progress import BYTES, SILENT, Progress
 from dtx.report.document import Variable
 from dtx.seal import is_sealed
 from dtx.sharding import Mesh
@@ -52,7 +53,7 @@ def gather(
     model: Path | None = None,
     state: Path | None = None,
     force: bool = False,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Progress = SILENT,
 ) -> Gathered:
     """Write the weights of the expanded model `out` as a checkpoint of the original, at `prefix`.
 
@@ -86,9 +87,14 @@ def gather(
     copied = 0
     with staging_area(prefix) as staging:
         with CheckpointWriter(staging / "new", seals=not is_trained) as writer:
+            sizes = {
+                key: sum(variable.bytes for variable in variables)
+                for key, variables in variables_by_key.items()
+            }
+            progress.start("Joining the weights", sum(sizes.values()), BYTES)
             for key, variables in variables_by_key.items():
-                progress(f"Joining {variables[0].name}")
                 _write_joined(writer, key, variables, sharded, original, folder.mesh)
+                progress.advance(sizes[key])
             if original is not None:
                 copied = _copy_other_tensors(writer, original, variables_by_key, warnings)
         warnings += destination.make_room()

@@ -28,6 +28,7 @@ from dtx.files import (
     write_atomically,
 )
 from dtx.output.manifest import Contents, read_contents
+from dtx.progress import SILENT, Progress
 from dtx.text import listed
 
 
@@ -170,9 +171,10 @@ class FolderDestination:
         target = real_path(self.path)
         return not target.exists() or (target.is_dir() and not any(target.iterdir()))
 
-    def locked(self) -> contextlib.AbstractContextManager[None]:
+    def locked(self, progress: Progress = SILENT) -> contextlib.AbstractContextManager[None]:
         """Lock the destination against other runs, around `staged` and `replace_with`."""
-        return exclusive_lock(real_path(self.path))
+        phase = f"Waiting for another run that writes {self.path}"
+        return exclusive_lock(real_path(self.path), on_wait=lambda: progress.start(phase))
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:

@@ -1,7 +1,7 @@
 """Moves a new result to its output folder, after validating it if a bad one would do harm there."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dtx.errors import DtxError, RunError
@@ -11,6 +11,7 @@ from dtx.output.manifest import read_contents
 from dtx.output.serving import is_version
 from dtx.output.writing import FoundSpec, fill_folder
 from dtx.planning.plan import Plan
+from dtx.progress import Progress
 from dtx.report.document import Report
 
 
@@ -37,16 +38,13 @@ class Publication(contextlib.ExitStack):
         """The folder that holds the result until it has passed validation."""
         return self._initial.path
 
-    def write(
-        self, plan: Plan, progress: Callable[[str], None], found_spec: str | None = None
-    ) -> Report:
+    def write(self, plan: Plan, progress: Progress, found_spec: str | None = None) -> Report:
         """Write the expanded model. `found_spec` is the text of a spec that a search found."""
-        progress(f"Waiting for other runs that write {self._final.path}")
-        self.enter_context(self._final.locked())
+        self.enter_context(self._final.locked(progress))
         # Another run may have filled the destination in the meantime.
         self._initial = self._choose_initial_destination()
         if self._initial is not self._final:
-            self.enter_context(self._initial.locked())
+            self.enter_context(self._initial.locked(progress))
         found = None if found_spec is None else FoundSpec(found_spec, self._final.path)
         with self._initial.staged() as folder:
             report = fill_folder(plan, folder, progress, found)

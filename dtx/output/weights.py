@@ -1,17 +1,18 @@
 """Relates the blocks in an expanded model's checkpoint to the tensors in the original's."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from dtx.errors import InputError
 from dtx.files import model_folder, refuse_url
 from dtx.ir import DType
 from dtx.output.folder import OutputFolder
+from dtx.progress import BYTES, SILENT, Progress
 from dtx.report.document import Variable
 from dtx.sharding import Layout, Mesh
 from dtx.tf.checkpoint import Checkpoint
@@ -98,16 +99,21 @@ def blocks_of(variable: Variable, sharded: Checkpoint, mesh: Mesh) -> Iterator[B
             yield block
 
 
-def verify_blocks(folder: OutputFolder) -> None:
+def verify_blocks(folder: OutputFolder, progress: Progress = SILENT) -> None:
     """Raise ModelError if the expanded model's checkpoint is missing or fails a checksum."""
     needs_checkpoint = any(variable.checkpoint_key for variable in folder.variables.values())
     if needs_checkpoint or checkpoint_of(folder.path):
         sharded = Checkpoint(folder.checkpoint_prefix)
-        for key in sharded:
+        sizes = {key: sharded.entry(key).stored_bytes for key in sharded}
+        progress.start("Checking the weights", sum(sizes.values()), BYTES)
+        for key, size in sizes.items():
             sharded.verify(key)
+            progress.advance(size)
 
 
-def first_changed_weight(folder: OutputFolder, model: Path) -> tuple[Variable, int] | None:
+def first_changed_weight(
+    folder: OutputFolder, model: Path, progress: Progress = SILENT
+) -> tuple[Variable, int] | None:
     """Return a variable and a device whose stored block differs from the original, if any does.
 
     Comparing outputs could miss such a change, since the inputs may never reach that block.
@@ -116,25 +122,39 @@ def first_changed_weight(folder: OutputFolder, model: Path) -> tuple[Variable, i
     sharded = checkpoint_of(folder.path)
     if original is None or sharded is None:
         return None
-    for variable in folder.variables.values():
-        key = variable.checkpoint_key
-        if key is None or key not in original:
-            continue
+    restored = [
+        (variable, key)
+        for variable in folder.variables.values()
+        if (key := variable.checkpoint_key) is not None and key in original
+    ]
+    total = sum(variable.bytes for variable, _ in restored)
+    progress.start("Comparing the weights", total, BYTES)
+    for variable, key in restored:
         entry = original.entry(key)
         for block in blocks_of(variable, sharded, folder.mesh):
             if not block.fits(sharded, entry.dtype, entry.shape):
                 return variable, block.device
             actual = sharded.read_block(block.key, full_ranges(block.shape))
-            expected = original.read_block(key, block.ranges)
-            if _digest(actual) != _digest(expected):
+            expected = progress.counting_bytes(original.read_block(key, block.ranges))
+            if not _are_identical(actual, expected):
                 return variable, block.device
     return None
 
 
-def _digest(chunks: Iterator[NDArray[Any]]) -> bytes:
-    """Hash a tensor that is read in chunks. The result does not depend on the chunks' sizes."""
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        holds_strings = chunk.dtype.hasobject
-        digest.update("".join(map(repr, chunk)).encode() if holds_strings else chunk.tobytes())
-    return digest.digest()
+def _are_identical(first: Iterator[NDArray[Any]], second: Iterator[NDArray[Any]]) -> bool:
+    """Whether two tensors of one type have the same bits. Their flat chunks need not line up."""
+    pending: NDArray[Any] = np.empty(0)
+    for chunk in first:
+        while chunk.size:
+            if not pending.size:
+                pending = next(second)
+            common = min(chunk.size, pending.size)
+            if not np.array_equal(_bits(chunk[:common]), _bits(pending[:common])):
+                return False
+            chunk, pending = chunk[common:], pending[common:]
+    return next(second, None) is None
+
+
+def _bits(chunk: NDArray[Any]) -> NDArray[Any]:
+    """As numbers, NaN would differ from itself, and -0 would equal 0."""
+    return chunk if chunk.dtype.hasobject else chunk.view(np.uint8)

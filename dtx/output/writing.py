@@ -1,7 +1,8 @@
 """Writes the files of an output folder: the graphs, the weights, the assets and the report."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from dtx.output.weights import block_ranges, full_ranges
 from dtx.planning.plan import Plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
+from dtx.progress import BYTES, SILENT, Progress
 from dtx.report.building import build_report
 from dtx.report.compilation import record_compilation
 from dtx.report.document import Report
@@ -56,11 +58,9 @@ class _BlockData(NamedTuple):
     chunks: Iterable[NDArray[Any]]
 
 
-def fitting_plan(
-    request: Request, topology: Topology, progress: Callable[[str], None] = lambda doing: None
-) -> Plan:
+def fitting_plan(request: Request, topology: Topology, progress: Progress = SILENT) -> Plan:
     """Plan a request. Raises NothingFits if its pipeline stages exceed the memory limits."""
-    progress("Planning")
+    progress.start("Planning")
     plan = request.plan(topology)
     if complaints := explain_over_limit(plan):
         raise NothingFits(*complaints)
@@ -70,7 +70,7 @@ def fitting_plan(
 def fill_folder(
     plan: Plan,
     folder: Path,
-    progress: Callable[[str], None] = lambda doing: None,
+    progress: Progress = SILENT,
     found_spec: FoundSpec | None = None,
 ) -> Report:
     """Write all files of an expanded model into an empty folder, and return the report."""
@@ -87,16 +87,14 @@ def fill_folder(
     return report
 
 
-def _write_model(
-    plan: Plan, folder: Path, progress: Callable[[str], None]
-) -> dict[str, Compilation]:
+def _write_model(plan: Plan, folder: Path, progress: Progress) -> dict[str, Compilation]:
     """Lower the plan, and write it as a SavedModel. Returns what XLA compiles in each signature."""
     _refuse_too_many_steps(plan)
     model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
     original = Checkpoint(checkpoint_prefix(model.path)) if needs_checkpoint else None
 
-    progress("Writing the device graphs")
+    progress.start("Writing the device graphs")
     linked = link(plan, _expansion_token(plan, original))
     saved = saved_model(linked, model, linked.assigner)
     meta_graph = saved.meta_graphs[0]
@@ -126,19 +124,31 @@ def _write_device_graphs(device_files: DeviceFiles, folder: Path) -> None:
 
 
 def _write_checkpoint(
-    plan: Plan, original: Checkpoint | None, folder: Path, progress: Callable[[str], None]
+    plan: Plan, original: Checkpoint | None, folder: Path, progress: Progress
 ) -> None:
     """Write each distinct block of each weight once, however many devices hold it."""
+    weights = list(stored_weights(plan))
+    total = sum(_stored_bytes(weight, original) for weight in weights)
+    progress.start("Writing the weights", total, BYTES)
     with CheckpointWriter(checkpoint_prefix(folder)) as writer:
-        weights = list(stored_weights(plan))
-        for number, weight in enumerate(weights, start=1):
-            progress(f"Writing weights, {number} of {len(weights)}")
+        for weight in weights:
             for device in first_holders(plan, weight):
                 block = _read_block(plan, weight, device, original)
-                writer.add(block_key(plan, weight, device), weight.dtype, block.shape, block.chunks)
+                chunks = progress.counting_bytes(block.chunks)
+                writer.add(block_key(plan, weight, device), weight.dtype, block.shape, chunks)
         if plan.model.changed_by_calls:
             for key, (dtype, value) in checkpoint_entries().items():
                 writer.add(key, dtype, (), [value])
+
+
+def _stored_bytes(weight: Weight, original: Checkpoint | None) -> int:
+    if weight.array is not None:
+        return weight.array.nbytes
+    assert original is not None and weight.checkpoint_key is not None
+    shape = original.entry(weight.checkpoint_key).shape
+    if weight.checkpoint_offset:  # It is one partition of the checkpoint's tensor.
+        shape = tuple(size or 0 for size in dims.static(weight.handle.dims))
+    return math.prod(shape) * weight.dtype.numpy.itemsize
 
 
 def _read_block(plan: Plan, weight: Weight, device: int, original: Checkpoint | None) -> _BlockData:

@@ -11,7 +11,7 @@ from dtx.load.model import load_model
 from dtx.passes.pipeline import analyze_model
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.scheduling import ONE_PROCESS, Topology
-from dtx.spec import Spec, StageFlags, read_spec
+from dtx.spec import InputSizes, Spec, StageFlags, read_spec
 
 # "data=2,model=4", or {"data": 2, "model": 4}
 MeshLike = str | Mapping[str, int] | None
@@ -39,6 +39,7 @@ class Request:
     tags: Sequence[str] | None = None
     stages: int | None = None
     micro_batches: int | None = None
+    real_inputs: InputSizes | None = None  # They replace the sample sizes that dtx would guess.
 
     @property
     def files(self) -> list[Path]:
@@ -55,7 +56,8 @@ class Request:
     def read_spec(self) -> Spec:
         """Read the spec and apply the overrides."""
         stage_flags = StageFlags(self.stages, self.micro_batches)
-        return read_spec(self.spec, self.mesh, self.shapes, self.samples, stage_flags)
+        spec = read_spec(self.spec, self.mesh, self.shapes, self.samples, stage_flags)
+        return replace(spec, real_inputs=self.real_inputs)
 
     def read_open_spec(self) -> Spec:
         """Read the spec for a search that chooses the mesh.
@@ -67,7 +69,7 @@ class Request:
         if spec.mesh is not None:
             return self.read_spec()
         mesh, stages = StageFlags(self.stages, self.micro_batches).override(None, spec.stages)
-        return replace(spec, mesh=mesh, stages=stages)
+        return replace(spec, mesh=mesh, stages=stages, real_inputs=self.real_inputs)
 
     def load(self, topology: Topology = ONE_PROCESS) -> Model:
         """Import the model into the IR."""

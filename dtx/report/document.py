@@ -511,6 +511,12 @@ class Validation(Struct):
     not_compared: list[NotCompared]
     first_divergence: Divergence | None
     inputs: str | None
+    expected: (
+        Annotated[
+            str, Meta(description="The file of recorded outputs that stood for the original.")
+        ]
+        | UnsetType
+    ) = UNSET
 
 
 class Report(Struct, kw_only=True):

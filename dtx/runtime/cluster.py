@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -16,7 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtx import defaults
-from dtx.errors import InputError, RunError
+from dtx.errors import InputError, RunError, WorkerExited
+from dtx.progress import SILENT, Progress
 from dtx.tf.ops import custom_ops
 
 TF_CONFIG = "TF_CONFIG"
@@ -142,6 +144,11 @@ def _own_task(entry: object, tasks: list[Task]) -> Task | None:
     return next((task for task in tasks if task.job == job and str(task.index) == index), None)
 
 
+def worker_of(device: int, devices: int, workers: int) -> int:
+    """The worker that holds a device of the mesh. Each gets a run of neighbouring devices."""
+    return device * workers // devices
+
+
 def bypass_proxies(tasks: Sequence[Task]) -> None:
     """Exempt the workers from `http_proxy`. gRPC would call the proxy, and wait there for ever."""
     exempt = os.environ.get(_NO_GRPC_PROXY, os.environ.get("no_proxy", "")).split(",")
@@ -172,6 +179,11 @@ class Cluster:
         """The address that a session connects to."""
         return f"grpc://{self.tasks[0].address}"
 
+    @property
+    def process_ids(self) -> list[int]:
+        """Those of the workers that this process has started."""
+        return [worker.process.pid for worker in self.processes.values()]
+
     def check(self) -> None:
         """Raise a RunError that names the worker, if one has died or is silent for the timeout.
 
@@ -185,6 +197,8 @@ class Cluster:
     def _wait_for_answer(self, task: Task) -> None:
         deadline = time.monotonic() + self._timeout
         was_running = task in self._has_answered
+        # Many workers that import TensorFlow on few cores may take any time to start.
+        is_starting_here = task in self.processes and not was_running
         while True:
             error = _ping(task, max(deadline - time.monotonic(), _RETRY_SECONDS))
             if error is None:
@@ -192,7 +206,7 @@ class Cluster:
             self._raise_if_exited(task)
             if was_running and isinstance(error, ConnectionRefusedError):
                 raise RunError(f"{task} has stopped. Start it again with dtx worker.")
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline and not is_starting_here:
                 if was_running:
                     state = "is frozen or cut off"
                 else:
@@ -214,7 +228,9 @@ class Cluster:
             return
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         lines = log.read_text(errors="replace").strip().splitlines()
-        raise RunError(f"{task} {how}: {lines[-1]}" if lines else f"{task} {how}")
+        error = WorkerExited(f"{task} {how}: {lines[-1]}" if lines else f"{task} {how}")
+        error.was_killed = status == -signal.SIGKILL
+        raise error
 
 
 def _ping(task: Task, timeout: float) -> OSError | None:
@@ -239,24 +255,38 @@ class Workers:
     trust_network: bool = False
     timeout: float = defaults.WORKER_TIMEOUT_SECONDS
 
-    @contextlib.contextmanager
-    def connect(self, devices: int, allows_tf32: bool = True) -> Iterator[Cluster | None]:
-        """Yield the cluster once all its workers answer, or None to run in this process.
+    @property
+    def is_in_process(self) -> bool:
+        return self.workers is None and self.cluster is None
 
-        `allows_tf32` affects only new workers. Those that already run keep their own precision.
-        """
+    def check(self, devices: int | None = None) -> None:
+        """Raise InputError if the choice is faulty, or does not suit a mesh of `devices`."""
         if self.workers is not None and self.cluster is not None:
             raise InputError(
                 "give --workers to start local workers, or --cluster for running ones, but not both"
             )
-        if self.workers is not None and not 1 <= self.workers <= devices:
+        if self.workers is not None and devices and not 1 <= self.workers <= devices:
             raise InputError(
                 f"--workers must be from 1 to {devices}, the number of devices in the mesh"
             )
-        if self.workers is None and self.cluster is None:
+        if not self.is_in_process:
+            require_trust(self.trust_network)
+        if self.cluster is not None:
+            read_cluster(self.cluster)
+
+    @contextlib.contextmanager
+    def connect(
+        self, devices: int, allows_tf32: bool = True, progress: Progress = SILENT
+    ) -> Iterator[Cluster | None]:
+        """Yield the cluster once all its workers answer, or None to run in this process.
+
+        `allows_tf32` affects only new workers. Those that already run keep their own precision.
+        """
+        self.check(devices)
+        if self.is_in_process:
             yield None
             return
-        require_trust(self.trust_network)
+        progress.start("Waiting for the workers")
         with contextlib.ExitStack() as stack:
             if self.workers:
                 tasks = _tasks_on_free_ports(self.workers)

@@ -1,13 +1,15 @@
 """Loads an expanded model onto local devices or onto a cluster."""
 
 import contextlib
+import ctypes
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dtx.output.folder import OutputFolder
-from dtx.runtime.cluster import Cluster
+from dtx.progress import SILENT, Progress
+from dtx.runtime.cluster import Cluster, worker_of
 from dtx.runtime.gpus import local_gpus
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session, session_config
@@ -65,22 +67,27 @@ class _Placement(NamedTuple):
     # Gives TensorFlow's device name for a kind, "CPU" or "GPU", and an index in the mesh.
     device_name: Callable[[str, int], str]
     on_gpus: bool
+    incarnations: Mapping[str, int]  # of the workers' devices, by name
 
 
 @contextlib.contextmanager
 def open_expanded(
-    folder: OutputFolder, recipe: Recipe, cluster: Cluster | None = None, optimise: bool = False
+    folder: OutputFolder,
+    recipe: Recipe,
+    cluster: Cluster | None = None,
+    optimise: bool = False,
+    progress: Progress = SILENT,
 ) -> Iterator[ExpandedSession]:
     """Load an expanded model. The recipe's graph is edited in place to suit the devices at hand."""
     count = folder.mesh.devices
     gpus = None if cluster else local_gpus(folder)
     with ExpandedSession(session_config(count, gpus, optimise), cluster) as session:
         if cluster:
-            placement = _cluster_placement(cluster, session.devices(), count, folder.on_gpus)
+            placement = _cluster_placement(cluster, session.steps.devices(), count, folder.on_gpus)
             session.where = f"{counted(count, 'device')} in {counted(len(cluster.tasks), 'worker')}"
             _keep_cpu_nodes_with_their_devices(recipe.graph)
         else:
-            placement = _Placement(_local_device_name, on_gpus=gpus is not None)
+            placement = _Placement(_local_device_name, on_gpus=gpus is not None, incarnations={})
             session.where = str(gpus) if gpus else counted(count, "logical CPU device")
         _assign_devices(recipe.graph, placement)
         session.notes = []
@@ -92,7 +99,7 @@ def open_expanded(
             session.notes.append(
                 "channels-first ops have no CPU kernels, so they ran through transposes"
             )
-        session.load(recipe)
+        session.load(recipe, progress)
         yield session
 
 
@@ -101,9 +108,9 @@ def _local_device_name(kind: str, device: int) -> str:
 
 
 def _cluster_placement(
-    cluster: Cluster, available: list[str], count: int, wants_gpus: bool
+    cluster: Cluster, available: Mapping[str, int], count: int, wants_gpus: bool
 ) -> _Placement:
-    """Give each worker a run of neighbouring mesh devices. If it has too few, some share one."""
+    """Place each mesh device on its worker. If that has too few devices, some share one."""
     worker_devices = {}
     for task in cluster.tasks:
         for kind in ("CPU", "GPU"):
@@ -113,11 +120,12 @@ def _cluster_placement(
             )
 
     def device_name(kind: str, device: int) -> str:
-        task = cluster.tasks[device * len(cluster.tasks) // count]
+        task = cluster.tasks[worker_of(device, count, len(cluster.tasks))]
         names = worker_devices[task, kind]
         return names[device % len(names)]
 
-    return _Placement(device_name, on_gpus=wants_gpus and all(worker_devices.values()))
+    on_gpus = wants_gpus and all(worker_devices.values())
+    return _Placement(device_name, on_gpus, incarnations=available)
 
 
 def _keep_cpu_nodes_with_their_devices(graph: Any) -> None:
@@ -151,3 +159,7 @@ def _assign_devices(graph: Any, placement: _Placement) -> None:
         for name in ("send_device", "recv_device"):
             if name in node.attr:
                 node.attr[name].s = actual(node.attr[name].s.decode()).encode()
+        # A worker gives a tensor only to a Recv that names its device's incarnation.
+        if "send_device" in node.attr and placement.incarnations:
+            incarnation = placement.incarnations[node.attr["send_device"].s.decode()]
+            node.attr["send_device_incarnation"].i = ctypes.c_int64(incarnation).value

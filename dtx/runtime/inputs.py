@@ -13,6 +13,7 @@ from dtx.files import refuse_url
 from dtx.ir import FLOATS, DType
 from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.runtime.arrays import Arrays, read_arrays
+from dtx.spec import InputSizes
 from dtx.text import shape_text
 from dtx.tf.records import read_records
 
@@ -29,6 +30,11 @@ class InputFile:
             self._arrays = read_arrays(path)
         else:
             self._records = _read_tfrecord(path)
+
+    @property
+    def sizes(self) -> InputSizes:
+        shapes = {key: array.shape for key, array in self._arrays.items()}
+        return InputSizes(shapes, records=len(self._records or ()))
 
     def refuse_unknown_keys(self, folder: OutputFolder) -> None:
         """Raise InputError if the file has an array that no signature takes."""
@@ -121,18 +127,18 @@ def as_inputs(
             faults.append(f"{key} is missing; it must be {wanted}")
         elif len(given) > 1:
             faults.append(f"{' and '.join(names)} name one tensor; give only one of them")
-        elif not _has_shape(array, expected.shape):
+        elif not has_shape(array, expected.shape):
             faults.append(f"{key} has the shape {shape_text(array.shape)}; it must be {wanted}")
-        elif (converted := _convert(array, expected.dtype)) is None:
+        elif (value := converted(array, expected.dtype)) is None:
             faults.append(f"{key} is {array.dtype}; it must be {wanted}")
         else:
-            inputs[key] = converted
+            inputs[key] = value
     if faults:
         raise InputError(f"{origin} does not fit the signature {signature.name}:", *faults)
     return inputs
 
 
-def _has_shape(array: NDArray[Any], expected: list[int | None] | None) -> bool:
+def has_shape(array: NDArray[Any], expected: list[int | None] | None) -> bool:
     if expected is None:
         return True
     if array.ndim != len(expected):
@@ -140,7 +146,7 @@ def _has_shape(array: NDArray[Any], expected: list[int | None] | None) -> bool:
     return all(wanted in (None, size) for size, wanted in zip(array.shape, expected, strict=True))
 
 
-def _convert(array: NDArray[Any], dtype: DType) -> NDArray[Any] | None:
+def converted(array: NDArray[Any], dtype: DType) -> NDArray[Any] | None:
     """The array in `dtype`. None if that is another kind of number, or would change a value."""
     if dtype is DType.string:
         if array.dtype.kind == "U":
@@ -155,9 +161,9 @@ def _convert(array: NDArray[Any], dtype: DType) -> NDArray[Any] | None:
     if _kind(array.dtype) != wanted_kind:
         return None
     with np.errstate(all="ignore"):
-        converted = array.astype(dtype.numpy)
+        cast = array.astype(dtype.numpy)
     is_nan = array != array
-    return converted if np.all((converted == array) | is_nan) else None
+    return cast if np.all((cast == array) | is_nan) else None
 
 
 def _kind(dtype: np.dtype[Any]) -> str:

@@ -4,11 +4,13 @@ The import takes seconds, so deferring it lets dtx refuse bad arguments at once.
 TF_CPP_MIN_LOG_LEVEL=0 to see the log.
 """
 
+import contextlib
 import functools
 import importlib
 import logging
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dtx.files import silenced
@@ -16,6 +18,10 @@ from dtx.tf.ops import custom_ops
 from dtx.tf.ops.custom_ops import CustomOps
 
 _STDERR = 2
+# TensorFlow imports these if they are installed.
+_OPTIONAL_PACKAGES = ("keras", "tf_keras", "jax", "scipy", "pandas", "h5py", "requests")
+
+_left_out: set[str] = set()
 
 
 def _import_quietly() -> Any:
@@ -35,9 +41,37 @@ def _import_quietly() -> Any:
 @functools.cache
 def _tensorflow_with(custom: CustomOps) -> Any:
     """TensorFlow, with the user's custom ops loaded."""
-    tensorflow = _import_quietly()
+    with _hiding(_left_out):
+        tensorflow = _import_quietly()
     custom.register(tensorflow)
     return tensorflow
+
+
+def leave_out_optional_packages() -> None:
+    """Keep TensorFlow from importing Keras, JAX and other packages that it can do without.
+
+    Running a graph needs none, and they take a fifth of the memory and half the time of the
+    import. Only a process of dtx's own may ask this, since `import tensorflow.keras` then fails.
+    """
+    if not custom_ops.chosen().modules:  # The user's modules may need them.
+        _left_out.update(_OPTIONAL_PACKAGES)
+
+
+@contextlib.contextmanager
+def _hiding(modules: Iterable[str]) -> Iterator[None]:
+    """Make imports of these modules fail, as if they were not installed."""
+    hidden = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+def tf_module(name: str) -> Any:
+    """A module of TensorFlow that `tf` does not export, such as "core.protobuf.config_pb2"."""
+    return importlib.import_module(f"{tf.__name__}.{name}")
 
 
 class _LazyTensorFlow:

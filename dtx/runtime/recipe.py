@@ -38,6 +38,8 @@ class Recipe:
     signatures: dict[str, Endpoints]
     restore: Action = field(default_factory=Action)  # reads the checkpoint
     initialise: Action = field(default_factory=Action)  # runs the init ops, which fill tables
+    # For each variable that has another node in `graph` than in the model's file, that node.
+    renamed_variables: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_saved_model(cls, meta_graph: Any, folder: Path, signatures: Iterable[str]) -> Recipe:
@@ -61,18 +63,28 @@ class Recipe:
             initialise=_initialise_action(meta_graph, folder),
         )
 
+    def node_of(self, variable: str) -> str:
+        """The node of the variable that has this node in the model's file."""
+        return self.renamed_variables.get(variable, variable)
+
+    @property
+    def roots(self) -> list[str]:
+        """All that is fed, fetched or run: first by the signatures, and then by the actions."""
+        roots: list[str] = []
+        for endpoints in self.signatures.values():
+            roots += [*endpoints.inputs.values(), *endpoints.outputs.values()]
+        for action in (self.initialise, self.restore):
+            roots += [*action.targets, *action.feeds]
+        return roots
+
     def pruned(self, allow_unsafe_ops: bool, keep: Iterable[str] = ()) -> Recipe:
         """The recipe with only the nodes that can run, and those in `keep` that exist.
 
         Unless they are allowed, unsafe ops among those nodes raise an error.
         """
         dependencies = Dependencies(self.graph, self.origin)
-        roots = [name for name in keep if name in dependencies.nodes]
-        for action in (self.restore, self.initialise):
-            roots += [*action.targets, *action.feeds]
-        for endpoints in self.signatures.values():
-            roots += [*endpoints.inputs.values(), *endpoints.outputs.values()]
-        graph = dependencies.pruned(roots)
+        kept = [name for name in keep if name in dependencies.nodes]
+        graph = dependencies.pruned([*kept, *self.roots])
         if not allow_unsafe_ops:
             refuse_unsafe_ops(graph, self.origin)
         return replace(self, graph=graph)

@@ -1,7 +1,7 @@
 """Implements `dtx run`: calls an expanded model on input files, and saves its outputs and state."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from dtx.files import real_path
 from dtx.output import weights
 from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.output.guard import FileDestination, FolderDestination
+from dtx.progress import SILENT, Progress
 from dtx.runtime import saving
 from dtx.runtime.arrays import Arrays, write_arrays
 from dtx.runtime.cluster import IN_PROCESS, Workers
@@ -44,7 +45,7 @@ def run(
     force: bool = False,
     allow_unsafe_ops: bool = False,
     workers: Workers = IN_PROCESS,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Progress = SILENT,
 ) -> RunResult:
     """Call a signature of the model in `out` on each file of `inputs`, `steps` times over."""
     # Check the inputs and the destinations first, so that none can stop a long run halfway.
@@ -66,18 +67,20 @@ def run(
     if state:
         saving.check_saveable(folder, chosen, recipe.graph)
 
-    progress("Loading the model")
     with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(workers.connect(folder.mesh.devices))
+        cluster = stack.enter_context(workers.connect(folder.mesh.devices, progress=progress))
         if not cluster:  # Workers verify their own blocks as they read them.
-            weights.verify_blocks(folder)
+            weights.verify_blocks(folder, progress)
             create_logical_gpus(folder)
         snapshot = stack.enter_context(saving.snapshot(folder, state.path)) if state else folder
-        session = stack.enter_context(open_expanded(folder, recipe, cluster, optimise=True))
+        progress.start("Loading the model")
+        session = stack.enter_context(
+            open_expanded(folder, recipe, cluster, optimise=True, progress=progress)
+        )
 
         files: Sequence[Path | None] = [*inputs] * steps if inputs else [None] * steps
+        progress.start(f"Running {name}", len(files), "calls")
         for number, file in enumerate(files, 1):
-            progress(f"Call {number} of {len(files)}")
             arrays = read_inputs(file, folder, chosen) if file else defaults
             try:
                 (results,) = session.call([name], arrays)
@@ -85,10 +88,11 @@ def run(
                 raise InputError(
                     f"call {number} of {name} fails on {file or 'no inputs'}: {error}"
                 ) from error
+            progress.advance()
 
         warnings = list(session.notes)
         if state:
-            progress("Saving the state")
+            progress.start("Saving the state")
             warnings += _save_state(session, snapshot, chosen, state)
         elif chosen.updates or chosen.updated_tables:
             changed = "variables" if chosen.updates else "tables"

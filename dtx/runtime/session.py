@@ -1,36 +1,37 @@
 """Runs a model in a TensorFlow session of its own, without touching the process's global state."""
 
-import concurrent.futures
 import contextlib
+import gc
 import math
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
+from dtx import memory
+from dtx.emit.nodes import GLOBAL_SHAPES, LAYOUTS, TENSOR_NAMES
 from dtx.errors import ModelError, RunError
 from dtx.ir import DType
+from dtx.progress import BYTES, SILENT, Progress
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import Cluster
 from dtx.runtime.gpus import Gpus
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
+from dtx.runtime.steps import CompiledStep, StepRunner, as_array
 from dtx.runtime.tf_errors import Rejected, root_cause
 from dtx.stopwatch import Stopwatch
 from dtx.text import listed
 from dtx.tf.checkpoint import reader
-from dtx.tf.conventions import HANDLE_OP
+from dtx.tf.conventions import HANDLE_OP, variable_bytes
 from dtx.tf.graphs import Dependencies, all_nodes
 from dtx.tf.ops import custom_ops
 
-T = TypeVar("T")
-
-_WORKER_CHECK_SECONDS = 1.0
-_CLOSE_SECONDS = 2.0
-# The error codes that blame the machines or the network, and not the model or its inputs.
-_ENVIRONMENT_FAILURES = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED")
+_LARGE_MODEL_BYTES = 64 << 20  # With fewer weights, returning freed memory is not worth its time.
+_READ_BYTES = 64 << 20  # of variables in one step
 
 
 def session_config(cpus: int = 1, gpus: Gpus | None = None, optimise: bool = False) -> Any:
@@ -53,67 +54,64 @@ class Session:
 
     def __init__(self, config: Any, cluster: Cluster | None = None) -> None:
         self.graph = tf.Graph()
-        # For each variable that has another node here than in the model's file, its node here.
-        self.variable_nodes: dict[str, str] = {}
+        self.steps = StepRunner(self.graph, config, cluster)
         # The time that TensorFlow takes to load the model, without dtx's own checks.
         self.loading = Stopwatch()
         self._cluster = cluster
-        self._session = tf.compat.v1.Session(cluster.target if cluster else "", self.graph, config)
+        self._compiled: dict[tuple[tuple[str, ...], ...], CompiledStep] = {}
         self._value_tensors: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Closing cancels a step that still runs. It never returns if a worker is frozen.
-        concurrent.futures.wait([_in_background(self._session.close)], _CLOSE_SECONDS)
-
-    def devices(self) -> list[str]:
-        return [device.name for device in self._wait_for(self._session.list_devices)]
+        self.steps.close()
 
     # Loading
 
-    def load(self, recipe: Recipe) -> None:
-        """Import the recipe's graph, and start it."""
-        self.require_ops(recipe)
+    def load(self, recipe: Recipe, progress: Progress = SILENT) -> None:
+        """Import the recipe's graph, restore the checkpoint and run the init ops.
+
+        The bytes that are restored count toward the current phase of `progress`.
+        """
+        require_ops(recipe)
+        self.recipe = recipe
+        self._dependencies = Dependencies(recipe.graph, recipe.origin)
+        weight_bytes = sum(map(variable_bytes, recipe.graph.node))
+        self._is_large = weight_bytes >= _LARGE_MODEL_BYTES
+        self._release_memory(collect=True)
         try:
             with self.graph.as_default(), self.loading.running():
-                graph_def = tf.compat.v1.GraphDef.FromString(recipe.graph.SerializeToString())
-                tf.import_graph_def(graph_def, name="")
+                tf.import_graph_def(_graph_to_import(recipe.graph), name="")
         except (ValueError, tf.errors.OpError) as error:
             cause = root_cause(error)
             raise ModelError(f"TensorFlow cannot load {recipe.origin}: {cause}") from error
-        self.start(recipe)
-
-    def require_ops(self, recipe: Recipe) -> None:
-        """Raise ModelError if the graph uses ops that are not registered.
-
-        TensorFlow itself notices such an op in a function only when the function is called.
-        """
-        functions = {function.signature.name for function in recipe.graph.library.function}
-        missing = []
-        for op in sorted({node.op for node in all_nodes(recipe.graph)} - functions):
-            try:
-                self.graph.op_def_for_type(op)
-            except (RuntimeError, tf.errors.NotFoundError):
-                missing.append(op)
-        if missing:
-            raise ModelError(
-                f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. "
-                f"{custom_ops.REGISTRATION_ADVICE}."
-            )
-
-    def start(self, recipe: Recipe) -> None:
-        """Restore the checkpoint and run the init ops of a graph that has been imported."""
-        self.recipe = recipe
-        self._dependencies = Dependencies(recipe.graph, recipe.origin)
+        self._release_memory()
         with self.loading.running():
-            self._run_action(recipe.restore)
+            self._run_action(recipe.restore, self._count_reading(weight_bytes, progress))
             self._run_action(recipe.initialise)
-        # The init ops cannot run again, since a table cannot be filled twice. So `restore` needs a
-        # copy of the values that they gave to variables.
+        self._keep_initial_values()
+
+    def _count_reading(self, total: int, progress: Progress) -> Callable[[], None] | None:
+        """A function that reports how much of the checkpoint has been read, where that is known.
+
+        A restore op says nothing until it is done, so the operating system is asked.
+        """
+        readers = self._cluster.process_ids if self._cluster else [os.getpid()]
+        before = _bytes_read(readers)
+        if not readers or before is None:
+            return None
+        progress.count(total, BYTES)
+        return lambda: progress.reach((_bytes_read(readers) or before) - before)
+
+    def _keep_initial_values(self) -> None:
+        """Copy the values that the init ops gave to variables, for `restore`.
+
+        Those ops cannot run again, since a table cannot be filled twice.
+        """
         self._initial_values: Arrays = {}
-        init_ops = [name for name in recipe.initialise.targets if name in self._dependencies.nodes]
+        targets = self.recipe.initialise.targets
+        init_ops = [name for name in targets if name in self._dependencies.nodes]
         for node in sorted(
             self._dependencies.needed_nodes(init_ops) & self._dependencies.variables
         ):
@@ -126,13 +124,12 @@ class Session:
         self._run_action(self.recipe.restore)
         self.write(self._initial_values)
 
-    def _run_action(self, action: Action) -> None:
+    def _run_action(self, action: Action, on_poll: Callable[[], None] | None = None) -> None:
         if not action.targets:
             return
+        targets = [*action.targets, *self._dependencies.needed_sends(action.targets)]
         try:
-            self._run(
-                [*action.targets, *self._dependencies.needed_sends(action.targets)], action.feeds
-            )
+            self.steps.run(targets, action.feeds, on_poll)
         except Rejected as error:
             if self._cluster:
                 advice = f"Every worker must be able to read {self.recipe.origin.absolute()}."
@@ -153,15 +150,23 @@ class Session:
         feeds: Arrays = {}
         for signature in signatures:
             feeds |= self._feeds(signature, inputs)
-        values, _ = self._run([list(tensors), self._dependencies.needed_sends(tensors)], feeds)
-        return dict(zip(tensors, map(_as_array, values), strict=True))
+        key = (tuple(feeds), tuple(tensors))
+        if key not in self._compiled:
+            self._release_memory()
+            self._compiled[key] = self.steps.compile(*key, self._dependencies.needed_sends(tensors))
+            self._release_memory()
+        return self._compiled[key](feeds)
+
+    def forget_calls(self) -> None:
+        """Free the executors of all calls so far. Another such call must be compiled again."""
+        self.steps.wait_for(self._compiled.clear)
 
     def prepare_call(self, signature: str, inputs: Arrays) -> Callable[[], object]:
         """A call for timing. It has no setup left to do, and it runs in the caller's thread."""
         tensors = list(self.recipe.signatures[signature].outputs.values())
         fetches = [*tensors, *self._dependencies.needed_sends(tensors)]
         feeds = self._feeds(signature, inputs)
-        return lambda: self._translating_errors(lambda: self._session.run(fetches, feeds))
+        return lambda: self.steps.run_in_this_thread(fetches, feeds)
 
     def _feeds(self, signature: str, inputs: Arrays) -> Arrays:
         tensors = self.recipe.signatures[signature].inputs
@@ -170,12 +175,35 @@ class Session:
     # Variables and tables
 
     def has_variable(self, node: str) -> bool:
-        return node in self.variable_nodes or node in self._dependencies.variables
+        return self.recipe.node_of(node) in self._dependencies.variables
 
     def read(self, nodes: Iterable[str]) -> Arrays:
         """The current values of these variables."""
+        return dict(self.read_each(nodes))
+
+    def read_each(self, nodes: Iterable[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Yield the variables with their values, in order, fetching only a few at a time."""
+        # All reads join the graph first, since TensorFlow places it again after each change.
         tensors = {node: self._value_tensor(node) for node in nodes}
-        return {node: _as_array(value) for node, value in self._run(tensors, {}).items()}
+        sizes = {
+            node: variable_bytes(self._dependencies.nodes[self.recipe.node_of(node)])
+            for node in tensors
+        }
+        for batch in memory.batches(sizes, _READ_BYTES):
+            if sizes[batch[0]] > _READ_BYTES:
+                yield batch[0], self._read_large(batch[0])
+            else:
+                values = self.steps.run([tensors[node] for node in batch], {})
+                yield from zip(batch, map(as_array, values), strict=True)
+
+    def _read_large(self, node: str) -> NDArray[Any]:
+        shape, chunks = self.read_in_chunks(node)
+        value = np.empty(math.prod(shape), self._value_tensor(node).dtype.as_numpy_dtype)
+        filled = 0
+        for chunk in chunks:
+            value[filled : filled + chunk.size] = chunk
+            filled += chunk.size
+        return value.reshape(shape)
 
     def read_in_chunks(self, node: str) -> tuple[tuple[int, ...], Iterator[NDArray[Any]]]:
         """A variable's shape, and its elements in flat chunks that are fetched one at a time.
@@ -188,10 +216,10 @@ class Session:
             shape_tensor = tf.shape(value, tf.int64)
             flat = tf.reshape(value, tf.constant([-1], tf.int64))
             chunk = flat[bounds[0] : bounds[1]]
-        shape = tuple(self._run(shape_tensor, {}).tolist())
+        shape = tuple(self.steps.run(shape_tensor, {}).tolist())
         length = reader.CHUNK_BYTES // max(value.dtype.size, 1)
         starts = range(0, math.prod(shape), length)
-        return shape, (self._run(chunk, {bounds: [start, start + length]}) for start in starts)
+        return shape, (self.steps.run(chunk, {bounds: [start, start + length]}) for start in starts)
 
     def write(self, values: Arrays) -> None:
         """Assign new values to variables."""
@@ -199,16 +227,22 @@ class Session:
         feeds = {}
         with self.graph.as_default():
             for node, value in values.items():
-                variable = self._variable_op(node)
-                handle = variable.outputs[0]
-                new_value = tf.compat.v1.placeholder(variable.get_attr("dtype"))
+                new_value = tf.compat.v1.placeholder(self._variable_op(node).get_attr("dtype"))
                 feeds[new_value] = value
-                if variable.type == HANDLE_OP:
-                    assignment = tf.raw_ops.AssignVariableOp(resource=handle, value=new_value)
-                else:  # a reference variable of TF1
-                    assignment = tf.raw_ops.Assign(ref=handle, value=new_value).op
-                assignments.append(assignment)
-        self._run(assignments, feeds)
+                assignments.append(self._assignment(node, new_value))
+        self.steps.run(assignments, feeds)
+
+    def update(self, nodes: Iterable[str], function: Callable[[Any], Any]) -> None:
+        """Replace each variable by a TensorFlow function of it, on its own device.
+
+        They take turns, so that the temporaries of only one exist at a time.
+        """
+        latest: list[Any] = []
+        with self.graph.as_default():
+            for node in nodes:
+                with tf.device(self._variable_op(node).device), tf.control_dependencies(latest):
+                    latest = [self._assignment(node, function(self._new_read(node)))]
+        self.steps.run(latest, {})
 
     def export_table(self, node: str, key_dtype: DType, value_dtype: DType) -> list[NDArray[Any]]:
         """The keys and the values of a lookup table, in the form that its import op takes."""
@@ -217,69 +251,74 @@ class Session:
             exported = tf.raw_ops.LookupTableExportV2(
                 table_handle=table.outputs[0], Tkeys=key_dtype.value, Tvalues=value_dtype.value
             )
-        return list(self._run(list(exported), {}))
+        return list(self.steps.run(list(exported), {}))
 
     def _variable_op(self, node: str) -> Any:
-        return self.graph.get_operation_by_name(self.variable_nodes.get(node, node))
+        return self.graph.get_operation_by_name(self.recipe.node_of(node))
 
     def _value_tensor(self, node: str) -> Any:
         """The tensor that reads a variable. It is added to the graph only once."""
         if node not in self._value_tensors:
-            variable = self._variable_op(node)
-            value = variable.outputs[0]
-            if variable.type == HANDLE_OP:
-                dtype = variable.get_attr("dtype")
-                with self.graph.as_default(), tf.device(variable.device):
-                    value = tf.raw_ops.ReadVariableOp(resource=value, dtype=dtype)
-            self._value_tensors[node] = value
+            with self.graph.as_default(), tf.device(self._variable_op(node).device):
+                self._value_tensors[node] = self._new_read(node)
         return self._value_tensors[node]
 
-    # Running a step
+    def _new_read(self, node: str) -> Any:
+        variable = self._variable_op(node)
+        if variable.type == HANDLE_OP:
+            dtype = variable.get_attr("dtype")
+            return tf.raw_ops.ReadVariableOp(resource=variable.outputs[0], dtype=dtype)
+        return tf.identity(variable.outputs[0])  # a reference variable of TF1
 
-    def _run(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
-        return self._wait_for(lambda: self._session.run(fetches, feeds))
+    def _assignment(self, node: str, value: Any) -> Any:
+        variable = self._variable_op(node)
+        if variable.type == HANDLE_OP:
+            return tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=value)
+        return tf.raw_ops.Assign(ref=variable.outputs[0], value=value).op
 
-    def _wait_for(self, work: Callable[[], T]) -> T:
-        """Run `work` in another thread, so that this one can take Ctrl-C and watch the workers."""
-        future = _in_background(work)
-        while not concurrent.futures.wait([future], _WORKER_CHECK_SECONDS).done:
-            if self._cluster:
-                self._cluster.check()
-        return self._translating_errors(future.result)
+    def _release_memory(self, collect: bool = False) -> None:
+        """Return what the last piece of work has freed, so that the next does not come on top."""
+        if self._is_large:
+            if collect:  # The graph of an earlier session is a cycle of references.
+                gc.collect()
+            memory.release_freed()
 
-    def _translating_errors(self, work: Callable[[], T]) -> T:
-        """Run `work`, and turn TensorFlow's errors into RunError or Rejected."""
+
+def require_ops(recipe: Recipe) -> None:
+    """Raise ModelError if the graph uses ops that are not registered.
+
+    TensorFlow itself notices such an op in a function only when the function is called.
+    """
+    functions = {function.signature.name for function in recipe.graph.library.function}
+    registry = tf.Graph()
+    missing = []
+    for op in sorted({node.op for node in all_nodes(recipe.graph)} - functions):
         try:
-            return work()
-        except tf.errors.OpError as error:
-            if self._cluster:
-                self._cluster.check()
-            if error.error_code in (getattr(tf.errors, name) for name in _ENVIRONMENT_FAILURES):
-                raise RunError(f"TensorFlow failed: {root_cause(error)}") from error
-            if self._cluster and "Op type not registered" in error.message:
-                raise RunError(
-                    f"a worker lacks an op: {root_cause(error)}",
-                    f"{custom_ops.REGISTRATION_ADVICE} on dtx worker too.",
-                ) from error
-            raise Rejected(error) from error
-        except ValueError as error:  # The session checks the shapes of what it is fed.
-            raise Rejected(tf.errors.InvalidArgumentError(None, None, str(error))) from error
+            registry.op_def_for_type(op)
+        except (RuntimeError, tf.errors.NotFoundError):
+            missing.append(op)
+    if missing:
+        raise ModelError(
+            f"{recipe.origin} uses {listed(missing)}, which TensorFlow lacks. "
+            f"{custom_ops.REGISTRATION_ADVICE}."
+        )
 
 
-def _in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Run `work` in a daemon thread. An executor's threads would keep the process from ending."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+def _graph_to_import(graph: Any) -> Any:
+    """A copy in TensorFlow's own class, less the annotations that only dtx reads.
 
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    A session keeps several copies of each node, and the annotations are a quarter of their size.
+    """
+    copy = tf.compat.v1.GraphDef.FromString(graph.SerializeToString())
+    for node in all_nodes(copy):
+        for name in (GLOBAL_SHAPES, LAYOUTS, TENSOR_NAMES):
+            node.attr.pop(name, None)
+    return copy
 
 
-def _as_array(value: Any) -> NDArray[Any]:
-    """A fetched value as an array. A session returns a scalar string as plain bytes."""
-    return np.asarray(value, object if isinstance(value, bytes) else None)
+def _bytes_read(process_ids: Iterable[int]) -> int | None:
+    """How much these processes have read from files. None if the system does not tell."""
+    try:
+        return sum(psutil.Process(pid).io_counters().read_chars for pid in process_ids)
+    except (AttributeError, psutil.Error, OSError):
+        return None

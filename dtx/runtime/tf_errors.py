@@ -18,11 +18,17 @@ class Rejected(Exception):
 
     def __init__(self, error: Any) -> None:
         super().__init__(root_cause(error))
-        self.node: str = error.node_def.name if error.node_def else ""
+        self.node = _parse(error)[1]
 
 
 def root_cause(error: BaseException) -> str:
     """The first of TensorFlow's root errors on one line, with the node at which it arose."""
+    summary, node = _parse(error)
+    return f"{summary} (at {node})" if node else summary
+
+
+def _parse(error: BaseException) -> tuple[str, str]:
+    """The first root error's text, and its node or ""."""
     # A session raises the kernel's error again, with Python's stack traces woven into its message.
     if isinstance(error.__context__, tf.errors.OpError):
         error = error.__context__
@@ -31,4 +37,4 @@ def root_cause(error: BaseException) -> str:
     lines = _FUNCTION_TAG.sub("", description).strip().splitlines()
     summary = " ".join(line.strip() for line in lines[:_MAX_LINES])[:_MAX_CHARACTERS]
     node = _NODE_TAG.match(locations[0]) if locations else None
-    return f"{summary} (at {node[1]})" if node else summary
+    return summary, node[1] if node else ""

@@ -1,12 +1,17 @@
 """The server of `dtx worker`. It loads no model: a client sends it the graphs of its devices."""
 
 import socket
+import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+from dtx import memory
 from dtx.errors import RunError
 from dtx.runtime.cluster import Task, bypass_proxies
-from dtx.runtime.quiet import tf
+from dtx.runtime.quiet import leave_out_optional_packages, tf
+
+_TENDING_SECONDS = 0.25
+_IDLE_SHARE = 0.1  # of one core
 
 
 def start_server(tasks: Sequence[Task], own: Task, devices: int, allows_tf32: bool) -> Any:
@@ -17,6 +22,7 @@ def start_server(tasks: Sequence[Task], own: Task, devices: int, allows_tf32: bo
     except OSError as error:
         raise RunError(f"{own} cannot listen on its port: {error.strerror}") from error
     bypass_proxies(tasks)
+    leave_out_optional_packages()
     addresses: dict[str, dict[int, str]] = {}
     for task in tasks:
         addresses.setdefault(task.job, {})[task.index] = task.address
@@ -26,3 +32,20 @@ def start_server(tasks: Sequence[Task], own: Task, devices: int, allows_tf32: bo
         return tf.distribute.Server(addresses, own.job, own.index, "grpc", config)
     except tf.errors.OpError as error:
         raise RunError(f"{own} cannot start: {error.message}") from error
+
+
+def tend_memory() -> NoReturn:
+    """Keep a server within its machine's memory, for as long as the process lives.
+
+    A step that asks for too much then fails, and the worker lives on. What steps and sessions have
+    freed goes back to the system whenever the worker falls idle.
+    """
+    was_busy = False
+    while True:
+        cpu_seconds = time.process_time()
+        with memory.capped_at_available():
+            time.sleep(_TENDING_SECONDS)
+        is_busy = time.process_time() - cpu_seconds > _IDLE_SHARE * _TENDING_SECONDS
+        if was_busy and not is_busy:
+            memory.release_freed()
+        was_busy = is_busy

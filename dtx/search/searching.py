@@ -16,6 +16,7 @@ from dtx.planning.cost.timing import Rates
 from dtx.planning.guesses import Guesses
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.resolve.resolved_spec import NO_MESH, ResolvedSpec, resolve_spec
+from dtx.progress import SILENT, Progress
 from dtx.report.over_limit import oversized_weights
 from dtx.search import wording, writing
 from dtx.search.attempts import Pins, excess
@@ -64,7 +65,7 @@ def search(
     rates: Rates = Rates(),  # noqa: B008
     devices: int | None = None,
     time_limit: float = TIME_LIMIT,
-    progress: Callable[[str], None] = lambda doing: None,
+    progress: Progress = SILENT,
 ) -> SearchResult:
     """Finds the fastest layouts that keep what `spec` pins.
 
@@ -74,12 +75,12 @@ def search(
     spec, budget = _merge_limits(spec, budget)
     _check_mesh_options(spec, devices, rates)
     variants = arrangements(spec, devices, rates)
-    progress("Reading the model")
+    progress.start("Reading the model")
     comparison = _MeshComparison(load, spec, budget, rates, time_limit)
     comparison.run(variants, progress)
     best = comparison.best()
 
-    progress("Shortening the spec")
+    progress.start("Shortening the spec")
     pinner = best.outcome.pinner
     pruned = pinner.prune(best.outcome.unstaged, comparison.deadline)
     timed_out = comparison.timed_out or pinner.timed_out
@@ -89,7 +90,8 @@ def search(
     bound = min(result.outcome.bound for result in comparison.fitting())
     guesses_by_signature = [Guesses(signature) for signature in plan.signatures]
     guesses = _assume_entries(guesses_by_signature)
-    assumed = [] if spec.samples else [_sample_option(sample) for sample in comparison.samples]
+    has_sizes = spec.samples or spec.real_inputs
+    assumed = [] if has_sizes else [_sample_option(sample) for sample in comparison.samples]
 
     summary = list(wording.cost_lines(plan, rates, guesses_by_signature))
     if devices or len(comparison.verdicts) > 1:
@@ -132,12 +134,13 @@ class _MeshComparison:
         self.verdicts: list[str] = []  # A summary phrase for each mesh that was searched.
         self.timed_out = False
 
-    def run(self, variants: Sequence[Spec], progress: Callable[[str], None]) -> None:
+    def run(self, variants: Sequence[Spec], progress: Progress) -> None:
         shares = [_STAGED_TIME_SHARE if self._adds_stages(variant) else 1 for variant in variants]
+        progress.start("Searching for layouts", len(variants), "meshes", self._time_limit)
         for position, variant in enumerate(variants):
+            progress.reach(position)
             if self._adds_stages(variant) and self._cannot_win(variant):
                 continue
-            progress(f"Searching on the mesh {wording.mesh_title(variant)}")
             self._search_variant(variant, time_share=shares[position] / sum(shares[position:]))
 
     def fitting(self) -> list[_Result]:

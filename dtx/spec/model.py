@@ -106,6 +106,14 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class InputSizes:
+    """The sizes of what a file of inputs holds: arrays by key, or serialized records."""
+
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    records: int = 0
+
+
+@dataclass(frozen=True)
 class Spec:
     """A parsed spec. An entry with a fault is left out, and is described in `faults`."""
 
@@ -122,6 +130,8 @@ class Spec:
     faults: tuple[str, ...] = ()
     stages: Stages | None = None
     place: tuple[PlaceEntry, ...] = ()
+    # What `--inputs` holds. It gives the sizes of a signature for which `samples` has none.
+    real_inputs: InputSizes | None = None
     # The source text of each entry, by the number of its first line.
     quotes: Mapping[int, str] = field(default_factory=dict, compare=False)
 

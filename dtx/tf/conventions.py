@@ -1,11 +1,13 @@
 """The conventions of a SavedModel: its files, edges, init ops, assets and variables."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote
 
 from dtx.errors import ModelError
+from dtx.ir import DType
 from dtx.tf import protos
 
 # The signature whose outputs a loader runs after it has restored the variables.
@@ -84,6 +86,14 @@ def control_edges(node: Any) -> list[str]:
 def is_noinline(function: Any) -> bool:
     """Whether a FunctionDef forbids TensorFlow to inline it."""
     return NO_INLINE in function.attr and bool(function.attr[NO_INLINE].b)
+
+
+def variable_bytes(node: Any) -> int:
+    """The size that a variable's NodeDef declares. 0 for other nodes, and for a dynamic shape."""
+    if node.op not in VARIABLE_OPS or "shape" not in node.attr:
+        return 0
+    elements = math.prod(max(dim.size, 0) for dim in node.attr["shape"].shape.dim)
+    return elements * DType(node.attr["dtype"].type).size
 
 
 def init_ops(meta_graph: Any) -> list[str]:

@@ -1,7 +1,7 @@
 """Measures the error of a result against the original's, and sets the tolerance for it."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dtx.ir import FLOATS, DType
 from dtx.report.document import Match
 from dtx.sharding import Layout, Mesh
+from dtx.validation.spill import unload
 
 Array = NDArray[Any]
 
@@ -28,6 +29,8 @@ _UPDATE_FACTOR = 100  # optimizers such as Adam magnify the rounding of small gr
 _MAX_UPDATE_TOLERANCE = 0.25
 # A number this large stands for infinity in a mask, and must not set the scale for its neighbours.
 _MASK_VALUE = 1e9
+_CHUNK_ELEMENTS = 1 << 15
+_CHUNKS_IN_MEMORY = 16  # of an array on disk
 
 
 @dataclass(frozen=True)
@@ -95,26 +98,27 @@ class Expectation:
         self._is_update = before is not None and before.shape == value.shape
         if not tolerance:
             return
-        wide = _widen(value)
         if before is not None and self._is_update:
             self.tolerance = max(tolerance, min(tolerance * _UPDATE_FACTOR, _MAX_UPDATE_TOLERANCE))
             # However small the update, the variable's own rounding must stay within the tolerance.
             epsilon = float(ml_dtypes.finfo(value.dtype).eps)
-            rounding = 2 * epsilon * _rms(wide) / self.tolerance
+            magnitude = _rms(_widen(chunk) for (chunk,) in _in_chunks(value))
             with np.errstate(invalid="ignore"):
-                self._scale = _rms(wide - _widen(before)) + rounding
+                update = _rms(_widen(new) - _widen(old) for new, old in _in_chunks(value, before))
+            self._scale = update + 2 * epsilon * magnitude / self.tolerance
         else:
-            magnitudes = np.abs(wide)
-            self._scale = float(magnitudes.max(initial=0, where=magnitudes < _MASK_VALUE))
+            self._scale = max(_largest_magnitude(chunk) for (chunk,) in _in_chunks(value))
 
     def compare(self, actual: Array) -> Difference:
         """The difference of a global tensor."""
         return self._difference(actual, self.value)
 
-    def compare_blocks(self, blocks: Mapping[int, Array], layout: Layout, mesh: Mesh) -> Difference:
-        """The worst difference among the blocks of a sharded tensor, which are given by device."""
+    def compare_blocks(
+        self, blocks: Iterable[tuple[int, Array]], layout: Layout, mesh: Mesh
+    ) -> Difference:
+        """The worst difference among the blocks of a sharded tensor, each after its device."""
         differences = []
-        for device, block in blocks.items():
+        for device, block in blocks:
             difference = self._difference(block, layout.block(self.value, mesh, device))
             differences.append(replace(difference, device=device))
         return worst(differences)
@@ -123,26 +127,53 @@ class Expectation:
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
             problem = f"it is {_describe_type(actual)} in place of {_describe_type(expected)}"
             return Difference(math.inf, self.tolerance, problem=problem)
-        both_nan = (actual != actual) & (expected != expected)
-        differs = ~np.asarray((actual == expected) | both_nan)
-        if not differs.any() or not self.tolerance:
-            share = int(np.count_nonzero(differs)) / max(differs.size, 1)
-            return Difference(share, self.tolerance)
+        differing = 0
+        squares = largest = 0.0
+        for got, wanted in _in_chunks(actual, expected):
+            both_nan = (got != got) & (wanted != wanted)
+            differs = ~np.asarray((got == wanted) | both_nan)
+            differing += int(np.count_nonzero(differs))
+            if not self.tolerance or not differs.any():
+                continue
+            # From here on, only the elements that differ are looked at.
+            got, wanted = _widen(got[differs]), _widen(wanted[differs])
+            if not (np.isfinite(got).all() and np.isfinite(wanted).all()):
+                problem = "its NaNs or infinities are not the original's"
+                return Difference(math.inf, self.tolerance, problem=problem)
+            errors = np.abs(got - wanted)
+            if self._is_update:
+                squares += float(np.square(errors).sum())
+            else:
+                # In a tensor with no magnitude of its own, zeros are compared absolutely.
+                floor = self._scale if self._scale else np.asarray(wanted == 0, float)
+                largest = max(largest, float((errors / np.maximum(np.abs(wanted), floor)).max()))
 
-        # From here on, only the elements that differ are looked at.
-        actual = _widen(actual[differs])
-        expected = _widen(expected[differs])
-        if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
-            problem = "its NaNs or infinities are not the original's"
-            return Difference(math.inf, self.tolerance, problem=problem)
+        if not differing or not self.tolerance:
+            return Difference(differing / max(actual.size, 1), self.tolerance)
         if self._is_update:
-            rms_over_all = _rms(actual - expected) * math.sqrt(actual.size / differs.size)
-            error = rms_over_all / self._scale if self._scale else rms_over_all
-        else:
-            # In a tensor with no magnitude of its own, zeros are compared absolutely.
-            floor = self._scale if self._scale else np.asarray(expected == 0, float)
-            error = float((np.abs(actual - expected) / np.maximum(np.abs(expected), floor)).max())
-        return Difference(error, self.tolerance)
+            return Difference(math.sqrt(squares / actual.size) / (self._scale or 1), self.tolerance)
+        return Difference(largest, self.tolerance)
+
+
+def _in_chunks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+    """Matching views of arrays of one shape, small enough that their temporaries do not count."""
+    for number, chunks in enumerate(_divide(arrays), 1):
+        yield chunks
+        if number % _CHUNKS_IN_MEMORY == 0:
+            for array in arrays:
+                unload(array)
+
+
+def _divide(arrays: tuple[Array, ...]) -> Iterator[tuple[Array, ...]]:
+    size, shape = arrays[0].size, arrays[0].shape
+    if size <= _CHUNK_ELEMENTS:
+        yield arrays
+    elif rows := _CHUNK_ELEMENTS // (size // shape[0]):
+        for start in range(0, shape[0], rows):
+            yield tuple(array[start : start + rows] for array in arrays)
+    else:
+        for row in zip(*arrays, strict=True):
+            yield from _divide(row)
 
 
 def _describe_type(array: Array) -> str:
@@ -153,7 +184,16 @@ def _widen(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _rms(array: Array) -> float:
+def _largest_magnitude(array: Array) -> float:
+    magnitudes = np.abs(_widen(array))
+    return float(magnitudes.max(initial=0, where=magnitudes < _MASK_VALUE))
+
+
+def _rms(chunks: Iterable[Array]) -> float:
     """The root mean square of the finite elements."""
-    finite = array[np.isfinite(array)]
-    return float(np.linalg.norm(finite)) / math.sqrt(max(finite.size, 1))
+    squares, count = 0.0, 0
+    for chunk in chunks:
+        finite = chunk[np.isfinite(chunk)]
+        squares += float(np.square(np.abs(finite)).sum())
+        count += finite.size
+    return math.sqrt(squares / max(count, 1))

@@ -5,14 +5,18 @@ for a single device, and that *reference* graph names its tensors as the sharded
 compiled piece, only the results can be seen.
 """
 
+import contextlib
 import functools
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from dtx import memory
 from dtx.emit.nodes import LOCAL_SHAPES, TENSOR_NAMES
-from dtx.errors import DtxError
+from dtx.errors import DtxError, OutOfMemory
+from dtx.files import real_path, staging_area
 from dtx.lowering.outlining.outliner import CALLS
 from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.output.writing import fill_folder, fitting_plan
@@ -25,43 +29,51 @@ from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session
 from dtx.runtime.tf_errors import Rejected
 from dtx.tf.ops.catalog import core_op
-from dtx.validation.comparison import Difference
+from dtx.validation.comparison import Array, Difference
+from dtx.validation.model_pair import ModelPair
 from dtx.validation.noise import is_noise, jitter_inputs, jitter_weights
+from dtx.validation.original import open_unsharded
 from dtx.validation.random_ops import make_expanded_stateless
+from dtx.validation.spill import Results, Spill
 from dtx.validation.trials import Trial
 
-_TENSORS_PER_STEP = 128  # bounds the memory that fetched activations take
-
-
-class _Loaded(NamedTuple):
-    folder: OutputFolder
-    session: Session
+# One step fetches at most this much, which bounds the memory that the search takes.
+_BYTES_PER_STEP = 64 << 20
+_TENSORS_PER_STEP = 128
+# A round loads each model once, and keeps the reference's tensors on disk in between. The first
+# rounds are short, since a fault often shows early.
+_STEPS_IN_FIRST_ROUND = 4
+_MOST_STEPS_IN_ROUND = 64
 
 
 def first_divergence(
-    folder: OutputFolder, recipe: Recipe, model: Path, trial: Trial, call: int
+    models: ModelPair, files: str, trial: Trial, call: int
 ) -> tuple[str, Difference] | None:
     """The name of the first tensor of the report that differs in this call, and its difference.
 
     Returns None if no such tensor is found, or if the search itself fails.
     """
-    with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
-        try:
-            reference = _expand_for_one_device(folder, model, trial.signature, Path(scratch))
-            # Unsafe ops are allowed, since the same ops have already run in the original.
-            reference_recipe = linked_recipe(
-                reference, allow_unsafe_ops=True, edit=make_expanded_stateless
-            )
-            _expose_inner_tensors(reference_recipe.graph)
-            _expose_inner_tensors(recipe.graph)
-            with (
-                open_expanded(reference, reference_recipe) as reference_session,
-                open_expanded(folder, recipe) as sharded_session,
-            ):
-                sharded = _Loaded(folder, sharded_session)
-                return _search(sharded, _Loaded(reference, reference_session), trial, call)
-        except (DtxError, Rejected):
-            return None
+    job = models.job
+    models.progress.start("Expanding the original for one device")
+    try:
+        with _scratch_folder(models) as scratch:
+            reference = _expand_for_one_device(job.folder, job.reference, trial.signature, scratch)
+            return _Search(models, files, reference, trial, call).run()
+    except OutOfMemory:
+        raise  # The report then says why no tensor is named.
+    except (DtxError, Rejected):
+        return None
+
+
+@contextlib.contextmanager
+def _scratch_folder(models: ModelPair) -> Iterator[Path]:
+    """An empty folder that the workers can read. For those of a cluster, it is beside OUT."""
+    if models.job.options.workers.cluster is None:
+        with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
+            yield Path(scratch)
+    else:
+        with staging_area(real_path(models.job.folder.path)) as staging:
+            yield staging
 
 
 def _expand_for_one_device(
@@ -84,38 +96,125 @@ def _expand_for_one_device(
     return OutputFolder(out)
 
 
-def _search(
-    sharded: _Loaded, reference: _Loaded, trial: Trial, call: int
-) -> tuple[str, Difference] | None:
-    """Compare the tensors in the order of the report, fetching a batch of them at a time."""
-    tensors = trial.signature.tensors
-    reference_signature = reference.folder.signatures[trial.signature.name]
-    sharded_blocks = _locate_blocks(sharded.session.recipe.graph, trial.signature)
-    reference_blocks = _locate_blocks(reference.session.recipe.graph, reference_signature)
-    names = [name for name in tensors if name in sharded_blocks and name in reference_blocks]
-    calls = trial.inputs[: call + 1]
+class _Search:
+    """Compares the tensors of one call in the report's order, with one model loaded at a time."""
 
-    for start in range(0, len(names), _TENSORS_PER_STEP):
-        batch = names[start : start + _TENSORS_PER_STEP]
-        reference_fetches = [reference_blocks[name][0] for name in batch]
-        sharded_fetches = [block for name in batch for block in sharded_blocks[name].values()]
-        expected = _fetch(reference.session, trial, calls, reference_fetches)
-        actual = _fetch(sharded.session, trial, calls, sharded_fetches)
-        jittered: Arrays | None = None
-        for name, fetch in zip(batch, reference_fetches, strict=True):
-            expectation = trial.expect(tensors[name], expected[fetch])
-            blocks = {device: actual[block] for device, block in sharded_blocks[name].items()}
-            layout = tensors[name].layout
-            difference = expectation.compare_blocks(blocks, layout, sharded.folder.mesh)
-            if difference.passed:
-                continue
-            # Some tensors, such as the mean of centred values, are nothing but rounding noise.
-            if jittered is None:
-                jittered = _fetch_jittered(reference, trial, calls, reference_fetches)
-            noise = expectation.compare(jittered[fetch]).error
-            if not is_noise(difference, noise):
-                return name, difference
-    return None
+    def __init__(
+        self, models: ModelPair, files: str, reference: OutputFolder, trial: Trial, call: int
+    ) -> None:
+        self._models = models
+        self._files = files
+        self._reference = reference
+        self._trial = trial
+        self._calls = trial.inputs[: call + 1]
+        reference_signature = reference.signatures[trial.signature.name]
+        self._blocks = _locate_blocks(self._sharded_recipe().graph, trial.signature)
+        self._reference_tensors = {
+            name: blocks[0]
+            for name, blocks in _locate_blocks(
+                self._reference_recipe().graph, reference_signature
+            ).items()
+        }
+
+    def run(self) -> tuple[str, Difference] | None:
+        tensors = self._trial.signature.tensors
+        in_both = self._blocks.keys() & self._reference_tensors.keys()
+        steps = self._steps([name for name in tensors if name in in_both])
+        # Each tensor is fetched from both models.
+        phase = "Searching for the first tensor that diverges"
+        self._models.progress.start(phase, 2 * len(steps), "steps")
+        length = _STEPS_IN_FIRST_ROUND
+        while steps:
+            if found := self._search_round(steps[:length]):
+                return found
+            steps = steps[length:]
+            length = min(4 * length, _MOST_STEPS_IN_ROUND)
+        return None
+
+    def _steps(self, names: list[str]) -> list[list[str]]:
+        tensors = self._trial.signature.tensors
+        least = _BYTES_PER_STEP // _TENSORS_PER_STEP
+        sizes = {
+            name: max(tensors[name].device_bytes * len(self._blocks[name]), least) for name in names
+        }
+        return list(memory.batches(sizes, _BYTES_PER_STEP))
+
+    def _search_round(self, steps: list[list[str]]) -> tuple[str, Difference] | None:
+        with Spill() as spill:
+            expected = self._record(steps, spill)
+            differences = self._compare(steps, expected)
+            return self._first_beyond_noise(differences, expected) if differences else None
+
+    def _record(self, steps: list[list[str]], spill: Spill) -> Results:
+        """The reference's values of these tensors."""
+
+        def values(session: Session) -> Iterator[tuple[str, Array]]:
+            for names in steps:
+                yield from self._fetch_reference(session, self._calls, names).items()
+                self._models.progress.advance()
+
+        with self._open_reference([name for names in steps for name in names]) as session:
+            return spill.keep(values(session))
+
+    def _compare(self, steps: list[list[str]], expected: Results) -> dict[str, Difference]:
+        """The tensors of the sharded model that differ, in order."""
+        folder, trial = self._models.job.folder, self._trial
+        differences = {}
+        with open_expanded(folder, self._sharded_recipe(), self._models.cluster) as session:
+            for names in steps:
+                fetches = [block for name in names for block in self._blocks[name].values()]
+                actual = _fetch(session, trial, self._calls, fetches)
+                for name in names:
+                    tensor = trial.signature.tensors[name]
+                    blocks = [
+                        (device, actual[block]) for device, block in self._blocks[name].items()
+                    ]
+                    expectation = trial.expect(tensor, expected[name])
+                    difference = expectation.compare_blocks(blocks, tensor.layout, folder.mesh)
+                    if not difference.passed:
+                        differences[name] = difference
+                self._models.progress.advance()
+        return differences
+
+    def _first_beyond_noise(
+        self, differences: dict[str, Difference], expected: Results
+    ) -> tuple[str, Difference] | None:
+        """Some tensors, such as the mean of centred values, are nothing but rounding noise."""
+        trial = self._trial
+        variables = {variable.node(0): variable for variable in self._reference.variables.values()}
+        calls = jitter_inputs(trial.signature, self._calls)
+        with self._open_reference(list(differences)) as session:
+            for number, names in enumerate(self._steps(list(differences))):
+                if number == 0 or trial.variables:  # Those are restored after each fetch.
+                    jitter_weights(session, variables)
+                jittered = self._fetch_reference(session, calls, names)
+                for name in names:
+                    expectation = trial.expect(trial.signature.tensors[name], expected[name])
+                    if not is_noise(differences[name], expectation.compare(jittered[name]).error):
+                        return name, differences[name]
+        return None
+
+    def _fetch_reference(self, session: Session, calls: list[Arrays], names: list[str]) -> Arrays:
+        fetches = [self._reference_tensors[name] for name in names]
+        values = _fetch(session, self._trial, calls, fetches)
+        return {name: values[fetch] for name, fetch in zip(names, fetches, strict=True)}
+
+    def _open_reference(self, names: Sequence[str]) -> contextlib.AbstractContextManager[Session]:
+        fetches = [self._reference_tensors[name] for name in names]
+        return open_unsharded(self._reference_recipe(), self._models.cluster, fetches)
+
+    # Loading a recipe edits its graph, so each session gets a new one.
+
+    def _reference_recipe(self) -> Recipe:
+        # Unsafe ops are allowed, since the same ops have already run in the original.
+        recipe = linked_recipe(self._reference, allow_unsafe_ops=True, edit=make_expanded_stateless)
+        _expose_inner_tensors(recipe.graph)
+        return recipe
+
+    def _sharded_recipe(self) -> Recipe:
+        recipe = self._models.expanded_recipe(self._files)
+        _expose_inner_tensors(recipe.graph)
+        return recipe
 
 
 def _expose_inner_tensors(graph: Any) -> None:
@@ -181,21 +280,11 @@ def _locate_blocks(graph: Any, signature: NamedSignature) -> dict[str, dict[int,
 def _fetch(session: Session, trial: Trial, calls: list[Arrays], tensors: list[str]) -> Arrays:
     """The tensors in the last of these calls. Variables that the calls update are restored."""
     signatures = [trial.signature.name]
-    if not trial.variables:
-        return session.fetch(signatures, calls[-1], tensors)
-    for inputs in calls[:-1]:
-        session.call(signatures, inputs)
+    if trial.variables:
+        for inputs in calls[:-1]:
+            session.call(signatures, inputs)
     fetched = session.fetch(signatures, calls[-1], tensors)
-    session.restore()
-    return fetched
-
-
-def _fetch_jittered(
-    reference: _Loaded, trial: Trial, calls: list[Arrays], tensors: list[str]
-) -> Arrays:
-    """Like `_fetch`, but with the inputs and weights moved by one rounding step."""
-    variables = {variable.node(0): variable for variable in reference.folder.variables.values()}
-    jitter_weights(reference.session, variables)
-    fetched = _fetch(reference.session, trial, jitter_inputs(trial.signature, calls), tensors)
-    reference.session.restore()
+    session.forget_calls()
+    if trial.variables:
+        session.restore()
     return fetched

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from dtx.analysis.races import racing_outputs
 from dtx.errors import InputError
 from dtx.load.model import load_model
+from dtx.output.folder import NamedSignature
 from dtx.report.document import Divergence, NotCompared
 from dtx.validation.divergence import first_divergence
 from dtx.validation.model_pair import ModelPair
@@ -34,12 +35,17 @@ class Caveats:
         if all((entry.signature, entry.name) != (signature, name) for entry in self.not_compared):
             self.not_compared.append(NotCompared(signature, name, reason))
 
+    def skip_signature(self, signature: NamedSignature, reason: str) -> None:
+        for name in (*signature.outputs, *signature.updates):
+            self.skip(signature.name, name, reason)
+
 
 class Judge:
     """Judges the scores of one validation, and adds what it excuses to the caveats."""
 
     def __init__(self, models: ModelPair, caveats: Caveats) -> None:
         self._models = models
+        self._job = models.job
         self._caveats = caveats
         # By signature, the results that are nothing but rounding noise.
         self._pure_noise: dict[str, set[str]] = defaultdict(set)
@@ -49,15 +55,19 @@ class Judge:
     def first_failure(self, scores: list[Score], files: str) -> Divergence | None:
         """The first difference that cannot be excused. `files` names the form of the model."""
         for score in scores:
-            if not score.passed and score.trial.variables:
-                self._excuse_races(score)
-            score.drop_noise(self._pure_noise[score.trial.signature.name])
-            has_fixed_tolerance = self._models.tolerance is not None
-            if not score.passed and not score.rejection and not has_fixed_tolerance:
-                self._excuse_rounding(score)
+            if not score.passed and not self._job.expected:  # Each excuse needs the original.
+                self._excuse(score)
             if not score.passed:
                 return self._describe(score, files)
         return None
+
+    def _excuse(self, failed: Score) -> None:
+        if failed.trial.variables:
+            self._excuse_races(failed)
+        failed.drop_noise(self._pure_noise[failed.trial.signature.name])
+        has_fixed_tolerance = self._job.options.tolerance is not None
+        if not failed.passed and not failed.rejection and not has_fixed_tolerance:
+            self._excuse_rounding(failed)
 
     def _excuse_races(self, failed: Score) -> None:
         """Drop the racing outputs that differ.
@@ -66,8 +76,8 @@ class Judge:
         """
         signature = failed.trial.signature.name
         if signature not in self._racing_outputs:
-            source = self._models.folder.source
-            model = load_model(self._models.original, [signature], source.fetch, source.tags)
+            source = self._job.folder.source
+            model = load_model(self._job.reference, [signature], source.fetch, source.tags)
             (function,) = model.functions
             self._racing_outputs[signature] = racing_outputs(function)
         for key in sorted(self._racing_outputs[signature] & failed.outputs.keys()):
@@ -80,6 +90,7 @@ class Judge:
         trial = failed.trial
         signature = trial.signature.name
         with self._models.recorder(trial.keeps_random_ops) as recorder:
+            self._models.progress.start("Measuring rounding noise", len(trial.inputs), "calls")
             try:
                 jittered = recorder.jittered(trial)
             except InputError:
@@ -105,11 +116,12 @@ class Judge:
             message = f"{call} fails: {failed.rejection}"
             return Divergence(message + advice, signature.name, tensor=failed.rejection.node)
 
-        self._models.progress("Looking for the first tensor that diverges")
-        recipe = self._models.expanded_recipe(files)
-        first = first_divergence(
-            self._models.folder, recipe, self._models.original, trial, failed.failed_call or 0
-        )
+        first = None
+        if not self._job.expected:
+            first = self._models.optional.attempt(
+                "the search for the first tensor that diverges",
+                lambda: first_divergence(self._models, files, trial, failed.failed_call or 0),
+            )
         if first:
             name, difference = first
             op = signature.tensors[name].op

@@ -1,17 +1,25 @@
 """Opens the two models that validation compares, with the same random numbers in both."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from dtx.output.folder import OutputFolder
-from dtx.runtime.expanded import device_files_recipe, linked_recipe
+from dtx.progress import Progress
+from dtx.runtime.cluster import Cluster
+from dtx.runtime.expanded import (
+    ExpandedSession,
+    device_files_recipe,
+    linked_recipe,
+    open_expanded,
+)
 from dtx.runtime.recipe import Recipe
+from dtx.validation.job import Job
+from dtx.validation.optional_calls import OptionalCalls
 from dtx.validation.original import open_original
 from dtx.validation.random_ops import make_expanded_stateless
 from dtx.validation.recording import Recorder
+from dtx.validation.spill import Spill
 
 # An output folder holds the expanded model in two forms. These are their names in messages.
 LINKED_FILE = "saved_model.pb"
@@ -20,18 +28,17 @@ DEVICE_FILES = "devices/"
 
 @dataclass
 class ModelPair:
-    """An expanded model and its original, with the options for running them."""
+    """An expanded model and its original, with the means to run them. Open one at a time."""
 
-    folder: OutputFolder
-    original: Path
-    steps: int
-    tolerance: float | None
-    allow_unsafe_ops: bool
-    progress: Callable[[str], None]
+    job: Job
+    cluster: Cluster | None
+    spill: Spill
+    optional: OptionalCalls
+    progress: Progress
     # The keys of the random ops that are made stateless in both models.
     random_keys: set[int] = field(default_factory=set)
 
-    def expanded_recipe(self, files: str) -> Recipe:
+    def expanded_recipe(self, files: str, keeps_random_ops: bool = False) -> Recipe:
         """The recipe for `LINKED_FILE` or `DEVICE_FILES`, with its random ops made stateless.
 
         Call this before `recorder`, since it finds the ops to replace in the original.
@@ -41,12 +48,28 @@ class ModelPair:
             self.random_keys |= make_expanded_stateless(graph)
 
         read = linked_recipe if files == LINKED_FILE else device_files_recipe
-        return read(self.folder, self.allow_unsafe_ops, make_stateless)
+        edit = None if keeps_random_ops else make_stateless
+        return read(self.job.folder, self.job.options.allow_unsafe_ops, edit)
+
+    def expanded(
+        self, files: str, keeps_random_ops: bool, optimise: bool
+    ) -> contextlib.AbstractContextManager[ExpandedSession]:
+        """Load one form of the expanded model into a new session."""
+        self.progress.start(f"Loading {files}")
+        recipe = self.expanded_recipe(files, keeps_random_ops)
+        return open_expanded(self.job.folder, recipe, self.cluster, optimise, self.progress)
 
     @contextlib.contextmanager
     def recorder(self, keeps_random_ops: bool = False) -> Iterator[Recorder]:
         """Load the original into a new session, to record its results."""
-        self.progress("Running the original")
-        keys = () if keeps_random_ops else self.random_keys
-        with open_original(self.original, self.folder, self.allow_unsafe_ops, keys) as session:
-            yield Recorder(session, self.folder, self.steps, self.tolerance)
+        self.progress.start("Loading the original")
+        folder, options = self.job.folder, self.job.options
+        with open_original(
+            self.job.reference,
+            folder,
+            options.allow_unsafe_ops,
+            random_keys=() if keeps_random_ops else self.random_keys,
+            cluster=self.cluster,
+            progress=self.progress,
+        ) as session:
+            yield Recorder(session, folder, options, self.spill, self.optional, self.progress)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dtx.output.folder import NamedSignature
 from dtx.report.document import Variable
 from dtx.runtime.arrays import Arrays
+from dtx.runtime.quiet import tf
 from dtx.runtime.session import Session
 from dtx.validation.comparison import Difference, is_inexact
 
@@ -29,7 +30,7 @@ def jitter_weights(session: Session, variables: Mapping[str, Variable]) -> None:
         for node, variable in variables.items()
         if is_inexact(variable.dtype) and session.has_variable(node)
     ]
-    session.write({node: _jitter(value) for node, value in session.read(nodes).items()})
+    session.update(nodes, _jitter_tensor)
 
 
 def jitter_inputs(signature: NamedSignature, calls: list[Arrays]) -> list[Arrays]:
@@ -48,3 +49,13 @@ def _jitter(array: NDArray[Any]) -> NDArray[Any]:
     steps = np.where(is_integer, 0, signs)
     epsilon = float(ml_dtypes.finfo(array.dtype).eps)
     return np.asarray(array * (1 + steps * epsilon)).astype(array.dtype)
+
+
+def _jitter_tensor(value: Any) -> Any:
+    """`_jitter` in TensorFlow's ops, so that a weight never leaves its device."""
+    wide = value if value.dtype.size >= tf.float32.size else tf.cast(value, tf.float32)
+    real = tf.math.real(wide)
+    goes_up = tf.random.stateless_uniform(tf.shape(wide), [tf.size(wide, tf.int64), 0]) < 0.5
+    epsilon = tf.constant(float(ml_dtypes.finfo(value.dtype.as_numpy_dtype).eps), real.dtype)
+    moved = wide * tf.cast(1 + tf.where(goes_up, epsilon, -epsilon), wide.dtype)
+    return tf.cast(tf.where(tf.equal(tf.round(real), real), wide, moved), value.dtype)

@@ -10,9 +10,11 @@ from typing import Any
 
 from dtx.errors import InputError, ModelError
 from dtx.output.folder import OutputFolder
+from dtx.progress import SILENT, Progress
+from dtx.runtime.cluster import Cluster
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Endpoints, Recipe
-from dtx.runtime.session import Session, session_config
+from dtx.runtime.session import Session, require_ops, session_config
 from dtx.tf import protos
 from dtx.tf.channels_first import transpose_channels_first
 from dtx.tf.conventions import duplicated_variables, init_ops
@@ -21,18 +23,54 @@ from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
 from dtx.validation.random_ops import make_original_stateless
 
 
-@contextlib.contextmanager
 def open_original(
     model: Path,
     folder: OutputFolder,
     allow_unsafe_ops: bool,
     random_keys: Container[int] = (),
     config: Any = None,
-) -> Iterator[Session]:
-    """Load the signatures that `folder` has from the original model, onto one device.
+    cluster: Cluster | None = None,
+    progress: Progress = SILENT,
+) -> contextlib.AbstractContextManager[Session]:
+    """Load the signatures that `folder` has from the original model.
 
-    The random ops with `random_keys` are made stateless. Without a `config`, the device is a CPU.
+    The random ops with `random_keys` are made stateless. Without a `config`, it runs on CPUs.
     """
+    on_gpu = config is not None and bool(config.device_count["GPU"])
+    recipe = _original_recipe(model, folder, allow_unsafe_ops, random_keys, on_gpu)
+    return open_unsharded(recipe, cluster, config=config, progress=progress)
+
+
+@contextlib.contextmanager
+def open_unsharded(
+    recipe: Recipe,
+    cluster: Cluster | None,
+    fetches: Iterable[str] = (),
+    config: Any = None,
+    progress: Progress = SILENT,
+) -> Iterator[Session]:
+    """Load a graph that was made for one device: onto one, or spread over the workers' CPUs.
+
+    `fetches` are the tensors that will be fetched, beside the outputs of its signatures.
+    """
+    with Session(session_config() if config is None else config, cluster) as session:
+        if cluster:
+            from dtx.validation.spreading import load_spread  # It imports much of SciPy.
+
+            cpus = [f"{task.device}/device:CPU:0" for task in cluster.tasks]
+            load_spread(session, recipe, cpus, fetches, progress)
+        else:
+            session.load(recipe, progress)
+        yield session
+
+
+def _original_recipe(
+    model: Path,
+    folder: OutputFolder,
+    allow_unsafe_ops: bool,
+    random_keys: Container[int],
+    on_gpu: bool,
+) -> Recipe:
     export = read_export(model, folder.source.tags)
     meta_graph = export.meta_graph
     if export.is_bare_graph:
@@ -41,27 +79,21 @@ def open_original(
         recipe = Recipe.of_saved_model(meta_graph, model, folder.signatures)
     _require_same_signatures(recipe, folder)
 
-    if config is None:
-        config = session_config()
     for node in all_nodes(recipe.graph):
         node.device = ""
-    if not config.device_count["GPU"]:
+    if not on_gpu:
         transpose_channels_first(recipe.graph)
     make_original_stateless(recipe.graph, random_keys)
     pruned = recipe.pruned(allow_unsafe_ops)
 
     # Some exports hold one variable as several nodes, which only tf.saved_model.load joins.
-    needs_object_loader = meta_graph.HasField("object_graph_def") and any(
-        duplicated_variables(meta_graph)
-    )
-    with Session(config) as session:
-        if needs_object_loader:
-            session.require_ops(pruned)
-            with _loaded_as_objects(session, meta_graph, pruned, folder, allow_unsafe_ops):
-                yield session
-        else:
-            session.load(pruned)
-            yield session
+    if not (meta_graph.HasField("object_graph_def") and any(duplicated_variables(meta_graph))):
+        return pruned
+    require_ops(pruned)
+    if not allow_unsafe_ops:  # The loader may run any of the object graph's functions.
+        functions = meta_graph.object_graph_def.concrete_functions
+        refuse_unsafe_ops(Dependencies(meta_graph.graph_def, model).pruned((), functions), model)
+    return _recipe_of_objects(meta_graph, model, folder)
 
 
 def _require_same_signatures(recipe: Recipe, folder: OutputFolder) -> None:
@@ -90,36 +122,43 @@ def _bare_graph_recipe(meta_graph: Any, model: Path, folder: OutputFolder) -> Re
     return Recipe(model, meta_graph.graph_def, signatures, initialise=initialise)
 
 
-@contextlib.contextmanager
-def _loaded_as_objects(
-    session: Session, meta_graph: Any, recipe: Recipe, folder: OutputFolder, allow_unsafe_ops: bool
-) -> Iterator[None]:
-    """Load the model into `session` with `tf.saved_model.load`, and start it."""
-    if not allow_unsafe_ops:  # The loader may run any of the object graph's functions.
-        functions = meta_graph.object_graph_def.concrete_functions
-        reachable = Dependencies(meta_graph.graph_def, recipe.origin).pruned((), functions)
-        refuse_unsafe_ops(reachable, recipe.origin)
-    with tempfile.TemporaryDirectory(prefix="dtx-") as copy:
-        _write_edited_copy(meta_graph, recipe.origin, Path(copy))
-        with session.graph.as_default(), session.loading.running():
-            try:
-                root = tf.saved_model.load(copy)
-            except (OSError, ValueError, KeyError, RuntimeError, tf.errors.OpError) as error:
-                raise ModelError(f"TensorFlow cannot load {recipe.origin}: {error}") from error
-            loaded = replace(
-                recipe,
-                graph=protos.GraphDef(),
-                signatures={name: _add_call(root.signatures[name]) for name in recipe.signatures},
-                restore=Action((tf.compat.v1.global_variables_initializer().name,)),
-                initialise=Action((tf.compat.v1.tables_initializer().name,)),
-            )
-            for variable in folder.variables.values():
-                if variable.checkpoint_key:
-                    tracked = _find_object(root, variable.checkpoint_key)
-                    if tracked is not None:
-                        session.variable_nodes[variable.source_node] = tracked.handle.op.name
-        session.start(loaded)
-        yield
+def _recipe_of_objects(meta_graph: Any, model: Path, folder: OutputFolder) -> Recipe:
+    """The graph that `tf.saved_model.load` builds for the model."""
+    graph = tf.Graph()
+    with tempfile.TemporaryDirectory(prefix="dtx-") as copy, graph.as_default():
+        _write_edited_copy(meta_graph, model, Path(copy))
+        try:
+            root = tf.saved_model.load(copy)
+        except (OSError, ValueError, KeyError, RuntimeError, tf.errors.OpError) as error:
+            raise ModelError(f"TensorFlow cannot load {model}: {error}") from error
+        signatures = {name: _add_call(root.signatures[name]) for name in folder.signatures}
+        initialise = Action((tf.compat.v1.tables_initializer().name,))
+        initializers = {
+            variable.handle.op.name: variable.initializer.name
+            for variable in tf.compat.v1.global_variables()
+        }
+    renamed = {}
+    for variable in folder.variables.values():
+        tracked = _find_object(root, variable.checkpoint_key) if variable.checkpoint_key else None
+        if tracked is not None:
+            renamed[variable.source_node] = tracked.handle.op.name
+    graph_def = protos.GraphDef.FromString(graph.as_graph_def().SerializeToString())
+    _redirect_paths(graph_def, Path(copy), model.absolute())
+
+    recipe = Recipe(model, graph_def, signatures, initialise=initialise, renamed_variables=renamed)
+    used = Dependencies(graph_def, model).needed_nodes([*recipe.roots, *renamed.values()])
+    restore = Action(tuple(op for handle, op in initializers.items() if handle in used))
+    return replace(recipe, restore=restore).pruned(allow_unsafe_ops=True)
+
+
+def _redirect_paths(graph: Any, old: Path, new: Path) -> None:
+    """Make the constants that name a file in the folder `old` name that file in `new`."""
+    prefix = bytes(old)
+    for node in all_nodes(graph):
+        if node.op == "Const":
+            strings = node.attr["value"].tensor.string_val
+            if len(strings) == 1 and strings[0].startswith(prefix):
+                strings[0] = bytes(new) + strings[0].removeprefix(prefix)
 
 
 def _write_edited_copy(meta_graph: Any, original: Path, copy: Path) -> None:

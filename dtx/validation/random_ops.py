@@ -29,15 +29,18 @@ class SeededResults:
     variables: set[str] = field(default_factory=set)  # the names of their nodes in the original
 
 
-def find_seeded_results(folder: OutputFolder, original: Path, graph: Any) -> SeededResults:
-    """Find the results that depend on seeded ops alone. `graph` is the expanded model's.
+def has_matched_ops(folder: OutputFolder, graph: Any) -> bool:
+    """Whether an expanded model's graph has seeded ops that give the original's numbers.
 
-    There are none on GPUs, which give other numbers than a CPU does. Nor are there any in a graph
-    from an earlier release, which marks no op as matched.
+    It has none on GPUs, which give other numbers than a CPU does. Nor has a graph from an earlier
+    release, which marks no op as matched.
     """
+    return not folder.on_gpus and any(MATCHES_ORIGINAL in node.attr for node in all_nodes(graph))
+
+
+def find_seeded_results(folder: OutputFolder, original: Path) -> SeededResults:
+    """Find the results that depend on seeded ops alone."""
     seeded = SeededResults()
-    if folder.on_gpus or not any(MATCHES_ORIGINAL in node.attr for node in all_nodes(graph)):
-        return seeded
     model = load_model(original, list(folder.signatures), folder.source.fetch, folder.source.tags)
     match_seeded_ops(model)
     values = seeded_values(model)

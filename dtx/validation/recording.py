@@ -1,24 +1,28 @@
 """Finds inputs that the original model accepts, and records its results as trials."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.errors import InputError
+from dtx.errors import InputError, OutOfMemory
 from dtx.output.folder import NamedSignature, OutputFolder
+from dtx.progress import Progress
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Session
 from dtx.runtime.tf_errors import Rejected
-from dtx.validation.comparison import Difference, tolerance_for
+from dtx.validation.comparison import Difference
 from dtx.validation.inputs.generator import Attempt, InputGenerator, InputStream
-from dtx.validation.inputs.resizing import other_sizes
+from dtx.validation.inputs.resizing import count_other_sizes, other_sizes
+from dtx.validation.job import ValidationOptions
 from dtx.validation.noise import jitter_inputs, jitter_weights
-from dtx.validation.trials import Trial
+from dtx.validation.optional_calls import OptionalCalls
+from dtx.validation.spill import Results, Spill
+from dtx.validation.trials import Trial, new_trial
 
 _MIN_SENSITIVITY = 1e-3  # outputs that move less than this with the inputs prove little
 _MAX_WARMUPS = 2
@@ -28,18 +32,11 @@ class NoAcceptedInputs(InputError):
     """The original rejects all the inputs that dtx makes up for a signature."""
 
 
-class GivenInputs(NamedTuple):
-    """The user's inputs for one signature, and the file that they come from."""
-
-    arrays: Arrays
-    path: Path
-
-
 class _Call(NamedTuple):
     """A call that the original has accepted."""
 
     inputs: Arrays
-    outputs: Arrays
+    outputs: Results
 
     @property
     def is_empty(self) -> bool:
@@ -62,73 +59,82 @@ class Recorder:
     """Records trials in one session of the original. Each leaves its variables as it found them."""
 
     def __init__(
-        self, original: Session, folder: OutputFolder, steps: int, tolerance: float | None
+        self,
+        original: Session,
+        folder: OutputFolder,
+        options: ValidationOptions,
+        spill: Spill,
+        optional: OptionalCalls,
+        progress: Progress,
     ) -> None:
         self._original = original
         self._folder = folder
-        self._steps = steps
-        self._tolerance = tolerance
+        self._options = options
+        self._spill = spill
+        self._optional = optional
+        self._progress = progress
 
     def record(
-        self, signature: NamedSignature, generator: InputGenerator, given: GivenInputs | None = None
+        self, signature: NamedSignature, generator: InputGenerator, given: Arrays | None = None
     ) -> Trial:
         """Record a signature's main trial, on the given inputs or else on made-up ones."""
-        variables = [self._folder.variables[name] for name in signature.updates]
-        tolerance = self._tolerance
-        if tolerance is None:
-            tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
-            tolerance = tolerance_for(tensor.dtype for tensor in tensors)
-
-        # A second call, on other inputs, shows whether the outputs depend on the inputs at all.
-        prober = _Prober(self._original, signature)
-        if given:
-            calls = [prober.call_with_given(given)]
-            shapes = {key: array.shape for key, array in given.arrays.items()}
-            accepted = next(prober.accepted(generator.with_shapes(shapes)), None)
-            second_call = accepted.call if accepted else None
-        else:
+        trial = new_trial(signature, self._folder, self._options.tolerance)
+        prober = _Prober(signature, functools.partial(self._call_from_checkpoint, signature))
+        if given is None:
             calls = prober.make_up_calls(generator)
             second_call = calls[1] if len(calls) > 1 else None
+        else:
+            calls = [self._call_with_given(signature, given)]
+            second_call = None
+            if _should_depend_on_inputs(signature) and not signature.updated_tables:
+                second_call = self._optional.attempt(
+                    f"a call of {signature.name} on made-up values",
+                    lambda: prober.make_up_call_like(given, generator),
+                )
 
-        trial = Trial(
-            signature,
-            tolerance,
-            variables,
-            inputs=[call.inputs for call in calls],
-            outputs=[call.outputs for call in calls],
-            component_keys=generator.component_keys,
-        )
+        trial.inputs = [call.inputs for call in calls]
+        trial.outputs = [call.outputs for call in calls]
+        trial.component_keys = generator.component_keys
         trial.warnings = list(_weaknesses(trial, calls[0], second_call))
-        if not variables:
+        if not trial.variables:
             return trial
         # The calls so far each started from the checkpoint. Now let the updates accumulate.
-        trial.inputs = [calls[step % len(calls)].inputs for step in range(self._steps)]
+        trial.inputs = [calls[step % len(calls)].inputs for step in range(self._options.steps)]
         trial.state_before = self._read_state(trial)
         return self.replay(trial)
 
     def resized(self, trial: Trial) -> list[Trial]:
         """A trial of one call for each other size that the original accepts."""
+        first = trial.inputs[0]
         devices = self._folder.mesh.devices
         trials = []
-        for inputs in other_sizes(trial.signature, trial.inputs[0], devices, trial.component_keys):
+        for inputs in other_sizes(trial.signature, first, devices, trial.component_keys):
             resized = replace(trial, inputs=[inputs], warnings=[], is_resized=True)
-            with contextlib.suppress(InputError):
-                trials.append(self.replay(resized))
+            name = f"a call of {trial.signature.name} on {resized.describe_sizes()}"
+            if any(array.size > first[key].size for key, array in inputs.items()):
+                resized.optional_name = name
+            replayed = self._optional.attempt(name, functools.partial(self._try_replay, resized))
+            if replayed:
+                trials.append(replayed)
         return trials
+
+    def _try_replay(self, trial: Trial) -> Trial | None:
+        try:
+            return self.replay(trial)
+        except InputError:
+            return None
 
     def replay(self, trial: Trial) -> Trial:
         """The trial with the results that this session gives for its calls."""
-        name = trial.signature.name
-        try:
-            outputs = [self._original.call([name], inputs)[0] for inputs in trial.inputs]
-            return replace(trial, outputs=outputs, state_after=self._read_state(trial))
-        except Rejected as error:
-            raise InputError(
-                f"the original model fails when {name} is called again: {error}"
-            ) from error
-        finally:
-            if trial.variables:
-                self._original.restore()
+        signature = trial.signature
+        with self._restoring(signature):
+            try:
+                outputs = [self._call(signature, inputs) for inputs in trial.inputs]
+                return replace(trial, outputs=outputs, state_after=self._read_state(trial))
+            except Rejected as error:
+                raise InputError(
+                    f"the original model fails when {signature.name} is called again: {error}"
+                ) from error
 
     def jittered(self, trial: Trial) -> Trial:
         """The trial with inputs and weights moved by one rounding step.
@@ -141,26 +147,79 @@ class Recorder:
         self._original.restore()
         return jittered
 
-    def _read_state(self, trial: Trial) -> Arrays:
+    def forget_calls(self) -> None:
+        """Free what TensorFlow keeps for the signatures that have been called."""
+        self._original.forget_calls()
+
+    def _read_state(self, trial: Trial) -> Results:
         nodes = (variable.source_node for variable in trial.variables)
-        return self._original.read(filter(self._original.has_variable, nodes))
+        return self._spill.keep(
+            self._original.read_each(filter(self._original.has_variable, nodes))
+        )
+
+    def _call_with_given(self, signature: NamedSignature, given: Arrays) -> _Call:
+        try:
+            return self._call_from_checkpoint(signature, given)
+        except Rejected as error:
+            raise InputError(
+                f"the original model rejects the inputs in {self._options.inputs}: {error}"
+            ) from error
+
+    def _call_from_checkpoint(self, signature: NamedSignature, inputs: Arrays) -> _Call:
+        with self._restoring(signature):
+            return _Call(inputs, self._call(signature, inputs))
+
+    def _call(self, signature: NamedSignature, inputs: Arrays) -> Results:
+        try:
+            with self._optional.timed(self._original):
+                (outputs,) = self._original.call([signature.name], inputs)
+        finally:
+            self._progress.advance()
+        return self._spill.keep(outputs.items())
+
+    @contextlib.contextmanager
+    def _restoring(self, signature: NamedSignature) -> Iterator[None]:
+        """Undo the updates of the calls in the block, if the session can go on after them."""
+        try:
+            yield
+        except (Rejected, InputError, OutOfMemory):
+            self._restore_after(signature)
+            raise
+        self._restore_after(signature)
+
+    def _restore_after(self, signature: NamedSignature) -> None:
+        if signature.updates:
+            self._original.restore()
+
+
+def likely_calls(signature: NamedSignature, folder: OutputFolder, steps: int) -> int:
+    """About how many calls of the original a signature's trials take, for a progress bar."""
+    return (
+        2 + (steps if signature.updates else 0) + count_other_sizes(signature, folder.mesh.devices)
+    )
 
 
 class _Prober:
-    """Tries inputs on one signature of the original. Every call starts from the checkpoint."""
+    """Tries made-up inputs on one signature of the original."""
 
-    def __init__(self, original: Session, signature: NamedSignature) -> None:
-        self._original = original
+    def __init__(self, signature: NamedSignature, call: Callable[[Arrays], _Call]) -> None:
         self._signature = signature
+        self._call = call
         self._rejections: list[Rejected] = []
 
-    def call_with_given(self, given: GivenInputs) -> _Call:
-        try:
-            return self._call(given.arrays)
-        except Rejected as error:
-            raise InputError(
-                f"the original model rejects the inputs in {given.path}: {error}"
-            ) from error
+    def make_up_call_like(self, given: Arrays, generator: InputGenerator) -> _Call | None:
+        """A call on other values in the same shapes, to show whether the outputs depend on them.
+
+        Numeric scalars stay, unless there is nothing else. Most are settings, such as a size.
+        """
+        settings = {
+            key: array for key, array in given.items() if not (array.ndim or array.dtype.hasobject)
+        }
+        if len(settings) == len(given):
+            settings = {}
+        attempt = generator.with_shapes({key: array.shape for key, array in given.items()})
+        streams = [(inputs | settings for inputs in stream) for stream in attempt]
+        return next((call for call, _ in self.accepted(streams)), None)
 
     def accepted(self, streams: Iterable[InputStream]) -> Iterator[_Candidate]:
         """Try the next inputs of each stream, one at a time, and yield the accepted calls."""
@@ -217,17 +276,15 @@ class _Prober:
 
         return min(candidates, key=flaws, default=None)
 
-    def _call(self, inputs: Arrays) -> _Call:
-        try:
-            (outputs,) = self._original.call([self._signature.name], inputs)
-        finally:
-            if self._signature.updates:
-                self._original.restore()
-        return _Call(inputs, outputs)
-
 
 def _has_nans(array: NDArray[Any]) -> bool:
     return bool(np.any(array != array))  # Unlike np.isnan, this takes any dtype.
+
+
+def _should_depend_on_inputs(signature: NamedSignature) -> bool:
+    """Whether only outputs that move with the inputs can show that the signature is right."""
+    has_comparable_output = any(output.is_comparable for output in signature.outputs.values())
+    return has_comparable_output and bool(signature.inputs) and not signature.updates
 
 
 def _weaknesses(trial: Trial, first: _Call, second: _Call | None) -> Iterator[str]:
@@ -240,7 +297,7 @@ def _weaknesses(trial: Trial, first: _Call, second: _Call | None) -> Iterator[st
                 f"the original gives NaN in {key} of {signature.name}. "
                 "Try other inputs with --inputs."
             )
-    if second is None or not comparable or not signature.inputs or signature.updates:
+    if second is None or not _should_depend_on_inputs(signature):
         return
     changes = (
         trial.expect(tensor, first.outputs[key]).compare(second.outputs[key])

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from dtx.progress import Progress
 from dtx.report.document import Compared, Match, Variable
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Session
@@ -120,7 +121,7 @@ def _worst_matches(all_differences: Iterable[dict[str, Difference]]) -> dict[str
     return {name: max(found, key=severity).as_match() for name, found in by_name.items()}
 
 
-def score_trial(session: Session, trial: Trial, mesh: Mesh) -> Score:
+def score_trial(session: Session, trial: Trial, mesh: Mesh, progress: Progress) -> Score:
     """Run a trial on an expanded model, and restore the model's variables afterwards."""
     score = Score(trial)
     # Each signature has two variants: one returns global tensors, and one each device's blocks.
@@ -130,17 +131,16 @@ def score_trial(session: Session, trial: Trial, mesh: Mesh) -> Score:
     if trial.variables:  # Each variant must also update the variables when it is called alone.
         rotation += [[joined], [shards]]
 
-    for call, inputs in enumerate(trial.inputs):
-        variants = rotation[call % len(rotation)]
+    for call in range(len(trial.inputs)):
         try:
-            outputs = dict(zip(variants, session.call(variants, inputs), strict=True))
+            differences = _compare_call(session, trial, call, rotation[call % len(rotation)], mesh)
         except Rejected as error:
             score.rejection = error
             score.failed_call = call
             break
-        differences = _compare_outputs(trial, call, outputs.get(joined), outputs.get(shards), mesh)
         for key, difference in differences:
             score.add_output(call, key, difference)
+        progress.advance()
     if trial.variables:
         if not score.rejection:
             score.variables = _compare_variables(session, trial, mesh)
@@ -148,33 +148,50 @@ def score_trial(session: Session, trial: Trial, mesh: Mesh) -> Score:
     return score
 
 
+def _compare_call(
+    session: Session, trial: Trial, call: int, variants: list[str], mesh: Mesh
+) -> list[tuple[str, Difference]]:
+    """Make one call. Its outputs are freed on return, and so before the next call makes its own."""
+    outputs = dict(zip(variants, session.call(variants, trial.inputs[call]), strict=True))
+    name = trial.signature.name
+    return list(
+        _compare_outputs(trial, call, outputs.get(name), outputs.get(f"{name}_shards"), mesh)
+    )
+
+
 def _compare_outputs(
     trial: Trial, call: int, joined: Arrays | None, shards: Arrays | None, mesh: Mesh
 ) -> Iterator[tuple[str, Difference]]:
     for key, tensor in trial.signature.outputs.items():
-        if tensor.is_comparable and call < trial.comparable_calls:
+        if tensor.is_comparable and call < trial.comparable_calls and key in trial.outputs[call]:
             expectation = trial.expect(tensor, trial.outputs[call][key])
         elif joined is not None:
-            # The expanded model has its own random numbers, but its replicas must still agree.
+            # There is nothing to compare with, but the replicas must still agree.
             expectation = trial.expect(tensor, joined[key])
         else:
             continue
         if shards is not None:
-            blocks = {device: shards[f"{key}_{device}"] for device in tensor.holders(mesh)}
+            blocks = [(device, shards[f"{key}_{device}"]) for device in tensor.holders(mesh)]
             yield key, expectation.compare_blocks(blocks, tensor.layout, mesh)
         if joined is not None:
             yield key, expectation.compare(joined[key])
 
 
 def _compare_variables(session: Session, trial: Trial, mesh: Mesh) -> dict[str, Difference]:
-    devices = range(mesh.devices)
-    all_nodes = (variable.node(device) for variable in trial.variables for device in devices)
-    state = session.read(filter(session.has_variable, all_nodes))
+    holders = {
+        variable.name: [
+            device for device in range(mesh.devices) if session.has_variable(variable.node(device))
+        ]
+        for variable in trial.variables
+    }
+    # The blocks arrive a few at a time, in the order in which they are compared.
+    values = session.read_each(
+        variable.node(device) for variable in trial.variables for device in holders[variable.name]
+    )
     differences = {}
     for variable in trial.variables:
-        nodes = {device: variable.node(device) for device in devices}
-        blocks = {device: state[node] for device, node in nodes.items() if node in state}
-        if not blocks:
+        blocks = ((device, next(values)[1]) for device in holders[variable.name])
+        if not holders[variable.name]:
             difference = Difference(math.inf, 0, problem="no device holds it")
         elif expectation := trial.expect_update(variable):
             difference = expectation.compare_blocks(blocks, variable.layout, mesh)
@@ -185,12 +202,12 @@ def _compare_variables(session: Session, trial: Trial, mesh: Mesh) -> dict[str, 
 
 
 def _compare_replicas(
-    trial: Trial, variable: Variable, blocks: dict[int, Array], mesh: Mesh
+    trial: Trial, variable: Variable, blocks: Iterable[tuple[int, Array]], mesh: Mesh
 ) -> Difference:
     """The worst difference between any block and the first replica of the same block."""
     first_replicas: Arrays = {}
     differences = []
-    for device, block in blocks.items():
+    for device, block in blocks:
         first = first_replicas.setdefault(variable.block_key(mesh, device), block)
         difference = trial.expect(variable, first).compare(block)
         differences.append(replace(difference, device=device))

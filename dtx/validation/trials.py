@@ -7,11 +7,12 @@ from typing import Any, Self
 from msgspec.structs import replace as struct_replace
 from numpy.typing import NDArray
 
-from dtx.output.folder import NamedSignature
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.report.document import TypedEntry, Variable
 from dtx.runtime.arrays import Arrays
-from dtx.validation.comparison import Expectation, is_inexact
+from dtx.validation.comparison import Expectation, is_inexact, tolerance_for
 from dtx.validation.random_ops import SeededResults
+from dtx.validation.spill import Results
 
 
 @dataclass
@@ -25,10 +26,10 @@ class Trial:
     tolerance: float
     variables: list[Variable]  # those that the signature updates
     inputs: list[Arrays] = field(default_factory=list)  # of each call
-    outputs: list[Arrays] = field(default_factory=list)  # of each call of the original
+    outputs: list[Results] = field(default_factory=list)  # of each call of the original
     # The original's variables before and after all the calls, by the names of their nodes.
-    state_before: Arrays = field(default_factory=dict)
-    state_after: Arrays = field(default_factory=dict)
+    state_before: Results = field(default_factory=dict)
+    state_after: Results = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     # The keys of the inputs that are components of a sparse or ragged tensor.
     component_keys: Container[str] = ()
@@ -36,6 +37,8 @@ class Trial:
     is_resized: bool = False
     # Whether both models run their own random ops, and not the stateless replacements.
     keeps_random_ops: bool = False
+    # Its name among the optional calls, if it may need more memory than the user's own.
+    optional_name: str | None = None
 
     def expect(
         self, tensor: TypedEntry, value: NDArray[Any], before: NDArray[Any] | None = None
@@ -81,6 +84,11 @@ class Trial:
         return any(result.random and result.is_comparable for result in results)
 
     @property
+    def compares_seeded(self) -> bool:
+        """Whether the models' own random ops must give the same numbers."""
+        return self.keeps_random_ops and self.compares_random
+
+    @property
     def comparable_calls(self) -> int:
         """How many calls can be compared with the original's.
 
@@ -89,3 +97,12 @@ class Trial:
         if all(variable.is_comparable for variable in self.variables):
             return len(self.inputs)
         return 1
+
+
+def new_trial(signature: NamedSignature, folder: OutputFolder, tolerance: float | None) -> Trial:
+    """A trial with no calls yet. By default, the tolerance follows from the signature's dtypes."""
+    variables = [folder.variables[name] for name in signature.updates]
+    if tolerance is None:
+        tensors = [*signature.tensors.values(), *signature.outputs.values(), *variables]
+        tolerance = tolerance_for(tensor.dtype for tensor in tensors)
+    return Trial(signature, tolerance, variables)

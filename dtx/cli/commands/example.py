@@ -36,7 +36,7 @@ def example(
     files = ExampleFolder(folder)
     files.claim()
     with console.progress() as progress:
-        progress("Building the model")
+        progress.start("Building the model")
         written = files.write_missing()
     descriptions = {
         files.model: "a small transformer with random weights",

@@ -63,23 +63,34 @@ def expand(
         ),
     ] = Compile.auto,
     validate: Annotated[bool, Option(help="Run the result against the original.")] = True,
-    inputs: options.Inputs = None,
+    inputs: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="An .npz or TFRecord file of inputs to validate on. Costs assume their sizes.",
+        ),
+    ] = None,
     allow_unsafe_ops: options.AllowUnsafeOps = False,
+    *,
+    where: options.Running,
     auto: Annotated[
         bool, Option("--auto", help="Find the layouts as dtx plan does. Takes the options below.")
     ] = False,
-    *,
     searching: Searching,
 ) -> None:
     """Shard a model, write the result and validate it."""
-    from dtx.api.workflows import Listener, ValidationOptions, expand_model
+    from dtx.api.workflows import Listener, expand_model
     from dtx.output.serving import serving_command
     from dtx.planning.scheduling import Topology
+    from dtx.validation.job import ValidationOptions
 
     if searching.is_given and not auto:
         raise InputError(
             "--devices, the limits and the rates steer the search for layouts. Add --auto."
         )
+    workers = where.to_workers()
+    if not (validate or workers.is_in_process):
+        raise InputError("--workers and --cluster say where validation runs. Drop --no-validate.")
     destination = out or _default_out(model)
     first_written_to = destination
 
@@ -88,7 +99,9 @@ def expand(
         first_written_to = written.folder
         _show_written(written, destination)
 
-    validation = ValidationOptions(inputs=inputs, allow_unsafe_ops=allow_unsafe_ops)
+    validation = ValidationOptions(
+        inputs=inputs, allow_unsafe_ops=allow_unsafe_ops, workers=workers
+    )
     expand_model(
         planning.request(model),
         destination,
@@ -97,7 +110,7 @@ def expand(
         validation=validation if validate else None,
         listener=Listener(console.progress, on_written=on_written, on_validated=show_validation),
         search=searching.search if auto else None,
-        protected=[inputs] if inputs else [],
+        inputs=inputs,
     )
     if first_written_to != destination:
         console.show(f"It is now {destination}.")

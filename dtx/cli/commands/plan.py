@@ -1,7 +1,7 @@
 """The command `dtx plan`, and the options of its search, which `dtx expand --auto` shares."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +15,7 @@ from dtx.text import listed
 if TYPE_CHECKING:
     from dtx.planning.cost.timing import Rates
     from dtx.planning.request import Request
+    from dtx.progress import Progress
     from dtx.search.searching import SearchResult
 
 # The key of the bandwidth that --bandwidth gives without naming an axis.
@@ -63,7 +64,7 @@ class Searching:
         """Whether the user gave any of these options."""
         return any(value not in (None, []) for value in vars(self).values())
 
-    def search(self, request: "Request", progress: Callable[[str], None]) -> "SearchResult":
+    def search(self, request: "Request", progress: "Progress") -> "SearchResult":
         """Parse these options, and search for the fastest layouts with them."""
         from dtx.search.ilp.problem import Budget
         from dtx.search.searching import TIME_LIMIT, search

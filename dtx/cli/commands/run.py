@@ -50,6 +50,7 @@ def run(
     allow_unsafe_ops: options.AllowUnsafeOps = False,
     *,
     where: options.Running,
+    custom_ops: options.CustomOps,
 ) -> None:
     """Run an expanded model on inputs from a file."""
     with console.progress() as progress:

@@ -1,5 +1,6 @@
 """The command `dtx validate`, which compares an expanded model's results with the original's."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -17,6 +18,17 @@ def validate(
     out: options.Out,
     model: options.Original = None,
     inputs: options.Inputs = None,
+    expected: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="An .npz file of the outputs that --inputs gave. The original is then not needed.",
+        ),
+    ] = None,
+    signature: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The signature that gave the outputs, if several could have."),
+    ] = None,
     steps: Annotated[
         int,
         Option(metavar="N", min=1, help="How often to call a signature that updates variables."),
@@ -29,13 +41,17 @@ def validate(
     allow_unsafe_ops: options.AllowUnsafeOps = False,
     *,
     where: options.Running,
+    custom_ops: options.CustomOps,
 ) -> None:
-    """Run an expanded model against the original."""
-    from dtx.api.workflows import Listener, ValidationOptions, validate_folder
+    """Run an expanded model against the original, or against its recorded outputs."""
+    from dtx.api.workflows import Listener, validate_folder
+    from dtx.validation.job import ValidationOptions
 
     validation = ValidationOptions(
         model=model,
         inputs=inputs,
+        expected=expected,
+        signature=signature,
         steps=steps,
         tolerance=tolerance,
         allow_unsafe_ops=allow_unsafe_ops,

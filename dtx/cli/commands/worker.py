@@ -40,7 +40,7 @@ def worker(
 ) -> None:
     """Serve as one process of a cluster, until stopped."""
     from dtx.runtime.cluster import TF_CONFIG, read_cluster, require_trust
-    from dtx.runtime.worker import start_server
+    from dtx.runtime.worker import start_server, tend_memory
 
     require_trust(trust_network)
     tasks, own_task = read_cluster(cluster or TF_CONFIG)
@@ -55,7 +55,7 @@ def worker(
     # The variable keeps the server alive.
     _server = start_server(tasks, own_task, devices, allows_tf32=not no_tf32)
     console.show(f"{own_task} is ready.")
-    threading.Event().wait()
+    tend_memory()
 
 
 def _exit_when_stdin_closes() -> None:

@@ -11,7 +11,7 @@ from dtx.planning.cost.estimates import Estimate, unranked_inputs
 from dtx.planning.resolve.constraints import Constraint, constraints_of
 from dtx.planning.resolve.pins import Pinned, output_values, resolve_pins
 from dtx.planning.resolve.placements import Placements, resolve_placements
-from dtx.planning.resolve.samples import choose_samples
+from dtx.planning.resolve.samples import choose_samples, real_shapes
 from dtx.sharding import CostModel, DimLayout, Layout, Mesh
 from dtx.spec import Assumption, Spec
 from dtx.spec.matching import match_sizes, raise_faults
@@ -72,6 +72,9 @@ def resolve_spec(analysis: Analysis, spec: Spec, searching: bool = False) -> Res
     pins = resolve_pins(analysis, outputs, spec, mesh, faults)
     placements = resolve_placements(analysis, spec, mesh, pins, faults)
     sample_shapes = match_sizes(spec.samples, model, spec, faults)
+    for function in model.functions:
+        if spec.real_inputs and sample_shapes.keys().isdisjoint(function.graph.args):
+            sample_shapes |= real_shapes(function, spec.real_inputs)
     assumed = resolve_assumptions(analysis, spec, faults)
     raise_faults(faults)
 

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dtx.analysis.shapes.solving import non_empty_slacks, satisfy_slacks
-from dtx.ir import Dim, Function, PartialShape, Value, dims
+from dtx.ir import Dim, DType, Function, PartialShape, Value, dims
 from dtx.ir.dims import Symbol
 from dtx.sharding import Layout, Mesh
+from dtx.spec import InputSizes
+from dtx.spec.globs import canonical
 
 BATCH = 8
 LARGE_BATCH = 256
@@ -24,6 +26,27 @@ class Samples(NamedTuple):
     for_decisions: dict[Symbol, int]
     # The sizes that the spec gives, or that follow from those. All others are guesses.
     given: set[Symbol]
+
+
+def real_shapes(function: Function, real: InputSizes) -> dict[Value, tuple[int, ...]]:
+    """The shapes that a file gives to a function's inputs, or none if one does not fit."""
+    shapes = {}
+    for key, value in function.inputs.items():
+        for name in map(canonical, function.keys_of(key)):
+            if name in real.shapes:
+                shapes[value] = real.shapes[name]
+    strings = [value for value in function.graph.args if value.dtype is DType.string]
+    if real.records and len(strings) == 1:  # The records are one batch of that input.
+        (value,) = strings
+        rank = 1 if value.shape is None else len(value.dims)
+        shapes[value] = (real.records, *[1] * (rank - 1))[:rank]
+
+    def fits(value: Value, shape: tuple[int, ...]) -> bool:
+        if 0 in shape:  # Costs on an empty input would say nothing about any layout.
+            return False
+        return value.shape is None or dims.are_compatible(shape, dims.static(value.dims))
+
+    return shapes if all(fits(value, shape) for value, shape in shapes.items()) else {}
 
 
 def choose_samples(

@@ -31,6 +31,8 @@ class ResultRow(NamedTuple):
 def verdict(result: Validation) -> Verdict:
     if result.passed:
         passed = f"Validation passed on {result.ran_on}"
+        if result.expected:
+            passed += f", against the outputs in {result.expected}"
         if not result.not_compared:
             return Verdict("passed", f"{passed}.")
         skipped = counted(len(result.not_compared), "result")

@@ -51,6 +51,10 @@ class Entry:
     shape: tuple[int, ...]
     partitions: tuple[_Partition, ...]
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(partition.size for partition in self.partitions)
+
 
 class _CachedBox(NamedTuple):
     key: str

@@ -46,7 +46,7 @@ class ModelHints:
     """What the original model tells about the inputs of all its signatures."""
 
     path: Path
-    meta_graph: Any
+    meta_graph: Any  # with its signatures, and an empty object graph if it has one
     words: Sequence[bytes]  # strings that its lookup tables may know
     warmups: Sequence[Warmup]
 
@@ -54,7 +54,10 @@ class ModelHints:
     def collect(
         cls, original: Path, folder: OutputFolder, expanded: Recipe, warmups: Sequence[Warmup]
     ) -> Self:
-        meta_graph = read_export(original, folder.source.tags).meta_graph
+        full = read_export(original, folder.source.tags).meta_graph
+        meta_graph = type(full)(signature_def=full.signature_def)
+        if full.HasField("object_graph_def"):
+            meta_graph.object_graph_def.SetInParent()
         return cls(original, meta_graph, vocabulary(expanded), warmups)
 
 

@@ -19,6 +19,18 @@ def other_sizes(
     First the batch dimension varies, and then all other dynamic dimensions do together. The inputs
     whose keys are in `unchanged` stay as they are.
     """
+    for varied, size in _variations(signature, devices, unchanged):
+        yield {key: _resize(array, varied.get(key, ()), size) for key, array in inputs.items()}
+
+
+def count_other_sizes(signature: NamedSignature, devices: int) -> int:
+    return len(list(_variations(signature, devices, unchanged=())))
+
+
+def _variations(
+    signature: NamedSignature, devices: int, unchanged: Container[str]
+) -> Iterator[tuple[dict[str, list[int]], int | None]]:
+    """Yield the dimensions to vary in each input, and their new size as `_resize` takes it."""
     smallest = _smallest_safe_size(signature)
     small_sizes = [size for size in dict.fromkeys((devices - 1, 1, 0)) if size >= smallest]
     batch_dims = {}
@@ -33,7 +45,7 @@ def other_sizes(
         if not any(varied.values()):
             continue
         for size in (None, *small_sizes):
-            yield {key: _resize(array, varied.get(key, ()), size) for key, array in inputs.items()}
+            yield varied, size
 
 
 def _smallest_safe_size(signature: NamedSignature) -> int:

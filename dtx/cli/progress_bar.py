@@ -1,0 +1,57 @@
+"""Draws the status of long work as one line of a terminal."""
+
+import time
+
+from rich.console import RenderableType
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Column, Table
+from rich.text import Text
+
+from dtx.progress import Status
+from dtx.text import printable
+
+_BAR_WIDTH = 16
+
+
+class StatusLine:
+    """A spinner and the phase. If the phase is counted, also a bar and the time left."""
+
+    def __init__(self) -> None:
+        self._spinner = Spinner("dots", style="green")
+        self._status = Status("")
+        self._started_at = self._updated_at = time.monotonic()
+
+    def update(self, status: Status) -> None:
+        self._updated_at = time.monotonic()
+        if status.phase != self._status.phase or status.done < self._status.done:
+            self._started_at = self._updated_at
+        self._status = status
+
+    def __rich__(self) -> Table:
+        status = self._status
+        cells: list[RenderableType] = [self._spinner, Text(printable(status.phase))]
+        if status.total:
+            cells += [ProgressBar(status.total, status.done, _BAR_WIDTH), Text(status.amount)]
+        cells.append(Text(self._time_text(), "dim"))
+        line = Table.grid(*(Column(no_wrap=True) for _ in cells), padding=(0, 1))
+        line.add_row(*cells)
+        return line
+
+    def _time_text(self) -> str:
+        """The time left at the pace so far, or else the time that has passed."""
+        status, now = self._status, time.monotonic()
+        allowed = None if status.time_limit is None else self._started_at + status.time_limit - now
+        if status.total and status.done:
+            pace = (self._updated_at - self._started_at) / status.done
+            left = self._updated_at + pace * (status.total - status.done) - now
+            if left > 0 and (allowed is None or left < allowed):
+                return f"{_clock(left)} left"
+        if allowed is not None and allowed > 0:
+            return f"at most {_clock(allowed)} left"
+        return _clock(now - self._started_at)
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes}:{seconds:02}"

@@ -1,0 +1,103 @@
+"""How much memory a process can still get, and ways to stay within that."""
+
+import contextlib
+import ctypes
+import os
+import resource
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+# Address space that is reserved and never touched, such as a thread's stack, counts toward a cap.
+_LEAST_HEADROOM = 1 << 30
+_COMPACT_HEAP = {
+    "MALLOC_ARENA_MAX": 1,
+    "MALLOC_MMAP_THRESHOLD_": 4 << 20,
+    "MALLOC_TRIM_THRESHOLD_": 64 << 20,
+}
+
+
+def available() -> int:
+    """The bytes that all processes together can still get, on the machine and in its container."""
+    swap = psutil.swap_memory().free
+    return int(min([psutil.virtual_memory().available, *_cgroup_headrooms()]) + swap)
+
+
+def process_limit() -> int | None:
+    """The bytes that one process may allocate in all, if `ulimit` restricts that."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=None)
+
+
+@contextlib.contextmanager
+def capped_at_available() -> Iterator[None]:
+    """Make allocations beyond the available memory fail.
+
+    Linux would grant them, and kill some process once their pages are touched.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    allocated = getattr(psutil.Process().memory_info(), "data", None)  # Only Linux tells.
+    if allocated is not None:
+        cap = allocated + max(available(), _LEAST_HEADROOM)
+        if soft == resource.RLIM_INFINITY or cap < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def release_freed() -> None:
+    """Return freed memory to the system.
+
+    glibc keeps it in the arena of the thread that allocated it, where other threads cannot use it.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def compact_heap_settings() -> dict[str, str]:
+    """Environment variables with which a new process needs less memory, unless the user set them.
+
+    With an arena for each thread, glibc holds as much again as a call's activations.
+    """
+    return {name: os.environ.get(name, str(value)) for name, value in _COMPACT_HEAP.items()}
+
+
+def batches(sizes: Mapping[str, int], most: int) -> Iterator[list[str]]:
+    """The names in order, in runs of at most `most` bytes. One that is larger comes by itself."""
+    batch: list[str] = []
+    total = 0
+    for name, size in sizes.items():
+        if batch and total + size > most:
+            yield batch
+            batch, total = [], 0
+        batch.append(name)
+        total += size
+    if batch:
+        yield batch
+
+
+def _cgroup_headrooms() -> Iterator[int]:
+    """The unused part of each limit on this process's control group and on those above it."""
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # cgroup v2
+            root, limit_file, used_key = _CGROUPS, "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            root, limit_file, used_key = _CGROUPS / "memory", "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            # A group may be hidden from a container, or have the limit "max".
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                limit = int((root / group / limit_file).read_text())
+                entries = (root / group / "memory.stat").read_text().splitlines()
+                # The kernel drops cached files to make room, so they do not count as used.
+                yield max(limit - int(dict(map(str.split, entries))[used_key]), 0)

@@ -1,0 +1,157 @@
+"""Runs the steps of a session, and gives up on Ctrl-C, a lost worker or a timeout."""
+
+import concurrent.futures
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtx.errors import OutOfMemory, OutOfTime, RunError
+from dtx.runtime.arrays import Arrays
+from dtx.runtime.cluster import Cluster
+from dtx.runtime.quiet import tf, tf_module
+from dtx.runtime.tf_errors import Rejected, root_cause
+from dtx.text import shape_text
+from dtx.tf.ops import custom_ops
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.25
+_WORKER_CHECK_SECONDS = 1.0
+_CLOSE_SECONDS = 2.0
+# The error codes that blame the machines or the network, and not the model or its inputs.
+_ENVIRONMENT_FAILURES = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED")
+
+# A step from the values of its feeds to those of its fetches.
+CompiledStep = Callable[[Arrays], Arrays]
+
+
+class StepRunner:
+    """Owns a `tf.compat.v1.Session`, in this process or on a cluster.
+
+    A failed step raises Rejected, or RunError if the environment is at fault.
+    """
+
+    def __init__(self, graph: Any, config: Any, cluster: Cluster | None) -> None:
+        self._graph = graph
+        self._cluster = cluster
+        self._session = tf.compat.v1.Session(cluster.target if cluster else "", graph, config)
+        self._time_limit = math.inf
+
+    def close(self) -> None:
+        # Closing cancels a step that still runs. It never returns if a worker is frozen.
+        concurrent.futures.wait([_in_background(self._session.close)], _CLOSE_SECONDS)
+
+    def devices(self) -> dict[str, int]:
+        """Each device's name, and its incarnation: a number that changes if its worker restarts."""
+        devices = self.wait_for(self._session.list_devices)
+        return {device.name: device.incarnation for device in devices}
+
+    @contextlib.contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Raise OutOfTime if a step in the block takes longer. Only closing then stops it."""
+        self._time_limit = seconds
+        try:
+            yield
+        finally:
+            self._time_limit = math.inf
+
+    def run(
+        self, fetches: Any, feeds: Mapping[Any, Any], on_poll: Callable[[], None] | None = None
+    ) -> Any:
+        """`Session.run`. While it runs, `on_poll` is called a few times a second."""
+        return self.wait_for(lambda: self._session.run(fetches, feeds), on_poll)
+
+    def run_in_this_thread(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
+        return self._translating_errors(lambda: self._session.run(fetches, feeds))
+
+    def compile(
+        self, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str]
+    ) -> CompiledStep:
+        """Optimise and partition a step. Its executors are freed with the function returned.
+
+        `Session.run` keeps those of every step until the session closes.
+        """
+        computed = [name for name in dict.fromkeys(fetches) if name not in feeds]
+        options = tf_module("core.protobuf.config_pb2").CallableOptions(
+            feed=feeds, fetch=computed, target=targets
+        )
+        step = None
+        if computed or targets:
+            step = self.wait_for(lambda: self._session._make_callable_from_options(options))
+
+        def run(fed: Arrays) -> Arrays:
+            values = {name: self._checked_feed(name, fed[name]) for name in feeds}
+            if step:
+                results = self.wait_for(lambda: step(*values.values()))
+                values |= zip(computed, map(as_array, results), strict=True)
+            return {name: values[name] for name in fetches}
+
+        return run
+
+    def _checked_feed(self, name: str, value: NDArray[Any]) -> NDArray[Any]:
+        tensor = self._graph.get_tensor_by_name(name)
+        array = np.asarray(value, tensor.dtype.as_numpy_dtype)
+        if not tensor.shape.is_compatible_with(array.shape):
+            declared = shape_text(tensor.shape.as_list())
+            message = f"{name} has the shape {shape_text(array.shape)}, and must have {declared}"
+            raise Rejected(tf.errors.InvalidArgumentError(None, None, message))
+        return array
+
+    def wait_for(self, work: Callable[[], T], on_poll: Callable[[], None] | None = None) -> T:
+        """Run `work` in another thread, so that this one can take Ctrl-C and watch the workers."""
+        future = _in_background(work)
+        started_at = checked_at = time.monotonic()
+        while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+            if on_poll:
+                on_poll()
+            if time.monotonic() - started_at > self._time_limit:
+                raise OutOfTime(f"it took more than {self._time_limit:.0f} s")
+            if self._cluster and time.monotonic() - checked_at >= _WORKER_CHECK_SECONDS:
+                self._cluster.check()
+                checked_at = time.monotonic()
+        return self._translating_errors(future.result)
+
+    def _translating_errors(self, work: Callable[[], T]) -> T:
+        """Run `work`, and turn TensorFlow's errors into RunError or Rejected."""
+        try:
+            return work()
+        except tf.errors.OpError as error:
+            if self._cluster:
+                self._cluster.check()
+            if error.error_code == tf.errors.RESOURCE_EXHAUSTED:
+                raise OutOfMemory(f"TensorFlow ran out of memory: {root_cause(error)}") from error
+            if error.error_code in (getattr(tf.errors, name) for name in _ENVIRONMENT_FAILURES):
+                raise RunError(f"TensorFlow failed: {root_cause(error)}") from error
+            if self._cluster and "Op type not registered" in error.message:
+                raise RunError(
+                    f"a worker lacks an op: {root_cause(error)}",
+                    f"{custom_ops.REGISTRATION_ADVICE} on dtx worker too.",
+                ) from error
+            raise Rejected(error) from error
+        except ValueError as error:  # The session checks the shapes of what it is fed.
+            raise Rejected(tf.errors.InvalidArgumentError(None, None, str(error))) from error
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    """A fetched value as an array. A session returns a scalar string as plain bytes."""
+    return np.asarray(value, object if isinstance(value, bytes) else None)
+
+
+def _in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Run `work` in a daemon thread. An executor's threads would keep the process from ending."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

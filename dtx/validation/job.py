@@ -1,0 +1,67 @@
+"""What a validation is asked to do: its options, and the files that they name, read and checked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dtx import defaults
+from dtx.errors import InputError
+from dtx.output import weights
+from dtx.output.folder import OutputFolder
+from dtx.runtime.arrays import Arrays
+from dtx.runtime.cluster import IN_PROCESS, Workers
+from dtx.runtime.inputs import InputFile
+from dtx.validation.expected import Expected, read_expected
+
+
+@dataclass(frozen=True)
+class ValidationOptions:
+    """How to validate. The fields are the options of `dtx validate`."""
+
+    model: Path | None = None  # the original; by default, the one that the report names
+    inputs: Path | None = None
+    expected: Path | None = None  # recorded outputs, which stand in for the original
+    signature: str | None = None  # the one that gave them
+    steps: int = defaults.VALIDATION_STEPS  # calls of a signature that updates variables
+    tolerance: float | None = None  # by default, it follows from the dtypes
+    allow_unsafe_ops: bool = False
+    workers: Workers = IN_PROCESS
+
+    def __post_init__(self) -> None:
+        if self.steps < 1:
+            raise InputError(f"steps must be 1 or more, not {self.steps}")
+        if self.tolerance is not None and self.tolerance < 0:
+            raise InputError(f"the tolerance must be 0 or more, not {self.tolerance}")
+        if self.workers.timeout <= 0:
+            raise InputError(f"the timeout must be above 0 seconds, not {self.workers.timeout}")
+        if self.expected and not self.inputs:
+            raise InputError("--expected needs the inputs that gave them. Add --inputs FILE.")
+        if self.expected and self.model:
+            raise InputError("compare with --model or with --expected, but not with both")
+        if self.signature and not self.expected:
+            raise InputError("--signature says which signature gave the outputs. Add --expected.")
+
+
+class Job:
+    """The validation of the expanded model in `out`. A bad file raises InputError at once."""
+
+    def __init__(self, out: Path, options: ValidationOptions) -> None:
+        self.options = options
+        self.folder = OutputFolder(out)
+        options.workers.check(self.folder.mesh.devices)
+        # The ground truth: the original model, or else the file of recorded outputs.
+        self.reference = options.expected or weights.find_model(self.folder, options.model)
+        self.given: dict[str, Arrays] = {}  # the user's inputs, for each signature that they fit
+        self.unfit: dict[str, InputError] = {}  # why they do not fit the others
+        if options.inputs:
+            self._read_inputs(options.inputs)
+        self.expected: Expected | None = None
+        if options.expected:
+            self.expected = read_expected(
+                options.expected, self.folder, options.signature, self.unfit
+            )
+
+    def _read_inputs(self, path: Path) -> None:
+        self.given, self.unfit = InputFile(path).inputs_of_each(self.folder.signatures, self.folder)
+        # Any file fits a signature without inputs, so that does not count.
+        if self.unfit and not any(self.given.values()):
+            raise InputError(*(line for error in self.unfit.values() for line in error.lines))

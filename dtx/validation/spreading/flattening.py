@@ -1,0 +1,130 @@
+"""Turns a graph with functions into one flat graph, whose ops can then be placed one by one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dtx.emit.nodes import LOCAL_SHAPES
+from dtx.errors import ModelError
+from dtx.ir import DType
+from dtx.runtime.quiet import tf, tf_module
+from dtx.runtime.recipe import Recipe
+from dtx.runtime.tf_errors import root_cause
+from dtx.tf import protos
+from dtx.tf.attributes import read_tensor
+from dtx.tf.conventions import HANDLE_OP, NO_INLINE, VARIABLE_OPS, split_edge
+from dtx.tf.graphs import Dependencies, all_nodes
+
+# TensorFlow's attribute of a While, If or Case that may become Switch and Merge ops.
+_MAY_LOWER = "_lower_using_switch_merge"
+_CONTROL_FLOW_OPS = ("While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase")
+_ONE_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+
+def flatten(recipe: Recipe, roots: Sequence[str]) -> Any:
+    """A new GraphDef in which the roots and the variables keep their names.
+
+    Only what XLA must compile stays a function, and those few that use no variables.
+    """
+    variables = [node.name for node in recipe.graph.node if node.op in VARIABLE_OPS]
+    kept = [*(split_edge(root)[0] for root in roots), *variables]
+    graph = _inlined(recipe, kept)
+    _split_restores(graph)
+    for node in graph.node:
+        node.attr.pop(LOCAL_SHAPES, None)  # A restore op's no longer fit it.
+    return Dependencies(graph, recipe.origin).pruned(kept)
+
+
+def _inlined(recipe: Recipe, kept: list[str]) -> Any:
+    """Run Grappler's inliner and no other pass. Every TensorFlow 2 function goes through that."""
+    meta_graph = tf.compat.v1.MetaGraphDef()
+    meta_graph.graph_def.MergeFromString(recipe.graph.SerializeToString())
+    meta_graph.collection_def["train_op"].node_list.value.extend(kept)  # Grappler keeps these.
+    _allow_inlining(meta_graph.graph_def)
+
+    config = tf.compat.v1.ConfigProto()
+    options = config.graph_options.rewrite_options
+    options.optimizers.append("function")
+    options.meta_optimizer_iterations = options.ONE
+    options.min_graph_nodes = -1
+    options.fail_on_optimizer_errors = True
+    # Without a stated device, Grappler would look for this machine's GPUs.
+    cpu = tf_module("core.protobuf.device_properties_pb2").NamedDevice(name=_ONE_CPU)
+    cpu.properties.type = "CPU"
+    cluster = tf_module("python.grappler.cluster").Cluster(devices=[cpu])
+    try:
+        optimizer = tf_module("python.grappler.tf_optimizer")
+        inlined = optimizer.OptimizeGraph(config, meta_graph, verbose=False, cluster=cluster)
+    except (ValueError, tf.errors.OpError) as error:
+        cause = root_cause(error)
+        raise ModelError(
+            f"TensorFlow cannot inline the functions of {recipe.origin}: {cause}"
+        ) from error
+    finally:
+        cluster.Shutdown()
+    return protos.GraphDef.FromString(inlined.SerializeToString())
+
+
+def _allow_inlining(graph: Any) -> None:
+    """Open up what uses variables, since an op that stays whole needs them all on one worker."""
+    for node in all_nodes(graph):
+        node.device = ""
+        if node.op in _CONTROL_FLOW_OPS:
+            types = node.attr["T" if "While" in node.op else "Tin"].list.type
+            if DType.resource.value in types:
+                node.attr[_MAY_LOWER].b = True
+    for function in graph.library.function:
+        takes_handle = any(arg.type == DType.resource.value for arg in function.signature.input_arg)
+        if takes_handle or any(node.op == HANDLE_OP for node in function.node_def):
+            function.attr.pop(NO_INLINE, None)
+
+
+def _split_restores(graph: Any) -> None:
+    """Replace each RestoreV2 by one for each tensor, so that a worker reads only its own."""
+    nodes = {node.name: node for node in graph.node}
+    split = set()
+    for node in nodes.values():
+        if node.op == "RestoreV2" and len(node.attr["dtypes"].list.type) > 1:
+            keys, slices = (_strings(nodes[split_edge(edge)[0]]) for edge in node.input[1:3])
+            if len(keys) == len(slices) == len(node.attr["dtypes"].list.type):
+                _split_restore(graph, node, keys, slices)
+                split.add(node.name)
+    for node in graph.node:
+        for position, edge in enumerate(node.input):
+            name, slot = split_edge(edge)
+            if name in split and not edge.startswith("^"):
+                node.input[position] = _part_name(name, int(slot or 0))
+
+
+def _split_restore(graph: Any, node: Any, keys: Sequence[bytes], slices: Sequence[bytes]) -> None:
+    """Add the parts of a restore op, which itself becomes a NoOp for the sake of control edges."""
+    prefix, _, _, *controls = node.input
+    for slot, dtype in enumerate(node.attr["dtypes"].list.type):
+        name = _part_name(node.name, slot)
+        key = _add_string_vector(graph, f"{name}/key", keys[slot])
+        tensor_slice = _add_string_vector(graph, f"{name}/slice", slices[slot])
+        part = graph.node.add(name=name, op=node.op, input=[prefix, key, tensor_slice, *controls])
+        part.attr["dtypes"].list.type.append(dtype)
+    node.op = "NoOp"
+    node.input[:] = controls
+    node.attr.clear()
+    node.ClearField("experimental_type")
+
+
+def _part_name(restore: str, slot: int) -> str:
+    return f"{restore}/tensor_{slot}"
+
+
+def _strings(node: Any) -> Sequence[bytes]:
+    """The elements of a constant vector of strings, or none for any other node."""
+    strings = read_tensor(node.attr["value"].tensor) if node.op == "Const" else None
+    return [] if strings is None else list(strings.flat)
+
+
+def _add_string_vector(graph: Any, name: str, string: bytes) -> str:
+    node = graph.node.add(name=name, op="Const")
+    node.attr["dtype"].type = DType.string.value
+    tensor = node.attr["value"].tensor
+    tensor.dtype = DType.string.value
+    tensor.tensor_shape.dim.add(size=1)
+    tensor.string_val.append(string)
+    return name
