@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import resource
 from collections.abc import Iterator, Mapping
@@ -13,11 +14,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # Address space that is reserved and never touched, such as a thread's stack, counts toward a cap.
 _LEAST_HEADROOM = 1 << 30
-_COMPACT_HEAP = {
-    "MALLOC_ARENA_MAX": 1,
-    "MALLOC_MMAP_THRESHOLD_": 4 << 20,
-    "MALLOC_TRIM_THRESHOLD_": 64 << 20,
-}
+_M_ARENA_MAX = -8  # from malloc.h
+_CORES_PER_ARENA = 8
 
 
 def available() -> int:
@@ -51,20 +49,20 @@ def capped_at_available() -> Iterator[None]:
 
 
 def release_freed() -> None:
-    """Return freed memory to the system.
-
-    glibc keeps it in the arena of the thread that allocated it, where other threads cannot use it.
-    """
+    """Return freed memory to the system. glibc keeps all that is not at the end of its heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
-def compact_heap_settings() -> dict[str, str]:
-    """Environment variables with which a new process needs less memory, unless the user set them.
+def use_few_arenas() -> None:
+    """Have this process's threads share their freed memory. Call it before any have started.
 
-    With an arena for each thread, glibc holds as much again as a call's activations.
+    By default glibc gives each thread an arena, and together they hold as much again as a call's
+    activations.
     """
-    return {name: os.environ.get(name, str(value)) for name, value in _COMPACT_HEAP.items()}
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_ARENA_MAX" not in os.environ:
+        mallopt(_M_ARENA_MAX, math.ceil((os.cpu_count() or 1) / _CORES_PER_ARENA))
 
 
 def batches(sizes: Mapping[str, int], most: int) -> Iterator[list[str]]:

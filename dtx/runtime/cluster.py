@@ -176,8 +176,11 @@ class Cluster:
 
     @property
     def target(self) -> str:
-        """The address that a session connects to."""
-        return f"grpc://{self.tasks[0].address}"
+        """The address that a session connects to.
+
+        That worker also keeps the whole graph. The first has the joined outputs to hold already.
+        """
+        return f"grpc://{self.tasks[-1].address}"
 
     @property
     def process_ids(self) -> list[int]:

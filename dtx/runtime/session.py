@@ -21,12 +21,13 @@ from dtx.runtime.cluster import Cluster
 from dtx.runtime.gpus import Gpus
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
+from dtx.runtime.remote_results import compile_in_pieces
 from dtx.runtime.steps import CompiledStep, StepRunner, as_array
 from dtx.runtime.tf_errors import Rejected, root_cause
 from dtx.stopwatch import Stopwatch
 from dtx.text import listed
 from dtx.tf.checkpoint import reader
-from dtx.tf.conventions import HANDLE_OP, variable_bytes
+from dtx.tf.conventions import HANDLE_OP, split_edge, variable_bytes, with_slot
 from dtx.tf.graphs import Dependencies, all_nodes
 from dtx.tf.ops import custom_ops
 
@@ -88,11 +89,13 @@ class Session:
             raise ModelError(f"TensorFlow cannot load {recipe.origin}: {cause}") from error
         self._release_memory()
         with self.loading.running():
-            self._run_action(recipe.restore, self._count_reading(weight_bytes, progress))
+            with self.steps.polling(self._count_reading(weight_bytes, progress)):
+                self._run_action(recipe.restore)
             self._run_action(recipe.initialise)
+        self.forget_calls()
         self._keep_initial_values()
 
-    def _count_reading(self, total: int, progress: Progress) -> Callable[[], None] | None:
+    def _count_reading(self, total: int, progress: Progress) -> Callable[[], None]:
         """A function that reports how much of the checkpoint has been read, where that is known.
 
         A restore op says nothing until it is done, so the operating system is asked.
@@ -100,7 +103,7 @@ class Session:
         readers = self._cluster.process_ids if self._cluster else [os.getpid()]
         before = _bytes_read(readers)
         if not readers or before is None:
-            return None
+            return lambda: None
         progress.count(total, BYTES)
         return lambda: progress.reach((_bytes_read(readers) or before) - before)
 
@@ -124,12 +127,15 @@ class Session:
         self._run_action(self.recipe.restore)
         self.write(self._initial_values)
 
-    def _run_action(self, action: Action, on_poll: Callable[[], None] | None = None) -> None:
+    def _run_action(self, action: Action) -> None:
         if not action.targets:
             return
-        targets = [*action.targets, *self._dependencies.needed_sends(action.targets)]
+        feeds = {
+            with_slot(name): np.array(os.fsencode(path), object)
+            for name, path in action.feeds.items()
+        }
         try:
-            self.steps.run(targets, action.feeds, on_poll)
+            self._step(feeds, targets=action.targets)
         except Rejected as error:
             if self._cluster:
                 advice = f"Every worker must be able to read {self.recipe.origin.absolute()}."
@@ -150,12 +156,28 @@ class Session:
         feeds: Arrays = {}
         for signature in signatures:
             feeds |= self._feeds(signature, inputs)
-        key = (tuple(feeds), tuple(tensors))
+        return self._step(feeds, fetches=tensors)
+
+    def _step(
+        self, feeds: Arrays, fetches: Sequence[str] = (), targets: Sequence[str] = ()
+    ) -> Arrays:
+        """Run a step, which is compiled at its first use."""
+        key = (tuple(feeds), tuple(fetches), tuple(targets))
         if key not in self._compiled:
             self._release_memory()
-            self._compiled[key] = self.steps.compile(*key, self._dependencies.needed_sends(tensors))
-            self._release_memory()
-        return self._compiled[key](feeds)
+            self._compiled[key] = self._compile(*key)
+        self._release_memory()
+        with self.steps.polling(self._release_memory):
+            return self._compiled[key](feeds)
+
+    def _compile(
+        self, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str]
+    ) -> CompiledStep:
+        sends = self._dependencies.needed_sends([*fetches, *targets])
+        ops = [*(split_edge(target)[0] for target in targets), *sends]
+        if self._cluster and fetches:
+            return compile_in_pieces(self.steps, self.graph, feeds, fetches, ops)
+        return self.steps.compile(feeds, fetches, ops)
 
     def forget_calls(self) -> None:
         """Free the executors of all calls so far. Another such call must be compiled again."""

@@ -42,6 +42,7 @@ class StepRunner:
         self._cluster = cluster
         self._session = tf.compat.v1.Session(cluster.target if cluster else "", graph, config)
         self._time_limit = math.inf
+        self._polled: list[Callable[[], None]] = []
 
     def close(self) -> None:
         # Closing cancels a step that still runs. It never returns if a worker is frozen.
@@ -61,11 +62,17 @@ class StepRunner:
         finally:
             self._time_limit = math.inf
 
-    def run(
-        self, fetches: Any, feeds: Mapping[Any, Any], on_poll: Callable[[], None] | None = None
-    ) -> Any:
-        """`Session.run`. While it runs, `on_poll` is called a few times a second."""
-        return self.wait_for(lambda: self._session.run(fetches, feeds), on_poll)
+    @contextlib.contextmanager
+    def polling(self, function: Callable[[], None]) -> Iterator[None]:
+        """Call `function` a few times a second while a step in the block runs."""
+        self._polled.append(function)
+        try:
+            yield
+        finally:
+            self._polled.pop()
+
+    def run(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
+        return self.wait_for(lambda: self._session.run(fetches, feeds))
 
     def run_in_this_thread(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
         return self._translating_errors(lambda: self._session.run(fetches, feeds))
@@ -103,13 +110,13 @@ class StepRunner:
             raise Rejected(tf.errors.InvalidArgumentError(None, None, message))
         return array
 
-    def wait_for(self, work: Callable[[], T], on_poll: Callable[[], None] | None = None) -> T:
+    def wait_for(self, work: Callable[[], T]) -> T:
         """Run `work` in another thread, so that this one can take Ctrl-C and watch the workers."""
         future = _in_background(work)
         started_at = checked_at = time.monotonic()
         while not concurrent.futures.wait([future], _POLL_SECONDS).done:
-            if on_poll:
-                on_poll()
+            for function in self._polled:
+                function()
             if time.monotonic() - started_at > self._time_limit:
                 raise OutOfTime(f"it took more than {self._time_limit:.0f} s")
             if self._cluster and time.monotonic() - checked_at >= _WORKER_CHECK_SECONDS:

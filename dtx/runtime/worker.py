@@ -10,7 +10,7 @@ from dtx.errors import RunError
 from dtx.runtime.cluster import Task, bypass_proxies
 from dtx.runtime.quiet import leave_out_optional_packages, tf
 
-_TENDING_SECONDS = 0.25
+_TENDING_SECONDS = 0.1
 _IDLE_SHARE = 0.1  # of one core
 
 
@@ -22,6 +22,7 @@ def start_server(tasks: Sequence[Task], own: Task, devices: int, allows_tf32: bo
     except OSError as error:
         raise RunError(f"{own} cannot listen on its port: {error.strerror}") from error
     bypass_proxies(tasks)
+    memory.use_few_arenas()
     leave_out_optional_packages()
     addresses: dict[str, dict[int, str]] = {}
     for task in tasks:
@@ -40,7 +41,7 @@ def tend_memory() -> NoReturn:
     A step that asks for too much then fails, and the worker lives on. What steps and sessions have
     freed goes back to the system whenever the worker falls idle.
     """
-    was_busy = False
+    was_busy = True
     while True:
         cpu_seconds = time.process_time()
         with memory.capped_at_available():
