@@ -23,6 +23,7 @@ from benchmarks import (
     steps,
     streaming,
     traffic,
+    validation,
 )
 from benchmarks.measuring import GIB, BenchmarkError, Row, markdown
 
@@ -37,7 +38,10 @@ TARGETS: dict[str, Callable[[Path, Path], list[Row]]] = {
     "stages": stages.measure,
     "loading": loading.measure,
     "wide": commands.wide_mesh,
-    "memory": streaming.measure,  # last, since the disk stays busy after it
+    "validation": validation.flan_t5,
+    # These come last, since the disk stays busy after them.
+    "memory": streaming.measure,
+    "large": validation.large_models,
 }
 NAMES = [*TARGETS, "traffic"]
 
@@ -65,7 +69,7 @@ def main() -> int:
         type=Path,
         default=Path("models"),
         metavar="DIR",
-        help="holds distilbert and distilgpt2, which are downloaded there if missing; "
+        help="holds the pretrained models, which are downloaded there if missing; "
         "default: %(default)s",
     )
     arguments = parser.parse_args()

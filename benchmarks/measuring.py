@@ -41,7 +41,8 @@ class Row:
 @dataclass(frozen=True)
 class Usage:
     seconds: float
-    peak_bytes: int
+    cpu_seconds: float  # of the process and its children
+    peak_bytes: int  # of the largest of them
 
 
 def ratio_row(what: str, measured: str, peer: str, ratio: float, most: float) -> Row:
@@ -52,9 +53,9 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
-def python(*words: str | Path) -> Usage:
-    """Run Python with these arguments, to its end."""
-    command, watch = [sys.executable, *map(str, words)], Stopwatch()
+def python(*words: str | Path, prefix: Sequence[str] = ()) -> Usage:
+    """Run Python with these arguments, to its end. `prefix` is a command that runs it."""
+    command, watch = [*prefix, sys.executable, *map(str, words)], Stopwatch()
     with tempfile.TemporaryFile("w+") as log:
         with watch.running():
             process = subprocess.Popen(command, stdout=log, stderr=log)
@@ -65,7 +66,7 @@ def python(*words: str | Path) -> Usage:
             raise BenchmarkError(
                 f"{' '.join(command)} gave status {process.returncode}:\n{log.read()[-2000:]}"
             )
-    return Usage(watch.seconds, used.ru_maxrss * _RSS_UNIT)
+    return Usage(watch.seconds, used.ru_utime + used.ru_stime, used.ru_maxrss * _RSS_UNIT)
 
 
 def dtx(*words: str | Path) -> Usage:

@@ -6,7 +6,7 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks.measuring import GIB, MIB, BenchmarkError, Row, dtx, isolated
+from benchmarks.measuring import GIB, MIB, BenchmarkError, Row, Usage, dtx, isolated
 from dtx.text import duration_text
 
 _WIDTH, _ROWS, _HIDDEN, _PAIRS = (
@@ -23,22 +23,24 @@ _SPEC = {
 }
 
 
-def measure(folder: Path, _: Path) -> list[Row]:
+def require_disk(folder: Path) -> None:
     if shutil.disk_usage(folder).free < _DISK:
         raise BenchmarkError(
             f"it needs {_DISK // GIB} GiB free in {folder.parent}. Set TMPDIR to a larger disk."
         )
-    isolated(_export, folder / "model")
-    (folder / "spec.json").write_text(json.dumps(_SPEC))
-    used = dtx(
-        "expand",
-        folder / "model",
-        "--spec",
-        folder / "spec.json",
-        "-o",
-        folder / "out",
-        "--no-validate",
-    )
+
+
+def export_and_expand(folder: Path) -> Usage:
+    """Write `folder/model` and `folder/out`, and return what expanding took."""
+    model, spec = folder / "model", folder / "spec.json"
+    isolated(_export, model)
+    spec.write_text(json.dumps(_SPEC))
+    return dtx("expand", model, "--spec", spec, "-o", folder / "out", "--no-validate")
+
+
+def measure(folder: Path, _: Path) -> list[Row]:
+    require_disk(folder)
+    used = export_and_expand(folder)
     read, written = (
         sum(file.stat().st_size for file in folder.glob(f"{name}/variables/*"))
         for name in ("model", "out")
@@ -61,7 +63,7 @@ def _export(path: Path) -> None:
     from dtx.runtime.quiet import tf
 
     def variable(name: str, *shape: int) -> object:
-        return tf.Variable(tf.random.uniform(shape), name=name)
+        return tf.Variable(tf.random.normal(shape) / shape[0] ** 0.5, name=name)
 
     module = tf.Module()
     module.table = variable("table", _ROWS, _WIDTH)

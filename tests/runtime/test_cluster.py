@@ -5,7 +5,6 @@ TensorFlow's workers are only ever started inside a network namespace of their o
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -18,18 +17,13 @@ from dtx.errors import InputError, RunError
 from dtx.runtime.cluster import Cluster, Task, Workers, read_cluster
 from dtx.tf.checkpoint import Checkpoint
 from dtx.tf.conventions import OBJECT_GRAPH_KEY
+from scripts import private_network
 from tests.support.runtime import expand, export_trainer
 
 
 def isolated():
     """The prefix that runs a command in a network namespace of its own."""
-    alone = ["unshare", "--map-root-user", "--net"]
-    if (
-        not shutil.which("unshare")
-        or subprocess.run([*alone, "true"], capture_output=True).returncode
-    ):
-        pytest.skip("this machine cannot make a network namespace")
-    return [*alone, sys.executable, "-P", str(Path(__file__).with_name("with_loopback.py"))]
+    return private_network.command_prefix() or pytest.skip("there are no network namespaces here")
 
 
 @pytest.fixture(scope="module")
