@@ -41,8 +41,8 @@ class Row:
 @dataclass(frozen=True)
 class Usage:
     seconds: float
-    cpu_seconds: float  # of the process and its children
-    peak_bytes: int  # of the largest of them
+    peak_bytes: int  # of the process, or of a child that was larger
+    cpu_seconds: float = 0.0  # of all of them, where it was measured
 
 
 def ratio_row(what: str, measured: str, peer: str, ratio: float, most: float) -> Row:
@@ -66,7 +66,7 @@ def python(*words: str | Path, prefix: Sequence[str] = ()) -> Usage:
             raise BenchmarkError(
                 f"{' '.join(command)} gave status {process.returncode}:\n{log.read()[-2000:]}"
             )
-    return Usage(watch.seconds, used.ru_utime + used.ru_stime, used.ru_maxrss * _RSS_UNIT)
+    return Usage(watch.seconds, used.ru_maxrss * _RSS_UNIT, used.ru_utime + used.ru_stime)
 
 
 def dtx(*words: str | Path) -> Usage:

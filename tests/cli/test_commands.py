@@ -69,7 +69,7 @@ def test_failures_have_a_status_and_no_traceback(error, status, message, capsys,
         raise error
 
     monkeypatch.setattr(Request, "plan", fail)
-    assert dtx(capsys, "expand", "model") == (status, "", message)
+    assert dtx(capsys, "expand", "model") == (status, "", f"Planning\n{message}")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 def test_the_spec_is_printed_or_written(model, tmp_path, capsys):
     status, printed, err = dtx(capsys, "plan", model, *LIMITED)
-    assert (status, err) == (0, "")
+    assert (status, err) == (0, "Reading the model\nSearching for layouts\nShortening the spec\n")
     assert "  up: [null, y]\n" in printed and "  max_device_weights: 4KiB\n" in printed
     path = tmp_path / "layouts.yaml"
     for _ in range(2):  # It replaces its own.
