@@ -26,7 +26,8 @@ _INTRODUCTION = """\
 # Commands
 
 `dtx` and `python -m dtx` are the same. Results go to stdout; progress, warnings and errors go to
-stderr. Output to a pipe is plain text, and `NO_COLOR` turns colour off on a terminal.
+stderr. Output to a pipe is plain text, and `NO_COLOR` turns colour off on a terminal. Progress is a
+bar with the time left on a terminal, and one line for each phase in a pipe.
 
 {index}
 

@@ -15,7 +15,7 @@ from dtx.runtime.session import Session, session_config
 from dtx.runtime.tf_errors import Rejected
 from dtx.tf.conventions import split_edge, variable_bytes
 from dtx.validation.original import open_original
-from dtx.validation.spreading import large_tables, load_spread
+from dtx.validation.spreading import flattening, large_tables, load_spread
 from tests.support import spreadable
 from tests.support.runtime import expand, export, normal
 
@@ -126,15 +126,29 @@ def test_a_table_that_is_also_multiplied_stays_whole(both):
     np.testing.assert_array_equal(spread.call([S], inputs)[0]["y"], whole.call([S], inputs)[0]["y"])
 
 
-def test_what_xla_compiles_stays_on_one_device(both):
+@pytest.mark.parametrize(
+    ("most_compiled", "is_random", "held"),
+    [(1 << 20, False, [0, 0, 1536]), (1000, False, [512] * 3), (1000, True, [0, 0, 1536])],
+)
+def test_only_a_large_model_gives_up_xla(most_compiled, is_random, held, both, monkeypatch):
     def compiled(folder):
         def serve(m, x):
-            first = tf.function(lambda x: spreadable.through(x, [m.w0, m.w1]), jit_compile=True)
-            return {"y": spreadable.through(first(x), spreadable.kernels(m)[2:])}
+            @tf.function(jit_compile=True, autograph=False)
+            def layers(x):
+                x += tf.random.stateless_normal([8], [1, 2]) if is_random else 0
+                twice = (
+                    lambda at, _: at < 2,
+                    lambda at, x: (at + 1, spreadable.through(x, weights)),
+                )
+                return tf.while_loop(*twice, (0, x))[1]
+
+            weights = spreadable.kernels(m)
+            return {"y": layers(x)}
 
         return export(folder / "model", serve, spreadable.ROWS, **spreadable.KERNELS)
 
+    monkeypatch.setattr(flattening, "MOST_COMPILED_BYTES", most_compiled)
     whole, spread, inputs = both(compiled)
-    assert bytes_by_device(spread) == [512] * 3
+    assert sorted(bytes_by_device(spread)) == held
     expected = whole.call([S], inputs)[0]["y"]
-    np.testing.assert_allclose(spread.call([S], inputs)[0]["y"], expected, rtol=1e-5)
+    np.testing.assert_allclose(spread.call([S], inputs)[0]["y"], expected, rtol=1e-4, atol=1e-4)

@@ -6,13 +6,19 @@ from typing import Any
 from dtx.emit.nodes import LOCAL_SHAPES
 from dtx.errors import ModelError
 from dtx.ir import DType
+from dtx.rules import Trait, has
 from dtx.runtime.quiet import tf, tf_module
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.tf_errors import root_cause
 from dtx.tf import protos
 from dtx.tf.attributes import read_tensor
-from dtx.tf.conventions import HANDLE_OP, NO_INLINE, VARIABLE_OPS, split_edge
-from dtx.tf.graphs import Dependencies, all_nodes
+from dtx.tf.conventions import HANDLE_OP, NO_INLINE, VARIABLE_OPS, split_edge, variable_bytes
+from dtx.tf.graphs import Dependencies, all_nodes, called_functions, functions_by_name
+from dtx.tf.ops.xla import MUST_COMPILE
+
+# XLA needs all weights of a function on one device. A model with more than this runs without it,
+# and then fails on an index out of range, which XLA would have clamped.
+MOST_COMPILED_BYTES = 256 << 20
 
 # TensorFlow's attribute of a While, If or Case that may become Switch and Merge ops.
 _MAY_LOWER = "_lower_using_switch_merge"
@@ -23,7 +29,7 @@ _ONE_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 def flatten(recipe: Recipe, roots: Sequence[str]) -> Any:
     """A new GraphDef in which the roots and the variables keep their names.
 
-    Only what XLA must compile stays a function, and those few that use no variables.
+    Some functions remain: what XLA compiles, and those that forbid inlining and use no variables.
     """
     variables = [node.name for node in recipe.graph.node if node.op in VARIABLE_OPS]
     kept = [*(split_edge(root)[0] for root in roots), *variables]
@@ -40,6 +46,8 @@ def _inlined(recipe: Recipe, kept: list[str]) -> Any:
     meta_graph.graph_def.MergeFromString(recipe.graph.SerializeToString())
     meta_graph.collection_def["train_op"].node_list.value.extend(kept)  # Grappler keeps these.
     _allow_inlining(meta_graph.graph_def)
+    if sum(map(variable_bytes, recipe.graph.node)) > MOST_COMPILED_BYTES:
+        _run_without_xla(meta_graph.graph_def)
 
     config = tf.compat.v1.ConfigProto()
     options = config.graph_options.rewrite_options
@@ -73,9 +81,35 @@ def _allow_inlining(graph: Any) -> None:
             if DType.resource.value in types:
                 node.attr[_MAY_LOWER].b = True
     for function in graph.library.function:
-        takes_handle = any(arg.type == DType.resource.value for arg in function.signature.input_arg)
-        if takes_handle or any(node.op == HANDLE_OP for node in function.node_def):
+        if _uses_variables(function):
             function.attr.pop(NO_INLINE, None)
+
+
+def _run_without_xla(graph: Any) -> None:
+    """Have TensorFlow's own kernels run the compiled functions that use variables.
+
+    Those that draw random numbers stay compiled, since XLA gives others from the same seed.
+    """
+    library = functions_by_name(graph)
+
+    def draws_numbers(name: str) -> bool:
+        called = called_functions(library, [name])
+        ops = {node.op for callee in called for node in library[callee].node_def}
+        return any(has(op, Trait.RANDOM) or has(op, Trait.DRAWS_FROM_SEED) for op in ops)
+
+    for node in all_nodes(graph):
+        name = node.attr["f"].func.name if "f" in node.attr else node.op
+        if name not in library or not _uses_variables(library[name]):
+            continue
+        marked = [attrs for attrs in (node.attr, library[name].attr) if MUST_COMPILE in attrs]
+        if marked and not draws_numbers(name):
+            for attrs in marked:
+                del attrs[MUST_COMPILE]
+
+
+def _uses_variables(function: Any) -> bool:
+    takes_handle = any(arg.type == DType.resource.value for arg in function.signature.input_arg)
+    return takes_handle or any(node.op == HANDLE_OP for node in function.node_def)
 
 
 def _split_restores(graph: Any) -> None:
