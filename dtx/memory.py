@@ -14,6 +14,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 # Address space that is reserved and never touched, such as a thread's stack, counts toward a cap.
 _LEAST_HEADROOM = 1 << 30
+_PEAK_CREEP = 128 << 10
 _M_ARENA_MAX = -8  # from malloc.h
 _CORES_PER_ARENA = 8
 
@@ -52,6 +53,23 @@ def release_freed() -> None:
     """Return freed memory to the system. glibc keeps all that is not at the end of its heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+class PeakKeeper:
+    """Keeps this process's peak close to what is really in use, if `check` is called often.
+
+    Freed memory is returned only when it would raise the peak, since getting it back takes time.
+    """
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._allowed = 0
+
+    def check(self) -> None:
+        if self._process.memory_info().rss > self._allowed:
+            release_freed()
+            # The bound also creeps up, so that a steady load soon stops paying for this.
+            self._allowed = max(self._allowed + _PEAK_CREEP, self._process.memory_info().rss)
 
 
 def use_few_arenas() -> None:

@@ -19,7 +19,7 @@ from dtx.tf.ops.custom_ops import CustomOps
 
 _STDERR = 2
 # TensorFlow imports these if they are installed.
-_OPTIONAL_PACKAGES = ("keras", "tf_keras", "jax", "scipy", "pandas")
+_OPTIONAL_PACKAGES = ("keras", "tf_keras", "jax", "scipy", "pandas", "h5py")
 
 _left_out: set[str] = set()
 

@@ -59,6 +59,7 @@ class Session:
         # The time that TensorFlow takes to load the model, without dtx's own checks.
         self.loading = Stopwatch()
         self._cluster = cluster
+        self._peak_keeper = memory.PeakKeeper()
         self._compiled: dict[tuple[tuple[str, ...], ...], CompiledStep] = {}
         self._value_tensors: dict[str, Any] = {}
 
@@ -167,7 +168,7 @@ class Session:
             self._release_memory()
             self._compiled[key] = self._compile(*key)
         self._release_memory()
-        with self.steps.polling(self._release_memory):
+        with self.steps.polling(self._peak_keeper.check if self._is_large else lambda: None):
             return self._compiled[key](feeds)
 
     def _compile(

@@ -21,7 +21,7 @@ from dtx.tf.ops import custom_ops
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.02
 _WORKER_CHECK_SECONDS = 1.0
 _CLOSE_SECONDS = 2.0
 # The error codes that blame the machines or the network, and not the model or its inputs.
@@ -64,7 +64,7 @@ class StepRunner:
 
     @contextlib.contextmanager
     def polling(self, function: Callable[[], None]) -> Iterator[None]:
-        """Call `function` a few times a second while a step in the block runs."""
+        """Call `function` many times a second while a step in the block runs."""
         self._polled.append(function)
         try:
             yield

@@ -10,7 +10,8 @@ from dtx.errors import RunError
 from dtx.runtime.cluster import Task, bypass_proxies
 from dtx.runtime.quiet import leave_out_optional_packages, tf
 
-_TENDING_SECONDS = 0.1
+_PERIOD_SECONDS = 0.25
+_CHECKS_IN_A_PERIOD = 10
 _IDLE_SHARE = 0.1  # of one core
 
 
@@ -39,14 +40,17 @@ def tend_memory() -> NoReturn:
     """Keep a server within its machine's memory, for as long as the process lives.
 
     A step that asks for too much then fails, and the worker lives on. What steps and sessions have
-    freed goes back to the system whenever the worker falls idle.
+    freed goes back to the system before it raises the peak, and whenever the worker falls idle.
     """
+    peak_keeper = memory.PeakKeeper()
     was_busy = True
     while True:
         cpu_seconds = time.process_time()
         with memory.capped_at_available():
-            time.sleep(_TENDING_SECONDS)
-        is_busy = time.process_time() - cpu_seconds > _IDLE_SHARE * _TENDING_SECONDS
+            for _ in range(_CHECKS_IN_A_PERIOD):
+                time.sleep(_PERIOD_SECONDS / _CHECKS_IN_A_PERIOD)
+                peak_keeper.check()
+        is_busy = time.process_time() - cpu_seconds > _IDLE_SHARE * _PERIOD_SECONDS
         if was_busy and not is_busy:
             memory.release_freed()
         was_busy = is_busy
