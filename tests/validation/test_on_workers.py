@@ -35,7 +35,7 @@ def test_each_kind_of_model_and_of_finding(seen):
     # The scenario takes a while, so its other findings are checked here too.
     assert "rounding alone" in seen["cancelling"]["not_compared"][0]["reason"]
     divergence = seen["wrong"]["first_divergence"]
-    assert (divergence["tensor"], divergence["op"]) == ("Tanh_4", "Tanh")
+    assert (divergence["tensor"], divergence["op"]) == ("gate", "Sigmoid")
     assert "x=3,8 was skipped, since it ran out of memory" in seen["greedy"]["warnings"][0]
     assert (seen["survivors"], seen["leftovers"]) == (3, [])
     (target,) = seen["targets"]  # No session ran in the client.

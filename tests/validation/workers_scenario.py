@@ -13,9 +13,11 @@ import tensorflow as tf
 
 import dtx
 from dtx.runtime.cluster import Workers
+from dtx.tf import protos
+from dtx.tf.graphs import all_nodes
 from dtx.validation.spreading import large_tables
 from tests.support import spreadable
-from tests.support.runtime import edit_linked, expand, export, normal, report_of
+from tests.support.runtime import expand, export, normal, report_of
 
 
 def record_session_targets():
@@ -29,13 +31,19 @@ def record_session_targets():
     return targets
 
 
-def with_a_wrong_op(out):
-    def edit(node):
-        if node.op == "Tanh" and "Tanh_4" in node.name:
-            node.op = "Sin"
+def with_a_wrong_op(folder):
+    def serve(m, x):
+        x = tf.sigmoid(spreadable.through(x, spreadable.kernels(m)[:4]), "gate")
+        return {"y": spreadable.through(x, spreadable.kernels(m)[4:])}
 
-    edit_linked(out, edit)
-    return out
+    model = export(folder / "model", serve, spreadable.ROWS, **spreadable.KERNELS)
+    file = expand(model, folder / "out", mesh="d=3") / "saved_model.pb"
+    saved = protos.SavedModel.FromString(file.read_bytes())
+    for node in all_nodes(saved.meta_graphs[0].graph_def):
+        if node.op == "Sigmoid":
+            node.op = "Sin"
+    file.write_bytes(saved.SerializeToString())
+    return folder / "out"
 
 
 def wide_outputs(folder):
@@ -69,7 +77,7 @@ def scenario(root):
     }
     layers = root / "layers/model"
     outs["stages"] = expand(layers, root / "stages-out", stages=3, micro_batches=2)
-    outs["wrong"] = with_a_wrong_op(expand(layers, root / "wrong-out", mesh="d=3"))
+    outs["wrong"] = with_a_wrong_op(root / "wrong")
     greedy = expand(spreadable.greedy(root / "greedy"), root / "greedy-out", mesh="d=3")
     np.savez(root / "x.npz", x=normal(2, 8))
 
@@ -91,7 +99,7 @@ def scenario(root):
         seen["survivors"] = sum(
             worker.process.poll() is None for worker in cluster.processes.values()
         )
-    seen["leftovers"] = [path.name for path in root.glob(".*")]
+    seen["leftovers"] = [path.name for path in root.rglob(".*")]
     return seen
 
 

@@ -69,7 +69,13 @@ def _inlined(recipe: Recipe, kept: list[str]) -> Any:
         ) from error
     finally:
         cluster.Shutdown()
-    return protos.GraphDef.FromString(inlined.SerializeToString())
+    graph = protos.GraphDef.FromString(inlined.SerializeToString())
+    # The functions that remain must be as they were, since XLA refuses a loop that is lowered.
+    library = functions_by_name(graph) | functions_by_name(recipe.graph)
+    flat = protos.GraphDef(node=graph.node, versions=graph.versions)
+    flat.library.function.extend(library.values())
+    flat.library.gradient.extend(recipe.graph.library.gradient)
+    return flat
 
 
 def _allow_inlining(graph: Any) -> None:
