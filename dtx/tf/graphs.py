@@ -53,6 +53,16 @@ def listed_strings(graph: Any) -> Iterator[Any]:
                 yield tensor.string_val
 
 
+def redirect_paths(graph: Any, old: Path, new: Path) -> None:
+    """Makes the constants that name a file in the folder `old` name that file in `new`."""
+    prefix = bytes(old)
+    for node in all_nodes(graph):
+        if node.op == "Const":
+            strings = node.attr["value"].tensor.string_val
+            if len(strings) == 1 and strings[0].startswith(prefix):
+                strings[0] = bytes(new) + strings[0].removeprefix(prefix)
+
+
 def restored_keys(graph: Any) -> dict[str, bytes]:
     """The checkpoint key from which each variable of an expanded model is restored."""
     nodes = {node.name: node for node in graph.node}

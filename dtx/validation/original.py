@@ -19,7 +19,7 @@ from dtx.tf import protos
 from dtx.tf.channels_first import transpose_channels_first
 from dtx.tf.conventions import duplicated_variables, init_ops
 from dtx.tf.exports import read_export
-from dtx.tf.graphs import Dependencies, all_nodes, refuse_unsafe_ops
+from dtx.tf.graphs import Dependencies, all_nodes, redirect_paths, refuse_unsafe_ops
 from dtx.validation.random_ops import make_original_stateless
 
 
@@ -143,22 +143,12 @@ def _recipe_of_objects(meta_graph: Any, model: Path, folder: OutputFolder) -> Re
         if tracked is not None:
             renamed[variable.source_node] = tracked.handle.op.name
     graph_def = protos.GraphDef.FromString(graph.as_graph_def().SerializeToString())
-    _redirect_paths(graph_def, Path(copy), model.absolute())
+    redirect_paths(graph_def, Path(copy), model.absolute())
 
     recipe = Recipe(model, graph_def, signatures, initialise=initialise, renamed_variables=renamed)
     used = Dependencies(graph_def, model).needed_nodes([*recipe.roots, *renamed.values()])
     restore = Action(tuple(op for handle, op in initializers.items() if handle in used))
     return replace(recipe, restore=restore).pruned(allow_unsafe_ops=True)
-
-
-def _redirect_paths(graph: Any, old: Path, new: Path) -> None:
-    """Make the constants that name a file in the folder `old` name that file in `new`."""
-    prefix = bytes(old)
-    for node in all_nodes(graph):
-        if node.op == "Const":
-            strings = node.attr["value"].tensor.string_val
-            if len(strings) == 1 and strings[0].startswith(prefix):
-                strings[0] = bytes(new) + strings[0].removeprefix(prefix)
 
 
 def _write_edited_copy(meta_graph: Any, original: Path, copy: Path) -> None:

@@ -101,8 +101,11 @@ def test_only_rules_passes_and_readers_of_graphs_know_ops_by_name():
         for file in root.rglob("*.py")
         if any(map(tests_an_op, ast.walk(ast.parse(file.read_text()))))
     }
-    # Validation rewrites a GraphDef's random ops, and writes the formats that single ops decode.
+    # Validation rewrites the original's GraphDef, and writes the formats that single ops decode.
     known = {"ir/graph.py", "validation/random_ops.py", "validation/inputs/encodings.py"}
+    known |= {
+        f"validation/spreading/{name}.py" for name in ("flattening", "large_tables", "placing")
+    }
     assert {
         name
         for name in found

@@ -363,5 +363,6 @@ def test_the_schema_agrees_with_the_parser(written):
 def test_the_schema_lists_every_section_and_limit():
     SCHEMA.check_schema(SCHEMA.schema)
     sections = SCHEMA.schema["properties"]
-    assert set(sections) - {"$schema"} == set(vars(Spec())) - {"path", "faults", "quotes"}
+    not_in_the_file = {"path", "faults", "quotes", "real_inputs"}
+    assert set(sections) - {"$schema"} == set(vars(Spec())) - not_in_the_file
     assert set(sections["limits"]["properties"]) == set(vars(Spec().limits))
