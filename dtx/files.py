@@ -71,7 +71,7 @@ def write_atomically(path: Path, data: bytes | str) -> None:
             path.write_bytes(content)
             return
         target = real_path(path)
-        _clear_leftovers(target)
+        clear_leftovers(target)
         temporary = target.with_name(_staging_prefix(target) + secrets.token_hex(4))
         try:
             with temporary.open("xb") as file, _try_lock(temporary):
@@ -108,13 +108,25 @@ def staging_area(target: Path) -> Iterator[Path]:
     """
     with reporting_write_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        _clear_leftovers(target)
+        clear_leftovers(target)
         staging = Path(tempfile.mkdtemp(prefix=_staging_prefix(target), dir=target.parent))
         with _try_lock(staging):
             try:
                 yield staging
             finally:
                 _discard(staging, target)
+
+
+def clear_leftovers(target: Path) -> None:
+    """Remove the staging files and folders of killed runs. A live run holds a lock on its own."""
+    for leftover in target.parent.glob(f"{glob.escape(_staging_prefix(target))}*"):
+        with contextlib.suppress(OSError), _try_lock(leftover) as is_abandoned:
+            if not is_abandoned:
+                continue
+            if leftover.is_dir():
+                _discard(leftover, target)
+            else:
+                leftover.unlink()
 
 
 @contextlib.contextmanager
@@ -179,18 +191,6 @@ def _discard(staging: Path, target: Path) -> None:
     if (staging / "old").exists() and not target.exists():
         (staging / "old").rename(target)
     shutil.rmtree(staging, ignore_errors=True)
-
-
-def _clear_leftovers(target: Path) -> None:
-    """Remove the staging files and folders of killed runs. A live run holds a lock on its own."""
-    for leftover in target.parent.glob(f"{glob.escape(_staging_prefix(target))}*"):
-        with contextlib.suppress(OSError), _try_lock(leftover) as is_abandoned:
-            if not is_abandoned:
-                continue
-            if leftover.is_dir():
-                _discard(leftover, target)
-            else:
-                leftover.unlink()
 
 
 def _wait_for_lock(path: Path, on_wait: Callable[[], None]) -> BinaryIO:

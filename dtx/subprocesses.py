@@ -17,6 +17,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections import deque
@@ -28,6 +29,7 @@ from typing import Any
 from dtx.errors import DtxError
 
 _KEPT_STDERR_LINES = 50
+_PARENT_CHECK_SECONDS = 0.5
 # The kinds of message that a child sends.
 _RESULT, _ERROR, _EVENT = range(3)
 _DTX_ROOT = Path(__file__).parent.parent
@@ -196,6 +198,13 @@ def _is_current_directory(folder: str | Path) -> bool:
         return False
 
 
+def _exit_with_parent(parent_id: int) -> None:
+    """A parent that is killed cannot stop its child, and a long call would not notice."""
+    while os.getppid() == parent_id:
+        time.sleep(_PARENT_CHECK_SECONDS)
+    os._exit(1)
+
+
 def _serve() -> None:
     """The child's main loop, which answers calls until the parent closes the connection."""
     # Ctrl-C reaches both processes. The parent decides whether the child is to end.
@@ -203,6 +212,7 @@ def _serve() -> None:
     # The connection comes as standard input. It is moved, so that no called function reads it.
     connection = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     while True:
         function, args, sends_events = connection.recv()
         if sends_events:

@@ -128,6 +128,11 @@ def _validate_new_folder(
     try:
         return validate_folder(folder, options, listener)
     except (InputError, RunError) as error:
-        command = shlex.join(["dtx", "validate", str(folder), *custom_ops.chosen().flags])
+        flags = [*options.workers.flags, *custom_ops.chosen().flags]
+        if options.inputs:
+            flags += ["--inputs", str(options.inputs)]
+        if options.allow_unsafe_ops:
+            flags.append("--allow-unsafe-ops")
+        command = shlex.join(["dtx", "validate", str(folder), *flags])
         error.add_detail(f"{folder} is written but not validated. Go on with: {command}")
         raise

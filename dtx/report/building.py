@@ -88,6 +88,7 @@ class _ReportBuilder:
             fetch=list(model.fetch),
             device_type=self.plan.topology.device_type,
             spec_entries=[document.SpecEntry(line, text) for line, text in spec.quotes.items()],
+            has_assumptions=bool(spec.assume),
         )
 
     def _variable(self, weight: Weight, handle_name: str) -> document.Variable:

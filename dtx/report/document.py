@@ -446,6 +446,10 @@ class Source(Struct):
     spec_entries: Annotated[
         list[SpecEntry], Meta(description="The entries that a spec_line can refer to.")
     ] = []
+    has_assumptions: (
+        Annotated[bool, Meta(description="Whether costs rest on entries under `assume`.")]
+        | UnsetType
+    ) = UNSET
 
 
 class Advice(Struct):

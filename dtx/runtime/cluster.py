@@ -1,6 +1,7 @@
 """Worker processes: reading their addresses, checking that they answer, and starting local ones."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -274,8 +275,20 @@ class Workers:
             )
         if not self.is_in_process:
             require_trust(self.trust_network)
-        if self.cluster is not None:
-            read_cluster(self.cluster)
+        self.listed_tasks  # noqa: B018  This refuses a bad file.
+
+    @functools.cached_property
+    def listed_tasks(self) -> list[Task]:
+        """Those of `cluster`. It is read only once, since it may be a pipe."""
+        return [] if self.cluster is None else read_cluster(self.cluster)[0]
+
+    @property
+    def flags(self) -> list[str]:
+        """The command-line words that make the same choice."""
+        if self.is_in_process:
+            return []
+        where = ["--workers", self.workers] if self.workers else ["--cluster", self.cluster]
+        return [*map(str, where), "--trust-network"]
 
     @contextlib.contextmanager
     def connect(
@@ -296,7 +309,7 @@ class Workers:
                 devices_each = math.ceil(devices / self.workers)
                 processes = _start_workers(tasks, devices_each, allows_tf32, stack)
             else:
-                tasks, _ = read_cluster(self.cluster or "")
+                tasks = self.listed_tasks
                 processes = []
             cluster = Cluster(tasks, self.timeout, processes)
             bypass_proxies(tasks)

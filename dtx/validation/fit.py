@@ -10,9 +10,11 @@ from dtx.errors import OutOfMemory
 from dtx.output.folder import NamedSignature
 from dtx.runtime.cluster import worker_of
 from dtx.text import counted, size_text
+from dtx.validation.inputs.warmup import WARMUP
 from dtx.validation.job import Job
 
 _TENSORFLOW_BYTES = 250 << 20  # what importing it allocates, beside the pages of its libraries
+_SURE_SHARE = 0.5  # of the estimated activations, since TensorFlow fuses ops and reuses buffers
 
 
 class Need(NamedTuple):
@@ -68,7 +70,7 @@ def ways_out(job: Job) -> list[str]:
         lines.append("Or raise the limit with ulimit, or pass --workers N for more processes.")
     lines.append("If the activations are too large, give smaller inputs with --inputs FILE.")
     if not job.expected:
-        lines.append("If the original is, compare with its recorded outputs: --expected FILE.")
+        lines.append("If the original is too large, use its recorded outputs: --expected FILE.")
     return lines
 
 
@@ -85,7 +87,7 @@ def _needs_by_process(job: Job, processes: int) -> list[Need]:
             process = worker_of(device, folder.mesh.devices, processes)
             weights[process] += held
             # Devices need not reach their peaks together.
-            peaks = (signature.device_activation_bytes[device] for signature in sampled)
+            peaks = (int(_SURE_SHARE * each.device_activation_bytes[device]) for each in sampled)
             activations[process] = max([activations[process], *peaks])
     share = Need(original // processes, 0, 1)
     expanded = [Need(*figures, 1) for figures in zip(weights, activations, strict=True)]
@@ -96,12 +98,15 @@ def _needs_by_process(job: Job, processes: int) -> list[Need]:
 
 def _runs_as_costed(job: Job, signature: NamedSignature) -> bool:
     """Whether validation must make the very call for which the report counts activations."""
+    # Real values may give other sizes than a spec assumes, and XLA may need far less.
+    if job.folder.source.has_assumptions is not False or signature.compiled:
+        return False
     if any(guess.section != "samples" and "memory" in guess.affects for guess in signature.guesses):
         return False
     if job.expected and job.expected.signature.name != signature.name:
         return False
-    if not job.options.inputs:
-        return True
+    if not job.options.inputs:  # Made-up calls take the lengths of warm-up requests.
+        return not (job.folder.path / WARMUP).exists()
     given = job.given.get(signature.name)
     return given is not None and all(
         list(array.shape) == signature.inputs[key].sample_shape for key, array in given.items()

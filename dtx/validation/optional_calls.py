@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from dtx import memory
-from dtx.errors import OutOfMemory
+from dtx.errors import InputError, OutOfMemory
 from dtx.runtime.session import Session
 from dtx.stopwatch import Stopwatch
 
@@ -52,6 +52,9 @@ class OptionalCalls:
             self.skipped[name] = RAN_OUT_OF_MEMORY
             self.announce(None)
             return None
+        except InputError:  # The caller may go on without these inputs.
+            self.announce(None)
+            raise
 
     @contextlib.contextmanager
     def attempting(self, attempt: Attempt) -> Iterator[None]:

@@ -111,8 +111,8 @@ class Recorder:
         for inputs in other_sizes(trial.signature, first, devices, trial.component_keys):
             resized = replace(trial, inputs=[inputs], warnings=[], is_resized=True)
             name = f"a call of {trial.signature.name} on {resized.describe_sizes()}"
-            if any(array.size > first[key].size for key, array in inputs.items()):
-                resized.optional_name = name
+            is_larger = any(array.size > first[key].size for key, array in inputs.items())
+            resized.optional_name = name if is_larger else None
             replayed = self._optional.attempt(name, functools.partial(self._try_replay, resized))
             if replayed:
                 trials.append(replayed)
@@ -182,7 +182,7 @@ class Recorder:
         """Undo the updates of the calls in the block, if the session can go on after them."""
         try:
             yield
-        except (Rejected, InputError, OutOfMemory):
+        except (Rejected, InputError, OutOfMemory, MemoryError):
             self._restore_after(signature)
             raise
         self._restore_after(signature)

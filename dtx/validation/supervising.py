@@ -5,11 +5,11 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 from dtx import memory
 from dtx.collector import rarely_collecting
 from dtx.errors import DtxError, OutOfMemory, OutOfTime, RunError, WorkerExited
+from dtx.files import clear_leftovers, real_path
 from dtx.output.folder import write_report
 from dtx.progress import Progress, Status
 from dtx.report.document import Validation
@@ -17,7 +17,7 @@ from dtx.runtime import quiet
 from dtx.subprocesses import ChildCrashed, ChildProcess
 from dtx.tf.ops import custom_ops
 from dtx.validation.fit import require_fit, ways_out
-from dtx.validation.job import Job, ValidationOptions
+from dtx.validation.job import Job
 from dtx.validation.optional_calls import RAN_OUT_OF_MEMORY, Attempt, OptionalCalls
 
 # How C++, glibc and Python say that an allocation has failed.
@@ -56,10 +56,9 @@ class Supervisor:
         try:
             return self._run_once()
         except (ChildCrashed, MemoryError, OutOfMemory, OutOfTime, WorkerExited) as failure:
-            attempt = self._attempt
-            if attempt is None or (attempt.in_expanded_model and not _is_of_memory(failure)):
+            if self._attempt is None or not _may_skip(self._attempt, failure):
                 raise self._explain(failure) from failure
-            self._skipped[attempt.name] = _reason_to_skip(failure)
+            self._skipped[self._attempt.name] = _reason_to_skip(failure)
             return None
 
     def _run_once(self) -> Validation:
@@ -72,13 +71,15 @@ class Supervisor:
         with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
             shows_log = os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
             child = ChildProcess({"TMPDIR": scratch}, shows_stderr=shows_log)
-            arguments = (job.folder.path, job.options, custom_ops.chosen(), self._skipped)
+            arguments = (job, custom_ops.chosen(), self._skipped)
             try:
                 result: Validation = child.call(
                     f"{__name__}:validate_in_child", *arguments, on_event=self._on_event
                 )
             finally:
                 child.stop()
+                if job.options.workers.cluster:  # The search has a folder beside OUT.
+                    clear_leftovers(real_path(job.folder.path))
         return result
 
     def _on_event(self, event: Event) -> None:
@@ -97,16 +98,17 @@ class Supervisor:
         message = f"validation stopped {when}: {cause.removesuffix('.')}."
         if _is_of_memory(failure):
             return OutOfMemory(message, *ways_out(self._job))
-        advice = "Run again with --debug for its last messages."
-        if isinstance(failure, ChildCrashed):
-            # With a limit on memory, a library or a thread can fail in any words.
-            return RunError(message, advice, "If memory was short:", *ways_out(self._job))
-        return RunError(message)
+        if not isinstance(failure, ChildCrashed):
+            return RunError(message)
+        details = ["Run again with --debug for its last messages."]
+        # Under a limit on memory, a library or a thread can fail in any words.
+        if not _is_python_error(failure) or memory.process_limit() is not None:
+            details += ["If memory was short:", *ways_out(self._job)]
+        return RunError(message, *details)
 
 
 def validate_in_child(
-    out: Path,
-    options: ValidationOptions,
+    job: Job,
     custom: custom_ops.CustomOps,
     skipped: dict[str, str],
     tell: Callable[[Event], None],
@@ -116,13 +118,26 @@ def validate_in_child(
     custom_ops.choose(custom.libraries, custom.modules)
     quiet.leave_out_optional_packages()
     with rarely_collecting():
-        return _validate(Job(out, options), skipped, tell)
+        try:
+            return _validate(job, skipped, tell)
+        except OSError as error:
+            raise RunError(error) from error
 
 
 def _validate(job: Job, skipped: dict[str, str], tell: Callable[[Event], None]) -> Validation:
     from dtx.validation.validating import Validator  # A parent has no use for it.
 
     return Validator(job, Progress(tell), OptionalCalls(tell, dict(skipped))).run()
+
+
+def _may_skip(attempt: Attempt, failure: Exception) -> bool:
+    if _is_of_memory(failure):
+        return True
+    return not attempt.in_expanded_model and not _is_python_error(failure)
+
+
+def _is_python_error(failure: Exception) -> bool:
+    return isinstance(failure, ChildCrashed) and failure.returncode > 0
 
 
 def _is_of_memory(failure: Exception) -> bool:
@@ -145,9 +160,9 @@ def _describe_crash(crash: ChildCrashed) -> str:
         return "the system killed its process, most likely for lack of memory"
     if _is_of_memory(crash):
         return "its process ran out of memory"
-    if crash.returncode < 0:
-        how = f"its process crashed ({signal.strsignal(-crash.returncode)})"
+    if _is_python_error(crash):
+        how = "a bug in dtx"
     else:
-        how = "its process failed"
+        how = f"its process crashed ({signal.strsignal(-crash.returncode)})"
     last_lines = str(crash).splitlines()[-1:]
     return ": ".join([how, *last_lines])

@@ -5,6 +5,7 @@ TensorFlow's workers are only ever started inside a network namespace of their o
 
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -118,6 +119,16 @@ def test_nothing_starts_without_trust_or_with_bad_flags(workers, cluster, cause,
     monkeypatch.setattr(subprocess, "Popen", None)
     with pytest.raises(InputError, match=cause), Workers(workers, cluster, False, 1).connect(4):
         pass
+
+
+def test_the_cluster_may_be_a_pipe():
+    read_end, write_end = os.pipe()
+    os.write(write_end, b'{"worker": ["a:1"]}')
+    os.close(write_end)
+    workers = Workers(cluster=f"/dev/fd/{read_end}", trust_network=True)
+    workers.check()
+    os.close(read_end)
+    assert pickle.loads(pickle.dumps(workers)).listed_tasks == [Task("worker", 0, "a:1")]
 
 
 def test_tf_config(monkeypatch):

@@ -1,5 +1,6 @@
 """What happens when memory or time runs out: before a validation, in it, and in a made-up call."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -68,6 +69,19 @@ def test_a_limit_on_each_process_is_held_against_the_fullest_worker(heavy, tmp_p
         RunError, match=r"one process needs .*\(16.0 MiB of weights.* allows it 260"
     ):
         validate(out, workers=2, trust_network=True)
+
+
+def test_activations_count_unless_the_spec_assumes_their_size(tmp_path, monkeypatch):
+    def serve(m, x, n):
+        return {"y": tf.reduce_sum(tf.sin(tf.tile(x, [n, 1])))}
+
+    monkeypatch.setattr(memory, "available", lambda: 1024 * MIB)
+    model = export(tmp_path / "model", serve, {**spreadable.ROWS, "n": ([], "int32")})
+    spec = {"mesh": {"d": 1}, "assume": {"n": 20_000_000}}
+    assert api.expand(model, tmp_path / "a", spec=spec)["validation"]["passed"]
+    with pytest.raises(RunError, match="GiB of activations"):
+        layers = spreadable.layers(tmp_path / "layers")
+        api.expand(layers, tmp_path / "b", mesh="d=1", samples={"x": [10**9, 8]})
 
 
 # In calls that dtx makes up
@@ -143,6 +157,43 @@ def test_only_a_larger_call_of_the_expanded_model_may_run_out(tmp_path, two_rows
         validate(out, inputs=two_rows)
 
 
+@pytest.mark.parametrize(("in_range", "rows"), [(True, 0), (False, 3)])
+def test_a_made_up_signature_takes_no_blame_for_other_calls(in_range, rows, tmp_path, monkeypatch):
+    """Neither for its own smaller calls, nor, once its inputs were all rejected, for the user's."""
+
+    def other():
+        z = v1.placeholder(tf.float32, [None, 2], "z")
+        with tf.control_dependencies([tf.Assert(tf.constant(in_range) | (tf.size(z) < 0), [z])]):
+            return {"z": z}, {"y": tf.sin(z)}
+
+    def call(session, signatures, inputs):
+        (array,) = inputs.values()
+        if len(signatures) == 2 and (signatures[0] == "other", len(array)) == (in_range, rows):
+            monkeypatch.undo()
+            raise MemoryError
+        return real_call(session, signatures, inputs)
+
+    out = expand(export_v1(tmp_path, dense, other=other), tmp_path / "out", mesh="d=2")
+    np.savez(tmp_path / "x.npz", x=normal(3, 6))
+    real_call = Session.call
+    monkeypatch.setattr(Session, "call", call)
+    with pytest.raises(RunError, match="ran out of memory"):
+        validate(out, inputs=tmp_path / "x.npz")
+
+
+def test_updates_are_undone_after_a_skipped_call(tmp_path, two_rows, monkeypatch):
+    def call(session, signatures, inputs):
+        outputs = real_call(session, signatures, inputs)
+        if len(inputs["x"]) == 3:
+            raise MemoryError
+        return outputs
+
+    real_call = Session.call
+    monkeypatch.setattr(Session, "call", call)
+    out = expand(spreadable.training_step(tmp_path), tmp_path / "out", mesh="d=2")
+    assert validate(out, inputs=two_rows)["signatures"][S]["other_sizes"] == ["x=1,8", "x=0,8"]
+
+
 # When the process dies
 
 DYING = """
@@ -182,12 +233,15 @@ def expand_and_die(folder, in_original, rows, signal, last_words=""):
     [
         (True, 2, "SIGKILL", "", "running the original: the system killed its process"),
         (False, 2, "SIGABRT", "std::bad_alloc", "saved_model.pb: its process ran out of memory"),
+        (True, 3, "NO_SUCH_SIGNAL", "", "a bug in dtx: AttributeError"),
         (False, 3, "SIGSEGV", "", "saved_model.pb: its process crashed (Segmentation fault"),
     ],
 )
 def test_a_death_is_put_in_words(in_original, rows, signal, last_words, message, two_rows):
     done = expand_and_die(two_rows.parent, in_original, rows, signal, last_words)
-    assert done.returncode == 3 and message in done.stderr and "--cluster" in done.stderr
+    assert done.returncode == 3 and message in done.stderr
+    assert ("--cluster" in done.stderr) == ("a bug" not in message)
+    assert f"--import dying --inputs {two_rows}" in done.stderr
     assert "is written but not validated" in done.stderr and "Traceback" not in done.stderr
     assert (two_rows.parent / "out/saved_model.pb").exists()
 
@@ -214,6 +268,22 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
     assert not child.is_running() and not list(scratch.iterdir())
+
+
+@pytest.mark.slow
+def test_the_child_ends_with_a_killed_parent(tmp_path):
+    (tmp_path / "stuck.py").write_text("import time; time.sleep(600)")
+    out = expand(export_mlp(tmp_path / "model"), tmp_path / "out", mesh="d=2")
+    command = [sys.executable, "-m", "dtx", "validate", out, "--import", "stuck"]
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(tmp_path)}
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        next(line for line in process.stderr if "Starting TensorFlow" in line)
+        (child,) = process.children()
+        process.kill()
+    with contextlib.suppress(psutil.TimeoutExpired):  # In a container, nothing may reap it.
+        child.wait(15)
+    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
 
 
 # Staying within memory
