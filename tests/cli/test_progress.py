@@ -68,6 +68,13 @@ def test_the_time_left_follows_from_the_pace(monkeypatch):
     assert drawn(monkeypatch, *updates, now=35).endswith("1.0 GiB of 4.0 GiB 1:25 left")
 
 
+def test_the_time_before_the_first_weights_sets_no_pace(monkeypatch):
+    updates = [(0, 0), (100, 10), (101, 500_000)]
+    updates = [(at, Status("Loading", done, 10**6, BYTES)) for at, done in updates]
+    assert drawn(monkeypatch, *updates[:2], now=100).endswith(" 1:40")
+    assert drawn(monkeypatch, *updates, now=101).endswith("0:01 left")
+
+
 def test_without_a_pace_it_shows_the_limit_or_the_time_so_far(monkeypatch):
     searching = Status("Searching", 0, 1, "meshes", time_limit=60)
     assert drawn(monkeypatch, (0, searching), now=5).endswith("at most 0:55 left")
