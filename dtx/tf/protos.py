@@ -19,6 +19,7 @@ _PROTO_MODULES = {
         "fingerprint",
         "meta_graph",
         "saved_model",
+        "struct",
         "tensor_bundle",
         "trackable_object_graph",
     ),
@@ -71,6 +72,7 @@ AssetFileDef: Any = _modules["meta_graph"].AssetFileDef
 SignatureDef: Any = _modules["meta_graph"].SignatureDef
 FingerprintDef: Any = _modules["fingerprint"].FingerprintDef
 SavedModel: Any = _modules["saved_model"].SavedModel
+StructuredValue: Any = _modules["struct"].StructuredValue
 BundleHeaderProto: Any = _modules["tensor_bundle"].BundleHeaderProto
 BundleEntryProto: Any = _modules["tensor_bundle"].BundleEntryProto
 TrackableObjectGraph: Any = _modules["trackable_object_graph"].TrackableObjectGraph

@@ -163,7 +163,9 @@ def _tuple_value(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _dict_value(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {"dict_value": {"fields": fields}}
+    # Before protobuf 6, a constructor takes no dict for a message in a map.
+    values = {key: protos.StructuredValue(**value) for key, value in fields.items()}
+    return {"dict_value": {"fields": values}}
 
 
 def _no_resaving_index(linked: Linked) -> int:
