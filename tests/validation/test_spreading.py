@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from dtx.output.folder import OutputFolder
 from dtx.progress import SILENT
+from dtx.runtime.expanded import linked_recipe
 from dtx.runtime.session import Session, session_config
 from dtx.runtime.tf_errors import Rejected
 from dtx.tf.conventions import split_edge, variable_bytes
@@ -83,6 +84,27 @@ def test_no_kernel_moves_to_another_device(build, both):
                 sent = nodes[split_edge(sent.input[0])[0]]
             sources.append(sent.op)
     assert sources and not {"ReadVariableOp", "VariableV2", "VarHandleOp"} & set(sources)
+
+
+def test_a_graph_that_dtx_wrote_for_one_device_is_spread_too(tmp_path):
+    """The search for a divergence runs one. Its functions make their own handles."""
+    weights = {f"w{layer}": normal(8, 8 + layer)[:, :8] / 8 for layer in range(48)}
+
+    def serve(m, x):
+        return {"y": spreadable.through(x, [getattr(m, name) for name in weights])}
+
+    model = export(tmp_path / "model", serve, spreadable.ROWS, **weights)
+    recipe = linked_recipe(OutputFolder(expand(model, tmp_path / "out", mesh="d=1")), False)
+    assert any(
+        node.op == "VarHandleOp" for f in recipe.graph.library.function for node in f.node_def
+    )
+    with Session(session_config(len(CPUS))) as spread:
+        load_spread(spread, recipe, CPUS, (), SILENT)
+        actual = spread.call([S], {"x": INPUTS["x"]})[0]["y"]
+    np.testing.assert_allclose(
+        actual, spreadable.through(INPUTS["x"], weights.values()), 1e-3, 1e-4
+    )
+    assert len(set(bytes_by_device(spread))) == 1
 
 
 def test_each_variable_is_restored_on_its_own_device(both):

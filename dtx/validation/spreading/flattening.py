@@ -12,7 +12,14 @@ from dtx.runtime.recipe import Recipe
 from dtx.runtime.tf_errors import root_cause
 from dtx.tf import protos
 from dtx.tf.attributes import read_tensor
-from dtx.tf.conventions import HANDLE_OP, NO_INLINE, VARIABLE_OPS, split_edge, variable_bytes
+from dtx.tf.conventions import (
+    HANDLE_OP,
+    NO_INLINE,
+    VARIABLE_OPS,
+    data_edges,
+    split_edge,
+    variable_bytes,
+)
 from dtx.tf.graphs import Dependencies, all_nodes, called_functions, functions_by_name
 from dtx.tf.ops.xla import MUST_COMPILE
 
@@ -89,6 +96,21 @@ def _allow_inlining(graph: Any) -> None:
     for function in graph.library.function:
         if _uses_variables(function):
             function.attr.pop(NO_INLINE, None)
+    _await_side_effects(graph)
+
+
+def _await_side_effects(graph: Any) -> None:
+    """Grappler inlines a call only if control edges wait for its stateful ops, handles included."""
+    for function in graph.library.function:
+        for node in function.node_def:
+            if node.op == HANDLE_OP and node.name not in function.control_ret:
+                function.control_ret[node.name] = node.name
+                function.signature.control_output.append(node.name)
+    calls = {node.name for node in graph.node if node.op == "StatefulPartitionedCall"}
+    for node in graph.node:
+        if not node.op.endswith("Merge"):  # It takes operands from calls that never run.
+            producers = dict.fromkeys(split_edge(edge)[0] for edge in data_edges(node))
+            node.input.extend(f"^{name}" for name in producers if name in calls)
 
 
 def _run_without_xla(graph: Any) -> None:

@@ -60,20 +60,19 @@ class _Placer:
 
     def _analyse(self, node: Any) -> None:
         name, operands = node.name, self._operands(node)
+        uses = [self._handles[operand] for operand in operands if operand in self._handles]
+        uses += self._resources_in_functions(node)
         if _creates_resource(node):
             self._handles[name] = self._resource_of(node, default=name)
-            uses = [self._handles[name]]
-        else:
-            uses = [self._handles[operand] for operand in operands if operand in self._handles]
-            uses += self._resources_in_functions(node)
-            if operands and operands[0] in self._handles and self._forwards_handle(node):
-                self._handles[name] = self._handles[operands[0]]
+            uses.append(self._handles[name])
+        elif operands and operands[0] in self._handles and self._forwards_handle(node):
+            self._handles[name] = self._handles[operands[0]]
         self._uses[name] = uses
 
         kinds = [self._kinds.get(operand, _Kind.ACTIVATION) for operand in operands]
         if node.op in _PLACEHOLDER_OPS:
             kinds.append(_Kind.ACTIVATION)
-        if name in self._handles or (uses and not operands):
+        if name in self._handles:
             kinds = [_Kind.WEIGHT]
         elif node.op.endswith("Switch"):  # A weight that enters a branch is still that weight.
             kinds = kinds[:1]
