@@ -71,8 +71,7 @@ def expand_model(
         if inputs:
             request = replace(request, real_inputs=InputFile(inputs).sizes)
         if validation:
-            mesh = None if search else request.read_spec().mesh
-            validation.workers.check(mesh.devices if mesh else None)
+            validation.workers.check()
         with listener.progress() as progress:
             written = _plan_and_write(request, topology, search, publication, progress)
         listener.on_written(written)
