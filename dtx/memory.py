@@ -15,6 +15,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 # Address space that is reserved and never touched, such as a thread's stack, counts toward a cap.
 _LEAST_HEADROOM = 1 << 30
 _PEAK_CREEP = 128 << 10
+_ARENAS_VARIABLE = "MALLOC_ARENA_MAX"
 _M_ARENA_MAX = -8  # from malloc.h
 _CORES_PER_ARENA = 8
 
@@ -72,15 +73,21 @@ class PeakKeeper:
             self._allowed = max(self._allowed + _PEAK_CREEP, self._process.memory_info().rss)
 
 
-def use_few_arenas() -> None:
-    """Have this process's threads share their freed memory. Call it before any have started.
+def few_arenas() -> dict[str, str]:
+    """The environment in which the threads of a new process share their freed memory.
 
     By default glibc gives each thread an arena, and together they hold as much again as a call's
     activations.
     """
+    count = math.ceil((os.cpu_count() or 1) / _CORES_PER_ARENA)
+    return {_ARENAS_VARIABLE: os.environ.get(_ARENAS_VARIABLE, str(count))}
+
+
+def use_few_arenas() -> None:
+    """`few_arenas` for this process. Threads that have already started keep their own."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and "MALLOC_ARENA_MAX" not in os.environ:
-        mallopt(_M_ARENA_MAX, math.ceil((os.cpu_count() or 1) / _CORES_PER_ARENA))
+    if mallopt and _ARENAS_VARIABLE not in os.environ:
+        mallopt(_M_ARENA_MAX, int(few_arenas()[_ARENAS_VARIABLE]))
 
 
 def batches(sizes: Mapping[str, int], most: int) -> Iterator[list[str]]:

@@ -23,7 +23,6 @@ def start_server(tasks: Sequence[Task], own: Task, devices: int, allows_tf32: bo
     except OSError as error:
         raise RunError(f"{own} cannot listen on its port: {error.strerror}") from error
     bypass_proxies(tasks)
-    memory.use_few_arenas()
     leave_out_optional_packages()
     addresses: dict[str, dict[int, str]] = {}
     for task in tasks:

@@ -70,7 +70,7 @@ class Supervisor:
         # The parent owns the temporary files, since the child may be killed.
         with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
             shows_log = os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0"
-            child = ChildProcess({"TMPDIR": scratch}, shows_stderr=shows_log)
+            child = ChildProcess({"TMPDIR": scratch, **memory.few_arenas()}, shows_log)
             arguments = (job, custom_ops.chosen(), self._skipped)
             try:
                 result: Validation = child.call(
@@ -114,7 +114,6 @@ def validate_in_child(
     tell: Callable[[Event], None],
 ) -> Validation:
     """The child's entry point."""
-    memory.use_few_arenas()
     custom_ops.choose(custom.libraries, custom.modules)
     quiet.leave_out_optional_packages()
     with rarely_collecting():

@@ -39,6 +39,10 @@ def worker(
     custom_ops: options.CustomOps,
 ) -> None:
     """Serve as one process of a cluster, until stopped."""
+    from dtx.memory import use_few_arenas
+
+    use_few_arenas()  # before NumPy starts its threads
+
     from dtx.runtime.cluster import TF_CONFIG, read_cluster, require_trust
     from dtx.runtime.worker import start_server, tend_memory
 
