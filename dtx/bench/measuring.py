@@ -90,7 +90,7 @@ def bench(
         expanded=expanded_figures,
         ratio=expanded_figures.call_seconds / original_figures.call_seconds,
         verdict=verdict(original_figures, expanded_figures),
-        notes=_notes(folder, gpus, original_session, expanded_session),
+        notes=_notes(folder, gpus, expanded_session),
     )
 
 
@@ -157,9 +157,7 @@ def _describe_one_device(gpus: Gpus | None) -> str:
     return "1 logical GPU" if gpus.are_logical else "1 GPU"
 
 
-def _notes(
-    folder: OutputFolder, gpus: Gpus | None, original: Session, expanded: ExpandedSession
-) -> list[str]:
+def _notes(folder: OutputFolder, gpus: Gpus | None, expanded: ExpandedSession) -> list[str]:
     """What a reader must know to interpret the figures."""
     notes = []
     if shared := _shared_hardware(folder, gpus):
@@ -168,12 +166,6 @@ def _notes(
             "so this shows what sharding costs, not what more hardware gains."
         )
     notes += [f"{note[0].upper()}{note[1:]}." for note in expanded.notes]
-    was_loaded_as_objects = not original.recipe.graph.node
-    if was_loaded_as_objects:
-        notes.append(
-            "Only tf.saved_model.load can load the original, and that is slower: "
-            "the load times do not compare."
-        )
     return notes
 
 

@@ -167,7 +167,7 @@ class Session:
         if key not in self._compiled:
             self._release_memory()
             self._compiled[key] = self._compile(*key)
-        self._release_memory()
+            self._release_memory()
         with self.steps.polling(self._peak_keeper.check if self._is_large else lambda: None):
             return self._compiled[key](feeds)
 

@@ -83,6 +83,7 @@ class Recorder:
         if given is None:
             calls = prober.make_up_calls(generator)
             second_call = calls[1] if len(calls) > 1 else None
+            trial.has_second_draw = prober.has_drawn_twice
         else:
             calls = [self._call_with_given(signature, given)]
             second_call = None
@@ -103,15 +104,26 @@ class Recorder:
         trial.state_before = self._read_state(trial)
         return self.replay(trial)
 
-    def resized(self, trial: Trial) -> list[Trial]:
-        """A trial of one call for each other size that the original accepts."""
-        first = trial.inputs[0]
+    def with_other_sizes(self, main: Trial) -> list[Trial]:
+        """The main trial, and a trial of one call for each other size that the original accepts.
+
+        A larger call computes all that the call which it extends does. So if one extends the
+        second draw, the expanded model is spared that. State and random ops need it all the same.
+        """
+        is_random = any(output.random for output in main.signature.outputs.values())
+        may_spare = main.has_second_draw and not (main.variables or is_random)
+        resized = self._resized(main, main.inputs[1 if may_spare else 0])
+        if may_spare and any(trial.optional_name for trial in resized):
+            del main.inputs[1], main.outputs[1]
+        return [main, *resized]
+
+    def _resized(self, trial: Trial, base: Arrays) -> list[Trial]:
         devices = self._folder.mesh.devices
         trials = []
-        for inputs in other_sizes(trial.signature, first, devices, trial.component_keys):
+        for inputs in other_sizes(trial.signature, base, devices, trial.component_keys):
             resized = replace(trial, inputs=[inputs], warnings=[], is_resized=True)
             name = f"a call of {trial.signature.name} on {resized.describe_sizes()}"
-            is_larger = any(array.size > first[key].size for key, array in inputs.items())
+            is_larger = any(array.size > base[key].size for key, array in inputs.items())
             resized.optional_name = name if is_larger else None
             replayed = self._optional.attempt(name, functools.partial(self._try_replay, resized))
             if replayed:
@@ -206,6 +218,7 @@ class _Prober:
         self._signature = signature
         self._call = call
         self._rejections: list[Rejected] = []
+        self.has_drawn_twice = False
 
     def make_up_call_like(self, given: Arrays, generator: InputGenerator) -> _Call | None:
         """A call on other values in the same shapes, to show whether the outputs depend on them.
@@ -257,6 +270,7 @@ class _Prober:
                 "or serialized records with --inputs FILE.tfrecord.",
             )
         second = [call for call, _ in self.accepted([best.stream])]
+        self.has_drawn_twice = bool(second)
         return [best.call, *second, *warmups]
 
     def _best_candidate(self, attempts: Iterable[Attempt]) -> _Candidate | None:

@@ -128,10 +128,8 @@ def _record_all(models: ModelPair, survey: _Survey, caveats: Caveats) -> list[Tr
                 caveats.skip_signature(signature, ". ".join(map(str.strip, error.lines)))
                 main = None
             if main:
-                trials.append(main)
                 # A call that the original rejects may have changed a table, which nothing restores.
-                if not survey.writes_tables:
-                    trials += recorder.resized(main)
+                trials += [main] if survey.writes_tables else recorder.with_other_sizes(main)
             recorder.forget_calls()
     if not trials:
         raise failures[0]

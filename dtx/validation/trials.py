@@ -33,7 +33,9 @@ class Trial:
     warnings: list[str] = field(default_factory=list)
     # The keys of the inputs that are components of a sparse or ragged tensor.
     component_keys: Container[str] = ()
-    # Whether it repeats the main trial's first call at other sizes.
+    # Whether its second call only has other made-up values than the first.
+    has_second_draw: bool = False
+    # Whether it repeats a call of the main trial at other sizes.
     is_resized: bool = False
     # Whether both models run their own random ops, and not the stateless replacements.
     keeps_random_ops: bool = False

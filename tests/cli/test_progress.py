@@ -44,7 +44,7 @@ def test_counted_phases_reach_their_totals(model, tmp_path):
         "Writing the weights, 224 B of 224 B",
         "Comparing the weights, 224 B of 224 B",
         "Running the original, 5 of 5 calls",
-        "Running devices/, 5 of 5 calls",
+        "Running devices/, 4 of 4 calls",
     } <= set(lines)
 
 

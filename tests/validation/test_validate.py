@@ -66,7 +66,7 @@ def test_a_right_model_passes_and_the_report_says_so(out):
         "4 logical CPU devices",
         [],
     )
-    assert result["signatures"][S]["calls"] == 2
+    assert result["signatures"][S]["calls"] == 1  # The second is part of the one on 9 rows.
     assert result["signatures"][S]["other_sizes"] == ["x=9,5", "x=3,5", "x=1,5", "x=0,5"]
     assert (
         result["signatures"][S]["outputs"]["y"]["error"]
