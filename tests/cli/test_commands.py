@@ -13,6 +13,7 @@ from dtx.cli.app import app
 from dtx.errors import RunError
 from dtx.planning.request import Request
 from dtx.version import __version__
+from tests.cli.test_progress import PHASES_OF_EXPAND
 from tests.support import dtx
 from tests.support.runtime import MLP_SPEC, edit_weight, export_mlp, normal, report_of
 
@@ -114,7 +115,7 @@ def test_expand_validates_with_plain_output_and_no_log_noise(model, tmp_path):
         cwd=tmp_path,
         env=quiet,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr.splitlines()) == (0, PHASES_OF_EXPAND)
     assert (
         "Validation passed on 4 logical CPU devices.\nTo serve it: " in done.stdout
         and "\x1b" not in done.stdout

@@ -12,6 +12,21 @@ from dtx.progress import BYTES, Status
 from tests.support import dtx
 from tests.support.runtime import export_mlp
 
+PHASES_OF_EXPAND = [
+    "Planning",
+    "Writing the device graphs",
+    "Writing the weights",
+    "Checking the weights",
+    "Comparing the weights",
+    "Starting TensorFlow",
+    "Loading the original",
+    "Running the original",
+    "Loading saved_model.pb",
+    "Running saved_model.pb",
+    "Loading devices/",
+    "Running devices/",
+]
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -21,20 +36,7 @@ def model(tmp_path_factory):
 def test_a_pipe_gets_one_line_for_each_phase(model, tmp_path, capsys):
     status, _, err = dtx(capsys, "expand", model, "--mesh", "d=2", "-o", tmp_path / "out")
     assert status == 0
-    assert err.splitlines() == [
-        "Planning",
-        "Writing the device graphs",
-        "Writing the weights",
-        "Checking the weights",
-        "Comparing the weights",
-        "Starting TensorFlow",
-        "Loading the original",
-        "Running the original",
-        "Loading saved_model.pb",
-        "Running saved_model.pb",
-        "Loading devices/",
-        "Running devices/",
-    ]
+    assert err.splitlines() == PHASES_OF_EXPAND
 
 
 def test_counted_phases_reach_their_totals(model, tmp_path):
