@@ -17,7 +17,7 @@ from dtx.passes.context import PassContext
 from dtx.passes.pipeline import Phase, run_phase
 from dtx.spec.globs import canonical
 from dtx.tf import conventions, protos
-from dtx.tf.conventions import INIT_SIGNATURE, split_edge
+from dtx.tf.conventions import INIT_SIGNATURE, SHARDS_SUFFIX, split_edge
 from dtx.tf.exports import Export, read_export
 from dtx.tf.signatures import SignatureTensor, flattened
 
@@ -114,7 +114,7 @@ def _choose_signatures(export: Export, requested: Sequence[str]) -> list[str]:
             raise InputError(f"the model has no signature {name!r}. It has: {', '.join(offered)}.")
     chosen = [name for name in offered if not requested or name in requested]
     for name in chosen:
-        if f"{name}_shards" in chosen:
+        if name + SHARDS_SUFFIX in chosen:
             raise ModelError(
                 f"dtx adds a signature {name}_shards, and the model has one: "
                 "it may be expanded already. "

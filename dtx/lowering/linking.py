@@ -19,7 +19,7 @@ from dtx.lowering.outlining.calls import OutliningRounds
 from dtx.lowering.outlining.outliner import CALLS
 from dtx.lowering.tf_devices import DeviceAssigner
 from dtx.planning.plan import Plan
-from dtx.tf.conventions import NO_RESAVING
+from dtx.tf.conventions import NO_RESAVING, SHARDS_SUFFIX
 
 _INIT = "init"
 
@@ -81,7 +81,7 @@ def _link_once(plan: Plan, token: str, policy: CompilePolicy) -> Linked:
         plan.signatures, signature_prefixes(plan).items(), strict=True
     ):
         writers[name] = SignatureWriter(graph, signature, prefix, state, policy)
-        signatures[name], signatures[f"{name}_shards"] = writers[name].add_outputs()
+        signatures[name], signatures[name + SHARDS_SUFFIX] = writers[name].add_outputs()
     contexts = [context for writer in writers.values() for context in writer.section_contexts]
     arrivals = [item for writer in writers.values() for item in writer.context.arrivals]
     fallible = [item for writer in writers.values() for item in writer.context.fallible]

@@ -15,6 +15,7 @@ from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session, session_config
 from dtx.text import counted
 from dtx.tf.channels_first import transpose_channels_first
+from dtx.tf.conventions import SHARDS_SUFFIX
 from dtx.tf.graphs import all_nodes
 
 _DEVICE = re.compile(r"(CPU|GPU):(\d+)$")
@@ -37,7 +38,7 @@ def device_files_recipe(
 
 
 def _unpruned_recipe(folder: OutputFolder) -> Recipe:
-    names = [name + suffix for name in folder.signatures for suffix in ("", "_shards")]
+    names = [name + suffix for name in folder.signatures for suffix in ("", SHARDS_SUFFIX)]
     return Recipe.of_saved_model(folder.meta_graph(), folder.path, names)
 
 

@@ -21,8 +21,7 @@ from dtx.runtime.inputs import read_inputs
 from dtx.runtime.session import Session
 from dtx.runtime.tf_errors import Rejected
 from dtx.text import listed
-
-_SHARDS = "_shards"  # the suffix of a signature's variant that returns each device's blocks
+from dtx.tf.conventions import SHARDS_SUFFIX
 
 
 @dataclass(frozen=True)
@@ -107,9 +106,13 @@ def run(
 
 def _choose_signature(folder: OutputFolder, requested: str | None) -> tuple[NamedSignature, str]:
     """The report's entry for a signature, and the name to call, which may end in `_shards`."""
-    if requested is not None and requested.endswith(_SHARDS) and requested not in folder.signatures:
-        signature = folder.signature(requested.removesuffix(_SHARDS))
-        return signature, signature.name + _SHARDS
+    if (
+        requested is not None
+        and requested.endswith(SHARDS_SUFFIX)
+        and requested not in folder.signatures
+    ):
+        signature = folder.signature(requested.removesuffix(SHARDS_SUFFIX))
+        return signature, signature.name + SHARDS_SUFFIX
     signature = folder.signature(requested)
     return signature, signature.name
 

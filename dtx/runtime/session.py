@@ -221,12 +221,7 @@ class Session:
 
     def _read_large(self, node: str) -> NDArray[Any]:
         shape, chunks = self.read_in_chunks(node)
-        value = np.empty(math.prod(shape), self._value_tensor(node).dtype.as_numpy_dtype)
-        filled = 0
-        for chunk in chunks:
-            value[filled : filled + chunk.size] = chunk
-            filled += chunk.size
-        return value.reshape(shape)
+        return reader.join_chunks(chunks, shape, self._value_tensor(node).dtype.as_numpy_dtype)
 
     def read_in_chunks(self, node: str) -> tuple[tuple[int, ...], Iterator[NDArray[Any]]]:
         """A variable's shape, and its elements in flat chunks that are fetched one at a time.

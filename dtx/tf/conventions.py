@@ -12,6 +12,8 @@ from dtx.tf import protos
 
 # The signature whose outputs a loader runs after it has restored the variables.
 INIT_SIGNATURE = "__saved_model_init_op"
+# Ends the name of a signature's variant that returns each device's blocks.
+SHARDS_SUFFIX = "_shards"
 # TensorFlow's attribute of a function that is not to be inlined.
 NO_INLINE = "_noinline"
 # dtx's attribute of an op whose function draws random numbers.

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from dtx.errors import InputError, ModelError
 from dtx.ir.traversal import reachable
 from dtx.tf import protos
+from dtx.tf.attributes import read_tensor
 from dtx.tf.conventions import HANDLE_OP, VARIABLE_OPS, split_edge
 
 # For each effect outside the process, a pattern for the ops that have it.
@@ -37,6 +40,11 @@ def all_nodes(graph: Any) -> Iterator[Any]:
 def functions_by_name(graph: Any) -> dict[str, Any]:
     """The FunctionDefs in a graph's library."""
     return {function.signature.name: function for function in graph.library.function}
+
+
+def constant_value(node: Any) -> NDArray[Any] | None:
+    """The value of a Const node. None for any other node."""
+    return read_tensor(node.attr["value"].tensor) if node.op == "Const" else None
 
 
 def listed_strings(graph: Any) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Session
 from dtx.runtime.tf_errors import Rejected
 from dtx.sharding import Mesh
+from dtx.tf.conventions import SHARDS_SUFFIX
 from dtx.validation.comparison import Array, Difference, worst
 from dtx.validation.noise import NOISE_FACTOR, is_noise
 from dtx.validation.trials import Trial
@@ -126,7 +127,7 @@ def score_trial(session: Session, trial: Trial, mesh: Mesh, progress: Progress) 
     score = Score(trial)
     # Each signature has two variants: one returns global tensors, and one each device's blocks.
     joined = trial.signature.name
-    shards = f"{joined}_shards"
+    shards = joined + SHARDS_SUFFIX
     rotation = [[joined, shards]]
     if trial.variables:  # Each variant must also update the variables when it is called alone.
         rotation += [[joined], [shards]]
@@ -155,7 +156,7 @@ def _compare_call(
     outputs = dict(zip(variants, session.call(variants, trial.inputs[call]), strict=True))
     name = trial.signature.name
     return list(
-        _compare_outputs(trial, call, outputs.get(name), outputs.get(f"{name}_shards"), mesh)
+        _compare_outputs(trial, call, outputs.get(name), outputs.get(name + SHARDS_SUFFIX), mesh)
     )
 
 

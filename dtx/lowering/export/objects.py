@@ -26,7 +26,14 @@ from dtx.lowering.export.functions import FunctionWriter, GraphFunctions, Parame
 from dtx.lowering.linking import Linked
 from dtx.planning.plan import Plan
 from dtx.tf import protos
-from dtx.tf.conventions import ANONYMOUS, NO_RESAVING, OBJECT_GRAPH_KEY, STATE_OBJECT, state_entry
+from dtx.tf.conventions import (
+    ANONYMOUS,
+    NO_RESAVING,
+    OBJECT_GRAPH_KEY,
+    SHARDS_SUFFIX,
+    STATE_OBJECT,
+    state_entry,
+)
 from dtx.tf.function_defs import Edge
 from dtx.tf.ops.catalog import OpCatalog
 from dtx.tf.signatures import components_of
@@ -74,7 +81,7 @@ def add_object_graph(meta_graph: Any, linked: Linked, plan: Plan, catalog: OpCat
     objects.make_saveable(state, _add_checkpointing(objects, functions, linked.saver, plan))
 
     for number, function in enumerate(plan.model.functions):
-        names = (function.name, f"{function.name}_shards")
+        names = (function.name, function.name + SHARDS_SUFFIX)
         twins = {name: linked.signatures[name] for name in names}
         added = _add_signatures(objects, functions, f"dtx_signature_{number}", twins, meta_graph)
         for name, function_object in added.items():

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -178,12 +178,8 @@ class Checkpoint:
         """The full tensor. Strings come as an object array of bytes."""
         self.verify(key)
         entry = self.entry(key)
-        elements = np.empty(math.prod(entry.shape), entry.dtype.numpy)
-        filled = 0
-        for chunk in self.read_block(key, [[range(size)] for size in entry.shape]):
-            elements[filled : filled + chunk.size] = chunk
-            filled += chunk.size
-        return elements.reshape(entry.shape)
+        chunks = self.read_block(key, [[range(size)] for size in entry.shape])
+        return join_chunks(chunks, entry.shape, entry.dtype.numpy)
 
     def read_block(self, key: str, ranges: Sequence[Sequence[range]]) -> Iterator[NDArray[Any]]:
         """Yields a block in row-major order, as flat read-only chunks of at most CHUNK_BYTES.
@@ -261,6 +257,16 @@ class Checkpoint:
 
     def _data_file(self, partition: _Partition) -> Path:
         return Path(f"{self.prefix}.data-{partition.shard:05}-of-{self._shard_count:05}")
+
+
+def join_chunks(chunks: Iterable[NDArray[Any]], shape: Sequence[int], dtype: Any) -> NDArray[Any]:
+    """The array of these flat chunks. Unlike `np.concatenate`, it holds only one at a time."""
+    elements = np.empty(math.prod(shape), dtype)
+    filled = 0
+    for chunk in chunks:
+        elements[filled : filled + chunk.size] = chunk
+        filled += chunk.size
+    return elements.reshape(shape)
 
 
 def _boxes_of_rows(

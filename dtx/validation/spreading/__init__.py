@@ -1,7 +1,7 @@
 """Lays a graph that was made for one device over several workers, so that none holds all weights.
 
-This is how the original runs on a cluster. It uses none of dtx's rules, so that the original stays
-an independent reference: every op runs whole, and TensorFlow moves the tensors between workers.
+This is how the original runs on a cluster. It uses no sharding rule, so that the original stays an
+independent reference: every op runs whole, and TensorFlow moves the tensors between workers.
 
 1. `flattening.py` inlines the functions, and gives each variable a restore op of its own.
 2. `large_tables.py` divides an embedding table that is too large for one worker.

@@ -11,7 +11,6 @@ from dtx.runtime.quiet import tf, tf_module
 from dtx.runtime.recipe import Recipe
 from dtx.runtime.tf_errors import root_cause
 from dtx.tf import protos
-from dtx.tf.attributes import read_tensor
 from dtx.tf.conventions import (
     HANDLE_OP,
     NO_INLINE,
@@ -20,7 +19,13 @@ from dtx.tf.conventions import (
     split_edge,
     variable_bytes,
 )
-from dtx.tf.graphs import Dependencies, all_nodes, called_functions, functions_by_name
+from dtx.tf.graphs import (
+    Dependencies,
+    all_nodes,
+    called_functions,
+    constant_value,
+    functions_by_name,
+)
 from dtx.tf.ops.xla import MUST_COMPILE
 
 # XLA needs all weights of a function on one device. A model with more than this runs without it,
@@ -178,7 +183,7 @@ def _part_name(restore: str, slot: int) -> str:
 
 def _strings(node: Any) -> Sequence[bytes]:
     """The elements of a constant vector of strings, or none for any other node."""
-    strings = read_tensor(node.attr["value"].tensor) if node.op == "Const" else None
+    strings = constant_value(node)
     return [] if strings is None else list(strings.flat)
 
 

@@ -10,13 +10,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from dtx.output.weights import full_ranges
 from dtx.progress import Progress
 from dtx.runtime.quiet import tf
 from dtx.runtime.session import Session
-from dtx.tf.attributes import read_tensor
 from dtx.tf.checkpoint import Checkpoint
+from dtx.tf.checkpoint.reader import join_chunks
 from dtx.tf.conventions import (
     VARIABLE_OPS,
     checkpoint_prefix,
@@ -25,7 +24,7 @@ from dtx.tf.conventions import (
     split_edge,
     variable_bytes,
 )
-from dtx.tf.graphs import all_nodes
+from dtx.tf.graphs import all_nodes, constant_value
 
 # A table of at most this size is left whole, and a larger one gets parts of this size.
 PART_BYTES = 32 << 20
@@ -66,9 +65,10 @@ def fill_parts(session: Session, model: Path, parts: list[TablePart], progress: 
     checkpoint = Checkpoint(checkpoint_prefix(model))
     progress.count(len(parts), "parts")
     for part in parts:
-        _, *trailing = checkpoint.entry(part.key).shape
-        chunks = checkpoint.read_block(part.key, [[part.rows], *([range(n)] for n in trailing)])
-        rows = np.concatenate(list(chunks)).reshape(len(part.rows), *trailing)
+        entry = checkpoint.entry(part.key)
+        trailing = entry.shape[1:]
+        chunks = checkpoint.read_block(part.key, [[part.rows], *full_ranges(trailing)])
+        rows = join_chunks(chunks, (len(part.rows), *trailing), entry.dtype.numpy)
         session.steps.run(part.assignment, {part.placeholder: rows})
         progress.advance()
 
@@ -131,8 +131,7 @@ class _TableFinder:
         return self._source(node.input[0]) if node.op == "Identity" else node
 
     def _constant(self, edge: str) -> Any:
-        node = self._source(edge)
-        return read_tensor(node.attr["value"].tensor) if node.op == "Const" else None
+        return constant_value(self._source(edge))
 
 
 def _divide(graph: Any, table: _Table) -> list[TablePart]:
