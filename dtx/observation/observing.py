@@ -123,7 +123,7 @@ def _read_counters(
         for name, variable in folder.variables.items()
         if name in counters.names
     }
-    values = session.read(nodes.values())
+    values = session.state.read(nodes.values())
     return {name: values[node].tolist() for name, node in nodes.items()}
 
 

@@ -137,7 +137,7 @@ def _write_checkpoint(
             if key in tables:
                 writer.add(key, entry.dtype, tables[key].shape, [tables[key]])
             elif key in nodes:
-                shape, chunks = session.read_in_chunks(nodes[key])
+                shape, chunks = session.state.read_in_chunks(nodes[key])
                 writer.add(key, entry.dtype, shape, chunks)
             else:
                 unchanged = checkpoint.read_block(key, weights.full_ranges(entry.shape))
@@ -152,7 +152,7 @@ def _updated_blocks(
     for name in signature.updates:
         variable = folder.variables[name]
         for device in variable.holders(folder.mesh):
-            if session.has_variable(variable.node(device)):
+            if session.state.has_variable(variable.node(device)):
                 nodes.setdefault(variable.block_key(folder.mesh, device), variable.node(device))
     return nodes
 
@@ -164,7 +164,9 @@ def _updated_tables(session: Session, folder: OutputFolder, signature: NamedSign
         table = folder.report.tables[name]
         keys_variable = folder.variables[table.keys]
         values_variable = folder.variables[table.values]
-        keys, values = session.export_table(table.node, keys_variable.dtype, values_variable.dtype)
+        keys, values = session.state.export_table(
+            table.node, keys_variable.dtype, values_variable.dtype
+        )
         contents[keys_variable.block_key(folder.mesh, 0)] = keys
         contents[values_variable.block_key(folder.mesh, 0)] = values
     return contents

@@ -2,19 +2,16 @@
 
 import contextlib
 import gc
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from dtx import memory
 from dtx.emit.nodes import GLOBAL_SHAPES, LAYOUTS, TENSOR_NAMES
 from dtx.errors import ModelError, RunError
-from dtx.ir import DType
 from dtx.progress import BYTES, SILENT, Progress
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import Cluster
@@ -22,17 +19,16 @@ from dtx.runtime.gpus import Gpus
 from dtx.runtime.quiet import tf
 from dtx.runtime.recipe import Action, Recipe
 from dtx.runtime.remote_results import compile_in_pieces
-from dtx.runtime.steps import CompiledStep, StepRunner, as_array
+from dtx.runtime.state import State
+from dtx.runtime.steps import CompiledStep, StepRunner
 from dtx.runtime.tf_errors import Rejected, root_cause
 from dtx.stopwatch import Stopwatch
 from dtx.text import listed
-from dtx.tf.checkpoint import reader
-from dtx.tf.conventions import HANDLE_OP, split_edge, variable_bytes, with_slot
+from dtx.tf.conventions import split_edge, variable_bytes, with_slot
 from dtx.tf.graphs import Dependencies, all_nodes
 from dtx.tf.ops import custom_ops
 
 _LARGE_MODEL_BYTES = 64 << 20  # With fewer weights, returning freed memory is not worth its time.
-_READ_BYTES = 64 << 20  # of variables in one step
 
 
 def session_config(cpus: int = 1, gpus: Gpus | None = None, optimise: bool = False) -> Any:
@@ -49,8 +45,7 @@ def session_config(cpus: int = 1, gpus: Gpus | None = None, optimise: bool = Fal
 class Session:
     """A context manager around a `tf.compat.v1.Session`, in this process or on a cluster.
 
-    A failed call raises Rejected, or RunError if the environment is at fault. Variables are named
-    by their nodes in the model's file.
+    A failed call raises Rejected, or RunError if the environment is at fault.
     """
 
     def __init__(self, config: Any, cluster: Cluster | None = None) -> None:
@@ -61,7 +56,6 @@ class Session:
         self._cluster = cluster
         self._peak_keeper = memory.PeakKeeper()
         self._compiled: dict[tuple[tuple[str, ...], ...], CompiledStep] = {}
-        self._value_tensors: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -79,6 +73,7 @@ class Session:
         require_ops(recipe)
         self.recipe = recipe
         self._dependencies = Dependencies(recipe.graph, recipe.origin)
+        self.state = State(self.graph, self.steps, recipe, self._dependencies)
         weight_bytes = sum(map(variable_bytes, recipe.graph.node))
         self._is_large = weight_bytes >= _LARGE_MODEL_BYTES
         self._release_memory(collect=True)
@@ -121,12 +116,12 @@ class Session:
         ):
             # The init ops may only have asked whether this variable is set.
             with contextlib.suppress(Rejected):
-                self._initial_values |= self.read([node])
+                self._initial_values |= self.state.read([node])
 
     def restore(self) -> None:
         """Reset the variables to what they were just after loading."""
         self._run_action(self.recipe.restore)
-        self.write(self._initial_values)
+        self.state.write(self._initial_values)
 
     def _run_action(self, action: Action) -> None:
         if not action.targets:
@@ -194,105 +189,6 @@ class Session:
     def _feeds(self, signature: str, inputs: Arrays) -> Arrays:
         tensors = self.recipe.signatures[signature].inputs
         return {tensors[key]: value for key, value in inputs.items()}
-
-    # Variables and tables
-
-    def has_variable(self, node: str) -> bool:
-        return self.recipe.node_of(node) in self._dependencies.variables
-
-    def read(self, nodes: Iterable[str]) -> Arrays:
-        """The current values of these variables."""
-        return dict(self.read_each(nodes))
-
-    def read_each(self, nodes: Iterable[str]) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Yield the variables with their values, in order, fetching only a few at a time."""
-        # All reads join the graph first, since TensorFlow places it again after each change.
-        tensors = {node: self._value_tensor(node) for node in nodes}
-        sizes = {
-            node: variable_bytes(self._dependencies.nodes[self.recipe.node_of(node)])
-            for node in tensors
-        }
-        for batch in memory.batches(sizes, _READ_BYTES):
-            if sizes[batch[0]] > _READ_BYTES:
-                yield batch[0], self._read_large(batch[0])
-            else:
-                values = self.steps.run([tensors[node] for node in batch], {})
-                yield from zip(batch, map(as_array, values), strict=True)
-
-    def _read_large(self, node: str) -> NDArray[Any]:
-        shape, chunks = self.read_in_chunks(node)
-        return reader.join_chunks(chunks, shape, self._value_tensor(node).dtype.as_numpy_dtype)
-
-    def read_in_chunks(self, node: str) -> tuple[tuple[int, ...], Iterator[NDArray[Any]]]:
-        """A variable's shape, and its elements in flat chunks that are fetched one at a time.
-
-        No message between processes can hold more than 2 GiB.
-        """
-        value = self._value_tensor(node)
-        with self.graph.as_default(), tf.device(value.device):
-            bounds = tf.compat.v1.placeholder(tf.int64, [2])
-            shape_tensor = tf.shape(value, tf.int64)
-            flat = tf.reshape(value, tf.constant([-1], tf.int64))
-            chunk = flat[bounds[0] : bounds[1]]
-        shape = tuple(self.steps.run(shape_tensor, {}).tolist())
-        length = reader.CHUNK_BYTES // max(value.dtype.size, 1)
-        starts = range(0, math.prod(shape), length)
-        return shape, (self.steps.run(chunk, {bounds: [start, start + length]}) for start in starts)
-
-    def write(self, values: Arrays) -> None:
-        """Assign new values to variables."""
-        assignments = []
-        feeds = {}
-        with self.graph.as_default():
-            for node, value in values.items():
-                new_value = tf.compat.v1.placeholder(self._variable_op(node).get_attr("dtype"))
-                feeds[new_value] = value
-                assignments.append(self._assignment(node, new_value))
-        self.steps.run(assignments, feeds)
-
-    def update(self, nodes: Iterable[str], function: Callable[[Any], Any]) -> None:
-        """Replace each variable by a TensorFlow function of it, on its own device.
-
-        They take turns, so that the temporaries of only one exist at a time.
-        """
-        latest: list[Any] = []
-        with self.graph.as_default():
-            for node in nodes:
-                with tf.device(self._variable_op(node).device), tf.control_dependencies(latest):
-                    latest = [self._assignment(node, function(self._new_read(node)))]
-        self.steps.run(latest, {})
-
-    def export_table(self, node: str, key_dtype: DType, value_dtype: DType) -> list[NDArray[Any]]:
-        """The keys and the values of a lookup table, in the form that its import op takes."""
-        table = self.graph.get_operation_by_name(node)
-        with self.graph.as_default(), tf.device(table.device):
-            exported = tf.raw_ops.LookupTableExportV2(
-                table_handle=table.outputs[0], Tkeys=key_dtype.value, Tvalues=value_dtype.value
-            )
-        return list(self.steps.run(list(exported), {}))
-
-    def _variable_op(self, node: str) -> Any:
-        return self.graph.get_operation_by_name(self.recipe.node_of(node))
-
-    def _value_tensor(self, node: str) -> Any:
-        """The tensor that reads a variable. It is added to the graph only once."""
-        if node not in self._value_tensors:
-            with self.graph.as_default(), tf.device(self._variable_op(node).device):
-                self._value_tensors[node] = self._new_read(node)
-        return self._value_tensors[node]
-
-    def _new_read(self, node: str) -> Any:
-        variable = self._variable_op(node)
-        if variable.type == HANDLE_OP:
-            dtype = variable.get_attr("dtype")
-            return tf.raw_ops.ReadVariableOp(resource=variable.outputs[0], dtype=dtype)
-        return tf.identity(variable.outputs[0])  # a reference variable of TF1
-
-    def _assignment(self, node: str, value: Any) -> Any:
-        variable = self._variable_op(node)
-        if variable.type == HANDLE_OP:
-            return tf.raw_ops.AssignVariableOp(resource=variable.outputs[0], value=value)
-        return tf.raw_ops.Assign(ref=variable.outputs[0], value=value).op
 
     def _release_memory(self, collect: bool = False) -> None:
         """Return what the last piece of work has freed, so that the next does not come on top."""

@@ -28,9 +28,9 @@ def jitter_weights(session: Session, variables: Mapping[str, Variable]) -> None:
     nodes = [
         node
         for node, variable in variables.items()
-        if is_inexact(variable.dtype) and session.has_variable(node)
+        if is_inexact(variable.dtype) and session.state.has_variable(node)
     ]
-    session.update(nodes, _jitter_tensor)
+    session.state.update(nodes, _jitter_tensor)
 
 
 def jitter_inputs(signature: NamedSignature, calls: list[Arrays]) -> list[Arrays]:

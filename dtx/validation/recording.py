@@ -166,7 +166,7 @@ class Recorder:
     def _read_state(self, trial: Trial) -> Results:
         nodes = (variable.source_node for variable in trial.variables)
         return self._spill.keep(
-            self._original.read_each(filter(self._original.has_variable, nodes))
+            self._original.state.read_each(filter(self._original.state.has_variable, nodes))
         )
 
     def _call_with_given(self, signature: NamedSignature, given: Arrays) -> _Call:

@@ -181,12 +181,14 @@ def _compare_outputs(
 def _compare_variables(session: Session, trial: Trial, mesh: Mesh) -> dict[str, Difference]:
     holders = {
         variable.name: [
-            device for device in range(mesh.devices) if session.has_variable(variable.node(device))
+            device
+            for device in range(mesh.devices)
+            if session.state.has_variable(variable.node(device))
         ]
         for variable in trial.variables
     }
     # The blocks arrive a few at a time, in the order in which they are compared.
-    values = session.read_each(
+    values = session.state.read_each(
         variable.node(device) for variable in trial.variables for device in holders[variable.name]
     )
     differences = {}

@@ -120,12 +120,12 @@ def test_updates_are_the_same_and_can_be_undone(both):
     names = [*spreadable.KERNELS, "mw0"]
     for session in (whole, spread):
         session.call([S], inputs)
-    expected, actual = whole.read(names), spread.read(names)
+    expected, actual = whole.state.read(names), spread.state.read(names)
     for name in names:
         np.testing.assert_allclose(actual[name], expected[name], rtol=1e-5, atol=1e-7)
     assert actual["mw0"].any()
     spread.restore()
-    assert not spread.read(["mw0"])["mw0"].any()
+    assert not spread.state.read(["mw0"])["mw0"].any()
 
 
 @pytest.mark.parametrize("outside", [-1, 100, 105])
