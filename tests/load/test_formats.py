@@ -14,6 +14,7 @@ import dtx
 from dtx.tf import protos
 from tests.support import call, export, normal
 from tests.support.harness import assert_close
+from tests.support.v1_exports import SERVE, served
 
 v1 = tf.compat.v1
 
@@ -550,13 +551,21 @@ def saved_v1(path, function, *shapes):
     return path
 
 
-def test_what_does_not_wait_for_an_assignment_reads_the_old_value(tmp_path):
+def test_a_read_that_does_not_wait_for_an_assignment_is_the_same_on_all_devices(tmp_path):
     def function(x):
         w = v1.Variable([1.0, 2.0, 3.0], name="w", use_resource=False)
         return {"new": v1.assign_add(w, x) + 0, "old": x * w}
 
-    results = call(expand(saved_v1(tmp_path / "m", function, [3]))[0], a0=np.ones(3, np.float32))
-    assert (results["old"].tolist(), results["new"].tolist()) == ([1, 2, 3], [2, 3, 4])
+    feed = {"a0": np.ones(3, np.float32)}
+    with served(expand(saved_v1(tmp_path / "m", function, [3]))[0]) as model:
+        assert model.call(SERVE, feed, only=["old"])["old"].tolist() == [1, 2, 3]
+        # Fetched together, they race in the original. Each device has one element of the result.
+        for start in range(1, 200):
+            results = model.call(SERVE, feed)
+            before = [start, start + 1, start + 2]
+            after = [value + 1 for value in before]
+            assert results["new"].tolist() == after
+            assert results["old"].tolist() in (before, after)
 
 
 def test_a_table_that_a_call_makes_is_new_in_each(tmp_path):
