@@ -12,6 +12,7 @@ import tensorflow as tf
 from dtx.output.folder import OutputFolder
 from dtx.progress import SILENT
 from dtx.runtime.expanded import linked_recipe
+from dtx.runtime.recipe import Recipe
 from dtx.runtime.session import Session, session_config
 from dtx.runtime.tf_errors import Rejected
 from dtx.tf.conventions import split_edge, variable_bytes
@@ -19,6 +20,7 @@ from dtx.validation.original import open_original
 from dtx.validation.spreading import flattening, large_tables, load_spread
 from tests.support import spreadable
 from tests.support.runtime import expand, export, normal
+from tests.support.v1_exports import export_v1, meta_graph_of, v1
 
 S = "serving_default"
 CPUS = [f"/job:localhost/replica:0/task:0/device:CPU:{index}" for index in range(3)]
@@ -105,6 +107,55 @@ def test_a_graph_that_dtx_wrote_for_one_device_is_spread_too(tmp_path):
         actual, spreadable.through(INPUTS["x"], weights.values()), 1e-3, 1e-4
     )
     assert len(set(bytes_by_device(spread))) == 1
+
+
+def added_by_a_call(compute, folder, is_functional):
+    """The value of a variable after one call, on one device and on three. It starts at 0."""
+    held = {}
+
+    def main():
+        x, held["w"] = v1.placeholder(tf.float32, []), v1.Variable(0.0, use_resource=True)
+        return {"x": x}, {"y": tf.identity(compute(x, held["w"]))}
+
+    model = export_v1(folder, main, is_functional, read=lambda: ({}, {"w": held["w"] + 0}))
+    recipe = Recipe.of_saved_model(meta_graph_of(model), model, [S, "read"])
+    with Session(session_config()) as whole, Session(session_config(len(CPUS))) as spread:
+        whole.load(recipe)
+        load_spread(spread, recipe, CPUS, (), SILENT)
+        for session in (whole, spread):
+            session.call([S], {"x": np.float32(0)})
+        return [session.call(["read"], {})[0]["w"] for session in (whole, spread)]
+
+
+@pytest.mark.parametrize("construct", ["loop", "branch", "switch in a TF1 loop"])
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_a_loop_or_branch_runs_only_the_updates_that_an_output_needs(
+    construct, is_awaited, tmp_path
+):
+    def compute(x, w):
+        def update(y, total):
+            return y + 1, total + v1.assign_add(w, 1.0)
+
+        def switch(y, total):
+            return tf.switch_case(tf.cast(y, tf.int32), [lambda: (y + 1, total + w)] * 2)
+
+        first = tf.identity(v1.assign_add(w, 10.0))
+        with tf.control_dependencies([first] if is_awaited else []):
+            if construct == "branch":
+                return tf.cond(x < 3, lambda: update(x, first), lambda: (x, first))[0]
+            body = update if construct == "loop" else switch
+            return tf.while_loop(lambda y, _: y < 3, body, (x, first))[0]
+
+    added = added_by_a_call(compute, tmp_path, is_functional="TF1" not in construct)
+    assert added == [10 if is_awaited else 0] * 2
+
+
+def test_a_call_runs_the_updates_behind_all_its_operands(tmp_path):
+    def compute(x, w):
+        call = tf.function(lambda y, total: (y + 1, total + 1), autograph=False)
+        return call(x, tf.identity(v1.assign_add(w, 10.0)))[0]
+
+    assert added_by_a_call(compute, tmp_path, is_functional=False) == [10, 10]
 
 
 def test_each_variable_is_restored_on_its_own_device(both):

@@ -4,6 +4,7 @@ This is how the original runs on a cluster. It uses no sharding rule, so that th
 independent reference: every op runs whole, and TensorFlow moves the tensors between workers.
 
 1. `flattening.py` inlines the functions, and gives each variable a restore op of its own.
+   `awaited_operands.py` keeps that from changing which updates a call runs.
 2. `large_tables.py` divides an embedding table that is too large for one worker.
 3. `placing.py` gives each worker a run of the variables, and the ops that use them.
 """

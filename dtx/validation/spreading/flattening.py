@@ -27,6 +27,11 @@ from dtx.tf.graphs import (
     functions_by_name,
 )
 from dtx.tf.ops.xla import MUST_COMPILE
+from dtx.validation.spreading.awaited_operands import (
+    CONTROL_FLOW_OPS,
+    drop_added_control_inputs,
+    state_control_inputs,
+)
 
 # XLA needs all weights of a function on one device. A model with more than this runs without it,
 # and then fails on an index out of range, which XLA would have clamped.
@@ -34,7 +39,6 @@ MOST_COMPILED_BYTES = 256 << 20
 
 # TensorFlow's attribute of a While, If or Case that may become Switch and Merge ops.
 _MAY_LOWER = "_lower_using_switch_merge"
-_CONTROL_FLOW_OPS = ("While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase")
 _ONE_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
@@ -60,6 +64,7 @@ def _inlined(recipe: Recipe, kept: list[str]) -> Any:
     _allow_inlining(meta_graph.graph_def)
     if sum(map(variable_bytes, recipe.graph.node)) > MOST_COMPILED_BYTES:
         _run_without_xla(meta_graph.graph_def)
+    state_control_inputs(meta_graph.graph_def)
 
     config = tf.compat.v1.ConfigProto()
     options = config.graph_options.rewrite_options
@@ -82,6 +87,7 @@ def _inlined(recipe: Recipe, kept: list[str]) -> Any:
     finally:
         cluster.Shutdown()
     graph = protos.GraphDef.FromString(inlined.SerializeToString())
+    drop_added_control_inputs(graph)
     # The functions that remain must be as they were, since XLA refuses a loop that is lowered.
     library = functions_by_name(graph) | functions_by_name(recipe.graph)
     flat = protos.GraphDef(node=graph.node, versions=graph.versions)
@@ -94,7 +100,7 @@ def _allow_inlining(graph: Any) -> None:
     """Open up what uses variables, since an op that stays whole needs them all on one worker."""
     for node in all_nodes(graph):
         node.device = ""
-        if node.op in _CONTROL_FLOW_OPS:
+        if node.op in CONTROL_FLOW_OPS:
             types = node.attr["T" if "While" in node.op else "Tin"].list.type
             if DType.resource.value in types:
                 node.attr[_MAY_LOWER].b = True
