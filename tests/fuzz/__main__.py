@@ -17,12 +17,17 @@ from pathlib import Path
 BATCH = 250
 
 
-def run_batch(count, seed, shrink, is_stateful, record):
+def run_batch(count, seed, shrink, is_stateful, is_spread, record):
     from tests.conftest import pytest_collection_finish
     from tests.fuzz.judging import Tally, judge
     from tests.fuzz.programs import PROGRAMS, STATEFUL_PROGRAMS, for_programs
+    from tests.fuzz.spreading import judge_spread, judge_spread_stateful
     from tests.fuzz.stateful import judge_stateful
 
+    if is_spread:
+        judge_one = judge_spread_stateful if is_stateful else judge_spread
+    else:
+        judge_one = judge_stateful if is_stateful else judge
     pytest_collection_finish()  # It spares the garbage collector what has been imported.
     tally, faults = Tally(), []
 
@@ -33,7 +38,7 @@ def run_batch(count, seed, shrink, is_stateful, record):
             )
         )
         try:
-            (judge_stateful if is_stateful else judge)(program, tally)
+            judge_one(program, tally)
         except Exception as error:
             if shrink:
                 raise
@@ -69,9 +74,13 @@ def main():
     parser.add_argument(
         "--stateful", action="store_true", help="Draw TF1 programs whose state outlasts a call."
     )
+    parser.add_argument(
+        "--spread", action="store_true", help="Test how validation lays an original over workers."
+    )
     given = parser.parse_args()
+    options = (given.shrink, given.stateful, given.spread)
     batches = [
-        (min(BATCH, given.count - at), given.seed * 10**6 + at, given.shrink, given.stateful)
+        (min(BATCH, given.count - at), given.seed * 10**6 + at, *options)
         for at in range(0, given.count, BATCH)
     ]
     outcomes, ops, faults = Counter(), set(), 0
@@ -84,7 +93,7 @@ def main():
         f"{faults:7,} faults",
         sep="\n",
     )
-    if not given.stateful:
+    if not (given.stateful or given.spread):
         print(
             f"{len(ops & RULES.keys())} of {len(RULES)} rules reached. Not:",
             *sorted(RULES.keys() - ops),

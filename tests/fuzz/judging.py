@@ -297,7 +297,7 @@ def _hold(plan, call, feed, want, errors, form):
     assert not isinstance(want, Exception), f"only the original fails: {_cause(want)}"
     for name, error in errors.items():
         for got, expected in held_to(plan, name, want[name], joined, blocks):
-            _compare(
+            compare(
                 name,
                 np.asarray(got, object if isinstance(got, bytes) else None),
                 expected,
@@ -327,7 +327,7 @@ def _cause(error):
     return (error.__context__ or error).message[:400]
 
 
-def _compare(name, got, want, error, whole):
+def compare(name, got, want, error, whole):
     assert (got.dtype, got.shape) == (want.dtype, want.shape), (
         f"{name} is {got.dtype}{got.shape}, not {want.shape}"
     )

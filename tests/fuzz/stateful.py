@@ -130,15 +130,25 @@ def _after(tensor):
     return tf.control_dependencies([tf.identity(tensor)])
 
 
+def export_program(program, folder):
+    """Its signature "read" gives the variables."""
+    builder = _Builder(program)
+    return export_v1(folder, builder.main, program.is_functional, read=builder.reader)
+
+
+def random_feed(rng):
+    return {
+        "x": rng.normal(size=(rng.integers(1, 7), WIDTH)).astype("f"),
+        "rows": rng.integers(WIDTH, size=3),
+    }
+
+
 def judge_stateful(program, tally):
     tally.outcomes["programs"] += 1
     tally.outcomes["programs with lasting state"] += 1
-    rng, builder = np.random.default_rng(program.seed), _Builder(program)
+    rng = np.random.default_rng(program.seed)
     with tempfile.TemporaryDirectory() as name:
-        model, out = (
-            export_v1(Path(name), builder.main, program.is_functional, read=builder.reader),
-            Path(name, "out"),
-        )
+        model, out = export_program(program, Path(name)), Path(name, "out")
         report = dtx.expand(
             model, out, spec=_spec(program, rng), compile=program.compile, validate=False
         )
@@ -174,10 +184,7 @@ def _spec(program, rng):
 
 def _hold(original, expanded, kind, rng):
     """Makes one call of each, and returns what kind of call it was."""
-    feed = {
-        "x": rng.normal(size=(rng.integers(1, 7), WIDTH)).astype("f"),
-        "rows": rng.integers(WIDTH, size=3),
-    }
+    feed = random_feed(rng)
     keys = original.output_keys(SERVE)
     if kind == "deadline":
         _attempt(expanded, feed, keys[: rng.integers(len(keys)) + 1], timeout_ms=1)

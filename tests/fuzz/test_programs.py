@@ -8,6 +8,7 @@ from dtx.rules import RULES, supported_ops
 from dtx.rules.ops import reduction
 from tests.fuzz.judging import Tally, judge
 from tests.fuzz.programs import STATEFUL_PROGRAMS, for_programs
+from tests.fuzz.spreading import judge_spread, judge_spread_stateful
 from tests.fuzz.stateful import judge_stateful
 from tests.fuzz.swept import SWEPT, ops_of
 
@@ -29,6 +30,22 @@ def test_random_programs_with_state():
     tally = Tally()
     for_programs(8, 0, lambda program: judge_stateful(program, tally), programs=STATEFUL_PROGRAMS)
     assert tally.outcomes["calls for some outputs of a model with state"]
+
+
+@pytest.mark.slow
+def test_random_programs_spread_over_devices():
+    tally = Tally()
+    for_programs(40, 0, lambda program: judge_spread(program, tally))
+    assert tally.outcomes["calls answered on several devices"]
+
+
+@pytest.mark.slow
+def test_random_programs_with_state_spread_over_devices():
+    tally = Tally()
+    for_programs(
+        30, 0, lambda program: judge_spread_stateful(program, tally), programs=STATEFUL_PROGRAMS
+    )
+    assert tally.outcomes["calls answered on several devices"]
 
 
 def test_it_finds_a_planted_fault(monkeypatch):
