@@ -103,9 +103,8 @@ def test_only_rules_passes_and_readers_of_graphs_know_ops_by_name():
     }
     # Validation rewrites the original's GraphDef, and writes the formats that single ops decode.
     known = {"ir/graph.py", "validation/random_ops.py", "validation/inputs/encodings.py"}
-    known |= {
-        f"validation/spreading/{name}.py" for name in ("flattening", "large_tables", "placing")
-    }
+    spreading = ("awaited_operands", "flattening", "large_tables", "placing")
+    known |= {f"validation/spreading/{name}.py" for name in spreading}
     assert {
         name
         for name in found
