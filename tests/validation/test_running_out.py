@@ -257,7 +257,10 @@ def test_validation_goes_on_without_the_call_that_killed_it(in_original, signal,
 
 
 @pytest.mark.slow
-def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
+def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, request):
+    # A script's background jobs ignore SIGINT. The command would inherit that, but not a handler.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     out = expand(export_mlp(tmp_path / "model"), tmp_path / "out", mesh="d=2")
     (scratch := tmp_path / "tmp").mkdir()
     command = [sys.executable, "-m", "dtx", "validate", out]
