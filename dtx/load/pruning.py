@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dtx.ir.traversal import reachable
 from dtx.load.ordering import is_fed
-from dtx.tf.conventions import control_edges, is_noinline, split_edge
+from dtx.tf.conventions import MAY_LOWER, control_edges, is_noinline, split_edge
 
 # The path to a node or a function body from the main graph, whose own path is empty. The names of
 # nodes and of their functions alternate, as in ("while", "while_body", "add").
@@ -23,13 +23,12 @@ REGION_ATTRS = {
     "Case": ("branches",),
     "While": ("cond", "body"),
 }
-_LOWER_ATTR = "_lower_using_switch_merge"
 
 
 def lowered_functions(definition: Any, library: Mapping[str, Any]) -> list[Any]:
     """The FunctionDefs of a loop or branch that a session lowers. Empty for any other node."""
     keys = REGION_ATTRS.get(definition.op.removeprefix("Stateless"), ())
-    if not keys or _LOWER_ATTR not in definition.attr or not definition.attr[_LOWER_ATTR].b:
+    if not keys or MAY_LOWER not in definition.attr or not definition.attr[MAY_LOWER].b:
         return []
     functions = []
     for key in keys:

@@ -16,6 +16,8 @@ INIT_SIGNATURE = "__saved_model_init_op"
 SHARDS_SUFFIX = "_shards"
 # TensorFlow's attribute of a function that is not to be inlined.
 NO_INLINE = "_noinline"
+# The attribute of a While, If or Case that TensorFlow may lower to Switch and Merge ops.
+MAY_LOWER = "_lower_using_switch_merge"
 # dtx's attribute of an op whose function draws random numbers.
 DRAWS_INSIDE = "_dtx_draws_inside"
 # The shared name for which TensorFlow creates a new resource at each use.

@@ -4,7 +4,7 @@ from typing import Any
 
 from dtx.emit import Body, DeviceNode, Ref
 from dtx.ir import Names
-from dtx.tf.conventions import NO_INLINE
+from dtx.tf.conventions import MAY_LOWER, NO_INLINE
 from dtx.tf.function_defs import Edge, add_arguments, add_results, argument_name, result_names
 from dtx.tf.ops.catalog import core_op
 from dtx.tf.ops.xla import MUST_COMPILE
@@ -44,7 +44,7 @@ class Library:
                 result["_xla_propagate_compile_time_consts"] = True
             else:
                 # Without XLA, TensorFlow runs a loop or a branch fastest as Switch and Merge.
-                result["_lower_using_switch_merge"] = True
+                result[MAY_LOWER] = True
         return result
 
     def _function_for(self, body: Body, caller: DeviceNode, compiled_piece: str) -> FunctionName:

@@ -11,18 +11,18 @@ import re
 from typing import Any
 
 from dtx.ir import DType
-from dtx.tf.conventions import data_edges
+from dtx.tf.conventions import control_edges, data_edges
 
 CONTROL_FLOW_OPS = ("While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase")
 
 _GATE = "/dtx_control_inputs"
 # The NoOp that all ops of a lowered loop's body or condition wait for.
-_START_OF_TURN = re.compile(r"Func/.*/(body|cond)/_\d+/input_control_node/_\d+")
+_START_OF_ITERATION = re.compile(r"Func/.*/(body|cond)/_\d+/input_control_node/_\d+")
 # What puts those ops in the loop's frame: the body's pivot, or the Merge of a loop variable.
 _PIVOT = re.compile(r"\^.*/(?:loop_body_control|merge)/_(\d+)")
 
 
-def state_control_inputs(graph: Any) -> None:
+def add_control_inputs(graph: Any) -> None:
     """Before Grappler: say with control edges what each call, loop and branch waits for."""
     for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
         for node in list(nodes):
@@ -32,11 +32,11 @@ def state_control_inputs(graph: Any) -> None:
                 _gate_control_inputs(nodes, node)
 
 
-def drop_added_control_inputs(graph: Any) -> None:
+def drop_grapplers_control_inputs(graph: Any) -> None:
     """After Grappler: take out the edges that it gave to loops and branches."""
     for node in graph.node:
-        kept = [edge for edge in node.input if edge.startswith("^") and edge.endswith(_GATE)]
-        if _START_OF_TURN.fullmatch(node.name):
+        kept = [edge for edge in control_edges(node) if edge.endswith(_GATE)]
+        if _START_OF_ITERATION.fullmatch(node.name):
             pivots = [match for edge in node.input if (match := _PIVOT.fullmatch(edge))]
             kept = [match[0] for match in sorted(pivots, key=lambda match: int(match[1]))[:1]]
         if kept:
@@ -62,7 +62,7 @@ def _gate_control_inputs(nodes: Any, node: Any) -> None:
         dtype = node.attr["T"].list.type[0]
     else:
         dtype = node.attr["Tcond"].type if node.op.endswith("If") else DType.int32.value
-    inputs = [operands[0], *node.input[len(operands) :]]
+    inputs = [operands[0], *control_edges(node)]
     node.input[:] = [*operands, _add_identity(nodes, node.name + _GATE, inputs, dtype)]
 
 

@@ -13,6 +13,7 @@ from dtx.runtime.tf_errors import root_cause
 from dtx.tf import protos
 from dtx.tf.conventions import (
     HANDLE_OP,
+    MAY_LOWER,
     NO_INLINE,
     VARIABLE_OPS,
     data_edges,
@@ -29,16 +30,14 @@ from dtx.tf.graphs import (
 from dtx.tf.ops.xla import MUST_COMPILE
 from dtx.validation.spreading.awaited_operands import (
     CONTROL_FLOW_OPS,
-    drop_added_control_inputs,
-    state_control_inputs,
+    add_control_inputs,
+    drop_grapplers_control_inputs,
 )
 
 # XLA needs all weights of a function on one device. A model with more than this runs without it,
 # and then fails on an index out of range, which XLA would have clamped.
 MOST_COMPILED_BYTES = 256 << 20
 
-# TensorFlow's attribute of a While, If or Case that may become Switch and Merge ops.
-_MAY_LOWER = "_lower_using_switch_merge"
 _ONE_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
@@ -64,7 +63,7 @@ def _inlined(recipe: Recipe, kept: list[str]) -> Any:
     _allow_inlining(meta_graph.graph_def)
     if sum(map(variable_bytes, recipe.graph.node)) > MOST_COMPILED_BYTES:
         _run_without_xla(meta_graph.graph_def)
-    state_control_inputs(meta_graph.graph_def)
+    add_control_inputs(meta_graph.graph_def)
 
     config = tf.compat.v1.ConfigProto()
     options = config.graph_options.rewrite_options
@@ -87,7 +86,7 @@ def _inlined(recipe: Recipe, kept: list[str]) -> Any:
     finally:
         cluster.Shutdown()
     graph = protos.GraphDef.FromString(inlined.SerializeToString())
-    drop_added_control_inputs(graph)
+    drop_grapplers_control_inputs(graph)
     # The functions that remain must be as they were, since XLA refuses a loop that is lowered.
     library = functions_by_name(graph) | functions_by_name(recipe.graph)
     flat = protos.GraphDef(node=graph.node, versions=graph.versions)
@@ -103,7 +102,7 @@ def _allow_inlining(graph: Any) -> None:
         if node.op in CONTROL_FLOW_OPS:
             types = node.attr["T" if "While" in node.op else "Tin"].list.type
             if DType.resource.value in types:
-                node.attr[_MAY_LOWER].b = True
+                node.attr[MAY_LOWER].b = True
     for function in graph.library.function:
         if _uses_variables(function):
             function.attr.pop(NO_INLINE, None)
