@@ -411,8 +411,10 @@ def _as_output_list(values: Sequence[Value]) -> _Results:
 def _creates_shared_resource(op: str, operands: list[Value], result_types: list[DType]) -> bool:
     """Whether a stateful op gives a handle to a resource that is the same in every call.
 
-    Such an op may have constant operands, as a dense table has its empty key.
+    Such an op may have constant operands, as a dense table has its empty key. The stack of a TF1
+    loop's gradient lives for one call only, as an anonymous resource does.
     """
-    if result_types != [DType.resource] or op.startswith("Anonymous"):
+    is_per_call = op == "StackV2" or op.startswith("Anonymous")
+    if result_types != [DType.resource] or is_per_call:
         return False
     return all(source(operand).constant is not None for operand in operands)

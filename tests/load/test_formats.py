@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.dtensor.python import gen_dtensor_ops
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tensorflow.python.ops import control_flow_util
@@ -14,7 +15,7 @@ import dtx
 from dtx.tf import protos
 from tests.support import call, export, normal
 from tests.support.harness import assert_close
-from tests.support.v1_exports import SERVE, served
+from tests.support.v1_exports import SERVE, meta_graph_of, served
 
 v1 = tf.compat.v1
 
@@ -589,3 +590,23 @@ def test_an_unused_result_of_a_call_cannot_fail(tmp_path):
     inner = tf.function(lambda x, w: (x * w, tf.gather(x, tf.cast(x, tf.int32))), autograph=False)
     model = export(tmp_path / "m", lambda x, w: inner(x, w)[0], {"x": [3]}, {"w": normal(3)})
     agree(model, expand(model)[0], {"x": np.float32([9, 9, 9])})
+
+
+@pytest.mark.parametrize("optimise", [False, True])
+@pytest.mark.parametrize("shape", [(), (6,), (1,), (2, 6, 1)])
+def test_a_call_of_the_wrong_rank_names_the_input(shape, optimise, tmp_path):
+    model = export(tmp_path / "model", tf.add, {"mask": [None, None], "tokens": [None, None]})
+    dtx.expand(model, tmp_path / "out", mesh="d=2", validate=False)
+    right = np.ones((2, 6), np.float32)
+    with served(tmp_path / "out", optimise) as loaded:
+        for key in ("mask", "tokens"):
+            feed = {"mask": right, "tokens": right} | {key: np.ones(shape, np.float32)}
+            inputs = loaded.feeds("serving_default", feed)
+            fetch = meta_graph_of(tmp_path / "out").signature_def["serving_default"].outputs["out0"]
+            # Unlike `Session.run`, a callable leaves the shapes unchecked, as a server does.
+            call = loaded.session._make_callable_from_options(
+                config_pb2.CallableOptions(feed=list(inputs), fetch=[fetch.name])
+            )
+            message = rf"input {key} must have the shape \[\?, \?\]; it has"
+            with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+                call(*inputs.values())

@@ -12,6 +12,7 @@ from dtx.lowering.transport.blocks import Blocks, blocks_at
 from dtx.lowering.transport.fetching import Fetcher
 from dtx.sharding import Sharding, block_indices
 from dtx.spmd import Sharded, with_sharding
+from dtx.text import shape_text
 
 
 def placeholder(host: Emitter, value: Value) -> Ref:
@@ -30,7 +31,26 @@ def asset_path(host: Emitter, filename: str) -> Ref:
     return Ref(host.node("Const", [], attrs, [DType.string], f"{host.name}/asset"))
 
 
-def read_sizes(host: Emitter, function: Function, fed: Mapping[Value, Ref]) -> dict[Symbol, Ref]:
+def check_ranks(host: Emitter, fed: Mapping[Value, Ref]) -> list[DeviceNode]:
+    """Adds assertions that fail the call unless each input has the rank that it is declared with.
+
+    They must run before any size is read.
+    """
+    checks = []
+    for value, ref in fed.items():
+        if value.shape is None:
+            continue
+        actual = host.op("Shape", ref, out_type=DType.int64)
+        holds = host.op("Equal", host.op("Size", actual, out_type=DType.int32), value.rank)
+        stated = shape_text(value.static_shape if value.declared is None else value.declared)
+        message = f"input {value.name} must have the shape {stated}; it has"
+        checks.append(host.assertion(holds, message, shown=[actual]))
+    return checks
+
+
+def read_sizes(
+    host: Emitter, function: Function, fed: Mapping[Value, Ref], rank_checks: Sequence[DeviceNode]
+) -> dict[Symbol, Ref]:
     """Reads each dynamic size of a signature from the input that its symbol is named after."""
     in_shapes = [symbol for value in fed for symbol in dims.symbols(value.dims)]
     in_requirements = [
@@ -42,21 +62,23 @@ def read_sizes(host: Emitter, function: Function, fed: Mapping[Value, Ref]) -> d
     shapes: dict[Anchor, Ref] = {}
     for value, ref in fed.items():
         if value in anchors:
-            ranked = _with_rank(host, ref, value.rank)
+            ranked = after_checks(host, ref, value.rank, rank_checks)
             shapes[value] = host.op("Shape", ranked, out_type=DType.int64)
     return {
         symbol: host.op("GatherV2", shapes[symbol.anchor], symbol.index, 0) for symbol in symbols
     }
 
 
-def check_inputs(host: Emitter, function: Function, fed: Mapping[Value, Ref]) -> list[DeviceNode]:
+def check_sizes(
+    host: Emitter, function: Function, fed: Mapping[Value, Ref], rank_checks: Sequence[DeviceNode]
+) -> list[DeviceNode]:
     """Adds assertions that fail the call unless the inputs have the sizes that the plan needs."""
     requirement_checks = host.require(function.requirements)
     shape_checks = []
     for value, ref in fed.items():
         if value.shape is not None:
             check = _check_shape(host, value, ref)
-            check.controls += requirement_checks
+            check.controls += [*rank_checks, *requirement_checks]
             shape_checks.append(check)
     return [*requirement_checks, *shape_checks]
 
@@ -65,10 +87,7 @@ def _check_shape(host: Emitter, value: Value, ref: Ref) -> DeviceNode:
     actual = host.op("Shape", ref, out_type=DType.int64)
     expected = host.ints(value.dims, DType.int64)
     sizes_match = host.op("Equal", actual, expected, incompatible_shape_error=False)
-    # Equal broadcasts, so the ranks are compared as well.
-    rank_matches = host.op("Equal", host.op("Size", actual, out_type=DType.int32), value.rank)
-    all_sizes_match = host.op("All", host.op("Reshape", sizes_match, [-1]), 0)
-    holds = host.op("LogicalAnd", all_sizes_match, rank_matches)
+    holds = host.op("All", host.op("Reshape", sizes_match, [-1]), 0)
     message = (
         f"input {value.name} must have the shape {list(value.dims)} "
         "that this model was expanded for; it has"
@@ -77,16 +96,14 @@ def _check_shape(host: Emitter, value: Value, ref: Ref) -> DeviceNode:
 
 
 def after_checks(host: Emitter, ref: Ref, rank: int | None, checks: Sequence[DeviceNode]) -> Ref:
-    """A copy of a tensor that waits for the checks of the inputs, and has a known rank."""
-    checked = _with_rank(host, ref, rank)
+    """A copy of a tensor that waits for checks of the inputs.
+
+    It states the tensor's rank, which Grappler might else infer wrongly from the users.
+    """
+    shape = None if rank is None else (None,) * rank
+    checked = host.op("EnsureShape", ref, shape=ShapeAttr(shape))
     checked.node.controls += checks
     return checked
-
-
-def _with_rank(host: Emitter, ref: Ref, rank: int | None) -> Ref:
-    """Tells Grappler a fed tensor's rank, which it might else infer wrongly from the users."""
-    shape = None if rank is None else (None,) * rank
-    return host.op("EnsureShape", ref, shape=ShapeAttr(shape))
 
 
 def split_input(host: Emitter, value: Sharded, ref: Ref, checks: Sequence[DeviceNode]) -> Blocks:

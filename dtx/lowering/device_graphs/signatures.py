@@ -134,10 +134,11 @@ class SignatureWriter:
     def _check_inputs(self) -> list[DeviceNode]:
         """Reads the inputs' dynamic sizes, and returns the assertions on them."""
         context, function = self.context, self._plan.function
-        unchecked_sizes = host.read_sizes(self._host, function, self.fed)
+        rank_checks = host.check_ranks(self._host, self.fed)
+        unchecked_sizes = host.read_sizes(self._host, function, self.fed, rank_checks)
         # Only the checks themselves may use the sizes unchecked.
         context.input_sizes = unchecked_sizes
-        checks = host.check_inputs(self._host, function, self.fed)
+        checks = host.check_sizes(self._host, function, self.fed, rank_checks)
         context.input_sizes = {
             symbol: host.after_checks(self._host, ref, rank=0, checks=checks)
             for symbol, ref in unchecked_sizes.items()

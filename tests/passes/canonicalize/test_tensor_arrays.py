@@ -320,3 +320,16 @@ def test_a_failed_read_spoils_no_later_call(tmp_path):
         with pytest.raises(tf.errors.InvalidArgumentError):
             model.call(SERVE, {"at": 5})
         assert model.call(SERVE, {"at": 1})["y"] == 2
+
+
+def test_the_stacks_of_a_loops_gradient_are_no_state(tmp_path):
+    def build():
+        x = v1.placeholder(tf.float32, [None, 4])
+
+        def inner(y):
+            return tf.while_loop(lambda at, y: at < 2, lambda at, y: (at + 1, tf.tanh(y)), (0, y))
+
+        _, y = tf.while_loop(lambda at, y: at < 3, lambda at, y: (at + 1, inner(y)[1] * y), (0, x))
+        return {"x": x}, {"y": tf.gradients(y, x)[0]}
+
+    assert main(expands(export_v1(tmp_path, build), {"x": normal(5, 4)}))["locked"] == []
