@@ -1,7 +1,18 @@
 """The errors that dtx raises on purpose. Each class carries the command line's exit status."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+
+class Fault(NamedTuple):
+    """One thing that is wrong with the user's input, and where it is if that is known."""
+
+    message: str  # It names the file and the line too, for a reader who sees nothing else.
+    file: Path | None = None
+    line: int | None = None
 
 
 class DtxError(Exception):
@@ -15,11 +26,25 @@ class DtxError(Exception):
 
     def __init__(self, message: object = "", *details: object) -> None:
         self.lines = [str(message), *(f"  {detail}" for detail in details)]
+        self.resume_with: Sequence[str] = ()  # the words of a command that goes on from here
+        self._location: tuple[Path | None, int | None] = (None, None)
         super().__init__("\n".join(self.lines))
+
+    def __str__(self) -> str:
+        way_on = [f"Go on with: {shlex.join(self.resume_with)}"] if self.resume_with else []
+        return "\n".join([*self.lines, *way_on])
 
     def add_detail(self, detail: str) -> None:
         self.lines.append(f"  {detail}")
-        self.args = ("\n".join(self.lines),)
+
+    def at(self, file: Path, line: int | None = None) -> Self:
+        """Record the file, and the line, in which the cause is. Returns the error."""
+        self._location = (file, line)
+        return self
+
+    def located_faults(self) -> list[Fault]:
+        """Each cause of the error, for an annotation in CI."""
+        return [Fault(" ".join(line.strip() for line in self.lines), *self._location)]
 
 
 class InputError(DtxError):
@@ -35,12 +60,19 @@ class ModelError(InputError):
 class SpecError(InputError):
     """The spec has faults. `faults` lists them all, each with its line number."""
 
-    def __init__(self, faults: Sequence[str]) -> None:
-        self.faults = tuple(faults)
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        self._located = list(faults)
+        self.faults = tuple(fault.message for fault in faults)
         if len(faults) == 1:
-            super().__init__(faults[0])
+            super().__init__(self.faults[0])
         else:
-            super().__init__(f"{len(faults)} faults in the spec:", *faults)
+            super().__init__(f"{len(faults)} faults in the spec:", *self.faults)
+
+    def located_faults(self) -> list[Fault]:
+        return self._located
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return SpecError, (self._located,), vars(self)
 
 
 class ValidationError(DtxError):

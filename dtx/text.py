@@ -1,10 +1,14 @@
-"""Formats sizes, lists and tables as plain text, and escapes the names that users supply."""
+"""What dtx prints is made of: lines, tables and commands, and the text of sizes and lists.
+
+`typesetting.py` fits those elements to the terminal.
+"""
 
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+T = TypeVar("T")
 Json = dict[str, Any]
 # A CI runner obeys commands in its log, such as `::error::` and `##[error]`.
 _CI_COMMAND = re.compile(r"^ *::|##\[")
@@ -17,6 +21,31 @@ class Line(NamedTuple):
 
     text: str = ""
     style: str = ""
+
+
+class Table(NamedTuple):
+    """Rows of cells under a header. A Line among the rows spans all columns."""
+
+    head: Sequence[str]
+    rows: Sequence[Sequence[str] | Line]
+    right_aligned: Collection[int] = ()  # the indices of those columns
+    row_styles: Sequence[str] = ()  # one for each row, or none
+
+
+class Command(NamedTuple):
+    """A shell command for the user to copy. It stays valid however it is broken into lines."""
+
+    words: Sequence[str]
+
+
+class Drawing(NamedTuple):
+    """Lines that must not be broken, and what says the same where they are too wide."""
+
+    lines: Sequence[Line]
+    instead: Sequence[Line | Table]
+
+
+TextElement: TypeAlias = Line | Table | Command | Drawing
 
 
 def printable(text: str) -> str:
@@ -111,28 +140,16 @@ def spans(numbers: Iterable[int], through: str = "-") -> list[str]:
     return texts
 
 
-def table(
-    head: Sequence[str], rows: Iterable[Sequence[str] | Line], right_aligned: Collection[int] = ()
-) -> list[Line]:
-    """Lay out rows in aligned columns, under a bold header.
-
-    `right_aligned` holds the indices of the right-aligned columns. A Line among the rows spans all
-    columns. Cells are never truncated, so that names can be copied.
-    """
-    header = [printable(cell) for cell in head]
-    body = [row if isinstance(row, Line) else [printable(cell) for cell in row] for row in rows]
-    cell_rows = [row for row in body if not isinstance(row, Line)]
-    widths = [max(map(len, column)) for column in zip(header, *cell_rows, strict=True)]
-
-    def aligned(cells: list[str]) -> str:
-        padded = (
-            cell.rjust(widths[column]) if column in right_aligned else cell.ljust(widths[column])
-            for column, cell in enumerate(cells)
-        )
-        return "  ".join(padded).rstrip()
-
-    lines = [row if isinstance(row, Line) else Line(aligned(row)) for row in body]
-    return [Line(aligned(header), "bold"), *lines]
+def merge_alike(by_name: Mapping[str, T]) -> dict[str, T]:
+    """Keep one of each set of equal values, under all their names, as in "serve, predict"."""
+    groups: list[tuple[list[str], T]] = []
+    for name, value in by_name.items():
+        names = next((names for names, other in groups if other == value), None)
+        if names is None:
+            groups.append(([name], value))
+        else:
+            names.append(name)
+    return {", ".join(names): value for names, value in groups}
 
 
 def json_text(document: object) -> str:

@@ -29,6 +29,10 @@ _INTRODUCTION = """\
 stderr. Output to a pipe is plain text, and `NO_COLOR` turns colour off on a terminal. Progress is a
 bar with the time left on a terminal, and one line for each phase in a pipe.
 
+On a terminal, or if `COLUMNS` is set, text and tables are broken to fit that width. Otherwise no
+line is broken, so that logs can be searched. Nor are the YAML, JSON and other documents that a
+command prints.
+
 {index}
 
 Every command takes `-h` or `--help`, and `--debug`, which shows the traceback of an error.

@@ -15,6 +15,7 @@ os.environ.setdefault(
 
 
 os.environ["DTX_VERIFY_EACH"] = "1"
+os.environ.pop("COLUMNS", None)  # It would break the printed lines that tests look for.
 
 
 def pytest_collection_finish():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from dtx.analysis.derivation import SizeFormulas
+from dtx.errors import Fault
 from dtx.ir import Function, Model, Node, Value
 from dtx.rules.factors import Factors
 from dtx.rules.inference.maps import Map
@@ -25,6 +26,6 @@ class Analysis:
     # Formulas for the run-time sizes and trip counts of each function.
     size_formulas: dict[Function, SizeFormulas] = field(default_factory=dict)
     # Errors in the spec's `shapes`. They are reported later, with the spec's other errors.
-    faults: list[str] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     # The loops whose iterations are independent of one another.
     maps: dict[Node, Map] = field(default_factory=dict)

@@ -74,11 +74,13 @@ def check(
     imports: Sequence[str] = (),
     baseline: str | Path | None = None,
     update: bool = False,
+    slack: str | float | None = None,
 ) -> dict[str, Any]:
     """Check a plan against the limits in its spec, and against a baseline if one is given.
 
-    With `update`, the plan is recorded as the baseline instead. Returns what
-    `dtx check --format json` prints, with the verdict under "passed".
+    With `update`, the plan is recorded as the baseline instead. `slack` is the percentage by which
+    a cost may exceed the baseline's. Returns what `dtx check --format json` prints, with the
+    verdict under "passed".
     """
     custom_ops.choose(op_libraries, imports)
     request = Request(
@@ -93,7 +95,7 @@ def check(
         stages=stages,
         micro_batches=micro_batches,
     )
-    return _as_dict(check_plan(request, _optional_path(baseline), update))
+    return _as_dict(check_plan(request, _optional_path(baseline), update, slack))
 
 
 @rarely_collecting()

@@ -3,7 +3,6 @@
 Nothing here prints. A caller follows the work through a `Listener`.
 """
 
-import shlex
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from dtx.checking.limits import LimitResult, enforce
 from dtx.errors import InputError, RunError, ValidationError
 from dtx.output.publishing import Publication
 from dtx.output.writing import FOUND_SPEC, fitting_plan
@@ -19,7 +19,6 @@ from dtx.planning.scheduling import Topology
 from dtx.progress import Progress
 from dtx.report.document import Report, Validation
 from dtx.runtime.inputs import InputFile
-from dtx.tf.ops import custom_ops
 from dtx.validation.job import Job, ValidationOptions
 
 if TYPE_CHECKING:
@@ -35,6 +34,7 @@ class Written(NamedTuple):
     # The output folder, or the one beside it in which the result waits for its validation.
     folder: Path
     report: Report
+    limits: list[LimitResult]  # how the plan fares against those of the spec
     search_result: "SearchResult | None"
 
 
@@ -107,17 +107,18 @@ def _plan_and_write(
     publication: Publication,
     progress: Progress,
 ) -> Written:
-    if search is None:
-        report = publication.write(fitting_plan(request, topology, progress), progress)
-        return Written(publication.written, report, search_result=None)
-    found = search(request, progress)
-    # Planning from the spec's text gives exactly what a user later gets from the saved file.
-    with tempfile.TemporaryDirectory() as scratch:
-        spec = Path(scratch, FOUND_SPEC)
-        spec.write_text(found.text, "utf-8")
-        plan = fitting_plan(request.with_complete_spec(spec), topology, progress)
-        report = publication.write(plan, progress, found_spec=found.text)
-    return Written(publication.written, report, search_result=found)
+    found = search(request, progress) if search else None
+    if found is None:
+        plan = fitting_plan(request, topology, progress)
+    else:
+        # Planning from the spec's text gives exactly what a user later gets from the saved file.
+        with tempfile.TemporaryDirectory() as scratch:
+            spec = Path(scratch, FOUND_SPEC)
+            spec.write_text(found.text, "utf-8")
+            plan = fitting_plan(request.with_complete_spec(spec), topology, progress)
+    report = publication.write(plan, progress, found_spec=found.text if found else None)
+    limits, _ = enforce(plan, report)
+    return Written(publication.written, report, limits, found)
 
 
 def _validate_new_folder(
@@ -127,11 +128,6 @@ def _validate_new_folder(
     try:
         return validate_folder(folder, options, listener)
     except (InputError, RunError) as error:
-        flags = [*options.workers.flags, *custom_ops.chosen().flags]
-        if options.inputs:
-            flags += ["--inputs", str(options.inputs)]
-        if options.allow_unsafe_ops:
-            flags.append("--allow-unsafe-ops")
-        command = shlex.join(["dtx", "validate", str(folder), *flags])
-        error.add_detail(f"{folder} is written but not validated. Go on with: {command}")
+        error.add_detail(f"{folder} is written but not validated.")
+        error.resume_with = ["dtx", "validate", str(folder), *options.flags]
         raise

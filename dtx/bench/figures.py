@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from dtx.text import Line, counted, duration_text, listed, size_text, table
+from dtx.text import Line, Table, TextElement, counted, duration_text, listed, size_text
 
 _MAX_LISTED_INPUTS = 8
 _MIN_RATIO = 1.01  # a smaller difference is not reported, however steady the calls are
@@ -55,7 +55,7 @@ def verdict(original: Figures, expanded: Figures) -> str:
     return f"The expanded model is {ratio:.{decimals}f} times {direction} than the original."
 
 
-def bench_lines(bench: Bench) -> list[Line]:
+def bench_lines(bench: Bench) -> list[TextElement]:
     """A table of both models' figures, followed by the method, the verdict and the notes."""
     header = ["model", "on", "load", "first call", "later calls", "middle half"]
     if bench.expanded.peak_device_bytes is not None:
@@ -63,7 +63,7 @@ def bench_lines(bench: Bench) -> list[Line]:
     rows = [_row("original", bench.original), _row("expanded", bench.expanded)]
     numeric_columns = range(2, len(header))
     return [
-        *table(header, rows, numeric_columns),
+        Table(header, rows, numeric_columns),
         Line(_method(bench), "dim"),
         Line(bench.verdict, "bold"),
         *map(Line, bench.notes),

@@ -30,7 +30,7 @@ _WARM_UP_CALLS = 2  # after the first call, which is timed by itself
 
 
 def bench(
-    out: Path,
+    folder: OutputFolder,
     model: Path | None = None,
     inputs: Path | None = None,
     *,
@@ -40,7 +40,6 @@ def bench(
     progress: Progress = SILENT,
 ) -> Bench:
     """Time each model's load and first call, and then alternate their calls for about `seconds`."""
-    folder = OutputFolder(out)
     chosen = folder.signature(signature)
     model = weights.find_model(folder, model)
     arrays = read_inputs(inputs, folder, chosen) if inputs else None

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from fractions import Fraction
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from msgspec.structs import replace
@@ -13,12 +14,14 @@ from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Baseline, RecordedSignature
 from dtx.report.document import Cause, LayoutEntry, PlannedEntry, Report, Signature
 from dtx.report.names import fold_group, fold_names, group_repeats, natural_key
+from dtx.report.wording import device_title
 from dtx.sharding import Mesh
 from dtx.spec.globs import stem
 from dtx.text import flops_text, guess_mark, listed, shape_text, size_text
 
 T = TypeVar("T")
 _Traffic: TypeAlias = Mapping[str, Mapping[str, int]]  # bytes, by layer and by kind of collective
+NO_SLACK = Fraction(0)
 _MOST_GROUPS = 12  # of changed entries that get a finding each
 
 
@@ -30,8 +33,18 @@ class _Change(NamedTuple):
     spec_line: int | None
 
 
-def compare(old: Baseline, new: Baseline, report: Report | None = None) -> list[Finding]:
-    """What changed, errors first. With the report behind `new`, findings name the spec's lines."""
+def compare(
+    old: Baseline,
+    new: Baseline,
+    report: Report | None = None,
+    slack: Fraction = NO_SLACK,
+    unselected: Container[str] = (),
+) -> list[Finding]:
+    """What changed, errors first. With the report behind `new`, findings name the spec's lines.
+
+    A cost may rise by the share `slack`. `unselected` are the signatures that the model still has,
+    but that the user left out of `new`.
+    """
     pinned = report.variables if report else {}
     findings = [
         *_mesh_changes(old, new),
@@ -39,21 +52,23 @@ def compare(old: Baseline, new: Baseline, report: Report | None = None) -> list[
     ]
     subject = "weights on the fullest device"
     if finding := _cost_change(
-        "weights", subject, old.device_weight_bytes, new.device_weight_bytes
+        "weights", subject, old.device_weight_bytes, new.device_weight_bytes, slack
     ):
         finding.details = largest(_grown_weights(old, new, pinned), _more)
         findings.append(finding)
 
     for name in sorted({*old.signatures, *new.signatures}):
-        if name not in new.signatures:
-            findings.append(Finding("note", "signature", f"the signature {name} is gone"))
-        elif name not in old.signatures:
+        if name not in old.signatures:
             message = f"the signature {name} is new, so its costs are not recorded"
             findings.append(Finding("error", "signature", message))
-        else:
-            plan = report.signatures[name] if report else None
-            changes = _signature_changes(old.signatures[name], new.signatures[name], plan)
+        elif name in new.signatures:
+            changes = _signature_changes(old, new, name, report, slack)
             findings += [replace(change, signatures=[name]) for change in changes]
+        elif name in unselected:
+            message = f"the signature {name} is not checked, since --signature leaves it out"
+            findings.append(Finding("note", "signature", message))
+        else:
+            findings.append(Finding("error", "signature", f"the signature {name} is gone"))
     return sorted(merged(findings), key=lambda finding: finding.severity != "error")
 
 
@@ -153,10 +168,13 @@ def _cost_change(
     subject: str,
     before: int,
     after: int,
+    slack: Fraction | None,
     unit: Callable[[int], str] = size_text,
-    may_rise: bool = False,
 ) -> Finding | None:
-    """An error if the cost rose, unless it `may_rise`. A note for any other change."""
+    """An error if the cost rose by more than the share `slack`, and a note for any other change.
+
+    A cost whose slack is None may rise freely.
+    """
     if after == before:
         return None
     change = after - before
@@ -166,7 +184,11 @@ def _cost_change(
         f"{subject} {direction} from {unit(before)} to {unit(after)} "
         f"(by {unit(abs(change))}{percentage})"
     )
-    return Finding("error" if change > 0 and not may_rise else "note", code, message)
+    is_too_much = slack is not None and change > before * slack
+    if slack and change > 0:
+        relation = "over" if is_too_much else "within"
+        message += f", {relation} the slack of {float(slack * 100):g}%"
+    return Finding("error" if is_too_much else "note", code, message)
 
 
 def _more(amount: int) -> str:
@@ -206,8 +228,10 @@ def _block_bytes(baseline: Baseline, weight: LayoutEntry) -> Counter[int]:
 
 
 def _signature_changes(
-    old: RecordedSignature, new: RecordedSignature, plan: Signature | None
+    old_plan: Baseline, new_plan: Baseline, signature: str, report: Report | None, slack: Fraction
 ) -> Iterator[Finding]:
+    old, new = old_plan.signatures[signature], new_plan.signatures[signature]
+    plan = report.signatures[signature] if report else None
     yield from _entry_changes("input", old.inputs, new.inputs, plan.inputs if plan else {})
     yield from _entry_changes("output", old.outputs, new.outputs, plan.outputs if plan else {})
     if old.micro_batches != new.micro_batches:
@@ -219,32 +243,37 @@ def _signature_changes(
         if before != after:
             message = f"costs assumed {name} as {before}, and now as {after}: they do not compare"
             yield Finding("error", "sizes", message)
-    yield from _cost_changes(old, new, plan)
+    yield from _cost_changes(old, new, plan, report, slack)
     yield from _fallback_changes(old.fallbacks, new.fallbacks)
 
 
 def _cost_changes(
-    old: RecordedSignature, new: RecordedSignature, plan: Signature | None
+    old: RecordedSignature,
+    new: RecordedSignature,
+    plan: Signature | None,
+    report: Report | None,
+    slack: Fraction,
 ) -> Iterator[Finding]:
     def change(
         cost: Cost, subject: str, before: int, after: int, unit: Callable[[int], str] = size_text
     ) -> Finding | None:
         mark = guess_mark(plan is not None and cost in plan.guessed)
-        may_rise = cost in (Cost.COLLECTIVES, Cost.WORK)
+        allowed = None if cost in (Cost.COLLECTIVES, Cost.WORK) else slack
         return _cost_change(
-            cost.value, subject, before, after, lambda amount: mark + unit(amount), may_rise
+            cost.value, subject, before, after, allowed, lambda amount: mark + unit(amount)
         )
 
     subject = "traffic in one call"
     if traffic := change(Cost.TRAFFIC, subject, old.communication_bytes, new.communication_bytes):
-        rose = traffic.severity == "error"
+        rose = new.communication_bytes > old.communication_bytes
         layers = _changed_layers(old.traffic, new.traffic, plan, rose)
         traffic.details = largest(layers, _more if rose else _less)
         yield traffic
 
     subject = "peak memory on the fullest device"
     if memory := change(Cost.MEMORY, subject, old.peak_device_bytes, new.peak_device_bytes):
-        if plan and memory.severity == "error":
+        if report and plan and memory.severity == "error":
+            memory.message += f", on {device_title(report.mesh, report.fullest_device(plan))}"
             memory.details = largest(peak_contributions(plan)[:3])
         yield memory
 
@@ -272,10 +301,20 @@ def _changed_layers(
     for layer, before, after in layers:
         change = sum(after.values()) - sum(before.values())
         if change and (change > 0) == rose:
-            had = " and ".join(before) or "nothing"
-            has = " and ".join(after) or "nothing"
-            what = f"which had {had}, and has {has}"
+            what = f"where {' and '.join(_collective_changes(before, after))}"
             yield Contribution(layer, what, abs(change), lines_of(causes[layer]))
+
+
+def _collective_changes(before: Mapping[str, int], after: Mapping[str, int]) -> Iterator[str]:
+    """A clause for each kind of collective whose bytes in a layer have changed."""
+    for kind in sorted({*before, *after}):
+        if kind not in before:
+            yield f"{kind} is new ({size_text(after[kind])})"
+        elif kind not in after:
+            yield f"{kind} is gone ({size_text(before[kind])})"
+        elif before[kind] != after[kind]:
+            direction = "rose" if after[kind] > before[kind] else "fell"
+            yield f"{kind} {direction} from {size_text(before[kind])} to {size_text(after[kind])}"
 
 
 def _fallback_changes(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Finding]:

@@ -1,16 +1,20 @@
 """Checking a plan against the `limits` of its spec."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from dtx.checking.findings import Contribution, Finding, largest, lines_of
 from dtx.planning.cost.kinds import Cost
-from dtx.report.document import Report, Signature, Transfer
-from dtx.sharding import Mesh
-from dtx.spec import Limit, Limits
-from dtx.text import counted, guess_mark, size_text
+from dtx.planning.plan import FunctionPlan, Plan
+from dtx.report.document import Report, Signature, Transfer, index_of_largest
+from dtx.report.names import layer_of
+from dtx.report.wording import device_title
+from dtx.text import counted, flops_text, guess_mark, size_text
+
+MEMORY_LIMITS = ("max_device_weights", "max_device_memory")
 
 
 class LimitResult(Struct):
@@ -27,28 +31,29 @@ class _Measurement(NamedTuple):
     """What a limit bounds, for one signature or for the model."""
 
     amount: int
-    contributions: list[Contribution]
+    contributions: Iterable[Contribution]  # gone through only if the limit is broken
     signature: str | None = None
     is_guessed: bool = False
+    device: int | None = None  # the one that has the amount, if the limit is on a single device
 
 
 class _Metric(NamedTuple):
     """How to measure and describe what one key under `limits` bounds."""
 
     subject: str
-    measure: Callable[[Report, Limit[int]], Iterator[_Measurement]]
+    measure: Callable[[Plan, Report], Iterator[_Measurement]]
     unit: Callable[[int], str] = size_text
 
 
-def enforce(limits: Limits, report: Report) -> tuple[list[LimitResult], list[Finding]]:
+def enforce(plan: Plan, report: Report) -> tuple[list[LimitResult], list[Finding]]:
     """A result for each limit that is set, and a finding for each that is broken."""
     results = []
     findings = []
-    for name, limit in vars(limits).items():
+    for name, limit in vars(plan.spec.limits).items():
         if limit is None:
             continue
         metric = _METRICS[name]
-        measurements = list(metric.measure(report, limit))
+        measurements = list(metric.measure(plan, report))
         worst = max(measurements, key=lambda each: each.amount)
         if name.startswith("allow_"):
             most = 0
@@ -65,6 +70,8 @@ def enforce(limits: Limits, report: Report) -> tuple[list[LimitResult], list[Fin
                 each.signature for each in measurements if each.signature and each.amount > most
             ]
             details = largest(worst.contributions, metric.unit, guess_mark(worst.is_guessed))
+            if worst.device is not None:
+                text += f", on {device_title(report.mesh, worst.device)}"
             findings.append(Finding("error", name, text, limit.line or None, details, over))
     return results, findings
 
@@ -78,23 +85,33 @@ def _against_bound(metric: _Metric, measured: _Measurement, bound: int) -> str:
     return f"{actual}, {excess} over the limit of {metric.unit(bound)}{percentage}"
 
 
-def peak_contributions(plan: Signature) -> list[Contribution]:
-    """The largest activations at a signature's peak."""
+def peak_contributions(signature: Signature) -> list[Contribution]:
+    """The largest activations at the peak of a signature's fullest device."""
     return [
         Contribution(live.tensor, "live at the peak", live.bytes, lines_of(live.causes))
-        for live in plan.largest_at_peak
+        for live in signature.largest_at_peak
     ]
 
 
-def _weight_contributions(report: Report, loads: Sequence[int]) -> list[Contribution]:
-    """The weights on the device with the greatest load."""
-    mesh = Mesh(report.mesh)
-    device = loads.index(max(loads))
-    return [
-        Contribution(name, f"weight {entry.layout_text()}", entry.device_bytes, lines_of([entry]))
-        for name, entry in report.variables.items()
-        if device in entry.holders(mesh)
-    ]
+def _weight_contributions(report: Report, device: int) -> list[Contribution]:
+    contributions = []
+    for name, size in report.weights_on(device).items():
+        entry = report.variables[name]
+        what = f"weight {entry.layout_text()}"
+        contributions.append(Contribution(name, what, size, lines_of([entry])))
+    return contributions
+
+
+def _work_contributions(signature: FunctionPlan, device: int) -> Iterator[Contribution]:
+    """A device's arithmetic, by layer and by whether the layer's ops are split."""
+    amounts: Counter[tuple[str, str]] = Counter()
+    for step, flops in signature.costs.flops_by_step(device).items():
+        used = {axis for value in (*step.inputs, *step.outputs) for axis in value.sharding.axes}
+        axes = [axis for axis in signature.cost_model.mesh.physical if axis in used]
+        what = f"split over {', '.join(axes)}" if axes else "not split"
+        amounts[layer_of(step.node.name), what] += flops
+    for (layer, what), amount in amounts.items():
+        yield Contribution(layer, what, amount)
 
 
 def _of_transfer(transfer: Transfer, amount: int) -> Contribution:
@@ -102,50 +119,60 @@ def _of_transfer(transfer: Transfer, amount: int) -> Contribution:
     return Contribution(transfer.layer, what, amount, lines_of(transfer.causes))
 
 
-def _traffic(report: Report, _: Limit[int]) -> Iterator[_Measurement]:
-    for name, plan in report.signatures.items():
-        transfers = [_of_transfer(transfer, transfer.bytes) for transfer in plan.collectives]
-        yield _Measurement(plan.communication_bytes, transfers, name, Cost.TRAFFIC in plan.guessed)
+def _traffic(_: Plan, report: Report) -> Iterator[_Measurement]:
+    for name, call in report.signatures.items():
+        transfers = [_of_transfer(transfer, transfer.bytes) for transfer in call.collectives]
+        yield _Measurement(call.communication_bytes, transfers, name, Cost.TRAFFIC in call.guessed)
 
 
-def _collectives(report: Report, _: Limit[int]) -> Iterator[_Measurement]:
-    for name, plan in report.signatures.items():
-        transfers = [_of_transfer(transfer, transfer.repeats) for transfer in plan.collectives]
-        yield _Measurement(plan.collective_count, transfers, name, Cost.COLLECTIVES in plan.guessed)
+def _collectives(_: Plan, report: Report) -> Iterator[_Measurement]:
+    for name, call in report.signatures.items():
+        transfers = [_of_transfer(transfer, transfer.repeats) for transfer in call.collectives]
+        yield _Measurement(call.collective_count, transfers, name, Cost.COLLECTIVES in call.guessed)
 
 
-def _weights(report: Report, _: Limit[int]) -> Iterator[_Measurement]:
-    loads = report.device_weight_bytes
-    yield _Measurement(max(loads), _weight_contributions(report, loads))
+def _weights(_: Plan, report: Report) -> Iterator[_Measurement]:
+    device = index_of_largest(report.device_weight_bytes)
+    weights = _weight_contributions(report, device)
+    yield _Measurement(report.device_weight_bytes[device], weights, device=device)
 
 
-def _memory(report: Report, _: Limit[int]) -> Iterator[_Measurement]:
-    for name, plan in report.signatures.items():
-        by_device = zip(report.device_weight_bytes, plan.device_activation_bytes, strict=True)
-        loads = [weights + activations for weights, activations in by_device]
-        contributions = [*_weight_contributions(report, loads), *peak_contributions(plan)]
-        yield _Measurement(plan.peak_device_bytes, contributions, name, Cost.MEMORY in plan.guessed)
+def _memory(_: Plan, report: Report) -> Iterator[_Measurement]:
+    for name, call in report.signatures.items():
+        device = report.fullest_device(call)
+        held = [*_weight_contributions(report, device), *peak_contributions(call)]
+        yield _Measurement(call.peak_device_bytes, held, name, Cost.MEMORY in call.guessed, device)
 
 
-def _replicated(report: Report, limit: Limit[int]) -> Iterator[_Measurement]:
-    weights = _weight_contributions(report, report.device_weight_bytes)
+def _work(plan: Plan, report: Report) -> Iterator[_Measurement]:
+    for signature, (name, call) in zip(plan.signatures, report.signatures.items(), strict=True):
+        device = index_of_largest(call.device_flops)
+        layers = _work_contributions(signature, device)
+        is_guessed = Cost.WORK in call.guessed
+        yield _Measurement(call.device_flops[device], layers, name, is_guessed, device)
+
+
+def _replicated(plan: Plan, report: Report) -> Iterator[_Measurement]:
+    limit = plan.spec.limits.max_replicated_variable
+    assert limit is not None
+    weights = _weight_contributions(report, device=0)
     replicated = [weight for weight in weights if report.variables[weight.name].is_replicated]
     largest_bytes = max((weight.amount for weight in replicated), default=0)
     too_large = [weight for weight in replicated if weight.amount > limit.value]
     yield _Measurement(largest_bytes, too_large)
 
 
-def _fallbacks(report: Report, _: Limit[int]) -> Iterator[_Measurement]:
-    for name, plan in report.signatures.items():
-        ops = [Contribution(op.node, f"{op.op}, as {op.reason}", 1) for op in plan.fallbacks]
+def _fallbacks(_: Plan, report: Report) -> Iterator[_Measurement]:
+    for name, call in report.signatures.items():
+        ops = [Contribution(op.node, f"{op.op}, as {op.reason}", 1) for op in call.fallbacks]
         yield _Measurement(len(ops), ops, name)
 
 
-def _guesses(report: Report, _: Limit[int]) -> Iterator[_Measurement]:
-    for name, plan in report.signatures.items():
+def _guesses(_: Plan, report: Report) -> Iterator[_Measurement]:
+    for name, call in report.signatures.items():
         guesses = [
             Contribution(guess.name, f"{guess.what}; give it under `{guess.section}`", 1)
-            for guess in plan.guesses
+            for guess in call.guesses
         ]
         yield _Measurement(len(guesses), guesses, name)
 
@@ -156,6 +183,7 @@ _METRICS = {
     "max_device_memory": _Metric("peak memory on the fullest device", _memory),
     "max_replicated_variable": _Metric("the largest replicated weight", _replicated),
     "max_collectives": _Metric("collectives in one call", _collectives, "{:,}".format),
+    "max_device_flops": _Metric("work on the busiest device", _work, flops_text),
     "allow_fallbacks": _Metric(
         "ops that run replicated", _fallbacks, lambda count: counted(count, "op")
     ),

@@ -1,12 +1,14 @@
 """Running `dtx check`: planning a model, and judging the plan by its limits and its baseline."""
 
+import re
 from collections.abc import Iterable
+from fractions import Fraction
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from dtx.checking.changes import compare
+from dtx.checking.changes import NO_SLACK, compare
 from dtx.checking.findings import Finding
 from dtx.checking.limits import LimitResult, enforce
 from dtx.errors import InputError
@@ -15,17 +17,19 @@ from dtx.planning.request import Request
 from dtx.report.baseline import (
     Baseline,
     Figures,
-    RecordedSignature,
     baseline_text,
+    figures,
     is_baseline,
     summarize,
 )
 from dtx.report.building import build_report
 from dtx.report.document import Guess, Report
+from dtx.report.names import natural_key
 from dtx.report.stored import read_baseline
 from dtx.report.wording import sizes_note
 
 _SEVERITIES = ("error", "warning", "note")
+_PERCENTAGE = re.compile(r"(?P<number>[0-9]{1,6}(\.[0-9]{1,20})?) ?%?")
 
 
 class SampledFigures(Figures):
@@ -33,6 +37,7 @@ class SampledFigures(Figures):
 
     sample_shapes: dict[str, list[int] | None]
     guesses: list[Guess]
+    fullest_device: int
 
 
 class BaselineResult(Struct):
@@ -42,6 +47,7 @@ class BaselineResult(Struct):
     updated: bool
     passed: bool
     changed: bool
+    slack_percent: float = 0
 
 
 class Verdict(Struct):
@@ -58,8 +64,16 @@ class Verdict(Struct):
     findings: list[Finding]
 
 
-def check_plan(request: Request, baseline: Path | None, update: bool) -> Verdict:
-    """Check a plan against its spec's limits and a baseline. `update` records the baseline anew."""
+def check_plan(
+    request: Request, baseline: Path | None, update: bool, slack: str | float | None = None
+) -> Verdict:
+    """Check a plan against its spec's limits and a baseline. `update` records the baseline anew.
+
+    `slack` is the percentage by which a cost may exceed the baseline's, as in "5%" or 5.
+    """
+    if slack is not None and baseline is None:
+        raise InputError("--slack is a margin over a baseline: add --baseline plan.json")
+    allowed_rise = NO_SLACK if slack is None else _parse_percentage(slack)
     destination = None
     if update:
         if baseline is None:
@@ -70,17 +84,23 @@ def check_plan(request: Request, baseline: Path | None, update: bool) -> Verdict
     plan = request.plan()
     report = build_report(plan)
     summary = summarize(report)
-    limits, broken_limits = enforce(plan.spec.limits, report)
+    limits, broken_limits = enforce(plan, report)
 
     changes: list[Finding] = []
     baseline_result = None
     if baseline is not None:
-        changes = _changes(baseline, summary, report, update)
+        if recorded := _read_recorded(baseline, update):
+            unselected = set(plan.model.offered) - plan.model.left_out.keys()
+            changes = compare(recorded, summary, report, allowed_rise, unselected)
         if destination:
             destination.write(baseline_text(summary).encode())
             changes = [replace(change, severity="note") for change in changes]
         baseline_result = BaselineResult(
-            str(baseline), updated=update, passed=_has_no_error(changes), changed=bool(changes)
+            str(baseline),
+            updated=update,
+            passed=_has_no_error(changes),
+            changed=bool(changes),
+            slack_percent=float(allowed_rise * 100),
         )
 
     warnings = [
@@ -89,16 +109,12 @@ def check_plan(request: Request, baseline: Path | None, update: bool) -> Verdict
     ]
     findings = [*changes, *broken_limits, *warnings]
     findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
-    figures = {
-        name: _figures(recorded, report.signatures[name].guesses)
-        for name, recorded in summary.signatures.items()
-    }
     return Verdict(
         passed=_has_no_error(findings),
         spec=report.source.spec,
         mesh=report.mesh,
         device_weight_bytes=summary.device_weight_bytes,
-        signatures=figures,
+        signatures={name: _figures(report, name) for name in summary.signatures},
         assumptions=sizes_note(report.signatures.values()),
         limits=limits,
         baseline=baseline_result,
@@ -110,25 +126,32 @@ def _has_no_error(findings: Iterable[Finding]) -> bool:
     return all(finding.severity != "error" for finding in findings)
 
 
-def _figures(recorded: RecordedSignature, guesses: list[Guess]) -> SampledFigures:
+def _parse_percentage(slack: str | float) -> Fraction:
+    percentage = _PERCENTAGE.fullmatch(str(slack).strip())
+    if not percentage:
+        raise InputError(f"--slack {slack} is not a percentage: write it as in 5% or 0.5%")
+    return Fraction(percentage["number"]) / 100
+
+
+def _figures(report: Report, name: str) -> SampledFigures:
+    signature = report.signatures[name]
+    keys = sorted(signature.inputs, key=natural_key)
     return SampledFigures(
-        communication_bytes=recorded.communication_bytes,
-        collectives=recorded.collectives,
-        peak_device_bytes=recorded.peak_device_bytes,
-        device_flops=recorded.device_flops,
-        sample_shapes={key: entry.sample_shape for key, entry in recorded.inputs.items()},
-        guesses=guesses,
+        **asdict(figures(signature)),
+        sample_shapes={key: signature.inputs[key].sample_shape for key in keys},
+        guesses=signature.guesses,
+        fullest_device=report.fullest_device(signature),
     )
 
 
-def _changes(baseline: Path, summary: Baseline, report: Report, update: bool) -> list[Finding]:
+def _read_recorded(baseline: Path, update: bool) -> Baseline | None:
     if not update and not baseline.exists():
         raise InputError(
             f"there is no baseline at {baseline}. Record one by adding --update, and commit it."
         )
     try:
-        return compare(read_baseline(baseline), summary, report)
+        return read_baseline(baseline)
     except InputError:
         if update:  # Replacing a missing or damaged baseline is what --update is for.
-            return []
+            return None
         raise

@@ -67,16 +67,22 @@ def _run(words: list[str], debug: bool) -> int:
         if hasattr(error, "format_message"):
             return _show_usage_error(error, words)
         traceback_lines = traceback.format_exc().splitlines() if debug else []
-        console.error(*_error_lines(error), *traceback_lines)
+        resume_with = error.resume_with if isinstance(error, DtxError) else ()
+        console.error(*_error_lines(error), command=resume_with)
+        console.tell(*traceback_lines)
         return error.status if isinstance(error, DtxError) else RunError.status
 
 
 def _show_usage_error(error: Any, words: list[str]) -> int:
+    from dtx.cli import console
+
     # The message may quote the user's words. It is escaped only if they need it, because it may
     # also be the help text, whose line breaks must stay.
     if not "".join(words).isprintable():
         error.message = printable(error.message)
-    error.show()
+    shown = io.StringIO()
+    error.show(shown)
+    console.tell(*shown.getvalue().splitlines())
     return int(error.exit_code)
 
 

@@ -1,11 +1,12 @@
 """All printing that dtx does. Results go to stdout; progress, warnings and errors go to stderr."""
 
 import contextlib
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from dtx.text import Line, json_text, printable
+from dtx.text import Command, Line, TextElement, json_text
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -13,11 +14,11 @@ if TYPE_CHECKING:
     from dtx.progress import Progress, Status
 
 
-def show(lines: Iterable[Line | str] | str) -> None:
-    """Print one line or several, with control characters escaped."""
-    if isinstance(lines, str):
-        lines = [lines]
-    _write([Line(line) if isinstance(line, str) else line for line in lines])
+def show(elements: Iterable[TextElement | str] | str) -> None:
+    """Print a line, or several lines, tables and commands, with control characters escaped."""
+    if isinstance(elements, str):
+        elements = [elements]
+    _write([Line(element) if isinstance(element, str) else element for element in elements])
 
 
 def show_document(text: str) -> None:
@@ -33,8 +34,17 @@ def warn(*messages: str) -> None:
     _write([Line(f"warning: {message}", "yellow") for message in messages], stderr=True)
 
 
-def error(message: str, *details: str) -> None:
-    _write([Line(f"error: {message}", "bold red"), *map(Line, details)], stderr=True)
+def tell(*messages: str) -> None:
+    """Print lines that are no result, and neither a warning nor an error of dtx's own."""
+    _write([Line(message) for message in messages], stderr=True)
+
+
+def error(message: str, *details: str, command: Sequence[str] = ()) -> None:
+    """`command` is what the user can go on with."""
+    elements: list[TextElement] = [Line(f"error: {message}", "bold red"), *map(Line, details)]
+    if command:
+        elements += [Line("Go on with:"), Command(command)]
+    _write(elements, stderr=True)
 
 
 @contextlib.contextmanager
@@ -61,7 +71,7 @@ def _print_new_phases() -> Callable[["Status"], None]:
         nonlocal last_phase
         if status.phase != last_phase:
             last_phase = status.phase
-            _write([Line(status.phase)], stderr=True)
+            tell(status.phase)
 
     return print_if_new
 
@@ -72,14 +82,18 @@ def _console(stderr: bool) -> "Console":
     return Console(stderr=stderr)
 
 
-def _write(lines: list[Line], stderr: bool = False) -> None:
-    """Print lines without wrapping them, so that paths can be copied and logs searched."""
+def _write(elements: Iterable[TextElement], stderr: bool = False) -> None:
+    """Fit the text to a terminal, or to $COLUMNS. In a log it stays unbroken, to be searched."""
     from rich.text import Text
 
+    from dtx.typesetting import UNLIMITED, typeset
+
     console = _console(stderr)
+    has_width = console.file.isatty() or os.environ.get("COLUMNS", "").isdigit()
+    lines = typeset(elements, console.width if has_width and console.width else UNLIMITED)
     if console.is_terminal and lines:
-        styled = (Text(printable(line.text), line.style) for line in lines)
+        styled = (Text(line.text, line.style) for line in lines)
         console.print(Text("\n").join(styled), soft_wrap=True)
     else:
-        console.file.write("".join(f"{printable(line.text)}\n" for line in lines))
+        console.file.write("".join(f"{line.text}\n" for line in lines))
     console.file.flush()

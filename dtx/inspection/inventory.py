@@ -9,7 +9,7 @@ from dtx.report.names import natural_key
 from dtx.report.render.tables import named_table, no_match, per_signature
 from dtx.rules import Trait, has, supported_ops
 from dtx.spec.globs import matches
-from dtx.text import Json, Line, counted, shape_text, table
+from dtx.text import Json, Line, Table, TextElement, counted, shape_text
 
 _SHAPE_ONLY = "its rule is shape only"
 
@@ -68,19 +68,18 @@ def _tensor_entry(value: Value) -> Json:
     return _entry(value) | {"op": value.producer.op if value.producer else ""}
 
 
-def shape_lines(found: Json, fold: bool, constants: bool) -> list[Line]:
+def shape_lines(found: Json, fold: bool, constants: bool) -> list[TextElement]:
     """An inventory as tables. `fold` merges repeated layers, and `constants` includes those."""
 
-    def rows(kind: str, entries: Json) -> list[Line]:
+    def rows(kind: str, entries: Json) -> list[TextElement]:
         cells = {
             name: (entry.get("op", ""), f"{entry['dtype']}{shape_text(entry['sizes'])}")
             for name, entry in entries.items()
             if constants or entry.get("op") != "Const"
         }
-        head = [kind, "op" if kind == "tensor" else "", "global shape"]
-        return named_table(head, cells, fold) if cells else []
+        return [named_table([kind, "op", "global shape"], cells, fold)] if cells else []
 
-    tables: dict[str, list[Line]] = {}
+    tables: dict[str, list[TextElement]] = {}
     for signature, sections in found["signatures"].items():
         tables[signature] = []
         for section, entries in sections.items():
@@ -88,7 +87,7 @@ def shape_lines(found: Json, fold: bool, constants: bool) -> list[Line]:
     return [*per_signature(tables), *rows("weight", found["variables"])]
 
 
-def name_lines(found: Json) -> list[Line]:
+def name_lines(found: Json) -> list[TextElement]:
     """An inventory's full names, one to a line, under the section of a spec that takes them."""
     sections: dict[str, Json] = {
         "inputs": {},
@@ -100,7 +99,7 @@ def name_lines(found: Json) -> list[Line]:
         for section, entries in signature.items():
             sections[section] |= entries
 
-    lines = []
+    lines: list[TextElement] = []
     for section, entries in sections.items():
         if entries:
             lines.append(Line(f"{section}:", "bold"))
@@ -142,13 +141,15 @@ def _unsharded(analysis: Analysis) -> Counter[tuple[str, str]]:
     return counts
 
 
-def op_lines(analysis: Analysis) -> list[Line]:
+def op_lines(analysis: Analysis) -> list[TextElement]:
     """A summary of a model's op types, and a table of those that run replicated."""
     types = counted(len({node.op for node in analysis.model.nodes}), "op type")
     without_rule = len(op_types(analysis, shape_only=False)) or "none"
-    lines = [Line(f"The model has {types}; {without_rule} without a sharding rule.")]
+    lines: list[TextElement] = [
+        Line(f"The model has {types}; {without_rule} without a sharding rule.")
+    ]
     if unsharded := _unsharded(analysis):
         rows = [[op, str(count), reason] for (op, reason), count in sorted(unsharded.items())]
         lines.append(Line("These run replicated, on gathered operands:"))
-        lines += table(["op", "nodes", "because"], rows, (1,))
+        lines.append(Table(["op", "nodes", "because"], rows, (1,)))
     return lines

@@ -84,6 +84,7 @@ class Model:
     producer: int = 0  # the GraphDef version, on which some kernels' behaviour depends
     tags: list[str] | None = None
     fetch: Sequence[str] = ()  # the outputs that were asked of a bare GraphDef
+    offered: Sequence[str] = ()  # all signatures of the export, also those that were not loaded
     left_out: dict[str, str] = field(default_factory=dict)  # signatures that can never run, and why
 
     @property

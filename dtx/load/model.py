@@ -63,6 +63,7 @@ def load_model(
     if not initializer.graph.nodes:
         model.initializer = None
 
+    model.offered = _offered_signatures(export)
     model.library = importer.library.serialized_for(_all_nodes(model))
     model.producer = meta_graph.graph_def.versions.producer
     model.tags = None if export.is_bare_graph else list(meta_graph.meta_info_def.tags)
@@ -98,12 +99,15 @@ def _read_signatures(
     return functions, left_out
 
 
-def _choose_signatures(export: Export, requested: Sequence[str]) -> list[str]:
+def _offered_signatures(export: Export) -> list[str]:
     if export.is_bare_graph:
-        offered = [_BARE_GRAPH_SIGNATURE]
-    else:
-        names = sorted(export.meta_graph.signature_def)
-        offered = [name for name in names if not name.startswith("__saved_model_")]
+        return [_BARE_GRAPH_SIGNATURE]
+    names = sorted(export.meta_graph.signature_def)
+    return [name for name in names if not name.startswith("__saved_model_")]
+
+
+def _choose_signatures(export: Export, requested: Sequence[str]) -> list[str]:
+    offered = _offered_signatures(export)
     if not offered:
         raise ModelError(
             "the model has no signature. "

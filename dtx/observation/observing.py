@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dtx import bounds
 from dtx.analysis.analysis import Analysis
-from dtx.errors import InputError
+from dtx.errors import Fault, InputError
 from dtx.ir import Graph
 from dtx.observation.counters import Counters, add_counters
 from dtx.output.folder import NamedSignature, OutputFolder
@@ -108,7 +108,7 @@ def _usable_samples(samples: Mapping[str, Sizes], analysis: Analysis, given: Spe
     overridden = {value.name for value in match_sizes(given.samples, analysis.model, given, [])}
     usable = []
     for sample in samples.values():
-        faults: list[str] = []
+        faults: list[Fault] = []
         match_sizes([sample], analysis.model, given, faults)
         if not faults and sample.key not in overridden:
             usable.append(sample)

@@ -1,15 +1,18 @@
 """Reads the output folder of `dtx expand`, and updates the report in it."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
+from msgspec import UNSET
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from dtx.errors import InputError, ModelError, RunError, nearest
 from dtx.files import refuse_url, write_atomically
 from dtx.report.document import Input, Report, Signature
+from dtx.report.paths import found_from
 from dtx.report.render.html import render_html
 from dtx.report.stored import read_report
 from dtx.sharding import Mesh
@@ -55,7 +58,7 @@ class OutputFolder:
         self.report = read_report(path)
         self.checkpoint_prefix = checkpoint_prefix(path)
         self.mesh = Mesh(self.report.mesh)
-        self.source = self.report.source
+        self.source = found_from(path, self.report.source)
         self.variables = self.report.variables
         # Where the original model was when it was expanded.
         self.model = Path(self.source.model)
@@ -77,6 +80,21 @@ class OutputFolder:
             raise InputError(f"choose a signature with --signature: {all_names}")
         advice = nearest(name, self.signatures) or f" It has: {all_names}."
         raise InputError(f"{self.path} has no signature {name!r}.{advice}")
+
+    def validation_warning(self) -> str | None:
+        """Say so if the folder was never validated or has failed, or the one it was saved from."""
+        outcome = self.report.validation_outcome
+        if outcome in ("passed", UNSET):
+            return None
+        doubt = "failed its validation" if outcome == "failed" else "was never validated"
+        risk = "so its results may differ from the original's"
+        result = self.report.validation
+        if result and result.first_divergence:
+            return f"{self.path} {doubt}, {risk}: {result.first_divergence.message}"
+        if self.report.trained:
+            return f"{self.path} was saved from a folder that {doubt}, {risk}."
+        command = shlex.join(["dtx", "validate", str(self.path)])
+        return f"{self.path} {doubt}, {risk}. Run: {command}"
 
     def meta_graph(self) -> Any:
         """Return the MetaGraphDef in saved_model.pb, which links the graphs of all devices."""

@@ -9,7 +9,7 @@ from dtx.files import real_path
 from dtx.output.guard import FolderDestination
 from dtx.output.manifest import read_contents
 from dtx.output.serving import is_version
-from dtx.output.writing import FoundSpec, fill_folder
+from dtx.output.writing import fill_folder
 from dtx.planning.plan import Plan
 from dtx.progress import Progress
 from dtx.report.document import Report
@@ -45,9 +45,8 @@ class Publication(contextlib.ExitStack):
         self._initial = self._choose_initial_destination()
         if self._initial is not self._final:
             self.enter_context(self._initial.locked(progress))
-        found = None if found_spec is None else FoundSpec(found_spec, self._final.path)
         with self._initial.staged() as folder:
-            report = fill_folder(plan, folder, progress, found)
+            report = fill_folder(plan, folder, progress, self._final.path, found_spec)
         self._manifest = report.files
         return report
 

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from dtx.tf import protos
 from dtx.tf.conventions import checkpoint_prefix
 
 SESSION_CONFIG = Path("serving", "session_config.pbtxt")
+SERVER_SCRIPT = Path("serving", "serve.sh")
 # The server reads this file from the root of a version's folder.
 BATCHING_PARAMETERS = "batching_params.pbtxt"
 # Existing folders are compared with this text to detect edits, so its wording must stay.
@@ -20,6 +20,27 @@ _SESSION_CONFIG_HEADER = (
     "# For tensorflow_model_server --tensorflow_session_config_file. "
     "Its default session has one CPU device.\n"
 )
+# It finds the folder from its own path, so that it names none and can be moved. Its branches are
+# those of `serving_commands`.
+_SCRIPT = """\
+#!/bin/sh
+# Serves this model with TF Serving. Further arguments go to the server.
+set -eu
+model=$(CDPATH= cd -- "$(dirname -- "$0")/.." && pwd)
+name=$(basename "$model")
+# The server takes a folder of numbered versions. Any other model is linked into one.
+case $name in
+  *[!0-9]*)
+    base=$model-versions
+    mkdir -p "$base"
+    ln -sfn "$model" "$base/1" ;;
+  *)
+    base=$(dirname "$model")
+    name=$(basename "$base") ;;
+esac
+exec tensorflow_model_server \\
+{flags}  "$@"
+"""
 
 
 def session_config(device_type: str, devices: int) -> str:
@@ -77,12 +98,15 @@ def is_version(out: Path) -> bool:
     return re.fullmatch("[0-9]+", name) is not None
 
 
-def serving_command(out: Path, device_type: str) -> str:
-    """Return a shell command that serves the folder `out` with TF Serving.
+def write_server_script(folder: Path, device_type: str) -> None:
+    """Write the script that starts the server, into a folder that has its other files."""
+    flags = _server_flags(folder, device_type, name="$name", base="$base", model="$model")
+    lines = "".join(f'  "{flag}" \\\n' for flag in flags)
+    (folder / SERVER_SCRIPT).write_text(_SCRIPT.format(flags=lines))
 
-    The server takes a folder of numbered versions. Unless `out` is such a version, the command
-    first links it as version 1 in a new folder.
-    """
+
+def serving_commands(out: Path, device_type: str) -> list[list[str]]:
+    """Return the words of the shell commands that the script in the folder `out` comes to."""
     folder = Path(os.path.abspath(out))
     commands = []
     if is_version(out):
@@ -93,21 +117,26 @@ def serving_command(out: Path, device_type: str) -> str:
         name = folder.name
         commands.append(["mkdir", "-p", str(base)])
         commands.append(["ln", "-sfn", str(folder), str(base / "1")])
+    flags = _server_flags(out, device_type, name or "model", str(base), str(folder))
+    return [*commands, ["tensorflow_model_server", *flags]]
+
+
+def _server_flags(folder: Path, device_type: str, name: str, base: str, model: str) -> list[str]:
+    """`model` is how the flags refer to `folder`, and `base` to the folder of its versions."""
     flags = [
-        f"--model_name={name or 'model'}",
-        f"--model_base_path={base}",
+        f"--model_name={name}",
         "--rest_api_port=8501",
-        f"--tensorflow_session_config_file={folder / SESSION_CONFIG}",
+        f"--model_base_path={base}",
         # Without this flag the server turns XLA off. It only permits XLA, so it is given even for
         # an uncompiled model, whose next version may be compiled.
         "--xla_cpu_compilation_enabled=true",
+        f"--tensorflow_session_config_file={model}/{SESSION_CONFIG}",
     ]
     if device_type != "cpu":
         flags.append(f"--xla_{device_type}_compilation_enabled=true")
-    if (out / BATCHING_PARAMETERS).is_file():
+    if (folder / BATCHING_PARAMETERS).is_file():
         flags += ["--enable_batching=true", "--enable_per_model_batching_parameters=true"]
-    commands.append(["tensorflow_model_server", *flags])
-    return " && ".join(shlex.join(command) for command in commands)
+    return flags
 
 
 def _hash64(data: bytes) -> int:

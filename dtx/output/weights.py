@@ -50,7 +50,10 @@ def find_model(folder: OutputFolder, model: Path | None) -> Path:
     path = model or folder.model
     refuse_url(path)
     if not path.exists():
-        raise InputError(f"the original model {path} does not exist. Say where it is with --model.")
+        moved = "" if model else f", or {folder.path} was moved without it"
+        raise InputError(
+            f"the original model {path} does not exist{moved}. Say where it is with --model."
+        )
     return model_folder(path)
 
 

@@ -20,7 +20,7 @@ from dtx.lowering.linking import link
 from dtx.output.assets import copy_assets
 from dtx.output.folder import write_report
 from dtx.output.manifest import checksums
-from dtx.output.serving import write_fingerprint, write_session_config
+from dtx.output.serving import write_fingerprint, write_server_script, write_session_config
 from dtx.output.weights import block_ranges, full_ranges
 from dtx.planning.plan import Plan
 from dtx.planning.request import Request
@@ -30,6 +30,7 @@ from dtx.report.building import build_report
 from dtx.report.compilation import record_compilation
 from dtx.report.document import Report
 from dtx.report.over_limit import explain_over_limit
+from dtx.report.paths import relative_to
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import NO_RESAVING, checkpoint_prefix
 from dtx.tf.exports import read_export
@@ -43,14 +44,6 @@ _HOW_TO_SHRINK = "Use fewer devices or micro-batches, or expand fewer signatures
 _NO_RESAVING_NOTE = (
     "This folder makes tf.saved_model.save fail on the loaded model, whose weights it would lose.\n"
 )
-
-
-class FoundSpec(NamedTuple):
-    """A spec that a search found, to be saved with the expanded model."""
-
-    text: str
-    # Where the folder will be in the end. The report refers to the spec under that path.
-    final_folder: Path
 
 
 class _BlockData(NamedTuple):
@@ -71,17 +64,23 @@ def fill_folder(
     plan: Plan,
     folder: Path,
     progress: Progress = SILENT,
-    found_spec: FoundSpec | None = None,
+    destination: Path | None = None,
+    found_spec: str | None = None,
 ) -> Report:
-    """Write all files of an expanded model into an empty folder, and return the report."""
+    """Write all files of an expanded model into an empty folder, and return the report.
+
+    `destination` is where the folder will be moved to, if anywhere. `found_spec` is the text of a
+    spec that a search found, to be saved in it.
+    """
     asset_warnings = copy_assets(plan.model, folder)
     compilations = _write_model(plan, folder, progress)
     report = build_report(plan)
     record_compilation(report, compilations)
     report.warnings += asset_warnings
+    report.source = relative_to(destination or folder, report.source)
     if found_spec:
-        (folder / FOUND_SPEC).write_text(found_spec.text, "utf-8")
-        report.source.spec = str(found_spec.final_folder / FOUND_SPEC)
+        (folder / FOUND_SPEC).write_text(found_spec, "utf-8")
+        report.source.spec = FOUND_SPEC
     report.files = checksums(folder)
     write_report(folder, report)
     return report
@@ -112,6 +111,7 @@ def _write_model(plan: Plan, folder: Path, progress: Progress) -> dict[str, Comp
         marker_folder.mkdir(exist_ok=True)
         (marker_folder / "README").write_text(_NO_RESAVING_NOTE)
     write_session_config(folder, plan.topology.device_type, plan.mesh.devices)
+    write_server_script(folder, plan.topology.device_type)
     write_fingerprint(folder, meta_graph)
     return linked.compilations
 

@@ -11,6 +11,7 @@ import functools
 from dtx.analysis.analysis import Analysis
 from dtx.analysis.derivation import derive_size_formulas
 from dtx.analysis.random_ops import drop_loop_ending_random_keys, match_seeded_ops
+from dtx.errors import Fault
 from dtx.ir import Function, Model
 from dtx.ir.instrumentation import after_pass
 from dtx.ir.printer import graph_lines
@@ -103,7 +104,7 @@ def run_phase(phase: Phase, context: PassContext) -> None:
 
 def analyze_model(model: Model, spec: Spec) -> Analysis:
     """Run the passes of `Phase.ANALYZE` on a loaded model, in place, and collect the results."""
-    faults: list[str] = []
+    faults: list[Fault] = []
     context = PassContext(
         model,
         input_shapes=match_sizes(spec.shapes, model, spec, faults),

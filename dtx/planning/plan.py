@@ -1,7 +1,8 @@
 """The Plan: a model's shardings, Programs and costs. Making one reads no weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +24,10 @@ from dtx.spec import Assumption, Spec
 from dtx.spmd.instrumentation import after_program_pass
 
 _MOST_STAGING_ATTEMPTS = 6
+# By how many times a default split may exceed the least work, and then the least traffic, and still
+# count as just as good.
+_SIMILAR_WORK = 1.5
+_SIMILAR_TRAFFIC = 2
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,8 @@ class Plan:
     signatures: list[FunctionPlan]
     initializer: FunctionPlan | None
     topology: Topology
-    unused_assumptions: list[
-        Assumption
-    ]  # the `assume` entries for what already follows from the graph
+    # The `assume` entries for what already follows from the graph.
+    unused_assumptions: list[Assumption]
 
     @property
     def model(self) -> Model:
@@ -81,6 +85,7 @@ class Plan:
         is_holder = cost_model.member_mask(self.place(weight))
         return cost_model.sum_micro_batches(np.where(is_holder, elements * weight.dtype.size, 0))
 
+    @cached_property
     def device_weight_bytes(self) -> PerDevice:
         """Each device's bytes of all weights."""
         total = np.zeros(self.mesh.devices, np.int64)
@@ -97,27 +102,26 @@ class Plan:
     def excess(self) -> PerDevice:
         """The bytes by which each device exceeds the spec's limits on weights and on memory."""
         limits = self.spec.limits
-        weights = self.device_weight_bytes()
+        weights = self.device_weight_bytes
         excess: PerDevice = np.zeros_like(weights)
         if limits.max_device_weights:
             excess = np.maximum(excess, weights - limits.max_device_weights.value)
         if limits.max_device_memory:
             for signature in self.signatures:
-                memory = weights + signature.costs.peak
-                excess = np.maximum(excess, memory - limits.max_device_memory.value)
+                excess = np.maximum(excess, self.memory(signature) - limits.max_device_memory.value)
         return excess
 
     def most_weights(self) -> int:
         """The bytes of weights on the device that has the most."""
-        return int(self.device_weight_bytes().max())
+        return int(self.device_weight_bytes.max())
+
+    def memory(self, signature: FunctionPlan) -> PerDevice:
+        """Each device's weights plus its peak activations. The fullest device has the most."""
+        return self.device_weight_bytes + signature.costs.peak
 
     def most_memory(self, *signatures: FunctionPlan) -> int:
-        """Weights plus peak activations on the fullest device, in these signatures or in any."""
-        weights = self.device_weight_bytes()
-        return max(
-            int((signature.costs.peak + weights).max())
-            for signature in signatures or self.signatures
-        )
+        """The memory of the fullest device, in these signatures or in any."""
+        return max(int(self.memory(each).max()) for each in signatures or self.signatures)
 
     def seconds(self, rates: Rates, *signatures: FunctionPlan) -> float:
         """The estimated time for one call of each of these signatures, or of each that there is."""
@@ -134,9 +138,30 @@ class Plan:
 def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) -> Plan:
     """Plans a model. Raises a SpecError that lists every fault of the spec.
 
-    Pipeline stages are kept within the spec's limits on weights and memory, if that is possible.
+    If nothing is pinned and the batch is too small for the devices, each dimension of the inputs is
+    tried. The first is split that divides the work about as well as any, for as little traffic.
     """
     resolved = resolve_spec(analysis, spec)
+    plans = [_plan_within_limits(resolved, topology)]
+    other_dims = resolved.default_split.dims_beside_batch() if resolved.default_split else []
+    if not other_dims:
+        return plans[0]
+    for dim in other_dims:
+        plans.append(_plan_within_limits(resolve_spec(analysis, spec, default_dim=dim), topology))
+    plans = _nearly_least(plans, lambda costs: int(costs.flops.max()), _SIMILAR_WORK)
+    return _nearly_least(plans, lambda costs: costs.communication, _SIMILAR_TRAFFIC)[0]
+
+
+def _nearly_least(plans: list[Plan], measure: Callable[[Costs], int], factor: float) -> list[Plan]:
+    """The plans in which a cost, summed over the signatures, is within a factor of the least."""
+    totals = [sum(measure(signature.costs) for signature in plan.signatures) for plan in plans]
+    bound = factor * min(totals)
+    return [plan for plan, total in zip(plans, totals, strict=True) if total <= bound]
+
+
+def _plan_within_limits(resolved: ResolvedSpec, topology: Topology) -> Plan:
+    """Pipeline stages are kept within the spec's limits on weights and memory, if they can be."""
+    spec = resolved.spec
     factory = ProgramFactory(resolved)
     if spec.stages is None:
         return _build_plan(resolved, factory, (), topology)
@@ -151,7 +176,7 @@ def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) 
         # A stage's activations are known only once its boundaries are. If it turns out to be over
         # the limit, the next attempt allows it that many fewer bytes of weights.
         excess = plan.by_stage(plan.excess())
-        weights = plan.by_stage(plan.device_weight_bytes())
+        weights = plan.by_stage(plan.device_weight_bytes)
         affordable = np.where(excess > 0, weights - excess, np.inf)
         if not (affordable < weight_budgets).any():
             break

@@ -45,7 +45,6 @@ class _ReportBuilder:
         self.tracer = tracer
         self.index_limits = index_limits(plan.analysis)
         self.weight_names = {weight.handle: weight.name for weight in plan.model.weights}
-        self.device_weight_bytes = plan.device_weight_bytes()
         self._repeatable = random_values(plan.model)
 
     def build(self) -> document.Report:
@@ -60,7 +59,7 @@ class _ReportBuilder:
             source=self._source(),
             mesh=dict(plan.mesh),
             mesh_order=list(plan.mesh),
-            device_weight_bytes=self.device_weight_bytes.tolist(),
+            device_weight_bytes=plan.device_weight_bytes.tolist(),
             variables={weight.name: self._variable(weight, handles[weight]) for weight in weights},
             tables={
                 table.name: self._table(table, keys, values)
@@ -82,7 +81,7 @@ class _ReportBuilder:
         model = self.plan.model
         spec = self.plan.spec
         return document.Source(
-            model=str(model.path.resolve()),
+            model=str(model.path),
             spec=None if spec.path is None else str(spec.path),
             tags=model.tags,
             fetch=list(model.fetch),
@@ -177,6 +176,8 @@ class _SignatureBuilder:
         call_costs = signature.costs
         weight_names = self._shared.weight_names
         written = traversal.written_resources(self._function.graph)
+        memory = self._plan.memory(signature)
+        fullest_device = int(memory.argmax())
         return document.Signature(
             scope=scope_names[self._function.name],
             inputs=self._inputs(),
@@ -188,13 +189,15 @@ class _SignatureBuilder:
             updated_tables=[table.name for table in changed_tables(self._function)],
             loops_counted_once=self._loops_counted_once(),
             communication_bytes=call_costs.communication,
-            peak_device_bytes=int((call_costs.peak + self._shared.device_weight_bytes).max()),
+            peak_device_bytes=int(memory[fullest_device]),
             device_activation_bytes=call_costs.peak.tolist(),
             device_flops=call_costs.flops.tolist(),
             device_sent_bytes=call_costs.sent.tolist(),
             largest_at_peak=[
-                self._live_tensor(tensor, size) for tensor, size in call_costs.largest_at_peak
+                self._live_tensor(tensor, size)
+                for tensor, size in call_costs.largest_at_peak(fullest_device)
             ],
+            largest_at_peak_on=fullest_device,
             locked=sorted(weight_names.get(value, value.name) for value in signature.locked),
             guesses=self._guess_entries(),
             loops=self._loops(),

@@ -4,17 +4,22 @@ msgspec leaves the keys of a dict out of its paths, as in `$.variables[...].shap
 thousands of entries, so this module fills those keys in.
 """
 
+import ast
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
+import yaml
 
 T = TypeVar("T")
 
 _BEFORE_PATH = " - at `$"
 _PATH_STEP = re.compile(r"\.(?P<field>\w+)|\[(?P<index>\d+)\]|\[\.\.\.\]")
+# A step of a path whose keys are filled in: a field, or a key as Python quotes it.
+_NAMED_STEP = re.compile(r"""\.(?P<field>\w+)|\[(?P<key>'(\\.|[^'])*'|"(\\.|[^"])*")\]""")
 
 
 def decode(data: Any, struct_type: type[T]) -> T:
@@ -26,6 +31,23 @@ def decode(data: Any, struct_type: type[T]) -> T:
         if not has_path:
             raise ValueError(str(error)) from error
         raise ValueError(f"{cause}{_BEFORE_PATH}{_with_keys(path, data, struct_type)}`") from error
+
+
+def line_of_fault(error: ValueError, file: Path) -> int | None:
+    """The line of the last key on the path that an error names, if there is one."""
+    try:
+        # JSON is YAML, whose parser keeps positions. It takes no tabs, as a formatter may write.
+        node = yaml.compose(file.read_bytes().replace(b"\t", b" "), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return None
+    line = None
+    for step in _NAMED_STEP.finditer(str(error).partition(_BEFORE_PATH)[2]):
+        name = step["field"] or ast.literal_eval(step["key"])
+        members = node.value if isinstance(node, yaml.MappingNode) else []
+        for key, value in members:
+            if key.value == name:
+                line, node = key.start_mark.line + 1, value
+    return line
 
 
 def _with_keys(path: str, data: Any, annotation: Any) -> str:

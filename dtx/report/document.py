@@ -5,6 +5,7 @@ their docstrings and descriptions. They are a stored format: names and values mu
 a field that is added needs a default, so that the files of earlier releases still open.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -30,6 +31,7 @@ Origin: TypeAlias = Annotated[
         "`default` that it is the split that dtx applies when nothing is pinned."
     ),
 ]
+Outcome: TypeAlias = Literal["passed", "failed", "never validated"]
 Kind: TypeAlias = Literal["input", "variable", "tensor", "output"]
 MeshSizes: TypeAlias = Annotated[
     dict[str, Count], Meta(description="Devices are numbered row-major over the axes.")
@@ -41,6 +43,13 @@ _Splits: TypeAlias = Annotated[
     list[str | list[str] | dict[str, Any] | None] | None,
     Meta(description="As in a spec, one entry for each dimension. Null if a spec cannot write it."),
 ]
+_Path: TypeAlias = Annotated[
+    str,
+    Meta(
+        pattern=r"^[^\x00]*$",
+        description="In a folder's report, relative to that folder. Otherwise as it was given.",
+    ),
+]
 At: TypeAlias = Annotated[
     dict[str, Count | Annotated[list[Count], Meta(min_length=1)]] | UnsetType,
     Meta(
@@ -48,6 +57,11 @@ At: TypeAlias = Annotated[
         "their index or indices along each axis."
     ),
 ]
+
+
+def index_of_largest(figures: Sequence[int]) -> int:
+    """The first of the devices that have the largest figure."""
+    return figures.index(max(figures))
 
 
 class TypedEntry(Struct):
@@ -96,7 +110,7 @@ class SampledEntry(LayoutEntry):
 class PlannedEntry(SampledEntry, kw_only=True):
     """A tensor of a plan, with the shape of its blocks and the origin of its layout."""
 
-    local_shape: Annotated[Shape, Meta(description="The shape of the first block.")]
+    local_shape: Annotated[Shape, Meta(description="The shape of the largest block.")]
     origin: Origin
     spec_line: SpecLine
     place_line: (
@@ -109,7 +123,7 @@ class PlannedEntry(SampledEntry, kw_only=True):
         return [line for line in (self.spec_line, self.place_line) if line]
 
     def cells(self) -> tuple[str, str, str, str]:
-        """The cells of a table row: global type, layout, first block and the layout's origin."""
+        """The cells of a table row: global type, layout, shape on a device, and origin."""
         lines = ", ".join(map(str, self.spec_lines))
         origin = f"line {lines}" if lines else self.origin
         return self.type_text(), self.layout_text(), shape_text(self.local_shape), origin
@@ -166,6 +180,14 @@ class Variable(ComputedEntry):
     @property
     def is_replicated(self) -> bool:
         return self.device_bytes == self.bytes and not self.at
+
+    def bytes_on(self, mesh: Mesh, device: int) -> int:
+        """The size of a device's own block, which is 0 if the weight is placed elsewhere."""
+        if device not in self.holders(mesh):
+            return 0
+        if self.sample_shape is None:
+            return self.device_bytes
+        return math.prod(self.layout.local_shape(self.sample_shape, mesh, device)) * self.dtype.size
 
     def block_key(self, mesh: Mesh, device: int) -> str:
         """The key of a device's block in the expanded model's checkpoint."""
@@ -285,7 +307,7 @@ class WholeOp(Struct):
 
 
 class LiveTensor(Struct):
-    """A tensor that is in memory at the peak, with its size on the fullest device."""
+    """A tensor that is in memory at the peak, with its size on that one device."""
 
     tensor: str
     bytes: Count
@@ -340,7 +362,7 @@ class Compiled(Struct):
 
 
 class Stage(Struct):
-    """A pipeline stage. The figures are those of its fullest or busiest device."""
+    """A pipeline stage. Its bytes are those of its fullest device, its work of its busiest."""
 
     layers: Annotated[
         list[str], Meta(description="Its layers with a product or a lookup, in the model's order.")
@@ -392,6 +414,13 @@ class Signature(Struct):
     device_flops: PerDevice
     device_sent_bytes: PerDevice
     largest_at_peak: list[LiveTensor]
+    largest_at_peak_on: (
+        Annotated[
+            Count,
+            Meta(description="The fullest device. If absent, the one with the most activations."),
+        ]
+        | UnsetType
+    ) = UNSET
     locked: Annotated[
         list[str],
         Meta(description="The variables and tables that concurrent calls use one at a time."),
@@ -413,6 +442,13 @@ class Signature(Struct):
     def guessed(self) -> set[str]:
         """The names of the costs that depend on a guess."""
         return {cost for guess in self.guesses for cost in guess.affects}
+
+    @property
+    def listed_device(self) -> int:
+        """The device whose tensors `largest_at_peak` lists."""
+        if self.largest_at_peak_on is UNSET:
+            return index_of_largest(self.device_activation_bytes)
+        return self.largest_at_peak_on
 
     @property
     def may_loop_forever(self) -> bool:
@@ -438,8 +474,8 @@ class SpecEntry(Struct):
 class Source(Struct):
     """The model, the spec and the options that the plan was made from."""
 
-    model: Annotated[str, Meta(pattern=r"^[^\x00]*$")]
-    spec: str | None
+    model: _Path
+    spec: _Path | None
     tags: list[str] | None
     fetch: list[str]
     device_type: Annotated[str, Meta(pattern="^(cpu|gpu)$")]
@@ -546,6 +582,13 @@ class Report(Struct, kw_only=True):
         Annotated[bool, Meta(description="Whether dtx run --save-state changed the weights.")]
         | UnsetType
     ) = UNSET
+    validation_before_saving: (
+        Annotated[
+            Outcome,
+            Meta(description="In a saved state: how the folder that it came from had validated."),
+        ]
+        | UnsetType
+    ) = UNSET
     files: (
         Annotated[
             dict[str, str],
@@ -553,3 +596,28 @@ class Report(Struct, kw_only=True):
         ]
         | UnsetType
     ) = UNSET
+
+    def device_memory(self, signature: Signature) -> list[int]:
+        """Each device's weights plus its peak activations. The fullest device has the most."""
+        per_device = zip(self.device_weight_bytes, signature.device_activation_bytes, strict=True)
+        return [weights + activations for weights, activations in per_device]
+
+    def fullest_device(self, signature: Signature) -> int:
+        return index_of_largest(self.device_memory(signature))
+
+    def weights_on(self, device: int) -> dict[str, int]:
+        """The bytes that each weight takes on a device, leaving out those that take none."""
+        mesh = Mesh(self.mesh)
+        sizes = {name: weight.bytes_on(mesh, device) for name, weight in self.variables.items()}
+        return {name: size for name, size in sizes.items() if size}
+
+    @property
+    def validation_outcome(self) -> Outcome | UnsetType:
+        """Whether the graphs have passed validation. An old release's saved state does not say."""
+        if self.validation is None:
+            is_saved_state = self.trained is not UNSET
+            return self.validation_before_saving if is_saved_state else "never validated"
+        divergence = self.validation.first_divergence
+        if self.validation.passed:
+            return "passed"
+        return "never validated" if divergence and not divergence.is_mismatch else "failed"

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from dtx.spec.globs import stem
 from dtx.text import spans
@@ -71,8 +71,8 @@ def _fold_component(variants: list[str]) -> str:
     # Keras gives the first layer of a kind no suffix: dense, dense_1, dense_2.
     suffixed = [match for match in map(_OPTIONAL_SUFFIX.fullmatch, variants) if match]
     if len({match["base"] for match in suffixed}) == 1:
-        numbers = [int(match["number"]) for match in suffixed if match["number"]]
-        suffixes = ",".join(f"_{span}" for span in spans(numbers, ".."))
+        numbers = [match["number"] for match in suffixed if match["number"]]
+        suffixes = ",".join(f"_{span}" for span in _number_spans(numbers))
         return suffixed[0]["base"] + "{," + suffixes + "}"
 
     return "{" + ",".join(variants) + "}"
@@ -81,7 +81,14 @@ def _fold_component(variants: list[str]) -> str:
 def _fold_token(variants: set[str]) -> str:
     if len(variants) == 1:
         return variants.pop()
-    return "{" + ",".join(spans(map(int, variants), "..")) + "}"
+    return "{" + ",".join(_number_spans(variants)) + "}"
+
+
+def _number_spans(numbers: Collection[str]) -> list[str]:
+    """Consecutive numbers become a range, as in 0..5, unless that would lose leading zeros."""
+    if any(number != str(int(number)) for number in numbers):
+        return sorted(numbers, key=lambda number: (int(number), number))
+    return spans(map(int, numbers), "..")
 
 
 def fold_names(names: Iterable[str]) -> list[str]:

@@ -14,8 +14,11 @@ def describe_stages(plan: Plan, signature: FunctionPlan) -> Staging:
     axis = plan.spec.stages.axis
     pipeline = plan.pipeline(Rates(), signature)
     busy_seconds = pipeline.busy.tolist()
-    weight_bytes = plan.by_stage(plan.device_weight_bytes())
-    activation_bytes = plan.by_stage(signature.costs.peak)
+    memory = plan.memory(signature)
+    devices_by_stage = zip(*plan.mesh.groups((axis,)), strict=True)
+    fullest = [max(devices, key=memory.item) for devices in devices_by_stage]
+    weight_bytes = plan.device_weight_bytes[fullest]
+    activation_bytes = signature.costs.peak[fullest]
     flops = plan.by_stage(signature.costs.flops)
     stages = [
         Stage(

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 
 from dtx.errors import InputError
 from dtx.ir import DType
 from dtx.report.baseline import FORMAT_KEY, Baseline, summarize
-from dtx.report.decoding import decode
+from dtx.report.decoding import decode, line_of_fault
 from dtx.report.document import At, LayoutEntry, Report, SampledEntry, Signature
 from dtx.sharding import Mesh, Place
 
@@ -61,7 +62,8 @@ def _read(path: Path) -> Report | Baseline:
         _check_consistency(document)
     except ValueError as error:
         way_out = _RECORD_AGAIN if is_baseline else _EXPAND_AGAIN
-        raise InputError(f"{file} is damaged: {error}. {way_out}") from error
+        damaged = InputError(f"{file} is damaged: {error}. {way_out}")
+        raise damaged.at(file, line_of_fault(error, file) if is_baseline else None) from error
     return document
 
 
@@ -73,9 +75,10 @@ def _read_json(file: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not JSON ({error}). {way_out}") from error
+        line = error.lineno if isinstance(error, json.JSONDecodeError) else None
+        raise InputError(f"{file} is not JSON ({error}). {way_out}").at(file, line) from error
     if not isinstance(data, dict) or data.get("format", data.get(FORMAT_KEY)) != 1:
-        raise InputError(f"{file} is not a report or a baseline of format 1. {way_out}")
+        raise InputError(f"{file} is not a report or a baseline of format 1. {way_out}").at(file)
     return data
 
 
@@ -149,6 +152,8 @@ def _check_signature(signature: Signature, report: Report, mesh: Mesh, path: str
     for index, transfer in enumerate(signature.collectives):
         _check_place(transfer.from_at, mesh, f"{path}.collectives[{index}].from_at")
         _check_place(transfer.to_at, mesh, f"{path}.collectives[{index}].to_at")
+    if signature.largest_at_peak_on is not UNSET and signature.largest_at_peak_on >= mesh.devices:
+        raise _fault(f"{path}.largest_at_peak_on", "Expected a device of the mesh")
     staging = signature.staging
     if staging and len(staging.stages) != report.mesh.get(staging.axis):
         raise _fault(f"{path}.staging", "Expected a stage for each index of a mesh axis")

@@ -1,35 +1,99 @@
 """The sentences and table rows about costs and causes that several commands and the page share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Figures, RecordedSignature
-from dtx.report.document import Cause, Guess, Signature, Staging
-from dtx.sharding import MICRO
-from dtx.text import Line, counted, flops_text, guess_mark, listed, size_text
+from dtx.report.document import Cause, Guess, Report, Signature
+from dtx.sharding import MICRO, Mesh
+from dtx.text import Line, Table, counted, flops_text, guess_mark, listed, merge_alike, size_text
 
-COST_HEAD = ("signature", "weights/device", "peak/device", "work/device", "traffic", "collectives")
-MICRO_BATCH_NOTE = f"{MICRO} marks the micro-batches. A device has all of those, one after another."
+MICRO_BATCH_NOTE = (
+    f"In a layout, {MICRO} marks the micro-batches. A device has all of those, one after another."
+)
 
 _MAX_INPUTS = 8  # A ranking model has dozens.
 _MAX_GUESSES_PER_SECTION = 5
 _DISTINCTIVE_COMPONENTS = 3  # The last components of a layer's name tell one block from the next.
 
 
-def cost_row(name: str, weights: int, figures: Figures, guessed: Container[str]) -> list[str]:
-    """A signature's row under `COST_HEAD`. `guessed` names the costs that depend on a guess."""
+def cost_table(signatures: Mapping[str, tuple[Figures, Container[str]]]) -> Table:
+    """Each signature comes with the names of its guessed costs. Equal ones share a row."""
+    cells = {name: _cost_cells(*entry) for name, entry in signatures.items()}
+    head = ("signature", "peak/device", "work/device", "traffic", "collectives")
+    rows = [[names, *row] for names, row in merge_alike(cells).items()]
+    return Table(head, rows, right_aligned=range(1, len(head)))
+
+
+def _cost_cells(figures: Figures, guessed: Container[str]) -> list[str]:
     cells = {
         Cost.MEMORY: size_text(figures.peak_device_bytes),
         Cost.WORK: flops_text(figures.device_flops),
         Cost.TRAFFIC: size_text(figures.communication_bytes),
         Cost.COLLECTIVES: str(figures.collectives),
     }
-    return [
-        name,
-        size_text(weights),
-        *(guess_mark(cost in guessed) + cell for cost, cell in cells.items()),
-    ]
+    return [guess_mark(cost in guessed) + cell for cost, cell in cells.items()]
+
+
+def device_title(mesh: Mapping[str, int], device: int) -> str:
+    """A device's number, with its indices if the mesh has several axes: "device 5 (x=1, y=1)"."""
+    if len(mesh) == 1:
+        return f"device {device}"
+    indices = (f"{axis}={Mesh(mesh).index(device, (axis,))}" for axis in mesh)
+    return f"device {device} ({', '.join(indices)})"
+
+
+def fullest_device_note(report: Report, signature: Signature) -> str:
+    """Names the device that needs the most memory, and says what it holds."""
+    memory = report.device_memory(signature)
+    device = report.fullest_device(signature)
+    mark = guess_mark(Cost.MEMORY in signature.guessed)
+    if len(set(memory)) == 1:
+        subject = "Each device needs"
+    else:
+        subject = f"The fullest is {device_title(report.mesh, device)}, which needs"
+    return (
+        f"{subject} {mark}{size_text(memory[device])}: "
+        f"{size_text(report.device_weight_bytes[device])} of weights and "
+        f"{mark}{size_text(signature.device_activation_bytes[device])} of activations."
+    )
+
+
+def memory_note(report: Report) -> str:
+    """The fullest device in any signature, beside the weights of the unsharded model."""
+    fullest = max(report.signatures.values(), key=lambda signature: signature.peak_device_bytes)
+    text = fullest_device_note(report, fullest)
+    if weight_bytes := sum(variable.bytes for variable in report.variables.values()):
+        text += f" The original has {size_text(weight_bytes)} of weights."
+    return text
+
+
+def default_split_notes(report: Report) -> list[str]:
+    """Says which dimension dtx has split for want of a pin, and why if that is not the batch."""
+    keys_by_split: dict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+    for signature in report.signatures.values():
+        for key, entry in signature.inputs.items():
+            if entry.origin == "default":
+                for axis in entry.layout.axes:
+                    keys_by_split[axis, entry.layout.dim_of(axis)][key] = None
+    notes = []
+    for (axis, dim), keys in keys_by_split.items():
+        if report.mesh[axis] > 1:
+            notes.append(
+                f"With no layouts given, {split_choice(axis, report.mesh[axis], dim, keys)}."
+            )
+    return notes
+
+
+def split_choice(axis: str, ways: int, dim: int, keys: Iterable[str]) -> str:
+    """A clause on the dimension of some inputs that dtx has chosen for a mesh axis."""
+    if dim == 0:
+        return f"the axis {axis} splits the batch, which is dimension 0"
+    return (
+        f"the axis {axis} splits dimension {dim} of {listed(keys)}, "
+        f"since the batch is too small for {ways:,} devices"
+    )
 
 
 def guess_lines(guesses: Iterable[Guess]) -> list[str]:
@@ -59,8 +123,11 @@ def cost_notes(signatures: Collection[Signature]) -> list[Line]:
     return [Line(text) for text in (sizes_note(signatures), *guess_lines(guesses))]
 
 
-def sizes_note(signatures: Iterable[Signature | RecordedSignature]) -> str:
-    """Says at which input sizes costs are counted, and which loops count only once."""
+def sizes_note(signatures: Iterable[Signature | RecordedSignature], advises: bool = True) -> str:
+    """Says at which input sizes costs are counted, and which loops count only once.
+
+    If it `advises`, it also says how to set other sizes.
+    """
     dynamic: dict[str, None] = {}
     fixed: dict[str, None] = {}
     loops: dict[str, None] = {}
@@ -75,7 +142,8 @@ def sizes_note(signatures: Iterable[Signature | RecordedSignature]) -> str:
                 fixed[sample] = None
     sizes = listed(dynamic or fixed, _MAX_INPUTS, " ")
     if dynamic:
-        text = f"Costs assume {sizes}; set other sizes with --sample, or as the spec's samples."
+        advice = "; set other sizes with --sample, or as the spec's samples" if advises else ""
+        text = f"Costs assume {sizes}{advice}."
     elif fixed:
         text = f"Costs are for the fixed sizes {sizes}."
     else:
@@ -147,12 +215,18 @@ def layer_range(layers: Sequence[str]) -> str:
     return f"{len(layers)}, from {'/'.join(first[shared:])} to {'/'.join(last[shared:])}"
 
 
-def idle_note(staging: Staging) -> str:
+def time_mark(signature: Signature) -> str:
+    """The mark before a share of a call's time, which any guess but one on memory affects."""
+    return guess_mark(bool(signature.guessed - {Cost.MEMORY}))
+
+
+def idle_note(signature: Signature) -> str:
     """Says how large the pipeline's bubble is."""
+    staging = signature.staging
+    assert staging
     batches = counted(staging.micro_batches, "micro-batch", "micro-batches")
-    text = (
-        f"With {batches}, the stages are idle for an estimated {staging.idle_share:.0%} of a call."
-    )
+    share = f"{time_mark(signature)}{staging.idle_share:.0%}"
+    text = f"With {batches}, the stages are idle for an estimated {share} of a call."
     if staging.micro_batches == 1:
         text += " With --micro-batches N they work at once."
     return text
@@ -161,11 +235,11 @@ def idle_note(staging: Staging) -> str:
 def compilation_notes(signatures: Mapping[str, Signature]) -> list[str]:
     """What XLA compiles, and the most common reasons for what it does not."""
     notes = []
-    for name, signature in signatures.items():
-        compiled = signature.compiled
+    by_names = merge_alike({name: signature.compiled for name, signature in signatures.items()})
+    for names, compiled in by_names.items():
         if not compiled:
             continue
-        where = f"In {name}, " if len(signatures) > 1 else ""
+        where = f"In {names}, " if len(by_names) > 1 else ""
         amount = f"{counted(compiled.ops, 'op')} in {counted(compiled.pieces, 'piece')}"
         control_flow = f", with all of {listed(compiled.whole)}" if compiled.whole else ""
         notes.append(f"{where}XLA compiles {amount}{control_flow}.")

@@ -34,7 +34,7 @@ class RunResult:
 
 
 def run(
-    out: Path,
+    folder: OutputFolder,
     inputs: Sequence[Path] = (),
     outputs: Path | None = None,
     *,
@@ -46,9 +46,8 @@ def run(
     workers: Workers = IN_PROCESS,
     progress: Progress = SILENT,
 ) -> RunResult:
-    """Call a signature of the model in `out` on each file of `inputs`, `steps` times over."""
+    """Call a signature of an expanded model on each file of `inputs`, `steps` times over."""
     # Check the inputs and the destinations first, so that none can stop a long run halfway.
-    folder = OutputFolder(out)
     chosen, name = _choose_signature(folder, signature)
     defaults = {} if inputs else _default_inputs(folder, chosen, name)
     for path in inputs:
@@ -61,7 +60,7 @@ def run(
     if save_state:
         protected = [*sources, outputs] if outputs else sources
         is_trained = saving.is_trained(folder, chosen)
-        state = _state_destination(save_state, out, protected, force, is_trained)
+        state = _state_destination(save_state, folder.path, protected, force, is_trained)
     recipe = linked_recipe(folder, allow_unsafe_ops)
     if state:
         saving.check_saveable(folder, chosen, recipe.graph)

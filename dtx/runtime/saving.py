@@ -18,9 +18,15 @@ from dtx.output import manifest, weights
 from dtx.output.assets import ASSETS
 from dtx.output.folder import NamedSignature, OutputFolder, write_report
 from dtx.output.guard import FolderDestination
-from dtx.output.serving import SESSION_CONFIG, write_fingerprint, write_session_config
+from dtx.output.serving import (
+    SERVER_SCRIPT,
+    SESSION_CONFIG,
+    write_fingerprint,
+    write_session_config,
+)
 from dtx.output.writing import FOUND_SPEC
 from dtx.report.document import Variable
+from dtx.report.paths import relative_to
 from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.session import Session
@@ -30,7 +36,15 @@ from dtx.tf.conventions import checkpoint_prefix
 from dtx.tf.graphs import all_nodes
 
 UPDATED_FILES = (manifest.INDEX, manifest.DATA, "fingerprint.pb")
-_COPIED_FILES = ("saved_model.pb", "host.pb", "devices", SESSION_CONFIG, FOUND_SPEC, *ASSETS)
+_COPIED_FILES = (
+    "saved_model.pb",
+    "host.pb",
+    "devices",
+    SESSION_CONFIG,
+    SERVER_SCRIPT,
+    FOUND_SPEC,
+    *ASSETS,
+)
 
 
 def check_saveable(folder: OutputFolder, signature: NamedSignature, graph: Any) -> None:
@@ -77,7 +91,9 @@ def snapshot(folder: OutputFolder, beside: Path) -> Iterator[OutputFolder]:
     with staging_area(real_path(beside)) as stage:
         for name in (*_COPIED_FILES, *UPDATED_FILES, "report.json"):
             _copy_if_present(folder.path / name, stage / name, _link_file)
-        yield OutputFolder(stage)
+        copy = OutputFolder(stage)
+        copy.source = folder.source  # The report's paths are relative to the folder itself.
+        yield copy
 
 
 def save_state(
@@ -104,7 +120,12 @@ def save_state(
                 checksums[name] = before.edited[name]
         checksums = {name: value for name, value in checksums.items() if name not in before.added}
     report = replace(
-        folder.report, validation=None, trained=destination.is_trained, files=checksums
+        folder.report,
+        source=relative_to(destination.path, folder.source),
+        validation=None,
+        validation_before_saving=folder.report.validation_outcome,
+        trained=destination.is_trained,
+        files=checksums,
     )
     write_report(stage, report)
 

@@ -70,8 +70,8 @@ def _meshes_around_places(spec: Spec, devices: int, rates: Rates) -> list[Mesh]:
     for placement in spec.place:
         for axis, index in placement.indices:
             if index >= kept[axis]:
-                where = spec.location(placement.line)
-                raise SpecError([f"{where}: state the size of the axis {axis} under `mesh`"])
+                cause = f"state the size of the axis {axis} under `mesh`"
+                raise SpecError([spec.fault(placement.line, cause)])
     ways = math.prod(kept.values())
     if devices % ways:
         raise InputError(f"--devices is {devices}, but {Mesh(kept)} needs a multiple of {ways}")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dtx.analysis.analysis import Analysis
-from dtx.errors import InputError, NothingFits, RunError, SpecError, nearest
+from dtx.errors import Fault, InputError, NothingFits, RunError, SpecError, nearest
 from dtx.ir import dims
 from dtx.planning.cost.timing import Rates
 from dtx.planning.guesses import Guesses
@@ -244,7 +244,8 @@ def _check_mesh_options(spec: Spec, devices: int | None, rates: Rates) -> None:
                 f"{nearest(axis, spec.mesh)}"
             )
     if devices is None and spec.mesh is None:
-        raise SpecError([f"{NO_MESH}, or let dtx choose one with --devices 8", *spec.faults])
+        no_mesh = Fault(f"{NO_MESH.message}, or let dtx choose one with --devices 8")
+        raise SpecError([no_mesh, *spec.faults])
 
 
 def _sample_sizes(resolved: ResolvedSpec) -> tuple[Sizes, ...]:

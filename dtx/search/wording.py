@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dtx.planning.cost.kinds import Cost
 from dtx.planning.cost.timing import Rates
 from dtx.planning.guesses import Guesses
-from dtx.planning.plan import Plan
+from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.over_limit import weights_on_device
 from dtx.search.attempts import Attempt, excess
 from dtx.search.ilp.highs import GAP
@@ -16,7 +16,7 @@ from dtx.search.writing import layout_text
 from dtx.spec import Spec
 from dtx.spec.staging import STAGE_AXIS
 from dtx.spec.writing import key_text
-from dtx.text import counted, flops_text, guess_mark, size_text
+from dtx.text import counted, flops_text, guess_mark, merge_alike, size_text
 
 _ROUNDING_ERROR = 1e-6
 _MAX_LISTED_TENSORS = 5
@@ -27,24 +27,33 @@ def cost_lines(plan: Plan, rates: Rates, guesses_by_signature: Sequence[Guesses]
     """Sentences on a plan's memory, on each signature's time and traffic, and on the rates."""
     is_peak_guessed = any(guesses.affect(Cost.MEMORY) for guesses in guesses_by_signature)
     peak = guess_mark(is_peak_guessed) + size_text(plan.most_memory())
-    yield f"On the fullest device: {size_text(plan.most_weights())} of weights, {peak} at the peak."
-    for signature, guesses in zip(plan.signatures, guesses_by_signature, strict=True):
-        costs = signature.costs
-        marks = {cost: guess_mark(guesses.affect(cost)) for cost in Cost}
-        time = _duration(plan.seconds(rates, signature))
-        collectives = counted(sum(transfer.repeats for transfer in costs.transfers), "collective")
-        yield (
-            f"{key_text(signature.function.name)}: about {time} a call; "
-            f"{marks[Cost.WORK]}{flops_text(int(costs.flops.max()))} a device; "
-            f"{marks[Cost.TRAFFIC]}{costs.communication:,} bytes in "
-            f"{marks[Cost.COLLECTIVES]}{collectives}."
-        )
-        if plan.spec.stages:
-            idle_share = plan.pipeline(rates, signature).idle_share
-            yield f"Its stages are idle for {idle_share:.0%} of that time."
+    yield f"A device holds at most {size_text(plan.most_weights())} of weights, {peak} at the peak."
+    by_name = {
+        key_text(signature.function.name): list(_call_cost_lines(plan, rates, signature, guesses))
+        for signature, guesses in zip(plan.signatures, guesses_by_signature, strict=True)
+    }
+    for names, (first, *others) in merge_alike(by_name).items():
+        yield from (f"{names}: {first}", *others)
     bandwidths = ", ".join(f"{rates.along(axis) / 1e9:g} GB/s along {axis}" for axis in plan.mesh)
     latency = _duration(rates.latency)
     yield f"Rates: {flops_text(int(rates.flops))}/s; {bandwidths}; {latency} a collective."
+
+
+def _call_cost_lines(
+    plan: Plan, rates: Rates, signature: FunctionPlan, guesses: Guesses
+) -> Iterator[str]:
+    costs = signature.costs
+    marks = {cost: guess_mark(guesses.affect(cost)) for cost in Cost}
+    collectives = counted(sum(transfer.repeats for transfer in costs.transfers), "collective")
+    yield (
+        f"about {_duration(plan.seconds(rates, signature))} a call; "
+        f"{marks[Cost.WORK]}{flops_text(int(costs.flops.max()))} a device; "
+        f"{marks[Cost.TRAFFIC]}{costs.communication:,} bytes in "
+        f"{marks[Cost.COLLECTIVES]}{collectives}."
+    )
+    if plan.spec.stages:
+        idle_share = plan.pipeline(rates, signature).idle_share
+        yield f"Its stages are idle for {idle_share:.0%} of that time."
 
 
 def mesh_title(spec: Spec) -> str:
@@ -79,8 +88,9 @@ def optimality_gap(seconds: float, bound: float) -> str:
 
 def shortfall(plan: Plan, budget: Budget) -> list[str]:
     """Lines that say why even the smallest plan does not fit, and what would."""
-    sizes = _weight_sizes(plan)
     if excess(plan, budget).weights:
+        device = int(plan.device_weight_bytes.argmax())
+        sizes = _weight_sizes(plan, device)
         resource = "weights"
         limit = budget.weights
         least = plan.most_weights()
@@ -90,14 +100,16 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
         limit = budget.memory
         least = plan.most_memory()
         way_out = "use more devices or smaller inputs"
-        fullest = max(plan.signatures, key=lambda signature: signature.costs.peak.max())
-        for tensor, amount in fullest.costs.largest_at_peak:
+        signature = max(plan.signatures, key=plan.most_memory)
+        device = int(plan.memory(signature).argmax())
+        sizes = _weight_sizes(plan, device)
+        for tensor, amount in signature.costs.largest_at_peak(device):
             layout = tensor.sharding.describe(tensor.dims, plan.micro_mesh)
             sizes[f"tensor {tensor.name} {layout}"] += amount
     return [
         f"no layouts fit in {size_text(limit or 0)} of {resource} a device. The least found is "
         f"{size_text(least)}, on the mesh {mesh_title(plan.spec)}. "
-        "The largest on the fullest device are:",
+        f"The fullest is device {device}, and the largest there are:",
         *(
             f"{size_text(amount):>10}  {name}"
             for name, amount in sizes.most_common(_MAX_LISTED_TENSORS)
@@ -106,9 +118,8 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
     ]
 
 
-def _weight_sizes(plan: Plan) -> Counter[str]:
-    """The bytes of each weight on the fullest device, by a text with its layout and spec lines."""
-    device = int(plan.device_weight_bytes().argmax())
+def _weight_sizes(plan: Plan, device: int) -> Counter[str]:
+    """The bytes of each weight on a device, by a text with its layout and spec lines."""
     user_keys = {pin.key for pin in plan.spec.variables if pin.line}
     sizes: Counter[str] = Counter()
     for weight, amount in weights_on_device(plan, device).items():

@@ -15,7 +15,7 @@ from dtx.spec.globs import shorten
 from dtx.spec.writing import amount_line, key_text, mesh_line, place_line, sizes_line, stages_line
 
 _HEADER = "# Layouts found by dtx plan."
-_COMMENT_WIDTH = 118
+_COMMENT_WIDTH = 80
 _BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "GB": 10**9, "MB": 10**6, "KiB": 2**10, "": 1}
 
 
@@ -93,7 +93,7 @@ def _limit_entries(spec: Spec) -> list[str]:
 
 def _limit_text(name: str, value: int) -> str:
     """A limit's exact value. Bytes take the first unit that divides them."""
-    is_bytes = not name.startswith("allow_") and name != "max_collectives"
+    is_bytes = not name.startswith("allow_") and name not in ("max_collectives", "max_device_flops")
     if not is_bytes or not value:
         return json.dumps(value)
     unit = next(unit for unit, scale in _BYTE_UNITS.items() if value % scale == 0)

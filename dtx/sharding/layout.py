@@ -90,6 +90,10 @@ class Layout:
     def axes(self) -> Axes:
         return tuple(axis for dim_layout in self.dims for axis in dim_layout.axes)
 
+    def dim_of(self, axis: str) -> int:
+        """The position of the entry that has an axis."""
+        return next(dim for dim, dim_layout in enumerate(self.dims) if axis in dim_layout.axes)
+
     def check_axes(self, mesh: Mesh) -> None:
         for axis in self.axes:
             if axis not in mesh:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from dtx.errors import SpecError, nearest
+from dtx.errors import Fault, SpecError, nearest
 from dtx.ir import Model, PartialShape, Value
 from dtx.ir.dims import are_compatible
 from dtx.spec import globs
@@ -36,7 +36,7 @@ def match(
     names: Mapping[Target, Sequence[str]],
     kind: str,
     spec: Spec,
-    faults: list[str],
+    faults: list[Fault],
 ) -> dict[Target, Entry]:
     """Return the entry that applies to each target. `names` gives all the names of each target.
 
@@ -63,10 +63,11 @@ def match(
                 way_out = "Remove one of them."
             else:
                 way_out = f"Narrow a glob, or give that {kind} by its name."
-            faults.append(
-                f"{spec.location(rival.line)}: {rival.key!r} disagrees with {first.key!r} "
-                f"({spec.location(first.line)}) on the {kind} {names[target][0]}. {way_out}"
+            cause = (
+                f"{rival.key!r} disagrees with {first.key!r} ({spec.location(first.line)}) "
+                f"on the {kind} {names[target][0]}. {way_out}"
             )
+            faults.append(spec.fault(rival.line, cause))
     return chosen
 
 
@@ -75,7 +76,7 @@ def _find_candidates(
     names: Mapping[Target, Sequence[str]],
     kind: str,
     spec: Spec,
-    faults: list[str],
+    faults: list[Fault],
 ) -> dict[Target, list[tuple[_Priority, Entry]]]:
     """Return all entries that match each target, and record a fault for each that matches none."""
     targets_by_name: dict[str, list[Target]] = defaultdict(list)
@@ -97,7 +98,7 @@ def _find_candidates(
         if not matched_names:
             unmatched_count += 1
             advice = index.suggest(key) if unmatched_count <= _MAX_SUGGESTIONS else ""
-            faults.append(f"{spec.location(entry.line)}: {entry.key!r} matches no {kind}.{advice}")
+            faults.append(spec.fault(entry.line, f"{entry.key!r} matches no {kind}.{advice}"))
     return candidates
 
 
@@ -162,7 +163,7 @@ class _NameIndex:
 
 
 def match_sizes(
-    entries: Sequence[Sizes], model: Model, spec: Spec, faults: list[str]
+    entries: Sequence[Sizes], model: Model, spec: Spec, faults: list[Fault]
 ) -> dict[Value, PartialShape]:
     """The shapes that entries of the spec's `shapes` or `samples` give to the model's inputs.
 
@@ -177,16 +178,14 @@ def match_sizes(
             shapes[value] = tuple(old if new is None else new for new, old in pairs)
             continue
         declared_text = ", ".join("?" if size is None else str(size) for size in declared)
-        fault = (
-            f"{spec.location(entry.line)}: the sizes given for {value.name} "
-            f"do not fit its shape [{declared_text}]"
-        )
+        cause = f"the sizes given for {value.name} do not fit its shape [{declared_text}]"
+        fault = spec.fault(entry.line, cause)
         if fault not in faults:
             faults.append(fault)
     return shapes
 
 
-def raise_faults(faults: Sequence[str]) -> None:
+def raise_faults(faults: Sequence[Fault]) -> None:
     """Raise one SpecError that lists each distinct message, if there are any."""
     if faults:
         raise SpecError(list(dict.fromkeys(faults)))

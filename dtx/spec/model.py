@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeAlias, TypeVar
 
+from dtx.errors import Fault
 from dtx.sharding import Layout, Mesh
 
 T = TypeVar("T")
@@ -101,6 +102,7 @@ class Limits:
     max_device_memory: Limit[int] | None = None
     max_replicated_variable: Limit[int] | None = None
     max_collectives: Limit[int] | None = None
+    max_device_flops: Limit[int] | None = None
     allow_fallbacks: Limit[bool] | None = None
     allow_guesses: Limit[bool] | None = None
 
@@ -127,7 +129,7 @@ class Spec:
     tensors: tuple[Pin, ...] = ()
     outputs: tuple[Pin, ...] = ()
     limits: Limits = Limits()
-    faults: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()
     stages: Stages | None = None
     place: tuple[PlaceEntry, ...] = ()
     # What `--inputs` holds. It gives the sizes of a signature for which `samples` has none.
@@ -159,3 +161,8 @@ class Spec:
         if self.path and line:
             return f"{self.path}:{line}"
         return "the spec"
+
+    def fault(self, line: int | None, cause: str) -> Fault:
+        """Return a fault of the entry on a line, or of a flag."""
+        message = f"{self.location(line)}: {cause}"
+        return Fault(message, self.path, line) if self.path and line else Fault(message)

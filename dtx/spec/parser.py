@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dtx import bounds
-from dtx.errors import InputError, SpecError, nearest
+from dtx.errors import Fault, InputError, SpecError, nearest
 from dtx.sharding import Layout, Mesh
 from dtx.spec import tree
 from dtx.spec.model import Assumption, Limit, Limits, Pin, PlaceEntry, Sizes, Spec, Stages
@@ -59,7 +59,7 @@ def parse_spec(
 ) -> Spec:
     """Parse a spec from YAML text, which messages call `name`. See `read_spec` for the rest."""
     if len(text) > bounds.MAX_SPEC_BYTES:
-        raise SpecError([f"{name}: {_TOO_LARGE}"])
+        raise tree.refusal(name, _TOO_LARGE)
     parser = _Parser(Path(name), text)
     root = tree.from_yaml(text, name, parser.add_fault)
     return parser.parse(root, mesh, shapes, samples, staging)
@@ -71,15 +71,15 @@ def _read_text(path: str | Path) -> str:
         with open(path, "rb") as file:
             data = file.read(bounds.MAX_SPEC_BYTES + 1)
     except OSError as error:
-        raise SpecError([f"cannot read the spec {path}: {error.strerror}"]) from error
+        raise SpecError([Fault(f"cannot read the spec {path}: {error.strerror}")]) from error
     if len(data) > bounds.MAX_SPEC_BYTES:
-        raise SpecError([f"{path}: {_TOO_LARGE}"])
+        raise tree.refusal(path, _TOO_LARGE)
     try:
         # JSON and YAML 1.2 tell these encodings apart by the same rule. PyYAML's own decoding would
         # refuse UTF-32, and UTF-16 without a byte order mark.
         return data.decode(json.detect_encoding(data))
     except UnicodeError as error:
-        raise SpecError([f"{path}: not UTF-8 or UTF-16 text. Save the spec as UTF-8."]) from error
+        raise tree.refusal(path, "not UTF-8 or UTF-16 text. Save the spec as UTF-8.") from error
 
 
 class _Parser:
@@ -88,10 +88,10 @@ class _Parser:
     def __init__(self, path: Path | None, text: str = "") -> None:
         self._empty_spec = Spec(path)
         self._text = text
-        self._faults_with_lines: list[tuple[int, str]] = []
+        self._faults: list[Fault] = []
 
     def add_fault(self, line: int | None, cause: str) -> None:
-        self._faults_with_lines.append((line or 0, f"{self._empty_spec.location(line)}: {cause}"))
+        self._faults.append(self._empty_spec.fault(line, cause))
 
     def parse(
         self,
@@ -144,9 +144,8 @@ class _Parser:
             self._check_stage_axis_splits_nothing(stages.axis, spec.pins)
         return replace(spec, faults=self._sorted_faults())
 
-    def _sorted_faults(self) -> tuple[str, ...]:
-        by_line = sorted(self._faults_with_lines, key=lambda pair: pair[0])
-        return tuple(fault for _, fault in by_line)
+    def _sorted_faults(self) -> tuple[Fault, ...]:
+        return tuple(sorted(self._faults, key=lambda fault: fault.line or 0))
 
     @contextlib.contextmanager
     def _collecting_faults(self, line: int | None, subject: str = "") -> Iterator[None]:
@@ -199,7 +198,7 @@ class _Parser:
         try:
             mesh, stages = flags.override(mesh, stages, mesh_is_flag=mesh_is_flag)
         except InputError as error:
-            raise SpecError([*self._sorted_faults(), str(error)]) from None
+            raise SpecError([*self._sorted_faults(), Fault(str(error))]) from None
         if mesh is None or stages is None:
             return mesh, stages
         with self._collecting_faults(stages.line, "stages"):

@@ -10,12 +10,13 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
 from dtx import bounds
-from dtx.errors import SpecError
+from dtx.errors import Fault, SpecError
 from dtx.sharding import Layout
 
 # Receives the line and the cause of a fault after which parsing can go on.
@@ -55,10 +56,16 @@ class YamlNode:
         return self.value
 
 
+def refusal(file: str | Path, cause: str, line: int | None = None) -> SpecError:
+    """The error for a fault after which a file cannot be read any further."""
+    location = f"{file}:{line}" if line else file
+    return SpecError([Fault(f"{location}: {cause}", Path(file), line)])
+
+
 def from_python(value: Any, depth: int = 0) -> YamlNode:
     """Build the tree of a spec, or of a section, that was given as Python objects."""
     if depth > bounds.MAX_SPEC_DEPTH:
-        raise SpecError([_TOO_DEEP])
+        raise SpecError([Fault(_TOO_DEEP)])
     if isinstance(value, Layout):
         value = value.to_json()
     if isinstance(value, Mapping):
@@ -81,11 +88,10 @@ def from_yaml(text: str, name: str, on_fault: FaultHandler) -> YamlNode:
     except yaml.MarkedYAMLError as error:
         line_index = error.problem_mark.line if error.problem_mark else 0
         hint = _syntax_hint(text.splitlines(), line_index)
-        fault = f"{name}:{line_index + 1}: not valid YAML: {error.problem}.{hint}"
-        raise SpecError([fault]) from error
+        raise refusal(name, f"not valid YAML: {error.problem}.{hint}", line_index + 1) from error
     except (yaml.YAMLError, UnicodeError) as error:
         cause = str(error).splitlines()[0]
-        raise SpecError([f"{name}: not a text file: {cause}"]) from error
+        raise refusal(name, f"not a text file: {cause}") from error
 
 
 def quote(text: str, entries: Iterable[YamlNode]) -> dict[int, str]:
@@ -243,7 +249,7 @@ class _TreeBuilder:
             )
 
     def _refuse(self, line: int, cause: str) -> NoReturn:
-        raise SpecError([f"{self._name}:{line}: {cause}"])
+        raise refusal(self._name, cause, line)
 
 
 def _scalar(event: Any) -> str | int | None:

@@ -4,7 +4,7 @@ Each function raises InputError with the cause. The caller adds the file, the li
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -22,7 +22,15 @@ _BYTES_PER_UNIT = {
     **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgtp", start=1)},
     **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgtp", start=1)},
 }
-_BYTE_SIZE = re.compile(
+_FLOPS_PER_UNIT = {
+    "": 1,
+    **{
+        f"{prefix}{unit}": 1000**power
+        for power, prefix in enumerate(("", "k", "m", "g", "t", "p"))
+        for unit in ("flop", "flops")
+    },
+}
+_QUANTITY = re.compile(
     r"(?P<number>[0-9]{1,24}(?:\.[0-9]{1,24})?(?:e\+?[0-9]{1,2})?) *(?P<unit>[a-z]*)"
 )
 _COUNT = re.compile(r"[0-9]{1,18}")
@@ -31,13 +39,29 @@ _NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]{1,18})?")
 
 def parse_size(text: str | int) -> int:
     """Parse a number of bytes, with or without a unit: 4096, 64MiB or 1.5 GB."""
-    normalized = str(text).strip().replace("_", "").lower()
-    size = _BYTE_SIZE.fullmatch(normalized)
-    if not size or size["unit"] not in _BYTES_PER_UNIT:
+    size = _parse_quantity(text, _BYTES_PER_UNIT)
+    if size is None:
         raise InputError(
             f"{text!r} is not a size: write a number of bytes, or add a unit, as in 64MiB or 2GB"
         )
-    return int(Fraction(size["number"]) * _BYTES_PER_UNIT[size["unit"]])
+    return size
+
+
+def _parse_flops(text: str | int) -> int:
+    flops = _parse_quantity(text, _FLOPS_PER_UNIT)
+    if flops is None:
+        raise InputError(
+            f"{text!r} is not a number of operations: write it as in 6.0e+8 or 600MFLOP"
+        )
+    return flops
+
+
+def _parse_quantity(text: str | int, scales: Mapping[str, int]) -> int | None:
+    """A number times the scale of its unit, or None if it is no number or has another unit."""
+    quantity = _QUANTITY.fullmatch(str(text).strip().replace("_", "").lower())
+    if not quantity or quantity["unit"] not in scales:
+        return None
+    return int(Fraction(quantity["number"]) * scales[quantity["unit"]])
 
 
 def parse_shape(value: Any) -> tuple[int | None, ...]:
@@ -69,11 +93,13 @@ def parse_amount(value: Any) -> Amount:
 
 
 def parse_limit(key: str, value: Any) -> int | bool:
-    """Parse the value of the limit called `key`: a boolean, a count or a number of bytes."""
+    """Parse the value of the limit called `key`: a boolean, a count, FLOPs or bytes."""
     if key.startswith("allow_"):
         return _parse_boolean(value)
     if key == "max_collectives":
         return _parse_count(value)
+    if key == "max_device_flops":
+        return _parse_flops(value)
     return parse_size(value)
 
 

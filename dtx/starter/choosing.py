@@ -1,11 +1,13 @@
-"""Chooses which weights a starter spec splits, and along which dimension.
+"""Chooses which inputs and weights a starter spec splits, and along which dimension.
 
-It uses the search's integer program with narrower questions. For tensor parallelism only traffic
-counts, and only in plans that need no pins but those on weights. A matrix stays replicated if
-splitting it costs far more, for each byte that it saves, than splitting does on average.
+For weights, it uses the search's integer program with narrower questions. For tensor parallelism
+only traffic counts, and only in plans that need no pins but those on weights. A matrix stays
+replicated if splitting it costs far more, for each byte that it saves, than splitting does on
+average.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +16,8 @@ import numpy as np
 from dtx.analysis.analysis import Analysis
 from dtx.ir import DType, Node, Value, Weight, dims, traversal
 from dtx.planning.cost.timing import Rates
+from dtx.planning.plan import make_plan
+from dtx.planning.resolve.default_split import DefaultSplit
 from dtx.planning.resolve.resolved_spec import ResolvedSpec, resolve_spec
 from dtx.report.inefficiencies import LARGE_WEIGHT
 from dtx.rules import Trait, has
@@ -28,6 +32,7 @@ from dtx.search.pinning import is_matrix
 from dtx.search.searching import TIME_LIMIT
 from dtx.sharding import CostModel, Layout, Mesh, Sharding
 from dtx.spec import Pin, Spec
+from dtx.spec.matching import match_sizes
 
 REPLICATED = Layout(ellipsis=0)
 
@@ -39,6 +44,39 @@ _MAX_UNSAVED_SHARE = 0.05
 # An all-reduce moves twice as much as an all-gather, so this factor makes the gather dearer.
 _GATHER_FACTOR = 2.5
 _FREE_ARITHMETIC = Rates(flops=1e30)
+
+
+def split_inputs(analysis: Analysis, given: Spec, axis: str) -> dict[str, int]:
+    """The dimension that an axis splits, for the key of each input that is worth splitting.
+
+    It is the one that dtx splits without a spec. A key that signatures share is split only if all
+    of them agree on that.
+    """
+    assert given.mesh is not None
+    model = analysis.model
+    ways = given.mesh[axis]
+    default = DefaultSplit(model, axis, ways, match_sizes(given.samples, model, given, []))
+    layouts = default.layouts()
+    least_size = ways
+    if default.has_small_batch:
+        axis_first = Mesh({axis: ways, **given.mesh})
+        pins = make_plan(analysis, replace(given, mesh=axis_first, stages=None)).pins
+        layouts = {value: pin.layout for value, pin in pins.items() if pin.origin == "default"}
+        least_size = 2
+
+    def split_dim(value: Value) -> int | None:
+        if value not in layouts:
+            return None
+        dim = layouts[value].dim_of(axis)
+        size = dims.static(value.dims)[dim]
+        return dim if size is None or size >= least_size else None
+
+    dims_by_key = defaultdict(set)
+    for function in model.functions:
+        for key, value in function.inputs.items():
+            dims_by_key[key].add(split_dim(value))
+    agreed = {key: choices.pop() for key, choices in dims_by_key.items() if len(choices) == 1}
+    return {key: dim for key, dim in agreed.items() if dim is not None}
 
 
 def split_matrices(analysis: Analysis, given: Spec, axis: str, size: int) -> dict[Weight, Layout]:

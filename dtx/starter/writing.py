@@ -11,30 +11,42 @@ from dtx.analysis.analysis import Analysis
 from dtx.ir import Value, Weight
 from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import make_plan
+from dtx.planning.resolve.default_split import split_along
 from dtx.report.building import build_report
 from dtx.report.document import Report
 from dtx.report.names import natural_key
-from dtx.report.wording import cost_notes
+from dtx.report.wording import cost_notes, split_choice
 from dtx.search.pinning import is_matrix
 from dtx.sharding import DimLayout, Layout, Mesh
 from dtx.spec import Pin, Spec, match, parse_spec
 from dtx.spec.globs import shorten
 from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line, stages_line
-from dtx.starter.choosing import REPLICATED, split_matrices, split_tables
-from dtx.text import guess_mark, printable, shape_text, size_text
+from dtx.starter.choosing import REPLICATED, split_inputs, split_matrices, split_tables
+from dtx.text import Line, flops_text, guess_mark, printable, shape_text, size_text
+from dtx.typesetting import typeset
 
 _WEIGHT_AXIS_NAMES = ("model", "tensor", "tp", "mp")
 _HEADROOM = 1.1  # A suggested limit is this many times the current figure.
-_MAX_COMMENT_COLUMN = 64
+_MAX_COMMENT_COLUMN = 40
+_COMMENT_WIDTH = 80
+_IMAGE_RANK = 4
 _INTRODUCTION = """\
-# A starter spec, valid as it stands. Save it as spec.yaml and edit it. A layout has one entry for
-# each dimension: a mesh axis, or null for unsplit. dtx infers every layout that is not given here.
+# A starter spec, valid as it stands. Save it as spec.yaml and edit it. A layout
+# has one entry for each dimension: a mesh axis, or null for unsplit. dtx infers
+# every layout that is not given here.
 #
-#   dtx inspect layouts {model} --spec spec.yaml       # what was inferred
-#   dtx inspect collectives {model} --spec spec.yaml   # what moves, and why
-#   dtx check {model} --spec spec.yaml --baseline plan.json --update   # record it as a CI baseline
-#   dtx expand {model} --spec spec.yaml                # write the sharded model
+# What was inferred, and what moves:
+#   dtx inspect layouts {model} --spec spec.yaml
+#   dtx inspect collectives {model} --spec spec.yaml
+# Record it as a baseline for CI, and write the sharded model:
+#   dtx check {model} --spec spec.yaml --baseline plan.json --update
+#   dtx expand {model} --spec spec.yaml
 """
+
+
+class Starter(NamedTuple):
+    text: str
+    warnings: list[str]  # on the mesh axes for which it has found no use
 
 
 class _Entry(NamedTuple):
@@ -47,8 +59,8 @@ class _Entry(NamedTuple):
         return _Entry(f"# {self.text}", self.comment)
 
 
-def starter_spec(analysis: Analysis, given: Spec, model: str) -> str:
-    """The text of a starter spec.
+def starter_spec(analysis: Analysis, given: Spec, model: str) -> Starter:
+    """A starter spec.
 
     `given` holds the mesh and the sizes at which to count costs. `model` is the model's path and
     options, quoted for a shell.
@@ -56,7 +68,15 @@ def starter_spec(analysis: Analysis, given: Spec, model: str) -> str:
     layouts = "\n".join(_LayoutWriter(analysis, given).lines())
     report = build_report(make_plan(analysis, parse_spec(layouts, "the starter spec")))
     introduction = _INTRODUCTION.format(model=printable(model))
-    return "\n".join([introduction, layouts, "", *_limits_section(report)])
+    text = "\n".join([introduction, layouts, "", *_limits_section(report)])
+    return Starter(text, [each.message for each in report.warnings if each.code == "unused-axis"])
+
+
+def _comment(text: str) -> list[str]:
+    """The lines of a comment. Indented text is a spec's entry, and is not broken."""
+    if text.startswith(" "):
+        return [f"# {printable(text)}"]
+    return [f"# {line.text.lstrip()}" for line in typeset([Line(text)], _COMMENT_WIDTH - len("# "))]
 
 
 def _type_text(value: Value) -> str:
@@ -64,12 +84,17 @@ def _type_text(value: Value) -> str:
 
 
 def _section(name: str, entries: Sequence[_Entry]) -> Iterator[str]:
-    """The lines of a section, with its comments aligned."""
+    """The lines of a section. Comments are aligned, or go above an entry that leaves no room."""
     longest = max((len(entry.text) for entry in entries), default=0)
     width = min(longest, _MAX_COMMENT_COLUMN)
     yield f"{name}:"
     for entry in entries:
-        yield f"  {entry.text:{width}}  # {entry.comment}"
+        line = f"  {entry.text:{width}}  # {entry.comment}"
+        if len(line) <= _COMMENT_WIDTH:
+            yield line
+        else:
+            # The second # keeps it a comment when the entries around it are uncommented.
+            yield from (f"  ## {entry.comment}", f"  {entry.text}")
 
 
 def _weight_axis(axes: Sequence[str]) -> str | None:
@@ -92,6 +117,10 @@ class _LayoutWriter:
         axes = [axis for axis in self._mesh if axis not in given.placing_axes]
         self._weight_axis = _weight_axis(axes)
         self._batch_axis = next((axis for axis in axes if axis != self._weight_axis), None)
+        # The dimension that it splits, by the input's key.
+        self._split_dims = (
+            split_inputs(analysis, given, self._batch_axis) if self._batch_axis else {}
+        )
 
     def lines(self) -> Iterator[str]:
         given = self._given
@@ -109,6 +138,8 @@ class _LayoutWriter:
             yield "assume:"
             yield from (f"  {amount_line(entry.key, entry.value)}" for entry in given.assume)
         yield ""
+        for sentence in self._input_comments():
+            yield from _comment(sentence)
         yield from _section("inputs", self._input_entries())
         yield ""
         yield from self._variables_section()
@@ -125,28 +156,24 @@ class _LayoutWriter:
         return self._layout_entries(self._input_layouts(), aliases, types)
 
     def _input_layouts(self) -> dict[str, Layout]:
-        """Splits each input by its batch, if it has one in all signatures that share its key."""
-        values_by_key = defaultdict(list)
-        components: set[Value] = set()  # Of sparse and ragged inputs.
-        for function in self._model.functions:
-            components.update(function.composite_inputs)
-            for key, value in function.inputs.items():
-                values_by_key[key].append(value)
+        layouts = {key: REPLICATED for each in self._model.functions for key in each.input_keys}
+        if axis := self._batch_axis:
+            layouts |= {key: split_along(axis, dim) for key, dim in self._split_dims.items()}
+        return layouts
+
+    def _input_comments(self) -> Iterator[str]:
+        """Says which dimension was chosen, and how to choose another."""
         axis = self._batch_axis
         if axis is None:
-            return dict.fromkeys(values_by_key, REPLICATED)
-
-        def has_batch(value: Value) -> bool:
-            if not value.rank or value in components:
-                return False
-            rows = value.dims[0]
-            return not isinstance(rows, int) or rows >= self._mesh[axis]
-
-        by_batch = Layout((DimLayout((axis,)),), ellipsis=1)
-        return {
-            key: by_batch if all(map(has_batch, values)) else REPLICATED
-            for key, values in values_by_key.items()
-        }
+            return
+        if not self._split_dims:
+            yield f"No input has a dimension that the axis {axis} can split to any gain."
+        for dim in sorted(set(self._split_dims.values())):
+            keys = [key for key, chosen in self._split_dims.items() if chosen == dim]
+            yield f"Here {split_choice(axis, self._mesh[axis], dim, keys)}."
+        has_image = any(value.rank >= _IMAGE_RANK for value in self._model.input_names)
+        if has_image and set(self._split_dims.values()) == {0}:
+            yield f"To split the rows of an image instead, write {split_along(axis, 1)}."
 
     def _output_entries(self) -> list[_Entry]:
         results: dict[str, Value] = {}
@@ -172,7 +199,7 @@ class _LayoutWriter:
         entries = self._layout_entries(split, aliases, types)
         for entry in self._layout_entries(replicated, aliases, types):
             entries.append(entry.commented_out())
-        yield f"# {self._variables_comment(any_split=bool(split))}"
+        yield from _comment(self._variables_comment(any_split=bool(split)))
         yield from _section("variables", entries)
 
     def _choose_weight_layouts(self) -> dict[Weight, Layout]:
@@ -239,6 +266,7 @@ def _limits_section(report: Report) -> Iterator[str]:
     traffic = max(signature.communication_bytes for signature in signatures)
     memory = max(signature.peak_device_bytes for signature in signatures)
     collectives = max(signature.collective_count for signature in signatures)
+    work = max(max(signature.device_flops) for signature in signatures)
     fallbacks = max(len(signature.fallbacks) for signature in signatures)
     guesses = max(len(signature.guesses) for signature in signatures)
     entries = [
@@ -249,7 +277,11 @@ def _limits_section(report: Report) -> Iterator[str]:
             f"max_collectives: {collectives}",
             f"now {guess_mark(Cost.COLLECTIVES in guessed)}{collectives}",
         ),
-        _Entry("max_replicated_variable: 16MiB", "the largest weight that may be replicated"),
+        _Entry(
+            f"max_device_flops: {work * _HEADROOM:.2e}",
+            f"now {guess_mark(Cost.WORK in guessed)}{flops_text(work)}",
+        ),
+        _Entry("max_replicated_variable: 16MiB", "the largest weight on every device"),
         _Entry(
             f"allow_fallbacks: {json.dumps(bool(fallbacks))}",
             f"ops that run replicated: now {fallbacks}",
@@ -261,7 +293,7 @@ def _limits_section(report: Report) -> Iterator[str]:
     ]
     yield "# Uncomment the limits that dtx check should enforce."
     for line in cost_notes(signatures):
-        yield f"# {printable(line.text)}"
+        yield from _comment(line.text)
     yield from _section("limits", [entry.commented_out() for entry in entries])
 
 

@@ -150,10 +150,11 @@ def _parse_into(message: Any, file: Path) -> None:
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     except (DecodeError, text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
+        line = error.GetLine() if isinstance(error, text_format.ParseError) else None
         raise ModelError(
             f"{file} is truncated, corrupt or not a {message.DESCRIPTOR.name} "
             f"({str(error)[:120]}). Export or copy the model again."
-        ) from None
+        ).at(file, line) from None
 
 
 def _choose_meta_graph(saved_model: Any, tags: Sequence[str] | None, file: Path) -> Any:

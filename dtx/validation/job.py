@@ -10,6 +10,7 @@ from dtx.output.folder import OutputFolder
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import IN_PROCESS, Workers
 from dtx.runtime.inputs import InputFile
+from dtx.tf.ops import custom_ops
 from dtx.validation.expected import Expected, read_expected
 
 
@@ -39,6 +40,16 @@ class ValidationOptions:
             raise InputError("compare with --model or with --expected, but not with both")
         if self.signature and not self.expected:
             raise InputError("--signature says which signature gave the outputs. Add --expected.")
+
+    @property
+    def flags(self) -> list[str]:
+        """The flags with which a later command runs the model in the same way."""
+        flags = [*self.workers.flags, *custom_ops.chosen().flags]
+        if self.inputs:
+            flags += ["--inputs", str(self.inputs)]
+        if self.allow_unsafe_ops:
+            flags.append("--allow-unsafe-ops")
+        return flags
 
 
 class Job:

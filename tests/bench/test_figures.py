@@ -3,6 +3,7 @@
 import pytest
 
 from dtx.bench.figures import Bench, Figures, bench_lines, verdict
+from dtx.typesetting import plain_text
 
 
 def figures(low, median, high, calls=40, peak=None):
@@ -34,12 +35,8 @@ def test_steady_calls_do_not_make_a_trifle_count():
 )
 def test_memory_is_shown_only_where_it_is_known(peak, last_column, last_cell):
     side = figures(0.0001, 0.002, 0.003, peak=peak)
-    lines = [
-        line.text
-        for line in bench_lines(
-            Bench("serve", {"x": (8, 5), "rate": ()}, None, side, side, 1, "Same.", [])
-        )
-    ]
+    bench = Bench("serve", {"x": (8, 5), "rate": ()}, None, side, side, 1, "Same.", [])
+    lines = plain_text(bench_lines(bench)).splitlines()
     assert lines[0].endswith(last_column) and lines[1].endswith(last_cell)
     assert " ".join(lines[1].split()).startswith(
         "original 1 GPU 2.50 s 250 ms 2.0 ms 0.100 ms to 3.0 ms"

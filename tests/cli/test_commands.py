@@ -117,8 +117,7 @@ def test_expand_validates_with_plain_output_and_no_log_noise(model, tmp_path):
     )
     assert (done.returncode, done.stderr.splitlines()) == (0, PHASES_OF_EXPAND)
     assert (
-        "Validation passed on 4 logical CPU devices.\nTo serve it: " in done.stdout
-        and "\x1b" not in done.stdout
+        "Validation passed on 4 logical CPU devices.\n" in done.stdout and "\x1b" not in done.stdout
     )
     assert report_of(tmp_path / "mlp-dtx")["validation"]["passed"]
 

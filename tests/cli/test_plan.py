@@ -103,7 +103,7 @@ def test_auto_expands_validates_and_keeps_the_spec(model, tmp_path, capsys):
     report = json.loads((out / "report.json").read_text())
     assert status == 0 and str(out / "layouts.yaml") in printed
     assert report["validation"]["passed"] and report["device_weight_bytes"] == [4096] * 4
-    assert report["source"]["spec"] == str(out / "layouts.yaml")
+    assert report["source"]["spec"] == "layouts.yaml"
     again = api.analyze(model, spec=out / "layouts.yaml")
     for key in ("communication_bytes", "peak_device_bytes", "collectives"):
         assert (

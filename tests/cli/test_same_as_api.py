@@ -38,9 +38,9 @@ def test_both_say_how_to_resume_a_validation_that_could_not_run(
     monkeypatch.setattr(Validator, "run", fail)
     with pytest.raises(RunError) as raised:
         api.expand(model, tmp_path / "a", mesh="data=2")
-    assert advice(tmp_path / "a") in str(raised.value)
+    assert advice(tmp_path / "a") in " ".join(str(raised.value).split())
     status, _, err = dtx(capsys, "expand", model, "--mesh", "data=2", "-o", tmp_path / "b")
-    assert status == 3 and advice(tmp_path / "b") in err
+    assert status == 3 and advice(tmp_path / "b") in " ".join(err.split())
 
 
 @pytest.mark.parametrize(("option", "value"), [("steps", 0), ("tolerance", -1), ("timeout", 0)])

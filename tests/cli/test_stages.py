@@ -41,7 +41,8 @@ def test_one_flag_shards_and_every_view_knows_the_places(model, tmp_path, capsys
     flags, out = ("--stages", 2, "--micro-batches", 4), tmp_path / "out"
     status, printed, err = dtx(capsys, "expand", model, *flags, "-o", out)
     assert status == 0 and "warning" not in err
-    assert "4.0 KiB to 1" in printed and "With 4 micro-batches" in printed
+    assert "4.0 KiB" in printed and "With 4 micro-batches" in printed
+    assert "4.0 KiB to 1" in dtx(capsys, "inspect", "costs", out)[1]
     x = normal(3, WIDTH)
     np.testing.assert_allclose(call(out, x=x)["out0"], call(model, x=x)["out0"], atol=1e-5)
     assert set(call(out, "serving_default_shards", x=x)) == {"out0_1"}

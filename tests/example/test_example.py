@@ -64,7 +64,7 @@ def test_a_second_run_keeps_edits_and_its_suggestions_work(folder, capsys, monke
     assert (folder / "out/notes.txt").read_text() == "mine"
 
     (_, where), *commands = (
-        shlex.split(line) for line in printed.partition("or try:\n\n")[2].splitlines()
+        shlex.split(line) for line in printed.partition("or try:\n")[2].splitlines()
     )
     monkeypatch.chdir(where)
     assert [dtx(capsys, *words[1:])[0] for words in commands] == [0] * 5

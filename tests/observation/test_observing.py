@@ -42,7 +42,7 @@ def test_one_run_replaces_every_guess(tmp_path, capsys):
         and "error: allow_guesses" in said
         and "    while: 1  # iterations of a loop" in said
     )
-    assert [cell[0] for cell in said.splitlines()[2].split()[3::2]] == ["~"] * 4
+    assert [cell[0] for cell in said.splitlines()[2].split()[1::2]] == ["~"] * 4
     file = inputs_file(tmp_path, x=X, turns=np.int32(5))
     seen = yaml.safe_load(dtx(capsys, "init", model, "--mesh", "model=2", "--inputs", file)[1])
     assert seen["samples"] == {"x": [6, 16]}

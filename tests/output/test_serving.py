@@ -1,7 +1,9 @@
 """What a model server needs. The tests load as TF Serving does, through TensorFlow's C API."""
 
 import ctypes
+import os
 import shlex
+import subprocess
 
 import numpy as np
 import pytest
@@ -9,13 +11,12 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 import dtx
-from dtx.output.serving import serving_command
-from dtx.runtime.running import run
+from dtx.output.serving import serving_commands
 from dtx.tf.ops.registry import c_library
 from dtx.validation.validating import Validator
 from tests.support import dtx as command
 from tests.support import normal
-from tests.support.runtime import expand, export_trainer
+from tests.support.runtime import expand, export_trainer, run
 from tests.support.v1_exports import (
     SERVE,
     dense,
@@ -90,7 +91,7 @@ def test_the_printed_command_gives_the_server_a_config_that_loads_and_runs_it(
     printed = command(
         capsys, "expand", model, "--mesh", "data=4", "-o", out := tmp_path / "my models/7"
     )[1]
-    server, *words = shlex.split(printed.partition("To serve it: ")[2])
+    server, *words = shlex.split(printed.partition("which does this:")[2])
     flags = dict(word.split("=") for word in words)
     assert (server, flags["--model_base_path"]) == ("tensorflow_model_server", str(out.parent))
     assert flags["--xla_cpu_compilation_enabled"] == "true" and "--enable_batching" not in flags
@@ -102,6 +103,33 @@ def test_the_printed_command_gives_the_server_a_config_that_loads_and_runs_it(
     )
     with pytest.raises(RuntimeError, match="device"):
         through_the_c_api(out, v1.ConfigProto(), x)
+
+
+@pytest.mark.parametrize("name", ["my models/7", "it's $HOME/out"])
+def test_the_script_and_the_broken_lines_start_the_server_alike(
+    name, model, tmp_path, capsys, monkeypatch
+):
+    def server_arguments(*words):
+        path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+        return subprocess.check_output(["sh", *words], env={"PATH": path}, text=True).splitlines()
+
+    (tmp_path / "tensorflow_model_server").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "tensorflow_model_server").chmod(0o755)
+    (model / "batching_params.pbtxt").write_text("max_batch_size { value: 8 }")
+    out = tmp_path / name
+    monkeypatch.setenv("COLUMNS", "50")
+    printed = command(capsys, "expand", model, "--mesh", "d=2", "-o", out, "--no-validate")[1]
+    lines = printed.rpartition("this:\n")[2]
+    assert max(map(len, lines.splitlines())) <= 50
+
+    _, *flags = serving_commands(out, "cpu")[-1]
+    assert server_arguments(out / "serving/serve.sh", "--port=1") == [*flags, "--port=1"]
+    base = next(flag for flag in flags if flag.startswith("--model_base_path=")).partition("=")[2]
+    assert [os.path.realpath(version) for version in os.scandir(base)] == [str(out)]
+    assert server_arguments("-ec", lines) == flags
+
+    moved = out.parent.rename(tmp_path / "moved") / out.name
+    assert server_arguments(moved / "serving/serve.sh") == serving_commands(moved, "cpu")[-1][1:]
 
 
 def test_what_comes_with_the_model_is_kept_in_a_saved_state_too(tmp_path):
@@ -127,7 +155,7 @@ def test_what_comes_with_the_model_is_kept_in_a_saved_state_too(tmp_path):
     run(out, [tmp_path / "x.npz"], save_state=state)
     for folder in (out, state):
         assert {name: (folder / name).read_text() for name in files} == files
-        assert "--enable_per_model_batching_parameters=true" in serving_command(folder, "cpu")
+        assert "--enable_per_model_batching_parameters=true" in serving_commands(folder, "cpu")[-1]
         assert "value: 2" in (folder / "serving/session_config.pbtxt").read_text()
     original, written, trained = (
         tf.saved_model.experimental.read_fingerprint(str(each)) for each in (model, out, state)

@@ -41,7 +41,13 @@ def scenario(folder):
             ("local", {}),
             ("cluster", {"workers": Workers(cluster=file, trust_network=True)}),
         ):
-            run(folder / "out", [folder / "in.npz"], steps=2, save_state=folder / name, **where)
+            run(
+                OutputFolder(folder / "out"),
+                [folder / "in.npz"],
+                steps=2,
+                save_state=folder / name,
+                **where,
+            )
 
         out, processes = (
             OutputFolder(folder / "out"),

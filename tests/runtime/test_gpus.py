@@ -9,10 +9,9 @@ from dtx.errors import RunError
 from dtx.output.folder import OutputFolder
 from dtx.runtime.expanded import ExpandedSession
 from dtx.runtime.gpus import create_logical_gpus, local_gpus
-from dtx.runtime.running import run
 from dtx.runtime.session import session_config
 from tests.support.gpus import FakeMachine, gpu_plan
-from tests.support.runtime import normal
+from tests.support.runtime import normal, run
 
 FOUR = {f"GPU:{at}" for at in range(4)}
 

@@ -11,8 +11,7 @@ import pytest
 import tensorflow as tf
 
 import dtx
-from dtx.runtime.running import run
-from tests.support.runtime import expand
+from tests.support.runtime import expand, run
 from tests.support.v1_exports import dense, example, export_v1, v1, write_records
 
 RECORDS = [example(size=[1.0, 0.0]), example(size=[0.0, 0.0]), example(size=[2.0, 3.0])]

@@ -14,9 +14,16 @@ from dtx.errors import InputError
 from dtx.output.folder import OutputFolder
 from dtx.output.gathering import gather
 from dtx.runtime.expanded import linked_recipe, open_expanded
-from dtx.runtime.running import run
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter, reader
-from tests.support.runtime import MLP_SPEC, expand, export_mlp, export_trainer, normal, report_of
+from tests.support.runtime import (
+    MLP_SPEC,
+    expand,
+    export_mlp,
+    export_trainer,
+    normal,
+    report_of,
+    run,
+)
 
 S = "serving_default"
 v1 = tf.compat.v1

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from dtx.errors import InputError
 from dtx.output.gathering import gather
-from dtx.runtime.running import run
-from tests.support.runtime import expand, report_of
+from tests.support.runtime import expand, report_of, run
 from tests.support.v1_exports import SERVE, export_v1, v1
 
 lookup = tf.lookup.experimental

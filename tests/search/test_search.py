@@ -282,7 +282,8 @@ def test_the_comments_give_the_costs_of_planning_the_spec_anew(blocks, tmp_path)
     (tmp_path / "found.yaml").write_text(found.text)
     signature = api.analyze(blocks, spec=tmp_path / "found.yaml")["signatures"]["serving_default"]
     collectives = len(signature["collectives"])
-    assert f" {signature['communication_bytes']:,} bytes in {collectives} collectives" in found.text
+    comments = found.text.replace("\n#  ", "")
+    assert f" {signature['communication_bytes']:,} bytes in {collectives} collectives" in comments
     assert signature["peak_device_bytes"] == found.plan.most_memory() <= 300_000
     assert find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000).text == found.text
 

@@ -1,6 +1,7 @@
 """Specs as people write them, their faults and their limits."""
 
 import json
+import re
 from dataclasses import replace
 from importlib.resources import files
 
@@ -55,7 +56,7 @@ def meaning(spec):
 
 def faults_of(text, **flags):
     try:
-        return parse_spec(text, "s.yaml", **flags).faults
+        return tuple(fault.message for fault in parse_spec(text, "s.yaml", **flags).faults)
     except SpecError as error:
         return error.faults
 
@@ -115,7 +116,7 @@ def test_every_encoding_gives_the_same_entries_lines_and_faults(
     spec = read_spec(path)
     expected = parse_spec(text, str(path))
     assert spec == expected and spec.quotes == expected.quotes
-    assert spec.faults[0].startswith(f"{path}:21: unknown section")
+    assert spec.faults[0].message.startswith(f"{path}:21: unknown section")
 
 
 def test_a_mapping_means_the_same_and_may_hold_objects():
@@ -125,7 +126,7 @@ def test_a_mapping_means_the_same_and_may_hold_objects():
     }
     written["tensors"] = {"*/block_3/ädd": Layout.parse(["data", ...])}
     assert meaning(read_spec(written)) == meaning(parse_spec(FULL, "clean"))
-    assert read_spec({"input": {}}).faults == (
+    assert tuple(fault.message for fault in read_spec({"input": {}}).faults) == (
         "the spec: unknown section 'input'. Nearest: inputs.",
     )
 
@@ -230,8 +231,7 @@ def test_all_faults_are_listed_in_line_order():
     ],
 )
 def test_a_fault_names_its_cause(text, cause):
-    with pytest.raises(SpecError, match=cause):
-        raise SpecError(faults_of(text))
+    assert re.search(cause, "\n".join(faults_of(text)))
 
 
 def test_unreadable_files(tmp_path):
@@ -282,7 +282,7 @@ NAMES = {1: ["dense/kernel", "layer/0/w"], 2: ["dense_1/kernel"], 3: ["dense/bia
 def matched(*lines, names=NAMES):
     spec, faults = parse_spec("\n  ".join(["variables:", *lines]), "s.yaml"), []
     chosen = match(spec.variables, names, "variable", spec, faults)
-    return {thing: pin.line for thing, pin in chosen.items()}, faults
+    return {thing: pin.line for thing, pin in chosen.items()}, [each.message for each in faults]
 
 
 def test_exact_names_beat_globs():

@@ -6,6 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from dtx import api
+from dtx.output.folder import OutputFolder
+from dtx.runtime import running
 from dtx.tf import protos
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 
@@ -84,3 +86,8 @@ def edit_weight(out, key, edit):
     with CheckpointWriter(out / "variables/variables") as writer:
         for name, (dtype, value) in tensors.items():
             writer.add(name, dtype, value.shape, [value])
+
+
+def run(out, *arguments, **options):
+    """What `dtx run` does, without its printing."""
+    return running.run(OutputFolder(out), *arguments, **options)

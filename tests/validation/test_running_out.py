@@ -51,7 +51,7 @@ def test_a_validation_that_cannot_fit_is_refused_and_the_plan_is_kept(
     status, _, err = dtx(capsys, "expand", heavy, "--mesh", "d=4", "-o", tmp_path / "out")
     assert status == 3 and "Checking the weights" not in err
     assert "(32.0 MiB of weights, " in err and "and 270.0 MiB are available" in err
-    assert "--cluster" in err and f"Go on with: dtx validate {tmp_path / 'out'}" in err
+    assert "--cluster" in err and f"Go on with:\n  dtx validate {tmp_path / 'out'}" in err
     assert report_of(tmp_path / "out")["validation"] is None
 
 

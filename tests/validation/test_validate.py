@@ -37,6 +37,7 @@ def pristine(tmp_path_factory):
 
 @pytest.fixture
 def out(pristine, tmp_path):
+    (tmp_path / "model").symlink_to(pristine.parent / "model")  # where the copy's report expects it
     return shutil.copytree(pristine, tmp_path / "out")
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from dtx.cli import console, options
+from dtx.cli.results import open_to_run
 
 
 @options.grouped()
@@ -25,11 +26,12 @@ def bench(
     custom_ops: options.CustomOps,
 ) -> None:
     """Time an expanded model beside the original."""
+    folder = open_to_run(out)
     with console.progress() as progress:
         from dtx.bench import figures, measuring
 
         result = measuring.bench(
-            out,
+            folder,
             model,
             inputs,
             signature=signature,

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from dtx.cli import console, options
+from dtx.errors import DtxError
 
 
 class Format(enum.StrEnum):
@@ -25,6 +26,10 @@ def check(
         Path | None, Option(metavar="FILE", help="A recorded plan to compare this one with.")
     ] = None,
     update: Annotated[bool, Option("--update", help="Record this plan as the baseline.")] = False,
+    slack: Annotated[
+        str | None,
+        Option(metavar="PERCENT", help="Let a cost rise this far over the baseline, as in 5%."),
+    ] = None,
     output_format: Annotated[
         Format, Option("--format", help="How to print the result.")
     ] = Format.text,
@@ -33,16 +38,24 @@ def check(
 
     The model is not run, and its weights are not read. Against a baseline, these fail: a changed
     layout of an input, an output or a weight; more traffic or memory; a new op that runs
-    replicated.
+    replicated; a signature that is new or gone.
     """
-    from dtx.checking import formats
+    from dtx.checking.formats import WRITERS
+    from dtx.checking.formats.text import verdict_lines
+    from dtx.checking.refusal import refusal_for
     from dtx.checking.verdict import check_plan
 
-    verdict = check_plan(planning.request(model), baseline, update)
+    try:
+        verdict = check_plan(planning.request(model), baseline, update, slack)
+    except DtxError as error:
+        # CI reads the document on stdout. The error goes on to stderr, and sets the status.
+        if output_format != Format.text:
+            console.show_document(WRITERS[output_format](refusal_for(error, model)))
+        raise
     if output_format == Format.text:
-        console.show(formats.text(verdict))
+        console.show(verdict_lines(verdict))
     else:
-        console.show_document(formats.WRITERS[output_format](verdict))
+        console.show_document(WRITERS[output_format](verdict))
     if not verdict.passed:
         raise Exit(1)
 
@@ -64,7 +77,7 @@ def diff(
 ) -> None:
     """Show what changed between two plans."""
     from dtx.checking.changes import compare
-    from dtx.checking.formats import finding_lines
+    from dtx.checking.formats.text import finding_lines
     from dtx.report.stored import read_baseline
     from dtx.report.wording import sizes_note
 

@@ -1,24 +1,21 @@
 """The command `dtx example`, which builds and shards a small model for a first look at dtx."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
 from dtx.cli import console
-from dtx.cli.commands.expand import expand
+from dtx.text import Command, Line
 
 _DEFAULT_FOLDER = Path("dtx-example")
-_NEXT_STEPS = """
-Open {report} in a browser, or try:
-
-  cd {folder}
-  dtx inspect collectives out
-  dtx explain model block_0/mlp/hidden --spec spec.yaml
-  dtx check model --spec spec.yaml
-  dtx run out --inputs inputs.npz --outputs logits.npz
-  dtx expand model --spec spec.yaml --mesh data=2,model=4 -o out8"""
+_NEXT_STEPS = (
+    "dtx inspect collectives out",
+    "dtx explain model block_0/mlp/hidden --spec spec.yaml",
+    "dtx check model --spec spec.yaml",
+    "dtx run out --inputs inputs.npz --outputs logits.npz",
+    "dtx expand model --spec spec.yaml --mesh data=2,model=4 -o out8",
+)
 
 
 def example(
@@ -31,7 +28,12 @@ def example(
     Nothing is downloaded. DIR gets the model, a commented spec, sample inputs and the sharded
     result. A second run keeps the first three as you left them, and shards the model again.
     """
+    from dtx.api.workflows import expand_model
+    from dtx.cli.expand_result import showing_result
     from dtx.example.folder import ExampleFolder
+    from dtx.planning.request import Request
+    from dtx.planning.scheduling import ONE_PROCESS
+    from dtx.validation.job import ValidationOptions
 
     files = ExampleFolder(folder)
     files.claim()
@@ -47,8 +49,15 @@ def example(
         console.show(f"Wrote {path}: {description}" if path in written else f"Kept {path}")
     console.show("")
 
-    expand(model=files.model, spec=files.spec, out=files.out, force=True, inputs=files.inputs)
-
-    # The template is split first, so that a line break in a path is shown escaped.
-    paths = {"report": files.out / "report.html", "folder": shlex.quote(str(folder))}
-    console.show(line.format(**paths) for line in _NEXT_STEPS.splitlines())
+    with showing_result(files.out) as listener:
+        expand_model(
+            Request(files.model, spec=files.spec),
+            files.out,
+            ONE_PROCESS,
+            force=True,
+            validation=ValidationOptions(inputs=files.inputs),
+            listener=listener,
+            inputs=files.inputs,
+        )
+    console.show([Line(f"Open {files.out / 'report.html'} in a browser, or try:", "bold")])
+    console.show([Command(["cd", str(folder)]), *(Command(step.split()) for step in _NEXT_STEPS)])

@@ -3,18 +3,13 @@
 import enum
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
-from dtx.cli import console, options
-from dtx.cli.commands.plan import Searching, warn_about_search
-from dtx.cli.commands.validate import show_validation
+from dtx.cli import options
+from dtx.cli.commands.plan import Searching
 from dtx.errors import InputError
-from dtx.text import Line
-
-if TYPE_CHECKING:
-    from dtx.api.workflows import Written
 
 
 class DeviceType(enum.StrEnum):
@@ -79,8 +74,8 @@ def expand(
     searching: Searching,
 ) -> None:
     """Shard a model, write the result and validate it."""
-    from dtx.api.workflows import Listener, expand_model
-    from dtx.output.serving import serving_command
+    from dtx.api.workflows import expand_model
+    from dtx.cli.expand_result import show_next_steps, showing_result
     from dtx.planning.scheduling import Topology
     from dtx.validation.job import ValidationOptions
 
@@ -92,29 +87,21 @@ def expand(
     if not (validate or workers.is_in_process):
         raise InputError("--workers and --cluster say where validation runs. Drop --no-validate.")
     destination = out or _default_out(model)
-    first_written_to = destination
-
-    def on_written(written: "Written") -> None:
-        nonlocal first_written_to
-        first_written_to = written.folder
-        _show_written(written, destination)
-
     validation = ValidationOptions(
         inputs=inputs, allow_unsafe_ops=allow_unsafe_ops, workers=workers
     )
-    expand_model(
-        planning.request(model),
-        destination,
-        Topology(processes, device_type.value, compile.value),
-        force=force,
-        validation=validation if validate else None,
-        listener=Listener(console.progress, on_written=on_written, on_validated=show_validation),
-        search=searching.search if auto else None,
-        inputs=inputs,
-    )
-    if first_written_to != destination:
-        console.show(f"It is now {destination}.")
-    console.show([Line(f"To serve it: {serving_command(destination, device_type.value)}", "dim")])
+    with showing_result(destination) as listener:
+        report = expand_model(
+            planning.request(model),
+            destination,
+            Topology(processes, device_type.value, compile.value),
+            force=force,
+            validation=validation if validate else None,
+            listener=listener,
+            search=searching.search if auto else None,
+            inputs=inputs,
+        )
+    show_next_steps(destination, report, validation)
 
 
 def _default_out(model: Path) -> Path:
@@ -123,17 +110,3 @@ def _default_out(model: Path) -> Path:
     source = model_folder(Path(os.path.abspath(model)))
     name = source.name if source.is_dir() else source.stem
     return Path(f"{name}-dtx")
-
-
-def _show_written(written: "Written", destination: Path) -> None:
-    from dtx.output.writing import FOUND_SPEC
-    from dtx.report.render.tables import summary
-    from dtx.sharding.mesh import Mesh
-
-    report = written.report
-    console.show([f"Wrote {written.folder} for the mesh {Mesh(report.mesh)}.", *summary(report)])
-    console.warn(*(warning.message for warning in report.warnings))
-    if found := written.search_result:
-        console.show(f"The layouts that were found are in {destination / FOUND_SPEC}.")
-        console.show(found.summary)
-        warn_about_search(found)

@@ -25,9 +25,10 @@ def init(
 ) -> None:
     """Print a starter spec with the model's own names.
 
-    Weights are split over the axis called model, or else over the last of several. The batch is
-    split over the first other axis; if that is the only one, large tables are too. With --inputs,
-    the model runs once, and the spec records the sizes and loop iterations that were seen.
+    Weights are split over the axis called model, or else over the last of several. The first other
+    axis splits the batch, or another dimension if the batch is too small. If it is the only axis,
+    it splits large tables too. With --inputs, the model runs once, and the spec records the sizes
+    and loop iterations that were seen.
     """
     from dtx.planning.resolve.resolved_spec import NO_MESH
     from dtx.spec.matching import raise_faults
@@ -46,7 +47,9 @@ def init(
         for signature in observed.skipped:
             console.warn(f"{inputs} does not fit {signature}, so its costs may still be guesses.")
         spec = observed.spec
-    console.show_document(starter_spec(analysis, spec, _loading_arguments(model, planning)))
+    starter = starter_spec(analysis, spec, _loading_arguments(model, planning))
+    console.show_document(starter.text)
+    console.warn(*starter.warnings)
 
 
 def _loading_arguments(model: Path, planning: options.Planning) -> str:

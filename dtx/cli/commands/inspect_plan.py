@@ -1,5 +1,6 @@
 """The commands `dtx inspect layouts`, `collectives`, `costs` and `program`, which show a plan."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -41,7 +42,7 @@ def layouts(
         console.show_json(report if match is None else tables.select(report, match))
     else:
         console.show(tables.layouts(report, match, show_all))
-    _show_warnings(report)
+    _show_warnings(report, source)
 
 
 @options.grouped()
@@ -67,7 +68,7 @@ def collectives(
         console.show_json(by_signature)
     else:
         console.show(tables.collectives(report, show_all))
-    _show_warnings(report)
+    _show_warnings(report, source)
 
 
 @options.grouped()
@@ -84,14 +85,16 @@ def costs(source: Source, planning: options.Planning, as_json: options.Json = Fa
                 "device_activation_bytes": signature.device_activation_bytes,
                 "device_flops": signature.device_flops,
                 "device_sent_bytes": signature.device_sent_bytes,
+                "fullest_device": report.fullest_device(signature),
                 "largest_at_peak": signature.largest_at_peak,
+                "largest_at_peak_on": signature.listed_device,
             }
             for name, signature in report.signatures.items()
         }
         console.show_json(by_signature)
     else:
         console.show(tables.device_costs(report))
-    _show_warnings(report)
+    _show_warnings(report, source)
 
 
 @options.grouped()
@@ -155,7 +158,14 @@ def _read_stored_report(source: Path, planning: options.Planning) -> "Report":
     return report
 
 
-def _show_warnings(report: "Report") -> None:
+def _show_warnings(report: "Report", source: Path) -> None:
+    from dtx.report.paths import found_from
+    from dtx.report.stored import is_stored
+
+    spec = report.source.spec
+    if spec and is_stored(source):
+        folder = source if source.is_dir() else source.parent
+        spec = os.path.relpath(found_from(folder, report.source).spec or spec)
     for warning in report.warnings:
-        location = f"{report.source.spec}:{warning.spec_line}: " if warning.spec_line else ""
+        location = f"{spec}:{warning.spec_line}: " if warning.spec_line else ""
         console.warn(location + warning.message)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from dtx.cli import console, options
+from dtx.cli.results import warn_about_search
 from dtx.errors import InputError
-from dtx.text import listed
 
 if TYPE_CHECKING:
     from dtx.planning.cost.timing import Rates
@@ -120,26 +120,6 @@ def plan(
     else:
         console.show_document(found.text)
     warn_about_search(found)
-
-
-def warn_about_search(found: "SearchResult") -> None:
-    """Warn if the search ran out of time, or relied on figures that the user did not give."""
-    if found.timed_out:
-        console.warn(
-            "the time limit stopped the search. "
-            "Raise --time-limit for a result that every run repeats."
-        )
-    if found.assumed:
-        console.warn(
-            f"the layouts suit the assumed sizes {' '.join(found.assumed)}. "
-            "Give those that you will run with --sample."
-        )
-    if found.guesses:
-        console.warn(
-            f"the layouts suit the guesses {listed(found.guesses, separator='; ')}. "
-            "Give the real figures under `assume` in a --spec; "
-            "dtx init --inputs FILE measures them."
-        )
 
 
 def _parse_size_option(option: str, text: str | None) -> int | None:

@@ -8,7 +8,8 @@ from typer import Option
 
 from dtx import defaults
 from dtx.cli import console, options
-from dtx.text import Line, table
+from dtx.cli.results import open_to_run
+from dtx.text import Table
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -53,11 +54,12 @@ def run(
     custom_ops: options.CustomOps,
 ) -> None:
     """Run an expanded model on inputs from a file."""
+    folder = open_to_run(out)
     with console.progress() as progress:
         from dtx.runtime import running
 
         result = running.run(
-            out,
+            folder,
             inputs or (),
             outputs,
             signature=signature,
@@ -68,18 +70,18 @@ def run(
             workers=where.to_workers(),
             progress=progress,
         )
-    console.show(_outputs_table(result.outputs))
+    console.show([_outputs_table(result.outputs)])
     console.warn(*result.warnings)
     how_often = "once" if result.calls == 1 else f"{result.calls} times"
     console.show(f"Called {result.signature} {how_often} on {result.where}.")
     console.show(f"Wrote {path}" for path in (outputs, save_state) if path)
 
 
-def _outputs_table(outputs: Mapping[str, "NDArray[Any]"]) -> list[Line]:
+def _outputs_table(outputs: Mapping[str, "NDArray[Any]"]) -> Table:
     """List each output's dtype and shape, and the value of each scalar."""
     rows = []
     for key, array in sorted(outputs.items()):
         dtype = "string" if array.dtype.hasobject else str(array.dtype)
         value = str(array[()]) if array.ndim == 0 else ""
         rows.append([key, dtype, str(list(array.shape)), value])
-    return table(["output", "dtype", "shape", "value"], rows)
+    return Table(["output", "dtype", "shape", "value"], rows)

@@ -1,16 +1,13 @@
 """The command `dtx validate`, which compares an expanded model's results with the original's."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from dtx import defaults
 from dtx.cli import console, options
-from dtx.text import Line
-
-if TYPE_CHECKING:
-    from dtx.report.document import Validation
+from dtx.cli.results import show_validation
 
 
 @options.grouped()
@@ -59,14 +56,3 @@ def validate(
     )
     show_result = console.show_json if as_json else show_validation
     validate_folder(out, validation, Listener(console.progress, on_validated=show_result))
-
-
-def show_validation(result: "Validation") -> None:
-    """Print a validation's result. The verdict of a failed one comes later, as an error."""
-    from dtx.report.render.validation import caveats, result_lines, verdict
-
-    console.show(result_lines(result))
-    console.warn(*caveats(result))
-    if result.passed:
-        style = "bold yellow" if result.not_compared else "bold green"
-        console.show([Line(verdict(result).sentence, style)])

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from dtx.analysis.analysis import Analysis
 from dtx.analysis.derivation import SizeFormulas
-from dtx.errors import InputError
+from dtx.errors import Fault, InputError
 from dtx.ir import Function, Node, Value, dims
 from dtx.ir.dims import are_compatible
 from dtx.spec import Amount, Assumption, BranchCounts, Spec, match
@@ -75,7 +75,7 @@ _FORMS = (
 )
 
 
-def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[str]) -> Assumed:
+def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[Fault]) -> Assumed:
     """Matches the entries against the model. Mistakes in them are added to `faults`.
 
     An entry matches only what its form suits, so a glob need not tell a loop from its tensors.
@@ -101,7 +101,7 @@ def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[str]) -> As
                 if _record(assumed, derivation, target, entry.value):
                     used.add(entry)
             except InputError as error:
-                faults.append(f"{spec.location(entry.line)}: {error}")
+                faults.append(spec.fault(entry.line, str(error)))
     assumed.unused = [entry for entry in spec.assume if entry not in used]
     return assumed
 

@@ -1,6 +1,7 @@
 """Counts what one call of a Program costs each device: bytes sent, arithmetic and peak memory."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -84,14 +85,23 @@ class Costs:
     @property
     def peak(self) -> PerDevice:
         """The most bytes of live activations that each device has. Weights are not included."""
-        highest: PerDevice = np.max([peak.bytes for peak in self._peaks], 0)
+        highest: PerDevice = np.max([peak.bytes for _, peak in self._peaks], 0)
         return highest
 
-    @property
-    def largest_at_peak(self) -> list[tuple[Sharded, int]]:
-        """The largest tensors on the fullest device at its peak, with their bytes there."""
-        highest = max(self._peaks, key=lambda peak: peak.bytes.max())
-        return highest.tensors[:_LISTED_AT_PEAK]
+    def largest_at_peak(self, device: int) -> list[tuple[Sharded, int]]:
+        """The largest tensors that a device holds at its peak, with their bytes there."""
+        cost_model, peak = max(self._peaks, key=lambda pair: pair[1].bytes[device])
+        live = self._timeline.live_at(int(peak.moments[device]), device, cost_model)
+        return Counter(live).most_common(_LISTED_AT_PEAK)
+
+    def flops_by_step(self, device: int) -> dict[Compute, int]:
+        """The arithmetic that one device does for each step, leaving out those without any."""
+        amounts: dict[Compute, float] = defaultdict(float)
+        for step, runs, cost_model in self._weighted_steps:
+            if isinstance(step, Compute):
+                per_device = cost_model.sum_micro_batches(flops(step, cost_model))
+                amounts[step] += float(per_device[device]) * runs
+        return {step: round(amount) for step, amount in amounts.items() if amount}
 
     @cached_property
     def _weighted_steps(self) -> list[tuple[Step, float, CostModel]]:
@@ -104,9 +114,13 @@ class Costs:
         ]
 
     @cached_property
-    def _peaks(self) -> list[Peak]:
-        timeline = Timeline(self._program)
-        return [timeline.peak(cost_model) for cost_model in self._estimate.cost_models_for_peak()]
+    def _timeline(self) -> Timeline:
+        return Timeline(self._program)
+
+    @cached_property
+    def _peaks(self) -> list[tuple[CostModel, Peak]]:
+        cost_models = self._estimate.cost_models_for_peak()
+        return [(cost_model, self._timeline.peak(cost_model)) for cost_model in cost_models]
 
 
 def _to_integers(amounts: NDArray[np.float64]) -> PerDevice:

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -27,11 +27,10 @@ class Span:
 
 
 class Peak(NamedTuple):
-    """The peak memory of a Program's activations."""
+    """The peak memory of a Program's activations. Each device has its own."""
 
-    bytes: PerDevice  # each device's own peak
-    # What is live on the fullest device at its peak, with its bytes there, the largest first.
-    tensors: list[tuple[Sharded, int]]
+    bytes: PerDevice
+    moments: PerDevice  # the first at which each device has that many bytes
 
 
 class Timeline:
@@ -105,41 +104,32 @@ class Timeline:
                     break
 
     def peak(self, cost_model: CostModel) -> Peak:
-        sizes = {
-            value: self._bytes(value, cost_model)
-            for value in self.spans
-            if value.dtype != DType.resource
-        }
-        peak_bytes, peak_moment = self._sweep(sizes, cost_model.mesh.physical.devices)
-        fullest_device = int(peak_bytes.argmax())
-        live = [
-            (value, int(size[fullest_device]))
-            for value, size in sizes.items()
-            if self.spans[value].first <= peak_moment <= self.spans[value].last
-        ]
-        return Peak(peak_bytes, sorted(live, key=lambda entry: -entry[1]))
-
-    def _sweep(self, sizes: Mapping[Sharded, PerDevice], devices: int) -> tuple[PerDevice, int]:
-        """Each device's most live bytes, and the first moment at which any has the most of all."""
         allocated: dict[int, list[PerDevice]] = defaultdict(list)
         freed: dict[int, list[PerDevice]] = defaultdict(list)
-        for value, size in sizes.items():
-            allocated[self.spans[value].first].append(size)
-            freed[self.spans[value].last + 1].append(size)
-        live = np.zeros(devices, np.int64)
-        peak_bytes = np.zeros(devices, np.int64)
-        highest = 0
-        peak_moment = 0
+        for value, span in self.spans.items():
+            if value.dtype != DType.resource:
+                size = self._bytes(value, cost_model)
+                allocated[span.first].append(size)
+                freed[span.last + 1].append(size)
+        live = np.zeros(cost_model.mesh.physical.devices, np.int64)
+        peak = Peak(bytes=np.zeros_like(live), moments=np.zeros_like(live))
         for moment in sorted(allocated.keys() | freed.keys()):
             for size in allocated[moment]:
                 live += size
             for size in freed[moment]:
                 live -= size
-            np.maximum(peak_bytes, live, out=peak_bytes)
-            if (most := live.max()) > highest:
-                highest = most
-                peak_moment = moment
-        return peak_bytes, peak_moment
+            peak.moments[live > peak.bytes] = moment
+            np.maximum(peak.bytes, live, out=peak.bytes)
+        return peak
+
+    def live_at(self, moment: int, device: int, cost_model: CostModel) -> dict[Sharded, int]:
+        """The tensors that a device holds at a moment, with their bytes there."""
+        sizes = {
+            value: int(self._bytes(value, cost_model)[device])
+            for value, span in self.spans.items()
+            if value.dtype != DType.resource and span.first <= moment <= span.last
+        }
+        return {value: size for value, size in sizes.items() if size}
 
     def _bytes(self, value: Sharded, cost_model: CostModel) -> PerDevice:
         """What a tensor takes on each real device while it is live.

@@ -160,13 +160,13 @@ class Placer:
             if fixed.get(group) == index:
                 continue
             node = _step_with_most_weights(groups, group).node
-            where = self._resolved.spec.location(self._placements.lines.get(weight.handle))
-            fault = (
-                f"{where}: {weight.name} cannot live at {flow.axis}={index}: "
+            line = self._placements.lines.get(weight.handle)
+            cause = (
+                f"{weight.name} cannot live at {flow.axis}={index}: "
                 f"{node.name} ({node.op}) works on it directly, and has to run elsewhere. "
                 "Give the variables that this op takes one place, or none."
             )
-            raise SpecError([fault])
+            raise SpecError([self._resolved.spec.fault(line, cause)])
 
 
 def _step_with_most_weights(groups: ColocationGroups, group: Placeable) -> Step:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from dtx.analysis.analysis import Analysis
-from dtx.errors import InputError
-from dtx.ir import DType, Function, Model, Value, dims
+from dtx.errors import Fault, InputError
+from dtx.ir import DType, Function, Value, dims
 from dtx.planning.resolve.exported_shardings import exported_layouts
 from dtx.rules import Trait, has
-from dtx.sharding import MAX_RUNS, DimLayout, Layout, Mesh
+from dtx.sharding import MAX_RUNS, Layout, Mesh
 from dtx.spec import Pin, Spec, match
 
 
@@ -55,9 +55,9 @@ def resolve_pins(
     outputs: Sequence[Mapping[str, Value]],
     spec: Spec,
     mesh: Mesh,
-    faults: list[str],
+    faults: list[Fault],
 ) -> dict[Value, Pinned]:
-    """All pins of a model. The spec's override the model's. Mistakes are added to `faults`.
+    """The pins of the spec, and below those the model's. Mistakes are added to `faults`.
 
     `outputs` has the `output_values` of each function.
     """
@@ -75,13 +75,17 @@ def resolve_pins(
         pins[value] = Pinned(_fit_layout(layout, value), "model", value.name)
     for section in sections:
         pins |= _pins_of_section(section, spec, faults)
-    if pins or any(section.entries for section in sections):
-        return pins
-    free_axes = [axis for axis in mesh if axis not in spec.placing_axes]
-    return _data_parallel_pins(model, free_axes[0]) if free_axes else {}
+    return pins
 
 
-def _pins_of_section(section: _Section, spec: Spec, faults: list[str]) -> dict[Value, Pinned]:
+def default_pins(layouts: Mapping[Value, Layout]) -> dict[Value, Pinned]:
+    """The pins for the layouts of a `DefaultSplit`."""
+    return {
+        value: Pinned(_fit_layout(layout, value), "default") for value, layout in layouts.items()
+    }
+
+
+def _pins_of_section(section: _Section, spec: Spec, faults: list[Fault]) -> dict[Value, Pinned]:
     pins = {}
     reported: set[Pin] = set()  # A glob gets one message, however many tensors it does not fit.
     for value, entry in match(section.entries, section.names, section.noun, spec, faults).items():
@@ -90,23 +94,14 @@ def _pins_of_section(section: _Section, spec: Spec, faults: list[str]) -> dict[V
         except InputError as error:
             if entry not in reported:
                 name = section.names[value][0]
-                faults.append(f"{spec.location(entry.line)}: {section.noun} {name}: {error}")
+                faults.append(spec.fault(entry.line, f"{section.noun} {name}: {error}"))
             reported.add(entry)
     return pins
 
 
-def _data_parallel_pins(model: Model, axis: str) -> dict[Value, Pinned]:
-    """The default if nothing is pinned: each dense input's first dimension is split over `axis`."""
-    batch_split = Layout((DimLayout((axis,)),), ellipsis=1)
-    pins = {}
-    for function in model.functions:
-        for value in function.graph.args:
-            if value.rank and value not in function.composite_inputs:
-                pins[value] = Pinned(_fit_layout(batch_split, value), "default")
-    return pins
-
-
-def _pins_of_relayout_ops(analysis: Analysis, mesh: Mesh, faults: list[str]) -> dict[Value, Pinned]:
+def _pins_of_relayout_ops(
+    analysis: Analysis, mesh: Mesh, faults: list[Fault]
+) -> dict[Value, Pinned]:
     """The layouts that a DTensor program wrote into its graph."""
     pins = {}
     for node in analysis.model.nodes:
@@ -120,7 +115,7 @@ def _pins_of_relayout_ops(analysis: Analysis, mesh: Mesh, faults: list[str]) -> 
             padded = Layout(layout.dims, ellipsis=len(layout.dims))
             pins[result] = Pinned(_fit_layout(padded, result), "model", node.name)
         except InputError as error:
-            faults.append(f"the model's Relayout op {node.name}: {error}")
+            faults.append(Fault(f"the model's Relayout op {node.name}: {error}"))
     return pins
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from dtx.analysis.analysis import Analysis
+from dtx.errors import Fault
 from dtx.ir import DType, Graph, Model, Node, Value
 from dtx.ir.editing import Users
 from dtx.planning.resolve.pins import Pinned, tensor_names
@@ -49,7 +50,7 @@ class Placements:
 
 
 def resolve_placements(
-    analysis: Analysis, spec: Spec, mesh: Mesh, pins: Mapping[Value, Pinned], faults: list[str]
+    analysis: Analysis, spec: Spec, mesh: Mesh, pins: Mapping[Value, Pinned], faults: list[Fault]
 ) -> Placements:
     """Matches the `place` entries against the model. Mistakes in them are added to `faults`."""
     if not spec.place:
@@ -67,11 +68,11 @@ def resolve_placements(
         split_axes = pins[value].layout.axes if value in pins else ()
         clashing_axes = [axis for axis in split_axes if axis in placement]
         if clashing_axes:
-            faults.append(
-                f"{spec.location(entry.line)}: {names[value][0]} is placed at one index of "
-                f"{clashing_axes[0]}, and also split over that axis. "
-                "Split it over another axis, or do not place it."
+            cause = (
+                f"{names[value][0]} is placed at one index of {clashing_axes[0]}, and also split "
+                "over that axis. Split it over another axis, or do not place it."
             )
+            faults.append(spec.fault(entry.line, cause))
         # A tensor whose elements are known when planning is free on every device.
         if placement and not value.is_known:
             values[value] = placement

@@ -4,19 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dtx.analysis.analysis import Analysis
+from dtx.errors import Fault
 from dtx.ir import Function, Value
 from dtx.ir.dims import Symbol
 from dtx.planning.cost.assumptions import resolve_assumptions
 from dtx.planning.cost.estimates import Estimate, unranked_inputs
 from dtx.planning.resolve.constraints import Constraint, constraints_of
-from dtx.planning.resolve.pins import Pinned, output_values, resolve_pins
+from dtx.planning.resolve.default_split import DefaultSplit
+from dtx.planning.resolve.pins import Pinned, default_pins, output_values, resolve_pins
 from dtx.planning.resolve.placements import Placements, resolve_placements
 from dtx.planning.resolve.samples import choose_samples, real_shapes
 from dtx.sharding import CostModel, DimLayout, Layout, Mesh
 from dtx.spec import Assumption, Spec
 from dtx.spec.matching import match_sizes, raise_faults
 
-NO_MESH = "no mesh: give one with --mesh data=2,model=4, or under `mesh` in the spec"
+NO_MESH = Fault("no mesh: give one with --mesh data=2,model=4, or under `mesh` in the spec")
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,20 @@ class ResolvedSpec:
     placements: Placements
     functions: list[ResolvedFunction]
     unused_assumptions: list[Assumption]
+    default_split: DefaultSplit | None  # where the pins come from, if nothing else gives any
 
     @property
     def constraints(self) -> list[Constraint]:
         return [constraint for function in self.functions for constraint in function.constraints]
 
 
-def resolve_spec(analysis: Analysis, spec: Spec, searching: bool = False) -> ResolvedSpec:
+def resolve_spec(
+    analysis: Analysis, spec: Spec, searching: bool = False, default_dim: int = 0
+) -> ResolvedSpec:
     """Raises a SpecError that lists every fault of the spec.
 
-    If `searching`, there are no default pins, no micro-batches and no initializer.
+    If `searching`, there are no default pins, no micro-batches and no initializer. `default_dim`
+    is the dimension that default pins split where the batch is too small.
     """
     model = analysis.model
     mesh = spec.mesh
@@ -70,8 +76,14 @@ def resolve_spec(analysis: Analysis, spec: Spec, searching: bool = False) -> Res
     functions = model.functions if searching else model.all_functions
     outputs = [output_values(function) for function in functions]
     pins = resolve_pins(analysis, outputs, spec, mesh, faults)
-    placements = resolve_placements(analysis, spec, mesh, pins, faults)
     sample_shapes = match_sizes(spec.samples, model, spec, faults)
+    free_axes = [axis for axis in mesh if axis not in spec.placing_axes]
+    default_split = None
+    if free_axes and not pins and not spec.pins:
+        # The sizes of real inputs do not count here, since a file for validation is often tiny.
+        default_split = DefaultSplit(model, free_axes[0], mesh[free_axes[0]], dict(sample_shapes))
+        pins = default_pins(default_split.layouts(default_dim))
+    placements = resolve_placements(analysis, spec, mesh, pins, faults)
     for function in model.functions:
         if spec.real_inputs and sample_shapes.keys().isdisjoint(function.graph.args):
             sample_shapes |= real_shapes(function, spec.real_inputs)
@@ -107,7 +119,9 @@ def resolve_spec(analysis: Analysis, spec: Spec, searching: bool = False) -> Res
                 given_sizes=samples.given,
             )
         )
-    return ResolvedSpec(analysis, spec, mesh, pins, placements, resolved_functions, assumed.unused)
+    return ResolvedSpec(
+        analysis, spec, mesh, pins, placements, resolved_functions, assumed.unused, default_split
+    )
 
 
 def _widest_batch_layouts(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dtx.report.document import PlannedEntry, Tensor
 from dtx.sharding import DimLayout, Mesh
-from dtx.text import Line, counted, listed, shape_text, spans, table
+from dtx.text import Drawing, Line, Table, TextElement, counted, listed, shape_text, spans
 
 _MAX_COLUMNS = 8
 _MAX_ROWS = 16
@@ -21,14 +21,16 @@ class _Band(NamedTuple):
     title: str  # The range of indices that it covers.
 
 
-def draw_blocks(entry: PlannedEntry, mesh: Mesh, everything: bool = False) -> list[Line]:
+def draw_blocks(entry: PlannedEntry, mesh: Mesh, everything: bool = False) -> list[TextElement]:
     """A grid if at most two dimensions are split, and into few blocks; otherwise a list."""
     if entry.splits is None or entry.sample_shape is None:
         reason = "they are not ranges of its dimensions, or its rank is not known"
         return [Line(f"Its blocks cannot be drawn: {reason}.")]
     blocks = _Blocks(entry, entry.sample_shape, mesh)
+    lines: list[TextElement]
     if blocks.split_dims:
-        lines = blocks.as_grid() or blocks.as_list(everything)
+        grid, listing = blocks.as_grid(), blocks.as_list(everything)
+        lines = [Drawing(grid, instead=listing)] if grid else [*listing]
     elif entry.at:
         devices = _devices_text(entry.holders(mesh))
         lines = [Line(f"The full shape is at {entry.place}, on device {devices}.")]
@@ -79,7 +81,7 @@ class _Blocks:
         cells = [[cell(row, column) for column in columns] for row in rows]
         grid = _grid([row.title for row in rows], [column.title for column in columns], cells)
         legend = ", ".join(f"dimension {dim} runs {way}" for way, dim in directions.items())
-        return [Line(f"The devices that hold each block; {legend}:"), *map(Line, grid)]
+        return [Line(f"The devices of each block; {legend}:"), *map(Line, grid)]
 
     def _bands(self, dim: int | None) -> list[_Band]:
         """The runs of indices along a dimension, in order. A block has one run in each group."""
@@ -97,12 +99,12 @@ class _Blocks:
             for block, ranges in enumerate(ranges_by_block)
         ]
 
-    def as_list(self, everything: bool) -> list[Line]:
+    def as_list(self, everything: bool) -> list[Line | Table]:
         shown = [self._holders[index] for index in sorted(self._holders)]
         if not everything:
             shown = shown[:_MAX_LISTED_BLOCKS]
-        rows = ([_devices_text(devices), self._block_text(devices[0])] for devices in shown)
-        lines = table(["devices", "block"], rows)
+        rows = [[_devices_text(devices), self._block_text(devices[0])] for devices in shown]
+        lines: list[Line | Table] = [Table(["devices", "block"], rows)]
         if unlisted := len(self._holders) - len(shown):
             lines.append(Line(f"and {counted(unlisted, 'more block')}; --all lists them", "dim"))
         return lines

@@ -14,6 +14,7 @@ from dtx.report.render.view import view
 # The files under page/ are joined in this order, and share one scope.
 _SCRIPTS = (
     "elements",
+    "lists",
     "address",
     "transfers",
     "tensors",

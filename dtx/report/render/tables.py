@@ -10,7 +10,7 @@ from dtx.errors import InputError, nearest
 from dtx.planning.cost.kinds import Cost
 from dtx.report import wording
 from dtx.report.baseline import figures
-from dtx.report.crossings import crossings
+from dtx.report.crossings import Crossing, crossings
 from dtx.report.document import PlannedEntry, Report, Signature, Transfer, Variable
 from dtx.report.names import fold_group, group_repeats, natural_key
 from dtx.report.render.blocks import draw_blocks
@@ -18,14 +18,16 @@ from dtx.sharding import Mesh
 from dtx.spec.globs import matches
 from dtx.text import (
     Line,
+    Table,
+    TextElement,
     counted,
     flops_text,
     guess_mark,
     listed,
+    merge_alike,
     shape_text,
     size_text,
     spans,
-    table,
 )
 
 Entry = TypeVar("Entry", bound=PlannedEntry)
@@ -38,14 +40,14 @@ _LAYOUTS_HINT = (
 )
 
 
-def named_table(head: Sequence[str], rows: Rows, fold: bool) -> list[Line]:
+def named_table(head: Sequence[str], rows: Rows, fold: bool) -> Table:
     """A table whose first column holds names.
 
     With `fold`, repeated layers share a row, and weights with long names are listed under a
     heading for their scope.
     """
     if not fold:
-        return table(head, ([name, *cells] for name, cells in rows.items()))
+        return Table(head, [[name, *cells] for name, cells in rows.items()])
     groups = [(fold_group(group), group) for group in group_repeats(rows, lambda name: rows[name])]
     use_headings = head[0] == "weight" and any(len(name) > _LONG_NAME for name, _ in groups)
     rows_by_scope: dict[str, list[Sequence[str]]] = defaultdict(list)
@@ -66,22 +68,19 @@ def named_table(head: Sequence[str], rows: Rows, fold: bool) -> list[Line]:
         if scope:
             body.append(Line(f"{scope}/", "cyan"))
         body.extend(scope_rows)
-    return table(head, body)
+    return Table(head, body)
 
 
-def per_signature(tables: Mapping[str, list[Line]]) -> Iterator[Line]:
+def per_signature(tables: Mapping[str, list[TextElement]]) -> Iterator[TextElement]:
     """Each signature's table, between a heading and a blank line. Equal tables are shown once."""
-    names_by_table: dict[tuple[Line, ...], list[str]] = defaultdict(list)
-    for name, lines in tables.items():
-        if lines:
-            names_by_table[tuple(lines)].append(name)
-    for shared_lines, names in names_by_table.items():
-        yield Line(f"Signature {', '.join(names)}", "bold underline")
-        yield from shared_lines
-        yield Line()
+    for names, elements in merge_alike(tables).items():
+        if elements:
+            yield Line(f"Signature {names}", "bold underline")
+            yield from elements
+            yield Line()
 
 
-def _without_last_blank(lines: Iterable[Line]) -> list[Line]:
+def _without_last_blank(lines: Iterable[TextElement]) -> list[TextElement]:
     return list(lines)[:-1]
 
 
@@ -134,7 +133,9 @@ def _all_entries(report: Report) -> list[tuple[str, PlannedEntry]]:
     return entries
 
 
-def layouts(report: Report, pattern: str | None = None, everything: bool = False) -> list[Line]:
+def layouts(
+    report: Report, pattern: str | None = None, everything: bool = False
+) -> list[TextElement]:
     """The layouts of inputs, outputs and weights; with a pattern or `everything`, of tensors too.
 
     Without a pattern, the costs follow. If a pattern selects one tensor, its blocks are drawn.
@@ -148,7 +149,8 @@ def layouts(report: Report, pattern: str | None = None, everything: bool = False
         tables[name] += _layout_table("output", signature.outputs, fold)
         if everything or pattern is not None:
             tables[name] += _layout_table("tensor", signature.tensors, fold)
-    lines = [Line(f"Mesh {mesh}: {counted(mesh.devices, 'device')}", "bold"), Line()]
+    lines: list[TextElement] = [Line(f"Mesh {mesh}: {counted(mesh.devices, 'device')}", "bold")]
+    lines += [*map(Line, wording.default_split_notes(report)), Line()]
     lines += per_signature(tables)
     if selected.variables:
         weights = {
@@ -157,7 +159,8 @@ def layouts(report: Report, pattern: str | None = None, everything: bool = False
         lines += [*_layout_table("weight", weights, fold), Line()]
 
     if pattern is None:
-        lines += summary(report)
+        notes = wording.cost_notes(report.signatures.values())
+        lines += [Line(wording.memory_note(report)), *cost_summary(report), *notes]
         if not everything:
             lines.append(Line(_LAYOUTS_HINT, "dim"))
         return lines
@@ -166,11 +169,11 @@ def layouts(report: Report, pattern: str | None = None, everything: bool = False
     return _without_last_blank(lines)
 
 
-def _layout_table(kind: str, entries: Mapping[str, PlannedEntry], fold: bool) -> list[Line]:
+def _layout_table(kind: str, entries: Mapping[str, PlannedEntry], fold: bool) -> list[TextElement]:
     if not entries:
         return []
     rows = {name: entry.cells() for name, entry in entries.items()}
-    return named_table([kind, "global", "layout", "first block", "from"], rows, fold)
+    return [named_table([kind, "global", "layout", "per device", "from"], rows, fold)]
 
 
 def _only_entry(report: Report) -> PlannedEntry | None:
@@ -182,21 +185,19 @@ def _only_entry(report: Report) -> PlannedEntry | None:
     return entries[0][1] if len(distinct) == 1 else None
 
 
-def summary(report: Report) -> list[Line]:
-    """What each signature costs on its fullest device, after its stages if it has any."""
-    by_name = sorted(report.signatures.items())
-    weights = max(report.device_weight_bytes)
-    rows = [
-        wording.cost_row(name, weights, figures(signature), signature.guessed)
-        for name, signature in by_name
-    ]
-    return [
-        *per_signature({name: _stage_table(signature) for name, signature in by_name}),
-        *table(wording.COST_HEAD, rows, right_aligned=range(1, 6)),
-        *wording.cost_notes(report.signatures.values()),
-        *map(Line, wording.exactness_notes(report.signatures.values())),
-        *map(Line, wording.compilation_notes(report.signatures)),
-    ]
+def cost_summary(report: Report) -> list[TextElement]:
+    """What each signature costs, and each of its stages if it has any."""
+    signatures = dict(sorted(report.signatures.items()))
+    costs = {name: (figures(each), each.guessed) for name, each in signatures.items()}
+    elements: list[TextElement] = [wording.cost_table(costs)]
+    stage_tables = merge_alike({name: _stage_table(each) for name, each in signatures.items()})
+    for names, stage_table in stage_tables.items():
+        if stage_table:
+            title = f"Signature {names}" if len(stage_tables) > 1 else ""
+            elements += [Line(title, "bold underline"), *stage_table]
+    elements += map(Line, wording.exactness_notes(signatures.values()))
+    elements += map(Line, wording.compilation_notes(signatures))
+    return elements
 
 
 def _guess_mark(signature: Signature, cost: Cost) -> str:
@@ -204,84 +205,100 @@ def _guess_mark(signature: Signature, cost: Cost) -> str:
     return guess_mark(cost in signature.guessed)
 
 
-def _stage_table(signature: Signature) -> list[Line]:
+def _stage_table(signature: Signature, in_detail: bool = False) -> list[TextElement]:
+    """`in_detail`, it names each stage's layers, and the stages that it sends to."""
     staging = signature.staging
     if not staging or len(staging.stages) == 1:
         return []
     memory_mark = _guess_mark(signature, Cost.MEMORY)
     work_mark = _guess_mark(signature, Cost.WORK)
-    sends: dict[int, list[str]] = defaultdict(list)
+    crossings_from: dict[int, list[Crossing]] = defaultdict(list)
     for crossing in crossings(signature):
-        amount = guess_mark(crossing.guessed) + size_text(crossing.tensors.total())
-        sends[crossing.source].append(f"{amount} to {crossing.target}")
+        crossings_from[crossing.source].append(crossing)
     head = ["stage", "weights", "activations", "work", "busy", "sends", "layers"]
-    rows = [
-        [
-            str(index),
+    rows = []
+    for index, stage in enumerate(staging.stages):
+        outgoing = crossings_from[index]
+        if in_detail:
+            sends = listed(f"{_sent_text([each])} to {each.target}" for each in outgoing)
+            layers = wording.layer_range(stage.layers)
+        else:
+            sends = _sent_text(outgoing)
+            layers = str(len(stage.layers))
+        costs = [
             size_text(stage.weight_bytes),
             memory_mark + size_text(stage.activation_bytes),
             work_mark + flops_text(stage.flops),
-            f"{stage.busy_share:.0%}",
-            listed(sends[index], 3),
-            wording.layer_range(stage.layers),
+            f"{wording.time_mark(signature)}{stage.busy_share:.0%}",
         ]
-        for index, stage in enumerate(staging.stages)
-    ]
-    return [*table(head, rows, right_aligned=range(1, 5)), Line(wording.idle_note(staging))]
+        rows.append([str(index), *costs, sends, layers])
+    right_aligned = range(1, head.index("sends") if in_detail else len(head))
+    return [Table(head, rows, right_aligned), Line(wording.idle_note(signature))]
 
 
-def device_costs(report: Report) -> list[Line]:
-    """Each device's memory, work and traffic. Devices with equal figures share a row."""
-    tables = {
-        name: _device_table(signature, report.device_weight_bytes)
-        for name, signature in report.signatures.items()
-    }
+def _sent_text(outgoing: Sequence[Crossing]) -> str:
+    is_guessed = any(crossing.guessed for crossing in outgoing)
+    return guess_mark(is_guessed) + size_text(sum(each.tensors.total() for each in outgoing))
+
+
+def device_costs(report: Report) -> list[TextElement]:
+    """Each device's memory, work and traffic, and then what fills the fullest device."""
+    tables: dict[str, list[TextElement]] = {}
+    for name, signature in report.signatures.items():
+        tables[name] = [
+            _device_table(report, signature),
+            Line(wording.fullest_device_note(report, signature)),
+            *_largest_at_peak(signature),
+            *_stage_table(signature, in_detail=True),
+            *wording.cost_notes([signature]),
+        ]
     return _without_last_blank(per_signature(tables))
 
 
-def _device_table(signature: Signature, device_weight_bytes: list[int]) -> list[Line]:
-    per_device = zip(
-        device_weight_bytes,
+def _device_table(report: Report, signature: Signature) -> Table:
+    """Devices with equal figures share a row. The last row sums up all devices."""
+    columns = (
+        report.device_weight_bytes,
         signature.device_activation_bytes,
         signature.device_flops,
         signature.device_sent_bytes,
-        strict=True,
     )
     devices_by_costs: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for device, costs in enumerate(per_device):
+    for device, costs in enumerate(zip(*columns, strict=True)):
         devices_by_costs[costs].append(device)
     memory_mark = _guess_mark(signature, Cost.MEMORY)
-    work_mark = _guess_mark(signature, Cost.WORK)
-    traffic_mark = _guess_mark(signature, Cost.TRAFFIC)
-    head = ["devices", "weights", "peak activations", "peak memory", "work", "sent"]
-    rows = [
-        [
-            listed(spans(devices), 6),
+
+    def row(title: str, weights: int, activations: int, work: int, sent: int) -> list[str]:
+        return [
+            title,
             size_text(weights),
             memory_mark + size_text(activations),
             memory_mark + size_text(weights + activations),
-            work_mark + flops_text(work),
-            traffic_mark + size_text(sent),
+            _guess_mark(signature, Cost.WORK) + flops_text(work),
+            _guess_mark(signature, Cost.TRAFFIC) + size_text(sent),
         ]
-        for (weights, activations, work, sent), devices in devices_by_costs.items()
-    ]
+
+    rows = [row(listed(spans(devices), 6), *costs) for costs, devices in devices_by_costs.items()]
+    if len(report.device_weight_bytes) > 1:
+        rows.append(row("together", *map(sum, columns)))
+    head = ["device", "weights", "activations", "total", "work", "sent"]
+    return Table(head, rows, right_aligned=range(1, len(head)))
+
+
+def _largest_at_peak(signature: Signature) -> list[Line]:
+    mark = _guess_mark(signature, Cost.MEMORY)
     largest = listed(
-        f"{live.tensor} ({memory_mark}{size_text(live.bytes)})"
-        for live in signature.largest_at_peak[:3]
+        f"{live.tensor} ({mark}{size_text(live.bytes)})" for live in signature.largest_at_peak[:3]
     )
-    return [
-        *table(head, rows, right_aligned=range(1, 6)),
-        Line(f"Largest at the peak: {largest}"),
-        *_stage_table(signature),
-        *wording.cost_notes([signature]),
-    ]
+    text = f"Largest at the peak of device {signature.listed_device}: {largest}"
+    return [Line(text)] if largest else []
 
 
 def largest_first(transfers: Iterable[Transfer]) -> list[Transfer]:
     return sorted(transfers, key=lambda transfer: -transfer.bytes)
 
 
-def collectives(report: Report, everything: bool = False) -> list[Line]:
+def collectives(report: Report, everything: bool = False) -> list[TextElement]:
     """Each signature's transfers. Those of repeated layers share a row, unless `everything`."""
     tables = {
         name: _transfer_table(signature, everything)
@@ -312,7 +329,7 @@ def _transfer_cells(transfer: Transfer) -> _TransferCells:
     )
 
 
-def _transfer_table(signature: Signature, everything: bool) -> list[Line]:
+def _transfer_table(signature: Signature, everything: bool) -> list[TextElement]:
     transfers = largest_first(signature.collectives)
     if not transfers:
         return [Line("Nothing moves between devices."), *wording.cost_notes([signature])]
@@ -328,7 +345,7 @@ def _transfer_table(signature: Signature, everything: bool) -> list[Line]:
         )
         rows.append(Line(" " * 12 + _transfer_detail(group[0], with_node=everything), "dim"))
     return [
-        *table(head, rows, right_aligned=(0, 1)),
+        Table(head, rows, right_aligned=(0, 1)),
         Line(_traffic_total(signature, transfers)),
         *wording.cost_notes([signature]),
         *map(Line, wording.exactness_notes([signature])),

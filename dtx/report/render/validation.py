@@ -1,11 +1,11 @@
 """Words the result of a validation, in the same way for the terminal and the page."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from dtx.report.document import Compared, Match, Validation
-from dtx.text import Line, counted, listed, table
+from dtx.text import Line, Table, TextElement, counted, listed, merge_alike
 
 _MAX_LISTED = 8
 _OUTCOME_STYLES = {"ok": "", "partly": "yellow", "differs": "red"}
@@ -45,14 +45,21 @@ def verdict(result: Validation) -> Verdict:
 
 
 def result_rows(result: Validation) -> list[ResultRow]:
-    rows = []
-    for signature, compared in result.signatures.items():
-        skipped = {entry.name for entry in result.not_compared if entry.signature == signature}
-        for name, match in _listed_matches(compared, skipped):
-            outcome = _outcome(match, is_skipped=name in skipped)
-            tolerance = f"{match.tolerance:.0e}" if match.tolerance else "exact"
-            rows.append(ResultRow(signature, name, _error_text(match, outcome), tolerance, outcome))
-    return rows
+    """Signatures with equal results share their rows."""
+    by_signature = {name: list(_result_cells(result, name)) for name in result.signatures}
+    return [
+        ResultRow(names, *cells)
+        for names, rows in merge_alike(by_signature).items()
+        for cells in rows
+    ]
+
+
+def _result_cells(result: Validation, signature: str) -> Iterator[tuple[str, str, str, str]]:
+    skipped = {entry.name for entry in result.not_compared if entry.signature == signature}
+    for name, match in _listed_matches(result.signatures[signature], skipped):
+        outcome = _outcome(match, is_skipped=name in skipped)
+        tolerance = f"{match.tolerance:.0e}" if match.tolerance else "exact"
+        yield name, _error_text(match, outcome), tolerance, outcome
 
 
 def _listed_matches(compared: Compared, skipped: Container[str]) -> list[tuple[str, Match]]:
@@ -90,31 +97,47 @@ def _error_text(match: Match, outcome: str) -> str:
 
 def extra_call_notes(result: Validation) -> list[str]:
     """Says how many further calls were made at other input sizes, if any were."""
+    extra_calls = _extra_calls(result)
+    return [f"That includes {extra_calls}."] if extra_calls else []
+
+
+def _extra_calls(result: Validation) -> str:
     calls = sum(len(compared.other_sizes) for compared in result.signatures.values())
-    return [f"That includes {counted(calls, 'call')} on uneven or tiny sizes."] if calls else []
+    return f"{counted(calls, 'call')} on uneven or tiny sizes" if calls else ""
 
 
-def result_lines(result: Validation) -> list[Line]:
+def result_lines(result: Validation) -> list[TextElement]:
     """The table of results for the terminal, coloured by outcome."""
-    lines = []
-    if rows := result_rows(result):
-        head, *body = table(
-            ["signature", "result", "error", "tolerance", ""], rows, right_aligned=(2, 3)
-        )
-        lines.append(head)
-        for line, row in zip(body, rows, strict=True):
-            lines.append(Line(line.text, _OUTCOME_STYLES[row.outcome]))
-    lines.extend(Line(note, "dim") for note in extra_call_notes(result))
-    return lines
+    rows = result_rows(result)
+    styles = [_OUTCOME_STYLES[row.outcome] for row in rows]
+    table = Table(["signature", "result", "error", "tolerance", ""], rows, (2, 3), styles)
+    return [table, *(Line(note, "dim") for note in extra_call_notes(result))]
+
+
+def closeness_note(result: Validation) -> str:
+    """What the table of a validation that passed comes to: the error nearest to its tolerance."""
+    inexact = [
+        (match.error, match.tolerance)
+        for compared in result.signatures.values()
+        for match in (*compared.outputs.values(), *compared.variables.values())
+        if match.error and match.tolerance
+    ]
+    closeness = "All that was compared is equal"
+    if inexact:
+        error, tolerance = max(inexact, key=lambda pair: pair[0] / pair[1])
+        closeness = f"Worst error {error:.1e} ({tolerance:.0e} allowed)"
+    extra_calls = _extra_calls(result)
+    return f"{closeness}, with {extra_calls}." if extra_calls else f"{closeness}."
 
 
 def caveats(result: Validation) -> list[str]:
     """The validation's warnings, and what it did not compare and why."""
-    names_by_cause = defaultdict(list)
+    names: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for entry in result.not_compared:
-        names_by_cause[entry.signature, entry.reason].append(entry.name)
+        names[entry.reason][entry.signature].append(entry.name)
     skipped = [
-        f"not compared in {signature}: {listed(names, _MAX_LISTED)}: {reason}"
-        for (signature, reason), names in names_by_cause.items()
+        f"not compared in {signatures}: {listed(results, _MAX_LISTED)}: {reason}"
+        for reason, by_signature in names.items()
+        for signatures, results in merge_alike(by_signature).items()
     ]
     return [*result.warnings, *skipped]

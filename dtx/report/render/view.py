@@ -3,11 +3,11 @@
 To keep the data small, transfers and layers are referred to by their index in a signature's lists.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from dtx.report import wording
 from dtx.report.crossings import crossings
@@ -20,6 +20,7 @@ from dtx.report.document import (
     Transfer,
     Validation,
     Variable,
+    index_of_largest,
 )
 from dtx.report.layers import Layers
 from dtx.report.names import fold_group, group_repeats, natural_key
@@ -50,12 +51,12 @@ def view(report: Report) -> Json:
     """The page's data. With it, the page needs neither the model nor the spec."""
     return {
         "model": PurePath(report.source.model).name,
-        "spec": report.source.spec,
         "specName": PurePath(report.source.spec or "spec").name,
         "quotes": {entry.line: entry.text for entry in report.source.spec_entries},
         "mesh": list(report.mesh.items()),
         "meshText": str(Mesh(report.mesh)),
         "weights": report.device_weight_bytes,
+        "heaviest": _device(report, index_of_largest(report.device_weight_bytes)),
         "allWeights": sum(variable.bytes for variable in report.variables.values()),
         "meanings": MEANINGS,
         "signatures": [_SignatureView(report, name).json() for name in report.signatures],
@@ -68,6 +69,7 @@ class _SignatureView:
     """Builds the page's data for one signature."""
 
     def __init__(self, report: Report, name: str) -> None:
+        self._report = report
         self._name = name
         self._signature = report.signatures[name]
         self._weights = report.variables
@@ -81,6 +83,7 @@ class _SignatureView:
         by_layer = self._group_transfers(lambda transfer: [transfer.layer])
         by_kind = self._group_transfers(lambda transfer: [str(transfer)])
         notes = [
+            *wording.default_split_notes(replace(self._report, signatures={self._name: signature})),
             wording.sizes_note([signature]),
             *wording.exactness_notes([signature]),
             *wording.compilation_notes({self._name: signature}),
@@ -96,6 +99,9 @@ class _SignatureView:
             "sent": signature.device_sent_bytes,
             "guesses": signature.guesses,
             "staging": _staging(signature),
+            "fullest": _device(self._report, self._report.fullest_device(signature)),
+            "fullestNote": wording.fullest_device_note(self._report, signature),
+            "atPeakOn": wording.device_title(self._report.mesh, signature.listed_device),
             "atPeak": [
                 {**asdict(live), "causes": self._causes(live.causes)}
                 for live in signature.largest_at_peak
@@ -221,6 +227,12 @@ class _SignatureView:
         return [names, op, *entry.cells(), entry.spec_lines, block_bytes, self._indices_of(layers)]
 
 
+def _device(report: Report, device: int) -> Json:
+    """A device, with the names and the bytes of its weights, the largest first."""
+    weights = Counter(report.weights_on(device)).most_common()
+    return {"index": device, "title": wording.device_title(report.mesh, device), "weights": weights}
+
+
 def _ranked(totals: Iterable[Json]) -> list[Json]:
     return sorted(totals, key=lambda total: -total["bytes"])
 
@@ -229,7 +241,7 @@ def _staging(signature: Signature) -> Json | None:
     staging = signature.staging
     if not staging:
         return None
-    idle = wording.idle_note(staging)
+    idle = wording.idle_note(signature)
     if staging.micro_batches > 1:
         idle += f" {wording.MICRO_BATCH_NOTE}"
     return {
@@ -238,6 +250,7 @@ def _staging(signature: Signature) -> Json | None:
             for stage in staging.stages
         ],
         "idle": idle,
+        "timeMark": wording.time_mark(signature),
         "crossings": [
             {
                 "source": crossing.source,

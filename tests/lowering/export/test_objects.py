@@ -10,9 +10,8 @@ import pytest
 import tensorflow as tf
 
 from dtx.output.gathering import gather
-from dtx.runtime.running import run
 from tests.runtime.test_tables import TABLES, count, export_counter
-from tests.support.runtime import expand, export_trainer, normal
+from tests.support.runtime import expand, export_trainer, normal, run
 from tests.support.v1_exports import SERVE, export_v1, v1
 
 X = tf.constant(normal(4, 5))

@@ -131,3 +131,52 @@ def test_more_rows_take_the_focus_from_their_button(visit, report):
     shown = len(names(page.locator("#tensors")))
     page.locator("#tensors button").press("Enter")
     expect(page.locator("#tensors tbody tr").nth(shown)).to_be_focused()
+
+
+def test_the_address_keeps_how_long_a_list_is(visit, report):
+    page = visit(report, "signature=generate&search=n")
+    short = names(page.locator("#tensors"))
+    page.click("#tensors button")
+    long = names(page.locator("#tensors"))
+    copy = visit(report, page.evaluate("location.hash.slice(1)"))
+    assert names(copy.locator("#tensors")) == long != short and not copy.inner_text("#notice")
+    go_back(page)
+    assert names(page.locator("#tensors")) == short
+    expect(page.locator("#tensors button")).to_be_focused()
+
+
+def test_a_link_shows_a_row_that_is_behind_show_more(visit, report):
+    plan = report["signatures"]["serving_default"]
+    transfers = [
+        plan["collectives"][0] | {"layer": f"extra_{at}", "bytes": 1000 - at} for at in range(150)
+    ]
+    long = report | {"signatures": {"serving_default": plan | {"collectives": transfers}}}
+    for key in ("by-layer", "layer"):
+        page = visit(long, f"{key}=extra_140")
+        row = page.locator(f'[data-key="{key}"][data-value="extra_140"]')
+        expect(row.locator(".transfer")).to_be_in_viewport()
+        expect(title(row)).to_be_focused()
+
+
+def test_back_returns_the_focus_to_what_was_drawn_again(visit, report):
+    page = visit(report, "signature=generate&search=n")
+    page.click("#tensors button")
+    link = page.locator("#tensors").get_by_role("link", name="line 17").last
+    link.press("Enter")
+    assert page.input_value("#search") == "line 17"
+    go_back(page)
+    expect(link).to_be_focused()
+    expect(link).to_be_in_viewport()
+
+    title(layer(page, "net/dense_1")).press("Enter")
+    go_back(page)
+    expect(title(layer(page, "net/dense_1"))).to_be_focused()
+
+
+def test_a_notice_shows_no_key_of_the_address(visit, report):
+    fragment = "by-layer=a&layers-from=b&by-kind=c&at=whole&largest=what&zz=1&more=9:none:0"
+    assert visit(report, fragment).inner_text("#notice") == (
+        "The link asks for the traffic of the layer “a” and the layer “b” and the traffic of the "
+        "kind “c” and the section “Replicated ops” and a part of the page, which is not here. "
+        "This is the signature serving_default."
+    )

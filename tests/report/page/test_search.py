@@ -4,9 +4,13 @@ import random
 import warnings
 from fnmatch import fnmatchcase
 
+import tensorflow as tf
 from playwright.sync_api import expect
 
+import dtx
+from dtx.report.names import fold_group
 from tests.report.page.support import names, words
+from tests.support import export, normal
 
 QUERY = ["attention/query/kernel"], ["while/net/attention/query"]
 FOUND = {  # the tensors, and the layers of the transfers
@@ -25,6 +29,14 @@ FOUND = {  # the tensors, and the layers of the transfers
     "net/dense": (["dense/kernel", "net/dense/matmul/ReadVariableOp", "net/dense/matmul"], []),
     "while AllReduce": ([], ["while/net/attention/query"]),
     "dense_2/kernel: [null, model]": (["dense_2/kernel"], []),
+    "dense_{1,3}/kernel": (["dense_1/kernel", "dense_3/kernel"], ["net/dense_1", "net/dense_3"]),
+    "dense{,_2..3}/kernel x3": (
+        ["dense/kernel", "dense_2/kernel", "dense_3/kernel"],
+        ["net/dense_1", "net/dense_3"],
+    ),
+    "net/dense_{3,5} AllReduce": ([], ["net/dense_3", "net/dense_5"]),
+    "squash_{27..28}/Ta": (["net/squash_27/Tanh", "net/squash_28/Tanh"], []),
+    "{0..999999999}{0..999999999}nothing": ([], []),
     "weight [48, 32]": (["dense_2/kernel"], []),
 }
 
@@ -76,3 +88,32 @@ def test_the_box_stays_put_and_the_first_matches_show(visit, report):
             first = page.locator("#tensors tbody tr").first
             expect(first).to_be_in_viewport()
             assert first.bounding_box()["y"] > before["y"] + before["height"]
+
+
+def test_a_layer_has_the_weights_that_only_a_loop_uses(visit, tmp_path):
+    def function(x, prefill, decode):
+        def block(x, kernel, name):
+            with tf.name_scope(f"block/{name}"):
+                return x @ kernel
+
+        with tf.name_scope("block"):
+            x = tf.tanh(x @ prefill)
+        return tf.while_loop(lambda x: x[0, 0] < 1, lambda x: [block(x, decode, "ffn")], [x])
+
+    weights = {"prefill": normal(4, 4), "decode": normal(4, 4)}
+    report = dtx.analyze(export(tmp_path / "model", function, {"x": [4, 4]}, weights), mesh="d=2")
+    found = names(visit(report, "search=block").locator("#tensors"))
+    assert found[:2] == ["decode", "prefill"] and "while/block/ffn/matmul" in found
+    assert "x" not in found
+
+
+def test_every_folded_name_finds_its_members(visit, report):
+    groups = [
+        ["dense", "dense_1", "dense_2", "dense_3", "dense_7"],
+        [f"block_{a}/ffn_{b}/w" for a in range(4) for b in (1, 3)],
+        [f"layer_{at:02}" for at in (7, 8, 9, 10)],
+        ["conv", "conv_01"],
+    ]
+    page = visit(report)
+    for group in groups:
+        assert page.evaluate("unfold", fold_group(group)) == group

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import tensorflow as tf
 from msgspec import to_builtins
 from playwright.sync_api import expect
 
@@ -12,7 +13,8 @@ from dtx.report.document import Compared, Divergence, Match, NotCompared, Valida
 from dtx.report.render.view import MEANINGS
 from dtx.spmd import collectives, fetches
 from tests.report.page.support import layer, names, title, words
-from tests.support.reports import FIXTURE, transformer
+from tests.support import export
+from tests.support.reports import FIXTURE, lopsided, spec_file, transformer
 
 ODD_NAME = "</script><img src=x><!-- $style & 'é' #a=b+c%"
 EXACT = Match(True, 0.0, 1e-4)
@@ -67,7 +69,7 @@ def test_a_layer_leads_to_its_spec_lines(visit, report):
     ]
     row.get_by_role("link", name="spec.yaml:8").click()
     expect(page.locator("#tensors td.name")).to_have_text(["dense_3/kernel", "dense_5/kernel"])
-    assert f"{report['source']['spec']}:8" in page.inner_text("#tensors")
+    assert "spec.yaml:8" in page.inner_text("#tensors")
     assert page.locator("#transfers .transfer").count() == 2
 
 
@@ -197,14 +199,69 @@ def test_stages_are_drawn_with_what_crosses(visit):
     )
 
 
-@pytest.mark.parametrize("width", [390, 600])
+def test_the_peak_is_that_of_the_fullest_device(visit, tmp_path):
+    model, spec = lopsided(tmp_path)
+    page = visit(dtx.analyze(model, spec=spec_file(tmp_path, spec)))
+    assert "on device 1" in page.inner_text("#summary")
+    assert page.inner_text("#fullest").startswith("The fullest is device 1, which needs 273.0 KiB")
+    page.get_by_role("link", name="Peak per device").click()
+    opened = page.locator("#largest [open]")
+    assert names(opened) == ["large"] and "256.0 KiB of weights" in opened.inner_text()
+    assert words(opened.locator(".transfer p:first-child")) == [
+        "16.0 KiB second/matmul",
+        "1.0 KiB first/Max",
+    ]
+    totals = words(page.locator('#memory td[data-title="total"]'))
+    assert totals == ["132.2 KiB", "273.0 KiB", "405.2 KiB"]
+
+
+def test_an_old_report_says_whose_activations_it_lists(visit, tmp_path):
+    model, spec = lopsided(tmp_path)
+    report = dtx.analyze(model, spec=spec_file(tmp_path, spec))
+    del report["signatures"]["serving_default"]["largest_at_peak_on"]
+    shown = visit(report, "largest=activations").inner_text("#largest")
+    assert "The weights on device 1" in shown and "at the peak of device 0" in shown
+
+
+def test_the_navigation_has_the_sections_that_there_are(visit, report):
+    always = ["Traffic", "Layers", "Devices", "Validation", "Search"]
+    assert words(visit(report | {"warnings": []}).locator("nav a")) == always
+    assert "Replicated ops" in words(visit(report, "signature=generate").locator("nav a"))
+    page = visit(dtx.analyze(transformer(), stages=2))
+    assert words(page.locator("nav a")) == ["Guesses", "Stages", *always]
+    for section in ("Stages", "Guesses"):
+        page.get_by_role("link", name=section, exact=True).click()
+        expect(page.locator(f"#{section.lower()}")).to_be_focused()
+
+
+@pytest.mark.parametrize(("samples", "mark"), [([], "~"), (["tokens=8,32"], "")])
+def test_a_busy_share_is_marked_if_it_rests_on_a_guess(visit, samples, mark):
+    page = visit(dtx.analyze(transformer(), stages=2, samples=samples))
+    assert re.findall(r"(~?)\d+% (?:busy|of a call)", page.inner_text("#stages")) == [mark] * 3
+
+
+def test_a_validation_that_really_failed_is_shown(visit, tmp_path):
+    model = export(tmp_path / "model", tf.tanh, {"x": [4, 2]})
+    dtx.expand(model, tmp_path / "out", mesh="d=2", validate=False)
+    with pytest.raises(dtx.ValidationError):
+        dtx.validate(tmp_path / "out", export(tmp_path / "other", tf.sin, {"x": [4, 2]}))
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    page = visit(report)
+    page.locator("#summary").get_by_role("link", name="failed").click()
+    expect(page.locator("#validation p.bad")).to_contain_text("Failed: ")
+    assert words(page.locator("#validation tbody .bad")) == ["differs"]
+
+
+OVERFLOWING = """all => all
+  .filter(e => e.scrollWidth > e.clientWidth + 1 && e.clientWidth)
+  .map(e => e.outerHTML.slice(0, 80))"""
+
+
+@pytest.mark.parametrize("width", [320, 390, 600])
 def test_nothing_is_cut_off_in_a_narrow_window(visit, width):
     report = dtx.analyze(transformer(), mesh="data=8,model=8", spec=FIXTURE / "spec.yaml")
     page = visit(report, "layer=block_0/out&largest=weights&by-kind=AllReduce+over+model", width)
-    overflowing = """all => all
-      .filter(e => e.scrollWidth > e.clientWidth + 1 && e.clientWidth)
-      .map(e => e.outerHTML.slice(0, 80))"""
-    assert page.locator("html, main :not(svg, path)").evaluate_all(overflowing) == []
+    assert page.locator("html, main :not(svg, path)").evaluate_all(OVERFLOWING) == []
     cells = page.locator("#mesh .devices span").evaluate_all(
         "all => all.map(e => [e.offsetLeft, e.offsetTop])"
     )
@@ -213,3 +270,12 @@ def test_nothing_is_cut_off_in_a_narrow_window(visit, width):
         min(page.locator("#finder td.name").evaluate_all("all => all.map(e => e.offsetWidth)"))
         > width * 0.8
     )
+
+
+@pytest.mark.parametrize("width", [320, 1280])
+def test_stages_fallbacks_and_a_failure_fit_the_window(visit, report, width):
+    failed = validated(report, {"y": Match(False, 1.0, 1e-4)}, ["z"], Divergence("y", "generate"))
+    staged = dtx.analyze(transformer(), stages=2, micro_batches=4)
+    for each, fragment in ((failed, "signature=generate&layer=x"), (staged, "largest=activations")):
+        page = visit(each, fragment, width)
+        assert page.locator("html, body :not(svg, path)").evaluate_all(OVERFLOWING) == []

@@ -2,9 +2,19 @@
 // The page scrolls to what the last parameter names. An element that a parameter can name has its
 // key and value as data-key and data-value. Without a data-value, it stands for any value.
 
+// The parameter that has the length of a list. It names no element.
+const LENGTH = "more";
+// What a notice calls the thing that a parameter names.
+const NOUNS = new Map([
+  ["signature", "signature"],
+  ["layer", "layer"],
+  ["layers-from", "layer"],
+  ["by-layer", "traffic of the layer"],
+  ["by-line", "traffic of the spec line"],
+  ["by-kind", "traffic of the kind"],
+]);
+
 let params = new URLSearchParams();
-// The links that were followed, so that Back can return the focus to them.
-const followedLinks = [];
 
 const parseFragment = (fragment) => new URLSearchParams(fragment.slice(1));
 const hasParam = (key, value) => params.getAll(key).includes(value);
@@ -42,6 +52,20 @@ function expandableList(items, draw, isRequested, firstCount) {
   return list(items, draw, Math.max(firstCount, items.findLastIndex(isRequested) + 1));
 }
 
+// Notes the element by which the reader leaves a view, so that Back can return the focus to it.
+// It may have been drawn again by then, so it is noted by its position at each level of the page.
+function rememberFocus(element) {
+  const path = [];
+  for (let node = element; node !== document.body; node = node.parentElement) {
+    path.unshift([...node.parentElement.children].indexOf(node));
+  }
+  history.replaceState({ focus: path }, "");
+}
+
+function rememberedFocus() {
+  return history.state?.focus?.reduce((node, index) => node?.children[index], document.body);
+}
+
 // Writes the view into the URL, after the reader has used the element `changed`.
 function recordView(changed) {
   const search = byId("search");
@@ -56,12 +80,19 @@ function recordView(changed) {
   // The changed element goes last, so that the URL scrolls to it.
   const nodes = [...values.keys()].filter((node) => node !== changed);
   if (values.has(changed)) nodes.push(changed);
-  const fragment = toFragment(nodes.map((node) => [node.dataset.key, values.get(node)]));
+  const fragment = toFragment([
+    ...listLengths().map((length) => [LENGTH, length]),
+    ...nodes.map((node) => [node.dataset.key, values.get(node)]),
+  ]);
 
   // A run of keystrokes is one step of the history.
   const isTyping = changed === search;
-  if (isTyping && history.state?.isTyping) history.replaceState({ isTyping }, "", fragment);
-  else history.pushState({ isTyping }, "", fragment);
+  if (isTyping && history.state?.isTyping) {
+    history.replaceState({ isTyping }, "", fragment);
+  } else {
+    rememberFocus(changed.querySelector(":scope > summary") ?? changed);
+    history.pushState({ isTyping }, "", fragment);
+  }
   params = parseFragment(fragment);
 
   // Any notice was about the previous URL. Removing it must not move what the reader is using.
@@ -83,26 +114,22 @@ function recordLink(anchor) {
 
   const kept = signature === plan.name ? [...params].filter(isKept) : [];
   const fragment = toFragment([...kept, [key, value]], signature);
-  followedLinks.push(anchor);
-  history.replaceState({ link: followedLinks.length - 1 }, "");
+  rememberFocus(anchor);
   if (fragment !== location.hash) history.pushState({}, "", fragment);
 }
 
 // Moves the focus to what the last parameter names, or to a notice of those that name nothing.
 function goToTarget(shouldScroll) {
-  const nameable = [...document.querySelectorAll("[data-key]:not([hidden])")];
-  const elementOf = ([key, value]) =>
-    nameable.find(({ dataset }) => dataset.key === key && (dataset.value ?? value) === value);
   const requested = [...params].filter(
-    ([key, value]) => key !== "signature" || value !== plan.name,
+    ([key, value]) => key !== LENGTH && (key !== "signature" || value !== plan.name),
   );
-  const missing = requested.filter((pair) => !elementOf(pair));
+  const missing = requested.filter((pair) => elementOf(pair)?.hidden ?? true);
   for (const [key, value] of missing) params.delete(key, value);
   byId("notice").textContent = missing.length ? missingNotice(missing) : "";
 
-  const linkLeftBy = followedLinks[history.state?.link];
-  if (!shouldScroll && linkLeftBy?.isConnected) {
-    focusOn(linkLeftBy);
+  const leftBy = rememberedFocus();
+  if (!shouldScroll && leftBy) {
+    focusOn(leftBy);
     return;
   }
   if (!requested.length) return;
@@ -111,7 +138,19 @@ function goToTarget(shouldScroll) {
   if (shouldScroll) (target.closest("details, section") ?? document.body).scrollIntoView();
 }
 
+function elementOf([key, value]) {
+  const nameable = [...document.querySelectorAll("[data-key]")];
+  return nameable.find(({ dataset }) => dataset.key === key && (dataset.value ?? value) === value);
+}
+
 function missingNotice(pairs) {
-  const listed = pairs.map(([key, value]) => `${key} “${value}”`).join(" and ");
+  function described([key, value]) {
+    if (NOUNS.has(key)) return `the ${NOUNS.get(key)} “${value}”`;
+    // A section is there but hidden, if this signature has nothing for it.
+    const title = elementOf([key, value])?.dataset.title;
+    return title ? `the section “${title}”` : "a part of the page";
+  }
+
+  const listed = [...new Set(pairs.map(described))].join(" and ");
   return `The link asks for ${listed}, which is not here. This is the signature ${plan.name}.`;
 }

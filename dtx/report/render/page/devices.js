@@ -21,6 +21,7 @@ function stageCard(stage, index, mostBytes) {
     bar("weights", stage.weight_bytes / mostBytes),
     bar("activations", stage.activation_bytes / mostBytes),
   ];
+  const busy = `${plan.staging.timeMark}${Math.round(100 * stage.busy_share)}%`;
   return html(
     "div",
     { class: "stage" },
@@ -28,7 +29,7 @@ function stageCard(stage, index, mostBytes) {
     html("div", { class: "track" }, memoryBars),
     `${size(stage.weight_bytes)} + ${guessMark("memory")}${size(stage.activation_bytes)}`,
     html("div", { class: "track" }, bar("busy", stage.busy_share)),
-    `${Math.round(100 * stage.busy_share)}% busy, ${guessMark("work")}${flops(stage.flops)}`,
+    `${busy} busy, ${guessMark("work")}${flops(stage.flops)}`,
     note(breakable(`Layers: ${stage.layers || "none"}`)),
   );
 }
@@ -116,22 +117,34 @@ function deviceRuns() {
 function drawMemory() {
   const runs = deviceRuns();
   const mostBytes = largest(runs.map(({ figures: [weights, live] }) => weights + live));
-  const numberColumns = ["weights", "activations", "work", "sent"].map((name) => [name, "number"]);
-  const cells = ({ first, last, figures: [weights, live, work, sent] }) => [
-    first === last ? first : `${first}–${last}`,
-    [bar("weights", weights / mostBytes), bar("activations", live / mostBytes)],
+  const numbers = ([weights, live, work, sent]) => [
     size(weights),
     guessMark("memory") + size(live),
+    guessMark("memory") + size(weights + live),
     guessMark("work") + flops(work),
     guessMark("traffic") + size(sent),
   ];
-  show(byId("memory"), table([["device"], ["", "bars"], ...numberColumns], runs, cells, 8));
+
+  function cells({ first, last, figures }) {
+    const [weights, live] = figures;
+    const bars = [bar("weights", weights / mostBytes), bar("activations", live / mostBytes)];
+    return [first === last ? first : `${first}–${last}`, bars, ...numbers(figures)];
+  }
+
+  const titles = ["weights", "activations", "total", "work", "sent"];
+  const columns = [["device"], ["", "bars"], ...titles.map((title) => [title, "number"])];
+  const sums = [report.weights, plan.activations, plan.flops, plan.sent].map(sum);
+  const lastRow = report.weights.length > 1 ? ["together", [], ...numbers(sums)] : null;
+  byId("fullest").textContent = plan.fullestNote;
+  show(byId("memory"), table(columns, runs, cells, 8, lastRow));
 }
 
-function largestWeights() {
-  if (!report.allWeights) return note("The model has no weights.");
-  const weights = plan.tensors.filter(isWeight).sort((a, b) => b.bytes - a.bytes);
-  return tensorTable(weights, 10);
+// A device's weights, each with the bytes that it takes there.
+function weightsOn({ title, weights }, firstCount) {
+  if (!weights.length) return note(`There are no weights on ${title}.`);
+  const byName = new Map(plan.tensors.filter(isWeight).map((weight) => [weight.names[0], weight]));
+  const blocks = weights.map(([name, bytes]) => ({ ...byName.get(name), bytes }));
+  return [note(`The weights on ${title}:`), tensorTable(blocks, firstCount)];
 }
 
 function largestActivations() {
@@ -141,14 +154,22 @@ function largestActivations() {
     return html("div", { class: "transfer" }, heading, causeList(causes));
   }
 
-  return plan.atPeak.filter(({ bytes }) => bytes).map(card);
+  const cards = plan.atPeak.filter(({ bytes }) => bytes).map(card);
+  if (!cards.length) return note(`There are no activations on ${plan.atPeakOn}.`);
+  return [note(`The largest activations at the peak of ${plan.atPeakOn}:`), cards];
 }
 
 function drawLargest() {
   const row = (value, title, drawBody) => expandableRow("largest", value, title, drawBody);
+  const mostWeights = () => weightsOn(report.heaviest, 10);
+  const atPeak = () => [
+    html("p", {}, plan.fullestNote),
+    weightsOn(plan.fullest, 3),
+    largestActivations(),
+  ];
   show(
     byId("largest"),
-    row("weights", "The largest blocks of weights", largestWeights),
-    row("activations", "The largest activations at the peak", largestActivations),
+    row("weights", "The device with the most weights", mostWeights),
+    row("activations", "The fullest device at its peak", atPeak),
   );
 }

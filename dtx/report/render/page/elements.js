@@ -12,9 +12,9 @@ const ONE_DECIMAL = new Intl.NumberFormat("en", {
   roundingMode: "halfEven", // As in Python, so that the page and the terminal agree.
   useGrouping: false,
 });
-const ITEMS_PER_CLICK = 200;
 
 const byId = (id) => document.getElementById(id);
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
 
 // Sets a node's attributes and appends its children. Those may be nested arrays, and `[]` is none.
@@ -58,7 +58,7 @@ const guessMark = (cost) => rough(plan.guesses.some((guess) => guess.affects.inc
 
 // The bytes of some transfers together, as text.
 function totalSize(transfers) {
-  const bytes = transfers.reduce((sum, transfer) => sum + transfer.bytes, 0);
+  const bytes = sum(transfers.map((transfer) => transfer.bytes));
   return rough(transfers.some((transfer) => transfer.guessed)) + size(bytes);
 }
 
@@ -74,52 +74,4 @@ const note = (...text) => html("p", { class: "faint" }, text);
 function focusOn(node) {
   if (node.tabIndex < 0) node.tabIndex = -1;
   node.focus({ preventScroll: true });
-}
-
-// Draws the first items into `container`. Returns the button that draws more, if any are left.
-function paginate(container, items, draw, firstCount) {
-  const button = html("button", {});
-  let shown = 0;
-
-  function drawNext(number) {
-    const nodes = items.slice(shown, shown + number).map((item) => draw(item));
-    shown += nodes.length;
-    fill(container, {}, nodes);
-    const left = items.length - shown;
-    const outOf = left > ITEMS_PER_CLICK ? ` of ${left.toLocaleString("en")}` : "";
-    button.textContent = `Show ${Math.min(left, ITEMS_PER_CLICK)} more${outOf}`;
-    if (!left) button.remove();
-    return nodes;
-  }
-
-  // Only a few more items are no reason for a button.
-  drawNext(items.length > 1.5 * firstCount ? firstCount : items.length);
-  button.addEventListener("click", () => {
-    const [firstNew] = drawNext(ITEMS_PER_CLICK);
-    focusOn(firstNew.querySelector("summary") ?? firstNew);
-  });
-  return shown < items.length ? [button] : [];
-}
-
-function list(items, draw, firstCount) {
-  const container = html("div", {});
-  return [container, paginate(container, items, draw, firstCount)];
-}
-
-// Each column is [title, CSS class]. In a narrow window, each cell is shown after its title.
-function table(columns, items, cellsOf, firstCount = 10) {
-  function row(tag, contents) {
-    const cells = contents.map((content, index) => {
-      const [title, className = ""] = columns[index];
-      return html(tag, { class: className, "data-title": title }, content);
-    });
-    return html("tr", {}, cells);
-  }
-
-  const titles = columns.map(([title]) => title);
-  const head = html("thead", {}, row("th", titles));
-  const body = html("tbody", {});
-  const moreButton = paginate(body, items, (item) => row("td", cellsOf(item)), firstCount);
-  const className = columns.length > 6 ? "table broad" : "table";
-  return html("div", { class: className }, html("table", {}, head, body), moreButton);
 }

@@ -4,6 +4,9 @@
 const FIRST_TENSORS = 100;
 const FIRST_TENSORS_BEFORE_TRANSFERS = 8;
 const FIRST_TRANSFERS = 25;
+const MOST_UNFOLDED = 2000;
+// The scopes that a loop or a branch puts around the layers that it calls.
+const CONTROL_FLOW_SCOPE = /(?<=^|\/)(while|cond)(_\d+)?\//g;
 
 const escapeCharacter = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
 
@@ -31,6 +34,58 @@ function globToRegExp(glob) {
   return new RegExp(`^${first}${middle}${last}$`, "su");
 }
 
+// The texts that one item in braces stands for: "_1..3" is _1, _2 and _3.
+function unfoldRange(item) {
+  const [, prefix, low, high] = item.match(/^(_?)(\d+)\.\.(\d+)$/) ?? [];
+  if (!low) return [item];
+  const length = Math.min(high - low + 1, MOST_UNFOLDED);
+  return Array.from({ length }, (_, offset) => `${prefix}${Number(low) + offset}`);
+}
+
+// The names that a folded one stands for, such as dense_{1,3} or block_{0..5}. See names.py.
+function unfold(folded) {
+  let names = [""];
+  // Splitting at a captured pattern puts the contents of the braces at the odd positions.
+  folded.split(/\{([^{}]*)\}/).forEach((text, position) => {
+    const endings = position % 2 ? text.split(",").flatMap(unfoldRange) : [text];
+    names = names.flatMap((name) => endings.map((ending) => name + ending));
+    names = names.slice(0, MOST_UNFOLDED);
+  });
+  return names;
+}
+
+// Whether a name, or one of the scopes that it lies in, is in a set.
+function isWithin(name, scopes) {
+  const components = name.split("/");
+  return components.some((_, last) => scopes.has(components.slice(0, last + 1).join("/")));
+}
+
+// The test for the tensors and layers that have one of these names, or null if none has. A layer
+// has its weights, and all that it does inside loops and branches too.
+function exactMatcher(keys) {
+  const wanted = new Set(keys);
+  const scopes = new Set(plan.layers.map(({ name }) => name).filter((name) => wanted.has(name)));
+  const isNamed = ({ names }) => names.some((name) => wanted.has(name));
+  if (!scopes.size && !plan.tensors.some(isNamed)) return null;
+  const isLayerWanted = plan.layers.map(
+    ({ name }) => isWithin(name, scopes) || isWithin(name.replace(CONTROL_FLOW_SCOPE, ""), scopes),
+  );
+  return (item) =>
+    isNamed(item) ||
+    item.layers.some((layer) => isLayerWanted[layer]) ||
+    (item.isWeight && isWithin(item.names[0], scopes)) ||
+    item.facts.split(/[^\w-]+/).some((fact) => wanted.has(fact));
+}
+
+// The test for the names that fit one of these globs, or contain one of these texts.
+function looseMatcher(keys) {
+  const patterns = keys.filter((key) => /[*?[]/.test(key)).map(globToRegExp);
+  const escaped = keys.map((key) => [...key].map(escapeCharacter).join(""));
+  const anyKey = new RegExp(escaped.join("|"), "iu");
+  const fits = (name) => anyKey.test(name) || patterns.some((pattern) => pattern.test(name));
+  return ({ names, facts }) => names.some(fits) || anyKey.test(facts);
+}
+
 // Returns the test for one word of a query. If a layer or a tensor has exactly that name, only
 // exact matches count. Otherwise the word is a glob over full names, or any substring.
 function wordMatcher(word) {
@@ -39,16 +94,8 @@ function wordMatcher(word) {
     .replace(/:$/, "")
     .replace(/^(["'])(.*)\1$/, "$2")
     .replace(/:0$/, "");
-  const isLayer = plan.layers.some(({ name }) => name === key);
-  if (isLayer || plan.tensors.some(({ names }) => names.includes(key))) {
-    const isWithin = (layer) => isLayer && `${plan.layers[layer].name}/`.startsWith(`${key}/`);
-    return ({ names, layers, facts }) =>
-      names.includes(key) || layers.some(isWithin) || facts.split(/[^\w-]+/).includes(key);
-  }
-  const pattern = globToRegExp(key);
-  const containsKey = (text) => text.toLowerCase().includes(key.toLowerCase());
-  return ({ names, facts }) =>
-    names.some((name) => pattern.test(name) || containsKey(name)) || containsKey(facts);
+  const keys = [...new Set([key, ...unfold(key)])];
+  return exactMatcher(keys) ?? looseMatcher(keys);
 }
 
 // Returns the spec lines that a query names, as "line 8" or "spec.yaml:8", and the test for items.
@@ -56,7 +103,9 @@ function parseQuery(query) {
   const lineTerm = /(?<!\S)line\s+(\d+)(?!\S)/gi;
   const text = query.replaceAll(`${report.specName}:`, "line ");
   const lines = [...text.matchAll(lineTerm)].map(([, line]) => Number(line));
-  const words = text.replace(lineTerm, "").match(/\S+/g) ?? [];
+  // The terminal prints the number of names after a folded one, as in dense_{1,3} x2.
+  const terms = text.replace(lineTerm, "").replace(/(\}\S*)\s+x\d+(?!\S)/g, "$1");
+  const words = terms.match(/\S+/g) ?? [];
   const matchers = words.map(wordMatcher);
   const matches = (item) =>
     lines.every((line) => item.lines.includes(line)) && matchers.every((matcher) => matcher(item));
@@ -65,7 +114,7 @@ function parseQuery(query) {
 
 function tensorItem({ names, layers, lines, op, type, layout, block, origin }) {
   const facts = [op, type, layout, block, lines.length ? "" : origin].join(" ");
-  return { names, layers, lines, facts };
+  return { names, layers, lines, facts, isWeight: isWeight({ op }) };
 }
 
 function transferItem({ names, layer, causes, title, op, shape, before, after }) {
@@ -90,11 +139,13 @@ function noMatchNote(lines) {
 function drawSearch() {
   const query = byId("search").value.trim();
   const { lines, matches } = parseQuery(query);
-  const tensors = plan.tensors.filter((tensor) => matches(tensorItem(tensor)));
+  const matching = plan.tensors.filter((tensor) => matches(tensorItem(tensor)));
+  // A link searches for a tensor by its name, so that one must not be behind "Show more".
+  const tensors = matching.sort((a, b) => b.names.includes(query) - a.names.includes(query));
   const transfers = plan.transfers.filter((transfer) => query && matches(transferItem(transfer)));
   const quotes = lines
     .filter((line) => report.quotes[line])
-    .map((line) => html("p", {}, `${report.spec}:${line} `, quote(line)));
+    .map((line) => html("p", {}, `${report.specName}:${line} `, quote(line)));
   const firstTensors = transfers.length ? FIRST_TENSORS_BEFORE_TRANSFERS : FIRST_TENSORS;
 
   byId("found").textContent = searchStatus(query, tensors, transfers);

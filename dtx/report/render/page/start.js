@@ -1,27 +1,27 @@
 // Starts the page: draws the view that the URL asks for, and keeps the two in step.
 
-const NAVIGATION = ["Traffic", "Layers", "Devices", "Validation", "Search"];
-
 // Each function that draws a section, followed by the URL parameters that the section depends on.
-// All of them also depend on the signature.
+// All of them also depend on the signature, and on the lengths of lists.
 const SECTIONS = [
-  [drawNavigation],
   [drawSummary],
   [drawWarnings],
   [drawGuesses],
   [drawStages],
   [drawMemory],
   [drawFallbacks],
+  [drawValidation],
   [drawByLayer, "by-layer"],
   [drawByLine, "by-line"],
   [drawByKind, "by-kind"],
   [drawLayers, "layer", "layers-from", "every-layer"],
   [drawLargest, "largest"],
   [drawSearch, "search"],
+  [drawNavigation], // last, since it leaves out the sections that the others hide
 ];
 
 function drawNavigation() {
-  const links = NAVIGATION.map((title) => link("at", title.toLowerCase(), title));
+  const sections = [...document.querySelectorAll("section[data-title]:not([hidden])")];
+  const links = sections.map(({ dataset }) => link("at", dataset.value, dataset.title));
   show(document.querySelector("nav"), links);
   byId("signature").selectedIndex = report.signatures.indexOf(plan);
 }
@@ -41,8 +41,9 @@ function drawView(newParams) {
   const hasChanged = (key) =>
     String(oldParams.getAll(key).sort()) !== String(newParams.getAll(key).sort());
   for (const [draw, ...keys] of SECTIONS) {
-    if (plan !== oldPlan || keys.some(hasChanged)) draw();
+    if (plan !== oldPlan || [LENGTH, ...keys].some(hasChanged)) draw();
   }
+  restoreListLengths(params.getAll(LENGTH));
 }
 
 function followAddress(shouldScroll) {
@@ -85,7 +86,6 @@ function start() {
   document.addEventListener("click", onClick);
 
   drawMesh();
-  drawValidation();
   followAddress(true);
   new ResizeObserver(drawArcs).observe(byId("graph"));
 }

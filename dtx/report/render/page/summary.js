@@ -22,7 +22,7 @@ function drawSummary() {
   const bold = (text) => html("b", {}, text);
   const weights = largest(report.weights);
   const weightPercent = Math.round((100 * weights) / report.allWeights);
-  const peak = largest(report.weights.map((bytes, device) => bytes + plan.activations[device]));
+  const peak = report.weights[plan.fullest.index] + plan.activations[plan.fullest.index];
   const { word, leftOut } = report.validation ?? { word: "not run", leftOut: [] };
   const notCompared = `${count(leftOut.length, "result")} not compared`;
   const figures = [
@@ -36,7 +36,7 @@ function drawSummary() {
       target: ["largest", "activations"],
       title: "Peak per device",
       amount: bold(guessMark("memory") + size(peak)),
-      detail: "weights and activations",
+      detail: `on device ${plan.fullest.index}, with its weights`,
     },
     {
       target: ["at", "traffic"],

@@ -5,9 +5,9 @@ const TENSOR_COLUMNS = [
   ["op"],
   ["global"],
   ["layout", "text"],
-  ["first block"],
+  ["per device"],
   ["from"],
-  ["block", "number"],
+  ["size", "number"],
 ];
 
 const isWeight = (tensor) => tensor.op === "weight";

@@ -1,0 +1,53 @@
+"""What several commands say about a validation or a search."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dtx.cli import console
+from dtx.text import Line, listed
+
+if TYPE_CHECKING:
+    from dtx.output.folder import OutputFolder
+    from dtx.report.document import Validation
+    from dtx.search.searching import SearchResult
+
+
+def open_to_run(out: Path) -> "OutputFolder":
+    """Open an expanded model, with a warning unless it has passed validation."""
+    from dtx.output.folder import OutputFolder
+
+    folder = OutputFolder(out)
+    if doubt := folder.validation_warning():
+        console.warn(doubt)
+    return folder
+
+
+def show_validation(result: "Validation") -> None:
+    """Print a validation's result. The verdict of a failed one comes later, as an error."""
+    from dtx.report.render.validation import caveats, result_lines, verdict
+
+    console.show(result_lines(result))
+    console.warn(*caveats(result))
+    if result.passed:
+        style = "bold yellow" if result.not_compared else "bold green"
+        console.show([Line(verdict(result).sentence, style)])
+
+
+def warn_about_search(found: "SearchResult") -> None:
+    """Warn if the search ran out of time, or relied on figures that the user did not give."""
+    if found.timed_out:
+        console.warn(
+            "the time limit stopped the search. "
+            "Raise --time-limit for a result that every run repeats."
+        )
+    if found.assumed:
+        console.warn(
+            f"the layouts suit the assumed sizes {' '.join(found.assumed)}. "
+            "Give those that you will run with --sample."
+        )
+    if found.guesses:
+        console.warn(
+            f"the layouts suit the guesses {listed(found.guesses, separator='; ')}. "
+            "Give the real figures under `assume` in a --spec; "
+            "dtx init --inputs FILE measures them."
+        )
