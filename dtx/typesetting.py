@@ -62,15 +62,11 @@ def _fitted(text: str, width: int) -> list[str]:
 
 
 def _wrapped(text: str, width: int, first_prefix: str, prefix: str) -> list[str]:
-    """Breaks at spaces. A word too long for any line breaks after its slashes, or else anywhere."""
+    """Breaks at spaces, and within a word only if that is too long for any line."""
+    pieces: list[str] = []
     room = width - len(prefix)
-    pieces = []
     for word in _WORD.findall(text):
-        if cell_len(word.lstrip()) <= room:
-            pieces.append(word)
-        else:
-            for component in _AFTER_SLASH.split(word):
-                pieces += chop_cells(component, room)
+        pieces += [word] if cell_len(word.lstrip()) <= room else _pieces(word, room)
 
     lines = [first_prefix + "".join(pieces[:1])]
     for piece in pieces[1:]:
@@ -79,6 +75,17 @@ def _wrapped(text: str, width: int, first_prefix: str, prefix: str) -> list[str]
         else:
             lines.append(prefix + piece.lstrip())
     return lines
+
+
+def _pieces(word: str, room: int) -> list[str]:
+    """Breaks a word after its slashes, or else anywhere, into few pieces that each have room."""
+    pieces = [""]
+    for component in _AFTER_SLASH.split(word):
+        for part in chop_cells(component, room):
+            if cell_len(pieces[-1] + part) > room:
+                pieces.append("")
+            pieces[-1] += part
+    return pieces
 
 
 # Tables.
@@ -125,17 +132,20 @@ def _table_lines(table: Table, width: int) -> Iterator[Line]:
 def _narrowed(widths: Mapping[int, int], table: Table, width: int) -> dict[int, int]:
     """The columns that stay aligned, and their widths.
 
-    The first column shrinks, if that is enough. Its longer cells then get a line to themselves, as
-    in `df`. Until it is enough, the widest column of text moves below its rows.
+    The first column shrinks, and its longer cells get a line to themselves, as in `df`. If that is
+    not enough, columns of text move below their rows: the last one that would do, or the widest.
     """
     if not widths:
         return {}
     first, *others = widths
     while others:
         room = width - sum(len(_GAP) + widths[column] for column in others)
-        if room >= cell_len(table.head[first]):
+        lacking = cell_len(table.head[first]) - room
+        if lacking <= 0:
             return {first: min(widths[first], room)} | {column: widths[column] for column in others}
-        others.remove(max(others, key=lambda each: (each not in table.right_aligned, widths[each])))
+        movable = [column for column in others if column not in table.right_aligned] or others
+        enough = [column for column in movable if len(_GAP) + widths[column] >= lacking]
+        others.remove(enough[-1] if enough else max(movable, key=widths.__getitem__))
     return {first: widths[first]}
 
 
@@ -160,7 +170,7 @@ def _command_lines(command: Command, width: int) -> list[Line]:
             lines[-1] += " \\"
         # The shell joins the pieces of a long word, as long as no space comes between them.
         room = last_column - len(indent) - (cell_len(quoted) - cell_len(word))
-        pieces = [shlex.quote(piece) for piece in chop_cells(word, max(room, 1)) or [word]]
+        pieces = [shlex.quote(piece) for piece in _pieces(word, max(room, 2))]
         pieces[0] = (indent if lines else _GAP) + pieces[0]
         lines += [*(f"{piece}\\" for piece in pieces[:-1]), pieces[-1]]
     return [Line(line) for line in lines]

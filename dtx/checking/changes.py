@@ -14,7 +14,6 @@ from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Baseline, RecordedSignature
 from dtx.report.document import Cause, LayoutEntry, PlannedEntry, Report, Signature
 from dtx.report.names import fold_group, fold_names, group_repeats, natural_key
-from dtx.report.wording import device_title
 from dtx.sharding import Mesh
 from dtx.spec.globs import stem
 from dtx.text import flops_text, guess_mark, listed, shape_text, size_text
@@ -62,7 +61,8 @@ def compare(
             message = f"the signature {name} is new, so its costs are not recorded"
             findings.append(Finding("error", "signature", message))
         elif name in new.signatures:
-            changes = _signature_changes(old, new, name, report, slack)
+            plan = report.signatures[name] if report else None
+            changes = _signature_changes(old.signatures[name], new.signatures[name], plan, slack)
             findings += [replace(change, signatures=[name]) for change in changes]
         elif name in unselected:
             message = f"the signature {name} is not checked, since --signature leaves it out"
@@ -228,10 +228,8 @@ def _block_bytes(baseline: Baseline, weight: LayoutEntry) -> Counter[int]:
 
 
 def _signature_changes(
-    old_plan: Baseline, new_plan: Baseline, signature: str, report: Report | None, slack: Fraction
+    old: RecordedSignature, new: RecordedSignature, plan: Signature | None, slack: Fraction
 ) -> Iterator[Finding]:
-    old, new = old_plan.signatures[signature], new_plan.signatures[signature]
-    plan = report.signatures[signature] if report else None
     yield from _entry_changes("input", old.inputs, new.inputs, plan.inputs if plan else {})
     yield from _entry_changes("output", old.outputs, new.outputs, plan.outputs if plan else {})
     if old.micro_batches != new.micro_batches:
@@ -243,16 +241,12 @@ def _signature_changes(
         if before != after:
             message = f"costs assumed {name} as {before}, and now as {after}: they do not compare"
             yield Finding("error", "sizes", message)
-    yield from _cost_changes(old, new, plan, report, slack)
+    yield from _cost_changes(old, new, plan, slack)
     yield from _fallback_changes(old.fallbacks, new.fallbacks)
 
 
 def _cost_changes(
-    old: RecordedSignature,
-    new: RecordedSignature,
-    plan: Signature | None,
-    report: Report | None,
-    slack: Fraction,
+    old: RecordedSignature, new: RecordedSignature, plan: Signature | None, slack: Fraction
 ) -> Iterator[Finding]:
     def change(
         cost: Cost, subject: str, before: int, after: int, unit: Callable[[int], str] = size_text
@@ -272,8 +266,8 @@ def _cost_changes(
 
     subject = "peak memory on the fullest device"
     if memory := change(Cost.MEMORY, subject, old.peak_device_bytes, new.peak_device_bytes):
-        if report and plan and memory.severity == "error":
-            memory.message += f", on {device_title(report.mesh, report.fullest_device(plan))}"
+        if plan and memory.severity == "error":
+            memory.message += f", on device {plan.listed_device}"
             memory.details = largest(peak_contributions(plan)[:3])
         yield memory
 

@@ -145,7 +145,9 @@ def _memory(_: Plan, report: Report) -> Iterator[_Measurement]:
 
 
 def _work(plan: Plan, report: Report) -> Iterator[_Measurement]:
-    for signature, (name, call) in zip(plan.signatures, report.signatures.items(), strict=True):
+    for signature in plan.signatures:
+        name = signature.function.name
+        call = report.signatures[name]
         device = index_of_largest(call.device_flops)
         layers = _work_contributions(signature, device)
         is_guessed = Cost.WORK in call.guessed

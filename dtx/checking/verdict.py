@@ -29,7 +29,7 @@ from dtx.report.stored import read_baseline
 from dtx.report.wording import sizes_note
 
 _SEVERITIES = ("error", "warning", "note")
-_PERCENTAGE = re.compile(r"(?P<number>[0-9]{1,6}(\.[0-9]{1,20})?) ?%?")
+_PERCENTAGE = re.compile(r"(?P<number>[0-9]{1,6}|[0-9]{0,6}\.[0-9]{1,20}) ?%?")
 
 
 class SampledFigures(Figures):
@@ -90,7 +90,8 @@ def check_plan(
     baseline_result = None
     if baseline is not None:
         if recorded := _read_recorded(baseline, update):
-            unselected = set(plan.model.offered) - plan.model.left_out.keys()
+            # An update drops the signatures that --signature leaves out, so they are gone too.
+            unselected = () if update else set(plan.model.offered) - plan.model.left_out.keys()
             changes = compare(recorded, summary, report, allowed_rise, unselected)
         if destination:
             destination.write(baseline_text(summary).encode())

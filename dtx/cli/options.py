@@ -70,7 +70,7 @@ TrustNetwork = Annotated[
 
 @dataclass(kw_only=True)
 class CustomOps:
-    """The options that load custom ops. Creating the group selects them for the process."""
+    """The options that load custom ops."""
 
     op_libraries: Annotated[
         list[Path] | None,
@@ -85,7 +85,8 @@ class CustomOps:
         ),
     ] = None
 
-    def __post_init__(self) -> None:
+    def select(self) -> None:
+        """Choose these ops for the process. Raises InputError if one cannot be found."""
         from dtx.tf.ops import custom_ops
 
         custom_ops.choose(self.op_libraries or (), self.imports or ())
@@ -147,8 +148,10 @@ class Planning(CustomOps):
     ] = None
 
     def request(self, model: Path) -> "Request":
+        """Select the custom ops, and return the request to plan a model."""
         from dtx.planning.request import Request
 
+        self.select()
         tags = None
         if self.tags is not None:
             tags = [tag.strip() for tag in self.tags.split(",") if tag.strip()]

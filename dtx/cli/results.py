@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dtx.cli import console
-from dtx.text import Line, listed
+from dtx.text import listed
 
 if TYPE_CHECKING:
     from dtx.output.folder import OutputFolder
@@ -24,13 +24,12 @@ def open_to_run(out: Path) -> "OutputFolder":
 
 def show_validation(result: "Validation") -> None:
     """Print a validation's result. The verdict of a failed one comes later, as an error."""
-    from dtx.report.render.validation import caveats, result_lines, verdict
+    from dtx.report.render.validation import caveats, result_lines, verdict_line
 
     console.show(result_lines(result))
     console.warn(*caveats(result))
     if result.passed:
-        style = "bold yellow" if result.not_compared else "bold green"
-        console.show([Line(verdict(result).sentence, style)])
+        console.show([verdict_line(result)])
 
 
 def warn_about_search(found: "SearchResult") -> None:

@@ -60,13 +60,16 @@ class OutputFolder:
         self.mesh = Mesh(self.report.mesh)
         self.source = found_from(path, self.report.source)
         self.variables = self.report.variables
-        # Where the original model was when it was expanded.
-        self.model = Path(self.source.model)
         self.on_gpus = self.source.device_type == "gpu"
         self.signatures = {
             name: NamedSignature(**asdict(signature), name=name)
             for name, signature in self.report.signatures.items()
         }
+
+    @property
+    def model(self) -> Path:
+        """Where the original model was when it was expanded, as seen from this folder."""
+        return Path(self.source.model)
 
     def signature(self, name: str | None) -> NamedSignature:
         """Return the signature called `name`, or by default the only one or serving_default."""
@@ -91,7 +94,7 @@ class OutputFolder:
         result = self.report.validation
         if result and result.first_divergence:
             return f"{self.path} {doubt}, {risk}: {result.first_divergence.message}"
-        if self.report.trained:
+        if self.report.validation_before_saving:
             return f"{self.path} was saved from a folder that {doubt}, {risk}."
         command = shlex.join(["dtx", "validate", str(self.path)])
         return f"{self.path} {doubt}, {risk}. Run: {command}"

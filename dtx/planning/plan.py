@@ -1,6 +1,7 @@
 """The Plan: a model's shardings, Programs and costs. Making one reads no weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -138,25 +139,46 @@ class Plan:
 def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) -> Plan:
     """Plans a model. Raises a SpecError that lists every fault of the spec.
 
-    If nothing is pinned and the batch is too small for the devices, each dimension of the inputs is
-    tried. The first is split that divides the work about as well as any, for as little traffic.
+    If nothing is pinned and a signature's batch is too small for the devices, each dimension of its
+    inputs is tried, and the best is split.
     """
     resolved = resolve_spec(analysis, spec)
-    plans = [_plan_within_limits(resolved, topology)]
-    other_dims = resolved.default_split.dims_beside_batch() if resolved.default_split else []
-    if not other_dims:
-        return plans[0]
-    for dim in other_dims:
-        plans.append(_plan_within_limits(resolve_spec(analysis, spec, default_dim=dim), topology))
-    plans = _nearly_least(plans, lambda costs: int(costs.flops.max()), _SIMILAR_WORK)
-    return _nearly_least(plans, lambda costs: costs.communication, _SIMILAR_TRAFFIC)[0]
+    by_batch = _plan_within_limits(resolved, topology)
+    if resolved.default_split is None:
+        return by_batch
+
+    functions = analysis.model.functions
+    plans = {(0,) * len(functions): by_batch}
+
+    def plan_with(chosen: tuple[int, ...]) -> Plan:
+        """The plan that splits these dimensions, one for each signature."""
+        if chosen not in plans:
+            default_dims = dict(zip(functions, chosen, strict=True))
+            variant = resolve_spec(analysis, spec, default_dims=default_dims)
+            plans[chosen] = _plan_within_limits(variant, topology)
+        return plans[chosen]
+
+    # One plan tries a dimension of every signature, since their costs are counted apart.
+    candidates = [resolved.default_split.candidates(function) for function in functions]
+    costs: list[dict[int, Costs]] = [{} for _ in functions]
+    for trial in itertools.zip_longest(*candidates, fillvalue=0):
+        for by_dim, dim, signature in zip(costs, trial, plan_with(trial).signatures, strict=True):
+            by_dim.setdefault(dim, signature.costs)
+    return plan_with(tuple(map(_best_dim, costs)))
 
 
-def _nearly_least(plans: list[Plan], measure: Callable[[Costs], int], factor: float) -> list[Plan]:
-    """The plans in which a cost, summed over the signatures, is within a factor of the least."""
-    totals = [sum(measure(signature.costs) for signature in plan.signatures) for plan in plans]
-    bound = factor * min(totals)
-    return [plan for plan, total in zip(plans, totals, strict=True) if total <= bound]
+def _best_dim(costs: Mapping[int, Costs]) -> int:
+    """The first dimension that is about the best by work, and among those by traffic."""
+    if len(costs) == 1:
+        return 0
+    work = {dim: int(each.flops.max()) for dim, each in costs.items()}
+    traffic = {dim: costs[dim].communication for dim in _near_least(work, _SIMILAR_WORK)}
+    return _near_least(traffic, _SIMILAR_TRAFFIC)[0]
+
+
+def _near_least(amounts: Mapping[int, int], factor: float) -> list[int]:
+    bound = factor * min(amounts.values())
+    return [dim for dim, amount in amounts.items() if amount <= bound]
 
 
 def _plan_within_limits(resolved: ResolvedSpec, topology: Topology) -> Plan:

@@ -89,7 +89,7 @@ def default_split_notes(report: Report) -> list[str]:
 def split_choice(axis: str, ways: int, dim: int, keys: Iterable[str]) -> str:
     """A clause on the dimension of some inputs that dtx has chosen for a mesh axis."""
     if dim == 0:
-        return f"the axis {axis} splits the batch, which is dimension 0"
+        return f"the axis {axis} splits the batch of {listed(keys, 2)}"
     return (
         f"the axis {axis} splits dimension {dim} of {listed(keys)}, "
         f"since the batch is too small for {ways:,} devices"

@@ -22,6 +22,7 @@ from dtx.output.serving import (
     SERVER_SCRIPT,
     SESSION_CONFIG,
     write_fingerprint,
+    write_server_script,
     write_session_config,
 )
 from dtx.output.writing import FOUND_SPEC
@@ -108,6 +109,8 @@ def save_state(
     write_session_config(stage, folder.source.device_type, folder.mesh.devices)
     for name in _COPIED_FILES:
         _copy_if_present(folder.path / name, stage / name, shutil.copyfile)
+    if not (stage / SERVER_SCRIPT).exists():  # An earlier release wrote the folder.
+        write_server_script(stage, folder.source.device_type)
     _write_checkpoint(session, folder, signature, checkpoint_prefix(stage))
     write_fingerprint(stage, folder.meta_graph())
 
@@ -119,9 +122,12 @@ def save_state(
             if name in before.edited and name not in UPDATED_FILES:
                 checksums[name] = before.edited[name]
         checksums = {name: value for name, value in checksums.items() if name not in before.added}
+    source = relative_to(destination.path, folder.source)
+    if folder.report.source.spec == FOUND_SPEC and (stage / FOUND_SPEC).exists():
+        source.spec = FOUND_SPEC  # The state has a copy of its own.
     report = replace(
         folder.report,
-        source=relative_to(destination.path, folder.source),
+        source=source,
         validation=None,
         validation_before_saving=folder.report.validation_outcome,
         trained=destination.is_trained,

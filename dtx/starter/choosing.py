@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import DType, Node, Value, Weight, dims, traversal
+from dtx.ir import DType, Function, Node, Value, Weight, dims, traversal
 from dtx.planning.cost.timing import Rates
 from dtx.planning.plan import make_plan
 from dtx.planning.resolve.default_split import DefaultSplit
@@ -32,7 +32,6 @@ from dtx.search.pinning import is_matrix
 from dtx.search.searching import TIME_LIMIT
 from dtx.sharding import CostModel, Layout, Mesh, Sharding
 from dtx.spec import Pin, Spec
-from dtx.spec.matching import match_sizes
 
 REPLICATED = Layout(ellipsis=0)
 
@@ -54,27 +53,28 @@ def split_inputs(analysis: Analysis, given: Spec, axis: str) -> dict[str, int]:
     """
     assert given.mesh is not None
     model = analysis.model
-    ways = given.mesh[axis]
-    default = DefaultSplit(model, axis, ways, match_sizes(given.samples, model, given, []))
-    layouts = default.layouts()
-    least_size = ways
-    if default.has_small_batch:
-        axis_first = Mesh({axis: ways, **given.mesh})
+    default = DefaultSplit(model, axis, given.mesh[axis])
+    layouts = default.layouts({})
+    if any(map(default.has_small_batch, model.functions)):
+        # The planner chooses for the first axis of a mesh.
+        axis_first = Mesh({axis: default.ways, **given.mesh})
         pins = make_plan(analysis, replace(given, mesh=axis_first, stages=None)).pins
         layouts = {value: pin.layout for value, pin in pins.items() if pin.origin == "default"}
-        least_size = 2
 
-    def split_dim(value: Value) -> int | None:
+    def split_dim(function: Function, value: Value) -> int | None:
+        """An input too short for the axis is split only as part of a small batch of several."""
         if value not in layouts:
             return None
         dim = layouts[value].dim_of(axis)
         size = dims.static(value.dims)[dim]
-        return dim if size is None or size >= least_size else None
+        fills_axis = size is None or size >= default.ways
+        is_small_batch = default.has_small_batch(function) and size != 1
+        return dim if fills_axis or is_small_batch else None
 
     dims_by_key = defaultdict(set)
     for function in model.functions:
         for key, value in function.inputs.items():
-            dims_by_key[key].add(split_dim(value))
+            dims_by_key[key].add(split_dim(function, value))
     agreed = {key: choices.pop() for key, choices in dims_by_key.items() if len(choices) == 1}
     return {key: dim for key, dim in agreed.items() if dim is not None}
 

@@ -30,6 +30,7 @@ _HEADROOM = 1.1  # A suggested limit is this many times the current figure.
 _MAX_COMMENT_COLUMN = 40
 _COMMENT_WIDTH = 80
 _IMAGE_RANK = 4
+_IDLE_DEVICES = ("unused-axis", "unbalanced")  # the codes of those warnings
 _INTRODUCTION = """\
 # A starter spec, valid as it stands. Save it as spec.yaml and edit it. A layout
 # has one entry for each dimension: a mesh axis, or null for unsplit. dtx infers
@@ -46,7 +47,7 @@ _INTRODUCTION = """\
 
 class Starter(NamedTuple):
     text: str
-    warnings: list[str]  # on the mesh axes for which it has found no use
+    warnings: list[str]  # on the devices that it leaves idle
 
 
 class _Entry(NamedTuple):
@@ -69,7 +70,7 @@ def starter_spec(analysis: Analysis, given: Spec, model: str) -> Starter:
     report = build_report(make_plan(analysis, parse_spec(layouts, "the starter spec")))
     introduction = _INTRODUCTION.format(model=printable(model))
     text = "\n".join([introduction, layouts, "", *_limits_section(report)])
-    return Starter(text, [each.message for each in report.warnings if each.code == "unused-axis"])
+    return Starter(text, [each.message for each in report.warnings if each.code in _IDLE_DEVICES])
 
 
 def _comment(text: str) -> list[str]:

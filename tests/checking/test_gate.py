@@ -185,3 +185,7 @@ def test_a_fault_without_a_file_is_reported_too(tmp_path, capsys):
     spec = spec_file(tmp_path, NO_LIMITS)
     status, out, _ = dtx(capsys, "check", tmp_path / "none", "--spec", spec, "--format", "github")
     assert status == 2 and out.startswith("::error title=dtx fault::no model at")
+    words = ["check", transformer(), "--spec", spec, "--op-library", "none.so", "--format", "junit"]
+    assert "none.so is not a file" in ElementTree.fromstring(dtx(capsys, *words)[1]).findtext(
+        ".//error"
+    )

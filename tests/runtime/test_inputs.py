@@ -41,7 +41,7 @@ def test_records_are_a_batch_and_keep_their_last_bytes(out, name, compression, t
     )
     assert "same end in NUL bytes" in ran.warnings[0]
     assert dtx.validate(out, inputs=file)["warnings"] == [
-        f"{file} does not fit numbers, so its inputs were made up"
+        f"{file.name} does not fit numbers, so its inputs were made up"
     ]
     with pytest.raises(dtx.InputError, match="need one string input, and numbers has 0"):
         run(out, [file], signature="numbers")

@@ -28,7 +28,7 @@ def details(finding: Finding) -> Iterator[str]:
 
 def headline(result: Verdict | Refusal) -> str:
     if isinstance(result, Refusal):
-        return f"dtx check could not be made, for {counted(len(result.findings), 'fault')}"
+        return f"dtx check stopped at {counted(len(result.findings), 'fault')}"
     text = "dtx check passed" if result.passed else "dtx check failed"
     counts = Counter(finding.severity for finding in result.findings)
     found = [counted(counts[kind], kind) for kind in ("error", "warning") if counts[kind]]
@@ -61,7 +61,7 @@ def next_step(result: Verdict, quote: Callable[[str], str] = str) -> str:
         return f"The plan is the one in {path}."
     if baseline.slack_percent:
         return (
-            f"The plan is within {baseline.slack_percent:g}% of {path}. "
+            f"Traffic and memory are within {baseline.slack_percent:g}% of {path}. "
             "Run this again with --update to count from here."
         )
     return f"The plan is no worse than {path}. Run this again with --update to hold on to that."

@@ -26,6 +26,7 @@ def bench(
     custom_ops: options.CustomOps,
 ) -> None:
     """Time an expanded model beside the original."""
+    custom_ops.select()
     folder = open_to_run(out)
     with console.progress() as progress:
         from dtx.bench import figures, measuring

@@ -54,6 +54,7 @@ def run(
     custom_ops: options.CustomOps,
 ) -> None:
     """Run an expanded model on inputs from a file."""
+    custom_ops.select()
     folder = open_to_run(out)
     with console.progress() as progress:
         from dtx.runtime import running

@@ -44,6 +44,7 @@ def validate(
     from dtx.api.workflows import Listener, validate_folder
     from dtx.validation.job import ValidationOptions
 
+    custom_ops.select()
     validation = ValidationOptions(
         model=model,
         inputs=inputs,

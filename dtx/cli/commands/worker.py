@@ -46,6 +46,7 @@ def worker(
     from dtx.runtime.cluster import TF_CONFIG, read_cluster, require_trust
     from dtx.runtime.worker import start_server, tend_memory
 
+    custom_ops.select()
     require_trust(trust_network)
     tasks, own_task = read_cluster(cluster or TF_CONFIG)
     if task is not None:

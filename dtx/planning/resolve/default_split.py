@@ -1,14 +1,15 @@
 """The split of the inputs that applies if nothing is pinned.
 
-It is data parallelism, unless a signature's batch is too small for the mesh axis. Another dimension
-can then take the batch's place, such as the rows of a single image. `make_plan` chooses which.
+It is data parallelism, unless a signature's batch is fixed at fewer rows than the mesh axis has
+devices. Another dimension can then take the batch's place, such as the rows of a single image.
+`make_plan` chooses which.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dtx.ir import Function, Model, PartialShape, Value, dims
+from dtx.ir import Function, Model, Value, dims
 from dtx.planning.resolve.samples import LENGTHS
 from dtx.sharding import DimLayout, Layout
 
@@ -25,59 +26,41 @@ class DefaultSplit:
     model: Model
     axis: str
     ways: int
-    sample_shapes: Mapping[Value, PartialShape]  # as the spec's `samples` state them
 
-    @property
-    def has_small_batch(self) -> bool:
-        return any(map(self._has_small_batch, self.model.functions))
+    def has_small_batch(self, function: Function) -> bool:
+        """The largest input decides, since a small one may be a setting that has no batch."""
+        inputs = _dense_inputs(function)
+        return bool(inputs) and not self._fills_axis(max(inputs, key=_elements), 0)
 
-    def dims_beside_batch(self) -> list[int]:
-        """The dimensions to try in place of a batch that is too small. Empty if none is."""
-        candidates = set()
-        for function in filter(self._has_small_batch, self.model.functions):
-            largest = self._largest_input(function)
-            candidates |= {dim for dim in range(largest.rank) if self._fills_axis(largest, dim)}
-        return sorted(candidates)
+    def candidates(self, function: Function) -> list[int]:
+        """The dimensions of a signature's inputs that are worth trying, the batch first."""
+        if not self.has_small_batch(function):
+            return [0]
+        largest = max(_dense_inputs(function), key=_elements)
+        return [0, *(dim for dim in range(largest.rank) if self._fills_axis(largest, dim))]
 
-    def layouts(self, dim: int = 0) -> dict[Value, Layout]:
-        """Splits `dim` in the signatures with a small batch, and the batch in all others."""
+    def layouts(self, chosen_dims: Mapping[Function, int]) -> dict[Value, Layout]:
+        """Splits the dimension that is chosen for each signature, and by default the batch."""
         layouts: dict[Value, Layout] = {}
         for function in self.model.functions:
-            inputs = _dense_inputs(function)
-            if dim and self._has_small_batch(function):
-                long_enough = [value for value in inputs if self._fills_axis(value, dim)]
-                layouts |= dict.fromkeys(long_enough, split_along(self.axis, dim))
-            else:
-                layouts |= dict.fromkeys(inputs, split_along(self.axis, 0))
+            dim = chosen_dims.get(function, 0)
+            for value in _dense_inputs(function):
+                if dim == 0 or self._fills_axis(value, dim):
+                    layouts[value] = split_along(self.axis, dim)
         return layouts
 
-    def _has_small_batch(self, function: Function) -> bool:
-        """The largest input decides, since a small one may be a setting that has no batch."""
-        if not _dense_inputs(function):
-            return False
-        return not self._fills_axis(self._largest_input(function), 0)
-
-    def _largest_input(self, function: Function) -> Value:
-        def elements(value: Value) -> int:
-            return math.prod(LENGTHS[0] if size is None else size for size in self._sizes(value))
-
-        return max(_dense_inputs(function), key=elements)
-
     def _fills_axis(self, value: Value, dim: int) -> bool:
-        """Whether every device would get a part of a dimension."""
+        """Whether every device would get a part of a dimension. A dynamic one is taken to do."""
         if dim >= value.rank:
             return False
-        size = self._sizes(value)[dim]
+        size = dims.static(value.dims)[dim]
         return size is None or size >= self.ways
-
-    def _sizes(self, value: Value) -> list[int | None]:
-        fixed = dims.static(value.dims)
-        sampled = self.sample_shapes.get(value) or fixed
-        return [
-            sample if size is None else size for size, sample in zip(fixed, sampled, strict=True)
-        ]
 
 
 def _dense_inputs(function: Function) -> list[Value]:
     inputs = function.graph.args
     return [value for value in inputs if value.rank and value not in function.composite_inputs]
+
+
+def _elements(value: Value) -> int:
+    return math.prod(LENGTHS[0] if size is None else size for size in dims.static(value.dims))

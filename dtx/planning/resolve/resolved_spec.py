@@ -60,12 +60,15 @@ class ResolvedSpec:
 
 
 def resolve_spec(
-    analysis: Analysis, spec: Spec, searching: bool = False, default_dim: int = 0
+    analysis: Analysis,
+    spec: Spec,
+    searching: bool = False,
+    default_dims: Mapping[Function, int] | None = None,
 ) -> ResolvedSpec:
     """Raises a SpecError that lists every fault of the spec.
 
-    If `searching`, there are no default pins, no micro-batches and no initializer. `default_dim`
-    is the dimension that default pins split where the batch is too small.
+    If `searching`, there are no default pins, no micro-batches and no initializer. `default_dims`
+    has the dimension that default pins split in a signature, where that is not the batch.
     """
     model = analysis.model
     mesh = spec.mesh
@@ -76,14 +79,13 @@ def resolve_spec(
     functions = model.functions if searching else model.all_functions
     outputs = [output_values(function) for function in functions]
     pins = resolve_pins(analysis, outputs, spec, mesh, faults)
-    sample_shapes = match_sizes(spec.samples, model, spec, faults)
     free_axes = [axis for axis in mesh if axis not in spec.placing_axes]
     default_split = None
     if free_axes and not pins and not spec.pins:
-        # The sizes of real inputs do not count here, since a file for validation is often tiny.
-        default_split = DefaultSplit(model, free_axes[0], mesh[free_axes[0]], dict(sample_shapes))
-        pins = default_pins(default_split.layouts(default_dim))
+        default_split = DefaultSplit(model, free_axes[0], mesh[free_axes[0]])
+        pins = default_pins(default_split.layouts(default_dims or {}))
     placements = resolve_placements(analysis, spec, mesh, pins, faults)
+    sample_shapes = match_sizes(spec.samples, model, spec, faults)
     for function in model.functions:
         if spec.real_inputs and sample_shapes.keys().isdisjoint(function.graph.args):
             sample_shapes |= real_shapes(function, spec.real_inputs)

@@ -44,6 +44,11 @@ def verdict(result: Validation) -> Verdict:
     return Verdict(word, f"{word.capitalize()}: {divergence.message}")
 
 
+def verdict_line(result: Validation) -> Line:
+    """The verdict of a validation that passed, for the terminal."""
+    return Line(verdict(result).sentence, "bold yellow" if result.not_compared else "bold green")
+
+
 def result_rows(result: Validation) -> list[ResultRow]:
     """Signatures with equal results share their rows."""
     by_signature = {name: list(_result_cells(result, name)) for name in result.signatures}

@@ -65,7 +65,7 @@ def read_warmups(model: Path) -> list[Warmup]:
         logs = itertools.islice(read_records(path), _MAX_RECORDS)
         return [request for log in logs for request in _requests(log)]
     except (ValueError, OverflowError, MemoryError, DecodeError) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
+        raise InputError(f"{WARMUP} is damaged: {error}") from error
 
 
 def warmup_inputs(warmup: Warmup, signature: NamedSignature, folder: OutputFolder) -> Arrays:

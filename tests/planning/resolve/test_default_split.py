@@ -40,7 +40,7 @@ def layouts(model, **options):
         ([8, 64, 64, 3], {}, BATCH),
         ([None, 64, 64, 3], {}, BATCH),
         ([None, 64, 64, 3], {"shapes": ["image=1,64,64,3"]}, ROWS),
-        ([None, 64, 64, 3], {"samples": ["image=1,64,64,3"]}, ROWS),
+        ([None, 64, 64, 3], {"samples": ["image=1,64,64,3"]}, BATCH),
     ],
 )
 def test_a_small_batch_gives_way_to_what_divides_the_work(shape, options, expected, tmp_path):
@@ -63,12 +63,25 @@ def test_a_small_setting_does_not_stand_for_the_batch(tmp_path):
     assert layouts(model, mesh="d=4")["x"] == ["d", None]
 
 
-def test_a_tiny_file_for_validation_keeps_the_batch_split(tmp_path):
+def test_each_signature_has_its_own_choice(tmp_path):
+    module = tf.Module()
+    module.kernel = tf.Variable(normal(3, 3, 3, 8))
+    shapes = {"square": [1, 64, 64, 3], "strip": [1, 1, 64, 3], "many": [None, 8, 8, 3]}
+    function = tf.function(lambda x: convolution(x, module.kernel), autograph=False)
+    signatures = {
+        name: function.get_concrete_function(tf.TensorSpec(shape)) for name, shape in shapes.items()
+    }
+    tf.saved_model.save(module, str(tmp_path / "model"), signatures)
+    plans = package.analyze(tmp_path / "model", mesh="d=8")["signatures"]
+    assert [plans[name]["inputs"]["x"]["layout"].index("d") for name in shapes] == [1, 2, 0]
+
+
+def test_one_row_of_real_inputs_keeps_a_dynamic_batch_split(tmp_path, capsys):
     np.savez(tmp_path / "one.npz", image=normal(1, 16, 16, 3))
     model = image_model(tmp_path, [None, 16, 16, 3])
-    options = {"mesh": "d=4", "inputs": tmp_path / "one.npz", "validate": False}
-    (plan,) = package.expand(model, tmp_path / "out", **options)["signatures"].values()
-    assert plan["inputs"]["image"]["layout"] == BATCH
+    starter = dtx(capsys, "init", model, "--mesh", "d=4", "--inputs", tmp_path / "one.npz")[1]
+    assert yaml.safe_load(starter)["inputs"] == {"image": ["d", "..."]}
+    assert "To split the rows of an image instead, write [null, d, ...]." in starter
 
 
 def test_expand_and_init_say_what_they_chose(tmp_path, capsys):
@@ -86,3 +99,9 @@ def test_init_says_when_it_splits_nothing(tmp_path, capsys):
     _, starter, err = dtx(capsys, "init", model, "--mesh", "rows=4")
     assert yaml.safe_load(starter)["inputs"] == {"x": "replicated"}
     assert "No input has a dimension" in starter and "nothing is split over the axis rows" in err
+
+
+def test_init_says_when_a_small_batch_leaves_devices_idle(tmp_path, capsys):
+    _, starter, err = dtx(capsys, "init", image_model(tmp_path, [6, 64, 64, 3]), "--mesh", "d=8")
+    assert yaml.safe_load(starter)["inputs"] == {"image": ["d", "..."]}
+    assert "2 of them hold nothing" in err

@@ -35,6 +35,7 @@ FOUND = {  # the tensors, and the layers of the transfers
         ["net/dense_1", "net/dense_3"],
     ),
     "net/dense_{3,5} AllReduce": ([], ["net/dense_3", "net/dense_5"]),
+    "{dense/kernel,nse_2/kern} weight x2": (["dense/kernel", "dense_2/kernel"], []),
     "squash_{27..28}/Ta": (["net/squash_27/Tanh", "net/squash_28/Tanh"], []),
     "{0..999999999}{0..999999999}nothing": ([], []),
     "weight [48, 32]": (["dense_2/kernel"], []),

@@ -54,19 +54,27 @@ function unfold(folded) {
   return names;
 }
 
+// Whether a layer or a tensor of the signature has exactly this name.
+function isName(text) {
+  plan.allNames ??= new Set([
+    ...plan.layers.map(({ name }) => name),
+    ...plan.tensors.flatMap(({ names }) => names),
+  ]);
+  return plan.allNames.has(text);
+}
+
 // Whether a name, or one of the scopes that it lies in, is in a set.
 function isWithin(name, scopes) {
   const components = name.split("/");
   return components.some((_, last) => scopes.has(components.slice(0, last + 1).join("/")));
 }
 
-// The test for the tensors and layers that have one of these names, or null if none has. A layer
-// has its weights, and all that it does inside loops and branches too.
+// The test for the tensors and layers that have one of these names. A layer has its weights, and
+// all that it does inside loops and branches too.
 function exactMatcher(keys) {
   const wanted = new Set(keys);
   const scopes = new Set(plan.layers.map(({ name }) => name).filter((name) => wanted.has(name)));
   const isNamed = ({ names }) => names.some((name) => wanted.has(name));
-  if (!scopes.size && !plan.tensors.some(isNamed)) return null;
   const isLayerWanted = plan.layers.map(
     ({ name }) => isWithin(name, scopes) || isWithin(name.replace(CONTROL_FLOW_SCOPE, ""), scopes),
   );
@@ -94,8 +102,13 @@ function wordMatcher(word) {
     .replace(/:$/, "")
     .replace(/^(["'])(.*)\1$/, "$2")
     .replace(/:0$/, "");
-  const keys = [...new Set([key, ...unfold(key)])];
-  return exactMatcher(keys) ?? looseMatcher(keys);
+  const keys = isName(key) ? [key] : [...new Set([key, ...unfold(key)])];
+  const exact = keys.filter(isName);
+  const loose = keys.filter((each) => !isName(each));
+  const matchers = [];
+  if (exact.length) matchers.push(exactMatcher(exact));
+  if (loose.length) matchers.push(looseMatcher(loose));
+  return (item) => matchers.some((matcher) => matcher(item));
 }
 
 // Returns the spec lines that a query names, as "line 8" or "spec.yaml:8", and the test for items.
@@ -103,9 +116,9 @@ function parseQuery(query) {
   const lineTerm = /(?<!\S)line\s+(\d+)(?!\S)/gi;
   const text = query.replaceAll(`${report.specName}:`, "line ");
   const lines = [...text.matchAll(lineTerm)].map(([, line]) => Number(line));
+  const words = text.replace(lineTerm, "").match(/\S+/g) ?? [];
   // The terminal prints the number of names after a folded one, as in dense_{1,3} x2.
-  const terms = text.replace(lineTerm, "").replace(/(\}\S*)\s+x\d+(?!\S)/g, "$1");
-  const words = terms.match(/\S+/g) ?? [];
+  if (words.length > 1 && /^x\d+$/.test(words.at(-1)) && !isName(words.at(-1))) words.pop();
   const matchers = words.map(wordMatcher);
   const matches = (item) =>
     lines.every((line) => item.lines.includes(line)) && matchers.every((matcher) => matcher(item));
