@@ -118,7 +118,13 @@ def judge(program, tally):
 
 
 def _hold_page(plan):
-    (shown,) = view(build_report(plan))["signatures"]
+    page = view(build_report(plan))
+    (shown,) = page["signatures"]
+    device = shown["fullest"]["index"]
+    assert page["weights"][device] + shown["activations"][device] == plan.most_memory()
+    assert sum(size for _, size in shown["fullest"]["weights"]) == page["weights"][device]
+    listed, live = sum(each["bytes"] for each in shown["atPeak"]), shown["activations"][device]
+    assert listed == live or (listed < live and len(shown["atPeak"]) == 10)
     for part in ("layers", "byKind", "byLayer"):
         assert (
             sum(row["bytes"] * row.get("layers", 1) for row in shown[part]) == shown["traffic"]
