@@ -31,6 +31,10 @@ def showing_result(destination: Path) -> Iterator[Listener]:
     validated: list[Validation] = []
     try:
         yield Listener(console.progress, written.append, validated.append)
+    except KeyboardInterrupt:
+        if written:
+            console.tell(f"{written[0].folder} is written but not validated.")
+        raise
     except DtxError:
         if written:
             _show_head(written[0], written[0].folder)

@@ -15,6 +15,7 @@ import pytest
 import tensorflow as tf
 
 import dtx as package
+from dtx.validation.supervising import Supervisor
 from tests.support import dtx, normal
 from tests.support.reports import lopsided, spec_file
 from tests.support.runtime import export_trainer
@@ -107,6 +108,15 @@ def test_expand_says_whether_the_limits_are_kept(here, capsys):
     _, out, err = dtx(capsys, "expand", "model", "--mesh", "d=2", "--spec", spec, "--no-validate")
     assert "It is not validated." in out and "dtx validate model-dtx" in out
     assert "within the limit of 1.0 MiB" in out and "over the limit of 1.0 KiB" in err
+
+
+def test_an_interrupted_validation_says_what_is_written(here, capsys, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Supervisor, "run", interrupt)
+    status, _, err = dtx(capsys, "expand", "model", "--mesh", "d=2", "-o", "staged", "--force")
+    assert status == 130 and "staged.unvalidated is written but not validated." in err
 
 
 def test_alike_signatures_share_their_rows_of_results(here, capsys):
