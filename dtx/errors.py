@@ -14,6 +14,11 @@ class Fault(NamedTuple):
     file: Path | None = None
     line: int | None = None
 
+    @classmethod
+    def in_file(cls, file: str | Path, line: int | None, cause: str) -> Self:
+        location = f"{file}:{line}" if line else file
+        return cls(f"{location}: {cause}", Path(file), line)
+
 
 class DtxError(Exception):
     """The base of every error that dtx reports without a traceback.
@@ -37,6 +42,9 @@ class DtxError(Exception):
     def add_detail(self, detail: str) -> None:
         self.lines.append(f"  {detail}")
 
+    def as_one_line(self) -> str:
+        return " ".join(line.strip() for line in self.lines)
+
     def at(self, file: Path, line: int | None = None) -> Self:
         """Record the file, and the line, in which the cause is. Returns the error."""
         self._location = (file, line)
@@ -44,7 +52,7 @@ class DtxError(Exception):
 
     def located_faults(self) -> list[Fault]:
         """Each cause of the error, for an annotation in CI."""
-        return [Fault(" ".join(line.strip() for line in self.lines), *self._location)]
+        return [Fault(self.as_one_line(), *self._location)]
 
 
 class InputError(DtxError):

@@ -1,6 +1,5 @@
 """The differences between two plans. Those that must fail a check are errors, the rest notes."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from fractions import Fraction
@@ -12,6 +11,7 @@ from dtx.checking.findings import Contribution, Finding, largest, lines_of, merg
 from dtx.checking.limits import peak_contributions
 from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Baseline, RecordedSignature
+from dtx.report.devices import largest_at_peak_on
 from dtx.report.document import Cause, LayoutEntry, PlannedEntry, Report, Signature
 from dtx.report.names import fold_group, fold_names, group_repeats, natural_key
 from dtx.sharding import Mesh
@@ -223,7 +223,7 @@ def _block_bytes(baseline: Baseline, weight: LayoutEntry) -> Counter[int]:
     """The bytes of a weight's largest block, for each device that holds a block."""
     mesh = Mesh(baseline.mesh)
     shape = [size or 0 for size in weight.shape or ()]
-    block_bytes = math.prod(weight.layout.local_shape(shape, mesh, 0)) * weight.dtype.size
+    block_bytes = weight.block_bytes(shape, mesh, device=0)
     return Counter(dict.fromkeys(weight.holders(mesh), block_bytes))
 
 
@@ -267,7 +267,7 @@ def _cost_changes(
     subject = "peak memory on the fullest device"
     if memory := change(Cost.MEMORY, subject, old.peak_device_bytes, new.peak_device_bytes):
         if plan and memory.severity == "error":
-            memory.message += f", on device {plan.listed_device}"
+            memory.message += f", on device {largest_at_peak_on(plan)}"
             memory.details = largest(peak_contributions(plan)[:3])
         yield memory
 

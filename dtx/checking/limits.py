@@ -9,7 +9,8 @@ from msgspec import Struct
 from dtx.checking.findings import Contribution, Finding, largest, lines_of
 from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import FunctionPlan, Plan
-from dtx.report.document import Report, Signature, Transfer, index_of_largest
+from dtx.report.devices import fullest_device, index_of_largest, weights_on
+from dtx.report.document import Report, Signature, Transfer
 from dtx.report.names import layer_of
 from dtx.report.wording import device_title
 from dtx.text import counted, flops_text, guess_mark, size_text
@@ -95,7 +96,7 @@ def peak_contributions(signature: Signature) -> list[Contribution]:
 
 def _weight_contributions(report: Report, device: int) -> list[Contribution]:
     contributions = []
-    for name, size in report.weights_on(device).items():
+    for name, size in weights_on(report, device).items():
         entry = report.variables[name]
         what = f"weight {entry.layout_text()}"
         contributions.append(Contribution(name, what, size, lines_of([entry])))
@@ -139,7 +140,7 @@ def _weights(_: Plan, report: Report) -> Iterator[_Measurement]:
 
 def _memory(_: Plan, report: Report) -> Iterator[_Measurement]:
     for name, call in report.signatures.items():
-        device = report.fullest_device(call)
+        device = fullest_device(report, call)
         held = [*_weight_contributions(report, device), *peak_contributions(call)]
         yield _Measurement(call.peak_device_bytes, held, name, Cost.MEMORY in call.guessed, device)
 

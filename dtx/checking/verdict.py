@@ -23,6 +23,7 @@ from dtx.report.baseline import (
     summarize,
 )
 from dtx.report.building import build_report
+from dtx.report.devices import fullest_device
 from dtx.report.document import Guess, Report
 from dtx.report.names import natural_key
 from dtx.report.stored import read_baseline
@@ -141,7 +142,7 @@ def _figures(report: Report, name: str) -> SampledFigures:
         **asdict(figures(signature)),
         sample_shapes={key: signature.inputs[key].sample_shape for key in keys},
         guesses=signature.guesses,
-        fullest_device=report.fullest_device(signature),
+        fullest_device=fullest_device(report, signature),
     )
 
 

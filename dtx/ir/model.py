@@ -64,6 +64,13 @@ class Function:
     def inputs(self) -> dict[str, Value]:
         return dict(zip(self.input_keys, self.graph.args, strict=True))
 
+    @property
+    def dense_inputs(self) -> list[Value]:
+        """The inputs that can have a batch: no scalars, and no parts of sparse or ragged ones."""
+        return [
+            value for value in self.graph.args if value.rank and value not in self.composite_inputs
+        ]
+
     def keys_of(self, key: str) -> list[str]:
         """An input's key and its aliases."""
         return [key, *(alias for alias, first in self.aliases.items() if first == key)]

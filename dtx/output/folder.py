@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from dtx.errors import InputError, ModelError, RunError, nearest
 from dtx.files import refuse_url, write_atomically
-from dtx.report.document import Input, Report, Signature
+from dtx.report.document import Input, Outcome, Report, Signature
 from dtx.report.paths import found_from
 from dtx.report.render.html import render_html
 from dtx.report.stored import read_report
@@ -84,9 +84,21 @@ class OutputFolder:
         advice = nearest(name, self.signatures) or f" It has: {all_names}."
         raise InputError(f"{self.path} has no signature {name!r}.{advice}")
 
+    @property
+    def validation_outcome(self) -> Outcome | UnsetType:
+        """Whether the graphs have passed validation. An old release's saved state does not say."""
+        result = self.report.validation
+        if result is None:
+            is_saved_state = self.report.trained is not UNSET
+            return self.report.validation_before_saving if is_saved_state else "never validated"
+        if result.passed:
+            return "passed"
+        divergence = result.first_divergence
+        return "never validated" if divergence and not divergence.is_mismatch else "failed"
+
     def validation_warning(self) -> str | None:
         """Say so if the folder was never validated or has failed, or the one it was saved from."""
-        outcome = self.report.validation_outcome
+        outcome = self.validation_outcome
         if outcome in ("passed", UNSET):
             return None
         doubt = "failed its validation" if outcome == "failed" else "was never validated"

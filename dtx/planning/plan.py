@@ -1,6 +1,5 @@
 """The Plan: a model's shardings, Programs and costs. Making one reads no weights."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,10 +24,6 @@ from dtx.spec import Assumption, Spec
 from dtx.spmd.instrumentation import after_program_pass
 
 _MOST_STAGING_ATTEMPTS = 6
-# By how many times a default split may exceed the least work, and then the least traffic, and still
-# count as just as good.
-_SIMILAR_WORK = 1.5
-_SIMILAR_TRAFFIC = 2
 
 
 @dataclass(frozen=True)
@@ -158,27 +153,10 @@ def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) 
             plans[chosen] = _plan_within_limits(variant, topology)
         return plans[chosen]
 
-    # One plan tries a dimension of every signature, since their costs are counted apart.
-    candidates = [resolved.default_split.candidates(function) for function in functions]
-    costs: list[dict[int, Costs]] = [{} for _ in functions]
-    for trial in itertools.zip_longest(*candidates, fillvalue=0):
-        for by_dim, dim, signature in zip(costs, trial, plan_with(trial).signatures, strict=True):
-            by_dim.setdefault(dim, signature.costs)
-    return plan_with(tuple(map(_best_dim, costs)))
+    def costs_with(chosen: tuple[int, ...]) -> list[Costs]:
+        return [signature.costs for signature in plan_with(chosen).signatures]
 
-
-def _best_dim(costs: Mapping[int, Costs]) -> int:
-    """The first dimension that is about the best by work, and among those by traffic."""
-    if len(costs) == 1:
-        return 0
-    work = {dim: int(each.flops.max()) for dim, each in costs.items()}
-    traffic = {dim: costs[dim].communication for dim in _near_least(work, _SIMILAR_WORK)}
-    return _near_least(traffic, _SIMILAR_TRAFFIC)[0]
-
-
-def _near_least(amounts: Mapping[int, int], factor: float) -> list[int]:
-    bound = factor * min(amounts.values())
-    return [dim for dim, amount in amounts.items() if amount <= bound]
+    return plan_with(resolved.default_split.best_dims(costs_with))
 
 
 def _plan_within_limits(resolved: ResolvedSpec, topology: Topology) -> Plan:

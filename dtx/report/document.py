@@ -59,11 +59,6 @@ At: TypeAlias = Annotated[
 ]
 
 
-def index_of_largest(figures: Sequence[int]) -> int:
-    """The first of the devices that have the largest figure."""
-    return figures.index(max(figures))
-
-
 class TypedEntry(Struct):
     """The element type and the global shape of a tensor."""
 
@@ -99,6 +94,10 @@ class LayoutEntry(TypedEntry, kw_only=True):
 
     def layout_text(self) -> str:
         return self.place.appended_to(str(Layout.parse(self.splits)))
+
+    def block_bytes(self, shape: Sequence[int], mesh: Mesh, device: int) -> int:
+        """The size of a device's block, if the tensor has this shape."""
+        return math.prod(self.layout.local_shape(shape, mesh, device)) * self.dtype.size
 
 
 class SampledEntry(LayoutEntry):
@@ -180,14 +179,6 @@ class Variable(ComputedEntry):
     @property
     def is_replicated(self) -> bool:
         return self.device_bytes == self.bytes and not self.at
-
-    def bytes_on(self, mesh: Mesh, device: int) -> int:
-        """The size of a device's own block, which is 0 if the weight is placed elsewhere."""
-        if device not in self.holders(mesh):
-            return 0
-        if self.sample_shape is None:
-            return self.device_bytes
-        return math.prod(self.layout.local_shape(self.sample_shape, mesh, device)) * self.dtype.size
 
     def block_key(self, mesh: Mesh, device: int) -> str:
         """The key of a device's block in the expanded model's checkpoint."""
@@ -444,13 +435,6 @@ class Signature(Struct):
         return {cost for guess in self.guesses for cost in guess.affects}
 
     @property
-    def listed_device(self) -> int:
-        """The device whose tensors `largest_at_peak` lists."""
-        if self.largest_at_peak_on is UNSET:
-            return index_of_largest(self.device_activation_bytes)
-        return self.largest_at_peak_on
-
-    @property
     def may_loop_forever(self) -> bool:
         """Whether a loop ends only when its data says so, and thus might never end."""
         has_unbounded_loop = any(not loop.bounded for loop in self.loops.values())
@@ -596,28 +580,3 @@ class Report(Struct, kw_only=True):
         ]
         | UnsetType
     ) = UNSET
-
-    def device_memory(self, signature: Signature) -> list[int]:
-        """Each device's weights plus its peak activations. The fullest device has the most."""
-        per_device = zip(self.device_weight_bytes, signature.device_activation_bytes, strict=True)
-        return [weights + activations for weights, activations in per_device]
-
-    def fullest_device(self, signature: Signature) -> int:
-        return index_of_largest(self.device_memory(signature))
-
-    def weights_on(self, device: int) -> dict[str, int]:
-        """The bytes that each weight takes on a device, leaving out those that take none."""
-        mesh = Mesh(self.mesh)
-        sizes = {name: weight.bytes_on(mesh, device) for name, weight in self.variables.items()}
-        return {name: size for name, size in sizes.items() if size}
-
-    @property
-    def validation_outcome(self) -> Outcome | UnsetType:
-        """Whether the graphs have passed validation. An old release's saved state does not say."""
-        if self.validation is None:
-            is_saved_state = self.trained is not UNSET
-            return self.validation_before_saving if is_saved_state else "never validated"
-        divergence = self.validation.first_divergence
-        if self.validation.passed:
-            return "passed"
-        return "never validated" if divergence and not divergence.is_mismatch else "failed"

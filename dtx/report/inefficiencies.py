@@ -9,6 +9,7 @@ from dtx.ir.traversal import in_order
 from dtx.planning.cost.costs import shares_of_work
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Tracer
+from dtx.report.devices import index_of_largest
 from dtx.report.document import Advice, Cause, Report
 from dtx.report.names import fold_names
 from dtx.report.wording import sizes_note
@@ -176,7 +177,7 @@ def _uneven_work(plan: Plan, report: Report) -> Advice | None:
         if ratio >= IMBALANCE:
             return Advice(
                 "unbalanced",
-                f"in {name}, device {work.index(max(work))} does {ratio:.1f} times the mean "
+                f"in {name}, device {index_of_largest(work)} does {ratio:.1f} times the mean "
                 "arithmetic, since some sizes do not divide by their axes. "
                 f"{sizes_note([signature])}",
             )

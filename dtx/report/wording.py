@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Figures, RecordedSignature
+from dtx.report.devices import device_memory, fullest_device
 from dtx.report.document import Cause, Guess, Report, Signature
 from dtx.sharding import MICRO, Mesh
 from dtx.text import Line, Table, counted, flops_text, guess_mark, listed, merge_alike, size_text
@@ -46,8 +47,8 @@ def device_title(mesh: Mapping[str, int], device: int) -> str:
 
 def fullest_device_note(report: Report, signature: Signature) -> str:
     """Names the device that needs the most memory, and says what it holds."""
-    memory = report.device_memory(signature)
-    device = report.fullest_device(signature)
+    memory = device_memory(report, signature)
+    device = fullest_device(report, signature)
     mark = guess_mark(Cost.MEMORY in signature.guessed)
     if len(set(memory)) == 1:
         subject = "Each device needs"

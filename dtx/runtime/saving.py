@@ -129,7 +129,7 @@ def save_state(
         folder.report,
         source=source,
         validation=None,
-        validation_before_saving=folder.report.validation_outcome,
+        validation_before_saving=folder.validation_outcome,
         trained=destination.is_trained,
         files=checksums,
     )

@@ -164,5 +164,6 @@ class Spec:
 
     def fault(self, line: int | None, cause: str) -> Fault:
         """Return a fault of the entry on a line, or of a flag."""
-        message = f"{self.location(line)}: {cause}"
-        return Fault(message, self.path, line) if self.path and line else Fault(message)
+        if self.path and line:
+            return Fault.in_file(self.path, line, cause)
+        return Fault(f"{self.location(line)}: {cause}")

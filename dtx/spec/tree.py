@@ -58,8 +58,7 @@ class YamlNode:
 
 def refusal(file: str | Path, cause: str, line: int | None = None) -> SpecError:
     """The error for a fault after which a file cannot be read any further."""
-    location = f"{file}:{line}" if line else file
-    return SpecError([Fault(f"{location}: {cause}", Path(file), line)])
+    return SpecError([Fault.in_file(file, line, cause)])
 
 
 def from_python(value: Any, depth: int = 0) -> YamlNode:

@@ -39,28 +39,15 @@ _NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]{1,18})?")
 
 def parse_size(text: str | int) -> int:
     """Parse a number of bytes, with or without a unit: 4096, 64MiB or 1.5 GB."""
-    size = _parse_quantity(text, _BYTES_PER_UNIT)
-    if size is None:
-        raise InputError(
-            f"{text!r} is not a size: write a number of bytes, or add a unit, as in 64MiB or 2GB"
-        )
-    return size
+    expected = "a size: write a number of bytes, or add a unit, as in 64MiB or 2GB"
+    return _parse_quantity(text, _BYTES_PER_UNIT, expected)
 
 
-def _parse_flops(text: str | int) -> int:
-    flops = _parse_quantity(text, _FLOPS_PER_UNIT)
-    if flops is None:
-        raise InputError(
-            f"{text!r} is not a number of operations: write it as in 6.0e+8 or 600MFLOP"
-        )
-    return flops
-
-
-def _parse_quantity(text: str | int, scales: Mapping[str, int]) -> int | None:
-    """A number times the scale of its unit, or None if it is no number or has another unit."""
+def _parse_quantity(text: str | int, scales: Mapping[str, int], expected: str) -> int:
+    """Parse a number, times the scale of its unit. `expected` tells the user what to write."""
     quantity = _QUANTITY.fullmatch(str(text).strip().replace("_", "").lower())
     if not quantity or quantity["unit"] not in scales:
-        return None
+        raise InputError(f"{text!r} is not {expected}")
     return int(Fraction(quantity["number"]) * scales[quantity["unit"]])
 
 
@@ -99,7 +86,8 @@ def parse_limit(key: str, value: Any) -> int | bool:
     if key == "max_collectives":
         return _parse_count(value)
     if key == "max_device_flops":
-        return _parse_flops(value)
+        expected = "a number of operations: write it as in 6.0e+8 or 600MFLOP"
+        return _parse_quantity(value, _FLOPS_PER_UNIT, expected)
     return parse_size(value)
 
 

@@ -101,7 +101,7 @@ def _read_warmups(models: ModelPair, caveats: Caveats) -> list[Warmup]:
         for warmup in warmups:
             warmup_inputs(warmup, folder.signature(warmup.signature), folder)
     except InputError as error:
-        cause = " ".join(line.strip() for line in error.lines).removesuffix(".")
+        cause = error.as_one_line().removesuffix(".")
         caveats.warn(
             f"{cause}. TF Serving will not load the result until you mend or remove its {WARMUP}."
         )

@@ -74,6 +74,7 @@ def collectives(
 @options.grouped()
 def costs(source: Source, planning: options.Planning, as_json: options.Json = False) -> None:
     """Show each device's weights, peak memory, work and traffic."""
+    from dtx.report.devices import fullest_device, largest_at_peak_on
     from dtx.report.render import tables
 
     report = _report_of(source, planning)
@@ -85,9 +86,9 @@ def costs(source: Source, planning: options.Planning, as_json: options.Json = Fa
                 "device_activation_bytes": signature.device_activation_bytes,
                 "device_flops": signature.device_flops,
                 "device_sent_bytes": signature.device_sent_bytes,
-                "fullest_device": report.fullest_device(signature),
+                "fullest_device": fullest_device(report, signature),
                 "largest_at_peak": signature.largest_at_peak,
-                "largest_at_peak_on": signature.listed_device,
+                "largest_at_peak_on": largest_at_peak_on(signature),
             }
             for name, signature in report.signatures.items()
         }

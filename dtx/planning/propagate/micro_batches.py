@@ -46,9 +46,9 @@ def _batch_dims(model: Model) -> dict[Value, int | None]:
     """For each weight and input, the dimension to split into micro-batches, if it has one."""
     batch_dims: dict[Value, int | None] = {weight.handle: None for weight in model.weights}
     for function in model.functions:
+        dense_inputs = set(function.dense_inputs)
         for value in function.graph.args:
-            is_dense = value.rank > 0 and value not in function.composite_inputs
-            has_batch = is_dense and dims.static(value.dims)[0] not in (0, 1)
+            has_batch = value in dense_inputs and dims.static(value.dims)[0] not in (0, 1)
             batch_dims[value] = 0 if has_batch else None
     return batch_dims
 

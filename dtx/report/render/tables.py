@@ -11,6 +11,7 @@ from dtx.planning.cost.kinds import Cost
 from dtx.report import wording
 from dtx.report.baseline import figures
 from dtx.report.crossings import Crossing, crossings
+from dtx.report.devices import largest_at_peak_on
 from dtx.report.document import PlannedEntry, Report, Signature, Transfer, Variable
 from dtx.report.names import fold_group, group_repeats, natural_key
 from dtx.report.render.blocks import draw_blocks
@@ -290,7 +291,7 @@ def _largest_at_peak(signature: Signature) -> list[Line]:
     largest = listed(
         f"{live.tensor} ({mark}{size_text(live.bytes)})" for live in signature.largest_at_peak[:3]
     )
-    text = f"Largest at the peak of device {signature.listed_device}: {largest}"
+    text = f"Largest at the peak of device {largest_at_peak_on(signature)}: {largest}"
     return [Line(text)] if largest else []
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 
 from dtx.report import wording
 from dtx.report.crossings import crossings
+from dtx.report.devices import fullest_device, index_of_largest, largest_at_peak_on, weights_on
 from dtx.report.document import (
     Cause,
     PlannedEntry,
@@ -20,7 +21,6 @@ from dtx.report.document import (
     Transfer,
     Validation,
     Variable,
-    index_of_largest,
 )
 from dtx.report.layers import Layers
 from dtx.report.names import fold_group, group_repeats, natural_key
@@ -99,9 +99,9 @@ class _SignatureView:
             "sent": signature.device_sent_bytes,
             "guesses": signature.guesses,
             "staging": _staging(signature),
-            "fullest": _device(self._report, self._report.fullest_device(signature)),
+            "fullest": _device(self._report, fullest_device(self._report, signature)),
             "fullestNote": wording.fullest_device_note(self._report, signature),
-            "atPeakOn": wording.device_title(self._report.mesh, signature.listed_device),
+            "atPeakOn": wording.device_title(self._report.mesh, largest_at_peak_on(signature)),
             "atPeak": [
                 {**asdict(live), "causes": self._causes(live.causes)}
                 for live in signature.largest_at_peak
@@ -229,7 +229,7 @@ class _SignatureView:
 
 def _device(report: Report, device: int) -> Json:
     """A device, with the names and the bytes of its weights, the largest first."""
-    weights = Counter(report.weights_on(device)).most_common()
+    weights = Counter(weights_on(report, device)).most_common()
     return {"index": device, "title": wording.device_title(report.mesh, device), "weights": weights}
 
 
