@@ -53,7 +53,8 @@ def _call_cost_lines(
     )
     if plan.spec.stages:
         idle_share = plan.pipeline(rates, signature).idle_share
-        yield f"Its stages are idle for {idle_share:.0%} of that time."
+        mark = guess_mark(any(guesses.affect(cost) for cost in Cost if cost != Cost.MEMORY))
+        yield f"Its stages are idle for {mark}{idle_share:.0%} of that time."
 
 
 def mesh_title(spec: Spec) -> str:

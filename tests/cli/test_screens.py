@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pty
+import re
 import shutil
 import struct
 import subprocess
@@ -16,7 +17,7 @@ import tensorflow as tf
 
 import dtx as package
 from dtx.validation.supervising import Supervisor
-from tests.support import dtx, normal
+from tests.support import dtx, export, normal
 from tests.support.reports import lopsided, spec_file
 from tests.support.runtime import export_trainer
 
@@ -117,6 +118,17 @@ def test_an_interrupted_validation_says_what_is_written(here, capsys, monkeypatc
     monkeypatch.setattr(Supervisor, "run", interrupt)
     status, _, err = dtx(capsys, "expand", "model", "--mesh", "d=2", "-o", "staged", "--force")
     assert status == 130 and "staged.unvalidated is written but not validated." in err
+
+
+@pytest.mark.parametrize(("spec", "mark"), [("", "~"), ("assume: {while: 3}", "")])
+def test_plan_marks_an_idle_share_that_rests_on_a_guess(spec, mark, tmp_path, capsys):
+    def function(x, first, second):
+        return tf.while_loop(lambda x: x[0, 0] < 1, lambda x: [x @ second], [x @ first])
+
+    weights = dict.fromkeys(("first", "second"), normal(8, 8))
+    model = export(tmp_path / "model", function, {"x": [4, 8]}, weights)
+    out = dtx(capsys, "plan", model, "--stages", 2, "--spec", spec_file(tmp_path, spec))[1]
+    assert re.findall(r"idle for (~?)\d+%", out) == [mark]
 
 
 def test_alike_signatures_share_their_rows_of_results(here, capsys):

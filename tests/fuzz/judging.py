@@ -83,6 +83,9 @@ def judge(program, tally):
         assert "works on it directly" in str(error) or "and also split over" in str(error), error
         tally.outcomes["programs whose places contradict each other"] += 1
         return
+    default_layouts = (pin.layout for pin in plan.pins.values() if pin.origin == "default")
+    if any(not layout.dims[0].axes for layout in default_layouts):
+        tally.outcomes["programs whose default split is not the batch"] += 1
     _hold_page(plan)
     least = 1 if program.shares_all else calls.LEAST_NODES
     with mock.patch.object(calls, "LEAST_NODES", least), running(plan, program.form) as call:

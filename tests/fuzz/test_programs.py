@@ -1,5 +1,7 @@
 """A seeded, short run of the fuzzer. CONTRIBUTING.md says how to make a long one."""
 
+from dataclasses import replace
+
 import pytest
 
 from dtx.passes import pipeline
@@ -23,6 +25,24 @@ def test_random_programs(seed):
         tally.outcomes["calls answered, with their bytes counted"]
         and tally.outcomes["calls that fail in both"]
     )
+
+
+def with_a_small_batch(program):
+    """The program with nothing pinned, and inputs whose first size is fixed at 1."""
+    return replace(
+        program,
+        inputs=tuple((dtype, (0, *shape[1:3], 1)) for dtype, shape in program.inputs),
+        sizes=((1, 1), (8, 8), *program.sizes[2:]),
+        mesh=(4,),
+        pins=0,
+    )
+
+
+@pytest.mark.slow
+def test_random_programs_with_a_small_batch():
+    tally = Tally()
+    for_programs(30, 0, lambda program: judge(with_a_small_batch(program), tally))
+    assert tally.outcomes["programs whose default split is not the batch"]
 
 
 @pytest.mark.slow
