@@ -107,7 +107,11 @@ class OutOfTime(RunError):
     """A call exceeded the time that dtx had allowed it."""
 
 
-class WorkerExited(RunError):
+class WorkerLost(RunError):
+    """A worker has stopped, or cannot be reached."""
+
+
+class WorkerExited(WorkerLost):
     """A worker that dtx had started has ended."""
 
     was_killed = False  # by SIGKILL, as a process is when the system runs out of memory

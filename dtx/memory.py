@@ -62,9 +62,10 @@ class PeakKeeper:
     Freed memory is returned only when it would raise the peak, since getting it back takes time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, free_growth: int = 0) -> None:
+        """Nothing is returned until the process has grown by `free_growth` bytes."""
         self._process = psutil.Process()
-        self._allowed = 0
+        self._allowed = self._process.memory_info().rss + free_growth
 
     def check(self) -> None:
         if self._process.memory_info().rss > self._allowed:

@@ -1,6 +1,7 @@
 """Times an expanded model and its original, each in a session with Grappler, as a server would."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,15 @@ import numpy as np
 from dtx.bench.figures import Bench, Figures, verdict
 from dtx.bench.inputs import made_up_inputs
 from dtx.bench.memory import MemoryGauge
+from dtx.bench.timeline import is_timeline, timeline
 from dtx.errors import InputError, RunError
 from dtx.output import weights
 from dtx.output.folder import OutputFolder
+from dtx.output.guard import FileDestination
 from dtx.progress import SILENT, Progress
 from dtx.runtime.arrays import Arrays
+from dtx.runtime.cluster import IN_PROCESS, Cluster, Workers
+from dtx.runtime.cores import usable_cores
 from dtx.runtime.expanded import ExpandedSession, linked_recipe, open_expanded
 from dtx.runtime.gpus import Gpus, create_logical_gpus, local_gpus
 from dtx.runtime.inputs import read_inputs
@@ -23,6 +28,7 @@ from dtx.runtime.quiet import tf
 from dtx.runtime.session import Session, session_config
 from dtx.runtime.tf_errors import Rejected
 from dtx.stopwatch import Timing, seconds_of, time_interleaved
+from dtx.text import counted
 from dtx.validation.original import open_original
 
 _MIN_CALLS = 7
@@ -36,17 +42,29 @@ def bench(
     *,
     signature: str | None = None,
     seconds: float,
+    trace: Path | None = None,
     allow_unsafe_ops: bool = False,
+    workers: Workers = IN_PROCESS,
     progress: Progress = SILENT,
 ) -> Bench:
-    """Time each model's load and first call, and then alternate their calls for about `seconds`."""
+    """Time each model's load and first call, and then alternate their calls for about `seconds`.
+
+    The original always runs in this process. `trace` is a file for the timeline of one more call.
+    """
+    workers.check(folder.mesh.devices)
     chosen = folder.signature(signature)
     model = weights.find_model(folder, model)
     arrays = read_inputs(inputs, folder, chosen) if inputs else None
+    trace_file = None
+    if trace:
+        sources = [model, folder.path, *filter(None, [inputs])]
+        trace_file = FileDestination(trace, sources, is_own=is_timeline)
+        trace_file.check_early()
     recipe = linked_recipe(folder, allow_unsafe_ops)
     weights.verify_blocks(folder, progress)
-    create_logical_gpus(folder)
-    gpus = local_gpus(folder)
+    if workers.is_in_process:
+        create_logical_gpus(folder)
+    gpus = local_gpus(folder, count=None if workers.is_in_process else 1)
     if arrays is None:
         progress.start("Making up inputs")
         arrays = made_up_inputs(folder, model, chosen, recipe, allow_unsafe_ops)
@@ -55,6 +73,7 @@ def bench(
     _warm_up_tensorflow(config)
 
     with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(workers.connect(folder.mesh.devices, progress=progress))
         progress.start("Loading the original")
         gauge = MemoryGauge(1) if gpus else None
         try:
@@ -71,13 +90,23 @@ def bench(
             raise
 
         progress.start("Loading the expanded model")
-        gauge = MemoryGauge(gpus.count) if gpus else None
-        expanded_session = stack.enter_context(open_expanded(folder, recipe, optimise=True))
+        gauge = MemoryGauge(gpus.count) if gpus and not cluster else None
+        expanded_session = stack.enter_context(
+            open_expanded(folder, recipe, cluster, optimise=True)
+        )
         expanded = _call_once(expanded_session, chosen.name, arrays, gauge)
 
         progress.start("Calling both alternately")
         calls = {"original": original.call, "expanded": expanded.call}
-        timings = time_interleaved(calls, _MIN_CALLS, seconds, _WARM_UP_CALLS)
+        timings = expanded_session.steps.wait_for(
+            lambda: time_interleaved(calls, _MIN_CALLS, seconds, _WARM_UP_CALLS)
+        )
+        if trace_file:
+            progress.start("Tracing a call")
+            # The first traced call also has its graph optimised and sent to the workers.
+            expanded_session.trace(chosen.name, arrays)
+            step_stats = expanded_session.trace(chosen.name, arrays)
+            trace_file.write(timeline(step_stats, folder.mesh.devices))
 
     original_figures = original.figures(_describe_one_device(gpus), timings["original"])
     expanded_figures = expanded.figures(expanded_session.where, timings["expanded"])
@@ -89,7 +118,7 @@ def bench(
         expanded=expanded_figures,
         ratio=expanded_figures.call_seconds / original_figures.call_seconds,
         verdict=verdict(original_figures, expanded_figures),
-        notes=_notes(folder, gpus, expanded_session),
+        notes=_notes(folder, gpus, expanded_session, cluster),
     )
 
 
@@ -118,11 +147,11 @@ def _call_once(
     session: Session, signature: str, inputs: Arrays, gauge: MemoryGauge | None
 ) -> _WarmModel:
     """Time a model's first call. With a gauge, a second call measures its memory."""
-    prepared = session.prepare_call(signature, inputs)
+    compiled = functools.cache(lambda: session.direct_call(signature, inputs))
 
     def call() -> None:
         try:
-            prepared()
+            compiled()(inputs)
         except Rejected as error:
             raise InputError(
                 f"a call of {signature} fails in {session.recipe.origin}: {error}",
@@ -130,7 +159,7 @@ def _call_once(
                 "Give others with --inputs FILE.",
             ) from error
 
-    first_call_seconds = seconds_of(call)
+    first_call_seconds = session.steps.wait_for(lambda: seconds_of(call))
     peak_bytes = gauge.peak_of(call) if gauge else None
     return _WarmModel(call, session.loading.seconds, first_call_seconds, peak_bytes)
 
@@ -156,14 +185,19 @@ def _describe_one_device(gpus: Gpus | None) -> str:
     return "1 logical GPU" if gpus.are_logical else "1 GPU"
 
 
-def _notes(folder: OutputFolder, gpus: Gpus | None, expanded: ExpandedSession) -> list[str]:
+def _notes(
+    folder: OutputFolder, gpus: Gpus | None, expanded: ExpandedSession, cluster: Cluster | None
+) -> list[str]:
     """What a reader must know to interpret the figures."""
     notes = []
-    if shared := _shared_hardware(folder, gpus):
-        notes.append(
-            f"The logical devices share {shared}, "
-            "so this shows what sharding costs, not what more hardware gains."
-        )
+    consequence = "so this shows what sharding costs, not what more hardware gains."
+    if cluster is None:
+        if shared := _shared_hardware(folder, gpus):
+            notes.append(f"The logical devices share {shared}, {consequence}")
+    elif cluster.processes:
+        notes.append(f"The workers share this machine, {consequence}")
+    elif not gpus:
+        notes.append(f"The original ran on {counted(usable_cores(), 'core')} of this machine.")
     notes += [f"{note[0].upper()}{note[1:]}." for note in expanded.notes]
     return notes
 

@@ -18,6 +18,7 @@ from dtx.ir.traversal import in_order
 from dtx.lowering.dependencies import predecessors
 from dtx.lowering.device_graphs.context import Context
 from dtx.planning.plan import Plan
+from dtx.spmd import Collective
 
 _Segment = list[DeviceNode]
 
@@ -71,6 +72,9 @@ def _lanes(nodes: Sequence[DeviceNode], contexts: Sequence[Context]) -> dict[Dev
         if context is None or node.scope.is_function:
             continue
         if node.is_control_primitive or node.is_constant:
+            continue
+        # The first micro-batch slices a tensor for all the others, and must not get ahead by that.
+        if isinstance(context.step_of[node], Collective):
             continue
         micro_batch = context.micro_batch_of(node)
         if micro_batch is not None:

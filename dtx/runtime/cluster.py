@@ -15,10 +15,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dtx import defaults
-from dtx.errors import InputError, RunError, WorkerExited
+from dtx.errors import InputError, WorkerExited, WorkerLost
 from dtx.progress import SILENT, Progress
 from dtx.tf.ops import custom_ops
 
@@ -157,11 +157,30 @@ def bypass_proxies(tasks: Sequence[Task]) -> None:
     os.environ[_NO_GRPC_PROXY] = ",".join(dict.fromkeys(host for host in exempt if host))
 
 
-class LocalWorker(NamedTuple):
-    """A worker that this process has started."""
+class LocalWorker:
+    """A `dtx worker` that this process starts."""
 
-    process: subprocess.Popen[bytes]
-    log: Path  # its standard error
+    def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
+        self._command = command
+        self._environment = environment
+        self.log = log  # its standard error
+        self.start()
+
+    def start(self) -> None:
+        with self.log.open("wb") as stderr:
+            self.process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+                env=self._environment,
+                # Ctrl-C must reach only this process, which may have calls to finish.
+                start_new_session=True,
+            )
+
+    def stop(self) -> None:
+        with self.process:
+            self.process.kill()
 
 
 class Cluster:
@@ -172,24 +191,31 @@ class Cluster:
     ) -> None:
         self.tasks = tasks
         self.processes = dict(zip(tasks, processes, strict=False))
+        # The worker that sessions connect to, and that keeps their whole graph. The first is the
+        # fastest, since it splits the inputs and joins the outputs.
+        self.master = tasks[0]
         self._timeout = timeout
         self._has_answered: set[Task] = set()
 
     @property
     def target(self) -> str:
-        """The address that a session connects to.
-
-        That worker also keeps the whole graph. The first has the joined outputs to hold already.
-        """
-        return f"grpc://{self.tasks[-1].address}"
+        return f"grpc://{self.master.address}"
 
     @property
     def process_ids(self) -> list[int]:
         """Those of the workers that this process has started."""
         return [worker.process.pid for worker in self.processes.values()]
 
+    def restart_exited(self) -> None:
+        """Start those of this process's workers again that have ended."""
+        for task, worker in self.processes.items():
+            if worker.process.poll() is not None:
+                worker.stop()
+                worker.start()
+                self._has_answered.discard(task)
+
     def check(self) -> None:
-        """Raise a RunError that names the worker, if one has died or is silent for the timeout.
+        """Raise WorkerLost with the worker's name, if one has died or is silent for the timeout.
 
         TensorFlow's own timeout would also end a step that is merely long, and does not say which
         worker is at fault.
@@ -209,13 +235,13 @@ class Cluster:
                 return
             self._raise_if_exited(task)
             if was_running and isinstance(error, ConnectionRefusedError):
-                raise RunError(f"{task} has stopped. Start it again with dtx worker.")
+                raise WorkerLost(f"{task} has stopped. Start it again with dtx worker.")
             if time.monotonic() >= deadline and not is_starting_here:
                 if was_running:
                     state = "is frozen or cut off"
                 else:
                     state = "has not started, or cannot be reached"
-                raise RunError(
+                raise WorkerLost(
                     f"{task} {state}: no answer in {self._timeout:g} s. "
                     "Set that time with --timeout."
                 )
@@ -225,13 +251,13 @@ class Cluster:
         """Report the exit of a local worker, with the last line of its log."""
         if task not in self.processes:
             return
-        process, log = self.processes[task]
+        worker = self.processes[task]
         try:
-            status = process.wait(_RETRY_SECONDS)
+            status = worker.process.wait(_RETRY_SECONDS)
         except subprocess.TimeoutExpired:
             return
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-        lines = log.read_text(errors="replace").strip().splitlines()
+        lines = worker.log.read_text(errors="replace").strip().splitlines()
         error = WorkerExited(f"{task} {how}: {lines[-1]}" if lines else f"{task} {how}")
         error.was_killed = status == -signal.SIGKILL
         raise error
@@ -294,7 +320,16 @@ class Workers:
     def connect(
         self, devices: int, allows_tf32: bool = True, progress: Progress = SILENT
     ) -> Iterator[Cluster | None]:
-        """Yield the cluster once all its workers answer, or None to run in this process.
+        """Like `started`, but wait until all workers answer."""
+        with self.started(devices, allows_tf32) as cluster:
+            if cluster:
+                progress.start("Waiting for the workers")
+                cluster.check()
+            yield cluster
+
+    @contextlib.contextmanager
+    def started(self, devices: int, allows_tf32: bool = True) -> Iterator[Cluster | None]:
+        """Yield the cluster, or None to run in this process.
 
         `allows_tf32` affects only new workers. Those that already run keep their own precision.
         """
@@ -302,7 +337,6 @@ class Workers:
         if self.is_in_process:
             yield None
             return
-        progress.start("Waiting for the workers")
         with contextlib.ExitStack() as stack:
             if self.workers:
                 tasks = _tasks_on_free_ports(self.workers)
@@ -311,10 +345,8 @@ class Workers:
             else:
                 tasks = self.listed_tasks
                 processes = []
-            cluster = Cluster(tasks, self.timeout, processes)
             bypass_proxies(tasks)
-            cluster.check()
-            yield cluster
+            yield Cluster(tasks, self.timeout, processes)
 
 
 IN_PROCESS = Workers()
@@ -348,16 +380,7 @@ def _start_workers(
         command += custom_ops.chosen().flags
         if not allows_tf32:
             command.append("--no-tf32")
-        log = logs / f"{task.index}.log"
-        with log.open("wb") as stderr:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=stderr,
-                env=environment,
-            )
-        stack.enter_context(process)
-        stack.callback(process.kill)
-        workers.append(LocalWorker(process, log))
+        worker = LocalWorker(command, environment, logs / f"{task.index}.log")
+        stack.callback(worker.stop)
+        workers.append(worker)
     return workers

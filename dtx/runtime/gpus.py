@@ -72,9 +72,12 @@ def without_tf32() -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
 
-def local_gpus(folder: OutputFolder) -> Gpus | None:
-    """The GPUs to run a model on. None if it is placed on CPUs, or if there are too few GPUs."""
-    count = folder.mesh.devices
+def local_gpus(folder: OutputFolder, count: int | None = None) -> Gpus | None:
+    """The GPUs to run a model on: `count` of them, or by default one for each device of its mesh.
+
+    None if it is placed on CPUs, or if there are too few GPUs.
+    """
+    count = count or folder.mesh.devices
     cards = _usable_cards(folder)
     divisions = [tf.config.get_logical_device_configuration(card) or [] for card in cards]
     card_of_gpu = []

@@ -1,6 +1,7 @@
 """Implements `dtx run`: calls an expanded model on input files, and saves its outputs and state."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,8 +51,10 @@ def run(
     # Check the inputs and the destinations first, so that none can stop a long run halfway.
     chosen, name = _choose_signature(folder, signature)
     defaults = {} if inputs else _default_inputs(folder, chosen, name)
+    # A lone file is read only once, however many calls take it.
+    read = functools.lru_cache(maxsize=1)(lambda path: read_inputs(path, folder, chosen))
     for path in inputs:
-        read_inputs(path, folder, chosen)
+        read(path)
     sources = [folder.model, *inputs]
     outputs_file = FileDestination(outputs, sources) if outputs else None
     if outputs_file:
@@ -79,7 +82,7 @@ def run(
         files: Sequence[Path | None] = [*inputs] * steps if inputs else [None] * steps
         progress.start(f"Running {name}", len(files), "calls")
         for number, file in enumerate(files, 1):
-            arrays = read_inputs(file, folder, chosen) if file else defaults
+            arrays = read(file) if file else defaults
             try:
                 (results,) = session.call([name], arrays)
             except Rejected as error:

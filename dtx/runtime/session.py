@@ -1,6 +1,7 @@
 """Runs a model in a TensorFlow session of its own, without touching the process's global state."""
 
 import contextlib
+import functools
 import gc
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -167,24 +168,46 @@ class Session:
             return self._compiled[key](feeds)
 
     def _compile(
-        self, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str]
+        self,
+        feeds: Sequence[str],
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        is_watched: bool = True,
     ) -> CompiledStep:
         sends = self._dependencies.needed_sends([*fetches, *targets])
         ops = [*(split_edge(target)[0] for target in targets), *sends]
+        compile_step = functools.partial(self.steps.compile, is_watched=is_watched)
         if self._cluster and fetches:
-            return compile_in_pieces(self.steps, self.graph, feeds, fetches, ops)
-        return self.steps.compile(feeds, fetches, ops)
+            return compile_in_pieces(compile_step, self.graph, feeds, fetches, ops)
+        return compile_step(feeds, fetches, ops)
 
     def forget_calls(self) -> None:
         """Free the executors of all calls so far. Another such call must be compiled again."""
         self.steps.wait_for(self._compiled.clear)
 
-    def prepare_call(self, signature: str, inputs: Arrays) -> Callable[[], object]:
-        """A call for timing. It has no setup left to do, and it runs in the caller's thread."""
+    def direct_call(
+        self, signature: str, input_keys: Iterable[str], output_keys: Iterable[str] = ()
+    ) -> Callable[[Arrays], Arrays]:
+        """Compile a call, by default for all outputs. Many threads may make it at the same time.
+
+        It runs in its caller's thread, so nothing watches the workers meanwhile.
+        """
+        endpoints = self.recipe.signatures[signature]
+        feeds = [endpoints.inputs[key] for key in input_keys]
+        outputs = {key: endpoints.outputs[key] for key in output_keys or endpoints.outputs}
+        step = self._compile(feeds, list(outputs.values()), (), is_watched=False)
+
+        def call(inputs: Arrays) -> Arrays:
+            values = step(self._feeds(signature, inputs))
+            return {key: values[tensor] for key, tensor in outputs.items()}
+
+        return call
+
+    def trace(self, signature: str, inputs: Arrays) -> Any:
+        """Make a call, and return TensorFlow's StepStats of it."""
         tensors = list(self.recipe.signatures[signature].outputs.values())
         fetches = [*tensors, *self._dependencies.needed_sends(tensors)]
-        feeds = self._feeds(signature, inputs)
-        return lambda: self.steps.run_in_this_thread(fetches, feeds)
+        return self.steps.trace(fetches, self._feeds(signature, inputs))
 
     def _feeds(self, signature: str, inputs: Arrays) -> Arrays:
         tensors = self.recipe.signatures[signature].inputs

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.errors import OutOfMemory, OutOfTime, RunError
+from dtx.errors import OutOfMemory, OutOfTime, RunError, WorkerLost
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.cluster import Cluster
 from dtx.runtime.quiet import tf, tf_module
@@ -46,7 +46,7 @@ class StepRunner:
 
     def close(self) -> None:
         # Closing cancels a step that still runs. It never returns if a worker is frozen.
-        concurrent.futures.wait([_in_background(self._session.close)], _CLOSE_SECONDS)
+        concurrent.futures.wait([in_background(self._session.close)], _CLOSE_SECONDS)
 
     def devices(self) -> dict[str, int]:
         """Each device's name, and its incarnation: a number that changes if its worker restarts."""
@@ -74,16 +74,26 @@ class StepRunner:
     def run(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
         return self.wait_for(lambda: self._session.run(fetches, feeds))
 
-    def run_in_this_thread(self, fetches: Any, feeds: Mapping[Any, Any]) -> Any:
-        return self._translating_errors(lambda: self._session.run(fetches, feeds))
+    def trace(self, fetches: Sequence[str], feeds: Arrays) -> Any:
+        """Run a step, and return its StepStats: when each op ran, and where."""
+        options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.FULL_TRACE)
+        metadata = tf.compat.v1.RunMetadata()
+        self.wait_for(lambda: self._session.run(fetches, feeds, options, metadata))
+        return metadata.step_stats
 
     def compile(
-        self, feeds: Sequence[str], fetches: Sequence[str], targets: Sequence[str]
+        self,
+        feeds: Sequence[str],
+        fetches: Sequence[str],
+        targets: Sequence[str],
+        is_watched: bool = True,
     ) -> CompiledStep:
         """Optimise and partition a step. Its executors are freed with the function returned.
 
-        `Session.run` keeps those of every step until the session closes.
+        `Session.run` keeps those of every step until the session closes. A step that is not
+        watched runs in its caller's thread, and waits for ever for a frozen worker.
         """
+        execute = self.wait_for if is_watched else self._translating_errors
         computed = [name for name in dict.fromkeys(fetches) if name not in feeds]
         options = tf_module("core.protobuf.config_pb2").CallableOptions(
             feed=feeds, fetch=computed, target=targets
@@ -95,7 +105,7 @@ class StepRunner:
         def run(fed: Arrays) -> Arrays:
             values = {name: self._checked_feed(name, fed[name]) for name in feeds}
             if step:
-                results = self.wait_for(lambda: step(*values.values()))
+                results = execute(lambda: step(*values.values()))
                 values |= zip(computed, map(as_array, results), strict=True)
             return {name: values[name] for name in fetches}
 
@@ -112,7 +122,7 @@ class StepRunner:
 
     def wait_for(self, work: Callable[[], T]) -> T:
         """Run `work` in another thread, so that this one can take Ctrl-C and watch the workers."""
-        future = _in_background(work)
+        future = in_background(work)
         started_at = checked_at = time.monotonic()
         while not concurrent.futures.wait([future], _POLL_SECONDS).done:
             for function in self._polled:
@@ -134,7 +144,8 @@ class StepRunner:
             if error.error_code == tf.errors.RESOURCE_EXHAUSTED:
                 raise OutOfMemory(f"TensorFlow ran out of memory: {root_cause(error)}") from error
             if error.error_code in (getattr(tf.errors, name) for name in _ENVIRONMENT_FAILURES):
-                raise RunError(f"TensorFlow failed: {root_cause(error)}") from error
+                failure = WorkerLost if self._cluster else RunError
+                raise failure(f"TensorFlow failed: {root_cause(error)}") from error
             if self._cluster and "Op type not registered" in error.message:
                 raise RunError(
                     f"a worker lacks an op: {root_cause(error)}",
@@ -150,7 +161,7 @@ def as_array(value: Any) -> NDArray[Any]:
     return np.asarray(value, object if isinstance(value, bytes) else None)
 
 
-def _in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+def in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
     """Run `work` in a daemon thread. An executor's threads would keep the process from ending."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 

@@ -56,6 +56,8 @@ class Validator:
             changed_weight = weights.first_changed_weight(folder, job.reference, progress)
         connection = job.options.workers.connect(folder.mesh.devices, False, progress)
         with connection as cluster, Spill() as spill:
+            if cluster:  # The first worker has the joined outputs to hold already.
+                cluster.master = cluster.tasks[-1]
             progress.start("Starting TensorFlow")
             with without_tf32():
                 if not cluster:

@@ -51,7 +51,7 @@ def scenario(folder):
 
         out, processes = (
             OutputFolder(folder / "out"),
-            [process for process, _ in local.processes.values()],
+            [worker.process for worker in local.processes.values()],
         )
         for name, number in (("frozen", signal.SIGSTOP), ("killed", signal.SIGKILL)):
             impatient = Cluster(local.tasks, 2)

@@ -1,5 +1,6 @@
 """The command `dtx bench`, which compares the speed of an expanded model and its original."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -20,9 +21,14 @@ def bench(
         float,
         Option(metavar="N", min=0, max=3600, help="The time to spend on calls after the first."),
     ] = 5,
+    trace: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the timeline of one call, which Perfetto opens."),
+    ] = None,
     as_json: options.Json = False,
     allow_unsafe_ops: options.AllowUnsafeOps = False,
     *,
+    where: options.Running,
     custom_ops: options.CustomOps,
 ) -> None:
     """Time an expanded model beside the original."""
@@ -37,10 +43,14 @@ def bench(
             inputs,
             signature=signature,
             seconds=seconds,
+            trace=trace,
             allow_unsafe_ops=allow_unsafe_ops,
+            workers=where.to_workers(),
             progress=progress,
         )
     if as_json:
         console.show_json(result)
     else:
         console.show(figures.bench_lines(result))
+        if trace:
+            console.show(f"Wrote {trace}. Open it at https://ui.perfetto.dev.")

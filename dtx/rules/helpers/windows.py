@@ -205,6 +205,21 @@ class Geometry:
         outputs = self.outputs(device, backward)
         return {dim: window.inputs_under(outputs[dim]) for dim, window in self.windows.items()}
 
+    def explicit_padding_attrs(self, device: Local) -> dict[str, Any] | None:
+        """The attributes with which the op itself pads a block from `with_halo`, saving a copy.
+
+        None unless the amounts are static, and the block is known to have elements.
+        """
+        paddings: list[Dim] = [0] * (2 * self.rank)
+        for dim, span in self.spans(device).items():
+            window = self.windows[dim]
+            amounts = overhang(span, window.size)
+            has_elements = dims.at_most(1, window.without_padding(span).count)
+            if None in dims.static(amounts) or not has_elements:
+                return None
+            paddings[2 * dim : 2 * dim + 2] = amounts
+        return {"padding": "EXPLICIT", "explicit_paddings": paddings}
+
     def padded(self, device: Local, ref: Ref, value: Any = 0, backward: bool = False) -> Ref:
         """A block from `with_halo`, padded so that the op needs no padding of its own."""
         spans = self.spans(device, backward)

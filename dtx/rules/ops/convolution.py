@@ -163,6 +163,8 @@ def convolution(node: Node) -> Rule:
         return convolve(device, device.inputs[0])
 
     def windowed(device: Local) -> Ref:
+        if node.op == "Conv2D" and (attrs := conv.explicit_padding_attrs(device)):
+            return convolve(device, conv.groups.own_channels(device, conv.channel), **attrs)
         return convolve(device, conv.local_image(device), **conv.unpadded_attrs)
 
     def expand(op: Expansion) -> Sequence[Sharded]:

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.errors import SpecError
+from dtx.lowering import micro_batch_order
 from dtx.planning.cost.timing import Rates
 from dtx.planning.placing.balance import SLACK, Load, StageLoads, tabulate
 from dtx.planning.placing.min_cut import Hyperedge, assign_positions
@@ -109,6 +110,19 @@ def test_micro_batches_change_no_mean_of_any_batch(topology):
         Bench(model, [F(rows, WIDTH)], dynamic=(rows,), topology=topology).run(
             {"s": 2}, **batches(4)
         )
+
+
+def test_each_stage_runs_one_micro_batch_after_another_from_the_first_on(monkeypatch):
+    chained = []
+
+    def record(emitter, earlier, later):
+        chained.append((later[0].device, earlier[0].micro_batch, later[0].micro_batch))
+        return add_barrier(emitter, earlier, later)
+
+    add_barrier = micro_batch_order._add_barrier
+    monkeypatch.setattr(micro_batch_order, "_add_barrier", record)
+    Bench(chain, [F(ROWS, WIDTH)], topology=Topology(processes=2)).run({"s": 2}, **batches(4))
+    assert sorted(chained) == [(stage, at, at + 1) for stage in range(2) for at in range(3)]
 
 
 def test_a_scan_over_micro_batches_sends_what_is_reported():
