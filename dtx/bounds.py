@@ -12,3 +12,4 @@ MAX_FOLDED_ELEMENTS = 1024  # Constant folding leaves a larger tensor for Tensor
 MAX_DEVICE_STEPS = 8_000_000  # program steps, summed over all devices
 MAX_GRAPH_BYTES = (1 << 31) - 1  # protobuf's own limit
 MAX_ASSUMED = 10**10  # any number in a spec's `assume` section, since costs are summed in int64
+MAX_SERVED_VARIANTS = 256  # input shapes and choices of outputs that a served model is compiled for

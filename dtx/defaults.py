@@ -5,6 +5,9 @@ This module imports nothing, so `dtx --help` can show the values without loading
 
 # How long a worker process may stay silent before it counts as lost.
 WORKER_TIMEOUT_SECONDS: float = 60
+SERVED_WORKER_TIMEOUT_SECONDS: float = 5
+# How long a request to `dtx serve` waits for others to share its call.
+BATCH_TIMEOUT_MILLISECONDS: float = 2
 # How often validation calls a signature that updates variables.
 VALIDATION_STEPS = 3
 # How often `dtx run` goes through its inputs.

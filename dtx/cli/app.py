@@ -17,6 +17,7 @@ from dtx.cli.commands import (
     inspect_plan,
     plan,
     run,
+    serve,
     validate,
     worker,
 )
@@ -41,6 +42,7 @@ _COMMANDS: tuple[options.Command, ...] = (
     check.diff,
     validate.validate,
     run.run,
+    serve.serve,
     bench.bench,
     gather.gather,
     worker.worker,

@@ -66,6 +66,9 @@ TrustNetwork = Annotated[
         help="Accept that anyone who reaches a worker's port can run code on it.",
     ),
 ]
+WorkerTimeout = Annotated[
+    float, Option(metavar="SECONDS", min=0.1, max=1e6, help="How long a worker may stay silent.")
+]
 
 
 @dataclass(kw_only=True)
@@ -178,10 +181,7 @@ class Running:
     ] = None
     cluster: Cluster = None
     trust_network: TrustNetwork = False
-    timeout: Annotated[
-        float,
-        Option(metavar="SECONDS", min=0.1, max=1e6, help="How long a worker may stay silent."),
-    ] = defaults.WORKER_TIMEOUT_SECONDS
+    timeout: WorkerTimeout = defaults.WORKER_TIMEOUT_SECONDS
 
     def to_workers(self) -> "Workers":
         from dtx.runtime.cluster import Workers

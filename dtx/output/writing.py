@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from dtx import bounds
+from dtx.analysis.rows import why_rows_may_mix
 from dtx.emit import HOST
 from dtx.errors import InputError, ModelError, NothingFits
 from dtx.ir import Weight, dims
@@ -76,6 +77,8 @@ def fill_folder(
     compilations = _write_model(plan, folder, progress)
     report = build_report(plan)
     record_compilation(report, compilations)
+    for function in plan.model.functions:
+        report.signatures[function.name].rows_may_mix = why_rows_may_mix(plan.analysis, function)
     report.warnings += asset_warnings
     report.source = relative_to(destination or folder, report.source)
     if found_spec:

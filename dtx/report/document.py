@@ -425,6 +425,16 @@ class Signature(Struct):
     updated_tables: (
         Annotated[list[str], Meta(description="The lookup tables that a call changes.")] | UnsetType
     ) = UNSET
+    rows_may_mix: (
+        Annotated[
+            str | None,
+            Meta(
+                description="Why requests may not share a call, or null if the rows of a batch are "
+                "proved independent. Present only in a folder's report."
+            ),
+        ]
+        | UnsetType
+    ) = UNSET
     staging: (
         Annotated[Staging, Meta(description="Present only if the spec has `stages`.")] | UnsetType
     ) = UNSET
@@ -433,6 +443,11 @@ class Signature(Struct):
     def guessed(self) -> set[str]:
         """The names of the costs that depend on a guess."""
         return {cost for guess in self.guesses for cost in guess.affects}
+
+    @property
+    def changes_state(self) -> bool:
+        """Whether a call changes variables or lookup tables."""
+        return bool(self.updates or self.updated_tables)
 
     @property
     def may_loop_forever(self) -> bool:

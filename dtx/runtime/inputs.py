@@ -94,7 +94,7 @@ def read_inputs(path: Path, folder: OutputFolder, signature: NamedSignature) -> 
     return file.inputs_of(signature, folder)
 
 
-def as_batch(records: list[bytes], signature: NamedSignature, origin: Path) -> Arrays:
+def as_batch(records: list[bytes], signature: NamedSignature, origin: Path | str) -> Arrays:
     """Serialized records as one batch for the signature's only string input."""
     keys = [key for key, described in signature.inputs.items() if described.dtype is DType.string]
     if len(keys) != 1:
@@ -113,7 +113,10 @@ def as_batch(records: list[bytes], signature: NamedSignature, origin: Path) -> A
 
 
 def as_inputs(
-    arrays: Arrays, signature: NamedSignature, origin: Path, defaults: Callable[[], Arrays] = dict
+    arrays: Arrays,
+    signature: NamedSignature,
+    origin: Path | str,
+    defaults: Callable[[], Arrays] = dict,
 ) -> Arrays:
     """The arrays that a signature takes, in its dtypes. One InputError lists every mismatch."""
     inputs = {}

@@ -69,6 +69,11 @@ def _hiding(modules: Iterable[str]) -> Iterator[None]:
             del sys.modules[name]
 
 
+def load_tensorflow() -> Any:
+    """Import TensorFlow now, if that has not happened yet."""
+    return _tensorflow_with(custom_ops.chosen())
+
+
 def tf_module(name: str) -> Any:
     """A module of TensorFlow that `tf` does not export, such as "core.protobuf.config_pb2"."""
     return importlib.import_module(f"{tf.__name__}.{name}")
@@ -76,7 +81,7 @@ def tf_module(name: str) -> Any:
 
 class _LazyTensorFlow:
     def __getattr__(self, name: str) -> Any:
-        return getattr(_tensorflow_with(custom_ops.chosen()), name)
+        return getattr(load_tensorflow(), name)
 
 
 tf: Any = _LazyTensorFlow()

@@ -95,7 +95,7 @@ def run(
         if state:
             progress.start("Saving the state")
             warnings += _save_state(session, snapshot, chosen, state)
-        elif chosen.updates or chosen.updated_tables:
+        elif chosen.changes_state:
             changed = "variables" if chosen.updates else "tables"
             warnings.append(
                 f"{name} updated {changed}, which were not kept. "

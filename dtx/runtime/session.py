@@ -221,6 +221,12 @@ class Session:
             memory.release_freed()
 
 
+def device_incarnations(cluster: Cluster) -> dict[str, int]:
+    """`StepRunner.devices` as the workers have them now. A session keeps those of its start."""
+    with Session(session_config(), cluster) as session:
+        return session.steps.devices()
+
+
 def require_ops(recipe: Recipe) -> None:
     """Raise ModelError if the graph uses ops that are not registered.
 

@@ -164,6 +164,7 @@ def as_array(value: Any) -> NDArray[Any]:
 def in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
     """Run `work` in a daemon thread. An executor's threads would keep the process from ending."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()  # A thread cannot be cancelled.
 
     def run() -> None:
         try:

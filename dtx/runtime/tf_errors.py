@@ -19,6 +19,7 @@ class Rejected(Exception):
     def __init__(self, error: Any) -> None:
         super().__init__(root_cause(error))
         self.node = _parse(error)[1]
+        self.code: int = error.error_code
 
 
 def root_cause(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from dtx.ir import DType, PartialShape, RawAttr, ShapeAttr
 
 _REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT plus this, and likewise for other types.
 # The field of a TensorProto that lists the elements of each type.
-_VALUE_FIELDS = {
+VALUE_FIELDS = {
     "float32": "float_val",
     "float64": "double_val",
     "int64": "int64_val",
@@ -58,7 +58,7 @@ def read_tensor(proto: Any) -> NDArray[Any] | None:
     dtype = read_dtype(proto.dtype)
     shape = tuple(dim.size for dim in proto.tensor_shape.dim)
     content = proto.tensor_content
-    if dtype.name not in _VALUE_FIELDS or (dtype == DType.string and content):
+    if dtype.name not in VALUE_FIELDS or (dtype == DType.string and content):
         return None
     if content:
         return np.frombuffer(content, dtype.numpy).reshape(shape)
@@ -74,7 +74,7 @@ def read_tensor(proto: Any) -> NDArray[Any] | None:
 
 
 def _listed_elements(proto: Any, dtype: DType) -> NDArray[Any]:
-    listed = list(getattr(proto, _VALUE_FIELDS[dtype.name]))
+    listed = list(getattr(proto, VALUE_FIELDS[dtype.name]))
     if dtype in (DType.float16, DType.bfloat16):  # These are listed as their bits.
         return np.array(listed, np.uint16).view(dtype.numpy)
     if dtype in (DType.complex64, DType.complex128):  # These are listed as pairs of floats.

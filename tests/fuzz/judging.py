@@ -24,6 +24,7 @@ from dtx.spmd import Combine
 from dtx.tf.ops.xla import CLAMPS
 from tests.fuzz.building import build, moves_of
 from tests.fuzz.jax_moves import JAX_MOVES
+from tests.fuzz.rows import independent_outputs, two_requests
 from tests.support.harness import (
     analyze,
     held_to,
@@ -70,6 +71,7 @@ def judge(program, tally):
         assert all(isinstance(each, Exception) for each in wanted), "dtx refuses a model that runs"
         tally.outcomes["programs that never run, and are refused"] += 1
         return
+    _hold_rows(analysis, built, calls_held.values(), tally)
     mesh = dict(zip("xyz", program.mesh, strict=False))
     topology = Topology(program.processes, compile=program.compile)
     sections = layouts(analysis, mesh, program.pins)
@@ -118,6 +120,22 @@ def judge(program, tally):
     tally.ops |= loaded | {
         node.op for nodes in bodies for node in nodes if node.op.startswith(("Shape", "Optional"))
     }
+
+
+def _hold_rows(analysis, built, calls, tally):
+    keys = independent_outputs(analysis)
+    for feed, want in calls if keys else ():
+        requests = two_requests(analysis, feed)
+        if requests is None or isinstance(want, Exception):
+            continue
+        with session_of(built.graph_def, 1) as session:
+            answers = [_answer(session, keys, request) for request in requests]
+        if any(isinstance(answer, Exception) for answer in answers):
+            continue
+        for key in keys:
+            joined = np.concatenate([answer[key] for answer in answers])
+            compare(f"{key}, row by row,", joined, want[key], built.outputs[key], want[key])
+            tally.outcomes["outputs whose rows are proved independent, and are"] += 1
 
 
 def _hold_page(plan):

@@ -160,13 +160,14 @@ def tile(node: Node) -> Rule:
     result = labels(value)
     # The multiples of the dimensions along which a block of the result needs other blocks' data.
     repeats: dict[int, int] = {}
+    broadcast_sizes: dict[Label, Dim] = {}
     for dim, (size, times) in enumerate(zip(value.dims, multiples, strict=True)):
         # Gradients write a multiple of 1 as size // max(size, 1).
         if times == 1 or times == size // dims.maximum(size, 1):
             multiples[dim] = 1
         elif size == 1:
             operand[dim] = UNSPLIT
-            result[dim] = Resized(dim, times)
+            broadcast_sizes[dim] = times
         elif not isinstance(times, int):
             operand[dim] = UNSPLIT
             result[dim] = Unsplit(size * times)
@@ -208,6 +209,7 @@ def tile(node: Node) -> Rule:
     return Rule(
         [operand, rebuilt(node.inputs[1])],
         [result],
+        sizes=broadcast_sizes,
         emit=emit,
         expand_if_split=list(repeats),
         expand=expand,
