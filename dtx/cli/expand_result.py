@@ -10,7 +10,7 @@ from dtx.checking.limits import MEMORY_LIMITS
 from dtx.cli import console
 from dtx.cli.results import show_validation, warn_about_search
 from dtx.errors import DtxError
-from dtx.output.serving import SERVER_SCRIPT, serving_commands
+from dtx.output.serving import SERVER_SCRIPT, is_version, serving_commands
 from dtx.output.writing import FOUND_SPEC
 from dtx.report import wording
 from dtx.report.document import Report, Validation
@@ -101,6 +101,9 @@ def show_next_steps(folder: Path, report: Report, options: ValidationOptions) ->
     console.show(
         [Line(f"Next, open {folder / 'report.html'}, or {action}:", "bold"), Command(words)]
     )
+    # The server watches a folder of versions.
+    serve = ["dtx", "serve", str(folder.parent if is_version(folder) else folder)]
     script = shlex.quote(str(folder / SERVER_SCRIPT))
-    console.show([Line(f"To serve it, run sh {script}, which does this:", "bold")])
+    console.show([Line("To serve it:", "bold"), Command([*serve, *options.loading_flags])])
+    console.show([Line(f"For TF Serving, run sh {script}, which does this:", "bold")])
     console.show(map(Command, serving_commands(folder, report.source.device_type)))

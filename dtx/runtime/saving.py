@@ -48,16 +48,21 @@ _COPIED_FILES = (
 )
 
 
+def may_change_unlisted_tables(signature: NamedSignature, graph: Any) -> bool:
+    """The report of an earlier release does not say which tables a signature changes."""
+    return signature.updated_tables is UNSET and any(
+        has(node.op, Trait.WRITES_TABLE) for node in all_nodes(graph)
+    )
+
+
 def check_saveable(folder: OutputFolder, signature: NamedSignature, graph: Any) -> None:
     """Raise InputError, before the first call, if a saved state would lose a change to a table."""
-    if signature.updated_tables is UNSET:  # An earlier release wrote the folder.
-        if any(has(node.op, Trait.WRITES_TABLE) for node in all_nodes(graph)):
-            raise InputError(
-                f"{folder.path} changes lookup tables, and the dtx that wrote it did not note "
-                "where they are stored. Expand the model again to save its state."
-            )
-        return
-    lost = [name for name in signature.updated_tables if name not in folder.report.tables]
+    if may_change_unlisted_tables(signature, graph):
+        raise InputError(
+            f"{folder.path} changes lookup tables, and the dtx that wrote it did not note "
+            "where they are stored. Expand the model again to save its state."
+        )
+    lost = [name for name in signature.updated_tables or () if name not in folder.report.tables]
     if lost:
         raise InputError(
             f"{signature.name} changes the lookup table {listed(lost)}, which the model fills anew "
@@ -79,8 +84,7 @@ def unsaved_variables(folder: OutputFolder, signature: NamedSignature) -> list[s
 
 def is_trained(folder: OutputFolder, signature: NamedSignature) -> bool:
     """Whether a state saved after calls of this signature has other weights than the original."""
-    changes_state = bool(signature.updates or signature.updated_tables)
-    return changes_state or manifest.has_trained_weights(folder.path)
+    return signature.changes_state or manifest.has_trained_weights(folder.path)
 
 
 @contextlib.contextmanager

@@ -35,6 +35,28 @@ _SENDING_SECONDS = 5  # for the last answers to reach their clients
 _Method = Callable[[Any], Awaitable[bytes]]  # from a request message to the serialized response
 
 
+class _Health(health.aio.HealthServicer):  # type: ignore[misc]
+    """Tells the clients that watch of each change that `refresh` finds."""
+
+    def __init__(self, served: Service) -> None:
+        super().__init__()
+        self._versions = served.versions
+        self._was_ready: bool | None = None
+
+    async def refresh(self) -> None:
+        is_ready = self._versions.is_ready
+        if is_ready == self._was_ready:
+            return
+        self._was_ready = is_ready
+        states = health_pb2.HealthCheckResponse
+        for name in ("", _PREDICTION_SERVICE):
+            await self.set(name, states.SERVING if is_ready else states.NOT_SERVING)
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        await self.refresh()
+        return await super().Check(request, context)
+
+
 class GrpcApi:
     def __init__(self, served: Service, address: str) -> None:
         self._service = served
@@ -45,8 +67,7 @@ class GrpcApi:
             ("grpc.so_reuseport", 0),  # Otherwise two servers would silently share a port.
         ]
         self._server = grpc.aio.server(handlers=self._handlers(), options=options)
-        self._health = health.aio.HealthServicer()
-        self._was_ready: bool | None = None
+        self._health = _Health(served)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self.port = self._bind(address)
 
@@ -62,11 +83,11 @@ class GrpcApi:
 
     async def serve(self, stopping: asyncio.Event) -> None:
         """Answer requests until `stopping` is set, and then finish those under way."""
-        await self._report_health()
+        await self._health.refresh()
         await self._server.start()
         while not stopping.is_set():
             await asyncio.sleep(_HEALTH_POLL_SECONDS)
-            await self._report_health()
+            await self._health.refresh()
         await self._health.enter_graceful_shutdown()
         # A client that watches the health never ends its call, so only the others are waited for.
         stop = asyncio.create_task(self._server.stop(grace=_FOR_EVER_SECONDS))
@@ -74,15 +95,6 @@ class GrpcApi:
         await self._service.idle()
         await self._server.stop(grace=_SENDING_SECONDS)
         await stop
-
-    async def _report_health(self) -> None:
-        is_ready = self._service.versions.is_ready
-        if is_ready == self._was_ready:
-            return
-        self._was_ready = is_ready
-        states = health_pb2.HealthCheckResponse
-        for name in ("", _PREDICTION_SERVICE):
-            await self._health.set(name, states.SERVING if is_ready else states.NOT_SERVING)
 
     def _handlers(self) -> list[Any]:
         predictions = {

@@ -18,6 +18,7 @@ from dtx.runtime.cluster import Cluster
 from dtx.runtime.expanded import linked_recipe, open_expanded
 from dtx.runtime.gpus import create_logical_gpus
 from dtx.runtime.inputs import as_batch
+from dtx.runtime.saving import may_change_unlisted_tables
 from dtx.runtime.tf_errors import Rejected
 from dtx.server.calls import Call, bucket_for, fitted_call, joined, split_outputs
 from dtx.server.refusals import Refusal
@@ -37,7 +38,6 @@ class Servable:
     def __init__(self, folder: OutputFolder, cluster: Cluster | None, allow_unsafe_ops: bool):
         """Load the model, and run its warm-up requests."""
         self.signatures = folder.signatures
-        self.is_stateless = not any(each.changes_state for each in self.signatures.values())
         # Whether a request may have changed variables or tables. Each load repeats the warm-up.
         self.has_changed_state = False
         self._lock = threading.Lock()  # guards `_variants`
@@ -50,6 +50,12 @@ class Servable:
         self.signature_defs = {name: declared[name].SerializeToString() for name in self.signatures}
 
         recipe = linked_recipe(folder, allow_unsafe_ops)
+        self._writers = {
+            name
+            for name, signature in self.signatures.items()
+            if signature.changes_state or may_change_unlisted_tables(signature, recipe.graph)
+        }
+        self.is_stateless = not self._writers
         if not cluster:  # Workers verify their own blocks as they read them.
             weights.verify_blocks(folder)
             create_logical_gpus(folder)
@@ -128,7 +134,7 @@ class Servable:
     def _run(self, call: Call) -> Arrays:
         self._admit(_variant_of(call))
         compiled = self._compiled_call(call.signature, call.output_keys)
-        if call.signature.changes_state:
+        if call.signature.name in self._writers:
             self.has_changed_state = True
         return compiled(call.inputs)
 

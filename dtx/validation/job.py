@@ -44,12 +44,14 @@ class ValidationOptions:
     @property
     def flags(self) -> list[str]:
         """The flags with which a later command runs the model in the same way."""
-        flags = [*self.workers.flags, *custom_ops.chosen().flags]
-        if self.inputs:
-            flags += ["--inputs", str(self.inputs)]
-        if self.allow_unsafe_ops:
-            flags.append("--allow-unsafe-ops")
-        return flags
+        inputs = ["--inputs", str(self.inputs)] if self.inputs else []
+        return [*self.loading_flags, *inputs]
+
+    @property
+    def loading_flags(self) -> list[str]:
+        """Those of `flags` that any command needs to load the model."""
+        unsafe = ["--allow-unsafe-ops"] if self.allow_unsafe_ops else []
+        return [*self.workers.flags, *custom_ops.chosen().flags, *unsafe]
 
 
 class Job:
