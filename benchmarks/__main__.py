@@ -19,10 +19,12 @@ from benchmarks import (
     from_jax,
     loading,
     scaling,
+    serving,
     stages,
     steps,
     streaming,
     traffic,
+    two_machines,
     validation,
 )
 from benchmarks.measuring import GIB, BenchmarkError, Row, markdown
@@ -36,6 +38,8 @@ TARGETS: dict[str, Callable[[Path, Path], list[Row]]] = {
     "decode": decode.measure,
     "jax": from_jax.measure,
     "stages": stages.measure,
+    "machines": two_machines.measure,
+    "serving": serving.measure,
     "loading": loading.measure,
     "wide": commands.wide_mesh,
     "validation": validation.flan_t5,

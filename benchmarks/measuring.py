@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dtx.stopwatch import Stopwatch
+from scripts import private_network
 
 T = TypeVar("T")
 MIB, GIB = 1 << 20, 1 << 30
@@ -67,6 +68,14 @@ def python(*words: str | Path, prefix: Sequence[str] = ()) -> Usage:
                 f"{' '.join(command)} gave status {process.returncode}:\n{log.read()[-2000:]}"
             )
     return Usage(watch.seconds, used.ru_maxrss * _RSS_UNIT, used.ru_utime + used.ru_stime)
+
+
+def in_private_network(*words: str | Path) -> Usage:
+    """Like `python`, for anything that starts workers."""
+    prefix = private_network.command_prefix()
+    if prefix is None:
+        raise BenchmarkError("its workers need a network namespace, which `unshare` cannot make")
+    return python(*words, prefix=prefix)
 
 
 def dtx(*words: str | Path) -> Usage:

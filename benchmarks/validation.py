@@ -6,8 +6,7 @@ import shutil
 from pathlib import Path
 
 from benchmarks import pretrained, streaming
-from benchmarks.measuring import GIB, MIB, BenchmarkError, Row, dtx, isolated, python, ratio_row
-from scripts import private_network
+from benchmarks.measuring import GIB, MIB, Row, dtx, in_private_network, isolated, python, ratio_row
 
 _SPEC = Path(__file__).parent / "specs" / "flan-t5-base.yaml"
 _LAYERS, _WIDTH = 64, 4096  # kernels of 64 MiB
@@ -77,11 +76,8 @@ def _large_row(what: str, model: Path, out: Path) -> Row:
 
 def _peak_on_workers(out: Path, workers: int) -> int:
     """That of the fullest among the workers and their client. The validation must pass."""
-    prefix = private_network.command_prefix()
-    if prefix is None:
-        raise BenchmarkError("its workers need a network namespace, which `unshare` cannot make")
     words = ("validate", out, "--workers", str(workers), "--trust-network")
-    return python("-m", "dtx", *words, prefix=prefix).peak_bytes
+    return in_private_network("-m", "dtx", *words).peak_bytes
 
 
 def _checkpoint_bytes(model: Path) -> int:

@@ -11,14 +11,15 @@ import textwrap
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import dtx
 from dtx.spec import parse_spec
 from scripts import describe_ops
+from tests.support import call, isolated, normal, reports
 from tests.support import dtx as run_dtx
-from tests.support import normal, reports
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -42,7 +43,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def run_commands(page, folder):
+def run_commands(page, folder, prefix=()):
     commands = [
         part
         for block in blocks(page, "sh")
@@ -54,9 +55,9 @@ def run_commands(page, folder):
     )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
-        ["bash", "-ec", script],
+        [*prefix, "bash", "-ec", f"trap 'jobs -p | xargs -r kill || true' EXIT\n{script}"],
         cwd=folder,
-        env=os.environ | {"PATH": path},
+        env=os.environ | {"PATH": path, "no_proxy": "127.0.0.1"},
         capture_output=True,
         text=True,
     )
@@ -107,6 +108,14 @@ def test_the_recipe_for_ranking(tmp_path):
     )
     (plan,) = json.loads((tmp_path / "ranker-4/report.json").read_text())["signatures"].values()
     assert plan["communication_bytes"] < 500_000 and not plan["guesses"] and not plan["fallbacks"]
+
+
+@pytest.mark.slow
+def test_the_walk_to_two_workers_and_curl(tmp_path):
+    run_commands("docs/guides/server.md", tmp_path, isolated())
+    served = json.loads((tmp_path / "demo/answer.json").read_text())["predictions"]
+    (expected,) = call(tmp_path / "demo/model", tokens=[[5, 17, 3]]).values()
+    np.testing.assert_allclose(served, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("text", SPECS, ids=range(len(SPECS)))

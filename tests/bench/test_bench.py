@@ -1,14 +1,17 @@
 """dtx bench as a command. No test here depends on how long anything takes."""
 
+import itertools
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from dtx.bench.memory import MemoryGauge
-from tests.support import dtx
+from tests.support import dtx, isolated
 from tests.support.gpus import FakeMachine, gpu_plan
 from tests.support.runtime import MLP_SPEC, expand, export, export_mlp, export_trainer, normal
 
@@ -48,6 +51,43 @@ def test_both_models_are_measured(mlp, capsys):
         result["ratio"] == result["expanded"]["call_seconds"] / result["original"]["call_seconds"]
     )
     assert result["inputs"] is None and "share the same cores" in result["notes"][0]
+
+
+def rows_of(trace):
+    """The spans of each row of a trace, by the row's name."""
+    events = json.loads(trace.read_text())["traceEvents"]
+    names = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    spans = [event for event in events if event["ph"] == "X"]
+    return {name: [span for span in spans if span["pid"] == pid] for pid, name in names.items()}
+
+
+def test_a_trace_has_a_row_for_each_device_and_replaces_only_a_trace(mlp, tmp_path, capsys):
+    trace = tmp_path / "call.json"
+    for _ in range(2):
+        bench(capsys, mlp / "out", "--trace", trace)
+    rows = rows_of(trace)
+    assert list(rows) == ["host", *(f"device {device}" for device in range(4))]
+    for device in range(4):
+        spans = sorted(rows[f"device {device}"], key=lambda span: (span["tid"], span["ts"]))
+        products = [span["args"]["node"] for span in spans if "MatMul" in span["name"]]
+        assert len(products) == 2 and all(f"device_{device}/" in node for node in products)
+        for before, after in itertools.pairwise(spans):
+            ends = sorted(span["ts"] + span["dur"] for span in (before, after))
+            assert before["tid"] != after["tid"] or ends[0] <= after["ts"]
+
+    trace.write_text("mine")
+    assert "is not replaced" in refusal(capsys, mlp / "out", "--trace", trace)
+    assert "--trust-network" in refusal(capsys, mlp / "out", "--workers", 2)
+
+
+@pytest.mark.slow
+def test_on_workers(mlp, tmp_path):
+    words = ["bench", mlp / "out", "--seconds", "0", "--json", "--trace", tmp_path / "call.json"]
+    command = [*isolated(), sys.executable, "-m", "dtx", *words, "--workers=2", "--trust-network"]
+    result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert result["expanded"]["ran_on"] == "4 devices in 2 workers"
+    assert "workers share this machine" in result["notes"][0]
+    assert any(span["name"] == "Receive" for span in rows_of(tmp_path / "call.json")["device 2"])
 
 
 def test_given_inputs_and_a_moved_original(mlp, tmp_path, capsys):

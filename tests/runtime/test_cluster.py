@@ -18,13 +18,8 @@ from dtx.errors import InputError, RunError
 from dtx.runtime.cluster import Cluster, Task, Workers, read_cluster
 from dtx.tf.checkpoint import Checkpoint
 from dtx.tf.conventions import OBJECT_GRAPH_KEY
-from scripts import private_network
+from tests.support import isolated
 from tests.support.runtime import expand, export_trainer
-
-
-def isolated():
-    """The prefix that runs a command in a network namespace of its own."""
-    return private_network.command_prefix() or pytest.skip("there are no network namespaces here")
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.runtime.test_cluster import isolated
-from tests.support import custom_op, dtx
+from tests.support import custom_op, dtx, isolated
 from tests.support.runtime import normal, report_of
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runtime.test_cluster import isolated
+from tests.support import isolated
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.cli import main
+from scripts import private_network
 
 
 def export(path, function, inputs, variables=None):
@@ -43,3 +44,8 @@ def dtx(capsys, *words):
     with pytest.raises(SystemExit) as stop:
         main([str(word) for word in words])
     return stop.value.code, *capsys.readouterr()
+
+
+def isolated():
+    """The prefix that runs a command in a network namespace of its own, as workers need."""
+    return private_network.command_prefix() or pytest.skip("there are no network namespaces here")

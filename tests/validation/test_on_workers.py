@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runtime.test_cluster import isolated
-from tests.support import spreadable
+from tests.support import isolated, spreadable
 
 pytestmark = pytest.mark.slow
 
