@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import asyncio
 import contextlib
 import re
 import shutil
@@ -27,9 +27,12 @@ _CLIENTS, _REQUESTS_IN_A_RUN = 16, 4000
 _REQUESTS, _VERSIONS = 50_000, 20
 _BATCH_SIZES = 2000
 _MOST_GROWTH = 0.05
+_CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+_BATCHING = ("--max-batch-size", str(_CLIENTS), "--batch-timeout", "10")
 
 
 class _Server(NamedTuple):
+    address: str
     stub: Any
     process: psutil.Process
 
@@ -90,9 +93,9 @@ def _serving(base: Path, *flags: str) -> Iterator[_Server]:
             if process.poll() is not None:
                 raise BenchmarkError(f"dtx serve has ended:\n{text}")
             time.sleep(0.1)
-        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-        with grpc.insecure_channel(re.findall(r"gRPC: (\S+)", text)[0], options) as channel:
-            yield _Server(PredictionServiceStub(channel), psutil.Process(process.pid))
+        (address,) = re.findall(r"gRPC: (\S+)", text)
+        with grpc.insecure_channel(address, _CHANNEL_OPTIONS) as channel:
+            yield _Server(address, PredictionServiceStub(channel), psutil.Process(process.pid))
     finally:
         process.kill()
         process.wait()
@@ -145,19 +148,30 @@ def _latency(out: Path) -> Row:
 
 
 def _send_from_clients(server: _Server, count: int) -> int:
-    """Each client sends a row as soon as it has its last answer. Returns the last one's version."""
+    """Each client sends a row as soon as it has its last answer. Returns the version at the end.
+
+    They are coroutines, which take the least of the cores that they share with the server.
+    """
+    import grpc
+    from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
+
     request = _request(x=_ones(1, _WIDTH))
-    under_way: collections.deque[Any] = collections.deque()
-    for _ in range(count):
-        if len(under_way) == _CLIENTS:
-            under_way.popleft().result()
-        under_way.append(server.stub.Predict.future(request))
-    return [future.result() for future in under_way][-1].model_spec.version.value
+
+    async def client(stub: Any) -> int:
+        for _ in range(count // _CLIENTS):
+            response = await stub.Predict(request)
+        return response.model_spec.version.value
+
+    async def all_clients() -> int:
+        async with grpc.aio.insecure_channel(server.address, _CHANNEL_OPTIONS) as channel:
+            stub = PredictionServiceStub(channel)
+            return min(await asyncio.gather(*(client(stub) for _ in range(_CLIENTS))))
+
+    return asyncio.run(all_clients())
 
 
 def _throughput(out: Path) -> Row:
-    batching = ("--max-batch-size", str(_CLIENTS))
-    with _serving(out) as plain, _serving(out, *batching) as batched:
+    with _serving(out) as plain, _serving(out, *_BATCHING) as batched:
         calls: dict[str, Callable[[], object]] = {
             "plain": lambda: _send_from_clients(plain, _REQUESTS_IN_A_RUN),
             "batched": lambda: _send_from_clients(batched, _REQUESTS_IN_A_RUN),
@@ -178,7 +192,7 @@ def _memory_over_versions(out: Path) -> Row:
     base = out.with_name("versions")
     shutil.copytree(out, base / "0")
     sizes = []
-    with _serving(base, "--max-batch-size", str(_CLIENTS)) as server:
+    with _serving(base, *_BATCHING) as server:
         for version in range(1, _VERSIONS + 1):
             shutil.copytree(out, base / "staged").rename(base / str(version))
             while _send_from_clients(server, 100) != version:

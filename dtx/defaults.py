@@ -7,7 +7,7 @@ This module imports nothing, so `dtx --help` can show the values without loading
 WORKER_TIMEOUT_SECONDS: float = 60
 SERVED_WORKER_TIMEOUT_SECONDS: float = 5
 # How long a request to `dtx serve` waits for others to share its call.
-BATCH_TIMEOUT_MILLISECONDS: float = 2
+BATCH_TIMEOUT_MILLISECONDS: float = 5
 # How often validation calls a signature that updates variables.
 VALIDATION_STEPS = 3
 # How often `dtx run` goes through its inputs.

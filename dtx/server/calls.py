@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -22,13 +23,13 @@ class Call:
     inputs: Arrays  # all of the signature's
     output_keys: tuple[str, ...]
 
-    @property
+    @cached_property
     def batched_keys(self) -> list[str]:
         """The inputs whose first dimension `analysis/rows.py` takes to be the batch."""
         inputs = self.signature.inputs
         return [key for key in inputs if (inputs[key].shape or [])[:1] == [None]]
 
-    @property
+    @cached_property
     def rows(self) -> int | None:
         """The size of its batch, or None if it must run as it is."""
         if self.signature.rows_may_mix is not None:
