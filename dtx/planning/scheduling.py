@@ -26,7 +26,7 @@ from dtx.errors import InputError
 from dtx.planning.batching import batch_small_collectives, is_small
 from dtx.planning.leaders import move_work_to_leaders
 from dtx.sharding import MICRO, Axes, CostModel, Mesh, Place
-from dtx.spmd import Algorithm, AllReduce, Program
+from dtx.spmd import AllReduce, Program
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,4 @@ def _schedule_all_reduces(program: Program, cost_model: CostModel, topology: Top
             move_work_to_leaders(program, reductions, cost_model)
         else:
             for step in reductions:
-                step.algorithm = _algorithm_between_processes(step, cost_model)
-
-
-def _algorithm_between_processes(step: AllReduce, cost_model: CostModel) -> Algorithm:
-    """An exchange waits for the network once, and the others twice."""
-    is_pair = cost_model.mesh.ways(step.axes) == 2
-    # Partial sums that are wider than the result would make an exchange move more.
-    if is_pair and step.inputs[0].block_dtype == step.outputs[0].block_dtype:
-        return Algorithm.EXCHANGE
-    return Algorithm.AT_LEADER if is_small(step, cost_model) else Algorithm.REDUCE_SCATTER
+                step.uses_reduce_scatter = not is_small(step, cost_model)

@@ -6,7 +6,6 @@ each device. It corresponds to the module that XLA's SPMD partitioner produces.
 
 from dtx.spmd.builder import ProgramBuilder, sliced_toward
 from dtx.spmd.collectives import (
-    Algorithm,
     AllReduce,
     Broadcast,
     Carry,

@@ -5,7 +5,6 @@ Those that bring each device some indices of a tensor, such as an all-gather, ar
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -50,30 +49,21 @@ def finished_axes(step: Step) -> Axes:
     return tuple(axis for axis in step.inputs[0].sharding.pending if axis not in still_pending)
 
 
-class Algorithm(enum.Enum):
-    """How an all-reduce runs. Each way moves the same bytes in all."""
-
-    AT_LEADER = enum.auto()  # The leader reduces everything, and returns the result.
-    EXCHANGE = enum.auto()  # Two devices swap their blocks, and each reduces both.
-    REDUCE_SCATTER = enum.auto()  # A reduce-scatter, and then an all-gather.
-
-
 @dataclass(eq=False)
 class AllReduce(Collective):
     """Finishes a pending reduction, and gives the result to every device of each group."""
 
-    algorithm: Algorithm = Algorithm.AT_LEADER
+    # If set, it is a reduce-scatter and an all-gather. Otherwise the leader reduces everything.
+    uses_reduce_scatter: bool = False
 
     @property
     def axes(self) -> Axes:
         return finished_axes(self)
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
-        if self.algorithm is Algorithm.AT_LEADER:
+        if not self.uses_reduce_scatter:
             return _sent_through_leader(self, self.inputs, cost_model)
         value = self.inputs[0]
-        if self.algorithm is Algorithm.EXCHANGE:
-            return value.local_bytes(cost_model)
         elements = cost_model.local_elements(value.dims, value.sharding)
         reduced_here = cost_model.block_sizes(elements, self.axes)
         peers = cost_model.mesh.ways(self.axes) - 1

@@ -18,7 +18,6 @@ from dtx.rules import declare
 from dtx.rules.helpers.blocks import slice_block
 from dtx.sharding import Reducer, Sharding, axes_of, block_range
 from dtx.spmd import (
-    Algorithm,
     AllGather,
     AllReduce,
     Broadcast,
@@ -58,8 +57,10 @@ def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[
             for fetch in _one_dimension_at_a_time(step, emitter):
                 blocks = _lower_fetch(fetch, blocks, emitter)
             return [blocks]
+        case AllReduce() if step.uses_reduce_scatter:
+            return [_reduce_scatter_and_gather(step, inputs[0], emitter)]
         case AllReduce():
-            return [all_reduce(step, inputs[0], emitter)]
+            return [reduce_at_leaders(step, inputs[0], emitter)]
         case Combine():
             return _merge_at_leaders(step, inputs, _merge_of_rule(step), emitter)
         case Carry():
@@ -74,28 +75,9 @@ def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[
     return [_lower_broadcast(step, inputs[0], emitter)]
 
 
-def all_reduce(step: AllReduce, blocks: Blocks, emitter: Emitter) -> Blocks:
-    """Finishes a step's reduction of these blocks, by the algorithm that the plan chose."""
-    match step.algorithm:
-        case Algorithm.AT_LEADER:
-            return _reduce_at_leaders(step, blocks, emitter)
-        case Algorithm.EXCHANGE:
-            return _exchange_and_reduce(step, blocks, emitter)
-        case Algorithm.REDUCE_SCATTER:
-            return _reduce_scatter_and_gather(step, blocks, emitter)
+def reduce_at_leaders(step: Collective, blocks: Blocks, emitter: Emitter) -> Blocks:
+    """An all-reduce in which the first device of each group does all the reducing."""
 
-
-def _exchange_and_reduce(step: AllReduce, blocks: Blocks, emitter: Emitter) -> Blocks:
-    """All members reduce the blocks in the same order, so that their results are equal."""
-    results = list(blocks)
-    for group in step.groups(emitter.mesh):
-        partial_results = [blocks[device] for device in group]
-        for device in group:
-            results[device] = _finish_reduction(step, emitter.on(device), partial_results)
-    return results
-
-
-def _reduce_at_leaders(step: AllReduce, blocks: Blocks, emitter: Emitter) -> Blocks:
     def merge(leader: Emitter, tensors: list[list[Ref]]) -> list[Ref]:
         return [_finish_reduction(step, leader, tensors[0])]
 

@@ -7,7 +7,6 @@ from dtx.lowering.linking import link
 from dtx.lowering.transport import relays
 from dtx.planning.request import Request
 from dtx.planning.scheduling import Topology
-from dtx.spmd import Algorithm
 from tests.support import export, normal
 from tests.support.harness import Bench, F, assert_traffic_is_reported
 
@@ -55,31 +54,7 @@ def test_a_large_sum_is_reduce_scattered_in_stages(monkeypatch):
     outcome = Bench(summed, [F(5, 20_001)], topology=Topology(5)).run(
         {"x": 5}, inputs={"a0": ["x", None]}, outputs={"out0": [None]}
     )
-    assert outcome.plan.signatures[0].costs.transfers[0].step.algorithm is Algorithm.REDUCE_SCATTER
-    assert_traffic_is_reported(outcome)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "width", "algorithm"),
-    [
-        ("float32", 3, Algorithm.EXCHANGE),
-        ("float32", 20_001, Algorithm.EXCHANGE),
-        ("float16", 3, Algorithm.AT_LEADER),  # Its partial sums are wider than the result.
-    ],
-)
-def test_two_processes_exchange_their_partial_sums(dtype, width, algorithm):
-    def two_sums(x):
-        return summed(x), summed(x * x)
-
-    def run(topology):
-        return Bench(two_sums, [F(5, width, dtype=dtype)], topology=topology).run(
-            {"x": 2}, inputs={"a0": ["x", None]}, outputs={"out0": [None], "out1": [None]}
-        )
-
-    outcome = run(Topology(2))
-    transfers = outcome.plan.signatures[0].costs.transfers
-    assert {transfer.step.algorithm for transfer in transfers} == {algorithm}
-    assert outcome.moved == run(Topology(1)).moved
+    assert outcome.plan.signatures[0].costs.transfers[0].step.uses_reduce_scatter
     assert_traffic_is_reported(outcome)
 
 

@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 
 from dtx.planning.scheduling import Topology
-from dtx.spmd import Algorithm
 from tests.support.answers import Expanded, gives, ramp
 from tests.support.harness import Bench, F, N, assert_traffic_is_reported, running
 
@@ -174,10 +173,10 @@ def test_a_routed_lookup_in_a_block_without_columns():
 
 def test_segments_that_are_summed_across_processes():
     inputs = [F(60, 9000), N(60, high=4, make=np.sort)]
-    outcome = Bench(tf.math.segment_sum, inputs, topology=Topology(3)).run(
-        {"x": 3}, inputs={"a0": ["x", None], "a1": ["x"]}, outputs={"out0": [None, None]}
+    outcome = Bench(tf.math.segment_sum, inputs, topology=Topology(2)).run(
+        {"x": 2}, inputs={"a0": ["x", None], "a1": ["x"]}, outputs={"out0": [None, None]}
     )
     assert any(
-        getattr(step, "algorithm", None) is Algorithm.REDUCE_SCATTER
+        getattr(step, "uses_reduce_scatter", False)
         for step in outcome.plan.signatures[0].partitioned.program.steps
     )
