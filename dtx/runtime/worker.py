@@ -34,6 +34,8 @@ def start_server(tasks: Sequence[Task], own: Task, devices: int, allows_tf32: bo
         addresses.setdefault(task.job, {})[task.index] = task.address
     tf.config.experimental.enable_tensor_float_32_execution(allows_tf32)
     config = tf.compat.v1.ConfigProto(device_count={"CPU": devices}, **_thread_counts())
+    # There are more threads than cores, so an idle one that spins takes time from one that works.
+    config.experimental.disable_thread_spinning = True
     try:
         return tf.distribute.Server(addresses, own.job, own.index, "grpc", config)
     except tf.errors.OpError as error:
