@@ -6,6 +6,8 @@ from typing import Any
 from dtx.runtime.quiet import tf
 
 _ROOT_ERRORS_HEADER = re.compile(r"^.*?\d+ root error\(s\) found\.\s*\(0\) \w+: ", re.DOTALL)
+# A cluster gives the errors of several workers between rules of equals signs.
+_FIRST_BETWEEN_RULES = re.compile(r"^\s*={5,}\s*\w+: (.*?)(\n={5,}.*)?$", re.DOTALL)
 _LOCATION_START = re.compile(r"\n\t ?\[\[")
 _NODE_TAG = re.compile(r"\{\{node ([^}]*)\}\}")
 _FUNCTION_TAG = re.compile(r"\{\{function_node [^}]*\}\}")
@@ -33,7 +35,8 @@ def _parse(error: BaseException) -> tuple[str, str]:
     # A session raises the kernel's error again, with Python's stack traces woven into its message.
     if isinstance(error.__context__, tf.errors.OpError):
         error = error.__context__
-    message = _ROOT_ERRORS_HEADER.sub("", str(getattr(error, "message", error)))
+    message = _FIRST_BETWEEN_RULES.sub(r"\1", str(getattr(error, "message", error)))
+    message = _ROOT_ERRORS_HEADER.sub("", message)
     description, *locations = _LOCATION_START.split(message)
     lines = _FUNCTION_TAG.sub("", description).strip().splitlines()
     summary = " ".join(line.strip() for line in lines[:_MAX_LINES])[:_MAX_CHARACTERS]

@@ -5,7 +5,6 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 from grpc import StatusCode
 
@@ -35,7 +34,9 @@ class Servable:
     There is one for each choice of outputs, and under XLA one for each shape of the inputs.
     """
 
-    def __init__(self, folder: OutputFolder, cluster: Cluster | None, allow_unsafe_ops: bool):
+    def __init__(
+        self, folder: OutputFolder, cluster: Cluster | None, allow_unsafe_ops: bool
+    ) -> None:
         """Load the model, and run its warm-up requests."""
         self.signatures = folder.signatures
         # Whether a request may have changed variables or tables. Each load repeats the warm-up.
@@ -60,12 +61,12 @@ class Servable:
             weights.verify_blocks(folder)
             create_logical_gpus(folder)
         with contextlib.ExitStack() as stack:
-            self._session: Any = stack.enter_context(
+            self._session = stack.enter_context(
                 open_expanded(folder, recipe, cluster, optimise=True)
             )
-            self.where: str = self._session.where
-            self.notes: list[str] = list(self._session.notes)
-            self.incarnations: dict[str, int] = self._session.steps.devices()
+            self.where = self._session.where
+            self.notes = self._session.notes
+            self.incarnations = self._session.steps.devices()
             self._warm_up(folder)
             self._closing = stack.pop_all()
 
@@ -73,7 +74,7 @@ class Servable:
         """End the session, and return its memory to the system."""
         self._closing.close()
         self._compiled.clear()
-        self._session = None
+        del self._session
         gc.collect()  # A graph is a cycle of references.
         memory.release_freed()
 

@@ -128,9 +128,9 @@ class Versions:
             found = await in_thread(lambda: folders.numbered_folders(base))
         self._forget_all_but(found)
         for number, path in sorted(found.items(), reverse=True):
+            stamp = await in_thread(functools.partial(folders.stamp_of, path))
             if number in self._lost:  # An earlier version would have old values too.
                 return
-            stamp = await in_thread(functools.partial(folders.stamp_of, path))
             if self._is_worth_loading(number, stamp):
                 await self._load(number, path, stamp)
             if not self._are_workers_up or (self._current and self._current.number == number):

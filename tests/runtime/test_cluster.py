@@ -13,9 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from dtx.errors import InputError, RunError
 from dtx.runtime.cluster import Cluster, Task, Workers, read_cluster
+from dtx.runtime.tf_errors import root_cause
 from dtx.tf.checkpoint import Checkpoint
 from dtx.tf.conventions import OBJECT_GRAPH_KEY
 from tests.support import isolated
@@ -184,3 +186,12 @@ def test_bad_cluster_files(text, cause, tmp_path):
     (tmp_path / "c.json").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_cluster(tmp_path / "c.json")
+
+
+def test_of_the_errors_of_several_workers_the_first_is_shown():
+    errors = [
+        f"INVALID_ARGUMENT: From task:{task}:\nbad\n\t [[{{{{node n{task}}}}}]]" for task in "01"
+    ]
+    message = "\n".join(["", "=" * 21, *errors, "=" * 21, ""])
+    error = tf.errors.InvalidArgumentError(None, None, message)
+    assert root_cause(error) == "From task:0: bad (at n0)"
