@@ -258,8 +258,10 @@ class _Proof:
 
         # The label may itself be [outer, batch, inner], and all operands must agree on that.
         outers = set()
-        for state, tensor in zip(operands, factors.operands, strict=True):
-            if tensor is None:  # The op takes only a shape from it.
+        for value, state, tensor in zip(node.inputs, operands, factors.operands, strict=True):
+            if tensor is None:  # No device reads it, but its elements may still be an offset.
+                if state is _Whole.SIZE and not self._gives_result_shape(value, node):
+                    return None
                 continue
             if label not in labels_of(tensor) and state is _Whole.SHARED:
                 continue
@@ -283,6 +285,15 @@ class _Proof:
             else:
                 results.append(_mixing(node))
         return results
+
+    def _gives_result_shape(self, value: Value, node: Node) -> bool:
+        """Whether each element that varies is the result's size there, counted from the end."""
+        elements = _symbolic_elements(value)[::-1]
+        sizes = node.outputs[0].dims[::-1]
+        return len(elements) <= len(sizes) and all(
+            not self._vary(element) or self._canonical(cast(Dim, element)) == self._canonical(size)
+            for element, size in zip(elements, sizes, strict=False)
+        )
 
     def _place_of(self, label: Label, size: Dim, tensor: Iterable[DimFactors]) -> _Rows | None:
         """Where a tensor has a label of this size: the dimension, and the size of those before."""

@@ -194,6 +194,7 @@ class Cluster:
         # The worker that sessions connect to, and that keeps their whole graph. The first is the
         # fastest, since it splits the inputs and joins the outputs.
         self.master = tasks[0]
+        self.restarts = 0  # of local workers
         self._timeout = timeout
         self._has_answered: set[Task] = set()
 
@@ -212,6 +213,7 @@ class Cluster:
             if worker.process.poll() is not None:
                 worker.stop()
                 worker.start()
+                self.restarts += 1
                 self._has_answered.discard(task)
 
     def check(self) -> None:
@@ -257,9 +259,10 @@ class Cluster:
         except subprocess.TimeoutExpired:
             return
         how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-        lines = worker.log.read_text(errors="replace").strip().splitlines()
+        was_killed = status == -signal.SIGKILL  # from outside, so its log has no cause
+        lines = [] if was_killed else worker.log.read_text(errors="replace").strip().splitlines()
         error = WorkerExited(f"{task} {how}: {lines[-1]}" if lines else f"{task} {how}")
-        error.was_killed = status == -signal.SIGKILL
+        error.was_killed = was_killed
         raise error
 
 

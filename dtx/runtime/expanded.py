@@ -12,7 +12,7 @@ from dtx.progress import SILENT, Progress
 from dtx.runtime.cluster import Cluster, worker_of
 from dtx.runtime.gpus import local_gpus
 from dtx.runtime.recipe import Recipe
-from dtx.runtime.session import Session, session_config
+from dtx.runtime.session import Session, device_incarnations, session_config
 from dtx.text import counted
 from dtx.tf.channels_first import transpose_channels_first
 from dtx.tf.conventions import SHARDS_SUFFIX
@@ -60,6 +60,7 @@ class ExpandedSession(Session):
 
     where: str  # the devices that it runs on, such as "4 logical CPU devices"
     notes: list[str]  # warnings about how the graph that runs differs from the files
+    incarnations: dict[str, int]  # of the workers' devices, when the load began
 
 
 class _Placement(NamedTuple):
@@ -83,8 +84,9 @@ def open_expanded(
     count = folder.mesh.devices
     gpus = None if cluster else local_gpus(folder)
     with ExpandedSession(session_config(count, gpus, optimise), cluster) as session:
+        session.incarnations = device_incarnations(cluster) if cluster else {}
         if cluster:
-            placement = _cluster_placement(cluster, session.steps.devices(), count, folder.on_gpus)
+            placement = _cluster_placement(cluster, session.incarnations, count, folder.on_gpus)
             session.where = f"{counted(count, 'device')} in {counted(len(cluster.tasks), 'worker')}"
             _keep_cpu_nodes_with_their_devices(recipe.graph)
         else:

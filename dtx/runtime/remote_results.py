@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dtx.errors import OutOfMemory
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.quiet import tf
 from dtx.runtime.steps import CompiledStep
@@ -60,11 +61,15 @@ def compile_in_pieces(
         fetched = step(fed | own_key)
         if not fetched[is_large_name]:
             return {name: fetched[copy] for name, copy in unstaged.items()}
-        results = {
-            name: area.read(reader, number, position)
-            for area, reader in zip(areas, readers, strict=True)
-            for position, name in enumerate(area.unstaged)
-        }
+        try:
+            results = {
+                name: area.read(reader, number, position)
+                for area, reader in zip(areas, readers, strict=True)
+                for position, name in enumerate(area.unstaged)
+            }
+        except (MemoryError, OutOfMemory):  # The session lives on after these.
+            remove(own_key)
+            raise
         remove(own_key)
         return results
 

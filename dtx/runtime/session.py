@@ -222,8 +222,11 @@ class Session:
 
 
 def device_incarnations(cluster: Cluster) -> dict[str, int]:
-    """`StepRunner.devices` as the workers have them now. A session keeps those of its start."""
+    """Each of the workers' devices, with a number that changes if its worker restarts."""
     with Session(session_config(), cluster) as session:
+        # Listing holds the GIL, so it must not be what waits for the workers to join the session.
+        with session.graph.as_default():
+            session.steps.run(tf.no_op(), {})
         return session.steps.devices()
 
 

@@ -49,7 +49,7 @@ class StepRunner:
         concurrent.futures.wait([in_background(self._session.close)], _CLOSE_SECONDS)
 
     def devices(self) -> dict[str, int]:
-        """Each device's name, and its incarnation: a number that changes if its worker restarts."""
+        """Each device's name, and its incarnation."""
         devices = self.wait_for(self._session.list_devices)
         return {device.name: device.incarnation for device in devices}
 
@@ -124,6 +124,7 @@ class StepRunner:
         """Run `work` in another thread, so that this one can take Ctrl-C and watch the workers."""
         future = in_background(work)
         started_at = checked_at = time.monotonic()
+        restarts = self._cluster.restarts if self._cluster else 0
         while not concurrent.futures.wait([future], _POLL_SECONDS).done:
             for function in self._polled:
                 function()
@@ -131,6 +132,8 @@ class StepRunner:
                 raise OutOfTime(f"it took more than {self._time_limit:.0f} s")
             if self._cluster and time.monotonic() - checked_at >= _WORKER_CHECK_SECONDS:
                 self._cluster.check()
+                if self._cluster.restarts != restarts:  # Another thread has noticed it first.
+                    raise WorkerLost("a worker was restarted during a step")
                 checked_at = time.monotonic()
         return self._translating_errors(future.result)
 

@@ -54,6 +54,13 @@ def stamp_of(folder: Path) -> Stamp:
     return Stamp(frozenset(files - reports), reports)
 
 
+def has_failed_validation(path: Path) -> bool:
+    try:
+        return OutputFolder(path).validation_outcome == "failed"
+    except InputError:  # A report that cannot be read says nothing against a loaded model.
+        return False
+
+
 def open_version(path: Path) -> OutputFolder:
     """Raises InputError if the folder is not whole, or is known to give wrong results."""
     folder = OutputFolder(path)

@@ -1,6 +1,7 @@
 """TF Serving's gRPC API, and gRPC's standard health service."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from dtx.errors import RunError
 from dtx.runtime.arrays import Arrays
 from dtx.server import proto_codec, service
 from dtx.server.refusals import BadRequest, Refusal
-from dtx.server.service import ModelSpec, Service, Target
+from dtx.server.service import SENDING_SECONDS, ModelSpec, Service, Target
 
 _PREDICTION_SERVICE = "tensorflow.serving.PredictionService"
 _MODEL_SERVICE = "tensorflow.serving.ModelService"
@@ -30,7 +31,6 @@ _REGRESS = "tensorflow/serving/regress"
 _SIGNATURE_DEF = "signature_def"  # the only field of the metadata
 _HEALTH_POLL_SECONDS = 0.05
 _FOR_EVER_SECONDS = 1e6
-_SENDING_SECONDS = 5  # for the last answers to reach their clients
 
 _Method = Callable[[Any], Awaitable[bytes]]  # from a request message to the serialized response
 
@@ -93,14 +93,16 @@ class GrpcApi:
         stop = asyncio.create_task(self._server.stop(grace=_FOR_EVER_SECONDS))
         await asyncio.sleep(_HEALTH_POLL_SECONDS)
         await self._service.idle()
-        await self._server.stop(grace=_SENDING_SECONDS)
+        await self._server.stop(grace=SENDING_SECONDS)
         await stop
 
     def _handlers(self) -> list[Any]:
-        predictions = {
+        classify = functools.partial(self._infer, is_regression=False)
+        regress = functools.partial(self._infer, is_regression=True)
+        predictions: dict[str, tuple[Any, _Method]] = {
             "Predict": (predict_pb2.PredictRequest, self._predict),
-            "Classify": (classification_pb2.ClassificationRequest, self._classify),
-            "Regress": (regression_pb2.RegressionRequest, self._regress),
+            "Classify": (classification_pb2.ClassificationRequest, classify),
+            "Regress": (regression_pb2.RegressionRequest, regress),
             "MultiInference": (inference_pb2.MultiInferenceRequest, self._multi_inference),
         }
         methods = {
@@ -139,22 +141,18 @@ class GrpcApi:
         outputs = await service.predict(target, arrays, list(request.output_filter))
         return proto_codec.predict_response(self._answering_spec(target), outputs)
 
-    async def _classify(self, request: Any) -> bytes:
+    async def _infer(self, request: Any, is_regression: bool) -> bytes:
         target = self._target(request.model_spec)
         examples = proto_codec.serialized_examples(request.input, self._max_bytes)
-        outputs = await service.submit_examples(target, examples, is_regression=False)
-        response = classification_pb2.ClassificationResponse(
-            model_spec=self._answering_spec(target), result=_classifications(outputs, len(examples))
-        )
-        return _serialized(response)
-
-    async def _regress(self, request: Any) -> bytes:
-        target = self._target(request.model_spec)
-        examples = proto_codec.serialized_examples(request.input, self._max_bytes)
-        outputs = await service.submit_examples(target, examples, is_regression=True)
-        response = regression_pb2.RegressionResponse(
-            model_spec=self._answering_spec(target), result=_regressions(outputs, len(examples))
-        )
+        outputs = await service.submit_examples(target, examples, is_regression)
+        if is_regression:
+            response = regression_pb2.RegressionResponse(
+                result=_regressions(outputs, len(examples))
+            )
+        else:
+            result = _classifications(outputs, len(examples))
+            response = classification_pb2.ClassificationResponse(result=result)
+        response.model_spec.CopyFrom(self._answering_spec(target))
         return _serialized(response)
 
     async def _multi_inference(self, request: Any) -> bytes:

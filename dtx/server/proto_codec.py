@@ -16,6 +16,7 @@ from dtx.tf import protos
 from dtx.tf.attributes import VALUE_FIELDS, read_dtype, read_tensor
 from dtx.tf.checkpoint.encoding import varints
 
+_MAX_RANK = 64  # NumPy's
 _LENGTH_DELIMITED = 2  # protobuf's wire type
 _OUTPUTS = predict_pb2.PredictResponse.DESCRIPTOR.fields_by_name["outputs"]
 _ENTRY = _OUTPUTS.message_type.fields_by_name  # of that map
@@ -31,8 +32,10 @@ def read_inputs(tensors: Mapping[str, Any], max_bytes: int) -> Arrays:
     arrays = {}
     total_bytes = 0
     for key, proto in tensors.items():
-        shape = [dim.size for dim in proto.tensor_shape.dim]
         try:
+            if len(proto.tensor_shape.dim) > _MAX_RANK:
+                raise ValueError(f"it has more than {_MAX_RANK} dimensions")
+            shape = [dim.size for dim in proto.tensor_shape.dim]
             if proto.tensor_shape.unknown_rank or min(shape, default=0) < 0:
                 raise ValueError("its shape must be fully stated")
             repeated_string = proto.string_val[-1] if proto.string_val else b""

@@ -18,7 +18,7 @@ from starlette.routing import request_response
 
 from dtx.server import json_codec, proto_codec, service
 from dtx.server.refusals import BadRequest, Refusal, TooLarge
-from dtx.server.service import ModelSpec, Service, Target
+from dtx.server.service import SENDING_SECONDS, ModelSpec, Service, Target
 
 _METRICS_PATH = "/monitoring/prometheus/metrics"
 _HEALTH_PATH = "/health"
@@ -84,6 +84,10 @@ class RestApi:
         running = asyncio.create_task(server.serve([self._listener]))
         await stopping.wait()
         server.should_exit = True
+        await self._service.idle()
+        await asyncio.wait([running], timeout=SENDING_SECONDS)
+        for connection in list(server.server_state.connections):  # Its client does not read.
+            connection.transport.abort()
         await running
 
     async def _respond(self, request: Request) -> Response:

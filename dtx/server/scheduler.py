@@ -23,11 +23,12 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(in_background(work))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Batch:
     kind: Hashable | None  # None for a call that runs alone
     calls: dict[asyncio.Future[Arrays], Call] = field(default_factory=dict)
     rows: int = 0
+    has_started: bool = False
     is_full: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -39,7 +40,7 @@ class Scheduler:
         self._metrics = metrics
         self._free_slots = asyncio.Semaphore(settings.concurrent_calls)
         self._open_batches: dict[Hashable, _Batch] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[_Batch, asyncio.Task[None]] = {}
 
     def submit(self, call: Call) -> asyncio.Future[Arrays]:
         """Queue a call. If the future is cancelled before its turn, the call does not run."""
@@ -53,6 +54,7 @@ class Scheduler:
         outputs: asyncio.Future[Arrays] = asyncio.get_running_loop().create_future()
         batch.calls[outputs] = call
         batch.rows += rows
+        outputs.add_done_callback(functools.partial(self._withdraw, batch))
         if kind is None or batch.rows == self._max_rows:
             self._close(batch)
         return outputs
@@ -60,17 +62,16 @@ class Scheduler:
     async def drain(self) -> None:
         """Wait until all calls that were submitted have ended."""
         if self._tasks:
-            await asyncio.wait(self._tasks)
+            await asyncio.wait(self._tasks.values())
 
     def abandon(self) -> None:
         """Fail all calls with WorkerLost. Those that wait for a frozen worker might never end."""
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
 
     def _start_batch(self, kind: Hashable | None) -> _Batch:
         batch = self._open_batches[kind] = _Batch(kind)
-        task = asyncio.create_task(self._run(batch))
-        self._tasks.add(task)
+        task = self._tasks[batch] = asyncio.create_task(self._run(batch))
         task.add_done_callback(functools.partial(self._finish, batch))
         return batch
 
@@ -79,6 +80,15 @@ class Scheduler:
         if self._open_batches.get(batch.kind) is batch:
             del self._open_batches[batch.kind]
 
+    def _withdraw(self, batch: _Batch, future: asyncio.Future[Arrays]) -> None:
+        """Let go of a call that is no longer awaited, since no limit counts its memory any more."""
+        if batch.has_started or batch not in self._tasks:
+            return
+        batch.rows -= batch.calls.pop(future).rows or 0
+        if not batch.calls:
+            self._close(batch)
+            self._tasks[batch].cancel()
+
     async def _run(self, batch: _Batch) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._wait_seconds):
@@ -86,6 +96,7 @@ class Scheduler:
         # The batch goes on growing while it waits for a slot.
         async with self._free_slots:
             self._close(batch)
+            batch.has_started = True
             awaited = {future: call for future, call in batch.calls.items() if not future.done()}
             if not awaited:
                 return
@@ -95,7 +106,7 @@ class Scheduler:
             _resolve(future, outcome)
 
     def _finish(self, batch: _Batch, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
+        del self._tasks[batch]
         self._close(batch)
         failure = WorkerLost("a call was abandoned") if task.cancelled() else task.exception()
         if failure:

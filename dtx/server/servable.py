@@ -66,7 +66,7 @@ class Servable:
             )
             self.where = self._session.where
             self.notes = self._session.notes
-            self.incarnations = self._session.steps.devices()
+            self.incarnations = self._session.incarnations
             self._warm_up(folder)
             self._closing = stack.pop_all()
 
@@ -151,7 +151,8 @@ class Servable:
                 return
         cause = f"the model has been compiled for {bounds.MAX_SERVED_VARIANTS} input shapes"
         if self.is_stateless:
-            raise Refusal(StatusCode.UNAVAILABLE, f"{cause}, and is being loaded anew. Try again.")
+            way_out = "It takes more once it has been loaded anew. See its status."
+            raise Refusal(StatusCode.UNAVAILABLE, f"{cause}. {way_out}")
         raise Refusal(
             StatusCode.RESOURCE_EXHAUSTED,
             f"{cause}, and cannot free them without losing its state. "

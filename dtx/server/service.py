@@ -24,6 +24,8 @@ from dtx.server.settings import Log, Settings
 from dtx.server.versions import Version, Versions
 from dtx.text import listed, shape_text
 
+SENDING_SECONDS = 5  # how long a server that stops waits for clients to take their last answers
+
 _MAX_LISTED_SIGNATURES = 20
 _IDLE_POLL_SECONDS = 0.05
 # The keys that TensorFlow's conventions give to classification and regression signatures.

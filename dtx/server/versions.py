@@ -51,6 +51,8 @@ class _FailedLoad(NamedTuple):
 
     stamp: Stamp
     retry_at: float
+    # It has cost a worker, and with it the version before. So it waits while another is served.
+    is_harmful: bool
 
 
 class Versions:
@@ -69,6 +71,8 @@ class Versions:
         self._has_served = False
         self._statuses: dict[int, Status] = {}
         self._failed_loads: dict[int, _FailedLoad] = {}
+        self._interrupted_load: tuple[int, Stamp] | None = None  # the last that lost a worker
+        self._checked_stamp: Stamp | None = None  # at which the current version had not failed
         self._lost: set[int] = set()  # the versions whose changed state a worker took with it
         self._are_workers_up = cluster is None
         self._has_warned_of_outage = False
@@ -131,6 +135,7 @@ class Versions:
             stamp = await in_thread(functools.partial(folders.stamp_of, path))
             if number in self._lost:  # An earlier version would have old values too.
                 return
+            await self._unload_if_invalid(number, path, stamp)
             if self._is_worth_loading(number, stamp):
                 await self._load(number, path, stamp)
             if not self._are_workers_up or (self._current and self._current.number == number):
@@ -145,11 +150,24 @@ class Versions:
             self._failed_loads.pop(number, None)
             self._lost.discard(number)
 
-    def _is_worth_loading(self, number: int, stamp: Stamp) -> bool:
-        failed = self._failed_loads.get(number)
-        if failed and failed.stamp == stamp and time.monotonic() < failed.retry_at:
-            return False
+    async def _unload_if_invalid(self, number: int, path: Path, stamp: Stamp) -> None:
+        """The current version may fail a validation after it was loaded."""
         current = self._current
+        if not current or current.number != number or stamp in (current.stamp, self._checked_stamp):
+            return
+        self._checked_stamp = stamp
+        is_same_model = stamp.model == current.stamp.model
+        if is_same_model and await in_thread(lambda: folders.has_failed_validation(path)):
+            self._statuses[number] = Status("UNLOADING")
+            await self.close()
+
+    def _is_worth_loading(self, number: int, stamp: Stamp) -> bool:
+        current = self._current
+        failed = self._failed_loads.get(number)
+        if failed and failed.stamp == stamp:
+            is_held_back = failed.is_harmful and current is not None
+            if is_held_back or time.monotonic() < failed.retry_at:
+                return False
         if current is None or current.number != number:
             return True
         was_replaced = current.stamp.model != stamp.model
@@ -164,16 +182,21 @@ class Versions:
             folder = await in_thread(lambda: folders.open_version(path))
             allow_unsafe_ops = self._settings.allow_unsafe_ops
             servable = await in_thread(lambda: Servable(folder, self._cluster, allow_unsafe_ops))
-        except WorkerLost as error:
-            self.lose_workers(error)
-            return
         except Exception as error:
-            if self._is_lone and not self._has_served:
+            if isinstance(error, WorkerLost):
+                self.lose_workers(error)
+                # Once may be chance. Twice, the load is to blame, as by the memory that it takes.
+                if self._interrupted_load != (number, stamp):
+                    self._interrupted_load = (number, stamp)
+                    return
+            elif self._is_lone and not self._has_served:
                 raise
             failure = self._record_failure(number, stamp, error)
-            if not is_reload:
-                self._statuses[number] = Status("END", failure)
+            is_still_served = self._current is not None and self._current.number == number
+            self._statuses[number] = Status("AVAILABLE" if is_still_served else "END", failure)
             return
+        if self._interrupted_load == (number, stamp):
+            self._interrupted_load = None
         for warning in filter(None, [folder.validation_warning(), *servable.notes]):
             self._log.warn(warning)
         self._describe_batching(servable)
@@ -182,9 +205,12 @@ class Versions:
 
     def _record_failure(self, number: int, stamp: Stamp, error: Exception) -> Refusal:
         wait = math.inf if isinstance(error, InputError) else _RETRY_SECONDS
-        self._failed_loads[number] = _FailedLoad(stamp, time.monotonic() + wait)
+        is_harmful = isinstance(error, WorkerLost)
+        self._failed_loads[number] = _FailedLoad(stamp, time.monotonic() + wait, is_harmful)
         cause = error.as_one_line() if isinstance(error, DtxError) else repr(error)
         self._log.warn(f"version {number} cannot be loaded: {cause}")
+        if is_harmful:
+            return Refusal(StatusCode.ABORTED, "a worker was lost in two attempts to load it")
         refusal = refusal_for(error, self._settings.base)
         return refusal or Refusal(StatusCode.INTERNAL, "it cannot be loaded. See the server's log.")
 

@@ -68,6 +68,7 @@ MIXED = {
         "size of the batch",
     ),
     "a column by the size": (lambda x: x[:, :, batch(x)], "StridedSlice"),
+    "a slice from the size": (lambda x: tf.slice(x, [0, 0, batch(x)], [-1, -1, 1]), "Slice"),
     "a roll by the size": (lambda x: tf.roll(x, batch(x), 2), "Roll"),
     "a reversal": (lambda x: x[::-1], "StridedSlice"),
     "a scan": (lambda x: tf.cumsum(x, 0), "Cumsum"),

@@ -14,9 +14,10 @@ from pathlib import Path
 import grpc
 import tensorflow as tf
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+from tensorflow_serving.apis import predict_pb2, prediction_log_pb2, prediction_service_pb2_grpc
 
 from dtx.tf import protos
+from dtx.validation.inputs.warmup import WARMUP
 from tests.support.runtime import expand, export, normal
 
 MODEL = "/v1/models/m"
@@ -110,6 +111,16 @@ def predict_request(signature="", **inputs):
     tensors = {key: tf.make_tensor_proto(value) for key, value in inputs.items()}
     spec = {"name": "m", "signature_name": signature}
     return predict_pb2.PredictRequest(model_spec=spec, inputs=tensors)
+
+
+def with_warmup(**inputs):
+    def write(folder):
+        (folder / WARMUP).parent.mkdir()
+        log = prediction_log_pb2.PredictionLog(predict_log={"request": predict_request(**inputs)})
+        with tf.io.TFRecordWriter(str(folder / WARMUP)) as writer:
+            writer.write(log.SerializeToString())
+
+    return write
 
 
 def adder(folder, out, amount):

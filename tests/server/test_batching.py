@@ -2,6 +2,7 @@
 
 import asyncio
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -85,6 +86,23 @@ def test_a_request_that_was_given_up_does_not_run(servable, monkeypatch):
     requests = [{"x": np.int32([0])}] * 3
     (first, _, last), _ = submit_together(servable, "count", requests, monkeypatch, cancelled=[1])
     assert last["calls"] == first["calls"] + 1
+
+
+def test_requests_that_were_given_up_hold_no_memory_while_they_wait(servable):
+    async def run():
+        settings = types.SimpleNamespace(
+            max_batch_rows=4, batch_wait_seconds=60, concurrent_calls=1
+        )
+        scheduler = Scheduler(servable, settings, Metrics("m"))
+        call = servable.fit(servable.signatures["lookup"], ids(1))
+        scheduler.submit(call).cancel()
+        held = weakref.ref(call)
+        del call
+        await asyncio.sleep(0)
+        assert held() is None
+        await scheduler.drain()
+
+    asyncio.run(run())
 
 
 def test_a_server_batches_and_says_what_it_cannot(many_signatures):

@@ -114,6 +114,11 @@ def sizes(*numbers):
         ({"output_filter": ["y", "y"]}, "INVALID_ARGUMENT", "twice"),
         ({"inputs": {"z": {"dtype": 1}}}, "INVALID_ARGUMENT", "no input 'z'"),
         ({"inputs": {"x": {"dtype": 3, "tensor_shape": sizes(1, 1)}}}, "INVALID_ARGUMENT", "int32"),
+        (
+            {"inputs": {"x": {"tensor_shape": sizes(*[9] * 65)}}},
+            "INVALID_ARGUMENT",
+            "64 dimensions",
+        ),
         ({"inputs": {"x": {}}}, "INVALID_ARGUMENT", "dtype is unknown"),
         ({"inputs": {"x": {"dtype": 20}}}, "INVALID_ARGUMENT", "is not read"),
         ({"inputs": {"x": {"dtype": 1, "tensor_shape": sizes(-1)}}}, "INVALID_ARGUMENT", "stated"),

@@ -16,14 +16,20 @@ import pytest
 import tensorflow as tf
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from tensorflow_serving.apis import prediction_log_pb2, prediction_service_pb2_grpc
+from tensorflow_serving.apis import prediction_service_pb2_grpc
 
 from dtx import api
 from dtx.errors import InputError, ValidationError
 from dtx.server import folders
 from dtx.server.refusals import refusal_for
-from dtx.validation.inputs.warmup import WARMUP
-from tests.server.support import CHANNEL_OPTIONS, adder, predict_request, serving, until
+from tests.server.support import (
+    CHANNEL_OPTIONS,
+    adder,
+    predict_request,
+    serving,
+    until,
+    with_warmup,
+)
 from tests.support import dtx
 from tests.support.runtime import edit_weight, expand, export
 
@@ -42,16 +48,6 @@ def publish(out, base, number, edit=lambda folder: None):
     staged = shutil.copytree(out, base / "staged")
     edit(staged)
     staged.rename(base / str(number))
-
-
-def with_warmup(**inputs):
-    def write(folder):
-        (folder / WARMUP).parent.mkdir()
-        log = prediction_log_pb2.PredictionLog(predict_log={"request": predict_request(**inputs)})
-        with tf.io.TFRecordWriter(str(folder / WARMUP)) as writer:
-            writer.write(log.SerializeToString())
-
-    return write
 
 
 def cut_weights(folder):
@@ -107,12 +103,20 @@ def test_a_lone_folder_that_is_expanded_again_is_loaded_again(plus, tmp_path):
         expand(plus[2].with_name("model2"), out, mesh="d=3", force=True)
         until(lambda: server.ask(":predict", ONE) == (200, {"predictions": [[3]]}))
 
+        (out / "saved_model.pb").write_text("damaged")
+        until(lambda: "is not as dtx wrote it" in server.statuses()[1]["error_message"])
+        assert server.state_of(1) == "AVAILABLE" and server.ask(":predict", ONE)[0] == 200
 
-def test_a_folder_that_failed_its_validation_is_not_served(plus, tmp_path, capsys):
+
+def test_a_folder_that_fails_its_validation_is_not_served(tmp_path, capsys):
     out = adder(tmp_path / "model", tmp_path / "out", 1)
     edit_weight(out, "b/block_0", lambda block: block.fill(7))
-    with pytest.raises(ValidationError):
-        api.validate(out)
+    with serving(out) as server:
+        with pytest.raises(ValidationError):
+            api.validate(out)
+        until(lambda: server.state_of(1) == "END")
+        assert "failed its validation" in server.statuses()[1]["error_message"]
+        assert server.ask(":predict", ONE)[0] == 503
     status, _, errors = dtx(capsys, "serve", out)
     assert status == 2 and "failed its validation" in errors
 
@@ -223,3 +227,17 @@ def test_a_full_queue_refuses_and_sigterm_finishes_what_is_in_it(plus):
             assert reply.read().endswith('{"predictions":[[2.0]]}')
         assert list(over_grpc.result().outputs["y"].float_val) == [2]
         assert server.process.wait() == 0
+
+
+@pytest.mark.slow
+def test_a_client_that_does_not_read_cannot_keep_the_server_from_stopping(plus):
+    body = json.dumps({"inputs": [0.1] * 4_000_000}).encode()
+    head = f"POST /v1/models/m:predict HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
+    with (
+        serving(plus[1]) as server,
+        socket.create_connection(server.url.removeprefix("http://").split(":")) as client,
+    ):
+        client.sendall(head.encode() + body)
+        assert client.recv(12) == b"HTTP/1.1 200"
+        server.process.terminate()
+        assert server.process.wait(180) == 0

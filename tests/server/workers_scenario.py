@@ -4,6 +4,7 @@ test_on_workers.py runs this script in a network namespace.
 """
 
 import json
+import shutil
 import signal
 import socket
 import sys
@@ -15,7 +16,8 @@ import psutil
 import tensorflow as tf
 
 from dtx.runtime.cluster import Workers
-from tests.server.support import TABLE, predict_request, serving, until
+from tests.server.support import TABLE, predict_request, serving, until, with_warmup
+from tests.support.runtime import expand, export
 
 LOOKUP = {"signature_name": "lookup", "inputs": [1, 4, 2]}
 COUNT = {"signature_name": "count", "inputs": [0]}
@@ -90,8 +92,32 @@ def on_local_workers(out):
         assert not any(child.is_running() for child in children)
 
 
+def with_a_version_that_costs_a_worker(out, base):
+    base.mkdir()
+
+    def endless(module, x):
+        return {"y": tf.while_loop(lambda y: y > 0, lambda y: [tf.abs(y)], [x])[0]}
+
+    # Its warm-up never ends, so a worker is sure to die during the load.
+    model = export(base.with_name("endless"), endless, {"x": ([], "float32")})
+    with_warmup(x=1.0)(expand(model, base / "staged", mesh="d=2"))
+    shutil.copytree(out, base / "1")
+    with serving(base, "--workers", 2, "--trust-network") as server:
+        (base / "staged").rename(base / "2")
+        for attempt in (1, 2):
+            until(lambda: server.log.count("Loading version 2") == attempt)  # noqa: B023
+            workers = psutil.Process(server.process.pid).children()
+            workers.sort(key=psutil.Process.cmdline)  # by --task
+            busy = workers[0].cpu_times().user + 3
+            until(lambda: workers[0].cpu_times().user > busy)  # noqa: B023
+            workers[-1].kill()
+        until(lambda: server.log.count("Serving version 1") == 2)
+        assert looks_up(server) and "a worker was lost" in server.statuses()[2]["error_message"]
+
+
 if __name__ == "__main__":
     if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
         sys.exit("Workers listen on every interface. Run this under: unshare --map-root-user --net")
     on_a_cluster(Path(sys.argv[1]), Path(sys.argv[2], "cluster.json"))
     on_local_workers(Path(sys.argv[1]))
+    with_a_version_that_costs_a_worker(Path(sys.argv[1]), Path(sys.argv[2], "base"))
