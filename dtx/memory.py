@@ -16,7 +16,8 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _LEAST_HEADROOM = 1 << 30
 _PEAK_CREEP = 128 << 10
 _ARENAS_VARIABLE = "MALLOC_ARENA_MAX"
-_M_ARENA_MAX = -8  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
+_LARGEST_HEAP_BLOCK = 32 << 20  # the most that glibc allows
 _CORES_PER_ARENA = 8
 
 
@@ -86,9 +87,23 @@ def few_arenas() -> dict[str, str]:
 
 def use_few_arenas() -> None:
     """`few_arenas` for this process. Threads that have already started keep their own."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and _ARENAS_VARIABLE not in os.environ:
-        mallopt(_M_ARENA_MAX, int(few_arenas()[_ARENAS_VARIABLE]))
+    if _ARENAS_VARIABLE not in os.environ:
+        _set_malloc_option(_M_ARENA_MAX, int(few_arenas()[_ARENAS_VARIABLE]))
+
+
+def keep_freed(size: int) -> None:
+    """Keep this much freed memory for the next step, until `release_freed` is called.
+
+    glibc would return it to the system, and each step would fault the same pages in again.
+    """
+    _set_malloc_option(_M_TRIM_THRESHOLD, size)
+    # Setting either threshold stops glibc from raising this one by itself.
+    _set_malloc_option(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(option, value)
 
 
 def batches(sizes: Mapping[str, int], most: int) -> Iterator[list[str]]:

@@ -62,6 +62,7 @@ def tend_memory() -> NoReturn:
     A step that asks for too much then fails, and the worker lives on. What steps and sessions have
     freed goes back to the system before it raises the peak, and whenever the worker falls idle.
     """
+    memory.keep_freed(_FREE_GROWTH_BYTES)
     peak_keeper = memory.PeakKeeper(_FREE_GROWTH_BYTES)
     was_busy = True
     while True:
