@@ -11,7 +11,6 @@ import dtx
 from dtx.output.folder import OutputFolder
 from dtx.runtime import expanded
 from dtx.runtime.cluster import Task
-from dtx.runtime.steps import StepRunner
 from dtx.tf import protos
 from tests.support import export, normal
 from tests.support.v1_exports import meta_graph_of
@@ -117,7 +116,7 @@ def test_on_a_cluster_of_gpus_each_worker_restores_its_own_blocks(tmp_path, monk
         f"{task.device}/device:{name}" for task in tasks for name in ("CPU:0", "GPU:0", "GPU:1")
     ]
     cluster = SimpleNamespace(tasks=tasks, target="")
-    monkeypatch.setattr(StepRunner, "devices", lambda _: dict.fromkeys(devices, 1))
+    monkeypatch.setattr(expanded, "device_incarnations", lambda _: dict.fromkeys(devices, 1))
     monkeypatch.setattr(expanded.ExpandedSession, "load", lambda *_: None)
     folder = OutputFolder(tmp_path / "out")
     with expanded.open_expanded(folder, recipe := expanded.linked_recipe(folder, False), cluster):
