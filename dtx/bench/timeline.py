@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtx.emit import HOST
+from dtx.runtime.expanded import DEVICE_SCOPE
 
 # The file starts with this, by which dtx knows that it may replace it.
 _OPENING = b'{"otherData": {"writer": "dtx bench"}, '
-_DEVICE_SCOPE = re.compile(r"device_(\d+)/")
 _OP_TYPE = re.compile(r" = (\w+)\(")
 # A worker labels a tensor that it has received "[SIZE] [RATE] EDGE from DEVICE to DEVICE".
 _RECEIVE = "RecvTensor"
@@ -84,7 +84,7 @@ def _spans_by_device(step_stats: Any) -> dict[int, list[_Span]]:
 
 
 def _mesh_device(node: str) -> int | None:
-    scope = _DEVICE_SCOPE.search(node)
+    scope = DEVICE_SCOPE.search(node)
     return int(scope[1]) if scope else None
 
 

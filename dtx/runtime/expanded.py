@@ -19,7 +19,7 @@ from dtx.tf.conventions import SHARDS_SUFFIX
 from dtx.tf.graphs import all_nodes
 
 _DEVICE = re.compile(r"(CPU|GPU):(\d+)$")
-_DEVICE_SCOPE = re.compile(r"device_(\d+)/")  # begins the name of each of a device's nodes
+DEVICE_SCOPE = re.compile(r"device_(\d+)/")  # begins the name of each of a device's nodes
 
 Edit = Callable[[Any], object]  # changes a GraphDef in place
 
@@ -138,7 +138,7 @@ def _keep_cpu_nodes_with_their_devices(graph: Any) -> None:
     from the checkpoint. On a cluster those must run on the device's own worker.
     """
     for node in graph.node:
-        scope = _DEVICE_SCOPE.match(node.name)
+        scope = DEVICE_SCOPE.match(node.name)
         if scope and node.device.endswith("CPU:0"):
             node.device = f"/device:CPU:{scope[1]}"
 
