@@ -3,6 +3,7 @@
 MAX_DEVICES = 4096
 MAX_MESH_AXES = 8
 MAX_MICRO_BATCHES = 256
+MAX_TILES = 1 << 16  # of one input, on one device
 MAX_SPEC_BYTES = 1 << 20
 MAX_SPEC_DEPTH = 16
 MAX_SPEC_VALUES = 200_000  # after YAML aliases are expanded

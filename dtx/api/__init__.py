@@ -37,6 +37,7 @@ def analyze(
     tags: Sequence[str] | None = None,
     stages: int | None = None,
     micro_batches: int | None = None,
+    tiles: SizesLike = (),
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
 ) -> dict[str, Any]:
@@ -53,6 +54,7 @@ def analyze(
         tags=tags,
         stages=stages,
         micro_batches=micro_batches,
+        tiles=tiles,
     )
     return _as_dict(build_report(request.plan()))
 
@@ -70,6 +72,7 @@ def check(
     tags: Sequence[str] | None = None,
     stages: int | None = None,
     micro_batches: int | None = None,
+    tiles: SizesLike = (),
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
     baseline: str | Path | None = None,
@@ -94,6 +97,7 @@ def check(
         tags=tags,
         stages=stages,
         micro_batches=micro_batches,
+        tiles=tiles,
     )
     return _as_dict(check_plan(request, _optional_path(baseline), update, slack))
 
@@ -112,6 +116,7 @@ def expand(
     tags: Sequence[str] | None = None,
     stages: int | None = None,
     micro_batches: int | None = None,
+    tiles: SizesLike = (),
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
     device_type: str = "cpu",
@@ -139,6 +144,7 @@ def expand(
         tags=tags,
         stages=stages,
         micro_batches=micro_batches,
+        tiles=tiles,
     )
     validation = ValidationOptions(
         inputs=_optional_path(inputs), workers=Workers(workers, cluster, trust_network, timeout)

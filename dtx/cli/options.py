@@ -119,6 +119,15 @@ class Planning(CustomOps):
             help="Split the batch into N micro-batches, so that the pipeline stages overlap.",
         ),
     ] = None
+    tiles: Annotated[
+        list[str] | None,
+        Option(
+            "--tile",
+            metavar="INPUT=COUNTS",
+            help="Go through an input in this many tiles along each dimension, as in "
+            "image=1,8,1,1. Needs no mesh. Repeatable.",
+        ),
+    ] = None
     spec: Annotated[Path | None, Option(metavar="FILE", help="A YAML file of layouts.")] = None
     signatures: Annotated[
         list[str] | None,
@@ -169,6 +178,7 @@ class Planning(CustomOps):
             tags=tags,
             stages=self.stages,
             micro_batches=self.micro_batches,
+            tiles=self.tiles or (),
         )
 
 

@@ -5,6 +5,7 @@
 - `opdefs.py` derives the type attributes of the ops that dtx adds.
 - `functional.py` builds a `While` or a `Case` that stays on one device.
 - `routing.py` builds a branch that spans devices, from `Switch` and `Merge`.
+- `frames.py` builds a loop from those primitives.
 """
 
 from dtx.emit.emitter import DeviceGraph, Emitter, Operand

@@ -217,6 +217,11 @@ class Emitter:
             self.graph.input_size_nodes.update(added)
         return ref
 
+    def has_computed(self, symbol: Symbol) -> bool:
+        """Whether `ints` would find a symbol's value among what it has built."""
+        scope = self.graph.top if dims.from_inputs([symbol.dim]) else self.scope
+        return (self.real_device, ((), symbol.dim, DType.int64)) in scope.cache
+
     def _polynomial(self, size: Expr) -> Ref:
         terms = [self._term(atoms, scale) for atoms, scale in size.terms]
         return self.fold("AddV2", terms)

@@ -34,7 +34,7 @@ _OPS_BY_SIGNATURE = {
     "T Tlen - -> T": "SplitV",
     "T Tperm -> T": "Transpose",
     "T Tdim -> T": "ExpandDims",
-    "T Index -> T": "Slice StridedSlice",
+    "T Index -> T": "Slice StridedSlice TensorStridedSliceUpdate",
     "T Tpaddings - -> T": "Pad PadV2",
     "index_type T -> T": "Fill",
     "Tidx -> Tidx": "Range",

@@ -19,7 +19,7 @@ from typing import Literal, TypeAlias
 
 UNSAMPLED_SIZE = 8  # what costs guess for a size that depends on data
 _LONGEST_TEXT = 160
-_SYMBOL_SUFFIXES = {"input": "", "size": ".shape", "element": ".flat"}
+_SYMBOL_SUFFIXES = {"input": "", "size": ".shape", "element": ".flat", "tile": ""}
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,12 @@ class Symbol(Atom):
     """A number that is read from the tensor `anchor` at run time.
 
     Its kind is "input" for the size of a model input's dimension, "size" for that of another
-    tensor's dimension, and "element" for an element of an integer tensor.
+    tensor's dimension, and "element" for an element of an integer tensor. `tile_sizes.py` has those
+    of the kind "tile".
     """
 
     def __init__(
-        self, anchor: Anchor, index: int, kind: Literal["input", "size", "element"]
+        self, anchor: Anchor, index: int, kind: Literal["input", "size", "element", "tile"]
     ) -> None:
         self.anchor = anchor
         self.index = index

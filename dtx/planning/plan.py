@@ -19,7 +19,9 @@ from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec, resolve_spec
 from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
 from dtx.planning.shardings import Shardings
-from dtx.sharding import Layout, Mesh, PerDevice, Place
+from dtx.planning.tiling.choosing import tile
+from dtx.planning.tiling.summary import Tiling
+from dtx.sharding import CostModel, Layout, Mesh, PerDevice, Place
 from dtx.spec import Assumption, Spec
 from dtx.spmd.instrumentation import after_program_pass
 
@@ -35,6 +37,7 @@ class FunctionPlan(ResolvedFunction):
     # The variables and tables that it uses and that some call changes. Calls that use these run one
     # at a time, or else devices could apply them in different orders.
     locked: set[Value]
+    tiling: Tiling | None  # if any of its inputs has tiles
 
 
 @dataclass(frozen=True)
@@ -76,18 +79,14 @@ class Plan:
 
     def weight_bytes(self, weight: Weight) -> PerDevice:
         """Each device's bytes of one weight."""
-        cost_model = self.signatures[0].cost_model
-        elements = cost_model.local_elements(weight.handle.dims, self.shardings.of(weight.handle))
-        is_holder = cost_model.member_mask(self.place(weight))
-        return cost_model.sum_micro_batches(np.where(is_holder, elements * weight.dtype.size, 0))
+        first = self.signatures[0]
+        return _weight_bytes([weight], first.partitioned, first.cost_model)
 
     @cached_property
     def device_weight_bytes(self) -> PerDevice:
         """Each device's bytes of all weights."""
-        total = np.zeros(self.mesh.devices, np.int64)
-        for weight in self.model.weights:
-            total += self.weight_bytes(weight)
-        return total
+        first = self.signatures[0]
+        return _weight_bytes(self.model.weights, first.partitioned, first.cost_model)
 
     def by_stage(self, amounts: PerDevice) -> PerDevice:
         """For each stage, the largest amount that any of its devices has."""
@@ -129,6 +128,18 @@ class Plan:
         """The estimated time of one call, and how busy each stage is during it."""
         axis = self.spec.stages.axis if self.spec.stages else None
         return Pipeline(signature.partitioned.program, signature.cost_model, rates, axis)
+
+
+def _weight_bytes(
+    weights: Sequence[Weight], partitioned: Partitioned, cost_model: CostModel
+) -> PerDevice:
+    """Each device's bytes of these weights. All signatures hold a weight alike."""
+    total = cost_model.zeros()
+    for weight in weights:
+        held = partitioned.held[weight.handle]
+        elements = cost_model.local_elements(held.dims, held.sharding)
+        total += elements * weight.dtype.size * cost_model.member_mask(held.place)
+    return cost_model.sum_micro_batches(total)
 
 
 def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) -> Plan:
@@ -197,6 +208,9 @@ def _build_plan(
     function_plans = []
     for function, partitioned in zip(resolved.functions, programs.functions, strict=True):
         program = partitioned.program
+        tiling = None
+        if function.tiles:
+            tiling = tile(partitioned, function, _room(resolved, partitioned, function.cost_model))
         schedule(program, function.cost_model, topology)
         after_program_pass("schedule", function.function.name, program, function.cost_model)
         function_plans.append(
@@ -205,6 +219,7 @@ def _build_plan(
                 partitioned=partitioned,
                 costs=Costs(program, function.estimate),
                 locked=_state_to_lock(model, function.function, mutable_state),
+                tiling=tiling,
             )
         )
     initializer = function_plans.pop() if model.initializer else None
@@ -220,6 +235,16 @@ def _build_plan(
         topology=topology,
         unused_assumptions=resolved.unused_assumptions,
     )
+
+
+def _room(
+    resolved: ResolvedSpec, partitioned: Partitioned, cost_model: CostModel
+) -> PerDevice | None:
+    """The bytes that the spec's limit on memory leaves for each device's activations."""
+    limit = resolved.spec.limits.max_device_memory
+    if limit is None:
+        return None
+    return limit.value - _weight_bytes(resolved.analysis.model.weights, partitioned, cost_model)
 
 
 def _state_to_lock(model: Model, function: Function, mutable_state: set[Value]) -> set[Value]:

@@ -13,6 +13,7 @@ from dtx.planning.propagate.propagation import propagate
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.planning.shardings import Shardings
+from dtx.planning.tiling.reach import ops_to_decompose
 
 
 class PlacedPrograms(NamedTuple):
@@ -90,7 +91,12 @@ class ProgramFactory:
         partitioned = []
         for function in resolved.functions:
             partitioner = Partitioner(
-                resolved.analysis, internal, resolved.pins, placements, function.decision_model
+                resolved.analysis,
+                internal,
+                resolved.pins,
+                placements,
+                function.decision_model,
+                ops_to_decompose(function.function, resolved.analysis.factors, function.tiles),
             )
             partitioned.append(partitioner.run(function.function, function.outputs, external))
         return partitioned

@@ -11,6 +11,7 @@ from dtx.load.model import load_model
 from dtx.passes.pipeline import analyze_model
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.scheduling import ONE_PROCESS, Topology
+from dtx.sharding import Mesh
 from dtx.spec import InputSizes, Spec, StageFlags, read_spec
 
 # "data=2,model=4", or {"data": 2, "model": 4}
@@ -20,12 +21,14 @@ SpecLike = str | Path | Mapping[str, Any] | None
 # ["tokens=?,128"], or {"tokens": [None, 128]}
 SizesLike = Sequence[str] | Mapping[str, Sequence[int | None]]
 
+ONE_DEVICE = Mesh({"device": 1})
+
 
 @dataclass(frozen=True)
 class Request:
     """What to plan, as the command line or the Python API received it.
 
-    Nothing is read until a method is called. `mesh`, `shapes`, `samples`, `stages` and
+    Nothing is read until a method is called. `mesh`, `shapes`, `samples`, `tiles`, `stages` and
     `micro_batches` override the spec. `signatures`, `fetch` and `tags` select what is loaded.
     """
 
@@ -39,6 +42,7 @@ class Request:
     tags: Sequence[str] | None = None
     stages: int | None = None
     micro_batches: int | None = None
+    tiles: SizesLike = ()
     real_inputs: InputSizes | None = None  # They replace the sample sizes that dtx would guess.
 
     @property
@@ -54,10 +58,11 @@ class Request:
         )
 
     def read_spec(self) -> Spec:
-        """Read the spec and apply the overrides."""
-        stage_flags = StageFlags(self.stages, self.micro_batches)
-        spec = read_spec(self.spec, self.mesh, self.shapes, self.samples, stage_flags)
-        return replace(spec, real_inputs=self.real_inputs)
+        """Read the spec and apply the overrides. Tiles without a mesh are for one device."""
+        spec = self._read(StageFlags(self.stages, self.micro_batches))
+        if spec.mesh is None and spec.tiles and not spec.pinned_axes and not spec.place:
+            return replace(spec, mesh=ONE_DEVICE)
+        return spec
 
     def read_open_spec(self) -> Spec:
         """Read the spec for a search that chooses the mesh.
@@ -65,11 +70,15 @@ class Request:
         If --stages is all that gives a mesh, layouts are not checked against its single axis, since
         the search adds more axes.
         """
-        spec = read_spec(self.spec, self.mesh, self.shapes, self.samples)
+        spec = self._read(StageFlags())
         if spec.mesh is not None:
             return self.read_spec()
         mesh, stages = StageFlags(self.stages, self.micro_batches).override(None, spec.stages)
-        return replace(spec, mesh=mesh, stages=stages, real_inputs=self.real_inputs)
+        return replace(spec, mesh=mesh, stages=stages)
+
+    def _read(self, stage_flags: StageFlags) -> Spec:
+        spec = read_spec(self.spec, self.mesh, self.shapes, self.samples, stage_flags, self.tiles)
+        return replace(spec, real_inputs=self.real_inputs)
 
     def load(self, topology: Topology = ONE_PROCESS) -> Model:
         """Import the model into the IR."""

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 from dtx.emit import Emitter, Ref
 from dtx.ir import Dim, Locality, Node, Requirement, Span
-from dtx.rules.expansion import EmitHook, Expansion, Local
+from dtx.rules.expansion import EmitHook, ExpandHook, Local
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
@@ -53,8 +53,6 @@ UNSPLIT = Unsplit()
 Entry: TypeAlias = Label | tuple[Label, ...] | Unsplit | Resized
 Dims: TypeAlias = Sequence[Entry]  # an entry for each dimension of one tensor
 
-# Adds the steps of an op to the Program, and returns the op's results.
-ExpandHook: TypeAlias = Callable[[Expansion], Sequence[Sharded] | Sharded]
 # Emits the reduction of a `Combine` or a `Carry`. It is given the collective's results, and for
 # each of its operands the members' blocks in order. It returns the blocks of those results.
 MergeHook: TypeAlias = Callable[[Emitter, Sequence[Sharded], list[list[Ref]]], Sequence[Ref]]
@@ -106,6 +104,8 @@ class Rule:
     # `expand` is given one range of each of those labels, except of these: their blocks may
     # interleave.
     may_interleave: Collection[Label] = ()
+    # `expand` restates the op as simpler ones, which tiles can then go through one by one.
+    decomposes: bool = False
     # The functions that `expand` has devices run. They are listed since a step holds only a name.
     emit_hooks: Sequence[EmitHook] = ()
     # The reduction of the `Combine` or the `Carry` that `expand` adds.
@@ -169,6 +169,13 @@ class Rule:
             [list(letters) for letters in results.split(",")],
             **options,
         )
+
+    def needs_expand(self, split_labels: Collection[Label]) -> bool:
+        """Whether `expand` applies. A rule that names labels for it needs one of them split."""
+        if self.expand is None:
+            return False
+        named = (*self.expand_if_split, *self.routed)
+        return not named or any(label in split_labels for label in named)
 
     def hook(self, name: str) -> EmitHook:
         """The function that a step names. The empty name stands for the op itself."""

@@ -25,6 +25,7 @@ from dtx.ir import HALVES, Count, DType, Effect, Node, Span, editing
 from dtx.ir.dims import Dim, Expr, Shape
 from dtx.rules.realignment import Misaligned, realigned
 from dtx.sharding import (
+    TILES,
     Axes,
     BlockIndices,
     DimLayout,
@@ -49,6 +50,8 @@ from dtx.spmd import (
     with_sharding,
 )
 
+# Adds the steps of an op to the Program, and returns the op's results.
+ExpandHook: TypeAlias = Callable[["Expansion"], Sequence[Sharded] | Sharded]
 # Emits one device's nodes for a step, and returns the blocks of the step's results.
 EmitHook: TypeAlias = Callable[["Local"], Sequence[Ref] | Ref]
 # Emits the model's own op, given a list of operands, and any changed attributes as keywords.
@@ -135,6 +138,11 @@ class Expansion:
     def default(self) -> Sequence[Sharded]:
         """The default expansion: run the op, or its `emit` hook, on each device's blocks."""
         return self.local(None, self.operands)
+
+    def apply_rule(self, hook: ExpandHook | None) -> Sequence[Sharded]:
+        """Add the op's steps by a rule's `expand` hook, or with None by the default expansion."""
+        results = hook(self) if hook else self.default()
+        return [results] if isinstance(results, Sharded) else results
 
     def kernel(self, hook: EmitHook | None, positions: Iterable[int] = ()) -> ByRule:
         """The kernel that runs one of the rule's `emit_hooks`, or with None the op itself."""
@@ -224,6 +232,12 @@ class Expansion:
         }
         return self.builder.exchange(value, needs, purpose)
 
+    def would_send(self, value: Sharded, wanted: WantedRuns) -> bool:
+        """Whether this `fetch` would move any data between devices."""
+        with self.builder.region() as trial:
+            self.fetch(value, wanted)
+        return bool(self.builder.traffic(trial))
+
     def realign(self, misaligned: Iterable[Misaligned]) -> None:
         """Replace each operand that is split along a misaligned dimension by one that lines up."""
         by_operand: dict[int, list[Misaligned]] = {}
@@ -239,7 +253,10 @@ class Expansion:
 
 @dataclass(kw_only=True)
 class Local(Emitter):
-    """Emits one device's nodes for a step, and tells an `emit` hook about that device's blocks."""
+    """Emits one device's nodes for a step, and tells an `emit` hook about that device's blocks.
+
+    In a loop over tiles, the blocks are the current tile's.
+    """
 
     origin: Node  # the op of the model that the step serves
     kernel: ByRule
@@ -254,7 +271,8 @@ class Local(Emitter):
 
     def axes(self, label: Label) -> Axes:
         """The axes that split a label. There are none if it is unsplit."""
-        return axes_of(self.kernel.assignment.get(label, ()))
+        axes = axes_of(self.kernel.assignment.get(label, ()))
+        return (*axes, TILES) if label in self.kernel.tiles else axes
 
     def shape(self, result: int = 0) -> Shape:
         """The shape of this device's block of a result."""
@@ -270,6 +288,8 @@ class Local(Emitter):
 
     def range(self, label: Label, size: Dim | None = None) -> IndexRun:
         """This device's indices of a contiguous label, in a tensor where it has this size."""
+        if label in self.kernel.tiles:
+            return self.kernel.tiles[label]
         if size is None:
             size = self.kernel.sizes[label]
         return block_run(size, self.mesh.ways(self.axes(label)), self.block(label))

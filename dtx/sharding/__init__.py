@@ -7,7 +7,7 @@ with. A `Place` confines a tensor to some of the devices. The `CostModel` counts
 
 from dtx.sharding.cost_model import CostModel, PerDevice
 from dtx.sharding.layout import DimLayout, Layout
-from dtx.sharding.mesh import MICRO, Axes, Mesh
+from dtx.sharding.mesh import MICRO, TILES, Axes, Mesh
 from dtx.sharding.place import EVERYWHERE, Place
 from dtx.sharding.ranges import (
     MAX_RUNS,
@@ -16,6 +16,7 @@ from dtx.sharding.ranges import (
     block_indices,
     block_run,
     held_runs,
+    indices_of_broadcast,
     indices_to_broadcast,
     indices_to_realign,
     select_run,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dtx.ir.dims import Dim, Sample, Shape, Share, Symbol, evaluate, substitute
 from dtx.ir.graph import Node
+from dtx.ir.tile_sizes import TileSize
 from dtx.sharding.mesh import MICRO, Axes, Mesh
 from dtx.sharding.place import Place
 from dtx.sharding.ranges import BlockIndices, block_indices
@@ -74,6 +75,8 @@ class CostModel:
     def _symbol_value(self, symbol: Symbol) -> Dim:
         if isinstance(symbol, Share):
             return self.size(even_share(symbol))
+        if isinstance(symbol, TileSize):
+            return symbol.usual
         if symbol in self.sample:
             return self.sample[symbol]
         if symbol.count:

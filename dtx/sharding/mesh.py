@@ -11,6 +11,8 @@ from dtx.errors import InputError
 
 Axes = tuple[str, ...]  # names of mesh axes, major first
 MICRO = "(micro)"  # The axis of micro-batches. No spec can name it.
+# Stands beside a label's mesh axes where tiles divide it too. It is no axis of any mesh.
+TILES = "<tiles>"
 _AXIS_NAME = re.compile(r"[^\W\d][\w-]*")
 _RESERVED_NAMES = ("null", "none", "unsharded", "replicated")
 

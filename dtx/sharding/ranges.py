@@ -183,15 +183,18 @@ def indices_to_realign(
     If the operand may broadcast and its `size` is 1, each block that is not empty needs index 0.
     """
     ways = mesh.ways(axes)
-    is_one = _is_one(size) if may_broadcast else 0
     runs = []
     for index in range(ways):
         block = block_run(targets[-1], ways, index)
         for target in reversed(targets[:-1]):
             block = select_run(_is_one(target), block, block_run(target, ways, index))
-        only_index = IndexRun(0, minimum(block.count, 1))
-        runs.append((select_run(is_one, only_index, block),))
+        runs.append((indices_of_broadcast(size, block) if may_broadcast else block,))
     return BlockIndices(axes, tuple(runs))
+
+
+def indices_of_broadcast(size: Dim, wanted: IndexRun) -> IndexRun:
+    """What a range of a result needs of an operand whose `size` is either the result's or 1."""
+    return select_run(_is_one(size), IndexRun(0, minimum(wanted.count, 1)), wanted)
 
 
 def select_run(condition: Dim, if_one: IndexRun, if_zero: IndexRun) -> IndexRun:

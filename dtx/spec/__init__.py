@@ -16,6 +16,7 @@ from dtx.spec.model import (
     Sizes,
     Spec,
     Stages,
+    Tiles,
 )
 from dtx.spec.parser import parse_spec, read_spec
 from dtx.spec.staging import STAGE_AXIS, StageFlags
@@ -35,6 +36,7 @@ __all__ = [
     "Spec",
     "StageFlags",
     "Stages",
+    "Tiles",
     "match",
     "parse_size",
     "parse_spec",

@@ -13,10 +13,11 @@ from dtx.errors import Fault, SpecError, nearest
 from dtx.ir import Model, PartialShape, Value
 from dtx.ir.dims import are_compatible
 from dtx.spec import globs
-from dtx.spec.model import Assumption, Pin, PlaceEntry, Sizes, Spec
+from dtx.spec.model import Assumption, Pin, PlaceEntry, Sizes, Spec, Tiles
+from dtx.text import counted, shape_text
 
 Target = TypeVar("Target")
-Entry = TypeVar("Entry", bound=Pin | Sizes | Assumption | PlaceEntry)
+Entry = TypeVar("Entry", bound=Pin | Sizes | Tiles | Assumption | PlaceEntry)
 
 # Only this many unmatched keys get a suggestion, since each suggestion reads every name.
 _MAX_SUGGESTIONS = 20
@@ -183,6 +184,24 @@ def match_sizes(
         if fault not in faults:
             faults.append(fault)
     return shapes
+
+
+def match_tiles(model: Model, spec: Spec, faults: list[Fault]) -> dict[Value, tuple[int, ...]]:
+    """The counts that the spec's `tiles` give to an analysed model's inputs, unless all are 1."""
+    tiles = {}
+    for value, entry in match(spec.tiles, model.input_names, "input", spec, faults).items():
+        if value.shape is None:
+            cause = f"the rank of {value.name} is not known, so give its sizes with --shape too"
+            faults.append(spec.fault(entry.line, f"{entry.key}: {cause}"))
+        elif len(entry.counts) != value.rank:
+            cause = (
+                f"{counted(len(entry.counts), 'count')} of tiles for {value.name}, which has the "
+                f"shape {shape_text(value.static_shape)}. Give one for each dimension."
+            )
+            faults.append(spec.fault(entry.line, cause))
+        elif max(entry.counts, default=1) > 1:
+            tiles[value] = entry.counts
+    return tiles
 
 
 def raise_faults(faults: Sequence[Fault]) -> None:

@@ -63,6 +63,15 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Tiles:
+    """An entry of `tiles`: in how many parts a device goes through each dimension of an input."""
+
+    key: str
+    counts: tuple[int, ...]
+    line: int | None
+
+
+@dataclass(frozen=True)
 class BranchCounts:
     """How often each side of a conditional is taken, as pairs of a side's name and its count."""
 
@@ -132,6 +141,7 @@ class Spec:
     faults: tuple[Fault, ...] = ()
     stages: Stages | None = None
     place: tuple[PlaceEntry, ...] = ()
+    tiles: tuple[Tiles, ...] = ()
     # What `--inputs` holds. It gives the sizes of a signature for which `samples` has none.
     real_inputs: InputSizes | None = None
     # The source text of each entry, by the number of its first line.

@@ -2,27 +2,38 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dtx import bounds
 from dtx.errors import Fault, InputError, SpecError, nearest
 from dtx.sharding import Layout, Mesh
 from dtx.spec import tree
-from dtx.spec.model import Assumption, Limit, Limits, Pin, PlaceEntry, Sizes, Spec, Stages
+from dtx.spec.model import (
+    Assumption,
+    Limit,
+    Limits,
+    Pin,
+    PlaceEntry,
+    Sizes,
+    Spec,
+    Stages,
+    Tiles,
+)
 from dtx.spec.staging import StageFlags, check_stages, parse_indices, parse_stages
 from dtx.spec.tree import YamlNode
-from dtx.spec.values import parse_amount, parse_limit, parse_shape
+from dtx.spec.values import parse_amount, parse_limit, parse_shape, parse_tile_counts
 
+T = TypeVar("T")
 MeshArgument = Mesh | str | Mapping[str, int] | None
 SizesArgument = Sequence[str] | Mapping[str, Any]
 
 # Reports refer to the lines of these sections' entries, so `Spec.quotes` keeps their text.
 _QUOTED_SECTIONS = ("assume", "inputs", "variables", "tensors", "outputs", "place")
 # The sections that consist of `name: value` entries.
-_ENTRY_SECTIONS = ("shapes", "samples", *_QUOTED_SECTIONS, "limits")
+_ENTRY_SECTIONS = ("shapes", "samples", "tiles", *_QUOTED_SECTIONS, "limits")
 _SECTIONS = ("mesh", "stages", *_ENTRY_SECTIONS)
 _LIMITS = tuple(field.name for field in fields(Limits))
 _NO_STAGE_FLAGS = StageFlags()
@@ -37,6 +48,7 @@ def read_spec(
     shapes: SizesArgument = (),
     samples: SizesArgument = (),
     staging: StageFlags = _NO_STAGE_FLAGS,
+    tiles: SizesArgument = (),
 ) -> Spec:
     """Read the spec at a path, or one given as a mapping. The other arguments override it.
 
@@ -45,8 +57,9 @@ def read_spec(
     faults that only the model reveals.
     """
     if source is None or isinstance(source, Mapping):
-        return _Parser(path=None).parse(tree.from_python(source), mesh, shapes, samples, staging)
-    return parse_spec(_read_text(source), str(source), mesh, shapes, samples, staging)
+        root = tree.from_python(source)
+        return _Parser(path=None).parse(root, mesh, shapes, samples, staging, tiles)
+    return parse_spec(_read_text(source), str(source), mesh, shapes, samples, staging, tiles)
 
 
 def parse_spec(
@@ -56,13 +69,14 @@ def parse_spec(
     shapes: SizesArgument = (),
     samples: SizesArgument = (),
     staging: StageFlags = _NO_STAGE_FLAGS,
+    tiles: SizesArgument = (),
 ) -> Spec:
     """Parse a spec from YAML text, which messages call `name`. See `read_spec` for the rest."""
     if len(text) > bounds.MAX_SPEC_BYTES:
         raise tree.refusal(name, _TOO_LARGE)
     parser = _Parser(Path(name), text)
     root = tree.from_yaml(text, name, parser.add_fault)
-    return parser.parse(root, mesh, shapes, samples, staging)
+    return parser.parse(root, mesh, shapes, samples, staging, tiles)
 
 
 def _read_text(path: str | Path) -> str:
@@ -100,6 +114,7 @@ class _Parser:
         shape_flags: SizesArgument,
         sample_flags: SizesArgument,
         stage_flags: StageFlags,
+        tile_flags: SizesArgument,
     ) -> Spec:
         sections = self._sections(root)
         entries = {name: self._entries(name, sections.get(name)) for name in _ENTRY_SECTIONS}
@@ -130,6 +145,7 @@ class _Parser:
             place=self._placements(entries["place"], mesh),
             shapes=self._sizes(entries["shapes"], shape_flags),
             samples=self._sizes(entries["samples"], sample_flags),
+            tiles=self._tiles(entries["tiles"], tile_flags),
             assume=self._assumptions(entries["assume"]),
             inputs=self._pins(entries["inputs"], mesh),
             variables=self._pins(entries["variables"], mesh),
@@ -235,33 +251,43 @@ class _Parser:
         return tuple(pins)
 
     def _sizes(self, entries: dict[str, YamlNode], flags: SizesArgument) -> tuple[Sizes, ...]:
-        """Parse `shapes` or `samples`. A flag replaces the spec's entry with the same key."""
-        sizes: dict[str, Sizes] = {}
-        for key, node in entries.items():
-            with self._collecting_faults(node.line, key):
-                sizes[key] = Sizes(key, parse_shape(node.plain()), node.line)
-        for key, value in self._size_flags_by_key(flags).items():
-            with self._collecting_faults(None, key):
-                sizes[key] = Sizes(key, parse_shape(value), line=None)
-        return tuple(sizes.values())
+        """Parse `shapes` or `samples`."""
+        flags_by_key = self._flags_by_key(flags, "sizes", example="tokens=8,128")
+        parsed = self._with_flags(entries, flags_by_key, parse_shape)
+        return tuple(Sizes(*entry) for entry in parsed)
 
-    def _size_flags_by_key(self, flags: SizesArgument) -> dict[str, Any]:
-        """Split INPUT=SIZES flags into a mapping. The Python API may pass a mapping directly."""
+    def _tiles(self, entries: dict[str, YamlNode], flags: SizesArgument) -> tuple[Tiles, ...]:
+        flags_by_key = self._flags_by_key(flags, "counts", example="image=1,8,1,1")
+        parsed = self._with_flags(entries, flags_by_key, parse_tile_counts)
+        return tuple(Tiles(*entry) for entry in parsed)
+
+    def _with_flags(
+        self, entries: dict[str, YamlNode], flags: dict[str, Any], parse: Callable[[Any], T]
+    ) -> list[tuple[str, T, int | None]]:
+        """The key, value and line of each entry. A flag replaces the entry with the same key."""
+        written = [(key, node.plain(), node.line) for key, node in entries.items()]
+        parsed: dict[str, tuple[str, T, int | None]] = {}
+        for key, value, line in (*written, *((*flag, None) for flag in flags.items())):
+            with self._collecting_faults(line, key):
+                parsed[key] = (key, parse(value), line)
+        return list(parsed.values())
+
+    def _flags_by_key(self, flags: SizesArgument, what: str, example: str) -> dict[str, Any]:
+        """Split flags such as INPUT=SIZES into a mapping. The Python API may pass one directly."""
         if isinstance(flags, Mapping):
             return dict(tree.from_python(flags).plain())
         if isinstance(flags, str):
             flags = [flags]
         by_key: dict[str, str] = {}
         for flag in flags:
-            key, _, sizes = (text.strip() for text in flag.rpartition("="))
+            key, _, numbers = (text.strip() for text in flag.rpartition("="))
             if not key:
-                self.add_fault(
-                    None, f"{flag!r} names no input: write INPUT=SIZES, as in tokens=8,128"
-                )
+                form = f"INPUT={what.upper()}"
+                self.add_fault(None, f"{flag!r} names no input: write {form}, as in {example}")
             elif key not in by_key:
-                by_key[key] = sizes
-            elif by_key[key] != sizes:
-                self.add_fault(None, f"sizes are given twice for {key!r}")
+                by_key[key] = numbers
+            elif by_key[key] != numbers:
+                self.add_fault(None, f"{what} are given twice for {key!r}")
         return by_key
 
     def _assumptions(self, entries: dict[str, YamlNode]) -> tuple[Assumption, ...]:

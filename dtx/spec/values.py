@@ -1,8 +1,9 @@
-"""Parses the values of a spec's entries: byte sizes, shapes, assumptions and limits.
+"""Parses the values of a spec's entries: byte sizes, shapes, tiles, assumptions and limits.
 
 Each function raises InputError with the cause. The caller adds the file, the line and the key.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -53,12 +54,33 @@ def _parse_quantity(text: str | int, scales: Mapping[str, int], expected: str) -
 
 def parse_shape(value: Any) -> tuple[int | None, ...]:
     """Parse an input's shape from a list, or from text such as "?,128". None is a dynamic size."""
+    advice = "write one size per dimension, as in [8, 128]; null keeps a size dynamic"
+    return tuple(_parse_dimension(size) for size in _items(value, advice))
+
+
+def parse_tile_counts(value: Any) -> tuple[int, ...]:
+    """Parse an input's numbers of tiles from a list, or from text such as "1,8,1,1"."""
+    advice = "write a number of tiles for each dimension, as in 1,8,1,1; 1 leaves one in one piece"
+    counts = []
+    for item in _items(value, advice):
+        word = str(item).strip()
+        if not _COUNT.fullmatch(word) or int(word) == 0:
+            raise InputError(f"{word!r} is not a number of tiles: {advice}")
+        counts.append(int(word))
+    total = math.prod(counts)
+    if total > bounds.MAX_TILES:
+        raise InputError(f"these counts make too many tiles; the limit is {bounds.MAX_TILES:,}")
+    return tuple(counts)
+
+
+def _items(value: Any, advice: str) -> list[Any]:
+    """The items of a list, or of text with commas between them."""
     if isinstance(value, str):
         text = value.strip("[]() ").removesuffix(",")
-        value = text.split(",") if text else []
+        return text.split(",") if text else []
     if not isinstance(value, list):
-        raise InputError("write one size per dimension, as in [8, 128]; null keeps a size dynamic")
-    return tuple(_parse_dimension(size) for size in value)
+        raise InputError(advice)
+    return value
 
 
 def parse_amount(value: Any) -> Amount:

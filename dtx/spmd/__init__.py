@@ -25,6 +25,7 @@ from dtx.spmd.kernels import (
     Label,
     Primitive,
     RunReplicated,
+    Slice,
     Work,
 )
 from dtx.spmd.program import (
@@ -37,3 +38,4 @@ from dtx.spmd.program import (
     block_dtypes,
     with_sharding,
 )
+from dtx.spmd.tile_loop import TileCounter, TileLoop, TileWrite

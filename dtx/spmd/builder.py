@@ -66,6 +66,11 @@ class ProgramBuilder:
         scope.defined.update(step.outputs)
         return step
 
+    @property
+    def steps(self) -> Sequence[Step]:
+        """The steps of the current region so far."""
+        return self._scopes[-1].program.steps
+
     @contextlib.contextmanager
     def region(self, args: Sequence[Sharded] = (), repeats: bool = False) -> Iterator[Program]:
         """Collect the next steps in a program of their own.

@@ -2,14 +2,14 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dtx.ir import Dim, Requirement, Shape
-from dtx.sharding import Axes, CostModel, PerDevice, Sharding, Splits
+from dtx.sharding import Axes, CostModel, IndexRun, PerDevice, Sharding, Splits
 
 # A rule's name for dimensions that are split alike, as a letter is in an einsum equation.
 Label: TypeAlias = str | int
@@ -25,6 +25,9 @@ class ByRule:
     assignment: Assignment
     sizes: Mapping[Label, Dim]  # the global size of each label
     positions: tuple[int, ...]  # for each input of the step, the key under which the hook finds it
+    # In a loop over tiles, the indices of each tiled label that the op computes.
+    tiles: Mapping[Label, IndexRun] = field(default_factory=dict)
+    has_margins: bool = False  # The operands' tiles hold other indices than those, as with a halo.
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,13 @@ class BlockSize:
     axes: Axes
 
 
+@dataclass(frozen=True)
+class Slice:
+    """Takes some runs of local indices along some dimensions, and concatenates each one's runs."""
+
+    runs: Mapping[int, tuple[IndexRun, ...]]
+
+
 class Primitive(enum.Enum):
     """The ops that dtx adds which are fully described by the step's inputs and results."""
 
@@ -69,7 +79,7 @@ class Primitive(enum.Enum):
     ASSIGN = "AssignVariableOp"
 
 
-Kernel: TypeAlias = ByRule | RunReplicated | Constant | Check | BlockSize | Primitive
+Kernel: TypeAlias = ByRule | RunReplicated | Constant | Check | BlockSize | Slice | Primitive
 
 
 @dataclass(frozen=True)

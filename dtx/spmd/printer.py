@@ -4,8 +4,9 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from dtx.sharding import CostModel
 from dtx.spmd.collectives import Collective, Send
-from dtx.spmd.kernels import BlockSize, ByRule, Check, Constant, Primitive, RunReplicated
+from dtx.spmd.kernels import BlockSize, ByRule, Check, Constant, Primitive, RunReplicated, Slice
 from dtx.spmd.program import Compute, Loop, Program, Sharded, Step
+from dtx.spmd.tile_loop import TileLoop
 from dtx.text import Line, counted, guess_mark, shape_text, size_text
 
 # A constant is shown by its elements if it has at most this many, in at most this many characters.
@@ -54,7 +55,8 @@ class Printer:
         results = f"{self._definitions(step.outputs)} = " if step.outputs else ""
         region_lines = []
         for index, region in enumerate(step.regions):
-            region_lines += self.lines(region, step.node.region_name(index), f"{indent}  ")
+            head = "body" if isinstance(step, TileLoop) else step.node.region_name(index)
+            region_lines += self.lines(region, head, f"{indent}  ")
         if self._shows and not region_lines and not self._shows(step):
             return []
         comment = "; ".join([*self._notes(step), step.node.name])
@@ -89,6 +91,8 @@ class Printer:
             yield guess_mark(step in self._guessed_iterations) + counted(
                 round(body_runs), "iteration"
             )
+        if isinstance(step, TileLoop):
+            yield counted(step.tile_count(cost_model), "tile")
         if str(step.place):
             yield f"to {step.place}" if isinstance(step, Send) else f"at {step.place}"
         if step.map_axes:
@@ -136,7 +140,7 @@ def title(step: Step) -> str:
         match step.kernel:
             case ByRule(hook=hook) if hook:
                 return f"{step.node.op}.{hook.strip('_')}"
-            case Check() | BlockSize():
+            case Check() | BlockSize() | Slice():
                 return type(step.kernel).__name__
             case Primitive():
                 return step.kernel.value

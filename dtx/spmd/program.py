@@ -120,7 +120,7 @@ def block_dtypes(results: Iterable[Sharded]) -> dict[DType, DType]:
 
 @dataclass(eq=False)
 class Step:
-    """One instruction of a Program: a `Compute`, a `Collective`, a `Loop` or a `Branch`."""
+    """One instruction of a Program: a `Compute`, a `Collective`, a loop or a branch."""
 
     node: Node  # the op of the model that this step serves
     inputs: Sequence[Sharded]

@@ -4,18 +4,24 @@ from collections.abc import Sequence
 
 from dtx.ir import DType, Node
 from dtx.ir.verifier import Definitions, require
-from dtx.sharding import MICRO, Reducer, Sharding
+from dtx.sharding import MICRO, TILES, Reducer, Sharding
 from dtx.spmd.collectives import AllReduce, Broadcast, Collective, Send
 from dtx.spmd.fetches import Fetch, Relayout, relayout_kind
 from dtx.spmd.kernels import RunReplicated
 from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step
+from dtx.spmd.tile_loop import TileLoop
 
 
 def verify_program(
     program: Program, owner: Node | None = None, around: Definitions | None = None
 ) -> None:
     """Raises Malformed. For a region, `owner` is its loop or branch, and `around` is in scope."""
-    definitions = around or Definitions()
+    _verify_steps(program, owner, around or Definitions())
+    is_pending = any(value.sharding.pending for value in program.results)
+    require(not is_pending, owner, "a result is still to be reduced")
+
+
+def _verify_steps(program: Program, owner: Node | None, definitions: Definitions) -> None:
     definitions.define(program.args, owner)
     for step in program.steps:
         if isinstance(step, Collective):
@@ -24,12 +30,12 @@ def verify_program(
                 definitions.use(combined.inputs, step.node)
         definitions.use(step.inputs, step.node)
         for region in step.regions:
-            verify_program(region, step.node, definitions)
+            # A tile may be a partial result.
+            verify_region = _verify_steps if isinstance(step, TileLoop) else verify_program
+            verify_region(region, step.node, definitions)
         definitions.define(step.outputs, step.node)
         verify_step(step)
     definitions.use(program.results, owner)
-    is_pending = any(value.sharding.pending for value in program.results)
-    require(not is_pending, owner, "a result is still to be reduced")
     definitions.visible.difference_update(program.args, *(step.outputs for step in program.steps))
 
 
@@ -46,6 +52,8 @@ def verify_step(step: Step) -> None:
         require(are_replicated, step.node, "it needs replicated operands")
     if isinstance(step, (Loop, Branch)):
         _verify_control_flow(step)
+    if isinstance(step, TileLoop):
+        _verify_tile_loop(step)
     if step.map_axes:
         require(
             not any(map(_involves_other_devices, step.walk())),
@@ -110,6 +118,15 @@ def _verify_control_flow(step: Loop | Branch) -> None:
 
     are_kept = all(shardings(values) == shardings(step.outputs) for values in matching)
     require(are_kept, step.node, "its regions must keep the layouts of its results")
+
+
+def _verify_tile_loop(loop: TileLoop) -> None:
+    is_pure = all(isinstance(step, Compute) and not step.effect for step in loop.body.steps)
+    require(is_pure, loop.node, "a tile may be computed twice, and so can have no side effect")
+    for tile, write, result in zip(loop.body.results, loop.writes, loop.outputs, strict=True):
+        is_partial = TILES in tile.sharding.pending
+        require(is_partial == bool(write.reducer), loop.node, "only partial results are combined")
+        require(tile.rank == result.rank, loop.node, "a tile must have its result's rank")
 
 
 def _involves_other_devices(step: Step) -> bool:

@@ -17,14 +17,17 @@ from pathlib import Path
 BATCH = 250
 
 
-def run_batch(count, seed, shrink, is_stateful, is_spread, record):
+def run_batch(count, seed, shrink, is_stateful, is_spread, is_networks, record):
     from tests.conftest import pytest_collection_finish
     from tests.fuzz.judging import Tally, judge
+    from tests.fuzz.networks import judge_network
     from tests.fuzz.programs import PROGRAMS, STATEFUL_PROGRAMS, for_programs
     from tests.fuzz.spreading import judge_spread, judge_spread_stateful
     from tests.fuzz.stateful import judge_stateful
 
-    if is_spread:
+    if is_networks:
+        judge_one = judge_network
+    elif is_spread:
         judge_one = judge_spread_stateful if is_stateful else judge_spread
     else:
         judge_one = judge_stateful if is_stateful else judge
@@ -45,7 +48,12 @@ def run_batch(count, seed, shrink, is_stateful, is_spread, record):
             faults.append(f"{''.join(traceback.format_exception_only(error))}{program}")
 
     try:
-        for_programs(count, seed, check, programs=STATEFUL_PROGRAMS if is_stateful else PROGRAMS)
+        if is_networks:
+            for number in range(seed, seed + count):
+                check(number)
+        else:
+            programs = STATEFUL_PROGRAMS if is_stateful else PROGRAMS
+            for_programs(count, seed, check, programs=programs)
     except Exception:
         faults.append(traceback.format_exc())
     record.write_bytes(pickle.dumps((tally.outcomes, tally.ops, faults)))
@@ -77,8 +85,11 @@ def main():
     parser.add_argument(
         "--spread", action="store_true", help="Test how validation lays an original over workers."
     )
+    parser.add_argument(
+        "--networks", action="store_true", help="Draw deep convolutional networks, with tiles."
+    )
     given = parser.parse_args()
-    options = (given.shrink, given.stateful, given.spread)
+    options = (given.shrink, given.stateful, given.spread, given.networks)
     batches = [
         (min(BATCH, given.count - at), given.seed * 10**6 + at, *options)
         for at in range(0, given.count, BATCH)
@@ -93,7 +104,7 @@ def main():
         f"{faults:7,} faults",
         sep="\n",
     )
-    if not (given.stateful or given.spread):
+    if not (given.stateful or given.spread or given.networks):
         print(
             f"{len(ops & RULES.keys())} of {len(RULES)} rules reached. Not:",
             *sorted(RULES.keys() - ops),

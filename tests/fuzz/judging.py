@@ -33,6 +33,7 @@ from tests.support.harness import (
     running,
     session_of,
 )
+from tests.support.tiles import forced, random_counts, random_policy, tile_loops
 
 
 @dataclass
@@ -79,8 +80,13 @@ def judge(program, tally):
         mesh = {"s": program.stages or 1, **mesh}
         sections["stages"] = {"axis": "s", "micro_batches": program.micro_batches}
     sections["place"] = _places(analysis, mesh, sections, program.places) if program.places else {}
+    sections["tiles"], policy = _tiles(analysis, program.tiles)
+    if program.tiles:
+        # The figures of a loop over tiles are those at the sample, where its traffic is held.
+        sections["samples"] = _samples(analysis, built.feeds[0])
     try:
-        plan = make_plan(analysis, read_spec(sections, mesh), topology)
+        with forced(policy):
+            plan = make_plan(analysis, read_spec(sections, mesh), topology)
     except SpecError as error:
         assert "works on it directly" in str(error) or "and also split over" in str(error), error
         tally.outcomes["programs whose places contradict each other"] += 1
@@ -88,6 +94,8 @@ def judge(program, tally):
     default_layouts = (pin.layout for pin in plan.pins.values() if pin.origin == "default")
     if any(not layout.dims[0].axes for layout in default_layouts):
         tally.outcomes["programs whose default split is not the batch"] += 1
+    if tile_loops(plan):
+        tally.outcomes["programs with a loop over tiles"] += 1
     _hold_page(plan)
     least = 1 if program.shares_all else calls.LEAST_NODES
     with mock.patch.object(calls, "LEAST_NODES", least), running(plan, program.form) as call:
@@ -275,6 +283,21 @@ def layouts(analysis, mesh, seed):
     }
 
 
+def _tiles(analysis, seed):
+    """Counts for most inputs, and the policy to force."""
+    rng, inputs = np.random.default_rng(seed), analysis.model.functions[0].inputs
+    counts = {
+        key: random_counts(value.rank, rng)
+        for key, value in inputs.items()
+        if seed and value.shape is not None and rng.random() < 0.9
+    }
+    return counts, random_policy(rng)
+
+
+def _samples(analysis, feed):
+    return {key: list(feed[key].shape) for key in analysis.model.functions[0].inputs}
+
+
 def _places(analysis, mesh, sections, seed):
     """Some inputs, variables and tensors, each on one or two axes that its layout leaves free."""
     rng, model = np.random.default_rng(seed), analysis.model
@@ -344,7 +367,10 @@ def _hold(plan, call, feed, want, errors, form):
         dims.as_symbol(s): n
         for key, value in inputs
         for s, n in zip(value.dims, feed[key].shape, strict=True)
+        if dims.as_symbol(s)
     }
+    if tile_loops(plan) and not sizes.items() <= plan.signatures[0].cost_model.sample.items():
+        return "calls answered"
     reported = costs.traffic(program, CostModel(plan.micro_mesh, sizes))
     assert moved == reported, f"{moved} bytes move, and {reported} are reported"
     return "calls answered, with their bytes counted"

@@ -46,6 +46,7 @@ class Program:
     )
     micro_batches: int = 1
     places: int = 0  # a seed of the entries under `place`; 0 for none
+    tiles: int = 0  # a seed of the counts under `tiles`, and of what their loops keep; 0 for none
 
 
 _SEEDS = st.integers(0, 9999)
@@ -115,6 +116,7 @@ PROGRAMS = st.builds(
     st.booleans(),
     st.sampled_from([0, 0, 0, 2, 3]),
     st.sampled_from([1, 1, 1, 2, 3]),
+    st.just(0) | _SEEDS,
     st.just(0) | _SEEDS,
 )
 STATEFUL_PROGRAMS = st.builds(

@@ -14,6 +14,7 @@ import tensorflow as tf
 import dtx
 from dtx.lowering.effects.interruptions import MESSAGE
 from tests.support.harness import assert_close, random_layout
+from tests.support.tiles import forced, random_counts, random_policy
 from tests.support.v1_exports import SERVE, export_v1, served, v1
 
 STATEFUL_MOVES = ("mix", "multiply", "update", "update", "scatter", "draw", "wait")
@@ -149,9 +150,9 @@ def judge_stateful(program, tally):
     rng = np.random.default_rng(program.seed)
     with tempfile.TemporaryDirectory() as name:
         model, out = export_program(program, Path(name)), Path(name, "out")
-        report = dtx.expand(
-            model, out, spec=_spec(program, rng), compile=program.compile, validate=False
-        )
+        spec = _spec(program, rng)
+        with forced(random_policy(rng)):
+            report = dtx.expand(model, out, spec=spec, compile=program.compile, validate=False)
         is_warned = any(
             "choice of fetched outputs" in each["message"] for each in report["warnings"]
         )
@@ -179,6 +180,8 @@ def _spec(program, rng):
             "mesh": {"s": program.stages, **mesh},
             "stages": {"axis": "s", "micro_batches": program.micro_batches},
         }
+    if rng.random() < 0.5:
+        spec["tiles"] = {"x": random_counts(2, rng)}
     return spec
 
 

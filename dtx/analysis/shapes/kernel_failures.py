@@ -9,16 +9,27 @@ from dtx.rules.factors import DimFactors, Factors
 
 def kernel_may_fail(node: Node, factors: Factors) -> bool:
     """False only if the op's rule accounts for everything that its kernel might reject."""
+    return may_reject_values(node, factors) or _may_reject_empty(node, factors)
+
+
+def may_reject_values(node: Node, factors: Factors) -> bool:
+    """Whether the kernel might reject operands that are not empty, such as a bad index."""
     rule = factors.rule
     if rule.may_fail or rule.is_identity or not node.outputs:
         return rule.may_fail
     if has(node, Trait.SHAPE_ONLY):
         return bool(node.inputs)
-    for operand, labelled_dims in zip(node.inputs, factors.operands, strict=True):
-        if labelled_dims is not None and _is_unchecked(operand, labelled_dims):
-            return True
+    return any(
+        labelled_dims is not None and _is_unchecked(operand, labelled_dims)
+        for operand, labelled_dims in zip(node.inputs, factors.operands, strict=True)
+    )
+
+
+def _may_reject_empty(node: Node, factors: Factors) -> bool:
+    if not factors.rule.fails_on_empty or not node.outputs:
+        return False
     sizes = (size for operand in node.inputs for size in operand.dims)
-    return rule.fails_on_empty and not all(proofs.is_never_negative(size - 1) for size in sizes)
+    return not all(proofs.is_never_negative(size - 1) for size in sizes)
 
 
 def _is_unchecked(operand: Value, labelled_dims: Sequence[DimFactors]) -> bool:

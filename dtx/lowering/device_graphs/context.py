@@ -10,6 +10,8 @@ from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref, Scope
 from dtx.emit.nodes import GLOBAL_SHAPES, LAYOUTS, LOCAL_SHAPES, TENSOR_NAMES
 from dtx.ir import HANDLES, DType, Node, ShapeAttr, dims
 from dtx.ir.dims import Share, Symbol
+from dtx.ir.tile_sizes import TileIndex, TileSize, tile_sizes_in
+from dtx.ir.traversal import in_order
 from dtx.lowering.compilable import Compilation, CompilePolicy
 from dtx.lowering.effects.interruptions import WriteMarkers
 from dtx.lowering.effects.ordering import Hazard, Hazards, Lock
@@ -30,6 +32,13 @@ class NodeInRegion(NamedTuple):
 
     node: DeviceNode
     region_end: DeviceNode
+
+
+class CurrentTile(NamedTuple):
+    """The body of the loop over tiles that is being lowered, and its tile's indices."""
+
+    scope: Scope
+    indices: Mapping[Symbol, Ref]
 
 
 class Context:
@@ -70,6 +79,10 @@ class Context:
         self.arrivals: list[NodeInRegion] = []
         self.fallible: list[NodeInRegion] = []
 
+        self.current_tile: CurrentTile | None = None
+        # For each real device, the results of its latest loop over tiles.
+        self.last_tile_loop: dict[int, list[DeviceNode]] = defaultdict(list)
+
         self.markers = markers
         self.lock: Lock | None = None
         self.hazards = Hazards()
@@ -91,6 +104,7 @@ class Context:
         section = copy.copy(self)
         section.is_section = True
         section.step_of = {}
+        section.last_tile_loop = defaultdict(list)
         section.effects = _no_effects()
         return section
 
@@ -168,6 +182,11 @@ class Context:
 
     def _read_symbol(self, symbol: Symbol, emitter: Emitter) -> Ref:
         """Emits the nodes that bring a symbol's run-time value to the emitter's device."""
+        if isinstance(symbol, TileSize):
+            return self._compute_tile_size(symbol, emitter)
+        if isinstance(symbol, TileIndex):
+            assert self.current_tile is not None
+            return self.current_tile.indices[symbol]
         if symbol.kind == "input":
             return emitter.on(emitter.device, self.graph.top).received(self.input_sizes[symbol])
         anchor = self._anchor_of(symbol)
@@ -185,6 +204,25 @@ class Context:
         else:
             vector = holder.op("Reshape", block, [-1])
         return emitter.received(holder.op("GatherV2", vector, symbol.index, 0))
+
+    def _compute_tile_size(self, symbol: TileSize, emitter: Emitter) -> Ref:
+        """Emits a named size's formula, once for each iteration or outside all loops."""
+        scope = self.graph.top
+        if self.current_tile and symbol.kind == "tile":
+            scope = self.current_tile.scope
+        emitter = emitter.on(emitter.device, scope)
+
+        def formula_of(size: TileSize) -> dims.Dim:
+            return size.formulas[self.mesh.index(emitter.device, size.axes)]
+
+        def missing(size: TileSize) -> list[TileSize]:
+            operands = tile_sizes_in([formula_of(size)])
+            return [each for each in operands if not emitter.has_computed(each)]
+
+        # The chain is as long as the network is deep, which is too long for recursion.
+        for earlier in in_order(missing(symbol), missing):
+            emitter.ints(earlier.dim, DType.int64)
+        return emitter.ints(formula_of(symbol), DType.int64)
 
 
 def _no_effects() -> dict[Node, dict[int, list[DeviceNode]]]:

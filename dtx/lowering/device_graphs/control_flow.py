@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dtx.emit import DeviceNode, Emitter, Ref, Scope
+from dtx.emit.frames import Frame
 from dtx.emit.routing import branch_scope, merge
 from dtx.ir import DType, Node
 from dtx.lowering.device_graphs.context import Context
@@ -62,12 +63,7 @@ def as_predicate(emitter: Emitter, ref: Ref, value: Sharded) -> Ref:
 
 
 def lower_loop(loop: ControlFlowStep) -> LoweredControlFlow:
-    """Builds a loop in which each carried tensor takes this path, on each device that holds it:
-
-        Enter -> Merge -> Switch -> Exit
-                   ^        |
-                   |        v
-          NextIteration <- body
+    """Builds one frame for all devices. Each carries its own blocks of the loop's tensors.
 
     Each device also carries a token, ahead of the model's tensors. The token marks the iterations
     on that device, and orders the side effects of one iteration before those of the next.
@@ -75,8 +71,8 @@ def lower_loop(loop: ControlFlowStep) -> LoweredControlFlow:
     writer = _LoopWriter(loop)
     merges = writer.enter()
     switches = writer.test_condition(merges)
-    iteration_end = writer.run_body(merges, switches)
-    return writer.exit(switches, iteration_end)
+    writer.run_body(merges, switches)
+    return writer.exit(switches)
 
 
 class _LoopWriter:
@@ -87,9 +83,7 @@ class _LoopWriter:
         self._context = loop.context
         self._outer = loop.outer
         self._condition, self._body = loop.step.regions
-        self._frame = loop.context.graph.names.unique(f"{loop.outer.name}/frame")
-        self._condition_scope = self._new_scope()
-        self._body_scope = self._new_scope()
+        self._frame = Frame(loop.outer, _PARALLEL_ITERATIONS)
 
     def enter(self) -> list[_Carried]:
         """Brings the initial values into the loop's frame, and returns their Merges."""
@@ -101,17 +95,11 @@ class _LoopWriter:
         for arg, blocks in zip(self._body.args, self._loop.inputs, strict=True):
             members = arg.place.members(self._context.mesh)
             initial.append({device: blocks[device] for device in members})
-
-        def add_merge(device: int, ref: Ref) -> Ref:
-            entered = self._add_enter(self._condition_scope, ref, device, is_constant=False)
-            # `run_body` replaces the second operand by a NextIteration.
-            return self._outer.on(device, self._condition_scope).op("Merge", entered, entered)
-
-        return _map_carried(add_merge, initial)
+        return _map_carried(self._frame.merge, initial)
 
     def test_condition(self, merges: Sequence[_Carried]) -> list[_Carried]:
         """Lowers the condition, and returns the Switches that it controls."""
-        scope = self._condition_scope
+        scope = self._frame.condition
         scope.pivots = {device: token.node for device, token in merges[0].items()}
         self._context.blocks.update(zip(self._condition.args, self._as_blocks(merges), strict=True))
         ends = self._loop.lower_region(self._condition, scope)
@@ -122,78 +110,32 @@ class _LoopWriter:
         predicate = as_predicate(leader, self._context.blocks[result][leader.device], result)
         continues = leader.op("LoopCond", leader.op("Identity", predicate))
 
-        def add_switch(device: int, ref: Ref) -> Ref:
-            switch = self._outer.on(device, scope).op("Switch", ref, continues)
-            switch.node.scope = self._body_scope
-            return switch
-
-        switches = _map_carried(add_switch, merges)
+        switches = _map_carried(functools.partial(self._frame.switch, continues=continues), merges)
         for device, token in switches[0].items():
             token.node.controls.append(ends[device])
         return switches
 
-    def run_body(self, merges: Sequence[_Carried], switches: Sequence[_Carried]) -> DeviceNode:
-        """Lowers the body, and feeds its results back into the Merges.
-
-        Returns a node that stands for the end of an iteration. It is not added to the graph.
-        """
-        scope = self._body_scope
-
-        def take_true_side(device: int, switch: Ref) -> Ref:
-            return self._outer.on(device, scope).op("Identity", Ref(switch.node, 1))
-
-        args = _map_carried(take_true_side, switches)
+    def run_body(self, merges: Sequence[_Carried], switches: Sequence[_Carried]) -> None:
+        """Lowers the body, and feeds its results back into the Merges."""
+        frame = self._frame
+        scope = frame.body
+        args = _map_carried(frame.argument, switches)
         tokens = args[0]
         scope.pivots = {device: token.node for device, token in tokens.items()}
         for arg, blocks in zip(self._body.args, self._as_blocks(args), strict=True):
             self._context.define(arg, blocks)
         ends = self._loop.lower_region(self._body, scope)
 
-        iteration_end = DeviceNode(
-            self._frame, "NoOp", device=0, inputs=[], attrs={}, dtypes=[], scope=scope
-        )
-
-        def add_back_edge(device: int, merged: Ref, result: Ref) -> DeviceNode:
-            back_edge = self._outer.on(device, scope).op("NextIteration", result)
-            merged.node.inputs[1] = back_edge
-            iteration_end.controls.append(back_edge.node)
-            return back_edge.node
-
         for device, merged in merges[0].items():
-            add_back_edge(device, merged, tokens[device]).controls.append(ends[device])
+            frame.feed_back(device, merged, tokens[device]).controls.append(ends[device])
         for carried, result in zip(merges[1:], self._body.results, strict=True):
             for device, merged in carried.items():
-                add_back_edge(device, merged, self._context.blocks[result][device])
-        return iteration_end
+                frame.feed_back(device, merged, self._context.blocks[result][device])
 
-    def exit(self, switches: Sequence[_Carried], iteration_end: DeviceNode) -> LoweredControlFlow:
-        """Takes the final values out of the frame, from the false side of the Switches."""
-
-        def add_exit(device: int, switch: Ref) -> Ref:
-            result = self._outer.on(device, self._body_scope).op("Exit", switch)
-            result.node.scope = self._outer.scope
-            result.node.follows = [iteration_end]
-            return result
-
-        exits = _map_carried(add_exit, switches)
+    def exit(self, switches: Sequence[_Carried]) -> LoweredControlFlow:
+        """Takes the final values out of the frame."""
+        exits = _map_carried(self._frame.exit, switches)
         return LoweredControlFlow(self._as_blocks(exits), tokens=list(exits[0].values()))
-
-    def _new_scope(self) -> Scope:
-        """A scope in the loop's frame, which tensors from outside enter as loop invariants."""
-        scope = Scope(self._outer.scope)
-        scope.capture = functools.partial(self._add_enter, scope, is_constant=True)
-        return scope
-
-    def _add_enter(self, scope: Scope, ref: Ref, device: int, is_constant: bool) -> Ref:
-        entered = self._outer.on(device).op(
-            "Enter",
-            ref,
-            frame_name=self._frame,
-            is_constant=is_constant,
-            parallel_iterations=_PARALLEL_ITERATIONS,
-        )
-        entered.node.scope = scope
-        return entered
 
     def _as_blocks(self, carried: Sequence[_Carried]) -> list[Blocks]:
         """The blocks of the model's carried tensors, without the tokens."""

@@ -3,6 +3,7 @@
 from dtx.emit import Emitter, Ref
 from dtx.emit.functional import if_positive
 from dtx.ir import HANDLES, Dim, Effect, Shape, dims
+from dtx.ir.tile_sizes import varies_by_tile
 from dtx.lowering.device_graphs.kernels import EmitKernel
 from dtx.rules import Trait, has
 from dtx.sharding import Mesh
@@ -37,9 +38,10 @@ def emit_unless_empty(
         return run(emitter)
 
     # The first device's blocks are empty only if the global tensors are. It then runs the op, to
-    # fail as the original does. The exception is a count, whose first block may be empty by itself.
+    # fail as the original does. The exceptions are counts and tiles, which may be empty by
+    # themselves.
     reproduces_failures = block.reproduces_failures()
-    counts = block.split_counts()
+    counts = [*block.split_counts(), *block.tiled_sizes()]
     if reproduces_failures and not counts:
         return run(emitter)
     if step.outputs and all(0 in block.split_sizes(value) for value in step.outputs):
@@ -50,7 +52,7 @@ def emit_unless_empty(
     sizes = block.sizes_that_may_be_zero()
     should_run = _all_positive(sizes)
     if reproduces_failures:
-        # It also runs the op if a count is zero on all devices together.
+        # It also runs the op if such a size is zero for all devices and tiles together.
         should_run += 1 - _all_positive(counts)
     is_needless_in_xla = all(block.is_zero_harmless_in_xla(size) for size in sizes)
     return if_positive(emitter, should_run, run, skip, is_needless_in_xla)
@@ -73,24 +75,40 @@ class _DeviceBlocks:
         return value.local_shape(self._mesh, self._device)
 
     def split_sizes(self, *values: Sharded) -> list[Dim]:
-        """The local sizes of those dimensions of the tensors that are split or ragged."""
+        """The local sizes of those dimensions of the tensors that are split, ragged or tiled."""
         sizes = []
         for value in values:
             for dim, size in enumerate(self.shape(value)):
-                if value.sharding.dims[dim] or dim in value.explicit_indices:
+                if (
+                    value.sharding.dims[dim]
+                    or dim in value.explicit_indices
+                    or varies_by_tile(size)
+                ):
                     sizes.append(size)
         return sizes
+
+    def _is_ragged(self, operand: Sharded) -> bool:
+        """Whether an operand was fetched for the op, as a block with its halo is."""
+        kernel = self._step.kernel
+        if isinstance(kernel, ByRule) and kernel.has_margins:
+            return any(map(varies_by_tile, operand.dims))
+        return bool(operand.explicit_indices)
 
     def split_counts(self) -> list[Dim]:
         """The global size of each count that is split in an operand."""
         symbols = dict.fromkeys(dims.symbols(self.split_sizes(*self._step.inputs)))
         return [symbol.total.dim for symbol in symbols if isinstance(symbol, dims.Share)]
 
+    def tiled_sizes(self) -> list[Dim]:
+        """The global size of each label that tiles divide."""
+        kernel = self._step.kernel
+        return [kernel.sizes[label] for label in kernel.tiles] if isinstance(kernel, ByRule) else []
+
     def sizes_that_may_be_zero(self) -> list[Dim]:
         step = self._step
         sizes = self.split_sizes(*step.inputs, *step.outputs)
         for value in step.inputs:
-            if value.explicit_indices:
+            if self._is_ragged(value):
                 sizes += self.shape(value)
         return [size for size in dict.fromkeys(sizes) if not dims.at_most(1, size)]
 
@@ -100,7 +118,7 @@ class _DeviceBlocks:
         if not step.may_fail or self._device != step.place.members(self._mesh)[0]:
             return False
         runs_op_itself = isinstance(step.kernel, ByRule) and not step.kernel.hook
-        has_ragged_operand = any(value.explicit_indices for value in step.inputs)
+        has_ragged_operand = any(map(self._is_ragged, step.inputs))
         return (
             runs_op_itself and not has_ragged_operand and not has(step.node, Trait.MISHANDLES_EMPTY)
         )

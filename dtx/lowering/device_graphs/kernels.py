@@ -10,7 +10,7 @@ from dtx.lowering.compilable import CompilePolicy
 from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import EmitHook, Local
 from dtx.rules.helpers.xla_semantics import restatement_of
-from dtx.sharding import block_range
+from dtx.sharding import IndexRun, block_range
 from dtx.spmd import (
     BlockSize,
     ByRule,
@@ -20,6 +20,7 @@ from dtx.spmd import (
     Primitive,
     RunReplicated,
     Sharded,
+    Slice,
     block_dtypes,
 )
 from dtx.tf.conventions import ANONYMOUS
@@ -41,6 +42,8 @@ def kernel_emitter(step: Compute, policy: CompilePolicy, scope: Scope) -> EmitKe
             return partial(_emit_check, kernel)
         case BlockSize():
             return partial(_emit_block_size, kernel, step.outputs[0].dtype)
+        case Slice():
+            return partial(_emit_slice, kernel, step.inputs[0].rank)
         case Constant():
             is_symbolic = any(dims.symbols(kernel.elements.flat))
             emit = _emit_sizes if is_symbolic else _emit_constant
@@ -59,6 +62,16 @@ def _emit_block_size(kernel: BlockSize, dtype: DType, emitter: Emitter, _: list[
     block = mesh.index(emitter.device, kernel.axes)
     start, stop = block_range(kernel.size, mesh.ways(kernel.axes), block)
     return [emitter.ints(stop - start, dtype)]
+
+
+def _emit_slice(kernel: Slice, rank: int, emitter: Emitter, operands: list[Ref]) -> list[Ref]:
+    single = {dim: runs[0] for dim, runs in kernel.runs.items() if len(runs) == 1}
+    sliced = emitter.select(operands[0], rank, single)
+    for dim, runs in kernel.runs.items():
+        if dim not in single:
+            parts = [emitter.select(sliced, rank, {dim: run}) for run in runs or [IndexRun(0, 0)]]
+            sliced = emitter.concat(parts, dim)
+    return [sliced]
 
 
 def _emit_constant(kernel: Constant, dtype: DType, emitter: Emitter, _: list[Ref]) -> list[Ref]:

@@ -14,11 +14,12 @@ from dtx.lowering.device_graphs.context import Context, NodeInRegion
 from dtx.lowering.device_graphs.control_flow import ControlFlowStep, lower_branches, lower_loop
 from dtx.lowering.device_graphs.local_control_flow import lower_on_each_device
 from dtx.lowering.device_graphs.step_order import StepOrder
+from dtx.lowering.device_graphs.tile_loops import lower_tile_loop
 from dtx.lowering.effects.ordering import Gates
 from dtx.lowering.transport import collectives
 from dtx.lowering.transport.batches import lower_batch
 from dtx.lowering.transport.blocks import Blocks, blocks_at
-from dtx.spmd import Collective, Compute, Loop, Program, Sharded, Step
+from dtx.spmd import Branch, Collective, Compute, Loop, Program, Sharded, Step, TileLoop
 from dtx.tf.ops.random_ops import MATCHES_ORIGINAL
 
 
@@ -61,11 +62,13 @@ class _ProgramWriter:
 
     def lower_step(self, step: Step) -> None:
         """Emits a step's nodes, ordered after those of the earlier steps where that matters."""
-        is_local = bool(step.regions) and self._stays_on_each_device(step)
+        is_local = isinstance(step, (Loop, Branch)) and self._stays_on_each_device(step)
         gates = Gates(self._order.before(step), self._size_checks.get(step.node, ()))
 
         start = len(self._context.graph.nodes)
-        if step.regions:
+        if isinstance(step, TileLoop):
+            completion = self._lower_tile_loop(step, gates)
+        elif step.regions:
             completion = self._lower_control_flow(step, gates, is_local)
         else:
             completion = self._lower_op(step, gates)
@@ -116,6 +119,12 @@ class _ProgramWriter:
         context.attribute_nodes(start, step)
 
         self._define_results(step, outputs, results, emitter)
+        return completion
+
+    def _lower_tile_loop(self, loop: TileLoop, gates: Gates) -> list[DeviceNode]:
+        emitter = self._context.emitter(0, self._scope, loop.node)
+        results, completion = lower_tile_loop(self._context, loop, emitter, gates)
+        self._define_results(loop, loop.outputs, results, emitter)
         return completion
 
     def _lower_control_flow(self, step: Step, gates: Gates, is_local: bool) -> list[DeviceNode]:

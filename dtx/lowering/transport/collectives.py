@@ -35,7 +35,7 @@ from dtx.spmd import (
 # Combines several tensors on one device. It is given, for each tensor, the block of each member.
 _Merge = Callable[[Emitter, list[list[Ref]]], Sequence[Ref]]
 
-_BINARY_OPS = {
+BINARY_OPS = {
     Reducer.ADD: "AddV2",
     Reducer.PICK: "AddV2",
     Reducer.MUL: "Mul",
@@ -277,7 +277,7 @@ def _reduce(step: Collective, emitter: Emitter, partial_results: Sequence[Ref]) 
     is_float_sum = reducer in (Reducer.ADD, Reducer.PICK) and partial_results[0].dtype in FLOATS
     if is_float_sum and len(partial_results) > 1:
         return emitter.op("AddN", *partial_results)
-    return emitter.fold(_BINARY_OPS[reducer], partial_results)
+    return emitter.fold(BINARY_OPS[reducer], partial_results)
 
 
 def _finish_reduction(step: Collective, emitter: Emitter, partial_results: Sequence[Ref]) -> Ref:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dtx.planning.cost.timing import Rates, region_runs
 from dtx.sharding import MICRO, CostModel
-from dtx.spmd import Collective, Program, Sharded, Step
+from dtx.spmd import Branch, Collective, Loop, Program, Sharded, Step
 
 
 class Pipeline:
@@ -50,7 +50,7 @@ class Pipeline:
             phase = max((phases.get(value, 0) for value in step.inputs), default=0)
             ends_phase = _needs_all_micro_batches(step)
             phases |= dict.fromkeys(step.outputs, phase + 1 if ends_phase else phase)
-            if step.regions:
+            if isinstance(step, (Loop, Branch)):
                 saved_in_regions += sum(
                     self._add_up(region, axis, runs * count)
                     for region, count in zip(
@@ -68,7 +68,9 @@ class Pipeline:
 
 
 def _needs_all_micro_batches(step: Step) -> bool:
-    return bool(step.regions) or (isinstance(step, Collective) and MICRO in step.axes)
+    if isinstance(step, Collective):
+        return MICRO in step.axes
+    return isinstance(step, (Loop, Branch))
 
 
 def _nonempty_micro_batches(program: Program, cost_model: CostModel) -> int:

@@ -5,7 +5,7 @@ labels `mk,kn->mn`, splitting `m` is data parallelism, and splitting `k` leaves 
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dtx.ir import DType, Node
@@ -25,6 +25,7 @@ from dtx.spmd import (
     Program,
     ProgramBuilder,
     Sharded,
+    Step,
     sliced_toward,
     with_sharding,
 )
@@ -45,6 +46,7 @@ class Site:
     results_may_gain_splits: bool = False  # propagation is still running
     shrinkage: float = 1  # see `Usage.shrinkage`
     forbidden_axes: Collection[str] = ()  # the op is placed at one index of each of these
+    decomposes_for_tiles: bool = False  # tiles can go only through its simpler ops
 
     def __post_init__(self) -> None:
         own = {position: operand.sharding.reduced for position, operand in self.operands.items()}
@@ -67,6 +69,17 @@ class Alternative:
     operands: tuple[Sharding | None, ...]
     bytes: int  # moved between devices
     chosen: bool
+
+
+@dataclass(frozen=True)
+class ExpandedOp:
+    """How an op was partitioned, from which it can be expanded again for one tile."""
+
+    node: Node
+    factors: Factors
+    assignment: Assignment
+    operands: Mapping[int, Sharded]  # by position, before any halo or realignment
+    results: Sequence[Sharded]
 
 
 def without_axes(assignment: Assignment, axes: Collection[str]) -> Assignment:
@@ -98,11 +111,17 @@ class Expander:
         self._builder = builder
         self._mesh = builder.mesh
         self.alternatives: dict[Node, list[Alternative]] = {}
+        # By each step that gives results of the op. Some are steps of trials.
+        self.expanded: dict[Step, ExpandedOp] = {}
 
     def expand(self, site: Site) -> Sequence[Sharded]:
         """Adds the steps for an op under its best assignment, and returns its results."""
         if expansion := self._pass_pending_reduction(site):
-            return expansion.default()
+            results = expansion.default()
+            self.expanded[self._builder.steps[-1]] = ExpandedOp(
+                site.node, site.factors, expansion.assignment, expansion.operands, results
+            )
+            return results
         assignment = self.choose(site)
         if self._should_join_micro_batches(site, assignment):
             joined = {label: without_micro_batches(splits) for label, splits in assignment.items()}
@@ -149,14 +168,18 @@ class Expander:
         rule = site.factors.rule
         if rule.is_identity:
             return [operands[0]]
+        start = len(self._builder.steps)
         expansion = self._expansion(site, assignment, operands)
         expansion.realign(site.factors.misaligned)
-        # A rule that names labels for its `expand` hook needs the hook only if one is split.
-        hook_labels = (*rule.expand_if_split, *rule.routed)
-        if rule.expand is None or (hook_labels and assignment.keys().isdisjoint(hook_labels)):
-            return expansion.default()
-        results = rule.expand(expansion)
-        return [results] if isinstance(results, Sharded) else results
+        results = expansion.apply_rule(
+            rule.expand if site.decomposes_for_tiles or rule.needs_expand(assignment) else None
+        )
+        expanded = ExpandedOp(site.node, site.factors, assignment, operands, results)
+        for step in self._builder.steps[start:]:
+            if any(value in results for value in step.outputs):
+                # If the op was decomposed, the step is already known as that of a simpler op.
+                self.expanded.setdefault(step, expanded)
+        return results
 
     def gathers(self, site: Site) -> bool:
         """Whether the op has a split operand, yet can follow no split, and so runs replicated."""

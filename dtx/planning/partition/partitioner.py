@@ -25,7 +25,7 @@ from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
 from dtx.ir import DType, Function, Graph, Node, Value, dims, traversal
 from dtx.ir.dims import Anchor
-from dtx.planning.partition.expander import Alternative, Expander, Site
+from dtx.planning.partition.expander import Alternative, ExpandedOp, Expander, Site
 from dtx.planning.partition.fallback import (
     Fallback,
     FallbackExpander,
@@ -41,7 +41,17 @@ from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
 from dtx.sharding import BlockIndices, CostModel, IndexRun, Sharding, axes_of
 from dtx.sharding.tensor_sharding import even_range
-from dtx.spmd import Branch, Check, Compute, Loop, Program, ProgramBuilder, Sharded, with_sharding
+from dtx.spmd import (
+    Branch,
+    Check,
+    Compute,
+    Loop,
+    Program,
+    ProgramBuilder,
+    Sharded,
+    Step,
+    with_sharding,
+)
 from dtx.spmd.instrumentation import after_program_pass
 
 
@@ -55,9 +65,9 @@ class Partitioned:
     # The tensor from which devices read a symbol, by the symbol's anchor and kind.
     anchors: dict[tuple[Anchor, str], Sharded]
     fallbacks: list[Fallback]
-    alternatives: dict[
-        Node, list[Alternative]
-    ]  # for each op with a conflict, the alternatives considered
+    # For each op with a conflict, the alternatives considered.
+    alternatives: dict[Node, list[Alternative]]
+    expanded: dict[Step, ExpandedOp]  # by the steps that give the ops' results
 
 
 class Partitioner:
@@ -70,8 +80,10 @@ class Partitioner:
         pins: Container[Value],
         placements: Placements,
         cost_model: CostModel,
+        decomposed_for_tiles: Container[Node] = (),
     ) -> None:
         self._analysis = analysis
+        self._decomposed_for_tiles = decomposed_for_tiles
         self._shardings = shardings
         self._pins = pins
         self._placements = placements
@@ -111,6 +123,7 @@ class Partitioner:
         needed = set(self._anchors.values())
         program.remove_dead_steps(needed)
         after_program_pass("partition", function.name, program, builder.cost_model)
+        expanded = self._expander.expanded
         return Partitioned(
             program=program,
             held=self._held,
@@ -118,6 +131,7 @@ class Partitioner:
             anchors=self._anchors,
             fallbacks=self._fallback.fallbacks,
             alternatives=self._expander.alternatives,
+            expanded={step: expanded[step] for step in program.steps if step in expanded},
         )
 
     def _with_even_blocks(self, output: Sharded) -> Sharded:
@@ -217,6 +231,7 @@ class Partitioner:
             result_shardings=[self._shardings.of(value) for value in node.outputs],
             operand_shardings=after_reduction,
             forbidden_axes=self._forbidden_axes(node),
+            decomposes_for_tiles=node in self._decomposed_for_tiles,
         )
         if factors.rule.routed and node.outputs:
             # Looked-up rows that are pooled next are cheaper to move after the pooling.

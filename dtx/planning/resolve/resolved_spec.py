@@ -16,7 +16,7 @@ from dtx.planning.resolve.placements import Placements, resolve_placements
 from dtx.planning.resolve.samples import choose_samples, real_shapes
 from dtx.sharding import CostModel, DimLayout, Layout, Mesh
 from dtx.spec import Assumption, Spec
-from dtx.spec.matching import match_sizes, raise_faults
+from dtx.spec.matching import match_sizes, match_tiles, raise_faults
 
 NO_MESH = Fault("no mesh: give one with --mesh data=2,model=4, or under `mesh` in the spec")
 
@@ -31,6 +31,7 @@ class ResolvedFunction:
     decision_estimate: Estimate  # at the larger batch by which alternatives are compared
     constraints: list[Constraint]
     given_sizes: set[Symbol]  # the inputs' dynamic sizes that follow from the spec's `samples`
+    tiles: Mapping[Value, tuple[int, ...]]  # for each tiled input, a count for each dimension
 
     @property
     def cost_model(self) -> CostModel:
@@ -89,6 +90,7 @@ def resolve_spec(
     for function in model.functions:
         if spec.real_inputs and sample_shapes.keys().isdisjoint(function.graph.args):
             sample_shapes |= real_shapes(function, spec.real_inputs)
+    tiles = match_tiles(model, spec, faults)
     assumed = resolve_assumptions(analysis, spec, faults)
     raise_faults(faults)
 
@@ -102,7 +104,7 @@ def resolve_spec(
 
     resolved_functions = []
     for function, function_outputs in zip(functions, outputs, strict=True):
-        samples = choose_samples(function, sample_shapes, layouts, mesh)
+        samples = choose_samples(function, sample_shapes, layouts, mesh, tiles)
         derivation = analysis.size_formulas[function]
         extents = assumed.extents | unranked_inputs(function, sample_shapes)
         assumed_here = replace(assumed, extents=extents)
@@ -119,6 +121,7 @@ def resolve_spec(
                 decision_estimate=large,
                 constraints=constraints_of(analysis, function, function_outputs, large.cost_model),
                 given_sizes=samples.given,
+                tiles={value: tiles[value] for value in function.graph.args if value in tiles},
             )
         )
     return ResolvedSpec(

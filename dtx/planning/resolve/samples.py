@@ -1,5 +1,6 @@
 """Chooses a number for each dynamic size of a function's inputs, for costs and for validation."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +16,9 @@ BATCH = 8
 LARGE_BATCH = 256
 # For dimensions other than the first. They are tried in order, until the model's ops accept one.
 LENGTHS = (32, 64, 48, 96, 60, 128, 256, 16, 8, 224, 384, 4, 2, 1)
+# A tiled dimension is first tried with this length for each tile. In shorter tiles, the margins of
+# a common network would seem too wide to pay.
+TILE_LENGTH = 512
 
 
 class Samples(NamedTuple):
@@ -54,9 +58,13 @@ def choose_samples(
     sample_shapes: Mapping[Value, PartialShape],
     layouts: Mapping[Value, Layout],
     mesh: Mesh,
+    tiles: Mapping[Value, Sequence[int]] | None = None,
 ) -> Samples:
-    """Takes the sizes in `sample_shapes`, and fills in the rest so that `layouts` divide them."""
-    sampler = _Sampler(function, sample_shapes, layouts, mesh)
+    """Takes the sizes in `sample_shapes`, and fills in the rest so that `layouts` divide them.
+
+    So do `tiles`, the counts of each tiled input.
+    """
+    sampler = _Sampler(function, sample_shapes, layouts, mesh, tiles or {})
     sample = sampler.choose()
     large_batches = {
         symbol: max(size, LARGE_BATCH) for symbol, size in sample.items() if symbol.index == 0
@@ -71,8 +79,11 @@ class _Sampler:
         sample_shapes: Mapping[Value, PartialShape],
         layouts: Mapping[Value, Layout],
         mesh: Mesh,
+        tiles: Mapping[Value, Sequence[int]],
     ) -> None:
         self._function = function
+        self._tiles = tiles
+        self._tiled: set[Symbol] = set()
         self._given: dict[Symbol, int] = {}  # by the spec
         self._blocks: dict[Symbol, int] = {}  # into how many each dynamic size is split, at most
         for value in function.graph.args:
@@ -85,6 +96,8 @@ class _Sampler:
             twin = dims.as_symbol(size)
             if twin is not None and twin in self._blocks:
                 self._blocks[twin] = max(self._blocks[twin], self._blocks[symbol])
+                if symbol in self._tiled:
+                    self._tiled.add(twin)
                 if symbol in self._given:
                     self._given.setdefault(twin, self._given[symbol])
 
@@ -98,6 +111,9 @@ class _Sampler:
             blocks = 1 if layout is None else mesh.ways(layout.dims[dim].axes)
             if dim == 0:
                 blocks *= mesh.micro_batches
+            if value in self._tiles and self._tiles[value][dim] > 1:
+                blocks *= self._tiles[value][dim]
+                self._tiled.add(symbol)
             self._blocks[symbol] = max(self._blocks.get(symbol, 1), blocks)
             number = sample_shape[dim] if sample_shape else None
             if number is not None:
@@ -106,8 +122,8 @@ class _Sampler:
     def choose(self) -> dict[Symbol, int]:
         """A sample that the model's ops accept, or else one that breaks the fewest requirements."""
         slacks = self._slacks()
-        for length in LENGTHS:
-            sample = self._with_length(length)
+        for tile_length, length in itertools.product((TILE_LENGTH, 0), LENGTHS):
+            sample = self._with_length(length, tile_length)
             if all(dims.evaluate(slack, sample) >= 0 for slack in slacks):
                 return sample
 
@@ -130,11 +146,13 @@ class _Sampler:
                 symbols.add(symbol)
         return symbols
 
-    def _with_length(self, length: int) -> dict[Symbol, int]:
+    def _with_length(self, length: int, tile_length: int = 0) -> dict[Symbol, int]:
         """The default batch, and `length` for all other sizes, rounded up to divide evenly."""
         sample = {}
         for symbol, blocks in self._blocks.items():
             size = BATCH if symbol.index == 0 else length
+            if symbol.index and symbol in self._tiled:
+                size = max(size, tile_length * blocks)
             sample[symbol] = math.ceil(size / blocks) * blocks
         return self.complete(sample)
 

@@ -52,6 +52,11 @@ class Window:
         """Whether each output depends only on the input at the same index."""
         return self.width == 1 and self.stride == 1 and self.count == self.size
 
+    def padding(self) -> list[Dim]:
+        """The padding that the windows reach, before and after an input that has outputs."""
+        reach = (self.count - 1) * self.stride + self.width - self.padding_before
+        return [self.padding_before, dims.maximum(reach - self.size, 0)]
+
     def inputs_under(self, outputs: IndexRun) -> IndexRun:
         """The input indices under these outputs' windows. Those of padding are out of range."""
         length = (outputs.count - 1) * self.stride + self.width
@@ -205,20 +210,26 @@ class Geometry:
         outputs = self.outputs(device, backward)
         return {dim: window.inputs_under(outputs[dim]) for dim, window in self.windows.items()}
 
-    def explicit_padding_attrs(self, device: Local) -> dict[str, Any] | None:
-        """The attributes with which the op itself pads a block from `with_halo`, saving a copy.
+    def partly_padded(self, device: Local, ref: Ref) -> tuple[Ref, dict[str, Any]]:
+        """A block from `with_halo`, and the attributes with which the op pads the rest of it.
 
-        None unless the amounts are static, and the block is known to have elements.
+        The op takes over the amounts that are static. That often leaves nothing to pad, which saves
+        a copy: a tile in the middle of an image has no edge along the dimension that is divided.
         """
         paddings: list[Dim] = [0] * (2 * self.rank)
+        remaining = {}
         for dim, span in self.spans(device).items():
             window = self.windows[dim]
-            amounts = overhang(span, window.size)
+            amounts = overhang(span, window.size) if device.axes(dim) else window.padding()
             has_elements = dims.at_most(1, window.without_padding(span).count)
-            if None in dims.static(amounts) or not has_elements:
-                return None
-            paddings[2 * dim : 2 * dim + 2] = amounts
-        return {"padding": "EXPLICIT", "explicit_paddings": paddings}
+            if None in dims.static(amounts) or (device.axes(dim) and not has_elements):
+                remaining[dim] = overhang(span, window.size)
+            else:
+                paddings[2 * dim : 2 * dim + 2] = amounts
+        padded = pad(device, ref, self.rank, remaining)
+        if not any(paddings):
+            return padded, self.unpadded_attrs
+        return padded, {"padding": "EXPLICIT", "explicit_paddings": paddings}
 
     def padded(self, device: Local, ref: Ref, value: Any = 0, backward: bool = False) -> Ref:
         """A block from `with_halo`, padded so that the op needs no padding of its own."""

@@ -9,14 +9,13 @@ from dtx.rules.declaration import (
     UNUSED,
     Dims,
     Entry,
-    ExpandHook,
     Resized,
     Rule,
     Unsplit,
     Unused,
     rule,
 )
-from dtx.rules.expansion import EmitHook, Expansion, Local
+from dtx.rules.expansion import EmitHook, ExpandHook, Expansion, Local
 from dtx.rules.helpers.grouped_convolution import Groups
 from dtx.rules.helpers.operands import elements, rebuilt
 from dtx.rules.helpers.windows import Geometry
@@ -163,8 +162,10 @@ def convolution(node: Node) -> Rule:
         return convolve(device, device.inputs[0])
 
     def windowed(device: Local) -> Ref:
-        if node.op == "Conv2D" and (attrs := conv.explicit_padding_attrs(device)):
-            return convolve(device, conv.groups.own_channels(device, conv.channel), **attrs)
+        if node.op == "Conv2D":
+            block = conv.groups.own_channels(device, conv.channel)
+            image, attrs = conv.partly_padded(device, block)
+            return convolve(device, image, **attrs)
         return convolve(device, conv.local_image(device), **conv.unpadded_attrs)
 
     def expand(op: Expansion) -> Sequence[Sharded]:

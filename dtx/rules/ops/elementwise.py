@@ -258,7 +258,9 @@ def adjust_contrast(node: Node) -> Rule:
         return op.apply("AddV2", op.apply("Mul", centred, factor), mean)
 
     dims = labels(images)
-    return Rule([dims], [dims], expand_if_split=spatial, expand=expand, fails_on_empty=True)
+    return Rule(
+        [dims], [dims], expand_if_split=spatial, expand=expand, decomposes=True, fails_on_empty=True
+    )
 
 
 @rule("EncodePng")

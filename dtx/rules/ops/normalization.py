@@ -48,7 +48,10 @@ def softmax(node: Node) -> Rule:
             return op.cast(op.apply("RealDiv", exponentials, total), value.dtype)
         return op.cast(op.apply("Sub", shifted, op.apply("Log", total)), value.dtype)
 
-    return Rule([labels(value)], [labels(value)], expand_if_split=[value.rank - 1], expand=expand)
+    entries = labels(value)
+    return Rule(
+        [entries], [entries], expand_if_split=[value.rank - 1], expand=expand, decomposes=True
+    )
 
 
 @rule("SoftmaxCrossEntropyWithLogits")
@@ -72,6 +75,7 @@ def cross_entropy(node: Node) -> Rule:
         unsplit=() if shapes_agree else [1],
         expand_if_split=[1],
         expand=expand,
+        decomposes=True,
         broadcasts=single_labels(result),
         fails_on_empty=True,
     )
@@ -210,6 +214,7 @@ def batch_norm(node: Node) -> Rule:
         results[: len(node.outputs)],
         expand_if_split=channels.other_dims,
         expand=expand,
+        decomposes=is_training,
         emit_hooks=[only_image],
         fails_on_empty=True,
     )
@@ -263,5 +268,6 @@ def batch_norm_gradient(node: Node) -> Rule:
         emit=emit,
         expand_if_split=channels.other_dims,
         expand=expand,
+        decomposes=True,
         fails_on_empty=True,
     )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, Requirement, dims, requirements
-from dtx.rules.declaration import CannotShard, Dims, ExpandHook, Rule, Unused, rule
-from dtx.rules.expansion import EmitHook, Expansion, Local, with_own_shape
+from dtx.rules.declaration import CannotShard, Dims, Rule, Unused, rule
+from dtx.rules.expansion import EmitHook, ExpandHook, Expansion, Local, with_own_shape
 from dtx.rules.helpers.operands import elements, integers, rebuilt
 from dtx.rules.helpers.windows import Geometry, overhang, pad
 from dtx.rules.ops.reduction import identity_of

@@ -29,12 +29,12 @@ _REDUCERS = {
 
 
 def identity_of(reducer: Reducer, dtype: DType) -> complex:
-    """The number that does not change a minimum, a maximum, a product or a sum."""
+    """The number that does not change a minimum, a maximum, a product, a sum, an Any or an All."""
     if reducer == Reducer.MIN:
         return math.inf if dtype in FLOATS else np.iinfo(dtype.numpy).max
     if reducer == Reducer.MAX:
         return -math.inf if dtype in FLOATS else np.iinfo(dtype.numpy).min
-    return 1 if reducer == Reducer.MUL else negative_zero(dtype)
+    return 1 if reducer in (Reducer.MUL, Reducer.ALL) else negative_zero(dtype)
 
 
 def _result_labels(node: Node, axes: Sequence[int]) -> list[Entry]:
@@ -104,7 +104,11 @@ def mean(node: Node) -> Rule:
     declared = reduction(node)
     if value.dtype in INTEGERS:
         return Rule(
-            declared.operands, declared.results, expand_if_split=axes, expand=expand_integers
+            declared.operands,
+            declared.results,
+            expand_if_split=axes,
+            expand=expand_integers,
+            decomposes=True,
         )
     declared.emit = emit
     return declared
@@ -128,6 +132,7 @@ def euclidean_norm(node: Node) -> Rule:
         unsplit=axes if value.dtype in INTEGERS else (),
         expand_if_split=axes,
         expand=expand,
+        decomposes=True,
     )
 
 

@@ -20,6 +20,7 @@ from dtx.sharding import IndexRun, Reducer
 from dtx.spmd import Sharded
 
 _SPATIAL = (1, 2)
+_EXACT_CENTRES = 2**23  # Below this index, float32 holds `index + 0.5` exactly.
 # The labels of the tensors of CropAndResize and its gradients.
 _IMAGES: Dims = [UNSPLIT, UNSPLIT, UNSPLIT, "channel"]
 _CROPS: Dims = ["box", UNSPLIT, UNSPLIT, "channel"]
@@ -86,27 +87,41 @@ class _ResizedDim:
             for tap in self._taps(rows, device.op, number)
         ]
 
-    def _tap_rows(self) -> NDArray[np.int64] | None:
-        """The input row for each tap and each output row, if the sizes are static."""
-        if not isinstance(self.input_size, int) or not isinstance(self.output_size, int):
+    def _tap_rows(self, asked: IndexRun) -> NDArray[np.int64] | None:
+        """The input row for each tap and each output row, if all sizes and bounds are static."""
+        if None in dims.static([self.input_size, self.output_size, asked.start, asked.count]):
             return None
+        assert isinstance(self.output_size, int)
         rows = np.arange(self.output_size, dtype=np.float32)
         taps = self._taps(rows, lambda op, *arrays: _NUMPY_OPS[op](*arrays), np.float32)
         return np.array([tap.rows for tap in taps], np.int64)
 
     def inputs_of(self, outputs: IndexRun) -> IndexRun:
         """The input rows that these output rows read."""
-        tap_rows = self._tap_rows()
+        tap_rows = self._tap_rows(outputs)
         if tap_rows is None:
-            return _rescaled(outputs, self.output_size, self.input_size)
+            return self._bounds_on_inputs(outputs)
         read = tap_rows[:, outputs.start : outputs.stop]
         return (
             IndexRun.between(int(read.min()), int(read.max()) + 1) if read.size else IndexRun(0, 0)
         )
 
+    def _bounds_on_inputs(self, outputs: IndexRun) -> IndexRun:
+        """A run that includes what `inputs_of` is to give, for any sizes."""
+        factor = dims.quotient(self.output_size, self.input_size)
+        is_power_of_two = isinstance(factor, int) and factor.bit_count() == 1
+        if not is_power_of_two or self.node.attrs["align_corners"]:
+            return _rescaled(outputs, self.output_size, self.input_size)
+        # The kernel's floats are then exact, for as long as they can hold a row's centre.
+        assert isinstance(factor, int)
+        reach = self.output_size // _EXACT_CENTRES + (0 if "Nearest" in self.node.op else 1)
+        first = outputs.start // factor - reach
+        stop = dims.ceil_divide(outputs.stop, factor) + reach
+        return IndexRun.between(first, stop).intersect(IndexRun(0, self.input_size))
+
     def outputs_of(self, inputs: IndexRun) -> IndexRun:
         """The output rows that read these input rows."""
-        tap_rows: Any = self._tap_rows()
+        tap_rows: Any = self._tap_rows(inputs)
         if tap_rows is None:
             with_neighbours = IndexRun(inputs.start - 1, inputs.count + 2)
             return _rescaled(with_neighbours, self.input_size, self.output_size)
@@ -131,7 +146,8 @@ def _rescaled(rows: IndexRun, old_size: Dim, new_size: Dim) -> IndexRun:
     """The rows at the same place in a dimension of another size, with a margin for rounding."""
     start = rows.start * new_size // dims.maximum(old_size, 1)
     stop = rows.stop * new_size // dims.maximum(old_size, 1)
-    return IndexRun.between(start - 2, stop + 3).intersect(IndexRun(0, new_size))
+    margin = 2 + 2 * (new_size // _EXACT_CENTRES)
+    return IndexRun.between(start - margin, stop + margin + 1).intersect(IndexRun(0, new_size))
 
 
 def _weighted(device: Local, images: Ref, weights: Ref, dim: int) -> Ref:

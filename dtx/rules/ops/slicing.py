@@ -232,10 +232,7 @@ class _Selection:
         value = op.operands[0]
         unsplit = self._unsplit_runs(op)
         wanted = {dim: (dim, self._needed(op, dim)) for dim in self.runs if op.axes(dim)}
-        with op.builder.region() as trial:
-            if unsplit:
-                op.fetch(value, wanted)
-        if not op.builder.traffic(trial):
+        if not (unsplit and op.would_send(value, wanted)):
             return op.local(self.take, [op.fetch(value, wanted)])
         # Slice along the unsplit dimensions first, so that only the chosen elements move.
         narrowed = op.tensor(value.dtype, self._shape_after(unsplit), value.sharding)

@@ -1,0 +1,176 @@
+"""Finds the steps that tiles can go through, and says why the others run in one piece."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+
+from dtx.analysis.shapes.kernel_failures import may_reject_values
+from dtx.ir import HANDLES, Dim, Effect, dims
+from dtx.planning.partition.expander import ExpandedOp
+from dtx.planning.partition.partitioner import Partitioned
+from dtx.planning.tiling.extents import (
+    CannotTile,
+    Extents,
+    LabelExtent,
+    TileAxis,
+    extents_on,
+    on_label,
+)
+from dtx.planning.tiling.reach import Reach
+from dtx.rules import Trait, has
+from dtx.rules.factors import Factors, labels_of
+from dtx.sharding import CostModel, Reducer
+from dtx.spmd import Collective, Compute, Exchange, Label, Send, Sharded, Step
+
+_NEEDS_ALL = "it needs all of a tiled dimension at once"
+
+
+@dataclass(frozen=True, eq=False)
+class TileableOp:
+    """A step that computes an op's results by the op's rule, and has no side effect."""
+
+    step: Compute
+    expanded: ExpandedOp
+    # By position, without halos, and as the step's devices have them after placing.
+    operands: Mapping[int, Sharded]
+    # It may reject some elements, so a loop must give it all of them.
+    checks_values: bool
+
+    @property
+    def factors(self) -> Factors:
+        return self.expanded.factors
+
+    def result_index(self, value: Sharded) -> int:
+        return self.expanded.results.index(value)
+
+    def label_size(self, label: Label) -> Dim:
+        """A label's size in the results. For a reduced label, it is that in the last operand."""
+        for tensor in (*self.factors.results, *reversed(self.factors.operands)):
+            for _, labels, sizes, _ in tensor or ():
+                if label in labels:
+                    return sizes[labels.index(label)]
+        raise KeyError(label)
+
+    def extent_size(self, extent: LabelExtent) -> Dim:
+        return self.label_size(extent.label) // (extent.outer * extent.inner)
+
+    def is_kept(self, label: Label) -> bool:
+        return any(label in labels_of(tensor) for tensor in self.factors.results)
+
+    def checked(self, extent: LabelExtent | None) -> LabelExtent:
+        """The extent in the form that the rule needs. Raises CannotTile if it cannot be divided."""
+        factors = self.factors
+        rule = factors.rule
+        if extent is None or extent.label in (*factors.unsplit, *rule.routed):
+            raise CannotTile(_NEEDS_ALL)
+        label = extent.label
+        is_contiguous = label in factors.contiguous
+        if not self.is_kept(label) and rule.reduce.get(label) in (None, Reducer.PICK):
+            raise CannotTile(_NEEDS_ALL)
+        if not is_contiguous:
+            return extent
+        if self.checks_values or extent.outer != 1:
+            raise CannotTile(_NEEDS_ALL)
+        return LabelExtent(label)
+
+    def labels_for(self, result: Sharded, extents: Extents) -> dict[TileAxis, LabelExtent]:
+        """The labels along which the op must be tiled, to give tiles of a result."""
+        tensor = self.factors.results[self.result_index(result)]
+        return {axis: self.checked(on_label(tensor, extent)) for axis, extent in extents.items()}
+
+    def result_extents(self, result: Sharded, labels: Mapping[TileAxis, LabelExtent]) -> Extents:
+        return extents_on(self.factors.results[self.result_index(result)], labels)
+
+
+class TileableOps:
+    """What the tiles of a Program's inputs reach, and which of its steps they can go through."""
+
+    def __init__(
+        self,
+        partitioned: Partitioned,
+        tiles: Mapping[Sharded, Sequence[int]],
+        cost_model: CostModel,
+    ) -> None:
+        program = partitioned.program
+        self.cost_model = cost_model
+        self.reach = Reach(tiles.items())
+        self.by_step: dict[Step, TileableOp] = {}
+        self.obstacles: dict[Step, str] = {}
+        self.producers = {value: step for step in program.steps for value in step.outputs}
+        # The axes along which devices exchange halos. A loop must widen those, to have none inside.
+        self.halo_axes: set[TileAxis] = set()
+        defined = {*self.producers, *program.args}
+        # Of each tensor, on the device that has the most.
+        self.bytes = {value: int(value.local_bytes(cost_model).max()) for value in defined}
+        for step in program.steps:
+            try:
+                op = self._as_op(step, partitioned.expanded.get(step), defined)
+            except CannotTile as obstacle:
+                self.obstacles[step] = str(obstacle)
+                self.reach.follow_shapes(step.used_tensors(), step.outputs)
+            else:
+                self.by_step[step] = op
+                self.reach.follow(op.factors, op.operands, op.expanded.results)
+            for value in step.outputs:
+                for axis, extent in self.reach.of(value):
+                    if extent.dim in value.explicit_indices:
+                        self.halo_axes.add(axis)
+
+    def _as_op(
+        self, step: Step, expanded: ExpandedOp | None, defined: Container[Sharded]
+    ) -> TileableOp:
+        if step.regions:
+            raise CannotTile("it is a loop or a branch")
+        if isinstance(step, Collective):
+            raise CannotTile("it moves data between devices")
+        if has(step.node, Trait.RANDOM) or has(step.node, Trait.DRAWS_FROM_SEED):
+            raise CannotTile("only in one piece does it draw the original's numbers")
+        if step.effect != Effect.NONE:
+            raise CannotTile("it reads or changes state")
+        if expanded is None or not isinstance(step, Compute) or step.runs_once:
+            raise CannotTile("it has no sharding rule for these operands")
+        rule = expanded.factors.rule
+        tensors = (*expanded.operands.values(), *step.outputs)
+        if step.node.requirements or not all(map(_has_plain_shape, tensors)):
+            raise CannotTile("its sizes depend on data")
+        if any(value.anchored for value in step.outputs):
+            raise CannotTile("other ops take their sizes from it")
+        if rule.split_together or rule.indexes_locally or rule.localities:
+            raise CannotTile("its indices may point into other tiles")
+        operands = {
+            position: self._after_placing(operand, step, defined)
+            for position, operand in expanded.operands.items()
+        }
+        checks_values = step.may_fail and may_reject_values(step.node, expanded.factors)
+        return TileableOp(step, expanded, operands, checks_values)
+
+    def _after_placing(self, operand: Sharded, step: Step, defined: Container[Sharded]) -> Sharded:
+        """The copy of an operand that a step starts from. A Send or a halo may use another."""
+        sources = list(dict.fromkeys(map(self._without_halo, step.inputs)))
+        if operand in sources:
+            return operand
+        copies = [
+            source
+            for source in sources
+            if (source.name, source.shape) == (operand.name, operand.shape)
+            and not source.explicit_indices
+        ]
+        if len(copies) == 1:
+            return copies[0]
+        is_at_hand = operand in defined and operand.place.covers(step.place, self.cost_model.mesh)
+        if is_at_hand and not copies:
+            return operand
+        raise CannotTile("it moves data between devices")
+
+    def _without_halo(self, value: Sharded) -> Sharded:
+        step = self.producers.get(value)
+        while isinstance(step, Exchange) or (isinstance(step, Send) and value.explicit_indices):
+            value = step.inputs[0]
+            step = self.producers.get(value)
+        return value
+
+
+def _has_plain_shape(value: Sharded) -> bool:
+    """Whether it is an array whose sizes follow from the inputs', and are not known to be 0."""
+    if value.shape is None or value.dtype in HANDLES or value.explicit_indices:
+        return False
+    return dims.from_inputs(value.shape) and 0 not in value.shape

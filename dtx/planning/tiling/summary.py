@@ -1,0 +1,92 @@
+"""Describes what the `tile` pass did, for the report."""
+
+from dataclasses import dataclass
+
+from dtx.planning.cost.costs import Costs
+from dtx.planning.tiling.extents import View
+from dtx.planning.tiling.grouping import Grouped, Policy
+from dtx.planning.tiling.loops import OpenLoop
+from dtx.planning.tiling.ops import TileableOps
+from dtx.planning.tiling.tile_expansion import Tile
+from dtx.sharding import CostModel
+from dtx.spmd import Program, Sharded, Step, TileLoop
+
+
+@dataclass(frozen=True)
+class TileOfTensor:
+    """The largest tile that a loop has of a tensor, at the sample sizes."""
+
+    source: Sharded
+    shape: list[int]  # with the margins
+    margins: list[int]  # for each dimension, the most that is added on one side
+    bytes: int
+
+
+@dataclass(frozen=True)
+class LoopSummary:
+    step: TileLoop
+    reads: list[TileOfTensor]  # of the tensors that exist in full before it
+    computed: list[TileOfTensor]
+    results: list[Sharded]
+
+
+@dataclass(frozen=True)
+class UntiledStep:
+    """A step that tiles reach and cannot go through, with the bytes that it needs in full."""
+
+    step: Step
+    reason: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The loops over tiles of one signature."""
+
+    loops: list[LoopSummary]
+    untiled_steps: list[UntiledStep]
+    untiled_costs: Costs  # of the same plan without tiles
+
+
+def summarize(
+    grouped: Grouped, policy: Policy, ops: TileableOps, program: Program, untiled_costs: Costs
+) -> Tiling:
+    """Of the steps that run in one piece, it lists those with a tensor that is not small."""
+    untiled_steps = []
+    boundary = {*program.args, *program.results}  # These exist in full anyway.
+    for step, reason in reversed(grouped.obstacles.items()):
+        tensors = dict.fromkeys((*step.used_tensors(), *step.outputs))
+        tiled = [
+            value
+            for value in tensors
+            if value in ops.bytes and (ops.reach.tiled_axes(value) or value in grouped.sliced)
+        ]
+        sizes = [ops.bytes[value] for value in tiled if value not in boundary]
+        if any(size > policy.small for size in sizes):
+            untiled_steps.append(UntiledStep(step, reason, sum(sizes)))
+    loops = [_summarize_loop(step, loop, ops.cost_model) for step, loop in grouped.loops.items()]
+    return Tiling(loops, untiled_steps, untiled_costs)
+
+
+def _summarize_loop(step: TileLoop, loop: OpenLoop, cost_model: CostModel) -> LoopSummary:
+    ops = list(reversed(loop.ops))
+    reads = [read for op in ops for read in op.reads if read.holder is None]
+    computed = [tile for op in ops for tile in op.results.values()]
+    return LoopSummary(
+        step,
+        reads=[_describe(tile, loop, cost_model) for tile in reads],
+        computed=[_describe(tile, loop, cost_model) for tile in computed],
+        results=[result.value for result in reversed(loop.results)],
+    )
+
+
+def _describe(tile: Tile, loop: OpenLoop, cost_model: CostModel) -> TileOfTensor:
+    view = View(tile.source, tile.extents, cost_model.mesh)
+    margins = [0] * tile.source.rank
+    for axis, extent in tile.extents.items():
+        axis_runs = loop.axes[axis]
+        hull = axis_runs.hull(list(map(axis_runs.enclosing, tile.runs[axis])), view.size(axis))
+        widest = axis_runs.margin(hull, view.size(axis)).widest * cost_model.size(extent.inner)
+        margins[extent.dim] = max(margins[extent.dim], widest)
+    shape = cost_model.shape(tile.tensor.local_shape(cost_model.mesh, 0))
+    return TileOfTensor(tile.source, shape, margins, int(tile.tensor.local_bytes(cost_model).max()))
