@@ -14,6 +14,7 @@ from dtx.report.baseline import Baseline, RecordedSignature
 from dtx.report.devices import largest_at_peak_on
 from dtx.report.document import Cause, LayoutEntry, PlannedEntry, Report, Signature
 from dtx.report.names import fold_group, fold_names, group_repeats, natural_key
+from dtx.report.wording import tiles_text
 from dtx.sharding import Mesh
 from dtx.spec.globs import stem
 from dtx.text import flops_text, guess_mark, listed, shape_text, size_text
@@ -235,6 +236,9 @@ def _signature_changes(
     if old.micro_batches != new.micro_batches:
         message = f"micro-batches were {old.micro_batches or 1}, and are {new.micro_batches or 1}"
         yield Finding("error", "micro-batches", message)
+    if old.tiles != new.tiles:
+        before, after = (tiles_text(each.tiles or {}) for each in (old, new))
+        yield Finding("error", "tiles", f"tiles were {before}, and are {after}")
     for name, old_name in former_names(old.inputs, new.inputs).items():
         before = shape_text(old.inputs[old_name].sample_shape)
         after = shape_text(new.inputs[name].sample_shape)

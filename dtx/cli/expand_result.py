@@ -15,7 +15,7 @@ from dtx.output.writing import FOUND_SPEC
 from dtx.report import wording
 from dtx.report.document import Report, Validation
 from dtx.report.render.tables import cost_summary
-from dtx.report.render.validation import caveats, closeness_note, verdict_line
+from dtx.report.render.validation import caveats, closeness_note, tiled_call_notes, verdict_line
 from dtx.sharding import Mesh
 from dtx.text import Command, Line
 from dtx.validation.job import ValidationOptions
@@ -59,7 +59,7 @@ def _show_verdict(result: Validation | None) -> None:
     if result is None:
         console.show([Line("It is not validated.", "bold yellow")])
     else:
-        console.show([verdict_line(result), closeness_note(result)])
+        console.show([verdict_line(result), closeness_note(result), *tiled_call_notes(result)])
         console.warn(*caveats(result))
     console.show("")
 

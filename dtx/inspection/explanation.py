@@ -8,7 +8,7 @@ from dtx.ir.editing import Users
 from dtx.planning.partition.expander import Alternative
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.causes import Link, Tracer
-from dtx.report.document import Report
+from dtx.report.document import Report, Signature
 from dtx.report.names import fold_names
 from dtx.report.render.tables import no_match
 from dtx.report.wording import sizes_note
@@ -66,7 +66,26 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
         "chains": [_chain(plan, tracer, traced, axis, links) for axis, links in chains.items()],
         "conflicts": list(_conflicts(plan, tracer, dict.fromkeys([*on_the_way, *nearby]))),
         "transfers": transfers,
+        "tiles": _tiles(signature, kind, name),
         "assumptions": sizes_note([signature]),
+    }
+
+
+def _tiles(signature: Signature, kind: str, name: str) -> Json | None:
+    """How loops over tiles compute and read an input, an output or a tensor."""
+    tiling = signature.tiling
+    if not tiling or kind == "variable":
+        return None
+    tensor_name = signature.outputs[name].tensor if kind == "output" else name
+    tensor = None if kind == "input" else signature.tensors.get(tensor_name)
+    node_name = tensor_name.partition(":")[0]
+    return {
+        "counts": tiling.counts.get(name) if kind == "input" else None,
+        "computed": (tensor.tile or None) if tensor else None,
+        "untiled": next((op for op in tiling.untiled_ops if op.node == node_name), None),
+        "read": {
+            loop.name: loop.reads[tensor_name] for loop in tiling.loops if tensor_name in loop.reads
+        },
     }
 
 

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
+from dtx.report.tiles_document import Tile
 from dtx.report.wording import MICRO_BATCH_NOTE, describe_cause
 from dtx.sharding import MICRO, Place
-from dtx.text import Json, Line, counted, size_text
+from dtx.text import Json, Line, counted, listed, shape_text, size_text
 
 _FEW_STEPS = 8  # a chain of no more is shown in full
 
@@ -30,6 +31,8 @@ def _paragraphs(found: Json, spec: str | None, everything: bool) -> Iterator[lis
     if found["whole_because"]:
         holders = "those that do" if found["at"] else "every device"
         yield [Line(f"It is replicated on {holders}: {found['whole_because']}.")]
+    if found["tiles"]:
+        yield [Line("Tiles", "bold"), *_tile_lines(found["tiles"])]
 
     goal = "that operand" if found["whole_because"] else "it"
     for chain in found["chains"]:
@@ -45,6 +48,26 @@ def _paragraphs(found: Json, spec: str | None, everything: bool) -> Iterator[lis
         yield [Line("There is no conflict on the way, or at the ops that use it.")]
     if found["transfers"]:
         yield list(_transfer_lines(found))
+
+
+def _tile_lines(tiles: Json) -> Iterator[Line]:
+    def tile_text(tile: Tile) -> str:
+        margins = f"margins of {tile.margins_text()}" if any(tile.margins) else "no margins"
+        return f"tiles of up to {shape_text(tile.shape)} ({size_text(tile.bytes)}), with {margins}"
+
+    if tiles["counts"]:
+        yield Line(f"  A device goes through its block in {shape_text(tiles['counts'])} tiles.")
+    if computed := tiles["computed"]:
+        loops = f"{counted(len(computed.loops), 'loop')} ({listed(computed.loops)})"
+        yield Line(f"  It is computed by {loops}, in {tile_text(computed)}.")
+        yield Line("  It is also kept in full." if computed.kept else "  It never exists in full.")
+    elif untiled := tiles["untiled"]:
+        size = size_text(untiled.bytes)
+        yield Line(f"  Its op runs in one piece, on {size}, as {untiled.reason}.")
+    elif not tiles["counts"]:
+        yield Line("  It is in one piece, since tiles would save little or do not reach it.")
+    for loop, tile in tiles["read"].items():
+        yield Line(f"  The loop {loop} reads it in {tile_text(tile)}.")
 
 
 def _step_lines(steps: list[Json], everything: bool) -> Iterator[Line]:

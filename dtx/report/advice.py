@@ -13,6 +13,7 @@ from dtx.report.causes import Tracer
 from dtx.report.document import Advice, Report
 from dtx.report.names import fold_names
 from dtx.report.over_limit import explain_over_limit
+from dtx.report.tiles import advise_on_tiles
 from dtx.sharding.exported import EXPORTED_SHARDING
 from dtx.text import listed, spans
 from dtx.tf.ops.random_ops import MISMATCH_WARNING
@@ -36,6 +37,7 @@ def advise(plan: Plan, report: Report, tracer: Tracer) -> list[Advice]:
         *_empty_stages(plan, report),
         *_fallbacks(plan, report),
         *inefficiencies.idle_splits(plan, tracer),
+        *advise_on_tiles(report),
     ]
     return list({warning.message: warning for warning in warnings}.values())
 

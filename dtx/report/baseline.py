@@ -56,6 +56,10 @@ class RecordedSignature(Figures):
     micro_batches: (
         Annotated[Count, Meta(description="Present only if there are several.")] | UnsetType
     ) = UNSET
+    tiles: (
+        Annotated[dict[str, list[Count]], Meta(description="The counts of each tiled input.")]
+        | UnsetType
+    ) = UNSET
 
 
 class Baseline(Struct, kw_only=True):
@@ -115,6 +119,7 @@ def _record_signature(signature: Signature) -> RecordedSignature:
         traffic={layer: dict(sorted(traffic[layer].items())) for layer in layers},
         fallbacks={fallback.node: fallback.op for fallback in fallbacks},
         micro_batches=micro_batches if micro_batches > 1 else UNSET,
+        tiles=dict(sorted(signature.tiling.counts.items())) if signature.tiling else UNSET,
     )
 
 

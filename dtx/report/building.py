@@ -21,6 +21,7 @@ from dtx.report.advice import advise
 from dtx.report.causes import Tracer
 from dtx.report.names import layer_of
 from dtx.report.stages import describe_stages
+from dtx.report.tiles import describe_tiling, tiled_tensors
 from dtx.rules.traits import original
 from dtx.sharding import Layout, Sharding
 from dtx.sharding.tensor_sharding import without_micro_batches
@@ -164,6 +165,7 @@ class _SignatureBuilder:
         self._program = signature.partitioned.program
         self._guesses = Guesses(signature)
         self._loop_names = _innermost_loop_names(self._program)
+        self._tiles = tiled_tensors(signature)
         # A program's tensors are named after the model's values that they hold.
         self._values_by_name = {
             value.name: value
@@ -202,6 +204,7 @@ class _SignatureBuilder:
             guesses=self._guess_entries(),
             loops=self._loops(),
             staging=describe_stages(self._plan, signature) if self._plan.spec.stages else UNSET,
+            tiling=describe_tiling(signature) if signature.tiling else UNSET,
         )
 
     def _inputs(self) -> dict[str, document.Input]:
@@ -243,12 +246,14 @@ class _SignatureBuilder:
         held = self._signature.partitioned.held[value]
         cost_model = self._signature.cost_model
         layout = self._tensor_layout(value, held)
+        tile = self._tiles.get(held, UNSET)
+        block_bytes = int(held.local_bytes(cost_model).max())
         return document.Tensor(
             **self._shared.layout_fields(value, held.sharding, layout, self._signature),
             **self._shared.random_fields(value),
             at=held.place.to_json() or UNSET,
             described=held.sharding.describe(held.dims, cost_model.mesh),
-            device_bytes=int(held.local_bytes(cost_model).max()),
+            device_bytes=tile.bytes if tile and not tile.kept else block_bytes,
             pending=list(held.sharding.pending),
             op=node.op,
             operands=[
@@ -257,6 +262,7 @@ class _SignatureBuilder:
                 if not operand.is_known
             ],
             in_control_flow=in_control_flow,
+            tile=tile,
         )
 
     def _tensor_layout(self, value: Value, held: Sharded) -> Layout | None:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from dtx.ir import DType
+from dtx.report.tiles_document import TiledCall, TiledTensor, Tiling
 from dtx.sharding import Layout, Mesh, Place
 from dtx.text import guess_mark, shape_text, size_text
 
@@ -201,16 +202,28 @@ class Tensor(ComputedEntry):
     """An intermediate tensor: a result of one of the model's ops."""
 
     described: Annotated[str, Meta(description="The layout as text, with any pending reduction.")]
-    device_bytes: Annotated[Count, Meta(description="The size of the largest block.")]
+    device_bytes: Annotated[
+        Count, Meta(description="The size of the largest block, or tile if no block exists.")
+    ]
     pending: Annotated[
         list[str], Meta(description="The axes over which it is still to be reduced.")
     ]
     op: str
     operands: list[str]
     in_control_flow: bool
+    tile: (
+        Annotated[TiledTensor, Meta(description="Present if a loop computes it tile by tile.")]
+        | UnsetType
+    ) = UNSET
 
     def layout_text(self) -> str:
         return self.place.appended_to(self.described)
+
+    def cells(self) -> tuple[str, str, str, str]:
+        type_text, layout, block, origin = super().cells()
+        if self.tile and not self.tile.kept:
+            block = f"tiles of {shape_text(self.tile.shape)}"
+        return type_text, layout, block, origin
 
 
 class Cause(Struct):
@@ -438,6 +451,9 @@ class Signature(Struct):
     staging: (
         Annotated[Staging, Meta(description="Present only if the spec has `stages`.")] | UnsetType
     ) = UNSET
+    tiling: (
+        Annotated[Tiling, Meta(description="Present only if an input has `tiles`.")] | UnsetType
+    ) = UNSET
 
     @property
     def guessed(self) -> set[str]:
@@ -515,6 +531,10 @@ class Compared(Struct):
     other_sizes: Annotated[
         list[str], Meta(description="The inputs' sizes in each further call.")
     ] = []
+    tiled_call: (
+        Annotated[TiledCall, Meta(description="Present if the signature has loops over tiles.")]
+        | UnsetType
+    ) = UNSET
 
 
 class NotCompared(Struct):

@@ -249,3 +249,22 @@ def compilation_notes(signatures: Mapping[str, Signature]) -> list[str]:
             left_out = (f"{count:,} {op} ({reason})" for (op, reason), count in causes)
             notes.append(f"Left to TensorFlow: {listed(left_out)}.")
     return notes
+
+
+def tiles_text(counts: Mapping[str, Sequence[int]]) -> str:
+    """The counts of some inputs, in the notation of --tile."""
+    entries = [f"{key}={_sizes_text(of_input)}" for key, of_input in counts.items()]
+    return listed(entries, _MAX_INPUTS, " ") or "none"
+
+
+def tiles_note(signature: Signature) -> str:
+    """Says what a signature's tiles save, and what they cost."""
+    tiling = signature.tiling
+    assert tiling
+    mark = guess_mark(Cost.MEMORY in signature.guessed)
+    work = max(signature.device_flops) / max(tiling.untiled_flops, 1)
+    return (
+        f"In tiles of {tiles_text(tiling.counts)}, activations peak at "
+        f"{mark}{size_text(max(signature.device_activation_bytes))} instead of "
+        f"{mark}{size_text(tiling.untiled_activation_bytes)}, for {work:.2f} times the work."
+    )

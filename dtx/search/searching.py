@@ -25,6 +25,7 @@ from dtx.search.ilp.problem import Budget
 from dtx.search.meshes import arrangements
 from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.search.staging import StagedSearch, least_slowdown, pins_for_stages, resolve_unstaged
+from dtx.search.tiling import TileSearch
 from dtx.spec import Limit, Sizes, Spec, parse_spec
 from dtx.spec.writing import amount_line
 from dtx.text import listed
@@ -193,23 +194,55 @@ class _MeshComparison:
         """Searches on one mesh, for at most this share of the remaining time."""
         unstaged_spec = self._resolve(replace(variant, samples=self.samples))
         self.samples = _sample_sizes(unstaged_spec) or self.samples
-        unstaged_spec = replace(
-            unstaged_spec, spec=replace(unstaged_spec.spec, samples=self.samples)
-        )
         variant = replace(variant, samples=self.samples)
+        # The layouts are searched without tiles.
+        unstaged_spec = replace(
+            unstaged_spec, spec=replace(unstaged_spec.spec, samples=self.samples, tiles=())
+        )
 
         now = time.monotonic()
         deadline = now + (self.deadline - now) * time_share
-        searcher: StagedSearch | MeshSearch
-        if variant.placing_axes:
-            searcher = StagedSearch(unstaged_spec, variant, self._rates, self._budget, deadline)
-        else:
-            searcher = MeshSearch(unstaged_spec, self._rates, self._budget, deadline)
-        outcome = searcher.run()
+        outcome = self._search_layouts(unstaged_spec, variant, self._budget, deadline)
+        if outcome and (variant.tiles or outcome.attempt.excess.memory):
+            outcome = self._with_tiles(outcome, unstaged_spec, variant, deadline)
         if outcome:
             self._results.append(_Result(variant, outcome))
         self.verdicts.append(wording.verdict(variant, outcome.attempt if outcome else None))
+
+    def _search_layouts(
+        self, unstaged: ResolvedSpec, variant: Spec, budget: Budget, deadline: float
+    ) -> Outcome | None:
+        searcher: StagedSearch | MeshSearch
+        if variant.placing_axes:
+            untiled = replace(variant, tiles=())
+            searcher = StagedSearch(unstaged, untiled, self._rates, budget, deadline)
+        else:
+            searcher = MeshSearch(unstaged, self._rates, budget, deadline)
+        outcome = searcher.run()
         self.timed_out |= searcher.timed_out
+        return outcome
+
+    def _with_tiles(
+        self, tightest: Outcome, unstaged: ResolvedSpec, variant: Spec, deadline: float
+    ) -> Outcome:
+        """Adds the spec's tiles to some layouts, or else those that meet the limit on memory.
+
+        Tiles may make room for faster layouts than those that come nearest to the limit alone.
+        """
+        budget = self._budget
+        outcomes = [tightest]
+        if budget.memory is not None and unstaged.mesh.devices > 1:
+            only_weights = Budget(weights=budget.weights or budget.memory)
+            if fastest := self._search_layouts(unstaged, variant, only_weights, deadline):
+                outcomes.insert(0, fastest)
+        bound = outcomes[0].bound
+        tiled = []
+        for outcome in {frozenset(each.attempt.pins.items()): each for each in outcomes}.values():
+            search = TileSearch(outcome.attempt, self._rates, budget, deadline)
+            attempt = search.with_tiles(variant.tiles) if variant.tiles else search.run()
+            self.timed_out |= search.timed_out
+            tiled.append(replace(outcome, attempt=attempt, bound=bound))
+        return min(tiled, key=lambda outcome: outcome.attempt.rank)
 
     def _resolve(self, variant: Spec) -> ResolvedSpec:
         has_places = bool(variant.placing_axes)
@@ -293,12 +326,12 @@ def _write_and_replan(
     """Writes the spec and plans it anew. If the shortest form does not fit, tries longer ones."""
     attempt = best.outcome.attempt
     analysis = attempt.plan.analysis
-    # The attempt's stages have the number of micro-batches that the search chose.
-    spec = replace(best.spec, stages=attempt.plan.spec.stages)
+    # The attempt has the micro-batches and the tiles that the search chose.
+    spec = replace(best.spec, stages=attempt.plan.spec.stages, tiles=attempt.plan.spec.tiles)
     if spec.placing_axes:
         alternatives = [pins_for_stages(pruned_pins, analysis), attempt.pins]
     else:
-        alternatives = [pruned_pins]
+        alternatives = [pruned_pins, attempt.pins] if spec.tiles else [pruned_pins]
     for pins in alternatives:
         for use_globs in (True, False):
             text = writing.spec_text(spec, pins, analysis, use_globs)

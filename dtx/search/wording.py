@@ -58,15 +58,18 @@ def _call_cost_lines(
 
 
 def mesh_title(spec: Spec) -> str:
-    """A spec's mesh, and the axis of its stages unless the axis's name says that."""
+    """A spec's mesh, the axis of its stages unless the axis's name says that, and its tiles."""
+    title = str(spec.mesh)
     if spec.stages and spec.stages.axis != STAGE_AXIS:
-        return f"{spec.mesh} with stages along {spec.stages.axis}"
-    return str(spec.mesh)
+        title += f" with stages along {spec.stages.axis}"
+    if spec.tiles:
+        title += f" in {counted(max(math.prod(entry.counts) for entry in spec.tiles), 'tile')}"
+    return title
 
 
 def verdict(spec: Spec, attempt: Attempt | None) -> str:
     """How the search on one mesh ended, in a few words."""
-    title = mesh_title(spec)
+    title = mesh_title(attempt.plan.spec if attempt else spec)
     if attempt is None:
         return f"{title} gave no result"
     if not attempt.fits:
@@ -115,8 +118,18 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
             f"{size_text(amount):>10}  {name}"
             for name, amount in sizes.most_common(_MAX_LISTED_TENSORS)
         ),
+        *(_largest_untiled_op(plan) if resource == "memory" else ()),
         f"Pass --max-device-{resource} {least}, or {way_out}.",
     ]
+
+
+def _largest_untiled_op(plan: Plan) -> Iterator[str]:
+    tilings = (signature.tiling for signature in plan.signatures if signature.tiling)
+    steps = [step for tiling in tilings for step in tiling.untiled_steps]
+    if steps:
+        largest = max(steps, key=lambda step: step.bytes)
+        node = largest.step.node
+        yield f"Tiles cannot go through {node.name} ({node.op}), as {largest.reason}."
 
 
 def _weight_sizes(plan: Plan, device: int) -> Counter[str]:

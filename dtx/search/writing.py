@@ -4,15 +4,26 @@ import json
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from typing import TypeVar
 
 from dtx.analysis.analysis import Analysis
 from dtx.planning.resolve.pins import tensor_names
 from dtx.report.names import natural_key
 from dtx.search.attempts import PIN_SECTIONS, Pins
 from dtx.sharding import Layout
-from dtx.spec import Spec, match
+from dtx.spec import Sizes, Spec, Tiles, match
 from dtx.spec.globs import shorten
-from dtx.spec.writing import amount_line, key_text, mesh_line, place_line, sizes_line, stages_line
+from dtx.spec.writing import (
+    amount_line,
+    key_text,
+    mesh_line,
+    place_line,
+    sizes_line,
+    stages_line,
+    tiles_line,
+)
+
+Entry = TypeVar("Entry", Sizes, Tiles)
 
 _HEADER = "# Layouts found by dtx plan."
 _COMMENT_WIDTH = 80
@@ -32,8 +43,9 @@ def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True
     """A spec with everything in `spec`, and with the pins. Globs can stand for repeated layers."""
     assert spec.mesh is not None
     sections = {
-        "shapes": _shape_entries(spec, analysis),
+        "shapes": [sizes_line(entry) for entry in _by_own_keys(spec.shapes, spec, analysis)],
         "samples": [sizes_line(sample) for sample in spec.samples],
+        "tiles": [tiles_line(entry) for entry in _by_own_keys(spec.tiles, spec, analysis)],
         "assume": [amount_line(entry.key, entry.value) for entry in spec.assume],
         **_pin_sections(spec, pins, analysis, use_globs),
         "place": [f"{place_line(placement)}  # given" for placement in spec.place],
@@ -53,11 +65,11 @@ def layout_text(layout: Layout) -> str:
     return str(layout) if layout.axes else "replicated"
 
 
-def _shape_entries(spec: Spec, analysis: Analysis) -> list[str]:
+def _by_own_keys(entries: Sequence[Entry], spec: Spec, analysis: Analysis) -> list[Entry]:
     """An entry for each input by its own key, since a file cannot say that flags beat the spec."""
     keys = {key: [key] for function in analysis.model.functions for key in function.input_keys}
-    matched = match(spec.shapes, keys, "input", spec, [])
-    return [sizes_line(replace(entry, key=key)) for key, entry in matched.items()]
+    matched = match(entries, keys, "input", spec, [])
+    return [replace(entry, key=key) for key, entry in matched.items()]
 
 
 def _pin_sections(

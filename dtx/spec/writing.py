@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import yaml
 
 from dtx.sharding import Mesh
-from dtx.spec.model import Amount, BranchCounts, PlaceEntry, Sizes, Stages
+from dtx.spec.model import Amount, BranchCounts, PlaceEntry, Sizes, Stages, Tiles
 
 # A name that needs no quotes: it has no special characters, and is not a null or a boolean.
 _PLAIN_KEY = re.compile(r"(?!(?i:null|none|true|false|yes|no|on|off)$)[A-Za-z_][\w./-]*", re.ASCII)
@@ -38,6 +38,10 @@ def place_line(entry: PlaceEntry) -> str:
 
 def sizes_line(entry: Sizes) -> str:
     return amount_line(entry.key, entry.sizes)
+
+
+def tiles_line(entry: Tiles) -> str:
+    return amount_line(entry.key, entry.counts)
 
 
 def amount_line(key: str, amount: Amount) -> str:

@@ -20,7 +20,7 @@ from dtx.search.pinning import is_matrix
 from dtx.sharding import DimLayout, Layout, Mesh
 from dtx.spec import Pin, Spec, match, parse_spec
 from dtx.spec.globs import shorten
-from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line, stages_line
+from dtx.spec.writing import amount_line, key_text, mesh_line, sizes_line, stages_line, tiles_line
 from dtx.starter.choosing import REPLICATED, split_inputs, split_matrices, split_tables
 from dtx.text import Line, flops_text, guess_mark, printable, shape_text, size_text
 from dtx.typesetting import typeset
@@ -133,6 +133,8 @@ class _LayoutWriter:
                 yield ""
                 yield f"{section}:"
                 yield from (f"  {sizes_line(entry)}" for entry in entries)
+        if given.tiles:
+            yield from ("", "tiles:", *(f"  {tiles_line(entry)}" for entry in given.tiles))
         if given.assume:
             yield ""
             yield "# As in one real call. They count for costs, and never change a result."

@@ -98,6 +98,8 @@ def _needs_by_process(job: Job, processes: int) -> list[Need]:
 
 def _runs_as_costed(job: Job, signature: NamedSignature) -> bool:
     """Whether validation must make the very call for which the report counts activations."""
+    if signature.tiling and not job.expected:  # Its inputs shrink, to suit the original.
+        return False
     # Real values may give other sizes than a spec assumes, and XLA may need far less.
     if job.folder.source.has_assumptions is not False or signature.compiled:
         return False

@@ -9,18 +9,21 @@ Only one model is loaded at a time.
 
 import contextlib
 import itertools
+import math
 from typing import NamedTuple
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from dtx.ir.requirements import WAY_OUT
 from dtx.output import weights
 from dtx.progress import Progress
 from dtx.report.document import Compared, Divergence, Validation, Variable
+from dtx.report.tiles_document import TiledCall
 from dtx.runtime.gpus import create_logical_gpus, without_tf32
 from dtx.runtime.session import Session
 from dtx.text import listed
 from dtx.validation import references
+from dtx.validation.inputs.shrinking import tiles_in_play
 from dtx.validation.job import Job
 from dtx.validation.judging import Caveats, Judge
 from dtx.validation.model_pair import DEVICE_FILES, LINKED_FILE, ModelPair
@@ -97,6 +100,7 @@ class Validator:
         for name in self._folder.signatures:
             if own := [score for score in scores if score.trial.signature.name == name]:
                 results[name] = summarize(own)
+                results[name].tiled_call = self._tiled_call(own[0].trial)
         if divergence is None:
             divergence = self._nothing_compared(results)
         return Validation(
@@ -108,6 +112,23 @@ class Validator:
             first_divergence=divergence,
             inputs=job.options.inputs.name if job.options.inputs else None,
             expected=job.reference.name if job.expected else UNSET,
+        )
+
+    def _tiled_call(self, main: Trial) -> TiledCall | UnsetType:
+        signature = main.signature
+        if not (signature.tiling and signature.tiling.loops):
+            return UNSET
+        given = self._job.given.get(signature.name)
+        shapes = {key: array.shape for key, array in main.inputs[0].items()}
+
+        def is_reduced(key: str) -> bool:
+            wanted = given[key].shape if given else signature.inputs[key].sample_shape
+            return math.prod(shapes[key]) < math.prod(wanted or ())
+
+        return TiledCall(
+            sizes=main.describe_sizes(),
+            tiles=tiles_in_play(signature, shapes, self._folder.mesh),
+            reduced=any(map(is_reduced, shapes)),
         )
 
     def _run(self, models: ModelPair, files: str, trials: list[Trial], optimise: bool) -> _Run:

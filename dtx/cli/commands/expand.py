@@ -69,7 +69,10 @@ def expand(
     *,
     where: options.Running,
     auto: Annotated[
-        bool, Option("--auto", help="Find the layouts as dtx plan does. Takes the options below.")
+        bool,
+        Option(
+            "--auto", help="Find the layouts as dtx plan does. --devices or a limit implies it."
+        ),
     ] = False,
     searching: Searching,
 ) -> None:
@@ -79,10 +82,9 @@ def expand(
     from dtx.planning.scheduling import Topology
     from dtx.validation.job import ValidationOptions
 
-    if searching.is_given and not auto:
-        raise InputError(
-            "--devices, the limits and the rates steer the search for layouts. Add --auto."
-        )
+    searches = auto or searching.asks_for_search
+    if searching.is_given and not searches:
+        raise InputError("the rates and --time-limit steer the search for layouts. Add --auto.")
     workers = where.to_workers()
     if not (validate or workers.is_in_process):
         raise InputError("--workers and --cluster say where validation runs. Drop --no-validate.")
@@ -98,7 +100,7 @@ def expand(
             force=force,
             validation=validation if validate else None,
             listener=listener,
-            search=searching.search if auto else None,
+            search=searching.search if searches else None,
             inputs=inputs,
         )
     show_next_steps(destination, report, validation)

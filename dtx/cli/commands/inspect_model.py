@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from dtx.output.guard import FileDestination
 
 
-@options.grouped(without=("mesh", "samples"))
+@options.grouped(without=("mesh", "tiles", "samples"))
 def shapes(
     model: options.Model,
     planning: options.Planning,
@@ -68,7 +68,7 @@ def _write_annotated_graph(model: "Model", destination: "FileDestination") -> st
     )
 
 
-@options.grouped(without=("mesh", "spec", "shapes", "samples"))
+@options.grouped(without=("mesh", "tiles", "spec", "shapes", "samples"))
 def names(
     model: options.Model,
     planning: options.Planning,
@@ -87,7 +87,7 @@ def names(
         console.show(inventory.name_lines(listing))
 
 
-@options.grouped(without=("mesh", "spec", "shapes", "samples"))
+@options.grouped(without=("mesh", "tiles", "spec", "shapes", "samples"))
 def ops(
     model: Annotated[
         Path | None,

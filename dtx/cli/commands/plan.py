@@ -64,6 +64,12 @@ class Searching:
         """Whether the user gave any of these options."""
         return any(value not in (None, []) for value in vars(self).values())
 
+    @property
+    def asks_for_search(self) -> bool:
+        """Whether the user gave an option that only a search can honour."""
+        goals = (self.devices, self.max_device_memory, self.max_device_weights)
+        return any(goal is not None for goal in goals)
+
     def search(self, request: "Request", progress: "Progress") -> "SearchResult":
         """Parse these options, and search for the fastest layouts with them."""
         from dtx.search.ilp.problem import Budget

@@ -16,7 +16,7 @@ from dtx.planning.cost.estimates import Estimate
 from dtx.planning.cost.liveness import Peak, Timeline
 from dtx.rules import Trait, has
 from dtx.sharding import CostModel, PerDevice
-from dtx.spmd import Collective, Compute, Program, Sharded, Step
+from dtx.spmd import Collective, Compute, Program, Sharded, Step, TileLoop
 
 _LISTED_AT_PEAK = 10
 
@@ -192,17 +192,22 @@ class WorkShare(NamedTuple):
 def shares_of_work(program: Program, cost_model: CostModel) -> list[WorkShare]:
     """The WorkShare of each step that computes."""
     # In a map that is split, a step's runs are those of one device only.
-    devices_sharing_map = {
+    sharing_devices = {
         inner: cost_model.mesh.ways(step.map_axes)
         for step in program.walk()
         if step.map_axes
         for inner in step.walk()
     }
+    # Nor does a tile's shape say that other devices have other tiles.
+    for loop in program.steps:
+        if isinstance(loop, TileLoop):
+            ways = cost_model.mesh.ways(axis for counter in loop.counters for axis in counter.axes)
+            sharing_devices |= {step: ways for step in loop.body.steps if not step.has_flops}
     shares = []
     for step, runs in _trace(program, cost_model).steps:
         if isinstance(step, Compute):
             per_device = cost_model.sum_micro_batches(flops(step, cost_model)) * runs
-            unsharded = _unsharded_flops(step, cost_model) * runs * devices_sharing_map.get(step, 1)
+            unsharded = _unsharded_flops(step, cost_model) * runs * sharing_devices.get(step, 1)
             shares.append(WorkShare(step, per_device, unsharded))
     return shares
 

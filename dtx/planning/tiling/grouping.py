@@ -14,7 +14,6 @@ from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dtx.ir import Effect
 from dtx.planning.tiling.extents import (
     CannotTile,
     LabelExtent,
@@ -27,11 +26,11 @@ from dtx.planning.tiling.extents import (
 )
 from dtx.planning.tiling.loops import MAX_RESULT_RANK, OpenLoop, Result
 from dtx.planning.tiling.ops import TileableOp, TileableOps
+from dtx.planning.tiling.order import Order
 from dtx.planning.tiling.runs import SymbolSource, TileRuns
 from dtx.planning.tiling.tile_expansion import Tile, TiledOp, expand_for_tile
-from dtx.rules import Trait, has
 from dtx.sharding import Axes, IndexRun
-from dtx.spmd import Check, Compute, Program, Sharded, Step, TileLoop
+from dtx.spmd import Program, Sharded, Step, TileLoop
 
 # How often the average op may be computed. With many phases, keeping nothing would take a
 # quadratic amount of work.
@@ -69,43 +68,6 @@ class _Request(NamedTuple):
     reads: list[Tile]
 
 
-class _Order:
-    """Keeps side effects in order, and each step that may fail on its side of each write."""
-
-    def __init__(self) -> None:
-        # The earliest phase of any step so far, and of each kind of step.
-        self._any = self._effects = self._writes = self._failures = 0
-
-    def latest_phase(self, step: Step) -> int:
-        """The phase in whose untiled steps a step must run, at the latest."""
-        is_check = isinstance(step, Compute) and isinstance(step.kernel, Check)
-        if is_check or any(value.anchored for value in step.outputs):
-            return self._any  # Any later step may rely on its sizes.
-        phase = self._effects if step.effect else 0
-        if _writes(step):
-            phase = max(phase, self._failures)
-        if _may_fail(step):
-            phase = max(phase, self._writes)
-        return phase
-
-    def note(self, step: Step, phase: int) -> None:
-        self._any = max(self._any, phase)
-        if step.effect:
-            self._effects = max(self._effects, phase)
-        if _writes(step):
-            self._writes = max(self._writes, phase)
-        if _may_fail(step):
-            self._failures = max(self._failures, phase)
-
-
-def _writes(step: Step) -> bool:
-    return step.effect == Effect.WRITES and not has(step.node, Trait.CHECKS)
-
-
-def _may_fail(step: Step) -> bool:
-    return step.may_fail or bool(step.regions) or has(step.node, Trait.CHECKS)
-
-
 class Grouping:
     """Groups one Program's steps under one Policy. It leaves the Program as it is."""
 
@@ -119,7 +81,7 @@ class Grouping:
         self._cost_model = ops.cost_model
         self._shares_loops = shares_loops
         self._symbols = SymbolSource()
-        self._order = _Order()
+        self._order = Order(ops.anchors)
         # For each tensor that is needed in full, the earliest phase that needs it.
         self._needed_in: dict[Sharded, int] = {}
         self._reads: dict[Sharded, list[tuple[OpenLoop, Tile]]] = defaultdict(list)
@@ -149,7 +111,7 @@ class Grouping:
     def _visit(self, step: Step) -> None:
         reads = [read for value in step.outputs for read in self._reads.get(value, ())]
         needed = [value for value in step.outputs if value in self._needed_in]
-        if not (reads or needed or _must_run(step)):
+        if not (reads or needed or self._order.must_run(step)):
             return  # It is a halo that a loop's wide one has replaced.
         # The latest phase that leaves the results in time for all who need them in full.
         latest = max([self._order.latest_phase(step), *map(self._needed_in.__getitem__, needed)])
@@ -427,8 +389,3 @@ class Grouping:
         request = _Request(self._new_loop(op, labels, mesh_axes, phase=0), labels, [])
         tiled = self._expand(op, request, self._runs_to_compute(op, request, with_core=True))
         self._check_results(op, kept, labels, tiled)
-
-
-def _must_run(step: Step) -> bool:
-    is_anchor = any(value.anchored for value in step.outputs)
-    return bool(step.effect or step.may_fail or step.regions) or is_anchor

@@ -94,6 +94,11 @@ class TileableOps:
         self.cost_model = cost_model
         self.reach = Reach(tiles.items())
         self.by_step: dict[Step, TileableOp] = {}
+        # The tensors from which devices read sizes at run time.
+        self.anchors = set(partitioned.anchors.values())
+        self.anchors.update(
+            value for step in program.steps for value in step.outputs if value.anchored
+        )
         self.obstacles: dict[Step, str] = {}
         self.producers = {value: step for step in program.steps for value in step.outputs}
         # The axes along which devices exchange halos. A loop must widen those, to have none inside.
@@ -132,7 +137,7 @@ class TileableOps:
         tensors = (*expanded.operands.values(), *step.outputs)
         if step.node.requirements or not all(map(_has_plain_shape, tensors)):
             raise CannotTile("its sizes depend on data")
-        if any(value.anchored for value in step.outputs):
+        if not self.anchors.isdisjoint(step.outputs):
             raise CannotTile("other ops take their sizes from it")
         if rule.split_together or rule.indexes_locally or rule.localities:
             raise CannotTile("its indices may point into other tiles")

@@ -21,6 +21,7 @@ _SCRIPTS = (
     "layers",
     "search",
     "devices",
+    "tiles",
     "summary",
     "start",
 )

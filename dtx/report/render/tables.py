@@ -15,6 +15,7 @@ from dtx.report.devices import largest_at_peak_on
 from dtx.report.document import PlannedEntry, Report, Signature, Transfer, Variable
 from dtx.report.names import fold_group, group_repeats, natural_key
 from dtx.report.render.blocks import draw_blocks
+from dtx.report.render.tiles import tile_table
 from dtx.sharding import Mesh
 from dtx.spec.globs import matches
 from dtx.text import (
@@ -187,15 +188,17 @@ def _only_entry(report: Report) -> PlannedEntry | None:
 
 
 def cost_summary(report: Report) -> list[TextElement]:
-    """What each signature costs, and each of its stages if it has any."""
+    """What each signature costs, with its stages and its tiles if it has any."""
     signatures = dict(sorted(report.signatures.items()))
     costs = {name: (figures(each), each.guessed) for name, each in signatures.items()}
     elements: list[TextElement] = [wording.cost_table(costs)]
-    stage_tables = merge_alike({name: _stage_table(each) for name, each in signatures.items()})
-    for names, stage_table in stage_tables.items():
-        if stage_table:
-            title = f"Signature {names}" if len(stage_tables) > 1 else ""
-            elements += [Line(title, "bold underline"), *stage_table]
+    details = merge_alike(
+        {name: [*_stage_table(each), *tile_table(each)] for name, each in signatures.items()}
+    )
+    for names, of_signatures in details.items():
+        if of_signatures:
+            title = f"Signature {names}" if len(details) > 1 else ""
+            elements += [Line(title, "bold underline"), *of_signatures]
     elements += map(Line, wording.exactness_notes(signatures.values()))
     elements += map(Line, wording.compilation_notes(signatures))
     return elements
@@ -251,6 +254,7 @@ def device_costs(report: Report) -> list[TextElement]:
             Line(wording.fullest_device_note(report, signature)),
             *_largest_at_peak(signature),
             *_stage_table(signature, in_detail=True),
+            *tile_table(signature, in_detail=True),
             *wording.cost_notes([signature]),
         ]
     return _without_last_blank(per_signature(tables))

@@ -101,9 +101,22 @@ def _error_text(match: Match, outcome: str) -> str:
 
 
 def extra_call_notes(result: Validation) -> list[str]:
-    """Says how many further calls were made at other input sizes, if any were."""
+    """Says at which sizes tiles were compared, and how many calls were made at further sizes."""
     extra_calls = _extra_calls(result)
-    return [f"That includes {extra_calls}."] if extra_calls else []
+    notes = [f"That includes {extra_calls}."] if extra_calls else []
+    return notes + tiled_call_notes(result)
+
+
+def tiled_call_notes(result: Validation) -> list[str]:
+    notes = []
+    calls = {name: each.tiled_call for name, each in result.signatures.items() if each.tiled_call}
+    for names, call in merge_alike(calls).items():
+        subject = names if len(result.signatures) > 1 else "It"
+        note = f"{subject} ran at {call.sizes}, in {counted(call.tiles, 'tile')}."
+        if call.reduced:
+            note += " That is a smaller size, which the original can take in one piece."
+        notes.append(note)
+    return notes
 
 
 def _extra_calls(result: Validation) -> str:

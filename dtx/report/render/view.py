@@ -25,6 +25,7 @@ from dtx.report.document import (
 from dtx.report.layers import Layers
 from dtx.report.names import fold_group, group_repeats, natural_key
 from dtx.report.render.tables import largest_first
+from dtx.report.render.tiles import tiles_view
 from dtx.report.render.validation import extra_call_notes, result_rows, verdict
 from dtx.sharding import Mesh
 from dtx.text import Json, shape_text
@@ -99,6 +100,7 @@ class _SignatureView:
             "sent": signature.device_sent_bytes,
             "guesses": signature.guesses,
             "staging": _staging(signature),
+            "tiling": tiles_view(signature),
             "fullest": _device(self._report, fullest_device(self._report, signature)),
             "fullestNote": wording.fullest_device_note(self._report, signature),
             "atPeakOn": wording.device_title(self._report.mesh, largest_at_peak_on(signature)),

@@ -16,6 +16,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dtx import memory
 from dtx.analysis.indices import index_limits
 from dtx.errors import InputError
 from dtx.ir import DType
@@ -26,8 +27,9 @@ from dtx.runtime.recipe import Recipe
 from dtx.tf.exports import read_export
 from dtx.validation.inputs.composites import Composite, find_composites
 from dtx.validation.inputs.encodings import Encoder
-from dtx.validation.inputs.input_shapes import ShapeFinder, Shapes
+from dtx.validation.inputs.input_shapes import ShapeFinder
 from dtx.validation.inputs.random_source import RandomSource, Style, vocabulary
+from dtx.validation.inputs.shrinking import Shapes
 from dtx.validation.inputs.warmup import Warmup, warmup_inputs
 
 # Inputs of one kind, call after call. If the first are accepted, the next are likely to be.
@@ -39,6 +41,8 @@ _SEED = 0xD7C5A3  # not a seed that the user's own inputs may come from
 _COMMON_LENGTHS = (224, 256, 299, 1, 16_000)  # for ops that do not say what size they take
 _MAX_ELEMENTS = 1 << 24
 _MAX_SPARSE_WIDTHS = 8
+# The share of the free memory that the original's largest tensor may take, where inputs have tiles.
+_LARGEST_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,18 @@ class InputGenerator:
         """The attempt in these shapes. `length` is that of `RandomSource`."""
         sources = [RandomSource(self._rng, self._hints.words, style, length) for style in Style]
         return [self._stream(shapes, source, self._composites) for source in sources]
+
+    def cropped(self, given: Arrays) -> Arrays:
+        """The user's inputs, or their first corner if only the tiled model has room for them."""
+        room = min(memory.available(), memory.process_limit() or math.inf)
+        shapes = {key: array.shape for key, array in given.items()}
+        smaller = self._shape_finder.within(shapes, int(room * _LARGEST_SHARE))
+        if smaller == shapes:
+            return given
+        corners = {key: tuple(map(slice, shape)) for key, shape in smaller.items()}
+        return {
+            key: array[corners[key]].copy() if array.ndim else array for key, array in given.items()
+        }
 
     def warmups(self) -> InputStream:
         """The inputs of this signature's warm-up requests, except those that do not fit it."""

@@ -11,9 +11,10 @@ from dtx.ir import dims
 from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.planning.request import Request
 from dtx.planning.resolve.samples import choose_samples
+from dtx.validation.inputs.shrinking import Shapes, shrunk
 
-Shapes = Mapping[str, tuple[int, ...]]  # by the inputs' keys
-
+# With tiles, made-up inputs are shrunk until no tensor of the original has more bytes.
+_LARGEST_MADE_UP = 64 << 20
 _COMMON_RANKS = (2, 1, 4, 3, 0, 5)  # the commonest first
 
 
@@ -39,7 +40,8 @@ class ShapeFinder:
         samples = {key: described.sample_shape for key, described in self._signature.inputs.items()}
         unranked = [key for key, shape in samples.items() if shape is None]
         if not unranked:
-            yield {key: tuple(shape or ()) for key, shape in samples.items()}
+            shapes = {key: tuple(shape or ()) for key, shape in samples.items()}
+            yield self.within(shapes, _LARGEST_MADE_UP)
             return
         for ranks in self._likely_ranks(unranked):
             analysis = self._analyze(dict(zip(unranked, ranks, strict=True)))
@@ -51,6 +53,13 @@ class ShapeFinder:
                 key: tuple(dims.evaluate(size, sample) for size in value.dims)
                 for key, value in function.inputs.items()
             }
+
+    def within(self, shapes: Shapes, largest: int) -> Shapes:
+        """The shapes, shrunk if the signature has tiles and a tensor would exceed these bytes."""
+        if not self._signature.tiling or self.analysis is None:
+            return shapes
+        (function,) = self.analysis.model.functions
+        return shrunk(function, self._signature, shapes, self._folder.mesh, largest)
 
     def _likely_ranks(self, keys: list[str]) -> list[tuple[int, ...]]:
         """Choices of a rank for each of these inputs.

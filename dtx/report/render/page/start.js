@@ -7,6 +7,7 @@ const SECTIONS = [
   [drawWarnings],
   [drawGuesses],
   [drawStages],
+  [drawTiles],
   [drawMemory],
   [drawFallbacks],
   [drawValidation],
