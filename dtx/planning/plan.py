@@ -210,7 +210,8 @@ def _build_plan(
         program = partitioned.program
         tiling = None
         if function.tiles:
-            tiling = tile(partitioned, function, _room(resolved, partitioned, function.cost_model))
+            room = _room(resolved, partitioned, function.cost_model)
+            tiling = tile(model, function, partitioned, room)
         schedule(program, function.cost_model, topology)
         after_program_pass("schedule", function.function.name, program, function.cost_model)
         function_plans.append(

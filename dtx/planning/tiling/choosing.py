@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from dtx.ir import Model
 from dtx.planning.cost.costs import Costs
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.planning.resolve.resolved_spec import ResolvedFunction
@@ -40,12 +41,12 @@ class _Candidate:
         return int(self.costs.peak.max()) * self.work
 
 
-def tile(partitioned: Partitioned, function: ResolvedFunction, room: PerDevice | None) -> Tiling:
+def tile(
+    model: Model, function: ResolvedFunction, partitioned: Partitioned, room: PerDevice | None
+) -> Tiling:
     """Rewrites a Program in place. `room` has each device's bytes for activations, if limited."""
     program = partitioned.program
-    inputs = zip(function.function.graph.args, program.args, strict=True)
-    tiles = {arg: function.tiles[value] for value, arg in inputs if value in function.tiles}
-    ops = TileableOps(partitioned, tiles, function.cost_model)
+    ops = TileableOps(model, function, partitioned)
 
     def candidate(policy: Policy) -> _Candidate:
         grouped = Grouping(ops, policy, shares_loops=not function.function.needed_by).run(program)
@@ -53,7 +54,7 @@ def tile(partitioned: Partitioned, function: ResolvedFunction, room: PerDevice |
         return _Candidate(policy, grouped, costs)
 
     candidates = []
-    for small, keepable in thresholds(ops, max(map(math.prod, tiles.values()))):
+    for small, keepable in thresholds(ops, max(map(math.prod, function.tiles.values()))):
         with contextlib.suppress(TooMuchRepeated):
             candidates.append(candidate(Policy(small, keepable, MAX_OVERHEAD)))
             if candidates[-1].grouped.has_cut_margins:

@@ -51,6 +51,8 @@ LabelExtents: TypeAlias = Mapping[TileAxis, LabelExtent]
 
 
 def _exact_quotient(size: Dim, divisor: Dim) -> Dim:
+    if divisor in (1, size):  # These are nearly all cases, and long division is slow.
+        return size if divisor == 1 else 1
     quotient = dims.quotient(size, divisor)
     if quotient is None:
         raise CannotTile("its tiles do not line up with its shape")

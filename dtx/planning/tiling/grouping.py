@@ -146,7 +146,7 @@ class Grouping:
         )
         size = sum(self._ops.bytes[value] for value in op.step.outputs)
         is_keepable = size <= self._policy.keepable
-        if op.checks_values or may_fail_late or (is_keepable and len(loops) > 1):
+        if may_fail_late or (is_keepable and len(loops) > 1):
             return False
         try:
             requests = self._requests(op, reads)
@@ -199,7 +199,7 @@ class Grouping:
         for axis, label in request.labels.items():
             axis_runs = request.loop.axes[axis]
             size = op.extent_size(label)
-            wanted = [axis_runs.core(size)] if with_core else []
+            wanted = [axis_runs.core(size)] if with_core or op.checks_values else []
             for read in request.reads:
                 computed = op.result_extents(read.source, request.labels)[axis]
                 for run in map(axis_runs.enclosing, read.runs[axis]):

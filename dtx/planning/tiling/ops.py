@@ -1,12 +1,13 @@
 """Finds the steps that tiles can go through, and says why the others run in one piece."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from dtx.analysis.shapes.kernel_failures import may_reject_values
-from dtx.ir import HANDLES, Dim, Effect, dims
+from dtx.ir import HANDLES, Dim, Effect, Model, dims
 from dtx.planning.partition.expander import ExpandedOp
 from dtx.planning.partition.partitioner import Partitioned
+from dtx.planning.resolve.resolved_spec import ResolvedFunction
 from dtx.planning.tiling.extents import (
     CannotTile,
     Extents,
@@ -18,7 +19,7 @@ from dtx.planning.tiling.extents import (
 from dtx.planning.tiling.reach import Reach
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors, labels_of
-from dtx.sharding import CostModel, Reducer
+from dtx.sharding import Reducer
 from dtx.spmd import Collective, Compute, Exchange, Label, Send, Sharded, Step
 
 _NEEDS_ALL = "it needs all of a tiled dimension at once"
@@ -32,7 +33,7 @@ class TileableOp:
     expanded: ExpandedOp
     # By position, without halos, and as the step's devices have them after placing.
     operands: Mapping[int, Sharded]
-    # It may reject some elements, so a loop must give it all of them.
+    # It may reject some elements, so each loop that runs it must give it all of them.
     checks_values: bool
 
     @property
@@ -84,15 +85,16 @@ class TileableOp:
 class TileableOps:
     """What the tiles of a Program's inputs reach, and which of its steps they can go through."""
 
-    def __init__(
-        self,
-        partitioned: Partitioned,
-        tiles: Mapping[Sharded, Sequence[int]],
-        cost_model: CostModel,
-    ) -> None:
+    def __init__(self, model: Model, function: ResolvedFunction, partitioned: Partitioned) -> None:
         program = partitioned.program
-        self.cost_model = cost_model
-        self.reach = Reach(tiles.items())
+        self.cost_model = cost_model = function.cost_model
+        inputs = zip(function.function.graph.args, program.args, strict=True)
+        self.reach = Reach(
+            (arg, function.tiles[value]) for value, arg in inputs if value in function.tiles
+        )
+        changed = model.changed_by_calls
+        handles = (weight.handle for weight in model.weights if weight.handle not in changed)
+        self._constant_weights = {partitioned.held[handle] for handle in handles}
         self.by_step: dict[Step, TileableOp] = {}
         # The tensors from which devices read sizes at run time.
         self.anchors = set(partitioned.anchors.values())
@@ -129,12 +131,14 @@ class TileableOps:
             raise CannotTile("it moves data between devices")
         if has(step.node, Trait.RANDOM) or has(step.node, Trait.DRAWS_FROM_SEED):
             raise CannotTile("only in one piece does it draw the original's numbers")
-        if step.effect != Effect.NONE:
+        # A lookup in a weight that never changes may be repeated and delayed like any other op.
+        is_lookup = has(step.node, Trait.GATHERS) and step.inputs[0] in self._constant_weights
+        if step.effect != Effect.NONE and not is_lookup:
             raise CannotTile("it reads or changes state")
         if expanded is None or not isinstance(step, Compute) or step.runs_once:
             raise CannotTile("it has no sharding rule for these operands")
         rule = expanded.factors.rule
-        tensors = (*expanded.operands.values(), *step.outputs)
+        tensors = {*expanded.operands.values(), *step.outputs} - self._constant_weights
         if step.node.requirements or not all(map(_has_plain_shape, tensors)):
             raise CannotTile("its sizes depend on data")
         if not self.anchors.isdisjoint(step.outputs):

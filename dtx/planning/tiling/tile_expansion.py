@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dtx.ir import Dim, DType, Shape, dims
+from dtx.ir import Dim, DType, Effect, Shape, dims
 from dtx.planning.tiling.extents import (
     CannotTile,
     Extents,
@@ -200,6 +200,7 @@ class _TileExpansion(Expansion):
         known = {*self._whole, *(read.tensor for read in self._reads)}
         if not known.issuperset(step.inputs):
             raise CannotTile(_NEEDS_OTHER_TILES)
+        step.effect = Effect.NONE
         assert isinstance(step.kernel, ByRule)
         step.kernel = replace(step.kernel, tiles=self.tiled, has_margins=self._has_margins)
         if step.work:
@@ -220,6 +221,8 @@ class _TileExpansion(Expansion):
         source = self._op.operands[position]
         extents = extents_on(self._op.factors.operands[position] or (), self._labels)
         needs = {**self._broadcast_runs(position, extents), **fetched}
+        if extents and source.dtype == DType.resource:
+            raise CannotTile("it reads a variable")
         if not needs.keys() <= {extent.dim for extent in extents.values()}:
             raise CannotTile(_NEEDS_OTHER_TILES)
         # Only a halo can bring a tensor from another stage.

@@ -1,5 +1,6 @@
 """Renders a signature's loops over tiles, for the terminal and for the page."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from dtx.report import wording
@@ -8,6 +9,7 @@ from dtx.report.tiles_document import TileLoop
 from dtx.text import Json, Line, Table, TextElement, counted, listed, shape_text
 
 _LOOPS_IN_SUMMARY = 3
+_LONG_NAME = 40
 
 
 class LoopRow(NamedTuple):
@@ -15,18 +17,26 @@ class LoopRow(NamedTuple):
 
     tiles: str
     ops: str
-    reads: str
     tile: str
     margins: str
+    of: str
     gives: str
 
 
-def loop_row(loop: TileLoop) -> LoopRow:
+def loop_row(loop: TileLoop, name_text: Callable[[str], str] = str) -> LoopRow:
     read = ("-", "-", "-")
     if widest := loop.widest_read():
         name, tile = widest
-        read = (name, shape_text(tile.shape), tile.margins_text())
-    return LoopRow(str(loop.tiles), str(loop.ops), *read, listed(loop.results, 2))
+        read = (shape_text(tile.shape), tile.margins_text(), name_text(name))
+    return LoopRow(str(loop.tiles), str(loop.ops), *read, listed(map(name_text, loop.results), 2))
+
+
+def _short_name(name: str) -> str:
+    """The end of a long name, which `dtx explain` takes too."""
+    components = name.split("/")
+    while len(components) > 2 and len("/".join(components)) > _LONG_NAME:
+        del components[0]
+    return "/".join(components)
 
 
 def tile_table(signature: Signature, in_detail: bool = False) -> list[TextElement]:
@@ -37,7 +47,8 @@ def tile_table(signature: Signature, in_detail: bool = False) -> list[TextElemen
     shown = loops if in_detail else loops[:_LOOPS_IN_SUMMARY]
     elements: list[TextElement] = [Line(wording.tiles_note(signature))]
     if shown:
-        elements.append(Table(LoopRow._fields, list(map(loop_row, shown)), right_aligned=(0, 1)))
+        rows = [loop_row(loop, _short_name) for loop in shown]
+        elements.append(Table(LoopRow._fields, rows, right_aligned=(0, 1)))
     if unlisted := len(loops) - len(shown):
         elements.append(Line(f"dtx inspect costs lists {counted(unlisted, 'more loop')}.", "dim"))
     return elements

@@ -53,17 +53,17 @@ function tileLoopTable(loops) {
   const columns = [
     ["tiles", "number"],
     ["ops", "number"],
-    ["reads", "name"],
     ["tile"],
     ["margins"],
+    ["of", "name"],
     ["gives", "name"],
   ];
-  const cells = ({ tiles, ops, reads, tile, margins, gives }) => [
+  const cells = ({ tiles, ops, tile, margins, of: read, gives }) => [
     tiles,
     ops,
-    searchLink(reads),
     tile,
     margins,
+    searchLink(read),
     searchLink(gives),
   ];
   return table(columns, loops, cells, 10);
