@@ -6,6 +6,9 @@ import argparse
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from benchmarks.measuring import BenchmarkError, isolated
 from dtx.errors import DtxError
@@ -15,7 +18,11 @@ MODELS = {
     "distilbert": ("distilbert/distilbert-base-uncased", "TFDistilBertForMaskedLM"),
     "distilgpt2": ("distilbert/distilgpt2", "TFGPT2LMHeadModel"),
     "flan-t5-base": ("google/flan-t5-base", "TFT5ForConditionalGeneration"),
+    "resnet-50": ("microsoft/resnet-50", "TFResNetForImageClassification"),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", "TFWav2Vec2ForCTC"),
 }
+# These models get a signature with one input of any size, by its name and shape, and the logits.
+_OWN_INPUTS = {"resnet-50": ("image", [None, 3, None, None]), "wav2vec2": ("audio", [None, None])}
 
 
 def find(name: str, models: Path) -> Path:
@@ -54,10 +61,21 @@ def export(name: str, folder: Path) -> None:
     # go in as arrays.
     model = getattr(transformers, architecture)(config)
     model.build_in_name_scope()
+    if name == "wav2vec2":
+        # The checkpoint lacks this weight, which only training reads.
+        weights["wav2vec2.masked_spec_embed"] = np.zeros(config.hidden_size, np.float32)
     conversion.load_pytorch_state_dict_in_tf2_model(model, weights)
     with staging_area(folder) as stage:
-        model.save_pretrained(stage, saved_model=True)
+        signatures = _logits_signature(model, *_OWN_INPUTS[name]) if name in _OWN_INPUTS else None
+        model.save_pretrained(stage, saved_model=True, signatures=signatures)
         (stage / "saved_model" / "1").replace(folder)
+
+
+def _logits_signature(model: Any, key: str, shape: list[int | None]) -> Any:
+    from dtx.runtime.quiet import tf
+
+    function = tf.function(lambda inputs: {"logits": model(inputs).logits})
+    return function.get_concrete_function(tf.TensorSpec(shape, name=key))
 
 
 def main() -> None:

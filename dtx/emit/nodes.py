@@ -68,6 +68,10 @@ class DeviceNode:
     follows: Sequence[DeviceNode] = ()
     micro_batch: int = 0
 
+    def __repr__(self) -> str:
+        # The generated one would spell out every path through the graph.
+        return f"<{self.op} {self.name}>"
+
     @property
     def sources(self) -> list[DeviceNode]:
         """The producers of its operands, followed by its control inputs."""

@@ -86,7 +86,8 @@ class _DeviceLoop:
         outer = self._outer
         value = identity_of(write.reducer, tile.block_dtype) if write.reducer else 0
         block = outer.fill(result.local_shape(outer.mesh, outer.device), value, tile.block_dtype)
-        block.node.controls.append(ready)
+        if not block.node.is_constant:  # An empty block is a constant, which others share.
+            block.node.controls.append(ready)
         return block
 
     def _indices(self, body: Emitter, number: Ref) -> dict[dims.Symbol, Ref]:
