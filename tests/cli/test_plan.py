@@ -89,7 +89,7 @@ def test_nothing_is_written_if_nothing_fits(model, tmp_path, capsys):
         ("plan --mesh a=2 --latency -1", "0 or more"),
         ("plan --mesh a=2 --time-limit 0", "above 0"),
         ("plan --devices 99999999999", "the limit is"),
-        ("expand --mesh a=2 --max-device-memory 1GB", "Add --auto"),
+        ("expand --mesh a=2 --flops 1e9", "Add --auto"),
     ],
 )
 def test_bad_options(model, capsys, words, cause):

@@ -9,6 +9,7 @@ from dtx.passes.semantics.guard_updates import guard_updates
 from dtx.rules import RULES, supported_ops
 from dtx.rules.ops import reduction
 from tests.fuzz.judging import Tally, judge
+from tests.fuzz.networks import judge_network
 from tests.fuzz.programs import STATEFUL_PROGRAMS, for_programs
 from tests.fuzz.spreading import judge_spread, judge_spread_stateful
 from tests.fuzz.stateful import judge_stateful
@@ -66,6 +67,14 @@ def test_random_programs_with_state_spread_over_devices():
         30, 0, lambda program: judge_spread_stateful(program, tally), programs=STATEFUL_PROGRAMS
     )
     assert tally.outcomes["calls answered on several devices"]
+
+
+@pytest.mark.slow
+def test_random_networks_in_tiles():
+    tally = Tally()
+    for seed in range(30):
+        judge_network(seed, tally)
+    assert tally.outcomes["loops over tiles"] > 30 and tally.outcomes["calls at other sizes"]
 
 
 def test_it_finds_a_planted_fault(monkeypatch):

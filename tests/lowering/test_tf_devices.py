@@ -109,6 +109,18 @@ def test_no_gpu_computes_a_size(tmp_path):
     assert len(sizes) > 50 and {node.device for node in sizes} == {"/device:CPU:0"}
 
 
+def test_a_loop_over_tiles_keeps_its_tensors_on_the_gpu_and_its_sizes_off_it(tmp_path):
+    def function(x, k):
+        return tf.reduce_max(tf.tanh(tf.nn.conv2d(x, k, 1, "SAME")), -1)
+
+    spec = {"inputs": {"x": ["m", "..."]}, "tiles": {"x": [1, 4, 1, 1]}}
+    nodes = for_gpus(tmp_path, function, [None, None, None, 3], spec).values()
+    gpus = {f"/device:GPU:{at}" for at in range(4)}
+    for op in ("TensorStridedSliceUpdate", "Exit"):
+        assert {node.device for node in nodes if node.op == op} == gpus
+    assert {node.device for node in nodes if node.op == "FloorDiv"} == {"/device:CPU:0"}
+
+
 def test_on_a_cluster_of_gpus_each_worker_restores_its_own_blocks(tmp_path, monkeypatch):
     for_gpus(tmp_path, lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), [None, 8, 8, 3], None)
     tasks = [Task("worker", index, f"localhost:{2222 + index}") for index in range(2)]

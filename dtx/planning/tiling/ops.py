@@ -1,6 +1,6 @@
 """Finds the steps that tiles can go through, and says why the others run in one piece."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from dtx.analysis.shapes.kernel_failures import may_reject_values
@@ -139,7 +139,8 @@ class TileableOps:
             raise CannotTile("it has no sharding rule for these operands")
         rule = expanded.factors.rule
         tensors = {*expanded.operands.values(), *step.outputs} - self._constant_weights
-        if step.node.requirements or not all(map(_has_plain_shape, tensors)):
+        has_plain_sizes = all(map(_has_plain_shape, tensors)) and not step.node.requirements
+        if not has_plain_sizes or _takes_sizes_from_data(expanded):
             raise CannotTile("its sizes depend on data")
         if not self.anchors.isdisjoint(step.outputs):
             raise CannotTile("other ops take their sizes from it")
@@ -179,7 +180,17 @@ class TileableOps:
 
 
 def _has_plain_shape(value: Sharded) -> bool:
-    """Whether it is an array whose sizes follow from the inputs', and are not known to be 0."""
+    """Whether it is an array that is not known to be empty, and has no count among its sizes."""
     if value.shape is None or value.dtype in HANDLES or value.explicit_indices:
         return False
-    return dims.from_inputs(value.shape) and 0 not in value.shape
+    return 0 not in value.shape and not any(symbol.count for symbol in dims.symbols(value.shape))
+
+
+def _takes_sizes_from_data(expanded: ExpandedOp) -> bool:
+    """Whether the op is the first to use an integer as a size. It must check that as it is."""
+
+    def symbols(values: Iterable[Sharded]) -> set[dims.Symbol]:
+        return {symbol for value in values for symbol in dims.symbols(value.dims)}
+
+    new = symbols(expanded.results) - symbols(expanded.operands.values())
+    return any(symbol.kind == "element" for symbol in new)

@@ -4,11 +4,12 @@ This only proposes. A tensor may be reached twice by one axis, as attention scor
 choice among its extents gives the right numbers.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from dtx.ir import HANDLES, Function, Node, Value, traversal
 from dtx.planning.tiling.extents import Extent, LabelExtent, TileAxis, on_label, on_tensor
-from dtx.rules.factors import Factors
+from dtx.rules.factors import Factors, labels_of
 
 
 class Reach:
@@ -49,7 +50,10 @@ class Reach:
             for axis, label_extents in labels.items():
                 for label_extent in label_extents:
                     self._add(result, axis, on_tensor(tensor, label_extent))
-        self.follow_shapes(operands.values(), results, except_for=labels)
+        # A sort's result has a label of its own, and yet is as long as its operand.
+        known = {*factors.rule.reduce, *itertools.chain(*map(labels_of, factors.results))}
+        followed = [axis for axis in labels if any(each.label in known for each in labels[axis])]
+        self.follow_shapes(operands.values(), results, except_for=followed)
 
     def follow_shapes(
         self,

@@ -55,15 +55,11 @@ def summarize(
     untiled_steps = []
     boundary = {*program.args, *program.results}  # These exist in full anyway.
     for step, reason in reversed(grouped.obstacles.items()):
-        tensors = dict.fromkeys((*step.used_tensors(), *step.outputs))
-        tiled = [
-            value
-            for value in tensors
-            if value in ops.bytes and (ops.reach.tiled_axes(value) or value in grouped.sliced)
-        ]
-        sizes = [ops.bytes[value] for value in tiled if value not in boundary]
-        if any(size > policy.small for size in sizes):
-            untiled_steps.append(UntiledStep(step, reason, sum(sizes)))
+        tensors = (ops.bytes.keys() & {*step.used_tensors(), *step.outputs}) - boundary
+        tiled = (each for each in tensors if ops.reach.tiled_axes(each) or each in grouped.sliced)
+        if any(ops.bytes[value] > policy.small for value in tiled):
+            size = sum(ops.bytes[value] for value in tensors)
+            untiled_steps.append(UntiledStep(step, reason, size))
     loops = [_summarize_loop(step, loop, ops.cost_model) for step, loop in grouped.loops.items()]
     return Tiling(loops, untiled_steps, untiled_costs)
 

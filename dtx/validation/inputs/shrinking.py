@@ -37,12 +37,12 @@ def shrunk(
     shrinker = _Shrinker(function, signature, shapes, mesh)
     while shrinker.largest_tensor() > largest and shrinker.halve_one_size():
         pass
-    return {
-        key: shapes[key]
-        if value.shape is None
-        else tuple(dims.evaluate(size, shrinker.sample) for size in value.dims)
+    smaller = {
+        key: tuple(dims.evaluate(size, shrinker.sample) for size in value.dims)
         for key, value in function.inputs.items()
+        if value.shape is not None
     }
+    return {key: smaller.get(function.aliases.get(key, key), shapes[key]) for key in shapes}
 
 
 class _Shrinker:
@@ -62,11 +62,17 @@ class _Shrinker:
                     parts = mesh.ways(layout.dims[dim].axes) * tiles
                     self._parts[symbol] = max(self._parts.get(symbol, 1), parts)
 
+        # The parts of a sparse or ragged input agree with each other, and with the others' batch.
+        fixed = {*dims.symbols([size for part in function.composite_inputs for size in part.dims])}
+        if function.composite_inputs:
+            fixed.update(symbol for symbol in self.sample if symbol.index == 0)
+        self._free = [symbol for symbol in self.sample if symbol not in fixed]
+
         values = (value for node in function.graph.walk() for value in node.outputs)
         self._tensor_bytes = {
             dims.product(value.dims) * value.dtype.size
             for value in (*function.graph.args, *values)
-            if dims.from_inputs(value.dims) and None in dims.static(value.dims)
+            if not self.sample.keys().isdisjoint(dims.symbols(value.dims))
         }
         self._slacks = [requirement.slack for requirement in function.requirements]
         self._slacks += non_empty_slacks(function.graph, lambda symbol: symbol.kind == "input")
@@ -81,12 +87,12 @@ class _Shrinker:
             per_tile = self.sample[symbol] / self._parts[symbol]
             return symbol.index == 0 and per_tile >= 2, per_tile
 
-        for symbol in sorted(self.sample, key=spare, reverse=True):
+        for symbol in sorted(self._free, key=spare, reverse=True):
             # Inputs that agree on a size, such as tokens and their mask, must go on agreeing.
             size = self.sample[symbol]
             alike = [
                 other
-                for other in self.sample
+                for other in self._free
                 if (other.index, self.sample[other]) == (symbol.index, size)
             ]
             least = min(max(self._parts[other] for other in alike), 4)

@@ -13,7 +13,7 @@ from dtx.report.document import Compared, Divergence, Match, NotCompared, Valida
 from dtx.report.render.view import MEANINGS
 from dtx.spmd import collectives, fetches
 from tests.report.page.support import layer, names, title, words
-from tests.support import export
+from tests.support import export, normal
 from tests.support.reports import FIXTURE, lopsided, spec_file, transformer
 
 ODD_NAME = "</script><img src=x><!-- $style & 'é' #a=b+c%"
@@ -279,3 +279,16 @@ def test_stages_fallbacks_and_a_failure_fit_the_window(visit, report, width):
     for each, fragment in ((failed, "signature=generate&layer=x"), (staged, "largest=activations")):
         page = visit(each, fragment, width)
         assert page.locator("html, body :not(svg, path)").evaluate_all(OVERFLOWING) == []
+
+
+def test_tiles_are_drawn_with_their_margins(visit, report, tmp_path):
+    def function(x, first, last):
+        return tf.nn.conv1d(tf.tanh(tf.nn.conv1d(x, first, 1, "SAME")), last, 1, "SAME")
+
+    kernels = {"first": normal(5, 1, 16), "last": normal(3, 16, 1)}
+    model = export(tmp_path / "m", function, {"x": [1, 400, 1]}, kernels)
+    section = visit(dtx.analyze(model, tiles={"x": [1, 4, 1]})).locator("#tiles")
+    expect(section).to_contain_text("Dimension 1: 400 in 4 tiles, with margins of 3")
+    tile, margins = (section.locator(f"rect.{kind}").bounding_box() for kind in ("tile", "margins"))
+    assert margins["width"] / tile["width"] == pytest.approx(1.06, abs=0.02)
+    expect(visit(report).locator("#tiles")).to_be_hidden()
