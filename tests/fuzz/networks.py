@@ -20,6 +20,7 @@ from tests.support.harness import (
 from tests.support.tiles import forced, random_counts, random_policy, tile_loops
 
 _BATCH = 3
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _MESHES = [{"x": 1}, {"x": 1}, {"x": 2}, {"x": 3}, {"x": 2, "y": 2}]
 
 
@@ -91,7 +92,7 @@ class _Layers:
         return pool(x, self._each(2, 3), self._each(1, 2), "SAME")
 
     def resize(self, x):
-        if self._rank != 2:
+        if self._rank != 2 or self._rng.random() < 0.3:
             return tf.repeat(x, 2, self._pick(*self._spatial))
         sizes = [size * self._pick(2, 3, 4) // self._pick(1, 2) for size in self._sizes(x)]
         resize = self._pick(tf.raw_ops.ResizeBilinear, tf.raw_ops.ResizeNearestNeighbor)
@@ -146,10 +147,20 @@ class _Layers:
         )()
 
     def skip(self, x, depth):
+        if self._rng.random() < 0.2:
+            return self._keras_skip(x)
         deeper = self._fitted(self._any(x, depth), like=x)
         if deeper.shape[-1] == x.shape[-1]:
             return x + deeper
         return tf.concat([x, deeper], -1)
+
+    def _keras_skip(self, x):
+        """Pools and repeats, after which the devices' blocks end elsewhere than those of `x`."""
+        axis = self._pick(*self._spatial)
+        window = [2 if dim == axis else 1 for dim in self._spatial]
+        even = tf.repeat(x, 2, axis)[(*[slice(None)] * axis, slice(1, -1))]
+        coarse = tf.tanh(tf.nn.avg_pool(even, window, window, "SAME"))
+        return tf.concat([tf.repeat(coarse, 2, axis), even], -1)
 
     def attention(self, x):
         tokens = tf.reshape(x, [tf.shape(x)[0], -1, x.shape[-1]])
@@ -227,9 +238,22 @@ def _answer(graph_def, x):
         for node in graph_def.node
         if "Conv" in node.op or node.op == "StridedSlice"
     ]
+    unpadded = [
+        (node, [f"{name}:0" for name in node.input])
+        for node in graph_def.node
+        if node.op in _CONVOLUTIONS and node.attr["padding"].s == b"VALID"
+    ]
     with session_of(graph_def, 1) as session:
         try:
-            answer, inner = session.run([names, windows], {"a0:0": x})
+            answer, inner, operands = session.run(
+                [names, windows, [pair for _, pair in unpadded]], {"a0:0": x}
+            )
         except tf.errors.OpError:
+            return None
+    # Where a convolution's result would be empty, oneDNN gives one of the operand's shape.
+    for (node, _), (image, kernel) in zip(unpadded, operands, strict=True):
+        dilations = node.attr["dilations"].list.i[1:-1] or 1
+        spans = (np.array(kernel.shape[:-2]) - 1) * dilations + 1
+        if (spans > image.shape[1:-1]).any():
             return None
     return answer if all(np.size(each) for each in inner) else None

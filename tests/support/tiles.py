@@ -23,7 +23,7 @@ def forced(policy):
     with (
         mock.patch.object(choosing, "thresholds", lambda *_: [thresholds]),
         mock.patch.object(choosing, "MAX_OVERHEAD", overhead),
-        mock.patch.object(choosing, "_best", lambda candidates, _: candidates[0]),
+        mock.patch.object(choosing, "_best", lambda tiled, whole, _: [*tiled, whole][0]),
     ):
         yield
 

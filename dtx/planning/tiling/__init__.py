@@ -22,5 +22,6 @@ each loop computes. That builds on:
 - `reach.py`: the dimensions to which the inputs' tiles lead;
 - `runs.py`: the indices of each tile, as formulas in the tile's number;
 - `ops.py` and `tile_expansion.py`: one op on one tile, by the op's own sharding rule;
+- `requests.py`: the tile of an op that a loop needs;
 - `loops.py` and `slicing.py`: the steps of one loop.
 """

@@ -28,7 +28,6 @@ _NO_TILES = Policy(small=math.inf, keepable=math.inf, max_overhead=0)
 
 @dataclass(frozen=True)
 class _Candidate:
-    policy: Policy
     grouped: Grouped
     costs: Costs
 
@@ -51,33 +50,31 @@ def tile(
     def candidate(policy: Policy) -> _Candidate:
         grouped = Grouping(ops, policy, shares_loops=not function.function.needed_by).run(program)
         costs = Costs(replace(program, steps=grouped.steps), function.estimate)
-        return _Candidate(policy, grouped, costs)
+        return _Candidate(grouped, costs)
 
     candidates = []
-    for small, keepable in thresholds(ops, max(map(math.prod, function.tiles.values()))):
+    for small, keepable in thresholds(ops):
         with contextlib.suppress(TooMuchRepeated):
             candidates.append(candidate(Policy(small, keepable, MAX_OVERHEAD)))
             if candidates[-1].grouped.has_cut_margins:
                 candidates.append(candidate(Policy(small, keepable, math.inf)))
-    best = _best(candidates or [candidate(_NO_TILES)], room)
+    whole = candidate(_NO_TILES)
+    best = _best(candidates, whole, room)
 
     untiled = replace(program)
     program.steps = best.grouped.steps
     after_program_pass("tile", function.function.name, program, function.cost_model)
-    untiled_costs = Costs(untiled, function.estimate)
-    return summarize(best.grouped, best.policy, ops, program, untiled_costs)
+    return summarize(best.grouped, ops, untiled, whole.costs)
 
 
-def thresholds(ops: TileableOps, tile_count: int) -> Iterator[tuple[int, int]]:
+def thresholds(ops: TileableOps) -> Iterator[tuple[int, int]]:
     """The `small` and `keepable` of each Policy to try: from keeping anything, down by halves."""
-    sizes = {ops.bytes[value] for step in ops.by_step for value in step.outputs}
-    largest = max(sizes, default=0)
-    small = largest // tile_count
-    limit = float(largest)
+    small = ops.largest_tile
+    limit = float(max(ops.result_bytes, default=0))
     tried = set()
     while True:
         # Limits between the same two tensors' sizes come to the same.
-        keepable = max((size for size in sizes if size <= limit), default=0)
+        keepable = max((size for size in ops.result_bytes if size <= limit), default=0)
         if keepable not in tried:
             tried.add(keepable)
             yield min(small, keepable), keepable
@@ -86,7 +83,10 @@ def thresholds(ops: TileableOps, tile_count: int) -> Iterator[tuple[int, int]]:
         limit /= 2
 
 
-def _best(candidates: Sequence[_Candidate], room: PerDevice | None) -> _Candidate:
+def _best(tiled: Sequence[_Candidate], whole: _Candidate, room: PerDevice | None) -> _Candidate:
+    """Tiles that would raise the peak are left out."""
+    peak = whole.costs.peak.max()
+    candidates = [each for each in tiled if each.costs.peak.max() <= peak] or [whole]
     best = min(candidates, key=lambda candidate: (candidate.memory_times_work, candidate.work))
     if room is None or (best.costs.peak <= room).all():
         return best

@@ -127,6 +127,7 @@ class View:
 
     def __init__(self, value: Sharded, extents: Extents, mesh: Mesh) -> None:
         self._value = value
+        self._mesh = mesh
         self.dim_of: dict[TileAxis, int] = {}
         self._sizes: list[Dim] = []
         self._splits: list[Splits] = []
@@ -134,9 +135,9 @@ class View:
         self._groups: list[range] = []
         for dim in range(value.rank):
             self._add({axis: extent for axis, extent in extents.items() if extent.dim == dim})
-        for dim in self.dim_of.values():
-            splits = self._splits[dim]
-            if splits != contiguous_splits(splits, self._sizes[dim], mesh):
+        for axis, dim in self.dim_of.items():
+            has_ranges = [split.outer for split in self._splits[dim]] == [1]
+            if not (has_ranges or self.has_usual_blocks(axis)):
                 raise CannotTile("its devices' blocks interleave")
 
     def _add(self, extents: Extents) -> None:
@@ -182,6 +183,11 @@ class View:
         """The mesh axes that split a tiled extent."""
         return axes_of(self._splits[self.dim_of[axis]])
 
+    def has_usual_blocks(self, axis: TileAxis) -> bool:
+        """Whether the devices' ranges of an extent end where a plain split of its size does."""
+        splits = self._splits[self.dim_of[axis]]
+        return splits == contiguous_splits(splits, self.size(axis), self._mesh)
+
     def tensor(self, lengths: Mapping[TileAxis, Dim] | None = None) -> Sharded:
         """A new tensor in the view's shape, or in that of a tile with these lengths.
 
@@ -204,6 +210,19 @@ class View:
             sizes.append(dims.product(factors))
             splits.append(flatten_splits([viewed.sharding.dims[dim] for dim in group], factors))
         return _like(self._value, sizes, splits)
+
+
+def have_same_tiles(first: Sharded, second: Sharded, extents: Extents, mesh: Mesh) -> bool:
+    """Whether two shardings of a tensor differ only in where blocks end along these extents."""
+
+    def layout_of_tiles(value: Sharded) -> object:
+        view = View(value, extents, mesh)
+        return view.tensor(dict.fromkeys(extents, 1)).sharding, list(map(view.mesh_axes, extents))
+
+    try:
+        return layout_of_tiles(first) == layout_of_tiles(second)
+    except CannotTile:
+        return False
 
 
 def _like(value: Sharded, sizes: Sequence[Dim], splits: Sequence[Splits]) -> Sharded:

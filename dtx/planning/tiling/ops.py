@@ -1,5 +1,6 @@
 """Finds the steps that tiles can go through, and says why the others run in one piece."""
 
+import math
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -19,10 +20,10 @@ from dtx.planning.tiling.extents import (
 from dtx.planning.tiling.reach import Reach
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors, labels_of
-from dtx.sharding import Reducer
-from dtx.spmd import Collective, Compute, Exchange, Label, Send, Sharded, Step
+from dtx.sharding import Reducer, axes_of
+from dtx.spmd import Collective, Compute, Exchange, Label, Relayout, Send, Sharded, Step
 
-_NEEDS_ALL = "it needs all of a tiled dimension at once"
+NEEDS_ALL = "it needs all of a tiled dimension at once"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,15 +63,15 @@ class TileableOp:
         factors = self.factors
         rule = factors.rule
         if extent is None or extent.label in (*factors.unsplit, *rule.routed):
-            raise CannotTile(_NEEDS_ALL)
+            raise CannotTile(NEEDS_ALL)
         label = extent.label
         is_contiguous = label in factors.contiguous
         if not self.is_kept(label) and rule.reduce.get(label) in (None, Reducer.PICK):
-            raise CannotTile(_NEEDS_ALL)
+            raise CannotTile(NEEDS_ALL)
         if not is_contiguous:
             return extent
         if self.checks_values or extent.outer != 1:
-            raise CannotTile(_NEEDS_ALL)
+            raise CannotTile(NEEDS_ALL)
         return LabelExtent(label)
 
     def labels_for(self, result: Sharded, extents: Extents) -> dict[TileAxis, LabelExtent]:
@@ -103,6 +104,7 @@ class TileableOps:
         )
         self.obstacles: dict[Step, str] = {}
         self.producers = {value: step for step in program.steps for value in step.outputs}
+        self.shifts = set(filter(_is_shift, program.steps))
         # The axes along which devices exchange halos. A loop must widen those, to have none inside.
         self.halo_axes: set[TileAxis] = set()
         defined = {*self.producers, *program.args}
@@ -121,18 +123,25 @@ class TileableOps:
                 for axis, extent in self.reach.of(value):
                     if extent.dim in value.explicit_indices:
                         self.halo_axes.add(axis)
+        # The sizes of the tensors that loops could compute, and that of one tile of the largest.
+        self.result_bytes = {self.bytes[value] for step in self.by_step for value in step.outputs}
+        tile_count = max(map(math.prod, function.tiles.values()))
+        self.largest_tile = max(self.result_bytes, default=0) // tile_count
 
     def _as_op(
         self, step: Step, expanded: ExpandedOp | None, defined: Container[Sharded]
     ) -> TileableOp:
         if step.regions:
             raise CannotTile("it is a loop or a branch")
+        if isinstance(step, Send):
+            raise CannotTile("its result goes to other devices")
         if isinstance(step, Collective):
             raise CannotTile("it moves data between devices")
         if has(step.node, Trait.RANDOM) or has(step.node, Trait.DRAWS_FROM_SEED):
-            raise CannotTile("only in one piece does it draw the original's numbers")
+            raise CannotTile("it would draw other random numbers in tiles")
         # A lookup in a weight that never changes may be repeated and delayed like any other op.
-        is_lookup = has(step.node, Trait.GATHERS) and step.inputs[0] in self._constant_weights
+        reads_constant = not self._constant_weights.isdisjoint(step.inputs[:1])
+        is_lookup = has(step.node, Trait.GATHERS) and reads_constant
         if step.effect != Effect.NONE and not is_lookup:
             raise CannotTile("it reads or changes state")
         if expanded is None or not isinstance(step, Compute) or step.runs_once:
@@ -177,6 +186,16 @@ class TileableOps:
             value = step.inputs[0]
             step = self.producers.get(value)
         return value
+
+
+def _is_shift(step: Step) -> bool:
+    """Whether a step only moves the ends of blocks, as is needed after rows have been repeated."""
+    if not isinstance(step, Relayout):
+        return False
+    (source,), (result,) = step.inputs, step.outputs
+    pairs = zip(source.sharding.dims, result.sharding.dims, strict=True)
+    has_same_axes = all(axes_of(old) == axes_of(new) for old, new in pairs)
+    return has_same_axes and not source.sharding.pending and source.place == result.place
 
 
 def _has_plain_shape(value: Sharded) -> bool:

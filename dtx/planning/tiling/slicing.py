@@ -96,7 +96,7 @@ class Slicer:
             runs = [axis_runs.enclosing(run) for read in reads for run in read.runs[axis]]
             halos = axis_runs.over_blocks(axis_runs.hull(runs, view.size(axis)))
             starts[axis] = axis_runs.by_block([halo.start for halo in halos])
-            is_own = view.mesh_axes(axis) == axis_runs.mesh_axes
+            is_own = view.mesh_axes(axis) == axis_runs.mesh_axes and view.has_usual_blocks(axis)
             if is_elsewhere or not is_own or halos != axis_runs.blocks(view.size(axis)):
                 needs[dim] = BlockIndices(axis_runs.mesh_axes, tuple((halo,) for halo in halos))
         if not needs:

@@ -1,15 +1,17 @@
 """Describes what the `tile` pass did, for the report."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dtx.planning.cost.costs import Costs
 from dtx.planning.tiling.extents import View
-from dtx.planning.tiling.grouping import Grouped, Policy
+from dtx.planning.tiling.grouping import Grouped
 from dtx.planning.tiling.loops import OpenLoop
 from dtx.planning.tiling.ops import TileableOps
+from dtx.planning.tiling.requests import obstacle_of
 from dtx.planning.tiling.tile_expansion import Tile
 from dtx.sharding import CostModel
-from dtx.spmd import Program, Sharded, Step, TileLoop
+from dtx.spmd import Exchange, Program, Sharded, Step, TileLoop
 
 
 @dataclass(frozen=True)
@@ -48,20 +50,36 @@ class Tiling:
     untiled_costs: Costs  # of the same plan without tiles
 
 
-def summarize(
-    grouped: Grouped, policy: Policy, ops: TileableOps, program: Program, untiled_costs: Costs
-) -> Tiling:
-    """Of the steps that run in one piece, it lists those with a tensor that is not small."""
-    untiled_steps = []
-    boundary = {*program.args, *program.results}  # These exist in full anyway.
-    for step, reason in reversed(grouped.obstacles.items()):
-        tensors = (ops.bytes.keys() & {*step.used_tensors(), *step.outputs}) - boundary
-        tiled = (each for each in tensors if ops.reach.tiled_axes(each) or each in grouped.sliced)
-        if any(ops.bytes[value] > policy.small for value in tiled):
-            size = sum(ops.bytes[value] for value in tensors)
-            untiled_steps.append(UntiledStep(step, reason, size))
+def summarize(grouped: Grouped, ops: TileableOps, untiled: Program, untiled_costs: Costs) -> Tiling:
     loops = [_summarize_loop(step, loop, ops.cost_model) for step, loop in grouped.loops.items()]
-    return Tiling(loops, untiled_steps, untiled_costs)
+    return Tiling(loops, list(_untiled_steps(grouped, ops, untiled)), untiled_costs)
+
+
+def _untiled_steps(grouped: Grouped, ops: TileableOps, untiled: Program) -> Iterator[UntiledStep]:
+    """The steps that cannot be tiled, and that have a tensor which would be worth tiling."""
+    boundary = {*untiled.args, *untiled.results}  # These exist in full anyway.
+    remaining = set(grouped.steps)
+    for step in untiled.steps:
+        # A loop could replace any halo or shift by its own wide halo.
+        if step not in remaining or isinstance(step, Exchange) or step in ops.shifts:
+            continue
+        tensors = ops.bytes.keys() & {*step.used_tensors(), *step.outputs}
+        tiled = {each for each in tensors if ops.reach.tiled_axes(each) or each in grouped.sliced}
+        inside = _largest_step_inside(step, ops.cost_model) if tiled else 0
+        largest = max([inside, *(ops.bytes[value] for value in tiled - boundary)])
+        if largest > ops.largest_tile and (reason := obstacle_of(ops, step)):
+            size = inside + sum(ops.bytes[value] for value in tensors - boundary)
+            yield UntiledStep(step, reason, size)
+
+
+def _largest_step_inside(step: Step, cost_model: CostModel) -> int:
+    """The most bytes that one step of a loop or a branch gives."""
+    sizes = (
+        sum(int(value.local_bytes(cost_model).max()) for value in inner.outputs)
+        for region in step.regions
+        for inner in region.walk()
+    )
+    return max(sizes, default=0)
 
 
 def _summarize_loop(step: TileLoop, loop: OpenLoop, cost_model: CostModel) -> LoopSummary:

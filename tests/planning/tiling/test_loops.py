@@ -8,7 +8,14 @@ from dtx.lowering.linking import link
 from dtx.planning.scheduling import Topology
 from tests.support import normal
 from tests.support.harness import Bench, F, N, assert_close, assert_traffic_is_reported, running
-from tests.support.tiles import KEEP_SHARED, RECOMPUTE_ALL, forced, tile_loops, tiled_ops
+from tests.support.tiles import (
+    CUT_AT_MARGINS,
+    KEEP_SHARED,
+    RECOMPUTE_ALL,
+    forced,
+    tile_loops,
+    tiled_ops,
+)
 
 ONE = {"x": 1}
 ROWS = {"a0": [1, 4, 1, 1]}
@@ -69,8 +76,11 @@ def test_one_graph_takes_sizes_below_its_margins_and_its_counts(compile):
     )
     plan = bench.plan(ONE, tiles={"a0": [1, 4, 3, 1]})
     assert len(tile_loops(plan)) == 1
-    images = [normal(*shape, 1) for shape in [(1, 37, 22), (2, 3, 2), (1, 1, 1), (0, 8, 8)]]
+    images = [normal(*shape, 1) for shape in [(1, 37, 22), (2, 3, 2), (1, 1, 1)]]
     expected = [unet(image).numpy() for image in images]
+    # For an empty batch, oneDNN's convolution gives the original a wrong number of channels.
+    images.append(normal(0, 8, 8, 1))
+    expected.append(normal(0, 8, 8, 1))
     with running(plan, "optimised") as call:
         for image, want in zip(images, expected, strict=True):
             assert_close(call({"a0": image}, trace=False)[0]["out0"], want)
@@ -148,6 +158,48 @@ def test_a_device_tiles_its_own_block_after_one_wide_halo():
     assert_traffic_is_reported(outcome)
     assert len(outcome.kinds) == 1 and outcome.moved == 2 * 3 * 8 * 4
     assert memory_share(outcome) < 0.5
+
+
+@pytest.mark.parametrize("policy", [None, KEEP_SHARED, CUT_AT_MARGINS])
+@pytest.mark.parametrize("rows", [256, 38, 6, 2])
+def test_repeated_rows_join_a_skip_connection_whose_blocks_end_elsewhere(rows, policy):
+    def function(x):
+        skip = convolve(x)
+        larger = tf.repeat(convolve(tf.nn.max_pool2d(skip, 2, 2, "VALID")), 2, 1)
+        return convolve(tf.concat([tf.repeat(larger, 2, 2), skip], -1), 1)
+
+    bench = Bench(function, [F(1, rows, 8, 1)], dynamic=(rows,))
+    with forced(policy):
+        outcome = bench.run({"x": 2}, tiles=ROWS, inputs={"a0": [None, "x", None, None]})
+    assert_traffic_is_reported(outcome)
+    if rows == 256 and policy is None:
+        assert not tiling(outcome).untiled_steps
+        assert len(tile_loops(outcome.plan)) == 1 and memory_share(outcome) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("between", "op", "reason"),
+    [
+        (lambda x: tf.cumsum(x, 1), "Cumsum", "the results of other tiles"),
+        (lambda x: tf.image.resize(x, [256, 16], "bicubic"), "ResizeBicubic", "needs all"),
+    ],
+)
+def test_tiles_never_raise_the_peak_and_the_op_in_their_way_is_named(between, op, reason):
+    bench = Bench(lambda x: convolve(between(convolve(x, 16)), 1), [F(1, 128, 8, 1)])
+    outcome = bench.run(ONE, tiles=ROWS)
+    (untiled,) = tiling(outcome).untiled_steps
+    assert untiled.step.node.op == op and reason in untiled.reason and memory_share(outcome) <= 1
+
+
+def test_a_loop_of_the_model_is_named_with_the_memory_inside_it():
+    def function(x):
+        def body(count, x):
+            return count + 1, convolve(convolve(x, 16), 1)
+
+        return tf.while_loop(lambda count, _: count < 2, body, (0, x))[1]
+
+    (untiled,) = tiling(Bench(function, [F(1, 128, 8, 1)]).run(ONE, tiles=ROWS)).untiled_steps
+    assert untiled.reason == "it is a loop or a branch" and untiled.bytes >= 128 * 8 * 16 * 4
 
 
 def test_blocks_that_are_empty_in_several_loops():
