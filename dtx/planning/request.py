@@ -60,7 +60,8 @@ class Request:
     def read_spec(self) -> Spec:
         """Read the spec and apply the overrides. Tiles without a mesh are for one device."""
         spec = self._read(StageFlags(self.stages, self.micro_batches))
-        if spec.mesh is None and spec.tiles and not spec.pinned_axes and not spec.place:
+        has_tiles = spec.tiles or self.tiles  # A faulty option is no entry of the spec.
+        if spec.mesh is None and has_tiles and not spec.pinned_axes and not spec.place:
             return replace(spec, mesh=ONE_DEVICE)
         return spec
 

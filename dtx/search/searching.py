@@ -277,7 +277,8 @@ def _check_mesh_options(spec: Spec, devices: int | None, rates: Rates) -> None:
                 f"{nearest(axis, spec.mesh)}"
             )
     if devices is None and spec.mesh is None:
-        no_mesh = Fault(f"{NO_MESH.message}, or let dtx choose one with --devices 8")
+        way_out = "or let dtx choose one with --devices 8. For tiles alone, give --devices 1."
+        no_mesh = Fault(f"{NO_MESH.message}, {way_out}")
         raise SpecError([no_mesh, *spec.faults])
 
 

@@ -35,7 +35,8 @@ class TileSearch:
     """Adds tiles to one attempt's layouts."""
 
     def __init__(self, untiled: Attempt, rates: Rates, budget: Budget, deadline: float) -> None:
-        self._untiled = untiled
+        # Its layouts may have been found under another budget.
+        self._untiled = replace(untiled, excess=excess(untiled.plan, budget))
         self._rates = rates
         self._budget = budget
         self._deadline = deadline

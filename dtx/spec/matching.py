@@ -198,6 +198,9 @@ def match_tiles(model: Model, spec: Spec, faults: list[Fault]) -> dict[Value, tu
                 f"{counted(len(entry.counts), 'count')} of tiles for {value.name}, which has the "
                 f"shape {shape_text(value.static_shape)}. Give one for each dimension."
             )
+            if len(model.functions) > 1:
+                owner = next(each for each in model.functions if value in each.graph.args)
+                cause += f" That input is of {owner.name}; --signature chooses among signatures."
             faults.append(spec.fault(entry.line, cause))
         elif max(entry.counts, default=1) > 1:
             tiles[value] = entry.counts

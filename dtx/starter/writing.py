@@ -167,7 +167,7 @@ class _LayoutWriter:
     def _input_comments(self) -> Iterator[str]:
         """Says which dimension was chosen, and how to choose another."""
         axis = self._batch_axis
-        if axis is None:
+        if axis is None or self._mesh.devices == 1:
             return
         if not self._split_dims:
             yield f"No input has a dimension that the axis {axis} can split to any gain."

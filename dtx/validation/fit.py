@@ -68,7 +68,8 @@ def ways_out(job: Job) -> list[str]:
         lines = ["Run it on several machines: start dtx worker on each, and pass --cluster FILE."]
     if workers.cluster is None and memory.process_limit() is not None:
         lines.append("Or raise the limit with ulimit, or pass --workers N for more processes.")
-    lines.append("If the activations are too large, give smaller inputs with --inputs FILE.")
+    if not all(map(_has_fixed_sizes, job.folder.signatures.values())):
+        lines.append("If the activations are too large, give smaller inputs with --inputs FILE.")
     if not job.expected:
         lines.append("If the original is too large, use its recorded outputs: --expected FILE.")
     return lines
@@ -89,17 +90,27 @@ def _needs_by_process(job: Job, processes: int) -> list[Need]:
             # Devices need not reach their peaks together.
             peaks = (int(_SURE_SHARE * each.device_activation_bytes[device]) for each in sampled)
             activations[process] = max([activations[process], *peaks])
-    share = Need(original // processes, 0, 1)
+    share = Need(original // processes, _untiled_activations(job), 1)
     expanded = [Need(*figures, 1) for figures in zip(weights, activations, strict=True)]
     if sum(need.total for need in expanded) < share.total * processes:
         return [share] * processes
     return expanded
 
 
+def _untiled_activations(job: Job) -> int:
+    """What the original needs for a signature with tiles, if its inputs cannot shrink."""
+    peaks = (
+        signature.tiling.untiled_activation_bytes
+        for signature in job.folder.signatures.values()
+        if signature.tiling and not job.expected and _runs_as_costed(job, signature)
+    )
+    return int(_SURE_SHARE * max(peaks, default=0))
+
+
 def _runs_as_costed(job: Job, signature: NamedSignature) -> bool:
     """Whether validation must make the very call for which the report counts activations."""
-    if signature.tiling and not job.expected:  # Its inputs shrink, to suit the original.
-        return False
+    if signature.tiling and not job.expected and not _has_fixed_sizes(signature):
+        return False  # Its inputs shrink, to suit the original.
     # Real values may give other sizes than a spec assumes, and XLA may need far less.
     if job.folder.source.has_assumptions is not False or signature.compiled:
         return False
@@ -113,3 +124,8 @@ def _runs_as_costed(job: Job, signature: NamedSignature) -> bool:
     return given is not None and all(
         list(array.shape) == signature.inputs[key].sample_shape for key, array in given.items()
     )
+
+
+def _has_fixed_sizes(signature: NamedSignature) -> bool:
+    shapes = [described.shape for described in signature.inputs.values()]
+    return all(shape is not None and None not in shape for shape in shapes)

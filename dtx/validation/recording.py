@@ -85,12 +85,12 @@ class Recorder:
             second_call = calls[1] if len(calls) > 1 else None
             trial.has_second_draw = prober.has_drawn_twice
         else:
-            calls = [self._call_with_given(signature, given)]
+            calls = [self._call_with_given(signature, given, generator)]
             second_call = None
             if _should_depend_on_inputs(signature) and not signature.updated_tables:
                 second_call = self._optional.attempt(
                     f"a call of {signature.name} on made-up values",
-                    lambda: prober.make_up_call_like(given, generator),
+                    lambda: prober.make_up_call_like(calls[0].inputs, generator),
                 )
 
         trial.inputs = [call.inputs for call in calls]
@@ -169,12 +169,22 @@ class Recorder:
             self._original.state.read_each(filter(self._original.state.has_variable, nodes))
         )
 
-    def _call_with_given(self, signature: NamedSignature, given: Arrays) -> _Call:
+    def _call_with_given(
+        self, signature: NamedSignature, given: Arrays, generator: InputGenerator
+    ) -> _Call:
+        inputs = generator.cropped(given)
         try:
-            return self._call_from_checkpoint(signature, given)
+            return self._call_from_checkpoint(signature, inputs)
         except Rejected as error:
+            file = self._options.inputs
+            if inputs is given:
+                message = f"the original model rejects the inputs in {file}: {error}"
+                raise InputError(message) from error
             raise InputError(
-                f"the original model rejects the inputs in {self._options.inputs}: {error}"
+                f"the inputs in {file} are too large for the original model, "
+                f"and it rejects a corner of them: {error}",
+                "Give smaller inputs that it accepts with --inputs, and the real sizes with "
+                "--sample.",
             ) from error
 
     def _call_from_checkpoint(self, signature: NamedSignature, inputs: Arrays) -> _Call:

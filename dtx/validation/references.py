@@ -148,8 +148,7 @@ def _record_main(
     job = models.job
     generator = InputGenerator(job.folder, signature, hints)
     if signature.name not in job.unfit:
-        given = job.given.get(signature.name)
-        return recorder.record(signature, generator, given and generator.cropped(given))
+        return recorder.record(signature, generator, job.given.get(signature.name))
     name = f"calling {signature.name} on made-up inputs"
     trial = models.optional.attempt(name, functools.partial(recorder.record, signature, generator))
     if trial is None:

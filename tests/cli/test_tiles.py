@@ -1,6 +1,7 @@
 """Tiles as users meet them: options, the written model, the report, the search and validation."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import tensorflow as tf
 
 import dtx as api
 from dtx import memory
+from dtx.errors import InputError
+from dtx.validation.inputs import input_shapes
 from tests.support import call, dtx, export, normal
 
 TILES = ["--tile", "image=1,8,1,1"]
@@ -54,6 +57,65 @@ def test_given_inputs_are_cropped_if_the_original_has_no_room(model, tmp_path, m
     report = api.expand(model, tmp_path / "out", tiles={"image": [1, 8, 1, 1]}, inputs=inputs)
     tiled_call = report["validation"]["signatures"]["serving_default"]["tiled_call"]
     assert report["validation"]["passed"] and tiled_call["reduced"] and tiled_call["tiles"] == 8
+
+
+def at_least_2048_rows(image, first, last):
+    with tf.control_dependencies([tf.debugging.assert_greater_equal(tf.shape(image)[1], 2048)]):
+        return two_layers(tf.identity(image), first, last)
+
+
+def test_an_original_that_rejects_small_sizes_gets_the_largest_that_fit(tmp_path):
+    model = export(tmp_path / "m", at_least_2048_rows, IMAGE, KERNELS)
+    sizes = {"tiles": {"image": [1, 8, 1, 1]}, "samples": {"image": [1, 2048, 200, 1]}}
+    with mock.patch.object(input_shapes, "_LARGEST_MADE_UP", 1 << 20):
+        validation = api.expand(model, tmp_path / "out", **sizes)["validation"]
+    assert validation["passed"]
+    assert validation["signatures"]["serving_default"]["tiled_call"]["reduced"] is False
+
+
+def test_a_rejected_corner_is_not_blamed_on_the_given_inputs(tmp_path):
+    model = export(tmp_path / "m", at_least_2048_rows, IMAGE, KERNELS)
+    np.savez(inputs := tmp_path / "inputs.npz", image=normal(1, 2048, 64, 1))
+    with (
+        mock.patch.object(input_shapes, "_LARGEST_SHARE", 1e-6),
+        pytest.raises(InputError, match="too large for the original model, and it rejects a"),
+    ):
+        api.expand(model, tmp_path / "out", tiles={"image": [1, 8, 1, 1]}, inputs=inputs)
+
+
+@pytest.mark.parametrize("join", [tf.add, lambda *both: tf.concat(both, -1)])
+def test_sizes_that_are_tied_by_a_factor_shrink_together(join, tmp_path):
+    def function(image, coarse, first, last):
+        pooled = tf.nn.avg_pool2d(image, 2, 2, "VALID")
+        both = tf.reduce_sum(join(pooled, coarse), -1, keepdims=True)
+        return two_layers(both, first, last)
+
+    model = export(tmp_path / "m", function, {**IMAGE, "coarse": IMAGE["image"]}, KERNELS)
+    samples = {"image": [1, 65536, 65536, 1], "coarse": [1, 32768, 32768, 1]}
+    report = api.expand(model, tmp_path / "out", tiles={"*": [1, 8, 1, 1]}, samples=samples)
+    tiled_call = report["validation"]["signatures"]["serving_default"]["tiled_call"]
+    assert report["validation"]["passed"] and tiled_call["reduced"] and tiled_call["tiles"] == 8
+
+
+def test_fixed_sizes_that_the_original_cannot_take_are_refused_at_once(tmp_path, capsys):
+    model = export(tmp_path / "m", two_layers, {"image": [1, 16384, 8192, 1]}, KERNELS)
+    with mock.patch.object(memory, "available", lambda: 3 << 30):
+        status, _, error = dtx(capsys, "expand", model, *TILES, "-o", tmp_path / "out")
+    assert status and "validation does not fit" in error and "--expected" in error
+    assert "smaller inputs" not in error
+
+
+def test_outputs_that_run_only_when_fetched_have_their_own_loops(tmp_path):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        image = v1.placeholder("float32", IMAGE["image"])
+        calls = v1.Variable(0.0, name="calls")
+        outputs = {"mask": two_layers(image, **KERNELS), "calls": calls.assign_add(1.0) + 0}
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "m"), {"image": image}, outputs)
+    report = api.expand(tmp_path / "m", tmp_path / "out", tiles={"image": [1, 4, 1, 1]})
+    assert report["validation"]["passed"]
+    assert report["signatures"]["serving_default"]["tiling"]["loops"]
 
 
 def test_a_sparse_input_keeps_its_sizes_while_the_image_shrinks(tmp_path):
@@ -105,6 +167,12 @@ def test_a_limit_implies_the_search_which_chooses_tiles(model, tmp_path, capsys)
     assert signature["device_activation_bytes"][0] < 512 << 10
     again = api.analyze(model, spec=out / "layouts.yaml")["signatures"]["serving_default"]
     assert again["tiling"] == signature["tiling"]
+
+
+def test_the_search_adds_tiles_to_a_mesh(model, capsys):
+    words = ["--devices", "2", "--max-device-memory", "300KiB", *SAMPLE]
+    status, printed, _ = dtx(capsys, "plan", model, *words)
+    assert status == 0 and "\ntiles:" in printed
 
 
 def test_the_search_adds_no_tiles_to_a_plan_that_fits(model, capsys):
@@ -164,3 +232,4 @@ def test_a_baseline_guards_the_counts(model, tmp_path):
 def test_bad_counts(model, tmp_path, capsys, option, cause):
     status, _, error = dtx(capsys, "expand", model, "--tile", option, "-o", tmp_path / "out")
     assert status == 2 and cause in error and not (tmp_path / "out").exists()
+    assert "no mesh" not in error

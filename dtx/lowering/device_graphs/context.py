@@ -102,6 +102,7 @@ class Context:
         """
         self.graph.top.cache.clear()
         section = copy.copy(self)
+        self.graph.read_symbol = section._read_symbol
         section.is_section = True
         section.step_of = {}
         section.last_tile_loop = defaultdict(list)

@@ -115,7 +115,8 @@ def pad(node: Node) -> Rule:
         requires.append(requirements.not_negative(padded_size, "a padded size"))
 
     def emit_with_paddings(device: Local, paddings: Paddings) -> list[Ref]:
-        befores, afters = zip(*paddings, strict=True)
+        befores = [before for before, _ in paddings]
+        afters = [after for _, after in paddings]
         return device.with_operands({2: befores, 3: afters})
 
     declared = sliding.plain_rule()

@@ -16,7 +16,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx import memory
 from dtx.analysis.indices import index_limits
 from dtx.errors import InputError
 from dtx.ir import DType
@@ -41,8 +40,6 @@ _SEED = 0xD7C5A3  # not a seed that the user's own inputs may come from
 _COMMON_LENGTHS = (224, 256, 299, 1, 16_000)  # for ops that do not say what size they take
 _MAX_ELEMENTS = 1 << 24
 _MAX_SPARSE_WIDTHS = 8
-# The share of the free memory that the original's largest tensor may take, where inputs have tiles.
-_LARGEST_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -113,9 +110,8 @@ class InputGenerator:
 
     def cropped(self, given: Arrays) -> Arrays:
         """The user's inputs, or their first corner if only the tiled model has room for them."""
-        room = min(memory.available(), memory.process_limit() or math.inf)
         shapes = {key: array.shape for key, array in given.items()}
-        smaller = self._shape_finder.within(shapes, int(room * _LARGEST_SHARE))
+        smaller = self._shape_finder.that_fit(shapes)
         if smaller == shapes:
             return given
         corners = {key: tuple(map(slice, shape)) for key, shape in smaller.items()}

@@ -1,9 +1,11 @@
 """Chooses shapes for made-up inputs, including those whose rank the model does not declare."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from dtx import memory
 from dtx.analysis.analysis import Analysis
 from dtx.analysis.shapes.ranks import possible_ranks
 from dtx.errors import InputError
@@ -15,6 +17,8 @@ from dtx.validation.inputs.shrinking import Shapes, shrunk
 
 # With tiles, made-up inputs are shrunk until no tensor of the original has more bytes.
 _LARGEST_MADE_UP = 64 << 20
+# The share of the free memory that the original's largest tensor may take, where inputs have tiles.
+_LARGEST_SHARE = 1 / 16
 _COMMON_RANKS = (2, 1, 4, 3, 0, 5)  # the commonest first
 
 
@@ -32,7 +36,7 @@ class ShapeFinder:
         return self._analyze({})
 
     def candidates(self) -> Iterator[Shapes]:
-        """The sample shapes in the report.
+        """The sample shapes in the report. With tiles, small ones and then the largest that fit.
 
         If some inputs have an unknown rank, there is a candidate for each likely choice of ranks,
         with the samples that planning would choose for it.
@@ -41,7 +45,9 @@ class ShapeFinder:
         unranked = [key for key, shape in samples.items() if shape is None]
         if not unranked:
             shapes = {key: tuple(shape or ()) for key, shape in samples.items()}
-            yield self.within(shapes, _LARGEST_MADE_UP)
+            yield (small := self._within(shapes, _LARGEST_MADE_UP))
+            if (large := self.that_fit(shapes)) != small:
+                yield large
             return
         for ranks in self._likely_ranks(unranked):
             analysis = self._analyze(dict(zip(unranked, ranks, strict=True)))
@@ -54,7 +60,12 @@ class ShapeFinder:
                 for key, value in function.inputs.items()
             }
 
-    def within(self, shapes: Shapes, largest: int) -> Shapes:
+    def that_fit(self, shapes: Shapes) -> Shapes:
+        """The shapes, shrunk if only the tiled model has room for them on this machine."""
+        room = min(memory.available(), memory.process_limit() or math.inf)
+        return self._within(shapes, int(room * _LARGEST_SHARE))
+
+    def _within(self, shapes: Shapes, largest: int) -> Shapes:
         """The shapes, shrunk if the signature has tiles and a tensor would exceed these bytes."""
         if not self._signature.tiling or self.analysis is None:
             return shapes

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from dtx.analysis.shapes.solving import non_empty_slacks
-from dtx.ir import Function, dims
+from dtx.ir import Dim, Function, dims
 from dtx.ir.dims import Symbol
 from dtx.output.folder import NamedSignature
 from dtx.sharding import Mesh
@@ -15,6 +15,7 @@ from dtx.sharding import Mesh
 Shapes = Mapping[str, tuple[int, ...]]  # by the inputs' keys
 
 _MAX_TRIED_SIZES = 1024
+_FEWEST_PARTS = 4  # A size keeps an index for each of this many blocks or tiles.
 
 
 def tiles_in_play(signature: NamedSignature, shapes: Shapes, mesh: Mesh) -> int:
@@ -62,10 +63,18 @@ class _Shrinker:
                     parts = mesh.ways(layout.dims[dim].axes) * tiles
                     self._parts[symbol] = max(self._parts.get(symbol, 1), parts)
 
+        # The sizes that follow from others, as those of a pyramid's coarser level do.
+        self._following: dict[Symbol, Dim] = {}
+        for symbol, size in function.usual_sizes.items():
+            usual = dims.evaluate(size, self.sample)
+            if self.sample.setdefault(symbol, usual) == usual:
+                self._following[symbol] = size
+
         # The parts of a sparse or ragged input agree with each other, and with the others' batch.
         fixed = {*dims.symbols([size for part in function.composite_inputs for size in part.dims])}
         if function.composite_inputs:
             fixed.update(symbol for symbol in self.sample if symbol.index == 0)
+        fixed.update(self._following)
         self._free = [symbol for symbol in self.sample if symbol not in fixed]
 
         values = (value for node in function.graph.walk() for value in node.outputs)
@@ -95,9 +104,10 @@ class _Shrinker:
                 for other in self._free
                 if (other.index, self.sample[other]) == (symbol.index, size)
             ]
-            least = min(max(self._parts[other] for other in alike), 4)
+            least = min(max(self._parts[other] for other in alike), _FEWEST_PARTS)
             for smaller in _sizes_near_half(size, least):
                 sample = self.sample | dict.fromkeys(alike, smaller)
+                sample |= {each: dims.evaluate(of, sample) for each, of in self._following.items()}
                 if all(dims.evaluate(slack, sample) >= 0 for slack in self._slacks):
                     self.sample = sample
                     return True

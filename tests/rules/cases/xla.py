@@ -1,6 +1,7 @@
 """The ops that only compiled functions hold."""
 
 import jax.numpy as jnp
+import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as raw
 from tensorflow.compiler.tf2xla.python import xla
@@ -111,6 +112,7 @@ MOVING = [
     ),
     Case("XlaGather", "pfw", gather, [CUBE, N(2, 6, low=-1, high=7)]),
     Case("XlaPad", "ppp", lambda x: xla.pad(x, 0.5, [3, -2, 1], [-1, 1, 0], [0, 0, 2]), [CUBE]),
+    Case("XlaPad of a scalar", "", lambda x: xla.pad(x, 0.5, *[np.zeros(0, np.int32)] * 3), [F()]),
 ]
 CASES = [
     *MOVING,
