@@ -104,7 +104,7 @@ class Recorder:
         trial.state_before = self._read_state(trial)
         return self.replay(trial)
 
-    def with_other_sizes(self, main: Trial) -> list[Trial]:
+    def with_other_sizes(self, main: Trial, generator: InputGenerator) -> list[Trial]:
         """The main trial, and a trial of one call for each other size that the original accepts.
 
         A larger call computes all that the call which it extends does. So if one extends the
@@ -112,15 +112,17 @@ class Recorder:
         """
         is_random = any(output.random for output in main.signature.outputs.values())
         may_spare = main.has_second_draw and not (main.variables or is_random)
-        resized = self._resized(main, main.inputs[1 if may_spare else 0])
+        resized = self._resized(main, main.inputs[1 if may_spare else 0], generator)
         if may_spare and any(trial.optional_name for trial in resized):
             del main.inputs[1], main.outputs[1]
         return [main, *resized]
 
-    def _resized(self, trial: Trial, base: Arrays) -> list[Trial]:
+    def _resized(self, trial: Trial, base: Arrays, generator: InputGenerator) -> list[Trial]:
         devices = self._folder.mesh.devices
         trials = []
         for inputs in other_sizes(trial.signature, base, devices, trial.component_keys):
+            if generator.mislead_a_kernel(inputs):
+                continue
             resized = replace(trial, inputs=[inputs], warnings=[], is_resized=True)
             name = f"a call of {trial.signature.name} on {resized.describe_sizes()}"
             is_larger = any(array.size > base[key].size for key, array in inputs.items())

@@ -122,15 +122,17 @@ def _record_all(models: ModelPair, survey: _Survey, caveats: Caveats) -> list[Tr
         calls = (likely_calls(each, job.folder, job.options.steps) for each in signatures)
         models.progress.start("Running the original", sum(calls), "calls")
         for signature in signatures:
+            generator = InputGenerator(job.folder, signature, survey.hints)
             try:
-                main = _record_main(models, recorder, signature, survey.hints, caveats)
+                main = _record_main(models, recorder, signature, generator, caveats)
             except NoAcceptedInputs as error:
                 failures.append(error)
                 caveats.skip_signature(signature, ". ".join(map(str.strip, error.lines)))
                 main = None
             if main:
                 # A call that the original rejects may have changed a table, which nothing restores.
-                trials += [main] if survey.writes_tables else recorder.with_other_sizes(main)
+                is_alone = survey.writes_tables
+                trials += [main] if is_alone else recorder.with_other_sizes(main, generator)
             recorder.forget_calls()
     if not trials:
         raise failures[0]
@@ -141,12 +143,11 @@ def _record_main(
     models: ModelPair,
     recorder: Recorder,
     signature: NamedSignature,
-    hints: ModelHints,
+    generator: InputGenerator,
     caveats: Caveats,
 ) -> Trial | None:
     """A signature's main trial. It is optional if the user's inputs are for other signatures."""
     job = models.job
-    generator = InputGenerator(job.folder, signature, hints)
     if signature.name not in job.unfit:
         return recorder.record(signature, generator, job.given.get(signature.name))
     name = f"calling {signature.name} on made-up inputs"

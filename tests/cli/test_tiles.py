@@ -105,6 +105,17 @@ def test_fixed_sizes_that_the_original_cannot_take_are_refused_at_once(tmp_path,
     assert "smaller inputs" not in error
 
 
+@pytest.mark.parametrize("options", [{"tiles": {"image": [1, 4, 1, 1]}}, {"mesh": "data=2"}])
+def test_no_size_is_tried_at_which_a_convolution_is_empty(options, tmp_path):
+    def function(image):
+        return tf.reduce_sum(tf.nn.conv2d(image, normal(2, 2, 1, 4), 1, "VALID"), [1, 2])
+
+    report = api.expand(export(tmp_path / "m", function, IMAGE), tmp_path / "out", **options)
+    tried = report["validation"]["signatures"]["serving_default"]["other_sizes"]
+    assert report["validation"]["passed"] and tried
+    assert not [sizes for sizes in tried if sizes.endswith(",1,1,1")]
+
+
 def test_outputs_that_run_only_when_fetched_have_their_own_loops(tmp_path):
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:

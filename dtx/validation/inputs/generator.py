@@ -99,7 +99,7 @@ class InputGenerator:
 
     def attempts_like(self, inputs: Arrays) -> Iterator[Attempt]:
         """Attempts in the shapes of accepted inputs, first with a batch that fills each device."""
-        shapes = {key: array.shape for key, array in inputs.items()}
+        shapes = _shapes_of(inputs)
         yield self.with_shapes(self._resized(shapes, self._sample_batch(), length=None))
         yield self.with_shapes(shapes)
 
@@ -110,7 +110,7 @@ class InputGenerator:
 
     def cropped(self, given: Arrays) -> Arrays:
         """The user's inputs, or their first corner if only the tiled model has room for them."""
-        shapes = {key: array.shape for key, array in given.items()}
+        shapes = _shapes_of(given)
         smaller = self._shape_finder.that_fit(shapes)
         if smaller == shapes:
             return given
@@ -118,6 +118,10 @@ class InputGenerator:
         return {
             key: array[corners[key]].copy() if array.ndim else array for key, array in given.items()
         }
+
+    def mislead_a_kernel(self, inputs: Arrays) -> bool:
+        """Whether the original may answer with nonsense, for the sizes of these inputs."""
+        return self._shape_finder.mislead_a_kernel(_shapes_of(inputs))
 
     def warmups(self) -> InputStream:
         """The inputs of this signature's warm-up requests, except those that do not fit it."""
@@ -233,3 +237,7 @@ class InputGenerator:
         analysis = self._shape_finder.analysis
         assert analysis is not None
         return Encoder(analysis.model.functions[0].graph, index_limits(analysis))
+
+
+def _shapes_of(inputs: Arrays) -> Shapes:
+    return {key: array.shape for key, array in inputs.items()}

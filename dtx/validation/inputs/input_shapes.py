@@ -13,7 +13,8 @@ from dtx.ir import dims
 from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.planning.request import Request
 from dtx.planning.resolve.samples import choose_samples
-from dtx.validation.inputs.shrinking import Shapes, shrunk
+from dtx.rules import Trait, has
+from dtx.validation.inputs.shrinking import Shapes, sample_of, shrunk
 
 # With tiles, made-up inputs are shrunk until no tensor of the original has more bytes.
 _LARGEST_MADE_UP = 64 << 20
@@ -64,6 +65,21 @@ class ShapeFinder:
         """The shapes, shrunk if only the tiled model has room for them on this machine."""
         room = min(memory.available(), memory.process_limit() or math.inf)
         return self._within(shapes, int(room * _LARGEST_SHARE))
+
+    def mislead_a_kernel(self, shapes: Shapes) -> bool:
+        """Whether an op that mishandles empty tensors would have one, as a wide window may."""
+        ops = {tensor.op for tensor in self._signature.tensors.values()}
+        if not any(has(op, Trait.MISHANDLES_EMPTY) for op in ops) or self.analysis is None:
+            return False
+        (function,) = self.analysis.model.functions
+        sample = sample_of(function, shapes)
+        nodes = (node for node in function.graph.walk() if has(node, Trait.MISHANDLES_EMPTY))
+        tensors = (value for node in nodes for value in (*node.inputs, *node.outputs))
+        return any(
+            dims.evaluate(size, sample) < 1
+            for size in {size for value in tensors for size in value.dims}
+            if all(symbol in sample for symbol in dims.symbols([size]))
+        )
 
     def _within(self, shapes: Shapes, largest: int) -> Shapes:
         """The shapes, shrunk if the signature has tiles and a tensor would exceed these bytes."""

@@ -28,6 +28,16 @@ def tiles_in_play(signature: NamedSignature, shapes: Shapes, mesh: Mesh) -> int:
     return max(totals)
 
 
+def sample_of(function: Function, shapes: Shapes) -> dict[Symbol, int]:
+    """The numbers that these shapes give to the symbols of a function's inputs."""
+    return {
+        symbol: shapes[key][dim]
+        for key, value in function.inputs.items()
+        for dim, size in enumerate(value.dims)
+        if (symbol := dims.as_symbol(size))
+    }
+
+
 def shrunk(
     function: Function, signature: NamedSignature, shapes: Shapes, mesh: Mesh, largest: int
 ) -> Shapes:
@@ -50,7 +60,7 @@ class _Shrinker:
     def __init__(
         self, function: Function, signature: NamedSignature, shapes: Shapes, mesh: Mesh
     ) -> None:
-        self.sample: dict[Symbol, int] = {}
+        self.sample = sample_of(function, shapes)
         # Into how many blocks and tiles each size is divided.
         self._parts: dict[Symbol, int] = {}
         counts = signature.tiling.counts if signature.tiling else {}
@@ -58,7 +68,6 @@ class _Shrinker:
             layout = signature.inputs[key].layout.for_shape(shapes[key])
             for dim, size in enumerate(value.dims):
                 if symbol := dims.as_symbol(size):
-                    self.sample[symbol] = shapes[key][dim]
                     tiles = counts[key][dim] if key in counts else 1
                     parts = mesh.ways(layout.dims[dim].axes) * tiles
                     self._parts[symbol] = max(self._parts.get(symbol, 1), parts)
