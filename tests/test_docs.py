@@ -62,6 +62,7 @@ def run_commands(page, folder, prefix=()):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 @pytest.mark.slow
@@ -108,6 +109,17 @@ def test_the_recipe_for_ranking(tmp_path):
     )
     (plan,) = json.loads((tmp_path / "ranker-4/report.json").read_text())["signatures"].values()
     assert plan["communication_bytes"] < 500_000 and not plan["guesses"] and not plan["fallbacks"]
+
+
+@pytest.mark.slow
+def test_the_guide_to_large_inputs(tmp_path):
+    page = "docs/guides/large-inputs.md"
+    subprocess.run([sys.executable, "-c", *blocks(page, "python")], cwd=tmp_path, check=True)
+    printed = run_commands(page, tmp_path)
+    assert all(line in printed for block in blocks(page, "text") for line in block.splitlines())
+    report = json.loads((tmp_path / "fitted/report.json").read_text())
+    plan = report["signatures"]["serving_default"]
+    assert plan["tiling"]["loops"] and plan["peak_device_bytes"] <= 2 << 30
 
 
 @pytest.mark.slow

@@ -8,10 +8,11 @@
 3. `partition/` turns each function's graph into one SPMD Program, with explicit collectives.
 4. `placing/` runs only for pipeline stages, micro-batches, experts or a `place` section. It decides
    which devices run each step, and adds the transfers between them.
-5. `scheduling.py` decides how each collective is carried out.
-6. `cost/` counts the bytes moved, the arithmetic, the peak memory and the time. The earlier steps
+5. `tiling/` runs only for inputs with tiles. It puts chains of steps into loops over those.
+6. `scheduling.py` decides how each collective is carried out.
+7. `cost/` counts the bytes moved, the arithmetic, the peak memory and the time. The earlier steps
    also use it to choose between alternatives. `guesses.py` tells which costs depend on a guess.
 
-`programs.py` drives steps 2 to 4. Steps 3 to 5 are the Program's four passes: partition,
-chain_sums, place and schedule. Set DTX_DUMP_DIR to have the Program written out after each.
+`programs.py` drives steps 2 to 4. Steps 3 to 6 are the Program's five passes: partition,
+chain_sums, place, tile and schedule. Set DTX_DUMP_DIR to have the Program written out after each.
 """
