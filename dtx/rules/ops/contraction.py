@@ -1,10 +1,13 @@
 """Matrix products. Splitting a contracted dimension leaves a pending sum."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dtx.emit import Ref
 from dtx.ir import Dim, Node, Shape, Value, dims
 from dtx.rules.declaration import CannotShard, Entry, Rule, rule
+from dtx.rules.expansion import Local
 from dtx.rules.helpers.operands import broadcast, dimension_numbers, named, replaced, single_labels
 from dtx.rules.traits import Trait
 from dtx.sharding import Reducer
@@ -91,7 +94,44 @@ def einsum(node: Node) -> Rule:
     # Along a letter whose sizes differ, XlaEinsum sums each operand by itself.
     if node.op == "XlaEinsum" and _has_label_with_two_sizes(node, operands):
         raise CannotShard("its operands' sizes may differ")
+    if node.op == "Einsum" and len(terms) == 2 and not any(term.ellipsis for term in terms):
+        declared.emit = functools.partial(_emit_einsum, [term.before for term in terms], output)
     return declared
+
+
+def _emit_einsum(terms: Sequence[str], output: str, device: Local) -> list[Ref]:
+    """Transposes an operand that is the same for all tiles once, before their loop.
+
+    The kernel would do that in each iteration, as for attention's keys and values.
+    """
+    if not device.kernel.tiles:
+        return device.unchanged()
+    new_terms = list(terms)
+    transposed = {}
+    for position, block in device.inputs.items():
+        order = _order_for_kernel(terms, output, position)
+        if block.node.scope is not device.scope and order != terms[position]:
+            permutation = [terms[position].index(letter) for letter in order]
+            outside = device.on(device.device, block.node.scope)
+            transposed[position] = outside.op("Transpose", block, permutation)
+            new_terms[position] = order
+    return device.with_operands(transposed, equation=f"{','.join(new_terms)}->{output}")
+
+
+def _order_for_kernel(terms: Sequence[str], output: str, position: int) -> str:
+    """An operand's letters in an order that Einsum's kernel does not transpose.
+
+    That has the batch first, then the free and the summed letters in either order, and each kind as
+    the equation first has them. An operand without a batch keeps its order, since it is mostly a
+    weight, whose copy would take memory for all of the loop.
+    """
+    own, other = terms[position], terms[1 - position]
+    letters = [letter for letter in dict.fromkeys("".join(terms)) if letter in own]
+    batch = "".join(letter for letter in letters if letter in other and letter in output)
+    free = "".join(letter for letter in letters if letter not in other and letter in output)
+    summed = "".join(letter for letter in letters if letter in other and letter not in output)
+    is_plain = len(batch + free + summed) == len(own)  # No letter repeats, or is summed alone.
+    return batch + summed + free if batch and is_plain and own != batch + free + summed else own
 
 
 def _has_label_with_two_sizes(node: Node, operands: Sequence[Sequence[Entry]]) -> bool:

@@ -11,8 +11,11 @@ from dtx.rules.helpers.operands import elements, integers, labels
 _MATRIX = ("row", "column")
 
 
-def _band_mask(device: Local, below: Dim, above: Dim) -> Ref:
-    """Which elements of a device's block lie at most so far below and above the main diagonal."""
+def _band_mask(device: Local, below: Dim | None, above: Dim | None) -> Ref:
+    """Which elements of a device's block lie at most so far below and above the main diagonal.
+
+    None is no limit.
+    """
 
     def indices(label: str, shift: Dim = 0) -> Ref:
         block = device.range(label)
@@ -20,17 +23,20 @@ def _band_mask(device: Local, below: Dim, above: Dim) -> Ref:
         return device.op("Range", *(device.ints(bound, DType.int64) for bound in bounds))
 
     columns = indices("column")
-    first_columns = device.op("ExpandDims", indices("row", -below), 1)
-    from_first = device.op("GreaterEqual", columns, first_columns)
-    last_columns = device.op("ExpandDims", indices("row", above), 1)
-    up_to_last = device.op("GreaterEqual", last_columns, columns)
-    return device.op("LogicalAnd", from_first, up_to_last)
+    masks = []
+    if below is not None:
+        first_columns = device.op("ExpandDims", indices("row", -below), 1)
+        masks.append(device.op("GreaterEqual", columns, first_columns))
+    if above is not None:
+        last_columns = device.op("ExpandDims", indices("row", above), 1)
+        masks.append(device.op("GreaterEqual", last_columns, columns))
+    return masks[0] if len(masks) == 1 else device.op("LogicalAnd", *masks)
 
 
-def _band_width(width: Dim, size: Dim) -> Dim:
-    """A negative width means no limit, and so becomes the matrix's size."""
+def _band_width(width: Dim, size: Dim) -> Dim | None:
+    """A negative width means no limit. If only a call tells that, it becomes the matrix's size."""
     is_negative = dims.clamp(-width, 0, 1)
-    return width + (size - width) * is_negative
+    return None if is_negative == 1 else width + (size - width) * is_negative
 
 
 @rule("MatrixBandPart")
@@ -41,9 +47,10 @@ def band_part(node: Node) -> Rule:
     rows, columns = value.dims[-2:]
 
     def emit(device: Local) -> Sequence[Ref] | Ref:
-        if not any(map(device.axes, _MATRIX)):
+        widths = _band_width(below, rows), _band_width(above, columns)
+        if not any(map(device.axes, _MATRIX)) or widths == (None, None):
             return device.unchanged()
-        mask = _band_mask(device, _band_width(below, rows), _band_width(above, columns))
+        mask = _band_mask(device, *widths)
         return device.op("SelectV2", mask, device.inputs[0], device.constant(0, value.dtype))
 
     entries: list[Entry] = [*labels(value.rank - 2), *_MATRIX]

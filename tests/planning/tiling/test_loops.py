@@ -117,6 +117,25 @@ def test_attention_goes_by_queries_and_its_scores_and_mask_are_never_whole():
     assert costs.flops.max() < 1.1 * tiling(outcome).untiled_costs.flops.max()
 
 
+@pytest.mark.parametrize("compile", ["auto", "on"])
+@pytest.mark.parametrize("keys_first", [False, True])
+def test_keys_and_values_are_transposed_once_for_all_tiles(keys_first, compile):
+    def function(x):
+        keys = tf.tanh(x)
+        if keys_first:
+            scores = tf.einsum("bkhe,bqhe->bhqk", keys, x)
+        else:
+            scores = tf.einsum("bqhe,bkhe->bhqk", x, keys)
+        return tf.einsum("bhqk,bkhe->bqhe", tf.nn.softmax(scores), keys)
+
+    bench = Bench(function, [F(2, 64, 3, 4)], topology=Topology(compile=compile))
+    plan = bench.run(ONE, tiles={"a0": [1, 8, 1, 1]}).plan
+    assert tiled_ops(plan).count("Einsum") == 2
+    if compile == "auto":
+        transposes = [node for node in link(plan, "test").nodes if node.op == "Transpose"]
+        assert len(transposes) == 2 and not any(node.scope.parent for node in transposes)
+
+
 def test_tiles_end_where_margins_would_outgrow_them():
     def function(x):
         for _ in range(6):
