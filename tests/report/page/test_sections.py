@@ -289,6 +289,7 @@ def test_tiles_are_drawn_with_their_margins(visit, report, tmp_path):
     model = export(tmp_path / "m", function, {"x": [1, 400, 1]}, kernels)
     section = visit(dtx.analyze(model, tiles={"x": [1, 4, 1]})).locator("#tiles")
     expect(section).to_contain_text("Dimension 1: 400 in 4 tiles, with margins of 3")
+    expect(section).not_to_contain_text("in 1 tile")
     tile, margins = (section.locator(f"rect.{kind}").bounding_box() for kind in ("tile", "margins"))
     assert margins["width"] / tile["width"] == pytest.approx(1.06, abs=0.02)
     expect(visit(report).locator("#tiles")).to_be_hidden()

@@ -45,7 +45,8 @@ function tilePicture({ input, dims }) {
     return note(`Dimension ${dim}: ${indices} in ${count(tiles, "tile")}${perDevice}${margins}`);
   }
 
-  const caption = html("figcaption", {}, searchLink(input), dims.map(describe));
+  const tiled = dims.filter(({ tiles }) => tiles > 1);
+  const caption = html("figcaption", {}, searchLink(input), tiled.map(describe));
   return html("figure", {}, fill(svg("svg", attributes), {}, shapes), caption);
 }
 
