@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from dtx.report.tiles_document import Tile
+from dtx.report.document import Tile
 from dtx.report.wording import MICRO_BATCH_NOTE, describe_cause
 from dtx.sharding import MICRO, Place
 from dtx.text import Json, Line, counted, listed, shape_text, size_text

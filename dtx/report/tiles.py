@@ -7,9 +7,8 @@ from msgspec.structs import asdict
 
 from dtx.planning.plan import FunctionPlan
 from dtx.planning.tiling.summary import LoopSummary, TileOfTensor
-from dtx.report.document import Advice, Report
+from dtx.report.document import Advice, Report, Tile, TiledTensor, TileLoop, Tiling, UntiledOp
 from dtx.report.names import fold_names
-from dtx.report.tiles_document import Tile, TiledTensor, TileLoop, Tiling, UntiledOp
 from dtx.spmd import Sharded
 from dtx.text import listed, size_text
 

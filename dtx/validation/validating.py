@@ -17,8 +17,7 @@ from msgspec import UNSET, UnsetType
 from dtx.ir.requirements import WAY_OUT
 from dtx.output import weights
 from dtx.progress import Progress
-from dtx.report.document import Compared, Divergence, Validation, Variable
-from dtx.report.tiles_document import TiledCall
+from dtx.report.document import Compared, Divergence, TiledCall, Validation, Variable
 from dtx.runtime.gpus import create_logical_gpus, without_tf32
 from dtx.runtime.session import Session
 from dtx.text import listed

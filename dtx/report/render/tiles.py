@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dtx.report import wording
-from dtx.report.document import Signature
-from dtx.report.tiles_document import TileLoop
+from dtx.report.document import Signature, TileLoop
 from dtx.text import Json, Line, Table, TextElement, counted, listed, shape_text
 
 _LOOPS_IN_SUMMARY = 3

@@ -1,22 +1,21 @@
-"""The structs of report.json that describe tiles. They are a stored format, as `document.py` is."""
+"""What the report says of tiles."""
 
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from dtx.report.document.fields import Count
 from dtx.text import shape_text
-
-_Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Tile(Struct):
     """The largest tile that a loop has of a tensor, at the sample sizes."""
 
-    shape: Annotated[list[_Count], Meta(description="With its margins.")]
+    shape: Annotated[list[Count], Meta(description="With its margins.")]
     margins: Annotated[
-        list[_Count], Meta(description="For each dimension, the most that is added on one side.")
+        list[Count], Meta(description="For each dimension, the most that is added on one side.")
     ]
-    bytes: _Count
+    bytes: Count
 
     def margins_text(self) -> str:
         return shape_text(self.margins) if any(self.margins) else "none"
@@ -33,8 +32,8 @@ class TileLoop(Struct):
     """A loop in which a device goes through its blocks tile by tile."""
 
     name: str
-    tiles: _Count
-    ops: Annotated[_Count, Meta(description="How many of the model's ops a tile passes through.")]
+    tiles: Count
+    ops: Annotated[Count, Meta(description="How many of the model's ops a tile passes through.")]
     reads: Annotated[
         dict[str, Tile], Meta(description="By name, the full tensors that it slices tiles from.")
     ]
@@ -54,7 +53,7 @@ class UntiledOp(Struct):
     op: str
     reason: str
     bytes: Annotated[
-        _Count,
+        Count,
         Meta(description="Of its tensors on one device, except the model's inputs and outputs."),
     ]
 
@@ -69,10 +68,10 @@ class Tiling(Struct):
     loops: list[TileLoop]
     untiled_ops: list[UntiledOp]
     untiled_activation_bytes: Annotated[
-        _Count, Meta(description="The highest peak of any device, if there were no tiles.")
+        Count, Meta(description="The highest peak of any device, if there were no tiles.")
     ]
     untiled_flops: Annotated[
-        _Count, Meta(description="The work of the busiest device, if there were no tiles.")
+        Count, Meta(description="The work of the busiest device, if there were no tiles.")
     ]
 
 
@@ -81,7 +80,7 @@ class TiledCall(Struct):
 
     sizes: Annotated[str, Meta(description="The inputs' sizes, in the notation of --shape.")]
     tiles: Annotated[
-        _Count, Meta(description="Into how many that divides the first device's block.")
+        Count, Meta(description="Into how many that divides the first device's block.")
     ]
     reduced: Annotated[
         bool, Meta(description="Whether the sizes are below those of the samples or given inputs.")
