@@ -73,20 +73,11 @@ def judge(program, tally):
         tally.outcomes["programs that never run, and are refused"] += 1
         return
     _hold_rows(analysis, built, calls_held.values(), tally)
-    mesh = dict(zip("xyz", program.mesh, strict=False))
+    spec, policy = _spec(program, analysis, built.feeds[0])
     topology = Topology(program.processes, compile=program.compile)
-    sections = layouts(analysis, mesh, program.pins)
-    if program.stages or program.micro_batches > 1:
-        mesh = {"s": program.stages or 1, **mesh}
-        sections["stages"] = {"axis": "s", "micro_batches": program.micro_batches}
-    sections["place"] = _places(analysis, mesh, sections, program.places) if program.places else {}
-    sections["tiles"], policy = _tiles(analysis, program.tiles)
-    if program.tiles:
-        # The figures of a loop over tiles are those at the sample, where its traffic is held.
-        sections["samples"] = _samples(analysis, built.feeds[0])
     try:
         with forced(policy):
-            plan = make_plan(analysis, read_spec(sections, mesh), topology)
+            plan = make_plan(analysis, spec, topology)
     except SpecError as error:
         assert "works on it directly" in str(error) or "and also split over" in str(error), error
         tally.outcomes["programs whose places contradict each other"] += 1
@@ -103,16 +94,8 @@ def judge(program, tally):
             try:
                 tally.outcomes[_hold(plan, call, feed, want, built.outputs, program.form)] += 1
             except AssertionError as error:
-                if isinstance(error.__context__, tf.errors.OpError) and _misfits(
-                    program, number, error.__context__
-                ):
-                    tally.outcomes["calls whose sizes only XLA takes"] += 1
-                    continue
-                if _gathers_from_nothing(program, number, error):
-                    tally.outcomes["calls whose sizes only XLA takes"] += 1
-                    continue
-                if "differs" in str(error) and _reads_padding(program, number, analysis):
-                    tally.outcomes["calls in which XLA reads its padding"] += 1
+                if quirk := _quirk_of_xla(program, number, error, analysis):
+                    tally.outcomes[quirk] += 1
                     continue
                 if (plain := _without_padding(program, number, want)) is not None:
                     _hold(plan, call, feed, plain, built.outputs, program.form)
@@ -128,6 +111,32 @@ def judge(program, tally):
     tally.ops |= loaded | {
         node.op for nodes in bodies for node in nodes if node.op.startswith(("Shape", "Optional"))
     }
+
+
+def _spec(program, analysis, first_feed):
+    """The spec that a program drew, and the tiling policy to force, if any."""
+    mesh = dict(zip("xyz", program.mesh, strict=False))
+    sections = layouts(analysis, mesh, program.pins)
+    if program.stages or program.micro_batches > 1:
+        mesh = {"s": program.stages or 1, **mesh}
+        sections["stages"] = {"axis": "s", "micro_batches": program.micro_batches}
+    sections["place"] = _places(analysis, mesh, sections, program.places) if program.places else {}
+    sections["tiles"], policy = _tiles(analysis, program.tiles)
+    if program.tiles:
+        # The figures of a loop over tiles are those at the sample, where its traffic is held.
+        sections["samples"] = _samples(analysis, first_feed)
+    return read_spec(sections, mesh), policy
+
+
+def _quirk_of_xla(program, number, error, analysis):
+    """The outcome to tally if the original's XLA, and not dtx, is why a call did not hold."""
+    cause = error.__context__
+    misfits = isinstance(cause, tf.errors.OpError) and _misfits(program, number, cause)
+    if misfits or _gathers_from_nothing(program, number, error):
+        return "calls whose sizes only XLA takes"
+    if "differs" in str(error) and _reads_padding(program, number, analysis):
+        return "calls in which XLA reads its padding"
+    return None
 
 
 def _hold_rows(analysis, built, calls, tally):
