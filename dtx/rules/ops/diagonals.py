@@ -47,10 +47,20 @@ def band_part(node: Node) -> Rule:
     rows, columns = value.dims[-2:]
 
     def emit(device: Local) -> Sequence[Ref] | Ref:
-        widths = _band_width(below, rows), _band_width(above, columns)
-        if not any(map(device.axes, _MATRIX)) or widths == (None, None):
+        lower, upper = _band_width(below, rows), _band_width(above, columns)
+        if not any(map(device.axes, _MATRIX)) or (lower is None and upper is None):
             return device.unchanged()
-        mask = _band_mask(device, *widths)
+        # Some rows of a lower triangle, as of a causal mask, are a wider band. So are some columns
+        # of an upper one. The op's own kernel is many times faster than a mask.
+        if lower is None and upper is not None and not device.axes("column"):
+            return device.with_operands(
+                {2: dims.minimum(upper + device.range("row").start, columns)}
+            )
+        if upper is None and lower is not None and not device.axes("row"):
+            return device.with_operands(
+                {1: dims.minimum(lower + device.range("column").start, rows)}
+            )
+        mask = _band_mask(device, lower, upper)
         return device.op("SelectV2", mask, device.inputs[0], device.constant(0, value.dtype))
 
     entries: list[Entry] = [*labels(value.rank - 2), *_MATRIX]

@@ -115,6 +115,7 @@ def test_attention_goes_by_queries_and_its_scores_and_mask_are_never_whole():
     costs = outcome.plan.signatures[0].costs
     assert costs.peak.max() < 256 * 256 * 4 / 2
     assert costs.flops.max() < 1.1 * tiling(outcome).untiled_costs.flops.max()
+    assert "MatrixBandPart" in {node.op for node in link(outcome.plan, "test").nodes}
 
 
 @pytest.mark.parametrize("compile", ["auto", "on"])

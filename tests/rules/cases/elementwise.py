@@ -161,6 +161,8 @@ CASES = [
         [F(5, 3, 7), SQUARES],
     ),
     Case("MatrixBandPart", "fff", lambda x: tf.linalg.band_part(x, 1, 0), [F(5, 3, 7)]),
+    Case("MatrixBandPart, lower", "fff", lambda x: tf.linalg.band_part(x, -1, 2), [F(3, 7, 5)]),
+    Case("MatrixBandPart, upper", "fff", lambda x: tf.linalg.band_part(x, 2, -1), [F(3, 5, 7)]),
     Case(
         "MatrixBandPart of any width",
         "ff",
