@@ -87,6 +87,8 @@ class Rule:
     unsplit: Collection[Label] = ()
     # Each block of these labels must be one range of indices, since `emit` asks for that range.
     contiguous: Collection[Label] = ()
+    # Devices may split these labels, but tiles may not, since `emit` asks which block it has.
+    untiled: Collection[Label] = ()
     # These labels are split over the same axes, each by its own size, as the rows and the entries
     # of a sparse tensor are. Hooks refer to all of them by the first.
     split_together: Sequence[Label] = ()

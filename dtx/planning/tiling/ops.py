@@ -62,7 +62,7 @@ class TileableOp:
         """The extent in the form that the rule needs. Raises CannotTile if it cannot be divided."""
         factors = self.factors
         rule = factors.rule
-        if extent is None or extent.label in (*factors.unsplit, *rule.routed):
+        if extent is None or extent.label in (*factors.unsplit, *rule.routed, *rule.untiled):
             raise CannotTile(NEEDS_ALL)
         label = extent.label
         is_contiguous = label in factors.contiguous

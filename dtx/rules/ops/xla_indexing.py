@@ -369,5 +369,6 @@ def scatter(node: Node) -> Rule:
         unsplit=[dim for dim in range(target.rank) if dim not in splittable],
         emit=emit,
         contiguous=row_dims,
+        untiled=summed,
         fails_on_empty=not summed,
     )

@@ -1,4 +1,4 @@
-"""Every rule's cases, with tiles along each dimension of an input, alone and on a mesh."""
+"""Every rule's cases and every JAX program, with tiles along each dimension of each tensor."""
 
 import zlib
 
@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.load.stablehlo.cases import CASES as JAX_CASES
 from tests.rules.ops.test_rules import CASES
-from tests.support.harness import Bench, assert_traffic_is_reported
+from tests.support.harness import B, Bench, assert_traffic_is_reported
 from tests.support.tiles import RECOMPUTE_ALL, forced, random_counts, tile_loops
+
+every_case = pytest.mark.parametrize("case", [*CASES, *JAX_CASES], ids=lambda case: case.name)
+ONE = {"x": 1}
 
 
 def between_elementwise_ops(function):
@@ -22,26 +26,65 @@ def between_elementwise_ops(function):
         results = function(*(passed_on(passed_on(x)) for x in inputs))
         return [passed_on(result) for result in tf.nest.flatten(results)]
 
-    return surrounded
+    return function and surrounded
+
+
+def before_masks(function, input_count):
+    """Each result meets a further input of its shape, whose tiles the op must then give."""
+
+    def masked(*inputs):
+        results = tf.nest.flatten(function(*inputs[:input_count]))
+        return [
+            tf.where(mask, result, tf.zeros([], result.dtype))
+            for mask, result in zip(inputs[input_count:], results, strict=True)
+        ]
+
+    return function and masked
+
+
+def along(dim, shape):
+    return [3 if each == dim else 1 for each in range(len(shape))]
+
+
+def dynamic_sizes(case, rng):
+    if not case.dynamic or rng.random() >= 0.5:
+        return ()
+    if case.dynamic is not True:
+        return case.dynamic
+    shape = case.inputs[case.lead].shape
+    return tuple(shape[dim] for dim, cost in enumerate(case.splits) if cost != "w")
+
+
+def hold_in_tiles(bench, mesh, **sections):
+    with forced(RECOMPUTE_ALL):
+        if tile_loops(bench.plan(mesh, **sections)):  # If not, `test_rule` has covered it.
+            assert_traffic_is_reported(bench.run(mesh, **sections))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
-def test_rule_in_tiles(case):
+@every_case
+def test_tiles_of_operands(case):
     rng = np.random.default_rng(zlib.crc32(case.name.encode()))
-    key, shape = f"a{case.lead}", case.inputs[case.lead].shape
-    splittable = [dim for dim, cost in enumerate(case.splits) if cost != "w"]
-    dynamic = ()
-    if case.dynamic and rng.random() < 0.5:
-        dynamic = tuple(shape[dim] for dim in splittable) if case.dynamic is True else case.dynamic
-    reference = case.reference and between_elementwise_ops(case.reference)
-    bench = Bench(between_elementwise_ops(case.function), case.inputs, reference, dynamic)
+    function, reference = map(between_elementwise_ops, (case.function, case.reference))
+    bench = Bench(function, case.inputs, reference, dynamic_sizes(case, rng))
+    for key, array in bench.feed.items():
+        for dim in range(array.ndim):
+            hold_in_tiles(bench, ONE, tiles={key: along(dim, array.shape)})
 
-    alone = [[3 if dim == tiled else 1 for dim in range(len(shape))] for tiled in range(len(shape))]
-    attempts = [({"x": 1}, counts, {}) for counts in alone]
-    attempts.append(({"x": 2}, random_counts(len(shape), rng), bench.random_layouts({"x": 2}, rng)))
-    with forced(RECOMPUTE_ALL):
-        for mesh, counts, layouts in attempts:
-            sections = {"tiles": {key: counts}, **layouts}
-            if tile_loops(bench.plan(mesh, **sections)):  # If not, `test_rule` has covered it.
-                assert_traffic_is_reported(bench.run(mesh, **sections))
+    mesh = {"x": 2}
+    tiles = {f"a{case.lead}": random_counts(len(case.inputs[case.lead].shape), rng)}
+    hold_in_tiles(bench, mesh, tiles=tiles, **bench.random_layouts(mesh, rng))
+
+
+@pytest.mark.slow
+@every_case
+def test_tiles_of_results(case):
+    rng = np.random.default_rng(zlib.crc32(case.name.encode()))
+    masks = [B(*each.shape) for each in Bench(case.function, case.inputs, case.reference).expected]
+    count = len(case.inputs)
+    function, reference = (before_masks(each, count) for each in (case.function, case.reference))
+    bench = Bench(function, [*case.inputs, *masks], reference, dynamic_sizes(case, rng))
+    shapes = {f"a{count + at}": mask.shape for at, mask in enumerate(masks)}
+    for dim in range(max(map(len, shapes.values()))):
+        tiles = {key: along(dim, shape) for key, shape in shapes.items() if dim < len(shape)}
+        hold_in_tiles(bench, ONE, tiles=tiles)
