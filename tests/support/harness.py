@@ -88,6 +88,13 @@ class Case:
     )
     lead: int = 0  # the input that `splits` describes
 
+    @property
+    def dynamic_sizes(self):
+        if self.dynamic is not True:
+            return self.dynamic or ()
+        shape = self.inputs[self.lead].shape
+        return tuple(size for size, cost in zip(shape, self.splits, strict=True) if cost != "w")
+
 
 def op(name, **attrs):
     """The raw op, taking its operands by position."""
@@ -337,7 +344,9 @@ class Bench:
 
     def run(self, mesh, compare=True, feed=None, **sections):
         """Shard, run and compare. `sections` are those of a spec."""
-        plan = self.plan(mesh, **sections)
+        return self.run_plan(self.plan(mesh, **sections), compare, feed)
+
+    def run_plan(self, plan, compare=True, feed=None):
         with running(plan) as call:
             joined, blocks, moved = call(feed or self.feed)
         for name, want in zip(self.outputs, self.expected, strict=True) if compare else ():
@@ -398,18 +407,9 @@ def sweep(case, rounds=2):
     rng, lead = np.random.default_rng(seed), case.inputs[case.lead]
     assert len(case.splits) == len(lead.shape)
     bench = Bench(case.function, case.inputs, case.reference, seed=seed)
-    hidden = tuple(size for size, cost in zip(lead.shape, case.splits, strict=True) if cost != "w")
     variants = [bench]
-    if case.dynamic and hidden:
-        variants.append(
-            Bench(
-                case.function,
-                case.inputs,
-                case.reference,
-                hidden if case.dynamic is True else case.dynamic,
-                seed,
-            )
-        )
+    if case.dynamic_sizes:
+        variants.append(Bench(case.function, case.inputs, case.reference, case.dynamic_sizes, seed))
     for each in variants:
         for dim, cost in enumerate(case.splits):
             if each.dynamic and lead.shape[dim] not in each.dynamic:

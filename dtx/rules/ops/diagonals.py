@@ -50,8 +50,9 @@ def band_part(node: Node) -> Rule:
         lower, upper = _band_width(below, rows), _band_width(above, columns)
         if not any(map(device.axes, _MATRIX)) or (lower is None and upper is None):
             return device.unchanged()
-        # Some rows of a lower triangle, as of a causal mask, are a wider band. So are some columns
-        # of an upper one. The op's own kernel is many times faster than a mask.
+        # In the rows from r on, a lower triangle such as a causal mask has r more superdiagonals.
+        # Likewise for the columns of an upper one. So the op itself can run, which is faster than
+        # selecting by a mask.
         if lower is None and upper is not None and not device.axes("column"):
             return device.with_operands(
                 {2: dims.minimum(upper + device.range("row").start, columns)}

@@ -46,19 +46,15 @@ def along(dim, shape):
     return [3 if each == dim else 1 for each in range(len(shape))]
 
 
-def dynamic_sizes(case, rng):
-    if not case.dynamic or rng.random() >= 0.5:
-        return ()
-    if case.dynamic is not True:
-        return case.dynamic
-    shape = case.inputs[case.lead].shape
-    return tuple(shape[dim] for dim, cost in enumerate(case.splits) if cost != "w")
+def sometimes_dynamic(case, rng):
+    return case.dynamic_sizes if case.dynamic and rng.random() < 0.5 else ()
 
 
 def hold_in_tiles(bench, mesh, **sections):
     with forced(RECOMPUTE_ALL):
-        if tile_loops(bench.plan(mesh, **sections)):  # If not, `test_rule` has covered it.
-            assert_traffic_is_reported(bench.run(mesh, **sections))
+        plan = bench.plan(mesh, **sections)
+    if tile_loops(plan):  # If not, `test_rule` has covered it.
+        assert_traffic_is_reported(bench.run_plan(plan))
 
 
 @pytest.mark.slow
@@ -66,7 +62,7 @@ def hold_in_tiles(bench, mesh, **sections):
 def test_tiles_of_operands(case):
     rng = np.random.default_rng(zlib.crc32(case.name.encode()))
     function, reference = map(between_elementwise_ops, (case.function, case.reference))
-    bench = Bench(function, case.inputs, reference, dynamic_sizes(case, rng))
+    bench = Bench(function, case.inputs, reference, sometimes_dynamic(case, rng))
     for key, array in bench.feed.items():
         for dim in range(array.ndim):
             hold_in_tiles(bench, ONE, tiles={key: along(dim, array.shape)})
@@ -83,7 +79,7 @@ def test_tiles_of_results(case):
     masks = [B(*each.shape) for each in Bench(case.function, case.inputs, case.reference).expected]
     count = len(case.inputs)
     function, reference = (before_masks(each, count) for each in (case.function, case.reference))
-    bench = Bench(function, [*case.inputs, *masks], reference, dynamic_sizes(case, rng))
+    bench = Bench(function, [*case.inputs, *masks], reference, sometimes_dynamic(case, rng))
     shapes = {f"a{count + at}": mask.shape for at, mask in enumerate(masks)}
     for dim in range(max(map(len, shapes.values()))):
         tiles = {key: along(dim, shape) for key, shape in shapes.items() if dim < len(shape)}
