@@ -75,6 +75,8 @@ class Trait(enum.Flag):
     REDUCES = enum.auto()
     # It adds up any number of operands of one shape.
     SUMS_OPERANDS = enum.auto()
+    # It joins its operands along one of their dimensions.
+    CONCATENATES = enum.auto()
     # It touches only the elements that it returns, like a gather.
     GATHERS = enum.auto()
 

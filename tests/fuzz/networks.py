@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dtx.planning.scheduling import Topology
+from dtx.spmd import Primitive
 from tests.support.harness import (
     Bench,
     F,
@@ -150,9 +151,9 @@ class _Layers:
         if self._rng.random() < 0.2:
             return self._keras_skip(x)
         deeper = self._fitted(self._any(x, depth), like=x)
-        if deeper.shape[-1] == x.shape[-1]:
+        if deeper.shape[-1] == x.shape[-1] and self._rng.random() < 0.5:
             return x + deeper
-        return tf.concat([x, deeper], -1)
+        return self._pick(tf.identity, self.convolution)(tf.concat([x, deeper], -1))
 
     def _keras_skip(self, x):
         """Pools and repeats, after which the devices' blocks end elsewhere than those of `x`."""
@@ -204,6 +205,11 @@ def judge_network(seed, tally):
         assert_traffic_is_reported(outcome)
         tally.outcomes["networks"] += 1
         tally.outcomes["loops over tiles"] += len(tile_loops(outcome.plan))
+        tally.outcomes["products over the parts of a concatenation"] += sum(
+            step.kernel is Primitive.SUM
+            for loop in tile_loops(outcome.plan)
+            for step in loop.body.steps
+        )
         if dynamic:
             _hold_other_sizes(outcome.plan, graph_def, bench.outputs, shape, rng, tally)
     except Exception as error:

@@ -23,5 +23,6 @@ each loop computes. That builds on:
 - `runs.py`: the indices of each tile, as formulas in the tile's number;
 - `ops.py` and `tile_expansion.py`: one op on one tile, by the op's own sharding rule;
 - `requests.py`: the tile of an op that a loop needs;
-- `loops.py` and `slicing.py`: the steps of one loop.
+- `loops.py` and `slicing.py`: the steps of one loop;
+- `concatenations.py`: a rewrite of those steps that lowers their peak.
 """

@@ -85,7 +85,7 @@ class Grouping:
             steps += reversed(self._untiled[phase])
             for loop in open_loops:
                 if loop.phase == phase:
-                    built = loop.build(self._cost_model.mesh)
+                    built = loop.build(self._cost_model)
                     loops |= {step: loop for step in built if isinstance(step, TileLoop)}
                     steps += built
         return Grouped(steps, loops, self._reads, self._has_cut_margins)

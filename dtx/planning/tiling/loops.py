@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dtx.ir import Node
+from dtx.planning.tiling.concatenations import distribute_over_concatenations
 from dtx.planning.tiling.extents import TileAxis, View
 from dtx.planning.tiling.runs import TileRuns
 from dtx.planning.tiling.slicing import Held, Slicer
 from dtx.planning.tiling.tile_expansion import Tile, TiledOp
-from dtx.sharding import IndexRun, Mesh, Place
+from dtx.sharding import CostModel, IndexRun, Place
 from dtx.spmd import Compute, Primitive, Program, Sharded, Step, TileLoop, TileWrite
 
 # The op that writes a tile into its result takes no more dimensions.
@@ -33,8 +34,9 @@ class OpenLoop:
         self.ops: list[TiledOp] = []  # the last to run comes first
         self.results: list[Result] = []
 
-    def build(self, mesh: Mesh) -> list[Step]:
+    def build(self, cost_model: CostModel) -> list[Step]:
         """The TileLoop, between the steps that prepare its operands and reshape its results."""
+        mesh = cost_model.mesh
         steps: list[Step] = []
         outside = Slicer(steps, self.axes, self.place, mesh)
         body = Program()
@@ -67,6 +69,7 @@ class OpenLoop:
                     reshapes.append(
                         Compute(node, outputs[-1:], [value], Primitive.RESHAPE, is_view=True)
                     )
+        distribute_over_concatenations(body, self.ops, cost_model)
 
         defined = {value for step in body.steps for value in step.outputs}
         used = (value for step in body.steps for value in step.inputs)

@@ -24,6 +24,7 @@ from dtx.planning.tiling.extents import (
 from dtx.planning.tiling.ops import TileableOp
 from dtx.planning.tiling.runs import TileRuns
 from dtx.rules.expansion import Expansion, WantedRuns
+from dtx.rules.factors import DimFactors
 from dtx.sharding import (
     TILES,
     Axes,
@@ -60,6 +61,7 @@ class TiledOp:
 
     op: TileableOp
     step: Compute
+    input_factors: Sequence[Sequence[DimFactors]]  # the labelled dimensions of each of its inputs
     reads: list[Tile]
     whole: list[Sharded]  # the operands that it needs in full
     results: dict[Sharded, Tile]  # by the untiled results
@@ -104,6 +106,7 @@ class _TileExpansion(Expansion):
         self._has_margins = False
         self._reads: list[Tile] = []
         self._whole: list[Sharded] = []
+        self._fetched: dict[Sharded, int] = {}  # what `fetch` gave, with its operand's position
         self._results: dict[Sharded, Tile] = {}
 
         # One tensor may be several operands with different labels, so each gets a stand-in.
@@ -158,7 +161,9 @@ class _TileExpansion(Expansion):
             own = block_indices(value.sharding.dims[dim], value.dims[dim], self._mesh)
             if own != BlockIndices(self.axes(label), tuple(map(tuple, runs))):
                 raise CannotTile("it moves data between devices")
-        return self._read(self._positions[value], fetched)
+        read = self._read(self._positions[value], fetched)
+        self._fetched[read] = self._positions[value]
+        return read
 
     def result(self, index: int = 0) -> Sharded:
         source = self._op.expanded.results[index]
@@ -193,13 +198,14 @@ class _TileExpansion(Expansion):
         if len(steps) != 1 or not isinstance(steps[0], Compute):
             raise CannotTile(_NEEDS_OTHER_TILES)
         step = steps[0]
+        known = self._positions | self._fetched
+        if not known.keys() >= set(step.inputs):
+            raise CannotTile(_NEEDS_OTHER_TILES)
+        factors = [self._op.factors.operands[known[value]] or () for value in step.inputs]
         step.inputs = [
-            self._read(self._positions[value], {}) if value in self._positions else value
+            value if value in self._fetched else self._read(known[value], {})
             for value in step.inputs
         ]
-        known = {*self._whole, *(read.tensor for read in self._reads)}
-        if not known.issuperset(step.inputs):
-            raise CannotTile(_NEEDS_OTHER_TILES)
         step.effect = Effect.NONE
         assert isinstance(step.kernel, ByRule)
         step.kernel = replace(step.kernel, tiles=self.tiled, has_margins=self._has_margins)
@@ -207,7 +213,7 @@ class _TileExpansion(Expansion):
             step.work = replace(step.work, flops=self._flops_of_tile(step.work.flops))
         tiles = [self._results[value] for value in results if value in step.outputs]
         by_source = {tile.source: tile for tile in tiles}
-        return TiledOp(self._op, step, self._reads, self._whole, by_source, self._reducer)
+        return TiledOp(self._op, step, factors, self._reads, self._whole, by_source, self._reducer)
 
     def _flops_of_tile(self, flops: Dim) -> Dim:
         """The op's FLOPs, scaled from the first device's block to the tile."""

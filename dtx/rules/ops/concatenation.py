@@ -27,7 +27,7 @@ def _form_groups(sizes: Sequence[Dim]) -> bool:
     return len(set(sizes)) == 1 and sizes[0] != 1
 
 
-@rule("Concat ConcatV2")
+@rule("Concat ConcatV2", Trait.CONCATENATES)
 def concat(node: Node) -> Rule:
     if node.op == "Concat":
         axis_operand, *values = node.inputs
