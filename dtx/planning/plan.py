@@ -173,7 +173,7 @@ def make_plan(analysis: Analysis, spec: Spec, topology: Topology = ONE_PROCESS) 
 def _plan_within_limits(resolved: ResolvedSpec, topology: Topology) -> Plan:
     """Pipeline stages are kept within the spec's limits on weights and memory, if they can be."""
     spec = resolved.spec
-    factory = ProgramFactory(resolved)
+    factory = ProgramFactory(resolved, topology.device_type)
     if spec.stages is None:
         return _build_plan(resolved, factory, (), topology)
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dtx.ir import Node
 from dtx.planning.cost import costs
 from dtx.planning.partition.partitioner import Partitioned, Partitioner
 from dtx.planning.placing.experts import find_experts
@@ -13,7 +14,7 @@ from dtx.planning.propagate.propagation import propagate
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.planning.shardings import Shardings
-from dtx.planning.tiling.reach import ops_to_decompose
+from dtx.planning.tiling.reach import ops_to_decompose_for_tiles
 
 
 class PlacedPrograms(NamedTuple):
@@ -38,8 +39,9 @@ class ProgramFactory:
     Placing changes Programs in place, so each attempt at stage boundaries needs new ones.
     """
 
-    def __init__(self, resolved: ResolvedSpec) -> None:
+    def __init__(self, resolved: ResolvedSpec, device_type: str) -> None:
         self._resolved = resolved
+        self._decomposed = _ops_to_decompose(resolved, device_type)
         best = self._attempt(forward_first=False)
         # Where shardings conflict, the order of propagation decides where data moves.
         if best.shardings.had_conflicts and best.traffic > 0:
@@ -96,7 +98,7 @@ class ProgramFactory:
                 resolved.pins,
                 placements,
                 function.decision_model,
-                ops_to_decompose(function.function, resolved.analysis.factors, function.tiles),
+                self._decomposed,
             )
             partitioned.append(partitioner.run(function.function, function.outputs, external))
         return partitioned
@@ -106,3 +108,14 @@ class ProgramFactory:
             costs.traffic(function.program, resolved.decision_model)
             for function, resolved in zip(functions, self._resolved.functions, strict=True)
         )
+
+
+def _ops_to_decompose(resolved: ResolvedSpec, device_type: str) -> set[Node]:
+    """The ops that become simpler ones however they are split: for tiles, or for GPUs."""
+    factors_of = resolved.analysis.factors
+    chosen = set()
+    for function in resolved.functions:
+        chosen |= ops_to_decompose_for_tiles(function.function, factors_of, function.tiles)
+    if device_type == "gpu":
+        chosen |= {node for node, factors in factors_of.items() if factors.rule.decomposes_on_gpus}
+    return chosen

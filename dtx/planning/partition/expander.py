@@ -46,7 +46,7 @@ class Site:
     results_may_gain_splits: bool = False  # propagation is still running
     shrinkage: float = 1  # see `Usage.shrinkage`
     forbidden_axes: Collection[str] = ()  # the op is placed at one index of each of these
-    decomposes_for_tiles: bool = False  # tiles can go only through its simpler ops
+    must_decompose: bool = False  # into simpler ops, however it is split
 
     def __post_init__(self) -> None:
         own = {position: operand.sharding.reduced for position, operand in self.operands.items()}
@@ -172,7 +172,7 @@ class Expander:
         expansion = self._expansion(site, assignment, operands)
         expansion.realign(site.factors.misaligned)
         results = expansion.apply_rule(
-            rule.expand if site.decomposes_for_tiles or rule.needs_expand(assignment) else None
+            rule.expand if site.must_decompose or rule.needs_expand(assignment) else None
         )
         expanded = ExpandedOp(site.node, site.factors, assignment, operands, results)
         for step in self._builder.steps[start:]:

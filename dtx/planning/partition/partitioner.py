@@ -80,10 +80,11 @@ class Partitioner:
         pins: Container[Value],
         placements: Placements,
         cost_model: CostModel,
-        decomposed_for_tiles: Container[Node] = (),
+        decomposed: Container[Node] = (),
     ) -> None:
+        """The ops in `decomposed` become simpler ones even if they are not split."""
         self._analysis = analysis
-        self._decomposed_for_tiles = decomposed_for_tiles
+        self._decomposed = decomposed
         self._shardings = shardings
         self._pins = pins
         self._placements = placements
@@ -231,7 +232,7 @@ class Partitioner:
             result_shardings=[self._shardings.of(value) for value in node.outputs],
             operand_shardings=after_reduction,
             forbidden_axes=self._forbidden_axes(node),
-            decomposes_for_tiles=node in self._decomposed_for_tiles,
+            must_decompose=node in self._decomposed,
         )
         if factors.rule.routed and node.outputs:
             # Looked-up rows that are pooled next are cheaper to move after the pooling.

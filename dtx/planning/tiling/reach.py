@@ -86,7 +86,7 @@ def _likely_extent(operand: Value, extent: Extent, result: Value) -> Extent | No
     return Extent(extent.dim) if has_same_rank and extent.outer == 1 else None
 
 
-def ops_to_decompose(
+def ops_to_decompose_for_tiles(
     function: Function, factors_of: Mapping[Node, Factors], tiles: Mapping[Value, Sequence[int]]
 ) -> set[Node]:
     """The ops that tiles can pass only as the simpler ops of their rule's `expand` hook.

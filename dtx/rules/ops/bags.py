@@ -16,7 +16,7 @@ from dtx.rules.helpers.routing import Router, checked_indices, locality_of, spli
 from dtx.rules.helpers.rowwise import ROW, RowWise, rows_of
 from dtx.rules.ops.gathering import indices_in_block
 from dtx.rules.traits import Trait, mark
-from dtx.sharding import Axes, Reducer, Sharding
+from dtx.sharding import Axes, IndexRun, Reducer, Sharding
 from dtx.spmd import Sharded
 
 # The op into which `passes/optimize/fuse_bags.py` fuses a lookup and its pooling. Its operands are
@@ -255,9 +255,8 @@ class _Bag:
             if table.dtype != dtype:
                 table, ids = _distinct_rows(device, ids, dtype)
             if kept_segments is segments:
-                pooling = f"SparseSegment{kind}WithNumSegments"
-                return device.op(pooling, table, ids, segments, num_segments)
-            return normalized(_sum_sorted(device, table, ids, kept_segments, num_segments))
+                return _pool_sorted(device, kind, table, ids, segments, num_segments)
+            return normalized(_pool_sorted(device, "Sum", table, ids, kept_segments, num_segments))
 
         # Without a table, `_fetch_rows` has put the rows in the place of the ids.
         rows = device.cast(ids if table is None else _look_up(device, ids), dtype)
@@ -267,7 +266,7 @@ class _Bag:
         if self._segments_ascend:
             # This kernel is several times as fast as the unsorted one.
             every_row = device.op("Range", 0, device.cast(device.length(rows), DType.int32), 1)
-            sums = _sum_sorted(device, rows, every_row, kept_segments, num_segments)
+            sums = _pool_sorted(device, "Sum", rows, every_row, kept_segments, num_segments)
         else:
             sums = device.op("UnsortedSegmentSum", rows, kept_segments, num_segments)
         return device.cast(normalized(sums), dtype)
@@ -294,8 +293,25 @@ def _accumulator_type(dtype: DType) -> DType:
     return DType.float32 if dtype in HALVES else dtype
 
 
-def _sum_sorted(device: Local, table: Ref, ids: Ref, segments: Ref, num_segments: Ref | Dim) -> Ref:
-    return device.op("SparseSegmentSumWithNumSegments", table, ids, segments, num_segments)
+def _pool_sorted(
+    device: Local, kind: str, table: Ref, ids: Ref, segments: Ref, num_segments: Ref | Dim
+) -> Ref:
+    """The GPU kernel refuses to give no rows, so there it gives a spare one to an empty block."""
+
+    def pooled(count: Ref | Dim) -> Ref:
+        return device.op(f"SparseSegment{kind}WithNumSegments", table, ids, segments, count)
+
+    if device.device_type == "cpu":
+        return pooled(num_segments)
+    if isinstance(num_segments, Ref):
+        rows = pooled(device.op("Maximum", num_segments, device.ints(1, num_segments.dtype)))
+        start = device.ints([0], num_segments.dtype)
+        step = device.ints([1], num_segments.dtype)
+        return device.op("StridedSlice", rows, start, device.op("Pack", num_segments), step)
+    if dims.at_most(1, num_segments):
+        return pooled(num_segments)
+    rows = pooled(dims.maximum(num_segments, 1))
+    return device.select(rows, device.results[0].rank, {0: IndexRun(0, num_segments)})
 
 
 def _look_up(device: Local, ids: Ref) -> Ref:

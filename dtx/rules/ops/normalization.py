@@ -164,6 +164,9 @@ def batch_norm(node: Node) -> Rule:
 
     The results are the image, the new running mean and variance, the mean and the variance that
     the gradient uses, and in V3 some scratch space.
+
+    In training, the GPU kernels pass `rsqrt(variance + epsilon)` to the gradient in place of that
+    variance. So neither op may use its kernel there, in case the other is decomposed.
     """
     channels = _Channels(node)
     is_training = node.attrs["is_training"]
@@ -215,6 +218,7 @@ def batch_norm(node: Node) -> Rule:
         expand_if_split=channels.other_dims,
         expand=expand,
         decomposes=is_training,
+        decomposes_on_gpus=is_training,
         emit_hooks=[only_image],
         fails_on_empty=True,
     )
@@ -269,5 +273,6 @@ def batch_norm_gradient(node: Node) -> Rule:
         expand_if_split=channels.other_dims,
         expand=expand,
         decomposes=True,
+        decomposes_on_gpus=node.attrs["is_training"],
         fails_on_empty=True,
     )
