@@ -41,6 +41,8 @@ class DeviceGraph:
         self.size_nodes: set[DeviceNode] = set()
         # The nodes whose results depend only on the sizes of the signature's inputs.
         self.input_size_nodes: set[DeviceNode] = set()
+        # The body of the loop over tiles that is being lowered, if there is one.
+        self.tile_scope: Scope | None = None
         # The results of `Emitter.shifted`, each with the amount that was added to its operand.
         self.shifts: dict[Ref, Dim] = {}
 
@@ -202,25 +204,32 @@ class Emitter:
     def from_sizes(
         self, key: Hashable, sizes: Sequence[Dim], build: Callable[[Emitter], Ref]
     ) -> Ref:
-        """Builds, once, a tensor that depends only on these sizes.
-
-        If they follow from the inputs' sizes, it is built outside all loops and functions. Devices
-        differ mostly in how they compute their sizes, so this lets them share functions.
-        """
-        is_from_inputs = dims.from_inputs(sizes)
-        emitter = self.on(self.device, self.graph.top) if is_from_inputs else self
+        """Builds, once, a tensor that depends only on these sizes."""
         start = len(self.graph.nodes)
-        ref = emitter.cached(key, build)
+        ref = self.on(self.device, self._scope_of(sizes)).cached(key, build)
         added = self.graph.nodes[start:]
         self.graph.size_nodes.update(added)
-        if is_from_inputs:
+        if dims.from_inputs(sizes):
             self.graph.input_size_nodes.update(added)
         return ref
 
     def has_computed(self, symbol: Symbol) -> bool:
         """Whether `ints` would find a symbol's value among what it has built."""
-        scope = self.graph.top if dims.from_inputs([symbol.dim]) else self.scope
+        scope = self._scope_of([symbol.dim])
         return (self.real_device, ((), symbol.dim, DType.int64)) in scope.cache
+
+    def _scope_of(self, sizes: Sequence[Dim]) -> Scope:
+        """Where sizes are computed: outside all functions, if they follow from inputs and tiles.
+
+        Devices differ mostly in how they compute their sizes, so this lets them share functions.
+        A function also runs on one device, and on a GPU each size would be a wait for its kernels.
+        """
+        kinds = {symbol.kind for symbol in dims.symbols(sizes)}
+        if kinds <= {"input"}:
+            return self.graph.top
+        if kinds <= {"input", "tile"} and self.graph.tile_scope:
+            return self.graph.tile_scope
+        return self.scope
 
     def _polynomial(self, size: Expr) -> Ref:
         terms = [self._term(atoms, scale) for atoms, scale in size.terms]

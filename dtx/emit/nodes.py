@@ -177,6 +177,11 @@ class DeviceNode:
         return self.op in ("Merge", "Switch")
 
     @property
+    def is_loop_invariant(self) -> bool:
+        """Whether it brings a tensor into a loop, for all iterations alike."""
+        return self.op == "Enter" and bool(self.attrs["is_constant"])
+
+    @property
     def is_loop_merge(self) -> bool:
         """Whether it is the Merge that takes its last operand from a loop's previous iteration."""
         return self.op == "Merge" and self.inputs[-1].node.op == "NextIteration"

@@ -14,6 +14,7 @@ from dtx.lowering.device_graphs.saver import SAVER, Saver, add_saver
 from dtx.lowering.device_graphs.signatures import EntryPoint, ModelState, SignatureWriter
 from dtx.lowering.device_graphs.variables import declare_mutex, declare_resources, stored_weights
 from dtx.lowering.effects.interruptions import WriteMarkers
+from dtx.lowering.loop_invariants import with_relayed_invariants
 from dtx.lowering.micro_batch_order import needs_micro_batch_order, order_micro_batches
 from dtx.lowering.outlining.calls import OutliningRounds
 from dtx.lowering.outlining.outliner import CALLS
@@ -116,7 +117,7 @@ def _link_once(plan: Plan, token: str, policy: CompilePolicy) -> Linked:
     )
     rounds.share(assigner)
     return Linked(
-        nodes=rounds.nodes,
+        nodes=with_relayed_invariants(rounds.nodes, assigner, graph.names),
         signatures=signatures,
         saver=saver,
         initializer=initializer,

@@ -45,6 +45,9 @@ class DeviceAssigner:
         """Whether a node runs on the CPU although the mesh consists of GPUs."""
         return node in self._kept_on_cpu
 
+    def keep_on_cpu(self, node: DeviceNode) -> None:
+        self._kept_on_cpu.add(node)
+
     def _name(self, device: int) -> str:
         return HOST_DEVICE if device == HOST else f"/device:{self._device_type}:{device}"
 

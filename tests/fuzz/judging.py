@@ -26,6 +26,7 @@ from tests.fuzz.building import build, moves_of
 from tests.fuzz.jax_moves import JAX_MOVES
 from tests.fuzz.rows import independent_outputs, two_requests
 from tests.support.harness import (
+    CAN_PLAN_FOR_GPUS,
     analyze,
     held_to,
     is_traffic_exact,
@@ -74,7 +75,9 @@ def judge(program, tally):
         return
     _hold_rows(analysis, built, calls_held.values(), tally)
     spec, policy = _spec(program, analysis, built.feeds[0])
-    topology = Topology(program.processes, compile=program.compile)
+    topology = Topology(program.processes, _device_type(program), program.compile)
+    if topology.device_type == "gpu":
+        tally.outcomes["programs that are planned for GPUs"] += 1
     try:
         with forced(policy):
             plan = make_plan(analysis, spec, topology)
@@ -111,6 +114,13 @@ def judge(program, tally):
     tally.ops |= loaded | {
         node.op for nodes in bodies for node in nodes if node.op.startswith(("Shape", "Optional"))
     }
+
+
+def _device_type(program):
+    """A plan for GPUs gives compiled ops the meaning that XLA has there, and moves other bytes."""
+    is_compiled = not {"compiled", *JAX_MOVES}.isdisjoint(moves_of(program.statements))
+    is_drawn = program.form == "optimised" and program.seed % 3 and not is_compiled
+    return "gpu" if is_drawn and CAN_PLAN_FOR_GPUS else "cpu"
 
 
 def _spec(program, analysis, first_feed):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from dtx.planning.scheduling import Topology
 from dtx.spmd import Primitive
 from tests.support.harness import (
+    CAN_PLAN_FOR_GPUS,
     Bench,
     F,
     assert_close,
@@ -177,7 +178,8 @@ def judge_network(seed, tally):
     sizes = [int(size) for size in rng.permutation(range(6, 24 // rank + 4))[:rank]]
     shape = (_BATCH, *sizes, 2)
     dynamic = (_BATCH, *sizes) if rng.random() < 0.6 else ()
-    topology = Topology(compile=str(rng.choice(["auto"] * 5 + ["on"])))
+    device_type = "gpu" if seed % 3 == 0 and CAN_PLAN_FOR_GPUS else "cpu"
+    topology = Topology(device_type=device_type, compile=str(rng.choice(["auto"] * 5 + ["on"])))
 
     def function(x):
         return _Layers(seed, rank).network(x)

@@ -7,10 +7,10 @@ import tensorflow as tf
 from dtx.emit import Emitter
 from dtx.lowering.linking import link
 from dtx.planning.scheduling import Topology
-from tests.support.harness import Bench, F, N
+from tests.support.harness import CAN_PLAN_FOR_GPUS, Bench, F, N
 
 pytestmark = pytest.mark.skipif(
-    not tf.test.is_built_with_gpu_support(), reason="this TensorFlow lists no GPU kernels"
+    not CAN_PLAN_FOR_GPUS, reason="this TensorFlow lists no GPU kernels"
 )
 
 GPUS = Topology(device_type="gpu")

@@ -8,15 +8,19 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import dtx
+from dtx.lowering.linking import link
 from dtx.output.folder import OutputFolder
+from dtx.planning.scheduling import Topology
 from dtx.runtime import expanded
 from dtx.runtime.cluster import Task
 from dtx.tf import protos
 from tests.support import export, normal
+from tests.support.harness import CAN_PLAN_FOR_GPUS, Bench, F, assert_close, running
+from tests.support.tiles import RECOMPUTE_ALL, forced
 from tests.support.v1_exports import meta_graph_of
 
 pytestmark = pytest.mark.skipif(
-    not tf.test.is_built_with_gpu_support(), reason="this TensorFlow lists no GPU kernels"
+    not CAN_PLAN_FOR_GPUS, reason="this TensorFlow lists no GPU kernels"
 )
 
 
@@ -119,6 +123,50 @@ def test_a_loop_over_tiles_keeps_its_tensors_on_the_gpu_and_its_sizes_off_it(tmp
     for op in ("TensorStridedSliceUpdate", "Exit"):
         assert {node.device for node in nodes if node.op == op} == gpus
     assert {node.device for node in nodes if node.op == "FloorDiv"} == {"/device:CPU:0"}
+
+
+def test_a_tile_computes_no_size_behind_its_guard_against_empty_tiles():
+    def function(x):
+        return tf.reduce_max(tf.nn.conv2d(tf.tanh(x), normal(3, 3, 3, 4), 1, "SAME"), -1)
+
+    bench = Bench(function, [F(2, 64, 8, 3)], dynamic=(2, 64), topology=Topology(device_type="gpu"))
+    with forced(RECOMPUTE_ALL):
+        linked = link(bench.run({"x": 1}, tiles={"a0": [1, 4, 1, 1]}).plan, "test")
+    on_gpu = [
+        inner.op
+        for node in linked.nodes
+        if not linked.assigner.is_kept_on_cpu(node)
+        for inner in node.walk()
+    ]
+    assert "StatelessCase" in on_gpu and not {"Pack", "Minimum", "Maximum", "Mul"} & set(on_gpu)
+
+
+def summed_over_tiles(x):
+    return tf.reduce_sum(tf.sin(tf.sin(x)), 1)
+
+
+def adds_a_size_in_a_loop(x):
+    def body(i, total):
+        return i + 1, total * 2 + tf.shape(x, tf.int64)[0]
+
+    return tf.while_loop(lambda i, _: i < 4, body, (0, tf.argmax(x, 1)))[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "sections"),
+    [
+        (summed_over_tiles, {"compile": "on"}, {"tiles": {"a0": [1, 4, 1]}}),
+        (adds_a_size_in_a_loop, {}, {}),
+    ],
+)
+def test_a_loop_ends_if_the_cpu_only_brings_a_size_into_it(function, options, sections):
+    topology = Topology(device_type="gpu", **options)
+    bench = Bench(function, [F(2, 48, 3)], dynamic=() if sections else (2,), topology=topology)
+    with forced(RECOMPUTE_ALL):
+        plan = bench.plan({"x": 1}, **sections)
+    assert "DeepCopy" in {node.op for node in link(plan, "test").nodes}
+    with running(plan, "optimised") as call:
+        assert_close(call(bench.feed, trace=False)[0]["out0"], bench.expected[0])
 
 
 def test_on_a_cluster_of_gpus_each_worker_restores_its_own_blocks(tmp_path, monkeypatch):

@@ -27,6 +27,8 @@ from dtx.tf.graphs import Dependencies
 
 v1 = tf.compat.v1
 
+CAN_PLAN_FOR_GPUS = tf.test.is_built_with_gpu_support()
+
 
 @dataclass
 class In:
@@ -197,7 +199,7 @@ def running(plan, form="linked"):
     """Yields a function from a feed to the joined outputs, the blocks and the bytes that moved.
 
     Bytes are counted only in the form "linked". "optimised" adds Grappler, and "separate" runs the
-    devices' own files.
+    devices' own files. In the other two, what a plan for GPUs keeps on the CPU runs on the host.
     """
     linked, placement = link(plan, "test"), DeviceAssigner("cpu")
     meta_graph = saved_model(linked, plan.model, placement).meta_graphs[0]
@@ -207,8 +209,10 @@ def running(plan, form="linked"):
         del graph_def.node[:]
         graph_def.node.extend(node for file in files.values() for node in file.node)
     sends = Dependencies(graph_def, plan.model.path).needed_sends
+    kept_on_cpu = {node.name for node in linked.nodes if linked.assigner.is_kept_on_cpu(node)}
     for node in graph_def.node if form != "separate" else ():
-        number = 0 if node.name.startswith("host/") else int(re.search(r"\d+$", node.device)[0]) + 1
+        is_on_host = node.name.startswith("host/") or node.name in kept_on_cpu
+        number = 0 if is_on_host else int(re.search(r"\d+$", node.device)[0]) + 1
         node.device = f"/device:CPU:{number}"
     whole, shards = (
         meta_graph.signature_def[name] for name in ("serving_default", "serving_default_shards")
@@ -226,7 +230,7 @@ def running(plan, form="linked"):
         joined, blocks, _ = session.run(
             [*fetches, targets], fed, options, metadata := v1.RunMetadata()
         )
-        if form == "linked":
+        if form == "linked" and not kept_on_cpu:
             _assert_placed_as_named(metadata)
         return joined, blocks, _traced_traffic(metadata)
 

@@ -34,13 +34,6 @@ class NodeInRegion(NamedTuple):
     region_end: DeviceNode
 
 
-class CurrentTile(NamedTuple):
-    """The body of the loop over tiles that is being lowered, and its tile's indices."""
-
-    scope: Scope
-    indices: Mapping[Symbol, Ref]
-
-
 class Context:
     """The tensors, side effects and sizes of one signature, as far as it has been lowered.
 
@@ -79,7 +72,8 @@ class Context:
         self.arrivals: list[NodeInRegion] = []
         self.fallible: list[NodeInRegion] = []
 
-        self.current_tile: CurrentTile | None = None
+        # The current tile's indices, in the loop over tiles that is being lowered.
+        self.tile_indices: Mapping[Symbol, Ref] = {}
         # For each real device, the results of its latest loop over tiles.
         self.last_tile_loop: dict[int, list[DeviceNode]] = defaultdict(list)
 
@@ -186,8 +180,7 @@ class Context:
         if isinstance(symbol, TileSize):
             return self._compute_tile_size(symbol, emitter)
         if isinstance(symbol, TileIndex):
-            assert self.current_tile is not None
-            return self.current_tile.indices[symbol]
+            return self.tile_indices[symbol]
         if symbol.kind == "input":
             return emitter.on(emitter.device, self.graph.top).received(self.input_sizes[symbol])
         anchor = self._anchor_of(symbol)
@@ -208,10 +201,6 @@ class Context:
 
     def _compute_tile_size(self, symbol: TileSize, emitter: Emitter) -> Ref:
         """Emits a named size's formula, once for each iteration or outside all loops."""
-        scope = self.graph.top
-        if self.current_tile and symbol.kind == "tile":
-            scope = self.current_tile.scope
-        emitter = emitter.on(emitter.device, scope)
 
         def formula_of(size: TileSize) -> dims.Dim:
             return size.formulas[self.mesh.index(emitter.device, size.axes)]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dtx.emit import DeviceNode, Emitter, Ref
 from dtx.emit.frames import counted_loop
 from dtx.ir import DType, dims
-from dtx.lowering.device_graphs.context import Context, CurrentTile
+from dtx.lowering.device_graphs.context import Context
 from dtx.lowering.device_graphs.empty_blocks import emit_unless_empty
 from dtx.lowering.device_graphs.kernels import kernel_emitter
 from dtx.lowering.effects.ordering import Gates
@@ -65,13 +65,14 @@ class _DeviceLoop:
         ]
 
         def emit_iteration(body: Emitter, number: Ref, blocks: Sequence[Ref]) -> list[Ref]:
-            self._context.current_tile = CurrentTile(body.scope, self._indices(body, number))
+            body.graph.tile_scope = body.scope
+            self._context.tile_indices = self._indices(body, number)
             tiles = self._emit_body(body, dict(operands))
             written = [
                 _write(body, block, tiles[tile], tile.rank, write)
                 for block, tile, write in zip(blocks, loop.body.results, loop.writes, strict=True)
             ]
-            self._context.current_tile = None
+            body.graph.tile_scope = None
             return written
 
         blocks = counted_loop(outer, count, initial, emit_iteration)
