@@ -147,11 +147,8 @@ class ColocationGroups:
                     yield step, result
 
     def _cannot_be_sent(self, value: Sharded) -> bool:
-        """Whether it is a variable or a list. Tables and copied weights are everywhere."""
-        if value.dtype not in HANDLES or value in self._roots:
-            return False
-        is_list = value.dtype == DType.variant and value in self.flow.producers
-        return is_list or value in self.flow.weights
+        """Whether it is a handle, as of a variable or a list. Tables and copies are everywhere."""
+        return value.dtype in HANDLES and value in self.flow.producers and value not in self._roots
 
     def _find_members(
         self, partners: Container[Placeable], fixed: Container[Placeable]

@@ -242,6 +242,20 @@ def test_a_map_whose_list_is_placed_keeps_all_its_iterations():
     bench.run({"x": 2}, inputs={"a0": ["x", None]}, place={"map/TensorArrayV2_1": {"x": 1}})
 
 
+def test_the_ops_of_a_tf1_array_stay_together():
+    def model(x, order):
+        raw = tf.raw_ops
+        handle, flow = raw.TensorArrayV3(size=1, dtype=tf.float32, dynamic_size=True)
+        for at in range(2):
+            flow = raw.TensorArrayWriteV3(handle=handle, index=order[at], value=x, flow_in=flow)
+        # These indices follow from split items, so the op that takes them cannot be placed.
+        every = tf.range(raw.TensorArraySizeV3(handle=handle, flow_in=flow))
+        return raw.TensorArrayGatherV3(handle=handle, indices=every, flow_in=flow, dtype=tf.float32)
+
+    bench = Bench(model, [F(ROWS, WIDTH), N(2, make=lambda _: [1, 0])])
+    bench.run({"s": 2}, inputs={"a0": ["s", None]}, place={"a1": {"s": 1}})
+
+
 def test_a_placed_tensor_is_assigned_to_a_split_variable():
     def model(x):
         handle = variable(tf.zeros([ROWS, WIDTH]))
