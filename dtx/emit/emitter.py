@@ -28,8 +28,9 @@ _MAX_CACHED_ELEMENTS = 64
 class DeviceGraph:
     """The nodes of all devices and of the host, in the order in which they were added."""
 
-    def __init__(self, mesh: Mesh, has_writes: bool = False) -> None:
+    def __init__(self, mesh: Mesh, has_writes: bool = False, on_gpus: bool = False) -> None:
         self.mesh = mesh
+        self.on_gpus = on_gpus
         # Whether calls change variables, in which case reads must keep their order.
         self.has_writes = has_writes
         self.nodes: list[DeviceNode] = []
@@ -219,15 +220,16 @@ class Emitter:
         return (self.real_device, ((), symbol.dim, DType.int64)) in scope.cache
 
     def _scope_of(self, sizes: Sequence[Dim]) -> Scope:
-        """Where sizes are computed: outside all functions, if they follow from inputs and tiles.
+        """Where sizes are computed: outside all loops and functions, if they follow from inputs.
 
         Devices differ mostly in how they compute their sizes, so this lets them share functions.
-        A function also runs on one device, and on a GPU each size would be a wait for its kernels.
         """
         kinds = {symbol.kind for symbol in dims.symbols(sizes)}
         if kinds <= {"input"}:
             return self.graph.top
-        if kinds <= {"input", "tile"} and self.graph.tile_scope:
+        # In a guard's function, a GPU would compute a tile's sizes itself, and wait for each. On a
+        # CPU they stay there, since oneDNN then fuses a Pad with the convolution after it.
+        if kinds <= {"input", "tile"} and self.graph.tile_scope and self.graph.on_gpus:
             return self.graph.tile_scope
         return self.scope
 

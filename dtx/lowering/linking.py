@@ -70,7 +70,11 @@ def link(plan: Plan, token: str) -> Linked:
 
 
 def _link_once(plan: Plan, token: str, policy: CompilePolicy) -> Linked:
-    graph = DeviceGraph(plan.micro_mesh, has_writes=bool(plan.model.changed_by_calls))
+    graph = DeviceGraph(
+        plan.micro_mesh,
+        has_writes=bool(plan.model.changed_by_calls),
+        on_gpus=plan.topology.device_type == "gpu",
+    )
     handles = declare_resources(graph, plan, token)
     mutex = declare_mutex(graph, token)
     saver = add_saver(graph, plan, handles, mutex)
