@@ -224,12 +224,12 @@ class Emitter:
 
         Devices differ mostly in how they compute their sizes, so this lets them share functions.
         """
-        kinds = {symbol.kind for symbol in dims.symbols(sizes)}
-        if kinds <= {"input"}:
+        if dims.from_inputs(sizes):
             return self.graph.top
         # In a guard's function, a GPU would compute a tile's sizes itself, and wait for each. On a
         # CPU they stay there, since oneDNN then fuses a Pad with the convolution after it.
-        if kinds <= {"input", "tile"} and self.graph.tile_scope and self.graph.on_gpus:
+        is_from_tile = all(symbol.kind in ("input", "tile") for symbol in dims.symbols(sizes))
+        if is_from_tile and self.graph.tile_scope and self.graph.on_gpus:
             return self.graph.tile_scope
         return self.scope
 

@@ -8,7 +8,7 @@ it for ever in the second iteration.
 from collections.abc import Sequence
 
 from dtx.emit import DeviceNode, Ref
-from dtx.ir import Names
+from dtx.ir import INDICES, Names
 from dtx.lowering.tf_devices import DeviceAssigner
 
 
@@ -32,11 +32,15 @@ def with_relayed_invariants(
 
 
 def _relay(invariant: Ref, names: Names) -> DeviceNode:
-    """A copy that waits for each iteration. It is stateful, so Grappler cannot fold it away."""
+    """A copy that waits for each iteration.
+
+    Grappler would fold an Identity of a constant size. DeepCopy is stateful, but takes fewer types.
+    """
     scope = invariant.node.scope
+    op = "DeepCopy" if invariant.dtype in INDICES else "Identity"
     return DeviceNode(
-        name=names.unique(f"{invariant.node.name}/DeepCopy"),
-        op="DeepCopy",
+        name=names.unique(f"{invariant.node.name}/{op}"),
+        op=op,
         device=invariant.device,
         inputs=[invariant],
         attrs={"T": invariant.dtype},

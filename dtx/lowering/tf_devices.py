@@ -8,6 +8,7 @@ from dtx.emit import HOST, DeviceNode
 from dtx.errors import InputError
 from dtx.ir import HANDLES, DType
 from dtx.lowering.dependencies import connected_through
+from dtx.rules.ops.normalization import differs_on_gpu
 from dtx.tf.ops import custom_ops
 from dtx.tf.ops.catalog import kernel_accepts
 from dtx.tf.ops.registry import installed_kernels
@@ -74,6 +75,8 @@ def _unable_to_run_on_gpu(nodes: Sequence[DeviceNode]) -> set[DeviceNode]:
             return False
         stored_types = (node.attrs.get("dtype"), node.attrs.get("element_dtype"))
         if DType.string in (*node.dtypes, *(ref.dtype for ref in node.inputs), *stored_types):
+            return True
+        if differs_on_gpu(node.op, node.attrs):
             return True
         if not any(kernel_accepts(kernel, node.attrs) for kernel in kernels.get(node.op, ())):
             return True

@@ -15,6 +15,7 @@ from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.planning.shardings import Shardings
 from dtx.planning.tiling.reach import ops_to_decompose_for_tiles
+from dtx.rules.ops.normalization import differs_on_gpu
 
 
 class PlacedPrograms(NamedTuple):
@@ -117,5 +118,5 @@ def _ops_to_decompose(resolved: ResolvedSpec, device_type: str) -> set[Node]:
     for function in resolved.functions:
         chosen |= ops_to_decompose_for_tiles(function.function, factors_of, function.tiles)
     if device_type == "gpu":
-        chosen |= {node for node, factors in factors_of.items() if factors.rule.decomposes_on_gpus}
+        chosen |= {node for node in factors_of if differs_on_gpu(node.op, node.attrs)}
     return chosen

@@ -108,8 +108,6 @@ class Rule:
     may_interleave: Collection[Label] = ()
     # `expand` restates the op as simpler ones, which tiles can then go through one by one.
     decomposes: bool = False
-    # On GPUs it is always restated so, since the kernel there gives a tensor another meaning.
-    decomposes_on_gpus: bool = False
     # The functions that `expand` has devices run. They are listed since a step holds only a name.
     emit_hooks: Sequence[EmitHook] = ()
     # The reduction of the `Combine` or the `Carry` that `expand` adds.

@@ -52,6 +52,17 @@ def test_batch_norm_keeps_its_kernels_otherwise(is_training, topology):
     assert kernels == {"FusedBatchNormV3", "FusedBatchNormGradV3"}
 
 
+def test_batch_norm_that_cannot_be_decomposed_runs_on_the_cpu():
+    def function(image, upstream, scale, shape):
+        of_unknown_rank = tf.reshape(upstream, tf.boolean_mask(shape, shape > 0))
+        return normalized_with_gradients(True)(image, of_unknown_rank, scale)
+
+    inputs = [F(5, 3, 3, 4), F(5, 3, 3, 4), F(4), N(4, make=lambda _: [5, 3, 3, 4])]
+    linked = link(Bench(function, inputs, topology=GPUS).run({"x": 1}).plan, "test")
+    (kernel,) = (node for node in linked.nodes if node.op.startswith("FusedBatchNorm"))
+    assert kernel.op == "FusedBatchNormGradV3" and linked.assigner.is_kept_on_cpu(kernel)
+
+
 @pytest.fixture
 def poolings(monkeypatch):
     """Makes the sparse segment ops refuse a result without rows, as on a GPU, and lists them."""

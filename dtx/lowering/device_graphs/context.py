@@ -201,7 +201,8 @@ class Context:
 
     def _compute_tile_size(self, symbol: TileSize, emitter: Emitter) -> Ref:
         """Emits a named size's formula, once for each iteration or outside all loops."""
-        emitter = emitter.on(emitter.device, self.graph.tile_scope or self.graph.top)
+        loop_scope = self.graph.tile_scope if symbol.kind == "tile" else None
+        emitter = emitter.on(emitter.device, loop_scope or self.graph.top)
 
         def formula_of(size: TileSize) -> dims.Dim:
             return size.formulas[self.mesh.index(emitter.device, size.axes)]

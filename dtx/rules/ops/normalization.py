@@ -1,8 +1,8 @@
 """Softmax, cross-entropy and batch normalisation. Along a split dimension, only statistics move."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, dims, requirements
@@ -158,15 +158,21 @@ def _moving_average(op: Expansion, old: Sharded, new: Sharded, factor: float) ->
     return op.apply("AddV2", kept, added)
 
 
+def differs_on_gpu(op: str, attrs: Mapping[str, Any]) -> bool:
+    """Whether an op must stay off its GPU kernel: it is decomposed, or else runs on the CPU.
+
+    In training, a batch normalisation's kernel there passes `rsqrt(variance + epsilon)` to that of
+    its gradient, and not the variance. That would be wrong if only one of them were decomposed.
+    """
+    return op.startswith("FusedBatchNorm") and bool(attrs["is_training"])
+
+
 @rule("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", Trait.MISHANDLES_EMPTY)
 def batch_norm(node: Node) -> Rule:
     """The operands are the image, the scale, the offset, and the running mean and variance.
 
     The results are the image, the new running mean and variance, the mean and the variance that
     the gradient uses, and in V3 some scratch space.
-
-    In training, the GPU kernels pass `rsqrt(variance + epsilon)` to the gradient in place of that
-    variance. So neither op may use its kernel there, in case the other is decomposed.
     """
     channels = _Channels(node)
     is_training = node.attrs["is_training"]
@@ -218,7 +224,6 @@ def batch_norm(node: Node) -> Rule:
         expand_if_split=channels.other_dims,
         expand=expand,
         decomposes=is_training,
-        decomposes_on_gpus=is_training,
         emit_hooks=[only_image],
         fails_on_empty=True,
     )
@@ -273,6 +278,5 @@ def batch_norm_gradient(node: Node) -> Rule:
         expand_if_split=channels.other_dims,
         expand=expand,
         decomposes=True,
-        decomposes_on_gpus=node.attrs["is_training"],
         fails_on_empty=True,
     )
