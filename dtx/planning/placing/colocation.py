@@ -147,7 +147,7 @@ class ColocationGroups:
                     yield step, result
 
     def _cannot_be_sent(self, value: Sharded) -> bool:
-        """Whether it is a handle, as of a variable or a list. Tables and copies are everywhere."""
+        """Whether it is a handle. Shared tables and copied weights are on every device."""
         return value.dtype in HANDLES and value in self.flow.producers and value not in self._roots
 
     def _find_members(

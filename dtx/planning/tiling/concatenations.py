@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dtx.ir import DType, dims
+from dtx.planning.tiling.ops import TileableOp
 from dtx.planning.tiling.tile_expansion import TiledOp
 from dtx.rules import Trait, has
 from dtx.sharding import CostModel, IndexRun, Reducer
@@ -121,7 +122,7 @@ def _match(op: TiledOp, concatenation: TiledOp) -> _Product | None:
     for dim, (label, *_), _, _ in op.input_factors[own]:
         total = joined.dims[dim]
         lengths = [length or 0 for length in dims.static([part.dims[dim] for part in parts])]
-        if 0 in lengths or sum(lengths) != total or not _is_summed(op, label):
+        if 0 in lengths or sum(lengths) != total or not _is_summed(op.op, label):
             continue
         found = [[each for each in tensor if label in each.labels] for tensor in op.input_factors]
         fills_its_dims = all(each.sizes == (total,) for each in itertools.chain(*found))
@@ -131,10 +132,9 @@ def _match(op: TiledOp, concatenation: TiledOp) -> _Product | None:
     return None
 
 
-def _is_summed(op: TiledOp, label: Label) -> bool:
-    """Whether the step has all of a label, and would give a partial sum for any range of it."""
-    factors = op.op.factors
-    rule = factors.rule
-    undivided = (*factors.unsplit, *rule.routed, *rule.untiled, *rule.expand_if_split)
-    is_whole = label not in undivided and not op.op.expanded.assignment.get(label)
-    return is_whole and rule.reduce.get(label) == Reducer.ADD and not op.op.is_kept(label)
+def _is_summed(op: TileableOp, label: Label) -> bool:
+    """Whether each device has all of a label, and any range of it would give a partial sum."""
+    rule = op.factors.rule
+    if op.expanded.assignment.get(label) or label in rule.expand_if_split or op.is_kept(label):
+        return False
+    return op.can_divide(label) and rule.reduce[label] == Reducer.ADD

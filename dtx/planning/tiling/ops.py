@@ -58,17 +58,19 @@ class TileableOp:
     def is_kept(self, label: Label) -> bool:
         return any(label in labels_of(tensor) for tensor in self.factors.results)
 
+    def can_divide(self, label: Label) -> bool:
+        """Whether the rule lets tiles divide a label: the results have it, or it is reduced."""
+        rule = self.factors.rule
+        if label in (*self.factors.unsplit, *rule.routed, *rule.untiled):
+            return False
+        return self.is_kept(label) or rule.reduce.get(label) not in (None, Reducer.PICK)
+
     def checked(self, extent: LabelExtent | None) -> LabelExtent:
         """The extent in the form that the rule needs. Raises CannotTile if it cannot be divided."""
-        factors = self.factors
-        rule = factors.rule
-        if extent is None or extent.label in (*factors.unsplit, *rule.routed, *rule.untiled):
+        if extent is None or not self.can_divide(extent.label):
             raise CannotTile(NEEDS_ALL)
         label = extent.label
-        is_contiguous = label in factors.contiguous
-        if not self.is_kept(label) and rule.reduce.get(label) in (None, Reducer.PICK):
-            raise CannotTile(NEEDS_ALL)
-        if not is_contiguous:
+        if label not in self.factors.contiguous:
             return extent
         if self.checks_values or extent.outer != 1:
             raise CannotTile(NEEDS_ALL)

@@ -296,7 +296,7 @@ def _accumulator_type(dtype: DType) -> DType:
 def _pool_sorted(
     device: Local, kind: str, table: Ref, ids: Ref, segments: Ref, num_segments: Ref | Dim
 ) -> Ref:
-    """The GPU kernel refuses to give no rows, so there it gives a spare one to an empty block."""
+    """The GPU kernel refuses zero segments. So there it gets at least one, which is sliced off."""
 
     def pooled(count: Ref | Dim) -> Ref:
         return device.op(f"SparseSegment{kind}WithNumSegments", table, ids, segments, count)
