@@ -11,7 +11,7 @@ import numpy as np
 
 from dtx.emit.nodes import HOST, NO_FAILURE, DeviceNode, Ref, Scope, constant_key, device_prefix
 from dtx.emit.opdefs import type_op
-from dtx.ir import DType, Names, Node, Requirement, dims
+from dtx.ir import QUANTIZED, DType, Names, Node, Requirement, dims
 from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
 from dtx.ir.requirements import SHOWN
 from dtx.sharding import IndexRun, Mesh
@@ -289,7 +289,14 @@ class Emitter:
         return refs[0] if len(refs) == 1 else self.op("ConcatV2", *refs, dim)
 
     def split(self, ref: Ref, sizes: Sequence[Dim], dim: int = 0) -> list[Ref]:
+        if ref.dtype in QUANTIZED:
+            parts = self.split(self._as_integers(ref), sizes, dim)
+            return [self.op("Bitcast", part, type=ref.dtype) for part in parts]
         return self.ops("SplitV", ref, self.ints(sizes, DType.int64), dim, num_split=len(sizes))
+
+    def _as_integers(self, quantized: Ref) -> Ref:
+        """The same bits in a plain type. SplitV and Slice lack kernels for some quantised ones."""
+        return self.op("Bitcast", quantized, type=DType[quantized.dtype.numpy.name])
 
     def shifted(self, ref: Ref, amount: Dim) -> Ref:
         """Adds an amount to a tensor of indices, or cancels an earlier shift by its negative.
@@ -325,6 +332,9 @@ class Emitter:
         """Slices a run of local indices from each dimension in `runs`. The others are kept."""
         if not runs:
             return ref
+        if ref.dtype in QUANTIZED:
+            selected = self.select(self._as_integers(ref), rank, runs)
+            return self.op("Bitcast", selected, type=ref.dtype)
         if rank > _MAX_SLICE_RANK:
             for dim, run in runs.items():
                 ref = self._select_along(ref, dim, run)

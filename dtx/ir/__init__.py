@@ -5,7 +5,7 @@
 
 from dtx.ir.attrs import RawAttr, ShapeAttr
 from dtx.ir.dims import Count, Dim, Shape
-from dtx.ir.dtypes import FLOATS, HALVES, HANDLES, INDICES, INTEGERS, DType
+from dtx.ir.dtypes import FLOATS, HALVES, HANDLES, INDICES, INTEGERS, QUANTIZED, DType
 from dtx.ir.graph import Effect, Graph, Node, PartialShape, Value, constant_node
 from dtx.ir.locality import Locality, Span
 from dtx.ir.model import Function, Model, Weight

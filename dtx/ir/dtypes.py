@@ -64,6 +64,7 @@ class DType(enum.Enum):
 FLOATS = frozenset(dtype for dtype in DType if "float" in dtype.name)
 HALVES = frozenset({DType.float16, DType.bfloat16})
 INTEGERS = frozenset(dtype for dtype in DType if dtype.name.startswith(("int", "uint")))
+QUANTIZED = frozenset(dtype for dtype in DType if dtype.name.startswith("q"))
 INDICES = frozenset({DType.int32, DType.int64})
 HANDLES = frozenset({DType.resource, DType.variant})
 

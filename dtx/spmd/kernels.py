@@ -77,6 +77,7 @@ class Primitive(enum.Enum):
     UNSTACK = "TensorListFromTensor"
     READ = "ReadVariableOp"
     ASSIGN = "AssignVariableOp"
+    TEMPORARY = "VarHandleOp"  # a new variable that holds the operand
 
 
 Kernel: TypeAlias = ByRule | RunReplicated | Constant | Check | BlockSize | Slice | Primitive

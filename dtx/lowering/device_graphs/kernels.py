@@ -90,6 +90,8 @@ def _emit_primitive(
     if kernel is Primitive.ASSIGN:
         emitter.stateful(emitter.typed_node(op, *operands))
         return []
+    if kernel is Primitive.TEMPORARY:
+        return [_temporary_variable(emitter, operands[0])]
     result = step.outputs[0]
     if kernel is Primitive.READ:
         return [Ref(emitter.stateful(emitter.typed_node(op, *operands, dtype=result.dtype)))]

@@ -1,18 +1,24 @@
-"""Fold explicit padding, and TF1's form of a dilation, into the `Conv2D` itself.
+"""Fold explicit padding, and TF1's form of a dilation, into the convolution itself.
 
 Split by rows, a `Pad` shifts the blocks and so moves data, and the convolution then exchanges halos
 again. `SpaceToBatchND` and `BatchToSpaceND` move far more. Fused, one halo exchange serves.
 
     y = Conv2D(Pad(x, p), w)                              ->    y = Conv2D(x, w) with padding p
     y = BatchToSpaceND(Conv2D(SpaceToBatchND(x, d), w))   ->    y = Conv2D(x, w) with dilation d
+
+The second also holds for a depthwise convolution.
 """
 
 from collections.abc import Container
 from typing import NamedTuple
 
-from dtx.ir import Dim, Function, Graph, Node, Value
+from dtx.ir import Dim, Function, Graph, Node, Value, dims
 from dtx.ir.editing import Users, mutate, remove_nodes
 from dtx.passes.context import PassContext
+from dtx.rules.ops.convolution import DILATED_DEPTHWISE
+
+# For each kind of convolution, the op that also pads and dilates.
+_FUSED = {"Conv2D": "Conv2D", "DepthwiseConv2dNative": DILATED_DEPTHWISE}
 
 
 class _Match(NamedTuple):
@@ -38,7 +44,8 @@ def fuse_into_convolutions(function: Function, context: PassContext) -> None:
                 "explicit_paddings": match.paddings,
                 "dilations": match.dilations,
             }
-            mutate(node, "Conv2D", [match.first.inputs[0], match.convolution.inputs[1]], attrs)
+            operands = [match.first.inputs[0], match.convolution.inputs[1]]
+            mutate(node, _FUSED[match.convolution.op], operands, attrs)
             fused |= {match.first, match.convolution} - {node}
     if fused:
         remove_nodes(graph, fused)
@@ -53,7 +60,7 @@ class _Matcher:
         self._pinned = pinned
 
     def padded(self, node: Node) -> _Match | None:
-        if not _is_unpadded_convolution(node):
+        if node.op != "Conv2D" or not _is_unpadded_convolution(node):
             return None
         pad = self._fusible_producer(node, "Pad")
         if pad is None:
@@ -67,7 +74,7 @@ class _Matcher:
     def dilated(self, node: Node) -> _Match | None:
         if node.op != "BatchToSpaceND":
             return None
-        convolution = self._fusible_producer(node, "Conv2D")
+        convolution = self._fusible_producer(node, *_FUSED)
         if convolution is None or not _is_unpadded_convolution(convolution):
             return None
         if {*convolution.attrs["strides"], *convolution.attrs["dilations"]} != {1}:
@@ -76,31 +83,37 @@ class _Matcher:
         if to_batch is None:
             return None
 
-        # For a dynamic size, only SpaceToBatchND itself can check that the dilation divides it.
-        image_shape = to_batch.inputs[0].static_shape
-        if image_shape is not None and None in image_shape[1:3]:
-            return None
         dilations = _known(to_batch.inputs[1])
         paddings = _known(to_batch.inputs[2])
         crops = _known(node.inputs[2])
         if len(dilations) != 2 or dilations != _known(node.inputs[1]) or not paddings or not crops:
             return None
+        if not _divides_evenly(to_batch.inputs[0], dilations, paddings):
+            return None
         net_paddings = [padding - crop for padding, crop in zip(paddings, crops, strict=True)]
         return _Match(to_batch, convolution, [0, 0, *net_paddings, 0, 0], [1, *dilations, 1])
 
-    def _fusible_producer(self, node: Node, op: str) -> Node | None:
-        """The producer of a node's first operand, if it is an `op` that nothing else needs."""
+    def _fusible_producer(self, node: Node, *ops: str) -> Node | None:
+        """The producer of a node's first operand, if it is of these and nothing else needs it."""
         value = node.inputs[0]
-        if value.producer is None or value.producer.op != op:
+        if value.producer is None or value.producer.op not in ops:
             return None
         is_private = self._users.count(value) == 1 and value not in self._pinned
         return value.producer if is_private else None
 
 
 def _is_unpadded_convolution(node: Node) -> bool:
-    if node.op != "Conv2D":
+    if node.op not in _FUSED:
         return False
     return bool(node.attrs["padding"] == "VALID" and node.attrs["data_format"] == "NHWC")
+
+
+def _divides_evenly(image: Value, dilations: list[Dim], paddings: list[Dim]) -> bool:
+    """Whether SpaceToBatchND is sure to accept an image. Otherwise it must stay, to check that."""
+    if image.shape is None:
+        return True
+    padded = [image.dims[1] + sum(paddings[:2]), image.dims[2] + sum(paddings[2:])]
+    return None not in map(dims.quotient, padded, dilations)
 
 
 def _known(value: Value) -> list[Dim]:

@@ -61,6 +61,15 @@ class Site:
             if operand.dtype == DType.resource
         }
 
+    def labelled_tensors(self) -> list[tuple[list[DimFactors], Sharding]]:
+        """The labelled dimensions of each operand and result, with the sharding that it has."""
+        tensors = [
+            (dim_factors, self.operand_shardings[position])
+            for position, dim_factors in enumerate(self.factors.operands)
+            if dim_factors
+        ]
+        return [*tensors, *zip(self.factors.results, self.result_shardings, strict=False)]
+
 
 @dataclass(frozen=True)
 class Alternative:
@@ -190,15 +199,26 @@ class Expander:
             for position, dim_factors in enumerate(site.factors.operands)
             if dim_factors is not None
         )
-        return reads_split_operand and not any(self._candidates(site))
+        # To gather an update for a replicated variable is what the variable's layout asks for.
+        follows_a_split = any(
+            site.factors.to_assignment(dim_factors, sharding, self._mesh)
+            for dim_factors, sharding in site.labelled_tensors()
+        )
+        return reads_split_operand and not follows_a_split
 
     def fits_variables(self, site: Site) -> bool:
         """Whether the op can work on its variables as they are split."""
+        return not self.misfit_variables(site)
+
+    def misfit_variables(self, site: Site) -> dict[int, Sharding | None]:
+        """By position, the sharding that the op needs of each variable that has another."""
         assignment = without_axes(self._assignment_of_variables(site), site.forbidden_axes)
         needed = self._needed_shardings(site, assignment)
-        return all(
-            needed[position] == handle.sharding for position, handle in site.resources.items()
-        )
+        return {
+            position: needed[position]
+            for position, handle in site.resources.items()
+            if needed[position] != handle.sharding
+        }
 
     def _assignment_of_variables(self, site: Site) -> Assignment:
         """The splits that the op must use, because a variable cannot change its sharding."""
@@ -222,12 +242,7 @@ class Expander:
         variable_labels = {
             label for position in site.resources for label in _labels_of(factors.operands[position])
         }
-        tensors = [
-            (dim_factors, site.operand_shardings[position])
-            for position, dim_factors in enumerate(factors.operands)
-            if dim_factors
-        ]
-        tensors += zip(factors.results, site.result_shardings, strict=False)
+        tensors = site.labelled_tensors()
         proposals = [
             _without_labels(
                 factors.to_assignment(dim_factors, sharding, self._mesh), variable_labels

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from dtx.ir import DType, Effect, Node, Value
+from dtx.planning.partition.variable_copies import assign_variable, read_variable
 from dtx.rules import Trait, has
 from dtx.sharding import MICRO, Sharding
 from dtx.spmd import (
     Broadcast,
     Compute,
-    Primitive,
     ProgramBuilder,
     RunReplicated,
     Sharded,
@@ -74,7 +74,7 @@ class FallbackExpander:
 
         inputs = list(operands)
         for position in copied:
-            inputs[position] = self._read_variable(node, operands[position])
+            inputs[position] = read_variable(builder, node, operands[position])
         inputs = [replicate(builder, value) for value in inputs]
         results = [with_sharding(value, Sharding.replicated(value.rank)) for value in node.outputs]
         updated_copies = [replace(inputs[position]) for position in written]
@@ -94,7 +94,7 @@ class FallbackExpander:
 
         for position, updated in zip(written, updated_copies, strict=True):
             everywhere = self._broadcast(node, updated) if once else updated
-            self._assign_variable(node, operands[position], everywhere)
+            assign_variable(builder, node, operands[position], everywhere)
         return [self._broadcast(node, result) for result in results] if once else results
 
     def _variables_to_copy(self, node: Node, operands: Sequence[Sharded]) -> list[int]:
@@ -124,18 +124,6 @@ class FallbackExpander:
         self._before_broadcast[copy] = value
         self._builder.add(Broadcast(node, [value], [copy], tuple(self._builder.mesh)))
         return copy
-
-    def _read_variable(self, node: Node, handle: Sharded) -> Sharded:
-        assert handle.content_dtype is not None
-        name = f"{node.name}/read"
-        value = Sharded(name, handle.content_dtype, handle.shape, node, sharding=handle.sharding)
-        self._builder.add(Compute(node, [handle], [value], Primitive.READ, effect=Effect.READS))
-        return value
-
-    def _assign_variable(self, node: Node, handle: Sharded, value: Sharded) -> None:
-        block = self._builder.relayout(value, handle.sharding)
-        step = Compute(node, [handle, block], [], Primitive.ASSIGN, effect=Effect.WRITES)
-        self._builder.add(step)
 
 
 def _runs_on_one_device(node: Node, operands: Sequence[Sharded]) -> bool:

@@ -35,6 +35,7 @@ from dtx.planning.partition.fallback import (
 from dtx.planning.partition.maps import find_sharded_maps
 from dtx.planning.partition.policies import Usage, must_stay_unsplit
 from dtx.planning.partition.reductions import is_reduce_scatter
+from dtx.planning.partition.sharded_updates import is_elementwise_update, update_through_copies
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.shardings import Shardings
 from dtx.rules import Trait, has
@@ -210,6 +211,8 @@ class Partitioner:
             return [operands[0]]
         site = self._site(node, factors, operands)
         if node.effect and not self._expander.fits_variables(site):
+            if is_elementwise_update(site):
+                return update_through_copies(self._builder, self._expander, site)
             reason = "it cannot work on its variables as they are split"
             return self._fallback.run(node, operands, reason)
         if self._usage.is_read_once(node):

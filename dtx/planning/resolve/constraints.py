@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import HANDLES, Function, Node, Value
+from dtx.ir import HANDLES, Function, Node, Span, Value, dims
 from dtx.planning.cost.timing import expected_runs
 from dtx.rules import Trait, has
 from dtx.rules.binding import bind
@@ -181,7 +181,14 @@ class _Collector:
 
     def _add_row_hint(self, node: Node, operand: Value, result: Value) -> None:
         """Suggests that a result's first dimension be split like an operand's, of whatever size."""
-        self._add_hint(node, operand, result, Rule([_label_rows(operand)], [_label_rows(result)]))
+        entries = _label_rows(result)
+        rule = Rule([_label_rows(operand)], [entries])
+        rows = operand.dims[0]
+        per_row = dims.quotient(result.dims[0], rows)
+        if per_row is not None and per_row not in (0, 1) and not dims.count_of(rows):
+            # The results for one row stay together, as the crops of one image do.
+            rule.results = [[rule.label_span(0, Span(rows, per_row)), *entries[1:]]]
+        self._add_hint(node, operand, result, rule)
 
     def _add_hint(self, node: Node, operand: Value, result: Value, rule: Rule) -> None:
         hint = Node(node.name, node.op, [operand], outputs=[result])

@@ -18,7 +18,7 @@ from dtx.rules.declaration import (
 from dtx.rules.expansion import EmitHook, ExpandHook, Expansion, Local
 from dtx.rules.helpers.grouped_convolution import Groups
 from dtx.rules.helpers.operands import elements, rebuilt
-from dtx.rules.helpers.windows import Geometry
+from dtx.rules.helpers.windows import Geometry, overhang
 from dtx.rules.traits import Trait, mark
 from dtx.sharding import Reducer
 from dtx.spmd import Label, Sharded
@@ -31,6 +31,9 @@ _EQUIVALENT_WITH_SIZES = {
     "Conv3DBackpropInput": "Conv3DBackpropInputV2",
     "Conv3DBackpropFilter": "Conv3DBackpropFilterV2",
 }
+
+# A depthwise convolution with a dilation, which TensorFlow's own CPU kernel would ignore.
+DILATED_DEPTHWISE = "DepthwiseConv2dNativeDilated"
 
 # For an empty operand, oneDNN gives a result of the operand's shape.
 mark("Conv2D* Conv3D* DepthwiseConv2dNative*", Trait.MISHANDLES_EMPTY)
@@ -174,6 +177,36 @@ def convolution(node: Node) -> Rule:
     operands = [conv.input_labels, conv.filter_labels]
     return conv.rule(
         operands, conv.output_labels, summed=["in"], emit=emit, expand=expand, windowed=windowed
+    )
+
+
+@rule(DILATED_DEPTHWISE, Trait.INTERNAL)
+def dilated_depthwise(node: Node) -> Rule:
+    """Each device takes one halo, and then writes the dilation as the model did: it moves the
+    phases of its block into the batch, convolves, and moves them back.
+    """
+    conv = _Convolution(node, node.inputs[0].dims, node.inputs[1].dims)
+    dilations = node.attrs["dilations"][1:3]
+
+    def by_phases(device: Local) -> Ref:
+        paddings = []
+        crops: list[list[Dim]] = []
+        for (dim, span), dilation in zip(conv.spans(device).items(), dilations, strict=True):
+            before, after = overhang(span, conv.windows[dim].size)
+            to_multiple = -span.count % dilation
+            paddings.append([before, after + to_multiple])
+            crops.append([0, to_multiple])
+        phases = device.op("SpaceToBatchND", device.inputs[0], dilations, paddings)
+        attrs = {**conv.unpadded_attrs, "dilations": [1] * 4}
+        output = device.like_origin("DepthwiseConv2dNative", [phases, device.inputs[1]], attrs)
+        return device.op("BatchToSpaceND", Ref(output), dilations, crops)
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        return op.local(by_phases, [conv.fetch_image(op, op.operands[0]), op.operands[1]])
+
+    operands = [conv.input_labels, conv.filter_labels]
+    return conv.rule(
+        operands, conv.output_labels, summed=[], emit=by_phases, expand=expand, windowed=by_phases
     )
 
 

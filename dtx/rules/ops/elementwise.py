@@ -46,8 +46,9 @@ _BROADCASTING = """
     SquaredDifference Sub TruncateDiv TruncateMod Xdivy Xlog1py Xlogy Zeta
 """
 _SAME_SHAPE = """
-    AddN ApproximateEqual Betainc ClipByValue EluGrad InvGrad LeakyReluGrad ReciprocalGrad Relu6Grad
-    ReluGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad StringJoin TanhGrad
+    AddN ApproximateEqual Betainc ClipByValue EluGrad FakeQuantWithMinMaxArgsGradient InvGrad
+    LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad
+    SoftsignGrad SqrtGrad StringJoin TanhGrad
 """
 _BROADCASTING_OPS = frozenset(_BROADCASTING.split())
 _DIVISIONS = ("Div", "FloorDiv", "FloorMod", "Mod", "RealDiv", "TruncateDiv", "TruncateMod")

@@ -20,12 +20,6 @@ _STATELESS_EQUIVALENTS = {
     "RandomStandardNormal": "StatelessRandomNormal",
     "TruncatedNormal": "StatelessTruncatedNormal",
 }
-_STATELESS = """
-    StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformFullInt
-    StatelessRandomUniformV2 StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2
-    StatelessRandomNormal StatelessRandomNormalV2
-    StatelessTruncatedNormal StatelessTruncatedNormalV2
-"""
 # The shapes of the results of the ops that give a generator's state.
 _STATE_SHAPES: dict[str, list[list[int]]] = {
     "StatelessRandomGetKeyCounter": [[1], [2]],
@@ -43,9 +37,9 @@ mark("*CandidateSampler SampleDistortedBoundingBox*", Trait.RANDOM)
 mark("FractionalAvgPool FractionalMaxPool", Trait.RANDOM | Trait.PICKS_SEEDS)
 
 
-@rule(_STATELESS, Trait.SHAPE_ONLY)
-def stateless(node: Node) -> Rule:
-    """Each device draws the full tensor, since only that gives the original's numbers."""
+@rule("StatelessTruncatedNormal StatelessTruncatedNormalV2", Trait.SHAPE_ONLY)
+def stateless_truncated(node: Node) -> Rule:
+    """Each device draws the full tensor, since the op rejects a varying number of samples."""
     return Rule([], [[Unsplit(size) for size in elements(node.inputs[0])]])
 
 

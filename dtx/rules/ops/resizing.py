@@ -1,5 +1,5 @@
-"""Resizing and cropping images. Along a split dimension, each device fetches the rows that it
-interpolates between.
+"""Resizing images. Along a split dimension, each device fetches the rows that it interpolates
+between.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,20 +12,15 @@ from numpy.typing import NDArray
 from dtx.emit import Ref
 from dtx.ir import Dim, DType, Node, Requirement, dims, requirements
 from dtx.rules.declaration import UNSPLIT, UNUSED, Dims, Entry, Resized, Rule, Unsplit, rule
-from dtx.rules.expansion import Expansion, Local, with_own_shape
+from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers.exact_floats import EXACT_ON_FLOATS
 from dtx.rules.helpers.operands import elements, rebuilt
 from dtx.rules.ops.rearranging import fetch_for_blocks
-from dtx.sharding import IndexRun, Reducer
+from dtx.sharding import IndexRun
 from dtx.spmd import Sharded
 
 _SPATIAL = (1, 2)
 _EXACT_CENTRES = 2**23  # Below this index, float32 holds `index + 0.5` exactly.
-# The labels of the tensors of CropAndResize and its gradients.
-_IMAGES: Dims = [UNSPLIT, UNSPLIT, UNSPLIT, "channel"]
-_CROPS: Dims = ["box", UNSPLIT, UNSPLIT, "channel"]
-_BOXES: Dims = ["box", UNSPLIT]
-_BOX_INDICES: Dims = ["box"]
 
 _NUMPY_OPS = EXACT_ON_FLOATS | {"Minimum": np.minimum, "Maximum": np.maximum}
 
@@ -288,35 +283,3 @@ def resize_unsplit_images(node: Node) -> Rule:
     """Only the batch and the channels are split."""
     result: Dims = [0, *map(Unsplit, elements(node.inputs[1])), 3]
     return Rule([[0, UNSPLIT, UNSPLIT, 3]], [result], fails_on_empty=True, may_fail=True)
-
-
-@rule("CropAndResize")
-def crop(node: Node) -> Rule:
-    """A box may lie in any image, so each device needs all the images."""
-    crops: Dims = ["box", *map(Unsplit, elements(node.inputs[3])), "channel"]
-    return Rule([_IMAGES, _BOXES, _BOX_INDICES], [crops], fails_on_empty=True, may_fail=True)
-
-
-@rule("CropAndResizeGradBoxes")
-def crop_gradient_of_boxes(_: Node) -> Rule:
-    return Rule(
-        [_CROPS, _IMAGES, _BOXES, _BOX_INDICES],
-        [["box", Unsplit(4)]],
-        reduce={"channel": Reducer.ADD},
-        fails_on_empty=True,
-        may_fail=True,
-    )
-
-
-@rule("CropAndResizeGradImage")
-def crop_gradient_of_images(node: Node) -> Rule:
-    shape = elements(node.inputs[3])
-    return Rule(
-        [_CROPS, _BOXES, _BOX_INDICES, rebuilt(node.inputs[3])],
-        [[*map(Unsplit, shape[:3]), "channel"]],
-        sizes={"channel": shape[3]},
-        reduce={"box": Reducer.ADD},
-        emit=with_own_shape(3),
-        fails_on_empty=True,
-        may_fail=True,
-    )

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from dtx.emit import Operand, Ref
+from dtx.emit import Emitter, Operand, Ref
+from dtx.emit.functional import if_positive
 from dtx.ir import (
     INDICES,
     Dim,
@@ -24,6 +26,7 @@ from dtx.rules.helpers.operands import elements, integers, labels, named, rebuil
 from dtx.rules.helpers.routing import (
     Router,
     checked_indices,
+    coordinate_count,
     locality_of,
     shift_indices,
     table_span,
@@ -200,7 +203,7 @@ def scatter_nd(node: Node) -> Rule:
 @rule("ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdMin ResourceScatterNdMax")
 @rule("ResourceScatterNdUpdate")
 def scatter_into(node: Node) -> Rule:
-    """Each device needs all the indices, unless those of each row name only that row."""
+    """Each device needs all the indices, unless they are known to point into its own rows."""
     target, indices, updates = node.inputs
     depth = _index_depth(indices)
     own_rows = _span_of_own_rows(node, 1, target.dims[0]) if target.rank else None
@@ -230,7 +233,52 @@ def scatter_into(node: Node) -> Rule:
         entries[0] = declared.label_span(0, own_rows)
         index_labels = [*entries, UNSPLIT]
     declared.operands = [labels(target), index_labels, [*entries, *labels(target)[depth:]]]
+    if own_rows is None and node.outputs and indices.rank == 2 and not node.compiled:
+        _keep_local_updates(declared, node, depth)
     return declared
+
+
+def _keep_local_updates(declared: Rule, node: Node, depth: int) -> None:
+    """Lets updates stay with their rows where a `Locality` ties them to those, as it does the
+    tokens that `Where` has chosen for an expert. Any that point elsewhere are routed.
+    """
+    target, indices, updates = node.inputs
+    span, are_local = table_span(node)
+    if not are_local or updates.rank != 1 + target.rank - depth:
+        return
+    assert indices.locality is not None
+    if coordinate_count(indices.locality) != depth:
+        return
+    router = Router(0, span)
+
+    def own_rows(device: Local) -> list[Ref]:
+        def scatter(inner: Emitter) -> list[Ref]:
+            start = router.owned_indices(device).start
+            local = replace(device, **vars(inner))
+            return local.with_operands({1: shift_indices(local, device.inputs[1], -start, depth)})
+
+        # The kernel takes no indices, but not empty updates for some.
+        update_size = dims.product(device.operand_shape(2)[1:])
+        return if_positive(device, update_size, scatter, lambda _: [device.inputs[0]])
+
+    def expand(op: Expansion) -> Sequence[Sharded]:
+        shared_axes = router.shared_axes(op, op.operands[1])
+        tensors: Sequence[Sharded] = [op.operands[1], op.operands[2]]
+        if tensors[0].sharding.axes != shared_axes:
+            tensors = [op.split_rows(tensor, shared_axes) for tensor in tensors]
+        if op.axes(0):
+            tensors = router.deliver(op, *tensors, is_vector=True).tensors
+        return op.local(own_rows, [op.operands[0], *tensors], fails_on_empty=False)
+
+    rows = [declared.label_span(0, span), *labels(target)[1:]]
+    declared.operands = [rows, ["entry", UNSPLIT], ["entry", *rows[depth:]]]
+    declared.results = [rows]
+    declared.unsplit = [*declared.unsplit, *range(1, depth)]
+    declared.routed = [0]
+    declared.indexes_locally = True
+    declared.expand_if_split = ["entry"]
+    declared.expand = expand
+    declared.emit_hooks = [router.owners, own_rows]
 
 
 @rule("ResourceScatterAdd ResourceScatterSub ResourceScatterMul ResourceScatterDiv")

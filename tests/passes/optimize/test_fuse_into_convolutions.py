@@ -45,3 +45,20 @@ def test_space_to_batch_becomes_a_dilation():
           return y
     """
     assert rewritten(fuse_into_convolutions, before, shapes=True) == text(after)
+
+
+def test_a_depthwise_convolution_is_dilated_too_unless_a_size_is_still_to_be_checked():
+    before = f"""
+        graph(x: float32[1, 8, 8, 3], w: float32[3, 3, 3, 1])
+          steps: int32 = Const([2, 2])
+          none: int32 = Const([[0, 0], [0, 0]])
+          spread: float32 = SpaceToBatchND(x, steps, none)
+          c: float32 = DepthwiseConv2dNative(spread, w) {{{CONVOLUTION}}}
+          y: float32 = BatchToSpaceND(c, steps, none)
+          return y
+    """
+    fused = "y: float32[1, 4, 4, 3] = DepthwiseConv2dNativeDilated(x, w)"
+    assert fused in rewritten(fuse_into_convolutions, before, shapes=True)
+
+    dynamic = before.replace("x: float32[1, 8,", "x: float32[1, None,")
+    assert "SpaceToBatchND" in rewritten(fuse_into_convolutions, dynamic, shapes=True)

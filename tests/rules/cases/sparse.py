@@ -183,12 +183,6 @@ def routed(stitch):
     return function
 
 
-def cropped(boxes, images, which):
-    crops = tf.image.crop_and_resize(images, boxes, which, [2, 3])
-    back = op("CropAndResizeGradImage", T=tf.float32)(crops, boxes, which, tf.shape(images))
-    return crops, back, op("CropAndResizeGradBoxes")(crops, images, boxes, which)
-
-
 def filled(ids):
     return op("SparseFillEmptyRows")(*components(sparse(ids)), tf.constant(3, tf.int64))
 
@@ -380,9 +374,6 @@ CASES = [
         [F(7, 5), N(7, high=3)],
     ),
     Case("map_fn", "ff", lambda x: tf.map_fn(tf.tanh, x), [F(7, 5)]),
-    Case(
-        "crops", "pw", cropped, [F(7, 4, low=0, high=1), F(2, 5, 5, 3), N(7, high=2)], dynamic=(7,)
-    ),
     Case(
         "searchsorted",
         "fw",

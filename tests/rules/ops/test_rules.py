@@ -3,10 +3,10 @@ import os
 import pytest
 
 from dtx.rules import supported_ops
-from tests.rules.cases import elementwise, movement, reduction, sparse, state, windows, xla
+from tests.rules.cases import elementwise, media, movement, reduction, sparse, state, windows, xla
 from tests.support.harness import build, sweep
 
-MODULES = (elementwise, reduction, windows, movement, state, xla, sparse)
+MODULES = (elementwise, reduction, windows, movement, state, xla, sparse, media)
 CASES = [case for module in MODULES for case in module.CASES]
 ROUNDS = int(os.environ.get("DTX_SWEEP_ROUNDS", "2"))
 

@@ -59,11 +59,26 @@ def _write_dot(builder: TfGraphBuilder, op: HloOp, numbers: str) -> Value:
 def _precision_attrs(op: HloOp) -> dict[str, object]:
     """The attributes for the precision and the result type of a product or a convolution."""
     has_bools = any(tensor.dtype == DType.bool for tensor in (*op.operands, *op.results))
-    if has_bools or op.attr("algorithm") is not None:
+    if has_bools:
         raise NoEquivalent
     precisions = [stablehlo.PrecisionAttr(attr).value for attr in op.attr("precision_config") or ()]
+    if op.attr("algorithm") is not None:
+        if not _says_only_the_types(op):
+            raise NoEquivalent
+        precisions = ["HIGHEST"] * 2
     config = proto_attr(protos.PrecisionConfig(operand_precision=precisions))
     return {"precision_config": config, "preferred_element_type": op.results[0].dtype}
+
+
+def _says_only_the_types(op: HloOp) -> bool:
+    """Whether a product's algorithm is to multiply the operands as they are, in one pass, and to
+    add in the result's type. `jax.nn.dot_product_attention` asks for that with 16-bit floats.
+    """
+    algorithm = stablehlo.DotAlgorithm(op.attr("algorithm"))
+    asked = [algorithm.lhs_precision_type, algorithm.rhs_precision_type]
+    asked.append(algorithm.accumulation_type)
+    actual = [tensor.storage_type for tensor in (*op.operands, *op.results)]
+    return algorithm.num_primitive_operations == 1 and list(map(str, asked)) == actual
 
 
 @WRITERS.register("convolution", "dynamic_conv", computes=True)
