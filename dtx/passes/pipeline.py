@@ -26,6 +26,7 @@ from dtx.passes.canonicalize.simplify_broadcast_gradients import simplify_broadc
 from dtx.passes.canonicalize.structure_control_flow import structure_control_flow
 from dtx.passes.context import Pass, PassContext
 from dtx.passes.infer_shapes import infer_shapes
+from dtx.passes.optimize.decompose_ragged import decompose_ragged
 from dtx.passes.optimize.fold_constants import fold_constants
 from dtx.passes.optimize.fuse_bags import fuse_bags
 from dtx.passes.optimize.fuse_into_convolutions import fuse_into_convolutions
@@ -77,7 +78,8 @@ PIPELINE: list[tuple[Phase, Pass]] = [
     (Phase.ANALYZE, unstack_caches),
     (Phase.ANALYZE, guard_updates),
     (Phase.ANALYZE, infer_shapes),
-    # Embedding lookups. These passes read the ops' sharding rules, which must be up to date.
+    # Features and embedding lookups. These passes read the ops' rules, which must be up to date.
+    (Phase.ANALYZE, decompose_ragged),
     (Phase.ANALYZE, fuse_bags),
     (Phase.ANALYZE, infer_shapes),
     (Phase.ANALYZE, relax_uniques),

@@ -14,6 +14,7 @@ from dtx.planning.cost.pipeline import Pipeline
 from dtx.planning.cost.timing import Rates
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.planning.programs import ProgramFactory
+from dtx.planning.rematerialization import rematerialize
 from dtx.planning.resolve.pins import Pinned
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec, resolve_spec
@@ -208,10 +209,13 @@ def _build_plan(
     function_plans = []
     for function, partitioned in zip(resolved.functions, programs.functions, strict=True):
         program = partitioned.program
-        tiling = None
-        if function.tiles:
-            room = _room(resolved, partitioned, function.cost_model)
-            tiling = tile(model, function, partitioned, room)
+        room = _room(resolved, partitioned, function.cost_model)
+        tiling = tile(model, function, partitioned, room) if function.tiles else None
+        if room is not None:
+            rematerialize(program, partitioned.anchors.values(), function.cost_model, room)
+            after_program_pass(
+                "rematerialize", function.function.name, program, function.cost_model
+            )
         schedule(program, function.cost_model, topology)
         after_program_pass("schedule", function.function.name, program, function.cost_model)
         function_plans.append(

@@ -100,6 +100,7 @@ class ProgramFactory:
                 placements,
                 function.decision_model,
                 self._decomposed,
+                has_tiles=bool(function.tiles),
             )
             partitioned.append(partitioner.run(function.function, function.outputs, external))
         return partitioned

@@ -67,8 +67,9 @@ class _Binder:
         omitted = [None] * (len(node.inputs) - len(rule.operands))
         self._operands = list(zip(node.inputs, [*rule.operands, *omitted], strict=True))
         self._factors = Factors(rule, sizes=dict(rule.sizes), unsplit=set(rule.unsplit))
-        self._factors.contiguous.update(rule.contiguous, rule.routed)
-        self._factors.contiguous.update(set(rule.expand_if_split).difference(rule.may_interleave))
+        self._factors.contiguous.update(rule.contiguous)
+        special = {*rule.expand_if_split, *rule.routed}
+        self._factors.contiguous.update(special.difference(rule.may_interleave))
         # The broadcast labels whose size in the results is known only at run time.
         self._unknown_sizes: set[Label] = set()
         # For each broadcast label at which counts meet, the sizes whose blocks it may take.

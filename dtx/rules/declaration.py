@@ -103,8 +103,8 @@ class Rule:
     # default expansion if one of the following labels is split.
     expand: ExpandHook | None = None
     expand_if_split: Collection[Label] = ()
-    # `expand` is given one range of each of those labels, except of these: their blocks may
-    # interleave.
+    # `expand` is given one range of each of those labels and of each routed one, except of these:
+    # their blocks may interleave.
     may_interleave: Collection[Label] = ()
     # `expand` restates the op as simpler ones, which tiles can then go through one by one.
     decomposes: bool = False
@@ -202,14 +202,19 @@ class Rule:
 class CannotShard(Exception):
     """Raised by a rule that cannot shard this use of its op, which then runs replicated.
 
-    The rule may give the results' `shapes`. Otherwise TensorFlow is asked for them.
+    The rule may give the results' `shapes`. Otherwise TensorFlow is asked for them. It may also
+    give two sizes that the op `requires_equal`. Once inference knows that, it asks the rule again.
     """
 
     def __init__(
-        self, reason: str, shapes: Sequence[Sequence[Dim | None] | None] | None = None
+        self,
+        reason: str,
+        shapes: Sequence[Sequence[Dim | None] | None] | None = None,
+        requires_equal: tuple[Dim, Dim, str] | None = None,
     ) -> None:
         super().__init__(reason)
         self.shapes = shapes
+        self.requires_equal = requires_equal
 
 
 class InvalidOperands(Exception):

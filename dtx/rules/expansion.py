@@ -271,6 +271,8 @@ class Local(Emitter):
 
     def axes(self, label: Label) -> Axes:
         """The axes that split a label. There are none if it is unsplit."""
+        if label in self.kernel.ranges:
+            return self.kernel.ranges[label].axes
         axes = axes_of(self.kernel.assignment.get(label, ()))
         return (*axes, TILES) if label in self.kernel.tiles else axes
 
@@ -291,6 +293,8 @@ class Local(Emitter):
         """This device's indices of a contiguous label, in a tensor where it has this size."""
         if label in self.kernel.tiles:
             return self.kernel.tiles[label]
+        if label in self.kernel.ranges:
+            return self.kernel.ranges[label].runs_of(self.mesh, self.device)[0]
         if size is None:
             size = self.kernel.sizes[label]
         return block_run(size, self.mesh.ways(self.axes(label)), self.block(label))

@@ -1,8 +1,9 @@
 """Builds a Program. It chooses the collectives for each relayout, and reuses earlier relayouts."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -27,6 +28,9 @@ from dtx.spmd.kernels import Primitive
 from dtx.spmd.program import Compute, Program, Sharded, Step, with_sharding
 
 AnyStep = TypeVar("AnyStep", bound=Step)
+# Is given a tensor that is about to move, one with the blocks that it is to have, the transfer's
+# purpose, and a function that adds the transfer. It returns a tensor with those blocks.
+Interceptor = Callable[[Sharded, Sharded, str, Callable[[], Sharded]], Sharded]
 
 
 @dataclass
@@ -58,6 +62,8 @@ class ProgramBuilder:
         # For each count, how many ways the op that produced it was split. It is 1 unless the counts
         # that it derives from were split as many ways.
         self._count_ways: dict[Dim, int] = {}
+        # It may compute a tensor again where it is needed, in the place of a transfer.
+        self.intercept_transfer: Interceptor | None = None
 
     def add(self, step: AnyStep, outermost: bool = False) -> AnyStep:
         """Append a step to the current region, or to the program outside all regions."""
@@ -114,7 +120,7 @@ class ProgramBuilder:
         """The tensor under `sharding`: an existing copy, or a new one from the cheapest source."""
         if value.sharding == sharding:
             return value
-        original = self._originals.get(value, value)
+        original = self.original_of(value)
         copies = self._finished_copies(value) or [original]
         for copy in copies:
             if copy.sharding == sharding:
@@ -127,11 +133,33 @@ class ProgramBuilder:
         left_scopes = []
         while self._scopes[-1].repeats and source not in self._scopes[-1].defined:
             left_scopes.append(self._scopes.pop())
-        result = self._convert(source, sharding)
+        move = functools.partial(self._convert, source, sharding)
+        result = self._transfer(original, with_sharding(source, sharding), "Exchange", move)
         self._scopes[-1].copies.setdefault(original, []).append(result)
         self._originals[result] = original
         self._scopes += reversed(left_scopes)
         return result
+
+    def original_of(self, value: Sharded) -> Sharded:
+        """The tensor of which this one is a copy, or else itself."""
+        return self._originals.get(value, value)
+
+    def as_partial(self, value: Sharded, sharding: Sharding) -> Sharded:
+        """The tensor as a pending sum. One device of each group has it, and the others zeros."""
+        if value.sharding == sharding:
+            return value
+        finished = self.relayout(value, sharding.reduced)
+        partial = _rearranged(value, sharding)
+        return self._result_of(Compute(self.node, [finished], [partial], Primitive.AS_PARTIAL))
+
+    @contextlib.contextmanager
+    def moving_as_is(self) -> Iterator[None]:
+        """Keep `intercept_transfer` out of the next transfers."""
+        interceptor, self.intercept_transfer = self.intercept_transfer, None
+        try:
+            yield
+        finally:
+            self.intercept_transfer = interceptor
 
     def pin(self, value: Sharded, sharding: Sharding) -> Sharded:
         """Like `relayout`, but later steps must start from the result, not from an earlier copy."""
@@ -179,17 +207,29 @@ class ProgramBuilder:
         for scope in self._scopes:
             if key in scope.exchanges:
                 return scope.exchanges[key]
-        result = _rearranged(source, value.sharding)
-        result.explicit_indices = unmet
+        wanted = _rearranged(source, value.sharding)
+        wanted.explicit_indices = unmet
+
+        def move() -> Sharded:
+            return self._result_of(Exchange(self.node, [source], [replace(wanted)], purpose))
+
+        result = self._transfer(self.original_of(source), wanted, purpose, move)
         self._scopes[-1].exchanges[key] = result
-        return self._result_of(Exchange(self.node, [source], [result], purpose))
+        return result
+
+    def _transfer(
+        self, original: Sharded, wanted: Sharded, purpose: str, move: Callable[[], Sharded]
+    ) -> Sharded:
+        if self.intercept_transfer is None:
+            return move()
+        return self.intercept_transfer(original, wanted, purpose, move)
 
     def _result_of(self, step: Step) -> Sharded:
         return self.add(step).outputs[0]
 
     def _finished_copies(self, value: Sharded) -> list[Sharded]:
         """A tensor's original and its copies in scope, except those with a pending reduction."""
-        original = self._originals.get(value, value)
+        original = self.original_of(value)
         copies = [original]
         for scope in self._scopes:
             copies += scope.copies.get(original, ())

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtx.ir import Dim, Requirement, Shape
-from dtx.sharding import Axes, CostModel, IndexRun, PerDevice, Sharding, Splits
+from dtx.sharding import Axes, BlockIndices, CostModel, IndexRun, PerDevice, Sharding, Splits
 
 # A rule's name for dimensions that are split alike, as a letter is in an einsum equation.
 Label: TypeAlias = str | int
@@ -28,6 +28,8 @@ class ByRule:
     # In a loop over tiles, the indices of each tiled label that the op computes.
     tiles: Mapping[Label, IndexRun] = field(default_factory=dict)
     has_margins: bool = False  # The operands' tiles hold other indices than those, as with a halo.
+    # The labels of which each device computes a range of its own, which need not be a block.
+    ranges: Mapping[Label, BlockIndices] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Primitive(enum.Enum):
     UNSTACK = "TensorListFromTensor"
     READ = "ReadVariableOp"
     ASSIGN = "AssignVariableOp"
+    AS_PARTIAL = "AsPartial"  # the operand on the first device of a pending sum, and else zeros
+    AFTER = "After"  # the first operand, once the second has been computed
     TEMPORARY = "VarHandleOp"  # a new variable that holds the operand
 
 

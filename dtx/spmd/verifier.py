@@ -17,8 +17,9 @@ def verify_program(
 ) -> None:
     """Raises Malformed. For a region, `owner` is its loop or branch, and `around` is in scope."""
     _verify_steps(program, owner, around or Definitions())
-    is_pending = any(value.sharding.pending for value in program.results)
-    require(not is_pending, owner, "a result is still to be reduced")
+    # Only a loop's variables may stay pending, from one iteration to the next.
+    stays_pending = _pending_axes(program.results) <= _pending_axes(program.args)
+    require(stays_pending, owner, "a result is still to be reduced")
 
 
 def _verify_steps(program: Program, owner: Node | None, definitions: Definitions) -> None:
@@ -114,7 +115,7 @@ def _verify_control_flow(step: Loop | Branch) -> None:
 
     def shardings(values: Sequence[Sharded]) -> list[Sharding | None]:
         # An unsplit tensor may differ in rank between iterations or branches.
-        return [value.sharding if value.sharding.axes else None for value in values]
+        return [None if value.sharding.is_replicated else value.sharding for value in values]
 
     are_kept = all(shardings(values) == shardings(step.outputs) for values in matching)
     require(are_kept, step.node, "its regions must keep the layouts of its results")

@@ -32,6 +32,7 @@ from dtx.search.pinning import is_matrix
 from dtx.search.searching import TIME_LIMIT
 from dtx.sharding import CostModel, Layout, Mesh, Sharding
 from dtx.spec import Pin, Spec
+from dtx.starter.leftovers import split_further
 
 REPLICATED = Layout(ellipsis=0)
 
@@ -94,7 +95,10 @@ def split_matrices(analysis: Analysis, given: Spec, axis: str, size: int) -> dic
     pricer = _TensorParallelPricer(resolved, matrices)
     formulation = formulate(resolved, Candidates(resolved), pricer, Budget())
     choices = _trade_traffic_for_memory(formulation, _size_terms(formulation, matrices))
-    return {} if choices is None else _split_layouts(formulation, matrices, choices)
+    if choices is None:
+        return {}
+    layouts = _split_layouts(formulation, matrices, choices)
+    return split_further(analysis, spec, layouts, matrices)
 
 
 def split_tables(analysis: Analysis, given: Spec, inputs: Iterable[Pin]) -> dict[Weight, Layout]:

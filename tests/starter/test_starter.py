@@ -68,7 +68,9 @@ def test_a_table_beside_a_split_batch(shape, layout, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("shared_heads", "keys"), [(4, [None, "model", None]), (1, None)])
+@pytest.mark.parametrize(
+    ("shared_heads", "keys"), [(4, [None, "model", None]), (1, [None, None, "model"])]
+)
 def test_grouped_query_attention_takes_one_line_for_all_its_layers(
     shared_heads, keys, tmp_path, capsys
 ):
@@ -86,4 +88,6 @@ def test_grouped_query_attention_takes_one_line_for_all_its_layers(
     plan = package.analyze(tmp_path / "m", mesh="model=4", spec={"variables": found})["signatures"][
         "serving_default"
     ]
-    assert [each["kind"] for each in plan["collectives"]] == ["AllReduce"] * 12
+    kinds = [each["kind"] for each in plan["collectives"]]
+    # With one key head, each device gathers that head, and its value head.
+    assert sorted(kinds) == ["AllGather"] * (12 if shared_heads == 1 else 0) + ["AllReduce"] * 12

@@ -66,7 +66,7 @@ def asserted(x):
         (
             lambda x: tf.raw_ops.AudioSpectrogram(input=x[:, None], window_size=400, stride=160),
             [None],
-            [8],
+            [400],
         ),
         (asserted, [None, None], [8, 32]),
         (lambda x: tf.reshape(x, [1, 227, 227, 3]), None, None),

@@ -162,6 +162,8 @@ class InferencePass:
         try:
             factors = self._bind_rule(node, unifier)
         except CannotShard as error:
+            if error.requires_equal:
+                unifier.equate(*error.requires_equal)
             shapes = error.shapes or probe_shapes(node)
             self.annotations.fallbacks[node] = str(error)
         else:

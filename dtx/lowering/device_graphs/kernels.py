@@ -5,6 +5,7 @@ from functools import partial
 
 from dtx.emit import Emitter, Ref, Scope
 from dtx.ir import HANDLES, DType, Effect, ShapeAttr, Value, dims, requirements
+from dtx.ir.dtypes import negative_zero
 from dtx.ir.requirements import WAY_OUT
 from dtx.lowering.compilable import CompilePolicy
 from dtx.rules import Trait, declare, has
@@ -90,11 +91,21 @@ def _emit_primitive(
     if kernel is Primitive.ASSIGN:
         emitter.stateful(emitter.typed_node(op, *operands))
         return []
+    if kernel is Primitive.AFTER:
+        value, awaited = operands
+        delayed = emitter.op("Identity", value)
+        delayed.node.controls.append(emitter.at_producer_of(awaited).op("Identity", awaited).node)
+        return [delayed]
     if kernel is Primitive.TEMPORARY:
         return [_temporary_variable(emitter, operands[0])]
     result = step.outputs[0]
     if kernel is Primitive.READ:
         return [Ref(emitter.stateful(emitter.typed_node(op, *operands, dtype=result.dtype)))]
+    if kernel is Primitive.AS_PARTIAL:
+        if emitter.mesh.index(emitter.device, result.sharding.pending) == 0:
+            return [emitter.cast(emitter.op("Identity", *operands), result.block_dtype)]
+        shape = result.local_shape(emitter.mesh, emitter.device)
+        return [emitter.fill(shape, negative_zero(result.dtype), result.block_dtype)]
     if kernel is Primitive.SUM:
         return [emitter.op(op, *operands)]
     if kernel is Primitive.STACK:

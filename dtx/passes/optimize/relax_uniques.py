@@ -22,7 +22,8 @@ from dtx.passes.infer_shapes import infer_shapes
 from dtx.passes.optimize.unique_uses import UniqueUses, UseTracer
 from dtx.rules.factors import Factors
 from dtx.rules.helpers.operands import is_number
-from dtx.rules.ops.bags import POOLINGS, SPARSE_GRADIENTS
+from dtx.rules.ops.bag_gradients import SPARSE_GRADIENTS
+from dtx.rules.ops.bags import POOLINGS
 from dtx.rules.ops.filtering import INDEXES_ROWS, MAY_REPEAT
 
 # Not floats: two that are equal may differ in the sign of zero.

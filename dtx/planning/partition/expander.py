@@ -158,7 +158,7 @@ class Expander:
             return candidates[0]
 
         prices = [self._bytes_moved(site, candidate) for candidate in candidates]
-        blocks = [self._count_blocks(candidate) for candidate in candidates]
+        blocks = [self._count_blocks(site, candidate) for candidate in candidates]
         best = min(range(len(candidates)), key=lambda index: (prices[index], -blocks[index]))
         self.alternatives[site.node] = [
             Alternative(
@@ -294,9 +294,13 @@ class Expander:
         trial.remove_dead_steps(set())
         return builder.traffic(trial) - round((1 - site.shrinkage) * builder.traffic(deferrable))
 
-    def _count_blocks(self, assignment: Assignment) -> int:
-        """Into how many pieces of work an assignment divides the op."""
-        return self._mesh.ways(axis for splits in assignment.values() for axis in axes_of(splits))
+    def _count_blocks(self, site: Site, assignment: Assignment) -> int:
+        """Into how many pieces of work an assignment divides the op. Empty ones do not count."""
+        count = 1
+        for label, splits in assignment.items():
+            size = self._builder.cost_model.size(site.factors.sizes[label])
+            count *= min(self._mesh.ways(axes_of(splits)), max(size, 1))
+        return count
 
     def _should_join_micro_batches(self, site: Site, assignment: Assignment) -> bool:
         """Whether an op that sums over micro-batches should instead run once, on the full batch.

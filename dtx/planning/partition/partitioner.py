@@ -25,6 +25,9 @@ from dtx.analysis.analysis import Analysis
 from dtx.errors import ModelError
 from dtx.ir import DType, Function, Graph, Node, Value, dims, traversal
 from dtx.ir.dims import Anchor
+from dtx.planning.cost.timing import expected_runs
+from dtx.planning.partition.accumulators import Accumulators, partial_sharding
+from dtx.planning.partition.cheap_ops import CheapOps
 from dtx.planning.partition.expander import Alternative, ExpandedOp, Expander, Site
 from dtx.planning.partition.fallback import (
     Fallback,
@@ -34,6 +37,7 @@ from dtx.planning.partition.fallback import (
 )
 from dtx.planning.partition.maps import find_sharded_maps
 from dtx.planning.partition.policies import Usage, must_stay_unsplit
+from dtx.planning.partition.recomputation import Recomputer
 from dtx.planning.partition.reductions import is_reduce_scatter
 from dtx.planning.partition.sharded_updates import is_elementwise_update, update_through_copies
 from dtx.planning.resolve.placements import Placements
@@ -82,10 +86,12 @@ class Partitioner:
         placements: Placements,
         cost_model: CostModel,
         decomposed: Container[Node] = (),
+        has_tiles: bool = False,
     ) -> None:
         """The ops in `decomposed` become simpler ones even if they are not split."""
         self._analysis = analysis
         self._decomposed = decomposed
+        self._has_tiles = has_tiles
         self._shardings = shardings
         self._pins = pins
         self._placements = placements
@@ -97,6 +103,8 @@ class Partitioner:
         }
         self._anchors: dict[tuple[Anchor, str], Sharded] = {}
         self._shared_reads: dict[Value, Sharded] = {}  # by the variable's handle
+        # For each loop, by position, the sharding of each variable that carries a pending sum.
+        self._partial_sums: dict[Node, dict[int, Sharding]] = {}
 
     def run(
         self, function: Function, outputs: Mapping[str, Value], external: Shardings
@@ -106,6 +114,14 @@ class Partitioner:
         program = builder.program
         graph = function.graph
         self._usage = Usage(graph, self._pins)
+        fixed = (self._pins, self._placements.values)
+        factors, users = self._analysis.factors, self._usage.users
+        self._accumulators = Accumulators(users, factors, *fixed)
+        cheap_ops = CheapOps(factors, builder.cost_model, *fixed)
+        # A loop over tiles takes its own wide halo, and must find the ops on their blocks.
+        self._recomputer = Recomputer(
+            builder, self._expander, cheap_ops, users, computes_ranges=not self._has_tiles
+        )
         self._sharded_maps = find_sharded_maps(
             graph, self._analysis.maps, self._shardings, self._placements.nodes, builder
         )
@@ -128,7 +144,7 @@ class Partitioner:
         expanded = self._expander.expanded
         return Partitioned(
             program=program,
-            held=self._held,
+            held=self._recomputer.as_computed(self._held, needed),
             needed=needed,
             anchors=self._anchors,
             fallbacks=self._fallback.fallbacks,
@@ -220,7 +236,7 @@ class Partitioner:
         if self._expander.gathers(site):
             fallback = Fallback(node, _why_replicated(node), sharded=True, has_rule=True)
             self._fallback.fallbacks.append(fallback)
-        return self._expander.expand(site)
+        return self._recomputer.expand(site)
 
     def _site(self, node: Node, factors: Factors, operands: Sequence[Sharded]) -> Site:
         after_reduction = {
@@ -279,7 +295,8 @@ class Partitioner:
             )
         for value in traversal.used_values(node):
             held = self._held.get(value)
-            if held is not None and held.sharding.pending:
+            only_enters = value in node.inputs and self._usage.users.count(value) == 1
+            if held is not None and held.sharding.pending and not only_enters:
                 self._held[value] = self._builder.relayout(held, self._shardings.of(value))
 
     def _build_branch(self, node: Node) -> Branch:
@@ -301,8 +318,23 @@ class Partitioner:
         return sharding
 
     def _build_loop(self, node: Node) -> Loop:
+        if node not in self._partial_sums:
+            # Whether an accumulator's terms are pending shows only once the body is partitioned.
+            self._partial_sums[node] = {}
+            held, fallbacks = dict(self._held), len(self._fallback.fallbacks)
+            loop = self._build_loop(node)
+            self._partial_sums[node] = self._find_partial_sums(node)
+            if not self._partial_sums[node]:
+                return loop
+            self._held.clear()
+            self._held.update(held)
+            del self._fallback.fallbacks[fallbacks:]
+
         condition, body = node.regions
-        carried = [self._shardings.of(value) for value in body.args]
+        carried = [
+            self._partial_sums[node].get(position) or self._shardings.of(value)
+            for position, value in enumerate(body.args)
+        ]
         operands = self._cross_region_edge(node.inputs, carried)
         predicate = Sharding.replicated(condition.results[0].rank)
         regions = [
@@ -311,10 +343,31 @@ class Partitioner:
         ]
         # The model may declare the rank of a result whose rank is unknown inside the loop.
         results = [
-            with_sharding(value, sharding if sharding.axes else Sharding.replicated(value.rank))
+            with_sharding(
+                value, Sharding.replicated(value.rank) if sharding.is_replicated else sharding
+            )
             for value, sharding in zip(node.outputs, carried, strict=True)
         ]
         return Loop(node, operands, results, effect=node.effect, regions=regions)
+
+    def _find_partial_sums(self, loop: Node) -> dict[int, Sharding]:
+        """The accumulators of a partitioned loop whose terms are reduced in every iteration."""
+        _, iterations = expected_runs(loop, self._builder.cost_model)
+        if loop in self._builder.cost_model.region_runs and iterations <= 1:
+            return {}
+        found = {}
+        for position, chain in self._accumulators.of(loop).items():
+            carried = self._shardings.of(loop.regions[1].args[position])
+            terms = []
+            for node, at in chain:
+                if node.is_loop:
+                    terms.append(self._partial_sums[node].get(at, carried))
+                else:
+                    others = (*node.inputs[:at], *node.inputs[at + 1 :])
+                    terms += [self._held[term].sharding for term in others]
+            if sharding := partial_sharding(carried, terms):
+                found[position] = sharding
+        return found
 
     def _partition_region(
         self,
@@ -339,7 +392,9 @@ class Partitioner:
         """Brings tensors into the shardings of the loop variables or results that they become."""
         converted = []
         for value, sharding in zip(values, shardings, strict=True):
-            if sharding.axes:
+            if sharding.pending:
+                converted.append(self._builder.as_partial(self._held[value], sharding))
+            elif sharding.axes:
                 converted.append(self._builder.relayout(self._held[value], sharding))
             else:
                 # The rank may be unknown across the edge, so the tensor's own is used.

@@ -93,7 +93,7 @@ class Usage:
     """The policies that depend on how one function uses its tensors."""
 
     def __init__(self, graph: Graph, pins: Container[Value]) -> None:
-        self._users = Users(graph)
+        self.users = Users(graph)
         self._written = traversal.written_resources(graph)
         self._pins = pins
 
@@ -114,7 +114,7 @@ class Usage:
         A pinned tensor does. So does one with a pending reduction, unless it has a single user,
         which may need only a block of it, or may pass the reduction on.
         """
-        return value in self._pins or (is_pending and self._users.count(value) > 1)
+        return value in self._pins or (is_pending and self.users.count(value) > 1)
 
     def shrinkage(
         self, value: Value, factors: Mapping[Node, Factors], cost_model: CostModel
@@ -126,8 +126,8 @@ class Usage:
         """
         last = value
         reducer: Reducer | None = Reducer.PICK
-        while self._users.uses(last) and not self.is_resharded_at_once(last, is_pending=True):
-            user, position = self._users.uses(last)[-1]
+        while self.users.uses(last) and not self.is_resharded_at_once(last, is_pending=True):
+            user, position = self.users.uses(last)[-1]
             if user not in factors:
                 break
             if linear_operands(user, factors[user], cost_model) != [position]:

@@ -9,9 +9,11 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from dtx.ir import DType, Value, dims
+from dtx.ir import DType, Node, Value, dims
+from dtx.planning.partition.cheap_ops import CheapOps
 from dtx.planning.partition.expander import Expander, Site, without_axes
 from dtx.planning.partition.policies import must_stay_unsplit
+from dtx.planning.partition.recomputation import Recomputer
 from dtx.planning.propagate.relaxation import fits_a_layout, relax
 from dtx.planning.resolve.constraints import Constraint
 from dtx.planning.resolve.pins import Pinned
@@ -19,7 +21,7 @@ from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.planning.shardings import Reason, Shardings
 from dtx.rules.factors import Factors
 from dtx.sharding import Sharding, Splits, axes_of, contiguous_splits, with_split
-from dtx.spmd import Assignment, ProgramBuilder, with_sharding
+from dtx.spmd import Assignment, ProgramBuilder, Sharded, with_sharding
 
 
 class _Priority(enum.IntEnum):
@@ -79,6 +81,11 @@ class _Propagation:
         self._constraints = resolved.constraints
         self._placements = resolved.placements
         self._mesh = resolved.mesh
+        self._factors = resolved.analysis.factors
+        self._cheap_ops = {
+            cost_model: CheapOps(self._factors, cost_model, pins, self._placements.values)
+            for cost_model in {constraint.cost_model for constraint in self._constraints}
+        }
         self.outputs = {
             value for function in resolved.functions for value in function.outputs.values()
         }
@@ -183,18 +190,35 @@ class _Propagation:
         """
         node = constraint.node
         builder = ProgramBuilder(constraint.cost_model)
+        expander = Expander(builder)
+        # An operand that cheap ops have widened is priced as it will move: from before those ops.
+        cheap_ops = self._cheap_ops[constraint.cost_model]
+        recomputer = Recomputer(builder, expander, cheap_ops)
+        computed: dict[Value, Sharded] = {}
+        for op in dict.fromkeys(op for value in node.inputs for op in cheap_ops.widening(value)):
+            builder.node = op
+            results = recomputer.expand(self._site(op, self._factors[op], computed))
+            computed.update(zip(op.outputs, results, strict=True))
+
         builder.node = node
-        operands = [with_sharding(value, self.shardings.of(value)) for value in node.inputs]
-        site = Site(
+        site = self._site(node, factors, computed)
+        site.results_may_gain_splits = True
+        return expander.choose(site) if expander.fits_variables(site) else None
+
+    def _site(self, node: Node, factors: Factors, computed: Mapping[Value, Sharded]) -> Site:
+        """An op with its tensors' shardings so far. `computed` has the partitioned operands."""
+        operands = {}
+        for position, value in enumerate(node.inputs):
+            sharding = self.shardings.of(value)
+            is_computed = value in computed and computed[value].sharding == sharding
+            operands[position] = computed[value] if is_computed else with_sharding(value, sharding)
+        return Site(
             node,
             factors,
-            dict(enumerate(operands)),
+            operands,
             result_shardings=[self.shardings.of(value) for value in node.outputs],
-            results_may_gain_splits=True,
             forbidden_axes=self._placements.nodes.get(node, ()),
         )
-        expander = Expander(builder)
-        return expander.choose(site) if expander.fits_variables(site) else None
 
     def _add_splits(self, value: Value, sharding: Sharding, offered: Sharding) -> Sharding:
         """A tensor's sharding, with those of the offered splits that are compatible with it."""

@@ -2,12 +2,15 @@
 
 Such a tensor can be had replicated at no cost. Slicing it for the users that want it split is
 free, whereas gathering it for the others is not.
+
+A reduction has no say about a large tensor that is spread out from a few elements, such as one-hot
+labels or a gather's gradient. To finish its small result costs less than to hold that in full.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from dtx.ir import Dim, DType, Value
+from dtx.ir import Dim, DType, Value, dims
 from dtx.planning.resolve.constraints import Constraint
 from dtx.planning.shardings import Shardings
 from dtx.rules import Trait, has
@@ -17,6 +20,8 @@ from dtx.sharding.tensor_sharding import dim_layout_of
 
 # The `tensors()` of each constraint, in program order.
 TensorsByConstraint = Mapping[Constraint, Sequence[tuple[Value, list[DimFactors]]]]
+_LARGE = 1 << 18  # elements
+_FAR_FEWER = 64  # times
 
 
 def fits_a_layout(splits: Splits, size: Dim, mesh: Mesh) -> bool:
@@ -54,6 +59,7 @@ class _Relaxation:
         for constraint in tensors:
             for value in constraint.node.inputs:
                 self._users[value].append(constraint)
+        self._ops = {each.node: each for each in tensors}
 
     def _find_forced_axes(self, fixed: Iterable[Value]) -> dict[Value, set[str]]:
         """The axes that each tensor keeps: it is fixed, a link's result, or has split operands."""
@@ -73,7 +79,8 @@ class _Relaxation:
         forced_axes = self._forced_axes.get(value, set())
         if forced_axes.issuperset(sharding.axes):
             return
-        preferences = [self._preferred_sharding(user, value) for user in self._users[value]]
+        users = [user for user in self._users[value] if not self._has_no_say(user, value)]
+        preferences = [self._preferred_sharding(user, value) for user in users]
 
         def is_kept(dim: int, split: Split) -> bool:
             if not forced_axes.isdisjoint(split.axes):
@@ -90,6 +97,28 @@ class _Relaxation:
                 for splits, size in zip(kept, value.dims, strict=True)
             ]
         self._shardings.by_value[value] = Sharding(tuple(kept))
+
+    def _has_no_say(self, user: Constraint, value: Value) -> bool:
+        """Whether the user is a reduction that had better take the tensor split."""
+        if not has(user.node, Trait.REDUCES):
+            return False
+
+        def elements(tensor: Value) -> int:
+            return user.cost_model.size(dims.product(tensor.dims))
+
+        few = elements(value) // _FAR_FEWER
+        if elements(value) < _LARGE or elements(user.node.outputs[0]) > few:
+            return False
+        # Follow the tensor back for as long as it comes from just one that is not small.
+        while value.producer in self._ops and not value.producer.effect:
+            factors = self._ops[value.producer].factors
+            large = [operand for operand in value.producer.inputs if elements(operand) > few]
+            if factors is None or factors.rule.flops is not None or len(large) > 1:
+                return False
+            if not large:
+                return True
+            value = large[0]
+        return False
 
     def _preferred_sharding(self, user: Constraint, operand: Value) -> Sharding | None:
         """The sharding in which an op would take an operand, given a free choice.

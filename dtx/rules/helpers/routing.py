@@ -13,8 +13,9 @@ from typing import NamedTuple
 from dtx.emit import Ref
 from dtx.ir import Dim, DType, Locality, Node, Span, Value, dims
 from dtx.rules.expansion import EmitHook, Expansion, Local
+from dtx.rules.helpers.blocks import locate
 from dtx.sharding import Axes, DimLayout, IndexRun, Mesh, Sharding, Splits, block_range
-from dtx.sharding.tensor_sharding import flatten_splits, splits_of
+from dtx.sharding.tensor_sharding import contiguous_splits, flatten_splits, splits_of
 from dtx.spmd import Label, Reply, Route, Sharded
 
 
@@ -60,6 +61,7 @@ class Router:
     drops_negative: bool = False  # The op ignores negative indices instead of failing.
     # The elements that one index selects. TensorFlow checks indices only if there are any.
     elements_per_index: Dim = 1
+    may_interleave: bool = False  # The rule lists the label under that name.
 
     def shared_axes(self, op: Expansion | Local, keys: Sharded) -> Axes:
         """The axes that split both the indices and the dimension that they point into."""
@@ -78,7 +80,9 @@ class Router:
         if locality is None or not locality.is_sure or locality.target != self.span:
             return False
         key_span = Span(locality.source, keys.dims[0] // locality.source)
-        if keys.sharding.dims[0] != splits_over(key_span, axes, op.mesh):
+        # Further splits lie within those blocks.
+        splits = splits_over(key_span, axes, op.mesh)
+        if keys.sharding.dims[0][: len(splits)] != splits:
             return False
         return op.builder.were_counted_in([locality.source, self.span.blocks], op.mesh.ways(axes))
 
@@ -144,18 +148,34 @@ class Router:
             device, keys, self.span.size, self.drops_negative, self.elements_per_index
         )
 
-        # A binary search among the blocks' boundaries gives each index a bucket: 0 if it is
-        # negative, b + 1 if it lies in block b, and the last one if it is too large.
+        ways = device.mesh.ways(device.axes(self.label))
+        members = self._members_by_block(device)
+        member_of_bucket = [members.get(block, len(members)) for block in range(-1, ways + 1)]
+        owners = device.op("GatherV2", member_of_bucket, self._buckets(device, keys), 0)
+        return device.op("Reshape", owners, device.op("Shape", keys, out_type=DType.int32))
+
+    def interleaved_splits(self, device: Local) -> Splits:
+        """The label's splits if a block is not one range, which its rule may allow. Else none."""
+        if not self.may_interleave:
+            return ()
+        splits = device.kernel.assignment.get(self.label, ())
+        is_contiguous = splits == contiguous_splits(splits, self.span.size, device.mesh)
+        return () if is_contiguous else splits
+
+    def _buckets(self, device: Local, keys: Ref) -> Ref:
+        """For each index, b + 1 if it lies in block b. Out of range, it is 0 or the last bucket."""
+        if splits := self.interleaved_splits(device):
+            blocks, _ = locate(device, keys, splits, self.span.size)
+            buckets = device.op("AddV2", blocks, device.ints(1, DType.int64))
+            is_valid = in_range(device, keys, self.span.size)
+            return device.op("SelectV2", is_valid, buckets, device.ints(0, DType.int64))
+        # A binary search among the blocks' boundaries.
         ways = device.mesh.ways(device.axes(self.label))
         stops = (block_range(self.span.blocks, ways, block)[1] for block in range(ways))
         boundaries = [0, *(stop * self.span.inner for stop in stops)]
         flat = device.op("Reshape", keys, [1, -1])
         sorted_row = device.ints([boundaries], DType.int64)
-        buckets = device.op("UpperBound", sorted_row, flat, out_type=DType.int32)
-        members = self._members_by_block(device)
-        member_of_bucket = [members.get(block, len(members)) for block in range(-1, ways + 1)]
-        owners = device.op("GatherV2", member_of_bucket, buckets, 0)
-        return device.op("Reshape", owners, device.op("Shape", keys, out_type=DType.int32))
+        return device.op("UpperBound", sorted_row, flat, out_type=DType.int32)
 
     def _members_by_block(self, device: Local) -> dict[int, int]:
         """For each block that a member of this device's group holds, which member that is."""

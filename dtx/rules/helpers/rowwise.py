@@ -14,13 +14,14 @@ Here a `position` is that of an operand, and a `slot` is that of a result.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dtx.ir import Count, Dim, Locality, Node, Span
+from dtx.ir import Count, Dim, Locality, Node, Span, dims
 from dtx.ir.dims import Symbol
 from dtx.rules.declaration import UNSPLIT, CannotShard, Dims, Entry, Resized, Rule, Unsplit
 from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.rules.helpers.operands import elements
 from dtx.rules.helpers.routing import Router, coordinate_count, locality_of
-from dtx.rules.helpers.rowwise_expansion import Call, Entries, RowWiseExpander
+from dtx.rules.helpers.row_splits import splits_locality, uniform_length
+from dtx.rules.helpers.rowwise_expansion import Call, Entries, RowSplits, RowWiseExpander
 from dtx.spmd import Sharded
 
 ROW = "row"  # the label of the batch's rows
@@ -42,12 +43,17 @@ def rows_of(node: Node, position: int, size: Dim | None = None) -> Span:
     return locality.target
 
 
-def rows_of_splits(node: Node, position: int) -> Span:
-    """The rows of the ragged tensor whose row splits an operand holds."""
-    operand = node.inputs[position]
-    if operand.locality is None or not operand.locality.is_splits:
-        raise CannotShard(f"{operand.name} is not known to divide values into the rows of a batch")
-    return Span(operand.locality.source)
+def rows_of_splits(node: Node, position: int, values: int) -> Span:
+    """The rows of the ragged tensor whose row splits and values these operands hold."""
+    return Span(_locality_of_splits(node, position, values).source)
+
+
+def _locality_of_splits(node: Node, position: int, values: int) -> Locality:
+    splits = node.inputs[position]
+    locality = splits_locality(splits, node.inputs[values])
+    if locality is None:
+        raise CannotShard(f"{splits.name} is not known to divide values into the rows of a batch")
+    return locality
 
 
 def weights_of(node: Node, position: int, values_at: int) -> list[int]:
@@ -67,11 +73,15 @@ class RowWise:
     the entries for the dimensions after the first.
     """
 
-    def __init__(self, node: Node, rows: Span, drops_negative: bool = False) -> None:
+    def __init__(
+        self, node: Node, rows: Span, drops_negative: bool = False, rows_must_agree: bool = False
+    ) -> None:
+        """With `rows_must_agree`, the op fails unless all operands have equally many rows."""
         if node.compiled:
             raise CannotShard("XLA compiles it")
         self.node = node
         self.rows = rows
+        self._rows_must_agree = rows_must_agree
         self.router = Router(ROW, rows, drops_negative)
         self._expander = RowWiseExpander(node, self.router)
         self._operands: list[Dims | None] = [None] * len(node.inputs)
@@ -103,13 +113,15 @@ class RowWise:
 
     def takes_rows(self, *positions: int) -> None:
         """Dense operands, whose first dimension is the rows."""
-        if not self._have_length(positions, self.rows.size):
-            raise CannotShard(_UNEQUAL_ROWS)
+        for position in positions:
+            if not self.node.inputs[position].rank:
+                raise CannotShard(_UNEQUAL_ROWS)
+            self._check_rows(self.node.inputs[position].dims[0])
         self._label_operands(positions, self._row_entry)
 
     def takes_sparse(self, indices: int, values: int, shape: int) -> None:
         """The three operands of a sparse tensor. Its values may be one scalar."""
-        rows_of(self.node, indices, self.rows.size)  # This only checks them.
+        self._check_rows(rows_of(self.node, indices).size)
         payloads = [values] if self.node.inputs[values].rank else []
         self.takes_entries(indices, *payloads)
         self.takes_shape(shape)
@@ -140,16 +152,23 @@ class RowWise:
         self._expander.entries[position] = Entries(payloads, columns)
         return entry
 
-    def takes_splits(self, position: int, *values: int) -> None:
-        """The row splits of a ragged tensor, and the operands that they divide into rows."""
-        locality = self.node.inputs[position].locality
-        if rows_of_splits(self.node, position) != self.rows or locality is None:
+    def takes_splits(self, position: int, *values: int, checks_end: bool = True) -> None:
+        """The row splits of a ragged tensor, and the operands that they divide into rows.
+
+        With `checks_end`, the op fails unless the last split is the number of values.
+        """
+        locality = _locality_of_splits(self.node, position, values[0])
+        self._check_rows(locality.source)
+        if self.rows.inner != 1:
             raise CannotShard(_UNEQUAL_ROWS)
         if not self._have_length(values, locality.target.size):
             raise CannotShard("its splits are not known to be those of its values")
-        self._operands[position] = [Resized(ROW)]
+        # Each device has all the splits of a dense dimension, since those follow from sizes.
+        is_uniform = uniform_length(self.node.inputs[position]) is not None
+        self._operands[position] = None if is_uniform else [Resized(ROW)]
         self._label_operands(values, self._add_label(f"entry {position}", locality.target))
-        self._expander.split_operands[position] = values
+        self._expander.split_operands[position] = RowSplits(values, locality, is_uniform)
+        self._expander.checks_end = checks_end
 
     def takes_shape(self, position: int, may_be_open: bool = False) -> None:
         """A shape whose first element is the number of rows, or may be -1 if it `may_be_open`."""
@@ -248,6 +267,15 @@ class RowWise:
         """Add a label that is split together with the rows, and return its entry."""
         self._rule.split_together = [*self._rule.split_together, label]
         return self._rule.label_span(label, span)
+
+    def _check_rows(self, size: Dim) -> None:
+        """Raises CannotShard unless an operand with this many rows is known to have the op's."""
+        if size == self.rows.size:
+            return
+        if not self._rows_must_agree or not dims.from_inputs([size, self.rows.size]):
+            raise CannotShard(_UNEQUAL_ROWS)
+        equal = (self.rows.size, size, "its operands must have equally many rows")
+        raise CannotShard(_UNEQUAL_ROWS, requires_equal=equal)
 
     def _have_length(self, positions: Sequence[int], length: Dim) -> bool:
         return all(self.node.inputs[position].dims[:1] == (length,) for position in positions)

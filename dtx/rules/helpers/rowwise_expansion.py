@@ -27,6 +27,14 @@ class Entries(NamedTuple):
     columns: int  # how many coordinates an entry has
 
 
+class RowSplits(NamedTuple):
+    """What goes with an operand of row splits."""
+
+    values: Sequence[int]  # the positions of the operands that they divide
+    locality: Locality
+    is_uniform: bool  # All rows have one length.
+
+
 @dataclass(eq=False)
 class RowWiseExpander:
     """The hooks of a row-wise rule. `RowWise` fills in the roles of the operands and results."""
@@ -37,8 +45,8 @@ class RowWiseExpander:
 
     # The operands, by position.
     entries: dict[int, Entries] = field(default_factory=dict)
-    # Row splits, each with the operands that they divide.
-    split_operands: dict[int, Sequence[int]] = field(default_factory=dict)
+    split_operands: dict[int, RowSplits] = field(default_factory=dict)
+    checks_end: bool = False  # The op checks that the splits end where the values do.
     shape_operands: list[int] = field(default_factory=list)
     segment_ids: int | None = None  # The result ends at the last row that this operand names.
 
@@ -98,30 +106,31 @@ class RowWiseExpander:
             tensors = [inputs[routed] for routed in positions]
             delivery = self.router.deliver(op, *tensors, is_vector=inputs[position].rank == 2)
             inputs.update(zip(positions, delivery.tensors, strict=True))
-        for position, values in self.split_operands.items():
+        for position, splits in self.split_operands.items():
+            if splits.is_uniform:
+                continue
             # A block of n rows has n + 1 splits.
             row = self.router.label
             windows = [[IndexRun(block.start, block.count + 1)] for block in op.blocks(row)]
             inputs[position] = op.fetch(inputs[position], {0: (row, windows)})
-            inputs.update(self._own_values(op, op.operands[position], inputs[position], values))
+            inputs.update(self._own_values(op, splits, inputs[position]))
         return inputs, delivery
 
     def _own_values(
-        self, op: Expansion, splits: Sharded, own_splits: Sharded, values: Sequence[int]
+        self, op: Expansion, splits: RowSplits, own_splits: Sharded
     ) -> dict[int, Sharded]:
         """Gather the ragged values of each device's rows, unless it is known to hold them."""
         locality = splits.locality
-        assert locality is not None
         axes = self._row_axes(op)
         sizes = [locality.source, locality.target.size]
         if locality.is_sure and op.builder.were_counted_in(sizes, op.mesh.ways(axes)):
             return {}
-        indices = op.counted_vector(splits.dtype, axes, usual=locality.target.size)
+        indices = op.counted_vector(own_splits.dtype, axes, usual=locality.target.size)
         indices.locality = Locality(indices.dims[0], locality.target, is_sure=False)
         op.local(self.positions, [own_splits], [indices])
         return {
             position: op.split_rows(op.apply("GatherV2", op.operands[position], indices, 0), axes)
-            for position in values
+            for position in splits.values
         }
 
     def _partial(self, op: Expansion, slot: int, result: Sharded, delivery: Delivery) -> Sharded:
@@ -191,9 +200,12 @@ class RowWiseExpander:
             operands[position] = shift_indices(
                 device, device.inputs[position], -rows.start, entries.columns
             )
-        for position in self.split_operands:
+        for position, (_, _, is_uniform) in self.split_operands.items():
             splits = device.inputs[position]
-            operands[position] = device.op("Sub", splits, device.op("GatherV2", splits, 0, 0))
+            if is_uniform:
+                operands[position] = device.select(splits, 1, {0: IndexRun(0, rows.count + 1)})
+            else:
+                operands[position] = device.op("Sub", splits, device.op("GatherV2", splits, 0, 0))
         for position in self.shape_operands:
             shape = self.node.inputs[position]
             operands[position] = [rows.count, *elements(shape)[1:]] if shape.rank else rows.count
@@ -213,6 +225,15 @@ class RowWiseExpander:
         """The global indices of the values that lie between this device's row splits."""
         start = device.op("Min", device.inputs[0], 0)
         stop = device.op("Max", device.inputs[0], 0)
+        label = self.router.label
+        is_last = device.block(label) == device.mesh.ways(device.axes(label)) - 1
+        if self.checks_end and is_last:
+            # Each device's kernel sees splits that end where the values fetched for it do.
+            locality = device.results[0].locality
+            assert locality is not None
+            ends = device.op("Equal", stop, device.ints(locality.target.size, stop.dtype))
+            message = f"{self.node.name} ({self.node.op}): its splits must end where its values do"
+            stop = device.checked(stop, ends, message)
         return device.op("Range", start, stop, device.ints(1, device.results[0].dtype))
 
     def widest(self, device: Local) -> Ref:

@@ -136,6 +136,11 @@ def _reduction(function: Callable[[Any, Any], Any], of_nothing: Any) -> Evaluato
 # Ops that create, pick or rearrange elements.
 
 
+def _tile(node: Node, array: Array, _: Array) -> Any:
+    shape = _result_shape(node)  # This refuses a result that is too large.
+    return np.tile(array, integers(node.inputs[1])).reshape(shape)
+
+
 def _reshape(node: Node, array: Array, *_: Array) -> Any:
     return array.reshape(_result_shape(node))
 
@@ -324,6 +329,7 @@ EVALUATORS: dict[str, Evaluator] = {
     # Creating elements.
     "Fill": lambda node, _, item: np.broadcast_to(item, _result_shape(node)),
     "BroadcastTo": lambda node, array, _: np.broadcast_to(array, _result_shape(node)),
+    "Tile": _tile,
     "ZerosLike": lambda _, array: np.zeros(array.shape, object),
     "Range": _range,
     # Picking and rearranging elements.

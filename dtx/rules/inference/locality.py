@@ -16,6 +16,7 @@ from dtx.ir import INDICES, Dim, Locality, Node, Span, Value, dims
 from dtx.rules.declaration import CannotShard, Rule
 from dtx.rules.helpers.operands import integers, is_iota, is_number, made_by
 from dtx.rules.helpers.routing import coordinate_count, locality_of, points_into
+from dtx.rules.helpers.row_splits import splits_locality, summed_lengths
 from dtx.rules.ops.slicing import slice_items
 
 _FULL_SLICE = slice(None, None, 1)
@@ -157,6 +158,8 @@ def _of_gather(node: Node) -> Locality | None:
         if of_table and of_table.columns and takes_first_column:
             return replace(of_table, columns=None)
         return None
+    if merged := _of_merged_splits(table, indices):
+        return merged
     if of_indices is None:
         return None
     if table.locality and table.locality.is_splits:
@@ -168,6 +171,17 @@ def _of_gather(node: Node) -> Locality | None:
     if of_table is None or not _gathers_rows(node, of_table, of_indices):
         return None
     return _composed(table, of_table, of_indices)
+
+
+def _of_merged_splits(inner_splits: Value, outer_splits: Value) -> Locality | None:
+    """The splits of an inner ragged dimension, at those of the outer one, merge the two."""
+    inner = inner_splits.locality
+    if inner is None or not inner.is_splits:
+        return None
+    outer = splits_locality(outer_splits, inner_splits)
+    if outer is None or not outer.is_sure or outer.target.size != inner.source:
+        return None
+    return Locality(outer.source, inner.target, is_sure=False, is_splits=True)
 
 
 def _gathers_rows(node: Node, of_table: Locality, of_indices: Locality) -> bool:
@@ -232,12 +246,8 @@ def _first_joined_column(node: Node) -> Value | None:
 
 def _of_row_splits(concat: Node) -> Locality | None:
     """Recognises `concat([0], cumsum(bincount(row_ids)))`, which turns row ids into row splits."""
-    if len(concat.inputs) != 3 or not is_number(concat.inputs[0], 0):
-        return None
-    cumsum = made_by(concat.inputs[1], "Cumsum")
-    if cumsum is None or cumsum.attrs["exclusive"] or cumsum.attrs["reverse"]:
-        return None
-    bincount = made_by(cumsum.inputs[0], "DenseBincount")
+    lengths = summed_lengths(concat)
+    bincount = made_by(lengths, "DenseBincount") if lengths else None
     if bincount is None or bincount.attrs["binary_output"]:
         return None
     row_ids, _, weights = bincount.inputs
@@ -246,7 +256,7 @@ def _of_row_splits(concat: Node) -> Locality | None:
     locality = locality_of(row_ids)
     if locality is None or not locality.is_ordered or row_ids.shape != (locality.source,):
         return None
-    if locality.target != Span(*cumsum.outputs[0].dims):
+    if locality.target != Span(*bincount.outputs[0].dims):
         return None
     rows, entries = locality.target.size, locality.source
     return Locality(rows, Span(entries), is_sure=locality.is_sure, is_splits=True)

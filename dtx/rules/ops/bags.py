@@ -9,15 +9,25 @@ from typing import Any
 from dtx.emit import Operand, Ref
 from dtx.ir import HALVES, Dim, DType, Node, Span, dims
 from dtx.ir.dims import Symbol
-from dtx.rules.declaration import UNSPLIT, CannotShard, Rule, Unsplit, rule
-from dtx.rules.expansion import Expansion, Local
+from dtx.rules.declaration import UNSPLIT, CannotShard, Dims, Rule, Unsplit, rule
+from dtx.rules.expansion import EmitHook, Expansion, Local
 from dtx.rules.helpers.operands import elements, labels
+from dtx.rules.helpers.pooling_rows import (
+    distinct_rows,
+    divided_by_sizes,
+    look_up,
+    normalized_sums,
+    pool_sorted,
+    segment_sizes,
+    with_order_checked,
+)
 from dtx.rules.helpers.routing import Router, checked_indices, locality_of, splits_over, table_span
 from dtx.rules.helpers.rowwise import ROW, RowWise, rows_of
 from dtx.rules.ops.gathering import indices_in_block
-from dtx.rules.traits import Trait, mark
-from dtx.sharding import Axes, IndexRun, Reducer, Sharding
-from dtx.spmd import Sharded
+from dtx.rules.ops.segments import check_ascending, checked_to_ascend
+from dtx.rules.traits import Trait
+from dtx.sharding import Axes, Reducer, Sharding
+from dtx.spmd import Label, Sharded
 
 # The op into which `passes/optimize/fuse_bags.py` fuses a lookup and its pooling. Its operands are
 # those of a SparseSegment op, followed by any weights. The table may be a variable.
@@ -28,24 +38,24 @@ CHECKED_IDS = "CheckedIds"
 # Each such Bag gives every row of the result, and their results are added up.
 TABLE_PARTITIONS = "parts"
 
-_KINDS = ("Sum", "Mean", "SqrtN")
-POOLINGS = [f"SparseSegment{kind}{ending}" for kind in _KINDS for ending in ("", "WithNumSegments")]
-SPARSE_GRADIENTS = [f"SparseSegment{kind}GradV2" for kind in _KINDS]
+KINDS = ("Sum", "Mean", "SqrtN")
+POOLINGS = [f"SparseSegment{kind}{ending}" for kind in KINDS for ending in ("", "WithNumSegments")]
 
 # The positions of the operands.
 _TABLE, _IDS, _SEGMENTS, _NUM_SEGMENTS = range(4)
 # A made-up position for the operand that replaces the table once its rows are summed by segment.
 _SUMS = -1
+# Likewise for the last segment id of all blocks.
+_LAST_SEGMENT = -2
 # The label of the table's first dimension.
 _TABLE_ROWS = 0
-
-# Without indices, these kernels leave their result uninitialised.
-mark("SparseSegment*Grad", Trait.MISHANDLES_EMPTY)
+# The label of the entries, where a segment may have some on each device.
+_ENTRY = "entry"
 
 
 def bag_attrs(op: str) -> dict[str, Any]:
     """The attributes of a Bag that pools as this op does."""
-    kind = next(kind for kind in _KINDS if kind in op)
+    kind = next(kind for kind in KINDS if kind in op)
     is_sorted = not op.startswith("Unsorted")
     return {
         "kind": kind,
@@ -85,6 +95,7 @@ class _Bag:
         # If the op demands an order that is not known to hold, a device needs all entries to check.
         self._can_split_by_rows = is_known_to_ascend or not self._requires_sorted
         self._segments_ascend = is_known_to_ascend or self._requires_sorted
+        self._within_row: Label = _ENTRY  # the label of one row's entries
 
     def rule(self) -> Rule:
         table, ids, segments = self._node.inputs[:3]
@@ -93,9 +104,9 @@ class _Bag:
         all_rows = [Unsplit(self._num_segments), *self._feature_labels]
         if self._node.compiled:
             return Rule([[UNSPLIT, *self._feature_labels]], [all_rows], may_fail=True)
-        declared = self._rule_by_rows() if self._can_split_by_rows else Rule([None], [all_rows])
+        declared = self._rule_by_rows() if self._can_split_by_rows else self._rule_by_entries()
         declared.operands = [labels(table), *declared.operands[1:]]
-        declared.reduce = {_TABLE_ROWS: Reducer.ADD}
+        declared.reduce = {**declared.reduce, _TABLE_ROWS: Reducer.ADD}
         declared.contiguous = [_TABLE_ROWS]
         declared.emit = self._pool_all_entries
         declared.index_operand = (_IDS, table.dims[0])
@@ -111,7 +122,7 @@ class _Bag:
         else:
             rows, _ = table_span(node, _SEGMENTS, self._num_segments)
         self._rowwise = RowWise(node, rows, drops_negative=not self._requires_sorted)
-        self._rowwise.takes_entries(_SEGMENTS, _IDS, *self._weight_positions)
+        entries = self._rowwise.takes_entries(_SEGMENTS, _IDS, *self._weight_positions)
         if self._num_segments is None:
             self._rowwise.gives_segments(_SEGMENTS, *self._feature_labels)
         else:
@@ -123,7 +134,73 @@ class _Bag:
         # their rows never costs more than the alternatives.
         declared.routed = [_TABLE_ROWS]
         declared.indexes_locally = True
+        if isinstance(entries, tuple) and self._kind == "Sum" and not self._requires_sorted:
+            # Each row has equally many entries, as in a matrix of ids. To split those leaves a
+            # partial sum for each row.
+            self._within_row = entries[1]
+            declared.unsplit = [label for label in declared.unsplit if label != self._within_row]
+            declared.reduce = {self._within_row: Reducer.ADD}
         return declared
+
+    def _rule_by_entries(self) -> Rule:
+        """The rule where segments are not known to ascend, so each block may have any of them."""
+        node = self._node
+        operands: list[Dims | None] = [None] * len(node.inputs)
+        for position in (_IDS, _SEGMENTS, *self._weight_positions):
+            operands[position] = [_ENTRY, *[UNSPLIT] * (node.inputs[position].rank - 1)]
+        return Rule(
+            operands,
+            [[Unsplit(self._num_segments), *self._feature_labels]],
+            expand_if_split=[_ENTRY],
+            expand=self._expand_by_entries,
+            emit_hooks=[check_ascending, self.partial_sums, self.partial_sizes, self.divided],
+        )
+
+    def _expand_by_entries(self, op: Expansion) -> Sequence[Sharded]:
+        """Each device sums its own entries for all segments, and those sums are added."""
+        segments = checked_to_ascend(op, op.operands[_SEGMENTS], _ENTRY)
+        operands = {**op.operands, _SEGMENTS: segments}
+        if self._num_segments is None:
+            operands[_LAST_SEGMENT] = op.reduced(op.apply("Max", segments, 0))
+
+        def total(hook: EmitHook, like: Sharded, axes: Axes, is_main: bool) -> Sharded:
+            sharding = Sharding(((), *like.sharding.dims[1:]), op.mesh.ordered(axes), Reducer.ADD)
+            partial = op.tensor(like.dtype, like.dims, sharding)
+            if self._num_segments is None:  # The op's result, which has that size, comes later.
+                partial.shape = (Symbol(partial, 0, "size").dim, *like.dims[1:])
+            op.local(hook, operands, [partial], is_main=is_main)
+            return op.reduced(partial)
+
+        result = op.result()
+        result.sharding = result.sharding.reduced
+        wide = op.tensor(_accumulator_type(result.dtype), result.dims, result.sharding)
+        totals = [total(self.partial_sums, wide, (*op.axes(_ENTRY), *op.axes(_TABLE_ROWS)), True)]
+        if self._kind != "Sum":
+            sizes = op.tensor(DType.int32, result.dims[:1], Sharding.replicated(1))
+            totals.append(total(self.partial_sizes, sizes, op.axes(_ENTRY), False))
+        return op.local(self.divided, totals, [result], can_fail=False)
+
+    def _segment_count(self, device: Local, last: Ref) -> Ref | Dim:
+        """The number of segments: the one given, or else one more than the last id of any."""
+        if self._num_segments is not None:
+            return self._num_segments
+        last = device.op("Maximum", last, device.ints(-1, last.dtype))
+        return device.op("AddV2", last, device.ints(1, last.dtype))
+
+    def partial_sums(self, device: Local) -> Ref:
+        segments = device.inputs[_SEGMENTS]
+        count = self._segment_count(device, device.inputs.get(_LAST_SEGMENT, segments))
+        return self._pool(device, segments, count, "Sum")
+
+    def partial_sizes(self, device: Local) -> Ref:
+        segments = device.inputs[_SEGMENTS]
+        count = self._segment_count(device, device.inputs.get(_LAST_SEGMENT, segments))
+        return segment_sizes(device, segments, count)
+
+    def divided(self, device: Local) -> Ref:
+        sums, *sizes = device.inputs.values()
+        pooled = divided_by_sizes(device, sums, sizes[0], self._kind) if sizes else sums
+        return device.cast(device.op("Identity", pooled), device.results[0].dtype)
 
     def _expand(self, op: Expansion) -> Sequence[Sharded]:
         ids = op.operands[_IDS]
@@ -146,6 +223,8 @@ class _Bag:
             position: value for position, value in op.operands.items() if position != _TABLE
         }
         result_sharding = op.result_shardings[0].reduced
+        if op.axes(self._within_row):
+            return [op.cast(op.reduced(self._sum_at_owners(op)), self._node.outputs[0].dtype)]
         if self._are_sums_cheaper(op, shared_axes):
             sums = self._sum_at_owners(op)
             if self._table_partitions > 1:
@@ -196,7 +275,9 @@ class _Bag:
         positions = [_IDS, _SEGMENTS, *self._weight_positions]
         entries = [op.operands[position] for position in positions]
         delivery = self._table_router.deliver(op, *entries, owners=self.owners_of_ids)
-        pending = op.mesh.ordered({*op.axes(ROW), *op.axes(_TABLE_ROWS)})
+        pending = op.mesh.ordered(
+            {*op.axes(ROW), *op.axes(self._within_row), *op.axes(_TABLE_ROWS)}
+        )
         sums = op.tensor(
             _accumulator_type(self._node.outputs[0].dtype),
             (self._rowwise.rows.size, *table.dims[1:]),
@@ -213,7 +294,7 @@ class _Bag:
         return self._table_router.owners(device)
 
     def look_up_rows(self, device: Local) -> Ref:
-        return _look_up(device, self._relative_ids(device))
+        return look_up(device, self._relative_ids(device))
 
     def sum_table_block(self, device: Local) -> Ref:
         return self._pool(device, device.inputs[_SEGMENTS], self._rowwise.rows.size, "Sum")
@@ -232,19 +313,16 @@ class _Bag:
             return device.unchanged()
         segments = device.inputs[_SEGMENTS]
         if not self._can_split_by_rows:
-            segments = _checked_to_ascend(device, segments, device.inputs[_IDS])
-        if self._num_segments is not None:
-            return self._pool(device, segments, self._num_segments, self._kind)
-        last = device.op("Maximum", device.op("Max", segments, 0), device.ints(-1, segments.dtype))
-        num_segments = device.op("AddV2", last, device.ints(1, last.dtype))
-        return self._pool(device, segments, num_segments, self._kind)
+            segments = with_order_checked(device, segments, device.inputs[_IDS])
+        count = self._segment_count(device, device.op("Max", segments, 0))
+        return self._pool(device, segments, count, self._kind)
 
     def _pool(self, device: Local, segments: Ref, num_segments: Ref | Dim, kind: str) -> Ref:
         """Pools a device's entries, given the table, the rows for its ids, or finished sums."""
         dtype = device.results[0].block_dtype
 
         def normalized(sums: Ref) -> Ref:
-            return _normalized(device, sums, segments, num_segments, kind)
+            return normalized_sums(device, sums, segments, num_segments, kind)
 
         if _SUMS in device.inputs:
             return device.cast(normalized(device.inputs[_SUMS]), dtype)
@@ -253,20 +331,21 @@ class _Bag:
         table = device.inputs.get(_TABLE)
         if table is not None and self._requires_sorted and not weights:
             if table.dtype != dtype:
-                table, ids = _distinct_rows(device, ids, dtype)
+                table, ids = distinct_rows(device, ids, dtype)
             if kept_segments is segments:
-                return _pool_sorted(device, kind, table, ids, segments, num_segments)
-            return normalized(_pool_sorted(device, "Sum", table, ids, kept_segments, num_segments))
+                return pool_sorted(device, kind, table, ids, segments, num_segments)
+            return normalized(pool_sorted(device, "Sum", table, ids, kept_segments, num_segments))
 
         # Without a table, `_fetch_rows` has put the rows in the place of the ids.
-        rows = device.cast(ids if table is None else _look_up(device, ids), dtype)
+        rows = device.cast(ids if table is None else look_up(device, ids), dtype)
         for weight in weights:
             rows = device.op("Mul", rows, device.cast(weight, dtype))
         rows = device.cast(rows, _accumulator_type(dtype))
-        if self._segments_ascend:
+        # Routed entries arrive by sender, which is not by row if each has some of every row.
+        if self._segments_ascend and not device.axes(self._within_row):
             # This kernel is several times as fast as the unsorted one.
             every_row = device.op("Range", 0, device.cast(device.length(rows), DType.int32), 1)
-            sums = _pool_sorted(device, "Sum", rows, every_row, kept_segments, num_segments)
+            sums = pool_sorted(device, "Sum", rows, every_row, kept_segments, num_segments)
         else:
             sums = device.op("UnsortedSegmentSum", rows, kept_segments, num_segments)
         return device.cast(normalized(sums), dtype)
@@ -293,73 +372,6 @@ def _accumulator_type(dtype: DType) -> DType:
     return DType.float32 if dtype in HALVES else dtype
 
 
-def _pool_sorted(
-    device: Local, kind: str, table: Ref, ids: Ref, segments: Ref, num_segments: Ref | Dim
-) -> Ref:
-    """The GPU kernel refuses zero segments. So there it gets at least one, which is sliced off."""
-
-    def pooled(count: Ref | Dim) -> Ref:
-        return device.op(f"SparseSegment{kind}WithNumSegments", table, ids, segments, count)
-
-    if device.device_type == "cpu":
-        return pooled(num_segments)
-    if isinstance(num_segments, Ref):
-        rows = pooled(device.op("Maximum", num_segments, device.ints(1, num_segments.dtype)))
-        start = device.ints([0], num_segments.dtype)
-        step = device.ints([1], num_segments.dtype)
-        return device.op("StridedSlice", rows, start, device.op("Pack", num_segments), step)
-    if dims.at_most(1, num_segments):
-        return pooled(num_segments)
-    rows = pooled(dims.maximum(num_segments, 1))
-    return device.select(rows, device.results[0].rank, {0: IndexRun(0, num_segments)})
-
-
-def _look_up(device: Local, ids: Ref) -> Ref:
-    table = device.inputs[_TABLE]
-    if table.dtype != DType.resource:
-        return device.op("GatherV2", table, ids, 0)
-    dtype = device.origin.inputs[_TABLE].content_dtype
-    return Ref(device.stateful(device.typed_node("ResourceGather", table, ids, dtype=dtype)))
-
-
-def _distinct_rows(device: Local, ids: Ref, dtype: DType) -> tuple[Ref, Ref]:
-    """A small table of this type that has only the rows for these ids, and the ids into it."""
-    distinct, new_ids = device.ops("Unique", ids, out_idx=DType.int32)
-    rows = device.cast(_look_up(device, distinct), dtype)
-    if device.graph.has_writes:
-        # This hides the pattern from Grappler, which would replace the lookup by a read of the
-        # full table that waits for no write.
-        new_ids = device.op("Maximum", new_ids, 0)
-    return rows, new_ids
-
-
-def _normalized(device: Local, sums: Ref, segments: Ref, num_segments: Ref | Dim, kind: str) -> Ref:
-    """Divides each segment's sum by its size for "Mean", or by the root of that for "SqrtN"."""
-    if kind == "Sum":
-        return sums
-    ones = device.op("Fill", device.op("Shape", segments, out_type=DType.int32), 1)
-    sizes = device.op("UnsortedSegmentSum", ones, segments, num_segments)
-    divisors = device.cast(device.op("Maximum", sizes, 1), sums.dtype)
-    divisors = device.op("Reshape", divisors, [-1, *[1] * (device.results[0].rank - 1)])
-    if kind == "SqrtN":
-        divisors = device.op("Sqrt", divisors)
-    return device.op("RealDiv", sums, divisors)
-
-
-def _checked_to_ascend(device: Local, segments: Ref, ids: Ref) -> Ref:
-    """Checks all segment ids. The kernel would check only the entries that a device keeps."""
-    message = (
-        f"{device.origin.name} ({device.origin.op}): "
-        "its segment ids must ascend from 0 on, one for each index"
-    )
-    after_zero = device.concat([device.ints([0], segments.dtype), segments], 0)
-    start = device.ints([0], DType.int64)
-    previous = device.op("Slice", after_zero, start, device.op("Pack", device.length(segments)))
-    ascending = device.checked(segments, device.op("GreaterEqual", segments, previous), message)
-    lengths_agree = device.op("Equal", device.length(segments), device.length(ids))
-    return device.checked(ascending, lengths_agree, message)
-
-
 @rule(BAG, Trait.INTERNAL | Trait.GATHERS | Trait.ONLY_READS | Trait.INDEXES_VARIABLE)
 @rule(" ".join(POOLINGS))
 def bag(node: Node) -> Rule:
@@ -372,55 +384,3 @@ def checked_ids(node: Node) -> Rule:
         return checked_indices(device, device.inputs[0], node.attrs["rows"])
 
     return Rule([labels(node.inputs[0])], [labels(node.inputs[0])], emit=emit, may_fail=True)
-
-
-@rule(" ".join(f"SparseSegment{kind}Grad" for kind in _KINDS))
-def bag_gradient(node: Node) -> Rule:
-    """Each entry takes its segment's gradient, and the entries with one id are added up."""
-    gradient = node.inputs[0]
-    table_size = elements(node.inputs[3])[0]
-    kind = bag_attrs(node.op)["kind"]
-    features = labels(gradient)[1:]
-    table_rows, ids_are_local = table_span(node, _IDS, table_size)
-    if not ids_are_local or node.compiled:
-        return Rule([[UNSPLIT, *features]], [[Unsplit(table_size), *features]], may_fail=True)
-
-    def expand(op: Expansion) -> Sharded:
-        by_segment = op.widened(op.operands[0])
-        segments = op.operands[_SEGMENTS]
-        if kind != "Sum":
-            num_segments = by_segment.dims[0]
-            ones = op.cast(op.apply("Equal", segments, segments), by_segment.dtype)
-            sizes = op.apply("UnsortedSegmentSum", ones, segments, num_segments)
-            divisors = op.apply("Maximum", sizes, op.constant(1, by_segment.dtype))
-            if kind == "SqrtN":
-                divisors = op.apply("Sqrt", divisors)
-            divisors = op.apply("Reshape", divisors, [num_segments, *[1] * len(features)])
-            by_segment = op.apply("RealDiv", by_segment, divisors)
-        by_entry = op.apply("GatherV2", by_segment, segments, 0)
-        sums = op.apply("UnsortedSegmentSum", by_entry, op.operands[_IDS], table_size)
-        return op.cast(op.reduced(sums), gradient.dtype)
-
-    declared = Rule(
-        [],
-        [],
-        split_together=[ROW, "entry", "index"],
-        expand_if_split=[ROW],
-        expand=expand,
-        may_fail=True,
-    )
-    gradient_rows, _ = table_span(node, _SEGMENTS)
-    declared.operands = [[declared.label_span(ROW, gradient_rows), *features], ["entry"], ["entry"]]
-    declared.results = [[declared.label_span("index", table_rows), *features]]
-    return declared
-
-
-@rule(" ".join(SPARSE_GRADIENTS), Trait.SHAPE_ONLY)
-def sparse_bag_gradient(node: Node) -> Rule:
-    """The gradient of only the table's rows that were used, sorted by id.
-
-    Where nothing depends on that order, `passes/optimize/relax_uniques.py` replaces the op by
-    others that can be split.
-    """
-    used_rows = Unsplit(Symbol(node.outputs[1], 0, "size").dim)
-    return Rule([], [[used_rows, *map(Unsplit, node.inputs[0].dims[1:])], [used_rows]])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dtx.emit import Ref
 from dtx.ir import Dim, Node, Requirement, dims, requirements
-from dtx.rules.declaration import Dims, Resized, Rule, Unsplit, rule
+from dtx.rules.declaration import ANY_REDUCER, Dims, Resized, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local
 from dtx.rules.helpers.operands import axis_of, elements, labels, replaced
 from dtx.rules.helpers.stacks import unstacking
@@ -44,7 +44,13 @@ def concat(node: Node) -> Rule:
 
     if _form_groups(sizes):
         result = replaced(entries, {axis: (_GROUP, axis)})
-        return Rule(operands(entries), [result], sizes={_GROUP: len(values)}, unsplit=[_GROUP])
+        return Rule(
+            operands(entries),
+            [result],
+            sizes={_GROUP: len(values)},
+            unsplit=[_GROUP],
+            linear=ANY_REDUCER,
+        )
 
     def expand(op: Expansion) -> Sequence[Sharded]:
         fetched = dict(op.operands)
@@ -57,7 +63,9 @@ def concat(node: Node) -> Rule:
         return op.local(None, fetched)
 
     resized = replaced(entries, {axis: Resized(axis, dims.total(sizes))})
-    return Rule(operands(resized), [resized], expand_if_split=[axis], expand=expand)
+    return Rule(
+        operands(resized), [resized], expand_if_split=[axis], expand=expand, linear=ANY_REDUCER
+    )
 
 
 def _resolve_sizes(asked: Sequence[Dim], total: Dim) -> tuple[list[Dim], list[Requirement]]:

@@ -13,6 +13,7 @@ from dtx.rules.declaration import UNSPLIT, CannotShard, Dims, Rule, rule
 from dtx.rules.expansion import Expansion, Local, reshaped
 from dtx.rules.helpers.operands import axis_of, elements, labels, named
 from dtx.rules.helpers.routing import Router, checked_indices, in_range, shift_indices, table_span
+from dtx.rules.helpers.sliding import sliding_windows
 from dtx.rules.helpers.stacks import fetch_row
 from dtx.rules.helpers.xla_semantics import clamped
 from dtx.rules.traits import Trait, is_weight, mark
@@ -279,12 +280,11 @@ def gather(node: Node) -> Rule:
         axis = batch_dims
     table_labels = labels(table)
     picks = named("index", indices.rank - batch_dims)
-    return _Lookup(
-        node,
-        index_labels=table_labels[:batch_dims] + picks,
-        result_labels=[*table_labels[:axis], *picks, *table_labels[axis + 1 :]],
-        indexed=[axis],
-    ).rule()
+    result_labels = [*table_labels[:axis], *picks, *table_labels[axis + 1 :]]
+    if not batch_dims and (windows := sliding_windows(node, axis, result_labels)):
+        return windows
+    index_labels = table_labels[:batch_dims] + picks
+    return _Lookup(node, index_labels, result_labels, indexed=[axis]).rule()
 
 
 @rule("GatherNd ResourceGatherNd")

@@ -1,12 +1,17 @@
 """Parsing `tf.Example` and CSV records. Each device parses its own records."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from dtx.emit import Operand, Ref
 from dtx.ir import Node, ShapeAttr, Span
 from dtx.rules.declaration import CannotShard, Rule, Unsplit, rule
+from dtx.rules.expansion import Local
 from dtx.rules.helpers.operands import labels
 from dtx.rules.helpers.rowwise import RowWise
 
+# With this attribute, which `passes/optimize/decompose_ragged.py` sets, a parser returns the length
+# of each step of a ragged feature list in the place of its inner row splits.
+GIVES_STEP_LENGTHS = "_dtx_gives_step_lengths"
 _UNKNOWN_SHAPE = "the shape of a dense feature is not known"
 
 
@@ -59,6 +64,14 @@ class _Parser:
             value_count = self.rows.gives_entries(value_slot, self.rows.guessed_count())
             self.rows.gives_splits(splits_slot, value_count)
 
+    def ragged_feature_lists(self, count: int) -> None:
+        """Declares the values, the row splits of the steps, and the steps' lengths."""
+        slots = [self._next_slots(count) for _ in range(3)]
+        for value_slot, splits_slot, lengths_slot in zip(*slots, strict=True):
+            self.rows.gives_entries(value_slot, self.rows.guessed_count(2))
+            steps = self.rows.gives_entries(lengths_slot, self.rows.guessed_count())
+            self.rows.gives_splits(splits_slot, steps)
+
     def dense_feature_lists(self, shapes: Sequence[ShapeAttr], count: int) -> None:
         """Declares the padded lists, and then their lengths."""
         for shape in shapes:
@@ -87,9 +100,24 @@ def parse_sequence_example(node: Node) -> Rule:
     parser.ragged_features(len(attrs.get("context_ragged_value_types", ())))
     parser.sparse_features(attrs["Nfeature_list_sparse"], rank=3)
     parser.dense_feature_lists(attrs["feature_list_dense_shapes"], attrs["Nfeature_list_dense"])
-    if attrs.get("feature_list_ragged_value_types"):
+    ragged_lists = len(attrs.get("feature_list_ragged_value_types", ()))
+    if not ragged_lists:
+        return parser.rows.rule()
+    if GIVES_STEP_LENGTHS not in attrs:
         raise CannotShard("it has a ragged feature list")
-    return parser.rows.rule()
+    parser.ragged_feature_lists(ragged_lists)
+
+    def parse(device: Local, changes: Mapping[int, Operand] | None = None) -> list[Ref]:
+        results = device.with_operands(changes or {})
+        for slot in range(-ragged_lists, 0):
+            starts = device.op("StridedSlice", results[slot], [0], [-1], [1])
+            ends = device.op("StridedSlice", results[slot], [1], [0], [1], end_mask=1)
+            results[slot] = device.op("Sub", ends, starts)
+        return results
+
+    declared = parser.rows.rule(parse)
+    declared.emit = parse
+    return declared
 
 
 @rule("DecodeCSV")

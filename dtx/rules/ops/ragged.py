@@ -6,10 +6,10 @@ from dtx.rules.helpers.operands import elements
 from dtx.rules.helpers.rowwise import RowWise, rows_of, rows_of_splits, weights_of
 
 
-def ragged_rows(node: Node, row_splits: int, values: int) -> RowWise:
+def ragged_rows(node: Node, row_splits: int, values: int, checks_end: bool = True) -> RowWise:
     """Starts the rule of an op whose operands at these positions form a ragged tensor."""
-    rows = RowWise(node, rows_of_splits(node, row_splits))
-    rows.takes_splits(row_splits, values)
+    rows = RowWise(node, rows_of_splits(node, row_splits, values))
+    rows.takes_splits(row_splits, values, checks_end=checks_end)
     return rows
 
 
@@ -22,7 +22,7 @@ def to_tensor(node: Node) -> Rule:
     shape, values = node.inputs[:2]
     partition_types = node.attrs["row_partition_types"]
     if partition_types == ["ROW_SPLITS"]:
-        rows = ragged_rows(node, row_splits=3, values=1)
+        rows = ragged_rows(node, row_splits=3, values=1, checks_end=False)
     elif partition_types == ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]:
         rows = RowWise(node, rows_of(node, 4, elements(node.inputs[3])[0]))
         rows.takes_entries(4, 1)
@@ -80,7 +80,7 @@ def ragged_range(node: Node) -> Rule:
 
 @rule("RaggedBincount")
 def bincount(node: Node) -> Rule:
-    rows = RowWise(node, rows_of_splits(node, 0))
+    rows = RowWise(node, rows_of_splits(node, 0, 1))
     rows.takes_splits(0, 1, *weights_of(node, 3, 1))
     rows.gives_rows(0, Unsplit(elements(node.inputs[2])[0]))
     return rows.rule()
@@ -96,14 +96,14 @@ def cross(node: Node) -> Rule:
     first_sparse = 2 * ragged
     first_dense = first_sparse + 3 * sparse
     if ragged:
-        span = rows_of_splits(node, ragged)
+        span = rows_of_splits(node, ragged, 0)
     elif sparse:
         span = rows_of(node, 0)
     else:
         span = Span(node.inputs[0].dims[0])
-    rows = RowWise(node, span)
+    rows = RowWise(node, span, rows_must_agree=True)
     for values in range(ragged):
-        rows.takes_splits(ragged + values, values)
+        rows.takes_splits(ragged + values, values, checks_end=False)
     for indices in range(first_sparse, first_sparse + sparse):
         rows.takes_sparse(indices, indices + sparse, indices + 2 * sparse)
     rows.takes_rows(*range(first_dense, len(node.inputs)))

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dtx.emit import Operand, Ref
 from dtx.ir import FLOATS, INDICES, Dim, DType, Node, Span, dims
 from dtx.ir.dims import Symbol
-from dtx.rules.declaration import UNSPLIT, CannotShard, Entry, Resized, Rule, Unsplit, rule
+from dtx.rules.declaration import UNSPLIT, CannotShard, Rule, Unsplit, rule
 from dtx.rules.expansion import Expansion, Local
+from dtx.rules.helpers.blocks import locate
 from dtx.rules.helpers.operands import elements, labels, rebuilt
-from dtx.rules.helpers.routing import Router, table_span
+from dtx.rules.helpers.routing import Router, checked_indices, in_range, table_span
 from dtx.rules.helpers.rowwise import RowWise, rows_of, weights_of
 from dtx.rules.ops.elementwise import pass_through
 from dtx.rules.ops.gathering import indices_in_block
@@ -19,6 +20,7 @@ from dtx.rules.ops.reduction import identity_of
 from dtx.sharding import IndexRun, Reducer, Sharding
 from dtx.spmd import Label, Sharded
 
+_SEGMENT = "segment"
 _REDUCERS = {"Sum": Reducer.ADD, "Prod": Reducer.MUL, "Min": Reducer.MIN, "Max": Reducer.MAX}
 _SORTED_OPS = {reducer: f"Segment{kind}" for kind, reducer in _REDUCERS.items()}
 
@@ -58,10 +60,8 @@ def _sorted_by_partial_results(node: Node) -> Rule:
     kind = node.op.removeprefix("Segment")
 
     def expand(op: Expansion) -> Sequence[Sharded]:
-        unchecked = op.operands[1]
-        overlapping = _with_previous_id(op, unchecked)
-        ids = op.tensor(unchecked.dtype, unchecked.dims, unchecked.sharding)
-        op.local(_check_ascending, [unchecked, overlapping], [ids])
+        overlapping = _with_previous_id(op, op.operands[1], 0)
+        ids = checked_to_ascend(op, op.operands[1], 0)
         last_id = op.reduced(op.apply("Max", ids, 0))
 
         def reduced(values: Sharded, reducer: Reducer) -> Sharded:
@@ -86,21 +86,27 @@ def _sorted_by_partial_results(node: Node) -> Rule:
         unsplit=[0] if kind == "Mean" and data.dtype not in FLOATS else [],
         expand_if_split=[0],
         expand=expand,
-        emit_hooks=[_check_ascending, _reduce_block, pass_through, _divide_by_sizes],
+        emit_hooks=[check_ascending, _reduce_block, pass_through, _divide_by_sizes],
         may_fail=True,
     )
 
 
-def _with_previous_id(op: Expansion, ids: Sharded) -> Sharded:
+def checked_to_ascend(op: Expansion, ids: Sharded, label: Label) -> Sharded:
+    """Split segment ids, behind a check of their order. The rule must list `check_ascending`."""
+    checked = op.tensor(ids.dtype, ids.dims, ids.sharding)
+    return op.local(check_ascending, [ids, _with_previous_id(op, ids, label)], [checked])[0]
+
+
+def _with_previous_id(op: Expansion, ids: Sharded, label: Label) -> Sharded:
     """The segment ids, with the last id of the block before in front of each block that has any."""
     wanted = []
-    for block in op.blocks(0):
+    for block in op.blocks(label):
         extended = IndexRun(block.start - 1, (block.count + 1) * dims.minimum(block.count, 1))
         wanted.append([extended.intersect(IndexRun(0, ids.dims[0]))])
-    return op.fetch(ids, {0: (0, wanted)})
+    return op.fetch(ids, {0: (label, wanted)})
 
 
-def _check_ascending(device: Local) -> Ref:
+def check_ascending(device: Local) -> Ref:
     """Checks a block of segment ids. The second operand is its block of `_with_previous_id`."""
     overlapping = device.inputs[1]
     after_zero = device.concat([device.ints([0], overlapping.dtype), overlapping], 0)
@@ -184,60 +190,84 @@ def unsorted_segment(node: Node) -> Rule:
         declared = rows.rule()
     else:
         declared = _unsorted_by_partial_results(node, num_segments)
-        if not node.compiled and ids.rank and ids.dtype in INDICES:
-            _add_routing(declared, node, num_segments)
     declared.index_operand = (1, num_segments)
     return declared
 
 
 def _unsorted_by_partial_results(node: Node, num_segments: Dim) -> Rule:
-    """Splitting the entries leaves a pending reduction. A block of segments drops the others'."""
+    """Splitting the entries leaves a pending reduction. A block of segments drops the others'.
+
+    Blocks of segments may interleave. The gradient of a batched gather flattens all dimensions into
+    its segments, and any of those may be the one that is split.
+    """
     data, ids = node.inputs[:2]
+    is_counted = any(symbol.count for symbol in dims.symbols([num_segments]))
+    router = Router(
+        _SEGMENT,
+        Span(num_segments),
+        drops_negative=True,
+        elements_per_index=dims.product(data.dims[ids.rank :]),
+        may_interleave=not is_counted,
+    )
+
+    def in_own_block(device: Local) -> tuple[Ref, Ref]:
+        """The ids relative to this device's block, and a mask of those that lie in it."""
+        picked = dims.product(data.dims)
+        given = device.inputs[1]
+        splits = router.interleaved_splits(device)
+        if not splits:
+            return indices_in_block(device, given, [_SEGMENT], allow_negative=True, picked=picked)
+        given = device.cast(given, DType.int64)
+        given = checked_indices(device, given, num_segments, allow_negative=True, picked=picked)
+        blocks, relative = locate(device, given, splits, num_segments)
+        is_own = device.op("Equal", blocks, device.ints(device.block(_SEGMENT), DType.int64))
+        return relative, device.op("LogicalAnd", is_own, in_range(device, given, num_segments))
 
     def emit(device: Local) -> list[Ref]:
-        changes: dict[int, Operand] = {2: device.range("segment").count}
-        if device.axes("segment"):
-            picked = dims.product(data.dims)
-            relative, inside = indices_in_block(
-                device, device.inputs[1], ["segment"], allow_negative=True, picked=picked
-            )
+        changes: dict[int, Operand] = {2: device.shape()[0]}
+        if device.axes(_SEGMENT):
+            relative, inside = in_own_block(device)
             # The kernel drops the entries with a negative id.
             local_ids = device.op("SelectV2", inside, relative, device.ints(-1, relative.dtype))
             changes[1] = device.cast(local_ids, ids.dtype)
         return device.with_operands(changes)
 
-    reducer = _REDUCERS[node.op.removeprefix("UnsortedSegment")]
-    reduced: dict[Label, Reducer] = dict.fromkeys(range(ids.rank), reducer)
-    data_labels = labels(data)
-    operands = [data_labels, data_labels[: ids.rank], rebuilt(node.inputs[2])]
-    result: list[Entry] = [Resized("segment", num_segments), *data_labels[ids.rank :]]
-    return Rule(operands, [result], reduce=reduced, emit=emit, may_fail=True)
-
-
-def _add_routing(declared: Rule, node: Node, num_segments: Dim) -> None:
-    """Lets one axis split both entries and segments, by sending each entry to its segment."""
-    data, ids = node.inputs[:2]
-    row_size = dims.product(data.dims[ids.rank :])
-    router = Router("segment", Span(num_segments), drops_negative=True, elements_per_index=row_size)
-
     def reduce_delivered(device: Local) -> list[Ref]:
+        if router.interleaved_splits(device):
+            return emit(device)
         block = router.owned_indices(device)
         return device.with_operands(
             {1: device.shifted(device.inputs[1], -block.start), 2: block.count}
         )
 
     def expand(op: Expansion) -> Sequence[Sharded]:
+        """Where one axis splits both entries and segments, each entry is sent to its segment."""
         if not router.shared_axes(op, op.operands[1]):
             return op.default()
         delivered_ids, delivered_data = router.deliver(op, op.operands[1], op.operands[0]).tensors
         return op.local(reduce_delivered, {0: delivered_data, 1: delivered_ids})
 
-    declared.routed = ["segment"]
-    declared.expand = expand
-    declared.emit_hooks = [router.owners, reduce_delivered]
-    # The positions that a split Unique gives point into all of its blocks. So a count of segments
-    # is to be split as those blocks are.
-    declared.indexes_locally = dims.count_of(num_segments) is not None
+    reducer = _REDUCERS[node.op.removeprefix("UnsortedSegment")]
+    data_labels = labels(data)
+    declared = Rule(
+        [data_labels, data_labels[: ids.rank], rebuilt(node.inputs[2])],
+        [[_SEGMENT, *data_labels[ids.rank :]]],
+        sizes={_SEGMENT: num_segments},
+        reduce=dict.fromkeys(range(ids.rank), reducer),
+        contiguous=[_SEGMENT] if is_counted else [],
+        may_interleave=[_SEGMENT],
+        untiled=[_SEGMENT],
+        emit=emit,
+        may_fail=True,
+    )
+    if not node.compiled and ids.rank and ids.dtype in INDICES:
+        declared.routed = [_SEGMENT]
+        declared.expand = expand
+        declared.emit_hooks = [router.owners, reduce_delivered]
+        # The positions that a split Unique gives point into all of its blocks. So a count of
+        # segments is to be split as those blocks are.
+        declared.indexes_locally = dims.count_of(num_segments) is not None
+    return declared
 
 
 @rule("DenseBincount")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dtx.emit import Ref
-from dtx.ir import Dim, DType, Node, Requirement, Shape, Value, dims, requirements
+from dtx.ir import Dim, DType, Node, Requirement, Shape, Value, dims, proofs, requirements
 from dtx.ir.dims import Expr
 from dtx.rules.declaration import (
     CannotShard,
@@ -90,7 +90,10 @@ def _run_of(item: slice, size: Dim) -> IndexRun:
     # Each end is clamped on one side only. Beyond the other side, the count is 0 anyway.
     if step > 0:
         start = 0 if item.start is None else dims.maximum(_from_start(item.start, size), 0)
-        stop = size if item.stop is None else dims.minimum(_from_start(item.stop, size), size)
+        stop = size if item.stop is None else _from_start(item.stop, size)
+        # The proof also sees that a size which was rounded down is no larger, as for frames.
+        if not proofs.is_never_negative(size - stop):
+            stop = dims.minimum(stop, size)
         distance = stop - start
     else:
         last = size - 1

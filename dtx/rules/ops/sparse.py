@@ -153,8 +153,9 @@ def sparse_slice(node: Node) -> Rule:
 
 @rule("SparseAdd")
 def sparse_add(node: Node) -> Rule:
-    rows = _sparse_rows(node)
+    rows = RowWise(node, rows_of(node, _INDICES), rows_must_agree=True)
     rank = len(_dense_shape(node))
+    rows.takes_sparse(_INDICES, _VALUES, _SHAPE)
     rows.takes_sparse(indices=3, values=4, shape=5)
     rows.gives_shape(_SHAPE, rank)
     count = Count(node.inputs[_INDICES].dims[0] + node.inputs[3].dims[0])
@@ -186,7 +187,8 @@ def sparse_dense_elementwise(node: Node) -> Rule:
 def sparse_cross(node: Node) -> Rule:
     sparse_count = node.attrs["N"]
     first_dense = 3 * sparse_count
-    rows = RowWise(node, rows_of(node, 0) if sparse_count else Span(node.inputs[0].dims[0]))
+    span = rows_of(node, 0) if sparse_count else Span(node.inputs[0].dims[0])
+    rows = RowWise(node, span, rows_must_agree=True)
     _takes_sparse_tensors(rows, sparse_count)
     rows.takes_rows(*range(first_dense, first_dense + len(node.attrs["dense_types"])))
     widths = rows.gives_shape(_SHAPE, rank=2)
@@ -201,7 +203,7 @@ def sparse_concat(node: Node) -> Rule:
     rank = len(shapes[0])
     if axis_in(node.attrs["concat_dim"], rank) == 0:
         raise CannotShard("it joins batches")
-    rows = RowWise(node, rows_of(node, 0))
+    rows = RowWise(node, rows_of(node, 0), rows_must_agree=True)
     _takes_sparse_tensors(rows, count)
     total = Count(dims.total(indices.dims[0] for indices in node.inputs[:count]), is_derived=True)
     rows.gives_shape(_SHAPE, rank)

@@ -1,10 +1,13 @@
 """Splitting, matching and joining strings. Each device keeps the tokens of its own strings."""
 
-from dtx.ir import Count, Node, Span
+from dtx.emit import Operand, Ref
+from dtx.ir import Count, DType, Node, Span, dims
 from dtx.rules.declaration import CannotShard, Rule, rule
+from dtx.rules.expansion import Local
 from dtx.rules.helpers.operands import elements, labels
-from dtx.rules.helpers.rowwise import RowWise, rows_of
+from dtx.rules.helpers.rowwise import ROW, RowWise, rows_of
 from dtx.rules.ops.ragged import ragged_rows
+from dtx.sharding import IndexRun
 
 
 def _string_rows(node: Node) -> RowWise:
@@ -41,13 +44,30 @@ def encode(node: Node) -> Rule:
 
 @rule("StringNGrams")
 def ngrams(node: Node) -> Rule:
-    if node.attrs["pad_width"]:
-        raise CannotShard("it pads an empty row only if some other row has words")
     rows = ragged_rows(node, row_splits=1, values=0)
     usual_count = node.inputs[0].dims[0] * len(node.attrs["ngram_widths"])
     count = rows.gives_entries(0, Count(usual_count))
     rows.gives_splits(1, count)
-    return rows.rule()
+    if not node.attrs["pad_width"]:
+        return rows.rule()
+
+    def with_extra_row(device: Local, changes: dict[int, Operand]) -> list[Ref]:
+        """The op pads an empty row only if some row has words. If any device has some, each adds a
+        row with a word to its own, and drops what that gives.
+        """
+        splits = changes[1]
+        assert isinstance(splits, Ref)
+        row_count = device.range(ROW).count
+        extra = dims.minimum(node.inputs[0].dims[0], 1)
+        words = device.concat([device.inputs[0], device.fill([extra], 0, DType.string)], 0)
+        end = device.op("Pack", device.cast(device.length(words), splits.dtype))
+        grams, gram_splits = device.with_operands({0: words, 1: device.concat([splits, end], 0)})
+        kept = device.op("GatherV2", gram_splits, [row_count], 0)
+        start = device.ints([0], kept.dtype)
+        own_splits = device.select(gram_splits, 1, {0: IndexRun(0, row_count + 1)})
+        return [device.op("Slice", grams, start, kept), own_splits]
+
+    return rows.rule(with_extra_row)
 
 
 @rule("UnsortedSegmentJoin")

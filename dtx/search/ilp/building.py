@@ -1,11 +1,14 @@
 """Walks a model's ops and builds its Formulation: the decisions, and what their options cost."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dtx.ir import Node, Value, dims
+from dtx.planning.partition.accumulators import Accumulators
+from dtx.planning.partition.cheap_ops import CheapOps
 from dtx.planning.partition.partitioner import Partitioner
 from dtx.planning.partition.policies import Usage
 from dtx.planning.resolve.constraints import Constraint, runs_of
@@ -20,7 +23,7 @@ from dtx.search.ilp.op_options import OpChooser
 from dtx.search.ilp.pricing import Price, Pricer, tensor_kind
 from dtx.search.ilp.problem import Budget, Table, Term
 from dtx.search.ilp.relayouts import Relayouts
-from dtx.sharding import CostModel, Sharding
+from dtx.sharding import CostModel, Reducer, Sharding
 
 
 def formulate(
@@ -105,6 +108,14 @@ class _SignatureBuilder:
         self._function = function
         self._cost_model = function.cost_model
         self._usage = Usage(function.function.graph, resolved.pins)
+        accumulators = Accumulators(self._usage.users, resolved.analysis.factors, resolved.pins)
+        self._accumulators = {
+            loop.regions[1].args[position]
+            for loop in function.function.graph.walk()
+            if loop.is_loop
+            for position in accumulators.of(loop)
+        }
+        self._cheap_ops = CheapOps(resolved.analysis.factors, self._cost_model, resolved.pins)
 
         # The planner's program with nothing split shows which ops run at all, and how long their
         # results are kept.
@@ -167,12 +178,27 @@ class _SignatureBuilder:
             return
         if target not in formulation.held:
             shardings = self._candidates.shardings(target, self._cost_model)
+            if target in self._accumulators:
+                shardings += self._partial_sums(shardings)
             if target in self._resolved.pins:
                 formulation.held[target] = formulation.pinned(target)
             else:
                 formulation.held[target] = self._relayouts.decide_sharding(target, shardings)
         wanted = formulation.held[target] if constraint.factors else formulation.replicated(source)
+        if target in self._accumulators and constraint.nest != constraint.target_nest:
+            # A loop's first partial sums are made from the finished tensor, at no cost.
+            wanted = ShardingOptions(wanted.decision, [each.reduced for each in wanted.shardings])
         self._relayouts.demand(source, wanted, constraint.nest)
+
+    def _partial_sums(self, shardings: Sequence[Sharding]) -> list[Sharding]:
+        """These shardings with a sum pending over some of the axes that they leave free."""
+        partial = []
+        for sharding in shardings:
+            free = [axis for axis in self._candidates.axes if axis not in sharding.axes]
+            for count in range(1, len(free) + 1):
+                for axes in itertools.combinations(free, count):
+                    partial.append(Sharding(sharding.dims, axes, Reducer.ADD))
+        return partial
 
     def _add_op(self, constraint: Constraint) -> None:
         node = constraint.node
@@ -229,6 +255,10 @@ class _SignatureBuilder:
             source = formulation.options_of(node.inputs[position])
             table = self._fetch_seconds(node, position, source, prices)
             formulation.add_seconds(Term((source.decision, op.decision), table), runs)
+            # The planner may merge an exchange with the next, or take it before a widening.
+            is_cheap = any(map(self._cheap_ops.producer, node.outputs))
+            if is_cheap or self._cheap_ops.widening(node.inputs[position]):
+                formulation.slack += table.max() * runs
 
     def _may_split_further(self, constraint: Constraint) -> bool:
         """Whether the planner could split an op in a way that is not among its options.

@@ -150,7 +150,10 @@ class Candidates:
             for count in range(1, len(shareable) + 1):
                 for shared in itertools.combinations(shareable, count):
                     axes = self._mesh.ordered((*shared, *own_axes))
-                    yield assignment | {label: self._nominal_splits(self._in_pinned_order(axes))}
+                    layout = DimLayout(self._in_pinned_order(axes))
+                    is_nominal = label in factors.contiguous
+                    size = self._mesh.devices if is_nominal else factors.sizes[label]
+                    yield assignment | {label: splits_of(layout, size, self._mesh)}
 
     def _pinned_assignments(self, constraint: Constraint, factors: Factors) -> Iterator[Assignment]:
         """The assignment that each pinned operand or result of an op asks for."""

@@ -120,6 +120,8 @@ class OpChooser:
             return 0
         if formulation.is_small or factors.rule.flops is not None or len(linear) > 1:
             return None
+        if has(node, Trait.CONVERTS) and node.outputs[0].dtype.size > node.inputs[0].dtype.size:
+            return None  # Its operand is cheaper to move than its result.
         labels = set(self._candidates.labels(constraint))
         priorities = {}
         for position, (value, uses) in enumerate(zip(node.inputs, factors.operands, strict=True)):

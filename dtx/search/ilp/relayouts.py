@@ -176,11 +176,14 @@ class Relayouts:
         is_pinned_variable = (
             value.dtype == DType.resource and source.decision is self._formulation.fixed
         )
-        if is_pinned_variable and source.shardings[0].axes:
-            # A handle cannot move, but an op can run on a replicated copy of the variable.
-            unsplit = [not sharding.axes for sharding in target.shardings]
-            gather = self._pricer.gather_seconds(value, source.shardings[0], self._cost_model)
-            table[0, unsplit] = gather
+        if is_pinned_variable:
+            # A handle cannot move, but an op can run on a copy of the variable: a replicated one,
+            # or blocks that are then gathered.
+            held = source.shardings[0]
+            for column, wanted in enumerate(target.shardings):
+                if wanted != held and (not wanted.axes or held.is_replicated):
+                    split = held if held.axes else wanted
+                    table[0, column] = self._pricer.gather_seconds(value, split, self._cost_model)
         return table
 
     def _seconds(

@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.harness import Bench, F
+from tests.support.harness import Bench, F, N
 
 X4, COUNTS = {"x": 4}, 700  # bytes
 BY_BATCH = {"a0": ["x", "..."]}
@@ -55,3 +55,31 @@ def test_each_device_crops_its_own_images(dynamic):
 
     bench = Bench(function, [F(7, 6, 6, 5), F(7, 3, 4, low=0, high=1)], dynamic=dynamic)
     assert bench.run(X4, inputs=BY_BATCH).moved == 0
+
+
+def picked_gradient(logits, labels):
+    picked = tf.gather(tf.nn.log_softmax(logits), labels, batch_dims=2)
+    return tf.convert_to_tensor(tf.gradients(picked, logits)[0])
+
+
+@pytest.mark.parametrize("layout", [[None, None, "x"], ["x", None, None], [None, "x", "y"]])
+def test_the_gradient_of_picked_elements_is_made_by_blocks(layout):
+    bench = Bench(picked_gradient, [F(4, 18, 4001), N(4, 18, high=4001)])
+    outcome = bench.run({"x": 4, "y": 2}, inputs={"a0": layout, "a1": layout[:2]})
+    signature = outcome.plan.signatures[0]
+    tensors = [value for step in signature.partitioned.program.steps for value in step.outputs]
+    largest = max(value.local_bytes(signature.cost_model).max() for value in tensors)
+    assert largest <= bench.feed["a0"].nbytes / 3.9
+    assert outcome.moved <= 4 * 18 * 200
+
+
+@pytest.mark.parametrize("entries", [None, "x", "y"])
+@pytest.mark.parametrize("dynamic", [(), (5,)])
+def test_segments_may_lie_in_blocks_that_interleave(entries, dynamic):
+    def function(like, values, ids):
+        sums = tf.math.unsorted_segment_sum(values, ids, tf.size(like))
+        return like + tf.reshape(sums, tf.shape(like))
+
+    bench = Bench(function, [F(5, 3, 7), F(40), N(40, low=-9, high=105)], dynamic=dynamic)
+    layouts = {"a0": [None, "y", "x"], "a1": [entries], "a2": [entries]}
+    assert not bench.run({"x": 4, "y": 2}, inputs=layouts).fallbacks

@@ -524,3 +524,79 @@ def test_a_device_without_rows_fills_none_under_grappler():
     plan = bench.plan({"x": 2, "y": 3}, inputs={"a0": [["y", "x"], None]}, outputs={"out0": ["x"]})
     with running(plan, "optimised") as call:
         np.testing.assert_array_equal(call(bench.feed)[0]["out0"], bench.expected[0])
+
+
+def weighted(ids, weights, table):
+    return tf.reduce_sum(tf.gather(held(table), ids) * weights[..., None], 1)
+
+
+@pytest.mark.parametrize("dynamic", [(), (7, 41)])
+@pytest.mark.parametrize(
+    ("ids", "rows"),
+    [
+        ([None, "x"], None),
+        ([None, "x"], "x"),
+        ([None, "x"], "y"),
+        (["y", "x"], None),
+        (["y", "x"], "x"),
+        (["y", "x"], "y"),
+    ],
+)
+def test_a_dense_bag_that_is_split_along_its_length_sums_its_own_entries(ids, rows, dynamic):
+    bench = Bench(weighted, [N(7, 41, high=400), F(7, 41), TABLE], dynamic=dynamic)
+    layouts = {"a0": ids, "a1": ids, "a2": [rows, None]}
+    outcome = bench.run({"x": 4, "y": 2}, inputs=layouts, variables={"*": [rows, None]})
+    assert not gathered(outcome) and "AllToAll" not in outcome.kinds
+    if rows is None:
+        assert outcome.kinds == ["AllReduce"]
+
+
+FED_SEGMENTS = N(90, high=9, make=np.sort)
+BY_FED_SEGMENTS = {
+    "sum": lambda table, ids, segments: tf.math.segment_sum(tf.gather(table, ids), segments),
+    "mean": lambda table, ids, segments: tf.math.segment_mean(tf.gather(table, ids), segments),
+    "root": lambda table, ids, segments: tf.sparse.segment_sqrt_n(table, ids, segments, 11),
+}
+
+
+@pytest.mark.parametrize("name", BY_FED_SEGMENTS)
+@pytest.mark.parametrize("layout", [[None, None], ["y", None], [None, "y"]])
+@pytest.mark.parametrize("dynamic", [(), (90,)])
+def test_a_bag_with_fed_segments_is_split_by_its_entries(name, layout, dynamic):
+    def function(ids, segments, table):
+        return BY_FED_SEGMENTS[name](held(table), ids, segments)
+
+    bench = Bench(function, [N(90, high=400), FED_SEGMENTS, TABLE], dynamic=dynamic)
+    layouts = {"a0": ["x"], "a1": ["x"], "a2": layout}
+    outcome = bench.run({"x": 4, "y": 2}, inputs=layouts, variables={"*": layout})
+    assert not outcome.fallbacks and not {"a0", "a1"} & set(gathered(outcome))
+    with running(outcome.plan) as call, pytest.raises(tf.errors.InvalidArgumentError):
+        call(bench.feed | {"a1": np.roll(bench.feed["a1"], 23)})
+
+
+CROSSES = {
+    "dense": lambda a, b: tf.sparse.to_dense(tf.sparse.cross_hashed([a, b], 50)),
+    "sparse": lambda a, b: tf.sparse.to_dense(tf.sparse.cross([tf.sparse.from_dense(a), b]), "-"),
+    "ragged": lambda a, b: tf.ragged.cross([tf.strings.split(a[:, 0], "1"), b]).to_tensor(),
+}
+
+
+@pytest.mark.parametrize("name", CROSSES)
+def test_features_that_are_fed_apart_are_crossed_by_batch(name):
+    bench = Bench(CROSSES[name], [In((9, 2), "string"), In((9, 3), "string")], dynamic=(9,))
+    outcome = bench.run(X4, inputs={"*": ["x", None]})
+    assert not outcome.fallbacks and not gathered(outcome) and outcome.moved < COUNTS
+    with running(outcome.plan) as call, pytest.raises(tf.errors.InvalidArgumentError):
+        call(bench.feed | {"a1": bench.feed["a1"][:8]})
+
+
+def test_splits_that_do_not_end_at_the_values_fail_as_in_the_original():
+    def function(values, lengths):
+        ragged = tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+        return ragged.to_sparse().indices
+
+    bench = Bench(function, [F(12), N(4, dtype="int64", low=3, high=4)])
+    outcome = bench.run(X4, inputs={"*": ["x"]})
+    assert not outcome.fallbacks
+    with running(outcome.plan) as call, pytest.raises(tf.errors.InvalidArgumentError):
+        call(bench.feed | {"a1": np.array([3, 3, 3, 2])})

@@ -233,6 +233,46 @@ def by_segment(name):
     return lambda ids: op(name)(floats(ids).values, floats(ids).indices[:, 0])
 
 
+def nested(sentences):
+    codes = tf.strings.unicode_decode(tf.strings.split(sentences), "UTF-8")
+    parts = tf.strings.split(tf.strings.split(sentences), "1")
+    return (
+        codes.to_tensor(),
+        codes.to_tensor(7, shape=[None, 2, 3]),
+        parts.to_tensor(),
+        components(codes.to_sparse()),
+    )
+
+
+def from_matrix(strings):
+    parts = tf.strings.split(strings, "1")
+    return parts.to_tensor(), parts.merge_dims(1, 2).to_tensor()
+
+
+def masked(ids):
+    return tf.ragged.boolean_mask(ids, ids > 1)
+
+
+def joined_by_row(ids):
+    parts = [ids[:, :1], masked(ids), masked(ids // 2)]
+    return tf.concat(parts, 1).to_tensor(), tf.stack(parts[1:], 1).to_tensor()
+
+
+def steps(records):
+    _, lists, _ = tf.io.parse_sequence_example(records, {}, {"ids": tf.io.RaggedFeature(tf.int64)})
+    return lists["ids"].to_tensor(), lists["ids"].values.row_splits
+
+
+def sets(ids):
+    others = ids[:, :3] // 2
+    results = (
+        tf.sets.intersection(ids, others),
+        tf.sets.difference(ids, sparse(others)),
+        tf.sets.union(sparse(ids), sparse(others)),
+    )
+    return components(*results), tf.sets.size(results[-1])
+
+
 POOLING = [
     "SparseSegmentMean",
     *(f"SparseSegment{kind}WithNumSegments" for kind in ("Sum", "Mean", "SqrtN")),
@@ -269,6 +309,29 @@ CASES = [
         lambda x: tf.strings.ngrams(tf.strings.split(x), [1, 2]).to_tensor(),
         [SENTENCES],
     ),
+    Case(
+        "padded n-grams",
+        "p",
+        lambda x: tf.strings.ngrams(tf.strings.split(x), [2, 3], pad_values="_").to_tensor(),
+        [SENTENCES],
+    ),
+    Case("two ragged dimensions", "p", nested, [SENTENCES]),
+    Case("a ragged dimension in a dense one", "pw", from_matrix, [In((7, 3), "string")]),
+    Case(
+        "unicode_split",
+        "p",
+        lambda x: tf.strings.unicode_split(x, "UTF-8").to_tensor(),
+        [SENTENCES],
+    ),
+    Case("ragged feature lists", "p", steps, [SEQUENCES]),
+    Case("ragged rows joined", "pw", joined_by_row, [IDS]),
+    Case(
+        "ragged rows chosen",
+        "pw",
+        lambda x, i: tf.gather(masked(x), i).to_tensor(),
+        [IDS, N(9, high=7)],
+    ),
+    Case("sets", "pw", sets, [IDS]),
     Case(
         "by string",
         "f",
