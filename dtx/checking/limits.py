@@ -98,7 +98,7 @@ def _weight_contributions(report: Report, device: int) -> list[Contribution]:
     contributions = []
     for name, size in weights_on(report, device).items():
         entry = report.variables[name]
-        what = f"weight {entry.layout_text()}"
+        what = f"{'table' if entry.table else 'weight'} {entry.layout_text()}"
         contributions.append(Contribution(name, what, size, lines_of([entry])))
     return contributions
 

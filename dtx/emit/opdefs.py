@@ -13,6 +13,7 @@ from dtx.ir import DType
 _OPS_BY_SIGNATURE = {
     "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div
         FloorDiv FloorMod Maximum Minimum BitwiseXor InvertPermutation Squeeze EnsureShape
+        RightShift
         Enter Exit NextIteration MaxPool MaxPool3D AvgPool AvgPool3D""",
     "T -> bool": "ToBool Equal Less Greater GreaterEqual IsFinite IsNan",
     "- -> bool": "LogicalAnd LogicalOr LogicalNot LoopCond VarIsInitializedOp",
@@ -22,6 +23,7 @@ _OPS_BY_SIGNATURE = {
     "T Tidx -> output_type": "ArgMax ArgMin",
     "T -> out_type": "Shape Size",
     "T -> int64": "Where",
+    "- -> int64": "StringToHashBucketFast",
     "T -> T out_idx": "Unique",
     "T - -> T": "DynamicPartition",
     "T T -> out_type": "UpperBound",

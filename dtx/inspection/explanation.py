@@ -115,7 +115,7 @@ def _named_values(plan: Plan, signature: FunctionPlan) -> Iterator[tuple[str, Va
     yield from function.inputs.items()
     yield from signature.outputs.items()
     users = Users(function.graph)
-    for weight in plan.model.weights:
+    for weight in plan.model.variables:
         if users.count(weight.handle):
             yield from ((name, weight.handle) for name in weight.names)
     for node in function.graph.walk():

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import DType, Function, Model, Value, dims
+from dtx.ir import DType, Function, Model, Value, Weight, dims
+from dtx.ir import Table as LookupTable
 from dtx.report.names import natural_key
 from dtx.report.render.tables import named_table, no_match, per_signature
 from dtx.rules import Trait, has, supported_ops
@@ -43,10 +44,8 @@ def inventory(
             "tensors": section((value.name, _tensor_entry(value)) for value in tensors),
         }
 
-    weights = sorted(model.weights, key=lambda weight: natural_key(weight.name))
-    variables = section(
-        (weight.name, _entry(weight.handle) | {"names": list(weight.names)}) for weight in weights
-    )
+    weights = sorted(model.variables, key=lambda weight: natural_key(weight.name))
+    variables = section((weight.name, _variable_entry(weight)) for weight in weights)
     signatures = {function.name: signature(function) for function in model.functions}
     has_entries = bool(variables) or any(any(each.values()) for each in signatures.values())
     if pattern is not None and not has_entries:
@@ -62,6 +61,15 @@ def _entry(value: Value) -> Json:
         return {"dtype": dtype, "shape": None, "sizes": None}
     sizes = [size if isinstance(size, int) else str(size) for size in value.shape]
     return {"dtype": dtype, "shape": dims.static(value.shape), "sizes": sizes}
+
+
+def _variable_entry(weight: Weight) -> Json:
+    entry = _entry(weight.handle)
+    if isinstance(weight, LookupTable):
+        size = None if weight.is_guess else weight.entries
+        dtype = f"table {weight.key_dtype}->{weight.dtype}"
+        entry = {"dtype": dtype, "shape": [size], "sizes": [size]}
+    return entry | {"names": list(weight.names)}
 
 
 def _tensor_entry(value: Value) -> Json:

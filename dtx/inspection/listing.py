@@ -44,10 +44,10 @@ def _printer(
     """A printer that names inputs and weights, and marks the figures that are guessed."""
     program = signature.partitioned.program
     held = signature.partitioned.held
-    names = {held[weight.handle]: weight.name for weight in plan.model.weights}
+    names = {held[weight.handle]: weight.name for weight in plan.model.variables}
     names |= dict(zip(program.args, signature.function.input_keys, strict=True))
 
-    guesses = Guesses(signature)
+    guesses = Guesses(signature, plan.tables)
     guessed_sizes = {step for step, behind in guesses.behind_sizes.items() if behind}
     loops = (step for step in program.walk() if step.node.is_loop and step.regions)
     guessed_iterations = {loop for loop in loops if guesses.of_regions(loop)}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -33,6 +33,47 @@ class Weight:
     def dtype(self) -> DType:
         assert self.handle.content_dtype is not None
         return self.handle.content_dtype
+
+
+class Contents(NamedTuple):
+    """The two tensors from which a table is filled when the model is loaded."""
+
+    keys: Weight
+    values: Weight
+
+
+@dataclass(eq=False, kw_only=True)
+class Table(Weight):
+    """A lookup table. A spec names it as it does a variable.
+
+    If it can be split, its handle has one dimension: the buckets that keys are hashed into.
+    """
+
+    contents: Contents | None = None  # unless the model's own init ops fill it
+    filled_from_file: Node | None = None  # the init op that reads `file`, if nothing else fills it
+    file: Path | None = None
+    entries: int = 0
+    entry_bytes: float = 0  # the memory for one entry, on average
+    is_guess: bool = False  # The entries could not be counted.
+
+    @property
+    def creator(self) -> Node:
+        assert self.handle.producer is not None
+        return self.handle.producer
+
+    @property
+    def key_dtype(self) -> DType:
+        dtype: DType = self.creator.attrs["key_dtype"]
+        return dtype
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self.creator.attrs["value_dtype"]
+        return dtype
+
+    @property
+    def is_mutable(self) -> bool:
+        return self.creator.op.startswith("Mutable")
 
 
 @dataclass(eq=False)
@@ -84,6 +125,7 @@ class Model:
     functions: list[Function]
     weights: list[Weight]
     initializer: Function | None = None  # fills the tables; its input keys are files under assets/
+    tables: list[Table] = field(default_factory=list)
     # The ops that create tables and other shared state.
     resources: list[Node] = field(default_factory=list)
     # The serialized FunctionDefs that ops refer to in their attributes.
@@ -112,6 +154,11 @@ class Model:
     def nodes(self) -> list[Node]:
         """The nodes of all signatures, including those in loops and branches."""
         return [node for function in self.functions for node in function.graph.walk()]
+
+    @property
+    def variables(self) -> list[Weight]:
+        """The weights and the tables: all that a spec's `variables` may name."""
+        return [*self.weights, *self.tables]
 
     @property
     def shared(self) -> list[Value]:

@@ -58,7 +58,7 @@ def load_model(
     restore_graph = weights.read_restore_graph(importer, meta_graph)
     weights.locate_values(model.weights, restore_graph, meta_graph)
     weights.name_weights(model.weights, meta_graph)
-    load_tables(model, restore_graph, used)
+    load_tables(model, restore_graph, meta_graph)
     _check_weights_have_values(model, initializer, meta_graph)
     if not initializer.graph.nodes:
         model.initializer = None

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dtx.ir import DType, Graph, Value, Weight
@@ -103,17 +104,37 @@ def name_weights(weights: list[Weight], meta_graph: Any) -> None:
 
 
 def _object_names(meta_graph: Any) -> dict[str, str]:
-    """For the name of each handle's node, the name of its tf.Variable in the object graph.
+    """For the name of each handle's node, the name of its tf.Variable in the object graph."""
+    objects = meta_graph.object_graph_def.nodes
+    return {
+        node: objects[index].variable.name
+        for node, index in _captured_objects(meta_graph)
+        if objects[index].HasField("variable")
+    }
+
+
+def object_paths(meta_graph: Any) -> dict[str, str]:
+    """For the name of each handle's node, the attributes that lead to it from the saved object."""
+    objects = meta_graph.object_graph_def.nodes
+    paths = {0: ""}
+    reached = [0] if objects else []
+    for parent in reached:  # Breadth first, as a checkpoint finds its keys.
+        for child in objects[parent].children:
+            if child.node_id not in paths and 0 <= child.node_id < len(objects):
+                paths[child.node_id] = f"{paths[parent]}/{child.local_name}".removeprefix("/")
+                reached.append(child.node_id)
+    return {node: paths[index] for node, index in _captured_objects(meta_graph) if index in paths}
+
+
+def _captured_objects(meta_graph: Any) -> Iterator[tuple[str, int]]:
+    """Yields the names of nodes, each with the index of the object that it stands for.
 
     Calls link the two: a call's last operands are the objects that its function has captured.
     """
     object_graph = meta_graph.object_graph_def
-    objects = object_graph.nodes
-    names = {}
     for node in meta_graph.graph_def.node:
         if "f" in node.attr and node.attr["f"].func.name in object_graph.concrete_functions:
             captured = object_graph.concrete_functions[node.attr["f"].func.name].bound_inputs
             for edge, index in zip(reversed(data_edges(node)), reversed(captured), strict=False):
-                if 0 <= index < len(objects) and objects[index].HasField("variable"):
-                    names[split_edge(edge)[0]] = objects[index].variable.name
-    return names
+                if 0 <= index < len(object_graph.nodes):
+                    yield split_edge(edge)[0], index

@@ -12,7 +12,7 @@ from dtx.lowering.device_graphs.context import Context, NodeInRegion, node_name
 from dtx.lowering.device_graphs.host import asset_path
 from dtx.lowering.device_graphs.saver import SAVER, Saver, add_saver
 from dtx.lowering.device_graphs.signatures import EntryPoint, ModelState, SignatureWriter
-from dtx.lowering.device_graphs.variables import declare_mutex, declare_resources, stored_weights
+from dtx.lowering.device_graphs.variables import declare_mutex, declare_resources
 from dtx.lowering.effects.interruptions import WriteMarkers
 from dtx.lowering.loop_invariants import with_relayed_invariants
 from dtx.lowering.micro_batch_order import needs_micro_batch_order, order_micro_batches
@@ -101,7 +101,7 @@ def _link_once(plan: Plan, token: str, policy: CompilePolicy) -> Linked:
         initializer = writer.add_completion()
         fallible += writer.context.fallible
         assets = list(zip(plan.initializer.function.input_keys, writer.fed.values(), strict=True))
-    if any(stored_weights(plan)) or plan.model.changed_by_calls:
+    if saver.restored or plan.model.changed_by_calls:
         host = Emitter(graph, HOST, graph.top, SAVER)
         assets.append((NO_RESAVING, asset_path(host, NO_RESAVING)))
 

@@ -59,7 +59,7 @@ class OutputFolder:
         self.checkpoint_prefix = checkpoint_prefix(path)
         self.mesh = Mesh(self.report.mesh)
         self.source = found_from(path, self.report.source)
-        self.variables = self.report.variables
+        self.variables = self.report.stored
         self.on_gpus = self.source.device_type == "gpu"
         self.signatures = {
             name: NamedSignature(**asdict(signature), name=name)

@@ -27,6 +27,7 @@ from dtx.output.weights import (
     checkpoint_of,
     find_model,
     full_ranges,
+    keys_of_blocks,
     stored_shape,
 )
 from dtx.progress import BYTES, SILENT, Progress
@@ -170,6 +171,11 @@ def _write_joined(
 ) -> None:
     """Write the tensor `key` from the blocks of one variable, or of its TF1 partitions."""
     first = variables[0]
+    if first.is_split_by_key:
+        # The keys' blocks and the values' are joined in the same order.
+        parts = [sharded.read(block_key) for block_key in keys_of_blocks(first, mesh)]
+        writer.add(key, first.dtype, (sum(map(len, parts)), *parts[0].shape[1:]), parts)
+        return
     shape = stored_shape(first, sharded, mesh)
     background = None
     if first.checkpoint_offset:

@@ -12,6 +12,7 @@ from dtx.errors import InputError
 from dtx.files import model_folder, refuse_url
 from dtx.ir import DType
 from dtx.output.folder import OutputFolder
+from dtx.output.table_blocks import split_entries
 from dtx.progress import BYTES, SILENT, Progress
 from dtx.report.document import Variable
 from dtx.sharding import Layout, Mesh
@@ -102,6 +103,11 @@ def blocks_of(variable: Variable, sharded: Checkpoint, mesh: Mesh) -> Iterator[B
             yield block
 
 
+def keys_of_blocks(variable: Variable, mesh: Mesh) -> list[str]:
+    """Return the checkpoint keys of a variable's blocks, in their order."""
+    return [variable.block_key(mesh, device) for device in mesh.groups(variable.layout.axes)[0]]
+
+
 def verify_blocks(folder: OutputFolder, progress: Progress = SILENT) -> None:
     """Raise ModelError if the expanded model's checkpoint is missing or fails a checksum."""
     needs_checkpoint = any(variable.checkpoint_key for variable in folder.variables.values())
@@ -128,7 +134,9 @@ def first_changed_weight(
     restored = [
         (variable, key)
         for variable in folder.variables.values()
-        if (key := variable.checkpoint_key) is not None and key in original
+        if (key := variable.checkpoint_key) is not None
+        and key in original
+        and not variable.is_split_by_key
     ]
     total = sum(variable.bytes for variable, _ in restored)
     progress.start("Comparing the weights", total, BYTES)
@@ -141,6 +149,26 @@ def first_changed_weight(
             expected = progress.counting_bytes(original.read_block(key, block.ranges))
             if not _are_identical(actual, expected):
                 return variable, block.device
+    return _first_changed_table(folder, original, sharded)
+
+
+def _first_changed_table(
+    folder: OutputFolder, original: Checkpoint, sharded: Checkpoint
+) -> tuple[Variable, int] | None:
+    """`first_changed_weight`, among the tables that are split."""
+    for table in folder.report.variables.values():
+        contents = [folder.variables[name] for name in table.table.contents] if table.table else []
+        keys = [part.checkpoint_key or "" for part in contents]
+        if not contents or not table.layout.axes or not all(key in original for key in keys):
+            continue
+        devices = folder.mesh.groups(table.layout.axes)[0]
+        blocks = split_entries([original.read(key) for key in keys], len(devices))
+        for device, entries in zip(devices, blocks, strict=True):
+            for part, expected in zip(contents, entries, strict=True):
+                actual = sharded.read(part.block_key(folder.mesh, device))
+                same_type = (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+                if not same_type or not np.array_equal(_bits(actual), _bits(expected)):
+                    return part, device
     return None
 
 

@@ -14,6 +14,7 @@ from dtx.emit import HOST
 from dtx.errors import InputError, ModelError, NothingFits
 from dtx.ir import Weight, dims
 from dtx.lowering.compilable import Compilation
+from dtx.lowering.device_graphs.tables import stored_tables
 from dtx.lowering.device_graphs.variables import block_key, first_holders, stored_weights
 from dtx.lowering.export.graph_files import DeviceFiles, saved_model
 from dtx.lowering.export.objects import add_object_graph, checkpoint_entries
@@ -22,6 +23,7 @@ from dtx.output.assets import copy_assets
 from dtx.output.folder import write_report
 from dtx.output.manifest import checksums
 from dtx.output.serving import write_fingerprint, write_server_script, write_session_config
+from dtx.output.table_blocks import stored_blocks
 from dtx.output.weights import block_ranges, full_ranges
 from dtx.planning.plan import Plan
 from dtx.planning.request import Request
@@ -93,7 +95,7 @@ def _write_model(plan: Plan, folder: Path, progress: Progress) -> dict[str, Comp
     """Lower the plan, and write it as a SavedModel. Returns what XLA compiles in each signature."""
     _refuse_too_many_steps(plan)
     model = plan.model
-    needs_checkpoint = any(weight.checkpoint_key for weight in model.weights)
+    needs_checkpoint = any(weight.checkpoint_key for weight in _weights_and_contents(plan))
     original = Checkpoint(checkpoint_prefix(model.path)) if needs_checkpoint else None
 
     progress.start("Writing the device graphs")
@@ -119,6 +121,11 @@ def _write_model(plan: Plan, folder: Path, progress: Progress) -> dict[str, Comp
     return linked.compilations
 
 
+def _weights_and_contents(plan: Plan) -> list[Weight]:
+    contents = [weight for table in plan.model.tables for weight in table.contents or ()]
+    return [*plan.model.weights, *contents]
+
+
 def _write_device_graphs(device_files: DeviceFiles, folder: Path) -> None:
     (folder / "devices").mkdir()
     for device, graph in device_files.graphs.items():
@@ -139,6 +146,13 @@ def _write_checkpoint(
                 block = _read_block(plan, weight, device, original)
                 chunks = progress.counting_bytes(block.chunks)
                 writer.add(block_key(plan, weight, device), weight.dtype, block.shape, chunks)
+        for stored in stored_tables(plan):
+            devices = stored.first_holders(plan)
+            blocks = stored_blocks(stored.table, len(devices), original)
+            for device, entries in zip(devices, blocks, strict=True):
+                keys = stored.block_keys(plan, device)
+                for key, dtype, array in zip(keys, stored.dtypes, entries, strict=True):
+                    writer.add(key, dtype, array.shape, [array])
         if plan.model.changed_by_calls:
             for key, (dtype, value) in checkpoint_entries().items():
                 writer.add(key, dtype, (), [value])
@@ -190,10 +204,13 @@ def _expansion_token(plan: Plan, original: Checkpoint | None) -> str:
     """
     digest = hashlib.sha256(original.fingerprint if original else b"")
     digest.update(f"{plan.mesh} {plan.model.path.resolve()}".encode(errors="replace"))
-    for weight in plan.model.weights:
+    for weight in plan.model.variables:
         digest.update(f"{weight.name} {plan.layout(weight.handle)}{plan.place(weight)}".encode())
-        if weight.array is not None:
-            digest.update(weight.array.tobytes())
+    for table in plan.tables.values():
+        digest.update(str(table.hosts).encode())
+    for weight in _weights_and_contents(plan):
+        if (array := weight.array) is not None:
+            digest.update(b"\0".join(array.flat) if array.dtype.hasobject else array.tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -1,18 +1,20 @@
 """Finds which of a signature's costs depend on guesses, so that a report can mark them as rough.
 
 A guess is a number that costs need, and that neither the graph nor the spec gives: the size of an
-input or of a data-dependent tensor, the iterations of a loop, or the side that a branch takes.
+input or of a data-dependent tensor, the iterations of a loop, the side that a branch takes, or the
+entries of a table.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from dtx.ir import Dim, DType, Node, dims
+from dtx.ir import Dim, DType, Node, Table, dims
 from dtx.ir.dims import Symbol
 from dtx.planning.cost.costs import heaviest_side
 from dtx.planning.cost.estimates import Estimate, Guess
 from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import FunctionPlan
+from dtx.planning.table_hosts import HeldTable
 from dtx.sharding import CostModel
 from dtx.spec import BranchCounts
 from dtx.spmd import Branch, Collective, Compute, Loop, Program, Sharded, Step
@@ -24,7 +26,7 @@ _NO_GUESSES: GuessSet = frozenset()
 class Guesses:
     """The guesses behind one signature's costs."""
 
-    def __init__(self, plan: FunctionPlan) -> None:
+    def __init__(self, plan: FunctionPlan, tables: Mapping[Table, HeldTable]) -> None:
         program = plan.partitioned.program
         self._cost_model = plan.cost_model
         self._derivation = plan.estimate.derivation
@@ -39,7 +41,12 @@ class Guesses:
         self.behind_sizes: dict[Step, GuessSet] = {}
         # For each step, the guesses behind how often it runs.
         self.behind_runs: dict[Step, GuessSet] = {}
-        self._record(self._of_tensors(program.args), Cost.MEMORY)
+        self.of_tables = frozenset(
+            Guess("assume", table.name, held.entries, "entries of a table")
+            for table, held in tables.items()
+            if held.is_guess
+        )
+        self._record(self.of_tables | self._of_tensors(program.args), Cost.MEMORY)
         self._visit(program, _NO_GUESSES)
 
     def affect(self, cost: Cost) -> bool:

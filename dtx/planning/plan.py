@@ -1,17 +1,18 @@
 """The Plan: a model's shardings, Programs and costs. Making one reads no weights."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from dtx.analysis.analysis import Analysis
-from dtx.ir import Function, Model, Value, Weight
+from dtx.ir import Function, Model, Table, Value, Weight
 from dtx.ir.editing import Users
 from dtx.planning.cost.costs import Costs
 from dtx.planning.cost.pipeline import Pipeline
 from dtx.planning.cost.timing import Rates
+from dtx.planning.lookup_groups import group_lookups
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.planning.programs import ProgramFactory
 from dtx.planning.rematerialization import rematerialize
@@ -20,6 +21,7 @@ from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec, resolve_spec
 from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
 from dtx.planning.shardings import Shardings
+from dtx.planning.table_hosts import HeldTable, find_hosts, share_tables
 from dtx.planning.tiling.choosing import tile
 from dtx.planning.tiling.summary import Tiling
 from dtx.sharding import CostModel, Layout, Mesh, PerDevice, Place
@@ -54,6 +56,7 @@ class Plan:
     signatures: list[FunctionPlan]
     initializer: FunctionPlan | None
     topology: Topology
+    tables: Mapping[Table, HeldTable]
     # The `assume` entries for what already follows from the graph.
     unused_assumptions: list[Assumption]
 
@@ -79,15 +82,15 @@ class Plan:
         return self.signatures[0].partitioned.held[weight.handle].place
 
     def weight_bytes(self, weight: Weight) -> PerDevice:
-        """Each device's bytes of one weight."""
+        """Each device's bytes of one weight or table."""
         first = self.signatures[0]
-        return _weight_bytes([weight], first.partitioned, first.cost_model)
+        return _weight_bytes([weight], self.tables, first.partitioned, first.cost_model)
 
-    @cached_property
+    @functools.cached_property
     def device_weight_bytes(self) -> PerDevice:
-        """Each device's bytes of all weights."""
+        """Each device's bytes of all weights and tables."""
         first = self.signatures[0]
-        return _weight_bytes(self.model.weights, first.partitioned, first.cost_model)
+        return _weight_bytes(self.model.variables, self.tables, first.partitioned, first.cost_model)
 
     def by_stage(self, amounts: PerDevice) -> PerDevice:
         """For each stage, the largest amount that any of its devices has."""
@@ -132,11 +135,17 @@ class Plan:
 
 
 def _weight_bytes(
-    weights: Sequence[Weight], partitioned: Partitioned, cost_model: CostModel
+    weights: Sequence[Weight],
+    tables: Mapping[Table, HeldTable],
+    partitioned: Partitioned,
+    cost_model: CostModel,
 ) -> PerDevice:
     """Each device's bytes of these weights. All signatures hold a weight alike."""
     total = cost_model.zeros()
     for weight in weights:
+        if isinstance(weight, Table):
+            total[tables[weight].holders] += tables[weight].block_bytes(cost_model.mesh)
+            continue
         held = partitioned.held[weight.handle]
         elements = cost_model.local_elements(held.dims, held.sharding)
         total += elements * weight.dtype.size * cost_model.member_mask(held.place)
@@ -206,18 +215,28 @@ def _build_plan(
     mesh = resolved.mesh.physical
     programs = factory.build(weight_budgets)
     mutable_state = model.changed_by_calls if mesh.devices > 1 else set()
+    tables = find_hosts(resolved, programs.functions, topology)
     function_plans = []
     for function, partitioned in zip(resolved.functions, programs.functions, strict=True):
         program = partitioned.program
-        room = _room(resolved, partitioned, function.cost_model)
+        after_pass = functools.partial(
+            after_program_pass,
+            signature=function.function.name,
+            program=program,
+            cost_model=function.cost_model,
+        )
+        if group_lookups(program, resolved.analysis.factors):
+            after_pass("group_lookups")
+        room = _room(resolved, tables, partitioned, function.cost_model)
         tiling = tile(model, function, partitioned, room) if function.tiles else None
         if room is not None:
             rematerialize(program, partitioned.anchors.values(), function.cost_model, room)
-            after_program_pass(
-                "rematerialize", function.function.name, program, function.cost_model
-            )
+            after_pass("rematerialize")
+        if tables:
+            share_tables(partitioned, tables, resolved.mesh)
+            after_pass("share_tables")
         schedule(program, function.cost_model, topology)
-        after_program_pass("schedule", function.function.name, program, function.cost_model)
+        after_pass("schedule")
         function_plans.append(
             FunctionPlan(
                 **vars(function),
@@ -238,18 +257,23 @@ def _build_plan(
         signatures=function_plans,
         initializer=initializer,
         topology=topology,
+        tables=tables,
         unused_assumptions=resolved.unused_assumptions,
     )
 
 
 def _room(
-    resolved: ResolvedSpec, partitioned: Partitioned, cost_model: CostModel
+    resolved: ResolvedSpec,
+    tables: Mapping[Table, HeldTable],
+    partitioned: Partitioned,
+    cost_model: CostModel,
 ) -> PerDevice | None:
     """The bytes that the spec's limit on memory leaves for each device's activations."""
     limit = resolved.spec.limits.max_device_memory
     if limit is None:
         return None
-    return limit.value - _weight_bytes(resolved.analysis.model.weights, partitioned, cost_model)
+    variables = resolved.analysis.model.variables
+    return limit.value - _weight_bytes(variables, tables, partitioned, cost_model)
 
 
 def _state_to_lock(model: Model, function: Function, mutable_state: set[Value]) -> set[Value]:

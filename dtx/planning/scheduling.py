@@ -47,6 +47,9 @@ class Topology:
         if self.processes < 1:
             raise InputError(f"the number of processes must be 1 or more, not {self.processes}")
 
+    def process_of(self, device: int, mesh: Mesh) -> int:
+        return device * self.processes // mesh.devices
+
     def shares_memory(self, mesh: Mesh, axes: Axes) -> bool:
         """Whether the devices of each group along these axes can pass tensors without copying."""
         if self.device_type != "cpu":
@@ -54,7 +57,7 @@ class Topology:
         if self.processes == 1:
             return True
         for group in mesh.groups(axes):
-            processes = {device * self.processes // mesh.devices for device in group}
+            processes = {self.process_of(device, mesh) for device in group}
             if len(processes) > 1:
                 return False
         return True

@@ -6,10 +6,9 @@ from msgspec import UNSET
 
 from dtx.analysis.indices import index_limits
 from dtx.analysis.random_ops import random_values
-from dtx.emit import device_prefix
 from dtx.ir import HANDLES, Node, Value, Weight, dims, traversal
-from dtx.load.tables import changed_tables, set_at_load, stored_tables
-from dtx.lowering.device_graphs.variables import handle_names, resource_name, table_holders
+from dtx.load.tables import changed_tables, set_at_load
+from dtx.lowering.device_graphs.variables import handle_names
 from dtx.lowering.linking import signature_prefixes
 from dtx.planning.cost import costs
 from dtx.planning.cost.assumptions import in_signature
@@ -19,6 +18,7 @@ from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report import document
 from dtx.report.advice import advise
 from dtx.report.causes import Tracer
+from dtx.report.lookup_tables import describe_table, saved_tables, table_contents
 from dtx.report.names import layer_of
 from dtx.report.stages import describe_stages
 from dtx.report.tiles import describe_tiling, tiled_tensors
@@ -45,14 +45,15 @@ class _ReportBuilder:
         self.plan = plan
         self.tracer = tracer
         self.index_limits = index_limits(plan.analysis)
-        self.weight_names = {weight.handle: weight.name for weight in plan.model.weights}
+        self.weight_names = {weight.handle: weight.name for weight in plan.model.variables}
         self._repeatable = random_values(plan.model)
 
     def build(self) -> document.Report:
         plan = self.plan
         scope_names = signature_prefixes(plan)
         handles = handle_names(plan)
-        weights = sorted(handles, key=lambda weight: weight.name)
+        variables = {weight.name: self._variable(weight, name) for weight, name in handles.items()}
+        variables |= {table.name: describe_table(plan, table) for table in plan.tables}
         initialized = set_at_load(plan.model)
         return document.Report(
             format=1,
@@ -61,12 +62,9 @@ class _ReportBuilder:
             mesh=dict(plan.mesh),
             mesh_order=list(plan.mesh),
             device_weight_bytes=plan.device_weight_bytes.tolist(),
-            variables={weight.name: self._variable(weight, handles[weight]) for weight in weights},
-            tables={
-                table.name: self._table(table, keys, values)
-                for table, (keys, values) in stored_tables(plan.model).items()
-                if table.outputs[0] not in initialized
-            },
+            variables=dict(sorted(variables.items())),
+            table_contents=table_contents(plan),
+            tables=saved_tables(plan),
             set_at_load=[
                 weight.name for weight in plan.model.weights if weight.handle in initialized
             ],
@@ -110,11 +108,6 @@ class _ReportBuilder:
             checkpoint_offset=list(weight.checkpoint_offset),
             source_node=weight.source_node,
         )
-
-    def _table(self, table: Node, keys: Weight, values: Weight) -> document.Table:
-        device = device_prefix(table_holders(self.plan, table)[0])
-        node = f"{device}/{resource_name(table)}"
-        return document.Table(node=node, keys=keys.name, values=values.name)
 
     def random_fields(self, value: Value) -> dict[str, Any]:
         """The fields that say whether a value depends on random ops."""
@@ -163,7 +156,7 @@ class _SignatureBuilder:
         self._signature = signature
         self._function = signature.function
         self._program = signature.partitioned.program
-        self._guesses = Guesses(signature)
+        self._guesses = Guesses(signature, shared.plan.tables)
         self._loop_names = _innermost_loop_names(self._program)
         self._tiles = tiled_tensors(signature)
         # A program's tensors are named after the model's values that they hold.
@@ -187,7 +180,9 @@ class _SignatureBuilder:
             tensors=self._tensors(),
             collectives=[self._transfer(transfer) for transfer in call_costs.transfers],
             fallbacks=self._fallbacks(),
-            updates=[name for handle, name in weight_names.items() if handle in written],
+            updates=[
+                weight.name for weight in self._plan.model.weights if weight.handle in written
+            ],
             updated_tables=[table.name for table in changed_tables(self._function)],
             loops_counted_once=self._loops_counted_once(),
             communication_bytes=call_costs.communication,
@@ -351,7 +346,8 @@ class _SignatureBuilder:
         entries = []
         for guess, affected in self._guesses.affected_costs.items():
             key = guess.name
-            if guess.section == "assume" and len(self._plan.signatures) > 1:
+            is_of_table = guess in self._guesses.of_tables
+            if guess.section == "assume" and len(self._plan.signatures) > 1 and not is_of_table:
                 # Other signatures may have a node of the same name.
                 key = in_signature(self._function.name, guess.name)
             entries.append(

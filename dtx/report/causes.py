@@ -50,7 +50,7 @@ class Tracer:
                 self._held.update(function.partitioned.held)
 
         self._names: dict[Value, tuple[Kind, str]] = {
-            weight.handle: ("variable", weight.name) for weight in plan.model.weights
+            weight.handle: ("variable", weight.name) for weight in plan.model.variables
         }
         # An output is a value of its own, since it can be pinned apart from the graph's result.
         self._outputs_of: dict[Value, list[Value]] = {}

@@ -40,6 +40,6 @@ def weights_on(report: Report, device: int) -> dict[str, int]:
 def _bytes_on(weight: Variable, mesh: Mesh, device: int) -> int:
     if device not in weight.holders(mesh):
         return 0
-    if weight.sample_shape is None:
+    if weight.sample_shape is None or weight.table:
         return weight.device_bytes
     return weight.block_bytes(weight.sample_shape, mesh, device)

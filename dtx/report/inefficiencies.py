@@ -45,6 +45,7 @@ def replicated_weights(plan: Plan, report: Report) -> Iterator[Advice]:
         name: variable.bytes
         for name, variable in report.variables.items()
         if variable.is_replicated
+        and len(variable.holders(plan.mesh)) == plan.mesh.devices
         and variable.bytes >= LARGE_WEIGHT
         and variable.origin == "inferred"
     }

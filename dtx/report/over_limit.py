@@ -57,7 +57,7 @@ def explain_over_limit(plan: Plan) -> list[str]:
 
 def weights_on_device(plan: Plan, device: int) -> dict[Weight, int]:
     """The bytes that each weight takes on a device, leaving out those that take none."""
-    sizes = {weight: int(plan.weight_bytes(weight)[device]) for weight in plan.model.weights}
+    sizes = {weight: int(plan.weight_bytes(weight)[device]) for weight in plan.model.variables}
     return {weight: amount for weight, amount in sizes.items() if amount}
 
 

@@ -140,8 +140,10 @@ def _check_report(report: Report, mesh: Mesh) -> None:
     for name, variable in report.variables.items():
         if variable.name != name:
             raise _fault(f"variables[{name!r}].names", "Expected its own name first")
+        if variable.table and not set(variable.table.contents) <= report.table_contents.keys():
+            raise _fault(f"variables[{name!r}].table", "Expected entries of table_contents")
     for name, table in report.tables.items():
-        if not {table.keys, table.values} <= report.variables.keys():
+        if not {table.keys, table.values} <= report.stored.keys():
             raise _fault(f"tables[{name!r}]", "Expected variables")
     _check_per_device(report.device_weight_bytes, mesh, "device_weight_bytes")
 

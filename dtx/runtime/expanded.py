@@ -50,6 +50,7 @@ def _edit_and_prune(
     variable_nodes = [
         variable.node(device)
         for variable in folder.variables.values()
+        if variable.handle
         for device in variable.holders(folder.mesh)
     ]
     return recipe.pruned(allow_unsafe_ops, keep=variable_nodes)

@@ -30,6 +30,7 @@ from dtx.report.document import Variable
 from dtx.report.paths import relative_to
 from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
+from dtx.runtime.expanded import DEVICE_SCOPE
 from dtx.runtime.session import Session
 from dtx.text import listed
 from dtx.tf.checkpoint import CheckpointWriter
@@ -195,9 +196,12 @@ def _updated_tables(session: Session, folder: OutputFolder, signature: NamedSign
         table = folder.report.tables[name]
         keys_variable = folder.variables[table.keys]
         values_variable = folder.variables[table.values]
-        keys, values = session.state.export_table(
-            table.node, keys_variable.dtype, values_variable.dtype
-        )
-        contents[keys_variable.block_key(folder.mesh, 0)] = keys
-        contents[values_variable.block_key(folder.mesh, 0)] = values
+        for node in (table.node, *table.other_blocks):
+            keys, values = session.state.export_table(
+                node, keys_variable.dtype, values_variable.dtype
+            )
+            scope = DEVICE_SCOPE.match(node)
+            device = int(scope[1]) if scope else 0
+            contents[keys_variable.block_key(folder.mesh, device)] = keys
+            contents[values_variable.block_key(folder.mesh, device)] = values
     return contents

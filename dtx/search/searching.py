@@ -89,7 +89,7 @@ def search(
 
     seconds = plan.seconds(rates)
     bound = min(result.outcome.bound for result in comparison.fitting())
-    guesses_by_signature = [Guesses(signature) for signature in plan.signatures]
+    guesses_by_signature = [Guesses(signature, plan.tables) for signature in plan.signatures]
     guesses = _assume_entries(guesses_by_signature)
     has_sizes = spec.samples or spec.real_inputs
     assumed = [] if has_sizes else [_sample_option(sample) for sample in comparison.samples]

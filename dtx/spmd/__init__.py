@@ -14,6 +14,8 @@ from dtx.spmd.collectives import (
     Reply,
     Route,
     Send,
+    SharedLookup,
+    host_of,
 )
 from dtx.spmd.fetches import AllGather, Exchange, Fetch, ReduceScatter, Relayout
 from dtx.spmd.kernels import (

@@ -5,7 +5,7 @@ Those that bring each device some indices of a tensor, such as an all-gather, ar
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -181,6 +181,37 @@ class Reply(_OverAxes):
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
         return _sent_by_routing(self, self.outputs[:1], cost_model)
+
+
+@dataclass(eq=False)
+class SharedLookup(_OverAxes):
+    """Brings each device the results of an op that ran for it on the host of a table.
+
+    Its operands are those results, and then the op's operands. Those that the host lacked went
+    there first.
+    """
+
+    hosts: Mapping[int, int]
+
+    def sent(self, cost_model: CostModel) -> PerDevice:
+        mesh = cost_model.mesh
+        results, operands = self.inputs[: len(self.outputs)], self.inputs[len(self.outputs) :]
+        returned = _local_bytes(results, cost_model)
+        operand_bytes = [value.local_bytes(cost_model) for value in operands]
+        sent = cost_model.zeros()
+        for device in self.place.members(mesh):
+            host = host_of(device, self.hosts, mesh)
+            if host != device:
+                sent[host] += returned[device]
+                for value, sizes in zip(operands, operand_bytes, strict=True):
+                    sent[device] += 0 if value.is_same_on(device, host, mesh) else sizes[device]
+        return sent
+
+
+def host_of(device: int, hosts: Mapping[int, int], mesh: Mesh) -> int:
+    """The device that holds a table for another, in the same micro-batch."""
+    real_device = device % mesh.physical.devices
+    return device - real_device + hosts[real_device]
 
 
 def _local_bytes(values: Sequence[Sharded], cost_model: CostModel) -> PerDevice:

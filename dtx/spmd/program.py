@@ -59,6 +59,11 @@ class Sharded(Value):
             )
         return axes
 
+    def is_same_on(self, device: int, other: int, mesh: Mesh) -> bool:
+        """Whether two devices have the same block."""
+        axes = tuple(self.varying_axes)
+        return mesh.index(device, axes) == mesh.index(other, axes)
+
     @property
     def block_dtype(self) -> DType:
         """The type of the blocks.
@@ -174,6 +179,9 @@ class Compute(Step):
     fails_on_empty: bool = False  # The kernel fails on empty blocks.
     is_view: bool = False  # The result shares the operand's memory.
     work: Work | None = None  # None stands for one operation for each element.
+    # For an op on a table that devices share: the device that holds each one's. A read runs there,
+    # and a write runs on those devices only.
+    hosts: Mapping[int, int] | None = None
 
 
 class Loop(Step):

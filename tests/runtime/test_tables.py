@@ -51,9 +51,20 @@ def assert_counts_on(folder, kind):
     assert report_of(folder / "state")["trained"]
 
 
-@pytest.mark.parametrize("kind", TABLES)
-@pytest.mark.parametrize("spec", [{}, {"place": {"*": {"d": 1}}}])
-def test_a_table_is_saved_and_gathered(kind, spec, tmp_path):
+SPECS = {
+    "copied": {},
+    "placed": {"place": {"*": {"d": 1}}},
+    "shared": {"assume": {"table": 10**6}},
+    "split": {"inputs": {"k": ["d"]}, "variables": {"table": ["d"]}},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "held"),
+    [(kind, held) for kind in TABLES for held in SPECS if (kind, held) != ("dense", "split")],
+)
+def test_a_table_is_saved_and_gathered(kind, held, tmp_path):
+    spec = SPECS[held]
     model = export_counter(tmp_path, kind)
     expand(model, tmp_path / "out", spec, mesh="d=2")
     assert_counts_on(tmp_path, kind)

@@ -14,7 +14,9 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from dtx.lowering.device_graphs.variables import holders
+from dtx.lowering.device_graphs.tables import stored_tables
+from dtx.lowering.device_graphs.variables import block_key, holders
+from dtx.output.table_blocks import stored_blocks
 from dtx.lowering.export.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.tf_devices import DeviceAssigner
@@ -235,31 +237,27 @@ def running(plan, form="linked"):
         return joined, blocks, _traced_traffic(metadata)
 
     with session_of(graph_def, plan.mesh.devices + 1, form == "optimised") as session:
-        _restore(session, plan, meta_graph, sends)
+        _restore(session, plan, linked, meta_graph, sends)
         yield call
 
 
-def _restore(session, plan, meta_graph, sends):
-    """A graph's constant weights are fed to the restore op, in the place of a checkpoint."""
-    weights = [weight for weight in plan.model.weights if weight.array is not None]
-    restores = {
-        node.name: int(node.device.rpartition(":")[2])
-        for node in meta_graph.graph_def.node
-        if node.op == "RestoreV2"
-    }
-
-    def block(weight, device):
-        is_table = weight.handle.shape is None
-        return (
-            weight.array
-            if is_table
-            else plan.layout(weight.handle).block(weight.array, plan.mesh, device)
-        )
-
+def _restore(session, plan, linked, meta_graph, sends):
+    """A graph's constants are fed to the restore op, in the place of a checkpoint."""
+    blocks = {}
+    for weight in plan.model.weights:
+        for device in holders(plan, weight) if weight.array is not None else ():
+            block = plan.layout(weight.handle).block(weight.array, plan.mesh, device)
+            blocks[block_key(plan, weight, device)] = block
+    for stored in stored_tables(plan):
+        devices = stored.first_holders(plan)
+        for device, entries in zip(
+            devices, stored_blocks(stored.table, len(devices), None), strict=True
+        ):
+            blocks.update(zip(stored.block_keys(plan, device), entries, strict=True))
     feed = {
-        f"{name}:{slot}": block(weight, device)
-        for name, device in restores.items()
-        for slot, weight in enumerate(each for each in weights if device in holders(plan, each))
+        f"{ref.node.name}:{ref.slot}": blocks[key]
+        for ref, key in linked.saver.restored.items()
+        if key in blocks
     }
     if feed:
         saver = meta_graph.saver_def

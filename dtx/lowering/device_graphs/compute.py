@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from dtx.emit import DeviceNode, Ref, Scope
+from dtx.emit import DeviceNode, Emitter, Ref, Scope
 from dtx.ir import Effect
 from dtx.lowering.device_graphs.context import Context
 from dtx.lowering.device_graphs.empty_blocks import emit_unless_empty
 from dtx.lowering.device_graphs.kernels import kernel_emitter
 from dtx.lowering.transport.blocks import Blocks, blocks_by_tensor
 from dtx.sharding import Mesh
-from dtx.spmd import Compute
+from dtx.spmd import Compute, host_of
 
 
 def lower_compute(
@@ -26,13 +26,20 @@ def lower_compute(
     completion: list[DeviceNode] = []
     for device in dict.fromkeys(workers.values()):
         emitter = context.emitter(device, scope, step.node)
+        operands = [blocks[device] for blocks in inputs]
+        if step.hosts is not None and step.outputs:
+            emitter, operands = _on_host(step, emitter, inputs)
         if has_effect:
             emitter.after = [
                 *context.control_inputs(step, emitter.real_device),
                 *effects[device][-1:],
             ]
-        operands = [blocks[device] for blocks in inputs]
-        results[device] = emit_unless_empty(step, emit_kernel, emitter, operands, has_known_sizes)
+        if step.hosts is None or step.hosts.get(emitter.real_device) == emitter.real_device:
+            results[device] = emit_unless_empty(
+                step, emit_kernel, emitter, operands, has_known_sizes
+            )
+        else:
+            results[device] = []  # It is a write to a table that this device does not hold.
 
         if has_effect and not emitter.effects:
             # A device that has nothing to do for its empty block must still keep the order.
@@ -45,6 +52,20 @@ def lower_compute(
 
     results_by_member = {member: results[worker] for member, worker in workers.items()}
     return blocks_by_tensor(step.place, context.mesh, results_by_member), completion
+
+
+def _on_host(step: Compute, guest: Emitter, inputs: Sequence[Blocks]) -> tuple[Emitter, list[Ref]]:
+    """The emitter and the operands with which a table's host reads it for a device."""
+    assert step.hosts is not None
+    host = host_of(guest.device, step.hosts, guest.mesh)
+    # TensorFlow sends a tensor to a device only once. A copy is sent as often as the plan counts.
+    operands = [
+        blocks[host]
+        if value.is_same_on(guest.device, host, guest.mesh)
+        else guest.op("Identity", blocks[guest.device])
+        for value, blocks in zip(step.inputs, inputs, strict=True)
+    ]
+    return guest.on(host), operands
 
 
 def _workers(step: Compute, mesh: Mesh) -> dict[int, int]:

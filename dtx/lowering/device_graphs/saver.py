@@ -1,30 +1,27 @@
 """Adds the ops that restore the devices' weights and tables from a checkpoint, and save them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from dtx.emit import HOST, DeviceGraph, DeviceNode, Emitter, Ref
 from dtx.ir import DType, ShapeAttr, Value, Weight
-from dtx.load.tables import stored_tables
+from dtx.lowering.device_graphs.tables import stored_tables
 from dtx.lowering.device_graphs.variables import (
     block_key,
     first_holders,
     holders,
     stored_weights,
-    table_holders,
 )
 from dtx.lowering.effects.ordering import Lock
 from dtx.lowering.transport.blocks import Blocks
 from dtx.planning.plan import Plan
+from dtx.rules.ops.tables import EXPORT
 
 # The name scope of the saver's nodes.
 SAVER = "saver"
-
-# The tensor that a device reads from the checkpoint for a weight.
-_Restored = dict[tuple[Weight, int], Ref]
 
 
 @dataclass(frozen=True)
@@ -52,21 +49,29 @@ def add_saver(
     filename = host.op("Placeholder", dtype=DType.string, shape=ShapeAttr(()))
 
     restore = host.typed_node("NoOp")
-    restored: _Restored = {}
+    restored: dict[Ref, str] = {}
     assignments: set[DeviceNode] = set()
     for device, weights in sorted(_weights_by_device(plan).items()):
         emitter = host.on(device)
-        blocks = _read_checkpoint(emitter, plan, filename, weights)
+        keys = [block_key(plan, weight, device) for weight in weights]
+        blocks = _read_checkpoint(emitter, filename, keys, [weight.dtype for weight in weights])
+        restored.update(zip(blocks, keys, strict=True))
         done = emitter.typed_node("NoOp")
         for weight, block in zip(weights, blocks, strict=True):
-            restored[weight, device] = block
             assignment = emitter.typed_node(
                 "AssignVariableOp", handles[weight.handle][device], block
             )
             assignments.add(assignment)
             done.controls.append(assignment)
         restore.controls.append(done)
-    restore.controls += _import_tables(host, plan, handles, restored)
+    for stored in stored_tables(plan):
+        for device in plan.tables[stored.table].holders:
+            emitter = host.on(device)
+            keys = stored.block_keys(plan, device)
+            blocks = _read_checkpoint(emitter, filename, keys, stored.dtypes)
+            restored.update(zip(blocks, keys, strict=True))
+            handle = handles[stored.table.handle][device]
+            restore.controls.append(emitter.typed_node("LookupTableImportV2", handle, *blocks))
 
     lock = None
     if restored and any(signature.locked for signature in plan.signatures):
@@ -76,8 +81,7 @@ def add_saver(
     if state:
         save.node.controls.append(_write_checkpoint(host, filename, state, lock))
 
-    keys = {ref: block_key(plan, weight, device) for (weight, device), ref in restored.items()}
-    return Saver(filename, restore, save, assignments, lock=lock, state=state, restored=keys)
+    return Saver(filename, restore, save, assignments, lock=lock, state=state, restored=restored)
 
 
 def _weights_by_device(plan: Plan) -> dict[int, list[Weight]]:
@@ -89,57 +93,34 @@ def _weights_by_device(plan: Plan) -> dict[int, list[Weight]]:
 
 
 def _read_checkpoint(
-    emitter: Emitter, plan: Plan, filename: Ref, weights: list[Weight]
+    emitter: Emitter, filename: Ref, keys: list[str], dtypes: Sequence[DType]
 ) -> list[Ref]:
-    """Reads the device's block of each of these weights, with one op."""
-    keys = _key_operands(emitter, [block_key(plan, weight, emitter.device) for weight in weights])
-    dtypes = [weight.dtype for weight in weights]
-    read = emitter.node(
-        "RestoreV2", [emitter.received(filename), *keys], {"dtypes": dtypes}, dtypes
-    )
-    return [Ref(read, slot) for slot in range(len(weights))]
-
-
-def _import_tables(
-    host: Emitter, plan: Plan, handles: Mapping[Value, Blocks], restored: _Restored
-) -> list[DeviceNode]:
-    """Adds the ops that fill each copy of a table with its restored keys and values."""
-    imports = []
-    for table, keys_and_values in stored_tables(plan.model).items():
-        for device in table_holders(plan, table):
-            contents = [
-                restored[weight, plan.place(weight).nearest_members(plan.mesh)[device]]
-                for weight in keys_and_values
-            ]
-            handle = handles[table.outputs[0]][device]
-            imports.append(host.on(device).typed_node("LookupTableImportV2", handle, *contents))
-    return imports
+    """Reads these tensors with one op."""
+    operands = [emitter.received(filename), *_key_operands(emitter, keys)]
+    read = emitter.node("RestoreV2", operands, {"dtypes": list(dtypes)}, list(dtypes))
+    return [Ref(read, slot) for slot in range(len(keys))]
 
 
 def _read_state(
     host: Emitter, plan: Plan, handles: Mapping[Value, Blocks], lock: Lock | None
 ) -> dict[str, Ref]:
     """Reads each block, by its checkpoint key. The lock keeps calls from changing the state."""
-    exported: dict[Weight, Ref] = {}
-    for table, (keys, values) in stored_tables(plan.model).items():
-        device = table_holders(plan, table)[0]
-        handle = handles[table.outputs[0]][device]
-        exported[keys], exported[values] = host.on(device).ops(
-            "LookupTableExportV2", handle, Tkeys=keys.dtype, Tvalues=values.dtype
-        )
-
     state = {}
     for weight in stored_weights(plan):
         for device in first_holders(plan, weight):
-            if weight in exported:
-                block = exported[weight]
-            else:
-                handle = handles[weight.handle][device]
-                block = host.on(device).op("ReadVariableOp", handle, dtype=weight.dtype)
+            handle = handles[weight.handle][device]
+            block = host.on(device).op("ReadVariableOp", handle, dtype=weight.dtype)
             state[block_key(plan, weight, device)] = block
-            if lock:
-                block.node.controls.append(lock.ready)
-                lock.released.controls.append(block.node)
+    for stored in stored_tables(plan):
+        key_dtype, value_dtype = stored.dtypes
+        for device in stored.first_holders(plan):
+            handle = handles[stored.table.handle][device]
+            entries = host.on(device).ops(EXPORT, handle, Tkeys=key_dtype, Tvalues=value_dtype)
+            state.update(zip(stored.block_keys(plan, device), entries, strict=True))
+    if lock:
+        for read in dict.fromkeys(block.node for block in state.values()):
+            read.controls.append(lock.ready)
+            lock.released.controls.append(read)
     return state
 
 

@@ -38,12 +38,6 @@ def first_holders(plan: Plan, weight: Weight) -> list[int]:
     return plan.mesh.groups(plan.layout(weight.handle).axes, holders(plan, weight))[0]
 
 
-def table_holders(plan: Plan, table: Node) -> Sequence[int]:
-    """The devices whose copies of a table the calls use."""
-    handle = plan.signatures[0].partitioned.held[table.outputs[0]]
-    return handle.place.members(plan.mesh)
-
-
 def stored_weights(plan: Plan) -> Iterator[Weight]:
     """The weights that have a stored value, and so go into the checkpoint."""
     for weight in plan.model.weights:

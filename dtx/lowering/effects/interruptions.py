@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dtx.emit import DeviceGraph, DeviceNode, Emitter, Ref
 from dtx.ir import DType, ShapeAttr
 from dtx.ir.traversal import reachable
-from dtx.rules.ops.state import emit_trial_write
+from dtx.rules.ops.tables import emit_trial_write
 
 MESSAGE = (
     "an earlier call was cut off while it changed variables or tables, as by a deadline, so the "

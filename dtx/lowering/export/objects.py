@@ -22,9 +22,11 @@ from dtx.emit import Ref
 from dtx.ir import DType, ShapeAttr
 from dtx.lowering.device_graphs.saver import Saver
 from dtx.lowering.device_graphs.signatures import EntryPoint
+from dtx.lowering.device_graphs.tables import stored_tables
 from dtx.lowering.export.functions import FunctionWriter, GraphFunctions, Parameter, TensorType
 from dtx.lowering.linking import Linked
 from dtx.planning.plan import Plan
+from dtx.sharding import Layout
 from dtx.tf import protos
 from dtx.tf.conventions import (
     ANONYMOUS,
@@ -258,6 +260,10 @@ def _layouts_key(plan: Plan) -> str:
     A checkpoint of another plan lacks it, and is refused even if its blocks have the same shapes.
     """
     layouts = [f"{weight.name} {plan.layout(weight.handle)}" for weight in plan.model.weights]
+    for stored in stored_tables(plan):
+        axes = plan.tables[stored.table].axes
+        layout = plan.layout(stored.table.handle) if axes else Layout()
+        layouts += [f"{name} {layout}" for name in stored.names]
     digest = hashlib.sha256(repr((str(plan.mesh), sorted(layouts))).encode()).hexdigest()[:12]
     return f"written_for_this_mesh_and_these_layouts_{digest}"
 

@@ -29,6 +29,7 @@ from dtx.spmd import (
     Reply,
     Route,
     Send,
+    SharedLookup,
     with_sharding,
 )
 
@@ -69,6 +70,8 @@ def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[
             return lower_route(step, inputs, emitter)
         case Reply():
             return [lower_reply(step, inputs, emitter)]
+        case SharedLookup():
+            return list(inputs[: len(step.outputs)])
         case Send():
             return [_lower_send(step, inputs[0], emitter)]
     assert isinstance(step, Broadcast)

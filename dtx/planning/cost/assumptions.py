@@ -1,7 +1,8 @@
 """Resolves the spec's `assume` section, which gives numbers that only the cost estimates use.
 
 An entry gives a loop's iterations, how often a branch takes each side, the shape of a tensor that
-depends on data, the length of a list, or the value of an integer tensor that decides a size.
+depends on data, the length of a list, the value of an integer tensor that decides a size, or the
+entries of a lookup table.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from dtx.analysis.analysis import Analysis
 from dtx.analysis.derivation import SizeFormulas
 from dtx.errors import Fault, InputError
-from dtx.ir import Function, Node, Value, dims
+from dtx.ir import Function, Model, Node, Table, Value, dims
 from dtx.ir.dims import are_compatible
 from dtx.spec import Amount, Assumption, BranchCounts, Spec, match
 from dtx.text import counted, shape_text
@@ -30,6 +31,7 @@ class Assumed:
     extents: dict[Value, Numbers] = field(default_factory=dict)
     # The elements of an integer tensor that decides a size.
     elements: dict[Value, Numbers] = field(default_factory=dict)
+    table_entries: dict[Table, int] = field(default_factory=dict)
     # The entries that change nothing, because all that they match follows from the graph.
     unused: list[Assumption] = field(default_factory=list)
 
@@ -81,9 +83,10 @@ def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[Fault]) -> 
     An entry matches only what its form suits, so a glob need not tell a loop from its tensors.
     """
     assumed = Assumed()
-    used: set[Assumption] = set()
+    used = _record_tables(assumed, analysis.model, spec, faults)
+    others = [entry for entry in spec.assume if entry not in used]
     for form in _FORMS:
-        entries = [entry for entry in spec.assume if isinstance(entry.value, form.types)]
+        entries = [entry for entry in others if isinstance(entry.value, form.types)]
         if not entries:
             continue
         function_of = {
@@ -104,6 +107,23 @@ def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[Fault]) -> 
                 faults.append(spec.fault(entry.line, str(error)))
     assumed.unused = [entry for entry in spec.assume if entry not in used]
     return assumed
+
+
+def _record_tables(
+    assumed: Assumed, model: Model, spec: Spec, faults: list[Fault]
+) -> set[Assumption]:
+    """Records and returns the entries that give a number for a table's name. No glob does."""
+    tables = {name: table for table in model.tables for name in table.names}
+    used = set()
+    for entry in spec.assume:
+        if entry.key in tables and isinstance(entry.value, (int, float)):
+            if entry.value < 0:
+                faults.append(
+                    spec.fault(entry.line, f"{entry.key} cannot have fewer than 0 entries")
+                )
+            assumed.table_entries[tables[entry.key]] = round(entry.value)
+            used.add(entry)
+    return used
 
 
 def _record(assumed: Assumed, derivation: SizeFormulas, target: Target, amount: Amount) -> bool:

@@ -44,7 +44,7 @@ def with_micro_batches(
 
 def _batch_dims(model: Model) -> dict[Value, int | None]:
     """For each weight and input, the dimension to split into micro-batches, if it has one."""
-    batch_dims: dict[Value, int | None] = {weight.handle: None for weight in model.weights}
+    batch_dims: dict[Value, int | None] = {weight.handle: None for weight in model.variables}
     for function in model.functions:
         dense_inputs = set(function.dense_inputs)
         for value in function.graph.args:

@@ -99,6 +99,7 @@ class _Propagation:
             for value, _ in tensors:
                 self._constraints_on[value].append(constraint)
         self._frozen = {*pins, *_resources_needed_replicated(self._constraints)}
+        self._frozen |= {table.handle for table in model.tables}  # Only a pin splits one.
         self.shardings = Shardings(
             {value: Sharding.of(pin.layout, value.dims, self._mesh) for value, pin in pins.items()}
         )

@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import Fault, InputError
-from dtx.ir import DType, Function, Value, dims
+from dtx.ir import DType, Function, Table, Value, dims
 from dtx.planning.resolve.exported_shardings import exported_layouts
+from dtx.planning.resolve.table_pins import separate_entries, why_not_split
 from dtx.rules import Trait, has
-from dtx.sharding import MAX_RUNS, Layout, Mesh
+from dtx.sharding import MAX_RUNS, DimLayout, Layout, Mesh
 from dtx.spec import Pin, Spec, match
 
 
@@ -64,9 +65,10 @@ def resolve_pins(
     model = analysis.model
     weight_names = {weight.handle: weight.names for weight in model.weights}
     output_names = {value: [key] for values in outputs for key, value in values.items()}
+    for_weights, for_tables = separate_entries(model, spec)
     sections = [
         _Section(spec.inputs, model.input_names, "input"),
-        _Section(spec.variables, weight_names, "variable"),
+        _Section(for_weights, weight_names, "variable"),
         _Section(spec.tensors, tensor_names(analysis) if spec.tensors else {}, "tensor"),
         _Section(spec.outputs, output_names, "output"),
     ]
@@ -75,7 +77,7 @@ def resolve_pins(
         pins[value] = Pinned(_fit_layout(layout, value), "model", value.name)
     for section in sections:
         pins |= _pins_of_section(section, spec, faults)
-    return pins
+    return pins | _pins_of_tables(analysis, for_tables, spec, faults)
 
 
 def default_pins(layouts: Mapping[Value, Layout]) -> dict[Value, Pinned]:
@@ -96,6 +98,24 @@ def _pins_of_section(section: _Section, spec: Spec, faults: list[Fault]) -> dict
                 name = section.names[value][0]
                 faults.append(spec.fault(entry.line, f"{section.noun} {name}: {error}"))
             reported.add(entry)
+    return pins
+
+
+def _pins_of_tables(
+    analysis: Analysis, entries: Sequence[Pin], spec: Spec, faults: list[Fault]
+) -> dict[Value, Pinned]:
+    # No entry matches a weight, but a misspelt one may have been meant to.
+    names = {variable: variable.names for variable in analysis.model.variables}
+    pins = {}
+    for table, entry in match(entries, names, "variable", spec, faults).items():
+        assert isinstance(table, Table)
+        layout = Layout((DimLayout(),) * table.handle.rank)
+        if entry.layout.axes:
+            layout = Layout(entry.layout.dims)
+            if obstacle := why_not_split(table, layout, analysis, spec):
+                faults.append(spec.fault(entry.line, f"table {table.name}: {obstacle}"))
+                continue
+        pins[table.handle] = Pinned(layout, "spec", entry.key, entry.line)
     return pins
 
 

@@ -57,7 +57,7 @@ def resolve_placements(
         return Placements()
     model = analysis.model
     names = {
-        **{weight.handle: weight.names for weight in model.weights},
+        **{weight.handle: weight.names for weight in model.variables},
         **model.input_names,
         **tensor_names(analysis),
     }

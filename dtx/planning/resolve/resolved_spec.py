@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dtx.analysis.analysis import Analysis
 from dtx.errors import Fault
-from dtx.ir import Function, Value
+from dtx.ir import Function, Table, Value
 from dtx.ir.dims import Symbol
 from dtx.planning.cost.assumptions import resolve_assumptions
 from dtx.planning.cost.estimates import Estimate, unranked_inputs
@@ -54,6 +54,11 @@ class ResolvedSpec:
     functions: list[ResolvedFunction]
     unused_assumptions: list[Assumption]
     default_split: DefaultSplit | None  # where the pins come from, if nothing else gives any
+    assumed_entries: Mapping[Table, int]  # of the tables that `assume` names
+
+    def table_bytes(self, table: Table) -> int:
+        """The memory of a whole table."""
+        return round(self.assumed_entries.get(table, table.entries) * table.entry_bytes)
 
     @property
     def constraints(self) -> list[Constraint]:
@@ -125,7 +130,15 @@ def resolve_spec(
             )
         )
     return ResolvedSpec(
-        analysis, spec, mesh, pins, placements, resolved_functions, assumed.unused, default_split
+        analysis,
+        spec,
+        mesh,
+        pins,
+        placements,
+        resolved_functions,
+        assumed.unused,
+        default_split,
+        assumed.table_entries,
     )
 
 

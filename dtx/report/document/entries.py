@@ -117,8 +117,18 @@ class Output(ComputedEntry):
     tensor: str
 
 
+class TableFacts(Struct):
+    """What is particular to a lookup table. Its `dtype` is that of its values."""
+
+    key_dtype: str
+    holders: Annotated[list[Count], Meta(description="The devices that have a copy or a block.")]
+    contents: Annotated[
+        list[str], Meta(description="Its keys and its values, if `table_contents` has them.")
+    ]
+
+
 class Variable(ComputedEntry):
-    """A weight of the model, with where it came from and where its blocks are."""
+    """A weight or a lookup table of the model, with where it came from and where its blocks are."""
 
     bytes: Count
     device_bytes: Annotated[Count, Meta(description="The size of the largest block.")]
@@ -132,6 +142,23 @@ class Variable(ComputedEntry):
         Meta(description="If it is a partition of the tensor under that key, its offset there."),
     ]
     source_node: str
+    table: (
+        Annotated[TableFacts, Meta(description="Present for a table, whose size is its entries.")]
+        | UnsetType
+    ) = UNSET
+
+    def type_text(self) -> str:
+        if not self.table or not self.sample_shape:
+            return super().type_text()
+        return f"table {self.table.key_dtype}->{self.dtype_name}[{self.sample_shape[0]}]"
+
+    def holders(self, mesh: Mesh) -> Sequence[int]:
+        return self.table.holders if self.table else super().holders(mesh)
+
+    @property
+    def is_split_by_key(self) -> bool:
+        """Whether it holds the keys or the values of a split table, whose blocks vary in length."""
+        return bool(self.layout.axes) and None in (self.shape or ())
 
     @property
     def name(self) -> str:
@@ -151,11 +178,12 @@ class Variable(ComputedEntry):
 
 
 class Table(Struct):
-    """A lookup table that calls change, and that is loaded from two of the variables."""
+    """A lookup table that calls change, and that is loaded from two stored tensors."""
 
-    node: Annotated[str, Meta(description="One of the copies that calls use.")]
+    node: Annotated[str, Meta(description="One of the copies that calls use, or the first block.")]
     keys: str
     values: str
+    other_blocks: Annotated[list[str], Meta(description="If it is split, a node for each.")] = []
 
 
 class Tensor(ComputedEntry):

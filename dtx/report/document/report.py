@@ -63,6 +63,9 @@ class Report(Struct, kw_only=True):
     mesh_order: MeshOrder | UnsetType = UNSET
     device_weight_bytes: PerDevice
     variables: dict[str, Variable]
+    table_contents: Annotated[
+        dict[str, Variable], Meta(description="The keys and values that tables are restored from.")
+    ] = {}
     tables: Annotated[
         dict[str, Table], Meta(description="The tables that --save-state keeps.")
     ] = {}
@@ -90,3 +93,9 @@ class Report(Struct, kw_only=True):
         ]
         | UnsetType
     ) = UNSET
+
+    @property
+    def stored(self) -> dict[str, Variable]:
+        """The weights and the contents of tables: all that a checkpoint may have blocks of."""
+        weights = {name: entry for name, entry in self.variables.items() if not entry.table}
+        return weights | self.table_contents

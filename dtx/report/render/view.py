@@ -45,6 +45,7 @@ MEANINGS = {
     "Send": "The tensor is produced in one place and used in another.",
     "Route": "Entries go to the devices that own what they point to.",
     "Reply": "Answers go back to the devices that asked.",
+    "SharedLookup": "One device holds a table for its process, and looks up the others' keys.",
 }
 
 

@@ -140,19 +140,22 @@ class Router:
 
         If no member does, it gives the number of members.
         """
-        keys = device.cast(device.inputs[0], DType.int64)
-        index_rank = device.results[0].rank
-        if device.operands[0].rank > index_rank:
-            keys = device.op("GatherV2", keys, 0, index_rank)  # the first coordinate
-        keys = checked_indices(
-            device, keys, self.span.size, self.drops_negative, self.elements_per_index
-        )
-
+        keys = self.indices(device)
         ways = device.mesh.ways(device.axes(self.label))
         members = self._members_by_block(device)
         member_of_bucket = [members.get(block, len(members)) for block in range(-1, ways + 1)]
         owners = device.op("GatherV2", member_of_bucket, self._buckets(device, keys), 0)
         return device.op("Reshape", owners, device.op("Shape", keys, out_type=DType.int32))
+
+    def indices(self, device: Local) -> Ref:
+        """The indices by which a device's entries are routed, checked and as int64."""
+        keys = device.cast(device.inputs[0], DType.int64)
+        index_rank = device.results[0].rank
+        if device.operands[0].rank > index_rank:
+            keys = device.op("GatherV2", keys, 0, index_rank)  # the first coordinate
+        return checked_indices(
+            device, keys, self.span.size, self.drops_negative, self.elements_per_index
+        )
 
     def interleaved_splits(self, device: Local) -> Splits:
         """The label's splits if a block is not one range, which its rule may allow. Else none."""

@@ -11,6 +11,7 @@ from dtx.emit import Ref
 from dtx.ir import FLOATS, INDICES, INTEGERS, Dim, DType, Effect, Node, Span, dims
 from dtx.rules.declaration import UNSPLIT, CannotShard, Dims, Rule, rule
 from dtx.rules.expansion import Expansion, Local, reshaped
+from dtx.rules.helpers import grouped_routing
 from dtx.rules.helpers.operands import axis_of, elements, labels, named
 from dtx.rules.helpers.routing import Router, checked_indices, in_range, shift_indices, table_span
 from dtx.rules.helpers.sliding import sliding_windows
@@ -226,6 +227,11 @@ class _Lookup:
         declared.indexes_locally = are_local
         declared.expand = expand
         declared.emit_hooks = [router.owners, own_rows]
+        takes_plain_rows = (
+            not is_vector and not are_local and dims.at_most(1, router.elements_per_index)
+        )
+        if takes_plain_rows and is_weight(table):
+            declared.emit_hooks = [*declared.emit_hooks, *grouped_routing.HOOKS]
 
 
 def _constant_row(node: Node) -> int | None:

@@ -33,9 +33,22 @@ def formulate(
     formulation = Formulation(resolved)
     for entry in _boundary_entries(resolved):
         _add_boundary_entry(formulation, candidates, entry)
+    _add_tables(formulation)
     for function in resolved.functions:
         _SignatureBuilder(formulation, candidates, pricer, budget, function).build()
     return formulation
+
+
+def _add_tables(formulation: Formulation) -> None:
+    """Lookup tables are split only as the spec says. They leave less room for the rest."""
+    resolved = formulation.resolved
+    for table in resolved.analysis.model.tables:
+        ways = 1
+        if pin := resolved.pins.get(table.handle):
+            formulation.held[table.handle] = formulation.pinned(table.handle)
+            ways = resolved.mesh.ways(pin.layout.axes)
+        block_bytes = np.array([resolved.table_bytes(table) / ways])
+        formulation.problem.weights.append(Term((formulation.fixed,), block_bytes))
 
 
 class _BoundaryEntry(NamedTuple):

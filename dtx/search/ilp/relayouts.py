@@ -173,10 +173,8 @@ class Relayouts:
             table = np.diag(diagonal)
         else:
             table = self._seconds(value, source.shardings, target.shardings)
-        is_pinned_variable = (
-            value.dtype == DType.resource and source.decision is self._formulation.fixed
-        )
-        if is_pinned_variable:
+        is_variable = value.dtype == DType.resource and value.content_dtype is not None
+        if is_variable and source.decision is self._formulation.fixed:
             # A handle cannot move, but an op can run on a copy of the variable: a replicated one,
             # or blocks that are then gathered.
             held = source.shardings[0]

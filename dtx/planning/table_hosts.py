@@ -1,0 +1,136 @@
+"""The `share_tables` pass: the devices of one process use one copy of a large lookup table.
+
+TensorFlow keeps a table on one device, and runs its ops only there. So one device, the host, holds
+the copy and looks up the others' keys too. Within a process, passing a tensor copies nothing.
+
+    %1 = Find(table, %0)        ->      %2 = Find(table, %0)    # for all devices, on device 0
+                                        %1 = SharedLookup(%2, %0)
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dtx.ir import DType, Effect, Table
+from dtx.load.tables import LARGE_TABLE_BYTES
+from dtx.planning.partition.partitioner import Partitioned
+from dtx.planning.resolve.resolved_spec import ResolvedSpec
+from dtx.planning.scheduling import Topology
+from dtx.rules.ops.tables import EXPORT
+from dtx.sharding import Axes, Mesh
+from dtx.spmd import Compute, Program, Sharded, SharedLookup, Step, with_sharding
+
+
+@dataclass(frozen=True)
+class HeldTable:
+    """Where a table's copies or blocks are, and the memory that they take."""
+
+    entries: int
+    is_guess: bool
+    total_bytes: int
+    axes: Axes  # those that split it
+    hosts: Mapping[int, int]  # for each device that uses the table, the device that holds it
+
+    @property
+    def holders(self) -> list[int]:
+        return sorted(set(self.hosts.values()))
+
+    def block_bytes(self, mesh: Mesh) -> int:
+        return -(-self.total_bytes // mesh.ways(self.axes))  # rounded up
+
+
+def find_hosts(
+    resolved: ResolvedSpec, functions: Sequence[Partitioned], topology: Topology
+) -> dict[Table, HeldTable]:
+    """Decides which devices hold each table."""
+    model, mesh = resolved.analysis.model, resolved.mesh
+    held = {}
+    for table in model.tables:
+        # The initializer fills whichever copies there are.
+        uses = [
+            use
+            for position, function in enumerate(functions)
+            for use in _uses(function.program, function.held[table.handle])
+            if position < len(model.functions) or use[0].effect != Effect.WRITES
+        ]
+        places = dict.fromkeys(step.place for step, _ in uses)
+        members = [{device % mesh.physical.devices for device in p.members(mesh)} for p in places]
+        total_bytes = resolved.table_bytes(table)
+        is_shared = total_bytes >= LARGE_TABLE_BYTES and all(can_move for _, can_move in uses)
+        axes = functions[0].held[table.handle].sharding.axes
+
+        # Devices share a copy only if they run the same steps, and so are in the same loops.
+        first_alike: dict[Hashable, int] = {}
+        hosts = {}
+        for device in sorted(set().union(*members)) or range(mesh.physical.devices):
+            steps_run = tuple(device in devices for devices in members)
+            kind = (topology.process_of(device, mesh.physical), mesh.index(device, axes), steps_run)
+            hosts[device] = first_alike.setdefault(kind, device) if is_shared else device
+        entries = resolved.assumed_entries.get(table, table.entries)
+        is_guess = table.is_guess and table not in resolved.assumed_entries
+        held[table] = HeldTable(entries, is_guess, total_bytes, axes, hosts)
+    return held
+
+
+def _uses(program: Program, handle: Sharded, in_map: bool = False) -> Iterator[tuple[Step, bool]]:
+    """The steps that take a table, each with whether another device could run it."""
+    for step in program.steps:
+        for region in step.regions:
+            yield from _uses(region, handle, in_map or bool(step.map_axes))
+        if handle in step.inputs and not step.regions:
+            yield step, not in_map and _takes_one_table(step)
+
+
+def _takes_one_table(step: Step) -> bool:
+    """Whether it is a plain op on a table, unlike a call that is given several handles."""
+    handles = [value for value in (*step.inputs, *step.outputs) if value.dtype == DType.resource]
+    is_plain_write = step.effect == Effect.WRITES and not step.outputs
+    is_plain = is_plain_write or step.effect == Effect.READS
+    return isinstance(step, Compute) and is_plain and handles == list(step.inputs[:1])
+
+
+def share_tables(function: Partitioned, tables: Mapping[Table, HeldTable], mesh: Mesh) -> None:
+    """Rewrites a Program in place, so that each op on a table runs where the table is held."""
+    by_handle = {function.held[table.handle]: held for table, held in tables.items()}
+
+    def rewrite(program: Program, in_map: bool) -> None:
+        steps: list[Step] = []
+        for step in program.steps:
+            steps.append(step)
+            for region in step.regions:
+                rewrite(region, in_map or bool(step.map_axes))
+            if in_map or not _takes_one_table(step) or step.inputs[0] not in by_handle:
+                continue
+            assert isinstance(step, Compute)
+            steps += _run_on_hosts(step, by_handle[step.inputs[0]], mesh)
+        program.steps = steps
+
+    rewrite(function.program, in_map=False)
+
+
+def _run_on_hosts(step: Compute, table: HeldTable, mesh: Mesh) -> list[Step]:
+    """Sets a step's hosts. Returns the step that counts what goes to them and back, if any does."""
+    devices = sorted({device % mesh.physical.devices for device in step.place.members(mesh)})
+    hosts = {device: table.hosts[device] for device in devices if device in table.hosts}
+    if step.node.op == EXPORT:
+        # Copies of a table list their entries in different orders, so only one is asked.
+        first_of_block: dict[int, int] = {}
+        for device, host in hosts.items():
+            hosts[device] = first_of_block.setdefault(mesh.index(device, table.axes), host)
+    if all(hosts.get(device) == device for device in devices):
+        return []
+    step.hosts = hosts
+    if not step.outputs:
+        return []
+
+    results = step.outputs
+    step.outputs = [with_sharding(value, value.sharding) for value in results]
+    for on_host, result in zip(step.outputs, results, strict=True):
+        on_host.place = result.place
+    physical = mesh.physical
+    axes = tuple(
+        axis
+        for axis in physical
+        if any(physical.index(a, (axis,)) != physical.index(b, (axis,)) for a, b in hosts.items())
+    )
+    inputs = [*step.outputs, *step.inputs[1:]]
+    return [SharedLookup(step.node, inputs, results, axes, hosts, place=step.place)]
