@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 
 from benchmarks.measuring import BenchmarkError
 
@@ -13,13 +14,29 @@ _COLLECTIVE = re.compile(
 
 
 def traffic(hlo: str, devices: int) -> int:
-    total = 0.0
+    """A collective in a loop counts once for each iteration."""
+    sent: dict[str, float] = defaultdict(float)  # by computation, in one run of it
+    loops: dict[str, tuple[str, str]] = {}  # by body: the computation around it, and its While
+    computation = ""
     for line in re.sub(r"/\*.*?\*/", "", hlo).splitlines():
-        if found := _COLLECTIVE.search(line):
-            if " while(" in hlo:
-                raise BenchmarkError("cannot count the collectives of an XLA program with a loop")
-            total += _results_sent(found["op"], line, devices) * _bytes(found["result"])
-    return round(total)
+        if header := re.match(r"(?:ENTRY )?(%\S+) .*\{$", line):
+            computation = header[1]
+        elif found := _COLLECTIVE.search(line):
+            sent[computation] += _results_sent(found["op"], line, devices) * _bytes(found["result"])
+        elif " while(" in line:
+            for region in re.findall(r"(?:body|condition)=(%[\w.-]+)", line):
+                loops[region] = (computation, line)
+
+    def runs(computation: str) -> int:
+        if computation not in loops:
+            return 1
+        around, loop = loops[computation]
+        trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop)
+        if not trips:
+            raise BenchmarkError("cannot count the collectives of a loop with an unknown bound")
+        return int(trips[1]) * runs(around)
+
+    return round(sum(amount * runs(computation) for computation, amount in sent.items()))
 
 
 def _results_sent(op: str, line: str, devices: int) -> float:

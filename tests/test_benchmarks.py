@@ -42,6 +42,23 @@ def test_an_unknown_collective_is_not_counted_as_nothing(rest):
         hlo.traffic(f"%a = f32[5]{{0}} {rest}", 4)
 
 
+LOOP = """
+%body (p: f32[5]) -> f32[5] {
+  %a = f32[5]{0} collective-permute(%p), source_target_pairs={{0,1}}, metadata={}
+}
+ENTRY %main (x: f32[5]) -> f32[5] {
+  %w = f32[5]{0} while(%x), condition=%more, body=%body, backend_config={"known_trip_count":{"n":"8"}}
+  %b = f32[5]{0} collective-permute(%w), source_target_pairs={{0,1}}, metadata={}
+}
+"""  # noqa: E501
+
+
+def test_a_collective_in_a_loop_counts_for_each_iteration():
+    assert hlo.traffic(LOOP, 4) == 9 * 20
+    with pytest.raises(BenchmarkError, match="unknown bound"):
+        hlo.traffic(LOOP.replace("known_trip_count", "other"), 4)
+
+
 def test_a_process_is_measured_and_its_failure_raised():
     assert python("-c", "b'x' * (64 << 20)").peak_bytes > 64 * MIB
     with pytest.raises(BenchmarkError, match="broken"):

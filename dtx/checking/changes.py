@@ -12,7 +12,7 @@ from dtx.checking.limits import peak_contributions
 from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Baseline, RecordedSignature
 from dtx.report.devices import largest_at_peak_on
-from dtx.report.document import Cause, LayoutEntry, PlannedEntry, Report, Signature
+from dtx.report.document import Cause, LayoutEntry, PlannedEntry, Report, Signature, Variable
 from dtx.report.names import fold_group, fold_names, group_repeats, natural_key
 from dtx.report.wording import tiles_text
 from dtx.sharding import Mesh
@@ -201,7 +201,7 @@ def _less(amount: int) -> str:
 
 
 def _grown_weights(
-    old: Baseline, new: Baseline, pinned: Mapping[str, PlannedEntry]
+    old: Baseline, new: Baseline, pinned: Mapping[str, Variable]
 ) -> Iterator[Contribution]:
     """The weights that take more room than before on the device that is now the fullest."""
     # Split weights fill device 0 at least as much as any other, so only places decide.
@@ -214,7 +214,11 @@ def _grown_weights(
     former = former_names(old.variables, new.variables, LayoutEntry.type_text)
     for name, entry in new.variables.items():
         before = _block_bytes(old, old.variables[former[name]])[device] if name in former else 0
-        growth = _block_bytes(new, entry)[device] - before
+        after = _block_bytes(new, entry)[device]
+        growth = after - before
+        if (planned := pinned.get(name)) and planned.table and after:
+            # A baseline has only a table's values. Its keys and its overhead grow with them.
+            growth = growth * planned.device_bytes // after
         if growth > 0:
             lines = lines_of([pinned.get(name)])
             yield Contribution(name, f"weight {entry.layout_text()}", growth, lines)

@@ -49,6 +49,7 @@ class Table(Weight):
     If it can be split, its handle has one dimension: the buckets that keys are hashed into.
     """
 
+    is_mutable: bool
     contents: Contents | None = None  # unless the model's own init ops fill it
     filled_from_file: Node | None = None  # the init op that reads `file`, if nothing else fills it
     file: Path | None = None
@@ -70,10 +71,6 @@ class Table(Weight):
     def dtype(self) -> DType:
         dtype: DType = self.creator.attrs["value_dtype"]
         return dtype
-
-    @property
-    def is_mutable(self) -> bool:
-        return self.creator.op.startswith("Mutable")
 
 
 @dataclass(eq=False)

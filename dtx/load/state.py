@@ -9,7 +9,7 @@ from dtx.ir.editing import read_node
 from dtx.tf.attributes import read_dtype, read_shape, recorded_output_shapes
 from dtx.tf.conventions import HANDLE_OP
 
-_MIN_WEIGHT_BYTES = 16_384
+MIN_WEIGHT_BYTES = 16_384
 
 
 class SharedState:
@@ -57,7 +57,7 @@ class SharedState:
         if dtype == DType.string:
             return False
         is_frozen_variable = self._is_bare_graph and dtype in FLOATS and array.size > 2
-        return array.nbytes >= _MIN_WEIGHT_BYTES or is_frozen_variable
+        return array.nbytes >= MIN_WEIGHT_BYTES or is_frozen_variable
 
     def read_constant_weight(
         self, key: tuple[str, ...], name: str, array: NDArray[Any], dtype: DType

@@ -21,7 +21,6 @@ from dtx.rules.ops.tables import ENTRIES
 LARGE_TABLE_BYTES = 1 << 20
 
 _IMPORT_OP = "LookupTableImportV2"
-_FILE_OP = "InitializeTableFromTextFileV2"
 _TABLE_OPS = re.compile(r"(Mutable)?(Dense)?HashTable(OfTensors)?V2")
 _DEFAULT_NAME = re.compile(r"(hash_table|Mutable(Dense)?HashTable)(_\d+)?")
 
@@ -45,7 +44,9 @@ def load_tables(model: Model, restore_graph: Graph, meta_graph: Any) -> None:
         if not _TABLE_OPS.fullmatch(creator.op):
             continue
         (handle,) = creator.outputs
-        table = Table((creator.name,), handle, creator.name, contents=restored.get(handle))
+        is_mutable = creator.op.startswith("Mutable")
+        table = Table((creator.name,), handle, creator.name, is_mutable=is_mutable)
+        table.contents = restored.get(handle)
         if table.contents is None and creator in changed:
             table.contents = _empty_contents(creator)
         _trace_filling(model, table, writers[handle])
@@ -65,7 +66,7 @@ def _trace_filling(model: Model, table: Table, writers: list[Node]) -> None:
     is_filled_once = table.contents is None and len(writers) == 1 and not table.is_mutable
     constants = None
     for node in fillers:
-        if node.op == _FILE_OP:
+        if has(node, Trait.FILLS_TABLE_FROM_FILE):
             table.filled_from_file = node if is_filled_once else None
             table.file = _asset_behind(model, node.inputs[1])
         elif len(node.inputs) == 3:

@@ -34,6 +34,7 @@ from dtx.report.compilation import record_compilation
 from dtx.report.document import Report
 from dtx.report.over_limit import explain_over_limit
 from dtx.report.paths import relative_to
+from dtx.spmd import Reply, Route
 from dtx.tf.checkpoint import Checkpoint, CheckpointWriter
 from dtx.tf.conventions import NO_RESAVING, checkpoint_prefix
 from dtx.tf.exports import read_export
@@ -94,6 +95,7 @@ def fill_folder(
 def _write_model(plan: Plan, folder: Path, progress: Progress) -> dict[str, Compilation]:
     """Lower the plan, and write it as a SavedModel. Returns what XLA compiles in each signature."""
     _refuse_too_many_steps(plan)
+    _refuse_too_many_routes(plan)
     model = plan.model
     needs_checkpoint = any(weight.checkpoint_key for weight in _weights_and_contents(plan))
     original = Checkpoint(checkpoint_prefix(model.path)) if needs_checkpoint else None
@@ -230,6 +232,19 @@ def _refuse_too_many_steps(plan: Plan) -> None:
         raise InputError(
             f"{plan.mesh.devices:,} devices would have {steps:,} steps together, and the limit is "
             f"{bounds.MAX_DEVICE_STEPS:,}. {_HOW_TO_SHRINK}"
+        )
+
+
+def _refuse_too_many_routes(plan: Plan) -> None:
+    """Raise InputError if the edges of the all-to-alls would keep the result from loading."""
+    steps = [step for each in plan.signatures for step in each.partitioned.program.walk()]
+    routes = [step for step in steps if isinstance(step, (Route, Reply))]
+    pairs = sum(len(group) ** 2 for step in routes for group in step.groups(plan.micro_mesh))
+    if pairs > bounds.MAX_ROUTED_PAIRS:
+        raise InputError(
+            f"{len(routes):,} exchanges of ids and rows would link {pairs:,} pairs of devices, and "
+            f"the limit is {bounds.MAX_ROUTED_PAIRS:,}. Pin the smaller tables as replicated, or "
+            "split the tables over a smaller axis, or over another than the batch's."
         )
 
 

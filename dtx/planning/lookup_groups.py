@@ -13,7 +13,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dtx.ir import Count, Dim, DType, Effect, Node, dims
+from dtx.ir import Count, Dim, DType, Effect, Function, Node, dims
+from dtx.planning.users import outputs_needing_steps
 from dtx.rules.expansion import EmitHook
 from dtx.rules.factors import Factors
 from dtx.rules.helpers import grouped_routing
@@ -48,14 +49,15 @@ def can_be_grouped(factors: Factors | None) -> bool:
     return factors is not None and grouped_routing.tagged_ids in factors.rule.emit_hooks
 
 
-def group_lookups(program: Program, factors: Mapping[Node, Factors]) -> bool:
+def group_lookups(function: Function, program: Program, factors: Mapping[Node, Factors]) -> bool:
     """Rewrites a Program in place, and its regions too. Returns whether it changed any."""
     regions = [region for step in program.walk() for region in step.regions]
     changed = False
+    outputs_of = outputs_needing_steps(function, program)
     for region in (program, *regions):
         replies = _count_replies(region)
         if replies >= MIN_LOOKUPS:
-            _group_in_region(region, factors)
+            _group_in_region(region, factors, outputs_of)
             changed |= _count_replies(region) < replies
     return changed
 
@@ -64,10 +66,13 @@ def _count_replies(program: Program) -> int:
     return sum(isinstance(step, Reply) for step in program.steps)
 
 
-def _group_in_region(program: Program, factors: Mapping[Node, Factors]) -> None:
+def _group_in_region(
+    program: Program, factors: Mapping[Node, Factors], outputs_of: Mapping[Step, frozenset[str]]
+) -> None:
     by_kind: dict[Hashable, list[_Lookup]] = {}
     for lookup in _find_lookups(program, factors):
-        by_kind.setdefault(lookup.kind, []).append(lookup)
+        # A call that fetches only some outputs must not run the lookups of the others.
+        by_kind.setdefault((lookup.kind, outputs_of.get(lookup.reply)), []).append(lookup)
     for waiting in by_kind.values():
         while len(waiting) >= MIN_LOOKUPS:
             waiting = _group_first(program, waiting)

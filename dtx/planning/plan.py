@@ -225,12 +225,13 @@ def _build_plan(
             program=program,
             cost_model=function.cost_model,
         )
-        if group_lookups(program, resolved.analysis.factors):
+        if group_lookups(function.function, program, resolved.analysis.factors):
             after_pass("group_lookups")
         room = _room(resolved, tables, partitioned, function.cost_model)
         tiling = tile(model, function, partitioned, room) if function.tiles else None
         if room is not None:
-            rematerialize(program, partitioned.anchors.values(), function.cost_model, room)
+            anchors = partitioned.anchors.values()
+            rematerialize(function.function, program, anchors, function.cost_model, room)
             after_pass("rematerialize")
         if tables:
             share_tables(partitioned, tables, resolved.mesh)

@@ -20,8 +20,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dtx.ir import HANDLES, Effect
+from dtx.ir import HANDLES, Effect, Function
 from dtx.planning.cost.liveness import Timeline
+from dtx.planning.users import outputs_needing_steps
 from dtx.sharding import EVERYWHERE, CostModel, PerDevice
 from dtx.spmd import Compute, Primitive, Program, Relayout, Sharded, Step, TileLoop
 
@@ -29,7 +30,11 @@ _MAX_STEPS = 32  # that run again for one tensor
 
 
 def rematerialize(
-    program: Program, anchors: Collection[Sharded], cost_model: CostModel, room: PerDevice
+    function: Function,
+    program: Program,
+    anchors: Collection[Sharded],
+    cost_model: CostModel,
+    room: PerDevice,
 ) -> None:
     """Rewrites a Program in place. `room` has the bytes that each device's activations may take."""
     peak = Timeline(program).peak(cost_model).bytes
@@ -41,7 +46,7 @@ def rematerialize(
     early = _gathers_of_weights(program, cost_model)
     at_once = sum((step.outputs[0].local_bytes(cost_model) for step in early), cost_model.zeros())
     if (peak + cost_model.sum_micro_batches(at_once) > room).any():
-        _delay(program, set(early))
+        _delay(function, program, set(early))
 
 
 def _programs(program: Program) -> Iterator[Program]:
@@ -211,9 +216,12 @@ def _gathers_of_weights(program: Program, cost_model: CostModel) -> list[Step]:
     ]
 
 
-def _delay(program: Program, gathers: Collection[Step]) -> None:
+def _delay(function: Function, program: Program, gathers: Collection[Step]) -> None:
     """Makes each gather wait for the latest activation that is live across it."""
     activations = _activations(program)
+    outputs_of = outputs_needing_steps(function, program)
+    # A call that fetches only some outputs must not wait for what only the others need.
+    needed_for = {value: outputs for step, outputs in outputs_of.items() for value in step.outputs}
     for region in _programs(program):
         last_use = {
             value: position
@@ -226,7 +234,12 @@ def _delay(program: Program, gathers: Collection[Step]) -> None:
             if step in gathers:
                 source = step.inputs[0]
                 candidates = [each for each in candidates if last_use.get(each, 0) > position]
-                awaited = [each for each in candidates if _can_wait_for(source, each)][-1:]
+                outputs = outputs_of.get(step, frozenset())
+                awaited = [
+                    each
+                    for each in candidates
+                    if _can_wait_for(source, each) and outputs <= needed_for.get(each, outputs)
+                ][-1:]
                 if awaited:
                     step.inputs = [replace(source, anchored=set())]
                     wait = Compute(

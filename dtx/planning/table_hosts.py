@@ -15,7 +15,7 @@ from dtx.load.tables import LARGE_TABLE_BYTES
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.planning.scheduling import Topology
-from dtx.rules.ops.tables import EXPORT
+from dtx.rules import Trait, has
 from dtx.sharding import Axes, Mesh
 from dtx.spmd import Compute, Program, Sharded, SharedLookup, Step, with_sharding
 
@@ -111,7 +111,7 @@ def _run_on_hosts(step: Compute, table: HeldTable, mesh: Mesh) -> list[Step]:
     """Sets a step's hosts. Returns the step that counts what goes to them and back, if any does."""
     devices = sorted({device % mesh.physical.devices for device in step.place.members(mesh)})
     hosts = {device: table.hosts[device] for device in devices if device in table.hosts}
-    if step.node.op == EXPORT:
+    if has(step.node, Trait.LISTS_TABLE):
         # Copies of a table list their entries in different orders, so only one is asked.
         first_of_block: dict[int, int] = {}
         for device, host in hosts.items():

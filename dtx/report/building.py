@@ -45,7 +45,13 @@ class _ReportBuilder:
         self.plan = plan
         self.tracer = tracer
         self.index_limits = index_limits(plan.analysis)
-        self.weight_names = {weight.handle: weight.name for weight in plan.model.variables}
+        self._tables = [
+            table
+            for table, held in plan.tables.items()
+            if held.total_bytes or table.handle in plan.pins
+        ]
+        listed = [*plan.model.weights, *self._tables]
+        self.weight_names = {weight.handle: weight.name for weight in listed}
         self._repeatable = random_values(plan.model)
 
     def build(self) -> document.Report:
@@ -53,7 +59,7 @@ class _ReportBuilder:
         scope_names = signature_prefixes(plan)
         handles = handle_names(plan)
         variables = {weight.name: self._variable(weight, name) for weight, name in handles.items()}
-        variables |= {table.name: describe_table(plan, table) for table in plan.tables}
+        variables |= {table.name: describe_table(plan, table) for table in self._tables}
         initialized = set_at_load(plan.model)
         return document.Report(
             format=1,

@@ -19,9 +19,9 @@ def describe_table(plan: Plan, table: Table) -> document.Variable:
     contents = [weight.name for weight in table.contents or ()]
     return document.Variable(
         dtype_name=str(table.dtype),
-        shape=[None],
+        shape=[held.entries],
         sample_shape=[held.entries],
-        local_shape=[None],
+        local_shape=[-(-held.entries // plan.mesh.ways(held.axes))],
         splits=plan.layout(table.handle).to_json() or [None],
         origin=pin.origin if pin else "inferred",
         spec_line=pin.line if pin else None,

@@ -58,6 +58,10 @@ class Trait(enum.Flag):
     PER_DEVICE = enum.auto()
     # It changes a lookup table.
     WRITES_TABLE = enum.auto()
+    # It fills a lookup table from a file.
+    FILLS_TABLE_FROM_FILE = enum.auto()
+    # It lists a table's entries, in an order that differs between copies of the table.
+    LISTS_TABLE = enum.auto()
     # It asks the host whether the caller has fetched certain outputs.
     ASKS_HOST = enum.auto()
 

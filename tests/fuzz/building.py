@@ -368,6 +368,13 @@ class Builder:
             return fed
         return self._set_to(fed)
 
+    def hash_table(self, key_dtype):
+        with self._graph.as_default(), tf.name_scope(""), tf.control_dependencies(None):
+            name = f"hashed_{len(self._graph.get_operations())}"
+            return raw.MutableHashTableV2(
+                key_dtype=key_dtype, value_dtype=tf.int64, shared_name=name, name=name
+            )
+
     def generator_state(self, length):
         return self._set_to(self._input([self._elements.integers(0, 99, length) for _ in range(2)]))
 

@@ -15,6 +15,7 @@ from dtx.lowering.outlining import calls
 from dtx.planning.cost import costs
 from dtx.planning.plan import make_plan
 from dtx.planning.resolve.pins import tensor_names
+from dtx.planning.resolve.table_pins import why_not_split
 from dtx.planning.scheduling import Topology
 from dtx.report.building import build_report
 from dtx.report.render.view import view
@@ -130,12 +131,26 @@ def _spec(program, analysis, first_feed):
     if program.stages or program.micro_batches > 1:
         mesh = {"s": program.stages or 1, **mesh}
         sections["stages"] = {"axis": "s", "micro_batches": program.micro_batches}
+    _hold_tables(analysis, program, sections)
     sections["place"] = _places(analysis, mesh, sections, program.places) if program.places else {}
     sections["tiles"], policy = _tiles(analysis, program.tiles)
     if program.tiles:
         # The figures of a loop over tiles are those at the sample, where its traffic is held.
         sections["samples"] = _samples(analysis, first_feed)
     return read_spec(sections, mesh), policy
+
+
+def _hold_tables(analysis, program, sections):
+    """Some lookup tables are split by key, and some are taken to be large enough to share."""
+    rng = np.random.default_rng(program.pins)
+    axes = dict(zip("xyz", program.mesh, strict=False))
+    for table in analysis.model.tables if program.pins else ():
+        layout = random_layout(1, axes, rng)
+        obstacle = why_not_split(table, Layout.parse(layout), analysis, read_spec(None))
+        if rng.random() < 0.6 and not obstacle and not program.places:
+            sections.setdefault("variables", {})[table.name] = layout
+        if rng.random() < 0.6:
+            sections.setdefault("assume", {})[table.name] = 10**5
 
 
 def _quirk_of_xla(program, number, error, analysis):

@@ -10,6 +10,7 @@ from tests.fuzz.compiled_moves import TOUCHY_IN_XLA
 from tests.fuzz.features import FEATURES
 from tests.fuzz.jax_moves import JAX_MOVES
 from tests.fuzz.moves import DTYPES, MOVES
+from tests.fuzz.plan_moves import PLAN_MOVES
 from tests.fuzz.stateful import STATEFUL_MOVES, StatefulProgram
 from tests.fuzz.swept import ELEMENTWISE, SWEPT
 
@@ -80,11 +81,12 @@ def _statements(depth, most):
     kinds.append(_statement(JAX_MOVES))
     touchy = st.lists(_statement(TOUCHY_IN_XLA), min_size=1, max_size=2).map(tuple)
     kinds.append(_statement(["compiled"], touchy))
+    kinds.append(_statement(PLAN_MOVES))
     if depth:
         kinds.append(
             _statement(["loop", "branch", "switch", "compiled"], _statements(depth - 1, 3))
         )
-    weighted = st.sampled_from([0, 1, 0, 2, 0, 1, 0, 2, 3, 4, 5, 5, len(kinds) - 1]).flatmap(
+    weighted = st.sampled_from([0, 1, 0, 2, 0, 1, 0, 2, 3, 4, 5, 5, 6, len(kinds) - 1]).flatmap(
         kinds.__getitem__
     )
     return st.integers(1, most).flatmap(lambda count: st.tuples(*[weighted] * count))

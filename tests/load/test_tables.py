@@ -100,9 +100,9 @@ def test_a_table_whose_file_is_absent_is_a_guess(tmp_path):
     report = dtx.analyze(model, mesh="d=2")
     guesses = report["signatures"]["serving_default"]["guesses"]
     assert "words: 100000" in json.dumps(guesses)
-    report = dtx.analyze(model, spec={"assume": {"words": 5}}, mesh="d=2")
+    report = dtx.analyze(model, spec={"assume": {"words": 500}}, mesh="d=2")
     assert "words" not in json.dumps(report["signatures"]["serving_default"]["guesses"])
-    assert report["variables"]["words"]["sample_shape"] == [5]
+    assert report["variables"]["words"]["sample_shape"] == [500]
 
 
 def test_a_dense_table_cannot_be_split(tmp_path):
@@ -111,7 +111,7 @@ def test_a_dense_table_cannot_be_split(tmp_path):
 
     model = export(tmp_path, dense)
     assert load_model(model).tables[0].entries == 2**17
-    with pytest.raises(SpecError, match="of this kind .* cannot be split"):
+    with pytest.raises(SpecError, match=r"of this kind .* cannot be split"):
         dtx.analyze(model, spec=SPLIT, mesh="d=2")
 
 
@@ -165,3 +165,13 @@ def test_a_faulty_file_is_refused_with_its_line(text, attrs, message, tmp_path):
         read_vocabulary(
             file, {"key_index": -2, "value_index": -1} | attrs, DType.string, DType.int64
         )
+
+
+def test_a_baseline_names_the_table_that_has_grown(tmp_path):
+    model, baseline = export(tmp_path, from_file), tmp_path / "plan.json"
+    dtx.check(model, mesh="d=2", baseline=baseline, update=True)
+    with (model / "assets/words.txt").open("a") as file:
+        file.write("".join(f"\nmore-{number}" for number in range(COUNT)))
+    result = dtx.check(model, mesh="d=2", baseline=baseline)
+    (finding,) = (each for each in result["findings"] if each["code"] == "weights")
+    assert not result["passed"] and finding["details"][0]["text"].startswith("+1.4 MiB: words")

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.planning.scheduling import Topology
+from dtx.planning.users import outputs_needing_steps
 from dtx.spmd import Primitive
 from tests.support.harness import Bench, F, assert_close, running
 
@@ -98,3 +99,19 @@ def test_each_gather_of_a_weight_waits_for_the_layer_before(form):
     assert delays(plan) == gathers(plan) == LAYERS
     with running(plan, form) as call:
         assert_close(call(bench.feed)[0]["out0"], bench.expected[0])
+
+
+def test_a_gather_waits_for_nothing_that_only_another_output_needs():
+    def towers(first, second, *weights):
+        for w in weights[:3]:
+            first = tf.tanh(first @ w)
+        for w in weights[3:]:
+            second = tf.tanh(second @ w)
+        return first, second
+
+    constants = [np.full((64, 64), number / 99, "f") for number in range(6)]
+    bench = Bench(lambda *inputs: towers(*inputs, *map(tf.constant, constants)), [F(8, 64)] * 2)
+    plan = limited(bench, 60_000, variables={"*": ["x", None]}).plan
+    signature = plan.signatures[0]
+    needing = outputs_needing_steps(signature.function, signature.partitioned.program)
+    assert delays(plan) and {len(outputs) for outputs in needing.values()} == {1}

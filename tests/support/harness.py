@@ -16,10 +16,10 @@ import tensorflow as tf
 
 from dtx.lowering.device_graphs.tables import stored_tables
 from dtx.lowering.device_graphs.variables import block_key, holders
-from dtx.output.table_blocks import stored_blocks
 from dtx.lowering.export.graph_files import DeviceFiles, saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.tf_devices import DeviceAssigner
+from dtx.output.table_blocks import stored_blocks
 from dtx.planning.plan import make_plan
 from dtx.planning.request import Request
 from dtx.planning.scheduling import ONE_PROCESS, Topology

@@ -18,7 +18,6 @@ from dtx.lowering.device_graphs.variables import (
 from dtx.lowering.effects.ordering import Lock
 from dtx.lowering.transport.blocks import Blocks
 from dtx.planning.plan import Plan
-from dtx.rules.ops.tables import EXPORT
 
 # The name scope of the saver's nodes.
 SAVER = "saver"
@@ -115,7 +114,9 @@ def _read_state(
         key_dtype, value_dtype = stored.dtypes
         for device in stored.first_holders(plan):
             handle = handles[stored.table.handle][device]
-            entries = host.on(device).ops(EXPORT, handle, Tkeys=key_dtype, Tvalues=value_dtype)
+            entries = host.on(device).ops(
+                "LookupTableExportV2", handle, Tkeys=key_dtype, Tvalues=value_dtype
+            )
             state.update(zip(stored.block_keys(plan, device), entries, strict=True))
     if lock:
         for read in dict.fromkeys(block.node for block in state.values()):

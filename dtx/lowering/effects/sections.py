@@ -8,9 +8,9 @@ itself, and waits only for the sections that run whenever it does.
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from dtx.analysis.fetches import outputs_needing
 from dtx.ir import Function
-from dtx.spmd import Collective, Program, Sharded, Step
+from dtx.planning.users import outputs_needing_steps
+from dtx.spmd import Collective, Program, Step
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def sections_of(function: Function, program: Program) -> list[Section]:
     if not function.needed_by:
         return [Section(frozenset(function.output_keys), program)]
 
-    outputs_of = _outputs_needing_steps(function, program)
+    outputs_of = outputs_needing_steps(function, program)
     steps: dict[frozenset[str], list[Step]] = defaultdict(list)
     for step in program.steps:
         outputs = outputs_of[step]
@@ -38,24 +38,3 @@ def sections_of(function: Function, program: Program) -> list[Section]:
     return [
         Section(outputs, replace(program, steps=steps[outputs])) for outputs in most_needed_first
     ]
-
-
-def _outputs_needing_steps(function: Function, program: Program) -> dict[Step, frozenset[str]]:
-    """The keys of the outputs that need each step. A step that none needs runs for all of them."""
-    outputs_of_value: dict[Sharded, set[str]] = defaultdict(set)
-    for key, result in zip(function.output_keys, program.results, strict=True):
-        outputs_of_value[result].add(key)
-
-    outputs_of_step = {}
-    for step in reversed(program.steps):
-        outputs: set[str] = set()
-        for inner in step.walk():
-            outputs.update(outputs_needing(inner.node, function.needed_by))
-        for value in step.outputs:
-            outputs.update(outputs_of_value[value])
-        if not outputs:
-            outputs.update(function.output_keys)
-        outputs_of_step[step] = frozenset(outputs)
-        for value in step.used_tensors():
-            outputs_of_value[value].update(outputs)
-    return outputs_of_step

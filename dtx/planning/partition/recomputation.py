@@ -145,8 +145,8 @@ class Recomputer:
         self._shifting[value] = ops if len(ops) <= MAX_OPS else ()
         return self._shifting[value]
 
-    def _transfers_of(self, op: Node) -> Sequence[Collective]:
-        return self._first_runs[op].transfers if op in self._first_runs else ()
+    def _transfers_of(self, node: Node) -> Sequence[Collective]:
+        return self._first_runs[node].transfers if node in self._first_runs else ()
 
     def _saved(self, value: Value, chain: Collection[Node], trial: Program) -> int:
         """The traffic of those first runs in a chain that a trial leaves without a user."""

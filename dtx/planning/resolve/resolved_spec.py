@@ -7,6 +7,7 @@ from dtx.analysis.analysis import Analysis
 from dtx.errors import Fault
 from dtx.ir import Function, Table, Value
 from dtx.ir.dims import Symbol
+from dtx.load.state import MIN_WEIGHT_BYTES
 from dtx.planning.cost.assumptions import resolve_assumptions
 from dtx.planning.cost.estimates import Estimate, unranked_inputs
 from dtx.planning.resolve.constraints import Constraint, constraints_of
@@ -57,8 +58,9 @@ class ResolvedSpec:
     assumed_entries: Mapping[Table, int]  # of the tables that `assume` names
 
     def table_bytes(self, table: Table) -> int:
-        """The memory of a whole table."""
-        return round(self.assumed_entries.get(table, table.entries) * table.entry_bytes)
+        """The memory of a whole table. A small one counts as none, as a small constant does."""
+        size = round(self.assumed_entries.get(table, table.entries) * table.entry_bytes)
+        return size if size >= MIN_WEIGHT_BYTES else 0
 
     @property
     def constraints(self) -> list[Constraint]:

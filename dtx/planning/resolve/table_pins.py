@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import Model, Table
+from dtx.rules import Trait, has
 from dtx.sharding import Layout
 from dtx.spec import Pin, Spec, match
 
@@ -35,6 +36,6 @@ def why_not_split(table: Table, layout: Layout, analysis: Analysis, spec: Spec) 
                 reason = analysis.fallbacks.get(node, "it has no rule for one")
                 return f"{node.name} ({node.op}) cannot use a split table, as {reason}. {replicate}"
             is_own_file = node is table.filled_from_file and table.file is not None
-            if "TextFile" in node.op and not is_own_file:
+            if has(node, Trait.FILLS_TABLE_FROM_FILE) and not is_own_file:
                 return f"it is not filled from one of the model's assets alone. {replicate}"
     return None

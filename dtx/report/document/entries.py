@@ -148,9 +148,8 @@ class Variable(ComputedEntry):
     ) = UNSET
 
     def type_text(self) -> str:
-        if not self.table or not self.sample_shape:
-            return super().type_text()
-        return f"table {self.table.key_dtype}->{self.dtype_name}[{self.sample_shape[0]}]"
+        values = super().type_text()
+        return f"table {self.table.key_dtype}->{values}" if self.table else values
 
     def holders(self, mesh: Mesh) -> Sequence[int]:
         return self.table.holders if self.table else super().holders(mesh)

@@ -22,7 +22,6 @@ from dtx.spmd import Label, Sharded
 
 # An attribute of the op that creates a table: how many entries it has when the model is loaded.
 ENTRIES = "_dtx_entries"
-EXPORT = "LookupTableExportV2"
 _BUCKET = "bucket"
 
 mark("LookupTableFindV2 LookupTableSizeV2 LookupTableExportV2", Trait.ONLY_READS)
@@ -166,7 +165,7 @@ def _rows_of_values(device: Local, value_shape: Sequence[int]) -> Ref:
     return device.op("Reshape", values, [-1, *value_shape])
 
 
-@rule("InitializeTableFromTextFileV2", Trait.ANY_RANK)
+@rule("InitializeTableFromTextFileV2", Trait.ANY_RANK | Trait.FILLS_TABLE_FROM_FILE)
 def fill_from_file(node: Node) -> Rule:
     """A split table is restored from the checkpoint, so that no device reads the whole file."""
 
@@ -193,7 +192,7 @@ def size(node: Node) -> Rule:
     return Rule([_table_labels(table)], [[]], reduce=reduce, emit=emit, may_fail=True)
 
 
-@rule(EXPORT, Trait.ANY_RANK)
+@rule("LookupTableExportV2", Trait.ANY_RANK | Trait.LISTS_TABLE)
 def export(node: Node) -> Rule:
     """The entries come block by block. TensorFlow promises no order."""
     (table,) = node.inputs

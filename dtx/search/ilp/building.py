@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dtx.ir import Node, Value, dims
+from dtx.planning.lookup_groups import MIN_LOOKUPS, can_be_grouped
 from dtx.planning.partition.accumulators import Accumulators
 from dtx.planning.partition.cheap_ops import CheapOps
 from dtx.planning.partition.partitioner import Partitioner
@@ -121,6 +122,8 @@ class _SignatureBuilder:
         self._function = function
         self._cost_model = function.cost_model
         self._usage = Usage(function.function.graph, resolved.pins)
+        lookups = sum(can_be_grouped(constraint.factors) for constraint in function.constraints)
+        self._has_many_lookups = lookups >= MIN_LOOKUPS
         accumulators = Accumulators(self._usage.users, resolved.analysis.factors, resolved.pins)
         self._accumulators = {
             loop.regions[1].args[position]
@@ -262,6 +265,10 @@ class _SignatureBuilder:
         formulation.ideal_seconds += unsplit.seconds * runs / devices
         if self._may_split_further(constraint):
             formulation.slack += unsplit.seconds * runs * (1 - 1 / devices)
+
+        if self._has_many_lookups and can_be_grouped(constraint.factors):
+            # The planner may send its ids and its rows together with those of other lookups.
+            formulation.slack += 2 * self._pricer.latency * runs
 
         fetched = dict.fromkeys(fetch.operand for price in prices for fetch in price.fetches)
         for position in fetched:

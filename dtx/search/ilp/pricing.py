@@ -43,6 +43,7 @@ class Pricer:
 
     def __init__(self, rates: Rates) -> None:
         self._rates = rates
+        self.latency = rates.latency
         self._op_prices: dict[Hashable, dict[Hashable, Price]] = {}
         self._relayout_prices: dict[Hashable, dict[tuple[int, int], float]] = {}
         self._sharding_ids: dict[Hashable, int] = {}

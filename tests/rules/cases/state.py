@@ -95,6 +95,9 @@ def mutable_table(keys):
         lambda table: op("LookupTableRemoveV2")(table, [1]),
         lambda table: op("LookupTableFindV2")(table, keys, -1),
         op("LookupTableSizeV2"),
+        lambda table: tf.reduce_sum(
+            op("LookupTableExportV2", Tkeys=tf.int32, Tvalues=tf.int32)(table)
+        ),
     )
 
 
