@@ -110,7 +110,7 @@ def test_a_gather_waits_for_nothing_that_only_another_output_needs():
         return first, second
 
     constants = [np.full((64, 64), number / 99, "f") for number in range(6)]
-    bench = Bench(lambda *inputs: towers(*inputs, *map(tf.constant, constants)), [F(8, 64)] * 2)
+    bench = Bench(lambda *inputs: towers(*inputs, *map(tf.constant, constants)), [F(2048, 64)] * 2)
     plan = limited(bench, 60_000, variables={"*": ["x", None]}).plan
     signature = plan.signatures[0]
     needing = outputs_needing_steps(signature.function, signature.partitioned.program)
