@@ -37,7 +37,8 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
         place = tracer.place(value)
 
     is_pinned = value in plan.pins
-    is_replicated = not is_pinned and not _mesh_axes(tracer.sharding(value))
+    table = next((held for each, held in plan.tables.items() if each.handle is value), None)
+    is_replicated = not is_pinned and not table and not _mesh_axes(tracer.sharding(value))
     # For a replicated tensor, trace the operand whose split ends there.
     traced = value
     if is_replicated:
@@ -62,6 +63,7 @@ def explain(plan: Plan, report: Report, name: str) -> Json:
         "at": place.to_json(),
         "placed_because": [_why_there(plan, function, value, axis) for axis in place.to_json()],
         "pin": tracer.pin(value) if is_pinned else None,
+        "held_on": table.holders if table else None,
         "whole_because": _why_replicated(plan, tracer, function, value) if is_replicated else None,
         "chains": [_chain(plan, tracer, traced, axis, links) for axis, links in chains.items()],
         "conflicts": list(_conflicts(plan, tracer, dict.fromkeys([*on_the_way, *nearby]))),

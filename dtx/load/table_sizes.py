@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dtx.ir import Contents, DType, Node, Table, Weight
+from dtx.ir.traversal import source
+from dtx.rules import Trait, has
 from dtx.tf.checkpoint import Checkpoint
 from dtx.tf.conventions import checkpoint_prefix, has_checkpoint
 from dtx.tf.vocabularies import count_lines
@@ -20,8 +22,7 @@ _GUESSED_STRING_LENGTH = 16
 
 def measure(table: Table, fillers: Sequence[Node], contents: Contents | None, model: Path) -> None:
     """Sets a table's entries and their size. `fillers` are the init ops that write to it."""
-    # An op that reads a file may say how many of its lines it takes.
-    stated = max((node.attrs.get("vocab_size", -1) for node in fillers), default=-1)
+    stated = max(map(_stated_entries, fillers), default=-1)
     counted = None
     if table.file is not None:
         counted = _count_file(table.file, stated)
@@ -48,6 +49,20 @@ def measure(table: Table, fillers: Sequence[Node], contents: Contents | None, mo
         table.entry_bytes = fixed + characters / table.entries
     else:
         table.entry_bytes = fixed + strings * _GUESSED_STRING_LENGTH
+
+
+def _stated_entries(filler: Node) -> int:
+    """How many entries an init op says that it adds, or its operands' shapes do. Otherwise -1."""
+    if has(filler, Trait.FILLS_TABLE_FROM_FILE):
+        return int(filler.attrs.get("vocab_size", -1))
+    for operand in map(source, filler.inputs[1:3]):
+        shapes = [operand.declared, getattr(operand.constant, "shape", None)]
+        if operand.producer and has(operand.producer, Trait.READS_VARIABLE):
+            shapes.append(operand.producer.inputs[0].static_shape)
+        for shape in shapes:
+            if shape and shape[0] is not None:
+                return shape[0]
+    return -1
 
 
 def _count_file(file: Path, stated: int) -> tuple[int, int] | None:

@@ -63,18 +63,20 @@ def _trace_filling(model: Model, table: Table, writers: list[Node]) -> None:
     """Measures a table by what fills it. A large immutable one takes over its constants."""
     assert model.initializer is not None
     fillers = [node for node in writers if node in model.initializer.graph.nodes]
-    is_filled_once = table.contents is None and len(writers) == 1 and not table.is_mutable
-    constants = None
-    for node in fillers:
-        if has(node, Trait.FILLS_TABLE_FROM_FILE):
-            table.filled_from_file = node if is_filled_once else None
-            table.file = _asset_behind(model, node.inputs[1])
-        elif len(node.inputs) == 3:
-            constants = _constant_contents(model, table, node)
+    from_files = [node for node in fillers if has(node, Trait.FILLS_TABLE_FROM_FILE)]
+    is_only_filled = table.contents is None and writers == fillers and not table.is_mutable
+    files = [_asset_behind(model, node.inputs[1]) for node in from_files]
+    if files:
+        table.file = files[0]
+        # Feature columns that share a table each fill it from its file. Only the first one counts.
+        is_one_file = len(set(files)) == 1 and all(n.attrs == fillers[0].attrs for n in fillers)
+        table.filled_from_file = fillers[0] if is_only_filled and is_one_file else None
+    with_operands = [node for node in fillers if len(node.inputs) == 3]
+    constants = _constant_contents(model, table, with_operands[0]) if with_operands else None
     measure(table, fillers, constants or table.contents, model.path)
 
     is_large = table.entries * table.entry_bytes >= LARGE_TABLE_BYTES
-    if constants and is_filled_once and is_large and _are_entries(constants):
+    if constants and is_only_filled and len(fillers) == 1 and is_large and _are_entries(constants):
         # In the graph, they would stay in memory beside the table, on every device.
         table.contents = constants
         _drop_filling(model, fillers[0])
@@ -137,13 +139,13 @@ def _drop_filling(model: Model, filler: Node) -> None:
 def _name_tables(model: Model, meta_graph: Any) -> None:
     """A table goes by its op's name, its path in the saved object, and the names of its contents.
 
-    The first name is unique. It is the path if the op has a default name.
+    The first name is unique. It is the path if the op has a default name and the path is public.
     """
     paths = object_paths(meta_graph) if model.tables else {}
     taken = {name for weight in model.weights for name in weight.names}
     for table in model.tables:
         names = [table.name, paths.get(table.name, "")]
-        if _DEFAULT_NAME.fullmatch(table.name):
+        if _DEFAULT_NAME.fullmatch(table.name) and not names[1].startswith("_"):
             names.reverse()
         names += [name for weight in table.contents or () for name in weight.names]
         names = [name for name in dict.fromkeys(names) if name and name not in taken]

@@ -7,6 +7,7 @@ the copy and looks up the others' keys too. Within a process, passing a tensor c
                                         %1 = SharedLookup(%2, %0)
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -41,10 +42,11 @@ class HeldTable:
 def find_hosts(
     resolved: ResolvedSpec, functions: Sequence[Partitioned], topology: Topology
 ) -> dict[Table, HeldTable]:
-    """Decides which devices hold each table."""
+    """Decides which devices hold each table. The largest go first, to the emptiest devices."""
     model, mesh = resolved.analysis.model, resolved.mesh
     held = {}
-    for table in model.tables:
+    loads: Counter[int] = Counter()
+    for table in sorted(model.tables, key=lambda table: -resolved.table_bytes(table)):
         # The initializer fills whichever copies there are.
         uses = [
             use
@@ -59,16 +61,20 @@ def find_hosts(
         axes = functions[0].held[table.handle].sharding.axes
 
         # Devices share a copy only if they run the same steps, and so are in the same loops.
-        first_alike: dict[Hashable, int] = {}
-        hosts = {}
+        groups: dict[Hashable, list[int]] = defaultdict(list)
         for device in sorted(set().union(*members)) or range(mesh.physical.devices):
             steps_run = tuple(device in devices for devices in members)
             kind = (topology.process_of(device, mesh.physical), mesh.index(device, axes), steps_run)
-            hosts[device] = first_alike.setdefault(kind, device) if is_shared else device
+            groups[kind if is_shared else device].append(device)
+        hosts: dict[int, int] = {}
+        for group in groups.values():
+            host = min(group, key=loads.__getitem__)
+            loads[host] += total_bytes // mesh.ways(axes)
+            hosts |= dict.fromkeys(group, host)
         entries = resolved.assumed_entries.get(table, table.entries)
         is_guess = table.is_guess and table not in resolved.assumed_entries
         held[table] = HeldTable(entries, is_guess, total_bytes, axes, hosts)
-    return held
+    return {table: held[table] for table in model.tables}
 
 
 def _uses(program: Program, handle: Sharded, in_map: bool = False) -> Iterator[tuple[Step, bool]]:

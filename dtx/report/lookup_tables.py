@@ -23,6 +23,7 @@ def describe_table(plan: Plan, table: Table) -> document.Variable:
         sample_shape=[held.entries],
         local_shape=[-(-held.entries // plan.mesh.ways(held.axes))],
         splits=plan.layout(table.handle).to_json() or [None],
+        at=dict(plan.placements.values.get(table.handle, {})) or UNSET,
         origin=pin.origin if pin else "inferred",
         spec_line=pin.line if pin else None,
         place_line=plan.placements.lines.get(table.handle, UNSET),
@@ -55,6 +56,7 @@ def table_contents(plan: Plan) -> dict[str, document.Variable]:
                 names=[weight.name],
                 checkpoint_key=weight.checkpoint_key,
                 source_node=weight.source_node,
+                at=UNSET,
                 table=UNSET,
             )
     return entries

@@ -16,7 +16,7 @@ from dtx.search.writing import layout_text
 from dtx.spec import Spec
 from dtx.spec.staging import STAGE_AXIS
 from dtx.spec.writing import key_text
-from dtx.text import counted, flops_text, guess_mark, merge_alike, size_text
+from dtx.text import counted, flops_text, guess_mark, listed, merge_alike, size_text
 
 _ROUNDING_ERROR = 1e-6
 _MAX_LISTED_TENSORS = 5
@@ -110,6 +110,13 @@ def shortfall(plan: Plan, budget: Budget) -> list[str]:
         for tensor, amount in signature.costs.largest_at_peak(device):
             layout = tensor.sharding.describe(tensor.dims, plan.micro_mesh)
             sizes[f"tensor {tensor.name} {layout}"] += amount
+    unsplit = [
+        table.name
+        for table, held in plan.tables.items()
+        if held.total_bytes and device in held.holders and not held.axes
+    ]
+    if unsplit:
+        way_out += f". The search splits no lookup table: pin {listed(unsplit)} under `variables`"
     return [
         f"no layouts fit in {size_text(limit or 0)} of {resource} a device. The least found is "
         f"{size_text(least)}, on the mesh {mesh_title(plan.spec)}. "
@@ -138,7 +145,7 @@ def _weight_sizes(plan: Plan, device: int) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for weight, amount in weights_on_device(plan, device).items():
         layout = plan.place(weight).appended_to(layout_text(plan.layout(weight.handle)))
-        text = f"weight {weight.name} {layout}"
+        text = f"{'table' if weight in plan.tables else 'weight'} {weight.name} {layout}"
         pin = plan.pins.get(weight.handle)
         if pin and pin.key in user_keys:
             text += f", pinned at {plan.spec.location(pin.line)}"

@@ -12,7 +12,9 @@ from dtx.ir import DType
 from dtx.load.model import load_model
 from dtx.tf.checkpoint import Checkpoint
 from dtx.tf.vocabularies import read_vocabulary
+from tests.support import dtx as command
 from tests.support.runtime import edit_weight, report_of, run
+from tests.support.v1_exports import export_v1, v1
 
 COUNT = 20_000
 WORDS = [f"word-{number}" for number in range(COUNT)]
@@ -175,3 +177,63 @@ def test_a_baseline_names_the_table_that_has_grown(tmp_path):
     result = dtx.check(model, mesh="d=2", baseline=baseline)
     (finding,) = (each for each in result["findings"] if each["code"] == "weights")
     assert not result["passed"] and finding["details"][0]["text"].startswith("+1.4 MiB: words")
+
+
+def export_columns(folder, make_columns):
+    def build():
+        x = v1.placeholder(tf.string, [None, 1])
+        columns = [tf.feature_column.indicator_column(each) for each in make_columns()]
+        y = v1.feature_column.input_layer({"a": x, "b": x}, columns)
+        v1.add_to_collection("legacy_init_op", v1.tables_initializer())
+        return {"x": x}, {"y": y}
+
+    return export_v1(folder, build)
+
+
+def test_a_list_of_words_is_counted_by_its_keys_alone(tmp_path):
+    column = tf.feature_column.categorical_column_with_vocabulary_list
+    (table,) = load_model(export_columns(tmp_path, lambda: [column("a", ["p", "q", "r"])])).tables
+    assert (table.entries, table.is_guess) == (3, False)
+
+
+def test_a_table_that_two_init_ops_fill_from_one_file_can_be_split(tmp_path):
+    module = tf.Module()
+    module.words = from_file(tmp_path)
+    fill = module.words._initialize
+    module.words._initialize = lambda: (
+        tf.group(fill(), fill()) if not tf.executing_eagerly() else fill()
+    )
+    model = export(tmp_path, lambda folder: module.words)
+    assert (
+        len([node for node in load_model(model).initializer.graph.nodes if "Text" in node.op]) == 2
+    )
+    dtx.expand(model, tmp_path / "out", spec=SPLIT, mesh="d=2")
+    assert_answers(tmp_path)
+
+
+def export_three_tables(folder):
+    module = tf.Module()
+    module.first, module.second = from_constants(folder), from_checkpoint(folder)
+    module.third = from_checkpoint(folder)
+    signatures = {
+        name: tf.function(
+            lambda x, name=name: {"y": getattr(module, name).lookup(x)}, autograph=False
+        ).get_concrete_function(tf.TensorSpec([None], tf.string, "x"))
+        for name in ("first", "second", "third")
+    }
+    tf.saved_model.save(module, str(folder / "model"), signatures=signatures)
+    return folder / "model"
+
+
+def test_shared_tables_are_spread_over_the_devices_of_a_process(tmp_path):
+    variables = dtx.analyze(export_three_tables(tmp_path), mesh="d=4")["variables"]
+    assert sorted(entry["table"]["holders"] for entry in variables.values()) == [[0], [1], [2]]
+
+
+def test_the_search_follows_tables_that_are_split_differently(tmp_path, capsys):
+    (spec := tmp_path / "spec.yaml").write_text("mesh: {d: 2}\nvariables: {second: [d]}\n")
+    model = export_three_tables(tmp_path)
+    assert command(capsys, "plan", model, "--spec", spec)[0] == 0
+    status, _, said = command(capsys, "plan", model, "--spec", spec, "--max-device-weights", "1MB")
+    assert status == 1 and "splits no lookup table" in " ".join(said.split())
+    assert "held on device" in command(capsys, "explain", model, "first", "--spec", spec)[1]

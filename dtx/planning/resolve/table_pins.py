@@ -35,7 +35,7 @@ def why_not_split(table: Table, layout: Layout, analysis: Analysis, spec: Spec) 
             if factors is None or not factors.operands[node.inputs.index(table.handle)]:
                 reason = analysis.fallbacks.get(node, "it has no rule for one")
                 return f"{node.name} ({node.op}) cannot use a split table, as {reason}. {replicate}"
-            is_own_file = node is table.filled_from_file and table.file is not None
+            is_own_file = table.filled_from_file is not None and table.file is not None
             if has(node, Trait.FILLS_TABLE_FROM_FILE) and not is_own_file:
                 return f"it is not filled from one of the model's assets alone. {replicate}"
     return None

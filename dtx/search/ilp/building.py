@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dtx.ir import Node, Value, dims
+from dtx.load.tables import LARGE_TABLE_BYTES
 from dtx.planning.lookup_groups import MIN_LOOKUPS, can_be_grouped
 from dtx.planning.partition.accumulators import Accumulators
 from dtx.planning.partition.cheap_ops import CheapOps
@@ -43,13 +44,22 @@ def formulate(
 def _add_tables(formulation: Formulation) -> None:
     """Lookup tables are split only as the spec says. They leave less room for the rest."""
     resolved = formulation.resolved
+    on_each_device = largest_shared = all_shared = 0.0
     for table in resolved.analysis.model.tables:
         ways = 1
         if pin := resolved.pins.get(table.handle):
             formulation.held[table.handle] = formulation.pinned(table.handle)
             ways = resolved.mesh.ways(pin.layout.axes)
-        block_bytes = np.array([resolved.table_bytes(table) / ways])
-        formulation.problem.weights.append(Term((formulation.fixed,), block_bytes))
+        size = resolved.table_bytes(table)
+        if size < LARGE_TABLE_BYTES:
+            on_each_device += size / ways
+        else:
+            largest_shared = max(largest_shared, size / ways)
+            all_shared += size
+    # The fullest device has at least this much.
+    least = on_each_device + max(largest_shared, all_shared / resolved.mesh.devices)
+    if least:
+        formulation.problem.weights.append(Term((formulation.fixed,), np.array([least])))
 
 
 class _BoundaryEntry(NamedTuple):

@@ -4,7 +4,7 @@ To keep the Problem small, a cheap op that can take over an operand's layout fol
 it shares the operand's decision instead of getting one of its own.
 """
 
-from dtx.ir import HANDLES, Node, Value, dims
+from dtx.ir import HANDLES, DType, Node, Value, dims
 from dtx.planning.partition.policies import linear_operands, passing_assignment, pending_after
 from dtx.planning.resolve.constraints import Constraint
 from dtx.rules import Trait, has
@@ -162,7 +162,14 @@ class OpChooser:
         if node.outputs:
             first_results = [self.result_shardings(constraint, option)[0] for option in options]
         result_ids = tuple(self._pricer.sharding_ids(first_results, self._cost_model))
-        kind = (op_kind(constraint), result_ids)
+        # An op has to follow its lookup table, so those of differently split tables are not alike.
+        handles = (value for value in node.inputs if value.content_dtype is None)
+        tables = tuple(
+            self._formulation.options_of(value).shardings[0]
+            for value in handles
+            if value.dtype == DType.resource
+        )
+        kind = (op_kind(constraint), result_ids, *tables)
         self.with_own_decision.add(node)
         return OpOptions(self._formulation.add_decision(node.name, kind, len(options)), options)
 
