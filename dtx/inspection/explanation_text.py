@@ -30,7 +30,7 @@ def _paragraphs(found: Json, spec: str | None, everything: bool) -> Iterator[lis
         yield [Line(f"It is given: {describe_cause(found['pin'], spec)}.")]
     if devices := found["held_on"]:
         noun = "device" if len(devices) == 1 else "the devices"
-        yield [Line(f"It is a lookup table, held on {noun} {listed(map(str, devices))}.")]
+        yield [Line(f"It is a lookup table, held on {noun} {listed(map(str, devices), 8)}.")]
     if found["whole_because"]:
         holders = "those that do" if found["at"] else "every device"
         yield [Line(f"It is replicated on {holders}: {found['whole_because']}.")]

@@ -161,7 +161,8 @@ def _resolve_at_large_batch(analysis: Analysis, spec: Spec) -> ResolvedSpec:
 def _size_terms(formulation: Formulation, weights: Iterable[Weight]) -> dict[Weight, Term]:
     """The Problem's terms for the bytes that these weights take on a device."""
     all_weights = formulation.resolved.analysis.model.weights
-    terms = dict(zip(all_weights, formulation.problem.weights, strict=True))
+    # A last term may follow, for the lookup tables.
+    terms = dict(zip(all_weights, formulation.problem.weights, strict=False))
     return {weight: terms[weight] for weight in weights}
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import Value, Weight
+from dtx.load.tables import LARGE_TABLE_BYTES
 from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import make_plan
 from dtx.planning.resolve.default_split import split_along
@@ -202,8 +203,21 @@ class _LayoutWriter:
         entries = self._layout_entries(split, aliases, types)
         for entry in self._layout_entries(replicated, aliases, types):
             entries.append(entry.commented_out())
+        entries += self._table_entries()
         yield from _comment(self._variables_comment(any_split=bool(split)))
         yield from _section("variables", entries)
+
+    def _table_entries(self) -> Iterator[_Entry]:
+        """A comment for each large lookup table, which would split it by key."""
+        axis = self._batch_axis or self._weight_axis
+        for table in self._model.tables:
+            if (
+                axis
+                and table.handle.rank
+                and table.entries * table.entry_bytes >= LARGE_TABLE_BYTES
+            ):
+                note = f"a lookup table of {table.entries:,} entries, to be split by key"
+                yield _Entry(f"{key_text(table.name)}: [{key_text(axis)}]", note).commented_out()
 
     def _choose_weight_layouts(self) -> dict[Weight, Layout]:
         batch_axis = self._batch_axis

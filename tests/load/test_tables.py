@@ -237,3 +237,17 @@ def test_the_search_follows_tables_that_are_split_differently(tmp_path, capsys):
     status, _, said = command(capsys, "plan", model, "--spec", spec, "--max-device-weights", "1MB")
     assert status == 1 and "splits no lookup table" in " ".join(said.split())
     assert "held on device" in command(capsys, "explain", model, "first", "--spec", spec)[1]
+
+
+@pytest.mark.parametrize("mesh", ["data=2", "data=2,model=2"])
+def test_a_starter_spec_offers_to_split_a_large_table(mesh, tmp_path, capsys):
+    module = tf.Module()
+    module.words, module.rows = from_file(tmp_path), tf.Variable(tf.zeros([COUNT, 256]))
+    serve = tf.function(
+        lambda x: {"y": tf.gather(module.rows, module.words.lookup(x))},
+        [tf.TensorSpec([None], tf.string, "x")],
+        autograph=False,
+    )
+    tf.saved_model.save(module, str(tmp_path / "model"), signatures=serve)
+    status, spec, _ = command(capsys, "init", tmp_path / "model", "--mesh", mesh)
+    assert status == 0 and "# words: [data]" in spec
