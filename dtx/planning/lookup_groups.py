@@ -18,10 +18,17 @@ from dtx.planning.users import outputs_needing_steps
 from dtx.rules.expansion import EmitHook
 from dtx.rules.factors import Factors
 from dtx.rules.helpers import grouped_routing
+from dtx.rules.ops.slicing import constant_index_taken
 from dtx.sharding import MICRO, Sharding, axes_of
 from dtx.spmd import Assignment, ByRule, Compute, Label, Program, Reply, Route, Sharded, Step
 
 MIN_LOOKUPS = 4  # Fewer save no nodes.
+
+
+class _Column(NamedTuple):
+    source: Sharded
+    dim: int
+    position: int
 
 
 class _Lookup(NamedTuple):
@@ -32,6 +39,7 @@ class _Lookup(NamedTuple):
     gather: Compute
     reply: Reply
     rows: int  # of its table
+    column: _Column | None  # where its ids come from, if they are a column of another tensor
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -94,8 +102,21 @@ def _find_lookups(program: Program, factors: Mapping[Node, Factors]) -> list[_Lo
         is_plain = axes_of(gather.kernel.assignment[0]) == route.over and MICRO not in route.over
         is_together = len({step.place for step in (owners, route, gather, reply)}) == 1
         if isinstance(rows, int) and is_plain and is_together:
-            found.append(_Lookup(owners, route, gather, reply, rows))
+            column = _column_taken(producers.get(route.inputs[0]), route)
+            found.append(_Lookup(owners, route, gather, reply, rows, column))
     return found
+
+
+def _column_taken(step: Step | None, route: Route) -> _Column | None:
+    """What a step takes, if it is the plain slice of one index that each device has."""
+    if not isinstance(step, Compute) or not isinstance(step.kernel, ByRule) or step.kernel.hook:
+        return None
+    taken = constant_index_taken(step.node)
+    if taken is None or step.place != route.place or step.kernel.ranges:
+        return None
+    source, dim = step.inputs[0], taken[0]
+    is_whole = not source.sharding.dims[dim] and not source.explicit_indices
+    return _Column(source, *taken) if is_whole and not source.sharding.pending else None
 
 
 def _group_first(program: Program, lookups: Sequence[_Lookup]) -> list[_Lookup]:
@@ -147,7 +168,12 @@ def _grouped_steps(members: Sequence[_Lookup]) -> list[Step]:
     assignment: Assignment = {0: first.gather.kernel.assignment[0]}
     sizes: dict[Label, Dim] = {table: member.rows for table, member in enumerate(members)}
 
-    def local(hook: EmitHook, inputs: Sequence[Sharded], outputs: Sequence[Sharded]) -> Compute:
+    def local(
+        hook: EmitHook,
+        inputs: Sequence[Sharded],
+        outputs: Sequence[Sharded],
+        sizes: Mapping[Label, Dim] = sizes,
+    ) -> Compute:
         kernel = ByRule(hook.__name__, assignment, sizes, tuple(range(len(inputs))))
         return Compute(node, inputs, outputs, kernel, place=first.route.place)
 
@@ -166,12 +192,21 @@ def _grouped_steps(members: Sequence[_Lookup]) -> list[Step]:
     answers = _like(one_answer, (*arrived.dims, *one_answer.dims[1:]), one_answer.sharding)
     rows = stacked(first.reply.outputs[0])
 
-    tagging = local(
-        grouped_routing.tagged_ids, [each.route.inputs[0] for each in members], [ids, destinations]
-    )
+    untagged = stacked(first.route.inputs[0])
+    columns = [each.column for each in members if each.column]
+    if len(columns) == count and len({(each.source, each.dim) for each in columns}) == 1:
+        numbers: dict[Label, Dim] = dict(
+            enumerate([columns[0].dim, *(each.position for each in columns)])
+        )
+        stacking = local(grouped_routing.stacked_columns, [columns[0].source], [untagged], numbers)
+    else:
+        each_ids = [each.route.inputs[0] for each in members]
+        stacking = local(grouped_routing.stacked_ids, each_ids, [untagged])
+    tagging = local(grouped_routing.tagged_ids, [untagged], [ids, destinations])
     tagging.may_fail = True
     found = [member.gather.outputs[0] for member in members]
     return [
+        stacking,
         tagging,
         replace(first.route, inputs=[ids, destinations], outputs=[arrived, from_each]),
         local(grouped_routing.ids_by_table, [arrived], [each.route.outputs[0] for each in members]),

@@ -226,6 +226,7 @@ def _build_plan(
             cost_model=function.cost_model,
         )
         if group_lookups(function.function, program, resolved.analysis.factors):
+            program.remove_dead_steps(set(partitioned.anchors.values()))
             after_pass("group_lookups")
         room = _room(resolved, tables, partitioned, function.cost_model)
         tiling = tile(model, function, partitioned, room) if function.tiles else None

@@ -41,6 +41,20 @@ def test_one_route_and_one_reply_serve_all_tables(mesh, batch):
     assert outcome.kinds == (["Route", "Reply"] if batch[0] else [])
 
 
+@pytest.mark.parametrize("layout", [["x", None, None], ["x", None, "y"], ["x", "y", None]], ids=str)
+def test_ids_that_are_columns_of_one_tensor_are_not_sliced_one_by_one(layout):
+    def by_columns(ids, *values):
+        pairs = zip(tables_of(values), (4, 0, -1, 2, 2, 1), strict=True)
+        found = [gather(table, ids[:, column]) for table, column in pairs]
+        return tf.concat(found, -1) + tf.cast(ids[:, 0, :, None], tf.float32)
+
+    bench = Bench(by_columns, [N(7, 6, 3, high=9), *[F(9, 2)] * 6], dynamic=(7,))
+    outcome = bench.run({"x": 3, "y": 2}, **(BY_ROWS | {"inputs": {"a0": layout}}))
+    steps = outcome.plan.signatures[0].partitioned.program.steps
+    if layout[1] is None:
+        assert sum(step.node.op == "StridedSlice" for step in steps) == 1
+
+
 def test_the_same_bytes_move(monkeypatch):
     bench = bench_of(side_by_side, (16,))
     grouped = bench.run({"x": 4}, **BY_ROWS)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dtx.report.document import PlannedEntry, Tensor
+from dtx.report.document import PlannedEntry, Tensor, Variable
 from dtx.sharding import DimLayout, Mesh
 from dtx.text import Drawing, Line, Table, TextElement, counted, listed, shape_text, spans
 
@@ -26,6 +26,11 @@ def draw_blocks(entry: PlannedEntry, mesh: Mesh, everything: bool = False) -> li
     if entry.splits is None or entry.sample_shape is None:
         reason = "they are not ranges of its dimensions, or its rank is not known"
         return [Line(f"Its blocks cannot be drawn: {reason}.")]
+    if isinstance(entry, Variable) and entry.table:
+        share = "a share of the keys, by their hash" if entry.layout.axes else "all of it"
+        return [
+            Line(f"It is a lookup table. Device {_devices_text(entry.holders(mesh))}: {share}.")
+        ]
     blocks = _Blocks(entry, entry.sample_shape, mesh)
     lines: list[TextElement]
     if blocks.split_dims:

@@ -12,13 +12,27 @@ from dtx.rules.expansion import Local
 from dtx.sharding import block_range
 
 
+def stacked_ids(device: Local) -> Ref:
+    return device.op("Pack", *device.inputs.values(), axis=0)
+
+
+def stacked_columns(device: Local) -> Ref:
+    """`stacked_ids`, for ids that are columns of one tensor. It saves a slice for each table.
+
+    The kernel's sizes are the dimension that the columns are taken from, and then their indices.
+    """
+    dim, *columns = device.kernel.sizes.values()
+    others = [other for other in range(device.operands[0].rank) if other != dim]
+    taken = device.op("GatherV2", device.inputs[0], columns, dim)
+    return device.op("Transpose", taken, [dim, *others])
+
+
 def tagged_ids(device: Local) -> list[Ref]:
-    """Stacks each table's ids. Returns them with their tables, and the member that owns each."""
+    """Returns the stacked ids with their tables, and the member that owns each."""
     tagged_type = device.results[0].dtype
     rows = list(device.kernel.sizes.values())
     count = len(rows)
-    stacked = device.op("Pack", *device.inputs.values(), axis=0)
-    ids = device.cast(device.op("Reshape", stacked, [count, -1]), DType.int64)
+    ids = device.cast(device.op("Reshape", device.inputs[0], [count, -1]), DType.int64)
 
     ways = device.mesh.ways(device.axes(0))
     stops = [[block_range(size, ways, block)[1] for block in range(ways)] for size in rows]
@@ -80,4 +94,4 @@ def rows_by_table(device: Local) -> list[Ref]:
     return [Ref(unpack, slot) for slot in range(count)]
 
 
-HOOKS = (tagged_ids, ids_by_table, rows_as_asked, rows_by_table)
+HOOKS = (stacked_ids, stacked_columns, tagged_ids, ids_by_table, rows_as_asked, rows_by_table)

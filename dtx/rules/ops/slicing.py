@@ -298,6 +298,8 @@ class _Selection:
 
 def constant_index_taken(node: Node) -> tuple[int, int] | None:
     """The dimension and the index, if all that a StridedSlice does is take one constant index."""
+    if node.op != "StridedSlice":
+        return None
     shape = node.inputs[0].dims
     try:
         selection = _Selection.strided(node, shape)
