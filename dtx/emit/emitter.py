@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dtx.emit.nodes import HOST, NO_FAILURE, DeviceNode, Ref, Scope, constant_key, device_prefix
-from dtx.emit.opdefs import type_op
+from dtx.emit.opdefs import LACKS_QUANTIZED_KERNELS, type_op
 from dtx.ir import QUANTIZED, DType, Names, Node, Requirement, dims
 from dtx.ir.dims import Atom, Call, Dim, Expr, Symbol
 from dtx.ir.requirements import SHOWN
@@ -125,11 +125,18 @@ class Emitter:
         return self.node(op, inputs, all_attrs, dtypes)
 
     def op(self, op: str, *operands: Operand, **attrs: Any) -> Ref:
-        """Adds an op as `typed_node` does, and returns its first result."""
-        return Ref(self.typed_node(op, *operands, **attrs))
+        """Adds an op as `ops` does, and returns its first result."""
+        return self.ops(op, *operands, **attrs)[0]
 
     def ops(self, op: str, *operands: Operand, **attrs: Any) -> list[Ref]:
-        """Adds an op as `typed_node` does, and returns all its results."""
+        """Adds an op as `typed_node` does, and returns all its results.
+
+        An op that lacks a kernel for a quantised operand moves its bits as plain integers.
+        """
+        quantized = [each for each in operands if isinstance(each, Ref) and each.dtype in QUANTIZED]
+        if quantized and op in LACKS_QUANTIZED_KERNELS:
+            plain = [self.unquantized(each) if isinstance(each, Ref) else each for each in operands]
+            return [self.bitcast(ref, quantized[0].dtype) for ref in self.ops(op, *plain, **attrs)]
         node = self.typed_node(op, *operands, **attrs)
         return [Ref(node, slot) for slot in range(len(node.dtypes))]
 
@@ -270,6 +277,13 @@ class Emitter:
     def cast(self, ref: Ref, dtype: DType) -> Ref:
         return ref if ref.dtype == dtype else self.op("Cast", ref, DstT=dtype)
 
+    def bitcast(self, ref: Ref, dtype: DType) -> Ref:
+        return ref if ref.dtype == dtype else self.op("Bitcast", ref, type=dtype)
+
+    def unquantized(self, ref: Ref) -> Ref:
+        """A quantised tensor's bits as plain integers. Any other tensor is returned as it is."""
+        return self.bitcast(ref, DType[ref.dtype.numpy.name]) if ref.dtype in QUANTIZED else ref
+
     def fold(self, op: str, refs: Sequence[Ref]) -> Ref:
         """Combines one or more tensors with a binary op, from left to right."""
         return functools.reduce(functools.partial(self.op, op), refs)
@@ -289,14 +303,7 @@ class Emitter:
         return refs[0] if len(refs) == 1 else self.op("ConcatV2", *refs, dim)
 
     def split(self, ref: Ref, sizes: Sequence[Dim], dim: int = 0) -> list[Ref]:
-        if ref.dtype in QUANTIZED:
-            parts = self.split(self._as_integers(ref), sizes, dim)
-            return [self.op("Bitcast", part, type=ref.dtype) for part in parts]
         return self.ops("SplitV", ref, self.ints(sizes, DType.int64), dim, num_split=len(sizes))
-
-    def _as_integers(self, quantized: Ref) -> Ref:
-        """The same bits in a plain type. SplitV and Slice lack kernels for some quantised ones."""
-        return self.op("Bitcast", quantized, type=DType[quantized.dtype.numpy.name])
 
     def shifted(self, ref: Ref, amount: Dim) -> Ref:
         """Adds an amount to a tensor of indices, or cancels an earlier shift by its negative.
@@ -332,9 +339,6 @@ class Emitter:
         """Slices a run of local indices from each dimension in `runs`. The others are kept."""
         if not runs:
             return ref
-        if ref.dtype in QUANTIZED:
-            selected = self.select(self._as_integers(ref), rank, runs)
-            return self.op("Bitcast", selected, type=ref.dtype)
         if rank > _MAX_SLICE_RANK:
             for dim, run in runs.items():
                 ref = self._select_along(ref, dim, run)

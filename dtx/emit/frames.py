@@ -6,6 +6,7 @@
       NextIteration <- body
 
 Unlike in a functional While, the body's nodes stay in the graph, where pieces can be compiled.
+Quantised tensors are carried as plain integers, since NextIteration has no kernel for them.
 """
 
 import functools
@@ -13,6 +14,7 @@ from collections.abc import Callable, Sequence
 
 from dtx.emit.emitter import Emitter
 from dtx.emit.nodes import DeviceNode, Ref, Scope
+from dtx.ir import DType
 
 
 class Frame:
@@ -28,12 +30,20 @@ class Frame:
         self._iteration_end = DeviceNode(
             self._name, "NoOp", device=0, inputs=[], attrs={}, dtypes=[], scope=self.body
         )
+        self._dtypes: dict[Ref, DType] = {}  # of the tensor that each Merge stands for
 
     def merge(self, device: int, initial: Ref) -> Ref:
-        """Starts to carry a tensor, and returns its value in the condition."""
-        entered = self._enter(self.condition, initial, device, is_constant=False)
+        """Starts to carry a tensor, and returns its Merge."""
+        plain = self._outer.on(device).unquantized(initial)
+        entered = self._enter(self.condition, plain, device, is_constant=False)
         # `feed_back` replaces the second operand.
-        return self._outer.on(device, self.condition).op("Merge", entered, entered)
+        merged = self._outer.on(device, self.condition).op("Merge", entered, entered)
+        self._dtypes[merged] = initial.dtype
+        return merged
+
+    def condition_argument(self, device: int, merged: Ref) -> Ref:
+        """A carried tensor's value in the condition."""
+        return self._outer.on(device, self.condition).bitcast(merged, self._dtypes[merged])
 
     def switch(self, device: int, merged: Ref, continues: Ref) -> Ref:
         switch = self._outer.on(device, self.condition).op("Switch", merged, continues)
@@ -42,11 +52,13 @@ class Frame:
 
     def argument(self, device: int, switch: Ref) -> Ref:
         """A carried tensor's value in the body."""
-        return self._outer.on(device, self.body).op("Identity", Ref(switch.node, 1))
+        body = self._outer.on(device, self.body)
+        return body.bitcast(body.op("Identity", Ref(switch.node, 1)), self._dtype_of(switch))
 
     def feed_back(self, device: int, merged: Ref, result: Ref) -> DeviceNode:
         """Carries a result of the body to the next iteration. Returns the NextIteration."""
-        back_edge = self._outer.on(device, self.body).op("NextIteration", result)
+        body = self._outer.on(device, self.body)
+        back_edge = body.op("NextIteration", body.unquantized(result))
         merged.node.inputs[1] = back_edge
         self._iteration_end.controls.append(back_edge.node)
         return back_edge.node
@@ -56,7 +68,10 @@ class Frame:
         result = self._outer.on(device, self.body).op("Exit", switch)
         result.node.scope = self._outer.scope
         result.node.follows = [self._iteration_end]
-        return result
+        return self._outer.on(device).bitcast(result, self._dtype_of(switch))
+
+    def _dtype_of(self, switch: Ref) -> DType:
+        return self._dtypes[switch.node.inputs[0]]
 
     def _new_scope(self) -> Scope:
         """A scope in the frame, which tensors from outside enter as loop invariants."""

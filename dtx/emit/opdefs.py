@@ -13,8 +13,7 @@ from dtx.ir import DType
 _OPS_BY_SIGNATURE = {
     "T -> T": """Identity Neg Exp Log Rsqrt Sqrt Square Floor Ceil Conj AddV2 Sub Mul RealDiv Div
         FloorDiv FloorMod Maximum Minimum BitwiseXor InvertPermutation Squeeze EnsureShape
-        RightShift
-        Enter Exit NextIteration MaxPool MaxPool3D AvgPool AvgPool3D""",
+        RightShift Enter Exit NextIteration MaxPool MaxPool3D AvgPool AvgPool3D""",
     "T -> bool": "ToBool Equal Less Greater GreaterEqual IsFinite IsNan",
     "- -> bool": "LogicalAnd LogicalOr LogicalNot LoopCond VarIsInitializedOp",
     "- T -> T": "SelectV2",
@@ -72,6 +71,12 @@ _OPS_BY_SIGNATURE = {
     "- -> variant": "MutexLock",
     "- ->": "NoOp ConsumeMutexLock DestroyResourceOp",
 }
+
+# These only move elements, and have no CPU kernel for some or all of the quantised types.
+LACKS_QUANTIZED_KERNELS = frozenset(
+    """BroadcastTo DynamicPartition Pad PadV2 SelectV2 Slice SplitV StridedSlice
+    TensorStridedSliceUpdate Transpose""".split()
+)
 
 
 class _Signature(NamedTuple):

@@ -15,12 +15,13 @@ def branch_scope(outer: Emitter, predicates: Mapping[int, Ref], side: int) -> Sc
     scope = Scope(outer.scope)
 
     def capture(ref: Ref, device: int) -> Ref:
+        plain = outer.on(device).unquantized(ref)  # Switch has no kernel for 16-bit codes.
         switch = outer.on(device).node(
-            "Switch", [predicates[device]], {"T": ref.dtype}, [ref.dtype, ref.dtype]
+            "Switch", [predicates[device]], {"T": plain.dtype}, [plain.dtype, plain.dtype]
         )
-        switch.inputs.insert(0, ref)
+        switch.inputs.insert(0, plain)
         switch.scope = scope
-        return Ref(switch, side)
+        return outer.on(device, scope).bitcast(Ref(switch, side), ref.dtype)
 
     scope.capture = capture
     for device, predicate in predicates.items():

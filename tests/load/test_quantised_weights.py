@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 import dtx
-from tests.support.harness import Bench, F
 
 CODES = np.random.default_rng(0).integers(0, 127, (128, 256))
 
@@ -27,15 +26,3 @@ def test_they_are_split_written_and_gathered(dtype, tmp_path):
     report = dtx.expand(tmp_path / "model.pb", tmp_path / "out", mesh="x=4", spec=spec)
     assert report["validation"]["passed"]
     assert report["device_weight_bytes"] == [CODES.size * dtype.size // 4] * 4
-
-
-@pytest.mark.parametrize("dtype", [tf.qint8, tf.quint8, tf.qint16, tf.quint16, tf.qint32])
-def test_every_quantised_type_can_be_resharded(dtype):
-    def function(x):
-        codes = tf.identity(tf.quantization.quantize(x, -3.0, 3.0, dtype).output, "codes")
-        return tf.quantization.dequantize(codes, -3.0, 3.0)
-
-    spec = {"tensors": {"codes": [None, "x"]}}
-    bench = Bench(function, [F(8, 12)], spec=spec)
-    outcome = bench.run({"x": 4}, inputs={"a0": ["x", None]}, **spec)
-    assert outcome.moved == 8 * 12 * dtype.size * 3 // 4

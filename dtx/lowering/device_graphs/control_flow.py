@@ -101,7 +101,8 @@ class _LoopWriter:
         """Lowers the condition, and returns the Switches that it controls."""
         scope = self._frame.condition
         scope.pivots = {device: token.node for device, token in merges[0].items()}
-        self._context.blocks.update(zip(self._condition.args, self._as_blocks(merges), strict=True))
+        args = self._as_blocks(_map_carried(self._frame.condition_argument, merges))
+        self._context.blocks.update(zip(self._condition.args, args, strict=True))
         ends = self._loop.lower_region(self._condition, scope)
 
         # A frame has only one LoopCond. TensorFlow sends its value to the other devices.
