@@ -77,7 +77,7 @@ class Emitter:
     @property
     def real_device(self) -> int:
         """The number of the physical device, or `HOST`."""
-        return HOST if self.device == HOST else self.device % self.graph.mesh.physical.devices
+        return HOST if self.device == HOST else self.mesh.physical_device(self.device)
 
     def on(self, device: int, scope: Scope | None = None) -> Emitter:
         """An emitter of the same name for another device, and optionally another scope."""

@@ -73,10 +73,9 @@ _OPS_BY_SIGNATURE = {
 }
 
 # These only move elements, and have no CPU kernel for some or all of the quantised types.
-LACKS_QUANTIZED_KERNELS = frozenset(
-    """BroadcastTo DynamicPartition Pad PadV2 SelectV2 Slice SplitV StridedSlice
-    TensorStridedSliceUpdate Transpose""".split()
-)
+_MOVERS = """BroadcastTo DynamicPartition Pad PadV2 SelectV2 Slice SplitV StridedSlice
+    TensorStridedSliceUpdate Transpose"""
+LACKS_QUANTIZED_KERNELS = frozenset(_MOVERS.split())
 
 
 class _Signature(NamedTuple):

@@ -209,7 +209,7 @@ def _expansion_token(plan: Plan, original: Checkpoint | None) -> str:
     for weight in plan.model.variables:
         digest.update(f"{weight.name} {plan.layout(weight.handle)}{plan.place(weight)}".encode())
     for table in plan.tables.values():
-        digest.update(str(table.hosts).encode())
+        digest.update(str(table.holder_of).encode())
     for weight in _weights_and_contents(plan):
         if (array := weight.array) is not None:
             digest.update(b"\0".join(array.flat) if array.dtype.hasobject else array.tobytes())

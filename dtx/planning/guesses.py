@@ -14,7 +14,7 @@ from dtx.planning.cost.costs import heaviest_side
 from dtx.planning.cost.estimates import Estimate, Guess
 from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import FunctionPlan
-from dtx.planning.table_hosts import HeldTable
+from dtx.planning.table_sharing import HeldTable
 from dtx.sharding import CostModel
 from dtx.spec import BranchCounts
 from dtx.spmd import Branch, Collective, Compute, Loop, Program, Sharded, Step

@@ -21,7 +21,7 @@ from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec, resolve_spec
 from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
 from dtx.planning.shardings import Shardings
-from dtx.planning.table_hosts import HeldTable, find_hosts, share_tables
+from dtx.planning.table_sharing import HeldTable, choose_holders, share_tables
 from dtx.planning.tiling.choosing import tile
 from dtx.planning.tiling.summary import Tiling
 from dtx.sharding import CostModel, Layout, Mesh, PerDevice, Place
@@ -215,7 +215,7 @@ def _build_plan(
     mesh = resolved.mesh.physical
     programs = factory.build(weight_budgets)
     mutable_state = model.changed_by_calls if mesh.devices > 1 else set()
-    tables = find_hosts(resolved, programs.functions, topology)
+    tables = choose_holders(resolved, programs.functions, topology)
     function_plans = []
     for function, partitioned in zip(resolved.functions, programs.functions, strict=True):
         program = partitioned.program

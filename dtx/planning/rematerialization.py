@@ -24,7 +24,7 @@ from dtx.ir import HANDLES, Effect, Function
 from dtx.planning.cost.liveness import Timeline
 from dtx.planning.users import outputs_needing_steps
 from dtx.sharding import EVERYWHERE, CostModel, PerDevice
-from dtx.spmd import Compute, Primitive, Program, Relayout, Sharded, Step, TileLoop
+from dtx.spmd import Compute, Primitive, Program, Relayout, Sharded, Step
 
 _MAX_STEPS = 32  # that run again for one tensor
 
@@ -39,7 +39,7 @@ def rematerialize(
     """Rewrites a Program in place. `room` has the bytes that each device's activations may take."""
     peak = Timeline(program).peak(cost_model).bytes
     if (peak > room).any():
-        for region in _programs(program):
+        for region in program.joint_regions():
             _scatter_early(region, cost_model)
         while _Round(program, anchors, cost_model).run(room):
             program.remove_dead_steps(set(anchors))
@@ -47,15 +47,6 @@ def rematerialize(
     at_once = sum((step.outputs[0].local_bytes(cost_model) for step in early), cost_model.zeros())
     if (peak + cost_model.sum_micro_batches(at_once) > room).any():
         _delay(function, program, set(early))
-
-
-def _programs(program: Program) -> Iterator[Program]:
-    """A Program, and each region within it in which devices may exchange data."""
-    yield program
-    for step in program.steps:
-        if not isinstance(step, TileLoop) and not step.map_axes:
-            for region in step.regions:
-                yield from _programs(region)
 
 
 def _growth(step: Step, cost_model: CostModel) -> int:
@@ -97,7 +88,7 @@ class _Round:
     ) -> None:
         self._cost_model = cost_model
         self._timeline = Timeline(program)
-        self._owners = {step: each for each in _programs(program) for step in each.steps}
+        self._owners = {step: each for each in program.joint_regions() for step in each.steps}
         self._moments = {step: at for at, step in enumerate(self._timeline.moments) if step}
         self._producers = {value: step for step in self._owners for value in step.outputs}
         self._uses: dict[Sharded, list[_Use]] = defaultdict(list)
@@ -196,7 +187,7 @@ class _Round:
 
 def _activations(program: Program) -> set[Sharded]:
     """The tensors that depend on an input or on a loop's iteration."""
-    found = {arg for region in _programs(program) for arg in region.args}
+    found = {arg for region in program.joint_regions() for arg in region.args}
     for step in program.walk():
         if step.regions or not found.isdisjoint(step.inputs):
             found.update(step.outputs)
@@ -206,7 +197,7 @@ def _activations(program: Program) -> set[Sharded]:
 def _gathers_of_weights(program: Program, cost_model: CostModel) -> list[Step]:
     """The gathers that TensorFlow would all start at the beginning of a call."""
     activations = _activations(program)
-    steps = (step for region in _programs(program) for step in region.steps)
+    steps = (step for region in program.joint_regions() for step in region.steps)
     return [
         step
         for step in steps
@@ -222,7 +213,7 @@ def _delay(function: Function, program: Program, gathers: Collection[Step]) -> N
     outputs_of = outputs_needing_steps(function, program)
     # A call that fetches only some outputs must not wait for what only the others need.
     needed_for = {value: outputs for step, outputs in outputs_of.items() for value in step.outputs}
-    for region in _programs(program):
+    for region in program.joint_regions():
         last_use = {
             value: position
             for position, step in enumerate(region.steps)

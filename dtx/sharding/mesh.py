@@ -54,6 +54,10 @@ class Mesh(Mapping[str, int]):
             sizes[axis] = int(size)
         return cls(sizes)
 
+    def physical_device(self, device: int) -> int:
+        """The number of a device in `physical`, whatever its micro-batch."""
+        return device % self.physical.devices
+
     def __getitem__(self, axis: str) -> int:
         return self._sizes[axis]
 

@@ -15,7 +15,7 @@ from dtx.spmd.collectives import (
     Route,
     Send,
     SharedLookup,
-    host_of,
+    holder_for,
 )
 from dtx.spmd.fetches import AllGather, Exchange, Fetch, ReduceScatter, Relayout
 from dtx.spmd.kernels import (

@@ -185,13 +185,13 @@ class Reply(_OverAxes):
 
 @dataclass(eq=False)
 class SharedLookup(_OverAxes):
-    """Brings each device the results of an op that ran for it on the host of a table.
+    """Brings each device the results of an op that ran for it on the holder of a table.
 
-    Its operands are those results, and then the op's operands. Those that the host lacked went
+    Its operands are those results, and then the op's operands. Those that the holder lacked went
     there first.
     """
 
-    hosts: Mapping[int, int]
+    holder_of: Mapping[int, int]
 
     def sent(self, cost_model: CostModel) -> PerDevice:
         mesh = cost_model.mesh
@@ -200,18 +200,18 @@ class SharedLookup(_OverAxes):
         operand_bytes = [value.local_bytes(cost_model) for value in operands]
         sent = cost_model.zeros()
         for device in self.place.members(mesh):
-            host = host_of(device, self.hosts, mesh)
-            if host != device:
-                sent[host] += returned[device]
+            holder = holder_for(device, self.holder_of, mesh)
+            if holder != device:
+                sent[holder] += returned[device]
                 for value, sizes in zip(operands, operand_bytes, strict=True):
-                    sent[device] += 0 if value.is_same_on(device, host, mesh) else sizes[device]
+                    sent[device] += 0 if value.is_same_on(device, holder, mesh) else sizes[device]
         return sent
 
 
-def host_of(device: int, hosts: Mapping[int, int], mesh: Mesh) -> int:
+def holder_for(device: int, holder_of: Mapping[int, int], mesh: Mesh) -> int:
     """The device that holds a table for another, in the same micro-batch."""
-    real_device = device % mesh.physical.devices
-    return device - real_device + hosts[real_device]
+    real_device = mesh.physical_device(device)
+    return device - real_device + holder_of[real_device]
 
 
 def _local_bytes(values: Sequence[Sharded], cost_model: CostModel) -> PerDevice:

@@ -101,9 +101,9 @@ class Printer:
             yield "runs replicated"
         if isinstance(step, Compute) and step.runs_once:
             yield "runs once"
-        if isinstance(step, Compute) and step.hosts is not None:
-            hosts = sorted(set(step.hosts.values()))
-            yield f"where the table is held: device {', '.join(map(str, hosts))}"
+        if isinstance(step, Compute) and step.holder_of is not None:
+            holders = sorted(set(step.holder_of.values()))
+            yield f"where the table is held: device {', '.join(map(str, holders))}"
         if step.leader_axes:
             yield f"on the first device along {', '.join(step.leader_axes)}"
 

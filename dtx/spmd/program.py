@@ -151,6 +151,11 @@ class Step:
         return [count / ways for count in cost_model.region_runs.get(self.node, ())]
 
     @property
+    def runs_regions_alone(self) -> bool:
+        """Whether each device runs iterations of its own, and so can wait for no other in them."""
+        return bool(self.map_axes)
+
+    @property
     def has_flops(self) -> bool:
         """Whether its op's rule counts FLOPs for it, as for a matmul or a convolution."""
         return isinstance(self, Compute) and self.work is not None
@@ -181,7 +186,7 @@ class Compute(Step):
     work: Work | None = None  # None stands for one operation for each element.
     # For an op on a table that devices share: the device that holds each one's. A read runs there,
     # and a write runs on those devices only.
-    hosts: Mapping[int, int] | None = None
+    holder_of: Mapping[int, int] | None = None
 
 
 class Loop(Step):
@@ -207,6 +212,14 @@ class Program:
         """Every step, each after the steps of its regions."""
         for step in self.steps:
             yield from step.walk()
+
+    def joint_regions(self) -> Iterator[Program]:
+        """Itself, and each region within it in which devices may exchange data."""
+        yield self
+        for step in self.steps:
+            if not step.runs_regions_alone:
+                for region in step.regions:
+                    yield from region.joint_regions()
 
     def remove_dead_steps(self, live: set[Sharded]) -> None:
         """Drop the steps on which no result and no tensor in `live` depends. This adds to `live`.

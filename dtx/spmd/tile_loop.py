@@ -54,6 +54,10 @@ class TileLoop(Step):
     def body(self) -> Program:
         return self.regions[0]
 
+    @property
+    def runs_regions_alone(self) -> bool:
+        return True
+
     def region_runs(self, cost_model: CostModel) -> Sequence[float]:
         return [math.prod(counter.usual for counter in self.counters)]
 

@@ -24,6 +24,7 @@ VALUE_FIELDS = {
     "complex64": "scomplex_val",
     "complex128": "dcomplex_val",
     **dict.fromkeys(("int8", "int16", "int32", "uint8", "uint16"), "int_val"),
+    # Constants of 16-bit codes stay unread, and so are no weights: no variable can hold them.
     **dict.fromkeys(("qint8", "quint8", "qint32"), "int_val"),
 }
 

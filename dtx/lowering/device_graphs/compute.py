@@ -9,7 +9,7 @@ from dtx.lowering.device_graphs.empty_blocks import emit_unless_empty
 from dtx.lowering.device_graphs.kernels import kernel_emitter
 from dtx.lowering.transport.blocks import Blocks, blocks_by_tensor
 from dtx.sharding import Mesh
-from dtx.spmd import Compute, host_of
+from dtx.spmd import Compute, holder_for
 
 
 def lower_compute(
@@ -27,14 +27,14 @@ def lower_compute(
     for device in dict.fromkeys(workers.values()):
         emitter = context.emitter(device, scope, step.node)
         operands = [blocks[device] for blocks in inputs]
-        if step.hosts is not None and step.outputs:
-            emitter, operands = _on_host(step, emitter, inputs)
+        if step.holder_of is not None and step.outputs:
+            emitter, operands = _on_holder(step, emitter, inputs)
         if has_effect:
             emitter.after = [
                 *context.control_inputs(step, emitter.real_device),
                 *effects[device][-1:],
             ]
-        if step.hosts is None or step.hosts.get(emitter.real_device) == emitter.real_device:
+        if step.holder_of is None or step.holder_of.get(emitter.real_device) == emitter.real_device:
             results[device] = emit_unless_empty(
                 step, emit_kernel, emitter, operands, has_known_sizes
             )
@@ -54,18 +54,20 @@ def lower_compute(
     return blocks_by_tensor(step.place, context.mesh, results_by_member), completion
 
 
-def _on_host(step: Compute, guest: Emitter, inputs: Sequence[Blocks]) -> tuple[Emitter, list[Ref]]:
-    """The emitter and the operands with which a table's host reads it for a device."""
-    assert step.hosts is not None
-    host = host_of(guest.device, step.hosts, guest.mesh)
+def _on_holder(
+    step: Compute, guest: Emitter, inputs: Sequence[Blocks]
+) -> tuple[Emitter, list[Ref]]:
+    """The emitter and the operands with which a table's holder reads it for a device."""
+    assert step.holder_of is not None
+    holder = holder_for(guest.device, step.holder_of, guest.mesh)
     # TensorFlow sends a tensor to a device only once. A copy is sent as often as the plan counts.
     operands = [
-        blocks[host]
-        if value.is_same_on(guest.device, host, guest.mesh)
+        blocks[holder]
+        if value.is_same_on(guest.device, holder, guest.mesh)
         else guest.op("Identity", blocks[guest.device])
         for value, blocks in zip(step.inputs, inputs, strict=True)
     ]
-    return guest.on(host), operands
+    return guest.on(holder), operands
 
 
 def _workers(step: Compute, mesh: Mesh) -> dict[int, int]:

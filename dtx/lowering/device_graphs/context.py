@@ -150,7 +150,7 @@ class Context:
 
         for device in value.place.members(self.mesh):
             node, slot = blocks[device]
-            is_remote = node.device != device % self.mesh.physical.devices
+            is_remote = node.device != self.mesh.physical_device(device)
             is_annotated = LAYOUTS in node.attrs and node.attrs[LAYOUTS][slot]
             if is_remote or is_annotated:
                 continue

@@ -1,7 +1,7 @@
 """The `share_tables` pass: the devices of one process use one copy of a large lookup table.
 
-TensorFlow keeps a table on one device, and runs its ops only there. So one device, the host, holds
-the copy and looks up the others' keys too. Within a process, passing a tensor copies nothing.
+TensorFlow keeps a table on one device, and runs its ops only there. So one device holds the copy,
+and looks up the others' keys too. Within a process, passing a tensor copies nothing.
 
     %1 = Find(table, %0)        ->      %2 = Find(table, %0)    # for all devices, on device 0
                                         %1 = SharedLookup(%2, %0)
@@ -29,17 +29,17 @@ class HeldTable:
     is_guess: bool
     total_bytes: int
     axes: Axes  # those that split it
-    hosts: Mapping[int, int]  # for each device that uses the table, the device that holds it
+    holder_of: Mapping[int, int]  # for each device that uses the table, the device that holds it
 
     @property
     def holders(self) -> list[int]:
-        return sorted(set(self.hosts.values()))
+        return sorted(set(self.holder_of.values()))
 
     def block_bytes(self, mesh: Mesh) -> int:
         return -(-self.total_bytes // mesh.ways(self.axes))  # rounded up
 
 
-def find_hosts(
+def choose_holders(
     resolved: ResolvedSpec, functions: Sequence[Partitioned], topology: Topology
 ) -> dict[Table, HeldTable]:
     """Decides which devices hold each table. The largest go first, to the emptiest devices."""
@@ -55,7 +55,7 @@ def find_hosts(
             if position < len(model.functions) or use[0].effect != Effect.WRITES
         ]
         places = dict.fromkeys(step.place for step, _ in uses)
-        members = [{device % mesh.physical.devices for device in p.members(mesh)} for p in places]
+        members = [set(place.members(mesh.physical)) for place in places]
         total_bytes = resolved.table_bytes(table)
         is_shared = total_bytes >= LARGE_TABLE_BYTES and all(can_move for _, can_move in uses)
         axes = functions[0].held[table.handle].sharding.axes
@@ -66,24 +66,28 @@ def find_hosts(
             steps_run = tuple(device in devices for devices in members)
             kind = (topology.process_of(device, mesh.physical), mesh.index(device, axes), steps_run)
             groups[kind if is_shared else device].append(device)
-        hosts: dict[int, int] = {}
+        holder_of: dict[int, int] = {}
         for group in groups.values():
-            host = min(group, key=loads.__getitem__)
-            loads[host] += total_bytes // mesh.ways(axes)
-            hosts |= dict.fromkeys(group, host)
+            holder = min(group, key=loads.__getitem__)
+            loads[holder] += total_bytes // mesh.ways(axes)
+            holder_of |= dict.fromkeys(group, holder)
         entries = resolved.assumed_entries.get(table, table.entries)
         is_guess = table.is_guess and table not in resolved.assumed_entries
-        held[table] = HeldTable(entries, is_guess, total_bytes, axes, hosts)
+        held[table] = HeldTable(entries, is_guess, total_bytes, axes, holder_of)
     return {table: held[table] for table in model.tables}
 
 
-def _uses(program: Program, handle: Sharded, in_map: bool = False) -> Iterator[tuple[Step, bool]]:
+def _uses(program: Program, handle: Sharded) -> Iterator[tuple[Step, bool]]:
     """The steps that take a table, each with whether another device could run it."""
-    for step in program.steps:
-        for region in step.regions:
-            yield from _uses(region, handle, in_map or bool(step.map_axes))
+    movable = {
+        step
+        for region in program.joint_regions()
+        for step in region.steps
+        if _takes_one_table(step)
+    }
+    for step in program.walk():
         if handle in step.inputs and not step.regions:
-            yield step, not in_map and _takes_one_table(step)
+            yield step, step in movable
 
 
 def _takes_one_table(step: Step) -> bool:
@@ -97,46 +101,42 @@ def _takes_one_table(step: Step) -> bool:
 def share_tables(function: Partitioned, tables: Mapping[Table, HeldTable], mesh: Mesh) -> None:
     """Rewrites a Program in place, so that each op on a table runs where the table is held."""
     by_handle = {function.held[table.handle]: held for table, held in tables.items()}
-
-    def rewrite(program: Program, in_map: bool) -> None:
+    for region in function.program.joint_regions():
         steps: list[Step] = []
-        for step in program.steps:
+        for step in region.steps:
             steps.append(step)
-            for region in step.regions:
-                rewrite(region, in_map or bool(step.map_axes))
-            if in_map or not _takes_one_table(step) or step.inputs[0] not in by_handle:
-                continue
-            assert isinstance(step, Compute)
-            steps += _run_on_hosts(step, by_handle[step.inputs[0]], mesh)
-        program.steps = steps
-
-    rewrite(function.program, in_map=False)
+            if _takes_one_table(step) and step.inputs[0] in by_handle:
+                assert isinstance(step, Compute)
+                steps += _run_on_holders(step, by_handle[step.inputs[0]], mesh)
+        region.steps = steps
 
 
-def _run_on_hosts(step: Compute, table: HeldTable, mesh: Mesh) -> list[Step]:
-    """Sets a step's hosts. Returns the step that counts what goes to them and back, if any does."""
-    devices = sorted({device % mesh.physical.devices for device in step.place.members(mesh)})
-    hosts = {device: table.hosts[device] for device in devices if device in table.hosts}
+def _run_on_holders(step: Compute, table: HeldTable, mesh: Mesh) -> list[Step]:
+    """Moves a step to the table's holders. Returns the step that counts its traffic, if any."""
+    devices = step.place.members(mesh.physical)
+    holder_of = {device: table.holder_of[device] for device in devices if device in table.holder_of}
     if has(step.node, Trait.LISTS_TABLE):
         # Copies of a table list their entries in different orders, so only one is asked.
         first_of_block: dict[int, int] = {}
-        for device, host in hosts.items():
-            hosts[device] = first_of_block.setdefault(mesh.index(device, table.axes), host)
-    if all(hosts.get(device) == device for device in devices):
+        for device, holder in holder_of.items():
+            holder_of[device] = first_of_block.setdefault(mesh.index(device, table.axes), holder)
+    if all(holder_of.get(device) == device for device in devices):
         return []
-    step.hosts = hosts
+    step.holder_of = holder_of
     if not step.outputs:
         return []
 
     results = step.outputs
     step.outputs = [with_sharding(value, value.sharding) for value in results]
-    for on_host, result in zip(step.outputs, results, strict=True):
-        on_host.place = result.place
+    for on_holder, result in zip(step.outputs, results, strict=True):
+        on_holder.place = result.place
     physical = mesh.physical
     axes = tuple(
         axis
         for axis in physical
-        if any(physical.index(a, (axis,)) != physical.index(b, (axis,)) for a, b in hosts.items())
+        if any(
+            physical.index(a, (axis,)) != physical.index(b, (axis,)) for a, b in holder_of.items()
+        )
     )
     inputs = [*step.outputs, *step.inputs[1:]]
-    return [SharedLookup(step.node, inputs, results, axes, hosts, place=step.place)]
+    return [SharedLookup(step.node, inputs, results, axes, holder_of, place=step.place)]
