@@ -43,6 +43,7 @@ def rematerialize(
             _scatter_early(region, cost_model)
         while _Round(program, anchors, cost_model).run(room):
             program.remove_dead_steps(set(anchors))
+    # Undelayed gathers would all start at once, and so undo the above. Hence the first peak counts.
     early = _gathers_of_weights(program, cost_model)
     at_once = sum((step.outputs[0].local_bytes(cost_model) for step in early), cost_model.zeros())
     if (peak + cost_model.sum_micro_batches(at_once) > room).any():

@@ -87,7 +87,8 @@ class Rule:
     unsplit: Collection[Label] = ()
     # Each block of these labels must be one range of indices, since `emit` asks for that range.
     contiguous: Collection[Label] = ()
-    # Devices may split these labels, but tiles may not, since `emit` asks which block it has.
+    # `emit` asks which block of these labels it has, or reads their sharding. So devices may split
+    # them, but the op computes no other range of them: no tile, and no block with its halo.
     untiled: Collection[Label] = ()
     # These labels are split over the same axes, each by its own size, as the rows and the entries
     # of a sparse tensor are. Hooks refer to all of them by the first.
@@ -171,6 +172,11 @@ class Rule:
             [list(letters) for letters in results.split(",")],
             **options,
         )
+
+    @property
+    def ties_indices_to_blocks(self) -> bool:
+        """Whether it relies on where indices point, which is known only for devices' blocks."""
+        return bool(self.split_together or self.indexes_locally or self.localities)
 
     def needs_expand(self, split_labels: Collection[Label]) -> bool:
         """Whether `expand` applies. A rule that names labels for it needs one of them split."""

@@ -286,7 +286,8 @@ class Local(Emitter):
 
     def block(self, label: Label) -> int:
         """Which of a label's blocks this device has."""
-        assert label not in self.kernel.tiles, "the rule must list the label in `untiled`"
+        is_block = label not in self.kernel.tiles and label not in self.kernel.ranges
+        assert is_block, "the rule must list the label in `untiled`"
         return self.mesh.index(self.device, self.axes(label))
 
     def range(self, label: Label, size: Dim | None = None) -> IndexRun:

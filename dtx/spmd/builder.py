@@ -196,14 +196,16 @@ class ProgramBuilder:
     def exchange(self, value: Sharded, needs: Mapping[int, BlockIndices], purpose: str) -> Sharded:
         """A tensor whose blocks hold the indices in `needs`, taken from the cheapest copy."""
         source = self.cheapest_copy(value, needs)
+        # The result has the sharding of `value`, so it must list all indices that differ from that.
         unmet = {
             dim: need
             for dim, need in needs.items()
-            if need != block_indices(source.sharding.dims[dim], source.dims[dim], self.mesh)
+            if source.sharding.dims[dim] != value.sharding.dims[dim]
+            or need != block_indices(source.sharding.dims[dim], source.dims[dim], self.mesh)
         }
-        if not unmet and source.sharding == value.sharding:
+        if not unmet:
             return source
-        key = (source, *unmet.items())
+        key = (source, value.sharding, *unmet.items())
         for scope in self._scopes:
             if key in scope.exchanges:
                 return scope.exchanges[key]

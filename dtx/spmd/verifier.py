@@ -6,7 +6,7 @@ from dtx.ir import DType, Node
 from dtx.ir.verifier import Definitions, require
 from dtx.sharding import MICRO, TILES, Reducer, Sharding
 from dtx.spmd.collectives import AllReduce, Broadcast, Collective, Send
-from dtx.spmd.fetches import Fetch, Relayout, relayout_kind
+from dtx.spmd.fetches import Exchange, Fetch, Relayout, relayout_kind
 from dtx.spmd.kernels import RunReplicated
 from dtx.spmd.program import Branch, Compute, Loop, Program, Sharded, Step
 from dtx.spmd.tile_loop import TileLoop
@@ -51,6 +51,8 @@ def verify_step(step: Step) -> None:
     if isinstance(step, Compute) and isinstance(step.kernel, RunReplicated):
         are_replicated = all(value.sharding.is_replicated for value in step.inputs)
         require(are_replicated, step.node, "it needs replicated operands")
+    if isinstance(step, Exchange):
+        _verify_exchange(step)
     if isinstance(step, (Loop, Branch)):
         _verify_control_flow(step)
     if isinstance(step, TileLoop):
@@ -99,6 +101,14 @@ def _verify_transfer(step: Relayout | AllReduce) -> None:
         keeps_splits = source.sharding.dims == result.sharding.dims
         reduces = set(result.sharding.pending) < set(source.sharding.pending)
         require(keeps_splits and reduces, node, "it must finish what is pending, and do no more")
+
+
+def _verify_exchange(step: Exchange) -> None:
+    (source,) = step.inputs
+    (result,) = step.outputs
+    kept = [dim for dim in range(source.rank) if dim not in result.explicit_indices]
+    keeps_splits = all(source.sharding.dims[dim] == result.sharding.dims[dim] for dim in kept)
+    require(keeps_splits, step.node, "it must list the indices of each dimension that it changes")
 
 
 def _verify_control_flow(step: Loop | Branch) -> None:

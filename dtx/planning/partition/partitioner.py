@@ -319,7 +319,8 @@ class Partitioner:
 
     def _build_loop(self, node: Node) -> Loop:
         if node not in self._partial_sums:
-            # Whether an accumulator's terms are pending shows only once the body is partitioned.
+            # Whether an accumulator's terms are pending shows only once the body is partitioned. If
+            # they are, it is partitioned again, which replaces what is recorded for each node.
             self._partial_sums[node] = {}
             held, fallbacks = dict(self._held), len(self._fallback.fallbacks)
             loop = self._build_loop(node)

@@ -115,8 +115,10 @@ def expand_for_ranges(
     """Adds the op's step, which produces the tensors `wanted` in the place of some results."""
     factors = site.factors
     rule = factors.rule
-    refused = {*factors.unsplit, *rule.untiled, *rule.routed}
-    if site.node.may_fail or factors.misaligned or not refused.isdisjoint(division.ranges):
+    # A range that is all of a dimension is not in the division, but is no block either.
+    needs_blocks = rule.untiled or rule.ties_indices_to_blocks or factors.misaligned
+    refused = {*factors.unsplit, *rule.routed}
+    if site.node.may_fail or needs_blocks or not refused.isdisjoint(division.ranges):
         raise CannotCompute
     expansion = _RangeExpansion(builder, site, division, wanted, fetch)
     divided = {*division.assignment, *division.ranges}

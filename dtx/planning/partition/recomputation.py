@@ -253,7 +253,8 @@ class Recomputer:
             size = held.dims[dim]
             is_free = not sharding.dims[dim] and set(axes_of(splits)).isdisjoint(sharding.axes)
             if splits and is_free and held_runs(splits, size, mesh):
-                # The exchange takes this dimension as it is split, even if all of it is needed.
+                # One exchange does for a gather and a halo: the source stays split along this
+                # dimension, and each device asks for all of it.
                 sharding = sharding.with_dim(dim, splits)
                 needs.setdefault(dim, BlockIndices((), ((IndexRun(0, size),),)))
         with self._builder.moving_as_is():

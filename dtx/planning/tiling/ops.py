@@ -155,7 +155,7 @@ class TileableOps:
             raise CannotTile("its sizes depend on data")
         if not self.anchors.isdisjoint(step.outputs):
             raise CannotTile("other ops take their sizes from it")
-        if rule.split_together or rule.indexes_locally or rule.localities:
+        if rule.ties_indices_to_blocks:
             raise CannotTile("its indices may point into other tiles")
         operands = {
             position: self._after_placing(operand, step, defined)

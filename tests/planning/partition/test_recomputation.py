@@ -1,9 +1,15 @@
 """A tensor moves where it is smallest, and cheap ops run again on what has arrived."""
 
+import zlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from dtx.planning.partition.cheap_ops import CheapOps
+from dtx.planning.partition.recomputation import Recomputer
+from dtx.spmd import Compute
+from tests.load.stablehlo.cases import CASES as JAX_CASES
 from tests.rules.ops.test_rules import CASES
 from tests.support.harness import Bench, F, N, assert_traffic_is_reported
 
@@ -128,24 +134,89 @@ def test_a_transfer_that_others_need_is_not_counted_as_saved():
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
-def test_every_op_gives_the_same_when_it_runs_again_for_a_halo(case):
-    """Padding before the op moves data, so the planner tries to take the halo from before that."""
-    lead = case.inputs[case.lead]
-    if case.reference or not lead.shape or lead.shape[0] < 3 or lead.dtype != "float32":
-        pytest.skip("it has no rows of floats to shift")
+HEIGHT = [None, "x", None, None]
 
-    def function(*operands):
-        operands = list(operands)
-        operands[case.lead] = tf.roll(operands[case.lead], 2, 0)
-        results = tf.nest.flatten(case.function(*operands))
-        return [tf.roll(each, -2, 0) if each.shape.rank else each for each in results]
 
-    def unrolled(drawn):
-        return np.roll(lead.make(drawn) if lead.make else drawn, -2, 0)
+def pooled(x):
+    return tf.nn.max_pool(x, 3, 1, "SAME")
 
-    inputs = list(case.inputs)
-    inputs[case.lead] = F(*lead.shape, low=lead.low, high=lead.high, make=unrolled)
-    outcome = Bench(function, inputs).run(X4, inputs={f"a{case.lead}": ["x", "..."]})
+
+NOISY = {
+    "sliced": lambda x, seed: tf.random.stateless_uniform([2, 20, 6, 3], seed)[:, 4:] + x,
+    "pooled": lambda x, seed: pooled(tf.random.stateless_normal(x.shape, seed)) + x,
+    "upsampled": lambda x, seed: pooled(
+        tf.image.resize(x, [32, 12], "nearest") + tf.random.stateless_normal([2, 32, 12, 1], seed)
+    ),
+    "dropped out": lambda x, seed: pooled(
+        tf.nn.experimental.stateless_dropout(tf.pad(x, [[0, 0], [3, 0], [0, 0], [0, 0]]), 0.5, seed)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NOISY)
+def test_a_halo_of_seeded_noise_has_the_originals_numbers(name):
+    bench = Bench(NOISY[name], [F(2, 16, 6, 3), N(2)])
+    assert_traffic_is_reported(bench.run(X4, inputs={"a0": HEIGHT}, outputs={"out0": HEIGHT}))
+
+
+@pytest.mark.parametrize("other", [(2, 10, 6, 4), (2, 10, 1, 4)])
+def test_an_operand_that_is_broadcast_along_a_split_may_have_a_gathered_copy(other):
+    layout = [None, "x", "y", None]
+    bench = Bench(lambda x, y: pooled(x + y), [F(2, 1, 6, 4), F(*other)])
+    outcome = bench.run({"x": 2, "y": 2}, inputs={"*": layout}, outputs={"out0": layout})
     assert_traffic_is_reported(outcome)
+
+
+def test_codes_that_are_gathered_for_one_output_serve_a_slice_for_another():
+    bench = Bench(lambda x: (tf.cast(x, tf.float32)[:, 5:], x), [N(8, 13, dtype="int8")])
+    outputs = {"out0": [None, "x"], "out1": "replicated"}
+    assert_traffic_is_reported(bench.run(X4, inputs={"a0": ROWS}, outputs=outputs))
+
+
+@pytest.fixture
+def always_recomputing(monkeypatch):
+    """Makes all cheap ops behind a tensor run again whenever it moves, whatever that costs."""
+
+    def ops_behind(cheap_ops, value, depth=4):
+        node = cheap_ops.producer(value) if depth else None
+        if node is None:
+            return ()
+        behind = (ops_behind(cheap_ops, each, depth - 1) for each in cheap_ops.operands(node))
+        return (*dict.fromkeys(op for ops in behind for op in ops), node)
+
+    monkeypatch.setattr(CheapOps, "widening", ops_behind)
+    monkeypatch.setattr(Recomputer, "_saved", lambda *_: 2**60)
+
+
+def computes_ranges(plan):
+    steps = plan.signatures[0].partitioned.program.walk()
+    return any(
+        isinstance(step, Compute) and any(value.explicit_indices for value in step.outputs)
+        for step in steps
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*CASES, *JAX_CASES], ids=lambda case: case.name)
+def test_every_op_gives_the_same_when_it_runs_again_for_ranges(case, always_recomputing):
+    """Each result loses its first index along each dimension, so that its blocks shift."""
+
+    def shifted(function):
+        def sliced(*operands):
+            results = tf.nest.flatten(function(*operands))
+            return [each[(slice(1, None),) * (each.shape.rank or 0)] for each in results]
+
+        return function and sliced
+
+    rng = np.random.default_rng(zlib.crc32(case.name.encode()))
+    dynamic = case.dynamic_sizes if case.dynamic and rng.random() < 0.5 else ()
+    bench = Bench(shifted(case.function), case.inputs, shifted(case.reference), dynamic)
+    ranks = {name: each.ndim for name, each in zip(bench.outputs, bench.expected, strict=True)}
+    plans = []
+    for dim in range(max(ranks.values())):
+        split = {name: [None] * dim + ["x", "..."] for name, rank in ranks.items() if dim < rank}
+        plans.append(bench.plan({"x": 2}, outputs=split))
+    mesh = {"x": 2, "y": 2}
+    plans.append(bench.plan(mesh, **bench.random_layouts(mesh, rng)))
+    for plan in filter(computes_ranges, plans):  # `test_rule` has covered the others.
+        assert_traffic_is_reported(bench.run_plan(plan))
