@@ -40,7 +40,7 @@ class _Scope:
     program: Program
     repeats: bool = False  # It is a region of a loop.
     copies: dict[Sharded, list[Sharded]] = field(default_factory=dict)  # by their original
-    exchanges: dict[Hashable, Sharded] = field(default_factory=dict)
+    fetched: dict[Hashable, Sharded] = field(default_factory=dict)
     defined: set[Sharded] = field(default_factory=set)  # its arguments, and its steps' results
 
 
@@ -205,18 +205,23 @@ class ProgramBuilder:
         }
         if not unmet:
             return source
-        key = (source, value.sharding, *unmet.items())
-        for scope in self._scopes:
-            if key in scope.exchanges:
-                return scope.exchanges[key]
         wanted = _rearranged(source, value.sharding)
         wanted.explicit_indices = unmet
 
         def move() -> Sharded:
             return self._result_of(Exchange(self.node, [source], [replace(wanted)], purpose))
 
-        result = self._transfer(self.original_of(source), wanted, purpose, move)
-        self._scopes[-1].exchanges[key] = result
+        return self.fetched_once(
+            (source, value.sharding, *unmet.items()),
+            lambda: self._transfer(self.original_of(source), wanted, purpose, move),
+        )
+
+    def fetched_once(self, key: Hashable, fetch: Callable[[], Sharded]) -> Sharded:
+        """The result of `fetch`, or of an earlier one with this key whose steps are in scope."""
+        for scope in self._scopes:
+            if key in scope.fetched:
+                return scope.fetched[key]
+        result = self._scopes[-1].fetched[key] = fetch()
         return result
 
     def _transfer(

@@ -12,7 +12,8 @@ dead code, unless something else needs them.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -59,9 +60,8 @@ class Recomputer:
         self._first_runs: dict[Node, _FirstRun] = {}
         self._origins: dict[Sharded, Value] = {}
         self._shifting: dict[Value, tuple[Node, ...]] = {}
-        # While a tensor is being recomputed: the ops that run again, and what has been fetched.
+        # While a tensor is being recomputed: the ops that run again, and what it is needed for.
         self._chain: Collection[Node] = ()
-        self._fetched: dict[Hashable, Sharded] = {}
         self._purpose = ""
         # For each result of a first run, those of later runs.
         self._later_results: dict[Sharded, list[Sharded]] = {}
@@ -194,7 +194,7 @@ class Recomputer:
 
     @contextlib.contextmanager
     def _recomputing(self, chain: Collection[Node], purpose: str) -> Iterator[None]:
-        self._chain, self._purpose, self._fetched = chain, purpose, {}
+        self._chain, self._purpose = chain, purpose
         try:
             yield
         finally:
@@ -232,14 +232,13 @@ class Recomputer:
         """Some indices of an operand along some dimensions, with this sharding along the others."""
         if not needs:
             return self._builder.relayout(held, sharding)
-        key = (held, sharding, *needs.items())
-        if key not in self._fetched:
-            wanted = replace(with_sharding(held, sharding), constant=None, locality=None)
-            wanted.explicit_indices = needs
-            self._fetched[key] = self._recomputed_or_moved(
-                held, wanted, lambda: self._exchange(held, sharding, needs)
-            )
-        return self._fetched[key]
+        wanted = replace(with_sharding(held, sharding), constant=None, locality=None)
+        wanted.explicit_indices = needs
+        move = functools.partial(self._exchange, held, sharding, needs)
+        return self._builder.fetched_once(
+            ("ranges", held, sharding, *needs.items()),
+            lambda: self._recomputed_or_moved(held, wanted, move),
+        )
 
     def _exchange(
         self, held: Sharded, sharding: Sharding, needs: Mapping[int, BlockIndices]
