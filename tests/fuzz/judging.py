@@ -1,5 +1,6 @@
 """Judging a program: the same answers or failure, a verified Program, and exact traffic."""
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
 from unittest import mock
@@ -35,6 +36,7 @@ from tests.support.harness import (
     running,
     session_of,
 )
+from tests.support.recomputing import always_recomputing, computes_ranges
 from tests.support.tiles import forced, random_counts, random_policy, tile_loops
 
 
@@ -79,8 +81,9 @@ def judge(program, tally):
     topology = Topology(program.processes, _device_type(program), program.compile)
     if topology.device_type == "gpu":
         tally.outcomes["programs that are planned for GPUs"] += 1
+    recomputing = always_recomputing if program.seed % 4 == 1 else contextlib.nullcontext
     try:
-        with forced(policy):
+        with forced(policy), recomputing():
             plan = make_plan(analysis, spec, topology)
     except SpecError as error:
         assert "works on it directly" in str(error) or "and also split over" in str(error), error
@@ -91,6 +94,8 @@ def judge(program, tally):
         tally.outcomes["programs whose default split is not the batch"] += 1
     if tile_loops(plan):
         tally.outcomes["programs with a loop over tiles"] += 1
+    if computes_ranges(plan):
+        tally.outcomes["programs with an op that computes ranges"] += 1
     _hold_page(plan)
     least = 1 if program.shares_all else calls.LEAST_NODES
     with mock.patch.object(calls, "LEAST_NODES", least), running(plan, program.form) as call:

@@ -77,6 +77,7 @@ def test_random_networks_in_tiles():
     assert tally.outcomes["loops over tiles"] > 30 and tally.outcomes["calls at other sizes"]
 
 
+@pytest.mark.slow
 def test_it_finds_a_planted_fault(monkeypatch):
     monkeypatch.setitem(reduction._REDUCERS, "Sum", "Max")
     with pytest.raises((AssertionError, ExceptionGroup)):

@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx.planning.partition.cheap_ops import CheapOps
-from dtx.planning.partition.recomputation import Recomputer
-from dtx.spmd import Compute
 from tests.load.stablehlo.cases import CASES as JAX_CASES
 from tests.rules.ops.test_rules import CASES
 from tests.support.harness import Bench, F, N, assert_traffic_is_reported
+from tests.support.recomputing import always_recomputing, computes_ranges
 
 X4 = {"x": 4}
 ROWS = ["x", None]
@@ -173,32 +171,10 @@ def test_codes_that_are_gathered_for_one_output_serve_a_slice_for_another():
     assert_traffic_is_reported(bench.run(X4, inputs={"a0": ROWS}, outputs=outputs))
 
 
-@pytest.fixture
-def always_recomputing(monkeypatch):
-    """Makes all cheap ops behind a tensor run again whenever it moves, whatever that costs."""
-
-    def ops_behind(cheap_ops, value, depth=4):
-        node = cheap_ops.producer(value) if depth else None
-        if node is None:
-            return ()
-        behind = (ops_behind(cheap_ops, each, depth - 1) for each in cheap_ops.operands(node))
-        return (*dict.fromkeys(op for ops in behind for op in ops), node)
-
-    monkeypatch.setattr(CheapOps, "widening", ops_behind)
-    monkeypatch.setattr(Recomputer, "_saved", lambda *_: 2**60)
-
-
-def computes_ranges(plan):
-    steps = plan.signatures[0].partitioned.program.walk()
-    return any(
-        isinstance(step, Compute) and any(value.explicit_indices for value in step.outputs)
-        for step in steps
-    )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [*CASES, *JAX_CASES], ids=lambda case: case.name)
-def test_every_op_gives_the_same_when_it_runs_again_for_ranges(case, always_recomputing):
+@always_recomputing()
+def test_every_op_gives_the_same_when_it_runs_again_for_ranges(case):
     """Each result loses its first index along each dimension, so that its blocks shift."""
 
     def shifted(function):

@@ -82,6 +82,7 @@ def run_with_random_layouts(bench, layout, rounds=3, **sections):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize(
     ("key_dtype", "value_dtype"),
@@ -99,6 +100,7 @@ def test_most_blocks_may_be_empty_and_so_may_the_keys(shape):
     bench.run(MESH, variables={"t": [["x", "y"]]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("assume", [{}, LARGE], ids=["copied", "shared"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("key_dtype", [tf.string, tf.int64], ids=lambda dtype: dtype.name)
