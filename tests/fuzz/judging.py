@@ -139,6 +139,8 @@ def _spec(program, analysis, first_feed):
     _hold_tables(analysis, program, sections)
     sections["place"] = _places(analysis, mesh, sections, program.places) if program.places else {}
     sections["tiles"], policy = _tiles(analysis, program.tiles)
+    if program.seed % 4 == 2:
+        sections["limits"] = {"max_device_memory": 1}  # All that can be is gathered again.
     if program.tiles:
         # The figures of a loop over tiles are those at the sample, where its traffic is held.
         sections["samples"] = _samples(analysis, first_feed)
