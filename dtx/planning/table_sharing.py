@@ -95,7 +95,8 @@ def _takes_one_table(step: Step) -> bool:
     handles = [value for value in (*step.inputs, *step.outputs) if value.dtype == DType.resource]
     is_plain_write = step.effect == Effect.WRITES and not step.outputs
     is_plain = is_plain_write or step.effect == Effect.READS
-    return isinstance(step, Compute) and is_plain and handles == list(step.inputs[:1])
+    is_only_first = len(handles) == 1 and handles[0] in step.inputs[:1]
+    return isinstance(step, Compute) and is_plain and is_only_first
 
 
 def share_tables(function: Partitioned, tables: Mapping[Table, HeldTable], mesh: Mesh) -> None:
