@@ -38,7 +38,7 @@ def stateless(node: Node) -> Rule:
         [rebuilt(node.inputs[0])],
         [labels(len(shape))],
         sizes=dict(enumerate(shape)),
-        untiled=labels(len(shape)),
+        untiled=range(len(shape)),
         emit=_draw_block,
         expand=_expand,
     )
