@@ -133,10 +133,9 @@ class Emitter:
 
         An op that lacks a kernel for a quantised operand moves its bits as plain integers.
         """
-        quantized = [each for each in operands if isinstance(each, Ref) and each.dtype in QUANTIZED]
-        if quantized and op in LACKS_QUANTIZED_KERNELS:
-            plain = [self.unquantized(each) if isinstance(each, Ref) else each for each in operands]
-            return [self.bitcast(ref, quantized[0].dtype) for ref in self.ops(op, *plain, **attrs)]
+        if op in LACKS_QUANTIZED_KERNELS and (dtype := _quantized_type(operands)):
+            plain = [self.as_integers(each) if isinstance(each, Ref) else each for each in operands]
+            return [self.bitcast(ref, dtype) for ref in self.ops(op, *plain, **attrs)]
         node = self.typed_node(op, *operands, **attrs)
         return [Ref(node, slot) for slot in range(len(node.dtypes))]
 
@@ -280,7 +279,7 @@ class Emitter:
     def bitcast(self, ref: Ref, dtype: DType) -> Ref:
         return ref if ref.dtype == dtype else self.op("Bitcast", ref, type=dtype)
 
-    def unquantized(self, ref: Ref) -> Ref:
+    def as_integers(self, ref: Ref) -> Ref:
         """A quantised tensor's bits as plain integers. Any other tensor is returned as it is."""
         return self.bitcast(ref, DType[ref.dtype.numpy.name]) if ref.dtype in QUANTIZED else ref
 
@@ -412,6 +411,11 @@ def _index_type(values: Sequence[Dim]) -> DType:
     """int32, unless a static value needs int64."""
     is_wide = any(isinstance(value, int) and abs(value) >= 2**31 for value in values)
     return DType.int64 if is_wide else DType.int32
+
+
+def _quantized_type(operands: Sequence[Operand]) -> DType | None:
+    dtypes = (operand.dtype for operand in operands if isinstance(operand, Ref))
+    return next((dtype for dtype in dtypes if dtype in QUANTIZED), None)
 
 
 def _enclosing_range(run: IndexRun) -> tuple[Dim, Dim]:

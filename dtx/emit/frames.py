@@ -34,7 +34,7 @@ class Frame:
 
     def merge(self, device: int, initial: Ref) -> Ref:
         """Starts to carry a tensor, and returns its Merge."""
-        plain = self._outer.on(device).unquantized(initial)
+        plain = self._outer.on(device).as_integers(initial)
         entered = self._enter(self.condition, plain, device, is_constant=False)
         # `feed_back` replaces the second operand.
         merged = self._outer.on(device, self.condition).op("Merge", entered, entered)
@@ -58,7 +58,7 @@ class Frame:
     def feed_back(self, device: int, merged: Ref, result: Ref) -> DeviceNode:
         """Carries a result of the body to the next iteration. Returns the NextIteration."""
         body = self._outer.on(device, self.body)
-        back_edge = body.op("NextIteration", body.unquantized(result))
+        back_edge = body.op("NextIteration", body.as_integers(result))
         merged.node.inputs[1] = back_edge
         self._iteration_end.controls.append(back_edge.node)
         return back_edge.node

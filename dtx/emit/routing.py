@@ -15,7 +15,7 @@ def branch_scope(outer: Emitter, predicates: Mapping[int, Ref], side: int) -> Sc
     scope = Scope(outer.scope)
 
     def capture(ref: Ref, device: int) -> Ref:
-        plain = outer.on(device).unquantized(ref)  # Switch has no kernel for 16-bit codes.
+        plain = outer.on(device).as_integers(ref)  # Switch has no kernel for 16-bit codes.
         switch = outer.on(device).node(
             "Switch", [predicates[device]], {"T": plain.dtype}, [plain.dtype, plain.dtype]
         )

@@ -39,11 +39,12 @@ def rematerialize(
     """Rewrites a Program in place. `room` has the bytes that each device's activations may take."""
     peak = Timeline(program).peak(cost_model).bytes
     if (peak > room).any():
-        for region in program.joint_regions():
+        for region in program.communicating_regions():
             _scatter_early(region, cost_model)
         while _Round(program, anchors, cost_model).run(room):
             program.remove_dead_steps(set(anchors))
-    # Undelayed gathers would all start at once, and so undo the above. Hence the first peak counts.
+    # Gathers that wait for nothing all start at once, and dropping copies then saves no memory.
+    # So it is the peak from before the rewrite that decides whether they must wait.
     early = _gathers_of_weights(program, cost_model)
     at_once = sum((step.outputs[0].local_bytes(cost_model) for step in early), cost_model.zeros())
     if (peak + cost_model.sum_micro_batches(at_once) > room).any():
@@ -89,7 +90,9 @@ class _Round:
     ) -> None:
         self._cost_model = cost_model
         self._timeline = Timeline(program)
-        self._owners = {step: each for each in program.joint_regions() for step in each.steps}
+        self._owners = {
+            step: each for each in program.communicating_regions() for step in each.steps
+        }
         self._moments = {step: at for at, step in enumerate(self._timeline.moments) if step}
         self._producers = {value: step for step in self._owners for value in step.outputs}
         self._uses: dict[Sharded, list[_Use]] = defaultdict(list)
@@ -188,7 +191,7 @@ class _Round:
 
 def _activations(program: Program) -> set[Sharded]:
     """The tensors that depend on an input or on a loop's iteration."""
-    found = {arg for region in program.joint_regions() for arg in region.args}
+    found = {arg for region in program.communicating_regions() for arg in region.args}
     for step in program.walk():
         if step.regions or not found.isdisjoint(step.inputs):
             found.update(step.outputs)
@@ -198,7 +201,7 @@ def _activations(program: Program) -> set[Sharded]:
 def _gathers_of_weights(program: Program, cost_model: CostModel) -> list[Step]:
     """The gathers that TensorFlow would all start at the beginning of a call."""
     activations = _activations(program)
-    steps = (step for region in program.joint_regions() for step in region.steps)
+    steps = (step for region in program.communicating_regions() for step in region.steps)
     return [
         step
         for step in steps
@@ -214,7 +217,7 @@ def _delay(function: Function, program: Program, gathers: Collection[Step]) -> N
     outputs_of = outputs_needing_steps(function, program)
     # A call that fetches only some outputs must not wait for what only the others need.
     needed_for = {value: outputs for step, outputs in outputs_of.items() for value in step.outputs}
-    for region in program.joint_regions():
+    for region in program.communicating_regions():
         last_use = {
             value: position
             for position, step in enumerate(region.steps)

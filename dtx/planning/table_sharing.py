@@ -46,18 +46,26 @@ def choose_holders(
     model, mesh = resolved.analysis.model, resolved.mesh
     held = {}
     loads: Counter[int] = Counter()
+    # The steps that one device could run for another.
+    movable = {
+        step
+        for function in functions
+        for region in function.program.communicating_regions()
+        for step in region.steps
+        if _takes_one_table(step)
+    }
     for table in sorted(model.tables, key=lambda table: -resolved.table_bytes(table)):
         # The initializer fills whichever copies there are.
         uses = [
-            use
+            step
             for position, function in enumerate(functions)
-            for use in _uses(function.program, function.held[table.handle])
-            if position < len(model.functions) or use[0].effect != Effect.WRITES
+            for step in _uses(function.program, function.held[table.handle])
+            if position < len(model.functions) or step.effect != Effect.WRITES
         ]
-        places = dict.fromkeys(step.place for step, _ in uses)
+        places = dict.fromkeys(step.place for step in uses)
         members = [set(place.members(mesh.physical)) for place in places]
         total_bytes = resolved.table_bytes(table)
-        is_shared = total_bytes >= LARGE_TABLE_BYTES and all(can_move for _, can_move in uses)
+        is_shared = total_bytes >= LARGE_TABLE_BYTES and movable.issuperset(uses)
         axes = functions[0].held[table.handle].sharding.axes
 
         # Devices share a copy only if they run the same steps, and so are in the same loops.
@@ -77,17 +85,8 @@ def choose_holders(
     return {table: held[table] for table in model.tables}
 
 
-def _uses(program: Program, handle: Sharded) -> Iterator[tuple[Step, bool]]:
-    """The steps that take a table, each with whether another device could run it."""
-    movable = {
-        step
-        for region in program.joint_regions()
-        for step in region.steps
-        if _takes_one_table(step)
-    }
-    for step in program.walk():
-        if handle in step.inputs and not step.regions:
-            yield step, step in movable
+def _uses(program: Program, handle: Sharded) -> Iterator[Step]:
+    return (step for step in program.walk() if handle in step.inputs and not step.regions)
 
 
 def _takes_one_table(step: Step) -> bool:
@@ -102,7 +101,7 @@ def _takes_one_table(step: Step) -> bool:
 def share_tables(function: Partitioned, tables: Mapping[Table, HeldTable], mesh: Mesh) -> None:
     """Rewrites a Program in place, so that each op on a table runs where the table is held."""
     by_handle = {function.held[table.handle]: held for table, held in tables.items()}
-    for region in function.program.joint_regions():
+    for region in function.program.communicating_regions():
         steps: list[Step] = []
         for step in region.steps:
             steps.append(step)

@@ -213,13 +213,13 @@ class Program:
         for step in self.steps:
             yield from step.walk()
 
-    def joint_regions(self) -> Iterator[Program]:
+    def communicating_regions(self) -> Iterator[Program]:
         """Itself, and each region within it in which devices may exchange data."""
         yield self
         for step in self.steps:
             if not step.runs_regions_alone:
                 for region in step.regions:
-                    yield from region.joint_regions()
+                    yield from region.communicating_regions()
 
     def remove_dead_steps(self, live: set[Sharded]) -> None:
         """Drop the steps on which no result and no tensor in `live` depends. This adds to `live`.

@@ -50,22 +50,25 @@ def test_they_are_computed_in_tiles(dtype):
 
 
 def test_they_pass_through_loops_and_branches_that_communicate(dtype):
-    def function(x, encode=lambda x: encode(x, dtype), decode=decode):
+    def carrying(carried):
+        def pack(x):
+            return tf.bitcast(encode(x, dtype), carried) if carried != dtype else encode(x, dtype)
+
+        def unpack(codes):
+            return decode(tf.bitcast(codes, dtype) if carried != dtype else codes)
+
         def step(codes):
             def centred():
-                return encode(decode(codes) - tf.reduce_max(decode(codes), 0))
+                return pack(unpack(codes) - tf.reduce_max(unpack(codes), 0))
 
-            return [tf.cond(tf.reduce_max(decode(codes)) > 0.5, centred, lambda: codes)]
+            return [tf.cond(tf.reduce_max(unpack(codes)) > 0.5, centred, lambda: codes)]
 
-        return decode(*tf.while_loop(lambda _: True, step, [encode(x)], maximum_iterations=2))
-
-    # The original runs only where TensorFlow leaves its control flow functional.
-    def reference(x):
-        plain = tf.as_dtype(dtype.as_numpy_dtype[0])
-        return function(
-            x, lambda x: tf.bitcast(encode(x, dtype), plain), lambda x: decode(tf.bitcast(x, dtype))
+        return lambda x: unpack(
+            *tf.while_loop(lambda _: True, step, [pack(x)], maximum_iterations=2)
         )
 
+    # A session cannot run such a loop itself, so the reference carries plain integers.
+    function, reference = carrying(dtype), carrying(tf.as_dtype(dtype.as_numpy_dtype[0]))
     bench = Bench(function, [F(7, 5)], reference)
     assert "AllReduce" in bench.run({"x": 4}, inputs={"a0": ["x", None]}).kinds
 

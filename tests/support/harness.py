@@ -403,6 +403,10 @@ def assert_traffic_is_reported(outcome):
         assert outcome.moved == outcome.plan.signatures[0].costs.communication
 
 
+def sometimes_dynamic(case, rng):
+    return case.dynamic_sizes if case.dynamic and rng.random() < 0.5 else ()
+
+
 def sweep(case, rounds=2):
     """Split each dimension four ways, static and dynamic. Then try random layouts on a 2-D mesh."""
     seed = zlib.crc32(case.name.encode())

@@ -115,9 +115,9 @@ def _moved_ahead(device: Local, counter: Ref, steps: Sequence[Dim]) -> list[Ref]
     def in_unsigned_order(value: Ref) -> Ref:
         return device.op("BitwiseXor", value, int64(_SIGN_BIT))
 
-    low, high = device.split(device.op("Bitcast", counter, type=DType.int64), [1, 1])
+    low, high = device.split(device.bitcast(counter, DType.int64), [1, 1])
     new_low = device.op("AddV2", low, int64(steps))
     has_wrapped = device.op("Less", in_unsigned_order(new_low), in_unsigned_order(low))
     new_high = device.op("AddV2", high, device.cast(has_wrapped, DType.int64))
-    pairs = device.op("Bitcast", device.op("Pack", new_low, new_high, axis=1), type=DType.uint64)
+    pairs = device.bitcast(device.op("Pack", new_low, new_high, axis=1), DType.uint64)
     return device.split(device.op("Reshape", pairs, [-1]), [2] * len(steps))

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tests.load.stablehlo.cases import CASES as JAX_CASES
 from tests.rules.ops.test_rules import CASES
-from tests.support.harness import Bench, F, N, assert_traffic_is_reported
+from tests.support.harness import Bench, F, N, assert_traffic_is_reported, sometimes_dynamic
 from tests.support.recomputing import always_recomputing, computes_ranges
 
 X4 = {"x": 4}
@@ -172,6 +172,29 @@ def test_codes_that_are_gathered_for_one_output_serve_a_slice_for_another():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+def test_every_op_gives_the_same_when_it_runs_again_for_a_halo(case):
+    """Padding before the op moves data, so the planner tries to take the halo from before that."""
+    lead = case.inputs[case.lead]
+    if case.reference or not lead.shape or lead.shape[0] < 3 or lead.dtype != "float32":
+        pytest.skip("it has no rows of floats to shift")
+
+    def function(*operands):
+        operands = list(operands)
+        operands[case.lead] = tf.roll(operands[case.lead], 2, 0)
+        results = tf.nest.flatten(case.function(*operands))
+        return [tf.roll(each, -2, 0) if each.shape.rank else each for each in results]
+
+    def unrolled(drawn):
+        return np.roll(lead.make(drawn) if lead.make else drawn, -2, 0)
+
+    inputs = list(case.inputs)
+    inputs[case.lead] = F(*lead.shape, low=lead.low, high=lead.high, make=unrolled)
+    outcome = Bench(function, inputs).run(X4, inputs={f"a{case.lead}": ["x", "..."]})
+    assert_traffic_is_reported(outcome)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [*CASES, *JAX_CASES], ids=lambda case: case.name)
 @always_recomputing()
 def test_every_op_gives_the_same_when_it_runs_again_for_ranges(case):
@@ -185,7 +208,7 @@ def test_every_op_gives_the_same_when_it_runs_again_for_ranges(case):
         return function and sliced
 
     rng = np.random.default_rng(zlib.crc32(case.name.encode()))
-    dynamic = case.dynamic_sizes if case.dynamic and rng.random() < 0.5 else ()
+    dynamic = sometimes_dynamic(case, rng)
     bench = Bench(shifted(case.function), case.inputs, shifted(case.reference), dynamic)
     ranks = {name: each.ndim for name, each in zip(bench.outputs, bench.expected, strict=True)}
     plans = []

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tests.load.stablehlo.cases import CASES as JAX_CASES
 from tests.rules.ops.test_rules import CASES
-from tests.support.harness import B, Bench, assert_traffic_is_reported
+from tests.support.harness import B, Bench, assert_traffic_is_reported, sometimes_dynamic
 from tests.support.tiles import RECOMPUTE_ALL, forced, random_counts, tile_loops
 
 every_case = pytest.mark.parametrize("case", [*CASES, *JAX_CASES], ids=lambda case: case.name)
@@ -44,10 +44,6 @@ def before_masks(function, input_count):
 
 def along(dim, shape):
     return [3 if each == dim else 1 for each in range(len(shape))]
-
-
-def sometimes_dynamic(case, rng):
-    return case.dynamic_sizes if case.dynamic and rng.random() < 0.5 else ()
 
 
 def hold_in_tiles(bench, mesh, **sections):
