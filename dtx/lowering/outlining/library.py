@@ -76,6 +76,22 @@ class Library:
         tensor_names = {Ref(arg): name for arg, name in node_names.items()}
         names = Names(taken=node_names.values())
 
+        arguments = set(tensor_names)
+        copies: dict[Ref, str] = {}
+
+        def copy_of(ref: Ref) -> str:
+            """A copy of an argument, which unlike the argument is on the device of the call.
+
+            Once Grappler has inlined the call, an argument that came from another call is on
+            CPU:0. A loop or a branch would follow it there with its Switch nodes.
+            """
+            if ref not in copies:
+                name = names.unique("argument")
+                inputs = [tensor_names[ref]]
+                write_node(function.node_def.add(), name, "Identity", inputs, "", {"T": ref.dtype})
+                copies[ref] = f"{name}:output:0"
+            return copies[ref]
+
         for original in body.nodes:
             node = original.for_xla() if compiled_piece else original
             _, _, name_on_device = node.name.partition("/")
@@ -84,7 +100,11 @@ class Library:
             for slot, result in enumerate(result_names(name, core_op(node.op), node.attrs)):
                 tensor_names[Ref(original, slot)] = result
 
-            inputs = [tensor_names[ref] for ref in node.inputs]
+            is_lowered = node.is_while_or_case and not compiled_piece
+            inputs = [
+                copy_of(ref) if is_lowered and ref in arguments else tensor_names[ref]
+                for ref in node.inputs
+            ]
             inputs += [f"^{node_names[control]}" for control in dict.fromkeys(node.controls)]
             attrs = self.serialisable_attrs(node, body.attrs_of(node), compiled_piece)
             write_node(function.node_def.add(), name, node.op, inputs, "", attrs)
