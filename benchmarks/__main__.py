@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks import (
     commands,
     decode,
+    estimates,
     from_jax,
     loading,
     scaling,
@@ -41,6 +42,7 @@ TARGETS: dict[str, Callable[[Path, Path], list[Row]]] = {
     "stages": stages.measure,
     "tiles": tiles.measure,
     "machines": two_machines.measure,
+    "estimates": estimates.measure,
     "serving": serving.measure,
     "loading": loading.measure,
     "wide": commands.wide_mesh,

@@ -133,7 +133,7 @@ def _on_workers(folder: Path, cluster_file: Path) -> float:
 
 
 @contextlib.contextmanager
-def _on_each_core(*words: str | Path) -> Iterator[list[subprocess.Popen[bytes]]]:
+def on_each_core(*words: str | Path) -> Iterator[list[subprocess.Popen[bytes]]]:
     """Two Python processes. Each gets its number as a last argument."""
     with contextlib.ExitStack() as stack:
         processes = []
@@ -149,10 +149,10 @@ def _on_each_core(*words: str | Path) -> Iterator[list[subprocess.Popen[bytes]]]
 def _one_run(folder: Path, cluster_file: Path) -> dict[str, float]:
     seconds = {"one": isolated(_on_one_core, folder)}
     worker = ["-m", "dtx", "worker", "--cluster", cluster_file, "--trust-network", "--task"]
-    with _on_each_core(*worker):
+    with on_each_core(*worker):
         seconds["dtx"] = isolated(_on_workers, folder, cluster_file)
     if importlib.util.find_spec("jax"):
-        with _on_each_core("-m", "benchmarks.two_machines_in_jax", folder) as processes:
+        with on_each_core("-m", "benchmarks.two_machines_in_jax", folder) as processes:
             printed, _ = processes[0].communicate()
         if processes[0].returncode:
             raise BenchmarkError(f"JAX fails on {folder.name}")
@@ -160,9 +160,14 @@ def _one_run(folder: Path, cluster_file: Path) -> dict[str, float]:
     return seconds
 
 
-def main(root: Path) -> None:
-    cluster_file = root / "cluster.json"
+def write_cluster(folder: Path) -> Path:
+    cluster_file = folder / "cluster.json"
     cluster_file.write_text(json.dumps({"worker": ["127.0.0.1:2301", "127.0.0.1:2302"]}))
+    return cluster_file
+
+
+def main(root: Path) -> None:
+    cluster_file = write_cluster(root)
     runs = {}
     for split in TARGETS:
         isolated(_export, split, root / split)

@@ -2,7 +2,7 @@
 
 import difflib
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -66,21 +66,22 @@ class ModelError(InputError):
 
 
 class SpecError(InputError):
-    """The spec has faults. `faults` lists them all, each with its line number."""
+    """A spec or a machine file has faults. `faults` lists them all, each with its line number."""
 
-    def __init__(self, faults: Sequence[Fault]) -> None:
+    def __init__(self, faults: Sequence[Fault], noun: str = "spec") -> None:
         self._located = list(faults)
+        self._noun = noun
         self.faults = tuple(fault.message for fault in faults)
         if len(faults) == 1:
             super().__init__(self.faults[0])
         else:
-            super().__init__(f"{len(faults)} faults in the spec:", *self.faults)
+            super().__init__(f"{len(faults)} faults in the {noun}:", *self.faults)
 
     def located_faults(self) -> list[Fault]:
         return self._located
 
     def __reduce__(self) -> tuple[object, ...]:
-        return SpecError, (self._located,), vars(self)
+        return SpecError, (self._located, self._noun), vars(self)
 
 
 class ValidationError(DtxError):
@@ -121,3 +122,8 @@ def nearest(word: str, known: Iterable[str], count: int = 3) -> str:
     """Return a "did you mean" sentence to append to a message, or "" if no known name is close."""
     close = difflib.get_close_matches(word, sorted(known), count, cutoff=0.3)
     return f" Nearest: {', '.join(close)}." if close else ""
+
+
+def suggestion(key: str, known: Collection[str]) -> str:
+    """Return a sentence with the known key nearest to a misspelt one, or else with all of them."""
+    return nearest(key[:100].lower(), known, 1) or f" Choose from: {', '.join(known)}."

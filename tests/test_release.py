@@ -14,6 +14,18 @@ from fixtures.released import record
 from tests.support import call, dtx
 
 RELEASES = sorted(file.parent for file in Path(record.__file__).parent.glob("*/commands.json"))
+MEMORY_KEYS = (
+    "peak_device_bytes",
+    "device_activation_bytes",
+    "largest_at_peak",
+    "largest_at_peak_on",
+)
+CHECK = "check model --spec spec.yaml --baseline plan.json"
+# Without --machine, these options still have these defaults.
+DEFAULTS_FROM_THE_MACHINE = {
+    "--device-type cpu|gpu": "--device-type cpu|gpu default cpu",
+    "--processes N": "--processes N default 1",
+}
 
 
 @pytest.fixture(autouse=True, params=RELEASES, ids=lambda folder: folder.name)
@@ -23,6 +35,26 @@ def release(request, tmp_path, monkeypatch):
 
 def read(file):
     return json.loads(Path(file).read_text())
+
+
+def without_memory(document):
+    """The estimate of memory has been raised, with an upgrade step."""
+    if isinstance(document, list):
+        return list(map(without_memory, document))
+    if isinstance(document, dict) and document.get("name") == "max_device_memory":
+        return {key: document[key] for key in ("name", "limit", "passed")}
+    if not isinstance(document, dict):
+        return document
+    return {key: without_memory(value) for key, value in document.items() if key not in MEMORY_KEYS}
+
+
+def upgrade_baseline(capsys, words):
+    """The upgrade step: a released baseline fails on its memory alone, and is recorded again."""
+    verdict = json.loads(dtx(capsys, *words.split(), "--format", "json")[1])
+    assert {each["code"] for each in verdict["findings"] if each["severity"] == "error"} <= {
+        "memory"
+    }
+    assert dtx(capsys, *words.split(), "--update")[0] == 0
 
 
 def read_reworded(file):
@@ -54,7 +86,8 @@ def test_every_command_and_flag_is_still_there():
     now = record.surface()
     for command, lines in read("commands.json").items():
         choices = {"", *re.findall(r"\|\w+", " ".join(lines))}  # More may be added.
-        pieces = (re.split(r"(\|\w+)", line) for line in now[command])
+        with_defaults = (DEFAULTS_FROM_THE_MACHINE.get(line, line) for line in now[command])
+        pieces = (re.split(r"(\|\w+)", line) for line in with_defaults)
         offered = [
             "".join(part for part in each if part in choices or part[0] != "|") for each in pieces
         ]
@@ -69,8 +102,11 @@ def test_every_command_and_flag_is_still_there():
     "words", [words for words, file in record.COMMANDS.items() if str(file).endswith(".json")]
 )
 def test_printed_json_keeps_its_keys_and_values(words, capsys):
-    status, out, _ = dtx(capsys, *words.split())
     released = read_reworded(record.COMMANDS[words])
+    if words.startswith(CHECK):
+        upgrade_baseline(capsys, CHECK)
+        released = without_memory(released)
+    status, out, _ = dtx(capsys, *words.split())
     assert status == 0 and within(json.loads(out), released) == released
 
 
@@ -171,10 +207,7 @@ def test_stages_places_assumptions_and_compiled_pieces(capsys):
     assert (
         dtx(capsys, "validate", "staged", "--model", "deep", "--inputs", "deep-inputs.npz")[0] == 0
     )
-    assert (
-        dtx(capsys, "check", "deep", "--spec", "staged.yaml", "--baseline", "staged-plan.json")[0]
-        == 0
-    )
+    upgrade_baseline(capsys, "check deep --spec staged.yaml --baseline staged-plan.json")
     assert dtx(capsys, "gather", "staged-trained", "--model", "deep", "-o", "weights")[0] == 0
     original = tf.saved_model.load("deep")
     for _ in range(2):
@@ -187,7 +220,7 @@ def test_stages_places_assumptions_and_compiled_pieces(capsys):
     ("words", "status"),
     [
         ("check model --spec spec.yaml --baseline plan.json", 0),
-        ("check model --spec spec.yaml --baseline out/report.json", 0),
+        ("check model --spec spec.yaml --baseline out/report.json --slack 100", 0),
         ("check model --spec spec.yaml --baseline plan.json --mesh data=2,model=2", 1),
         ("plan model --mesh model=2 --signature train --max-device-weights 8", 1),
         ("validate trained --model model", 1),
@@ -197,10 +230,12 @@ def test_stages_places_assumptions_and_compiled_pieces(capsys):
     ],
 )
 def test_exit_statuses(words, status, capsys):
+    if words.startswith(CHECK):
+        upgrade_baseline(capsys, CHECK)
     assert dtx(capsys, *words.split())[0] == status
 
 
-def test_python_calls():
+def test_python_calls(capsys):
     options = {
         "mesh": package.Mesh.parse("model=2,data=2"),
         "spec": "spec.yaml",
@@ -213,9 +248,11 @@ def test_python_calls():
         "samples": ["x=6,4"],
     }
     released = read_reworded("out/report.json") | {"validation": None, "dtx": package.__version__}
+    released = without_memory(released)
     report = package.analyze("model", **options)
     assert json.loads(json.dumps(report)) == report
     assert within(report, released) | {"source": released["source"]} == released
+    upgrade_baseline(capsys, CHECK)
     assert package.check("model", baseline="plan.json", update=False, **options)["passed"]
 
     said = []

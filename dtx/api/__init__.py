@@ -16,7 +16,7 @@ from dtx.api.workflows import Listener, expand_model, validate_folder
 from dtx.checking.verdict import check_plan
 from dtx.collector import rarely_collecting
 from dtx.planning.request import MeshLike, Request, SizesLike, SpecLike
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.progress import Progress
 from dtx.report.building import build_report
 from dtx.runtime.cluster import Workers
@@ -38,6 +38,7 @@ def analyze(
     stages: int | None = None,
     micro_batches: int | None = None,
     tiles: SizesLike = (),
+    machine: str | Path | None = None,
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
 ) -> dict[str, Any]:
@@ -55,6 +56,7 @@ def analyze(
         stages=stages,
         micro_batches=micro_batches,
         tiles=tiles,
+        topology=Topology.from_options(machine),
     )
     return _as_dict(build_report(request.plan()))
 
@@ -73,6 +75,7 @@ def check(
     stages: int | None = None,
     micro_batches: int | None = None,
     tiles: SizesLike = (),
+    machine: str | Path | None = None,
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
     baseline: str | Path | None = None,
@@ -98,6 +101,7 @@ def check(
         stages=stages,
         micro_batches=micro_batches,
         tiles=tiles,
+        topology=Topology.from_options(machine),
     )
     return _as_dict(check_plan(request, _optional_path(baseline), update, slack))
 
@@ -117,10 +121,11 @@ def expand(
     stages: int | None = None,
     micro_batches: int | None = None,
     tiles: SizesLike = (),
+    machine: str | Path | None = None,
     op_libraries: Sequence[str | Path] = (),
     imports: Sequence[str] = (),
-    device_type: str = "cpu",
-    processes: int = 1,
+    device_type: str | None = None,
+    processes: int | None = None,
     compile: str = "auto",
     force: bool = False,
     validate: bool = True,
@@ -145,6 +150,7 @@ def expand(
         stages=stages,
         micro_batches=micro_batches,
         tiles=tiles,
+        topology=Topology.from_options(machine, processes, device_type, compile),
     )
     validation = ValidationOptions(
         inputs=_optional_path(inputs), workers=Workers(workers, cluster, trust_network, timeout)
@@ -152,7 +158,6 @@ def expand(
     report = expand_model(
         request,
         Path(out),
-        Topology(processes, device_type, compile),
         force=force,
         validation=validation if validate else None,
         inputs=validation.inputs,

@@ -15,7 +15,6 @@ from dtx.errors import InputError, RunError, ValidationError
 from dtx.output.publishing import Publication
 from dtx.output.writing import FOUND_SPEC, fitting_plan
 from dtx.planning.request import Request
-from dtx.planning.scheduling import Topology
 from dtx.progress import Progress
 from dtx.report.document import Report, Validation
 from dtx.runtime.inputs import InputFile
@@ -53,7 +52,6 @@ class Listener:
 def expand_model(
     request: Request,
     out: Path,
-    topology: Topology,
     *,
     force: bool,
     validation: ValidationOptions | None,
@@ -73,7 +71,7 @@ def expand_model(
         if validation:
             validation.workers.check()
         with listener.progress() as progress:
-            written = _plan_and_write(request, topology, search, publication, progress)
+            written = _plan_and_write(request, search, publication, progress)
         listener.on_written(written)
         if validation:
             with publication.validating():
@@ -102,21 +100,21 @@ def validate_folder(out: Path, options: ValidationOptions, listener: Listener) -
 
 def _plan_and_write(
     request: Request,
-    topology: Topology,
     search: Search | None,
     publication: Publication,
     progress: Progress,
 ) -> Written:
     found = search(request, progress) if search else None
     if found is None:
-        plan = fitting_plan(request, topology, progress)
+        plan = fitting_plan(request, progress)
+        request.topology.check_axes(plan.mesh)
     else:
         # Planning from the spec's text gives exactly what a user later gets from the saved file.
         with tempfile.TemporaryDirectory() as scratch:
             spec = Path(scratch, FOUND_SPEC)
-            spec.write_text(found.text, "utf-8")
-            plan = fitting_plan(request.with_complete_spec(spec), topology, progress)
-    report = publication.write(plan, progress, found_spec=found.text if found else None)
+            spec.write_text(found.summary.spec, "utf-8")
+            plan = fitting_plan(request.with_complete_spec(spec), progress)
+    report = publication.write(plan, progress, found_spec=found.summary.spec if found else None)
     limits, _ = enforce(plan, report)
     return Written(publication.written, report, limits, found)
 

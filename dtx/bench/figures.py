@@ -41,6 +41,7 @@ class Bench(Struct):
     ratio: float  # the expanded model's median over the original's
     verdict: str
     notes: list[str]
+    estimated_seconds: float | None = None  # of the expanded model, if it was planned with rates
 
 
 def verdict(original: Figures, expanded: Figures) -> str:
@@ -61,6 +62,11 @@ def bench_lines(bench: Bench) -> list[TextElement]:
     if bench.expanded.peak_device_bytes is not None:
         header.append("peak/device")
     rows = [_row("original", bench.original), _row("expanded", bench.expanded)]
+    if bench.estimated_seconds is not None:
+        position = header.index("middle half") + 1
+        header.insert(position, "estimate")
+        rows[0].insert(position, "")
+        rows[1].insert(position, duration_text(bench.estimated_seconds))
     numeric_columns = range(2, len(header))
     return [
         Table(header, rows, numeric_columns),

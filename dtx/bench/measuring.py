@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import UNSET
 
 from dtx.bench.figures import Bench, Figures, verdict
 from dtx.bench.inputs import made_up_inputs
@@ -15,7 +16,7 @@ from dtx.bench.memory import MemoryGauge
 from dtx.bench.timeline import is_timeline, timeline
 from dtx.errors import InputError, RunError
 from dtx.output import weights
-from dtx.output.folder import OutputFolder
+from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.output.guard import FileDestination
 from dtx.progress import SILENT, Progress
 from dtx.runtime.arrays import Arrays
@@ -28,7 +29,7 @@ from dtx.runtime.quiet import tf
 from dtx.runtime.session import Session, session_config
 from dtx.runtime.tf_errors import Rejected
 from dtx.stopwatch import Timing, seconds_of, time_interleaved
-from dtx.text import counted
+from dtx.text import counted, listed
 from dtx.validation.original import open_original
 
 _MIN_CALLS = 7
@@ -118,7 +119,11 @@ def bench(
         expanded=expanded_figures,
         ratio=expanded_figures.call_seconds / original_figures.call_seconds,
         verdict=verdict(original_figures, expanded_figures),
-        notes=_notes(folder, gpus, expanded_session, cluster),
+        notes=[
+            *_notes(folder, gpus, expanded_session, cluster),
+            *_estimate_notes(chosen, arrays, expanded_figures),
+        ],
+        estimated_seconds=None if chosen.estimated_seconds is UNSET else chosen.estimated_seconds,
     )
 
 
@@ -200,6 +205,21 @@ def _notes(
         notes.append(f"The original ran on {counted(usable_cores(), 'core')} of this machine.")
     notes += [f"{note[0].upper()}{note[1:]}." for note in expanded.notes]
     return notes
+
+
+def _estimate_notes(signature: NamedSignature, inputs: Arrays, measured: Figures) -> list[str]:
+    """How the report's estimate compares with the measurement, or why it does not."""
+    if signature.estimated_seconds is UNSET:
+        return []
+    other_sizes = [
+        f"{key}={','.join(map(str, entry.sample_shape or ()))}"
+        for key, entry in signature.inputs.items()
+        if key in inputs and entry.sample_shape not in (None, list(inputs[key].shape))
+    ]
+    if other_sizes:
+        return [f"The estimate is for other sizes than these: {listed(other_sizes, 8, ' ')}."]
+    ratio = signature.estimated_seconds / measured.call_seconds
+    return [f"The estimate is {ratio:.2f} times the measured time."]
 
 
 def _shared_hardware(folder: OutputFolder, gpus: Gpus | None) -> str | None:

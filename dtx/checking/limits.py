@@ -1,7 +1,7 @@
 """Checking a plan against the `limits` of its spec."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,13 +9,11 @@ from msgspec import Struct
 from dtx.checking.findings import Contribution, Finding, largest, lines_of
 from dtx.planning.cost.kinds import Cost
 from dtx.planning.plan import FunctionPlan, Plan
-from dtx.report.devices import fullest_device, index_of_largest, weights_on
+from dtx.report.devices import device_memory, index_of_largest, weights_on
 from dtx.report.document import Report, Signature, Transfer
 from dtx.report.names import layer_of
 from dtx.report.wording import device_title
 from dtx.text import counted, flops_text, guess_mark, size_text
-
-MEMORY_LIMITS = ("max_device_weights", "max_device_memory")
 
 
 class LimitResult(Struct):
@@ -36,6 +34,7 @@ class _Measurement(NamedTuple):
     signature: str | None = None
     is_guessed: bool = False
     device: int | None = None  # the one that has the amount, if the limit is on a single device
+    allowed: int | None = None  # what the limit allows that device
 
 
 class _Metric(NamedTuple):
@@ -55,20 +54,23 @@ def enforce(plan: Plan, report: Report) -> tuple[list[LimitResult], list[Finding
             continue
         metric = _METRICS[name]
         measurements = list(metric.measure(plan, report))
-        worst = max(measurements, key=lambda each: each.amount)
+        worst = max(measurements, key=lambda each: each.amount - (each.allowed or 0))
+        stated = limit.value if worst.allowed is None else worst.allowed
         if name.startswith("allow_"):
             most = 0
             passed = worst.amount == 0 or limit.value
             allowed = "they are" if limit.value else "none is"
             text = f"{metric.subject}: {worst.amount}, and {allowed} allowed"
         else:
-            most = limit.value
+            most = stated
             passed = worst.amount <= most
             text = _against_bound(metric, worst, most)
-        results.append(LimitResult(name, limit.value, worst.amount, passed, text))
+        results.append(LimitResult(name, stated, worst.amount, passed, text))
         if not passed:
             over = [
-                each.signature for each in measurements if each.signature and each.amount > most
+                each.signature
+                for each in measurements
+                if each.signature and each.amount > (most if each.allowed is None else each.allowed)
             ]
             details = largest(worst.contributions, metric.unit, guess_mark(worst.is_guessed))
             if worst.device is not None:
@@ -132,17 +134,30 @@ def _collectives(_: Plan, report: Report) -> Iterator[_Measurement]:
         yield _Measurement(call.collective_count, transfers, name, Cost.COLLECTIVES in call.guessed)
 
 
-def _weights(_: Plan, report: Report) -> Iterator[_Measurement]:
-    device = index_of_largest(report.device_weight_bytes)
+def _fullest(plan: Plan, name: str, amounts: Sequence[int]) -> tuple[int, int]:
+    """The device that has the least room under one of the `CAPACITIES`, and what it is allowed."""
+    allowed = plan.spec.by_device(plan.spec.limits.capacities[name])
+    over = [amount - most for amount, most in zip(amounts, allowed, strict=True)]
+    device = index_of_largest(over)
+    return device, allowed[device]
+
+
+def _weights(plan: Plan, report: Report) -> Iterator[_Measurement]:
+    amounts = report.device_weight_bytes
+    device, allowed = _fullest(plan, "max_device_weights", amounts)
     weights = _weight_contributions(report, device)
-    yield _Measurement(report.device_weight_bytes[device], weights, device=device)
+    yield _Measurement(amounts[device], weights, device=device, allowed=allowed)
 
 
-def _memory(_: Plan, report: Report) -> Iterator[_Measurement]:
+def _memory(plan: Plan, report: Report) -> Iterator[_Measurement]:
     for name, call in report.signatures.items():
-        device = fullest_device(report, call)
-        held = [*_weight_contributions(report, device), *peak_contributions(call)]
-        yield _Measurement(call.peak_device_bytes, held, name, Cost.MEMORY in call.guessed, device)
+        amounts = device_memory(report, call)
+        device, allowed = _fullest(plan, "max_device_memory", amounts)
+        held = _weight_contributions(report, device)
+        if device == call.largest_at_peak_on:
+            held += peak_contributions(call)
+        is_guessed = Cost.MEMORY in call.guessed
+        yield _Measurement(amounts[device], held, name, is_guessed, device, allowed)
 
 
 def _work(plan: Plan, report: Report) -> Iterator[_Measurement]:

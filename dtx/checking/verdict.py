@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
 from dtx.checking.changes import NO_SLACK, compare
@@ -27,7 +27,7 @@ from dtx.report.devices import fullest_device
 from dtx.report.document import Guess, Report
 from dtx.report.names import natural_key
 from dtx.report.stored import read_baseline
-from dtx.report.wording import sizes_note
+from dtx.report.wording import sizes_note, time_notes
 
 _SEVERITIES = ("error", "warning", "note")
 _PERCENTAGE = re.compile(r"(?P<number>[0-9]{1,6}|[0-9]{0,6}\.[0-9]{1,20}) ?%?")
@@ -39,6 +39,7 @@ class SampledFigures(Figures):
     sample_shapes: dict[str, list[int] | None]
     guesses: list[Guess]
     fullest_device: int
+    estimated_seconds: float | UnsetType = UNSET  # if rates were given
 
 
 class BaselineResult(Struct):
@@ -117,7 +118,9 @@ def check_plan(
         mesh=report.mesh,
         device_weight_bytes=summary.device_weight_bytes,
         signatures={name: _figures(report, name) for name in summary.signatures},
-        assumptions=sizes_note(report.signatures.values()),
+        assumptions=" ".join(
+            [*time_notes(report.signatures), sizes_note(report.signatures.values())]
+        ),
         limits=limits,
         baseline=baseline_result,
         findings=findings,
@@ -143,6 +146,7 @@ def _figures(report: Report, name: str) -> SampledFigures:
         sample_shapes={key: signature.inputs[key].sample_shape for key in keys},
         guesses=signature.guesses,
         fullest_device=fullest_device(report, signature),
+        estimated_seconds=signature.estimated_seconds,
     )
 
 

@@ -7,6 +7,7 @@ import typer
 from dtx.cli import console, options
 from dtx.cli.commands import (
     bench,
+    calibrate,
     check,
     example,
     expand,
@@ -36,6 +37,7 @@ _COMMANDS: tuple[options.Command, ...] = (
     example.example,
     expand.expand,
     plan.plan,
+    calibrate.calibrate,
     init.init,
     explain.explain,
     check.check,

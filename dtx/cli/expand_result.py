@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dtx.api.workflows import Listener, Written
-from dtx.checking.limits import MEMORY_LIMITS
 from dtx.cli import console
 from dtx.cli.results import show_validation, warn_about_search
 from dtx.errors import DtxError
@@ -17,6 +16,7 @@ from dtx.report.document import Report, Validation
 from dtx.report.render.tables import cost_summary
 from dtx.report.render.validation import caveats, closeness_note, tiled_call_notes, verdict_line
 from dtx.sharding import Mesh
+from dtx.spec import CAPACITIES
 from dtx.text import Command, Line
 from dtx.validation.job import ValidationOptions
 
@@ -68,15 +68,17 @@ def _show_plan(written: Written, folder: Path) -> None:
     report = written.report
     console.show(wording.memory_note(report))
     for limit in written.limits:
-        if limit.passed and limit.name in MEMORY_LIMITS:
+        if limit.passed and limit.name in CAPACITIES:
             console.show([Line(f"ok: {limit.name}: {limit.text}", "green")])
     console.warn(*(f"{limit.name}: {limit.text}" for limit in written.limits if not limit.passed))
 
     console.show(["", *cost_summary(report), Line(_assumptions(report, folder), "dim")])
     console.warn(*(warning.message for warning in report.warnings))
     if found := written.search_result:
-        console.show(found.summary)
-        warn_about_search(found)
+        from dtx.search.wording import choice
+
+        console.show(["", *choice(found.summary)])
+        warn_about_search(found.summary)
     console.show("")
 
 

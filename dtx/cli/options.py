@@ -4,6 +4,7 @@ A single option is an `Annotated` type. A group of options is a dataclass, which
 decorated with `@grouped()` takes as one parameter.
 """
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
     from dtx.runtime.cluster import Workers
 
 Command = Callable[..., None]
+
+
+class DeviceType(enum.StrEnum):
+    cpu = "cpu"
+    gpu = "gpu"
+
 
 Model = Annotated[
     Path,
@@ -129,6 +136,10 @@ class Planning(CustomOps):
         ),
     ] = None
     spec: Annotated[Path | None, Option(metavar="FILE", help="A YAML file of layouts.")] = None
+    machine: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The rates that dtx calibrate wrote, to estimate times with."),
+    ] = None
     signatures: Annotated[
         list[str] | None,
         Option("--signature", metavar="NAME", help="Take only this signature. Repeatable."),
@@ -159,9 +170,16 @@ class Planning(CustomOps):
         ),
     ] = None
 
-    def request(self, model: Path) -> "Request":
+    def request(
+        self,
+        model: Path,
+        processes: int | None = None,
+        device_type: str | None = None,
+        compile: str = "auto",
+    ) -> "Request":
         """Select the custom ops, and return the request to plan a model."""
         from dtx.planning.request import Request
+        from dtx.planning.topology import Topology
 
         self.select()
         tags = None
@@ -179,6 +197,7 @@ class Planning(CustomOps):
             stages=self.stages,
             micro_batches=self.micro_batches,
             tiles=self.tiles or (),
+            topology=Topology.from_options(self.machine, processes, device_type, compile),
         )
 
 

@@ -9,7 +9,7 @@ from dtx.text import listed
 if TYPE_CHECKING:
     from dtx.output.folder import OutputFolder
     from dtx.report.document import Validation
-    from dtx.search.searching import SearchResult
+    from dtx.search.summary import Summary
 
 
 def open_to_run(out: Path) -> "OutputFolder":
@@ -32,16 +32,16 @@ def show_validation(result: "Validation") -> None:
         console.show([verdict_line(result)])
 
 
-def warn_about_search(found: "SearchResult") -> None:
+def warn_about_search(found: "Summary") -> None:
     """Warn if the search ran out of time, or relied on figures that the user did not give."""
     if found.timed_out:
         console.warn(
             "the time limit stopped the search. "
             "Raise --time-limit for a result that every run repeats."
         )
-    if found.assumed:
+    if found.assumed_samples:
         console.warn(
-            f"the layouts suit the assumed sizes {' '.join(found.assumed)}. "
+            f"the layouts suit the assumed sizes {' '.join(found.assumed_samples)}. "
             "Give those that you will run with --sample."
         )
     if found.guesses:

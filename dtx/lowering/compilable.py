@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from dtx.emit import Ref, Scope
 from dtx.ir import DType, Effect, Node, Value, dims
 from dtx.lowering.effects.ordering import Hazard
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.rules import Trait, has
 from dtx.rules.helpers.xla_semantics import restatement_of
 from dtx.rules.ops.xla import differs_in_xla, is_unchecked_in_xla
@@ -67,10 +67,8 @@ class CompilePolicy:
 
     def wants(self, step: Step) -> bool:
         """Whether the mode asks for this step to be compiled, if nothing prevents that."""
-        mode = self.topology.compile
-        if mode == "auto":
-            return step.node.compiled or step.node.is_constant
-        return mode == "on"
+        may_join_users = step.node.is_constant and self.topology.compile == "auto"
+        return may_join_users or self.topology.compiles(step.node)
 
     def is_under_xla(self, step: Step, scope: Scope) -> bool:
         """Whether to write an op that the original compiled on the assumption that XLA runs it.

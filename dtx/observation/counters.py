@@ -1,7 +1,8 @@
 """Instruments a model with counters for trip counts, branch frequencies and data-dependent sizes.
 
 A counter is an int64 variable that holds a vector. Its first element counts how often it was
-updated, and the others are the running sums of the numbers that it measures.
+updated, and the others are the running sums of the numbers that it measures. If it measures any, a
+second variable holds their maxima.
 """
 
 from dataclasses import dataclass, field
@@ -16,9 +17,15 @@ from dtx.ir import DType, Effect, Function, Graph, Model, Node, Value, Weight, c
 _SCOPE = "dtx_counter"
 
 
+def maxima_of(counter: str) -> str:
+    """The name of the variable with the largest numbers that a counter has measured."""
+    return f"{counter}_maxima"
+
+
 class LoopCounters(NamedTuple):
     entries: str  # counts before the loop
     iterations: str  # counts in its body
+    trip_counts: str  # measures the iterations so far of each entry, so its maximum is the longest
 
 
 class ShapeCounter(NamedTuple):
@@ -84,11 +91,23 @@ class _Instrumenter:
 
     def _count_iterations(self, loop: Node) -> list[Node]:
         """Count a loop's entries and iterations. Returns the nodes to put before the loop."""
-        _, body = loop.regions
+        condition, body = loop.regions
         entries = _CounterBuilder(self._model, loop.compiled)
+        start = entries.constant("start", 0)
         entries.finish()
         iterations = self._count_runs(body, loop.compiled)
-        self.counters.loops[loop.name] = LoopCounters(entries.name, iterations)
+
+        # The loop carries one more tensor, which counts the iterations of this entry.
+        trip_counts = _CounterBuilder(self._model, loop.compiled)
+        for region in (condition, body):
+            region.args.append(Value(f"{trip_counts.name}/so_far", DType.int64, (), declared=()))
+        so_far = trip_counts.op("AddV2", body.args[-1], trip_counts.constant("step", 1))
+        trip_counts.finish(so_far, 1)
+        body.nodes += trip_counts.nodes
+        body.results.append(so_far)
+        loop.inputs.append(start)
+        loop.add_output(DType.int64)
+        self.counters.loops[loop.name] = LoopCounters(entries.name, iterations, trip_counts.name)
         return entries.nodes
 
     def _count_runs(self, region: Graph, compiled: bool) -> str:
@@ -144,26 +163,32 @@ class _CounterBuilder:
 
     def finish(self, numbers: Value | None = None, length: int = 0) -> None:
         """Add the variable to the model, and the update that adds 1 and `numbers` to it."""
-        shape = (length + 1,)
-        handle = Value(self.name, DType.resource, shape, content_dtype=DType.int64, declared=shape)
-        zeros = np.zeros(shape, np.int64)
-        self._model.weights.append(Weight((self.name,), handle, self.name, array=zeros))
-        increment = self._constant("one", [1])
+        sums = self._variable(self.name, length + 1, initial=0)
+        increment = self.constant("one", [1])
         if numbers is not None:
             as_int64 = self.op("Cast", numbers, DstT=DType.int64)
-            flat = self.op("Reshape", as_int64, self._constant("count", [length]))
-            increment = self.op("ConcatV2", increment, flat, self._constant("axis", 0))
-        update = Node(
-            f"{self.name}/add",
-            "AssignAddVariableOp",
-            [handle, increment],
-            {"dtype": DType.int64},
-            effect=Effect.WRITES,
-            compiled=self._compiled,
-        )
-        self.nodes.append(update)
+            flat = self.op("Reshape", as_int64, self.constant("count", [length]))
+            increment = self.op("ConcatV2", increment, flat, self.constant("axis", 0))
+            maxima = self._variable(maxima_of(self.name), length, initial=np.iinfo(np.int64).min)
+            positions = self.constant("positions", range(length))
+            self._update("ResourceScatterMax", [maxima, positions, flat], Tindices=DType.int64)
+        self._update("AssignAddVariableOp", [sums, increment])
 
-    def _constant(self, name: str, elements: Any) -> Value:
+    def _variable(self, name: str, length: int, initial: int) -> Value:
+        shape = (length,)
+        handle = Value(name, DType.resource, shape, content_dtype=DType.int64, declared=shape)
+        array = np.full(shape, initial, np.int64)
+        self._model.weights.append(Weight((name,), handle, name, array=array))
+        return handle
+
+    def _update(self, op: str, operands: list[Value], **attrs: Any) -> None:
+        attrs["dtype"] = DType.int64
+        name = f"{self.name}/{op}"
+        self.nodes.append(
+            Node(name, op, operands, attrs, effect=Effect.WRITES, compiled=self._compiled)
+        )
+
+    def constant(self, name: str, elements: Any) -> Value:
         node = constant_node(f"{self.name}/{name}", np.array(elements, np.int64), DType.int64)
         self.nodes.append(node)
         return node.outputs[0]

@@ -1,7 +1,7 @@
 """Runs a model on real inputs, and turns what it measures into a spec's `samples` and `assume`."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from dtx import bounds
 from dtx.analysis.analysis import Analysis
 from dtx.errors import Fault, InputError
 from dtx.ir import Graph
-from dtx.observation.counters import Counters, add_counters
+from dtx.observation.counters import Counters, add_counters, maxima_of
 from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.output.writing import fill_folder
 from dtx.passes.pipeline import analyze_model
@@ -58,6 +58,7 @@ def observe(
     one_device = Spec(mesh=Mesh({"single": 1}), shapes=given.shapes)
     samples: dict[str, Sizes] = {}
     measured: dict[str, Measurements] = {}
+    largest: dict[str, Measurements] = {}
     with tempfile.TemporaryDirectory(prefix="dtx-") as scratch:
         plan = make_plan(analyze_model(model, one_device), one_device)
         fill_folder(plan, Path(scratch), progress)
@@ -71,13 +72,22 @@ def observe(
                 except Rejected as error:
                     raise InputError(f"{name} fails on the inputs in {path}: {error}") from error
                 totals = _read_counters(session, folder, counters[name])
-                measured[name] = _measurements(counters[name], totals)
+                measured[name] = _means(counters[name], totals)
+                largest[name] = _maxima(counters[name], totals)
                 samples |= _samples(folder.signatures[name], inputs)
 
+    # The largest value is given only where it is not the mean.
+    above_means = {
+        signature: {
+            name: most for name, most in maxima.items() if most != measured[signature][name]
+        }
+        for signature, maxima in largest.items()
+    }
     spec = replace(
         given,
         samples=(*_usable_samples(samples, analysis, given), *given.samples),
         assume=_assumptions(measured, analysis),
+        assume_at_most=_assumptions(above_means, analysis),
     )
     return Observed(spec, skipped=[name for name in folder.signatures if name not in calls])
 
@@ -127,15 +137,14 @@ def _read_counters(
     return {name: values[node].tolist() for name, node in nodes.items()}
 
 
-def _measurements(counters: Counters, totals: Mapping[str, list[int]]) -> Measurements:
+def _means(counters: Counters, totals: Mapping[str, list[int]]) -> Measurements:
     """Turn the counters' totals into means. What never ran is measured as 0."""
 
     def runs(counter: str) -> int:
         return totals[counter][0]
 
     def means(counter: str) -> list[int]:
-        rounded = (round(total / max(runs(counter), 1)) for total in totals[counter][1:])
-        return [min(max(mean, -bounds.MAX_ASSUMED), bounds.MAX_ASSUMED) for mean in rounded]
+        return [round(total / max(runs(counter), 1)) for total in totals[counter][1:]]
 
     measured: Measurements = {}
     for name, loop in counters.loops.items():
@@ -146,13 +155,37 @@ def _measurements(counters: Counters, totals: Mapping[str, list[int]]) -> Measur
         measured[name] = BranchCounts(
             tuple((region, runs(counter)) for region, counter in regions.items())
         )
+    return measured | _of_tensors(counters, means)
+
+
+def _maxima(counters: Counters, totals: Mapping[str, list[int]]) -> Measurements:
+    """The longest entry of each loop, and the largest sizes. What never ran is measured as 0."""
+
+    def maxima(counter: str) -> list[int]:
+        largest = totals[maxima_of(counter)]
+        return largest if totals[counter][0] else [0] * len(largest)
+
+    longest: Measurements = {
+        name: maxima(loop.trip_counts)[0] for name, loop in counters.loops.items()
+    }
+    return longest | _of_tensors(counters, maxima)
+
+
+def _of_tensors(counters: Counters, numbers_of: Callable[[str], list[int]]) -> Measurements:
+    """An amount for each tensor that is watched, from the numbers of its counter."""
+
+    def numbers(counter: str) -> list[int]:
+        most = bounds.MAX_ASSUMED
+        return [min(max(number, -most), most) for number in numbers_of(counter)]
+
+    measured: Measurements = {}
     for name, counter in counters.scalars.items():
-        measured[name] = means(counter)[0]
+        measured[name] = numbers(counter)[0]
     for name, counter in counters.vectors.items():
-        measured[name] = tuple(means(counter))
+        measured[name] = tuple(numbers(counter))
     for name, shape in counters.shapes.items():
-        pairs = zip(means(shape.name), shape.static_sizes, strict=True)
-        measured[name] = tuple(mean if size is None else size for mean, size in pairs)
+        pairs = zip(numbers(shape.name), shape.static_sizes, strict=True)
+        measured[name] = tuple(found if size is None else size for found, size in pairs)
     return measured
 
 

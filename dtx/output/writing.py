@@ -27,7 +27,6 @@ from dtx.output.table_blocks import stored_blocks
 from dtx.output.weights import block_ranges, full_ranges
 from dtx.planning.plan import Plan
 from dtx.planning.request import Request
-from dtx.planning.scheduling import Topology
 from dtx.progress import BYTES, SILENT, Progress
 from dtx.report.building import build_report
 from dtx.report.compilation import record_compilation
@@ -55,10 +54,10 @@ class _BlockData(NamedTuple):
     chunks: Iterable[NDArray[Any]]
 
 
-def fitting_plan(request: Request, topology: Topology, progress: Progress = SILENT) -> Plan:
+def fitting_plan(request: Request, progress: Progress = SILENT) -> Plan:
     """Plan a request. Raises NothingFits if its pipeline stages exceed the memory limits."""
     progress.start("Planning")
-    plan = request.plan(topology)
+    plan = request.plan()
     if complaints := explain_over_limit(plan):
         raise NothingFits(*complaints)
     return plan

@@ -3,15 +3,18 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import Function, Model, Table, Value, Weight
 from dtx.ir.editing import Users
 from dtx.planning.cost.costs import Costs
-from dtx.planning.cost.pipeline import Pipeline
-from dtx.planning.cost.timing import Rates
+from dtx.planning.cost.host_memory import held_throughout, peak_with_host
+from dtx.planning.cost.overlap import CallTime, call_time
+from dtx.planning.cost.timing import Timer
 from dtx.planning.lookup_groups import group_lookups
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.planning.programs import ProgramFactory
@@ -19,13 +22,14 @@ from dtx.planning.rematerialization import rematerialize
 from dtx.planning.resolve.pins import Pinned
 from dtx.planning.resolve.placements import Placements
 from dtx.planning.resolve.resolved_spec import ResolvedFunction, ResolvedSpec, resolve_spec
-from dtx.planning.scheduling import ONE_PROCESS, Topology, schedule
+from dtx.planning.scheduling import schedule
 from dtx.planning.shardings import Shardings
 from dtx.planning.table_sharing import HeldTable, choose_holders, share_tables
 from dtx.planning.tiling.choosing import tile
 from dtx.planning.tiling.summary import Tiling
+from dtx.planning.topology import ONE_PROCESS, Topology
 from dtx.sharding import CostModel, Layout, Mesh, PerDevice, Place
-from dtx.spec import Assumption, Spec
+from dtx.spec import CAPACITIES, Assumption, Spec
 from dtx.spmd.instrumentation import after_program_pass
 
 _MOST_STAGING_ATTEMPTS = 6
@@ -41,6 +45,18 @@ class FunctionPlan(ResolvedFunction):
     # at a time, or else devices could apply them in different orders.
     locked: set[Value]
     tiling: Tiling | None  # if any of its inputs has tiles
+    topology: Topology
+
+    @functools.cached_property
+    def activation_bytes(self) -> PerDevice:
+        """The most that each device holds in a call, beside its weights."""
+        program = self.partitioned.program
+        return peak_with_host(self.costs.peak, program, self.cost_model, self.topology)
+
+    @functools.cached_property
+    def time(self) -> CallTime:
+        """The estimated time of one call."""
+        return call_time(self.partitioned.program, Timer(self.topology, self.cost_model))
 
 
 @dataclass(frozen=True)
@@ -92,46 +108,66 @@ class Plan:
         first = self.signatures[0]
         return _weight_bytes(self.model.variables, self.tables, first.partitioned, first.cost_model)
 
-    def by_stage(self, amounts: PerDevice) -> PerDevice:
+    @functools.cached_property
+    def device_loading_bytes(self) -> PerDevice:
+        """The most that each device holds beside its weights, while the model is loaded.
+
+        A weight is read straight into its variable. But a table's keys and values are all read
+        before it is filled.
+        """
+        first = self.signatures[0]
+        tables = _weight_bytes(self.model.tables, self.tables, first.partitioned, first.cost_model)
+        return tables + self.initializer.costs.peak if self.initializer else tables
+
+    def by_stage(self, amounts: NDArray[Any]) -> NDArray[Any]:
         """For each stage, the largest amount that any of its devices has."""
         assert self.spec.stages is not None
-        largest: PerDevice = amounts[self.mesh.groups((self.spec.stages.axis,))].max(0)
+        largest: NDArray[Any] = amounts[self.mesh.groups((self.spec.stages.axis,))].max(0)
         return largest
 
+    def busy_shares(self, signature: FunctionPlan) -> NDArray[np.float64]:
+        """For each stage, the share of a call's estimated time in which it works."""
+        time = signature.time
+        shares: NDArray[np.float64] = self.by_stage(time.busy) / (time.seconds or 1)
+        return np.minimum(shares, 1)
+
+    def beside_weights(self, *signatures: FunctionPlan) -> PerDevice:
+        """Each device's peak without its weights: in loading, and in these signatures or in any."""
+        activations = [each.activation_bytes for each in signatures or self.signatures]
+        highest: PerDevice = np.max([self.device_loading_bytes, *activations], 0)
+        return highest
+
+    def memory(self, *signatures: FunctionPlan) -> PerDevice:
+        return self.device_weight_bytes + self.beside_weights(*signatures)
+
+    def limited_bytes(self, name: str) -> PerDevice:
+        """Each device's bytes of what one of the `CAPACITIES` limits."""
+        return self.device_weight_bytes if name == "max_device_weights" else self.memory()
+
+    def over_limit(self, name: str) -> PerDevice:
+        """The bytes by which each device exceeds one of the spec's `CAPACITIES`, or else 0."""
+        limit = self.spec.limits.capacities.get(name)
+        if limit is None:
+            return np.zeros_like(self.device_weight_bytes)
+        over: PerDevice = np.maximum(self.limited_bytes(name) - self.spec.by_device(limit), 0)
+        return over
+
     def excess(self) -> PerDevice:
-        """The bytes by which each device exceeds the spec's limits on weights and on memory."""
-        limits = self.spec.limits
-        weights = self.device_weight_bytes
-        excess: PerDevice = np.zeros_like(weights)
-        if limits.max_device_weights:
-            excess = np.maximum(excess, weights - limits.max_device_weights.value)
-        if limits.max_device_memory:
-            for signature in self.signatures:
-                excess = np.maximum(excess, self.memory(signature) - limits.max_device_memory.value)
+        """The most by which each device exceeds the spec's limits on weights and on memory."""
+        excess: PerDevice = np.max([self.over_limit(name) for name in CAPACITIES], 0)
         return excess
 
     def most_weights(self) -> int:
         """The bytes of weights on the device that has the most."""
         return int(self.device_weight_bytes.max())
 
-    def memory(self, signature: FunctionPlan) -> PerDevice:
-        """Each device's weights plus its peak activations. The fullest device has the most."""
-        return self.device_weight_bytes + signature.costs.peak
-
     def most_memory(self, *signatures: FunctionPlan) -> int:
         """The memory of the fullest device, in these signatures or in any."""
-        return max(int(self.memory(each).max()) for each in signatures or self.signatures)
+        return int(self.memory(*signatures).max())
 
-    def seconds(self, rates: Rates, *signatures: FunctionPlan) -> float:
-        """The estimated time for one call of each of these signatures, or of each that there is."""
-        return sum(
-            self.pipeline(rates, signature).seconds for signature in signatures or self.signatures
-        )
-
-    def pipeline(self, rates: Rates, signature: FunctionPlan) -> Pipeline:
-        """The estimated time of one call, and how busy each stage is during it."""
-        axis = self.spec.stages.axis if self.spec.stages else None
-        return Pipeline(signature.partitioned.program, signature.cost_model, rates, axis)
+    def seconds(self) -> float:
+        """The estimated time for one call of each signature."""
+        return sum(signature.time.seconds for signature in self.signatures)
 
 
 def _weight_bytes(
@@ -187,9 +223,9 @@ def _plan_within_limits(resolved: ResolvedSpec, topology: Topology) -> Plan:
     if spec.stages is None:
         return _build_plan(resolved, factory, (), topology)
 
-    limits = (spec.limits.max_device_weights, spec.limits.max_device_memory)
-    tightest_limit = min((limit.value for limit in limits if limit), default=np.inf)
-    weight_budgets = np.full(resolved.mesh[spec.stages.axis], tightest_limit, float)
+    weight_budgets = np.full(resolved.mesh[spec.stages.axis], np.inf)
+    for limit in spec.limits.capacities.values():
+        weight_budgets = np.minimum(weight_budgets, limit.value)
     attempts = []
     for _ in range(_MOST_STAGING_ATTEMPTS):
         plan = _build_plan(resolved, factory, weight_budgets.tolist(), topology)
@@ -228,11 +264,12 @@ def _build_plan(
         if group_lookups(function.function, program, resolved.analysis.factors):
             program.remove_dead_steps(set(partitioned.anchors.values()))
             after_pass("group_lookups")
-        room = _room(resolved, tables, partitioned, function.cost_model)
+        room = _room(resolved, tables, partitioned, function.cost_model, topology)
         tiling = tile(model, function, partitioned, room) if function.tiles else None
         if room is not None:
             anchors = partitioned.anchors.values()
-            rematerialize(function.function, program, anchors, function.cost_model, room)
+            at_peak, *_ = function.estimate.cost_models_for_peak()
+            rematerialize(function.function, program, anchors, at_peak, room)
             after_pass("rematerialize")
         if tables:
             share_tables(partitioned, tables, resolved.mesh)
@@ -246,6 +283,7 @@ def _build_plan(
                 costs=Costs(program, function.estimate),
                 locked=_state_to_lock(model, function.function, mutable_state),
                 tiling=tiling,
+                topology=topology,
             )
         )
     initializer = function_plans.pop() if model.initializer else None
@@ -269,13 +307,16 @@ def _room(
     tables: Mapping[Table, HeldTable],
     partitioned: Partitioned,
     cost_model: CostModel,
+    topology: Topology,
 ) -> PerDevice | None:
     """The bytes that the spec's limit on memory leaves for each device's activations."""
     limit = resolved.spec.limits.max_device_memory
     if limit is None:
         return None
     variables = resolved.analysis.model.variables
-    return limit.value - _weight_bytes(variables, tables, partitioned, cost_model)
+    weights = _weight_bytes(variables, tables, partitioned, cost_model)
+    beside = held_throughout(partitioned.program, cost_model, topology)
+    return np.array(resolved.spec.by_device(limit), np.int64) - weights - beside
 
 
 def _state_to_lock(model: Model, function: Function, mutable_state: set[Value]) -> set[Value]:

@@ -11,22 +11,24 @@ dropped and gathered again, as in FSDP. Cheap ops on them, such as a cast, then 
                                         %8 = MatMul(dy, %7)
 
 TensorFlow runs a node as soon as its operands are there, and a weight always is. So `After` makes
-each gather of a weight wait for an activation, which also keeps Grappler from merging the two.
+each gather of a weight wait for an activation, which also keeps Grappler from merging the two. A
+large copy that is computed from a weight, such as its cast to a wider type, waits likewise.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dtx.ir import HANDLES, Effect, Function
+from dtx.ir import HANDLES, DType, Effect, Function
 from dtx.planning.cost.liveness import Timeline
 from dtx.planning.users import outputs_needing_steps
 from dtx.sharding import EVERYWHERE, CostModel, PerDevice
 from dtx.spmd import Compute, Primitive, Program, Relayout, Sharded, Step
 
 _MAX_STEPS = 32  # that run again for one tensor
+_LARGE_COPY_BYTES = 1 << 20
 
 
 def rematerialize(
@@ -37,18 +39,15 @@ def rematerialize(
     room: PerDevice,
 ) -> None:
     """Rewrites a Program in place. `room` has the bytes that each device's activations may take."""
-    peak = Timeline(program).peak(cost_model).bytes
-    if (peak > room).any():
-        for region in program.communicating_regions():
-            _scatter_early(region, cost_model)
-        while _Round(program, anchors, cost_model).run(room):
-            program.remove_dead_steps(set(anchors))
-    # Gathers that wait for nothing all start at once, and dropping copies then saves no memory.
-    # So it is the peak from before the rewrite that decides whether they must wait.
-    early = _gathers_of_weights(program, cost_model)
-    at_once = sum((step.outputs[0].local_bytes(cost_model) for step in early), cost_model.zeros())
-    if (peak + cost_model.sum_micro_batches(at_once) > room).any():
-        _delay(function, program, set(early))
+    if (Timeline(program).peak(cost_model).bytes <= room).all():
+        return
+    repeated: set[Sharded] = set()
+    while True:
+        awaited = _activations_to_await(function, program, cost_model, repeated)
+        if not _Round(program, anchors, cost_model, awaited, repeated).run(room):
+            break
+        program.remove_dead_steps(set(anchors))
+    _delay(program, awaited)
 
 
 def _growth(step: Step, cost_model: CostModel) -> int:
@@ -57,24 +56,6 @@ def _growth(step: Step, cost_model: CostModel) -> int:
         return 0
     source, result = step.inputs[0], step.outputs[0]
     return int(result.local_bytes(cost_model).max() - source.local_bytes(cost_model).max())
-
-
-def _scatter_early(program: Program, cost_model: CostModel) -> None:
-    """Moves each reduce-scatter up to where its operand is computed, as TensorFlow will run it."""
-    defined = {value for step in program.steps for value in step.outputs}
-    followers: dict[Sharded, list[Step]] = defaultdict(list)
-    others: list[Step] = []
-    for step in program.steps:
-        is_movable = _growth(step, cost_model) < 0 and step.inputs[0] in defined
-        (followers[step.inputs[0]] if is_movable else others).append(step)
-
-    def with_followers(step: Step) -> Iterator[Step]:
-        yield step
-        for value in step.outputs:
-            for follower in followers[value]:
-                yield from with_followers(follower)
-
-    program.steps = [each for step in others for each in with_followers(step)]
 
 
 class _Use(NamedTuple):
@@ -86,10 +67,17 @@ class _Round:
     """Drops copies that are live at the peak, until that is low enough. Another may then be."""
 
     def __init__(
-        self, program: Program, anchors: Collection[Sharded], cost_model: CostModel
+        self,
+        program: Program,
+        anchors: Collection[Sharded],
+        cost_model: CostModel,
+        awaited: Mapping[Step, Sharded],
+        repeated: set[Sharded],
     ) -> None:
+        """`repeated` has the copies that earlier rounds have made, and gets those of this one."""
+        self._repeated = repeated
         self._cost_model = cost_model
-        self._timeline = Timeline(program)
+        self._timeline = Timeline(program, awaited)
         self._owners = {
             step: each for each in program.communicating_regions() for step in each.steps
         }
@@ -143,6 +131,8 @@ class _Round:
         if any(self._owners[use.step] is not program for use in uses):
             # A loop keeps it for all its iterations. Only some devices may take part in one.
             return value.place == EVERYWHERE and all(use.step.place == EVERYWHERE for use in uses)
+        if value in self._repeated and uses[0].moment > moment:
+            return False  # It already comes as late as it can.
         before = max((use.moment for use in uses if use.moment < moment), default=defined - 1)
         after = min((use.moment for use in uses if use.moment > moment), default=before)
         return self._long_steps[after] > self._long_steps[max(before, 0)]
@@ -183,67 +173,94 @@ class _Round:
                 copies[step.outputs[0]] = replace(step.outputs[0])
                 inputs = [copies.get(operand, operand) for operand in step.inputs]
                 steps.append(replace(step, inputs=inputs, outputs=[copies[step.outputs[0]]]))
-            position = program.steps.index(users[0])
+            self._repeated.update(copies.values())
+            position = min(map(program.steps.index, users))
             program.steps[position:position] = steps
             for user in users:
                 user.inputs = [copies[value] if each is value else each for each in user.inputs]
 
 
 def _activations(program: Program) -> set[Sharded]:
-    """The tensors that depend on an input or on a loop's iteration."""
-    found = {arg for region in program.communicating_regions() for arg in region.args}
+    """The tensors that follow from a product or a loop's iteration. All others are soon there."""
+    regions = itertools.islice(program.communicating_regions(), 1, None)
+    found = {arg for region in regions for arg in region.args}
     for step in program.walk():
-        if step.regions or not found.isdisjoint(step.inputs):
+        if step.regions or step.has_flops or not found.isdisjoint(step.inputs):
             found.update(step.outputs)
     return found
 
 
-def _gathers_of_weights(program: Program, cost_model: CostModel) -> list[Step]:
-    """The gathers that TensorFlow would all start at the beginning of a call."""
+def _early_copies(program: Program, cost_model: CostModel, repeated: set[Sharded]) -> set[Step]:
+    """The gathers and the large copies that TensorFlow would start long before they are needed."""
     activations = _activations(program)
-    steps = (step for region in program.communicating_regions() for step in region.steps)
-    return [
-        step
-        for step in steps
-        if _growth(step, cost_model) > 0
-        and step.inputs[0] not in activations
-        and not step.inputs[0].sharding.pending
-    ]
+    from_weights: set[Sharded] = set()
+    copies = set()
+    for region in program.communicating_regions():
+        for step in region.steps:
+            if _growth(step, cost_model) > 0 and step.outputs[0] in repeated:
+                copies.add(step)
+            if not step.inputs or step.regions or not activations.isdisjoint(step.inputs):
+                continue
+            source = step.inputs[0]
+            if source.dtype == DType.resource or source in from_weights:
+                from_weights.update(step.outputs)
+            is_gather = _growth(step, cost_model) > 0 and not source.sharding.pending
+            if is_gather or (source in from_weights and _makes_large_copy(step, cost_model)):
+                copies.add(step)
+    return copies
 
 
-def _delay(function: Function, program: Program, gathers: Collection[Step]) -> None:
-    """Makes each gather wait for the latest activation that is live across it."""
+def _makes_large_copy(step: Step, cost_model: CostModel) -> bool:
+    if not isinstance(step, Compute) or step.is_view or step.effect != Effect.NONE:
+        return False
+    sizes = (value.local_bytes(cost_model).max() for value in step.outputs)
+    return max(sizes, default=0) >= _LARGE_COPY_BYTES and step.inputs[0].dtype not in HANDLES
+
+
+def _activations_to_await(
+    function: Function, program: Program, cost_model: CostModel, repeated: set[Sharded]
+) -> dict[Step, Sharded]:
+    """For each early copy, the latest activation that is live across it, if there is one."""
+    copies = _early_copies(program, cost_model, repeated)
     activations = _activations(program)
     outputs_of = outputs_needing_steps(function, program)
     # A call that fetches only some outputs must not wait for what only the others need.
     needed_for = {value: outputs for step, outputs in outputs_of.items() for value in step.outputs}
+    awaited = {}
     for region in program.communicating_regions():
         last_use = {
             value: position
             for position, step in enumerate(region.steps)
             for value in step.used_tensors()
         }
-        candidates = list(region.args)
-        steps: list[Step] = []
+        candidates = [arg for arg in region.args if arg in activations]
         for position, step in enumerate(region.steps):
-            if step in gathers:
-                source = step.inputs[0]
+            if step in copies:
                 candidates = [each for each in candidates if last_use.get(each, 0) > position]
                 outputs = outputs_of.get(step, frozenset())
-                awaited = [
-                    each
-                    for each in candidates
-                    if _can_wait_for(source, each) and outputs <= needed_for.get(each, outputs)
-                ][-1:]
-                if awaited:
-                    step.inputs = [replace(source, anchored=set())]
-                    wait = Compute(
-                        step.node, [source, *awaited], step.inputs, Primitive.AFTER, is_view=True
-                    )
-                    wait.place = source.place
-                    steps.append(wait)
-            steps.append(step)
+                for each in candidates:
+                    is_needed_anyway = outputs <= needed_for.get(each, outputs)
+                    if is_needed_anyway and _can_wait_for(step.inputs[0], each):
+                        awaited[step] = each
             candidates += (value for value in step.outputs if value in activations)
+    return awaited
+
+
+def _delay(program: Program, awaited: Mapping[Step, Sharded]) -> None:
+    """Makes some steps' first operands wait for these activations."""
+    for region in program.communicating_regions():
+        steps: list[Step] = []
+        for step in region.steps:
+            if step in awaited:
+                source, *others = step.inputs
+                delayed = replace(source, anchored=set())
+                wait = Compute(
+                    step.node, [source, awaited[step]], [delayed], Primitive.AFTER, is_view=True
+                )
+                wait.place = source.place
+                steps.append(wait)
+                step.inputs = [delayed, *others]
+            steps.append(step)
         region.steps = steps
 
 

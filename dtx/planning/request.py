@@ -10,7 +10,7 @@ from dtx.ir import Model
 from dtx.load.model import load_model
 from dtx.passes.pipeline import analyze_model
 from dtx.planning.plan import Plan, make_plan
-from dtx.planning.scheduling import ONE_PROCESS, Topology
+from dtx.planning.topology import ONE_PROCESS, Topology
 from dtx.sharding import Mesh
 from dtx.spec import InputSizes, Spec, StageFlags, read_spec
 
@@ -44,6 +44,7 @@ class Request:
     micro_batches: int | None = None
     tiles: SizesLike = ()
     real_inputs: InputSizes | None = None  # They replace the sample sizes that dtx would guess.
+    topology: Topology = ONE_PROCESS
 
     @property
     def files(self) -> list[Path]:
@@ -54,7 +55,12 @@ class Request:
     def with_complete_spec(self, spec: Path) -> "Request":
         """Return a request for the same model that takes `spec` as it is, with no overrides."""
         return Request(
-            self.model, spec=spec, signatures=self.signatures, fetch=self.fetch, tags=self.tags
+            self.model,
+            spec=spec,
+            signatures=self.signatures,
+            fetch=self.fetch,
+            tags=self.tags,
+            topology=self.topology,
         )
 
     def read_spec(self) -> Spec:
@@ -81,15 +87,16 @@ class Request:
         spec = read_spec(self.spec, self.mesh, self.shapes, self.samples, stage_flags, self.tiles)
         return replace(spec, real_inputs=self.real_inputs)
 
-    def load(self, topology: Topology = ONE_PROCESS) -> Model:
+    def load(self) -> Model:
         """Import the model into the IR."""
-        return load_model(self.model, self.signatures, self.fetch, self.tags, topology.device_type)
+        device_type = self.topology.device_type
+        return load_model(self.model, self.signatures, self.fetch, self.tags, device_type)
 
-    def analyze(self, spec: Spec, topology: Topology = ONE_PROCESS) -> Analysis:
+    def analyze(self, spec: Spec) -> Analysis:
         """Load the model, and run the passes and analyses that need no mesh."""
-        return analyze_model(self.load(topology), spec)
+        return analyze_model(self.load(), spec)
 
-    def plan(self, topology: Topology = ONE_PROCESS) -> Plan:
+    def plan(self) -> Plan:
         """Read the spec, and load, analyse and plan the model."""
         spec = self.read_spec()
-        return make_plan(self.analyze(spec, topology), spec, topology)
+        return make_plan(self.analyze(spec), spec, self.topology)

@@ -15,7 +15,7 @@ from dtx.ir import DType, Effect, Table
 from dtx.load.tables import LARGE_TABLE_BYTES
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.rules import Trait, has
 from dtx.sharding import Axes, Mesh
 from dtx.spmd import Compute, Program, Sharded, SharedLookup, Step, with_sharding

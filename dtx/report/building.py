@@ -61,12 +61,14 @@ class _ReportBuilder:
         variables = {weight.name: self._variable(weight, name) for weight, name in handles.items()}
         variables |= {table.name: describe_table(plan, table) for table in self._tables}
         initialized = set_at_load(plan.model)
+        loading_bytes = plan.device_loading_bytes
         return document.Report(
             format=1,
             dtx=__version__,
             source=self._source(),
             mesh=dict(plan.mesh),
             mesh_order=list(plan.mesh),
+            device_loading_bytes=loading_bytes.tolist() if loading_bytes.any() else UNSET,
             device_weight_bytes=plan.device_weight_bytes.tolist(),
             variables=dict(sorted(variables.items())),
             table_contents=table_contents(plan),
@@ -92,7 +94,7 @@ class _ReportBuilder:
             fetch=list(model.fetch),
             device_type=self.plan.topology.device_type,
             spec_entries=[document.SpecEntry(line, text) for line, text in spec.quotes.items()],
-            has_assumptions=bool(spec.assume),
+            has_assumptions=bool(spec.assume or spec.assume_at_most),
         )
 
     def _variable(self, weight: Weight, handle_name: str) -> document.Variable:
@@ -193,7 +195,7 @@ class _SignatureBuilder:
             loops_counted_once=self._loops_counted_once(),
             communication_bytes=call_costs.communication,
             peak_device_bytes=int(memory[fullest_device]),
-            device_activation_bytes=call_costs.peak.tolist(),
+            device_activation_bytes=self._plan.beside_weights(signature).tolist(),
             device_flops=call_costs.flops.tolist(),
             device_sent_bytes=call_costs.sent.tolist(),
             largest_at_peak=[
@@ -201,6 +203,9 @@ class _SignatureBuilder:
                 for tensor, size in call_costs.largest_at_peak(fullest_device)
             ],
             largest_at_peak_on=fullest_device,
+            estimated_seconds=signature.time.seconds
+            if signature.topology.has_given_rates
+            else UNSET,
             locked=sorted(weight_names.get(value, value.name) for value in signature.locked),
             guesses=self._guess_entries(),
             loops=self._loops(),

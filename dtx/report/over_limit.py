@@ -20,21 +20,18 @@ def explain_over_limit(plan: Plan) -> list[str]:
     stages = plan.spec.stages
     if stages is None or not plan.excess().any():
         return []
-    limit = plan.spec.limits.max_device_weights
-    if limit and limit.value < plan.most_weights():
+    if plan.over_limit("max_device_weights").any():
         resource = "weights"
-        least = plan.most_weights()
         way_out = "Use more stages"
     else:
-        limit = plan.spec.limits.max_device_memory
         resource = "memory"
-        least = plan.most_memory()
         way_out = "Use more stages or micro-batches, or smaller inputs"
-    assert limit is not None
+    name = f"max_device_{resource}"
+    limit = plan.spec.limits.capacities[name]
     cause = (
         f"no division into {counted(plan.mesh[stages.axis], 'stage')} fits in "
-        f"{size_text(limit.value)} of {resource} a device ({plan.spec.location(limit.line)}). "
-        f"The least found is {size_text(least)}."
+        f"{sizes_text(limit.value)} of {resource} a device ({plan.spec.location(limit.line)}). "
+        f"The least found is {sizes_text(least_limit(plan, name))}."
     )
     if oversized := list(oversized_weights(plan)):
         return [cause, *oversized]
@@ -55,6 +52,18 @@ def explain_over_limit(plan: Plan) -> list[str]:
     ]
 
 
+def least_limit(plan: Plan, name: str) -> list[int]:
+    """The lowest value of one of the spec's capacities that a plan meets, with as many sizes."""
+    amounts = plan.limited_bytes(name)
+    if len(plan.spec.limits.capacities[name].value) == 1:
+        return [int(amounts.max())]
+    return list(map(int, plan.by_stage(amounts)))
+
+
+def sizes_text(sizes: Sequence[int]) -> str:
+    return ", ".join(map(size_text, sizes))
+
+
 def weights_on_device(plan: Plan, device: int) -> dict[Weight, int]:
     """The bytes that each weight takes on a device, leaving out those that take none."""
     sizes = {weight: int(plan.weight_bytes(weight)[device]) for weight in plan.model.variables}
@@ -66,7 +75,7 @@ def _describe_load(plan: Plan, device: int, with_activations: bool) -> str:
     sizes = weights_on_device(plan, device)
     text = f"{size_text(sum(sizes.values()))} of weights"
     if with_activations:
-        peak = max(int(signature.costs.peak[device]) for signature in plan.signatures)
+        peak = int(plan.beside_weights()[device])
         text += f" and {size_text(peak)} of activations"
     if sizes:
         largest_first = sorted(sizes, key=lambda weight: -sizes[weight])
@@ -78,8 +87,8 @@ def _describe_load(plan: Plan, device: int, with_activations: bool) -> str:
 
 def oversized_weights(plan: Plan) -> Iterator[str]:
     """Sentences on the weights too large for any stage, and on layouts whose blocks would fit."""
-    limits = (plan.spec.limits.max_device_weights, plan.spec.limits.max_device_memory)
-    capacity = min((limit.value for limit in limits if limit), default=0)
+    limits = plan.spec.limits.capacities.values()
+    capacity = min((max(limit.value) for limit in limits), default=0)
     if not plan.spec.stages or not capacity:
         return
     block_bytes = {

@@ -1,6 +1,5 @@
 """Builds the report's account of pipeline stages: the layers, memory and work of each."""
 
-from dtx.planning.cost.timing import Rates
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.document import Stage, Staging
 from dtx.report.names import layer_of
@@ -12,13 +11,12 @@ from dtx.spmd import Compute, Step
 def describe_stages(plan: Plan, signature: FunctionPlan) -> Staging:
     assert plan.spec.stages is not None
     axis = plan.spec.stages.axis
-    pipeline = plan.pipeline(Rates(), signature)
-    busy_seconds = pipeline.busy.tolist()
+    busy_shares = plan.busy_shares(signature)
     memory = plan.memory(signature)
     devices_by_stage = zip(*plan.mesh.groups((axis,)), strict=True)
     fullest = [max(devices, key=memory.item) for devices in devices_by_stage]
     weight_bytes = plan.device_weight_bytes[fullest]
-    activation_bytes = signature.costs.peak[fullest]
+    activation_bytes = plan.beside_weights(signature)[fullest]
     flops = plan.by_stage(signature.costs.flops)
     stages = [
         Stage(
@@ -26,7 +24,7 @@ def describe_stages(plan: Plan, signature: FunctionPlan) -> Staging:
             weight_bytes=int(weight_bytes[index]),
             activation_bytes=int(activation_bytes[index]),
             flops=int(flops[index]),
-            busy_share=round(busy_seconds[index] / (pipeline.seconds or 1), 4),
+            busy_share=round(float(busy_shares[index]), 4),
         )
         for index, layers in enumerate(_layers_by_stage(plan, signature, axis))
     ]
@@ -34,7 +32,7 @@ def describe_stages(plan: Plan, signature: FunctionPlan) -> Staging:
         axis=axis,
         micro_batches=plan.spec.stages.micro_batches,
         stages=stages,
-        idle_share=round(pipeline.idle_share, 4),
+        idle_share=round(1 - float(busy_shares.mean()), 4),
     )
 
 

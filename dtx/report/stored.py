@@ -146,6 +146,8 @@ def _check_report(report: Report, mesh: Mesh) -> None:
         if not {table.keys, table.values} <= report.stored.keys():
             raise _fault(f"tables[{name!r}]", "Expected variables")
     _check_per_device(report.device_weight_bytes, mesh, "device_weight_bytes")
+    if report.device_loading_bytes is not UNSET:
+        _check_per_device(report.device_loading_bytes, mesh, "device_loading_bytes")
 
 
 def _check_signature(signature: Signature, report: Report, mesh: Mesh, path: str) -> None:

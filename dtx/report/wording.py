@@ -3,12 +3,24 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
+from msgspec import UNSET
+
 from dtx.planning.cost.kinds import Cost
 from dtx.report.baseline import Figures, RecordedSignature
 from dtx.report.devices import device_memory, fullest_device
 from dtx.report.document import Cause, Guess, Report, Signature
 from dtx.sharding import MICRO, Mesh
-from dtx.text import Line, Table, counted, flops_text, guess_mark, listed, merge_alike, size_text
+from dtx.text import (
+    Line,
+    Table,
+    counted,
+    duration_text,
+    flops_text,
+    guess_mark,
+    listed,
+    merge_alike,
+    size_text,
+)
 
 MICRO_BATCH_NOTE = (
     f"In a layout, {MICRO} marks the micro-batches. A device has all of those, one after another."
@@ -54,10 +66,14 @@ def fullest_device_note(report: Report, signature: Signature) -> str:
         subject = "Each device needs"
     else:
         subject = f"The fullest is {device_title(report.mesh, device)}, which needs"
+    beside_weights = signature.device_activation_bytes[device]
+    loading = report.device_loading_bytes
+    peaks_in_loading = loading and 0 < beside_weights <= loading[device]
+    purpose = "for loading" if peaks_in_loading else "of activations"
     return (
         f"{subject} {mark}{size_text(memory[device])}: "
         f"{size_text(report.device_weight_bytes[device])} of weights and "
-        f"{mark}{size_text(signature.device_activation_bytes[device])} of activations."
+        f"{mark}{size_text(beside_weights)} {purpose}."
     )
 
 
@@ -219,6 +235,19 @@ def layer_range(layers: Sequence[str]) -> str:
 def time_mark(signature: Signature) -> str:
     """The mark before a share of a call's time, which any guess but one on memory affects."""
     return guess_mark(bool(signature.guessed - {Cost.MEMORY}))
+
+
+def time_notes(signatures: Mapping[str, Signature]) -> list[str]:
+    """The estimated time of each signature, if the plan was made with rates."""
+    times = {
+        name: f"{time_mark(signature)}{duration_text(signature.estimated_seconds)}"
+        for name, signature in signatures.items()
+        if signature.estimated_seconds is not UNSET
+    }
+    if len(signatures) == 1:
+        return [f"A call takes an estimated {time}." for time in times.values()]
+    by_names = merge_alike(times)
+    return [f"A call of {names} takes an estimated {time}." for names, time in by_names.items()]
 
 
 def idle_note(signature: Signature) -> str:

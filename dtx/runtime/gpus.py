@@ -95,6 +95,12 @@ def local_gpus(folder: OutputFolder, count: int | None = None) -> Gpus | None:
     return Gpus(count, cards=len(set(card_of_gpu[:count])), config=config)
 
 
+def all_gpus() -> Gpus | None:
+    """One GPU for each visible card, or None if there is none."""
+    cards = tf.config.get_visible_devices("GPU")
+    return Gpus(len(cards), len(cards), _config_for(cards)) if cards else None
+
+
 def _usable_cards(folder: OutputFolder) -> list[Any]:
     """The visible physical GPUs, or none if the model is placed on CPUs."""
     return tf.config.get_visible_devices("GPU") if folder.on_gpus else []

@@ -221,9 +221,9 @@ class Session:
             memory.release_freed()
 
 
-def device_incarnations(cluster: Cluster) -> dict[str, int]:
-    """Each of the workers' devices, with a number that changes if its worker restarts."""
-    with Session(session_config(), cluster) as session:
+def device_incarnations(cluster: Cluster | None, config: Any = None) -> dict[str, int]:
+    """Each device of the workers or of this process, with a number that changes on a restart."""
+    with Session(config or session_config(), cluster) as session:
         # Listing holds the GIL, so it must not be what waits for the workers to join the session.
         with session.graph.as_default():
             session.steps.run(tf.no_op(), {})

@@ -53,6 +53,12 @@ class StepRunner:
         devices = self.wait_for(self._session.list_devices)
         return {device.name: device.incarnation for device in devices}
 
+    def memory_limits(self) -> dict[str, int]:
+        """Each device's name, and the bytes that its allocator may take. Only a GPU's are real."""
+        self.run(tf.no_op(), {})  # Listing holds the GIL, so it must not be what waits for workers.
+        devices = self.wait_for(self._session.list_devices)
+        return {device.name: device.memory_limit_bytes for device in devices}
+
     @contextlib.contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:
         """Raise OutOfTime if a step in the block takes longer. Only closing then stops it."""

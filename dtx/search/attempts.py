@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dtx.analysis.analysis import Analysis
-from dtx.planning.cost.timing import Rates
 from dtx.planning.plan import Plan, make_plan
+from dtx.planning.topology import Topology
+from dtx.search.deadline import Deadline
 from dtx.search.ilp.highs import GAP
 from dtx.search.ilp.problem import Budget
 from dtx.sharding import Layout
-from dtx.spec import Pin, Spec
+from dtx.spec import CAPACITIES, Pin, Spec
 
 PIN_SECTIONS = ("inputs", "variables", "tensors", "outputs")
 
@@ -30,7 +31,10 @@ class Excess(NamedTuple):
     memory: int
 
 
-def excess(plan: Plan, budget: Budget) -> Excess:
+def excess(plan: Plan, budget: Budget | None = None) -> Excess:
+    """Against a budget, or else against the limits of the plan's own spec."""
+    if budget is None:
+        return Excess(*(int(plan.over_limit(name).max()) for name in CAPACITIES))
     weights = 0 if budget.weights is None else plan.most_weights() - budget.weights
     memory = 0 if budget.memory is None else plan.most_memory() - budget.memory
     return Excess(max(weights, 0), max(memory, 0))
@@ -44,6 +48,10 @@ class Attempt:
     plan: Plan
     excess: Excess
     seconds: float
+
+    @classmethod
+    def of(cls, pins: Pins, plan: Plan, budget: Budget | None = None) -> "Attempt":
+        return cls(pins, plan, excess(plan, budget), plan.seconds())
 
     @property
     def fits(self) -> bool:
@@ -59,10 +67,24 @@ class Attempt:
         return self.rank <= (other.excess, other.seconds * (1 + GAP))
 
 
-def try_pins(analysis: Analysis, spec: Spec, pins: Pins, rates: Rates, budget: Budget) -> Attempt:
-    """Plans a model with these pins added to the spec's own."""
-    plan = make_plan(analysis, _with_pins(spec, pins))
-    return Attempt(pins, plan, excess(plan, budget), plan.seconds(rates))
+@dataclass(frozen=True)
+class Setting:
+    """What all parts of a search share: the hardware to plan for, and the time to do it in."""
+
+    topology: Topology
+    deadline: Deadline
+
+    def part(self, share: float) -> "Setting":
+        """The setting for work that may take this share of the time that is left."""
+        return replace(self, deadline=self.deadline.part(share))
+
+    def attempt(
+        self, analysis: Analysis, spec: Spec, pins: Pins, budget: Budget | None = None
+    ) -> Attempt:
+        """Plans a model with these pins added to the spec's own."""
+        with self.deadline.planning():
+            plan = make_plan(analysis, _with_pins(spec, pins), self.topology)
+            return Attempt.of(pins, plan, budget)
 
 
 def _with_pins(spec: Spec, pins: Pins) -> Spec:

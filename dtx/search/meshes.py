@@ -2,20 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from dtx.errors import InputError, SpecError
-from dtx.planning.cost.timing import Rates
 from dtx.sharding import Mesh
 from dtx.spec import Spec, Stages
 from dtx.spec.staging import STAGE_AXIS
+
+Bandwidths = Mapping[str, float]  # along the axes for which the user has given one
 
 _NEW_AXIS_NAMES = ("x", "y", "z")
 _LEAST_AXES = 2  # New axes are added until a mesh has this many to choose sizes for.
 
 
-def arrangements(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
+def arrangements(spec: Spec, devices: int | None, bandwidths: Bandwidths) -> list[Spec]:
     """Variants of the spec to compare: one for each mesh, then one for each choice of stages.
 
     If `devices` is None, the spec's own mesh is the only one. A spec that has stages or places of
@@ -24,17 +25,19 @@ def arrangements(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
     if spec.placing_axes:
         if devices is None:
             return [spec]
-        return [replace(spec, mesh=mesh) for mesh in _meshes_around_places(spec, devices, rates)]
+        return [
+            replace(spec, mesh=mesh) for mesh in _meshes_around_places(spec, devices, bandwidths)
+        ]
 
     if devices is None:
         meshes = [spec.mesh] if spec.mesh else []
     else:
-        meshes = meshes_of(devices, spec, rates)
-    if spec.mesh or rates.axis_bandwidths or devices is None:
+        meshes = meshes_of(devices, spec, bandwidths)
+    if spec.mesh or bandwidths or devices is None:
         # The user has named the axes, and a new one would assume links that they do not have.
-        staged = _stages_on_existing_axes(meshes, spec, rates)
+        staged = _stages_on_existing_axes(meshes, spec, bandwidths)
     else:
-        with_stages = _meshes_with_stage_axis(STAGE_AXIS, spec, devices, rates)
+        with_stages = _meshes_with_stage_axis(STAGE_AXIS, spec, devices, bandwidths)
         staged = [(mesh, STAGE_AXIS) for mesh in with_stages]
     return [
         *(replace(spec, mesh=mesh) for mesh in meshes),
@@ -43,7 +46,7 @@ def arrangements(spec: Spec, devices: int | None, rates: Rates) -> list[Spec]:
 
 
 def _stages_on_existing_axes(
-    meshes: Sequence[Mesh], spec: Spec, rates: Rates
+    meshes: Sequence[Mesh], spec: Spec, bandwidths: Bandwidths
 ) -> list[tuple[Mesh, str]]:
     """Each mesh with each axis that could hold stages.
 
@@ -56,12 +59,12 @@ def _stages_on_existing_axes(
         if size > 1 and axis not in spec.pinned_axes
     ]
     distinct = {
-        (mesh, mesh[axis], rates.along(axis)): (mesh, axis) for mesh, axis in reversed(usable)
+        (mesh, mesh[axis], bandwidths.get(axis, 0)): (mesh, axis) for mesh, axis in reversed(usable)
     }
     return list(reversed(distinct.values()))
 
 
-def _meshes_around_places(spec: Spec, devices: int, rates: Rates) -> list[Mesh]:
+def _meshes_around_places(spec: Spec, devices: int, bandwidths: Bandwidths) -> list[Mesh]:
     """The meshes in which the axes of the spec's stages and places keep their sizes.
 
     A spec that only asks for micro-batches leaves the number of stages open.
@@ -75,20 +78,22 @@ def _meshes_around_places(spec: Spec, devices: int, rates: Rates) -> list[Mesh]:
     ways = math.prod(kept.values())
     if devices % ways:
         raise InputError(f"--devices is {devices}, but {Mesh(kept)} needs a multiple of {ways}")
-    meshes = _meshes_with_axes(kept, spec, devices // ways, rates)
+    meshes = _meshes_with_axes(kept, spec, devices // ways, bandwidths)
     if spec.stages and ways == 1 and not spec.place:
-        meshes += _meshes_with_stage_axis(spec.stages.axis, spec, devices, rates)
+        meshes += _meshes_with_stage_axis(spec.stages.axis, spec, devices, bandwidths)
     return meshes
 
 
-def _meshes_with_stage_axis(axis: str, spec: Spec, devices: int, rates: Rates) -> Iterator[Mesh]:
+def _meshes_with_stage_axis(
+    axis: str, spec: Spec, devices: int, bandwidths: Bandwidths
+) -> Iterator[Mesh]:
     """The meshes with two or more stages along an axis, from the most stages down."""
     pinned = spec.pinned_axes
     if axis in pinned:
         return
     for stages in _divisors(devices)[:-1]:
         try:
-            meshes = _meshes_with_axes({axis: stages}, spec, devices // stages, rates)
+            meshes = _meshes_with_axes({axis: stages}, spec, devices // stages, bandwidths)
         except InputError:
             continue  # Too few devices are left for the pins.
         for mesh in meshes:
@@ -96,20 +101,23 @@ def _meshes_with_stage_axis(axis: str, spec: Spec, devices: int, rates: Rates) -
                 yield mesh
 
 
-def _meshes_with_axes(kept: dict[str, int], spec: Spec, devices: int, rates: Rates) -> list[Mesh]:
+def _meshes_with_axes(
+    kept: dict[str, int], spec: Spec, devices: int, bandwidths: Bandwidths
+) -> list[Mesh]:
     """The meshes that start with the `kept` axes, and have `devices` devices on the others."""
     other_axes = {axis: size for axis, size in (spec.mesh or {}).items() if axis not in kept}
-    bandwidths = {axis: rate for axis, rate in rates.axis_bandwidths.items() if axis not in kept}
+    inner_bandwidths = {axis: rate for axis, rate in bandwidths.items() if axis not in kept}
     inner_spec = replace(spec, mesh=Mesh(other_axes) if other_axes else None)
-    inner_rates = replace(rates, axis_bandwidths=bandwidths)
     meshes = []
-    for inner in meshes_of(devices, inner_spec, inner_rates, taken=kept):
+    for inner in meshes_of(devices, inner_spec, inner_bandwidths, taken=kept):
         sizes = {axis: size for axis, size in inner.items() if size > 1 or axis in spec.pinned_axes}
         meshes.append(Mesh(kept | sizes))
     return meshes
 
 
-def meshes_of(devices: int, spec: Spec, rates: Rates, taken: Container[str] = ()) -> list[Mesh]:
+def meshes_of(
+    devices: int, spec: Spec, bandwidths: Bandwidths, taken: Container[str] = ()
+) -> list[Mesh]:
     """Every mesh of this many devices over the axes that the user names, or over new ones.
 
     Axes of size 1 are dropped unless a pin uses them. Meshes with fewer axes come first.
@@ -118,7 +126,7 @@ def meshes_of(devices: int, spec: Spec, rates: Rates, taken: Container[str] = ()
         raise InputError(f"--devices is {devices}; give 1 or more")
     Mesh({"x": devices})  # This raises an InputError if there are too many devices.
     pinned = [axis for axis in spec.pinned_axes if axis not in taken]
-    axes = list(spec.mesh or dict.fromkeys([*pinned, *rates.axis_bandwidths]))
+    axes = list(spec.mesh or dict.fromkeys([*pinned, *bandwidths]))
     for name in _NEW_AXIS_NAMES:
         if len(axes) < _LEAST_AXES and name not in axes and name not in taken:
             axes.append(name)
@@ -129,7 +137,7 @@ def meshes_of(devices: int, spec: Spec, rates: Rates, taken: Container[str] = ()
             continue
         # Swapping two axes that have no pins and the same bandwidth gives an equivalent mesh.
         key = sorted(
-            (axis if axis in pinned else "", rates.along(axis), size)
+            (axis if axis in pinned else "", bandwidths.get(axis, 0), size)
             for axis, size in sizes.items()
         )
         needed = {axis: size for axis, size in sizes.items() if size > 1 or axis in pinned}

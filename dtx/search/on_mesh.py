@@ -4,13 +4,12 @@ It solves the integer program, finds pins for the solution, and plans the model 
 real plan is over a limit, it solves again with a tighter one.
 """
 
-import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dtx.planning.cost.timing import Rates
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
-from dtx.search.attempts import Attempt, Excess
+from dtx.search.attempts import Attempt, Excess, Pins, Setting
+from dtx.search.deadline import Deadline, TimeIsUp
 from dtx.search.ilp.building import formulate
 from dtx.search.ilp.candidates import Candidates
 from dtx.search.ilp.pricing import Pricer
@@ -23,44 +22,56 @@ MAX_JOINT_AXES = 2
 _MAX_TRIES = 4
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """The result of the search on one mesh."""
-
-    pinner: Pinner
-    attempt: Attempt  # The fastest that fits, or else the smallest.
-    unstaged: Attempt  # The pinner's own plan for the same layouts, without stages or places.
-    bound: float  # No candidate within the limits takes fewer seconds.
-    ideal_seconds: float  # If all work were divided evenly and nothing were sent.
-
-
 class _Pinned(NamedTuple):
     pinner: Pinner
     attempt: Attempt
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """The result of the search on one mesh."""
+
+    attempt: Attempt  # The fastest that fits, or else the smallest.
+    # The solver's layouts, as planned without stages, places or tiles. None if none were sought.
+    solved: _Pinned | None = None
+
+    def fewest_pins(self, deadline: Deadline) -> Pins:
+        """Its pins without those that propagation makes unnecessary."""
+        if self.solved is None:
+            return self.attempt.pins
+        return self.solved.pinner.prune(self.solved.attempt, deadline).pins
+
+
 class MeshSearch:
     """The search on a mesh without stages or places. `run` may be called once."""
 
-    def __init__(
-        self, resolved: ResolvedSpec, rates: Rates, budget: Budget, deadline: float
-    ) -> None:
+    def __init__(self, resolved: ResolvedSpec, setting: Setting, budget: Budget) -> None:
         self._resolved = resolved
-        self._rates = rates
+        self._setting = setting
         self._budget = budget
-        self._deadline = deadline
-        self._candidates = Candidates(resolved)
-        self._pricer = Pricer(rates)
-        self._timed_workers: list[Solver | Pinner] = []
-
-    @property
-    def timed_out(self) -> bool:
-        return any(worker.timed_out for worker in self._timed_workers)
+        self._pricer = Pricer(setting.topology, setting.deadline.check)
+        self._solvers: list[Solver] = []
 
     def run(self) -> Outcome | None:
         """Returns None if nothing was found in time, or if no layouts agree with the pins."""
-        is_joint = len(self._candidates.axes) <= MAX_JOINT_AXES
-        if not is_joint:
+        resolved = self._resolved
+        if resolved.mesh.devices == 1:
+            return Outcome(
+                self._setting.attempt(resolved.analysis, resolved.spec, {}, self._budget)
+            )
+        try:
+            tried = self._solve_and_pin()
+        except TimeIsUp:
+            return None
+        if any(solver.timed_out for solver in self._solvers):
+            self._setting.deadline.record_hit()
+        best = min(tried, key=lambda pinned: pinned.attempt.rank, default=None)
+        return Outcome(best.attempt, best) if best else None
+
+    def _solve_and_pin(self) -> list[_Pinned]:
+        self._setting.deadline.check()
+        self._candidates = Candidates(self._resolved)
+        if len(self._candidates.axes) > MAX_JOINT_AXES:
             self._assign_all_axes_but_last()
         self._formulate()
         fastest = self._solver.fastest(self._budget, self._solver_deadline())
@@ -69,34 +80,24 @@ class MeshSearch:
             smallest = self._smallest()
             if smallest:
                 tried.append(smallest)
-        if not tried:
-            return None
-        pinner, attempt = min(tried, key=lambda pinned: pinned.attempt.rank)
-
-        ideal_seconds = self._formulation.ideal_seconds
-        bound = ideal_seconds
-        # Axes that are assigned one at a time give no bound on assigning them together.
-        if fastest and is_joint:
-            bound = max(fastest.bound - self._formulation.slack, ideal_seconds)
-        return Outcome(pinner, attempt, unstaged=attempt, bound=bound, ideal_seconds=ideal_seconds)
+        return tried
 
     def _formulate(self) -> None:
         """Builds the Problem and its solver from the current candidates."""
         self._formulation = formulate(self._resolved, self._candidates, self._pricer, self._budget)
         self._solver = Solver(self._formulation.problem, self._formulation.representatives())
-        self._timed_workers.append(self._solver)
+        self._solvers.append(self._solver)
 
     def _solver_deadline(self) -> float:
         """Leaves a quarter of the remaining time for finding the pins."""
-        return self._deadline - (self._deadline - time.monotonic()) / 4
+        return self._setting.deadline.part(3 / 4).at
 
     def _quick_solution(self, budget: Budget) -> Solution | None:
         return self._solver.fastest(budget, self._solver_deadline(), thorough=False)
 
     def _find_pins(self, solution: Solution, budget: Budget) -> _Pinned:
-        pinner = Pinner(self._formulation, solution, self._rates, budget)
-        self._timed_workers.append(pinner)
-        return _Pinned(pinner, pinner.find_pins(self._deadline))
+        pinner = Pinner(self._formulation, solution, self._setting, budget)
+        return _Pinned(pinner, pinner.find_pins())
 
     def _pin_until_it_fits(self, solution: Solution | None) -> list[_Pinned]:
         """Pins a solution, and then ones for tighter limits for as long as the plan is over."""
@@ -134,7 +135,7 @@ class MeshSearch:
             # A limit that nothing meets gives the same pins, whichever limit the user asked for.
             pinning_budget = replace(budget, memory=0)
         pins = self._find_pins(solution, pinning_budget).attempt.pins
-        pinner = Pinner(self._formulation, solution, self._rates, budget)
+        pinner = Pinner(self._formulation, solution, self._setting, budget)
         return _Pinned(pinner, pinner.attempt(pins))
 
     def _assign_all_axes_but_last(self) -> None:

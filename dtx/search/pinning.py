@@ -1,15 +1,16 @@
 """Turns the solver's choices into a few pins that lead the planner to the same shardings."""
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from dtx.ir import HANDLES, Value
-from dtx.planning.cost.timing import Rates
+from dtx.planning.cost.timing import Timer
+from dtx.planning.plan import Plan
 from dtx.planning.resolve.pins import tensor_names
 from dtx.rules import Trait, has
-from dtx.search.attempts import Attempt, PinKey, Pins, try_pins
+from dtx.search.attempts import Attempt, PinKey, Pins, Setting
+from dtx.search.deadline import Deadline
 from dtx.search.ilp.candidates import writable_layout
 from dtx.search.ilp.formulation import Formulation
 from dtx.search.ilp.highs import GAP
@@ -42,35 +43,35 @@ class Pinner:
     """Finds pins that reproduce one Solution, by planning the model with more and more of them."""
 
     def __init__(
-        self, formulation: Formulation, solution: Solution, rates: Rates, budget: Budget
+        self, formulation: Formulation, solution: Solution, setting: Setting, budget: Budget
     ) -> None:
         self._formulation = formulation
         self._resolved = formulation.resolved
         self._solution = solution
         self._choices = solution.choices
-        self._rates = rates
+        self._setting = setting
         self._budget = budget
         weights = self._resolved.analysis.model.weights
         self._weight_names = {weight.handle: weight.name for weight in reversed(weights)}
-        self.timed_out = False
 
     def attempt(self, pins: Pins) -> Attempt:
         resolved = self._resolved
-        return try_pins(resolved.analysis, resolved.spec, pins, self._rates, self._budget)
+        return self._setting.attempt(resolved.analysis, resolved.spec, pins, self._budget)
 
-    def find_pins(self, deadline: float) -> Attempt:
+    def find_pins(self) -> Attempt:
         """Pins inputs, outputs and split matrices, then whatever the planner shards differently."""
         pins = self._input_and_output_pins()
         for handle, key, layout in self._chosen_weight_layouts():
             if layout.axes and is_matrix(handle):
                 pins[key] = layout
+        deadline = self._setting.deadline
         first = self.attempt(pins)
         best = first
         for as_used in (True, False):
             goals = self._tensor_goals(as_used)
             latest = first
             for rounds_left in reversed(range(_ROUNDS)):
-                if self._is_as_good_as_solution(best) or self._is_late(deadline):
+                if self._is_as_good_as_solution(best) or deadline.has_passed():
                     return best
                 corrections = self._corrections(latest, goals, rounds_left)
                 if not corrections:
@@ -78,10 +79,12 @@ class Pinner:
                 latest = self.attempt({**latest.pins, **corrections})
                 if latest.rank < best.rank:
                     best = latest
+        if deadline.has_passed():
+            return best
         without_search = self._attempt_without_search()
         return without_search if without_search.rank < best.rank else best
 
-    def prune(self, attempt: Attempt, deadline: float) -> Attempt:
+    def prune(self, attempt: Attempt, deadline: Deadline) -> Attempt:
         """Removes the pins that propagation makes unnecessary.
 
         It tries to drop a batch of families at once, and halves a batch that cannot be dropped.
@@ -90,7 +93,7 @@ class Pinner:
         pruned = attempt
         max_trials = max(_PRUNING_WORK // max(len(self._resolved.constraints), 500), 2)
         for _ in range(max_trials):
-            if not batches or self._is_late(deadline):
+            if not batches or deadline.has_passed():
                 break
             batch = batches.popleft()
             dropped = {key for family in batch for key in family}
@@ -103,10 +106,6 @@ class Pinner:
                 batches.extend([batch[:middle], batch[middle:]])
         return pruned
 
-    def _is_late(self, deadline: float) -> bool:
-        self.timed_out |= time.monotonic() > deadline
-        return self.timed_out
-
     def _is_as_good_as_solution(self, attempt: Attempt) -> bool:
         """Whether a plan is as fast as the solution, and within the limits or as near to them."""
         solution = self._solution
@@ -114,7 +113,7 @@ class Pinner:
         return (
             _is_excess_expected(attempt.excess.weights, budget.weights, solution.weights)
             and _is_excess_expected(attempt.excess.memory, budget.memory, solution.memory)
-            and attempt.seconds <= solution.seconds * (1 + GAP)
+            and _serial_seconds(attempt.plan) <= solution.seconds * (1 + GAP)
         )
 
     def _attempt_without_search(self) -> Attempt:
@@ -241,6 +240,14 @@ class Pinner:
         for constraint in self._resolved.constraints:
             if not constraint.is_hint:
                 yield from constraint.node.outputs
+
+
+def _serial_seconds(plan: Plan) -> float:
+    """A plan's time as the solver counts it, which is without overlap."""
+    return sum(
+        Timer(plan.topology, signature.cost_model).call_seconds(signature.partitioned.program)
+        for signature in plan.signatures
+    )
 
 
 def _is_excess_expected(excess: int, limit: int | None, solved_bytes: float) -> bool:

@@ -4,22 +4,24 @@ The integer program cannot price stages, since they overlap in time. So the layo
 if one stage's devices ran the entire model, and the result is then planned with the real stages.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
 from dtx import bounds
 from dtx.analysis.analysis import Analysis
-from dtx.planning.cost.timing import Rates
+from dtx.ir import dims
 from dtx.planning.plan import Plan
 from dtx.planning.resolve.pins import tensor_names
 from dtx.planning.resolve.resolved_spec import ResolvedSpec, resolve_spec
-from dtx.search.attempts import Attempt, Excess, PinKey, Pins, try_pins
+from dtx.search.attempts import Attempt, PinKey, Pins, Setting
+from dtx.search.capacities import fullness, total_budget, with_budget
 from dtx.search.ilp.problem import Budget
 from dtx.search.on_mesh import MeshSearch, Outcome
 from dtx.sharding import Layout, Mesh
 from dtx.spec import Spec
 
-# More would shrink the bubble little, and the estimate does not know that small ones are slow.
+# More would shrink the bubble little, and each adds a copy of the graph.
 _MAX_MICRO_BATCHES_PER_STAGE = 4
 _MAX_TRIES = 3
 
@@ -29,7 +31,7 @@ def resolve_unstaged(analysis: Analysis, spec: Spec) -> ResolvedSpec:
     assert spec.mesh is not None
     sizes = {axis: 1 if axis in spec.placing_axes else size for axis, size in spec.mesh.items()}
     unstaged = replace(spec, mesh=Mesh(sizes), stages=None, place=())
-    return resolve_spec(analysis, unstaged, searching=True)
+    return resolve_spec(analysis, with_budget(unstaged, total_budget(spec)), searching=True)
 
 
 def pins_for_stages(pins: Pins, analysis: Analysis) -> Pins:
@@ -53,104 +55,90 @@ def pins_for_stages(pins: Pins, analysis: Analysis) -> Pins:
     return tensor_pins | {key: layout for key, layout in pins.items() if key.section != "outputs"}
 
 
-def least_slowdown(stages: int) -> float:
-    """The least factor by which a pipeline is slower than an even split of all work.
-
-    Even equal stages with free transfers wait while the pipeline fills and drains.
-    """
-    return 1 + (stages - 1) / (_MAX_MICRO_BATCHES_PER_STAGE * stages)
-
-
 class StagedSearch:
-    """Searches the layouts, and the number of micro-batches unless the spec gives that."""
+    """Searches the layouts, and the number of micro-batches unless the spec gives that.
+
+    `budget` is for all stages together.
+    """
 
     def __init__(
-        self, unstaged: ResolvedSpec, spec: Spec, rates: Rates, budget: Budget, deadline: float
+        self, unstaged: ResolvedSpec, spec: Spec, setting: Setting, budget: Budget
     ) -> None:
         self._unstaged = unstaged
         self._spec = spec
-        self._rates = rates
+        self._setting = setting
         self._budget = budget
-        self._deadline = deadline
-        self.timed_out = False
 
     def run(self) -> Outcome | None:
         """Assumes equal stages first, and tightens the limits if the real stages do not fit."""
-        assert self._spec.mesh is not None
-        ways = self._spec.mesh.ways(self._spec.placing_axes)
-        unstaged_budget = self._budget.times(ways)
+        if self._unstaged.mesh.devices == 1:
+            return Outcome(self._plan_with_stages({}))
+        budget = self._budget
         outcomes = []
         for _ in range(_MAX_TRIES):
-            mesh_search = MeshSearch(self._unstaged, self._rates, unstaged_budget, self._deadline)
-            outcome = mesh_search.run()
-            self.timed_out |= mesh_search.timed_out
+            outcome = MeshSearch(self._unstaged, self._setting, budget).run()
             if outcome is None:
                 break
             unstaged = outcome.attempt
-            staged = self._plan_with_stages(unstaged)
-            # The solver does not choose the stage boundaries, so only its relative gap on the
-            # layouts carries over.
-            bound = staged.seconds * min(outcome.bound / (unstaged.seconds or 1), 1)
-            ideal_seconds = outcome.ideal_seconds / ways
-            outcomes.append(
-                replace(outcome, attempt=staged, bound=bound, ideal_seconds=ideal_seconds)
-            )
-            can_split_further = unstaged.fits and self._unstaged.mesh.devices > 1
-            if staged.fits or not can_split_further:
+            staged = self._plan_with_stages(unstaged.pins)
+            outcomes.append(replace(outcome, attempt=staged))
+            if staged.fits or not unstaged.fits:
                 break
-            unstaged_budget = self._tightened(unstaged_budget, unstaged.plan, staged.excess)
+            budget = _tightened(budget, unstaged.plan, staged)
         return min(outcomes, key=lambda outcome: outcome.attempt.rank, default=None)
 
-    def _plan_with_stages(self, unstaged: Attempt) -> Attempt:
+    def _plan_with_stages(self, unstaged_pins: Pins) -> Attempt:
         """Plans the layouts with stages, and the fewest micro-batches that are as good as more."""
         analysis = self._unstaged.analysis
-        pins = pins_for_stages(unstaged.pins, analysis)
-        most, *fewer = self._micro_batch_variants(unstaged.plan)
-        best = try_pins(analysis, most, pins, self._rates, self._budget)
+        pins = pins_for_stages(unstaged_pins, analysis)
+        most, *fewer = self._micro_batch_variants(pins)
+        best = self._setting.attempt(analysis, most, pins)
         for spec in fewer:
-            attempt = try_pins(analysis, spec, pins, self._rates, self._budget)
+            if self._setting.deadline.has_passed():
+                break
+            attempt = self._setting.attempt(analysis, spec, pins)
             if not attempt.is_about_as_good_as(best):
                 break
             best = attempt
         return best
 
-    def _micro_batch_variants(self, unstaged: Plan) -> list[Spec]:
+    def _micro_batch_variants(self, pins: Pins) -> list[Spec]:
         """The spec with each number of micro-batches to try, from the most to the fewest."""
         spec = self._spec
         if spec.stages is None or spec.stages.given_micro_batches or spec.mesh is None:
             return [spec]
-        limit = min(
-            _largest_local_batch(unstaged),
+        count = min(
+            spec.mesh[spec.stages.axis] * _MAX_MICRO_BATCHES_PER_STAGE,
+            self._largest_local_batch(pins),
             bounds.MAX_MICRO_BATCHES,
             bounds.MAX_DEVICES // spec.mesh.devices,
         )
-        stages = spec.mesh[spec.stages.axis]
-        wanted = (1, stages, stages * _MAX_MICRO_BATCHES_PER_STAGE)
-        counts = {min(count, max(limit, 1)) for count in wanted}
+        halved = [max(count, 1) >> times for times in range(max(count, 1).bit_length())]
         return [
-            replace(spec, stages=replace(spec.stages, given_micro_batches=count))
-            for count in sorted(counts, reverse=True)
+            replace(spec, stages=replace(spec.stages, given_micro_batches=each)) for each in halved
         ]
 
-    def _tightened(self, unstaged_budget: Budget, unstaged: Plan, excess: Excess) -> Budget:
-        """Asks for less than the layouts take, in the proportion that the staged plan was over."""
-        weights = unstaged_budget.weights
-        if excess.weights and self._budget.weights:
-            limit = self._budget.weights
-            weights = unstaged.most_weights() * limit // (limit + excess.weights)
-        memory = unstaged_budget.memory
-        if excess.memory and self._budget.memory:
-            limit = self._budget.memory
-            memory = unstaged.most_memory() * limit // (limit + excess.memory)
-        return Budget(weights, memory)
+    def _largest_local_batch(self, pins: Pins) -> int:
+        """The most rows that the first device has of any input, at the sample sizes."""
+        resolved = self._unstaged
+        rows = [1]
+        for function in resolved.functions:
+            for key, value in function.function.inputs.items():
+                if not value.rank:
+                    continue
+                pinned = resolved.pins.get(value)
+                layout = pinned.layout if pinned else pins.get(PinKey("inputs", key))
+                axes = layout.for_shape(dims.static(value.dims)).dims[0].axes if layout else ()
+                size = function.cost_model.size(value.dims[0])
+                rows.append(math.ceil(size / resolved.mesh.ways(axes)))
+        return max(rows)
 
 
-def _largest_local_batch(plan: Plan) -> int:
-    """The most rows that the first device has of any input, at the sample sizes."""
-    rows = []
-    for signature in plan.signatures:
-        cost_model = signature.cost_model
-        for tensor in signature.partitioned.program.args:
-            if tensor.rank:
-                rows.append(cost_model.size(tensor.local_shape(cost_model.mesh, 0)[0]))
-    return max(rows, default=1)
+def _tightened(budget: Budget, unstaged: Plan, staged: Attempt) -> Budget:
+    """Asks for less than the layouts take, in the proportion that the staged plan was over."""
+    weights, memory = budget.weights, budget.memory
+    if staged.excess.weights and weights:
+        weights = int(unstaged.most_weights() / fullness(staged.plan, "max_device_weights"))
+    if staged.excess.memory and memory:
+        memory = int(unstaged.most_memory() / fullness(staged.plan, "max_device_memory"))
+    return Budget(weights, memory)

@@ -5,16 +5,13 @@ are added to finished layouts. Each round multiplies the tiles along one dimensi
 """
 
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from dtx import bounds
-from dtx.planning.cost.timing import Rates
-from dtx.planning.plan import Plan, make_plan
-from dtx.search.attempts import Attempt, excess
-from dtx.search.ilp.problem import Budget
+from dtx.planning.plan import Plan
+from dtx.search.attempts import Attempt, Setting
 from dtx.spec import Tiles
 
 _MAX_FACTOR = 8  # by which one round multiplies the tiles
@@ -34,20 +31,17 @@ _Counts = Mapping[_Dimension, int]
 class TileSearch:
     """Adds tiles to one attempt's layouts."""
 
-    def __init__(self, untiled: Attempt, rates: Rates, budget: Budget, deadline: float) -> None:
-        # Its layouts may have been found under another budget.
-        self._untiled = replace(untiled, excess=excess(untiled.plan, budget))
-        self._rates = rates
-        self._budget = budget
-        self._deadline = deadline
+    def __init__(self, untiled: Attempt, setting: Setting) -> None:
+        # Its layouts may have been found under other limits than those of its spec.
+        self._untiled = Attempt.of(untiled.pins, untiled.plan)
+        self._setting = setting
         self._shapes = _sample_shapes(untiled.plan)
-        self.timed_out = False
 
     def with_tiles(self, tiles: tuple[Tiles, ...]) -> Attempt:
         plan = self._untiled.plan
-        tiled = make_plan(plan.analysis, replace(plan.spec, tiles=tiles))
-        seconds = tiled.seconds(self._rates)
-        return Attempt(self._untiled.pins, tiled, excess(tiled, self._budget), seconds)
+        # The plan's spec has the pins already.
+        tiled = self._setting.attempt(plan.analysis, replace(plan.spec, tiles=tiles), {})
+        return replace(tiled, pins=self._untiled.pins)
 
     def run(self) -> Attempt:
         """The fastest attempt of the first round in which one fits, or else the smallest."""
@@ -74,8 +68,7 @@ class TileSearch:
             more = {**counts, dimension: min(counts.get(dimension, 1) * factor, dimension.size)}
             if more == counts or math.prod(more.values()) > bounds.MAX_TILES:
                 continue
-            if time.monotonic() > self._deadline:
-                self.timed_out = True
+            if self._setting.deadline.has_passed():
                 break
             attempt = self.with_tiles(self._entries(more))
             saves = _activations(attempt.plan) < (1 - _LEAST_GAIN) * _activations(best.plan)
@@ -124,7 +117,7 @@ def _sample_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
 
 
 def _activations(plan: Plan) -> int:
-    return max(int(signature.costs.peak.max()) for signature in plan.signatures)
+    return int(plan.beside_weights().max())
 
 
 def _preference(attempt: Attempt) -> tuple[bool, float]:

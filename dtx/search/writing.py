@@ -22,6 +22,8 @@ from dtx.spec.writing import (
     stages_line,
     tiles_line,
 )
+from dtx.text import Table
+from dtx.typesetting import UNLIMITED, typeset
 
 Entry = TypeVar("Entry", Sizes, Tiles)
 
@@ -30,13 +32,17 @@ _COMMENT_WIDTH = 80
 _BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "GB": 10**9, "MB": 10**6, "KiB": 2**10, "": 1}
 
 
-def header_comment(sentences: Sequence[str]) -> str:
+def header_comment(elements: Sequence[str | Table]) -> str:
     """The comment that opens a spec, with each sentence on a line of its own."""
-    wrapped = (
-        textwrap.fill(sentence, _COMMENT_WIDTH, initial_indent="# ", subsequent_indent="#   ")
-        for sentence in sentences
-    )
-    return "\n".join([_HEADER, *wrapped]) + "\n"
+    lines = [_HEADER]
+    for element in elements:
+        if isinstance(element, Table):
+            lines += (f"#   {line.text}".rstrip() for line in typeset([element], UNLIMITED))
+        else:
+            lines += textwrap.wrap(
+                element, _COMMENT_WIDTH, initial_indent="# ", subsequent_indent="#   "
+            )
+    return "\n".join(lines) + "\n"
 
 
 def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True) -> str:
@@ -47,6 +53,7 @@ def spec_text(spec: Spec, pins: Pins, analysis: Analysis, use_globs: bool = True
         "samples": [sizes_line(sample) for sample in spec.samples],
         "tiles": [tiles_line(entry) for entry in _by_own_keys(spec.tiles, spec, analysis)],
         "assume": [amount_line(entry.key, entry.value) for entry in spec.assume],
+        "assume_at_most": [amount_line(entry.key, entry.value) for entry in spec.assume_at_most],
         **_pin_sections(spec, pins, analysis, use_globs),
         "place": [f"{place_line(placement)}  # given" for placement in spec.place],
         "limits": _limit_entries(spec),
@@ -103,8 +110,11 @@ def _limit_entries(spec: Spec) -> list[str]:
     return entries
 
 
-def _limit_text(name: str, value: int) -> str:
+def _limit_text(name: str, value: int | tuple[int, ...]) -> str:
     """A limit's exact value. Bytes take the first unit that divides them."""
+    if isinstance(value, tuple):
+        sizes = [_limit_text(name, size) for size in value]
+        return sizes[0] if len(sizes) == 1 else f"[{', '.join(sizes)}]"
     is_bytes = not name.startswith("allow_") and name not in ("max_collectives", "max_device_flops")
     if not is_bytes or not value:
         return json.dumps(value)

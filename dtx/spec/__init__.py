@@ -5,9 +5,11 @@ This package reads, matches and writes specs. It knows nothing about graphs.
 
 from dtx.spec.matching import match
 from dtx.spec.model import (
+    CAPACITIES,
     Amount,
     Assumption,
     BranchCounts,
+    Capacity,
     InputSizes,
     Limit,
     Limits,
@@ -23,10 +25,12 @@ from dtx.spec.staging import STAGE_AXIS, StageFlags
 from dtx.spec.values import parse_size
 
 __all__ = [
+    "CAPACITIES",
     "STAGE_AXIS",
     "Amount",
     "Assumption",
     "BranchCounts",
+    "Capacity",
     "InputSizes",
     "Limit",
     "Limits",

@@ -11,8 +11,12 @@ from typing import Generic, TypeAlias, TypeVar
 
 from dtx.errors import Fault
 from dtx.sharding import Layout, Mesh
+from dtx.text import counted
 
 T = TypeVar("T")
+
+# The limits on what one device holds. Each has one size, or one for each pipeline stage.
+CAPACITIES = ("max_device_weights", "max_device_memory")
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,10 @@ class Limit(Generic[T]):
     """The value of one limit, and the line that sets it."""
 
     value: T
-    line: int
+    line: int | None
+
+
+Capacity: TypeAlias = Limit[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -107,13 +114,18 @@ class Limits:
     """The limits that `dtx check` enforces. Sizes are in bytes."""
 
     max_communication: Limit[int] | None = None
-    max_device_weights: Limit[int] | None = None
-    max_device_memory: Limit[int] | None = None
+    max_device_weights: Capacity | None = None
+    max_device_memory: Capacity | None = None
     max_replicated_variable: Limit[int] | None = None
     max_collectives: Limit[int] | None = None
     max_device_flops: Limit[int] | None = None
     allow_fallbacks: Limit[bool] | None = None
     allow_guesses: Limit[bool] | None = None
+
+    @property
+    def capacities(self) -> dict[str, Capacity]:
+        """Those of `CAPACITIES` that are set."""
+        return {name: getattr(self, name) for name in CAPACITIES if getattr(self, name)}
 
 
 @dataclass(frozen=True)
@@ -133,6 +145,7 @@ class Spec:
     shapes: tuple[Sizes, ...] = ()
     samples: tuple[Sizes, ...] = ()
     assume: tuple[Assumption, ...] = ()
+    assume_at_most: tuple[Assumption, ...] = ()  # These override `assume` for the peak of memory.
     inputs: tuple[Pin, ...] = ()
     variables: tuple[Pin, ...] = ()
     tensors: tuple[Pin, ...] = ()
@@ -163,6 +176,26 @@ class Spec:
         for entry in self.place:
             axes.extend(axis for axis, _ in entry.indices)
         return list(dict.fromkeys(axes))
+
+    def by_device(self, capacity: Capacity) -> list[int]:
+        """The bytes that a limit allows each device of the mesh."""
+        assert self.mesh is not None
+        stage_axes = (self.stages.axis,) if self.stages and len(capacity.value) > 1 else ()
+        stages = (self.mesh.index(device, stage_axes) for device in range(self.mesh.devices))
+        return [capacity.value[stage] for stage in stages]
+
+    def capacity_faults(self) -> list[Fault]:
+        """A fault for each limit that has several sizes, and not one for each stage."""
+        stages = self.mesh.get(self.stages.axis, 1) if self.mesh and self.stages else 1
+        return [
+            self.fault(
+                limit.line,
+                f"{name} has {len(limit.value)} sizes, for {counted(stages, 'stage')}. "
+                f"Give one size, or --stages {len(limit.value)}.",
+            )
+            for name, limit in self.limits.capacities.items()
+            if len(limit.value) not in (1, stages)
+        ]
 
     def location(self, line: int | None) -> str:
         """Return how a message refers to an entry's line, as in "spec.yaml:7"."""

@@ -1,14 +1,13 @@
 """Reads a spec from a file, text or a mapping, and applies the flags that override it."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dtx import bounds
-from dtx.errors import Fault, InputError, SpecError, nearest
+from dtx.errors import Fault, InputError, SpecError, suggestion
 from dtx.sharding import Layout, Mesh
 from dtx.spec import tree
 from dtx.spec.model import (
@@ -33,13 +32,10 @@ SizesArgument = Sequence[str] | Mapping[str, Any]
 # Reports refer to the lines of these sections' entries, so `Spec.quotes` keeps their text.
 _QUOTED_SECTIONS = ("assume", "inputs", "variables", "tensors", "outputs", "place")
 # The sections that consist of `name: value` entries.
-_ENTRY_SECTIONS = ("shapes", "samples", "tiles", *_QUOTED_SECTIONS, "limits")
+_ENTRY_SECTIONS = ("shapes", "samples", "tiles", *_QUOTED_SECTIONS, "assume_at_most", "limits")
 _SECTIONS = ("mesh", "stages", *_ENTRY_SECTIONS)
 _LIMITS = tuple(field.name for field in fields(Limits))
 _NO_STAGE_FLAGS = StageFlags()
-_TOO_LARGE = (
-    f"a spec may be at most {bounds.MAX_SPEC_BYTES:,} bytes long. Use globs for repeated layers."
-)
 
 
 def read_spec(
@@ -59,7 +55,8 @@ def read_spec(
     if source is None or isinstance(source, Mapping):
         root = tree.from_python(source)
         return _Parser(path=None).parse(root, mesh, shapes, samples, staging, tiles)
-    return parse_spec(_read_text(source), str(source), mesh, shapes, samples, staging, tiles)
+    text = tree.read_text(source, "spec")
+    return parse_spec(text, str(source), mesh, shapes, samples, staging, tiles)
 
 
 def parse_spec(
@@ -73,27 +70,10 @@ def parse_spec(
 ) -> Spec:
     """Parse a spec from YAML text, which messages call `name`. See `read_spec` for the rest."""
     if len(text) > bounds.MAX_SPEC_BYTES:
-        raise tree.refusal(name, _TOO_LARGE)
+        raise tree.too_large(name, "spec")
     parser = _Parser(Path(name), text)
     root = tree.from_yaml(text, name, parser.add_fault)
     return parser.parse(root, mesh, shapes, samples, staging, tiles)
-
-
-def _read_text(path: str | Path) -> str:
-    """Read a file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(bounds.MAX_SPEC_BYTES + 1)
-    except OSError as error:
-        raise SpecError([Fault(f"cannot read the spec {path}: {error.strerror}")]) from error
-    if len(data) > bounds.MAX_SPEC_BYTES:
-        raise tree.refusal(path, _TOO_LARGE)
-    try:
-        # JSON and YAML 1.2 tell these encodings apart by the same rule. PyYAML's own decoding would
-        # refuse UTF-32, and UTF-16 without a byte order mark.
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise tree.refusal(path, "not UTF-8 or UTF-16 text. Save the spec as UTF-8.") from error
 
 
 class _Parser:
@@ -147,6 +127,7 @@ class _Parser:
             samples=self._sizes(entries["samples"], sample_flags),
             tiles=self._tiles(entries["tiles"], tile_flags),
             assume=self._assumptions(entries["assume"]),
+            assume_at_most=self._assumptions(entries["assume_at_most"]),
             inputs=self._pins(entries["inputs"], mesh),
             variables=self._pins(entries["variables"], mesh),
             tensors=self._pins(entries["tensors"], mesh),
@@ -179,7 +160,7 @@ class _Parser:
         sections: dict[str, YamlNode] = root.value or {}
         for key, node in sections.items():
             if key not in (*_SECTIONS, "$schema"):
-                self.add_fault(node.line, f"unknown section {key!r}.{_suggest(key, _SECTIONS)}")
+                self.add_fault(node.line, f"unknown section {key!r}.{suggestion(key, _SECTIONS)}")
         return sections
 
     def _entries(self, section: str, node: YamlNode | None) -> dict[str, YamlNode]:
@@ -301,7 +282,7 @@ class _Parser:
         limits: dict[str, Limit[Any]] = {}
         for key, node in entries.items():
             if key not in _LIMITS:
-                self.add_fault(node.line, f"unknown limit {key!r}.{_suggest(key, _LIMITS)}")
+                self.add_fault(node.line, f"unknown limit {key!r}.{suggestion(key, _LIMITS)}")
             elif node.value is None:
                 self.add_fault(
                     node.line, f"the limit {key} has no value. Give one, or remove the line."
@@ -310,8 +291,3 @@ class _Parser:
                 with self._collecting_faults(node.line, key):
                     limits[key] = Limit(parse_limit(key, node.plain()), node.line)
         return Limits(**limits)
-
-
-def _suggest(key: str, known: Sequence[str]) -> str:
-    """Return a sentence with the known key nearest to a misspelt one, or else with all of them."""
-    return nearest(key[:100].lower(), known, 1) or f" Choose from: {', '.join(known)}."

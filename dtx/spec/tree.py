@@ -5,6 +5,7 @@ before anything large is built. And only nulls and integers get a type, so that 
 `y`, `no` or `on` stay strings.
 """
 
+import json
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -31,7 +32,7 @@ _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,24}(\.0)?")
 _BARE_QUESTION_MARK = re.compile(r"([\[,] *)\?(?= *[,\]])")
 # Quotes are truncated because an entire spec may be one line of JSON.
 _LONGEST_QUOTE = 400
-_TOO_DEEP = f"the spec is nested more than {bounds.MAX_SPEC_DEPTH} levels deep"
+_TOO_DEEP = f"values are nested more than {bounds.MAX_SPEC_DEPTH} levels deep"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,28 @@ class YamlNode:
 def refusal(file: str | Path, cause: str, line: int | None = None) -> SpecError:
     """The error for a fault after which a file cannot be read any further."""
     return SpecError([Fault.in_file(file, line, cause)])
+
+
+def too_large(file: str | Path, noun: str) -> SpecError:
+    advice = " Use globs for repeated layers." if noun == "spec" else ""
+    return refusal(file, f"a {noun} may be at most {bounds.MAX_SPEC_BYTES:,} bytes long.{advice}")
+
+
+def read_text(path: str | Path, noun: str) -> str:
+    """Read a file in UTF-8, UTF-16 or UTF-32. Messages call it a `noun`."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(bounds.MAX_SPEC_BYTES + 1)
+    except OSError as error:
+        raise SpecError([Fault(f"cannot read the {noun} {path}: {error.strerror}")]) from error
+    if len(data) > bounds.MAX_SPEC_BYTES:
+        raise too_large(path, noun)
+    try:
+        # JSON and YAML 1.2 tell these encodings apart by the same rule. PyYAML's own decoding would
+        # refuse UTF-32, and UTF-16 without a byte order mark.
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise refusal(path, f"not UTF-8 or UTF-16 text. Save the {noun} as UTF-8.") from error
 
 
 def from_python(value: Any, depth: int = 0) -> YamlNode:
@@ -243,8 +266,7 @@ class _TreeBuilder:
         if self._value_count > bounds.MAX_SPEC_VALUES:
             self._refuse(
                 line,
-                f"the spec holds more than {bounds.MAX_SPEC_VALUES:,} values "
-                "once aliases are expanded",
+                f"there are more than {bounds.MAX_SPEC_VALUES:,} values once aliases are expanded",
             )
 
     def _refuse(self, line: int, cause: str) -> NoReturn:

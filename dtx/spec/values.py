@@ -11,7 +11,7 @@ from typing import Any
 
 from dtx import bounds
 from dtx.errors import InputError
-from dtx.spec.model import Amount, BranchCounts
+from dtx.spec.model import CAPACITIES, Amount, BranchCounts
 
 _UNKNOWN_WORDS = ("?", "null", "none", "~")
 # In an input's shape, -1 also marks a dynamic size. Under `assume`, it is an ordinary number.
@@ -31,8 +31,9 @@ _FLOPS_PER_UNIT = {
         for unit in ("flop", "flops")
     },
 }
+_NANOSECONDS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 1000, "µs": 1000, "μs": 1000, "ns": 1}
 _QUANTITY = re.compile(
-    r"(?P<number>[0-9]{1,24}(?:\.[0-9]{1,24})?(?:e\+?[0-9]{1,2})?) *(?P<unit>[a-z]*)"
+    r"(?P<number>[0-9]{1,24}(?:\.[0-9]{1,24})?(?:e\+?[0-9]{1,2})?) *(?P<unit>[a-zµμ]*)"
 )
 _COUNT = re.compile(r"[0-9]{1,18}")
 _NUMBER = re.compile(r"-?[0-9]{1,19}(\.[0-9]{1,18})?")
@@ -42,6 +43,40 @@ def parse_size(text: str | int) -> int:
     """Parse a number of bytes, with or without a unit: 4096, 64MiB or 1.5 GB."""
     expected = "a size: write a number of bytes, or add a unit, as in 64MiB or 2GB"
     return _parse_quantity(text, _BYTES_PER_UNIT, expected)
+
+
+def parse_sizes(value: Any) -> tuple[int, ...]:
+    """Parse one size or several, from a list or from text such as "16GiB,8GiB"."""
+    items = value if isinstance(value, list) else str(value).split(",")
+    # Without units, the commas of 1,000,000 would be taken for those between sizes.
+    has_bare_number = isinstance(value, str) and any(item.strip().isdigit() for item in items)
+    if not items or (len(items) > 1 and has_bare_number):
+        raise InputError(f"{value!r} is not a size, or sizes with units, as in 16GiB,8GiB")
+    return tuple(map(parse_size, items))
+
+
+def parse_bandwidth(value: Any) -> float:
+    """Parse bytes in a second, as in 10GB or 10 GB/s."""
+    return _parse_rate(value, _BYTES_PER_UNIT, "a bandwidth: write it as in 10 GB/s")
+
+
+def parse_flop_rate(value: Any) -> float:
+    """Parse operations in a second, as in 1e11 or 100 GFLOP/s."""
+    return _parse_rate(value, _FLOPS_PER_UNIT, "a rate: write it as in 100 GFLOP/s")
+
+
+def _parse_rate(value: Any, scales: Mapping[str, int], expected: str) -> float:
+    rate = _parse_quantity(str(value).strip().removesuffix("/s"), scales, expected)
+    if rate == 0:
+        raise InputError(f"{value!r} is too low: a rate must be at least 1")
+    return float(rate)
+
+
+def parse_duration(value: Any) -> float:
+    """Parse a time with its unit into seconds."""
+    if value == 0:
+        return 0.0
+    return _parse_quantity(value, _NANOSECONDS_PER_UNIT, "a time: write it as in 5 us") / 1e9
 
 
 def _parse_quantity(text: str | int, scales: Mapping[str, int], expected: str) -> int:
@@ -101,8 +136,10 @@ def parse_amount(value: Any) -> Amount:
     return number
 
 
-def parse_limit(key: str, value: Any) -> int | bool:
+def parse_limit(key: str, value: Any) -> int | bool | tuple[int, ...]:
     """Parse the value of the limit called `key`: a boolean, a count, FLOPs or bytes."""
+    if key in CAPACITIES:
+        return parse_sizes(value)
     if key.startswith("allow_"):
         return _parse_boolean(value)
     if key == "max_collectives":

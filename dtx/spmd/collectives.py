@@ -55,10 +55,17 @@ class AllReduce(Collective):
 
     # If set, it is a reduce-scatter and an all-gather. Otherwise the leader reduces everything.
     uses_reduce_scatter: bool = False
+    # If set, each group has two devices, which swap their partial results and both reduce them.
+    swaps: bool = False
 
     @property
     def axes(self) -> Axes:
         return finished_axes(self)
+
+    def could_swap(self, mesh: Mesh) -> bool:
+        """Partial results of a wider type would make a swap move more than a sum and its return."""
+        keeps_type = self.inputs[0].block_dtype == self.outputs[0].block_dtype
+        return mesh.ways(self.axes) == 2 and keeps_type and not self.uses_reduce_scatter
 
     def _sent_in_groups(self, cost_model: CostModel) -> PerDevice:
         if not self.uses_reduce_scatter:

@@ -6,19 +6,22 @@ replicated if splitting it costs far more, for each byte that it saves, than spl
 average.
 """
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from dtx.analysis.analysis import Analysis
 from dtx.ir import DType, Function, Node, Value, Weight, dims, traversal
-from dtx.planning.cost.timing import Rates
+from dtx.machine import ROUND_FIGURES
+from dtx.planning.cost.op_kinds import CACHE_LINE_BYTES
 from dtx.planning.plan import make_plan
 from dtx.planning.resolve.default_split import DefaultSplit
 from dtx.planning.resolve.resolved_spec import ResolvedSpec, resolve_spec
+from dtx.planning.topology import ONE_PROCESS, Topology
 from dtx.report.inefficiencies import LARGE_WEIGHT
 from dtx.rules import Trait, has
 from dtx.rules.traits import original
@@ -43,7 +46,15 @@ _PENALTY_FACTORS = (2, 3, 5, 8, 16, 32)
 _MAX_UNSAVED_SHARE = 0.05
 # An all-reduce moves twice as much as an all-gather, so this factor makes the gather dearer.
 _GATHER_FACTOR = 2.5
-_FREE_ARITHMETIC = Rates(flops=1e30)
+# On this machine only transfers take time.
+_ONLY_TRANSFERS = Topology(
+    machine=replace(
+        ROUND_FIGURES.with_overrides(flops=1e30, latency=2.5e-6),
+        memory_bandwidth=math.inf,
+        op_floor=0,
+        compiled_call_floor=0,
+    )
+)
 
 
 def split_inputs(analysis: Analysis, given: Spec, axis: str) -> dict[str, int]:
@@ -94,6 +105,7 @@ def split_matrices(analysis: Analysis, given: Spec, axis: str, size: int) -> dic
     resolved = _resolve_at_large_batch(analysis, spec)
     pricer = _TensorParallelPricer(resolved, matrices)
     formulation = formulate(resolved, Candidates(resolved), pricer, Budget())
+    formulation.problem.seconds += _against_narrow_lookups(formulation)
     choices = _trade_traffic_for_memory(formulation, _size_terms(formulation, matrices))
     if choices is None:
         return {}
@@ -122,7 +134,7 @@ def split_tables(analysis: Analysis, given: Spec, inputs: Iterable[Pin]) -> dict
     )
     spec = replace(given, inputs=tuple(inputs), variables=other_weights)
     resolved = _resolve_at_large_batch(analysis, spec)
-    pricer = _StationaryWeightsPricer(Rates(), tables)
+    pricer = _StationaryWeightsPricer(ONE_PROCESS, tables)
     formulation = formulate(resolved, Candidates(resolved), pricer, Budget())
 
     prohibitions = []
@@ -135,6 +147,23 @@ def split_tables(analysis: Analysis, given: Spec, inputs: Iterable[Pin]) -> dict
     solver = Solver(problem, formulation.representatives())
     solution = solver.fastest(Budget(), time.monotonic() + TIME_LIMIT)
     return _split_layouts(formulation, tables, solution.choices) if solution else {}
+
+
+def _against_narrow_lookups(formulation: Formulation) -> Iterator[Term]:
+    """Rules out cutting a table's rows below a cache line, where only transfers have a price."""
+    resolved = formulation.resolved
+    cost_model = resolved.functions[0].cost_model
+    looked_up = _looked_up_handles(resolved.analysis.model.nodes)
+    for weight in resolved.analysis.model.weights:
+        if weight.handle not in looked_up:
+            continue
+        held = formulation.options_of(weight.handle)
+        ruled_out = []
+        for sharding in held.shardings:
+            row = Sharding(sharding.dims[1:])
+            elements = int(cost_model.local_elements(weight.handle.dims[1:], row).max())
+            ruled_out.append(bool(row.axes) and elements * weight.dtype.size < CACHE_LINE_BYTES)
+        yield Term((held.decision,), np.where(ruled_out, np.inf, 0.0))
 
 
 def _replicating_pins(keys: Iterable[str]) -> tuple[Pin, ...]:
@@ -239,8 +268,8 @@ def _saved_bytes(sizes: Iterable[Term], choices: Choices) -> float:
 class _StationaryWeightsPricer(Pricer):
     """Rules out moving some weights, since one that is gathered in every call saves no memory."""
 
-    def __init__(self, rates: Rates, weights: Iterable[Weight]) -> None:
-        super().__init__(rates)
+    def __init__(self, topology: Topology, weights: Iterable[Weight]) -> None:
+        super().__init__(topology)
         self._handles = {weight.handle for weight in weights}
 
     def _is_stationary(self, value: Value) -> bool:
@@ -267,7 +296,7 @@ class _TensorParallelPricer(_StationaryWeightsPricer):
     """
 
     def __init__(self, resolved: ResolvedSpec, matrices: Iterable[Weight]) -> None:
-        super().__init__(_FREE_ARITHMETIC, matrices)
+        super().__init__(_ONLY_TRANSFERS, matrices)
         products = {
             constraint.node
             for constraint in resolved.constraints
@@ -305,5 +334,8 @@ class _TensorParallelPricer(_StationaryWeightsPricer):
             is_sliced = [source.is_replicated and not source.pending for source in sources]
             seconds[is_sliced] = gathers.T
         has_no_reduction = [not source.pending for source in sources]
+        # An all-reduce also has two hops, where a gather has one.
+        moves_data = seconds[has_no_reduction] > 0
+        seconds[has_no_reduction] += moves_data * _ONLY_TRANSFERS.machine.within_process.latency
         seconds[has_no_reduction] *= _GATHER_FACTOR
         return seconds

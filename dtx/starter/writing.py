@@ -141,6 +141,11 @@ class _LayoutWriter:
             yield "# As in one real call. They count for costs, and never change a result."
             yield "assume:"
             yield from (f"  {amount_line(entry.key, entry.value)}" for entry in given.assume)
+        if given.assume_at_most:
+            yield ""
+            yield "# Those are means. These largest values decide the peak of memory."
+            yield "assume_at_most:"
+            yield from (f"  {amount_line(each.key, each.value)}" for each in given.assume_at_most)
         yield ""
         for sentence in self._input_comments():
             yield from _comment(sentence)

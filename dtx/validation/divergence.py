@@ -10,6 +10,7 @@ import functools
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from dtx.lowering.outlining.outliner import CALLS
 from dtx.output.folder import NamedSignature, OutputFolder
 from dtx.output.writing import fill_folder, fitting_plan
 from dtx.planning.request import Request
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.rules import Trait, has
 from dtx.runtime.arrays import Arrays
 from dtx.runtime.expanded import linked_recipe, open_expanded
@@ -92,7 +93,7 @@ def _expand_for_one_device(
     # Compiling hides tensors, but from one seed XLA gives other numbers than TensorFlow does.
     needs_xla = any(has(tensor.op, Trait.DRAWS_FROM_SEED) for tensor in signature.tensors.values())
     topology = Topology(compile="auto" if needs_xla else "off")
-    fill_folder(fitting_plan(request, topology), out)
+    fill_folder(fitting_plan(replace(request, topology=topology)), out)
     return OutputFolder(out)
 
 

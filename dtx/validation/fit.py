@@ -14,7 +14,7 @@ from dtx.validation.inputs.warmup import WARMUP
 from dtx.validation.job import Job
 
 _TENSORFLOW_BYTES = 250 << 20  # what importing it allocates, beside the pages of its libraries
-_SURE_SHARE = 0.5  # of the estimated activations, since TensorFlow fuses ops and reuses buffers
+_SURE_SHARE = 0.4  # of the estimated activations, which err high
 
 
 class Need(NamedTuple):

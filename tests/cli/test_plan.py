@@ -32,7 +32,7 @@ def test_the_spec_is_printed_or_written(model, tmp_path, capsys):
         status, out, _ = dtx(capsys, "plan", model, *LIMITED, "-o", path)
         assert (
             status == 0
-            and "would save at most 0.1%" in out
+            and "yes, chosen" in out
             and path.read_text().rpartition("# dtx replaces")[0] == printed
         )
     assert dtx(capsys, "check", model, "--spec", path)[0] == 0
@@ -42,8 +42,7 @@ def test_rates_are_options(model, capsys):
     rates = ("--flops", "1e9", "--bandwidth", "2GB", "--bandwidth", "b=50GB/s", "--latency", "7")
     status, out, err = dtx(capsys, "plan", model, "--mesh", "a=1,b=2", *rates)
     assert (
-        status == 0
-        and "Rates: 1.0 GFLOP/s; 2 GB/s along a, 50 GB/s along b; 7 us a collective." in out
+        status == 0 and "Rates: 1.0 GFLOP/s; 500 GB/s of memory; 50 GB/s and 7 us along b." in out
     )
     assert "assumed sizes x=8,16" in err
 
@@ -89,7 +88,12 @@ def test_nothing_is_written_if_nothing_fits(model, tmp_path, capsys):
         ("plan --mesh a=2 --latency -1", "0 or more"),
         ("plan --mesh a=2 --time-limit 0", "above 0"),
         ("plan --devices 99999999999", "the limit is"),
-        ("expand --mesh a=2 --flops 1e9", "Add --auto"),
+        ("expand --mesh a=2 --time-limit 5", "Add --auto"),
+        ("expand --mesh a=2 --bandwidth b=1GB", "names the axis 'b'"),
+        ("plan --max-device-memory 1,000,000", "sizes with units"),
+        ("plan --stages 3 --max-device-weights 1MiB,2MiB", "has 2 sizes, for 3 stages"),
+        ("plan --mesh a=2 --max-device-weights 1MiB,2MiB", "--stages 2"),
+        ("plan --mesh a=2 --machine absent.yaml", "cannot read the machine file absent.yaml"),
     ],
 )
 def test_bad_options(model, capsys, words, cause):

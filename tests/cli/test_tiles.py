@@ -41,8 +41,9 @@ def test_a_large_input_is_validated_at_a_smaller_size(model, tmp_path, capsys):
     signature = report_of(out)["signatures"]["serving_default"]
     (loop,) = signature["tiling"]["loops"]
     assert loop["reads"]["image"]["margins"] == [0, 2, 0, 0]
+    # Two eighths are a tile and its padded copy, and the rest is the input and the output.
     assert signature["device_activation_bytes"][0] < (
-        0.25 * signature["tiling"]["untiled_activation_bytes"]
+        0.35 * signature["tiling"]["untiled_activation_bytes"]
     )
     assert signature["device_flops"][0] > signature["tiling"]["untiled_flops"]
     image = normal(2, 5, 3, 1)

@@ -17,7 +17,7 @@ from dtx.planning.cost import costs
 from dtx.planning.plan import make_plan
 from dtx.planning.resolve.pins import tensor_names
 from dtx.planning.resolve.table_pins import why_not_split
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.report.building import build_report
 from dtx.report.render.view import view
 from dtx.sharding import CostModel, Layout

@@ -6,7 +6,7 @@ A long run is `python -m tests.fuzz COUNT SEED --networks`.
 import numpy as np
 import tensorflow as tf
 
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.spmd import Primitive
 from tests.support.harness import (
     CAN_PLAN_FOR_GPUS,

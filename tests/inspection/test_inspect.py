@@ -8,13 +8,13 @@ import pytest
 import tensorflow as tf
 
 import dtx as package
-from benchmarks.memory_estimate import traced_peaks
 from dtx.inspection.explanation import explain
 from dtx.inspection.explanation_text import explanation_lines
 from dtx.planning.request import Request
 from dtx.report.building import build_report
 from dtx.rules.declaration import RULES
 from tests.support import dtx, export, normal
+from tests.support.allocations import traced_peaks
 from tests.support.reports import COLUMNS, FIXTURE, SPEC, line_of, spec_file, transformer
 
 PLANNED = ("--spec", FIXTURE / "spec.yaml")
@@ -94,11 +94,12 @@ def test_costs_group_the_devices_that_are_alike(out, capsys):
     assert cells(text, "0, 4")[-1] == "480.0 KiB" and cells(text, "1-3, 5-7")[-1] == "160.0 KiB"
 
 
-def test_the_memory_estimate_is_near_a_traced_run(out):
+def test_the_memory_estimate_is_above_a_traced_run(out):
+    """The trace is of shared memory and of one op at a time, so it has nothing in transit."""
     estimate = json.loads((out / "report.json").read_text())["signatures"]["serving_default"][
         "device_activation_bytes"
     ]
-    assert 0.5 < max(estimate) / max(traced_peaks(out, "serving_default")) < 1.5
+    assert 1 <= max(estimate) / max(traced_peaks(out, "serving_default")) < 2.5
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from dtx.emit import Emitter
 from dtx.lowering.linking import link
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from tests.support.harness import CAN_PLAN_FOR_GPUS, Bench, F, N
 
 pytestmark = pytest.mark.skipif(

@@ -10,7 +10,7 @@ from tensorflow.python.framework import kernels
 import dtx
 from dtx.lowering.linking import link
 from dtx.output.folder import OutputFolder
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.runtime import expanded
 from dtx.runtime.cluster import Task
 from dtx.tf import protos
@@ -182,3 +182,29 @@ def test_on_a_cluster_of_gpus_each_worker_restores_its_own_blocks(tmp_path, monk
     with expanded.open_expanded(folder, recipe := expanded.linked_recipe(folder, False), cluster):
         readers = [node.device for node in recipe.graph.node if node.op == "RestoreV2"]
     assert readers == [f"{tasks[device // 2].device}/device:CPU:0" for device in range(4)]
+
+
+def test_grappler_leaves_the_guards_of_a_later_stage_on_its_device(tmp_path):
+    """The ops of a micro-batch are each in a Case, which gets its weights from another call."""
+
+    def convolutions(x, *filters):
+        for each in filters:
+            scale = each[0, 0, 0]
+            y = tf.nn.conv2d(x, each, 1, "SAME")
+            x += tf.compat.v1.nn.fused_batch_norm(y, *[scale] * 4, is_training=False)[0]
+        return x
+
+    filters = {f"k{at}": normal(3, 3, 24, 24, seed=at) for at in range(24)}
+    model = export(tmp_path / "m", convolutions, {"x": [None, None, None, 24]}, filters)
+    dtx.expand(model, tmp_path / "out", stages=2, micro_batches=4, processes=2, validate=False)
+
+    v1 = tf.compat.v1
+    config, metadata = v1.ConfigProto(device_count={"CPU": 2}), v1.RunMetadata()
+    with v1.Session(graph=tf.Graph(), config=config) as session:
+        loaded = v1.saved_model.load(session, ["serve"], str(tmp_path / "out"))
+        signature = loaded.signature_def["serving_default"]
+        feed = {signature.inputs["x"].name: normal(4, 5, 5, 24)}
+        options = v1.RunOptions(output_partition_graphs=True)
+        session.run(signature.outputs["out0"].name, feed, options, metadata)
+    ops = [node.op for graph in metadata.partition_graphs for node in graph.node]
+    assert 0 < ops.count("_Recv") < 20

@@ -53,6 +53,7 @@ def test_one_run_replaces_every_guess(tmp_path, capsys):
         "while/Where": [2, 1],
         "turns": 5,
     }
+    assert seen["assume_at_most"] == {"while/boolean_mask/Where": [4, 1], "while/Where": [5, 1]}
     stated = strict + yaml.safe_dump({section: seen[section] for section in ("samples", "assume")})
     status, said, _ = dtx(capsys, "check", model, "--spec", spec_file(tmp_path, stated))
     assert status == 0 and "~" not in said
@@ -130,3 +131,32 @@ def test_inputs_that_do_not_serve_print_no_spec(at, fault, tmp_path, capsys):
         capsys, "init", model, "--mesh", "data=2", "--inputs", inputs_file(tmp_path, x=X, at=at)
     )
     assert (status, said) == (2, "") and fault in error
+
+
+def test_memory_goes_by_the_longest_entry_of_a_loop(tmp_path, capsys):
+    def triangle(x, lengths):
+        def grow(at, total):
+            def is_short(rows):
+                return tf.reduce_sum(rows[:, 0] * 0 + 1) < tf.cast(lengths[at], tf.float32)
+
+            def longer(rows):
+                return [tf.concat([rows, x], 0)]
+
+            shapes = [tf.TensorShape([None, 1000])]
+            (rows,) = tf.while_loop(is_short, longer, [x], shape_invariants=shapes, name="inner")
+            return at + 1, total + tf.reduce_sum(rows)
+
+        return tf.while_loop(lambda at, _: at < 4, grow, (0, 0.0))[1]
+
+    model = export(tmp_path / "m", triangle, {"x": [1, 1000], "lengths": ([4], tf.int32)})
+    file = inputs_file(tmp_path, x=normal(1, 1000), lengths=np.int32([1, 1, 41, 1]))
+    seen = yaml.safe_load(dtx(capsys, "init", model, "--mesh", "d=1", "--inputs", file)[1])
+    assert (seen["assume"], seen["assume_at_most"]) == ({"while/inner": 10}, {"while/inner": 40})
+
+    def costs(*sections):
+        spec = {"mesh": {"d": 1}} | {section: seen[section] for section in sections}
+        return package.analyze(model, spec=spec)["signatures"]["serving_default"]
+
+    by_mean, by_largest = costs("assume"), costs("assume", "assume_at_most")
+    assert by_mean["peak_device_bytes"] < 41 * 4000 < by_largest["peak_device_bytes"]
+    assert by_mean["device_flops"] == by_largest["device_flops"]

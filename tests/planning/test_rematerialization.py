@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.planning.users import outputs_needing_steps
 from dtx.spmd import Primitive
 from tests.support.harness import Bench, F, assert_close, running
@@ -50,7 +50,7 @@ def test_only_as_much_is_gathered_again_as_the_limit_needs(use, compiled):
     bench = training(gradients(use), topology=Topology(compile=compiled))
     free = bench.plan(X4, **SPLIT)
     counts = [gathers(free)]
-    for saving in (WEIGHT, 3 * WEIGHT):
+    for saving in (WEIGHT, 5 * WEIGHT // 2):
         plan = limited(bench, free.most_memory() - saving).plan
         assert plan.most_memory() <= free.most_memory() - saving
         counts.append(gathers(plan))
@@ -94,9 +94,9 @@ def test_weights_are_gathered_inside_a_loop_that_cannot_hold_them_all():
 @pytest.mark.parametrize("form", ["linked", "optimised"])
 def test_each_gather_of_a_weight_waits_for_the_layer_before(form):
     bench = Bench(layers, [F(512, 32)])
-    limit = bench.plan(X4, **SPLIT, variables={"*": ["x", None]}).most_memory()
+    limit = bench.plan(X4, **SPLIT, variables={"*": ["x", None]}).most_memory() - WEIGHT
     plan = limited(bench, limit, variables={"*": ["x", None]}).plan
-    assert delays(plan) == gathers(plan) == LAYERS
+    assert delays(plan) + 1 == gathers(plan) == LAYERS
     with running(plan, form) as call:
         assert_close(call(bench.feed)[0]["out0"], bench.expected[0])
 

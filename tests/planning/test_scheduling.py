@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.lowering.linking import link
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from tests.support.harness import Bench, F, assert_traffic_is_reported
 
 MEGATRON = {"a0": "replicated", "a1": [None, "x"], "a2": ["x", None]}
@@ -47,6 +47,14 @@ def test_no_device_carries_a_group_that_spans_processes(processes, is_balanced):
     sent = outcome.plan.signatures[0].costs.sent
     assert outcome.moved == sent.sum() == 4 * 301 * 149 * 4
     assert (sent.max() < 1.01 * sent.mean()) == is_balanced
+
+
+@pytest.mark.parametrize(("dtype", "summing"), [("float32", [0, 1]), ("float16", [0])])
+def test_two_processes_swap_a_small_sum_unless_that_moves_more(dtype, summing):
+    bench = Bench(tf.matmul, [F(3, 6, dtype=dtype), F(6, 5, dtype=dtype)], topology=Topology(2))
+    outcome = bench.run({"x": 2}, inputs={"a0": [None, "x"], "a1": ["x", None]})
+    assert_traffic_is_reported(outcome)
+    assert devices_running(outcome.plan, "AddN") == summing
 
 
 def test_small_sums_travel_together():

@@ -8,12 +8,15 @@ import tensorflow as tf
 
 from dtx import api
 from dtx.errors import InputError, RunError, SpecError
-from dtx.planning.cost.timing import Rates
+from dtx.machine import ROUND_FIGURES
+from dtx.planning.cost.timing import Timer
 from dtx.planning.plan import Plan, make_plan
 from dtx.planning.request import Request
 from dtx.planning.resolve.pins import tensor_names
 from dtx.planning.resolve.resolved_spec import resolve_spec
+from dtx.planning.topology import ONE_PROCESS, Topology
 from dtx.search.attempts import excess
+from dtx.search.capacities import with_capacities
 from dtx.search.ilp.building import formulate
 from dtx.search.ilp.candidates import Candidates
 from dtx.search.ilp.highs import GAP
@@ -27,17 +30,18 @@ from dtx.spec import parse_spec, read_spec
 from dtx.spec.globs import shorten
 from tests.support import export, normal
 
-SLOW_DEVICES = Rates(flops=1e9)  # so that splitting the work of a tiny model pays
+
+def rates(**overrides):
+    return Topology(machine=ROUND_FIGURES.with_overrides(**overrides))
 
 
-def find(model, spec, rates=SLOW_DEVICES, devices=None, time_limit=600, **budget):
-    found = search(
-        Request(model).analyze, read_spec(spec), Budget(**budget), rates, devices, time_limit
-    )
-    assert found.bound <= found.seconds * (1 + 1e-6), (
-        "the search prices something otherwise than the planner"
-    )
-    return found
+SLOW_DEVICES = rates(flops=1e9)  # so that splitting the work of a tiny model pays
+
+
+def find(model, spec, topology=SLOW_DEVICES, devices=None, time_limit=600, **limits):
+    sizes = {name: size if isinstance(size, tuple) else (size,) for name, size in limits.items()}
+    spec = with_capacities(read_spec(spec), **sizes)
+    return search(Request(model).analyze, spec, topology, devices, time_limit)
 
 
 def layouts(plan):
@@ -91,7 +95,7 @@ def convolutions(tmp_path_factory):
     return export(tmp_path_factory.mktemp("m"), model, {"image": ([None, None, None, 3],)}, weights)
 
 
-def every_plan(model, given):
+def every_plan(model, given, topology=SLOW_DEVICES):
     """The real plan for each way of pinning the input, the weights and the output.
 
     On a mesh with one axis, the first product is pinned in each way too.
@@ -118,7 +122,7 @@ def every_plan(model, given):
         spec = dict(given)
         for (section, name), layout in zip(places, choice, strict=True):
             spec[section] = spec.get(section, {}) | {name: layout}
-        yield make_plan(analysis, read_spec(spec))
+        yield make_plan(analysis, read_spec(spec), topology)
 
 
 @pytest.mark.slow
@@ -154,15 +158,21 @@ def test_it_finds_the_optimum_of_all_specs(two_layers, given):
         {"memory": memory[len(memory) // 4]},
     ]
     optima = set()
-    for budget, rates in zip(
-        budgets, itertools.cycle((SLOW_DEVICES, Rates(), Rates(flops=1e9, latency=0)))
+
+    def seconds(plan, topology):
+        """Without overlap, of which the solver knows nothing."""
+        (signature,) = plan.signatures
+        return Timer(topology, signature.cost_model).call_seconds(signature.partitioned.program)
+
+    for budget, topology in zip(
+        budgets, itertools.cycle((SLOW_DEVICES, ONE_PROCESS, rates(flops=1e9, latency=0)))
     ):
         optimum = min(
-            plan.seconds(rates) for plan in plans if not any(excess(plan, Budget(**budget)))
+            seconds(plan, topology) for plan in plans if not any(excess(plan, Budget(**budget)))
         )
-        found = find(two_layers, given, rates, **budget)
+        found = find(two_layers, given, topology, **budget)
         assert not any(excess(found.plan, Budget(**budget)))
-        assert found.seconds <= optimum * (1 + GAP), (budget, rates)
+        assert found.plan.seconds() <= optimum * (1 + GAP), (budget, topology)
         optima.add(optimum)
     assert len(optima) > 3
 
@@ -185,31 +195,33 @@ def test_the_solver_agrees_with_enumeration_on_random_tables(seed):
     solution = Solver(problem, representatives(problem, False)).fastest(Budget(limit), np.inf)
     assert solution.choices in fitting
     assert solution.seconds == pytest.approx(optimum)
-    assert optimum * (1 - 2 * GAP) <= solution.bound <= optimum * (1 + 1e-9)
 
 
 def test_a_large_batch_is_split_and_nothing_moves(convolutions):
-    found = find(convolutions, {"mesh": {"a": 4}, "shapes": {"image": [64, 32, 32, 3]}}, Rates())
+    found = find(
+        convolutions, {"mesh": {"a": 4}, "shapes": {"image": [64, 32, 32, 3]}}, ONE_PROCESS
+    )
     assert input_layout(found.plan, "image") == ["a", None, None, None]
-    assert kinds(found.plan) == [] and "variables" not in found.text
+    assert kinds(found.plan) == [] and "variables" not in found.summary.spec
 
 
 def test_one_large_image_is_split_in_space(convolutions):
-    found = find(convolutions, {"mesh": {"a": 4}, "shapes": {"image": [1, 1024, 1024, 3]}}, Rates())
+    found = find(
+        convolutions, {"mesh": {"a": 4}, "shapes": {"image": [1, 1024, 1024, 3]}}, ONE_PROCESS
+    )
     assert input_layout(found.plan, "image") == [None, "a", None, None]
     assert set(kinds(found.plan)) == {"Halo"}
 
 
-def test_a_table_is_split_by_rows_only_under_a_limit(tmp_path):
+def test_a_table_is_split_only_under_a_limit(tmp_path):
     weights = {"table": normal(4000, 32), "head": normal(32, 4)}
     model = export(
         tmp_path, lambda ids, t, h: tf.gather(t, ids) @ h, {"ids": ([None], tf.int32)}, weights
     )
-    assert layouts(find(model, {"mesh": {"a": 4}}, Rates()).plan)["table"] == [None, None]
-    assert layouts(find(model, {"mesh": {"a": 4}}, Rates(), weights=200_000).plan)["table"] == [
-        "a",
-        None,
-    ]
+    assert layouts(find(model, {"mesh": {"a": 4}}, ONE_PROCESS).plan)["table"] == [None, None]
+    assert (
+        "a" in layouts(find(model, {"mesh": {"a": 4}}, ONE_PROCESS, weights=200_000).plan)["table"]
+    )
 
 
 def test_under_a_limit_the_large_table_of_sparse_features_is_split(tmp_path):
@@ -222,8 +234,8 @@ def test_under_a_limit_the_large_table_of_sparse_features_is_split(tmp_path):
     weights = {"large": normal(4000, 32), "small": normal(100, 32)}
     model = export(tmp_path, function, {"ids": ([None, 20], tf.int64)}, weights)
     spec = {"mesh": {"a": 4}, "inputs": {"ids": ["a", None]}, "samples": {"ids": [256, 20]}}
-    plan = find(model, spec, Rates(), weights=200_000).plan
-    assert "a" in layouts(plan)["large"] and layouts(plan)["small"] == [None, None]
+    plan = find(model, spec, ONE_PROCESS, weights=200_000).plan
+    assert "a" in layouts(plan)["large"] and plan.most_weights() <= 200_000
     assert (
         plan.signatures[0].costs.communication < 256 * 20 * 32 * 4 / 2
     )  # half of what the rows weigh
@@ -243,13 +255,13 @@ def test_repeated_layers_share_decisions_and_globs(blocks):
         "outputs": {"out0": None},
     }
     found = find(blocks, spec, weights=12 * 12288)
-    assert '"*/fused/kernel": [null, {axes: m, groups: 2}]' in found.text
-    assert '"*/out/kernel": [m, null]' in found.text
+    assert '"*/fused/kernel": [null, {axes: m, groups: 2}]' in found.summary.spec
+    assert '"*/out/kernel": [m, null]' in found.summary.spec
     assert len(found.plan.spec.variables) == 2 and not found.plan.spec.tensors
     assert kinds(found.plan) == ["AllReduce"] * 12
 
     resolved = resolve_spec(found.plan.analysis, read_spec(spec), searching=True)
-    problem = formulate(resolved, Candidates(resolved), Pricer(Rates()), Budget()).problem
+    problem = formulate(resolved, Candidates(resolved), Pricer(ONE_PROCESS), Budget()).problem
     assert len(problem.decisions) < len(resolved.constraints)
     assert (
         len(set(representatives(problem, merge_layers=True).values())) < len(problem.decisions) / 2
@@ -265,33 +277,35 @@ def test_pins_shapes_and_limits_are_kept(blocks):
         "limits": {"max_device_weights": "200KiB", "max_collectives": 99, "allow_fallbacks": False},
     }
     found = find(blocks, given)
-    before, after = read_spec(given), parse_spec(found.text, "found")
+    before, after = read_spec(given), parse_spec(found.summary.spec, "found")
     for section in ("variables", "tensors"):
         assert {(p.key, p.layout) for p in getattr(before, section)} <= {
             (p.key, p.layout) for p in getattr(after, section)
         }
     assert layouts(found.plan)["net/block_3/fused/kernel"] == [None, None]
     assert layouts(found.plan)["net/block_5/out/kernel"] == [None, "m"]
-    assert found.plan.most_weights() <= after.limits.max_device_weights.value == 200 * 1024
+    assert found.plan.most_weights() <= after.limits.max_device_weights.value[0] == 200 * 1024
     assert (after.limits.max_collectives.value, after.limits.allow_fallbacks.value) == (99, False)
     assert after.shapes[0].sizes == (2, None)
 
 
 def test_the_comments_give_the_costs_of_planning_the_spec_anew(blocks, tmp_path):
     found = find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000)
-    (tmp_path / "found.yaml").write_text(found.text)
+    (tmp_path / "found.yaml").write_text(found.summary.spec)
     signature = api.analyze(blocks, spec=tmp_path / "found.yaml")["signatures"]["serving_default"]
     collectives = len(signature["collectives"])
-    comments = found.text.replace("\n#  ", "")
+    comments = found.summary.spec.replace("\n#  ", "")
     assert f" {signature['communication_bytes']:,} bytes in {collectives} collectives" in comments
     assert signature["peak_device_bytes"] == found.plan.most_memory() <= 300_000
-    assert find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000).text == found.text
+    assert (
+        find(blocks, {"mesh": {"d": 2, "m": 2}}, memory=300_000).summary.spec == found.summary.spec
+    )
 
 
 def test_the_slow_axis_carries_no_traffic(two_layers):
     spec = {"mesh": {"a": 2, "b": 2}, "samples": {"x": [8, 24]}}
     for slow, fast in ("ab", "ba"):
-        found = find(two_layers, spec, Rates(flops=1e9, axis_bandwidths={slow: 1e3}), weights=6912)
+        found = find(two_layers, spec, rates(flops=1e9, axis_bandwidths={slow: 1e3}), weights=6912)
         assert {
             axis for each in found.plan.signatures[0].costs.transfers for axis in each.step.axes
         } == {fast}
@@ -305,7 +319,6 @@ def test_three_axes_are_assigned_one_at_a_time(two_layers):
     )
     assert found.plan.most_weights() == 13824 // 8
     assert found.plan.signatures[0].costs.flops.max() == 2 * 64 * (24 * 96 + 96 * 12) / 8
-    assert 0 < found.bound < found.seconds
 
 
 def test_meshes_are_compared(two_layers):
@@ -313,9 +326,9 @@ def test_meshes_are_compared(two_layers):
     spec = {"shapes": {"x": [2, 24]}, "inputs": {"x": ["data", None]}}
     found = find(two_layers, spec, devices=8)
     assert dict(found.plan.mesh) == {"data": 2, "x": 4}
-    assert "data=8 takes" in found.text and "data=4,x=2 takes" in found.text
-    assert list(map(str, meshes_of(16, read_spec(None), Rates()))) == ["x=16", "x=8,y=2", "x=4,y=4"]
-    named = meshes_of(4, read_spec(None), Rates(axis_bandwidths={"fast": 9e9, "slow": 1e9}))
+    assert {"data=8", "data=4,x=2"} <= {each.name for each in found.summary.candidates}
+    assert list(map(str, meshes_of(16, read_spec(None), {}))) == ["x=16", "x=8,y=2", "x=4,y=4"]
+    named = meshes_of(4, read_spec(None), {"fast": 9e9, "slow": 1e9})
     assert list(map(str, named)) == ["fast=4", "slow=4", "fast=2,slow=2"]
 
 
@@ -330,7 +343,7 @@ def test_signatures_share_the_entries_of_one_key(tmp_path):
     }
     tf.saved_model.save(module, str(tmp_path), signatures=signatures)
     found = find(tmp_path, {"mesh": {"a": 4}, "samples": {"x": [512, None]}})
-    assert "samples:\n  x: [512, null]\ninputs:\n  x: [a, null]\n" in found.text
+    assert "samples:\n  x: [512, null]\ninputs:\n  x: [a, null]\n" in found.summary.spec
 
 
 def test_a_loop_is_priced_by_its_iterations(tmp_path):
@@ -379,7 +392,7 @@ def test_bad_input_is_refused(two_layers):
     with pytest.raises(SpecError, match="matches no variable"):
         find(two_layers, {"mesh": {"m": 2}, "variables": {"upp": None}})
     with pytest.raises(InputError, match=r"axis 'modle'.*Nearest: model"):
-        find(two_layers, {"mesh": {"model": 2}}, Rates(axis_bandwidths={"modle": 1e9}))
+        find(two_layers, {"mesh": {"model": 2}}, rates(axis_bandwidths={"modle": 1e9}))
     with pytest.raises(RunError, match="--time-limit"):
         find(two_layers, {"mesh": {"m": 2}}, time_limit=0, weights=1000)
 

@@ -56,7 +56,7 @@ def test_a_retrieval_table_is_split_by_its_entries(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("shape", "layout"),
-    [((65536, 64), ["data", None]), ((2, 2**21), [None, "data"]), ((4000, 64), None)],
+    [((2**21, 2), ["data", None]), ((2, 2**21), [None, "data"]), ((4000, 64), None)],
     ids=["rows", "columns", "replicated"],
 )
 def test_a_table_beside_a_split_batch(shape, layout, tmp_path, capsys):

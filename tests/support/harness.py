@@ -22,7 +22,7 @@ from dtx.lowering.tf_devices import DeviceAssigner
 from dtx.output.table_blocks import stored_blocks
 from dtx.planning.plan import make_plan
 from dtx.planning.request import Request
-from dtx.planning.scheduling import ONE_PROCESS, Topology
+from dtx.planning.topology import ONE_PROCESS, Topology
 from dtx.sharding.layout import Layout
 from dtx.spec import read_spec
 from dtx.tf.graphs import Dependencies

@@ -32,7 +32,6 @@ def example(
     from dtx.cli.expand_result import showing_result
     from dtx.example.folder import ExampleFolder
     from dtx.planning.request import Request
-    from dtx.planning.scheduling import ONE_PROCESS
     from dtx.validation.job import ValidationOptions
 
     files = ExampleFolder(folder)
@@ -53,7 +52,6 @@ def example(
         expand_model(
             Request(files.model, spec=files.spec),
             files.out,
-            ONE_PROCESS,
             force=True,
             validation=ValidationOptions(inputs=files.inputs),
             listener=listener,

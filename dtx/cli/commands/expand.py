@@ -12,11 +12,6 @@ from dtx.cli.commands.plan import Searching
 from dtx.errors import InputError
 
 
-class DeviceType(enum.StrEnum):
-    cpu = "cpu"
-    gpu = "gpu"
-
-
 class Compile(enum.StrEnum):
     auto = "auto"
     on = "on"
@@ -40,16 +35,18 @@ def expand(
         bool, Option("--force", help="Replace an OUT that dtx expand wrote earlier.")
     ] = False,
     device_type: Annotated[
-        DeviceType, Option(help="The kind of device to place the graphs on.")
-    ] = DeviceType.cpu,
+        options.DeviceType | None,
+        Option(help="The kind of device to place the graphs on. Default: --machine's, or cpu."),
+    ] = None,
     processes: Annotated[
-        int,
+        int | None,
         Option(
             min=1,
             metavar="N",
-            help="The number of processes that will run it. Decides how large reductions travel.",
+            help="The number of processes that will run it. Decides how large reductions travel. "
+            "Default: what follows from --machine, or 1.",
         ),
-    ] = 1,
+    ] = None,
     compile: Annotated[
         Compile,
         Option(
@@ -79,12 +76,11 @@ def expand(
     """Shard a model, write the result and validate it."""
     from dtx.api.workflows import expand_model
     from dtx.cli.expand_result import show_next_steps, showing_result
-    from dtx.planning.scheduling import Topology
     from dtx.validation.job import ValidationOptions
 
     searches = auto or searching.asks_for_search
-    if searching.is_given and not searches:
-        raise InputError("the rates and --time-limit steer the search for layouts. Add --auto.")
+    if searching.time_limit is not None and not searches:
+        raise InputError("--time-limit is for the search for layouts. Add --auto.")
     workers = where.to_workers()
     if not (validate or workers.is_in_process):
         raise InputError("--workers and --cluster say where validation runs. Drop --no-validate.")
@@ -92,11 +88,11 @@ def expand(
     validation = ValidationOptions(
         inputs=inputs, allow_unsafe_ops=allow_unsafe_ops, workers=workers
     )
+    request = planning.request(model, processes, device_type and device_type.value, compile.value)
     with showing_result(destination) as listener:
         report = expand_model(
-            planning.request(model),
+            searching.with_rates(request),
             destination,
-            Topology(processes, device_type.value, compile.value),
             force=force,
             validation=validation if validate else None,
             listener=listener,

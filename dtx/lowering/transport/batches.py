@@ -13,7 +13,7 @@ from dtx.ir import Dim, dims
 from dtx.lowering.transport import collectives
 from dtx.lowering.transport.blocks import Blocks, blocks_at, blocks_by_tensor
 from dtx.sharding import Axes, Mesh
-from dtx.spmd import AllGather, Collective, ReduceScatter, Relayout
+from dtx.spmd import AllGather, AllReduce, Collective, ReduceScatter, Relayout
 
 
 class _Split(NamedTuple):
@@ -86,8 +86,8 @@ def _extent(step: Collective, dim: int, mesh: Mesh, device: int) -> _Extent:
 
 def _move(step: Collective, axes: Axes, packed: Blocks, emitter: Emitter) -> dict[int, Ref]:
     """Runs a collective of this step's kind on the packed matrices, by their rows."""
-    if not isinstance(step, Relayout):
-        return dict(enumerate(collectives.reduce_at_leaders(step, packed, emitter)))
+    if isinstance(step, AllReduce):
+        return dict(enumerate(collectives.reduce_unsliced(step, packed, emitter)))
     moved = dict(enumerate(packed))
     for group in emitter.mesh.groups(axes, step.place.members(emitter.mesh)):
         if isinstance(step, AllGather):

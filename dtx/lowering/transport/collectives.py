@@ -61,7 +61,7 @@ def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[
         case AllReduce() if step.uses_reduce_scatter:
             return [_reduce_scatter_and_gather(step, inputs[0], emitter)]
         case AllReduce():
-            return [reduce_at_leaders(step, inputs[0], emitter)]
+            return [reduce_unsliced(step, inputs[0], emitter)]
         case Combine():
             return _merge_at_leaders(step, inputs, _merge_of_rule(step), emitter)
         case Carry():
@@ -78,8 +78,15 @@ def lower(step: Collective, inputs: Sequence[Blocks], emitter: Emitter) -> list[
     return [_lower_broadcast(step, inputs[0], emitter)]
 
 
-def reduce_at_leaders(step: Collective, blocks: Blocks, emitter: Emitter) -> Blocks:
-    """An all-reduce in which the first device of each group does all the reducing."""
+def reduce_unsliced(step: AllReduce, blocks: Blocks, emitter: Emitter) -> Blocks:
+    """An all-reduce in which the first device of each group reduces, or both of a pair do."""
+    if step.swaps:
+        results = list(blocks)
+        for pair in step.groups(emitter.mesh):
+            partial_results = [blocks[device] for device in pair]
+            for device in pair:
+                results[device] = _finish_reduction(step, emitter.on(device), partial_results)
+        return results
 
     def merge(leader: Emitter, tensors: list[list[Ref]]) -> list[Ref]:
         return [_finish_reduction(step, leader, tensors[0])]

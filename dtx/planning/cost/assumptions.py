@@ -6,7 +6,7 @@ entries of a lookup table.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from dtx.analysis.analysis import Analysis
@@ -34,6 +34,18 @@ class Assumed:
     table_entries: dict[Table, int] = field(default_factory=dict)
     # The entries that change nothing, because all that they match follows from the graph.
     unused: list[Assumption] = field(default_factory=list)
+    at_most: "Assumed | None" = None  # the entries of `assume_at_most`, if there are any
+
+    def at_peak(self) -> "Assumed | None":
+        """The figures for the peak of memory, if they differ. A branch takes its largest side."""
+        if not self.at_most and not self.runs:
+            return None
+        at_most = self.at_most or Assumed()
+        return Assumed(
+            iterations=self.iterations | at_most.iterations,
+            extents=self.extents | at_most.extents,
+            elements=self.elements | at_most.elements,
+        )
 
 
 def in_signature(function: str, name: str) -> str:
@@ -106,6 +118,13 @@ def resolve_assumptions(analysis: Analysis, spec: Spec, faults: list[Fault]) -> 
             except InputError as error:
                 faults.append(spec.fault(entry.line, str(error)))
     assumed.unused = [entry for entry in spec.assume if entry not in used]
+    if spec.assume_at_most:
+        largest = replace(spec, assume=spec.assume_at_most, assume_at_most=())
+        assumed.at_most = resolve_assumptions(analysis, largest, faults)
+        if assumed.at_most.runs or assumed.at_most.table_entries:
+            cause = "give branches and lookup tables under `assume`, and not under `assume_at_most`"
+            faults.append(spec.fault(spec.assume_at_most[0].line, cause))
+        assumed.unused += assumed.at_most.unused
     return assumed
 
 

@@ -15,8 +15,8 @@ from dtx.ir import HANDLES, dims
 from dtx.planning.cost.estimates import Estimate
 from dtx.planning.cost.liveness import Peak, Timeline
 from dtx.rules import Trait, has
-from dtx.sharding import CostModel, PerDevice
-from dtx.spmd import Collective, Compute, Program, Sharded, Step, TileLoop
+from dtx.sharding import CostModel, PerDevice, Sharding
+from dtx.spmd import Collective, Compute, Program, Sharded, Step, TileLoop, with_sharding
 
 _LISTED_AT_PEAK = 10
 
@@ -179,6 +179,12 @@ def _heaviest(branch: Step, traces: Sequence[_Trace]) -> int:
         return traces[side].bytes, len(branch.regions[side].steps)
 
     return max(range(len(traces)), key=weight)
+
+
+def global_bytes(value: Sharded, cost_model: CostModel) -> int:
+    """The bytes of a tensor that is not split."""
+    unsplit = with_sharding(value, Sharding.replicated(value.rank))
+    return int(unsplit.local_bytes(cost_model)[0])
 
 
 class WorkShare(NamedTuple):

@@ -127,6 +127,9 @@ class Estimate:
 
     def cost_models_for_peak(self) -> list[CostModel]:
         """Cost models at the iterations in which memory may peak."""
+        if at_peak := self.assumed.at_peak():
+            largest_case = Estimate(self.derivation, at_peak, self.sample, self._mesh)
+            return largest_case.cost_models_for_peak()
         if not self._changing_loops:
             return [self.cost_model]
         sizes = {size for value in self.derivation.dynamic_tensors for size in value.dims}

@@ -1,14 +1,17 @@
-"""Liveness analysis: when each tensor takes memory, if a device runs its steps one at a time."""
+"""Liveness analysis: when each tensor takes memory, in the order that TensorFlow runs steps."""
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from dtx.ir import DType
+from dtx.planning.cost.execution_order import waves
+from dtx.planning.cost.op_kinds import overwritable_operands
+from dtx.planning.cost.scratch import scratch_buffers, with_allocator_slack
 from dtx.rules import Trait, has
 from dtx.sharding import CostModel, PerDevice
 from dtx.spmd import Collective, Compute, Program, Sharded, Step
@@ -37,13 +40,17 @@ class Timeline:
     """A Program as a sequence of moments, with the Span of each tensor.
 
     Each step is a moment, those in regions too. The start, and the end of the Program and of each
-    region, are moments without a step. A tensor is freed after its last use. Views and weights take
-    no memory of their own, and so have no span.
+    region, are moments without a step. A tensor is freed after its last use, or after the last step
+    that runs beside that. Views and weights take no memory of their own, and so have no span.
+
+    `awaited` has the tensors that some steps are to wait for, beside their operands.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, awaited: Mapping[Step, Sharded] | None = None) -> None:
         self.moments: list[Step | None] = [None]
         self.spans = {value: Span(0, 0) for value in program.args}
+        self._running: dict[Step, Span] = {}
+        self._awaited = awaited or {}
         self._operands_of_sparse_access = {
             value
             for step in program.walk()
@@ -64,25 +71,28 @@ class Timeline:
                 elif buffer := buffers[value]:
                     self.spans[buffer].last = len(self.moments) - 1
 
-        step_moments = []
-        for step in program.steps:
-            moment = len(self.moments)
-            step_moments.append(moment)
-            self.moments.append(step)
-            captured = []
-            for region in step.regions:
-                # A loop's variables are counted as the loop's results.
-                captured += self._add(region, dict.fromkeys(region.args))
-            for value in step.outputs:
-                if self._is_view(step):
-                    buffers[value] = buffers.get(step.inputs[0])
-                else:
-                    buffers[value] = value
-                    self.spans[value] = Span(moment, moment)
-            use_now([*step.inputs, *captured, *step.outputs])
+        for wave in waves(program.steps, self._awaited):
+            used = []
+            for step in wave:
+                moment = len(self.moments)
+                self._running[step] = Span(moment, moment)
+                self.moments.append(step)
+                for region in step.regions:
+                    # A loop's variables are counted as the loop's results.
+                    used += self._add(region, dict.fromkeys(region.args))
+                for value in step.outputs:
+                    if self._is_view(step):
+                        buffers[value] = buffers.get(step.inputs[0])
+                    else:
+                        buffers[value] = value
+                        self.spans[value] = Span(moment, moment)
+                used += [*step.inputs, *step.outputs]
+            use_now(used)
+            for step in wave:
+                self._running[step].last = len(self.moments) - 1
         self.moments.append(None)
         use_now(value for value in (*program.results, *program.args) if value in buffers)
-        self._reuse_buffers(program.steps, step_moments, buffers)
+        self._reuse_buffers(program.steps, buffers)
         return list(dict.fromkeys(outer))
 
     def _is_view(self, step: Step) -> bool:
@@ -92,12 +102,11 @@ class Timeline:
         operand = step.inputs[0]
         return not (operand.dtype == DType.resource and operand in self._operands_of_sparse_access)
 
-    def _reuse_buffers(
-        self, steps: Sequence[Step], step_moments: Sequence[int], buffers: _Buffers
-    ) -> None:
+    def _reuse_buffers(self, steps: Iterable[Step], buffers: _Buffers) -> None:
         """Frees an operand one moment early if its last user can write the result over it."""
-        for step, moment in zip(steps, step_moments, strict=True):
-            for operand in _overwritable_operands(step):
+        for step in steps:
+            moment = self._running[step].first
+            for operand in overwritable_operands(step):
                 buffer = buffers.get(operand)
                 if buffer is not None and self.spans[buffer].last == moment:
                     self.spans[buffer].last -= 1
@@ -106,11 +115,9 @@ class Timeline:
     def peak(self, cost_model: CostModel) -> Peak:
         allocated: dict[int, list[PerDevice]] = defaultdict(list)
         freed: dict[int, list[PerDevice]] = defaultdict(list)
-        for value, span in self.spans.items():
-            if value.dtype != DType.resource:
-                size = self._bytes(value, cost_model)
-                allocated[span.first].append(size)
-                freed[span.last + 1].append(size)
+        for span, size in self._buffers(cost_model):
+            allocated[span.first].append(size)
+            freed[span.last + 1].append(size)
         live = np.zeros(cost_model.mesh.physical.devices, np.int64)
         peak = Peak(bytes=np.zeros_like(live), moments=np.zeros_like(live))
         for moment in sorted(allocated.keys() | freed.keys()):
@@ -122,32 +129,49 @@ class Timeline:
             np.maximum(peak.bytes, live, out=peak.bytes)
         return peak
 
+    def _buffers(self, cost_model: CostModel) -> Iterable[tuple[Span, PerDevice]]:
+        """When each tensor and each step's scratch space is live, and its bytes on each device."""
+        for value, span in self.spans.items():
+            if value.dtype != DType.resource:
+                size = with_allocator_slack(_block_bytes(value, cost_model))
+                yield span, self._on_real_devices(size, span, cost_model)
+        for step, span in self._running.items():
+            operand = self.spans.get(step.inputs[0]) if step.inputs else None
+            frees_operand = operand is not None and operand.last <= span.last
+            for size in scratch_buffers(step, cost_model, frees_operand):
+                yield span, _largest_micro_batch(with_allocator_slack(size), cost_model)
+
     def live_at(self, moment: int, device: int, cost_model: CostModel) -> dict[Sharded, int]:
         """The tensors that a device holds at a moment, with their bytes there."""
         sizes = {
-            value: int(self._bytes(value, cost_model)[device])
+            value: self._on_real_devices(_block_bytes(value, cost_model), span, cost_model)
             for value, span in self.spans.items()
             if value.dtype != DType.resource and span.first <= moment <= span.last
         }
-        return {value: size for value, size in sizes.items() if size}
+        return {value: int(size[device]) for value, size in sizes.items() if size[device]}
 
-    def _bytes(self, value: Sharded, cost_model: CostModel) -> PerDevice:
+    def _on_real_devices(self, size: PerDevice, span: Span, cost_model: CostModel) -> PerDevice:
         """What a tensor takes on each real device while it is live.
 
         Between two pauses, a device finishes one micro-batch before it starts the next. So it holds
         all micro-batches of a tensor only if that is live across a pause.
         """
-        block_bytes = value.local_bytes(cost_model) * cost_model.member_mask(value.place)
-        micro_batches = cost_model.mesh.micro_batches
-        if micro_batches == 1:
-            return block_bytes
-        span = self.spans[value]
+        if cost_model.mesh.micro_batches == 1:
+            return size
         pauses_before = bisect.bisect_left(self._pauses, span.first)
         pauses_until_end = bisect.bisect_right(self._pauses, span.last)
         if pauses_before < pauses_until_end:
-            return cost_model.sum_micro_batches(block_bytes)
-        largest: PerDevice = block_bytes.reshape(micro_batches, -1).max(0)
-        return largest
+            return cost_model.sum_micro_batches(size)
+        return _largest_micro_batch(size, cost_model)
+
+
+def _block_bytes(value: Sharded, cost_model: CostModel) -> PerDevice:
+    return value.local_bytes(cost_model) * cost_model.member_mask(value.place)
+
+
+def _largest_micro_batch(size: PerDevice, cost_model: CostModel) -> PerDevice:
+    largest: PerDevice = size.reshape(cost_model.mesh.micro_batches, -1).max(0)
+    return largest
 
 
 def _is_pause(step: Step | None) -> bool:
@@ -155,16 +179,3 @@ def _is_pause(step: Step | None) -> bool:
     if step is None or step.regions:
         return True
     return isinstance(step, Collective) and bool(step.axes)
-
-
-def _overwritable_operands(step: Step) -> list[Sharded]:
-    """The operands that TensorFlow may reuse for an elementwise op's result: those of its size."""
-    if not isinstance(step, Compute) or step.is_view or step.work is not None:
-        return []
-    if len(step.outputs) != 1 or step.outputs[0].dtype == DType.resource:
-        return []
-    result = step.outputs[0]
-    form = (result.shape, result.dtype, result.sharding.dims)
-    return [
-        value for value in step.inputs if (value.shape, value.dtype, value.sharding.dims) == form
-    ]

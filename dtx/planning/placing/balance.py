@@ -11,13 +11,17 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dtx.planning.cost.timing import Rates
+from dtx.ir import DType
+from dtx.machine import ROUND_FIGURES, OpKind
 
 # A figure for every possible stage: at [start, stop], that of the positions in range(start, stop).
 Table: TypeAlias = NDArray[np.float64]
 
 # How much fuller than necessary the fullest stage may get, so that less crosses stage boundaries.
 SLACK = 1.1
+# The round figures and not the machine's rates, so that a spec gives the same stages everywhere.
+_FLOP_RATE = ROUND_FIGURES.rates.of(OpKind.PRODUCT, DType.float32)
+_BANDWIDTH = ROUND_FIGURES.within_process.bandwidth
 
 
 class Load(NamedTuple):
@@ -108,9 +112,8 @@ class StageLoads:
         fullest, _ = self._minimize(share, np.maximum)
 
         def squared_seconds(stage: int) -> Table:
-            # At the default rates, so that a spec gives the same stages in every command.
-            computing = (self.work + self.placed_work[stage]) / Rates.flops
-            receiving = self.received / Rates.bandwidth
+            computing = (self.work + self.placed_work[stage]) / _FLOP_RATE
+            receiving = self.received / _BANDWIDTH
             return np.where(share(stage) <= fullest * SLACK, (computing + receiving) ** 2, np.inf)
 
         cost, stages = self._minimize(squared_seconds, np.add)

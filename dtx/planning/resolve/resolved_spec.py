@@ -84,6 +84,7 @@ def resolve_spec(
     if mesh is None:
         raise_faults([NO_MESH, *faults])
     assert mesh is not None
+    faults += spec.capacity_faults()
     functions = model.functions if searching else model.all_functions
     outputs = [output_values(function) for function in functions]
     pins = resolve_pins(analysis, outputs, spec, mesh, faults)

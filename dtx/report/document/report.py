@@ -62,6 +62,13 @@ class Report(Struct, kw_only=True):
     mesh: MeshSizes
     mesh_order: MeshOrder | UnsetType = UNSET
     device_weight_bytes: PerDevice
+    device_loading_bytes: (
+        Annotated[
+            list[Count],
+            Meta(description="What loading takes beside the weights, if it takes any."),
+        ]
+        | UnsetType
+    ) = UNSET
     variables: dict[str, Variable]
     table_contents: Annotated[
         dict[str, Variable], Meta(description="The keys and values that tables are restored from.")

@@ -175,7 +175,7 @@ class Staging(Struct):
         Meta(
             ge=0,
             le=1,
-            description="The idle share of all devices' time, at dtx plan's default rates.",
+            description="The idle share of all devices' time, at the given rates or the default.",
         ),
     ]
 
@@ -199,7 +199,9 @@ class Signature(Struct):
     peak_device_bytes: Annotated[
         Count, Meta(description="Weights and peak live activations on the fullest device.")
     ]
-    device_activation_bytes: PerDevice
+    device_activation_bytes: Annotated[
+        PerDevice, Meta(description="The peak beside the weights, in a call or in loading.")
+    ]
     device_flops: PerDevice
     device_sent_bytes: PerDevice
     largest_at_peak: list[LiveTensor]
@@ -214,6 +216,10 @@ class Signature(Struct):
         list[str],
         Meta(description="The variables and tables that concurrent calls use one at a time."),
     ] = []
+    estimated_seconds: (
+        Annotated[float, Meta(ge=0, description="For one call. Present only if rates were given.")]
+        | UnsetType
+    ) = UNSET
     compiled: (
         Annotated[Compiled, Meta(description="Present only if expanded with compilation.")]
         | UnsetType

@@ -192,6 +192,7 @@ def cost_summary(report: Report) -> list[TextElement]:
     signatures = dict(sorted(report.signatures.items()))
     costs = {name: (figures(each), each.guessed) for name, each in signatures.items()}
     elements: list[TextElement] = [wording.cost_table(costs)]
+    elements += map(Line, wording.time_notes(signatures))
     details = merge_alike(
         {name: [*_stage_table(each), *tile_table(each)] for name, each in signatures.items()}
     )
@@ -253,6 +254,7 @@ def device_costs(report: Report) -> list[TextElement]:
             _device_table(report, signature),
             Line(wording.fullest_device_note(report, signature)),
             *_largest_at_peak(signature),
+            *map(Line, wording.time_notes({name: signature})),
             *_stage_table(signature, in_detail=True),
             *tile_table(signature, in_detail=True),
             *wording.cost_notes([signature]),

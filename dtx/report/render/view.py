@@ -87,6 +87,7 @@ class _SignatureView:
         notes = [
             *wording.default_split_notes(replace(self._report, signatures={self._name: signature})),
             wording.sizes_note([signature]),
+            *wording.time_notes({self._name: signature}),
             *wording.exactness_notes([signature]),
             *wording.compilation_notes({self._name: signature}),
         ]

@@ -118,6 +118,37 @@ def _emit_einsum(terms: Sequence[str], output: str, device: Local) -> list[Ref]:
     return device.with_operands(transposed, equation=f"{','.join(new_terms)}->{output}")
 
 
+def transposed_by_kernel(node: Node) -> list[int]:
+    """Which of an Einsum's two operands (0 and 1) and its result (-1) TensorFlow transposes."""
+    inputs, _, output = node.attrs["equation"].replace(" ", "").replace("...", ".").partition("->")
+    terms = inputs.split(",")
+    if len(terms) != 2:
+        return []
+
+    def role(letter: str) -> str:
+        if letter not in output:
+            return "summed"
+        return "batch" if all(letter in term for term in terms) else "free"
+
+    letters = list(dict.fromkeys("".join(terms)))
+
+    def in_order(own: str, *roles: str) -> str:
+        kept = [letter for letter in letters if letter in own]
+        return "".join(sorted(kept, key=lambda letter: roles.index(role(letter))))
+
+    positions = []
+    for position, term in enumerate(terms):
+        usable = (
+            in_order(term, "batch", "free", "summed"),
+            in_order(term, "batch", "summed", "free"),
+        )
+        if term not in usable:
+            positions.append(position)
+    if output != in_order(output, "batch", "free"):
+        positions.append(-1)
+    return positions
+
+
 def _order_for_kernel(terms: Sequence[str], output: str, position: int) -> str:
     """An operand's letters in an order that Einsum's kernel does not transpose.
 

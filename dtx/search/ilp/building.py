@@ -1,16 +1,14 @@
 """Walks a model's ops and builds its Formulation: the decisions, and what their options cost."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dtx.ir import Node, Value, dims
 from dtx.load.tables import LARGE_TABLE_BYTES
-from dtx.planning.lookup_groups import MIN_LOOKUPS, can_be_grouped
 from dtx.planning.partition.accumulators import Accumulators
-from dtx.planning.partition.cheap_ops import CheapOps
 from dtx.planning.partition.partitioner import Partitioner
 from dtx.planning.partition.policies import Usage
 from dtx.planning.resolve.constraints import Constraint, runs_of
@@ -132,8 +130,6 @@ class _SignatureBuilder:
         self._function = function
         self._cost_model = function.cost_model
         self._usage = Usage(function.function.graph, resolved.pins)
-        lookups = sum(can_be_grouped(constraint.factors) for constraint in function.constraints)
-        self._has_many_lookups = lookups >= MIN_LOOKUPS
         accumulators = Accumulators(self._usage.users, resolved.analysis.factors, resolved.pins)
         self._accumulators = {
             loop.regions[1].args[position]
@@ -141,7 +137,6 @@ class _SignatureBuilder:
             if loop.is_loop
             for position in accumulators.of(loop)
         }
-        self._cheap_ops = CheapOps(resolved.analysis.factors, self._cost_model, resolved.pins)
 
         # The planner's program with nothing split shows which ops run at all, and how long their
         # results are kept.
@@ -179,10 +174,19 @@ class _SignatureBuilder:
             else:
                 self._add_op(constraint)
         self._relayouts.price_demands()
+        self._price_feeding(self._function.function.inputs.values(), is_input=True)
+        self._price_feeding(self._function.outputs.values(), is_input=False)
         if self._moments:
             self._formulation.problem.moments += self._moments.fullest(
                 lambda value: self._formulation.size_term(value, self._cost_model)
             )
+
+    def _price_feeding(self, values: Iterable[Value], is_input: bool) -> None:
+        """Adds the time of bringing inputs to their devices, or of fetching outputs from theirs."""
+        for value in values:
+            held = self._formulation.options_of(value)
+            seconds = self._pricer.host_seconds(value, held.shardings, self._cost_model, is_input)
+            self._formulation.add_seconds(Term((held.decision,), seconds), runs=1)
 
     def _advance_moments(self, constraint: Constraint) -> None:
         if self._moments is None:
@@ -267,39 +271,15 @@ class _SignatureBuilder:
         runs = runs_of(constraint.nest)
         needed = tuple(self._unsplit.held[value] in self._unsplit.needed for value in node.outputs)
         assignments = [option.assignment for option in op.options]
-        unsplit, *prices = self._pricer.op_prices(constraint, [{}, *assignments], needed)
+        prices = self._pricer.op_prices(constraint, assignments, needed)
         seconds = np.array([price.seconds for price in prices])
         formulation.add_seconds(Term((op.decision,), seconds), runs)
-
-        devices = self._resolved.mesh.devices
-        formulation.ideal_seconds += unsplit.seconds * runs / devices
-        if self._may_split_further(constraint):
-            formulation.slack += unsplit.seconds * runs * (1 - 1 / devices)
-
-        if self._has_many_lookups and can_be_grouped(constraint.factors):
-            # The planner may send its ids and its rows together with those of other lookups.
-            formulation.slack += 2 * self._pricer.latency * runs
 
         fetched = dict.fromkeys(fetch.operand for price in prices for fetch in price.fetches)
         for position in fetched:
             source = formulation.options_of(node.inputs[position])
             table = self._fetch_seconds(node, position, source, prices)
             formulation.add_seconds(Term((source.decision, op.decision), table), runs)
-            # The planner may merge an exchange with the next, or take it before a widening.
-            is_cheap = any(map(self._cheap_ops.producer, node.outputs))
-            if is_cheap or self._cheap_ops.widening(node.inputs[position]):
-                formulation.slack += table.max() * runs
-
-    def _may_split_further(self, constraint: Constraint) -> bool:
-        """Whether the planner could split an op in a way that is not among its options.
-
-        That is so if it has no decision of its own, or if it is in a parallel map, whose
-        iterations the planner may share out among devices.
-        """
-        if any(region.owner in self._resolved.analysis.maps for region in constraint.nest):
-            return True
-        has_rule = constraint.factors is not None
-        return has_rule and constraint.node not in self._chooser.with_own_decision
 
     def _fetch_seconds(
         self, node: Node, position: int, source: ShardingOptions, prices: Sequence[Price]

@@ -5,18 +5,15 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dtx.errors import InputError
-from dtx.ir import Dim, DType, Node, Value, dims
+from dtx.ir import Dim, Node, Value, dims
 from dtx.planning.resolve.constraints import Constraint
 from dtx.planning.resolve.resolved_spec import ResolvedSpec
 from dtx.rules import Trait, has
 from dtx.rules.factors import Factors
-from dtx.rules.traits import original
 from dtx.search.ilp.views import PLAIN_VIEW, View, Views
 from dtx.sharding import MAX_RUNS, Axes, CostModel, DimLayout, Layout, Mesh, Sharding, Splits
 from dtx.sharding.tensor_sharding import axes_of, flatten_splits, splits_of, with_split
 from dtx.spmd import Assignment, Label
-
-CACHE_LINE_BYTES = 128
 
 # What an axis can split: a label of an op, or a dimension of a tensor.
 Target = TypeVar("Target")
@@ -72,13 +69,7 @@ class Candidates:
             return [{}]
         plain = self._plain_assignments(constraint, factors)
         routed = [variant for base in plain for variant in self._routed_variants(factors, base)]
-        assignments = [
-            assignment
-            for assignment in (*plain, *routed)
-            if not self._fragments_rows(constraint, factors, assignment)
-        ]
-        if not assignments:
-            assignments.append({})
+        assignments = [*plain, *routed]
         # A pin may ask for something that no candidate offers, such as empty blocks.
         for pinned in self._pinned_assignments(constraint, factors):
             if pinned not in assignments:
@@ -166,31 +157,6 @@ class Candidates:
                 yield factors.merge(
                     [factors.to_assignment(uses, sharding, self._mesh)], self._mesh
                 )[0]
-
-    def _fragments_rows(
-        self, constraint: Constraint, factors: Factors, assignment: Assignment
-    ) -> bool:
-        """Whether a lookup in a weight would read fragments of rows shorter than a cache line.
-
-        Memory serves full lines, so such fragments waste most of its bandwidth. The estimate of
-        time does not see that.
-        """
-        is_lookup = constraint.node.inputs and factors.rule.index_operand and factors.rule.reduce
-        if not is_lookup:
-            return False
-        table = constraint.node.inputs[0]
-        uses = factors.operands[0]
-        if original(table).dtype != DType.resource or not uses:
-            return False
-        indexed = [use.dim for use in uses if not factors.rule.reduce.keys().isdisjoint(use.labels)]
-        row_start = max(indexed, default=table.rank) + 1
-        table_sharding = factors.to_sharding(uses, table.rank, assignment, self._mesh)
-        row_sharding = Sharding(table_sharding.dims[row_start:])
-        elements = int(
-            constraint.cost_model.local_elements(table.dims[row_start:], row_sharding).max()
-        )
-        fragment_bytes = elements * (table.content_dtype or table.dtype).size
-        return bool(row_sharding.axes) and fragment_bytes < CACHE_LINE_BYTES
 
     def _all_splits(
         self, owner: Node | Value, targets: Mapping[Target, _Splittable], cost_model: CostModel

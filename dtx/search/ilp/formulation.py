@@ -86,12 +86,6 @@ class Formulation:
         # Maps each later read of a variable to the first read, whose result it shares.
         self.first_reads: dict[Value, Value] = {}
 
-        # The most seconds that the planner could save in ways that the Problem does not offer.
-        # A lower bound from the solver holds only after subtracting this.
-        self.slack = 0.0
-        # The seconds of one call if all work were divided evenly and nothing were sent.
-        self.ideal_seconds = 0.0
-
     def add_decision(self, name: str, kind: Hashable, count: int) -> Decision:
         decision = Decision(name, (kind, count), count)
         self.positions[decision] = len(self.problem.decisions)

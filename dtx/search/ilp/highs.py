@@ -100,7 +100,7 @@ def minimize(program: IntegerProgram, effort: int, deadline: float) -> Answer:
         return first
     second = solve_with_cheapest(wider_count)
     best = second if second.value < first.value else first
-    return replace(best, bound=max(first.bound, second.bound), timed_out=second.timed_out)
+    return replace(best, timed_out=second.timed_out)
 
 
 def _solve_restricted(program: IntegerProgram, kept: NDArray[np.intp], deadline: float) -> Answer:

@@ -6,6 +6,7 @@ import numpy as np
 
 from dtx.ir import DType, Node, Value
 from dtx.planning.cost.liveness import Span, Timeline
+from dtx.planning.cost.scratch import with_allocator_slack
 from dtx.planning.partition.partitioner import Partitioned
 from dtx.search.ilp.problem import Term
 
@@ -61,6 +62,9 @@ class Moments:
             if value.dtype != DType.resource:
                 buffers.append((span, size_of(value)))
         buffers += self._temporaries
+        buffers = [
+            (span, Term(size.decisions, with_allocator_slack(size.table))) for span, size in buffers
+        ]
 
         totals = np.zeros((len(self._timeline.moments), 2))
         for span, size in buffers:

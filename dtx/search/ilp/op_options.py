@@ -36,7 +36,6 @@ class OpChooser:
         self._pricer = pricer
         self._relayouts = relayouts
         self._cost_model = cost_model
-        self.with_own_decision: set[Node] = set()
 
     def options(self, constraint: Constraint) -> OpOptions:
         """An op's options, under a new decision, an operand's decision or the fixed one."""
@@ -170,7 +169,6 @@ class OpChooser:
             if value.dtype == DType.resource
         )
         kind = (op_kind(constraint), result_ids, *tables)
-        self.with_own_decision.add(node)
         return OpOptions(self._formulation.add_decision(node.name, kind, len(options)), options)
 
     def _passing_option(

@@ -1,17 +1,19 @@
 """Estimates the time of ops and relayouts by dry runs of the planner. Equal cases run once."""
 
+import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dtx.ir import HANDLES, Node, Value
-from dtx.planning.cost.timing import Rates
+from dtx.planning.cost.timing import Timer
 from dtx.planning.partition.expander import Expander, Site
 from dtx.planning.partition.fallback import FallbackExpander
 from dtx.planning.resolve.constraints import Constraint
+from dtx.planning.topology import Topology
 from dtx.search.ilp.problem import Table
 from dtx.sharding import CostModel, Sharding, Splits
 from dtx.spmd import Assignment, Exchange, ProgramBuilder, with_sharding
@@ -39,11 +41,14 @@ class Price(NamedTuple):
 
 
 class Pricer:
-    """Prices ops and relayouts at some rates, and caches the prices by kind of op or tensor."""
+    """Prices ops and relayouts on a machine, and caches the prices by kind of op or tensor.
 
-    def __init__(self, rates: Rates) -> None:
-        self._rates = rates
-        self.latency = rates.latency
+    `check_time` is called often, and may end the work by raising.
+    """
+
+    def __init__(self, topology: Topology, check_time: Callable[[], None] = lambda: None) -> None:
+        self._timer = functools.cache(functools.partial(Timer, topology))
+        self._check_time = check_time
         self._op_prices: dict[Hashable, dict[Hashable, Price]] = {}
         self._relayout_prices: dict[Hashable, dict[tuple[int, int], float]] = {}
         self._sharding_ids: dict[Hashable, int] = {}
@@ -55,6 +60,7 @@ class Pricer:
         cache = self._op_prices.setdefault((op_kind(constraint), needed), {})
         prices = []
         for assignment in assignments:
+            self._check_time()
             key = frozenset(
                 (label, _at_sample(splits, constraint.cost_model))
                 for label, splits in assignment.items()
@@ -78,10 +84,19 @@ class Pricer:
         distinct_sources = dict(zip(source_ids, sources, strict=True))
         distinct_targets = dict(zip(target_ids, targets, strict=True))
         for row, source in distinct_sources.items():
+            self._check_time()
             for column, target in distinct_targets.items():
                 if (row, column) not in cache:
                     cache[row, column] = self._price_relayout(value, source, target, cost_model)
         return np.array([[cache[row, column] for column in target_ids] for row in source_ids])
+
+    def host_seconds(
+        self, value: Value, shardings: Sequence[Sharding], cost_model: CostModel, is_input: bool
+    ) -> Table:
+        """The time to feed an input or to fetch an output, under each sharding."""
+        timer = self._timer(cost_model)
+        held = (with_sharding(value, sharding) for sharding in shardings)
+        return np.array([timer.host_seconds(tensor, is_input) for tensor in held], np.float64)
 
     def gather_seconds(self, handle: Value, source: Sharding, cost_model: CostModel) -> float:
         """The time to make a replicated copy of a split variable."""
@@ -120,7 +135,7 @@ class Pricer:
         seconds = 0.0
         fetches = []
         for step in builder.program.steps:
-            step_seconds = self._rates.step_seconds(step, cost_model)
+            step_seconds = self._timer(cost_model).step_seconds(step)
             if isinstance(step, Exchange) and step.inputs[0] in operands:
                 fetch = Fetch(
                     operand=operands.index(step.inputs[0]),
@@ -146,7 +161,7 @@ class Pricer:
         builder = ProgramBuilder(cost_model)
         builder.node = Node(value.name, "Identity", [])
         builder.relayout(with_sharding(value, source), target)
-        return self._rates.seconds(builder.program, cost_model)
+        return self._timer(cost_model).program_seconds(builder.program)
 
 
 def local_bytes(value: Value, shardings: Sequence[Sharding], cost_model: CostModel) -> Table:
@@ -174,7 +189,14 @@ def op_kind(constraint: Constraint) -> Hashable:
         if name != "value" and not name.startswith("_")
     ]
     tensors = (tensor_kind(value, constraint.cost_model) for value in (*node.inputs, *node.outputs))
-    return (node.op, *localities, repr(attributes), repr(_constant_parameters(node)), *tensors)
+    return (
+        node.op,
+        node.compiled,
+        *localities,
+        repr(attributes),
+        repr(_constant_parameters(node)),
+        *tensors,
+    )
 
 
 def _constant_parameters(node: Node) -> list[object]:

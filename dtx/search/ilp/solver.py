@@ -1,5 +1,6 @@
 """Solves a Problem for the least time within limits on memory, or for the least memory."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +30,6 @@ class Solution:
 
     choices: Choices
     seconds: float
-    bound: float  # No choices within the budget take fewer seconds.
     weights: float
     memory: float
 
@@ -110,6 +110,9 @@ class Solver:
         effort: int = _LOW_EFFORT,
     ) -> Solution | None:
         """Minimises the largest of the costs in `peak_of` if there are any, and else the time."""
+        if time.monotonic() >= deadline:
+            self.timed_out = True
+            return None
         seconds = self._encoding.coefficients(self._seconds)
         least_seconds = _lower_bound(self._seconds)
         slowest = seconds[np.isfinite(seconds)].max() or 1
@@ -129,15 +132,9 @@ class Solver:
             for decision in self._positions
         }
         self._shrink_where_free(chosen, [*peak_of, *(limit.cost for limit in limits)])
-
-        bound = least_seconds
-        if not peak_of:
-            most_penalty = sum(table.max() for table in penalties.values())
-            bound = max((answer.bound - most_penalty) * time_unit, least_seconds)
         return Solution(
             choices={decision: chosen[first] for decision, first in self._representatives.items()},
             seconds=_total(self._seconds, chosen),
-            bound=bound,
             weights=_total(self._weights, chosen),
             memory=max((_total(moment, chosen) for moment in self._moments), default=0),
         )

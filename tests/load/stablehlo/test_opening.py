@@ -23,7 +23,7 @@ from dtx.load.stablehlo import opening, translating
 from dtx.load.stablehlo.messages import CannotOpen, ModuleCall
 from dtx.lowering.outlining import calls
 from dtx.planning.request import Request
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.tf import protos
 from dtx.tf.graphs import all_nodes
 from tests.support import call, export, normal
@@ -200,8 +200,10 @@ def test_the_platform_is_that_of_the_devices(tmp_path):
     for_all = converted(function, native_serialization_platforms=["tpu", "cuda", "cpu"])
     outcome = Bench(for_all, [F(4)]).run({"x": 2})
     assert {node.op for node in outcome.plan.model.nodes} == {"Cos", "Identity"}
-    request = Request(export(tmp_path, for_all, {"x": [4]}), "x=2")
-    ops = {node.op for node in request.plan(Topology(device_type="gpu")).model.nodes}
+    request = Request(
+        export(tmp_path, for_all, {"x": [4]}), "x=2", topology=Topology(device_type="gpu")
+    )
+    ops = {node.op for node in request.plan().model.nodes}
     assert "Sin" in ops and "Cos" not in ops
 
 

@@ -13,7 +13,7 @@ from dtx.emit.opdefs import type_op
 from dtx.ir import DType
 from dtx.load.stablehlo.ops.elementwise import EQUIVALENT_OPS
 from dtx.load.stablehlo.ops.reductions import REDUCTIONS
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.tf.ops import xla
 from dtx.tf.ops.catalog import kernel_accepts
 from dtx.tf.ops.custom_ops import CustomOps

@@ -10,7 +10,7 @@ import dtx
 from dtx.lowering.export.graph_files import saved_model
 from dtx.lowering.linking import link
 from dtx.lowering.tf_devices import DeviceAssigner
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from tests.support import dtx as command
 from tests.support import export, normal
 from tests.support.harness import Bench, F, N, assert_traffic_is_reported

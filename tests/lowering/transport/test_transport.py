@@ -6,7 +6,7 @@ import tensorflow as tf
 from dtx.lowering.linking import link
 from dtx.lowering.transport import relays
 from dtx.planning.request import Request
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from tests.support import export, normal
 from tests.support.harness import Bench, F, assert_traffic_is_reported
 

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import dtx
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from tests.support.harness import Bench, F, In, N
 
 X4 = {"x": 4}

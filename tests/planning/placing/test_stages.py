@@ -8,11 +8,10 @@ import tensorflow as tf
 
 from dtx.errors import SpecError
 from dtx.lowering import micro_batch_order
-from dtx.planning.cost.timing import Rates
 from dtx.planning.placing.balance import SLACK, Load, StageLoads, tabulate
 from dtx.planning.placing.min_cut import Hyperedge, assign_positions
-from dtx.planning.scheduling import Topology
-from tests.support import normal
+from dtx.planning.topology import Topology
+from tests.support import machines, normal
 from tests.support.harness import Bench, F, N, assert_traffic_is_reported, read_after, variable
 
 ROWS, WIDTH = 8, 128
@@ -140,11 +139,8 @@ def test_a_block_that_two_micro_batches_take_is_sent_as_reported():
 
 def test_micro_batches_hide_the_faster_stages_except_across_a_join():
     def seconds(model, count):
-        return (
-            Bench(model, [F(ROWS, WIDTH)])
-            .plan({"s": 2}, **batches(count))
-            .seconds(Rates(1e6, 1e15, 0))
-        )
+        bench = Bench(model, [F(ROWS, WIDTH)], topology=machines.topology())
+        return bench.plan({"s": 2}, **batches(count)).seconds()
 
     def joined(x):
         x = chain(x, 2)

@@ -3,7 +3,8 @@
 import pytest
 import tensorflow as tf
 
-from dtx.planning.scheduling import Topology
+from dtx.planning.cost import execution_order
+from dtx.planning.topology import Topology
 from tests.support import normal
 from tests.support.harness import Bench, F, assert_close, assert_traffic_is_reported, running
 from tests.support.tiles import RECOMPUTE_ALL, forced, tile_loops, tiled_ops
@@ -96,7 +97,9 @@ def test_on_a_mesh(layout, is_distributed):
     assert ("ConcatV2" not in tiled_ops(plan)) == is_distributed
 
 
-def test_the_peak_falls_and_the_work_does_not_change():
+def test_the_peak_falls_and_the_work_does_not_change(monkeypatch):
+    monkeypatch.setattr(execution_order, "CONCURRENT_OPS", 1)  # The parts run one at a time.
+
     def function(x, between):
         return convolve(between(joined(convolve(x, 32))), 32)[..., :1]
 

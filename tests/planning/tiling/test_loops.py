@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.lowering.linking import link
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from tests.support import normal
 from tests.support.harness import Bench, F, N, assert_close, assert_traffic_is_reported, running
 from tests.support.tiles import (
@@ -62,7 +62,7 @@ def test_margins_add_up_along_the_ops(function, margin):
     assert input_margins(bench.run(ONE, tiles=ROWS)) == [0, margin, 0, 0]
 
 
-@pytest.mark.parametrize("counts", [[1, 4, 1], [1, 2, 1, 3, 1], [3, 1, 1, 1]])
+@pytest.mark.parametrize("counts", [[1, 8, 1], [1, 2, 1, 3, 1], [3, 1, 1, 1]])
 def test_sequences_volumes_and_batches(counts):
     bench = Bench(lambda x: convolve(convolve(x), 1), [F(5, *[24] * (len(counts) - 2), 1)])
     outcome = bench.run(ONE, tiles={"a0": counts})

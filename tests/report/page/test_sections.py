@@ -210,9 +210,10 @@ def test_the_peak_is_that_of_the_fullest_device(visit, tmp_path):
     assert words(opened.locator(".transfer p:first-child")) == [
         "16.0 KiB second/matmul",
         "1.0 KiB first/Max",
+        "4 B second/Sum/reduction_indices",
     ]
     totals = words(page.locator('#memory td[data-title="total"]'))
-    assert totals == ["132.2 KiB", "273.0 KiB", "405.2 KiB"]
+    assert totals == ["132.2 KiB", "273.0 KiB", "405.3 KiB"]
 
 
 def test_an_old_report_says_whose_activations_it_lists(visit, tmp_path):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from dtx.lowering.linking import link
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from tests.support.answers import Expanded, gives, ramp
 from tests.support.harness import (
     Bench,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from tests.support.answers import Expanded, gives, ramp
 from tests.support.harness import Bench, F, N, assert_traffic_is_reported, running
 

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from dtx.errors import SpecError
-from dtx.planning.scheduling import Topology
+from dtx.planning.topology import Topology
 from dtx.rules.helpers.key_hashing import KEY_BUCKETS, buckets_of
 from tests.support.harness import Bench, F, N, assert_traffic_is_reported, op
 

@@ -1,15 +1,7 @@
-"""Compare the estimate of peak live activations with a traced run.
-
-    python -m benchmarks.memory_estimate OUT [OUT ...]
-
-Each signature of each expanded model runs once at its sample sizes, with no graph optimiser.
-TensorFlow records when each op's buffers are allocated and freed. The measure is the peak of their
-sum on a device.
-"""
+"""The peak of memory in TensorFlow's own record of allocations, with no graph optimiser."""
 
 import itertools
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -59,23 +51,3 @@ def _sample(entry: dict) -> np.ndarray:
     if entry["dtype"] == "string":
         return np.full(entry["sample_shape"], b"a", object)
     return np.ones(entry["sample_shape"], entry["dtype"])
-
-
-def main(folders: list[str]) -> None:
-    v1.logging.set_verbosity(v1.logging.ERROR)
-    print(
-        f"{'model':20} {'signature':16} {'estimate':>12} {'traced':>12} "
-        f"{'error':>7} {'with weights':>13}"
-    )
-    for out in map(Path, folders):
-        report = json.loads((out / "report.json").read_text())
-        weights = max(report["device_weight_bytes"])
-        for name, plan in report["signatures"].items():
-            estimate, traced = max(plan["device_activation_bytes"]), max(traced_peaks(out, name))
-            with_weights = (estimate + weights) / (traced + weights)
-            errors = f"{estimate / traced - 1:+7.0%} {with_weights - 1:+13.0%}"
-            print(f"{out.name:20} {name:16} {estimate:12,} {traced:12,} {errors}", flush=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
