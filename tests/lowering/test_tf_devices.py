@@ -187,15 +187,17 @@ def test_on_a_cluster_of_gpus_each_worker_restores_its_own_blocks(tmp_path, monk
 def test_grappler_leaves_the_guards_of_a_later_stage_on_its_device(tmp_path):
     """The ops of a micro-batch are each in a Case, which gets its weights from another call."""
 
-    def convolutions(x, *filters):
-        for each in filters:
-            scale = each[0, 0, 0]
-            y = tf.nn.conv2d(x, each, 1, "SAME")
-            x += tf.compat.v1.nn.fused_batch_norm(y, *[scale] * 4, is_training=False)[0]
+    layers = 24  # The reads of a stage's weights must be enough to become a call.
+
+    def convolutions(x, *weights):
+        for at in range(0, len(weights), 5):
+            x = tf.nn.conv2d(x, weights[at], 1, "SAME")
+            x = tf.compat.v1.nn.fused_batch_norm(x, *weights[at + 1 : at + 5], is_training=False)[0]
         return x
 
-    filters = {f"k{at}": normal(3, 3, 24, 24, seed=at) for at in range(24)}
-    model = export(tmp_path / "m", convolutions, {"x": [None, None, None, 24]}, filters)
+    shapes = [(3, 3, 8, 8), *[(8,)] * 4] * layers
+    weights = {f"w{at}": normal(*shape, seed=at) ** 2 for at, shape in enumerate(shapes)}
+    model = export(tmp_path / "m", convolutions, {"x": [None, None, None, 8]}, weights)
     dtx.expand(model, tmp_path / "out", stages=2, micro_batches=4, processes=2, validate=False)
 
     v1 = tf.compat.v1
@@ -203,7 +205,7 @@ def test_grappler_leaves_the_guards_of_a_later_stage_on_its_device(tmp_path):
     with v1.Session(graph=tf.Graph(), config=config) as session:
         loaded = v1.saved_model.load(session, ["serve"], str(tmp_path / "out"))
         signature = loaded.signature_def["serving_default"]
-        feed = {signature.inputs["x"].name: normal(4, 5, 5, 24)}
+        feed = {signature.inputs["x"].name: normal(4, 5, 5, 8)}
         options = v1.RunOptions(output_partition_graphs=True)
         session.run(signature.outputs["out0"].name, feed, options, metadata)
     ops = [node.op for graph in metadata.partition_graphs for node in graph.node]
