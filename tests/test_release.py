@@ -19,6 +19,7 @@ MEMORY_KEYS = (
     "device_activation_bytes",
     "largest_at_peak",
     "largest_at_peak_on",
+    "overhead_at_peak",
 )
 CHECK = "check model --spec spec.yaml --baseline plan.json"
 # Without --machine, these options still have these defaults.

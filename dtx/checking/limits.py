@@ -12,7 +12,7 @@ from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.devices import device_memory, index_of_largest, weights_on
 from dtx.report.document import Report, Signature, Transfer
 from dtx.report.names import layer_of
-from dtx.report.wording import device_title
+from dtx.report.wording import OVERHEAD, device_title
 from dtx.text import counted, flops_text, guess_mark, size_text
 
 
@@ -156,6 +156,8 @@ def _memory(plan: Plan, report: Report) -> Iterator[_Measurement]:
         held = _weight_contributions(report, device)
         if device == call.largest_at_peak_on:
             held += peak_contributions(call)
+            if call.overhead_at_peak:
+                held.append(Contribution("overhead", OVERHEAD, call.overhead_at_peak))
         is_guessed = Cost.MEMORY in call.guessed
         yield _Measurement(amounts[device], held, name, is_guessed, device, allowed)
 

@@ -137,6 +137,11 @@ class Plan:
         highest: PerDevice = np.max([self.device_loading_bytes, *activations], 0)
         return highest
 
+    def overhead(self, signature: FunctionPlan, device: int) -> int:
+        """The part of `beside_weights` that the tensors at the call's peak do not explain."""
+        for_host_or_loading = self.beside_weights(signature) - signature.costs.peak
+        return signature.costs.overhead_at_peak(device) + int(for_host_or_loading[device])
+
     def memory(self, *signatures: FunctionPlan) -> PerDevice:
         return self.device_weight_bytes + self.beside_weights(*signatures)
 

@@ -203,6 +203,7 @@ class _SignatureBuilder:
                 for tensor, size in call_costs.largest_at_peak(fullest_device)
             ],
             largest_at_peak_on=fullest_device,
+            overhead_at_peak=self._plan.overhead(signature, fullest_device),
             estimated_seconds=signature.time.seconds
             if signature.topology.has_given_rates
             else UNSET,

@@ -25,6 +25,7 @@ from dtx.text import (
 MICRO_BATCH_NOTE = (
     f"In a layout, {MICRO} marks the micro-batches. A device has all of those, one after another."
 )
+OVERHEAD = "such as scratch space and buffers in transit"
 
 _MAX_INPUTS = 8  # A ranking model has dozens.
 _MAX_GUESSES_PER_SECTION = 5
@@ -75,6 +76,14 @@ def fullest_device_note(report: Report, signature: Signature) -> str:
         f"{size_text(report.device_weight_bytes[device])} of weights and "
         f"{mark}{size_text(beside_weights)} {purpose}."
     )
+
+
+def overhead_notes(signature: Signature) -> list[str]:
+    """Says why the fullest device needs more than the tensors at its peak."""
+    if not signature.overhead_at_peak:
+        return []
+    mark = guess_mark(Cost.MEMORY in signature.guessed)
+    return [f"Overhead at that peak: {mark}{size_text(signature.overhead_at_peak)}, {OVERHEAD}."]
 
 
 def memory_note(report: Report) -> str:

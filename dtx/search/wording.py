@@ -11,6 +11,7 @@ from dtx.planning.cost.timing import Timer
 from dtx.planning.guesses import Guesses
 from dtx.planning.plan import FunctionPlan, Plan
 from dtx.report.over_limit import least_limit, sizes_text, weights_on_device
+from dtx.report.wording import OVERHEAD
 from dtx.search.summary import Candidate, Summary, mesh_title
 from dtx.search.writing import layout_text
 from dtx.spec.writing import key_text
@@ -143,6 +144,8 @@ def shortfall(plan: Plan, for_any_count: bool = False) -> list[str]:
         for tensor, amount in signature.costs.largest_at_peak(device):
             layout = tensor.sharding.describe(tensor.dims, plan.micro_mesh)
             sizes[f"tensor {tensor.name} {layout}"] += amount
+        if overhead := plan.overhead(signature, device):
+            sizes[f"overhead, {OVERHEAD}"] = overhead
 
     least = least_limit(plan, name)
     flag_value = ",".join(f"{size}B" for size in least) if len(least) > 1 else least[0]

@@ -188,12 +188,15 @@ def _hold_rows(analysis, built, calls, tally):
 
 
 def _hold_page(plan):
-    page = view(build_report(plan))
+    report = build_report(plan)
+    page = view(report)
     (shown,) = page["signatures"]
     device = shown["fullest"]["index"]
     assert page["weights"][device] + shown["activations"][device] == plan.most_memory()
     assert sum(size for _, size in shown["fullest"]["weights"]) == page["weights"][device]
-    listed, live = sum(each["bytes"] for each in shown["atPeak"]), shown["activations"][device]
+    (signature,) = report.signatures.values()
+    listed = sum(each["bytes"] for each in shown["atPeak"])
+    live = shown["activations"][device] - signature.overhead_at_peak
     assert listed == live or (listed < live and len(shown["atPeak"]) == 10)
     for part in ("layers", "byKind", "byLayer"):
         assert (

@@ -89,6 +89,7 @@ def costs(source: Source, planning: options.Planning, as_json: options.Json = Fa
                 "fullest_device": fullest_device(report, signature),
                 "largest_at_peak": signature.largest_at_peak,
                 "largest_at_peak_on": largest_at_peak_on(signature),
+                "overhead_at_peak": signature.overhead_at_peak,
                 "estimated_seconds": signature.estimated_seconds or None,
             }
             for name, signature in report.signatures.items()

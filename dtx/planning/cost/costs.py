@@ -90,9 +90,18 @@ class Costs:
 
     def largest_at_peak(self, device: int) -> list[tuple[Sharded, int]]:
         """The largest tensors that a device holds at its peak, with their bytes there."""
-        cost_model, peak = max(self._peaks, key=lambda pair: pair[1].bytes[device])
-        live = self._timeline.live_at(int(peak.moments[device]), device, cost_model)
+        moment, cost_model = self._moment_of_peak(device)
+        live = self._timeline.live_at(moment, device, cost_model)
         return Counter(live).most_common(_LISTED_AT_PEAK)
+
+    def overhead_at_peak(self, device: int) -> int:
+        """The bytes of a device's peak that belong to no tensor."""
+        moment, cost_model = self._moment_of_peak(device)
+        return self._timeline.overhead_at(moment, device, cost_model)
+
+    def _moment_of_peak(self, device: int) -> tuple[int, CostModel]:
+        cost_model, peak = max(self._peaks, key=lambda pair: pair[1].bytes[device])
+        return int(peak.moments[device]), cost_model
 
     def flops_by_step(self, device: int) -> dict[Compute, int]:
         """The arithmetic that one device does for each step, leaving out those without any."""

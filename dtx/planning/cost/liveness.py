@@ -11,7 +11,7 @@ import numpy as np
 from dtx.ir import DType
 from dtx.planning.cost.execution_order import waves
 from dtx.planning.cost.op_kinds import overwritable_operands
-from dtx.planning.cost.scratch import scratch_buffers, with_allocator_slack
+from dtx.planning.cost.scratch import allocator_slack, scratch_buffers, with_allocator_slack
 from dtx.rules import Trait, has
 from dtx.sharding import CostModel, PerDevice
 from dtx.spmd import Collective, Compute, Program, Sharded, Step
@@ -135,6 +135,9 @@ class Timeline:
             if value.dtype != DType.resource:
                 size = with_allocator_slack(_block_bytes(value, cost_model))
                 yield span, self._on_real_devices(size, span, cost_model)
+        yield from self._scratch(cost_model)
+
+    def _scratch(self, cost_model: CostModel) -> Iterable[tuple[Span, PerDevice]]:
         for step, span in self._running.items():
             operand = self.spans.get(step.inputs[0]) if step.inputs else None
             frees_operand = operand is not None and operand.last <= span.last
@@ -149,6 +152,19 @@ class Timeline:
             if value.dtype != DType.resource and span.first <= moment <= span.last
         }
         return {value: int(size[device]) for value, size in sizes.items() if size[device]}
+
+    def overhead_at(self, moment: int, device: int, cost_model: CostModel) -> int:
+        """What a device holds at a moment beside those: scratch space and the allocator's slack."""
+        slack = (
+            self._on_real_devices(
+                allocator_slack(_block_bytes(value, cost_model)), self.spans[value], cost_model
+            )
+            for value in self.live_at(moment, device, cost_model)
+        )
+        scratch = (
+            size for span, size in self._scratch(cost_model) if span.first <= moment <= span.last
+        )
+        return sum(int(size[device]) for size in (*slack, *scratch))
 
     def _on_real_devices(self, size: PerDevice, span: Span, cost_model: CostModel) -> PerDevice:
         """What a tensor takes on each real device while it is live.

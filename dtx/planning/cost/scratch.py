@@ -15,10 +15,13 @@ _LEAST_FRAGMENTING_BYTES = 1 << 20
 _SLACK_DIVISOR = 4
 
 
+def allocator_slack(sizes: NDArray[Any]) -> NDArray[Any]:
+    """What a best-fit allocator loses on each buffer, since it cannot close the gaps."""
+    return np.asarray(np.maximum(sizes - _LEAST_FRAGMENTING_BYTES, 0) // _SLACK_DIVISOR)
+
+
 def with_allocator_slack(sizes: NDArray[Any]) -> NDArray[Any]:
-    """What buffers take from a best-fit allocator, which cannot close the gaps between them."""
-    slack: NDArray[Any] = np.maximum(sizes - _LEAST_FRAGMENTING_BYTES, 0) // _SLACK_DIVISOR
-    return np.asarray(sizes + slack)
+    return np.asarray(sizes + allocator_slack(sizes))
 
 
 def scratch_buffers(step: Step, cost_model: CostModel, frees_operand: bool) -> list[PerDevice]:

@@ -212,6 +212,9 @@ class Signature(Struct):
         ]
         | UnsetType
     ) = UNSET
+    overhead_at_peak: Annotated[
+        Count, Meta(description="What that device needs beside its weights and its live tensors.")
+    ] = 0
     locked: Annotated[
         list[str],
         Meta(description="The variables and tables that concurrent calls use one at a time."),

@@ -254,6 +254,7 @@ def device_costs(report: Report) -> list[TextElement]:
             _device_table(report, signature),
             Line(wording.fullest_device_note(report, signature)),
             *_largest_at_peak(signature),
+            *map(Line, wording.overhead_notes(signature)),
             *map(Line, wording.time_notes({name: signature})),
             *_stage_table(signature, in_detail=True),
             *tile_table(signature, in_detail=True),

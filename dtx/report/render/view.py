@@ -110,6 +110,7 @@ class _SignatureView:
                 {**asdict(live), "causes": self._causes(live.causes)}
                 for live in signature.largest_at_peak
             ],
+            "overheadNotes": wording.overhead_notes(signature),
             "transfers": [self._transfer(transfer) for transfer in self._transfers],
             "byKind": _ranked(self._total(kind, indices) for kind, indices in by_kind.items()),
             "byLine": _ranked(self._totals_by_spec_line()),

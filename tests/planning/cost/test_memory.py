@@ -4,6 +4,8 @@ import tensorflow as tf
 
 from dtx.planning.cost.execution_order import CONCURRENT_OPS
 from dtx.planning.topology import Topology
+from dtx.report import wording
+from dtx.report.building import build_report
 from tests.support import normal
 from tests.support.harness import Bench, F
 
@@ -87,3 +89,15 @@ def test_a_worker_holds_its_graph_and_the_first_holds_all():
         return Bench(chain, [F(2)], topology=Topology(2)).plan({"x": 2}).beside_weights()
 
     assert (peaks(11) - peaks(1)).tolist() == [3 * 80 << 10, 80 << 10]
+
+
+def test_the_report_says_what_the_tensors_at_the_peak_leave_unexplained():
+    def overhead(inputs, /, mesh, **sections):
+        report = build_report(Bench(tf.identity, inputs).plan(mesh, **sections))
+        (signature,) = report.signatures.values()
+        return signature.overhead_at_peak, wording.overhead_notes(signature)
+
+    assert overhead([F(100)], ONE) == (0, [])
+    assert overhead([F(5 * MIB // 4)], ONE)[0] == MIB
+    in_transit, (note,) = overhead([F(100)], {"x": 4}, inputs={"a0": ["x"]}, outputs={"*": None})
+    assert in_transit == 2 * 3 * 25 * 4 and "600 B" in note

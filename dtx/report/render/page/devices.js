@@ -166,6 +166,7 @@ function drawLargest() {
     html("p", {}, plan.fullestNote),
     weightsOn(plan.fullest, 3),
     largestActivations(),
+    plan.overheadNotes.map((text) => note(text)),
   ];
   show(
     byId("largest"),
