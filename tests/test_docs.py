@@ -104,9 +104,8 @@ def test_the_recipe_for_ranking(tmp_path):
     )
     run_commands("docs/guides/recommenders.md", tmp_path)
     spec = parse_spec((tmp_path / "spec.yaml").read_text(), "spec.yaml")
-    assert {pin.key: str(pin.layout) for pin in spec.variables} == dict.fromkeys(
-        ("items", "users"), "[data, null]"
-    )
+    layouts = {pin.key: str(pin.layout) for pin in spec.variables}
+    assert layouts == {"items": "[data, null]", "users": "[null, data]"}
     (plan,) = json.loads((tmp_path / "ranker-4/report.json").read_text())["signatures"].values()
     assert plan["communication_bytes"] < 500_000 and not plan["guesses"] and not plan["fallbacks"]
 
