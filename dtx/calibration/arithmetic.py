@@ -18,6 +18,7 @@ from dtx.runtime.quiet import tf
 
 _WIDTH = 1024  # of the matrices, on a CPU
 _GPU_WIDTH = 4096
+_WIDE_ROWS = 512  # on a CPU
 _NARROW_ROWS = 8
 # Together these weights are larger than a cache, as a model's are.
 _NARROW_WEIGHTS = 24
@@ -48,7 +49,7 @@ def _convolve(image: Any, filters: Any) -> Any:
     return tf.nn.conv2d(image, filters, 1, "SAME")
 
 
-def _probes(width: int) -> dict[OpKind, _Probe]:
+def _probes(width: int, scale: int) -> dict[OpKind, _Probe]:
     image = (32, 32, 128)
     elements = 32 * 32 * 128
 
@@ -56,8 +57,14 @@ def _probes(width: int) -> dict[OpKind, _Probe]:
         return _Probe(op, image, None, elements, most_items)
 
     return {
+        # The operand is one matrix. A GPU takes five times as long for a batch of flat ones.
         OpKind.PRODUCT: _Probe(
-            tf.matmul, (32, width), (width, width), 64 * width**2, 16, rows=width // 2
+            tf.matmul,
+            (width,),
+            (width, width),
+            2 * width**2,
+            _WIDE_ROWS,
+            rows=min(_WIDE_ROWS * scale, width),
         ),
         OpKind.CONVOLUTION: _Probe(
             _convolve, image, (3, 3, 128, 128), 2 * 9 * 128 * elements, 8, rows=9 * 128
@@ -119,6 +126,7 @@ class Processors:
         self._rig = rig
         self._width = _GPU_WIDTH if rig.on_gpus else _WIDTH
         self._scale = _GPU_SCALE if rig.on_gpus else 1
+        self._probes = _probes(self._width, self._scale)
         self._step_floor = 0.0
         self._step_floor = self._seconds(tf.no_op)
         self._rough_op_floor = self.op_floor()
@@ -185,7 +193,7 @@ class Processors:
     def rate(self, key: RateKey) -> float:
         """The operations in a second. Raises Rejected if the device has no kernel for the op."""
         kind, dtype, is_compiled = key
-        probe = _probes(self._width)[kind]
+        probe = self._probes[kind]
         most_items = probe.most_items * (1 if kind == OpKind.STRINGS else self._scale)
         op, operations = probe.op, probe.operations
         if is_compiled and not probe.rows:
@@ -239,7 +247,7 @@ class Processors:
 
     def peak_rates(self, measured: Mapping[RateKey, float], narrow_rate: float) -> Rates:
         """The rates that products of any width follow from. All keys are compiled, or none is."""
-        probes = _probes(self._width)
+        probes = self._probes
         by_kind: dict[OpKind, dict[DType, float]] = defaultdict(dict)
         for key, rate in measured.items():
             by_kind[key.kind][key.dtype] = rate
