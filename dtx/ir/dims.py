@@ -392,12 +392,13 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return Call("broadcast", *sorted((a, b), key=str)).dim
 
 
-def broadcast_sizes(dim: Dim) -> set[Dim]:
+@functools.lru_cache(maxsize=1 << 14)
+def broadcast_sizes(dim: Dim) -> frozenset[Dim]:
     """The sizes that were broadcast to give `dim`, or just `dim` if it is no broadcast."""
     call = _as_atom(dim)
     if isinstance(call, Call) and call.function == "broadcast":
         return broadcast_sizes(call.left) | broadcast_sizes(call.right)
-    return {dim}
+    return frozenset([dim])
 
 
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
@@ -410,9 +411,11 @@ _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 
 def substitute(dim: Dim, meaning: Callable[[Symbol], Dim]) -> Dim:
     """`dim` with each symbol replaced by `meaning(symbol)`, and simplified."""
-    if isinstance(dim, int):
-        return dim
+    return dim if isinstance(dim, int) else substitution(meaning)(dim)
 
+
+def substitution(meaning: Callable[[Symbol], Dim]) -> Callable[[Dim], Dim]:
+    """`substitute` for many sizes. A call that several of them contain is simplified once."""
     known: dict[Atom, Dim] = {}
 
     def of_atom(atom: Atom) -> Dim:
@@ -426,7 +429,7 @@ def substitute(dim: Dim, meaning: Callable[[Symbol], Dim]) -> Dim:
     def of_dim(inner: Dim) -> Dim:
         return total(product(map(of_atom, atoms)) * scale for atoms, scale in terms(inner))
 
-    return of_dim(dim)
+    return of_dim
 
 
 def evaluate(dim: Dim, sample: Sample) -> int:

@@ -7,7 +7,7 @@ and bounds each case with interval arithmetic.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dtx.ir import dims
 from dtx.ir.dims import Call, Dim, Symbol
@@ -19,13 +19,19 @@ _DEPTH = 3  # how many nested calls one proof expands, and how many it tries at 
 def _cases(*values: Dim) -> Iterator[tuple[Dim, ...]]:
     """The values under each case of their sizes. In the last case, no size is 0 or 1."""
     symbols = dict.fromkeys(dims.symbols(values))
-    sizes = [symbol for symbol in symbols if symbol.kind != "element"]
-    if len(sizes) > _MOST_SYMBOLS:
-        sizes = []
-    for case in itertools.product(*((0, 1, size.dim + 2) for size in sizes)):
-        meanings: dict[Symbol, Dim] = dict(zip(sizes, case, strict=True))
-        meaning = functools.partial(_meaning, meanings)
-        yield tuple(dims.substitute(value, meaning) for value in values)
+    sizes = tuple(symbol for symbol in symbols if symbol.kind != "element")
+    for in_case in _substitutions(sizes if len(sizes) <= _MOST_SYMBOLS else ()):
+        yield tuple(map(in_case, values))
+
+
+@functools.lru_cache(maxsize=256)
+def _substitutions(sizes: tuple[Symbol, ...]) -> list[Callable[[Dim], Dim]]:
+    """One for each case. They are kept, since a layer's sizes contain those of the layer before."""
+    cases = itertools.product(*((0, 1, size.dim + 2) for size in sizes))
+    return [
+        dims.substitution(functools.partial(_meaning, dict(zip(sizes, case, strict=True))))
+        for case in cases
+    ]
 
 
 def _meaning(meanings: dict[Symbol, Dim], symbol: Symbol) -> Dim:
