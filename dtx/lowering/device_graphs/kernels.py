@@ -8,6 +8,7 @@ from dtx.ir import HANDLES, DType, Effect, ShapeAttr, Value, dims, requirements
 from dtx.ir.dtypes import negative_zero
 from dtx.ir.requirements import WAY_OUT
 from dtx.lowering.compilable import CompilePolicy
+from dtx.lowering.merged_ops import safe_to_await
 from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import EmitHook, Local
 from dtx.rules.helpers.xla_semantics import restatement_of
@@ -94,7 +95,8 @@ def _emit_primitive(
     if kernel is Primitive.AFTER:
         value, awaited = operands
         delayed = emitter.op("Identity", value)
-        delayed.node.controls.append(emitter.at_producer_of(awaited).op("Identity", awaited).node)
+        arrival = emitter.at_producer_of(awaited).op("Identity", safe_to_await(awaited))
+        delayed.node.controls.append(arrival.node)
         return [delayed]
     if kernel is Primitive.TEMPORARY:
         return [_temporary_variable(emitter, operands[0])]

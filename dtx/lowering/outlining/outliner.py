@@ -12,8 +12,10 @@ from typing import Any
 from dtx.emit import Body, DeviceNode, Ref, device_prefix
 from dtx.emit.nodes import ANNOTATIONS, argument, constant_key
 from dtx.ir import DType, Names
+from dtx.lowering.merged_ops import BARRIER, BARRIER_ATTRS, would_merge
 from dtx.lowering.outlining.pieces import Piece, piece_numbers
 from dtx.rules import Trait, has
+from dtx.tf.conventions import NO_INLINE
 from dtx.tf.ops.xla import MUST_COMPILE
 
 # The name scope of the calls. It must hold no other nodes, since TensorFlow names the nodes of an
@@ -120,6 +122,8 @@ class Outliner:
             op = "StatefulPartitionedCall" if is_stateful else "PartitionedCall"
             for site in sites:
                 call = self._call(site, op, {"f": body, **attrs}, passed_uses)
+                if _awaits_all_operands(call):
+                    self._add_barriers(call, site.nodes)
                 call_of |= dict.fromkeys(site.nodes, call)
                 new_refs |= {ref: Ref(call, slot) for slot, ref in enumerate(site.results)}
         if call_of:
@@ -166,6 +170,15 @@ class Outliner:
                     call.annotate(key, slot, ref.node.attrs[key][ref.slot])
         return call
 
+    def _add_barriers(self, call: DeviceNode, piece: Piece) -> None:
+        """Puts a barrier before each operand whose producer could be merged into the piece."""
+        merged = {ref for node in piece for ref in node.inputs if would_merge(ref, node)}
+        for position, ref in enumerate(call.inputs):
+            if ref in merged:
+                barrier = self._copy(ref, call, "barrier", BARRIER, BARRIER_ATTRS)
+                self.nodes.append(barrier)
+                call.inputs[position] = Ref(barrier)
+
     def _rewire(
         self, call_of: Mapping[DeviceNode, DeviceNode], new_refs: Mapping[Ref, Ref]
     ) -> None:
@@ -176,7 +189,7 @@ class Outliner:
 
         def local_copy(ref: Ref, user: DeviceNode) -> Ref:
             if (ref, user.device) not in local_copies:
-                copy = self._identity(ref, user)
+                copy = self._copy(ref, user, "received", "Identity", {})
                 nodes.append(copy)
                 local_copies[ref, user.device] = Ref(copy)
             return local_copies[ref, user.device]
@@ -194,14 +207,16 @@ class Outliner:
         moved_constants = {node for node in operands_before - still_used if node.is_constant}
         self.nodes = [node for node in nodes if node not in moved_constants]
 
-    def _identity(self, ref: Ref, user: DeviceNode) -> DeviceNode:
-        """Builds an Identity of a tensor, on a user's device and in its scope."""
+    def _copy(
+        self, ref: Ref, user: DeviceNode, name: str, op: str, attrs: Mapping[str, Any]
+    ) -> DeviceNode:
+        """Builds an op that forwards a tensor, on a user's device and in its scope."""
         return DeviceNode(
-            name=self._names.unique(f"{device_prefix(user.device)}/{CALLS}/received"),
-            op="Identity",
+            name=self._names.unique(f"{device_prefix(user.device)}/{CALLS}/{name}"),
+            op=op,
             device=user.device,
             inputs=[ref],
-            attrs={"T": ref.dtype},
+            attrs={"T": ref.dtype, **attrs},
             dtypes=[ref.dtype],
             scope=user.scope,
         )
@@ -246,6 +261,16 @@ def _shared_body(sites: Sequence[_CallSite], keeps_names: bool) -> tuple[Body, l
     ]
     passed = {values: use for use, values in enumerate(constant_ids) if len(set(values)) > 1}
     return sites[0].body(constant_ids, passed.keys(), keeps_names), list(passed.values())
+
+
+def _awaits_all_operands(call: DeviceNode) -> bool:
+    """Whether Grappler may inline a call with a control edge from each operand to the start of it.
+
+    It does that only if the call takes a resource or a loop's invariant.
+    """
+    return NO_INLINE not in call.attrs and any(
+        ref.dtype == DType.resource or ref.node.op == "Enter" for ref in call.inputs
+    )
 
 
 def _operands_needing_local_copy(node: DeviceNode) -> set[Ref]:
