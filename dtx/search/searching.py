@@ -93,6 +93,7 @@ def search(
         spec="",
         mesh=dict(final.plan.mesh),
         estimated_seconds=final.seconds,
+        signatures=[signature.function.name for signature in final.plan.signatures],
         has_given_rates=topology.has_given_rates,
         are_fewest_devices=asks_for_fewest and not setting.deadline.was_hit,
         candidates=_candidates(comparison.contenders, best, final),

@@ -29,6 +29,7 @@ class Summary(Struct):
     spec: str  # as YAML
     mesh: dict[str, int]
     estimated_seconds: float
+    signatures: list[str]  # All times are for one call of each of these.
     has_given_rates: bool  # Otherwise the times are at round figures.
     are_fewest_devices: bool  # The search has looked for fewer, and found none that fit.
     candidates: list[Candidate]  # The first has one device.

@@ -50,6 +50,11 @@ def choice(summary: Summary) -> list[str | Table]:
     head = ("candidate", "devices", "weights", "peak", "time", "fits")
     styles = ["bold" if each.chosen else "" for each in summary.candidates]
     elements: list[str | Table] = [Table(head, rows, range(1, len(head) - 1), styles)]
+    if len(summary.signatures) > 1:
+        elements.append(
+            f"A time is that of {len(summary.signatures):,} calls, one for each signature. "
+            "To plan for one, pass --signature."
+        )
     if summary.without_result:
         elements.append(f"No layouts were found for {listed(summary.without_result, 8, '; ')}.")
     elements += _conclusions(summary)

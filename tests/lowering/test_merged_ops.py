@@ -57,7 +57,7 @@ def test_a_bias_whose_gather_is_delayed_to_save_memory(tmp_path):
 
 
 def test_a_wait_goes_back_past_every_op_that_is_merged_with_the_next():
-    chain = [Ref(argument(DType.float32, 0, Scope()))]
+    chain = [argument(DType.float32, 0, Scope())]
     for op in ("Relu", "Pad", "Identity", "Conv2D"):
         chain.append(Ref(replace(chain[-1].node, op=op, inputs=[chain[-1]])))
     _, relu, _, padded, convolved = chain

@@ -90,6 +90,15 @@ def test_one_device_and_replicas_are_shown_beside_the_choice(model):
     )
 
 
+def test_it_says_that_a_time_is_for_all_signatures(model, tmp_path):
+    loaded = tf.saved_model.load(str(model))
+    tf.saved_model.save(loaded, str(tmp_path), dict.fromkeys("ab", loaded.serve))
+    one, both = (find(each, SAMPLES, devices=1).summary for each in (model, tmp_path))
+    assert both.signatures == ["a", "b"]
+    assert both.estimated_seconds == pytest.approx(2 * one.estimated_seconds, rel=0.2)
+    assert "that of 2 calls" in both.spec and "calls, one for" not in one.spec
+
+
 def test_it_says_when_splitting_only_makes_it_slower(model, machine):
     assert not find(model, SAMPLES, SLOW_DEVICES, devices=2).summary.splitting_is_slower
     summary = find(model, SAMPLES, Topology.from_options(machine), devices=2).summary
