@@ -14,6 +14,6 @@
    by calls of functions that the devices share.
 6. `export/` writes the linked graph as protobuf messages.
 
-The nodes themselves, and the builder that adds them, are in `dtx.emit`. `dependencies.py` and
-`merged_ops.py` have helpers that several of these steps use.
+The nodes themselves, and the builder that adds them, are in `dtx.emit`. `dependencies.py` has
+helpers that several of these steps use.
 """

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 import dtx
 from dtx.emit import Ref, Scope
+from dtx.emit.merged_ops import safe_to_await, would_merge
 from dtx.emit.nodes import argument
 from dtx.ir import DType
-from dtx.lowering.merged_ops import safe_to_await, would_merge
 from dtx.lowering.outlining.calls import LEAST_NODES
 from tests.support import call, export, normal
 

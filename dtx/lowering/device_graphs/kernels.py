@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from dtx.emit import Emitter, Ref, Scope
+from dtx.emit.merged_ops import safe_to_await
 from dtx.ir import HANDLES, DType, Effect, ShapeAttr, Value, dims, requirements
 from dtx.ir.dtypes import negative_zero
 from dtx.ir.requirements import WAY_OUT
 from dtx.lowering.compilable import CompilePolicy
-from dtx.lowering.merged_ops import safe_to_await
 from dtx.rules import Trait, declare, has
 from dtx.rules.expansion import EmitHook, Local
 from dtx.rules.helpers.xla_semantics import restatement_of

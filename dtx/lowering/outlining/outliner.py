@@ -10,12 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dtx.emit import Body, DeviceNode, Ref, device_prefix
+from dtx.emit.merged_ops import BARRIER, BARRIER_ATTRS, awaits_all_operands, would_merge
 from dtx.emit.nodes import ANNOTATIONS, argument, constant_key
 from dtx.ir import DType, Names
-from dtx.lowering.merged_ops import BARRIER, BARRIER_ATTRS, would_merge
 from dtx.lowering.outlining.pieces import Piece, piece_numbers
 from dtx.rules import Trait, has
-from dtx.tf.conventions import NO_INLINE
 from dtx.tf.ops.xla import MUST_COMPILE
 
 # The name scope of the calls. It must hold no other nodes, since TensorFlow names the nodes of an
@@ -122,7 +121,7 @@ class Outliner:
             op = "StatefulPartitionedCall" if is_stateful else "PartitionedCall"
             for site in sites:
                 call = self._call(site, op, {"f": body, **attrs}, passed_uses)
-                if _awaits_all_operands(call):
+                if awaits_all_operands(call):
                     self._add_barriers(call, site.nodes)
                 call_of |= dict.fromkeys(site.nodes, call)
                 new_refs |= {ref: Ref(call, slot) for slot, ref in enumerate(site.results)}
@@ -261,16 +260,6 @@ def _shared_body(sites: Sequence[_CallSite], keeps_names: bool) -> tuple[Body, l
     ]
     passed = {values: use for use, values in enumerate(constant_ids) if len(set(values)) > 1}
     return sites[0].body(constant_ids, passed.keys(), keeps_names), list(passed.values())
-
-
-def _awaits_all_operands(call: DeviceNode) -> bool:
-    """Whether Grappler may inline a call with a control edge from each operand to the start of it.
-
-    It does that only if the call takes a resource or a loop's invariant.
-    """
-    return NO_INLINE not in call.attrs and any(
-        ref.dtype == DType.resource or ref.node.op == "Enter" for ref in call.inputs
-    )
 
 
 def _operands_needing_local_copy(node: DeviceNode) -> set[Ref]:

@@ -6,8 +6,9 @@ graph then has a cycle, and the step hangs. So such an edge must start before th
 barrier between the two.
 """
 
-from dtx.emit import DeviceNode, Ref
-from dtx.ir import ShapeAttr
+from dtx.emit.nodes import DeviceNode, Ref
+from dtx.ir import DType, ShapeAttr
+from dtx.tf.conventions import NO_INLINE
 
 # Grappler would remove an Identity. This op stays while its result is used, and copies nothing.
 BARRIER = "EnsureShape"
@@ -19,6 +20,16 @@ _MERGING_USERS = {"Conv2D": "BiasAdd", "Pad": "Conv2D"}
 def would_merge(operand: Ref, user: DeviceNode) -> bool:
     """Whether TensorFlow may merge a node with the producer of one of its operands."""
     return _MERGING_USERS.get(_producer(operand).op) == user.op
+
+
+def awaits_all_operands(call: DeviceNode) -> bool:
+    """Whether Grappler may inline a call with a control edge from each operand to the start of it.
+
+    It does that only if the call takes a resource or a loop's invariant.
+    """
+    return NO_INLINE not in call.attrs and any(
+        ref.dtype == DType.resource or ref.node.op == "Enter" for ref in call.inputs
+    )
 
 
 def safe_to_await(ref: Ref) -> Ref:
