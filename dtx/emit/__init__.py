@@ -6,6 +6,7 @@
 - `functional.py` builds a `While` or a `Case` that stays on one device.
 - `routing.py` builds a branch that spans devices, from `Switch` and `Merge`.
 - `frames.py` builds a loop from those primitives.
+- `merged_ops.py` knows which pairs of ops TensorFlow merges, and how to wait for those safely.
 """
 
 from dtx.emit.emitter import DeviceGraph, Emitter, Operand

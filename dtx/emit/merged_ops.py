@@ -28,7 +28,7 @@ def awaits_all_operands(call: DeviceNode) -> bool:
     It does that only if the call takes a resource or a loop's invariant.
     """
     return NO_INLINE not in call.attrs and any(
-        ref.dtype == DType.resource or ref.node.op == "Enter" for ref in call.inputs
+        ref.dtype == DType.resource or ref.node.is_loop_invariant for ref in call.inputs
     )
 
 
