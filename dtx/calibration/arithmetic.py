@@ -247,15 +247,15 @@ class Processors:
 
     def peak_rates(self, measured: Mapping[RateKey, float], narrow_rate: float) -> Rates:
         """The rates that products of any width follow from. All keys are compiled, or none is."""
-        probes = self._probes
         by_kind: dict[OpKind, dict[DType, float]] = defaultdict(dict)
         for key, rate in measured.items():
             by_kind[key.kind][key.dtype] = rate
         wide_rate = by_kind[OpKind.PRODUCT][DType.float32]
-        half_rate_rows = _half_rate_rows(probes[OpKind.PRODUCT].rows, wide_rate, narrow_rate)
+        half_rate_rows = _half_rate_rows(self._probes[OpKind.PRODUCT].rows, wide_rate, narrow_rate)
         arithmetic = {}
         for kind, by_type in by_kind.items():
-            factor = 1 + half_rate_rows / probes[kind].rows if probes[kind].rows else 1
+            rows = self._probes[kind].rows
+            factor = 1 + half_rate_rows / rows if rows else 1
             if DType.float32 in by_type:
                 arithmetic[kind] = {dtype: rate * factor for dtype, rate in by_type.items()}
         return Rates(arithmetic, half_rate_rows)

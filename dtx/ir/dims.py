@@ -415,7 +415,7 @@ def substitute(dim: Dim, meaning: Callable[[Symbol], Dim]) -> Dim:
 
 
 def substitution(meaning: Callable[[Symbol], Dim]) -> Callable[[Dim], Dim]:
-    """`substitute` for many sizes. A call that several of them contain is simplified once."""
+    """`substitute` for many sizes. A `Call` that several of them share is simplified once."""
     known: dict[Atom, Dim] = {}
 
     def of_atom(atom: Atom) -> Dim:

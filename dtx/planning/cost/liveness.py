@@ -135,14 +135,15 @@ class Timeline:
             if value.dtype != DType.resource:
                 size = with_allocator_slack(_block_bytes(value, cost_model))
                 yield span, self._on_real_devices(size, span, cost_model)
-        yield from self._scratch(cost_model)
-
-    def _scratch(self, cost_model: CostModel) -> Iterable[tuple[Span, PerDevice]]:
         for step, span in self._running.items():
-            operand = self.spans.get(step.inputs[0]) if step.inputs else None
-            frees_operand = operand is not None and operand.last <= span.last
-            for size in scratch_buffers(step, cost_model, frees_operand):
-                yield span, _largest_micro_batch(with_allocator_slack(size), cost_model)
+            for size in self._scratch(step, cost_model):
+                yield span, size
+
+    def _scratch(self, step: Step, cost_model: CostModel) -> Iterable[PerDevice]:
+        operand = self.spans.get(step.inputs[0]) if step.inputs else None
+        frees_operand = operand is not None and operand.last <= self._running[step].last
+        for size in scratch_buffers(step, cost_model, frees_operand):
+            yield _largest_micro_batch(with_allocator_slack(size), cost_model)
 
     def live_at(self, moment: int, device: int, cost_model: CostModel) -> dict[Sharded, int]:
         """The tensors that a device holds at a moment, with their bytes there."""
@@ -154,16 +155,17 @@ class Timeline:
         return {value: int(size[device]) for value, size in sizes.items() if size[device]}
 
     def overhead_at(self, moment: int, device: int, cost_model: CostModel) -> int:
-        """What a device holds at a moment beside those: scratch space and the allocator's slack."""
+        """The bytes of scratch space and of the allocator's slack on a device at a moment."""
         slack = (
             self._on_real_devices(
                 allocator_slack(_block_bytes(value, cost_model)), self.spans[value], cost_model
             )
             for value in self.live_at(moment, device, cost_model)
         )
-        scratch = (
-            size for span, size in self._scratch(cost_model) if span.first <= moment <= span.last
+        running = (
+            step for step, span in self._running.items() if span.first <= moment <= span.last
         )
+        scratch = (size for step in running for size in self._scratch(step, cost_model))
         return sum(int(size[device]) for size in (*slack, *scratch))
 
     def _on_real_devices(self, size: PerDevice, span: Span, cost_model: CostModel) -> PerDevice:
