@@ -1,6 +1,7 @@
 """A real `dtx serve` on free ports of loopback, and a model with many kinds of signature."""
 
 import contextlib
+import http.client
 import json
 import re
 import subprocess
@@ -68,6 +69,13 @@ class Server:
         """`path` follows the model's."""
         status, text = self.fetch(MODEL + path, body, **headers)
         return status, json.loads(text)
+
+    def begin_predict(self, body):
+        """A connection that has sent the headers for `body`, and not the body itself."""
+        address = self.url.removeprefix("http://")
+        connection = http.client.HTTPConnection(address, timeout=_PATIENCE_SECONDS)
+        connection.request("POST", f"{MODEL}:predict", headers={"Content-Length": str(len(body))})
+        return connection
 
     def statuses(self):
         listed = self.ask("")[1].get("model_version_status", [])

@@ -7,6 +7,7 @@ import socket
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import grpc
@@ -205,16 +206,14 @@ def test_tls_on_loopback_only(plus, tmp_path):
 
 
 def test_a_full_queue_refuses_and_sigterm_finishes_what_is_in_it(plus):
-    flags = ("--max-queue", 2, "--max-batch-size", 8, "--batch-timeout", 4000)
-    with serving(plus[1], *flags) as server, ThreadPoolExecutor() as pool:
+    flags = ("--max-queue", 2, "--max-batch-size", 2, "--batch-timeout", 60_000)
+    with ThreadPoolExecutor() as pool, serving(plus[1], *flags) as server:
         assert server.health() == (200, "SERVING")
         watch = health_pb2_grpc.HealthStub(server.channel).Watch(health_pb2.HealthCheckRequest())
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
-        # This one holds its place for as long as the test likes.
+        # One request waits for its body, and the other for that one to fill its batch.
         body = json.dumps(ONE).encode()
-        rest = socket.create_connection(server.url.removeprefix("http://").split(":"))
-        head = f"POST /v1/models/m:predict HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
-        rest.sendall(head.encode())
+        rest = server.begin_predict(body)
         over_grpc = pool.submit(server.stub.Predict, predict_request(x=ONE_ROW))
         until(lambda: server.metric("dtx_pending_requests") == 2)
         status, answer = server.ask(":predict", ONE)
@@ -222,9 +221,9 @@ def test_a_full_queue_refuses_and_sigterm_finishes_what_is_in_it(plus):
 
         server.process.send_signal(signal.SIGTERM)
         assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
-        rest.sendall(body)
-        with rest, rest.makefile() as reply:
-            assert reply.read().endswith('{"predictions":[[2.0]]}')
+        with closing(rest):
+            rest.send(body)
+            assert json.load(rest.getresponse()) == {"predictions": [[2]]}
         assert list(over_grpc.result().outputs["y"].float_val) == [2]
         assert server.process.wait() == 0
 
@@ -232,12 +231,8 @@ def test_a_full_queue_refuses_and_sigterm_finishes_what_is_in_it(plus):
 @pytest.mark.slow
 def test_a_client_that_does_not_read_cannot_keep_the_server_from_stopping(plus):
     body = json.dumps({"inputs": [0.1] * 4_000_000}).encode()
-    head = f"POST /v1/models/m:predict HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
-    with (
-        serving(plus[1]) as server,
-        socket.create_connection(server.url.removeprefix("http://").split(":")) as client,
-    ):
-        client.sendall(head.encode() + body)
-        assert client.recv(12) == b"HTTP/1.1 200"
+    with serving(plus[1]) as server, closing(server.begin_predict(body)) as client:
+        client.send(body)
+        assert client.sock.recv(12) == b"HTTP/1.1 200"
         server.process.terminate()
         assert server.process.wait(180) == 0
